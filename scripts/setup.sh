@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# Make .venv (or $HVDARTS_VENV) with everything that hvdarts needs. Quick when nothing is to do.
+# Usage: scripts/setup.sh [--dev] [flags for install_horovod.py, such as --nccl]
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+venv=${HVDARTS_VENV:-$root/.venv}
+python=${PYTHON:-python3}
+lists=("$root/requirements.txt")
+if [[ ${1:-} == --dev ]]; then
+    lists+=("$root/requirements-dev.txt")
+    shift
+fi
+stamp=$venv/.hvdarts-setup-${#lists[@]}
+
+fail() { echo "error: $*" >&2; exit 2; }
+
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+
+fingerprint() {
+    cat "${lists[@]}" "$root/scripts/install_horovod.py"
+    find "$venv"/lib/python*/site-packages -maxdepth 1 \( -name 'torch-*' -o -name 'horovod-*' \) | sort
+    if has_gpu; then echo gpu; fi
+}
+
+if [[ $# == 0 && -f $stamp && $(cat "$stamp") == "$(fingerprint | cksum)" ]]; then
+    exit 0
+fi
+
+[[ -x $venv/bin/pip ]] && python=$venv/bin/python
+missing=()
+if ! command -v "$python" >/dev/null; then
+    missing+=(python3 python3-venv python3-dev)
+else
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+        fail "$("$python" -V) is too old. Set PYTHON to a Python 3.11 or later."
+    [[ -x $venv/bin/pip ]] || "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    [[ -f $("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+        missing+=(python3-dev)
+fi
+command -v "${CXX:-g++}" >/dev/null || missing+=(g++)
+for program in make cmake; do
+    command -v $program >/dev/null || missing+=("$program")
+done
+if ((${#missing[@]})); then
+    fail "System packages are missing. On Debian or Ubuntu: apt-get install ${missing[*]}"
+fi
+
+[[ -x $venv/bin/pip ]] || "$python" -m venv "$venv"
+tested=()
+if ! compgen -G "$venv/lib/python*/site-packages/torch-*" >/dev/null; then
+    tested=(torch==2.14.1 torchvision==0.29.1)
+    if [[ $(uname -m) == aarch64 ]] && ! has_gpu; then
+        tested=(torch==2.9.1 torchvision==0.24.1) # A small build without CUDA.
+    fi
+fi
+echo "Installing Python packages into $venv"
+if ! "$venv/bin/python" -m pip install "${tested[@]}" "${lists[@]/#/-r}" >"$venv/setup.log" 2>&1; then
+    tail -n 15 "$venv/setup.log" >&2
+    fail "pip could not install the requirements; see $venv/setup.log."
+fi
+"$venv/bin/python" "$root/scripts/install_horovod.py" --if-needed "$@"
+
+# The `hvdarts` command for this checkout, with no build step between an edit and its effect.
+printf '#!/usr/bin/env bash\nexec %q %q "$@"\n' "$(cd "$venv" && pwd)/bin/python" "$root/cli.py" >"$venv/bin/hvdarts"
+chmod +x "$venv/bin/hvdarts"
+fingerprint | cksum >"$stamp"
+echo "Ready. To use it in this shell: source $venv/bin/activate"
