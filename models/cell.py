@@ -1,0 +1,81 @@
+"""One cell of a network."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .operations import Chain, FactorizedReduce, after_relu, build_operation, pointwise
+from .wiring import Wiring
+
+
+@dataclass(frozen=True)
+class _Edge:
+    index: int
+    name: str
+    source: int
+    rectified: bool  # It reads the ReLU of its source.
+    shared: bool  # It has no state, so equal edges give one result.
+    droppable: bool
+
+
+class Cell(nn.Module):
+    """Takes the two previous cells' outputs, already rectified."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        inputs: tuple[int, int],
+        channels: int,
+        *,
+        reduction: bool,
+        after_reduction: bool,
+        pool_bn: bool,
+    ) -> None:
+        super().__init__()
+        self.preprocess0 = (
+            FactorizedReduce(inputs[0], channels)
+            if after_reduction
+            else Chain(after_relu(*pointwise(inputs[0], channels)))
+        )
+        self.preprocess1 = Chain(after_relu(*pointwise(inputs[1], channels)))
+        self._ops = nn.ModuleList()
+        self.nodes: list[list[_Edge]] = []
+        for node in wiring.nodes:
+            edges = []
+            for name, source in node:
+                op = build_operation(name, channels, 2 if reduction and source < 2 else 1, pool_bn)
+                rectified, shared = bool(list(op.parameters())), not list(op.buffers())
+                droppable = not isinstance(op, nn.Identity)
+                edges.append(_Edge(len(self._ops), name, source, rectified, shared, droppable))
+                self._ops.append(op)
+            # An unshared result comes first, so that the sum can be made in its memory.
+            self.nodes.append(sorted(edges, key=lambda edge: edge.shared))
+        self.concat = wiring.concat
+        self.outputs = len(wiring.concat) * channels
+
+    def forward(self, older: Tensor, newer: Tensor, keep: Tensor | None = None) -> Tensor:
+        """`keep` is drop-path's factor for each edge and sample."""
+        states = [self.preprocess0(older), self.preprocess1(newer)]
+        known: dict[tuple[str, int], Tensor] = {}
+        for edges in self.nodes:
+            total, ours = None, False
+            for edge in edges:
+                term = self._follow(edge, states[edge.source], known)
+                if keep is not None and edge.droppable:
+                    term = term * keep[edge.index].to(term.dtype).view(-1, 1, 1, 1)
+                if total is None:
+                    total, ours = term, not edge.shared
+                else:
+                    total, ours = total.add_(term) if ours else total + term, True
+            states.append(total)
+        return torch.cat([states[i] for i in self.concat], dim=1)
+
+    def _follow(self, edge: _Edge, x: Tensor, known: dict[tuple[str, int], Tensor]) -> Tensor:
+        op = self._ops[edge.index]
+        if not (edge.rectified or edge.shared):
+            return op(x)
+        key = ("relu" if edge.rectified else edge.name, edge.source)
+        if key not in known:
+            known[key] = x.relu() if edge.rectified else op(x)
+        return op(known[key]) if edge.rectified else known[key]

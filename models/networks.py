@@ -1,0 +1,127 @@
+"""The ImageNet and CIFAR networks of the DARTS papers."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from .cell import Cell
+from .operations import after_relu, pointwise
+from .spec import NetworkSpec
+from .wiring import Cells
+
+
+class Network(nn.Module):
+    """`network(images)` gives (logits, auxiliary logits); the second is None unless training."""
+
+    edges = 0  # Rows of the drop-path tensor that `forward` takes.
+    recompute = False  # Keep only each cell's inputs, and run it again during backward.
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def head_names(self) -> list[str]:
+        """The layers whose size follows the class count; the main classifier is last."""
+        raise NotImplementedError
+
+
+class AuxiliaryPool(nn.Module):
+    """Pool to 2×2: with the published window at the published map size, evenly at any other."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2] == x.shape[3] == 5 + self.stride:
+            return F.avg_pool2d(x, 5, self.stride)
+        return F.adaptive_avg_pool2d(x, 2)
+
+
+class AuxiliaryHead(nn.Module):
+    def __init__(self, inputs: int, spec: NetworkSpec) -> None:
+        super().__init__()
+        cifar = spec.network == "cifar"
+        self.features = after_relu(
+            AuxiliaryPool(3 if cifar else 2),
+            *pointwise(inputs, 128),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(128, 768, 2, bias=False),
+            *([nn.BatchNorm2d(768)] if cifar or spec.variant == "aux_bn" else []),
+            nn.ReLU(inplace=True),
+        )
+        self.classifier = nn.Linear(768, spec.classes)
+
+    def forward(self, rectified: Tensor) -> Tensor:
+        return self.classifier(self.features(rectified).flatten(1))
+
+
+def _conv_bn(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class DartsNetwork(Network):
+    def __init__(self, spec: NetworkSpec, cells: Cells) -> None:
+        super().__init__(spec)
+        width = spec.init_channels
+        if spec.network == "cifar":
+            self.stem = nn.Sequential(*_conv_bn(3, 3 * width, 1))
+            inputs = (3 * width, 3 * width)
+        else:
+            first, second = _conv_bn(3, width // 2, 2), _conv_bn(width // 2, width, 2)
+            self.stem0 = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
+            self.stem1 = after_relu(*_conv_bn(width, width, 2))
+            inputs = (width, width)
+
+        self.cells = nn.ModuleList()
+        self.edge_counts, outputs = [], []
+        self.auxiliary_cell = 2 * spec.layers // 3
+        after_reduction = spec.network != "cifar"
+        for i in range(spec.layers):
+            reduction = i in (spec.layers // 3, self.auxiliary_cell)
+            width *= 2 if reduction else 1
+            wiring = cells.reduce if reduction else cells.normal
+            cell = Cell(
+                wiring,
+                inputs,
+                width,
+                reduction=reduction,
+                after_reduction=after_reduction,
+                pool_bn=spec.variant == "pool_bn",
+            )
+            self.cells.append(cell)
+            self.edge_counts.append(len(wiring.edges))
+            outputs.append(cell.outputs)
+            inputs, after_reduction = (inputs[1], cell.outputs), reduction
+        self.edges = sum(self.edge_counts)
+        self.auxiliary_head = (
+            AuxiliaryHead(outputs[self.auxiliary_cell], spec) if spec.auxiliary else None
+        )
+        self.classifier = nn.Linear(outputs[-1], spec.classes)
+
+    def head_names(self) -> list[str]:
+        return ["auxiliary_head.classifier"] * self.spec.auxiliary + ["classifier"]
+
+    def forward(self, images: Tensor, keep: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """`keep` (edges × samples) holds drop-path's factors: 0, or 1 / (1 - p)."""
+        if self.spec.network == "cifar":
+            older = newer = self.stem(images).relu_()
+        else:
+            older = self.stem0(images).relu_()
+            newer = self.stem1(older).relu_()
+        keeps = [None] * len(self.cells) if keep is None else keep.split(self.edge_counts)
+        auxiliary = None
+        for i, cell in enumerate(self.cells):
+            if self.recompute and torch.is_grad_enabled():
+                output = checkpoint(
+                    cell, older, newer, keeps[i], use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                output = cell(older, newer, keeps[i])
+            # All readers of a cell's output rectify it, except the classifier.
+            last = i == len(self.cells) - 1
+            older, newer = newer, output if last else output.relu_()
+            if i == self.auxiliary_cell and self.auxiliary_head is not None and self.training:
+                auxiliary = self.auxiliary_head(newer.relu() if last else newer)
+        return self.classifier(F.adaptive_avg_pool2d(newer, 1).flatten(1)), auxiliary

@@ -1,0 +1,111 @@
+"""A checked genotype: the one form that the rest of the package works with."""
+
+import difflib
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import ModelError
+from .operations import OPERATIONS
+
+Edge = tuple[str, int]  # An operation, and the state that it reads.
+MOST_EDGES = 256
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """One cell. State `i + 2` is the sum of the edges in `nodes[i]`."""
+
+    nodes: tuple[tuple[Edge, ...], ...]
+    concat: tuple[int, ...]
+
+    @property
+    def edges(self) -> list[Edge]:
+        return [edge for node in self.nodes for edge in node]
+
+
+@dataclass(frozen=True)
+class Cells:
+    normal: Wiring
+    reduce: Wiring
+
+    def to_dict(self) -> dict[str, Any]:
+        """The genotype's four fields as plain lists: flat where every node has two edges."""
+        fields: dict[str, Any] = {}
+        for kind, cell in (("normal", self.normal), ("reduce", self.reduce)):
+            paired = all(len(node) == 2 for node in cell.nodes)
+            fields[kind] = cell.edges if paired else [list(node) for node in cell.nodes]
+            fields[f"{kind}_concat"] = list(cell.concat)
+        return fields
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Cells":
+        for key in ("normal", "reduce"):
+            if key not in fields:
+                raise ModelError(f"the genotype has no {key}=[...]. Give both cells.")
+        normal, reduce = (
+            _wiring(kind, fields[kind], fields.get(f"{kind}_concat"))
+            for kind in ("normal", "reduce")
+        )
+        return cls(normal, reduce)
+
+    def text(self) -> str:
+        return f"Genotype({', '.join(f'{k}={v}' for k, v in self.to_dict().items())})"
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.text().encode()).hexdigest()[:8]
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range)
+
+
+def _group_into_nodes(kind: str, items: Any) -> list[Any]:
+    if not is_list(items) or not items or not all(is_list(item) and item for item in items):
+        raise ModelError(f"{kind} must be a list of edges such as ('sep_conv_3x3', 0).")
+    if all(is_list(item[0]) for item in items):
+        return list(items)
+    if len(items) % 2:
+        raise ModelError(
+            f"{kind} has {len(items)} edges, but each node takes two. Add or remove one."
+        )
+    return [items[i : i + 2] for i in range(0, len(items), 2)]
+
+
+def _edge(where: str, edge: Any, state: int) -> Edge:
+    where = f"{where}, {str(edge)[:60]},"
+    if not (is_list(edge) and len(edge) == 2 and type(edge[0]) is str and type(edge[1]) is int):
+        raise ModelError(f"{where} is not an (operation, input) pair such as ('sep_conv_3x3', 0).")
+    name, source = edge
+    if name not in OPERATIONS:
+        close = difflib.get_close_matches(name[:60], OPERATIONS, n=1, cutoff=0.8)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(OPERATIONS)}."
+        raise ModelError(f"{where} has an unknown operation. {hint}")
+    if not 0 <= source < state:
+        raise ModelError(
+            f"{where} reads state {source}, which does not come before its node {state}. "
+            f"Use an input from 0 to {state - 1}."
+        )
+    return name, source
+
+
+def _wiring(kind: str, items: Any, concat: Sequence[int] | None) -> Wiring:
+    nodes, count = [], 0
+    for state, node in enumerate(_group_into_nodes(kind, items), 2):
+        if count + len(node) > MOST_EDGES:
+            raise ModelError(f"{kind} is over the limit of {MOST_EDGES} edges. Use fewer.")
+        nodes.append(tuple(_edge(f"{kind} edge {j}", e, state) for j, e in enumerate(node, count)))
+        count += len(node)
+    inner = range(2, len(nodes) + 2)
+    concat = inner if concat is None else concat
+    # The two inputs of a reduction cell are twice the size of its nodes.
+    allowed = inner if kind == "reduce" else range(inner.stop)
+    if not (is_list(concat) and 0 < len(concat) <= MOST_EDGES) or not all(
+        type(state) is int and state in allowed for state in concat
+    ):
+        raise ModelError(
+            f"{kind}_concat is {str(concat)[:60]}, but it must list states from "
+            f"{allowed.start} to {allowed.stop - 1}."
+        )
+    return Wiring(tuple(nodes), tuple(concat))

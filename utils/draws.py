@@ -1,0 +1,49 @@
+"""Random numbers as pure functions of their keys, so there is no stream to save or replay.
+
+The mixer is SplitMix64. Unlike a library's generator, its output cannot change with a version.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Purpose(IntEnum):
+    """Keeps the draws for one use apart from all others. Stored runs depend on the values."""
+
+    ORDER = 1
+    CROP = 2
+    COLOUR = 3
+    DROP_PATH = 4
+    DROPOUT = 5
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def derive_seed(*keys: int) -> int:
+    state = np.zeros(1, np.uint64)
+    for key in keys:
+        state = _mix(state + _GOLDEN + np.uint64(key % 2**64))
+    return int(state[0] >> np.uint64(1))
+
+
+def _hashes(keys: tuple[int, ...], items: np.ndarray) -> np.ndarray:
+    return _mix(items.astype(np.uint64) * _GOLDEN + np.uint64(derive_seed(*keys)))
+
+
+def uniform(keys: tuple[int, ...], items: np.ndarray, count: int) -> np.ndarray:
+    """Draw `count` numbers in [0, 1) for each item. A row depends on its item and `keys` alone."""
+    columns = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
+    bits = _mix(_hashes(keys, items)[:, None] + columns)
+    return (bits >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(keys: tuple[int, ...], length: int) -> np.ndarray:
+    # The mixer is one-to-one, so there are no ties for a sort to break in its own way.
+    return np.argsort(_hashes(keys, np.arange(length)))

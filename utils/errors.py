@@ -1,0 +1,41 @@
+"""The error that users see as one message, and helpers to word it."""
+
+import difflib
+import importlib
+import re
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UsageError(Exception):
+    """A problem that the user can fix. Its text names the file or flag, the cause and the fix."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean …?" when something in `known` is close to `word`."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """List the first few names, and count the rest."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """Escape control characters and stray bytes: one bad byte stalls horovodrun's output."""
+    return re.sub(
+        "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
+    )
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UsageError(
+            f"{purpose} needs the package {module.partition('.')[0]}, which is not installed. "
+            f'In the hvdarts folder, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,29 @@
+"""What this process may use of its machine."""
+
+import ctypes
+import math
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(allowed_cores())
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def die_with_parent() -> None:
+    """Have the kernel end this process when its parent ends, however that happens."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGKILL))

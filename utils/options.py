@@ -1,0 +1,195 @@
+"""Flags, `--help` and TOML files, all derived from one dataclass."""
+
+import argparse
+import dataclasses
+import json
+import math
+import tomllib
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from utils.errors import UsageError, suggestion
+from utils.text import read_text
+
+T = TypeVar("T")
+MOST_CONFIG_BYTES = 1 << 20
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """What `option` records about a field."""
+
+    help: str
+    section: str | None = None  # Starts a section of --help; later fields stay in it.
+    choices: tuple[Any, ...] = ()
+    aliases: tuple[str, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    below: float | None = None
+    bare: str | None = None  # The value when the flag is given without one.
+    metavar: str | None = None
+
+
+def option(default: T, help: str, **details: Any) -> T:
+    return dataclasses.field(default=default, metadata={"flag": Flag(help, **details)})
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls)}
+
+
+def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
+    """A field's scalar type, and whether the field is a tuple of those."""
+    kind: Any = field.type
+    if isinstance(kind, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    many = typing.get_origin(kind) is tuple
+    return (typing.get_args(kind)[0] if many else kind), many
+
+
+def _scalar(value: Any, kind: type, flag: Flag, where: str) -> Any:
+    wrong = UsageError(f"{where} takes {_KINDS[kind]}, not {str(value)[:80]!r}.")
+    if kind in (int, float) and type(value) in (str, int, float):
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            raise wrong from None
+        if not math.isfinite(number) or (kind is int and (number % 1 or abs(number) >= 2**53)):
+            raise wrong
+        value = kind(number)
+    if type(value) is not kind or (kind is str and "\0" in str(value)):
+        raise wrong
+    if flag.choices and value not in flag.choices:
+        listed = ", ".join(map(str, flag.choices))
+        raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.")
+    for bound, words, holds in (
+        (flag.least, "at least", lambda bound: value >= bound),
+        (flag.above, "above", lambda bound: value > bound),
+        (flag.most, "at most", lambda bound: value <= bound),
+        (flag.below, "below", lambda bound: value < bound),
+    ):
+        if bound is not None and not holds(bound):
+            raise UsageError(f"{where} must be {words} {bound:g}, not {value:g}.")
+    return value
+
+
+def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
+    kind, many = _element_type(field)
+    flag = field.metadata["flag"]
+    if not many:
+        return _scalar(value, kind, flag, where)
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [p for item in items for p in (item.split(",") if isinstance(item, str) else [item])]
+    return tuple(_scalar(part, kind, flag, where) for part in parts)
+
+
+class Parser(argparse.ArgumentParser):
+    """Parses the flags of `cls`. `--a-b` and `--a_b` are one flag; nothing is abbreviated."""
+
+    def __init__(
+        self, cls: type, prog: str, description: str | None, retired: Mapping[str, str] = {}
+    ) -> None:
+        super().__init__(
+            prog=prog,
+            usage="%(prog)s [flags]",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.fields = _fields(cls)
+        self.retired = retired
+        section: Any = self
+        for field in self.fields.values():
+            if title := field.metadata["flag"].section:
+                section = self.add_argument_group(title)
+            self._add(section, field)
+
+    @staticmethod
+    def _add(section: Any, field: dataclasses.Field[Any]) -> None:
+        flag: Flag = field.metadata["flag"]
+        kind, many = _element_type(field)
+        settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not bool:
+            choices = "|".join(map(str, flag.choices))
+            settings = {"metavar": flag.metavar or choices or {int: "N", float: "X"}.get(kind)}
+            if many:
+                settings["nargs"] = "+"
+            elif flag.bare is not None:
+                settings |= {"nargs": "?", "const": flag.bare}
+        text = flag.help
+        if field.default not in (None, "", ()) and kind is not bool:
+            shown = " ".join(map(str, typing.cast(tuple, field.default))) if many else field.default
+            text += f" Default: {shown}."
+        elif field.default is True:
+            text += " Default: on."
+        names = [flag_name(name) for name in (field.name, *flag.aliases)]
+        section.add_argument(*names, dest=field.name, help=text.replace("%", "%%"), **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+    def given(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The checked value of everything that `argv` sets, and nothing else."""
+        words = []
+        for word in argv:
+            name, equals, value = word.partition("=")
+            words.append(name.replace("_", "-") + equals + value if word[:2] == "--" else word)
+        known, unknown = self.parse_known_args(words)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            if name in self.retired:
+                raise UsageError(f"{name} does not apply here. {self.retired[name]}")
+            hint = suggestion(name, self._option_string_actions)
+            kind = "flag" if name.startswith("-") else "argument"
+            raise UsageError(f"Unknown {kind} {name}.{hint} See --help.")
+        return {
+            name: _convert(self.fields[name], value, flag_name(name))
+            if name in self.fields
+            else value
+            for name, value in vars(known).items()
+        }
+
+
+def read_toml(cls: type, path: Path) -> dict[str, Any]:
+    """The checked options of `cls` that the file sets. Keys are spelled as flags are."""
+    try:
+        table = tomllib.loads(read_text(path, MOST_CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UsageError(
+            f'{path} is not valid TOML: {reason}. Write key = "value" lines.'
+        ) from None
+    fields = _fields(cls)
+    names = {alias: n for n, f in fields.items() for alias in (n, *f.metadata["flag"].aliases)}
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = names.get(key.replace("-", "_"))
+        if name is None:
+            hint = suggestion(key, names) or " Keys are flag names, with no [sections]."
+            raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
+        if name in values:
+            raise UsageError(f"{path} sets {name} twice. Remove one of them.")
+        values[name] = _convert(fields[name], value, f"{key} in {path}")
+    return values
+
+
+def to_toml(values: Mapping[str, Any]) -> str:
+    """One line per value. TOML has no null, so an unset option becomes a comment."""
+    lines = [
+        f"# {key} is not set"
+        if value is None
+        else f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+    ]
+    text = "\n".join(lines).replace("\x7f", "\\u007f") + "\n"
+    return text.encode(errors="replace").decode()
