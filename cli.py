@@ -1,0 +1,33 @@
+#!/usr/bin/env python3
+"""The installed `hvdarts COMMAND`."""
+
+import importlib
+import os
+import sys
+
+COMMANDS = {
+    "train": ("train", "Train a network, or resume its training"),
+    "infer": ("infer", "Score a checkpoint, or apply it to images"),
+    "check": ("tools.check", "Test this machine, the ranks and the data before a long job"),
+    "launch": ("scripts.launch", "Run a job so that signals become a clean save"),
+    "install-horovod": ("scripts.install_horovod", "Build Horovod for the installed torch"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if words and words[0] in COMMANDS:
+        # As when running a script: our `utils` and `models` come before anyone else's.
+        sys.path.insert(0, os.path.dirname(os.path.realpath(__file__)))
+        sys.argv[0] = f"hvdarts {words[0]}"
+        return importlib.import_module(COMMANDS[words[0]][0]).main(words[1:])
+    if words and words[0] not in ("-h", "--help"):
+        print(f"error: Unknown command {words[0]!r}. Use: {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+    print("usage: hvdarts COMMAND [flags]\n")
+    print("\n".join(f"  {name:<17}{purpose}" for name, (_, purpose) in COMMANDS.items()))
+    return 0 if words else 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

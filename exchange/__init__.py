@@ -1,0 +1,1 @@
+"""All that crosses ranks, and the only importer of Horovod."""

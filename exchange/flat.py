@@ -1,0 +1,73 @@
+"""A network's hundreds of tensors as views of a few flat ones.
+
+Exchange, clip and update then take a few large operations each, and weights may be
+channels_last, which Horovod refuses for separate tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True, order=True)
+class Group:
+    """Parameters that the optimizer treats alike."""
+
+    decayed: bool = True
+    head: bool = False
+
+
+def _adopt(tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Move `tensors` into one new block, keeping their values and strides."""
+    block = torch.zeros(sum(tensor.numel() for tensor in tensors), dtype=dtype, device=device)
+    offset = 0
+    for tensor in tensors:
+        view = block.as_strided(tensor.shape, tensor.stride(), offset)
+        tensor.data = view.copy_(tensor.detach())
+        offset += tensor.numel()
+    return block
+
+
+class FlatNetwork:
+    def __init__(
+        self, network: nn.Module, group_of: Callable[[str, Tensor], Group] = lambda *_: Group()
+    ) -> None:
+        named = list(network.named_parameters())
+        self.parameters = [parameter for _, parameter in named]
+        self.group_of = [group_of(name, parameter) for name, parameter in named]
+        order = sorted(range(len(named)), key=self.group_of.__getitem__)
+        device = self.parameters[0].device
+        self.weights = _adopt([self.parameters[i] for i in order], torch.float32, device)
+        self.gradient = torch.zeros_like(self.weights)
+
+        self.offsets = [0] * len(named)
+        self.spans: dict[Group, slice] = {}
+        offset = 0
+        for i in order:
+            self.offsets[i], group = offset, self.group_of[i]
+            offset += self.parameters[i].numel()
+            start = self.spans[group].start if group in self.spans else self.offsets[i]
+            self.spans[group] = slice(start, offset)
+        for parameter, gradient in zip(self.parameters, self.views(self.gradient), strict=True):
+            parameter.grad = gradient
+
+        buffers = [buffer for name, buffer in network.named_buffers() if "running_" in name]
+        counters = [buffer for name, buffer in network.named_buffers() if "num_batches" in name]
+        self.statistics = _adopt(buffers, torch.float32, device)
+        self.counters = _adopt(counters, torch.int64, device)
+
+    def views(self, vector: Tensor) -> list[Tensor]:
+        """`vector` cut into the shapes of the parameters, in the network's order."""
+        return [
+            vector.as_strided(parameter.shape, parameter.stride(), vector.storage_offset() + offset)
+            for parameter, offset in zip(self.parameters, self.offsets, strict=True)
+        ]
+
+    def copy_statistics(self) -> tuple[Tensor, Tensor]:
+        return self.statistics.clone(), self.counters.clone()
+
+    def restore_statistics(self, copy: tuple[Tensor, Tensor]) -> None:
+        self.statistics.copy_(copy[0])
+        self.counters.copy_(copy[1])

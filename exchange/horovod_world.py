@@ -1,0 +1,152 @@
+"""The ranks of a job under Horovod."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from exchange import slurm
+from exchange.launcher import launched_tasks
+from exchange.world import RankLost, World
+from utils.errors import UsageError
+
+try:
+    import horovod.torch as hvd
+    from horovod import __version__ as horovod_version
+    from horovod.common.exceptions import HorovodInternalError
+
+    hvd.init  # noqa: B018  A library built for another torch imports, but lacks this.
+except Exception as error:
+    raise UsageError(
+        f"{launched_tasks()[0]} started this process, but Horovod cannot be loaded ({error}). "
+        "Build it for this torch with: python scripts/install_horovod.py"
+    ) from None
+
+T = TypeVar("T")
+POLL_SECONDS = 0.0001
+
+
+class _HalfInPlace:
+    """fp16 compression that comes back into the tensor it came from.
+
+    Horovod's own gives the gradient new memory, which would cut a flat buffer from its views.
+    """
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return tensor.half(), tensor
+
+    @staticmethod
+    def decompress(tensor: Tensor, original: Tensor) -> Tensor:
+        return original.copy_(tensor)
+
+
+@contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except (HorovodInternalError, ValueError) as error:
+        if isinstance(error, ValueError) and "Horovod has" not in str(error):
+            raise
+        raise RankLost(str(error)) from None
+
+
+def _rest_until_done(handle: int) -> None:
+    """Horovod waits by spinning, which takes a core from the loader and from its own thread."""
+    started = time.perf_counter()
+    while not hvd.poll(handle):
+        time.sleep(min(POLL_SECONDS + (time.perf_counter() - started) / 50, 0.02))
+
+
+def _result(handle: int) -> Tensor:
+    with _collective():
+        _rest_until_done(handle)
+        return hvd.synchronize(handle)
+
+
+def _configure(stall_seconds: float, start_seconds: float) -> None:
+    defaults = {
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": round(max(stall_seconds, start_seconds)),
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, round(stall_seconds / 2)),
+        # Fusing buffers would change the order of sums, and so the last bits, from run to run.
+        "HOROVOD_FUSION_THRESHOLD": 0,
+        "HOROVOD_CYCLE_TIME": 1 if torch.cuda.device_count() else 5,
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, str(value))
+
+
+class HorovodWorld(World):
+    launched = True
+
+    def __init__(self, stall_seconds: float, start_seconds: float) -> None:
+        _configure(stall_seconds, start_seconds)
+        slurm.meet_if_asked(start_seconds)
+        hvd.init()
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        launcher, tasks = launched_tasks()
+        if tasks > self.size:
+            raise UsageError(
+                f"{launcher} started {tasks} tasks, but Horovod sees {self.size}, so each would "
+                "train on its own. Start the job with horovodrun or scripts/slurm.sbatch; for "
+                "mpirun or PMIx, rebuild with: python scripts/install_horovod.py --mpi"
+            )
+        self.has_nccl = bool(hvd.nccl_built())
+        built = {"Gloo": hvd.gloo_built(), "NCCL": self.has_nccl, "MPI": hvd.mpi_built()}
+        self.backend = (
+            f"Horovod {horovod_version} built with {', '.join(n for n in built if built[n])}, "
+            f"using {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
+        )
+
+    @staticmethod
+    def _name(kind: str, tensor: Tensor) -> str:
+        """Ranks that fall out of step then stall, with names that say where."""
+        return f"{kind}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
+
+    def start_sum(self, values: Tensor) -> Callable[[], Tensor]:
+        name = f"{self._name('sum', values)}.{len(values)}"
+        with _collective():
+            handle = hvd.allreduce_async(values.contiguous(), name=name, op=hvd.Sum)
+        return lambda: _result(handle)
+
+    def concatenate(self, rows: Tensor) -> Tensor:
+        with _collective():
+            return _result(hvd.allgather_async(rows.contiguous(), name=self._name("join", rows)))
+
+    def broadcast(self, value: T) -> T:
+        self.barrier()
+        with _collective():
+            return hvd.broadcast_object(value if self.leads else None, name="broadcast")
+
+    def gather(self, value: T) -> list[T]:
+        self.barrier()
+        with _collective():
+            return hvd.allgather_object(value, name="gather")
+
+    def distribute(self, optimizer: torch.optim.Optimizer, fp16: bool, predivide: float) -> Any:
+        buffers = [buffer for group in optimizer.param_groups for buffer in group["params"]]
+        return hvd.DistributedOptimizer(
+            optimizer,
+            named_parameters=[(f"gradients.{i}", buffer) for i, buffer in enumerate(buffers)],
+            compression=_HalfInPlace if fp16 else hvd.Compression.none,
+            gradient_predivide_factor=predivide,
+        )
+
+    def average_gradients(self, optimizer: Any) -> None:
+        buffers = [buffer for group in optimizer.param_groups for buffer in group["params"]]
+        with _collective():
+            # No hook fires for a flat buffer. Starting as the hook would lets us wait at rest.
+            for buffer in buffers:
+                optimizer._handles[buffer] = optimizer._allreduce_grad_async(buffer)
+            for buffer in buffers:
+                _rest_until_done(optimizer._handles[buffer][0])
+            optimizer.synchronize()
+
+    def step(self, optimizer: Any) -> None:
+        with optimizer.skip_synchronize():
+            optimizer.step()

@@ -1,0 +1,99 @@
+"""Lets the tasks of one `srun` find each other with neither SSH nor MPI.
+
+Task 0 runs Horovod's own rendezvous server at $HVDARTS_RENDEZVOUS, and every task gives Horovod
+the variables that horovodrun would have set.
+"""
+
+import ipaddress
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from utils.errors import UsageError
+
+
+def tasks_per_node(text: str) -> list[int]:
+    """Slurm writes 2, 2, 2, 1 as `2(x3),1`."""
+    parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(tasks) for tasks, times in parts for _ in range(int(times or 1))]
+
+
+def placement(env: Mapping[str, str]) -> dict[str, int]:
+    counts = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
+    node, local = int(env["SLURM_NODEID"]), int(env["SLURM_LOCALID"])
+    return {
+        "HOROVOD_RANK": int(env["SLURM_PROCID"]),
+        "HOROVOD_SIZE": sum(counts),
+        "HOROVOD_LOCAL_RANK": local,
+        "HOROVOD_LOCAL_SIZE": counts[node],
+        "HOROVOD_CROSS_RANK": sum(count > local for count in counts[:node]),
+        "HOROVOD_CROSS_SIZE": sum(count > local for count in counts),
+    }
+
+
+def _serve(port: int) -> None:
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    try:
+        server = RendezvousHTTPServer(("", port), RendezvousHandler, 0)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on port {port}: {error.strerror}. Set HVDARTS_PORT to a free one."
+        ) from None
+    server.socket.listen(socket.SOMAXCONN)  # Hundreds of tasks knock at once.
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def _own_address(host: str, port: int, patience: float) -> str:
+    """Wait for the server, and return the address that this task reaches it from."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            with socket.create_connection((host, port), timeout=10) as connection:
+                return connection.getsockname()[0]
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise UsageError(
+                    f"Task 0 does not answer at {host}:{port} ({error}). Check that the nodes "
+                    "can reach that port, or raise --start-timeout."
+                ) from None
+            time.sleep(0.5)
+
+
+def _interface(address: str, nodes: int) -> str:
+    import psutil  # Comes with Horovod.
+
+    if nodes > 1 and ipaddress.ip_address(address).is_loopback:
+        # Many hosts resolve their own name to loopback, where no other node can reach them.
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+        if routes:
+            return min(routes, key=lambda route: route[1] != "00000000")[0]
+    cards = psutil.net_if_addrs().items()
+    return next((name for name, own in cards if any(a.address == address for a in own)), "lo")
+
+
+def meet_if_asked(patience: float) -> None:
+    env = os.environ
+    if "HOROVOD_SIZE" in env or not {"HVDARTS_RENDEZVOUS", "SLURM_STEP_TASKS_PER_NODE"} <= set(env):
+        return
+    host, _, port = env["HVDARTS_RENDEZVOUS"].rpartition(":")
+    if not (host and port.isdigit() and int(port) < 65536):
+        raise UsageError("HVDARTS_RENDEZVOUS must be HOST:PORT, with the host of task 0.")
+    if env["SLURM_PROCID"] == "0":
+        _serve(int(port))
+    nodes = len(tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"]))
+    interface = _interface(_own_address(host, int(port), patience), nodes)
+    env.setdefault("HOROVOD_GLOO_IFACE", interface)
+    env.setdefault("NCCL_SOCKET_IFNAME", env["HOROVOD_GLOO_IFACE"])
+    env.update({name: str(value) for name, value in placement(env).items()})
+    env.update(
+        HOROVOD_HOSTNAME=f"node{env['SLURM_NODEID']}",
+        HOROVOD_CONTROLLER="gloo",
+        HOROVOD_CPU_OPERATIONS="gloo",
+        HOROVOD_GLOO_RENDEZVOUS_ADDR=host,
+        HOROVOD_GLOO_RENDEZVOUS_PORT=port,
+    )

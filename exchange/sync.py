@@ -1,0 +1,34 @@
+"""The default exchange: Horovod's DistributedOptimizer averages the gradient at every step."""
+
+from exchange.base import Exchange, Outcome, Votes
+from exchange.flat import FlatNetwork
+from exchange.optimizer import OptimizerSettings, Rates
+from exchange.world import World
+
+
+class AllReduce(Exchange):
+    def __init__(
+        self,
+        world: World,
+        flat: FlatNetwork,
+        settings: OptimizerSettings,
+        loss_scaling: bool = False,
+        *,
+        fp16: bool = False,
+        predivide: float = 1.0,
+    ) -> None:
+        super().__init__(world, flat, settings, loss_scaling)
+        self.optimizer.distribute(world, fp16, predivide)
+
+    def step(self, rates: Rates, votes: Votes) -> Outcome:
+        self._flag_bad_statistics()
+        tally = self.world.start_sum(votes.tensor())
+        self.optimizer.average_gradients()
+        # All ranks now hold the same gradient, so they unscale, skip and clip alike.
+        self.scaler.unscale_(self.optimizer.inner)
+        norm = self.optimizer.norm(rates)
+        finite = bool(norm.isfinite())  # The step's one wait for the device.
+        if finite:
+            self.optimizer.step(rates, norm)
+        self._conclude(finite)
+        return Outcome(finite, Votes.counted(tally()))

@@ -1,0 +1,1 @@
+"""Sources → index → sampler → decode and crop (host) → augment (device)."""

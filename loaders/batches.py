@@ -1,0 +1,72 @@
+"""What a loader worker does: turn an order into a batch of uint8 images."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset as TorchDataset
+
+from loaders import crops
+from loaders.augment import draw_plans
+from loaders.decode import damage
+from loaders.settings import Augmentation, Preprocessing
+from loaders.source import Source
+from utils.draws import Purpose, uniform
+
+DAMAGED = -1  # The label of an image that could not be read.
+
+
+class Order(NamedTuple):
+    """Carries its epoch and size, since persistent workers never hear of a new epoch."""
+
+    split: str
+    indices: np.ndarray
+    epoch: int | None = None  # None: prepare the images for evaluation.
+    size: int | None = None
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    plans: Tensor | None  # The random choices of the device's augmentation.
+    damaged: dict[int, str]  # Index in the source: the reason.
+
+
+class BatchMaker(TorchDataset[Batch]):
+    def __init__(
+        self, sources: Mapping[str, Source], settings: Preprocessing, augmentation: Augmentation
+    ) -> None:
+        self.sources, self.settings, self.augmentation = sources, settings, augmentation
+
+    def __getitem__(self, order: Order) -> Batch:
+        source, size = self.sources[order.split], order.size or self.settings.image_size
+        images = torch.empty(len(order.indices), size, size, 3, dtype=torch.uint8)
+        pixels, labels = images.numpy(), source.labels[order.indices].astype(np.int64)
+        plans, draws, damaged = None, None, {}
+        if order.epoch is not None:
+            keys = (self.augmentation.seed, Purpose.CROP, order.epoch)
+            draws = uniform(keys, order.indices, crops.DRAWS).tolist()
+            plans = torch.from_numpy(
+                draw_plans(self.augmentation, order.epoch, order.indices, size)
+            )
+        for i, index in enumerate(order.indices.tolist()):
+            try:
+                payload = source.read(index)
+                pixels[i] = (
+                    crops.centre_crop(payload, self.settings)
+                    if draws is None
+                    else crops.random_crop(
+                        payload, self.settings, self.augmentation, size, draws[i]
+                    )
+                )
+            except MemoryError:
+                raise
+            except Exception as error:  # Decoders raise many kinds of error on bad bytes.
+                labels[i], damaged[index] = DAMAGED, damage(error)
+        if damaged:
+            # A stand-in keeps the batch's shape, and BatchNorm's statistics sane.
+            good = np.flatnonzero(labels != DAMAGED)
+            pixels[labels == DAMAGED] = pixels[good[0]] if len(good) else 0
+        return Batch(images, torch.from_numpy(labels), plans, damaged)

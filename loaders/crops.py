@@ -1,0 +1,79 @@
+"""The host's share of the work: decode, crop and resize, all as uint8."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+
+from loaders.decode import decode, exif_turn, finish, open_image
+from loaders.settings import Augmentation, Preprocessing
+from loaders.source import Payload
+
+TRIES = 10
+DRAWS = 3 + 2 * TRIES  # The flip, the position, and an area and a shape for each try.
+MOST_STRETCH = 4 / 3
+Box = tuple[int, int, int, int]  # Left, top, right, bottom.
+
+
+def centre_crop(payload: Payload, settings: Preprocessing) -> np.ndarray:
+    """Pixel for pixel what torchvision's Resize and CenterCrop give, as published scores use."""
+    image, size = decode(payload, settings.exif), settings.image_size
+    short = min(image.size)
+    width, height = (int(settings.resize * side / short) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    if max(width, height) > 64 * size:  # A sliver: resizing all of it could take gigabytes.
+        x, y, side = (value * short / settings.resize for value in (left, top, size))
+        return np.asarray(image.resize((size, size), Image.BILINEAR, (x, y, x + side, y + side)))
+    image = image.resize((width, height), Image.BILINEAR)
+    return np.asarray(image.crop((left, top, left + size, top + size)))
+
+
+def random_box(width: int, height: int, least_area: float, draws: Sequence[float]) -> Box:
+    """A box distributed as in torchvision's RandomResizedCrop."""
+    for i in range(3, DRAWS, 2):
+        area = width * height * (least_area + (1 - least_area) * draws[i])
+        stretch = MOST_STRETCH ** (2 * draws[i + 1] - 1)
+        w, h = round(math.sqrt(area * stretch)), round(math.sqrt(area / stretch))
+        if 0 < w <= width and 0 < h <= height:
+            left, top = int(draws[1] * (width - w + 1)), int(draws[2] * (height - h + 1))
+            break
+    else:
+        w, h = min(width, round(height * MOST_STRETCH)), min(height, round(width * MOST_STRETCH))
+        left, top = (width - w) // 2, (height - h) // 2
+    return left, top, left + w, top + h
+
+
+def _resized_crop(
+    payload: Payload, exif: bool, least_area: float, size: int, draws: Sequence[float]
+) -> np.ndarray:
+    image = open_image(payload)
+    if exif and exif_turn(image) is not None:
+        image = finish(image, exif)
+    image = finish(image, exif=False).crop(random_box(*image.size, least_area, draws))
+    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
+def _padded_crop(pixels: np.ndarray, pad: int, draws: Sequence[float]) -> np.ndarray:
+    size = len(pixels)
+    padded = np.zeros((size + 2 * pad, size + 2 * pad, 3), np.uint8)
+    padded[pad : pad + size, pad : pad + size] = pixels
+    left, top = int(draws[1] * (2 * pad + 1)), int(draws[2] * (2 * pad + 1))
+    return padded[top : top + size, left : left + size]
+
+
+def random_crop(
+    payload: Payload,
+    settings: Preprocessing,
+    augmentation: Augmentation,
+    size: int,
+    draws: Sequence[float],
+) -> np.ndarray:
+    if augmentation.pad is None:
+        pixels = _resized_crop(payload, settings.exif, augmentation.crop_scale, size, draws)
+    else:
+        pixels = _padded_crop(centre_crop(payload, settings), augmentation.pad, draws)
+    return pixels[:, ::-1] if augmentation.flip and draws[0] < 0.5 else pixels

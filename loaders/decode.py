@@ -1,0 +1,98 @@
+"""From stored bytes to an upright RGB image, the same way for training and inference."""
+
+import io
+import warnings
+from functools import cache
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from loaders.source import Payload
+
+MOST_PIXELS = 256_000_000
+BACKGROUND = (255, 255, 255, 255)
+ORIENTATION_TAG = 0x0112
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class DamagedImage(Exception):
+    """One image cannot be used; the text says why."""
+
+
+@cache
+def readable_formats() -> tuple[str, ...]:
+    """Set Pillow up once, and name the formats that it may try."""
+    Image.MAX_IMAGE_PIXELS = None  # `open_image` has its own limit.
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Corrupt EXIF warns on every read.
+    try:
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    except ImportError:
+        pass
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def open_image(payload: Payload) -> Image.Image:
+    """Read the header only. The format is judged by content, never by name."""
+    if isinstance(payload, np.ndarray):
+        return Image.fromarray(payload)
+    try:
+        image = Image.open(io.BytesIO(payload), formats=readable_formats())
+    except UnidentifiedImageError:
+        if payload[4:10] in (b"ftyphe", b"ftypmi") and "HEIF" not in readable_formats():
+            raise DamagedImage('HEIC needs a plug-in: pip install ".[heic]"') from None
+        raise DamagedImage("not an image" if payload else "empty file") from None
+    if image.width * image.height > MOST_PIXELS:
+        raise DamagedImage(
+            f"{image.width}×{image.height} is over the limit of {MOST_PIXELS:,} pixels"
+        )
+    return image
+
+
+def exif_turn(image: Image.Image) -> Image.Transpose | None:
+    if "exif" not in image.info:
+        return None
+    try:
+        return _TURNS.get(image.getexif().get(ORIENTATION_TAG, 1))
+    except Exception:  # However the EXIF block is broken, the pixels are still good.
+        return None
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit grey to white.
+        grey = np.asarray(image).clip(0, 65535) / 257
+        image = Image.fromarray(grey.round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA")
+        )
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def finish(image: Image.Image, exif: bool) -> Image.Image:
+    """Decode an opened image."""
+    image.load()
+    turn = exif_turn(image) if exif else None
+    image = to_rgb(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def decode(payload: Payload, exif: bool) -> Image.Image:
+    return finish(open_image(payload), exif)
+
+
+def damage(error: Exception) -> str:
+    """Why reading or decoding an image failed, in a few words."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -1,0 +1,72 @@
+"""Remembers what folders and archives hold, so that a second start does not list them again.
+
+An entry is trusted while the size and modification time of its folder or file are unchanged;
+adding or removing a file changes its folder's. The cache lies outside the data, which may be
+read-only, and losing it costs only time.
+"""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from utils.files import cache_folder, write_atomically
+
+VERSION = 1
+# A change within one tick of the file system's clock would leave the time stamp as it is.
+SETTLE_SECONDS = 2
+Entries = dict[str, tuple[list[int], list[bytes]]]  # Path: its stamp, and what was read from it.
+
+
+class Index:
+    def __init__(self, name: str, shared: Entries | None = None) -> None:
+        """`name` identifies the data set; `shared` is what another rank has just read."""
+        digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+        self.path = cache_folder() / f"index-v{VERSION}" / digest
+        self.shared = shared or {}
+        self.stored = self._load()
+        self.entries: Entries = {}
+        self.changed = False
+
+    def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
+        key, status = os.path.abspath(path), path.stat()
+        stamp = [status.st_mtime_ns, status.st_size]
+        for known in (self.entries, self.shared, self.stored):
+            if key in known and known[key][0] == stamp:
+                self.entries[key] = known[key]
+                return known[key][1]
+        settled = abs(time.time() - status.st_mtime) > SETTLE_SECONDS
+        parts = read(path)
+        if settled:
+            self.entries[key], self.changed = (stamp, parts), True
+        return parts
+
+    def save(self) -> None:
+        if not self.changed:
+            return
+        entries = self.stored | self.entries
+        header = {key: [stamp, list(map(len, parts))] for key, (stamp, parts) in entries.items()}
+        blocks = (part for _, parts in entries.values() for part in parts)
+        body = b"".join([json.dumps(header).encode(), b"\n", *blocks])
+        with suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path, hashlib.sha256(body).digest() + body)
+
+    def _load(self) -> Entries:
+        try:
+            raw = self.path.read_bytes()
+        except OSError:
+            return {}
+        if hashlib.sha256(memoryview(raw)[32:]).digest() != raw[:32]:
+            return {}
+        position = raw.index(b"\n", 32) + 1
+        entries: Entries = {}
+        for key, (stamp, lengths) in json.loads(raw[32:position]).items():
+            entries[key] = (stamp, [])
+            for length in lengths:
+                entries[key][1].append(raw[position : position + length])
+                position += length
+        return entries

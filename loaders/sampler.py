@@ -1,0 +1,64 @@
+"""An epoch is one seeded permutation and a cursor, the same on every rank."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from utils.draws import Purpose, permutation
+
+LEAST_PER_PASS = 2  # BatchNorm cannot train on one image.
+
+
+@dataclass(frozen=True)
+class Step:
+    samples: int  # In the whole global batch.
+    passes: list[np.ndarray]  # This worker's indices, for each forward and backward pass.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    images: int
+    global_batch: int
+    most_per_pass: int
+    workers: int = 1
+    worker: int = 0
+    seed: int = 0
+
+    def samples_at(self, cursor: int) -> int:
+        """The size of the step that starts at `cursor`; 0 when the epoch is over."""
+        samples = min(self.global_batch, self.images - cursor)
+        return samples if samples >= LEAST_PER_PASS * self.workers else 0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        full = self.images // self.global_batch
+        return full + bool(self.samples_at(full * self.global_batch))
+
+    def passes_for(self, share: int) -> int:
+        return min(math.ceil(share / self.most_per_pass), share // LEAST_PER_PASS)
+
+    def pass_sizes(self) -> tuple[list[int], list[int]]:
+        """The numbers of passes, and of images in a pass, that occur in a full step."""
+        shares = {self.global_batch // self.workers, -(-self.global_batch // self.workers)}
+        counts = {share: self.passes_for(share) for share in shares}
+        sizes = {size for share, n in counts.items() for size in (share // n, -(-share // n))}
+        return sorted(set(counts.values())), sorted(sizes)
+
+    def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
+        order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
+        while samples := self.samples_at(cursor):
+            share = order[cursor + self.worker : cursor + samples : self.workers]
+            yield Step(samples, np.array_split(share.copy(), self.passes_for(len(share))))
+            cursor += samples
+
+
+def evaluation_rounds(images: int, batch: int, rank: int, ranks: int) -> Iterator[np.ndarray]:
+    """This rank's batch in each round, which may be empty in the last.
+
+    Whole batches are dealt out, so an image has the same neighbours at any number of ranks.
+    """
+    for start in range(0, images, batch * ranks):
+        first = start + rank * batch
+        yield np.arange(first, min(first + batch, images))

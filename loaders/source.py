@@ -1,0 +1,133 @@
+"""What every layout becomes: images and labels by index, held as arrays.
+
+Python lists would be copied page by page into every loader worker as it touches them.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+Payload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
+
+
+class Names:
+    """Relative file names in one block of bytes, each ended by a zero."""
+
+    def __init__(self, block: bytes) -> None:
+        self.block = block
+        self.ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 0)
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "Names":
+        return cls(b"".join(os.fsencode(name) + b"\0" for name in names))
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, i: int) -> str:
+        return os.fsdecode(self.block[self.ends[i - 1] + 1 if i else 0 : self.ends[i]])
+
+
+class Store(Protocol):
+    """Where the images of a source lie."""
+
+    def read(self, row: int, name: str) -> Payload: ...
+
+
+@dataclass(frozen=True)
+class FileStore:
+    root: Path
+
+    def read(self, row: int, name: str) -> Payload:
+        with open(os.path.join(self.root, name), "rb", buffering=0) as file:
+            return file.readall()
+
+
+@dataclass(frozen=True)
+class ArrayStore:
+    pixels: np.ndarray  # Images × height × width, with or without three channels.
+
+    def read(self, row: int, name: str) -> Payload:
+        return self.pixels[row]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One split of a data set."""
+
+    names: Names
+    classes: Sequence[str]
+    labels: np.ndarray
+    store: Store
+    rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _row(self, i: int) -> int:
+        return i if self.rows is None else int(self.rows[i])
+
+    def name(self, i: int) -> str:
+        return self.names[self._row(i)]
+
+    def read(self, i: int) -> Payload:
+        return self.store.read(self._row(i), self.name(i))
+
+    def select(self, indices: np.ndarray) -> "Source":
+        rows = indices if self.rows is None else self.rows[indices]
+        return replace(self, labels=self.labels[indices], rows=rows)
+
+    def used_classes(self) -> list[str]:
+        return [self.classes[label] for label in np.unique(self.labels)]
+
+    def relabel(self, classes: Sequence[str]) -> "Source":
+        """Match labels to `classes` by name. It must hold every class in use."""
+        places = {name: place for place, name in enumerate(classes)}
+        mapping = np.array([places.get(name, -1) for name in self.classes], np.int32)
+        return replace(self, classes=classes, labels=mapping[self.labels])
+
+    def spread(self, count: int) -> list[int]:
+        """Up to `count` indices from all over the source."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(int)).tolist()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: str  # What was found, in words.
+    train: Source
+    val: Source
+    mirror: bool = True  # False where a flip may change the meaning, as with digits.
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.train.classes
+
+    @property
+    def splits(self) -> dict[str, Source]:
+        return {"train": self.train, "val": self.val}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the data by its classes, relative file names and labels, wherever it lies."""
+        digest = hashlib.sha256(Names.of(self.classes).block)
+        for source in self.splits.values():
+            digest.update(source.names.block)
+            for numbers in (source.labels, source.rows):
+                digest.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
+        return digest.hexdigest()[:32]
+
+
+def order_classes(names: Iterable[str]) -> list[str]:
+    """Sorted by text, or by value when every name is a number."""
+    ordered = sorted(set(names))
+    return sorted(ordered, key=int) if all(is_number(name) for name in ordered) else ordered
+
+
+def is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and len(name) < 19

@@ -1,0 +1,1 @@
+"""Small commands around a run, a file each."""

@@ -1,0 +1,1 @@
+"""Options, schedules, loops, checkpoints and logs of a run."""

@@ -1,0 +1,57 @@
+"""Opening the same data on every rank."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from exchange.world import World
+from loaders.datasets import SAMPLE, DataPaths, open_dataset, small_image_size
+from loaders.index import Index
+from loaders.source import Dataset
+from training.entry import SharedError
+from training.options import DataOptions
+from training.resolve import DataTraits
+from training.together import on_every_rank
+
+T = TypeVar("T")
+
+
+def data_paths(options: DataOptions) -> DataPaths:
+    paths = DataPaths(options.data, options.train_dir, options.val_dir)
+    return paths if str(paths) else DataPaths(str(SAMPLE))
+
+
+def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
+    """Rank 0 scans. The others reuse its listing wherever their own folders match it."""
+    index = paths.index() if world.leads else None
+    first = on_every_rank(world, lambda: index and read(paths, index))
+    entries = world.broadcast(index and index.entries)
+    own = on_every_rank(world, lambda: first if world.leads else read(paths, paths.index(entries)))
+    return cast(T, own)
+
+
+def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str) -> None:
+    found = world.gather((fingerprint, summary))
+    for rank, (other, other_summary) in enumerate(found):
+        if other != found[0][0]:
+            raise SharedError(
+                f"{paths} differs between ranks in its file names or labels: rank 0 sees "
+                f"{found[0][1]}, rank {rank} sees {other_summary}. Copy the same data to every machine."
+            )
+
+
+def summary(dataset: Dataset) -> str:
+    return (
+        f"{len(dataset.classes):,} classes, {len(dataset.train):,} training and "
+        f"{len(dataset.val):,} validation images"
+    )
+
+
+def open_shared_dataset(world: World, options: DataOptions) -> Dataset:
+    paths = data_paths(options)
+    dataset = open_everywhere(world, paths, open_dataset)
+    require_same(world, paths, dataset.fingerprint, summary(dataset))
+    return dataset
+
+
+def traits_of(dataset: Dataset) -> DataTraits:
+    return DataTraits(small_image_size(dataset.train), dataset.mirror)

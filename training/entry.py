@@ -1,0 +1,82 @@
+"""How a command ends: one message and an exit code, with no traceback for the user's errors."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from exchange.launcher import launched_rank, under_launcher
+from utils.errors import UsageError, printable
+from utils.options import Parser
+
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+HEAD_START_SECONDS = 2  # The first rank to exit has the launcher end the others.
+
+
+class SharedError(UsageError):
+    """Every rank has this error, so only rank 0 prints it."""
+
+
+def user_errors() -> tuple[type[Exception], ...]:
+    """Looked up late: importing `models` imports torch, and --help must not."""
+    models = sys.modules.get("models.errors")
+    return (UsageError, models.ModelError) if models else (UsageError,)
+
+
+def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
+    try:
+        return parser.given(sys.argv[1:] if argv is None else argv)
+    except UsageError as error:
+        raise SharedError(str(error)) from None
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for an error that is no bug of ours."""
+    world = sys.modules.get("exchange.world")
+    if isinstance(error, user_errors()):
+        return str(error)
+    if world and isinstance(error, world.RankLost):
+        return "Another rank has failed or died; its own message, or the system log, says why."
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    text = str(error).lower()
+    if "shared memory" in text or "bus error" in text:
+        return "Out of shared memory. Give Docker a larger --shm-size, or lower --num-workers."
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        return (
+            "Out of memory. Lower --batch-size (or --val-batch-size, if this was validation). A run "
+            "with a checkpoint or a --global-batch-size keeps its global batch by accumulating."
+        )
+    if "dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text):
+        return "A loader worker was killed, most often for lack of memory. Lower --num-workers."
+    return None
+
+
+def run_command(body: Callable[[], int | None]) -> int:
+    try:
+        return body() or 0
+    except (Exception, KeyboardInterrupt) as error:
+        code = _report(error)
+    if under_launcher():
+        # A normal exit waits for Horovod's shutdown, which a lost rank would never join.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    return code
+
+
+def _report(error: BaseException) -> int:
+    message, shared = explain(error), isinstance(error, SharedError)
+    if message is None:
+        print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+    elif shared and launched_rank():
+        time.sleep(HEAD_START_SECONDS)
+    else:
+        print(f"error: {printable(message)}", file=sys.stderr)
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    return (
+        REFUSED if shared or (not under_launcher() and isinstance(error, user_errors())) else FAILED
+    )

@@ -1,0 +1,71 @@
+"""What the user reads: whole lines on the terminal and in log.txt, and a bar where one fits."""
+
+import re
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from utils.errors import printable
+from utils.files import write_atomically
+
+_EPOCH_LINE = re.compile(r"^\S+ \S+ Epoch (\d+)/\d+ done:")
+
+
+def _stamped(text: str) -> str:
+    return "".join(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n" for line in text.split("\n"))
+
+
+class Log:
+    """Silent on all ranks but the first. A closed pipe or a full disk never ends a run here."""
+
+    def __init__(self, speaks: bool = True, launched: bool = False) -> None:
+        self.speaks = speaks
+        self.has_bar = speaks and not launched and sys.stderr.isatty()
+        self._path: Path | None = None
+        self._unwritten = ""
+        self._bar: Any = None
+
+    def attach(self, path: Path, epoch_lines: list[str]) -> None:
+        """Start writing to `path`, and make its epoch summaries those of the checkpoint."""
+        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+        numbers = [int(found[1]) if (found := _EPOCH_LINE.match(line)) else 0 for line in lines]
+        kept = [line for line, n in zip(lines, numbers, strict=True) if n <= len(epoch_lines)]
+        missing = [_stamped(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)]
+        write_atomically(
+            path, "".join([*(line + "\n" for line in kept), *missing, self._unwritten])
+        )
+        self._path, self._unwritten = path, ""
+
+    def say(self, text: str, *, show: bool = True, stream: Any = None) -> None:
+        if not self.speaks:
+            return
+        text = printable(text)
+        if show:
+            with suppress(OSError, UnicodeError), tqdm.external_write_mode(nolock=True):
+                print(text, file=stream or sys.stdout, flush=True)
+        if self._path is None:
+            self._unwritten += _stamped(text)
+        else:
+            with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+                file.write(_stamped(text))
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", stream=sys.stderr)
+
+    def bar(self, title: str, done: int, total: int, figures: str = "") -> None:
+        if not self.has_bar:
+            return
+        if self._bar is None:
+            layout = "{desc} {percentage:3.0f}%|{bar}|{postfix}"
+            self._bar = tqdm(total=total, bar_format=layout, leave=False, dynamic_ncols=True)
+        self._bar.desc, self._bar.n, self._bar.total = title, done, total
+        self._bar.set_postfix_str(figures)
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

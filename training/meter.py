@@ -1,0 +1,67 @@
+"""Running figures of training: summed on the device, and pooled over the ranks only when shown."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from training.job import Job
+from utils.durations import format_duration
+
+BAR_SECONDS, LINE_SECONDS = 0.5, 30
+
+
+class Meter:
+    def __init__(self, job: Job) -> None:
+        self.job, self.run = job, job.run
+        self._sums = torch.zeros(4, dtype=torch.float64, device=self.run.machine.device)
+        self._pooled_at = self._line_at = time.perf_counter()
+        self._waited = self.run.loader.waited
+
+    def add(self, figures: Tensor) -> None:
+        self._sums += figures
+
+    def report_due(self) -> bool:
+        now, log = time.perf_counter(), self.job.log
+        bar = log.has_bar and now - self._pooled_at > BAR_SECONDS
+        line = log.speaks and now - self._line_at > LINE_SECONDS
+        return bar or line or bool(self.job.ledger.pending)
+
+    def pool(self) -> None:
+        """A collective: move every rank's sums into the run's progress."""
+        run, now = self.run, time.perf_counter()
+        times = [now - self._pooled_at, run.loader.waited - self._waited]
+        own = [*self._sums.tolist(), *times, len(self.job.ledger.pending)]
+        total = run.world.sum(torch.tensor(own, dtype=torch.float64)).tolist()
+        loss, top1, top5, images, seconds, waited, damaged = total
+        tally = run.progress.tally
+        tally.loss += loss
+        tally.top1 += top1
+        tally.top5 += top5
+        tally.images += images
+        tally.seconds += seconds / run.world.size
+        tally.waited += waited / run.world.size
+        run.progress.device_seconds += seconds
+        self._sums.zero_()
+        self._pooled_at, self._waited = now, run.loader.waited
+        if damaged:
+            self.job.ledger.share(run.world)
+
+    def show(self, line: bool) -> None:
+        run, log = self.run, self.job.log
+        progress, sampler, tally = run.progress, run.sampler, run.progress.tally
+        speed = progress.cursor / tally.seconds
+        left = (run.options.epochs - progress.epoch) * sampler.images - progress.cursor
+        if run.options.max_steps:
+            left = min(left, (run.options.max_steps - progress.step) * sampler.global_batch)
+        figures = (
+            f"loss {tally.mean(tally.loss):.3f}, top-1 {100 * tally.mean(tally.top1):.1f}%, "
+            f"top-5 {100 * tally.mean(tally.top5):.1f}%, {speed:,.0f} images/s, "
+            f"data wait {tally.waited / tally.seconds:.0%}, ETA {format_duration(left / speed)}"
+        )
+        title = f"epoch {progress.epoch + 1}/{run.options.epochs}"
+        log.bar(title, progress.cursor, sampler.images, figures)
+        if line or time.perf_counter() - self._line_at > LINE_SECONDS:
+            step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
+            log.say(f"{title} {step}: rate {progress.rate:.4g}, {figures}", show=not log.has_bar)
+            self._line_at = time.perf_counter()

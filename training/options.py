@@ -1,0 +1,189 @@
+"""Every option of a training run. Flags, --help, recipes and config.toml derive from this."""
+
+from dataclasses import dataclass
+
+from utils.options import option
+
+RECIPES = ("msr-darts", "darts", "pdarts", "pc-darts", "drnas", "cifar10", "demo")
+
+RETIRED = {
+    "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
+    "--tmp-data-dir": "Pass --data with the folder that holds train/ and val/.",
+    "--use-adasum": (
+        "Adasum leaves no averaged gradient to clip. For large batches, use --warmup-epochs."
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineOptions:
+    """Shared by every command that runs a network."""
+
+    cuda: bool = option(True, "Use GPUs when there are any.", section="machine")
+    gpu: int | None = option(None, "The GPU of a lone process.", least=0)
+    num_workers: int | None = option(
+        None, "Loader processes for each rank. Default: a share of the cores.", least=0
+    )
+    workers: int | None = option(None, "Loader processes on each machine, in all.", least=0)
+    timeout: float = option(600.0, "Seconds without progress before the job fails.", above=0)
+    start_timeout: float = option(
+        3600.0, "The same for start-up, a first batch and a wait for the disk.", above=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    data: str | None = option(None, "The data set. Default: $HVDARTS_DATA.", section="data")
+    train_dir: str | None = option(None, "Class folders to train on.", metavar="DIR")
+    val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
+    max_damaged: float = option(
+        1.0, "Stop when over this percentage of the images cannot be read.", least=0, most=100
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions:
+    arch: str = option(
+        "MSRDARTS", "A cell from genotypes.py, or a torchvision classifier.", section="network"
+    )
+    network: str | None = option(
+        None, "Default: cifar for images of 64 px or less.", choices=("imagenet", "cifar")
+    )
+    init_channels: int = option(48, "Width of the first cells.", least=2, most=4096)
+    layers: int = option(14, "Number of cells.", least=1, most=1000)
+    auxiliary: bool = option(True, "Train with the auxiliary head.")
+    variant: str = option(
+        "plain", "Where a paper adds BatchNorm.", choices=("plain", "aux_bn", "pool_bn")
+    )
+    image_size: int | None = option(
+        None, "Default: 224, or the size of small images.", least=28, most=4096
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    recipe: str | None = option(
+        None, "Default: msr-darts, or demo when there is no data.", section="run", choices=RECIPES
+    )
+    config: str | None = option(None, "Options as TOML; flags override it.", metavar="FILE")
+    save: str | None = option(
+        None, "The run folder. Default: runs/CELL-RECIPE-seedN.", metavar="DIR"
+    )
+    resume: str | None = option(
+        None,
+        "Insist on resuming, with the stored settings: the run folder, or this file or folder.",
+        bare="",
+        metavar="PATH",
+    )
+    resume_dir: str | None = option(None, "The same as --resume DIR.", metavar="DIR")
+    note: str | None = option(None, "A label for the log.", metavar="TEXT")
+    seed: int = option(0, "Seeds the weights, the order and all augmentation.", least=0)
+    epochs: int = option(300, "Length of the whole run, warm-up included.", least=1)
+    max_steps: int | None = option(None, "End a trial at this step: validate and save.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningOptions:
+    batch_size: int = option(
+        128, "Images in one pass of one worker.", section="batch and rate, per worker", least=2
+    )
+    learning_rate: float | None = option(
+        None, "Rate for one such pass; multiplied by workers and passes.",
+        aliases=("base_lr",), above=0,
+    )  # fmt: skip
+    batches_per_allreduce: int | None = option(None, "Passes in each step.", least=1)
+
+    global_batch_size: int | None = option(
+        None,
+        "Images in a step; --batch-size is then the most that one pass may hold.",
+        section="batch and rate, global",
+        least=2,
+    )
+    peak_lr: float | None = option(None, "The rate after warm-up.", above=0)
+
+    scheduler: str = option(
+        "cosine",
+        "How the rate decays.",
+        section="schedule",
+        choices=("cosine", "linear", "step", "multistep"),
+        aliases=("lr_scheduler",),
+    )
+    warmup_epochs: float = option(0.0, "Changing --epochs alone scales the recipe's.", least=0)
+    warmup: str = option(
+        "smooth",
+        "Rise at every step, once an epoch, or once an epoch along the decay.",
+        choices=("smooth", "stairs", "decaying-stairs"),
+    )
+    warmup_from: float | None = option(
+        None, "Share of the peak at which smooth starts. Default: 1/workers.", least=0, most=1
+    )
+    gamma: float | None = option(
+        None, "Factor of each drop. Default: 0.97 for step, 0.1 for multistep.", above=0, most=1
+    )
+    decay_period: int = option(1, "Epochs between the drops of step.", least=1)
+    milestones: tuple[int, ...] = option((30, 60, 80), "Epochs before multistep drops.", least=1)
+
+    optimizer: str = option(
+        "sgd", "The update rule.", section="optimizer and loss", choices=("sgd", "adam", "adamw")
+    )
+    momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", least=0, below=1)
+    nesterov: bool = option(False, "Nesterov momentum, for SGD.")
+    weight_decay: float = option(3e-5, "Weight decay.", aliases=("wd",), least=0)
+    grad_clip: float = option(5.0, "Limit on the averaged gradient's norm; 0 for none.", least=0)
+    label_smooth: float = option(
+        0.1, "Target mass spread over all classes.", aliases=("label_smoothing",), least=0, below=1
+    )
+    auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", least=0)
+    drop_path_prob: float = option(0.0, "Drop-path rises towards this.", least=0, below=1)
+
+    crop_scale: float = option(
+        0.08, "Least share of the area in a random crop.", section="augmentation", above=0, most=1
+    )
+    pad: int = option(4, "Padding before the random crop of the CIFAR network.", least=0, most=64)
+    flip: bool | None = option(None, "Mirror half the images. Default: on, except for idx files.")
+    color_jitter: tuple[float, ...] = option(
+        (0.4, 0.4, 0.4, 0.2), "Brightness, contrast, saturation and hue; 0 for none.", least=0
+    )
+    cutout: int = option(0, "Side of a square to blank out.", least=0, bare="16")
+    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "Of red, green and blue.")
+    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "Of red, green and blue.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatingOptions:
+    """How a run is carried out, logged and saved. A resumed run may change any of these."""
+
+    precision: str = option(
+        "auto", "Validation is always fp32.", section="speed",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )  # fmt: skip
+    fp16_allreduce: bool = option(False, "Send gradients as fp16.")
+    gradient_predivide_factor: float = option(
+        1.0, "Divide by this before the sum, so that fp16 does not overflow.", above=0
+    )
+    allow_no_nccl: bool = option(False, "Use several GPUs even without NCCL, slowly.")
+    val_batch_size: int = option(128, "Images in one validation pass.", least=1)
+
+    report_freq: int = option(
+        100, "Steps between progress lines, at most.", section="logging and saving", least=1
+    )
+    log_dir: str | None = option(None, "TensorBoard events. Default: the run folder.")
+    eval_steps: int | None = option(None, "Also validate every N steps.", least=1)
+    checkpoint_steps: int | None = option(None, "Also save every N steps.", least=1)
+    checkpoint_minutes: float = option(15.0, "Also save this often; 0 for never.", least=0)
+    keep_checkpoints: int = option(2, "Recent checkpoints to keep.", least=1, most=1000)
+    checkpoint_format: str | None = option(
+        None, "Also keep every epoch, as in {exp}/epoch-{epoch}.pth.tar.", metavar="PATTERN"
+    )
+    time_limit: str | None = option(
+        None,
+        "Save and stop in time: 90s, 30m, 12h or D-HH:MM:SS. Default: Slurm's.",
+        metavar="TIME",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(
+    MachineOptions, OperatingOptions, LearningOptions, NetworkOptions, DataOptions, RunOptions
+):
+    """Fields come in the reverse order of the bases, which is the order of --help."""

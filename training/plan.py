@@ -1,0 +1,116 @@
+"""What a run is about to do, in words."""
+
+from dataclasses import asdict
+
+from models.catalog import paper_of
+from training.data import data_paths, summary
+from training.options import Options
+from training.recipe import PUBLISHED, read_recipe
+from training.request import Request
+from training.resolve import resolve
+from training.resuming import MAY_CHANGE
+from training.run import Run
+from training.schedules import learning_rate
+from utils.options import flag_name
+
+SAMPLE_NOTICE = (
+    "This is a demo on the embedded Fashion-MNIST sample. Pass --data to train on your own images."
+)
+_BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
+
+
+def departures(options: Options, per_pass: list[int]) -> list[str]:
+    """Every way in which a run differs from its recipe's paper."""
+    recipe = str(options.recipe)
+    paper, own = PUBLISHED[recipe], asdict(options)
+    batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
+    theirs = asdict(resolve(Request(recipe, {}, batch), workers=1))
+    pairs = [
+        (
+            "cell",
+            options.arch if "(" not in options.arch else "custom",
+            read_recipe(recipe)["arch"],
+        ),
+        ("global batch", options.global_batch_size, paper.global_batch),
+        ("peak rate", options.peak_lr, paper.peak_lr),
+        ("epochs", options.epochs, theirs["epochs"]),
+        ("precision", options.precision, "fp32"),
+        ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
+    ]
+    if paper.per_pass:
+        pairs.insert(2, ("images per BatchNorm pass", _either(per_pass), str(paper.per_pass)))
+    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed"}
+    pairs += [(flag_name(name), own[name], theirs[name]) for name in own if name not in skipped]
+    return [f"{what} {here} (paper: {there})" for what, here, there in pairs if here != there]
+
+
+def _either(numbers: list[int]) -> str:
+    return " or ".join(map(str, numbers))
+
+
+def _network_lines(run: Run) -> list[str]:
+    spec, cost = run.network.spec, run.cost
+    head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
+    size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
+    if spec.cells is None:
+        return [f"Network: torchvision's {spec.name} at {spec.image_size} px", size]
+    paper = paper_of(spec.name)
+    return [
+        f"Cell: {spec.name}" + (f" ({paper.authors} {paper.year})" if paper else ""),
+        f"Network: {spec.network}, width {spec.init_channels}, {spec.layers} cells, "
+        f"variant {spec.variant}, {spec.image_size} px",
+        size,
+    ]
+
+
+def plan_lines(run: Run) -> list[str]:
+    options, sampler, dataset = run.options, run.sampler, run.dataset
+    passes, sizes = sampler.pass_sizes()
+    steps = sampler.steps_per_epoch
+    trial = f"; this trial ends at step {options.max_steps:,}" if options.max_steps else ""
+    lines = [
+        *([f"Note: {options.note}"] if options.note else []),
+        *run.experiment.notes,
+        *_network_lines(run),
+        f"Data: {summary(dataset)} ({dataset.layout} in {data_paths(options)})",
+        f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
+        f"{_either(passes)} pass(es) × {_either(sizes)} images, {options.precision}",
+        f"Rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
+        f"{options.scheduler} decay, {options.optimizer}",
+        f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps{trial}",
+        f"Recipe: {options.recipe}",
+    ]
+    if options.recipe in PUBLISHED:
+        found = departures(options, sizes)
+        lines[-1] += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
+    if options.gpu is not None and (run.world.size > 1 or run.machine.device.type != "cuda"):
+        why = (
+            "each rank takes the GPU of its local rank"
+            if run.world.size > 1
+            else "no GPU is in use"
+        )
+        lines.append(f"--gpu {options.gpu} is ignored: {why}.")
+    return lines
+
+
+def resume_lines(run: Run) -> list[str]:
+    experiment, progress, options = run.experiment, run.progress, run.options
+    if experiment.saved is None:
+        return []
+    lines = [
+        f"Resuming from {experiment.saved_path}: {progress.epoch} epoch(s) and "
+        f"{progress.cursor:,} images done, step {progress.step:,}. The global batch and the rate "
+        f"stay as they began, on {experiment.first_start['workers']} worker(s)."
+    ]
+    before = experiment.saved["options"]["epochs"]
+    if options.epochs > before:
+        step = progress.cursor // run.sampler.global_batch
+        rate = learning_rate(options, progress.epoch, step, run.sampler.steps_per_epoch)
+        stretches = options.scheduler in ("cosine", "linear")
+        lines.append(
+            f"Extending the run from {before} to {options.epochs} epochs. The {options.scheduler} "
+            f"decay {'is stretched over the new length' if stretches else 'carries on'}, so the "
+            f"rate goes from {progress.rate:.4g} to {rate:.4g}"
+            + ("; this differs from a run planned at that length." if stretches else ".")
+        )
+    return lines

@@ -1,0 +1,20 @@
+"""What --precision auto means on this device."""
+
+import torch
+
+from utils.errors import UsageError
+
+
+def choose_precision(asked: str, stored: str | None, device: torch.device) -> str:
+    """`stored` is the choice of the run being resumed, which `auto` keeps if it can."""
+    gpu = device.type == "cuda"
+    has_bf16 = not gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "bf16" and not has_bf16:
+        raise UsageError("--precision bf16 needs an Ampere GPU or later. Use fp16 or fp32.")
+    if asked != "auto":
+        return asked
+    if stored and (stored != "bf16" or has_bf16):
+        return stored
+    if not gpu:
+        return "fp32"
+    return "bf16" if has_bf16 else "fp16"

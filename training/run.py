@@ -1,0 +1,172 @@
+"""The parts of a run on one rank, and the state that a checkpoint holds."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from exchange.flat import FlatNetwork
+from exchange.optimizer import OptimizerSettings
+from exchange.sync import AllReduce
+from exchange.world import World
+from loaders.augment import Augmenter
+from loaders.batches import BatchMaker
+from loaders.loader import Loader
+from loaders.sampler import LEAST_PER_PASS, Sampler
+from loaders.source import Dataset
+from models.build import build_network
+from models.cost import measure_cost
+from models.storage import FORMAT_VERSION
+from training.checks import check_shared_memory
+from training.data import summary
+from training.devices import Machine
+from training.entry import SharedError
+from training.experiment import Experiment
+from training.options import Options
+from training.passes import Passes
+from training.precision import choose_precision
+from training.progress import Progress
+from utils.errors import UsageError
+
+
+def make_sampler(options: Options, images: int, worker: int, workers: int) -> Sampler:
+    batch = options.global_batch_size
+    assert batch
+    if batch > images:
+        raise UsageError(
+            f"The global batch of {batch:,} is larger than the {images:,} training images. "
+            "Lower --batch-size or --global-batch-size."
+        )
+    if batch < LEAST_PER_PASS * workers:
+        raise UsageError(
+            f"The global batch of {batch} leaves fewer than {LEAST_PER_PASS} images for each of "
+            f"{workers} workers. Use fewer workers, or raise --global-batch-size."
+        )
+    return Sampler(
+        images=images,
+        global_batch=batch,
+        most_per_pass=options.batch_size,
+        workers=workers,
+        worker=worker,
+        seed=options.seed,
+    )
+
+
+def optimizer_settings(options: Options) -> OptimizerSettings:
+    return OptimizerSettings(
+        optimizer=options.optimizer,
+        momentum=options.momentum,
+        nesterov=options.nesterov,
+        weight_decay=options.weight_decay,
+        grad_clip=options.grad_clip,
+    )
+
+
+class Run:
+    """Building one uses no collectives and changes no file."""
+
+    def __init__(
+        self, experiment: Experiment, dataset: Dataset, world: World, machine: Machine
+    ) -> None:
+        self.experiment, self.dataset, self.world, self.machine = (
+            experiment,
+            dataset,
+            world,
+            machine,
+        )
+        stored = experiment.saved and experiment.saved["options"]["precision"]
+        precision = choose_precision(experiment.options.precision, stored or None, machine.device)
+        options = self.options = replace(experiment.options, precision=precision)
+
+        torch.manual_seed(options.seed)
+        self.network = build_network(experiment.spec)
+        self.cost = measure_cost(self.network)
+        self.network.to(machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.exchange = AllReduce(
+            world,
+            FlatNetwork(self.network),
+            optimizer_settings(options),
+            loss_scaling=precision == "fp16",
+            fp16=options.fp16_allreduce,
+            predivide=options.gradient_predivide_factor,
+        )
+        worker, workers = self.exchange.worker, self.exchange.workers
+        self.sampler = make_sampler(options, len(dataset.train), worker, workers)
+
+        settings, augmentation = experiment.preprocessing, experiment.augmentation
+        largest = max(*self.sampler.pass_sizes()[1], min(options.val_batch_size, len(dataset.val)))
+        check_shared_memory(machine, world.local_size, largest, settings.image_size)
+        maker = BatchMaker(dataset.splits, settings, augmentation)
+        self.loader = Loader(maker, machine.loader_workers, machine.device)
+        self.augmenter = Augmenter(settings, machine.device, augmentation)
+        self.passes = Passes(self.network, self.exchange, self.augmenter, options)
+        self.progress = Progress()
+
+    @property
+    def epoch_over(self) -> bool:
+        return not self.sampler.samples_at(self.progress.cursor)
+
+    @property
+    def trial_over(self) -> bool:
+        return self.options.max_steps is not None and self.progress.step >= self.options.max_steps
+
+    @property
+    def validation_due(self) -> bool:
+        step, every = self.progress.step, self.options.eval_steps
+        asked = self.trial_over or (every is not None and step % every == 0)
+        return self.epoch_over or (asked and step != self.progress.validated_step)
+
+    @property
+    def finished(self) -> bool:
+        all_epochs = self.progress.epoch >= self.options.epochs
+        return all_epochs or (self.trial_over and not self.validation_due)
+
+    def take_state_from_rank_0(self) -> None:
+        """Horovod's broadcast_optimizer_state is not used: it moves the weights of new ranks."""
+        saved, weights = self.experiment.saved, self.exchange.flat.weights
+        if saved is None:
+            weights.copy_(self.world.broadcast(weights.cpu()))
+            return
+        self.network.load_state_dict(saved["state_dict"])
+        self.exchange.optimizer.load_state_dict(saved["optimizer"])
+        self.exchange.load_state_dict(saved["exchange"])
+        self.progress = Progress.from_dict(saved["progress"])
+
+    def snapshot(self) -> dict[str, Any] | None:
+        """A collective. Rank 0 gets a checkpoint's content, copied to the host."""
+        with self.exchange.consensus() as per_worker:
+            if not self.world.broadcast(self._is_finite()):
+                raise SharedError(
+                    f"The weights are no longer finite at step {self.progress.step:,}, so they "
+                    "were not saved. Start a run with a lower rate or a --grad-clip."
+                )
+            return self._content(per_worker) if self.world.leads else None
+
+    def _is_finite(self) -> bool:
+        flat = self.exchange.flat
+        moments = (v for own in self.exchange.optimizer.inner.state.values() for v in own.values())
+        vectors = (flat.weights, flat.statistics, *moments)
+        return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
+
+    def _content(self, per_worker: dict[str, Any]) -> dict[str, Any]:
+        experiment = self.experiment
+        weights = {
+            key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for key, value in self.network.state_dict().items()
+        }
+        return {
+            "epoch": self.progress.epoch,
+            "state_dict": weights,
+            "best_acc_top1": self.progress.best_top1 or 0.0,
+            "optimizer": self.exchange.optimizer.state_dict(),
+            "format_version": FORMAT_VERSION,
+            "network": experiment.spec.to_dict(),
+            "cost": asdict(self.cost),
+            "classes": list(self.dataset.classes),
+            "preprocessing": asdict(experiment.preprocessing),
+            "options": asdict(self.options),
+            "first_start": experiment.first_start,
+            "data": {"fingerprint": self.dataset.fingerprint, "summary": summary(self.dataset)},
+            "progress": asdict(self.progress),
+            "exchange": self.exchange.state_dict() | per_worker,
+        }

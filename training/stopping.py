@@ -1,0 +1,82 @@
+"""The reasons to save and stop: signals, stop files and time limits."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from utils.durations import parse_duration
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+MOST_MARGIN_SECONDS = 120
+_FILE_POLL_SECONDS = 0.2  # A network file system makes each look slow.
+
+
+def control_folder() -> Path | None:
+    """Where scripts/launch.py puts its stop file and reads the status."""
+    folder = os.environ.get("HVDARTS_CONTROL")
+    return Path(folder) if folder else None
+
+
+def slurm_seconds_left() -> float | None:
+    if os.environ.get("SLURM_JOB_ID", "").isdigit():
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            command = ["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L"]
+            answer = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
+            return parse_duration(answer.split("\n")[0])
+    end = os.environ.get("SLURM_JOB_END_TIME", "")  # For containers, which have no squeue.
+    return int(end) - time.time() if end.isdigit() else None
+
+
+def find_deadline(time_limit: str | None, started: float) -> float | None:
+    """When to stop, on the monotonic clock: early enough to finish a step and save."""
+    ends = [] if time_limit is None else [started + parse_duration(time_limit)]
+    if (left := slurm_seconds_left()) is not None:
+        ends.append(time.monotonic() + left)
+    if not ends:
+        return None
+    return min(ends) - min(MOST_MARGIN_SECONDS, (min(ends) - started) / 5)
+
+
+class StopRequests:
+    """Within its `with` block, signals only leave a note. Rank 0 also watches files and time."""
+
+    def __init__(self, stop_file: Path | None, deadline: float | None) -> None:
+        control = control_folder()
+        self._files = {stop_file: "the STOP file"} if stop_file else {}
+        if stop_file and control:
+            self._files[control / "STOP"] = "a signal to the launcher"
+        self._deadline, self._looked = deadline, 0.0
+        self._reason: str | None = None
+        self._interrupted = False
+
+    def __enter__(self) -> "StopRequests":
+        self._before: list[Any] = [signal.signal(number, self._note) for number in SIGNALS]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._reason is None:  # Otherwise a repeated signal could spoil a clean exit.
+            for number, handler in zip(SIGNALS, self._before, strict=True):
+                signal.signal(number, handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted and os.isatty(0):
+                raise KeyboardInterrupt  # A second Ctrl-C will not wait.
+            self._interrupted = True
+        self._reason = self._reason or signal.Signals(number).name
+
+    def reason(self) -> str | None:
+        now = time.monotonic()
+        if self._reason is None and now - self._looked > _FILE_POLL_SECONDS:
+            self._looked = now
+            for file, words in self._files.items():
+                if os.path.exists(file):
+                    self._reason = words
+        if self._deadline is not None and now >= self._deadline:
+            self._reason = self._reason or "the time limit"
+        return self._reason
