@@ -1,0 +1,114 @@
+#!/usr/bin/env python3
+"""Run a training command so that SIGTERM, SIGINT and SIGUSR1 end it with a clean save.
+
+    scripts/launch.py horovodrun -np 8 python train.py --data /imagenet
+
+horovodrun kills its ranks 5 s after a signal and loses their exit codes. This wrapper keeps
+signals from it, asks the ranks to stop through a file, and waits for as long as that takes.
+
+Exit code: 0 finished; 75 stopped and saved, so run it again; anything else failed.
+
+Rank 0 must see the wrapper's scratch folder. If it runs on another machine or in a container,
+set HVDARTS_CONTROL_ROOT to a folder that both see.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def with_launcher_defaults(command: list[str]) -> list[str]:
+    """A Horovod built with MPI would otherwise pick it; and 30 s to start is short for a cluster."""
+    if Path(command[0]).name != "horovodrun":
+        return command
+    chosen = {"--gloo", "--mpi", "--jsrun"} & set(command)
+    patience = [] if "HOROVOD_START_TIMEOUT" in os.environ else ["--start-timeout", "600"]
+    return [command[0], *([] if chosen else ["--gloo"]), *patience, *command[1:]]
+
+
+def end_with_wrapper() -> None:
+    """If the wrapper is killed outright, the job gets SIGTERM rather than running on unseen."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGTERM))
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    try:
+        os.listdir(folder)  # Makes NFS forget that the file was missing.
+        return json.loads((folder / "status.json").read_text())
+    except (OSError, ValueError):
+        return {}
+
+
+def record_death(status: dict[str, Any], code: int) -> None:
+    """A rank 0 that was killed could not say so itself."""
+    path = Path(status["folder"], "status.json")
+    reason = f"The job ended with exit code {code} and no last word: killed, or out of memory."
+    if read_status(path.parent).get("pid") == status["pid"]:
+        with suppress(OSError):
+            partial = path.with_name(".status.json.launch.partial")
+            partial.write_text(json.dumps(status | {"state": "failed", "reason": reason}, indent=2))
+            partial.replace(path)
+
+
+def supervise(command: list[str], control: Path) -> int:
+    received: list[int] = []
+    for number in SIGNALS:
+        signal.signal(number, lambda number, _: received.append(number))
+    job = subprocess.Popen(
+        with_launcher_defaults(command),
+        env=os.environ | {"HVDARTS_CONTROL": str(control)},
+        start_new_session=True,
+        preexec_fn=end_with_wrapper,
+    )
+    answered = 0
+    while job.poll() is None:
+        if len(received) > answered:
+            answered = len(received)
+            with suppress(OSError):
+                (control / "STOP").touch()
+            # Before training there is nothing to save, and a second Ctrl-C will not wait.
+            if not read_status(control) or received.count(signal.SIGINT) > 1:
+                job.terminate()
+        time.sleep(0.05)
+
+    status, code = read_status(control), job.returncode
+    if status.get("state") == "running":
+        record_death(status, code)
+    if status:
+        return {"finished": FINISHED, "stopped": STOPPED}.get(status["state"], FAILED)
+    return STOPPED if received else code if code >= 0 else FAILED
+
+
+def main(argv: list[str] | None = None) -> int:
+    command = sys.argv[1:] if argv is None else argv
+    if not command or command[0] in ("-h", "--help"):
+        print(__doc__)
+        return FINISHED if command else REFUSED
+    root = os.environ.get("HVDARTS_CONTROL_ROOT") or None
+    try:
+        with tempfile.TemporaryDirectory(None, ".launch-", root, True) as control:
+            return supervise(command, Path(control).absolute())
+    except OSError as error:
+        print(
+            f"error: {error.filename}: {error.strerror}. Check the command, and that "
+            "HVDARTS_CONTROL_ROOT, if set, is a writable folder.",
+            file=sys.stderr,
+        )
+        return REFUSED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Train with one task for each GPU, and requeue until the run has finished. It needs no SSH.
+# From the checkout:  sbatch scripts/slurm.sbatch RUN_FOLDER --data /imagenet [flags for train.py]
+#
+# HVDARTS_CONTAINER  words that go before each task's command, to run it in a container:
+#                    "apptainer exec --nv hvdarts.sif", or Pyxis's "--container-image=..." flags.
+#                    The container must see the data and the run folder at the same paths.
+# HVDARTS_MPI=pmix   start through PMIx, with a Horovod built with --mpi. Without it, task 0
+#                    runs Horovod's rendezvous server on HVDARTS_PORT.
+#
+#SBATCH --job-name=hvdarts
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gres=gpu:8
+#SBATCH --cpus-per-task=12
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+[[ $# -ge 1 && $1 != -* ]] || { echo "usage: sbatch slurm.sbatch RUN_FOLDER [flags]" >&2; exit 2; }
+run=$(realpath -m "$1")
+shift
+root=${HVDARTS_ROOT:-$SLURM_SUBMIT_DIR}
+[[ -f $root/scripts/launch.py ]] ||
+    { echo "error: $root is no hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
+read -ra container <<<"${HVDARTS_CONTAINER:-}"
+if ((${#container[@]})); then
+    python=python3 task=("${container[@]}" hvdarts train)
+else
+    python=${HVDARTS_VENV:-$root/.venv}/bin/python
+    task=("$python" "$root/train.py")
+fi
+
+if [[ -z ${HVDARTS_MPI:-} ]]; then
+    first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+    address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+    export HVDARTS_RENDEZVOUS=${address:-$first}:${HVDARTS_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+fi
+# A container has no squeue to ask for the time limit.
+SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
+HVDARTS_CONTROL_ROOT=$(dirname "$run")
+export SLURM_JOB_END_TIME HVDARTS_CONTROL_ROOT
+mkdir -p "$HVDARTS_CONTROL_ROOT" || exit 2
+
+"$python" "$root/scripts/launch.py" srun --mpi="${HVDARTS_MPI:-none}" --kill-on-bad-exit \
+    --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${task[@]}" --save "$run" "$@" &
+wrapper=$!
+trap 'kill -TERM $wrapper' TERM USR1
+while true; do
+    wait $wrapper
+    code=$?
+    kill -0 $wrapper 2>/dev/null || break # A trapped signal also ends the wait.
+done
+
+# A job that was cancelled, or stopped with the STOP file, stays stopped. One that Slurm has
+# pre-empted is requeued by Slurm itself.
+if ((code == 75)) && [[ $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]] &&
+    ! grep -q '"reason": "the STOP file"' "$run/status.json"; then
+    echo "Stopped and saved; requeueing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"
