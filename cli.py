@@ -9,6 +9,10 @@ COMMANDS = {
     "train": ("train", "Train a network, or resume its training"),
     "infer": ("infer", "Score a checkpoint, or apply it to images"),
     "check": ("tools.check", "Test this machine, the ranks and the data before a long job"),
+    "describe": ("tools.describe", "Show a network's size and its cells"),
+    "pack": ("tools.pack", "Pack a data set into a few large files"),
+    "export": ("tools.export", "Write a checkpoint as ONNX, torch.export or safetensors"),
+    "report": ("tools.report", "Compare runs in a table or a page"),
     "launch": ("scripts.launch", "Run a job so that signals become a clean save"),
     "install-horovod": ("scripts.install_horovod", "Build Horovod for the installed torch"),
 }

@@ -75,10 +75,7 @@ class Exchange(ABC):
 
     def _share_statistics(self) -> Tensor:
         """Set the statistics to their mean over the workers, and return each worker's own."""
-        own = self.flat.statistics.cpu()
-        if self.world.size == 1 or not len(own):
-            return own[None].clone()
-        rows = self.world.concatenate(own[None])
+        rows = self.world.stack(self.flat.statistics.cpu())
         self.flat.statistics.copy_(rows.double().mean(0))
         return rows
 

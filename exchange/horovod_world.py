@@ -68,6 +68,11 @@ def _result(handle: int) -> Tensor:
         return hvd.synchronize(handle)
 
 
+def describe_build() -> str:
+    built = {"Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built(), "MPI": hvd.mpi_built()}
+    return f"Horovod {horovod_version} built with {', '.join(n for n in built if built[n])}"
+
+
 def _configure(stall_seconds: float, start_seconds: float) -> None:
     defaults = {
         "HOROVOD_GLOO_TIMEOUT_SECONDS": round(max(stall_seconds, start_seconds)),
@@ -97,11 +102,7 @@ class HorovodWorld(World):
                 "mpirun or PMIx, rebuild with: python scripts/install_horovod.py --mpi"
             )
         self.has_nccl = bool(hvd.nccl_built())
-        built = {"Gloo": hvd.gloo_built(), "NCCL": self.has_nccl, "MPI": hvd.mpi_built()}
-        self.backend = (
-            f"Horovod {horovod_version} built with {', '.join(n for n in built if built[n])}, "
-            f"using {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
-        )
+        self.backend = f"{describe_build()}, using {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
 
     @staticmethod
     def _name(kind: str, tensor: Tensor) -> str:

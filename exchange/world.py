@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from exchange.launcher import under_launcher
+from utils.errors import UsageError
 
 T = TypeVar("T")
 
@@ -39,6 +40,12 @@ class World:
         """Every rank's rows, in rank order. Their numbers may differ."""
         return rows
 
+    def stack(self, vector: Tensor) -> Tensor:
+        """A new tensor with each rank's vector as a row."""
+        if self.size == 1 or not len(vector):
+            return vector.expand(self.size, -1).clone()
+        return self.concatenate(vector[None])
+
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         return value
@@ -56,6 +63,15 @@ class World:
 
     def step(self, optimizer: Any) -> None:
         optimizer.step()
+
+
+def installed_horovod() -> str:
+    """What a lone process can say of Horovod, without joining anyone."""
+    try:
+        from exchange.horovod_world import describe_build
+    except UsageError:
+        return "no working Horovod (python scripts/install_horovod.py builds it)"
+    return describe_build()
 
 
 def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World:

@@ -7,17 +7,34 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loaders.decode import open_image
+import numpy as np
+
+from loaders.classes import are_indices, match_classes
+from loaders.decode import open_image, readable_formats
 from loaders.index import Entries, Index
+from loaders.layouts import cifar, folders, idx, manifests, official, pack, parquet, webdataset
 from loaders.layouts.base import Found, Place
-from loaders.layouts.folders import class_folders, find_split_folders
-from loaders.layouts.idx import find_idx
-from loaders.source import Dataset, Source
+from loaders.listing import subfolders
+from loaders.source import Dataset, FileStore, Source
+from utils.draws import Purpose, permutation
 from utils.errors import UsageError, some
 
 SAMPLE = Path(__file__).parent / "sample"
 LARGEST_SMALL_IMAGE = 64
-LAYOUTS = (find_idx, find_split_folders)
+# The more particular a layout's files, the earlier it is tried.
+LAYOUTS = (
+    pack.find_pack,
+    idx.find_idx,
+    cifar.find_cifar,
+    official.find_official_tars,
+    folders.find_kaggle,
+    webdataset.find_webdataset,
+    parquet.find_parquet,
+    manifests.find_caffe_lists,
+    manifests.find_manifest,
+    folders.find_split_folders,
+    folders.find_unsplit_folders,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +42,8 @@ class DataPaths:
     data: str | None = None
     train_dir: str | None = None
     val_dir: str | None = None
+    val_labels: str | None = None
+    val_fraction: float = 0.1
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
@@ -40,26 +59,33 @@ def _existing(flag: str, text: str) -> Path:
     return Path(text)
 
 
-def _recognise(place: Place) -> Found:
-    for layout in LAYOUTS:
+def _recognise(place: Place, depth: int = 0) -> Found | None:
+    for layout in [manifests.find_manifest] if place.path.is_file() else LAYOUTS:
         if found := layout(place):
             return found
-    raise UsageError(
-        f"--data {place.path} holds no data set. It needs train/ and val/, each with a folder "
-        "of images for every class, or idx files."
-    )
+    # Archives often unpack into one folder, such as tiny-imagenet-200/ or MNIST/raw/.
+    inner = subfolders(place.path, place.index) if depth < 2 else []
+    return _recognise(replace(place, path=place.path / inner[0]), depth + 1) if inner else None
 
 
 def _find(paths: DataPaths, index: Index) -> Found:
-    found = Found("class folders", None, None)
+    labels = _existing("--val-labels", paths.val_labels) if paths.val_labels else None
+    found: Found | None = Found("class folders", None, None)
     if paths.data and not (paths.train_dir and paths.val_dir):
-        found = _recognise(Place(_existing("--data", paths.data), index))
+        found = _recognise(Place(_existing("--data", paths.data), index, labels))
+    if found is None:
+        raise UsageError(
+            f"--data {paths.data} holds no labelled images. Give it a folder for each class, with "
+            "or without train/ and val/ above them; docs/data.md lists the other layouts."
+        )
     if paths.train_dir:
         folder = _existing("--train-dir", paths.train_dir)
-        found = replace(found, train=partial(class_folders, folder, index))
+        read = partial(folders.class_folders, folder, index)
+        found = replace(found, train=read, identity=None, needs_pack=False)
     if paths.val_dir:
         folder = _existing("--val-dir", paths.val_dir)
-        found = replace(found, val=partial(class_folders, folder, index))
+        read = partial(folders.validation_folder, folder, Place(folder.parent, index, labels))
+        found = replace(found, val=read, identity=None)
     return found
 
 
@@ -75,36 +101,60 @@ def _reading(paths: DataPaths, index: Index) -> Iterator[Found]:
     index.save()
 
 
-def _join(found: Found, train: Source, val: Source, paths: DataPaths) -> Dataset:
-    if not len(train) or not len(val):
-        raise UsageError(f"{paths} has a split with no images. Add some.")
-    if unknown := sorted(set(val.used_classes()) - set(train.classes)):
+def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
+    """Split each class. The split ignores --seed, so that runs of other seeds are comparable."""
+    shuffled = permutation((Purpose.SPLIT,), len(source))
+    by_class = shuffled[np.argsort(source.labels[shuffled], kind="stable")]
+    held = np.zeros(len(source), bool)
+    for members in np.split(by_class, np.cumsum(np.bincount(source.labels))[:-1]):
+        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    return source.select(np.flatnonzero(~held)), source.select(np.flatnonzero(held))
+
+
+def _require_decoders(source: Source, paths: DataPaths) -> None:
+    block = source.names.block.lower()
+    count = block.count(b".heic\0") + block.count(b".heif\0")
+    if count and "HEIF" not in readable_formats():
         raise UsageError(
-            f"The validation images in {paths} have classes that the training images lack: "
-            f"{some(unknown)}. Classes are matched by name; rename, remove or add them."
+            f"{paths} has {count:,} HEIC images, which need a plug-in. In the hvdarts folder, "
+            'run: pip install ".[heic]"'
         )
-    if empty := sorted(set(train.classes) - set(train.used_classes())):
-        if not all(name.isdigit() for name in empty):
-            raise UsageError(
-                f"{paths} has no training images for {some(empty)}. Add some, or remove the class."
-            )
-    return Dataset(found.layout, train, val.relabel(train.classes), found.mirror)
 
 
 def open_dataset(paths: DataPaths, index: Index) -> Dataset:
     with _reading(paths, index) as found:
         if found.train is None:
             raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
+        train, layout = found.train(), found.layout
         if found.val is None:
-            raise UsageError(f"{paths} has no validation images. Add val/, or pass --val-dir.")
-        return _join(found, found.train(), found.val(), paths)
+            train, val = hold_out(train, paths.val_fraction)
+            layout += f", with {100 * paths.val_fraction:g}% of each class held out"
+        else:
+            val = found.val()
+    if not len(train) or not len(val):
+        raise UsageError(f"{paths} has too few images to train and validate on. Add some.")
+    empty = sorted(set(train.classes) - set(train.used_classes()))
+    if empty and not are_indices(empty) and isinstance(train.store, FileStore):
+        raise UsageError(
+            f"{paths} has no training images for {some(empty)}. Add some, or remove the class."
+        )
+    for source in (train, val):
+        _require_decoders(source, paths)
+    val = match_classes(val, train.classes, f"the training images in {paths} lack")
+    return Dataset(layout, train, val, found.mirror, found.identity, found.needs_pack)
 
 
-def open_validation(paths: DataPaths, index: Index) -> Source:
+def open_validation(paths: DataPaths, index: Index, trained_on: str | None = None) -> Source:
+    """Of data with no split: all of it, or its held-out part if its fingerprint is `trained_on`."""
     with _reading(paths, index) as found:
-        if found.val is None:
-            raise UsageError(f"{paths} has no validation images. Add val/, or pass --val-dir.")
-        return found.val()
+        read = found.val or found.train
+        assert read is not None
+        source = read()
+    if found.val is None:
+        train, val = hold_out(source, paths.val_fraction)
+        source = val if Dataset("", train, val).fingerprint == trained_on else source
+    _require_decoders(source, paths)
+    return source
 
 
 def small_image_size(source: Source) -> int | None:

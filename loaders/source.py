@@ -103,6 +103,8 @@ class Dataset:
     train: Source
     val: Source
     mirror: bool = True  # False where a flip may change the meaning, as with digits.
+    identity: str | None = None  # The fingerprint of the data that this is a copy of.
+    needs_pack: bool = False  # The training images can only be read in order.
 
     @property
     def classes(self) -> Sequence[str]:
@@ -112,6 +114,13 @@ class Dataset:
     def splits(self) -> dict[str, Source]:
         return {"train": self.train, "val": self.val}
 
+    @property
+    def summary(self) -> str:
+        return (
+            f"{len(self.classes):,} classes, {len(self.train):,} training and "
+            f"{len(self.val):,} validation images"
+        )
+
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the data by its classes, relative file names and labels, wherever it lies."""
@@ -120,7 +129,7 @@ class Dataset:
             digest.update(source.names.block)
             for numbers in (source.labels, source.rows):
                 digest.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
-        return digest.hexdigest()[:32]
+        return self.identity or digest.hexdigest()[:32]
 
 
 def order_classes(names: Iterable[str]) -> list[str]:
@@ -131,3 +140,9 @@ def order_classes(names: Iterable[str]) -> list[str]:
 
 def is_number(name: str) -> bool:
     return name.isascii() and name.isdigit() and len(name) < 19
+
+
+def labelled(names: Names, labels: Sequence[str], store: Store) -> Source:
+    classes = order_classes(labels)
+    places = {name: place for place, name in enumerate(classes)}
+    return Source(names, classes, np.array([places[label] for label in labels], np.int32), store)

@@ -1,11 +1,16 @@
-"""What `--arch` means."""
+"""What `--arch` means: a name, pasted text, or a file."""
 
 import difflib
+import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from .baselines import baseline_names
-from .catalog import cell_names, first_name, named_cells
+from .catalog import cell_names, first_name, name_of, named_cells
 from .errors import ModelError
+from .parsing.texts import find_cells, read_text
+from .spec import NetworkSpec
 from .wiring import Cells
 
 
@@ -15,21 +20,43 @@ class Arch:
     cells: Cells | None  # None for one of torchvision's classifiers.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
 
+    def builds(self, spec: NetworkSpec) -> bool:
+        return (self.cells or self.name) == (spec.cells or spec.name)
+
     def text(self) -> str:
-        """An `--arch` value that means the same on any machine."""
-        return self.name
+        """An `--arch` value that needs no other file."""
+        return self.name if self.cells is None or self.name in cell_names() else self.cells.text()
 
 
 def resolve_arch(text: str) -> Arch:
     names = {name.lower(): name for name in cell_names()}
-    if found := text if text in names.values() else names.get(text.lower()):
+    if found := text if text in cell_names() else names.get(text.strip().lower()):
         return Arch(first_name(found), named_cells(found))
+    file, _, pick = text.rpartition(":")
+    if os.path.isfile(text):
+        return _parsed(text, Path(text), None)
+    if os.path.isfile(file):
+        return _parsed(text, Path(file), pick)
+    if re.search(r"[({\[]", text):
+        return _parsed(text, None, None)
     names |= {name: name for name in baseline_names()}
     if text.lower() in names:
         return Arch(text.lower(), None)
-    close = [names[name] for name in difflib.get_close_matches(text.lower(), names)]
+    close = [names[name] for name in difflib.get_close_matches(text[:80].lower(), names)]
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise ModelError(
-        f"--arch {text} is not a known cell.{hint} Give a name from genotypes.py or one of "
-        "torchvision's classifiers."
+        f"--arch {text[:200]} is neither a known cell nor a file.{hint} Give a name from "
+        "genotypes.py, a torchvision classifier, Genotype(...) text, or a file that holds one."
     )
+
+
+def _parsed(text: str, path: Path | None, pick: str | None) -> Arch:
+    notes: list[str] = []
+    try:
+        content = text if path is None else read_text(path)
+        cells, name = find_cells(content, pick, path is not None and path.suffix == ".py", notes)
+    except ModelError as error:
+        raise ModelError(f"--arch{f' {text}' if path else ''}: {error}") from None
+    if name is None or name in cell_names():  # A published name stands for its wiring only.
+        name = f"cell-{cells.digest()}"
+    return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)))

@@ -1,12 +1,15 @@
 """Parameters and mult-adds."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from .build import build_network
 from .errors import ModelError
 from .networks import Network
+from .spec import NetworkSpec
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,30 @@ def measure_cost(network: Network) -> Cost:
     finally:
         network.train(training)
     return Cost(sum(sizes.values()) - auxiliary, auxiliary, counter.get_total_flops() // 2)
+
+
+def parse_budget(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([KMGB]?)", text.strip().upper())
+    if not found:
+        raise ModelError(f"--max-mult-adds {text} is not a count. Write it like 600M or 1.2G.")
+    return round(float(found[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}[found[2]])
+
+
+def widest_within(spec: NetworkSpec, budget: str) -> int:
+    """The largest even width whose mult-adds do not pass the budget."""
+    most = parse_budget(budget)
+    if spec.cells is None:
+        raise ModelError(f"--max-mult-adds sets a cell's width, and {spec.name} has none to set.")
+
+    def mult_adds(width: int) -> int:
+        return measure_cost(build_network(replace(spec, init_channels=width))).mult_adds
+
+    # The count is a quadratic in the width, so three small networks give it for all.
+    at_2, at_4, at_6 = map(mult_adds, (2, 4, 6))
+    if at_2 > most:
+        raise ModelError(
+            f"--max-mult-adds {budget} is too little: at width 2 the network needs {at_2:,}. "
+            "Raise it, or lower --layers or --image-size."
+        )
+    rise, bend = at_4 - at_2, at_6 - 2 * at_4 + at_2
+    return max(2 * n + 2 for n in range(2048) if at_2 + n * rise + n * (n - 1) // 2 * bend <= most)

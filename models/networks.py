@@ -1,5 +1,7 @@
 """The ImageNet and CIFAR networks of the DARTS papers."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -20,6 +22,10 @@ class Network(nn.Module):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.spec = spec
+
+    def placed(self, device: torch.device) -> Self:
+        """Move it to `device`, as channels_last."""
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def head_names(self) -> list[str]:
         """The layers whose size follows the class count; the main classifier is last."""

@@ -5,6 +5,7 @@ torch.load checks no checksum, so a flipped bit would otherwise load as a wrong 
 
 import hashlib
 import io
+import json
 import pickle
 import struct
 import warnings
@@ -12,17 +13,22 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from torch.serialization import safe_globals
 
 from .errors import ModelError
 
 FORMAT_VERSION = 1
+METADATA_KEY = "hvdarts"  # Exports describe themselves in JSON under this key.
 _SEAL = b"hvdarts sha256 "
 _SEAL_BYTES = len(_SEAL) + 64
 
 
 class DamagedCheckpoint(ModelError):
-    """The file is not what was written."""
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is cut short, damaged or not a checkpoint. Use another copy.")
 
 
 def serialize(content: dict[str, Any]) -> bytes:
@@ -44,37 +50,54 @@ def _is_intact(raw: bytes) -> bool:
         return False
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """Load tensors and plain values onto the CPU. No code in the file is ever run."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    damaged = DamagedCheckpoint(
-        f"{path} is cut short, damaged or not a checkpoint. Use another copy of it."
-    )
+def _numpy_numbers() -> list[Any]:
+    """Old scripts store a rate or a score as a NumPy scalar, which is only data."""
+    scalar = np.float64(0).__reduce__()[0]
+    kinds = [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
+    return [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *kinds]
+
+
+def _load_torch(path: Path, raw: bytes) -> Any:
     if not _is_intact(raw):
-        raise damaged
+        raise DamagedCheckpoint(path)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"), safe_globals(_numpy_numbers()):
+            return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise ModelError(
                 f"{path} holds Python objects, and loading those could run code. If you trust "
                 "it, open it in the program that wrote it and save only its state_dict()."
             ) from None
-        raise damaged from None
+        raise DamagedCheckpoint(path) from None
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+            names = file.keys()
+            return description | {"state_dict": {name: file.get_tensor(name) for name in names}}
+    except (SafetensorError, ValueError, TypeError):
+        raise DamagedCheckpoint(path) from None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Load tensors and plain values onto the CPU. No code in the file is ever run."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Give a checkpoint file.") from None
+    content = _load_safetensors(path) if raw[8:9] == b"{" else _load_torch(path, raw)
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no state dict. Give a checkpoint file.")
-    version = content.get("format_version", 0)
-    if "network" in content and isinstance(version, int) and version > FORMAT_VERSION:
+    if is_ours(content) and content["format_version"] > FORMAT_VERSION:
         raise ModelError(
-            f"{path} has format version {version}, and this hvdarts reads up to "
+            f"{path} has format version {content['format_version']}, and this hvdarts reads up to "
             f"{FORMAT_VERSION}. Upgrade hvdarts."
         )
     return content
 
 
 def is_ours(content: dict[str, Any]) -> bool:
-    return "format_version" in content and "network" in content
+    return type(content.get("format_version")) is int and "network" in content

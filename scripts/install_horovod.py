@@ -36,6 +36,13 @@ EDITS: tuple[Edit, ...] = (
     ("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     # With an empty rank list, Gloo never reports a stalled rank.
     ("horovod/common/gloo/gloo_controller.cc", "global_ranks_.reserve", "global_ranks_.resize"),
+    # Gloo would ignore the chosen network interface and use the host's name instead, which
+    # crashes where that name does not resolve, and cannot be reached where it means loopback.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "assert(global_context.IsEnabled());",
+        "gloo_iface_ = global_context.gloo_iface_;",
+    ),
 )
 # Beside a CUDA build of torch, Horovod turns CUDA on whenever it finds nvcc.
 CPU_EDIT: Edit = (

@@ -9,7 +9,6 @@ metadata:
   name: hvdarts
 spec:
   slotsPerWorker: 8
-  launcherCreationPolicy: WaitForWorkersReady
   sshAuthMountPath: /root/.ssh
   runPolicy:
     cleanPodPolicy: Running

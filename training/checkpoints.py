@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from models.storage import DamagedCheckpoint, is_ours, read_file, serialize
+from models.storage import DamagedCheckpoint, read_file, serialize
 from training.options import Options
 from training.progress import Progress
 from utils.errors import UsageError, some
@@ -36,8 +36,8 @@ def epoch_file(pattern: str, folder: Path, epoch: int) -> Path:
 
 def _epoch_files(pattern: str, folder: Path) -> list[Path]:
     """The files that `pattern` has made, newest epoch first."""
-    marked = re.sub(r"\{epoch[^}]*\}", "\0", pattern).format(exp=folder)
-    parts = os.path.normpath(marked.replace("\0", "\1")).split("\1")
+    marked = re.sub(r"\{epoch[^}]*\}", "\1", pattern).format(exp=folder)
+    parts = os.path.normpath(marked).split("\1")
     shape = re.compile(r"(\d+)".join(map(re.escape, parts)))
     found = filter(None, map(shape.fullmatch, glob.glob("*".join(map(glob.escape, parts)))))
     return [Path(match[0]) for match in sorted(found, key=lambda match: -int(match[1]))]
@@ -73,11 +73,6 @@ def recover(folder: Path, pattern: str | None = None) -> Recovered:
         raise UsageError(
             f"{folder} holds a run, but no usable checkpoint ({cause}). Restore a copy; to start "
             "over, choose another --save."
-        )
-    if found.content is not None and not is_ours(found.content):
-        raise UsageError(
-            f"{found.path} was written by another program and would be overwritten. Choose "
-            "another --save."
         )
     return found
 

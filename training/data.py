@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from exchange.world import World
+from loaders.classes import is_imagenet
 from loaders.datasets import SAMPLE, DataPaths, open_dataset, small_image_size
 from loaders.index import Index
 from loaders.source import Dataset
@@ -16,7 +17,9 @@ T = TypeVar("T")
 
 
 def data_paths(options: DataOptions) -> DataPaths:
-    paths = DataPaths(options.data, options.train_dir, options.val_dir)
+    paths = DataPaths(
+        options.data, options.train_dir, options.val_dir, options.val_labels, options.val_fraction
+    )
     return paths if str(paths) else DataPaths(str(SAMPLE))
 
 
@@ -39,19 +42,12 @@ def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str)
             )
 
 
-def summary(dataset: Dataset) -> str:
-    return (
-        f"{len(dataset.classes):,} classes, {len(dataset.train):,} training and "
-        f"{len(dataset.val):,} validation images"
-    )
-
-
 def open_shared_dataset(world: World, options: DataOptions) -> Dataset:
     paths = data_paths(options)
     dataset = open_everywhere(world, paths, open_dataset)
-    require_same(world, paths, dataset.fingerprint, summary(dataset))
+    require_same(world, paths, dataset.fingerprint, dataset.summary)
     return dataset
 
 
 def traits_of(dataset: Dataset) -> DataTraits:
-    return DataTraits(small_image_size(dataset.train), dataset.mirror)
+    return DataTraits(small_image_size(dataset.train), dataset.mirror, is_imagenet(dataset.val))

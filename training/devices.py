@@ -12,7 +12,7 @@ from exchange.world import World
 from training.options import MachineOptions
 from training.together import on_every_rank
 from utils.errors import UsageError
-from utils.machine import allowed_cores, usable_cores
+from utils.machine import allowed_cores, keep_freed_memory, usable_cores
 
 MOST_LOADER_WORKERS = 16
 
@@ -70,6 +70,7 @@ def _claim(options: MachineOptions, world: World, places: list[tuple[str, set[in
     # Ranks that a launcher has bound to cores of their own share with nobody.
     sharing = sum(place == places[world.rank] for place in places)
     threads, workers = share_cores(options, usable_cores(), sharing, index is not None)
+    keep_freed_memory()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
     return Machine(device, torch.get_num_threads(), workers)

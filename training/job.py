@@ -19,7 +19,7 @@ from training.run_folder import RunFolder, unwritable
 from training.stopping import StopRequests, find_deadline
 from training.together import from_rank_0, on_every_rank
 from training.watchdog import Watchdog
-from utils.files import write_atomically
+from utils.files import require_writable
 
 
 class Job:
@@ -36,6 +36,9 @@ class Job:
             find_deadline(options.time_limit, started) if leads else None,
         )
         self.stopping = False  # All ranks have agreed to stop.
+        self._trace_path = folder.path / "trace.json" if options.profile and leads else None
+        source = run.experiment.saved_path
+        self._moved_in = source is not None and source.parent != folder.path
         self._was_finished = run.finished
         self._saved_at = time.monotonic()
         self._uses_sample = not (options.data or options.train_dir)
@@ -47,6 +50,8 @@ class Job:
             from_rank_0(self.run.world, lambda: self._open(findings))
             self.watchdog.on_stall = self._record_failure
             try:
+                if self._moved_in:
+                    self.save()
                 yield
                 self._conclude()
             except BaseException as error:
@@ -59,11 +64,9 @@ class Job:
         lines = [epoch_line(row, run.options.epochs) for row in run.progress.history]
         try:
             if pattern := run.options.checkpoint_format:
-                probe = epoch_file(pattern, folder.path, 0).with_name(f".probe{os.getpid()}")
-                probe.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(probe, b"")
-                probe.unlink()
-            self.records.write(run.progress)
+                require_writable(epoch_file(pattern, folder.path, 1), "--checkpoint-format")
+            if not self._moved_in:  # A history with no checkpoint would look like a lost run.
+                self.records.write(run.progress)
             log.attach(folder.path / "log.txt", lines)
             for path in run.experiment.damaged:
                 log.warn(f"{path} is damaged, and was set aside as {set_aside(path).name}.")
@@ -85,6 +88,11 @@ class Job:
     def _publish(self, saved: Progress) -> None:
         self.records.write(saved)
         self.folder.set_status("running", "", saved)
+
+    def take_trace_path(self) -> Path | None:
+        """Where --profile's trace goes, the first time that rank 0 asks."""
+        path, self._trace_path = self._trace_path, None
+        return path
 
     def save_due(self) -> bool:
         """By rank 0's clock. A slow disk postpones a timed save instead of holding up training."""

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from utils.errors import printable
 from utils.files import write_atomically
 
+LINE_SECONDS = 30
 _EPOCH_LINE = re.compile(r"^\S+ \S+ Epoch (\d+)/\d+ done:")
 
 
@@ -22,12 +23,15 @@ def _stamped(text: str) -> str:
 class Log:
     """Silent on all ranks but the first. A closed pipe or a full disk never ends a run here."""
 
-    def __init__(self, speaks: bool = True, launched: bool = False) -> None:
-        self.speaks = speaks
+    def __init__(self, speaks: bool = True, launched: bool = False, kept: bool = True) -> None:
+        """`kept`: hold the lines until there is a file to `attach`."""
+        self.speaks, self.kept = speaks, kept
         self.has_bar = speaks and not launched and sys.stderr.isatty()
         self._path: Path | None = None
         self._unwritten = ""
+        self._warned: set[str] = set()
         self._bar: Any = None
+        self._line_at = time.monotonic()
 
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
         """Start writing to `path`, and make its epoch summaries those of the checkpoint."""
@@ -48,13 +52,19 @@ class Log:
             with suppress(OSError, UnicodeError), tqdm.external_write_mode(nolock=True):
                 print(text, file=stream or sys.stdout, flush=True)
         if self._path is None:
-            self._unwritten += _stamped(text)
+            self._unwritten += _stamped(text) * self.kept
         else:
             with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
                 file.write(_stamped(text))
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", stream=sys.stderr)
+
+    def warn_once(self, text: str) -> None:
+        """Warnings count as the same if they agree up to the first colon."""
+        if (topic := text.partition(":")[0]) not in self._warned:
+            self._warned.add(topic)
+            self.warn(text)
 
     def bar(self, title: str, done: int, total: int, figures: str = "") -> None:
         if not self.has_bar:
@@ -64,6 +74,13 @@ class Log:
             self._bar = tqdm(total=total, bar_format=layout, leave=False, dynamic_ncols=True)
         self._bar.desc, self._bar.n, self._bar.total = title, done, total
         self._bar.set_postfix_str(figures)
+
+    def progress(self, title: str, done: int, total: int, figures: str) -> None:
+        """A bar on a terminal; elsewhere, a line now and then."""
+        self.bar(title, done, total, figures)
+        if not self.has_bar and time.monotonic() - self._line_at > LINE_SECONDS:
+            self.say(f"{title}: {figures}")
+            self._line_at = time.monotonic()
 
     def close_bar(self) -> None:
         if self._bar is not None:

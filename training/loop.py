@@ -1,18 +1,21 @@
 """The training and validation loops."""
 
 import time
+from collections.abc import Iterator
 from itertools import tee
 
 from exchange.base import Votes
 from exchange.optimizer import Rates
-from loaders.batches import Order
+from loaders.batches import Batch, Order
+from loaders.sampler import Step
 from training.entry import SharedError
 from training.evaluation import Evaluator, Score
 from training.job import Job
 from training.meter import Meter
+from training.profiling import tracing
 from training.progress import Row, Tally
 from training.records import epoch_line
-from training.schedules import learning_rate
+from training.schedules import image_size, learning_rate
 
 MOST_FAILURES = 5  # Steps in a row that are not finite.
 
@@ -20,49 +23,63 @@ MOST_FAILURES = 5  # Steps in a row that are not finite.
 def train_steps(job: Job) -> None:
     """Train until it is time to validate, or the ranks agree to stop."""
     run, meter = job.run, Meter(job)
-    options, progress, exchange, sampler = run.options, run.progress, run.exchange, run.sampler
-    epoch = progress.epoch
-    steps, ahead = tee(sampler.steps(epoch, progress.cursor))
+    options, progress = run.options, run.progress
+    epoch, size = progress.epoch, image_size(options, progress.epoch)
+    steps, ahead = tee(run.sampler.steps(epoch, progress.cursor))
     batches = run.loader.batches(
-        Order("train", indices, epoch) for step in ahead for indices in step.passes
+        Order("train", indices, epoch, size) for step in ahead for indices in step.passes
     )
     run.network.train()
-    job.watchdog.expect("the first batch", slow=True)
-    for step in steps:
-        if step.samples < sampler.global_batch:
-            job.watchdog.expect("a batch of a new size", slow=True)
-        place = progress.cursor // sampler.global_batch
-        progress.rate = learning_rate(options, epoch, place, sampler.steps_per_epoch)
-        exchange.begin_step()
-        figures = []
-        for indices in step.passes:
-            batch = next(batches)
-            job.ledger.note("train", batch.damaged)
-            # The ranks' gradients are averaged, so this weighs every image alike.
-            figures.append(run.passes(batch, indices, epoch, exchange.workers / step.samples))
-        wishes = Votes(job.stop.reason() is not None, job.save_due(), meter.report_due())
-        applied, votes = exchange.step(Rates(progress.rate), wishes)
-        progress.cursor += step.samples
-        progress.step += 1
-        if applied:
-            for part in figures:
-                meter.add(part)
-        elif exchange.failures:
-            _note_failure(job)
+    with tracing(job.take_trace_path(), job.log) as trace_step:
+        for count, step in enumerate(steps):
+            # The first batches start the loader, and a new shape may be tuned or compiled.
+            new = count < 2 or step.samples < run.sampler.global_batch
+            job.watchdog.expect(f"step {progress.step + 1}", slow=new)
+            votes = take_step(job, step, batches, meter)
+            trace_step()
 
-        job.stopping = votes.stop
-        last = votes.stop or run.validation_due
-        save = votes.save or progress.step % (options.checkpoint_steps or 1 << 62) == 0
-        line = progress.step % options.report_freq == 0 or progress.step == 1
-        if last or save or line or votes.report:
-            meter.pool()
-            meter.show(line)
-        if last:
-            break
-        if save:
-            job.save()
-        job.watchdog.expect(f"step {progress.step + 1}")
+            job.stopping = votes.stop
+            last = votes.stop or run.validation_due
+            save = votes.save or progress.step % (options.checkpoint_steps or 1 << 62) == 0
+            line = progress.step % options.report_freq == 0 or progress.step == 1
+            if last or save or line or votes.report:
+                meter.pool()
+                meter.show(line)
+            if last:
+                break
+            if save:
+                job.save()
     job.log.close_bar()
+
+
+def take_step(job: Job, step: Step, batches: Iterator[Batch], meter: Meter) -> Votes:
+    run = job.run
+    options, progress, exchange, sampler = run.options, run.progress, run.exchange, run.sampler
+    place = progress.cursor // sampler.global_batch
+    progress.rate = learning_rate(options, progress.epoch, place, sampler.steps_per_epoch)
+    # The ranks' gradients are averaged, so this weighs every image alike.
+    weight = exchange.workers / step.samples
+
+    exchange.begin_step()
+    figures = []
+    for indices in step.passes:
+        batch = next(batches)
+        job.ledger.note("train", batch.damaged)
+        figures.append(run.passes(batch, indices, progress.epoch, weight))
+    rates = Rates(progress.rate, head_only=progress.epoch < options.freeze_epochs)
+    wishes = Votes(job.stop.reason() is not None, job.save_due(), meter.report_due())
+    applied, votes = exchange.step(rates, wishes)
+
+    progress.cursor += step.samples
+    progress.step += 1
+    if applied:
+        run.average.update(progress.step)
+        meter.add(figures)
+    elif exchange.failures:
+        _note_failure(job)
+    while run.passes.warnings:
+        job.log.warn(run.passes.warnings.pop(0))
+    return votes
 
 
 def _note_failure(job: Job) -> None:
@@ -91,7 +108,7 @@ def validate(job: Job) -> Score | None:
     evaluator = Evaluator(
         run.world, run.loader, run.augmenter, job.ledger, run.options.val_batch_size
     )
-    with run.exchange.consensus():
+    with run.exchange.consensus(), run.average.applied(run.world):
         score = evaluator.score(run.network, after_round)
     job.log.close_bar()
     job.stopping = any(run.world.gather(job.stop.reason()))

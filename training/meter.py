@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from training.job import Job
+from training.log import LINE_SECONDS
+from training.profiling import HIGH_DATA_WAIT, data_wait_advice
 from utils.durations import format_duration
 
-BAR_SECONDS, LINE_SECONDS = 0.5, 30
+BAR_SECONDS, ADVICE_SECONDS = 0.5, 10
 
 
 class Meter:
@@ -18,8 +20,9 @@ class Meter:
         self._pooled_at = self._line_at = time.perf_counter()
         self._waited = self.run.loader.waited
 
-    def add(self, figures: Tensor) -> None:
-        self._sums += figures
+    def add(self, passes: list[Tensor]) -> None:
+        for figures in passes:
+            self._sums += figures
 
     def report_due(self) -> bool:
         now, log = time.perf_counter(), self.job.log
@@ -61,6 +64,11 @@ class Meter:
         )
         title = f"epoch {progress.epoch + 1}/{run.options.epochs}"
         log.bar(title, progress.cursor, sampler.images, figures)
+        # Early on, the start of the workers outweighs the rest.
+        if tally.seconds > ADVICE_SECONDS and tally.waited > HIGH_DATA_WAIT * tally.seconds:
+            log.warn_once(
+                data_wait_advice(tally.waited / tally.seconds, run.machine.loader_workers)
+            )
         if line or time.perf_counter() - self._line_at > LINE_SECONDS:
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
             log.say(f"{title} {step}: rate {progress.rate:.4g}, {figures}", show=not log.has_bar)

@@ -4,7 +4,17 @@ from dataclasses import dataclass
 
 from utils.options import option
 
-RECIPES = ("msr-darts", "darts", "pdarts", "pc-darts", "drnas", "cifar10", "demo")
+RECIPES = (
+    "msr-darts",
+    "darts",
+    "pdarts",
+    "pc-darts",
+    "drnas",
+    "cifar10",
+    "fast",
+    "finetune",
+    "demo",
+)
 
 RETIRED = {
     "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
@@ -36,6 +46,9 @@ class DataOptions:
     data: str | None = option(None, "The data set. Default: $HVDARTS_DATA.", section="data")
     train_dir: str | None = option(None, "Class folders to train on.", metavar="DIR")
     val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
+    val_labels: str | None = option(None, "Labels for a flat validation folder.", metavar="FILE")
+    val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
+    exif: bool | None = option(None, "Turn photos upright. Default: on, except for ImageNet.")
     max_damaged: float = option(
         1.0, "Stop when over this percentage of the images cannot be read.", least=0, most=100
     )
@@ -44,12 +57,17 @@ class DataOptions:
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions:
     arch: str = option(
-        "MSRDARTS", "A cell from genotypes.py, or a torchvision classifier.", section="network"
+        "MSRDARTS",
+        "A name from genotypes.py, Genotype(...) text, a log, FILE.py:NAME, JSON, or resnet50.",
+        section="network",
     )
     network: str | None = option(
         None, "Default: cifar for images of 64 px or less.", choices=("imagenet", "cifar")
     )
     init_channels: int = option(48, "Width of the first cells.", least=2, most=4096)
+    max_mult_adds: str | None = option(
+        None, "Take the widest network within this budget, such as 600M.", metavar="N"
+    )
     layers: int = option(14, "Number of cells.", least=1, most=1000)
     auxiliary: bool = option(True, "Train with the auxiliary head.")
     variant: str = option(
@@ -76,6 +94,9 @@ class RunOptions:
         metavar="PATH",
     )
     resume_dir: str | None = option(None, "The same as --resume DIR.", metavar="DIR")
+    init_from: str | None = option(
+        None, "Fine-tune: start from these weights, with the finetune recipe.", metavar="FILE"
+    )
     note: str | None = option(None, "A label for the log.", metavar="TEXT")
     seed: int = option(0, "Seeds the weights, the order and all augmentation.", least=0)
     epochs: int = option(300, "Length of the whole run, warm-up included.", least=1)
@@ -129,6 +150,11 @@ class LearningOptions:
     momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", least=0, below=1)
     nesterov: bool = option(False, "Nesterov momentum, for SGD.")
     weight_decay: float = option(3e-5, "Weight decay.", aliases=("wd",), least=0)
+    decay_norms: bool = option(True, "Apply weight decay to norms and biases too.")
+    freeze_epochs: int = option(0, "Train only the classifier for the first epochs.", least=0)
+    ema: float = option(
+        0.0, "Score and save a moving average with this decay.", least=0, below=1, bare="0.9998"
+    )
     grad_clip: float = option(5.0, "Limit on the averaged gradient's norm; 0 for none.", least=0)
     label_smooth: float = option(
         0.1, "Target mass spread over all classes.", aliases=("label_smoothing",), least=0, below=1
@@ -145,6 +171,11 @@ class LearningOptions:
         (0.4, 0.4, 0.4, 0.2), "Brightness, contrast, saturation and hue; 0 for none.", least=0
     )
     cutout: int = option(0, "Side of a square to blank out.", least=0, bare="16")
+    mixup: float = option(0.0, "Mixup's alpha; 0 for none.", least=0, bare="0.2")
+    cutmix: float = option(0.0, "CutMix's alpha; 0 for none.", least=0, bare="1")
+    start_size: float = option(
+        1.0, "Start on this share of the image size, and grow to all of it.", above=0, most=1
+    )
     mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "Of red, green and blue.")
     std: tuple[float, ...] = option((0.229, 0.224, 0.225), "Of red, green and blue.", above=0)
 
@@ -157,6 +188,10 @@ class OperatingOptions:
         "auto", "Validation is always fp32.", section="speed",
         choices=("auto", "fp32", "bf16", "fp16"),
     )  # fmt: skip
+    cuda_graphs: bool = option(False, "Replay forward and backward as one CUDA graph.")
+    compile: bool = option(False, "Use torch.compile; it costs minutes at every start.")
+    grad_checkpointing: bool = option(False, "Save memory by running each cell twice.")
+    profile: bool = option(False, "Write a PyTorch trace of a few steps to the run folder.")
     fp16_allreduce: bool = option(False, "Send gradients as fp16.")
     gradient_predivide_factor: float = option(
         1.0, "Divide by this before the sum, so that fp16 does not overflow.", above=0

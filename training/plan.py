@@ -3,11 +3,11 @@
 from dataclasses import asdict
 
 from models.catalog import paper_of
-from training.data import data_paths, summary
+from training.data import data_paths
 from training.options import Options
 from training.recipe import PUBLISHED, read_recipe
 from training.request import Request
-from training.resolve import resolve
+from training.resolve import DataTraits, resolve
 from training.resuming import MAY_CHANGE
 from training.run import Run
 from training.schedules import learning_rate
@@ -24,7 +24,9 @@ def departures(options: Options, per_pass: list[int]) -> list[str]:
     recipe = str(options.recipe)
     paper, own = PUBLISHED[recipe], asdict(options)
     batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
-    theirs = asdict(resolve(Request(recipe, {}, batch), workers=1))
+    theirs = asdict(
+        resolve(Request(recipe, {}, batch), 1, DataTraits(imagenet=recipe != "cifar10"))
+    )
     pairs = [
         (
             "cell",
@@ -72,7 +74,7 @@ def plan_lines(run: Run) -> list[str]:
         *([f"Note: {options.note}"] if options.note else []),
         *run.experiment.notes,
         *_network_lines(run),
-        f"Data: {summary(dataset)} ({dataset.layout} in {data_paths(options)})",
+        f"Data: {dataset.summary} ({dataset.layout} in {data_paths(options)})",
         f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
         f"{_either(passes)} pass(es) × {_either(sizes)} images, {options.precision}",
         f"Rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
@@ -80,6 +82,8 @@ def plan_lines(run: Run) -> list[str]:
         f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps{trial}",
         f"Recipe: {options.recipe}",
     ]
+    if options.recipe == "fast":
+        lines[-1] += ", which is not comparable with papers and has not yet been run on ImageNet"
     if options.recipe in PUBLISHED:
         found = departures(options, sizes)
         lines[-1] += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
@@ -100,8 +104,13 @@ def resume_lines(run: Run) -> list[str]:
     lines = [
         f"Resuming from {experiment.saved_path}: {progress.epoch} epoch(s) and "
         f"{progress.cursor:,} images done, step {progress.step:,}. The global batch and the rate "
-        f"stay as they began, on {experiment.first_start['workers']} worker(s)."
+        "stay as they began."
     ]
+    if progress.history and progress.history[-1].get("imported") and progress.best_top1:
+        lines.append(
+            f"The old run's best top-1 of {progress.best_top1:.2f}% carries over; its weights stay "
+            "in the old folder, and model_best.pth.tar appears here once it is beaten."
+        )
     before = experiment.saved["options"]["epochs"]
     if options.epochs > before:
         step = progress.cursor // run.sampler.global_batch

@@ -1,7 +1,7 @@
 """What the user asked for: a recipe, a config file and flags, in rising order of precedence."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ class Request:
     recipe: str
     config: Layer
     flags: Layer
+    inherited: Layer = field(default_factory=dict)  # From a checkpoint; just above the recipe.
 
     @property
     def given(self) -> Layer:
@@ -28,7 +29,9 @@ class Request:
     @property
     def stated(self) -> Options:
         """The options as written, before anything is derived from the data or the workers."""
-        return Options(**read_recipe(self.recipe) | self.given | {"recipe": self.recipe})
+        return Options(
+            **read_recipe(self.recipe) | self.inherited | self.given | {"recipe": self.recipe}
+        )
 
     @property
     def resume_from(self) -> str | None:
@@ -50,9 +53,11 @@ def read_request(flags: Layer) -> Request:
         config = read_toml(Options, Path(flags["config"]))
         config = {key: value for key, value in config.items() if key not in NOT_INHERITED}
     if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
-        config = {k: v for k, v in config.items() if k not in ("train_dir", "val_dir")}
+        config = {
+            k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")
+        }
     request = Request("demo", config, flags)
-    recipe = request.given.get("recipe")
+    recipe = request.given.get("recipe") or ("finetune" if "init_from" in request.given else None)
     if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
         request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
     if request.has_data:

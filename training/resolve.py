@@ -19,6 +19,7 @@ LARGEST_CIFAR_INPUT = 64
 class DataTraits:
     small_size: int | None = None  # The side of the images, if all are small and alike.
     mirror: bool = True
+    imagenet: bool = False  # Published scores ignore its EXIF tags.
 
 
 def _refuse_mixed_styles(below: Layer, layer: Layer, origin: str) -> None:
@@ -68,7 +69,7 @@ def _tidy(number: float) -> float:
 
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Options:
-    values, origin = read_recipe(request.recipe), f"--recipe {request.recipe}"
+    values, origin = read_recipe(request.recipe) | request.inherited, f"--recipe {request.recipe}"
     values = _override(values, request.config, workers, origin)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
@@ -86,6 +87,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
         network=network,
         image_size=stated.image_size or usual_size,
         flip=traits.mirror if stated.flip is None else stated.flip,
+        exif=not traits.imagenet if stated.exif is None else stated.exif,
         peak_lr=_tidy(values["peak_lr"]),
         warmup_epochs=_tidy(stated.warmup_epochs),
         warmup_from=1 / workers if stated.warmup_from is None else stated.warmup_from,
@@ -102,6 +104,10 @@ def check_options(options: Options) -> None:
         raise UsageError(
             f"--warmup-epochs {options.warmup_epochs:g} is longer than the whole run of "
             f"{options.epochs} epochs. Lower it, or raise --epochs."
+        )
+    if options.freeze_epochs > options.epochs:
+        raise UsageError(
+            "--freeze-epochs is longer than the whole run. Lower it, or raise --epochs."
         )
     if options.nesterov and not options.momentum:
         raise UsageError("--nesterov needs momentum. Raise --momentum, or pass --no-nesterov.")

@@ -9,21 +9,23 @@ from training.resolve import DataTraits, check_options, resolve
 from utils.errors import UsageError
 from utils.options import flag_name
 
+_DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
 MAY_CHANGE = frozenset(
     [field.name for group in (MachineOptions, OperatingOptions) for field in fields(group)]
     + [*NOT_INHERITED, "note", "max_steps", "epochs", "batch_size", "max_damaged"]
-    + ["data", "train_dir", "val_dir"]
+    + list(_DATA_PATHS)
     + ["arch"]  # Compared by its wiring, not by its text.
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
-_PER_LAUNCH = ("max_steps", "time_limit", "gpu", "cuda", "num_workers", "workers")
+_PER_LAUNCH = ("max_steps", "time_limit", "profile", "gpu", "cuda", "num_workers", "workers")
 # The flags that may change, although the first start derived fixed options from them.
 _DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
 
 
 def describe_start(request: Request, workers: int) -> dict[str, Any]:
     """What a checkpoint must remember of the first start to recognise the same command."""
-    return {"workers": workers, "flags": {name: request.flags.get(name) for name in _DERIVED_FROM}}
+    flags = {name: request.flags.get(name) for name in _DERIVED_FROM}
+    return {"workers": workers, "flags": flags, "inherited": request.inherited}
 
 
 def stored_options(saved: dict[str, Any]) -> Options:
@@ -62,8 +64,7 @@ def resumed_options(
     changes: Layer = {
         name: now[name]
         for name in MAY_CHANGE - {"arch"}
-        if name in considered
-        or name in (*_PER_LAUNCH, *NOT_INHERITED, "data", "train_dir", "val_dir")
+        if name in considered or name in (*_PER_LAUNCH, *NOT_INHERITED, *_DATA_PATHS)
     }
     options = replace(stored, **changes)
     check_options(options)

@@ -1,11 +1,13 @@
 """The parts of a run on one rank, and the state that a checkpoint holds."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from exchange.flat import FlatNetwork
+from exchange.flat import FlatNetwork, Group
 from exchange.optimizer import OptimizerSettings
 from exchange.sync import AllReduce
 from exchange.world import World
@@ -17,8 +19,8 @@ from loaders.source import Dataset
 from models.build import build_network
 from models.cost import measure_cost
 from models.storage import FORMAT_VERSION
+from training.averaging import MovingAverage
 from training.checks import check_shared_memory
-from training.data import summary
 from training.devices import Machine
 from training.entry import SharedError
 from training.experiment import Experiment
@@ -62,6 +64,12 @@ def optimizer_settings(options: Options) -> OptimizerSettings:
     )
 
 
+def parameter_group(options: Options, heads: list[str], name: str, parameter: Tensor) -> Group:
+    """As few groups as the options need: usually one."""
+    head = options.freeze_epochs > 0 and name.rpartition(".")[0] in heads
+    return Group(decayed=options.decay_norms or parameter.ndim > 1, head=head)
+
+
 class Run:
     """Building one uses no collectives and changes no file."""
 
@@ -81,10 +89,15 @@ class Run:
         torch.manual_seed(options.seed)
         self.network = build_network(experiment.spec)
         self.cost = measure_cost(self.network)
-        self.network.to(machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.load_state_dict(experiment.initial, strict=False)
+        self.network.placed(machine.device)
+        flat = FlatNetwork(
+            self.network, partial(parameter_group, options, self.network.head_names())
+        )
+        self.average = MovingAverage(flat, options.ema)
         self.exchange = AllReduce(
             world,
-            FlatNetwork(self.network),
+            flat,
             optimizer_settings(options),
             loss_scaling=precision == "fp16",
             fp16=options.fp16_allreduce,
@@ -94,12 +107,13 @@ class Run:
         self.sampler = make_sampler(options, len(dataset.train), worker, workers)
 
         settings, augmentation = experiment.preprocessing, experiment.augmentation
-        largest = max(*self.sampler.pass_sizes()[1], min(options.val_batch_size, len(dataset.val)))
+        _, sizes = self.sampler.pass_sizes()
+        largest = max(*sizes, min(options.val_batch_size, len(dataset.val)))
         check_shared_memory(machine, world.local_size, largest, settings.image_size)
         maker = BatchMaker(dataset.splits, settings, augmentation)
         self.loader = Loader(maker, machine.loader_workers, machine.device)
         self.augmenter = Augmenter(settings, machine.device, augmentation)
-        self.passes = Passes(self.network, self.exchange, self.augmenter, options)
+        self.passes = Passes(self.network, self.exchange, self.augmenter, options, sizes)
         self.progress = Progress()
 
     @property
@@ -126,8 +140,13 @@ class Run:
         saved, weights = self.experiment.saved, self.exchange.flat.weights
         if saved is None:
             weights.copy_(self.world.broadcast(weights.cpu()))
+            self.average.restart()
             return
-        self.network.load_state_dict(saved["state_dict"])
+        # With --ema, `state_dict` holds the average, and training goes on from other weights.
+        self.network.load_state_dict(self.network.state_dict() | saved["state_dict"])
+        rows = saved.get("average_statistics", ())
+        self.average.restart(rows[self.world.rank] if len(rows) == self.world.size else None)
+        self.network.load_state_dict(saved.get("training_state_dict", {}), strict=False)
         self.exchange.optimizer.load_state_dict(saved["optimizer"])
         self.exchange.load_state_dict(saved["exchange"])
         self.progress = Progress.from_dict(saved["progress"])
@@ -140,7 +159,12 @@ class Run:
                     f"The weights are no longer finite at step {self.progress.step:,}, so they "
                     "were not saved. Start a run with a lower rate or a --grad-clip."
                 )
-            return self._content(per_worker) if self.world.leads else None
+            own = self._weights() if self.world.leads and self.average.decay else None
+            with self.average.applied(self.world) as rows:
+                if not self.world.leads:
+                    return None
+                average = {"training_state_dict": own, "average_statistics": rows} if own else {}
+                return self._content(per_worker) | average
 
     def _is_finite(self) -> bool:
         flat = self.exchange.flat
@@ -148,15 +172,17 @@ class Run:
         vectors = (flat.weights, flat.statistics, *moments)
         return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
 
-    def _content(self, per_worker: dict[str, Any]) -> dict[str, Any]:
-        experiment = self.experiment
-        weights = {
+    def _weights(self) -> dict[str, Tensor]:
+        return {
             key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for key, value in self.network.state_dict().items()
         }
+
+    def _content(self, per_worker: dict[str, Any]) -> dict[str, Any]:
+        experiment = self.experiment
         return {
             "epoch": self.progress.epoch,
-            "state_dict": weights,
+            "state_dict": self._weights(),
             "best_acc_top1": self.progress.best_top1 or 0.0,
             "optimizer": self.exchange.optimizer.state_dict(),
             "format_version": FORMAT_VERSION,
@@ -166,7 +192,7 @@ class Run:
             "preprocessing": asdict(experiment.preprocessing),
             "options": asdict(self.options),
             "first_start": experiment.first_start,
-            "data": {"fingerprint": self.dataset.fingerprint, "summary": summary(self.dataset)},
+            "data": {"fingerprint": self.dataset.fingerprint, "summary": self.dataset.summary},
             "progress": asdict(self.progress),
             "exchange": self.exchange.state_dict() | per_worker,
         }

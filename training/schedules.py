@@ -1,4 +1,4 @@
-"""The learning rate and drop-path as pure functions of progress. Epochs count from 0."""
+"""The learning rate, drop-path and image size as pure functions of progress. Epochs count from 0."""
 
 import math
 
@@ -43,3 +43,14 @@ def learning_rate(options: Options, epoch: int, step: int, steps_per_epoch: int)
 
 def drop_path_rate(options: Options, epoch: int) -> float:
     return options.drop_path_prob * epoch / options.epochs
+
+
+def image_size(options: Options, epoch: int) -> int:
+    """Grows in four equal stages over the first 80% of the run, on a grid of 16 px."""
+    full = options.image_size
+    assert full is not None
+    stage = min(int(epoch / (0.8 * options.epochs) * 4), 4) if epoch < options.epochs - 1 else 4
+    if stage == 4 or options.start_size == 1 or options.network == "cifar":
+        return full
+    share = options.start_size + (1 - options.start_size) * stage / 4
+    return min(full, max(32, 16 * round(share * full / 16)))

@@ -18,6 +18,8 @@ class Purpose(IntEnum):
     COLOUR = 3
     DROP_PATH = 4
     DROPOUT = 5
+    SPLIT = 6
+    MIX = 7
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -3,10 +3,13 @@
 import errno
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from utils.errors import UsageError
 
 
 def sync_folder(folder: Path) -> None:
@@ -61,3 +64,35 @@ def try_lock(file: BinaryIO) -> bool | None:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hvdarts")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make the folder for a result, and turn a failure to write it into the user's error."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error}. Free some space, fix the path or its permissions, "
+            "and run the command again."
+        ) from None
+
+
+def write_result(path: Path, content: bytes | str) -> None:
+    with writing(path):
+        write_atomically(path, content)
+
+
+def require_writable(path: Path, flag: str) -> None:
+    """Fail now rather than after the work. This leaves nothing behind."""
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if os.path.isdir(path):
+        raise UsageError(f"{flag} {path} is a folder. Give a file name.")
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            os.write(probe.fileno(), b"x")
+    except OSError as error:
+        raise UsageError(
+            f"{flag}: cannot write in {folder}: {error.strerror}. Choose another place."
+        ) from None

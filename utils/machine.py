@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import platform
 import signal
 import sys
 from contextlib import suppress
@@ -27,3 +28,12 @@ def die_with_parent() -> None:
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGKILL))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it hands them back to the kernel at once, and
+    every activation and image then pays for fresh, zeroed pages."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        trim_threshold, mmap_threshold, largest = -1, -3, 2**31 - 1
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, largest)

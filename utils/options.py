@@ -96,18 +96,24 @@ class Parser(argparse.ArgumentParser):
     """Parses the flags of `cls`. `--a-b` and `--a_b` are one flag; nothing is abbreviated."""
 
     def __init__(
-        self, cls: type, prog: str, description: str | None, retired: Mapping[str, str] = {}
+        self,
+        cls: type,
+        prog: str,
+        description: str | None,
+        retired: Mapping[str, str] = {},
+        words: str = "",
     ) -> None:
+        """With `words`, their name in --help, other arguments are returned under that key."""
         super().__init__(
             prog=prog,
-            usage="%(prog)s [flags]",
+            usage=f"%(prog)s [flags] {words}",
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.fields = _fields(cls)
-        self.retired = retired
+        self.retired, self.takes_words = retired, bool(words)
         section: Any = self
         for field in self.fields.values():
             if title := field.metadata["flag"].section:
@@ -145,6 +151,9 @@ class Parser(argparse.ArgumentParser):
             name, equals, value = word.partition("=")
             words.append(name.replace("_", "-") + equals + value if word[:2] == "--" else word)
         known, unknown = self.parse_known_args(words)
+        if self.takes_words:
+            known.words = [word for word in unknown if not word.startswith("-")]
+            unknown = [word for word in unknown if word.startswith("-")]
         if unknown:
             name = unknown[0].partition("=")[0]
             if name in self.retired:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from loaders.classes import numbered_classes
 from loaders.layouts.base import Found, Place
 from loaders.source import ArrayStore, Names, Source
 from utils.errors import UsageError
-from utils.text import read_text
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:
@@ -44,12 +44,7 @@ def _source(place: Place, split: str, images_path: Path) -> Source:
             f"{images_path} has {len(images):,} images but {labels_path} has {len(labels):,} "
             "labels. Use files from the same set."
         )
-    classes = [str(label) for label in range(int(labels.max(initial=0)) + 1)]
-    if listed := place.child("classes.txt"):
-        given = [line.strip() for line in read_text(listed, 1 << 20).split("\n") if line.strip()]
-        if len(given) < len(classes) or len(set(given)) < len(given):
-            raise UsageError(f"{listed} must name {len(classes)} different classes, one on a line.")
-        classes = given
+    classes = numbered_classes(labels, place.path)
     names = Names.of(f"{split}/{i}" for i in range(len(labels)))
     return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
 

@@ -1,0 +1,1 @@
+"""Ratios with their baselines. Start at run.py."""

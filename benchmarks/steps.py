@@ -1,0 +1,94 @@
+"""The training step, inference and saved memory of one process."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import ours, plain
+from models.arch import resolve_arch
+from models.folding import fold
+from training.devices import exact_fp32
+
+
+def plain_network(arch: str, device: torch.device) -> plain.PlainNetwork:
+    cells = resolve_arch(arch).cells
+    assert cells is not None
+    torch.backends.cudnn.benchmark = True
+    return plain.PlainNetwork(cells).to(device)
+
+
+def plain_step(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
+    network = plain_network(arch, device)
+    optimizer, inputs = plain.make_optimizer(network), ours.random_batch(batch, 224, device)
+
+    def step() -> float:
+        plain.step(network, optimizer, *inputs)
+        return batch
+
+    return step
+
+
+def our_step(arch: str, batch: int, device: torch.device, **flags: Any) -> Callable[[], float]:
+    return ours.stepper(ours.make_run(arch, batch, cuda=device.type == "cuda", **flags), batch)
+
+
+def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
+    """Images per second if a step ran at the speed of a large fp32 matrix product."""
+    mult_adds = 3 * ours.make_run(arch, 2, cuda=False).cost.mult_adds  # Backward counts twice.
+    side = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(side, side, device=device)
+    return lambda: (matrix @ matrix)[0, 0].item() * 0 + side**3 / mult_adds
+
+
+def _bytes_saved(forward: Callable[[], Any], network: torch.nn.Module) -> int:
+    own = {tensor.untyped_storage().data_ptr() for tensor in network.state_dict().values()}
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in own:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    return sum(kept.values())
+
+
+def saved_megabytes(arch: str, batch: int = 4) -> dict[str, list[float]]:
+    """What autograd keeps for each image, in fp32."""
+    cpu = torch.device("cpu")
+    images, labels = ours.random_batch(batch, 224, cpu)
+    baseline, run = plain_network(arch, cpu), ours.make_run(arch, batch, cuda=False)
+    last = images.contiguous(memory_format=torch.channels_last)
+    theirs = _bytes_saved(lambda: plain.loss_of(baseline, images, labels), baseline)
+    own = _bytes_saved(
+        lambda: run.passes.forward(run.network, last, labels, None, torch.ones(())), run.network
+    )
+    return {"saved_mb/plain": [theirs / batch / 1e6], "saved_mb/ours": [own / batch / 1e6]}
+
+
+def plain_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
+    network, images = plain_network(arch, device).eval(), ours.random_batch(batch, 224, device)[0]
+    return torch.no_grad()(lambda: len(network(images)[0].cpu()))
+
+
+def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
+    network = fold(ours.make_run(arch, batch, cuda=device.type == "cuda").network).placed(device)
+    images = ours.random_batch(batch, 224, device)[0].contiguous(memory_format=torch.channels_last)
+    return exact_fp32()(torch.no_grad()(lambda: len(network(images)[0].cpu())))
+
+
+def onnx_inference(arch: str, batch: int) -> Callable[[], float]:
+    from tools.export import onnx_session, write_onnx
+
+    network = ours.make_run(arch, batch, cuda=False).network
+    images = ours.random_batch(batch, 224, torch.device("cpu"))[0].numpy()
+    with tempfile.TemporaryDirectory() as folder:
+        write_onnx(network, "{}", Path(folder, "model.onnx"))
+        session = onnx_session(Path(folder, "model.onnx"))
+    return lambda: len(session.run(None, {"images": images})[0])

@@ -1,0 +1,73 @@
+"""Score a checkpoint, or label images with it; alone or under horovodrun.
+
+python infer.py --checkpoint runs/x/model_best.pth.tar --data /imagenet --output score.json
+python infer.py --checkpoint runs/x/model_best.pth.tar cat.jpg album/ --output labels.csv
+"""
+
+import os
+import sys
+from dataclasses import replace
+
+from training.entry import SharedError, parse_flags, run_command
+from training.inference.options import InferOptions
+from training.watchdog import Watchdog
+from utils.options import Parser
+
+
+def check_task(options: InferOptions, images: list[str]) -> None:
+    labelled = options.data or options.val_dir
+    if images and (labelled or options.per_class):
+        raise SharedError("Give images to label, or --data (and --per-class) to score; not both.")
+    if options.features and not images:
+        raise SharedError(
+            "--features is for images. Name them, or their folder, in place of --data."
+        )
+    suffixes = (".csv", ".jsonl") if images else (".json",)
+    if options.output and not options.output.lower().endswith(suffixes):
+        raise SharedError(f"--output {options.output} must end in {' or '.join(suffixes)} here.")
+    if options.features and not options.features.endswith(".npy"):
+        raise SharedError(f"--features {options.features} must end in .npy.")
+
+
+def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
+    # Imported here because torch takes seconds to load, and --help should not.
+    from exchange.world import join_world
+    from training.devices import claim_machine
+    from training.inference.predicting import predict
+    from training.inference.scoring import score
+    from training.inference.session import Session, read_for_inference
+    from training.log import Log
+    from training.together import from_rank_0
+
+    world = join_world(*watchdog.limits)
+    trained = from_rank_0(world, lambda: read_for_inference(options))
+    if not (images or options.data or options.val_dir):
+        # A run on the embedded sample is scored on it.
+        on_sample = trained.stored_option("recipe", "") == "demo" and not trained.stored_option(
+            "data", ""
+        )
+        options = replace(options, data=None if on_sample else os.environ.get("HVDARTS_DATA"))
+        if not (on_sample or options.data):
+            raise SharedError("Give --data to score the checkpoint, or images to label.")
+    log = Log(world.leads, world.launched, kept=False)
+    session = Session(options, trained, world, claim_machine(options, world), watchdog, log)
+    if images:
+        return predict(session, images)
+    score(session)
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> int:
+        parser = Parser(InferOptions, "infer.py", __doc__, words="IMAGE|FOLDER|LIST.txt ...")
+        flags = parse_flags(parser, argv)
+        images, options = flags.pop("words"), InferOptions(**flags)
+        check_task(options, images)
+        with Watchdog(options.timeout, options.start_timeout) as watchdog:
+            return infer(options, images, watchdog)
+
+    return run_command(command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

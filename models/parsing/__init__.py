@@ -1,0 +1,1 @@
+"""Genotypes as users hold them. Text is parsed and never executed."""

@@ -1,0 +1,125 @@
+"""From the data of DARTS, AutoDL, FairDARTS and NNI to checked cells."""
+
+import re
+from typing import Any
+
+from ..errors import ModelError
+from ..wiring import Cells, is_list
+
+KINDS = ("normal", "reduce")
+# NNI's older example numbers its operations in this order.
+_NNI_OPERATIONS = {
+    "maxpool": "max_pool_3x3",
+    "avgpool": "avg_pool_3x3",
+    "skipconnect": "skip_connect",
+    "sepconv3x3": "sep_conv_3x3",
+    "sepconv5x5": "sep_conv_5x5",
+    "dilconv3x3": "dil_conv_3x3",
+    "dilconv5x5": "dil_conv_5x5",
+}
+
+
+def cells_from(value: Any, notes: list[str]) -> Cells:
+    if isinstance(value, list) and len(value) == 1:  # NNI exports a list of its best models.
+        value = value[0]
+    if not isinstance(value, dict):
+        raise ModelError("it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...).")
+    if any(key.startswith("normal/op_") for key in value):
+        fields = {kind: _nni_space(value, kind) for kind in KINDS}
+        for key, flag in (("width", "--init-channels"), ("depth", "--layers")):
+            if type(value.get(key)) is int:
+                notes.append(f"The export's {key} of {value[key]} is not applied; {flag} sets it.")
+    elif any(re.fullmatch(r"normal_n\d+_switch", key) for key in value):
+        fields = {kind: _nni_example(value, kind) for kind in KINDS}
+    else:
+        fields = dict(value)
+        for kind in KINDS:
+            _spell_out_range(fields, f"{kind}_concat")
+            edges = fields.get(kind)
+            if is_list(edges) and edges and all(map(_is_fair_edge, edges)):
+                fields[kind], fields[f"{kind}_concat"] = _fair_nodes(kind, edges, notes), None
+    return Cells.from_dict(fields)
+
+
+def _spell_out_range(fields: dict[str, Any], key: str) -> None:
+    """JSON has no ranges, so some programs store their text."""
+    text = fields.get(key)
+    if isinstance(text, str) and (found := re.fullmatch(r"range\((\d{1,3}), ?(\d{1,3})\)", text)):
+        fields[key] = range(int(found[1]), int(found[2]))
+
+
+def _is_fair_edge(edge: Any) -> bool:
+    return is_list(edge) and [type(part) for part in edge] == [str, int, int]
+
+
+def _fair_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str, int]]]:
+    """FairDARTS lists (operation, to, from), and leaves out the nodes that have no edge."""
+    states, nodes = {0: 0, 1: 1}, []
+    for target in sorted({to for _, to, _ in edges}):
+        node = []
+        for name, _, source in (edge for edge in edges if edge[1] == target):
+            if target < 2 or not 0 <= source < target:
+                raise ModelError(
+                    f"{kind} edge {(name, target, source)} must lead from an earlier state to a "
+                    "node numbered 2 or more."
+                )
+            if source in states:
+                node.append((name, states[source]))
+            else:
+                notes.append(
+                    f"warning: {kind} edge {(name, target, source)} reads node {source}, which "
+                    "has no edges, so it is dropped."
+                )
+        if node:
+            states[target] = len(states)
+            nodes.append(node)
+    return nodes
+
+
+def _entry(value: dict[str, Any], key: str) -> Any:
+    if key not in value:
+        raise ModelError(f"the NNI export has no {key!r}. Export the whole architecture again.")
+    return value[key]
+
+
+def _chosen(choice: Any) -> list[Any]:
+    """NNI writes a choice as a value, a list of values, or a list of true and false."""
+    items = list(choice) if is_list(choice) else [choice]
+    if all(type(item) is bool for item in items):
+        return [i for i, item in enumerate(items) if item]
+    return items
+
+
+def _single(value: dict[str, Any], key: str) -> Any:
+    choices = _chosen(_entry(value, key))
+    if len(choices) != 1:
+        raise ModelError(f"{key!r} must hold one choice, not {len(choices)}.")
+    return choices[0]
+
+
+def _node_numbers(value: dict[str, Any], pattern: str) -> range:
+    numbers = [int(found[1]) for key in value if (found := re.fullmatch(pattern, key))]
+    return range(2, max(numbers, default=2) + 1)
+
+
+def _nni_space(value: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
+    return [
+        (_single(value, f"{kind}/op_{node}_{i}"), _single(value, f"{kind}/input_{node}_{i}"))
+        for node in _node_numbers(value, kind + r"/(?:op|input)_(\d{1,3})_\d")
+        for i in (0, 1)
+    ]
+
+
+def _nni_example(value: dict[str, Any], kind: str) -> list[list[tuple[Any, Any]]]:
+    nodes = []
+    for node in _node_numbers(value, kind + r"_n(\d{1,3})_\w+"):
+        edges, prefix = [], f"{kind}_n{node}_p"
+        for source in _chosen(_entry(value, f"{kind}_n{node}_switch")):
+            number = str(source).removeprefix(prefix)
+            name = _single(value, prefix + number)
+            if type(name) is int and 0 <= name < len(_NNI_OPERATIONS):
+                name = list(_NNI_OPERATIONS)[name]
+            known = number.isdecimal() and len(number) < 4
+            edges.append((_NNI_OPERATIONS.get(str(name), name), int(number) if known else number))
+        nodes.append(edges)
+    return nodes

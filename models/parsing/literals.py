@@ -1,0 +1,89 @@
+"""The values of Python source that holds only data, read from its syntax tree."""
+
+import ast
+import warnings
+from typing import Any
+
+from ..errors import ModelError
+
+MOST_DEPTH, MOST_VALUES = 20, 100_000
+FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+def parse(text: str, mode: str) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text, mode=mode)
+    except SyntaxError as error:
+        raise ModelError(f"line {error.lineno or 1} cannot be read: {error.msg}.") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise ModelError("it is not text, or is nested too deeply.") from None
+
+
+def is_genotype_call(node: ast.AST) -> bool:
+    function = getattr(node, "func", None)
+    return getattr(function, "id", getattr(function, "attr", None)) == "Genotype"
+
+
+class Reader:
+    """`Genotype(...)` becomes a dict of its fields. `names` holds the assignments so far."""
+
+    def __init__(self, names: dict[str, tuple[ast.expr, Any]] | None = None) -> None:
+        self.names, self.count = names or {}, 0
+
+    def value(self, node: ast.expr | None, depth: int = 0) -> Any:
+        self.count += 1
+        if depth > MOST_DEPTH or self.count > MOST_VALUES:
+            raise ModelError(
+                f"it is over the limit of {MOST_DEPTH} levels of nesting or {MOST_VALUES:,} values."
+            )
+        match node:
+            case ast.Constant(value=int() as number) if number >= 1 << 63:
+                pass
+            case ast.Constant(value=value):
+                return value
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int())):
+                return -self.value(node.operand, depth + 1)
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                values = [self.value(item, depth + 1) for item in items]
+                return tuple(values) if isinstance(node, ast.Tuple) else values
+            case ast.Dict(keys=keys, values=items):
+                pairs = zip(keys, items, strict=True)
+                return {str(self.value(k, depth + 1)): self.value(v, depth + 1) for k, v in pairs}
+            case ast.Name(id=name) if name in self.names:
+                outer = self.names
+                assigned, self.names = outer[name]
+                try:
+                    return self.value(assigned, depth + 1)
+                finally:
+                    self.names = outer
+            case ast.Name(id=name) if name in _JSON_WORDS:
+                return _JSON_WORDS[name]
+            case ast.Call():
+                return self._call(node, depth + 1)
+        raise _not_data(node)
+
+    def _call(self, node: ast.Call, depth: int) -> Any:
+        name = getattr(node.func, "id", getattr(node.func, "attr", None))
+        if name not in ("Genotype", "range", "list", "tuple", "int64"):
+            raise _not_data(node)
+        arguments = [self.value(argument, depth) for argument in node.args]
+        if name == "Genotype":
+            named = {str(word.arg): self.value(word.value, depth) for word in node.keywords}
+            return dict(zip(FIELDS, arguments, strict=False)) | named
+        if name == "range":
+            if 1 <= len(arguments) <= 2 and all(
+                type(n) is int and 0 <= n < 1000 for n in arguments
+            ):
+                return list(range(*arguments))
+        elif len(arguments) == 1:  # NumPy 2 prints its integers as np.int64(1).
+            return arguments[0]
+        raise _not_data(node)
+
+
+def _not_data(node: ast.expr | None) -> ModelError:
+    return ModelError(
+        f"line {getattr(node, 'lineno', 1)} has code where plain data is needed, and code is "
+        "never run. Write the values out."
+    )

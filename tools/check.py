@@ -1,0 +1,65 @@
+"""Test this machine, the ranks and the data before a long job; alone or under horovodrun.
+
+    horovodrun -np 8 hvdarts check --data /imagenet --save runs/x
+
+With data, every image is decoded. The exit code is 1 if any is damaged or in both splits.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from training.entry import parse_flags, run_command
+from training.options import DataOptions, MachineOptions
+from training.watchdog import Watchdog
+from utils.files import require_writable
+from utils.options import Parser, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(MachineOptions, DataOptions):
+    save: str = option(
+        "runs", "A run folder that must be writable.", section="the job", metavar="DIR"
+    )
+    batch_size: int = option(128, "Images in a pass, to size shared memory.", least=1)
+    image_size: int = option(224, "Their side.", least=1)
+    allow_no_nccl: bool = option(False, "Accept several GPUs without NCCL.")
+
+
+def check(options: CheckOptions, watchdog: Watchdog) -> int:
+    from exchange.world import installed_horovod, join_world
+    from tools.data_check import check_data
+    from training.checks import check_ranks, check_shared_memory, time_all_reduce
+    from training.devices import claim_machine
+    from training.log import Log
+    from training.together import from_rank_0, on_every_rank
+
+    world = join_world(*watchdog.limits)
+    log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)
+    log.say("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
+    if world.size > 1:
+        seconds = time_all_reduce(world, machine.device, 6_000_000)
+        log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
+    elif not world.launched:
+        log.say(f"Installed: {installed_horovod()}. To test the ranks, run this under horovodrun.")
+    sizes = (world.local_size, options.batch_size, options.image_size)
+    on_every_rank(world, lambda: check_shared_memory(machine, *sizes))
+    log.say("Shared memory: enough")
+    from_rank_0(world, lambda: require_writable(Path(options.save, "log.txt"), "--save"))
+    log.say(f"Run folder: {options.save} is writable")
+    problems = (
+        check_data(options, world, machine, watchdog, log)
+        if options.data or options.train_dir
+        else 0
+    )
+    log.say(f"Found {problems:,} problem(s) in the data." if problems else "All checks passed.")
+    world.barrier()
+    return int(bool(problems))
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> int:
+        options = CheckOptions(**parse_flags(Parser(CheckOptions, "hvdarts check", __doc__), argv))
+        with Watchdog(options.timeout, options.start_timeout) as watchdog:
+            return check(options, watchdog)
+
+    return run_command(command)

@@ -1,0 +1,72 @@
+"""The part of `hvdarts check` that decodes every image."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+
+from exchange.world import World
+from loaders.decode import damage, decode
+from loaders.source import Source
+from training.data import open_shared_dataset
+from training.devices import Machine
+from training.log import Log
+from training.options import DataOptions
+from training.watchdog import Watchdog
+from utils.parallel import forked_map
+
+CHUNK = 256
+MOST_CLASSES_SHOWN = 30
+
+
+def _inspect(source: Source, start: int) -> tuple[int, list[int], dict[int, str]]:
+    """A hash of each image's pixels, so that a copy under another name or format is found."""
+    hashes, damaged = [], {}
+    for i in range(start, min(start + CHUNK, len(source))):
+        try:
+            pixels = decode(source.read(i), exif=False).tobytes()
+            hashes.append(int.from_bytes(hashlib.sha256(pixels).digest()[:8], signed=True))
+        except Exception as error:  # Decoders raise many kinds of error on bad bytes.
+            hashes.append(0)
+            damaged[i] = damage(error)
+    return start, hashes, damaged
+
+
+def check_data(
+    options: DataOptions, world: World, machine: Machine, watchdog: Watchdog, log: Log
+) -> int:
+    """Report on the data, and return the number of problems."""
+    dataset = open_shared_dataset(world, options)
+    log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
+    train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
+    log.say(
+        f"Images per class: {train.min():,} to {train.max():,} in train, {val.min():,} to {val.max():,} in val"
+    )
+    if len(dataset.classes) <= MOST_CLASSES_SHOWN:
+        for name, in_train, in_val in zip(dataset.classes, train, val, strict=True):
+            log.say(f"  {name}: {in_train:,} + {in_val:,}")
+
+    hashes, problems = {}, 0
+    for split, source in dataset.splits.items():
+        starts = range(0, len(source), CHUNK)[world.rank :: world.size]
+        own = []
+        for part in forked_map(
+            partial(_inspect, source), starts, max(machine.threads, machine.loader_workers)
+        ):
+            own.append(part)
+            watchdog.expect("decoding", slow=True)
+            log.progress(
+                f"decoding {split}", len(own), len(starts), f"{len(own) / len(starts):.0%}"
+            )
+        log.close_bar()
+        parts = sorted(part for found in world.gather(own) for part in found)
+        hashes[split] = np.array([value for _, values, _ in parts for value in values], np.int64)
+        for i, why in (item for _, _, damaged in parts for item in damaged.items()):
+            log.say(f"Damaged: {split} image {source.name(i)}: {why}")
+            problems += 1
+    twins = np.flatnonzero(np.isin(hashes["train"], hashes["val"]) & (hashes["train"] != 0))
+    in_val = dict(zip(hashes["val"].tolist(), range(len(dataset.val)), strict=True))
+    for i in twins.tolist():
+        twin = dataset.val.name(in_val[int(hashes["train"][i])])
+        log.say(f"In both splits: train {dataset.train.name(i)} is val {twin}")
+    return problems + len(twins)

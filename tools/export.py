@@ -1,0 +1,166 @@
+"""Write a checkpoint's network for use without hvdarts.
+
+    hvdarts export runs/x/model_best.pth.tar --output model.onnx
+
+The file takes any batch size, and stores its class names and preprocessing as JSON under the
+key "hvdarts". It is run and compared with the original before it is kept.
+"""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from models.folding import fold, without_auxiliary_head
+from models.loading import load_network
+from models.networks import Network
+from models.storage import FORMAT_VERSION, METADATA_KEY
+from training.entry import parse_flags, run_command
+from training.trained import Trained, read_trained
+from utils.errors import UsageError, import_extra, printable
+from utils.files import require_writable, writing
+from utils.options import Parser, option
+
+TOLERANCE = 1e-4  # On logits, relative to their size where that is above 1.
+Runner = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    output: str | None = option(None, "Ends in .onnx, .pt2 or .safetensors.", metavar="FILE")
+    arch: str | None = option(None, "The cell, for a checkpoint from another program.")
+
+
+class LogitsOnly(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)[0]
+
+
+def _program(network: Network) -> torch.export.ExportedProgram:
+    size = network.spec.image_size
+    module = LogitsOnly(fold(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+    shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
+    return torch.export.export(module, (torch.zeros(2, 3, size, size),), dynamic_shapes=shapes)
+
+
+def onnx_session(path: Path) -> Any:
+    runtime = import_extra("onnxruntime", "onnx", "ONNX export")
+    return runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+
+def write_onnx(network: Network, description: str, path: Path) -> Runner:
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx", "ONNX export")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    exported = torch.onnx.export(
+        _program(network),
+        input_names=["images"],
+        output_names=["logits"],
+        dynamo=True,
+        verbose=False,
+    )
+    assert exported is not None
+    model = exported.model
+    model.metadata_props[METADATA_KEY] = description
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        value.shape = type(value.shape)(["batch", *value.shape[1:]])  # type: ignore[index,misc]
+    for node in model.graph:
+        node.metadata_props.clear()  # Stack traces, with paths of this machine.
+    exported.save(path, external_data=False)
+    session = onnx_session(path)
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def write_pt2(network: Network, description: str, path: Path) -> Runner:
+    program = _program(network)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, path, extra_files={METADATA_KEY: description})
+    return torch.export.load(path).module()
+
+
+def write_safetensors(network: Network, description: str, path: Path) -> Runner:
+    """BatchNorm stays as it is, so that the file also serves for fine-tuning."""
+    state = without_auxiliary_head(network).state_dict()
+    save_file(
+        {key: value.contiguous() for key, value in state.items()}, path, {METADATA_KEY: description}
+    )
+    return LogitsOnly(load_network(path))
+
+
+WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safetensors}
+
+
+def describe(trained: Trained) -> str:
+    return json.dumps(
+        {
+            "format_version": FORMAT_VERSION,
+            "network": replace(trained.stored.spec, auxiliary=False).to_dict(),
+            "classes": trained.classes,
+            "labels": trained.labels,
+            "preprocessing": asdict(trained.preprocessing),
+        }
+    )
+
+
+@torch.no_grad()
+def largest_difference(network: Network, exported: Runner) -> float:
+    size, draws = network.spec.image_size, torch.Generator().manual_seed(0)
+    differences = []
+    for batch in (1, 3):
+        images = torch.randn(batch, 3, size, size, generator=draws)
+        expected = network(images)[0]
+        differences.append(
+            (exported(images) - expected).abs().max() / expected.abs().max().clamp(min=1)
+        )
+    return float(torch.stack(differences).max())
+
+
+def export(checkpoint: str, output: Path, arch: str | None) -> None:
+    require_writable(output, "--output")
+    trained = read_trained(checkpoint, arch)
+    if output.exists() and output.samefile(checkpoint):
+        raise UsageError(f"--output {output} is the checkpoint itself. Choose another name.")
+    network = trained.stored.network()
+    partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
+    with writing(output), warnings.catch_warnings(action="ignore"):
+        try:
+            exported = WRITERS[output.suffix](network, describe(trained), partial)
+            if not (difference := largest_difference(network, exported)) <= TOLERANCE:
+                raise UsageError(
+                    f"The export's logits differ from those of {checkpoint} by {difference:.2g}, so "
+                    "it was not kept. Check that the weights are finite, or try another format."
+                )
+            partial.replace(output)
+        finally:
+            partial.unlink(missing_ok=True)
+    print(
+        printable(f"Wrote {output}. At batch sizes 1 and 3 its logits match to {difference:.1g}.")
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> None:
+        flags = parse_flags(
+            Parser(ExportOptions, "hvdarts export", __doc__, words="CHECKPOINT"), argv
+        )
+        words, options = flags.pop("words"), ExportOptions(**flags)
+        if len(words) != 1:
+            raise UsageError("Give one checkpoint: hvdarts export CHECKPOINT --output model.onnx")
+        if options.output is None or Path(options.output).suffix not in WRITERS:
+            raise UsageError(f"--output must name a file that ends in {', '.join(WRITERS)}.")
+        export(words[0], Path(options.output), options.arch)
+
+    return run_command(command)

@@ -1,0 +1,63 @@
+"""Forward and backward replayed as one CUDA graph, so the host launches one thing, not thousands.
+
+The exchange and the optimizer stay outside the graph.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Pass = Callable[..., Tensor]  # Takes images first, then other tensors or None.
+
+
+@dataclass(frozen=True)
+class _Recording:
+    graph: Any
+    inputs: list[Tensor | None]
+    output: Tensor
+
+
+class Graphed:
+    """A shape runs as usual the first time, which warms it up, and is recorded the second."""
+
+    def __init__(self, run: Pass, warn: Callable[[str], None]) -> None:
+        self.run, self.warn = run, warn
+        self.recordings: dict[tuple[Any, ...], _Recording | None] = {}
+        self.working = True
+        self._kind: tuple[Any, ...] = ()
+
+    def __call__(self, *inputs: Tensor | None) -> Tensor:
+        shapes = tuple(None if tensor is None else tensor.shape for tensor in inputs)
+        assert shapes[0] is not None
+        kind = (shapes[0][1:], tuple(shape is None for shape in shapes))
+        if kind != self._kind:  # A new image size: the old graphs would only hold memory.
+            self.recordings, self._kind = {}, kind
+        if self.working and shapes in self.recordings and self.recordings[shapes] is None:
+            self.recordings[shapes] = self._record(inputs)
+        recording = self.recordings.setdefault(shapes, None)
+        if recording is None:
+            return self.run(*inputs)
+        for fixed, tensor in zip(recording.inputs, inputs, strict=True):
+            if fixed is not None and tensor is not None:
+                fixed.copy_(tensor)
+        recording.graph.replay()
+        return recording.output.clone()
+
+    def _record(self, inputs: tuple[Tensor | None, ...]) -> _Recording | None:
+        """Recording runs no kernel, so a failure leaves the gradient and statistics untouched."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        pool = next((known.graph.pool() for known in self.recordings.values() if known), None)
+        try:
+            fixed = [None if tensor is None else tensor.clone() for tensor in inputs]
+            # The loader's pinning thread and Horovod's go on calling CUDA meanwhile.
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                output = self.run(*fixed)
+        except RuntimeError as error:
+            torch.cuda.set_stream(stream)
+            self.working = False
+            self.warn(f"--cuda-graphs failed ({str(error).splitlines()[0]}); going on without.")
+            return None
+        return _Recording(graph, fixed, output)

@@ -1,0 +1,1 @@
+"""Using a trained checkpoint: scoring it, and predicting with it."""
