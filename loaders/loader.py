@@ -87,6 +87,10 @@ class Loader:
             yield self._to_device(batch)
             started = time.perf_counter()
 
+    def close(self) -> None:
+        """End the workers now. Left to the garbage collector, each would take seconds."""
+        del self._loader
+
     def _to_device(self, batch: Batch) -> Batch:
         if self._stream is None:
             return batch

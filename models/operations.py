@@ -33,15 +33,18 @@ class FactorizedReduce(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv_1 = nn.Conv2d(inputs, outputs // 2, 1, stride=2, bias=False)
-        self.conv_2 = nn.Conv2d(inputs, outputs - outputs // 2, 1, stride=2, bias=False)
+        self.conv_1 = nn.Conv2d(inputs, outputs // 2, 1, bias=False)
+        self.conv_2 = nn.Conv2d(inputs, outputs - outputs // 2, 1, bias=False)
         self.bn = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        height, width = x.shape[2:]
-        # On an odd map the shifted half is one pixel short.
-        padded = F.pad(x, (0, width % 2, 0, height % 2)) if height % 2 or width % 2 else x
-        return self.bn(torch.cat([self.conv_1(x), self.conv_2(padded[:, :, 1:, 1:])], dim=1))
+        # Not a stride of 2: with few channels, oneDNN's channels_last backward for that corrupts
+        # memory on AVX-512.
+        even, odd = x[:, :, ::2, ::2], x[:, :, 1::2, 1::2]
+        if even.shape[2:] != odd.shape[2:]:
+            odd = F.pad(odd, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
+        even, odd = (half.contiguous(memory_format=torch.channels_last) for half in (even, odd))
+        return self.bn(torch.cat([self.conv_1(even), self.conv_2(odd)], dim=1))
 
 
 class Zero(nn.Module):

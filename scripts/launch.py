@@ -6,7 +6,7 @@
 horovodrun kills its ranks 5 s after a signal and loses their exit codes. This wrapper keeps
 signals from it, asks the ranks to stop through a file, and waits for as long as that takes.
 
-Exit code: 0 finished; 75 stopped and saved, so run it again; anything else failed.
+Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 failed.
 
 Rank 0 must see the wrapper's scratch folder. If it runs on another machine or in a container,
 set HVDARTS_CONTROL_ROOT to a folder that both see.
@@ -19,7 +19,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,9 +30,31 @@ FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
+def is_horovodrun(command: list[str]) -> bool:
+    return Path(command[0]).name == "horovodrun"
+
+
+def relay_errors(lines: Iterable[bytes]) -> None:
+    """When a rank fails, horovodrun adds a traceback of its own that only buries the reason."""
+    held: list[bytes] = []
+    for line in lines:
+        if line.startswith(b"Traceback (most") or (held and not line.startswith(b"[")):
+            held.append(line)
+        else:
+            show(line)
+    if not any(line.startswith(b"RuntimeError: Horovod detected") for line in held):
+        show(b"".join(held))
+
+
+def show(raw: bytes) -> None:
+    with suppress(OSError):
+        sys.stderr.buffer.write(raw)
+        sys.stderr.buffer.flush()
+
+
 def with_launcher_defaults(command: list[str]) -> list[str]:
     """A Horovod built with MPI would otherwise pick it; and 30 s to start is short for a cluster."""
-    if Path(command[0]).name != "horovodrun":
+    if not is_horovodrun(command):
         return command
     chosen = {"--gloo", "--mpi", "--jsrun"} & set(command)
     patience = [] if "HOROVOD_START_TIMEOUT" in os.environ else ["--start-timeout", "600"]
@@ -72,7 +96,10 @@ def supervise(command: list[str], control: Path) -> int:
         env=os.environ | {"HVDARTS_CONTROL": str(control)},
         start_new_session=True,
         preexec_fn=end_with_wrapper,
+        stderr=subprocess.PIPE if is_horovodrun(command) else None,
     )
+    relay = threading.Thread(target=relay_errors, args=(job.stderr or (),), daemon=True)
+    relay.start()
     answered = 0
     while job.poll() is None:
         if len(received) > answered:
@@ -84,7 +111,10 @@ def supervise(command: list[str], control: Path) -> int:
                 job.terminate()
         time.sleep(0.05)
 
+    relay.join(5)
     status, code = read_status(control), job.returncode
+    if (control / "refused").exists() and not status:
+        return REFUSED
     if status.get("state") == "running":
         record_death(status, code)
     if status:

@@ -5,9 +5,11 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from exchange.launcher import launched_rank, under_launcher
+from training.stopping import control_folder
 from utils.errors import UsageError, printable
 from utils.options import Parser
 
@@ -59,6 +61,9 @@ def run_command(body: Callable[[], int | None]) -> int:
         return body() or 0
     except (Exception, KeyboardInterrupt) as error:
         code = _report(error)
+    if code == REFUSED and (control := control_folder()):
+        with suppress(OSError):  # horovodrun turns every exit code into 1.
+            (control / "refused").touch()
     if under_launcher():
         # A normal exit waits for Horovod's shutdown, which a lost rank would never join.
         sys.stdout.flush()

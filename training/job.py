@@ -46,7 +46,7 @@ class Job:
     @contextmanager
     def running(self, findings: list[str]) -> Iterator[None]:
         """Open the run folder, and record in it how the block ends."""
-        with self.stop, closing(self.folder):
+        with self.stop, closing(self.folder), closing(self.run.loader):
             from_rank_0(self.run.world, lambda: self._open(findings))
             self.watchdog.on_stall = self._record_failure
             try:

@@ -1,6 +1,7 @@
 """Forward and backward for one batch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,11 @@ class Passes:
         keep: Tensor | None,
         share: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        options, lower = self.options, self.dtype != torch.float32
-        with torch.autocast(self.device.type, self.dtype, enabled=lower, cache_enabled=False):
+        options = self.options
+        precision: Any = nullcontext()
+        if self.dtype != torch.float32:
+            precision = torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+        with precision:
             outputs = network(images, keep)
         loss = training_loss(outputs, labels, options.label_smooth, options.auxiliary_weight)
         if options.mixup or options.cutmix:

@@ -192,7 +192,13 @@ class Run:
             "preprocessing": asdict(experiment.preprocessing),
             "options": asdict(self.options),
             "first_start": experiment.first_start,
-            "data": {"fingerprint": self.dataset.fingerprint, "summary": self.dataset.summary},
+            "data": {
+                "fingerprint": self.dataset.fingerprint,
+                "summary": self.dataset.summary,
+                "counts": {"classes": len(self.dataset.classes)}
+                | {split: len(source) for split, source in self.dataset.splits.items()},
+            },
+            "images_per_pass": self.sampler.pass_sizes()[1],
             "progress": asdict(self.progress),
             "exchange": self.exchange.state_dict() | per_worker,
         }

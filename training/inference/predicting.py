@@ -139,6 +139,7 @@ def predict(session: Session, inputs: list[str]) -> int:
             if session.options.output:
                 log.progress("predicting", done, len(source), f"{done:,} of {len(source):,} images")
     log.close_bar()
+    loader.close()
     if session.options.output:
         log.say(f"Wrote {done:,} rows to {session.options.output}.")
     if failed:

@@ -85,6 +85,7 @@ def score(session: Session) -> None:
     evaluator = Evaluator(world, loader, session.augmenter, ledger, session.batch_size)
     found = evaluator.score(network, after_round, observe)
     assert found is not None
+    loader.close()
     log.close_bar()
     result = asdict(found) | {"loss": found.loss if math.isfinite(found.loss) else None}
     if options.per_class:

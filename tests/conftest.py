@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import TINY, train_here, write_photos
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """One thread everywhere, so that results can be compared bit for bit between processes."""
+    for name in [name for name in os.environ if name.startswith(("HVDARTS_DATA", "SLURM_"))]:
+        del os.environ[name]
+    os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """63 training and 21 validation JPEGs in three classes."""
+    return write_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def trained(photos, tmp_path_factory):
+    """A checkpoint that has learnt `photos`."""
+    folder = tmp_path_factory.mktemp("trained")
+    train_here(
+        *TINY, "--data", photos, "--epochs", 8, "--color-jitter", 0, "--auxiliary", "--save", folder
+    )
+    return folder / "checkpoint.pth.tar"

@@ -1,0 +1,82 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from exchange import slurm
+from exchange.flat import FlatNetwork, Group
+from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from tests.support import ROOT, TINY, checkpoint, on_ranks, rows, run, words
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_ranks_average_clip_and_resume_as_numpy_does(ranks):
+    output = run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py"))
+    assert output.count("all checks ran") == ranks
+
+
+def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos):
+    def flags(name, *more):
+        return words(
+            *TINY, "--data", photos, "--global-batch-size", 13, "--epochs", 2, "--save", name, *more
+        )
+
+    script = ROOT / "tests/ranks/accumulation.py"
+    run([sys.executable, script, json.dumps([flags("one")])])
+    split = [
+        flags("passes", "--batch-size", 3),
+        flags("half", "--batch-size", 3, "--fp16-allreduce"),
+    ]
+    assert "2 or 3 pass(es)" in run(on_ranks(2, script, json.dumps(split)))
+    whole = checkpoint("one")["state_dict"]
+    assert rows("one")[1]["train_loss"] != rows("one")[0]["train_loss"]
+    torch.testing.assert_close(checkpoint("passes")["state_dict"], whole, atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(checkpoint("half")["state_dict"], whole, atol=5e-3, rtol=0)
+
+
+def small_network():
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Conv2d(4, 2, 2)]
+    return torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("sgd", lambda groups: torch.optim.SGD(groups, 0.1, 0.9, nesterov=True)),
+        ("adam", lambda groups: torch.optim.Adam(groups, 0.1)),
+        ("adamw", lambda groups: torch.optim.AdamW(groups, 0.1)),
+    ],
+)
+def test_flat_optimizer_matches_torch_across_a_save(name, reference):
+    settings = OptimizerSettings(optimizer=name, nesterov=True, weight_decay=0.1, grad_clip=1)
+    ours, theirs = small_network(), small_network()
+    flat = FlatNetwork(ours, lambda _, parameter: Group(decayed=parameter.ndim > 1))
+    optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
+    plain = reference(
+        [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in theirs.parameters()]
+    )
+    for _ in range(3):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            b.grad = a.grad.copy_(torch.randn(a.shape)).clone()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        plain.step()
+        optimizer.step(Rates(0.1), optimizer.norm(Rates(0.1)))
+        saved = optimizer.state_dict()
+        torch.testing.assert_close(saved["state"], plain.state_dict()["state"])
+        optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
+        optimizer.load_state_dict(saved)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_slurm_tasks_get_the_places_that_horovodrun_would_give():
+    env = {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1,2", "SLURM_NODEID": "3"}
+    assert slurm.placement(env | {"SLURM_LOCALID": "1", "SLURM_PROCID": "6"}) == {
+        "HOROVOD_RANK": 6,
+        "HOROVOD_SIZE": 7,
+        "HOROVOD_LOCAL_RANK": 1,
+        "HOROVOD_LOCAL_SIZE": 2,
+        "HOROVOD_CROSS_RANK": 2,
+        "HOROVOD_CROSS_SIZE": 3,
+    }

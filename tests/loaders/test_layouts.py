@@ -1,0 +1,219 @@
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import train
+from loaders import decode, listing
+from loaders.datasets import DataPaths, open_dataset, open_validation
+from loaders.layouts import parquet
+from loaders.tables import read_list, read_table
+from tests.loaders import layouts
+from tests.loaders.layouts import TRAIN, VAL, WNIDS, put
+from tests.support import TINY, refusal, rows, run_many, train_here, words
+from tools import pack
+from utils.errors import UsageError
+from utils.options import flag_name
+
+
+def opened(**paths):
+    return open_dataset(DataPaths(**paths), DataPaths(**paths).index())
+
+
+def held(source):
+    images = (np.asarray(decode.decode(source.read(i), exif=True)) for i in range(len(source)))
+    return sorted(zip((image.tobytes() for image in images), source.labels.tolist(), strict=True))
+
+
+def written(images):
+    return sorted((pixels.tobytes(), label) for pixels, label in images)
+
+
+@pytest.mark.parametrize("writer", layouts.WRITERS)
+def test_every_layout_and_its_pack_hold_the_same_set(writer):
+    paths = layouts.write(writer, Path("set"))
+    datasets = [opened(**paths)]
+    if paths["data"]:
+        labels = ["--val-labels", paths["val_labels"]] if "val_labels" in paths else []
+        assert (
+            pack.main(words(paths["data"], "pack", "--shard-images", 10, "--workers", 1, *labels))
+            == 0
+        )
+        datasets.append(opened(data="pack"))
+    for dataset in datasets:
+        numbers = [str(i) for i in range(12)]
+        assert list(dataset.classes) == (numbers if writer in layouts.WITHOUT_NAMES else WNIDS)
+        assert (held(dataset.train), held(dataset.val)) == (written(TRAIN), written(VAL))
+        assert dataset.mirror == (writer is not layouts.idx)
+        assert dataset.fingerprint == datasets[0].fingerprint
+
+
+def test_every_layout_trains_on_two_ranks():
+    commands = []
+    for i, writer in enumerate(layouts.WRITERS):
+        paths = layouts.write(writer, Path(f"set{i}"))
+        flags = [word for key, value in paths.items() if value for word in (flag_name(key), value)]
+        commands.append(
+            [
+                "train",
+                *TINY,
+                *flags,
+                "--layers",
+                1,
+                "--epochs",
+                1,
+                "--num-workers",
+                1,
+                "--save",
+                f"run{i}",
+            ]
+        )
+    ends, output = run_many(2, commands)
+    assert ends == [None] * len(commands) and "Network: cifar" in output
+    for i in range(len(commands)):
+        assert [(row["step"], row["val_images"]) for row in rows(f"run{i}")] == [(3, 14)]
+
+
+def test_a_folder_with_no_split_holds_out_the_same_share_of_each_class(photos):
+    dataset = opened(data=str(photos / "train"), val_fraction=0.2)
+    assert np.bincount(dataset.val.labels).tolist() == [4, 4, 4]
+    names = [[source.name(i) for i in range(len(source))] for source in dataset.splits.values()]
+    assert len({*names[0], *names[1]}) == len(names[0]) + len(names[1]) == 63
+    moved = DataPaths(str(shutil.copytree(photos / "train", "moved")), val_fraction=0.2)
+    assert held(open_validation(moved, moved.index(), dataset.fingerprint)) == held(dataset.val)
+    assert len(open_validation(moved, moved.index(), "other data")) == 63
+
+
+def test_val_may_lack_classes():
+    layouts.folders(Path("set"))
+    shutil.rmtree(Path("set/val", WNIDS[0]))
+    assert held(opened(data="set").val) == written(pair for pair in VAL if pair[1])
+
+
+def cut(path, size):
+    put(Path(path), Path(path).read_bytes()[:size])
+
+
+class Exploit:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("writer", "spoil", "message"),
+    [
+        (layouts.tensorflow_list, lambda: next(Path("set").glob("*.txt")).unlink(), "--val-labels"),
+        (
+            layouts.tensorflow_list,
+            lambda: cut(next(Path("set").glob("*.txt")), 50),
+            "images 1 to 5",
+        ),
+        (layouts.unpacked_devkit, lambda: Path("set/kit/meta.mat").unlink(), "meta.mat"),
+        (layouts.official_tars, lambda: cut("set/ILSVRC2012_img_train.tar", 20480), "cut short"),
+        (
+            layouts.webdataset,
+            lambda: Path("set/imagenet1k-train-0001.tar").unlink(),
+            "2 of the 3 shards",
+        ),
+        (
+            layouts.webdataset,
+            lambda: Path("set/imagenet1k-train-0002.tar").unlink(),
+            "counts 36 images",
+        ),
+        (
+            layouts.parquet,
+            lambda: Path("set/data/train-00001-of-00002.parquet").unlink(),
+            "1 of the 2",
+        ),
+        (layouts.parquet, lambda: cut("set/data/train-00001-of-00002.parquet", 99), "damaged"),
+        (layouts.idx, lambda: cut("set/MNIST/raw/t10k-labels-idx1-ubyte", 12), "cut short"),
+        (layouts.cifar10_binary, lambda: cut("set/data_batch_2.bin", 4000), "data_batch_2.bin"),
+        (layouts.cifar100, lambda: put(Path("set/train"), pickle.dumps(Exploit())), "mkdir"),
+        (layouts.manifest, lambda: Path("set/img/train,3.Png").unlink(), "line 5"),
+        (layouts.caffe, lambda: put(Path("set/val.txt"), "\n\na.jpg\n"), "line 3"),
+        (layouts.caffe_val_list, lambda: cut("set/val.txt", 31), "no label for"),
+        (layouts.folders, lambda: Path("set/train/empty").mkdir(), "no training images for empty"),
+    ],
+)
+def test_a_broken_layout_is_refused_with_its_cause(writer, spoil, message):
+    paths = layouts.write(writer, Path("set"))
+    spoil()
+    with pytest.raises(UsageError, match=message):
+        opened(**paths)
+    assert os.listdir() == ["set"]
+
+
+def test_large_parquet_asks_for_a_pack(monkeypatch, capsys):
+    monkeypatch.setattr(parquet, "MOST_BYTES_IN_MEMORY", 0)
+    layouts.parquet(Path("my set"))
+    assert "hvdarts pack 'my set' 'my set-pack'" in refusal(
+        capsys, train.main, *TINY, "--data", "my set"
+    )
+    assert pack.main(["my set", "my set-pack"]) == 0
+    train_here(*TINY, "--data", "my set-pack", "--max-steps", 1)
+
+
+def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
+    layouts.folders(Path("set"))
+    put(Path("set/train", WNIDS[0], "a.HEIC"), "")
+    monkeypatch.setattr("loaders.datasets.readable_formats", lambda: ("JPEG",))
+    with pytest.raises(UsageError, match=r"1 HEIC images.*\[heic\]"):
+        opened(data="set")
+
+
+def test_the_index_lists_only_folders_that_have_changed(monkeypatch):
+    layouts.folders(Path("set"))
+    Path("set/train", WNIDS[1], "loop").symlink_to("..")
+    for folder, _, _ in os.walk("set"):
+        os.utime(folder, (1e9, 1e9))
+    assert len(opened(data="set").train) > 0
+    Path("set/train", WNIDS[1], "loop").unlink()
+    os.utime(Path("set/train", WNIDS[1]), (2e8, 2e8))
+    first, listed, real = opened(data="set"), [], listing.list_folder
+    monkeypatch.setattr(
+        listing, "list_folder", lambda folder: listed.append(folder.name) or real(folder)
+    )
+    assert opened(data="set").fingerprint == first.fingerprint and listed == []
+    put(Path("set/train", WNIDS[3], "new.jpg"), "")
+    next(Path("set/val", WNIDS[5]).iterdir()).unlink()
+    changed = opened(data="set")
+    assert (len(changed.train), len(changed.val), listed) == (37, 13, [WNIDS[3], WNIDS[5]])
+    put(DataPaths("set").index().path, "damaged")
+    assert opened(data="set").fingerprint == changed.fingerprint
+    monkeypatch.setenv("XDG_CACHE_HOME", "/proc/nowhere")
+    assert opened(data="set").fingerprint == changed.fingerprint
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\na.jpg,cat\nb c.jpg,dog\n",
+        "My photos\n\nsep=;\nImage_ID ; Category ; notes\n\na.jpg ; cat ; x\n;;\nb c.jpg;dog\n",
+        "a.jpg\tcat\rb c.jpg\tdog",
+        '"label", "file"\n"cat", "a.jpg"\n"dog", "b c.jpg"',
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_tables_as_people_save_them(text, encoding):
+    Path("t.csv").write_bytes(text.encode(encoding))
+    assert [(e.name, e.label) for e in read_table(Path("t.csv"))] == [
+        ("a.jpg", "cat"),
+        ("b c.jpg", "dog"),
+    ]
+
+
+@given(
+    st.sampled_from(["", "path,label\n", "a.jpg 1\n"]), st.text('a.jpg1,; "\n\r\0\t#é') | st.text()
+)
+def test_any_text_gives_entries_or_our_error(start, text):
+    Path("t.csv").write_bytes((start + text).encode())
+    for read in (read_table, read_list):
+        try:
+            assert all(entry.name and entry.label for entry in read(Path("t.csv")) or [])
+        except UsageError as error:
+            assert "t.csv, line" in str(error)

@@ -1,0 +1,102 @@
+"""Run under horovodrun: checks the default exchange against NumPy and a single process."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import horovod.torch as hvd
+import numpy as np
+import torch
+
+from exchange.base import Votes
+from exchange.flat import FlatNetwork, Group
+from exchange.optimizer import OptimizerSettings, Rates
+from exchange.sync import AllReduce
+from exchange.world import join_world
+from models.arch import resolve_arch
+from models.build import build_network
+from models.spec import NetworkSpec
+
+world = join_world()
+device = torch.device("cuda", world.local_rank) if "--cuda" in sys.argv else torch.device("cpu")
+SPEC = NetworkSpec(
+    name="", cells=resolve_arch("PDARTS").cells, classes=3, init_channels=4, layers=3
+)
+RATE, DECAY, MOMENTUM = 0.05, 0.01, 0.9
+
+
+def make(clip, state=None, **settings):
+    torch.manual_seed(0)
+    network = build_network(SPEC).placed(device)
+    flat = FlatNetwork(network, lambda name, _: Group(head="classifier" in name))
+    optimizer = OptimizerSettings(weight_decay=DECAY, grad_clip=clip, momentum=MOMENTUM)
+    exchange = AllReduce(world, flat, optimizer, **settings)
+    assert (
+        type(exchange.optimizer.inner).synchronize
+        is hvd.optimizer._DistributedOptimizer.synchronize
+    )
+    if state:
+        network.load_state_dict(state[0])
+        exchange.optimizer.load_state_dict(state[1])
+    return network, exchange
+
+
+def backward(network, exchange, step):
+    draws = torch.Generator().manual_seed(100 * step + world.rank)
+    images, labels = (
+        torch.randn(4, 3, 64, 64, generator=draws),
+        torch.randint(3, (4,), generator=draws),
+    )
+    exchange.begin_step()
+    loss = torch.nn.functional.cross_entropy(network(images.to(device))[0], labels.to(device))
+    exchange.scaler.scale(loss).backward()
+
+
+def vector(tensors):
+    return np.concatenate([tensor.detach().cpu().double().numpy().ravel() for tensor in tensors])
+
+
+def check_against_numpy(clip, tolerance, **settings):
+    network, exchange = make(clip, **settings)
+    weights, momentum = vector(network.parameters()), 0
+    for step in range(4):
+        if step == 2:  # As in a resume: only rank 0 has the state.
+            state = world.leads and (network.state_dict(), exchange.optimizer.state_dict())
+            network, exchange = make(clip, world.broadcast(state), **settings)
+        backward(network, exchange, step)
+        own = vector(p.grad for p in network.parameters()) / exchange.scaler.get_scale()
+        mean = np.mean(world.gather(own), axis=0)
+        if clip:
+            assert np.linalg.norm(mean) > clip
+            mean *= clip / np.linalg.norm(mean)
+        outcome = exchange.step(Rates(RATE), Votes(stop=world.rank == world.size - 1))
+        assert outcome == (True, Votes(stop=True))
+        error = np.abs(vector(p.grad for p in network.parameters()) - mean).max()
+        assert error <= tolerance * max(1, np.abs(mean).max()), (settings, error)
+        momentum = MOMENTUM * momentum + mean + DECAY * weights
+        weights = weights - RATE * momentum
+        np.testing.assert_allclose(vector(network.parameters()), weights, atol=10 * tolerance)
+        copies = world.gather(vector(network.parameters()))
+        assert all((copy == copies[0]).all() for copy in copies)
+
+
+def check_overflow_on_one_rank_skips_all():
+    network, exchange = make(1.0, loss_scaling=True)
+    before = {key: value.clone() for key, value in network.state_dict().items()}
+    backward(network, exchange, 0)
+    scale = exchange.scaler.get_scale()
+    if world.rank == world.size - 1:
+        network.classifier.weight.grad[0, 0] = float("inf")
+    assert not exchange.step(Rates(RATE), Votes()).applied
+    torch.testing.assert_close(dict(network.state_dict()), before, rtol=0, atol=0)
+    assert (exchange.scaler.get_scale(), exchange.failures) == (scale / 2, 0)
+
+
+for clip in (0, 0.1):
+    check_against_numpy(clip, 1e-6)
+    check_against_numpy(clip, 2e-3, fp16=True)
+check_against_numpy(0, 2e-3, fp16=True, predivide=4.0)
+check_against_numpy(0.1, 1e-6, loss_scaling=True)
+check_overflow_on_one_rank_skips_all()
+print("all checks ran")

@@ -1,0 +1,165 @@
+"""Small data sets, and ways to start the program."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+import train
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = Path(os.environ.get("HVDARTS_SHARED", ROOT.parent / "shared"))
+FIXTURES = ROOT / "tests" / "fixtures"
+HOROVODRUN = Path(sys.executable).with_name("horovodrun")
+TRAIN, INFER = ROOT / "train.py", ROOT / "infer.py"
+WRAPPER = [sys.executable, ROOT / "scripts" / "launch.py"]
+TINY = [
+    *("--arch", "DARTS_V2", "--init-channels", 4, "--layers", 3, "--no-auxiliary"),
+    *("--image-size", 32, "--global-batch-size", 12, "--peak-lr", 0.05, "--drop-path-prob", 0.3),
+    *("--val-batch-size", 4, "--no-cuda"),
+]
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is not there")
+
+
+def shared_json(name):
+    return json.loads((SHARED / name).read_text()) if SHARED.is_dir() else {}
+
+
+def write_photos(folder, classes=("ant", "bee", "cow"), counts=(21, 7)):
+    """Noise with a tint for each class, so that there is something to learn."""
+    draws = np.random.default_rng(0)
+    for split, count in zip(("train", "val"), counts, strict=True):
+        for label, name in enumerate(classes):
+            (folder / split / name).mkdir(parents=True)
+            for i in range(count):
+                pixels = draws.integers(0, 160, (40 + i % 3, 48, 3), np.uint8)
+                pixels[..., label % 3] += 90
+                Image.fromarray(pixels).save(folder / split / name / f"{i:02}.jpg")
+    return folder
+
+
+def words(*arguments):
+    return [str(argument) for argument in arguments]
+
+
+def train_here(*flags):
+    assert train.main(words(*flags)) == 0
+
+
+def refusal(capsys, main, *flags):
+    """The one message with which a command turns bad input away."""
+    capsys.readouterr()
+    assert main(words(*flags)) == 2
+    message = capsys.readouterr().err
+    assert message.count("error: ") == 1 and "Traceback" not in message
+    return message
+
+
+def on_ranks(count, *command):
+    return words(
+        HOROVODRUN, "--gloo", "--start-timeout", 300, "-np", count, sys.executable, *command
+    )
+
+
+@contextmanager
+def started(command, log="output.txt", **settings):
+    """A process that, with all that it has started, does not outlive the block."""
+    with open(log, "w") as output:
+        process = psutil.Popen(
+            words(*command), stdout=output, stderr=output, stdin=subprocess.DEVNULL, **settings
+        )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
+
+
+def run(command, expect=0, **settings):
+    with started(command, **settings) as process:
+        code = process.wait(900)
+    output = Path("output.txt").read_text(errors="replace")
+    assert code == expect, output
+    return output
+
+
+def run_many(count, commands, **settings):
+    """Several commands in one launch. Returns each one's refusal, or None, and the output."""
+    Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
+    output = run(on_ranks(count, ROOT / "tests/ranks/commands.py", Path.cwd()), **settings)
+    ends = [json.loads(Path(f"ends{rank}.json").read_text()) for rank in range(count)]
+    assert all(own == ends[0] for own in ends), "the ranks ended differently"
+    return ends[0], output
+
+
+def wait_until(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert process is None or process.poll() is None, Path("output.txt").read_text()
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+def status(folder):
+    path = Path(folder, "status.json")
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def rows(folder, name="metrics.jsonl"):
+    return [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
+
+
+def checkpoint(folder, name="checkpoint.pth.tar"):
+    return torch.load(Path(folder, name), weights_only=True)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def assert_same_run(folder, unbroken):
+    """Bit for bit in its state, and with every epoch recorded once."""
+    for name in ("checkpoint.pth.tar", "model_best.pth.tar"):
+        own, other = checkpoint(folder, name), checkpoint(unbroken, name)
+        torch.testing.assert_close(own["state_dict"], other["state_dict"], rtol=0, atol=0)
+        torch.testing.assert_close(
+            own["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=0
+        )
+        assert own["best_acc_top1"] == other["best_acc_top1"]
+    timed = dict.fromkeys(("images_per_s", "data_wait", "time"), 0)
+    for own, other in zip(rows(folder), rows(unbroken), strict=True):
+        assert own | timed == pytest.approx(other | timed, rel=1e-9)
+    assert_each_epoch_once(folder, len(rows(unbroken)))
+
+
+def assert_each_epoch_once(folder, epochs):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    numbers = list(range(1, epochs + 1))
+    assert [row["epoch"] for row in rows(folder)] == numbers
+    scores = [float(line) for line in Path(folder, "test_acc_1.txt").read_text().split()]
+    assert scores == [row["val_top1"] for row in rows(folder)]
+    lines = [line.split() for line in Path(folder, "log.txt").read_text().splitlines()]
+    assert sorted(int(w[3].split("/")[0]) for w in lines if w[2:3] == ["Epoch"]) == numbers
+    events = [
+        e for f in Path(folder).glob("events.*") for e in LegacyEventFileLoader(str(f)).Load()
+    ]
+    points = [
+        (e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "Val/Avg_Top1"
+    ]
+    assert points == [
+        (n, pytest.approx(score / 100)) for n, score in zip(numbers, scores, strict=True)
+    ]

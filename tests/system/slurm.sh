@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# On a private one-node Slurm, the template's two-task job must hit its time limit, requeue
+# itself and finish; a pre-empted job must save and come back; a cancelled one must save and stay
+# cancelled. Needs root and Debian's slurm-wlm and munge. Takes about five minutes.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+"$root/scripts/setup.sh"
+work=$(mktemp -d)
+chmod 755 "$work"
+daemons=()
+trap 'scancel --me 2>/dev/null; kill "${daemons[@]}"; wait; cat "$work"/*.out; rm -rf "$work"' EXIT
+export SLURM_CONF=$work/slurm.conf
+cat >"$SLURM_CONF" <<CONF
+ClusterName=test
+SlurmctldHost=$(hostname -s)(127.0.0.1)
+SlurmctldPort=16817
+SlurmdPort=16818
+SlurmUser=root
+AuthInfo=socket=$work/munge.socket,cred_expire=10
+StateSaveLocation=$work/state
+SlurmdSpoolDir=$work/spool
+SlurmctldPidFile=$work/slurmctld.pid
+SlurmdPidFile=$work/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SchedulerParameters=sched_interval=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=2
+PartitionName=low Nodes=ALL Default=YES PriorityTier=1
+PartitionName=high Nodes=ALL PriorityTier=2
+CONF
+mkdir "$work/state" "$work/spool"
+mungekey --create --keyfile "$work/munge.key"
+munged -F --force --key-file "$work/munge.key" --socket "$work/munge.socket" \
+    --pid-file "$work/munged.pid" --seed-file "$work/munge.seed" 2>"$work/munged.log" &
+daemons+=($!)
+
+await() {
+    for _ in $(seq 600); do
+        if "$@" >/dev/null 2>&1; then return; fi
+        sleep 1
+    done
+    echo "FAIL: never saw: $*"
+    exit 1
+}
+submit() {
+    (cd "$root" && sbatch --parsable --nodes=1 --ntasks-per-node=2 --gres=none --cpus-per-task=1 \
+        --time="$2" --output="$work/$1.out" scripts/slurm.sbatch "$work/$1" --recipe demo --no-cuda "${@:3}")
+}
+shows() { scontrol show job "$1" | grep -q "$2"; }
+counts() { [[ $(grep -c "$2" "$work/$1.out") -ge $3 ]]; }
+
+await test -S "$work/munge.socket"
+slurmctld -D 2>"$work/slurmctld.log" &
+daemons+=($!)
+slurmd -D 2>"$work/slurmd.log" &
+daemons+=($!)
+await sh -c 'sinfo -h -o %t | grep -q idle'
+
+job=$(submit limited 1)
+await shows "$job" JobState=COMPLETED
+grep -q "Stopped by the time limit" "$work/limited.out"
+grep -q '"finished"' "$work/limited/status.json"
+shows "$job" "Restarts=[1-9]"
+[[ $(wc -l <"$work/limited/metrics.jsonl") == 5 ]]
+
+job=$(submit preempted 10 --epochs 100)
+await counts preempted "step 1/63" 1
+sbatch --partition=high --ntasks=2 --output=/dev/null --wrap true
+await counts preempted "Resuming from" 1
+scancel "$job"
+await counts preempted "Stopped by" 2
+await shows "$job" JobState=CANCELLED
+echo "PASS: time limit, requeue, pre-emption and cancellation on Slurm"

@@ -1,0 +1,78 @@
+import csv
+import statistics
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import genotypes
+from tests.support import TINY, checkpoint, refusal, rows, train_here, words
+from tools import describe, report
+
+HOSTILE = "=<script>_x&50%|"
+
+
+def test_describe_counts_lists_and_draws(capsys):
+    assert describe.main(["nasnet", "--output", "cells.svg"]) == 0
+    output = capsys.readouterr().out
+    assert "5,564,320" in output and "604,031,616" in output and "nodes 4, 5, 6" in output
+    texts = [text.text for text in ElementTree.parse("cells.svg").findall(".//{*}text")]
+    assert [text for text in texts if "_" in text] == [
+        name for name, _ in genotypes.NASNet.normal + genotypes.NASNet.reduce
+    ]
+    assert "--output" in refusal(capsys, describe.main, "resnet18", "--output", "x.svg")
+
+
+def test_a_budget_sets_the_width_of_a_run(photos, capsys):
+    shape = ["--layers", 3, "--image-size", 32, "--max-mult-adds", "1M"]
+    assert describe.main(words("MSRDARTS", "--classes", 3, *shape)) == 0
+    for steps in (1, 2):
+        train_here(
+            "--data", photos, "--batch-size", 8, *shape, "--max-steps", steps, "--save", "run"
+        )
+    saved = checkpoint("run")
+    assert f"--init-channels {saved['network']['init_channels']}." in capsys.readouterr().out
+    assert 0.7e6 < saved["cost"]["mult_adds"] <= 1e6
+
+
+def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, capsys):
+    flags = [*TINY, "--data", photos, "--epochs", 2]
+    for seed in (0, 1):
+        train_here(*flags, "--seed", seed, "--save", f"s{seed}")
+    train_here(*flags, "--wd", 0.01, "--max-steps", 7, "--save", HOSTILE)
+    for suffix in ("md", "csv", "tex", "html"):
+        assert report.main(["s0", HOSTILE, "s1", "--output", f"r.{suffix}"]) == 0
+    seeds, single = csv.DictReader(Path("r.csv").read_text().splitlines())
+    best = [max(row["val_top1"] for row in rows(name)) for name in ("s0", "s1")]
+    assert (float(seeds["best_top1"]), float(seeds["best_top1_std"])) == pytest.approx(
+        (statistics.mean(best), statistics.stdev(best))
+    )
+    assert (seeds["seeds"], seeds["notes"], seeds["paper_top1"]) == ("2", "weight-decay=3e-05", "")
+    assert (single["run"], single["notes"]) == (
+        f"'{HOSTILE}",
+        "unfinished: 1 of 2 epochs; weight-decay=0.01",
+    )
+    assert r"=\<script\>\_x\&50%\|" in Path("r.md").read_text()
+    assert r"=\textless{}script\textgreater{}\_x\&50\%\textbar{}" in Path("r.tex").read_text()
+    page = Path("r.html").read_text()
+    assert (
+        "<script" not in page
+        and "src=" not in page
+        and page.count("<polyline") == 12
+        and "normal cell" in page
+    )
+    assert "not a run folder" in refusal(capsys, report.main, photos)
+
+
+def test_the_papers_figure_needs_its_cell_data_and_recipe(photos, capsys):
+    train_here(*TINY, "--data", photos, "--recipe", "darts", "--epochs", 1, "--save", "run")
+    content = checkpoint("run")
+    content["data"]["counts"] = {"classes": 1000, "train": 1_281_167, "val": 50_000}
+    for recipe, shown in (("darts", True), ("pdarts", False)):
+        content["options"]["recipe"] = recipe
+        torch.save(content, "run/checkpoint.pth.tar")
+        capsys.readouterr()
+        assert report.main(["run"]) == 0
+        row = capsys.readouterr().out
+        assert ("| 73.3 |" in row) == ("global batch 12 (paper" in row) == shown

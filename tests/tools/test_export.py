@@ -1,0 +1,58 @@
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+import infer
+from models import load_network
+from models.operations import OPERATIONS
+from tests.support import FIXTURES, ROOT, TINY, checkpoint, refusal, run, train_here, words
+from tools import export
+
+EDGES = [(name, i % 2) for i, name in enumerate([*OPERATIONS, "sep_conv_3x3"])]
+EVERY_OPERATION = str({"normal": EDGES, "reduce": EDGES})
+
+
+def test_exports_work_without_hvdarts(trained, photos, capsys):
+    flags = ["--arch", EVERY_OPERATION, "--variant", "pool_bn", "--image-size", 40, "--epochs", 1]
+    train_here(*TINY, "--data", photos, *flags, "--save", "run")
+    jpeg, labels = photos / "val/bee/02.jpg", []
+    for folder, path in (("darts", trained), ("every", "run/checkpoint.pth.tar")):
+        for suffix in ("onnx", "pt2", "safetensors"):
+            assert export.main(words(path, "--output", f"{folder}/model.{suffix}")) == 0
+            assert str(ROOT).encode() not in Path(f"{folder}/model.{suffix}").read_bytes()
+        network = load_network(path)
+        batches = [torch.randn(n, 3, *[network.spec.image_size] * 2) for n in (1, 5)]
+        torch.save(
+            [(images, network(images)[0].detach()) for images in batches], f"{folder}/expected.pt"
+        )
+        capsys.readouterr()
+        assert (
+            infer.main(
+                words(
+                    "--checkpoint", f"{folder}/model.safetensors", "--top-k", 1, "--no-cuda", jpeg
+                )
+            )
+            == 0
+        )
+        labels.append(capsys.readouterr().out.strip().rpartition(": ")[2])
+    output = run([sys.executable, "-I", ROOT / "tests/tools/standalone.py", "darts", "every", jpeg])
+    assert output.splitlines()[-2:] == labels
+
+
+def test_an_export_that_differs_is_not_kept(trained, capsys):
+    content = checkpoint(trained.parent)
+    content["state_dict"]["classifier.bias"][0] = float("nan")
+    torch.save(content, "c.pt")
+    assert "was not kept" in refusal(capsys, export.main, "c.pt", "--output", "m.safetensors")
+    assert ".onnx" in refusal(capsys, export.main, "c.pt", "--output", "m.bin")
+    assert os.listdir() == ["c.pt"]
+
+
+def test_an_export_of_format_1_still_loads():
+    paths = (
+        FIXTURES / "format-1" / name for name in ("model.safetensors", "run/model_best.pth.tar")
+    )
+    images = torch.randn(1, 3, 32, 32)
+    torch.testing.assert_close(*(load_network(path)(images)[0] for path in paths))

@@ -1,0 +1,97 @@
+import io
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import infer
+import train
+from loaders.decode import ORIENTATION_TAG, decode
+from tests.loaders.test_layouts import opened
+from tests.support import TINY, assert_same_run, contents, refusal, train_here, words
+from tools import check, pack
+
+
+def test_a_pack_shrinks_only_training_images_and_scores_exactly(photos, trained):
+    assert (
+        pack.main(words(photos, "pack", "--long-side", 32, "--shard-images", 20, "--workers", 2))
+        == 0
+    )
+    dataset = opened(data="pack")
+    assert max(decode(dataset.train.read(0), exif=True).size) == 32
+    assert dataset.val.read(3) == (photos / "val" / dataset.val.name(3)).read_bytes()
+    with tarfile.open("pack/train-00003.tar") as tar:
+        assert tar.getnames()[:2] == ["000000060.jpg", "000000060.cls"]
+    for name, data in (("a.json", photos), ("b.json", "pack")):
+        assert infer.main(words("--checkpoint", trained, "--data", data, "--output", name)) == 0
+    assert Path("a.json").read_text() == Path("b.json").read_text()
+
+
+def test_a_run_moves_to_a_pack_of_originals_unchanged(photos):
+    assert pack.main(words(photos, "pack", "--original")) == 0
+    flags = [*TINY, "--epochs", 1]
+    train_here(*flags, "--data", photos, "--save", "unbroken")
+    train_here(*flags, "--data", photos, "--save", "run", "--time-limit", "0s")
+    train_here(*flags, "--data", "pack", "--save", "run")
+    assert_same_run("run", "unbroken")
+
+
+def test_shrinking_keeps_the_orientation_and_a_panoramas_height():
+    tags, output = Image.Exif(), io.BytesIO()
+    tags[ORIENTATION_TAG] = 6
+    Image.new("RGB", (2000, 500)).save(output, "JPEG", exif=tags)
+    smaller = pack.shrink(output.getvalue(), 400, 90)
+    assert (decode(smaller, exif=False).size, decode(smaller, exif=True).size) == (
+        (1024, 256),
+        (256, 1024),
+    )
+
+
+def test_an_interrupted_pack_goes_on_where_it_stopped(photos, monkeypatch, capsys):
+    flags = words("--shard-images", 10, "--workers", 1)
+    assert pack.main([str(photos), "whole", *flags]) == 0
+    real = pack._stored_bytes
+
+    def interrupted(source, i, *settings):
+        if i == 25:
+            raise KeyboardInterrupt
+        return real(source, i, *settings)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pack, "_stored_bytes", interrupted)
+        assert pack.main([str(photos), "pack", *flags]) == 130
+    assert "unfinished" in refusal(capsys, train.main, "--data", "pack")
+    assert "other data or settings" in refusal(capsys, pack.main, photos, "pack", "--original")
+    done = Path("pack/train-00001.tar").stat().st_ino
+    assert pack.main([str(photos), "pack", *flags]) == 0
+    assert (
+        contents("pack") == contents("whole") and Path("pack/train-00001.tar").stat().st_ino == done
+    )
+
+    Path("pack/val-00000.tar").write_bytes(b"cut")
+    assert "cut short" in refusal(capsys, train.main, "--data", "pack")
+    assert pack.main([str(photos), "pack", *flags]) == 0 and contents("pack") == contents("whole")
+    Path("pack/pack.json").write_text(json.dumps({"version": 99}))
+    assert "Upgrade" in refusal(capsys, train.main, "--data", "pack")
+    assert "not empty" in refusal(capsys, pack.main, photos, ".")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_check_reports_damaged_files_and_files_in_both_splits(photos, workers, capsys):
+    data = shutil.copytree(photos, Path("data"))
+    Image.open(data / "val/ant/04.jpg").save(data / "train/bee/copy.png")
+    (data / "val/cow/01.jpg").write_bytes(b"")
+    assert check.main(words("--data", data, "--num-workers", workers)) == 1
+    output = capsys.readouterr().out
+    for line in (
+        "bee: 22 + 7",
+        "Damaged: val image cow/01.jpg: empty file",
+        "train bee/copy.png is val ant/04.jpg",
+        "Found 2",
+        "built with Gloo",
+    ):
+        assert line in output
+    assert "cannot write" in refusal(capsys, check.main, "--save", "/proc/run")

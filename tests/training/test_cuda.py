@@ -1,0 +1,193 @@
+"""The CUDA branch: on tensors that only pretend, and on a real GPU where there is one."""
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import infer
+from exchange.flat import FlatNetwork
+from exchange.optimizer import OptimizerSettings, Rates
+from exchange.sync import AllReduce
+from exchange.world import World
+from loaders.augment import Augmenter, draw_plans
+from loaders.batches import Batch
+from loaders.settings import Augmentation, Preprocessing
+from models.arch import resolve_arch
+from models.build import build_network
+from models.spec import NetworkSpec
+from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
+from training.checks import check_nccl
+from training.devices import exact_fp32, gpu_index, share_cores
+from training.graphs import Graphed
+from training.loss import figures, training_loss
+from training.options import MachineOptions, Options
+from training.passes import Passes
+from utils.errors import UsageError
+
+SPEC = NetworkSpec(
+    name="",
+    cells=resolve_arch("DARTS_V2").cells,
+    classes=3,
+    init_channels=4,
+    layers=3,
+    auxiliary=True,
+)
+AUGMENTATION = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2), cutout=8)
+ON_GPU = [word for word in TINY if word != "--no-cuda"]
+
+
+def test_a_whole_step_stays_on_the_meta_device():
+    device = torch.device("meta")
+    network = build_network(SPEC).placed(device)
+    exchange = AllReduce(World(), FlatNetwork(network), OptimizerSettings(grad_clip=5))
+    options = Options(precision="fp32", drop_path_prob=0.3, mixup=0.2)
+    passes = Passes(
+        network, exchange, Augmenter(Preprocessing(), device, AUGMENTATION), options, [2]
+    )
+    images = torch.empty(2, 32, 32, 3, dtype=torch.uint8, device=device)
+    batch = Batch(
+        images,
+        torch.empty(2, dtype=torch.int64, device=device),
+        torch.empty(2, 21, device=device),
+        {},
+    )
+    exchange.begin_step()
+    assert passes(batch, np.arange(2), 5, 0.5).device == device
+    exchange.optimizer.step(Rates(0.1), exchange.optimizer.norm(Rates(0.1)))
+    assert all(
+        state["momentum_buffer"].is_meta for state in exchange.optimizer.inner.state.values()
+    )
+
+
+def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
+    device = torch.device("cuda")
+    with FakeTensorMode(), torch.no_grad():
+        with device:
+            network = build_network(SPEC)
+            images, labels = (
+                torch.empty(2, 32, 32, 3, dtype=torch.uint8),
+                torch.empty(2, dtype=torch.int64),
+            )
+            plans, keep = torch.empty(2, 21), torch.empty(network.edges, 2)
+        inputs = Augmenter(Preprocessing(), device, AUGMENTATION)(images, plans)
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            outputs = network(inputs, keep)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+        found = figures(training_loss(outputs, labels, 0.1, 0.4), outputs[0], labels)
+    assert (outputs[0].dtype, found.device.type) == (torch.float16, "cuda")
+
+
+def world_of(**places):
+    return type("Ranks", (World,), places)()
+
+
+def test_each_local_rank_takes_its_own_gpu():
+    ranks = world_of(size=16, local_size=8, local_rank=5)
+    assert gpu_index(MachineOptions(gpu=1), ranks, gpus=8) == 5
+    assert gpu_index(MachineOptions(gpu=1), World(), gpus=8) == 1
+    assert gpu_index(MachineOptions(cuda=False), ranks, gpus=8) is None
+    with pytest.raises(UsageError, match="8 ranks run on this machine, but it shows 4"):
+        gpu_index(MachineOptions(), ranks, gpus=4)
+
+
+def test_several_gpus_need_nccl_unless_the_user_insists():
+    with pytest.raises(UsageError, match=r"install_horovod\.py --nccl"):
+        check_nccl(world_of(size=2), torch.device("cuda"), insists=False)
+    check_nccl(world_of(size=2), torch.device("cuda"), insists=True)
+
+
+def test_cores_are_shared_among_local_ranks():
+    assert share_cores(MachineOptions(), cores=96, ranks=8, gpu=True) == (1, 11)
+    assert share_cores(MachineOptions(), cores=16, ranks=2, gpu=False) == (8, 2)
+    assert share_cores(MachineOptions(workers=32), cores=2, ranks=8, gpu=False) == (1, 4)
+
+
+@pytest.mark.gpu
+def test_augmentation_on_the_gpu_equals_the_cpus():
+    images = torch.randint(256, (32, 24, 24, 3), dtype=torch.uint8)
+    plans = torch.from_numpy(draw_plans(AUGMENTATION, 0, np.arange(32), 24))
+    cpu, gpu = (
+        Augmenter(Preprocessing(), torch.device(name), AUGMENTATION)(
+            images.to(name), plans.to(name)
+        )
+        for name in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(gpu.cpu(), cpu, atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "fp16"])
+def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys):
+    flags = [*ON_GPU, "--data", photos, "--save", "run", "--epochs", 12, "--precision", precision]
+    flags += [
+        "--num-workers",
+        2,
+        "--color-jitter",
+        0.2,
+        0.2,
+        0.2,
+        0.02,
+        "--auxiliary",
+        "--ema",
+        0.5,
+    ]
+    train_here(*flags, "--max-steps", 8)
+    train_here(*flags)
+    assert "warning" not in capsys.readouterr().err
+    assert checkpoint("run")["best_acc_top1"] > 80
+    assert infer.main(words("--checkpoint", "run/checkpoint.pth.tar", "--data", photos)) == 0
+    last = rows("run")[-1]
+    assert (
+        f"top-1 {last['val_top1']:.2f}%, top-5 100.00%, loss {last['val_loss']:.4f}"
+        in capsys.readouterr().out
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "form",
+    [
+        ["--cuda-graphs"],
+        ["--cuda-graphs", "--grad-checkpointing"],
+        ["--cuda-graphs", "--compile"],
+        ["--no-cuda"],
+    ],
+    ids=" ".join,
+)
+def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
+    flags = [*ON_GPU, "--data", photos, "--epochs", 2, "--precision", "fp32", "--peak-lr", 1e-4]
+    flags += ["--image-size", 96, "--batch-size", 6, "--cutmix", "--num-workers", 2]
+    flags += ["--drop-path-prob", 0] * ("--compile" in form)  # One shape to compile.
+    with exact_fp32():
+        train_here(*flags, "--save", "eager", "--no-cuda-graphs")
+        train_here(*flags, "--save", "other", *form)
+    assert "warning" not in capsys.readouterr().err
+    eager, other = checkpoint("eager"), checkpoint("other")
+    torch.testing.assert_close(other["state_dict"], eager["state_dict"], atol=2e-3, rtol=2e-3)
+    a, b = (
+        torch.cat([s["momentum_buffer"].flatten() for s in c["optimizer"]["state"].values()])
+        for c in (eager, other)
+    )
+    assert (a - b).norm() < 0.1 * a.norm()
+
+
+@pytest.mark.gpu
+def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
+    warnings = []
+    graphed = Graphed(lambda x: x * x.sum().item(), warnings.append)
+    results = [graphed(torch.full((2,), n, device="cuda")).tolist() for n in (1.0, 2.0, 3.0)]
+    assert results == [[2, 2], [8, 8], [18, 18]]
+    assert len(warnings) == 1
+    assert torch.randn(2, device="cuda").isfinite().all()
+
+
+@pytest.mark.gpu
+def test_horovod_drives_the_gpus(photos):
+    ranks = min(torch.cuda.device_count(), 2)
+    assert "all checks ran" in run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", "--cuda"))
+    flags = ["--data", photos, "--save", "run", "--epochs", 2, "--fp16-allreduce", "--cuda-graphs"]
+    assert "NCCL" in run(on_ranks(ranks, TRAIN, *ON_GPU, *flags))
+    assert len(rows("run")) == 2

@@ -1,0 +1,211 @@
+"""Predicting, scoring by class, and fine-tuning."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import save_file
+from torchvision import transforms
+
+import infer
+import train
+from models import load_network
+from tests.support import (
+    SHARED,
+    TINY,
+    TRAIN,
+    checkpoint,
+    needs_shared,
+    on_ranks,
+    refusal,
+    rows,
+    run,
+    run_many,
+    train_here,
+    words,
+    write_photos,
+)
+
+PREPARE = transforms.Compose(
+    [
+        transforms.Resize(37),
+        transforms.CenterCrop(32),
+        transforms.ToTensor(),
+        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ]
+)
+
+
+def logits_for(network, paths):
+    return network(torch.stack([PREPARE(Image.open(path)) for path in paths]))[0].detach()
+
+
+def test_predictions_come_in_input_order_alone_and_on_ranks(trained, photos, capsys):
+    shutil.copy(photos / "val/cow/00.jpg", "=1+1.jpg")
+    Path("broken.jpg").write_text("no")
+    listed = [photos / "val/bee/03.jpg", photos / "val/ant/01.jpg"]
+    Path("list.txt").write_text("".join(f"{path}\r\n\r\n" for path in listed))
+    flags = [
+        "--checkpoint",
+        trained,
+        "=1+1.jpg",
+        "broken.jpg",
+        "--no-cuda",
+        photos / "val/cow",
+        "list.txt",
+        "gone.png",
+    ]
+    good = ["./=1+1.jpg", *sorted((photos / "val/cow").iterdir()), *listed]
+    assert infer.main(words(*flags, "--output", "p.csv", "--top-k", 2, "--features", "f.npy")) == 0
+
+    network = load_network(trained)
+    logits = logits_for(network, good)
+    table = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
+    assert list(table[0]) == ["path", "label", "probability", "label_2", "probability_2", "error"]
+    assert [row["path"] for row in table] == words(good[0], "broken.jpg", *good[1:], "gone.png")
+    assert [row["error"] for row in table if not row["label"]] == [
+        "not an image",
+        "No such file or directory",
+    ]
+    table = [row for row in table if row["label"]]
+    assert [row["label"] for row in table] == [("ant", "bee", "cow")[i] for i in logits.argmax(1)]
+    assert [float(row["probability"]) for row in table] == pytest.approx(
+        logits.softmax(1).amax(1).tolist(), abs=1e-4
+    )
+    features = np.load("f.npy")
+    assert np.isnan(features).all(1).nonzero()[0].tolist() == [1, 11]
+    torch.testing.assert_close(
+        network.classifier(torch.from_numpy(np.delete(features, [1, 11], 0))),
+        logits,
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+    assert infer.main(words(*flags, "--output", "one.jsonl")) == 0
+    assert run_many(2, [["infer", *flags, "--output", "two.jsonl"]])[0] == [None]
+    assert rows(".", "one.jsonl") == rows(".", "two.jsonl")
+    capsys.readouterr()
+    assert infer.main(words("--checkpoint", trained, "broken.jpg")) == 1
+    assert capsys.readouterr().out == "broken.jpg: error: not an image\n"
+
+
+def test_a_val_set_with_some_of_the_classes_is_scored_by_class(trained, photos):
+    for name, source in (("bee", "bee"), ("cow", "ant")):
+        shutil.copytree(photos / "val" / source, Path("some", name))
+    assert (
+        infer.main(
+            words("--checkpoint", trained, "--data", "some", "--per-class", "--output", "s.json")
+        )
+        == 0
+    )
+    score, network = json.loads(Path("s.json").read_text()), load_network(trained)
+    guesses = {
+        name: logits_for(network, Path("some", name).iterdir()).argmax(1).tolist()
+        for name in ("bee", "cow")
+    }
+    assert score["per_class"] == [
+        {"label": name, "top1": pytest.approx(100 * guesses[name].count(i) / 7), "images": 7}
+        for i, name in ((1, "bee"), (2, "cow"))
+    ]
+    assert score["confused"][0] == {
+        "label": "cow",
+        "taken_for": "ant",
+        "images": guesses["cow"].count(0),
+    }
+
+
+def test_bad_input_to_infer(trained, photos, capsys):
+    for expected, flags in {
+        "--checkpoint": ["--data", photos],
+        "Cannot read gone.pt": ["--checkpoint", "gone.pt", "--data", photos],
+        "not a checkpoint": ["--checkpoint", photos / "val/ant/00.jpg", "--data", photos],
+        "Give --data": ["--checkpoint", trained],
+        "must end in .json": ["--checkpoint", trained, "--data", photos, "--output", "s.csv"],
+        "cannot write": ["--checkpoint", trained, "--data", photos, "--output", "/proc/s.json"],
+        "does not know: x, y": [
+            "--checkpoint",
+            trained,
+            "--data",
+            write_photos(Path("other"), "xy"),
+        ],
+    }.items():
+        assert expected in refusal(capsys, infer.main, *flags)
+
+
+def test_a_thousand_unnamed_classes_get_imagenets_names(photos, capsys):
+    network = torchvision.models.squeezenet1_1()
+    network.classifier[1].bias.data[1] = 1000
+    save_file(network.state_dict(), "w.safetensors")
+    assert (
+        infer.main(
+            words(
+                "--checkpoint",
+                "w.safetensors",
+                "--arch",
+                "squeezenet1_1",
+                photos / "val/ant/00.jpg",
+            )
+        )
+        == 0
+    )
+    assert "goldfish 100.0%" in capsys.readouterr().out
+
+
+def test_fine_tuning_keeps_the_body_and_freezes_it_at_first(trained, capsys):
+    data = write_photos(Path("data"), "wxyz")
+    start = shutil.copy(trained, "start.pth.tar")
+    flags = ["--init-from", start, "--data", data, "--epochs", 2, "--save", "run", "--no-cuda"]
+    assert "--init-channels" in refusal(capsys, train.main, *flags, "--init-channels", 8)
+    train_here(*flags, "--max-steps", 3)
+    assert "the classifier is new, for 4 classes" in capsys.readouterr().out
+    before, frozen = load_network(start), checkpoint("run")
+    assert (frozen["options"]["recipe"], frozen["preprocessing"]["image_size"]) == ("finetune", 32)
+    body = [name for name, _ in before.named_parameters() if "classifier" not in name]
+    assert all(frozen["state_dict"][name].equal(before.get_parameter(name)) for name in body)
+    assert frozen["optimizer"]["state"][len(body)]["momentum_buffer"].any()
+    Path(start).unlink()
+    train_here(*flags)
+    assert not checkpoint("run")["state_dict"][body[0]].equal(before.get_parameter(body[0]))
+
+
+def test_the_moving_average_follows_its_formula(photos):
+    flags = [*TINY, "--data", photos, "--save", "run", "--ema", 0.2, "--max-steps"]
+    average = None
+    for step in (1, 2, 3, 4):
+        train_here(*flags, step)
+        saved, decay = checkpoint("run"), min(0.2, step / (step + 9))
+        for key in ("classifier.weight", "stem0.1.running_var") if average else ():
+            expected = decay * average[key] + (1 - decay) * saved["training_state_dict"][key]
+            torch.testing.assert_close(saved["state_dict"][key], expected)
+        average = saved["state_dict"]
+
+
+@needs_shared
+@pytest.mark.slow
+def test_a_pretrained_resnet_is_fine_tuned_on_the_flowers():
+    from huggingface_hub import hf_hub_download
+
+    weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", cache_dir="hub")
+    run(
+        on_ranks(
+            2,
+            TRAIN,
+            "--arch",
+            "resnet18",
+            "--init-from",
+            weights,
+            "--data",
+            SHARED / "data/flowers",
+            "--save",
+            "run",
+            "--no-cuda",
+        )
+    )
+    print("fine-tuning:", [row["val_top1"] for row in rows("run")])
+    assert rows("run")[-1]["val_top1"] >= 88

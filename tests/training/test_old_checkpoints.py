@@ -1,0 +1,147 @@
+import json
+import math
+import os
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import infer
+import train
+from exchange.base import Votes
+from exchange.optimizer import Rates
+from exchange.world import World
+from models import ModelError, load_network
+from models.arch import resolve_arch
+from models.build import build_network
+from models.spec import NetworkSpec
+from tests.loaders.test_layouts import Exploit
+from tests.models import golden
+from tests.support import (
+    assert_each_epoch_once,
+    checkpoint,
+    contents,
+    needs_shared,
+    refusal,
+    rows,
+    train_here,
+    words,
+    write_photos,
+)
+from training.data import open_shared_dataset
+from training.devices import claim_machine
+from training.experiment import settle
+from training.request import read_request
+from training.run import Run
+from training.run_folder import RunFolder
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "name", [name for name, facts in golden.FILES.items() if "eval_logits_after_step" in facts]
+)
+def test_golden_runs_resume_with_their_momentum(name):
+    path = Path("checkpoint-1.pth.tar")
+    path.write_bytes(golden.path_of(name).read_bytes())
+    data = write_photos(Path("data"), "abcdefghij", (1, 1))
+    flags = {
+        "recipe": "darts",
+        "global_batch_size": 4,
+        "peak_lr": 0.1,
+        "precision": "fp32",
+        "cuda": False,
+    }
+    request = read_request(
+        flags | {"data": str(data), "resume": str(path), "arch": golden.arch_of(name)}
+    )
+    dataset = open_shared_dataset(World(), request.stated)
+    experiment = settle(request, dataset, RunFolder(Path("run")), workers=1)
+    run = Run(experiment, dataset, World(), claim_machine(request.stated, World()))
+    run.take_state_from_rank_0()
+    assert run.progress.epoch == 1 and run.progress.best_top1 in (12.5, None)
+
+    images = golden.input_for(name)
+    run.network.train()
+    run.exchange.begin_step()
+    run.passes.learn(images, golden.TARGETS, None, torch.tensor([1 / 4, 1]))
+    run.exchange.step(Rates(0.1), Votes())
+    golden.assert_logits(run.network.eval()(images)[0], name, "eval_logits_after_step", 1e-3)
+
+
+@pytest.fixture
+def network():
+    cells = resolve_arch("PDARTS").cells
+    return build_network(
+        NetworkSpec(name="", cells=cells, classes=3, init_channels=4, layers=4)
+    ).eval()
+
+
+def test_the_wiring_is_never_guessed(network):
+    save_file(network.state_dict(), "w.safetensors")
+    images = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(
+        load_network("w.safetensors", arch="pdarts")(images), network(images)
+    )
+    with pytest.raises(ModelError, match=r"name it with --arch.*fit its tensors: PDARTS\."):
+        load_network("w.safetensors")
+    with pytest.raises(ModelError, match=r"does not fit --arch DARTS_V2: it lacks.*PDARTS"):
+        load_network("w.safetensors", arch="darts")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_that_would_run_code_is_refused(zipped):
+    torch.save(
+        {"state_dict": {}, "extra": Exploit()}, "c.pt", _use_new_zipfile_serialization=zipped
+    )
+    with pytest.raises(ModelError, match="could run code"):
+        load_network("c.pt", arch="DARTS")
+    assert os.listdir() == ["c.pt"]
+
+
+def test_an_old_msr_darts_run_is_continued_elsewhere_with_the_flags_that_fit(network, capsys):
+    rate = (
+        0.1 * (1 + math.cos(math.pi * (287 - 10 + 1) / (290 - 10))) / 2
+    )  # Its formula, one worker.
+    optimizer = torch.optim.SGD(network.parameters(), rate, 0.9)
+    Path("old").mkdir()
+    old = {
+        "epoch": 288,
+        "model_state_dict": network.state_dict(),
+        "best_acc_top1": np.float64(99.5),
+    }
+    torch.save(old | {"optimizer_state_dict": optimizer.state_dict()}, "old/checkpoint.pth.tar")
+    Path("old/test_acc_1.txt").write_text("".join(f"{n / 4}\n" for n in range(288)))
+    before, data = contents("old"), write_photos(Path("data"), counts=(43, 2))
+    flags = ["--data", data, "--resume", "--resume_dir", "old", "--image-size", 32, "--no-cuda"]
+
+    assert "--arch" in refusal(capsys, train.main, *flags)
+    flags += ["--arch", "PDARTS"]
+    assert "would be overwritten" in refusal(capsys, train.main, *flags, "--save", "old")
+    fitting = shlex.split(
+        refusal(capsys, train.main, *flags, "--epochs", 290).split("This fits: ")[1]
+    )
+    assert "--epochs 290 --warmup-epochs 10 --global-batch-size 128 --peak-lr 0.1" in " ".join(
+        fitting
+    )
+    train_here(*flags, *fitting, "--max-steps", 577)
+    train_here(*flags, *fitting)
+    (folder,) = Path("runs").iterdir()
+    assert f"Resuming from {folder}" in capsys.readouterr().out and contents("old") == before
+    assert [row["epoch"] for row in rows(folder)] == list(range(1, 291))
+    assert rows(folder)[40]["val_top1"] == 10 and checkpoint(folder)["best_acc_top1"] >= 99.5
+    assert_each_epoch_once(folder, 290)
+
+    scoring = [
+        "--checkpoint",
+        "old/checkpoint.pth.tar",
+        "--arch",
+        "PDARTS",
+        "--data",
+        data,
+        "--no-cuda",
+    ]
+    assert infer.main(words(*scoring, "--output", "s.json")) == 0
+    assert json.loads(Path("s.json").read_text())["images"] == 6

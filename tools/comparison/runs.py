@@ -1,0 +1,96 @@
+"""Reading run folders, and grouping the seeds of one experiment."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from models.catalog import paper_of
+from models.spec import NetworkSpec
+from models.storage import is_ours
+from training.checkpoints import recover
+from training.options import Options
+from training.plan import departures
+from training.progress import Progress, Row
+from training.recipe import PUBLISHED, read_recipe
+from training.resuming import MAY_CHANGE, stored_options
+from utils.errors import UsageError
+
+IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
+# These may change on a resume, but still make two runs different experiments.
+_COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    options: Options
+    spec: NetworkSpec
+    progress: Progress
+    cost: dict[str, int]
+    data: dict[str, Any]
+    per_pass: list[int]
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.epoch >= self.options.epochs
+
+    @property
+    def scores(self) -> list[Row]:
+        rows = self.progress.history + self.progress.evaluations
+        scored = (row for row in rows if row.get("val_top1") is not None)
+        return sorted(scored, key=lambda row: (row["epoch"], row.get("step", 0)))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that makes it the experiment that it is, except the seed."""
+        skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed"}
+        own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
+        data = f"{self.data['counts']['train']:,} images #{self.data['fingerprint'][:6]}"
+        cell = (self.spec.name, self.spec.cells)
+        return own | {"arch": cell, "data": data, "batch_size": "/".join(map(str, self.per_pass))}
+
+    @property
+    def paper_top1(self) -> tuple[float, bool] | None:
+        """The paper's top-1, and whether it was confirmed; if cell, data and recipe are its own."""
+        recipe, paper = str(self.options.recipe), paper_of(self.spec.name)
+        if recipe not in PUBLISHED or recipe == "cifar10" or self.data["counts"] != IMAGENET:
+            return None
+        if not paper or paper.title != paper_of(read_recipe(recipe)["arch"]).title:
+            return None
+        error = paper.imagenet_top1_error
+        return None if error is None else (100 - error, paper.error_confirmed)
+
+    @property
+    def departures(self) -> list[str]:
+        found = departures(self.options, self.per_pass) if self.paper_top1 else []
+        return [line for line in found if not line.startswith("cell ")]
+
+
+def read_run(text: str) -> RunSummary:
+    folder = Path(text)
+    content = recover(folder).content if folder.is_dir() else None
+    if content is None or not is_ours(content):
+        raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")
+    return RunSummary(
+        str(folder),
+        stored_options(content),
+        NetworkSpec.from_dict(content["network"]),
+        Progress.from_dict(content["progress"]),
+        content["cost"],
+        content["data"],
+        content["images_per_pass"],
+    )
+
+
+def group_seeds(runs: list[RunSummary]) -> list[list[RunSummary]]:
+    """An unfinished run, or a repeat of a seed, would bend the mean; each keeps a row of its own."""
+    groups: list[list[RunSummary]] = []
+    for run in runs:
+        for group in groups:
+            alike = run.finished and group[0].finished and group[0].settings == run.settings
+            if alike and all(other.options.seed != run.options.seed for other in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    return groups

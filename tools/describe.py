@@ -1,0 +1,102 @@
+"""Show a network's size and its cells.
+
+    hvdarts describe DARTS_V2 --output cells.svg
+    hvdarts describe search.log --max-mult-adds 600M
+
+ARCH is anything that --arch takes, or one of our checkpoints.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from models.arch import resolve_arch
+from models.build import build_network
+from models.catalog import paper_of
+from models.cost import measure_cost, widest_within
+from models.loading import read_checkpoint
+from models.spec import NetworkSpec
+from models.wiring import Wiring
+from tools.cell_picture import INPUT_NAMES, cell_picture
+from training.entry import parse_flags, run_command
+from training.options import NetworkOptions
+from utils.errors import UsageError, printable
+from utils.files import write_result
+from utils.options import Parser, option
+
+CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribeOptions(NetworkOptions):
+    classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
+    output: str | None = option(None, "Draw both cells.", metavar="FILE.svg")
+
+
+def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
+    if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt")):
+        return replace(read_checkpoint(arch).spec, **flags)
+    found = resolve_arch(arch)
+    for note in found.notes:
+        print(printable(note))
+    usual: dict[str, Any] = {"auxiliary": True} | (CIFAR if flags.get("network") == "cifar" else {})
+    return NetworkSpec(name=found.name, cells=found.cells, **usual | flags)
+
+
+def _cell_table(title: str, wiring: Wiring) -> list[str]:
+    lines = [f"\n{title}", f"  {'Node':<6}{'Operation':<14}Input"]
+    for state, node in enumerate(wiring.nodes, 2):
+        for name, source in node:
+            lines.append(
+                f"  {state:<6}{name:<14}{source}"
+                + (f" ({INPUT_NAMES[source]})" if source < 2 else "")
+            )
+    return [*lines, f"  Output: nodes {', '.join(map(str, wiring.concat))}, concatenated"]
+
+
+def describe(spec: NetworkSpec) -> str:
+    cost, paper = measure_cost(build_network(spec)), paper_of(spec.name)
+    lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
+    shape = f"{spec.network}, width {spec.init_channels}, {spec.layers} cells, {spec.variant}"
+    head = f", and {cost.auxiliary_parameters:,} in the auxiliary head" * bool(
+        cost.auxiliary_parameters
+    )
+    lines += [
+        f"Network: {shape if spec.cells else 'torchvision'}, {spec.image_size} px, {spec.classes:,} classes",
+        f"Parameters: {cost.parameters:,}{head}",
+        f"Mult-adds: {cost.mult_adds:,} ({cost.mult_adds / 1e6:,.0f}M)",
+        "  Counted for one image, in convolutions and linear layers, without the auxiliary head.",
+        "  Papers that also count BatchNorm and pooling give higher figures.",
+    ]
+    if spec.cells:
+        lines += _cell_table("Normal cell", spec.cells.normal) + _cell_table(
+            "Reduction cell", spec.cells.reduce
+        )
+    return "\n".join(lines)
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> None:
+        flags = parse_flags(
+            Parser(DescribeOptions, "hvdarts describe", __doc__, words="ARCH"), argv
+        )
+        archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
+        output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)
+        if len(archs) != 1:
+            raise UsageError("Give one cell, as in: hvdarts describe DARTS_V2")
+        if budget and "init_channels" in flags:
+            raise UsageError("--max-mult-adds picks the width, so leave out --init-channels.")
+        spec = _spec(archs[0], flags)
+        if output and not (spec.cells and output.endswith(".svg")):
+            raise UsageError(
+                "--output draws cells: give a DARTS cell, and a name that ends in .svg."
+            )
+        if budget:
+            spec = replace(spec, init_channels=widest_within(spec, budget))
+            print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
+        print(printable(describe(spec)))
+        if output and spec.cells:
+            write_result(Path(output), cell_picture(spec.name, spec.cells))
+            print(printable(f"\nWrote {output}."))
+
+    return run_command(command)

@@ -1,0 +1,51 @@
+"""Compare runs. Seeds of the same settings become one row, as mean ± standard deviation.
+
+hvdarts report runs/* --output report.html
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools.comparison.page import to_html
+from tools.comparison.runs import group_seeds, read_run
+from tools.comparison.table import make_table, to_csv, to_latex, to_markdown
+from training.entry import parse_flags, run_command
+from utils.errors import UsageError, printable
+from utils.files import write_result
+from utils.options import Parser, option
+
+TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    output: str | None = option(
+        None, "Ends in .md, .csv, .tex or .html. Default: Markdown on the terminal.", metavar="FILE"
+    )
+    group: bool = option(True, "Put the seeds of one experiment in one row.")
+
+
+def report(folders: list[str], options: ReportOptions) -> None:
+    suffix = ".md" if options.output is None else Path(options.output).suffix.lower()
+    if suffix not in (*TABLES, ".html"):
+        raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")
+    if not folders:
+        raise UsageError("Give one or more run folders: hvdarts report runs/*")
+    runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
+    groups = group_seeds(runs) if options.group else [[run] for run in runs]
+    table = make_table(groups)
+    text = to_html(table, groups) if suffix == ".html" else TABLES[suffix](table)
+    if options.output is None:
+        print(text, end="")
+    else:
+        write_result(Path(options.output), text)
+        print(printable(f"Wrote {options.output}."))
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> None:
+        flags = parse_flags(Parser(ReportOptions, "hvdarts report", __doc__, words="RUN ..."), argv)
+        report(flags.pop("words"), ReportOptions(**flags))
+
+    return run_command(command)
