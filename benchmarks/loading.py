@@ -42,10 +42,11 @@ def timm_loader(folder: Path, jitter: bool) -> Callable[[], float]:
     from timm.data import create_transform
     from timm.data.loader import fast_collate
 
+    amounts: Any = plain.JITTER if jitter else None
     transform = create_transform(
         224,
         is_training=True,
-        color_jitter=plain.JITTER if jitter else None,
+        color_jitter=amounts,
         interpolation="bilinear",
         use_prefetcher=True,
     )

@@ -41,7 +41,7 @@ def race(
     threads: int,
     warm_ups: int = 2,
 ) -> Samples:
-    """Images per second in each round. Separate processes keep one's tuning from helping another."""
+    """Images per second in each round. Separate processes keep their tuning apart."""
     context, pipes, processes = multiprocessing.get_context("fork"), {}, []
     for name, contender in contenders.items():
         pipes[name], other = context.Pipe()

@@ -38,8 +38,8 @@ class FlatNetwork:
         self.parameters = [parameter for _, parameter in named]
         self.group_of = [group_of(name, parameter) for name, parameter in named]
         order = sorted(range(len(named)), key=self.group_of.__getitem__)
-        device = self.parameters[0].device
-        self.weights = _adopt([self.parameters[i] for i in order], torch.float32, device)
+        dtype, device = self.parameters[0].dtype, self.parameters[0].device
+        self.weights = _adopt([self.parameters[i] for i in order], dtype, device)
         self.gradient = torch.zeros_like(self.weights)
 
         self.offsets = [0] * len(named)
@@ -55,7 +55,7 @@ class FlatNetwork:
 
         buffers = [buffer for name, buffer in network.named_buffers() if "running_" in name]
         counters = [buffer for name, buffer in network.named_buffers() if "num_batches" in name]
-        self.statistics = _adopt(buffers, torch.float32, device)
+        self.statistics = _adopt(buffers, dtype, device)
         self.counters = _adopt(counters, torch.int64, device)
 
     def views(self, vector: Tensor) -> list[Tensor]:

@@ -54,7 +54,7 @@ class FlatOptimizer:
             {"params": [buffer], "weight_decay": settings.weight_decay * group.decayed}
             for group, buffer in self.buffers.items()
         ]
-        fused = weights.is_cuda and type(weights) is Tensor
+        fused = not weights.is_meta
         self.inner: Any = _torch_optimizer(groups, settings, fused)
         self.world = World()
 
@@ -73,12 +73,14 @@ class FlatOptimizer:
             for group, span in self.flat.spans.items():
                 if not group.head:
                     self.gradient[span].zero_()
-        # In float32, a sum over millions of entries is off in the fourth digit on a CPU.
-        return torch.linalg.vector_norm(self.gradient, dtype=torch.float64)
+        # On a CPU, one float32 sum over millions of entries is off in the fourth digit.
+        whole = len(self.gradient) // 1024 * 1024
+        rows = self.gradient[:whole].view(-1, 1024).norm(dim=1)
+        return torch.cat([rows, self.gradient[whole:]]).norm()
 
     def step(self, rates: Rates, norm: Tensor) -> None:
         if self.settings.grad_clip:
-            self.gradient.mul_((self.settings.grad_clip / (norm + 1e-6)).clamp(max=1).float())
+            self.gradient.mul_((self.settings.grad_clip / (norm + 1e-6)).clamp(max=1))
         for group, settings in zip(self.buffers, self.inner.param_groups, strict=True):
             settings["lr"] = 0.0 if rates.head_only and not group.head else rates.rate
         self.world.step(self.inner)

@@ -11,6 +11,7 @@ from loaders.decode import decode, exif_turn, finish, open_image
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Payload
 
+BILINEAR = Image.Resampling.BILINEAR
 TRIES = 10
 DRAWS = 3 + 2 * TRIES  # The flip, the position, and an area and a shape for each try.
 MOST_STRETCH = 4 / 3
@@ -25,8 +26,8 @@ def centre_crop(payload: Payload, settings: Preprocessing) -> np.ndarray:
     left, top = round((width - size) / 2), round((height - size) / 2)
     if max(width, height) > 64 * size:  # A sliver: resizing all of it could take gigabytes.
         x, y, side = (value * short / settings.resize for value in (left, top, size))
-        return np.asarray(image.resize((size, size), Image.BILINEAR, (x, y, x + side, y + side)))
-    image = image.resize((width, height), Image.BILINEAR)
+        return np.asarray(image.resize((size, size), BILINEAR, (x, y, x + side, y + side)))
+    image = image.resize((width, height), BILINEAR)
     return np.asarray(image.crop((left, top, left + size, top + size)))
 
 

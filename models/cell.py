@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
+from .layout import concatenate
 from .operations import Chain, FactorizedReduce, after_relu, build_operation, pointwise
 from .wiring import Wiring
 
@@ -69,7 +69,7 @@ class Cell(nn.Module):
                 else:
                     total, ours = total.add_(term) if ours else total + term, True
             states.append(total)
-        return torch.cat([states[i] for i in self.concat], dim=1)
+        return concatenate([states[i] for i in self.concat])
 
     def _follow(self, edge: _Edge, x: Tensor, known: dict[tuple[str, int], Tensor]) -> Tensor:
         op = self._ops[edge.index]

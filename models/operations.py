@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .layout import concatenate, interleaved
 
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:
@@ -40,11 +41,10 @@ class FactorizedReduce(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Not a stride of 2: with few channels, oneDNN's channels_last backward for that corrupts
         # memory on AVX-512.
-        even, odd = x[:, :, ::2, ::2], x[:, :, 1::2, 1::2]
+        even, odd = interleaved(x)
         if even.shape[2:] != odd.shape[2:]:
             odd = F.pad(odd, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
-        even, odd = (half.contiguous(memory_format=torch.channels_last) for half in (even, odd))
-        return self.bn(torch.cat([self.conv_1(even), self.conv_2(odd)], dim=1))
+        return self.bn(concatenate([self.conv_1(even), self.conv_2(odd)]))
 
 
 class Zero(nn.Module):

@@ -1,6 +1,6 @@
 """Everything needed to build a network again, as plain values."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .wiring import Cells
@@ -26,4 +26,4 @@ class NetworkSpec:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "NetworkSpec":
-        return cls(**values | {"cells": values["cells"] and Cells.from_dict(values["cells"])})
+        return replace(cls(**values), cells=values["cells"] and Cells.from_dict(values["cells"]))

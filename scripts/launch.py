@@ -53,7 +53,7 @@ def show(raw: bytes) -> None:
 
 
 def with_launcher_defaults(command: list[str]) -> list[str]:
-    """A Horovod built with MPI would otherwise pick it; and 30 s to start is short for a cluster."""
+    """A Horovod built with MPI would otherwise pick it; and a cluster needs time to start."""
     if not is_horovodrun(command):
         return command
     chosen = {"--gloo", "--mpi", "--jsrun"} & set(command)

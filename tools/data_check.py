@@ -40,7 +40,8 @@ def check_data(
     log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
     log.say(
-        f"Images per class: {train.min():,} to {train.max():,} in train, {val.min():,} to {val.max():,} in val"
+        f"Images per class: {train.min():,} to {train.max():,} in train, "
+        f"{val.min():,} to {val.max():,} in val"
     )
     if len(dataset.classes) <= MOST_CLASSES_SHOWN:
         for name, in_train, in_val in zip(dataset.classes, train, val, strict=True):

@@ -62,7 +62,8 @@ def describe(spec: NetworkSpec) -> str:
         cost.auxiliary_parameters
     )
     lines += [
-        f"Network: {shape if spec.cells else 'torchvision'}, {spec.image_size} px, {spec.classes:,} classes",
+        f"Network: {shape if spec.cells else 'torchvision'}, "
+        f"{spec.image_size} px, {spec.classes:,} classes",
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({cost.mult_adds / 1e6:,.0f}M)",
         "  Counted for one image, in convolutions and linear layers, without the auxiliary head.",

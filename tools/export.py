@@ -72,10 +72,10 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
         verbose=False,
     )
     assert exported is not None
-    model = exported.model
+    model: Any = exported.model
     model.metadata_props[METADATA_KEY] = description
     for value in (*model.graph.inputs, *model.graph.outputs):
-        value.shape = type(value.shape)(["batch", *value.shape[1:]])  # type: ignore[index,misc]
+        value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in model.graph:
         node.metadata_props.clear()  # Stack traces, with paths of this machine.
     exported.save(path, external_data=False)
@@ -140,8 +140,8 @@ def export(checkpoint: str, output: Path, arch: str | None) -> None:
             exported = WRITERS[output.suffix](network, describe(trained), partial)
             if not (difference := largest_difference(network, exported)) <= TOLERANCE:
                 raise UsageError(
-                    f"The export's logits differ from those of {checkpoint} by {difference:.2g}, so "
-                    "it was not kept. Check that the weights are finite, or try another format."
+                    f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
+                    "so it was not kept. Check that the weights are finite, or try another format."
                 )
             partial.replace(output)
         finally:

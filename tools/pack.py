@@ -112,7 +112,8 @@ def _check_folder(out: Path, description: dict[str, Any]) -> dict[str, Any]:
     earlier = read_description(out)
     if differing := [key for key in description if earlier.get(key) != description[key]]:
         raise UsageError(
-            f"{out} is a pack of other data or settings ({', '.join(differing)}). Choose a new folder."
+            f"{out} is a pack of other data or settings ({', '.join(differing)}). "
+            "Choose a new folder."
         )
     return {
         name: size for shards in earlier.get("shards", {}).values() for name, size in shards.items()
@@ -134,7 +135,7 @@ def _pack_split(
         )
     log.close_bar()
     names = Names.of(map(source.name, range(len(source))))
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "names": np.frombuffer(names.block, np.uint8),
         "labels": source.labels.astype(np.int32),
         "ranges": RangeStore.of(files, spans).ranges,

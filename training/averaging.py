@@ -32,7 +32,7 @@ class MovingAverage:
 
     @contextmanager
     def applied(self, world: World) -> Iterator[Tensor | None]:
-        """A collective. In this block the network is the average; it yields each rank's statistics."""
+        """A collective. The network becomes the average. Yields each rank's own statistics."""
         if not self.decay:
             yield None
             return

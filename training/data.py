@@ -27,7 +27,7 @@ def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, I
     """Rank 0 scans. The others reuse its listing wherever their own folders match it."""
     index = paths.index() if world.leads else None
     first = on_every_rank(world, lambda: index and read(paths, index))
-    entries = world.broadcast(index and index.entries)
+    entries = world.broadcast(index.entries if index else None)
     own = on_every_rank(world, lambda: first if world.leads else read(paths, paths.index(entries)))
     return cast(T, own)
 
@@ -38,7 +38,8 @@ def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str)
         if other != found[0][0]:
             raise SharedError(
                 f"{paths} differs between ranks in its file names or labels: rank 0 sees "
-                f"{found[0][1]}, rank {rank} sees {other_summary}. Copy the same data to every machine."
+                f"{found[0][1]}, rank {rank} sees {other_summary}. "
+                "Copy the same data to every machine."
             )
 
 

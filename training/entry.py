@@ -48,8 +48,8 @@ def explain(error: BaseException) -> str | None:
         return "Out of shared memory. Give Docker a larger --shm-size, or lower --num-workers."
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return (
-            "Out of memory. Lower --batch-size (or --val-batch-size, if this was validation). A run "
-            "with a checkpoint or a --global-batch-size keeps its global batch by accumulating."
+            "Out of memory. Lower --batch-size (or --val-batch-size, if this was validation). "
+            "A run with a checkpoint or a --global-batch-size keeps its batch by accumulating."
         )
     if "dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text):
         return "A loader worker was killed, most often for lack of memory. Lower --num-workers."

@@ -81,8 +81,8 @@ class Job:
             log.warn(f"The file system of {folder.path} has no locks: start no second job there.")
         if run.experiment.saved is None and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
             log.warn(
-                f"THIS JOB WAS REQUEUED, BUT {folder.path.absolute()} HOLDS NO CHECKPOINT: TRAINING "
-                "STARTS OVER. If it had trained before, put --save on storage that outlives a job."
+                f"THIS JOB WAS REQUEUED, BUT {folder.path.absolute()} HOLDS NO CHECKPOINT: "
+                "TRAINING STARTS OVER. If it had trained before, put --save on lasting storage."
             )
 
     def _publish(self, saved: Progress) -> None:

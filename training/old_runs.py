@@ -99,10 +99,10 @@ def _require_schedule(path: Path, options: Options, epoch: int, rate: float) -> 
             f"--peak-lr {options.peak_lr * rate / ours:.8g}, if the schedule's shape is right"
         ]
     raise UsageError(
-        f"{path} stopped after epoch {epoch} at the rate {rate:.6g}, but these flags give {ours:.6g} "
-        f"there, in a run of {options.epochs} epochs. Old scripts record neither their workers nor "
-        "their schedule, so give --epochs (with warm-up), --global-batch-size and --peak-lr."
-        + "".join(f"\n  This fits: {flags}" for flags in fitting)
+        f"{path} stopped after epoch {epoch} at the rate {rate:.6g}, but these flags give "
+        f"{ours:.6g} there, in a run of {options.epochs} epochs. Old scripts record neither their "
+        "workers nor their schedule, so give --epochs (with warm-up), --global-batch-size and "
+        "--peak-lr." + "".join(f"\n  This fits: {flags}" for flags in fitting)
     )
 
 

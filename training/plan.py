@@ -1,5 +1,6 @@
 """What a run is about to do, in words."""
 
+import math
 from dataclasses import asdict
 
 from models.catalog import paper_of
@@ -11,7 +12,7 @@ from training.resolve import DataTraits, resolve
 from training.resuming import MAY_CHANGE
 from training.run import Run
 from training.schedules import learning_rate
-from utils.options import flag_name
+from utils.options import flag_name, shown
 
 SAMPLE_NOTICE = (
     "This is a demo on the embedded Fashion-MNIST sample. Pass --data to train on your own images."
@@ -42,8 +43,15 @@ def departures(options: Options, per_pass: list[int]) -> list[str]:
     if paper.per_pass:
         pairs.insert(2, ("images per BatchNorm pass", _either(per_pass), str(paper.per_pass)))
     skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed"}
+    if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
+        scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
+        skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()
     pairs += [(flag_name(name), own[name], theirs[name]) for name in own if name not in skipped]
-    return [f"{what} {here} (paper: {there})" for what, here, there in pairs if here != there]
+    return [
+        f"{what} {shown(here)} (paper: {shown(there)})"
+        for what, here, there in pairs
+        if here != there
+    ]
 
 
 def _either(numbers: list[int]) -> str:
@@ -79,7 +87,8 @@ def plan_lines(run: Run) -> list[str]:
         f"{_either(passes)} pass(es) × {_either(sizes)} images, {options.precision}",
         f"Rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
         f"{options.scheduler} decay, {options.optimizer}",
-        f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps{trial}",
+        f"Length: {options.epochs:,} epochs × {steps:,} steps = "
+        f"{options.epochs * steps:,} steps{trial}",
         f"Recipe: {options.recipe}",
     ]
     if options.recipe == "fast":

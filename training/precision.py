@@ -13,7 +13,7 @@ def choose_precision(asked: str, stored: str | None, device: torch.device) -> st
         raise UsageError("--precision bf16 needs an Ampere GPU or later. Use fp16 or fp32.")
     if asked != "auto":
         return asked
-    if stored and (stored != "bf16" or has_bf16):
+    if stored in ("fp32", "fp16") or (stored == "bf16" and has_bf16):
         return stored
     if not gpu:
         return "fp32"

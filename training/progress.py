@@ -1,6 +1,6 @@
 """How far a run has come. The same on every rank, and stored whole in each checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Row = dict[str, Any]
@@ -36,4 +36,4 @@ class Progress:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Progress":
-        return cls(**values | {"tally": Tally(**values["tally"])})
+        return replace(cls(**values), tally=Tally(**values["tally"]))

@@ -29,9 +29,8 @@ class Request:
     @property
     def stated(self) -> Options:
         """The options as written, before anything is derived from the data or the workers."""
-        return Options(
-            **read_recipe(self.recipe) | self.inherited | self.given | {"recipe": self.recipe}
-        )
+        values = read_recipe(self.recipe) | self.inherited | self.given
+        return replace(Options(**values), recipe=self.recipe)
 
     @property
     def resume_from(self) -> str | None:

@@ -78,12 +78,13 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
     if paper and values["global_batch_size"] <= paper.warms_up_above:
         values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
 
-    stated = Options(**values | {"recipe": request.recipe})
+    stated = Options(**values)
     small = traits.small_size and (stated.image_size or 0) <= LARGEST_CIFAR_INPUT
     network = stated.network or ("cifar" if small else "imagenet")
     usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
     options = replace(
         stated,
+        recipe=request.recipe,
         network=network,
         image_size=stated.image_size or usual_size,
         flip=traits.mirror if stated.flip is None else stated.flip,
@@ -123,7 +124,7 @@ def check_options(options: Options) -> None:
             parse_duration(options.time_limit)
         except ValueError:
             raise UsageError(
-                f"--time-limit {options.time_limit} is not a time. Write 90s, 30m, 12h or 1-12:00:00."
+                f"--time-limit {options.time_limit} is not a time. Write 90s, 30m, 12h or 1:30:00."
             ) from None
     if options.checkpoint_format is not None and not _is_epoch_pattern(options.checkpoint_format):
         raise UsageError(

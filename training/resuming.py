@@ -7,7 +7,7 @@ from training.options import MachineOptions, OperatingOptions, Options
 from training.request import NOT_INHERITED, Layer, Request
 from training.resolve import DataTraits, check_options, resolve
 from utils.errors import UsageError
-from utils.options import flag_name
+from utils.options import flag_name, shown
 
 _DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
 MAY_CHANGE = frozenset(
@@ -34,10 +34,6 @@ def stored_options(saved: dict[str, Any]) -> Options:
     return Options(**{key: value for key, value in saved["options"].items() if key in known})
 
 
-def _shown(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
 def resumed_options(
     request: Request, saved: dict[str, Any], workers: int, traits: DataTraits, where: str
 ) -> Options:
@@ -51,7 +47,7 @@ def resumed_options(
     asked = set(request.given) | ({"peak_lr"} if "learning_rate" in request.given else set())
     considered = asked if insists else set(now)
     differing = [
-        f"{_flag_for(name, request)} ({_shown(value)} there, {_shown(then[name])} here)"
+        f"{_flag_for(name, request)} ({shown(value)} there, {shown(then[name])} here)"
         for name, value in asdict(stored).items()
         if name in considered - MAY_CHANGE and value not in (now[name], then[name])
     ]

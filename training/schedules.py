@@ -1,4 +1,4 @@
-"""The learning rate, drop-path and image size as pure functions of progress. Epochs count from 0."""
+"""The learning rate, drop-path and image size, as functions of progress. Epochs count from 0."""
 
 import math
 

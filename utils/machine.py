@@ -34,6 +34,6 @@ def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default it hands them back to the kernel at once, and
     every activation and image then pays for fresh, zeroed pages."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        trim_threshold, mmap_threshold, largest = -1, -3, 2**31 - 1
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, largest)
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)

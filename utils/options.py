@@ -43,6 +43,15 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def shown(value: object) -> str:
+    """An option's value as one would type it."""
+    if isinstance(value, tuple):
+        return " ".join(map(shown, value))
+    if value is None or isinstance(value, bool):
+        return {None: "unset", True: "on", False: "off"}[value]
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
 def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
@@ -133,11 +142,8 @@ class Parser(argparse.ArgumentParser):
             elif flag.bare is not None:
                 settings |= {"nargs": "?", "const": flag.bare}
         text = flag.help
-        if field.default not in (None, "", ()) and kind is not bool:
-            shown = " ".join(map(str, typing.cast(tuple, field.default))) if many else field.default
-            text += f" Default: {shown}."
-        elif field.default is True:
-            text += " Default: on."
+        if field.default:
+            text += f" Default: {shown(field.default)}."
         names = [flag_name(name) for name in (field.name, *flag.aliases)]
         section.add_argument(*names, dest=field.name, help=text.replace("%", "%%"), **settings)
 

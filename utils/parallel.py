@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from utils.machine import die_with_parent
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _work: list[Callable[[Any], Any]] = []
 
 

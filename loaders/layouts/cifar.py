@@ -51,7 +51,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
 def _python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     table = _unpickle(path)
-    data, labels = table["data"].data, table.get("fine_labels", table.get("labels"))
+    data, labels = table["data"].data, table.get("fine_labels") or table["labels"]
     pixels = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
     return pixels.reshape(len(labels), PIXELS), np.array(labels, np.uint16)
 

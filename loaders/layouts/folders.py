@@ -62,8 +62,8 @@ def find_split_folders(place: Place) -> Found | None:
         layout = f"class folders, with validation labels from {labels.name}"
     return Found(
         layout,
-        train and partial(class_folders, train, place.index),
-        val and partial(validation_folder, val, place),
+        partial(class_folders, train, place.index) if train else None,
+        partial(validation_folder, val, place) if val else None,
     )
 
 

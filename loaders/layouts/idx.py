@@ -55,7 +55,7 @@ def find_idx(place: Place) -> Found | None:
         return None
     return Found(
         "idx files",
-        train and partial(_source, place, "train", train),
-        val and partial(_source, place, "t10k", val),
+        partial(_source, place, "train", train) if train else None,
+        partial(_source, place, "t10k", val) if val else None,
         mirror=False,
     )

@@ -47,6 +47,6 @@ def find_official_tars(place: Place) -> Found | None:
         return None
     return Found(
         "ImageNet's official tar files",
-        train and partial(_train, train, place),
-        val and partial(_val, val, place),
+        partial(_train, train, place) if train else None,
+        partial(_val, val, place) if val else None,
     )

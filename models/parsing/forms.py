@@ -24,6 +24,7 @@ def cells_from(value: Any, notes: list[str]) -> Cells:
         value = value[0]
     if not isinstance(value, dict):
         raise ModelError("it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...).")
+    fields: dict[str, Any]
     if any(key.startswith("normal/op_") for key in value):
         fields = {kind: _nni_space(value, kind) for kind in KINDS}
         for key, flag in (("width", "--init-channels"), ("depth", "--layers")):

@@ -254,8 +254,8 @@ def test_validation_counts_each_image_once_in_the_same_batches(images, batch, ra
 
 
 def test_draws_depend_on_the_keys_and_the_item_alone():
-    draws = uniform((1, 2), np.arange(5000), 3)
+    draws = uniform((1, 2), np.arange(200_000), 3)
     assert (uniform((1, 2), np.array([70, 3]), 3) == draws[[70, 3]]).all()
-    other = uniform((1, 3), np.arange(5000), 3)
-    assert np.abs(np.corrcoef(np.hstack([draws, other]).T) - np.eye(6)).max() < 0.05
+    other = uniform((1, 3), np.arange(200_000), 3)
+    assert np.abs(np.corrcoef(np.hstack([draws, other]).T) - np.eye(6)).max() < 0.01
     assert ks_2samp(draws.ravel(), np.linspace(0, 1, 5000)).pvalue > 0.01

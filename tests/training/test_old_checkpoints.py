@@ -39,11 +39,19 @@ from training.run import Run
 from training.run_folder import RunFolder
 
 
+@pytest.fixture
+def float64():
+    """As the golden results were. After a step, float32's rounding moves them by up to 0.06."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @needs_shared
 @pytest.mark.parametrize(
     "name", [name for name, facts in golden.FILES.items() if "eval_logits_after_step" in facts]
 )
-def test_golden_runs_resume_with_their_momentum(name):
+def test_golden_runs_resume_with_their_momentum(name, float64):
     path = Path("checkpoint-1.pth.tar")
     path.write_bytes(golden.path_of(name).read_bytes())
     data = write_photos(Path("data"), "abcdefghij", (1, 1))
@@ -63,12 +71,12 @@ def test_golden_runs_resume_with_their_momentum(name):
     run.take_state_from_rank_0()
     assert run.progress.epoch == 1 and run.progress.best_top1 in (12.5, None)
 
-    images = golden.input_for(name)
+    images = golden.input_for(name).double()
     run.network.train()
     run.exchange.begin_step()
     run.passes.learn(images, golden.TARGETS, None, torch.tensor([1 / 4, 1]))
     run.exchange.step(Rates(0.1), Votes())
-    golden.assert_logits(run.network.eval()(images)[0], name, "eval_logits_after_step", 1e-3)
+    golden.assert_logits(run.network.eval()(images)[0], name, "eval_logits_after_step", 1e-5)
 
 
 @pytest.fixture

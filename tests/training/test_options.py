@@ -186,7 +186,7 @@ def test_the_plan_lists_departures_from_the_paper():
         "images per BatchNorm pass 64 (paper: 128)",
         "epochs 9 (paper: 250)",
         "precision bf16 (paper: fp32)",
-        "--weight-decay 0.0 (paper: 3e-05)",
+        "--weight-decay 0 (paper: 3e-05)",
     ]
 
 

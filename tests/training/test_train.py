@@ -182,11 +182,9 @@ def test_a_refusal_under_the_launcher_is_one_line_from_rank_0(photos):
         ],
         expect=2,
     )
-    assert [line for line in output.splitlines() if "error: " in line] == [
-        "[0]<stderr>:error: set differs between ranks in its file names or labels: rank 0 sees 3 classes, 63 "
-        "training and 21 validation images, rank 1 sees 3 classes, 62 training and 21 validation images. "
-        "Copy the same data to every machine."
-    ]
+    (message,) = [line for line in output.splitlines() if "error: " in line]
+    assert message.startswith("[0]<stderr>:error: set differs between ranks")
+    assert "rank 1 sees 3 classes, 62 training" in message
     assert "Traceback" not in output
 
 

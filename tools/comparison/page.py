@@ -83,7 +83,8 @@ def _chart(key: str, groups: list[list[RunSummary]]) -> str:
             f'<polyline points="{path}" fill="none" stroke="{_colour(i)}" stroke-linecap="round" '
             f'stroke-width="{2 if len(own) > 1 else 6}"><title>{escape(name)}</title></polyline>'
         )
-    return f'<svg width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}" font-size="11">{"".join(parts)}</svg>'
+    size = f'width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}"'
+    return f'<svg {size} font-size="11">{"".join(parts)}</svg>'
 
 
 def _cell(tag: str, text: object, like: str | Figure) -> str:

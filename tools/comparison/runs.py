@@ -83,7 +83,7 @@ def read_run(text: str) -> RunSummary:
 
 
 def group_seeds(runs: list[RunSummary]) -> list[list[RunSummary]]:
-    """An unfinished run, or a repeat of a seed, would bend the mean; each keeps a row of its own."""
+    """An unfinished run, or a repeat of a seed, would bend the mean, so it has its own row."""
     groups: list[list[RunSummary]] = []
     for run in runs:
         for group in groups:

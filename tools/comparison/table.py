@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tools.comparison.runs import RunSummary
 from utils.errors import printable
-from utils.options import flag_name
+from utils.options import flag_name, shown
 from utils.tables import as_text, latex_text, markdown_text
 
 
@@ -55,7 +55,9 @@ def _notes(run: RunSummary, varying: list[str]) -> str:
         [] if run.finished else [f"unfinished: {run.progress.epoch} of {run.options.epochs} epochs"]
     )
     if varying:
-        notes.append(", ".join(f"{flag_name(key)[2:]}={run.settings[key]}" for key in varying))
+        notes.append(
+            ", ".join(f"{flag_name(key)[2:]}={shown(run.settings[key])}" for key in varying)
+        )
     if run.departures:
         notes.append(f"unlike the paper: {', '.join(run.departures)}")
     if run.paper_top1 and not run.paper_top1[1]:

@@ -87,7 +87,8 @@ def score(session: Session) -> None:
     assert found is not None
     loader.close()
     log.close_bar()
-    result = asdict(found) | {"loss": found.loss if math.isfinite(found.loss) else None}
+    result: dict[str, Any] = asdict(found)
+    result["loss"] = found.loss if math.isfinite(found.loss) else None
     if options.per_class:
         names = session.trained.labels if session.trained.stored.described else source.classes
         result |= _by_class(sum(world.gather(pairs), Counter()), list(names))

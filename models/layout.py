@@ -1,0 +1,56 @@
+"""Joining and slicing maps so that their gradients stay dense and channels_last.
+
+Autograd's own gradients for these are strided or NCHW. The BatchNorm and ReLU kernels that
+receive them then run many times slower.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _needs_our_backward(x: Tensor) -> bool:
+    return x.requires_grad and not torch.compiler.is_compiling()  # A compiler picks its own.
+
+
+class _Concatenate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *parts: Tensor) -> Tensor:
+        context.widths = [part.shape[1] for part in parts]
+        return torch.cat(parts, dim=1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(_dense, gradient.split(context.widths, dim=1)))
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    return _Concatenate.apply(*parts) if _needs_our_backward(parts[0]) else torch.cat(parts, dim=1)
+
+
+def _even_and_odd(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _dense(x[:, :, ::2, ::2]), _dense(x[:, :, 1::2, 1::2])
+
+
+class _Interleaved(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        context.shape = x.shape
+        return _even_and_odd(x)
+
+    @staticmethod
+    def backward(context: Any, even: Tensor, odd: Tensor) -> Tensor:
+        batch, channels, height, width = context.shape
+        gradient = even.new_zeros(batch, height, width, channels).permute(0, 3, 1, 2)
+        gradient[:, :, ::2, ::2], gradient[:, :, 1::2, 1::2] = even, odd
+        return gradient
+
+
+def interleaved(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The pixels whose row and column are both even, and those where both are odd."""
+    return _Interleaved.apply(x) if _needs_our_backward(x) else _even_and_odd(x)
