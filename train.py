@@ -8,6 +8,7 @@ import sys
 import time
 from typing import Any
 
+from exchange.options import ExchangeOptions
 from training.entry import parse_flags, run_command
 from training.options import RETIRED, Options
 from training.watchdog import Watchdog
@@ -54,7 +55,8 @@ def train(flags: dict[str, Any], watchdog: Watchdog, started: float) -> None:
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
         started = time.monotonic()
-        flags = parse_flags(Parser(Options, "train.py", __doc__, RETIRED), argv)
+        apart = {"--help-exchange": ExchangeOptions}
+        flags = parse_flags(Parser(Options, "train.py", __doc__, RETIRED, apart=apart), argv)
         stated = Options(**flags)
         with Watchdog(stated.timeout, stated.start_timeout) as watchdog:
             train(flags, watchdog, started)

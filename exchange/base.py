@@ -30,10 +30,25 @@ class Votes(NamedTuple):
     def counted(cls, total: Tensor) -> "Votes":
         return cls(*map(bool, total.tolist()))
 
+    def __or__(self, other: "Votes") -> "Votes":
+        return Votes(*(own or theirs for own, theirs in zip(self, other, strict=True)))
+
+
+class Place(NamedTuple):
+    """Where this worker is, its present step included."""
+
+    epoch: int = 0  # Epochs finished.
+    step: int = 0
+    last: bool = False  # It has no further step before the next validation.
+
 
 class Outcome(NamedTuple):
     applied: bool  # False: something was not finite, and the step left no trace.
-    votes: Votes
+    votes: Votes  # Wishes may have to be repeated until the ranks meet and grant them.
+    done: bool  # All workers have taken their last step.
+
+
+Measurement = dict[str, Any]
 
 
 class Exchange(ABC):
@@ -43,7 +58,10 @@ class Exchange(ABC):
         self, world: World, flat: FlatNetwork, settings: OptimizerSettings, loss_scaling: bool
     ) -> None:
         self.world, self.flat = world, flat
-        self.worker, self.workers = world.rank, world.size  # This rank's share of the data.
+        self.workers = world.size
+        self.worker: int | None = world.rank  # This rank's share of the data, if it has one.
+        self.lead = 0  # Steps by which it was ahead of the slowest worker when the ranks met.
+        self.weights = flat.weights  # The global ones. A worker's own may differ from them.
         self.optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
         self.scaler = torch.amp.GradScaler(flat.weights.device.type, enabled=loss_scaling)
         self.failures = 0  # Non-finite steps in a row that a lower loss scale does not explain.
@@ -54,20 +72,35 @@ class Exchange(ABC):
         self._statistics = self.flat.copy_statistics()
 
     @abstractmethod
-    def step(self, rates: Rates, votes: Votes) -> Outcome:
+    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
         """Use the gradient that backward left in `flat`, and count the ranks' votes."""
+
+    @property
+    def too_far_ahead(self) -> bool:
+        return False
+
+    def wait(self, votes: Votes, place: Place) -> Outcome:
+        """Stay in touch without a step, while slower workers catch up."""
+        raise RuntimeError("These workers keep in step, so none can be ahead.")
+
+    def take_measurements(self) -> list[Measurement]:
+        """A collective, if this exchange measures: every rank's rows since the last call."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `start` has opened."""
 
     def _flag_bad_statistics(self) -> None:
         """Running statistics can overflow while the gradient does not; make it show there."""
         self.flat.gradient[:1].add_((self.flat.statistics * 0).sum())
 
-    def _conclude(self, finite: bool) -> None:
-        if finite:
-            self.failures = 0
-        else:
+    def _conclude(self, finite: bool, failures: int) -> int:
+        """Returns the new count of failures in a row."""
+        if not finite:
             self.flat.restore_statistics(self._statistics)
-            self.failures += self.scaler.get_scale() <= 1
+            failures += self.scaler.get_scale() <= 1
         self.scaler.update()
+        return 0 if finite else failures
 
     def finish_epoch(self) -> None:
         """Give every rank the same weights and BatchNorm statistics."""
@@ -75,7 +108,7 @@ class Exchange(ABC):
 
     def _share_statistics(self) -> Tensor:
         """Set the statistics to their mean over the workers, and return each worker's own."""
-        rows = self.world.stack(self.flat.statistics.cpu())
+        rows = self.world.stack(self.flat.statistics.cpu())[-self.workers :]
         self.flat.statistics.copy_(rows.double().mean(0))
         return rows
 
@@ -94,12 +127,19 @@ class Exchange(ABC):
             self.flat.restore_statistics(own)
 
     def state_dict(self) -> dict[str, Any]:
+        """All ranks call this together."""
         return {"scaler": self.scaler.state_dict(), "failures": self.failures}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes `state_dict` and what `consensus` yielded, after the network was loaded."""
+    def _load_scaler(self, state: dict[str, Any]) -> None:
         if state.get("scaler") and self.scaler.is_enabled():
             self.scaler.load_state_dict(state["scaler"])
+
+    def start(self, state: dict[str, Any]) -> None:
+        """All ranks call this together, once their networks hold the same weights.
+
+        `state` is `state_dict` with what `consensus` yielded; a new run has none.
+        """
+        self._load_scaler(state)
         self.failures = state.get("failures", 0)
-        if len(state.get("statistics", ())) == self.workers:
+        if self.worker is not None and len(state.get("statistics", ())) == self.workers:
             self.flat.statistics.copy_(state["statistics"][self.worker])

@@ -65,6 +65,17 @@ class FlatNetwork:
             for parameter, offset in zip(self.parameters, self.offsets, strict=True)
         ]
 
+    def to_stored(self, vector: Tensor) -> Tensor:
+        """A copy on the host, in an order that does not depend on the layout in memory."""
+        return torch.cat([view.flatten() for view in self.views(vector.cpu())])
+
+    def from_stored(self, stored: Tensor) -> Tensor:
+        vector = torch.empty_like(stored)
+        pieces = stored.split([parameter.numel() for parameter in self.parameters])
+        for view, piece in zip(self.views(vector), pieces, strict=True):
+            view.copy_(piece.view(view.shape))
+        return vector.to(self.weights.device)
+
     def copy_statistics(self) -> tuple[Tensor, Tensor]:
         return self.statistics.clone(), self.counters.clone()
 

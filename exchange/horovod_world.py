@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from exchange import slurm
 from exchange.launcher import launched_tasks
-from exchange.world import RankLost, World
+from exchange.world import Pending, RankLost, World
 from utils.errors import UsageError
 
 try:
@@ -68,6 +68,10 @@ def _result(handle: int) -> Tensor:
         return hvd.synchronize(handle)
 
 
+def _pending(handle: int) -> Pending:
+    return Pending(lambda: _result(handle), lambda: hvd.poll(handle))
+
+
 def describe_build() -> str:
     built = {"Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built(), "MPI": hvd.mpi_built()}
     return f"Horovod {horovod_version} built with {', '.join(n for n in built if built[n])}"
@@ -109,15 +113,15 @@ class HorovodWorld(World):
         """Ranks that fall out of step then stall, with names that say where."""
         return f"{kind}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
-    def start_sum(self, values: Tensor) -> Callable[[], Tensor]:
+    def start_sum(self, values: Tensor) -> Pending:
         name = f"{self._name('sum', values)}.{len(values)}"
         with _collective():
             handle = hvd.allreduce_async(values.contiguous(), name=name, op=hvd.Sum)
-        return lambda: _result(handle)
+        return _pending(handle)
 
-    def concatenate(self, rows: Tensor) -> Tensor:
+    def start_concatenate(self, rows: Tensor) -> Pending:
         with _collective():
-            return _result(hvd.allgather_async(rows.contiguous(), name=self._name("join", rows)))
+            return _pending(hvd.allgather_async(rows.contiguous(), name=self._name("join", rows)))
 
     def broadcast(self, value: T) -> T:
         self.barrier()

@@ -1,6 +1,6 @@
 """The default exchange: Horovod's DistributedOptimizer averages the gradient at every step."""
 
-from exchange.base import Exchange, Outcome, Votes
+from exchange.base import Exchange, Outcome, Place, Votes
 from exchange.flat import FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.world import World
@@ -20,15 +20,18 @@ class AllReduce(Exchange):
         super().__init__(world, flat, settings, loss_scaling)
         self.optimizer.distribute(world, fp16, predivide)
 
-    def step(self, rates: Rates, votes: Votes) -> Outcome:
+    def _average(self) -> None:
+        self.optimizer.average_gradients()
+
+    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
         self._flag_bad_statistics()
         tally = self.world.start_sum(votes.tensor())
-        self.optimizer.average_gradients()
+        self._average()
         # All ranks now hold the same gradient, so they unscale, skip and clip alike.
         self.scaler.unscale_(self.optimizer.inner)
         norm = self.optimizer.norm(rates)
         finite = bool(norm.isfinite())  # The step's one wait for the device.
         if finite:
             self.optimizer.step(rates, norm)
-        self._conclude(finite)
-        return Outcome(finite, Votes.counted(tally()))
+        self.failures = self._conclude(finite, self.failures)
+        return Outcome(finite, Votes.counted(tally()), place.last)

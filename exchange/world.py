@@ -1,6 +1,7 @@
 """The ranks of a job. `World` itself is one process on its own, with no Horovod."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,17 @@ class RankLost(Exception):
     """Another rank has failed, so no collective can finish."""
 
 
+@dataclass(frozen=True)
+class Pending:
+    """A collective under way. Calling it waits for the result."""
+
+    result: Callable[[], Tensor]
+    ready: Callable[[], bool] = lambda: True
+
+    def __call__(self) -> Tensor:
+        return self.result()
+
+
 class World:
     rank, size, local_rank, local_size = 0, 1, 0, 1
     launched = False  # Output then goes through a launcher's pipes.
@@ -26,9 +38,9 @@ class World:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def start_sum(self, values: Tensor) -> Callable[[], Tensor]:
-        """Begin adding `values` up over the ranks. The result waits for the sum."""
-        return lambda: values
+    def start_sum(self, values: Tensor) -> Pending:
+        """Begin adding `values` up over the ranks."""
+        return Pending(lambda: values)
 
     def sum(self, values: Tensor) -> Tensor:
         return self.start_sum(values)()
@@ -36,9 +48,12 @@ class World:
     def barrier(self) -> None:
         self.sum(torch.zeros(1, dtype=torch.int32))
 
+    def start_concatenate(self, rows: Tensor) -> Pending:
+        """Begin collecting every rank's rows, in rank order. Their numbers may differ."""
+        return Pending(lambda: rows)
+
     def concatenate(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, in rank order. Their numbers may differ."""
-        return rows
+        return self.start_concatenate(rows)()
 
     def stack(self, vector: Tensor) -> Tensor:
         """A new tensor with each rank's vector as a row."""

@@ -23,7 +23,7 @@ class Sampler:
     global_batch: int
     most_per_pass: int
     workers: int = 1
-    worker: int = 0
+    worker: int | None = 0  # None: a rank that keeps count of the steps, but takes no images.
     seed: int = 0
 
     def samples_at(self, cursor: int) -> int:
@@ -49,9 +49,18 @@ class Sampler:
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
         while samples := self.samples_at(cursor):
-            share = order[cursor + self.worker : cursor + samples : self.workers]
-            yield Step(samples, np.array_split(share.copy(), self.passes_for(len(share))))
+            yield Step(samples, self._own_passes(order[cursor : cursor + samples]))
             cursor += samples
+
+    def _own_passes(self, batch: np.ndarray) -> list[np.ndarray]:
+        if self.worker is None:
+            return []
+        share = batch[self.worker :: self.workers].copy()
+        return np.array_split(share, self.passes_for(len(share)))
+
+    def moved(self, cursor: int, steps: int) -> int:
+        """The cursor some steps later, or earlier, in the same epoch."""
+        return min((-(-cursor // self.global_batch) + steps) * self.global_batch, self.images)
 
 
 def evaluation_rounds(images: int, batch: int, rank: int, ranks: int) -> Iterator[np.ndarray]:

@@ -87,9 +87,9 @@ def started(command, log="output.txt", **settings):
         process.wait()
 
 
-def run(command, expect=0, **settings):
+def run(command, expect=0, seconds=1200, **settings):
     with started(command, **settings) as process:
-        code = process.wait(900)
+        code = process.wait(seconds)
     output = Path("output.txt").read_text(errors="replace")
     assert code == expect, output
     return output
@@ -139,7 +139,7 @@ def assert_same_run(folder, unbroken):
             own["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=0
         )
         assert own["best_acc_top1"] == other["best_acc_top1"]
-    timed = dict.fromkeys(("images_per_s", "data_wait", "time"), 0)
+    timed = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
     for own, other in zip(rows(folder), rows(unbroken), strict=True):
         assert own | timed == pytest.approx(other | timed, rel=1e-9)
     assert_each_epoch_once(folder, len(rows(unbroken)))

@@ -12,16 +12,17 @@ from exchange.world import World
 class MovingAverage:
     """With a decay of 0 it does nothing and holds nothing."""
 
-    def __init__(self, flat: FlatNetwork, decay: float) -> None:
+    def __init__(self, flat: FlatNetwork, global_weights: Tensor, decay: float) -> None:
         self.decay = decay
+        self._followed = [global_weights, flat.statistics] if decay else []
         self._live = [flat.weights, flat.statistics] if decay else []
         self.vectors = [vector.clone() for vector in self._live]
 
     def update(self, step: int) -> None:
         # Early on the decay is lower, or the random start would linger for thousands of steps.
         decay = min(self.decay, step / (step + 9))
-        for average, live in zip(self.vectors, self._live, strict=True):
-            average.lerp_(live, 1 - decay)
+        for average, followed in zip(self.vectors, self._followed, strict=True):
+            average.lerp_(followed, 1 - decay)
 
     def restart(self, statistics: Tensor | None = None) -> None:
         """Set the average to the network's present state, but for this rank's `statistics`."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from exchange.rules import check_resume, require_workers
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Dataset
 from models.arch import Arch, resolve_arch
@@ -21,12 +22,13 @@ from models.spec import NetworkSpec
 from models.storage import is_ours, read_file
 from training.checkpoints import LATEST, Recovered, recover
 from training.data import traits_of
+from training.exchanging import check_exchange
 from training.finetuning import inherited_options, kept_weights
 from training.old_runs import as_resumable, network_layer, require_fit
 from training.options import Options
 from training.request import Request
 from training.resolve import resolve
-from training.resuming import describe_start, other_settings, resumed_options
+from training.resuming import describe_start, other_settings, resumed_options, stored_options
 from training.run_folder import RunFolder
 from training.trained import read_trained
 from utils.errors import UsageError
@@ -192,23 +194,31 @@ def _resumed(request: Request, dataset: Dataset, workers: int, found: Recovered)
             f"{dataset.summary} here)",
         )
     preprocessing = Preprocessing(**saved["preprocessing"])
+    notes = tuple(check_resume(options, workers, saved["exchange"]))
+    start = saved["first_start"]
     return Experiment(
-        options, spec, preprocessing, saved["first_start"], saved, found.path, found.damaged
+        options, spec, preprocessing, start, saved, found.path, found.damaged, notes=notes
     )
 
 
-def settle(request: Request, dataset: Dataset, folder: RunFolder, workers: int) -> Experiment:
+def settle(request: Request, dataset: Dataset, folder: RunFolder, ranks: int) -> Experiment:
     if dataset.needs_pack:
         data = str(request.stated.data)
         raise UsageError(
             f"{data} can only be read in order, and training shuffles. Pack it once, then train "
             f"on the pack: {shlex.join(['hvdarts', 'pack', data, data.rstrip('/') + '-pack'])}"
         )
-    found = _earlier_work(request, folder)
-    if found.path is None or found.content is None:
-        return (_fine_tuned if request.stated.init_from else fresh_experiment)(
-            request, dataset, workers
-        )
-    if is_ours(found.content) and "progress" in found.content:
-        return _resumed(request, dataset, workers, found)
-    return _continued(request, dataset, workers, found.path)
+    found, method = _earlier_work(request, folder), request.stated
+    own = found.content if found.content and is_ours(found.content) else {}
+    if "progress" in own and request.resume_from is not None and "exchange" not in request.given:
+        method = stored_options(own)
+    workers = require_workers(method, ranks)
+    if found.path is None:
+        begin = _fine_tuned if request.stated.init_from else fresh_experiment
+        experiment = begin(request, dataset, workers)
+    elif "progress" in own:
+        experiment = _resumed(request, dataset, workers, found)
+    else:
+        experiment = _continued(request, dataset, workers, found.path)
+    check_exchange(experiment.options, request, workers)
+    return experiment

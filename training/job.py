@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from exchange.rules import warnings_about
 from exchange.world import RankLost
 from training.checkpoints import CheckpointWriter, epoch_file, set_aside
 from training.damage import DamageLedger
 from training.entry import SharedError, explain
 from training.log import Log
+from training.measurements import rewind
 from training.plan import SAMPLE_NOTICE, plan_lines, resume_lines
 from training.progress import Progress
 from training.records import Records, epoch_line
@@ -40,13 +42,13 @@ class Job:
         source = run.experiment.saved_path
         self._moved_in = source is not None and source.parent != folder.path
         self._was_finished = run.finished
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), run.progress.step
         self._uses_sample = not (options.data or options.train_dir)
 
     @contextmanager
     def running(self, findings: list[str]) -> Iterator[None]:
         """Open the run folder, and record in it how the block ends."""
-        with self.stop, closing(self.folder), closing(self.run.loader):
+        with self.stop, closing(self.folder), closing(self.run.loader), closing(self.run.exchange):
             from_rank_0(self.run.world, lambda: self._open(findings))
             self.watchdog.on_stall = self._record_failure
             try:
@@ -67,6 +69,7 @@ class Job:
                 require_writable(epoch_file(pattern, folder.path, 1), "--checkpoint-format")
             if not self._moved_in:  # A history with no checkpoint would look like a lost run.
                 self.records.write(run.progress)
+            rewind(folder.path, run.progress)
             log.attach(folder.path / "log.txt", lines)
             for path in run.experiment.damaged:
                 log.warn(f"{path} is damaged, and was set aside as {set_aside(path).name}.")
@@ -77,6 +80,8 @@ class Job:
             notice = [SAMPLE_NOTICE] * self._uses_sample
             where = f"Run folder: {folder.path}"
             log.say("\n".join([*notice, *plan_lines(run), *findings, where, *resume_lines(run)]))
+        for warning in warnings_about(run.options, run.exchange.workers):
+            log.warn(warning)
         if not folder.lockable:
             log.warn(f"The file system of {folder.path} has no locks: start no second job there.")
         if run.experiment.saved is None and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
@@ -96,10 +101,10 @@ class Job:
 
     def save_due(self) -> bool:
         """By rank 0's clock. A slow disk postpones a timed save instead of holding up training."""
-        minutes = self.run.options.checkpoint_minutes
-        idle = not self.writer.busy
-        due = time.monotonic() - self._saved_at >= 60 * minutes > 0
-        return self.run.world.leads and idle and due
+        minutes, every = self.run.options.checkpoint_minutes, self.run.options.checkpoint_steps
+        timed = not self.writer.busy and time.monotonic() - self._saved_at >= 60 * minutes > 0
+        counted = every is not None and self.run.progress.step // every > self._saved_step // every
+        return self.run.world.leads and (timed or counted)
 
     def save(self, *, best: bool = False) -> None:
         """A collective. It waits for the copy to host memory, not for the write."""
@@ -108,7 +113,7 @@ class Job:
         if content is not None:
             self.writer.submit(content, best=best, ends_epoch=progress.cursor == 0 < progress.epoch)
         self.run.world.barrier()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), progress.step
 
     def _conclude(self) -> None:
         run, progress = self.run, self.run.progress

@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from itertools import tee
+from itertools import count, tee
 
-from exchange.base import Votes
+from exchange.base import Outcome, Place, Votes
 from exchange.optimizer import Rates
 from loaders.batches import Batch, Order
 from loaders.sampler import Step
 from training.entry import SharedError
 from training.evaluation import Evaluator, Score
 from training.job import Job
+from training.measurements import epoch_means
 from training.meter import Meter
 from training.profiling import tracing
 from training.progress import Row, Tally
@@ -22,37 +23,50 @@ MOST_FAILURES = 5  # Steps in a row that are not finite.
 
 def train_steps(job: Job) -> None:
     """Train until it is time to validate, or the ranks agree to stop."""
-    run, meter = job.run, Meter(job)
-    options, progress = run.options, run.progress
-    epoch, size = progress.epoch, image_size(options, progress.epoch)
-    steps, ahead = tee(run.sampler.steps(epoch, progress.cursor))
-    batches = run.loader.batches(
-        Order("train", indices, epoch, size) for step in ahead for indices in step.passes
-    )
-    run.network.train()
+    meter = Meter(job)
     with tracing(job.take_trace_path(), job.log) as trace_step:
-        for count, step in enumerate(steps):
-            # The first batches start the loader, and a new shape may be tuned or compiled.
-            new = count < 2 or step.samples < run.sampler.global_batch
-            job.watchdog.expect(f"step {progress.step + 1}", slow=new)
-            votes = take_step(job, step, batches, meter)
+        for applied, votes, done in _turns(job, meter):
             trace_step()
-
+            _note_failures(job, applied)
             job.stopping = votes.stop
-            last = votes.stop or run.validation_due
-            save = votes.save or progress.step % (options.checkpoint_steps or 1 << 62) == 0
-            line = progress.step % options.report_freq == 0 or progress.step == 1
-            if last or save or line or votes.report:
+            if done or any(votes):
                 meter.pool()
-                meter.show(line)
-            if last:
+                meter.show()
+            if done or votes.stop:
                 break
-            if save:
+            if votes.save:
                 job.save()
     job.log.close_bar()
 
 
-def take_step(job: Job, step: Step, batches: Iterator[Batch], meter: Meter) -> Votes:
+def _turns(job: Job, meter: Meter) -> Iterator[Outcome]:
+    run = job.run
+    epoch, size = run.progress.epoch, image_size(run.options, run.progress.epoch)
+    steps, ahead = tee(run.sampler.steps(epoch, run.progress.cursor))
+    batches = run.loader.batches(
+        Order("train", indices, epoch, size) for step in ahead for indices in step.passes
+    )
+    run.network.train()
+    for turn in count():
+        if run.out_of_steps or run.exchange.too_far_ahead:
+            job.watchdog.expect("the wait for slower workers", slow=True)
+            yield run.exchange.wait(*_standing(job, meter))
+            continue
+        step = next(steps)
+        # The first batches start the loader, and a new shape may be tuned or compiled.
+        new = turn < 2 or step.samples < run.sampler.global_batch
+        job.watchdog.expect(f"step {run.progress.step + 1}", slow=new)
+        yield take_step(job, step, batches, meter)
+
+
+def _standing(job: Job, meter: Meter) -> tuple[Votes, Place]:
+    """What this rank wishes for, and where it is."""
+    progress = job.run.progress
+    wishes = Votes(job.stop.reason() is not None, job.save_due(), meter.report_due())
+    return wishes, Place(progress.epoch, progress.step, job.run.out_of_steps)
+
+
+def take_step(job: Job, step: Step, batches: Iterator[Batch], meter: Meter) -> Outcome:
     run = job.run
     options, progress, exchange, sampler = run.options, run.progress, run.exchange, run.sampler
     place = progress.cursor // sampler.global_batch
@@ -66,31 +80,29 @@ def take_step(job: Job, step: Step, batches: Iterator[Batch], meter: Meter) -> V
         batch = next(batches)
         job.ledger.note("train", batch.damaged)
         figures.append(run.passes(batch, indices, progress.epoch, weight))
-    rates = Rates(progress.rate, head_only=progress.epoch < options.freeze_epochs)
-    wishes = Votes(job.stop.reason() is not None, job.save_due(), meter.report_due())
-    applied, votes = exchange.step(rates, wishes)
-
     progress.cursor += step.samples
     progress.step += 1
-    if applied:
+    rates = Rates(progress.rate, head_only=progress.epoch < options.freeze_epochs)
+    outcome = exchange.step(rates, *_standing(job, meter))
+
+    if outcome.applied:
         run.average.update(progress.step)
         meter.add(figures)
-    elif exchange.failures:
-        _note_failure(job)
     while run.passes.warnings:
         job.log.warn(run.passes.warnings.pop(0))
-    return votes
+    return outcome
 
 
-def _note_failure(job: Job) -> None:
-    step = job.run.progress.step
-    if job.run.exchange.failures >= MOST_FAILURES:
+def _note_failures(job: Job, applied: bool) -> None:
+    step, failures = job.run.progress.step, job.run.exchange.failures
+    if failures >= MOST_FAILURES:
         raise SharedError(
-            f"The loss or gradient was not finite {MOST_FAILURES} steps in a row, up to step "
+            f"The loss or gradient was not finite {failures} steps in a row, up to step "
             f"{step:,}; the checkpoints hold none of that. Resume with --precision fp32 and no "
             "--fp16-allreduce, or start a run with a lower rate."
         )
-    job.log.warn(f"Step {step:,} was not finite, and was skipped on all ranks.")
+    if failures and not applied:
+        job.log.warn(f"Step {step:,} was not finite, and was skipped on all ranks.")
 
 
 def validate(job: Job) -> Score | None:
@@ -135,6 +147,8 @@ def record(job: Job, score: Score) -> bool:
         "data_wait": tally.waited / tally.seconds,
         "time": round(time.time()),
     }
+    if tally.exchange:
+        row["exchange"] = epoch_means(tally.exchange)
     progress.validated_step = progress.step
     if run.epoch_over:
         progress.history.append(row)

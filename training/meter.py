@@ -7,6 +7,7 @@ from torch import Tensor
 
 from training.job import Job
 from training.log import LINE_SECONDS
+from training.measurements import add_rows, write_rows
 from training.profiling import HIGH_DATA_WAIT, data_wait_advice
 from utils.durations import format_duration
 
@@ -18,16 +19,21 @@ class Meter:
         self.job, self.run = job, job.run
         self._sums = torch.zeros(4, dtype=torch.float64, device=self.run.machine.device)
         self._pooled_at = self._line_at = time.perf_counter()
-        self._waited = self.run.loader.waited
+        self._waited, self._line_step = self.run.loader.waited, self.run.progress.step
 
     def add(self, passes: list[Tensor]) -> None:
         for figures in passes:
-            self._sums += figures
+            self._sums += torch.where(figures.isfinite().all(), figures, 0)
+
+    def _line_due(self) -> bool:
+        step, every = self.run.progress.step, self.run.options.report_freq
+        counted = step // every > self._line_step // every or self._line_step == 0 < step
+        return counted or time.perf_counter() - self._line_at > LINE_SECONDS
 
     def report_due(self) -> bool:
         now, log = time.perf_counter(), self.job.log
         bar = log.has_bar and now - self._pooled_at > BAR_SECONDS
-        line = log.speaks and now - self._line_at > LINE_SECONDS
+        line = log.speaks and self._line_due()
         return bar or line or bool(self.job.ledger.pending)
 
     def pool(self) -> None:
@@ -47,10 +53,13 @@ class Meter:
         run.progress.device_seconds += seconds
         self._sums.zero_()
         self._pooled_at, self._waited = now, run.loader.waited
+        if (rows := run.exchange.take_measurements()) and run.world.leads:
+            add_rows(tally.exchange, rows)
+            write_rows(self.job.folder.path, rows, run.progress)
         if damaged:
             self.job.ledger.share(run.world)
 
-    def show(self, line: bool) -> None:
+    def show(self) -> None:
         run, log = self.run, self.job.log
         progress, sampler, tally = run.progress, run.sampler, run.progress.tally
         speed = progress.cursor / tally.seconds
@@ -69,7 +78,7 @@ class Meter:
             log.warn_once(
                 data_wait_advice(tally.waited / tally.seconds, run.machine.loader_workers)
             )
-        if line or time.perf_counter() - self._line_at > LINE_SECONDS:
+        if self._line_due():
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
             log.say(f"{title} {step}: rate {progress.rate:.4g}, {figures}", show=not log.has_bar)
-            self._line_at = time.perf_counter()
+            self._line_at, self._line_step = time.perf_counter(), progress.step

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from exchange.options import ExchangeOptions
 from utils.options import option
 
 RECIPES = (
@@ -219,6 +220,12 @@ class OperatingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(
-    MachineOptions, OperatingOptions, LearningOptions, NetworkOptions, DataOptions, RunOptions
+    ExchangeOptions,
+    MachineOptions,
+    OperatingOptions,
+    LearningOptions,
+    NetworkOptions,
+    DataOptions,
+    RunOptions,
 ):
     """Fields come in the reverse order of the bases, which is the order of --help."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict
 
+from exchange.rules import method_flags
 from models.catalog import paper_of
 from training.data import data_paths
 from training.options import Options
@@ -39,6 +40,7 @@ def departures(options: Options, per_pass: list[int]) -> list[str]:
         ("epochs", options.epochs, theirs["epochs"]),
         ("precision", options.precision, "fp32"),
         ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
+        ("exchange", method_flags(options) or "all-reduce", "all-reduce"),
     ]
     if paper.per_pass:
         pairs.insert(2, ("images per BatchNorm pass", _either(per_pass), str(paper.per_pass)))
@@ -89,6 +91,7 @@ def plan_lines(run: Run) -> list[str]:
         f"{options.scheduler} decay, {options.optimizer}",
         f"Length: {options.epochs:,} epochs × {steps:,} steps = "
         f"{options.epochs * steps:,} steps{trial}",
+        *([f"Exchange: {method_flags(options)}"] if method_flags(options) else []),
         f"Recipe: {options.recipe}",
     ]
     if options.recipe == "fast":

@@ -1,4 +1,4 @@
-"""How far a run has come. The same on every rank, and stored whole in each checkpoint."""
+"""How far a run has come. Each checkpoint stores this whole."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +16,7 @@ class Tally:
     images: float = 0.0
     seconds: float = 0.0
     waited: float = 0.0  # For data; the mean over the ranks.
+    exchange: dict[str, list[float]] = field(default_factory=dict)  # Of its measurements.
 
     def mean(self, total: float) -> float:
         return total / max(self.images, 1)
@@ -30,6 +31,7 @@ class Progress:
     rate: float = 0.0
     best_top1: float | None = None
     device_seconds: float = 0.0
+    measured_bytes: int = 0  # The length of exchange.jsonl.
     tally: Tally = field(default_factory=Tally)
     history: list[Row] = field(default_factory=list)  # One row for each finished epoch.
     evaluations: list[Row] = field(default_factory=list)  # Validations inside epochs.

@@ -90,11 +90,10 @@ class Records:
                 earlier.unlink()
             self._events = EventsWriter(str(self.log_dir.absolute() / "events"), self._suffix)
         for row in rows:
-            for tag, key, factor in TAGS:
-                if row.get(key) is not None:
-                    summary = scalar(tag, row[key] * factor)
-                    when = row.get("time") or time.time()
-                    self._events.write_event(
-                        Event(summary=summary, step=row["epoch"], wall_time=when)
-                    )
+            values = {tag: row[key] * by for tag, key, by in TAGS if row.get(key) is not None}
+            values |= {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
+            when = row.get("time") or time.time()
+            for tag, value in values.items():
+                event = Event(summary=scalar(tag, value), step=row["epoch"], wall_time=when)
+                self._events.write_event(event)
         self._events.flush()

@@ -3,6 +3,7 @@
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+from exchange.rules import NAMES as EXCHANGE_OPTIONS
 from training.options import MachineOptions, OperatingOptions, Options
 from training.request import NOT_INHERITED, Layer, Request
 from training.resolve import DataTraits, check_options, resolve
@@ -13,11 +14,14 @@ _DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
 MAY_CHANGE = frozenset(
     [field.name for group in (MachineOptions, OperatingOptions) for field in fields(group)]
     + [*NOT_INHERITED, "note", "max_steps", "epochs", "batch_size", "max_damaged"]
-    + list(_DATA_PATHS)
+    + [*_DATA_PATHS, *EXCHANGE_OPTIONS]
     + ["arch"]  # Compared by its wiring, not by its text.
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
-_PER_LAUNCH = ("max_steps", "time_limit", "profile", "gpu", "cuda", "num_workers", "workers")
+_PER_LAUNCH = (
+    *("max_steps", "time_limit", "profile", "reset_exchange_state"),
+    *("gpu", "cuda", "num_workers", "workers"),
+)
 # The flags that may change, although the first start derived fixed options from them.
 _DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
 

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from exchange.flat import FlatNetwork, Group
-from exchange.optimizer import OptimizerSettings
-from exchange.sync import AllReduce
 from exchange.world import World
 from loaders.augment import Augmenter
 from loaders.batches import BatchMaker
@@ -23,6 +21,7 @@ from training.averaging import MovingAverage
 from training.checks import check_shared_memory
 from training.devices import Machine
 from training.entry import SharedError
+from training.exchanging import make_exchange
 from training.experiment import Experiment
 from training.options import Options
 from training.passes import Passes
@@ -31,7 +30,7 @@ from training.progress import Progress
 from utils.errors import UsageError
 
 
-def make_sampler(options: Options, images: int, worker: int, workers: int) -> Sampler:
+def make_sampler(options: Options, images: int, worker: int | None, workers: int) -> Sampler:
     batch = options.global_batch_size
     assert batch
     if batch > images:
@@ -51,16 +50,6 @@ def make_sampler(options: Options, images: int, worker: int, workers: int) -> Sa
         workers=workers,
         worker=worker,
         seed=options.seed,
-    )
-
-
-def optimizer_settings(options: Options) -> OptimizerSettings:
-    return OptimizerSettings(
-        optimizer=options.optimizer,
-        momentum=options.momentum,
-        nesterov=options.nesterov,
-        weight_decay=options.weight_decay,
-        grad_clip=options.grad_clip,
     )
 
 
@@ -94,15 +83,8 @@ class Run:
         flat = FlatNetwork(
             self.network, partial(parameter_group, options, self.network.head_names())
         )
-        self.average = MovingAverage(flat, options.ema)
-        self.exchange = AllReduce(
-            world,
-            flat,
-            optimizer_settings(options),
-            loss_scaling=precision == "fp16",
-            fp16=options.fp16_allreduce,
-            predivide=options.gradient_predivide_factor,
-        )
+        self.exchange = make_exchange(options, world, flat, lambda: self.loader.waited)
+        self.average = MovingAverage(flat, self.exchange.weights, options.ema)
         worker, workers = self.exchange.worker, self.exchange.workers
         self.sampler = make_sampler(options, len(dataset.train), worker, workers)
 
@@ -125,15 +107,20 @@ class Run:
         return self.options.max_steps is not None and self.progress.step >= self.options.max_steps
 
     @property
-    def validation_due(self) -> bool:
+    def out_of_steps(self) -> bool:
+        """This worker has taken its last step before a validation."""
         step, every = self.progress.step, self.options.eval_steps
         asked = self.trial_over or (every is not None and step % every == 0)
         return self.epoch_over or (asked and step != self.progress.validated_step)
 
     @property
+    def validation_due(self) -> bool:
+        return self.out_of_steps and not self.exchange.lead
+
+    @property
     def finished(self) -> bool:
         all_epochs = self.progress.epoch >= self.options.epochs
-        return all_epochs or (self.trial_over and not self.validation_due)
+        return all_epochs or (self.trial_over and not self.out_of_steps)
 
     def take_state_from_rank_0(self) -> None:
         """Horovod's broadcast_optimizer_state is not used: it moves the weights of new ranks."""
@@ -141,6 +128,7 @@ class Run:
         if saved is None:
             weights.copy_(self.world.broadcast(weights.cpu()))
             self.average.restart()
+            self.exchange.start({})
             return
         # With --ema, `state_dict` holds the average, and training goes on from other weights.
         self.network.load_state_dict(self.network.state_dict() | saved["state_dict"])
@@ -148,11 +136,17 @@ class Run:
         self.average.restart(rows[self.world.rank] if len(rows) == self.world.size else None)
         self.network.load_state_dict(saved.get("training_state_dict", {}), strict=False)
         self.exchange.optimizer.load_state_dict(saved["optimizer"])
-        self.exchange.load_state_dict(saved["exchange"])
-        self.progress = Progress.from_dict(saved["progress"])
+        self.exchange.start(saved["exchange"])
+        self.progress = self._moved(Progress.from_dict(saved["progress"]), self.exchange.lead)
+
+    def _moved(self, progress: Progress, steps: int) -> Progress:
+        """A checkpoint's progress is the slowest worker's."""
+        cursor = self.sampler.moved(progress.cursor, steps) if steps else progress.cursor
+        return replace(progress, cursor=cursor, step=progress.step + steps)
 
     def snapshot(self) -> dict[str, Any] | None:
         """A collective. Rank 0 gets a checkpoint's content, copied to the host."""
+        state = self.exchange.state_dict()
         with self.exchange.consensus() as per_worker:
             if not self.world.broadcast(self._is_finite()):
                 raise SharedError(
@@ -164,7 +158,7 @@ class Run:
                 if not self.world.leads:
                     return None
                 average = {"training_state_dict": own, "average_statistics": rows} if own else {}
-                return self._content(per_worker) | average
+                return self._content(state | per_worker) | average
 
     def _is_finite(self) -> bool:
         flat = self.exchange.flat
@@ -178,7 +172,7 @@ class Run:
             for key, value in self.network.state_dict().items()
         }
 
-    def _content(self, per_worker: dict[str, Any]) -> dict[str, Any]:
+    def _content(self, exchange: dict[str, Any]) -> dict[str, Any]:
         experiment = self.experiment
         return {
             "epoch": self.progress.epoch,
@@ -199,6 +193,6 @@ class Run:
                 | {split: len(source) for split, source in self.dataset.splits.items()},
             },
             "images_per_pass": self.sampler.pass_sizes()[1],
-            "progress": asdict(self.progress),
-            "exchange": self.exchange.state_dict() | per_worker,
+            "progress": asdict(self._moved(self.progress, -self.exchange.lead)),
+            "exchange": exchange,
         }

@@ -20,6 +20,10 @@ class Purpose(IntEnum):
     DROPOUT = 5
     SPLIT = 6
     MIX = 7
+    FAULT = 8
+    QUANTISE = 9
+    POWER = 10
+    PULL = 11
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import json
 import math
 import tomllib
@@ -33,6 +34,7 @@ class Flag:
     below: float | None = None
     bare: str | None = None  # The value when the flag is given without one.
     metavar: str | None = None
+    by_epoch: bool = False  # A tuple of texts: a number, then EPOCH:NUMBER for each change.
 
 
 def option(default: T, help: str, **details: Any) -> T:
@@ -98,7 +100,27 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
         return _scalar(value, kind, flag, where)
     items = value if isinstance(value, list | tuple) else [value]
     parts = [p for item in items for p in (item.split(",") if isinstance(item, str) else [item])]
+    if flag.by_epoch and (parts or field.default):
+        return _changes(parts, flag, where)
     return tuple(_scalar(part, kind, flag, where) for part in parts)
+
+
+def _changes(parts: list[Any], flag: Flag, where: str) -> tuple[str, ...]:
+    pairs = []
+    for part in parts:
+        epoch, colon, value = part.rpartition(":") if isinstance(part, str) else ("", "", part)
+        start = _scalar(epoch, int, Flag(""), f"An epoch of {where}") if colon else 0
+        pairs.append((start, _scalar(value, float, flag, where)))
+    epochs = [epoch for epoch, _ in pairs]
+    if epochs[:1] != [0] or epochs != sorted(set(epochs)):
+        raise UsageError(f"{where} takes a first value, then EPOCH:VALUE in rising order: 1 5:0.5")
+    return tuple(f"{epoch}:" * bool(epoch) + f"{value:.12g}" for epoch, value in pairs)
+
+
+def value_at(changes: tuple[str, ...], epoch: int) -> float:
+    """The value of a `by_epoch` option once `epoch` epochs are done."""
+    parts = [change.rpartition(":") for change in changes]
+    return [float(value) for start, _, value in parts if int(start or 0) <= epoch][-1]
 
 
 class Parser(argparse.ArgumentParser):
@@ -111,8 +133,12 @@ class Parser(argparse.ArgumentParser):
         description: str | None,
         retired: Mapping[str, str] = {},
         words: str = "",
+        apart: Mapping[str, type] = {},
     ) -> None:
-        """With `words`, their name in --help, other arguments are returned under that key."""
+        """With `words`, their name in --help, other arguments are returned under that key.
+
+        `apart` maps further help flags to the bases of `cls` that they alone describe.
+        """
         super().__init__(
             prog=prog,
             usage=f"%(prog)s [flags] {words}",
@@ -123,14 +149,18 @@ class Parser(argparse.ArgumentParser):
         )
         self.fields = _fields(cls)
         self.retired, self.takes_words = retired, bool(words)
+        self.apart, hidden = apart, {name for base in apart.values() for name in _fields(base)}
+        for name, base in apart.items():
+            summary = (base.__doc__ or "").partition("\n")[0]
+            self.add_argument(name, dest="help_on", action="store_const", const=name, help=summary)
         section: Any = self
         for field in self.fields.values():
-            if title := field.metadata["flag"].section:
+            if (title := field.metadata["flag"].section) and field.name not in hidden:
                 section = self.add_argument_group(title)
-            self._add(section, field)
+            self._add(section, field, field.name in hidden)
 
     @staticmethod
-    def _add(section: Any, field: dataclasses.Field[Any]) -> None:
+    def _add(section: Any, field: dataclasses.Field[Any], hidden: bool) -> None:
         flag: Flag = field.metadata["flag"]
         kind, many = _element_type(field)
         settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -145,7 +175,8 @@ class Parser(argparse.ArgumentParser):
         if field.default:
             text += f" Default: {shown(field.default)}."
         names = [flag_name(name) for name in (field.name, *flag.aliases)]
-        section.add_argument(*names, dest=field.name, help=text.replace("%", "%%"), **settings)
+        text = argparse.SUPPRESS if hidden else text.replace("%", "%%")
+        section.add_argument(*names, dest=field.name, help=text, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
@@ -157,6 +188,9 @@ class Parser(argparse.ArgumentParser):
             name, equals, value = word.partition("=")
             words.append(name.replace("_", "-") + equals + value if word[:2] == "--" else word)
         known, unknown = self.parse_known_args(words)
+        if base := self.apart.get(vars(known).get("help_on", "")):
+            Parser(base, self.prog, inspect.getdoc(base)).print_help()
+            self.exit()
         if self.takes_words:
             known.words = [word for word in unknown if not word.startswith("-")]
             unknown = [word for word in unknown if word.startswith("-")]

@@ -1,7 +1,11 @@
-"""Run under horovodrun: many train.py and infer.py commands for the price of one launch."""
+"""Run under horovodrun: many train.py and infer.py commands for the price of one launch.
+
+A command may start with `stop-at N`: the last rank then gets a signal during its Nth pass.
+"""
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import cli
 from training import entry
+from training.passes import Passes
 
 folder, rank, ends = Path(sys.argv[1]), os.environ["HOROVOD_RANK"], []
 
@@ -21,8 +26,21 @@ def keep_going(body):
         ends.append(str(error))
 
 
-entry.run_command = keep_going
+def watched_pass(self, batch, indices, epoch, weight):
+    global until_stop
+    with open(folder / f"seen{rank}.txt", "a") as seen:
+        seen.write("".join(f"{self.options.save} {epoch} {index}\n" for index in indices))
+    until_stop -= 1
+    if until_stop == 0 and int(rank) == int(os.environ["HOROVOD_SIZE"]) - 1:
+        signal.raise_signal(signal.SIGUSR1)
+    return real_pass(self, batch, indices, epoch, weight)
+
+
+real_pass, Passes.__call__, entry.run_command = Passes.__call__, watched_pass, keep_going
 for command in json.loads((folder / "commands.json").read_text()):
+    until_stop = 0
+    if command[0] == "stop-at":
+        until_stop, command = int(command[1]), command[2:]
     # A folder named rankN stands for what only that rank's machine sees.
     os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)
     cli.main(command)

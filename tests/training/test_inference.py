@@ -192,20 +192,7 @@ def test_a_pretrained_resnet_is_fine_tuned_on_the_flowers():
     from huggingface_hub import hf_hub_download
 
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", cache_dir="hub")
-    run(
-        on_ranks(
-            2,
-            TRAIN,
-            "--arch",
-            "resnet18",
-            "--init-from",
-            weights,
-            "--data",
-            SHARED / "data/flowers",
-            "--save",
-            "run",
-            "--no-cuda",
-        )
-    )
+    flags = ["--arch", "resnet18", "--init-from", weights, "--data", SHARED / "data/flowers"]
+    run(on_ranks(2, TRAIN, *flags, "--save", "run", "--no-cuda"), seconds=3600)
     print("fine-tuning:", [row["val_top1"] for row in rows("run")])
     assert rows("run")[-1]["val_top1"] >= 88

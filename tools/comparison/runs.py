@@ -1,9 +1,11 @@
 """Reading run folders, and grouping the seeds of one experiment."""
 
+import statistics
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from exchange.rules import method_flags
 from models.catalog import paper_of
 from models.spec import NetworkSpec
 from models.storage import is_ours
@@ -47,7 +49,14 @@ class RunSummary:
         own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
         data = f"{self.data['counts']['train']:,} images #{self.data['fingerprint'][:6]}"
         cell = (self.spec.name, self.spec.cells)
-        return own | {"arch": cell, "data": data, "batch_size": "/".join(map(str, self.per_pass))}
+        sizes, method = "/".join(map(str, self.per_pass)), method_flags(self.options) or "default"
+        return own | {"arch": cell, "data": data, "batch_size": sizes, "exchange": method}
+
+    def exchange_mean(self, key: str) -> float | None:
+        """Over the epochs that measured it."""
+        rows = (row.get("exchange", {}) for row in self.progress.history or self.scores)
+        values = [row[key] for row in rows if key in row]
+        return statistics.fmean(values) if values else None
 
     @property
     def paper_top1(self) -> tuple[float, bool] | None:

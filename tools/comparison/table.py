@@ -29,6 +29,25 @@ CSV_NAMES = {
     "Mult-adds (M)": "mult_adds_m",
     "Device-hours": "device_hours",
 }
+# The exchange's figures for each worker and step: a title, its field and the factor between them.
+EXCHANGE_COLUMNS = (
+    ("Step ms", "step_s", 1e3),
+    ("Compute ms", "compute_s", 1e3),
+    ("Codec ms", "codec_s", 1e3),
+    ("Blocked ms", "comm_s", 1e3),
+    ("Idle ms", "idle_s", 1e3),
+    ("Exchange ms", "exchange_s", 1e3),
+    ("Push ms", "push_s", 1e3),
+    ("Pull ms", "pull_s", 1e3),
+    ("Sent kB", "bytes_sent", 1e-3),
+    ("Received kB", "bytes_received", 1e-3),
+    ("Sent percent", "sent_fraction", 100),
+    ("Pulled percent", "pull_fraction", 100),
+    ("Staleness", "staleness", 1),
+    ("Local steps", "local_steps", 1),
+    ("Rejected", "rejected", 1),
+    ("Non-finite percent", "nonfinite", 100),
+)
 
 
 def _over_seeds(group: list[RunSummary], read: Callable[[RunSummary], float | None]) -> Figure:
@@ -48,6 +67,16 @@ def _score(which: str, key: str) -> Callable[[RunSummary], float | None]:
         ).get(key)
 
     return read
+
+
+def _exchange_figures(group: list[RunSummary], runs: list[RunSummary]) -> dict[str, Figure]:
+    """Only the columns that some run in `runs` has measured."""
+    figures = {}
+    for title, key, factor in EXCHANGE_COLUMNS:
+        if any(run.exchange_mean(key) is not None for run in runs):
+            means = [mean for run in group if (mean := run.exchange_mean(key)) is not None]
+            figures[title] = Figure(factor * statistics.fmean(means) if means else None)
+    return figures
 
 
 def _notes(run: RunSummary, varying: list[str]) -> str:
@@ -88,6 +117,7 @@ def make_table(groups: list[list[RunSummary]]) -> Table:
                 "Params (M)": Figure(run.cost["parameters"] / 1e6),
                 "Mult-adds (M)": Figure(run.cost["mult_adds"] / 1e6, digits=1),
                 "Device-hours": Figure(hours),
+                **_exchange_figures(group, [run for other in groups for run in other]),
                 "Paper top-1": Figure(run.paper_top1[0] if run.paper_top1 else None, digits=1),
                 "Notes": printable(_notes(run, varying)),
             }

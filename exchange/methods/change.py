@@ -1,0 +1,62 @@
+"""The `change` codec: send an entry only when it has moved, and let receivers reuse the rest."""
+
+import math
+from collections import defaultdict, deque
+
+import torch
+from torch import Tensor
+
+from exchange.flat import FlatNetwork
+from exchange.methods.codecs import Codec, State, Turn, largest, pack_entries, unpack_entries
+from exchange.options import ExchangeOptions
+from utils.options import value_at
+
+
+class Change(Codec):
+    def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
+        super().__init__(options, flat)
+        # For each sender, the last value that it sent for each entry.
+        self.sent: dict[int, Tensor] = defaultdict(lambda: torch.zeros_like(flat.weights))
+        self.unsent = self.unsent_before = torch.zeros_like(flat.weights)
+        self.recent: deque[Tensor] = deque(maxlen=options.change_window)
+
+    def threshold(self, epoch: int) -> float:
+        typical = (self.previous_norm or 0) / math.sqrt(len(self.unsent))
+        return value_at(self.options.change_threshold, epoch) * typical
+
+    def encode(self, message: Tensor, turn: Turn) -> Tensor:
+        options, sent = self.options, self.sent[turn.worker]
+        self.recent.append(message.clone())
+        smooth = torch.stack(list(self.recent)).mean(0)
+        target = smooth + options.change_alpha * (self.unsent - self.unsent_before)
+        if options.change_topk and self.previous_norm is not None:
+            indices = largest(target - sent, value_at(options.change_topk, turn.epoch))
+        else:
+            indices = ((target - sent).abs() >= self.threshold(turn.epoch)).nonzero()[:, 0]
+        sent[indices] = target[indices]
+        self.unsent_before = self.unsent
+        self.unsent = options.change_beta * self.unsent + options.change_sign * (smooth - sent)
+        self.sent_fraction = len(indices) / len(message)
+        return pack_entries(target, indices)
+
+    def decode(self, payload: Tensor, sender: int) -> Tensor:
+        return self.sent[sender].index_copy_(0, *unpack_entries(payload)).clone()
+
+    def observe(self, combined: Tensor) -> None:
+        self.previous_norm = float(combined.double().norm())
+
+    def private_state(self, worker: int) -> State:
+        store = self.flat.to_stored
+        return {
+            "previous_norm": self.previous_norm,
+            "sent": store(self.sent[worker]),
+            "unsent": [store(self.unsent), store(self.unsent_before)],
+            "recent": list(map(store, self.recent)),
+        }
+
+    def load_private(self, states: list[State], worker: int | None) -> None:
+        load, self.previous_norm = self.flat.from_stored, states[0]["previous_norm"]
+        self.sent.update({sender: load(state["sent"]) for sender, state in enumerate(states)})
+        if worker is not None:
+            self.unsent, self.unsent_before = map(load, states[worker]["unsent"])
+            self.recent.extend(map(load, states[worker]["recent"]))

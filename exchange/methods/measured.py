@@ -1,0 +1,36 @@
+"""The default exchange with a gauge on it, to compare the other methods with."""
+
+import time
+
+from exchange.base import Measurement, Outcome, Place, Votes
+from exchange.methods.base import Parts
+from exchange.optimizer import Rates
+from exchange.sync import AllReduce
+
+
+class MeasuredAllReduce(AllReduce):
+    def __init__(self, parts: Parts, predivide: float) -> None:
+        half, self.gauge = parts.options.codec == "fp16", parts.gauge
+        super().__init__(*parts[:4], fp16=half, predivide=predivide)
+        self._bytes = len(self.weights) * (2 if half else 4)
+
+    def begin_step(self) -> None:
+        self.gauge.begin()
+        super().begin_step()
+
+    def _average(self) -> None:
+        started = time.perf_counter()
+        with self.gauge.timing("comm_s"):
+            super()._average()
+        self.gauge.note(exchange_s=time.perf_counter() - started, sent_fraction=1.0)
+        self.gauge.add(bytes_sent=self._bytes, bytes_received=self._bytes)
+
+    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
+        self.gauge.straggle()
+        outcome = super().step(rates, votes, place)
+        self.gauge.add(nonfinite=not outcome.applied)
+        self.gauge.end(place)
+        return outcome
+
+    def take_measurements(self) -> list[Measurement]:
+        return self.gauge.take()

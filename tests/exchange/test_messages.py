@@ -1,0 +1,186 @@
+"""Codecs, combiners, faults and the server's rules, each against its worked example."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import tensor
+
+from exchange.flat import FlatNetwork
+from exchange.methods.channel import make_codec
+from exchange.methods.codecs import Turn
+from exchange.methods.combiners import combine_robustly, krum_scores
+from exchange.methods.faults import corrupt, flatten
+from exchange.methods.hub import Hub, Request
+from exchange.options import ExchangeOptions
+from exchange.world import World
+from tests.exchange.toys import assert_equals_sync, holding, small_network, started, trained
+
+POINTS = [(0, 0), (1, 3), (2, 1), (3, 2), (4, 9), (10, 1), (50, -2)]
+
+
+def codec_for(*shapes, **options):
+    return make_codec(ExchangeOptions(**options), FlatNetwork(holding(*shapes)), seed=0)
+
+
+def through(codec, message, **turn):
+    """What arrives, and its bytes."""
+    payload = codec.encode(torch.as_tensor(message, dtype=torch.float32), Turn(**turn))
+    assert payload.dtype == torch.uint8
+    return codec.decode(payload, 0).tolist(), len(payload)
+
+
+def test_dense_and_fp16():
+    assert through(codec_for(2), [0.5, 3]) == ([0.5, 3], 8)
+    assert through(codec_for(1, codec="fp16"), [0.1]) == ([0.0999755859375], 2)
+
+
+def test_topk_keeps_what_it_leaves_out():
+    codec = codec_for(4, codec="topk")
+    assert through(codec, [1, -4, 3, 0]) == ([0, -4, 0, 0], 8)
+    assert through(codec, [1, 1, 1, 1]) == ([0, 0, 4, 0], 8)
+    assert codec.residual.tolist() == [2, 1, 0, 1]
+
+
+def test_topk_sends_exactly_k_among_ties_and_follows_its_epochs():
+    codec = codec_for(100, codec="topk", topk_ratio=("0.29", "2:0.05"))
+    assert [through(codec, [1] * 100, epoch=e)[1] for e in range(4)] == [232, 232, 40, 40]
+
+
+@given(
+    st.lists(st.lists(st.integers(-99, 99), min_size=9, max_size=9), min_size=1), st.floats(0.01, 1)
+)
+def test_topk_loses_nothing(messages, ratio):
+    codec = codec_for(9, codec="topk", topk_ratio=(str(ratio),))
+    arrived = np.sum([through(codec, message)[0] for message in messages], 0)
+    assert (arrived + codec.residual.numpy() == np.sum(messages, 0)).all()
+
+
+def test_change_reuses_what_it_does_not_send():
+    options = {"change_threshold": ("0.5",), "change_alpha": 0.5, "change_beta": 0.5}
+    codec, found = codec_for(4, codec="change", **options), []
+    for message in [(2, 2, 2, 2), (4, 2.5, 2, 0), (4, 3, 3.5, 0)]:
+        found.append((round(codec.threshold(0), 4), *through(codec, message)))
+        codec.observe(tensor(found[-1][1]))
+    assert found == [(0, [2, 2, 2, 2], 32), (1, [4, 2, 2, 0], 16), (1.2247, [4, 2, 3.5, 0], 8)]
+    assert codec.unsent.tolist() == [0, -1.25, 0, 0]
+
+
+def test_change_with_a_window_and_the_largest_changes():
+    codec = codec_for(4, codec="change", change_topk=("0.25",), change_window=2)
+    assert through(codec, [2, 2, 2, 2]) == ([2, 2, 2, 2], 32)
+    codec.observe(torch.ones(4))
+    assert through(codec, [4, 8, 2, 0]) == ([2, 5, 2, 2], 8)
+    assert through(codec, [9, 2, 2, 0]) == ([6.5, 5, 2, 2], 8)
+
+
+def test_qsgd_example():
+    codec = codec_for(4, codec="qsgd", quant_bits=4)
+    payload = codec.quantise(tensor([14, -5, 0.5, 0]), tensor([0.5, 0.4, 0.8, 0.9]))
+    assert codec.decode(payload, 0).tolist() == [14, -4, 2, 0]
+
+
+@given(st.sampled_from([2, 4, 8]), st.integers(1, 40), st.lists(st.integers(-99, 99), min_size=1))
+def test_qsgd_packs_its_bits_and_stays_within_one_level(bits, bucket, message):
+    length = len(message)
+    codec = codec_for(length, codec="qsgd", quant_bits=bits, quant_bucket=bucket)
+    arrived, size = through(codec, message)
+    assert size == math.ceil(length * bits / 8) + 4 * math.ceil(length / bucket)
+    for i, value in enumerate(message):
+        scale = max(map(abs, message[i - i % bucket :][:bucket]))
+        assert abs(arrived[i] - value) <= 1.0001 * scale / (2 ** (bits - 1) - 1)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_qsgd_averages_to_its_input(bits):
+    codec, message = codec_for(5, codec="qsgd", quant_bits=bits), [1, -0.3, 0.01, 0, 0.77]
+    mean = np.mean([through(codec, message, step=step)[0] for step in range(2000)], 0)
+    assert mean == pytest.approx(message, abs=0.04 / (2 ** (bits - 1) - 1))
+
+
+def test_powersgd_example():
+    channel = started(holding((2, 3)), codec="powersgd", power_rank=1).channel
+    channel.codec.right = [tensor([[[1.0], [0], [0]]])]
+    combined, _ = channel.exchange(tensor([3.0, 5, 0, 4, 0, 5]), Turn())
+    assert combined.tolist() == pytest.approx([3, 1.8, 2.4, 4, 2.4, 3.2])
+
+
+def test_powersgd_sends_two_factors_for_each_matrix():
+    _, exchange = trained(codec="powersgd", power_rank=2)
+    matrices, vectors = 2 * (6 + 27) + 2 * (5 + 24), 6 + 6 + 6 + 5
+    assert {row["bytes_sent"] for row in exchange.take_measurements()} == {4 * (matrices + vectors)}
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "rejected"),
+    [
+        ("median", (3, 1), None),
+        ("trimmed", (3, 4 / 3), None),
+        ("faba", (2, 3), [5, 6]),
+        ("krum", (2, 1), [0, 1, 3, 4, 5, 6]),
+    ],
+)
+def test_robust_combiners(name, result, rejected):
+    combined, left_out = combine_robustly(name, list(tensor(POINTS).float()), 2)
+    assert (combined.tolist(), left_out) == (pytest.approx(result), rejected)
+    for bad in (math.nan, math.inf):  # Such a message counts as (0, 0), which the first one was.
+        messages = list(tensor([(bad, 7), *POINTS[1:]]))
+        assert combine_robustly(name, messages, 2)[0].tolist() == pytest.approx(result)
+    huge = list(tensor([*POINTS[:-1], (3e38, -2)]))
+    assert combine_robustly(name, huge, 2)[0].tolist() == pytest.approx(result)
+
+
+def test_mean_krums_score_an_even_median_and_ties():
+    channel = started(holding(2), codec="topk").channel
+    assert channel.combine(list(tensor(POINTS).float())).tolist() == [10, 2]
+    assert krum_scores(tensor(POINTS).float(), 2)[2] == 12
+    assert combine_robustly("median", list(tensor([[1.0], [9], [2], [4]])), 1)[0] == 3
+    line = list(tensor([[-1.0], [0], [1]]))
+    assert combine_robustly("faba", line, 1)[1] == [0]
+    assert combine_robustly("krum", line, 0)[0] == -1
+
+
+def test_faults():
+    assert flatten(tensor([4.0, -1, 0, 3])).tolist() == [2, 0, 2, 2]
+    assert flatten(torch.zeros(2)).tolist() == [0, 0]
+    options, message = ExchangeOptions(faulty=1, fault_scale=7), torch.ones(40_000)
+    first, again, later, honest = (
+        corrupt(message, options, World(), Turn(worker=worker, step=step))
+        for worker, step in ((0, 1), (0, 1), (0, 2), (1, 1))
+    )
+    assert (first.mean(), first.std()) == pytest.approx((1, 7), abs=0.15)
+    assert first.equal(again) and not first.equal(later) and honest.equal(message)
+
+
+def test_ssp_example():
+    hub, weight, found = Hub(ExchangeOptions(consistency="ssp", staleness=1), 2), [0.0], []
+    pulled = {0: (0.0, 0), 1: (0.0, 0)}
+
+    def update(messages, share):
+        weight[0] -= 0.25 * share * messages[0]
+
+    for worker in (0, 0, 1):
+        x, version = pulled.pop(worker)
+        hub.take(Request(worker, True, version), 2 * (x - 8) if worker else x - 4, update)
+        found.append((weight[0], hub.staleness[worker], hub.free_to_go()))
+        for free in hub.free_to_go():
+            del hub.open[free]
+            pulled[free] = weight[0], hub.version
+    assert found == [(0.5, 0, [0]), (0.9375, 0, []), (2.9375, 2, [0, 1])]
+
+
+def test_one_worker_alone_takes_the_steps_of_sync():
+    assert_equals_sync(exchange="local", local_steps=3)
+    assert_equals_sync(exchange="overlap", local_steps=3, compensation=("1",))
+    assert_equals_sync(exchange="overlap", adaptive_steps=True, compensation=("1",))
+
+
+def test_stored_vectors_do_not_depend_on_the_memory_layout():
+    last, plain = small_network(), small_network().to(memory_format=torch.contiguous_format)
+    expected = torch.cat([parameter.detach().flatten() for parameter in plain.parameters()])
+    flat = FlatNetwork(last)
+    assert flat.to_stored(flat.weights).equal(expected) and not flat.weights.equal(expected)
+    assert flat.from_stored(expected).equal(flat.weights)

@@ -1,0 +1,84 @@
+"""Tiny problems to run an exchange on, and the loop that does it."""
+
+import torch
+
+from exchange.base import Place, Votes
+from exchange.flat import FlatNetwork
+from exchange.methods.build import build_exchange
+from exchange.optimizer import OptimizerSettings, Rates
+from exchange.options import ExchangeOptions
+from exchange.world import World
+
+PLAIN = OptimizerSettings(momentum=0)
+FULL = OptimizerSettings(momentum=0.9, weight_decay=0.01, grad_clip=0.5)
+
+
+def holding(*shapes):
+    return torch.nn.ParameterList([torch.zeros(shape) for shape in shapes])
+
+
+def started(network, world=None, settings=PLAIN, loss_scaling=False, **options):
+    flat, options = FlatNetwork(network), ExchangeOptions(**options)
+    exchange = build_exchange(world or World(), flat, settings, options, loss_scaling=loss_scaling)
+    exchange.start({})
+    return exchange
+
+
+def epoch(exchange, backward, steps, rate):
+    """Yields after each step. `backward` takes the worker and the step."""
+    step, done = 0, False
+    while not done:
+        if step == steps or exchange.too_far_ahead:
+            done = exchange.wait(Votes(), Place(0, step, step == steps)).done
+            continue
+        exchange.begin_step()
+        step += 1
+        if exchange.worker is not None:
+            backward(exchange.worker, step)
+        done = exchange.step(Rates(rate), Votes(), Place(0, step, step == steps)).done
+        yield step
+
+
+def small_network():
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 6, 3), torch.nn.BatchNorm2d(6), torch.nn.Conv2d(6, 5, 2)]
+    return torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+def loss_of(network, worker, step):
+    draws = torch.Generator().manual_seed(100 * worker + step)
+    images = torch.randn(4, 3, 4, 4, generator=draws)
+    return (network(images) - torch.randn(4, 5, 1, 1, generator=draws)).square().mean()
+
+
+def plain_sync(workers, settings, steps=7, rate=0.1):
+    """One process, and torch's own optimizer."""
+    network = small_network()
+    optimizer = torch.optim.SGD(
+        network.parameters(), rate, settings.momentum, weight_decay=settings.weight_decay
+    )
+    for step in range(1, steps + 1):
+        optimizer.zero_grad()
+        (sum(loss_of(network, worker, step) for worker in range(workers)) / workers).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), settings.grad_clip or float("inf"))
+        optimizer.step()
+    return list(network.parameters())
+
+
+def trained(world=None, settings=FULL, loss_scaling=False, **options):
+    network = small_network()
+    exchange = started(network, world, settings, loss_scaling, **options)
+
+    def backward(worker, step):
+        exchange.scaler.scale(loss_of(network, worker, step)).backward()
+
+    list(epoch(exchange, backward, 7, 0.1))
+    exchange.finish_epoch()
+    exchange.close()
+    return network, exchange
+
+
+def assert_equals_sync(world=None, settings=FULL, **options):
+    network, exchange = trained(world, settings, **options)
+    expected = plain_sync(exchange.workers, settings)
+    torch.testing.assert_close(list(network.parameters()), expected, atol=2e-6, rtol=1e-5)
