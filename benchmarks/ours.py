@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exchange.base import Votes
+from exchange.base import Place, Votes
 from exchange.optimizer import Rates
 from exchange.world import World
 from loaders.source import ArrayStore, Dataset, Names, Source
@@ -40,17 +40,18 @@ def random_batch(batch: int, size: int, device: torch.device) -> tuple[Tensor, T
     )
 
 
-def stepper(run: Run, batch: int) -> Callable[[], float]:
+def stepper(run: Run, batch: int) -> Callable[..., float]:
     """One whole step, from normalised images on the device to updated weights."""
     device = run.machine.device
     images, labels = random_batch(batch, run.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)
     factors = torch.tensor([1 / batch, 1], device=device)
 
-    def step() -> float:
+    def step(last: bool = False) -> float:
+        run.progress.step += 1
         run.exchange.begin_step()
         run.passes.learn(images, labels, None, factors)
-        outcome = run.exchange.step(Rates(0.01), Votes())
+        outcome = run.exchange.step(Rates(0.01), Votes(), Place(0, run.progress.step, last))
         if run.passes.warnings or (not outcome.applied and run.exchange.failures):
             raise RuntimeError(run.passes.warnings or "the step was not finite")
         return batch

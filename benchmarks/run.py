@@ -7,9 +7,7 @@ The network is DARTS_V2 at width 48, 14 cells and 224 px. docs/performance.md ex
 
 import json
 import os
-import platform
 import re
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -25,11 +23,11 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 import torch
 
 from benchmarks import loading, steps
+from benchmarks.launching import horovodrun, json_rows, processor
 from benchmarks.photos import write_photos
 from benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
 from tools.pack import PackOptions, pack
 from training.entry import parse_flags, run_command
-from utils.errors import UsageError
 from utils.files import write_result
 from utils.machine import usable_cores
 from utils.options import Parser, option
@@ -88,17 +86,8 @@ class Bench:
         print(f"  {total:,} JPEGs of 500×375, {mean / 1000:.0f} KB on average", flush=True)
         return self.work / name
 
-    def horovodrun(self, ranks: int, *command: object) -> str:
-        launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(ranks)]
-        done = subprocess.run(
-            [*launcher, sys.executable, *map(str, command)], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise UsageError(f"A benchmark under horovodrun failed:\n{done.stderr[-3000:]}")
-        return done.stdout
-
     def ranks(self, count: int, name: str, kind: str, *arguments: object) -> dict[str, float]:
-        output = self.horovodrun(count, ROOT / "benchmarks" / "ranks.py", name, kind, *arguments)
+        output = horovodrun(count, ROOT / "benchmarks" / "ranks.py", name, kind, *arguments)
         return json.loads(re.findall("RESULT (.*)", output)[0])
 
     def load(self) -> Samples:
@@ -168,28 +157,17 @@ class Bench:
             found = self.ranks(count, "plain_epochs", self.device.type, data, self.batch)
             samples["end_to_end/plain"].append(found["images_per_s"])
             save = Path(tempfile.mkdtemp(dir=self.work))
-            flags = [
-                "--arch",
-                ARCH,
-                "--batch-size",
-                self.batch,
-                "--learning-rate",
-                0.005,
-                "--epochs",
-                2,
-            ]
+            flags = ["--arch", ARCH, "--batch-size", self.batch, "--base-lr", 0.005, "--epochs", 2]
             flags += ["--data", data, "--save", save, "--cuda" if self.gpus else "--no-cuda"]
-            self.horovodrun(count, ROOT / "train.py", *flags)
-            last = json.loads((save / "metrics.jsonl").read_text().splitlines()[-1])
+            horovodrun(count, ROOT / "train.py", *flags)
+            last = json_rows(save / "metrics.jsonl")[-1]
             samples["end_to_end/ours"].append(last["images_per_s"])
             samples["end_to_end/our_data_wait"].append(last["data_wait"])
         return samples
 
     def hardware(self) -> str:
-        info = Path("/proc/cpuinfo")
-        names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
         gpu = f", {self.gpus} × {in_child(torch.cuda.get_device_name)}" if self.gpus else ""
-        return f"{usable_cores()} cores of {names[0] if names else platform.machine()}{gpu}"
+        return processor() + gpu
 
 
 def summarise(samples: Samples) -> dict[str, Any]:

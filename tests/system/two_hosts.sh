@@ -9,7 +9,7 @@ work=$(mktemp -d) name=hvd$$
 trap 'ip netns del ${name}0; ip netns del ${name}1; rm -rf "$work"' EXIT
 mkdir "$work/disk"
 for host in 0 1; do ip netns add $name$host; done
-ip link add wire netns ${name}0 type veth peer wire netns ${name}1
+ip link add name wire netns ${name}0 type veth peer name wire netns ${name}1
 for host in 0 1; do
     ip -n $name$host address add 10.77.0.$((host + 1))/24 dev wire
     ip -n $name$host link set wire up

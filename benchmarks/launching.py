@@ -1,0 +1,56 @@
+"""Starting the product from a benchmark, and reading what it recorded."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from utils.errors import UsageError
+from utils.machine import usable_cores
+
+ROOT = Path(__file__).resolve().parents[1]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def python(*arguments: object) -> list[str]:
+    return [sys.executable, *map(str, arguments)]
+
+
+def output_of(command: list[str], env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env)
+    if done.returncode:
+        raise UsageError(f"A benchmark's command failed:\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def horovodrun(ranks: int, *command: object) -> str:
+    launcher = python("-m", "horovod.runner.launch", "--gloo", "--start-timeout", 300, "-np", ranks)
+    return output_of([*launcher, *python(*command)])
+
+
+def json_rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{usable_cores()} cores of {names[0] if names else platform.machine()}"
+
+
+def print_table(title: str, rows: dict[str, dict[str, Any]]) -> None:
+    """As Markdown."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
+        return "–" if value is None else str(value)
+
+    columns = list(next(iter(rows.values())))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
+    for name, row in rows.items():
+        print(f"| {name} | {' | '.join(cell(row[column]) for column in columns)} |", flush=True)

@@ -1,0 +1,148 @@
+"""The bandwidth below which each method beats --fp16-allreduce, for the full-size network.
+
+Two ranks in network namespaces step on tiny inputs over a link that `tc` slows down. Without
+root, they use loopback and the link's time is computed from their bytes.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+
+from benchmarks.launching import ONE_THREAD, horovodrun, python
+from utils.errors import UsageError
+
+MEGABITS = (10_000, 1000, 200)
+METHODS: dict[str, dict[str, Any]] = {
+    "fp16": {"fp16_allreduce": True},
+    "dense": {},
+    "topk 1%": {"codec": "topk"},
+    "qsgd 4 bits": {"codec": "qsgd", "quant_bits": 4},
+    "powersgd": {"codec": "powersgd"},
+    "change": {"codec": "change"},
+    "local 8": {"exchange": "local", "local_steps": 8},
+    "overlap 8": {"exchange": "overlap", "local_steps": 8},
+    "pull": {"exchange": "pull"},
+}
+
+
+def _step_times(limits: list[int], interface: str) -> None:
+    """One rank's part. Prints each method's seconds for a step at each limit, and its bytes."""
+    from benchmarks.ours import make_run, stepper
+    from exchange.world import join_world
+
+    world, found = join_world(), {}
+    for name, flags in METHODS.items():
+        run = make_run(
+            "DARTS_V2", 2, world, image_size=32, cuda=False, measure_exchange=True, **flags
+        )
+        step, seconds = stepper(run, 2), []
+        rounds, steps = (2, 8) if "local_steps" in flags else (5, 1)
+        for megabits in limits:
+            if interface:
+                limit = f"root tbf rate {megabits}mbit burst {max(megabits // 2, 256)}kb limit 32mb"
+                _sh(f"tc qdisc replace dev {interface} {limit}")
+            times = []
+            for _ in range(1 + rounds):
+                started = time.perf_counter()
+                for _ in range(steps):
+                    step()
+                times.append((time.perf_counter() - started) / steps)
+            seconds.append(float(np.median(times[1:])))
+        step(last=True)
+        rows = run.exchange.take_measurements()
+        whole_rounds = [row for row in rows if steps < row["step"] < rows[-1]["step"]]
+        found[name] = seconds, np.mean([row["bytes_sent"] for row in whole_rounds])
+    if world.leads:
+        print("RESULT", json.dumps(found))
+
+
+def _sh(command: str) -> None:
+    subprocess.run(command.split(), check=True, capture_output=True)
+
+
+@contextmanager
+def _two_hosts() -> Iterator[list[str]]:
+    """The namespaces' names, or none where they cannot be made."""
+    names, made = [f"hvdarts{os.getpid()}-{host}" for host in range(2)], []
+    with suppress(OSError, subprocess.CalledProcessError):
+        for name in names:
+            _sh(f"ip netns add {name}")
+        _sh(f"ip link add name wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for host, name in enumerate(names):
+            _sh(f"ip -n {name} address add 10.77.0.{host + 1}/24 dev wire")
+            _sh(f"ip -n {name} link set wire up")
+            _sh(f"ip -n {name} link set lo up")
+            _sh(f"tc -n {name} qdisc add dev wire root tbf rate 1gbit burst 256kb limit 32mb")
+        made = names
+    try:
+        yield made
+    finally:
+        for name in names:
+            with suppress(OSError, subprocess.CalledProcessError):
+                _sh(f"ip netns del {name}")
+
+
+def _across(hosts: list[str]) -> str:
+    """The ranks meet as the tasks of a Slurm job do."""
+    job = {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
+    job["HVDARTS_RENDEZVOUS"] = "10.77.0.1:29400"
+    ranks = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", host, *python(__file__, "wire")],
+            env=ONE_THREAD | job | {"SLURM_NODEID": str(i), "SLURM_PROCID": str(i)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for i, host in enumerate(hosts)
+    ]
+    outputs = [rank.communicate()[0] for rank in ranks]
+    if any(rank.returncode for rank in ranks):
+        raise UsageError("The ranks failed across the namespaces; their message is above.")
+    return outputs[0]
+
+
+def _break_even(own: list[float], theirs: list[float]) -> float | str:
+    """Between two measured limits, a step's time is taken to be linear in 1 / bandwidth."""
+    gaps = np.subtract(own, theirs)
+    if gaps[-1] >= 0:
+        return f"not down to {MEGABITS[-1]}"
+    if gaps.max() < 0:
+        return f"{MEGABITS[0]:,} or more"
+    i = int(np.flatnonzero(gaps >= 0)[-1])
+    return float(1 / np.interp(0, gaps[[i + 1, i]], [1 / MEGABITS[i + 1], 1 / MEGABITS[i]]))
+
+
+def measure_link() -> dict[str, dict[str, Any]]:
+    with _two_hosts() as hosts:
+        output = _across(hosts) if hosts else horovodrun(2, __file__, "")
+    found = json.loads(output.rpartition("RESULT")[2])
+    times = {
+        name: seconds if hosts else [seconds[0] + 8 * sent / (1e6 * limit) for limit in MEGABITS]
+        for name, (seconds, sent) in found.items()
+    }
+    how = "measured" if hosts else "computed from bytes"
+    return {
+        name: {
+            "MB sent a step": found[name][1] / 1e6,
+            **{f"ms at {n:,} Mbit/s": 1000 * s for n, s in zip(MEGABITS, own, strict=True)},
+            f"beats fp16 below, Mbit/s ({how})": (
+                None if name == "fp16" else _break_even(own, times["fp16"])
+            ),
+        }
+        for name, own in times.items()
+    }
+
+
+if __name__ == "__main__":
+    card = "".join(sys.argv[1:])
+    _step_times(list(MEGABITS if card else MEGABITS[:1]), card)

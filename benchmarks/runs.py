@@ -1,0 +1,12 @@
+"""Run under horovodrun: several train.py commands, given as JSON, in one launch."""
+
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import train
+
+if __name__ == "__main__":
+    sys.exit(any(train.main(flags) for flags in json.loads(sys.argv[1])))
