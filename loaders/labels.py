@@ -9,7 +9,7 @@ import numpy as np
 from loaders.archives import content_of, files_in, open_tar
 from loaders.listing import is_image, split_block
 from loaders.source import Names, Source, Store, is_number, labelled
-from loaders.tables import Entry, bad_line, numbered_lines, read_list, read_table
+from loaders.tables import Entry, bad_line, name_key, numbered_lines, read_list, read_table
 from utils.errors import UsageError, import_extra
 
 GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -24,6 +24,7 @@ USUAL_FILES = (
     GROUND_TRUTH,
 )
 _WNID = re.compile(r"n\d{8}")
+_BOXED = re.compile(r"(\S+)\s+(\S+)(\s+\d[\d.eE+]*){4}")
 _MOST_DEVKIT_BYTES = 1 << 26
 
 
@@ -80,7 +81,7 @@ def _read_labels(path: Path) -> list[str] | list[Entry]:
             if not _WNID.fullmatch(text):
                 raise bad_line(path, line, f"{text[:60]!r} is not a class id like n01440764.")
         return [text for _, text in lines]
-    boxes = [(line, re.fullmatch(r"(\S+)\s+(\S+)(\s+\d+){4}", text)) for line, text in lines]
+    boxes = [(line, _BOXED.fullmatch(text.replace('"', ""))) for line, text in lines]
     if boxes[0][1] and is_image(boxes[0][1][1]):  # Tiny-ImageNet: a name, a class and a box.
         if broken := [line for line, found in boxes if not found]:
             raise bad_line(path, broken[0], "expected an image, a class and four numbers.")
@@ -90,7 +91,8 @@ def _read_labels(path: Path) -> list[str] | list[Entry]:
 
 
 def _key(name: str) -> str:
-    return name.rpartition("/")[2].rpartition(".")[0] if is_image(name) else name.rpartition("/")[2]
+    last = name_key(name.rpartition("/")[2])
+    return last.rpartition(".")[0] if is_image(last) else last
 
 
 def _by_name(names: list[str], entries: list[Entry], path: Path) -> list[str]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,34 +15,11 @@ MOST_BYTES = 1 << 30
 HEADER_WITHIN = 20  # Lines; titles may come first.
 # Headers in order of preference, without case, spaces or underscores.
 _COLUMNS = (
-    [
-        "path",
-        "filepath",
-        "imagepath",
-        "imgpath",
-        "filename",
-        "file",
-        "imagename",
-        "image",
-        "img",
-        "imageid",
-        "name",
-        "id",
-    ],
-    [
-        "label",
-        "class",
-        "classname",
-        "labels",
-        "category",
-        "target",
-        "predictionstring",
-        "wnid",
-        "classid",
-        "y",
-    ],
-    ["split", "set", "subset", "partition", "phase"],
+    "path filepath imagepath imgpath filename file imagename image img imageid name id",
+    "label class classname labels category target predictionstring wnid classid y",
+    "split set subset partition phase",
 )
+_JUNK = re.compile(r"\0|\x1b\[[0-9;]*m")  # Padding of fixed-width exports, and terminal colours.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,19 +34,31 @@ def bad_line(path: Path, line: int, problem: str) -> UsageError:
     return UsageError(f"{path}, line {line}: {problem}")
 
 
+def name_key(name: str) -> str:
+    """The same however a name's accents are composed, and whatever the locale made of them."""
+    if name.isascii():
+        return name
+    text = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", text)
+
+
+def _text_of(path: Path) -> str:
+    return _JUNK.sub("", read_text(path, MOST_BYTES))
+
+
 def _clean(cell: str) -> str:
     return cell.strip(" \t\n\xa0\ufeff\u200b\x1a")
 
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
-    lines = enumerate(map(_clean, read_text(path, MOST_BYTES).split("\n")), 1)
+    lines = enumerate(map(_clean, _text_of(path).split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("# ")]
 
 
 def _header(row: list[str]) -> list[int | None] | None:
     keys = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
-    found = [next((keys.index(name) for name in names if name in keys), None) for names in _COLUMNS]
-    return found if found[0] is not None and found[1] is not None else None
+    found = [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
+    return found if found[0] is not None and found[1:] != [None, None] else None
 
 
 def _layout(text: str) -> tuple[str, int, list[int | None]] | None:
@@ -89,10 +79,12 @@ def _layout(text: str) -> tuple[str, int, list[int | None]] | None:
 
 def read_table(path: Path) -> list[Entry] | None:
     """None if the file is not a table of images and labels."""
-    text = read_text(path, MOST_BYTES).replace("\0", "\ufffd")
+    text = _text_of(path)
     if (layout := _layout(text)) is None:
         return None
     delimiter, skipped, columns = layout
+    if columns[1] is None:
+        raise bad_line(path, skipped, "no column of labels was found. Name it label.")
     stream = io.StringIO(text)
     header = [stream.readline() for _ in range(skipped)][-1:]
     width = len(next(csv.reader(header, delimiter=delimiter), [])) or 3

@@ -1,5 +1,6 @@
 """How a command ends: one message and an exit code, with no traceback for the user's errors."""
 
+import io
 import os
 import sys
 import time
@@ -57,6 +58,8 @@ def explain(error: BaseException) -> str | None:
 
 
 def run_command(body: Callable[[], int | None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
     try:
         return body() or 0
     except (Exception, KeyboardInterrupt) as error:

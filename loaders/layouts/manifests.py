@@ -14,7 +14,7 @@ from loaders.layouts.base import SPLIT_WORDS, Found, Place
 from loaders.layouts.folders import validation_folder
 from loaders.listing import list_folder, split_block
 from loaders.source import FileStore, Names, Source, is_number, labelled
-from loaders.tables import Entry, bad_line, read_list, read_table
+from loaders.tables import Entry, bad_line, name_key, read_list, read_table
 from utils.errors import UsageError
 
 
@@ -28,14 +28,14 @@ def _locate(path: Path, entries: list[Entry], index: Index) -> Names:
         names = split_block(index.lookup(path.parent / folder, list_folder)[0])
         stems: dict[str, str | None] = {}
         for name in names:  # An id with no extension will do, if only one image has it.
-            stem = name.rpartition(".")[0]
+            stem = name_key(name.rpartition(".")[0])
             stems[stem] = None if stem in stems else name
-        return stems | {name: name for name in names}
+        return stems | {name_key(name): name for name in names} | {name: name for name in names}
 
     def find(entry: Entry) -> str:
         for base in dict.fromkeys(("", path.stem, entry.split, "images", f"{path.stem}_images")):
             folder, name = posixpath.split(posixpath.normpath(posixpath.join(base, entry.name)))
-            if found := images_in(folder).get(name):
+            if found := images_in(folder).get(name) or images_in(folder).get(name_key(name)):
                 return posixpath.join(folder, found)
         if os.path.isfile(path.parent / entry.name):
             return entry.name

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import train
 from loaders import decode, listing
@@ -217,3 +218,20 @@ def test_any_text_gives_entries_or_our_error(start, text):
             assert all(entry.name and entry.label for entry in read(Path("t.csv")) or [])
         except UsageError as error:
             assert "t.csv, line" in str(error)
+
+
+def test_a_manifest_finds_files_however_their_accents_are_composed():
+    Path("set").mkdir()
+    for name in ("e\u0301.jpg", "\xf1.jpg", "c.jpg"):
+        Image.new("RGB", (8, 8)).save(f"set/{name}")
+    rows = "\xe9.jpg,cat\0,train\nn\u0303.jpg,dog,train\nc.jpg,\x1b[32mcat\x1b[0m,val\n"
+    Path("set/m.csv").write_text("path,label,split\n" + rows)
+    paths = DataPaths("set/m.csv")
+    dataset = open_dataset(paths, paths.index())
+    assert (list(dataset.classes), len(dataset.train)) == (["cat", "dog"], 2)
+
+
+def test_splits_are_never_taken_for_labels():
+    Path("m.csv").write_text("path,split\na.jpg,train\nb.jpg,val\n")
+    with pytest.raises(UsageError, match="line 1: no column of labels"):
+        read_table(Path("m.csv"))

@@ -31,7 +31,7 @@ def _listed(path: Path) -> Iterator[str]:
     for _, line in numbered_lines(path):
         name = line[1:-1] if line[0] == line[-1] == '"' else line
         beside = os.path.join(path.parent, name)
-        yield (beside if os.path.exists(beside) else name).replace("\0", "")
+        yield beside if os.path.exists(beside) else name
 
 
 def expand(inputs: list[str]) -> Names:
