@@ -25,8 +25,9 @@ from utils.options import Parser, option
 
 Table = dict[str, dict[str, Any]]
 PARTS = ("methods", "faults", "straggler", "link")
-TRAIN_IMAGES, VAL_IMAGES = 8000, 4000
-SMALL = "--recipe demo --layers 3 --epochs 4 --peak-lr 0.05 --num-workers 0 --no-cuda"
+TRAIN_IMAGES, VAL_IMAGES = 12_000, 4000
+# Low momentum, since it amplifies the delays of error feedback and stale weights.
+SMALL = "--recipe demo --layers 3 --momentum 0.5 --peak-lr 0.15 --num-workers 0 --no-cuda"
 METHODS = {
     "dense": "",
     "fp16": "--codec fp16",
@@ -107,7 +108,7 @@ class Bench:
 
     def faults(self) -> Table:
         """Five workers, of which one may add Gaussian noise."""
-        shorter = "--global-batch-size 160 --peak-lr 0.1 --epochs 3"
+        shorter = "--global-batch-size 160 --peak-lr 0.3 --epochs 3"
         runs = {
             f"{name} {faulty}": f"{shorter} --combiner {name} --faulty {faulty}"
             for name in COMBINERS

@@ -34,6 +34,7 @@ class Settings:
     data: str | None = option(None, "A small set of photos.", metavar="DIR")
     seeds: int = option(3, "Runs of each form.", least=1)
     epochs: int = option(12, "Length of a run.", least=5)
+    save: str | None = option(None, "Keep the run folders here.", metavar="DIR")
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 
@@ -67,7 +68,7 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(len(FORMS)) as pool:
         for seed in range(settings.seeds):
-            curves = pool.map(partial(curve, settings, Path(work), seed), FORMS)
+            curves = pool.map(partial(curve, settings, Path(settings.save or work), seed), FORMS)
             results[str(seed)] = compare(dict(zip(FORMS, curves, strict=True)))
     print_table("Seed", results)
     if settings.json:

@@ -191,3 +191,23 @@ def test_horovod_drives_the_gpus(photos):
     flags = ["--data", photos, "--save", "run", "--epochs", 2, "--fp16-allreduce", "--cuda-graphs"]
     assert "NCCL" in run(on_ranks(ranks, TRAIN, *ON_GPU, *flags))
     assert len(rows("run")) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "method",
+    [
+        "--measure-exchange --straggler 0:2",
+        "--exchange pull --codec powersgd --power-rank 1",
+        "--exchange local --codec qsgd --combiner faba --tolerate 0",
+        "--exchange overlap --codec topk --topk-ratio 0.3",
+        "--codec change --change-threshold 0.1 --combiner median --tolerate 0",
+    ],
+)
+def test_the_exchange_methods_learn_and_resume_on_the_gpu(photos, method):
+    flags = [*ON_GPU, "--data", photos, "--save", "run", "--epochs", 12, "--precision", "fp16"]
+    flags += ["--color-jitter", 0, "--num-workers", 2, *method.split()]
+    train_here(*flags, "--max-steps", 8)
+    train_here(*flags)
+    assert checkpoint("run")["best_acc_top1"] > 60
+    assert rows("run")[-1]["exchange"]["compute_s"] > 0
