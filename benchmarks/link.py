@@ -59,7 +59,7 @@ def _step_times(limits: list[int], interface: str) -> None:
                 times.append((time.perf_counter() - started) / steps)
             seconds.append(float(np.median(times[1:])))
         step(last=True)
-        rows = run.exchange.take_measurements()
+        rows = world.broadcast(run.exchange.take_measurements())
         whole_rounds = [row for row in rows if steps < row["step"] < rows[-1]["step"]]
         found[name] = seconds, np.mean([row["bytes_sent"] for row in whole_rounds])
     if world.leads:

@@ -84,7 +84,7 @@ class Exchange(ABC):
         raise RuntimeError("These workers keep in step, so none can be ahead.")
 
     def take_measurements(self) -> list[Measurement]:
-        """A collective, if this exchange measures: every rank's rows since the last call."""
+        """A collective, if this exchange measures: rank 0 gets all rows since the last call."""
         return []
 
     def close(self) -> None:  # noqa: B027
@@ -92,7 +92,9 @@ class Exchange(ABC):
 
     def _flag_bad_statistics(self) -> None:
         """Running statistics can overflow while the gradient does not; make it show there."""
-        self.flat.gradient[:1].add_((self.flat.statistics * 0).sum())
+        flag = (self.flat.statistics * 0).sum()
+        for span in self.flat.spans.values():  # Any of them may be frozen, and so get cleared.
+            self.flat.gradient[span.start].add_(flag)
 
     def _conclude(self, finite: bool, failures: int) -> int:
         """Returns the new count of failures in a row."""
@@ -127,7 +129,7 @@ class Exchange(ABC):
             self.flat.restore_statistics(own)
 
     def state_dict(self) -> dict[str, Any]:
-        """All ranks call this together."""
+        """All ranks call this together; the result on rank 0 is the one to save."""
         return {"scaler": self.scaler.state_dict(), "failures": self.failures}
 
     def _load_scaler(self, state: dict[str, Any]) -> None:

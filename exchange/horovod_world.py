@@ -1,9 +1,11 @@
 """The ranks of a job under Horovod."""
 
 import os
+import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -30,19 +32,32 @@ T = TypeVar("T")
 POLL_SECONDS = 0.0001
 
 
-class _HalfInPlace:
-    """fp16 compression that comes back into the tensor it came from.
+@dataclass(frozen=True)
+class _InPlace:
+    """Compression that comes back into the tensor it came from.
 
     Horovod's own gives the gradient new memory, which would cut a flat buffer from its views.
     """
 
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, Tensor]:
-        return tensor.half(), tensor
+    fp16: bool
+    staged: Callable[[Tensor], Tensor]
+
+    def compress(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return self.staged(tensor.half() if self.fp16 else tensor), tensor
 
     @staticmethod
     def decompress(tensor: Tensor, original: Tensor) -> Tensor:
-        return original.copy_(tensor)
+        return original if tensor is original else original.copy_(tensor)
+
+
+def _as_bytes(value: object) -> Tensor:
+    """Horovod's own helpers for objects copy byte by byte, which takes seconds for a network."""
+    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+
+
+def _from_bytes(raw: Tensor) -> Any:
+    """Only for what a rank of this job has sent."""
+    return pickle.loads(raw.numpy().data)
 
 
 @contextmanager
@@ -68,8 +83,8 @@ def _result(handle: int) -> Tensor:
         return hvd.synchronize(handle)
 
 
-def _pending(handle: int) -> Pending:
-    return Pending(lambda: _result(handle), lambda: hvd.poll(handle))
+def _pending(handle: int, device: torch.device) -> Pending:
+    return Pending(lambda: _result(handle).to(device), lambda: hvd.poll(handle))
 
 
 def describe_build() -> str:
@@ -113,20 +128,34 @@ class HorovodWorld(World):
         """Ranks that fall out of step then stall, with names that say where."""
         return f"{kind}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """A Horovod without NCCL is built without CUDA, and takes only tensors on the host."""
+        return (tensor if self.has_nccl else tensor.cpu()).contiguous()
+
     def start_sum(self, values: Tensor) -> Pending:
         name = f"{self._name('sum', values)}.{len(values)}"
         with _collective():
-            handle = hvd.allreduce_async(values.contiguous(), name=name, op=hvd.Sum)
-        return _pending(handle)
+            handle = hvd.allreduce_async(self._staged(values), name=name, op=hvd.Sum)
+        return _pending(handle, values.device)
 
     def start_concatenate(self, rows: Tensor) -> Pending:
         with _collective():
-            return _pending(hvd.allgather_async(rows.contiguous(), name=self._name("join", rows)))
+            handle = hvd.allgather_async(self._staged(rows), name=self._name("join", rows))
+        return _pending(handle, rows.device)
 
     def broadcast(self, value: T) -> T:
-        self.barrier()
+        own = _as_bytes(value) if self.leads else torch.empty(0, dtype=torch.uint8)
+        length = int(self.sum(torch.tensor([len(own)])))
         with _collective():
-            return hvd.broadcast_object(value if self.leads else None, name="broadcast")
+            raw = own if self.leads else own.new_empty(length)
+            return _from_bytes(_result(hvd.broadcast_async_(raw, 0, name="broadcast")))
+
+    def collect(self, value: T) -> list[T]:
+        own = _as_bytes(value)
+        splits = torch.tensor([len(own)] + [0] * (self.size - 1), dtype=torch.int32)
+        with _collective():
+            joined, lengths = _result(hvd.alltoall_async(own, splits, name="collect"))
+        return list(map(_from_bytes, joined.split(lengths.tolist()))) if self.leads else []
 
     def gather(self, value: T) -> list[T]:
         self.barrier()
@@ -138,7 +167,7 @@ class HorovodWorld(World):
         return hvd.DistributedOptimizer(
             optimizer,
             named_parameters=[(f"gradients.{i}", buffer) for i, buffer in enumerate(buffers)],
-            compression=_HalfInPlace if fp16 else hvd.Compression.none,
+            compression=_InPlace(fp16, self._staged),
             gradient_predivide_factor=predivide,
         )
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from exchange.options import ExchangeOptions
@@ -131,27 +131,52 @@ def signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
     return {"workers": workers, "schedule": schedule, "codec": codec}
 
 
-def check_resume(options: ExchangeOptions, workers: int, state: dict[str, Any]) -> list[str]:
-    """`state` is a checkpoint's "exchange". Returns notes for the log."""
-    then, now = state.get("signature", {}), signature(options, workers)
-    if not any(state.get("private", ())) or then == now:
-        return []
-    changes = ", ".join(f"{key} {then[key]} → {now[key]}" for key in now if then[key] != now[key])
-    if not options.reset_exchange_state:
-        raise UsageError(
-            f"The checkpoint holds state for each worker that does not fit this job ({changes}). "
-            "Resume it as it was, or pass --reset-exchange-state to discard that state."
-        )
-    return [f"Discarding each worker's exchange state ({changes})."]
-
-
 def method_flags(options: ExchangeOptions) -> str:
     """The options that differ from their defaults and have an effect."""
-    idle, plain = {*unused(options), "measure_exchange", "reset_exchange_state"}, ExchangeOptions()
+    idle = {*unused(options), "server_timeout", "measure_exchange", "reset_exchange_state"}
+    plain = ExchangeOptions()
     changed = (n for n in NAMES if n not in idle and getattr(options, n) != getattr(plain, n))
-    return " ".join(f"{flag_name(n)} {shown(getattr(options, n))}" for n in changed).replace(
-        "--adaptive-steps on", "--adaptive-steps"
+    return " ".join(
+        flag_name(n) + f" {shown(getattr(options, n))}" * (n != "adaptive_steps") for n in changed
     )
+
+
+def _method(options: ExchangeOptions) -> str:
+    """As far as it shapes the result."""
+    codec = "dense" if options.codec == "fp16" else options.codec
+    return method_flags(replace(options, codec=codec, straggler=())) or "the default exchange"
+
+
+def check_resume(
+    stored: ExchangeOptions,
+    options: ExchangeOptions,
+    workers: int,
+    state: dict[str, Any],
+    insists: bool,
+) -> list[str]:
+    """`state` is a checkpoint's "exchange"; `insists` is --resume. Returns notes for the log."""
+    notes, states = [], state.get("private", ())
+    then, now = state.get("signature", {}), signature(options, workers)
+    if any(states) and then != now:
+        changes = ", ".join(f"{k} {then[k]} → {now[k]}" for k in now if then[k] != now[k])
+        if not options.reset_exchange_state:
+            raise UsageError(
+                f"The checkpoint holds state for each worker that does not fit this job "
+                f"({changes}). Resume it as it was, pass --reset-exchange-state to discard that "
+                "state, or choose another --save for a new run."
+            )
+        notes.append(f"Discarding each worker's exchange state ({changes}).")
+        if ahead := sum(own.get("lead", 0) for own in states):
+            notes.append(f"The images of {ahead:,} step(s) of faster workers will be seen again.")
+    if _method(stored) != _method(options):
+        if not (insists or options.reset_exchange_state):
+            raise UsageError(
+                f"The run folder holds a run with {_method(stored)}, but this job asks for "
+                f"{_method(options)}. For a new run, choose another --save; to change the method "
+                "of this one, add --resume."
+            )
+        notes.append(f"Changing from {_method(stored)} to {_method(options)}.")
+    return notes
 
 
 def warnings_about(options: ExchangeOptions, workers: int) -> list[str]:

@@ -69,6 +69,10 @@ class World:
         """Every rank's value, on every rank."""
         return [value]
 
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on rank 0 only. This is for large ones."""
+        return [value]
+
     def distribute(self, optimizer: torch.optim.Optimizer, fp16: bool, predivide: float) -> Any:
         """The optimizer, made ready for `average_gradients` and `step`."""
         return optimizer

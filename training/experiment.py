@@ -194,7 +194,8 @@ def _resumed(request: Request, dataset: Dataset, workers: int, found: Recovered)
             f"{dataset.summary} here)",
         )
     preprocessing = Preprocessing(**saved["preprocessing"])
-    notes = tuple(check_resume(options, workers, saved["exchange"]))
+    insists = request.resume_from is not None
+    notes = tuple(check_resume(stored_options(saved), options, workers, saved["exchange"], insists))
     start = saved["first_start"]
     return Experiment(
         options, spec, preprocessing, start, saved, found.path, found.damaged, notes=notes

@@ -35,6 +35,8 @@ class Graphed:
         kind = (shapes[0][1:], tuple(shape is None for shape in shapes))
         if kind != self._kind:  # A new image size: the old graphs would only hold memory.
             self.recordings, self._kind = {}, kind
+        if shapes not in self.recordings:  # Its first run needs the memory that graphs hold.
+            self.recordings = dict.fromkeys(self.recordings)
         if self.working and shapes in self.recordings and self.recordings[shapes] is None:
             self.recordings[shapes] = self._record(inputs)
         recording = self.recordings.setdefault(shapes, None)

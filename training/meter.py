@@ -5,9 +5,10 @@ import time
 import torch
 from torch import Tensor
 
+from exchange.base import Measurement
 from training.job import Job
 from training.log import LINE_SECONDS
-from training.measurements import add_rows, write_rows
+from training.measurements import FILE, add_rows, write_rows
 from training.profiling import HIGH_DATA_WAIT, data_wait_advice
 from utils.durations import format_duration
 
@@ -53,11 +54,21 @@ class Meter:
         run.progress.device_seconds += seconds
         self._sums.zero_()
         self._pooled_at, self._waited = now, run.loader.waited
-        if (rows := run.exchange.take_measurements()) and run.world.leads:
-            add_rows(tally.exchange, rows)
-            write_rows(self.job.folder.path, rows, run.progress)
+        if rows := run.exchange.take_measurements():
+            self._record(rows)
         if damaged:
             self.job.ledger.share(run.world)
+
+    def _record(self, rows: list[Measurement]) -> None:
+        run = self.run
+        add_rows(run.progress.tally.exchange, rows)
+        write_rows(self.job.folder.path, rows, run.progress)
+        if not (run.options.plain_all_reduce or run.exchange.scaler.is_enabled()):
+            for row in (row for row in rows if row["nonfinite"]):
+                self.job.log.warn_once(
+                    f"Rank {row['rank']} met values that are not finite: they count as zeros, "
+                    f"first at step {row['step']:,}. The field nonfinite in {FILE} has all cases."
+                )
 
     def show(self) -> None:
         run, log = self.run, self.job.log

@@ -97,6 +97,7 @@ class Run:
         self.augmenter = Augmenter(settings, machine.device, augmentation)
         self.passes = Passes(self.network, self.exchange, self.augmenter, options, sizes)
         self.progress = Progress()
+        self._furthest = 0  # The leading worker's step at a resume; none validates before it.
 
     @property
     def epoch_over(self) -> bool:
@@ -104,14 +105,17 @@ class Run:
 
     @property
     def trial_over(self) -> bool:
-        return self.options.max_steps is not None and self.progress.step >= self.options.max_steps
+        limit = self.options.max_steps
+        return limit is not None and self.progress.step >= max(limit, self._furthest)
 
     @property
     def out_of_steps(self) -> bool:
         """This worker has taken its last step before a validation."""
         step, every = self.progress.step, self.options.eval_steps
-        asked = self.trial_over or (every is not None and step % every == 0)
-        return self.epoch_over or (asked and step != self.progress.validated_step)
+        asked = every is not None and step % every == 0 and step >= self._furthest
+        return self.epoch_over or (
+            (asked or self.trial_over) and step != self.progress.validated_step
+        )
 
     @property
     def validation_due(self) -> bool:
@@ -138,6 +142,7 @@ class Run:
         self.exchange.optimizer.load_state_dict(saved["optimizer"])
         self.exchange.start(saved["exchange"])
         self.progress = self._moved(Progress.from_dict(saved["progress"]), self.exchange.lead)
+        self._furthest = max(self.world.gather(self.progress.step))
 
     def _moved(self, progress: Progress, steps: int) -> Progress:
         """A checkpoint's progress is the slowest worker's."""

@@ -76,7 +76,8 @@ class Method(Exchange):
         with self.gauge.timing(blocked):
             rows = pending()
         done, steps, failures = rows[:, len(Votes()) :].T.tolist()
-        self.failures, self.lead = min(failures), steps[self.world.rank] - min(steps)
+        self.failures = max(min(failures), self.channel.overflows)
+        self.lead = steps[self.world.rank] - min(steps)
         return Outcome(True, Votes.counted(rows[:, : len(Votes())].sum(0)), all(done))
 
     def take_measurements(self) -> list[Measurement]:
@@ -116,7 +117,9 @@ class Method(Exchange):
                 "counters": self.flat.counters.to("cpu", copy=True),
             }
             own = minor, self._private_state() | codec.private_state(self.worker)
-        minors, privates = zip(*filter(None, self.world.gather(own)), strict=True)
+        if not (states := self.world.collect(own)):
+            return {}
+        minors, privates = zip(*filter(None, states), strict=True)
         return {
             "scaler": minors[0]["scaler"],
             "failures": self.failures,

@@ -67,6 +67,7 @@ class Channel:
     ) -> None:
         self.world, self.options, self.gauge = world, options, gauge
         self.codec = make_codec(options, flat, seed)
+        self.overflows = 0  # Combined vectors in a row that were not finite.
 
     def _outgoing(self, message: Tensor, turn: Turn) -> Tensor:
         with self.gauge.timing("comm_s" if self.options.fault == "collude" else "codec_s"):
@@ -132,6 +133,8 @@ class Channel:
     def _checked(self, combined: Tensor) -> Tensor:
         """Finite messages can still overflow, in fp16 or in their sum."""
         if combined.isfinite().all():
+            self.overflows = 0
             return combined
+        self.overflows += 1
         self.gauge.add(nonfinite=1)
         return torch.zeros_like(combined)

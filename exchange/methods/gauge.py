@@ -86,4 +86,4 @@ class Gauge:
 
     def take(self) -> list[Measurement]:
         rows, self._rows = self._rows, []
-        return [row for own in self.world.gather(rows) for row in own]
+        return [row for own in self.world.collect(rows) for row in own]

@@ -1,7 +1,5 @@
 """The default exchange with a gauge on it, to compare the other methods with."""
 
-import time
-
 from exchange.base import Measurement, Outcome, Place, Votes
 from exchange.methods.base import Parts
 from exchange.optimizer import Rates
@@ -19,10 +17,9 @@ class MeasuredAllReduce(AllReduce):
         super().begin_step()
 
     def _average(self) -> None:
-        started = time.perf_counter()
-        with self.gauge.timing("comm_s"):
+        with self.gauge.timing("comm_s", "exchange_s"):
             super()._average()
-        self.gauge.note(exchange_s=time.perf_counter() - started, sent_fraction=1.0)
+        self.gauge.note(sent_fraction=1.0)
         self.gauge.add(bytes_sent=self._bytes, bytes_received=self._bytes)
 
     def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:

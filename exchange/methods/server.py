@@ -69,7 +69,7 @@ class Server(_End):
         hub.pushes = [count - 1 for count in hub.pushes]
         outcome = Outcome(True, hub.votes, place.last)
         if draining:
-            self.failures = min(hub.failures)
+            self.failures = max(min(hub.failures), self.channel.overflows)
             self._answer(list(hub.open), outcome)
         else:
             # Workers that are done hear back once a step, and so can vote, and see it alive.

@@ -135,7 +135,8 @@ def stop_and_resume(ranks, photos, cases, epochs):
         own = ["train", *TINY, "--data", photos, "--epochs", epochs, "--num-workers", 0, *flags]
         own += ["--global-batch-size", 8, "--straggler", "1:4"] * (schedule in UNEVEN)
         commands += [["stop-at", 1 + (schedule != "overlap"), *own, "--save", f"run{i}"]]
-        commands += [[*own, "--save", f"run{i}"]]
+        # A worker may already be past a validation that the second start asks for.
+        commands += [[*own, "--save", f"run{i}", *["--eval-steps", 3] * (schedule in UNEVEN)]]
         if schedule not in (*UNEVEN, "overlap"):
             commands += [[*own, "--save", f"unbroken{i}"]]
     ends, output = run_many(ranks, commands)
@@ -161,7 +162,7 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
         ("pull", "powersgd", "mean", "--ema 0.9 --batch-size 2 --checkpoint-steps 3"),
         ("local", "qsgd", "faba", "--optimizer adam --peak-lr 0.001 --checkpoint-steps 1"),
         ("overlap", "dense", "krum", "--tolerate 0 --precision bf16"),
-        ("adaptive", "fp16", "mean", "--eval-steps 7"),
+        ("adaptive", "fp16", "mean", ""),
         ("bsp", "change", "trimmed", "--tolerate 0"),
         ("asp", "topk", "mean", "--checkpoint-steps 2"),
         ("ssp", "dense", "mean", "--report-freq 1"),
@@ -191,7 +192,9 @@ def test_every_allowed_combination_stops_and_resumes(photos, schedule):
 def test_state_of_each_worker_is_never_dropped_unasked(photos, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 2, "--save", "run"]
     train_here(*flags, "--codec", "qsgd", "--max-steps", 1)
-    train_here(*flags, "--codec", "topk", "--precision", "fp16", "--max-steps", 2)
+    assert "holds a run with --codec qsgd, but" in refusal(capsys, train.main, *flags)
+    train_here(*flags, "--codec", "topk", "--precision", "fp16", "--max-steps", 2, "--resume")
+    assert "Changing from --codec qsgd to --codec topk" in capsys.readouterr().out
     train_here("--resume", "--data", photos, "--save", "run", "--max-steps", 3)
     before = contents("run")
     message = refusal(capsys, train.main, *flags)

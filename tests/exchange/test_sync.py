@@ -5,8 +5,12 @@ import pytest
 import torch
 
 from exchange import slurm
+from exchange.base import Votes
 from exchange.flat import FlatNetwork, Group
 from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from exchange.sync import AllReduce
+from exchange.world import World
+from tests.exchange.toys import small_network
 from tests.support import ROOT, TINY, checkpoint, on_ranks, rows, run, words
 
 
@@ -33,12 +37,6 @@ def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos):
     assert rows("one")[1]["train_loss"] != rows("one")[0]["train_loss"]
     torch.testing.assert_close(checkpoint("passes")["state_dict"], whole, atol=1e-6, rtol=1e-5)
     torch.testing.assert_close(checkpoint("half")["state_dict"], whole, atol=5e-3, rtol=0)
-
-
-def small_network():
-    torch.manual_seed(0)
-    layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Conv2d(4, 2, 2)]
-    return torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +66,15 @@ def test_flat_optimizer_matches_torch_across_a_save(name, reference):
         optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
         optimizer.load_state_dict(saved)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_bad_statistics_skip_a_step_with_a_frozen_body():
+    flat = FlatNetwork(small_network(), lambda name, _: Group(head=name.startswith("2.")))
+    exchange = AllReduce(World(), flat, OptimizerSettings())
+    exchange.begin_step()
+    flat.statistics[0] = float("inf")
+    assert not exchange.step(Rates(0.1, head_only=True), Votes()).applied
+    assert flat.statistics.isfinite().all()
 
 
 def test_slurm_tasks_get_the_places_that_horovodrun_would_give():

@@ -113,7 +113,12 @@ def a_gradient_that_is_not_finite_counts_as_zeros():
         exchange.flat.gradient.fill_(float("nan") if world.rank < bad_ranks else world.size)
         exchange.step(Rates(1), Votes())
         assert exchange.weights.item() == 1 - world.size and exchange.failures == failures
-    assert sum(row["nonfinite"] for row in exchange.take_measurements()) == 1 + world.size
+    rows = world.broadcast(exchange.take_measurements())
+    assert sum(row["nonfinite"] for row in rows) == 1 + world.size
+
+    exchange = started(holding(1), world, exchange="pull", codec="fp16")
+    list(epoch(exchange, lambda *_: exchange.flat.gradient.fill_(4e4), 3, 1))
+    assert (exchange.weights.item(), exchange.failures) == (0, 3)
 
 
 def ssp_holds_its_bound_by_the_workers_own_clocks():
@@ -127,7 +132,8 @@ def ssp_holds_its_bound_by_the_workers_own_clocks():
     list(epoch(exchange, backward, 10, 0.1))
     _, fast, slow = world.gather(began)
     assert all(fast[step] > slow[step - 3] + 0.05 for step in range(4, 11))
-    assert max(row["lead"] or 0 for row in exchange.take_measurements()) == 2
+    rows = world.broadcast(exchange.take_measurements())
+    assert max(row["lead"] or 0 for row in rows) == 2
     exchange.close()
 
 
