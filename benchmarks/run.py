@@ -33,6 +33,12 @@ from utils.machine import usable_cores
 from utils.options import Parser, option
 
 ARCH, PARTS = "DARTS_V2", ("load", "step", "cells", "memory", "infer", "exchange", "end_to_end")
+GPU_FORMS = {
+    "fp32_eager": {"precision": "fp32", "cuda_graphs": False},
+    "bf16_graphs": {"precision": "bf16", "cuda_graphs": True},
+    "fp16_graphs": {"precision": "fp16", "cuda_graphs": True},
+    "fp32_graphs": {"precision": "fp32", "cuda_graphs": True},
+}
 # Each key, and the two measurements that it divides.
 RATIOS = {
     "load_folder": ("load/folder", "load/plain"),
@@ -43,10 +49,7 @@ RATIOS = {
     "load_vs_timm_no_jitter": ("load/folder_no_jitter", "load/timm_no_jitter"),
     "step": ("step/ours", "step/plain"),
     "step_of_matmul_limit": ("step/ours", "step/matmul_limit"),
-    **{
-        f"step_{form}": (f"step/{form}", "step/plain")
-        for form in ("fp32_eager", "bf16_eager", "fp32_graphs", "compile")
-    },
+    **{f"step_{form}": (f"step/{form}", "step/plain") for form in (*GPU_FORMS, "compile")},
     **{f"step_{cell}": (f"{cell}/ours", f"{cell}/plain") for cell in ("pdarts", "msrdarts")},
     "end_to_end": ("end_to_end/ours", "end_to_end/plain"),
     "exchange_vs_default": ("exchange_ms/default_adds", "exchange_ms/ours_adds"),
@@ -108,9 +111,7 @@ class Bench:
     def step(self) -> Samples:
         forms: dict[str, dict[str, Any]] = {"ours": {}}
         if self.gpus:
-            forms["fp32_eager"] = {"precision": "fp32", "cuda_graphs": False}
-            forms["bf16_eager"] = {"precision": "bf16", "cuda_graphs": False}
-            forms["fp32_graphs"] = {"precision": "fp32", "cuda_graphs": True}
+            forms |= GPU_FORMS
         if self.settings.compile:
             forms["compile"] = {"compile": True}
         limit = partial(steps.matmul_limit, ARCH, self.device)

@@ -110,8 +110,8 @@ class Exchange(ABC):
 
     def _share_statistics(self) -> Tensor:
         """Set the statistics to their mean over the workers, and return each worker's own."""
-        rows = self.world.stack(self.flat.statistics.cpu())[-self.workers :]
-        self.flat.statistics.copy_(rows.double().mean(0))
+        rows = self.world.stack(self.flat.to_row(self.flat.statistics))[-self.workers :]
+        self.flat.statistics.copy_(self.flat.from_row(rows.double().mean(0)))
         return rows
 
     @contextmanager
@@ -144,4 +144,4 @@ class Exchange(ABC):
         self._load_scaler(state)
         self.failures = state.get("failures", 0)
         if self.worker is not None and len(state.get("statistics", ())) == self.workers:
-            self.flat.statistics.copy_(state["statistics"][self.worker])
+            self.flat.statistics.copy_(self.flat.from_row(state["statistics"][self.worker]))

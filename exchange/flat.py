@@ -10,6 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+# cuDNN reads four floats at a time, and faults on a tensor that starts between them. The gaps
+# that this leaves hold zeros, and are never stored.
+ALIGNMENT = {"cuda": 4}
+
 
 @dataclass(frozen=True, order=True)
 class Group:
@@ -19,14 +23,19 @@ class Group:
     head: bool = False
 
 
+def _room(tensor: Tensor) -> int:
+    unit = ALIGNMENT.get(tensor.device.type, 1) if tensor.is_floating_point() else 1
+    return tensor.numel() + -tensor.numel() % unit
+
+
 def _adopt(tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Move `tensors` into one new block, keeping their values and strides."""
-    block = torch.zeros(sum(tensor.numel() for tensor in tensors), dtype=dtype, device=device)
+    block = torch.zeros(sum(map(_room, tensors)), dtype=dtype, device=device)
     offset = 0
     for tensor in tensors:
         view = block.as_strided(tensor.shape, tensor.stride(), offset)
         tensor.data = view.copy_(tensor.detach())
-        offset += tensor.numel()
+        offset += _room(tensor)
     return block
 
 
@@ -47,7 +56,7 @@ class FlatNetwork:
         offset = 0
         for i in order:
             self.offsets[i], group = offset, self.group_of[i]
-            offset += self.parameters[i].numel()
+            offset += _room(self.parameters[i])
             start = self.spans[group].start if group in self.spans else self.offsets[i]
             self.spans[group] = slice(start, offset)
         for parameter, gradient in zip(self.parameters, self.views(self.gradient), strict=True):
@@ -57,6 +66,8 @@ class FlatNetwork:
         counters = [buffer for name, buffer in network.named_buffers() if "num_batches" in name]
         self.statistics = _adopt(buffers, dtype, device)
         self.counters = _adopt(counters, torch.int64, device)
+        places = [b.storage_offset() + i for b in buffers for i in range(b.numel())]
+        self._statistic_places = torch.tensor(places, dtype=torch.int64)
 
     def views(self, vector: Tensor) -> list[Tensor]:
         """`vector` cut into the shapes of the parameters, in the network's order."""
@@ -70,11 +81,18 @@ class FlatNetwork:
         return torch.cat([view.flatten() for view in self.views(vector.cpu())])
 
     def from_stored(self, stored: Tensor) -> Tensor:
-        vector = torch.empty_like(stored)
+        vector = stored.new_zeros(len(self.weights))
         pieces = stored.split([parameter.numel() for parameter in self.parameters])
         for view, piece in zip(self.views(vector), pieces, strict=True):
             view.copy_(piece.view(view.shape))
         return vector.to(self.weights.device)
+
+    def to_row(self, statistics: Tensor) -> Tensor:
+        """`to_stored` for a vector that is laid out as the running statistics are."""
+        return statistics.cpu()[self._statistic_places]
+
+    def from_row(self, row: Tensor) -> Tensor:
+        return row.new_zeros(len(self.statistics)).index_copy(0, self._statistic_places, row)
 
     def copy_statistics(self) -> tuple[Tensor, Tensor]:
         return self.statistics.clone(), self.counters.clone()

@@ -14,7 +14,7 @@ from .operations import FactorizedReduce
 
 
 def _channels(norm: nn.BatchNorm2d, part: slice) -> nn.BatchNorm2d:
-    piece = nn.BatchNorm2d(len(norm.weight[part]), eps=norm.eps).eval()
+    piece = nn.BatchNorm2d(len(norm.weight[part]), eps=norm.eps).to(norm.weight).eval()
     piece.load_state_dict({k: v[part] if v.ndim else v for k, v in norm.state_dict().items()})
     return piece
 

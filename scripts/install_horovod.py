@@ -13,6 +13,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -188,6 +189,12 @@ def nvidia_wheel_folders() -> list[Path]:
     return sorted(folder for root in roots for folder in Path(root).iterdir())
 
 
+def compiler_flags() -> str:
+    """Horovod relies on standard headers including others, which ended with GCC 13."""
+    headers = ("cstdint", "stdexcept", "string")
+    return " ".join([os.environ.get("CXXFLAGS", ""), *(f"-include {name}" for name in headers)])
+
+
 def gpu_environment(build: Build, scratch: Path) -> dict[str, str]:
     home = cuda_home()
     wheels = nvidia_wheel_folders()
@@ -202,7 +209,7 @@ def gpu_environment(build: Build, scratch: Path) -> dict[str, str]:
     if not (home / "include" / "cusparse.h").exists():
         # A compiler-only toolkit lacks library headers that torch's own headers include.
         extra = " ".join(f"-idirafter {folder / 'include'}" for folder in wheels)
-        env["CXXFLAGS"] = f"{os.environ.get('CXXFLAGS', '')} {extra}"
+        env["CXXFLAGS"] = f"{compiler_flags()} {extra}"
     nccl = next((folder for folder in wheels if folder.name == "nccl"), None)
     if nccl and "HOROVOD_NCCL_HOME" not in os.environ:
         # Link to torch's own NCCL, so that one process never holds two versions.
@@ -220,6 +227,7 @@ def build_environment(build: Build, scratch: Path) -> dict[str, str]:
         "MAKEFLAGS": f"-j{min(cores, 16)}",
         **os.environ,
         "PATH": search_path(),
+        "CXXFLAGS": compiler_flags(),
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled Gloo without it.
         "HOROVOD_LOCAL_VERSION": build.key,
         "HOROVOD_WITH_PYTORCH": "1",
@@ -238,7 +246,9 @@ def pip(*arguments: str | Path, log: Path, env: dict[str, str] | None = None) ->
         failed = subprocess.run(command, stdout=output, stderr=output, env=env).returncode
     if failed:
         lines = log.read_text(errors="replace").splitlines()
-        errors = [line[:300] for line in lines if "error" in line.lower()][:12] or lines[-12:]
+        errors = [line[:300] for line in lines if re.search(r"\berror:", line, re.I)][:12] or lines[
+            -12:
+        ]
         raise InstallError("\n".join([f"pip {arguments[0]} failed; see {log}.", *errors]))
 
 

@@ -13,7 +13,7 @@ class MovingAverage:
     """With a decay of 0 it does nothing and holds nothing."""
 
     def __init__(self, flat: FlatNetwork, global_weights: Tensor, decay: float) -> None:
-        self.decay = decay
+        self.flat, self.decay = flat, decay
         self._followed = [global_weights, flat.statistics] if decay else []
         self._live = [flat.weights, flat.statistics] if decay else []
         self.vectors = [vector.clone() for vector in self._live]
@@ -29,7 +29,7 @@ class MovingAverage:
         for average, live in zip(self.vectors, self._live, strict=True):
             average.copy_(live)
         if self.decay and statistics is not None:
-            self.vectors[1].copy_(statistics)
+            self.vectors[1].copy_(self.flat.from_row(statistics))
 
     @contextmanager
     def applied(self, world: World) -> Iterator[Tensor | None]:
@@ -39,9 +39,9 @@ class MovingAverage:
             return
         weights, statistics = self._live
         own = weights.clone(), statistics.clone()
-        rows = world.stack(self.vectors[1].cpu())
+        rows = world.stack(self.flat.to_row(self.vectors[1]))
         weights.copy_(self.vectors[0])
-        statistics.copy_(rows.double().mean(0))
+        statistics.copy_(self.flat.from_row(rows.double().mean(0)))
         try:
             yield rows
         finally:

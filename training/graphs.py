@@ -4,6 +4,7 @@ The exchange and the optimizer stay outside the graph.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,15 @@ class _Recording:
     graph: Any
     inputs: list[Tensor | None]
     output: Tensor
+
+
+def _abandon_capture(stream: torch.cuda.Stream, pool: Any) -> None:
+    """After a failure, torch leaves its stream, generator and allocator still recording."""
+    torch.cuda.set_stream(stream)
+    generator = torch.cuda.default_generators[stream.device_index]
+    generator.graphsafe_set_state(generator.clone_state())
+    with suppress(RuntimeError):  # It may have come far enough to do this itself.
+        torch._C._cuda_endAllocateToPool(stream.device_index, pool)
 
 
 class Graphed:
@@ -51,14 +61,15 @@ class Graphed:
     def _record(self, inputs: tuple[Tensor | None, ...]) -> _Recording | None:
         """Recording runs no kernel, so a failure leaves the gradient and statistics untouched."""
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        pool = next((known.graph.pool() for known in self.recordings.values() if known), None)
+        pools = (known.graph.pool() for known in self.recordings.values() if known)
+        pool = next(pools, None) or torch.cuda.graph_pool_handle()
         try:
             fixed = [None if tensor is None else tensor.clone() for tensor in inputs]
             # The loader's pinning thread and Horovod's go on calling CUDA meanwhile.
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 output = self.run(*fixed)
         except RuntimeError as error:
-            torch.cuda.set_stream(stream)
+            _abandon_capture(stream, pool)
             self.working = False
             self.warn(f"--cuda-graphs failed ({str(error).splitlines()[0]}); going on without.")
             return None

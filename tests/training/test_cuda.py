@@ -1,12 +1,14 @@
 """The CUDA branch: on tensors that only pretend, and on a real GPU where there is one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import infer
-from exchange.flat import FlatNetwork
+from exchange.flat import ALIGNMENT, FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from exchange.world import World
@@ -78,6 +80,24 @@ def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
             torch.set_autocast_enabled("cuda", False)
         found = figures(training_loss(outputs, labels, 0.1, 0.4), outputs[0], labels)
     assert (outputs[0].dtype, found.device.type) == (torch.float16, "cuda")
+
+
+@pytest.mark.parametrize("method", [[], ["--exchange", "pull", "--codec", "topk"]], ids=" ".join)
+def test_the_gpus_padded_layout_takes_over_a_run_and_hands_it_back(photos, method, monkeypatch):
+    flags = [*TINY, "--data", photos, "--epochs", 1, "--num-workers", 0, "--ema", 0.5, *method]
+    flags += ["--init-channels", 3, "--no-decay-norms", "--peak-lr", 1e-4]
+    flags += ["--topk-ratio", 1] * bool(method)
+    train_here(*flags, "--save", "plain")
+    train_here(*flags, "--save", "mixed", "--max-steps", 2)
+    with monkeypatch.context() as patch:
+        patch.setitem(ALIGNMENT, "cpu", ALIGNMENT["cuda"])
+        network = build_network(replace(SPEC, init_channels=3))
+        FlatNetwork(network)
+        assert not any(t.data_ptr() % 16 for t in network.state_dict().values() if t.ndim)
+        train_here(*flags, "--save", "mixed", "--max-steps", 4)
+    train_here(*flags, "--save", "mixed")
+    for key in ("state_dict", "training_state_dict", "average_statistics"):
+        torch.testing.assert_close(checkpoint("mixed")[key], checkpoint("plain")[key])
 
 
 def world_of(**places):
@@ -181,7 +201,11 @@ def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
     results = [graphed(torch.full((2,), n, device="cuda")).tolist() for n in (1.0, 2.0, 3.0)]
     assert results == [[2, 2], [8, 8], [18, 18]]
     assert len(warnings) == 1
-    assert torch.randn(2, device="cuda").isfinite().all()
+    held, side = torch.cuda.memory_reserved(), torch.cuda.Stream()
+    for _ in range(50):  # As the loader does with each batch.
+        torch.randn(1 << 23, device="cuda").record_stream(side)
+        torch.cuda.synchronize()
+    assert torch.cuda.memory_reserved() - held < 1 << 28
 
 
 @pytest.mark.gpu
