@@ -71,7 +71,7 @@ def check_against_numpy(clip, tolerance, **settings):
             assert np.linalg.norm(mean) > clip
             mean *= clip / np.linalg.norm(mean)
         outcome = exchange.step(Rates(RATE), Votes(stop=world.rank == world.size - 1))
-        assert outcome == (True, Votes(stop=True))
+        assert (outcome.applied, outcome.votes) == (True, Votes(stop=True))
         error = np.abs(vector(p.grad for p in network.parameters()) - mean).max()
         assert error <= tolerance * max(1, np.abs(mean).max()), (settings, error)
         momentum = MOMENTUM * momentum + mean + DECAY * weights

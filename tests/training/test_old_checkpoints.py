@@ -66,7 +66,7 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
         flags | {"data": str(data), "resume": str(path), "arch": golden.arch_of(name)}
     )
     dataset = open_shared_dataset(World(), request.stated)
-    experiment = settle(request, dataset, RunFolder(Path("run")), workers=1)
+    experiment = settle(request, dataset, RunFolder(Path("run")), ranks=1)
     run = Run(experiment, dataset, World(), claim_machine(request.stated, World()))
     run.take_state_from_rank_0()
     assert run.progress.epoch == 1 and run.progress.best_top1 in (12.5, None)
