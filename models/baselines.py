@@ -2,11 +2,15 @@
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from .errors import ModelError
 from .networks import Network
 from .spec import NetworkSpec
+
+# These pool with padding, whose channels_last gradient is wrong on CUDA in torch 2.11.
+_NCHW = ("inception_v3", "maxvit_t")
 
 
 def baseline_names() -> list[str]:
@@ -42,9 +46,12 @@ class Baseline(Network):
         self._hidden[0].train(mode)
         return super().train(mode)
 
+    def placed(self, device: torch.device) -> Self:
+        return self.to(device) if self.spec.name in _NCHW else super().placed(device)
+
     def head_names(self) -> list[str]:
         layers = [n for n, m in self.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
         return layers[-1:]
 
     def forward(self, images: Tensor, keep: Tensor | None = None) -> tuple[Tensor, None]:
-        return self._hidden[0](images), None
+        return self._hidden[0](images.contiguous() if self.spec.name in _NCHW else images), None

@@ -1,4 +1,4 @@
-"""Joining and slicing maps so that their gradients stay dense and channels_last.
+"""Joining, slicing and pooling maps so that their gradients are dense, channels_last and right.
 
 Autograd's own gradients for these are strided or NCHW. The BatchNorm and ReLU kernels that
 receive them then run many times slower.
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -54,3 +55,28 @@ class _Interleaved(torch.autograd.Function):
 def interleaved(x: Tensor) -> tuple[Tensor, Tensor]:
     """The pixels whose row and column are both even, and those where both are odd."""
     return _Interleaved.apply(x) if _needs_our_backward(x) else _even_and_odd(x)
+
+
+def _pooled(x: Tensor, stride: int) -> Tensor:
+    return F.avg_pool2d(x, 3, stride, 1, count_include_pad=False)
+
+
+class _AveragePool(torch.autograd.Function):
+    """torch 2.11's CUDA backward for channels_last ignores the padding, so this one uses NCHW."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, stride: int) -> Tensor:
+        context.shape, context.stride = x.shape, stride
+        return _pooled(x, stride)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        like, window = gradient.new_empty(context.shape), ([3], [context.stride], [1])
+        backward = torch.ops.aten.avg_pool2d_backward
+        return _dense(backward(gradient.contiguous(), like, *window, False, False, None)), None
+
+
+def average_pool(x: Tensor, stride: int) -> Tensor:
+    """Over 3×3 pixels, not counting the padding."""
+    ours = x.is_cuda and _needs_our_backward(x)
+    return _AveragePool.apply(x, stride) if ours else _pooled(x, stride)

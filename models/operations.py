@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layout import concatenate, interleaved
+from .layout import average_pool, concatenate, interleaved
 
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:
@@ -56,6 +56,15 @@ class Zero(nn.Module):
         return x[:, :, :: self.stride, :: self.stride] * 0
 
 
+class AveragePool(nn.Module):
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return average_pool(x, self.stride)
+
+
 def pointwise(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs)]
 
@@ -89,7 +98,7 @@ OPERATIONS: dict[str, Callable[[int, int], nn.Module]] = {
     "none": lambda _, stride: Zero(stride),
     "skip_connect": lambda c, stride: nn.Identity() if stride == 1 else FactorizedReduce(c, c),
     "max_pool_3x3": lambda _, stride: nn.MaxPool2d(3, stride, 1),
-    "avg_pool_3x3": lambda _, stride: nn.AvgPool2d(3, stride, 1, count_include_pad=False),
+    "avg_pool_3x3": lambda _, stride: AveragePool(stride),
     "sep_conv_3x3": partial(_sep_conv, 3),
     "sep_conv_5x5": partial(_sep_conv, 5),
     "sep_conv_7x7": partial(_sep_conv, 7),

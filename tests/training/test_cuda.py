@@ -17,6 +17,8 @@ from loaders.batches import Batch
 from loaders.settings import Augmentation, Preprocessing
 from models.arch import resolve_arch
 from models.build import build_network
+from models.layout import _AveragePool
+from models.operations import OPERATIONS
 from models.spec import NetworkSpec
 from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
 from training.checks import check_nccl
@@ -100,6 +102,12 @@ def test_the_gpus_padded_layout_takes_over_a_run_and_hands_it_back(photos, metho
         torch.testing.assert_close(checkpoint("mixed")[key], checkpoint("plain")[key])
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_gpus_average_pool_has_the_numerical_gradient(stride):
+    x = torch.randn(2, 3, 5, 4).double().contiguous(memory_format=torch.channels_last)
+    assert torch.autograd.gradcheck(_AveragePool.apply, (x.requires_grad_(), stride))
+
+
 def world_of(**places):
     return type("Ranks", (World,), places)()
 
@@ -180,6 +188,7 @@ def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys)
 def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
     flags = [*ON_GPU, "--data", photos, "--epochs", 2, "--precision", "fp32", "--peak-lr", 1e-4]
     flags += ["--image-size", 96, "--batch-size", 6, "--cutmix", "--num-workers", 2]
+    flags += ["--arch", "PDARTS"]
     flags += ["--drop-path-prob", 0] * ("--compile" in form)  # One shape to compile.
     with exact_fp32():
         train_here(*flags, "--save", "eager", "--no-cuda-graphs")
@@ -192,6 +201,33 @@ def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
         for c in (eager, other)
     )
     assert (a - b).norm() < 0.1 * a.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_operation_has_the_cpus_gradient(name, stride):
+    operation, images = OPERATIONS[name](6, stride).double(), torch.randn(3, 6, 9, 8).double()
+    weights, found = torch.randn_like(operation(images)), []
+    for device, layout in (("cpu", torch.contiguous_format), ("cuda", torch.channels_last)):
+        x = images.to(device, memory_format=layout, copy=True).requires_grad_()
+        loss = (operation.to(device, memory_format=layout)(x) * weights.to(device)).sum()
+        found.append(torch.autograd.grad(loss, [x, *operation.parameters()]))
+    torch.testing.assert_close(*found, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["resnet18", "mobilenet_v3_small"])
+def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
+    flags = ["--arch", arch, "--data", photos, "--image-size", 64, "--max-steps", 4]
+    flags += ["--global-batch-size", 12, "--peak-lr", 1e-4, "--num-workers", 2]
+    with exact_fp32():
+        train_here(*flags, "--precision", "fp32", "--save", "eager", "--no-cuda-graphs")
+        train_here(*flags, "--precision", "fp32", "--save", "graph")
+    assert "warning" not in capsys.readouterr().err
+    torch.testing.assert_close(
+        checkpoint("graph")["state_dict"], checkpoint("eager")["state_dict"], atol=2e-3, rtol=2e-3
+    )
 
 
 @pytest.mark.gpu
