@@ -43,7 +43,6 @@ def tiny_run(world: World, device: torch.device) -> Any:
         cuda=device.type == "cuda",
         gpu=device.index,
         precision="fp32",
-        cuda_graphs=False,  # The peers launch each kernel too.
     )
     torch.set_num_threads(max(1, usable_cores() // RANKS))
     return run

@@ -35,7 +35,7 @@ from utils.options import Parser, option
 ARCH, PARTS = "DARTS_V2", ("load", "step", "cells", "memory", "infer", "exchange", "end_to_end")
 GPU_FORMS = {
     "fp32_eager": {"precision": "fp32", "cuda_graphs": False},
-    "bf16_eager": {"precision": "bf16", "cuda_graphs": False},
+    "bf16_graphs": {"precision": "bf16", "cuda_graphs": True},
     "fp16_graphs": {"precision": "fp16", "cuda_graphs": True},
     "fp32_graphs": {"precision": "fp32", "cuda_graphs": True},
 }

@@ -1,5 +1,6 @@
 """One pool of persistent workers that serves training and validation, ahead of need."""
 
+import gc
 import os
 import signal
 import threading
@@ -77,10 +78,12 @@ class Loader:
         started = time.perf_counter()
         # Workers inherit the mask, so no signal can reach one before it is set up.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        gc.freeze()  # A forked worker must not collect our garbage, which may hold CUDA objects.
         try:
             with warnings.catch_warnings(action="ignore"):
                 batches = iter(self._loader)
         finally:
+            gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for batch in batches:
             self.waited += time.perf_counter() - started

@@ -71,7 +71,7 @@ class _AveragePool(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        like, window = gradient.new_empty(context.shape), ([3], [context.stride], [1])
+        like, window = gradient.new_empty(context.shape), ([3, 3], [context.stride] * 2, [1, 1])
         backward = torch.ops.aten.avg_pool2d_backward
         return _dense(backward(gradient.contiguous(), like, *window, False, False, None)), None
 

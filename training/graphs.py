@@ -3,6 +3,7 @@
 The exchange and the optimizer stay outside the graph.
 """
 
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class Graphed:
 
     def _record(self, inputs: tuple[Tensor | None, ...]) -> _Recording | None:
         """Recording runs no kernel, so a failure leaves the gradient and statistics untouched."""
+        gc.collect()  # Destroying an old graph in the midst of a recording would spoil it.
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         pools = (known.graph.pool() for known in self.recordings.values() if known)
         pool = next(pools, None) or torch.cuda.graph_pool_handle()

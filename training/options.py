@@ -189,9 +189,7 @@ class OperatingOptions:
         "auto", "Validation is always fp32.", section="speed",
         choices=("auto", "fp32", "bf16", "fp16"),
     )  # fmt: skip
-    cuda_graphs: bool | None = option(
-        None, "Replay forward and backward as one CUDA graph. Default: on, on a GPU."
-    )
+    cuda_graphs: bool = option(False, "Replay forward and backward as one CUDA graph.")
     compile: bool = option(False, "Use torch.compile; it costs minutes at every start.")
     grad_checkpointing: bool = option(False, "Save memory by running each cell twice.")
     profile: bool = option(False, "Write a PyTorch trace of a few steps to the run folder.")

@@ -54,7 +54,7 @@ class Passes:
             self.warnings.append("--grad-checkpointing applies only to cells; going on without.")
         if options.compile:
             self._compiled = torch.compile(network, dynamic=False)
-        if options.cuda_graphs is not False and self.device.type == "cuda":
+        if options.cuda_graphs and self.device.type == "cuda":
             self.learn = Graphed(self._learn, self.warnings.append)
         elif options.cuda_graphs:
             self.warnings.append("--cuda-graphs needs a GPU; going on without.")

@@ -106,6 +106,8 @@ def plan_lines(run: Run) -> list[str]:
             else "no GPU is in use"
         )
         lines.append(f"--gpu {options.gpu} is ignored: {why}.")
+    if run.machine.device.type == "cuda" and not options.cuda_graphs:
+        lines.append("Speed: try --cuda-graphs, which can make each step several times faster.")
     return lines
 
 

@@ -223,7 +223,7 @@ def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
     flags += ["--global-batch-size", 12, "--peak-lr", 1e-4, "--num-workers", 2]
     with exact_fp32():
         train_here(*flags, "--precision", "fp32", "--save", "eager", "--no-cuda-graphs")
-        train_here(*flags, "--precision", "fp32", "--save", "graph")
+        train_here(*flags, "--precision", "fp32", "--save", "graph", "--cuda-graphs")
     assert "warning" not in capsys.readouterr().err
     torch.testing.assert_close(
         checkpoint("graph")["state_dict"], checkpoint("eager")["state_dict"], atol=2e-3, rtol=2e-3
