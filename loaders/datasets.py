@@ -116,8 +116,8 @@ def _require_decoders(source: Source, paths: DataPaths) -> None:
     count = block.count(b".heic\0") + block.count(b".heif\0")
     if count and "HEIF" not in readable_formats():
         raise UsageError(
-            f"{paths} has {count:,} HEIC images, which need a plug-in. In the hvdarts folder, "
-            'run: pip install ".[heic]"'
+            f"{paths} has {count:,} HEIC images, which need a plug-in. "
+            "Add the extra heic with: pip install pillow-heif"
         )
 
 

@@ -51,7 +51,7 @@ def open_image(payload: Payload) -> Image.Image:
         image = Image.open(io.BytesIO(payload), formats=readable_formats())
     except UnidentifiedImageError:
         if payload[4:10] in (b"ftyphe", b"ftypmi") and "HEIF" not in readable_formats():
-            raise DamagedImage('HEIC needs a plug-in: pip install ".[heic]"') from None
+            raise DamagedImage("HEIC needs a plug-in: pip install pillow-heif") from None
         raise DamagedImage("not an image" if payload else "empty file") from None
     if image.width * image.height > MOST_PIXELS:
         raise DamagedImage(

@@ -6,6 +6,7 @@ torch.load checks no checksum, so a flipped bit would otherwise load as a wrong 
 import hashlib
 import io
 import json
+import os
 import pickle
 import struct
 import warnings
@@ -87,7 +88,9 @@ def read_file(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Give a checkpoint file.") from None
+        best = path / "model_best.pth.tar"
+        wanted = best if os.path.isfile(best) else "a checkpoint file"
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Give {wanted}.") from None
     content = _load_safetensors(path) if raw[8:9] == b"{" else _load_torch(path, raw)
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no state dict. Give a checkpoint file.")

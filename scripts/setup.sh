@@ -53,7 +53,7 @@ if ! compgen -G "$venv/lib/python*/site-packages/torch-*" >/dev/null; then
         tested=(torch==2.9.1 torchvision==0.24.1) # A small build without CUDA.
     fi
 fi
-echo "Installing Python packages into $venv"
+echo "Installing Python packages into $venv; this takes a few minutes. Log: $venv/setup.log"
 if ! "$venv/bin/python" -m pip install "${tested[@]}" "${lists[@]/#/-r}" >"$venv/setup.log" 2>&1; then
     tail -n 15 "$venv/setup.log" >&2
     fail "pip could not install the requirements; see $venv/setup.log."

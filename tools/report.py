@@ -4,12 +4,13 @@ hvdarts report runs/* --output report.html
 """
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from tools.comparison.page import to_html
 from tools.comparison.runs import group_seeds, read_run
-from tools.comparison.table import make_table, to_csv, to_latex, to_markdown
+from tools.comparison.table import make_table, to_csv, to_latex, to_markdown, to_text
 from training.entry import parse_flags, run_command
 from utils.errors import UsageError, printable
 from utils.files import write_result
@@ -21,7 +22,9 @@ TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions:
     output: str | None = option(
-        None, "Ends in .md, .csv, .tex or .html. Default: Markdown on the terminal.", metavar="FILE"
+        None,
+        "Ends in .md, .csv, .tex or .html. Default: print it; Markdown when piped.",
+        metavar="FILE",
     )
     group: bool = option(True, "Put the seeds of one experiment in one row.")
 
@@ -37,7 +40,7 @@ def report(folders: list[str], options: ReportOptions) -> None:
     table = make_table(groups)
     text = to_html(table, groups) if suffix == ".html" else TABLES[suffix](table)
     if options.output is None:
-        print(text, end="")
+        print(to_text(table) if sys.stdout.isatty() else text, end="")
     else:
         write_result(Path(options.output), text)
         print(printable(f"Wrote {options.output}."))

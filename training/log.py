@@ -67,13 +67,13 @@ class Log:
             self.warn(text)
 
     def bar(self, title: str, done: int, total: int, figures: str = "") -> None:
+        """A narrow terminal cuts off the last figures."""
         if not self.has_bar:
             return
         if self._bar is None:
-            layout = "{desc} {percentage:3.0f}%|{bar}|{postfix}"
-            self._bar = tqdm(total=total, bar_format=layout, leave=False, dynamic_ncols=True)
-        self._bar.desc, self._bar.n, self._bar.total = title, done, total
-        self._bar.set_postfix_str(figures)
+            self._bar = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True)
+        meter = tqdm.format_meter(done, total, 0, bar_format="{percentage:3.0f}%|{bar:10}|")
+        self._bar.set_description_str(f"{title} {meter} {figures}")
 
     def progress(self, title: str, done: int, total: int, figures: str) -> None:
         """A bar on a terminal; elsewhere, a line now and then."""

@@ -77,13 +77,12 @@ class Meter:
         left = (run.options.epochs - progress.epoch) * sampler.images - progress.cursor
         if run.options.max_steps:
             left = min(left, (run.options.max_steps - progress.step) * sampler.global_batch)
-        figures = (
-            f"loss {tally.mean(tally.loss):.3f}, top-1 {100 * tally.mean(tally.top1):.1f}%, "
-            f"top-5 {100 * tally.mean(tally.top5):.1f}%, {speed:,.0f} images/s, "
-            f"data wait {tally.waited / tally.seconds:.0%}, ETA {format_duration(left / speed)}"
-        )
+        loss = f"loss {tally.mean(tally.loss):.3f}, top-1 {100 * tally.mean(tally.top1):.1f}%"
+        top5, rate = f"top-5 {100 * tally.mean(tally.top5):.1f}%", f"{speed:,.0f} images/s"
+        wait = f"data wait {tally.waited / tally.seconds:.0%}"
+        eta = f"ETA {format_duration(left / speed)}"
         title = f"epoch {progress.epoch + 1}/{run.options.epochs}"
-        log.bar(title, progress.cursor, sampler.images, figures)
+        log.bar(title, progress.cursor, sampler.images, ", ".join([eta, loss, rate, top5, wait]))
         # Early on, the start of the workers outweighs the rest.
         if tally.seconds > ADVICE_SECONDS and tally.waited > HIGH_DATA_WAIT * tally.seconds:
             log.warn_once(
@@ -91,5 +90,6 @@ class Meter:
             )
         if self._line_due():
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
+            figures = ", ".join([loss, top5, rate, wait, eta])
             log.say(f"{title} {step}: rate {progress.rate:.4g}, {figures}", show=not log.has_bar)
             self._line_at, self._line_step = time.perf_counter(), progress.step

@@ -63,7 +63,7 @@ class NetworkOptions:
         section="network",
     )
     network: str | None = option(
-        None, "Default: cifar for images of 64 px or less.", choices=("imagenet", "cifar")
+        None, "Default: cifar for files of 64 px or less.", choices=("imagenet", "cifar")
     )
     init_channels: int = option(48, "Width of the first cells.", least=2, most=4096)
     max_mult_adds: str | None = option(

@@ -36,7 +36,7 @@ def make_sampler(options: Options, images: int, worker: int | None, workers: int
     if batch > images:
         raise UsageError(
             f"The global batch of {batch:,} is larger than the {images:,} training images. "
-            "Lower --batch-size or --global-batch-size."
+            "Lower --global-batch-size (or --batch-size, where the batch is set per worker)."
         )
     if batch < LEAST_PER_PASS * workers:
         raise UsageError(

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
+# Naming the packages spares a checkout's environment a second copy of hvdarts.
+EXTRAS = {"onnx": "onnx onnxruntime onnxscript", "parquet": "pyarrow", "devkit": "scipy"}
+
 
 class UsageError(Exception):
     """A problem that the user can fix. Its text names the file or flag, the cause and the fix."""
@@ -37,5 +40,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError:
         raise UsageError(
             f"{purpose} needs the package {module.partition('.')[0]}, which is not installed. "
-            f'In the hvdarts folder, run: pip install ".[{extra}]"'
+            f"Add the extra {extra} with: pip install {EXTRAS[extra]}"
         ) from None

@@ -81,7 +81,8 @@ def _scalar(value: Any, kind: type, flag: Flag, where: str) -> Any:
         raise wrong
     if flag.choices and value not in flag.choices:
         listed = ", ".join(map(str, flag.choices))
-        raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.")
+        close = suggestion(str(value), map(str, flag.choices))
+        raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.{close}")
     for bound, words, holds in (
         (flag.least, "at least", lambda bound: value >= bound),
         (flag.above, "above", lambda bound: value > bound),

@@ -36,7 +36,7 @@ def test_a_budget_sets_the_width_of_a_run(photos, capsys):
     assert 0.7e6 < saved["cost"]["mult_adds"] <= 1e6
 
 
-def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, capsys):
+def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, capsys, monkeypatch):
     flags = [*TINY, "--data", photos, "--epochs", 2]
     for seed in (0, 1):
         train_here(*flags, "--seed", seed, "--save", f"s{seed}")
@@ -63,6 +63,11 @@ def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, c
         and "normal cell" in page
     )
     assert "not a run folder" in refusal(capsys, report.main, photos)
+    assert "does not exist" in refusal(capsys, report.main, "rnus/*")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert report.main(["s0", HOSTILE]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(set(map(len, lines[:3]))) == 1 and lines[2].startswith(HOSTILE)
 
 
 def test_the_papers_figure_needs_its_cell_data_and_recipe(photos, capsys):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -255,6 +256,13 @@ def test_recomputation_changes_nothing_and_options_for_gpus_fall_back(photos, ca
     output = capsys.readouterr()
     assert "--cuda-graphs needs a GPU" in output.err and "--timeline-filename" in output.out
     assert "aten::convolution" in Path("run/trace.json").read_text()
+
+
+def test_a_terminal_gets_a_bar_whose_main_figures_fit_80_columns(photos, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    train_here(*TINY, "--data", photos, "--epochs", 1, "--save", "run")
+    bars = [bar[:80] for bar in capsys.readouterr().err.split("\r")]
+    assert any(re.match(r"epoch 1/1 100%\|█{10}\| ETA .*top-1 .* images/s", bar) for bar in bars)
 
 
 def test_compile_falls_back_without_a_compiler(photos):

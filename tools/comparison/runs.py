@@ -77,6 +77,8 @@ class RunSummary:
 
 def read_run(text: str) -> RunSummary:
     folder = Path(text)
+    if not folder.exists():
+        raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
     content = recover(folder).content if folder.is_dir() else None
     if content is None or not is_ours(content):
         raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")

@@ -1,4 +1,4 @@
-"""The comparison as rows, and as Markdown, CSV and LaTeX."""
+"""The comparison as rows, and as plain text, Markdown, CSV and LaTeX."""
 
 import csv
 import io
@@ -123,6 +123,19 @@ def make_table(groups: list[list[RunSummary]]) -> Table:
             }
         )
     return table
+
+
+def to_text(table: Table) -> str:
+    """For a terminal: aligned columns, and the notes below them."""
+    titles = [title for title in table[0] if title != "Notes"]
+    columns = []
+    for title in titles:
+        cells = [title, *(printable(" ".join(str(row[title]).split())) for row in table)]
+        align = str.rjust if isinstance(table[0][title], Figure) else str.ljust
+        columns.append([align(cell, max(map(len, cells))) for cell in cells])
+    lines = ["  ".join(cells) for cells in zip(*columns, strict=True)]
+    notes = [f"\n{row['Run']}: {row['Notes']}\n" for row in table if row["Notes"]]
+    return "\n".join(lines) + "\n" + "".join(notes)
 
 
 def to_markdown(table: Table) -> str:
