@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from loaders.decode import decode, exif_turn, finish, open_image
+from loaders.jpeg import top_rows
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Payload
 
@@ -46,16 +47,24 @@ def random_box(width: int, height: int, least_area: float, draws: Sequence[float
     return left, top, left + w, top + h
 
 
-def _resized_crop(
-    payload: Payload, exif: bool, least_area: float, size: int, draws: Sequence[float]
-) -> np.ndarray:
+def _decode_box(
+    payload: Payload, exif: bool, least_area: float, draws: Sequence[float]
+) -> Image.Image:
     image = open_image(payload)
     if exif and exif_turn(image) is not None:
         image = finish(image, exif)
-    image = finish(image, exif=False).crop(random_box(*image.size, least_area, draws))
+        return image.crop(random_box(*image.size, least_area, draws))
+    box = random_box(*image.size, least_area, draws)
+    if isinstance(payload, bytes) and (shorter := top_rows(payload, box[3])):
+        image = open_image(shorter)
+    return finish(image, exif=False).crop(box)
+
+
+def _resize(image: Image.Image, size: int, flip: bool) -> np.ndarray:
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()
+    # Copying NumPy's mirrored view would cost more than the resize.
+    return (resized.flip(3) if flip else resized)[0].permute(1, 2, 0).numpy()
 
 
 def _padded_crop(pixels: np.ndarray, pad: int, draws: Sequence[float]) -> np.ndarray:
@@ -73,8 +82,9 @@ def random_crop(
     size: int,
     draws: Sequence[float],
 ) -> np.ndarray:
+    flip = augmentation.flip and draws[0] < 0.5
     if augmentation.pad is None:
-        pixels = _resized_crop(payload, settings.exif, augmentation.crop_scale, size, draws)
-    else:
-        pixels = _padded_crop(centre_crop(payload, settings), augmentation.pad, draws)
-    return pixels[:, ::-1] if augmentation.flip and draws[0] < 0.5 else pixels
+        image = _decode_box(payload, settings.exif, augmentation.crop_scale, draws)
+        return _resize(image, size, flip)
+    pixels = _padded_crop(centre_crop(payload, settings), augmentation.pad, draws)
+    return pixels[:, ::-1] if flip else pixels

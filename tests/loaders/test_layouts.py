@@ -163,7 +163,7 @@ def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
     layouts.folders(Path("set"))
     put(Path("set/train", WNIDS[0], "a.HEIC"), "")
     monkeypatch.setattr("loaders.datasets.readable_formats", lambda: ("JPEG",))
-    with pytest.raises(UsageError, match=r"1 HEIC images.*\[heic\]"):
+    with pytest.raises(UsageError, match=r"1 HEIC images.*extra heic.*pillow-heif"):
         opened(data="set")
 
 

@@ -1,0 +1,52 @@
+"""Decoding only down to a crop gives the pixels that Pillow's whole decode gives."""
+
+import io
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from loaders.jpeg import top_rows
+
+
+def noise_jpeg(width, height, mode="RGB", **settings):
+    pixels = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(pixels).convert(mode).save(file, "JPEG", **settings)
+    return file.getvalue()
+
+
+def pixels_of(jpeg):
+    return np.asarray(Image.open(io.BytesIO(jpeg)))
+
+
+@given(
+    width=st.integers(1, 70),
+    rows=st.integers(1, 70),
+    below=st.integers(18, 70),
+    mode=st.sampled_from(["RGB", "L", "CMYK"]),
+    subsampling=st.sampled_from(["4:4:4", "4:2:2", "4:2:0"]),
+    restart=st.integers(0, 3),
+)
+def test_the_top_rows_are_unchanged(width, rows, below, mode, subsampling, restart):
+    settings = {"subsampling": subsampling, "restart_marker_blocks": restart}
+    # A thumbnail has a frame header too, and comes first.
+    jpeg = noise_jpeg(width, rows + below, mode, comment=noise_jpeg(8, 200), **settings)
+    short = pixels_of(top_rows(jpeg, rows))
+    assert len(short) < rows + below
+    assert np.array_equal(short[:rows], pixels_of(jpeg)[:rows])
+
+
+def test_other_files_are_decoded_whole():
+    jpeg = noise_jpeg(64, 64)
+    assert top_rows(jpeg, 8) and top_rows(jpeg, 60) is None
+    assert top_rows(jpeg[:-100], 8) is None
+    assert top_rows(noise_jpeg(64, 64, progressive=True), 8) is None
+
+
+@given(st.binary(max_size=40))
+def test_any_header_is_left_alone_or_changed_in_its_height_only(middle):
+    broken = b"\xff\xd8\xff" + middle + b"\xff\xd9"
+    short = top_rows(broken, 1) or broken
+    assert sum(a != b for a, b in zip(short, broken, strict=True)) <= 2
