@@ -1,4 +1,4 @@
-"""Accuracy, bytes and time of each exchange method, beside the default. About 30 minutes.
+"""Accuracy, bytes and time of each exchange method, beside the default. 30 to 45 minutes.
 
 python benchmarks/exchange.py --data /usr/share/datasets/fashion-mnist --json exchange.json
 """
@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.launching import ROOT, horovodrun, json_rows, print_table, processor
 from benchmarks.link import measure_link
-from loaders.datasets import DataPaths, open_dataset
+from loaders.datasets import SAMPLE, DataPaths, open_dataset
 from loaders.decode import decode
 from training.entry import parse_flags, run_command
 from utils.files import write_result
@@ -55,7 +55,7 @@ class Settings:
 
 
 def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Path:
-    paths = DataPaths(data)
+    paths = DataPaths(data or str(SAMPLE))
     dataset = open_dataset(paths, paths.index())
     folder.mkdir()
     for name, source, count in zip(("train", "t10k"), dataset.splits.values(), counts, strict=True):
@@ -140,7 +140,6 @@ class Bench:
                 "idle at the end, ms a step": 1000 * row["exchange"].get("idle_s", 0.0),
                 "largest lead": row["exchange"].get("lead_max"),
                 "time ÷ dense": dense["images_per_s"] / row["images_per_s"],
-                "top-1": row["val_top1"],
             }
             for name, row in rows.items()
         }

@@ -42,8 +42,9 @@ def _step_times(limits: list[int], interface: str) -> None:
 
     world, found = join_world(), {}
     for name, flags in METHODS.items():
+        # At 32 px, BatchNorm sees two values a channel, and the gradient overflows fp16.
         run = make_run(
-            "DARTS_V2", 2, world, image_size=32, cuda=False, measure_exchange=True, **flags
+            "DARTS_V2", 2, world, image_size=64, cuda=False, measure_exchange=True, **flags
         )
         step, seconds = stepper(run, 2), []
         rounds, steps = (2, 8) if "local_steps" in flags else (5, 1)
