@@ -62,6 +62,7 @@ def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, c
         and page.count("<polyline") == 12
         and "normal cell" in page
     )
+    assert page.count('class="notes"') == 2 and "weight-decay=0.01" in page
     assert "not a run folder" in refusal(capsys, report.main, photos)
     assert "does not exist" in refusal(capsys, report.main, "rnus/*")
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)

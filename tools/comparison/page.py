@@ -17,7 +17,9 @@ WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 300, 220, 46, 290, 28, 182
 STYLE = """
 body { font: 14px/1.4 sans-serif; color: #111; background: #fff; margin: 1.5em; }
 table { border-collapse: collapse; }
-th, td { padding: .3em .6em; border-bottom: 1px solid #ccc; text-align: left; vertical-align: top; }
+th, td { padding: .3em .6em; text-align: left; vertical-align: top; }
+td { border-top: 1px solid #ccc; }
+.notes td { border: 0; padding-top: 0; color: #555; }
 .figure { text-align: right; font-variant-numeric: tabular-nums; }
 td.figure { white-space: nowrap; }
 svg { max-width: 100%; height: auto; vertical-align: top; }
@@ -92,11 +94,19 @@ def _cell(tag: str, text: object, like: str | Figure) -> str:
     return f"<{tag}{kind}>{escape(str(text))}</{tag}>"
 
 
-def to_html(table: Table, groups: list[list[RunSummary]]) -> str:
-    rows = ["<tr><th></th>" + "".join(_cell("th", *item) for item in table[0].items()) + "</tr>"]
+def _rows(table: Table) -> list[str]:
+    """Notes can be long, so they get a line of their own under each run."""
+    titles = [title for title in table[0] if title != "Notes"]
+    rows = [f"<tr><th></th>{''.join(_cell('th', t, table[0][t]) for t in titles)}</tr>"]
     for i, row in enumerate(table):
         key = f'<td style="color: {_colour(i)}">■</td>'
-        rows.append(f"<tr>{key}{''.join(_cell('td', value, value) for value in row.values())}</tr>")
+        rows.append(f"<tr>{key}{''.join(_cell('td', row[t], row[t]) for t in titles)}</tr>")
+        if notes := escape(str(row["Notes"])):
+            rows.append(f'<tr class="notes"><td></td><td colspan="{len(titles)}">{notes}</td></tr>')
+    return rows
+
+
+def to_html(table: Table, groups: list[list[RunSummary]]) -> str:
     cells = {(run.spec.name, run.spec.cells): None for run, *_ in groups}
     pictures = [cell_picture(name, own) for name, own in cells if own]
     return "\n".join(
@@ -105,10 +115,10 @@ def to_html(table: Table, groups: list[list[RunSummary]]) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>hvdarts report</title>\n<style>{STYLE}</style>\n<h1>Runs</h1>",
             '<div style="overflow-x: auto"><table>',
-            *rows,
+            *_rows(table),
             "</table></div>",
-            "<p>Scores are percentages; ± is the standard deviation over seeds. Notes list the "
-            "settings that differ between rows.</p>",
+            "<p>Scores are percentages; ± is the standard deviation over seeds. Under a run "
+            "stand the settings that differ between runs.</p>",
             "<h2>Curves</h2>",
             *(_chart(key, groups) for key in CURVES),
             *(["<h2>Cells</h2>", *pictures] if pictures else []),
