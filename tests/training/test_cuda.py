@@ -64,6 +64,10 @@ def test_a_whole_step_stays_on_the_meta_device():
     )
 
 
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() or (torch.version.cuda and torch.__version__ >= "2.14")),
+    reason="without a driver, fake CUDA tensors need a recent CUDA build of torch",
+)
 def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
     device = torch.device("cuda")
     with FakeTensorMode(), torch.no_grad():
