@@ -142,6 +142,8 @@ def test_fifty_kills_some_during_saves(photos):
         )
         process.start()
         wait_until(lambda: status("run").get("pid") == process.pid)  # noqa: B023
+        if kill % 10 == 8:  # On a slow host, the short waits alone never outlast a validation.
+            wait_until(lambda: status("run")["step"] >= kill)  # noqa: B023
         time.sleep(draws.uniform(0, 0.25))
         deadline = time.monotonic() + 5
         while kill % 2 and time.monotonic() < deadline:
