@@ -12,31 +12,33 @@ Rank 0 must see the wrapper's scratch folder. If it runs on another machine or i
 set HVDARTS_CONTROL_ROOT to a folder that both see.
 """
 
+# This file runs on the host, outside any container, so it keeps to Python 3.6, as on RHEL 8.
+
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict, Iterable, List, Optional
 
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
-def is_horovodrun(command: list[str]) -> bool:
+def is_horovodrun(command: List[str]) -> bool:
     return Path(command[0]).name == "horovodrun"
 
 
 def relay_errors(lines: Iterable[bytes]) -> None:
     """When a rank fails, horovodrun adds a traceback of its own that only buries the reason."""
-    held: list[bytes] = []
+    held: List[bytes] = []
     for line in lines:
         if line.startswith(b"Traceback (most") or (held and not line.startswith(b"[")):
             held.append(line)
@@ -52,7 +54,7 @@ def show(raw: bytes) -> None:
         sys.stderr.buffer.flush()
 
 
-def with_launcher_defaults(command: list[str]) -> list[str]:
+def with_launcher_defaults(command: List[str]) -> List[str]:
     """A Horovod built with MPI would otherwise pick it; and a cluster needs time to start."""
     if not is_horovodrun(command):
         return command
@@ -68,32 +70,33 @@ def end_with_wrapper() -> None:
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGTERM))
 
 
-def read_status(folder: Path) -> dict[str, Any]:
+def read_status(folder: Path) -> Dict[str, Any]:
     try:
         os.listdir(folder)  # Makes NFS forget that the file was missing.
-        return json.loads((folder / "status.json").read_text())
+        return json.loads((folder / "status.json").read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return {}
 
 
-def record_death(status: dict[str, Any], code: int) -> None:
+def record_death(status: Dict[str, Any], code: int) -> None:
     """A rank 0 that was killed could not say so itself."""
     path = Path(status["folder"], "status.json")
     reason = f"The job ended with exit code {code} and no last word: killed, or out of memory."
     if read_status(path.parent).get("pid") == status["pid"]:
         with suppress(OSError):
             partial = path.with_name(".status.json.launch.partial")
-            partial.write_text(json.dumps(status | {"state": "failed", "reason": reason}, indent=2))
+            failed = {**status, "state": "failed", "reason": reason}
+            partial.write_text(json.dumps(failed, indent=2))
             partial.replace(path)
 
 
-def supervise(command: list[str], control: Path) -> int:
-    received: list[int] = []
+def supervise(command: List[str], control: Path) -> int:
+    received: List[int] = []
     for number in SIGNALS:
         signal.signal(number, lambda number, _: received.append(number))
     job = subprocess.Popen(
         with_launcher_defaults(command),
-        env=os.environ | {"HVDARTS_CONTROL": str(control)},
+        env={**os.environ, "HVDARTS_CONTROL": str(control)},
         start_new_session=True,
         preexec_fn=end_with_wrapper,
         stderr=subprocess.PIPE if is_horovodrun(command) else None,
@@ -122,15 +125,18 @@ def supervise(command: list[str], control: Path) -> int:
     return STOPPED if received else code if code >= 0 else FAILED
 
 
-def main(argv: list[str] | None = None) -> int:
+def main(argv: Optional[List[str]] = None) -> int:
     command = sys.argv[1:] if argv is None else argv
     if not command or command[0] in ("-h", "--help"):
         print(__doc__)
         return FINISHED if command else REFUSED
     root = os.environ.get("HVDARTS_CONTROL_ROOT") or None
     try:
-        with tempfile.TemporaryDirectory(None, ".launch-", root, True) as control:
+        control = tempfile.mkdtemp(prefix=".launch-", dir=root)
+        try:
             return supervise(command, Path(control).absolute())
+        finally:
+            shutil.rmtree(control, ignore_errors=True)
     except OSError as error:
         print(
             f"error: {error.filename}: {error.strerror}. Check the command, and that "
