@@ -51,6 +51,8 @@ CPU_EDIT: Edit = (
     'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
     "set(Pytorch_CUDA FALSE)",
 )
+# libcuda.so is a link for developers, which a machine with only the driver may lack.
+GPU_EDIT: Edit = ("horovod/torch/cuda_util.cc", "libcuda.so", "libcuda.so.1")
 
 PROOF = """
 import horovod.torch as hvd, torch
@@ -83,7 +85,12 @@ class Build:
 
     @property
     def edits(self) -> tuple[Edit, ...]:
-        return EDITS if self.nccl else (*EDITS, CPU_EDIT)
+        return (*EDITS, GPU_EDIT if self.nccl else CPU_EDIT)
+
+    @property
+    def archs(self) -> list[int]:
+        """The compute capabilities to compile for: 86 is 8.6."""
+        return [int(arch) for arch in (self.gpu_archs or "80,90").split(",")]
 
     @property
     def key(self) -> str:
@@ -136,7 +143,7 @@ def describe_build(args: argparse.Namespace) -> Build:
             f"--nccl needs a CUDA build of torch, but torch {torch.__version__} is CPU only. "
             "Install a CUDA build, or pass --no-nccl."
         )
-    if not all(arch.isdigit() for arch in args.gpu_archs.split(",") if args.gpu_archs):
+    if not all(arch.isdecimal() for arch in args.gpu_archs.split(",") if args.gpu_archs):
         raise InstallError(f"--gpu-archs {args.gpu_archs!r} is not a list of numbers like 80,90.")
     flags = (torch._C._cuda_getArchFlags() or "").split() if nccl else []
     torch_archs = ",".join(f[3:] for f in flags if f.startswith("sm_") and f[3:].isdigit())
@@ -182,6 +189,59 @@ def cuda_home() -> Path:
     )
 
 
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def ask(nvcc: Path, flag: str) -> str:
+    try:
+        return subprocess.run([nvcc, flag], capture_output=True, text=True).stdout
+    except OSError as error:
+        raise InstallError(f"Cannot run {nvcc}: {error.strerror}. Check CUDA_HOME.") from None
+
+
+def check_toolkit(build: Build, nvcc: Path) -> None:
+    """Only what is sure to fail is an error: Horovod links its own copy of the CUDA runtime."""
+    release = re.search(r"release ((\d+)\.\d+)", ask(nvcc, "--version"))
+    fix = f"Set CUDA_HOME to a CUDA {build.cuda} toolkit (on a cluster: module avail cuda)"
+    if release and build.cuda and release[1] != build.cuda:
+        same_major = release[2] == build.cuda.partition(".")[0]
+        outlook = "That usually works" if same_major else "The build may fail, or fail on a GPU"
+        warn(
+            f"{nvcc} is CUDA {release[1]}, but torch {build.torch} was built with CUDA "
+            f"{build.cuda}. {outlook}. {fix} to make them match."
+        )
+    known = {int(arch) for arch in re.findall(r"sm_(\d+)", ask(nvcc, "--list-gpu-code"))}
+    if known and (unknown := [arch for arch in build.archs if arch not in known]):
+        raise InstallError(
+            f"{nvcc} cannot compile for GPU architecture {','.join(map(str, unknown))}. {fix}, "
+            f"or pass --gpu-archs with some of {','.join(map(str, sorted(known)))}."
+        )
+
+
+def visible_gpus() -> dict[str, int]:
+    """Each model's name and compute capability."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+    return {gpu.name: 10 * gpu.major + gpu.minor for gpu in gpus}
+
+
+def check_gpus(build: Build, gpus: dict[str, int]) -> None:
+    """Only a warning, since the build may be meant for other machines."""
+    for name, own in gpus.items():
+        # Kernels run on later GPUs of their major version. Horovod also keeps PTX for the highest
+        # architecture, which the driver compiles for any later GPU.
+        native = any(arch // 10 == own // 10 and arch <= own for arch in build.archs)
+        if not native and own < max(build.archs):
+            warn(
+                f"This machine's {name} has architecture {own}, but Horovod's kernels are for "
+                f"{','.join(map(str, build.archs))} and will not run on it. To train here, add "
+                f"{own} to --gpu-archs, and use a torch and an nvcc that support it."
+            )
+
+
 def nvidia_wheel_folders() -> list[Path]:
     """Where pip put the CUDA libraries that torch loads."""
     spec = importlib.util.find_spec("nvidia")
@@ -203,7 +263,7 @@ def gpu_environment(build: Build, scratch: Path) -> dict[str, str]:
         "CUDA_HOME": str(home),
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
-        "HOROVOD_BUILD_CUDA_CC_LIST": build.gpu_archs or "80,90",
+        "HOROVOD_BUILD_CUDA_CC_LIST": ",".join(map(str, build.archs)),
         "PATH": os.pathsep.join([str(home / "bin"), search_path()]),
     }
     if not (home / "include" / "cusparse.h").exists():
@@ -279,6 +339,8 @@ def unpack(archive: Path, scratch: Path) -> Path:
 
 def compile_wheel(build: Build, source: Path | None, folder: Path, log: Path) -> None:
     require_system_packages(build)
+    if build.nccl:
+        check_toolkit(build, cuda_home() / "bin" / "nvcc")
     with tempfile.TemporaryDirectory(prefix="horovod-") as name:
         scratch = Path(name)
         env = build_environment(build, scratch)
@@ -309,6 +371,8 @@ def install(args: argparse.Namespace) -> None:
     build = describe_build(args)
     if args.if_needed and installed_key() == build.key:
         return
+    if build.nccl:
+        check_gpus(build, visible_gpus())
     folder = args.cache_dir / build.key
     try:
         folder.mkdir(parents=True, exist_ok=True)

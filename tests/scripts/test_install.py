@@ -41,6 +41,60 @@ def test_the_installer_checks_its_flags(capsys):
     assert "80,90" in refusal(capsys, install_horovod.main, "--gpu-archs", "hopper")
 
 
+GPU_BUILD = install_horovod.Build("2.14.1", "13.0", "cpython-311", "x86_64", True, False, "80,90")
+
+
+def test_only_a_gpu_build_is_edited_to_open_the_drivers_own_library():
+    edit = ("horovod/torch/cuda_util.cc", "libcuda.so", "libcuda.so.1")
+    assert edit in GPU_BUILD.edits and edit not in replace(GPU_BUILD, nccl=False).edits
+
+
+def toolkit(release, codes="sm_80 sm_90"):
+    """A CUDA folder whose nvcc answers the installer's two questions."""
+    nvcc = Path("cuda/bin/nvcc").absolute()
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && echo "tools, release {release}, V1" || echo {codes}\n'
+    )
+    nvcc.chmod(0o755)
+    return nvcc
+
+
+@pytest.mark.parametrize(
+    ("release", "outlook"), [("13.0", ""), ("13.1", "usually works"), ("12.8", "may fail")]
+)
+def test_nvcc_is_compared_with_torchs_cuda(capsys, release, outlook):
+    install_horovod.check_toolkit(GPU_BUILD, toolkit(release))
+    said = capsys.readouterr().err
+    assert outlook in said
+    assert (f"is CUDA {release}, but torch 2.14.1 was built with CUDA 13.0" in said) == bool(
+        outlook
+    )
+
+
+def test_an_architecture_that_nvcc_lacks_is_refused_before_the_source_is_read(monkeypatch):
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(toolkit("13.0").parents[1]))
+    build = replace(GPU_BUILD, gpu_archs="70,90")
+    with pytest.raises(install_horovod.InstallError, match=r"architecture 70\..*some of 80,90"):
+        install_horovod.compile_wheel(build, Path("absent.tar.gz"), Path(), Path("log"))
+
+
+@pytest.mark.parametrize(
+    ("archs", "gpu", "runs"),
+    [
+        ("80,90", 90, True),
+        ("80,90", 86, True),
+        ("80,90", 120, True),
+        ("80,90", 75, False),
+        ("86,90", 80, False),
+        ("80,100", 90, False),
+    ],
+)
+def test_the_architectures_are_compared_with_the_gpus(capsys, archs, gpu, runs):
+    install_horovod.check_gpus(replace(GPU_BUILD, gpu_archs=archs), {"card": gpu})
+    assert (f"add {gpu} to --gpu-archs" not in capsys.readouterr().err) == runs
+
+
 @pytest.mark.parametrize("script", ["demo.sh", "test.sh"])
 def test_missing_system_packages_are_named(script):
     Path("bin").mkdir()
