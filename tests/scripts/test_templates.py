@@ -1,4 +1,4 @@
-"""The wrapper and the job templates, as far as they can be checked without a cluster."""
+"""The job templates, as far as they can be checked without a cluster."""
 
 import os
 import sys
@@ -8,8 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from scripts import launch
-from tests.support import ROOT, WRAPPER, run, started, wait_until
+from tests.support import ROOT, run, started, wait_until
 from utils.durations import parse_duration
 
 # The fields and types that Kubeflow's mpi-operator publishes for v2beta1, in its swagger.json.
@@ -59,33 +58,43 @@ def test_the_mpijob_fits_the_published_schemas():
     )
 
 
-def test_horovodrun_gets_gloo_unless_the_user_chose():
-    assert launch.with_launcher_defaults(["bin/horovodrun", "-np", "2"])[1:3] == [
-        "--gloo",
-        "--start-timeout",
-    ]
-    assert "--gloo" not in launch.with_launcher_defaults(["horovodrun", "--mpi"])
-    assert launch.with_launcher_defaults(["python", "x"]) == ["python", "x"]
+def stand_in(name, script):
+    """Puts a program first on the PATH of the environment that it returns."""
+    Path(name).write_text(f"#!/bin/sh\n{script}\n")
+    Path(name).chmod(0o755)
+    return os.environ | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
 
 
-def test_the_wrapper_passes_on_other_commands_codes_and_signals():
-    run([*WRAPPER, "sh", "-c", "exit 7"], expect=7)
-    assert "no-such-program" in run([*WRAPPER, "no-such-program"], expect=2)
-    with started([*WRAPPER, "sh", "-c", "touch up; exec sleep 600"]) as wrapper:
-        wait_until(Path("up").exists, wrapper)
-        wrapper.terminate()
-        assert wrapper.wait(30) == launch.STOPPED
+def docker_node(*arguments, expect=0, **variables):
+    env = stand_in("docker", "printf '%s\\n' \"$@\"") | {"GPUS": "4", **variables}
+    return run([ROOT / "scripts/docker_node.sh", *arguments], expect, env=env)
 
 
 def test_the_docker_template_keeps_odd_paths_whole():
     Path("my data").mkdir()
-    Path("docker").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
-    Path("docker").chmod(0o755)
-    env = os.environ | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "GPUS": "4"}
-    lines = run(
-        [ROOT / "scripts/docker_node.sh", "my data", "run", "--note", "$(a b)"], env=env
-    ).splitlines()
+    lines = docker_node("my data", "run", "--note", "$(a b)").splitlines()
     assert f"{Path('my data').resolve()}:/data:ro" in lines and lines[-1] == "$(a b)"
+
+
+def test_the_docker_template_keeps_the_users_groups():
+    stand_in("id", '[ "$1" = -G ] && echo 100 44 7000 || echo 100')
+    assert "--group-add\n44\n--group-add\n7000\n" in docker_node(".", "run")
+
+
+@pytest.mark.parametrize("target", ["{}/all $(x)/ant", "../all $(x)/ant", "{}/all $(x)/ant/1.jpg"])
+def test_the_docker_template_names_links_that_leave_the_data(target):
+    data, outside = Path("data").resolve(), Path("all $(x)").resolve()
+    for folder in (data / "bee", outside / "ant"):
+        folder.mkdir(parents=True)
+    (outside / "ant/1.jpg").touch()
+    (data / "wasp").symlink_to("bee")
+    assert "warning" not in docker_node("data", "run")
+    (data / "ant").symlink_to(target.format(data.parent))
+    assert f"leads to {outside}/ant, which" in docker_node("data", "run")
+    output = docker_node("data", "run", LINKED=str(outside))
+    assert "warning" not in output and f"--data\n{data}\n" in output
+    assert {f"{data}:{data}:ro", f"{outside}:{outside}:ro"} <= set(output.splitlines())
+    assert "LINKED names 'absent'" in docker_node("data", "run", expect=2, LINKED="absent")
 
 
 @pytest.mark.slow
