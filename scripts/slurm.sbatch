@@ -8,11 +8,14 @@
 # HVDARTS_MPI=pmix   start through PMIx, with a Horovod built with --mpi. Without it, task 0
 #                    runs Horovod's rendezvous server on HVDARTS_PORT.
 #
+# --mem=0 asks for all of each node's memory. For part of a node, pass sbatch --mem=SIZE.
+#
 #SBATCH --job-name=hvdarts
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gres=gpu:8
 #SBATCH --cpus-per-task=12
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -42,7 +45,15 @@ HVDARTS_CONTROL_ROOT=$(dirname "$run")
 export SLURM_JOB_END_TIME HVDARTS_CONTROL_ROOT
 mkdir -p "$HVDARTS_CONTROL_ROOT" || exit 2
 
-"$python" "$root/scripts/launch.py" srun --mpi="${HVDARTS_MPI:-none}" --kill-on-bad-exit \
+# Slurm hands the login shell's soft limits on to the job, and srun hands ours on to the tasks.
+ulimit -S -l hard
+if ((${SLURM_JOB_NUM_NODES:-1} > 1)) && [[ $(ulimit -l) != unlimited ]]; then
+    echo "warning: locked memory (ulimit -l) is limited to $(ulimit -l) KiB, so NCCL may fail on" \
+        "InfiniBand. Ask for LimitMEMLOCK=infinity on slurmd, or set NCCL_IB_DISABLE=1." >&2
+fi
+
+# After sbatch --export=NONE, srun would pass on none of the variables above.
+"$python" "$root/scripts/launch.py" srun --export=ALL --mpi="${HVDARTS_MPI:-none}" --kill-on-bad-exit \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${task[@]}" --save "$run" "$@" &
 wrapper=$!
 trap 'kill -TERM $wrapper' TERM USR1

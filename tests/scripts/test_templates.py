@@ -97,6 +97,22 @@ def test_the_docker_template_names_links_that_leave_the_data(target):
     assert "LINKED names 'absent'" in docker_node("data", "run", expect=2, LINKED="absent")
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_slurm_template_passes_on_its_environment_and_all_the_locked_memory(nodes):
+    stand_in("squeue", "true")
+    env = stand_in("srun", 'echo "srun $* with $(ulimit -l)"') | {
+        "HVDARTS_ROOT": str(ROOT),
+        "HVDARTS_VENV": sys.prefix,
+        "HVDARTS_MPI": "pmix",
+        "SLURM_JOB_ID": "1",
+        "SLURM_JOB_NUM_NODES": str(nodes),
+    }
+    limited = 'ulimit -S -l 16 && ulimit -H -l 32 && exec bash "$0" run'
+    output = run(["bash", "-c", limited, ROOT / "scripts/slurm.sbatch"], env=env)
+    assert "srun --export=ALL " in output and output.endswith(" with 32\n")
+    assert ("limited to 32 KiB" in output) == (nodes > 1)
+
+
 @pytest.mark.slow
 def test_the_multi_node_template_trains_on_this_host():
     env = os.environ | {"HVDARTS_VENV": sys.prefix}

@@ -49,6 +49,7 @@ await() {
 }
 submit() {
     (cd "$root" && sbatch --parsable --nodes=1 --ntasks-per-node=2 --gres=none --cpus-per-task=1 \
+        --export=SLURM_CONF,HVDARTS_VENV \
         --time="$2" --output="$work/$1.out" scripts/slurm.sbatch "$work/$1" --recipe demo --no-cuda "${@:3}")
 }
 shows() { scontrol show job "$1" | grep -q "$2"; }
