@@ -1,29 +1,31 @@
 # A Kubeflow MPIJob: 2 workers with 8 GPUs each. Set the image and the two claims, then:
 #   kubectl apply -f scripts/mpijob.yaml
-# The runs claim must be ReadWriteMany. A launcher that exits with 75 (stopped and saved) is
-# started again and resumes. To change the size, edit slotsPerWorker, replicas, the GPU limit
-# and -np together.
+# The runs claim must be ReadWriteMany. To change the size, edit slotsPerWorker, replicas, the
+# workers' resources and -np together.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
   name: hvdarts
 spec:
   slotsPerWorker: 8
+  launcherCreationPolicy: WaitForWorkersReady
   sshAuthMountPath: /root/.ssh
   runPolicy:
     cleanPodPolicy: Running
-    backoffLimit: 50
+    # The launcher restarts the run by itself, so this counts only lost launchers and bad input,
+    # which the operator cannot tell apart.
+    backoffLimit: 4
   mpiReplicaSpecs:
     Launcher:
       replicas: 1
-      restartPolicy: OnFailure
+      restartPolicy: Never # A failed pod is kept, with its log.
       template:
         spec:
           terminationGracePeriodSeconds: 300
           containers:
             - name: launcher
               image: hvdarts
-              # These go to the image's entry point, scripts/launch.py.
+              command: [bash, /opt/hvdarts/scripts/mpijob_launcher.sh, /etc/mpi/hostfile]
               args:
                 - horovodrun
                 - -np
@@ -41,6 +43,9 @@ spec:
                   value: /runs
                 - name: XDG_CACHE_HOME
                   value: /runs/.cache
+              resources:
+                requests: { cpu: 2, memory: 4Gi }
+                limits: { cpu: 2, memory: 4Gi }
               volumeMounts:
                 - { name: runs, mountPath: /runs }
           volumes:
@@ -71,7 +76,10 @@ spec:
                         cd /runs/hvdarts && touch STOP &&
                         while grep -q '"running"' status.json; do sleep 1; done
               resources:
-                limits: { nvidia.com/gpu: 8 }
+                # With requests equal to limits, a node that runs short evicts this pod last.
+                # The memory includes /dev/shm.
+                requests: { nvidia.com/gpu: 8, cpu: 88, memory: 384Gi }
+                limits: { nvidia.com/gpu: 8, cpu: 88, memory: 384Gi }
               volumeMounts:
                 - { name: runs, mountPath: /runs }
                 - { name: data, mountPath: /data, readOnly: true }

@@ -11,8 +11,10 @@ import yaml
 from tests.support import ROOT, run, started, wait_until
 from utils.durations import parse_duration
 
-# The fields and types that Kubeflow's mpi-operator publishes for v2beta1, in its swagger.json.
+# A typed list of the fields of the MPI Operator's v2beta1 API. It catches slips, but only a cluster
+# has the schema itself: kubectl apply --dry-run=server --validate=strict -f scripts/mpijob.yaml
 MPIJOB_SPEC = {
+    "launcherCreationPolicy": str,
     "mpiImplementation": str,
     "mpiReplicaSpecs": dict,
     "runPolicy": dict,
@@ -29,7 +31,7 @@ RUN_POLICY = {
 REPLICA_SPEC = {"replicas": int, "restartPolicy": str, "template": dict}
 
 
-def test_the_mpijob_fits_the_published_schemas():
+def test_the_mpijob_has_known_fields_and_valid_pods():
     job = yaml.safe_load((ROOT / "scripts/mpijob.yaml").read_text())
     spec, replicas = job["spec"], job["spec"]["mpiReplicaSpecs"]
     assert (job["apiVersion"], job["kind"], set(replicas)) == (
@@ -51,6 +53,10 @@ def test_the_mpijob_fits_the_published_schemas():
             **replica["template"],
         }
         kubernetes_validate.validate(pod, "1.33", strict=True)
+        resources = pod["spec"]["containers"][0]["resources"]
+        assert resources["requests"] == resources["limits"]
+        assert {"cpu", "memory"} <= set(resources["requests"])
+    assert spec["launcherCreationPolicy"] == "WaitForWorkersReady"
     arguments = replicas["Launcher"]["template"]["spec"]["containers"][0]["args"]
     assert (
         int(arguments[arguments.index("-np") + 1])
@@ -63,6 +69,36 @@ def stand_in(name, script):
     Path(name).write_text(f"#!/bin/sh\n{script}\n")
     Path(name).chmod(0o755)
     return os.environ | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+
+
+def mpijob_launcher(command, ssh="true"):
+    Path("hostfile").write_text("first slots=8\nsecond slots=8\n")
+    env = stand_in("ssh", ssh) | {"HVDARTS_RETRY_SECONDS": "0"}
+    return [ROOT / "scripts/mpijob_launcher.sh", "hostfile", "sh", "-c", command], env
+
+
+@pytest.mark.parametrize(
+    ("codes", "starts"), [([75, 1, 0, 9], 3), ([75, 2, 0], 2), ([1] * 10 + [0], 10)]
+)
+def test_the_mpijob_restarts_after_stops_and_failures_but_not_bad_input(codes, starts):
+    Path("codes").write_text("".join(f"{code}\n" for code in codes))
+    command, env = mpijob_launcher('echo >>starts; exit $(sed -n "$(wc -l <starts)p" codes)')
+    run(command, expect=codes[starts - 1], env=env)
+    assert len(Path("starts").read_text()) == starts
+
+
+def test_the_mpijob_waits_for_a_worker_and_ends_on_a_signal():
+    command, env = mpijob_launcher(
+        "echo >>starts; exec sleep 600", ssh='case "$*" in *second*) test -e back ;; esac'
+    )
+    with started(command, env=env) as launcher:
+        wait_until(lambda: "Waiting for second" in Path("output.txt").read_text(), launcher)
+        assert not Path("starts").exists()
+        Path("back").touch()
+        wait_until(lambda: Path("starts").exists() and Path("starts").read_text(), launcher)
+        launcher.terminate()
+        assert launcher.wait(30) == 75
+    assert Path("starts").read_text() == "\n"
 
 
 def docker_node(*arguments, expect=0, **variables):
