@@ -3,6 +3,7 @@
 # Usage: scripts/multi_node.sh this-host:8,other-host:8 --data /imagenet [flags for train.py]
 # Run it on the first host of the list: rank 0 goes there, and only it needs the run folder.
 # Every host needs passwordless SSH from here, and the checkout and data at the same paths.
+# horovodrun does not pass on CUDA_VISIBLE_DEVICES: see docs/clusters.md.
 set -euo pipefail
 [[ ${1:-} =~ ^[^:,]+:[0-9]+(,[^:,]+:[0-9]+)*$ ]] ||
     { echo "usage: $0 HOST:GPUS,HOST:GPUS [flags for train.py]" >&2; exit 2; }
