@@ -1,6 +1,7 @@
 """Images inside tar files, read in place. Member names are only ever labels, never paths."""
 
 import os
+import resource
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,13 @@ from loaders.source import Names, Payload
 from utils.errors import UsageError
 
 Member = tuple[str, int, int]  # A name, and the offset and size of its bytes.
+MOST_OPEN = 4096
+
+
+def most_open_archives() -> int:
+    """For each split. Half of the process's limit stays free for sockets, pipes and batches."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MOST_OPEN if limit == resource.RLIM_INFINITY else max(1, min(limit // 4, MOST_OPEN))
 
 
 class RangeStore:
@@ -23,7 +31,7 @@ class RangeStore:
     def __init__(self, files: Sequence[Path], ranges: np.ndarray) -> None:
         self.files, self.ranges = files, ranges
         # Opening is the slow part on a network file system. pread shares no position.
-        self._open = lru_cache(maxsize=512)(lambda number: FileIO(files[number]))
+        self._open = lru_cache(most_open_archives())(lambda number: FileIO(files[number]))
 
     def read(self, row: int, name: str) -> Payload:
         number, offset, size = self.ranges[row].tolist()
