@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.decode import decode, exif_turn, finish, open_image
+from loaders.decode import TaggedPixels, decode, exif_turn, finish, open_image
 from loaders.jpeg import top_rows
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Payload
@@ -49,7 +49,11 @@ def random_box(width: int, height: int, least_area: float, draws: Sequence[float
 
 def _decode_box(
     payload: Payload, exif: bool, least_area: float, draws: Sequence[float]
-) -> Image.Image:
+) -> Image.Image | np.ndarray:
+    turned = exif and isinstance(payload, TaggedPixels)
+    if isinstance(payload, np.ndarray) and payload.shape[2:] == (3,) and not turned:
+        left, top, right, bottom = random_box(payload.shape[1], len(payload), least_area, draws)
+        return payload[top:bottom, left:right]
     image = open_image(payload)
     if exif and exif_turn(image) is not None:
         image = finish(image, exif)
@@ -60,8 +64,8 @@ def _decode_box(
     return finish(image, exif=False).crop(box)
 
 
-def _resize(image: Image.Image, size: int, flip: bool) -> np.ndarray:
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+def _resize(image: Image.Image | np.ndarray, size: int, flip: bool) -> np.ndarray:
+    pixels = torch.from_numpy(np.array(image, order="C"))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True)
     # Copying NumPy's mirrored view would cost more than the resize.
     return (resized.flip(3) if flip else resized)[0].permute(1, 2, 0).numpy()

@@ -28,6 +28,24 @@ class DamagedImage(Exception):
     """One image cannot be used; the text says why."""
 
 
+class TaggedPixels(np.ndarray):
+    """Pixels as they were stored, with the EXIF orientation that a run may apply."""
+
+    orientation = 1
+
+    @classmethod
+    def of(cls, pixels: np.ndarray, orientation: int) -> "TaggedPixels":
+        tagged = pixels.view(cls)
+        tagged.orientation = orientation
+        return tagged
+
+
+def exif_with(orientation: int) -> bytes:
+    tags = Image.Exif()
+    tags[ORIENTATION_TAG] = orientation
+    return b"" if orientation == 1 else tags.tobytes()
+
+
 @cache
 def readable_formats() -> tuple[str, ...]:
     """Set Pillow up once, and name the formats that it may try."""
@@ -46,7 +64,10 @@ def readable_formats() -> tuple[str, ...]:
 def open_image(payload: Payload) -> Image.Image:
     """Read the header only. The format is judged by content, never by name."""
     if isinstance(payload, np.ndarray):
-        return Image.fromarray(payload)
+        image = Image.fromarray(payload)
+        if isinstance(payload, TaggedPixels):
+            image.info["exif"] = exif_with(payload.orientation)
+        return image
     try:
         image = Image.open(io.BytesIO(payload), formats=readable_formats())
     except UnidentifiedImageError:
@@ -60,13 +81,19 @@ def open_image(payload: Payload) -> Image.Image:
     return image
 
 
-def exif_turn(image: Image.Image) -> Image.Transpose | None:
+def orientation_of(image: Image.Image) -> int:
+    """EXIF's number, from 1 (upright) to 8."""
     if "exif" not in image.info:
-        return None
+        return 1
     try:
-        return _TURNS.get(image.getexif().get(ORIENTATION_TAG, 1))
+        value = image.getexif().get(ORIENTATION_TAG, 1)
+        return int(value) if value in _TURNS else 1
     except Exception:  # However the EXIF block is broken, the pixels are still good.
-        return None
+        return 1
+
+
+def exif_turn(image: Image.Image) -> Image.Transpose | None:
+    return _TURNS.get(orientation_of(image))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -10,10 +10,13 @@ from safetensors.numpy import load
 
 from loaders.archives import RangeStore
 from loaders.layouts.base import Found, Place
+from loaders.pixels import PixelStore
 from loaders.source import Names, Source
 from utils.errors import UsageError
 
-PACK_VERSION = 1
+# A pack carries the lowest version that reads it rightly.
+ENCODED_VERSION, RAW_VERSION = 1, 2
+PACK_VERSION = RAW_VERSION
 DESCRIPTION = "pack.json"
 
 
@@ -46,7 +49,8 @@ def _source(folder: Path, description: dict[str, Any], split: str) -> Source:
         arrays = load(index_file(folder, split).read_bytes())
     except SafetensorError:
         raise UsageError(f"{index_file(folder, split)} is damaged. Rerun hvdarts pack.") from None
-    store = RangeStore(files, arrays["ranges"])
+    raw = description.get("raw") and split == "train"
+    store = (PixelStore if raw else RangeStore)(files, arrays["ranges"])
     return Source(Names(arrays["names"].tobytes()), description["classes"], arrays["labels"], store)
 
 
@@ -58,9 +62,9 @@ def find_pack(place: Place) -> Found | None:
         raise UsageError(
             f"The pack in {place.path} is unfinished. Run the same hvdarts pack again."
         )
-    side = description["long_side"]
+    side, kind = description["long_side"], "a raw pack" if description.get("raw") else "a pack"
     return Found(
-        f"a pack with training images of about {side} px" if side else "a pack of original images",
+        kind + (f" with training images of about {side} px" if side else " of original images"),
         partial(_source, place.path, description, "train"),
         partial(_source, place.path, description, "val"),
         description["mirror"],

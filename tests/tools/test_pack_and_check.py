@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import shutil
 import tarfile
@@ -13,18 +14,18 @@ from loaders.decode import ORIENTATION_TAG, decode
 from tests.loaders.test_layouts import opened
 from tests.support import TINY, assert_same_run, contents, refusal, train_here, words
 from tools import check, pack
+from tools.pack_images import Encoding
 
 
-def test_a_pack_shrinks_only_training_images_and_scores_exactly(photos, trained):
-    assert (
-        pack.main(words(photos, "pack", "--long-side", 32, "--shard-images", 20, "--workers", 2))
-        == 0
-    )
+@pytest.mark.parametrize(("kind", "suffix"), [("--no-raw", "jpg"), ("--raw", "ppm")])
+def test_a_pack_shrinks_only_training_images_and_scores_exactly(photos, trained, kind, suffix):
+    flags = [kind, "--long-side", 32, "--shard-images", 20, "--workers", 2]
+    assert pack.main(words(photos, "pack", *flags)) == 0
     dataset = opened(data="pack")
     assert max(decode(dataset.train.read(0), exif=True).size) == 32
     assert dataset.val.read(3) == (photos / "val" / dataset.val.name(3)).read_bytes()
     with tarfile.open("pack/train-00003.tar") as tar:
-        assert tar.getnames()[:2] == ["000000060.jpg", "000000060.cls"]
+        assert tar.getnames()[:2] == [f"000000060.{suffix}", "000000060.cls"]
     for name, data in (("a.json", photos), ("b.json", "pack")):
         assert infer.main(words("--checkpoint", trained, "--data", data, "--output", name)) == 0
     assert Path("a.json").read_text() == Path("b.json").read_text()
@@ -32,10 +33,13 @@ def test_a_pack_shrinks_only_training_images_and_scores_exactly(photos, trained)
 
 def test_a_run_moves_to_a_pack_of_originals_unchanged(photos):
     assert pack.main(words(photos, "pack", "--original")) == 0
+    assert pack.main(words(photos, "raw", "--original", "--raw")) == 0
     flags = [*TINY, "--epochs", 1]
     train_here(*flags, "--data", photos, "--save", "unbroken")
     train_here(*flags, "--data", photos, "--save", "run", "--time-limit", "0s")
-    train_here(*flags, "--data", "pack", "--save", "run")
+    train_here(*flags, "--data", "raw", "--save", "run", "--time-limit", "0s")
+    train_here(*flags, "--data", "pack", "--save", "run", "--time-limit", "0s")
+    train_here(*flags, "--data", "raw", "--save", "run")
     assert_same_run("run", "unbroken")
 
 
@@ -43,26 +47,31 @@ def test_shrinking_keeps_the_orientation_and_a_panoramas_height():
     tags, output = Image.Exif(), io.BytesIO()
     tags[ORIENTATION_TAG] = 6
     Image.new("RGB", (2000, 500)).save(output, "JPEG", exif=tags)
-    smaller = pack.shrink(output.getvalue(), 400, 90)
+    smaller = Encoding(400, 90).stored(output.getvalue())[1]
     assert (decode(smaller, exif=False).size, decode(smaller, exif=True).size) == (
         (1024, 256),
         (256, 1024),
     )
 
 
-def test_an_interrupted_pack_goes_on_where_it_stopped(photos, monkeypatch, capsys):
-    flags = words("--shard-images", 10, "--workers", 1)
-    assert pack.main([str(photos), "whole", *flags]) == 0
-    real = pack._stored_bytes
+def interrupted_pack(monkeypatch, *flags, after=25):
+    real, count = Encoding.stored, itertools.count()
 
-    def interrupted(source, i, *settings):
-        if i == 25:
+    def stored(encoding, payload):
+        if encoding != Encoding() and next(count) == after:
             raise KeyboardInterrupt
-        return real(source, i, *settings)
+        return real(encoding, payload)
 
     with monkeypatch.context() as patch:
-        patch.setattr(pack, "_stored_bytes", interrupted)
-        assert pack.main([str(photos), "pack", *flags]) == 130
+        patch.setattr(Encoding, "stored", stored)
+        assert pack.main(words(*flags)) == 130
+
+
+@pytest.mark.parametrize("kind", ["--no-raw", "--raw"])
+def test_an_interrupted_pack_goes_on_where_it_stopped(photos, kind, monkeypatch, capsys):
+    flags = words(kind, "--shard-images", 10, "--workers", 1)
+    assert pack.main([str(photos), "whole", *flags]) == 0
+    interrupted_pack(monkeypatch, photos, "pack", *flags)
     assert "unfinished" in refusal(capsys, train.main, "--data", "pack")
     assert "other data or settings" in refusal(capsys, pack.main, photos, "pack", "--original")
     done = Path("pack/train-00001.tar").stat().st_ino

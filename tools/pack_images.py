@@ -1,0 +1,70 @@
+"""What a pack stores for one image. EXIF's turn travels unapplied: --exif is each run's choice."""
+
+import io
+from dataclasses import dataclass
+
+from PIL import Image
+
+from loaders.decode import exif_with, finish, open_image, orientation_of
+from loaders.pixels import ppm_header
+from loaders.source import Payload
+
+
+def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:
+    """A panorama stays longer, so that its short side keeps 256 px of every 400."""
+    scale = max(long_side / max(size), 0.64 * long_side / min(size)) if long_side else 1
+    return size if scale >= 1 else (round(size[0] * scale), round(size[1] * scale))
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode == "L" and not image.has_transparency_data
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The default keeps an image's bytes."""
+
+    long_side: int | None = None
+    quality: int | None = None
+    raw: bool = False
+
+    def stored(self, payload: Payload) -> tuple[str, bytes]:
+        """A suffix, and the content of a file."""
+        if self.raw or self.long_side:
+            try:
+                if encoded := self._encode(open_image(payload)):
+                    return encoded
+            except MemoryError:
+                raise
+            except Exception:  # A damaged image stays so, and training names it as it would have.
+                pass
+        if isinstance(payload, bytes):
+            return "png" if payload.startswith(b"\x89PNG") else "jpg", payload
+        output = io.BytesIO()
+        open_image(payload).save(output, "PNG", exif=exif_with(orientation_of(open_image(payload))))
+        return "png", output.getvalue()
+
+    def stored_size(self, payload: Payload) -> int:
+        """The length of that file. For pixels, the image's header tells it."""
+        if self.raw:
+            try:
+                image = open_image(payload)
+                size, grey = shrunk_size(image.size, self.long_side), _is_grey(image)
+                return len(ppm_header(size, grey, 1)) + size[0] * size[1] * (1 if grey else 3)
+            except Exception:  # Decoders raise many kinds of error on bad bytes.
+                pass
+        return len(self.stored(payload)[1])
+
+    def _encode(self, image: Image.Image) -> tuple[str, bytes] | None:
+        size, orientation = shrunk_size(image.size, self.long_side), orientation_of(image)
+        if size == image.size and not self.raw:
+            return None
+        grey = self.raw and _is_grey(image)
+        image = (image if grey else finish(image, exif=False)).resize(
+            size, Image.Resampling.LANCZOS
+        )
+        if self.raw:
+            return "pgm" if grey else "ppm", ppm_header(size, grey, orientation) + image.tobytes()
+        output = io.BytesIO()
+        image.save(output, "JPEG", quality=self.quality, exif=exif_with(orientation), comment=b"")
+        return "jpg", output.getvalue()

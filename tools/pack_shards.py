@@ -1,0 +1,73 @@
+"""One tar file of a pack: which images it holds, how large it will be, and writing it."""
+
+import io
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from loaders.decode import damage
+from loaders.source import Dataset, Payload, Source
+from tools.pack_images import Encoding
+from utils.errors import UsageError
+from utils.files import replacing
+
+INDEX_BYTES = 29  # For each image, beside its name: a zero, a label and a range.
+
+
+def _padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    source: Source
+    images: range
+    encoding: Encoding
+
+    def _payloads(self) -> Iterator[tuple[int, Payload]]:
+        for i in self.images:
+            try:
+                payload = self.source.read(i)
+            except OSError as error:  # A file that cannot be read now must not be lost for good.
+                raise UsageError(
+                    f"Cannot read {error.filename or self.source.name(i)}: {damage(error)}. "
+                    "Repair or remove it, and run the command again."
+                ) from None
+            yield i, payload
+
+    def size(self) -> int:
+        """The bytes that it will take, with its part of the index."""
+        block = tarfile.BLOCKSIZE  # Two headers and a label take one each, and the end takes two.
+        sizes = (self.encoding.stored_size(payload) for _, payload in self._payloads())
+        members = sum(_padded(size, block) + 3 * block for size in sizes)
+        index = sum(len(self.source.name(i)) + INDEX_BYTES for i in self.images)
+        return _padded(members + 2 * block, tarfile.RECORDSIZE) + index
+
+    def write(self) -> None:
+        with replacing(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
+            for i, payload in self._payloads():
+                label = ("cls", b"%d" % self.source.labels[i])
+                for suffix, content in (self.encoding.stored(payload), label):
+                    member = tarfile.TarInfo(f"{i:09}.{suffix}")
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+
+
+def plan_shards(
+    dataset: Dataset, out: Path, images: int, encoding: Encoding
+) -> dict[str, list[Shard]]:
+    """Validation images keep their bytes, so that they score as the source's do."""
+    return {
+        split: [
+            Shard(
+                out / f"{split}-{n:05}.tar",
+                source,
+                range(start, min(start + images, len(source))),
+                encoding if split == "train" else Encoding(),
+            )
+            for n, start in enumerate(range(0, len(source), images))
+        ]
+        for split, source in dataset.splits.items()
+    }
