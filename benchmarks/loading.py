@@ -80,12 +80,15 @@ def device_share(data: Path, jitter: bool, device: torch.device, size: int) -> C
     return lambda: len(augmenter(images, plans))
 
 
-def contenders(folder: Path, pack: Path, device: torch.device, batch: int) -> dict[str, Contender]:
+def contenders(
+    folder: Path, pack: Path, raw: Path, device: torch.device, batch: int
+) -> dict[str, Contender]:
     found: dict[str, Contender] = {}
     for jitter, suffix in ((True, ""), (False, "_no_jitter")):
         found[f"load/plain{suffix}"] = partial(plain_loader, folder, jitter)
         found[f"load/timm{suffix}"] = partial(timm_loader, folder, jitter)
         found[f"load/folder{suffix}"] = partial(our_loader, folder, jitter)
         found[f"load/pack{suffix}"] = partial(our_loader, pack, jitter)
+        found[f"load/raw{suffix}"] = partial(our_loader, raw, jitter)
         found[f"load/device_share{suffix}"] = partial(device_share, folder, jitter, device, batch)
     return found

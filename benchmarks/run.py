@@ -43,9 +43,11 @@ GPU_FORMS = {
 RATIOS = {
     "load_folder": ("load/folder", "load/plain"),
     "load_pack": ("load/pack", "load/plain"),
+    "load_raw": ("load/raw", "load/plain"),
     "load_vs_timm": ("load/folder", "load/timm"),
     "load_folder_no_jitter": ("load/folder_no_jitter", "load/plain_no_jitter"),
     "load_pack_no_jitter": ("load/pack_no_jitter", "load/plain_no_jitter"),
+    "load_raw_no_jitter": ("load/raw_no_jitter", "load/plain_no_jitter"),
     "load_vs_timm_no_jitter": ("load/folder_no_jitter", "load/timm_no_jitter"),
     "step": ("step/ours", "step/plain"),
     "step_of_matmul_limit": ("step/ours", "step/matmul_limit"),
@@ -95,8 +97,10 @@ class Bench:
 
     def load(self) -> Samples:
         folder = self.photos("load", 320)
-        pack(str(folder), self.work / "pack", PackOptions(workers=1))
-        return self.race(loading.contenders(folder, self.work / "pack", self.device, self.batch), 1)
+        packs = (self.work / "pack", self.work / "raw")
+        for out, raw in zip(packs, (False, True), strict=True):
+            pack(str(folder), out, PackOptions(raw=raw, workers=1))
+        return self.race(loading.contenders(folder, *packs, self.device, self.batch), 1)
 
     def _steps(
         self, arch: str, prefix: str, forms: dict[str, dict[str, Any]]
