@@ -1,24 +1,29 @@
 """Remembers what folders and archives hold, so that a second start does not list them again.
 
-An entry is trusted while the size and modification time of its folder or file are unchanged;
-adding or removing a file changes its folder's. The cache lies outside the data, which may be
-read-only, and losing it costs only time.
+An entry is trusted while the stamp of its folder or file is unchanged; adding or removing a file
+changes its folder's. The cache lies outside the data, which may be read-only, and losing it costs
+only time.
 """
 
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from loaders.stamps import lasts, settle, stamp_of
 from utils.files import cache_folder, write_atomically
 
-VERSION = 1
-# A change within one tick of the file system's clock would leave the time stamp as it is.
-SETTLE_SECONDS = 2
+VERSION = 2  # Raise it whenever a reader would list the same folder or archive differently.
 Entries = dict[str, tuple[list[int], list[bytes]]]  # Path: its stamp, and what was read from it.
+
+
+def _follows_links(folder: Path, images: bytes) -> bool:
+    """What a link leads to can come and go with no trace in the folder that holds the link."""
+    with os.scandir(os.fsencode(folder)) as entries:
+        links = {entry.name for entry in entries if entry.is_symlink()}
+    return bool(links and links.difference(images.split(b"\0")))
 
 
 class Index:
@@ -32,17 +37,25 @@ class Index:
         self.changed = False
 
     def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
+        """For a folder, the first block that `read` returns has the names of its images."""
         key, status = os.path.abspath(path), path.stat()
-        stamp = [status.st_mtime_ns, status.st_size]
-        for known in (self.entries, self.shared, self.stored):
+        stamp, lasting = stamp_of(path, status), lasts(status)
+        for known in (self.entries, self.shared, self.stored if lasting else {}):
             if key in known and known[key][0] == stamp:
                 self.entries[key] = known[key]
                 return known[key][1]
-        settled = abs(time.time() - status.st_mtime) > SETTLE_SECONDS
+        settled = settle(status)
         parts = read(path)
-        if settled:
-            self.entries[key], self.changed = (stamp, parts), True
+        if settled and not (path.is_dir() and _follows_links(path, parts[0])):
+            self.entries[key] = (stamp, parts)
+            self.changed |= lasting
         return parts
+
+    def forget(self) -> None:
+        """For commands that read every image anyway, and so have no need to trust a stamp."""
+        self.stored = {}
+        with suppress(OSError):
+            self.path.unlink()
 
     def save(self) -> None:
         if not self.changed:
