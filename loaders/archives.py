@@ -1,11 +1,13 @@
 """Images inside tar files, read in place. Member names are only ever labels, never paths."""
 
+import errno
+import hashlib
 import os
 import resource
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from io import FileIO
 from pathlib import Path
 
@@ -25,13 +27,33 @@ def most_open_archives() -> int:
     return MOST_OPEN if limit == resource.RLIM_INFINITY else max(1, min(limit // 4, MOST_OPEN))
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _open_listed(files: Sequence[Path], listed: Sequence[os.stat_result], number: int) -> FileIO:
+    """Offsets hold only for the file that they came from. One that was touched is still that."""
+    file, then = FileIO(files[number]), listed[number]
+    now = os.fstat(file.fileno())
+    another = now.st_ino != then.st_ino and now.st_mtime_ns != then.st_mtime_ns
+    if another or now.st_size != then.st_size:
+        file.close()
+        raise OSError(errno.ESTALE, f"{files[number]} was replaced after this command started")
+    return file
+
+
 class RangeStore:
     """Each row of `ranges` is a file's number, an offset and a size."""
 
-    def __init__(self, files: Sequence[Path], ranges: np.ndarray) -> None:
-        self.files, self.ranges = files, ranges
+    def __init__(
+        self, files: Sequence[Path], ranges: np.ndarray, checksums: Mapping[Path, str] | None = None
+    ) -> None:
+        """Only a pack has `checksums`, and those of the first release are empty."""
+        self.files, self.ranges, self.checksums = files, ranges, checksums
         # Opening is the slow part on a network file system. pread shares no position.
-        self._open = lru_cache(most_open_archives())(lambda number: FileIO(files[number]))
+        opener = partial(_open_listed, files, [file.stat() for file in files])
+        self._open = lru_cache(most_open_archives())(opener)
 
     def read(self, row: int, name: str) -> Payload:
         number, offset, size = self.ranges[row].tolist()

@@ -29,7 +29,7 @@ class PixelStore(RangeStore):
             return b""
         start = offset % mmap.ALLOCATIONGRANULARITY
         # One request to the disk for the image, and no reading ahead into its neighbours.
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
         descriptor = self._open(number).fileno()
         mapped = mmap.mmap(descriptor, start + size, flags, mmap.PROT_READ, offset=offset - start)
         if header := _HEADER.match(mapped, start):

@@ -7,12 +7,14 @@ import numpy as np
 
 from exchange.world import World
 from loaders.decode import damage, decode
-from loaders.source import Source
-from training.data import open_shared_dataset
+from loaders.layouts.pack import shard_checksums, shard_fault
+from loaders.source import Dataset, Source
+from training.data import data_paths, open_shared_dataset
 from training.devices import Machine
 from training.log import Log
 from training.options import DataOptions
 from training.watchdog import Watchdog
+from utils.errors import some
 from utils.parallel import forked_map
 
 CHUNK = 256
@@ -32,10 +34,36 @@ def _inspect(source: Source, start: int) -> tuple[int, list[int], dict[int, str]
     return start, hashes, damaged
 
 
+def _check_shards(
+    dataset: Dataset, world: World, processes: int, watchdog: Watchdog, log: Log
+) -> int:
+    """Every machine reads all of a pack, since each may have a copy of its own."""
+    checksums = shard_checksums(dataset)
+    paths, faults = list(checksums or ())[world.local_rank :: world.local_size], []
+    for fault in forked_map(partial(shard_fault, checksums or {}), paths, processes):
+        faults.append(fault)
+        watchdog.expect("checksums", slow=True)
+        log.progress("checksums", len(faults), len(paths), f"{len(faults) / len(paths):.0%}")
+    log.close_bar()
+    ranks: dict[str, list[int]] = {}
+    for rank, found in enumerate(world.gather(faults)):
+        for fault in filter(None, found):
+            ranks.setdefault(fault, []).append(rank)
+    for fault, own in ranks.items():
+        where = f" (seen by rank {some(own)})" if world.size > world.local_size else ""
+        log.say(f"Damaged{where}: {fault}")
+    if checksums == {}:
+        log.warn("This pack has no checksums, so damage may go unseen. Rerun hvdarts pack.")
+    elif checksums and not ranks:
+        log.say(f"Checksums: all {len(checksums):,} shards match")
+    return len(ranks)
+
+
 def check_data(
     options: DataOptions, world: World, machine: Machine, watchdog: Watchdog, log: Log
 ) -> int:
     """Report on the data, and return the number of problems."""
+    data_paths(options).index().forget()
     dataset = open_shared_dataset(world, options)
     log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
@@ -47,13 +75,12 @@ def check_data(
         for name, in_train, in_val in zip(dataset.classes, train, val, strict=True):
             log.say(f"  {name}: {in_train:,} + {in_val:,}")
 
-    hashes, problems = {}, 0
+    processes = max(machine.threads, machine.loader_workers)
+    hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
     for split, source in dataset.splits.items():
         starts = range(0, len(source), CHUNK)[world.rank :: world.size]
         own = []
-        for part in forked_map(
-            partial(_inspect, source), starts, max(machine.threads, machine.loader_workers)
-        ):
+        for part in forked_map(partial(_inspect, source), starts, processes):
             own.append(part)
             watchdog.expect("decoding", slow=True)
             log.progress(

@@ -5,13 +5,15 @@
 
 Validation images keep their bytes. Training images are stored smaller unless you pass
 --original. With --raw they are stored decoded, so that a few cores feed a GPU; that takes about
-nine times the disk. If it is interrupted, the same command goes on where it stopped.
+nine times the disk. If it is interrupted, the same command goes on where it stopped; if
+images have changed, it packs those again.
 """
 
-import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,21 +27,24 @@ from loaders.layouts.pack import (
     ENCODED_VERSION,
     RAW_VERSION,
     index_file,
-    read_description,
+    shard_checksums,
+    shard_fault,
 )
 from loaders.layouts.webdataset import list_shard
-from loaders.source import Dataset, Names
+from loaders.source import Dataset, FileStore, Names
+from tools.pack_folder import PackFolder
 from tools.pack_images import Encoding
 from tools.pack_shards import Shard, plan_shards
 from training.entry import parse_flags, run_command
 from training.log import Log
-from utils.errors import UsageError
-from utils.files import remove_partial_files, require_writable, try_lock, write_atomically, writing
+from utils.errors import UsageError, some
+from utils.files import require_writable, write_atomically
 from utils.machine import usable_cores
 from utils.options import Parser, option
 from utils.parallel import forked_map
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,19 +83,39 @@ def _describe(dataset: Dataset, options: PackOptions) -> dict[str, Any]:
     }
 
 
-def _each(
-    work: Callable[[Shard], T], shards: list[Shard], title: str, options: PackOptions, log: Log
-) -> list[T]:
-    results = []
-    processes = min(options.workers or usable_cores(), len(shards))
-    for result in forked_map(lambda n: work(shards[n]), range(len(shards)), processes):
-        results.append(result)
-        log.progress(title, len(results), len(shards), f"shard {len(results)} of {len(shards)}")
-    log.close_bar()
-    return results
+class _Workers:
+    def __init__(self, count: int, log: Log) -> None:
+        self.count, self.log = count, log
+
+    def map(self, title: str, work: Callable[[T], R], shards: Sequence[T]) -> list[R]:
+        results, total = [], len(shards)
+        for result in forked_map(lambda n: work(shards[n]), range(total), min(self.count, total)):
+            results.append(result)
+            self.log.progress(title, len(results), total, f"shard {len(results)} of {total}")
+        self.log.close_bar()
+        return results
 
 
-def _require_room(out: Path, needed: int, log: Log) -> None:
+def _require_apart(out: Path, paths: DataPaths, dataset: Dataset) -> None:
+    """Links count: the data may reach the pack's folder or its files through one."""
+    place, stores = out.resolve(), [source.store for source in dataset.splits.values()]
+    folders = [Path(text) for text in (paths.data, paths.val_dir) if text]
+    if folders[0].is_dir():  # A manifest takes only what it names from the folder around it.
+        folders += [store.root for store in stores if isinstance(store, FileStore)]
+    for folder in folders:
+        if place.is_relative_to(folder.resolve()):
+            raise UsageError(
+                f"{out} lies inside {folder}, and would become part of it. Choose a folder outside."
+            )
+    for file in (f for store in stores if isinstance(store, RangeStore) for f in store.files):
+        if file.resolve().parent == place:
+            raise UsageError(f"{out} holds {file}, which is being packed. Choose a new folder.")
+
+
+def _require_room(out: Path, shards: list[Shard], workers: _Workers) -> None:
+    # A shard that is packed again stays until its successor is whole.
+    freed = sorted((shard.present_size for shard in shards), reverse=True)[workers.count :]
+    needed = max(0, sum(workers.map("measuring", Shard.size, shards)) - sum(freed))
     free = shutil.disk_usage(next(filter(Path.exists, (out, *out.absolute().parents)))).free
     figures = f"needs {_amount(needed)} of disk, and {_amount(free)} are free"
     if needed > free:
@@ -98,24 +123,18 @@ def _require_room(out: Path, needed: int, log: Log) -> None:
             f"The raw pack in {out} {figures}. Free some space, choose another disk or a lower "
             "--long-side, or pack without --raw."
         )
-    log.say(f"The raw pack {figures}.")
+    workers.log.say(f"The raw pack {figures}.")
 
 
-def _check_folder(out: Path, description: dict[str, Any]) -> dict[str, Any]:
-    """Returns the sizes of the shards that an earlier, finished packing recorded."""
-    if not (out / DESCRIPTION).exists():
-        if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()):
-            raise UsageError(f"{out} is not empty, and is no pack. Choose a new folder.")
-        return {}
-    earlier: dict[str, Any] = {"raw": False} | read_description(out)
-    if differing := [key for key in description if earlier.get(key) != description[key]]:
-        raise UsageError(
-            f"{out} is a pack of other data or settings ({', '.join(differing)}). "
-            "Choose a new folder."
+def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> list[Shard]:
+    present = [shard for shard in shards if shard.path.exists()]
+    good = workers.map("comparing", lambda s: s.matches(folder.records.get(s.path.name)), present)
+    kept = {shard.path for shard, matches in zip(present, good, strict=True) if matches}
+    if again := [shard.path.name for shard in present if shard.path not in kept]:
+        workers.log.say(
+            f"Packing {some(again)} again: damaged, changed in the source, or of unknown content."
         )
-    return {
-        name: size for shards in earlier.get("shards", {}).values() for name, size in shards.items()
-    }
+    return [shard for shard in shards if shard.path not in kept]
 
 
 def _index(shards: list[Shard], spans: list[bytes]) -> bytes:
@@ -129,47 +148,53 @@ def _index(shards: list[Shard], spans: list[bytes]) -> bytes:
     return save(arrays)
 
 
-def _pack_split(split: str, shards: list[Shard], options: PackOptions, log: Log) -> dict[str, int]:
-    def finish(shard: Shard) -> bytes:
-        if not shard.path.exists():
-            shard.write()
-        return list_shard(shard.path)[1]
+@contextmanager
+def _failing_in_words(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {out}: {error}. Free some space, or fix the path or its permissions; "
+            "the same command then goes on."
+        ) from None
 
-    spans = _each(finish, shards, f"packing {split}", options, log)
-    write_atomically(index_file(shards[0].path.parent, split), _index(shards, spans))
-    return {shard.path.name: shard.path.stat().st_size for shard in shards}
+
+def _write(
+    folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _Workers
+) -> int:
+    if outdated:
+        folder.start()
+    for shard, record in zip(outdated, workers.map("packing", folder.write, outdated), strict=True):
+        folder.records[shard.path.name] = record
+    for split, shards in splits.items():
+        spans = workers.map(f"indexing {split}", lambda shard: list_shard(shard.path)[1], shards)
+        write_atomically(index_file(folder.path, split), _index(shards, spans))
+    return folder.finish(splits)
 
 
 def pack(data: str, out: Path, options: PackOptions) -> None:
     paths = DataPaths(data, None, options.val_dir, options.val_labels, options.val_fraction)
-    if out.resolve().is_relative_to(Path(data).resolve()):
-        raise UsageError(
-            f"{out} lies inside {data}, and would become part of it. Choose a folder outside."
-        )
-    dataset, log = open_dataset(paths, paths.index()), Log(kept=False)
-    description = _describe(dataset, options)
-    splits = plan_shards(dataset, out, options.shard_images, options.encoding)
+    index, log = paths.index(), Log(kept=False)
+    index.forget()
+    dataset, workers = open_dataset(paths, index), _Workers(options.workers or usable_cores(), log)
+    _require_apart(out, paths, dataset)
     require_writable(out / DESCRIPTION, "OUT")
-    sizes = _check_folder(out, description)
-    if options.raw:
-        missing = [s for shards in splits.values() for s in shards if not s.path.exists()]
-        _require_room(out, sum(_each(Shard.size, missing, "measuring", options, log)), log)
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        with (out / ".lock").open("ab") as lock:
-            if try_lock(lock) is False:
-                raise UsageError(f"Another hvdarts pack is writing {out}. Wait for it.")
-            remove_partial_files(out)
-            for path in out.glob("*.tar"):
-                if path.stat().st_size != sizes.get(path.name, path.stat().st_size):
-                    path.unlink()
-            if not sizes:
-                write_atomically(out / DESCRIPTION, json.dumps(description))
-            shards = {split: _pack_split(split, own, options, log) for split, own in splits.items()}
-            write_atomically(
-                out / DESCRIPTION, json.dumps(description | {"shards": shards}, indent=1)
-            )
-    total = sum(size for sizes in shards.values() for size in sizes.values())
+    splits = plan_shards(dataset, out, options.shard_images, options.encoding)
+    shards = [shard for own in splits.values() for shard in own]
+    if known := shard_checksums(dataset):  # New checksums must not vouch for old damage.
+        faults = workers.map("checksums", partial(shard_fault, known), list(known))
+        if fault := next(filter(None, faults), None):
+            raise UsageError(fault)
+    with _failing_in_words(out), ExitStack() as held:
+        folder = PackFolder(out, _describe(dataset, options), shards)
+        if begun := (out / DESCRIPTION).exists():
+            held.enter_context(folder.locked())
+        outdated = _outdated(folder, shards, workers)
+        if options.raw and outdated:
+            _require_room(out, outdated, workers)
+        if not begun:  # Only now, so that a refusal leaves nothing behind.
+            held.enter_context(folder.locked())
+        total = _write(folder, splits, outdated, workers)
     log.say(f"Packed {dataset.summary} ({dataset.layout}) into {out}: {_amount(total)}.")
     if not options.original:
         log.say(

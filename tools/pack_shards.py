@@ -1,12 +1,15 @@
-"""One tar file of a pack: which images it holds, how large it will be, and writing it."""
+"""One tar file of a pack: which images it holds, whether it still does, and writing it."""
 
+import hashlib
 import io
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from loaders.decode import damage
+from loaders.archives import checksum
+from loaders.decode import TaggedPixels, damage
 from loaders.source import Dataset, Payload, Source
 from tools.pack_images import Encoding
 from utils.errors import UsageError
@@ -19,12 +22,30 @@ def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+class Record(NamedTuple):
+    """What went into a shard and what came out. Both go by content, since time stamps can lie."""
+
+    source: str
+    sha256: str
+
+
+def _digest(payload: Payload, label: int) -> bytes:
+    if not isinstance(payload, bytes):
+        orientation = payload.orientation if isinstance(payload, TaggedPixels) else 1
+        payload = f"{payload.shape} {orientation}".encode() + payload.tobytes()
+    return b"%d " % label + hashlib.sha256(payload).digest()
+
+
 @dataclass(frozen=True)
 class Shard:
     path: Path
     source: Source
     images: range
     encoding: Encoding
+
+    @property
+    def present_size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
 
     def _payloads(self) -> Iterator[tuple[int, Payload]]:
         for i in self.images:
@@ -37,6 +58,22 @@ class Shard:
                 ) from None
             yield i, payload
 
+    def matches(self, record: Record | None) -> bool:
+        """Whether both the file and its images in the source are as they were when recorded."""
+        if record is None or not self.path.is_file() or checksum(self.path) != record.sha256:
+            return False
+        source = hashlib.sha256()
+        for i, payload in self._payloads():
+            source.update(_digest(payload, self.source.labels[i]))
+        return source.hexdigest() == record.source
+
+    def looks_written(self) -> bool:
+        """Whether the file starts as `write` starts it."""
+        if not self.path.is_file():
+            return False
+        with self.path.open("rb") as file:
+            return file.read(10) == b"%09d." % self.images.start
+
     def size(self) -> int:
         """The bytes that it will take, with its part of the index."""
         block = tarfile.BLOCKSIZE  # Two headers and a label take one each, and the end takes two.
@@ -45,14 +82,17 @@ class Shard:
         index = sum(len(self.source.name(i)) + INDEX_BYTES for i in self.images)
         return _padded(members + 2 * block, tarfile.RECORDSIZE) + index
 
-    def write(self) -> None:
+    def write(self) -> Record:
+        source = hashlib.sha256()
         with replacing(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for i, payload in self._payloads():
+                source.update(_digest(payload, self.source.labels[i]))
                 label = ("cls", b"%d" % self.source.labels[i])
                 for suffix, content in (self.encoding.stored(payload), label):
                     member = tarfile.TarInfo(f"{i:09}.{suffix}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
+        return Record(source.hexdigest(), checksum(self.path))
 
 
 def plan_shards(

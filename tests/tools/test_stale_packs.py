@@ -1,0 +1,168 @@
+"""A pack follows its source, shows its own damage, and touches nobody else's files."""
+
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import train
+from loaders.decode import decode
+from tests.loaders.test_layouts import opened
+from tests.support import FIXTURES, contents, refusal, words
+from tests.tools.test_pack_and_check import interrupted_pack
+from tools import check, pack
+
+FLAGS = ("--shard-images", 20, "--workers", 1)
+both_kinds = pytest.mark.parametrize("kind", ["--no-raw", "--raw"])
+
+
+@pytest.fixture
+def data(photos):
+    return shutil.copytree(photos, Path("data"))
+
+
+def pack_here(*arguments):
+    assert pack.main(words(*arguments, *FLAGS)) == 0
+
+
+def overwrite(path, offset, content):
+    """Change bytes, but not the size or the modification time."""
+    before = os.stat(path)
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def repaint(path):
+    overwrite(path, 30, b"\x63" * 8)  # In its table of quantisation.
+
+
+def assert_holds_the_source(out):
+    for split, source in opened(data=out).splits.items():
+        for i in range(len(source)):
+            expected = Image.open(Path("data", split, source.name(i)))
+            assert np.array_equal(decode(source.read(i), exif=False), expected)
+
+
+def drop_records(out):
+    """Leave what the first release wrote."""
+    path = Path(out, "pack.json")
+    new = ("raw", "sha256", "sources")
+    path.write_text(
+        json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in new})
+    )
+    Path(out, ".pack.journal").unlink(missing_ok=True)
+
+
+@both_kinds
+def test_check_names_a_damaged_shard_and_packing_repairs_it(data, kind, capsys):
+    pack_here(data, "pack", kind)
+    whole = contents("pack")
+    sums = {n: hashlib.sha256(c).hexdigest() for n, c in whole.items() if n[0] in "tv"}
+    assert json.loads(whole["pack.json"])["sha256"] == sums
+    overwrite("pack/train-00001.tar", 1400, bytes(200))
+    assert check.main(["--data", "pack", "--num-workers", "0"]) == 1
+    output = capsys.readouterr().out
+    assert output.count("checksum") == 1 and "pack/train-00001.tar does not match" in output
+    assert "train-00001.tar does not match" in refusal(capsys, pack.main, "pack", "copy")
+    overwrite("pack/val.index.safetensors", len(whole["val.index.safetensors"]) - 3, b"x")
+    assert "val.index.safetensors is damaged" in refusal(capsys, check.main, "--data", "pack")
+    pack_here(data, "pack", kind)
+    assert contents("pack") == whole
+
+
+@both_kinds
+def test_only_shards_whose_images_changed_are_packed_again(data, kind, capsys):
+    pack_here(data, "pack", kind)
+    before = {path.name: path.stat().st_ino for path in Path("pack").glob("*.tar")}
+    running = opened(data="pack")
+    repaint("data/train/bee/05.jpg")
+    repaint("data/val/ant/00.jpg")
+    pack_here(shutil.copytree(data, "moved", copy_function=shutil.copy), "pack", kind)
+    again = [name for name, inode in before.items() if Path("pack", name).stat().st_ino != inode]
+    assert sorted(again) == ["train-00001.tar", "val-00000.tar"]
+    assert "train-00001.tar, val-00000.tar again" in capsys.readouterr().out
+    assert_holds_the_source("pack")
+    assert opened(data="pack").fingerprint == opened(data="data").fingerprint
+    with pytest.raises(OSError, match=r"train-00001\.tar was replaced"):
+        running.train.read(25)
+    os.utime("pack/train-00000.tar")  # As people do to keep files on a scratch disk.
+    assert np.array_equal(decode(running.train.read(0), False), Image.open("data/train/ant/00.jpg"))
+
+
+@pytest.mark.parametrize(("finished", "old"), [(False, False), (False, True), (True, True)])
+def test_half_finished_packs_and_those_with_no_record_follow_too(data, finished, old, monkeypatch):
+    if finished:
+        pack_here(data, "pack")
+    else:
+        interrupted_pack(monkeypatch, data, "pack", *FLAGS)
+    if old:
+        drop_records("pack")
+    repaint("data/train/ant/03.jpg")
+    pack_here(data, "pack")
+    assert_holds_the_source("pack")
+
+
+def test_no_run_opens_a_pack_that_is_half_packed_again(data, monkeypatch, capsys):
+    pack_here(data, "pack")
+    for name in ("ant/00.jpg", "cow/00.jpg"):
+        repaint(data / "train" / name)
+    interrupted_pack(monkeypatch, data, "pack", *FLAGS)
+    assert "unfinished" in refusal(capsys, train.main, "--data", "pack")
+    pack_here(data, "pack")
+    assert_holds_the_source("pack")
+    (data / "train/ant/00.jpg").rename(data / "train/bee/moved.jpg")
+    assert "other data" in refusal(capsys, pack.main, data, "pack", *FLAGS)
+
+
+def test_other_peoples_files_and_the_input_are_left_alone(data, monkeypatch, capsys):
+    interrupted_pack(monkeypatch, data, "pack", *FLAGS)
+    own = ["mine.tar", "train-00099.tar", ".download.partial", "val-00000.tar"]
+    for name in [*own, ".train-00001.tar.77.partial"]:
+        Path("pack", name).write_text("mine")
+    assert "val-00000.tar is not from hvdarts" in refusal(capsys, pack.main, data, "pack", *FLAGS)
+    assert Path("pack", own.pop()).rename("kept").read_text() == "mine"
+    pack_here(data.rename("pack/data"), "pack")
+    assert {p.name for p in Path("pack").iterdir() if p.stat().st_size == 4} == set(own)
+    assert len(opened(data="pack/data").train) == 63
+
+    Path("links").mkdir()
+    for path in Path("pack").glob("[ptv]*"):
+        Path("links", path.name).symlink_to(path.resolve())
+    assert "is being packed" in refusal(capsys, pack.main, "links", "pack", *FLAGS)
+    Path("linked").mkdir()
+    Path("linked/train").symlink_to(Path("pack/data/train").resolve())
+    assert "lies inside" in refusal(capsys, pack.main, "linked", "pack/data/train/out")
+    inside = ("pack/data/val/out", "--val-dir", "pack/data/val")
+    assert "lies inside" in refusal(capsys, pack.main, "linked", *inside)
+    assert "kept" in refusal(capsys, pack.main, "linked", "kept")
+
+
+def test_a_file_that_cannot_be_read_is_named(data, capsys):
+    (data / "train/ant/gone.jpg").symlink_to("nowhere")
+    assert "Cannot read data/train/ant/gone.jpg" in refusal(capsys, pack.main, data, "pack", *FLAGS)
+
+
+@pytest.mark.parametrize("change", [{"shards": {"train": 3}}, {"sha256": []}, {"classes": None}])
+def test_a_broken_description_is_named(change, capsys):
+    path = shutil.copytree(FIXTURES / "pack-2", Path("pack")) / "pack.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert "pack.json is damaged" in refusal(capsys, check.main, "--data", "pack")
+
+
+def test_stored_packs_open(capsys):
+    check.main(words("--data", FIXTURES / "format-1/pack", "--num-workers", 0))
+    assert "has no checksums" in capsys.readouterr().err
+    assert check.main(words("--data", FIXTURES / "pack-2", "--num-workers", 0)) == 1
+    output = capsys.readouterr().out
+    assert "all 2 shards match" in output and "b/empty.png: empty file" in output
+    source = opened(data=str(FIXTURES / "pack-2")).train
+    colour, grey = np.arange(72).reshape(4, 6, 3), np.arange(24).reshape(4, 6)
+    assert np.array_equal(source.read(0), colour) and np.array_equal(source.read(3), grey)
+    assert np.array_equal(decode(source.read(1), exif=True), np.rot90(colour + 100, -1))
