@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.decode import TaggedPixels, decode, exif_turn, finish, open_image
-from loaders.jpeg import top_rows
+from loaders.decode import MOST_PIXELS, TaggedPixels, decode, exif_turn, finish, open_image
+from loaders.jpeg import frame_size, top_rows
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Payload
 
@@ -54,13 +54,20 @@ def _decode_box(
     if isinstance(payload, np.ndarray) and payload.shape[2:] == (3,) and not turned:
         left, top, right, bottom = random_box(payload.shape[1], len(payload), least_area, draws)
         return payload[top:bottom, left:right]
+    if (
+        isinstance(payload, bytes)
+        and (size := frame_size(payload))
+        and math.prod(size) <= MOST_PIXELS
+    ):
+        box = random_box(*size, least_area, draws)
+        image = open_image(top_rows(payload, box[3]) or payload)
+        if not exif or exif_turn(image) is None:
+            return finish(image, exif=False).crop(box)
     image = open_image(payload)
     if exif and exif_turn(image) is not None:
         image = finish(image, exif)
         return image.crop(random_box(*image.size, least_area, draws))
     box = random_box(*image.size, least_area, draws)
-    if isinstance(payload, bytes) and (shorter := top_rows(payload, box[3])):
-        image = open_image(shorter)
     return finish(image, exif=False).crop(box)
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from loaders.jpeg import top_rows
+from loaders.jpeg import frame_size, top_rows
 
 
 def noise_jpeg(width, height, mode="RGB", **settings):
@@ -33,6 +33,7 @@ def test_the_top_rows_are_unchanged(width, rows, below, mode, subsampling, resta
     settings = {"subsampling": subsampling, "restart_marker_blocks": restart}
     # A thumbnail has a frame header too, and comes first.
     jpeg = noise_jpeg(width, rows + below, mode, comment=noise_jpeg(8, 200), **settings)
+    assert frame_size(jpeg) == Image.open(io.BytesIO(jpeg)).size
     short = pixels_of(top_rows(jpeg, rows))
     assert len(short) < rows + below
     assert np.array_equal(short[:rows], pixels_of(jpeg)[:rows])
