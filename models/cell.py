@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from .layout import concatenate
-from .operations import Chain, FactorizedReduce, after_relu, build_operation, pointwise
+from .operations import Chain, FactorizedReduce, after_relu, build_operation, pointwise_bn
 from .wiring import Wiring
 
 
@@ -36,9 +36,9 @@ class Cell(nn.Module):
         self.preprocess0 = (
             FactorizedReduce(inputs[0], channels)
             if after_reduction
-            else Chain(after_relu(*pointwise(inputs[0], channels)))
+            else Chain(after_relu(*pointwise_bn(inputs[0], channels)))
         )
-        self.preprocess1 = Chain(after_relu(*pointwise(inputs[1], channels)))
+        self.preprocess1 = Chain(after_relu(*pointwise_bn(inputs[1], channels)))
         self._ops = nn.ModuleList()
         self.nodes: list[list[_Edge]] = []
         for node in wiring.nodes:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def _dense(x: Tensor) -> Tensor:
+def dense(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
@@ -27,7 +27,7 @@ class _Concatenate(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(_dense, gradient.split(context.widths, dim=1)))
+        return tuple(map(dense, gradient.split(context.widths, dim=1)))
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
@@ -35,7 +35,7 @@ def concatenate(parts: list[Tensor]) -> Tensor:
 
 
 def _even_and_odd(x: Tensor) -> tuple[Tensor, Tensor]:
-    return _dense(x[:, :, ::2, ::2]), _dense(x[:, :, 1::2, 1::2])
+    return dense(x[:, :, ::2, ::2]), dense(x[:, :, 1::2, 1::2])
 
 
 class _Interleaved(torch.autograd.Function):
@@ -73,7 +73,7 @@ class _AveragePool(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         like, window = gradient.new_empty(context.shape), ([3, 3], [context.stride] * 2, [1, 1])
         backward = torch.ops.aten.avg_pool2d_backward
-        return _dense(backward(gradient.contiguous(), like, *window, False, False, None)), None
+        return dense(backward(gradient.contiguous(), like, *window, False, False, None)), None
 
 
 def average_pool(x: Tensor, stride: int) -> Tensor:

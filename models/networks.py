@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from .cell import Cell
-from .operations import after_relu, pointwise
+from .operations import after_relu, pointwise_bn
 from .spec import NetworkSpec
 from .wiring import Cells
 
@@ -51,7 +51,7 @@ class AuxiliaryHead(nn.Module):
         cifar = spec.network == "cifar"
         self.features = after_relu(
             AuxiliaryPool(3 if cifar else 2),
-            *pointwise(inputs, 128),
+            *pointwise_bn(inputs, 128),
             nn.ReLU(inplace=True),
             nn.Conv2d(128, 768, 2, bias=False),
             *([nn.BatchNorm2d(768)] if cifar or spec.variant == "aux_bn" else []),

@@ -11,6 +11,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .convolutions import Depthwise, Pointwise
 from .layout import average_pool, concatenate, interleaved
 
 
@@ -34,8 +35,8 @@ class FactorizedReduce(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv_1 = nn.Conv2d(inputs, outputs // 2, 1, bias=False)
-        self.conv_2 = nn.Conv2d(inputs, outputs - outputs // 2, 1, bias=False)
+        self.conv_1 = Pointwise(inputs, outputs // 2)
+        self.conv_2 = Pointwise(inputs, outputs - outputs // 2)
         self.bn = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,16 +66,12 @@ class AveragePool(nn.Module):
         return average_pool(x, self.stride)
 
 
-def pointwise(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs)]
+def pointwise_bn(inputs: int, outputs: int) -> list[nn.Module]:
+    return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs)]
 
 
 def _separable(channels: int, kernel: int, stride: int, dilation: int) -> list[nn.Module]:
-    padding = dilation * (kernel - 1) // 2
-    depthwise = nn.Conv2d(
-        channels, channels, kernel, stride, padding, dilation, groups=channels, bias=False
-    )
-    return [depthwise, *pointwise(channels, channels)]
+    return [Depthwise(channels, kernel, stride, dilation), *pointwise_bn(channels, channels)]
 
 
 def _sep_conv(kernel: int, channels: int, stride: int) -> nn.Module:

@@ -5,7 +5,7 @@ import torch
 import torchvision
 
 import genotypes
-from models import load_network
+from models import convolutions, load_network
 from models.arch import resolve_arch
 from models.build import build_network
 from models.cost import measure_cost, widest_within
@@ -141,3 +141,25 @@ def test_the_budget_gives_the_widest_network_that_fits():
     assert counts[0] <= 600e6 < counts[1]
     with pytest.raises(ModelError, match="too little"):
         widest_within(base, "1k")
+
+
+@pytest.mark.parametrize(("size", "dilation"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (1, 1)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_our_convolutions_have_torchs_gradients(size, dilation, stride, monkeypatch):
+    monkeypatch.setattr(convolutions, "_PRODUCTS_ARE_FASTER", True)
+    torch.manual_seed(0)
+    for channels, height, width in [(1, 1, 1), (3, 2, 5), (4, 7, 7), (16, 8, 6), (19, 13, 14)]:
+        ours = convolutions.Depthwise(channels, size, stride, dilation)
+        ours = convolutions.Pointwise(channels, 5) if size == 1 else ours
+        x = torch.randn(3, channels, height, width).contiguous(memory_format=torch.channels_last)
+        exact = x.double().requires_grad_(), ours.weight.detach().double().requires_grad_()
+        geometry = (ours.stride, ours.padding, ours.dilation, ours.groups)
+        found, expected = ours(x.requires_grad_()), torch.conv2d(*exact, None, *geometry)
+        upstream = torch.randn_like(found)
+        torch.testing.assert_close(
+            (found, *torch.autograd.grad(found, (x, ours.weight), upstream)),
+            (expected, *torch.autograd.grad(expected, exact, upstream.double())),
+            check_dtype=False,
+            atol=1e-4,
+            rtol=1e-4,
+        )
