@@ -75,7 +75,7 @@ def device_share(data: Path, jitter: bool, device: torch.device, size: int) -> C
     maker = _maker(data, jitter)
     batch = maker[Order("train", np.arange(size), 0)]
     assert batch.plans is not None
-    images, plans = batch.images.to(device), batch.plans.to(device)
+    images, plans = batch.images.to(device), batch.plans
     augmenter = Augmenter(maker.settings, device, maker.augmentation)
     return lambda: len(augmenter(images, plans))
 

@@ -30,7 +30,7 @@ class Order(NamedTuple):
 class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
-    plans: Tensor | None  # The random choices of the device's augmentation.
+    plans: np.ndarray | None  # The random choices of the device's augmentation.
     damaged: dict[int, str]  # Index in the source: the reason.
 
 
@@ -48,9 +48,7 @@ class BatchMaker(TorchDataset[Batch]):
         if order.epoch is not None:
             keys = (self.augmentation.seed, Purpose.CROP, order.epoch)
             draws = uniform(keys, order.indices, crops.DRAWS).tolist()
-            plans = torch.from_numpy(
-                draw_plans(self.augmentation, order.epoch, order.indices, size)
-            )
+            plans = draw_plans(self.augmentation, order.epoch, order.indices, size)
         for i, index in enumerate(order.indices.tolist()):
             try:
                 payload = source.read(index)

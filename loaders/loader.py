@@ -105,7 +105,6 @@ class Loader:
             moved.record_stream(compute)
             return moved
 
-        plans = None if batch.plans is None else move(batch.plans)
-        batch = Batch(move(batch.images), move(batch.labels), plans, batch.damaged)
+        batch = batch._replace(images=move(batch.images), labels=move(batch.labels))
         compute.wait_stream(self._stream)
         return batch

@@ -157,7 +157,7 @@ def test_each_plan_does_what_torchvision_does_in_that_order():
     images = torch.randint(256, (count, 6, 6, 3), dtype=torch.uint8)
     images[:, 0] = images[:, 0, :, :1]  # Grey has no hue.
     plans = draw_plans(settings, 0, np.arange(count), 6)
-    found = Augmenter(RAW, CPU, settings)(images, torch.from_numpy(plans))
+    found = Augmenter(RAW, CPU, settings)(images, plans)
     changes = (
         reference.adjust_brightness,
         reference.adjust_contrast,
@@ -175,13 +175,16 @@ def test_each_plan_does_what_torchvision_does_in_that_order():
         orders.add(tuple(draws[:4].argsort()))
         torch.testing.assert_close(found[i], x, atol=1e-4, rtol=0)
     assert len(orders) == 24 and len(set(plans[:, HUE])) == count
+    as_on_a_gpu = torch.empty(images.shape)
+    Augmenter(RAW, CPU, settings).jitter_together(images, plans, as_on_a_gpu)
+    torch.testing.assert_close(as_on_a_gpu.permute(0, 3, 1, 2), found, atol=1e-5, rtol=0)
 
 
 def test_jitter_is_distributed_as_torchvisions():
     torch.manual_seed(0)
     count, settings = 1500, Augmentation(jitter=JITTER)
     image = torch.tensor([[[200, 90, 30], [20, 60, 140]]], dtype=torch.uint8)
-    plans = torch.from_numpy(draw_plans(settings, 0, np.arange(count), 1))
+    plans = draw_plans(settings, 0, np.arange(count), 1)
     ours = Augmenter(RAW, CPU, settings)(image.expand(count, 1, 2, 3), plans)
     theirs = torch.stack(
         [transforms.ColorJitter(*JITTER)(image.permute(2, 0, 1) / 255) for _ in range(count)]
@@ -197,7 +200,7 @@ def test_pad_crop_and_cutout():
     )
     batch = batch_of(white, 0, pad=0, cutout=16)
     found = Augmenter(RAW, CPU, Augmentation(cutout=16))(batch.images, batch.plans)
-    for image, (y, x) in zip(found, batch.plans[:, -2:].int().tolist(), strict=True):
+    for image, (y, x) in zip(found, batch.plans[:, -2:].astype(int).tolist(), strict=True):
         expected = torch.ones(3, 32, 32)
         expected[:, max(y - 8, 0) : y + 8, max(x - 8, 0) : x + 8] = 0
         torch.testing.assert_close(image, expected)

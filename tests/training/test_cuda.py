@@ -53,7 +53,7 @@ def test_a_whole_step_stays_on_the_meta_device():
     batch = Batch(
         images,
         torch.empty(2, dtype=torch.int64, device=device),
-        torch.empty(2, 21, device=device),
+        draw_plans(AUGMENTATION, 0, np.arange(2), 32),
         {},
     )
     exchange.begin_step()
@@ -70,6 +70,7 @@ def test_a_whole_step_stays_on_the_meta_device():
 )
 def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
     device = torch.device("cuda")
+    plans = draw_plans(AUGMENTATION, 0, np.arange(2), 32)
     with FakeTensorMode(), torch.no_grad():
         with device:
             network = build_network(SPEC)
@@ -77,7 +78,7 @@ def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
                 torch.empty(2, 32, 32, 3, dtype=torch.uint8),
                 torch.empty(2, dtype=torch.int64),
             )
-            plans, keep = torch.empty(2, 21), torch.empty(network.edges, 2)
+            keep = torch.empty(network.edges, 2)
         inputs = Augmenter(Preprocessing(), device, AUGMENTATION)(images, plans)
         torch.set_autocast_enabled("cuda", True)
         try:
@@ -140,11 +141,9 @@ def test_cores_are_shared_among_local_ranks():
 @pytest.mark.gpu
 def test_augmentation_on_the_gpu_equals_the_cpus():
     images = torch.randint(256, (32, 24, 24, 3), dtype=torch.uint8)
-    plans = torch.from_numpy(draw_plans(AUGMENTATION, 0, np.arange(32), 24))
+    plans = draw_plans(AUGMENTATION, 0, np.arange(32), 24)
     cpu, gpu = (
-        Augmenter(Preprocessing(), torch.device(name), AUGMENTATION)(
-            images.to(name), plans.to(name)
-        )
+        Augmenter(Preprocessing(), torch.device(name), AUGMENTATION)(images.to(name), plans)
         for name in ("cpu", "cuda")
     )
     torch.testing.assert_close(gpu.cpu(), cpu, atol=1e-3, rtol=0)
