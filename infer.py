@@ -51,6 +51,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
             raise SharedError("Give --data to score the checkpoint, or images to label.")
     log = Log(world.leads, world.launched, kept=False)
     session = Session(options, trained, world, claim_machine(options, world), watchdog, log)
+    for warning in session.machine.warnings:
+        log.warn(warning)
     if images:
         return predict(session, images)
     score(session)

@@ -98,6 +98,7 @@ def _configure(stall_seconds: float, start_seconds: float) -> None:
         "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, round(stall_seconds / 2)),
         # Fusing buffers would change the order of sums, and so the last bits, from run to run.
         "HOROVOD_FUSION_THRESHOLD": 0,
+        "NCCL_DEBUG": "WARN",  # Without it, NCCL's errors say little more than "system error".
         "HOROVOD_CYCLE_TIME": 1 if torch.cuda.device_count() else 5,
     }
     for name, value in defaults.items():

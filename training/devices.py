@@ -1,7 +1,10 @@
 """This rank's device, and its share of the machine's cores."""
 
+import glob
 import os
+import re
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ import torch
 from exchange.world import World
 from training.options import MachineOptions
 from training.together import on_every_rank
-from utils.errors import UsageError
+from utils.errors import UsageError, first_line
 from utils.machine import allowed_cores, keep_freed_memory, usable_cores
 
 MOST_LOADER_WORKERS = 16
@@ -22,10 +25,46 @@ class Machine:
     device: torch.device
     threads: int
     loader_workers: int
+    warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         return f"{name}, {self.threads} thread(s), {self.loader_workers} loader worker(s)"
+
+
+def gpu_device_files() -> list[str]:
+    return glob.glob("/dev/nvidia*")
+
+
+def _why_no_cuda() -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return first_line(error)
+    return "it finds none"
+
+
+def unusable_gpus() -> tuple[str, ...]:
+    """For a process in which torch has no GPU: refuse if it was surely meant to, warn if maybe."""
+    env = os.environ
+    granted = ["SLURM_JOB_GPUS"] * bool(env.get("SLURM_JOB_GPUS"))  # A list of ids, from 0.
+    granted += ["SLURM_GPUS_ON_NODE"] * (env.get("SLURM_GPUS_ON_NODE", "") not in ("", "0"))
+    named = env.get("CUDA_VISIBLE_DEVICES")
+    # Setting it to nothing, or to no valid id, is the usual way to ask for the CPU.
+    hidden = named is not None and not re.match(r"\s*(\d|GPU-|MIG-)", named)
+    hints = ["CUDA_VISIBLE_DEVICES"] * (named is not None) + gpu_device_files()[:1]
+    if hidden or not (granted or hints):
+        return ()
+    text = (
+        f"This job should have a GPU (going by {' and '.join(granted[:1] or hints)}), but torch "
+        f"{torch.__version__} cannot use one: {_why_no_cuda().rstrip('.')}. Check that the driver "
+        "is new enough for this torch, and that a container was started with --gpus or --nv. "
+        "To use the CPU, pass --no-cuda."
+    )
+    if granted or len(hints) == 2:
+        raise UsageError(text)
+    return (text,)
 
 
 def gpu_index(options: MachineOptions, world: World, gpus: int) -> int | None:
@@ -73,7 +112,8 @@ def _claim(options: MachineOptions, world: World, places: list[tuple[str, set[in
     keep_freed_memory()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
-    return Machine(device, torch.get_num_threads(), workers)
+    missed = unusable_gpus() if options.cuda and index is None else ()
+    return Machine(device, torch.get_num_threads(), workers, missed)
 
 
 @contextmanager

@@ -11,10 +11,14 @@ from typing import Any
 
 from exchange.launcher import launched_rank, under_launcher
 from training.stopping import control_folder
-from utils.errors import UsageError, printable
+from utils.errors import UsageError, first_line, printable
 from utils.options import Parser
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+MORE_SHARED_MEMORY = (
+    "Give Docker --ipc=host or a larger --shm-size, give a Kubernetes pod an emptyDir with "
+    "medium: Memory at /dev/shm, or lower --num-workers."
+)
 HEAD_START_SECONDS = 2  # The first rank to exit has the launcher end the others.
 
 
@@ -35,23 +39,29 @@ def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
         raise SharedError(str(error)) from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+
+
 def explain(error: BaseException) -> str | None:
     """The message for an error that is no bug of ours."""
     world = sys.modules.get("exchange.world")
     if isinstance(error, user_errors()):
         return str(error)
     if world and isinstance(error, world.RankLost):
-        return "Another rank has failed or died; its own message, or the system log, says why."
+        return (
+            f"A collective failed: {' '.join(str(error).split())} Another rank has failed or died "
+            "(its own message, or the system log, says why), or the network has."
+        )
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
     text = str(error).lower()
     if "shared memory" in text or "bus error" in text:
-        return "Out of shared memory. Give Docker a larger --shm-size, or lower --num-workers."
-    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-        return (
-            "Out of memory. Lower --batch-size (or --val-batch-size, if this was validation). "
-            "A run with a checkpoint or a --global-batch-size keeps its batch by accumulating."
-        )
+        return f"Out of shared memory ({first_line(error)}). {MORE_SHARED_MEMORY}"
+    if is_out_of_memory(error):
+        advice = getattr(error, "__notes__", ["Use a smaller network, image size or batch."])
+        return f"Out of memory ({first_line(error)}). {advice[-1]}"
     if "dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text):
         return "A loader worker was killed, most often for lack of memory. Lower --num-workers."
     return None

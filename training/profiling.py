@@ -36,6 +36,6 @@ def tracing(path: Path | None, log: Log) -> Iterator[Callable[[], None]]:
 def data_wait_advice(share: float, loader_workers: int) -> str:
     return (
         f"The devices wait for data: {share:.0%} of the time. Give each rank more cores or a "
-        f"higher --num-workers (now {loader_workers}), put the data on a local disk, or pack it "
-        "with: hvdarts pack DATA OUT"
+        f"higher --num-workers (now {loader_workers}), put the data on a local disk, or store it "
+        "decoded with: hvdarts pack --raw DATA OUT"
     )

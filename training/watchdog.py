@@ -7,9 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 
+from exchange.launcher import under_launcher
 from training.entry import FAILED
 
 _BACKSTOP_SECONDS = 10
+_NETWORK_ADVICE = (
+    " If the ranks cannot reach each other, name their network with NCCL_SOCKET_IFNAME and "
+    "horovodrun --network-interfaces; as tests, try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1."
+)
 
 
 class Watchdog:
@@ -51,7 +56,7 @@ class Watchdog:
         flag = "--start-timeout" if slow else "--timeout"
         reason = (
             f"No progress for {self.limits[slow]:g} s during {what}: a rank is stuck or gone. "
-            f"If it was only slow, raise {flag}."
+            f"If it was only slow, raise {flag}." + _NETWORK_ADVICE * (slow and under_launcher())
         )
         try:
             print(f"error: {reason} This rank was at:", file=sys.stderr, flush=True)

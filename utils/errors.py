@@ -27,6 +27,10 @@ def some(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(listed[:most]) + rest
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def printable(text: str) -> str:
     """Escape control characters and stray bytes: one bad byte stalls horovodrun's output."""
     return re.sub(
