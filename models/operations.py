@@ -65,6 +65,9 @@ class AveragePool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return average_pool(x, self.stride)
 
+    def extra_repr(self) -> str:
+        return f"avg_pool2d, stride={self.stride}"
+
 
 def pointwise_bn(inputs: int, outputs: int) -> list[nn.Module]:
     return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs)]

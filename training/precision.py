@@ -1,8 +1,13 @@
 """What --precision auto means on this device."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 
 from utils.errors import UsageError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_precision(asked: str, stored: str | None, device: torch.device) -> str:
@@ -18,3 +23,9 @@ def choose_precision(asked: str, stored: str | None, device: torch.device) -> st
     if not gpu:
         return "fp32"
     return "bf16" if has_bf16 else "fp16"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
