@@ -18,7 +18,7 @@ from utils.options import Parser
 def train(flags: dict[str, Any], watchdog: Watchdog, started: float) -> None:
     # Imported here because torch takes seconds to load, and --help should not.
     from exchange.world import join_world
-    from training.checks import check_ranks
+    from training.checks import check_operations, check_ranks
     from training.data import open_shared_dataset
     from training.devices import claim_machine
     from training.experiment import choose_folder, settle
@@ -41,6 +41,9 @@ def train(flags: dict[str, Any], watchdog: Watchdog, started: float) -> None:
     # Only rank 0 reads the checkpoint; its content travels inside the experiment.
     experiment = from_rank_0(world, lambda: settle(request, dataset, folder, world.size))
     run = on_every_rank(world, lambda: Run(experiment, dataset, world, machine))
+    if machine.device.type == "cuda" if stated.self_test is None else stated.self_test:
+        tested = (experiment.spec, machine.device, run.options.precision)
+        findings.append(on_every_rank(world, lambda: check_operations(*tested)))
     run.take_state_from_rank_0()
 
     job = Job(run, folder, watchdog, started)

@@ -46,6 +46,7 @@ def stepper(run: Run, batch: int) -> Callable[..., float]:
     images, labels = random_batch(batch, run.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)
     factors = torch.tensor([1 / batch, 1], device=device)
+    run.passes.prepare_graphs(0, [batch])
 
     def step(last: bool = False) -> float:
         run.progress.step += 1

@@ -100,7 +100,7 @@ class Augmenter:
 
     def _blend(self, x: Tensor, weights: Tensor, known: np.ndarray) -> None:
         """`known` is the host's copy of `weights`, and says which terms can be left out."""
-        (own, grey_share, mean_share), used = weights.unbind(), known.any(0)
+        (own, grey_share, mean_share), used = weights.unbind(), np.count_nonzero(known, axis=0)
         offset = (x.sum(2, keepdim=True) * self.grey).sum(1, keepdim=True) if used[2] else None
         if offset is not None:
             offset *= mean_share / x.shape[2]

@@ -46,6 +46,12 @@ class Sampler:
         sizes = {size for share, n in counts.items() for size in (share // n, -(-share // n))}
         return sorted(set(counts.values())), sorted(sizes)
 
+    def own_pass_sizes(self) -> set[int]:
+        """All that this worker meets in an epoch, those of a short last step included."""
+        last = self.samples_at(self.images // self.global_batch * self.global_batch)
+        steps = (np.arange(samples) for samples in (self.global_batch, last) if samples)
+        return {len(indices) for step in steps for indices in self._own_passes(step)}
+
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
         while samples := self.samples_at(cursor):

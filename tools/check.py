@@ -2,14 +2,15 @@
 
     horovodrun -np 8 hvdarts check --data /imagenet --save runs/x
 
-With data, every image is decoded. The exit code is 1 if any is damaged or in both splits.
+With data, every image is decoded. The exit code is 1 if any is damaged or in both splits,
+or if there are GPUs that torch cannot use.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from training.entry import parse_flags, run_command
-from training.options import DataOptions, MachineOptions
+from training.options import PRECISIONS, DataOptions, MachineOptions
 from training.watchdog import Watchdog
 from utils.files import require_writable
 from utils.options import Parser, option
@@ -22,20 +23,32 @@ class CheckOptions(MachineOptions, DataOptions):
     )
     batch_size: int = option(128, "Images in a pass, to size shared memory.", least=1)
     image_size: int = option(224, "Their side.", least=1)
+    self_test: bool = option(True, "Test each kind of operation against float64.")
+    precision: str = option("auto", "That of the self-test.", choices=PRECISIONS)
     allow_no_nccl: bool = option(False, "Accept several GPUs without NCCL.")
 
 
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from exchange.world import installed_horovod, join_world
+    from models.build import with_every_operation
     from tools.data_check import check_data
-    from training.checks import check_ranks, check_shared_memory, time_all_reduce
+    from training.checks import check_operations, check_ranks, check_shared_memory, time_all_reduce
     from training.devices import claim_machine
     from training.log import Log
+    from training.precision import choose_precision
     from training.together import from_rank_0, on_every_rank
 
     world = join_world(*watchdog.limits)
     log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)
     log.say("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
+    for warning in machine.warnings:
+        log.warn(warning)
+    if options.self_test:
+        precision = on_every_rank(
+            world, lambda: choose_precision(options.precision, None, machine.device)
+        )
+        tested = (with_every_operation(), machine.device, precision)
+        log.say(on_every_rank(world, lambda: check_operations(*tested)))
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
         log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
@@ -51,9 +64,11 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         if options.data or options.train_dir
         else 0
     )
-    log.say(f"Found {problems:,} problem(s) in the data." if problems else "All checks passed.")
+    failures = [f"Found {problems:,} problem(s) in the data."] * bool(problems)
+    failures += ["No GPU can be used."] * bool(machine.warnings)
+    log.say(" ".join(failures) or "All checks passed.")
     world.barrier()
-    return int(bool(problems))
+    return int(bool(failures))
 
 
 def main(argv: list[str] | None = None) -> int:

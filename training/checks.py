@@ -5,14 +5,18 @@ import shutil
 import socket
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from exchange.world import World
 from loaders.loader import PREFETCH
+from models.build import build_network
+from models.spec import NetworkSpec
 from training.devices import Machine
-from training.entry import SharedError
+from training.entry import MORE_SHARED_MEMORY, SharedError
+from training.self_test import self_test
 from training.together import on_every_rank
 from utils.errors import UsageError
 
@@ -45,6 +49,27 @@ def check_nccl(world: World, device: torch.device, insists: bool) -> None:
         )
 
 
+def check_own_gpus(gpu_of_rank: list[str]) -> None:
+    first: dict[str, int] = {}
+    for rank, gpu in enumerate(gpu_of_rank):
+        if first.setdefault(gpu, rank) != rank:
+            raise SharedError(
+                f"Ranks {first[gpu]} and {rank} are both on GPU {gpu}. Start one rank for each "
+                "GPU, and let all ranks of a machine see the same CUDA_VISIBLE_DEVICES."
+            )
+
+
+def check_operations(spec: NetworkSpec, device: torch.device, precision: str) -> str:
+    """The self-test. Returns a line for the log."""
+    if spec.cells:  # Larger images and more classes only take longer.
+        side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
+        spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
+    started, cpu = time.perf_counter(), torch.device("cpu")
+    count = self_test(lambda: build_network(spec).placed(cpu), spec.image_size, device, precision)
+    seconds = time.perf_counter() - started
+    return f"Self-test: {count} operations in {precision} agree with float64 ({seconds:.1f} s)"
+
+
 def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: int) -> None:
     if not machine.loader_workers or not SHARED_MEMORY.is_dir():
         return
@@ -52,8 +77,8 @@ def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: in
     size = shutil.disk_usage(SHARED_MEMORY).total
     if 0 < size < needed:
         raise UsageError(
-            f"{SHARED_MEMORY} holds {size >> 20} MB, but the loaders need {needed >> 20} MB. Start "
-            f"Docker with --shm-size {(needed >> 30) + 2}g or --ipc=host, or lower --num-workers."
+            f"{SHARED_MEMORY} holds {size >> 20} MB, but the loaders need {needed >> 20} MB. "
+            + MORE_SHARED_MEMORY
         )
 
 
@@ -82,6 +107,8 @@ def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> 
                 f"Rank {rank} runs {found[0]} on {found[1]}, but rank 0 runs {ranks[0][0]} on "
                 f"{ranks[0][1]}. Use the same environment and kind of device on every machine."
             )
+    if machine.device.type == "cuda":
+        check_own_gpus(world.gather(str(torch.cuda.get_device_properties(machine.device).uuid)))
     on_every_rank(world, lambda: check_nccl(world, machine.device, allow_no_nccl))
     kinds = Counter(found[3] for found in ranks)
     hardware = "; ".join(f"{count} × ({kind})" for kind, count in kinds.items())

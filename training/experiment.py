@@ -47,6 +47,7 @@ class Experiment:
     damaged: list[Path] = field(default_factory=list)
     initial: dict[str, Tensor] = field(default_factory=dict)  # Weights to fine-tune from.
     notes: tuple[str, ...] = ()
+    flags: frozenset[str] = frozenset()  # The options that the command itself sets.
 
     @property
     def augmentation(self) -> Augmentation:
@@ -222,4 +223,4 @@ def settle(request: Request, dataset: Dataset, folder: RunFolder, ranks: int) ->
     else:
         experiment = _continued(request, dataset, workers, found.path)
     check_exchange(experiment.options, request, workers)
-    return experiment
+    return replace(experiment, flags=frozenset(request.flags))

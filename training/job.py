@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from exchange.rules import warnings_about
 from exchange.world import RankLost
 from training.checkpoints import CheckpointWriter, epoch_file, set_aside
 from training.damage import DamageLedger
-from training.entry import SharedError, explain
+from training.entry import SharedError, explain, is_out_of_memory
 from training.log import Log
 from training.measurements import rewind
-from training.plan import SAMPLE_NOTICE, plan_lines, resume_lines
+from training.plan import (
+    SAMPLE_NOTICE,
+    out_of_memory_advice,
+    plan_lines,
+    plan_warnings,
+    resume_lines,
+)
 from training.progress import Progress
 from training.records import Records, epoch_line
 from training.run import Run
@@ -57,6 +62,8 @@ class Job:
                 yield
                 self._conclude()
             except BaseException as error:
+                if is_out_of_memory(error):
+                    error.add_note(out_of_memory_advice(self.run))
                 self._fail(error)
                 raise
 
@@ -80,7 +87,7 @@ class Job:
             notice = [SAMPLE_NOTICE] * self._uses_sample
             where = f"Run folder: {folder.path}"
             log.say("\n".join([*notice, *plan_lines(run), *findings, where, *resume_lines(run)]))
-        for warning in warnings_about(run.options, run.exchange.workers):
+        for warning in plan_warnings(run):
             log.warn(warning)
         if not folder.lockable:
             log.warn(f"The file system of {folder.path} has no locks: start no second job there.")
@@ -151,9 +158,8 @@ class Job:
         reason = explain(error) or f"{type(error).__name__}: {error}"
         self.log.close_bar()
         if self.run.world.leads:
-            self._record_failure(
-                (isinstance(error, RankLost) and self.folder.last_word()) or reason
-            )
+            word = isinstance(error, RankLost) and self.folder.last_word()
+            self._record_failure(f"{word} Rank 0 then saw: {error}" if word else reason)
             self.watchdog.expect("the last save", slow=True)
             with suppress(Exception):
                 self.writer.wait()  # What was already copied is good, and worth having.

@@ -6,13 +6,15 @@ from itertools import count, tee
 
 from exchange.base import Outcome, Place, Votes
 from exchange.optimizer import Rates
-from loaders.batches import Batch, Order
+from loaders.batches import Order
+from loaders.feed import Feed
 from loaders.sampler import Step
 from training.entry import SharedError
 from training.evaluation import Evaluator, Score
 from training.job import Job
 from training.measurements import epoch_means
 from training.meter import Meter
+from training.passes import Ready
 from training.profiling import tracing
 from training.progress import Row, Tally
 from training.records import epoch_line
@@ -42,11 +44,17 @@ def train_steps(job: Job) -> None:
 def _turns(job: Job, meter: Meter) -> Iterator[Outcome]:
     run = job.run
     epoch, size = run.progress.epoch, image_size(run.options, run.progress.epoch)
-    steps, ahead = tee(run.sampler.steps(epoch, run.progress.cursor))
-    batches = run.loader.batches(
-        Order("train", indices, epoch, size) for step in ahead for indices in step.passes
-    )
+    steps, to_load, to_feed = tee(run.sampler.steps(epoch, run.progress.cursor), 3)
     run.network.train()
+    job.watchdog.expect("the capture of CUDA graphs", slow=True)
+    run.passes.prepare_graphs(epoch, run.sampler.own_pass_sizes())
+    loaded = run.loader.batches(
+        Order("train", indices, epoch, size) for step in to_load for indices in step.passes
+    )
+    # The ranks' gradients are averaged, so this weighs every image alike.
+    workers = run.exchange.workers
+    weighted = ((indices, workers / step.samples) for step in to_feed for indices in step.passes)
+    batches = run.passes.feed(loaded, weighted, epoch)
     for turn in count():
         if run.out_of_steps or run.exchange.too_far_ahead:
             job.watchdog.expect("the wait for slower workers", slow=True)
@@ -66,20 +74,19 @@ def _standing(job: Job, meter: Meter) -> tuple[Votes, Place]:
     return wishes, Place(progress.epoch, progress.step, job.run.out_of_steps)
 
 
-def take_step(job: Job, step: Step, batches: Iterator[Batch], meter: Meter) -> Outcome:
+def take_step(job: Job, step: Step, batches: Feed[Ready], meter: Meter) -> Outcome:
     run = job.run
     options, progress, exchange, sampler = run.options, run.progress, run.exchange, run.sampler
     place = progress.cursor // sampler.global_batch
     progress.rate = learning_rate(options, progress.epoch, place, sampler.steps_per_epoch)
-    # The ranks' gradients are averaged, so this weighs every image alike.
-    weight = exchange.workers / step.samples
 
     exchange.begin_step()
     figures = []
-    for indices in step.passes:
+    for _ in step.passes:
         batch = next(batches)
         job.ledger.note("train", batch.damaged)
-        figures.append(run.passes(batch, indices, progress.epoch, weight))
+        figures.append(run.passes(batch, progress.epoch))
+    batches.look_ahead()
     progress.cursor += step.samples
     progress.step += 1
     rates = Rates(progress.rate, head_only=progress.epoch < options.freeze_epochs)

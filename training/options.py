@@ -17,6 +17,8 @@ RECIPES = (
     "demo",
 )
 
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+
 RETIRED = {
     "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
     "--tmp-data-dir": "Pass --data with the folder that holds train/ and val/.",
@@ -186,16 +188,18 @@ class OperatingOptions:
     """How a run is carried out, logged and saved. A resumed run may change any of these."""
 
     precision: str = option(
-        "auto", "Validation is always fp32.", section="speed",
-        choices=("auto", "fp32", "bf16", "fp16"),
-    )  # fmt: skip
-    cuda_graphs: bool = option(False, "Replay forward and backward as one CUDA graph.")
+        "auto", "Validation is always fp32.", section="speed", choices=PRECISIONS
+    )
+    cuda_graphs: bool = option(True, "On a GPU, replay forward and backward as one CUDA graph.")
+    self_test: bool | None = option(
+        None, "Test each kind of operation against float64 at the start. Default: on a GPU."
+    )
     compile: bool = option(False, "Use torch.compile; it costs minutes at every start.")
     grad_checkpointing: bool = option(False, "Save memory by running each cell twice.")
     profile: bool = option(False, "Write a PyTorch trace of a few steps to the run folder.")
     fp16_allreduce: bool = option(False, "Send gradients as fp16.")
     gradient_predivide_factor: float = option(
-        1.0, "Divide by this before the sum, so that fp16 does not overflow.", above=0
+        1.0, "Divide by this before an fp16 sum. NCCL already divides first.", above=0
     )
     allow_no_nccl: bool = option(False, "Use several GPUs even without NCCL, slowly.")
     val_batch_size: int = option(128, "Images in one validation pass.", least=1)

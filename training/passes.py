@@ -1,8 +1,8 @@
 """Forward and backward for one batch."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +11,27 @@ from torch import Tensor
 from exchange.base import Exchange
 from loaders.augment import Augmenter
 from loaders.batches import Batch
+from loaders.feed import Feed, side_stream
 from loaders.mixing import mix
 from models.networks import Network
-from training.graphs import Graphed, Pass
+from training import graphs
 from training.loss import figures, training_loss
 from training.options import Options
-from training.schedules import drop_path_rate
+from training.precision import autocast
+from training.schedules import drop_path_rate, image_size
 from utils.draws import Purpose, derive_seed, uniform
+from utils.errors import first_line
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+class Ready(NamedTuple):
+    """A batch on the device, augmented, with all else that its pass needs."""
+
+    images: Tensor
+    labels: Tensor
+    keep: Tensor | None  # Drop-path's factors.
+    factors: Tensor  # Each image's share of this rank's loss, and its own share of a mixed image.
+    indices: np.ndarray
+    damaged: dict[int, str]
 
 
 def drop_path_factors(
@@ -44,35 +56,74 @@ class Passes:
         self.usual_sizes = usual_sizes
         self.network, self.exchange, self.augmenter = network, exchange, augmenter
         self.options, self.flat = options, exchange.flat
-        self.device, self.dtype = self.flat.weights.device, DTYPES[options.precision]
+        self.device = self.flat.weights.device
         self.warnings: list[str] = []  # For the loop to show.
         self._gradients = self.flat.views(self.flat.gradient)
         self._compiled: Callable[..., Any] | None = None
-        self.learn: Pass = self._learn
+        self._stream = side_stream(self.device)
+        statistics = (self.flat.statistics, self.flat.counters)
+        self.learn = graphs.Graphed(self._learn, self.flat.gradient, statistics)
+        self.uses_graphs = options.cuda_graphs and graphs.available(self.device)
         network.recompute = options.grad_checkpointing
         if options.grad_checkpointing and network.spec.cells is None:
             self.warnings.append("--grad-checkpointing applies only to cells; going on without.")
         if options.compile:
             self._compiled = torch.compile(network, dynamic=False)
-        if options.cuda_graphs and self.device.type == "cuda":
-            self.learn = Graphed(self._learn, self.warnings.append)
-        elif options.cuda_graphs:
-            self.warnings.append("--cuda-graphs needs a GPU; going on without.")
 
-    def __call__(self, batch: Batch, indices: np.ndarray, epoch: int, weight: float) -> Tensor:
-        """`weight` is each image's share of this rank's loss."""
-        options, keep = self.options, None
-        if self.network.edges and (rate := drop_path_rate(options, epoch)):
-            keep = drop_path_factors(options.seed, epoch, indices, self.network.edges, rate)
-            keep = keep.to(self.device, non_blocking=True)
-        if self.network.spec.cells is None:
-            # torchvision's dropout draws from the global generator.
-            torch.manual_seed(derive_seed(options.seed, Purpose.DROPOUT, epoch, int(indices[0])))
+    def prepare_graphs(self, epoch: int, sizes: Iterable[int]) -> None:
+        """A collective. `sizes` are those of this rank's passes in the epoch."""
+        if not self.uses_graphs:
+            return
+        examples = [partial(self._example, epoch, size) for size in sorted(sizes, reverse=True)]
+        causes = self.exchange.world.gather(self.learn.prepare(examples))
+        if failed := [(rank, cause) for rank, cause in enumerate(causes) if cause]:
+            self.learn.drop()
+            self.uses_graphs = False
+            self.warnings.append(
+                "Going on without CUDA graphs, which is slower: on rank {}, {}.".format(*failed[0])
+            )
+
+    def _example(self, epoch: int, size: int, seed: int) -> graphs.Inputs:
+        side, draws = (
+            image_size(self.options, epoch),
+            torch.Generator(self.device).manual_seed(seed),
+        )
+        images = torch.randn(size, side, side, 3, generator=draws, device=self.device)
+        classes = self.network.spec.classes
+        labels = torch.randint(classes, (size,), generator=draws, device=self.device)
+        weight = (1 + seed) / self.exchange.scaler.get_scale()  # So that fp16 does not overflow.
+        factors = torch.tensor([weight, 1 / (1 + seed)], device=self.device)
+        keep = self._keep(epoch, seed * size + np.arange(size))
+        return images.permute(0, 3, 1, 2), labels, keep, factors
+
+    def _keep(self, epoch: int, indices: np.ndarray) -> Tensor | None:
+        if not (self.network.edges and (rate := drop_path_rate(self.options, epoch))):
+            return None
+        keep = drop_path_factors(self.options.seed, epoch, indices, self.network.edges, rate)
+        return keep.to(self.device, non_blocking=True)
+
+    def feed(
+        self, batches: Iterator[Batch], passes: Iterable[tuple[np.ndarray, float]], epoch: int
+    ) -> Feed[Ready]:
+        """`passes` has each batch's indices, and each image's share of this rank's loss."""
+        ready = (self.ready(next(batches), indices, epoch, weight) for indices, weight in passes)
+        return Feed(ready, self._stream)
+
+    def ready(self, batch: Batch, indices: np.ndarray, epoch: int, weight: float) -> Ready:
+        options = self.options
         seed = derive_seed(options.seed, Purpose.MIX, epoch, int(indices[0]))
         images = self.augmenter(batch.images, batch.plans)
         images, own_share = mix(images, options.mixup, options.cutmix, seed)
         factors = torch.tensor([weight, own_share]).to(self.device, non_blocking=True)
-        return self.learn(images, batch.labels, keep, factors)
+        keep = self._keep(epoch, indices)
+        return Ready(images, batch.labels, keep, factors, indices, batch.damaged)
+
+    def __call__(self, batch: Ready, epoch: int) -> Tensor:
+        if self.network.spec.cells is None:
+            # torchvision's dropout draws from the global generator.
+            first = int(batch.indices[0])
+            torch.manual_seed(derive_seed(self.options.seed, Purpose.DROPOUT, epoch, first))
+        return self.learn(batch.images, batch.labels, batch.keep, batch.factors)
 
     def _learn(
         self, images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor
@@ -90,9 +141,7 @@ class Passes:
         except (TorchDynamoException, OSError) as error:
             self.flat.restore_statistics(before)
             self._compiled = None
-            self.warnings.append(
-                f"--compile failed ({str(error).splitlines()[0]}); going on without."
-            )
+            self.warnings.append(f"--compile failed ({first_line(error)}); going on without.")
             return self._learn_with(self.network, *arguments)
 
     def forward(
@@ -104,10 +153,7 @@ class Passes:
         share: Tensor,
     ) -> tuple[Tensor, Tensor]:
         options = self.options
-        precision: Any = nullcontext()
-        if self.dtype != torch.float32:
-            precision = torch.autocast(self.device.type, self.dtype, cache_enabled=False)
-        with precision:
+        with autocast(self.device, options.precision):
             outputs = network(images, keep)
         loss = training_loss(outputs, labels, options.label_smooth, options.auxiliary_weight)
         if options.mixup or options.cutmix:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import asdict
 
-from exchange.rules import method_flags
+from exchange.rules import method_flags, warnings_about
 from models.catalog import paper_of
 from training.data import data_paths
 from training.options import Options
 from training.recipe import PUBLISHED, read_recipe
 from training.request import Request
-from training.resolve import DataTraits, resolve
+from training.resolve import PER_WORKER, DataTraits, resolve
 from training.resuming import MAY_CHANGE
 from training.run import Run
 from training.schedules import learning_rate
@@ -107,8 +107,36 @@ def plan_lines(run: Run) -> list[str]:
         )
         lines.append(f"--gpu {options.gpu} is ignored: {why}.")
     if run.machine.device.type == "cuda" and not options.cuda_graphs:
-        lines.append("Speed: try --cuda-graphs, which can make each step several times faster.")
+        lines.append("Speed: CUDA graphs are off; --cuda-graphs makes a step several times faster.")
     return lines
+
+
+def plan_warnings(run: Run) -> list[str]:
+    options, on_gpu = run.options, run.machine.device.type == "cuda"
+    found = [*run.machine.warnings, *warnings_about(options, run.exchange.workers)]
+    if options.recipe in PUBLISHED and not on_gpu:
+        found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
+    if options.cuda_graphs and "cuda_graphs" in run.experiment.flags and not on_gpu:
+        found.append("--cuda-graphs needs a GPU; going on without.")
+    if options.gradient_predivide_factor != 1:
+        if on_gpu and run.world.has_nccl:
+            found.append("--gradient-predivide-factor does nothing: NCCL's average divides first.")
+        elif run.world.size == 1 or not (options.fp16_allreduce or options.codec == "fp16"):
+            found.append("--gradient-predivide-factor does nothing: no fp16 sum is sent.")
+    return found
+
+
+def out_of_memory_advice(run: Run) -> str:
+    """A lower --batch-size alone would shrink a global batch that is set per worker."""
+    options, largest = run.options, max(run.sampler.pass_sizes()[1])
+    per_worker = [flag_name(name) for name in PER_WORKER if name in run.experiment.flags]
+    return (
+        f"To keep the global batch and the rate with smaller passes, add: --global-batch-size "
+        f"{options.global_batch_size} --peak-lr {options.peak_lr:.12g} --batch-size "
+        f"{max(2, largest // 2)} --val-batch-size {max(1, options.val_batch_size // 2)}"
+        + (f" (in place of {' and '.join(per_worker)})" if per_worker else "")
+        + ". To keep BatchNorm's batches too, add --grad-checkpointing instead."
+    )
 
 
 def resume_lines(run: Run) -> list[str]:

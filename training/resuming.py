@@ -19,9 +19,11 @@ MAY_CHANGE = frozenset(
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
 _PER_LAUNCH = (
-    *("max_steps", "time_limit", "profile", "reset_exchange_state"),
+    *("max_steps", "time_limit", "profile", "reset_exchange_state", "self_test"),
     *("gpu", "cuda", "num_workers", "workers"),
 )
+# A later launch keeps these, unless it names them.
+_CHOSEN_ONCE = {"cuda_graphs"}
 # The flags that may change, although the first start derived fixed options from them.
 _DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
 
@@ -61,6 +63,7 @@ def resumed_options(
         )
     if differing:
         raise other_settings(where, ", ".join(differing))
+    considered -= _CHOSEN_ONCE - asked
     changes: Layer = {
         name: now[name]
         for name in MAY_CHANGE - {"arch"}

@@ -26,14 +26,14 @@ def keep_going(body):
         ends.append(str(error))
 
 
-def watched_pass(self, batch, indices, epoch, weight):
+def watched_pass(self, batch, epoch):
     global until_stop
     with open(folder / f"seen{rank}.txt", "a") as seen:
-        seen.write("".join(f"{self.options.save} {epoch} {index}\n" for index in indices))
+        seen.write("".join(f"{self.options.save} {epoch} {index}\n" for index in batch.indices))
     until_stop -= 1
     if until_stop == 0 and int(rank) == int(os.environ["HOROVOD_SIZE"]) - 1:
         signal.raise_signal(signal.SIGUSR1)
-    return real_pass(self, batch, indices, epoch, weight)
+    return real_pass(self, batch, epoch)
 
 
 real_pass, Passes.__call__, entry.run_command = Passes.__call__, watched_pass, keep_going

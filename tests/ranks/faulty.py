@@ -21,9 +21,9 @@ is_last = rank == int(os.environ.get("HOROVOD_SIZE", 1)) - 1
 count, real_pass = itertools.count(1), Passes.__call__
 
 
-def faulty_pass(self, batch, indices, epoch, weight):
+def faulty_pass(self, batch, epoch):
     with open(f"seen{rank}.txt", "a") as seen:
-        seen.write("".join(f"{epoch} {index}\n" for index in indices))
+        seen.write("".join(f"{epoch} {index}\n" for index in batch.indices))
     if first <= next(count) <= last and is_last:
         match fault:
             case "raise":
@@ -38,10 +38,10 @@ def faulty_pass(self, batch, indices, epoch, weight):
                 torch.empty(1 << 55)
             case "nan":
                 self.flat.statistics.fill_(float("nan"))
-                weight = float("nan")
+                batch.factors.fill_(float("nan"))
             case "slow":
                 time.sleep(5)
-    return real_pass(self, batch, indices, epoch, weight)
+    return real_pass(self, batch, epoch)
 
 
 def slowly(real, seconds):

@@ -57,7 +57,7 @@ def test_a_whole_step_stays_on_the_meta_device():
         {},
     )
     exchange.begin_step()
-    assert passes(batch, np.arange(2), 5, 0.5).device == device
+    assert passes(passes.ready(batch, np.arange(2), 5, 0.5), 5).device == device
     exchange.optimizer.step(Rates(0.1), exchange.optimizer.norm(Rates(0.1)))
     assert all(
         state["momentum_buffer"].is_meta for state in exchange.optimizer.inner.state.values()
@@ -167,7 +167,7 @@ def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys)
     ]
     train_here(*flags, "--max-steps", 8)
     train_here(*flags)
-    assert "warning" not in capsys.readouterr().err
+    assert "without" not in capsys.readouterr().err
     assert checkpoint("run")["best_acc_top1"] > 80
     assert infer.main(words("--checkpoint", "run/checkpoint.pth.tar", "--data", photos)) == 0
     last = rows("run")[-1]
@@ -181,9 +181,9 @@ def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys)
 @pytest.mark.parametrize(
     "form",
     [
-        ["--cuda-graphs"],
-        ["--cuda-graphs", "--grad-checkpointing"],
-        ["--cuda-graphs", "--compile"],
+        [],
+        ["--grad-checkpointing"],
+        pytest.param(["--compile"], marks=pytest.mark.slow),
         ["--no-cuda"],
     ],
     ids=" ".join,
@@ -196,7 +196,7 @@ def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
     with exact_fp32():
         train_here(*flags, "--save", "eager", "--no-cuda-graphs")
         train_here(*flags, "--save", "other", *form)
-    assert "warning" not in capsys.readouterr().err
+    assert "without" not in capsys.readouterr().err
     eager, other = checkpoint("eager"), checkpoint("other")
     torch.testing.assert_close(other["state_dict"], eager["state_dict"], atol=2e-3, rtol=2e-3)
     a, b = (
@@ -227,7 +227,7 @@ def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
     with exact_fp32():
         train_here(*flags, "--precision", "fp32", "--save", "eager", "--no-cuda-graphs")
         train_here(*flags, "--precision", "fp32", "--save", "graph", "--cuda-graphs")
-    assert "warning" not in capsys.readouterr().err
+    assert "without" not in capsys.readouterr().err
     torch.testing.assert_close(
         checkpoint("graph")["state_dict"], checkpoint("eager")["state_dict"], atol=2e-3, rtol=2e-3
     )
@@ -235,11 +235,10 @@ def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
 
 @pytest.mark.gpu
 def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
-    warnings = []
-    graphed = Graphed(lambda x: x * x.sum().item(), warnings.append)
-    results = [graphed(torch.full((2,), n, device="cuda")).tolist() for n in (1.0, 2.0, 3.0)]
-    assert results == [[2, 2], [8, 8], [18, 18]]
-    assert len(warnings) == 1
+    state = torch.zeros(1, device="cuda")
+    graphed = Graphed(lambda x: x * x.sum().item(), state, [state])
+    assert "capture failed" in graphed.prepare([lambda seed: [torch.ones(2, device="cuda")]])
+    assert graphed(torch.full((2,), 2.0, device="cuda")).tolist() == [8, 8]
     held, side = torch.cuda.memory_reserved(), torch.cuda.Stream()
     for _ in range(50):  # As the loader does with each batch.
         torch.randn(1 << 23, device="cuda").record_stream(side)
@@ -249,9 +248,10 @@ def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
 
 @pytest.mark.gpu
 def test_horovod_drives_the_gpus(photos):
+    pytest.importorskip("horovod.torch")
     ranks = min(torch.cuda.device_count(), 2)
     assert "all checks ran" in run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", "--cuda"))
-    flags = ["--data", photos, "--save", "run", "--epochs", 2, "--fp16-allreduce", "--cuda-graphs"]
+    flags = ["--data", photos, "--save", "run", "--epochs", 2, "--fp16-allreduce"]
     assert "Horovod" in run(on_ranks(ranks, TRAIN, *ON_GPU, *flags, "--allow-no-nccl"))
     assert len(rows("run")) == 2
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import resource
 import shutil
 import subprocess
@@ -27,10 +28,12 @@ from tests.support import (
     status,
     train_here,
     wait_until,
+    words,
 )
 from tests.training.test_interruptions import FAULTY, assert_all_gone
 from training import checks, meter
 from training.devices import Machine
+from training.passes import Passes
 from utils.errors import UsageError
 
 
@@ -46,7 +49,9 @@ def flags(photos):
         ("deadlock", "No progress for 3 s during step 9"),
         pytest.param("die", "Another rank has failed or died", marks=pytest.mark.slow),
         pytest.param("freeze", "No progress for 3 s", marks=pytest.mark.slow),
-        pytest.param("memory", "Lower --batch-size", marks=pytest.mark.slow),
+        pytest.param(
+            "memory", "--global-batch-size 12 --peak-lr 0.05 --batch-size 3", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, fault, reason):
@@ -58,6 +63,9 @@ def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, fault, re
         assert_all_gone(members)
     assert status("run")["state"] == "failed" and reason in status("run")["reason"]
     assert checkpoint("run")["epoch"] == 1
+    if fault in ("raise", "die"):  # Gloo's or Horovod's own words.
+        for text in (status("run")["reason"], Path("run/log.txt").read_text()):
+            assert re.search("gloo|Horovod has been shut down", text)
 
 
 @pytest.mark.slow
@@ -93,9 +101,22 @@ def test_weights_that_overflow_are_never_saved(flags, capsys):
     assert "no longer finite" in message and not Path("run/checkpoint.pth.tar").exists()
 
 
-def test_out_of_memory_names_the_flag(flags):
-    output = run([sys.executable, FAULTY, "memory", 1, 1, *flags], expect=1)
-    assert "Lower --batch-size" in output and "Traceback" not in output
+def test_the_advice_for_lack_of_memory_keeps_the_experiment(photos, monkeypatch, capsys):
+    flags = ["--data", photos, "--layers", 1, "--init-channels", 2, "--image-size", 32, "--no-cuda"]
+    flags += ["--batch-size", 12, "--save", "run", "--max-steps", 1]
+    real = Passes.__call__
+
+    def greedy(self, batch, epoch):
+        torch.empty((len(batch.images) > 6) << 55)
+        return real(self, batch, epoch)
+
+    monkeypatch.setattr(Passes, "__call__", greedy)
+    assert train.main(words(*flags)) == 1
+    message = capsys.readouterr().err
+    assert "can't allocate memory" in message and "Traceback" not in message
+    train_here(*flags, *re.search(r"add: (.*)\. To keep", message)[1].split())
+    options = checkpoint("run")["options"]
+    assert (options["global_batch_size"], options["peak_lr"]) == (12, 0.1)
 
 
 def flip(raw, position):
@@ -179,7 +200,7 @@ def test_two_jobs_cannot_share_a_folder_and_a_killed_one_leaves_no_lock(flags, c
 def test_too_little_shared_memory_names_dockers_flag():
     if not checks.SHARED_MEMORY.is_dir():
         pytest.skip("there is no /dev/shm")
-    with pytest.raises(UsageError, match="--shm-size"):
+    with pytest.raises(UsageError, match=r"--shm-size.*medium: Memory"):
         checks.check_shared_memory(Machine(torch.device("cpu"), 1, 16), 8, 10**6, 224)
 
 
@@ -187,4 +208,4 @@ def test_a_slow_loader_gets_one_piece_of_advice(flags, monkeypatch, capsys):
     monkeypatch.setattr(meter, "ADVICE_SECONDS", 0)
     monkeypatch.setattr(meter, "HIGH_DATA_WAIT", 0)
     train_here(*flags)
-    assert capsys.readouterr().err.count("hvdarts pack") == 1
+    assert capsys.readouterr().err.count("hvdarts pack --raw") == 1

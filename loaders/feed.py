@@ -1,0 +1,43 @@
+"""Copying and augmenting the next batch on a side stream, while the device runs this step."""
+
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T", bound=tuple[Any, ...])
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """Keep it for the whole run: torch holds memory apart for every stream that it has seen."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
+
+
+class Feed(Generic[T]):
+    """An iterator over tuples of tensors, whose next one can be begun early."""
+
+    def __init__(self, items: Iterator[T], stream: torch.cuda.Stream | None) -> None:
+        self._items, self._stream = items, stream
+        self._next: T | None = None
+
+    def look_ahead(self) -> None:
+        """Call this once a step's work is queued, and before the host waits for it."""
+        if self._next is None and self._stream is None:
+            self._next = next(self._items, None)
+        elif self._next is None:
+            with torch.cuda.stream(self._stream):
+                self._next = next(self._items, None)
+
+    def __next__(self) -> T:
+        self.look_ahead()
+        item, self._next = self._next, None
+        if item is None:
+            raise StopIteration
+        if self._stream is not None:
+            compute = torch.cuda.current_stream(self._stream.device)
+            compute.wait_stream(self._stream)
+            for tensor in item:
+                if isinstance(tensor, Tensor):
+                    tensor.record_stream(compute)
+        return item
