@@ -1,5 +1,6 @@
 """Starting the product from a benchmark, and reading what it recorded."""
 
+import importlib.util
 import json
 import os
 import platform
@@ -13,6 +14,7 @@ from utils.errors import UsageError
 from utils.machine import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
+HAS_HOROVOD = importlib.util.find_spec("horovod") is not None
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
@@ -27,9 +29,16 @@ def output_of(command: list[str], env: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
-def horovodrun(ranks: int, *command: object) -> str:
+def on_ranks(ranks: int, *command: object) -> list[str]:
+    """The command under horovodrun; without Horovod, as one process."""
     launcher = python("-m", "horovod.runner.launch", "--gloo", "--start-timeout", 300, "-np", ranks)
-    return output_of([*launcher, *python(*command)])
+    return launcher * HAS_HOROVOD + python(*command)
+
+
+def horovodrun(ranks: int, *command: object) -> str:
+    if ranks > 1 and not HAS_HOROVOD:
+        raise UsageError("This benchmark needs Horovod: python scripts/install_horovod.py")
+    return output_of(on_ranks(ranks, *command))
 
 
 def json_rows(path: Path) -> list[dict[str, Any]]:

@@ -43,6 +43,7 @@ def tiny_run(world: World, device: torch.device) -> Any:
         cuda=device.type == "cuda",
         gpu=device.index,
         precision="fp32",
+        cuda_graphs=False,
     )
     torch.set_num_threads(max(1, usable_cores() // RANKS))
     return run
@@ -103,7 +104,9 @@ def plain_epochs(device: torch.device, data: Path, batch: int) -> dict[str, floa
     share = max(1, usable_cores() // RANKS)
     torch.set_num_threads(share)
     network = plain_network(ARCH, device)
-    network, optimizer = with_horovod(network, plain.make_optimizer(network))
+    optimizer = plain.make_optimizer(network)
+    if "HOROVOD_SIZE" in os.environ:
+        network, optimizer = with_horovod(network, optimizer)
     dataset = plain.image_folder(data / "train", jitter=True)
     sampler: Any = torch.utils.data.DistributedSampler(dataset, RANKS, RANK)
     loader = torch.utils.data.DataLoader(

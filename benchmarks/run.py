@@ -11,7 +11,7 @@ import re
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 import torch
 
 from benchmarks import loading, steps
-from benchmarks.launching import horovodrun, json_rows, processor
+from benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor
 from benchmarks.photos import write_photos
 from benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
 from tools.pack import PackOptions, pack
@@ -33,9 +33,9 @@ from utils.machine import usable_cores
 from utils.options import Parser, option
 
 ARCH, PARTS = "DARTS_V2", ("load", "step", "cells", "memory", "infer", "exchange", "end_to_end")
-GPU_FORMS = {
+GPU_FORMS: dict[str, dict[str, Any]] = {
     "fp32_eager": {"precision": "fp32", "cuda_graphs": False},
-    "bf16_graphs": {"precision": "bf16", "cuda_graphs": True},
+    "eager": {"cuda_graphs": False},
     "fp16_graphs": {"precision": "fp16", "cuda_graphs": True},
     "fp32_graphs": {"precision": "fp32", "cuda_graphs": True},
 }
@@ -72,6 +72,7 @@ class Settings:
     batch_size: int | None = option(None, "Default: 16 on a CPU, 128 on a GPU.", least=2)
     cuda: bool = option(True, "Use GPUs when there are any.")
     compile: bool = option(False, "Also measure --compile, which takes minutes.")
+    brief: bool = option(False, "One round, short epochs, and only the default form of the step.")
 
 
 class Bench:
@@ -114,6 +115,8 @@ class Bench:
 
     def step(self) -> Samples:
         forms: dict[str, dict[str, Any]] = {"ours": {}}
+        if self.settings.brief:
+            return self.race(self._steps(ARCH, "step", forms))
         if self.gpus:
             forms |= GPU_FORMS
         if self.settings.compile:
@@ -155,8 +158,9 @@ class Bench:
         return samples
 
     def end_to_end(self) -> Samples:
-        count = min(self.gpus, 2) or 2
-        data = self.photos("epochs", count * self.batch * (150 if self.gpus else 4))
+        count = (min(self.gpus, 2) or 2) if HAS_HOROVOD else 1
+        steps = (40 if self.settings.brief else 150) if self.gpus else 4
+        data = self.photos("epochs", count * self.batch * steps)
         samples: Samples = defaultdict(list)
         for _ in range(min(self.settings.rounds, 3)):
             found = self.ranks(count, "plain_epochs", self.device.type, data, self.batch)
@@ -194,6 +198,7 @@ def summarise(samples: Samples) -> dict[str, Any]:
 
 def main() -> None:
     settings = Settings(**parse_flags(Parser(Settings, "benchmarks/run.py", __doc__), None))
+    settings = replace(settings, rounds=1) if settings.brief else settings
     torch.set_num_threads(1)
     samples: Samples = {}
     with tempfile.TemporaryDirectory() as work:

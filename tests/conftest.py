@@ -1,10 +1,14 @@
+import faulthandler
 import os
+import signal
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import TINY, train_here, write_photos
+
+GPU_TEST_SECONDS = 90
 
 settings.register_profile(
     "seeded",
@@ -14,6 +18,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.real_stderr = os.dup(2)  # Output is not being captured at this point.
 
 
 def pytest_collection_modifyitems(items):
@@ -29,6 +37,16 @@ def own_environment(tmp_path_factory):
         del os.environ[name]
     os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def short_limit_on_a_gpu(request):
+    """A hang dumps its stacks and ends pytest. faulthandler's own timer is the watchdog's."""
+    if "gpu" in request.keywords and "slow" not in request.keywords:
+        faulthandler.register(signal.SIGALRM, file=request.config.real_stderr, chain=True)
+        signal.alarm(GPU_TEST_SECONDS)
+    yield
+    signal.alarm(0)
 
 
 @pytest.fixture(autouse=True)

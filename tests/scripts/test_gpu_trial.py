@@ -1,0 +1,30 @@
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu_trial import StageFailed, run_until
+from tests.support import ROOT, run
+
+
+def test_a_stage_that_hangs_has_the_stacks_of_its_children_dumped():
+    Path("child.py").write_text("import time\ndef stuck():\n    time.sleep(99)\nstuck()\n")
+    command = [
+        "sh",
+        "-c",
+        'setsid "$0" "$1"; true',
+        sys.executable,
+        str(Path("child.py").resolve()),
+    ]
+    with pytest.raises(StageFailed, match="limit"):
+        run_until(time.monotonic() + 2, Path("log").resolve(), command)
+    assert "line 3 in stuck" in Path("log").read_text()
+
+
+@pytest.mark.slow
+def test_the_rehearsal_passes_every_stage():
+    run([ROOT / "scripts/gpu_trial.sh", "--cpu", "out.json"])
+    stages = json.loads(Path("out.json").read_text())["stages"]
+    assert len(stages) == 5 and all(stage["ok"] and stage["seconds"] > 0 for stage in stages)
