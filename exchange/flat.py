@@ -62,8 +62,11 @@ class FlatNetwork:
         for parameter, gradient in zip(self.parameters, self.views(self.gradient), strict=True):
             parameter.grad = gradient
 
-        buffers = [buffer for name, buffer in network.named_buffers() if "running_" in name]
-        counters = [buffer for name, buffer in network.named_buffers() if "num_batches" in name]
+        # Buffers that checkpoints hold are averaged over the ranks, or counted alike on all.
+        stored = set(network.state_dict())
+        state = [buffer for name, buffer in network.named_buffers() if name in stored]
+        buffers = [buffer for buffer in state if buffer.dtype == dtype]
+        counters = [buffer for buffer in state if buffer.dtype == torch.int64 and not buffer.ndim]
         self.statistics = _adopt(buffers, dtype, device)
         self.counters = _adopt(counters, torch.int64, device)
         places = [b.storage_offset() + i for b in buffers for i in range(b.numel())]

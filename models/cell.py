@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from .layout import concatenate
-from .operations import Chain, FactorizedReduce, after_relu, build_operation, pointwise_bn
+from .operations import OPERATIONS, Chain, FactorizedReduce, Operation, after_relu, pointwise_bn
 from .wiring import Wiring
 
 
@@ -14,8 +14,7 @@ class _Edge:
     index: int
     name: str
     source: int
-    rectified: bool  # It reads the ReLU of its source.
-    shared: bool  # It has no state, so equal edges give one result.
+    operation: Operation
     droppable: bool
 
 
@@ -44,13 +43,14 @@ class Cell(nn.Module):
         for node in wiring.nodes:
             edges = []
             for name, source in node:
-                op = build_operation(name, channels, 2 if reduction and source < 2 else 1, pool_bn)
-                rectified, shared = bool(list(op.parameters())), not list(op.buffers())
+                stride = 2 if reduction and source < 2 else 1
+                operation = OPERATIONS[name].as_used(stride, pool_bn)
+                op = operation.build(channels, stride, True)
                 droppable = not isinstance(op, nn.Identity)
-                edges.append(_Edge(len(self._ops), name, source, rectified, shared, droppable))
+                edges.append(_Edge(len(self._ops), name, source, operation, droppable))
                 self._ops.append(op)
-            # An unshared result comes first, so that the sum can be made in its memory.
-            self.nodes.append(sorted(edges, key=lambda edge: edge.shared))
+            # A result that may be overwritten comes first, so that the sum is made in its memory.
+            self.nodes.append(sorted(edges, key=lambda edge: not edge.operation.ends_in_norm))
         self.concat = wiring.concat
         self.outputs = len(wiring.concat) * channels
 
@@ -65,17 +65,17 @@ class Cell(nn.Module):
                 if keep is not None and edge.droppable:
                     term = term * keep[edge.index].to(term.dtype).view(-1, 1, 1, 1)
                 if total is None:
-                    total, ours = term, not edge.shared
+                    total, ours = term, edge.operation.ends_in_norm
                 else:
                     total, ours = total.add_(term) if ours else total + term, True
             states.append(total)
         return concatenate([states[i] for i in self.concat])
 
     def _follow(self, edge: _Edge, x: Tensor, known: dict[tuple[str, int], Tensor]) -> Tensor:
-        op = self._ops[edge.index]
-        if not (edge.rectified or edge.shared):
+        op, rectified = self._ops[edge.index], edge.operation.after_relu
+        if not (rectified or edge.operation.stateless):
             return op(x)
-        key = ("relu" if edge.rectified else edge.name, edge.source)
+        key = ("relu" if rectified else edge.name, edge.source)
         if key not in known:
-            known[key] = x.relu() if edge.rectified else op(x)
-        return op(known[key]) if edge.rectified else known[key]
+            known[key] = x.relu() if rectified else op(x)
+        return op(known[key]) if rectified else known[key]

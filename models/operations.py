@@ -1,11 +1,12 @@
 """The operations on a cell's edges, numbered as in published state dicts.
 
-Every operation with weights starts with a ReLU. It is left out here (index 0 stays empty) and
-applied by the caller, so that all readers of one state share a single rectified copy.
+An operation that starts with a ReLU says so and leaves it out (index 0 stays empty). The cell
+applies it, so that all readers of one state share a single rectified copy.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor, nn
@@ -33,11 +34,11 @@ class Chain(nn.Module):
 class FactorizedReduce(nn.Module):
     """Halve the map with two 1×1 convolutions that read interleaved pixels."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, affine: bool = True) -> None:
         super().__init__()
         self.conv_1 = Pointwise(inputs, outputs // 2)
         self.conv_2 = Pointwise(inputs, outputs - outputs // 2)
-        self.bn = nn.BatchNorm2d(outputs)
+        self.bn = nn.BatchNorm2d(outputs, affine=affine)
 
     def forward(self, x: Tensor) -> Tensor:
         # Not a stride of 2: with few channels, oneDNN's channels_last backward for that corrupts
@@ -69,48 +70,72 @@ class AveragePool(nn.Module):
         return f"avg_pool2d, stride={self.stride}"
 
 
-def pointwise_bn(inputs: int, outputs: int) -> list[nn.Module]:
-    return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs)]
+def pointwise_bn(inputs: int, outputs: int, affine: bool = True) -> list[nn.Module]:
+    return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs, affine=affine)]
 
 
-def _separable(channels: int, kernel: int, stride: int, dilation: int) -> list[nn.Module]:
-    return [Depthwise(channels, kernel, stride, dilation), *pointwise_bn(channels, channels)]
-
-
-def _sep_conv(kernel: int, channels: int, stride: int) -> nn.Module:
-    first, second = _separable(channels, kernel, stride, 1), _separable(channels, kernel, 1, 1)
+def _sep_conv(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
+    first, second = (
+        [Depthwise(channels, kernel, step, 1), *pointwise_bn(channels, channels, affine)]
+        for step in (stride, 1)
+    )
     return Chain(after_relu(*first, nn.ReLU(inplace=True), *second))
 
 
-def _dil_conv(kernel: int, channels: int, stride: int) -> nn.Module:
-    return Chain(after_relu(*_separable(channels, kernel, stride, 2)))
+def _dil_conv(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
+    spread = Depthwise(channels, kernel, stride, 2)
+    return Chain(after_relu(spread, *pointwise_bn(channels, channels, affine)))
 
 
-def _row_then_column(kernel: int, channels: int, stride: int) -> nn.Module:
+def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
     return after_relu(
         nn.Conv2d(channels, channels, (1, kernel), (1, stride), (0, kernel // 2), bias=False),
         nn.Conv2d(channels, channels, (kernel, 1), (stride, 1), (kernel // 2, 0), bias=False),
-        nn.BatchNorm2d(channels),
+        nn.BatchNorm2d(channels, affine=affine),
     )
 
 
-OPERATIONS: dict[str, Callable[[int, int], nn.Module]] = {
-    "none": lambda _, stride: Zero(stride),
-    "skip_connect": lambda c, stride: nn.Identity() if stride == 1 else FactorizedReduce(c, c),
-    "max_pool_3x3": lambda _, stride: nn.MaxPool2d(3, stride, 1),
-    "avg_pool_3x3": lambda _, stride: AveragePool(stride),
-    "sep_conv_3x3": partial(_sep_conv, 3),
-    "sep_conv_5x5": partial(_sep_conv, 5),
-    "sep_conv_7x7": partial(_sep_conv, 7),
-    "dil_conv_3x3": partial(_dil_conv, 3),
-    "dil_conv_5x5": partial(_dil_conv, 5),
-    "conv_7x1_1x7": partial(_row_then_column, 7),
-    "conv_3x1_1x3": partial(_row_then_column, 3),
+@dataclass(frozen=True)
+class Operation:
+    """What a cell knows of an operation. One that declares nothing gets the raw input."""
+
+    build: Callable[[int, int, bool], nn.Module]  # From channels, stride and `affine`.
+    after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
+    stateless: bool = False  # Equal edges give one result, which is computed once.
+    ends_in_norm: bool = False  # Backward never reads its result, so a sum may overwrite it.
+    pool: bool = False
+    strided: "Operation | None" = None  # What takes its place at a stride of 2.
+
+    def as_used(self, stride: int, pool_bn: bool) -> "Operation":
+        """On an edge of this stride, in a network that may put BatchNorm after each pool."""
+        if self.strided and stride == 2:
+            return self.strided
+        if not (self.pool and pool_bn):
+            return self
+
+        def normed(channels: int, stride: int, affine: bool) -> nn.Module:
+            norm = nn.BatchNorm2d(channels, affine=False)
+            return Chain(nn.Sequential(self.build(channels, stride, affine), norm))
+
+        return replace(self, build=normed, stateless=False, ends_in_norm=True)
+
+
+_convolution = partial(Operation, after_relu=True, ends_in_norm=True)
+_pool = partial(Operation, stateless=True, pool=True)
+OPERATIONS = {
+    "none": Operation(lambda _, stride, affine: Zero(stride), stateless=True),
+    "skip_connect": Operation(
+        lambda *_: nn.Identity(),
+        stateless=True,
+        strided=_convolution(lambda width, _, affine: FactorizedReduce(width, width, affine)),
+    ),
+    "max_pool_3x3": _pool(lambda _, stride, affine: nn.MaxPool2d(3, stride, 1)),
+    "avg_pool_3x3": _pool(lambda _, stride, affine: AveragePool(stride)),
+    "sep_conv_3x3": _convolution(partial(_sep_conv, 3)),
+    "sep_conv_5x5": _convolution(partial(_sep_conv, 5)),
+    "sep_conv_7x7": _convolution(partial(_sep_conv, 7)),
+    "dil_conv_3x3": _convolution(partial(_dil_conv, 3)),
+    "dil_conv_5x5": _convolution(partial(_dil_conv, 5)),
+    "conv_7x1_1x7": _convolution(partial(_row_then_column, 7)),
+    "conv_3x1_1x3": _convolution(partial(_row_then_column, 3)),
 }
-
-
-def build_operation(name: str, channels: int, stride: int, pool_bn: bool) -> nn.Module:
-    operation = OPERATIONS[name](channels, stride)
-    if pool_bn and "pool" in name:
-        return Chain(nn.Sequential(operation, nn.BatchNorm2d(channels, affine=False)))
-    return operation

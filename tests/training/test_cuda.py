@@ -210,7 +210,8 @@ def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation_has_the_cpus_gradient(name, stride):
-    operation, images = OPERATIONS[name](6, stride).double(), torch.randn(3, 6, 9, 8).double()
+    operation = OPERATIONS[name].as_used(stride, False).build(6, stride, True).double()
+    images = torch.randn(3, 6, 9, 8).double()
     weights, found = torch.randn_like(operation(images)), []
     for device, layout in (("cpu", torch.contiguous_format), ("cuda", torch.channels_last)):
         x = images.to(device, memory_format=layout, copy=True).requires_grad_()
