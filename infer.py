@@ -8,9 +8,9 @@ import os
 import sys
 from dataclasses import replace
 
-from training.entry import SharedError, parse_flags, run_command
-from training.inference.options import InferOptions
-from training.watchdog import Watchdog
+from inference.options import InferOptions
+from runtime.exits import SharedError, parse_flags, run_command
+from runtime.watchdog import Watchdog
 from utils.options import Parser
 
 
@@ -32,12 +32,12 @@ def check_task(options: InferOptions, images: list[str]) -> None:
 def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     # Imported here because torch takes seconds to load, and --help should not.
     from exchange.world import join_world
-    from training.devices import claim_machine
-    from training.inference.predicting import predict
-    from training.inference.scoring import score
-    from training.inference.session import Session, read_for_inference
-    from training.log import Log
-    from training.together import from_rank_0
+    from inference.predicting import predict
+    from inference.scoring import score
+    from inference.session import Session, read_for_inference
+    from runfolder.log import Log
+    from runtime.machine import claim_machine
+    from runtime.together import from_rank_0
 
     world = join_world(*watchdog.limits)
     trained = from_rank_0(world, lambda: read_for_inference(options))

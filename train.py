@@ -8,26 +8,26 @@ import sys
 import time
 from typing import Any
 
+from config.options import RETIRED, Options
 from exchange.options import ExchangeOptions
-from training.entry import parse_flags, run_command
-from training.options import RETIRED, Options
-from training.watchdog import Watchdog
+from runtime.exits import parse_flags, run_command
+from runtime.watchdog import Watchdog
 from utils.options import Parser
 
 
 def train(flags: dict[str, Any], watchdog: Watchdog, started: float) -> None:
     # Imported here because torch takes seconds to load, and --help should not.
+    from config.request import read_request
     from exchange.world import join_world
-    from training.checks import check_operations, check_ranks
-    from training.data import open_shared_dataset
-    from training.devices import claim_machine
-    from training.experiment import choose_folder, settle
+    from runfolder.folder import RunFolder
+    from runtime.checks import check_operations, check_ranks
+    from runtime.machine import claim_machine
+    from runtime.shared_data import open_shared_dataset
+    from runtime.together import from_rank_0, on_every_rank
     from training.job import Job
-    from training.loop import record, train_steps, validate
-    from training.request import read_request
     from training.run import Run
-    from training.run_folder import RunFolder
-    from training.together import from_rank_0, on_every_rank
+    from training.start.settle import choose_folder, settle
+    from training.trainer import record, train_steps, validate
 
     world = join_world(*watchdog.limits)
     request = from_rank_0(world, lambda: read_request(flags))

@@ -19,7 +19,7 @@ from benchmarks.launching import ROOT, horovodrun, json_rows, print_table, proce
 from benchmarks.link import measure_link
 from loaders.datasets import SAMPLE, DataPaths, open_dataset
 from loaders.decode import decode
-from training.entry import parse_flags, run_command
+from runtime.exits import parse_flags, run_command
 from utils.files import write_result
 from utils.options import Parser, option
 

@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.launching import on_ranks, python
-from training.entry import parse_flags, run_command
+from runtime.exits import parse_flags, run_command
 from utils.errors import UsageError
 from utils.files import require_writable, write_result
 from utils.options import Parser, option

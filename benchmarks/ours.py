@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from config.request import Request
 from exchange.base import Place, Votes
 from exchange.optimizer import Rates
 from exchange.world import World
 from loaders.source import ArrayStore, Dataset, Names, Source
-from training.devices import claim_machine
-from training.experiment import fresh_experiment
-from training.request import Request
+from runtime.machine import claim_machine
 from training.run import Run
+from training.start.settle import fresh_experiment
 
 
 def make_run(arch: str, batch: int, world: World | None = None, **flags: Any) -> Run:

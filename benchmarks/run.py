@@ -26,8 +26,8 @@ from benchmarks import loading, steps
 from benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor
 from benchmarks.photos import write_photos
 from benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
+from runtime.exits import parse_flags, run_command
 from tools.pack import PackOptions, pack
-from training.entry import parse_flags, run_command
 from utils.files import write_result
 from utils.machine import usable_cores
 from utils.options import Parser, option

@@ -21,7 +21,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.launching import ONE_THREAD, ROOT, print_table, processor, python
-from training.entry import parse_flags, run_command
+from runtime.exits import parse_flags, run_command
 from utils.errors import UsageError
 from utils.files import write_result
 from utils.options import Parser, option

@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks import ours, plain
 from models.arch import resolve_arch
 from models.folding import fold
-from training.devices import exact_fp32
+from runtime.machine import exact_fp32
 
 
 def plain_network(arch: str, device: torch.device) -> plain.PlainNetwork:

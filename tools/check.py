@@ -9,9 +9,9 @@ or if there are GPUs that torch cannot use.
 from dataclasses import dataclass
 from pathlib import Path
 
-from training.entry import parse_flags, run_command
-from training.options import PRECISIONS, DataOptions, MachineOptions
-from training.watchdog import Watchdog
+from config.options import PRECISIONS, DataOptions, MachineOptions
+from runtime.exits import parse_flags, run_command
+from runtime.watchdog import Watchdog
 from utils.files import require_writable
 from utils.options import Parser, option
 
@@ -31,12 +31,12 @@ class CheckOptions(MachineOptions, DataOptions):
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from exchange.world import installed_horovod, join_world
     from models.build import with_every_operation
+    from runfolder.log import Log
+    from runtime.checks import check_operations, check_ranks, check_shared_memory, time_all_reduce
+    from runtime.machine import claim_machine
+    from runtime.precision import choose_precision
+    from runtime.together import from_rank_0, on_every_rank
     from tools.data_check import check_data
-    from training.checks import check_operations, check_ranks, check_shared_memory, time_all_reduce
-    from training.devices import claim_machine
-    from training.log import Log
-    from training.precision import choose_precision
-    from training.together import from_rank_0, on_every_rank
 
     world = join_world(*watchdog.limits)
     log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)

@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
+from config.options import DataOptions
 from exchange.world import World
 from loaders.decode import damage, decode
 from loaders.layouts.pack import shard_checksums, shard_fault
 from loaders.source import Dataset, Source
-from training.data import data_paths, open_shared_dataset
-from training.devices import Machine
-from training.log import Log
-from training.options import DataOptions
-from training.watchdog import Watchdog
+from runfolder.log import Log
+from runtime.machine import Machine
+from runtime.shared_data import data_paths, open_shared_dataset
+from runtime.watchdog import Watchdog
 from utils.errors import some
 from utils.parallel import forked_map
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from config.options import NetworkOptions
 from models.arch import resolve_arch
 from models.build import build_network
 from models.catalog import paper_of
@@ -17,9 +18,8 @@ from models.cost import measure_cost, widest_within
 from models.loading import read_checkpoint
 from models.spec import NetworkSpec
 from models.wiring import Wiring
+from runtime.exits import parse_flags, run_command
 from tools.cell_picture import INPUT_NAMES, cell_picture
-from training.entry import parse_flags, run_command
-from training.options import NetworkOptions
 from utils.errors import UsageError, printable
 from utils.files import write_result
 from utils.options import Parser, option

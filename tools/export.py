@@ -19,12 +19,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from inference.trained import Trained, read_trained
 from models.folding import fold, without_auxiliary_head
 from models.loading import load_network
 from models.networks import Network
 from models.storage import FORMAT_VERSION, METADATA_KEY
-from training.entry import parse_flags, run_command
-from training.trained import Trained, read_trained
+from runtime.exits import parse_flags, run_command
 from utils.errors import UsageError, import_extra, printable
 from utils.files import require_writable, writing
 from utils.options import Parser, option

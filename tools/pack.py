@@ -32,11 +32,11 @@ from loaders.layouts.pack import (
 )
 from loaders.layouts.webdataset import list_shard
 from loaders.source import Dataset, FileStore, Names
+from runfolder.log import Log
+from runtime.exits import parse_flags, run_command
 from tools.pack_folder import PackFolder
 from tools.pack_images import Encoding
 from tools.pack_shards import Shard, plan_shards
-from training.entry import parse_flags, run_command
-from training.log import Log
 from utils.errors import UsageError, some
 from utils.files import require_writable, write_atomically
 from utils.machine import usable_cores

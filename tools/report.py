@@ -8,10 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.exits import parse_flags, run_command
 from tools.comparison.page import to_html
 from tools.comparison.runs import group_seeds, read_run
 from tools.comparison.table import make_table, to_csv, to_latex, to_markdown, to_text
-from training.entry import parse_flags, run_command
 from utils.errors import UsageError, printable
 from utils.files import write_result
 from utils.options import Parser, option

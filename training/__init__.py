@@ -1,1 +1,1 @@
-"""Options, schedules, loops, checkpoints and logs of a run."""
+"""The loop, and the task of training a classifier."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from config.options import Options
+from config.request import Request
 from exchange.base import Exchange
 from exchange.flat import FlatNetwork
 from exchange.optimizer import OptimizerSettings
@@ -10,8 +12,6 @@ from exchange.options import ExchangeOptions
 from exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from exchange.sync import AllReduce
 from exchange.world import World
-from training.options import Options
-from training.request import Request
 from utils.errors import UsageError
 
 

@@ -7,25 +7,25 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from exchange.world import RankLost
-from training.checkpoints import CheckpointWriter, epoch_file, set_aside
-from training.damage import DamageLedger
-from training.entry import SharedError, explain, is_out_of_memory
-from training.log import Log
-from training.measurements import rewind
-from training.plan import (
+from runfolder.damage import DamageLedger
+from runfolder.folder import RunFolder, unwritable
+from runfolder.log import Log
+from runfolder.measurements import rewind
+from runfolder.progress import Progress
+from runfolder.records import Records, epoch_line
+from runfolder.rotation import CheckpointWriter, epoch_file, set_aside
+from runtime.exits import SharedError, explain, is_out_of_memory
+from runtime.stopping import StopRequests, find_deadline
+from runtime.together import from_rank_0, on_every_rank
+from runtime.watchdog import Watchdog
+from training.run import Run
+from training.summary import (
     SAMPLE_NOTICE,
     out_of_memory_advice,
     plan_lines,
     plan_warnings,
     resume_lines,
 )
-from training.progress import Progress
-from training.records import Records, epoch_line
-from training.run import Run
-from training.run_folder import RunFolder, unwritable
-from training.stopping import StopRequests, find_deadline
-from training.together import from_rank_0, on_every_rank
-from training.watchdog import Watchdog
 from utils.files import require_writable
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from exchange.base import Measurement
+from runfolder.log import LINE_SECONDS
+from runfolder.measurements import FILE, add_rows, write_rows
+from runtime.profiling import HIGH_DATA_WAIT, data_wait_advice
 from training.job import Job
-from training.log import LINE_SECONDS
-from training.measurements import FILE, add_rows, write_rows
-from training.profiling import HIGH_DATA_WAIT, data_wait_advice
 from utils.durations import format_duration
 
 BAR_SECONDS, ADVICE_SECONDS = 0.5, 10

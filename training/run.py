@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from config.options import Options
 from exchange.flat import FlatNetwork, Group
 from exchange.world import World
 from loaders.augment import Augmenter
@@ -17,16 +18,15 @@ from loaders.source import Dataset
 from models.build import build_network
 from models.cost import measure_cost
 from models.storage import FORMAT_VERSION
-from training.averaging import MovingAverage
-from training.checks import check_shared_memory
-from training.devices import Machine
-from training.entry import SharedError
+from runfolder.progress import Progress
+from runtime.checks import check_shared_memory
+from runtime.exits import SharedError
+from runtime.machine import Machine
+from runtime.precision import choose_precision
+from training.classification import Passes
+from training.ema import MovingAverage
 from training.exchanging import make_exchange
-from training.experiment import Experiment
-from training.options import Options
-from training.passes import Passes
-from training.precision import choose_precision
-from training.progress import Progress
+from training.start.settle import Experiment
 from utils.errors import UsageError
 
 

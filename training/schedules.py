@@ -2,7 +2,7 @@
 
 import math
 
-from training.options import Options
+from config.options import Options
 
 LINEAR_TAIL = 5  # The linear schedule spends this many last epochs on its final step down.
 

@@ -5,6 +5,7 @@ import torch
 import torchvision
 
 import genotypes
+from inference.loss import training_loss
 from models import convolutions, load_network
 from models.arch import resolve_arch
 from models.build import build_network
@@ -12,10 +13,9 @@ from models.cost import measure_cost, widest_within
 from models.errors import ModelError
 from models.folding import fold
 from models.spec import NetworkSpec
+from runtime.machine import exact_fp32
 from tests.models import golden
 from tests.support import needs_shared, shared_json
-from training.devices import exact_fp32
-from training.loss import training_loss
 
 CELLS = shared_json("genotypes.json").get("cells", {})
 CIFAR = {"network": "cifar", "init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}

@@ -12,8 +12,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import cli
-from training import entry
-from training.passes import Passes
+from runtime import exits
+from training.classification import Passes
 
 folder, rank, ends = Path(sys.argv[1]), os.environ["HOROVOD_RANK"], []
 
@@ -22,7 +22,7 @@ def keep_going(body):
     try:
         body()
         ends.append(None)
-    except entry.SharedError as error:
+    except exits.SharedError as error:
         ends.append(str(error))
 
 
@@ -36,7 +36,7 @@ def watched_pass(self, batch, epoch):
     return real_pass(self, batch, epoch)
 
 
-real_pass, Passes.__call__, entry.run_command = Passes.__call__, watched_pass, keep_going
+real_pass, Passes.__call__, exits.run_command = Passes.__call__, watched_pass, keep_going
 for command in json.loads((folder / "commands.json").read_text()):
     until_stop = 0
     if command[0] == "stop-at":

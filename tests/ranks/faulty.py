@@ -12,8 +12,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import torch
 
 import train
-from training import checkpoints, evaluation
-from training.passes import Passes
+from inference import evaluation
+from runfolder import rotation
+from training.classification import Passes
 
 fault, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 rank = int(os.environ.get("HOROVOD_RANK", 0))
@@ -55,7 +56,7 @@ def slowly(real, seconds):
 
 Passes.__call__ = faulty_pass
 if fault == "slow":
-    checkpoints.serialize = slowly(checkpoints.serialize, 5)
+    rotation.serialize = slowly(rotation.serialize, 5)
 if fault == "slow-validation":
     evaluation.figures = slowly(evaluation.figures, 1)
 sys.exit(train.main(sys.argv[4:]))

@@ -8,10 +8,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import infer
+from config.options import MachineOptions, Options
 from exchange.flat import ALIGNMENT, FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from exchange.world import World
+from inference.loss import figures, training_loss
 from loaders.augment import Augmenter, draw_plans
 from loaders.batches import Batch
 from loaders.settings import Augmentation, Preprocessing
@@ -20,13 +22,11 @@ from models.build import build_network
 from models.layout import _AveragePool
 from models.operations import OPERATIONS
 from models.spec import NetworkSpec
+from runtime.checks import check_nccl
+from runtime.machine import exact_fp32, gpu_index, share_cores
 from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
-from training.checks import check_nccl
-from training.devices import exact_fp32, gpu_index, share_cores
-from training.graphs import Graphed
-from training.loss import figures, training_loss
-from training.options import MachineOptions, Options
-from training.passes import Passes
+from training.classification import Passes
+from training.cuda_graphs import Graphed
 from utils.errors import UsageError
 
 SPEC = NetworkSpec(

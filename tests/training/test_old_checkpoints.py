@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import infer
 import train
+from config.request import read_request
 from exchange.base import Votes
 from exchange.optimizer import Rates
 from exchange.world import World
@@ -18,6 +19,9 @@ from models import ModelError, load_network
 from models.arch import resolve_arch
 from models.build import build_network
 from models.spec import NetworkSpec
+from runfolder.folder import RunFolder
+from runtime.machine import claim_machine
+from runtime.shared_data import open_shared_dataset
 from tests.loaders.test_layouts import Exploit
 from tests.models import golden
 from tests.support import (
@@ -31,12 +35,8 @@ from tests.support import (
     words,
     write_photos,
 )
-from training.data import open_shared_dataset
-from training.devices import claim_machine
-from training.experiment import settle
-from training.request import read_request
 from training.run import Run
-from training.run_folder import RunFolder
+from training.start.settle import settle
 
 
 @pytest.fixture

@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from config.options import Options
+from config.recipes import PUBLISHED, read_recipe
+from config.resuming import MAY_CHANGE, stored_options
 from exchange.rules import method_flags
 from models.catalog import paper_of
 from models.spec import NetworkSpec
 from models.storage import is_ours
-from training.checkpoints import recover
-from training.options import Options
-from training.plan import departures
-from training.progress import Progress, Row
-from training.recipe import PUBLISHED, read_recipe
-from training.resuming import MAY_CHANGE, stored_options
+from runfolder.progress import Progress, Row
+from runfolder.rotation import recover
+from training.summary import departures
 from utils.errors import UsageError
 
 IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}

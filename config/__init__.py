@@ -1,0 +1,1 @@
+"""Options, recipes, and what a resume may change. Imports no torch."""

@@ -1,0 +1,30 @@
+"""The recipes in this folder, and what their papers ran."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from config.options import Options
+from utils.options import read_toml
+
+
+@dataclass(frozen=True)
+class Published:
+    global_batch: int
+    peak_lr: float
+    per_pass: int | None  # Images that one BatchNorm pass saw, where the GPU count is known.
+    warms_up_above: int = 0  # The paper's script skips warm-up at this batch or less.
+
+
+PUBLISHED = {
+    "msr-darts": Published(4096, 3.2, 128),
+    "darts": Published(128, 0.1, 128),
+    "pdarts": Published(1024, 0.5, 128, warms_up_above=256),
+    "pc-darts": Published(1024, 0.5, 128, warms_up_above=256),
+    "drnas": Published(768, 0.5, None, warms_up_above=256),
+    "cifar10": Published(96, 0.025, 96),
+}
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    return read_toml(Options, Path(__file__).parent / f"{name}.toml")

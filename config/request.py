@@ -1,0 +1,82 @@
+"""What the user asked for: a recipe, a config file and flags, in rising order of precedence."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from config.options import Options
+from config.recipes import PUBLISHED, read_recipe
+from utils.errors import UsageError
+from utils.options import read_toml
+
+Layer = dict[str, Any]
+# These describe one launch or place one run, so a config file never passes them on.
+NOT_INHERITED = ("config", "save", "resume", "resume_dir")
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str
+    config: Layer
+    flags: Layer
+    inherited: Layer = field(default_factory=dict)  # From a checkpoint; just above the recipe.
+
+    @property
+    def given(self) -> Layer:
+        return self.config | self.flags
+
+    @property
+    def stated(self) -> Options:
+        """The options as written, before anything is derived from the data or the workers."""
+        values = read_recipe(self.recipe) | self.inherited | self.given
+        return replace(Options(**values), recipe=self.recipe)
+
+    @property
+    def resume_from(self) -> str | None:
+        """None: resume if there is a run. Empty: there must be one. Else: where it is."""
+        return self.flags.get("resume_dir", self.flags.get("resume"))
+
+    @property
+    def has_data(self) -> bool:
+        return any(self.given.get(name) for name in ("data", "train_dir", "val_dir"))
+
+    def with_flags(self, flags: Layer) -> "Request":
+        """None takes a flag away."""
+        return replace(self, flags={k: v for k, v in (self.flags | flags).items() if v is not None})
+
+
+def read_request(flags: Layer) -> Request:
+    config: Layer = {}
+    if "config" in flags:
+        config = read_toml(Options, Path(flags["config"]))
+        config = {key: value for key, value in config.items() if key not in NOT_INHERITED}
+    if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
+        config = {
+            k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")
+        }
+    request = Request("demo", config, flags)
+    recipe = request.given.get("recipe") or ("finetune" if "init_from" in request.given else None)
+    if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
+        request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
+    if request.has_data:
+        return replace(request, recipe=recipe or "msr-darts")
+    if recipe != "demo":
+        _refuse_sample(recipe, request)
+    return request
+
+
+def _refuse_sample(recipe: str | None, request: Request) -> None:
+    """An unset variable in a job script must not turn days of training into a demo."""
+    if recipe:
+        reason = f"--recipe {recipe} needs it" + " to repeat its paper" * (recipe in PUBLISHED)
+    elif request.resume_from is not None:
+        reason = "--resume needs it"
+    elif "SLURM_JOB_ID" in os.environ:
+        reason = "this is a Slurm job"
+    else:
+        return
+    raise UsageError(
+        f"No data was given, and {reason}. Pass --data or set HVDARTS_DATA; for the embedded "
+        "sample, pass --recipe demo."
+    )

@@ -1,0 +1,145 @@
+"""From a request to options with nothing left open. Imports no torch."""
+
+import re
+import string
+from dataclasses import dataclass, replace
+
+from config.options import Options
+from config.recipes import PUBLISHED, read_recipe
+from config.request import Layer, Request
+from utils.durations import parse_duration
+from utils.errors import UsageError
+from utils.options import flag_name
+
+PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
+LARGEST_CIFAR_INPUT = 64
+
+
+@dataclass(frozen=True)
+class DataTraits:
+    small_size: int | None = None  # The side of the images, if all are small and alike.
+    mirror: bool = True
+    imagenet: bool = False  # Published scores ignore its EXIF tags.
+
+
+def _refuse_mixed_styles(below: Layer, layer: Layer, origin: str) -> None:
+    if "global_batch_size" in below:
+        cause = f"{origin} sets a global batch and rate"
+    elif own := [name for name in PER_WORKER.values() if name in layer]:
+        cause = f"{flag_name(own[0])} is global"
+    else:
+        return
+    for name, instead in PER_WORKER.items():
+        if name in layer:
+            raise UsageError(
+                f"{flag_name(name)} is per worker, but {cause}, and the two styles do not mix. "
+                f"Use {flag_name(instead)} instead."
+            )
+
+
+def _made_global(values: Layer, workers: int) -> Layer:
+    if "learning_rate" not in values:
+        return values
+    passes = workers * values.get("batches_per_allreduce", 1)
+    return {key: value for key, value in values.items() if key not in PER_WORKER} | {
+        "global_batch_size": values["batch_size"] * passes,
+        "peak_lr": values["learning_rate"] * passes,
+    }
+
+
+def _override(below: Layer, layer: Layer, workers: int, origin: str) -> Layer:
+    """Apply one layer. A batch changed alone scales the rate; a length, the warm-up."""
+    _refuse_mixed_styles(below, layer, origin)
+    if "global_batch_size" in layer:
+        below = _made_global(below, workers)
+        scale = layer["global_batch_size"] / below["global_batch_size"]
+        below = below | {"peak_lr": below["peak_lr"] * scale}
+    elif "peak_lr" in layer:
+        below = _made_global(below | layer, workers)
+    if "epochs" in layer and "warmup_epochs" in below:
+        below = below | {
+            "warmup_epochs": below["warmup_epochs"] * layer["epochs"] / below["epochs"]
+        }
+    return below | layer
+
+
+def _tidy(number: float) -> float:
+    """0.1 × 3 workers is 0.3 in logs and comparisons."""
+    return float(f"{number:.12g}")
+
+
+def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Options:
+    values, origin = read_recipe(request.recipe) | request.inherited, f"--recipe {request.recipe}"
+    values = _override(values, request.config, workers, origin)
+    if request.config.keys() & PER_WORKER.values():
+        origin = f"--config {request.flags.get('config')}"
+    values = _made_global(_override(values, request.flags, workers, origin), workers)
+    paper = PUBLISHED.get(request.recipe)
+    if paper and values["global_batch_size"] <= paper.warms_up_above:
+        values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
+
+    stated = Options(**values)
+    small = traits.small_size and (stated.image_size or 0) <= LARGEST_CIFAR_INPUT
+    network = stated.network or ("cifar" if small else "imagenet")
+    usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
+    options = replace(
+        stated,
+        recipe=request.recipe,
+        network=network,
+        image_size=stated.image_size or usual_size,
+        flip=traits.mirror if stated.flip is None else stated.flip,
+        exif=not traits.imagenet if stated.exif is None else stated.exif,
+        peak_lr=_tidy(values["peak_lr"]),
+        warmup_epochs=_tidy(stated.warmup_epochs),
+        warmup_from=1 / workers if stated.warmup_from is None else stated.warmup_from,
+        gamma=stated.gamma or (0.1 if stated.scheduler == "multistep" else 0.97),
+        color_jitter=(0.0,) * 4 if stated.color_jitter == (0,) else stated.color_jitter,
+    )
+    check_options(options)
+    return options
+
+
+def check_options(options: Options) -> None:
+    """What no single flag's own limits can catch."""
+    if options.warmup_epochs > options.epochs:
+        raise UsageError(
+            f"--warmup-epochs {options.warmup_epochs:g} is longer than the whole run of "
+            f"{options.epochs} epochs. Lower it, or raise --epochs."
+        )
+    if options.freeze_epochs > options.epochs:
+        raise UsageError(
+            "--freeze-epochs is longer than the whole run. Lower it, or raise --epochs."
+        )
+    if options.nesterov and not options.momentum:
+        raise UsageError("--nesterov needs momentum. Raise --momentum, or pass --no-nesterov.")
+    if len(options.color_jitter) != 4 or options.color_jitter[3] > 0.5:
+        raise UsageError(
+            "--color-jitter takes 0, or four numbers with a hue of at most 0.5: 0.4 0.4 0.4 0.2."
+        )
+    for name in ("mean", "std"):
+        if len(getattr(options, name)) != 3:
+            raise UsageError(f"--{name} takes three numbers: red, green and blue.")
+    if options.time_limit is not None:
+        try:
+            parse_duration(options.time_limit)
+        except ValueError:
+            raise UsageError(
+                f"--time-limit {options.time_limit} is not a time. Write 90s, 30m, 12h or 1:30:00."
+            ) from None
+    if options.checkpoint_format is not None and not _is_epoch_pattern(options.checkpoint_format):
+        raise UsageError(
+            f"--checkpoint-format {options.checkpoint_format} needs {{epoch}} in the file name, "
+            "and may hold only that and {exp}. Example: {exp}/epoch-{epoch:03d}.pth.tar"
+        )
+
+
+def _is_epoch_pattern(pattern: str) -> bool:
+    try:
+        fields = [(f, spec, how) for _, f, spec, how in string.Formatter().parse(pattern)]
+    except ValueError:
+        return False
+    specs = {"exp": "", "epoch": r"(0\d)?d?", None: ""}
+    return "{epoch" in pattern.rpartition("/")[2] and all(
+        field in specs and re.fullmatch(specs[field], spec or "") and how is None
+        for field, spec, how in fields
+    )

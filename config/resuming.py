@@ -1,0 +1,96 @@
+"""Which options a resumed run keeps, which it may change, and which changes are refused."""
+
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from config.options import MachineOptions, OperatingOptions, Options
+from config.request import NOT_INHERITED, Layer, Request
+from config.resolve import DataTraits, check_options, resolve
+from exchange.rules import NAMES as EXCHANGE_OPTIONS
+from utils.errors import UsageError
+from utils.options import flag_name, shown
+
+_DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
+MAY_CHANGE = frozenset(
+    [field.name for group in (MachineOptions, OperatingOptions) for field in fields(group)]
+    + [*NOT_INHERITED, "note", "max_steps", "epochs", "batch_size", "max_damaged"]
+    + [*_DATA_PATHS, *EXCHANGE_OPTIONS]
+    + ["arch"]  # Compared by its wiring, not by its text.
+)
+# A limit that ended one launch must not end the next one at once, nor a device be pinned.
+_PER_LAUNCH = (
+    *("max_steps", "time_limit", "profile", "reset_exchange_state", "self_test"),
+    *("gpu", "cuda", "num_workers", "workers"),
+)
+# A later launch keeps these, unless it names them.
+_CHOSEN_ONCE = {"cuda_graphs"}
+# The flags that may change, although the first start derived fixed options from them.
+_DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
+
+
+def describe_start(request: Request, workers: int) -> dict[str, Any]:
+    """What a checkpoint must remember of the first start to recognise the same command."""
+    flags = {name: request.flags.get(name) for name in _DERIVED_FROM}
+    return {"workers": workers, "flags": flags, "inherited": request.inherited}
+
+
+def stored_options(saved: dict[str, Any]) -> Options:
+    """Options that are newer than the checkpoint take their defaults."""
+    known = {field.name for field in fields(Options)}
+    return Options(**{key: value for key, value in saved["options"].items() if key in known})
+
+
+def resumed_options(
+    request: Request, saved: dict[str, Any], workers: int, traits: DataTraits, where: str
+) -> Options:
+    stored, start = stored_options(saved), saved["first_start"]
+    insists = request.resume_from is not None
+    if insists and "recipe" not in request.given:
+        request = replace(request, recipe=str(stored.recipe))
+    # A command fits if it gives the stored value as it stands, or did so at the first start.
+    now = asdict(resolve(request, workers, traits))
+    then = asdict(resolve(_as_at(request, start["flags"]), start["workers"], traits))
+    asked = set(request.given) | ({"peak_lr"} if "learning_rate" in request.given else set())
+    considered = asked if insists else set(now)
+    differing = [
+        f"{_flag_for(name, request)} ({shown(value)} there, {shown(then[name])} here)"
+        for name, value in asdict(stored).items()
+        if name in considered - MAY_CHANGE and value not in (now[name], then[name])
+    ]
+    if "epochs" in considered and now["epochs"] < stored.epochs:
+        differing.append(
+            f"--epochs ({stored.epochs} there, {now['epochs']} here; it may only grow)"
+        )
+    if differing:
+        raise other_settings(where, ", ".join(differing))
+    considered -= _CHOSEN_ONCE - asked
+    changes: Layer = {
+        name: now[name]
+        for name in MAY_CHANGE - {"arch"}
+        if name in considered or name in (*_PER_LAUNCH, *NOT_INHERITED, *_DATA_PATHS)
+    }
+    options = replace(stored, **changes)
+    check_options(options)
+    return options
+
+
+def _as_at(request: Request, first_flags: Layer) -> Request:
+    """The request with the first start's flags, as far as they can be combined with it."""
+    then = request.with_flags(first_flags)
+    if then.stated.global_batch_size or then.stated.peak_lr:
+        then = then.with_flags({"batches_per_allreduce": None})
+    if then.stated.warmup_epochs > then.stated.epochs and "warmup_epochs" in then.given:
+        then = then.with_flags({"epochs": request.stated.epochs})
+    return then
+
+
+def _flag_for(name: str, request: Request) -> str:
+    per_worker = name == "peak_lr" and "learning_rate" in request.given
+    return "--learning-rate, as the peak rate" if per_worker else flag_name(name)
+
+
+def other_settings(where: str, what: str) -> UsageError:
+    return UsageError(
+        f"{where} holds a run with other settings: {what}. To continue it, give its settings "
+        "(they are in its config.toml); for a new run, choose another --save."
+    )

@@ -1,0 +1,35 @@
+"""The options of infer.py."""
+
+from dataclasses import dataclass
+
+from config.options import DataOptions, MachineOptions
+from utils.options import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnOptions:
+    checkpoint: str | None = option(
+        None, "The file to use.", section="network", aliases=("model_path",), metavar="FILE"
+    )
+    arch: str | None = option(None, "The cell, for a checkpoint from another program.")
+    image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
+    batch_size: int | None = option(
+        None, "Default: the run's, which repeats its score exactly.",
+        aliases=("val_batch_size",), least=1,
+    )  # fmt: skip
+    fold: bool | None = option(
+        None,
+        "Fold BatchNorm: faster, and equal to rounding. Default: on for images, off for --data.",
+    )
+    output: str | None = option(
+        None, "A .json file for a score; .csv or .jsonl for predictions.",
+        section="results", metavar="FILE",
+    )  # fmt: skip
+    top_k: int = option(5, "Labels to give for each image.", least=1)
+    features: str | None = option(None, "Save each image's pooled features.", metavar="FILE.npy")
+    per_class: bool = option(False, "Add each class's accuracy, and the most confused pairs.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferOptions(MachineOptions, DataOptions, OwnOptions):
+    """Fields come in the reverse order of the bases, which is the order of --help."""

@@ -1,0 +1,148 @@
+"""Labels for files, folders and lists of images, in input order, without holding the results."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference import writers
+from inference.session import Session
+from loaders.batches import Batch, Order
+from loaders.index import Index
+from loaders.listing import images_below
+from loaders.sampler import evaluation_rounds
+from loaders.source import FileStore, Names, Source
+from loaders.tables import numbered_lines
+from models.networks import Network
+from runtime.machine import exact_fp32
+from runtime.together import from_rank_0, on_every_rank
+from utils.errors import UsageError
+from utils.files import replacing, writing
+
+LIST_SUFFIXES = (".txt", ".lst", ".list")
+
+
+def _listed(path: Path) -> Iterator[str]:
+    for _, line in numbered_lines(path):
+        name = line[1:-1] if line[0] == line[-1] == '"' else line
+        beside = os.path.join(path.parent, name)
+        yield beside if os.path.exists(beside) else name
+
+
+def expand(inputs: list[str]) -> Names:
+    blocks = []
+    for text in inputs:
+        if os.path.isdir(text):
+            try:
+                blocks.append(images_below(Path(text), os.path.join(text, ""), Index(text)))
+            except OSError as error:
+                raise UsageError(
+                    f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
+                ) from None
+        else:
+            is_list = text.lower().endswith(LIST_SUFFIXES)
+            blocks.append(Names.of(_listed(Path(text)) if is_list else [text]).block)
+        if not blocks[-1]:
+            raise UsageError(
+                f"{text} holds no images. Give image files, folders or a list of them."
+            )
+    return Names(b"".join(blocks))
+
+
+class Predictor:
+    def __init__(self, session: Session, network: Network) -> None:
+        self.network, self.augmenter, self.labels = (
+            network,
+            session.augmenter,
+            session.trained.labels,
+        )
+        self.ranks = min(session.options.top_k, len(self.labels))
+        self.wants_features = session.options.features is not None
+        self._pooled = torch.empty(0)
+        classifier = network.get_submodule(network.head_names()[-1])
+        classifier.register_forward_pre_hook(lambda _, inputs: self._keep(inputs[0]))
+
+    def _keep(self, features: Tensor) -> None:
+        self._pooled = features if features.ndim == 2 else features.mean((2, 3))
+
+    @torch.no_grad()
+    def __call__(
+        self, batch: Batch, indices: list[int], source: Source
+    ) -> tuple[list[writers.Prediction], np.ndarray | None]:
+        with exact_fp32():
+            logits, _ = self.network(self.augmenter(batch.images))
+        best = logits.softmax(1).topk(self.ranks)
+        rows = []
+        for index, places, probabilities in zip(
+            indices, best.indices.tolist(), best.values.tolist(), strict=True
+        ):
+            error = batch.damaged.get(index, "")
+            labels = [] if error else [self.labels[place] for place in places]
+            rows.append(
+                writers.Prediction(source.name(index), labels, probabilities[: len(labels)], error)
+            )
+        if not self.wants_features:
+            return rows, None
+        features = self._pooled.cpu().numpy().copy()
+        features[[bool(row.error) for row in rows]] = np.nan
+        return rows, features
+
+
+def _open_outputs(
+    session: Session, ranks: int, files: ExitStack
+) -> tuple[writers.Writer, BinaryIO | None]:
+    def opened(name: str) -> BinaryIO:
+        files.enter_context(writing(Path(name)))
+        return files.enter_context(replacing(Path(name)))
+
+    output, features = session.options.output, session.options.features
+    feature_file = opened(features) if features else None
+    if output is None:
+        return writers.to_terminal(session.log), feature_file
+    if output.lower().endswith(".csv"):
+        return writers.to_csv(opened(output), ranks), feature_file
+    return writers.to_json_lines(opened(output)), feature_file
+
+
+def predict(session: Session, inputs: list[str]) -> int:
+    """The exit code: 1 if no image could be read."""
+    world, log = session.world, session.log
+    names = from_rank_0(world, lambda: expand(inputs))
+    source = Source(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
+    network, loader = on_every_rank(world, lambda: (session.network(True), session.loader(source)))
+    predictor = Predictor(session, network)
+
+    def rounds() -> Iterator[np.ndarray]:
+        return evaluation_rounds(len(source), session.batch_size, world.rank, world.size)
+
+    batches = loader.batches(Order("val", indices) for indices in rounds() if len(indices))
+    done = failed = 0
+    with ExitStack() as files:
+        write, feature_file = (
+            _open_outputs(session, predictor.ranks, files) if world.leads else (None, None)
+        )
+        for indices in rounds():
+            own = predictor(next(batches), indices.tolist(), source) if len(indices) else ([], None)
+            for rows, features in world.gather(own):
+                done, failed = done + len(rows), failed + sum(bool(row.error) for row in rows)
+                if write is not None:
+                    for row in rows:
+                        write(row)
+                if feature_file and features is not None:
+                    writers.append_features(feature_file, features, len(source))
+            session.watchdog.expect("prediction")
+            if session.options.output:
+                log.progress("predicting", done, len(source), f"{done:,} of {len(source):,} images")
+    log.close_bar()
+    loader.close()
+    if session.options.output:
+        log.say(f"Wrote {done:,} rows to {session.options.output}.")
+    if failed:
+        log.warn(f"{failed:,} of {done:,} files could not be read; their rows say why.")
+    world.barrier()
+    return int(failed == done)

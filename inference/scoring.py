@@ -1,0 +1,101 @@
+"""Scoring a checkpoint on labelled data."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from inference.evaluation import Evaluator
+from inference.session import Session
+from loaders.batches import DAMAGED
+from loaders.classes import match_classes
+from loaders.datasets import DataPaths, open_validation
+from loaders.index import Index
+from loaders.source import Dataset, Source
+from runfolder.damage import DamageLedger
+from runtime.shared_data import data_paths, open_everywhere, require_same
+from runtime.together import from_rank_0, on_every_rank
+from utils.errors import UsageError
+from utils.files import write_result
+
+MOST_PAIRS = 10
+
+
+def _open(session: Session) -> Source:
+    options, trained = session.options, session.trained
+    paths = data_paths(options)
+    paths = replace(paths, val_fraction=trained.stored_option("val_fraction", paths.val_fraction))
+    trained_on = trained.stored.content.get("data", {}).get("fingerprint")
+
+    def read(paths: DataPaths, index: Index) -> Source:
+        source = open_validation(paths, index, trained_on)
+        if not trained.stored.described and not set(source.classes) <= set(trained.classes):
+            if len(source.classes) != len(trained.classes):
+                raise UsageError(
+                    f"{options.checkpoint} has {len(trained.classes)} unnamed classes, and {paths} "
+                    f"has {len(source.classes)}. Add the missing class folders, even if empty."
+                )
+            return source
+        return match_classes(source, trained.classes, f"{options.checkpoint} does not know")
+
+    source = open_everywhere(session.world, paths, read)
+    fingerprint = Dataset("", source, source).fingerprint
+    require_same(session.world, paths, fingerprint, f"{len(source):,} images")
+    return source
+
+
+def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, Any]:
+    totals: Counter[int] = Counter()
+    for (truth, _), count in pairs.items():
+        totals[truth] += count
+    wrong = sorted((-count, pair) for pair, count in pairs.items() if pair[0] != pair[1])
+    return {
+        "per_class": [
+            {"label": labels[i], "top1": 100 * pairs[i, i] / total, "images": total}
+            for i, total in sorted(totals.items())
+        ],
+        "confused": [
+            {"label": labels[truth], "taken_for": labels[guess], "images": -count}
+            for count, (truth, guess) in wrong[:MOST_PAIRS]
+        ],
+    }
+
+
+def score(session: Session) -> None:
+    options, world, log = session.options, session.world, session.log
+    source = _open(session)
+    network, loader = on_every_rank(world, lambda: (session.network(False), session.loader(source)))
+    ledger = DamageLedger({"val": source}, options.max_damaged, log)
+    pairs: Counter[tuple[int, int]] = Counter()
+
+    def after_round(done: int, total: int) -> bool:
+        session.watchdog.expect("scoring")
+        log.progress("scoring", done, total, f"batch {done:,} of {total:,}")
+        return False
+
+    def observe(logits: Tensor, labels: Tensor) -> None:
+        if options.per_class:
+            guesses = zip(labels.tolist(), logits.argmax(1).tolist(), strict=True)
+            pairs.update(pair for pair in guesses if pair[0] != DAMAGED)
+
+    evaluator = Evaluator(world, loader, session.augmenter, ledger, session.batch_size)
+    found = evaluator.score(network, after_round, observe)
+    assert found is not None
+    loader.close()
+    log.close_bar()
+    result: dict[str, Any] = asdict(found)
+    result["loss"] = found.loss if math.isfinite(found.loss) else None
+    if options.per_class:
+        names = session.trained.labels if session.trained.stored.described else source.classes
+        result |= _by_class(sum(world.gather(pairs), Counter()), list(names))
+        for row in result["per_class"]:
+            log.say(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
+        for row in result["confused"]:
+            log.say(f"{row['images']:,} × {row['label']} taken for {row['taken_for']}")
+    log.say(f"{options.checkpoint}: {found}")
+    if output := options.output:
+        from_rank_0(world, lambda: write_result(Path(output), json.dumps(result, indent=2) + "\n"))

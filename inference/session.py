@@ -1,0 +1,65 @@
+"""What scoring and predicting share: the network on its device, and a loader for a source."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from exchange.world import World
+from inference.options import InferOptions
+from inference.trained import Trained, read_trained
+from loaders.augment import Augmenter
+from loaders.batches import BatchMaker
+from loaders.loader import Loader
+from loaders.settings import Augmentation
+from loaders.source import Source
+from models.folding import fold
+from models.networks import Network
+from runfolder.log import Log
+from runtime.checks import check_shared_memory
+from runtime.machine import Machine
+from runtime.watchdog import Watchdog
+from utils.errors import UsageError
+from utils.files import require_writable
+
+
+def read_for_inference(options: InferOptions) -> Trained:
+    if options.checkpoint is None:
+        raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")
+    for flag, path in (("--output", options.output), ("--features", options.features)):
+        if path:
+            require_writable(Path(path), flag)
+    trained = read_trained(options.checkpoint, options.arch)
+    # The other ranks need neither the optimizer nor the run's history.
+    kept = ("format_version", "network", "options", "data")
+    content = {key: value for key, value in trained.stored.content.items() if key in kept}
+    trained = replace(trained, stored=replace(trained.stored, content=content))
+    return trained.changed(options.image_size, options.exif)
+
+
+@dataclass(frozen=True)
+class Session:
+    options: InferOptions
+    trained: Trained
+    world: World
+    machine: Machine
+    watchdog: Watchdog
+    log: Log
+
+    @property
+    def batch_size(self) -> int:
+        return self.options.batch_size or self.trained.stored_option("val_batch_size", 128)
+
+    @property
+    def augmenter(self) -> Augmenter:
+        return Augmenter(self.trained.preprocessing, self.machine.device)
+
+    def network(self, fold_by_default: bool) -> Network:
+        network = self.trained.stored.network()
+        if fold_by_default if self.options.fold is None else self.options.fold:
+            network = fold(network)
+        return network.placed(self.machine.device)
+
+    def loader(self, source: Source) -> Loader:
+        settings, batch = self.trained.preprocessing, min(self.batch_size, len(source))
+        check_shared_memory(self.machine, self.world.local_size, batch, settings.image_size)
+        maker = BatchMaker({"val": source}, settings, Augmentation())
+        return Loader(maker, self.machine.loader_workers, self.machine.device)

@@ -1,0 +1,49 @@
+"""A checkpoint together with its class names and preprocessing, stored or conventional."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from config.recipes import read_recipe
+from loaders.classes import imagenet_names, readable_names
+from loaders.settings import Preprocessing
+from models.loading import Stored, read_checkpoint
+
+
+@dataclass(frozen=True)
+class Trained:
+    stored: Stored
+    classes: list[str]  # Numbers, if the file does not name them.
+    preprocessing: Preprocessing
+
+    @property
+    def labels(self) -> list[str]:
+        """The classes as people would call them. A thousand unnamed ones are ImageNet's."""
+        unnamed = not self.stored.described and len(self.classes) == 1000
+        return list(imagenet_names() if unnamed else readable_names(self.classes))
+
+    def stored_option(self, name: str, default: Any) -> Any:
+        options = self.stored.content.get("options", {}) if self.stored.described else {}
+        return options.get(name, default)
+
+    def changed(self, image_size: int | None, exif: bool | None) -> "Trained":
+        settings = self.preprocessing
+        if image_size is not None and image_size != settings.image_size:
+            resize = Preprocessing.resize_for(image_size, self.stored.spec.network == "cifar")
+            settings = replace(settings, image_size=image_size, resize=resize)
+        return replace(
+            self, preprocessing=settings if exif is None else replace(settings, exif=exif)
+        )
+
+
+def read_trained(path: str, arch: str | None) -> Trained:
+    stored = read_checkpoint(path, arch)
+    if stored.described:
+        settings = stored.content["preprocessing"]
+        tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
+        return Trained(stored, stored.content["classes"], Preprocessing(**settings | tuples))
+    # What the DARTS scripts and torchvision use.
+    usual = Preprocessing(exif=stored.spec.classes != 1000)
+    if stored.spec.network == "cifar":
+        recipe = read_recipe("cifar10")
+        usual = Preprocessing(image_size=32, resize=32, mean=recipe["mean"], std=recipe["std"])
+    return Trained(stored, [str(i) for i in range(stored.spec.classes)], usual)

@@ -1,0 +1,155 @@
+"""A run's checkpoint files: finding the last good one, and writing new ones in the background."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from config.options import Options
+from models.storage import DamagedCheckpoint, read_file, serialize
+from runfolder.progress import Progress
+from utils.errors import UsageError, some
+from utils.files import replacing, sync_folder, write_atomically
+
+LATEST, BEST = "checkpoint.pth.tar", "model_best.pth.tar"
+MOST_QUEUED = 3  # Each holds a copy of the state in memory.
+
+
+def older(folder: Path, age: int) -> Path:
+    return folder / (f"checkpoint.{age}.pth.tar" if age else LATEST)
+
+
+def _ages(folder: Path) -> list[int]:
+    names = (
+        re.fullmatch(r"checkpoint\.(\d+)\.pth\.tar", p.name) for p in folder.glob("checkpoint.*")
+    )
+    return sorted(int(found[1]) for found in names if found)
+
+
+def epoch_file(pattern: str, folder: Path, epoch: int) -> Path:
+    return Path(pattern.format(exp=folder, epoch=epoch))
+
+
+def _epoch_files(pattern: str, folder: Path) -> list[Path]:
+    """The files that `pattern` has made, newest epoch first."""
+    marked = re.sub(r"\{epoch[^}]*\}", "\1", pattern).format(exp=folder)
+    parts = os.path.normpath(marked).split("\1")
+    shape = re.compile(r"(\d+)".join(map(re.escape, parts)))
+    found = filter(None, map(shape.fullmatch, glob.glob("*".join(map(glob.escape, parts)))))
+    return [Path(match[0]) for match in sorted(found, key=lambda match: -int(match[1]))]
+
+
+@dataclass
+class Recovered:
+    path: Path | None = None
+    content: dict[str, Any] | None = None
+    damaged: list[Path] = field(default_factory=list)
+
+
+def recover(folder: Path, pattern: str | None = None) -> Recovered:
+    """The newest checkpoint that is whole. This changes no file."""
+    recent = [folder / LATEST, *(older(folder, age) for age in _ages(folder))]
+    others = [*(_epoch_files(pattern, folder) if pattern else []), folder / BEST]
+    found = Recovered()
+    for path in filter(Path.exists, recent + others):
+        if found.content is not None and path.name != BEST:
+            continue
+        try:
+            content = read_file(path)
+        except DamagedCheckpoint:
+            found.damaged.append(path)
+            continue
+        if found.content is None:
+            found.path, found.content = path, content
+    metrics = folder / "metrics.jsonl"
+    if found.content is None and (found.damaged or (metrics.exists() and metrics.stat().st_size)):
+        cause = (
+            f"damaged: {some(p.name for p in found.damaged)}" if found.damaged else "none is there"
+        )
+        raise UsageError(
+            f"{folder} holds a run, but no usable checkpoint ({cause}). Restore a copy; to start "
+            "over, choose another --save."
+        )
+    return found
+
+
+def set_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.damaged{n or ''}") for n in range(1 << 30))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+class CheckpointWriter:
+    def __init__(
+        self, folder: Path, options: Options, on_saved: Callable[[Progress], None]
+    ) -> None:
+        self.folder, self.options, self.on_saved = folder, options, on_saved
+        self._pool = ThreadPoolExecutor(1)
+        self._queue: list[Future[None]] = []
+
+    @property
+    def busy(self) -> bool:
+        """Also raises the error of a write that has failed."""
+        while self._queue and self._queue[0].done():
+            self._queue.pop(0).result()
+        return bool(self._queue)
+
+    def submit(self, content: dict[str, Any], *, best: bool, ends_epoch: bool) -> None:
+        """`content` must be a copy that training does not touch."""
+        if self.busy and len(self._queue) >= MOST_QUEUED:
+            self._queue.pop(0).result()
+        copies = [self.folder / BEST] * best
+        if ends_epoch and self.options.checkpoint_format:
+            copies.append(epoch_file(self.options.checkpoint_format, self.folder, content["epoch"]))
+        self._queue.append(self._pool.submit(self._write, content, copies, self._queue[-1:]))
+
+    def wait(self) -> None:
+        while self._queue:
+            self._queue.pop(0).result()
+
+    def _write(
+        self, content: dict[str, Any], copies: list[Path], before: list[Future[None]]
+    ) -> None:
+        for write in before:
+            write.result()  # After a failed write, a later one could claim a best that was lost.
+        before.clear()
+        raw = serialize(content)
+        try:
+            # Copies come first: once the latest checkpoint counts an epoch, nothing repeats it.
+            for path in copies:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, raw)
+            self._write_latest(raw)
+            self.on_saved(Progress.from_dict(content["progress"]))
+        except OSError as error:
+            raise UsageError(
+                f"Cannot save a checkpoint in {self.folder}: {error.strerror}. Earlier ones are "
+                "unharmed. Free some space or fix the disk, and run the same command again."
+            ) from None
+
+    def _write_latest(self, raw: bytes) -> None:
+        keep = self.options.keep_checkpoints
+        with replacing(self.folder / LATEST) as file:
+            file.write(raw)
+            file.flush()
+            os.fsync(file.fileno())
+            # The new one is on disk, so the older ones may now move down.
+            for age in reversed([age for age in _ages(self.folder) if age + 1 < keep]):
+                older(self.folder, age).replace(older(self.folder, age + 1))
+            if keep > 1 and (self.folder / LATEST).exists():
+                _keep_as(self.folder / LATEST, older(self.folder, 1))
+        for age in _ages(self.folder):
+            if age >= keep:
+                older(self.folder, age).unlink()
+        sync_folder(self.folder)
+
+
+def _keep_as(latest: Path, previous: Path) -> None:
+    previous.unlink(missing_ok=True)
+    try:
+        os.link(latest, previous)  # Readers never find the latest one missing.
+    except OSError:
+        latest.replace(previous)

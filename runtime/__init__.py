@@ -1,0 +1,1 @@
+"""The process and its machine: exits, signals, the watchdog, the device and start-up checks."""

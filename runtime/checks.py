@@ -1,0 +1,122 @@
+"""Checks that every start makes, so that a job fails in its first minute rather than later."""
+
+import platform
+import shutil
+import socket
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from exchange.world import World
+from loaders.loader import PREFETCH
+from models.build import build_network
+from models.spec import NetworkSpec
+from runtime.exits import MORE_SHARED_MEMORY, SharedError
+from runtime.machine import Machine
+from runtime.self_test import self_test
+from runtime.together import on_every_rank
+from utils.errors import UsageError
+
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def versions(world: World) -> str:
+    cuda = f", CUDA {torch.version.cuda}" if torch.cuda.is_available() else ""
+    return f"Python {platform.python_version()}, torch {torch.__version__}{cuda}, {world.backend}"
+
+
+def check_device(device: torch.device) -> None:
+    """A build of torch that lacks kernels for this GPU fails only when it is used."""
+    try:
+        ones = torch.ones(1, 3, 4, 4, device=device)
+        torch.nn.functional.conv2d(ones, ones).item()
+    except RuntimeError as error:
+        raise UsageError(
+            f"torch {torch.__version__} cannot run a convolution on {device} "
+            f"({str(error).splitlines()[0]}). Check that the GPU is free, and install a build "
+            "of torch for this GPU and driver."
+        ) from None
+
+
+def check_nccl(world: World, device: torch.device, insists: bool) -> None:
+    if device.type == "cuda" and world.size > 1 and not (world.has_nccl or insists):
+        raise UsageError(
+            "Horovod was built without NCCL, so gradients would go through the CPU. Rebuild it: "
+            "python scripts/install_horovod.py --nccl (or pass --allow-no-nccl)."
+        )
+
+
+def check_own_gpus(gpu_of_rank: list[str]) -> None:
+    first: dict[str, int] = {}
+    for rank, gpu in enumerate(gpu_of_rank):
+        if first.setdefault(gpu, rank) != rank:
+            raise SharedError(
+                f"Ranks {first[gpu]} and {rank} are both on GPU {gpu}. Start one rank for each "
+                "GPU, and let all ranks of a machine see the same CUDA_VISIBLE_DEVICES."
+            )
+
+
+def check_operations(spec: NetworkSpec, device: torch.device, precision: str) -> str:
+    """The self-test. Returns a line for the log."""
+    if spec.cells:  # Larger images and more classes only take longer.
+        side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
+        spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
+    started, cpu = time.perf_counter(), torch.device("cpu")
+    count = self_test(lambda: build_network(spec).placed(cpu), spec.image_size, device, precision)
+    seconds = time.perf_counter() - started
+    return f"Self-test: {count} operations in {precision} agree with float64 ({seconds:.1f} s)"
+
+
+def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: int) -> None:
+    if not machine.loader_workers or not SHARED_MEMORY.is_dir():
+        return
+    needed = ranks * (machine.loader_workers * PREFETCH + 2) * batch * image_size**2 * 3
+    size = shutil.disk_usage(SHARED_MEMORY).total
+    if 0 < size < needed:
+        raise UsageError(
+            f"{SHARED_MEMORY} holds {size >> 20} MB, but the loaders need {needed >> 20} MB. "
+            + MORE_SHARED_MEMORY
+        )
+
+
+def time_all_reduce(world: World, device: torch.device, count: int) -> float:
+    """Seconds to add up `count` numbers over the ranks, with the result verified."""
+    values = torch.full((count,), world.rank + 1.0, device=device)
+    world.sum(values)  # The first use sets up the connections.
+    started = time.perf_counter()
+    total = world.sum(values)
+    seconds = time.perf_counter() - started
+    if not all(world.gather(bool((total == world.size * (world.size + 1) / 2).all()))):
+        raise SharedError(
+            "An all-reduce gave a wrong sum. Rebuild Horovod with scripts/install_horovod.py "
+            "--force, and test the GPUs and the network."
+        )
+    return seconds
+
+
+def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> list[str]:
+    """Return what was found, as lines for the log."""
+    on_every_rank(world, lambda: check_device(machine.device))
+    ranks = world.gather((versions(world), machine.device.type, socket.gethostname(), str(machine)))
+    for rank, found in enumerate(ranks):
+        if found[:2] != ranks[0][:2]:
+            raise SharedError(
+                f"Rank {rank} runs {found[0]} on {found[1]}, but rank 0 runs {ranks[0][0]} on "
+                f"{ranks[0][1]}. Use the same environment and kind of device on every machine."
+            )
+    if machine.device.type == "cuda":
+        check_own_gpus(world.gather(str(torch.cuda.get_device_properties(machine.device).uuid)))
+    on_every_rank(world, lambda: check_nccl(world, machine.device, allow_no_nccl))
+    kinds = Counter(found[3] for found in ranks)
+    hardware = "; ".join(f"{count} × ({kind})" for kind, count in kinds.items())
+    lines = [
+        f"Software: {ranks[0][0]}",
+        f"Hardware: {hardware} on {len({found[2] for found in ranks})} host(s)",
+    ]
+    if world.size > 1:
+        seconds = time_all_reduce(world, machine.device, 1 << 18)
+        lines.append(f"All-reduce: verified; 1 MB takes {seconds * 1000:.1f} ms")
+    return lines

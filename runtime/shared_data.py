@@ -1,0 +1,54 @@
+"""Opening the same data on every rank."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from config.options import DataOptions
+from config.resolve import DataTraits
+from exchange.world import World
+from loaders.classes import is_imagenet
+from loaders.datasets import SAMPLE, DataPaths, open_dataset, small_image_size
+from loaders.index import Index
+from loaders.source import Dataset
+from runtime.exits import SharedError
+from runtime.together import on_every_rank
+
+T = TypeVar("T")
+
+
+def data_paths(options: DataOptions) -> DataPaths:
+    paths = DataPaths(
+        options.data, options.train_dir, options.val_dir, options.val_labels, options.val_fraction
+    )
+    return paths if str(paths) else DataPaths(str(SAMPLE))
+
+
+def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
+    """Rank 0 scans. The others reuse its listing wherever their own folders match it."""
+    index = paths.index() if world.leads else None
+    first = on_every_rank(world, lambda: index and read(paths, index))
+    entries = world.broadcast(index.entries if index else None)
+    own = on_every_rank(world, lambda: first if world.leads else read(paths, paths.index(entries)))
+    return cast(T, own)
+
+
+def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str) -> None:
+    found = world.gather((fingerprint, summary))
+    for rank, (other, other_summary) in enumerate(found):
+        if other != found[0][0]:
+            raise SharedError(
+                f"{paths} differs between ranks in its file names or labels: rank 0 sees "
+                f"{found[0][1]}, rank {rank} sees {other_summary}. "
+                "Copy the same data to every machine."
+            )
+
+
+def open_shared_dataset(world: World, options: DataOptions) -> Dataset:
+    paths = data_paths(options)
+    dataset = open_everywhere(world, paths, open_dataset)
+    require_same(world, paths, dataset.fingerprint, dataset.summary)
+    return dataset
+
+
+def traits_of(dataset: Dataset) -> DataTraits:
+    return DataTraits(small_image_size(dataset.train), dataset.mirror, is_imagenet(dataset.val))

@@ -1,0 +1,66 @@
+"""Ends a rank that has stopped making progress. Under Gloo, a deadlock would last for ever."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from exchange.launcher import under_launcher
+from runtime.exits import FAILED
+
+_BACKSTOP_SECONDS = 10
+_NETWORK_ADVICE = (
+    " If the ranks cannot reach each other, name their network with NCCL_SOCKET_IFNAME and "
+    "horovodrun --network-interfaces; as tests, try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1."
+)
+
+
+class Watchdog:
+    def __init__(self, timeout: float, start_timeout: float) -> None:
+        self.on_stall: Callable[[str], None] = lambda reason: None
+        self.set_limits(timeout, start_timeout)
+        self._closed = threading.Event()
+
+    def set_limits(self, timeout: float, start_timeout: float) -> None:
+        self.limits = (timeout, max(timeout, start_timeout))
+        self.expect("start-up", slow=True)
+
+    def expect(self, what: str, slow: bool = False) -> None:
+        """Restart the clock: `what` must end within the limit."""
+        self._waiting = (time.monotonic() + self.limits[slow], what, slow)
+
+    def __enter__(self) -> "Watchdog":
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(0.25):
+            deadline, what, slow = self._waiting
+            remaining = deadline - time.monotonic()
+            # This timer needs no interpreter lock, so it fires even if this thread cannot run.
+            faulthandler.dump_traceback_later(
+                max(remaining, 0) + _BACKSTOP_SECONDS, exit=True, file=2
+            )
+            if remaining < 0:
+                self._fail(what, slow)
+
+    def _fail(self, what: str, slow: bool) -> None:
+        flag = "--start-timeout" if slow else "--timeout"
+        reason = (
+            f"No progress for {self.limits[slow]:g} s during {what}: a rank is stuck or gone. "
+            f"If it was only slow, raise {flag}." + _NETWORK_ADVICE * (slow and under_launcher())
+        )
+        try:
+            print(f"error: {reason} This rank was at:", file=sys.stderr, flush=True)
+            faulthandler.dump_traceback(file=2)
+            self.on_stall(reason)
+        finally:
+            os._exit(FAILED)

@@ -1,0 +1,145 @@
+"""The checks with which the GPU path proves itself, provoked on a CPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import train
+from models import layout, operations
+from models.build import with_every_operation
+from models.spec import NetworkSpec
+from runtime import machine
+from runtime.checks import check_operations, check_own_gpus
+from tests.support import TINY, assert_same_run, checkpoint, refusal, train_here, words
+from tools import check
+from training import cuda_graphs
+from utils.errors import UsageError
+
+ANY_DEVICE = [word for word in TINY if word != "--no-cuda"]
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a working GPU")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Graphs whose replay runs the captured work again; `fault` makes them go wrong."""
+    seen = SimpleNamespace(count=0, captures=0, fault=None)
+
+    def capture(work, sibling):
+        seen.captures += 1
+        output = work()
+        if seen.fault == "capture":
+            raise RuntimeError("operation not permitted when stream is capturing\nand so on")
+
+        def replay():
+            seen.count += 1
+            for _ in range({None: 1, "idle": 0, "twice": 2}[seen.fault]):
+                output.copy_(work())
+
+        return SimpleNamespace(replay=replay), output
+
+    monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "capture", capture)
+    return seen
+
+
+def test_a_graph_that_fails_or_differs_is_dropped_and_leaves_no_trace(photos, replays, capsys):
+    flags = [*TINY, "--data", photos, "--epochs", 2, "--batch-size", 6, "--num-workers", 0]
+    train_here(*flags, "--save", "eager", "--no-cuda-graphs")
+    assert replays.captures == 0
+    causes = {
+        "capture": "not permitted when stream",
+        "idle": "loss is",
+        "twice": "gradient is 100%",
+    }
+    for replays.fault, cause in causes.items():
+        replays.captures = 0
+        train_here(*flags, "--save", replays.fault)
+        message = capsys.readouterr().err
+        assert message.count("without CUDA graphs") == replays.captures == 1 and cause in message
+        assert_same_run(replays.fault, "eager")
+
+
+def test_graphs_serve_short_batches_growing_images_and_dropout(photos, replays, capsys):
+    flags = ["--arch", "squeezenet1_1", "--data", photos, "--epochs", 2, "--image-size", 64]
+    flags += ["--start-size", 0.5, "--global-batch-size", 30, "--batch-size", 15, "--cutmix"]
+    flags += ["--peak-lr", 1e-3, "--num-workers", 0, "--no-cuda"]
+    train_here(*flags, "--save", "eager", "--no-cuda-graphs")
+    train_here(*flags, "--save", "run")
+    assert_same_run("run", "eager")
+    # Each epoch has two sizes of pass, each tried twice, and five passes.
+    assert (replays.captures, replays.count) == (4, 2 * (4 + 5))
+    assert "without" not in capsys.readouterr().err
+
+
+def test_a_resumed_run_keeps_its_choice_of_graphs(photos):
+    flags = [*TINY, "--data", photos, "--save", "run", "--num-workers", 0, "--max-steps"]
+    choices = []
+    for step, choice in enumerate([[], ["--no-cuda-graphs"], [], ["--cuda-graphs"]], 1):
+        train_here(*flags, step, *choice)
+        choices.append(checkpoint("run")["options"]["cuda_graphs"])
+    assert choices == [True, False, False, True]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_rounding_does_not_trip_the_self_test(precision, device):
+    baseline = NetworkSpec(name="mobilenet_v3_small", cells=None, classes=3, image_size=32)
+    for spec in (with_every_operation(), baseline):
+        assert "agree with float64" in check_operations(spec, torch.device(device), precision)
+
+
+def test_a_wrong_gradient_stops_the_self_test(photos, monkeypatch, capsys):
+    def shifted_backward(x, stride):
+        """As if backward ignored the padding."""
+        if x.dtype == torch.float64:
+            return layout.average_pool(x, stride)
+        wrong = layout.average_pool(x.roll((1, 1), (2, 3)), stride)
+        return wrong + (layout.average_pool(x, stride) - wrong).detach()
+
+    monkeypatch.setattr(operations, "average_pool", shifted_backward)
+    flags = [*TINY, "--data", photos, "--arch", "PDARTS", "--max-steps", 1, "--save", "run"]
+    for main, command in ((train.main, [*flags, "--self-test"]), (check.main, ["--no-cuda"])):
+        message = refusal(capsys, main, *command)
+        assert "avg_pool2d" in message and "input's gradient" in message
+        assert torch.__version__ in message and "--no-self-test" in message
+    train_here(*flags, "--no-self-test")
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("variables", "files", "outcome"),
+    [
+        ({"SLURM_JOB_GPUS": "0"}, [], "error"),
+        ({"SLURM_GPUS_ON_NODE": "8"}, [], "error"),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, ["/dev/nvidia0"], "error"),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, [], "warning"),
+        ({}, ["/dev/nvidia0"], "warning"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, ["/dev/nvidia0"], None),
+        ({"CUDA_VISIBLE_DEVICES": "-1", "SLURM_GPUS_ON_NODE": "0"}, [], None),
+    ],
+)
+def test_gpus_that_torch_cannot_use(photos, variables, files, outcome, monkeypatch, capsys):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(machine, "gpu_device_files", lambda: files)
+    flags = [*ANY_DEVICE, "--data", photos, "--max-steps", 1, "--num-workers", 0]
+    assert train.main(words(*flags)) == 2 * (outcome == "error")
+    told = [line for line in capsys.readouterr().err.splitlines() if "pass --no-cuda" in line]
+    assert [line.partition(":")[0] for line in told] == [outcome] * bool(outcome)
+    assert check.main(["--no-self-test"]) == {"error": 2, "warning": 1, None: 0}[outcome]
+    assert check.main(["--no-self-test", "--no-cuda"]) == 0
+
+
+def test_flags_and_recipes_that_cannot_do_their_job_here_say_so(photos, capsys):
+    train_here(*TINY, "--data", photos, "--max-steps", 1, "--gradient-predivide-factor", 2)
+    message = capsys.readouterr().err
+    assert "msr-darts is meant for GPUs" in message and "factor does nothing" in message
+    assert "--cuda-graphs" not in message
+
+
+def test_two_ranks_on_one_gpu_are_refused():
+    check_own_gpus(["a", "b"])
+    with pytest.raises(UsageError, match="Ranks 1 and 3 are both on GPU b"):
+        check_own_gpus(["a", "b", "c", "b"])

@@ -1,0 +1,212 @@
+"""Each way to fail, provoked for real."""
+
+import os
+import random
+import re
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import train
+from models.storage import DamagedCheckpoint, read_file, serialize
+from runtime import checks
+from runtime.machine import Machine
+from tests.runtime.test_interruptions import FAULTY, assert_all_gone
+from tests.support import (
+    TINY,
+    TRAIN,
+    WRAPPER,
+    assert_same_run,
+    checkpoint,
+    contents,
+    on_ranks,
+    refusal,
+    run,
+    started,
+    status,
+    train_here,
+    wait_until,
+    words,
+)
+from training import meter
+from training.classification import Passes
+from utils.errors import UsageError
+
+
+@pytest.fixture
+def flags(photos):
+    return [*TINY, "--data", photos, "--epochs", 3, "--save", "run"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("raise", "On rank 1: ZeroDivisionError: a planted bug"),
+        ("deadlock", "No progress for 3 s during step 9"),
+        pytest.param("die", "Another rank has failed or died", marks=pytest.mark.slow),
+        pytest.param("freeze", "No progress for 3 s", marks=pytest.mark.slow),
+        pytest.param(
+            "memory", "--global-batch-size 12 --peak-lr 0.05 --batch-size 3", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, fault, reason):
+    command = on_ranks(2, FAULTY, fault, 9, 9, *flags, "--timeout", 3, "--num-workers", 1)
+    with started([*WRAPPER, *command]) as top:
+        wait_until(Path("seen1.txt").exists, top)
+        members = top.children(recursive=True)
+        assert top.wait(120) == 1
+        assert_all_gone(members)
+    assert status("run")["state"] == "failed" and reason in status("run")["reason"]
+    assert checkpoint("run")["epoch"] == 1
+    if fault in ("raise", "die"):  # Gloo's or Horovod's own words.
+        for text in (status("run")["reason"], Path("run/log.txt").read_text()):
+            assert re.search("gloo|Horovod has been shut down", text)
+
+
+@pytest.mark.slow
+def test_a_slow_first_batch_and_a_slow_disk_are_no_stall(flags):
+    command = on_ranks(
+        2, FAULTY, "slow", 1, 1, *flags, "--epochs", 1, "--timeout", 3, "--checkpoint-steps", 1
+    )
+    with started([*WRAPPER, *command]) as top:
+        wait_until(Path("slow.txt").exists, top)
+        # Training goes on while the first checkpoint is still being written.
+        wait_until(lambda: len(Path("seen0.txt").read_text().splitlines()) > 12, top)
+        assert not Path("run/checkpoint.pth.tar").exists()
+        assert top.wait(120) == 0
+
+
+def test_a_step_that_is_not_finite_is_skipped_everywhere_and_many_stop_the_run(flags):
+    output = run(
+        [*WRAPPER, *on_ranks(2, FAULTY, "nan", 9, 99, *flags, "--checkpoint-steps", 1)], expect=1
+    )
+    assert (
+        output.count("was skipped on all ranks") == 4
+        and "5 steps in a row" in status("run")["reason"]
+    )
+    last, before = checkpoint("run"), checkpoint("run", "checkpoint.1.pth.tar")
+    assert (last["progress"]["step"], last["state_dict"]["stem0.1.num_batches_tracked"]) == (12, 8)
+    torch.testing.assert_close(last["state_dict"], before["state_dict"], rtol=0, atol=0)
+
+
+def test_weights_that_overflow_are_never_saved(flags, capsys):
+    message = refusal(
+        capsys, train.main, *flags, "--peak-lr", 1e30, "--wd", 1e30, "--checkpoint-steps", 1
+    )
+    assert "no longer finite" in message and not Path("run/checkpoint.pth.tar").exists()
+
+
+def test_the_advice_for_lack_of_memory_keeps_the_experiment(photos, monkeypatch, capsys):
+    flags = ["--data", photos, "--layers", 1, "--init-channels", 2, "--image-size", 32, "--no-cuda"]
+    flags += ["--batch-size", 12, "--save", "run", "--max-steps", 1]
+    real = Passes.__call__
+
+    def greedy(self, batch, epoch):
+        torch.empty((len(batch.images) > 6) << 55)
+        return real(self, batch, epoch)
+
+    monkeypatch.setattr(Passes, "__call__", greedy)
+    assert train.main(words(*flags)) == 1
+    message = capsys.readouterr().err
+    assert "can't allocate memory" in message and "Traceback" not in message
+    train_here(*flags, *re.search(r"add: (.*)\. To keep", message)[1].split())
+    options = checkpoint("run")["options"]
+    assert (options["global_batch_size"], options["peak_lr"]) == (12, 0.1)
+
+
+def flip(raw, position):
+    return raw[:position] + bytes([raw[position] ^ 4]) + raw[position + 1 :]
+
+
+def test_no_flipped_bit_changes_what_is_loaded():
+    content = {"weights": torch.arange(50.0), "epoch": 3}
+    raw = serialize(content)
+    for position in range(len(raw)):
+        Path("c.pt").write_bytes(flip(raw, position))
+        try:
+            torch.testing.assert_close(read_file(Path("c.pt")), content, rtol=0, atol=0)
+            assert position >= len(raw) - 79  # Only the seal itself was hit.
+        except DamagedCheckpoint:
+            pass
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda raw: raw[:9999], lambda raw: flip(raw, random.Random(0).randrange(len(raw)))]
+)
+def test_a_damaged_checkpoint_is_set_aside_for_the_last_good_one(flags, spoil, capsys):
+    train_here(*flags)
+    shutil.copytree("run", "unbroken")
+    latest = Path("run/checkpoint.pth.tar")
+    latest.write_bytes(spoil(latest.read_bytes()))
+    train_here(*flags)
+    assert "set aside as checkpoint.pth.tar.damaged" in capsys.readouterr().err
+    assert_same_run("run", "unbroken")
+
+    for path in Path("run").glob("*.pth.tar"):
+        path.write_bytes(spoil(path.read_bytes()))
+    before = contents("run")
+    assert "no usable checkpoint" in refusal(capsys, train.main, *flags)
+    assert contents("run") == before
+
+
+def test_a_write_that_fails_harms_no_earlier_checkpoint(flags):
+    train_here(*flags, "--max-steps", 6)
+    before = {name: raw for name, raw in contents("run").items() if name.endswith(".tar")}
+
+    def small_files_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    assert "Earlier ones are unharmed" in run(
+        [sys.executable, TRAIN, *flags], expect=2, preexec_fn=small_files_only
+    )
+    assert before.items() <= contents("run").items() and status("run")["state"] == "failed"
+
+
+def test_a_full_disk_harms_no_earlier_checkpoint(flags, capsys):
+    Path("run").mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", "run"], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        train_here(*flags, "--max-steps", 6)
+        before = {name: raw for name, raw in contents("run").items() if name.endswith(".tar")}
+        Path("run/filler").write_bytes(bytes(shutil.disk_usage("run").free - 40_000))
+        assert "No space left" in refusal(capsys, train.main, *flags)
+        assert before.items() <= contents("run").items() and status("run")["state"] == "failed"
+        os.unlink("run/filler")
+        train_here(*flags)
+    finally:
+        subprocess.run(["umount", "--lazy", "run"], check=True)
+
+
+def test_two_jobs_cannot_share_a_folder_and_a_killed_one_leaves_no_lock(flags, capsys):
+    flags += ["--epochs", 10**4]
+    with started([sys.executable, TRAIN, *flags, "--num-workers", 1]) as first:
+        wait_until(lambda: status("run").get("step"), first)
+        assert "Another job is using run" in refusal(capsys, train.main, *flags)
+        assert status("run")["pid"] == first.pid
+        first.kill()
+        first.wait()
+        train_here(*flags, "--time-limit", "0s")
+    assert status("run")["state"] == "stopped"
+
+
+def test_too_little_shared_memory_names_dockers_flag():
+    if not checks.SHARED_MEMORY.is_dir():
+        pytest.skip("there is no /dev/shm")
+    with pytest.raises(UsageError, match=r"--shm-size.*medium: Memory"):
+        checks.check_shared_memory(Machine(torch.device("cpu"), 1, 16), 8, 10**6, 224)
+
+
+def test_a_slow_loader_gets_one_piece_of_advice(flags, monkeypatch, capsys):
+    monkeypatch.setattr(meter, "ADVICE_SECONDS", 0)
+    monkeypatch.setattr(meter, "HIGH_DATA_WAIT", 0)
+    train_here(*flags)
+    assert capsys.readouterr().err.count("hvdarts pack --raw") == 1

@@ -1,0 +1,221 @@
+"""Kills, signals and other stops, with real processes. Each must end as an unbroken run does."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import (
+    ROOT,
+    TINY,
+    TRAIN,
+    WRAPPER,
+    assert_each_epoch_once,
+    assert_same_run,
+    checkpoint,
+    on_ranks,
+    rows,
+    run,
+    started,
+    status,
+    train_here,
+    wait_until,
+    words,
+)
+
+FAULTY = ROOT / "tests/ranks/faulty.py"
+
+
+def family(process):
+    """The ranks, in order, and every process of the job."""
+    members, ranks = [process, *process.children(recursive=True)], {}
+    for member in members:
+        with suppress(psutil.Error):
+            if member.cmdline()[1:2] == [str(TRAIN)]:  # Parents come before their loader workers.
+                ranks.setdefault(member.environ().get("HOROVOD_RANK"), member)
+    return [ranks[rank] for rank in sorted(ranks)], members
+
+
+def send(members, number):
+    for member in members:
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(number)
+
+
+def assert_all_gone(members):
+    def alive(member):
+        with suppress(psutil.NoSuchProcess):
+            return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
+
+    wait_until(lambda: not any(map(alive, members)), seconds=30)
+
+
+# Each takes the job's first process, its ranks and all its processes.
+STOPS = {
+    "SIGTERM to the wrapper": lambda top, ranks, every: send([top], signal.SIGTERM),
+    "SIGINT to the wrapper": lambda top, ranks, every: send([top], signal.SIGINT),
+    "SIGTERM to the launcher": lambda top, ranks, every: send(every[1:2], signal.SIGTERM),
+    "SIGINT to the launcher": lambda top, ranks, every: send(every[1:2], signal.SIGINT),
+    "SIGTERM to a rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGTERM),
+    "SIGINT to a rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGINT),
+    "SIGUSR1 to a rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGUSR1),
+    "SIGTERM to all": lambda top, ranks, every: send(every, signal.SIGTERM),
+    "SIGINT to all": lambda top, ranks, every: send(every, signal.SIGINT),
+    "the STOP file": lambda top, ranks, every: Path("run/STOP").touch(),
+}
+KILLS = {
+    "all": lambda top, ranks, every: send(every, signal.SIGKILL),
+    "rank 0": lambda top, ranks, every: send(ranks[:1], signal.SIGKILL),
+    "the last rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGKILL),
+}
+
+
+def interrupt(command, action, delay):
+    """Start the job, let it save once, then act. Returns its exit code."""
+    before = status("run")
+    with started([*WRAPPER, *command]) as top:
+
+        def has_saved():
+            now = status("run")
+            return now.get("pid") != before.get("pid") and now["step"] > before.get("step", 0)
+
+        wait_until(has_saved, top)
+        ranks, every = family(top)
+        time.sleep(delay)
+        action(top, ranks, every)
+        code = top.wait(120)
+        assert_all_gone(every)
+    return code
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kills", "stops"),
+    [
+        pytest.param(2, 2, ["SIGTERM to the wrapper", "SIGTERM to all"], id="quick"),
+        *(
+            pytest.param(n, 5, list(STOPS), marks=pytest.mark.slow, id=f"{n} ranks")
+            for n in (1, 2, 3)
+        ),
+    ],
+)
+def test_kills_and_signals_end_bit_identical(photos, ranks, kills, stops):
+    draws = random.Random(ranks)
+    launcher = on_ranks(ranks) if ranks > 1 else [sys.executable]
+    flags = [*TINY, "--data", photos, "--epochs", 3 * (kills + len(stops)), "--num-workers", 1]
+    run([*launcher, TRAIN, *flags, "--save", "unbroken"])
+    command = [*launcher, TRAIN, *flags, "--save", "run", "--checkpoint-steps", 2]
+    for i in range(kills):
+        assert interrupt(command, list(KILLS.values())[i % 3], draws.uniform(0, 0.2)) not in (0, 75)
+        assert status("run")["state"] == ("failed" if i % 3 else "running")
+    for name in stops:
+        assert interrupt(command, STOPS[name], draws.uniform(0, 0.1)) == 75, Path(
+            "output.txt"
+        ).read_text()
+        assert (status("run")["state"], status("run")["step"]) == (
+            "stopped",
+            checkpoint("run")["progress"]["step"],
+        )
+    Path("run/STOP").touch()  # A stale one stops nothing.
+    run([*WRAPPER, *command])
+    assert_same_run("run", "unbroken")
+    assert not list(Path("run").glob(".*partial"))
+
+
+@pytest.mark.slow
+def test_fifty_kills_some_during_saves(photos):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support", "training.trainer", "torch._dynamo"])
+    flags = words(*TINY, "--data", photos, "--epochs", 40, "--checkpoint-steps", 1)
+    train_here(*flags, "--save", "unbroken")
+    draws, during_saves = random.Random(0), 0
+    for kill in range(50):
+        process = context.Process(
+            target=train_here, args=(*flags, "--save", Path("run").absolute())
+        )
+        process.start()
+        wait_until(lambda: status("run").get("pid") == process.pid)  # noqa: B023
+        if kill % 10 == 8:  # On a slow host, the short waits alone never outlast a validation.
+            wait_until(lambda: status("run")["step"] >= kill)  # noqa: B023
+        time.sleep(draws.uniform(0, 0.25))
+        deadline = time.monotonic() + 5
+        while kill % 2 and time.monotonic() < deadline:
+            if any(name.endswith(f"pth.tar.{process.pid}.partial") for name in os.listdir("run")):
+                break
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        during_saves += bool(list(Path("run").glob(".*.pth.tar.*.partial")))
+    assert during_saves >= 3 and status("run")["state"] == "running" and status("run")["step"] > 12
+    print(f"{during_saves} of 50 kills left a half-written checkpoint")
+    train_here(*flags, "--save", "run")
+    assert_same_run("run", "unbroken")
+
+
+def test_two_then_three_then_one_worker_see_each_sample_once(photos):
+    flags = [word for word in TINY if word not in ("--global-batch-size", 12, "--peak-lr", 0.05)]
+    flags += [
+        "--data",
+        photos,
+        "--epochs",
+        2,
+        "--save",
+        "run",
+        "--batch-size",
+        5,
+        "--learning-rate",
+        0.02,
+    ]
+    run(on_ranks(2, FAULTY, "none", 0, 0, *flags, "--max-steps", 2))
+    run(on_ranks(3, FAULTY, "none", 0, 0, *flags, "--max-steps", 4))
+    run([sys.executable, FAULTY, "none", 0, 0, *flags])
+    seen = Counter(
+        line for rank in range(3) for line in Path(f"seen{rank}.txt").read_text().splitlines()
+    )
+    assert seen == Counter(f"{epoch} {index}" for epoch in range(2) for index in range(63))
+    options = checkpoint("run")["options"]
+    assert (options["global_batch_size"], options["peak_lr"], options["warmup_from"]) == (
+        10,
+        0.04,
+        0.5,
+    )
+    assert_each_epoch_once("run", 2)
+
+
+def test_a_stop_during_validation_is_taken_up_there(photos):
+    flags = [*TINY, "--data", photos, "--epochs", 1]
+    train_here(*flags, "--save", "unbroken")
+    with started(
+        [*WRAPPER, sys.executable, FAULTY, "slow-validation", 0, 0, *flags, "--save", "run"]
+    ) as top:
+        wait_until(Path("slow.txt").exists, top)
+        top.terminate()
+        assert top.wait(60) == 75
+    assert rows("run") == [] and checkpoint("run")["progress"]["cursor"] == 63
+    train_here(*flags, "--save", "run")
+    assert_same_run("run", "unbroken")
+
+
+def test_time_limits_stop_and_the_clock_saves(photos, monkeypatch, capsys):
+    flags = [*TINY, "--data", photos, "--epochs", 10**4, "--save", "run"]
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    train_here(*flags, "--time-limit", "0s")
+    assert (status("run")["state"], status("run")["reason"], status("run")["step"]) == (
+        "stopped",
+        "the time limit",
+        1,
+    )
+    assert "REQUEUED" in capsys.readouterr().err
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time())))
+    train_here(*flags)
+    assert status("run")["step"] == 2 and "REQUEUED" not in capsys.readouterr().err
+    monkeypatch.delenv("SLURM_JOB_END_TIME")
+    train_here(*flags, "--max-steps", 5, "--checkpoint-minutes", 1e-9)
+    assert checkpoint("run", "checkpoint.1.pth.tar")["progress"]["step"] in (3, 4)

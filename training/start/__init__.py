@@ -1,0 +1,1 @@
+"""How a launch starts: afresh, fine-tuned, resumed, or from another program's run."""

@@ -1,0 +1,151 @@
+"""Continuing a run that another program began. Its own folder is only ever read."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from config.options import Options
+from config.recipes import PUBLISHED
+from config.request import Layer, Request
+from config.resolve import resolve
+from models.loading import Stored
+from models.spec import NetworkSpec
+from runfolder.progress import Progress, Row
+from runfolder.records import TEXT_FILES
+from training.schedules import learning_rate
+from utils.errors import UsageError
+from utils.options import flag_name
+
+MOST_WORKERS = 512
+
+
+def network_layer(spec: NetworkSpec) -> Layer:
+    """The options that a checkpoint's tensors fix."""
+    names = ("network", "init_channels", "layers", "auxiliary", "variant")
+    return {name: getattr(spec, name) for name in names} if spec.cells else {}
+
+
+def require_fit(path: Path, stored: Stored, request: Request, classes: int) -> None:
+    for name, value in network_layer(stored.spec).items():
+        if request.given.get(name, value) != value and name != "variant":
+            raise UsageError(
+                f"{path} was trained with {flag_name(name)} {value}. Leave that flag out."
+            )
+    if stored.spec.classes != classes:
+        raise UsageError(
+            f"{path} has {stored.spec.classes:,} classes, but the data has {classes:,}. Give the "
+            "data that it was trained on, or fine-tune with --init-from."
+        )
+
+
+def _optimizer(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    state = content.get("optimizer", content.get("optimizer_state_dict"))
+    if not (isinstance(state, dict) and state.get("param_groups") and "state" in state):
+        raise UsageError(
+            f"{path} holds no optimizer state, so its run cannot be continued. To start a new "
+            "one from its weights, use --init-from."
+        )
+    return state
+
+
+def _epochs_done(path: Path, content: dict[str, Any]) -> int:
+    """Horovod's example keeps the epoch only in the file name."""
+    named = re.search(r"(\d{1,6})\.pth?(\.tar)?$", path.name)
+    if "epoch" not in content and not named:
+        raise UsageError(
+            f"{path} does not record its epoch. Copy it to checkpoint-N.pth.tar, where N is the "
+            "number of epochs that it has finished."
+        )
+    return int(content["epoch"] if "epoch" in content or not named else named[1])
+
+
+def _gives(options: Options, epoch: int, rate: float) -> bool:
+    """Scripts store the rate of the last finished epoch, or move on to the next one first."""
+    near = (e for e in (epoch - 1, epoch) if 0 <= e < options.epochs)
+    return epoch <= options.epochs and any(
+        math.isclose(learning_rate(options, e, 0, 1), rate, rel_tol=1e-6) for e in near
+    )
+
+
+def _candidates() -> Iterator[tuple[str, Options]]:
+    """The published set-ups, each with the flags that select it."""
+    for recipe in PUBLISHED:
+        if recipe != "msr-darts":
+            yield f"--recipe {recipe}", resolve(Request(recipe, {}, {}), 1)
+    # MSR-DARTS's script adds its warm-up to --epochs 290, but ends its cosine at 290.
+    for scheduler, epochs in (("cosine", 290), ("cosine", 300), ("step", 300)):
+        flags = {"scheduler": scheduler, "epochs": epochs, "warmup_epochs": 10.0}
+        base = resolve(Request("msr-darts", {}, flags), 1)
+        for workers in range(1, MOST_WORKERS + 1):
+            yield (
+                f"--recipe msr-darts --scheduler {scheduler} --epochs {epochs} --warmup-epochs 10 "
+                f"--global-batch-size {128 * workers} --peak-lr {workers / 10:g} "
+                f"--warmup-from {1 / workers:.10g}",
+                replace(base, peak_lr=workers / 10, warmup_from=1 / workers),
+            )
+
+
+def _require_schedule(path: Path, options: Options, epoch: int, rate: float) -> None:
+    if _gives(options, epoch, rate):
+        return
+    fitting = [flags for flags, candidate in _candidates() if _gives(candidate, epoch, rate)][:3]
+    ours = learning_rate(options, min(max(epoch - 1, 0), options.epochs - 1), 0, 1)
+    if ours and options.peak_lr and epoch <= options.epochs and not fitting:
+        fitting = [
+            f"--peak-lr {options.peak_lr * rate / ours:.8g}, if the schedule's shape is right"
+        ]
+    raise UsageError(
+        f"{path} stopped after epoch {epoch} at the rate {rate:.6g}, but these flags give "
+        f"{ours:.6g} there, in a run of {options.epochs} epochs. Old scripts record neither their "
+        "workers nor their schedule, so give --epochs (with warm-up), --global-batch-size and "
+        "--peak-lr." + "".join(f"\n  This fits: {flags}" for flags in fitting)
+    )
+
+
+def _history(folder: Path, epochs: int) -> list[Row]:
+    rows: list[Row] = [{"epoch": n, "imported": True} for n in range(1, epochs + 1)]
+    for name, key in TEXT_FILES.items():
+        values: list[float] = []
+        with suppress(OSError, ValueError):
+            values = [float(word) for word in (folder / name).read_text().split()]
+        for i, row in enumerate(rows):
+            row[key] = values[i] if i < len(values) else None
+    return rows
+
+
+def as_resumable(path: Path, stored: Stored, options: Options, images: int) -> dict[str, Any]:
+    """The parts of our checkpoints that a resume reads, made from an old one."""
+    content = stored.content
+    optimizer, epoch = _optimizer(path, content), _epochs_done(path, content)
+    group = optimizer["param_groups"][0]
+    count = sum(len(group["params"]) for group in optimizer["param_groups"])
+    trainable = sum(key.endswith((".weight", ".bias")) for key in stored.state)
+    if stored.spec.cells and count != trainable:
+        raise UsageError(f"The optimizer in {path} does not match its weights. Use --init-from.")
+    if ("betas" in group) != (options.optimizer != "sgd"):
+        raise UsageError(
+            f"{path} was not trained with {options.optimizer}. Set --optimizer to match."
+        )
+    _require_schedule(path, options, epoch, float(group["lr"]))
+    assert options.global_batch_size
+    step = epoch * math.ceil(images / options.global_batch_size)
+    best = content.get("best_acc_top1")
+    progress = Progress(
+        epoch=epoch,
+        step=step,
+        validated_step=step,
+        rate=float(group["lr"]),
+        best_top1=None if best is None else float(best),
+        history=_history(path.parent, epoch),
+    )
+    return {
+        "state_dict": stored.state,
+        "optimizer": optimizer,
+        "exchange": {},
+        "progress": asdict(progress),
+        "options": asdict(options),
+    }
