@@ -31,7 +31,7 @@ def check_task(options: InferOptions, images: list[str]) -> None:
 
 def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     # Imported here because torch takes seconds to load, and --help should not.
-    from exchange.world import join_world
+    from exchange.joining import join_world
     from inference.predicting import predict
     from inference.scoring import score
     from inference.session import Session, read_for_inference

@@ -18,7 +18,7 @@ from utils.options import Parser
 def train(flags: dict[str, Any], watchdog: Watchdog, started: float) -> None:
     # Imported here because torch takes seconds to load, and --help should not.
     from config.request import read_request
-    from exchange.world import join_world
+    from exchange.joining import join_world
     from runfolder.folder import RunFolder
     from runtime.checks import check_operations, check_ranks
     from runtime.machine import claim_machine

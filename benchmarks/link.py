@@ -38,7 +38,7 @@ METHODS: dict[str, dict[str, Any]] = {
 def _step_times(limits: list[int], interface: str) -> None:
     """One rank's part. Prints each method's seconds for a step at each limit, and its bytes."""
     from benchmarks.ours import make_run, stepper
-    from exchange.world import join_world
+    from exchange.joining import join_world
 
     world, found = join_world(), {}
     for name, flags in METHODS.items():

@@ -15,7 +15,8 @@ import torch
 
 from benchmarks import ours, plain
 from benchmarks.steps import plain_network
-from exchange.world import World, join_world
+from exchange.joining import join_world
+from exchange.world import World
 from utils.machine import usable_cores
 
 ARCH, TINY_BATCH, TINY_SIZE, TINY_STEPS = "DARTS_V2", 2, 32, 30

@@ -3,9 +3,8 @@
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from exchange import slurm
 from exchange.launcher import launched_tasks
-from exchange.world import Pending, RankLost, World
-from utils.errors import UsageError
+from exchange.world import Pending, World
+from utils.errors import RankLost, UsageError
 
 try:
     import horovod.torch as hvd
@@ -32,24 +31,6 @@ T = TypeVar("T")
 POLL_SECONDS = 0.0001
 
 
-@dataclass(frozen=True)
-class _InPlace:
-    """Compression that comes back into the tensor it came from.
-
-    Horovod's own gives the gradient new memory, which would cut a flat buffer from its views.
-    """
-
-    fp16: bool
-    staged: Callable[[Tensor], Tensor]
-
-    def compress(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        return self.staged(tensor.half() if self.fp16 else tensor), tensor
-
-    @staticmethod
-    def decompress(tensor: Tensor, original: Tensor) -> Tensor:
-        return original if tensor is original else original.copy_(tensor)
-
-
 def _as_bytes(value: object) -> Tensor:
     """Horovod's own helpers for objects copy byte by byte, which takes seconds for a network."""
     return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
@@ -61,7 +42,7 @@ def _from_bytes(raw: Tensor) -> Any:
 
 
 @contextmanager
-def _collective() -> Iterator[None]:
+def collective() -> Iterator[None]:
     try:
         yield
     except (HorovodInternalError, ValueError) as error:
@@ -70,7 +51,7 @@ def _collective() -> Iterator[None]:
         raise RankLost(str(error)) from None
 
 
-def _rest_until_done(handle: int) -> None:
+def rest_until_done(handle: int) -> None:
     """Horovod waits by spinning, which takes a core from the loader and from its own thread."""
     started = time.perf_counter()
     while not hvd.poll(handle):
@@ -78,8 +59,8 @@ def _rest_until_done(handle: int) -> None:
 
 
 def _result(handle: int) -> Tensor:
-    with _collective():
-        _rest_until_done(handle)
+    with collective():
+        rest_until_done(handle)
         return hvd.synchronize(handle)
 
 
@@ -129,59 +110,36 @@ class HorovodWorld(World):
         """Ranks that fall out of step then stall, with names that say where."""
         return f"{kind}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
-    def _staged(self, tensor: Tensor) -> Tensor:
+    def staged(self, tensor: Tensor) -> Tensor:
         """A Horovod without NCCL is built without CUDA, and takes only tensors on the host."""
         return (tensor if self.has_nccl else tensor.cpu()).contiguous()
 
     def start_sum(self, values: Tensor) -> Pending:
         name = f"{self._name('sum', values)}.{len(values)}"
-        with _collective():
-            handle = hvd.allreduce_async(self._staged(values), name=name, op=hvd.Sum)
+        with collective():
+            handle = hvd.allreduce_async(self.staged(values), name=name, op=hvd.Sum)
         return _pending(handle, values.device)
 
     def start_concatenate(self, rows: Tensor) -> Pending:
-        with _collective():
-            handle = hvd.allgather_async(self._staged(rows), name=self._name("join", rows))
+        with collective():
+            handle = hvd.allgather_async(self.staged(rows), name=self._name("join", rows))
         return _pending(handle, rows.device)
 
     def broadcast(self, value: T) -> T:
         own = _as_bytes(value) if self.leads else torch.empty(0, dtype=torch.uint8)
         length = int(self.sum(torch.tensor([len(own)])))
-        with _collective():
+        with collective():
             raw = own if self.leads else own.new_empty(length)
             return _from_bytes(_result(hvd.broadcast_async_(raw, 0, name="broadcast")))
 
     def collect(self, value: T) -> list[T]:
         own = _as_bytes(value)
         splits = torch.tensor([len(own)] + [0] * (self.size - 1), dtype=torch.int32)
-        with _collective():
+        with collective():
             joined, lengths = _result(hvd.alltoall_async(own, splits, name="collect"))
         return list(map(_from_bytes, joined.split(lengths.tolist()))) if self.leads else []
 
     def gather(self, value: T) -> list[T]:
         self.barrier()
-        with _collective():
+        with collective():
             return hvd.allgather_object(value, name="gather")
-
-    def distribute(self, optimizer: torch.optim.Optimizer, fp16: bool, predivide: float) -> Any:
-        buffers = [buffer for group in optimizer.param_groups for buffer in group["params"]]
-        return hvd.DistributedOptimizer(
-            optimizer,
-            named_parameters=[(f"gradients.{i}", buffer) for i, buffer in enumerate(buffers)],
-            compression=_InPlace(fp16, self._staged),
-            gradient_predivide_factor=predivide,
-        )
-
-    def average_gradients(self, optimizer: Any) -> None:
-        buffers = [buffer for group in optimizer.param_groups for buffer in group["params"]]
-        with _collective():
-            # No hook fires for a flat buffer. Starting as the hook would lets us wait at rest.
-            for buffer in buffers:
-                optimizer._handles[buffer] = optimizer._allreduce_grad_async(buffer)
-            for buffer in buffers:
-                _rest_until_done(optimizer._handles[buffer][0])
-            optimizer.synchronize()
-
-    def step(self, optimizer: Any) -> None:
-        with optimizer.skip_synchronize():
-            optimizer.step()

@@ -1,5 +1,6 @@
 """One optimizer step on flat vectors: clip, decay, momentum, update."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from exchange.flat import FlatNetwork
-from exchange.world import World
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,16 +56,7 @@ class FlatOptimizer:
         ]
         fused = not weights.is_meta
         self.inner: Any = _torch_optimizer(groups, settings, fused)
-        self.world = World()
-
-    def distribute(self, world: World, fp16: bool, predivide: float) -> None:
-        self.world, self.inner = world, world.distribute(self.inner, fp16, predivide)
-
-    def average_gradients(self) -> None:
-        self.world.average_gradients(self.inner)
-        for group, buffer in self.buffers.items():
-            if buffer.grad is None or not _same_memory(buffer.grad, self.gradient):
-                raise RuntimeError(f"The flat gradient of {group} has left its views.")
+        self.update: Callable[[], object] = self.inner.step
 
     def norm(self, rates: Rates) -> Tensor:
         """The gradient's norm, once its frozen part is cleared."""
@@ -83,7 +74,7 @@ class FlatOptimizer:
             self.gradient.mul_((self.settings.grad_clip / (norm + 1e-6)).clamp(max=1))
         for group, settings in zip(self.buffers, self.inner.param_groups, strict=True):
             settings["lr"] = 0.0 if rates.head_only and not group.head else rates.rate
-        self.world.step(self.inner)
+        self.update()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the host, as an optimizer over the network's own parameters would write it."""
@@ -116,7 +107,3 @@ class FlatOptimizer:
                     if name == "step"
                     else vector[self.flat.spans[group]]
                 )
-
-
-def _same_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage()

@@ -1,5 +1,8 @@
 """The default exchange: Horovod's DistributedOptimizer averages the gradient at every step."""
 
+from collections.abc import Callable
+from typing import Any, cast
+
 from exchange.base import Exchange, Outcome, Place, Votes
 from exchange.flat import FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
@@ -18,10 +21,16 @@ class AllReduce(Exchange):
         predivide: float = 1.0,
     ) -> None:
         super().__init__(world, flat, settings, loss_scaling)
-        self.optimizer.distribute(world, fp16, predivide)
+        self._average_gradients: Callable[[], None] = lambda: None
+        if world.launched:
+            from exchange.horovod_optimizer import HorovodOptimizer
+
+            horovod = HorovodOptimizer(cast(Any, world), self.optimizer.inner, fp16, predivide)
+            self.optimizer.inner, self.optimizer.update = horovod.inner, horovod.step
+            self._average_gradients = horovod.average_gradients
 
     def _average(self) -> None:
-        self.optimizer.average_gradients()
+        self._average_gradients()
 
     def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
         self._flag_bad_statistics()

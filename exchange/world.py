@@ -2,19 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from exchange.launcher import under_launcher
-from utils.errors import UsageError
-
 T = TypeVar("T")
-
-
-class RankLost(Exception):
-    """Another rank has failed, so no collective can finish."""
 
 
 @dataclass(frozen=True)
@@ -72,30 +65,3 @@ class World:
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on rank 0 only. This is for large ones."""
         return [value]
-
-    def distribute(self, optimizer: torch.optim.Optimizer, fp16: bool, predivide: float) -> Any:
-        """The optimizer, made ready for `average_gradients` and `step`."""
-        return optimizer
-
-    def average_gradients(self, optimizer: Any) -> None:
-        """Replace each gradient by its mean over the ranks, in place."""
-
-    def step(self, optimizer: Any) -> None:
-        optimizer.step()
-
-
-def installed_horovod() -> str:
-    """What a lone process can say of Horovod, without joining anyone."""
-    try:
-        from exchange.horovod_world import describe_build
-    except UsageError:
-        return "no working Horovod (python scripts/install_horovod.py builds it)"
-    return describe_build()
-
-
-def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World:
-    if not under_launcher():
-        return World()
-    from exchange.horovod_world import HorovodWorld
-
-    return HorovodWorld(stall_seconds, start_seconds)

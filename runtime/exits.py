@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import time
 import traceback
@@ -11,7 +12,7 @@ from typing import Any
 
 from exchange.launcher import launched_rank, under_launcher
 from runtime.stopping import control_folder
-from utils.errors import UsageError, first_line, printable
+from utils.errors import RankLost, UsageError, first_line, printable
 from utils.options import Parser
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
@@ -24,6 +25,19 @@ HEAD_START_SECONDS = 2  # The first rank to exit has the launcher end the others
 
 class SharedError(UsageError):
     """Every rank has this error, so only rank 0 prints it."""
+
+
+# Where a library gives only words: those words, then the cause and the fix in ours.
+_OUT_OF_MEMORY = "out of memory|allocate memory|^MemoryError"
+_BY_WORDS = (
+    ("shared memory|bus error", "Out of shared memory", MORE_SHARED_MEMORY),
+    (_OUT_OF_MEMORY, "Out of memory", "Use a smaller network, image size or batch."),
+    (
+        "dataloader worker.*(killed|exited unexpectedly)",
+        "A loader worker was killed, most often for lack of memory",
+        "Lower --num-workers.",
+    ),
+)
 
 
 def user_errors() -> tuple[type[Exception], ...]:
@@ -39,31 +53,28 @@ def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
         raise SharedError(str(error)) from None
 
 
+def _says(error: BaseException, words: str) -> bool:
+    return bool(re.search(words, f"{type(error).__name__} {error}", re.IGNORECASE))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+    return _says(error, _OUT_OF_MEMORY)
 
 
 def explain(error: BaseException) -> str | None:
-    """The message for an error that is no bug of ours."""
-    world = sys.modules.get("exchange.world")
+    """The message for an error that is no bug of ours. A note on it replaces the usual fix."""
     if isinstance(error, user_errors()):
         return str(error)
-    if world and isinstance(error, world.RankLost):
+    if isinstance(error, RankLost):
         return (
             f"A collective failed: {' '.join(str(error).split())} Another rank has failed or died "
             "(its own message, or the system log, says why), or the network has."
         )
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
-    text = str(error).lower()
-    if "shared memory" in text or "bus error" in text:
-        return f"Out of shared memory ({first_line(error)}). {MORE_SHARED_MEMORY}"
-    if is_out_of_memory(error):
-        advice = getattr(error, "__notes__", ["Use a smaller network, image size or batch."])
-        return f"Out of memory ({first_line(error)}). {advice[-1]}"
-    if "dataloader worker" in text and ("killed" in text or "exited unexpectedly" in text):
-        return "A loader worker was killed, most often for lack of memory. Lower --num-workers."
+    for words, cause, fix in _BY_WORDS:
+        if _says(error, words):
+            return f"{cause} ({first_line(error)}). {getattr(error, '__notes__', [fix])[-1]}"
     return None
 
 

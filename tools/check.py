@@ -29,7 +29,7 @@ class CheckOptions(MachineOptions, DataOptions):
 
 
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
-    from exchange.world import installed_horovod, join_world
+    from exchange.joining import installed_horovod, join_world
     from models.build import with_every_operation
     from runfolder.log import Log
     from runtime.checks import check_operations, check_ranks, check_shared_memory, time_all_reduce

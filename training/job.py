@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from exchange.world import RankLost
 from runfolder.damage import DamageLedger
 from runfolder.folder import RunFolder, unwritable
 from runfolder.log import Log
@@ -26,6 +25,7 @@ from training.summary import (
     plan_warnings,
     resume_lines,
 )
+from utils.errors import RankLost
 from utils.files import require_writable
 
 

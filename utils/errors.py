@@ -14,6 +14,10 @@ class UsageError(Exception):
     """A problem that the user can fix. Its text names the file or flag, the cause and the fix."""
 
 
+class RankLost(Exception):
+    """A collective cannot finish. The text is that of the library which gave up on it."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean …?" when something in `known` is close to `word`."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)

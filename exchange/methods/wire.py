@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from exchange.world import RankLost, World
-from utils.errors import UsageError, some
+from exchange.world import World
+from utils.errors import RankLost, UsageError, first_line, some
 
 HEADER, BODY = 0, 1  # Tags.
 SETUP_SECONDS = 300
@@ -46,7 +46,7 @@ class Wire:
             )
         except RuntimeError as error:
             raise UsageError(
-                f"--exchange server cannot connect the ranks ({str(error).splitlines()[0]}). Set "
+                f"--exchange server cannot connect the ranks ({first_line(error)}). Set "
                 "GLOO_SOCKET_IFNAME to a network interface that they share."
             ) from None
 

@@ -11,9 +11,9 @@ import torch
 
 from exchange.base import Votes
 from exchange.flat import FlatNetwork, Group
+from exchange.joining import join_world
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
-from exchange.world import join_world
 from models.arch import resolve_arch
 from models.build import build_network
 from models.spec import NetworkSpec

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from exchange.base import Place, Votes
+from exchange.joining import join_world
 from exchange.methods.codecs import Turn
 from exchange.methods.faults import corrupt
 from exchange.optimizer import Rates
 from exchange.options import ExchangeOptions
-from exchange.world import join_world
 from tests.exchange.toys import FULL, PLAIN, assert_equals_sync, epoch, holding, started, trained
 from utils.errors import UsageError
 

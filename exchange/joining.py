@@ -1,0 +1,22 @@
+"""Joining the other ranks, through the launcher that started this process."""
+
+from exchange.launcher import under_launcher
+from exchange.world import World
+from utils.errors import UsageError
+
+
+def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World:
+    if not under_launcher():
+        return World()
+    from exchange.horovod_world import HorovodWorld
+
+    return HorovodWorld(stall_seconds, start_seconds)
+
+
+def installed_horovod() -> str:
+    """What a lone process can say of Horovod, without joining anyone."""
+    try:
+        from exchange.horovod_world import describe_build
+    except UsageError:
+        return "no working Horovod (python scripts/install_horovod.py builds it)"
+    return describe_build()
