@@ -37,16 +37,16 @@ METHODS: dict[str, dict[str, Any]] = {
 
 def _step_times(limits: list[int], interface: str) -> None:
     """One rank's part. Prints each method's seconds for a step at each limit, and its bytes."""
-    from benchmarks.ours import make_run, stepper
+    from benchmarks.ours import make_task, stepper
     from exchange.joining import join_world
 
     world, found = join_world(), {}
     for name, flags in METHODS.items():
         # At 32 px, BatchNorm sees two values a channel, and the gradient overflows fp16.
-        run = make_run(
+        task = make_task(
             "DARTS_V2", 2, world, image_size=64, cuda=False, measure_exchange=True, **flags
         )
-        step, seconds = stepper(run, 2), []
+        step, seconds = stepper(task, 2), []
         rounds, steps = (2, 8) if "local_steps" in flags else (5, 1)
         for megabits in limits:
             if interface:
@@ -60,7 +60,7 @@ def _step_times(limits: list[int], interface: str) -> None:
                 times.append((time.perf_counter() - started) / steps)
             seconds.append(float(np.median(times[1:])))
         step(last=True)
-        rows = world.broadcast(run.exchange.take_measurements())
+        rows = world.broadcast(task.optimizer.take_measurements())
         whole_rounds = [row for row in rows if steps < row["step"] < rows[-1]["step"]]
         found[name] = seconds, np.mean([row["bytes_sent"] for row in whole_rounds])
     if world.leads:

@@ -1,6 +1,8 @@
 """The product's own objects, built the way train.py builds them."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,52 +11,65 @@ from torch import Tensor
 
 from config.request import Request
 from exchange.base import Place, Votes
-from exchange.optimizer import Rates
 from exchange.world import World
+from inference.loss import SmoothedCrossEntropy
+from loaders.feed import Feed
+from loaders.sampler import Step
 from loaders.source import ArrayStore, Dataset, Names, Source
+from models.build import initial_network
 from runtime.machine import claim_machine
-from training.run import Run
-from training.start.settle import fresh_experiment
+from runtime.precision import choose_precision
+from training.classification import Classification
+from training.data import Ready, TrainingData
+from training.optimizer import distributed_optimizer
+from training.schedules import Schedule
+from training.start.fresh import fresh
+from training.task import Turn
+from utils.options import group
 
 
-def make_run(arch: str, batch: int, world: World | None = None, **flags: Any) -> Run:
+def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -> Classification:
     """Width 48, 14 cells, 1,000 classes and the auxiliary head."""
     world = world or World()
     count = batch * world.size
     store = ArrayStore(np.zeros((count, 1, 2), np.uint8))
     source = Source(Names.of(["-"] * count), list(map(str, range(1000))), np.zeros(count), store)
     dataset = Dataset("", source, source)
-    request = Request(
-        "msr-darts", {}, {"arch": arch, "batch_size": batch, "num_workers": 0, **flags}
-    )
-    experiment = fresh_experiment(request, dataset, world.size)
-    run = Run(experiment, dataset, world, claim_machine(experiment.options, world))
-    run.take_state_from_rank_0()
-    run.network.train()
-    return run
+    flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
+    experiment, _ = fresh(Request("msr-darts", {}, flags), dataset, world.size)
+    machine = claim_machine(experiment.options, world)
+    precision = choose_precision(experiment.options.precision, None, machine.device)
+    options = replace(experiment.options, precision=precision)
+    network = initial_network(experiment.network, 0, {}, machine.device)
+    optimizer = distributed_optimizer(network, options, world)
+    data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
+    loss, schedule = group(SmoothedCrossEntropy, options), group(Schedule, options)
+    task = Classification(network, optimizer, data, loss, schedule, options)
+    task.take_state(None)
+    return task
 
 
 def random_batch(batch: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.randn(batch, 3, size, size, device=device), torch.randint(
-        1000, (batch,), device=device
-    )
+    images = torch.randn(batch, 3, size, size, device=device)
+    return images, torch.randint(1000, (batch,), device=device)
 
 
-def stepper(run: Run, batch: int) -> Callable[..., float]:
+def stepper(task: Classification, batch: int) -> Callable[..., float]:
     """One whole step, from normalised images on the device to updated weights."""
-    device = run.machine.device
-    images, labels = random_batch(batch, run.network.spec.image_size, device)
+    device, indices, place = task.data.device, np.arange(batch), Place()
+    images, labels = random_batch(batch, task.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)
-    factors = torch.tensor([1 / batch, 1], device=device)
-    run.passes.prepare_graphs(0, [batch])
+    ready = Ready(images, labels, None, torch.tensor([1 / batch, 1], device=device), indices, {})
+    task.data.feed = lambda *_: Feed(itertools.repeat(ready), None)  # type: ignore[method-assign]
+    turn = Turn(Step(0, batch, [indices]), 1, lambda: (Votes(), place))
+    steps = task.train(0, 0, itertools.repeat(turn))
 
     def step(last: bool = False) -> float:
-        run.progress.step += 1
-        run.exchange.begin_step()
-        run.passes.learn(images, labels, None, factors)
-        outcome = run.exchange.step(Rates(0.01), Votes(), Place(0, run.progress.step, last))
-        if run.passes.warnings or (not outcome.applied and run.exchange.failures):
-            raise RuntimeError(run.passes.warnings or "the step was not finite")
+        nonlocal place
+        place = Place(0, place.step + 1, last)
+        applied = next(steps).outcome.applied
+        if task.warnings or (not applied and task.optimizer.failures):
+            raise RuntimeError(task.warnings or "the step was not finite")
         return batch
 
     return step

@@ -35,8 +35,8 @@ def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def tiny_run(world: World, device: torch.device) -> Any:
-    run = ours.make_run(
+def tiny_task(world: World, device: torch.device) -> Any:
+    task = ours.make_task(
         ARCH,
         TINY_BATCH,
         world,
@@ -47,7 +47,7 @@ def tiny_run(world: World, device: torch.device) -> Any:
         cuda_graphs=False,
     )
     torch.set_num_threads(max(1, usable_cores() // RANKS))
-    return run
+    return task
 
 
 def tiny_plain_step(
@@ -56,7 +56,7 @@ def tiny_plain_step(
     """Our network and kernels, with its gradients in separate tensors."""
     from models.build import build_network
 
-    network = build_network(tiny_run(World(), device).network.spec).to(device)
+    network = build_network(tiny_task(World(), device).network.spec).to(device)
     images, labels = ours.random_batch(TINY_BATCH, TINY_SIZE, device)
     if last:  # Horovod refuses channels_last weights.
         network, images = (
@@ -76,8 +76,8 @@ def with_horovod(network: Any, optimizer: Any) -> tuple[Any, Any]:
 
 
 def exchange_ours(device: torch.device, _: Path) -> dict[str, float]:
-    runs = {"with": tiny_run(join_world(), device), "without": tiny_run(World(), device)}
-    return median_seconds({name: ours.stepper(run, TINY_BATCH) for name, run in runs.items()})
+    tasks = {"with": tiny_task(join_world(), device), "without": tiny_task(World(), device)}
+    return median_seconds({name: ours.stepper(own, TINY_BATCH) for name, own in tasks.items()})
 
 
 def exchange_default(device: torch.device, _: Path) -> dict[str, float]:

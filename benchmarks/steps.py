@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks import ours, plain
 from models.arch import resolve_arch
+from models.cost import measure_cost
 from models.folding import fold
 from runtime.machine import exact_fp32
 
@@ -33,12 +34,13 @@ def plain_step(arch: str, batch: int, device: torch.device) -> Callable[[], floa
 
 
 def our_step(arch: str, batch: int, device: torch.device, **flags: Any) -> Callable[[], float]:
-    return ours.stepper(ours.make_run(arch, batch, cuda=device.type == "cuda", **flags), batch)
+    return ours.stepper(ours.make_task(arch, batch, cuda=device.type == "cuda", **flags), batch)
 
 
 def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
     """Images per second if a step ran at the speed of a large fp32 matrix product."""
-    mult_adds = 3 * ours.make_run(arch, 2, cuda=False).cost.mult_adds  # Backward counts twice.
+    network = ours.make_task(arch, 2, cuda=False).network
+    mult_adds = 3 * measure_cost(network).mult_adds  # Backward counts twice.
     side = 8192 if device.type == "cuda" else 1024
     matrix = torch.randn(side, side, device=device)
     return lambda: (matrix @ matrix)[0, 0].item() * 0 + side**3 / mult_adds
@@ -63,12 +65,10 @@ def saved_megabytes(arch: str, batch: int = 4) -> dict[str, list[float]]:
     """What autograd keeps for each image, in fp32."""
     cpu = torch.device("cpu")
     images, labels = ours.random_batch(batch, 224, cpu)
-    baseline, run = plain_network(arch, cpu), ours.make_run(arch, batch, cuda=False)
+    baseline, task = plain_network(arch, cpu), ours.make_task(arch, batch, cuda=False)
     last = images.contiguous(memory_format=torch.channels_last)
     theirs = _bytes_saved(lambda: plain.loss_of(baseline, images, labels), baseline)
-    own = _bytes_saved(
-        lambda: run.passes.forward(run.network, last, labels, None, torch.ones(())), run.network
-    )
+    own = _bytes_saved(lambda: task.loss.unmixed(task.network(last), labels), task.network)
     return {"saved_mb/plain": [theirs / batch / 1e6], "saved_mb/ours": [own / batch / 1e6]}
 
 
@@ -78,7 +78,7 @@ def plain_inference(arch: str, batch: int, device: torch.device) -> Callable[[],
 
 
 def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
-    network = fold(ours.make_run(arch, batch, cuda=device.type == "cuda").network).placed(device)
+    network = fold(ours.make_task(arch, batch, cuda=device.type == "cuda").network).placed(device)
     images = ours.random_batch(batch, 224, device)[0].contiguous(memory_format=torch.channels_last)
     return exact_fp32()(torch.no_grad()(lambda: len(network(images)[0].cpu())))
 
@@ -86,7 +86,7 @@ def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], f
 def onnx_inference(arch: str, batch: int) -> Callable[[], float]:
     from tools.export import onnx_session, write_onnx
 
-    network = ours.make_run(arch, batch, cuda=False).network
+    network = ours.make_task(arch, batch, cuda=False).network
     images = ours.random_batch(batch, 224, torch.device("cpu"))[0].numpy()
     with tempfile.TemporaryDirectory() as folder:
         write_onnx(network, "{}", Path(folder, "model.onnx"))

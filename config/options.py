@@ -1,6 +1,6 @@
 """Every option of a training run. Flags, --help, recipes and config.toml derive from this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from exchange.options import ExchangeOptions
 from utils.options import option
@@ -233,3 +233,18 @@ class Options(
     RunOptions,
 ):
     """Fields come in the reverse order of the bases, which is the order of --help."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved(Options):
+    """The options of a run, with nothing left open. `Options` are those that were asked for."""
+
+    recipe: str = field()
+    network: str = field()
+    image_size: int = field()
+    global_batch_size: int = field()
+    peak_lr: float = field()
+    warmup_from: float = field()
+    gamma: float = field()
+    flip: bool = field()
+    exif: bool = field()

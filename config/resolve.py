@@ -2,11 +2,13 @@
 
 import re
 import string
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from config.options import Options
+from config.options import Options, Resolved
 from config.recipes import PUBLISHED, read_recipe
 from config.request import Layer, Request
+from exchange.options import ExchangeOptions
+from exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from utils.durations import parse_duration
 from utils.errors import UsageError
 from utils.options import flag_name
@@ -68,7 +70,7 @@ def _tidy(number: float) -> float:
     return float(f"{number:.12g}")
 
 
-def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Options:
+def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
     values, origin = read_recipe(request.recipe) | request.inherited, f"--recipe {request.recipe}"
     values = _override(values, request.config, workers, origin)
     if request.config.keys() & PER_WORKER.values():
@@ -82,8 +84,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
     small = traits.small_size and (stated.image_size or 0) <= LARGEST_CIFAR_INPUT
     network = stated.network or ("cifar" if small else "imagenet")
     usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
-    options = replace(
-        stated,
+    derived: Layer = dict(  # noqa: C408
         recipe=request.recipe,
         network=network,
         image_size=stated.image_size or usual_size,
@@ -95,6 +96,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
         gamma=stated.gamma or (0.1 if stated.scheduler == "multistep" else 0.97),
         color_jitter=(0.0,) * 4 if stated.color_jitter == (0,) else stated.color_jitter,
     )
+    options = Resolved(**vars(stated) | derived)
     check_options(options)
     return options
 
@@ -143,3 +145,28 @@ def _is_epoch_pattern(pattern: str) -> bool:
         field in specs and re.fullmatch(specs[field], spec or "") and how is None
         for field, spec, how in fields
     )
+
+
+def _asked_for(request: Request) -> set[str]:
+    """A run's config.toml lists every option, and flags may pick another method than it did."""
+    flags, plain = request.flags.keys() & set(NAMES), ExchangeOptions()
+    changed = {n for n in NAMES if request.config.get(n, getattr(plain, n)) != getattr(plain, n)}
+    return flags or changed
+
+
+def check_exchange(options: Options, request: Request, workers: int) -> None:
+    check_method(options, workers, _asked_for(request))
+    if options.fp16_allreduce and options.codec not in ("dense", "fp16"):
+        raise UsageError(
+            f"--fp16-allreduce is the same as --codec fp16, so it does not go with --codec "
+            f"{options.codec}. Leave one out."
+        )
+    if options.gradient_predivide_factor != 1 and not options.plain_all_reduce:
+        raise UsageError(
+            f"--gradient-predivide-factor has no effect with {method_flags(options)}. Leave it out."
+        )
+    if options.ema and not shares_each_step(options):
+        raise UsageError(
+            f"--ema does not go with {method_flags(options)}: the ranks would each average other "
+            "weights. Leave one out."
+        )

@@ -1,9 +1,8 @@
 """Which options a resumed run keeps, which it may change, and which changes are refused."""
 
-from dataclasses import asdict, fields, replace
-from typing import Any
+from dataclasses import asdict, dataclass, fields, replace
 
-from config.options import MachineOptions, OperatingOptions, Options
+from config.options import MachineOptions, OperatingOptions, Resolved
 from config.request import NOT_INHERITED, Layer, Request
 from config.resolve import DataTraits, check_options, resolve
 from exchange.rules import NAMES as EXCHANGE_OPTIONS
@@ -28,28 +27,35 @@ _CHOSEN_ONCE = {"cuda_graphs"}
 _DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
 
 
-def describe_start(request: Request, workers: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class FirstStart:
     """What a checkpoint must remember of the first start to recognise the same command."""
-    flags = {name: request.flags.get(name) for name in _DERIVED_FROM}
-    return {"workers": workers, "flags": flags, "inherited": request.inherited}
 
+    workers: int
+    flags: Layer
+    inherited: Layer
 
-def stored_options(saved: dict[str, Any]) -> Options:
-    """Options that are newer than the checkpoint take their defaults."""
-    known = {field.name for field in fields(Options)}
-    return Options(**{key: value for key, value in saved["options"].items() if key in known})
+    @classmethod
+    def of(cls, request: Request, workers: int) -> "FirstStart":
+        flags = {name: request.flags.get(name) for name in _DERIVED_FROM}
+        return cls(workers, flags, request.inherited)
 
 
 def resumed_options(
-    request: Request, saved: dict[str, Any], workers: int, traits: DataTraits, where: str
-) -> Options:
-    stored, start = stored_options(saved), saved["first_start"]
+    request: Request,
+    stored: Resolved,
+    start: FirstStart,
+    workers: int,
+    traits: DataTraits,
+    where: str,
+) -> Resolved:
+    request = replace(request, inherited=start.inherited)
     insists = request.resume_from is not None
     if insists and "recipe" not in request.given:
-        request = replace(request, recipe=str(stored.recipe))
+        request = replace(request, recipe=stored.recipe)
     # A command fits if it gives the stored value as it stands, or did so at the first start.
     now = asdict(resolve(request, workers, traits))
-    then = asdict(resolve(_as_at(request, start["flags"]), start["workers"], traits))
+    then = asdict(resolve(_as_at(request, start.flags), start.workers, traits))
     asked = set(request.given) | ({"peak_lr"} if "learning_rate" in request.given else set())
     considered = asked if insists else set(now)
     differing = [

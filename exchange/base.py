@@ -4,7 +4,7 @@ The loop runs forward and backward, and never learns which method is behind this
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -60,24 +60,51 @@ class Exchange(ABC):
         self.world, self.flat = world, flat
         self.workers = world.size
         self.worker: int | None = world.rank  # This rank's share of the data, if it has one.
-        self.lead = 0  # Steps by which it was ahead of the slowest worker when the ranks met.
         self.weights = flat.weights  # The global ones. A worker's own may differ from them.
         self.optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
         self.scaler = torch.amp.GradScaler(flat.weights.device.type, enabled=loss_scaling)
         self.failures = 0  # Non-finite steps in a row that a lower loss scale does not explain.
         self._statistics = flat.copy_statistics()
+        self._gradients = flat.views(flat.gradient)
 
     def begin_step(self) -> None:
         self.flat.gradient.zero_()
         self._statistics = self.flat.copy_statistics()
 
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of `loss` to the step's."""
+        statistics, scaled = self.flat.copy_statistics(), self.scaler.scale(loss)
+        found = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
+        # A few kernels, where backward() would launch one for each of hundreds of parameters.
+        torch._foreach_add_(self._gradients, found)
+        self.flat.restore_statistics(statistics)  # Cells that ran again have updated them twice.
+
     @abstractmethod
     def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
         """Use the gradient that backward left in `flat`, and count the ranks' votes."""
 
+    # Only methods whose workers drift apart have other answers to the next five.
+
     @property
-    def too_far_ahead(self) -> bool:
-        return False
+    def in_step(self) -> bool:
+        """Whether no worker had steps to make up to this one, when the ranks last met."""
+        return True
+
+    def holds_back(self, last: bool) -> bool:
+        """Whether this worker must `wait` in place of a step."""
+        return last
+
+    def may_pause(self, step: int) -> bool:
+        """Whether every worker can still halt at `step`."""
+        return True
+
+    def common_step(self, own: int) -> int:
+        """The step that a checkpoint made now stands for."""
+        return own
+
+    def own_step(self, common: int) -> int:
+        """A collective: where this worker goes on from such a checkpoint."""
+        return common
 
     def wait(self, votes: Votes, place: Place) -> Outcome:
         """Stay in touch without a step, while slower workers catch up."""
@@ -85,6 +112,12 @@ class Exchange(ABC):
 
     def take_measurements(self) -> list[Measurement]:
         """A collective, if this exchange measures: rank 0 gets all rows since the last call."""
+        return []
+
+    def discount(self, data_wait: Callable[[], float]) -> None:  # noqa: B027
+        """Leave the seconds that `data_wait` counts out of the measurements."""
+
+    def warnings_about(self, rows: list[Measurement]) -> list[str]:
         return []
 
     def close(self) -> None:  # noqa: B027
@@ -136,11 +169,25 @@ class Exchange(ABC):
         if state.get("scaler") and self.scaler.is_enabled():
             self.scaler.load_state_dict(state["scaler"])
 
-    def start(self, state: dict[str, Any]) -> None:
+    def moments(self) -> dict[str, Any]:
+        """The optimizer's state, as torch's own would write it."""
+        return self.optimizer.state_dict()
+
+    def is_finite(self) -> bool:
+        moments = (v for own in self.optimizer.inner.state.values() for v in own.values())
+        vectors = (self.flat.weights, self.flat.statistics, *moments)
+        return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
+
+    def start(self, state: dict[str, Any], moments: dict[str, Any] | None = None) -> None:
         """All ranks call this together, once their networks hold the same weights.
 
         `state` is `state_dict` with what `consensus` yielded; a new run has none.
         """
+        if moments:
+            self.optimizer.load_state_dict(moments)
+        self._start(state)
+
+    def _start(self, state: dict[str, Any]) -> None:
         self._load_scaler(state)
         self.failures = state.get("failures", 0)
         if self.worker is not None and len(state.get("statistics", ())) == self.workers:

@@ -15,6 +15,8 @@ from loaders.sampler import evaluation_rounds
 from runfolder.damage import DamageLedger
 from runtime.machine import exact_fp32
 
+AfterRound = Callable[[int, int], bool]  # Gets the rounds done and in all; True asks to stop.
+
 
 @dataclass(frozen=True)
 class Score:
@@ -23,6 +25,10 @@ class Score:
     loss: float
     images: int
     damaged: int  # Images left out.
+
+    def fields(self, prefix: str) -> dict[str, float]:
+        names = ("loss", "top1", "top5", "images", "damaged")
+        return {prefix + name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
         left_out = f" ({self.damaged:,} damaged left out)" if self.damaged else ""
@@ -44,7 +50,7 @@ class Evaluator:
     def score(
         self,
         network: nn.Module,
-        after_round: Callable[[int, int], bool] = lambda done, total: False,
+        after_round: AfterRound = lambda done, total: False,
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
         """None if `after_round` asked, on any rank, to stop before the end."""

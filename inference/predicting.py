@@ -114,7 +114,8 @@ def predict(session: Session, inputs: list[str]) -> int:
     world, log = session.world, session.log
     names = from_rank_0(world, lambda: expand(inputs))
     source = Source(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
-    network, loader = on_every_rank(world, lambda: (session.network(True), session.loader(source)))
+    with on_every_rank(world):
+        network, loader = (session.network(True), session.loader(source))
     predictor = Predictor(session, network)
 
     def rounds() -> Iterator[np.ndarray]:

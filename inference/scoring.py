@@ -29,7 +29,7 @@ def _open(session: Session) -> Source:
     options, trained = session.options, session.trained
     paths = data_paths(options)
     paths = replace(paths, val_fraction=trained.stored_option("val_fraction", paths.val_fraction))
-    trained_on = trained.stored.content.get("data", {}).get("fingerprint")
+    trained_on = trained.experiment.data.fingerprint if trained.experiment else None
 
     def read(paths: DataPaths, index: Index) -> Source:
         source = open_validation(paths, index, trained_on)
@@ -68,7 +68,8 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
 def score(session: Session) -> None:
     options, world, log = session.options, session.world, session.log
     source = _open(session)
-    network, loader = on_every_rank(world, lambda: (session.network(False), session.loader(source)))
+    with on_every_rank(world):
+        network, loader = (session.network(False), session.loader(source))
     ledger = DamageLedger({"val": source}, options.max_damaged, log)
     pairs: Counter[tuple[int, int]] = Counter()
 

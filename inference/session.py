@@ -29,9 +29,7 @@ def read_for_inference(options: InferOptions) -> Trained:
             require_writable(Path(path), flag)
     trained = read_trained(options.checkpoint, options.arch)
     # The other ranks need neither the optimizer nor the run's history.
-    kept = ("format_version", "network", "options", "data")
-    content = {key: value for key, value in trained.stored.content.items() if key in kept}
-    trained = replace(trained, stored=replace(trained.stored, content=content))
+    trained = replace(trained, stored=replace(trained.stored, content={}))
     return trained.changed(options.image_size, options.exif)
 
 

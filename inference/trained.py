@@ -7,6 +7,7 @@ from config.recipes import read_recipe
 from loaders.classes import imagenet_names, readable_names
 from loaders.settings import Preprocessing
 from models.loading import Stored, read_checkpoint
+from runfolder.checkpoint import Checkpoint, Experiment, read_description
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Trained:
     stored: Stored
     classes: list[str]  # Numbers, if the file does not name them.
     preprocessing: Preprocessing
+    experiment: Experiment | None = None  # None for an export, or another program's file.
 
     @property
     def labels(self) -> list[str]:
@@ -22,8 +24,7 @@ class Trained:
         return list(imagenet_names() if unnamed else readable_names(self.classes))
 
     def stored_option(self, name: str, default: Any) -> Any:
-        options = self.stored.content.get("options", {}) if self.stored.described else {}
-        return options.get(name, default)
+        return getattr(self.experiment.options, name) if self.experiment else default
 
     def changed(self, image_size: int | None, exif: bool | None) -> "Trained":
         settings = self.preprocessing
@@ -38,9 +39,9 @@ class Trained:
 def read_trained(path: str, arch: str | None) -> Trained:
     stored = read_checkpoint(path, arch)
     if stored.described:
-        settings = stored.content["preprocessing"]
-        tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
-        return Trained(stored, stored.content["classes"], Preprocessing(**settings | tuples))
+        saved = Checkpoint.read(stored.content)
+        experiment = saved.experiment if saved else None
+        return Trained(stored, *read_description(stored.content), experiment)
     # What the DARTS scripts and torchvision use.
     usual = Preprocessing(exif=stored.spec.classes != 1000)
     if stored.spec.network == "cifar":

@@ -13,6 +13,7 @@ LEAST_PER_PASS = 2  # BatchNorm cannot train on one image.
 
 @dataclass(frozen=True)
 class Step:
+    place: int  # In its epoch, from 0.
     samples: int  # In the whole global batch.
     passes: list[np.ndarray]  # This worker's indices, for each forward and backward pass.
 
@@ -55,7 +56,8 @@ class Sampler:
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
         while samples := self.samples_at(cursor):
-            yield Step(samples, self._own_passes(order[cursor : cursor + samples]))
+            batch = order[cursor : cursor + samples]
+            yield Step(cursor // self.global_batch, samples, self._own_passes(batch))
             cursor += samples
 
     def _own_passes(self, batch: np.ndarray) -> list[np.ndarray]:

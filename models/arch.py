@@ -20,6 +20,10 @@ class Arch:
     cells: Cells | None  # None for one of torchvision's classifiers.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
 
+    @property
+    def kind(self) -> str:
+        return "darts" if self.cells else "torchvision"
+
     def builds(self, spec: NetworkSpec) -> bool:
         return (self.cells or self.name) == (spec.cells or spec.name)
 

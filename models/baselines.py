@@ -22,6 +22,8 @@ def baseline_names() -> list[str]:
 class Baseline(Network):
     """Shares the classifier's layers, so that state-dict keys stay torchvision's."""
 
+    draws_at_random = True
+
     def __init__(self, spec: NetworkSpec) -> None:
         import torchvision
 

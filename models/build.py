@@ -1,5 +1,7 @@
 """From a specification to a network."""
 
+import torch
+
 from .baselines import Baseline
 from .networks import DartsNetwork, Network
 from .operations import OPERATIONS
@@ -8,7 +10,17 @@ from .wiring import Cells, Wiring
 
 
 def build_network(spec: NetworkSpec) -> Network:
-    return DartsNetwork(spec, spec.cells) if spec.cells else Baseline(spec)
+    return Baseline(spec) if spec.kind == "torchvision" else DartsNetwork(spec)
+
+
+def initial_network(
+    spec: NetworkSpec, seed: int, weights: dict[str, torch.Tensor], device: torch.device
+) -> Network:
+    """Drawn from `seed`, but for the `weights` that are given."""
+    torch.manual_seed(seed)
+    network = build_network(spec)
+    network.load_state_dict(weights, strict=False)
+    return network.placed(device)
 
 
 def with_every_operation() -> NetworkSpec:

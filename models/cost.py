@@ -29,7 +29,7 @@ def measure_cost(network: Network) -> Cost:
         with FlopCounterMode(display=False) as counter:
             network.eval()(image)
     except (RuntimeError, AssertionError) as error:
-        if spec.cells:
+        if spec.kind != "torchvision":
             raise
         raise ModelError(
             f"{spec.name} cannot take {spec.image_size} px images ({str(error).splitlines()[0]}). "
@@ -50,7 +50,7 @@ def parse_budget(text: str) -> int:
 def widest_within(spec: NetworkSpec, budget: str) -> int:
     """The largest even width whose mult-adds do not pass the budget."""
     most = parse_budget(budget)
-    if spec.cells is None:
+    if spec.kind == "torchvision":
         raise ModelError(f"--max-mult-adds sets a cell's width, and {spec.name} has none to set.")
 
     def mult_adds(width: int) -> int:

@@ -21,11 +21,7 @@ class Stored:
     spec: NetworkSpec
     state: State
     content: dict[str, Any]  # The whole file.
-
-    @property
-    def described(self) -> bool:
-        """The file names its classes and preprocessing."""
-        return is_ours(self.content)
+    described: bool = False  # It is ours, and so names its classes and preprocessing.
 
     def network(self) -> Network:
         network = build_network(self.spec)
@@ -50,10 +46,10 @@ def read_checkpoint(path: str | Path, arch: str | None = None) -> Stored:
     state = _state_in(path, content)
     if not is_ours(content):
         return Stored(recognise(path, state, arch), state, content)
-    spec = NetworkSpec.from_dict(content["network"])
+    spec = NetworkSpec.from_content(content)
     if arch is not None and not (asked := resolve_arch(arch)).builds(spec):
         raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")
-    return Stored(spec, state, content)
+    return Stored(spec, state, content, described=True)
 
 
 def load_network(path: str | Path, arch: str | None = None) -> Network:

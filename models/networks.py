@@ -1,6 +1,6 @@
 """The ImageNet and CIFAR networks of the DARTS papers."""
 
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ class Network(nn.Module):
     """`network(images)` gives (logits, auxiliary logits); the second is None unless training."""
 
     edges = 0  # Rows of the drop-path tensor that `forward` takes.
+    draws_at_random = False  # From torch's global generator, as dropout does.
     recompute = False  # Keep only each cell's inputs, and run it again during backward.
 
     def __init__(self, spec: NetworkSpec) -> None:
@@ -68,9 +69,9 @@ def _conv_bn(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
 
 
 class DartsNetwork(Network):
-    def __init__(self, spec: NetworkSpec, cells: Cells) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        width = spec.init_channels
+        width, cells = spec.init_channels, cast(Cells, spec.cells)
         if spec.network == "cifar":
             self.stem = nn.Sequential(*_conv_bn(3, 3 * width, 1))
             inputs = (3 * width, 3 * width)

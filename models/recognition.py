@@ -44,14 +44,14 @@ def _darts_shape(state: State) -> NetworkSpec | None:
 def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpec:
     if arch.cells is not None:
         return replace(shape or NetworkSpec(name="", cells=None), name=arch.name, cells=arch.cells)
-    spec = NetworkSpec(name=arch.name, cells=None)
+    spec = NetworkSpec(kind="torchvision", name=arch.name)
     head = state.get(f"{build_network(spec).head_names()[-1]}.weight")
     return spec if head is None else replace(spec, classes=len(head))
 
 
 def first_misfit(spec: NetworkSpec, state: State) -> str | None:
     """Old versions of torch kept no batch counters, so those are not compared."""
-    with torch.device("meta" if spec.cells else "cpu"):
+    with torch.device("meta" if spec.kind == "darts" else "cpu"):
         wanted = build_network(spec).state_dict()
     for key in (key for key in {**wanted, **state} if not key.endswith("num_batches_tracked")):
         if key not in state:

@@ -1,17 +1,16 @@
 """Everything needed to build a network again, as plain values."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any
 
 from .wiring import Cells
 
-VARIANTS = ("plain", "aux_bn", "pool_bn")
-
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
+    kind: str = "darts"  # Or "torchvision": `name` is then one of its classifiers.
     name: str
-    cells: Cells | None  # None: `name` is one of torchvision's classifiers.
+    cells: Cells | None = None
     classes: int = 1000
     network: str = "imagenet"
     init_channels: int = 48
@@ -20,10 +19,15 @@ class NetworkSpec:
     variant: str = "plain"
     image_size: int = 224
 
-    def to_dict(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return values | {"cells": self.cells and self.cells.to_dict()}
+    def to_content(self) -> dict[str, Any]:
+        """Its share of a checkpoint or an export."""
+        values = vars(self) | {"cells": self.cells and self.cells.to_dict()}
+        return {"kind": values.pop("kind"), "network": values}
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "NetworkSpec":
-        return replace(cls(**values), cells=values["cells"] and Cells.from_dict(values["cells"]))
+    def from_content(cls, content: dict[str, Any]) -> "NetworkSpec":
+        values = content["network"]
+        cells = values["cells"] and Cells.from_dict(values["cells"])
+        # Files of hvdarts 0.1.0 have no kind.
+        kind = content.get("kind", "darts" if cells else "torchvision")
+        return cls(**values | {"kind": kind, "cells": cells})

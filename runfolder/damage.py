@@ -20,10 +20,10 @@ class DamageLedger:
         self.sources, self.most_percent, self.log, self.path = sources, most_percent, log, path
         self.pending: dict[tuple[str, int], str] = {}  # Met by this rank, and not yet shared.
         self.known: set[tuple[str, int]] = set()
-        lines = path.read_text(errors="replace").split("\n") if path and path.exists() else []
+        lines = path.read_text("utf-8", "replace").split("\n") if path and path.exists() else []
         self._listed = {line.rpartition("\t")[0] for line in lines}
 
-    def note(self, split: str, damaged: dict[int, str]) -> None:
+    def note(self, split: str, damaged: Mapping[int, str]) -> None:
         self.pending |= {
             (split, i): why for i, why in damaged.items() if (split, i) not in self.known
         }

@@ -1,4 +1,4 @@
-"""The run folder: its lock, its status and its settings."""
+"""The run folder: its lock, its status, and the way to its log, records and checkpoints."""
 
 import json
 import os
@@ -12,22 +12,30 @@ from typing import BinaryIO
 
 from config.options import Options
 from config.request import NOT_INHERITED
+from exchange.world import World
+from runfolder.checkpoint import Checkpoint
+from runfolder.log import Log
+from runfolder.measurements import rewind
 from runfolder.progress import Progress
+from runfolder.records import Records, epoch_line
+from runfolder.rotation import CheckpointWriter, epoch_file, set_aside
+from runtime.exits import SharedError, explain
 from runtime.stopping import control_folder
-from utils.errors import UsageError
-from utils.files import remove_partial_files, try_lock, write_atomically
+from utils.errors import RankLost, UsageError
+from utils.files import remove_partial_files, require_writable, try_lock, write_atomically
 from utils.options import to_toml
 
 STATUS_VERSION = 1
 
 
 class RunFolder:
-    """Rank 0's handle on it. Nothing in the folder changes before `open`."""
+    """Rank 0 writes it, and nothing in it changes before `open`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, world: World) -> None:
+        self.path, self._rank, self.log = path, world.rank, Log(world.leads, world.launched)
+        self._writer: CheckpointWriter | None = None
         self.stop_file = path / "STOP"
-        self.lockable = True
+        self._lockable = True
         self._lock: BinaryIO | None = None
         self._status_turn, self._ended = threading.Lock(), False
 
@@ -48,24 +56,88 @@ class RunFolder:
                 f"Another job is using {self.path}. Wait for it, stop it (touch {self.stop_file}), "
                 "or choose another --save."
             )
-        self.lockable = bool(locked)
+        self._lockable = bool(locked)
 
-    def open(self, options: Options) -> None:
+    def open(
+        self, options: Options, progress: Progress, damaged: list[Path], publish: bool
+    ) -> None:
+        """Make the log agree with `progress`; with `publish`, the records too."""
         self._take_lock()
+        self._records = Records(self.path, Path(options.log_dir or self.path))
+        self._writer = CheckpointWriter(self.path, options, self._publish)
         values = {k: v for k, v in asdict(options).items() if k not in NOT_INHERITED}
         try:
             remove_partial_files(self.path)
             self.stop_file.unlink(missing_ok=True)
             (self.path / "failure.txt").unlink(missing_ok=True)
             write_atomically(self.path / "config.toml", to_toml(values))
+            if pattern := options.checkpoint_format:
+                require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
+            if publish:
+                self._records.write(progress)
+            progress.measured_bytes = rewind(self.path, progress.measured_bytes)
+            lines = [epoch_line(row, options.epochs) for row in progress.history]
+            self.log.attach(self.path / "log.txt", lines)
+            for path in damaged:
+                self.log.warn(f"{path} is damaged, and was set aside as {set_aside(path).name}.")
         except OSError as error:
             raise unwritable(self.path, error) from None
+        self._set_status("running", "", progress)
+        if not self._lockable:
+            self.log.warn(
+                f"The file system of {self.path} has no locks: start no second job there."
+            )
+
+    def _publish(self, saved: Progress) -> None:
+        self._records.write(saved)
+        self._set_status("running", "", saved)
+
+    def save(self, checkpoint: Checkpoint, best: bool) -> None:
+        """In the background."""
+        if self._writer:
+            self._writer.submit(checkpoint, best)
+
+    @property
+    def saving(self) -> bool:
+        return self._writer is not None and self._writer.busy
+
+    def wait_for_saves(self) -> None:
+        if self._writer:
+            self._writer.wait()
+
+    def end(self, state: str, reason: str, words: str, more: list[str], progress: Progress) -> None:
+        best = "" if progress.best_top1 is None else f" Best top-1: {progress.best_top1:.2f}%."
+        self.log.say("\n".join([f"{words}{best} Run folder: {self.path}", *more]))
+        self._set_status(state, reason, progress)
+        with suppress(OSError):
+            self.stop_file.unlink(missing_ok=True)
+
+    def fail_with(self, error: BaseException, progress: Progress) -> None:
+        reason = explain(error) or f"{type(error).__name__}: {error}"
+        self.log.close_bar()
+        if isinstance(error, RankLost):
+            with suppress(OSError):
+                word = (self.path / "failure.txt").read_text("utf-8", "replace")
+                reason = f"{word} Rank 0 then saw: {error}"
+        if self._rank == 0 or not isinstance(error, RankLost | SharedError):
+            self.fail(reason, progress)
+        with suppress(Exception):
+            self.wait_for_saves()  # What was already copied is good, and worth having.
+
+    def fail(self, reason: str, progress: Progress) -> None:
+        if self._rank == 0:
+            self.log.say(f"error: {reason}", show=False)
+            self._set_status("failed", reason, progress)
+            return
+        with suppress(OSError):  # Tell rank 0 why, if it sees the same folder.
+            word = f"On rank {self._rank}: {reason}"
+            (self.path / "failure.txt").write_text(word, "utf-8", "replace")
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
 
-    def set_status(self, state: str, reason: str, progress: Progress) -> None:
+    def _set_status(self, state: str, reason: str, progress: Progress) -> None:
         """Any thread may call this. The first state that is not "running" stays."""
         with self._status_turn:
             if not self._ended:
@@ -94,16 +166,6 @@ class RunFolder:
                 with suppress(OSError), (folder / "status.json").open("r+") as file:
                     file.write(text)
                     file.truncate()
-
-    def leave_word(self, rank: int, reason: str) -> None:
-        """Another rank's last act: tell rank 0 why, if it sees the same folder."""
-        with suppress(OSError):
-            (self.path / "failure.txt").write_text(f"On rank {rank}: {reason}", errors="replace")
-
-    def last_word(self) -> str | None:
-        with suppress(OSError):
-            return (self.path / "failure.txt").read_text(errors="replace")
-        return None
 
 
 def unwritable(path: Path, error: OSError) -> UsageError:

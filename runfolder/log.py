@@ -35,7 +35,7 @@ class Log:
 
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
         """Start writing to `path`, and make its epoch summaries those of the checkpoint."""
-        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+        lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
         numbers = [int(found[1]) if (found := _EPOCH_LINE.match(line)) else 0 for line in lines]
         kept = [line for line, n in zip(lines, numbers, strict=True) if n <= len(epoch_lines)]
         missing = [_stamped(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)]

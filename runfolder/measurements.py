@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from exchange.base import Measurement
-from runfolder.progress import Progress
 
 FILE = "exchange.jsonl"
 _LABELS = ("epoch", "step", "rank", "time")
@@ -37,19 +36,20 @@ def epoch_means(sums: Sums) -> dict[str, float]:
     return means | {f"{key}_max": sums[key][2] for key in ("staleness", "lead") if key in sums}
 
 
-def write_rows(folder: Path, rows: list[Measurement], progress: Progress) -> None:
-    """A full disk loses rows here; it is for the next save to report."""
+def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
+    """Returns the new size. A full disk loses rows here; it is for the next save to report."""
     with suppress(OSError), (folder / FILE).open("ab") as file:
-        file.truncate(progress.measured_bytes)
+        file.truncate(size)
         file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
         file.flush()
-        progress.measured_bytes = os.fstat(file.fileno()).st_size
+        size = os.fstat(file.fileno()).st_size
+    return size
 
 
-def rewind(folder: Path, progress: Progress) -> None:
+def rewind(folder: Path, saved: int) -> int:
     """Drop the rows of steps that the checkpoint lacks, since they will be taken again."""
     path = folder / FILE
     size = path.stat().st_size if path.exists() else 0
-    progress.measured_bytes = min(progress.measured_bytes, size)
-    if size > progress.measured_bytes:
-        os.truncate(path, progress.measured_bytes)
+    if size > saved:
+        os.truncate(path, saved)
+    return min(saved, size)

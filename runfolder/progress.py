@@ -1,7 +1,10 @@
 """How far a run has come. Each checkpoint stores this whole."""
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from runfolder.measurements import epoch_means
 
 Row = dict[str, Any]
 
@@ -35,6 +38,31 @@ class Progress:
     tally: Tally = field(default_factory=Tally)
     history: list[Row] = field(default_factory=list)  # One row for each finished epoch.
     evaluations: list[Row] = field(default_factory=list)  # Validations inside epochs.
+
+    def enter(self, score: Row, ends_epoch: bool) -> bool:
+        """Make a row of a validation's fields and the training before it. True for a new best."""
+        tally = self.tally
+        row: Row = {
+            "epoch": self.epoch + 1,
+            "step": self.step,
+            "lr": self.rate,
+            "train_loss": tally.mean(tally.loss),
+            "train_top1": 100 * tally.mean(tally.top1),
+            "train_top5": 100 * tally.mean(tally.top5),
+            **score,
+            "images_per_s": self.cursor / tally.seconds,
+            "data_wait": tally.waited / tally.seconds,
+            "time": round(time.time()),
+        }
+        if tally.exchange:
+            row["exchange"] = epoch_means(tally.exchange)
+        self.validated_step = self.step
+        (self.history if ends_epoch else self.evaluations).append(row)
+        if ends_epoch:
+            self.epoch, self.cursor, self.tally = self.epoch + 1, 0, Tally()
+        if best := self.best_top1 is None or row["val_top1"] > self.best_top1:
+            self.best_top1 = row["val_top1"]
+        return best
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Progress":

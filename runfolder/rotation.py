@@ -7,10 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from config.options import Options
+from config.options import OperatingOptions
 from models.storage import DamagedCheckpoint, read_file, serialize
+from runfolder.checkpoint import Checkpoint
 from runfolder.progress import Progress
 from utils.errors import UsageError, some
 from utils.files import replacing, sync_folder, write_atomically
@@ -46,8 +46,12 @@ def _epoch_files(pattern: str, folder: Path) -> list[Path]:
 @dataclass
 class Recovered:
     path: Path | None = None
-    content: dict[str, Any] | None = None
+    checkpoint: Checkpoint | None = None  # None with a `path`: another program wrote it.
     damaged: list[Path] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, path: Path) -> "Recovered":
+        return cls(path, Checkpoint.read(read_file(path)))
 
 
 def recover(folder: Path, pattern: str | None = None) -> Recovered:
@@ -56,17 +60,17 @@ def recover(folder: Path, pattern: str | None = None) -> Recovered:
     others = [*(_epoch_files(pattern, folder) if pattern else []), folder / BEST]
     found = Recovered()
     for path in filter(Path.exists, recent + others):
-        if found.content is not None and path.name != BEST:
+        if found.path is not None and path.name != BEST:
             continue
         try:
-            content = read_file(path)
+            whole = Recovered.of(path)
         except DamagedCheckpoint:
             found.damaged.append(path)
             continue
-        if found.content is None:
-            found.path, found.content = path, content
+        if found.path is None:
+            found.path, found.checkpoint = path, whole.checkpoint
     metrics = folder / "metrics.jsonl"
-    if found.content is None and (found.damaged or (metrics.exists() and metrics.stat().st_size)):
+    if found.path is None and (found.damaged or (metrics.exists() and metrics.stat().st_size)):
         cause = (
             f"damaged: {some(p.name for p in found.damaged)}" if found.damaged else "none is there"
         )
@@ -84,7 +88,7 @@ def set_aside(path: Path) -> Path:
 
 class CheckpointWriter:
     def __init__(
-        self, folder: Path, options: Options, on_saved: Callable[[Progress], None]
+        self, folder: Path, options: OperatingOptions, on_saved: Callable[[Progress], None]
     ) -> None:
         self.folder, self.options, self.on_saved = folder, options, on_saved
         self._pool = ThreadPoolExecutor(1)
@@ -97,33 +101,33 @@ class CheckpointWriter:
             self._queue.pop(0).result()
         return bool(self._queue)
 
-    def submit(self, content: dict[str, Any], *, best: bool, ends_epoch: bool) -> None:
-        """`content` must be a copy that training does not touch."""
+    def submit(self, checkpoint: Checkpoint, best: bool) -> None:
+        """It must be a copy that training does not touch."""
         if self.busy and len(self._queue) >= MOST_QUEUED:
             self._queue.pop(0).result()
-        copies = [self.folder / BEST] * best
-        if ends_epoch and self.options.checkpoint_format:
-            copies.append(epoch_file(self.options.checkpoint_format, self.folder, content["epoch"]))
-        self._queue.append(self._pool.submit(self._write, content, copies, self._queue[-1:]))
+        copies, progress = [self.folder / BEST] * best, checkpoint.progress
+        if progress.cursor == 0 < progress.epoch and self.options.checkpoint_format:
+            copies.append(epoch_file(self.options.checkpoint_format, self.folder, progress.epoch))
+        self._queue.append(self._pool.submit(self._write, checkpoint, copies, self._queue[-1:]))
 
     def wait(self) -> None:
         while self._queue:
             self._queue.pop(0).result()
 
     def _write(
-        self, content: dict[str, Any], copies: list[Path], before: list[Future[None]]
+        self, checkpoint: Checkpoint, copies: list[Path], before: list[Future[None]]
     ) -> None:
         for write in before:
             write.result()  # After a failed write, a later one could claim a best that was lost.
         before.clear()
-        raw = serialize(content)
+        raw = serialize(checkpoint.write())
         try:
             # Copies come first: once the latest checkpoint counts an epoch, nothing repeats it.
             for path in copies:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, raw)
             self._write_latest(raw)
-            self.on_saved(Progress.from_dict(content["progress"]))
+            self.on_saved(checkpoint.progress)
         except OSError as error:
             raise UsageError(
                 f"Cannot save a checkpoint in {self.folder}: {error.strerror}. Earlier ones are "

@@ -18,7 +18,7 @@ from runtime.exits import MORE_SHARED_MEMORY, SharedError
 from runtime.machine import Machine
 from runtime.self_test import self_test
 from runtime.together import on_every_rank
-from utils.errors import UsageError
+from utils.errors import UsageError, first_line
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -36,7 +36,7 @@ def check_device(device: torch.device) -> None:
     except RuntimeError as error:
         raise UsageError(
             f"torch {torch.__version__} cannot run a convolution on {device} "
-            f"({str(error).splitlines()[0]}). Check that the GPU is free, and install a build "
+            f"({first_line(error)}). Check that the GPU is free, and install a build "
             "of torch for this GPU and driver."
         ) from None
 
@@ -61,7 +61,7 @@ def check_own_gpus(gpu_of_rank: list[str]) -> None:
 
 def check_operations(spec: NetworkSpec, device: torch.device, precision: str) -> str:
     """The self-test. Returns a line for the log."""
-    if spec.cells:  # Larger images and more classes only take longer.
+    if spec.kind != "torchvision":  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
         spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
     started, cpu = time.perf_counter(), torch.device("cpu")
@@ -99,7 +99,8 @@ def time_all_reduce(world: World, device: torch.device, count: int) -> float:
 
 def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> list[str]:
     """Return what was found, as lines for the log."""
-    on_every_rank(world, lambda: check_device(machine.device))
+    with on_every_rank(world):
+        check_device(machine.device)
     ranks = world.gather((versions(world), machine.device.type, socket.gethostname(), str(machine)))
     for rank, found in enumerate(ranks):
         if found[:2] != ranks[0][:2]:
@@ -109,7 +110,8 @@ def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> 
             )
     if machine.device.type == "cuda":
         check_own_gpus(world.gather(str(torch.cuda.get_device_properties(machine.device).uuid)))
-    on_every_rank(world, lambda: check_nccl(world, machine.device, allow_no_nccl))
+    with on_every_rank(world):
+        check_nccl(world, machine.device, allow_no_nccl)
     kinds = Counter(found[3] for found in ranks)
     hardware = "; ".join(f"{count} × ({kind})" for kind, count in kinds.items())
     lines = [

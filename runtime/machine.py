@@ -97,7 +97,8 @@ def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> t
 
 def claim_machine(options: MachineOptions, world: World) -> Machine:
     places = world.gather((socket.gethostname(), allowed_cores()))
-    return on_every_rank(world, lambda: _claim(options, world, places))
+    with on_every_rank(world):
+        return _claim(options, world, places)
 
 
 def _claim(options: MachineOptions, world: World, places: list[tuple[str, set[int]]]) -> Machine:

@@ -31,9 +31,9 @@ def tracing(path: Path | None, say: Callable[[str], None]) -> Iterator[Callable[
         yield profile.step
 
 
-def data_wait_advice(share: float, loader_workers: int) -> str:
+def data_wait_advice(share: float) -> str:
     return (
         f"The devices wait for data: {share:.0%} of the time. Give each rank more cores or a "
-        f"higher --num-workers (now {loader_workers}), put the data on a local disk, or store it "
+        "higher --num-workers, put the data on a local disk, or store it "
         "decoded with: hvdarts pack --raw DATA OUT"
     )

@@ -26,10 +26,11 @@ def data_paths(options: DataOptions) -> DataPaths:
 def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
     """Rank 0 scans. The others reuse its listing wherever their own folders match it."""
     index = paths.index() if world.leads else None
-    first = on_every_rank(world, lambda: index and read(paths, index))
+    with on_every_rank(world):
+        first = index and read(paths, index)
     entries = world.broadcast(index.entries if index else None)
-    own = on_every_rank(world, lambda: first if world.leads else read(paths, paths.index(entries)))
-    return cast(T, own)
+    with on_every_rank(world):
+        return cast(T, first) if world.leads else read(paths, paths.index(entries))
 
 
 def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str) -> None:

@@ -20,6 +20,7 @@ _NETWORK_ADVICE = (
 class Watchdog:
     def __init__(self, timeout: float, start_timeout: float) -> None:
         self.on_stall: Callable[[str], None] = lambda reason: None
+        self.started = time.monotonic()
         self.set_limits(timeout, start_timeout)
         self._closed = threading.Event()
 

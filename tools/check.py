@@ -44,18 +44,17 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     for warning in machine.warnings:
         log.warn(warning)
     if options.self_test:
-        precision = on_every_rank(
-            world, lambda: choose_precision(options.precision, None, machine.device)
-        )
-        tested = (with_every_operation(), machine.device, precision)
-        log.say(on_every_rank(world, lambda: check_operations(*tested)))
+        with on_every_rank(world):
+            precision = choose_precision(options.precision, None, machine.device)
+            log.say(check_operations(with_every_operation(), machine.device, precision))
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
         log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
     elif not world.launched:
         log.say(f"Installed: {installed_horovod()}. To test the ranks, run this under horovodrun.")
     sizes = (world.local_size, options.batch_size, options.image_size)
-    on_every_rank(world, lambda: check_shared_memory(machine, *sizes))
+    with on_every_rank(world):
+        check_shared_memory(machine, *sizes)
     log.say("Shared memory: enough")
     from_rank_0(world, lambda: require_writable(Path(options.save, "log.txt"), "--save"))
     log.say(f"Run folder: {options.save} is writable")

@@ -40,7 +40,7 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
     for note in found.notes:
         print(printable(note))
     usual: dict[str, Any] = {"auxiliary": True} | (CIFAR if flags.get("network") == "cifar" else {})
-    return NetworkSpec(name=found.name, cells=found.cells, **usual | flags)
+    return NetworkSpec(kind=found.kind, name=found.name, cells=found.cells, **usual | flags)
 
 
 def _cell_table(title: str, wiring: Wiring) -> list[str]:
@@ -62,7 +62,7 @@ def describe(spec: NetworkSpec) -> str:
         cost.auxiliary_parameters
     )
     lines += [
-        f"Network: {shape if spec.cells else 'torchvision'}, "
+        f"Network: {shape if spec.kind == 'darts' else spec.kind}, "
         f"{spec.image_size} px, {spec.classes:,} classes",
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({cost.mult_adds / 1e6:,.0f}M)",

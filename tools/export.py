@@ -107,7 +107,7 @@ def describe(trained: Trained) -> str:
     return json.dumps(
         {
             "format_version": FORMAT_VERSION,
-            "network": replace(trained.stored.spec, auxiliary=False).to_dict(),
+            **replace(trained.stored.spec, auxiliary=False).to_content(),
             "classes": trained.classes,
             "labels": trained.labels,
             "preprocessing": asdict(trained.preprocessing),

@@ -1,182 +1,126 @@
-"""Forward and backward for one batch."""
+"""The task of training a classifier."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import Options
+from config.options import Resolved
 from exchange.base import Exchange
-from inference.loss import figures, training_loss
-from loaders.augment import Augmenter
-from loaders.batches import Batch
-from loaders.feed import Feed, side_stream
-from loaders.mixing import mix
+from inference.evaluation import AfterRound, Evaluator, Score
+from inference.loss import SmoothedCrossEntropy, figures
 from models.networks import Network
+from runfolder.checkpoint import State
+from runfolder.damage import DamageLedger
 from runtime.precision import autocast
-from training import cuda_graphs as graphs
-from training.schedules import drop_path_rate, image_size
+from training.compiling import Compiled
+from training.cuda_graphs import CudaGraphs, Example, Inputs
+from training.data import TrainingData
+from training.schedules import Schedule
+from training.task import Stepped, Task, Turn
+from training.weights import Weights
 from utils.draws import Purpose, derive_seed, uniform
-from utils.errors import first_line
 
 
-class Ready(NamedTuple):
-    """A batch on the device, augmented, with all else that its pass needs."""
-
-    images: Tensor
-    labels: Tensor
-    keep: Tensor | None  # Drop-path's factors.
-    factors: Tensor  # Each image's share of this rank's loss, and its own share of a mixed image.
-    indices: np.ndarray
-    damaged: dict[int, str]
-
-
-def drop_path_factors(
-    seed: int, epoch: int, indices: np.ndarray, edges: int, rate: float
-) -> Tensor:
-    """Edges × samples: 0 where a path is dropped, 1 / (1 - rate) where it is kept."""
-    kept = rate <= uniform((seed, Purpose.DROP_PATH, epoch), indices, edges).T
-    return torch.from_numpy(np.ascontiguousarray(kept / (1 - rate), np.float32))
-
-
-class Passes:
-    """Calling it adds a batch's gradient to the flat one, and returns the batch's `figures`."""
-
+class Classification(Task):
     def __init__(
         self,
         network: Network,
-        exchange: Exchange,
-        augmenter: Augmenter,
-        options: Options,
-        usual_sizes: list[int],
+        optimizer: Exchange,
+        data: TrainingData,
+        loss: SmoothedCrossEntropy,
+        schedule: Schedule,
+        options: Resolved,
     ) -> None:
-        self.usual_sizes = usual_sizes
-        self.network, self.exchange, self.augmenter = network, exchange, augmenter
-        self.options, self.flat = options, exchange.flat
-        self.device = self.flat.weights.device
-        self.warnings: list[str] = []  # For the loop to show.
-        self._gradients = self.flat.views(self.flat.gradient)
-        self._compiled: Callable[..., Any] | None = None
-        self._stream = side_stream(self.device)
-        statistics = (self.flat.statistics, self.flat.counters)
-        self.learn = graphs.Graphed(self._learn, self.flat.gradient, statistics)
-        self.uses_graphs = options.cuda_graphs and graphs.available(self.device)
+        super().__init__(optimizer, data.sampler)
+        self.network, self.data, self.loss, self.schedule = network, data, loss, schedule
+        self.sources, self.precision, flat = data.sources, options.precision, optimizer.flat
+        self.weights = Weights(network, optimizer, options.ema)
+        sizes = self.sampler.pass_sizes()[1] if options.compile else []
+        self.compiled = Compiled(network, flat, sizes, self.warnings.append)
+        self.graphs = CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append)
         network.recompute = options.grad_checkpointing
-        if options.grad_checkpointing and network.spec.cells is None:
+        if options.grad_checkpointing and network.spec.kind == "torchvision":
             self.warnings.append("--grad-checkpointing applies only to cells; going on without.")
-        if options.compile:
-            self._compiled = torch.compile(network, dynamic=False)
 
-    def prepare_graphs(self, epoch: int, sizes: Iterable[int]) -> None:
-        """A collective. `sizes` are those of this rank's passes in the epoch."""
-        if not self.uses_graphs:
-            return
-        examples = [partial(self._example, epoch, size) for size in sorted(sizes, reverse=True)]
-        causes = self.exchange.world.gather(self.learn.prepare(examples))
-        if failed := [(rank, cause) for rank, cause in enumerate(causes) if cause]:
-            self.learn.drop()
-            self.uses_graphs = False
-            self.warnings.append(
-                "Going on without CUDA graphs, which is slower: on rank {}, {}.".format(*failed[0])
-            )
+    def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
+        optimizer, size = self.optimizer, self.schedule.image_size_in(epoch)
 
-    def _example(self, epoch: int, size: int, seed: int) -> graphs.Inputs:
-        side, draws = (
-            image_size(self.options, epoch),
-            torch.Generator(self.device).manual_seed(seed),
-        )
-        images = torch.randn(size, side, side, 3, generator=draws, device=self.device)
-        classes = self.network.spec.classes
-        labels = torch.randint(classes, (size,), generator=draws, device=self.device)
-        weight = (1 + seed) / self.exchange.scaler.get_scale()  # So that fp16 does not overflow.
-        factors = torch.tensor([weight, 1 / (1 + seed)], device=self.device)
-        keep = self._keep(epoch, seed * size + np.arange(size))
-        return images.permute(0, 3, 1, 2), labels, keep, factors
+        def learn(images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor) -> Tensor:
+            """It takes only tensors, so that a CUDA graph can replay it on new ones."""
+            with autocast(images.device, self.precision):
+                outputs = self.compiled.forward(images, keep)
+            loss = self.loss(outputs, labels, own_share=factors[1])
+            optimizer.backward(loss * factors[0])
+            return figures(loss, outputs[0], labels)
 
-    def _keep(self, epoch: int, indices: np.ndarray) -> Tensor | None:
-        if not (self.network.edges and (rate := drop_path_rate(self.options, epoch))):
+        self.network.train()
+        (run,) = self.graphs.replaying([self.compiled.guarded(learn)], self.examples(epoch))
+        steps, drop_path = self.sampler.steps(epoch, cursor), partial(self.drop_path, epoch)
+        batches = self.data.feed(steps, epoch, size, drop_path)
+        for turn in turns:
+            optimizer.begin_step()
+            sums: list[Tensor] = []
+            damaged: dict[int, str] = {}
+            for _ in turn.step.passes:
+                batch = next(batches)
+                self.seed_dropout(epoch, batch.indices)
+                sums.append(run(batch.images, batch.labels, batch.keep, batch.factors))
+                damaged |= batch.damaged
+            batches.look_ahead()
+            rates = self.schedule.rates(epoch, turn.step.place, self.sampler.steps_per_epoch)
+            outcome = optimizer.step(rates, *turn.vote())
+            if outcome.applied:
+                self.weights.average.update(turn.number)
+            yield Stepped(outcome, rates.rate, sums, damaged)
+
+    def drop_path(self, epoch: int, indices: np.ndarray) -> Tensor | None:
+        """Edges × samples: 0 where a path is dropped, 1 / (1 - rate) where it is kept."""
+        if not (self.network.edges and (rate := self.schedule.drop_path_rate(epoch))):
             return None
-        keep = drop_path_factors(self.options.seed, epoch, indices, self.network.edges, rate)
-        return keep.to(self.device, non_blocking=True)
+        draws = uniform((self.sampler.seed, Purpose.DROP_PATH, epoch), indices, self.network.edges)
+        keep = np.ascontiguousarray((rate <= draws.T) / (1 - rate), np.float32)
+        return torch.from_numpy(keep).to(self.data.device, non_blocking=True)
 
-    def feed(
-        self, batches: Iterator[Batch], passes: Iterable[tuple[np.ndarray, float]], epoch: int
-    ) -> Feed[Ready]:
-        """`passes` has each batch's indices, and each image's share of this rank's loss."""
-        ready = (self.ready(next(batches), indices, epoch, weight) for indices, weight in passes)
-        return Feed(ready, self._stream)
+    def seed_dropout(self, epoch: int, indices: np.ndarray) -> None:
+        if self.network.draws_at_random:
+            seed = derive_seed(self.sampler.seed, Purpose.DROPOUT, epoch, int(indices[0]))
+            torch.manual_seed(seed)
 
-    def ready(self, batch: Batch, indices: np.ndarray, epoch: int, weight: float) -> Ready:
-        options = self.options
-        seed = derive_seed(options.seed, Purpose.MIX, epoch, int(indices[0]))
-        images = self.augmenter(batch.images, batch.plans)
-        images, own_share = mix(images, options.mixup, options.cutmix, seed)
-        factors = torch.tensor([weight, own_share]).to(self.device, non_blocking=True)
-        keep = self._keep(epoch, indices)
-        return Ready(images, batch.labels, keep, factors, indices, batch.damaged)
+    def examples(self, epoch: int) -> list[Example]:
+        """Made-up inputs for `learn`, of each shape that this rank meets in the epoch."""
+        side, device = self.schedule.image_size_in(epoch), self.data.device
 
-    def __call__(self, batch: Ready, epoch: int) -> Tensor:
-        if self.network.spec.cells is None:
-            # torchvision's dropout draws from the global generator.
-            first = int(batch.indices[0])
-            torch.manual_seed(derive_seed(self.options.seed, Purpose.DROPOUT, epoch, first))
-        return self.learn(batch.images, batch.labels, batch.keep, batch.factors)
-
-    def _learn(
-        self, images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor
-    ) -> Tensor:
-        """All inputs are tensors, so that a CUDA graph can be given new ones."""
-        arguments = (images, labels, keep, factors)
-        # Each shape takes minutes to compile, so an epoch's short last batch runs as it is.
-        if self._compiled is None or len(images) not in self.usual_sizes:
-            return self._learn_with(self.network, *arguments)
-        from torch._dynamo.exc import TorchDynamoException
-
-        before = self.flat.copy_statistics()
-        try:
-            return self._learn_with(self._compiled, *arguments)
-        except (TorchDynamoException, OSError) as error:
-            self.flat.restore_statistics(before)
-            self._compiled = None
-            self.warnings.append(f"--compile failed ({first_line(error)}); going on without.")
-            return self._learn_with(self.network, *arguments)
-
-    def forward(
-        self,
-        network: Callable[..., Any],
-        images: Tensor,
-        labels: Tensor,
-        keep: Tensor | None,
-        share: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        options = self.options
-        with autocast(self.device, options.precision):
-            outputs = network(images, keep)
-        loss = training_loss(outputs, labels, options.label_smooth, options.auxiliary_weight)
-        if options.mixup or options.cutmix:
-            other = training_loss(
-                outputs, labels.flip(0), options.label_smooth, options.auxiliary_weight
+        def example(count: int, seed: int) -> Inputs:
+            draws = torch.Generator(device).manual_seed(seed)
+            images = torch.randn(count, side, side, 3, generator=draws, device=device)
+            labels = torch.randint(
+                self.network.spec.classes, (count,), generator=draws, device=device
             )
-            loss = torch.lerp(other, loss, share)
-        return loss, outputs[0].detach()
+            weight = (1 + seed) / self.optimizer.scaler.get_scale()  # Or fp16 overflows.
+            factors = torch.tensor([weight, 1 / (1 + seed)], device=device)
+            keep = self.drop_path(epoch, seed * count + np.arange(count))
+            return images.permute(0, 3, 1, 2), labels, keep, factors
 
-    def _learn_with(
-        self,
-        network: Callable[..., Any],
-        images: Tensor,
-        labels: Tensor,
-        keep: Tensor | None,
-        factors: Tensor,
-    ) -> Tensor:
-        loss, logits = self.forward(network, images, labels, keep, factors[1])
-        statistics = self.flat.copy_statistics() if self.network.recompute else None
-        scaled = self.exchange.scaler.scale(loss * factors[0])
-        gradients = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
-        # A few kernels, where backward() would launch one for each of hundreds of parameters.
-        torch._foreach_add_(self._gradients, gradients)
-        if statistics:  # Running the cells again has updated them a second time.
-            self.flat.restore_statistics(statistics)
-        return figures(loss, logits, labels)
+        return [partial(example, n) for n in sorted(self.sampler.own_pass_sizes(), reverse=True)]
+
+    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
+        data, world = self.data, self.optimizer.world
+        evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
+        with self.optimizer.consensus(), self.weights.average.applied(world):
+            return evaluator.score(self.network, after_round)
+
+    def take_state(self, saved: State | None) -> None:
+        self.weights.take(saved)
+
+    def give_state(self) -> State | None:
+        return self.weights.give()
+
+    def data_wait(self) -> float:
+        return self.data.loader.waited
+
+    def close(self) -> None:
+        super().close()
+        self.data.loader.close()

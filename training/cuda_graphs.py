@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exchange.flat import FlatNetwork
+from exchange.world import World
 from utils.errors import first_line
 
 Inputs = Sequence[Tensor | None]
@@ -61,38 +63,54 @@ class _Recording:
         return self.output.clone()
 
 
-def _shapes(inputs: Inputs) -> tuple[Any, ...]:
-    return tuple(None if tensor is None else tensor.shape for tensor in inputs)
+def _key(which: int, inputs: Inputs) -> tuple[Any, ...]:
+    return which, *(None if tensor is None else tensor.shape for tensor in inputs)
 
 
-class Graphed:
-    """A pass that is replayed at the shapes it was prepared for, and runs eagerly at others."""
+class CudaGraphs:
+    """Replays passes at the shapes that they were checked for, and runs them eagerly at others."""
 
-    def __init__(self, eager: Pass, gradient: Tensor, statistics: Sequence[Tensor]) -> None:
-        """The pass adds to `gradient` and updates `statistics`."""
-        self.eager, self.gradient, self.statistics = eager, gradient, statistics
+    def __init__(
+        self, world: World, flats: Sequence[FlatNetwork], wanted: bool, warn: Callable[[str], None]
+    ) -> None:
+        """A pass may add to the gradients of `flats` and update their statistics."""
+        self.world, self.flats, self.warn = world, flats, warn
+        self.working = wanted and available(flats[0].weights.device)
         self._recordings: dict[tuple[Any, ...], _Recording] = {}
 
-    def __call__(self, *inputs: Tensor | None) -> Tensor:
-        return self._recordings.get(_shapes(inputs), self.eager)(*inputs)
+    def replaying(self, passes: Sequence[Pass], examples: Sequence[Example]) -> list[Pass]:
+        """A collective. `examples` has every shape that this rank will meet, largest first."""
+        causes = self.world.gather(self._record(passes, examples)) if self.working else []
+        if failed := [(rank, cause) for rank, cause in enumerate(causes) if cause]:
+            self._recordings, self.working = {}, False
+            self.warn(
+                "Going on without CUDA graphs, which is slower: on rank {}, {}.".format(*failed[0])
+            )
 
-    def drop(self) -> None:
-        self._recordings = {}
+        def run(which: int, *inputs: Tensor | None) -> Tensor:
+            return self._recordings.get(_key(which, inputs), passes[which])(*inputs)
 
-    def prepare(self, examples: Sequence[Example]) -> str | None:
-        """Capture and check a graph for each example, largest first. Returns why that failed."""
-        if {_shapes(example(0)) for example in examples} == self._recordings.keys():
+        return [partial(run, which) for which in range(len(passes))]
+
+    def _record(self, passes: Sequence[Pass], examples: Sequence[Example]) -> str | None:
+        """Returns why that failed."""
+        cases = {
+            _key(which, example(0)): (run, example)
+            for example in examples
+            for which, run in enumerate(passes)
+        }
+        if cases.keys() == self._recordings.keys():
             return None
-        self.drop()  # Eager passes need the memory that graphs hold, so they all come first.
-        references = [[self._trial(self.eager, example) for _ in range(2)] for example in examples]
+        self._recordings = {}  # Eager passes need the memory that graphs hold, so they come first.
+        references = {key: (self._trial(*case), self._trial(*case)) for key, case in cases.items()}
         graph = None
-        for example, (eager, again) in zip(examples, references, strict=True):
-            fixed = example(0)
+        for key, (run, example) in cases.items():
+            fixed, (eager, again) = example(0), references[key]
             try:
                 with self._leaving_no_trace():
-                    graph, output = capture(partial(self.eager, *fixed), graph)
-                recording = _Recording(graph, fixed, output)
-                replayed = self._trial(recording, example)
+                    graph, output = capture(partial(run, *fixed), graph)
+                self._recordings[key] = _Recording(graph, fixed, output)
+                replayed = self._trial(self._recordings[key], example)
             except RuntimeError as error:
                 return f"capture failed ({first_line(error)})"
             for name, expected in eager.items():
@@ -100,29 +118,29 @@ class Graphed:
                 difference = (replayed[name] - expected).norm()
                 if difference > TOLERANCE * size + NOISE_FACTOR * noise:
                     return f"a replay's {name} is {difference / size:.0%} off the eager pass's"
-            self._recordings[_shapes(fixed)] = recording
         return None
 
     def _trial(self, run: Pass, example: Example) -> dict[str, Tensor]:
         """What two passes in a row give, on other inputs than a graph was captured with."""
-        with self._leaving_no_trace() as before:
-            self.gradient.zero_()
+        with self._leaving_no_trace():
+            before = self.flats[0].statistics.clone()
+            for flat in self.flats:
+                flat.gradient.zero_()
             torch.manual_seed(0)
-            figures = torch.stack([run(*example(seed)) for seed in (1, 2)])
             found = {
-                "loss": figures[:, 0],
-                "gradient": self.gradient,
-                "BatchNorm update": self.statistics[0] - before[0],
+                "loss": torch.stack([run(*example(seed))[0] for seed in (1, 2)]),
+                "gradient": torch.cat([flat.gradient for flat in self.flats]),
+                "BatchNorm update": self.flats[0].statistics - before,
             }
             return {name: x.double().nan_to_num(0, 0, 0).cpu() for name, x in found.items()}
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[list[Tensor]]:
-        state = [*self.statistics, self.gradient]
+    def _leaving_no_trace(self) -> Iterator[None]:
+        state = [x for flat in self.flats for x in (flat.gradient, flat.statistics, flat.counters)]
         before = [tensor.clone() for tensor in state]
-        with torch.random.fork_rng([self.gradient.device] if self.gradient.is_cuda else []):
+        with torch.random.fork_rng([state[0].device] if state[0].is_cuda else []):
             try:
-                yield before
+                yield
             finally:
                 for tensor, saved in zip(state, before, strict=True):
                     tensor.copy_(saved)

@@ -5,89 +5,90 @@ import time
 import torch
 from torch import Tensor
 
-from exchange.base import Measurement
+from config.options import Resolved
+from runfolder.damage import DamageLedger
+from runfolder.folder import RunFolder
 from runfolder.log import LINE_SECONDS
-from runfolder.measurements import FILE, add_rows, write_rows
+from runfolder.measurements import add_rows, write_rows
+from runfolder.progress import Progress
 from runtime.profiling import HIGH_DATA_WAIT, data_wait_advice
-from training.job import Job
+from training.task import Task
 from utils.durations import format_duration
 
 BAR_SECONDS, ADVICE_SECONDS = 0.5, 10
 
 
 class Meter:
-    def __init__(self, job: Job) -> None:
-        self.job, self.run = job, job.run
-        self._sums = torch.zeros(4, dtype=torch.float64, device=self.run.machine.device)
+    def __init__(
+        self,
+        task: Task,
+        progress: Progress,
+        ledger: DamageLedger,
+        folder: RunFolder,
+        options: Resolved,
+    ) -> None:
+        self.optimizer, self.sampler, self.data_wait = task.optimizer, task.sampler, task.data_wait
+        self.progress, self.ledger, self.options = progress, ledger, options
+        self.log, self.folder = folder.log, folder.path
+        self.optimizer.discount(self.data_wait)
+        self._sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.weights.device)
         self._pooled_at = self._line_at = time.perf_counter()
-        self._waited, self._line_step = self.run.loader.waited, self.run.progress.step
+        self._waited, self._line_step = self.data_wait(), progress.step
 
     def add(self, passes: list[Tensor]) -> None:
         for figures in passes:
             self._sums += torch.where(figures.isfinite().all(), figures, 0)
 
     def _line_due(self) -> bool:
-        step, every = self.run.progress.step, self.run.options.report_freq
+        step, every = self.progress.step, self.options.report_freq
         counted = step // every > self._line_step // every or self._line_step == 0 < step
         return counted or time.perf_counter() - self._line_at > LINE_SECONDS
 
     def report_due(self) -> bool:
-        now, log = time.perf_counter(), self.job.log
-        bar = log.has_bar and now - self._pooled_at > BAR_SECONDS
-        line = log.speaks and self._line_due()
-        return bar or line or bool(self.job.ledger.pending)
+        bar = self.log.has_bar and time.perf_counter() - self._pooled_at > BAR_SECONDS
+        return bar or (self.log.speaks and self._line_due()) or bool(self.ledger.pending)
 
     def pool(self) -> None:
         """A collective: move every rank's sums into the run's progress."""
-        run, now = self.run, time.perf_counter()
-        times = [now - self._pooled_at, run.loader.waited - self._waited]
-        own = [*self._sums.tolist(), *times, len(self.job.ledger.pending)]
-        total = run.world.sum(torch.tensor(own, dtype=torch.float64)).tolist()
+        world, tally, now = self.optimizer.world, self.progress.tally, time.perf_counter()
+        times = [now - self._pooled_at, self.data_wait() - self._waited]
+        own = [*self._sums.tolist(), *times, len(self.ledger.pending)]
+        total = world.sum(torch.tensor(own, dtype=torch.float64)).tolist()
         loss, top1, top5, images, seconds, waited, damaged = total
-        tally = run.progress.tally
         tally.loss += loss
         tally.top1 += top1
         tally.top5 += top5
         tally.images += images
-        tally.seconds += seconds / run.world.size
-        tally.waited += waited / run.world.size
-        run.progress.device_seconds += seconds
+        tally.seconds += seconds / world.size
+        tally.waited += waited / world.size
+        self.progress.device_seconds += seconds
         self._sums.zero_()
-        self._pooled_at, self._waited = now, run.loader.waited
-        if rows := run.exchange.take_measurements():
-            self._record(rows)
+        self._pooled_at, self._waited = now, self.data_wait()
+        if rows := self.optimizer.take_measurements():
+            add_rows(tally.exchange, rows)
+            size = self.progress.measured_bytes
+            self.progress.measured_bytes = write_rows(self.folder, rows, size)
+            for warning in self.optimizer.warnings_about(rows):
+                self.log.warn_once(warning)
         if damaged:
-            self.job.ledger.share(run.world)
-
-    def _record(self, rows: list[Measurement]) -> None:
-        run = self.run
-        add_rows(run.progress.tally.exchange, rows)
-        write_rows(self.job.folder.path, rows, run.progress)
-        if not (run.options.plain_all_reduce or run.exchange.scaler.is_enabled()):
-            for row in (row for row in rows if row["nonfinite"]):
-                self.job.log.warn_once(
-                    f"Rank {row['rank']} met values that are not finite: they count as zeros, "
-                    f"first at step {row['step']:,}. The field nonfinite in {FILE} has all cases."
-                )
+            self.ledger.share(world)
 
     def show(self) -> None:
-        run, log = self.run, self.job.log
-        progress, sampler, tally = run.progress, run.sampler, run.progress.tally
+        progress, sampler, options, log = self.progress, self.sampler, self.options, self.log
+        tally = progress.tally
         speed = progress.cursor / tally.seconds
-        left = (run.options.epochs - progress.epoch) * sampler.images - progress.cursor
-        if run.options.max_steps:
-            left = min(left, (run.options.max_steps - progress.step) * sampler.global_batch)
+        left = (options.epochs - progress.epoch) * sampler.images - progress.cursor
+        if options.max_steps:
+            left = min(left, (options.max_steps - progress.step) * sampler.global_batch)
         loss = f"loss {tally.mean(tally.loss):.3f}, top-1 {100 * tally.mean(tally.top1):.1f}%"
         top5, rate = f"top-5 {100 * tally.mean(tally.top5):.1f}%", f"{speed:,.0f} images/s"
         wait = f"data wait {tally.waited / tally.seconds:.0%}"
         eta = f"ETA {format_duration(left / speed)}"
-        title = f"epoch {progress.epoch + 1}/{run.options.epochs}"
+        title = f"epoch {progress.epoch + 1}/{options.epochs}"
         log.bar(title, progress.cursor, sampler.images, ", ".join([eta, loss, rate, top5, wait]))
         # Early on, the start of the workers outweighs the rest.
         if tally.seconds > ADVICE_SECONDS and tally.waited > HIGH_DATA_WAIT * tally.seconds:
-            log.warn_once(
-                data_wait_advice(tally.waited / tally.seconds, run.machine.loader_workers)
-            )
+            log.warn_once(data_wait_advice(tally.waited / tally.seconds))
         if self._line_due():
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
             figures = ", ".join([loss, top5, rate, wait, eta])

@@ -1,56 +1,74 @@
 """The learning rate, drop-path and image size, as functions of progress. Epochs count from 0."""
 
 import math
+from dataclasses import dataclass
 
-from config.options import Options
+from exchange.optimizer import Rates
 
 LINEAR_TAIL = 5  # The linear schedule spends this many last epochs on its final step down.
 
 
-def _decay(options: Options, epoch: int, start: float) -> float:
-    """The share of the peak in `epoch`, for a decay that counts from epoch `start`."""
-    assert options.gamma is not None
-    if options.scheduler == "multistep":
-        return options.gamma ** sum(epoch >= milestone for milestone in options.milestones)
-    elapsed = max(epoch - start, 0)
-    if options.scheduler == "step":
-        return options.gamma ** (elapsed // options.decay_period)
-    if options.scheduler == "cosine":
-        span = options.epochs - (options.warmup_epochs if options.warmup == "smooth" else 0)
-        return (1 + math.cos(math.pi * min(elapsed / span, 1))) / 2
-    span = options.epochs - start
-    main = span - LINEAR_TAIL
-    if main < 1:
-        return (span - elapsed) / span
-    return (main - elapsed) / main if elapsed < main else (span - elapsed) / (LINEAR_TAIL * main)
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Its fields are the options of the same names."""
 
+    epochs: int
+    peak_lr: float
+    scheduler: str
+    warmup: str
+    warmup_epochs: float
+    warmup_from: float
+    gamma: float
+    decay_period: int
+    milestones: tuple[int, ...]
+    freeze_epochs: int
+    drop_path_prob: float
+    network: str
+    image_size: int
+    start_size: float
 
-def learning_rate(options: Options, epoch: int, step: int, steps_per_epoch: int) -> float:
-    """The rate for a step, counted from 0 within its epoch. Decay moves once an epoch."""
-    peak, warmup, low = options.peak_lr, options.warmup_epochs, options.warmup_from
-    assert peak is not None and low is not None
-    if options.warmup == "smooth":
-        time = min(epoch + (step + 1) / steps_per_epoch, epoch + 1)
-        if time <= warmup:
-            return peak * (low + (1 - low) * time / warmup)
-        # As in MSR-DARTS, decay counts from the last epoch of warm-up.
-        return peak * _decay(options, epoch, start=max(warmup - 1, 0))
-    if epoch >= warmup:
-        return peak * _decay(options, epoch, start=0)
-    along = _decay(options, epoch, start=0) if options.warmup == "decaying-stairs" else 1
-    return peak * along * min((epoch + 1) / warmup, 1)
+    def _decay(self, epoch: int, start: float) -> float:
+        """The share of the peak in `epoch`, for a decay that counts from epoch `start`."""
+        if self.scheduler == "multistep":
+            return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
+        elapsed = max(epoch - start, 0)
+        if self.scheduler == "step":
+            return self.gamma ** (elapsed // self.decay_period)
+        if self.scheduler == "cosine":
+            span = self.epochs - (self.warmup_epochs if self.warmup == "smooth" else 0)
+            return (1 + math.cos(math.pi * min(elapsed / span, 1))) / 2
+        span = self.epochs - start
+        main = span - LINEAR_TAIL
+        if main < 1:
+            return (span - elapsed) / span
+        return (
+            (main - elapsed) / main if elapsed < main else (span - elapsed) / (LINEAR_TAIL * main)
+        )
 
+    def rate(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
+        """The rate for a step, counted from 0 within its epoch. Decay moves once an epoch."""
+        peak, warmup, low = self.peak_lr, self.warmup_epochs, self.warmup_from
+        if self.warmup == "smooth":
+            time = min(epoch + (step + 1) / steps_per_epoch, epoch + 1)
+            if time <= warmup:
+                return peak * (low + (1 - low) * time / warmup)
+            # As in MSR-DARTS, decay counts from the last epoch of warm-up.
+            return peak * self._decay(epoch, start=max(warmup - 1, 0))
+        if epoch >= warmup:
+            return peak * self._decay(epoch, start=0)
+        along = self._decay(epoch, start=0) if self.warmup == "decaying-stairs" else 1
+        return peak * along * min((epoch + 1) / warmup, 1)
 
-def drop_path_rate(options: Options, epoch: int) -> float:
-    return options.drop_path_prob * epoch / options.epochs
+    def rates(self, epoch: int, step: int, steps_per_epoch: int) -> Rates:
+        return Rates(self.rate(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs)
 
+    def drop_path_rate(self, epoch: int) -> float:
+        return self.drop_path_prob * epoch / self.epochs
 
-def image_size(options: Options, epoch: int) -> int:
-    """Grows in four equal stages over the first 80% of the run, on a grid of 16 px."""
-    full = options.image_size
-    assert full is not None
-    stage = min(int(epoch / (0.8 * options.epochs) * 4), 4) if epoch < options.epochs - 1 else 4
-    if stage == 4 or options.start_size == 1 or options.network == "cifar":
-        return full
-    share = options.start_size + (1 - options.start_size) * stage / 4
-    return min(full, max(32, 16 * round(share * full / 16)))
+    def image_size_in(self, epoch: int) -> int:
+        """Grows in four equal stages over the first 80% of the run, on a grid of 16 px."""
+        stage = min(int(epoch / (0.8 * self.epochs) * 4), 4) if epoch < self.epochs - 1 else 4
+        if stage == 4 or self.start_size == 1 or self.network == "cifar":
+            return self.image_size
+        share = self.start_size + (1 - self.start_size) * stage / 4
+        return min(self.image_size, max(32, 16 * round(share * self.image_size / 16)))

@@ -1,70 +1,37 @@
-"""What a run is about to do, in words."""
+"""What a run is about to do, and how it ended, in words."""
 
-import math
-from dataclasses import asdict
+import os
+from pathlib import Path
 
-from config.options import Options
-from config.recipes import PUBLISHED, read_recipe
-from config.request import Request
-from config.resolve import PER_WORKER, DataTraits, resolve
-from config.resuming import MAY_CHANGE
-from exchange.rules import method_flags, warnings_about
+from config.departures import departures, either
+from config.options import Resolved
+from config.recipes import PUBLISHED
+from config.resolve import PER_WORKER
+from exchange import rules
+from exchange.world import World
+from loaders.sampler import Sampler
 from models.catalog import paper_of
+from models.cost import Cost
+from models.spec import NetworkSpec
+from runfolder.checkpoint import Checkpoint
+from runfolder.progress import Progress
+from runtime.machine import Machine
 from runtime.shared_data import data_paths
-from training.run import Run
-from training.schedules import learning_rate
-from utils.options import flag_name, shown
-
-SAMPLE_NOTICE = (
-    "This is a demo on the embedded Fashion-MNIST sample. Pass --data to train on your own images."
-)
-_BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
+from training.schedules import Schedule
+from training.start.settle import Start
+from utils.options import flag_name, group
 
 
-def departures(options: Options, per_pass: list[int]) -> list[str]:
-    """Every way in which a run differs from its recipe's paper."""
-    recipe = str(options.recipe)
-    paper, own = PUBLISHED[recipe], asdict(options)
-    batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
-    theirs = asdict(
-        resolve(Request(recipe, {}, batch), 1, DataTraits(imagenet=recipe != "cifar10"))
-    )
-    pairs = [
-        (
-            "cell",
-            options.arch if "(" not in options.arch else "custom",
-            read_recipe(recipe)["arch"],
-        ),
-        ("global batch", options.global_batch_size, paper.global_batch),
-        ("peak rate", options.peak_lr, paper.peak_lr),
-        ("epochs", options.epochs, theirs["epochs"]),
-        ("precision", options.precision, "fp32"),
-        ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
-        ("exchange", method_flags(options) or "all-reduce", "all-reduce"),
-    ]
-    if paper.per_pass:
-        pairs.insert(2, ("images per BatchNorm pass", _either(per_pass), str(paper.per_pass)))
-    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed"}
-    if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
-        scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
-        skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()
-    pairs += [(flag_name(name), own[name], theirs[name]) for name in own if name not in skipped]
-    return [
-        f"{what} {shown(here)} (paper: {shown(there)})"
-        for what, here, there in pairs
-        if here != there
-    ]
+def _sample_notice(options: Resolved) -> list[str]:
+    demo = "This is a demo on the embedded Fashion-MNIST sample."
+    own = options.data or options.train_dir
+    return [] if own else [f"{demo} Pass --data to train on your own images."]
 
 
-def _either(numbers: list[int]) -> str:
-    return " or ".join(map(str, numbers))
-
-
-def _network_lines(run: Run) -> list[str]:
-    spec, cost = run.network.spec, run.cost
+def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
-    if spec.cells is None:
+    if spec.kind == "torchvision":
         return [f"Network: torchvision's {spec.name} at {spec.image_size} px", size]
     paper = paper_of(spec.name)
     return [
@@ -75,61 +42,97 @@ def _network_lines(run: Run) -> list[str]:
     ]
 
 
-def plan_lines(run: Run) -> list[str]:
-    options, sampler, dataset = run.options, run.sampler, run.dataset
-    passes, sizes = sampler.pass_sizes()
-    steps = sampler.steps_per_epoch
+def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) -> list[str]:
+    experiment, options = start.experiment, start.experiment.options
+    (passes, sizes), steps = sampler.pass_sizes(), sampler.steps_per_epoch
     trial = f"; this trial ends at step {options.max_steps:,}" if options.max_steps else ""
-    lines = [
+    recipe, method = options.recipe, rules.method_flags(options)
+    if options.recipe == "fast":
+        recipe += ", which is not comparable with papers and has not yet been run on ImageNet"
+    if options.recipe in PUBLISHED:
+        found = departures(options, sizes)
+        recipe += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
+    return [
+        *_sample_notice(options),
         *([f"Note: {options.note}"] if options.note else []),
-        *run.experiment.notes,
-        *_network_lines(run),
-        f"Data: {dataset.summary} ({dataset.layout} in {data_paths(options)})",
+        *start.notes,
+        *network_lines(experiment.network, experiment.cost),
+        *about_task,
+        f"Data: {experiment.data.summary} ({start.layout} in {data_paths(options)})",
         f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
-        f"{_either(passes)} pass(es) × {_either(sizes)} images, {options.precision}",
+        f"{either(passes)} pass(es) × {either(sizes)} images, {options.precision}",
         f"Rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
         f"{options.scheduler} decay, {options.optimizer}",
         f"Length: {options.epochs:,} epochs × {steps:,} steps = "
         f"{options.epochs * steps:,} steps{trial}",
-        *([f"Exchange: {method_flags(options)}"] if method_flags(options) else []),
-        f"Recipe: {options.recipe}",
+        *([f"Exchange: {method}"] if method else []),
+        f"Recipe: {recipe}",
+        *start.findings,
+        f"Run folder: {folder}",
+        *(
+            _resume_lines(start.checkpoint, start.source, options, sampler)
+            if start.checkpoint
+            else []
+        ),
     ]
-    if options.recipe == "fast":
-        lines[-1] += ", which is not comparable with papers and has not yet been run on ImageNet"
-    if options.recipe in PUBLISHED:
-        found = departures(options, sizes)
-        lines[-1] += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
-    if options.gpu is not None and (run.world.size > 1 or run.machine.device.type != "cuda"):
-        why = (
-            "each rank takes the GPU of its local rank"
-            if run.world.size > 1
-            else "no GPU is in use"
+
+
+def _resume_lines(
+    saved: Checkpoint, source: Path | None, options: Resolved, sampler: Sampler
+) -> list[str]:
+    progress, before = saved.progress, saved.experiment.options.epochs
+    lines = [
+        f"Resuming from {source}: {progress.epoch} epoch(s) and "
+        f"{progress.cursor:,} images done, step {progress.step:,}. The global batch and the rate "
+        "stay as they began."
+    ]
+    if progress.history and progress.history[-1].get("imported") and progress.best_top1:
+        lines.append(
+            f"The old run's best top-1 of {progress.best_top1:.2f}% carries over; its weights stay "
+            "in the old folder, and model_best.pth.tar appears here once it is beaten."
         )
-        lines.append(f"--gpu {options.gpu} is ignored: {why}.")
-    if run.machine.device.type == "cuda" and not options.cuda_graphs:
-        lines.append("Speed: CUDA graphs are off; --cuda-graphs makes a step several times faster.")
+    if options.epochs > before:
+        step = progress.cursor // sampler.global_batch
+        rate = group(Schedule, options).rate(progress.epoch, step, sampler.steps_per_epoch)
+        stretches = options.scheduler in ("cosine", "linear")
+        lines.append(
+            f"Extending the run from {before} to {options.epochs} epochs. The {options.scheduler} "
+            f"decay {'is stretched over the new length' if stretches else 'carries on'}, so the "
+            f"rate goes from {progress.rate:.4g} to {rate:.4g}"
+            + ("; this differs from a run planned at that length." if stretches else ".")
+        )
     return lines
 
 
-def plan_warnings(run: Run) -> list[str]:
-    options, on_gpu = run.options, run.machine.device.type == "cuda"
-    found = [*run.machine.warnings, *warnings_about(options, run.exchange.workers)]
+def warnings_about(start: Start, world: World, machine: Machine, folder: Path) -> tuple[str, ...]:
+    options, on_gpu = start.experiment.options, machine.device.type == "cuda"
+    found = [*machine.warnings, *rules.warnings_about(options, options.workers_among(world.size))]
     if options.recipe in PUBLISHED and not on_gpu:
         found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
-    if options.cuda_graphs and "cuda_graphs" in run.experiment.flags and not on_gpu:
+    if options.gpu is not None and (world.size > 1 or not on_gpu):
+        why = "each rank takes the GPU of its local rank" if world.size > 1 else "no GPU is in use"
+        found.append(f"--gpu {options.gpu} is ignored: {why}.")
+    if options.cuda_graphs and "cuda_graphs" in start.flags and not on_gpu:
         found.append("--cuda-graphs needs a GPU; going on without.")
+    if on_gpu and not options.cuda_graphs and "cuda_graphs" not in start.flags:
+        found.append("CUDA graphs are off in this run; --cuda-graphs is several times faster.")
     if options.gradient_predivide_factor != 1:
-        if on_gpu and run.world.has_nccl:
+        if on_gpu and world.has_nccl:
             found.append("--gradient-predivide-factor does nothing: NCCL's average divides first.")
-        elif run.world.size == 1 or not (options.fp16_allreduce or options.codec == "fp16"):
+        elif world.size == 1 or not (options.fp16_allreduce or options.codec == "fp16"):
             found.append("--gradient-predivide-factor does nothing: no fp16 sum is sent.")
-    return found
+    if start.checkpoint is None and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        found.append(
+            f"THIS JOB WAS REQUEUED, BUT {folder.absolute()} HOLDS NO CHECKPOINT: "
+            "TRAINING STARTS OVER. If it had trained before, put --save on lasting storage."
+        )
+    return tuple(found)
 
 
-def out_of_memory_advice(run: Run) -> str:
+def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
     """A lower --batch-size alone would shrink a global batch that is set per worker."""
-    options, largest = run.options, max(run.sampler.pass_sizes()[1])
-    per_worker = [flag_name(name) for name in PER_WORKER if name in run.experiment.flags]
+    options, largest = start.experiment.options, max(sampler.pass_sizes()[1])
+    per_worker = [flag_name(name) for name in PER_WORKER if name in start.flags]
     return (
         f"To keep the global batch and the rate with smaller passes, add: --global-batch-size "
         f"{options.global_batch_size} --peak-lr {options.peak_lr:.12g} --batch-size "
@@ -139,29 +142,17 @@ def out_of_memory_advice(run: Run) -> str:
     )
 
 
-def resume_lines(run: Run) -> list[str]:
-    experiment, progress, options = run.experiment, run.progress, run.options
-    if experiment.saved is None:
-        return []
-    lines = [
-        f"Resuming from {experiment.saved_path}: {progress.epoch} epoch(s) and "
-        f"{progress.cursor:,} images done, step {progress.step:,}. The global batch and the rate "
-        "stay as they began."
-    ]
-    if progress.history and progress.history[-1].get("imported") and progress.best_top1:
-        lines.append(
-            f"The old run's best top-1 of {progress.best_top1:.2f}% carries over; its weights stay "
-            "in the old folder, and model_best.pth.tar appears here once it is beaten."
-        )
-    before = experiment.saved["options"]["epochs"]
-    if options.epochs > before:
-        step = progress.cursor // run.sampler.global_batch
-        rate = learning_rate(options, progress.epoch, step, run.sampler.steps_per_epoch)
-        stretches = options.scheduler in ("cosine", "linear")
-        lines.append(
-            f"Extending the run from {before} to {options.epochs} epochs. The {options.scheduler} "
-            f"decay {'is stretched over the new length' if stretches else 'carries on'}, so the "
-            f"rate goes from {progress.rate:.4g} to {rate:.4g}"
-            + ("; this differs from a run planned at that length." if stretches else ".")
-        )
-    return lines
+def ending(
+    options: Resolved, progress: Progress, stopped_by: str | None, was_finished: bool
+) -> tuple[str, str, str, list[str]]:
+    """The state, its reason, both as a sentence, and further lines."""
+    epoch, step, more = progress.epoch, progress.step, _sample_notice(options)
+    if stopped_by:
+        words = f"Stopped by {stopped_by} at step {step:,}, and saved. The same command resumes."
+        return "stopped", stopped_by, words, more
+    whole = epoch >= options.epochs
+    reason = f"{epoch} epochs done" if whole else f"--max-steps reached at step {step:,}"
+    if not was_finished:
+        return "finished", reason, f"Finished: {reason}.", more
+    flag = "--epochs" if whole else "--max-steps"
+    return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}.", more

@@ -1,170 +1,237 @@
-"""The training and validation loops."""
+"""The loop: when to step, validate, save and stop."""
 
 import time
 from collections.abc import Iterator
-from itertools import count, tee
+from contextlib import ExitStack, closing
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Self
 
 from exchange.base import Outcome, Place, Votes
-from exchange.optimizer import Rates
-from inference.evaluation import Evaluator, Score
-from loaders.batches import Order
-from loaders.feed import Feed
-from loaders.sampler import Step
-from runfolder.measurements import epoch_means
-from runfolder.progress import Row, Tally
+from exchange.world import World
+from runfolder.checkpoint import Checkpoint
+from runfolder.damage import DamageLedger
+from runfolder.folder import RunFolder
+from runfolder.progress import Progress
 from runfolder.records import epoch_line
-from runtime.exits import SharedError
+from runtime.exits import SharedError, is_out_of_memory
 from runtime.profiling import tracing
-from training.classification import Ready
-from training.job import Job
+from runtime.stopping import StopRequests, find_deadline
+from runtime.together import on_every_rank
+from runtime.watchdog import Watchdog
+from training import summary
 from training.meter import Meter
-from training.schedules import image_size, learning_rate
+from training.start.settle import Start
+from training.task import Task, Turn
 
 MOST_FAILURES = 5  # Steps in a row that are not finite.
 
 
-def train_steps(job: Job) -> None:
-    """Train until it is time to validate, or the ranks agree to stop."""
-    meter = Meter(job)
-    with tracing(job.take_trace_path(), job.log.say) as trace_step:
-        for applied, votes, done in _turns(job, meter):
-            trace_step()
-            _note_failures(job, applied)
-            job.stopping = votes.stop
-            if done or any(votes):
-                meter.pool()
-                meter.show()
-            if done or votes.stop:
-                break
-            if votes.save:
-                job.save()
-    job.log.close_bar()
+class Trainer:
+    """Runs a task on every rank. Its `with` block records in the run folder how it ends."""
 
+    def __init__(
+        self, task: Task, start: Start, folder: RunFolder, world: World, watchdog: Watchdog
+    ) -> None:
+        self.task, self.start, self.folder = task, start, folder
+        self.world, self.watchdog, self.log = world, watchdog, folder.log
+        self.optimizer, self.sampler = task.optimizer, task.sampler
+        options = self.options = start.experiment.options
+        listing = folder.path / "damaged.tsv" if world.leads else None
+        self.ledger = DamageLedger(task.sources, options.max_damaged, self.log, listing)
+        deadline = find_deadline(options.time_limit, watchdog.started) if world.leads else None
+        self.stop = StopRequests(folder.stop_file if world.leads else None, deadline)
+        self.stopping = False  # All ranks have agreed to stop.
+        self._pausing = False  # Or to validate.
+        self._trace = folder.path / "trace.json" if options.profile and world.leads else None
+        self._best = False  # The network has just scored its best, and is not saved yet.
 
-def _turns(job: Job, meter: Meter) -> Iterator[Outcome]:
-    run = job.run
-    epoch, size = run.progress.epoch, image_size(run.options, run.progress.epoch)
-    steps, to_load, to_feed = tee(run.sampler.steps(epoch, run.progress.cursor), 3)
-    run.network.train()
-    job.watchdog.expect("the capture of CUDA graphs", slow=True)
-    run.passes.prepare_graphs(epoch, run.sampler.own_pass_sizes())
-    loaded = run.loader.batches(
-        Order("train", indices, epoch, size) for step in to_load for indices in step.passes
-    )
-    # The ranks' gradients are averaged, so this weighs every image alike.
-    workers = run.exchange.workers
-    weighted = ((indices, workers / step.samples) for step in to_feed for indices in step.passes)
-    batches = run.passes.feed(loaded, weighted, epoch)
-    for turn in count():
-        if run.out_of_steps or run.exchange.too_far_ahead:
-            job.watchdog.expect("the wait for slower workers", slow=True)
-            yield run.exchange.wait(*_standing(job, meter))
-            continue
-        step = next(steps)
-        # The first batches start the loader, and a new shape may be tuned or compiled.
-        new = turn < 2 or step.samples < run.sampler.global_batch
-        job.watchdog.expect(f"step {run.progress.step + 1}", slow=new)
-        yield take_step(job, step, batches, meter)
+        saved = start.checkpoint
+        task.take_state(saved.state if saved else None)
+        self.progress = deepcopy(saved.progress) if saved else Progress()
+        self.progress = self._at_step(self.optimizer.own_step(self.progress.step))
+        self._was_finished = self.finished
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            for part in (self.stop, closing(self.folder), closing(self.task)):
+                stack.enter_context(part)  # type: ignore[arg-type]
+            with on_every_rank(self.world):
+                if self.world.leads:
+                    self._open_folder()
+            self.watchdog.on_stall = lambda reason: self.folder.fail(reason, self.progress)
+            self._exits = stack.pop_all()
+        return self
 
-def _standing(job: Job, meter: Meter) -> tuple[Votes, Place]:
-    """What this rank wishes for, and where it is."""
-    progress = job.run.progress
-    wishes = Votes(job.stop.reason() is not None, job.save_due(), meter.report_due())
-    return wishes, Place(progress.epoch, progress.step, job.run.out_of_steps)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._exits:
+            try:
+                if error is not None:
+                    raise error
+                self._conclude()
+            except BaseException as failure:  # No collectives here: the others may be gone.
+                if is_out_of_memory(failure):
+                    failure.add_note(summary.out_of_memory_advice(self.start, self.sampler))
+                self.watchdog.expect("the last save", slow=True)
+                self.folder.fail_with(failure, self.progress)
+                raise
 
+    def _open_folder(self) -> None:
+        # A history with no checkpoint beside it would look like a lost run.
+        self.folder.open(self.options, self.progress, self.start.damaged, not self._moved_in)
+        if not self.finished:
+            lines = summary.plan(self.start, self.sampler, self.task.describe(), self.folder.path)
+            self.log.say("\n".join(lines))
+        for warning in self.start.warnings:
+            self.log.warn(warning)
 
-def take_step(job: Job, step: Step, batches: Feed[Ready], meter: Meter) -> Outcome:
-    run = job.run
-    options, progress, exchange, sampler = run.options, run.progress, run.exchange, run.sampler
-    place = progress.cursor // sampler.global_batch
-    progress.rate = learning_rate(options, progress.epoch, place, sampler.steps_per_epoch)
+    @property
+    def _moved_in(self) -> bool:
+        return self.start.source is not None and self.start.source.parent != self.folder.path
 
-    exchange.begin_step()
-    figures = []
-    for _ in step.passes:
-        batch = next(batches)
-        job.ledger.note("train", batch.damaged)
-        figures.append(run.passes(batch, progress.epoch))
-    batches.look_ahead()
-    progress.cursor += step.samples
-    progress.step += 1
-    rates = Rates(progress.rate, head_only=progress.epoch < options.freeze_epochs)
-    outcome = exchange.step(rates, *_standing(job, meter))
+    @property
+    def _epoch_over(self) -> bool:
+        return not self.sampler.samples_at(self.progress.cursor)
 
-    if outcome.applied:
-        run.average.update(progress.step)
-        meter.add(figures)
-    while run.passes.warnings:
-        job.log.warn(run.passes.warnings.pop(0))
-    return outcome
+    @property
+    def _trial_over(self) -> bool:
+        step, limit = self.progress.step, self.options.max_steps
+        return limit is not None and step >= limit and self.optimizer.may_pause(step)
 
-
-def _note_failures(job: Job, applied: bool) -> None:
-    step, failures = job.run.progress.step, job.run.exchange.failures
-    if failures >= MOST_FAILURES:
-        raise SharedError(
-            f"The loss or gradient was not finite {failures} steps in a row, up to step "
-            f"{step:,}; the checkpoints hold none of that. Resume with --precision fp32 and no "
-            "--fp16-allreduce, or start a run with a lower rate."
+    @property
+    def _validation_due(self) -> bool:
+        step, every = self.progress.step, self.options.eval_steps
+        asked = every is not None and step % every == 0 and self.optimizer.may_pause(step)
+        return self._epoch_over or (
+            (asked or self._trial_over) and step != self.progress.validated_step
         )
-    if failures and not applied:
-        job.log.warn(f"Step {step:,} was not finite, and was skipped on all ranks.")
 
+    @property
+    def finished(self) -> bool:
+        all_epochs = self.progress.epoch >= self.options.epochs
+        return all_epochs or (self._trial_over and not self._validation_due)
 
-def validate(job: Job) -> Score | None:
-    """Score the network that the next checkpoint will hold. None if the ranks agree to stop."""
-    run, started = job.run, time.perf_counter()
+    def epochs(self) -> Iterator[int]:
+        """From 0. After a validation inside an epoch, that epoch comes again."""
+        if self._moved_in:
+            self.save()
+        while not (self.finished or self.stopping):
+            yield self.progress.epoch
 
-    def after_round(done: int, total: int) -> bool:
-        job.watchdog.expect("validation")
-        job.log.bar("validation", done, total)
-        return job.stop.reason() is not None
+    def train(self, epoch: int) -> None:
+        """Until it is time to validate, or the ranks agree to stop."""
+        if self._validation_due and self.optimizer.in_step:
+            return
+        meter = Meter(self.task, self.progress, self.ledger, self.folder, self.options)
+        self._pausing, trace, self._trace = False, self._trace, None
+        self.watchdog.expect("the start of the epoch", slow=True)
+        with tracing(trace, self.log.say) as trace_step:
+            for stepped in self.task.train(epoch, self.progress.cursor, self._turns(meter)):
+                trace_step()
+                self.progress.rate = stepped.rate
+                self.ledger.note("train", stepped.damaged)
+                meter.add(stepped.figures * stepped.outcome.applied)
+                self._act_on(stepped.outcome, meter)
+        self.log.close_bar()
 
-    job.watchdog.expect("the first validation batch", slow=True)
-    if run.epoch_over:
-        run.exchange.finish_epoch()
-    evaluator = Evaluator(
-        run.world, run.loader, run.augmenter, job.ledger, run.options.val_batch_size
-    )
-    with run.exchange.consensus(), run.average.applied(run.world):
-        score = evaluator.score(run.network, after_round)
-    job.log.close_bar()
-    job.stopping = any(run.world.gather(job.stop.reason()))
-    run.progress.device_seconds += (time.perf_counter() - started) * run.world.size
-    return score
+    def _turns(self, meter: Meter) -> Iterator[Turn]:
+        progress, first = self.progress, self.progress.step
+        steps = self.sampler.steps(progress.epoch, progress.cursor)
+        while not self._pausing:
+            if self.optimizer.holds_back(self._validation_due):
+                self.watchdog.expect("the exchange", slow=True)
+                self._act_on(self.optimizer.wait(*self._vote(meter)), meter)
+                continue
+            step = next(steps)
+            # The first batches start the loader, and a new shape may be tuned or compiled.
+            new = progress.step < first + 2 or step.samples < self.sampler.global_batch
+            self.watchdog.expect(f"step {progress.step + 1}", slow=new)
+            yield Turn(step, progress.step + 1, partial(self._vote, meter, step.samples))
 
+    def _vote(self, meter: Meter, samples: int = 0) -> tuple[Votes, Place]:
+        """Count a step of `samples`, then say what this rank wishes for and where it is."""
+        progress, options = self.progress, self.options
+        progress.cursor += samples
+        progress.step += bool(samples)
+        # By rank 0's clock. A slow disk postpones a timed save instead of holding up training.
+        minutes, every = options.checkpoint_minutes, options.checkpoint_steps
+        timed = not self.folder.saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
+        counted = every is not None and progress.step // every > self._saved_step // every
+        save = self.world.leads and (timed or counted)
+        wishes = Votes(self.stop.reason() is not None, save, meter.report_due())
+        return wishes, Place(progress.epoch, progress.step, self._validation_due)
 
-def record(job: Job, score: Score) -> bool:
-    """Enter a score in the run's progress, closing the epoch if it is over. True for a new best."""
-    run, progress, tally = job.run, job.run.progress, job.run.progress.tally
-    row: Row = {
-        "epoch": progress.epoch + 1,
-        "step": progress.step,
-        "lr": progress.rate,
-        "train_loss": tally.mean(tally.loss),
-        "train_top1": 100 * tally.mean(tally.top1),
-        "train_top5": 100 * tally.mean(tally.top5),
-        "val_loss": score.loss,
-        "val_top1": score.top1,
-        "val_top5": score.top5,
-        "val_images": score.images,
-        "val_damaged": score.damaged,
-        "images_per_s": progress.cursor / tally.seconds,
-        "data_wait": tally.waited / tally.seconds,
-        "time": round(time.time()),
-    }
-    if tally.exchange:
-        row["exchange"] = epoch_means(tally.exchange)
-    progress.validated_step = progress.step
-    if run.epoch_over:
-        progress.history.append(row)
-        progress.epoch, progress.cursor, progress.tally = progress.epoch + 1, 0, Tally()
-        job.log.say(epoch_line(row, run.options.epochs))
-    else:
-        progress.evaluations.append(row)
-        job.log.say(f"Validation at step {progress.step:,}: {score}")
-    best = progress.best_top1 is None or score.top1 > progress.best_top1
-    if best:
-        progress.best_top1 = score.top1
-    return best
+    def _act_on(self, outcome: Outcome, meter: Meter) -> None:
+        (applied, votes, done), failures = outcome, self.optimizer.failures
+        while self.task.warnings:
+            self.log.warn(self.task.warnings.pop(0))
+        if failures >= MOST_FAILURES:
+            raise SharedError(
+                f"The loss or gradient was not finite {failures} steps in a row, up to step "
+                f"{self.progress.step:,}; the checkpoints hold none of that. Resume with "
+                "--precision fp32 and no --fp16-allreduce, or start a run with a lower rate."
+            )
+        if failures and not applied:
+            self.log.warn(
+                f"Step {self.progress.step:,} was not finite, and was skipped on all ranks."
+            )
+        self.stopping, self._pausing = votes.stop, done or votes.stop
+        if done or any(votes):
+            meter.pool()
+            meter.show()
+        if votes.save and not self._pausing:
+            self.save()
+
+    def validate(self) -> None:
+        """Score what the next checkpoint will hold, unless the ranks agree to stop."""
+        if self.stopping:
+            return
+        progress, started = self.progress, time.perf_counter()
+
+        def after_round(done: int, total: int) -> bool:
+            self.watchdog.expect("validation")
+            self.log.bar("validation", done, total)
+            return self.stop.reason() is not None
+
+        self.watchdog.expect("the first validation batch", slow=True)
+        if ends_epoch := self._epoch_over:
+            self.optimizer.finish_epoch()
+        score = self.task.evaluate(self.ledger, after_round)
+        self.log.close_bar()
+        self.stopping = any(self.world.gather(self.stop.reason()))
+        progress.device_seconds += (time.perf_counter() - started) * self.world.size
+        if score is not None:
+            self._best = progress.enter(score.fields("val_"), ends_epoch)
+            if ends_epoch:
+                self.log.say(epoch_line(progress.history[-1], self.options.epochs))
+            else:
+                self.log.say(f"Validation at step {progress.step:,}: {score}")
+
+    def save(self) -> None:
+        """A collective. Rank 0 waits for the copy to host memory, not for the write."""
+        self.watchdog.expect("a save", slow=True)
+        state = self.task.give_state()
+        if self.world.leads and state is not None:
+            progress = deepcopy(self._at_step(self.optimizer.common_step(self.progress.step)))
+            sizes = self.sampler.pass_sizes()[1]
+            self.folder.save(Checkpoint(self.start.experiment, state, progress, sizes), self._best)
+        self.world.barrier()
+        self._best, self._saved_at, self._saved_step = False, time.monotonic(), self.progress.step
+
+    def _at_step(self, step: int) -> Progress:
+        steps, cursor = step - self.progress.step, self.progress.cursor
+        cursor = self.sampler.moved(cursor, steps) if steps else cursor
+        return replace(self.progress, cursor=cursor, step=step)
+
+    def _conclude(self) -> None:
+        self.watchdog.expect("the last save", slow=True)
+        reasons = self.world.gather(self.stop.reason())
+        with on_every_rank(self.world):
+            self.folder.wait_for_saves()
+        if self.world.leads:
+            stopped_by = None if self.finished else next(filter(None, reasons), "a request")
+            ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
+            self.folder.end(*ending, self.progress)
+        self.world.barrier()

@@ -41,6 +41,11 @@ def option(default: T, help: str, **details: Any) -> T:
     return dataclasses.field(default=default, metadata={"flag": Flag(help, **details)})
 
 
+def group(cls: type[T], options: object) -> T:
+    """The dataclass `cls`, filled with the options that have its fields' names."""
+    return cls(**{name: getattr(options, name) for name in _fields(cls)})
+
+
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 

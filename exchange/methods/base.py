@@ -1,7 +1,7 @@
 """What all methods off the default path share: each worker's own gradient, votes and state."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -36,6 +36,33 @@ class Method(Exchange):
         self.options, self.seed, self.gauge = parts.options, parts.seed, parts.gauge
         self.channel = Channel(self.world, self.flat, self.options, self.seed, self.gauge)
         self.own_failures = 0  # `failures` is the least of these over the workers.
+        self.lead = 0  # Steps by which it was ahead of the slowest worker when the ranks met.
+        self._furthest = 0  # The leading worker's step at a resume.
+
+    @property
+    def in_step(self) -> bool:
+        return not self.lead
+
+    def may_pause(self, step: int) -> bool:
+        return step >= self._furthest
+
+    def common_step(self, own: int) -> int:
+        return own - self.lead
+
+    def own_step(self, common: int) -> int:
+        self._furthest = max(self.world.gather(common + self.lead))
+        return common + self.lead
+
+    def discount(self, data_wait: Callable[[], float]) -> None:
+        self.gauge.data_wait = data_wait
+
+    def warnings_about(self, rows: list[Measurement]) -> list[str]:
+        return [
+            f"Rank {row['rank']} met values that are not finite: they count as zeros, first at "
+            f"step {row['step']:,}. The field nonfinite in exchange.jsonl has all cases."
+            for row in rows
+            if row["nonfinite"] and not self.scaler.is_enabled()
+        ]
 
     def begin_step(self) -> None:
         self.gauge.begin()
@@ -129,9 +156,9 @@ class Method(Exchange):
             "private": list(privates),
         }
 
-    def start(self, state: dict[str, Any]) -> None:
+    def _start(self, state: dict[str, Any]) -> None:
         self.weights.copy_(self.flat.weights)
-        super().start(state)
+        super()._start(state)
         then, now = state.get("signature", {}), signature(self.options, self.workers)
         if then.get("codec") == now["codec"]:
             self.channel.codec.load_shared(state["shared"])

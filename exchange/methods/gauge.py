@@ -18,11 +18,10 @@ FIELDS = (
 
 
 class Gauge:
-    def __init__(
-        self, world: World, device: torch.device, slowdown: float, data_wait: Callable[[], float]
-    ) -> None:
+    def __init__(self, world: World, device: torch.device, slowdown: float) -> None:
         self.world, self.device = world, device
-        self.slowdown, self.data_wait = slowdown, data_wait
+        self.slowdown = slowdown
+        self.data_wait: Callable[[], float] = float
         self._rows: list[Measurement] = []
         self._row: Measurement = dict.fromkeys(FIELDS)
         self._spans: list[tuple[str, int, Any, Any]] = []

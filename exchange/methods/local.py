@@ -59,8 +59,8 @@ class Overlap(Local):
         self._under_way: tuple[Transfer, Pending] | None = None
         self._steps_meanwhile = 0
 
-    def start(self, state: dict[str, Any]) -> None:
-        super().start(state)
+    def _start(self, state: dict[str, Any]) -> None:
+        super()._start(state)
         self.round_start.copy_(self.weights)
 
     def _round_over(self) -> bool:

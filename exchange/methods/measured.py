@@ -1,5 +1,7 @@
 """The default exchange with a gauge on it, to compare the other methods with."""
 
+from collections.abc import Callable
+
 from exchange.base import Measurement, Outcome, Place, Votes
 from exchange.methods.base import Parts
 from exchange.optimizer import Rates
@@ -28,6 +30,9 @@ class MeasuredAllReduce(AllReduce):
         self.gauge.add(nonfinite=not outcome.applied)
         self.gauge.end(place)
         return outcome
+
+    def discount(self, data_wait: Callable[[], float]) -> None:
+        self.gauge.data_wait = data_wait
 
     def take_measurements(self) -> list[Measurement]:
         return self.gauge.take()

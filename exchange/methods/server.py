@@ -28,8 +28,8 @@ class _End(Method):
         self.workers = self.world.size - 1
         self.worker = None if self.world.leads else self.world.rank - 1
 
-    def start(self, state: dict[str, Any]) -> None:
-        super().start(state)
+    def _start(self, state: dict[str, Any]) -> None:
+        super()._start(state)
         # The server must be the first to lose patience, since only it knows who is late.
         self.wire = Wire(self.world, self.options.server_timeout * (1 if self.world.leads else 2))
 
@@ -45,8 +45,8 @@ class Server(_End):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"version": self.hub.version}
 
-    def start(self, state: dict[str, Any]) -> None:
-        super().start(state)
+    def _start(self, state: dict[str, Any]) -> None:
+        super()._start(state)
         self.hub.version = state.get("version", 0)
 
     def _load_private(self, states: list[State]) -> None:
@@ -106,14 +106,13 @@ class Server(_End):
 class Client(_End):
     version = 0
 
-    def start(self, state: dict[str, Any]) -> None:
-        super().start(state)
+    def _start(self, state: dict[str, Any]) -> None:
+        super()._start(state)
         self.version = state.get("version", 0)
 
-    @property
-    def too_far_ahead(self) -> bool:
+    def holds_back(self, last: bool) -> bool:
         """A drain answers everyone, also a worker that ssp would still hold back."""
-        return self.lead > lead_limit(self.options)
+        return last or self.lead > lead_limit(self.options)
 
     def _send(self, votes: Votes, place: Place, payload: Tensor | None) -> None:
         length = 0 if payload is None else len(payload)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from config.departures import departures
 from config.options import RECIPES, RETIRED, Options
 from config.request import read_request
 from config.resolve import DataTraits, resolve
@@ -18,11 +19,10 @@ from models.arch import resolve_arch
 from models.build import build_network
 from models.cost import measure_cost
 from tests.support import ROOT
-from training.schedules import drop_path_rate, image_size, learning_rate
-from training.start.settle import network_spec
-from training.summary import departures
+from training.schedules import Schedule
+from training.start.fresh import network_spec
 from utils.errors import UsageError
-from utils.options import Parser, flag_name, to_toml
+from utils.options import Parser, flag_name, group, to_toml
 
 
 def options_for(line, workers=1, traits=DataTraits(imagenet=True)):
@@ -88,6 +88,10 @@ def test_the_old_scripts_flags_still_parse():
     assert (options.scheduler, options.weight_decay, options.report_freq) == ("step", 1e-4, 50)
 
 
+def learning_rate(options, *place):
+    return group(Schedule, options).rate(*place)
+
+
 def linear(e):
     return (245 - e) / 245 if e < 245 else (250 - e) / (5 * 245)
 
@@ -148,9 +152,18 @@ def test_other_schedules():
     assert [learning_rate(multi, e, 0, 9) for e in (29, 30, 80)] == pytest.approx([0.1, 0.01, 1e-4])
     assert options_for("--recipe pdarts --global-batch-size 256").warmup_epochs == 0
     assert options_for("--epochs 15").warmup_epochs == 0.5
-    assert drop_path_rate(options_for("--recipe cifar10"), 150) == pytest.approx(0.05)
-    fast = options_for("--recipe fast")
-    assert [image_size(fast, e) for e in (0, 18, 36, 54, 72, 89)] == [112, 144, 160, 192, 224, 224]
+    assert group(Schedule, options_for("--recipe cifar10")).drop_path_rate(150) == pytest.approx(
+        0.05
+    )
+    fast = group(Schedule, options_for("--recipe fast"))
+    assert [fast.image_size_in(e) for e in (0, 18, 36, 54, 72, 89)] == [
+        112,
+        144,
+        160,
+        192,
+        224,
+        224,
+    ]
 
 
 @given(

@@ -3,8 +3,8 @@
 import torch
 
 from exchange.base import Place, Votes
+from exchange.build import build_exchange
 from exchange.flat import FlatNetwork
-from exchange.methods.build import build_exchange
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.options import ExchangeOptions
 from exchange.world import World
@@ -18,7 +18,7 @@ def holding(*shapes):
 
 
 def started(network, world=None, settings=PLAIN, loss_scaling=False, **options):
-    flat, options = FlatNetwork(network), ExchangeOptions(**options)
+    flat, options = FlatNetwork(network), ExchangeOptions(measure_exchange=True, **options)
     exchange = build_exchange(world or World(), flat, settings, options, loss_scaling=loss_scaling)
     exchange.start({})
     return exchange
@@ -28,7 +28,7 @@ def epoch(exchange, backward, steps, rate):
     """Yields after each step. `backward` takes the worker and the step."""
     step, done = 0, False
     while not done:
-        if step == steps or exchange.too_far_ahead:
+        if exchange.holds_back(step == steps):
             done = exchange.wait(Votes(), Place(0, step, step == steps)).done
             continue
         exchange.begin_step()

@@ -5,7 +5,7 @@ import torch
 import torchvision
 
 import genotypes
-from inference.loss import training_loss
+from inference.loss import SmoothedCrossEntropy
 from models import convolutions, load_network
 from models.arch import resolve_arch
 from models.build import build_network
@@ -22,7 +22,8 @@ CIFAR = {"network": "cifar", "init_channels": 36, "layers": 20, "classes": 10, "
 
 
 def spec(arch, **changes):
-    return NetworkSpec(name=arch, cells=resolve_arch(arch).cells, **changes)
+    found = resolve_arch(arch)
+    return NetworkSpec(kind=found.kind, name=arch, cells=found.cells, **changes)
 
 
 @needs_shared
@@ -78,7 +79,7 @@ def test_golden_logits_loss_and_gradient(name, device):
         golden.assert_logits(network(images)[0], name, "eval_logits")
         golden.assert_logits(fold(network)(images)[0], name, "eval_logits")
         outputs = network.train()(images)
-        loss = training_loss(outputs, golden.TARGETS.to(device), 0.1, 0.4) / 4
+        loss = SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, golden.TARGETS.to(device)) / 4
         loss.backward()
     golden.assert_logits(outputs[0], name, "train_logits")
     if facts["auxiliary"]:

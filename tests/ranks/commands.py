@@ -7,13 +7,15 @@ import json
 import os
 import signal
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import cli
 from runtime import exits
-from training.classification import Passes
+from tests.ranks.watching import before_each_pass
+from training.data import TrainingData
 
 folder, rank, ends = Path(sys.argv[1]), os.environ["HOROVOD_RANK"], []
 
@@ -26,21 +28,21 @@ def keep_going(body):
         ends.append(str(error))
 
 
-def watched_pass(self, batch, epoch):
+def watch(batch, epoch):
     global until_stop
     with open(folder / f"seen{rank}.txt", "a") as seen:
-        seen.write("".join(f"{self.options.save} {epoch} {index}\n" for index in batch.indices))
+        seen.write("".join(f"{save} {epoch} {index}\n" for index in batch.indices))
     until_stop -= 1
     if until_stop == 0 and int(rank) == int(os.environ["HOROVOD_SIZE"]) - 1:
         signal.raise_signal(signal.SIGUSR1)
-    return real_pass(self, batch, epoch)
 
 
-real_pass, Passes.__call__, exits.run_command = Passes.__call__, watched_pass, keep_going
+TrainingData.feed, exits.run_command = before_each_pass(watch), keep_going
 for command in json.loads((folder / "commands.json").read_text()):
     until_stop = 0
     if command[0] == "stop-at":
         until_stop, command = int(command[1]), command[2:]
+    save = dict(pairwise(command)).get("--save")
     # A folder named rankN stands for what only that rank's machine sees.
     os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)
     cli.main(command)

@@ -12,17 +12,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import torch
 
 import train
+from exchange.joining import join_world
 from inference import evaluation
 from runfolder import rotation
-from training.classification import Passes
+from tests.ranks.watching import before_each_pass
+from training.data import TrainingData
 
 fault, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 rank = int(os.environ.get("HOROVOD_RANK", 0))
 is_last = rank == int(os.environ.get("HOROVOD_SIZE", 1)) - 1
-count, real_pass = itertools.count(1), Passes.__call__
+count = itertools.count(1)
 
 
-def faulty_pass(self, batch, epoch):
+def spoil(batch, epoch):
     with open(f"seen{rank}.txt", "a") as seen:
         seen.write("".join(f"{epoch} {index}\n" for index in batch.indices))
     if first <= next(count) <= last and is_last:
@@ -34,15 +36,13 @@ def faulty_pass(self, batch, epoch):
             case "freeze":
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "deadlock":
-                self.exchange.world.sum(torch.zeros(7))
+                join_world().sum(torch.zeros(7))
             case "memory":
                 torch.empty(1 << 55)
             case "nan":
-                self.flat.statistics.fill_(float("nan"))
-                batch.factors.fill_(float("nan"))
+                batch.images.fill_(float("nan"))
             case "slow":
                 time.sleep(5)
-    return real_pass(self, batch, epoch)
 
 
 def slowly(real, seconds):
@@ -54,7 +54,7 @@ def slowly(real, seconds):
     return call
 
 
-Passes.__call__ = faulty_pass
+TrainingData.feed = before_each_pass(spoil)
 if fault == "slow":
     rotation.serialize = slowly(rotation.serialize, 5)
 if fault == "slow-validation":

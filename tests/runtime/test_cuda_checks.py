@@ -84,7 +84,7 @@ def test_a_resumed_run_keeps_its_choice_of_graphs(photos):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_rounding_does_not_trip_the_self_test(precision, device):
-    baseline = NetworkSpec(name="mobilenet_v3_small", cells=None, classes=3, image_size=32)
+    baseline = NetworkSpec(kind="torchvision", name="mobilenet_v3_small", classes=3, image_size=32)
     for spec in (with_every_operation(), baseline):
         assert "agree with float64" in check_operations(spec, torch.device(device), precision)
 

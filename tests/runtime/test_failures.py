@@ -16,6 +16,7 @@ import train
 from models.storage import DamagedCheckpoint, read_file, serialize
 from runtime import checks
 from runtime.machine import Machine
+from tests.ranks.watching import before_each_pass
 from tests.runtime.test_interruptions import FAULTY, assert_all_gone
 from tests.support import (
     TINY,
@@ -34,7 +35,7 @@ from tests.support import (
     words,
 )
 from training import meter
-from training.classification import Passes
+from training.data import TrainingData
 from utils.errors import UsageError
 
 
@@ -105,13 +106,11 @@ def test_weights_that_overflow_are_never_saved(flags, capsys):
 def test_the_advice_for_lack_of_memory_keeps_the_experiment(photos, monkeypatch, capsys):
     flags = ["--data", photos, "--layers", 1, "--init-channels", 2, "--image-size", 32, "--no-cuda"]
     flags += ["--batch-size", 12, "--save", "run", "--max-steps", 1]
-    real = Passes.__call__
 
-    def greedy(self, batch, epoch):
+    def greedy(batch, epoch):
         torch.empty((len(batch.images) > 6) << 55)
-        return real(self, batch, epoch)
 
-    monkeypatch.setattr(Passes, "__call__", greedy)
+    monkeypatch.setattr(TrainingData, "feed", before_each_pass(greedy))
     assert train.main(words(*flags)) == 1
     message = capsys.readouterr().err
     assert "can't allocate memory" in message and "Traceback" not in message

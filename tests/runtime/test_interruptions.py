@@ -132,7 +132,9 @@ def test_kills_and_signals_end_bit_identical(photos, ranks, kills, stops):
 @pytest.mark.slow
 def test_fifty_kills_some_during_saves(photos):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support", "training.trainer", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["tests.support", "training.trainer", "training.classification", "torch._dynamo"]
+    )
     flags = words(*TINY, "--data", photos, "--epochs", 40, "--checkpoint-steps", 1)
     train_here(*flags, "--save", "unbroken")
     draws, during_saves = random.Random(0), 0

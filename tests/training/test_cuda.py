@@ -8,14 +8,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import infer
-from config.options import MachineOptions, Options
+from config.options import MachineOptions
 from exchange.flat import ALIGNMENT, FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from exchange.world import World
-from inference.loss import figures, training_loss
+from inference.loss import SmoothedCrossEntropy, figures
 from loaders.augment import Augmenter, draw_plans
-from loaders.batches import Batch
+from loaders.mixing import mix
 from loaders.settings import Augmentation, Preprocessing
 from models.arch import resolve_arch
 from models.build import build_network
@@ -25,8 +25,7 @@ from models.spec import NetworkSpec
 from runtime.checks import check_nccl
 from runtime.machine import exact_fp32, gpu_index, share_cores
 from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
-from training.classification import Passes
-from training.cuda_graphs import Graphed
+from training.cuda_graphs import CudaGraphs
 from utils.errors import UsageError
 
 SPEC = NetworkSpec(
@@ -45,19 +44,19 @@ def test_a_whole_step_stays_on_the_meta_device():
     device = torch.device("meta")
     network = build_network(SPEC).placed(device)
     exchange = AllReduce(World(), FlatNetwork(network), OptimizerSettings(grad_clip=5))
-    options = Options(precision="fp32", drop_path_prob=0.3, mixup=0.2)
-    passes = Passes(
-        network, exchange, Augmenter(Preprocessing(), device, AUGMENTATION), options, [2]
-    )
     images = torch.empty(2, 32, 32, 3, dtype=torch.uint8, device=device)
-    batch = Batch(
-        images,
-        torch.empty(2, dtype=torch.int64, device=device),
-        draw_plans(AUGMENTATION, 0, np.arange(2), 32),
-        {},
+    labels = torch.empty(2, dtype=torch.int64, device=device)
+    inputs, augmenter = (
+        torch.empty(2, 32, 32, 3).to(device),
+        Augmenter(Preprocessing(), device, AUGMENTATION),
     )
+    augmenter.jitter_together(images, draw_plans(AUGMENTATION, 0, np.arange(2), 32), inputs)
+    inputs, share = mix(inputs.permute(0, 3, 1, 2), 0.2, 0, seed=0)
+    outputs = network(inputs, torch.empty(network.edges, 2, device=device))
+    loss = SmoothedCrossEntropy(0.1, 0.4, mixup=0.2)(outputs, labels, share)
     exchange.begin_step()
-    assert passes(passes.ready(batch, np.arange(2), 5, 0.5), 5).device == device
+    exchange.backward(loss)
+    assert figures(loss, outputs[0], labels).device == device
     exchange.optimizer.step(Rates(0.1), exchange.optimizer.norm(Rates(0.1)))
     assert all(
         state["momentum_buffer"].is_meta for state in exchange.optimizer.inner.state.values()
@@ -85,7 +84,7 @@ def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
             outputs = network(inputs, keep)
         finally:
             torch.set_autocast_enabled("cuda", False)
-        found = figures(training_loss(outputs, labels, 0.1, 0.4), outputs[0], labels)
+        found = figures(SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, labels), outputs[0], labels)
     assert (outputs[0].dtype, found.device.type) == (torch.float16, "cuda")
 
 
@@ -236,10 +235,12 @@ def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
 
 @pytest.mark.gpu
 def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
-    state = torch.zeros(1, device="cuda")
-    graphed = Graphed(lambda x: x * x.sum().item(), state, [state])
-    assert "capture failed" in graphed.prepare([lambda seed: [torch.ones(2, device="cuda")]])
-    assert graphed(torch.full((2,), 2.0, device="cuda")).tolist() == [8, 8]
+    warnings, flat = [], FlatNetwork(torch.nn.BatchNorm1d(2).cuda())
+    graphs = CudaGraphs(World(), [flat], True, warnings.append)
+    examples = [lambda seed: [torch.ones(2, device="cuda")]]
+    (run,) = graphs.replaying([lambda x: x * x.sum().item()], examples)
+    assert len(warnings) == 1 and "capture failed" in warnings[0]
+    assert run(torch.full((2,), 2.0, device="cuda")).tolist() == [8, 8]
     held, side = torch.cuda.memory_reserved(), torch.cuda.Stream()
     for _ in range(50):  # As the loader does with each batch.
         torch.randn(1 << 23, device="cuda").record_stream(side)

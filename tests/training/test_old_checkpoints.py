@@ -11,17 +11,15 @@ from safetensors.torch import save_file
 
 import infer
 import train
-from config.request import read_request
 from exchange.base import Votes
 from exchange.optimizer import Rates
 from exchange.world import World
+from inference.loss import SmoothedCrossEntropy
 from models import ModelError, load_network
 from models.arch import resolve_arch
 from models.build import build_network
 from models.spec import NetworkSpec
-from runfolder.folder import RunFolder
-from runtime.machine import claim_machine
-from runtime.shared_data import open_shared_dataset
+from runtime.watchdog import Watchdog
 from tests.loaders.test_layouts import Exploit
 from tests.models import golden
 from tests.support import (
@@ -35,8 +33,10 @@ from tests.support import (
     words,
     write_photos,
 )
-from training.run import Run
-from training.start.settle import settle
+from training.optimizer import distributed_optimizer
+from training.start.prepare import prepare
+from training.weights import Weights
+from utils.options import group
 
 
 @pytest.fixture
@@ -62,21 +62,19 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
         "precision": "fp32",
         "cuda": False,
     }
-    request = read_request(
-        flags | {"data": str(data), "resume": str(path), "arch": golden.arch_of(name)}
-    )
-    dataset = open_shared_dataset(World(), request.stated)
-    experiment = settle(request, dataset, RunFolder(Path("run")), ranks=1)
-    run = Run(experiment, dataset, World(), claim_machine(request.stated, World()))
-    run.take_state_from_rank_0()
-    assert run.progress.epoch == 1 and run.progress.best_top1 in (12.5, None)
+    flags |= {"data": str(data), "resume": str(path), "arch": golden.arch_of(name)}
+    start, *_ = prepare(flags, World(), Watchdog(60, 60))
+    saved, experiment = start.checkpoint, start.experiment
+    assert saved.progress.epoch == 1 and saved.progress.best_top1 in (12.5, None)
+    network = build_network(experiment.network).placed(torch.device("cpu"))
+    optimizer = distributed_optimizer(network, experiment.options, World())
+    Weights(network, optimizer).take(saved.state)
 
-    images = golden.input_for(name).double()
-    run.network.train()
-    run.exchange.begin_step()
-    run.passes.learn(images, golden.TARGETS, None, torch.tensor([1 / 4, 1]))
-    run.exchange.step(Rates(0.1), Votes())
-    golden.assert_logits(run.network.eval()(images)[0], name, "eval_logits_after_step", 1e-5)
+    images, loss = golden.input_for(name).double(), group(SmoothedCrossEntropy, experiment.options)
+    optimizer.begin_step()
+    optimizer.backward(loss.unmixed(network(images), golden.TARGETS) / 4)
+    optimizer.step(Rates(0.1), Votes())
+    golden.assert_logits(network.eval()(images)[0], name, "eval_logits_after_step", 1e-5)
 
 
 @pytest.fixture

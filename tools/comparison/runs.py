@@ -5,16 +5,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from config.options import Options
+from config.departures import departures
+from config.options import Resolved
 from config.recipes import PUBLISHED, read_recipe
-from config.resuming import MAY_CHANGE, stored_options
+from config.resuming import MAY_CHANGE
 from exchange.rules import method_flags
 from models.catalog import paper_of
+from models.cost import Cost
 from models.spec import NetworkSpec
-from models.storage import is_ours
+from runfolder.checkpoint import DataRecord
 from runfolder.progress import Progress, Row
 from runfolder.rotation import recover
-from training.summary import departures
 from utils.errors import UsageError
 
 IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
@@ -25,11 +26,11 @@ _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
 @dataclass(frozen=True)
 class RunSummary:
     name: str
-    options: Options
+    options: Resolved
     spec: NetworkSpec
     progress: Progress
-    cost: dict[str, int]
-    data: dict[str, Any]
+    cost: Cost
+    data: DataRecord
     per_pass: list[int]
 
     @property
@@ -47,7 +48,7 @@ class RunSummary:
         """All that makes it the experiment that it is, except the seed."""
         skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed"}
         own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
-        data = f"{self.data['counts']['train']:,} images #{self.data['fingerprint'][:6]}"
+        data = f"{self.data.counts['train']:,} images #{self.data.fingerprint[:6]}"
         cell = (self.spec.name, self.spec.cells)
         sizes, method = "/".join(map(str, self.per_pass)), method_flags(self.options) or "default"
         return own | {"arch": cell, "data": data, "batch_size": sizes, "exchange": method}
@@ -61,8 +62,8 @@ class RunSummary:
     @property
     def paper_top1(self) -> tuple[float, bool] | None:
         """The paper's top-1, and whether it was confirmed; if cell, data and recipe are its own."""
-        recipe, paper = str(self.options.recipe), paper_of(self.spec.name)
-        if recipe not in PUBLISHED or recipe == "cifar10" or self.data["counts"] != IMAGENET:
+        recipe, paper = self.options.recipe, paper_of(self.spec.name)
+        if recipe not in PUBLISHED or recipe == "cifar10" or self.data.counts != IMAGENET:
             return None
         if not paper or paper.title != paper_of(read_recipe(recipe)["arch"]).title:
             return None
@@ -79,17 +80,18 @@ def read_run(text: str) -> RunSummary:
     folder = Path(text)
     if not folder.exists():
         raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
-    content = recover(folder).content if folder.is_dir() else None
-    if content is None or not is_ours(content):
+    saved = recover(folder).checkpoint if folder.is_dir() else None
+    if saved is None:
         raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")
+    run = saved.experiment
     return RunSummary(
         str(folder),
-        stored_options(content),
-        NetworkSpec.from_dict(content["network"]),
-        Progress.from_dict(content["progress"]),
-        content["cost"],
-        content["data"],
-        content["images_per_pass"],
+        run.options,
+        run.network,
+        saved.progress,
+        run.cost,
+        run.data,
+        saved.images_per_pass,
     )
 
 

@@ -4,21 +4,21 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from config.options import Options
 from config.recipes import PUBLISHED
 from config.request import Layer, Request
 from config.resolve import resolve
 from models.loading import Stored
 from models.spec import NetworkSpec
+from runfolder.checkpoint import Checkpoint, Experiment, State
 from runfolder.progress import Progress, Row
 from runfolder.records import TEXT_FILES
-from training.schedules import learning_rate
+from training.schedules import Schedule
 from utils.errors import UsageError
-from utils.options import flag_name
+from utils.options import flag_name, group
 
 MOST_WORKERS = 512
 
@@ -26,7 +26,7 @@ MOST_WORKERS = 512
 def network_layer(spec: NetworkSpec) -> Layer:
     """The options that a checkpoint's tensors fix."""
     names = ("network", "init_channels", "layers", "auxiliary", "variant")
-    return {name: getattr(spec, name) for name in names} if spec.cells else {}
+    return {name: getattr(spec, name) for name in names} if spec.kind == "darts" else {}
 
 
 def require_fit(path: Path, stored: Stored, request: Request, classes: int) -> None:
@@ -63,23 +63,23 @@ def _epochs_done(path: Path, content: dict[str, Any]) -> int:
     return int(content["epoch"] if "epoch" in content or not named else named[1])
 
 
-def _gives(options: Options, epoch: int, rate: float) -> bool:
+def _gives(schedule: Schedule, epoch: int, rate: float) -> bool:
     """Scripts store the rate of the last finished epoch, or move on to the next one first."""
-    near = (e for e in (epoch - 1, epoch) if 0 <= e < options.epochs)
-    return epoch <= options.epochs and any(
-        math.isclose(learning_rate(options, e, 0, 1), rate, rel_tol=1e-6) for e in near
+    near = (e for e in (epoch - 1, epoch) if 0 <= e < schedule.epochs)
+    return epoch <= schedule.epochs and any(
+        math.isclose(schedule.rate(e), rate, rel_tol=1e-6) for e in near
     )
 
 
-def _candidates() -> Iterator[tuple[str, Options]]:
+def _candidates() -> Iterator[tuple[str, Schedule]]:
     """The published set-ups, each with the flags that select it."""
     for recipe in PUBLISHED:
         if recipe != "msr-darts":
-            yield f"--recipe {recipe}", resolve(Request(recipe, {}, {}), 1)
+            yield f"--recipe {recipe}", group(Schedule, resolve(Request(recipe, {}, {}), 1))
     # MSR-DARTS's script adds its warm-up to --epochs 290, but ends its cosine at 290.
     for scheduler, epochs in (("cosine", 290), ("cosine", 300), ("step", 300)):
         flags = {"scheduler": scheduler, "epochs": epochs, "warmup_epochs": 10.0}
-        base = resolve(Request("msr-darts", {}, flags), 1)
+        base = group(Schedule, resolve(Request("msr-darts", {}, flags), 1))
         for workers in range(1, MOST_WORKERS + 1):
             yield (
                 f"--recipe msr-darts --scheduler {scheduler} --epochs {epochs} --warmup-epochs 10 "
@@ -89,18 +89,18 @@ def _candidates() -> Iterator[tuple[str, Options]]:
             )
 
 
-def _require_schedule(path: Path, options: Options, epoch: int, rate: float) -> None:
-    if _gives(options, epoch, rate):
+def _require_schedule(path: Path, schedule: Schedule, epoch: int, rate: float) -> None:
+    if _gives(schedule, epoch, rate):
         return
     fitting = [flags for flags, candidate in _candidates() if _gives(candidate, epoch, rate)][:3]
-    ours = learning_rate(options, min(max(epoch - 1, 0), options.epochs - 1), 0, 1)
-    if ours and options.peak_lr and epoch <= options.epochs and not fitting:
+    ours = schedule.rate(min(max(epoch - 1, 0), schedule.epochs - 1))
+    if ours and epoch <= schedule.epochs and not fitting:
         fitting = [
-            f"--peak-lr {options.peak_lr * rate / ours:.8g}, if the schedule's shape is right"
+            f"--peak-lr {schedule.peak_lr * rate / ours:.8g}, if the schedule's shape is right"
         ]
     raise UsageError(
         f"{path} stopped after epoch {epoch} at the rate {rate:.6g}, but these flags give "
-        f"{ours:.6g} there, in a run of {options.epochs} epochs. Old scripts record neither their "
+        f"{ours:.6g} there, in a run of {schedule.epochs} epochs. Old scripts record neither their "
         "workers nor their schedule, so give --epochs (with warm-up), --global-batch-size and "
         "--peak-lr." + "".join(f"\n  This fits: {flags}" for flags in fitting)
     )
@@ -117,35 +117,27 @@ def _history(folder: Path, epochs: int) -> list[Row]:
     return rows
 
 
-def as_resumable(path: Path, stored: Stored, options: Options, images: int) -> dict[str, Any]:
-    """The parts of our checkpoints that a resume reads, made from an old one."""
-    content = stored.content
+def as_checkpoint(path: Path, stored: Stored, experiment: Experiment) -> Checkpoint:
+    content, options = stored.content, experiment.options
     optimizer, epoch = _optimizer(path, content), _epochs_done(path, content)
-    group = optimizer["param_groups"][0]
-    count = sum(len(group["params"]) for group in optimizer["param_groups"])
+    first = optimizer["param_groups"][0]
+    count = sum(len(own["params"]) for own in optimizer["param_groups"])
     trainable = sum(key.endswith((".weight", ".bias")) for key in stored.state)
-    if stored.spec.cells and count != trainable:
+    if stored.spec.kind == "darts" and count != trainable:
         raise UsageError(f"The optimizer in {path} does not match its weights. Use --init-from.")
-    if ("betas" in group) != (options.optimizer != "sgd"):
+    if ("betas" in first) != (options.optimizer != "sgd"):
         raise UsageError(
             f"{path} was not trained with {options.optimizer}. Set --optimizer to match."
         )
-    _require_schedule(path, options, epoch, float(group["lr"]))
-    assert options.global_batch_size
-    step = epoch * math.ceil(images / options.global_batch_size)
+    _require_schedule(path, group(Schedule, options), epoch, float(first["lr"]))
+    step = epoch * math.ceil(experiment.data.counts["train"] / options.global_batch_size)
     best = content.get("best_acc_top1")
     progress = Progress(
         epoch=epoch,
         step=step,
         validated_step=step,
-        rate=float(group["lr"]),
+        rate=float(first["lr"]),
         best_top1=None if best is None else float(best),
         history=_history(path.parent, epoch),
     )
-    return {
-        "state_dict": stored.state,
-        "optimizer": optimizer,
-        "exchange": {},
-        "progress": asdict(progress),
-        "options": asdict(options),
-    }
+    return Checkpoint(experiment, State(stored.state, optimizer), progress, [])

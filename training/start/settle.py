@@ -6,86 +6,45 @@ import re
 import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from config.options import Options
 from config.request import Request
-from config.resolve import resolve
-from config.resuming import describe_start, other_settings, resumed_options, stored_options
+from config.resolve import check_exchange
+from config.resuming import other_settings, resumed_options
 from exchange.rules import check_resume, require_workers
 from inference.trained import read_trained
-from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Dataset
-from models.arch import Arch, resolve_arch
+from models.arch import resolve_arch
 from models.build import build_network
-from models.cost import widest_within
 from models.loading import read_checkpoint
 from models.recognition import first_misfit
-from models.spec import NetworkSpec
-from models.storage import is_ours, read_file
+from runfolder.checkpoint import Checkpoint, DataRecord, Experiment
 from runfolder.folder import RunFolder
 from runfolder.rotation import LATEST, Recovered, recover
+from runtime.precision import choose_precision
 from runtime.shared_data import traits_of
-from training.exchanging import check_exchange
 from training.start.finetuned import inherited_options, kept_weights
-from training.start.foreign import as_resumable, network_layer, require_fit
+from training.start.foreign import as_checkpoint, network_layer, require_fit
+from training.start.fresh import fresh
 from utils.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Experiment:
-    """Rank 0 broadcasts this, so no other rank needs to see the run folder."""
+class Start:
+    """Where this launch starts. Rank 0 broadcasts it, so no other needs to see the run folder."""
 
-    options: Options
-    spec: NetworkSpec
-    preprocessing: Preprocessing
-    first_start: dict[str, Any]
-    saved: dict[str, Any] | None = None
-    saved_path: Path | None = None
-    damaged: list[Path] = field(default_factory=list)
-    initial: dict[str, Tensor] = field(default_factory=dict)  # Weights to fine-tune from.
+    experiment: Experiment
     notes: tuple[str, ...] = ()
+    weights: dict[str, Tensor] = field(default_factory=dict)  # To fine-tune from.
+    checkpoint: Checkpoint | None = None  # To go on from.
+    source: Path | None = None  # Its file.
+    damaged: list[Path] = field(default_factory=list)  # Checkpoints to set aside.
     flags: frozenset[str] = frozenset()  # The options that the command itself sets.
-
-    @property
-    def augmentation(self) -> Augmentation:
-        options = self.options
-        return Augmentation(
-            seed=options.seed,
-            pad=options.pad if options.network == "cifar" else None,
-            crop_scale=options.crop_scale,
-            flip=bool(options.flip),
-            jitter=options.color_jitter,
-            cutout=options.cutout,
-        )
-
-
-def network_spec(options: Options, arch: Arch, classes: int) -> NetworkSpec:
-    assert options.network and options.image_size
-    return NetworkSpec(
-        name=arch.name,
-        cells=arch.cells,
-        classes=classes,
-        network=options.network,
-        init_channels=options.init_channels,
-        layers=options.layers,
-        auxiliary=options.auxiliary and arch.cells is not None,
-        variant=options.variant,
-        image_size=options.image_size,
-    )
-
-
-def preprocessing_for(options: Options) -> Preprocessing:
-    assert options.image_size
-    return Preprocessing(
-        image_size=options.image_size,
-        resize=Preprocessing.resize_for(options.image_size, options.network == "cifar"),
-        mean=options.mean,
-        std=options.std,
-        exif=bool(options.exif),
-    )
+    layout: str = ""  # Of the data.
+    findings: tuple[str, ...] = ()  # Of the start-up checks.
+    warnings: tuple[str, ...] = ()
 
 
 def _own_run_folder(source: Path) -> Path | None:
@@ -116,21 +75,21 @@ def _earlier_work(request: Request, folder: RunFolder) -> Recovered:
     """The run folder's own checkpoint comes first, so that one command serves every restart."""
     folder.lock_if_used()
     found, source = recover(folder.path, request.stated.checkpoint_format), request.resume_from
-    if found.content is not None and not is_ours(found.content):
+    if found.path and not found.checkpoint:
         raise UsageError(
             f"{found.path} was written by another program and would be overwritten. To continue "
             f"it, pass --resume-dir {folder.path} and another --save."
         )
-    if found.content is None and source:
+    if found.path is None and source:
         path = Path(source)
         if path.is_dir():
             # Horovod's example names its files like this.
             found = replace(recover(path, "{exp}/checkpoint-{epoch}.pth.tar"), damaged=[])
         else:
-            found = Recovered(path, read_file(path))
+            found = Recovered.of(path)
         if found.path and found.path.parent.resolve() == folder.path.resolve():
             raise UsageError(f"--save {folder.path} is the old run's own folder. Choose a new one.")
-    if found.content is None and source is not None:
+    if found.path is None and source is not None:
         raise UsageError(
             f"There is no checkpoint to resume in {source or folder.path}. Name the run with "
             "--resume-dir, or leave out --resume to start one."
@@ -138,89 +97,79 @@ def _earlier_work(request: Request, folder: RunFolder) -> Recovered:
     return found
 
 
-def fresh_experiment(request: Request, dataset: Dataset, workers: int) -> Experiment:
-    stated, classes = request.stated, len(dataset.classes)
-    arch = resolve_arch(stated.arch)
-    if stated.max_mult_adds:
-        if "init_channels" in request.flags or "init_channels" in request.inherited:
-            raise UsageError(
-                "--max-mult-adds picks the width, but that is already set. Leave one out."
-            )
-        spec = network_spec(resolve(request, workers, traits_of(dataset)), arch, classes)
-        width = widest_within(spec, stated.max_mult_adds)
-        request = replace(request, inherited=request.inherited | {"init_channels": width})
-    options = replace(resolve(request, workers, traits_of(dataset)), arch=arch.text())
-    spec, start = network_spec(options, arch, classes), describe_start(request, workers)
-    return Experiment(options, spec, preprocessing_for(options), start, notes=arch.notes)
-
-
-def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Experiment:
+def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
     path = str(request.stated.init_from)
     trained = read_trained(path, request.given.get("arch"))
-    experiment = fresh_experiment(
-        replace(request, inherited=inherited_options(trained)), dataset, workers
-    )
-    network = build_network(experiment.spec)
-    initial, note = kept_weights(trained, network, list(dataset.classes), path)
-    return replace(experiment, initial=initial, notes=(*experiment.notes, note))
+    request = replace(request, inherited=inherited_options(trained))
+    experiment, notes = fresh(request, dataset, workers)
+    network = build_network(experiment.network)
+    weights, note = kept_weights(trained, network, experiment.classes, path)
+    return Start(experiment, (*notes, note), weights)
 
 
-def _continued(request: Request, dataset: Dataset, workers: int, path: Path) -> Experiment:
+def _foreign(request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
     stored = read_checkpoint(path, request.given.get("arch"))
     require_fit(path, stored, request, len(dataset.classes))
-    experiment = fresh_experiment(
-        replace(request, inherited=network_layer(stored.spec)), dataset, workers
-    )
-    if misfit := first_misfit(experiment.spec, stored.state):
+    request = replace(request, inherited=network_layer(stored.spec))
+    experiment, notes = fresh(request, dataset, workers)
+    if misfit := first_misfit(experiment.network, stored.state):
         raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
-    saved = as_resumable(path, stored, experiment.options, len(dataset.train))
-    return replace(experiment, saved=saved, saved_path=path)
+    return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
 
-def _resumed(request: Request, dataset: Dataset, workers: int, found: Recovered) -> Experiment:
-    assert found.path and found.content
-    saved, where = found.content, str(found.path.parent)
-    request = replace(request, inherited=saved["first_start"]["inherited"])
-    options = resumed_options(request, saved, workers, traits_of(dataset), where)
-    spec = NetworkSpec.from_dict(saved["network"])
-    if request.resume_from is None or "arch" in request.given:
-        arch = resolve_arch(request.stated.arch)
-        if not arch.builds(spec):
-            wired = ", wired differently" * (arch.name == spec.name)
-            raise other_settings(where, f"--arch ({spec.name} there, {arch.name} here{wired})")
-    if saved["data"]["fingerprint"] != dataset.fingerprint:
+def _resumed(
+    request: Request, dataset: Dataset, workers: int, saved: Checkpoint, where: str
+) -> Start:
+    then, insists = saved.experiment, request.resume_from is not None
+    traits = traits_of(dataset)
+    options = resumed_options(request, then.options, then.first_start, workers, traits, where)
+    if not insists or "arch" in request.given:
+        arch = resolve_arch(replace(request, inherited=then.first_start.inherited).stated.arch)
+        if not arch.builds(then.network):
+            wired = ", wired differently" * (arch.name == then.network.name)
+            raise other_settings(
+                where, f"--arch ({then.network.name} there, {arch.name} here{wired})"
+            )
+    if then.data.fingerprint != dataset.fingerprint:
         raise other_settings(
             where,
-            f"--data has other file names or labels ({saved['data']['summary']} there, "
+            f"--data has other file names or labels ({then.data.summary} there, "
             f"{dataset.summary} here)",
         )
-    preprocessing = Preprocessing(**saved["preprocessing"])
-    insists = request.resume_from is not None
-    notes = tuple(check_resume(stored_options(saved), options, workers, saved["exchange"], insists))
-    start = saved["first_start"]
-    return Experiment(
-        options, spec, preprocessing, start, saved, found.path, found.damaged, notes=notes
-    )
+    notes = check_resume(then.options, options, workers, saved.state.exchange, insists)
+    now = replace(then, options=options, data=DataRecord.of(dataset))
+    return Start(now, tuple(notes), checkpoint=saved)
 
 
-def settle(request: Request, dataset: Dataset, folder: RunFolder, ranks: int) -> Experiment:
+def settle(
+    request: Request, dataset: Dataset, folder: RunFolder, ranks: int, device: torch.device
+) -> Start:
     if dataset.needs_pack:
         data = str(request.stated.data)
         raise UsageError(
             f"{data} can only be read in order, and training shuffles. Pack it once, then train "
             f"on the pack: {shlex.join(['hvdarts', 'pack', data, data.rstrip('/') + '-pack'])}"
         )
-    found, method = _earlier_work(request, folder), request.stated
-    own = found.content if found.content and is_ours(found.content) else {}
-    if "progress" in own and request.resume_from is not None and "exchange" not in request.given:
-        method = stored_options(own)
-    workers = require_workers(method, ranks)
-    if found.path is None:
-        begin = _fine_tuned if request.stated.init_from else fresh_experiment
-        experiment = begin(request, dataset, workers)
-    elif "progress" in own:
-        experiment = _resumed(request, dataset, workers, found)
+    found = _earlier_work(request, folder)
+    stored = found.checkpoint.experiment.options if found.checkpoint else None
+    keeps_method = stored and request.resume_from is not None and "exchange" not in request.given
+    workers = require_workers(stored if stored and keeps_method else request.stated, ranks)
+    if found.path and found.checkpoint:
+        start = _resumed(request, dataset, workers, found.checkpoint, str(found.path.parent))
+    elif found.path:
+        start = _foreign(request, dataset, workers, found.path)
+    elif request.stated.init_from:
+        start = _fine_tuned(request, dataset, workers)
     else:
-        experiment = _continued(request, dataset, workers, found.path)
-    check_exchange(experiment.options, request, workers)
-    return replace(experiment, flags=frozenset(request.flags))
+        start = Start(*fresh(request, dataset, workers))
+    options = start.experiment.options
+    check_exchange(options, request, workers)
+    precision = choose_precision(options.precision, stored.precision if stored else None, device)
+    return replace(
+        start,
+        experiment=replace(start.experiment, options=replace(options, precision=precision)),
+        source=found.path,
+        damaged=found.damaged,
+        flags=frozenset(request.flags),
+        layout=dataset.layout,
+    )

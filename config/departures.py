@@ -1,0 +1,52 @@
+"""How a run differs from the paper of its recipe."""
+
+import math
+from dataclasses import asdict
+
+from config.options import Resolved
+from config.recipes import PUBLISHED, read_recipe
+from config.request import Request
+from config.resolve import DataTraits, resolve
+from config.resuming import MAY_CHANGE
+from exchange.rules import method_flags
+from utils.options import flag_name, shown
+
+_BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
+
+
+def departures(options: Resolved, per_pass: list[int]) -> list[str]:
+    recipe = options.recipe
+    paper, own = PUBLISHED[recipe], asdict(options)
+    batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
+    theirs = asdict(
+        resolve(Request(recipe, {}, batch), 1, DataTraits(imagenet=recipe != "cifar10"))
+    )
+    pairs = [
+        (
+            "cell",
+            options.arch if "(" not in options.arch else "custom",
+            read_recipe(recipe)["arch"],
+        ),
+        ("global batch", options.global_batch_size, paper.global_batch),
+        ("peak rate", options.peak_lr, paper.peak_lr),
+        ("epochs", options.epochs, theirs["epochs"]),
+        ("precision", options.precision, "fp32"),
+        ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
+        ("exchange", method_flags(options) or "all-reduce", "all-reduce"),
+    ]
+    if paper.per_pass:
+        pairs.insert(2, ("images per BatchNorm pass", either(per_pass), str(paper.per_pass)))
+    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed"}
+    if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
+        scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
+        skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()
+    pairs += [(flag_name(name), own[name], theirs[name]) for name in own if name not in skipped]
+    return [
+        f"{what} {shown(here)} (paper: {shown(there)})"
+        for what, here, there in pairs
+        if here != there
+    ]
+
+
+def either(numbers: list[int]) -> str:
+    return " or ".join(map(str, numbers))

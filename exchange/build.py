@@ -1,0 +1,44 @@
+"""From options to an exchange."""
+
+from dataclasses import replace
+
+from exchange.base import Exchange
+from exchange.flat import FlatNetwork
+from exchange.optimizer import OptimizerSettings
+from exchange.options import ExchangeOptions
+from exchange.rules import stragglers
+from exchange.sync import AllReduce
+from exchange.world import World
+
+
+def build_exchange(
+    world: World,
+    flat: FlatNetwork,
+    settings: OptimizerSettings,
+    options: ExchangeOptions,
+    *,
+    loss_scaling: bool = False,
+    fp16: bool = False,
+    predivide: float = 1.0,
+    seed: int = 0,
+) -> Exchange:
+    options = replace(options, codec="fp16") if fp16 else options
+    if not options.instrumented:
+        fp16 = options.codec == "fp16"
+        return AllReduce(world, flat, settings, loss_scaling, fp16=fp16, predivide=predivide)
+
+    from exchange.methods import base, gauge, local, measured, server, stepwise
+
+    slowdown = stragglers(options, options.workers_among(world.size)).get(world.rank, 1.0)
+    timer = gauge.Gauge(world, flat.weights.device, slowdown)
+    parts = base.Parts(world, flat, settings, loss_scaling, options, seed, timer)
+    if options.plain_all_reduce:
+        return measured.MeasuredAllReduce(parts, predivide)
+    methods: dict[str, type[base.Method]] = {
+        "sync": stepwise.Sync,
+        "pull": stepwise.Pull,
+        "local": local.Local,
+        "overlap": local.Overlap,
+        "server": server.Server if world.leads else server.Client,
+    }
+    return methods[options.exchange](parts)

@@ -1,0 +1,105 @@
+"""What a checkpoint holds. No other module knows its keys, but for the network's in `models`."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+from torch import Tensor
+
+from config.options import Resolved
+from config.resuming import FirstStart
+from loaders.settings import Preprocessing
+from loaders.source import Dataset
+from models.cost import Cost
+from models.spec import NetworkSpec
+from models.storage import FORMAT_VERSION, is_ours
+from runfolder.progress import Progress
+
+Content = dict[str, Any]  # As torch.load gives it: only tensors and plain values.
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    fingerprint: str
+    summary: str
+    counts: dict[str, int]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        sizes = {split: len(source) for split, source in dataset.splits.items()}
+        return cls(dataset.fingerprint, dataset.summary, {"classes": len(dataset.classes)} | sizes)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What a run is. Training changes none of it."""
+
+    options: Resolved
+    network: NetworkSpec
+    cost: Cost
+    classes: list[str]
+    preprocessing: Preprocessing
+    data: DataRecord
+    first_start: FirstStart
+
+
+@dataclass(frozen=True)
+class State:
+    """What a task has learnt, as a copy on the host. The fields are keys of the file."""
+
+    state_dict: dict[str, Tensor]  # The weights that are scored; with --ema, the average.
+    optimizer: Content
+    exchange: Content = field(default_factory=dict)
+    training_state_dict: dict[str, Tensor] | None = None  # With --ema: those that are trained.
+    average_statistics: Tensor | None = None  # With --ema: a row for each rank.
+    task: Content | None = None  # All else that it needs: further optimizers, further cursors.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    experiment: Experiment
+    state: State
+    progress: Progress
+    images_per_pass: list[int]
+
+    def write(self) -> Content:
+        experiment = self.experiment
+        return {
+            # With state_dict and optimizer, these two are what the DARTS scripts read.
+            "epoch": self.progress.epoch,
+            "best_acc_top1": self.progress.best_top1 or 0.0,
+            **{key: value for key, value in vars(self.state).items() if value is not None},
+            "format_version": FORMAT_VERSION,
+            **asdict(experiment),
+            **experiment.network.to_content(),
+            "images_per_pass": self.images_per_pass,
+            "progress": asdict(self.progress),
+        }
+
+    @classmethod
+    def read(cls, content: Content) -> Self | None:
+        """None for an export, or another program's file. What a file lacks takes its default."""
+        if not (is_ours(content) and "progress" in content):
+            return None
+        experiment = Experiment(
+            Resolved(**_known(Resolved, content["options"])),
+            NetworkSpec.from_content(content),
+            Cost(**content["cost"]),
+            *read_description(content),
+            DataRecord(**content["data"]),
+            FirstStart(**content["first_start"]),
+        )
+        progress = Progress.from_dict(content["progress"])
+        return cls(
+            experiment, State(**_known(State, content)), progress, content["images_per_pass"]
+        )
+
+
+def read_description(content: Content) -> tuple[list[str], Preprocessing]:
+    """The classes and the preprocessing, which exports hold too."""
+    settings = content["preprocessing"]
+    tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
+    return content["classes"], Preprocessing(**settings | tuples)
+
+
+def _known(cls: type, values: Content) -> Content:
+    return {own.name: values[own.name] for own in fields(cls) if own.name in values}

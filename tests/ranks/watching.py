@@ -1,0 +1,22 @@
+"""A way into each training pass, for scripts that watch or spoil it."""
+
+from training.data import TrainingData
+
+
+def before_each_pass(action):
+    """`action` gets the batch and the epoch, just before the task uses them."""
+    real_feed = TrainingData.feed
+
+    def feed(self, steps, epoch, *others):
+        batches = real_feed(self, steps, epoch, *others)
+
+        class Watched:
+            look_ahead = batches.look_ahead
+
+            def __next__(self):
+                action(batch := next(batches), epoch)
+                return batch
+
+        return Watched()
+
+    return feed

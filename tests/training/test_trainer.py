@@ -1,0 +1,92 @@
+"""The loop runs any task: here one with two optimizers and two streams of batches."""
+
+import signal
+
+import pytest
+import torch
+
+from exchange.flat import FlatNetwork
+from exchange.optimizer import OptimizerSettings, Rates
+from exchange.sync import AllReduce
+from exchange.world import World
+from inference.evaluation import Score
+from loaders.sampler import Sampler
+from runfolder.checkpoint import State
+from runtime.stopping import SIGNALS
+from runtime.watchdog import Watchdog
+from tests.support import assert_same_run, checkpoint, status
+from training.start.prepare import prepare
+from training.task import Stepped, Task
+from training.trainer import Trainer
+
+XS = torch.linspace(-1, 1, 10)
+
+
+class Line(Task):
+    """Fits 3x + 2: the slope with SGD on one stream, the offset with Adam on a shorter one."""
+
+    def __init__(self, stop_at):
+        self.slope, self.offset = torch.nn.ParameterList([torch.zeros(1)]), torch.zeros(1)
+        optimizer = AllReduce(World(), FlatNetwork(self.slope), OptimizerSettings(momentum=0.5))
+        super().__init__(optimizer, Sampler(images=10, global_batch=2, most_per_pass=2))
+        self.adam = torch.optim.Adam([self.offset.requires_grad_()], 0.2, (0.5, 0.9))
+        self.others, self.other_place = Sampler(images=6, global_batch=2, most_per_pass=2), 0
+        self.stop_at = stop_at
+
+    def loss(self, indices):
+        return (self.slope[0] * XS[indices] + self.offset - 3 * XS[indices] - 2).square().mean()
+
+    def train(self, epoch, cursor, turns):
+        for turn in turns:
+            other = next(self.others.steps(*divmod(self.other_place, 6)))
+            self.other_place += other.samples
+            (self.offset.grad,) = torch.autograd.grad(self.loss(other.passes[0]), self.offset)
+            self.adam.step()
+            self.optimizer.begin_step()
+            self.optimizer.backward(loss := self.loss(turn.step.passes[0]))
+            if turn.number == self.stop_at:
+                signal.raise_signal(signal.SIGUSR1)
+            outcome = self.optimizer.step(Rates(0.05), *turn.vote())
+            yield Stepped(outcome, 0.05, [torch.tensor([loss.item(), 0, 0, 1])])
+
+    def evaluate(self, ledger, after_round):
+        loss = self.loss(slice(None)).item()
+        return Score(top1=-loss, top5=0, loss=loss, images=10, damaged=0)
+
+    def give_state(self):
+        weights = {"slope": self.slope[0].detach().clone(), "offset": self.offset.detach().clone()}
+        moments = {key: value.clone() for key, value in self.adam.state[self.offset].items()}
+        own = {"adam": moments, "place": self.other_place}
+        return State(weights, self.optimizer.moments(), task=own)
+
+    def take_state(self, saved):
+        if saved:
+            self.slope[0].data.copy_(saved.state_dict["slope"])
+            self.offset.data.copy_(saved.state_dict["offset"])
+            self.optimizer.start({}, saved.optimizer)
+            self.adam.state[self.offset], self.other_place = saved.task["adam"], saved.task["place"]
+
+
+def launch(photos, folder, stop_at=None):
+    flags = {"data": str(photos), "save": folder, "epochs": 12, "layers": 1, "cuda": False}
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    with Watchdog(60, 60) as watchdog:
+        start, _, folder, _ = prepare(flags, World(), watchdog)
+        with Trainer(Line(stop_at), start, folder, World(), watchdog) as trainer:
+            for epoch in trainer.epochs():
+                trainer.train(epoch)
+                trainer.validate()
+                trainer.save()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def test_another_task_stops_saves_and_resumes_exactly(photos):
+    launch(photos, "unbroken")
+    for step in (7, 10, 23):
+        launch(photos, "run", stop_at=step)
+        assert (status("run")["state"], status("run")["step"]) == ("stopped", step)
+    launch(photos, "run")
+    assert_same_run("run", "unbroken")
+    line = checkpoint("run")["state_dict"]
+    assert (line["slope"].item(), line["offset"].item()) == pytest.approx((3, 2), abs=0.3)

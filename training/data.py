@@ -1,0 +1,107 @@
+"""A task's batches: dealt out, loaded, and augmented on the device one ahead of need."""
+
+from collections.abc import Callable, Iterable
+from itertools import tee
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config.options import Resolved
+from exchange.base import Exchange
+from loaders.augment import Augmenter
+from loaders.batches import Batch, BatchMaker, Order
+from loaders.feed import Feed, side_stream
+from loaders.loader import Loader
+from loaders.mixing import mix
+from loaders.sampler import LEAST_PER_PASS, Sampler, Step
+from loaders.settings import Augmentation, Preprocessing
+from loaders.source import Dataset
+from runtime.checks import check_shared_memory
+from runtime.machine import Machine
+from utils.draws import Purpose, derive_seed
+from utils.errors import UsageError
+
+DropPath = Callable[[np.ndarray], Tensor | None]  # From the indices of a batch.
+
+
+class Ready(NamedTuple):
+    """A batch on the device, with all else that its pass needs."""
+
+    images: Tensor
+    labels: Tensor
+    keep: Tensor | None  # Drop-path's factors.
+    factors: Tensor  # Each image's share of this rank's loss, and its own share of a mixed image.
+    indices: np.ndarray
+    damaged: dict[int, str]
+
+
+def _require_batch(batch: int, images: int, workers: int) -> None:
+    if batch > images:
+        raise UsageError(
+            f"The global batch of {batch:,} is larger than the {images:,} training images. "
+            "Lower --global-batch-size (or --batch-size, where the batch is set per worker)."
+        )
+    if batch < LEAST_PER_PASS * workers:
+        raise UsageError(
+            f"The global batch of {batch} leaves fewer than {LEAST_PER_PASS} images for each of "
+            f"{workers} workers. Use fewer workers, or raise --global-batch-size."
+        )
+
+
+class TrainingData:
+    def __init__(
+        self,
+        dataset: Dataset,
+        settings: Preprocessing,
+        options: Resolved,
+        machine: Machine,
+        optimizer: Exchange,
+    ) -> None:
+        """`optimizer` says which ranks take a share of the data."""
+        _require_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
+        self.sources, self.device = dataset.splits, machine.device
+        self.sampler = Sampler(
+            images=len(dataset.train),
+            global_batch=options.global_batch_size,
+            most_per_pass=options.batch_size,
+            workers=optimizer.workers,
+            worker=optimizer.worker,
+            seed=options.seed,
+        )
+        self.val_batch_size, self._mixing = options.val_batch_size, (options.mixup, options.cutmix)
+        largest = max(*self.sampler.pass_sizes()[1], min(self.val_batch_size, len(dataset.val)))
+        check_shared_memory(machine, optimizer.world.local_size, largest, settings.image_size)
+        augmentation = Augmentation(
+            seed=options.seed,
+            pad=options.pad if options.network == "cifar" else None,
+            crop_scale=options.crop_scale,
+            flip=options.flip,
+            jitter=options.color_jitter,
+            cutout=options.cutout,
+        )
+        maker = BatchMaker(self.sources, settings, augmentation)
+        self.loader = Loader(maker, machine.loader_workers, self.device)
+        self.augmenter = Augmenter(settings, self.device, augmentation)
+        self._stream = side_stream(self.device)
+
+    def feed(
+        self, steps: Iterable[Step], epoch: int, size: int, drop_path: DropPath
+    ) -> Feed[Ready]:
+        """A batch for each pass of `steps`, in order."""
+        # The ranks' gradients are averaged, so this weight makes every image count alike.
+        passes, ahead = tee(
+            (indices, self.sampler.workers / step.samples)
+            for step in steps
+            for indices in step.passes
+        )
+        batches = self.loader.batches(Order("train", own, epoch, size) for own, _ in ahead)
+
+        def ready(batch: Batch, indices: np.ndarray, weight: float) -> Ready:
+            seed = derive_seed(self.sampler.seed, Purpose.MIX, epoch, int(indices[0]))
+            images, own_share = mix(self.augmenter(batch.images, batch.plans), *self._mixing, seed)
+            factors = torch.tensor([weight, own_share]).to(self.device, non_blocking=True)
+            return Ready(images, batch.labels, drop_path(indices), factors, indices, batch.damaged)
+
+        return Feed((ready(next(batches), *own) for own in passes), self._stream)

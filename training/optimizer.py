@@ -1,0 +1,33 @@
+"""The optimizer of a network, which shares each update among the ranks."""
+
+from torch import Tensor
+
+from config.options import Resolved
+from exchange.base import Exchange
+from exchange.build import build_exchange
+from exchange.flat import FlatNetwork, Group
+from exchange.optimizer import OptimizerSettings
+from exchange.world import World
+from models.networks import Network
+from utils.options import group
+
+
+def distributed_optimizer(network: Network, options: Resolved, world: World) -> Exchange:
+    """By default Horovod's DistributedOptimizer, which averages gradients, perhaps as fp16."""
+    heads = network.head_names() if options.freeze_epochs else []
+
+    def group_of(name: str, parameter: Tensor) -> Group:
+        """As few groups as the options need: usually one."""
+        decayed = options.decay_norms or parameter.ndim > 1
+        return Group(decayed, head=name.rpartition(".")[0] in heads)
+
+    return build_exchange(
+        world,
+        FlatNetwork(network, group_of),
+        group(OptimizerSettings, options),
+        options,
+        loss_scaling=options.precision == "fp16",
+        fp16=options.fp16_allreduce,
+        predivide=options.gradient_predivide_factor,
+        seed=options.seed,
+    )

@@ -1,0 +1,62 @@
+"""The experiment that a request and its data amount to."""
+
+from dataclasses import replace
+
+from config.options import Resolved
+from config.request import Request
+from config.resolve import resolve
+from config.resuming import FirstStart
+from loaders.settings import Preprocessing
+from loaders.source import Dataset
+from models.arch import Arch, resolve_arch
+from models.build import build_network
+from models.cost import measure_cost, widest_within
+from models.spec import NetworkSpec
+from runfolder.checkpoint import DataRecord, Experiment
+from runtime.shared_data import traits_of
+from utils.errors import UsageError
+
+
+def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
+    return NetworkSpec(
+        kind=arch.kind,
+        name=arch.name,
+        cells=arch.cells,
+        classes=classes,
+        network=options.network,
+        init_channels=options.init_channels,
+        layers=options.layers,
+        auxiliary=options.auxiliary and arch.kind == "darts",
+        variant=options.variant,
+        image_size=options.image_size,
+    )
+
+
+def preprocessing_for(options: Resolved) -> Preprocessing:
+    size, resize = options.image_size, Preprocessing.resize_for
+    return Preprocessing(
+        image_size=size,
+        resize=resize(size, options.network == "cifar"),
+        mean=options.mean,
+        std=options.std,
+        exif=options.exif,
+    )
+
+
+def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
+    """Also returns the choices that were made in reading --arch."""
+    stated, classes = request.stated, len(dataset.classes)
+    arch = resolve_arch(stated.arch)
+    if stated.max_mult_adds:
+        if "init_channels" in request.flags or "init_channels" in request.inherited:
+            raise UsageError(
+                "--max-mult-adds picks the width, but that is already set. Leave one out."
+            )
+        spec = network_spec(resolve(request, workers, traits_of(dataset)), arch, classes)
+        width = widest_within(spec, stated.max_mult_adds)
+        request = replace(request, inherited=request.inherited | {"init_channels": width})
+    options = replace(resolve(request, workers, traits_of(dataset)), arch=arch.text())
+    spec = network_spec(options, arch, classes)
+    cost, settings = measure_cost(build_network(spec)), preprocessing_for(options)
+    data, first = DataRecord.of(dataset), FirstStart.of(request, workers)
+    return Experiment(options, spec, cost, list(dataset.classes), settings, data, first), arch.notes

@@ -1,0 +1,68 @@
+"""What the trainer runs. It never learns which task that is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from exchange.base import Exchange, Outcome, Place, Votes
+from inference.evaluation import AfterRound, Score
+from loaders.sampler import Sampler, Step
+from loaders.source import Source
+from runfolder.checkpoint import State
+from runfolder.damage import DamageLedger
+
+
+class Turn(NamedTuple):
+    """The trainer's leave to take one step."""
+
+    step: Step
+    number: int  # In the run, from 1.
+    vote: Callable[[], tuple[Votes, Place]]  # Call it once, for the optimizer's `step`.
+
+
+@dataclass(frozen=True)
+class Stepped:
+    outcome: Outcome
+    rate: float
+    figures: list[Tensor]  # For each pass: the loss, top-1 hits, top-5 hits and images.
+    damaged: Mapping[int, str] = field(default_factory=dict)  # Training images, and why.
+
+
+class Task(ABC):
+    """It may have further optimizers and streams of batches, whose state is then its own."""
+
+    def __init__(self, optimizer: Exchange, sampler: Sampler) -> None:
+        self.optimizer = optimizer  # Its steps carry the ranks' votes.
+        self.sampler = sampler  # Its epochs are the run's.
+        self.sources: Mapping[str, Source] = {}  # By split, to name damaged images.
+        self.warnings: list[str] = []  # For the trainer to show.
+
+    @abstractmethod
+    def take_state(self, saved: State | None) -> None:
+        """A collective. Afterwards all ranks hold the saved state, or else rank 0's."""
+
+    @abstractmethod
+    def give_state(self) -> State | None:
+        """A collective. Only rank 0's result counts."""
+
+    @abstractmethod
+    def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
+        """Take a step in each turn. All ranks get to the first turn together."""
+
+    @abstractmethod
+    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
+        """A collective. Score what `give_state` would give; None if `after_round` ends it."""
+
+    def describe(self) -> list[str]:
+        """Lines for the plan."""
+        return []
+
+    def data_wait(self) -> float:
+        """Seconds spent waiting for batches, so far."""
+        return 0.0
+
+    def close(self) -> None:
+        self.optimizer.close()

@@ -1,0 +1,50 @@
+"""A network's weights, their average and their optimizer: into a checkpoint, and out of one."""
+
+import torch
+from torch import Tensor, nn
+
+from exchange.base import Exchange
+from runfolder.checkpoint import State
+from runtime.exits import SharedError
+from training.ema import MovingAverage
+
+
+class Weights:
+    def __init__(self, network: nn.Module, optimizer: Exchange, ema: float = 0.0) -> None:
+        self.network, self.optimizer, self.world = network, optimizer, optimizer.world
+        self.average = MovingAverage(optimizer.flat, optimizer.weights, ema)
+
+    def take(self, saved: State | None) -> None:
+        """Horovod's broadcast_optimizer_state is not used: it moves the weights of new ranks."""
+        if saved is None:
+            weights = self.optimizer.flat.weights
+            weights.copy_(self.world.broadcast(weights.cpu()))
+            self.average.restart()
+            self.optimizer.start({})
+            return
+        self.network.load_state_dict(self.network.state_dict() | saved.state_dict)
+        rows = () if saved.average_statistics is None else saved.average_statistics
+        self.average.restart(rows[self.world.rank] if len(rows) == self.world.size else None)
+        self.network.load_state_dict(saved.training_state_dict or {}, strict=False)
+        self.optimizer.start(saved.exchange, saved.optimizer)
+
+    def give(self) -> State | None:
+        shared = self.optimizer.state_dict()
+        with self.optimizer.consensus() as per_worker:
+            if not self.world.broadcast(self.optimizer.is_finite()):
+                raise SharedError(
+                    "The weights are no longer finite, so they were not saved. Start a run with "
+                    "a lower rate or a --grad-clip."
+                )
+            trained = self._copy() if self.world.leads and self.average.decay else None
+            with self.average.applied(self.world) as rows:
+                if not self.world.leads:
+                    return None
+                moments = self.optimizer.moments()
+                return State(self._copy(), moments, shared | per_worker, trained, rows)
+
+    def _copy(self) -> dict[str, Tensor]:
+        return {
+            key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for key, value in self.network.state_dict().items()
+        }
