@@ -1,7 +1,8 @@
 """Reading text files as editors and spreadsheets save them."""
 
-import codecs
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from utils.errors import UsageError
 
@@ -17,11 +18,7 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise UsageError(
             f"{path} is over the limit of {most_bytes >> 20} MB for such a file. Check the path."
         )
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    decoded = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if decoded is None:
+        raise UsageError(f"{path} is not text in an encoding that we can tell. Save it as UTF-8.")
+    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")

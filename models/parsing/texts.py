@@ -1,11 +1,12 @@
 """Finding the genotype in pasted text, a Python file, JSON or a search log."""
 
 import ast
-import codecs
 import re
 import textwrap
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from ..errors import ModelError
 from ..wiring import Cells
@@ -27,8 +28,8 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise ModelError(f"it cannot be read: {error.strerror}.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if wide else "utf-8", errors="replace")
+    # A genotype is ASCII, and a log may hold any stray byte: Latin-1 takes them all.
+    return str(from_bytes(raw, threshold=99, cp_isolation=["utf_8", "utf_16", "latin_1"]).best())
 
 
 def find_cells(
