@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from utils.errors import UsageError
 from utils.machine import usable_cores
 
@@ -59,7 +61,6 @@ def print_table(title: str, rows: dict[str, dict[str, Any]]) -> None:
             return f"{value:,.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
         return "–" if value is None else str(value)
 
-    columns = list(next(iter(rows.values())))
-    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
-    for name, row in rows.items():
-        print(f"| {name} | {' | '.join(cell(row[column]) for column in columns)} |", flush=True)
+    cells = [[name, *map(cell, row.values())] for name, row in rows.items()]
+    titles = [title, *next(iter(rows.values()))]
+    print("\n" + tabulate(cells, titles, "pipe", disable_numparse=True), flush=True)

@@ -6,9 +6,12 @@
 ARCH is anything that --arch takes, or one of our checkpoints.
 """
 
+import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from tabulate import tabulate
 
 from config.options import NetworkOptions
 from models.arch import resolve_arch
@@ -44,14 +47,12 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
 
 
 def _cell_table(title: str, wiring: Wiring) -> list[str]:
-    lines = [f"\n{title}", f"  {'Node':<6}{'Operation':<14}Input"]
-    for state, node in enumerate(wiring.nodes, 2):
-        for name, source in node:
-            lines.append(
-                f"  {state:<6}{name:<14}{source}"
-                + (f" ({INPUT_NAMES[source]})" if source < 2 else "")
-            )
-    return [*lines, f"  Output: nodes {', '.join(map(str, wiring.concat))}, concatenated"]
+    names = {i: f"{i} ({name})" for i, name in enumerate(INPUT_NAMES)}
+    nodes = enumerate(wiring.nodes, 2)
+    rows = [(state, op, names.get(source, source)) for state, node in nodes for op, source in node]
+    table = tabulate(rows, ("Node", "Operation", "Input"), "plain", disable_numparse=True)
+    output = f"Output: nodes {', '.join(map(str, wiring.concat))}, concatenated"
+    return [f"\n{title}", textwrap.indent(f"{table}\n{output}", "  ")]
 
 
 def describe(spec: NetworkSpec) -> str:

@@ -81,4 +81,4 @@ def test_the_papers_figure_needs_its_cell_data_and_recipe(photos, capsys):
         capsys.readouterr()
         assert report.main(["run"]) == 0
         row = capsys.readouterr().out
-        assert ("| 73.3 |" in row) == ("global batch 12 (paper" in row) == shown
+        assert (" 73.3 |" in row) == ("global batch 12 (paper" in row) == shown

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tabulate import tabulate
+
 from tools.comparison.runs import RunSummary
 from utils.errors import printable
 from utils.options import flag_name, shown
@@ -125,27 +127,22 @@ def make_table(groups: list[list[RunSummary]]) -> Table:
     return table
 
 
+def _laid_out(table: Table, form: str, cell: Callable[[str | Figure], str]) -> str:
+    rows = [[cell(value) for value in row.values()] for row in table]
+    sides = ["right" if isinstance(value, Figure) else "left" for value in table[0].values()]
+    titles = list(map(cell, table[0]))
+    return tabulate(rows, titles, form, disable_numparse=True, colalign=sides) + "\n"
+
+
 def to_text(table: Table) -> str:
     """For a terminal: aligned columns, and the notes below them."""
-    titles = [title for title in table[0] if title != "Notes"]
-    columns = []
-    for title in titles:
-        cells = [title, *(printable(" ".join(str(row[title]).split())) for row in table)]
-        align = str.rjust if isinstance(table[0][title], Figure) else str.ljust
-        columns.append([align(cell, max(map(len, cells))) for cell in cells])
-    lines = ["  ".join(cells) for cells in zip(*columns, strict=True)]
+    rows = [{title: row[title] for title in row if title != "Notes"} for row in table]
     notes = [f"\n{row['Run']}: {row['Notes']}\n" for row in table if row["Notes"]]
-    return "\n".join(lines) + "\n" + "".join(notes)
+    return _laid_out(rows, "plain", lambda v: printable(" ".join(str(v).split()))) + "".join(notes)
 
 
 def to_markdown(table: Table) -> str:
-    rules = ["---:" if isinstance(value, Figure) else "---" for value in table[0].values()]
-    rows = [
-        list(table[0]),
-        rules,
-        *([markdown_text(str(v)) for v in row.values()] for row in table),
-    ]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return _laid_out(table, "pipe", lambda value: markdown_text(str(value)))
 
 
 def to_csv(table: Table) -> str:
@@ -172,9 +169,4 @@ def to_latex(table: Table) -> str:
             return str(value).replace("±", r"$\pm$").replace("–", "--")
         return latex_text(value)
 
-    columns = "".join("r" if isinstance(value, Figure) else "l" for value in table[0].values())
-    head, *body = (
-        " & ".join(map(cell, row)) + r" \\" for row in (table[0], *(r.values() for r in table))
-    )
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    return _laid_out(table, "latex_raw", cell)
