@@ -17,7 +17,8 @@ fail() { echo "error: $*" >&2; exit 2; }
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
 fingerprint() {
-    cat "${lists[@]}" "$root/scripts/install_horovod.py"
+    echo "$root"
+    cat "${lists[@]}" "$root/scripts/install_horovod.py" "$root/scripts/setup.sh"
     find "$venv"/lib/python*/site-packages -maxdepth 1 \( -name 'torch-*' -o -name 'horovod-*' \) | sort
     if has_gpu; then echo gpu; fi
 }
@@ -63,5 +64,10 @@ fi
 # The `hvdarts` command for this checkout, with no build step between an edit and its effect.
 printf '#!/usr/bin/env bash\nexec %q %q "$@"\n' "$(cd "$venv" && pwd)/bin/python" "$root/cli.py" >"$venv/bin/hvdarts"
 chmod +x "$venv/bin/hvdarts"
+# `hvdarts.models` for other programs. An installed hvdarts comes first, and is kept apart.
+mkdir -p "$venv/checkout/hvdarts"
+ln -sfn "$root/models" "$root/genotypes.py" "$venv/checkout/hvdarts/"
+packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+(cd "$venv/checkout" && pwd) >"$packages/hvdarts-checkout.pth"
 fingerprint | cksum >"$stamp"
 echo "Ready. To use it in this shell: source $venv/bin/activate"

@@ -171,3 +171,10 @@ def test_the_installed_command_trains_outside_the_checkout(route):
         f"from hvdarts.models import load_network; print(load_network({str(stored)!r}).spec.name)"
     )
     assert run(["env/bin/python", "-c", program]).strip() == "DARTS_V2"
+
+
+@pytest.mark.skipif(not Path(sys.prefix, "checkout").exists(), reason="needs scripts/setup.sh")
+def test_the_environment_of_a_checkout_has_the_python_api_in_any_folder():
+    stored = FIXTURES / "format-1/run/model_best.pth.tar"
+    program = "import sys, hvdarts.models as m; print(m.load_network(sys.argv[1]).spec.name)"
+    assert run([sys.executable, "-c", program, stored]).strip() == "DARTS_V2"
