@@ -1,0 +1,32 @@
+"""The benchmarks still fit the code that they measure. Nothing here is timed."""
+
+import importlib
+
+import pytest
+import torch
+
+from benchmarks import loading, ours, plain, steps
+from tests.support import ROOT, write_photos
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/[a-z]*.py")))
+def test_each_one_imports(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
+
+
+def test_our_step_learns_its_batch_and_the_baseline_has_our_size():
+    task = ours.make_task("DARTS_V2", 2, image_size=32, cuda=False)
+    before, step = task.optimizer.weights.clone(), ours.stepper(task, 2)
+    assert [step(), step()] == [2, 2] and not torch.equal(before, task.optimizer.weights)
+    baseline = steps.plain_network("DARTS_V2", CPU)
+    assert sum(p.numel() for p in baseline.parameters()) == len(before)
+    plain.step(baseline, plain.make_optimizer(baseline), *ours.random_batch(2, 224, CPU))
+
+
+def test_each_loader_gives_its_batch(tmp_path):
+    folder = write_photos(tmp_path / "photos", counts=(11, 1))
+    for make in (loading.plain_loader, loading.our_loader):
+        assert make(folder, jitter=True)() == loading.BATCH
+    assert loading.device_share(folder, True, CPU, 4)() == 4

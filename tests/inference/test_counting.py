@@ -1,0 +1,48 @@
+"""Scores and labels, against values worked out by hand or with NumPy."""
+
+import numpy as np
+import pytest
+import torch
+
+from inference.loss import SmoothedCrossEntropy, figures
+from loaders.batches import DAMAGED
+from loaders.classes import match_classes
+from loaders.source import ArrayStore, Names, labelled
+from utils.errors import UsageError
+
+
+def test_top_1_and_top_5_count_the_labels_place_among_the_logits():
+    logits = torch.tensor([[7.0, 6, 5, 4, 3, 2, 1, 0]] * 6).roll(3, 1)
+    labels = torch.tensor([3, 4, 7, 0, 2, DAMAGED])  # First, second, fifth, sixth and last.
+    assert figures(torch.tensor(9.0), logits, labels).tolist() == [9, 1, 3, 5]
+
+
+def test_a_mixed_images_loss_weighs_both_labels_by_their_shares():
+    logits = np.array([[2.0, 0, -1], [0, 1, 3]])
+    surprise = np.log(np.exp(logits).sum(1, keepdims=True)) - logits
+    targets = 0.9 * np.array([[0.7, 0.3, 0], [0.3, 0.7, 0]]) + 0.1 / 3
+    loss = SmoothedCrossEntropy(label_smooth=0.1, auxiliary_weight=0.4, mixup=1)
+    found = loss((torch.tensor(logits),) * 2, torch.tensor([0, 1]), torch.tensor(0.7))
+    assert found.item() == pytest.approx(1.4 * (targets * surprise).sum())
+
+
+def source_of(*labels):
+    return labelled(Names.of(labels), labels, ArrayStore(np.zeros(0)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "expected"),
+    [
+        (["fox", "cat", "fox"], ["fox", "dog", "cat"], [0, 2, 0]),
+        (["2", "0"], ["cat", "dog", "fox"], [2, 0]),
+        (["dog", "cat"], ["0", "1"], [1, 0]),
+    ],
+)
+def test_classes_are_matched_by_name_or_else_by_number(labels, classes, expected):
+    assert match_classes(source_of(*labels), classes, "").labels.tolist() == expected
+
+
+@pytest.mark.parametrize("labels", [["cat", "owl"], ["0", "3"]])
+def test_a_class_that_the_network_lacks_is_refused(labels):
+    with pytest.raises(UsageError, match=labels[1]):
+        match_classes(source_of(*labels), ["cat", "dog", "fox"], "")

@@ -1,0 +1,52 @@
+"""The authors' networks, with weights that follow from a formula. These run in any clone."""
+
+import json
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+from inference.loss import SmoothedCrossEntropy
+from models.arch import resolve_arch
+from models.build import build_network
+from models.spec import NetworkSpec
+from tests.support import FIXTURES
+
+NETWORKS = json.loads((FIXTURES / "golden/networks.json").read_text())
+
+
+def normal(name, shape):
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
+
+
+def filled(key, shape):
+    z = normal(key, shape)
+    if len(shape) > 1:
+        return z / z[0].numel() ** 0.5
+    if key.endswith("running_var"):
+        return 1 + 0.2 * z.abs()
+    return key.endswith("weight") + 0.1 * z
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_logits_loss_and_gradient_are_the_authors(name):
+    facts = NETWORKS[name]
+    shape = {key: facts[key] for key in ("network", "variant", "init_channels", "layers")}
+    cells = resolve_arch(str(facts["genotype"])).cells
+    network = build_network(NetworkSpec(name="", cells=cells, classes=10, auxiliary=True, **shape))
+    state = network.double().placed(torch.device("cpu")).state_dict()
+    network.load_state_dict({k: filled(k, v.shape) if v.ndim else v for k, v in state.items()})
+    side = 32 if facts["network"] == "cifar" else 224
+    images = normal("images", (4, 3, side, side))
+
+    found = {"params": sum(p.numel() for p in network.parameters())}
+    found["eval_logits"] = network.eval()(images)[0]
+    outputs = network.train()(images)
+    loss = SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, torch.tensor([3, 0, 7, 9])) / 4
+    loss.backward()
+    found |= {"train_logits": outputs[0], "loss": loss}
+    found["grad_norm"] = torch.cat([p.grad.flatten() for p in network.parameters()]).norm()
+    for key, value in found.items():
+        value = value.detach().numpy() if torch.is_tensor(value) else value
+        np.testing.assert_allclose(value, facts[key], rtol=1e-6, atol=1e-6, err_msg=key)
