@@ -7,19 +7,18 @@ import hashlib
 import io
 import json
 import os
-import pickle
 import struct
 import warnings
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from torch.serialization import safe_globals
 
 from .errors import ModelError
+from .unpickling import Unreadable, load_as_data
 
 FORMAT_VERSION = 1
 METADATA_KEY = "hvdarts"  # Exports describe themselves in JSON under this key.
@@ -51,25 +50,20 @@ def _is_intact(raw: bytes) -> bool:
         return False
 
 
-def _numpy_numbers() -> list[Any]:
-    """Old scripts store a rate or a score as a NumPy scalar, which is only data."""
-    scalar = np.float64(0).__reduce__()[0]
-    kinds = [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
-    return [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *kinds]
-
-
 def _load_torch(path: Path, raw: bytes) -> Any:
     if not _is_intact(raw):
         raise DamagedCheckpoint(path)
     try:
-        with warnings.catch_warnings(action="ignore"), safe_globals(_numpy_numbers()):
-            return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise ModelError(
-                f"{path} holds Python objects, and loading those could run code. If you trust "
-                "it, open it in the program that wrote it and save only its state_dict()."
-            ) from None
+        with warnings.catch_warnings(action="ignore"):
+            with suppress(Exception):  # Most files hold only what torch reads by itself.
+                return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+            return load_as_data(raw)
+    except Unreadable as error:
+        raise ModelError(
+            f"{path} is not plain data: {error}. If you trust it, open it in the program that "
+            "wrote it and save only its state_dict()."
+        ) from None
+    except Exception:  # A damaged pickle can raise nearly anything.
         raise DamagedCheckpoint(path) from None
 
 
