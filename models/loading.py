@@ -1,19 +1,18 @@
 """From a checkpoint file, ours or another program's, to a network."""
 
-import re
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from .arch import resolve_arch
 from .build import build_network
 from .errors import ModelError
 from .networks import Network
-from .recognition import State, recognise
+from .recognition import recognise
 from .spec import NetworkSpec
 from .storage import is_ours, read_file
+from .weights import State, find_weights, listed_classes
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Stored:
     spec: NetworkSpec
     state: State
     content: dict[str, Any]  # The whole file.
+    notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
+    listed_classes: list[str] | None = None  # Those that another program's file happens to name.
     described: bool = False  # It is ours, and so names its classes and preprocessing.
 
     def network(self) -> Network:
@@ -29,23 +30,16 @@ class Stored:
         return network.eval()
 
 
-def _state_in(path: Path, content: dict[str, Any]) -> State:
-    inner = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
-    state = next((value for value in inner if isinstance(value, dict)), content)
-    if not state or not all(type(k) is str and isinstance(v, Tensor) for k, v in state.items()):
-        raise ModelError(
-            f"{path} holds no weights under state_dict, model_state_dict or model. "
-            "Give a checkpoint or a bare state dict."
-        )
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in state.items()}
-
-
 def read_checkpoint(path: str | Path, arch: str | None = None) -> Stored:
-    path = Path(path)
+    """`path` may end in :KEY, to pick one of several networks in another program's file."""
+    file, _, key = str(path).rpartition(":")
+    picks = not os.path.exists(path) and os.path.isfile(file)
+    path = Path(file if picks else path)
     content = read_file(path)
-    state = _state_in(path, content)
+    state, notes = find_weights(path, content, key if picks else None)
     if not is_ours(content):
-        return Stored(recognise(path, state, arch), state, content)
+        spec, state = recognise(path, state, arch)
+        return Stored(spec, state, content, notes, listed_classes(content, spec.classes))
     spec = NetworkSpec.from_content(content)
     if arch is not None and not (asked := resolve_arch(arch)).builds(spec):
         raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from .arch import Arch, resolve_arch
 from .build import build_network
 from .catalog import cell_names, first_name
 from .errors import ModelError
 from .spec import NetworkSpec
+from .weights import State
 
-State = dict[str, Tensor]
+_BY_NODE = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
 
 
 def _darts_shape(state: State) -> NetworkSpec | None:
@@ -24,7 +24,7 @@ def _darts_shape(state: State) -> NetworkSpec | None:
     if stem is None or not cells or "classifier.weight" not in state:
         return None
     variant = "plain"
-    if any(re.search(r"_ops\.\d+\.op\.1\.running_mean$", key) for key in state):
+    if any(re.search(r"_ops(\.\d+)+\.op\.1\.running_mean$", key) for key in state):
         variant = "pool_bn"
     elif not cifar and "auxiliary_head.features.6.weight" in state:
         variant = "aux_bn"
@@ -49,10 +49,44 @@ def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpe
     return spec if head is None else replace(spec, classes=len(head))
 
 
+def _wanted(spec: NetworkSpec) -> State:
+    with torch.device("meta" if spec.kind == "darts" else "cpu"):
+        return build_network(spec).state_dict()
+
+
+def _numbered_by_edge(spec: NetworkSpec, state: State) -> State:
+    """FairDARTS keys an edge as _ops.TO.FROM.N. Keys that do not fit the wiring stay as they are.
+
+    It may skip the number of a node, so edges are matched by their order.
+    """
+    keys = [found for key in state if (found := _BY_NODE.fullmatch(key))]
+    if not keys or spec.cells is None:
+        return state
+    weighted = {tuple(key.split(".")[1:4:2]) for key in _wanted(spec) if "._ops." in key}
+    theirs, ours = sorted({tuple(map(int, found.groups()[:4])) for found in keys}), []
+    reductions = (spec.layers // 3, 2 * spec.layers // 3)
+    for cell in range(spec.layers):
+        wiring = spec.cells.reduce if cell in reductions else spec.cells.normal
+        ends = [(to, source) for to, node in enumerate(wiring.nodes, 2) for _, source in node]
+        ours += sorted(
+            (cell, *pair, i) for i, pair in enumerate(ends) if (str(cell), str(i)) in weighted
+        )
+    pairs = dict(zip(theirs, ours, strict=False))
+    numbers = {(a[0], a[end], b[0], b[end]) for a, b in pairs.items() for end in (1, 2)}
+    one_to_one = len(numbers) == len({n[:2] for n in numbers}) == len({n[2:] for n in numbers})
+    in_order = all(n[0] == n[2] and (n[1] == n[3] or n[1] > n[3] > 1) for n in numbers)
+    if not (len(theirs) == len(ours) and one_to_one and in_order):
+        return state
+    names = {
+        key[0]: f"cells.{key[1]}._ops.{pairs[tuple(map(int, key.groups()[:4]))][3]}.{key[5]}"
+        for key in keys
+    }
+    return {names.get(key, key): value for key, value in state.items()}
+
+
 def first_misfit(spec: NetworkSpec, state: State) -> str | None:
     """Old versions of torch kept no batch counters, so those are not compared."""
-    with torch.device("meta" if spec.kind == "darts" else "cpu"):
-        wanted = build_network(spec).state_dict()
+    wanted = _wanted(spec)
     for key in (key for key in {**wanted, **state} if not key.endswith("num_batches_tracked")):
         if key not in state:
             return f"it lacks {key}"
@@ -66,22 +100,27 @@ def first_misfit(spec: NetworkSpec, state: State) -> str | None:
 def _advice(shape: NetworkSpec | None, state: State) -> str:
     if shape is None:
         return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
+    if any(re.search(r"^_?(alpha|arch_param)|\._ops\.\d+\._ops\.", key) for key in state):
+        return "It is a search's supernet: take the genotype from the search's log, and train that."
     archs = map(resolve_arch, dict.fromkeys(map(first_name, cell_names())))
-    fitting = [a.name for a in archs if first_misfit(_spec_for(a, shape, state), state) is None]
+    specs = (_spec_for(arch, shape, state) for arch in archs)
+    fitting = [s.name for s in specs if first_misfit(s, _numbered_by_edge(s, state)) is None]
     if not fitting:
         return "No known cell fits its tensors; give the genotype that it was trained with."
     return f"Known cells that fit its tensors: {', '.join(fitting)}. Other wirings may fit too."
 
 
-def recognise(path: Path, state: State, arch: str | None) -> NetworkSpec:
+def recognise(path: Path, state: State, arch: str | None) -> tuple[NetworkSpec, State]:
+    """The network, and the tensors under its names."""
     shape = _darts_shape(state)
     if arch is None:
         raise ModelError(
             f"{path} does not record its cell, so name it with --arch. {_advice(shape, state)}"
         )
     spec = _spec_for(resolve_arch(arch), shape, state)
-    if misfit := first_misfit(spec, state):
+    renamed = _numbered_by_edge(spec, state)
+    if misfit := first_misfit(spec, renamed):
         raise ModelError(
             f"{path} does not fit --arch {spec.name}: {misfit}. {_advice(shape, state)}"
         )
-    return spec
+    return spec, renamed

@@ -1,0 +1,92 @@
+"""Finding a network's tensors in what another program saved, under the published names."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .errors import ModelError
+
+State = dict[str, Tensor]
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "network")
+_MOST_DEPTH = 20
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+# thop's counts of operations, and AveragedModel's count of updates.
+_COUNTERS = re.compile(r"(?<![^.])(total_ops|total_params|n_averaged)$")
+_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher)(?![a-z])", re.IGNORECASE)
+_OWNER = re.compile(r"(.*?)(?<![^.])cells\.0\.|((?:\w*(?:model|net|network)\w*\.)+)")
+
+
+def _tensors_of(module: Any, seen: set[int], depth: int = 0) -> State:
+    """Of a module that was saved whole, and has been read as its attributes."""
+    if id(module) in seen or depth > _MOST_DEPTH:
+        return {}
+    seen.add(id(module))
+    fields = getattr(module, "__dict__", {})
+    own = fields.get("_parameters", {}) | fields.get("_buffers", {})
+    state = {key: value.detach() for key, value in own.items() if isinstance(value, Tensor)}
+    for name, child in fields.get("_modules", {}).items():
+        state |= {f"{name}.{k}": v for k, v in _tensors_of(child, seen, depth + 1).items()}
+    return state
+
+
+def _state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, State]:
+    """Every table of weights, by the keys that lead to it."""
+    if not isinstance(value, dict) or depth > 2:
+        return {}
+    value = _tensors_of(value, set()) or value
+    tensors = {k: v for k, v in value.items() if type(k) is str and isinstance(v, Tensor)}
+    found = {name: tensors} if any(key.endswith(".weight") for key in tensors) else {}
+    for key, inner in value.items():
+        found |= _state_dicts(inner, f"{name}.{key}".lstrip("."), depth + 1)
+    return found
+
+
+def _networks(content: dict[str, Any]) -> dict[str, State]:
+    """A table may hold its network under a prefix, as Lightning's does, or hold several."""
+    networks = {}
+    for name, table in _state_dicts(content).items():
+        state = {_WRAPPERS.sub("", k): v for k, v in table.items() if not _COUNTERS.search(k)}
+        owners = (found[1] or found[2] or "" for key in state if (found := _OWNER.match(key)))
+        for prefix in dict.fromkeys(owners) or [""]:
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            networks[f"{name}.{prefix}".strip(".")] = own
+    return networks
+
+
+def find_weights(
+    path: Path, content: dict[str, Any], pick: str | None
+) -> tuple[State, tuple[str, ...]]:
+    """The tensors, and what the user should know of the choice."""
+    networks = _networks(content)
+    if not networks:
+        raise ModelError(f"{path} holds no weights. Give a checkpoint or a bare state dict.")
+    if pick is None:
+        names = [name for name in networks if not _COPY.search(name)] or list(networks)
+        usual = ([n for n in names if n.partition(".")[0] == key] for key in _USUAL_KEYS)
+        names = next(filter(None, usual), names)
+    else:
+        names = [pick] if pick in networks else []
+    if len(names) != 1:
+        problem = "holds several networks" if pick is None else f"has no network {pick}"
+        raise ModelError(
+            f"{path} {problem}. Add :KEY to the file name, from: {', '.join(list(networks)[:12])}."
+        )
+    others = [name for name in networks if name != names[0]][:12] if pick is None else []
+    note = (
+        f"Took the weights under {names[0] or 'no key'}. For the others in {path}, add "
+        f"{' or '.join(f':{name}' for name in others)} to the file name."
+    )
+    return networks[names[0]], (note,) * bool(others)
+
+
+def listed_classes(content: dict[str, Any], count: int) -> list[str] | None:
+    """The classes in the order of the outputs, where a script kept those of its ImageFolder."""
+    places = content.get("class_to_idx")
+    names = content.get("classes", content.get("class_names"))
+    if isinstance(places, dict) and all(type(place) is int for place in places.values()):
+        names = sorted(places, key=places.__getitem__)
+    if not isinstance(names, list | tuple) or not all(type(name) is str for name in names):
+        return None
+    return list(names) if len(set(names)) == len(names) == count else None
