@@ -17,11 +17,26 @@ _NNI_OPERATIONS = {
     "dilconv3x3": "dil_conv_3x3",
     "dilconv5x5": "dil_conv_5x5",
 }
+# AutoDL's names for the very same layers.
+_AUTODL_OPERATIONS = {
+    "dua_sepc_3x3": "sep_conv_3x3",
+    "dua_sepc_5x5": "sep_conv_5x5",
+    "dil_sepc_3x3": "dil_conv_3x3",
+    "dil_sepc_5x5": "dil_conv_5x5",
+}
+
+
+def _unlisted(value: Any) -> Any:
+    """NNI exports a list of its best models."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def is_genotype(value: Any) -> bool:
+    return isinstance(value := _unlisted(value), dict) and any(k.startswith(KINDS) for k in value)
 
 
 def cells_from(value: Any, notes: list[str]) -> Cells:
-    if isinstance(value, list) and len(value) == 1:  # NNI exports a list of its best models.
-        value = value[0]
+    value = _unlisted(value)
     if not isinstance(value, dict):
         raise ModelError("it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...).")
     fields: dict[str, Any]
@@ -36,10 +51,49 @@ def cells_from(value: Any, notes: list[str]) -> Cells:
         fields = dict(value)
         for kind in KINDS:
             _spell_out_range(fields, f"{kind}_concat")
-            edges = fields.get(kind)
+            if isinstance(concat := fields.get(f"{kind}_concat"), list):
+                fields[f"{kind}_concat"] = list(map(_state_number, concat))
+            if is_list(edges := fields.get(kind)):
+                fields[kind] = edges = _plain_edges(edges, notes)
             if is_list(edges) and edges and all(map(_is_fair_edge, edges)):
                 fields[kind], fields[f"{kind}_concat"] = _fair_nodes(kind, edges, notes), None
+        for key, edges in value.items():
+            if key not in KINDS and is_list(edges) and any(map(is_list, edges)):
+                notes.append(f"warning: the genotype's {key} is not used, only normal and reduce.")
     return Cells.from_dict(fields)
+
+
+def _state_number(value: Any) -> Any:
+    """Some writers of JSON make 2.0 or "2" of 2."""
+    found = type(value) in (str, float) and re.fullmatch(r"(\d{1,3})(\.0)?", str(value))
+    return int(found[1]) if found else value
+
+
+def _is_edge(item: Any) -> bool:
+    return is_list(item) and len(item) > 1 and type(item[0]) is str
+
+
+def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
+    """Edges, or nodes of them, with our names and without scores.
+
+    A float in third place tells a score from FairDARTS's (operation, to, from).
+    """
+    inner = (edge for item in items if is_list(item) for edge in (item, *item))
+    triples = [edge for edge in inner if _is_edge(edge) and len(edge) == 3]
+    scores = [edge[2] for edge in triples]
+    scored = float in map(type, scores) and all(type(score) in (int, float) for score in scores)
+    scored = scored and not all(type(e[1]) is float and e[2] % 1 == 0 for e in triples)
+    if scored:
+        shown = ", ".join(f"{score:.4g}" for score in scores[:4]) + ", …" * (len(scores) > 4)
+        notes.append(f"The numbers on the edges ({shown}) are not used: edges count equally.")
+
+    def plain(item: Any) -> Any:
+        if not _is_edge(item):
+            return [plain(edge) for edge in item] if type(item) in (list, tuple) else item
+        rest = () if scored and len(item) == 3 else item[2:]
+        return (_AUTODL_OPERATIONS.get(item[0], item[0]), _state_number(item[1]), *rest)
+
+    return [plain(item) for item in items]
 
 
 def _spell_out_range(fields: dict[str, Any], key: str) -> None:

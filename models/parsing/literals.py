@@ -8,6 +8,8 @@ from ..errors import ModelError
 
 MOST_DEPTH, MOST_VALUES = 20, 100_000
 FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
+# NumPy 2 prints its integers as np.int64(1), and torch its numbers as tensor(0.3).
+_CONVERSIONS = ("list", "tuple", "array", "tensor", "int32", "int64", "float32", "float64", "str_")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -43,7 +45,7 @@ class Reader:
                 pass
             case ast.Constant(value=value):
                 return value
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int())):
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
                 return -self.value(node.operand, depth + 1)
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 values = [self.value(item, depth + 1) for item in items]
@@ -66,7 +68,7 @@ class Reader:
 
     def _call(self, node: ast.Call, depth: int) -> Any:
         name = getattr(node.func, "id", getattr(node.func, "attr", None))
-        if name not in ("Genotype", "range", "list", "tuple", "int64"):
+        if name not in ("Genotype", "range", *_CONVERSIONS):
             raise _not_data(node)
         arguments = [self.value(argument, depth) for argument in node.args]
         if name == "Genotype":
@@ -77,7 +79,7 @@ class Reader:
                 type(n) is int and 0 <= n < 1000 for n in arguments
             ):
                 return list(range(*arguments))
-        elif len(arguments) == 1:  # NumPy 2 prints its integers as np.int64(1).
+        elif len(arguments) == 1:
             return arguments[0]
         raise _not_data(node)
 

@@ -1,0 +1,200 @@
+"""Checkpoints and cells as other programs write them."""
+
+import argparse
+import collections
+import datetime
+import json
+import os
+import re
+import subprocess
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import genotypes
+from models.arch import resolve_arch
+from models.build import build_network
+from models.errors import ModelError
+from models.loading import read_checkpoint
+from models.spec import NetworkSpec
+
+
+def network_of(arch):
+    cells = resolve_arch(arch).cells
+    return build_network(NetworkSpec(name="", cells=cells, classes=3, init_channels=4, layers=4))
+
+
+@pytest.fixture(scope="module")
+def state():
+    return network_of("DARTS_V2").state_dict()
+
+
+def assert_holds(content, state, arch="DARTS_V2", pick="", **settings):
+    torch.save(content, "c.pt", **settings)
+    stored = read_checkpoint(f"c.pt{pick}", arch)
+    torch.testing.assert_close(stored.state, dict(state), rtol=0, atol=0)
+    return stored
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+class Settings(dict):
+    pass
+
+
+class Meter:
+    def __init__(self):
+        self.values = [1.5]
+
+    def __setstate__(self, state):
+        os.mkdir("ran")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_python_values_beside_the_weights_are_only_data(state, zipped):
+    content = {
+        "state_dict": state,
+        "args": argparse.Namespace(data=Path("/data"), device=torch.device("cpu")),
+        "rng": np.random.get_state(),
+        "generator": np.random.default_rng(0),
+        "names": np.array(["a", None]),
+        "best": np.float32(12.5),
+        "epoch": np.int32(7),
+        "genotype": genotypes.DARTS_V2._replace(normal_concat=range(2, 6)),
+        "config": Settings(
+            a=types.SimpleNamespace(b=torchvision.transforms.InterpolationMode.BICUBIC)
+        ),
+        "history": collections.defaultdict(list, loss=collections.deque([1.0, 2.0])),
+        "callbacks": {Meter: Meter()},
+        "time": datetime.datetime(2020, 1, 2),
+    }
+    stored = assert_holds(content, state, _use_new_zipfile_serialization=zipped)
+    assert (stored.content["best"], stored.content["epoch"]) == (12.5, 7)
+    assert os.listdir() == ["c.pt"]
+
+
+@pytest.mark.parametrize(
+    "call", [(exec, ("open('ran', 'w')",)), (subprocess.Popen, (["touch", "ran"],))]
+)
+def test_a_call_is_refused_by_name(state, call):
+    class Call:
+        def __reduce__(self):
+            return call
+
+    torch.save({"state_dict": state, "args": argparse.Namespace(x=Call())}, "c.pt")
+    with pytest.raises(ModelError, match=rf"calls \w+\.{call[0].__name__}.*could run code"):
+        read_checkpoint("c.pt", "DARTS_V2")
+    assert os.listdir() == ["c.pt"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda s: s | {"total_ops": torch.zeros(1), "cells.0.total_params": torch.zeros(1)},
+        lambda s: {"state_dict": under("model.", s) | {"criterion.weight": torch.ones(3)}},
+        lambda s: {"net": under("learner._orig_mod.module.", s), "acc": 3},
+        lambda s: under("module.", s) | {"n_averaged": torch.tensor(4)},
+        lambda s: {"trainer": {"base-model": s}},
+    ],
+)
+def test_weights_are_found_however_they_are_wrapped(state, wrap):
+    assert assert_holds(wrap(state), state).notes == ()
+
+
+def test_a_module_that_was_saved_whole_gives_its_tensors():
+    network = torchvision.models.squeezenet1_1(num_classes=3)
+    assert_holds(network, network.state_dict(), "squeezenet1_1")
+    assert_holds(under("model.", network.state_dict()), network.state_dict(), "squeezenet1_1")
+
+
+def test_of_several_networks_one_is_picked_by_its_key(state):
+    other = {key: value + 1 for key, value in state.items()}
+    both = {"state_dict_ema": other, "state_dict": state}
+    assert ":state_dict_ema" in assert_holds(both, state).notes[0]
+    assert_holds(both, other, pick=":state_dict_ema")
+    assert_holds(under("ema.", other) | under("model.", state), state)
+    with pytest.raises(ModelError, match=r"several networks.*from: a, b"):
+        assert_holds(under("a.", state) | under("b.", other), state)
+
+
+def test_keys_by_node_become_edges():
+    edges = [("sep_conv_3x3", 2, 1), ("sep_conv_3x3", 2, 0), ("max_pool_3x3", 4, 0)]
+    edges += [("dil_conv_3x3", 4, 2), ("dil_conv_3x3", 4, 2)]
+    arch = f"Genotype(normal={edges}, reduce={edges})"
+    state, keys = network_of(arch).state_dict(), ["2.1.0", "2.0.0", "", "4.2.0", "4.2.1"]
+    theirs = {
+        re.sub(r"_ops\.(\d)", lambda found: f"_ops.{keys[int(found[1])]}", key): value
+        for key, value in state.items()
+    }
+    assert_holds(theirs, state, arch)
+    with pytest.raises(ModelError, match="does not fit"):
+        read_checkpoint("c.pt", arch.replace("4, 2)", "4, 1)"))
+
+
+def fields(operation="sep_conv_3x3", wrap=lambda edges: edges):
+    edges = wrap([(operation, 0), ("skip_connect", 1)])
+    return {"normal": edges, "normal_concat": [2], "reduce": edges, "reduce_concat": [2]}
+
+
+def call(operation="sep_conv_3x3", **settings):
+    return str(genotypes.Genotype(**fields(operation, **settings)))
+
+
+def scored(edges):
+    return [(*edge, score) for edge, score in zip(edges, (0.7, 1), strict=True)]
+
+
+def from_file(text, pick=""):
+    Path("cell.log").write_text(text)
+    return resolve_arch(f"cell.log{pick}")
+
+
+NESTED = fields(wrap=lambda edges: [scored(edges)])
+PARTS = ("sep_conv_3x3", "dil_conv_5x5", "max_pool_3x3")
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (call(wrap=scored), "(0.7, 1) are not used"),
+        (call(wrap=scored).replace("0.7", "tensor(-0.7, device='cuda:0')"), "(-0.7, 1)"),
+        (json.dumps(NESTED), "not used"),
+        (f"starts\nepoch 1 gives {NESTED}\nends", "not used"),
+        (f"[12:00] epoch 1: {fields('none')}\n[12:01] epoch 2: {fields()}", "last of the 2"),
+        (json.dumps({"top1": 97.1, "genotype": fields()}, indent=1), ""),
+        (json.dumps({str(n): call() for n in range(3)}), "last of the 3"),
+        (call("dua_sepc_3x3"), ""),
+        (json.dumps(fields() | {"normal2": [["none", 0]]}), "normal2 is not used"),
+        (
+            "".join(f"stage {n} genotype = {call(PARTS[2 - n])}\n" for n in (1, 1, 2, 2)),
+            "several stages",
+        ),
+    ],
+    ids=range(10),
+)
+def test_other_spellings_of_a_cell(text, note):
+    arch = from_file(text)
+    assert arch.cells.to_dict() == fields() and note in "".join(arch.notes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"part {n} of 3: genotype = {call(op)}\n" for n, op in enumerate(PARTS, 1)),
+        "".join(f"Stage: {n}\ngenotype = {call(op)}\n" for n, op in enumerate(PARTS)),
+        json.dumps({str(n): call(op) for n, op in enumerate(PARTS)}, indent=1),
+        json.dumps({f"cell_{n}": fields(op) for n, op in enumerate(PARTS)}),
+        f"genotype = [{', '.join(map(call, PARTS))}]",
+    ],
+    ids=range(5),
+)
+def test_cells_for_parts_of_a_network_are_listed(text):
+    with pytest.raises(ModelError, match=r"parts of one network.*:1, :2, :3\."):
+        from_file(text)
+    assert from_file(text, ":2").cells.to_dict() == fields("dil_conv_5x5")
