@@ -5,6 +5,7 @@ Python lists would be copied page by page into every loader worker as it touches
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -45,8 +46,18 @@ class FileStore:
     root: Path
 
     def read(self, row: int, name: str) -> Payload:
-        with open(os.path.join(self.root, name), "rb", buffering=0) as file:
+        path = os.path.join(self.root, name)
+        if name.startswith(("/dev/stdin", "/dev/fd/")):  # A pipe that the user means.
+            return Path(path).read_bytes()
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise ValueError("not a regular file")
             return file.readall()
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,7 @@ class Source:
     labels: np.ndarray
     store: Store
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
+    notes: tuple[str, ...] = ()  # Choices and doubts from reading it, for the user to see.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -82,6 +94,9 @@ class Source:
     def select(self, indices: np.ndarray) -> "Source":
         rows = indices if self.rows is None else self.rows[indices]
         return replace(self, labels=self.labels[indices], rows=rows)
+
+    def noting(self, *notes: str) -> "Source":
+        return replace(self, notes=(*self.notes, *notes))
 
     def used_classes(self) -> list[str]:
         return [self.classes[label] for label in np.unique(self.labels)]
@@ -113,6 +128,10 @@ class Dataset:
     @property
     def splits(self) -> dict[str, Source]:
         return {"train": self.train, "val": self.val}
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self.train.notes + self.val.notes))
 
     @property
     def summary(self) -> str:
