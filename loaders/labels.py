@@ -9,7 +9,16 @@ import numpy as np
 from loaders.archives import content_of, files_in, open_tar
 from loaders.listing import is_image, split_block
 from loaders.source import Names, Source, Store, is_number, labelled
-from loaders.tables import Entry, bad_line, name_key, numbered_lines, read_list, read_table
+from loaders.tables import (
+    Entry,
+    bad_line,
+    is_predictions,
+    name_key,
+    numbered_lines,
+    read_list,
+    read_table,
+    table_notes,
+)
 from utils.errors import UsageError, import_extra
 
 GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -22,6 +31,8 @@ USUAL_FILES = (
     "val.txt",
     "val.csv",
     GROUND_TRUTH,
+    "meta/val.txt",
+    "val_map.txt",
 )
 _WNID = re.compile(r"n\d{8}")
 _BOXED = re.compile(r"(\S+)\s+(\S+)(\s+\d[\d.eE+]*){4}")
@@ -132,11 +143,10 @@ def label_flat(names: Names, store: Store, where: Path, path: Path | None) -> So
     listed, read = split_block(names.block), _read_labels(path)
     entries = [entry for entry in read if isinstance(entry, Entry)]
     lines = [label for label in read if isinstance(label, str)]
-    return labelled(
-        names, _by_line(listed, lines, path) if lines else _by_name(listed, entries, path), store
-    )
+    labels = _by_line(listed, lines, path) if lines else _by_name(listed, entries, path)
+    return labelled(names, labels, store).noting(*table_notes(path))
 
 
 def usual_file(*folders: Path) -> Path | None:
     paths = (folder / name for name in USUAL_FILES for folder in folders)
-    return next(filter(Path.exists, paths), None)
+    return next((path for path in paths if path.exists() and not is_predictions(path)), None)

@@ -2,10 +2,13 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from loaders.listing import is_image
 from utils.errors import UsageError
@@ -15,11 +18,15 @@ MOST_BYTES = 1 << 30
 HEADER_WITHIN = 20  # Lines; titles may come first.
 # Headers in order of preference, without case, spaces or underscores.
 _COLUMNS = (
-    "path filepath imagepath imgpath filename file imagename image img imageid name id",
+    "path filepath imagepath imgpath filename file imagename image img imageid name id filepaths",
     "label class classname labels category target predictionstring wnid classid y",
     "split set subset partition phase",
 )
-_JUNK = re.compile(r"\0|\x1b\[[0-9;]*m")  # Padding of fixed-width exports, and terminal colours.
+_GUESSES = {"probability", "confidence", "prediction", "predicted", "predictedlabel", "pred"}
+_FLAGS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
+_LABELLED = re.compile(r"(.*\S)\s+(\d{1,6}|n\d{8})", re.ASCII)
+# Padding of fixed-width exports, terminal colours, and Markdown's fences.
+_JUNK = re.compile(r"\0|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,63 +62,186 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and not line.startswith("# ")]
 
 
+def _keys(row: list[str]) -> list[str]:
+    return [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
+
+
+def _columns(row: list[str]) -> list[int | None]:
+    keys = _keys(row)
+    return [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
+
+
 def _header(row: list[str]) -> list[int | None] | None:
-    keys = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
-    found = [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
+    found = _columns(row)
     return found if found[0] is not None and found[1:] != [None, None] else None
 
 
-def _layout(text: str) -> tuple[str, int, list[int | None]] | None:
-    """The delimiter, the number of lines before the data, and the columns in use."""
-    for number, line in enumerate(text[: 1 << 16].split("\n")[:HEADER_WITHIN]):
+class _Layout(NamedTuple):
+    delimiter: str
+    skipped: int  # The lines before the data.
+    columns: list[int | None]  # Those of the image, the label and the split.
+    header: list[str]
+    one_hot: tuple[int, ...] = ()  # A column for each class, in place of the label's.
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [_clean(cell) for cell in next(reader, [])]
+
+
+def _one_hot(path: Path, header: list[str], below: list[str], delimiter: str) -> _Layout | None:
+    """Roboflow's file is always one-hot, even if a class is called `y` or `target`."""
+    image, label, split = _columns(header)
+    if image is None or (label is not None and not path.name.endswith("_classes.csv")):
+        return None
+    rows = (_cells(line, delimiter) for line in below if not line.startswith("# "))
+    first = next((row for row in rows if any(row) and row != header), [])
+    pairs = enumerate(zip(header, first, strict=False))
+    flags = tuple(i for i, (name, cell) in pairs if name and i != image and cell.lower() in _FLAGS)
+    columns = [image, None, None if split in flags else split]
+    return _Layout(delimiter, 0, columns, header, flags) if len(flags) > 1 else None
+
+
+def _layout(path: Path, text: str) -> _Layout | None:
+    lines = text[: 1 << 16].split("\n")
+    for number, line in enumerate(lines[:HEADER_WITHIN]):
         for delimiter in ",;\t|":
-            row = [
-                _clean(c)
-                for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
+            row = _cells(line, delimiter)
+            if found := _one_hot(path, row, lines[number + 1 :], delimiter):
+                return found._replace(skipped=number + 1)
             if columns := _header(row):
-                return delimiter, number + 1, columns
+                return _Layout(delimiter, number + 1, columns, row)
             if len(row) in (2, 3) and is_image(row[0]):
                 # With no header of ours, the first column is the image and the second its label.
-                return delimiter, number, [0, 1, 2 if len(row) == 3 else None]
+                return _Layout(delimiter, number, [0, 1, 2 if len(row) == 3 else None], [])
     return None
+
+
+def _is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def _json_row(path: Path, line: int, text: str) -> dict[str, object]:
+    try:
+        row = json.loads(text)
+    except (ValueError, RecursionError):
+        row = None
+    if not isinstance(row, dict):
+        raise bad_line(path, line, 'write one object on each line: {"file_name": …, "label": …}')
+    return row
+
+
+@lru_cache(maxsize=8)
+def _start_while(path: Path, *unchanged: int) -> str:
+    return _text_of(path)[: 1 << 16]
+
+
+def _start_of(path: Path) -> str:
+    """Several layouts ask what a table is, and it may be large."""
+    status = path.stat()
+    return _start_while(path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _headings(path: Path) -> set[str]:
+    text = _start_of(path)
+    if _is_json_lines(path):
+        return set(_keys(re.findall(r'"(\w+)"\s*:', text.lstrip().partition("\n")[0])))
+    return set(_keys(layout.header)) if (layout := _layout(path, text)) else set()
+
+
+def is_predictions(path: Path) -> bool:
+    """It has the columns that infer.py writes."""
+    is_table = path.suffix.lower() in (".csv", ".jsonl")
+    return is_table and {"path", "label", "probability", "error"} <= _headings(path)
+
+
+def table_notes(path: Path) -> list[str]:
+    if path.suffix.lower() not in (".csv", ".jsonl") or not _headings(path) & _GUESSES:
+        return []
+    return [
+        f"warning: {path} {'holds' if is_predictions(path) else 'may hold'} a network's "
+        "predictions, not true labels. A score on them only measures agreement with that network."
+    ]
+
+
+def has_label_column(path: Path) -> bool:
+    layout = _layout(path, _start_of(path))
+    return layout is not None and layout.columns[1] is not None
+
+
+def _hot_class(path: Path, line: int, row: list[str], layout: _Layout) -> str:
+    flags = [_FLAGS.get(row[i].lower()) if i < len(row) else None for i in layout.one_hot]
+    if flags.count(1) != 1 or None in flags:
+        raise bad_line(
+            path, line, "an image needs exactly one 1, and 0 for the other classes. Fix the row."
+        )
+    return layout.header[layout.one_hot[flags.index(1)]]
+
+
+def _entry(path: Path, line: int, name: str, label: str, split: str) -> Entry:
+    if not name or not label:
+        raise bad_line(path, line, "the image or its label is missing. Add it, or remove the row.")
+    return Entry(line, name.replace("\\", "/"), label, split.lower())
+
+
+def _read_json_lines(path: Path) -> list[Entry]:
+    entries, guessed = [], is_predictions(path)
+    for line, text in numbered_lines(path):
+        if text.startswith("//"):
+            continue
+        row = _json_row(path, line, text)
+        texts = (str(v) if isinstance(v, str | int | float) else "" for v in row.values())
+        cells = [_clean(_JUNK.sub("", cell)) for cell in texts]
+        name, label, split = ("" if i is None else cells[i] for i in _columns(list(row)))
+        if label or not guessed:
+            entries.append(_entry(path, line, name, label, split))
+    return entries
 
 
 def read_table(path: Path) -> list[Entry] | None:
     """None if the file is not a table of images and labels."""
+    if _is_json_lines(path):
+        return _read_json_lines(path)
     text = _text_of(path)
-    if (layout := _layout(text)) is None:
+    if (layout := _layout(path, text)) is None:
         return None
-    delimiter, skipped, columns = layout
-    if columns[1] is None:
+    delimiter, skipped, columns = layout[:3]
+    if columns[1] is None and not layout.one_hot:
         raise bad_line(path, skipped, "no column of labels was found. Name it label.")
-    stream = io.StringIO(text)
+    stream, guessed = io.StringIO(text), is_predictions(path)
     header = [stream.readline() for _ in range(skipped)][-1:]
     width = len(next(csv.reader(header, delimiter=delimiter), [])) or 3
     reader, entries = csv.reader(stream, delimiter=delimiter, skipinitialspace=True), []
     try:
         for row in ([_clean(cell) for cell in cells] for cells in reader):
             line = skipped + reader.line_num
-            if not any(row) or row[0].startswith("# ") or _header(row):
+            if not any(row) or row[0].startswith("# ") or row == layout.header or _header(row):
                 continue
             name, label, split = (row[i] if i is not None and i < len(row) else "" for i in columns)
             if any(row[max(width, 2) :]):
                 raise bad_line(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
-            if not name or not label:
-                raise bad_line(
-                    path, line, "the image or its label is missing. Add it, or remove the row."
-                )
-            entries.append(Entry(line, name.replace("\\", "/"), label, split.lower()))
+            if layout.one_hot:
+                label = _hot_class(path, line, row, layout)
+            if label or not guessed:  # A damaged image has no prediction.
+                entries.append(_entry(path, line, name, label, split))
     except csv.Error as error:
         raise bad_line(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
     return entries
+
+
+def read_paths(path: Path) -> list[Entry]:
+    """The images of a list that has no labels. Empty if most of its lines have one."""
+    lines = numbered_lines(path)
+    if 2 * sum(bool(_LABELLED.fullmatch(text)) for _, text in lines) >= len(lines):
+        return []
+    return [Entry(line, text.strip('"').replace("\\", "/"), "") for line, text in lines]
 
 
 def read_list(path: Path) -> list[Entry]:
     """Caffe's form. A name may hold spaces, so the label is what follows the last one."""
     entries = []
     for line, text in numbered_lines(path):
-        found = re.fullmatch(r"(.*\S)\s+(\d{1,6}|n\d{8})", text, re.ASCII)
+        found = _LABELLED.fullmatch(text)
         if not found:
             raise bad_line(path, line, f"{text[:60]!r} is not an image and a label, like a.jpg 7.")
         label = str(int(found[2])) if found[2].isdigit() else found[2]
