@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from loaders.index import Index
@@ -17,6 +19,35 @@ SPLIT_WORDS = {
     "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
+_SPLITS = {word: split for split, words in SPLIT_WORDS.items() for word in words}
+_WRAPPERS = ("images", "image", "imgs", "img", "jpg", "jpegimages", "data", "dataset")
+
+
+def exact_split(name: str) -> str | None:
+    return _SPLITS.get(name.lower())
+
+
+def words_of(name: str) -> list[str]:
+    """Those of seg_train, TrainImages, trainset and val2017 alike."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)
+    return [re.sub(r"(?<=.)(set|data|images)$", "", word.lower()) for word in words]
+
+
+def split_of(name: str) -> str | None:
+    """The one split that a name mentions."""
+    found = {_SPLITS[word] for word in words_of(name) if word in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def shared_depth(paths: Iterable[list[str]]) -> int:
+    """The number of leading folders that all have in common."""
+    levels = zip(*paths, strict=False)
+    return sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def is_wrapper(name: str) -> bool:
+    """A folder's name that says nothing about its images."""
+    return name.lower() in _WRAPPERS
 
 
 @dataclass(frozen=True)
@@ -24,6 +55,12 @@ class Place:
     path: Path
     index: Index
     val_labels: Path | None = None
+    class_folders: str | None = None  # The user's answer to which folders are the classes.
+
+    @property
+    def literal(self) -> bool:
+        """Only train/, val/ and test/ are splits, and every other folder is a class."""
+        return self.class_folders == "literal"
 
     def child(self, *names: str) -> Path | None:
         """The first of these names that exists here."""
@@ -54,19 +91,26 @@ class Found:
     mirror: bool = True
     identity: str | None = None  # The fingerprint of the data that this is a copy of.
     needs_pack: bool = False  # The training images can only be read in order.
+    test: Callable[[], Source] | None = None  # None too where it already serves as `val`.
+
+
+def from_splits(
+    layout: str, readers: Mapping[str, Callable[[], Source]], mirror: bool = True
+) -> Found | None:
+    if not readers:
+        return None
+    train, val, test = map(readers.get, SPLIT_WORDS)
+    if test and not val:
+        return Found(f"{layout}, validating on the test split", train, test, mirror)
+    return Found(layout, train, val, mirror, test=test)
 
 
 def from_shards(
     layout: str, shards: dict[str, list[Path]], read: Callable[[list[Path]], Source]
 ) -> Found | None:
-    if not shards:
-        return None
-    train, val = shards.get("train") or shards.get(""), shards.get("val") or shards.get("test")
-    if val and "val" not in shards:
-        layout += ", validating on the test split"
-    return Found(
-        layout, (lambda: read(train)) if train else None, (lambda: read(val)) if val else None
-    )
+    """Shards that name no split are for training, unless others say that they are."""
+    named = {split or "train": shards[split] for split in sorted(shards)}
+    return from_splits(layout, {split: partial(read, files) for split, files in named.items()})
 
 
 def require_all_shards(files: list[Path]) -> None:
