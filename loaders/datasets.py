@@ -12,10 +12,24 @@ import numpy as np
 from loaders.classes import are_indices, match_classes
 from loaders.decode import open_image, readable_formats
 from loaders.index import Entries, Index
-from loaders.layouts import cifar, folders, idx, manifests, official, pack, parquet, webdataset
-from loaders.layouts.base import Found, Place
-from loaders.listing import subfolders
+from loaders.layouts import (
+    arrays,
+    cifar,
+    folders,
+    idx,
+    lists,
+    manifests,
+    official,
+    pack,
+    parquet,
+    splits,
+    webdataset,
+    zips,
+)
+from loaders.layouts.base import Found, Place, split_of
+from loaders.listing import is_clutter, subfolders
 from loaders.source import Dataset, FileStore, Source
+from loaders.tables import is_predictions
 from utils.draws import Purpose, permutation
 from utils.errors import UsageError, some
 
@@ -27,14 +41,18 @@ LAYOUTS = (
     idx.find_idx,
     cifar.find_cifar,
     official.find_official_tars,
-    folders.find_kaggle,
+    splits.find_kaggle,
     webdataset.find_webdataset,
     parquet.find_parquet,
-    manifests.find_caffe_lists,
+    lists.find_lists,
     manifests.find_manifest,
-    folders.find_split_folders,
+    manifests.find_table_of_flat_folders,
+    arrays.find_arrays,
+    splits.find_split_folders,
+    lists.find_lists_beside_images,
     folders.find_unsplit_folders,
 )
+ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar")
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,8 @@ class DataPaths:
     val_dir: str | None = None
     val_labels: str | None = None
     val_fraction: float = 0.1
+    class_folders: str | None = None
+    class_order: str | None = None
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
@@ -59,32 +79,73 @@ def _existing(flag: str, text: str) -> Path:
     return Path(text)
 
 
+def _recognise_file(place: Place) -> Found | None:
+    suffix = place.path.suffix.lower()
+    if suffix == ".zip":
+        return zips.read_zip(place)
+    if suffix == ".npz":
+        return arrays.read_npz(place.path)
+    if suffix == ".parquet":
+        return parquet.find_parquet(place)
+    if suffix in ARCHIVES:
+        raise UsageError(
+            f"--data {place.path} is an archive. Unpack it; for shards or idx files, give their "
+            "folder."
+        )
+    if suffix in (".mat", ".bin"):
+        raise UsageError(f"--data {place.path} is one file of a set. Give its folder.")
+    return manifests.read_manifest(place.path, place)
+
+
 def _recognise(place: Place, depth: int = 0) -> Found | None:
-    for layout in [manifests.find_manifest] if place.path.is_file() else LAYOUTS:
+    for layout in [_recognise_file] if place.path.is_file() else LAYOUTS:
         if found := layout(place):
             return found
     # Archives often unpack into one folder, such as tiny-imagenet-200/ or MNIST/raw/.
-    inner = subfolders(place.path, place.index) if depth < 2 else []
-    return _recognise(replace(place, path=place.path / inner[0]), depth + 1) if inner else None
+    inner = folders.image_folder(place) if depth < 3 else None
+    found = _recognise(replace(place, path=place.path / inner), depth + 1) if inner else None
+    if found and len(subfolders(place.path, place.index)) > 1:
+        return replace(found, layout=f"{found.layout}, from {inner}/ only")
+    return found
+
+
+def _names_in(data: str | None) -> list[str]:
+    names = os.listdir(data) if data and os.path.isdir(data) else []
+    return sorted(name for name in names if not is_clutter(name))
+
+
+def _predictions_in(data: str | None) -> list[Path]:
+    paths = (Path(data, name) for name in manifests.USUAL_NAMES) if data else ()
+    return [path for path in paths if path.is_file() and is_predictions(path)]
+
+
+def _no_images(data: str | None) -> UsageError:
+    hint = "docs/data.md lists the other layouts."
+    if guesses := _predictions_in(data):
+        hint = f"{guesses[0]} holds predictions, which are used only if that file is the --data."
+    elif archives := [name for name in _names_in(data) if name.endswith(ARCHIVES)]:
+        hint = f"if the images are in {some(archives)}, unpack that."
+    return UsageError(
+        f"--data {data} holds no labelled images. Give it a folder for each class, with or "
+        f"without train/ and val/ above them; {hint}"
+    )
 
 
 def _find(paths: DataPaths, index: Index) -> Found:
     labels = _existing("--val-labels", paths.val_labels) if paths.val_labels else None
+    place = partial(Place, index=index, val_labels=labels, class_folders=paths.class_folders)
     found: Found | None = Found("class folders", None, None)
     if paths.data and not (paths.train_dir and paths.val_dir):
-        found = _recognise(Place(_existing("--data", paths.data), index, labels))
+        found = _recognise(place(_existing("--data", paths.data)))
     if found is None:
-        raise UsageError(
-            f"--data {paths.data} holds no labelled images. Give it a folder for each class, with "
-            "or without train/ and val/ above them; docs/data.md lists the other layouts."
-        )
+        raise _no_images(paths.data)
     if paths.train_dir:
         folder = _existing("--train-dir", paths.train_dir)
-        read = partial(folders.class_folders, folder, index)
+        read = partial(folders.labelled_folder, folder, place(folder.parent))
         found = replace(found, train=read, identity=None, needs_pack=False)
     if paths.val_dir:
         folder = _existing("--val-dir", paths.val_dir)
-        read = partial(folders.validation_folder, folder, Place(folder.parent, index, labels))
+        read = partial(folders.validation_folder, folder, place(folder.parent))
         found = replace(found, val=read, identity=None)
     return found
 
@@ -121,11 +182,54 @@ def _require_decoders(source: Source, paths: DataPaths) -> None:
         )
 
 
-def open_dataset(paths: DataPaths, index: Index) -> Dataset:
+def _doubts(paths: DataPaths, train: Source, held_out: bool) -> Iterator[str]:
+    if len(train.classes) == 1:
+        yield f"warning: {paths} has one class, {train.classes[0]}, so every score is 100%."
+    for path in _predictions_in(paths.data):
+        if not any(str(path) in note for note in train.notes):
+            yield f"{path} holds predictions, so it is not read as labels."
+    classes = set(train.classes)
+    unused = [n for n in _names_in(paths.data) if split_of(n) == "val" and n not in classes]
+    if held_out and unused:
+        yield (
+            f"warning: {some(unused)} in {paths.data} is not used, and training images are held "
+            "out in its place. To validate on a folder, pass --val-dir."
+        )
+
+
+def _training_images(found: Found, paths: DataPaths) -> Source:
+    if found.train is None:
+        raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
+    source = found.train()
+    return source.relabel(sorted(source.classes)) if paths.class_order == "text" else source
+
+
+def other_readings(paths: DataPaths) -> list[DataPaths]:
+    """What the same flags may have meant to a stored run."""
+    literal = replace(paths, class_folders="literal")
+    tables = [replace(literal, data=str(path)) for path in _predictions_in(paths.data)]
+    return [other for other in (literal, *tables) if other != paths]
+
+
+def open_dataset(paths: DataPaths, index: Index, trained_on: str | None = None) -> Dataset:
+    """If some reading of the data has the fingerprint `trained_on`, that one is taken."""
+    if trained_on is None:
+        return _open_dataset(paths, index)
+    usual = None
+    with suppress(UsageError):
+        usual = _open_dataset(paths, index)
+    for other in [] if usual and usual.fingerprint == trained_on else other_readings(paths):
+        with suppress(UsageError):
+            if (dataset := _open_dataset(other, index)).fingerprint == trained_on:
+                note = f"warning: this run keeps its reading of {paths}; a new run would differ."
+                return replace(dataset, train=dataset.train.noting(note))
+    return usual or _open_dataset(paths, index)
+
+
+def _open_dataset(paths: DataPaths, index: Index) -> Dataset:
     with _reading(paths, index) as found:
-        if found.train is None:
-            raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
-        train, layout = found.train(), found.layout
+        train, layout = _training_images(found, paths), found.layout
+        train = train.noting(*_doubts(paths, train, held_out=found.val is None))
         if found.val is None:
             train, val = hold_out(train, paths.val_fraction)
             layout += f", with {100 * paths.val_fraction:g}% of each class held out"
@@ -141,18 +245,30 @@ def open_dataset(paths: DataPaths, index: Index) -> Dataset:
     for source in (train, val):
         _require_decoders(source, paths)
     val = match_classes(val, train.classes, f"the training images in {paths} lack")
-    return Dataset(layout, train, val, found.mirror, found.identity, found.needs_pack)
+    identity = found.identity if paths.class_order != "text" else None
+    return Dataset(layout, train, val, found.mirror, identity, found.needs_pack)
+
+
+def _held_out_otherwise(paths: DataPaths, index: Index, trained_on: str | None) -> Source | None:
+    """What a run held out, if it read as one folder what is read here as several splits."""
+    for other in other_readings(paths) if trained_on else ():
+        with suppress(UsageError), _reading(other, index) as found:
+            if found.val is None:
+                train, val = hold_out(_training_images(found, other), paths.val_fraction)
+                if Dataset("", train, val).fingerprint == trained_on:
+                    return val
+    return None
 
 
 def open_validation(paths: DataPaths, index: Index, trained_on: str | None = None) -> Source:
     """Of data with no split: all of it, or its held-out part if its fingerprint is `trained_on`."""
     with _reading(paths, index) as found:
-        read = found.val or found.train
-        assert read is not None
-        source = read()
+        source = found.val() if found.val else _training_images(found, paths)
     if found.val is None:
         train, val = hold_out(source, paths.val_fraction)
         source = val if Dataset("", train, val).fingerprint == trained_on else source
+    else:
+        source = _held_out_otherwise(paths, index, trained_on) or source
     _require_decoders(source, paths)
     return source
 

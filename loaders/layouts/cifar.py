@@ -23,9 +23,10 @@ class _Raw:
 
     def __init__(self, *arguments: Any) -> None:
         self.data = arguments[0] if arguments else b""
+        self.by_column = arguments[3:] == ("F",)
 
     def __setstate__(self, state: Any) -> None:
-        self.data = state[-1]
+        self.by_column, self.data = state[-2] is True, state[-1]
 
 
 class _DataOnly(pickle.Unpickler):
@@ -49,11 +50,17 @@ def _unpickle(path: Path) -> dict[str, Any]:
     return {key.decode() if isinstance(key, bytes) else key: value for key, value in table.items()}
 
 
-def _python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     table = _unpickle(path)
     data, labels = table["data"].data, table.get("fine_labels") or table["labels"]
     pixels = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
-    return pixels.reshape(len(labels), PIXELS), np.array(labels, np.uint16)
+    rows = pixels.reshape(len(labels), -1, order="F" if table["data"].by_column else "C")
+    return rows, np.array(labels, np.uint16)
+
+
+def _cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    rows, labels = python_batch(path)
+    return rows.reshape(len(labels), PIXELS), labels
 
 
 def _binary_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -81,12 +88,12 @@ def _checked(read: Any, path: Path | None) -> Any:
 
 
 def _source(place: Place, split: str, files: list[str]) -> Source:
-    read = _binary_batch if files[0].endswith(".bin") else _python_batch
+    read = _binary_batch if files[0].endswith(".bin") else _cifar_batch
     batches = [_checked(read, place.path / file) for file in files]
     pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
     meta = place.child("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
     classes = _checked(_class_names, meta)
-    if len(classes) <= labels.max(initial=0):
+    if len(set(classes)) < len(classes) or len(classes) <= labels.max(initial=0):
         classes = numbered_classes(labels, place.path)
     images = np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
     names = Names.of(f"{split}/{i}" for i in range(len(labels)))

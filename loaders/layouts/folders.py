@@ -1,85 +1,162 @@
-"""A folder for each class; the validation images may instead be flat, with a file of labels."""
+"""One folder of labelled images: a folder for each class, or flat with a file of labels."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from loaders.index import Index
 from loaders.labels import label_flat, usual_file
-from loaders.layouts.base import SCAN_THREADS, SPLIT_WORDS, Found, Place
-from loaders.listing import images_below, subfolders
+from loaders.layouts.base import (
+    SCAN_THREADS,
+    Found,
+    Place,
+    exact_split,
+    from_splits,
+    is_wrapper,
+    split_of,
+)
+from loaders.layouts.nesting import regroup
+from loaders.listed import entries_of, table_in, table_source
+from loaders.listing import has_images, images_below, left_out_notes, split_block, subfolders
 from loaders.source import FileStore, Names, Source, order_classes
 from utils.errors import UsageError
 
+NOTES_FOLDERS = ("meta", "metadata", "annotation", "annotations", "labels", "docs", "logs", "runs")
 
-def class_folders(root: Path, index: Index) -> Source:
-    classes = order_classes(subfolders(root, index))
+
+def read_folders(root: Path, folders: dict[str, str], place: Place) -> Source:
+    """`folders` gives the class of each folder below `root`."""
+    classes = order_classes(folders.values())
+    places = {name: label for label, name in enumerate(classes)}
+    ordered = sorted(folders, key=lambda folder: places[folders[folder]])
+    odd: list[Path] = []
     with ThreadPoolExecutor(SCAN_THREADS) as pool:
-        blocks = list(pool.map(lambda name: images_below(root / name, f"{name}/", index), classes))
+        blocks = list(
+            pool.map(lambda f: images_below(root / f, f"{f}/", place.index, odd), ordered)
+        )
     if not any(blocks):
         raise UsageError(
             f"{root} has no class folders with images. Put each image in {root}/CLASS/; images "
             "with no labels are for prediction only (infer.py --checkpoint C FOLDER)."
         )
-    counts = [block.count(0) for block in blocks]
-    labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
-    return Source(Names(b"".join(blocks)), classes, labels, FileStore(root))
+    own = np.array([places[folders[folder]] for folder in ordered], np.int32)
+    labels = np.repeat(own, [block.count(0) for block in blocks])
+    source = Source(Names(b"".join(blocks)), classes, labels, FileStore(root))
+    return source.noting(*left_out_notes(odd))
 
 
-def _is_flat(root: Path, index: Index) -> bool:
-    return subfolders(root, index) in ([], ["images"])
+def unwrapped(root: Path, place: Place) -> Path:
+    """Archives often unpack into train/train/ or train/images/."""
+    for _ in range(0 if place.literal else 2):
+        inner = subfolders(root, place.index)
+        if len(inner) != 1 or table_in(root):
+            break
+        same_split = split_of(inner[0]) and split_of(inner[0]) == split_of(root.name)
+        if same_split or is_wrapper(inner[0]) or inner[0] == root.name:
+            root /= inner[0]
+    return root
+
+
+def is_flat(root: Path, place: Place) -> bool:
+    return subfolders(root, place.index) in ([], ["images"])
+
+
+def _class_folders(root: Path, place: Place) -> Source:
+    names = [
+        name
+        for name in subfolders(root, place.index)
+        if name.lower() not in NOTES_FOLDERS or has_images(root / name, place.index)
+    ]
+    return read_folders(root, {name: name for name in names}, place)
+
+
+def _disagreement(table: Path) -> list[str]:
+    with suppress(UsageError):  # It may hold captions, or anything else.
+        pairs = {(e.name.partition("/")[0], e.label) for e in entries_of(table) if "/" in e.name}
+        if len(pairs) > len(dict(pairs)):
+            return [
+                f"warning: the folders in {table.parent} are taken as the classes, but "
+                f"{table.name} gives other labels. Pass --class-folders none for those, or "
+                "--class-folders outer for the folders."
+            ]
+    return []
+
+
+def labelled_folder(root: Path, place: Place) -> Source:
+    root = unwrapped(root, place)
+    table = None if place.literal else table_in(root)
+    if table and (is_flat(root, place) or place.class_folders == "none"):
+        return table_source(table, entries_of(table), place.index)
+    source = regroup(_class_folders(root, place), place.class_folders, root)
+    return source.noting(*_disagreement(table)) if table and not place.class_folders else source
+
+
+def has_labels(root: Path, place: Place) -> bool:
+    root = unwrapped(root, place)
+    if not is_flat(root, place):
+        return True
+    with suppress(UsageError):
+        return bool(not place.literal and (table := table_in(root)) and entries_of(table))
+    return False
+
+
+def labels_for(root: Path, place: Place) -> Path | None:
+    """The file that labels a flat validation folder."""
+    flat = is_flat(root, place) or is_flat(unwrapped(root, place), place)
+    return place.val_labels or (usual_file(root, place.path) if flat else None)
 
 
 def validation_folder(root: Path, place: Place) -> Source:
-    if place.val_labels is None and not _is_flat(root, place.index):
-        return class_folders(root, place.index)
-    names = Names(images_below(root, "", place.index))
-    return label_flat(
-        names, FileStore(root), root, place.val_labels or usual_file(root, place.path)
-    )
+    labels, inner = labels_for(root, place), unwrapped(root, place)
+    if labels is None and (table_in(inner) or not is_flat(inner, place)):
+        return labelled_folder(root, place)
+    odd: list[Path] = []
+    names = Names(images_below(root, "", place.index, odd))
+    return label_flat(names, FileStore(root), root, labels).noting(*left_out_notes(odd))
 
 
-def _split_folder(place: Place, split: str) -> Path | None:
-    names = (spelled for word in SPLIT_WORDS[split] for spelled in (word, word.title()))
-    return next(filter(Path.is_dir, (place.path / name for name in names)), None)
+def _splits_in_classes(place: Place, classes: list[str]) -> Found | None:
+    """As in cat/train/ and cat/val/."""
+    present: set[str | None] = set()
+    for name in classes:
+        own = set(map(exact_split, subfolders(place.path / name, place.index)))
+        if "train" not in own or None in own:
+            return None
+        present |= own
+    whole = cache(partial(_class_folders, place.path, place))
+
+    def read(split: str) -> Source:
+        names = split_block(whole().names.block)
+        own = [(exact_split(name.split("/")[1]) or "train") == split for name in names]
+        return whole().select(np.flatnonzero(own))
+
+    readers = {split: partial(read, split) for split in present if split}
+    return from_splits("class folders that hold the splits", readers) if len(readers) > 1 else None
 
 
-def find_split_folders(place: Place) -> Found | None:
-    train, val, test = (_split_folder(place, split) for split in SPLIT_WORDS)
-    layout = "class folders"
-    if val is None and train and test and not _is_flat(test, place.index):
-        val, layout = test, f"class folders, validating on {test.name}/"
-    if train is None and val is None:
+def image_folder(place: Place) -> str | None:
+    """The one folder that holds the data, where the others hold notes or masks."""
+    folders = subfolders(place.path, place.index)
+    if place.literal or len(folders) < 2:
+        return folders[0] if len(folders) == 1 else None
+    filled = (name for name in folders if has_images(place.path / name, place.index))
+    named = [name for name in folders if name.lower() == "images"]
+    only = named[0] if named else next(filled, None)
+    if only is None or len(subfolders(place.path / only, place.index)) < 2:
         return None
-    if (
-        val
-        and _is_flat(val, place.index)
-        and (labels := place.val_labels or usual_file(val, place.path))
-    ):
-        layout = f"class folders, with validation labels from {labels.name}"
-    return Found(
-        layout,
-        partial(class_folders, train, place.index) if train else None,
-        partial(validation_folder, val, place) if val else None,
+    # An empty folder stands for a class that has no images here.
+    alone = named or (
+        next(filled, None) is None and all(os.listdir(place.path / f) for f in folders)
     )
-
-
-def find_kaggle(place: Place) -> Found | None:
-    inner = place.child("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
-    if inner is None:
-        return None
-    labels = place.val_labels or usual_file(place.path, inner, inner.parents[2])
-    found = find_split_folders(
-        Place(inner, place.index, labels if _is_flat(inner / "val", place.index) else None)
-    )
-    return found and replace(found, layout=f"Kaggle's {found.layout}")
+    return only if alone else None
 
 
 def find_unsplit_folders(place: Place) -> Found | None:
     folders = subfolders(place.path, place.index)
-    if len(folders) < 2:
+    if len(folders) < 2 or image_folder(place):
         return None
-    return Found("class folders", partial(class_folders, place.path, place.index), None)
+    found = None if place.literal else _splits_in_classes(place, folders)
+    return found or Found("class folders", partial(labelled_folder, place.path, place), None)

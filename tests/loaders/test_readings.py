@@ -1,0 +1,290 @@
+"""Folders, tables and archives as public data sets have them, and what each is taken to mean."""
+
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import scipy.io
+
+from loaders import decode
+from loaders.datasets import DataPaths, _find, open_dataset, open_validation
+from loaders.source import FileStore
+from tests.loaders.layouts import png, put, tar_of
+from utils.errors import UsageError
+from utils.parallel import forked_map
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 96, 96, 3), np.uint8)
+IMAGE = png(PIXELS[0, :8, :8])
+
+
+def tree(folders, files=()):
+    """Two images in each folder."""
+    for folder in folders.split():
+        for name in ("0.jpg", "1.jpg"):
+            put(Path("set", folder, name), IMAGE)
+    for name, text in dict(files).items():
+        put(Path("set", name), text)
+
+
+def pets(*folders):
+    return " ".join(f"{folder}/{name}" for folder in folders for name in ("cat", "dog"))
+
+
+def opened(data="set", trained_on=None, **flags):
+    paths = DataPaths(data, **flags)
+    return open_dataset(paths, paths.index(), trained_on)
+
+
+def classes_of(source):
+    return [source.classes[label] for label in source.labels]
+
+
+def figures(dataset):
+    return " ".join(dataset.classes), len(dataset.train), len(dataset.val)
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (pets("set_train", "set_val"), ("cat dog", 4, 4)),
+        (pets("TRAIN", "TEST"), ("cat dog", 4, 4)),
+        (pets("trainset", "TestingData"), ("cat dog", 4, 4)),
+        (pets("train/train", "val/val"), ("cat dog", 4, 4)),
+        (pets("train/images", "val/images"), ("cat dog", 4, 4)),
+        (
+            pets("seg_train/seg_train", "seg_test/seg_test") + " seg_pred/seg_pred",
+            ("cat dog", 4, 4),
+        ),
+        (pets("asl_train/asl_train") + " asl_test/asl_test", ("cat dog", 2, 2)),
+        ("train.X1/cat train.X2/dog val.X/cat", ("cat dog", 4, 2)),
+        ("cat/train cat/val dog/train", ("cat dog", 4, 2)),
+        (
+            "a/attic a/arena/hockey a/arena/rodeo b/barn",
+            ("arena/hockey arena/rodeo attic barn", 4, 4),
+        ),
+        ("train/a/attic train/b/barn val/barn", ("attic barn", 4, 2)),
+        (pets("part1", "part_2"), ("cat dog", 6, 2)),
+        (pets("images", "segmentations"), ("cat dog", 2, 2)),
+        ("bus car train", ("bus car train", 3, 3)),
+        ("freight_train/a test_tube/b cat/c", ("cat freight_train test_tube", 3, 3)),
+    ],
+)
+def test_folders_that_are_no_classes_are_seen_through(folders, expected):
+    tree(folders)
+    dataset = opened()
+    assert figures(dataset) == expected
+    for source in dataset.splits.values():
+        assert all(f"{name}/" in source.name(i) for i, name in enumerate(classes_of(source)))
+
+
+def test_where_it_is_unclear_the_user_is_asked():
+    tree(pets("photo", "sketch"))
+    assert "outer (photo), inner (cat) or both (photo/cat)" in opened().notes[0]
+    for reading, classes in {
+        "outer": "photo sketch",
+        "inner": "cat dog",
+        "both": "photo/cat photo/dog sketch/cat sketch/dog",
+    }.items():
+        dataset = opened(class_folders=reading)
+        assert (figures(dataset)[0], dataset.notes) == (classes, [])
+
+
+@pytest.mark.parametrize(
+    ("folders", "files", "warning"),
+    [
+        ("train_images test_images", {}, "sound like splits"),
+        ("images masks", {}, "sound like splits"),
+        (pets("train", "val_set"), {}, "val_set in set is not used"),
+        ("train/cat", {}, "one class"),
+        ("a b", {"metadata.csv": "file_name,label\na/0.jpg,x\na/1.jpg,y"}, "--class-folders none"),
+    ],
+)
+def test_a_doubtful_reading_runs_with_a_warning(folders, files, warning):
+    tree(folders, files)
+    assert warning in opened().notes[0]
+
+
+@pytest.mark.parametrize("folders", [pets("set_train", "set_val"), "a/attic a/aviary b/barn"])
+def test_a_stored_run_keeps_its_reading(folders):
+    tree(folders)
+    stored = opened(class_folders="literal")
+    assert list(stored.classes) == sorted(os.listdir("set"))
+    assert opened(trained_on=stored.fingerprint).fingerprint == stored.fingerprint
+    assert opened(trained_on="other data").fingerprint == opened().fingerprint != stored.fingerprint
+
+
+def test_a_stored_hold_out_is_scored_although_the_table_has_splits():
+    rows = [
+        f"{s}/{i}.jpg,{name}" for s in ("train", "val") for i, name in enumerate(("cat", "dog"))
+    ]
+    tree("train val", {"labels.csv": "\n".join(["path,label", *rows])})
+    assert [opened().val.name(i) for i in (0, 1)] == ["val/0.jpg", "val/1.jpg"]
+    stored, paths = opened(class_folders="literal"), DataPaths("set")
+    scored = open_validation(paths, paths.index(), stored.fingerprint)
+    assert scored.rows.tolist() == stored.val.rows.tolist()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.txt": "images/cat/0.jpg\nimages/dog/0.jpg", "val.txt": "images\\dog\\1.jpg"},
+        {"meta/train.txt": "cat/0\ndog/0\n", "meta/test.txt": "dog/1\n"},
+        {"TrainImages.txt": "cat/0.jpg\ndog/0.jpg", "TestImages.txt": "dog/1.jpg"},
+        {
+            "images.txt": "1 cat/0.jpg\n2 dog/1.jpg\n3 dog/0.jpg",
+            "train_test_split.txt": "1 1\n2 0\n3 1",
+            "parts/parts.txt": "1 beak",
+        },
+    ],
+)
+def test_lists_without_labels_give_the_split(files):
+    tree(pets("images"), files)
+    dataset = opened()
+    assert figures(dataset) == ("cat dog", 2, 1)
+    assert (dataset.val.name(0), classes_of(dataset.val)) == ("images/dog/1.jpg", ["dog"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.csv", "file_name,label\n0.jpg,y\n1.jpg,x\n"),
+        ("metadata.jsonl", '{"file_name": "0.jpg", "label": "y"}\n{"label": "x", "file": "1.jpg"}'),
+        ("_classes.csv", "filename, w, x, y\n0.jpg, 0, 0, 1\n1.jpg, 0, 1, 0\n"),
+        ("_classes.csv", "filename, x, y\n0.jpg, 0, 1\n1.jpg, 1, 0\n"),
+    ],
+)
+def test_a_table_in_each_split(name, text):
+    tree("train valid test", {f"{split}/{name}": text for split in ("train", "valid", "test")})
+    test = _find(DataPaths("set"), DataPaths("set").index()).test()
+    for source in (*opened().splits.values(), test):
+        assert (source.name(0), classes_of(source)) == ("0.jpg", ["y", "x"])
+    assert test.store.root.name == "test"
+
+
+@pytest.mark.parametrize(
+    ("folders", "files", "message"),
+    [
+        ("train", {"train/_classes.csv": "filename,a,b\n0.jpg,1,0\n1.jpg,1,1"}, "line 3.*one 1"),
+        ("train", {"train/metadata.jsonl": "[1]"}, "line 1"),
+        ("images", {"train.txt": "images/0.jpg"}, "line 1.*no class folder"),
+        (pets("train_a", "train_b", "val"), {}, "several folders for one split"),
+        ("", {"photos.tar.gz": ""}, "photos.tar.gz, unpack"),
+        ("", {"a.npz": "PK"}, "a.npz is damaged"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_its_cause(folders, files, message):
+    tree(folders, files)
+    with pytest.raises(UsageError, match=message):
+        opened()
+
+
+def test_labels_merge_only_if_they_are_the_same_text():
+    labels = ["\xe9t\xe9", "e\u0301te\u0301", "猫", "犬"]
+    rows = [f"{'ab'[i // 2]}/{i % 2}.jpg,{label}" for i, label in enumerate(labels)]
+    tree("a b", {"labels.csv": "\n".join(["path,label", *rows])})
+    assert list(opened().classes) == ["\xe9t\xe9", "犬", "猫"]
+
+
+def test_predictions_are_labels_only_when_named():
+    rows = "".join(f"set/{folder}/{i}.jpg,x,0.9,\n" for folder in ("cat", "dog") for i in (0, 1))
+    tree("cat dog", {"labels.csv": f"path,label,probability,error\n{rows}gone.jpg,,,empty file\n"})
+    assert figures(opened()) == ("cat dog", 2, 2) and "not read as labels" in opened().notes[0]
+    named = opened("set/labels.csv")
+    assert figures(named) == ("x", 3, 1) and "predictions, not true labels" in named.notes[0]
+    assert figures(opened(trained_on=named.fingerprint)) == ("x", 3, 1)
+
+
+def test_a_named_pipe_is_named_and_never_waited_for():
+    tree("cat dog")
+    os.mkfifo("set/cat/x.png")
+    assert figures(opened()) == ("cat dog", 2, 2) and "set/cat/x.png" in opened().notes[0]
+    os.symlink("set/cat/x.png", "link.png")
+    with pytest.raises(ValueError, match="not a regular file"):
+        FileStore(Path()).read(0, "link.png")
+
+
+@pytest.mark.parametrize(
+    ("members", "expected"),
+    [
+        ("a.jpg a.cls=3 b.jpg b.cls=5 a.jpg a.cls=7", "3 5 7"),
+        ("a.cls=3 a.jpg a.cls=5 a.jpg", "3 5"),
+        ("v1.0/a.rgb.jpg v1.0/a.cls=3 b.jpg b.mask.png b.cls=5", "3 5"),
+        ("a.1.jpg a.1.cls=3 a.2.jpg a.2.cls=5", "3 5"),
+        ("a.jpg b.jpg b.cls=5 a.cls=3", "3 5"),
+        ('a.jpg a.json={"label":2} b.jpg b.json={"label":0}', "2 0"),
+        ('a.jpg a.json={"label":"dog"} b.jpg b.json={"label":"cat"}', "dog cat"),
+    ],
+)
+def test_a_shard_labels_each_image_by_its_own_sample(members, expected):
+    parts = (member.partition("=") for member in members.split())
+    put(Path("set/val-0.tar"), tar_of((name, text.encode() or IMAGE) for name, _, text in parts))
+    paths = DataPaths("set")
+    assert classes_of(open_validation(paths, paths.index())) == expected.split()
+
+
+def test_parquet_labels_may_be_text():
+    Path("set").mkdir()
+    for split, labels in (("train", ["dog", "cat", None]), ("valid", ["dog"])):
+        table = pa.table({"image": [IMAGE] * len(labels), "label": labels})
+        pq.write_table(table, f"set/{split}-0.parquet")
+    dataset = opened()
+    assert (dataset.train.labels.tolist(), dataset.val.labels.tolist()) == ([1, 0], [1])
+    assert "1 of the 3 rows" in dataset.notes[0]
+
+
+def test_a_zip_is_read_in_place_by_forked_workers():
+    with zipfile.ZipFile("set.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for folder, pixels in zip(pets("pets/train", "pets/val").split(), PIXELS, strict=True):
+            archive.writestr(f"{folder}/0.png", png(pixels))
+        archive.writestr("__MACOSX/pets/train/cat/._0.png", "")
+    dataset = opened("set.zip")
+    assert figures(dataset) == ("cat dog", 2, 2)
+    assert list(forked_map(dataset.val.read, [0, 1], 2)) == [png(PIXELS[2]), png(PIXELS[3])]
+
+
+LABELS, PLANES = np.array([1, 2, 0, 1]), PIXELS.transpose(0, 3, 1, 2)
+
+
+def medmnist():
+    arrays = {"images": PIXELS, "labels": LABELS[:, None]}
+    np.savez("set/a.npz", **{f"{s}_{k}": v for s in ("train", "val") for k, v in arrays.items()})
+
+
+def keras():
+    np.savez("set/a.npz", x_train=PLANES, y_train=LABELS, x_test=PLANES, y_test=np.eye(3)[LABELS])
+
+
+def svhn():
+    arrays = {"X": np.stack(list(PIXELS), axis=-1), "y": [[1], [2], [10], [1]]}
+    for split in ("train", "test"):
+        scipy.io.savemat(f"set/{split}_32x32.mat", arrays)
+
+
+def stl():
+    for split in ("train", "test"):
+        put(Path(f"set/{split}_X.bin"), b"".join(p.tobytes("F") for image in PLANES for p in image))
+        put(Path(f"set/{split}_y.bin"), bytes([2, 3, 1, 2]))
+
+
+def downsampled():
+    for name in ("train_data_batch_1", "val_data"):
+        put(
+            Path("set", name), pickle.dumps({"data": PLANES.reshape(4, -1), "labels": [2, 3, 1, 2]})
+        )
+
+
+@pytest.mark.parametrize("write", [medmnist, keras, svhn, stl, downsampled])
+def test_arrays_keep_their_axes_and_labels(write):
+    Path("set").mkdir()
+    write()
+    dataset = opened()
+    for source in dataset.splits.values():
+        assert source.labels.tolist() == [1, 2, 0, 1]
+        images = [np.asarray(decode.decode(source.read(i), exif=False)) for i in range(4)]
+        np.testing.assert_array_equal(images, PIXELS)
+    assert dataset.mirror == (write is not svhn)
