@@ -51,6 +51,14 @@ class DataOptions:
     val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
     val_labels: str | None = option(None, "Labels for a flat validation folder.", metavar="FILE")
     val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
+    class_folders: str | None = option(
+        None, "Which folders are the classes, where they nest; see docs/data.md.",
+        choices=("outer", "inner", "both", "none", "literal"),
+    )  # fmt: skip
+    class_order: str | None = option(
+        None, "Of numbered classes: 0 1 2 (the default), or 0 1 10 as ImageFolder has them.",
+        choices=("number", "text"),
+    )  # fmt: skip
     exif: bool | None = option(None, "Turn photos upright. Default: on, except for ImageNet.")
     max_damaged: float = option(
         1.0, "Stop when over this percentage of the images cannot be read.", least=0, most=100

@@ -1,6 +1,7 @@
 """Opening the same data on every rank."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, cast
 
 from config.options import DataOptions
@@ -18,7 +19,13 @@ T = TypeVar("T")
 
 def data_paths(options: DataOptions) -> DataPaths:
     paths = DataPaths(
-        options.data, options.train_dir, options.val_dir, options.val_labels, options.val_fraction
+        options.data,
+        options.train_dir,
+        options.val_dir,
+        options.val_labels,
+        options.val_fraction,
+        options.class_folders,
+        options.class_order,
     )
     return paths if str(paths) else DataPaths(str(SAMPLE))
 
@@ -44,9 +51,12 @@ def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str)
             )
 
 
-def open_shared_dataset(world: World, options: DataOptions) -> Dataset:
+def open_shared_dataset(
+    world: World, options: DataOptions, trained_on: str | None = None
+) -> Dataset:
+    """`trained_on` is the fingerprint of the run that is resumed, the same on every rank."""
     paths = data_paths(options)
-    dataset = open_everywhere(world, paths, open_dataset)
+    dataset = open_everywhere(world, paths, partial(open_dataset, trained_on=trained_on))
     require_same(world, paths, dataset.fingerprint, dataset.summary)
     return dataset
 
