@@ -13,6 +13,8 @@ class OwnOptions:
     )
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
     image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
+    mean: tuple[float, ...] = option((), "Of red, green and blue. Default: the checkpoint's.")
+    std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)
     batch_size: int | None = option(
         None, "Default: the run's, which repeats its score exactly.",
         aliases=("val_batch_size",), least=1,
@@ -28,6 +30,10 @@ class OwnOptions:
     top_k: int = option(5, "Labels to give for each image.", least=1)
     features: str | None = option(None, "Save each image's pooled features.", metavar="FILE.npy")
     per_class: bool = option(False, "Add each class's accuracy, and the most confused pairs.")
+    outputs: str = option(
+        "all", "Score over all outputs, or those of the classes in the data.",
+        choices=("all", "present"),
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)

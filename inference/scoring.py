@@ -2,19 +2,24 @@
 
 import json
 import math
+import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from inference.evaluation import Evaluator
 from inference.session import Session
 from loaders.batches import DAMAGED
 from loaders.classes import match_classes
-from loaders.datasets import DataPaths, open_validation
+from loaders.datasets import DataPaths, open_validation, other_readings
 from loaders.index import Index
+from loaders.outputs import describe_outputs, match_outputs
 from loaders.source import Dataset, Source
 from runfolder.damage import DamageLedger
 from runtime.shared_data import data_paths, open_everywhere, require_same
@@ -30,22 +35,37 @@ def _open(session: Session) -> Source:
     paths = data_paths(options)
     paths = replace(paths, val_fraction=trained.stored_option("val_fraction", paths.val_fraction))
     trained_on = trained.experiment.data.fingerprint if trained.experiment else None
+    paths = replace(paths, class_order=trained.stored_option("class_order", None))
+
+    def matched(paths: DataPaths, index: Index) -> Source:
+        source, name = open_validation(paths, index, trained_on), str(options.checkpoint)
+        if trained.stored.described:
+            return match_classes(source, trained.classes, f"{name} does not know")
+        listed = trained.stored.listed_classes
+        return match_outputs(source, len(trained.classes), listed, options.class_order, name)
 
     def read(paths: DataPaths, index: Index) -> Source:
-        source = open_validation(paths, index, trained_on)
-        if not trained.stored.described and not set(source.classes) <= set(trained.classes):
-            if len(source.classes) != len(trained.classes):
-                raise UsageError(
-                    f"{options.checkpoint} has {len(trained.classes)} unnamed classes, and {paths} "
-                    f"has {len(source.classes)}. Add the missing class folders, even if empty."
-                )
-            return source
-        return match_classes(source, trained.classes, f"{options.checkpoint} does not know")
+        try:
+            return matched(paths, index)
+        except UsageError:
+            # The run's classes may come from another reading of the folders.
+            own = replace(paths, class_folders=trained.stored_option("class_folders", "outer"))
+            for other in [own, *other_readings(paths)[:1]] * trained.stored.described:
+                with suppress(UsageError):
+                    return matched(other, index)
+            raise
 
     source = open_everywhere(session.world, paths, read)
     fingerprint = Dataset("", source, source).fingerprint
     require_same(session.world, paths, fingerprint, f"{len(source):,} images")
     return source
+
+
+def _keep_outputs(network: torch.nn.Module, source: Source, device: torch.device) -> None:
+    """The outputs of classes that the data lacks never win, and add nothing to the loss."""
+    counts = np.bincount(source.labels, minlength=len(source.classes))
+    absent = torch.from_numpy(counts == 0).to(device)
+    network.register_forward_hook(lambda _, __, out: (out[0].masked_fill(absent, -1e30), out[1]))
 
 
 def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, Any]:
@@ -70,6 +90,10 @@ def score(session: Session) -> None:
     source = _open(session)
     with on_every_rank(world):
         network, loader = (session.network(False), session.loader(source))
+    for note in (*source.notes, *describe_outputs(source, options.outputs == "present")):
+        log.say(note, stream=sys.stderr if note.startswith("warning") else None)
+    if options.outputs == "present":
+        _keep_outputs(network, source, session.machine.device)
     ledger = DamageLedger({"val": source}, options.max_damaged, log)
     pairs: Counter[tuple[int, int]] = Counter()
 
@@ -90,6 +114,10 @@ def score(session: Session) -> None:
     log.close_bar()
     result: dict[str, Any] = asdict(found)
     result["loss"] = found.loss if math.isfinite(found.loss) else None
+    if len(source.used_classes()) < len(source.classes):
+        result["outputs"] = options.outputs
+    if source.notes:
+        result["notes"] = list(source.notes)
     if options.per_class:
         names = session.trained.labels if session.trained.stored.described else source.classes
         result |= _by_class(sum(world.gather(pairs), Counter()), list(names))

@@ -1,5 +1,6 @@
 """What scoring and predicting share: the network on its device, and a loader for a source."""
 
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +31,9 @@ def read_for_inference(options: InferOptions) -> Trained:
     trained = read_trained(options.checkpoint, options.arch)
     # The other ranks need neither the optimizer nor the run's history.
     trained = replace(trained, stored=replace(trained.stored, content={}))
+    if options.class_order == "text" and not trained.stored.described:
+        trained = replace(trained, classes=sorted(trained.classes))
+    trained = trained.normalised(mean=options.mean, std=options.std)
     return trained.changed(options.image_size, options.exif)
 
 
@@ -41,6 +45,10 @@ class Session:
     machine: Machine
     watchdog: Watchdog
     log: Log
+
+    def __post_init__(self) -> None:
+        for note in self.trained.notes:
+            self.log.say(note, stream=sys.stderr)
 
     @property
     def batch_size(self) -> int:

@@ -8,6 +8,10 @@ from loaders.classes import imagenet_names, readable_names
 from loaders.settings import Preprocessing
 from models.loading import Stored, read_checkpoint
 from runfolder.checkpoint import Checkpoint, Experiment, read_description
+from utils.errors import UsageError
+from utils.options import shown
+
+CIFAR_100 = {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)}
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,29 @@ class Trained:
     @property
     def labels(self) -> list[str]:
         """The classes as people would call them. A thousand unnamed ones are ImageNet's."""
+        if self.stored.listed_classes:
+            return list(readable_names(self.stored.listed_classes))
         unnamed = not self.stored.described and len(self.classes) == 1000
         return list(imagenet_names() if unnamed else readable_names(self.classes))
+
+    @property
+    def notes(self) -> list[str]:
+        """What had to be assumed about another program's file."""
+        settings = self.preprocessing
+        assumed = (
+            f"The checkpoint records no preprocessing. Using --image-size {settings.image_size} "
+            f"--mean {shown(settings.mean)} --std {shown(settings.std)}; pass those that it was "
+            "trained with."
+        )
+        return [*self.stored.notes, *[assumed] * (not self.stored.described)]
+
+    def normalised(self, **given: tuple[float, ...]) -> "Trained":
+        """With another `mean` or `std`, where they are not empty."""
+        changes: dict[str, Any] = {name: values for name, values in given.items() if values}
+        for name, values in changes.items():
+            if len(values) != 3:
+                raise UsageError(f"--{name} takes three numbers: red, green and blue.")
+        return replace(self, preprocessing=replace(self.preprocessing, **changes))
 
     def stored_option(self, name: str, default: Any) -> Any:
         return getattr(self.experiment.options, name) if self.experiment else default
@@ -45,6 +70,6 @@ def read_trained(path: str, arch: str | None) -> Trained:
     # What the DARTS scripts and torchvision use.
     usual = Preprocessing(exif=stored.spec.classes != 1000)
     if stored.spec.network == "cifar":
-        recipe = read_recipe("cifar10")
+        recipe = CIFAR_100 if stored.spec.classes == 100 else read_recipe("cifar10")
         usual = Preprocessing(image_size=32, resize=32, mean=recipe["mean"], std=recipe["std"])
     return Trained(stored, [str(i) for i in range(stored.spec.classes)], usual)

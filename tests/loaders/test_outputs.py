@@ -1,0 +1,92 @@
+"""Which output of a network each class is scored against."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from timm.data import ImageNetInfo
+
+import infer
+from loaders.classes import is_imagenet, match_classes, same_classes
+from loaders.outputs import match_outputs
+from loaders.source import FileStore, Names, Source, labelled
+from loaders.wnids import WNIDS
+from models.arch import resolve_arch
+from models.build import build_network
+from models.spec import NetworkSpec
+from tests.support import words, write_photos
+from utils.errors import UsageError
+
+
+def folders(classes):
+    classes = [str(name) for name in classes]
+    return labelled(Names.of(f"{name}/a.jpg" for name in classes), classes, FileStore(Path()))
+
+
+def test_imagenet_in_words_is_imagenet():
+    info = ImageNetInfo()
+    assert info.label_names() == WNIDS
+    names = [info.index_to_description(i) for i in range(1000)]
+    names[517] = "crane2"
+    source = Source(Names.of("ab"), names, np.array([217, 517]), FileStore(Path()))
+    assert match_classes(source, WNIDS, "").labels.tolist() == [217, 517]
+    assert match_classes(folders(["n02102040"]), names, "").labels.tolist() == [217]
+    assert match_classes(folders(["English_springer"]), WNIDS, "").labels.tolist() == [217]
+    assert is_imagenet(source) and same_classes(names, WNIDS)
+    with pytest.raises(UsageError, match="crane"):
+        match_classes(folders(["crane"]), WNIDS, "")
+
+
+def test_numbered_folders_have_two_orders():
+    source = folders(range(12))
+    usual, text = (match_outputs(source, 12, None, order, "c.pt") for order in (None, "text"))
+    assert usual.labels.tolist() == list(range(12)) and "--class-order text" in usual.notes[0]
+    assert (text.labels.tolist(), text.notes) == ([0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 2, 3], ())
+    assert match_outputs(folders(range(10)), 10, None, None, "c.pt").notes == ()
+
+
+def test_numbers_from_one_may_be_the_devkits():
+    with pytest.raises(UsageError, match=r"devkit.*wnid.*from 0"):
+        match_outputs(folders(range(1, 1001)), 1000, None, None, "c.pt")
+    assert match_outputs(folders(range(1, 1001)), 1000, None, "number", "c.pt").labels[0] == 0
+
+
+def test_two_spellings_of_a_number_never_merge():
+    with pytest.raises(UsageError):
+        match_classes(folders(["1", "01"]), ["cat", "dog"], "")
+
+
+def score(biases, classes, *flags, **more):
+    """Of a network whose outputs are `biases`, whatever the image."""
+    shape = {"classes": len(biases), "init_channels": 2, "layers": 1, "network": "cifar"}
+    state = build_network(
+        NetworkSpec(name="", cells=resolve_arch("DARTS").cells, **shape)
+    ).state_dict()
+    state |= {"classifier.bias": biases, "classifier.weight": 0 * state["classifier.weight"]}
+    torch.save({"state_dict": state, **more}, "c.pt")
+    if not Path("set").exists():
+        write_photos(Path("set"), classes, (1, 1))
+    usual = ("--checkpoint", "c.pt", "--arch", "DARTS", "--data", "set", "--output", "s.json")
+    assert infer.main(words(*usual, "--num-workers", 0, *flags)) == 0
+    return json.loads(Path("s.json").read_text())
+
+
+def test_some_of_imagenets_classes_are_scored_over_all_outputs_or_their_own():
+    biases, classes = torch.zeros(1000), ["n01440764", "n02102040"]
+    biases[217], biases[1] = math.log(3), math.log(999)  # In all, the exponentials sum to 2,000.
+    found = score(biases, classes)
+    assert (found["top1"], found["outputs"]) == (0, "all")
+    assert found["loss"] == pytest.approx((math.log(2000) + math.log(2000 / 3)) / 2)
+    found = score(biases, classes, "--outputs", "present")
+    assert (found["top1"], found["outputs"]) == (50, "present")
+    assert found["loss"] == pytest.approx((math.log(4) + math.log(4 / 3)) / 2)
+
+
+def test_assumed_preprocessing_is_printed_and_stored_classes_are_used(capsys):
+    places = {f"c{i}": 99 - i for i in range(100)}
+    found = score(torch.arange(100.0), ["c0"], "--std", "1,2,3", class_to_idx=places)
+    assert found["top1"] == 100
+    assert "--mean 0.5071 0.4867 0.4408 --std 1 2 3" in capsys.readouterr().err
