@@ -17,6 +17,7 @@ RECIPES = (
     "demo",
 )
 
+CLASS_FOLDERS, CLASS_ORDERS = ("outer", "inner", "both", "none", "literal"), ("number", "text")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 RETIRED = {
@@ -53,11 +54,11 @@ class DataOptions:
     val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
     class_folders: str | None = option(
         None, "Which folders are the classes, where they nest; see docs/data.md.",
-        choices=("outer", "inner", "both", "none", "literal"),
+        choices=CLASS_FOLDERS,
     )  # fmt: skip
     class_order: str | None = option(
         None, "Of numbered classes: 0 1 2 (the default), or 0 1 10 as ImageFolder has them.",
-        choices=("number", "text"),
+        choices=CLASS_ORDERS,
     )  # fmt: skip
     exif: bool | None = option(None, "Turn photos upright. Default: on, except for ImageNet.")
     max_damaged: float = option(

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -90,8 +89,7 @@ def score(session: Session) -> None:
     source = _open(session)
     with on_every_rank(world):
         network, loader = (session.network(False), session.loader(source))
-    for note in (*source.notes, *describe_outputs(source, options.outputs == "present")):
-        log.say(note, stream=sys.stderr if note.startswith("warning") else None)
+    log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
         _keep_outputs(network, source, session.machine.device)
     ledger = DamageLedger({"val": source}, options.max_damaged, log)

@@ -15,7 +15,7 @@ from pathlib import Path
 from loaders.stamps import lasts, settle, stamp_of
 from utils.files import cache_folder, write_atomically
 
-VERSION = 2  # Raise it whenever a reader would list the same folder or archive differently.
+VERSION = 3  # Raise it whenever a reader would list the same folder or archive differently.
 Entries = dict[str, tuple[list[int], list[bytes]]]  # Path: its stamp, and what was read from it.
 
 

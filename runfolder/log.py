@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,11 @@ class Log:
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", stream=sys.stderr)
+
+    def notes(self, lines: Iterable[str]) -> None:
+        """What readers of users' files have to say; those that are warnings say so."""
+        for line in lines:
+            self.say(line, stream=sys.stderr if line.startswith("warning") else None)
 
     def warn_once(self, text: str) -> None:
         """Warnings count as the same if they agree up to the first colon."""

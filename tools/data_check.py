@@ -66,6 +66,7 @@ def check_data(
     data_paths(options).index().forget()
     dataset = open_shared_dataset(world, options)
     log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
+    log.notes(dataset.notes)
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
     log.say(
         f"Images per class: {train.min():,} to {train.max():,} in train, "

@@ -12,7 +12,7 @@ images have changed, it packs those again.
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 from safetensors.numpy import save
 
+from config.options import CLASS_FOLDERS, CLASS_ORDERS
 from loaders.archives import RangeStore
 from loaders.datasets import DataPaths, open_dataset
 from loaders.layouts.pack import (
@@ -58,6 +59,8 @@ class PackOptions:
     val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
     val_labels: str | None = option(None, "Labels for a flat validation folder.", metavar="FILE")
     val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
+    class_folders: str | None = option(None, "As in training.", choices=CLASS_FOLDERS)
+    class_order: str | None = option(None, "As in training.", choices=CLASS_ORDERS)
 
     @property
     def encoding(self) -> Encoding:
@@ -174,9 +177,11 @@ def _write(
 
 def pack(data: str, out: Path, options: PackOptions) -> None:
     paths = DataPaths(data, None, options.val_dir, options.val_labels, options.val_fraction)
+    paths = replace(paths, class_folders=options.class_folders, class_order=options.class_order)
     index, log = paths.index(), Log(kept=False)
     index.forget()
     dataset, workers = open_dataset(paths, index), _Workers(options.workers or usable_cores(), log)
+    log.notes(dataset.notes)
     _require_apart(out, paths, dataset)
     require_writable(out / DESCRIPTION, "OUT")
     splits = plan_shards(dataset, out, options.shard_images, options.encoding)

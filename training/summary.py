@@ -55,7 +55,6 @@ def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) ->
     return [
         *_sample_notice(options),
         *([f"Note: {options.note}"] if options.note else []),
-        *start.notes,
         *network_lines(experiment.network, experiment.cost),
         *about_task,
         f"Data: {experiment.data.summary} ({start.layout} in {data_paths(options)})",

@@ -84,6 +84,7 @@ class Trainer:
         if not self.finished:
             lines = summary.plan(self.start, self.sampler, self.task.describe(), self.folder.path)
             self.log.say("\n".join(lines))
+            self.log.notes(self.start.notes)
         for warning in self.start.warnings:
             self.log.warn(warning)
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from config.request import Layer
 from inference.trained import Trained
+from loaders.classes import same_classes
 from models.arch import Arch
 from models.networks import Network
 from training.start.foreign import network_layer
@@ -29,15 +30,14 @@ def kept_weights(
     own, state = network.state_dict(), trained.stored.state
     heads = tuple(f"{name}." for name in network.head_names())
     named = trained.stored.described
-    same_classes = (
-        trained.classes == classes if named else len(trained.classes) == len(classes) == 1000
-    )
+    unnamed_imagenet = not named and len(trained.classes) == len(classes) == 1000
+    keeps_head = unnamed_imagenet or (named and same_classes(trained.classes, classes))
     kept = {
         key: value
         for key, value in state.items()
         if key in own
         and own[key].shape == value.shape
-        and (same_classes or not key.startswith(heads))
+        and (keeps_head or not key.startswith(heads))
     }
     optional = (*heads, "auxiliary_head.")
     for key in own.keys() - kept.keys():
@@ -48,7 +48,7 @@ def kept_weights(
             )
     head = (
         "its classifier too"
-        if same_classes
+        if keeps_head
         else f"the classifier is new, for {len(classes):,} classes"
     )
     fresh_auxiliary = network.spec.auxiliary and not trained.stored.spec.auxiliary

@@ -15,6 +15,7 @@ from config.resolve import check_exchange
 from config.resuming import other_settings, resumed_options
 from exchange.rules import check_resume, require_workers
 from inference.trained import read_trained
+from loaders.outputs import match_outputs
 from loaders.source import Dataset
 from models.arch import resolve_arch
 from models.build import build_network
@@ -104,7 +105,7 @@ def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
     experiment, notes = fresh(request, dataset, workers)
     network = build_network(experiment.network)
     weights, note = kept_weights(trained, network, experiment.classes, path)
-    return Start(experiment, (*notes, note), weights)
+    return Start(experiment, (*trained.stored.notes, *notes, note), weights)
 
 
 def _foreign(request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
@@ -114,6 +115,9 @@ def _foreign(request: Request, dataset: Dataset, workers: int, path: Path) -> St
     experiment, notes = fresh(request, dataset, workers)
     if misfit := first_misfit(experiment.network, stored.state):
         raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
+    order = request.stated.class_order
+    outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
+    notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
     return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
 
@@ -168,6 +172,7 @@ def settle(
     return replace(
         start,
         experiment=replace(start.experiment, options=replace(options, precision=precision)),
+        notes=(*start.notes, *dataset.notes),
         source=found.path,
         damaged=found.damaged,
         flags=frozenset(request.flags),
