@@ -36,12 +36,16 @@ class MachineOptions:
     cuda: bool = option(True, "Use GPUs when there are any.", section="machine")
     gpu: int | None = option(None, "The GPU of a lone process.", least=0)
     num_workers: int | None = option(
-        None, "Loader processes for each rank. Default: a share of the cores.", least=0
+        None, "Loader processes for each rank. Default: a share of the cores.", least=0, most=1024
     )
-    workers: int | None = option(None, "Loader processes on each machine, in all.", least=0)
-    timeout: float = option(600.0, "Seconds without progress before the job fails.", above=0)
+    workers: int | None = option(
+        None, "Loader processes on each machine, in all.", least=0, most=4096
+    )
+    timeout: float = option(
+        600.0, "Seconds without progress before the job fails.", above=0, most=1e9
+    )
     start_timeout: float = option(
-        3600.0, "The same for start-up, a first batch and a wait for the disk.", above=0
+        3600.0, "The same for start-up, a first batch and a wait for the disk.", above=0, most=1e9
     )
 
 

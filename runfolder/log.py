@@ -22,7 +22,7 @@ def _stamped(text: str) -> str:
 
 
 class Log:
-    """Silent on all ranks but the first. A closed pipe or a full disk never ends a run here."""
+    """Silent on all ranks but the first. Where it is kept, a closed pipe or a full disk ends no run."""
 
     def __init__(self, speaks: bool = True, launched: bool = False, kept: bool = True) -> None:
         """`kept`: hold the lines until there is a file to `attach`."""
@@ -50,7 +50,8 @@ class Log:
             return
         text = printable(text)
         if show:
-            with suppress(OSError, UnicodeError), tqdm.external_write_mode(nolock=True):
+            harmless = (OSError, UnicodeError) if self.kept else (UnicodeError,)
+            with suppress(*harmless), tqdm.external_write_mode(nolock=True):
                 print(text, file=stream or sys.stdout, flush=True)
         if self._path is None:
             self._unwritten += _stamped(text) * self.kept

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -15,12 +16,15 @@ from runtime.stopping import control_folder
 from utils.errors import RankLost, UsageError, first_line, printable
 from utils.options import Parser
 
-FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+FAILED, REFUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 MORE_SHARED_MEMORY = (
     "Give Docker --ipc=host or a larger --shm-size, give a Kubernetes pod an emptyDir with "
     "medium: Memory at /dev/shm, or lower --num-workers."
 )
 HEAD_START_SECONDS = 2  # The first rank to exit has the launcher end the others.
+
+
+_changed = threading.Event()
 
 
 class SharedError(UsageError):
@@ -38,6 +42,11 @@ _BY_WORDS = (
         "Lower --num-workers.",
     ),
 )
+
+
+def note_change() -> None:
+    """From here on, no error is a refusal: that promises that nothing was changed."""
+    _changed.set()
 
 
 def user_errors() -> tuple[type[Exception], ...]:
@@ -75,37 +84,54 @@ def explain(error: BaseException) -> str | None:
     for words, cause, fix in _BY_WORDS:
         if _says(error, words):
             return f"{cause} ({first_line(error)}). {getattr(error, '__notes__', [fix])[-1]}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or 'Reading or writing failed'}: {error.strerror}. Fix that first."
     return None
 
 
 def run_command(body: Callable[[], int | None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
+    _changed.clear()
     try:
-        return body() or 0
+        try:
+            return body() or 0
+        finally:
+            if sys.stdout and not _changed.is_set():  # A run has its log; others have only this.
+                sys.stdout.flush()
+            _drop_unwritable_output()
+    except BrokenPipeError:  # As after `| head`.
+        code = PIPE_CLOSED
     except (Exception, KeyboardInterrupt) as error:
         code = _report(error)
+    _drop_unwritable_output()
     if code == REFUSED and (control := control_folder()):
         with suppress(OSError):  # horovodrun turns every exit code into 1.
             (control / "refused").touch()
     if under_launcher():
         # A normal exit waits for Horovod's shutdown, which a lost rank would never join.
-        sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(code)
     return code
 
 
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and print a traceback."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def _report(error: BaseException) -> int:
     message, shared = explain(error), isinstance(error, SharedError)
-    if message is None:
-        print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
-    elif shared and launched_rank():
+    text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"
+    if shared and launched_rank():
         time.sleep(HEAD_START_SECONDS)
     else:
-        print(f"error: {printable(message)}", file=sys.stderr)
+        with suppress(OSError):
+            print(printable(text), end="", file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
-    return (
-        REFUSED if shared or (not under_launcher() and isinstance(error, user_errors())) else FAILED
-    )
+    refused = shared or (not under_launcher() and isinstance(error, user_errors()))
+    return REFUSED if refused and not _changed.is_set() else FAILED

@@ -55,10 +55,10 @@ def train_here(*flags):
     assert train.main(words(*flags)) == 0
 
 
-def refusal(capsys, main, *flags):
-    """The one message with which a command turns bad input away."""
+def refusal(capsys, main, *flags, code=2):
+    """The one message with which a command turns bad input away, or fails."""
     capsys.readouterr()
-    assert main(words(*flags)) == 2
+    assert main(words(*flags)) == code
     message = capsys.readouterr().err
     assert message.count("error: ") == 1 and "Traceback" not in message
     return message

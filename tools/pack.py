@@ -34,7 +34,7 @@ from loaders.layouts.pack import (
 from loaders.layouts.webdataset import list_shard
 from loaders.source import Dataset, FileStore, Names
 from runfolder.log import Log
-from runtime.exits import parse_flags, run_command
+from runtime.exits import note_change, parse_flags, run_command
 from tools.pack_folder import PackFolder
 from tools.pack_images import Encoding
 from tools.pack_shards import Shard, plan_shards
@@ -199,6 +199,7 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
             _require_room(out, outdated, workers)
         if not begun:  # Only now, so that a refusal leaves nothing behind.
             held.enter_context(folder.locked())
+        note_change()
         total = _write(folder, splits, outdated, workers)
     log.say(f"Packed {dataset.summary} ({dataset.layout}) into {out}: {_amount(total)}.")
     if not options.original:

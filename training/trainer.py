@@ -15,7 +15,7 @@ from runfolder.damage import DamageLedger
 from runfolder.folder import RunFolder
 from runfolder.progress import Progress
 from runfolder.records import epoch_line
-from runtime.exits import SharedError, is_out_of_memory
+from runtime.exits import SharedError, is_out_of_memory, note_change
 from runtime.profiling import tracing
 from runtime.stopping import StopRequests, find_deadline
 from runtime.together import on_every_rank
@@ -61,6 +61,7 @@ class Trainer:
             with on_every_rank(self.world):
                 if self.world.leads:
                     self._open_folder()
+            note_change()
             self.watchdog.on_stall = lambda reason: self.folder.fail(reason, self.progress)
             self._exits = stack.pop_all()
         return self
@@ -172,7 +173,7 @@ class Trainer:
             raise SharedError(
                 f"The loss or gradient was not finite {failures} steps in a row, up to step "
                 f"{self.progress.step:,}; the checkpoints hold none of that. Resume with "
-                "--precision fp32 and no --fp16-allreduce, or start a run with a lower rate."
+                "--precision fp32 --no-fp16-allreduce, or start a run with a lower rate."
             )
         if failures and not applied:
             self.log.warn(

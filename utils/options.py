@@ -16,6 +16,7 @@ from utils.errors import UsageError, suggestion
 from utils.text import read_text
 
 T = TypeVar("T")
+LARGEST_NUMBER = 3e38  # What float32 holds.
 MOST_CONFIG_BYTES = 1 << 20
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -79,6 +80,8 @@ def _scalar(value: Any, kind: type, flag: Flag, where: str) -> Any:
             number = float(value)
         except (ValueError, OverflowError):
             raise wrong from None
+        if math.isfinite(number) and abs(number) > LARGEST_NUMBER:
+            raise UsageError(f"{where} is over the limit of {LARGEST_NUMBER:g}. Lower it.")
         if not math.isfinite(number) or (kind is int and (number % 1 or abs(number) >= 2**53)):
             raise wrong
         value = kind(number)

@@ -98,7 +98,7 @@ def test_a_step_that_is_not_finite_is_skipped_everywhere_and_many_stop_the_run(f
 
 def test_weights_that_overflow_are_never_saved(flags, capsys):
     message = refusal(
-        capsys, train.main, *flags, "--peak-lr", 1e30, "--wd", 1e30, "--checkpoint-steps", 1
+        capsys, train.main, *flags, "--peak-lr", 1e30, "--wd", 1e30, "--checkpoint-steps", 1, code=1
     )
     assert "no longer finite" in message and not Path("run/checkpoint.pth.tar").exists()
 
@@ -162,7 +162,7 @@ def test_a_write_that_fails_harms_no_earlier_checkpoint(flags):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     assert "Earlier ones are unharmed" in run(
-        [sys.executable, TRAIN, *flags], expect=2, preexec_fn=small_files_only
+        [sys.executable, TRAIN, *flags], expect=1, preexec_fn=small_files_only
     )
     assert before.items() <= contents("run").items() and status("run")["state"] == "failed"
 
@@ -177,7 +177,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(flags, capsys):
         train_here(*flags, "--max-steps", 6)
         before = {name: raw for name, raw in contents("run").items() if name.endswith(".tar")}
         Path("run/filler").write_bytes(bytes(shutil.disk_usage("run").free - 40_000))
-        assert "No space left" in refusal(capsys, train.main, *flags)
+        assert "No space left" in refusal(capsys, train.main, *flags, code=1)
         assert before.items() <= contents("run").items() and status("run")["state"] == "failed"
         os.unlink("run/filler")
         train_here(*flags)
