@@ -8,7 +8,7 @@ import os
 import sys
 from dataclasses import replace
 
-from inference.options import InferOptions
+from inference.options import RETIRED, InferOptions
 from runtime.exits import SharedError, parse_flags, run_command
 from runtime.watchdog import Watchdog
 from utils.options import Parser
@@ -61,7 +61,9 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> int:
-        parser = Parser(InferOptions, "infer.py", __doc__, words="IMAGE|FOLDER|LIST.txt ...")
+        parser = Parser(
+            InferOptions, "infer.py", __doc__, RETIRED, words="IMAGE|FOLDER|LIST.txt ..."
+        )
         flags = parse_flags(parser, argv)
         images, options = flags.pop("words"), InferOptions(**flags)
         check_task(options, images)

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 
 from config.options import Resolved
-from config.recipes import PUBLISHED, read_recipe
+from config.recipes import DATA, PUBLISHED, read_recipe
 from config.request import Request
 from config.resolve import DataTraits, resolve
 from config.resuming import MAY_CHANGE
@@ -14,7 +14,8 @@ from utils.options import flag_name, shown
 _BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
 
 
-def departures(options: Resolved, per_pass: list[int]) -> list[str]:
+def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -> list[str]:
+    """`counts` has the numbers of classes, and of images in each split."""
     recipe = options.recipe
     paper, own = PUBLISHED[recipe], asdict(options)
     batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
@@ -34,9 +35,12 @@ def departures(options: Resolved, per_pass: list[int]) -> list[str]:
         ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
         ("exchange", method_flags(options) or "all-reduce", "all-reduce"),
     ]
+    if counts != DATA[paper.data]:
+        size = "{classes:,} classes, {train:,} + {val:,} images".format(**counts)
+        pairs.append(("data", size, paper.data))
     if paper.per_pass:
         pairs.insert(2, ("images per BatchNorm pass", either(per_pass), str(paper.per_pass)))
-    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed"}
+    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed", "schedule_version"}
     if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
         scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
         skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()

@@ -12,6 +12,7 @@ RECIPES = (
     "pc-darts",
     "drnas",
     "cifar10",
+    "horovod",
     "fast",
     "finetune",
     "demo",
@@ -23,6 +24,23 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 RETIRED = {
     "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
     "--tmp-data-dir": "Pass --data with the folder that holds train/ and val/.",
+    "--lr": "Pass --peak-lr for the global rate, or --learning-rate for one worker's.",
+    "--cutout-length": "Give the length to --cutout, as in --cutout 16.",
+    **dict.fromkeys(
+        ("--cifar100", "--set", "--dataset"),
+        "The files decide: give their folder to --data. The papers train CIFAR-100 with --recipe "
+        "cifar10 --mean 0.5071 0.4867 0.4408 --std 0.2675 0.2565 0.2761.",
+    ),
+    **dict.fromkeys(
+        ("--model-path", "--pretrained", "--evaluate"),
+        "Fine-tune from weights with --init-from FILE, or score them with infer.py --checkpoint.",
+    ),
+    **dict.fromkeys(
+        ("--gpus", "--world-size", "--local-rank", "--dist-url", "--multiprocessing-distributed"),
+        "The launcher decides that: horovodrun -np N python train.py",
+    ),
+    "--amp": "That is the default on a GPU; see --precision.",
+    "--start-epoch": "The same command resumes; for another program's run, pass --resume FILE.",
     "--use-adasum": (
         "Adasum leaves no averaged gradient to clip. For large batches, use --warmup-epochs."
     ),
@@ -160,6 +178,10 @@ class LearningOptions:
     decay_period: int = option(1, "Epochs between the drops of step.", least=1)
     milestones: tuple[int, ...] = option((30, 60, 80), "Epochs before multistep drops.", least=1)
 
+    schedule_version: int = option(
+        2, "1 repeats hvdarts 0.1.0, whose cosine could end on an epoch at rate 0.", choices=(1, 2)
+    )
+
     optimizer: str = option(
         "sgd", "The update rule.", section="optimizer and loss", choices=("sgd", "adam", "adamw")
     )
@@ -191,6 +213,9 @@ class LearningOptions:
     cutmix: float = option(0.0, "CutMix's alpha; 0 for none.", least=0, bare="1")
     start_size: float = option(
         1.0, "Start on this share of the image size, and grow to all of it.", above=0, most=1
+    )
+    growth_epochs: int | None = option(
+        None, "Grow them as in a run of this length. Default: the run's first --epochs.", least=1
     )
     mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "Of red, green and blue.")
     std: tuple[float, ...] = option((0.229, 0.224, 0.225), "Of red, green and blue.", above=0)

@@ -52,16 +52,18 @@ def _made_global(values: Layer, workers: int) -> Layer:
 def _override(below: Layer, layer: Layer, workers: int, origin: str) -> Layer:
     """Apply one layer. A batch changed alone scales the rate; a length, the warm-up."""
     _refuse_mixed_styles(below, layer, origin)
+    # Version 1 forgot to, where --peak-lr came alone. Horovod's example never does.
+    forgets = below["schedule_version"] == 1 and "learning_rate" in below and "peak_lr" in layer
+    fixed = below["recipe"] == "horovod" or (forgets and "global_batch_size" not in layer)
+    if "epochs" in layer and "warmup_epochs" in below and not fixed:
+        scaled = below["warmup_epochs"] * layer["epochs"] / below["epochs"]
+        below = below | {"warmup_epochs": scaled}
     if "global_batch_size" in layer:
         below = _made_global(below, workers)
         scale = layer["global_batch_size"] / below["global_batch_size"]
         below = below | {"peak_lr": below["peak_lr"] * scale}
     elif "peak_lr" in layer:
         below = _made_global(below | layer, workers)
-    if "epochs" in layer and "warmup_epochs" in below:
-        below = below | {
-            "warmup_epochs": below["warmup_epochs"] * layer["epochs"] / below["epochs"]
-        }
     return below | layer
 
 
@@ -72,6 +74,7 @@ def _tidy(number: float) -> float:
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
     values, origin = read_recipe(request.recipe) | request.inherited, f"--recipe {request.recipe}"
+    values |= {"recipe": request.recipe, "schedule_version": request.stated.schedule_version}
     values = _override(values, request.config, workers, origin)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
@@ -103,7 +106,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
 
 def check_options(options: Options) -> None:
     """What no single flag's own limits can catch."""
-    if options.warmup_epochs > options.epochs:
+    if options.warmup_epochs > options.epochs and options.recipe != "horovod":
         raise UsageError(
             f"--warmup-epochs {options.warmup_epochs:g} is longer than the whole run of "
             f"{options.epochs} epochs. Lower it, or raise --epochs."

@@ -21,6 +21,8 @@ _PER_LAUNCH = (
     *("max_steps", "time_limit", "profile", "reset_exchange_state", "self_test"),
     *("gpu", "cuda", "num_workers", "workers"),
 )
+# No command has to repeat these.
+_KEPT = ("schedule_version", "growth_epochs")
 # A later launch keeps these, unless it names them.
 _CHOSEN_ONCE = {"cuda_graphs"}
 # The flags that may change, although the first start derived fixed options from them.
@@ -49,7 +51,7 @@ def resumed_options(
     traits: DataTraits,
     where: str,
 ) -> Resolved:
-    request = replace(request, inherited=start.inherited)
+    request = replace(request, inherited=start.inherited | {n: getattr(stored, n) for n in _KEPT})
     insists = request.resume_from is not None
     if insists and "recipe" not in request.given:
         request = replace(request, recipe=stored.recipe)
@@ -76,6 +78,8 @@ def resumed_options(
         if name in considered or name in (*_PER_LAUNCH, *NOT_INHERITED, *_DATA_PATHS)
     }
     options = replace(stored, **changes)
+    if options.epochs > stored.epochs and stored.start_size < 1:  # Or the images would shrink.
+        options = replace(options, growth_epochs=stored.growth_epochs or stored.epochs)
     check_options(options)
     return options
 

@@ -75,6 +75,11 @@ class FlatOptimizer:
         for group, settings in zip(self.buffers, self.inner.param_groups, strict=True):
             settings["lr"] = 0.0 if rates.head_only and not group.head else rates.rate
         self.update()
+        if rates.head_only and self.settings.optimizer != "sgd":
+            # Adam's bias correction must count from the step at which the body thaws.
+            for group, buffer in self.buffers.items():
+                for value in () if group.head else self.inner.state[buffer].values():
+                    value.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the host, as an optimizer over the network's own parameters would write it."""
@@ -83,7 +88,8 @@ class FlatOptimizer:
         state: dict[int, dict[str, Tensor]] = {}
         for key in (key for key, value in states[0].items() if value is not None):
             if key == "step":
-                values = [states[0][key].cpu()] * count
+                of_group = dict(zip(self.buffers, states, strict=True))
+                values = [of_group[group][key].cpu() for group in flat.group_of]
             else:
                 values = flat.views(torch.cat([own[key] for own in states]).cpu())
             for i, value in enumerate(values):
@@ -102,8 +108,9 @@ class FlatOptimizer:
                     if state.get(name) is not None:
                         view.copy_(state[name])
             for group, buffer in self.buffers.items():
+                own = states[self.flat.group_of.index(group)]
                 self.inner.state[buffer][name] = (
-                    torch.tensor(float(sample), device=buffer.device)
+                    torch.tensor(float(own.get(name, sample)), device=buffer.device)
                     if name == "step"
                     else vector[self.flat.spans[group]]
                 )

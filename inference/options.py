@@ -39,3 +39,18 @@ class OwnOptions:
 @dataclass(frozen=True, kw_only=True)
 class InferOptions(MachineOptions, DataOptions, OwnOptions):
     """Fields come in the reverse order of the bases, which is the order of --help."""
+
+
+# Flags of the DARTS family's test scripts.
+RETIRED = {
+    **dict.fromkeys(
+        ("--auxiliary", "--layers", "--init-channels"),
+        "The --checkpoint gives the width, the depth and the auxiliary head, and --arch the cell. "
+        "Leave out --auxiliary, --layers and --init-channels.",
+    ),
+    **dict.fromkeys(
+        ("--drop-path-prob", "--cutout", "--cutout-length", "--seed", "--report-freq"),
+        "It changes no score of a --checkpoint. Leave it out.",
+    ),
+    **dict.fromkeys(("--cifar100", "--set", "--tmp-data-dir"), "Give the set's folder to --data."),
+}

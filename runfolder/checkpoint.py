@@ -81,7 +81,7 @@ class Checkpoint:
         if not (is_ours(content) and "progress" in content):
             return None
         experiment = Experiment(
-            Resolved(**_known(Resolved, content["options"])),
+            Resolved(**_known(Resolved, {"schedule_version": 1} | content["options"])),
             NetworkSpec.from_content(content),
             Cost(**content["cost"]),
             *read_description(content),

@@ -26,6 +26,8 @@ class Schedule:
     network: str
     image_size: int
     start_size: float
+    growth_epochs: int | None
+    schedule_version: int
 
     def _decay(self, epoch: int, start: float) -> float:
         """The share of the peak in `epoch`, for a decay that counts from epoch `start`."""
@@ -36,6 +38,8 @@ class Schedule:
             return self.gamma ** (elapsed // self.decay_period)
         if self.scheduler == "cosine":
             span = self.epochs - (self.warmup_epochs if self.warmup == "smooth" else 0)
+            if elapsed > span - 1e-9 and self.schedule_version > 1:
+                elapsed = span - min(span, 1) / 2  # The last epoch would run at rate 0.
             return (1 + math.cos(math.pi * min(elapsed / span, 1))) / 2
         span = self.epochs - start
         main = span - LINEAR_TAIL
@@ -67,7 +71,8 @@ class Schedule:
 
     def image_size_in(self, epoch: int) -> int:
         """Grows in four equal stages over the first 80% of the run, on a grid of 16 px."""
-        stage = min(int(epoch / (0.8 * self.epochs) * 4), 4) if epoch < self.epochs - 1 else 4
+        length = min(self.growth_epochs or self.epochs, self.epochs)
+        stage = min(int(epoch / (0.8 * length) * 4), 4) if epoch < length - 1 else 4
         if stage == 4 or self.start_size == 1 or self.network == "cifar":
             return self.image_size
         share = self.start_size + (1 - self.start_size) * stage / 4

@@ -50,7 +50,7 @@ def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) ->
     if options.recipe == "fast":
         recipe += ", which is not comparable with papers and has not yet been run on ImageNet"
     if options.recipe in PUBLISHED:
-        found = departures(options, sizes)
+        found = departures(options, sizes, experiment.data.counts)
         recipe += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
     return [
         *_sample_notice(options),

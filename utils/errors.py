@@ -20,7 +20,7 @@ class RankLost(Exception):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean …?" when something in `known` is close to `word`."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.8)
     return f" Did you mean {close[0]}?" if close else ""
 
 

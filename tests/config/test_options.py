@@ -24,6 +24,8 @@ from training.start.fresh import network_spec
 from utils.errors import UsageError
 from utils.options import Parser, flag_name, group, to_toml
 
+IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
+
 
 def options_for(line, workers=1, traits=DataTraits(imagenet=True)):
     flags = Parser(Options, "", "", RETIRED).given(["--data", "x", *line.split()])
@@ -64,6 +66,12 @@ def test_batch_and_rate(workers, line, batch, peak, passes, images):
         ("--epochs", "expected one argument"),
         ("--epochs 3 --warmup-epochs 4", "--warmup-epochs"),
         ("--parallel", "horovodrun"),
+        ("--cutout_length 16", "--cutout 16"),
+        ("--cifar100", "--data"),
+        ("--lr 0.1", "--peak-lr"),
+        ("--timeout 1e300", "--timeout is over the limit"),
+        ("--start-timeout 1e12", "--start-timeout must be at most"),
+        ("--num-workers 1e6", "--num-workers must be at most"),
         ("--tmp_data_dir /x", "--data"),
         ("--use-adasum", "--warmup-epochs"),
         ("--precision half", "fp16"),
@@ -99,7 +107,7 @@ def linear(e):
 def msr(e, i, steps):
     if e < 10:
         return 0.1 * (1 + 31 * (e + (i + 1) / steps) / 10)
-    return 3.2 * (1 + math.cos(math.pi * (e - 9) / 290)) / 2
+    return 3.2 * (1 + math.cos(math.pi * min(e - 9, 289.5) / 290)) / 2
 
 
 @pytest.mark.parametrize(
@@ -172,11 +180,11 @@ def test_other_schedules():
     st.integers(1, 40),
     st.floats(0, 1),
 )
-def test_the_rate_starts_above_zero_and_never_rises_after_warm_up(scheduler, warmup, epochs, share):
+def test_the_rate_stays_above_zero_and_never_rises_after_warm_up(scheduler, warmup, epochs, share):
     base = options_for(f"--scheduler {scheduler} --warmup {warmup} --epochs {epochs}", workers=4)
     options = replace(base, warmup_epochs=round(share * epochs, 3))
     rates = [learning_rate(options, e, i, 3) for e in range(epochs) for i in range(3)]
-    assert rates[0] > 0 and all(0 <= rate <= 0.4 + 1e-12 for rate in rates)
+    assert all(0 < rate <= 0.4 + 1e-12 for rate in rates)
     later = rates[3 * math.ceil(options.warmup_epochs) :]
     assert all(b <= a + 1e-12 for a, b in pairwise(later))
 
@@ -194,8 +202,10 @@ def test_small_images_get_the_cifar_network():
 
 
 def test_the_plan_lists_departures_from_the_paper():
-    assert departures(options_for("--precision fp32", workers=32), [128]) == []
-    assert departures(options_for("--recipe darts --precision bf16 --epochs 9 --wd 0"), [64]) == [
+    assert departures(options_for("--precision fp32", workers=32), [128], IMAGENET) == []
+    assert departures(
+        options_for("--recipe darts --precision bf16 --epochs 9 --wd 0"), [64], IMAGENET
+    ) == [
         "images per BatchNorm pass 64 (paper: 128)",
         "epochs 9 (paper: 250)",
         "precision bf16 (paper: fp32)",

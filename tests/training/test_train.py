@@ -145,7 +145,7 @@ def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(photos):
         "dog": ["--data", "extra"],
         "larger than the 63": ["--global-batch-size", 64],
         "fewer than 2 images": ["--global-batch-size", 3],
-        "Unknown flag --lr": ["--lr", 1],
+        "Unknown flag --speed": ["--speed", 1],
         "no checkpoint to resume": ["--resume"],
         "Cannot write": ["--save", "/proc/run"],
         "--layers (3 there, 4 here)": ["--save", "run", "--layers", 4],

@@ -7,7 +7,7 @@ from typing import Any
 
 from config.departures import departures
 from config.options import Resolved
-from config.recipes import PUBLISHED, read_recipe
+from config.recipes import DATA, PUBLISHED, read_recipe
 from config.resuming import MAY_CHANGE
 from exchange.rules import method_flags
 from models.catalog import paper_of
@@ -18,7 +18,6 @@ from runfolder.progress import Progress, Row
 from runfolder.rotation import recover
 from utils.errors import UsageError
 
-IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
 # These may change on a resume, but still make two runs different experiments.
 _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
 
@@ -63,7 +62,7 @@ class RunSummary:
     def paper_top1(self) -> tuple[float, bool] | None:
         """The paper's top-1, and whether it was confirmed; if cell, data and recipe are its own."""
         recipe, paper = self.options.recipe, paper_of(self.spec.name)
-        if recipe not in PUBLISHED or recipe == "cifar10" or self.data.counts != IMAGENET:
+        if recipe not in PUBLISHED or recipe == "cifar10" or self.data.counts != DATA["ImageNet"]:
             return None
         if not paper or paper.title != paper_of(read_recipe(recipe)["arch"]).title:
             return None
@@ -72,7 +71,7 @@ class RunSummary:
 
     @property
     def departures(self) -> list[str]:
-        found = departures(self.options, self.per_pass) if self.paper_top1 else []
+        found = departures(self.options, self.per_pass, self.data.counts) if self.paper_top1 else []
         return [line for line in found if not line.startswith("cell ")]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from config.options import Resolved
+from config.recipes import PUBLISHED, read_recipe
 from config.request import Request
 from config.resolve import resolve
 from config.resuming import FirstStart
@@ -10,6 +11,7 @@ from loaders.settings import Preprocessing
 from loaders.source import Dataset
 from models.arch import Arch, resolve_arch
 from models.build import build_network
+from models.catalog import paper_of
 from models.cost import measure_cost, widest_within
 from models.spec import NetworkSpec
 from runfolder.checkpoint import DataRecord, Experiment
@@ -60,3 +62,13 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
     cost, settings = measure_cost(build_network(spec)), preprocessing_for(options)
     data, first = DataRecord.of(dataset), FirstStart.of(request, workers)
     return Experiment(options, spec, cost, list(dataset.classes), settings, data, first), arch.notes
+
+
+def recipe_of(spec: NetworkSpec) -> str | None:
+    """The recipe of the paper that the cell comes from, for this kind of network."""
+    paper, cifar = paper_of(spec.name), spec.network == "cifar"
+    for name, published in PUBLISHED.items():
+        own = paper_of(read_recipe(name)["arch"])
+        if paper and paper.title == own.title and cifar == (published.data == "CIFAR-10"):
+            return name
+    return None

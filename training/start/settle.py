@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from config.notices import notices
 from config.request import Request
 from config.resolve import check_exchange
 from config.resuming import other_settings, resumed_options
@@ -28,7 +29,7 @@ from runtime.precision import choose_precision
 from runtime.shared_data import traits_of
 from training.start.finetuned import inherited_options, kept_weights
 from training.start.foreign import as_checkpoint, network_layer, require_fit
-from training.start.fresh import fresh
+from training.start.fresh import fresh, recipe_of
 from utils.errors import UsageError
 
 
@@ -165,7 +166,9 @@ def settle(
     elif request.stated.init_from:
         start = _fine_tuned(request, dataset, workers)
     else:
-        start = Start(*fresh(request, dataset, workers))
+        experiment, notes = fresh(request, dataset, workers)
+        advice = notices(request, experiment.options, recipe_of(experiment.network))
+        start = Start(experiment, (*notes, *(f"Notice: {text}" for text in advice)))
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
