@@ -61,7 +61,7 @@ def stepper(task: Classification, batch: int) -> Callable[..., float]:
     images = images.contiguous(memory_format=torch.channels_last)
     ready = Ready(images, labels, None, torch.tensor([1 / batch, 1], device=device), indices, {})
     task.data.feed = lambda *_: Feed(itertools.repeat(ready), None)  # type: ignore[method-assign]
-    turn = Turn(Step(0, batch, [indices]), 1, lambda: (Votes(), place))
+    turn = Turn(Step(0, batch, [indices]), 1, lambda *_: None, lambda: (Votes(), place))
     steps = task.train(0, 0, itertools.repeat(turn))
 
     def step(last: bool = False) -> float:

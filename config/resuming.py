@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, fields, replace
 
-from config.options import MachineOptions, OperatingOptions, Resolved
+from config.options import DataOptions, MachineOptions, OperatingOptions, Resolved
 from config.request import NOT_INHERITED, Layer, Request
 from config.resolve import DataTraits, check_options, resolve
 from exchange.rules import NAMES as EXCHANGE_OPTIONS
@@ -18,7 +18,14 @@ MAY_CHANGE = frozenset(
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
 _PER_LAUNCH = (
-    *("max_steps", "time_limit", "profile", "reset_exchange_state", "self_test"),
+    *(
+        "max_steps",
+        "time_limit",
+        "profile",
+        "reset_exchange_state",
+        "self_test",
+        "accept_changed_data",
+    ),
     *("gpu", "cuda", "num_workers", "workers"),
 )
 # No command has to repeat these.
@@ -41,6 +48,18 @@ class FirstStart:
     def of(cls, request: Request, workers: int) -> "FirstStart":
         flags = {name: request.flags.get(name) for name in _DERIVED_FROM}
         return cls(workers, flags, request.inherited)
+
+
+def with_stored_settings(request: Request, stored: Resolved) -> Request:
+    """For --resume: what start-up reads before `resumed_options`, as if it had been typed again."""
+    groups = (DataOptions, MachineOptions)
+    names = {field.name for group in groups for field in fields(group)} | {"allow_no_nccl"}
+    same_place = request.stated.data == stored.data
+    skipped = {*_PER_LAUNCH, *(() if same_place else _DATA_PATHS), "exif"}
+    kept = {name: getattr(stored, name) for name in names - skipped}
+    return replace(
+        request, config={k: v for k, v in kept.items() if v is not None} | request.config
+    )
 
 
 def resumed_options(

@@ -1,5 +1,6 @@
 """Exact validation: every image once, in fp32, at any number of ranks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -38,6 +39,22 @@ class Score:
         )
 
 
+def doubt_about(top1: float, loss: float | None, images: int, classes: int) -> str | None:
+    """The last net under a false score: a trained network should do better than guessing."""
+    if loss is None or not math.isfinite(loss):
+        return "The network's outputs are not finite, so its top-1 and top-5 mean nothing."
+    chance = 1 / classes
+    margin = 2 * math.sqrt(chance * (1 - chance) / max(images, 1)) + min(2 * chance, 0.02)
+    if classes == 1 or top1 / 100 > chance + min(margin, (1 - chance) / 2):
+        return None
+    return (
+        f"A top-1 of {top1:.2f}% is near chance ({100 * chance:.2f}%). The usual causes: labels "
+        "that belong to other images; another order of classes (--class-order) or other --mean, "
+        "--std or --image-size than in training; another --arch; too little training, or too "
+        "high a rate."
+    )
+
+
 @dataclass(frozen=True)
 class Evaluator:
     world: World
@@ -53,7 +70,7 @@ class Evaluator:
         after_round: AfterRound = lambda done, total: False,
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
-        """None if `after_round` asked, on any rank, to stop before the end."""
+        """None if `after_round` asked, on any rank, to stop, or the `ledger` calls a halt."""
         world, images = self.world, len(self.ledger.sources["val"])
         rounds = list(evaluation_rounds(images, self.batch_size, world.rank, world.size))
         batches = self.loader.batches([Order("val", indices) for indices in rounds if len(indices)])
@@ -62,16 +79,20 @@ class Evaluator:
         for done, indices in enumerate(rounds, 1):
             if len(indices):
                 batch = next(batches)
-                self.ledger.note("val", batch.damaged)
+                self.ledger.note("val", batch.damaged, batch.outage)
                 with exact_fp32():
                     logits, _ = network(self.augmenter(batch.images))
                 sums += figures(summed_loss(logits, batch.labels), logits, batch.labels)
                 observe(logits, batch.labels)
-            wishes = [after_round(done, len(rounds)), len(self.ledger.pending)]
-            stop, damaged = world.sum(torch.tensor(wishes, dtype=torch.int32)).tolist()
+            wishes = [
+                after_round(done, len(rounds)),
+                len(self.ledger.pending),
+                bool(self.ledger.outage),
+            ]
+            stop, damaged, outage = world.sum(torch.tensor(wishes, dtype=torch.int32)).tolist()
             if damaged:
                 self.ledger.share(world)
-            if stop and done < len(rounds):
+            if outage or self.ledger.excess or (stop and done < len(rounds)):
                 return None
         loss, top1, top5, count = world.sum(sums.cpu()).tolist()
         counted = max(count, 1)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.evaluation import Evaluator
+from inference.evaluation import Evaluator, doubt_about
 from inference.session import Session
 from loaders.batches import DAMAGED
 from loaders.classes import match_classes
@@ -21,6 +21,7 @@ from loaders.index import Index
 from loaders.outputs import describe_outputs, match_outputs
 from loaders.source import Dataset, Source
 from runfolder.damage import DamageLedger
+from runtime.exits import SharedError
 from runtime.shared_data import data_paths, open_everywhere, require_same
 from runtime.together import from_rank_0, on_every_rank
 from utils.errors import UsageError
@@ -29,21 +30,24 @@ from utils.files import write_result
 MOST_PAIRS = 10
 
 
-def _open(session: Session) -> Source:
+def _open(session: Session) -> tuple[Source, bool]:
+    """Also says whether this is the data of the run, since changed."""
     options, trained = session.options, session.trained
     paths = data_paths(options)
     paths = replace(paths, val_fraction=trained.stored_option("val_fraction", paths.val_fraction))
-    trained_on = trained.experiment.data.fingerprint if trained.experiment else None
+    trained_on = trained.experiment.data.trained_on if trained.experiment else None
     paths = replace(paths, class_order=trained.stored_option("class_order", None))
 
-    def matched(paths: DataPaths, index: Index) -> Source:
-        source, name = open_validation(paths, index, trained_on), str(options.checkpoint)
+    def matched(paths: DataPaths, index: Index) -> tuple[Source, bool]:
+        (source, changed), name = open_validation(paths, index, trained_on), str(options.checkpoint)
         if trained.stored.described:
-            return match_classes(source, trained.classes, f"{name} does not know")
+            return match_classes(source, trained.classes, f"{name} does not know"), changed
         listed = trained.stored.listed_classes
-        return match_outputs(source, len(trained.classes), listed, options.class_order, name)
+        return match_outputs(
+            source, len(trained.classes), listed, options.class_order, name
+        ), changed
 
-    def read(paths: DataPaths, index: Index) -> Source:
+    def read(paths: DataPaths, index: Index) -> tuple[Source, bool]:
         try:
             return matched(paths, index)
         except UsageError:
@@ -54,10 +58,10 @@ def _open(session: Session) -> Source:
                     return matched(other, index)
             raise
 
-    source = open_everywhere(session.world, paths, read)
+    source, changed = open_everywhere(session.world, paths, read)
     fingerprint = Dataset("", source, source).fingerprint
     require_same(session.world, paths, fingerprint, f"{len(source):,} images")
-    return source
+    return source, changed
 
 
 def _keep_outputs(network: torch.nn.Module, source: Source, device: torch.device) -> None:
@@ -86,9 +90,9 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
 
 def score(session: Session) -> None:
     options, world, log = session.options, session.world, session.log
-    source = _open(session)
+    source, changed = _open(session)
     with on_every_rank(world):
-        network, loader = (session.network(False), session.loader(source))
+        network, loader = (session.network(False), session.loader(source, patient=True))
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
         _keep_outputs(network, source, session.machine.device)
@@ -107,13 +111,19 @@ def score(session: Session) -> None:
 
     evaluator = Evaluator(world, loader, session.augmenter, ledger, session.batch_size)
     found = evaluator.score(network, after_round, observe)
-    assert found is not None
     loader.close()
     log.close_bar()
+    if found is None:
+        raise SharedError(ledger.halt(world))
+    outputs = len(source.used_classes() if options.outputs == "present" else source.classes)
+    if doubt := doubt_about(found.top1, found.loss, found.images, outputs):
+        log.warn(doubt)
     result: dict[str, Any] = asdict(found)
     result["loss"] = found.loss if math.isfinite(found.loss) else None
     if len(source.used_classes()) < len(source.classes):
         result["outputs"] = options.outputs
+    if changed:
+        result["data_changed"] = True
     if source.notes:
         result["notes"] = list(source.notes)
     if options.per_class:

@@ -15,19 +15,20 @@ from loaders.source import Source
 from models.folding import fold
 from models.networks import Network
 from runfolder.log import Log
+from runfolder.ownership import require_output
 from runtime.checks import check_shared_memory
 from runtime.machine import Machine
 from runtime.watchdog import Watchdog
 from utils.errors import UsageError
-from utils.files import require_writable
 
 
 def read_for_inference(options: InferOptions) -> Trained:
     if options.checkpoint is None:
         raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")
+    inputs = (options.checkpoint, options.arch, options.data, options.val_labels)
     for flag, path in (("--output", options.output), ("--features", options.features)):
         if path:
-            require_writable(Path(path), flag)
+            require_output(Path(path), flag, inputs)
     trained = read_trained(options.checkpoint, options.arch)
     # The other ranks need neither the optimizer nor the run's history.
     trained = replace(trained, stored=replace(trained.stored, content={}))
@@ -64,8 +65,10 @@ class Session:
             network = fold(network)
         return network.placed(self.machine.device)
 
-    def loader(self, source: Source) -> Loader:
+    def loader(self, source: Source, patient: bool = False) -> Loader:
         settings, batch = self.trained.preprocessing, min(self.batch_size, len(source))
         check_shared_memory(self.machine, self.world.local_size, batch, settings.image_size)
-        maker = BatchMaker({"val": source}, settings, Augmentation())
+        maker = BatchMaker(
+            {"val": source}, settings, Augmentation(), self.options.timeout if patient else None
+        )
         return Loader(maker, self.machine.loader_workers, self.machine.device)

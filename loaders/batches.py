@@ -11,11 +11,13 @@ from torch.utils.data import Dataset as TorchDataset
 from loaders import crops
 from loaders.augment import draw_plans
 from loaders.decode import damage
+from loaders.reading import Outage, PatientReader
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Source
 from utils.draws import Purpose, uniform
 
 DAMAGED = -1  # The label of an image that could not be read.
+MOST_PATIENCE = 120  # Seconds.
 
 
 class Order(NamedTuple):
@@ -32,12 +34,19 @@ class Batch(NamedTuple):
     labels: Tensor
     plans: np.ndarray | None  # The random choices of the device's augmentation.
     damaged: dict[int, str]  # Index in the source: the reason.
+    outage: str = ""  # Why the storage gave out. The batch is then of no use.
 
 
 class BatchMaker(TorchDataset[Batch]):
     def __init__(
-        self, sources: Mapping[str, Source], settings: Preprocessing, augmentation: Augmentation
+        self,
+        sources: Mapping[str, Source],
+        settings: Preprocessing,
+        augmentation: Augmentation,
+        timeout: float | None = None,
     ) -> None:
+        """With the job's `timeout`, it waits for storage that fails; without, that is damage."""
+        self._read = PatientReader(min(timeout / 4, MOST_PATIENCE)) if timeout else Source.read
         self.sources, self.settings, self.augmentation = sources, settings, augmentation
 
     def __getitem__(self, order: Order) -> Batch:
@@ -51,7 +60,7 @@ class BatchMaker(TorchDataset[Batch]):
             plans = draw_plans(self.augmentation, order.epoch, order.indices, size)
         for i, index in enumerate(order.indices.tolist()):
             try:
-                payload = source.read(index)
+                payload = self._read(source, index)
                 pixels[i] = (
                     crops.centre_crop(payload, self.settings)
                     if draws is None
@@ -59,6 +68,8 @@ class BatchMaker(TorchDataset[Batch]):
                         payload, self.settings, self.augmentation, size, draws[i]
                     )
                 )
+            except Outage as error:
+                return Batch(images.zero_(), torch.from_numpy(labels), plans, {}, str(error))
             except MemoryError:
                 raise
             except Exception as error:  # Decoders raise many kinds of error on bad bytes.

@@ -11,6 +11,7 @@ import numpy as np
 
 from loaders.classes import are_indices, match_classes
 from loaders.decode import open_image, readable_formats
+from loaders.held_out import hold_out, hold_out_again, marks
 from loaders.index import Entries, Index
 from loaders.layouts import (
     arrays,
@@ -30,7 +31,6 @@ from loaders.layouts.base import Found, Place, split_of
 from loaders.listing import is_clutter, subfolders
 from loaders.source import Dataset, FileStore, Source
 from loaders.tables import is_predictions
-from utils.draws import Purpose, permutation
 from utils.errors import UsageError, some
 
 SAMPLE = Path(__file__).parent / "sample"
@@ -71,6 +71,16 @@ class DataPaths:
     def index(self, shared: Entries | None = None) -> Index:
         paths = filter(None, (self.data, self.train_dir, self.val_dir))
         return Index("\0".join(map(os.path.abspath, paths)), shared)
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """What a stored run knows of its data."""
+
+    fingerprint: str
+    train_images: int
+    val_images: int
+    held_out: np.ndarray | None  # The `marks` of the images that it held out, if it recorded them.
 
 
 def _existing(flag: str, text: str) -> Path:
@@ -162,16 +172,6 @@ def _reading(paths: DataPaths, index: Index) -> Iterator[Found]:
     index.save()
 
 
-def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
-    """Split each class. The split ignores --seed, so that runs of other seeds are comparable."""
-    shuffled = permutation((Purpose.SPLIT,), len(source))
-    by_class = shuffled[np.argsort(source.labels[shuffled], kind="stable")]
-    held = np.zeros(len(source), bool)
-    for members in np.split(by_class, np.cumsum(np.bincount(source.labels))[:-1]):
-        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-    return source.select(np.flatnonzero(~held)), source.select(np.flatnonzero(held))
-
-
 def _require_decoders(source: Source, paths: DataPaths) -> None:
     block = source.names.block.lower()
     count = block.count(b".heic\0") + block.count(b".heif\0")
@@ -211,27 +211,32 @@ def other_readings(paths: DataPaths) -> list[DataPaths]:
     return [other for other in (literal, *tables) if other != paths]
 
 
-def open_dataset(paths: DataPaths, index: Index, trained_on: str | None = None) -> Dataset:
-    """If some reading of the data has the fingerprint `trained_on`, that one is taken."""
+def open_dataset(paths: DataPaths, index: Index, trained_on: TrainedOn | None = None) -> Dataset:
+    """If some reading of the data is what a run was `trained_on`, that one is taken."""
     if trained_on is None:
         return _open_dataset(paths, index)
     usual = None
     with suppress(UsageError):
         usual = _open_dataset(paths, index)
-    for other in [] if usual and usual.fingerprint == trained_on else other_readings(paths):
+    for other in (
+        [] if usual and usual.fingerprint == trained_on.fingerprint else other_readings(paths)
+    ):
         with suppress(UsageError):
-            if (dataset := _open_dataset(other, index)).fingerprint == trained_on:
+            if (dataset := _open_dataset(other, index)).fingerprint == trained_on.fingerprint:
                 note = f"warning: this run keeps its reading of {paths}; a new run would differ."
                 return replace(dataset, train=dataset.train.noting(note))
-    return usual or _open_dataset(paths, index)
+    if usual and usual.fingerprint == trained_on.fingerprint:
+        return usual
+    return _open_dataset(paths, index, trained_on.held_out)
 
 
-def _open_dataset(paths: DataPaths, index: Index) -> Dataset:
+def _open_dataset(paths: DataPaths, index: Index, held: np.ndarray | None = None) -> Dataset:
     with _reading(paths, index) as found:
         train, layout = _training_images(found, paths), found.layout
         train = train.noting(*_doubts(paths, train, held_out=found.val is None))
         if found.val is None:
-            train, val = hold_out(train, paths.val_fraction)
+            as_before = None if held is None else hold_out_again(train, held)
+            train, val = as_before or hold_out(train, paths.val_fraction)
             layout += f", with {100 * paths.val_fraction:g}% of each class held out"
         else:
             val = found.val()
@@ -246,31 +251,62 @@ def _open_dataset(paths: DataPaths, index: Index) -> Dataset:
         _require_decoders(source, paths)
     val = match_classes(val, train.classes, f"the training images in {paths} lack")
     identity = found.identity if paths.class_order != "text" else None
-    return Dataset(layout, train, val, found.mirror, identity, found.needs_pack)
+    return Dataset(layout, train, val, found.mirror, identity, found.needs_pack, found.val is None)
 
 
-def _held_out_otherwise(paths: DataPaths, index: Index, trained_on: str | None) -> Source | None:
+def _held_out_otherwise(paths: DataPaths, index: Index, trained_on: TrainedOn) -> Source | None:
     """What a run held out, if it read as one folder what is read here as several splits."""
-    for other in other_readings(paths) if trained_on else ():
+    for other in other_readings(paths):
         with suppress(UsageError), _reading(other, index) as found:
             if found.val is None:
                 train, val = hold_out(_training_images(found, other), paths.val_fraction)
-                if Dataset("", train, val).fingerprint == trained_on:
+                if Dataset("", train, val).fingerprint == trained_on.fingerprint:
                     return val
     return None
 
 
-def open_validation(paths: DataPaths, index: Index, trained_on: str | None = None) -> Source:
-    """Of data with no split: all of it, or its held-out part if its fingerprint is `trained_on`."""
+def _never_trained_on(source: Source, paths: DataPaths, run: TrainedOn) -> tuple[Source, bool]:
+    """Of data with no split: what is safe to score, and whether it may be the run's, changed."""
+    train, val = hold_out(source, paths.val_fraction)
+    if Dataset("", train, val).fingerprint == run.fingerprint:
+        return val, False
+    # A separate test set may well repeat the file names, but seldom the size too.
+    alike = 2 * len(source) > run.train_images + run.val_images
+    if run.held_out is not None:
+        if not (alike and (parts := hold_out_again(source, run.held_out))):
+            return source, False
+        return parts[1].noting(
+            f"warning: {paths} has changed since the run. Only the {len(parts[1]):,} images that "
+            "the run held out are scored; if it is other data, pass it as --val-dir."
+        ), True
+    if not alike or len(source) == run.val_images:
+        return source, False
+    return source.noting(
+        f"warning: {paths} has no split, and is not the data of the run as it was. All its images "
+        "are scored, so the score is false if any were trained on. If none were, pass it as "
+        "--val-dir."
+    ), True
+
+
+def open_validation(
+    paths: DataPaths, index: Index, trained_on: TrainedOn | None = None
+) -> tuple[Source, bool]:
+    """The images to score, and whether they come from a run's own data, since changed."""
     with _reading(paths, index) as found:
-        source = found.val() if found.val else _training_images(found, paths)
-    if found.val is None:
-        train, val = hold_out(source, paths.val_fraction)
-        source = val if Dataset("", train, val).fingerprint == trained_on else source
-    else:
+        source, changed = found.val() if found.val else _training_images(found, paths), False
+    if trained_on and found.val is None:
+        source, changed = _never_trained_on(source, paths, trained_on)
+    elif trained_on:
         source = _held_out_otherwise(paths, index, trained_on) or source
+        if trained_on.held_out is not None and found.identity not in (None, trained_on.fingerprint):
+            held = np.isin(marks(source), trained_on.held_out)
+            if changed := bool(held.any()):
+                source = source.select(np.flatnonzero(held)).noting(
+                    f"warning: {paths} is a pack of data that has changed since the run. Only the "
+                    f"{held.sum():,} images that both held out are scored."
+                )
     _require_decoders(source, paths)
-    return source
+    return source, changed
 
 
 def small_image_size(source: Source) -> int | None:

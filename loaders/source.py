@@ -120,6 +120,7 @@ class Dataset:
     mirror: bool = True  # False where a flip may change the meaning, as with digits.
     identity: str | None = None  # The fingerprint of the data that this is a copy of.
     needs_pack: bool = False  # The training images can only be read in order.
+    held_out: bool = False  # The data has no validation split, so we have chosen one.
 
     @property
     def classes(self) -> Sequence[str]:

@@ -1,12 +1,17 @@
 """What a checkpoint holds. No other module knows its keys, but for the network's in `models`."""
 
+import uuid
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from config.options import Resolved
 from config.resuming import FirstStart
+from loaders.datasets import TrainedOn
+from loaders.held_out import marks
 from loaders.settings import Preprocessing
 from loaders.source import Dataset
 from models.cost import Cost
@@ -22,11 +27,35 @@ class DataRecord:
     fingerprint: str
     summary: str
     counts: dict[str, int]
+    held_out: Tensor | None = None  # The `marks` of the validation images, if we chose them.
+    changes: list[str] = field(default_factory=list)  # That a resume has accepted.
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        sizes = {split: len(source) for split, source in dataset.splits.items()}
-        return cls(dataset.fingerprint, dataset.summary, {"classes": len(dataset.classes)} | sizes)
+    def of(cls, dataset: Dataset, before: "DataRecord | None" = None) -> Self:
+        counts = {"classes": len(dataset.classes)}
+        counts |= {split: len(source) for split, source in dataset.splits.items()}
+        held_out = torch.from_numpy(marks(dataset.val)) if dataset.held_out else None
+        if before and before.fingerprint == dataset.fingerprint and held_out is None:
+            held_out = before.held_out  # A pack of the same data has the split built in.
+        changes = before.changes if before else []
+        return cls(dataset.fingerprint, dataset.summary, counts, held_out, changes)
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        held_out = None if self.held_out is None else self.held_out.numpy()
+        return TrainedOn(self.fingerprint, self.counts["train"], self.counts["val"], held_out)
+
+
+@dataclass(frozen=True)
+class RunMark:
+    """Which run a checkpoint belongs to. Those of hvdarts 0.1.0 do not say."""
+
+    id: str = ""
+    folder: str = ""
+
+    @classmethod
+    def new(cls, folder: Path) -> Self:
+        return cls(uuid.uuid4().hex, str(folder.resolve()))
 
 
 @dataclass(frozen=True)
@@ -40,6 +69,7 @@ class Experiment:
     preprocessing: Preprocessing
     data: DataRecord
     first_start: FirstStart
+    run: RunMark = RunMark()
 
 
 @dataclass(frozen=True)
@@ -87,6 +117,7 @@ class Checkpoint:
             *read_description(content),
             DataRecord(**content["data"]),
             FirstStart(**content["first_start"]),
+            RunMark(**content.get("run", {})),
         )
         progress = Progress.from_dict(content["progress"])
         return cls(

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,9 +17,10 @@ from exchange.world import World
 from runfolder.checkpoint import Checkpoint
 from runfolder.log import Log
 from runfolder.measurements import rewind
+from runfolder.ownership import LOCK
 from runfolder.progress import Progress
 from runfolder.records import Records, epoch_line
-from runfolder.rotation import CheckpointWriter, epoch_file, set_aside
+from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from runtime.exits import SharedError, explain
 from runtime.stopping import control_folder
 from utils.errors import RankLost, UsageError
@@ -26,6 +28,7 @@ from utils.files import remove_partial_files, require_writable, try_lock, write_
 from utils.options import to_toml
 
 STATUS_VERSION = 1
+LOOK_SECONDS = 0.2  # A network file system makes each look at the lock slow.
 
 
 class RunFolder:
@@ -35,19 +38,19 @@ class RunFolder:
         self.path, self._rank, self.log = path, world.rank, Log(world.leads, world.launched)
         self._writer: CheckpointWriter | None = None
         self.stop_file = path / "STOP"
-        self._lockable = True
+        self._lockable, self._lost, self._next_look = True, False, 0.0
         self._lock: BinaryIO | None = None
         self._status_turn, self._ended = threading.Lock(), False
 
     def lock_if_used(self) -> None:
         """Take the lock before reading what an earlier job left."""
-        if (self.path / ".lock").exists():
+        if (self.path / LOCK).exists():
             self._take_lock()
 
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock = self._lock or (self.path / ".lock").open("ab")
+            lock = self._lock = self._lock or (self.path / LOCK).open("ab")
         except OSError as error:
             raise unwritable(self.path, error) from None
         locked = try_lock(lock)
@@ -62,17 +65,21 @@ class RunFolder:
         self, options: Options, progress: Progress, damaged: list[Path], publish: bool
     ) -> None:
         """Make the log agree with `progress`; with `publish`, the records too."""
+        if pattern := options.checkpoint_format:
+            require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
+        if options.log_dir:
+            require_writable(Path(options.log_dir, "events"), "--log-dir")
         self._take_lock()
         self._records = Records(self.path, Path(options.log_dir or self.path))
-        self._writer = CheckpointWriter(self.path, options, self._publish)
+        self._writer = CheckpointWriter(
+            self.path, options, self._publish, partial(self.require_lock, True), self.log.warn_once
+        )
         values = {k: v for k, v in asdict(options).items() if k not in NOT_INHERITED}
         try:
             remove_partial_files(self.path)
             self.stop_file.unlink(missing_ok=True)
             (self.path / "failure.txt").unlink(missing_ok=True)
             write_atomically(self.path / "config.toml", to_toml(values))
-            if pattern := options.checkpoint_format:
-                require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
             if publish:
                 self._records.write(progress)
             progress.measured_bytes = rewind(self.path, progress.measured_bytes)
@@ -86,6 +93,27 @@ class RunFolder:
         if not self._lockable:
             self.log.warn(
                 f"The file system of {self.path} has no locks: start no second job there."
+            )
+
+    def restore_best(self, source: Path) -> None:
+        self.wait_for_saves()  # Alone in the folder, it would pass for the latest.
+        write_atomically(self.path / BEST, source.read_bytes())
+
+    def require_lock(self, to_write: bool = False) -> None:
+        """The path may have come to mean another folder. Storage that is away may come back."""
+        if self._lock is None or not (to_write or time.monotonic() > self._next_look):
+            return
+        self._next_look = time.monotonic() + LOOK_SECONDS
+        try:
+            ours = os.path.samestat(os.stat(self.path / LOCK), os.fstat(self._lock.fileno()))
+        except OSError:
+            ours = not to_write
+        if not ours:
+            self._lost = True
+            self.log.detach()
+            raise UsageError(
+                f"{self.path} was moved, removed or replaced while this job ran, so it writes "
+                "nothing more there. To go on, pass the run's present folder as --save."
             )
 
     def _publish(self, saved: Progress) -> None:
@@ -106,6 +134,7 @@ class RunFolder:
             self._writer.wait()
 
     def end(self, state: str, reason: str, words: str, more: list[str], progress: Progress) -> None:
+        self.require_lock(to_write=True)
         best = "" if progress.best_top1 is None else f" Best top-1: {progress.best_top1:.2f}%."
         self.log.say("\n".join([f"{words}{best} Run folder: {self.path}", *more]))
         self._set_status(state, reason, progress)
@@ -158,7 +187,7 @@ class RunFolder:
             "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         }
         text = json.dumps(status, indent=2) + "\n"
-        for folder in filter(None, (self.path, control_folder())):
+        for folder in filter(None, (None if self._lost else self.path, control_folder())):
             try:
                 write_atomically(folder / "status.json", text)
             except OSError:

@@ -22,7 +22,7 @@ def _stamped(text: str) -> str:
 
 
 class Log:
-    """Silent on all ranks but the first. Where it is kept, a closed pipe or a full disk ends no run."""
+    """Silent on all ranks but the first. If it is kept, lost output on the terminal is no error."""
 
     def __init__(self, speaks: bool = True, launched: bool = False, kept: bool = True) -> None:
         """`kept`: hold the lines until there is a file to `attach`."""
@@ -40,10 +40,14 @@ class Log:
         numbers = [int(found[1]) if (found := _EPOCH_LINE.match(line)) else 0 for line in lines]
         kept = [line for line, n in zip(lines, numbers, strict=True) if n <= len(epoch_lines)]
         missing = [_stamped(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)]
-        write_atomically(
-            path, "".join([*(line + "\n" for line in kept), *missing, self._unwritten])
-        )
+        if len(kept) < len(lines):  # Otherwise it stays the very file, which may be the user's.
+            write_atomically(path, "".join(line + "\n" for line in kept))
+        with path.open("a", encoding="utf-8") as file:
+            file.write("".join([*missing, self._unwritten]))
         self._path, self._unwritten = path, ""
+
+    def detach(self) -> None:
+        self._path = None
 
     def say(self, text: str, *, show: bool = True, stream: Any = None) -> None:
         if not self.speaks:

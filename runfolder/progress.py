@@ -39,6 +39,11 @@ class Progress:
     history: list[Row] = field(default_factory=list)  # One row for each finished epoch.
     evaluations: list[Row] = field(default_factory=list)  # Validations inside epochs.
 
+    @property
+    def best_step(self) -> int | None:
+        rows = (row for row in self.history + self.evaluations if "step" in row)
+        return min((row["step"] for row in rows if row["val_top1"] == self.best_top1), default=None)
+
     def enter(self, score: Row, ends_epoch: bool) -> bool:
         """Make a row of a validation's fields and the training before it. True for a new best."""
         tally = self.tally

@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from config.options import OperatingOptions
+from models.errors import ModelError
 from models.storage import DamagedCheckpoint, read_file, serialize
-from runfolder.checkpoint import Checkpoint
+from runfolder.checkpoint import Checkpoint, Experiment
 from runfolder.progress import Progress
 from utils.errors import UsageError, some
 from utils.files import replacing, sync_folder, write_atomically
@@ -24,23 +26,24 @@ def older(folder: Path, age: int) -> Path:
 
 
 def _ages(folder: Path) -> list[int]:
-    names = (
-        re.fullmatch(r"checkpoint\.(\d+)\.pth\.tar", p.name) for p in folder.glob("checkpoint.*")
-    )
-    return sorted(int(found[1]) for found in names if found)
+    """A kill can leave one gap. Beyond a wider one are copies that somebody made by hand."""
+    ages: list[int] = []
+    while nearest := [n for n in (1, 2) if older(folder, max(ages, default=0) + n).exists()]:
+        ages.append(max(ages, default=0) + nearest[0])
+    return ages
 
 
 def epoch_file(pattern: str, folder: Path, epoch: int) -> Path:
     return Path(pattern.format(exp=folder, epoch=epoch))
 
 
-def _epoch_files(pattern: str, folder: Path) -> list[Path]:
-    """The files that `pattern` has made, newest epoch first."""
+def _epoch_files(pattern: str, folder: Path) -> dict[int, Path]:
+    """The files that `pattern` has made, by epoch, newest first."""
     marked = re.sub(r"\{epoch[^}]*\}", "\1", pattern).format(exp=folder)
     parts = os.path.normpath(marked).split("\1")
     shape = re.compile(r"(\d+)".join(map(re.escape, parts)))
     found = filter(None, map(shape.fullmatch, glob.glob("*".join(map(glob.escape, parts)))))
-    return [Path(match[0]) for match in sorted(found, key=lambda match: -int(match[1]))]
+    return dict(sorted(((int(match[1]), Path(match[0])) for match in found), reverse=True))
 
 
 @dataclass
@@ -48,37 +51,96 @@ class Recovered:
     path: Path | None = None
     checkpoint: Checkpoint | None = None  # None with a `path`: another program wrote it.
     damaged: list[Path] = field(default_factory=list)
+    in_place: bool = False  # It is the folder's own run.
 
     @classmethod
     def of(cls, path: Path) -> "Recovered":
         return cls(path, Checkpoint.read(read_file(path)))
 
 
-def recover(folder: Path, pattern: str | None = None) -> Recovered:
-    """The newest checkpoint that is whole. This changes no file."""
+def _whole(path: Path) -> Checkpoint | None:
+    with suppress(ModelError):
+        return Recovered.of(path).checkpoint
+    return None
+
+
+def _of_this_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
+    if saved is None:
+        return False
+    run, options = saved.experiment.run, saved.experiment.options
+    return run.folder == str(folder.resolve()) if run.id else options.save == save
+
+
+def recover(folder: Path, pattern: str | None = None, save: str | None = None) -> Recovered:
+    """The newest checkpoint that is whole. `save` is the flag that named the folder."""
     recent = [folder / LATEST, *(older(folder, age) for age in _ages(folder))]
-    others = [*(_epoch_files(pattern, folder) if pattern else []), folder / BEST]
+    others = [*(_epoch_files(pattern, folder).values() if pattern else []), folder / BEST]
     found = Recovered()
     for path in filter(Path.exists, recent + others):
         if found.path is not None and path.name != BEST:
             continue
+        inside = path.resolve().parent.is_relative_to(folder.resolve()) or path.parent == folder
         try:
             whole = Recovered.of(path)
         except DamagedCheckpoint:
-            found.damaged.append(path)
+            found.damaged += [path] * inside
             continue
-        if found.path is None:
-            found.path, found.checkpoint = path, whole.checkpoint
+        if found.path is None and (inside or _of_this_folder(whole.checkpoint, folder, save)):
+            found.path, found.checkpoint, found.in_place = path, whole.checkpoint, True
     metrics = folder / "metrics.jsonl"
     if found.path is None and (found.damaged or (metrics.exists() and metrics.stat().st_size)):
         cause = (
-            f"damaged: {some(p.name for p in found.damaged)}" if found.damaged else "none is there"
+            f"damaged: {some(p.name for p in found.damaged)}"
+            if found.damaged
+            else "only metrics.jsonl"
         )
         raise UsageError(
             f"{folder} holds a run, but no usable checkpoint ({cause}). Restore a copy; to start "
             "over, choose another --save."
         )
     return found
+
+
+def find_best(saved: Checkpoint, folder: Path) -> Path | None:
+    """A whole checkpoint in or of `folder`, from the very step at which `saved` scored its best."""
+    step, pattern = saved.progress.best_step, saved.experiment.options.checkpoint_format
+    epochs = [row["epoch"] for row in saved.progress.history if row.get("step") == step]
+    files = [folder / BEST, *(older(folder, age) for age in (0, *_ages(folder)))]
+    files += [epoch_file(pattern, folder, epoch) for epoch in epochs if pattern]
+    for path in filter(Path.exists, files):
+        own = other.progress if (other := _whole(path)) else Progress()
+        if (own.step, own.validated_step, own.best_top1) == (step, step, saved.progress.best_top1):
+            return path
+    return None
+
+
+def _is_anothers(path: Path, experiment: Experiment) -> bool:
+    """A file of hvdarts 0.1.0 names no run, so only its --save can tell."""
+    if not path.exists():
+        return False
+    try:
+        saved = Recovered.of(path).checkpoint
+    except DamagedCheckpoint:
+        with path.open("rb") as file:
+            return file.read(2) not in (b"PK", b"")  # Otherwise one of ours, cut short.
+    except ModelError:
+        return True
+    if saved and not saved.experiment.run.id:
+        return saved.experiment.options.save != experiment.options.save
+    return saved is None or saved.experiment.run.id != experiment.run.id
+
+
+def require_own_epoch_files(experiment: Experiment, folder: Path, done: int, resumed: bool) -> None:
+    """Refuse a --checkpoint-format that would overwrite another's file after `done` epochs."""
+    pattern = experiment.options.checkpoint_format
+    files = _epoch_files(pattern, folder) if pattern else {}
+    ahead = [path for epoch, path in files.items() if epoch >= done + resumed]
+    for path in ahead[:1] + ahead[-1:]:
+        if _is_anothers(path, experiment):
+            raise UsageError(
+                f"--checkpoint-format would overwrite {path}, which is not this run's. Give each "
+                "run a pattern of its own, as in {exp}/epoch-{epoch}.pth.tar."
+            )
 
 
 def set_aside(path: Path) -> Path:
@@ -88,8 +150,14 @@ def set_aside(path: Path) -> Path:
 
 class CheckpointWriter:
     def __init__(
-        self, folder: Path, options: OperatingOptions, on_saved: Callable[[Progress], None]
+        self,
+        folder: Path,
+        options: OperatingOptions,
+        on_saved: Callable[[Progress], None],
+        before_write: Callable[[], None],
+        warn: Callable[[str], None],
     ) -> None:
+        self.before_write, self.warn = before_write, warn
         self.folder, self.options, self.on_saved = folder, options, on_saved
         self._pool = ThreadPoolExecutor(1)
         self._queue: list[Future[None]] = []
@@ -121,9 +189,15 @@ class CheckpointWriter:
             write.result()  # After a failed write, a later one could claim a best that was lost.
         before.clear()
         raw = serialize(checkpoint.write())
+        self.before_write()
         try:
             # Copies come first: once the latest checkpoint counts an epoch, nothing repeats it.
             for path in copies:
+                if path != self.folder / BEST and _is_anothers(path, checkpoint.experiment):
+                    self.warn(
+                        f"--checkpoint-format meets another's files: {path} is left as it is."
+                    )
+                    continue
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, raw)
             self._write_latest(raw)

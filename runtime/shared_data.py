@@ -8,7 +8,7 @@ from config.options import DataOptions
 from config.resolve import DataTraits
 from exchange.world import World
 from loaders.classes import is_imagenet
-from loaders.datasets import SAMPLE, DataPaths, open_dataset, small_image_size
+from loaders.datasets import SAMPLE, DataPaths, TrainedOn, open_dataset, small_image_size
 from loaders.index import Index
 from loaders.source import Dataset
 from runtime.exits import SharedError
@@ -52,9 +52,9 @@ def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str)
 
 
 def open_shared_dataset(
-    world: World, options: DataOptions, trained_on: str | None = None
+    world: World, options: DataOptions, trained_on: TrainedOn | None = None
 ) -> Dataset:
-    """`trained_on` is the fingerprint of the run that is resumed, the same on every rank."""
+    """`trained_on` is the data of the run that is resumed, the same on every rank."""
     paths = data_paths(options)
     dataset = open_everywhere(world, paths, partial(open_dataset, trained_on=trained_on))
     require_same(world, paths, dataset.fingerprint, dataset.summary)

@@ -62,19 +62,18 @@ class Classification(Task):
         batches = self.data.feed(steps, epoch, size, drop_path)
         for turn in turns:
             optimizer.begin_step()
-            sums: list[Tensor] = []
-            damaged: dict[int, str] = {}
+            sums = []
             for _ in turn.step.passes:
                 batch = next(batches)
+                turn.note(batch.damaged, batch.outage)
                 self.seed_dropout(epoch, batch.indices)
                 sums.append(run(batch.images, batch.labels, batch.keep, batch.factors))
-                damaged |= batch.damaged
             batches.look_ahead()
             rates = self.schedule.rates(epoch, turn.step.place, self.sampler.steps_per_epoch)
             outcome = optimizer.step(rates, *turn.vote())
             if outcome.applied:
                 self.weights.average.update(turn.number)
-            yield Stepped(outcome, rates.rate, sums, damaged)
+            yield Stepped(outcome, rates.rate, sums)
 
     def drop_path(self, epoch: int, indices: np.ndarray) -> Tensor | None:
         """Edges × samples: 0 where a path is dropped, 1 / (1 - rate) where it is kept."""

@@ -1,5 +1,6 @@
 """A task's batches: dealt out, loaded, and augmented on the device one ahead of need."""
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import tee
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class Ready(NamedTuple):
     factors: Tensor  # Each image's share of this rank's loss, and its own share of a mixed image.
     indices: np.ndarray
     damaged: dict[int, str]
+    outage: str = ""
 
 
 def _require_batch(batch: int, images: int, workers: int) -> None:
@@ -81,7 +83,7 @@ class TrainingData:
             jitter=options.color_jitter,
             cutout=options.cutout,
         )
-        maker = BatchMaker(self.sources, settings, augmentation)
+        maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
         self.loader = Loader(maker, machine.loader_workers, self.device)
         self.augmenter = Augmenter(settings, self.device, augmentation)
         self._stream = side_stream(self.device)
@@ -101,7 +103,9 @@ class TrainingData:
         def ready(batch: Batch, indices: np.ndarray, weight: float) -> Ready:
             seed = derive_seed(self.sampler.seed, Purpose.MIX, epoch, int(indices[0]))
             images, own_share = mix(self.augmenter(batch.images, batch.plans), *self._mixing, seed)
+            weight = math.nan if batch.outage else weight  # So that the step leaves no trace.
             factors = torch.tensor([weight, own_share]).to(self.device, non_blocking=True)
-            return Ready(images, batch.labels, drop_path(indices), factors, indices, batch.damaged)
+            faults = batch.damaged, batch.outage
+            return Ready(images, batch.labels, drop_path(indices), factors, indices, *faults)
 
         return Feed((ready(next(batches), *own) for own in passes), self._stream)

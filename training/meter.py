@@ -76,7 +76,7 @@ class Meter:
     def show(self) -> None:
         progress, sampler, options, log = self.progress, self.sampler, self.options, self.log
         tally = progress.tally
-        speed = progress.cursor / tally.seconds
+        speed = max(progress.cursor, 1) / tally.seconds
         left = (options.epochs - progress.epoch) * sampler.images - progress.cursor
         if options.max_steps:
             left = min(left, (options.max_steps - progress.step) * sampler.global_batch)

@@ -9,11 +9,12 @@ from config.recipes import PUBLISHED
 from config.resolve import PER_WORKER
 from exchange import rules
 from exchange.world import World
+from inference.evaluation import doubt_about
 from loaders.sampler import Sampler
 from models.catalog import paper_of
 from models.cost import Cost
 from models.spec import NetworkSpec
-from runfolder.checkpoint import Checkpoint
+from runfolder.checkpoint import Checkpoint, Experiment
 from runfolder.progress import Progress
 from runtime.machine import Machine
 from runtime.shared_data import data_paths
@@ -155,3 +156,11 @@ def ending(
         return "finished", reason, f"Finished: {reason}.", more
     flag = "--epochs" if whole else "--max-steps"
     return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}.", more
+
+
+def doubt(experiment: Experiment, progress: Progress) -> str | None:
+    last = progress.history[-1] if progress.epoch >= experiment.options.epochs else {}
+    if "val_images" not in last:
+        return None
+    scores = progress.best_top1 or 0, last["val_loss"], last["val_images"]
+    return doubt_about(*scores, len(experiment.classes))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,6 +20,7 @@ class Turn(NamedTuple):
 
     step: Step
     number: int  # In the run, from 1.
+    note: Callable[[Mapping[int, str], str], None]  # Takes a batch's damaged images and outage.
     vote: Callable[[], tuple[Votes, Place]]  # Call it once, for the optimizer's `step`.
 
 
@@ -28,7 +29,6 @@ class Stepped:
     outcome: Outcome
     rate: float
     figures: list[Tensor]  # For each pass: the loss, top-1 hits, top-5 hits and images.
-    damaged: Mapping[int, str] = field(default_factory=dict)  # Training images, and why.
 
 
 class Task(ABC):

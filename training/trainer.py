@@ -85,7 +85,7 @@ class Trainer:
         if not self.finished:
             lines = summary.plan(self.start, self.sampler, self.task.describe(), self.folder.path)
             self.log.say("\n".join(lines))
-            self.log.notes(self.start.notes)
+        self.log.notes(self.start.notes)
         for warning in self.start.warnings:
             self.log.warn(warning)
 
@@ -119,6 +119,8 @@ class Trainer:
         """From 0. After a validation inside an epoch, that epoch comes again."""
         if self._moved_in:
             self.save()
+        if self.start.best and self.world.leads:
+            self.folder.restore_best(self.start.best)
         while not (self.finished or self.stopping):
             yield self.progress.epoch
 
@@ -133,7 +135,6 @@ class Trainer:
             for stepped in self.task.train(epoch, self.progress.cursor, self._turns(meter)):
                 trace_step()
                 self.progress.rate = stepped.rate
-                self.ledger.note("train", stepped.damaged)
                 meter.add(stepped.figures * stepped.outcome.applied)
                 self._act_on(stepped.outcome, meter)
         self.log.close_bar()
@@ -141,6 +142,7 @@ class Trainer:
     def _turns(self, meter: Meter) -> Iterator[Turn]:
         progress, first = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
+        note = partial(self.ledger.note, "train")
         while not self._pausing:
             if self.optimizer.holds_back(self._validation_due):
                 self.watchdog.expect("the exchange", slow=True)
@@ -150,7 +152,7 @@ class Trainer:
             # The first batches start the loader, and a new shape may be tuned or compiled.
             new = progress.step < first + 2 or step.samples < self.sampler.global_batch
             self.watchdog.expect(f"step {progress.step + 1}", slow=new)
-            yield Turn(step, progress.step + 1, partial(self._vote, meter, step.samples))
+            yield Turn(step, progress.step + 1, note, partial(self._vote, meter, step.samples))
 
     def _vote(self, meter: Meter, samples: int = 0) -> tuple[Votes, Place]:
         """Count a step of `samples`, then say what this rank wishes for and where it is."""
@@ -162,13 +164,20 @@ class Trainer:
         timed = not self.folder.saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
         counted = every is not None and progress.step // every > self._saved_step // every
         save = self.world.leads and (timed or counted)
-        wishes = Votes(self.stop.reason() is not None, save, meter.report_due())
+        wishes = Votes(self._wants_to_stop(), save, meter.report_due())
         return wishes, Place(progress.epoch, progress.step, self._validation_due)
+
+    def _wants_to_stop(self) -> bool:
+        self.folder.require_lock()
+        return bool(self.stop.reason() or self.ledger.outage or self.ledger.excess)
 
     def _act_on(self, outcome: Outcome, meter: Meter) -> None:
         (applied, votes, done), failures = outcome, self.optimizer.failures
         while self.task.warnings:
             self.log.warn(self.task.warnings.pop(0))
+        if votes.stop and not applied and any(self.world.gather(self.ledger.outage)):
+            again = self._at_step(self.progress.step - 1)  # The step lacked images.
+            self.progress.step, self.progress.cursor, failures = again.step, again.cursor, 0
         if failures >= MOST_FAILURES:
             raise SharedError(
                 f"The loss or gradient was not finite {failures} steps in a row, up to step "
@@ -195,14 +204,14 @@ class Trainer:
         def after_round(done: int, total: int) -> bool:
             self.watchdog.expect("validation")
             self.log.bar("validation", done, total)
-            return self.stop.reason() is not None
+            return self._wants_to_stop()
 
         self.watchdog.expect("the first validation batch", slow=True)
         if ends_epoch := self._epoch_over:
             self.optimizer.finish_epoch()
         score = self.task.evaluate(self.ledger, after_round)
         self.log.close_bar()
-        self.stopping = any(self.world.gather(self.stop.reason()))
+        self.stopping = any(self.world.gather(self._wants_to_stop()))
         progress.device_seconds += (time.perf_counter() - started) * self.world.size
         if score is not None:
             self._best = progress.enter(score.fields("val_"), ends_epoch)
@@ -232,8 +241,14 @@ class Trainer:
         reasons = self.world.gather(self.stop.reason())
         with on_every_rank(self.world):
             self.folder.wait_for_saves()
+        if halt := self.ledger.halt(self.world):
+            if self.world.leads and not self.ledger.excess:  # A scheduler may try again.
+                self.folder.end("stopped", halt, "Stopped, and saved.", [], self.progress)
+            raise SharedError(f"{halt} The run is saved at step {self.progress.step:,}.")
         if self.world.leads:
             stopped_by = None if self.finished else next(filter(None, reasons), "a request")
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
+            if doubt := summary.doubt(self.start.experiment, self.progress):
+                self.log.warn(doubt)
             self.folder.end(*ending, self.progress)
         self.world.barrier()

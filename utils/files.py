@@ -47,7 +47,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 def remove_partial_files(folder: Path) -> None:
     """Clear what killed writers left. Call it only while holding the folder's lock."""
     for partial in folder.glob(".*.partial"):
-        partial.unlink(missing_ok=True)
+        if partial.suffixes[-2:-1] and partial.suffixes[-2][1:].isdigit():  # A process's id.
+            partial.unlink(missing_ok=True)
 
 
 def try_lock(file: BinaryIO) -> bool | None:

@@ -187,6 +187,9 @@ class Parser(argparse.ArgumentParser):
         text = argparse.SUPPRESS if hidden else text.replace("%", "%%")
         section.add_argument(*names, dest=field.name, help=text, **settings)
 
+    def print_help(self, file: Any = None) -> None:
+        print(self.format_help(), end="", file=file)  # argparse would hide a failure to write.
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
 

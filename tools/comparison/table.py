@@ -89,6 +89,7 @@ def _notes(run: RunSummary, varying: list[str]) -> str:
         notes.append(
             ", ".join(f"{flag_name(key)[2:]}={shown(run.settings[key])}" for key in varying)
         )
+    notes += [f"data changed {change}" for change in run.data.changes]
     if run.departures:
         notes.append(f"unlike the paper: {', '.join(run.departures)}")
     if run.paper_top1 and not run.paper_top1[1]:

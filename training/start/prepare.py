@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 from config.request import Layer, read_request
+from config.resuming import with_stored_settings
 from exchange.world import World
 from loaders.source import Dataset
 from runfolder.folder import RunFolder
+from runfolder.rotation import Recovered
 from runtime.checks import check_operations, check_ranks
 from runtime.machine import Machine, claim_machine
 from runtime.shared_data import open_shared_dataset
 from runtime.together import from_rank_0, on_every_rank
 from runtime.watchdog import Watchdog
-from training.start.settle import Start, choose_folder, settle
+from training.start.earlier import choose_folder, earlier_work
+from training.start.settle import Start, settle
 from training.summary import warnings_about
 
 
@@ -19,13 +22,21 @@ def prepare(
     flags: Layer, world: World, watchdog: Watchdog
 ) -> tuple[Start, Dataset, RunFolder, Machine]:
     request = from_rank_0(world, lambda: read_request(flags))
+    watchdog.set_limits(request.stated.timeout, request.stated.start_timeout)
+    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request)), world)
+    with on_every_rank(world):  # The checkpoint reaches the other ranks later, inside `start`.
+        found = earlier_work(request, folder) if world.leads else Recovered()
+    then = world.broadcast(found.checkpoint.experiment if found.checkpoint else None)
+    if then and request.resume_from is not None:
+        request = with_stored_settings(request, then.options)
     stated = request.stated
     watchdog.set_limits(stated.timeout, stated.start_timeout)
-    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request)), world)
     machine = claim_machine(stated, world)
     findings = check_ranks(world, machine, stated.allow_no_nccl)
-    dataset = open_shared_dataset(world, stated)
-    start = from_rank_0(world, lambda: settle(request, dataset, folder, world.size, machine.device))
+    dataset = open_shared_dataset(world, stated, then.data.trained_on if then else None)
+    start = from_rank_0(
+        world, lambda: settle(request, dataset, folder.path, found, world.size, machine.device)
+    )
     experiment = start.experiment
     if machine.device.type == "cuda" if stated.self_test is None else stated.self_test:
         with on_every_rank(world):

@@ -1,8 +1,5 @@
 """Rank 0 settles what this run is, from the request, the data and what an earlier job left."""
 
-import hashlib
-import os
-import re
 import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,15 +19,14 @@ from models.arch import resolve_arch
 from models.build import build_network
 from models.loading import read_checkpoint
 from models.recognition import first_misfit
-from runfolder.checkpoint import Checkpoint, DataRecord, Experiment
-from runfolder.folder import RunFolder
-from runfolder.rotation import LATEST, Recovered, recover
+from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
+from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
 from runtime.precision import choose_precision
 from runtime.shared_data import traits_of
 from training.start.finetuned import inherited_options, kept_weights
 from training.start.foreign import as_checkpoint, network_layer, require_fit
 from training.start.fresh import fresh, recipe_of
-from utils.errors import UsageError
+from utils.errors import UsageError, some
 
 
 @dataclass(frozen=True)
@@ -43,60 +39,11 @@ class Start:
     checkpoint: Checkpoint | None = None  # To go on from.
     source: Path | None = None  # Its file.
     damaged: list[Path] = field(default_factory=list)  # Checkpoints to set aside.
+    best: Path | None = None  # A file from which to make a missing model_best.
     flags: frozenset[str] = frozenset()  # The options that the command itself sets.
     layout: str = ""  # Of the data.
     findings: tuple[str, ...] = ()  # Of the start-up checks.
     warnings: tuple[str, ...] = ()
-
-
-def _own_run_folder(source: Path) -> Path | None:
-    folder = source.parent if source.name == LATEST else source
-    return folder if (folder / "config.toml").exists() and (folder / ".lock").exists() else None
-
-
-def choose_folder(request: Request) -> Path:
-    stated = request.stated
-    if stated.save:
-        return Path(stated.save)
-    if source := request.resume_from:
-        path = Path(source).resolve()
-        # Any other file is continued in a folder of its own, which the same command finds again.
-        mark = hashlib.sha256(os.fsencode(path)).hexdigest()[:6]
-        name = path.name if path.is_dir() else path.parent.name
-        return _own_run_folder(Path(source)) or Path("runs", f"{name}-continued-{mark}")
-    if stated.init_from and "arch" not in request.given:
-        cell = read_checkpoint(stated.init_from).spec.name
-    else:
-        cell = resolve_arch(stated.arch).name
-    return Path(
-        "runs", f"{re.sub(r'[^0-9A-Za-z_-]', '_', cell)}-{request.recipe}-seed{stated.seed}"
-    )
-
-
-def _earlier_work(request: Request, folder: RunFolder) -> Recovered:
-    """The run folder's own checkpoint comes first, so that one command serves every restart."""
-    folder.lock_if_used()
-    found, source = recover(folder.path, request.stated.checkpoint_format), request.resume_from
-    if found.path and not found.checkpoint:
-        raise UsageError(
-            f"{found.path} was written by another program and would be overwritten. To continue "
-            f"it, pass --resume-dir {folder.path} and another --save."
-        )
-    if found.path is None and source:
-        path = Path(source)
-        if path.is_dir():
-            # Horovod's example names its files like this.
-            found = replace(recover(path, "{exp}/checkpoint-{epoch}.pth.tar"), damaged=[])
-        else:
-            found = Recovered.of(path)
-        if found.path and found.path.parent.resolve() == folder.path.resolve():
-            raise UsageError(f"--save {folder.path} is the old run's own folder. Choose a new one.")
-    if found.path is None and source is not None:
-        raise UsageError(
-            f"There is no checkpoint to resume in {source or folder.path}. Name the run with "
-            "--resume-dir, or leave out --resume to start one."
-        )
-    return found
 
 
 def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
@@ -135,19 +82,50 @@ def _resumed(
             raise other_settings(
                 where, f"--arch ({then.network.name} there, {arch.name} here{wired})"
             )
-    if then.data.fingerprint != dataset.fingerprint:
-        raise other_settings(
-            where,
-            f"--data has other file names or labels ({then.data.summary} there, "
-            f"{dataset.summary} here)",
-        )
     notes = check_resume(then.options, options, workers, saved.state.exchange, insists)
-    now = replace(then, options=options, data=DataRecord.of(dataset))
-    return Start(now, tuple(notes), checkpoint=saved)
+    data = DataRecord.of(dataset, then.data)
+    if then.data.fingerprint != dataset.fingerprint:
+        change = _data_change(then, dataset, request.stated.accept_changed_data, where)
+        data = replace(data, changes=[*data.changes, f"at step {saved.progress.step:,}, {change}"])
+        notes.append(f"warning: Going on with changed data: {change}.")
+    return Start(replace(then, options=options, data=data), tuple(notes), checkpoint=saved)
+
+
+def _data_change(then: Experiment, dataset: Dataset, accepted: bool, where: str) -> str:
+    sizes = f"{then.data.summary} there, {dataset.summary} here"
+    if then.classes != list(dataset.classes):
+        odd = some(sorted(set(then.classes) ^ set(dataset.classes))) or "their order"
+        raise other_settings(where, f"--data has other classes: {odd} ({sizes})")
+    if not accepted:
+        raise UsageError(
+            f"--data has other file names or labels than the run in {where} ({sizes}). To go on "
+            "with it, add --accept-changed-data; for a new run, choose another --save."
+        )
+    moved = dataset.held_out and then.data.held_out is None
+    return (
+        f"other file names or labels ({sizes.replace('there', 'before').replace('here', 'now')})"
+        + "; the held-out images are drawn anew, so some have been trained on" * moved
+    )
+
+
+def _which_checkpoint(request: Request, found: Recovered, folder: Path) -> list[str]:
+    named = request.resume_from and Path(request.resume_from).resolve()
+    if not (named and found.path) or named in (found.path.resolve(), found.path.parent.resolve()):
+        return []
+    return [
+        f"--resume {request.resume_from} is not used: {folder} has a checkpoint of its own, which "
+        "comes first so that one command serves every restart. To go on from the other, choose "
+        "a new --save."
+    ]
 
 
 def settle(
-    request: Request, dataset: Dataset, folder: RunFolder, ranks: int, device: torch.device
+    request: Request,
+    dataset: Dataset,
+    folder: Path,
+    found: Recovered,
+    ranks: int,
+    device: torch.device,
 ) -> Start:
     if dataset.needs_pack:
         data = str(request.stated.data)
@@ -155,7 +133,6 @@ def settle(
             f"{data} can only be read in order, and training shuffles. Pack it once, then train "
             f"on the pack: {shlex.join(['hvdarts', 'pack', data, data.rstrip('/') + '-pack'])}"
         )
-    found = _earlier_work(request, folder)
     stored = found.checkpoint.experiment.options if found.checkpoint else None
     keeps_method = stored and request.resume_from is not None and "exchange" not in request.given
     workers = require_workers(stored if stored and keeps_method else request.stated, ranks)
@@ -166,18 +143,30 @@ def settle(
     elif request.stated.init_from:
         start = _fine_tuned(request, dataset, workers)
     else:
-        experiment, notes = fresh(request, dataset, workers)
+        experiment, read = fresh(request, dataset, workers)
         advice = notices(request, experiment.options, recipe_of(experiment.network))
-        start = Start(experiment, (*notes, *(f"Notice: {text}" for text in advice)))
+        start = Start(experiment, (*read, *(f"Notice: {text}" for text in advice)))
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
+    experiment = replace(start.experiment, options=replace(options, precision=precision))
+    if not (found.in_place and experiment.run.id):
+        experiment = replace(experiment, run=RunMark.new(folder))
+    done = start.checkpoint.progress.epoch if start.checkpoint else 0
+    require_own_epoch_files(experiment, folder, done, found.in_place)
+    notes, best = [*start.notes, *dataset.notes, *_which_checkpoint(request, found, folder)], None
+    lacks_best = folder / BEST in found.damaged or not (folder / BEST).exists()
+    if lacks_best and found.path and found.checkpoint and found.checkpoint.progress.best_step:
+        best = find_best(found.checkpoint, found.path.parent)
+        lost = f"warning: No checkpoint holds the best score; {BEST} appears once it is beaten."
+        notes.append(f"Making {BEST} from {best}." if best else lost)
     return replace(
         start,
-        experiment=replace(start.experiment, options=replace(options, precision=precision)),
-        notes=(*start.notes, *dataset.notes),
+        experiment=experiment,
+        notes=tuple(notes),
         source=found.path,
         damaged=found.damaged,
+        best=best,
         flags=frozenset(request.flags),
         layout=dataset.layout,
     )

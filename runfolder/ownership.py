@@ -1,0 +1,38 @@
+"""Whose a file is. A run replaces only its own, and no command replaces a run's."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from runfolder.records import TEXT_FILES
+from utils.errors import UsageError, some
+from utils.files import require_writable
+
+LOCK = ".lock"  # Run folders and packs have one.
+# What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.
+RUN_FILES = (
+    *("config.toml", "status.json", "metrics.jsonl", "evaluations.jsonl", "exchange.jsonl"),
+    *("damaged.tsv", "failure.txt", "trace.json", *TEXT_FILES),
+)
+_PACK_FILES = ("pack.json", "train.index.safetensors", "val.index.safetensors")
+
+
+def require_free(folder: Path) -> None:
+    """For a folder that holds no checkpoint."""
+    taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
+    if taken and not (folder / LOCK).exists():
+        raise UsageError(
+            f"{folder} is not a run folder, and a run there would overwrite your {some(taken)}. "
+            "Choose another --save, such as a folder inside it."
+        )
+
+
+def require_output(path: Path, flag: str, inputs: Iterable[str | None] = ()) -> None:
+    """For a file that the user has named as a command's output."""
+    require_writable(path, flag)
+    if not path.exists():
+        return
+    if any(name and os.path.exists(name) and path.samefile(name) for name in inputs):
+        raise UsageError(f"{flag} {path} is an input of this command. Choose another name.")
+    if path.name in (*RUN_FILES, *_PACK_FILES) and (path.parent / LOCK).exists():
+        raise UsageError(f"{flag} {path} belongs to a run or a pack. Choose another name.")

@@ -1,0 +1,149 @@
+"""Flags give the experiment that was meant, or a notice with the flags that do."""
+
+import math
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import infer
+import train
+from config.departures import departures
+from config.notices import notices
+from config.options import RETIRED, Options
+from config.request import read_request
+from config.resolve import DataTraits, resolve
+from config.resuming import FirstStart, resumed_options
+from exchange.flat import FlatNetwork, Group
+from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from inference.evaluation import doubt_about
+from models.arch import resolve_arch
+from tests.config.test_options import learning_rate, options_for
+from tests.support import TINY, refusal, train_here
+from training.schedules import Schedule
+from training.start.fresh import network_spec, recipe_of
+from utils.options import Parser, group
+
+
+def request_for(line):
+    return read_request(Parser(Options, "", "", RETIRED).given(["--data", "x", *line.split()]))
+
+
+def notices_for(line, workers=8, traits=DataTraits()):
+    options = resolve(request_for(line), workers, traits)
+    spec = network_spec(options, resolve_arch(options.arch), 10)
+    return " ".join(notices(request_for(line), options, recipe_of(spec)))
+
+
+def resumed(first, then, **stored):
+    options = replace(resolve(request_for(first), 1), **stored)
+    start = FirstStart.of(request_for(first), 1)
+    return resumed_options(request_for(then), options, start, 1, DataTraits(), "run")
+
+
+def test_warm_up_scales_with_the_epochs_whatever_sets_the_rate():
+    for rate in ("", "--peak-lr 0.05", "--learning-rate 0.05", "--global-batch-size 64"):
+        assert options_for(f"--epochs 3 {rate}").warmup_epochs == 0.1
+    line = "--epochs 20 --peak-lr 0.05"
+    assert resumed(line, line, warmup_epochs=10, schedule_version=1).warmup_epochs == 10
+
+
+def test_no_epoch_runs_at_rate_0_but_in_a_stored_run():
+    line = "--epochs 2 --warmup-epochs 1"
+    assert learning_rate(options_for(line), 1) == pytest.approx(0.05)
+    assert learning_rate(resumed(line, line, schedule_version=1), 1) == 0
+
+
+def test_images_never_shrink_when_a_run_is_extended():
+    options = resumed("--recipe fast", "--recipe fast --epochs 300")
+    sizes = [group(Schedule, options).image_size_in(epoch) for epoch in (0, 36, 72, 90, 299)]
+    assert sizes == [112, 160, 224, 224, 224]
+
+
+def test_adam_counts_the_bodys_steps_from_its_thaw():
+    def made():
+        flat = FlatNetwork(network, lambda name, _: Group(head=name == "1"))
+        settings = OptimizerSettings(optimizer="adam", weight_decay=0.01)
+        return flat, FlatOptimizer(flat, settings, flat.weights, flat.gradient)
+
+    def step(frozen):
+        flat.gradient.fill_(3)
+        optimizer.step(Rates(0.1, frozen), optimizer.norm(Rates(0.1, frozen)))
+
+    network = torch.nn.ParameterList([torch.ones(1), torch.ones(1)])
+    flat, optimizer = made()
+    for _ in range(50):
+        step(frozen=True)
+    state = optimizer.state_dict()
+    flat, optimizer = made()
+    optimizer.load_state_dict(state)
+    step(frozen=False)
+    assert network[0].item() == pytest.approx(0.9)  # Adam's first step is as long as the rate.
+    assert [own["step"] for own in optimizer.state_dict()["state"].values()] == [1, 51]
+
+
+def test_the_horovod_recipe_follows_its_example():
+    options = options_for("--recipe horovod --batches-per-allreduce 2", workers=8)
+    assert (options.arch, options.global_batch_size, options.seed) == ("resnet50", 512, 42)
+    for epoch, step in [(0, 0), (4, 9), (5, 0), (29, 9), (30, 0), (60, 0), (89, 9)]:
+        warming = ((epoch + (step + 1) / 10) * 7 / 5 + 1) / 8
+        share = warming if epoch < 5 else 0.1 ** sum(epoch >= e for e in (30, 60, 80))
+        assert learning_rate(options, epoch, step, 10) == pytest.approx(0.0125 * 16 * share)
+    assert options_for("--recipe horovod --epochs 2").warmup_epochs == 5
+
+
+@pytest.mark.parametrize(
+    ("line", "batch", "rate"),
+    [
+        ("--batch_size 1024 --learning_rate 0.5", 1024, 0.5),
+        ("--batch_size 256", 256, 0.1),
+        ("--recipe darts --batch_size 256", 256, 0.1),
+    ],
+)
+def test_a_global_batch_from_another_script_gets_the_flags_that_give_it(line, batch, rate):
+    advised = re.search(r"--global-batch-size \S+ --peak-lr [\d.]+", notices_for(line))[0]
+    options = options_for(advised, workers=8)
+    assert (options.global_batch_size, options.peak_lr) == (batch, rate)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("--batch_size 1024 --learning_rate 0.5", "--recipe pc-darts"),
+        ("--arch PDARTS", "--recipe pdarts"),
+        ("--arch DARTS --network cifar", "--recipe cifar10"),
+        ("--batch-size 32 --base-lr 0.0125", "--recipe horovod"),
+        ("--epochs 290", "--epochs 300"),
+    ],
+)
+def test_notices_name_the_recipe_that_was_meant(line, advice):
+    assert advice in notices_for(line)
+
+
+@pytest.mark.parametrize("line", ["", "--batch_size 128 --learning_rate 0.1", "--recipe pdarts"])
+def test_a_command_that_means_what_it_says_gets_no_notice(line):
+    assert notices_for(line) == ""
+
+
+def test_other_data_is_a_departure_from_the_paper():
+    options, counts = options_for("--recipe darts --precision fp32"), {"classes": 5, "val": 250}
+    assert departures(options, [128], counts | {"train": 1000}) == [
+        "data 5 classes, 1,000 + 250 images (paper: ImageNet)"
+    ]
+
+
+def test_the_test_scripts_flags_are_answered_with_ours(capsys):
+    assert "--checkpoint gives" in refusal(capsys, infer.main, "--auxiliary", "--layers", 14)
+
+
+def test_a_score_near_chance_is_doubted(photos, capsys):
+    cases = [(16.7, 24, 12), (0.2, 50_000, 1000), (51, 1000, 2), (60, 1000, 2), (1, 50_000, 1000)]
+    found = [bool(doubt_about(top1, 1, images, classes)) for top1, images, classes in cases]
+    assert found == [True, True, True, False, False]
+    assert "not finite" in doubt_about(90, math.nan, 10, 2)
+    train_here(*TINY, "--data", photos, "--epochs", 1, "--peak-lr", 1e-9, "--arch", "PDARTS")
+    output = capsys.readouterr()
+    assert "near chance (33.33%)" in output.err and "--recipe cifar10" not in output.out
+    assert "Notice: PDARTS is trained by the default recipe" in output.out
+    assert "--lr" in refusal(capsys, train.main, "--lr", 1)

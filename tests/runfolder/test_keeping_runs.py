@@ -1,0 +1,225 @@
+"""No file of another is lost, and a run that could be saved is saved."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import infer
+import train
+from loaders import reading
+from loaders.source import FileStore
+from runtime.stopping import SIGNALS
+from tests.ranks.watching import before_each_pass
+from tests.support import (
+    FIXTURES,
+    TINY,
+    assert_same_run,
+    checkpoint,
+    contents,
+    refusal,
+    rows,
+    status,
+    train_here,
+    write_photos,
+)
+from training.data import TrainingData
+
+QUICK = [*TINY, "--layers", 1, "--num-workers", 0, "--epochs", 2]
+
+
+@pytest.fixture(autouse=True)
+def own_signals():
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def at_pass(monkeypatch, number, action):
+    passes = iter(range(1, 999))
+    watch = before_each_pass(lambda *_: next(passes) == number and action())
+    monkeypatch.setattr(TrainingData, "feed", watch)
+
+
+@pytest.mark.parametrize("name", ["config.toml", "metrics.jsonl", "train_acc.txt"])
+def test_a_folder_with_the_users_own_files_is_refused_untouched(photos, name, capsys):
+    Path("job").mkdir()
+    Path("job", name).write_text("mine")
+    assert name in refusal(capsys, train.main, *QUICK, "--data", photos, "--save", "job")
+    assert contents("job") == {name: b"mine"}
+
+
+def test_a_jobs_script_output_and_copies_survive_a_run(photos):
+    Path("job").mkdir()
+    own = {"job.sh": b"#!/bin/sh", ".notes.partial": b"x", "slurm-1.out": b""}
+    for name, content in own.items():
+        Path("job", name).write_bytes(content)
+    with open("job/log.txt", "a") as shell_output:
+        train_here(*QUICK, "--data", photos, "--save", "job")
+        assert os.path.samestat(os.fstat(shell_output.fileno()), os.stat("job/log.txt"))
+    shutil.copy("job/checkpoint.pth.tar", "job/checkpoint.100.pth.tar")
+    train_here(*QUICK, "--data", photos, "--save", "job", "--epochs", 3)
+    assert own.items() <= contents("job").items()
+    assert checkpoint("job", "checkpoint.100.pth.tar")["epoch"] == 2
+
+
+def test_no_output_replaces_an_input_or_a_runs_file(trained, photos, capsys):
+    shutil.copytree(trained.parent, "run")
+    flags = ["--checkpoint", "run/checkpoint.pth.tar", "--no-cuda"]
+    before = contents("run")
+    for more in (
+        ["--data", photos, "--output", "run/status.json"],
+        [photos / "val/ant", "--output", "run/metrics.jsonl"],
+    ):
+        assert "belongs to a run" in refusal(capsys, infer.main, *flags, *more)
+    assert contents("run") == before
+    Path("cell.json").write_text("{}")
+    more = ["--data", photos, "--arch", "cell.json", "--output", "./cell.json"]
+    assert "is an input" in refusal(capsys, infer.main, *flags, *more)
+
+
+def test_a_checkpoint_knows_its_run(photos, capsys):
+    flags = [*QUICK, "--data", photos, "--checkpoint-format", "kept/epoch-{epoch}.pth.tar"]
+    train_here(*flags, "--save", "first")
+    before = contents("kept")
+    for second in ([], ["--resume", "kept/epoch-1.pth.tar"]):
+        assert "not this run's" in refusal(capsys, train.main, *flags, "--save", "second", *second)
+    assert contents("kept") == before and not Path("second").exists()
+    shutil.rmtree("first")  # The run itself finds them again.
+    train_here(*flags, "--save", "first", "--epochs", 3)
+    assert "Resuming from kept/epoch-2" in capsys.readouterr().out
+    assert checkpoint("kept", "epoch-3.pth.tar")["epoch"] == 3 and len(contents("kept")) == 3
+
+
+def test_a_job_whose_folder_is_replaced_leaves_the_new_one_alone(photos, monkeypatch, capsys):
+    def replace_folder():
+        os.rename("run", "moved")
+        Path("run").mkdir()
+        Path("run/.lock").touch()
+
+    monkeypatch.setattr("runfolder.folder.LOOK_SECONDS", 0)
+    at_pass(monkeypatch, 3, replace_folder)
+    flags = [*QUICK, "--data", photos, "--save", "run"]
+    assert "replaced while this job ran" in refusal(capsys, train.main, *flags, code=1)
+    assert contents("run") == {".lock": b""}
+
+
+def test_a_split_that_is_mostly_gone_stops_the_run_and_the_advice_saves_it(capsys):
+    data = write_photos(Path("data"), counts=(21, 4))
+    broken = sorted(data.glob("val/*/00.jpg"))
+    for path in broken:
+        path.write_bytes(b"")
+    flags = [*QUICK, "--data", data, "--save", "run", "--max-damaged", 5]
+    message = refusal(capsys, train.main, *flags, code=1)
+    assert "of 12 val images" in message and "--accept-changed-data" in message
+    assert (status("run")["state"], checkpoint("run")["progress"]["step"]) == ("failed", 6)
+    assert not Path("run/model_best.pth.tar").exists()
+    for path in broken:
+        path.unlink()
+    assert "--accept-changed-data" in refusal(capsys, train.main, *flags)
+    train_here(*flags, "--accept-changed-data")
+    (change,) = checkpoint("run")["data"]["changes"]
+    assert "at step 6" in change and "12 validation images before" in change
+    assert change[11:] in capsys.readouterr().err
+    assert [row["val_images"] for row in rows("run")] == [9, 9]
+
+
+def test_storage_that_is_away_is_waited_for_and_then_stops_the_run_exactly(monkeypatch, capsys):
+    flags = [*QUICK, "--data", write_photos(Path("data")), "--timeout", 8]
+    train_here(*flags, "--save", "unbroken")
+    with monkeypatch.context() as patch:
+        at_pass(patch, 3, lambda: os.rename("data", "away"))
+        patch.setattr(reading, "time", type("Clock", (), {"monotonic": float}))
+        reading.time.sleep = lambda _: os.rename("away", "data")
+        train_here(*flags, "--save", "patient")
+    assert_same_run("patient", "unbroken")
+
+    monkeypatch.setattr("loaders.batches.MOST_PATIENCE", 0.01)
+    for folder, number in (("training", 3), ("validating", 6)):
+        with monkeypatch.context() as patch:
+            at_pass(patch, number, lambda: os.rename("data", "away"))
+            assert "is saved" in refusal(capsys, train.main, *flags, "--save", folder, code=1)
+        assert (status(folder)["state"], status(folder)["step"]) == ("stopped", number)
+        os.rename("away", "data")
+        train_here(*flags, "--save", folder)
+        assert_same_run(folder, "unbroken")
+    assert not list(Path().glob("*/damaged.tsv"))
+
+
+def test_one_missing_file_is_damage_and_a_failing_disk_is_not(photos, monkeypatch, capsys):
+    data = shutil.copytree(photos, "data")
+    os.symlink("nowhere.jpg", "data/train/ant/link.jpg")
+    flags = [*QUICK, "--data", data, "--max-damaged", 5, "--timeout", 8]
+    train_here(*flags, "--save", "run")
+    assert "ant/link.jpg" in Path("run/damaged.tsv").read_text()
+    real = FileStore.read
+
+    def read(store, row, name):
+        if name == "bee/03.jpg":
+            raise OSError(5, "Input/output error")
+        return real(store, row, name)
+
+    monkeypatch.setattr(FileStore, "read", read)
+    monkeypatch.setattr("loaders.batches.MOST_PATIENCE", 0.01)
+    message = refusal(capsys, train.main, *flags, "--save", "other", code=1)
+    assert "bee/03.jpg: Input/output error" in message
+
+
+def test_a_lost_best_is_made_again_and_follows_a_run_into_a_new_folder(photos, capsys):
+    flags = [*QUICK, "--data", photos, "--checkpoint-format", "{exp}/e{epoch}.pt", "--epochs", 4]
+    train_here(*flags, "--save", "run")
+    best = checkpoint("run", "model_best.pth.tar")
+    Path("run/model_best.pth.tar").write_bytes(b"PK cut short")
+    train_here(*flags, "--save", "run")
+    train_here("--data", photos, "--resume", "run/checkpoint.pth.tar", "--save", "new", "--no-cuda")
+    for folder in ("run", "new"):
+        found = checkpoint(folder, "model_best.pth.tar")
+        torch.testing.assert_close(found["state_dict"], best["state_dict"], rtol=0, atol=0)
+    capsys.readouterr()
+    train_here("--data", photos, "--resume", "run/e1.pt", "--save", "new", "--no-cuda")
+    assert "--resume run/e1.pt is not used: new has a checkpoint" in capsys.readouterr().out
+
+
+def score(*flags):
+    arguments = [
+        "--checkpoint",
+        "run/checkpoint.pth.tar",
+        "--no-cuda",
+        "--output",
+        "s.json",
+        *flags,
+    ]
+    assert infer.main(list(map(str, arguments))) == 0
+    return json.loads(Path("s.json").read_text())
+
+
+def test_a_run_keeps_its_held_out_images_and_its_stored_settings(photos, capsys):
+    data = shutil.copytree(photos / "train", "data")
+    train_here(*QUICK, "--data", data, "--save", "run", "--val-fraction", 0.25, "--max-steps", 2)
+    train_here("--resume", "--data", data, "--save", "run", "--no-cuda")
+    before = score("--data", data)
+    assert before["images"] == 15 and "data_changed" not in before
+
+    shutil.copy("data/ant/00.jpg", "data/ant/000.jpg")
+    after = score("--data", data)
+    assert after["data_changed"] and "has changed since the run" in capsys.readouterr().err
+    assert (after["images"], after["loss"]) == (15, before["loss"])
+    assert score("--val-dir", data)["images"] == 64
+    assert score("--data", photos / "val")["images"] == 21  # Other images, of the same names.
+
+    held = checkpoint("run")["data"]["held_out"]
+    more = ["--epochs", 3, "--accept-changed-data", "--no-cuda"]
+    train_here("--resume", "--data", data, "--save", "run", *more)
+    record = checkpoint("run")["data"]
+    assert torch.equal(record["held_out"], held) and record["counts"]["train"] == 49
+
+
+def test_a_stored_run_of_format_1_keeps_its_schedule():
+    shutil.copytree(FIXTURES / "format-1", "stored")
+    train_here("--resume", "stored/run", "--data", "stored/pack", "--no-cuda")
+    assert checkpoint("stored/run")["options"]["schedule_version"] == 1

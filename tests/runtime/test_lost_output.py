@@ -1,0 +1,25 @@
+"""A command whose only result is its output does not claim success when that is lost."""
+
+import os
+import subprocess
+import sys
+
+from tests.support import ROOT, words
+
+
+def ending(command, output):
+    done = subprocess.run(words(sys.executable, *command), stdout=output, stderr=subprocess.PIPE)
+    return done.returncode, done.stderr.decode().splitlines()
+
+
+def test_a_full_disk_is_one_line_and_a_closed_pipe_is_none(trained, photos):
+    labelling = [ROOT / "infer.py", "--checkpoint", trained, photos / "val/ant", "--no-cuda"]
+    describing = [ROOT / "cli.py", "describe", "DARTS_V2", "--layers", 1]
+    with open("/dev/full", "w") as full:
+        for command in (labelling, [ROOT / "train.py", "--help"]):
+            code, lines = ending(command, full)
+            assert code == 1 and len(lines) == 1 and "No space left" in lines[0]
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert ending(describing, writer) == (141, [])
+    os.close(writer)
