@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from loaders.batches import Batch, BatchMaker, Order
-from utils.machine import die_with_parent
+from utils.machine import die_with_parent, settle_before_fork
 
 PREFETCH = 2  # Batches in flight for each worker.
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
@@ -49,6 +49,7 @@ class Loader:
         self.device = device
         self.waited = 0.0  # Seconds spent waiting for batches, so far.
         self._orders: Iterable[Order] = ()
+        self._will_fork = workers > 0
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         pool: dict[str, Any] = {
             "persistent_workers": True,
@@ -76,6 +77,9 @@ class Loader:
         """The orders' batches, in order and on the device."""
         self._orders = orders
         started = time.perf_counter()
+        if self._will_fork:
+            settle_before_fork()
+            self._will_fork = False
         # Workers inherit the mask, so no signal can reach one before it is set up.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         gc.freeze()  # A forked worker must not collect our garbage, which may hold CUDA objects.

@@ -6,6 +6,7 @@ import os
 import platform
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +29,13 @@ def die_with_parent() -> None:
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGKILL))
+
+
+def settle_before_fork() -> None:
+    """Horovod's thread enters Python just after each collective, through a lock that is not the
+    interpreter's. A process forked while that is held hangs before its first line."""
+    time.sleep(0.05)
+    sys._current_frames()  # Waits for that lock.
 
 
 def keep_freed_memory() -> None:

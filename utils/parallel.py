@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from utils.machine import die_with_parent
+from utils.machine import die_with_parent, settle_before_fork
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,6 +28,7 @@ def forked_map(work: Callable[[T], R], items: Iterable[T], processes: int) -> It
     if processes <= 1:
         yield from map(work, items)
         return
+    settle_before_fork()
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (work,))
     try:
         yield from pool.map(_call, items)
