@@ -22,7 +22,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 
 import torch
 
-from benchmarks import loading, steps
+from benchmarks import loading, search, steps
 from benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor
 from benchmarks.photos import write_photos
 from benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
@@ -32,7 +32,8 @@ from utils.files import write_result
 from utils.machine import usable_cores
 from utils.options import Parser, option
 
-ARCH, PARTS = "DARTS_V2", ("load", "step", "cells", "memory", "infer", "exchange", "end_to_end")
+ARCH = "DARTS_V2"
+PARTS = ("load", "step", "cells", "memory", "infer", "search", "exchange", "end_to_end")
 GPU_FORMS: dict[str, dict[str, Any]] = {
     "fp32_eager": {"precision": "fp32", "cuda_graphs": False},
     "eager": {"cuda_graphs": False},
@@ -59,6 +60,8 @@ RATIOS = {
     "saved_memory": ("saved_mb/plain", "saved_mb/ours"),
     "infer": ("infer/ours", "infer/plain"),
     "infer_onnxruntime": ("infer/onnxruntime", "infer/plain"),
+    "search_step": ("search/ours", "search/plain"),
+    "search_memory": ("search_mb/plain", "search_mb/ours"),
 }
 
 
@@ -142,6 +145,10 @@ class Bench:
         if not self.gpus:
             contenders["infer/onnxruntime"] = partial(steps.onnx_inference, ARCH, self.batch)
         return self.race(contenders)
+
+    def search(self) -> Samples:
+        contenders = search.contenders(self.batch, self.device)
+        return self.race(contenders) | in_child(search.saved_megabytes)
 
     def exchange(self) -> Samples:
         samples: Samples = defaultdict(list)

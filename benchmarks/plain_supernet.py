@@ -1,0 +1,165 @@
+"""The plain supernet: every candidate of every edge on its own, as the published searches run it.
+
+It is eager, fp32 and NCHW, and every backward takes the gradients of both the weights and α. Its
+state dict has the published keys. It shares no layer with `nas/`, so tests use it as a reference.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nas.space import SupernetSpec
+
+Own = Mapping[str, Callable[[int, int, bool], nn.Module]]  # From channels, stride and `affine`.
+
+
+def under_op(*layers: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(op=nn.Sequential(*layers)))
+
+
+def pointwise_bn(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs, affine=False)]
+
+
+def stem_layers(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class Halve(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv_1, self.conv_2 = (nn.Conv2d(inputs, outputs // 2, 1, 2, bias=False) for _ in "ab")
+        self.bn = nn.BatchNorm2d(outputs, affine=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.relu(x)
+        shifted = F.pad(x[:, :, 1:, 1:], (0, 1, 0, 1)) if x.shape[2] % 2 else x[:, :, 1:, 1:]
+        return self.bn(torch.cat([self.conv_1(x), self.conv_2(shifted)], 1))
+
+
+class Nothing(nn.Module):
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, :, :: self.stride, :: self.stride] * 0.0
+
+
+def candidate(name: str, width: int, stride: int) -> nn.Module:
+    def separable(stride: int, dilation: int) -> list[nn.Module]:
+        kernel = int(name[-1])
+        pad = dilation * (kernel // 2)
+        depthwise = nn.Conv2d(width, width, kernel, stride, pad, dilation, width, bias=False)
+        return [nn.ReLU(), depthwise, *pointwise_bn(width, width)]
+
+    norm = nn.BatchNorm2d(width, affine=False)
+    match name[:3]:
+        case "non":
+            return Nothing(stride)
+        case "max":
+            return nn.Sequential(nn.MaxPool2d(3, stride, 1), norm)
+        case "avg":
+            return nn.Sequential(nn.AvgPool2d(3, stride, 1, count_include_pad=False), norm)
+        case "ski":
+            return nn.Identity() if stride == 1 else Halve(width, width)
+        case "sep":
+            return under_op(*separable(stride, 1), *separable(1, 1))
+        case "dil":
+            return under_op(*separable(stride, 2))
+    raise ValueError(f"the baseline has no {name}")
+
+
+class PlainEdge(nn.Module):
+    def __init__(self, spec: SupernetSpec, own: Own, width: int, stride: int) -> None:
+        super().__init__()
+        self.groups, self.stride, width = (
+            spec.partial_channels,
+            stride,
+            width // spec.partial_channels,
+        )
+        self._ops = nn.ModuleList(
+            own[name](width, stride, False) if name in own else candidate(name, width, stride)
+            for name in spec.candidates
+        )
+
+    def mixed(self, x: Tensor, weights: Tensor) -> Tensor:
+        terms = [weight * op(x) for weight, op in zip(weights, self._ops, strict=True)]
+        return sum(terms[1:], terms[0])
+
+    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
+        if self.groups == 1:
+            return self.mixed(x, weights)
+        width = x.shape[1] // self.groups
+        others = F.max_pool2d(x[:, width:], self.stride, ceil_mode=True)
+        x = torch.cat([self.mixed(x[:, :width], weights), others], 1)
+        return x.unflatten(1, (self.groups, width)).transpose(1, 2).flatten(1, 2)
+
+
+class PlainSearchCell(nn.Module):
+    def __init__(
+        self,
+        spec: SupernetSpec,
+        own: Own,
+        inputs: tuple[int, int],
+        width: int,
+        reduces: bool,
+        halve: bool,
+    ) -> None:
+        super().__init__()
+        self.nodes, self.reduces = spec.nodes, reduces
+        older, newer = (under_op(nn.ReLU(), *pointwise_bn(count, width)) for count in inputs)
+        self.preprocess0, self.preprocess1 = Halve(inputs[0], width) if halve else older, newer
+        self._ops = nn.ModuleList(
+            PlainEdge(spec, own, width, 1 + (reduces and source < 2))
+            for node in range(spec.nodes)
+            for source in range(node + 2)
+        )
+
+    def forward(self, older: Tensor, newer: Tensor, alpha: Tensor, beta: Tensor | None) -> Tensor:
+        states, weights, first = (
+            [self.preprocess0(older), self.preprocess1(newer)],
+            alpha.softmax(1),
+            0,
+        )
+        for _ in range(self.nodes):
+            terms = [self._ops[i](x, weights[i]) for i, x in enumerate(states, first)]
+            if beta is not None:
+                shares = beta[first : first + len(states)].softmax(0)
+                terms = [share * term for share, term in zip(shares, terms, strict=True)]
+            first += len(states)
+            states.append(sum(terms[1:], terms[0]))
+        return torch.cat(states[2:], 1)
+
+
+class PlainSupernet(nn.Module):
+    def __init__(self, spec: SupernetSpec, own: Own | None = None) -> None:
+        super().__init__()
+        self.cifar, width = spec.network == "cifar", spec.init_channels
+        stem = 3 * width
+        if self.cifar:
+            self.stem = nn.Sequential(*stem_layers(3, stem, 1))
+        else:
+            first, second = stem_layers(3, stem // 2, 2), stem_layers(stem // 2, stem, 2)
+            self.stem0 = nn.Sequential(*first, nn.ReLU(), *second)
+            self.stem1 = nn.Sequential(nn.ReLU(), *stem_layers(stem, stem, 2))
+        self.cells, inputs, halve = nn.ModuleList(), (stem, stem), not self.cifar
+        for i in range(spec.layers):
+            reduces = i in (spec.layers // 3, 2 * spec.layers // 3)
+            width *= 1 + reduces
+            self.cells.append(PlainSearchCell(spec, own or {}, inputs, width, reduces, halve))
+            inputs, halve = (inputs[1], spec.nodes * width), reduces
+        self.classifier = nn.Linear(inputs[1], spec.classes)
+
+    def forward(self, images: Tensor, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
+        """`alpha` and `beta` have the normal cells' row, then the reduction cells'."""
+        older = self.stem(images) if self.cifar else self.stem0(images)
+        newer = older if self.cifar else self.stem1(older)
+        for cell in self.cells:
+            kind = 1 if cell.reduces else 0
+            output = cell(older, newer, alpha[kind], None if beta is None else beta[kind])
+            older, newer = newer, output
+        return self.classifier(newer.mean((2, 3)))
