@@ -1,0 +1,67 @@
+"""The authors' figures, and the formula for the weights and images that gave them."""
+
+import json
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.plain_supernet import PlainSupernet
+from nas.architecture import Learnt
+from nas.space import SupernetSpec
+
+FIGURES = json.loads((Path(__file__).parents[1] / "fixtures/golden/search.json").read_text("utf-8"))
+SETTINGS = {
+    "darts": {},
+    "darts_second_order": {},
+    "pc_darts": {"partial_channels": 4, "edge_normalisation": True},
+    "pc_darts_imagenet": {"partial_channels": 2, "edge_normalisation": True, "network": "imagenet"},
+}
+
+
+def z(name, *shape):
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
+
+
+def spec_of(name):
+    sizes = {key: FIGURES[name][key] for key in ("init_channels", "layers", "image_size")}
+    return SupernetSpec(**sizes, **SETTINGS[name])
+
+
+def plain_supernet(spec, own=None):
+    plain = PlainSupernet(spec, own).double()
+    for key, tensor in plain.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
+        draws = z(key, *tensor.shape)
+        if tensor.ndim > 1:
+            tensor.copy_(draws / math.sqrt(tensor[0].numel()))
+        elif key.endswith("running_var"):
+            tensor.copy_(1 + 0.2 * draws.abs())
+        else:
+            tensor.copy_(key.endswith("weight") + 0.1 * draws)
+    return plain
+
+
+def architecture(spec):
+    learnt = Learnt(spec).double()
+    for name, tensor in learnt.state_dict().items():
+        for kind, row in zip(("normal", "reduce"), tensor, strict=True):
+            row.copy_(z(f"{name}s_{kind}", *row.shape))
+    return learnt
+
+
+def batches(spec):
+    """For the weights, and for the architecture."""
+    shape = (4, 3, spec.image_size, spec.image_size)
+    return (
+        (z("images", *shape), torch.tensor([3, 0, 7, 9])),
+        (z("val_images", *shape), torch.tensor([1, 4, 4, 8])),
+    )
+
+
+def assert_matches(found, figures):
+    expected = torch.tensor(figures, dtype=torch.float64)
+    torch.testing.assert_close(found.detach(), expected, atol=1e-6, rtol=1e-6)

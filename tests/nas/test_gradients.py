@@ -1,0 +1,159 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from models.operations import OPERATIONS, Operation
+from nas.architecture import Learnt
+from nas.derive import derive_cells
+from nas.gradients import Gradients, VirtualStep, first_order, second_order
+from nas.passes import Wanted
+from nas.space import SupernetSpec
+from nas.supernet import Supernet
+from tests.nas import golden
+from tests.nas.rig import Search, alone, lean_copy
+
+SPEC = SupernetSpec(nodes=2, init_channels=2, layers=3, image_size=8)
+STEP = VirtualStep(rate=0.1, momentum=0.9, weight_decay=0.01, velocity=golden.z("velocity", 3))
+
+
+def small_search():
+    return Search(lean_copy(golden.plain_supernet(SPEC), SPEC), golden.architecture(SPEC))
+
+
+class Toy:
+    """The loss ½‖w ⊙ α − target‖². Its α gradient is quadratic in w, so differences are exact."""
+
+    def __init__(self):
+        self.weights, self.alpha = golden.z("w", 3), golden.z("alpha", 3)
+        self.seen = torch.zeros((), dtype=torch.float64)  # Stands for running statistics.
+
+    def passes(self, target, noise=0.0):
+        def run(wanted):
+            self.seen += target.sum()
+            error = self.weights * self.alpha - target
+            extra = noise * torch.randn(3) if wanted == Wanted.ARCHITECTURE else 0
+            return Gradients(error * self.alpha, error * self.weights + extra)
+
+        return run
+
+    def second_order(self, training, validation, average=alone, noise=0.0):
+        passes = self.passes(training, noise), self.passes(validation)
+        return second_order(*passes, average, self.weights, [self.seen], STEP)
+
+
+def through_the_step(trainings, validations):
+    """Autograd's own derivative through one step of SGD, on the mean of the ranks' losses."""
+    weights, alpha = Toy().weights.requires_grad_(), Toy().alpha.requires_grad_()
+
+    def loss(w, targets):
+        return (w * alpha - targets).square().sum(1).mean() / 2
+
+    (gradient,) = torch.autograd.grad(loss(weights, trainings), weights, create_graph=True)
+    ahead = weights - 0.1 * (0.9 * STEP.velocity + gradient + 0.01 * weights)
+    return torch.autograd.grad(loss(ahead, validations), alpha)[0]
+
+
+def on_ranks(count, work):
+    barrier, offered = threading.Barrier(count, timeout=20), [None] * count
+
+    def run(rank):
+        def average(tensor):
+            offered[rank] = tensor.clone()
+            barrier.wait()
+            tensor.copy_(torch.stack(offered).mean(0))
+            barrier.wait()
+            return tensor
+
+        return work(rank, average)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_all_ranks_get_the_gradient_of_the_whole_batch(ranks):
+    trainings, validations = golden.z("train", ranks, 3), golden.z("val", ranks, 3)
+    toy = Toy()
+    first = on_ranks(ranks, lambda i, mean: first_order(Toy().passes(validations[i]), mean))
+    second = on_ranks(ranks, lambda i, mean: Toy().second_order(trainings[i], validations[i], mean))
+    by_hand = (toy.weights * toy.alpha - validations.mean(0)) * toy.weights
+    torch.testing.assert_close(first[0], by_hand)
+    torch.testing.assert_close(second[0], through_the_step(trainings, validations))
+    assert all(torch.equal(found, each[0]) for each in (first, second) for found in each)
+
+
+def test_random_draws_cancel_in_the_finite_difference():
+    training, validation = golden.z("train", 1, 3), golden.z("val", 1, 3)
+    found = Toy().second_order(training[0], validation[0], noise=1.0)
+    torch.testing.assert_close(found, through_the_step(training, validation))
+
+
+def test_statistics_keep_the_three_training_passes_and_not_the_virtual_one():
+    toy = Toy()
+    toy.second_order(torch.full((3,), 1.0), torch.full((3,), 100.0))
+    assert toy.seen == 3 * 3
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_second_order_restores_the_weights_bit_for_bit(spoilt):
+    search, (training, (images, labels)) = small_search(), golden.batches(SPEC)
+    before = search.flat.weights.clone()
+    validation = (images * torch.nan if spoilt else images, labels)
+    gradient = search.architecture_gradient(training, validation, unrolled=True)
+    assert gradient.isfinite().all() != spoilt
+    assert torch.equal(search.flat.weights, before)
+
+
+class WeightGradients(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.convolution_backward.default:
+            self.count += args[-1][1]
+        return operation(*args, **kwargs or {})
+
+
+def test_each_pass_takes_only_its_own_gradients():
+    search, (batch, _) = small_search(), golden.batches(SPEC)
+    both = [gradient.clone() for gradient in search.gradients(batch, Wanted.BOTH)]
+    with WeightGradients() as in_weight_pass:
+        found = search.gradients(batch, Wanted.WEIGHTS)
+    torch.testing.assert_close(found.weights, both[0])
+    assert not found.architecture.any()
+    with WeightGradients() as in_alpha_pass:
+        found = search.gradients(batch, Wanted.ARCHITECTURE)
+    torch.testing.assert_close(found.architecture, both[1])
+    assert not found.weights.any()
+    # What is left is the mixing of the shared candidates: at most once for each cell and state.
+    assert in_alpha_pass.count <= 3 * 3 < in_weight_pass.count
+
+
+class Noise(nn.Module):
+    def __init__(self, channels, stride, affine):
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x):
+        return 3 * torch.randn_like(x[:, :, :: self.stride, :: self.stride])
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_a_useful_candidate_beats_noise(unrolled):
+    torch.manual_seed(0)
+    candidates = ("noise", "avg_pool_3x3")
+    spec = SupernetSpec(candidates=candidates, nodes=1, init_channels=4, layers=3, classes=2)
+    learnt = Learnt(spec)
+    search = Search(Supernet(spec, OPERATIONS | {"noise": Operation(Noise)}), learnt, 0.03)
+    labels = torch.arange(32) % 2
+    for _ in range(30):
+        training, validation = (
+            (torch.randn(32, 3, 4, 4) + labels.view(-1, 1, 1, 1), labels) for _ in range(2)
+        )
+        search.update_architecture(search.architecture_gradient(training, validation, unrolled))
+        search.update_weights(training)
+    cells = derive_cells(spec, learnt.scores())
+    assert {name for name, _ in cells.normal.edges + cells.reduce.edges} == {"avg_pool_3x3"}
