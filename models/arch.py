@@ -3,12 +3,15 @@
 import difflib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .baselines import baseline_names
 from .catalog import cell_names, first_name, name_of, named_cells
 from .errors import ModelError
+from .operations import OPERATIONS
+from .operations_file import OperationsFile, read_operations
+from .parsing.forms import AUTODL_OPERATIONS
 from .parsing.texts import find_cells, read_text
 from .spec import NetworkSpec
 from .wiring import Cells
@@ -19,6 +22,7 @@ class Arch:
     name: str
     cells: Cells | None  # None for one of torchvision's classifiers.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
+    operations: OperationsFile | None = None  # The user's own, where the cells have any.
 
     @property
     def kind(self) -> str:
@@ -32,17 +36,36 @@ class Arch:
         return self.name if self.cells is None or self.name in cell_names() else self.cells.text()
 
 
-def resolve_arch(text: str) -> Arch:
+def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
+    """`operations` is the file that the user has named with --operations."""
+    file = read_operations(operations)
+    own = file.names if file else ()
+    arch = _find(text, own)
+    if arch.cells:
+        try:
+            arch.cells.require_operations(dict.fromkeys([*OPERATIONS, *own]))
+        except ModelError as error:
+            pasted = re.search(r"[({\[]", text)
+            raise ModelError(f"--arch{'' if pasted else f' {text}'}: {error}") from None
+    if file is None:
+        return arch
+    if used := file.used_by(arch.cells):
+        return replace(arch, operations=used)
+    unused = f"warning: {arch.name} has none of the operations in --operations {operations}."
+    return replace(arch, notes=(*arch.notes, unused))
+
+
+def _find(text: str, own: tuple[str, ...]) -> Arch:
     names = {name.lower(): name for name in cell_names()}
     if found := text if text in cell_names() else names.get(text.strip().lower()):
         return Arch(first_name(found), named_cells(found))
     file, _, pick = text.rpartition(":")
     if os.path.isfile(text):
-        return _parsed(text, Path(text), None)
+        return _parsed(text, Path(text), None, own)
     if os.path.isfile(file):
-        return _parsed(text, Path(file), pick)
+        return _parsed(text, Path(file), pick, own)
     if re.search(r"[({\[]", text):
-        return _parsed(text, None, None)
+        return _parsed(text, None, None, own)
     names |= {name: name for name in baseline_names()}
     if text.lower() in names:
         return Arch(text.lower(), None)
@@ -54,13 +77,16 @@ def resolve_arch(text: str) -> Arch:
     )
 
 
-def _parsed(text: str, path: Path | None, pick: str | None) -> Arch:
+def _parsed(text: str, path: Path | None, pick: str | None, own: tuple[str, ...]) -> Arch:
     notes: list[str] = []
     try:
         content = text if path is None else read_text(path)
         cells, name = find_cells(content, pick, path is not None and path.suffix == ".py", notes)
     except ModelError as error:
         raise ModelError(f"--arch{f' {text}' if path else ''}: {error}") from None
+    cells = cells.renamed(
+        {theirs: op for theirs, op in AUTODL_OPERATIONS.items() if theirs not in own}
+    )
     if name is None or name in cell_names():  # A published name stands for its wiring only.
         name = f"cell-{cells.digest()}"
     return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)))

@@ -1,10 +1,14 @@
 """From a specification to a network."""
 
+from pathlib import Path
+
 import torch
 
 from .baselines import Baseline
+from .errors import ModelError
 from .networks import DartsNetwork, Network
 from .operations import OPERATIONS
+from .own_operations import failure
 from .spec import NetworkSpec
 from .wiring import Cells, Wiring
 
@@ -21,6 +25,21 @@ def initial_network(
     network = build_network(spec)
     network.load_state_dict(weights, strict=False)
     return network.placed(device)
+
+
+def try_own_operations(spec: NetworkSpec) -> None:
+    """One pass of training, so that a fault in a user's operation shows before a run starts."""
+    if spec.operations is None:
+        return
+    file, size = Path(str(spec.operations.path)), spec.image_size
+    logits, _ = build_network(spec).train()(torch.randn(2, 3, size, size))
+    try:
+        logits.sum().backward()
+    except Exception as error:
+        raise ModelError(
+            f"--operations {file}: the gradient of {' or '.join(spec.operations.names)} fails "
+            f"with {failure(error, file)}. Correct the operation."
+        ) from None
 
 
 def with_every_operation() -> NetworkSpec:

@@ -1,5 +1,6 @@
 """One cell of a network."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ class Cell(nn.Module):
         reduction: bool,
         after_reduction: bool,
         pool_bn: bool,
+        operations: Mapping[str, Operation] = OPERATIONS,
     ) -> None:
         super().__init__()
         self.preprocess0 = (
@@ -44,9 +46,9 @@ class Cell(nn.Module):
             edges = []
             for name, source in node:
                 stride = 2 if reduction and source < 2 else 1
-                operation = OPERATIONS[name].as_used(stride, pool_bn)
+                operation = operations[name].as_used(stride, pool_bn)
                 op = operation.build(channels, stride, True)
-                droppable = not isinstance(op, nn.Identity)
+                droppable = type(op).__name__ != "Identity"  # torch's, or that of DARTS's file.
                 edges.append(_Edge(len(self._ops), name, source, operation, droppable))
                 self._ops.append(op)
             # A result that may be overwritten comes first, so that the sum is made in its memory.

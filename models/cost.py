@@ -1,6 +1,7 @@
 """Parameters and mult-adds."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -47,6 +48,32 @@ def parse_budget(text: str) -> int:
     return round(float(found[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}[found[2]])
 
 
+def _widest_by_trial(mult_adds: Callable[[int], int], most: int, budget: str) -> int:
+    """A user's operation may cost anything, and refuse some widths, as groups of channels do."""
+    refusals = []
+
+    def first_built(widths: range) -> tuple[int, int] | None:
+        for width in widths[:16]:
+            try:
+                return width, mult_adds(width)
+            except ModelError as error:
+                refusals.append(error)
+        return None
+
+    best, low, high = None, 2, 4096
+    while low <= high:
+        start = min(2 * low, (low + high) // 4 * 2)
+        found = first_built(range(start, high + 1, 2))
+        if found and found[1] <= most:
+            best, low = found[0], found[0] + 2
+        else:
+            high = start - 2
+    if best is None:
+        too_little = f"--max-mult-adds {budget} is too little for any width. Raise it."
+        raise ModelError(f"{too_little} {refusals[0]}" if refusals else too_little)
+    return best
+
+
 def widest_within(spec: NetworkSpec, budget: str) -> int:
     """The largest even width whose mult-adds do not pass the budget."""
     most = parse_budget(budget)
@@ -56,6 +83,8 @@ def widest_within(spec: NetworkSpec, budget: str) -> int:
     def mult_adds(width: int) -> int:
         return measure_cost(build_network(replace(spec, init_channels=width))).mult_adds
 
+    if spec.operations:
+        return _widest_by_trial(mult_adds, most, budget)
     # The count is a quadratic in the width, so three small networks give it for all.
     at_2, at_4, at_6 = map(mult_adds, (2, 4, 6))
     if at_2 > most:

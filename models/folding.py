@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from .networks import Network
 from .operations import FactorizedReduce
+from .own_operations import own_modules
 
 
 def _channels(norm: nn.BatchNorm2d, part: slice) -> nn.BatchNorm2d:
@@ -35,7 +36,10 @@ def _fold_children(module: nn.Module) -> None:
 
 
 def without_auxiliary_head(network: Network) -> Network:
-    bare = copy.deepcopy(network).eval()
+    # A user's layer may keep a computed tensor, as weight_norm does, and deepcopy refuses those.
+    kept = (value for layer in own_modules(network) for value in vars(layer).values())
+    computed = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
+    bare = copy.deepcopy(network, computed).eval()
     if bare.spec.auxiliary:
         bare.auxiliary_head, bare.spec = None, replace(bare.spec, auxiliary=False)  # type: ignore[assignment]
     return bare
@@ -44,6 +48,7 @@ def without_auxiliary_head(network: Network) -> Network:
 @torch.no_grad()
 def fold(network: Network) -> Network:
     folded = without_auxiliary_head(network)
-    for module in list(folded.modules()):
+    own = own_modules(folded)  # Only their own `forward` knows which layer follows which.
+    for module in [module for module in folded.modules() if module not in own]:
         _fold_children(module)
     return folded.requires_grad_(False)

@@ -1,7 +1,8 @@
 """From a checkpoint file, ours or another program's, to a network."""
 
 import os
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from .arch import resolve_arch
 from .build import build_network
 from .errors import ModelError
 from .networks import Network
-from .recognition import recognise
+from .operations import OPERATIONS
+from .operations_file import read_operations
+from .recognition import first_misfit, recognise
 from .spec import NetworkSpec
 from .storage import is_ours, read_file
 from .weights import State, find_weights, listed_classes
@@ -30,7 +33,37 @@ class Stored:
         return network.eval()
 
 
-def read_checkpoint(path: str | Path, arch: str | None = None) -> Stored:
+def with_operations(
+    spec: NetworkSpec, state: State, operations: str | Path | None, source: object
+) -> tuple[NetworkSpec, tuple[str, ...]]:
+    """A stored network, tied to the file that the user names now; and warnings about that."""
+    then, file = spec.operations, read_operations(operations)
+    if then is None:
+        unused = (
+            f"warning: {source} is read with its built-in operations, not those of {operations}."
+        )
+        return spec, (unused,) * bool(file)
+    if file is None:
+        raise then.missing(source)
+    spec = replace(spec, operations=file.used_by(spec.cells))
+    if file.sha256 == then.sha256 and spec.operations == then:
+        return spec, ()
+    lacking = [name for name in then.names if name not in (*file.names, *OPERATIONS)]
+    if misfit := f"OPS has no {lacking[0]}" if lacking else first_misfit(spec, state):
+        raise ModelError(
+            f"{source} does not fit --operations {operations}: {misfit}. Give the {then.name} "
+            f"that it was trained with, whose SHA-256 starts with {then.sha256[:8]}."
+        )
+    changed = (
+        f"warning: {operations} is not the {then.name} that {source} was trained with "
+        f"(#{file.sha256[:8]}, was #{then.sha256[:8]}). It is used as it is now."
+    )
+    return spec, (changed,) * (file.sha256 != then.sha256)
+
+
+def read_checkpoint(
+    path: str | Path, arch: str | None = None, operations: str | Path | None = None
+) -> Stored:
     """`path` may end in :KEY, to pick one of several networks in another program's file."""
     file, _, key = str(path).rpartition(":")
     picks = not os.path.exists(path) and os.path.isfile(file)
@@ -38,17 +71,26 @@ def read_checkpoint(path: str | Path, arch: str | None = None) -> Stored:
     content = read_file(path)
     state, notes = find_weights(path, content, key if picks else None)
     if not is_ours(content):
-        spec, state = recognise(path, state, arch)
+        spec, state = recognise(
+            path, state, None if arch is None else resolve_arch(arch, operations)
+        )
         return Stored(spec, state, content, notes, listed_classes(content, spec.classes))
-    spec = NetworkSpec.from_content(content)
-    if arch is not None and not (asked := resolve_arch(arch)).builds(spec):
+    spec, notes = with_operations(NetworkSpec.from_content(content), state, operations, path)
+    if arch is not None and not (asked := resolve_arch(arch, operations)).builds(spec):
         raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")
-    return Stored(spec, state, content, described=True)
+    return Stored(spec, state, content, notes, described=True)
 
 
-def load_network(path: str | Path, arch: str | None = None) -> Network:
+def load_network(
+    path: str | Path, arch: str | None = None, operations: str | Path | None = None
+) -> Network:
     """The network in a checkpoint, on the CPU and in evaluation mode.
 
-    `arch` takes what `--arch` does. Only files from other programs need it.
+    `arch` takes what `--arch` does. Only files from other programs need it. `operations` is the
+    Python file of a network that has operations of your own, and is imported.
     """
-    return read_checkpoint(path, arch).network()
+    stored = read_checkpoint(path, arch, operations)
+    for note in stored.notes:
+        if note.startswith("warning: "):
+            warnings.warn(note.removeprefix("warning: "), stacklevel=2)
+    return stored.network()

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .cell import Cell
 from .operations import after_relu, pointwise_bn
+from .operations_file import all_operations
+from .own_operations import own_modules
 from .spec import NetworkSpec
 from .wiring import Cells
 
@@ -25,8 +27,12 @@ class Network(nn.Module):
         self.spec = spec
 
     def placed(self, device: torch.device) -> Self:
-        """Move it to `device`, as channels_last."""
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        """Move it to `device`, as channels_last but for a user's operations."""
+        for layer in set(self.to(device).modules()) - own_modules(self):
+            for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+                if tensor.ndim == 4:
+                    tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        return self
 
     def head_names(self) -> list[str]:
         """The layers whose size follows the class count; the main classifier is last."""
@@ -72,6 +78,9 @@ class DartsNetwork(Network):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
         width, cells = spec.init_channels, cast(Cells, spec.cells)
+        operations = all_operations(spec.operations)
+        cells.require_operations(operations)
+        self.draws_at_random = spec.operations is not None  # Any of a user's operations may.
         if spec.network == "cifar":
             self.stem = nn.Sequential(*_conv_bn(3, 3 * width, 1))
             inputs = (3 * width, 3 * width)
@@ -96,6 +105,7 @@ class DartsNetwork(Network):
                 reduction=reduction,
                 after_reduction=after_reduction,
                 pool_bn=spec.variant == "pool_bn",
+                operations=operations,
             )
             self.cells.append(cell)
             self.edge_counts.append(len(wiring.edges))
@@ -121,8 +131,9 @@ class DartsNetwork(Network):
         auxiliary = None
         for i, cell in enumerate(self.cells):
             if self.recompute and torch.is_grad_enabled():
+                same_draws = self.draws_at_random
                 output = checkpoint(
-                    cell, older, newer, keeps[i], use_reentrant=False, preserve_rng_state=False
+                    cell, older, newer, keeps[i], use_reentrant=False, preserve_rng_state=same_draws
                 )
             else:
                 output = cell(older, newer, keeps[i])

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from .arch import Arch, resolve_arch
+from .arch import Arch
 from .build import build_network
-from .catalog import cell_names, first_name
+from .catalog import cell_names, first_name, named_cells
 from .errors import ModelError
+from .operations import OPERATIONS
 from .spec import NetworkSpec
 from .weights import State
 
@@ -43,14 +44,19 @@ def _darts_shape(state: State) -> NetworkSpec | None:
 
 def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpec:
     if arch.cells is not None:
-        return replace(shape or NetworkSpec(name="", cells=None), name=arch.name, cells=arch.cells)
+        shape = shape or NetworkSpec(name="", cells=None)
+        spec = replace(shape, name=arch.name, cells=arch.cells, operations=arch.operations)
+        if arch.operations and spec.variant == "pool_bn":  # A user's BatchNorm may look the same.
+            fitting = (replace(spec, variant=variant) for variant in ("plain", "aux_bn"))
+            return next((other for other in fitting if not first_misfit(other, state)), spec)
+        return spec
     spec = NetworkSpec(kind="torchvision", name=arch.name)
     head = state.get(f"{build_network(spec).head_names()[-1]}.weight")
     return spec if head is None else replace(spec, classes=len(head))
 
 
 def _wanted(spec: NetworkSpec) -> State:
-    with torch.device("meta" if spec.kind == "darts" else "cpu"):
+    with torch.device("meta" if spec.kind == "darts" and not spec.operations else "cpu"):
         return build_network(spec).state_dict()
 
 
@@ -102,7 +108,8 @@ def _advice(shape: NetworkSpec | None, state: State) -> str:
         return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
     if any(re.search(r"^_?(alpha|arch_param)|\._ops\.\d+\._ops\.", key) for key in state):
         return "It is a search's supernet: take the genotype from the search's log, and train that."
-    archs = map(resolve_arch, dict.fromkeys(map(first_name, cell_names())))
+    named = (Arch(name, named_cells(name)) for name in dict.fromkeys(map(first_name, cell_names())))
+    archs = (arch for arch in named if arch.cells and arch.cells.operations <= set(OPERATIONS))
     specs = (_spec_for(arch, shape, state) for arch in archs)
     fitting = [s.name for s in specs if first_misfit(s, _numbered_by_edge(s, state)) is None]
     if not fitting:
@@ -110,14 +117,14 @@ def _advice(shape: NetworkSpec | None, state: State) -> str:
     return f"Known cells that fit its tensors: {', '.join(fitting)}. Other wirings may fit too."
 
 
-def recognise(path: Path, state: State, arch: str | None) -> tuple[NetworkSpec, State]:
+def recognise(path: Path, state: State, arch: Arch | None) -> tuple[NetworkSpec, State]:
     """The network, and the tensors under its names."""
     shape = _darts_shape(state)
     if arch is None:
         raise ModelError(
             f"{path} does not record its cell, so name it with --arch. {_advice(shape, state)}"
         )
-    spec = _spec_for(resolve_arch(arch), shape, state)
+    spec = _spec_for(arch, shape, state)
     renamed = _numbered_by_edge(spec, state)
     if misfit := first_misfit(spec, renamed):
         raise ModelError(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .operations_file import OperationsFile
 from .wiring import Cells
 
 
@@ -18,10 +19,14 @@ class NetworkSpec:
     auxiliary: bool = False
     variant: str = "plain"
     image_size: int = 224
+    operations: OperationsFile | None = None  # The user's own, where the cells have any.
 
     def to_content(self) -> dict[str, Any]:
         """Its share of a checkpoint or an export."""
         values = vars(self) | {"cells": self.cells and self.cells.to_dict()}
+        del values["operations"]
+        if self.operations:
+            values["operations"] = self.operations.to_dict()
         return {"kind": values.pop("kind"), "network": values}
 
     @classmethod
@@ -30,4 +35,5 @@ class NetworkSpec:
         cells = values["cells"] and Cells.from_dict(values["cells"])
         # Files of hvdarts 0.1.0 have no kind.
         kind = content.get("kind", "darts" if cells else "torchvision")
-        return cls(**values | {"kind": kind, "cells": cells})
+        file = OperationsFile.from_dict(values["operations"]) if "operations" in values else None
+        return cls(**values | {"kind": kind, "cells": cells, "operations": file})

@@ -2,12 +2,11 @@
 
 import difflib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import ModelError
-from .operations import OPERATIONS
 
 Edge = tuple[str, int]  # An operation, and the state that it reads.
 MOST_EDGES = 256
@@ -29,6 +28,31 @@ class Wiring:
 class Cells:
     normal: Wiring
     reduce: Wiring
+
+    @property
+    def operations(self) -> set[str]:
+        return {name for cell in (self.normal, self.reduce) for name, _ in cell.edges}
+
+    def require_operations(self, known: Collection[str]) -> None:
+        for kind, cell in (("normal", self.normal), ("reduce", self.reduce)):
+            for number, edge in enumerate(cell.edges):
+                if edge[0] in known:
+                    continue
+                close = difflib.get_close_matches(edge[0][:60], known, n=1, cutoff=0.8)
+                hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+                raise ModelError(
+                    f"{kind} edge {number}, {str(edge)[:60]}, has an unknown operation. {hint} "
+                    "One of your own must be in the OPS of --operations FILE.py."
+                )
+
+    def renamed(self, names: dict[str, str]) -> "Cells":
+        """With other names for some operations."""
+
+        def rename(cell: Wiring) -> Wiring:
+            nodes = (tuple((names.get(op, op), i) for op, i in node) for node in cell.nodes)
+            return Wiring(tuple(nodes), cell.concat)
+
+        return Cells(rename(self.normal), rename(self.reduce))
 
     def to_dict(self) -> dict[str, Any]:
         """The genotype's four fields as plain lists: flat where every node has two edges."""
@@ -78,10 +102,6 @@ def _edge(where: str, edge: Any, state: int) -> Edge:
     if not (is_list(edge) and len(edge) == 2 and type(edge[0]) is str and type(edge[1]) is int):
         raise ModelError(f"{where} is not an (operation, input) pair such as ('sep_conv_3x3', 0).")
     name, source = edge
-    if name not in OPERATIONS:
-        close = difflib.get_close_matches(name[:60], OPERATIONS, n=1, cutoff=0.8)
-        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(OPERATIONS)}."
-        raise ModelError(f"{where} has an unknown operation. {hint}")
     if not 0 <= source < state:
         raise ModelError(
             f"{where} reads state {source}, which does not come before its node {state}. "

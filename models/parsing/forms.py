@@ -18,7 +18,7 @@ _NNI_OPERATIONS = {
     "dilconv5x5": "dil_conv_5x5",
 }
 # AutoDL's names for the very same layers.
-_AUTODL_OPERATIONS = {
+AUTODL_OPERATIONS = {
     "dua_sepc_3x3": "sep_conv_3x3",
     "dua_sepc_5x5": "sep_conv_5x5",
     "dil_sepc_3x3": "dil_conv_3x3",
@@ -74,7 +74,7 @@ def _is_edge(item: Any) -> bool:
 
 
 def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
-    """Edges, or nodes of them, with our names and without scores.
+    """Edges, or nodes of them, without scores.
 
     A float in third place tells a score from FairDARTS's (operation, to, from).
     """
@@ -91,7 +91,7 @@ def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
         if not _is_edge(item):
             return [plain(edge) for edge in item] if type(item) in (list, tuple) else item
         rest = () if scored and len(item) == 3 else item[2:]
-        return (_AUTODL_OPERATIONS.get(item[0], item[0]), _state_number(item[1]), *rest)
+        return (item[0], _state_number(item[1]), *rest)
 
     return [plain(item) for item in items]
 

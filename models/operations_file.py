@@ -1,0 +1,164 @@
+"""The file behind `--operations`: the only code of a user's that is ever imported."""
+
+import hashlib
+import importlib.abc
+import importlib.util
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from .errors import ModelError
+from .operations import OPERATIONS, Operation
+from .own_operations import failure, own_operation
+from .wiring import Cells
+
+EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
+
+
+@dataclass(frozen=True)
+class OperationsFile:
+    """Plain values, so that it can be sent to other ranks, which then import the file too."""
+
+    name: str
+    sha256: str
+    names: tuple[str, ...]  # Those of its operations that are in use.
+    # Only ever what the user typed. It is not stored, so no stored file can cause an import.
+    path: str | None = field(default=None, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "sha256": self.sha256, "names": list(self.names)}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(values["name"], values["sha256"], tuple(values["names"]))
+
+    def used_by(self, cells: Cells | None) -> Self | None:
+        names = tuple(name for name in self.names if cells and name in cells.operations)
+        return replace(self, names=names) if names else None
+
+    def lines(self) -> list[str]:
+        """What the user should know of it, for a plan."""
+        lines = [f"Operations: {', '.join(self.names)}, from {self.name} (#{self.sha256[:8]})"]
+        if replaced := [name for name in self.names if name in OPERATIONS]:
+            lines.append(
+                f"  Its {', '.join(replaced)} replace(s) the built-in. Where they are the same, "
+                "take them out of OPS: the built-in operations are faster."
+            )
+        return lines
+
+    def missing(self, user: object) -> ModelError:
+        return ModelError(
+            f"{user} uses operations from {self.name} ({', '.join(self.names)}), and only a file "
+            f"that you name is imported. Add --operations {self.name}, with its folder."
+        )
+
+
+class _Source(importlib.abc.SourceLoader):
+    """Runs the very bytes that were hashed, and keeps no bytecode."""
+
+    def __init__(self, path: Path, source: bytes) -> None:
+        self.path, self.source = path, source
+
+    def get_filename(self, name: str | None = None) -> str:
+        return str(self.path)
+
+    def get_data(self, path: str) -> bytes:
+        return self.source
+
+
+def _lies_in(folder: Path, module: ModuleType | None) -> bool:
+    about = getattr(module, "__dict__", {})
+    places = about.get("__path__") or [about.get("__file__")]
+    return any(place and Path(place).resolve().parent == folder for place in places)
+
+
+def _take_out(chosen: Callable[[str], bool]) -> dict[str, ModuleType]:
+    """From `sys.modules`: the chosen top-level modules, with all that is below them."""
+    tops = {name for name in list(sys.modules) if "." not in name and chosen(name)}
+    return {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in tops}
+
+
+@contextmanager
+def _among_siblings(folder: Path) -> Iterator[None]:
+    """The file imports its neighbours as a script would, even a `utils.py`. None of them stays."""
+    importlib.invalidate_caches()
+    siblings = {found.name for found in pkgutil.iter_modules([str(folder)])}
+    siblings -= {*sys.stdlib_module_names, "__main__"}
+    hidden = _take_out(lambda name: name in siblings and not _lies_in(folder, sys.modules[name]))
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        _take_out(lambda name: name not in before and _lies_in(folder, sys.modules[name]))
+        sys.path.remove(str(folder))
+        sys.modules.update(hidden)
+
+
+def _read(path: str) -> bytes:
+    try:
+        if path.endswith(".py"):
+            return Path(path).read_bytes()
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read --operations {path}: {error.strerror}. Every rank needs the file there."
+        ) from None
+    raise ModelError(f"--operations {path} must be a .py file that has {EXAMPLE}")
+
+
+def _ops(path: str, sha256: str) -> dict[str, Any]:
+    """The file's OPS. One content at one place is imported once, under a name of its own."""
+    place = Path(path).resolve()
+    name = f"hvdarts_operations_{hashlib.sha256(bytes(place) + sha256.encode()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        if hashlib.sha256(source := _read(path)).hexdigest() != sha256:
+            raise ModelError(
+                f"--operations {path} differs from the file that rank 0 read. Put the same file "
+                "on every machine, and leave it alone while a job starts."
+            )
+        loader = _Source(place, source)
+        spec: Any = importlib.util.spec_from_loader(name, loader)
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            with _among_siblings(place.parent):
+                loader.exec_module(module)
+        except (Exception, SystemExit) as error:
+            del sys.modules[name]
+            raise ModelError(
+                f"--operations {path} cannot be imported: {failure(error, place)}. Correct the "
+                "file, or install what it needs."
+            ) from None
+    ops = getattr(sys.modules[name], "OPS", None)
+    if not (isinstance(ops, dict) and ops):
+        raise ModelError(f"--operations {path} lists no operations. Add a line such as {EXAMPLE}")
+    for key, build in ops.items():
+        if not (type(key) is str and re.fullmatch(r"[\w.+-]{1,60}", key) and callable(build)):
+            raise ModelError(
+                f"--operations {path}: OPS[{key!r}] needs a name of letters, digits and _.+- and "
+                f"a function, as in {EXAMPLE}"
+            )
+    return ops
+
+
+def read_operations(path: str | Path | None) -> OperationsFile | None:
+    """Import the file that the user has named, if any."""
+    if not path:
+        return None
+    sha256 = hashlib.sha256(_read(str(path))).hexdigest()
+    return OperationsFile(Path(path).name, sha256, tuple(_ops(str(path), sha256)), str(path))
+
+
+def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
+    """The built-in operations and the file's. Where both have a name, the file's is taken."""
+    if file is None:
+        return dict(OPERATIONS)
+    if file.path is None:
+        raise file.missing("The network")
+    ops, path = _ops(file.path, file.sha256), Path(file.path)
+    return OPERATIONS | {name: own_operation(name, ops[name], path) for name in file.names}

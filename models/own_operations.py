@@ -1,0 +1,122 @@
+"""A user's operation, made to run in a cell as it does in plain PyTorch.
+
+It gets a contiguous copy of its input and keeps contiguous weights. So it may work in place or
+call `view`, and it meets none of the channels_last faults that the built-in operations avoid.
+"""
+
+import random
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .errors import ModelError
+from .layout import dense
+from .operations import OPERATIONS, Operation
+
+
+def failure(error: BaseException, file: Path) -> str:
+    """An exception in one line, with the last line of `file` that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == file.resolve()]
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {text}" + (f" (line {lines[-1]})" if lines else "")
+
+
+def _host_draws() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+class Own(nn.Module):
+    """Mixed into the module's class, since a wrapper would change the state dict's keys."""
+
+    _edge_of_cell: tuple[str, Path, int]  # The operation's name, its file and the stride.
+    _checked_inputs: set[tuple[Any, ...]]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        if torch.compiler.is_compiling() or (self.training, *x.shape[1:]) in self._checked_inputs:
+            return dense(super().forward(x))
+        return dense(self._checked_forward(x))
+
+    def _checked_forward(self, x: Tensor) -> Tensor:
+        """On the first input of each size: only those that the network has are asked of it."""
+        (name, file, stride), shape = self._edge_of_cell, list(x.shape)
+        wanted = [*shape[:2], *(-(-side // stride) for side in shape[2:])]
+        where = f"--operations {file}: {name}, at stride {stride} on an input of {shape},"
+        draws, buffers = _host_draws(), dict(self.named_buffers())
+        try:
+            result = super().forward(x)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            odd = stride == 2 and shape[2] % 2
+            fix = ", or choose an --image-size that keeps the maps even" if odd else ""
+            raise ModelError(f"{where} raises {failure(error, file)}. Correct it{fix}.") from None
+        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        if found != wanted:
+            raise ModelError(
+                f"{where} gives {found}, not a tensor of {wanted}. It must keep the channels, and "
+                "divide height and width by the stride, rounding up."
+            )
+        if draws != _host_draws():
+            raise ModelError(
+                f"{where} draws from the generator of Python or NumPy, which neither a resumed "
+                "run nor a CUDA graph repeats. Draw with torch, on the input's device."
+            )
+        stored = self.state_dict()
+        for key, buffer in self.named_buffers():
+            if key in stored and buffers.get(key) is not buffer:
+                raise ModelError(
+                    f"{where} replaces its buffer {key}, which the ranks then cannot share. "
+                    f"Change it in place: self.{key}.copy_(...)."
+                )
+        self._checked_inputs.add((self.training, *shape[1:]))
+        return result
+
+
+def _settle_tensors(module: nn.Module) -> None:
+    """Training takes each parameter to be trained, and each tensor to be dense."""
+    for layer in module.modules():
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            if isinstance(parameter, nn.UninitializedParameter):
+                raise TypeError("a lazy layer has no weights yet, so give it its channels")
+            if not parameter.requires_grad:
+                delattr(layer, name)
+                layer.register_buffer(name, parameter.data)
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.contiguous()
+
+
+def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) -> Operation:
+    def build(channels: int, stride: int, affine: bool) -> nn.Module:
+        try:
+            module = make(channels, stride, affine)
+            if not isinstance(module, nn.Module):
+                raise TypeError(f"it gives a {type(module).__name__}")
+            _settle_tensors(module)
+            if not isinstance(module, Own):
+                module.__class__ = type(type(module).__name__, (Own, type(module)), {})
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"--operations {file}: OPS[{name!r}]({channels}, {stride}, {affine}) fails with "
+                f"{failure(error, file)}. It must take (C, stride, affine) and give an nn.Module."
+            ) from None
+        vars(module).update(_edge_of_cell=(name, file, stride), _checked_inputs=set())
+        return module
+
+    # A file's copy of a built-in pool gets BatchNorm where that would, unless it brings its own.
+    pool = name in OPERATIONS and OPERATIONS[name].pool and not build(2, 1, True).state_dict()
+    return Operation(build, pool=pool)
+
+
+def own_modules(network: nn.Module) -> set[nn.Module]:
+    """Users' operations, and all the layers in them."""
+    return {layer for op in network.modules() if isinstance(op, Own) for layer in op.modules()}
