@@ -1,4 +1,4 @@
-"""What `--arch` means: a name, pasted text, or a file."""
+"""What `--arch` means: a name, pasted text, a file, or a run's folder."""
 
 import difflib
 import os
@@ -11,6 +11,7 @@ from .catalog import cell_names, first_name, name_of, named_cells
 from .errors import ModelError
 from .operations import OPERATIONS
 from .operations_file import OperationsFile, read_operations
+from .origin import Origin, notes_about, read_folder
 from .parsing.forms import AUTODL_OPERATIONS
 from .parsing.texts import find_cells, read_text
 from .spec import NetworkSpec
@@ -23,6 +24,7 @@ class Arch:
     cells: Cells | None  # None for one of torchvision's classifiers.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
     operations: OperationsFile | None = None  # The user's own, where the cells have any.
+    origin: Origin | None = None  # Of a cell from a run's folder.
 
     @property
     def kind(self) -> str:
@@ -64,17 +66,34 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
         return _parsed(text, Path(text), None, own)
     if os.path.isfile(file):
         return _parsed(text, Path(file), pick, own)
-    if re.search(r"[({\[]", text):
+    if re.search(r"[({\[]", text) and not os.path.isdir(text):
         return _parsed(text, None, None, own)
     names |= {name: name for name in baseline_names()}
     if text.lower() in names:
         return Arch(text.lower(), None)
+    if os.path.isdir(text):
+        return _from_folder(text, own)
     close = [names[name] for name in difflib.get_close_matches(text[:80].lower(), names)]
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise ModelError(
         f"--arch {text[:200]} is neither a known cell nor a file.{hint} Give a name from "
-        "genotypes.py, a torchvision classifier, Genotype(...) text, or a file that holds one."
+        "genotypes.py, a torchvision classifier, Genotype(...) text, a file that holds one, "
+        "or a search's folder."
     )
+
+
+def _from_folder(text: str, own: tuple[str, ...]) -> Arch:
+    try:
+        cells, origin = read_folder(Path(text))
+    except ModelError as error:
+        raise ModelError(f"--arch {text}: {error}") from None
+    notes = notes_about(origin)
+    if (file := origin.get("operations")) and not own:
+        advice = f"that run took its operations from {file}. Add --operations {file}"
+        if not cells.operations <= set(OPERATIONS):
+            raise ModelError(f"--arch {text}: {advice}, with its folder.")
+        notes.append(f"warning: {advice}, or the built-in ones of the same names are used.")
+    return Arch(name_of(cells) or f"cell-{cells.digest()}", cells, tuple(notes), origin=origin)
 
 
 def _parsed(text: str, path: Path | None, pick: str | None, own: tuple[str, ...]) -> Arch:
