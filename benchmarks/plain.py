@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import datasets, transforms
 
-from loaders.settings import IMAGENET_MEAN, IMAGENET_STD
+from models.photos import IMAGENET_MEAN, IMAGENET_STD
 from models.wiring import Cells, Wiring
 
 JITTER = (0.4, 0.4, 0.4, 0.2)

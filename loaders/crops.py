@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.decode import MOST_PIXELS, TaggedPixels, decode, exif_turn, finish, open_image
+from loaders.decode import MOST_PIXELS, TaggedPixels, decode, open_image
 from loaders.jpeg import frame_size, top_rows
 from loaders.settings import Augmentation, Preprocessing
 from loaders.source import Payload
+from models.photos import exif_turn, finish
 
-BILINEAR = Image.Resampling.BILINEAR
 TRIES = 10
 DRAWS = 3 + 2 * TRIES  # The flip, the position, and an area and a shape for each try.
 MOST_STRETCH = 4 / 3
@@ -20,16 +20,7 @@ Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 
 def centre_crop(payload: Payload, settings: Preprocessing) -> np.ndarray:
-    """Pixel for pixel what torchvision's Resize and CenterCrop give, as published scores use."""
-    image, size = decode(payload, settings.exif), settings.image_size
-    short = min(image.size)
-    width, height = (int(settings.resize * side / short) for side in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    if max(width, height) > 64 * size:  # A sliver: resizing all of it could take gigabytes.
-        x, y, side = (value * short / settings.resize for value in (left, top, size))
-        return np.asarray(image.resize((size, size), BILINEAR, (x, y, x + side, y + side)))
-    image = image.resize((width, height), BILINEAR)
-    return np.asarray(image.crop((left, top, left + size, top + size)))
+    return settings.centre(decode(payload, settings.exif))
 
 
 def random_box(width: int, height: int, least_area: float, draws: Sequence[float]) -> Box:

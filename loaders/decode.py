@@ -8,20 +8,10 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from loaders.source import Payload
+from models.photos import ORIENTATION_TAG, finish
 
 MOST_PIXELS = 256_000_000
-BACKGROUND = (255, 255, 255, 255)
-ORIENTATION_TAG = 0x0112
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class DamagedImage(Exception):
@@ -79,41 +69,6 @@ def open_image(payload: Payload) -> Image.Image:
             f"{image.width}×{image.height} is over the limit of {MOST_PIXELS:,} pixels"
         )
     return image
-
-
-def orientation_of(image: Image.Image) -> int:
-    """EXIF's number, from 1 (upright) to 8."""
-    if "exif" not in image.info:
-        return 1
-    try:
-        value = image.getexif().get(ORIENTATION_TAG, 1)
-        return int(value) if value in _TURNS else 1
-    except Exception:  # However the EXIF block is broken, the pixels are still good.
-        return 1
-
-
-def exif_turn(image: Image.Image) -> Image.Transpose | None:
-    return _TURNS.get(orientation_of(image))
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit grey to white.
-        grey = np.asarray(image).clip(0, 65535) / 257
-        image = Image.fromarray(grey.round().astype(np.uint8))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(
-            Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA")
-        )
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def finish(image: Image.Image, exif: bool) -> Image.Image:
-    """Decode an opened image."""
-    image.load()
-    turn = exif_turn(image) if exif else None
-    image = to_rgb(image)
-    return image if turn is None else image.transpose(turn)
 
 
 def decode(payload: Payload, exif: bool) -> Image.Image:

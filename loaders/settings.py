@@ -2,23 +2,9 @@
 
 from dataclasses import dataclass
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
+from models.photos import Preprocessing
 
-
-@dataclass(frozen=True, kw_only=True)
-class Preprocessing:
-    """All that inference must repeat; checkpoints store it."""
-
-    image_size: int = 224
-    resize: int = 256  # The short side, before the centre crop.
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
-    exif: bool = True
-
-    @staticmethod
-    def resize_for(image_size: int, small: bool) -> int:
-        return image_size if small else round(image_size * 256 / 224)
+__all__ = ["Augmentation", "Preprocessing"]
 
 
 @dataclass(frozen=True, kw_only=True)

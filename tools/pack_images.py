@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from loaders.decode import exif_with, finish, open_image, orientation_of
+from loaders.decode import exif_with, open_image
 from loaders.pixels import ppm_header
 from loaders.source import Payload
+from models.photos import finish, orientation_of
 
 
 def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:
