@@ -3,15 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from config.recipes import read_recipe
-from loaders.classes import imagenet_names, readable_names
 from loaders.settings import Preprocessing
 from models.loading import Stored, read_checkpoint
-from runfolder.checkpoint import Checkpoint, Experiment, read_description
+from runfolder.checkpoint import Checkpoint, Experiment
 from utils.errors import UsageError
 from utils.options import shown
-
-CIFAR_100 = {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)}
 
 
 @dataclass(frozen=True)
@@ -23,11 +19,7 @@ class Trained:
 
     @property
     def labels(self) -> list[str]:
-        """The classes as people would call them. A thousand unnamed ones are ImageNet's."""
-        if self.stored.listed_classes:
-            return list(readable_names(self.stored.listed_classes))
-        unnamed = not self.stored.described and len(self.classes) == 1000
-        return list(imagenet_names() if unnamed else readable_names(self.classes))
+        return self.stored.labels(self.classes)
 
     @property
     def notes(self) -> list[str]:
@@ -63,13 +55,5 @@ class Trained:
 
 def read_trained(path: str, arch: str | None) -> Trained:
     stored = read_checkpoint(path, arch)
-    if stored.described:
-        saved = Checkpoint.read(stored.content)
-        experiment = saved.experiment if saved else None
-        return Trained(stored, *read_description(stored.content), experiment)
-    # What the DARTS scripts and torchvision use.
-    usual = Preprocessing(exif=stored.spec.classes != 1000)
-    if stored.spec.network == "cifar":
-        recipe = CIFAR_100 if stored.spec.classes == 100 else read_recipe("cifar10")
-        usual = Preprocessing(image_size=32, resize=32, mean=recipe["mean"], std=recipe["std"])
-    return Trained(stored, [str(i) for i in range(stored.spec.classes)], usual)
+    saved = Checkpoint.read(stored.content)
+    return Trained(stored, *stored.description(), saved.experiment if saved else None)

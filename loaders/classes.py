@@ -11,6 +11,7 @@ import numpy as np
 from loaders.source import Source, is_number
 from loaders.tables import numbered_lines
 from loaders.wnids import WNIDS
+from models.class_names import imagenet_names
 from utils.errors import UsageError, some
 
 MOST_CLASSES = 1_000_000
@@ -115,15 +116,3 @@ def is_imagenet(val: Source) -> bool:
     ids = all(re.fullmatch(r"n\d{8}", name) for name in val.classes)
     whole = (len(val.classes), len(val)) == (1000, 50_000)
     return ids or whole or "ILSVRC2012_val_" in val.name(0) or _in_imagenet_order(val.classes)
-
-
-def readable_names(classes: Sequence[str]) -> Sequence[str]:
-    if len(classes) == 1000 and (classes[0], classes[-1]) == ("n01440764", "n15075141"):
-        return imagenet_names()
-    return classes
-
-
-def imagenet_names() -> list[str]:
-    from torchvision.models import ResNet18_Weights
-
-    return ResNet18_Weights.IMAGENET1K_V1.meta["categories"]

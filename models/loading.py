@@ -8,10 +8,13 @@ from typing import Any
 
 from .arch import resolve_arch
 from .build import build_network
+from .class_names import imagenet_names, readable_names
 from .errors import ModelError
+from .meaning import read_description, usual_description
 from .networks import Network
 from .operations import OPERATIONS
 from .operations_file import read_operations
+from .photos import Preprocessing
 from .recognition import first_misfit, recognise
 from .spec import NetworkSpec
 from .storage import is_ours, read_file
@@ -31,6 +34,16 @@ class Stored:
         network = build_network(self.spec)
         network.load_state_dict(network.state_dict() | self.state)
         return network.eval()
+
+    def description(self) -> tuple[list[str], Preprocessing]:
+        return read_description(self.content) if self.described else usual_description(self.spec)
+
+    def labels(self, classes: list[str]) -> list[str]:
+        """Its `classes` as people would call them. A thousand unnamed ones are ImageNet's."""
+        if self.listed_classes:
+            return list(readable_names(self.listed_classes))
+        unnamed = not self.described and len(classes) == 1000
+        return list(imagenet_names() if unnamed else readable_names(classes))
 
 
 def with_operations(
@@ -86,6 +99,8 @@ def load_network(
 ) -> Network:
     """The network in a checkpoint, on the CPU and in evaluation mode.
 
+    `network.preprocess(photo)` gives one input, and `network.classes` labels the outputs.
+
     `arch` takes what `--arch` does. Only files from other programs need it. `operations` is the
     Python file of a network that has operations of your own, and is imported.
     """
@@ -93,4 +108,7 @@ def load_network(
     for note in stored.notes:
         if note.startswith("warning: "):
             warnings.warn(note.removeprefix("warning: "), stacklevel=2)
-    return stored.network()
+    network = stored.network()
+    classes, network.preprocess = stored.description()
+    network.classes = stored.labels(classes)
+    return network

@@ -11,6 +11,7 @@ from .cell import Cell
 from .operations import after_relu, pointwise_bn
 from .operations_file import all_operations
 from .own_operations import own_modules
+from .photos import Preprocessing
 from .spec import NetworkSpec
 from .wiring import Cells
 
@@ -21,6 +22,8 @@ class Network(nn.Module):
     edges = 0  # Rows of the drop-path tensor that `forward` takes.
     draws_at_random = False  # From torch's global generator, as dropout does.
     recompute = False  # Keep only each cell's inputs, and run it again during backward.
+    classes: list[str]  # `load_network` sets these two: a label for each output,
+    preprocess: Preprocessing  # and the function from a photo to an input.
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()

@@ -15,6 +15,7 @@ from loaders.held_out import marks
 from loaders.settings import Preprocessing
 from loaders.source import Dataset
 from models.cost import Cost
+from models.meaning import read_description
 from models.spec import NetworkSpec
 from models.storage import FORMAT_VERSION, is_ours
 from runfolder.progress import Progress
@@ -123,13 +124,6 @@ class Checkpoint:
         return cls(
             experiment, State(**_known(State, content)), progress, content["images_per_pass"]
         )
-
-
-def read_description(content: Content) -> tuple[list[str], Preprocessing]:
-    """The classes and the preprocessing, which exports hold too."""
-    settings = content["preprocessing"]
-    tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
-    return content["classes"], Preprocessing(**settings | tuples)
 
 
 def _known(cls: type, values: Content) -> Content:

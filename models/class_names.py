@@ -1,0 +1,15 @@
+"""ImageNet's classes in words."""
+
+from collections.abc import Sequence
+
+
+def readable_names(classes: Sequence[str]) -> Sequence[str]:
+    if len(classes) == 1000 and (classes[0], classes[-1]) == ("n01440764", "n15075141"):
+        return imagenet_names()
+    return classes
+
+
+def imagenet_names() -> list[str]:
+    from torchvision.models import ResNet18_Weights
+
+    return ResNet18_Weights.IMAGENET1K_V1.meta["categories"]

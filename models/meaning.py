@@ -1,0 +1,25 @@
+"""What a stored network's inputs and outputs mean: as its file says, or by convention."""
+
+from typing import Any
+
+from .photos import Preprocessing
+from .spec import NetworkSpec
+
+_CIFAR_10 = (0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)
+_CIFAR_100 = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
+
+
+def read_description(content: dict[str, Any]) -> tuple[list[str], Preprocessing]:
+    """The classes and the preprocessing, which our checkpoints and exports hold."""
+    settings = content["preprocessing"]
+    tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
+    return content["classes"], Preprocessing(**settings | tuples)
+
+
+def usual_description(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
+    """Numbers for the classes, and the preprocessing of the DARTS scripts and torchvision."""
+    numbers = [str(i) for i in range(spec.classes)]
+    if spec.network != "cifar":
+        return numbers, Preprocessing(exif=spec.classes != 1000)
+    mean, std = _CIFAR_100 if spec.classes == 100 else _CIFAR_10
+    return numbers, Preprocessing(image_size=32, resize=32, mean=mean, std=std)
