@@ -22,6 +22,7 @@ class Paper(NamedTuple):
     imagenet_top1_error: float | None = None
     error_confirmed: bool = True  # False: the figure was not checked against the paper.
     own_network: bool = False  # The paper builds another network around this cell.
+    imagenet_mult_adds: int | None = None  # In millions, as its authors count.
 
 
 # fmt: off
@@ -345,6 +346,7 @@ PAPERS = {
         "Learning Transferable Architectures for Scalable Image Recognition",
         26.0,
         own_network=True,
+        imagenet_mult_adds=564,
     ),
     "AmoebaNet": Paper(
         "Real et al.",
@@ -354,7 +356,13 @@ PAPERS = {
         own_network=True,
     ),
     "DARTS_V1": Paper("Liu et al.", 2019, "DARTS: Differentiable Architecture Search"),
-    "DARTS_V2": Paper("Liu et al.", 2019, "DARTS: Differentiable Architecture Search", 26.7),
+    "DARTS_V2": Paper(
+        "Liu et al.",
+        2019,
+        "DARTS: Differentiable Architecture Search",
+        26.7,
+        imagenet_mult_adds=574,
+    ),
     "PDARTS": Paper(
         "Chen et al.",
         2019,
@@ -373,6 +381,7 @@ PAPERS = {
         2020,
         "PC-DARTS: Partial Channel Connections for Memory-Efficient Architecture Search",
         24.2,
+        imagenet_mult_adds=597,
     ),
     "DrNAS_cifar10": Paper(
         "Chen et al.",
@@ -390,7 +399,13 @@ PAPERS = {
         "MSR-DARTS: Minimum Stable Rank of Differentiable Architecture Search",
         23.9,
     ),
-    "SGAS_Cri1": Paper("Li et al.", 2020, "SGAS: Sequential Greedy Architecture Search", 24.2),
+    "SGAS_Cri1": Paper(
+        "Li et al.",
+        2020,
+        "SGAS: Sequential Greedy Architecture Search",
+        24.2,
+        imagenet_mult_adds=585,
+    ),
     "SGAS_Cri2_cifar": Paper(
         "Li et al.", 2020, "SGAS: Sequential Greedy Architecture Search", 24.44
     ),
@@ -425,6 +440,11 @@ PAPERS = {
         own_network=True,
     ),
     "SNAS_mild": Paper(
-        "Xie et al.", 2019, "SNAS: Stochastic Neural Architecture Search", 27.3, own_network=True
+        "Xie et al.",
+        2019,
+        "SNAS: Stochastic Neural Architecture Search",
+        27.3,
+        own_network=True,
+        imagenet_mult_adds=522,
     ),
 }

@@ -1,27 +1,32 @@
 """Show a network's size and its cells.
 
     hvdarts describe DARTS_V2 --output cells.svg
-    hvdarts describe search.log --max-mult-adds 600M
+    hvdarts describe search.log --max-mult-adds 600M --latency
 
 ARCH is anything that --arch takes, or one of our checkpoints.
 """
 
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from tabulate import tabulate
 
 from config.options import NetworkOptions
 from models.arch import resolve_arch
 from models.build import build_network
 from models.catalog import paper_of
-from models.cost import measure_cost, widest_within
+from models.cost import measure_cost, other_operations, widest_within
+from models.latency import measure_latency
 from models.loading import read_checkpoint
+from models.networks import Network
 from models.spec import NetworkSpec
 from models.wiring import Wiring
 from runtime.exits import parse_flags, run_command
+from runtime.machine import exact_fp32
 from tools.cell_picture import INPUT_NAMES, cell_picture
 from utils.errors import UsageError, printable
 from utils.files import write_result
@@ -34,6 +39,7 @@ CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
 class DescribeOptions(NetworkOptions):
     classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
     output: str | None = option(None, "Draw both cells.", metavar="FILE.svg")
+    latency: bool = option(False, "Time one image on this machine's CPU, and its GPU if any.")
 
 
 def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
@@ -55,8 +61,47 @@ def _cell_table(title: str, wiring: Wiring) -> list[str]:
     return [f"\n{title}", textwrap.indent(f"{table}\n{output}", "  ")]
 
 
-def describe(spec: NetworkSpec) -> str:
-    cost, paper = measure_cost(build_network(spec)), paper_of(spec.name)
+def _short(count: int) -> str:
+    unit, name = (1e6, "M") if count >= 999_500 else (1e3, "K")
+    return f"{count / unit:,.0f}{name}" if count >= 99.95 * unit else f"{count / unit:.3g}{name}"
+
+
+def _about_counting(network: Network, mult_adds: int) -> list[str]:
+    """Why a paper's figure may be another one."""
+    spec, paper = network.spec, paper_of(network.spec.name)
+    lines = [
+        "Counted for one image, in convolutions and linear layers, without the auxiliary head."
+    ]
+    if spec.kind != "darts" or spec.operations:
+        return lines
+    wider = mult_adds + other_operations(network)
+    lines.append(f"With BatchNorm (2 for each value), ReLU and pooling (1 each): {_short(wider)}.")
+    usual = NetworkSpec(name=spec.name, cells=spec.cells, auxiliary=spec.auxiliary)
+    if spec == usual and paper and (theirs := paper.imagenet_mult_adds):
+        if theirs == round(wider / 1e6):
+            why = "which is this second count"
+        elif paper.own_network:
+            why = "for a network of its own around this cell"
+        else:
+            why = "which neither way of counting gives for this network"
+        lines.append(f"The paper has {theirs}M, {why}.")
+    return lines
+
+
+def _latency_lines(network: Network) -> Iterator[str]:
+    places = {"cpu": f"the CPU with {torch.get_num_threads()} thread(s)"}
+    if torch.cuda.is_available():
+        places["cuda"] = torch.cuda.get_device_name()
+    for device, name in places.items():
+        with exact_fp32():
+            seconds, passes = measure_latency(network, torch.device(device))
+        yield f"Latency: {seconds * 1000:,.2f} ms on {name}, the median of {passes:,} passes"
+    yield "  For one image in fp32, in eager PyTorch with BatchNorm folded, as infer.py predicts."
+
+
+def describe(spec: NetworkSpec, latency: bool = False) -> str:
+    network = build_network(spec).eval()
+    cost, paper = measure_cost(network), paper_of(spec.name)
     lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
     shape = f"{spec.network}, width {spec.init_channels}, {spec.layers} cells, {spec.variant}"
     head = f", and {cost.auxiliary_parameters:,} in the auxiliary head" * bool(
@@ -66,9 +111,9 @@ def describe(spec: NetworkSpec) -> str:
         f"Network: {shape if spec.kind == 'darts' else spec.kind}, "
         f"{spec.image_size} px, {spec.classes:,} classes",
         f"Parameters: {cost.parameters:,}{head}",
-        f"Mult-adds: {cost.mult_adds:,} ({cost.mult_adds / 1e6:,.0f}M)",
-        "  Counted for one image, in convolutions and linear layers, without the auxiliary head.",
-        "  Papers that also count BatchNorm and pooling give higher figures.",
+        f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
+        *(f"  {line}" for line in _about_counting(network, cost.mult_adds)),
+        *(_latency_lines(network) if latency else ()),
     ]
     if spec.cells:
         lines += _cell_table("Normal cell", spec.cells.normal) + _cell_table(
@@ -84,6 +129,7 @@ def main(argv: list[str] | None = None) -> int:
         )
         archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
         output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)
+        latency = flags.pop("latency", False)
         if len(archs) != 1:
             raise UsageError("Give one cell, as in: hvdarts describe DARTS_V2")
         if budget and "init_channels" in flags:
@@ -96,7 +142,7 @@ def main(argv: list[str] | None = None) -> int:
         if budget:
             spec = replace(spec, init_channels=widest_within(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
-        print(printable(describe(spec)))
+        print(printable(describe(spec, latency)))
         if output and spec.cells:
             write_result(Path(output), cell_picture(spec.name, spec.cells))
             print(printable(f"\nWrote {output}."))
