@@ -92,8 +92,12 @@ class DataOptions:
 class NetworkOptions:
     arch: str = option(
         "MSRDARTS",
-        "A name from genotypes.py, Genotype(...) text, a log, FILE.py:NAME, JSON, or resnet50.",
+        "A name from genotypes.py, Genotype(...) text, a log, FILE.py:NAME, JSON, a search's "
+        "folder, or resnet50.",
         section="network",
+    )
+    operations: str | None = option(
+        None, "Import operations of your own from this file's OPS.", metavar="FILE.py"
     )
     network: str | None = option(
         None, "Default: cifar for files of 64 px or less.", choices=("imagenet", "cifar")

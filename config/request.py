@@ -38,6 +38,11 @@ class Request:
         return self.flags.get("resume_dir", self.flags.get("resume"))
 
     @property
+    def operations(self) -> str | None:
+        """The file to import: only ever one that this command names, and never a stored one."""
+        return self.given.get("operations")
+
+    @property
     def has_data(self) -> bool:
         return any(self.given.get(name) for name in ("data", "train_dir", "val_dir"))
 

@@ -15,6 +15,7 @@ MAY_CHANGE = frozenset(
     + [*NOT_INHERITED, "note", "max_steps", "epochs", "batch_size", "max_damaged"]
     + [*_DATA_PATHS, *EXCHANGE_OPTIONS]
     + ["arch"]  # Compared by its wiring, not by its text.
+    + ["operations"]  # Compared by its hash, not by its path.
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
 _PER_LAUNCH = (
@@ -26,7 +27,7 @@ _PER_LAUNCH = (
         "self_test",
         "accept_changed_data",
     ),
-    *("gpu", "cuda", "num_workers", "workers"),
+    *("gpu", "cuda", "num_workers", "workers", "operations"),
 )
 # No command has to repeat these.
 _KEPT = ("schedule_version", "growth_epochs")

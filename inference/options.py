@@ -12,6 +12,7 @@ class OwnOptions:
         None, "The file to use.", section="network", aliases=("model_path",), metavar="FILE"
     )
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
+    operations: str | None = option(None, "The network's own operations.", metavar="FILE.py")
     image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
     mean: tuple[float, ...] = option((), "Of red, green and blue. Default: the checkpoint's.")
     std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)

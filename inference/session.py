@@ -29,7 +29,7 @@ def read_for_inference(options: InferOptions) -> Trained:
     for flag, path in (("--output", options.output), ("--features", options.features)):
         if path:
             require_output(Path(path), flag, inputs)
-    trained = read_trained(options.checkpoint, options.arch)
+    trained = read_trained(options.checkpoint, options.arch, options.operations)
     # The other ranks need neither the optimizer nor the run's history.
     trained = replace(trained, stored=replace(trained.stored, content={}))
     if options.class_order == "text" and not trained.stored.described:

@@ -53,7 +53,7 @@ class Trained:
         )
 
 
-def read_trained(path: str, arch: str | None) -> Trained:
-    stored = read_checkpoint(path, arch)
+def read_trained(path: str, arch: str | None, operations: str | None = None) -> Trained:
+    stored = read_checkpoint(path, arch, operations)
     saved = Checkpoint.read(stored.content)
     return Trained(stored, *stored.description(), saved.experiment if saved else None)

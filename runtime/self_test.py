@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.layout import concatenate, interleaved
+from models.own_operations import own_modules
 from runtime.precision import DTYPES, autocast
 from utils.errors import UsageError, first_line
 
@@ -64,6 +65,8 @@ def _cases(network: nn.Module, images: Tensor) -> list[_Case]:
             found.setdefault(repr(layer), _Case(repr(layer), layer, tuple(x.shape[1:]), last))
 
     layers = (layer for layer in network.modules() if not list(layer.children()))
+    own = own_modules(network)  # Of a user's layers, only torch's are known to suit float64.
+    layers = (x for x in layers if x not in own or type(x).__module__.startswith("torch.nn."))
     hooks = [layer.register_forward_pre_hook(note) for layer in layers]
     with torch.no_grad():
         network.train()(images)

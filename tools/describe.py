@@ -43,13 +43,23 @@ class DescribeOptions(NetworkOptions):
 
 
 def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
+    operations = flags.pop("operations", None)
     if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt")):
-        return replace(read_checkpoint(arch).spec, **flags)
-    found = resolve_arch(arch)
+        stored = read_checkpoint(arch, None, operations)
+        for note in stored.notes:
+            print(printable(note))
+        return replace(stored.spec, **flags)
+    found = resolve_arch(arch, operations)
     for note in found.notes:
         print(printable(note))
     usual: dict[str, Any] = {"auxiliary": True} | (CIFAR if flags.get("network") == "cifar" else {})
-    return NetworkSpec(kind=found.kind, name=found.name, cells=found.cells, **usual | flags)
+    return NetworkSpec(
+        kind=found.kind,
+        name=found.name,
+        cells=found.cells,
+        operations=found.operations,
+        **usual | flags,
+    )
 
 
 def _cell_table(title: str, wiring: Wiring) -> list[str]:
@@ -110,6 +120,7 @@ def describe(spec: NetworkSpec, latency: bool = False) -> str:
     lines += [
         f"Network: {shape if spec.kind == 'darts' else spec.kind}, "
         f"{spec.image_size} px, {spec.classes:,} classes",
+        *(spec.operations.lines() if spec.operations else ()),
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
         *(f"  {line}" for line in _about_counting(network, cost.mult_adds)),

@@ -23,8 +23,9 @@ from inference.trained import Trained, read_trained
 from models.folding import fold, without_auxiliary_head
 from models.loading import load_network
 from models.networks import Network
+from models.own_operations import failure
 from models.storage import FORMAT_VERSION, METADATA_KEY
-from runtime.exits import parse_flags, run_command
+from runtime.exits import explain, parse_flags, run_command
 from utils.errors import UsageError, import_extra, printable
 from utils.files import require_writable, writing
 from utils.options import Parser, option
@@ -37,6 +38,7 @@ Runner = Callable[[Tensor], Tensor]
 class ExportOptions:
     output: str | None = option(None, "Ends in .onnx, .pt2 or .safetensors.", metavar="FILE")
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
+    operations: str | None = option(None, "The network's own operations.", metavar="FILE.py")
 
 
 class LogitsOnly(nn.Module):
@@ -97,7 +99,8 @@ def write_safetensors(network: Network, description: str, path: Path) -> Runner:
     save_file(
         {key: value.contiguous() for key, value in state.items()}, path, {METADATA_KEY: description}
     )
-    return LogitsOnly(load_network(path))
+    own = network.spec.operations
+    return LogitsOnly(load_network(path, None, own.path if own else None))
 
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safetensors}
@@ -128,20 +131,38 @@ def largest_difference(network: Network, exported: Runner) -> float:
     return float(torch.stack(differences).max())
 
 
-def export(checkpoint: str, output: Path, arch: str | None) -> None:
+def _write(network: Network, description: str, path: Path) -> Runner:
+    try:
+        return WRITERS[path.suffix](network, description, path)
+    except Exception as error:
+        if not (own := network.spec.operations) or isinstance(error, OSError) or explain(error):
+            raise
+        raise UsageError(
+            f"torch cannot export the operations of --operations {own.path} as {path.suffix}: "
+            f"{failure(error, Path(str(own.path)))}. They must not branch on a tensor's values "
+            "or fix the batch size (write x.size(0), not len(x)). A .safetensors file takes any "
+            "operation."
+        ) from None
+
+
+def export(checkpoint: str, output: Path, arch: str | None, operations: str | None = None) -> None:
     require_writable(output, "--output")
-    trained = read_trained(checkpoint, arch)
+    trained = read_trained(checkpoint, arch, operations)
+    for note in trained.stored.notes:
+        print(printable(note))
     if output.exists() and output.samefile(checkpoint):
         raise UsageError(f"--output {output} is the checkpoint itself. Choose another name.")
     network = trained.stored.network()
     partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
     with writing(output), warnings.catch_warnings(action="ignore"):
         try:
-            exported = WRITERS[output.suffix](network, describe(trained), partial)
+            exported = _write(network, describe(trained), partial)
             if not (difference := largest_difference(network, exported)) <= TOLERANCE:
                 raise UsageError(
                     f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
                     "so it was not kept. Check that the weights are finite, or try another format."
+                    + " An operation of your own must not draw at random in evaluation."
+                    * bool(network.spec.operations)
                 )
             partial.replace(output)
         finally:
@@ -161,6 +182,6 @@ def main(argv: list[str] | None = None) -> int:
             raise UsageError("Give one checkpoint: hvdarts export CHECKPOINT --output model.onnx")
         if options.output is None or Path(options.output).suffix not in WRITERS:
             raise UsageError(f"--output must name a file that ends in {', '.join(WRITERS)}.")
-        export(words[0], Path(options.output), options.arch)
+        export(words[0], Path(options.output), options.arch, options.operations)
 
     return run_command(command)

@@ -39,6 +39,7 @@ def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
         f"Cell: {spec.name}" + (f" ({paper.authors} {paper.year})" if paper else ""),
         f"Network: {spec.network}, width {spec.init_channels}, {spec.layers} cells, "
         f"variant {spec.variant}, {spec.image_size} px",
+        *(spec.operations.lines() if spec.operations else ()),
         size,
     ]
 

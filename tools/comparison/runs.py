@@ -50,6 +50,7 @@ class RunSummary:
         data = f"{self.data.counts['train']:,} images #{self.data.fingerprint[:6]}"
         cell = (self.spec.name, self.spec.cells)
         sizes, method = "/".join(map(str, self.per_pass)), method_flags(self.options) or "default"
+        own["operations"] = (file := self.spec.operations) and f"{file.name} #{file.sha256[:8]}"
         return own | {"arch": cell, "data": data, "batch_size": sizes, "exchange": method}
 
     def exchange_mean(self, key: str) -> float | None:

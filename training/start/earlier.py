@@ -31,9 +31,9 @@ def choose_folder(request: Request) -> Path:
         name = path.name if path.is_dir() else path.parent.name
         return _own_run_folder(Path(source)) or Path("runs", f"{name}-continued-{mark}")
     if stated.init_from and "arch" not in request.given:
-        cell = read_checkpoint(stated.init_from).spec.name
+        cell = read_checkpoint(stated.init_from, None, request.operations).spec.name
     else:
-        cell = resolve_arch(stated.arch).name
+        cell = resolve_arch(stated.arch, request.operations).name
     return Path(
         "runs", f"{re.sub(r'[^0-9A-Za-z_-]', '_', cell)}-{request.recipe}-seed{stated.seed}"
     )

@@ -10,7 +10,7 @@ from config.resuming import FirstStart
 from loaders.settings import Preprocessing
 from loaders.source import Dataset
 from models.arch import Arch, resolve_arch
-from models.build import build_network
+from models.build import build_network, try_own_operations
 from models.catalog import paper_of
 from models.cost import measure_cost, widest_within
 from models.spec import NetworkSpec
@@ -24,6 +24,7 @@ def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
         kind=arch.kind,
         name=arch.name,
         cells=arch.cells,
+        operations=arch.operations,
         classes=classes,
         network=options.network,
         init_channels=options.init_channels,
@@ -48,7 +49,7 @@ def preprocessing_for(options: Resolved) -> Preprocessing:
 def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
     """Also returns the choices that were made in reading --arch."""
     stated, classes = request.stated, len(dataset.classes)
-    arch = resolve_arch(stated.arch)
+    arch = resolve_arch(stated.arch, request.operations)
     if stated.max_mult_adds:
         if "init_channels" in request.flags or "init_channels" in request.inherited:
             raise UsageError(
@@ -59,6 +60,7 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
         request = replace(request, inherited=request.inherited | {"init_channels": width})
     options = replace(resolve(request, workers, traits_of(dataset)), arch=arch.text())
     spec = network_spec(options, arch, classes)
+    try_own_operations(spec)
     cost, settings = measure_cost(build_network(spec)), preprocessing_for(options)
     data, first = DataRecord.of(dataset), FirstStart.of(request, workers)
     return Experiment(options, spec, cost, list(dataset.classes), settings, data, first), arch.notes

@@ -17,7 +17,8 @@ from loaders.outputs import match_outputs
 from loaders.source import Dataset
 from models.arch import resolve_arch
 from models.build import build_network
-from models.loading import read_checkpoint
+from models.loading import read_checkpoint, with_operations
+from models.operations_file import read_operations
 from models.recognition import first_misfit
 from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
 from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
@@ -48,7 +49,7 @@ class Start:
 
 def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
     path = str(request.stated.init_from)
-    trained = read_trained(path, request.given.get("arch"))
+    trained = read_trained(path, request.given.get("arch"), request.operations)
     request = replace(request, inherited=inherited_options(trained))
     experiment, notes = fresh(request, dataset, workers)
     network = build_network(experiment.network)
@@ -57,7 +58,7 @@ def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
 
 
 def _foreign(request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
-    stored = read_checkpoint(path, request.given.get("arch"))
+    stored = read_checkpoint(path, request.given.get("arch"), request.operations)
     require_fit(path, stored, request, len(dataset.classes))
     request = replace(request, inherited=network_layer(stored.spec))
     experiment, notes = fresh(request, dataset, workers)
@@ -75,8 +76,16 @@ def _resumed(
     then, insists = saved.experiment, request.resume_from is not None
     traits = traits_of(dataset)
     options = resumed_options(request, then.options, then.first_start, workers, traits, where)
+    file = read_operations(request.operations)
+    if file and not then.network.operations and file.used_by(then.network.cells):
+        raise other_settings(where, f"--operations (the built-in ones there, {file.name} here)")
+    network, changed = with_operations(
+        then.network, saved.state.state_dict, request.operations, where
+    )
+    then = replace(then, network=network)
     if not insists or "arch" in request.given:
-        arch = resolve_arch(replace(request, inherited=then.first_start.inherited).stated.arch)
+        text = replace(request, inherited=then.first_start.inherited).stated.arch
+        arch = resolve_arch(text, request.operations)
         if not arch.builds(then.network):
             wired = ", wired differently" * (arch.name == then.network.name)
             raise other_settings(
@@ -88,7 +97,7 @@ def _resumed(
         change = _data_change(then, dataset, request.stated.accept_changed_data, where)
         data = replace(data, changes=[*data.changes, f"at step {saved.progress.step:,}, {change}"])
         notes.append(f"warning: Going on with changed data: {change}.")
-    return Start(replace(then, options=options, data=data), tuple(notes), checkpoint=saved)
+    return Start(replace(then, options=options, data=data), (*changed, *notes), checkpoint=saved)
 
 
 def _data_change(then: Experiment, dataset: Dataset, accepted: bool, where: str) -> str:

@@ -1,0 +1,264 @@
+import hashlib
+import json
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import infer
+import train
+from benchmarks import plain
+from models import ModelError, load_network
+from models.arch import resolve_arch
+from models.build import build_network, try_own_operations
+from models.cost import measure_cost, widest_within
+from models.folding import fold
+from models.spec import NetworkSpec
+from tests.models import own_ops
+from tests.support import TINY, TRAIN, checkpoint, on_ranks, refusal, run, train_here, words
+from tools import describe, export, report
+
+OPS = own_ops.__file__
+CPU = torch.device("cpu")
+HEAD = "import random, torch\nfrom torch import nn\n"
+
+
+def genotype(*names):
+    edges = list(zip(names, (0, 1, 0, 2, 1, 3), strict=False))
+    return json.dumps({"normal": edges, "reduce": edges})
+
+
+CELL = genotype("careless", "skip_connect", "noisy", "blur", "sep_conv_3x3", "careless")
+
+
+def spec_of(cell, file, **shape):
+    arch = resolve_arch(cell, file)
+    shape = {"init_channels": 4, "layers": 3, "image_size": 32, "classes": 3} | shape
+    return NetworkSpec(name="", cells=arch.cells, operations=arch.operations, **shape)
+
+
+def written(text, name="ops.py"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(HEAD + text)
+    return name
+
+
+def with_forward(body):
+    return (
+        "class Op(nn.Module):\n"
+        "    def __init__(self, C, stride, affine):\n"
+        "        super().__init__(); self.s = stride; self.register_buffer('b', torch.ones(1))\n"
+        f"    def forward(self, x): s = self.s; {body}\n"
+        "OPS = {'mine': Op}"
+    )
+
+
+def test_logits_and_gradients_are_those_of_plain_pytorch(monkeypatch):
+    def operation(name, width, stride, built_in=plain.operation):
+        if name not in own_ops.OPS:
+            return built_in(name, width, stride)
+        op = own_ops.OPS[name](width, stride, True)
+        op.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())
+        return op
+
+    monkeypatch.setattr(plain, "operation", operation)
+    cell = genotype("careless", "skip_connect", "sep_conv_3x3", "blur", "skip_connect", "careless")
+    spec = spec_of(cell, OPS, init_channels=48, layers=14, image_size=224, classes=1000)
+    theirs, ours = plain.PlainNetwork(spec.cells).double(), build_network(spec).double()
+    theirs.auxiliary = torch.nn.Identity()
+    pairs = list(
+        zip(ours.parameters(), (p for p in theirs.parameters() if p.requires_grad), strict=True)
+    )
+    for own, other in pairs:
+        own.data.copy_(other)
+    monkeypatch.setattr(plain.F, "avg_pool2d", last_pool_is_global())
+    images = torch.randn(3, 3, 64, 64, dtype=torch.float64)
+    logits, expected = ours.placed(CPU)(images)[0], theirs(images)[0]
+    torch.testing.assert_close(logits, expected)
+    (logits.square().sum() + expected.square().sum()).backward()
+    for own, other in pairs:
+        torch.testing.assert_close(own.grad, other.grad)
+    torch.testing.assert_close(fold(ours).placed(CPU)(images)[0], theirs.eval()(images)[0])
+
+
+def last_pool_is_global(pool=torch.nn.functional.avg_pool2d):
+    """The plain network's is 7 × 7, and small images are quicker."""
+    return lambda x, size, *rest: pool(x, x.shape[2] if size == 7 else size, *rest)
+
+
+def test_drop_path_spares_a_files_identity_and_recomputing_repeats_draws():
+    cell = build_network(spec_of(genotype("skip_connect", "blur"), OPS)).cells[0]
+    older, newer = torch.rand(2, 4, 8, 8), torch.rand(2, 4, 4, 4)
+    assert torch.equal(cell(older, newer, torch.zeros(2, 2)), cell.preprocess0(older))
+    network, gradients = build_network(spec_of(CELL, OPS)), []
+    for network.recompute in (False, True):
+        torch.manual_seed(0)
+        logits, _ = network(torch.randn(4, 3, 32, 32))
+        gradients += torch.autograd.grad(logits.square().sum(), network.stem0[0].weight)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("1 / 0", r"cannot be imported: ZeroDivisionError.*\(line 3\)"),
+        ("raise SystemExit(1)", "cannot be imported: SystemExit"),
+        ("def (", "cannot be imported: SyntaxError.*line 3"),
+        ("import no_such_sibling", "No module named 'no_such_sibling'"),
+        ("ops = {}", "lists no operations"),
+        ("OPS = {'mine': 3}", "needs a name .* and a function"),
+        ("OPS = {'other': print}", "normal edge 0.*unknown operation"),
+        ("OPS = {'mine': lambda C, stride: 0}", r"must take \(C, stride, affine\)"),
+        ("OPS = {'mine': lambda *_: torch.relu}", "give an nn.Module"),
+        ("OPS = {'mine': lambda C, s, a: nn.LazyConv2d(C, 1, s)}", "lazy layer"),
+        (with_forward("return x"), r"stride 2 .* gives \[2, 8, 4, 4\], not .* \[2, 8, 2, 2\]"),
+        (with_forward("return x, x"), "gives tuple"),
+        (with_forward("return x.nothing"), r"raises AttributeError.*\(line 6\)"),
+        (with_forward("return x[..., ::s, ::s] * random.random()"), "Draw with torch"),
+        (with_forward("self.b = self.b + 1; return x[..., ::s, ::s]"), "replaces its buffer b"),
+        (with_forward("return x[..., ::s, ::s].exp().add_(1)"), "the gradient of mine fails"),
+    ],
+)
+def test_a_faulty_file_is_named_with_its_fault(text, words):
+    with pytest.raises(ModelError, match=f"(?=.*--operations).*{words}"):
+        try_own_operations(spec_of(genotype("mine", "mine"), written(text)))
+
+
+def test_only_sizes_and_widths_that_the_network_has_are_asked_of_an_operation():
+    file = written("OPS = {'mine': lambda C, s, a: nn.Conv2d(C, C, s, s, groups=4)}")
+    cell = genotype("mine", "mine")
+    with pytest.raises(ModelError, match=r"input of \[1, 8, 7, 7\].*rounding up"):
+        measure_cost(build_network(spec_of(cell, file, image_size=56)))
+    budget = measure_cost(build_network(spec_of(cell, file, init_channels=24))).mult_adds
+    assert [widest_within(spec_of(cell, file), str(budget - n)) for n in (0, 1)] == [24, 20]
+
+
+def test_files_keep_their_own_siblings_and_leave_nothing_behind():
+    ours, path, networks = sys.modules["utils"], list(sys.path), []
+    for name, layer in (("a", "nn.MaxPool2d"), ("b", "nn.AvgPool2d")):
+        written(f"Pool = {layer}", f"{name}/utils.py")
+        written("from utils import Pool", f"{name}/pools.py")
+        ops = "from pools import Pool\nOPS = {'dua_sepc_3x3': lambda C, s, a: Pool(3, s, 1)}"
+        spec = spec_of(genotype("dua_sepc_3x3", "none"), written(ops, f"{name}/ops.py"))
+        networks.append(build_network(spec))
+    assert isinstance(networks[0].cells[0]._ops[0], torch.nn.MaxPool2d)
+    assert isinstance(networks[1].cells[0]._ops[0], torch.nn.AvgPool2d)
+    assert sys.modules["utils"] is ours and "pools" not in sys.modules and sys.path == path
+    with pytest.raises(ModelError, match="unknown operation"):
+        resolve_arch(genotype("mine", "none"))
+
+
+def test_a_rank_with_another_file_is_refused(monkeypatch):
+    sent = pickle.dumps(spec_of(genotype("mine", "mine"), written(with_forward("return x"))))
+    written(with_forward("return -x"), "elsewhere/ops.py")
+    monkeypatch.chdir("elsewhere")
+    with pytest.raises(ModelError, match="differs from the file that rank 0 read"):
+        build_network(pickle.loads(sent))
+
+
+def test_another_programs_checkpoint_opens_with_its_file():
+    file = written(
+        "class Op(nn.Module):\n"
+        "    def __init__(self, C, s, a):\n"
+        "        super().__init__()\n"
+        "        self.op = nn.Sequential(nn.Conv2d(C, C, 3, s, 1), nn.BatchNorm2d(C))\n"
+        "    def forward(self, x): return self.op(x)\n"
+        "OPS = {'mine': Op}"
+    )
+    cell, images = genotype("mine", "max_pool_3x3"), torch.randn(2, 3, 32, 32)
+    network = build_network(spec_of(cell, file)).eval()
+    assert "cells.0._ops.0.op.1.running_mean" in network.state_dict()
+    torch.save(network.state_dict(), "old.pt")
+    assert torch.equal(load_network("old.pt", cell, file)(images)[0], network(images)[0])
+
+
+@pytest.fixture(scope="module")
+def own_run(photos, tmp_path_factory):
+    """Its folder and its flags, without --operations."""
+    folder = tmp_path_factory.mktemp("own")
+    flags = [*TINY, "--arch", CELL, "--data", photos, "--epochs", 1]
+    train_here(*flags, "--operations", OPS, "--self-test", "--save", folder)
+    return folder, flags
+
+
+def test_a_run_resumes_exactly_and_only_with_the_flag(own_run, capsys):
+    whole, flags = own_run[0], [*own_run[1], "--save", "run"]
+    shutil.copy(OPS, "own_ops.py")
+    train_here(*flags, "--operations", "own_ops.py", "--max-steps", 2)
+    plan = capsys.readouterr().out
+    assert "from own_ops.py" in plan and "skip_connect replace(s) the built-in" in plan
+    digest = hashlib.sha256(Path(OPS).read_bytes()).hexdigest()
+    assert checkpoint("run")["network"]["operations"]["sha256"] == digest
+
+    Path("own_ops.py").write_text(Path(OPS).read_text() + "open('imported', 'w').close()")
+    file = "run/checkpoint.pth.tar"
+    for main, *command in (
+        (train.main, "--resume", "run", "--data", flags[flags.index("--data") + 1]),
+        (train.main, *flags, "--save", "new", "--arch", "run"),
+        (infer.main, "--checkpoint", file, "cat.jpg"),
+        (describe.main, file),
+        (export.main, file, "--output", "x.pt2"),
+    ):
+        assert "Add --operations own_ops.py" in refusal(capsys, main, *command)
+    assert report.main(["run"]) == 0 and not Path("imported").exists()
+
+    with pytest.warns(UserWarning, match="is not the own_ops.py that"):
+        load_network(file, operations="own_ops.py")
+    torch.manual_seed(1)
+    train_here(*flags, "--operations", "own_ops.py")
+    assert "is not the own_ops.py that" in "".join(capsys.readouterr())
+    state = checkpoint("run")["state_dict"]
+    torch.testing.assert_close(state, checkpoint(whole)["state_dict"], rtol=0, atol=0)
+    assert (state["cells.0._ops.0.frozen"] == 0.5).all() and state["cells.0._ops.0.level"] != 0
+
+    Path("own_ops.py").write_text(Path(OPS).read_text().replace("C, C, 3, stride, 1", "C, C, 1"))
+    with pytest.raises(ModelError, match=r"does not fit --operations.*conv1.weight"):
+        load_network(file, operations="own_ops.py")
+
+
+def test_a_file_never_changes_a_network_that_began_without_it(trained, photos, capsys):
+    assert "operations" not in checkpoint(trained.parent)["network"]
+    with pytest.warns(UserWarning, match="read with its built-in"):
+        load_network(trained, operations=OPS)
+    shutil.copytree(trained.parent, "run")
+    flags = ["--resume", "run", "--data", photos, "--operations", OPS]
+    assert "--operations" in refusal(capsys, train.main, *flags)
+
+
+def test_it_is_scored_described_fine_tuned_and_exported(own_run, photos, capsys):
+    file, flag = own_run[0] / "checkpoint.pth.tar", ["--operations", OPS]
+    scoring = ["--checkpoint", file, "--data", photos, "--fold", "--output", "score.json"]
+    assert infer.main(words(*scoring, *flag)) == 0
+    logged = checkpoint(own_run[0])["progress"]["history"][-1]["val_loss"]
+    assert json.loads(Path("score.json").read_text())["loss"] == pytest.approx(logged, rel=1e-4)
+    assert describe.main(words(file, *flag)) == 0
+    assert "Operations: careless, noisy" in capsys.readouterr().out
+    train_here("--init-from", file, "--data", photos, "--max-steps", 1, "--no-cuda", *flag)
+    assert "its classifier too" in capsys.readouterr().out
+
+    images = torch.randn(5, 3, 32, 32)
+    expected = load_network(file, operations=OPS)(images)[0]
+    for name in ("x.pt2", "x.safetensors"):
+        assert export.main(words(file, "--output", name, *flag)) == 0
+    torch.testing.assert_close(torch.export.load("x.pt2").module()(images), expected)
+    torch.testing.assert_close(load_network("x.safetensors", operations=OPS)(images)[0], expected)
+
+
+@pytest.mark.slow
+def test_it_is_exported_as_onnx(own_run):
+    file, images = own_run[0] / "checkpoint.pth.tar", torch.randn(5, 3, 32, 32)
+    assert export.main(words(file, "--output", "x.onnx", "--operations", OPS)) == 0
+    (logits,) = export.onnx_session(Path("x.onnx")).run(None, {"images": images.numpy()})
+    torch.testing.assert_close(torch.tensor(logits), load_network(file, None, OPS)(images)[0])
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_exactly(own_run):
+    command = on_ranks(2, TRAIN, *own_run[1], "--operations", OPS, "--save")
+    for ending in (["whole"], ["run", "--max-steps", 2], ["run"]):
+        run([*command, *ending])
+    states = (checkpoint(name)["state_dict"] for name in ("run", "whole"))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
