@@ -71,6 +71,7 @@ class Experiment:
     data: DataRecord
     first_start: FirstStart
     run: RunMark = RunMark()
+    cell_origin: Content | None = None  # If --arch was a run's folder.
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class Checkpoint:
             DataRecord(**content["data"]),
             FirstStart(**content["first_start"]),
             RunMark(**content.get("run", {})),
+            content.get("cell_origin"),
         )
         progress = Progress.from_dict(content["progress"])
         return cls(

@@ -63,7 +63,8 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
     try_own_operations(spec)
     cost, settings = measure_cost(build_network(spec)), preprocessing_for(options)
     data, first = DataRecord.of(dataset), FirstStart.of(request, workers)
-    return Experiment(options, spec, cost, list(dataset.classes), settings, data, first), arch.notes
+    experiment = Experiment(options, spec, cost, list(dataset.classes), settings, data, first)
+    return replace(experiment, cell_origin=arch.origin), arch.notes
 
 
 def recipe_of(spec: NetworkSpec) -> str | None:

@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import genotypes
+from models.arch import resolve_arch
+from models.errors import ModelError
+from tests.support import TINY, checkpoint, train_here
+
+FACTS = {"recipe": "darts", "seed": 3, "epoch": 2, "epochs": 50}
+
+
+def search(folder="search (1)", **changes):
+    Path(folder).mkdir(exist_ok=True)
+    cell = {key: list(value) for key, value in genotypes.PDARTS._asdict().items()}
+    Path(folder, "genotype.json").write_text(json.dumps(cell | {"version": 1} | FACTS | changes))
+    return folder
+
+
+def test_a_run_trains_a_searchs_cell_and_records_where_it_is_from(photos, capsys):
+    for steps in (1, 2):
+        train_here(*TINY, "--arch", search(), "--data", photos, "--max-steps", steps, "--save", "r")
+    output, saved = "".join(capsys.readouterr()), checkpoint("r")
+    assert "from search (1)/genotype.json (recipe darts, seed 3, epoch 2)" in output
+    assert "2 of its 50 epochs" in output
+    assert saved["network"]["cells"]["normal"] == list(genotypes.PDARTS.normal)
+    assert saved["cell_origin"] == {"file": "search (1)/genotype.json"} | FACTS
+    assert resolve_arch("r").name == "PDARTS"
+
+
+def test_only_an_unfinished_search_or_a_missing_file_gets_a_warning():
+    assert "warning" not in str(resolve_arch(search(epoch=50)).notes)
+    assert "Add --operations o.py" in resolve_arch(search(epoch=50, operations="o.py")).notes[-1]
+
+
+def test_a_folder_without_a_cell_is_refused():
+    with pytest.raises(ModelError, match="Upgrade"):
+        resolve_arch(search("s", version=2))
+    Path("s/genotype.json").write_text('{"normal": [')
+    with pytest.raises(ModelError, match=r"--arch s: its genotype\.json is damaged"):
+        resolve_arch("s")
+    Path("s/genotype.json").unlink()
+    with pytest.raises(ModelError, match=r"--arch s: the folder has no genotype\.json"):
+        resolve_arch("s")
