@@ -16,6 +16,14 @@ from .spec import NetworkSpec
 from .wiring import Cells
 
 
+def place(network: nn.Module, device: torch.device) -> None:
+    """Move it to `device`, as channels_last but for a user's operations."""
+    for layer in set(network.to(device).modules()) - own_modules(network):
+        for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+            if tensor.ndim == 4:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+
+
 class Network(nn.Module):
     """`network(images)` gives (logits, auxiliary logits); the second is None unless training."""
 
@@ -30,11 +38,7 @@ class Network(nn.Module):
         self.spec = spec
 
     def placed(self, device: torch.device) -> Self:
-        """Move it to `device`, as channels_last but for a user's operations."""
-        for layer in set(self.to(device).modules()) - own_modules(self):
-            for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
-                if tensor.ndim == 4:
-                    tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        place(self, device)
         return self
 
     def head_names(self) -> list[str]:

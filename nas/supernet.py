@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.layout import concatenate
+from models.networks import place
 from models.operations import OPERATIONS, FactorizedReduce, Operation, after_relu, pointwise_bn
 from nas.edges import MixedEdges, PartialEdges, shuffle
 from nas.joined import SEPARABLE
@@ -123,8 +124,8 @@ class Supernet(nn.Module):
         self.classifier = nn.Linear(inputs[1], spec.classes)
 
     def placed(self, device: torch.device) -> Self:
-        """Move it to `device`, as channels_last."""
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        place(self, device)
+        return self
 
     def forward(self, images: Tensor, mixing: Tensor | None = None) -> Tensor:
         """`mixing` is cells × edges × candidates. Without it, all candidates count the same."""
