@@ -241,18 +241,19 @@ def test_it_is_scored_described_fine_tuned_and_exported(own_run, photos, capsys)
 
     images = torch.randn(5, 3, 32, 32)
     expected = load_network(file, operations=OPS)(images)[0]
-    for name in ("x.pt2", "x.safetensors"):
-        assert export.main(words(file, "--output", name, *flag)) == 0
-    torch.testing.assert_close(torch.export.load("x.pt2").module()(images), expected)
+    assert export.main(words(file, "--output", "x.safetensors", *flag)) == 0
     torch.testing.assert_close(load_network("x.safetensors", operations=OPS)(images)[0], expected)
 
 
 @pytest.mark.slow
-def test_it_is_exported_as_onnx(own_run):
+def test_it_is_exported_as_onnx_and_pt2(own_run):
     file, images = own_run[0] / "checkpoint.pth.tar", torch.randn(5, 3, 32, 32)
-    assert export.main(words(file, "--output", "x.onnx", "--operations", OPS)) == 0
+    for name in ("x.onnx", "x.pt2"):
+        assert export.main(words(file, "--output", name, "--operations", OPS)) == 0
+    expected = load_network(file, operations=OPS)(images)[0]
+    torch.testing.assert_close(torch.export.load("x.pt2").module()(images), expected)
     (logits,) = export.onnx_session(Path("x.onnx")).run(None, {"images": images.numpy()})
-    torch.testing.assert_close(torch.tensor(logits), load_network(file, None, OPS)(images)[0])
+    torch.testing.assert_close(torch.tensor(logits), expected)
 
 
 @pytest.mark.slow
