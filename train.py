@@ -7,7 +7,7 @@ python train.py --data photos --arch DARTS_V2
 import sys
 
 from config.options import RETIRED, Options
-from config.request import Layer
+from config.request import Layer, read_request
 from exchange.options import ExchangeOptions
 from runtime.exits import parse_flags, run_command
 from runtime.watchdog import Watchdog
@@ -19,16 +19,18 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     from exchange.joining import join_world
     from inference.loss import SmoothedCrossEntropy
     from models.build import initial_network
-    from runtime.together import on_every_rank
+    from runtime.together import from_rank_0, on_every_rank
     from training.classification import Classification
     from training.data import TrainingData
     from training.optimizer import distributed_optimizer
     from training.schedules import Schedule
+    from training.start.opening import Opening
     from training.start.prepare import prepare
     from training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
-    start, dataset, folder, machine = prepare(flags, world, watchdog)  # Rank 0 resumes.
+    request = from_rank_0(world, lambda: read_request(flags))
+    start, dataset, folder, machine = prepare(request, Opening(), world, watchdog)  # May resume.
     experiment, options = start.experiment, start.experiment.options
     with on_every_rank(world):
         network = initial_network(experiment.network, options.seed, start.weights, machine.device)

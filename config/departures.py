@@ -3,11 +3,12 @@
 import math
 from dataclasses import asdict
 
-from config.options import Resolved
-from config.recipes import DATA, PUBLISHED, read_recipe
+from config.options import Options, Resolved
+from config.recipes import DATA, papers
 from config.request import Request
 from config.resolve import DataTraits, resolve
 from config.resuming import MAY_CHANGE
+from config.search import SearchOptions
 from exchange.rules import method_flags
 from utils.options import flag_name, shown
 
@@ -17,17 +18,13 @@ _BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
 def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -> list[str]:
     """`counts` has the numbers of classes, and of images in each split."""
     recipe = options.recipe
-    paper, own = PUBLISHED[recipe], asdict(options)
+    asks = SearchOptions if isinstance(options, SearchOptions) else Options
+    paper, own = papers(asks)[recipe], asdict(options)
     batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
-    theirs = asdict(
-        resolve(Request(recipe, {}, batch), 1, DataTraits(imagenet=recipe != "cifar10"))
-    )
+    traits = DataTraits(imagenet=True) if paper.data == "ImageNet" else DataTraits(small_size=32)
+    theirs = asdict(resolve(Request(recipe, {}, batch, asks=asks), 1, traits))
     pairs = [
-        (
-            "cell",
-            options.arch if "(" not in options.arch else "custom",
-            read_recipe(recipe)["arch"],
-        ),
+        ("cell", options.arch if "(" not in options.arch else "custom", theirs["arch"]),
         ("global batch", options.global_batch_size, paper.global_batch),
         ("peak rate", options.peak_lr, paper.peak_lr),
         ("epochs", options.epochs, theirs["epochs"]),
@@ -35,7 +32,15 @@ def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -
         ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
         ("exchange", method_flags(options) or "all-reduce", "all-reduce"),
     ]
-    if counts != DATA[paper.data]:
+    full = DATA[paper.data]
+    if asks.command == "search":  # Its two parts stand in for the training images.
+        share = own["train_portion"] + (own["arch_portion"] or 1 - own["train_portion"])
+        whole = (counts["train"] + counts["val"]) / share
+        same = counts["classes"] == full["classes"]
+        same = same and math.isclose(whole, full["train"], rel_tol=0.01)
+    else:
+        same = counts == full
+    if not same:
         size = "{classes:,} classes, {train:,} + {val:,} images".format(**counts)
         pairs.append(("data", size, paper.data))
     if paper.per_pass:

@@ -1,40 +1,44 @@
 """Where flags pasted from another script mean something else here, and the flags that don't."""
 
 from config.options import Resolved
-from config.recipes import PUBLISHED, read_recipe
+from config.recipes import papers, read_recipe
 from config.request import Request
 
 MSR_SCRIPT_EPOCHS = 290
 
 
 def _batch_and_rate(request: Request, options: Resolved) -> list[str]:
-    flags, recipe = request.flags, read_recipe(options.recipe)
+    flags, recipe = request.flags, read_recipe(options.recipe, request.asks)
     batch, rate = options.batch_size, request.stated.learning_rate or options.peak_lr
     named = {"batch_size", "learning_rate"} & flags.keys()
-    if options.recipe not in PUBLISHED or not named or "global_batch_size" in request.given:
+    if (
+        options.recipe not in papers(request.asks)
+        or not named
+        or "global_batch_size" in request.given
+    ):
         return []
     if (batch, rate) == (recipe.get("batch_size"), recipe.get("learning_rate")):
         return []
-    papers = [
+    alike = [
         f"--recipe {name}"
-        for name, paper in PUBLISHED.items()
+        for name, paper in papers(request.asks).items()
         if (paper.global_batch, paper.peak_lr) == (batch, rate) and name != options.recipe
     ]
     if (batch, rate) == (options.global_batch_size, options.peak_lr):
-        return [f"This batch and rate are those of {' and '.join(papers)}."] if papers else []
+        return [f"This batch and rate are those of {' and '.join(alike)}."] if alike else []
     return [
         f"Here --batch-size is one worker's pass, so the global batch is "
         f"{options.global_batch_size:,} at a peak rate of {options.peak_lr:g}. In the scripts of "
         "DARTS, P-DARTS and PC-DARTS, batch and rate are global. For that, pass instead: "
         f"--global-batch-size {batch} --peak-lr {rate:g}"
-        + (f", or for the paper's whole run, {' or '.join(papers)}" if papers else "")
+        + (f", or for the paper's whole run, {' or '.join(alike)}" if alike else "")
     ]
 
 
-def notices(request: Request, options: Resolved, recipe_of_cell: str | None) -> list[str]:
+def notices(request: Request, options: Resolved, recipe_of_cell: str | None = None) -> list[str]:
     """For a new run. `recipe_of_cell` is that of the paper which its cell comes from."""
     flags, found = request.flags, _batch_and_rate(request, options)
-    if options.recipe != "msr-darts":
+    if (options.command, options.recipe) != ("train", "msr-darts"):
         return found
     if "recipe" not in request.given:
         if recipe_of_cell not in (None, options.recipe):

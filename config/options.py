@@ -1,6 +1,7 @@
 """Every option of a training run. Flags, --help, recipes and config.toml derive from this."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from exchange.options import ExchangeOptions
 from utils.options import option
@@ -179,6 +180,7 @@ class LearningOptions:
     gamma: float | None = option(
         None, "Factor of each drop. Default: 0.97 for step, 0.1 for multistep.", above=0, most=1
     )
+    learning_rate_min: float = option(0.0, "The rate that the decay heads for.", least=0)
     decay_period: int = option(1, "Epochs between the drops of step.", least=1)
     milestones: tuple[int, ...] = option((30, 60, 80), "Epochs before multistep drops.", least=1)
 
@@ -276,6 +278,9 @@ class Options(
     RunOptions,
 ):
     """Fields come in the reverse order of the bases, which is the order of --help."""
+
+    command: ClassVar[str] = "train"
+    unused: ClassVar[tuple[str, ...]] = ()  # Options that this command has no use for.
 
 
 @dataclass(frozen=True, kw_only=True)

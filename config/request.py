@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from config.options import Options
-from config.recipes import PUBLISHED, read_recipe
+from config.recipes import papers, read_recipe
 from utils.errors import UsageError
-from utils.options import read_toml
+from utils.options import flag_name, read_toml
 
 Layer = dict[str, Any]
+DEFAULT_RECIPES = {"train": "msr-darts", "search": "darts"}
 # These describe one launch or place one run, so a config file never passes them on.
 NOT_INHERITED = ("config", "save", "resume", "resume_dir", "accept_changed_data")
 
@@ -21,6 +22,7 @@ class Request:
     config: Layer
     flags: Layer
     inherited: Layer = field(default_factory=dict)  # From a checkpoint; just above the recipe.
+    asks: type[Options] = Options
 
     @property
     def given(self) -> Layer:
@@ -29,8 +31,8 @@ class Request:
     @property
     def stated(self) -> Options:
         """The options as written, before anything is derived from the data or the workers."""
-        values = read_recipe(self.recipe) | self.inherited | self.given
-        return replace(Options(**values), recipe=self.recipe)
+        values = read_recipe(self.recipe, self.asks) | self.inherited | self.given
+        return replace(self.asks(**values), recipe=self.recipe)
 
     @property
     def resume_from(self) -> str | None:
@@ -51,21 +53,26 @@ class Request:
         return replace(self, flags={k: v for k, v in (self.flags | flags).items() if v is not None})
 
 
-def read_request(flags: Layer) -> Request:
+def read_request(flags: Layer, asks: type[Options] = Options) -> Request:
     config: Layer = {}
     if "config" in flags:
-        config = read_toml(Options, Path(flags["config"]))
+        config = read_toml(asks, Path(flags["config"]))
         config = {key: value for key, value in config.items() if key not in NOT_INHERITED}
     if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
         config = {
             k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")
         }
-    request = Request("demo", config, flags)
+    request = Request("demo", config, flags, asks=asks)
+    for name in asks.unused:  # A config.toml lists them all, at their defaults.
+        if request.given.get(name, getattr(asks, name)) != getattr(asks, name):
+            raise UsageError(
+                f"{flag_name(name)} does not apply to {asks.command}.py. Leave it out."
+            )
     recipe = request.given.get("recipe") or ("finetune" if "init_from" in request.given else None)
     if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
         request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
-    if request.has_data:
-        return replace(request, recipe=recipe or "msr-darts")
+    if request.has_data or recipe == "random":
+        return replace(request, recipe=recipe or DEFAULT_RECIPES[asks.command])
     if recipe != "demo":
         _refuse_sample(recipe, request)
     return request
@@ -74,7 +81,9 @@ def read_request(flags: Layer) -> Request:
 def _refuse_sample(recipe: str | None, request: Request) -> None:
     """An unset variable in a job script must not turn days of training into a demo."""
     if recipe:
-        reason = f"--recipe {recipe} needs it" + " to repeat its paper" * (recipe in PUBLISHED)
+        reason = f"--recipe {recipe} needs it" + " to repeat its paper" * (
+            recipe in papers(request.asks)
+        )
     elif request.resume_from is not None:
         reason = "--resume needs it"
     elif "SLURM_JOB_ID" in os.environ:

@@ -2,11 +2,12 @@
 
 import re
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from config.options import Options, Resolved
-from config.recipes import PUBLISHED, read_recipe
+from config.recipes import papers, read_recipe
 from config.request import Layer, Request
+from config.search import MethodOptions, resolved_type
 from exchange.options import ExchangeOptions
 from exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from utils.durations import parse_duration
@@ -58,6 +59,9 @@ def _override(below: Layer, layer: Layer, workers: int, origin: str) -> Layer:
     if "epochs" in layer and "warmup_epochs" in below and not fixed:
         scaled = below["warmup_epochs"] * layer["epochs"] / below["epochs"]
         below = below | {"warmup_epochs": scaled}
+    if "epochs" in layer and "arch_start_epoch" in below:
+        start = below["arch_start_epoch"] * layer["epochs"] // below["epochs"]
+        below = below | {"arch_start_epoch": start}
     if "global_batch_size" in layer:
         below = _made_global(below, workers)
         scale = layer["global_batch_size"] / below["global_batch_size"]
@@ -73,17 +77,20 @@ def _tidy(number: float) -> float:
 
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
-    values, origin = read_recipe(request.recipe) | request.inherited, f"--recipe {request.recipe}"
+    if traits.imagenet and f"{request.recipe}-imagenet" in papers(request.asks):
+        request = replace(request, recipe=f"{request.recipe}-imagenet")
+    values = read_recipe(request.recipe, request.asks) | request.inherited
+    origin = f"--recipe {request.recipe}"
     values |= {"recipe": request.recipe, "schedule_version": request.stated.schedule_version}
     values = _override(values, request.config, workers, origin)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
     values = _made_global(_override(values, request.flags, workers, origin), workers)
-    paper = PUBLISHED.get(request.recipe)
+    paper = papers(request.asks).get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:
         values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
 
-    stated = Options(**values)
+    stated = request.asks(**values)
     small = traits.small_size and (stated.image_size or 0) <= LARGEST_CIFAR_INPUT
     network = stated.network or ("cifar" if small else "imagenet")
     usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
@@ -99,7 +106,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
         gamma=stated.gamma or (0.1 if stated.scheduler == "multistep" else 0.97),
         color_jitter=(0.0,) * 4 if stated.color_jitter == (0,) else stated.color_jitter,
     )
-    options = Resolved(**vars(stated) | derived)
+    options = resolved_type(stated.command)(**vars(stated) | derived)
     check_options(options)
     return options
 
@@ -115,6 +122,12 @@ def check_options(options: Options) -> None:
         raise UsageError(
             "--freeze-epochs is longer than the whole run. Lower it, or raise --epochs."
         )
+    if options.learning_rate_min > (options.peak_lr or 0):
+        raise UsageError(
+            "--learning-rate-min is above the peak rate. Lower it, or raise --peak-lr."
+        )
+    if isinstance(options, MethodOptions):
+        _check_search(options, options)
     if options.nesterov and not options.momentum:
         raise UsageError("--nesterov needs momentum. Raise --momentum, or pass --no-nesterov.")
     if len(options.color_jitter) != 4 or options.color_jitter[3] > 0.5:
@@ -135,6 +148,27 @@ def check_options(options: Options) -> None:
         raise UsageError(
             f"--checkpoint-format {options.checkpoint_format} needs {{epoch}} in the file name, "
             "and may hold only that and {exp}. Example: {exp}/epoch-{epoch:03d}.pth.tar"
+        )
+
+
+def _check_search(method: MethodOptions, options: Options) -> None:
+    if method.train_portion + (method.arch_portion or 0) > 1 + 1e-9:
+        raise UsageError("--train-portion and --arch-portion add up to over 1. Lower one.")
+    if method.method != "gradient":
+        for name in ("unrolled", "beta_decay", "edge_normalisation", "arch_start_epoch"):
+            if getattr(method, name):
+                raise UsageError(f"{flag_name(name)} needs --method gradient. Leave it out.")
+    elif method.arch_start_epoch >= options.epochs:
+        raise UsageError(
+            "--arch-start-epoch leaves the architecture no epoch to learn in. Lower it, or raise "
+            "--epochs."
+        )
+    if method.unrolled and (
+        options.optimizer != "sgd" or options.nesterov or not options.decay_norms
+    ):
+        raise UsageError(
+            "--unrolled looks one step of plain SGD ahead. Leave out --optimizer, --nesterov and "
+            "--no-decay-norms."
         )
 
 

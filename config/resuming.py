@@ -19,15 +19,8 @@ MAY_CHANGE = frozenset(
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
 _PER_LAUNCH = (
-    *(
-        "max_steps",
-        "time_limit",
-        "profile",
-        "reset_exchange_state",
-        "self_test",
-        "accept_changed_data",
-    ),
-    *("gpu", "cuda", "num_workers", "workers", "operations"),
+    *("max_steps", "time_limit", "profile", "reset_exchange_state", "accept_changed_data"),
+    *("gpu", "cuda", "num_workers", "workers", "self_test", "operations"),
 )
 # No command has to repeat these.
 _KEPT = ("schedule_version", "growth_epochs")
@@ -55,12 +48,12 @@ def with_stored_settings(request: Request, stored: Resolved) -> Request:
     """For --resume: what start-up reads before `resumed_options`, as if it had been typed again."""
     groups = (DataOptions, MachineOptions)
     names = {field.name for group in groups for field in fields(group)} | {"allow_no_nccl"}
+    names |= {"train_portion", "arch_portion"} & vars(stored).keys()
     same_place = request.stated.data == stored.data
     skipped = {*_PER_LAUNCH, *(() if same_place else _DATA_PATHS), "exif"}
     kept = {name: getattr(stored, name) for name in names - skipped}
-    return replace(
-        request, config={k: v for k, v in kept.items() if v is not None} | request.config
-    )
+    config = {name: value for name, value in kept.items() if value is not None} | request.config
+    return replace(request, config=config, recipe=request.given.get("recipe", stored.recipe))
 
 
 def resumed_options(
@@ -73,8 +66,6 @@ def resumed_options(
 ) -> Resolved:
     request = replace(request, inherited=start.inherited | {n: getattr(stored, n) for n in _KEPT})
     insists = request.resume_from is not None
-    if insists and "recipe" not in request.given:
-        request = replace(request, recipe=stored.recipe)
     # A command fits if it gives the stored value as it stands, or did so at the first start.
     now = asdict(resolve(request, workers, traits))
     then = asdict(resolve(_as_at(request, start.flags), start.workers, traits))

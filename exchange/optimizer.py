@@ -58,6 +58,12 @@ class FlatOptimizer:
         self.inner: Any = _torch_optimizer(groups, settings, fused)
         self.update: Callable[[], object] = self.inner.step
 
+    @property
+    def velocity(self) -> Tensor | None:
+        """SGD's flat momentum, where there is one group; None before the first step."""
+        (buffer,) = self.buffers.values()
+        return self.inner.state.get(buffer, {}).get("momentum_buffer")
+
     def norm(self, rates: Rates) -> Tensor:
         """The gradient's norm, once its frozen part is cleared."""
         if rates.head_only:

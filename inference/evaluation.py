@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from exchange.world import World
-from inference.loss import figures, summed_loss
+from inference.loss import Outputs, figures, summed_loss
 from loaders.augment import Augmenter
 from loaders.batches import Order
 from loaders.loader import Loader
@@ -66,16 +66,15 @@ class Evaluator:
     @torch.no_grad()
     def score(
         self,
-        network: nn.Module,
+        network: Callable[[Tensor], Outputs],
         after_round: AfterRound = lambda done, total: False,
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
-        """None if `after_round` asked, on any rank, to stop, or the `ledger` calls a halt."""
+        """Of a network in evaluation mode. None if any rank's `after_round` or `ledger` ends it."""
         world, images = self.world, len(self.ledger.sources["val"])
         rounds = list(evaluation_rounds(images, self.batch_size, world.rank, world.size))
         batches = self.loader.batches([Order("val", indices) for indices in rounds if len(indices)])
         sums = torch.zeros(4, dtype=torch.float64, device=self.loader.device)
-        network.eval()
         for done, indices in enumerate(rounds, 1):
             if len(indices):
                 batch = next(batches)

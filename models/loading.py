@@ -88,7 +88,12 @@ def read_checkpoint(
             path, state, None if arch is None else resolve_arch(arch, operations)
         )
         return Stored(spec, state, content, notes, listed_classes(content, spec.classes))
-    spec, notes = with_operations(NetworkSpec.from_content(content), state, operations, path)
+    if (spec := NetworkSpec.from_content(content)).kind == "supernet":
+        raise ModelError(
+            f"{path} holds a search's supernet, not a trained network. Train its cell first: "
+            "give the search's folder to --arch of train.py."
+        )
+    spec, notes = with_operations(spec, state, operations, path)
     if arch is not None and not (asked := resolve_arch(arch, operations)).builds(spec):
         raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")
     return Stored(spec, state, content, notes, described=True)

@@ -9,7 +9,7 @@ from .wiring import Cells
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
-    kind: str = "darts"  # Or "torchvision": `name` is then one of its classifiers.
+    kind: str = "darts"  # Or "supernet"; or "torchvision", with one of its classifiers as `name`.
     name: str
     cells: Cells | None = None
     classes: int = 1000

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from config.options import Resolved
 from config.resuming import FirstStart
+from config.search import ResolvedSearch
 from loaders.datasets import TrainedOn
 from loaders.held_out import marks
 from loaders.settings import Preprocessing
@@ -112,9 +113,11 @@ class Checkpoint:
         """None for an export, or another program's file. What a file lacks takes its default."""
         if not (is_ours(content) and "progress" in content):
             return None
+        network = NetworkSpec.from_content(content)
+        options = ResolvedSearch if network.kind == "supernet" else Resolved
         experiment = Experiment(
-            Resolved(**_known(Resolved, {"schedule_version": 1} | content["options"])),
-            NetworkSpec.from_content(content),
+            options(**_known(options, {"schedule_version": 1} | content["options"])),
+            network,
             Cost(**content["cost"]),
             *read_description(content),
             DataRecord(**content["data"]),

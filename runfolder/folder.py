@@ -19,7 +19,7 @@ from runfolder.log import Log
 from runfolder.measurements import rewind
 from runfolder.ownership import LOCK
 from runfolder.progress import Progress
-from runfolder.records import Records, epoch_line
+from runfolder.records import Records, Results, epoch_line
 from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from runtime.exits import SharedError, explain
 from runtime.stopping import control_folder
@@ -62,7 +62,12 @@ class RunFolder:
         self._lockable = bool(locked)
 
     def open(
-        self, options: Options, progress: Progress, damaged: list[Path], publish: bool
+        self,
+        options: Options,
+        progress: Progress,
+        damaged: list[Path],
+        publish: bool,
+        results: Results,
     ) -> None:
         """Make the log agree with `progress`; with `publish`, the records too."""
         if pattern := options.checkpoint_format:
@@ -70,7 +75,7 @@ class RunFolder:
         if options.log_dir:
             require_writable(Path(options.log_dir, "events"), "--log-dir")
         self._take_lock()
-        self._records = Records(self.path, Path(options.log_dir or self.path))
+        self._records = Records(self.path, Path(options.log_dir or self.path), results)
         self._writer = CheckpointWriter(
             self.path, options, self._publish, partial(self.require_lock, True), self.log.warn_once
         )
@@ -136,7 +141,7 @@ class RunFolder:
     def end(self, state: str, reason: str, words: str, more: list[str], progress: Progress) -> None:
         self.require_lock(to_write=True)
         best = "" if progress.best_top1 is None else f" Best top-1: {progress.best_top1:.2f}%."
-        self.log.say("\n".join([f"{words}{best} Run folder: {self.path}", *more]))
+        self.log.notes([f"{words}{best} Run folder: {self.path}", *more])
         self._set_status(state, reason, progress)
         with suppress(OSError):
             self.stop_file.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ LOCK = ".lock"  # Run folders and packs have one.
 # What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.
 RUN_FILES = (
     *("config.toml", "status.json", "metrics.jsonl", "evaluations.jsonl", "exchange.jsonl"),
-    *("damaged.tsv", "failure.txt", "trace.json", *TEXT_FILES),
+    *("damaged.tsv", "failure.txt", "trace.json", "genotype.json", *TEXT_FILES),
 )
 _PACK_FILES = ("pack.json", "train.index.safetensors", "val.index.safetensors")
 

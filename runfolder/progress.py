@@ -40,6 +40,11 @@ class Progress:
     evaluations: list[Row] = field(default_factory=list)  # Validations inside epochs.
 
     @property
+    def last_row(self) -> Row | None:
+        rows = self.evaluations[-1:] + self.history[-1:]
+        return max(rows, key=lambda row: row.get("step", 0), default=None)
+
+    @property
     def best_step(self) -> int | None:
         rows = (row for row in self.history + self.evaluations if "step" in row)
         return min((row["step"] for row in rows if row["val_top1"] == self.best_top1), default=None)

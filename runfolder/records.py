@@ -6,12 +6,14 @@ import json
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from runfolder.progress import Progress, Row
 from utils.files import write_atomically
 
+Results = Callable[[Progress], dict[str, str]]  # A task's own files: their names and text.
 TEXT_FILES = {
     "learning_rate.txt": "lr",
     "train_acc.txt": "train_top1",
@@ -29,6 +31,8 @@ TAGS = (
     ("Val/Avg_Loss", "val_loss", 1),
     ("Val/Avg_Top1", "val_top1", 0.01),
     ("Val/Avg_Top5", "val_top5", 0.01),
+    ("Architecture/Entropy_normal", "entropy_normal", 1),
+    ("Architecture/Entropy_reduce", "entropy_reduce", 1),
     ("Speed/Images_per_s", "images_per_s", 1),
     ("Speed/Data_wait", "data_wait", 1),
 )
@@ -52,12 +56,13 @@ def epoch_line(row: Row, epochs: int) -> str:
         f"top-1 {shown('train_top1', '.2f')}% | val loss {shown('val_loss', '.4f')}, "
         f"top-1 {shown('val_top1', '.2f')}%, top-5 {shown('val_top5', '.2f')}% "
         f"on {shown('val_images', ',')} images{left_out} | {shown('images_per_s', ',.0f')} images/s"
+        + (f" | genotype = {row['genotype']}" if "genotype" in row else "")
     )
 
 
 class Records:
-    def __init__(self, folder: Path, log_dir: Path) -> None:
-        self.folder, self.log_dir = folder, log_dir
+    def __init__(self, folder: Path, log_dir: Path, results: Results) -> None:
+        self.folder, self.log_dir, self.results = folder, log_dir, results
         # Runs may share a --log-dir; each replaces only its own events.
         own = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
         self._suffix = f".hvdarts-{own}"
@@ -72,6 +77,8 @@ class Records:
         for name, key in TEXT_FILES.items():
             values = (math.nan if row.get(key) is None else row[key] for row in history)
             write_atomically(self.folder / name, "".join(f"{value}\n" for value in values))
+        for name, text in self.results(progress).items():
+            write_atomically(self.folder / name, text)
         between = self.folder / "evaluations.jsonl"
         if progress.evaluations or between.exists():
             write_atomically(between, "".join(map(json_line, progress.evaluations)))

@@ -5,6 +5,7 @@ import shutil
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,13 +60,20 @@ def check_own_gpus(gpu_of_rank: list[str]) -> None:
             )
 
 
-def check_operations(spec: NetworkSpec, device: torch.device, precision: str) -> str:
+def check_operations(
+    spec: NetworkSpec,
+    device: torch.device,
+    precision: str,
+    build: Callable[[NetworkSpec], torch.nn.Module] = lambda spec: build_network(spec).placed(
+        torch.device("cpu")
+    ),
+) -> str:
     """The self-test. Returns a line for the log."""
     if spec.kind != "torchvision":  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
         spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
-    started, cpu = time.perf_counter(), torch.device("cpu")
-    count = self_test(lambda: build_network(spec).placed(cpu), spec.image_size, device, precision)
+    started = time.perf_counter()
+    count = self_test(lambda: build(spec), spec.image_size, device, precision)
     seconds = time.perf_counter() - started
     return f"Self-test: {count} operations in {precision} agree with float64 ({seconds:.1f} s)"
 

@@ -17,7 +17,7 @@ from runfolder.damage import DamageLedger
 from runtime.precision import autocast
 from training.compiling import Compiled
 from training.cuda_graphs import CudaGraphs, Example, Inputs
-from training.data import TrainingData
+from training.data import TrainingData, made_up_batch
 from training.schedules import Schedule
 from training.task import Stepped, Task, Turn
 from training.weights import Weights
@@ -65,7 +65,7 @@ class Classification(Task):
             sums = []
             for _ in turn.step.passes:
                 batch = next(batches)
-                turn.note(batch.damaged, batch.outage)
+                turn.note("train", batch.damaged, batch.outage)
                 self.seed_dropout(epoch, batch.indices)
                 sums.append(run(batch.images, batch.labels, batch.keep, batch.factors))
             batches.look_ahead()
@@ -90,18 +90,11 @@ class Classification(Task):
 
     def examples(self, epoch: int) -> list[Example]:
         """Made-up inputs for `learn`, of each shape that this rank meets in the epoch."""
-        side, device = self.schedule.image_size_in(epoch), self.data.device
+        side, classes = self.schedule.image_size_in(epoch), self.network.spec.classes
 
         def example(count: int, seed: int) -> Inputs:
-            draws = torch.Generator(device).manual_seed(seed)
-            images = torch.randn(count, side, side, 3, generator=draws, device=device)
-            labels = torch.randint(
-                self.network.spec.classes, (count,), generator=draws, device=device
-            )
-            weight = (1 + seed) / self.optimizer.scaler.get_scale()  # Or fp16 overflows.
-            factors = torch.tensor([weight, 1 / (1 + seed)], device=device)
-            keep = self.drop_path(epoch, seed * count + np.arange(count))
-            return images.permute(0, 3, 1, 2), labels, keep, factors
+            images, labels, factors = made_up_batch(side, classes, self.optimizer, count, seed)
+            return images, labels, self.drop_path(epoch, seed * count + np.arange(count)), factors
 
         return [partial(example, n) for n in sorted(self.sampler.own_pass_sizes(), reverse=True)]
 
@@ -109,7 +102,7 @@ class Classification(Task):
         data, world = self.data, self.optimizer.world
         evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
         with self.optimizer.consensus(), self.weights.average.applied(world):
-            return evaluator.score(self.network, after_round)
+            return evaluator.score(self.network.eval(), after_round)
 
     def take_state(self, saved: State | None) -> None:
         self.weights.take(saved)

@@ -109,3 +109,15 @@ class TrainingData:
             return Ready(images, batch.labels, drop_path(indices), factors, indices, *faults)
 
         return Feed((ready(next(batches), *own) for own in passes), self._stream)
+
+
+def made_up_batch(
+    side: int, classes: int, optimizer: Exchange, count: int, seed: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The images, labels and factors of a `Ready`, to try a pass on."""
+    device = optimizer.weights.device
+    draws = torch.Generator(device).manual_seed(seed)
+    images = torch.randn(count, side, side, 3, generator=draws, device=device)
+    labels = torch.randint(classes, (count,), generator=draws, device=device)
+    weight = (1 + seed) / optimizer.scaler.get_scale()  # Or fp16 overflows.
+    return images.permute(0, 3, 1, 2), labels, torch.tensor([weight, 1 / (1 + seed)], device=device)

@@ -1,6 +1,6 @@
 """The optimizer of a network, which shares each update among the ranks."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from config.options import Resolved
 from exchange.base import Exchange
@@ -12,9 +12,9 @@ from models.networks import Network
 from utils.options import group
 
 
-def distributed_optimizer(network: Network, options: Resolved, world: World) -> Exchange:
+def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -> Exchange:
     """By default Horovod's DistributedOptimizer, which averages gradients, perhaps as fp16."""
-    heads = network.head_names() if options.freeze_epochs else []
+    heads = network.head_names() if isinstance(network, Network) and options.freeze_epochs else []
 
     def group_of(name: str, parameter: Tensor) -> Group:
         """As few groups as the options need: usually one."""

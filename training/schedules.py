@@ -19,6 +19,7 @@ class Schedule:
     warmup_epochs: float
     warmup_from: float
     gamma: float
+    learning_rate_min: float
     decay_period: int
     milestones: tuple[int, ...]
     freeze_epochs: int
@@ -49,6 +50,10 @@ class Schedule:
             (main - elapsed) / main if elapsed < main else (span - elapsed) / (LINEAR_TAIL * main)
         )
 
+    def _decayed(self, epoch: int, start: float) -> float:
+        least = self.learning_rate_min
+        return least + (self.peak_lr - least) * self._decay(epoch, start)
+
     def rate(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
         """The rate for a step, counted from 0 within its epoch. Decay moves once an epoch."""
         peak, warmup, low = self.peak_lr, self.warmup_epochs, self.warmup_from
@@ -57,9 +62,9 @@ class Schedule:
             if time <= warmup:
                 return peak * (low + (1 - low) * time / warmup)
             # As in MSR-DARTS, decay counts from the last epoch of warm-up.
-            return peak * self._decay(epoch, start=max(warmup - 1, 0))
+            return self._decayed(epoch, start=max(warmup - 1, 0))
         if epoch >= warmup:
-            return peak * self._decay(epoch, start=0)
+            return self._decayed(epoch, start=0)
         along = self._decay(epoch, start=0) if self.warmup == "decaying-stairs" else 1
         return peak * along * min((epoch + 1) / warmup, 1)
 

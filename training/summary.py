@@ -5,7 +5,7 @@ from pathlib import Path
 
 from config.departures import departures, either
 from config.options import Resolved
-from config.recipes import PUBLISHED
+from config.recipes import papers
 from config.resolve import PER_WORKER
 from exchange import rules
 from exchange.world import World
@@ -19,17 +19,20 @@ from runfolder.progress import Progress
 from runtime.machine import Machine
 from runtime.shared_data import data_paths
 from training.schedules import Schedule
-from training.start.settle import Start
+from training.start.opening import Start
 from utils.options import flag_name, group
 
 
-def _sample_notice(options: Resolved) -> list[str]:
+def sample_notice(options: Resolved) -> list[str]:
     demo = "This is a demo on the embedded Fashion-MNIST sample."
     own = options.data or options.train_dir
     return [] if own else [f"{demo} Pass --data to train on your own images."]
 
 
 def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
+    if spec.kind == "supernet":
+        shape = f"{spec.network}, width {spec.init_channels}, {spec.layers} cells"
+        return [f"Supernet: {shape}, {spec.image_size} px, {cost.parameters:,} parameters"]
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
     if spec.kind == "torchvision":
@@ -51,11 +54,11 @@ def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) ->
     recipe, method = options.recipe, rules.method_flags(options)
     if options.recipe == "fast":
         recipe += ", which is not comparable with papers and has not yet been run on ImageNet"
-    if options.recipe in PUBLISHED:
+    if options.recipe in papers(type(options)):
         found = departures(options, sizes, experiment.data.counts)
         recipe += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
     return [
-        *_sample_notice(options),
+        *sample_notice(options),
         *([f"Note: {options.note}"] if options.note else []),
         *network_lines(experiment.network, experiment.cost),
         *about_task,
@@ -108,7 +111,7 @@ def _resume_lines(
 def warnings_about(start: Start, world: World, machine: Machine, folder: Path) -> tuple[str, ...]:
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
     found = [*machine.warnings, *rules.warnings_about(options, options.workers_among(world.size))]
-    if options.recipe in PUBLISHED and not on_gpu:
+    if options.recipe in papers(type(options)) and not on_gpu:
         found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
     if options.gpu is not None and (world.size > 1 or not on_gpu):
         why = "each rank takes the GPU of its local rank" if world.size > 1 else "no GPU is in use"
@@ -145,18 +148,18 @@ def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
 
 def ending(
     options: Resolved, progress: Progress, stopped_by: str | None, was_finished: bool
-) -> tuple[str, str, str, list[str]]:
-    """The state, its reason, both as a sentence, and further lines."""
-    epoch, step, more = progress.epoch, progress.step, _sample_notice(options)
+) -> tuple[str, str, str]:
+    """The state, its reason, and both as a sentence."""
+    epoch, step = progress.epoch, progress.step
     if stopped_by:
         words = f"Stopped by {stopped_by} at step {step:,}, and saved. The same command resumes."
-        return "stopped", stopped_by, words, more
+        return "stopped", stopped_by, words
     whole = epoch >= options.epochs
     reason = f"{epoch} epochs done" if whole else f"--max-steps reached at step {step:,}"
     if not was_finished:
-        return "finished", reason, f"Finished: {reason}.", more
+        return "finished", reason, f"Finished: {reason}."
     flag = "--epochs" if whole else "--max-steps"
-    return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}.", more
+    return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}."
 
 
 def doubt(experiment: Experiment, progress: Progress) -> str | None:

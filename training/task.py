@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from loaders.sampler import Sampler, Step
 from loaders.source import Source
 from runfolder.checkpoint import State
 from runfolder.damage import DamageLedger
+from runfolder.progress import Progress, Row
 
 
 class Turn(NamedTuple):
@@ -20,7 +22,7 @@ class Turn(NamedTuple):
 
     step: Step
     number: int  # In the run, from 1.
-    note: Callable[[Mapping[int, str], str], None]  # Takes a batch's damaged images and outage.
+    note: Callable[[str, Mapping[int, str], str], None]  # A batch's split, damage and outage.
     vote: Callable[[], tuple[Votes, Place]]  # Call it once, for the optimizer's `step`.
 
 
@@ -58,6 +60,18 @@ class Task(ABC):
 
     def describe(self) -> list[str]:
         """Lines for the plan."""
+        return []
+
+    def findings(self, ends_epoch: bool) -> Row:
+        """Further fields for the row of a validation that has just ended."""
+        return {}
+
+    def results(self, progress: Progress) -> dict[str, str]:
+        """Further files for the run folder. They follow from the rows alone, as all records do."""
+        return {}
+
+    def closing(self, progress: Progress, folder: Path) -> list[str]:
+        """The last lines of a run that has finished."""
         return []
 
     def data_wait(self) -> float:

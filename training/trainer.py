@@ -22,7 +22,7 @@ from runtime.together import on_every_rank
 from runtime.watchdog import Watchdog
 from training import summary
 from training.meter import Meter
-from training.start.settle import Start
+from training.start.opening import Start
 from training.task import Task, Turn
 
 MOST_FAILURES = 5  # Steps in a row that are not finite.
@@ -81,7 +81,9 @@ class Trainer:
 
     def _open_folder(self) -> None:
         # A history with no checkpoint beside it would look like a lost run.
-        self.folder.open(self.options, self.progress, self.start.damaged, not self._moved_in)
+        self.folder.open(
+            self.options, self.progress, self.start.damaged, not self._moved_in, self.task.results
+        )
         if not self.finished:
             lines = summary.plan(self.start, self.sampler, self.task.describe(), self.folder.path)
             self.log.say("\n".join(lines))
@@ -142,7 +144,6 @@ class Trainer:
     def _turns(self, meter: Meter) -> Iterator[Turn]:
         progress, first = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
-        note = partial(self.ledger.note, "train")
         while not self._pausing:
             if self.optimizer.holds_back(self._validation_due):
                 self.watchdog.expect("the exchange", slow=True)
@@ -152,7 +153,9 @@ class Trainer:
             # The first batches start the loader, and a new shape may be tuned or compiled.
             new = progress.step < first + 2 or step.samples < self.sampler.global_batch
             self.watchdog.expect(f"step {progress.step + 1}", slow=new)
-            yield Turn(step, progress.step + 1, note, partial(self._vote, meter, step.samples))
+            yield Turn(
+                step, progress.step + 1, self.ledger.note, partial(self._vote, meter, step.samples)
+            )
 
     def _vote(self, meter: Meter, samples: int = 0) -> tuple[Votes, Place]:
         """Count a step of `samples`, then say what this rank wishes for and where it is."""
@@ -214,7 +217,9 @@ class Trainer:
         self.stopping = any(self.world.gather(self._wants_to_stop()))
         progress.device_seconds += (time.perf_counter() - started) * self.world.size
         if score is not None:
-            self._best = progress.enter(score.fields("val_"), ends_epoch)
+            self._best = progress.enter(
+                score.fields("val_") | self.task.findings(ends_epoch), ends_epoch
+            )
             if ends_epoch:
                 self.log.say(epoch_line(progress.history[-1], self.options.epochs))
             else:
@@ -250,5 +255,6 @@ class Trainer:
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
             if doubt := summary.doubt(self.start.experiment, self.progress):
                 self.log.warn(doubt)
-            self.folder.end(*ending, self.progress)
+            more = self.task.closing(self.progress, self.folder.path) if self.finished else []
+            self.folder.end(*ending, [*summary.sample_notice(self.options), *more], self.progress)
         self.world.barrier()

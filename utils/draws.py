@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     QUANTISE = 9
     POWER = 10
     PULL = 11
+    SEARCH = 20
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

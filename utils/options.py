@@ -159,12 +159,13 @@ class Parser(argparse.ArgumentParser):
         self.fields = _fields(cls)
         self.retired, self.takes_words = retired, bool(words)
         self.apart, hidden = apart, {name for base in apart.values() for name in _fields(base)}
+        hidden |= set(getattr(cls, "unused", ()))
         for name, base in apart.items():
             summary = (base.__doc__ or "").partition("\n")[0]
             self.add_argument(name, dest="help_on", action="store_const", const=name, help=summary)
         section: Any = self
         for field in self.fields.values():
-            if (title := field.metadata["flag"].section) and field.name not in hidden:
+            if title := field.metadata["flag"].section:
                 section = self.add_argument_group(title)
             self._add(section, field, field.name in hidden)
 

@@ -31,5 +31,19 @@ PUBLISHED = {
 }
 
 
-def read_recipe(name: str) -> dict[str, Any]:
-    return read_toml(Options, Path(__file__).parent / f"{name}.toml")
+_FIRST_ORDER = Published(64, 0.025, 64, data="CIFAR-10")
+SEARCHES = {
+    **dict.fromkeys(("darts", "darts-v2", "beta-darts"), _FIRST_ORDER),
+    "pc-darts": Published(256, 0.1, 256, data="CIFAR-10"),
+    "pc-darts-imagenet": Published(1024, 0.5, 128),
+    "msr-darts": Published(128, 0.025, 128, data="CIFAR-10"),
+}
+
+
+def papers(asks: type[Options]) -> dict[str, Published]:
+    return SEARCHES if asks.command == "search" else PUBLISHED
+
+
+def read_recipe(name: str, asks: type[Options] = Options) -> dict[str, Any]:
+    folder = Path(__file__).parent / ("search" if asks.command == "search" else "")
+    return read_toml(asks, folder / f"{name}.toml")

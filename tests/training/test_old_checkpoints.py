@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import infer
 import train
+from config.request import read_request
 from exchange.base import Votes
 from exchange.optimizer import Rates
 from exchange.world import World
@@ -34,6 +35,7 @@ from tests.support import (
     write_photos,
 )
 from training.optimizer import distributed_optimizer
+from training.start.opening import Opening
 from training.start.prepare import prepare
 from training.weights import Weights
 from utils.options import group
@@ -63,7 +65,7 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
         "cuda": False,
     }
     flags |= {"data": str(data), "resume": str(path), "arch": golden.arch_of(name)}
-    start, *_ = prepare(flags, World(), Watchdog(60, 60))
+    start, *_ = prepare(read_request(flags), Opening(), World(), Watchdog(60, 60))
     saved, experiment = start.checkpoint, start.experiment
     assert saved.progress.epoch == 1 and saved.progress.best_top1 in (12.5, None)
     network = build_network(experiment.network).placed(torch.device("cpu"))

@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 
+from config.request import read_request
 from exchange.flat import FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
@@ -15,6 +16,7 @@ from runfolder.checkpoint import State
 from runtime.stopping import SIGNALS
 from runtime.watchdog import Watchdog
 from tests.support import assert_same_run, checkpoint, status
+from training.start.opening import Opening
 from training.start.prepare import prepare
 from training.task import Stepped, Task
 from training.trainer import Trainer
@@ -71,7 +73,7 @@ def launch(photos, folder, stop_at=None):
     flags = {"data": str(photos), "save": folder, "epochs": 12, "layers": 1, "cuda": False}
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     with Watchdog(60, 60) as watchdog:
-        start, _, folder, _ = prepare(flags, World(), watchdog)
+        start, _, folder, _ = prepare(read_request(flags), Opening(), World(), watchdog)
         with Trainer(Line(stop_at), start, folder, World(), watchdog) as trainer:
             for epoch in trainer.epochs():
                 trainer.train(epoch)

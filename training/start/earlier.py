@@ -2,16 +2,15 @@
 
 import hashlib
 import os
-import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from config.request import Request
-from models.arch import resolve_arch
-from models.loading import read_checkpoint
 from runfolder.folder import RunFolder
 from runfolder.ownership import require_free
 from runfolder.rotation import LATEST, Recovered, recover
+from training.start.opening import Opening
 from utils.errors import UsageError
 
 
@@ -20,7 +19,7 @@ def _own_run_folder(source: Path) -> Path | None:
     return folder if (folder / "config.toml").exists() and (folder / ".lock").exists() else None
 
 
-def choose_folder(request: Request) -> Path:
+def choose_folder(request: Request, opening: Opening) -> Path:
     stated = request.stated
     if stated.save:
         return Path(stated.save)
@@ -30,13 +29,7 @@ def choose_folder(request: Request) -> Path:
         mark = hashlib.sha256(os.fsencode(path)).hexdigest()[:6]
         name = path.name if path.is_dir() else path.parent.name
         return _own_run_folder(Path(source)) or Path("runs", f"{name}-continued-{mark}")
-    if stated.init_from and "arch" not in request.given:
-        cell = read_checkpoint(stated.init_from, None, request.operations).spec.name
-    else:
-        cell = resolve_arch(stated.arch, request.operations).name
-    return Path(
-        "runs", f"{re.sub(r'[^0-9A-Za-z_-]', '_', cell)}-{request.recipe}-seed{stated.seed}"
-    )
+    return Path("runs", f"{opening.name(request)}-{request.recipe}-seed{stated.seed}")
 
 
 def earlier_work(request: Request, folder: RunFolder) -> Recovered:
@@ -66,4 +59,9 @@ def earlier_work(request: Request, folder: RunFolder) -> Recovered:
             f"There is no checkpoint to resume in {source or folder.path}. Name the run with "
             "--resume-dir, or leave out --resume to start one."
         )
+    if found.path and found.checkpoint:
+        command, place = found.checkpoint.experiment.options.command, str(found.path.parent)
+        if command != stated.command:
+            cell = f" To train its cell, pass --arch {shlex.quote(place)}." * (command == "search")
+            raise UsageError(f"{place} holds a run of {command}.py. Choose another --save.{cell}")
     return found

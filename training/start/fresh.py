@@ -12,7 +12,7 @@ from loaders.source import Dataset
 from models.arch import Arch, resolve_arch
 from models.build import build_network, try_own_operations
 from models.catalog import paper_of
-from models.cost import measure_cost, widest_within
+from models.cost import Cost, measure_cost, widest_within
 from models.spec import NetworkSpec
 from runfolder.checkpoint import DataRecord, Experiment
 from runtime.shared_data import traits_of
@@ -46,6 +46,20 @@ def preprocessing_for(options: Resolved) -> Preprocessing:
     )
 
 
+def experiment_of(
+    request: Request,
+    options: Resolved,
+    spec: NetworkSpec,
+    cost: Cost,
+    dataset: Dataset,
+    workers: int,
+) -> Experiment:
+    settings, first = preprocessing_for(options), FirstStart.of(request, workers)
+    return Experiment(
+        options, spec, cost, list(dataset.classes), settings, DataRecord.of(dataset), first
+    )
+
+
 def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
     """Also returns the choices that were made in reading --arch."""
     stated, classes = request.stated, len(dataset.classes)
@@ -61,9 +75,9 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
     options = replace(resolve(request, workers, traits_of(dataset)), arch=arch.text())
     spec = network_spec(options, arch, classes)
     try_own_operations(spec)
-    cost, settings = measure_cost(build_network(spec)), preprocessing_for(options)
-    data, first = DataRecord.of(dataset), FirstStart.of(request, workers)
-    experiment = Experiment(options, spec, cost, list(dataset.classes), settings, data, first)
+    experiment = experiment_of(
+        request, options, spec, measure_cost(build_network(spec)), dataset, workers
+    )
     return replace(experiment, cell_origin=arch.origin), arch.notes
 
 

@@ -1,8 +1,9 @@
 """The steps with which every launch begins, on all ranks together. None changes a file."""
 
 from dataclasses import replace
+from functools import partial
 
-from config.request import Layer, read_request
+from config.request import Request
 from config.resuming import with_stored_settings
 from exchange.world import World
 from loaders.source import Dataset
@@ -14,16 +15,16 @@ from runtime.shared_data import open_shared_dataset
 from runtime.together import from_rank_0, on_every_rank
 from runtime.watchdog import Watchdog
 from training.start.earlier import choose_folder, earlier_work
-from training.start.settle import Start, settle
+from training.start.opening import Opening, Start
+from training.start.settle import settle
 from training.summary import warnings_about
 
 
 def prepare(
-    flags: Layer, world: World, watchdog: Watchdog
+    request: Request, opening: Opening, world: World, watchdog: Watchdog
 ) -> tuple[Start, Dataset, RunFolder, Machine]:
-    request = from_rank_0(world, lambda: read_request(flags))
     watchdog.set_limits(request.stated.timeout, request.stated.start_timeout)
-    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request)), world)
+    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request, opening)), world)
     with on_every_rank(world):  # The checkpoint reaches the other ranks later, inside `start`.
         found = earlier_work(request, folder) if world.leads else Recovered()
     then = world.broadcast(found.checkpoint.experiment if found.checkpoint else None)
@@ -34,13 +35,17 @@ def prepare(
     machine = claim_machine(stated, world)
     findings = check_ranks(world, machine, stated.allow_no_nccl)
     dataset = open_shared_dataset(world, stated, then.data.trained_on if then else None)
+    with on_every_rank(world):
+        dataset = opening.images(dataset, request)
     start = from_rank_0(
-        world, lambda: settle(request, dataset, folder.path, found, world.size, machine.device)
+        world,
+        lambda: settle(request, opening, dataset, folder.path, found, world.size, machine.device),
     )
     experiment = start.experiment
     if machine.device.type == "cuda" if stated.self_test is None else stated.self_test:
         with on_every_rank(world):
             precision = experiment.options.precision
-            findings.append(check_operations(experiment.network, machine.device, precision))
+            build = partial(opening.network_to_test, experiment)
+            findings.append(check_operations(experiment.network, machine.device, precision, build))
     warnings = warnings_about(start, world, machine, folder.path)
     return replace(start, findings=tuple(findings), warnings=warnings), dataset, folder, machine

@@ -1,103 +1,47 @@
 """Rank 0 settles what this run is, from the request, the data and what an earlier job left."""
 
 import shlex
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from config.notices import notices
 from config.request import Request
 from config.resolve import check_exchange
 from config.resuming import other_settings, resumed_options
 from exchange.rules import check_resume, require_workers
-from inference.trained import read_trained
-from loaders.outputs import match_outputs
 from loaders.source import Dataset
-from models.arch import resolve_arch
-from models.build import build_network
-from models.loading import read_checkpoint, with_operations
-from models.operations_file import read_operations
-from models.recognition import first_misfit
 from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
 from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
 from runtime.precision import choose_precision
 from runtime.shared_data import traits_of
-from training.start.finetuned import inherited_options, kept_weights
-from training.start.foreign import as_checkpoint, network_layer, require_fit
-from training.start.fresh import fresh, recipe_of
+from training.start.opening import Opening, Start
 from utils.errors import UsageError, some
 
 
-@dataclass(frozen=True)
-class Start:
-    """Where this launch starts. Rank 0 broadcasts it, so no other needs to see the run folder."""
-
-    experiment: Experiment
-    notes: tuple[str, ...] = ()
-    weights: dict[str, Tensor] = field(default_factory=dict)  # To fine-tune from.
-    checkpoint: Checkpoint | None = None  # To go on from.
-    source: Path | None = None  # Its file.
-    damaged: list[Path] = field(default_factory=list)  # Checkpoints to set aside.
-    best: Path | None = None  # A file from which to make a missing model_best.
-    flags: frozenset[str] = frozenset()  # The options that the command itself sets.
-    layout: str = ""  # Of the data.
-    findings: tuple[str, ...] = ()  # Of the start-up checks.
-    warnings: tuple[str, ...] = ()
-
-
-def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
-    path = str(request.stated.init_from)
-    trained = read_trained(path, request.given.get("arch"), request.operations)
-    request = replace(request, inherited=inherited_options(trained))
-    experiment, notes = fresh(request, dataset, workers)
-    network = build_network(experiment.network)
-    weights, note = kept_weights(trained, network, experiment.classes, path)
-    return Start(experiment, (*trained.stored.notes, *notes, note), weights)
-
-
-def _foreign(request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
-    stored = read_checkpoint(path, request.given.get("arch"), request.operations)
-    require_fit(path, stored, request, len(dataset.classes))
-    request = replace(request, inherited=network_layer(stored.spec))
-    experiment, notes = fresh(request, dataset, workers)
-    if misfit := first_misfit(experiment.network, stored.state):
-        raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
-    order = request.stated.class_order
-    outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
-    notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
-    return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
-
-
 def _resumed(
-    request: Request, dataset: Dataset, workers: int, saved: Checkpoint, where: str
+    request: Request,
+    opening: Opening,
+    dataset: Dataset,
+    workers: int,
+    saved: Checkpoint,
+    where: str,
 ) -> Start:
     then, insists = saved.experiment, request.resume_from is not None
     traits = traits_of(dataset)
     options = resumed_options(request, then.options, then.first_start, workers, traits, where)
-    file = read_operations(request.operations)
-    if file and not then.network.operations and file.used_by(then.network.cells):
-        raise other_settings(where, f"--operations (the built-in ones there, {file.name} here)")
-    network, changed = with_operations(
-        then.network, saved.state.state_dict, request.operations, where
-    )
-    then = replace(then, network=network)
-    if not insists or "arch" in request.given:
-        text = replace(request, inherited=then.first_start.inherited).stated.arch
-        arch = resolve_arch(text, request.operations)
-        if not arch.builds(then.network):
-            wired = ", wired differently" * (arch.name == then.network.name)
-            raise other_settings(
-                where, f"--arch ({then.network.name} there, {arch.name} here{wired})"
-            )
+    network, changed = opening.same_network(request, saved, where)
     notes = check_resume(then.options, options, workers, saved.state.exchange, insists)
     data = DataRecord.of(dataset, then.data)
     if then.data.fingerprint != dataset.fingerprint:
         change = _data_change(then, dataset, request.stated.accept_changed_data, where)
         data = replace(data, changes=[*data.changes, f"at step {saved.progress.step:,}, {change}"])
         notes.append(f"warning: Going on with changed data: {change}.")
-    return Start(replace(then, options=options, data=data), (*changed, *notes), checkpoint=saved)
+    return Start(
+        replace(then, options=options, network=network, data=data),
+        (*changed, *notes),
+        checkpoint=saved,
+    )
 
 
 def _data_change(then: Experiment, dataset: Dataset, accepted: bool, where: str) -> str:
@@ -130,6 +74,7 @@ def _which_checkpoint(request: Request, found: Recovered, folder: Path) -> list[
 
 def settle(
     request: Request,
+    opening: Opening,
     dataset: Dataset,
     folder: Path,
     found: Recovered,
@@ -146,15 +91,13 @@ def settle(
     keeps_method = stored and request.resume_from is not None and "exchange" not in request.given
     workers = require_workers(stored if stored and keeps_method else request.stated, ranks)
     if found.path and found.checkpoint:
-        start = _resumed(request, dataset, workers, found.checkpoint, str(found.path.parent))
+        start = _resumed(
+            request, opening, dataset, workers, found.checkpoint, str(found.path.parent)
+        )
     elif found.path:
-        start = _foreign(request, dataset, workers, found.path)
-    elif request.stated.init_from:
-        start = _fine_tuned(request, dataset, workers)
+        start = opening.foreign(request, dataset, workers, found.path)
     else:
-        experiment, read = fresh(request, dataset, workers)
-        advice = notices(request, experiment.options, recipe_of(experiment.network))
-        start = Start(experiment, (*read, *(f"Notice: {text}" for text in advice)))
+        start = opening.new(request, dataset, workers)
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
