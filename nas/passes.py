@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Flag, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ def run_pass(
     factor: Tensor,
     *,
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    summed_loss: Callable[[Tensor, Tensor], Tensor] = partial(F.cross_entropy, reduction="sum"),
 ) -> tuple[Tensor, Tensor]:
     """Add the gradient of `factor` × the summed loss to each wanted `.grad`, which must exist.
 
@@ -54,7 +56,7 @@ def run_pass(
         mixing = architecture()
         with autocast():
             logits = supernet(images, mixing)
-        loss = F.cross_entropy(logits.to(mixing.dtype), labels, reduction="sum")
+        loss = summed_loss(logits.to(mixing.dtype), labels)
         gradients = torch.autograd.grad(loss * factor, chosen, materialize_grads=True)
     torch._foreach_add_([parameter.grad for parameter in chosen], gradients)
     return loss.detach(), logits.detach()

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from config.search import CANDIDATES
 from models.operations import Operation
 from utils.errors import UsageError, suggestion
 
 NONE, SKIP = "none", "skip_connect"
-MSR_CANDIDATES = ("sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5")
-DARTS_CANDIDATES = (NONE, "max_pool_3x3", "avg_pool_3x3", SKIP, *MSR_CANDIDATES)
+DARTS_CANDIDATES, MSR_CANDIDATES = CANDIDATES, CANDIDATES[4:]
 
 
 @dataclass(frozen=True, kw_only=True)

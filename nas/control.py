@@ -1,0 +1,39 @@
+"""--recipe random: a cell with no search behind it, which any search should beat."""
+
+from contextlib import closing
+from typing import cast
+
+from config.request import Request
+from config.resolve import resolve
+from config.search import ResolvedSearch
+from exchange.world import World
+from models.operations_file import all_operations, read_operations
+from nas.derive import random_cells
+from nas.opening import SearchOpening
+from nas.results import closing_lines, genotype_file
+from nas.space import SupernetSpec
+from runfolder.folder import RunFolder
+from runfolder.progress import Progress
+from runtime.exits import note_change
+from training.start.earlier import choose_folder, earlier_work
+from utils.errors import UsageError
+
+
+def draw_cell(request: Request, world: World) -> None:
+    """For rank 0 alone."""
+    options = cast(ResolvedSearch, resolve(request, world.size))
+    spec = SupernetSpec(candidates=options.candidates)
+    spec.look_up(all_operations(read_operations(options.operations)))
+    cells = random_cells(spec, options.seed, options.max_skips)
+    files = genotype_file(cells, None, options)
+    with closing(RunFolder(choose_folder(request, SearchOpening()), world)) as folder:
+        earlier = (folder.path / name for name in files if (folder.path / name).exists())
+        if earlier_work(request, folder).path or any(
+            path.read_text("utf-8", "replace") != files[path.name] for path in earlier
+        ):
+            raise UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
+        folder.open(options, Progress(), [], publish=True, results=lambda _: files)
+        note_change()
+        words = f"Drew a random cell from --seed {options.seed}."
+        lines = closing_lines(cells, options, folder.path)
+        folder.end("finished", "a random cell was drawn", words, lines, Progress())

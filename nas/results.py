@@ -1,0 +1,62 @@
+"""What a search leaves: its cell in each row and in genotype.json, and the command to train it."""
+
+import json
+import shlex
+from pathlib import Path
+
+from config.search import ResolvedSearch
+from models.origin import GENOTYPE_FILE, GENOTYPE_VERSION
+from models.wiring import Cells
+from nas.architecture import Architecture
+from nas.derive import derive_cells, has_collapsed
+from runfolder.progress import Row
+from utils.options import flag_name, shown
+
+KINDS = ("normal", "reduce")
+# With these, training reads the same images as the search did.
+_DATA = (
+    *("data", "train_dir", "val_dir", "val_labels", "val_fraction", "class_folders", "class_order"),
+    "operations",
+)
+
+
+def architecture_row(architecture: Architecture, max_skips: int | None) -> Row:
+    cells = derive_cells(architecture.spec, architecture.scores().detach().cpu(), max_skips)
+    weights = architecture.weights().detach().double().round(decimals=6).tolist()
+    entropies = zip(KINDS, architecture.entropy().tolist(), strict=True)
+    return {
+        "genotype": cells.text(),
+        "cells": cells.to_dict(),
+        **{f"entropy_{kind}": entropy for kind, entropy in entropies},
+        "weights": dict(zip(KINDS, weights, strict=True)),
+    }
+
+
+def genotype_file(cells: Cells, epoch: int | None, options: ResolvedSearch) -> dict[str, str]:
+    facts: Row = {"version": GENOTYPE_VERSION, "recipe": options.recipe, "seed": options.seed}
+    if epoch is not None:
+        facts |= {"epoch": epoch, "epochs": options.epochs}
+    if options.operations:
+        facts["operations"] = Path(options.operations).name
+    lines = (f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in (cells.to_dict() | facts).items())
+    return {GENOTYPE_FILE: "{\n" + ",\n".join(lines) + "\n}\n"}
+
+
+def collapse_warning(cells: Cells) -> list[str]:
+    warning = (
+        "The cell has collapsed: over half of its normal edges are skip connections or pools, "
+        "and such cells train badly. Search with --recipe beta-darts or pc-darts, with "
+        "--max-skips 2, or for fewer --epochs."
+    )
+    return [warning] * has_collapsed(cells)
+
+
+def closing_lines(cells: Cells, options: ResolvedSearch, folder: Path) -> list[str]:
+    """The last one is a command."""
+    words = ["python", "train.py", "--arch", str(folder)]
+    if not (options.data or options.train_dir):
+        words += ["--recipe", "demo"] * (options.recipe == "demo")
+    for name in _DATA:
+        if (value := getattr(options, name)) != getattr(ResolvedSearch, name):
+            words += [flag_name(name), shown(value)]
+    return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(words)]

@@ -1,0 +1,58 @@
+"""Search for a cell. The same command again resumes the search.
+
+python search.py --data /cifar10 --recipe pc-darts
+horovodrun -np 8 python search.py --data /imagenet --recipe pc-darts
+"""
+
+import sys
+
+from config.request import Layer, read_request
+from config.search import RETIRED, SearchOptions
+from runtime.exits import parse_flags, run_command
+from runtime.watchdog import Watchdog
+from utils.options import Parser, group
+
+
+def search(flags: Layer, watchdog: Watchdog) -> None:
+    # Imported here because torch takes seconds to load, and --help should not.
+    from exchange.joining import join_world
+    from nas.control import draw_cell
+    from nas.opening import SearchOpening, initial_supernet, search_options
+    from nas.task import Search, search_data
+    from runtime.together import from_rank_0, on_every_rank
+    from training.optimizer import distributed_optimizer
+    from training.schedules import Schedule
+    from training.start.prepare import prepare
+    from training.trainer import Trainer
+
+    world = join_world(*watchdog.limits)
+    request = from_rank_0(world, lambda: read_request(flags, SearchOptions))
+    if getattr(request.stated, "method") == "random":  # noqa: B009
+        return from_rank_0(world, lambda: draw_cell(request, world))
+    start, dataset, folder, machine = prepare(request, SearchOpening(), world, watchdog)
+    experiment, options = start.experiment, search_options(start.experiment)
+    with on_every_rank(world):
+        supernet, architecture = initial_supernet(experiment, machine.device)
+        optimizer = distributed_optimizer(supernet, options, world)  # The weights' only.
+        data = search_data(dataset, experiment.preprocessing, options, machine, optimizer)
+        task = Search(supernet, architecture, optimizer, *data, group(Schedule, options), options)
+
+    with Trainer(task, start, folder, world, watchdog) as trainer:
+        for epoch in trainer.epochs():
+            trainer.train(epoch)  # Each step: first the architecture, then the weights.
+            trainer.validate()  # On the architecture's images; then the cell is derived.
+            trainer.save()
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> None:
+        flags = parse_flags(Parser(SearchOptions, "search.py", __doc__, RETIRED), argv)
+        stated = SearchOptions(**flags)
+        with Watchdog(stated.timeout, stated.start_timeout) as watchdog:
+            search(flags, watchdog)
+
+    return run_command(command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,209 @@
+"""Whole searches, through search.py."""
+
+import json
+import math
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import infer
+import search
+import train
+from config.request import read_request
+from config.resolve import DataTraits, resolve
+from config.search import SearchOptions
+from loaders.source import FileStore
+from models.arch import resolve_arch
+from tests.support import (
+    ROOT,
+    assert_same_run,
+    checkpoint,
+    on_ranks,
+    refusal,
+    rows,
+    run,
+    run_many,
+    started,
+    status,
+    train_here,
+    wait_until,
+    words,
+)
+from training.schedules import Schedule
+from utils.options import group
+
+SMALL = [
+    *("--init-channels", 4, "--layers", 3, "--image-size", 28, "--global-batch-size", 12),
+    *("--peak-lr", 0.05, "--num-workers", 0, "--no-cuda", "--epochs", 2),
+]
+FEW = ["--candidates", "none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"]
+OWN = ["--operations", Path(__file__).with_name("useful_and_noise.py")]
+
+
+def search_here(*flags):
+    assert search.main(words(*flags)) == 0
+
+
+def assert_same_search(folder, unbroken):
+    assert_same_run(folder, unbroken)
+    own, other = (checkpoint(name)["task"] for name in (folder, unbroken))
+    torch.testing.assert_close(own["architecture"], other["architecture"], rtol=0, atol=0)
+    moments = (task["optimizer"].get("state", {}) for task in (own, other))
+    torch.testing.assert_close(*moments, rtol=0, atol=0)
+    assert Path(folder, "genotype.json").read_text() == Path(unbroken, "genotype.json").read_text()
+
+
+def test_a_search_leaves_a_cell_that_its_last_line_trains(photos, monkeypatch, capsys):
+    read, real = set(), FileStore.read
+
+    def watched(store, row, name):
+        read.add(store.root.name)
+        return real(store, row, name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FileStore, "read", watched)
+        search_here(*SMALL, *FEW, "--data", photos, "--save", "my search", "--max-skips", 0)
+    assert read == {"train"}
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    last, saved = rows("my search")[-1], checkpoint("my search")
+    alpha = saved["task"]["architecture"]["alpha"].double().numpy()
+    shares = np.exp(alpha) / np.exp(alpha).sum(2, keepdims=True)
+    np.testing.assert_allclose(last["weights"]["reduce"], shares[1], atol=1e-6)
+    assert last["entropy_normal"] == pytest.approx(-(shares[0] * np.log(shares[0])).sum(1).mean())
+    # The architecture is in neither the weights' state dict nor their optimizer.
+    assert not any("alpha" in key for key in saved["state_dict"])
+    assert saved["task"]["optimizer"]["state"][0]["step"] == saved["progress"]["step"] == 6
+    assert saved["data"]["counts"] == {"classes": 3, "train": 33, "val": 30}
+
+    cells = resolve_arch("my search").cells
+    assert cells == resolve_arch("my search/log.txt").cells == resolve_arch(last["genotype"]).cells
+    assert "skip_connect" not in dict(cells.normal.edges)
+    assert command[:2] == ["python", "train.py"]
+    train_here(*command[2:], *SMALL, "--max-steps", 1, "--save", "trained")
+    assert checkpoint("trained")["cell_origin"]["file"] == "my search/genotype.json"
+
+    for main, flags, advice in (
+        (train.main, ["--data", photos, "--save", "my search"], "--arch 'my search'"),
+        (search.main, ["--data", photos, "--save", "trained"], "train.py"),
+        (infer.main, ["--checkpoint", "my search/checkpoint.pth.tar", "--data", photos], "--arch"),
+        (search.main, [*SMALL, "--data", photos, "--save", "my search"], "--candidates"),
+    ):
+        assert advice in refusal(capsys, main, *flags)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        ["--recipe", "darts-v2", "--batch-size", 6, *OWN, "--candidates", "useful", "noise"],
+        ["--recipe", "pc-darts", "--arch-start-epoch", 1, "--precision", "fp16", *FEW],
+        ["--recipe", "msr-darts", "--train-portion", 0.5, "--candidates", "dil_conv_3x3"],
+    ],
+    ids=lambda method: method[1],
+)
+def test_each_method_resumes_exactly(photos, method):
+    flags = [*SMALL, "--data", photos, *method]
+    search_here(*flags, "--save", "unbroken", "--eval-steps", 4)
+    search_here(*flags, "--save", "run", "--max-steps", 4)
+    search_here(*flags, "--save", "run")
+    assert_same_search("run", "unbroken")
+
+
+def test_ranks_end_with_one_architecture_and_resume_exactly(photos):
+    flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW[:3], "--save"]
+    commands = [[*flags, "unbroken"], ["stop-at", 5, *flags, "run"], [*flags, "run"]]
+    ends, output = run_many(3, commands)
+    # Only rank 0's architecture is saved, so one that had drifted would show after the resume.
+    assert ends == [None] * 3 and "Stopped by SIGUSR1 at step 3" in output
+    assert_same_search("run", "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_killed_search_ends_bit_identical(photos, ranks):
+    flags = [ROOT / "search.py", *SMALL, "--data", photos, "--recipe", "darts-v2", "--epochs", 3]
+    command = on_ranks(ranks, *flags) if ranks > 1 else [sys.executable, *flags]
+    command += ["--checkpoint-steps", 1, "--save"]
+    run([*command, "unbroken"])
+    for step in (2, 5):
+        with started([*command, "run"]) as job:
+            wait_until(lambda: status("run").get("step", 0) >= step, job)  # noqa: B023
+        assert status("run")["state"] == "running"
+    run([*command, "run"])
+    assert_same_search("run", "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "seed"),
+    [
+        pytest.param(recipe, seed, marks=[pytest.mark.slow] * ((recipe, seed) != ("darts", 0)))
+        for recipe in ("darts", "darts-v2", "pc-darts", "beta-darts")
+        for seed in range(3)
+    ],
+)
+def test_gradient_methods_pick_the_useful_operation_over_noise(photos, recipe, seed):
+    flags = ["--recipe", recipe, "--seed", seed, "--epochs", 12, "--arch-learning-rate", 0.03]
+    flags += ["--candidates", "noise", "useful", "--init-channels", 8, "--save", "run"]
+    search_here(*SMALL, *OWN, "--data", photos, *flags)
+    cell = json.loads(Path("run/genotype.json").read_text())
+    assert {name for name, _ in cell["normal"] + cell["reduce"]} == {"useful"}
+
+
+def test_beta_decay_pulls_the_architecture_down_from_the_second_epoch(photos):
+    flags = [*SMALL, *FEW[:3], "--data", photos, "--recipe", "beta-darts", "--beta-decay", 1e6]
+    search_here(*flags, "--save", "run", "--max-steps", 3)
+    first = checkpoint("run")["task"]
+    search_here(*flags, "--save", "run", "--max-steps", 4)
+    moment = checkpoint("run")["task"]["optimizer"]["state"][0]["exp_avg"]
+    assert first["optimizer"]["state"][0]["exp_avg"].abs().max() < 1
+    # The slope of a mean of 14 log-sum-exps is the softmax over 14; Adam takes half of it.
+    expected = 0.5 * 1e6 * first["architecture"]["alpha"].softmax(2) / 14
+    torch.testing.assert_close(moment, expected, rtol=1e-3, atol=0)
+
+
+def test_a_collapsed_cell_gets_a_warning_with_remedies(photos, capsys):
+    search_here(*SMALL, *FEW[:4], "--data", photos, "--max-steps", 1)
+    assert "--max-skips 2" in capsys.readouterr().err
+
+
+def test_a_random_cell_needs_no_data_and_follows_the_seed(capsys):
+    for folder, seed in (("a", 1), ("b", 1), ("c", 2), ("a", 1)):
+        search_here("--recipe", "random", "--seed", seed, "--save", folder)
+    a, b, c = (resolve_arch(folder).cells for folder in "abc")
+    assert a == b != c and status("a")["state"] == "finished"
+    flags = ["--recipe", "random", "--seed", 3, "--save", "a"]
+    assert "another run or cell" in refusal(capsys, search.main, *flags)
+
+
+def options_for(traits=DataTraits(32), **flags):
+    return resolve(read_request({"data": "x"} | flags, SearchOptions), 8, traits)
+
+
+def test_recipes_follow_their_papers_rates():
+    darts = group(Schedule, options_for())
+    expected = [0.001 + 0.012 * (1 + math.cos(math.pi * epoch / 50)) for epoch in range(50)]
+    assert list(map(darts.rate, range(50))) == pytest.approx(expected)
+    large = options_for(DataTraits(imagenet=True), recipe="pc-darts")
+    assert (large.partial_channels, large.arch_start_epoch, large.train_portion) == (2, 35, 0.1)
+    assert group(Schedule, large).rate(1) == pytest.approx(0.2)
+    assert options_for(recipe="pc-darts", epochs=10).arch_start_epoch == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--arch DARTS", "--arch does not apply"),
+        ("--exchange local", "--exchange does not apply"),
+        ("--candidates sep_conv_3x4", "Did you mean sep_conv_3x3"),
+        ("--recipe msr-darts --unrolled", "--unrolled needs"),
+        ("--arch_start_epoch 2", "no epoch to learn in"),
+        ("--train_portion 0.9 --arch_portion 0.2", "over 1"),
+        ("--learning_rate 0.1", "--peak-lr"),
+    ],
+)
+def test_bad_flags_are_named(photos, flags, named, capsys):
+    assert named in refusal(capsys, search.main, *SMALL, "--data", photos, *flags.split())
+    assert not Path("runs").exists()
