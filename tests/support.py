@@ -141,7 +141,9 @@ def assert_same_run(folder, unbroken):
         assert own["best_acc_top1"] == other["best_acc_top1"]
     timed = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
     for own, other in zip(rows(folder), rows(unbroken), strict=True):
-        assert own | timed == pytest.approx(other | timed, rel=1e-9)
+        for key, value in (other | timed).items():
+            close = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
+            assert (own | timed)[key] == close, key
     assert_each_epoch_once(folder, len(rows(unbroken)))
 
 

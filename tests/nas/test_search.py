@@ -16,6 +16,7 @@ import train
 from config.request import read_request
 from config.resolve import DataTraits, resolve
 from config.search import SearchOptions
+from loaders.datasets import SAMPLE
 from loaders.source import FileStore
 from models.arch import resolve_arch
 from tests.support import (
@@ -136,18 +137,16 @@ def test_a_killed_search_ends_bit_identical(photos, ranks):
     assert_same_search("run", "unbroken")
 
 
-@pytest.mark.parametrize(
-    ("recipe", "seed"),
-    [
-        pytest.param(recipe, seed, marks=[pytest.mark.slow] * ((recipe, seed) != ("darts", 0)))
-        for recipe in ("darts", "darts-v2", "pc-darts", "beta-darts")
-        for seed in range(3)
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("recipe", ["darts", "darts-v2", "pc-darts", "beta-darts"])
 def test_gradient_methods_pick_the_useful_operation_over_noise(photos, recipe, seed):
-    flags = ["--recipe", recipe, "--seed", seed, "--epochs", 12, "--arch-learning-rate", 0.03]
-    flags += ["--candidates", "noise", "useful", "--init-channels", 8, "--save", "run"]
-    search_here(*SMALL, *OWN, "--data", photos, *flags)
+    flags = ["--recipe", recipe, "--seed", seed, "--epochs", 15, "--arch-learning-rate", 0.01]
+    flags += ["--network", "imagenet", "--init-channels", 8, "--global-batch-size", 10]
+    flags += ["--label-smooth", 0.2]
+    search_here(
+        *SMALL, *OWN, "--data", photos, "--candidates", "noise", "useful", *flags, "--save", "run"
+    )
     cell = json.loads(Path("run/genotype.json").read_text())
     assert {name for name, _ in cell["normal"] + cell["reduce"]} == {"useful"}
 

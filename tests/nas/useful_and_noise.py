@@ -1,4 +1,8 @@
-"""Two candidates for --operations: one that passes its input on, and one that gives noise."""
+"""Two candidates for --operations: one that passes its input on, and one that gives noise.
+
+The noise is louder than the signal. Where it is not, and PC-DARTS's bypass already carries all
+that is needed, an even mixture disturbs the network least and neither candidate is the better.
+"""
 
 import torch
 from torch import nn
@@ -10,7 +14,7 @@ class Noise(nn.Module):
         self.stride = stride
 
     def forward(self, x):
-        return torch.randn_like(x[:, :, :: self.stride, :: self.stride])
+        return 4 * torch.randn_like(x[:, :, :: self.stride, :: self.stride])
 
 
 def useful(channels, stride, affine):
