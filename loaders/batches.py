@@ -10,6 +10,7 @@ from torch.utils.data import Dataset as TorchDataset
 
 from loaders import crops
 from loaders.augment import draw_plans
+from loaders.auto_augment import AutoAugment
 from loaders.decode import damage
 from loaders.reading import Outage, PatientReader
 from loaders.settings import Augmentation, Preprocessing
@@ -24,7 +25,7 @@ class Order(NamedTuple):
     """Carries its epoch and size, since persistent workers never hear of a new epoch."""
 
     split: str
-    indices: np.ndarray
+    indices: np.ndarray  # Beyond the split's length they start over, with other draws.
     epoch: int | None = None  # None: prepare the images for evaluation.
     size: int | None = None
 
@@ -48,17 +49,21 @@ class BatchMaker(TorchDataset[Batch]):
         """With the job's `timeout`, it waits for storage that fails; without, that is damage."""
         self._read = PatientReader(min(timeout / 4, MOST_PATIENCE)) if timeout else Source.read
         self.sources, self.settings, self.augmentation = sources, settings, augmentation
+        self._auto = (
+            AutoAugment(augmentation.auto, augmentation.seed) if augmentation.auto else None
+        )
 
     def __getitem__(self, order: Order) -> Batch:
         source, size = self.sources[order.split], order.size or self.settings.image_size
         images = torch.empty(len(order.indices), size, size, 3, dtype=torch.uint8)
-        pixels, labels = images.numpy(), source.labels[order.indices].astype(np.int64)
+        rows = order.indices % len(source)
+        pixels, labels = images.numpy(), source.labels[rows].astype(np.int64)
         plans, draws, damaged = None, None, {}
         if order.epoch is not None:
             keys = (self.augmentation.seed, Purpose.CROP, order.epoch)
             draws = uniform(keys, order.indices, crops.DRAWS).tolist()
             plans = draw_plans(self.augmentation, order.epoch, order.indices, size)
-        for i, index in enumerate(order.indices.tolist()):
+        for i, index in enumerate(rows.tolist()):
             try:
                 payload = self._read(source, index)
                 pixels[i] = (
@@ -78,4 +83,6 @@ class BatchMaker(TorchDataset[Batch]):
             # A stand-in keeps the batch's shape, and BatchNorm's statistics sane.
             good = np.flatnonzero(labels != DAMAGED)
             pixels[labels == DAMAGED] = pixels[good[0]] if len(good) else 0
+        if self._auto and order.epoch is not None:
+            self._auto.apply(pixels, order.epoch, order.indices)
         return Batch(images, torch.from_numpy(labels), plans, damaged)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,21 @@ LEAST_PER_PASS = 2  # BatchNorm cannot train on one image.
 class Step:
     place: int  # In its epoch, from 0.
     samples: int  # In the whole global batch.
-    passes: list[np.ndarray]  # This worker's indices, for each forward and backward pass.
+    passes: list[np.ndarray]  # This worker's samples, for each forward and backward pass.
+
+
+def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
+    """As many samples as images, from the classes in turn. A class repeats only once it is spent.
+
+    An image's k-th repeat is the sample `index + k × images`, so that it gets draws of its own.
+    """
+    images, shuffled = len(labels), permutation((*keys, 0), len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
+    turns, places = np.divmod(np.arange(images), len(counts))
+    classes = permutation((*keys, 1), len(counts))[places]  # The last turn may be cut short.
+    repeats, members = np.divmod(turns, counts[classes])
+    return by_class[starts[classes] + members] + repeats * images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +40,7 @@ class Sampler:
     workers: int = 1
     worker: int | None = 0  # None: a rank that keeps count of the steps, but takes no images.
     seed: int = 0
+    balance: np.ndarray | None = field(default=None, compare=False)  # The labels to even out.
 
     def samples_at(self, cursor: int) -> int:
         """The size of the step that starts at `cursor`; 0 when the epoch is over."""
@@ -55,6 +70,8 @@ class Sampler:
 
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
+        if self.balance is not None:
+            order = balanced_samples(self.balance, (self.seed, Purpose.BALANCE, epoch))[order]
         while samples := self.samples_at(cursor):
             batch = order[cursor : cursor + samples]
             yield Step(cursor // self.global_batch, samples, self._own_passes(batch))

@@ -15,3 +15,4 @@ class Augmentation:
     flip: bool = True
     jitter: tuple[float, ...] = (0, 0, 0, 0)  # Brightness, contrast, saturation, hue.
     cutout: int = 0
+    auto: str | None = None  # One of torchvision's automatic augmentations, after the crop.

@@ -25,6 +25,9 @@ class Purpose(IntEnum):
     POWER = 10
     PULL = 11
     SEARCH = 20
+    CLASSES = 30
+    BALANCE = 31
+    AUTO_AUGMENT = 32
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -1,0 +1,28 @@
+"""torchvision's automatic augmentations, with draws that depend on nothing but the sample."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from utils.draws import Purpose, derive_seed
+
+
+class AutoAugment:
+    def __init__(self, name: str, seed: int) -> None:
+        from torchvision import transforms  # It takes a second to load, and few runs need it.
+
+        self.seed = seed
+        if name == "rand":
+            self.transform = transforms.RandAugment()
+        elif name == "trivial":
+            self.transform = transforms.TrivialAugmentWide()
+        else:
+            self.transform = transforms.AutoAugment(transforms.AutoAugmentPolicy(name))
+
+    def apply(self, pixels: np.ndarray, epoch: int, samples: np.ndarray) -> None:
+        """In place. torchvision draws from the global generator, which is left as it was."""
+        with torch.random.fork_rng(devices=[]):
+            for image, sample in zip(pixels, samples.tolist(), strict=True):
+                seed = derive_seed(self.seed, Purpose.AUTO_AUGMENT, epoch, sample)
+                torch.default_generator.manual_seed(seed)
+                image[:] = np.asarray(self.transform(Image.fromarray(image)))
