@@ -10,7 +10,7 @@ from torch import Tensor
 from exchange.world import World
 from inference.loss import Outputs, figures, summed_loss
 from loaders.augment import Augmenter
-from loaders.batches import Order
+from loaders.batches import DAMAGED, Order
 from loaders.loader import Loader
 from loaders.sampler import evaluation_rounds
 from runfolder.damage import DamageLedger
@@ -26,10 +26,11 @@ class Score:
     loss: float
     images: int
     damaged: int  # Images left out.
+    balanced_top1: float | None = None  # The mean of the classes' own top-1.
 
     def fields(self, prefix: str) -> dict[str, float]:
-        names = ("loss", "top1", "top5", "images", "damaged")
-        return {prefix + name: getattr(self, name) for name in names}
+        names = ("loss", "top1", "top5", "images", "damaged", "balanced_top1")
+        return {prefix + n: getattr(self, n) for n in names if getattr(self, n) is not None}
 
     def __str__(self) -> str:
         left_out = f" ({self.damaged:,} damaged left out)" if self.damaged else ""
@@ -55,6 +56,13 @@ def doubt_about(top1: float, loss: float | None, images: int, classes: int) -> s
     )
 
 
+def _count_by_class(counts: Tensor, logits: Tensor, labels: Tensor) -> None:
+    """Add each class's hits and images to the two rows, with no wait for the device."""
+    guesses = logits.topk(min(5, logits.shape[1])).indices[:, 0]  # Ties fall as in `figures`.
+    found = torch.stack([guesses == labels, labels != DAMAGED])
+    counts.index_add_(1, labels.clamp_min(0), found.to(counts.dtype))
+
+
 @dataclass(frozen=True)
 class Evaluator:
     world: World
@@ -62,6 +70,7 @@ class Evaluator:
     augmenter: Augmenter
     ledger: DamageLedger
     batch_size: int
+    split: str = "val"  # Its name in the loader and the ledger.
 
     @torch.no_grad()
     def score(
@@ -71,17 +80,20 @@ class Evaluator:
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
         """Of a network in evaluation mode. None if any rank's `after_round` or `ledger` ends it."""
-        world, images = self.world, len(self.ledger.sources["val"])
+        world, split = self.world, self.split
+        images, classes = len(self.ledger.sources[split]), len(self.ledger.sources[split].classes)
         rounds = list(evaluation_rounds(images, self.batch_size, world.rank, world.size))
-        batches = self.loader.batches([Order("val", indices) for indices in rounds if len(indices)])
+        batches = self.loader.batches([Order(split, indices) for indices in rounds if len(indices)])
         sums = torch.zeros(4, dtype=torch.float64, device=self.loader.device)
+        by_class = sums.new_zeros(2, classes)
         for done, indices in enumerate(rounds, 1):
             if len(indices):
                 batch = next(batches)
-                self.ledger.note("val", batch.damaged, batch.outage)
+                self.ledger.note(split, batch.damaged, batch.outage)
                 with exact_fp32():
                     logits, _ = network(self.augmenter(batch.images))
                 sums += figures(summed_loss(logits, batch.labels), logits, batch.labels)
+                _count_by_class(by_class, logits, batch.labels)
                 observe(logits, batch.labels)
             wishes = [
                 after_round(done, len(rounds)),
@@ -94,11 +106,13 @@ class Evaluator:
             if outage or self.ledger.excess or (stop and done < len(rounds)):
                 return None
         loss, top1, top5, count = world.sum(sums.cpu()).tolist()
-        counted = max(count, 1)
+        hits, totals = world.sum(by_class.cpu())
+        counted, shares = max(count, 1), (hits / totals)[totals > 0]
         return Score(
             100 * top1 / counted,
             100 * top5 / counted,
             loss / counted,
             int(count),
             images - int(count),
+            100 * shares.sum().item() / max(len(shares), 1),
         )

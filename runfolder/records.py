@@ -31,6 +31,7 @@ TAGS = (
     ("Val/Avg_Loss", "val_loss", 1),
     ("Val/Avg_Top1", "val_top1", 0.01),
     ("Val/Avg_Top5", "val_top5", 0.01),
+    ("Val/Balanced_Top1", "val_balanced_top1", 0.01),
     ("Architecture/Entropy_normal", "entropy_normal", 1),
     ("Architecture/Entropy_reduce", "entropy_reduce", 1),
     ("Speed/Images_per_s", "images_per_s", 1),
