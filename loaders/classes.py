@@ -82,7 +82,9 @@ def _as_imagenet(source: Source, classes: Sequence[str]) -> Source | None:
     return replace(renamed.relabel(known), classes=classes)
 
 
-def match_classes(source: Source, classes: Sequence[str], owner: str) -> Source:
+def match_classes(
+    source: Source, classes: Sequence[str], owner: str, split: str = "validation"
+) -> Source:
     """Label `source` with `classes`: by name, or by place where one side has only numbers."""
     used = set(source.used_classes())
     unknown = sorted(used - set(classes))
@@ -93,7 +95,7 @@ def match_classes(source: Source, classes: Sequence[str], owner: str) -> Source:
         if max(numbers) < len(classes) and len(numbers) == len(used):
             named = [classes[int(n)] if n in used else n for n in source.classes]
             note = (
-                f"warning: the validation classes are numbers from {min(numbers)}, and 0 is taken "
+                f"warning: the {split} classes are numbers from {min(numbers)}, and 0 is taken "
                 f"to be {classes[0]}. If they count from 1, name them as the classes are named."
             )
             matched = replace(source, classes=named).relabel(classes)
@@ -101,12 +103,12 @@ def match_classes(source: Source, classes: Sequence[str], owner: str) -> Source:
     elif are_indices(classes) and not are_indices(list(used)):
         if len(source.classes) == len(classes):
             pairs = (f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True))
-            note = f"The validation classes are matched by their order: {some(pairs, 3)}."
+            note = f"The {split} classes are matched by their order: {some(pairs, 3)}."
             return replace(source, classes=classes).noting(note)
     elif renamed := _as_imagenet(source, classes):
         return renamed
     raise UsageError(
-        f"The validation images have classes that {owner}: {some(unknown)}. Classes are matched "
+        f"The {split} images have classes that {owner}: {some(unknown)}. Classes are matched "
         "by name, and numbers count from 0; rename or remove them."
     )
 

@@ -29,9 +29,10 @@ from loaders.layouts import (
 )
 from loaders.layouts.base import Found, Place, split_of
 from loaders.listing import is_clutter, subfolders
-from loaders.source import Dataset, FileStore, Source
+from loaders.source import HELD_OUT, Dataset, FileStore, Source
+from loaders.subsets import known_by_its_images, with_classes, with_share
 from loaders.tables import is_predictions
-from utils.errors import UsageError, some
+from utils.errors import UsageError, first_line, some
 
 SAMPLE = Path(__file__).parent / "sample"
 LARGEST_SMALL_IMAGE = 64
@@ -64,6 +65,14 @@ class DataPaths:
     val_fraction: float = 0.1
     class_folders: str | None = None
     class_order: str | None = None
+    classes: str | None = None
+    train_fraction: float = 1.0
+    val_from_train: float | None = None
+
+    @property
+    def narrowed(self) -> bool:
+        """Some of the training or validation images are left out."""
+        return self.classes is not None or self.train_fraction < 1 or bool(self.val_from_train)
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
@@ -81,6 +90,9 @@ class TrainedOn:
     train_images: int
     val_images: int
     held_out: np.ndarray | None  # The `marks` of the images that it held out, if it recorded them.
+    held_for_test: np.ndarray | None = None  # The same for its test images.
+    classes: list[str] | None = None  # Those that --classes chose,
+    all_classes: list[str] | None = None  # and those that it chose from.
 
 
 def _existing(flag: str, text: str) -> Path:
@@ -156,7 +168,10 @@ def _find(paths: DataPaths, index: Index) -> Found:
     if paths.val_dir:
         folder = _existing("--val-dir", paths.val_dir)
         read = partial(folders.validation_folder, folder, place(folder.parent))
-        found = replace(found, val=read, identity=None)
+        origin = "test" if split_of(folder.name) == "test" else "val"
+        if (found.val_origin, origin) == ("test", "val"):  # The test split is free again.
+            found = replace(found, test=found.val)
+        found = replace(found, val=read, identity=None, val_origin=origin)
     return found
 
 
@@ -215,31 +230,65 @@ def open_dataset(paths: DataPaths, index: Index, trained_on: TrainedOn | None = 
     """If some reading of the data is what a run was `trained_on`, that one is taken."""
     if trained_on is None:
         return _open_dataset(paths, index)
-    usual = None
+    usual, as_new = None, replace(trained_on, held_out=None, held_for_test=None)
     with suppress(UsageError):
-        usual = _open_dataset(paths, index)
+        usual = _open_dataset(paths, index, as_new)
     for other in (
         [] if usual and usual.fingerprint == trained_on.fingerprint else other_readings(paths)
     ):
         with suppress(UsageError):
-            if (dataset := _open_dataset(other, index)).fingerprint == trained_on.fingerprint:
+            dataset = _open_dataset(other, index, as_new)
+            if dataset.fingerprint == trained_on.fingerprint:
                 note = f"warning: this run keeps its reading of {paths}; a new run would differ."
                 return replace(dataset, train=dataset.train.noting(note))
     if usual and usual.fingerprint == trained_on.fingerprint:
         return usual
-    return _open_dataset(paths, index, trained_on.held_out)
+    return _open_dataset(paths, index, trained_on)
 
 
-def _open_dataset(paths: DataPaths, index: Index, held: np.ndarray | None = None) -> Dataset:
+def _held(source: Source, fraction: float, before: np.ndarray | None) -> tuple[Source, Source]:
+    as_before = None if before is None else hold_out_again(source, before)
+    return as_before or hold_out(source, fraction)
+
+
+def _as_it_lies(found: Found, train: Source, paths: DataPaths, held: np.ndarray | None) -> Dataset:
+    layout, origin = found.layout, found.val_origin if found.val else HELD_OUT
+    if found.val is None:
+        train, val = _held(train, paths.val_fraction, held)
+        layout += f", with {100 * paths.val_fraction:g}% of each class held out"
+    else:
+        val = found.val()
+    test = "test" if found.test else ""
+    return Dataset(layout, train, val, held_out=not found.val, val_origin=origin, test_origin=test)
+
+
+def _with_val_as_test(
+    found: Found, train: Source, paths: DataPaths, fraction: float, run: TrainedOn | None
+) -> Dataset:
+    """A validation split that the data came with is not even listed."""
+    layout, origin, test = found.layout, found.val_origin, None
+    if found.val is None or origin == HELD_OUT:
+        usual = _as_it_lies(found, train, paths, run.held_for_test if run else None)
+        layout, train, origin, test = usual.layout, usual.train, HELD_OUT, marks(usual.val)
+    train, val = _held(train, fraction, run.held_out if run else None)
+    layout = layout.replace("validating on", "testing on")
+    layout += f", validating on {100 * fraction:g}% of the training images"
+    note = "With --val-from-train, the usual validation images are the test" + (
+        f", and the test split of {paths} is not used." if found.test else "."
+    )
+    dataset = Dataset(layout, train, val.noting(note), held_out=True, val_origin=HELD_OUT)
+    return replace(dataset, test_origin=origin, held_for_test=test)
+
+
+def _open_dataset(paths: DataPaths, index: Index, run: TrainedOn | None = None) -> Dataset:
     with _reading(paths, index) as found:
-        train, layout = _training_images(found, paths), found.layout
+        train = _training_images(found, paths)
         train = train.noting(*_doubts(paths, train, held_out=found.val is None))
-        if found.val is None:
-            as_before = None if held is None else hold_out_again(train, held)
-            train, val = as_before or hold_out(train, paths.val_fraction)
-            layout += f", with {100 * paths.val_fraction:g}% of each class held out"
+        if paths.val_from_train:
+            dataset = _with_val_as_test(found, train, paths, paths.val_from_train, run)
         else:
-            val = found.val()
+            dataset = _as_it_lies(found, train, paths, run.held_out if run else None)
+    train, val = dataset.train, dataset.val
     if not len(train) or not len(val):
         raise UsageError(f"{paths} has too few images to train and validate on. Add some.")
     empty = sorted(set(train.classes) - set(train.used_classes()))
@@ -251,7 +300,14 @@ def _open_dataset(paths: DataPaths, index: Index, held: np.ndarray | None = None
         _require_decoders(source, paths)
     val = match_classes(val, train.classes, f"the training images in {paths} lack")
     identity = found.identity if paths.class_order != "text" else None
-    return Dataset(layout, train, val, found.mirror, identity, found.needs_pack, found.val is None)
+    dataset = replace(
+        dataset, val=val, mirror=found.mirror, identity=identity, needs_pack=found.needs_pack
+    )
+    if paths.classes is not None:
+        dataset = with_classes(dataset, paths.classes, run.classes if run else None)
+    if paths.train_fraction < 1:
+        dataset = with_share(dataset, paths.train_fraction)
+    return known_by_its_images(dataset) if paths.narrowed else dataset
 
 
 def _held_out_otherwise(paths: DataPaths, index: Index, trained_on: TrainedOn) -> Source | None:
@@ -305,6 +361,55 @@ def open_validation(
                     f"warning: {paths} is a pack of data that has changed since the run. Only the "
                     f"{held.sum():,} images that both held out are scored."
                 )
+    _require_decoders(source, paths)
+    return source, changed
+
+
+def open_training(paths: DataPaths, index: Index) -> Source:
+    """All the training images, with none held out."""
+    with _reading(paths, index) as found:
+        source = _training_images(found, paths)
+    _require_decoders(source, paths)
+    return source
+
+
+def _test_images(found: Found, paths: DataPaths, run: TrainedOn | None) -> tuple[Source, bool]:
+    if run and run.held_for_test is not None:
+        source = found.val() if found.val else _training_images(found, paths)
+        if parts := hold_out_again(source, run.held_for_test):
+            changed = len(parts[1]) != len(run.held_for_test)
+            note = f"warning: {paths} has changed, and lacks some of the run's test images."
+            return parts[1].noting(*[note] * changed), changed
+    elif paths.val_from_train:
+        if found.val:
+            return found.val(), False
+        if run is None:
+            return hold_out(_training_images(found, paths), paths.val_fraction)[1], False
+    elif found.test:
+        return found.test(), False
+    elif found.val and found.val_origin == "test":
+        note = f"The test split of {paths} is its validation set too, on which an epoch is chosen."
+        return found.val().noting(note), False
+    lack = "lacks the run's test images" if paths.val_from_train else "has no labelled test split"
+    raise UsageError(f"{paths} {lack}. To score a folder of labelled images, pass it as --val-dir.")
+
+
+def open_test(paths: DataPaths, index: Index, run: TrainedOn | None = None) -> tuple[Source, bool]:
+    """As `open_validation`. Whatever is wrong with the split is a UsageError."""
+    try:
+        with _reading(paths, index) as found:
+            source, changed = _test_images(found, paths, run)
+    except UsageError:
+        raise
+    except Exception as error:  # Libraries raise many kinds of error on bad bytes.
+        raise UsageError(
+            f"The test split of {paths} is damaged ({first_line(error)}). Fetch it again."
+        ) from None
+    if len(source.used_classes()) < 2:  # As in test/unknown/, or in a list with every label 0.
+        raise UsageError(
+            f"The test split of {paths} has fewer than 2 classes, so it counts as unlabelled. If "
+            "its labels are true, pass it to infer.py as --val-dir."
+        )
     _require_decoders(source, paths)
     return source, changed
 

@@ -13,12 +13,16 @@ def _parts(source: Source, held: np.ndarray) -> tuple[Source, Source]:
     return source.select(np.flatnonzero(~held)), source.select(np.flatnonzero(held))
 
 
+def by_class(source: Source, order: np.ndarray) -> list[np.ndarray]:
+    """The indices of each class, as they come in `order`."""
+    grouped = order[np.argsort(source.labels[order], kind="stable")]
+    return np.split(grouped, np.cumsum(np.bincount(source.labels))[:-1])
+
+
 def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
     """Split each class. The split ignores --seed, so that runs of other seeds are comparable."""
-    shuffled = permutation((Purpose.SPLIT,), len(source))
-    by_class = shuffled[np.argsort(source.labels[shuffled], kind="stable")]
     held = np.zeros(len(source), bool)
-    for members in np.split(by_class, np.cumsum(np.bincount(source.labels))[:-1]):
+    for members in by_class(source, permutation((Purpose.SPLIT,), len(source))):
         held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
     return _parts(source, held)
 

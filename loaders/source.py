@@ -15,6 +15,10 @@ from typing import Protocol
 import numpy as np
 
 Payload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+HELD_OUT = (
+    "held out of train"  # The origin of images that are neither "val" nor "test" in the data.
+)
 
 
 class Names:
@@ -120,7 +124,13 @@ class Dataset:
     mirror: bool = True  # False where a flip may change the meaning, as with digits.
     identity: str | None = None  # The fingerprint of the data that this is a copy of.
     needs_pack: bool = False  # The training images can only be read in order.
-    held_out: bool = False  # The data has no validation split, so we have chosen one.
+    held_out: bool = False  # We have chosen the validation images among the training images.
+    val_origin: str = "val"  # What they are in the data: "val", "test" or HELD_OUT.
+    test_origin: str = ""  # The same for the test images, if any. They are read only at the end.
+    held_for_test: np.ndarray | None = None  # Their `marks`, if they are HELD_OUT.
+    all_classes: Sequence[str] | None = (
+        None  # Those of the data, if `classes` are chosen from them.
+    )
 
     @property
     def classes(self) -> Sequence[str]:

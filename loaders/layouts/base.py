@@ -92,6 +92,7 @@ class Found:
     identity: str | None = None  # The fingerprint of the data that this is a copy of.
     needs_pack: bool = False  # The training images can only be read in order.
     test: Callable[[], Source] | None = None  # None too where it already serves as `val`.
+    val_origin: str = "val"  # What `val` is in the data; see `Dataset`.
 
 
 def from_splits(
@@ -101,7 +102,8 @@ def from_splits(
         return None
     train, val, test = map(readers.get, SPLIT_WORDS)
     if test and not val:
-        return Found(f"{layout}, validating on the test split", train, test, mirror)
+        layout += ", validating on the test split"
+        return Found(layout, train, test, mirror, val_origin="test")
     return Found(layout, train, val, mirror, test=test)
 
 

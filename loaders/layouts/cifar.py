@@ -116,5 +116,6 @@ def find_cifar(place: Place) -> Found | None:
     ):
         if (place.path / test).is_file():
             read = partial(_source, place)
-            return Found(layout, partial(read, "train", train), partial(read, "test", [test]))
+            readers = partial(read, "train", train), partial(read, "test", [test])
+            return Found(layout, *readers, val_origin="test")
     return None

@@ -58,4 +58,5 @@ def find_idx(place: Place) -> Found | None:
         partial(_source, place, "train", train) if train else None,
         partial(_source, place, "t10k", val) if val else None,
         mirror=False,
+        val_origin="test",
     )

@@ -40,6 +40,8 @@ def _is_whole(description: dict[str, Any]) -> bool:
         and all(_is_table(description.get(key, {}), str) for key in ("sha256", "sources"))
         and isinstance(shards, dict)
         and all(_is_table(shards.get(split), int) for split in ("train", "val"))
+        and _is_table(shards.get("test", {}), int)
+        and isinstance(description.get("val_origin", ""), str)
     )
 
 
@@ -75,7 +77,9 @@ def _source(folder: Path, description: dict[str, Any], split: str) -> Source:
             raise UsageError(f"{file} is missing or cut short. {REPAIR}")
     known, index = description.get("sha256", {}), index_file(folder, split)
     arrays = _read_index(index, known.get(index.name))
-    checksums = {file: known[file.name] for file in files if file.name in known}
+    # A check of the pack covers its test shards, although a data set does not open them.
+    checked = files + [folder / Path(name).name for name in description["shards"].get("test", ())]
+    checksums = {file: known[file.name] for file in checked if file.name in known}
     raw = description.get("raw") and split == "train"
     store = (PixelStore if raw else RangeStore)(files, arrays["ranges"], checksums)
     return Source(Names(arrays["names"].tobytes()), description["classes"], arrays["labels"], store)
@@ -106,10 +110,13 @@ def find_pack(place: Place) -> Found | None:
             f"The pack in {place.path} is unfinished. Run the same hvdarts pack again."
         )
     side, kind = description["long_side"], "a raw pack" if description.get("raw") else "a pack"
+    test = partial(_source, place.path, description, "test")
     return Found(
         kind + (f" with training images of about {side} px" if side else " of original images"),
         partial(_source, place.path, description, "train"),
         partial(_source, place.path, description, "val"),
         description["mirror"],
         description["fingerprint"],
+        test=test if "test" in description["shards"] else None,
+        val_origin=description.get("val_origin", "val"),
     )

@@ -89,6 +89,7 @@ def find_split_folders(place: Place) -> Found | None:
     if not train and not val:
         return None
     test = [folder for folder in test if has_labels(folder, place)]
+    origin = "val" if val else "test"
     if not val and test:
         val, test = test, []
         layout += f", validating on {some(f'{folder.name}/' for folder in val)}"
@@ -101,6 +102,7 @@ def find_split_folders(place: Place) -> Found | None:
         partial(_read, train, place, "train") if train else None,
         partial(_read, val, place, "val") if val else None,
         test=partial(_read, test, place, "test") if test else None,
+        val_origin=origin,
     )
 
 

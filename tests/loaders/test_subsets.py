@@ -1,0 +1,137 @@
+"""Subsets, lists of classes, balancing and automatic augmentation."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision import transforms
+
+from loaders.batches import BatchMaker, Order
+from loaders.class_lists import listed_classes
+from loaders.sampler import Sampler
+from loaders.settings import Augmentation, Preprocessing
+from loaders.source import ArrayStore, Names, Source
+from loaders.subsets import choose_classes, share_of
+from loaders.wnids import WNIDS
+from models.class_names import imagenet_names
+from utils.draws import Purpose, derive_seed
+from utils.errors import UsageError
+
+COUNTS = st.lists(st.integers(0, 30), min_size=2, max_size=7).filter(lambda own: sum(own) >= 8)
+
+
+def source_of(counts):
+    labels = np.repeat(np.arange(len(counts)), counts).astype(np.int32)
+    pixels = np.random.default_rng(0).integers(0, 256, (len(labels), 32, 32, 3), np.uint8)
+    names = Names.of(f"{i}.png" for i in range(len(labels)))
+    return Source(names, [f"c{i}" for i in range(len(counts))], labels, ArrayStore(pixels))
+
+
+@settings(max_examples=40)
+@given(COUNTS, st.floats(0.01, 1), st.floats(0.01, 1))
+def test_subsets_are_even_and_nested(counts, one, other):
+    source, low = source_of(counts), min(one, other)
+    few, more = share_of(source, low), share_of(source, max(one, other))
+    expected = [max(1, round(low * count)) * bool(count) for count in counts]
+    assert np.bincount(few.labels, minlength=len(counts)).tolist() == expected
+    assert set(few.rows) <= set(more.rows)
+    before = set()
+    for count in range(2, np.count_nonzero(counts) + 1):
+        chosen = choose_classes(str(count), source)
+        assert len(chosen) == count and chosen == sorted(chosen) and before < set(chosen)
+        assert all(counts[int(name[1:])] for name in chosen)
+        before = set(chosen)
+
+
+@settings(max_examples=40)
+@given(COUNTS, st.integers(0, 99), st.integers(1, 2), st.integers(0, 5))
+def test_a_balanced_epoch_is_even_and_one_order_at_any_rank_count(counts, seed, workers, done):
+    labels = source_of(counts).labels
+    images, common = len(labels), {"most_per_pass": 3, "seed": seed, "balance": labels}
+
+    def samples(batch, workers=1, worker=0, cursor=0):
+        sampler = Sampler(
+            images=images, global_batch=batch, workers=workers, worker=worker, **common
+        )
+        return [np.concatenate(step.passes) for step in sampler.steps(3, cursor)]
+
+    (order,) = samples(images)
+    assert len(set(order)) == images, "a repeat is a sample of its own"
+    times = np.bincount(order % images, minlength=images)
+    drawn = [times[labels == label] for label in np.flatnonzero(counts)]
+    assert np.ptp([own.sum() for own in drawn]) <= 1
+    assert all(np.ptp(own) <= 1 for own in drawn)
+    cursor = min(4 * done, images // 4 * 4 - 4)
+    shares = [samples(4, workers, worker, cursor)[0] for worker in range(workers)]
+    assert sorted(np.concatenate(shares)) == sorted(order[cursor : cursor + 4])
+
+
+def test_balancing_reaches_all_of_a_large_class_over_the_epochs():
+    labels = source_of([20, 2]).labels
+    sampler = Sampler(images=22, global_batch=22, most_per_pass=22, balance=labels)
+    seen = np.concatenate([next(sampler.steps(epoch)).passes[0] % 22 for epoch in range(15)])
+    assert set(seen) == set(range(22))
+
+
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [
+        ("rand", transforms.RandAugment()),
+        ("trivial", transforms.TrivialAugmentWide()),
+        ("imagenet", transforms.AutoAugment(transforms.AutoAugmentPolicy.IMAGENET)),
+        ("cifar10", transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10)),
+    ],
+)
+def test_automatic_augmentation_is_torchvisions_and_depends_on_the_sample_alone(name, transform):
+    source, samples = source_of([2, 2]), np.array([3, 1, 5, 9, 13, 17, 21, 25])
+    augmentation = Augmentation(seed=7, pad=0, flip=False, auto=name)
+    maker = BatchMaker({"x": source}, Preprocessing(image_size=32, resize=32), augmentation)
+    state = torch.get_rng_state()
+    batch = maker[Order("x", samples, epoch=2)]
+    assert torch.equal(state, torch.get_rng_state())
+    for image, sample in zip(batch.images, samples, strict=True):
+        torch.manual_seed(derive_seed(7, Purpose.AUTO_AUGMENT, 2, int(sample)))
+        assert np.array_equal(image, transform(Image.fromarray(source.read(sample % 4))))
+    assert batch.labels.tolist() == [1] + [0] * 7
+    assert len(batch.images[1:].unique(dim=0)) > 3, "repeats of one image differ"
+    assert np.array_equal(maker[Order("x", np.arange(4))].images, source.store.pixels)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n01443537\nn01440764\nn04008634\n",
+        "\ufeffn01440764 n01443537 n04008634",
+        "n01440764 tench, Tinca tinca\r\nn01443537: goldfish\r\n\r\nn04008634\tprojectile, missile",
+        "wnid;Remarks\nn01440764;tench\nn01443537;goldfish\nn04008634;projectile\n;\n",
+        json.dumps({"n01440764": "tench", "n01443537": "goldfish", "n04008634": "x"}, indent=1),
+        "tench, Tinca tinca\nGoldfish\nprojectile, missile\n",
+        "['tench', 'goldfish', 'projectile']",
+    ],
+)
+def test_lists_of_imagenets_classes(text):
+    Path("list").write_text(text, encoding="utf-8")
+    assert listed_classes(Path("list"), WNIDS) == {"n01440764", "n01443537", "n04008634"}
+    assert listed_classes(Path("list"), imagenet_names()) == {"tench", "goldfish", "projectile"}
+
+
+@pytest.mark.parametrize(
+    ("text", "classes", "message"),
+    [
+        ("tench\ncrane", WNIDS, "line 2: 'crane' may be n03126707 or n02012849"),
+        ("n01440764\nn99999999", WNIDS, "line 2: 'n99999999' is not among"),
+        ("0\n1", WNIDS, "line 1: '0' is not among"),
+        ("n01440764\nn01443537", ["0", "1"], "line 1"),
+        ("daisy\ntulip", ["daisy", "tulips"], "Did you mean tulips"),
+        ("a, b\nc", ["a", "b", "c"], "one class on each line"),
+    ],
+)
+def test_a_list_is_never_guessed_at(text, classes, message):
+    Path("list").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        listed_classes(Path("list"), classes)
