@@ -3,7 +3,7 @@
     hvdarts pack /imagenet /scratch/imagenet-pack
     horovodrun -np 8 python train.py --data /scratch/imagenet-pack
 
-Validation images keep their bytes. Training images are stored smaller unless you pass
+Validation and test images keep their bytes. Training images are stored smaller unless you pass
 --original. With --raw they are stored decoded, so that a few cores feed a GPU; that takes about
 nine times the disk. If it is interrupted, the same command goes on where it stopped; if
 images have changed, it packs those again.
@@ -22,7 +22,9 @@ from safetensors.numpy import save
 
 from config.options import CLASS_FOLDERS, CLASS_ORDERS
 from loaders.archives import RangeStore
-from loaders.datasets import DataPaths, open_dataset
+from loaders.classes import match_classes
+from loaders.datasets import DataPaths, open_dataset, open_test
+from loaders.index import Index
 from loaders.layouts.pack import (
     DESCRIPTION,
     ENCODED_VERSION,
@@ -32,7 +34,7 @@ from loaders.layouts.pack import (
     shard_fault,
 )
 from loaders.layouts.webdataset import list_shard
-from loaders.source import Dataset, FileStore, Names
+from loaders.source import Dataset, FileStore, Names, Source
 from runfolder.log import Log
 from runtime.exits import note_change, parse_flags, run_command
 from tools.pack_folder import PackFolder
@@ -46,6 +48,7 @@ from utils.parallel import forked_map
 
 T = TypeVar("T")
 R = TypeVar("R")
+Planner = Callable[[dict[str, Source]], dict[str, list[Shard]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +82,7 @@ def _describe(dataset: Dataset, options: PackOptions) -> dict[str, Any]:
         "fingerprint": dataset.fingerprint,
         "classes": list(dataset.classes),
         "mirror": dataset.mirror,
+        "val_origin": dataset.val_origin,
         "raw": options.raw,
         "long_side": options.encoding.long_side,
         "quality": options.encoding.quality,
@@ -99,9 +103,29 @@ class _Workers:
         return results
 
 
-def _require_apart(out: Path, paths: DataPaths, dataset: Dataset) -> None:
+def _test_split(
+    paths: DataPaths, index: Index, dataset: Dataset, plan: Planner, workers: _Workers
+) -> dict[str, list[Shard]]:
+    """Training needs none, so one that cannot be read does not stop the packing."""
+    if not dataset.test_origin:
+        return {}
+    try:
+        test, owner = open_test(paths, index)[0], f"the training images in {paths} lack"
+        test = match_classes(test, dataset.classes, owner, "test")
+        planned = plan({"test": test})
+        fault = next(filter(None, workers.map("reading test", Shard.fault, planned["test"])), None)
+    except UsageError as error:
+        fault = str(error)
+    if fault:
+        workers.log.warn(f"The pack gets no test split. {fault}")
+        return {}
+    workers.log.notes([*test.notes, f"The test split has {len(test):,} images."])
+    return planned
+
+
+def _require_apart(out: Path, paths: DataPaths, sources: list[Source]) -> None:
     """Links count: the data may reach the pack's folder or its files through one."""
-    place, stores = out.resolve(), [source.store for source in dataset.splits.values()]
+    place, stores = out.resolve(), [source.store for source in sources]
     folders = [Path(text) for text in (paths.data, paths.val_dir) if text]
     if folders[0].is_dir():  # A manifest takes only what it names from the folder around it.
         folders += [store.root for store in stores if isinstance(store, FileStore)]
@@ -182,9 +206,10 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
     index.forget()
     dataset, workers = open_dataset(paths, index), _Workers(options.workers or usable_cores(), log)
     log.notes(dataset.notes)
-    _require_apart(out, paths, dataset)
+    plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.encoding)
+    splits = plan(dataset.splits) | _test_split(paths, index, dataset, plan, workers)
+    _require_apart(out, paths, [shards[0].source for shards in splits.values()])
     require_writable(out / DESCRIPTION, "OUT")
-    splits = plan_shards(dataset, out, options.shard_images, options.encoding)
     shards = [shard for own in splits.values() for shard in own]
     if known := shard_checksums(dataset):  # New checksums must not vouch for old damage.
         faults = workers.map("checksums", partial(shard_fault, known), list(known))

@@ -15,7 +15,9 @@ from utils.errors import UsageError
 from utils.files import try_lock, write_atomically
 
 JOURNAL = ".pack.journal"  # The records that pack.json does not have yet.
-_PARTIAL = re.compile(r"\.(pack\.json|(train|val)(-\d+\.tar|\.index\.safetensors))\.\d+\.partial")
+_PARTIAL = re.compile(
+    r"\.(pack\.json|(train|val|test)(-\d+\.tar|\.index\.safetensors))\.\d+\.partial"
+)
 _JOURNAL_LINE = re.compile(r"^(\S+) ([0-9a-f]{64}) ([0-9a-f]{64})$", re.MULTILINE)
 
 
@@ -47,7 +49,8 @@ class PackFolder:
                 raise UsageError(f"{self.path} is not empty, and is no pack. Choose a new folder.")
             return {}
         earlier: dict[str, Any] = {"raw": False} | read_description(self.path)
-        if differing := [key for key, own in self.description.items() if earlier.get(key) != own]:
+        compared = [key for key in self.description if key != "val_origin"]  # Not all packs say.
+        if differing := [key for key in compared if earlier.get(key) != self.description[key]]:
             raise UsageError(
                 f"{self.path} is a pack of other data or settings ({', '.join(differing)}). "
                 "Choose a new folder."

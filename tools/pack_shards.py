@@ -3,14 +3,14 @@
 import hashlib
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from loaders.archives import checksum
 from loaders.decode import TaggedPixels, damage
-from loaders.source import Dataset, Payload, Source
+from loaders.source import Payload, Source
 from tools.pack_images import Encoding
 from utils.errors import UsageError
 from utils.files import replacing
@@ -58,6 +58,15 @@ class Shard:
                 ) from None
             yield i, payload
 
+    def fault(self) -> str | None:
+        """Why its images cannot all be read, if they cannot."""
+        try:
+            for _ in self._payloads():
+                pass
+        except Exception as error:  # Archives and tables raise errors of their own.
+            return str(error)
+        return None
+
     def matches(self, record: Record | None) -> bool:
         """Whether both the file and its images in the source are as they were when recorded."""
         if record is None or not self.path.is_file() or checksum(self.path) != record.sha256:
@@ -96,9 +105,9 @@ class Shard:
 
 
 def plan_shards(
-    dataset: Dataset, out: Path, images: int, encoding: Encoding
+    sources: Mapping[str, Source], out: Path, images: int, encoding: Encoding
 ) -> dict[str, list[Shard]]:
-    """Validation images keep their bytes, so that they score as the source's do."""
+    """Validation and test images keep their bytes, so that they score as the source's do."""
     return {
         split: [
             Shard(
@@ -109,5 +118,5 @@ def plan_shards(
             )
             for n, start in enumerate(range(0, len(source), images))
         ]
-        for split, source in dataset.splits.items()
+        for split, source in sources.items()
     }
