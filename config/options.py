@@ -75,6 +75,14 @@ class DataOptions:
     val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
     val_labels: str | None = option(None, "Labels for a flat validation folder.", metavar="FILE")
     val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
+    val_from_train: float | None = option(
+        None, "Validate on this share of the training images; the validation set is then the test.",
+        above=0, below=1,
+    )  # fmt: skip
+    classes: str | None = option(
+        None, "Use only this many classes, or those that a file lists.", metavar="N|FILE"
+    )
+    train_fraction: float = option(1.0, "Train on this share of each class.", above=0, most=1)
     class_folders: str | None = option(
         None, "Which folders are the classes, where they nest; see docs/data.md.",
         choices=CLASS_FOLDERS,
@@ -214,6 +222,11 @@ class LearningOptions:
     color_jitter: tuple[float, ...] = option(
         (0.4, 0.4, 0.4, 0.2), "Brightness, contrast, saturation and hue; 0 for none.", least=0
     )
+    auto_augment: str | None = option(
+        None, "RandAugment, TrivialAugment, or an AutoAugment policy.",
+        choices=("rand", "trivial", "imagenet", "cifar10"),
+    )  # fmt: skip
+    balance: bool = option(False, "Draw every class equally often.")
     cutout: int = option(0, "Side of a square to blank out.", least=0, bare="16")
     mixup: float = option(0.0, "Mixup's alpha; 0 for none.", least=0, bare="0.2")
     cutmix: float = option(0.0, "CutMix's alpha; 0 for none.", least=0, bare="1")

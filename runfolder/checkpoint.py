@@ -14,7 +14,7 @@ from config.search import ResolvedSearch
 from loaders.datasets import TrainedOn
 from loaders.held_out import marks
 from loaders.settings import Preprocessing
-from loaders.source import Dataset
+from loaders.source import HELD_OUT, Dataset
 from models.cost import Cost
 from models.meaning import read_description
 from models.spec import NetworkSpec
@@ -31,6 +31,12 @@ class DataRecord:
     counts: dict[str, int]
     held_out: Tensor | None = None  # The `marks` of the validation images, if we chose them.
     changes: list[str] = field(default_factory=list)  # That a resume has accepted.
+    # What the validation images are in the data: "val", "test" or "held out of train".
+    val_origin: str = ""  # Older files do not say.
+    test_origin: str = ""  # The same for the test images, if there are any.
+    held_for_test: Tensor | None = None  # Their `marks`, if we chose them.
+    classes: list[str] | None = None  # Those that --classes chose,
+    all_classes: list[str] | None = None  # and those that it chose from.
 
     @classmethod
     def of(cls, dataset: Dataset, before: "DataRecord | None" = None) -> Self:
@@ -40,12 +46,21 @@ class DataRecord:
         if before and before.fingerprint == dataset.fingerprint and held_out is None:
             held_out = before.held_out  # A pack of the same data has the split built in.
         changes = before.changes if before else []
-        return cls(dataset.fingerprint, dataset.summary, counts, held_out, changes)
+        for_test, whole = dataset.held_for_test, dataset.all_classes
+        return cls(
+            *(dataset.fingerprint, dataset.summary, counts, held_out, changes),
+            val_origin=dataset.val_origin if held_out is None else HELD_OUT,
+            test_origin=dataset.test_origin,
+            held_for_test=None if for_test is None else torch.from_numpy(for_test),
+            classes=list(dataset.classes) if whole else None,
+            all_classes=list(whole) if whole else None,
+        )
 
     @property
     def trained_on(self) -> TrainedOn:
-        held_out = None if self.held_out is None else self.held_out.numpy()
-        return TrainedOn(self.fingerprint, self.counts["train"], self.counts["val"], held_out)
+        val, test = (None if m is None else m.numpy() for m in (self.held_out, self.held_for_test))
+        sizes = self.counts["train"], self.counts["val"]
+        return TrainedOn(self.fingerprint, *sizes, val, test, self.classes, self.all_classes)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Opening the same data on every rank."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
 
@@ -26,8 +27,13 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.val_fraction,
         options.class_folders,
         options.class_order,
+        options.classes,
+        options.train_fraction,
+        options.val_from_train,
     )
-    return paths if str(paths) else DataPaths(str(SAMPLE))
+    return (
+        paths if str(paths) else replace(paths, data=str(SAMPLE), val_labels=None, class_order=None)
+    )
 
 
 def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:

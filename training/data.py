@@ -71,6 +71,7 @@ class TrainingData:
             workers=optimizer.workers,
             worker=optimizer.worker,
             seed=options.seed,
+            balance=dataset.train.labels if options.balance else None,
         )
         self.val_batch_size, self._mixing = options.val_batch_size, (options.mixup, options.cutmix)
         largest = max(*self.sampler.pass_sizes()[1], min(self.val_batch_size, len(dataset.val)))
@@ -82,6 +83,7 @@ class TrainingData:
             flip=options.flip,
             jitter=options.color_jitter,
             cutout=options.cutout,
+            auto=options.auto_augment,
         )
         maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
         self.loader = Loader(maker, machine.loader_workers, self.device)
