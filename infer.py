@@ -18,6 +18,8 @@ def check_task(options: InferOptions, images: list[str]) -> None:
     labelled = options.data or options.val_dir
     if images and (labelled or options.per_class):
         raise SharedError("Give images to label, or --data (and --per-class) to score; not both.")
+    if images and (options.split != "val" or options.classes is not None):
+        raise SharedError("--split and --classes are for scoring --data. Leave them out here.")
     if options.features and not images:
         raise SharedError(
             "--features is for images. Name them, or their folder, in place of --data."

@@ -28,6 +28,7 @@ class OwnOptions:
         None, "A .json file for a score; .csv or .jsonl for predictions.",
         section="results", metavar="FILE",
     )  # fmt: skip
+    split: str = option("val", "The images of --data to score.", choices=("train", "val", "test"))
     top_k: int = option(5, "Labels to give for each image.", least=1)
     features: str | None = option(None, "Save each image's pooled features.", metavar="FILE.npy")
     per_class: bool = option(False, "Add each class's accuracy, and the most confused pairs.")

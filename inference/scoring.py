@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,36 +12,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.evaluation import Evaluator, doubt_about
+from inference.evaluation import AfterRound, Evaluator, Score, doubt_about
 from inference.session import Session
 from loaders.batches import DAMAGED
 from loaders.classes import match_classes
-from loaders.datasets import DataPaths, open_validation, other_readings
+from loaders.datasets import DataPaths, other_readings
 from loaders.index import Index
 from loaders.outputs import describe_outputs, match_outputs
-from loaders.source import Dataset, Source
+from loaders.scored import open_split
+from loaders.source import SPLIT_NAMES, Dataset, Source
+from loaders.subsets import choose_classes, of_classes
 from runfolder.damage import DamageLedger
 from runtime.exits import SharedError
 from runtime.shared_data import data_paths, open_everywhere, require_same
 from runtime.together import from_rank_0, on_every_rank
 from utils.errors import UsageError
 from utils.files import write_result
+from utils.options import flag_name, shown
 
 MOST_PAIRS = 10
 
 
-def _open(session: Session) -> tuple[Source, bool]:
+def _paths(session: Session) -> DataPaths:
+    """The data is divided as the checkpoint's run divided it."""
+    paths, stored = data_paths(session.options), session.trained.stored_option
+    for name in ("train_fraction", "val_from_train"):
+        given = getattr(paths, name)
+        if given not in (stored(name, given), getattr(DataPaths, name)):
+            raise SharedError(
+                f"{flag_name(name)} was {shown(stored(name, given))} in the run of "
+                f"{session.options.checkpoint}, which settles its splits. Leave the flag out."
+            )
+    names = ("val_fraction", "classes", "train_fraction", "val_from_train")
+    kept = {name: stored(name, getattr(paths, name)) for name in names}
+    return replace(paths, **kept, class_order=stored("class_order", None))
+
+
+def open_scored(session: Session) -> tuple[Source, bool]:
     """Also says whether this is the data of the run, since changed."""
-    options, trained = session.options, session.trained
-    paths = data_paths(options)
-    paths = replace(paths, val_fraction=trained.stored_option("val_fraction", paths.val_fraction))
+    options, trained, paths = session.options, session.trained, _paths(session)
     trained_on = trained.experiment.data.trained_on if trained.experiment else None
-    paths = replace(paths, class_order=trained.stored_option("class_order", None))
 
     def matched(paths: DataPaths, index: Index) -> tuple[Source, bool]:
-        (source, changed), name = open_validation(paths, index, trained_on), str(options.checkpoint)
+        source, changed = open_split(options.split, paths, index, trained_on)
+        if options.classes is not None:
+            source = of_classes(source, choose_classes(options.classes, source))
+            if not len(source):
+                raise UsageError(f"--classes {options.classes} leaves no images. Choose others.")
+        name, split = str(options.checkpoint), SPLIT_NAMES[options.split]
         if trained.stored.described:
-            return match_classes(source, trained.classes, f"{name} does not know"), changed
+            return match_classes(source, trained.classes, f"{name} does not know", split), changed
         listed = trained.stored.listed_classes
         return match_outputs(
             source, len(trained.classes), listed, options.class_order, name
@@ -88,37 +108,43 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
     }
 
 
-def score(session: Session) -> None:
+def measure(
+    session: Session, source: Source, changed: bool, after_round: AfterRound
+) -> tuple[Score, dict[str, Any]] | None:
+    """The score, and the content of --output. None if `after_round` asked to stop."""
     options, world, log = session.options, session.world, session.log
-    source, changed = _open(session)
     with on_every_rank(world):
         network, loader = (session.network(False), session.loader(source, patient=True))
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
         _keep_outputs(network, source, session.machine.device)
-    ledger = DamageLedger({"val": source}, options.max_damaged, log)
+    ledger = DamageLedger({options.split: source}, options.max_damaged, log)
     pairs: Counter[tuple[int, int]] = Counter()
 
-    def after_round(done: int, total: int) -> bool:
+    def after_batch(done: int, total: int) -> bool:
         session.watchdog.expect("scoring")
         log.progress("scoring", done, total, f"batch {done:,} of {total:,}")
-        return False
+        return after_round(done, total)
 
     def observe(logits: Tensor, labels: Tensor) -> None:
         if options.per_class:
             guesses = zip(labels.tolist(), logits.argmax(1).tolist(), strict=True)
             pairs.update(pair for pair in guesses if pair[0] != DAMAGED)
 
-    evaluator = Evaluator(world, loader, session.augmenter, ledger, session.batch_size)
-    found = evaluator.score(network, after_round, observe)
-    loader.close()
+    evaluator = Evaluator(
+        world, loader, session.augmenter, ledger, session.batch_size, options.split
+    )
+    with closing(loader):
+        found = evaluator.score(network, after_batch, observe)
     log.close_bar()
     if found is None:
-        raise SharedError(ledger.halt(world))
+        if halt := ledger.halt(world):
+            raise SharedError(halt)
+        return None
     outputs = len(source.used_classes() if options.outputs == "present" else source.classes)
     if doubt := doubt_about(found.top1, found.loss, found.images, outputs):
         log.warn(doubt)
-    result: dict[str, Any] = asdict(found)
+    result: dict[str, Any] = asdict(found) | {"split": options.split}
     result["loss"] = found.loss if math.isfinite(found.loss) else None
     if len(source.used_classes()) < len(source.classes):
         result["outputs"] = options.outputs
@@ -133,6 +159,17 @@ def score(session: Session) -> None:
             log.say(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
         for row in result["confused"]:
             log.say(f"{row['images']:,} × {row['label']} taken for {row['taken_for']}")
-    log.say(f"{options.checkpoint}: {found}")
+    if found.balanced_top1 is not None and abs(found.balanced_top1 - found.top1) >= 0.005:
+        log.say(f"Balanced top-1, where each class counts alike: {found.balanced_top1:.2f}%")
+    return found, result
+
+
+def score(session: Session) -> None:
+    options, world = session.options, session.world
+    scored = measure(session, *open_scored(session), lambda done, total: False)
+    assert scored, "nothing asks it to stop"
+    found, result = scored
+    of_split = f" of the {SPLIT_NAMES[options.split]} split" * (options.split != "val")
+    session.log.say(f"{options.checkpoint}: {found}{of_split}")
     if output := options.output:
         from_rank_0(world, lambda: write_result(Path(output), json.dumps(result, indent=2) + "\n"))

@@ -68,7 +68,6 @@ class Session:
     def loader(self, source: Source, patient: bool = False) -> Loader:
         settings, batch = self.trained.preprocessing, min(self.batch_size, len(source))
         check_shared_memory(self.machine, self.world.local_size, batch, settings.image_size)
-        maker = BatchMaker(
-            {"val": source}, settings, Augmentation(), self.options.timeout if patient else None
-        )
+        timeout = self.options.timeout if patient else None
+        maker = BatchMaker({self.options.split: source}, settings, Augmentation(), timeout)
         return Loader(maker, self.machine.loader_workers, self.machine.device)

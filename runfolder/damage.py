@@ -12,6 +12,11 @@ from utils.errors import printable
 
 MOST_OF_A_SPLIT = 10  # Percent, unless --max-damaged is higher.
 MOST_NAMED = 20  # On the terminal. The list in the run folder has them all.
+_FIX = (
+    "hvdarts check --data lists them all. Repair them, or raise --max-damaged; or remove them, "
+    "and resume a run with --accept-changed-data."
+)
+_TEST_FIX = "Repair or remove them, or raise --max-damaged."
 
 
 class DamageLedger:
@@ -50,9 +55,8 @@ class DamageLedger:
             if 100 * damaged > most * images:
                 self.excess = (
                     f"{damaged:,} of {images:,} {what} cannot be read, which is over {most:g}% "
-                    f"(--max-damaged {self.most_percent:g}). hvdarts check --data lists them all. "
-                    "Repair them, or raise --max-damaged; or remove them, and resume a run with "
-                    "--accept-changed-data."
+                    f"(--max-damaged {self.most_percent:g}). "
+                    + (_TEST_FIX if "test" in self.sources else _FIX)
                 )
 
     def halt(self, world: World) -> str:
