@@ -5,6 +5,7 @@ python train.py --data photos --arch DARTS_V2
 """
 
 import sys
+from functools import partial
 
 from config.options import RETIRED, Options
 from config.request import Layer, read_request
@@ -26,6 +27,7 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     from training.schedules import Schedule
     from training.start.opening import Opening
     from training.start.prepare import prepare
+    from training.testing import score_test_split
     from training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
@@ -38,12 +40,14 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
         data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
         loss, schedule = group(SmoothedCrossEntropy, options), group(Schedule, options)
         task = Classification(network, optimizer, data, loss, schedule, options)
+    test = partial(score_test_split, experiment, dataset.val, folder, machine, world, watchdog)
 
     with Trainer(task, start, folder, world, watchdog) as trainer:  # Broadcasts the state.
         for epoch in trainer.epochs():
             trainer.train(epoch)
             trainer.validate()
             trainer.save()  # Rank 0 logs and saves.
+        trainer.finish(test)
 
 
 def main(argv: list[str] | None = None) -> int:

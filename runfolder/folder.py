@@ -15,6 +15,7 @@ from config.options import Options
 from config.request import NOT_INHERITED
 from exchange.world import World
 from runfolder.checkpoint import Checkpoint
+from runfolder.final_score import FINAL_SCORE
 from runfolder.log import Log
 from runfolder.measurements import rewind
 from runfolder.ownership import LOCK
@@ -84,6 +85,8 @@ class RunFolder:
             remove_partial_files(self.path)
             self.stop_file.unlink(missing_ok=True)
             (self.path / "failure.txt").unlink(missing_ok=True)
+            if progress.epoch < options.epochs:  # Another checkpoint may yet be the best.
+                (self.path / FINAL_SCORE).unlink(missing_ok=True)
             write_atomically(self.path / "config.toml", to_toml(values))
             if publish:
                 self._records.write(progress)

@@ -1,7 +1,7 @@
 """The loop: when to step, validate, save and stop."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import replace
@@ -10,6 +10,7 @@ from typing import Self
 
 from exchange.base import Outcome, Place, Votes
 from exchange.world import World
+from inference.evaluation import AfterRound
 from runfolder.checkpoint import Checkpoint
 from runfolder.damage import DamageLedger
 from runfolder.folder import RunFolder
@@ -46,6 +47,7 @@ class Trainer:
         self._pausing = False  # Or to validate.
         self._trace = folder.path / "trace.json" if options.profile and world.leads else None
         self._best = False  # The network has just scored its best, and is not saved yet.
+        self._work_left = False  # A stop has cut short what follows the last epoch.
 
         saved = start.checkpoint
         task.take_state(saved.state if saved else None)
@@ -236,6 +238,15 @@ class Trainer:
         self.world.barrier()
         self._best, self._saved_at, self._saved_step = False, time.monotonic(), self.progress.step
 
+    def finish(self, work: Callable[[AfterRound], bool]) -> None:
+        """Run a collective once all epochs are done and on disk. It gives False if it stopped."""
+        if self.progress.epoch < self.options.epochs:
+            return
+        self.watchdog.expect("the last save", slow=True)
+        with on_every_rank(self.world):
+            self.folder.wait_for_saves()
+        self._work_left = not work(lambda done, total: self._wants_to_stop())
+
     def _at_step(self, step: int) -> Progress:
         steps, cursor = step - self.progress.step, self.progress.cursor
         cursor = self.sampler.moved(cursor, steps) if steps else cursor
@@ -251,7 +262,8 @@ class Trainer:
                 self.folder.end("stopped", halt, "Stopped, and saved.", [], self.progress)
             raise SharedError(f"{halt} The run is saved at step {self.progress.step:,}.")
         if self.world.leads:
-            stopped_by = None if self.finished else next(filter(None, reasons), "a request")
+            done = self.finished and not self._work_left
+            stopped_by = None if done else next(filter(None, reasons), "a request")
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
             if doubt := summary.doubt(self.start.experiment, self.progress):
                 self.log.warn(doubt)

@@ -1,0 +1,228 @@
+"""Whole runs on subsets, and their test scores."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torchvision import datasets, transforms
+
+import infer
+import train
+from inference.scoring import measure
+from loaders.datasets import DataPaths, open_dataset
+from models import load_network
+from runfolder.final_score import read_final_score
+from tests.support import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    checkpoint,
+    on_ranks,
+    refusal,
+    rows,
+    run,
+    run_many,
+    status,
+    train_here,
+    words,
+    write_photos,
+)
+from tools import check, pack
+from training import testing
+
+ALONE = [*TINY, "--num-workers", 0]
+ALL_ON = ["--classes", 3, "--train-fraction", 0.8, "--auto-augment", "rand", "--balance"]
+
+
+@pytest.fixture
+def data():
+    """Uneven classes in train/, val/ and test/."""
+    folder = write_photos(Path("data"), ("ant", "bee", "cow", "dog"), (12, 7))
+    for name, count in (("ant", 1), ("bee", 2), ("cow", 4), ("dog", 5)):
+        (folder / "test" / name).mkdir(parents=True)
+        for i in range(count):
+            (folder / f"val/{name}/{i:02}.jpg").rename(folder / f"test/{name}/{i:02}.jpg")
+        for i in range(count):
+            (folder / f"train/{name}/{i:02}.jpg").unlink()
+    return folder
+
+
+def scored(data, *flags, run="run"):
+    given = ["--checkpoint", f"{run}/model_best.pth.tar", "--data", data, "--num-workers", 0]
+    assert infer.main(words(*given, "--no-cuda", "--output", "score.json", *flags)) == 0
+    return json.loads(Path("score.json").read_text())
+
+
+def final(folder="run"):
+    return json.loads(Path(folder, "test.json").read_text())
+
+
+def by_torchvision(folder, run="run"):
+    classes = checkpoint(run)["classes"]
+    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    steps = [transforms.Resize(37), transforms.CenterCrop(32), transforms.ToTensor(), normalise]
+    whole = datasets.ImageFolder(folder, transforms.Compose(steps))
+    own = [(x, classes.index(whole.classes[y])) for x, y in whole if whole.classes[y] in classes]
+    images, labels = torch.utils.data.default_collate(own)
+    logits = load_network(f"{run}/model_best.pth.tar")(images)[0]
+    hits = (logits.argmax(1) == labels).numpy()
+    figures = {
+        "images": len(own),
+        "top1": 100 * hits.mean(),
+        "balanced_top1": 100 * np.mean([hits[labels == n].mean() for n in labels.unique()]),
+        "loss": torch.nn.functional.cross_entropy(logits, labels).item(),
+    }
+    return pytest.approx(figures, rel=1e-4)
+
+
+def figures(result):
+    return {key: result[key] for key in ("images", "top1", "balanced_top1", "loss")}
+
+
+def test_the_best_checkpoint_is_scored_once_at_the_end_on_the_runs_classes(data, capsys):
+    Path("list.txt").write_text("dog\nAnt\ncow\n")
+    flags = [*ALONE, "--data", data, "--classes", "list.txt", "--save", "run", "--epochs"]
+    train_here(*flags, 2, "--max-steps", 3)
+    assert read_final_score(Path("run")) is None
+    Path("list.txt").write_text("ant\nbee\n")
+    train_here(*flags, 2)
+    assert "The run keeps its own" in capsys.readouterr().err
+    Path("list.txt").unlink()
+    assert checkpoint("run")["classes"] == ["ant", "cow", "dog"]
+    assert figures(final()) == by_torchvision(data / "test")
+    assert scored(data, "--split", "test").items() <= final().items()
+    best, score = max(rows("run"), key=lambda row: row["val_top1"]), read_final_score(Path("run"))
+    assert (score.epoch, score.step) == (best["epoch"], best["step"])
+    assert (score.origin, score.chose_epoch, score.images) == ("test", False, 10)
+    assert figures(scored(data)) == by_torchvision(data / "val")
+    assert scored(data)["balanced_top1"] == best["val_balanced_top1"]
+    assert figures(scored(data, "--split", "train")) == by_torchvision(data / "train")
+
+    capsys.readouterr()
+    train_here(*flags, 2)
+    assert "Test score" not in capsys.readouterr().out
+    train_here(*flags, 3, "--max-steps", 7)
+    assert not Path("run/test.json").exists()
+    train_here(*flags, 3)
+    assert figures(final()) == by_torchvision(data / "test")
+
+
+def test_a_stop_during_the_test_leaves_it_to_the_same_command(data, monkeypatch):
+    def stopping(session, *rest):
+        Path("run/STOP").touch()
+        return measure(session, *rest)
+
+    flags = [*ALONE, "--data", data, "--save", "run", "--epochs", 1]
+    with monkeypatch.context() as patch:
+        patch.setattr(testing, "measure", stopping)
+        patch.setattr("runtime.stopping._FILE_POLL_SECONDS", -1)
+        train_here(*flags)
+    assert status("run")["state"] == "stopped" and not Path("run/test.json").exists()
+    train_here(*flags)
+    assert status("run")["state"] == "finished" and final()["images"] == 12
+
+
+def test_test_images_change_nothing_else_and_never_fail_a_run(data, capsys):
+    flags = [*ALONE, *ALL_ON, "--data", data, "--epochs", 2, "--save"]
+    train_here(*flags, "unbroken")
+    for path in (data / "test").glob("*/*"):
+        path.write_bytes(b"no image")
+    train_here(*flags, "run", "--max-steps", 2)
+    shutil.copy(data / "val/ant/06.jpg", data / "test/ant/new.jpg")
+    train_here(*flags, "run")
+    assert_same_run("run", "unbroken")
+    assert "test images cannot be read" in capsys.readouterr().err
+    (data / "test/ant").rename(data / "test/unknown")
+    train_here(*flags, "run")
+    assert "The test images have classes that" in capsys.readouterr().err
+    for name in ("bee", "cow", "dog"):
+        shutil.rmtree(data / "test" / name)
+    (data / "test/unknown").rename(data / "test/0")
+    train_here(*flags, "run")
+    assert "counts as unlabelled" in capsys.readouterr().err
+    assert status("run")["state"] == "finished" and not Path("run/test.json").exists()
+
+    shutil.rmtree(data / "test")
+    shutil.copytree(data / "val", data / "test")
+    train_here(*flags, "run")
+    assert final()["chose_epoch"] is True
+
+
+def test_val_from_train_keeps_the_validation_split_for_the_test(data, capsys):
+    flags = [*ALONE, "--data", data, "--val-from-train", 0.25, "--epochs", 2, "--save", "run"]
+    train_here(*flags, "--max-steps", 1)
+    (data / "val/ant/06.jpg").unlink()  # No change of the run's data.
+    train_here(*flags)
+    record = checkpoint("run")["data"]
+    assert (record["val_origin"], final()["origin"]) == ("held out of train", "val")
+    assert record["counts"] == {"classes": 4, "train": 27, "val": 9}
+    assert figures(final()) == by_torchvision(data / "val")
+    assert scored(data)["top1"] == checkpoint("run")["best_acc_top1"]
+    shutil.copy(data / "val/ant/05.jpg", data / "train/ant/00.jpg")
+    assert scored(data).items() >= {"images": 9, "data_changed": True}.items()
+    given = ["--checkpoint", "run/model_best.pth.tar", "--data", data, "--val-from-train", 0.5]
+    assert "was 0.25 in the run" in refusal(capsys, infer.main, *given)
+
+
+def test_test_images_held_out_of_one_folder_stay_untrained_on_when_it_changes(data):
+    folder = data / "train"
+    flags = [*ALONE, "--data", folder, "--val-from-train", 0.2, "--val-fraction", 0.3]
+    train_here(*flags, "--epochs", 1, "--save", "run")
+    before = scored(folder, "--split", "test")
+    assert before.items() <= final().items() and final()["origin"] == "held out of train"
+    counts = checkpoint("run")["data"]["counts"]
+    assert (before["images"], counts["train"] + counts["val"]) == (10, 26)
+    shutil.copy(data / "val/ant/05.jpg", folder / "ant/00.jpg")
+    assert scored(folder, "--split", "test") == before
+
+
+def test_a_pack_has_the_test_split_and_the_same_subsets(data, capsys):
+    packing = words(data, "pack", "--original", "--workers", 1)
+    (data / "test").rename("aside")
+    assert pack.main(packing) == 0
+    description = json.loads(Path("pack/pack.json").read_text())
+    del description["val_origin"]  # As earlier releases wrote it.
+    Path("pack/pack.json").write_text(json.dumps(description))
+    Path("aside").rename(data / "test")
+    assert pack.main(packing) == 0
+
+    both = [DataPaths(d, classes="3", train_fraction=0.5, val_from_train=0.2) for d in packing[:2]]
+    assert len({open_dataset(paths, paths.index()).fingerprint for paths in both}) == 1
+    train_here(*ALONE, "--data", "pack", "--classes", 3, "--epochs", 1, "--save", "run")
+    assert figures(final()) == by_torchvision(data / "test")
+    Path("pack/test-00000.tar").write_bytes(b"cut")
+    assert check.main(words("--data", "pack", "--no-cuda")) == 1
+    assert "test-00000.tar does not match" in capsys.readouterr().out
+
+    (data / "test/ant").rename(data / "test/unknown")
+    assert pack.main(words(data, "other", "--workers", 1)) == 0
+    assert "The pack gets no test split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("classes", "message"),
+    [(1, "from 2 to 3"), (4, "from 2 to 3"), ("gone.txt", "no such file"), ("one", "fewer than 2")],
+)
+def test_classes_that_cannot_be_had(photos, capsys, classes, message):
+    Path("one").write_text("ant\n")
+    assert message in refusal(capsys, train.main, *ALONE, "--data", photos, "--classes", classes)
+
+
+@pytest.mark.slow
+def test_a_killed_run_on_two_ranks_is_bit_identical_and_tested(data):
+    flags = [*TINY, *ALL_ON, "--data", data, "--epochs", 3, "--checkpoint-steps", 1, "--save"]
+    ends, _ = run_many(2, [["train", *flags, "unbroken", "--num-workers", 0]])
+    faulty = on_ranks(2, ROOT / "tests/ranks/faulty.py", "die", 5, 5, *flags, "run")
+    run([*faulty, "--num-workers", 1], expect=1)
+    assert ends == [None] and 0 < checkpoint("run")["progress"]["step"] < 5
+    run(on_ranks(2, ROOT / "train.py", *flags, "run", "--num-workers", 2))
+    assert_same_run("run", "unbroken")
+    assert final() == final("unbroken") and figures(final()) == by_torchvision(data / "test")
+
+    Path("run/test.json").unlink()  # As a kill after the last save leaves it.
+    run([sys.executable, ROOT / "train.py", *flags, "run"])
+    assert figures(final()) == pytest.approx(figures(final("unbroken")))

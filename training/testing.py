@@ -1,0 +1,102 @@
+"""The end of a finished run: its best checkpoint is scored on the test split, as infer.py would."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from config.options import DataOptions, MachineOptions, Options
+from exchange.world import World
+from inference.evaluation import AfterRound
+from inference.options import InferOptions
+from inference.scoring import measure, open_scored
+from inference.session import Session
+from inference.trained import Trained
+from loaders.source import Source
+from models.loading import Stored
+from models.recognition import first_misfit
+from runfolder.checkpoint import Experiment
+from runfolder.final_score import FINAL_SCORE, read_final_score
+from runfolder.folder import RunFolder
+from runfolder.rotation import BEST, Recovered
+from runtime.exits import SharedError
+from runtime.machine import Machine
+from runtime.together import from_rank_0
+from runtime.watchdog import Watchdog
+from utils.errors import UsageError
+from utils.files import write_result
+from utils.options import group
+
+
+def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[str, int]] | None:
+    """With its epoch and step. None if test.json already has its score."""
+    if not (folder / BEST).exists():
+        raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
+    saved = Recovered.of(folder / BEST).checkpoint
+    if saved is None or first_misfit(experiment.network, saved.state.state_dict):
+        raise UsageError(f"{folder / BEST} is not this run's. Put the run's own back.")
+    progress, earlier = saved.progress, read_final_score(folder)
+    if earlier and earlier.step == progress.step:
+        return None
+    (folder / FINAL_SCORE).unlink(missing_ok=True)
+    stored = Stored(experiment.network, saved.state.state_dict, {}, (), described=True)
+    trained = Trained(stored, experiment.classes, experiment.preprocessing, experiment)
+    return trained, {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
+
+
+def _same_images(test: Source, val: Source) -> bool:
+    """As where val/ is a link to test/, or a copy of it."""
+    try:
+        return np.array_equal(test.labels, val.labels) and all(
+            np.array_equal(np.asarray(test.read(i)), np.asarray(val.read(i)))
+            for i in test.spread(8)
+        )
+    except (OSError, ValueError):
+        return all(test.name(i) == val.name(i) for i in test.spread(8))
+
+
+def _options_for(run: Options, checkpoint: Path) -> InferOptions:
+    own = asdict(group(DataOptions, run)) | asdict(group(MachineOptions, run))
+    options = InferOptions(**own, checkpoint=str(checkpoint), split="test")
+    return replace(options, classes=None)  # The checkpoint has them, and their file may be gone.
+
+
+def score_test_split(
+    experiment: Experiment,
+    val: Source,
+    folder: RunFolder,
+    machine: Machine,
+    world: World,
+    watchdog: Watchdog,
+    after_round: AfterRound,
+) -> bool:
+    """A collective. False if `after_round` asked to stop. The split's faults only warn."""
+    if not experiment.data.test_origin:
+        return True
+    try:
+        if not (best := from_rank_0(world, lambda: _unscored_best(folder.path, experiment))):
+            return True
+        if any(world.gather(after_round(0, 1))):
+            return False
+        watchdog.expect("opening the test split", slow=True)
+        options = _options_for(experiment.options, folder.path / BEST)
+        session = Session(options, best[0], world, machine, watchdog, folder.log)
+        test, changed = open_scored(session)
+        if (scored := measure(session, test, changed, after_round)) is None:
+            return False
+        found, result = scored
+
+        def write() -> None:
+            folder.require_lock(to_write=True)
+            chose = _same_images(test, val)
+            about = {"origin": experiment.data.test_origin, **best[1], "chose_epoch": chose}
+            write_result(folder.path / FINAL_SCORE, json.dumps(result | about, indent=2) + "\n")
+            folder.log.say(f"Test score of the best checkpoint (epoch {about['epoch']}): {found}")
+            if chose:
+                folder.log.warn("The test images are the validation images, which chose the epoch.")
+
+        from_rank_0(world, write)
+    except SharedError as error:
+        folder.log.warn(f"The test split was not scored; the same command tries again. {error}")
+    return True
