@@ -11,7 +11,7 @@ from config.request import Request
 from config.resolve import resolve
 from config.search import ResolvedSearch
 from loaders.held_out import hold_out
-from loaders.source import Dataset
+from loaders.source import HELD_OUT, Dataset
 from models.cost import Cost
 from models.operations_file import all_operations, read_operations
 from models.spec import NetworkSpec
@@ -83,7 +83,8 @@ class SearchOpening(Opening):
         if len(rest) < 2:
             raise UsageError("Too few images are left for the architecture. Raise --arch-portion.")
         layout = f"two parts of the training images of {dataset.layout}"
-        return Dataset(layout, weights, rest, dataset.mirror, needs_pack=dataset.needs_pack)
+        parts = Dataset(layout, weights, rest, dataset.mirror, needs_pack=dataset.needs_pack)
+        return replace(parts, val_origin=HELD_OUT, all_classes=dataset.all_classes)
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
         options = cast(ResolvedSearch, resolve(request, workers, traits_of(dataset)))

@@ -151,6 +151,17 @@ def test_gradient_methods_pick_the_useful_operation_over_noise(photos, recipe, s
     assert {name for name, _ in cell["normal"] + cell["reduce"]} == {"useful"}
 
 
+def test_a_search_keeps_its_subset_when_the_list_is_gone(photos):
+    Path("list.txt").write_text("cow\nant\n")
+    flags = [*SMALL, "--data", photos, "--candidates", "skip_connect", "max_pool_3x3", "--balance"]
+    flags += ["--classes", "list.txt", "--train-fraction", 0.6, "--save", "run"]
+    search_here(*flags, "--max-steps", 1)
+    Path("list.txt").unlink()
+    search_here(*flags)
+    counts = checkpoint("run")["data"]["counts"]
+    assert checkpoint("run")["classes"] == ["ant", "cow"] and counts["train"] + counts["val"] == 26
+
+
 def test_beta_decay_pulls_the_architecture_down_from_the_second_epoch(photos):
     flags = [*SMALL, *FEW[:3], "--data", photos, "--recipe", "beta-darts", "--beta-decay", 1e6]
     search_here(*flags, "--save", "run", "--max-steps", 3)
