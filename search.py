@@ -2,6 +2,13 @@
 
 python search.py --data /cifar10 --recipe pc-darts
 horovodrun -np 8 python search.py --data /imagenet --recipe pc-darts
+
+A first search needs only these:
+  --data DIR       the images; without it, a demo of about two minutes
+  --recipe NAME    darts, darts-v2, pc-darts, beta-darts, msr-darts or random
+  --save DIR       the run folder, which train.py then takes as --arch
+  --epochs N       the search's length
+  --dry-run        show the plan, and estimate the time and memory
 """
 
 import sys
@@ -20,6 +27,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
     from nas.opening import SearchOpening, initial_supernet, search_options
     from nas.task import Search, search_data
     from runtime.together import from_rank_0, on_every_rank
+    from training.dry_run import dry_run
     from training.optimizer import distributed_optimizer
     from training.schedules import Schedule
     from training.start.prepare import prepare
@@ -37,6 +45,8 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
         data = search_data(dataset, experiment.preprocessing, options, machine, optimizer)
         task = Search(supernet, architecture, optimizer, *data, group(Schedule, options), options)
 
+    if options.dry_run is not None:
+        return dry_run(task, start, folder, machine, watchdog)
     with Trainer(task, start, folder, world, watchdog) as trainer:
         for epoch in trainer.epochs():
             trainer.train(epoch)  # Each step: first the architecture, then the weights.

@@ -2,6 +2,14 @@
 
 horovodrun -np 8 python train.py --data /imagenet
 python train.py --data photos --arch DARTS_V2
+
+A first run needs only these:
+  --data DIR       the images, usually a folder for each class
+  --arch CELL      a published cell's name, or a search's folder
+  --recipe NAME    a paper's settings
+  --save DIR       the run folder
+  --epochs N       the run's length
+  --dry-run        show the plan, and estimate the time and memory
 """
 
 import sys
@@ -23,6 +31,7 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     from runtime.together import from_rank_0, on_every_rank
     from training.classification import Classification
     from training.data import TrainingData
+    from training.dry_run import dry_run
     from training.optimizer import distributed_optimizer
     from training.schedules import Schedule
     from training.start.opening import Opening
@@ -42,6 +51,8 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
         task = Classification(network, optimizer, data, loss, schedule, options)
     test = partial(score_test_split, experiment, dataset.val, folder, machine, world, watchdog)
 
+    if options.dry_run is not None:
+        return dry_run(task, start, folder, machine, watchdog)
     with Trainer(task, start, folder, world, watchdog) as trainer:  # Broadcasts the state.
         for epoch in trainer.epochs():
             trainer.train(epoch)

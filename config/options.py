@@ -147,6 +147,10 @@ class RunOptions:
     note: str | None = option(None, "A label for the log.", metavar="TEXT")
     seed: int = option(0, "Seeds the weights, the order and all augmentation.", least=0)
     epochs: int = option(300, "Length of the whole run, warm-up included.", least=1)
+    dry_run: int | None = option(
+        None, "Write nothing: show the plan for N workers, and estimate time, memory and disk.",
+        least=0, most=100_000, bare="0",
+    )  # fmt: skip
     max_steps: int | None = option(None, "End a trial at this step: validate and save.", least=1)
 
 

@@ -13,7 +13,7 @@ from utils.options import flag_name, read_toml
 Layer = dict[str, Any]
 DEFAULT_RECIPES = {"train": "msr-darts", "search": "darts"}
 # These describe one launch or place one run, so a config file never passes them on.
-NOT_INHERITED = ("config", "save", "resume", "resume_dir", "accept_changed_data")
+NOT_INHERITED = ("config", "save", "resume", "resume_dir", "accept_changed_data", "dry_run")
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class DataPaths:
     classes: str | None = None
     train_fraction: float = 1.0
     val_from_train: float | None = None
+    remember: bool = True  # Keep the listing for the next start.
 
     @property
     def narrowed(self) -> bool:
@@ -184,7 +185,8 @@ def _reading(paths: DataPaths, index: Index) -> Iterator[Found]:
             f"Cannot read {error.filename or paths}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from None
-    index.save()
+    if paths.remember:
+        index.save()
 
 
 def _require_decoders(source: Source, paths: DataPaths) -> None:

@@ -32,6 +32,8 @@ def draw_cell(request: Request, world: World) -> None:
             path.read_text("utf-8", "replace") != files[path.name] for path in earlier
         ):
             raise UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
+        if options.dry_run is not None:
+            return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
         folder.open(options, Progress(), [], publish=True, results=lambda _: files)
         note_change()
         words = f"Drew a random cell from --seed {options.seed}."

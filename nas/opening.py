@@ -12,6 +12,7 @@ from config.resolve import resolve
 from config.search import ResolvedSearch
 from loaders.held_out import hold_out
 from loaders.source import HELD_OUT, Dataset
+from loaders.subsets import known_by_its_images
 from models.cost import Cost
 from models.operations_file import all_operations, read_operations
 from models.spec import NetworkSpec
@@ -84,7 +85,8 @@ class SearchOpening(Opening):
             raise UsageError("Too few images are left for the architecture. Raise --arch-portion.")
         layout = f"two parts of the training images of {dataset.layout}"
         parts = Dataset(layout, weights, rest, dataset.mirror, needs_pack=dataset.needs_pack)
-        return replace(parts, val_origin=HELD_OUT, all_classes=dataset.all_classes)
+        parts = replace(parts, val_origin=HELD_OUT, all_classes=dataset.all_classes)
+        return known_by_its_images(parts)  # The same from a pack as from its folders.
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
         options = cast(ResolvedSearch, resolve(request, workers, traits_of(dataset)))
@@ -118,6 +120,13 @@ class SearchOpening(Opening):
             )
         changed = f"warning: {request.operations} has changed since this search began."
         return now, (changed,) * (now.operations != then.operations)
+
+    def advice(
+        self, request: Request, experiment: Experiment, device: torch.device, ranks: int
+    ) -> list[str]:
+        options = experiment.options
+        slow = device.type == "cpu" and options.recipe != "demo" and options.dry_run is None
+        return ["A search is slow on a CPU; --dry-run estimates its time."] * slow
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
         return _supernet(search_options(experiment), spec).placed(torch.device("cpu"))

@@ -10,14 +10,9 @@ from models.wiring import Cells
 from nas.architecture import Architecture
 from nas.derive import derive_cells, has_collapsed
 from runfolder.progress import Row
-from utils.options import flag_name, shown
+from runtime.shared_data import data_flags
 
 KINDS = ("normal", "reduce")
-# With these, training reads the same images as the search did.
-_DATA = (
-    *("data", "train_dir", "val_dir", "val_labels", "val_fraction", "class_folders", "class_order"),
-    "operations",
-)
 
 
 def architecture_row(architecture: Architecture, max_skips: int | None) -> Row:
@@ -53,10 +48,6 @@ def collapse_warning(cells: Cells) -> list[str]:
 
 def closing_lines(cells: Cells, options: ResolvedSearch, folder: Path) -> list[str]:
     """The last one is a command."""
-    words = ["python", "train.py", "--arch", str(folder)]
-    if not (options.data or options.train_dir):
-        words += ["--recipe", "demo"] * (options.recipe == "demo")
-    for name in _DATA:
-        if (value := getattr(options, name)) != getattr(ResolvedSearch, name):
-            words += [flag_name(name), shown(value)]
+    words = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
+    words += ["--recipe", "demo"] * (options.recipe == "demo")
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(words)]

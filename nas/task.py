@@ -48,7 +48,8 @@ def search_data(
 ) -> tuple[TrainingData, TrainingData]:
     """The weights' stream and the architecture's. `parts.val` is a part of the training set."""
     batch = min(options.global_batch_size, len(parts.val))
-    own = replace(options, global_batch_size=batch, seed=derive_seed(options.seed, Purpose.SEARCH))
+    seed = derive_seed(options.seed, Purpose.SEARCH)
+    own = replace(options, global_batch_size=batch, seed=seed)
     return (
         TrainingData(parts, settings, options, machine, optimizer),
         TrainingData(replace(parts, train=parts.val), settings, own, machine, optimizer),
@@ -224,6 +225,12 @@ class Search(Task):
 
     def data_wait(self) -> float:
         return self.data.loader.waited + self.arch_data.loader.waited
+
+    def workload(self, epoch: int) -> bool:
+        return epoch >= self.options.arch_start_epoch
+
+    def load_seconds(self) -> float:
+        return self.data.load_seconds() * (2 if self.learner else 1)
 
     def close(self) -> None:
         super().close()

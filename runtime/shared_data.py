@@ -1,11 +1,11 @@
 """Opening the same data on every rank."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import TypeVar, cast
 
-from config.options import DataOptions
+from config.options import DataOptions, Options
 from config.resolve import DataTraits
 from exchange.world import World
 from loaders.classes import is_imagenet
@@ -14,6 +14,7 @@ from loaders.index import Index
 from loaders.source import Dataset
 from runtime.exits import SharedError
 from runtime.together import on_every_rank
+from utils.options import flag_name, shown
 
 T = TypeVar("T")
 
@@ -30,10 +31,19 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.classes,
         options.train_fraction,
         options.val_from_train,
+        remember=getattr(options, "dry_run", None) is None,
     )
     return (
         paths if str(paths) else replace(paths, data=str(SAMPLE), val_labels=None, class_order=None)
     )
+
+
+def data_flags(options: Options) -> list[str]:
+    """The words with which another command reads the same images, with the same operations."""
+    names = [field.name for field in fields(DataPaths) if hasattr(options, field.name)]
+    chosen = {name: getattr(options, name) for name in (*names, "operations")}
+    changed = {name: value for name, value in chosen.items() if value != getattr(Options, name)}
+    return [word for name, value in changed.items() for word in (flag_name(name), shown(value))]
 
 
 def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:

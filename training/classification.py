@@ -1,7 +1,9 @@
 """The task of training a classifier."""
 
+import shlex
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +16,8 @@ from inference.loss import SmoothedCrossEntropy, figures
 from models.networks import Network
 from runfolder.checkpoint import State
 from runfolder.damage import DamageLedger
+from runfolder.progress import Progress
+from runfolder.rotation import BEST
 from runtime.precision import autocast
 from training.compiling import Compiled
 from training.cuda_graphs import CudaGraphs, Example, Inputs
@@ -41,6 +45,8 @@ class Classification(Task):
         sizes = self.sampler.pass_sizes()[1] if options.compile else []
         self.compiled = Compiled(network, flat, sizes, self.warnings.append)
         self.graphs = CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append)
+        self.on_sample, file = not (options.data or options.train_dir), options.operations
+        self.own_operations = f" --operations {shlex.quote(file)}" if file else ""
         network.recompute = options.grad_checkpointing
         if options.grad_checkpointing and network.spec.kind == "torchvision":
             self.warnings.append("--grad-checkpointing applies only to cells; going on without.")
@@ -112,6 +118,22 @@ class Classification(Task):
 
     def data_wait(self) -> float:
         return self.data.loader.waited
+
+    def workload(self, epoch: int) -> tuple[int, bool]:
+        return self.schedule.image_size_in(epoch), self.schedule.drop_path_rate(epoch) > 0
+
+    def load_seconds(self) -> float:
+        return self.data.load_seconds()
+
+    def closing(self, progress: Progress, folder: Path) -> list[str]:
+        if self.on_sample or not (folder / BEST).exists():
+            return []
+        best, run = shlex.quote(str(folder / BEST)), shlex.quote(str(folder))
+        return [
+            f"The best network is {folder / BEST}. To see the curves, and to label images:",
+            f"  hvdarts report {run} --output report.html",
+            f"  python infer.py --checkpoint {best}{self.own_operations} IMAGE_OR_FOLDER",
+        ]
 
     def close(self) -> None:
         super().close()

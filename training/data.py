@@ -1,6 +1,7 @@
 """A task's batches: dealt out, loaded, and augmented on the device one ahead of need."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from itertools import tee
 from typing import NamedTuple
@@ -86,9 +87,16 @@ class TrainingData:
             auto=options.auto_augment,
         )
         maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
-        self.loader = Loader(maker, machine.loader_workers, self.device)
+        self._maker, self.loader = maker, Loader(maker, machine.loader_workers, self.device)
         self.augmenter = Augmenter(settings, self.device, augmentation)
         self._stream = side_stream(self.device)
+
+    def load_seconds(self) -> float:
+        """How long this core takes to load this rank's images for one step."""
+        share = np.concatenate(next(self.sampler.steps(0)).passes)
+        started = time.perf_counter()
+        loaded = self._maker[Order("train", share[:128], epoch=0)]
+        return (time.perf_counter() - started) * len(share) / len(loaded.images)
 
     def feed(
         self, steps: Iterable[Step], epoch: int, size: int, drop_path: DropPath

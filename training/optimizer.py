@@ -7,6 +7,7 @@ from exchange.base import Exchange
 from exchange.build import build_exchange
 from exchange.flat import FlatNetwork, Group
 from exchange.optimizer import OptimizerSettings
+from exchange.options import ExchangeOptions
 from exchange.world import World
 from models.networks import Network
 from utils.options import group
@@ -21,13 +22,17 @@ def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -
         decayed = options.decay_norms or parameter.ndim > 1
         return Group(decayed, head=name.rpartition(".")[0] in heads)
 
-    return build_exchange(
+    rehearsal = options.dry_run is not None  # The other methods need their real ranks.
+    optimizer = build_exchange(
         world,
         FlatNetwork(network, group_of),
         group(OptimizerSettings, options),
-        options,
+        ExchangeOptions() if rehearsal else options,
         loss_scaling=options.precision == "fp16",
         fp16=options.fp16_allreduce,
         predivide=options.gradient_predivide_factor,
         seed=options.seed,
     )
+    if rehearsal:  # This rank takes its share as one of that many.
+        optimizer.workers = max(options.workers_among(options.dry_run or world.size), world.size)
+    return optimizer

@@ -108,9 +108,11 @@ def _resume_lines(
     return lines
 
 
-def warnings_about(start: Start, world: World, machine: Machine, folder: Path) -> tuple[str, ...]:
+def warnings_about(
+    start: Start, world: World, ranks: int, machine: Machine, folder: Path
+) -> tuple[str, ...]:
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
-    found = [*machine.warnings, *rules.warnings_about(options, options.workers_among(world.size))]
+    found = [*machine.warnings, *rules.warnings_about(options, options.workers_among(ranks))]
     if options.recipe in papers(type(options)) and not on_gpu:
         found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
     if options.gpu is not None and (world.size > 1 or not on_gpu):

@@ -1,7 +1,7 @@
 """What the trainer runs. It never learns which task that is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -76,6 +76,14 @@ class Task(ABC):
 
     def data_wait(self) -> float:
         """Seconds spent waiting for batches, so far."""
+        return 0.0
+
+    def workload(self, epoch: int) -> Hashable:
+        """For a dry run: equal for epochs whose steps cost the same."""
+        return None
+
+    def load_seconds(self) -> float:
+        """For a dry run: how long one core takes to load this rank's images for a step."""
         return 0.0
 
     def close(self) -> None:

@@ -34,8 +34,9 @@ def choose_folder(request: Request, opening: Opening) -> Path:
 
 def earlier_work(request: Request, folder: RunFolder) -> Recovered:
     """The run folder's own checkpoint comes first, so that one command serves every restart."""
-    folder.lock_if_used()
     stated, source = request.stated, request.resume_from
+    if stated.dry_run is None:
+        folder.lock_if_used()
     found = recover(folder.path, stated.checkpoint_format, stated.save)
     if found.path and not found.checkpoint:
         raise UsageError(

@@ -20,6 +20,7 @@ from models.operations_file import read_operations
 from models.recognition import first_misfit
 from models.spec import NetworkSpec
 from runfolder.checkpoint import Checkpoint, Experiment
+from training.start.advice import first_run_advice
 from training.start.finetuned import inherited_options, kept_weights
 from training.start.foreign import as_checkpoint, network_layer, require_fit
 from training.start.fresh import fresh, recipe_of
@@ -109,6 +110,12 @@ class Opening:
                     where, f"--arch ({then.network.name} there, {arch.name} here{wired})"
                 )
         return network, changed
+
+    def advice(
+        self, request: Request, experiment: Experiment, device: torch.device, ranks: int
+    ) -> list[str]:
+        """Lines for the plan of a new run."""
+        return first_run_advice(request, experiment, device, ranks)
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
         """For the self-test, whose `spec` may be smaller than the experiment's."""

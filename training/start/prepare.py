@@ -10,6 +10,7 @@ from loaders.source import Dataset
 from runfolder.folder import RunFolder
 from runfolder.rotation import Recovered
 from runtime.checks import check_operations, check_ranks
+from runtime.exits import SharedError
 from runtime.machine import Machine, claim_machine
 from runtime.shared_data import open_shared_dataset
 from runtime.together import from_rank_0, on_every_rank
@@ -32,14 +33,17 @@ def prepare(
         request = with_stored_settings(request, then.options)
     stated = request.stated
     watchdog.set_limits(stated.timeout, stated.start_timeout)
+    if stated.dry_run and world.size not in (1, stated.dry_run):
+        raise SharedError(f"--dry-run {stated.dry_run} needs no launcher. Run it as one process.")
     machine = claim_machine(stated, world)
     findings = check_ranks(world, machine, stated.allow_no_nccl)
     dataset = open_shared_dataset(world, stated, then.data.trained_on if then else None)
     with on_every_rank(world):
         dataset = opening.images(dataset, request)
+    ranks = stated.dry_run or world.size
     start = from_rank_0(
         world,
-        lambda: settle(request, opening, dataset, folder.path, found, world.size, machine.device),
+        lambda: settle(request, opening, dataset, folder.path, found, ranks, machine.device),
     )
     experiment = start.experiment
     if machine.device.type == "cuda" if stated.self_test is None else stated.self_test:
@@ -47,5 +51,8 @@ def prepare(
             precision = experiment.options.precision
             build = partial(opening.network_to_test, experiment)
             findings.append(check_operations(experiment.network, machine.device, precision, build))
-    warnings = warnings_about(start, world, machine, folder.path)
+    with on_every_rank(world):
+        if world.leads and start.checkpoint is None:
+            findings += opening.advice(request, experiment, machine.device, ranks)
+    warnings = warnings_about(start, world, ranks, machine, folder.path)
     return replace(start, findings=tuple(findings), warnings=warnings), dataset, folder, machine

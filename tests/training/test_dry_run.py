@@ -1,0 +1,62 @@
+"""Sizing a job before it runs. How close the times come is for a benchmark to say."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import search
+import train
+from tests.support import TINY, checkpoint, contents, status, train_here, words, write_photos
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr("training.dry_run.MOST_STEPS", 2)
+
+
+def test_a_dry_run_plans_for_other_workers_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    data = write_photos(Path("data"))
+    for folder, _, _ in os.walk(data):
+        os.utime(folder, (0, 0))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    flags = [*TINY, "--data", data, "--epochs", 3, "--save", "run", "--num-workers", 1]
+    flags += ["--checkpoint-format", "{exp}/e{epoch}.pt"]
+    train_here(*flags, "--dry-run", 3, "--exchange", "server")
+    assert "global batch 12 = 2 worker(s) × 1 pass(es) × 6 images" in capsys.readouterr().out
+    train_here(*flags, "--dry-run")
+    output = capsys.readouterr().out
+    assert os.listdir() == ["data"]
+    for name in ("Estimates", "Time: ", "Peak memory: ", "Loading: "):
+        assert name in output
+
+    train_here(*flags)
+    files, before = [*Path("run").glob("*.pt"), *Path("run").glob("*.tar")], contents("run")
+    disk, count = re.search(r"Disk: ([\d.]+) MiB, in (\d+) ", output).groups()
+    assert int(count) == len(files) == 6
+    assert float(disk) == pytest.approx(sum(f.stat().st_size for f in files) / 2**20, rel=0.1)
+    capsys.readouterr()
+    train_here(*flags, "--dry-run", "--epochs", 5)
+    assert "for 2 epoch(s)" in capsys.readouterr().out and contents("run") == before
+
+
+def test_a_search_has_a_dry_run_too(photos, capsys):
+    flags = ["--data", photos, "--layers", 3, "--init-channels", 4, "--image-size", 28]
+    flags += ["--global-batch-size", 12, "--peak-lr", 0.1, "--candidates", "skip_connect"]
+    assert search.main(words(*flags, "--recipe", "pc-darts", "--no-cuda", "--dry-run", 2)) == 0
+    assert "for 50 epoch(s)" in capsys.readouterr().out and not os.listdir()
+
+
+def test_a_first_run_on_a_few_photos_names_its_time_and_a_command_that_works(photos, capsys):
+    flags = ["--data", photos, "--batch-size", 2, "--image-size", 32, "--no-cuda"]
+    assert train.main(words(*flags, "--time-limit", "0s")) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith("Expected time: roughly") for line in lines)
+    (command,) = (shlex.split(line) for line in lines if line.startswith("  python train.py"))
+    train_here(*command[2:], "--max-steps", 1, "--no-cuda")
+    assert status("runs/small")["state"] == "finished"
+    assert checkpoint("runs/small")["network"]["layers"] == 5
+    ending = capsys.readouterr().out
+    assert "Best top-1" in ending and "--checkpoint runs/small/model_best.pth.tar" in ending
