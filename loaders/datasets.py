@@ -68,6 +68,7 @@ class DataPaths:
     classes: str | None = None
     train_fraction: float = 1.0
     val_from_train: float | None = None
+    training_only: bool = False  # A validation split is not even opened.
     remember: bool = True  # Keep the listing for the next start.
 
     @property
@@ -259,7 +260,7 @@ def _as_it_lies(found: Found, train: Source, paths: DataPaths, held: np.ndarray 
         train, val = _held(train, paths.val_fraction, held)
         layout += f", with {100 * paths.val_fraction:g}% of each class held out"
     else:
-        val = found.val()
+        val = train if paths.training_only else found.val()
     test = "test" if found.test else ""
     return Dataset(layout, train, val, held_out=not found.val, val_origin=origin, test_origin=test)
 

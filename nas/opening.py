@@ -76,8 +76,7 @@ class SearchOpening(Opening):
 
     def images(self, dataset: Dataset, request: Request) -> Dataset:
         """Each class is split, and no --seed changes the parts."""
-        traits = traits_of(replace(dataset, val=dataset.train))
-        options = cast(ResolvedSearch, resolve(request, 1, traits))
+        options = cast(ResolvedSearch, resolve(request, 1, traits_of(dataset)))
         weights, rest = hold_out(dataset.train, 1 - options.train_portion)
         if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
             rest = hold_out(rest, options.arch_portion / (1 - options.train_portion))[1]

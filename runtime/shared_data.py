@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 
 from config.options import DataOptions, Options
 from config.resolve import DataTraits
+from config.search import SearchOptions
 from exchange.world import World
 from loaders.classes import is_imagenet
 from loaders.datasets import SAMPLE, DataPaths, TrainedOn, open_dataset, small_image_size
@@ -31,6 +32,7 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.classes,
         options.train_fraction,
         options.val_from_train,
+        training_only=isinstance(options, SearchOptions),
         remember=getattr(options, "dry_run", None) is None,
     )
     return (

@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -171,6 +172,13 @@ def test_beta_decay_pulls_the_architecture_down_from_the_second_epoch(photos):
     # The slope of a mean of 14 log-sum-exps is the softmax over 14; Adam takes half of it.
     expected = 0.5 * 1e6 * first["architecture"]["alpha"].softmax(2) / 14
     torch.testing.assert_close(moment, expected, rtol=1e-3, atol=0)
+
+
+def test_a_search_does_not_even_open_the_test_file():
+    data = shutil.copytree(SAMPLE, "data")
+    Path("data/t10k-images-idx3-ubyte.gz").write_bytes(b"unreadable")
+    search_here(*SMALL, *FEW[:3], "--data", data, "--arch-portion", 0.01, "--max-steps", 1)
+    assert checkpoint("runs/search-darts-seed2")["data"]["counts"]["val"] < 50
 
 
 def test_a_collapsed_cell_gets_a_warning_with_remedies(photos, capsys):
