@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 
 import train
 from loaders import decode, listing
-from loaders.datasets import DataPaths, open_dataset, open_validation
+from loaders.datasets import DataPaths, TrainedOn, open_dataset, open_validation
 from loaders.layouts import parquet
 from loaders.tables import read_list, read_table
 from tests.loaders import layouts
@@ -86,8 +87,11 @@ def test_a_folder_with_no_split_holds_out_the_same_share_of_each_class(photos):
     names = [[source.name(i) for i in range(len(source))] for source in dataset.splits.values()]
     assert len({*names[0], *names[1]}) == len(names[0]) + len(names[1]) == 63
     moved = DataPaths(str(shutil.copytree(photos / "train", "moved")), val_fraction=0.2)
-    assert held(open_validation(moved, moved.index(), dataset.fingerprint)) == held(dataset.val)
-    assert len(open_validation(moved, moved.index(), "other data")) == 63
+    run = TrainedOn(dataset.fingerprint, len(dataset.train), len(dataset.val), None)
+    assert held(open_validation(moved, moved.index(), run)[0]) == held(dataset.val)
+    assert (
+        len(open_validation(moved, moved.index(), replace(run, fingerprint="other data"))[0]) == 63
+    )
 
 
 def test_val_may_lack_classes():

@@ -12,7 +12,7 @@ import pytest
 import scipy.io
 
 from loaders import decode
-from loaders.datasets import DataPaths, _find, open_dataset, open_validation
+from loaders.datasets import DataPaths, TrainedOn, _find, open_dataset, open_validation
 from loaders.source import FileStore
 from tests.loaders.layouts import png, put, tar_of
 from utils.errors import UsageError
@@ -37,7 +37,7 @@ def pets(*folders):
 
 def opened(data="set", trained_on=None, **flags):
     paths = DataPaths(data, **flags)
-    return open_dataset(paths, paths.index(), trained_on)
+    return open_dataset(paths, paths.index(), trained_on and TrainedOn(trained_on, 0, 0, None))
 
 
 def classes_of(source):
@@ -125,7 +125,7 @@ def test_a_stored_hold_out_is_scored_although_the_table_has_splits():
     tree("train val", {"labels.csv": "\n".join(["path,label", *rows])})
     assert [opened().val.name(i) for i in (0, 1)] == ["val/0.jpg", "val/1.jpg"]
     stored, paths = opened(class_folders="literal"), DataPaths("set")
-    scored = open_validation(paths, paths.index(), stored.fingerprint)
+    scored, _ = open_validation(paths, paths.index(), TrainedOn(stored.fingerprint, 0, 0, None))
     assert scored.rows.tolist() == stored.val.rows.tolist()
 
 
@@ -224,7 +224,7 @@ def test_a_shard_labels_each_image_by_its_own_sample(members, expected):
     parts = (member.partition("=") for member in members.split())
     put(Path("set/val-0.tar"), tar_of((name, text.encode() or IMAGE) for name, _, text in parts))
     paths = DataPaths("set")
-    assert classes_of(open_validation(paths, paths.index())) == expected.split()
+    assert classes_of(open_validation(paths, paths.index())[0]) == expected.split()
 
 
 def test_parquet_labels_may_be_text():

@@ -17,6 +17,7 @@ import train
 from config.request import read_request
 from config.resolve import DataTraits, resolve
 from config.search import SearchOptions
+from loaders.datasets import SAMPLE
 from loaders.source import FileStore
 from models.arch import resolve_arch
 from tests.support import (
