@@ -1,1 +1,1 @@
-"""All that crosses ranks, and the only importer of Horovod."""
+"""All that crosses ranks, and the only importer of Horovod and torch.distributed."""

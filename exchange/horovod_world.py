@@ -24,7 +24,8 @@ try:
 except Exception as error:
     raise UsageError(
         f"{launched_tasks()[0]} started this process, but Horovod cannot be loaded ({error}). "
-        "Build it for this torch with: python scripts/install_horovod.py"
+        "Build it for this torch with: python scripts/install_horovod.py (or start the job "
+        "with torchrun, which needs no Horovod)."
     ) from None
 
 T = TypeVar("T")

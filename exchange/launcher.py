@@ -22,10 +22,16 @@ def launched_tasks() -> tuple[str, int]:
     return max(((name, _number(size)) for name, size, _ in _LAUNCHERS), key=lambda pair: pair[1])
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and "HOROVOD_SIZE" not in os.environ
+
+
 def under_launcher() -> bool:
-    return "HOROVOD_SIZE" in os.environ or launched_tasks()[1] > 1
+    return "HOROVOD_SIZE" in os.environ or under_torchrun() or launched_tasks()[1] > 1
 
 
 def launched_rank() -> int:
     """This task's rank, for errors that come before the ranks have met."""
+    if under_torchrun():  # srun or mpirun may have started torchrun itself.
+        return _number("RANK")
     return next((_number(rank) for _, size, rank in _LAUNCHERS if size in os.environ), 0)

@@ -87,7 +87,7 @@ def require_workers(options: ExchangeOptions, ranks: int) -> int:
     if not options.workers_among(ranks):
         raise UsageError(
             "--exchange server keeps rank 0 for itself, which leaves no worker. Start two or "
-            "more processes with horovodrun."
+            "more processes with horovodrun or torchrun."
         )
     return options.workers_among(ranks)
 

@@ -1,11 +1,16 @@
-"""The default exchange: Horovod's DistributedOptimizer averages the gradient at every step."""
+"""The default exchange: Horovod's DistributedOptimizer averages the gradient at every step.
+
+Under torchrun, one all-reduce of the flat gradient does.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from exchange.base import Exchange, Outcome, Place, Votes
 from exchange.flat import FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
+from exchange.torch_world import TorchWorld
 from exchange.world import World
 
 
@@ -22,7 +27,10 @@ class AllReduce(Exchange):
     ) -> None:
         super().__init__(world, flat, settings, loss_scaling)
         self._average_gradients: Callable[[], None] = lambda: None
-        if world.launched:
+        if isinstance(world, TorchWorld):
+            average = world.average_in_place
+            self._average_gradients = partial(average, flat.gradient, fp16, predivide)
+        elif world.launched:
             from exchange.horovod_optimizer import HorovodOptimizer
 
             horovod = HorovodOptimizer(cast(Any, world), self.optimizer.inner, fp16, predivide)

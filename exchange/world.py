@@ -1,4 +1,4 @@
-"""The ranks of a job. `World` itself is one process on its own, with no Horovod."""
+"""The ranks of a job. `World` itself is one process on its own, with no launcher."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

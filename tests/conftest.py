@@ -1,6 +1,7 @@
 import faulthandler
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -36,6 +37,8 @@ def own_environment(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith(("HVDARTS_DATA", "SLURM_"))]:
         del os.environ[name]
     os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1")
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
 
 

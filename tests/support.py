@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -20,6 +21,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("HVDARTS_SHARED", ROOT.parent / "shared"))
 FIXTURES = ROOT / "tests" / "fixtures"
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
+TORCHRUN = Path(sys.executable).with_name("torchrun")
+LOOPBACK = ["--local-addr", "127.0.0.1"]
 TRAIN, INFER = ROOT / "train.py", ROOT / "infer.py"
 WRAPPER = [sys.executable, ROOT / "scripts" / "launch.py"]
 TINY = [
@@ -64,7 +67,14 @@ def refusal(capsys, main, *flags, code=2):
     return message
 
 
-def on_ranks(count, *command):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on_ranks(count, *command, launcher="horovodrun"):
+    if launcher == "torchrun":
+        return words(TORCHRUN, "--standalone", *LOOPBACK, "--nproc-per-node", count, *command)
     return words(
         HOROVODRUN, "--gloo", "--start-timeout", 300, "-np", count, sys.executable, *command
     )
@@ -95,10 +105,11 @@ def run(command, expect=0, seconds=1200, **settings):
     return output
 
 
-def run_many(count, commands, **settings):
+def run_many(count, commands, launcher="horovodrun", **settings):
     """Several commands in one launch. Returns each one's refusal, or None, and the output."""
     Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
-    output = run(on_ranks(count, ROOT / "tests/ranks/commands.py", Path.cwd()), **settings)
+    script = ROOT / "tests/ranks/commands.py"
+    output = run(on_ranks(count, script, Path.cwd(), launcher=launcher), **settings)
     ends = [json.loads(Path(f"ends{rank}.json").read_text()) for rank in range(count)]
     assert all(own == ends[0] for own in ends), "the ranks ended differently"
     return ends[0], output

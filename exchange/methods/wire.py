@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from exchange.torch_world import TorchWorld
 from exchange.world import World
 from utils.errors import RankLost, UsageError, first_line, some
 
@@ -26,24 +28,31 @@ def _own_address() -> str:
     return next((own.address for own in card if own.family == socket.AF_INET), socket.gethostname())
 
 
+def _connect(world: World) -> Any:
+    limit, address = timedelta(seconds=SETUP_SECONDS), None
+    if isinstance(world, TorchWorld):  # A message that times out closes its whole group.
+        return dist.new_group(backend="gloo", timeout=limit)
+    if card := os.environ.get("HOROVOD_GLOO_IFACE"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", card)
+    if world.leads:
+        host = _own_address()
+        store = dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False)
+        address = host, store.port
+    address = world.broadcast(address)
+    if address and not world.leads:
+        store = dist.TCPStore(*address, world.size, False, limit)
+    dist.init_process_group(
+        "gloo", store=store, rank=world.rank, world_size=world.size, timeout=limit
+    )
+    return None  # The default group.
+
+
 class Wire:
     def __init__(self, world: World, patience: float) -> None:
         """A collective."""
         self.patience = patience
-        if card := os.environ.get("HOROVOD_GLOO_IFACE"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", card)
-        limit, address = timedelta(seconds=SETUP_SECONDS), None
         try:
-            if world.leads:
-                host = _own_address()
-                store = dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False)
-                address = host, store.port
-            address = world.broadcast(address)
-            if address and not world.leads:
-                store = dist.TCPStore(*address, world.size, False, limit)
-            dist.init_process_group(
-                "gloo", store=store, rank=world.rank, world_size=world.size, timeout=limit
-            )
+            self._group = _connect(world)
         except RuntimeError as error:
             raise UsageError(
                 f"--exchange server cannot connect the ranks ({first_line(error)}). Set "
@@ -51,7 +60,7 @@ class Wire:
             ) from None
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        dist.destroy_process_group(self._group)
 
     @contextmanager
     def _awaiting(self, ranks: Sequence[int]) -> Iterator[timedelta]:
@@ -71,11 +80,10 @@ class Wire:
         with self._awaiting(list(messages)) as limit:
             sends = []
             for rank, (header, body) in messages.items():
-                sends.append(
-                    dist.isend(torch.tensor(header, dtype=torch.float64), rank, tag=HEADER)
-                )
+                numbers = torch.tensor(header, dtype=torch.float64)
+                sends.append(dist.isend(numbers, rank, self._group, HEADER))
                 if body is not None and len(body):
-                    sends.append(dist.isend(body, rank, tag=BODY))
+                    sends.append(dist.isend(body, rank, self._group, BODY))
             for send in filter(None, sends):
                 send.wait(limit)
 
@@ -83,7 +91,7 @@ class Wire:
         self, tensor: Tensor, rank: int | None, tag: int, awaited: Sequence[int]
     ) -> Tensor:
         with self._awaiting(awaited) as limit:
-            if len(tensor) and (receipt := dist.irecv(tensor, rank, tag=tag)):
+            if len(tensor) and (receipt := dist.irecv(tensor, rank, self._group, tag)):
                 receipt.wait(limit)
         return tensor
 

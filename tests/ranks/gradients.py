@@ -1,17 +1,17 @@
-"""Run under horovodrun: checks the default exchange against NumPy and a single process."""
+"""Run under a launcher: checks the default exchange against NumPy and a single process."""
 
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import horovod.torch as hvd
 import numpy as np
 import torch
 
 from exchange.base import Votes
 from exchange.flat import FlatNetwork, Group
 from exchange.joining import join_world
+from exchange.launcher import under_torchrun
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from models.arch import resolve_arch
@@ -32,10 +32,11 @@ def make(clip, state=None, **settings):
     flat = FlatNetwork(network, lambda name, _: Group(head="classifier" in name))
     optimizer = OptimizerSettings(weight_decay=DECAY, grad_clip=clip, momentum=MOMENTUM)
     exchange = AllReduce(world, flat, optimizer, **settings)
-    assert (
-        type(exchange.optimizer.inner).synchronize
-        is hvd.optimizer._DistributedOptimizer.synchronize
-    )
+    if under_torchrun():
+        assert "horovod" not in sys.modules
+    else:
+        horovods = sys.modules["horovod.torch.optimizer"]._DistributedOptimizer
+        assert type(exchange.optimizer.inner).synchronize is horovods.synchronize
     if state:
         network.load_state_dict(state[0])
         exchange.optimizer.load_state_dict(state[1])

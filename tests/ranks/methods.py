@@ -1,4 +1,4 @@
-"""Run under horovodrun on 2 and on 3 ranks: the schedules' worked examples and equivalences."""
+"""Run under a launcher on 2 and on 3 ranks: the schedules' worked examples and equivalences."""
 
 import sys
 import time
