@@ -2,14 +2,16 @@
 """Run a training command so that SIGTERM, SIGINT and SIGUSR1 end it with a clean save.
 
     scripts/launch.py horovodrun -np 8 python train.py --data /imagenet
+    scripts/launch.py torchrun --nproc-per-node 8 train.py --data /imagenet
 
 horovodrun kills its ranks 5 s after a signal and loses their exit codes. This wrapper keeps
 signals from it, asks the ranks to stop through a file, and waits for as long as that takes.
+torchrun loses them too. It gets the signal, so that an elastic job goes on without this node.
 
 Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 failed.
 
-Rank 0 must see the wrapper's scratch folder. If it runs on another machine or in a container,
-set HVDARTS_CONTROL_ROOT to a folder that both see.
+Rank 0 must see the wrapper's scratch folder, unless each node has a wrapper around its torchrun.
+If it runs on another machine or in a container, set HVDARTS_CONTROL_ROOT to a folder that both see.
 """
 
 # This file runs on the host, outside any container, so it keeps to Python 3.6, as on RHEL 8.
@@ -30,10 +32,32 @@ from typing import Any, Dict, Iterable, List, Optional
 
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+TORCHRUN_DEFAULTS = {
+    # With a store that outlives a restart, a node that joins later never learns its address.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600",  # Seconds for a save after a signal, not 30.
+}
 
 
 def is_horovodrun(command: List[str]) -> bool:
     return Path(command[0]).name == "horovodrun"
+
+
+def is_torchrun(command: List[str]) -> bool:
+    return Path(command[0]).name == "torchrun"
+
+
+def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
+    """Only the first frame tells torchrun's own traceback from a rank's."""
+    held: List[bytes] = []
+    for line in lines:
+        held.append(line)
+        other_frame = len(held) > 1 and b'torchrun", line' not in held[1]
+        if other_frame or not held[0].startswith(b"Traceback (most"):
+            show(b"".join(held))
+            held = []
+    if not any(b"ChildFailedError" in line or b"SignalException" in line for line in held):
+        show(b"".join(held))
 
 
 def relay_errors(lines: Iterable[bytes]) -> None:
@@ -92,25 +116,32 @@ def record_death(status: Dict[str, Any], code: int) -> None:
 
 def supervise(command: List[str], control: Path) -> int:
     received: List[int] = []
+    torchrun = is_torchrun(command)
     for number in SIGNALS:
         signal.signal(number, lambda number, _: received.append(number))
     job = subprocess.Popen(
         with_launcher_defaults(command),
-        env={**os.environ, "HVDARTS_CONTROL": str(control)},
+        env={**TORCHRUN_DEFAULTS, **os.environ, "HVDARTS_CONTROL": str(control)},
         start_new_session=True,
         preexec_fn=end_with_wrapper,
-        stderr=subprocess.PIPE if is_horovodrun(command) else None,
+        stderr=subprocess.PIPE if torchrun or is_horovodrun(command) else None,
     )
-    relay = threading.Thread(target=relay_errors, args=(job.stderr or (),), daemon=True)
+    sieve = relay_torchrun_errors if torchrun else relay_errors
+    relay = threading.Thread(target=sieve, args=(job.stderr or (),), daemon=True)
     relay.start()
     answered = 0
     while job.poll() is None:
         if len(received) > answered:
-            answered = len(received)
-            with suppress(OSError):
-                (control / "STOP").touch()
-            # Before training there is nothing to save, and a second Ctrl-C will not wait.
-            if not read_status(control) or received.count(signal.SIGINT) > 1:
+            first, answered = not answered, len(received)
+            impatient = received.count(signal.SIGINT) > 1  # A second Ctrl-C will not wait.
+            if not torchrun:
+                with suppress(OSError):
+                    (control / "STOP").touch()
+                if impatient or not read_status(control):  # There is nothing to save yet.
+                    job.terminate()
+            elif impatient:
+                job.kill()
+            elif first:  # Further signals would cut short its wait for the ranks.
                 job.terminate()
         time.sleep(0.05)
 
@@ -118,6 +149,8 @@ def supervise(command: List[str], control: Path) -> int:
     status, code = read_status(control), job.returncode
     if (control / "refused").exists() and not status:
         return REFUSED
+    if (control / "stopped").exists() and not status:  # Rank 0 is on another node.
+        return STOPPED
     if status.get("state") == "running":
         record_death(status, code)
     if status:

@@ -20,10 +20,10 @@ SEEN_ON_3_6 = """
 Any CDLL Dict Iterable List OSError Optional PIPE Path Popen SIGINT SIGTERM SIGUSR1 Thread
 ValueError __doc__ __name__ absolute any append args argv bool buffer bytes contextlib count ctypes
 daemon dir dumps encoding env environ exists exit file filename flush get ignore_errors indent int
-join json len listdir loads mkdtemp name os parent pathlib platform poll prctl preexec_fn prefix
-print read_text replace returncode rmtree set shutil signal sleep start start_new_session startswith
-stderr str strerror subprocess suppress sys target tempfile terminate threading time touch typing
-with_name write write_text
+join json kill len listdir loads mkdtemp name os parent pathlib platform poll prctl preexec_fn
+prefix print read_text replace returncode rmtree set shutil signal sleep start start_new_session
+startswith stderr str strerror subprocess suppress sys target tempfile terminate threading time
+touch typing with_name write write_text
 """
 
 
