@@ -43,6 +43,11 @@ def horovodrun(ranks: int, *command: object) -> str:
     return output_of(on_ranks(ranks, *command))
 
 
+def torchrun(ranks: int, *command: object) -> str:
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+    return output_of(python(*launcher, "--nproc-per-node", ranks, *command))
+
+
 def json_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 

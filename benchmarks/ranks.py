@@ -1,4 +1,4 @@
-"""The contenders that run under horovodrun. Rank 0 prints what it measured as JSON."""
+"""The contenders that run under a launcher. Rank 0 prints what it measured as JSON."""
 
 import json
 import os
@@ -6,21 +6,24 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import ours, plain
 from benchmarks.steps import plain_network
 from exchange.joining import join_world
+from exchange.launcher import launched_rank, launched_tasks
 from exchange.world import World
 from utils.machine import usable_cores
 
 ARCH, TINY_BATCH, TINY_SIZE, TINY_STEPS = "DARTS_V2", 2, 32, 30
-RANK, RANKS = int(os.environ.get("HOROVOD_RANK", 0)), int(os.environ.get("HOROVOD_SIZE", 1))
+RANK, RANKS = launched_rank(), max(1, launched_tasks()[1])
 
 
 def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
@@ -75,6 +78,11 @@ def with_horovod(network: Any, optimizer: Any) -> tuple[Any, Any]:
     return network, hvd.DistributedOptimizer(optimizer, network.named_parameters())
 
 
+def with_ddp(network: Any, optimizer: Any, group: Any = None) -> tuple[Any, Any]:
+    settings: dict[str, Any] = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
+    return DistributedDataParallel(network, process_group=group, **settings), optimizer
+
+
 def exchange_ours(device: torch.device, _: Path) -> dict[str, float]:
     tasks = {"with": tiny_task(join_world(), device), "without": tiny_task(World(), device)}
     return median_seconds({name: ours.stepper(own, TINY_BATCH) for name, own in tasks.items()})
@@ -90,14 +98,17 @@ def exchange_default(device: torch.device, _: Path) -> dict[str, float]:
 def exchange_ddp(device: torch.device, work: Path) -> dict[str, float]:
     backend, meeting = "nccl" if device.type == "cuda" else "gloo", f"file://{work}/ddp"
     torch.distributed.init_process_group(backend, meeting, rank=RANK, world_size=RANKS)
-
-    def with_ddp(network: Any, optimizer: Any) -> tuple[Any, Any]:
-        settings = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
-        return torch.nn.parallel.DistributedDataParallel(network, **settings), optimizer  # type: ignore[arg-type]
-
     found = median_seconds({"with": tiny_plain_step(device, with_ddp, last=True)})
     torch.distributed.destroy_process_group()
     return found
+
+
+def ours_and_ddp(device: torch.device, _: Path) -> dict[str, float]:
+    """Under torchrun both can live in one process, and so take turns."""
+    task = tiny_task(join_world(), device)
+    group = torch.distributed.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+    ddp = tiny_plain_step(device, partial(with_ddp, group=group), last=True)
+    return median_seconds({"ours": ours.stepper(task, TINY_BATCH), "ddp": ddp})
 
 
 def plain_epochs(device: torch.device, data: Path, batch: int) -> dict[str, float]:
@@ -133,6 +144,7 @@ def main(name: str, kind: str, folder: str, *batch: str) -> None:
         "ours": exchange_ours,
         "default": exchange_default,
         "ddp": exchange_ddp,
+        "ours_and_ddp": ours_and_ddp,
         "plain_epochs": plain_epochs,
     }
     found = contenders[name](device, Path(folder), *map(int, batch))

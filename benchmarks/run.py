@@ -23,7 +23,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 import torch
 
 from benchmarks import loading, search, steps
-from benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor
+from benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor, torchrun
 from benchmarks.photos import write_photos
 from benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
 from runtime.exits import parse_flags, run_command
@@ -33,7 +33,7 @@ from utils.machine import usable_cores
 from utils.options import Parser, option
 
 ARCH = "DARTS_V2"
-PARTS = ("load", "step", "cells", "memory", "infer", "search", "exchange", "end_to_end")
+PARTS = ("load", "step", "cells", "memory", "infer", "search", "exchange", "torchrun", "end_to_end")
 GPU_FORMS: dict[str, dict[str, Any]] = {
     "fp32_eager": {"precision": "fp32", "cuda_graphs": False},
     "eager": {"cuda_graphs": False},
@@ -57,6 +57,7 @@ RATIOS = {
     "end_to_end": ("end_to_end/ours", "end_to_end/plain"),
     "exchange_vs_default": ("exchange_ms/default_adds", "exchange_ms/ours_adds"),
     "vs_ddp": ("exchange_ms/ddp_step", "exchange_ms/ours_step"),
+    "torchrun_vs_ddp": ("torchrun_ms/ddp_step", "torchrun_ms/ours_step"),
     "saved_memory": ("saved_mb/plain", "saved_mb/ours"),
     "infer": ("infer/ours", "infer/plain"),
     "infer_onnxruntime": ("infer/onnxruntime", "infer/plain"),
@@ -70,7 +71,7 @@ class Settings:
     data: str | None = option(None, "Photos to encode again. Default: drawn noise.", metavar="DIR")
     json: str | None = option(None, "Write all results here.", metavar="FILE")
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
-    rounds: int = option(5, "Turns for each contender; at most 3 under horovodrun.", least=1)
+    rounds: int = option(5, "Turns for each contender; at most 3 under a launcher.", least=1)
     seconds: float = option(2.0, "Least length of a turn.", above=0)
     batch_size: int | None = option(None, "Default: 16 on a CPU, 128 on a GPU.", least=2)
     cuda: bool = option(True, "Use GPUs when there are any.")
@@ -162,6 +163,15 @@ class Bench:
                     samples[f"exchange_ms/{name}_adds"].append(
                         1000 * (found["with"] - found["without"])
                     )
+        return samples
+
+    def torchrun(self) -> Samples:
+        samples: Samples = defaultdict(list)
+        kind = "cuda" if self.gpus > 1 else "cpu"
+        for _ in range(min(self.settings.rounds, 3)):
+            output = torchrun(2, ROOT / "benchmarks" / "ranks.py", "ours_and_ddp", kind, self.work)
+            for name, seconds in json.loads(re.findall("RESULT (.*)", output)[0]).items():
+                samples[f"torchrun_ms/{name}_step"].append(1000 * seconds)
         return samples
 
     def end_to_end(self) -> Samples:
