@@ -2,6 +2,8 @@
 # Train with one task for each GPU, and requeue until the run has finished. It needs no SSH.
 # From the checkout:  sbatch scripts/slurm.sbatch RUN_FOLDER --data /imagenet [flags for train.py]
 #
+# HVDARTS_LAUNCHER   horovod (the default), or torchrun: each node then runs one torchrun, which
+#                    starts a rank for each of its tasks. They meet on HVDARTS_PORT.
 # HVDARTS_CONTAINER  words that go before each task's command, to run it in a container:
 #                    "apptainer exec --nv hvdarts.sif", or Pyxis's "--container-image=..." flags.
 #                    The container must see the data and the run folder at the same paths.
@@ -28,17 +30,29 @@ root=${HVDARTS_ROOT:-$SLURM_SUBMIT_DIR}
     { echo "error: $root is no hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
 read -ra container <<<"${HVDARTS_CONTAINER:-}"
 if ((${#container[@]})); then
-    python=python3 task=("${container[@]}" hvdarts train)
+    python=python3 torchrun=torchrun task=(hvdarts train)
 else
     python=${HVDARTS_VENV:-$root/.venv}/bin/python
-    task=("$python" "$root/train.py")
+    torchrun=${python%/*}/torchrun task=("$python" "$root/train.py")
 fi
 
-if [[ -z ${HVDARTS_MPI:-} ]]; then
+launcher=${HVDARTS_LAUNCHER:-horovod}
+if [[ -z ${HVDARTS_MPI:-} || $launcher == torchrun ]]; then
     first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
     address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
     export HVDARTS_RENDEZVOUS=${address:-$first}:${HVDARTS_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 fi
+cpus=${SLURM_CPUS_PER_TASK:-1}
+case $launcher in
+    horovod) layout=(--mpi="${HVDARTS_MPI:-none}" --cpus-per-task="$cpus") ;;
+    torchrun)
+        nodes=${SLURM_JOB_NUM_NODES:-1} ranks=${SLURM_NTASKS_PER_NODE:-1}
+        layout=(--mpi=none --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks)))
+        task=("$torchrun" --nnodes "$nodes" --nproc-per-node "$ranks" --rdzv-backend c10d
+            --rdzv-endpoint "$HVDARTS_RENDEZVOUS" --rdzv-id "$SLURM_JOB_ID" --no-python "${task[@]}")
+        ;;
+    *) echo "error: HVDARTS_LAUNCHER is $launcher. Set it to horovod or torchrun." >&2; exit 2 ;;
+esac
 # A container has no squeue to ask for the time limit.
 SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
 HVDARTS_CONTROL_ROOT=$(dirname "$run")
@@ -53,8 +67,8 @@ if ((${SLURM_JOB_NUM_NODES:-1} > 1)) && [[ $(ulimit -l) != unlimited ]]; then
 fi
 
 # After sbatch --export=NONE, srun would pass on none of the variables above.
-"$python" "$root/scripts/launch.py" srun --export=ALL --mpi="${HVDARTS_MPI:-none}" --kill-on-bad-exit \
-    --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${task[@]}" --save "$run" "$@" &
+"$python" "$root/scripts/launch.py" srun --export=ALL "${layout[@]}" --kill-on-bad-exit \
+    ${container[@]+"${container[@]}"} "${task[@]}" --save "$run" "$@" &
 wrapper=$!
 trap 'kill -TERM $wrapper' TERM USR1
 while true; do

@@ -2,6 +2,7 @@
 # On a private one-node Slurm, the template's two-task job must hit its time limit, requeue
 # itself and finish; a pre-empted job must save and come back; a cancelled one must save and stay
 # cancelled. Needs root and Debian's slurm-wlm and munge. Takes about five minutes.
+# HVDARTS_LAUNCHER=torchrun tests that launcher.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 "$root/scripts/setup.sh"
@@ -49,7 +50,7 @@ await() {
 }
 submit() {
     (cd "$root" && sbatch --parsable --nodes=1 --ntasks-per-node=2 --gres=none --cpus-per-task=1 \
-        --export=SLURM_CONF,HVDARTS_VENV \
+        --export=SLURM_CONF,HVDARTS_VENV,HVDARTS_LAUNCHER \
         --time="$2" --output="$work/$1.out" scripts/slurm.sbatch "$work/$1" --recipe demo --no-cuda "${@:3}")
 }
 shows() { scontrol show job "$1" | grep -q "$2"; }
