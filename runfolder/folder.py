@@ -23,6 +23,7 @@ from runfolder.progress import Progress
 from runfolder.records import Records, Results, epoch_line
 from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from runtime.exits import SharedError, explain
+from runtime.restarts import LOCK_SECONDS, may_restart
 from runtime.stopping import control_folder
 from utils.errors import RankLost, UsageError
 from utils.files import remove_partial_files, require_writable, try_lock, write_atomically
@@ -54,7 +55,14 @@ class RunFolder:
             lock = self._lock = self._lock or (self.path / LOCK).open("ab")
         except OSError as error:
             raise unwritable(self.path, error) from None
-        locked = try_lock(lock)
+        locked, deadline = try_lock(lock), time.monotonic() + LOCK_SECONDS
+        while locked is False and may_restart() and time.monotonic() < deadline:
+            self.log.warn_once(
+                f"{self.path} is locked, perhaps by the rank 0 from before a restart. Waiting up "
+                f"to {LOCK_SECONDS} s."
+            )
+            time.sleep(0.5)
+            locked = try_lock(lock)
         if locked is False:
             raise UsageError(
                 f"Another job is using {self.path}. Wait for it, stop it (touch {self.stop_file}), "

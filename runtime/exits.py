@@ -11,7 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from exchange.launcher import launched_rank, under_launcher
+from exchange.launcher import under_launcher
+from runtime import restarts
 from runtime.stopping import control_folder
 from utils.errors import RankLost, UsageError, first_line, printable
 from utils.options import Parser
@@ -93,9 +94,10 @@ def run_command(body: Callable[[], int | None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
     _changed.clear()
+    restarts.begin_attempt()
     try:
         try:
-            return body() or 0
+            return body() or restarts.clean_exit_code()
         finally:
             if sys.stdout and not _changed.is_set():  # A run has its log; others have only this.
                 sys.stdout.flush()
@@ -108,6 +110,8 @@ def run_command(body: Callable[[], int | None]) -> int:
     if code == REFUSED and (control := control_folder()):
         with suppress(OSError):  # horovodrun turns every exit code into 1.
             (control / "refused").touch()
+    if code == REFUSED:
+        restarts.call_off_restarts()
     if under_launcher():
         # A normal exit waits for Horovod's shutdown, which a lost rank would never join.
         os._exit(code)
@@ -126,7 +130,7 @@ def _drop_unwritable_output() -> None:
 def _report(error: BaseException) -> int:
     message, shared = explain(error), isinstance(error, SharedError)
     text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"
-    if shared and launched_rank():
+    if shared and not restarts.speaks_for_job():
         time.sleep(HEAD_START_SECONDS)
     else:
         with suppress(OSError):

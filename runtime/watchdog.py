@@ -13,7 +13,8 @@ from runtime.exits import FAILED
 _BACKSTOP_SECONDS = 10
 _NETWORK_ADVICE = (
     " If the ranks cannot reach each other, name their network with NCCL_SOCKET_IFNAME and "
-    "horovodrun --network-interfaces; as tests, try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1."
+    "horovodrun --network-interfaces (under torchrun, GLOO_SOCKET_IFNAME); as tests, try "
+    "NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1."
 )
 
 

@@ -18,6 +18,7 @@ from runfolder.progress import Progress
 from runfolder.records import epoch_line
 from runtime.exits import SharedError, is_out_of_memory, note_change
 from runtime.profiling import tracing
+from runtime.restarts import may_restart, note_stop
 from runtime.stopping import StopRequests, find_deadline
 from runtime.together import on_every_rank
 from runtime.watchdog import Watchdog
@@ -121,7 +122,8 @@ class Trainer:
 
     def epochs(self) -> Iterator[int]:
         """From 0. After a validation inside an epoch, that epoch comes again."""
-        if self._moved_in:
+        # A restart with other workers must find the global batch and the rate of the first start.
+        if self._moved_in or (not self.start.checkpoint and self.world.broadcast(may_restart())):
             self.save()
         if self.start.best and self.world.leads:
             self.folder.restore_best(self.start.best)
@@ -257,7 +259,10 @@ class Trainer:
         reasons = self.world.gather(self.stop.reason())
         with on_every_rank(self.world):
             self.folder.wait_for_saves()
-        if halt := self.ledger.halt(self.world):
+        halt = self.ledger.halt(self.world)
+        if not (self.finished or self.ledger.excess):
+            note_stop(reasons)
+        if halt:
             if self.world.leads and not self.ledger.excess:  # A scheduler may try again.
                 self.folder.end("stopped", halt, "Stopped, and saved.", [], self.progress)
             raise SharedError(f"{halt} The run is saved at step {self.progress.step:,}.")
