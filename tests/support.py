@@ -22,6 +22,7 @@ SHARED = Path(os.environ.get("HVDARTS_SHARED", ROOT.parent / "shared"))
 FIXTURES = ROOT / "tests" / "fixtures"
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
 TORCHRUN = Path(sys.executable).with_name("torchrun")
+LAUNCHERS = ("horovodrun", "torchrun")
 LOOPBACK = ["--local-addr", "127.0.0.1"]
 TRAIN, INFER = ROOT / "train.py", ROOT / "infer.py"
 WRAPPER = [sys.executable, ROOT / "scripts" / "launch.py"]

@@ -11,12 +11,15 @@ from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from exchange.world import World
 from tests.exchange.toys import small_network
-from tests.support import ROOT, TINY, checkpoint, on_ranks, rows, run, words
+from tests.support import LAUNCHERS, ROOT, TINY, checkpoint, on_ranks, rows, run, words
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_ranks_average_clip_and_resume_as_numpy_does(ranks):
-    output = run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py"))
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [("horovodrun", 2), *(pytest.param(name, 3, marks=pytest.mark.slow) for name in LAUNCHERS)],
+)
+def test_ranks_average_clip_and_resume_as_numpy_does(launcher, ranks):
+    output = run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", launcher=launcher))
     assert output.count("all checks ran") == ranks
 
 

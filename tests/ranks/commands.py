@@ -1,4 +1,4 @@
-"""Run under horovodrun: many train.py and infer.py commands for the price of one launch.
+"""Run under a launcher: many train.py and infer.py commands for the price of one launch.
 
 A command may start with `stop-at N`: the last rank then gets a signal during its Nth pass.
 """
@@ -14,10 +14,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import cli
 from runtime import exits
-from tests.ranks.watching import before_each_pass
+from tests.ranks.watching import IS_LAST, RANK, before_each_pass
 from training.data import TrainingData
 
-folder, rank, ends = Path(sys.argv[1]), os.environ["HOROVOD_RANK"], []
+folder, rank, ends = Path(sys.argv[1]), RANK, []
 
 
 def keep_going(body):
@@ -33,7 +33,7 @@ def watch(batch, epoch):
     with open(folder / f"seen{rank}.txt", "a") as seen:
         seen.write("".join(f"{save} {epoch} {index}\n" for index in batch.indices))
     until_stop -= 1
-    if until_stop == 0 and int(rank) == int(os.environ["HOROVOD_SIZE"]) - 1:
+    if until_stop == 0 and IS_LAST:
         signal.raise_signal(signal.SIGUSR1)
 
 

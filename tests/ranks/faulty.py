@@ -15,19 +15,17 @@ import train
 from exchange.joining import join_world
 from inference import evaluation
 from runfolder import rotation
-from tests.ranks.watching import before_each_pass
+from tests.ranks.watching import IS_LAST, RANK, before_each_pass
 from training.data import TrainingData
 
 fault, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-rank = int(os.environ.get("HOROVOD_RANK", 0))
-is_last = rank == int(os.environ.get("HOROVOD_SIZE", 1)) - 1
 count = itertools.count(1)
 
 
 def spoil(batch, epoch):
-    with open(f"seen{rank}.txt", "a") as seen:
+    with open(f"seen{RANK}.txt", "a") as seen:
         seen.write("".join(f"{epoch} {index}\n" for index in batch.indices))
-    if first <= next(count) <= last and is_last:
+    if first <= next(count) <= last and IS_LAST:
         match fault:
             case "raise":
                 raise ZeroDivisionError("a planted bug")
@@ -37,6 +35,8 @@ def spoil(batch, epoch):
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "deadlock":
                 join_world().sum(torch.zeros(7))
+            case "hang":
+                time.sleep(600)
             case "memory":
                 torch.empty(1 << 55)
             case "nan":

@@ -1,6 +1,12 @@
 """A way into each training pass, for scripts that watch or spoil it."""
 
+import os
+
+from exchange.launcher import launched_rank
 from training.data import TrainingData
+
+RANK = launched_rank()
+IS_LAST = int(os.environ.get("HOROVOD_SIZE") or os.environ.get("WORLD_SIZE", 1)) == RANK + 1
 
 
 def before_each_pass(action):

@@ -19,6 +19,7 @@ from runtime.machine import Machine
 from tests.ranks.watching import before_each_pass
 from tests.runtime.test_interruptions import FAULTY, assert_all_gone
 from tests.support import (
+    LAUNCHERS,
     TINY,
     TRAIN,
     WRAPPER,
@@ -38,6 +39,8 @@ from training import meter
 from training.data import TrainingData
 from utils.errors import UsageError
 
+PLANTED = "On rank 1: ZeroDivisionError: a planted bug"
+
 
 @pytest.fixture
 def flags(photos):
@@ -45,19 +48,28 @@ def flags(photos):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("launcher", "fault", "reason"),
     [
-        ("raise", "On rank 1: ZeroDivisionError: a planted bug"),
-        ("deadlock", "No progress for 3 s during step 9"),
-        pytest.param("die", "Another rank has failed or died", marks=pytest.mark.slow),
-        pytest.param("freeze", "No progress for 3 s", marks=pytest.mark.slow),
-        pytest.param(
-            "memory", "--global-batch-size 12 --peak-lr 0.05 --batch-size 3", marks=pytest.mark.slow
+        ("horovodrun", "raise", PLANTED),
+        ("horovodrun", "deadlock", "No progress for 3 s during step 9"),
+        # torch matches collectives by order, so a stray one is no deadlock: Gloo aborts.
+        ("torchrun", "hang", "No progress for 3 s during step 9"),
+        pytest.param("torchrun", "deadlock", "", marks=pytest.mark.slow),
+        pytest.param("torchrun", "raise", PLANTED, marks=pytest.mark.slow),
+        *(
+            pytest.param(launcher, fault, reason, marks=pytest.mark.slow)
+            for launcher in LAUNCHERS
+            for fault, reason in (
+                ("die", "Another rank has failed or died"),
+                ("freeze", "No progress for 3 s"),
+                ("memory", "--global-batch-size 12 --peak-lr 0.05 --batch-size 3"),
+            )
         ),
     ],
 )
-def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, fault, reason):
-    command = on_ranks(2, FAULTY, fault, 9, 9, *flags, "--timeout", 3, "--num-workers", 1)
+def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, launcher, fault, reason):
+    flags += ["--timeout", 3, "--num-workers", 1]
+    command = on_ranks(2, FAULTY, fault, 9, 9, *flags, launcher=launcher)
     with started([*WRAPPER, *command]) as top:
         wait_until(Path("seen1.txt").exists, top)
         members = top.children(recursive=True)
@@ -71,10 +83,10 @@ def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, fault, re
 
 
 @pytest.mark.slow
-def test_a_slow_first_batch_and_a_slow_disk_are_no_stall(flags):
-    command = on_ranks(
-        2, FAULTY, "slow", 1, 1, *flags, "--epochs", 1, "--timeout", 3, "--checkpoint-steps", 1
-    )
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_slow_first_batch_and_a_slow_disk_are_no_stall(flags, launcher):
+    flags += ["--epochs", 1, "--timeout", 3, "--checkpoint-steps", 1]
+    command = on_ranks(2, FAULTY, "slow", 1, 1, *flags, launcher=launcher)
     with started([*WRAPPER, *command]) as top:
         wait_until(Path("slow.txt").exists, top)
         # Training goes on while the first checkpoint is still being written.

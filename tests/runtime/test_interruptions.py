@@ -39,8 +39,9 @@ def family(process):
     members, ranks = [process, *process.children(recursive=True)], {}
     for member in members:
         with suppress(psutil.Error):
-            if member.cmdline()[1:2] == [str(TRAIN)]:  # Parents come before their loader workers.
-                ranks.setdefault(member.environ().get("HOROVOD_RANK"), member)
+            if str(TRAIN) in member.cmdline()[1:3]:  # Parents come before their loader workers.
+                env = member.environ()
+                ranks.setdefault(env.get("HOROVOD_RANK", env.get("RANK")), member)
     return [ranks[rank] for rank in sorted(ranks)], members
 
 
@@ -97,26 +98,26 @@ def interrupt(command, action, delay):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "kills", "stops"),
+    ("name", "ranks", "kills", "stops"),
     [
-        pytest.param(2, 2, ["SIGTERM to the wrapper", "SIGTERM to all"], id="quick"),
+        pytest.param("horovodrun", 2, 2, ["SIGTERM to the wrapper", "SIGTERM to all"], id="quick"),
         *(
-            pytest.param(n, 5, list(STOPS), marks=pytest.mark.slow, id=f"{n} ranks")
-            for n in (1, 2, 3)
+            pytest.param(name, n, 5, list(STOPS), marks=pytest.mark.slow, id=f"{name}, {n} ranks")
+            for name, n in (("python", 1), ("horovodrun", 2), ("horovodrun", 3), ("torchrun", 2))
         ),
     ],
 )
-def test_kills_and_signals_end_bit_identical(photos, ranks, kills, stops):
+def test_kills_and_signals_end_bit_identical(photos, name, ranks, kills, stops):
     draws = random.Random(ranks)
-    launcher = on_ranks(ranks) if ranks > 1 else [sys.executable]
+    launcher = on_ranks(ranks, launcher=name) if ranks > 1 else [sys.executable]
     flags = [*TINY, "--data", photos, "--epochs", 3 * (kills + len(stops)), "--num-workers", 1]
     run([*launcher, TRAIN, *flags, "--save", "unbroken"])
     command = [*launcher, TRAIN, *flags, "--save", "run", "--checkpoint-steps", 2]
     for i in range(kills):
         assert interrupt(command, list(KILLS.values())[i % 3], draws.uniform(0, 0.2)) not in (0, 75)
         assert status("run")["state"] == ("failed" if i % 3 else "running")
-    for name in stops:
-        assert interrupt(command, STOPS[name], draws.uniform(0, 0.1)) == 75, Path(
+    for stop in stops:
+        assert interrupt(command, STOPS[stop], draws.uniform(0, 0.1)) == 75, Path(
             "output.txt"
         ).read_text()
         assert (status("run")["state"], status("run")["step"]) == (
