@@ -1,6 +1,7 @@
 """Set-up and packaging."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from scripts import install_horovod
-from tests.support import FIXTURES, HOROVODRUN, ROOT, refusal, run, status
+from tests.support import FIXTURES, HOROVODRUN, ROOT, on_ranks, refusal, run, status
 
 
 def test_a_source_with_the_wrong_hash_is_refused():
@@ -171,6 +172,25 @@ def test_the_installed_command_trains_outside_the_checkout(route):
         f"from hvdarts.models import load_network; print(load_network({str(stored)!r}).spec.name)"
     )
     assert run(["env/bin/python", "-c", program]).strip() == "DARTS_V2"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_two_ranks_train_the_demo_from_the_wheel_without_horovod():
+    snapshot()
+    run([sys.executable, "-m", "build", "--wheel", "--outdir", ".", "source"])
+    shutil.rmtree("source")
+    run([sys.executable, "-m", "venv", "--without-pip", "env"])
+    packages = Path(sysconfig.get_path("purelib", vars={"base": "env"}))
+    for path in Path(site.getsitepackages()[0]).iterdir():
+        if not re.search(r"horovod|hvdarts|psutil|\.pth$", path.name):
+            (packages / path.name).symlink_to(path)
+    run(["env/bin/python", "-m", "pip", "install", "--no-deps", *Path().glob("*.whl")])
+    assert "No module named 'horovod'" in run(["env/bin/python", "-c", "import horovod"], expect=1)
+    command = ["--no-python", "env/bin/hvdarts", "train", "--recipe", "demo", "--save", "run"]
+    flags = on_ranks(2, *command, "--no-cuda", launcher="torchrun")[1:]
+    assert "2 worker(s)" in run(["env/bin/python", "-m", "torch.distributed.run", *flags])
+    assert status("run")["state"] == "finished" and status("run")["best_top1"] > 70
 
 
 @pytest.mark.skipif(not Path(sys.prefix, "checkout").exists(), reason="needs scripts/setup.sh")

@@ -64,6 +64,33 @@ def test_the_mpijob_has_known_fields_and_valid_pods():
     )
 
 
+def test_the_trainjob_fits_kubeflows_schema():
+    models = pytest.importorskip(
+        "kubeflow_trainer_api.models", reason="needs kubeflow-trainer-api, of requirements-dev.txt"
+    )
+    for document in yaml.safe_load_all((ROOT / "scripts/trainjob.yaml").read_text()):
+        # The models refuse wrong types and missing fields, and drop the fields they do not know.
+        model = getattr(models, f"TrainerV1alpha1{document['kind']}")
+        assert model.from_dict(document).to_dict() == document
+
+
+def test_the_trainjob_makes_a_valid_job_that_ends_on_bad_input():
+    runtime, job = yaml.safe_load_all((ROOT / "scripts/trainjob.yaml").read_text())
+    assert job["spec"]["runtimeRef"] == {
+        "kind": runtime["kind"],
+        "name": runtime["metadata"]["name"],
+    }
+    (node,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    made = {"apiVersion": "batch/v1", "kind": "Job", **node["template"]}
+    made["metadata"]["name"] = node["name"]
+    kubernetes_validate.validate(made, "1.33", strict=True)
+    assert made["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"] == [2]
+    trainer = job["spec"]["trainer"]
+    resources = trainer["resourcesPerNode"]
+    assert resources["requests"] == resources["limits"]
+    assert int(resources["limits"]["nvidia.com/gpu"]) == trainer["numProcPerNode"]
+
+
 def stand_in(name, script):
     """Puts a program first on the PATH of the environment that it returns."""
     Path(name).write_text(f"#!/bin/sh\n{script}\n")
@@ -147,6 +174,26 @@ def test_the_slurm_template_passes_on_its_environment_and_all_the_locked_memory(
     output = run(["bash", "-c", limited, ROOT / "scripts/slurm.sbatch"], env=env)
     assert "srun --export=ALL " in output and output.endswith(" with 32\n")
     assert ("limited to 32 KiB" in output) == (nodes > 1)
+
+
+def test_the_slurm_template_gives_each_node_one_torchrun_with_its_tasks_cores():
+    stand_in("squeue", "true")
+    stand_in("scontrol", "echo first")
+    env = stand_in("srun", 'echo "$*"') | {
+        "HVDARTS_ROOT": str(ROOT),
+        "HVDARTS_CONTAINER": "apptainer exec x.sif",
+        "SLURM_JOB_ID": "1",
+        "SLURM_JOB_NODELIST": "first,second,third",
+        "SLURM_JOB_NUM_NODES": "3",
+        "SLURM_NTASKS_PER_NODE": "8",
+        "SLURM_CPUS_PER_TASK": "12",
+    }
+    command = ["bash", ROOT / "scripts/slurm.sbatch", "run"]
+    output = run(command, env=env | {"HVDARTS_LAUNCHER": "torchrun"})
+    assert "--ntasks=3 --ntasks-per-node=1 --cpus-per-task=96 " in output
+    assert "x.sif torchrun --nnodes 3 --nproc-per-node 8 " in output
+    assert "first:20001" in output and "--no-python hvdarts train --save" in output
+    assert "horovod or torchrun" in run(command, expect=2, env=env | {"HVDARTS_LAUNCHER": "mpi"})
 
 
 @pytest.mark.slow

@@ -1,0 +1,59 @@
+"""The world on torch.distributed, against Horovod's."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import (
+    LAUNCHERS,
+    ROOT,
+    TINY,
+    assert_each_epoch_once,
+    checkpoint,
+    on_ranks,
+    run,
+    run_many,
+)
+
+FORMS = {
+    "plain": [],
+    "passes": ["--batch-size", 4, "--fp16-allreduce", "--max-steps", 2],
+    "sparse": ["--exchange", "overlap", "--codec", "topk", "--local-steps", 1, "--max-steps", 3],
+    "server": ["--exchange", "server", "--max-steps", 2],
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [LAUNCHERS, pytest.param(*LAUNCHERS[::-1], marks=pytest.mark.slow)]
+)
+def test_either_launcher_gives_the_same_run_and_takes_over_the_others(photos, first, second):
+    def train(save, *flags):
+        return ["train", *TINY, "--data", photos, "--epochs", 1, "--save", save, *flags]
+
+    def launch(name, moved):
+        model = ["--checkpoint", f"{name}-plain/checkpoint.pth.tar", "--data", photos, "--no-cuda"]
+        commands = [train(f"{name}-{form}", *flags) for form, flags in FORMS.items()]
+        commands += [["infer", *model, "--output", f"{name}.json"], moved]
+        commands += [["check", "--no-cuda", "--no-self-test"]] * (name == "torchrun")
+        (*ends, adasum), output = run_many(2, [*commands, train("never", "--use-adasum")], name)
+        assert not any(ends) and "--use-adasum" in adasum
+        said = ("under torchrun" in output, "All checks passed" in output, "Horovod" not in output)
+        assert set(said) == {name == "torchrun"}
+        return json.loads(Path(f"{name}.json").read_text())
+
+    scores = launch(first, ["stop-at", 2, *train("moved")])
+    assert checkpoint("moved")["progress"]["cursor"] == 2 * 12
+    again = launch(second, train("moved"))
+    assert (again["top1"], again["loss"]) == pytest.approx((scores["top1"], scores["loss"]))
+    for pair in [("moved", f"{first}-plain"), *((f"{first}-{f}", f"{second}-{f}") for f in FORMS)]:
+        torch.testing.assert_close(*(checkpoint(name)["state_dict"] for name in pair))
+    assert_each_epoch_once("moved", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_methods_give_their_worked_examples(ranks):
+    output = run(on_ranks(ranks, ROOT / "tests/ranks/methods.py", launcher="torchrun"))
+    assert output.count("all checks ran") == ranks

@@ -1,0 +1,32 @@
+"""train.py, at a step a second until a file `hurry` exists, and with a note of every pass."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import train
+from tests.ranks.watching import RANK, before_each_pass
+from training.data import TrainingData
+from training.trainer import Trainer
+
+real_enter = Trainer.__enter__
+
+
+def enter(self):
+    global trainer, attempt
+    trainer, attempt = self, self.world.broadcast(time.time_ns())
+    return real_enter(self)
+
+
+def note(batch, epoch):
+    row = [attempt, trainer.world.size, trainer.progress.step + 1, epoch, batch.indices.tolist()]
+    with open(f"passes{RANK}.jsonl", "a") as file:
+        file.write(json.dumps(row) + "\n")
+    time.sleep(0 if Path("hurry").exists() else 1)
+
+
+Trainer.__enter__, TrainingData.feed = enter, before_each_pass(note)
+sys.exit(train.main())

@@ -1,0 +1,168 @@
+"""torchrun's agents, for real: restarts, nodes that come and go, and bad input."""
+
+import json
+import os
+import signal
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.runtime.test_interruptions import FAULTY, assert_all_gone
+from tests.support import (
+    LOOPBACK,
+    ROOT,
+    TINY,
+    TORCHRUN,
+    TRAIN,
+    WRAPPER,
+    assert_each_epoch_once,
+    assert_same_run,
+    checkpoint,
+    free_port,
+    on_ranks,
+    run,
+    started,
+    status,
+    wait_until,
+)
+from utils.files import try_lock
+
+PER_WORKER = [word for word in TINY if word not in ("--global-batch-size", 12, "--peak-lr", 0.05)]
+PER_WORKER += ["--batch-size", 7, "--learning-rate", 0.02]
+
+
+def restarting(*command, times=3):
+    return on_ranks(2, "--max-restarts", times, *command, launcher="torchrun")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "flag", "code"),
+    [
+        ([], "--epochs", -signal.SIGUSR1),
+        pytest.param(WRAPPER, "--data", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_bad_input_is_one_line_and_no_restart(wrapper, flag, code):
+    output = run([*wrapper, *restarting(TRAIN, flag, "absent", "--no-cuda")], expect=code)
+    assert output.count("error: ") == 1 and "Traceback" not in output
+    assert "absent" in output.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_restarts_outwait_a_lock_and_end_as_an_unbroken_run(photos):
+    """Without the wrapper, each restart finds the keys of the one before in the agent's store."""
+    flags = [*TINY, "--data", photos, "--epochs", 3]
+    run(on_ranks(2, TRAIN, *flags, "--save", "unbroken", launcher="torchrun"))
+    Path("run").mkdir()
+    command = restarting(FAULTY, "die", 9, 9, *flags, "--save", "run", times=2)
+    with Path("run/.lock").open("ab") as lock, started(command) as agent:
+        assert try_lock(lock)
+        wait_until(lambda: "Waiting up to" in Path("output.txt").read_text(), agent)
+        lock.close()
+        assert agent.wait(600) == 0, Path("output.txt").read_text()
+    assert Path("run/log.txt").read_text().count("Resuming from") == 2
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_in_its_first_steps_keeps_its_batch_and_rate(photos):
+    flags = [*PER_WORKER, "--data", photos, "--epochs", 1, "--save", "run"]
+    output = run([*WRAPPER, *restarting(FAULTY, "raise", 3, 3, *flags, times=1)], expect=1)
+    assert output.count("ZeroDivisionError: a planted bug") == 2  # The ranks' own tracebacks stay.
+    assert "ChildFailedError" not in output
+    run(on_ranks(1, TRAIN, *flags, launcher="torchrun"))
+    options = checkpoint("run")["options"]
+    assert (options["global_batch_size"], options["peak_lr"]) == (14, 0.04)
+
+
+def attempts():
+    """For each start of the ranks, in order: their number, and what each step saw."""
+    found = defaultdict(lambda: defaultdict(list))
+    for path in Path().glob("passes*.jsonl"):
+        for line in path.read_text().split("\n")[:-1]:
+            attempt, size, step, epoch, indices = json.loads(line)
+            found[attempt, size][step] += [(epoch, index) for index in indices]
+    return [(size, found[attempt, size]) for attempt, size in sorted(found)]
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_while_nodes_come_and_go(photos):
+    epochs, port = 30, free_port()
+    flags = [*PER_WORKER, "--data", photos, "--epochs", epochs, "--save", "run"]
+
+    def node(address, host=False):
+        """Ranks follow the order of the addresses, so each newcomer takes over as rank 0."""
+        command = [*WRAPPER, TORCHRUN, "--nnodes", "2:3", "--max-restarts", 6]
+        command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
+        command += ["--rdzv-conf", f"is_host={host},last_call_timeout=10,read_timeout=300"]
+        command += ["--local-addr", f"127.0.0.{address}", ROOT / "tests/ranks/elastic.py", *flags]
+        return nodes.enter_context(started(command, "output.txt" if host else f"{address}.txt"))
+
+    def await_steps_on(workers):
+        def arrived():
+            return any(size == workers and len(steps) > 3 for size, steps in attempts()[-1:])
+
+        wait_until(arrived, first)
+
+    with ExitStack() as nodes:
+        first, second = node(4, host=True), node(3)
+        await_steps_on(2)
+        third = node(2)
+        await_steps_on(3)
+        members = third.children(recursive=True)
+        assert status("run")["pid"] in [member.pid for member in members]
+        third.children()[0].kill()  # Only the agent.
+        assert_all_gone(members)
+        await_steps_on(2)
+        fourth = node(1)
+        await_steps_on(3)
+        fourth.terminate()  # A notice of pre-emption.
+        assert fourth.wait(120) == 75
+        await_steps_on(2)
+        Path("hurry").touch()
+        assert (third.wait(120), first.wait(600), second.wait(120)) == (1, 0, 0)
+
+    sizes, steps = zip(*attempts(), strict=True)
+    assert sizes == (2, 3, 2, 3, 2)
+    lost = [max(before) + 1 - min(after) for before, after in pairwise(steps)]
+    assert lost[0] == lost[2] == lost[3] == 0 and lost[1] < 12  # An epoch, and its save.
+    kept = {step: seen for own in steps for step, seen in own.items()}  # The last try of each.
+    assert Counter(pair for seen in kept.values() for pair in seen) == Counter(
+        (epoch, index) for epoch in range(epochs) for index in range(63)
+    )
+    options = checkpoint("run")["options"]
+    assert (options["global_batch_size"], options["peak_lr"]) == (14, 0.04)
+    assert_each_epoch_once("run", epochs)
+
+
+@pytest.mark.slow
+def test_the_trainjobs_command_gives_each_node_the_same_exit_code(photos):
+    _, job = yaml.safe_load_all((ROOT / "scripts/trainjob.yaml").read_text())
+    command = [w.replace("/opt/hvdarts", str(ROOT)) for w in job["spec"]["trainer"]["command"]]
+    command += [*TINY, "--data", photos, "--epochs", 10**4, "--save", "run"]
+
+    def codes(*flags, then=None):
+        # What Kubeflow gives each pod.
+        env = os.environ | {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1"}
+        env |= {"PET_MASTER_ADDR": LOOPBACK[1], "PET_MASTER_PORT": str(free_port())}
+        env["PATH"] = f"{TORCHRUN.parent}:{env['PATH']}"
+        with (
+            started([*command, *flags], env=env | {"PET_NODE_RANK": "0"}) as first,
+            started([*command, *flags], "second.txt", env=env | {"PET_NODE_RANK": "1"}) as second,
+        ):
+            if then:
+                wait_until(lambda: status("run").get("state") == "running", first)
+                then(second)
+            return first.wait(240), second.wait(120)
+
+    assert codes("--val-dir", "absent") == (2, 2)
+    for log in ("output.txt", "second.txt"):
+        (line,) = Path(log).read_text().splitlines()
+        assert line.startswith("error: ") and "absent" in line
+    assert codes(then=lambda pod: pod.terminate()) == (75, 75)
+    assert codes("--time-limit", "0s") == (75, 75)
+    assert codes("--max-steps", status("run")["step"] + 1) == (0, 0)
