@@ -146,7 +146,9 @@ def test_other_peoples_files_and_the_input_are_left_alone(data, monkeypatch, cap
 
 def test_a_file_that_cannot_be_read_is_named(data, capsys):
     (data / "train/ant/gone.jpg").symlink_to("nowhere")
-    assert "Cannot read data/train/ant/gone.jpg" in refusal(capsys, pack.main, data, "pack", *FLAGS)
+    assert "Cannot read data/train/ant/gone.jpg" in refusal(
+        capsys, pack.main, data, "pack", *FLAGS, code=1
+    )
 
 
 @pytest.mark.parametrize("change", [{"shards": {"train": 3}}, {"sha256": []}, {"classes": None}])
