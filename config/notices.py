@@ -38,6 +38,8 @@ def _batch_and_rate(request: Request, options: Resolved) -> list[str]:
 def notices(request: Request, options: Resolved, recipe_of_cell: str | None = None) -> list[str]:
     """For a new run. `recipe_of_cell` is that of the paper which its cell comes from."""
     flags, found = request.flags, _batch_and_rate(request, options)
+    if options.recipe != request.recipe:
+        found.append(f"On so large a set, --recipe {request.recipe} is {options.recipe}.")
     if (options.command, options.recipe) != ("train", "msr-darts"):
         return found
     if "recipe" not in request.given:

@@ -23,6 +23,7 @@ class DataTraits:
     small_size: int | None = None  # The side of the images, if all are small and alike.
     mirror: bool = True
     imagenet: bool = False  # Published scores ignore its EXIF tags.
+    classes: int = 0
 
 
 def _refuse_mixed_styles(below: Layer, layer: Layer, origin: str) -> None:
@@ -77,7 +78,8 @@ def _tidy(number: float) -> float:
 
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
-    if traits.imagenet and f"{request.recipe}-imagenet" in papers(request.asks):
+    large = traits.classes >= 1000 and not traits.small_size
+    if large and f"{request.recipe}-imagenet" in papers(request.asks):
         request = replace(request, recipe=f"{request.recipe}-imagenet")
     values = read_recipe(request.recipe, request.asks) | request.inherited
     origin = f"--recipe {request.recipe}"

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from loaders.batches import Batch, BatchMaker, Order
+from loaders.feed import side_stream
 from utils.machine import die_with_parent, settle_before_fork
 
 PREFETCH = 2  # Batches in flight for each worker.
@@ -50,7 +51,7 @@ class Loader:
         self.waited = 0.0  # Seconds spent waiting for batches, so far.
         self._orders: Iterable[Order] = ()
         self._will_fork = workers > 0
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = side_stream(device)
         pool: dict[str, Any] = {
             "persistent_workers": True,
             "prefetch_factor": PREFETCH,

@@ -128,4 +128,6 @@ class SearchOpening(Opening):
         return ["A search is slow on a CPU; --dry-run estimates its time."] * slow
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        return _supernet(search_options(experiment), spec).placed(torch.device("cpu"))
+        # Without their spectral norms, its convolutions are layers that can be tested alone.
+        options = replace(search_options(experiment), method="gradient")
+        return _supernet(options, spec).placed(torch.device("cpu"))

@@ -109,6 +109,16 @@ class Checkpoint:
     progress: Progress
     images_per_pass: list[int]
 
+    def is_best_of(self, later: "Checkpoint") -> bool:
+        """Whether this is the very state that gave `later`'s best score."""
+        own, step = self.progress, later.progress.best_step
+        scored = (own.step, own.validated_step, own.best_top1) == (
+            step,
+            step,
+            later.progress.best_top1,
+        )
+        return scored and self.experiment.options.seed == later.experiment.options.seed
+
     def write(self) -> Content:
         experiment = self.experiment
         return {
@@ -130,16 +140,18 @@ class Checkpoint:
             return None
         network = NetworkSpec.from_content(content)
         options = ResolvedSearch if network.kind == "supernet" else Resolved
-        experiment = Experiment(
-            options(**_known(options, {"schedule_version": 1} | content["options"])),
-            network,
-            Cost(**content["cost"]),
-            *read_description(content),
-            DataRecord(**content["data"]),
-            FirstStart(**content["first_start"]),
-            RunMark(**content.get("run", {})),
-            content.get("cell_origin"),
-        )
+        classes, preprocessing = read_description(content)
+        typed: Content = {
+            "options": options(**_known(options, {"schedule_version": 1} | content["options"])),
+            "network": network,
+            "cost": Cost(**content["cost"]),
+            "classes": classes,
+            "preprocessing": preprocessing,
+            "data": DataRecord(**content["data"]),
+            "first_start": FirstStart(**content["first_start"]),
+            "run": RunMark(**content.get("run", {})),
+        }
+        experiment = Experiment(**_known(Experiment, content) | typed)  # Plain fields need no line.
         progress = Progress.from_dict(content["progress"])
         return cls(
             experiment, State(**_known(State, content)), progress, content["images_per_pass"]

@@ -64,7 +64,8 @@ class DamageLedger:
         outage = next(filter(None, world.gather(self.outage)), None)
         return self.excess or (
             f"The data cannot be read, although we waited for it ({outage}). Check its storage, "
-            "and run the same command again."
+            "and run the same command again. If only that file is bad, remove it and add "
+            "--accept-changed-data."
             if outage
             else ""
         )

@@ -108,8 +108,7 @@ def find_best(saved: Checkpoint, folder: Path) -> Path | None:
     files = [folder / BEST, *(older(folder, age) for age in (0, *_ages(folder)))]
     files += [epoch_file(pattern, folder, epoch) for epoch in epochs if pattern]
     for path in filter(Path.exists, files):
-        own = other.progress if (other := _whole(path)) else Progress()
-        if (own.step, own.validated_step, own.best_top1) == (step, step, saved.progress.best_top1):
+        if (other := _whole(path)) and other.is_best_of(saved):
             return path
     return None
 

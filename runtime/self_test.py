@@ -32,6 +32,17 @@ class _Function(nn.Module):
         self.forward = function  # type: ignore[method-assign]
 
 
+class _ScaleOnlyNorm(nn.Module):
+    """As a supernet weights its candidates."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.batch_norm(x, None, None, self.scale, None, training=True)
+
+
 def _loss(logits: Tensor) -> Tensor:
     labels = torch.arange(len(logits), device=logits.device) % logits.shape[1]
     return F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1)
@@ -45,11 +56,13 @@ class _Case:
     channels_last: bool = True
 
 
-# What networks do outside their layers.
+# What networks and supernets do outside their layers.
 _BETWEEN_LAYERS = (
     _Case("concatenate", _Function(lambda x: concatenate([x, x + x])), (8, 7, 7)),
     _Case("interleaved", _Function(lambda x: concatenate(list(interleaved(x)))), (8, 8, 8)),
     _Case("global average pool", _Function(lambda x: F.adaptive_avg_pool2d(x, 1)), (8, 7, 7)),
+    _Case("max_pool2d of 2×2", _Function(lambda x: F.max_pool2d(x, 2, ceil_mode=True)), (8, 7, 7)),
+    _Case("batch_norm with no bias", _ScaleOnlyNorm(8), (8, 7, 7)),
     _Case("relu", _Function(F.relu), (8, 7, 7)),
     _Case("cross_entropy", _Function(_loss), (10,), channels_last=False),
 )

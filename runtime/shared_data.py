@@ -80,4 +80,5 @@ def open_shared_dataset(
 
 
 def traits_of(dataset: Dataset) -> DataTraits:
-    return DataTraits(small_image_size(dataset.train), dataset.mirror, is_imagenet(dataset.val))
+    side = small_image_size(dataset.train)
+    return DataTraits(side, dataset.mirror, is_imagenet(dataset.val), len(dataset.classes))

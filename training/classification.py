@@ -68,12 +68,13 @@ class Classification(Task):
         batches = self.data.feed(steps, epoch, size, drop_path)
         for turn in turns:
             optimizer.begin_step()
-            sums = []
+            sums: list[Tensor] = []
             for _ in turn.step.passes:
                 batch = next(batches)
                 turn.note("train", batch.damaged, batch.outage)
                 self.seed_dropout(epoch, batch.indices)
-                sums.append(run(batch.images, batch.labels, batch.keep, batch.factors))
+                found = run(batch.images, batch.labels, batch.keep, batch.factors)
+                sums += [found] * (not batch.outage)
             batches.look_ahead()
             rates = self.schedule.rates(epoch, turn.step.place, self.sampler.steps_per_epoch)
             outcome = optimizer.step(rates, *turn.vote())

@@ -42,6 +42,8 @@ class Schedule:
             if elapsed > span - 1e-9 and self.schedule_version > 1:
                 elapsed = span - min(span, 1) / 2  # The last epoch would run at rate 0.
             return (1 + math.cos(math.pi * min(elapsed / span, 1))) / 2
+        if self.scheduler != "linear":
+            raise ValueError(f"no decay is written for {self.scheduler}")
         span = self.epochs - start
         main = span - LINEAR_TAIL
         if main < 1:

@@ -15,11 +15,10 @@ from inference.session import Session
 from inference.trained import Trained
 from loaders.source import Source
 from models.loading import Stored
-from models.recognition import first_misfit
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FINAL_SCORE, read_final_score
 from runfolder.folder import RunFolder
-from runfolder.rotation import BEST, Recovered
+from runfolder.rotation import BEST, LATEST, Recovered
 from runtime.exits import SharedError
 from runtime.machine import Machine
 from runtime.together import from_rank_0
@@ -33,8 +32,8 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
     """With its epoch and step. None if test.json already has its score."""
     if not (folder / BEST).exists():
         raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
-    saved = Recovered.of(folder / BEST).checkpoint
-    if saved is None or first_misfit(experiment.network, saved.state.state_dict):
+    saved, latest = (Recovered.of(folder / name).checkpoint for name in (BEST, LATEST))
+    if saved is None or latest is None or not saved.is_best_of(latest):
         raise UsageError(f"{folder / BEST} is not this run's. Put the run's own back.")
     progress, earlier = saved.progress, read_final_score(folder)
     if earlier and earlier.step == progress.step:

@@ -260,14 +260,14 @@ class Trainer:
         with on_every_rank(self.world):
             self.folder.wait_for_saves()
         halt = self.ledger.halt(self.world)
-        if not (self.finished or self.ledger.excess):
+        done = self.finished and not self._work_left
+        if not (done or self.ledger.excess):
             note_stop(reasons)
         if halt:
             if self.world.leads and not self.ledger.excess:  # A scheduler may try again.
                 self.folder.end("stopped", halt, "Stopped, and saved.", [], self.progress)
             raise SharedError(f"{halt} The run is saved at step {self.progress.step:,}.")
         if self.world.leads:
-            done = self.finished and not self._work_left
             stopped_by = None if done else next(filter(None, reasons), "a request")
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
             if doubt := summary.doubt(self.start.experiment, self.progress):

@@ -194,6 +194,8 @@ def test_a_random_cell_needs_no_data_and_follows_the_seed(capsys):
     assert a == b != c and status("a")["state"] == "finished"
     flags = ["--recipe", "random", "--seed", 3, "--save", "a"]
     assert "another run or cell" in refusal(capsys, search.main, *flags)
+    for main in (search.main, train.main):
+        assert "holds a cell" in refusal(capsys, main, "--save", "a")
 
 
 def options_for(traits=DataTraits(32), **flags):
@@ -204,9 +206,10 @@ def test_recipes_follow_their_papers_rates():
     darts = group(Schedule, options_for())
     expected = [0.001 + 0.012 * (1 + math.cos(math.pi * epoch / 50)) for epoch in range(50)]
     assert list(map(darts.rate, range(50))) == pytest.approx(expected)
-    large = options_for(DataTraits(imagenet=True), recipe="pc-darts")
+    large = options_for(DataTraits(classes=1000), recipe="pc-darts")
     assert (large.partial_channels, large.arch_start_epoch, large.train_portion) == (2, 35, 0.1)
     assert group(Schedule, large).rate(1) == pytest.approx(0.2)
+    assert options_for(DataTraits(64, imagenet=True), recipe="pc-darts").partial_channels == 4
     assert options_for(recipe="pc-darts", epochs=10).arch_start_epoch == 3
 
 

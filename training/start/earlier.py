@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from config.request import Request
+from models.origin import GENOTYPE_FILE
 from runfolder.folder import RunFolder
 from runfolder.ownership import require_free
 from runfolder.rotation import LATEST, Recovered, recover
@@ -45,6 +46,11 @@ def earlier_work(request: Request, folder: RunFolder) -> Recovered:
         )
     if found.path is None:
         require_free(folder.path)
+        if (folder.path / GENOTYPE_FILE).exists() and getattr(stated, "method", "") != "random":
+            raise UsageError(
+                f"{folder.path} holds a cell. To train it, give that folder to --arch of "
+                "train.py; in any case, choose another --save."
+            )
     if found.path is None and source:
         path = Path(source)
         if path.is_dir():

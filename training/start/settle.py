@@ -10,7 +10,7 @@ from config.request import Request
 from config.resolve import check_exchange
 from config.resuming import other_settings, resumed_options
 from exchange.rules import check_resume, require_workers
-from loaders.source import Dataset
+from loaders.source import HELD_OUT, Dataset
 from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
 from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
 from runtime.precision import choose_precision
@@ -54,7 +54,7 @@ def _data_change(then: Experiment, dataset: Dataset, accepted: bool, where: str)
             f"--data has other file names or labels than the run in {where} ({sizes}). To go on "
             "with it, add --accept-changed-data; for a new run, choose another --save."
         )
-    moved = dataset.held_out and then.data.held_out is None
+    moved = dataset.val_origin == HELD_OUT and then.data.held_out is None
     return (
         f"other file names or labels ({sizes.replace('there', 'before').replace('here', 'now')})"
         + "; the held-out images are drawn anew, so some have been trained on" * moved
