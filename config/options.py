@@ -144,6 +144,7 @@ class RunOptions:
     init_from: str | None = option(
         None, "Fine-tune: start from these weights, with the finetune recipe.", metavar="FILE"
     )
+    name: str | None = option(None, "The run's label in reports.", metavar="TEXT")
     note: str | None = option(None, "A label for the log.", metavar="TEXT")
     seed: int = option(0, "Seeds the weights, the order and all augmentation.", least=0)
     epochs: int = option(300, "Length of the whole run, warm-up included.", least=1)

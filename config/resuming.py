@@ -12,7 +12,7 @@ from utils.options import flag_name, shown
 _DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
 MAY_CHANGE = frozenset(
     [field.name for group in (MachineOptions, OperatingOptions) for field in fields(group)]
-    + [*NOT_INHERITED, "note", "max_steps", "epochs", "batch_size", "max_damaged"]
+    + [*NOT_INHERITED, "name", "note", "max_steps", "epochs", "batch_size", "max_damaged"]
     + [*_DATA_PATHS, *EXCHANGE_OPTIONS]
     + ["arch"]  # Compared by its wiring, not by its text.
     + ["operations"]  # Compared by its hash, not by its path.
@@ -25,7 +25,7 @@ _PER_LAUNCH = (
 # No command has to repeat these.
 _KEPT = ("schedule_version", "growth_epochs")
 # A later launch keeps these, unless it names them.
-_CHOSEN_ONCE = {"cuda_graphs"}
+_CHOSEN_ONCE = {"cuda_graphs", "name"}
 # The flags that may change, although the first start derived fixed options from them.
 _DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
 

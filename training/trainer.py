@@ -99,6 +99,11 @@ class Trainer:
         return self.start.source is not None and self.start.source.parent != self.folder.path
 
     @property
+    def _renamed(self) -> bool:
+        saved = self.start.checkpoint
+        return saved is not None and saved.experiment.options.name != self.options.name
+
+    @property
     def _epoch_over(self) -> bool:
         return not self.sampler.samples_at(self.progress.cursor)
 
@@ -125,6 +130,8 @@ class Trainer:
         # A restart with other workers must find the global batch and the rate of the first start.
         if self._moved_in or (not self.start.checkpoint and self.world.broadcast(may_restart())):
             self.save()
+        elif self._renamed:
+            self.save()  # A finished run has no other save to carry its new name.
         if self.start.best and self.world.leads:
             self.folder.restore_best(self.start.best)
         while not (self.finished or self.stopping):
