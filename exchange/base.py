@@ -64,6 +64,7 @@ class Exchange(ABC):
         self.optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
         self.scaler = torch.amp.GradScaler(flat.weights.device.type, enabled=loss_scaling)
         self.failures = 0  # Non-finite steps in a row that a lower loss scale does not explain.
+        self.gradient_norm = 0.0  # Of the last step, before the clip.
         self._statistics = flat.copy_statistics()
         self._gradients = flat.views(flat.gradient)
 

@@ -3,6 +3,7 @@
 Under torchrun, one all-reduce of the flat gradient does.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -47,8 +48,8 @@ class AllReduce(Exchange):
         # All ranks now hold the same gradient, so they unscale, skip and clip alike.
         self.scaler.unscale_(self.optimizer.inner)
         norm = self.optimizer.norm(rates)
-        finite = bool(norm.isfinite())  # The step's one wait for the device.
-        if finite:
+        self.gradient_norm = norm.item()  # The step's one wait for the device.
+        if finite := math.isfinite(self.gradient_norm):
             self.optimizer.step(rates, norm)
         self.failures = self._conclude(finite, self.failures)
         return Outcome(finite, Votes.counted(tally()), place.last)

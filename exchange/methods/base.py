@@ -1,5 +1,6 @@
 """What all methods off the default path share: each worker's own gradient, votes and state."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -72,7 +73,8 @@ class Method(Exchange):
         self.gauge.straggle()
         self._flag_bad_statistics()
         self.scaler.unscale_(self.optimizer.inner)
-        finite = bool(self.optimizer.norm(rates).isfinite())
+        self.gradient_norm = self.optimizer.norm(rates).item()
+        finite = math.isfinite(self.gradient_norm)
         self.own_failures = self._conclude(finite, self.own_failures)
         if not finite:
             self.flat.gradient.zero_()
