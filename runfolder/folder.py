@@ -19,7 +19,8 @@ from runfolder.final_score import FINAL_SCORE
 from runfolder.log import Log
 from runfolder.measurements import rewind
 from runfolder.ownership import LOCK
-from runfolder.progress import Progress
+from runfolder.points import rewind_points
+from runfolder.progress import Progress, Row
 from runfolder.records import Records, Results, epoch_line
 from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from runtime.exits import SharedError, explain
@@ -84,7 +85,6 @@ class RunFolder:
         if options.log_dir:
             require_writable(Path(options.log_dir, "events"), "--log-dir")
         self._take_lock()
-        self._records = Records(self.path, Path(options.log_dir or self.path), results)
         self._writer = CheckpointWriter(
             self.path, options, self._publish, partial(self.require_lock, True), self.log.warn_once
         )
@@ -96,6 +96,8 @@ class RunFolder:
             if progress.epoch < options.epochs:  # Another checkpoint may yet be the best.
                 (self.path / FINAL_SCORE).unlink(missing_ok=True)
             write_atomically(self.path / "config.toml", to_toml(values))
+            points = rewind_points(self.path, progress.step)
+            self._records = Records(self.path, Path(options.log_dir or self.path), results, points)
             if publish:
                 self._records.write(progress)
             progress.measured_bytes = rewind(self.path, progress.measured_bytes)
@@ -135,6 +137,10 @@ class RunFolder:
     def _publish(self, saved: Progress) -> None:
         self._records.write(saved)
         self._set_status("running", "", saved)
+
+    def add_point(self, point: Row) -> None:
+        if self._writer:
+            self._records.add_point(point)
 
     def save(self, checkpoint: Checkpoint, best: bool) -> None:
         """In the background."""

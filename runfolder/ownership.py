@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from runfolder.final_score import FINAL_SCORE
+from runfolder.points import POINTS
 from runfolder.records import TEXT_FILES
 from utils.errors import UsageError, some
 from utils.files import require_writable
@@ -13,7 +14,8 @@ LOCK = ".lock"  # Run folders and packs have one.
 # What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.
 RUN_FILES = (
     *("config.toml", "status.json", "metrics.jsonl", "evaluations.jsonl", "exchange.jsonl"),
-    *("damaged.tsv", "failure.txt", "trace.json", "genotype.json", FINAL_SCORE, *TEXT_FILES),
+    *("damaged.tsv", "failure.txt", "trace.json", "genotype.json", FINAL_SCORE, POINTS),
+    *TEXT_FILES,
 )
 _PACK_FILES = ("pack.json", *(f"{split}.index.safetensors" for split in ("train", "val", "test")))
 

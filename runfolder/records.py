@@ -5,11 +5,14 @@ import hashlib
 import json
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from runfolder.points import add_point
 from runfolder.progress import Progress, Row
 from utils.files import write_atomically
 
@@ -37,6 +40,16 @@ TAGS = (
     ("Speed/Images_per_s", "images_per_s", 1),
     ("Speed/Data_wait", "data_wait", 1),
 )
+POINT_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_norm": "grad_norm"}
+
+
+def row_scalars(row: Row) -> dict[str, float]:
+    values = {tag: row[key] * by for tag, key, by in TAGS if row.get(key) is not None}
+    return values | {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
+
+
+def point_scalars(point: Row) -> dict[str, float]:
+    return {tag: point[key] for tag, key in POINT_TAGS.items() if point.get(key) is not None}
 
 
 def json_line(row: Row) -> str:
@@ -62,12 +75,15 @@ def epoch_line(row: Row, epochs: int) -> str:
 
 
 class Records:
-    def __init__(self, folder: Path, log_dir: Path, results: Results) -> None:
+    def __init__(self, folder: Path, log_dir: Path, results: Results, points: list[Row]) -> None:
+        """`points` are those of earlier launches."""
         self.folder, self.log_dir, self.results = folder, log_dir, results
         # Runs may share a --log-dir; each replaces only its own events.
         own = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
         self._suffix = f".hvdarts-{own}"
         self._events: Any = None
+        self._unwritten_points = list(points)
+        self._events_turn = threading.Lock()  # Rows come from the thread that saves.
         self._written: tuple[int, int] | None = None
 
     def write(self, progress: Progress) -> None:
@@ -86,22 +102,32 @@ class Records:
         self._write_events(history[self._written[0] if self._written else 0 :])
         self._written = (len(history), len(progress.evaluations))
 
-    def _write_events(self, rows: list[Row]) -> None:
+    def add_point(self, point: Row) -> None:
+        """A full disk loses it here; it is for the next save to report."""
+        with suppress(OSError):
+            add_point(self.folder, json_line(point))
+            self._write_events([], point)
+
+    def _write_events(self, rows: list[Row], *points: Row) -> None:
         # The plain writer has no thread of its own that a full disk could kill unseen.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.summary import scalar
 
-        if self._events is None:
-            self.log_dir.mkdir(parents=True, exist_ok=True)
-            for earlier in self.log_dir.glob(f"events.out.tfevents.*{self._suffix}"):
-                earlier.unlink()
-            self._events = EventsWriter(str(self.log_dir.absolute() / "events"), self._suffix)
-        for row in rows:
-            values = {tag: row[key] * by for tag, key, by in TAGS if row.get(key) is not None}
-            values |= {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
-            when = row.get("time") or time.time()
+        def write(values: dict[str, float], step: int, when: float | None) -> None:
             for tag, value in values.items():
-                event = Event(summary=scalar(tag, value), step=row["epoch"], wall_time=when)
+                event = Event(summary=scalar(tag, value), step=step, wall_time=when or time.time())
                 self._events.write_event(event)
-        self._events.flush()
+
+        with self._events_turn:
+            if self._events is None:
+                self.log_dir.mkdir(parents=True, exist_ok=True)
+                for earlier in self.log_dir.glob(f"events.out.tfevents.*{self._suffix}"):
+                    earlier.unlink()
+                self._events = EventsWriter(str(self.log_dir.absolute() / "events"), self._suffix)
+            earlier_points, self._unwritten_points = self._unwritten_points, []
+            for point in (*earlier_points, *points):
+                write(point_scalars(point), point["step"], point.get("time"))
+            for row in rows:
+                write(row_scalars(row), row["epoch"], row.get("time"))
+            self._events.flush()

@@ -1,7 +1,9 @@
 """Running figures of training: summed on the device, and pooled over the ranks only when shown."""
 
+import math
 import time
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,13 +31,17 @@ class Meter:
     ) -> None:
         self.optimizer, self.sampler, self.data_wait = task.optimizer, task.sampler, task.data_wait
         self.progress, self.ledger, self.options = progress, ledger, options
-        self.log, self.folder = folder.log, folder.path
+        self.log, self.folder = folder.log, folder
         self.optimizer.discount(self.data_wait)
         self._sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.weights.device)
         self._pooled_at = self._line_at = time.perf_counter()
         self._waited, self._line_step = self.data_wait(), progress.step
+        self._norms: list[float] = []  # This rank's, since the last pooling.
+        self._since_point = np.zeros(4)  # All ranks' loss and images, and norms and their count.
 
     def add(self, passes: list[Tensor]) -> None:
+        if passes and math.isfinite(self.optimizer.gradient_norm):
+            self._norms.append(self.optimizer.gradient_norm)
         for figures in passes:
             self._sums += torch.where(figures.isfinite().all(), figures, 0)
 
@@ -53,8 +59,10 @@ class Meter:
         world, tally, now = self.optimizer.world, self.progress.tally, time.perf_counter()
         times = [now - self._pooled_at, self.data_wait() - self._waited]
         own = [*self._sums.tolist(), *times, len(self.ledger.pending)]
+        own += [sum(self._norms), len(self._norms)]
         total = world.sum(torch.tensor(own, dtype=torch.float64)).tolist()
-        loss, top1, top5, images, seconds, waited, damaged = total
+        loss, top1, top5, images, seconds, waited, damaged, *norms = total
+        self._since_point += (loss, images, *norms)
         tally.loss += loss
         tally.top1 += top1
         tally.top5 += top5
@@ -63,11 +71,12 @@ class Meter:
         tally.waited += waited / world.size
         self.progress.device_seconds += seconds
         self._sums.zero_()
+        self._norms.clear()
         self._pooled_at, self._waited = now, self.data_wait()
         if rows := self.optimizer.take_measurements():
             add_rows(tally.exchange, rows)
             size = self.progress.measured_bytes
-            self.progress.measured_bytes = write_rows(self.folder, rows, size)
+            self.progress.measured_bytes = write_rows(self.folder.path, rows, size)
             for warning in self.optimizer.warnings_about(rows):
                 self.log.warn_once(warning)
         if damaged:
@@ -94,3 +103,11 @@ class Meter:
             figures = ", ".join([loss, top5, rate, wait, eta])
             log.say(f"{title} {step}: rate {progress.rate:.4g}, {figures}", show=not log.has_bar)
             self._line_at, self._line_step = time.perf_counter(), progress.step
+            self._add_point()
+
+    def _add_point(self) -> None:
+        loss, images, norms, steps = self._since_point.tolist()
+        self._since_point[:] = 0
+        if images and steps:  # Otherwise every step was skipped.
+            means = {"loss": loss / images, "lr": self.progress.rate, "grad_norm": norms / steps}
+            self.folder.add_point({"step": self.progress.step, **means, "time": round(time.time())})
