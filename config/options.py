@@ -270,6 +270,7 @@ class OperatingOptions:
         100, "Steps between progress lines, at most.", section="logging and saving", least=1
     )
     log_dir: str | None = option(None, "TensorBoard events. Default: the run folder.")
+    wandb: str | None = option(None, "Also log to Weights & Biases.", metavar="PROJECT")
     eval_steps: int | None = option(None, "Also validate every N steps.", least=1)
     checkpoint_steps: int | None = option(None, "Also save every N steps.", least=1)
     checkpoint_minutes: float = option(15.0, "Also save this often; 0 for never.", least=0)

@@ -11,7 +11,7 @@ from config.search import MethodOptions, resolved_type
 from exchange.options import ExchangeOptions
 from exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from utils.durations import parse_duration
-from utils.errors import UsageError
+from utils.errors import UsageError, require_extra
 from utils.options import flag_name
 
 PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
@@ -139,6 +139,8 @@ def check_options(options: Options) -> None:
     for name in ("mean", "std"):
         if len(getattr(options, name)) != 3:
             raise UsageError(f"--{name} takes three numbers: red, green and blue.")
+    if options.wandb:
+        require_extra("wandb", "--wandb")
     if options.time_limit is not None:
         try:
             parse_duration(options.time_limit)

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from config.options import Options
 from config.request import NOT_INHERITED
 from exchange.world import World
-from runfolder.checkpoint import Checkpoint
+from runfolder.checkpoint import Checkpoint, Experiment
 from runfolder.final_score import FINAL_SCORE
 from runfolder.log import Log
 from runfolder.measurements import rewind
@@ -23,6 +23,7 @@ from runfolder.points import rewind_points
 from runfolder.progress import Progress, Row
 from runfolder.records import Records, Results, epoch_line
 from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
+from runfolder.tracker import Tracker
 from runtime.exits import SharedError, explain
 from runtime.restarts import LOCK_SECONDS, may_restart
 from runtime.stopping import control_folder
@@ -40,6 +41,8 @@ class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._rank, self.log = path, world.rank, Log(world.leads, world.launched)
         self._writer: CheckpointWriter | None = None
+        self._tracker: Tracker | None = None
+        self._failed = False
         self.stop_file = path / "STOP"
         self._lockable, self._lost, self._next_look = True, False, 0.0
         self._lock: BinaryIO | None = None
@@ -78,6 +81,7 @@ class RunFolder:
         damaged: list[Path],
         publish: bool,
         results: Results,
+        experiment: Experiment | None = None,
     ) -> None:
         """Make the log agree with `progress`; with `publish`, the records too."""
         if pattern := options.checkpoint_format:
@@ -108,6 +112,9 @@ class RunFolder:
         except OSError as error:
             raise unwritable(self.path, error) from None
         self._set_status("running", "", progress)
+        if options.wandb and experiment:
+            self._tracker = Tracker(self.path, experiment, self.log.warn)
+            self._tracker.send(points, progress)
         if not self._lockable:
             self.log.warn(
                 f"The file system of {self.path} has no locks: start no second job there."
@@ -141,11 +148,15 @@ class RunFolder:
     def add_point(self, point: Row) -> None:
         if self._writer:
             self._records.add_point(point)
+        if self._tracker:
+            self._tracker.send([point])
 
     def save(self, checkpoint: Checkpoint, best: bool) -> None:
         """In the background."""
         if self._writer:
             self._writer.submit(checkpoint, best)
+        if self._tracker:
+            self._tracker.send([], checkpoint.progress)
 
     @property
     def saving(self) -> bool:
@@ -165,6 +176,7 @@ class RunFolder:
 
     def fail_with(self, error: BaseException, progress: Progress) -> None:
         reason = explain(error) or f"{type(error).__name__}: {error}"
+        self._failed = True
         self.log.close_bar()
         if isinstance(error, RankLost):
             with suppress(OSError):
@@ -187,6 +199,8 @@ class RunFolder:
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+        if self._tracker:
+            self._tracker.close(self._failed)
 
     def _set_status(self, state: str, reason: str, progress: Progress) -> None:
         """Any thread may call this. The first state that is not "running" stays."""

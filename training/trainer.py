@@ -85,7 +85,12 @@ class Trainer:
     def _open_folder(self) -> None:
         # A history with no checkpoint beside it would look like a lost run.
         self.folder.open(
-            self.options, self.progress, self.start.damaged, not self._moved_in, self.task.results
+            self.options,
+            self.progress,
+            self.start.damaged,
+            not self._moved_in,
+            self.task.results,
+            self.start.experiment,
         )
         if not self.finished:
             lines = summary.plan(self.start, self.sampler, self.task.describe(), self.folder.path)

@@ -1,13 +1,18 @@
 """The error that users see as one message, and helpers to word it."""
 
 import difflib
-import importlib
+import importlib.util
 import re
 from collections.abc import Iterable
 from types import ModuleType
 
 # Naming the packages spares a checkout's environment a second copy of hvdarts.
-EXTRAS = {"onnx": "onnx onnxruntime onnxscript", "parquet": "pyarrow", "devkit": "scipy"}
+EXTRAS = {
+    "onnx": "onnx onnxruntime onnxscript",
+    "parquet": "pyarrow",
+    "devkit": "scipy",
+    "wandb": "wandb",
+}
 
 
 class UsageError(Exception):
@@ -42,11 +47,21 @@ def printable(text: str) -> str:
     )
 
 
+def _missing(module: str, extra: str, purpose: str) -> UsageError:
+    return UsageError(
+        f"{purpose} needs the package {module.partition('.')[0]}, which is not installed. "
+        f"Add the extra {extra} with: pip install {EXTRAS[extra]}"
+    )
+
+
+def require_extra(package: str, purpose: str) -> None:
+    """Without importing it. A mere folder of its name has no origin."""
+    if not getattr(importlib.util.find_spec(package), "origin", None):
+        raise _missing(package, package, purpose)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise UsageError(
-            f"{purpose} needs the package {module.partition('.')[0]}, which is not installed. "
-            f"Add the extra {extra} with: pip install {EXTRAS[extra]}"
-        ) from None
+        raise _missing(module, extra, purpose) from None

@@ -1,0 +1,112 @@
+"""--wandb. The client has a process of its own, so nothing that it does can hold training up."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO
+
+from runfolder.checkpoint import Experiment
+from runfolder.final_score import read_final_score
+from runfolder.progress import Progress, Row
+from runfolder.records import point_scalars, row_scalars
+
+CLIENT = Path(__file__).with_name("wandb_client.py")
+LAST_SECONDS = 30.0  # The longest wait for the client, once the run is saved.
+
+
+def _message(row: Row) -> Row:
+    """Its place orders a step's point before its validation, and tells what a restart repeats."""
+    validated = "epoch" in row
+    figures = row_scalars(row) | {"epoch": row["epoch"]} if validated else point_scalars(row)
+    return {"place": 2 * row["step"] + validated, "figures": figures | {"step": row["step"]}}
+
+
+class Tracker:
+    def __init__(self, folder: Path, experiment: Experiment, warn: Callable[[str], None]) -> None:
+        self._folder, self._warn, self._output = folder, warn, folder / "wandb" / "client.log"
+        self._messages: SimpleQueue[Row] = SimpleQueue()
+        self._client: subprocess.Popen[bytes] | None = None
+        self._place = -1
+        options = experiment.options
+        self._messages.put(
+            {
+                "project": options.wandb,
+                "id": experiment.run.id,
+                "name": folder.resolve().name,
+                "group": options.name or None,
+                "notes": options.note,
+                "job_type": options.command,
+                "dir": str(folder.absolute()),
+                "config": asdict(options),
+            }
+        )
+        try:
+            self._output.parent.mkdir(exist_ok=True)
+            with self._output.open("wb") as output:
+                # In a session of its own it has no terminal to ask at, and gets no Ctrl-C.
+                self._client = subprocess.Popen(
+                    [sys.executable, "-P", CLIENT],
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._give_up(str(error))
+        else:
+            threading.Thread(target=self._feed, args=(self._client.stdin,), daemon=True).start()
+
+    def _feed(self, pipe: IO[bytes]) -> None:
+        message: Row = {}
+        with suppress(OSError), pipe:
+            while "exit_code" not in message:
+                message = self._messages.get()
+                pipe.write(json.dumps(message).encode() + b"\n")
+                pipe.flush()
+
+    def send(self, points: list[Row], progress: Progress | None = None) -> None:
+        """Those of the points, and of the validations in `progress`, that are new."""
+        if self._client and self._client.poll() is not None:
+            self._give_up(self._last_words())
+        rows = points + (progress.history + progress.evaluations if progress else [])
+        messages = (_message(row) for row in rows if "step" in row)  # An imported epoch has none.
+        for message in sorted(messages, key=lambda message: message["place"]):
+            if self._client and message["place"] > self._place:
+                self._place = message["place"]
+                self._messages.put(message)
+
+    def close(self, failed: bool) -> None:
+        test = read_final_score(self._folder)
+        summary = {f"Test/{key}": value for key, value in (asdict(test) if test else {}).items()}
+        self._messages.put({"exit_code": int(failed), "summary": summary})
+        if (client := self._client) is None:
+            return
+        try:
+            if client.wait(LAST_SECONDS):
+                self._give_up(self._last_words())
+        except subprocess.TimeoutExpired:
+            self._give_up(f"it did not finish in {LAST_SECONDS:g} s")
+        finally:
+            if client.poll() is None:
+                os.killpg(client.pid, signal.SIGKILL)
+                client.wait()
+
+    def _last_words(self) -> str:
+        with suppress(OSError, IndexError):
+            return self._output.read_text("utf-8", "replace").splitlines()[-1]
+        return "it ended without a word"
+
+    def _give_up(self, reason: str) -> None:
+        self._client = None
+        self._warn(
+            f"--wandb has stopped ({reason}); see {self._output}. The run is unharmed, and the "
+            "same command sends what is missing, even after the run has finished."
+        )
