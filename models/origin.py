@@ -12,7 +12,8 @@ from .wiring import Cells
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
-_FACTS = {"recipe": str, "seed": int, "epoch": int, "epochs": int, "operations": str}
+_FACTS: dict[str, type] = dict.fromkeys(("recipe", "operations", "settings"), str)
+_FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int)
 Origin = dict[str, Any]  # The "file", and those of the facts above that it gives.
 
 

@@ -1,9 +1,12 @@
 """What a search leaves: its cell in each row and in genotype.json, and the command to train it."""
 
+import hashlib
 import json
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 
+from config.resuming import MAY_CHANGE
 from config.search import ResolvedSearch
 from models.origin import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.wiring import Cells
@@ -27,8 +30,17 @@ def architecture_row(architecture: Architecture, max_skips: int | None) -> Row:
     }
 
 
+def _settings_digest(options: ResolvedSearch) -> str:
+    """Equal for searches that differ only in seed. Defaults are left out, as versions add some."""
+    skipped = MAY_CHANGE | {"seed"}
+    own = sorted(item for item in asdict(options).items() if item[0] not in skipped)
+    chosen = [(key, value) for key, value in own if value != getattr(ResolvedSearch, key, None)]
+    return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
+
+
 def genotype_file(cells: Cells, epoch: int | None, options: ResolvedSearch) -> dict[str, str]:
     facts: Row = {"version": GENOTYPE_VERSION, "recipe": options.recipe, "seed": options.seed}
+    facts["settings"] = _settings_digest(options)
     if epoch is not None:
         facts |= {"epoch": epoch, "epochs": options.epochs}
     if options.operations:
