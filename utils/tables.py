@@ -1,9 +1,16 @@
 """Keeping users' text as text in the tables that we write."""
 
 import re
+import unicodedata
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+_LATEX |= {"`": r"\textasciigrave{}", "-": "-{}", "–": "--"}
+_LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
+_MATH = {"±": "pm", "×": "times", "→": "rightarrow", "≤": "leq", "≥": "geq", "λ": "lambda"}
+_MATH |= {c: unicodedata.name(c).split()[-1].lower() for c in "αβγδεζηθικμνξπρστυφχψω"}
+_MATH |= {c: unicodedata.name(c).split()[-1].title() for c in "ΓΔΘΞΠΣΦΨΩ"} | {"Λ": "Lambda"}
+_LATEX |= {sign: f"$\\{name}$" for sign, name in _MATH.items()}  # pdflatex has no text for most.
 
 
 def as_text(cell: str) -> str:
@@ -18,7 +25,5 @@ def markdown_text(cell: str) -> str:
 
 
 def latex_text(cell: str) -> str:
-    special = r"[\\~^<>|\[*&%$#_{}]"
-    return re.sub(
-        special, lambda found: _LATEX.get(found[0], "\\" + found[0]), " ".join(cell.split())
-    )
+    """A hyphen is special only before another, since two make a dash."""
+    return re.sub("[^-]|-(?=-)", lambda sign: _LATEX.get(sign[0], sign[0]), " ".join(cell.split()))
