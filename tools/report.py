@@ -1,6 +1,7 @@
 """Compare runs. Seeds of the same settings become one row, as mean ± standard deviation.
 
 hvdarts report runs/* --output report.html
+hvdarts report runs/* --columns name,test_top1,parameters_m --error --output table.tex
 """
 
 import os
@@ -9,14 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runtime.exits import parse_flags, run_command
+from tools.comparison.forms import to_csv, to_latex, to_markdown, to_text
+from tools.comparison.groups import group_seeds, label
+from tools.comparison.notes import cautions
 from tools.comparison.page import to_html
-from tools.comparison.runs import group_seeds, read_run
-from tools.comparison.table import make_table, to_csv, to_latex, to_markdown, to_text
+from tools.comparison.runs import read_run
+from tools.comparison.table import make_table
 from utils.errors import UsageError, printable
 from utils.files import write_result
 from utils.options import Parser, option
 
-TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}
+FORMS = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex, ".html": to_html}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,18 +31,28 @@ class ReportOptions:
         metavar="FILE",
     )
     group: bool = option(True, "Put the seeds of one experiment in one row.")
+    columns: str | None = option(None, "These columns, as the CSV names them.", metavar="A,B")
+    sort: str | None = option(
+        None, "Order the rows: the best score first, otherwise the least.", metavar="A,B"
+    )
+    error: bool = option(False, "Show error in place of accuracy.")
 
 
 def report(folders: list[str], options: ReportOptions) -> None:
     suffix = ".md" if options.output is None else Path(options.output).suffix.lower()
-    if suffix not in (*TABLES, ".html"):
+    if suffix not in FORMS:
         raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")
     if not folders:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
-    table = make_table(groups)
-    text = to_html(table, groups) if suffix == ".html" else TABLES[suffix](table)
+    table = make_table(groups, options.columns, options.sort, options.error, suffix == ".csv")
+    for group in table.groups:
+        if not table.notes(group) and (found := cautions(group, groups)):
+            print(
+                printable(f"warning: {label(group, groups)}: {'; '.join(found)}."), file=sys.stderr
+            )
+    text = FORMS[suffix](table)
     if options.output is None:
         print(to_text(table) if sys.stdout.isatty() else text, end="")
     else:

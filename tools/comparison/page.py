@@ -3,9 +3,13 @@
 import math
 from html import escape
 
-from tools.cell_picture import COLOURS, cell_picture
-from tools.comparison.runs import RunSummary
-from tools.comparison.table import Figure, Table
+from tools.cell_picture import cell_picture
+from tools.comparison.charts import Curve, chart, swatch
+from tools.comparison.columns import Figure
+from tools.comparison.edges import search_section
+from tools.comparison.groups import Group
+from tools.comparison.table import Table
+from utils.errors import printable
 
 CURVES = {
     "val_top1": "Validation top-1 (%)",
@@ -13,7 +17,12 @@ CURVES = {
     "train_loss": "Training loss",
     "lr": "Learning rate",
 }
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 300, 220, 46, 290, 28, 182
+SEARCH_CURVES = {
+    "val_top1": "Supernet's top-1 (%)",
+    "train_loss": "Supernet's training loss",
+    "entropy_normal": "Entropy, normal cell (nats)",
+    "entropy_reduce": "Entropy, reduction cell (nats)",
+}
 STYLE = """
 body { font: 14px/1.4 sans-serif; color: #111; background: #fff; margin: 1.5em; }
 table { border-collapse: collapse; }
@@ -21,72 +30,27 @@ th, td { padding: .3em .6em; text-align: left; vertical-align: top; }
 td { border-top: 1px solid #ccc; }
 .notes td { border: 0; padding-top: 0; color: #555; }
 .figure { text-align: right; font-variant-numeric: tabular-nums; }
-td.figure { white-space: nowrap; }
+td.figure, .key span { white-space: nowrap; }
+.key span { margin-right: 1em; }
 svg { max-width: 100%; height: auto; vertical-align: top; }
+svg.swatch { max-width: none; }
 p { color: #555; }
 """
 
 
-def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Round numbers that cover the range."""
-    rough = (high - low) / 4 or abs(high) / 10 or 1
-    power = 10 ** math.floor(math.log10(rough))
-    step = max(least_step, next(power * n for n in (1, 2, 5, 10) if power * n >= rough))
-    first = math.floor(low / step)
-    return [n * step for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
-
-
-def _colour(i: int) -> str:
-    return COLOURS[i % len(COLOURS)]
-
-
-def _chart(key: str, groups: list[list[RunSummary]]) -> str:
-    curves = [
-        (
-            i,
-            run.name,
-            [
-                (r["epoch"], r[key])
-                for r in run.progress.history
-                if r.get(key) is not None and math.isfinite(r[key])
-            ],
-        )
-        for i, group in enumerate(groups)
-        for run in group
-    ]
-    points = [point for _, _, own in curves for point in own]
-    if not points:
-        return ""
-    across = _ticks(0, max(x for x, _ in points), least_step=1)
-    up = _ticks(min(y for _, y in points), max(y for _, y in points))
-
-    def x_at(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * value / across[-1], 1)
-
-    def y_at(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - up[0]) / (up[-1] - up[0]), 1)
-
-    parts = [f'<text x="{LEFT}" y="14" font-weight="bold" font-size="13">{CURVES[key]}</text>']
-    for tick in up:
-        parts.append(f'<path d="M{LEFT} {y_at(tick)}H{RIGHT}" stroke="#ddd"/>')
-        parts.append(
-            f'<text x="{LEFT - 5}" y="{y_at(tick) + 4}" text-anchor="end">{tick:.4g}</text>'
-        )
-    parts += [
-        f'<text x="{x_at(t)}" y="{BOTTOM + 15}" text-anchor="middle">{t:g}</text>' for t in across
-    ]
-    parts.append(
-        f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 8}" text-anchor="middle">Epoch</text>'
-    )
-    for i, name, own in curves:
-        # The first point comes twice, so that a run of one epoch shows as a dot.
-        path = " ".join(f"{x_at(x)},{y_at(y)}" for x, y in own[:1] + own)
-        parts.append(
-            f'<polyline points="{path}" fill="none" stroke="{_colour(i)}" stroke-linecap="round" '
-            f'stroke-width="{2 if len(own) > 1 else 6}"><title>{escape(name)}</title></polyline>'
-        )
-    size = f'width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}"'
-    return f'<svg {size} font-size="11">{"".join(parts)}</svg>'
+def _curves(heading: str, titles: dict[str, str], groups: list[Group], searched: bool) -> list[str]:
+    """A supernet's curves never share a chart with a trained network's."""
+    runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
+    runs = [(i, run) for i, run in runs if run.searched == searched]
+    parts = [f"<h2>{heading}</h2>"] * bool(runs)
+    for key, title in titles.items():
+        curves = []
+        for i, run in runs:
+            rows = (row for row in run.progress.history if row.get(key) is not None)
+            points = [(row["epoch"], row[key]) for row in rows if math.isfinite(row[key])]
+            curves.append(Curve(i, printable(run.folder), points))
+        parts.append(chart(title, curves))
+    return parts
 
 
 def _cell(tag: str, text: object, like: str | Figure) -> str:
@@ -96,18 +60,21 @@ def _cell(tag: str, text: object, like: str | Figure) -> str:
 
 def _rows(table: Table) -> list[str]:
     """Notes can be long, so they get a line of their own under each run."""
-    titles = [title for title in table[0] if title != "Notes"]
-    rows = [f"<tr><th></th>{''.join(_cell('th', t, table[0][t]) for t in titles)}</tr>"]
-    for i, row in enumerate(table):
-        key = f'<td style="color: {_colour(i)}">■</td>'
-        rows.append(f"<tr>{key}{''.join(_cell('td', row[t], row[t]) for t in titles)}</tr>")
-        if notes := escape(str(row["Notes"])):
-            rows.append(f'<tr class="notes"><td></td><td colspan="{len(titles)}">{notes}</td></tr>')
+    body = table.without_notes()
+    titles = zip(body.columns, body.cells(table.groups[0]), strict=True)
+    rows = [f"<tr><th></th>{''.join(_cell('th', c.title, like) for c, like in titles)}</tr>"]
+    for i, group in enumerate(table.groups):
+        cells = "".join(_cell("td", value, value) for value in body.cells(group))
+        rows.append(f"<tr><td>{swatch(i)}</td>{cells}</tr>")
+        if notes := escape(table.notes(group)):
+            span = len(body.columns)
+            rows.append(f'<tr class="notes"><td></td><td colspan="{span}">{notes}</td></tr>')
     return rows
 
 
-def to_html(table: Table, groups: list[list[RunSummary]]) -> str:
-    cells = {(run.spec.name, run.spec.cells): None for run, *_ in groups}
+def to_html(table: Table) -> str:
+    runs = [run for group in table.groups for run in group]
+    cells = {(run.cell_name, run.cells): None for run in runs if not run.searched}
     pictures = [cell_picture(name, own) for name, own in cells if own]
     return "\n".join(
         [
@@ -118,10 +85,13 @@ def to_html(table: Table, groups: list[list[RunSummary]]) -> str:
             *_rows(table),
             "</table></div>",
             "<p>Scores are percentages; ± is the standard deviation over seeds. Under a run "
-            "stand the settings that differ between runs.</p>",
-            "<h2>Curves</h2>",
-            *(_chart(key, groups) for key in CURVES),
+            "stand the settings that differ between runs.",
+            *(f"<br>{escape(line)}" for line in table.legend),
+            "</p>",
+            *_curves("Curves", CURVES, table.groups, searched=False),
             *(["<h2>Cells</h2>", *pictures] if pictures else []),
+            *_curves("Searches", SEARCH_CURVES, table.groups, searched=True),
+            *(part for run in runs for part in search_section(run)),
             "</html>\n",
         ]
     )

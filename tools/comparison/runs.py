@@ -1,7 +1,8 @@
-"""Reading run folders, and grouping the seeds of one experiment."""
+"""Reading run folders: trainings, searches and random cells."""
 
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,18 @@ from config.departures import departures
 from config.options import Resolved
 from config.recipes import DATA, PUBLISHED, read_recipe
 from config.resuming import MAY_CHANGE
+from config.search import ResolvedSearch, SearchOptions
 from exchange.rules import method_flags
-from models.catalog import paper_of
-from models.cost import Cost
-from models.spec import NetworkSpec
-from runfolder.checkpoint import DataRecord
+from models.catalog import name_of, paper_of
+from models.errors import ModelError
+from models.origin import GENOTYPE_FILE, read_folder
+from models.wiring import Cells
+from runfolder.checkpoint import Experiment
+from runfolder.final_score import FinalScore, read_final_score
 from runfolder.progress import Progress, Row
 from runfolder.rotation import recover
 from utils.errors import UsageError
+from utils.options import read_toml
 
 # These may change on a resume, but still make two runs different experiments.
 _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
@@ -24,33 +29,57 @@ _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
 
 @dataclass(frozen=True)
 class RunSummary:
-    name: str
+    folder: str
     options: Resolved
-    spec: NetworkSpec
-    progress: Progress
-    cost: Cost
-    data: DataRecord
-    per_pass: list[int]
+    cells: Cells | None  # A search's latest.
+    experiment: Experiment | None = None  # A random cell has none.
+    progress: Progress = field(default_factory=Progress)
+    per_pass: list[int] = field(default_factory=list)
+    test: FinalScore | None = None
+
+    @property
+    def trained(self) -> Experiment | None:
+        """Only if its figures are those of a trained network."""
+        return self.experiment if self.options.command == "train" else None
+
+    @property
+    def searched(self) -> bool:
+        return self.experiment is not None and self.trained is None
+
+    @property
+    def cell_name(self) -> str:
+        if self.trained:
+            return self.trained.network.name
+        return name_of(self.cells) or f"cell-{self.cells.digest()}" if self.cells else "none yet"
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Of the search or draw that gave the cell which it trains."""
+        origin = self.trained and self.trained.cell_origin
+        return origin if origin and {"recipe", "seed"} <= origin.keys() else {}
 
     @property
     def finished(self) -> bool:
-        return self.progress.epoch >= self.options.epochs
+        return self.experiment is None or self.progress.epoch >= self.options.epochs
 
-    @property
+    @cached_property
     def scores(self) -> list[Row]:
         rows = self.progress.history + self.progress.evaluations
         scored = (row for row in rows if row.get("val_top1") is not None)
         return sorted(scored, key=lambda row: (row["epoch"], row.get("step", 0)))
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """All that makes it the experiment that it is, except the seed."""
         skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed"}
         own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
-        data = f"{self.data.counts['train']:,} images #{self.data.fingerprint[:6]}"
-        cell = (self.spec.name, self.spec.cells)
+        if self.experiment is None:
+            return own
+        spec, record = self.experiment.network, self.experiment.data
+        data = f"{record.counts['train']:,} images #{record.fingerprint[:6]}"
+        cell = (spec.name, spec.cells)
         sizes, method = "/".join(map(str, self.per_pass)), method_flags(self.options) or "default"
-        own["operations"] = (file := self.spec.operations) and f"{file.name} #{file.sha256[:8]}"
+        own["operations"] = (file := spec.operations) and f"{file.name} #{file.sha256[:8]}"
         return own | {"arch": cell, "data": data, "batch_size": sizes, "exchange": method}
 
     def exchange_mean(self, key: str) -> float | None:
@@ -62,8 +91,10 @@ class RunSummary:
     @property
     def paper_top1(self) -> tuple[float, bool] | None:
         """The paper's top-1, and whether it was confirmed; if cell, data and recipe are its own."""
-        recipe, paper = self.options.recipe, paper_of(self.spec.name)
-        if recipe not in PUBLISHED or recipe == "cifar10" or self.data.counts != DATA["ImageNet"]:
+        recipe, paper = self.options.recipe, paper_of(self.cell_name)
+        if not self.trained or self.trained.data.counts != DATA["ImageNet"]:
+            return None
+        if recipe not in PUBLISHED or recipe == "cifar10":
             return None
         if not paper or paper.title != paper_of(read_recipe(recipe)["arch"]).title:
             return None
@@ -72,8 +103,23 @@ class RunSummary:
 
     @property
     def departures(self) -> list[str]:
-        found = departures(self.options, self.per_pass, self.data.counts) if self.paper_top1 else []
+        found = departures(self.options, self.per_pass, DATA["ImageNet"]) if self.paper_top1 else []
         return [line for line in found if not line.startswith("cell ")]
+
+
+def _random_cell(folder: Path) -> RunSummary | None:
+    config = folder / "config.toml"
+    if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
+        return None
+    values = read_toml(SearchOptions, config)
+    if values.get("method") != "random":
+        return None
+    try:
+        return RunSummary(str(folder), ResolvedSearch(**values), read_folder(folder)[0])
+    except TypeError:
+        raise UsageError(f"{config} lacks some options. Draw the cell again.") from None
+    except ModelError as error:
+        raise UsageError(f"{folder}: {error} Or leave the folder out.") from None
 
 
 def read_run(text: str) -> RunSummary:
@@ -82,28 +128,13 @@ def read_run(text: str) -> RunSummary:
         raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
     saved = recover(folder).checkpoint if folder.is_dir() else None
     if saved is None:
+        if drawn := _random_cell(folder):
+            return drawn
         raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")
-    run = saved.experiment
-    return RunSummary(
-        str(folder),
-        run.options,
-        run.network,
-        saved.progress,
-        run.cost,
-        run.data,
-        saved.images_per_pass,
-    )
-
-
-def group_seeds(runs: list[RunSummary]) -> list[list[RunSummary]]:
-    """An unfinished run, or a repeat of a seed, would bend the mean, so it has its own row."""
-    groups: list[list[RunSummary]] = []
-    for run in runs:
-        for group in groups:
-            alike = run.finished and group[0].finished and group[0].settings == run.settings
-            if alike and all(other.options.seed != run.options.seed for other in group):
-                group.append(run)
-                break
-        else:
-            groups.append([run])
-    return groups
+    run, progress = saved.experiment, saved.progress
+    derived = (progress.last_row or {}).get("cells")
+    cells = Cells.from_dict(derived) if derived else run.network.cells
+    test = read_final_score(folder)
+    if test and (test.step != progress.best_step or progress.epoch < run.options.epochs):
+        test = None  # It is of an earlier best.
+    return RunSummary(str(folder), run.options, cells, run, progress, saved.images_per_pass, test)

@@ -1,0 +1,149 @@
+"""Every column that a report can have."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tools.comparison.groups import Group, label
+from tools.comparison.notes import cautions, remarks, val_origin
+from tools.comparison.runs import RunSummary
+
+Reader = Callable[[RunSummary], float | None]
+# The exchange's figures for each worker and step: a title, its field and the factor between them.
+EXCHANGE_COLUMNS = (
+    ("Step ms", "step_s", 1e3),
+    ("Compute ms", "compute_s", 1e3),
+    ("Codec ms", "codec_s", 1e3),
+    ("Blocked ms", "comm_s", 1e3),
+    ("Idle ms", "idle_s", 1e3),
+    ("Exchange ms", "exchange_s", 1e3),
+    ("Push ms", "push_s", 1e3),
+    ("Pull ms", "pull_s", 1e3),
+    ("Sent kB", "bytes_sent", 1e-3),
+    ("Received kB", "bytes_received", 1e-3),
+    ("Sent percent", "sent_fraction", 100),
+    ("Pulled percent", "pull_fraction", 100),
+    ("Staleness", "staleness", 1),
+    ("Local steps", "local_steps", 1),
+    ("Rejected", "rejected", 1),
+    ("Non-finite percent", "nonfinite", 100),
+)
+MEASURES = {"top1": "top-1", "top5": "top-5", "balanced_top1": "balanced top-1"}
+NOTHING = "–"
+SPLIT_COLUMNS = ("val_split", "test_split", "test_chose_epoch")
+
+
+@dataclass(frozen=True)
+class Figure:
+    mean: float | None
+    deviation: float | None = None  # The sample standard deviation over seeds.
+    digits: int = 2
+
+    def __str__(self) -> str:
+        spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
+        return NOTHING if self.mean is None else f"{self.mean:.{self.digits}f}{spread}"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str  # In --columns, --sort and CSV.
+    title: str
+    read: Callable[[Group], str | Figure]
+    accuracy: str = ""  # Whose, if it is one: Best, Last, Test, Supernet or Paper.
+    optional: bool = False  # By default it is shown only if some row has it.
+
+    def as_error(self) -> "Column":
+        def read(group: Group) -> str | Figure:
+            value = self.read(group)
+            if isinstance(value, str) or value.mean is None:
+                return value
+            return replace(value, mean=100 - value.mean)
+
+        return replace(self, name=f"{self.name}_error", title=f"{self.title} error", read=read)
+
+
+def _over_seeds(read: Reader, digits: int = 2, exact: bool = False) -> Callable[[Group], Figure]:
+    """An `exact` figure has a deviation only where the runs differ in it."""
+
+    def figure(group: Group) -> Figure:
+        values = [value for value in map(read, group) if value is not None]
+        if len(values) < len(group):
+            return Figure(None)
+        spread = len(set(values) if exact else values) > 1
+        return Figure(statistics.mean(values), statistics.stdev(values) if spread else None, digits)
+
+    return figure
+
+
+def _mean(read: Reader, factor: float) -> Callable[[Group], Figure]:
+    def figure(group: Group) -> Figure:
+        values = [value for value in map(read, group) if value is not None]
+        return Figure(factor * statistics.fmean(values) if values else None)
+
+    return figure
+
+
+def _score(which: str, measure: str) -> Column:
+    """All that is called best is of the validation with the best top-1, which model_best holds."""
+
+    def read(run: RunSummary) -> float | None:
+        if not (run.scores and (run.searched if which == "Supernet" else run.trained)):
+            return None
+        if which == "Test":
+            return getattr(run.test, measure, None)
+        best = max(run.scores, key=lambda row: row["val_top1"])
+        return (best if which == "Best" else run.scores[-1]).get(f"val_{measure}")
+
+    name, title = f"{which.lower()}_{measure}", f"{which} {MEASURES[measure]}"
+    optional = which in ("Test", "Supernet") or measure == "balanced_top1"
+    return Column(name, title, _over_seeds(read), which, optional)
+
+
+def _millions(key: str, digits: int) -> Callable[[Group], Figure]:
+    def read(run: RunSummary) -> float | None:
+        return getattr(run.trained.cost, key) / 1e6 if run.trained else None
+
+    return _over_seeds(read, digits, exact=True)
+
+
+def _exchange(title: str, key: str, factor: float) -> Column:
+    name = title.lower().replace(" ", "_").replace("-", "")
+    return Column(name, title, _mean(lambda run: run.exchange_mean(key), factor), optional=True)
+
+
+def _each(read: Callable[[RunSummary], str]) -> Callable[[Group], str]:
+    return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
+
+
+def _cells(group: Group) -> str:
+    names = {run.cell_name for run in group}
+    return names.pop() if len(names) == 1 else f"{len(names)} cells"
+
+
+def all_columns(groups: list[Group]) -> list[Column]:
+    def notes(group: Group) -> str:
+        return "; ".join(cautions(group, groups) + remarks(group, groups))
+
+    def chose(run: RunSummary) -> str:
+        return ("no", "yes")[run.test.chose_epoch] if run.test else ""
+
+    hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
+    paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
+    return [
+        Column("name", "Name", label),
+        Column("run", "Run", _each(lambda run: run.folder)),
+        Column("cell", "Cell", _cells),
+        Column("recipe", "Recipe", lambda group: group[0].options.recipe),
+        Column("seeds", "Seeds", lambda group: Figure(len(group), digits=0)),
+        *(_score(which, measure) for which in ("Best", "Last", "Test") for measure in MEASURES),
+        _score("Supernet", "top1"),
+        Column("parameters_m", "Params (M)", _millions("parameters", 2)),
+        Column("mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1)),
+        Column("device_hours", "Device-hours", hours),
+        *(_exchange(*column) for column in EXCHANGE_COLUMNS),
+        Column("paper_top1", "Paper top-1", paper, "Paper"),
+        Column("notes", "Notes", notes),
+        Column("val_split", "Validation split", _each(val_origin)),
+        Column("test_split", "Test split", _each(lambda run: run.test.origin if run.test else "")),
+        Column("test_chose_epoch", "Test chose epoch", _each(chose)),
+    ]

@@ -1,0 +1,67 @@
+"""The table as plain text, Markdown, CSV and LaTeX."""
+
+import csv
+import io
+from collections.abc import Callable
+
+from tabulate import tabulate
+
+from tools.comparison.columns import Figure
+from tools.comparison.table import Table
+from utils.tables import as_text, latex_text, markdown_text
+
+# A table that is too wide shrinks to the line, if the document has graphicx.
+_LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.
+\begingroup\providecommand{\resizebox}[3]{#3}%
+\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+"""
+
+
+def _laid_out(table: Table, form: str, text: Callable[[str], str]) -> str:
+    rows = list(map(table.cells, table.groups))
+    sides = ["right" if isinstance(value, Figure) else "left" for value in rows[0]]
+    titles = [text(column.title) for column in table.columns]
+    cells = [[text(str(value)) for value in row] for row in rows]
+    return tabulate(cells, titles, form, disable_numparse=True, colalign=sides)
+
+
+def to_text(table: Table) -> str:
+    """For a terminal: aligned columns, and the notes below them."""
+    body = _laid_out(table.without_notes(), "plain", lambda text: " ".join(text.split()))
+    return "\n\n".join([body, *table.footnotes, *table.legend]) + "\n"
+
+
+def to_markdown(table: Table) -> str:
+    legend = map(markdown_text, table.legend)
+    return "\n\n".join([_laid_out(table, "pipe", markdown_text), *legend]) + "\n"
+
+
+def to_csv(table: Table) -> str:
+    """Numbers stay numbers, so a deviation has a column of its own."""
+    rows, cells = [], list(map(table.cells, table.groups))
+    spread = [
+        column.accuracy not in ("", "Paper") or any(getattr(v, "deviation", None) for v in values)
+        for column, *values in zip(table.columns, *cells, strict=True)
+    ]
+    for values in cells:
+        row: dict[str, object] = {}
+        for column, value, has_spread in zip(table.columns, values, spread, strict=True):
+            row[column.name] = value.mean if isinstance(value, Figure) else as_text(value)
+            if isinstance(value, Figure) and has_spread:
+                row[f"{column.name}_std"] = value.deviation
+        rows.append({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()})
+    output = io.StringIO()
+    writer = csv.DictWriter(output, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    return output.getvalue()
+
+
+def to_latex(table: Table) -> str:
+    # tabulate's booktabs form would escape our escapes, so its raw form gets the rules.
+    body = _laid_out(table.without_notes(), "latex_raw", latex_text)
+    for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+        body = body.replace(r"\hline", rule, 1)
+    notes = "".join(rf"\noindent {latex_text(n)}\par" "\n" for n in table.footnotes + table.legend)
+    below = r"\par\smallskip\footnotesize\raggedright" f"\n{notes}" if notes else ""
+    return f"{_LATEX_START}{body}}}%\n{below}\\endgroup\n"

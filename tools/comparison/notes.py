@@ -1,0 +1,95 @@
+"""What a reader must know beside the numbers."""
+
+from collections.abc import Iterable
+
+from loaders.source import HELD_OUT
+from tools.comparison.groups import Group, kept_apart, label, namesakes
+from tools.comparison.runs import RunSummary
+from utils.options import flag_name, shown
+
+SPLITS = {
+    "val": "the data's validation split",
+    "test": "the data's test split",
+    HELD_OUT: "images held out of the training split",
+    "": "validation images whose split was not recorded",
+}
+
+
+def _once(texts: Iterable[str | None]) -> list[str]:
+    return [text for text in dict.fromkeys(texts) if text]
+
+
+def val_origin(run: RunSummary) -> str:
+    if not run.trained:
+        return HELD_OUT * run.searched
+    data = run.trained.data
+    return data.val_origin or HELD_OUT * (data.held_out is not None)
+
+
+def cautions(group: Group, groups: list[Group]) -> list[str]:
+    """Without these, a row could be taken for what it is not."""
+    run, notes = group[0], []
+    if not run.finished:
+        notes.append(f"unfinished: {run.progress.epoch} of {run.options.epochs} epochs")
+    if not run.trained:
+        notes.append("a search, not a trained network" if run.searched else "drawn, not trained")
+    elif len(cells := {own.cell_name for own in group}) > 1:
+        seeds = ", ".join(map(str, sorted({own.origin["seed"] for own in group if own.origin})))
+        notes.append(
+            f"the mean of {len(group)} runs of {len(cells)} different cells, from the recipe "
+            f"{run.origin['recipe']} with seeds {seeds}"
+        )
+    pairs = ((one, other) for own in namesakes(group, groups) for other in own for one in group)
+    if reasons := _once(kept_apart(*pair) for pair in pairs):
+        notes.append(f"not averaged with other runs of this name ({'; '.join(reasons)})")
+    tests = [own.test for own in group if own.test]
+    if 0 < len(tests) < len(group):
+        notes.append(f"only {len(tests)} of {len(group)} runs have a test score")
+    if len(sizes := _once(f"{test.images:,}" for test in tests)) > 1:
+        notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
+    changes = (text for own in group if own.experiment for text in own.experiment.data.changes)
+    return notes + [f"data changed {change}" for change in _once(changes)]
+
+
+def remarks(group: Group, groups: list[Group]) -> list[str]:
+    """How the row differs from others of its kind, and from the paper."""
+    run, kind = group[0], (group[0].options.command, group[0].searched)
+    peers = [own.settings for own, *_ in groups if (own.options.command, own.searched) == kind]
+    varying = (
+        f"{flag_name(key)[2:]}={shown(value)}"
+        for key, value in run.settings.items()
+        if key not in ("arch", "recipe") and any(other[key] != value for other in peers)
+    )
+    notes = [", ".join(varying)]
+    if all(own.paper_top1 for own in group):
+        if run.departures:
+            notes.append(f"unlike the paper: {', '.join(run.departures)}")
+        if run.paper_top1 and not run.paper_top1[1]:
+            notes.append("the paper's figure is unconfirmed")
+    return _once(notes)
+
+
+def _splits(run: RunSummary, scores: list[str]) -> Iterable[str]:
+    if run.trained and (which := " and ".join(w for w in ("Best", "Last") if w in scores)):
+        yield f"{which}: scored on {SPLITS.get(val_origin(run))}, which also chose the best epoch"
+    if run.test and "Test" in scores:
+        chose = "also chose that epoch" if run.test.chose_epoch else "did not choose that epoch"
+        yield f"Test: the best epoch scored on {SPLITS.get(run.test.origin)}, which {chose}"
+    if run.searched and "Supernet" in scores:
+        yield (
+            "Supernet: the last score on the training images that judged the architecture. It "
+            "does not say what the cell scores once it is trained"
+        )
+
+
+def legend(groups: list[Group], scores: list[str]) -> list[str]:
+    """Which split each of `scores` is from. Where rows differ in that, they are named."""
+    rows: dict[str, list[str]] = {}
+    for group in groups:
+        for line in _once(line for run in group for line in _splits(run, scores)):
+            rows.setdefault(line, []).append(label(group, groups))
+    topics = [line.partition(":")[0] for line in rows]
+    return [
+        line + f" ({'; '.join(labels)})" * (topics.count(topic) > 1) + "."
+        for topic, (line, labels) in zip(topics, rows.items(), strict=True)
+    ]
