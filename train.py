@@ -32,11 +32,11 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     from training.classification import Classification
     from training.data import TrainingData
     from training.dry_run import dry_run
+    from training.final_score import score_test_split
     from training.optimizer import distributed_optimizer
     from training.schedules import Schedule
     from training.start.opening import Opening
     from training.start.prepare import prepare
-    from training.testing import score_test_split
     from training.trainer import Trainer
 
     world = join_world(*watchdog.limits)

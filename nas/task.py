@@ -175,7 +175,7 @@ class Search(Task):
                 lambda images: (self.supernet(images, mixing), None), after_round
             )
 
-    def findings(self, ends_epoch: bool) -> Row:
+    def row_fields(self, ends_epoch: bool) -> Row:
         if ends_epoch and isinstance(self.architecture, StableRanks):
             self.architecture.refresh(self.supernet)
         return results.architecture_row(self.architecture, self.options.max_skips)

@@ -62,7 +62,7 @@ class Task(ABC):
         """Lines for the plan."""
         return []
 
-    def findings(self, ends_epoch: bool) -> Row:
+    def row_fields(self, ends_epoch: bool) -> Row:
         """Further fields for the row of a validation that has just ended."""
         return {}
 

@@ -234,7 +234,7 @@ class Trainer:
         progress.device_seconds += (time.perf_counter() - started) * self.world.size
         if score is not None:
             self._best = progress.enter(
-                score.fields("val_") | self.task.findings(ends_epoch), ends_epoch
+                score.fields("val_") | self.task.row_fields(ends_epoch), ends_epoch
             )
             if ends_epoch:
                 self.log.say(epoch_line(progress.history[-1], self.options.epochs))
