@@ -1,11 +1,14 @@
 """The comparison as rows: which columns it has, and in which order the rows come."""
 
+import re
 from dataclasses import dataclass
 
 from tools.comparison.columns import NOTHING, SPLIT_COLUMNS, Column, Figure, all_columns
 from tools.comparison.groups import Group, label, namesakes
 from tools.comparison.notes import legend
 from utils.errors import UsageError, printable, suggestion
+
+_NEWER = re.compile("^name$|^test_|^supernet_|balanced_|_split$")
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,9 @@ def _defaults(columns: list[Column], groups: list[Group], for_program: bool) -> 
             pairs = zip(values[name], values[name.replace("balanced_", "")], strict=True)
             if all(balanced in (plain, NOTHING) for balanced, plain in pairs):
                 left_out.add(name)
-    return [column for column in columns if column.name not in left_out]
+    shown = [column for column in columns if column.name not in left_out]
+    # A program may count CSV's columns, so those that hvdarts 0.1.0 lacked come last.
+    return sorted(shown, key=lambda column: for_program and bool(_NEWER.search(column.name)))
 
 
 def _rank(column: Column, group: Group) -> tuple[bool, str | float]:
