@@ -32,7 +32,7 @@ from tests.support import (
     write_photos,
 )
 from tools import check, pack
-from training import testing
+from training import final_score
 
 ALONE = [*TINY, "--num-workers", 0]
 ALL_ON = ["--classes", 3, "--train-fraction", 0.8, "--auto-augment", "rand", "--balance"]
@@ -118,7 +118,7 @@ def test_a_stop_during_the_test_leaves_it_to_the_same_command(data, monkeypatch)
 
     flags = [*ALONE, "--data", data, "--save", "run", "--epochs", 1]
     with monkeypatch.context() as patch:
-        patch.setattr(testing, "measure", stopping)
+        patch.setattr(final_score, "measure", stopping)
         patch.setattr("runtime.stopping._FILE_POLL_SECONDS", -1)
         train_here(*flags)
     assert status("run")["state"] == "stopped" and not Path("run/test.json").exists()
