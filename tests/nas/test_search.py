@@ -35,6 +35,7 @@ from tests.support import (
     wait_until,
     words,
 )
+from training.data import TrainingData
 from training.schedules import Schedule
 from utils.options import group
 
@@ -173,6 +174,21 @@ def test_beta_decay_pulls_the_architecture_down_from_the_second_epoch(photos):
     # The slope of a mean of 14 log-sum-exps is the softmax over 14; Adam takes half of it.
     expected = 0.5 * 1e6 * first["architecture"]["alpha"].softmax(2) / 14
     torch.testing.assert_close(moment, expected, rtol=1e-3, atol=0)
+
+
+def test_the_architecture_and_the_weights_learn_from_different_images(photos, monkeypatch):
+    names, real = {}, TrainingData.feed
+
+    def feed(data, steps, *others):
+        steps = list(steps)
+        indices = np.concatenate([own for step in steps for own in step.passes])
+        names.setdefault(data, set()).update(map(data.sources["train"].name, indices))
+        return real(data, steps, *others)
+
+    monkeypatch.setattr(TrainingData, "feed", feed)
+    search_here(*SMALL, *FEW[:3], "--data", photos)
+    weights, architecture = names.values()
+    assert len(weights) == 33 and len(architecture) > 24 and not weights & architecture
 
 
 def test_a_search_does_not_even_open_the_test_file():

@@ -8,6 +8,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import numpy as np
 import torch
 
+from config.search import MethodOptions
 from exchange.base import Votes
 from exchange.flat import FlatNetwork, Group
 from exchange.joining import join_world
@@ -17,6 +18,10 @@ from exchange.sync import AllReduce
 from models.arch import resolve_arch
 from models.build import build_network
 from models.spec import NetworkSpec
+from nas.architecture import Learnt
+from nas.gradients import Gradients
+from nas.learner import ArchitectureLearner
+from nas.space import SupernetSpec
 
 world = join_world()
 device = torch.device("cuda", world.local_rank) if "--cuda" in sys.argv else torch.device("cpu")
@@ -94,6 +99,27 @@ def check_overflow_on_one_rank_skips_all():
     assert (exchange.scaler.get_scale(), exchange.failures) == (scale / 2, 0)
 
 
+def check_statistics_are_averaged():
+    _, exchange = make(0)
+    exchange.flat.statistics.fill_(world.rank)
+    with exchange.consensus():
+        assert exchange.flat.to_row(exchange.flat.statistics).unique() == (world.size - 1) / 2
+
+
+def check_all_ranks_learn_one_architecture_from_the_mean_gradient():
+    torch.manual_seed(0)
+    options = MethodOptions(arch_weight_decay=0)
+    learner = ArchitectureLearner(Learnt(SupernetSpec()).to(device), make(0)[1], options)
+    own = Gradients(None, torch.full_like(learner.flat.gradient, 3.0 * world.rank - 1))
+    assert learner.step(None, lambda wanted: own, RATE, epoch=0)
+    moment = learner.adam.state_dict()["state"][0]["exp_avg"]
+    np.testing.assert_allclose(moment, 0.5 * np.mean(3 * np.arange(world.size) - 1), rtol=1e-6)
+    copies = world.gather(vector(learner.architecture.parameters()))
+    assert all((copy == copies[0]).all() for copy in copies)
+
+
+check_statistics_are_averaged()
+check_all_ranks_learn_one_architecture_from_the_mean_gradient()
 for clip in (0, 0.1):
     check_against_numpy(clip, 1e-6)
     check_against_numpy(clip, 2e-3, fp16=True)

@@ -9,7 +9,8 @@ import onnxruntime
 import torch
 from PIL import Image
 
-assert importlib.util.find_spec("models") is None and importlib.util.find_spec("hvdarts") is None
+assert importlib.util.find_spec("models") is None
+sys.modules["hvdarts"] = None  # The environment has it; an import of it now fails.
 *folders, jpeg = sys.argv[1:]
 for folder in folders:
     session = onnxruntime.InferenceSession(f"{folder}/model.onnx")

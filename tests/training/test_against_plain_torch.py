@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional as F
 
+from models import load_network
 from models.build import initial_network
 from models.spec import NetworkSpec
 from runfolder.progress import Progress, Tally
@@ -54,6 +56,13 @@ def test_a_run_takes_the_steps_of_a_plain_loop(tmp_path, monkeypatch):
     torch.testing.assert_close(found, moments, atol=1e-4, rtol=1e-3)
     logged = [[row[f"train_{key}"] for key in ("loss", "top1", "top5")] for row in rows("run")]
     np.testing.assert_allclose(logged, sums / 28 * [1, 100, 100], rtol=1e-5)
+
+    scored, paths = load_network("run/checkpoint.pth.tar"), sorted(data.glob("val/*/*"))
+    logits, _ = scored(torch.stack([scored.preprocess(Image.open(path)) for path in paths]))
+    above = (logits > logits.gather(1, torch.arange(14)[:, None] // 2)).sum(1)
+    expected = [100 * (above < k).sum().item() / 14 for k in (1, 5)]
+    assert [rows("run")[-1][f"val_top{k}"] for k in (1, 5)] == pytest.approx(expected)
+    assert expected[0] < expected[1] < 100
 
 
 def test_the_first_of_equal_scores_stays_the_best():
