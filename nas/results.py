@@ -12,6 +12,7 @@ from models.origin import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.wiring import Cells
 from nas.architecture import Architecture
 from nas.derive import derive_cells, has_collapsed
+from nas.space import SKIP
 from runfolder.progress import Row
 from runtime.shared_data import data_flags
 
@@ -49,11 +50,19 @@ def genotype_file(cells: Cells, epoch: int | None, options: ResolvedSearch) -> d
     return {GENOTYPE_FILE: "{\n" + ",\n".join(lines) + "\n}\n"}
 
 
-def collapse_warning(cells: Cells) -> list[str]:
+def collapse_warning(cells: Cells, options: ResolvedSearch) -> list[str]:
+    """It names only the remedies that this search has not used, and that would change its cell."""
+    skips = sum(name == SKIP for name, _ in cells.normal.edges)
+    remedies = {
+        "with --recipe beta-darts": not options.beta_decay,
+        "with --recipe pc-darts": options.partial_channels == 1,
+        "with --max-skips 2": skips > 2,
+        "for fewer --epochs": skips > 2,
+        "with more --epochs before --arch-start-epoch, as pools lead early on": skips <= 2,
+    }
     warning = (
         "The cell has collapsed: over half of its normal edges are skip connections or pools, "
-        "and such cells train badly. Search with --recipe beta-darts or pc-darts, with "
-        "--max-skips 2, or for fewer --epochs."
+        f"and such cells train badly. Search {', or '.join(filter(remedies.get, remedies))}."
     )
     return [warning] * has_collapsed(cells)
 

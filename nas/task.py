@@ -191,7 +191,7 @@ class Search(Task):
         if not (row := progress.last_row):
             return []
         cells = Cells.from_dict(row["cells"])
-        warnings = [f"warning: {text}" for text in results.collapse_warning(cells)]
+        warnings = [f"warning: {text}" for text in results.collapse_warning(cells, self.options)]
         return [*warnings, *results.closing_lines(cells, self.options, folder)]
 
     def describe(self) -> list[str]:

@@ -198,9 +198,15 @@ def test_a_search_does_not_even_open_the_test_file():
     assert checkpoint("runs/search-darts-seed2")["data"]["counts"]["val"] < 50
 
 
-def test_a_collapsed_cell_gets_a_warning_with_remedies(photos, capsys):
-    search_here(*SMALL, *FEW[:4], "--data", photos, "--max-steps", 1)
-    assert "--max-skips 2" in capsys.readouterr().err
+def test_a_collapsed_cell_gets_a_warning_with_the_remedies_that_fit(photos, capsys):
+    flags = [*SMALL, "--data", photos, "--max-steps", 1]
+    search_here(*flags, *FEW[:3])
+    warning = capsys.readouterr().err
+    assert "--max-skips 2" in warning and "--recipe pc-darts" in warning
+    search_here(*flags, "--candidates", "max_pool_3x3", "--recipe", "pc-darts")
+    warning = capsys.readouterr().err
+    assert "--arch-start-epoch" in warning
+    assert "--max-skips" not in warning and "--recipe pc-darts" not in warning
 
 
 def test_a_random_cell_needs_no_data_and_follows_the_seed(capsys):

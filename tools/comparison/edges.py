@@ -53,7 +53,7 @@ def search_section(run: RunSummary) -> list[str]:
         rule += f" The normal cell keeps at most {options.max_skips} skip connections."
     return [
         f"<h2>Search {escape(printable(run.folder))}</h2>",
-        *(f"<p><b>{escape(warning)}</b></p>" for warning in collapse_warning(cells)),
+        *(f"<p><b>{escape(warning)}</b></p>" for warning in collapse_warning(cells, options)),
         cell_picture(run.cell_name, cells),
         f"<p>The weights of each edge's candidates. A title names the one in the cell. {rule}</p>",
         f'<p class="key">{" ".join(key)}</p>',
