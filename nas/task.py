@@ -192,7 +192,8 @@ class Search(Task):
             return []
         cells = Cells.from_dict(row["cells"])
         warnings = [f"warning: {text}" for text in results.collapse_warning(cells, self.options)]
-        return [*warnings, *results.closing_lines(cells, self.options, folder)]
+        whose = "These scores are the supernet's. The cell has none until it is trained."
+        return [whose, *warnings, *results.closing_lines(cells, self.options, folder)]
 
     def describe(self) -> list[str]:
         options, order = self.options, "second" if self.options.unrolled else "first"

@@ -114,7 +114,7 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     assert splits == ("held out of train", "val", "no")
     text = written("md", "control0", str(FIXTURES / "format-1/run"))
     assert "held out of the training split, which also chose the best epoch (random)" in text
-    assert "validation split, which did not choose" in text and "not recorded" in text
+    assert "validation split, which had no part in choosing" in text and "not recorded" in text
     assert "balanced" not in text  # The classes are even.
     edit_test("control0", balanced_top1=12.34)
     assert " 12.34 " in written("md", "control0")

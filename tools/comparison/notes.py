@@ -73,8 +73,8 @@ def _splits(run: RunSummary, scores: list[str]) -> Iterable[str]:
     if run.trained and (which := " and ".join(w for w in ("Best", "Last") if w in scores)):
         yield f"{which}: scored on {SPLITS.get(val_origin(run))}, which also chose the best epoch"
     if run.test and "Test" in scores:
-        chose = "also chose that epoch" if run.test.chose_epoch else "did not choose that epoch"
-        yield f"Test: the best epoch scored on {SPLITS.get(run.test.origin)}, which {chose}"
+        chose = "also chose it" if run.test.chose_epoch else "had no part in choosing it"
+        yield f"Test: the best checkpoint, scored on {SPLITS.get(run.test.origin)}, which {chose}"
     if run.searched and "Supernet" in scores:
         yield (
             "Supernet: the last score on the training images that judged the architecture. It "
