@@ -14,6 +14,7 @@ from runtime.shared_data import data_flags
 from utils.durations import format_duration
 
 FEW_IMAGES, LONG_SECONDS = 20_000, 3600
+SHORT_SECONDS = 120  # Below this, starting, loading and saving take longer than the network.
 SMALL_RUN_IMAGES = 5000  # A CPU trains the small network on these in well under an hour.
 GPU_MULT_ADDS = 4740 * 530e6  # In a second: DARTS_V2's images on an H200.
 PROBE_MULT_ADDS = 2e9
@@ -56,8 +57,13 @@ def first_run_advice(
     each = _cpu_seconds(experiment) if on_cpu else experiment.cost.mult_adds / GPU_MULT_ADDS
     # An image costs about a third as much to validate as to train on.
     seconds = options.epochs * (counts["train"] + counts["val"] / 3) * each / workers
+    if seconds < SHORT_SECONDS and not oversized:
+        return []
     where = "on this CPU" if on_cpu else "on a recent GPU, if loading keeps up"
-    lines = [f"Expected time: roughly {format_duration(seconds)} {where}; --dry-run measures it."]
+    lines = [
+        f"Expected time: roughly {format_duration(seconds)} {where}, for the network's work alone; "
+        "--dry-run measures all of it."
+    ]
     if oversized or (seconds > LONG_SECONDS and options.recipe in PUBLISHED):
         why = f"{counts['train']:,} images are few" if oversized else "A CPU is slow"
         lines += [
