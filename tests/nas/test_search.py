@@ -21,6 +21,7 @@ from loaders.datasets import SAMPLE
 from loaders.source import FileStore
 from models.arch import resolve_arch
 from tests.support import (
+    FIXTURES,
     ROOT,
     assert_same_run,
     checkpoint,
@@ -125,6 +126,19 @@ def test_ranks_end_with_one_architecture_and_resume_exactly(photos):
 
 
 @pytest.mark.slow
+def test_either_launcher_gives_the_same_search_and_takes_over_the_others(photos):
+    flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW, "--save"]
+    first, _ = run_many(2, [[*flags, "horovod"], ["stop-at", 3, *flags, "moved"]])
+    assert 0 < checkpoint("moved")["progress"]["cursor"] < 33
+    second, _ = run_many(2, [[*flags, "torch"], [*flags, "moved"]], "torchrun")
+    assert not any(first + second)
+    expected = checkpoint("horovod")
+    for saved in map(checkpoint, ("torch", "moved")):
+        torch.testing.assert_close(saved["state_dict"], expected["state_dict"])
+        torch.testing.assert_close(saved["task"]["architecture"], expected["task"]["architecture"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_killed_search_ends_bit_identical(photos, ranks):
     flags = [ROOT / "search.py", *SMALL, "--data", photos, "--recipe", "darts-v2", "--epochs", 3]
@@ -151,6 +165,14 @@ def test_gradient_methods_pick_the_useful_operation_over_noise(photos, recipe, s
     )
     cell = json.loads(Path("run/genotype.json").read_text())
     assert {name for name, _ in cell["normal"] + cell["reduce"]} == {"useful"}
+
+
+def test_a_search_of_format_1_still_resumes_and_gives_its_cell():
+    shutil.copytree(FIXTURES / "search-1", "run")
+    first = rows("run")[0]
+    assert resolve_arch("run").cells.normal.edges[:2] == (("skip_connect", 1), ("avg_pool_3x3", 0))
+    search_here("--resume-dir", "run", "--data", FIXTURES / "format-1/pack", "--epochs", 2)
+    assert [row["epoch"] for row in rows("run")] == [1, 2] and rows("run")[0] == first
 
 
 def test_a_search_keeps_its_subset_when_the_list_is_gone(photos):

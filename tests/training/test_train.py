@@ -36,6 +36,7 @@ from tests.support import (
     words,
     write_photos,
 )
+from tools.pack import PackOptions, pack
 
 
 def score_of(path):
@@ -318,12 +319,15 @@ def test_a_run_folder_of_format_1_still_resumes_and_scores():
 
 @needs_shared
 @pytest.mark.slow
-def test_two_ranks_learn_the_flowers():
+@pytest.mark.parametrize("raw", [False, True], ids=["folders", "raw pack"])
+def test_two_ranks_learn_the_flowers(raw):
     data = SHARED / "data/flowers"
+    if raw:
+        pack(str(data), data := Path("pack"), PackOptions(raw=True))
     flags = (
         "--arch DARTS_V2 --init-channels 16 --layers 5 --image-size 96 --epochs 15 --batch-size 16"
     )
-    flags += " --learning-rate 0.025 --fp16-allreduce --save run --no-cuda"
+    flags += " --learning-rate 0.025 --save run --no-cuda"
     run(on_ranks(2, TRAIN, "--data", data, *flags.split()))
     best = checkpoint("run")["best_acc_top1"]
     print("flowers:", best, rows("run")[-1])
