@@ -17,12 +17,13 @@ from tests.support import TINY, checkpoint, rows, train_here, write_photos
 from training.data import TrainingData
 
 
-def test_a_run_takes_the_steps_of_a_plain_loop(tmp_path, monkeypatch):
+@pytest.mark.parametrize("clip", [0.5, 1000])  # The first hides a gradient's scale.
+def test_a_run_takes_the_steps_of_a_plain_loop(tmp_path, monkeypatch, clip):
     seen = []
     monkeypatch.setattr(TrainingData, "feed", before_each_pass(lambda *both: seen.append(both)))
     data = write_photos(tmp_path / "data", "abcdefg", (4, 2))
     flags = ["--epochs", 2, "--warmup-epochs", 1, "--warmup-from", 0.5, "--peak-lr", 0.002]
-    flags += ["--network", "cifar", "--layers", 1, "--ema", 0.3, "--wd", 0.1, "--grad-clip", 0.5]
+    flags += ["--network", "cifar", "--layers", 1, "--ema", 0.3, "--wd", 0.1, "--grad-clip", clip]
     train_here(*TINY, *flags, "--data", data, "--num-workers", 0, "--save", "run")
     saved = checkpoint("run")
     assert [len(batch.images) for batch, _ in seen] == [12, 12, 4] * 2
@@ -40,7 +41,7 @@ def test_a_run_takes_the_steps_of_a_plain_loop(tmp_path, monkeypatch):
         loss = F.cross_entropy(logits, batch.labels, label_smoothing=0.1)
         optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+        torch.nn.utils.clip_grad_norm_(network.parameters(), clip)
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
         decay = min(0.3, step / (step + 9))
