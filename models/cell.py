@@ -15,6 +15,7 @@ class _Edge:
     index: int
     name: str
     source: int
+    stride: int
     operation: Operation
     droppable: bool
 
@@ -49,7 +50,7 @@ class Cell(nn.Module):
                 operation = operations[name].as_used(stride, pool_bn)
                 op = operation.build(channels, stride, True)
                 droppable = type(op).__name__ != "Identity"  # torch's, or that of DARTS's file.
-                edges.append(_Edge(len(self._ops), name, source, operation, droppable))
+                edges.append(_Edge(len(self._ops), name, source, stride, operation, droppable))
                 self._ops.append(op)
             # A result that may be overwritten comes first, so that the sum is made in its memory.
             self.nodes.append(sorted(edges, key=lambda edge: not edge.operation.ends_in_norm))

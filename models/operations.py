@@ -74,17 +74,12 @@ def pointwise_bn(inputs: int, outputs: int, affine: bool = True) -> list[nn.Modu
     return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs, affine=affine)]
 
 
-def _sep_conv(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
-    first, second = (
-        [Depthwise(channels, kernel, step, 1), *pointwise_bn(channels, channels, affine)]
-        for step in (stride, 1)
-    )
-    return Chain(after_relu(*first, nn.ReLU(inplace=True), *second))
-
-
-def _dil_conv(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
-    spread = Depthwise(channels, kernel, stride, 2)
-    return Chain(after_relu(spread, *pointwise_bn(channels, channels, affine)))
+def _separable(form: "Separable", channels: int, stride: int, affine: bool) -> nn.Module:
+    layers: list[nn.Module] = []
+    for step in (stride, 1)[: form.repeats]:
+        spread = Depthwise(channels, form.size, step, form.dilation)
+        layers += [nn.ReLU(inplace=True), spread, *pointwise_bn(channels, channels, affine)]
+    return Chain(after_relu(*layers[1:]))
 
 
 def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
@@ -96,10 +91,36 @@ def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> n
 
 
 @dataclass(frozen=True)
+class Separable:
+    size: int
+    dilation: int
+    repeats: int  # Of ReLU, depthwise, pointwise and BatchNorm.
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Over 3×3 pixels."""
+
+    maximum: bool
+
+
+@dataclass(frozen=True)
+class Identity:
+    pass
+
+
+@dataclass(frozen=True)
+class Halving:
+    """A factorised reduction."""
+
+
+@dataclass(frozen=True)
 class Operation:
     """What a cell knows of an operation. One that declares nothing gets the raw input."""
 
     build: Callable[[int, int, bool], nn.Module]  # From channels, stride and `affine`.
+    # What it computes, where the fused kernels or a supernet have a faster way to do that.
+    form: Separable | Pool | Identity | Halving | None = None
     after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
     stateless: bool = False  # Equal edges give one result, which is computed once.
     ends_in_norm: bool = False  # Backward never reads its result, so a sum may overwrite it.
@@ -122,20 +143,19 @@ class Operation:
 
 _convolution = partial(Operation, after_relu=True, ends_in_norm=True)
 _pool = partial(Operation, stateless=True, pool=True)
+_SEPARABLE = {f"sep_conv_{n}x{n}": Separable(n, 1, 2) for n in (3, 5, 7)}
+_SEPARABLE |= {f"dil_conv_{n}x{n}": Separable(n, 2, 1) for n in (3, 5)}
 OPERATIONS = {
     "none": Operation(lambda _, stride, affine: Zero(stride), stateless=True),
     "skip_connect": Operation(
         lambda *_: nn.Identity(),
+        Identity(),
         stateless=True,
-        strided=_convolution(lambda width, _, affine: FactorizedReduce(width, width, affine)),
+        strided=_convolution(lambda n, _, affine: FactorizedReduce(n, n, affine), Halving()),
     ),
-    "max_pool_3x3": _pool(lambda _, stride, affine: nn.MaxPool2d(3, stride, 1)),
-    "avg_pool_3x3": _pool(lambda _, stride, affine: AveragePool(stride)),
-    "sep_conv_3x3": _convolution(partial(_sep_conv, 3)),
-    "sep_conv_5x5": _convolution(partial(_sep_conv, 5)),
-    "sep_conv_7x7": _convolution(partial(_sep_conv, 7)),
-    "dil_conv_3x3": _convolution(partial(_dil_conv, 3)),
-    "dil_conv_5x5": _convolution(partial(_dil_conv, 5)),
+    "max_pool_3x3": _pool(lambda _, stride, affine: nn.MaxPool2d(3, stride, 1), Pool(True)),
+    "avg_pool_3x3": _pool(lambda _, stride, affine: AveragePool(stride), Pool(False)),
+    **{name: _convolution(partial(_separable, form), form) for name, form in _SEPARABLE.items()},
     "conv_7x1_1x7": _convolution(partial(_row_then_column, 7)),
     "conv_3x1_1x3": _convolution(partial(_row_then_column, 3)),
 }

@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from models.convolutions import pointwise
 from models.layout import concatenate, dense
-from models.operations import Operation
-from nas.joined import SEPARABLE, JoinedSeparable
+from models.operations import Operation, Separable
+from nas.joined import JoinedSeparable
 
 
 class MixedEdges(nn.Module):
@@ -32,8 +32,8 @@ class MixedEdges(nn.Module):
             key, used = str(column), operation.as_used(stride, pool_bn=True)
             if used.after_relu:
                 self.after_relu.add(key)
-            if operation in SEPARABLE:
-                self.joined[key] = JoinedSeparable(SEPARABLE[operation], count, channels, stride)
+            if isinstance(operation.form, Separable):
+                self.joined[key] = JoinedSeparable(operation.form, count, channels, stride)
             elif operation.as_used(stride, pool_bn=False).stateless:
                 self.shared[key] = used.build(channels, stride, False)
             else:

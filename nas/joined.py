@@ -3,28 +3,15 @@
 Each layer is then one call, however many edges there are. No channel of one edge meets another's.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.convolutions import Depthwise, depthwise, pointwise
-from models.operations import OPERATIONS
+from models.operations import Separable
 from nas.spectral import DepthwiseNorm, Geometry, PointwiseNorm
-
-
-class Separable(NamedTuple):
-    size: int
-    dilation: int
-    repeats: int  # Of depthwise, pointwise and BatchNorm.
-
-
-# By operation and not by name, since a user's own operation may take one of these names.
-SEPARABLE = {
-    **{OPERATIONS[f"sep_conv_{size}x{size}"]: Separable(size, 1, 2) for size in (3, 5, 7)},
-    **{OPERATIONS[f"dil_conv_{size}x{size}"]: Separable(size, 2, 1) for size in (3, 5)},
-}
 
 
 class JoinedDepthwise(Depthwise):

@@ -9,9 +9,15 @@ from torch.nn import functional as F
 
 from models.layout import concatenate
 from models.networks import place
-from models.operations import OPERATIONS, FactorizedReduce, Operation, after_relu, pointwise_bn
+from models.operations import (
+    OPERATIONS,
+    FactorizedReduce,
+    Operation,
+    Separable,
+    after_relu,
+    pointwise_bn,
+)
 from nas.edges import MixedEdges, PartialEdges, shuffle
-from nas.joined import SEPARABLE
 from nas.space import SupernetSpec
 from utils.errors import UsageError
 
@@ -77,7 +83,7 @@ def _conv_bn(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
 
 
 def _check_separable(spec: SupernetSpec, operations: Mapping[str, Operation]) -> None:
-    known = [name for name, operation in operations.items() if operation in SEPARABLE]
+    known = [name for name, op in operations.items() if isinstance(op.form, Separable)]
     if others := [name for name in spec.candidates if name not in known]:
         raise UsageError(
             f"--candidates names {others[0]}, but MSR-DARTS can rank only the built-in separable "
