@@ -52,6 +52,7 @@ class Augmenter:
         settings: Preprocessing,
         device: torch.device,
         augmentation: Augmentation | None = None,
+        fused: bool = False,
     ) -> None:
         def per_channel(*values: float) -> Tensor:
             return torch.tensor(values, dtype=torch.float32, device=device).view(3, 1)
@@ -60,12 +61,14 @@ class Augmenter:
         self.shift = -per_channel(*settings.mean) / per_channel(*settings.std)
         self.grey = per_channel(*_GREY)
         self.phases = per_channel(0, -1 / 6, 1 / 6)
-        self.augmentation = augmentation or Augmentation()
+        self.augmentation, self.fused = augmentation or Augmentation(), fused
 
     def __call__(self, images: Tensor, plans: np.ndarray | None = None) -> Tensor:
         """`plans` stay on the host, so that choosing by them never waits for the device."""
         out = torch.empty_like(images, dtype=torch.float32, memory_format=torch.contiguous_format)
-        if plans is None or not any(self.augmentation.jitter):
+        if plans is not None and self.fused:
+            self._in_one_kernel(images.contiguous(), _on(out.device, plans), out)
+        elif plans is None or not any(self.augmentation.jitter):
             # Whole lines at a time: a CPU is slow to repeat three numbers.
             scale, shift = (v.flatten().repeat(out.shape[2]) for v in (self.scale, self.shift))
             out.copy_(images).flatten(2).mul_(scale).add_(shift)
@@ -78,6 +81,12 @@ class Augmenter:
         if plans is not None and self.augmentation.cutout:
             self._cut_out(out, _on(out.device, plans))
         return out
+
+    def _in_one_kernel(self, images: Tensor, plans: Tensor, out: Tensor) -> None:
+        from models.kernels.device.colour import jitter
+
+        operands = (images, plans, self.scale, self.shift, out, images[0, ..., 0].numel())
+        jitter[(len(images),)](*operands, COLUMNS=plans.shape[1], BM=2048, num_warps=16)
 
     def jitter_together(self, images: Tensor, plans: np.ndarray, out: Tensor) -> None:
         order = plans[:, HUE_PLACE].argsort(kind="stable")

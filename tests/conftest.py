@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests.support import TINY, train_here, write_photos
 
 GPU_TEST_SECONDS = 90
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read as Triton and the kernels are imported.
 
 settings.register_profile(
     "seeded",

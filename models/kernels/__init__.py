@@ -1,0 +1,1 @@
+"""Faster forms of a network's layers. Their results are those of torch's own."""

@@ -1,0 +1,111 @@
+"""The fused layers' weights, gradients and moments, each as one buffer for a pass.
+
+The modules keep their own tensors, so a state dict does not change. To autograd the arena is one
+function of the parameters, which gives their gradients once every kernel has added to them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .launching import Launcher
+
+ROOM = 8  # Every layer starts on a multiple of 16 bytes, in any precision.
+
+
+class Arena:
+    def __init__(self, layers: Sequence[Any], device: torch.device) -> None:
+        """`layers` are BatchNorms, depthwise convolutions, and tuples of 1×1s to be stacked."""
+        self.parameters: list[Tensor] = []
+        self.place: dict[nn.Module, int] = {}
+        self.moments_place: dict[nn.Module, int] = {}
+        self.size = self.channels = self._count = 0
+        constants, sources = [0.0, 1.0], []
+        for layer in layers:
+            first = layer[0] if isinstance(layer, tuple) else layer
+            if isinstance(first, nn.BatchNorm2d):
+                width, eps = first.num_features, -1 - len(constants)
+                constants.append(first.eps)
+                rows = [torch.full([width], value) for value in (-2, -1, eps)]
+                if first.affine:
+                    rows[:2] = self._numbered(first.weight), self._numbered(first.bias)
+                self.moments_place[first] = self.channels
+                self.channels += width + -width % ROOM
+            elif isinstance(layer, tuple):
+                rows = [self._numbered(part.weight) for part in layer]
+            else:  # A depthwise has a row for each tap.
+                rows = [self._numbered(layer.weight).view(len(layer.weight), -1).T.flatten()]
+            self.place[first], length = self.size, sum(map(len, rows))
+            sources += [*rows, torch.full([-length % ROOM], -1)]
+            self.size += length + -length % ROOM
+        source = torch.cat(sources)
+        self.constants = torch.tensor(constants, device=device)
+        self.source = torch.where(source < 0, self._count - 1 - source, source).int().to(device)
+        self.target = source.argsort()[len(source) - self._count :].int().to(device)
+
+    def _numbered(self, parameter: Tensor) -> Tensor:
+        """Its places, when all parameters lie end to end. Constants count down from -1."""
+        self.parameters.append(parameter)
+        self._count += parameter.numel()
+        return torch.arange(self._count - parameter.numel(), self._count)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, arena: Arena, gradient: Tensor, *parameters: Tensor) -> Tensor:
+        context.arena, context.gradient = arena, gradient
+        context.set_materialize_grads(False)
+        joined = torch.cat([*(parameter.flatten() for parameter in parameters), arena.constants])
+        return joined.index_select(0, arena.source)
+
+    @staticmethod
+    def backward(context: Any, _: None) -> tuple[Tensor | None, ...]:
+        parameters = context.arena.parameters
+        joined = context.gradient.index_select(0, context.arena.target)
+        pieces = zip(joined.split([p.numel() for p in parameters]), parameters, strict=True)
+        # With its parameter's own strides, each can be added up with the others in a few kernels.
+        return None, None, *(piece.as_strided(p.shape, p.stride()) for piece, p in pieces)
+
+
+class Pass:
+    """The arena during one forward and its backward."""
+
+    def __init__(self, arena: Arena, dtype: torch.dtype, launch: Launcher) -> None:
+        self.arena, self.dtype, self.launch = arena, dtype, launch
+        self._gradient = arena.constants.new_zeros(arena.size)
+        # Whatever adds to the gradient takes this as an input, so that autograd waits for it.
+        self.link = _Gather.apply(arena, self._gradient, *arena.parameters)
+        self._weights = self.link.detach()
+        self._rounded = self._weights.to(dtype)
+        self._moments = arena.constants.new_zeros(4, arena.channels, dtype=torch.float64)
+        self._counts: dict[Any, int] = {}
+        self.other_gradients: dict[Tensor, Tensor] = {}  # Of the modules that a cell runs in torch.
+
+    def weights(self, layer: nn.Module, rounded: bool = False) -> Tensor:
+        return (self._rounded if rounded else self._weights)[self.arena.place[layer] :]
+
+    def gradient(self, layer: nn.Module) -> Tensor:
+        return self._gradient[self.arena.place[layer] :]
+
+    def norm(self, layer: nn.Module, row: int = 0) -> tuple[Tensor, ...]:
+        moments = self._moments[row : row + 2, self.arena.moments_place[layer] :]
+        return self.weights(layer), self.gradient(layer), *moments
+
+    def norm_to_count(self, layer: nn.Module, rows: int) -> tuple[Tensor, ...]:
+        """For the kernel that adds up its moments. Those of a cell that runs again go unread."""
+        again, self._counts[layer] = layer in self._counts, rows
+        return self.norm(layer, 2 * again)
+
+    @torch.no_grad()
+    def update_statistics(self) -> None:
+        """As each BatchNorm that has run would."""
+        norms, (mean, square) = list(self._counts), self._moments[:2]
+        both = torch.stack([mean, (square - mean * mean).clamp(min=0)]).float()
+        spans = [(self.arena.moments_place[norm], norm.num_features) for norm in norms]
+        means, variances = ([row.narrow(0, *span) for span in spans] for row in both)
+        torch._foreach_mul_(variances, [n / (n - 1) for n in self._counts.values()])
+        running = [*(n.running_mean for n in norms), *(n.running_var for n in norms)]
+        torch._foreach_lerp_(running, means + variances, [n.momentum for n in norms] * 2)
+        torch._foreach_add_([norm.num_batches_tracked for norm in norms], 1)

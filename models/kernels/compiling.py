@@ -1,0 +1,108 @@
+"""Compiling kernels into Triton's cache, in processes that need neither torch nor a GPU."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+_DONE = "hvdarts compiled: "
+
+
+class Job(NamedTuple):
+    module: str
+    kernel: str
+    arguments: list[Any]  # As `launching.described` gives them.
+    named: dict[str, int]
+    deadline: float | None = None  # After this time, by the wall clock, it is left out.
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, dict):
+        return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])
+    return tuple(map(_stand_in, value)) if isinstance(value, list) else value
+
+
+def aim_at(capability: int) -> None:
+    """Have this process compile for a GPU, such as 90, that it never opens."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def compile_job(job: Job) -> Any:
+    kernel = getattr(importlib.import_module(job.module), job.kernel)
+    return kernel.warmup(*_stand_in(job.arguments), grid=(1,), **job.named)
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line. Triton wraps it in an error for each function, each with its source."""
+    while error.__cause__:
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error).strip() or repr(error)
+    return text.splitlines()[0]
+
+
+def _outcome(job: Job) -> str | None:
+    if job.deadline is not None and time.time() > job.deadline:
+        return "there was no time for it"
+    try:
+        compile_job(job)
+    except Exception as error:
+        return f"{job.kernel}: {cause_of(error)}"
+    return None
+
+
+def _in_a_process(
+    capability: int, progress: Callable[[], None], jobs: Sequence[Job]
+) -> list[str | None]:
+    root, outcomes = Path(__file__).parents[__name__.count(".")], []
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command, pipe = [sys.executable, "-m", __name__, str(capability)], subprocess.PIPE
+    process: Any = subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, cwd=root, env=env
+    )
+    with process:
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(json.dumps(jobs).encode())
+        last = b"no word"
+        for last in process.stdout:
+            if last.startswith(_DONE.encode()):
+                outcomes.append(json.loads(last[len(_DONE) :]))
+                progress()
+    ended = f"the compiler ended with {process.returncode}: {last.decode(errors='replace').strip()}"
+    return outcomes + [ended] * (len(jobs) - len(outcomes))
+
+
+def compile_all(
+    jobs: Sequence[Job],
+    capability: int,
+    processes: int,
+    progress: Callable[[], None] = lambda: None,
+) -> list[str | None]:
+    """For each job, why it is not in the cache now, or None. Earlier jobs come first."""
+    shares = [jobs[i::processes] for i in range(min(processes, len(jobs)))]
+    with ThreadPoolExecutor(processes) as pool:
+        outcomes = list(pool.map(partial(_in_a_process, capability, progress), shares))
+    return [outcomes[i % processes][i // processes] for i in range(len(jobs))]
+
+
+if __name__ == "__main__":
+    given = json.load(sys.stdin)
+    aim_at(int(sys.argv[1]))
+    for values in given:
+        print(f"\n{_DONE}{json.dumps(_outcome(Job(*values)))}", flush=True)

@@ -1,0 +1,63 @@
+"""Small networks for the kernels, and what a training pass through them gives."""
+
+import copy
+import random
+
+import torch
+
+from models.build import build_network
+from models.spec import NetworkSpec
+from models.wiring import Cells, Wiring
+from runtime.machine import exact_fp32
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def spec_of(normal, reduce=None, **shape):
+    cells = Cells(*(Wiring(*cell) for cell in (normal, reduce or normal)))
+    shape = {"network": "cifar", "init_channels": 3, "layers": 3, "image_size": 7} | shape
+    return NetworkSpec(name="test", cells=cells, classes=4, **shape)
+
+
+def random_cell(seed, names, reduction):
+    draws = random.Random(f"{seed} {reduction}")
+    nodes = tuple(
+        tuple((draws.choice(names), draws.randrange(state)) for _ in range(draws.randint(1, 3)))
+        for state in (2, 3, 4)
+    )
+    return nodes, (4, *draws.choices(range(2 if reduction else 0, 5), k=2))
+
+
+def network_of(spec, seed=0):
+    torch.manual_seed(seed)
+    network = build_network(spec)
+    for norm in (m for m in network.modules() if isinstance(m, torch.nn.BatchNorm2d)):
+        norm.eps, norm.momentum = 10 ** -torch.rand(1).item() / 100, 0.1 + torch.rand(1).item() / 2
+        for parameter in norm.parameters():
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return network.placed(DEVICE)
+
+
+def results(network, forward, images, keep):
+    torch.manual_seed(1)
+    with exact_fp32():
+        outputs = torch.cat([x for x in forward(images, keep) if x is not None])
+        statistics = {name: buffer.clone() for name, buffer in network.named_buffers()}
+        trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        found = torch.autograd.grad(outputs.sin().sum(), trained.values(), materialize_grads=True)
+    return {"logits": outputs.detach(), **statistics, **dict(zip(trained, found, strict=True))}
+
+
+def assert_like_float64(network, fused, images=None, drop_path=True, tolerance=2e-4):
+    side, reference = network.spec.image_size, copy.deepcopy(network).double()
+    if images is None:
+        images = torch.randn(3, side, side + 1, 3, device=DEVICE).permute(0, 3, 1, 2)
+    keep = (torch.rand(network.edges, len(images), device=DEVICE) > 0.2) / 0.8
+    keep, reference.recompute = keep if drop_path else None, False
+    plain = results(copied := copy.deepcopy(reference).float(), copied, images, keep)
+    expected = results(reference, reference, images.double(), keep)
+    found = results(network, fused, images, keep)
+    usual = torch.stack([value.double().norm() for value in expected.values()]).median()
+    for name, value in expected.items():
+        error, torchs = ((x[name] - value).double().norm() for x in (found, plain))
+        assert error <= tolerance * (value.double().norm() + usual) + 3 * torchs, name

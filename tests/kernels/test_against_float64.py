@@ -1,0 +1,169 @@
+"""The fused pass in Triton's interpreter, or on a GPU where there is one."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
+
+from loaders.augment import Augmenter, draw_plans
+from loaders.settings import Augmentation, Preprocessing
+from models.arch import resolve_arch
+from models.kernels import launching
+from models.kernels.fused import FusedNetwork
+from models.kernels.tiles import Tiles
+from models.operations import OPERATIONS
+from models.operations_file import read_operations
+from models.spec import NetworkSpec
+from tests.kernels.cases import DEVICE, assert_like_float64, network_of, random_cell, spec_of
+
+QUICK = [name for name in OPERATIONS if "7" not in name and name != "sep_conv_5x5"]
+ONE_OF_EACH = ((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("skip_connect", 1)),), (2,)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 16))]
+)
+def test_random_cells(seed):
+    names = QUICK if seed < 3 else list(OPERATIONS)
+    shape = {"network": ["cifar", "imagenet"][seed % 2], "image_size": [7, 70][seed % 2]}
+    shape |= {"variant": ["plain", "aux_bn", "pool_bn"][seed % 3], "auxiliary": seed % 3 == 1}
+    cells = (random_cell(seed, names, reduction) for reduction in (False, True))
+    network = network_of(spec_of(*cells, init_channels=3 + seed, **shape), seed)
+    assert_like_float64(network, FusedNetwork(network), drop_path=seed != 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["DARTS_V2", "MSRDARTS", "PC_DARTS_image"])
+def test_published_cells(arch):
+    shape = {"classes": 4, "init_channels": 6, "layers": 3, "image_size": 70, "auxiliary": True}
+    network = network_of(NetworkSpec(name=arch, cells=resolve_arch(arch).cells, **shape))
+    assert_like_float64(network, FusedNetwork(network))
+
+
+def test_a_node_of_many_edges_that_many_read():
+    wide = (("dil_conv_3x3", 0), *[("avg_pool_3x3", 1)] * 4, *[("skip_connect", 0)] * 5)
+    network = network_of(spec_of(((wide,), (2,)), layers=1, variant="pool_bn"))
+    assert_like_float64(network, FusedNetwork(network))
+
+
+def test_many_programs_with_several_tiles_each_and_wide_outputs(monkeypatch):
+    """As on a GPU, where no tile holds a whole map."""
+    monkeypatch.setattr(launching, "candidates", lambda *_: [Tiles(32, 16, programs=8)])
+    monkeypatch.setattr(launching, "outputs_of_tile", lambda outputs: 16)
+    network = network_of(spec_of(ONE_OF_EACH, layers=1, init_channels=9, image_size=5))
+    assert_like_float64(network, FusedNetwork(network))
+
+
+def test_a_channel_whose_mean_is_a_hundred_times_its_spread():
+    network = network_of(spec_of(ONE_OF_EACH, layers=1))
+    with torch.no_grad():
+        network.stem[0].weight[:, :, [0, 2]] = network.stem[0].weight[..., [0, 2]] = 0
+        network.stem[1].bias += 100  # So that the 1×1s after it make such channels too.
+    ratios = []
+    for norm in (network.stem[1], network.cells[0].preprocess1.op[1]):
+        norm.register_forward_pre_hook(
+            lambda _, y: ratios.append((y[0].mean((0, 2, 3)).abs() / y[0].std((0, 2, 3))).max())
+        )
+    images = (100 + torch.randn(3, 9, 9, 3, device=DEVICE)).permute(0, 3, 1, 2)
+    assert_like_float64(network, FusedNetwork(network), images)
+    assert len(ratios) == 2 and min(ratios) > 100
+
+
+def test_cells_that_run_again_frozen_layers_and_a_users_dropout():
+    Path("ops.py").write_text(
+        "import torch\n"
+        "class Noisy(torch.nn.Conv2d):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x) * torch.rand(len(x), 1, 1, 1).to(x)\n"
+        "OPS = {'noisy': lambda C, stride, affine: Noisy(C, C, 3, stride, 1)}\n"
+    )
+    cell = ((("dil_conv_3x3", 0), ("noisy", 1)), (("noisy", 2), ("none", 0))), (2, 3)
+    network = network_of(spec_of(cell, layers=1, operations=read_operations("ops.py")))
+    network.recompute = True
+    network.cells[0].preprocess0.requires_grad_(False)
+    network.cells[0]._ops[1].bias.requires_grad_(False)
+    fused = FusedNetwork(network)
+    assert_like_float64(network, fused)
+    assert network.cells[0].preprocess1.op[1].num_batches_tracked == 1
+    network.cells[0].preprocess0.eval()
+    assert_like_float64(network, fused)
+
+
+class Stream:
+    """Queues its launches. They run when the main stream waits, in any order that events allow."""
+
+    current, all, draws = None, [], random.Random(0)
+
+    def __init__(self):
+        self.queue = []
+
+    def __enter__(self):
+        Stream.current = self
+
+    def __exit__(self, *_):
+        Stream.current = None
+
+    def record_event(self):
+        event = torch.futures.Future()
+        self.queue.append((None, lambda: event.set_result(0)))
+        return event
+
+    def wait_event(self, event):
+        self.queue.append((event, lambda: None))
+
+    def can_go_on(self):
+        return self.queue and (self.queue[0][0] is None or self.queue[0][0].done())
+
+
+class MainStream:
+    def record_event(self):
+        event = torch.futures.Future()
+        event.set_result(0)
+        return event
+
+    def wait_event(self, event):
+        while not event.done():
+            stream = Stream.draws.choice([own for own in Stream.all if own.can_go_on()])
+            while stream.can_go_on():  # As far ahead of the others as it can.
+                stream.queue.pop(0)[1]()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real streams")
+def test_side_streams_wait_for_all_that_they_read(monkeypatch):
+    run, new, used = launching.Launch.run, launching.Map.new, set()
+
+    def queued(launch):
+        used.add(Stream.current)
+        Stream.current.queue.append((None, lambda: run(launch))) if Stream.current else run(launch)
+
+    def poisoned(*arguments, **named):
+        made = new(*arguments, **named)
+        made.pixels.fill_(100)
+        return made
+
+    monkeypatch.setattr(launching.Launch, "run", queued)
+    monkeypatch.setattr(launching.Map, "new", poisoned)
+    monkeypatch.setattr(torch.cuda, "current_stream", MainStream)
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: stream)
+    first = (("dil_conv_3x3", 0), ("avg_pool_3x3", 1)), (("dil_conv_3x3", 2), ("skip_connect", 0))
+    cell = (*first, (("skip_connect", 2), ("max_pool_3x3", 3))), (3, 4)
+    network = network_of(spec_of(cell, layers=2, variant="pool_bn"))
+    network.recompute, fused = True, FusedNetwork(network)
+    fused.streams = Stream.all = [Stream() for _ in range(4)]
+    assert_like_float64(network, fused)
+    assert len(used) > 3 and not any(stream.queue for stream in Stream.all)
+
+
+@pytest.mark.parametrize("jitter", [(0.4, 0.4, 0.4, 0.2), (1.5, 0.9, 0, 0.5), (0, 0, 0, 0)])
+def test_colour_in_one_kernel_has_the_results_of_the_loaders(jitter):
+    settings = Augmentation(jitter=jitter, cutout=5)
+    images = torch.randint(256, (12, 47, 47, 3), dtype=torch.uint8)
+    images[0], images[1] = images[0, ..., :1], 255 * (images[1] > 127)  # Greys, and pure colours.
+    plans = draw_plans(settings, 0, np.arange(12), 47)
+    plain = Augmenter(Preprocessing(), torch.device("cpu"), settings)(images, plans)
+    fused = Augmenter(Preprocessing(), DEVICE, settings, fused=True)(images.to(DEVICE), plans)
+    torch.testing.assert_close(fused.cpu(), plain, atol=1e-4, rtol=0)
