@@ -20,7 +20,7 @@ RECIPES = (
 )
 
 CLASS_FOLDERS, CLASS_ORDERS = ("outer", "inner", "both", "none", "literal"), ("number", "text")
-PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+PRECISIONS, KERNELS = ("auto", "fp32", "bf16", "fp16"), ("auto", "fused", "torch")
 
 RETIRED = {
     "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
@@ -252,6 +252,10 @@ class OperatingOptions:
     precision: str = option(
         "auto", "Validation is always fp32.", section="speed", choices=PRECISIONS
     )
+    kernels: str = option(
+        "auto", "On a GPU, auto takes the fused kernels if they prove right and faster.",
+        choices=KERNELS,
+    )  # fmt: skip
     cuda_graphs: bool = option(True, "On a GPU, replay forward and backward as one CUDA graph.")
     self_test: bool | None = option(
         None, "Test each kind of operation against float64 at the start. Default: on a GPU."

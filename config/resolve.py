@@ -130,6 +130,10 @@ def check_options(options: Options) -> None:
         )
     if isinstance(options, MethodOptions):
         _check_search(options, options)
+    if options.compile and options.kernels == "fused":
+        raise UsageError(
+            "--compile works on torch's layers, not on --kernels fused. Leave one out."
+        )
     if options.nesterov and not options.momentum:
         raise UsageError("--nesterov needs momentum. Raise --momentum, or pass --no-nesterov.")
     if len(options.color_jitter) != 4 or options.color_jitter[3] > 0.5:

@@ -20,7 +20,7 @@ MAY_CHANGE = frozenset(
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
 _PER_LAUNCH = (
     *("max_steps", "time_limit", "profile", "reset_exchange_state"),
-    *("gpu", "cuda", "num_workers", "workers", "self_test", "operations"),
+    *("gpu", "cuda", "num_workers", "workers", "self_test", "operations", "kernels"),
 )
 # No command has to repeat these.
 _KEPT = ("schedule_version", "growth_epochs")

@@ -55,7 +55,7 @@ class SearchOptions(MethodOptions, Options):
     unused: ClassVar[tuple[str, ...]] = (
         *("arch", "max_mult_adds", "variant", "auxiliary", "auxiliary_weight", "drop_path_prob"),
         *("init_from", "freeze_epochs", "ema", "start_size", "growth_epochs", "schedule_version"),
-        *("compile", "grad_checkpointing", "val_from_train"),
+        *("kernels", "compile", "grad_checkpointing", "val_from_train"),
         *(field.name for field in fields(ExchangeOptions)),
     )
 

@@ -6,10 +6,10 @@ With data, every image is decoded. The exit code is 1 if any is damaged or in bo
 or if there are GPUs that torch cannot use.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from config.options import PRECISIONS, DataOptions, MachineOptions
+from config.options import KERNELS, PRECISIONS, DataOptions, MachineOptions
 from runtime.exits import parse_flags, run_command
 from runtime.watchdog import Watchdog
 from utils.files import require_writable
@@ -25,6 +25,7 @@ class CheckOptions(MachineOptions, DataOptions):
     image_size: int = option(224, "Their side.", least=1)
     self_test: bool = option(True, "Test each kind of operation against float64.")
     precision: str = option("auto", "That of the self-test.", choices=PRECISIONS)
+    kernels: str = option("auto", "On a GPU, auto also tries the fused kernels.", choices=KERNELS)
     allow_no_nccl: bool = option(False, "Accept several GPUs without NCCL.")
 
 
@@ -37,6 +38,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from runtime.precision import choose_precision
     from runtime.together import from_rank_0, on_every_rank
     from tools.data_check import check_data
+    from training.fusing.choice import Work, choose_kernels
 
     world = join_world(*watchdog.limits)
     log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)
@@ -47,6 +49,10 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         with on_every_rank(world):
             precision = choose_precision(options.precision, None, machine.device)
             log.say(check_operations(with_every_operation(), machine.device, precision))
+        spec = replace(with_every_operation(), image_size=64)
+        work = Work(spec=spec, batch=8, precision=precision, drop_path=True)
+        choice = choose_kernels(options.kernels, "fused", work, world, machine.device)
+        log.notes([*choice.lines, *(f"warning: {text}" for text in choice.warnings)])
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
         log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")

@@ -1,9 +1,10 @@
 """The task of training a classifier."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +13,27 @@ from torch import Tensor
 from config.options import Resolved
 from exchange.base import Exchange
 from inference.evaluation import AfterRound, Evaluator, Score
-from inference.loss import SmoothedCrossEntropy, figures
+from inference.loss import Outputs, SmoothedCrossEntropy, figures
 from models.networks import Network
 from runfolder.checkpoint import State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress
 from runfolder.rotation import BEST
+from runtime.machine import exact_fp32
 from runtime.precision import autocast
 from training.compiling import Compiled
-from training.cuda_graphs import CudaGraphs, Example, Inputs
+from training.cuda_graphs import CudaGraphs, Example, Inputs, Pass
 from training.data import TrainingData, made_up_batch
 from training.schedules import Schedule
 from training.task import Stepped, Task, Turn
 from training.weights import Weights
 from utils.draws import Purpose, derive_seed, uniform
+
+
+def _on_fused_kernels(network: Any) -> Callable[..., Outputs]:
+    from models.kernels.fused import FusedNetwork  # Which needs Triton.
+
+    return FusedNetwork(network)
 
 
 class Classification(Task):
@@ -43,8 +51,13 @@ class Classification(Task):
         self.sources, self.precision, flat = data.sources, options.precision, optimizer.flat
         self.weights = Weights(network, optimizer, options.ema)
         sizes = self.sampler.pass_sizes()[1] if options.compile else []
-        self.compiled = Compiled(network, flat, sizes, self.warnings.append)
-        self.graphs = CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append)
+        self.fused = options.kernels == "fused"
+        forward = _on_fused_kernels(network) if self.fused else network
+        self.compiled = Compiled(forward, flat, sizes, self.warnings.append)
+        self.graphs, self.scoring_graphs = (
+            CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append, purpose)
+            for purpose in ("", " in validation")
+        )
         self.on_sample, file = not (options.data or options.train_dir), options.operations
         self.own_operations = f" --operations {shlex.quote(file)}" if file else ""
         network.recompute = options.grad_checkpointing
@@ -84,7 +97,9 @@ class Classification(Task):
 
     def drop_path(self, epoch: int, indices: np.ndarray) -> Tensor | None:
         """Edges × samples: 0 where a path is dropped, 1 / (1 - rate) where it is kept."""
-        if not (self.network.edges and (rate := self.schedule.drop_path_rate(epoch))):
+        rate = self.schedule.drop_path_rate(epoch)
+        # The fused kernels were compiled and checked with factors, so they get them at rate 0 too.
+        if not (self.network.edges and (self.schedule.drop_path_prob if self.fused else rate)):
             return None
         draws = uniform((self.sampler.seed, Purpose.DROP_PATH, epoch), indices, self.network.edges)
         keep = np.ascontiguousarray((rate <= draws.T) / (1 - rate), np.float32)
@@ -109,7 +124,24 @@ class Classification(Task):
         data, world = self.data, self.optimizer.world
         evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
         with self.optimizer.consensus(), self.weights.average.applied(world):
-            return evaluator.score(self.network.eval(), after_round)
+            logits = self._scoring_pass()
+            return evaluator.score(lambda images: (logits(images), None), after_round)
+
+    def _scoring_pass(self) -> Pass:
+        """Replayed for whole batches, if training's graphs work."""
+        network, data = self.network.eval(), self.data
+        spec, count = network.spec, min(data.val_batch_size, len(self.sources["val"]))
+
+        @torch.no_grad()
+        @exact_fp32()
+        def logits(images: Tensor) -> Tensor:
+            return network(images)[0]
+
+        def example(seed: int) -> Inputs:
+            return made_up_batch(spec.image_size, spec.classes, self.optimizer, count, seed)[:1]
+
+        self.scoring_graphs.working &= self.graphs.working
+        return self.scoring_graphs.replaying([logits], [example])[0]
 
     def take_state(self, saved: State | None) -> None:
         self.weights.take(saved)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from exchange.flat import FlatNetwork
 from training.cuda_graphs import Pass
@@ -13,7 +13,7 @@ from utils.errors import first_line
 
 class Compiled:
     def __init__(
-        self, network: nn.Module, flat: FlatNetwork, sizes: list[int], warn: Callable[[str], None]
+        self, network: Any, flat: FlatNetwork, sizes: list[int], warn: Callable[[str], None]
     ) -> None:
         """Only passes of these `sizes` are compiled, since each shape takes minutes."""
         self.network, self.flat, self.sizes, self.warn = network, flat, sizes, warn

@@ -71,10 +71,15 @@ class CudaGraphs:
     """Replays passes at the shapes that they were checked for, and runs them eagerly at others."""
 
     def __init__(
-        self, world: World, flats: Sequence[FlatNetwork], wanted: bool, warn: Callable[[str], None]
+        self,
+        world: World,
+        flats: Sequence[FlatNetwork],
+        wanted: bool,
+        warn: Callable[[str], None],
+        purpose: str = "",
     ) -> None:
         """A pass may add to the gradients of `flats` and update their statistics."""
-        self.world, self.flats, self.warn = world, flats, warn
+        self.world, self.flats, self.warn, self.purpose = world, flats, warn, purpose
         self.working = wanted and available(flats[0].weights.device)
         self._recordings: dict[tuple[Any, ...], _Recording] = {}
 
@@ -83,9 +88,8 @@ class CudaGraphs:
         causes = self.world.gather(self._record(passes, examples)) if self.working else []
         if failed := [(rank, cause) for rank, cause in enumerate(causes) if cause]:
             self._recordings, self.working = {}, False
-            self.warn(
-                "Going on without CUDA graphs, which is slower: on rank {}, {}.".format(*failed[0])
-            )
+            where = "on rank {}, {}".format(*failed[0])
+            self.warn(f"Going on without CUDA graphs{self.purpose}, which is slower: {where}.")
 
         def run(which: int, *inputs: Tensor | None) -> Tensor:
             return self._recordings.get(_key(which, inputs), passes[which])(*inputs)
@@ -127,8 +131,10 @@ class CudaGraphs:
             for flat in self.flats:
                 flat.gradient.zero_()
             torch.manual_seed(0)
-            found = {
-                "loss": torch.stack([run(*example(seed))[0] for seed in (1, 2)]),
+            outputs = torch.stack([run(*example(seed)) for seed in (1, 2)])
+            # Logits; or else a loss with counts of hits, which rounding may tip.
+            found = {"output": outputs} if outputs.ndim > 2 else {"loss": outputs[:, 0]}
+            found |= {
                 "gradient": torch.cat([flat.gradient for flat in self.flats]),
                 "BatchNorm update": self.flats[0].statistics - before,
             }

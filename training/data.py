@@ -88,7 +88,7 @@ class TrainingData:
         )
         maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
         self._maker, self.loader = maker, Loader(maker, machine.loader_workers, self.device)
-        self.augmenter = Augmenter(settings, self.device, augmentation)
+        self.augmenter = Augmenter(settings, self.device, augmentation, options.kernels == "fused")
         self._stream = side_stream(self.device)
 
     def load_seconds(self) -> float:

@@ -190,10 +190,13 @@ class Trainer:
         self.folder.require_lock()
         return bool(self.stop.reason() or self.ledger.outage or self.ledger.excess)
 
-    def _act_on(self, outcome: Outcome, meter: Meter) -> None:
-        (applied, votes, done), failures = outcome, self.optimizer.failures
+    def _show_warnings(self) -> None:
         while self.task.warnings:
             self.log.warn(self.task.warnings.pop(0))
+
+    def _act_on(self, outcome: Outcome, meter: Meter) -> None:
+        (applied, votes, done), failures = outcome, self.optimizer.failures
+        self._show_warnings()
         if votes.stop and not applied and any(self.world.gather(self.ledger.outage)):
             again = self._at_step(self.progress.step - 1)  # The step lacked images.
             self.progress.step, self.progress.cursor, failures = again.step, again.cursor, 0
@@ -230,6 +233,7 @@ class Trainer:
             self.optimizer.finish_epoch()
         score = self.task.evaluate(self.ledger, after_round)
         self.log.close_bar()
+        self._show_warnings()
         self.stopping = any(self.world.gather(self._wants_to_stop()))
         progress.device_seconds += (time.perf_counter() - started) * self.world.size
         if score is not None:

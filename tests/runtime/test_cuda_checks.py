@@ -67,8 +67,9 @@ def test_graphs_serve_short_batches_growing_images_and_dropout(photos, replays, 
     train_here(*flags, "--save", "eager", "--no-cuda-graphs")
     train_here(*flags, "--save", "run")
     assert_same_run("run", "eager")
-    # Each epoch has two sizes of pass, each tried twice, and five passes.
-    assert (replays.captures, replays.count) == (4, 2 * (4 + 5))
+    # Each epoch has two sizes of pass, each tried twice, and five passes. Validation has one
+    # graph, tried twice, and one batch in each epoch.
+    assert (replays.captures, replays.count) == (4 + 1, 2 * (4 + 5) + 2 + 2)
     assert "without" not in capsys.readouterr().err
 
 

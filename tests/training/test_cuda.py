@@ -37,7 +37,7 @@ SPEC = NetworkSpec(
     auxiliary=True,
 )
 AUGMENTATION = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2), cutout=8)
-ON_GPU = [word for word in TINY if word != "--no-cuda"]
+ON_GPU = [word for word in TINY if word != "--no-cuda"] + ["--kernels", "torch"]
 
 
 def test_a_whole_step_stays_on_the_meta_device():

@@ -1,5 +1,6 @@
-"""The steps with which every launch begins, on all ranks together. None changes a file."""
+"""The steps with which every launch begins, on all ranks together. None changes a run."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -15,10 +16,33 @@ from runtime.machine import Machine, claim_machine
 from runtime.shared_data import open_shared_dataset
 from runtime.together import from_rank_0, on_every_rank
 from runtime.watchdog import Watchdog
+from training.fusing.choice import Choice, Work, choose_kernels
 from training.start.earlier import choose_folder, earlier_work
 from training.start.opening import Opening, Start
 from training.start.settle import settle
 from training.summary import warnings_about
+
+
+def _kernels(
+    start: Start, world: World, ranks: int, machine: Machine, folder: RunFolder, watchdog: Watchdog
+) -> Choice:
+    options = start.experiment.options
+    if options.compile:
+        return Choice("auto")
+    share = math.ceil(options.global_batch_size / options.workers_among(ranks))
+    work = Work(
+        spec=start.experiment.network,
+        batch=max(math.ceil(share / math.ceil(share / options.batch_size)), 2),
+        precision=options.precision,
+        drop_path=options.drop_path_prob > 0,
+        recompute=options.grad_checkpointing,
+        graphs=options.cuda_graphs,
+        check=options.kernels == "auto" or options.self_test is not False,
+    )
+    before = start.checkpoint.experiment.options.kernels if start.checkpoint else "auto"
+    cache = folder.path if options.dry_run is None else None
+    progress = partial(watchdog.expect, "the trial of the fused kernels", slow=True)
+    return choose_kernels(options.kernels, before, work, world, machine.device, cache, progress)
 
 
 def prepare(
@@ -51,8 +75,11 @@ def prepare(
             precision = experiment.options.precision
             build = partial(opening.network_to_test, experiment)
             findings.append(check_operations(experiment.network, machine.device, precision, build))
+    choice = _kernels(start, world, ranks, machine, folder, watchdog)
+    experiment = replace(experiment, options=replace(experiment.options, kernels=choice.kernels))
+    start, findings = replace(start, experiment=experiment), [*findings, *choice.lines]
     with on_every_rank(world):
         if world.leads and start.checkpoint is None:
             findings += opening.advice(request, experiment, machine.device, ranks)
-    warnings = warnings_about(start, world, ranks, machine, folder.path)
+    warnings = (*choice.warnings, *warnings_about(start, world, ranks, machine, folder.path))
     return replace(start, findings=tuple(findings), warnings=warnings), dataset, folder, machine
