@@ -86,19 +86,30 @@ class Trial:
         return on_ranks(self.gpus or 2, *command, *["--no-cuda"] * (not self.gpus))
 
     def self_test(self, run: Callable[[list[str]], str]) -> Found:
-        output = run(self._on_all(ROOT / "cli.py", "check", "--save", self.work))
+        output = run(
+            self._on_all(ROOT / "cli.py", "check", "--save", self.work, "--kernels", "torch")
+        )
         return {"output": output.splitlines()}
 
     def tests(self, run: Callable[[list[str]], str]) -> Found:
         if missing := [name for name in TEST_PACKAGES if not importlib.util.find_spec(name)]:
             return {"ok": None, "skipped": f"it needs: pip install {' '.join(missing)}"}
         chosen = ["-m", "gpu and not slow"] if self.gpus else ["-k", "graph or self_test"]
-        files = sorted(ROOT.glob("tests/**/test_cuda*.py"))
+        files = [*sorted(ROOT.glob("tests/**/test_cuda*.py")), ROOT / "tests/kernels"]
         output = run(python("-m", "pytest", "-v", "-p", "no:cacheprovider", *chosen, *files))
         return {"output": output.splitlines()[-1:]}
 
     def learn_and_resume(self, run: Callable[[list[str]], str]) -> Found:
-        flags = ("--recipe", "demo", "--epochs", 1, "--save", self.work / "run")
+        flags = (
+            "--recipe",
+            "demo",
+            "--epochs",
+            1,
+            "--kernels",
+            "torch",
+            "--save",
+            self.work / "run",
+        )
         run(self._on_all(ROOT / "train.py", *flags, "--max-steps", 20))
         output = run(self._on_all(ROOT / "train.py", *flags))
         top1 = json.loads((self.work / "run" / "status.json").read_text())["best_top1"]
@@ -137,12 +148,13 @@ def main() -> int:
     write_result(out, json.dumps({"gpus": gpus, "stages": stages}))
     with tempfile.TemporaryDirectory() as work:
         trial = Trial(gpus, Path(work))
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{work}/kernels")  # The stages share it.
         # Each stage has its share of the time, and what the stages before it have left.
         for name, share, stage in (
-            ("self-test", 0.11, trial.self_test),
-            ("tests", 0.35, trial.tests),
-            ("learn-and-resume", 0.15, trial.learn_and_resume),
-            ("step", 0.17, partial(trial.benchmark, "step")),
+            ("self-test", 0.09, trial.self_test),
+            ("step", 0.33, partial(trial.benchmark, "step")),  # It checks the fused kernels too.
+            ("learn-and-resume", 0.12, trial.learn_and_resume),
+            ("tests", 0.24, trial.tests),
             ("jpegs-to-weights", 0.22, partial(trial.benchmark, "end_to_end")),
         ):
             log, started = out.with_name(f"{out.stem}.{name}.log"), time.monotonic()

@@ -21,6 +21,7 @@ from runtime.machine import claim_machine
 from runtime.precision import choose_precision
 from training.classification import Classification
 from training.data import Ready, TrainingData
+from training.fusing.choice import Work, choose_kernels
 from training.optimizer import distributed_optimizer
 from training.schedules import Schedule
 from training.start.fresh import fresh
@@ -39,7 +40,11 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     experiment, _ = fresh(Request("msr-darts", {}, flags), dataset, world.size)
     machine = claim_machine(experiment.options, world)
     precision = choose_precision(experiment.options.precision, None, machine.device)
-    options = replace(experiment.options, precision=precision)
+    work = Work(spec=experiment.network, batch=batch, precision=precision)
+    choice = choose_kernels(experiment.options.kernels, "auto", work, world, machine.device)
+    if choice.lines or choice.warnings:
+        print(*choice.lines, *choice.warnings, sep="\n", flush=True)
+    options = replace(experiment.options, precision=precision, kernels=choice.kernels)
     network = initial_network(experiment.network, 0, {}, machine.device)
     optimizer = distributed_optimizer(network, options, world)
     data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)

@@ -34,11 +34,12 @@ from utils.options import Parser, option
 
 ARCH = "DARTS_V2"
 PARTS = ("load", "step", "cells", "memory", "infer", "search", "exchange", "torchrun", "end_to_end")
+PATHS: dict[str, dict[str, Any]] = {"torch": {"kernels": "torch"}, "fused": {"kernels": "fused"}}
 GPU_FORMS: dict[str, dict[str, Any]] = {
-    "fp32_eager": {"precision": "fp32", "cuda_graphs": False},
-    "eager": {"cuda_graphs": False},
-    "fp16_graphs": {"precision": "fp16", "cuda_graphs": True},
-    "fp32_graphs": {"precision": "fp32", "cuda_graphs": True},
+    "fp32_eager": {"kernels": "torch", "precision": "fp32", "cuda_graphs": False},
+    "eager": {"kernels": "torch", "cuda_graphs": False},
+    "fp16_graphs": {"precision": "fp16"},
+    "fp32_graphs": {"precision": "fp32"},
 }
 # Each key, and the two measurements that it divides.
 RATIOS = {
@@ -52,7 +53,8 @@ RATIOS = {
     "load_vs_timm_no_jitter": ("load/folder_no_jitter", "load/timm_no_jitter"),
     "step": ("step/ours", "step/plain"),
     "step_of_matmul_limit": ("step/ours", "step/matmul_limit"),
-    **{f"step_{form}": (f"step/{form}", "step/plain") for form in (*GPU_FORMS, "compile")},
+    **{f"step_{form}": (f"step/{form}", "step/plain") for form in (*PATHS, *GPU_FORMS, "compile")},
+    "fused_vs_torch": ("step/fused", "step/torch"),
     **{f"step_{cell}": (f"{cell}/ours", f"{cell}/plain") for cell in ("pdarts", "msrdarts")},
     "end_to_end": ("end_to_end/ours", "end_to_end/plain"),
     "exchange_vs_default": ("exchange_ms/default_adds", "exchange_ms/ours_adds"),
@@ -76,7 +78,7 @@ class Settings:
     batch_size: int | None = option(None, "Default: 16 on a CPU, 128 on a GPU.", least=2)
     cuda: bool = option(True, "Use GPUs when there are any.")
     compile: bool = option(False, "Also measure --compile, which takes minutes.")
-    brief: bool = option(False, "One round, short epochs, and only the default form of the step.")
+    brief: bool = option(False, "One round, short epochs, and of the step only its two paths.")
 
 
 class Bench:
@@ -118,7 +120,7 @@ class Bench:
         return {f"{prefix}/plain": partial(steps.plain_step, *arguments), **own}
 
     def step(self) -> Samples:
-        forms: dict[str, dict[str, Any]] = {"ours": {}}
+        forms: dict[str, dict[str, Any]] = {"ours": {}} | (PATHS if self.gpus else {})
         if self.settings.brief:
             return self.race(self._steps(ARCH, "step", forms))
         if self.gpus:
@@ -220,6 +222,7 @@ def main() -> None:
     samples: Samples = {}
     with tempfile.TemporaryDirectory() as work:
         os.environ["XDG_CACHE_HOME"] = work
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{work}/kernels")  # Contenders share it.
         bench = Bench(settings, Path(work))
         about = {
             "hardware": bench.hardware(),

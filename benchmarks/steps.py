@@ -78,7 +78,8 @@ def plain_inference(arch: str, batch: int, device: torch.device) -> Callable[[],
 
 
 def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
-    network = fold(ours.make_task(arch, batch, cuda=device.type == "cuda").network).placed(device)
+    task = ours.make_task(arch, batch, cuda=device.type == "cuda", kernels="torch")
+    network = fold(task.network).placed(device)
     images = ours.random_batch(batch, 224, device)[0].contiguous(memory_format=torch.channels_last)
     return exact_fp32()(torch.no_grad()(lambda: len(network(images)[0].cpu())))
 
