@@ -73,7 +73,7 @@ def check_operations(
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
         spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
     started = time.perf_counter()
-    count = self_test(lambda: build(spec), spec.image_size, device, precision)
+    count = self_test(build, spec, device, precision)
     seconds = time.perf_counter() - started
     return f"Self-test: {count} operations in {precision} agree with float64 ({seconds:.1f} s)"
 

@@ -2,13 +2,14 @@
 
 Operations are tested one at a time, on numbers that every precision holds exactly. Rounding then
 neither builds up nor moves a ReLU's kink or a pool's maximum, and only a fault is large.
+A whole pass in fp32 then covers what lies between them: shared results, sums in place, layouts.
 """
 
 import copy
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,12 +18,15 @@ from torch.nn import functional as F
 
 from models.layout import concatenate, interleaved
 from models.own_operations import own_modules
+from models.spec import NetworkSpec
+from runtime.machine import exact_fp32
 from runtime.precision import DTYPES, autocast
 from utils.errors import UsageError, first_line
 
 # On the mean error, as a share of the mean value. Rounding gives about a tenth of this: bf16 has
 # 8 bits, and fp16 and a GPU's TF32 have 11.
 TOLERANCES = {"fp32": 0.01, "fp16": 0.01, "bf16": 0.04}
+WHOLE_TOLERANCE = 0.1  # One moved kink in a small map gives a few percent.
 LEAST_PER_CHANNEL = 64  # BatchNorm over fewer values magnifies rounding.
 
 
@@ -136,23 +140,49 @@ def _fault(case: _Case, device: torch.device, precision: str) -> str | None:
     return None
 
 
+def _whole_pass_fault(network: nn.Module, images: Tensor, device: torch.device) -> str | None:
+    """Of a network on the CPU."""
+    reference = copy.deepcopy(network).double().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    found, own = [], (network.to(device), images.to(device))
+    for each, x in ((reference, images.double().contiguous()), own):
+        with exact_fp32():
+            loss = _loss(each(x)[0]).sum()
+            gradients = torch.autograd.grad(loss, list(each.parameters()), materialize_grads=True)
+        found.append(torch.cat([gradient.flatten() for gradient in gradients]).double().cpu())
+    error_share = (found[1] - found[0]).abs().sum() / found[0].abs().sum().clamp(min=1e-6)
+    return None if error_share <= WHOLE_TOLERANCE else f"its gradient is {error_share:.0%} off"
+
+
 def self_test(
-    build: Callable[[], nn.Module], image_size: int, device: torch.device, precision: str
+    build: Callable[[NetworkSpec], nn.Module],
+    spec: NetworkSpec,
+    device: torch.device,
+    precision: str,
 ) -> int:
     """Returns the number of operations tested. `build` makes a network on the CPU."""
+
+    def images(count: int, side: int) -> Tensor:
+        return torch.randn(count, side, side, 3).permute(0, 3, 1, 2)
+
+    def require_none(fault: str | None, where: str) -> None:
+        if fault:
+            raise UsageError(
+                f"The self-test failed: with torch {torch.__version__} on {device}, in {where} "
+                f"{fault}. Try another version of torch or another --precision; --no-self-test "
+                "trains all the same."
+            )
+
     tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(0)
-            images = torch.randn(2, image_size, image_size, 3).permute(0, 3, 1, 2)
-            cases = _cases(build(), images)
+            cases = _cases(build(spec), images(2, spec.image_size))
             for case in cases:
-                if fault := _fault(case, device, precision):
-                    raise UsageError(
-                        f"The self-test failed: with torch {torch.__version__} on {device}, in "
-                        f"{precision}, {case.name} {fault}. Try another version of torch or "
-                        "another --precision; --no-self-test trains all the same."
-                    )
+                require_none(_fault(case, device, precision), f"{precision}, {case.name}")
+            if spec.kind == "darts" and not spec.operations:  # Not all of a user's suit float64.
+                small = replace(spec, layers=3, init_channels=8, auxiliary=False)
+                pixels = images(4, 16 if spec.network == "cifar" else 128)
+                require_none(_whole_pass_fault(build(small), pixels, device), "a whole pass,")
     finally:
         torch.backends.cudnn.benchmark = tuning
     return len(cases)

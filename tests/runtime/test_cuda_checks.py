@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import train
-from models import layout, operations
+from models import cell, layout, operations
+from models.arch import resolve_arch
 from models.build import with_every_operation
 from models.spec import NetworkSpec
 from runtime import machine
@@ -105,6 +106,16 @@ def test_a_wrong_gradient_stops_the_self_test(photos, monkeypatch, capsys):
         assert "avg_pool2d" in message and "input's gradient" in message
         assert torch.__version__ in message and "--no-self-test" in message
     train_here(*flags, "--no-self-test")
+
+
+def test_a_fault_between_the_layers_stops_the_self_test(monkeypatch):
+    joined = cell.concatenate
+    monkeypatch.setattr(
+        cell, "concatenate", lambda parts: joined(parts[:: -1 if parts[0].itemsize == 4 else 1])
+    )
+    spec = NetworkSpec(name="", cells=resolve_arch("DARTS_V2").cells, init_channels=4, layers=3)
+    with pytest.raises(UsageError, match="in a whole pass, its gradient"):
+        check_operations(spec, torch.device("cpu"), "fp32")
 
 
 @no_gpu
