@@ -30,6 +30,13 @@ def available(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _has_ended(graph: Any) -> bool:
+    """Whether its capture has. Such a graph frees its own memory."""
+    with suppress(RuntimeError):
+        return graph.pool() is not None
+    return False
+
+
 def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
     """A graph of `work`, in the memory of the graph `sibling` if there is one, and its output."""
     gc.collect()  # Destroying an old graph in the midst of a capture would spoil it.
@@ -46,6 +53,9 @@ def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
         generator.graphsafe_set_state(generator.clone_state())
         with suppress(RuntimeError):  # It may have come far enough to do this itself.
             torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        if torch.__version__ < "2.14" and not _has_ended(graph):  # Then its memory stays taken.
+            with suppress(RuntimeError):
+                torch._C._cuda_releasePool(stream.device_index, pool)
         raise
 
 
@@ -88,6 +98,7 @@ class CudaGraphs:
         causes = self.world.gather(self._record(passes, examples)) if self.working else []
         if failed := [(rank, cause) for rank, cause in enumerate(causes) if cause]:
             self._recordings, self.working = {}, False
+            gc.collect()  # So that eager passes get the graphs' memory.
             where = "on rank {}, {}".format(*failed[0])
             self.warn(f"Going on without CUDA graphs{self.purpose}, which is slower: {where}.")
 

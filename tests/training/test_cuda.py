@@ -1,5 +1,6 @@
 """The CUDA branch: on tensors that only pretend, and on a real GPU where there is one."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +26,7 @@ from models.spec import NetworkSpec
 from runtime.checks import check_nccl
 from runtime.machine import exact_fp32, gpu_index, share_cores
 from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
-from training.cuda_graphs import CudaGraphs
+from training.cuda_graphs import CudaGraphs, capture
 from utils.errors import UsageError
 
 SPEC = NetworkSpec(
@@ -231,6 +232,17 @@ def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
     torch.testing.assert_close(
         checkpoint("graph")["state_dict"], checkpoint("eager")["state_dict"], atol=2e-3, rtol=2e-3
     )
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_gives_its_memory_back():
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
+    with pytest.raises(RuntimeError):
+        capture(lambda: torch.ones(1 << 26, device="cuda").sum().item(), None)
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - held < 1 << 26
 
 
 @pytest.mark.gpu
