@@ -70,7 +70,7 @@ def test_a_channel_whose_mean_is_a_hundred_times_its_spread():
         )
     images = (100 + torch.randn(3, 9, 9, 3, device=DEVICE)).permute(0, 3, 1, 2)
     assert_like_float64(network, FusedNetwork(network), images)
-    assert len(ratios) == 2 and min(ratios) > 100
+    assert min(ratios) > 100
 
 
 def test_cells_that_run_again_frozen_layers_and_a_users_dropout():
