@@ -4,6 +4,7 @@ Task 0 runs Horovod's own rendezvous server at $HVDARTS_RENDEZVOUS, and every ta
 the variables that horovodrun would have set.
 """
 
+import fcntl
 import ipaddress
 import os
 import re
@@ -11,6 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from utils.errors import UsageError
@@ -64,36 +66,54 @@ def _own_address(host: str, port: int, patience: float) -> str:
             time.sleep(0.5)
 
 
-def _interface(address: str, nodes: int) -> str:
-    import psutil  # Comes with Horovod.
+def _address_of(interface: str) -> str | None:
+    get_address = 0x8915  # Linux's SIOCGIFADDR.
+    with socket.socket() as probe, suppress(OSError):
+        request = interface.encode().ljust(40, b"\0")
+        return socket.inet_ntoa(fcntl.ioctl(probe, get_address, request)[20:24])
+    return None
 
-    if nodes > 1 and ipaddress.ip_address(address).is_loopback:
-        # Many hosts resolve their own name to loopback, where no other node can reach them.
+
+def _interface(address: str, nodes: int) -> str:
+    found = [name for _, name in socket.if_nameindex() if _address_of(name) == address]
+    # Many hosts resolve their own name to loopback, where no other node can reach them.
+    if nodes > 1 and (not found or ipaddress.ip_address(address).is_loopback):
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
         if routes:
             return min(routes, key=lambda route: route[1] != "00000000")[0]
-    cards = psutil.net_if_addrs().items()
-    return next((name for name, own in cards if any(a.address == address for a in own)), "lo")
+    return found[0] if found else "lo"
+
+
+def _rendezvous() -> tuple[str, int] | None:
+    if not {"HVDARTS_RENDEZVOUS", "SLURM_STEP_TASKS_PER_NODE"} <= set(os.environ):
+        return None
+    host, _, port = os.environ["HVDARTS_RENDEZVOUS"].rpartition(":")
+    if not (host and port.isdigit() and int(port) < 65536):
+        raise UsageError("HVDARTS_RENDEZVOUS must be HOST:PORT, with the host of task 0.")
+    return host, int(port)
+
+
+def choose_interface(variable: str, patience: float) -> None:
+    """Have Gloo, which reads `variable`, and NCCL use the network that leads to task 0."""
+    if place := _rendezvous():
+        nodes = len(tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"]))
+        chosen = os.environ.setdefault(variable, _interface(_own_address(*place, patience), nodes))
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", chosen)
 
 
 def meet_if_asked(patience: float) -> None:
     env = os.environ
-    if "HOROVOD_SIZE" in env or not {"HVDARTS_RENDEZVOUS", "SLURM_STEP_TASKS_PER_NODE"} <= set(env):
+    if "HOROVOD_SIZE" in env or not (place := _rendezvous()):
         return
-    host, _, port = env["HVDARTS_RENDEZVOUS"].rpartition(":")
-    if not (host and port.isdigit() and int(port) < 65536):
-        raise UsageError("HVDARTS_RENDEZVOUS must be HOST:PORT, with the host of task 0.")
+    host, port = place
     if env["SLURM_PROCID"] == "0":
-        _serve(int(port))
-    nodes = len(tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"]))
-    interface = _interface(_own_address(host, int(port), patience), nodes)
-    env.setdefault("HOROVOD_GLOO_IFACE", interface)
-    env.setdefault("NCCL_SOCKET_IFNAME", env["HOROVOD_GLOO_IFACE"])
+        _serve(port)
+    choose_interface("HOROVOD_GLOO_IFACE", patience)
     env.update({name: str(value) for name, value in placement(env).items()})
     env.update(
         HOROVOD_HOSTNAME=f"node{env['SLURM_NODEID']}",
         HOROVOD_CONTROLLER="gloo",
         HOROVOD_CPU_OPERATIONS="gloo",
         HOROVOD_GLOO_RENDEZVOUS_ADDR=host,
-        HOROVOD_GLOO_RENDEZVOUS_PORT=port,
+        HOROVOD_GLOO_RENDEZVOUS_PORT=str(port),
     )

@@ -12,7 +12,7 @@ from exchange.base import Exchange, Outcome, Place, Votes
 from exchange.flat import FlatNetwork
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.torch_world import TorchWorld
-from exchange.world import World
+from exchange.world import Pending, World
 
 
 class AllReduce(Exchange):
@@ -44,6 +44,9 @@ class AllReduce(Exchange):
     def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
         self._flag_bad_statistics()
         tally = self.world.start_sum(votes.tensor())
+        if self.flat.gradient.is_cuda:  # This fails at once on a dead rank, where NCCL would wait.
+            counted = tally()
+            tally = Pending(lambda: counted)
         self._average()
         # All ranks now hold the same gradient, so they unscale, skip and clip alike.
         self.scaler.unscale_(self.optimizer.inner)

@@ -4,7 +4,7 @@ import atexit
 import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from exchange import slurm
 from exchange.world import Pending, World
 from utils.errors import RankLost, UsageError, first_line
 
 T = TypeVar("T")
-POLL_SECONDS = 0.02
+POLL_SECONDS, PROBE_SECONDS, PROBE_TAG = 0.02, 2, 1
 
 # torch matches collectives by their order, and joining rows of unknown number takes two. One
 # thread runs them all in turn, so that starting one never waits for another rank.
@@ -31,6 +32,15 @@ def _collective() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise RankLost(str(error)) from None
+
+
+def _run(collective: Callable[..., Any], *tensors: Any, group: Any) -> None:
+    """NCCL's `wait` only queues, so it raises an error only once the work has ended."""
+    with _collective():
+        work = collective(*tensors, group=group, async_op=True)
+        while group is not None and not work.is_completed():
+            time.sleep(1e-4)
+        work.wait()
 
 
 def _unused_keys(store: dist.Store, rank: int, size: int, seconds: float) -> dist.Store:
@@ -74,6 +84,7 @@ class TorchWorld(World):
         os.environ.setdefault("NCCL_DEBUG", "WARN")
         self._limit = timedelta(seconds=max(stall_seconds, start_seconds))
         if not dist.is_initialized():
+            slurm.choose_interface("GLOO_SOCKET_IFNAME", start_seconds)
             _meet(self._limit)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ["LOCAL_RANK"])
@@ -84,30 +95,55 @@ class TorchWorld(World):
 
     @cached_property
     def _nccl(self) -> Any:
+        # torchrun has NCCL's watchdog end the process at an error, before we could name it.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         with _collective():
             return dist.new_group(backend="nccl", timeout=self._limit)
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """On the compute stream, a collective would hold up the work that it should overlap."""
+        return torch.cuda.Stream()
+
+    def _require_peers(self) -> None:
+        """NCCL waits for a dead rank. Gloo knows of its closed connection, and refuses to send."""
+        for peer in set(range(self.size)) - {self.rank}:
+            try:
+                dist.isend(torch.zeros(1), peer, tag=PROBE_TAG)
+            except RuntimeError as error:
+                raise RankLost(f"Rank {peer} is gone ({first_line(error)}).") from None
+
+    def watched(self, future: Future[T]) -> T:
+        while not wait([future], PROBE_SECONDS).done:
+            self._require_peers()
+        return future.result()
+
     def _start(self, action: Callable[[Tensor, Any], Tensor], own: Tensor) -> Pending:
         """`action` gets the group to use, and may overwrite the tensor."""
-        staged = own if self.has_nccl else own.cpu()
-        group = self._nccl if staged.is_cuda else None
-        stream = torch.cuda.current_stream(staged.device) if staged.is_cuda else None
+        if not (own.is_cuda and self.has_nccl):
+            future = _IN_TURN.submit(action, own.cpu(), None)
+            return Pending(lambda: future.result().to(own.device), future.done)
+        group, stream = self._nccl, self._stream
+        made = torch.cuda.current_stream().record_event()
 
         def act() -> Tensor:
-            if stream is None:
-                return action(staged, group)
-            with torch.cuda.device(staged.device), torch.cuda.stream(stream):
-                result = action(staged, group)
-                stream.synchronize()  # NCCL returns once the work is queued.
+            with torch.cuda.device(own.device), torch.cuda.stream(stream):
+                stream.wait_event(made)
+                result = action(own, group)
+                stream.synchronize()
             return result
 
+        def result() -> Tensor:
+            found = self.watched(future)
+            found.record_stream(torch.cuda.current_stream())
+            return found
+
         future = _IN_TURN.submit(act)
-        return Pending(lambda: future.result().to(own.device), future.done)
+        return Pending(result, future.done)
 
     @staticmethod
     def _add_up(values: Tensor, group: Any) -> Tensor:
-        with _collective():
-            dist.all_reduce(values, group=group)
+        _run(dist.all_reduce, values, group=group)
         return values
 
     def start_sum(self, values: Tensor) -> Pending:
@@ -132,8 +168,7 @@ class TorchWorld(World):
         lengths = self._add_up(counts, None).tolist()
         padded = rows.new_zeros(self.size, max(*lengths, 1), *rows.shape[1:])
         padded[self.rank, : len(rows)] = rows
-        with _collective():
-            dist.all_gather(list(padded), padded[self.rank].clone(), group=group)
+        _run(dist.all_gather, list(padded), padded[self.rank].clone(), group=group)
         return torch.cat([own[:length] for own, length in zip(padded, lengths, strict=True)])
 
     def start_concatenate(self, rows: Tensor) -> Pending:

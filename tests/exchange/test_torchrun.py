@@ -57,3 +57,8 @@ def test_either_launcher_gives_the_same_run_and_takes_over_the_others(photos, fi
 def test_the_methods_give_their_worked_examples(ranks):
     output = run(on_ranks(ranks, ROOT / "tests/ranks/methods.py", launcher="torchrun"))
     assert output.count("all checks ran") == ranks
+
+
+def test_a_rank_that_waits_for_the_device_names_a_dead_peer():
+    command = on_ranks(2, ROOT / "tests/ranks/lost_peer.py", launcher="torchrun")
+    assert "Rank 1 is gone" in run(command, seconds=120)

@@ -1,0 +1,27 @@
+"""Run under torchrun: rank 0 waits for work that never ends, as NCCL's does, and rank 1 dies."""
+
+import os
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import torch
+
+from exchange import torch_world
+from utils.errors import RankLost
+
+torch_world.PROBE_SECONDS = 0.05
+world = torch_world.TorchWorld(60, 60)
+world.watched(ThreadPoolExecutor().submit(time.sleep, 0.3))  # Peers that live are left alone.
+assert world.sum(torch.ones(1)) == 2
+if world.rank:
+    time.sleep(0.3)
+    os._exit(0)  # With another code, torchrun would end rank 0 itself.
+try:
+    world.watched(Future())
+except RankLost as error:
+    print(error, flush=True)
+    os._exit(0)
