@@ -48,16 +48,21 @@ case $launcher in
     torchrun)
         nodes=${SLURM_JOB_NUM_NODES:-1} ranks=${SLURM_NTASKS_PER_NODE:-1}
         layout=(--mpi=none --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks)))
-        task=("$torchrun" --nnodes "$nodes" --nproc-per-node "$ranks" --rdzv-backend c10d
-            --rdzv-endpoint "$HVDARTS_RENDEZVOUS" --rdzv-id "$SLURM_JOB_ID" --no-python "${task[@]}")
+        patience=3600
+        [[ " $* " =~ \ --start[-_]timeout[\ =]([0-9]+) ]] && patience=${BASH_REMATCH[1]}
+        # The static rendezvous tells the first node that it hosts; c10d would guess by its name.
+        task=(sh -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' sh "$torchrun" --nnodes "$nodes"
+            --nproc-per-node "$ranks" --rdzv-backend static --rdzv-endpoint "$HVDARTS_RENDEZVOUS"
+            --rdzv-conf "timeout=$patience" --no-python "${task[@]}")
         ;;
     *) echo "error: HVDARTS_LAUNCHER is $launcher. Set it to horovod or torchrun." >&2; exit 2 ;;
 esac
 # A container has no squeue to ask for the time limit.
 SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
-HVDARTS_CONTROL_ROOT=$(dirname "$run")
+HVDARTS_CONTROL_ROOT=$run # The one folder that a container surely sees.
 export SLURM_JOB_END_TIME HVDARTS_CONTROL_ROOT
-mkdir -p "$HVDARTS_CONTROL_ROOT" || exit 2
+[[ -d $run ]] || trap 'rmdir "$run" 2>/dev/null' EXIT # A refused job leaves nothing behind.
+mkdir -p "$run" || exit 2
 
 # Slurm hands the login shell's soft limits on to the job, and srun hands ours on to the tasks.
 ulimit -S -l hard
