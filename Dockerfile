@@ -2,6 +2,11 @@
 # CPU:  docker build -t hvdarts:cpu --build-arg VARIANT=cpu \
 #           --build-arg BUILD_IMAGE=debian:12.11-slim --build-arg RUNTIME_IMAGE=debian:12.11-slim .
 #
+# That GPU image needs an NVIDIA driver of 580 or later. For 525 or later, add:
+#           --build-arg BUILD_IMAGE=nvidia/cuda:12.8.1-devel-ubuntu24.04 \
+#           --build-arg RUNTIME_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04 \
+#           --build-arg TORCH_VERSION=2.9.1 --build-arg TORCHVISION_VERSION=0.24.1
+#
 # The base images must be Debian or Ubuntu with Python 3.11 or later, and the build image's CUDA
 # must match torch's. torch's wheels bring cuDNN and NCCL, and Horovod links to that same NCCL.
 ARG BUILD_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
@@ -30,7 +35,7 @@ RUN case "$VARIANT" in \
     && python /tmp/install_horovod.py --mpi $gpu
 
 FROM ${RUNTIME_IMAGE}
-# The RDMA libraries let NCCL use InfiniBand. g++ and Python's headers are for --compile. SSH is
+# The RDMA libraries let NCCL use InfiniBand. g++ and Python's headers are for Triton. SSH is
 # for horovodrun between containers; its host keys are made when a server starts, not here.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         g++ ibverbs-providers libibverbs1 librdmacm1 openmpi-bin openssh-client openssh-server \

@@ -50,8 +50,18 @@ fi
 tested=()
 if ! compgen -G "$venv/lib/python*/site-packages/torch-*" >/dev/null; then
     tested=(torch==2.14.1 torchvision==0.29.1)
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null |
+        sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p' || true)
+    driver=${driver:-${HVDARTS_DRIVER:-580}} # A login node has none: name that of the GPU nodes.
+    driver=${driver%%.*}
+    [[ $driver =~ ^[0-9]+$ ]] || fail "HVDARTS_DRIVER must be a driver's version, such as 550."
     if [[ $(uname -m) == aarch64 ]] && ! has_gpu; then
         tested=(torch==2.9.1 torchvision==0.24.1) # A small build without CUDA.
+    elif ((driver < 525)); then
+        fail "The NVIDIA driver $driver is too old for torch 2.9 and later. Install 525 or later."
+    elif ((driver < 580)); then # It cannot run CUDA 13, and this release is built for 12.8.
+        tested=(torch==2.9.1 torchvision==0.24.1)
+        [[ $(uname -m) == x86_64 ]] || tested+=(--extra-index-url https://download.pytorch.org/whl/cu128)
     fi
 fi
 echo "Installing Python packages into $venv; this takes a few minutes. Log: $venv/setup.log"

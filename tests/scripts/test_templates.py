@@ -188,12 +188,40 @@ def test_the_slurm_template_gives_each_node_one_torchrun_with_its_tasks_cores():
         "SLURM_NTASKS_PER_NODE": "8",
         "SLURM_CPUS_PER_TASK": "12",
     }
-    command = ["bash", ROOT / "scripts/slurm.sbatch", "run"]
+    command = ["bash", ROOT / "scripts/slurm.sbatch", "run", "--start-timeout", 77]
     output = run(command, env=env | {"HVDARTS_LAUNCHER": "torchrun"})
     assert "--ntasks=3 --ntasks-per-node=1 --cpus-per-task=96 " in output
-    assert "x.sif torchrun --nnodes 3 --nproc-per-node 8 " in output
+    assert " sh torchrun --nnodes 3 --nproc-per-node 8 --rdzv-backend static " in output
+    assert "x.sif sh -c PET_NODE_RANK=$SLURM_NODEID" in output and "timeout=77 " in output
     assert "first:20001" in output and "--no-python hvdarts train --save" in output
     assert "horovod or torchrun" in run(command, expect=2, env=env | {"HVDARTS_LAUNCHER": "mpi"})
+
+
+def test_the_slurm_template_requeues_from_the_run_folder_alone():
+    """As in a container that mounts nothing else."""
+    stand_in("squeue", "echo RUNNING")
+    stand_in("scontrol", 'echo "scontrol $*"')
+    stopped = """case $HVDARTS_CONTROL in "$PWD"/runs/x/*)
+        echo '{"state": "stopped"}' |
+        tee runs/x/status.json >"$HVDARTS_CONTROL/status.json" ;; esac"""
+    env = stand_in("srun", stopped) | {"HVDARTS_ROOT": str(ROOT), "HVDARTS_VENV": sys.prefix}
+    env |= {"HVDARTS_MPI": "pmix", "SLURM_JOB_ID": "7"}
+    assert "scontrol requeue 7" in run(
+        ["bash", ROOT / "scripts/slurm.sbatch", "runs/x"], 75, env=env
+    )
+    assert os.listdir("runs/x") == ["status.json"]
+
+
+@pytest.mark.parametrize(
+    ("driver", "code", "words"),
+    [("580.65", 2, "torch==2.14.1"), ("550.54", 2, "torch==2.9.1"), ("470.1", 2, "470 is too old")],
+)
+def test_set_up_picks_a_torch_that_the_driver_can_run(driver, code, words):
+    Path("venv/bin").mkdir(parents=True)
+    stand_in("venv/bin/pip", "true")
+    stand_in("venv/bin/python", f'[ "$1" = -m ] || exec {sys.executable} "$@"; echo "$@"; exit 1')
+    env = stand_in("nvidia-smi", f"echo {driver}") | {"HVDARTS_VENV": "venv"}
+    assert words in run([ROOT / "scripts/setup.sh"], code, env=env)
 
 
 @pytest.mark.slow
