@@ -91,6 +91,9 @@ class DataOptions:
         None, "Of numbered classes: 0 1 2 (the default), or 0 1 10 as ImageFolder has them.",
         choices=CLASS_ORDERS,
     )  # fmt: skip
+    encoding: str | None = option(
+        None, "Of label files that are neither UTF-8 nor UTF-16, such as cp1252.", metavar="NAME"
+    )
     exif: bool | None = option(None, "Turn photos upright. Default: on, except for ImageNet.")
     max_damaged: float = option(
         1.0, "Stop when over this percentage of the images cannot be read.", least=0, most=100

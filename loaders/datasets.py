@@ -33,6 +33,7 @@ from loaders.source import HELD_OUT, Dataset, FileStore, Source
 from loaders.subsets import known_by_its_images, with_classes, with_share
 from loaders.tables import is_predictions
 from utils.errors import UsageError, first_line, some
+from utils.text import encoded_as
 
 SAMPLE = Path(__file__).parent / "sample"
 LARGEST_SMALL_IMAGE = 64
@@ -68,6 +69,7 @@ class DataPaths:
     classes: str | None = None
     train_fraction: float = 1.0
     val_from_train: float | None = None
+    encoding: str | None = None
     training_only: bool = False  # A validation split is not even opened.
     remember: bool = True  # Keep the listing for the next start.
 
@@ -180,7 +182,8 @@ def _find(paths: DataPaths, index: Index) -> Found:
 @contextmanager
 def _reading(paths: DataPaths, index: Index) -> Iterator[Found]:
     try:
-        yield _find(paths, index)
+        with encoded_as(paths.encoding):
+            yield _find(paths, index)
     except OSError as error:
         raise UsageError(
             f"Cannot read {error.filename or paths}: {error.strerror or error}. "
@@ -307,7 +310,8 @@ def _open_dataset(paths: DataPaths, index: Index, run: TrainedOn | None = None) 
         dataset, val=val, mirror=found.mirror, identity=identity, needs_pack=found.needs_pack
     )
     if paths.classes is not None:
-        dataset = with_classes(dataset, paths.classes, run.classes if run else None)
+        with encoded_as(paths.encoding):
+            dataset = with_classes(dataset, paths.classes, run.classes if run else None)
     if paths.train_fraction < 1:
         dataset = with_share(dataset, paths.train_fraction)
     return known_by_its_images(dataset) if paths.narrowed else dataset

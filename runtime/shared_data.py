@@ -32,6 +32,7 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.classes,
         options.train_fraction,
         options.val_from_train,
+        options.encoding,
         training_only=isinstance(options, SearchOptions),
         remember=getattr(options, "dry_run", None) is None,
     )

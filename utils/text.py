@@ -1,10 +1,25 @@
 """Reading text files as editors and spreadsheets save them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
 from utils.errors import UsageError
+
+_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
+
+
+@contextmanager
+def encoded_as(encoding: str | None) -> Iterator[None]:
+    """The files that are read in this block have the user's --encoding."""
+    token = _ENCODING.set(encoding)
+    try:
+        yield
+    finally:
+        _ENCODING.reset(token)
 
 
 def read_text(path: Path, most_bytes: int) -> str:
