@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from runfolder.final_score import FINAL_SCORE
 from runfolder.points import POINTS
@@ -10,6 +11,7 @@ from runfolder.records import TEXT_FILES
 from utils.errors import UsageError, some
 from utils.files import require_writable
 
+Kind = Literal["predictions", "score", "features", "export", "report", "picture"]
 LOCK = ".lock"  # Run folders and packs have one.
 # What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.
 RUN_FILES = (
@@ -30,7 +32,9 @@ def require_free(folder: Path) -> None:
         )
 
 
-def require_output(path: Path, flag: str, inputs: Iterable[str | None] = ()) -> None:
+def require_output(
+    path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: Kind | None = None
+) -> None:
     """For a file that the user has named as a command's output."""
     require_writable(path, flag)
     if not path.exists():
