@@ -83,7 +83,11 @@ def _as_imagenet(source: Source, classes: Sequence[str]) -> Source | None:
 
 
 def match_classes(
-    source: Source, classes: Sequence[str], owner: str, split: str = "validation"
+    source: Source,
+    classes: Sequence[str],
+    owner: str,
+    split: str = "validation",
+    order: str | None = None,
 ) -> Source:
     """Label `source` with `classes`: by name, or by place where one side has only numbers."""
     used = set(source.used_classes())

@@ -27,6 +27,8 @@ def _follows_links(folder: Path, images: bytes) -> bool:
 
 
 class Index:
+    lenient: bool = False  # The data of a stored run is being read as it was then.
+
     def __init__(self, name: str, shared: Entries | None = None) -> None:
         """`name` identifies the data set; `shared` is what another rank has just read."""
         digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
