@@ -16,6 +16,7 @@ MAY_CHANGE = frozenset(
     + [*_DATA_PATHS, *EXCHANGE_OPTIONS]
     + ["arch"]  # Compared by its wiring, not by its text.
     + ["operations"]  # Compared by its hash, not by its path.
+    + ["encoding"]  # Compared by the labels that it gives.
 )
 # A limit that ended one launch must not end the next one at once, nor a device be pinned.
 _PER_LAUNCH = (
@@ -25,7 +26,7 @@ _PER_LAUNCH = (
 # No command has to repeat these.
 _KEPT = ("schedule_version", "growth_epochs")
 # A later launch keeps these, unless it names them.
-_CHOSEN_ONCE = {"cuda_graphs", "name"}
+_CHOSEN_ONCE = {"cuda_graphs", "name", "encoding"}
 # The flags that may change, although the first start derived fixed options from them.
 _DERIVED_FROM = ("epochs", "batch_size", "batches_per_allreduce")
 
