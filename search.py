@@ -52,6 +52,8 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
             trainer.train(epoch)  # Each step: first the architecture, then the weights.
             trainer.validate()  # On the architecture's images; then the cell is derived.
             trainer.save()
+        if trainer.finished:
+            task.require_finite(trainer.progress)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -25,7 +25,7 @@ def draw_cell(request: Request, world: World) -> None:
     spec = SupernetSpec(candidates=options.candidates)
     spec.look_up(all_operations(read_operations(options.operations)))
     cells = random_cells(spec, options.seed, options.max_skips)
-    files = genotype_file(cells, None, options)
+    files = genotype_file(cells, options, Progress())
     with closing(RunFolder(choose_folder(request, SearchOpening()), world)) as folder:
         earlier = (folder.path / name for name in files if (folder.path / name).exists())
         if earlier_work(request, folder).path or any(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shlex
 from dataclasses import asdict
 from pathlib import Path
@@ -13,10 +14,11 @@ from models.wiring import Cells
 from nas.architecture import Architecture
 from nas.derive import derive_cells, has_collapsed
 from nas.space import SKIP
-from runfolder.progress import Row
+from runfolder.progress import Progress, Row
 from runtime.shared_data import data_flags
 
 KINDS = ("normal", "reduce")
+DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 
 
 def architecture_row(architecture: Architecture, max_skips: int | None) -> Row:
@@ -31,6 +33,50 @@ def architecture_row(architecture: Architecture, max_skips: int | None) -> Row:
     }
 
 
+def is_finite(row: Row) -> bool:
+    """Whether the supernet's outputs were."""
+    return row["val_loss"] is not None and math.isfinite(row["val_loss"])
+
+
+def _took_a_step(row: Row) -> bool:
+    """A skipped step adds nothing to the training figures."""
+    return bool(row["train_loss"] or row["train_top1"])
+
+
+def _unlearnt(options: ResolvedSearch, progress: Progress) -> str | None:
+    # Stable ranks are measured only as an epoch ends.
+    rows = progress.history + progress.evaluations * (options.method == "gradient")
+    rows = [row for row in rows if row["epoch"] > options.arch_start_epoch]
+    if any(map(_took_a_step, rows)):
+        return None
+    why = f"the architecture learns only from epoch {options.arch_start_epoch + 1}"
+    if rows:
+        why = "every step of the architecture was skipped"
+    elif options.method != "gradient":
+        why = "no epoch of its search has ended"
+    return f"it is only the random start, as {why}"
+
+
+def _diverged(progress: Progress, row: Row) -> str | None:
+    if not is_finite(row):
+        return "its search diverged, and the supernet's outputs are not finite"
+    if progress.history and not _took_a_step(progress.history[-1]):
+        return "its search diverged, and all steps of the last epoch were not finite"
+    if row["train_loss"] > DIVERGED_LOSS:
+        return f"its search diverged, to a training loss of {row['train_loss']:.3g}"
+    return None
+
+
+def doubts(options: ResolvedSearch, progress: Progress) -> list[str]:
+    """Why the latest cell is no result. Each phrase can follow "this cell is doubtful: "."""
+    if not (row := progress.last_row):  # A random control has no rows.
+        return []
+    found = [_unlearnt(options, progress), _diverged(progress, row)]
+    if has_collapsed(Cells.from_dict(row["cells"])):
+        found.append("it has collapsed, with skips or pools on over half of its normal edges")
+    return list(filter(None, found))
+
+
 def _settings_digest(options: ResolvedSearch) -> str:
     """Equal for searches that differ only in seed. Defaults are left out, as versions add some."""
     skipped = MAY_CHANGE | {"seed"}
@@ -39,19 +85,21 @@ def _settings_digest(options: ResolvedSearch) -> str:
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
 
 
-def genotype_file(cells: Cells, epoch: int | None, options: ResolvedSearch) -> dict[str, str]:
+def genotype_file(cells: Cells, options: ResolvedSearch, progress: Progress) -> dict[str, str]:
     facts: Row = {"version": GENOTYPE_VERSION, "recipe": options.recipe, "seed": options.seed}
     facts["settings"] = _settings_digest(options)
-    if epoch is not None:
-        facts |= {"epoch": epoch, "epochs": options.epochs}
+    if progress.last_row:
+        facts |= {"epoch": len(progress.history), "epochs": options.epochs}
+    if found := doubts(options, progress):
+        facts["doubts"] = found
     if options.operations:
         facts["operations"] = Path(options.operations).name
     lines = (f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in (cells.to_dict() | facts).items())
     return {GENOTYPE_FILE: "{\n" + ",\n".join(lines) + "\n}\n"}
 
 
-def collapse_warning(cells: Cells, options: ResolvedSearch) -> list[str]:
-    """It names only the remedies that this search has not used, and that would change its cell."""
+def _against_collapse(cells: Cells, options: ResolvedSearch) -> str:
+    """Only the remedies that this search has not used, and that would change its cell."""
     skips = sum(name == SKIP for name, _ in cells.normal.edges)
     remedies = {
         "with --recipe beta-darts": not options.beta_decay,
@@ -60,11 +108,22 @@ def collapse_warning(cells: Cells, options: ResolvedSearch) -> list[str]:
         "for fewer --epochs": skips > 2,
         "with more --epochs before --arch-start-epoch, as pools lead early on": skips <= 2,
     }
+    return f"Search {', or '.join(filter(remedies.get, remedies))}."
+
+
+def collapse_warning(cells: Cells, options: ResolvedSearch) -> list[str]:
     warning = (
         "The cell has collapsed: over half of its normal edges are skip connections or pools, "
-        f"and such cells train badly. Search {', or '.join(filter(remedies.get, remedies))}."
+        f"and such cells train badly. {_against_collapse(cells, options)}"
     )
     return [warning] * has_collapsed(cells)
+
+
+def doubt_lines(cells: Cells, options: ResolvedSearch, progress: Progress) -> list[str]:
+    lines = [f"warning: this cell is doubtful: {doubt}." for doubt in doubts(options, progress)]
+    if len(lines) == 1 and has_collapsed(cells):  # Otherwise the collapse is only a symptom.
+        lines[0] += f" Such cells train badly. {_against_collapse(cells, options)}"
+    return lines
 
 
 def closing_lines(cells: Cells, options: ResolvedSearch, folder: Path) -> list[str]:

@@ -28,6 +28,7 @@ from nas.supernet import Supernet
 from runfolder.checkpoint import State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row
+from runtime.exits import SharedError
 from runtime.machine import Machine, exact_fp32
 from runtime.precision import autocast
 from training.cuda_graphs import CudaGraphs, Pass
@@ -183,15 +184,22 @@ class Search(Task):
     def results(self, progress: Progress) -> dict[str, str]:
         if not (row := progress.last_row):
             return {}
-        return results.genotype_file(
-            Cells.from_dict(row["cells"]), len(progress.history), self.options
-        )
+        return results.genotype_file(Cells.from_dict(row["cells"]), self.options, progress)
+
+    def require_finite(self, progress: Progress) -> None:
+        """For the end of a search. All ranks have the same rows."""
+        if (row := progress.last_row) and not results.is_finite(row):
+            clip = ", or a --grad-clip above 0" * (not self.options.grad_clip)
+            raise SharedError(
+                "The search diverged: the supernet's outputs are not finite, so its cell means "
+                f"nothing. Search again in another --save, with a lower --peak-lr{clip}."
+            )
 
     def closing(self, progress: Progress, folder: Path) -> list[str]:
         if not (row := progress.last_row):
             return []
         cells = Cells.from_dict(row["cells"])
-        warnings = [f"warning: {text}" for text in results.collapse_warning(cells, self.options)]
+        warnings = results.doubt_lines(cells, self.options, progress)
         whose = "These scores are the supernet's. The cell has none until it is trained."
         return [whose, *warnings, *results.closing_lines(cells, self.options, folder)]
 

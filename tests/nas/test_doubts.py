@@ -1,0 +1,73 @@
+"""A cell that is no result says so."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+import search
+from models.arch import resolve_arch
+from nas.results import doubts
+from runfolder.progress import Progress
+from tests.nas.test_search import FEW, SMALL, options_for, search_here
+from tests.support import status, words
+
+SOUND = resolve_arch("DARTS_V2").cells.to_dict()
+POOLS = SOUND | {"normal": [("max_pool_3x3", 0), ("skip_connect", 1)] * 4}
+SKIPPED = {"train_loss": 0.0, "train_top1": 0.0}
+
+
+def row(epoch, **changes):
+    figures = {"train_loss": 1.0, "train_top1": 50.0, "val_loss": 1.0}
+    return {"epoch": epoch, "step": 10 * epoch, "cells": SOUND, **figures, **changes}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "history", "inside", "expected"),
+    [
+        ("darts", [row(1)], [], []),
+        ("darts", [], [row(1)], []),
+        ("darts", [], [row(1, **SKIPPED)], ["random"]),
+        ("pc-darts", [row(15)], [], ["random"]),
+        ("pc-darts", [row(15)], [row(16)], []),
+        ("msr-darts", [], [row(1)], ["random"]),
+        ("msr-darts", [row(1)], [], []),
+        ("darts", [row(1), row(2, val_loss=math.nan)], [], ["diverged"]),
+        ("darts", [row(1), row(2, **SKIPPED)], [], ["diverged"]),
+        ("darts", [row(1, train_loss=1e6)], [], ["diverged"]),
+        ("darts", [row(1, val_loss=math.inf, cells=POOLS), row(2)], [], []),
+        ("darts", [row(1, val_loss=None, cells=POOLS)], [], ["diverged", "collapsed"]),
+        ("random", [], [], []),
+    ],
+)
+def test_doubts_follow_from_the_rows(recipe, history, inside, expected):
+    found = doubts(options_for(recipe=recipe), Progress(history=history, evaluations=inside))
+    assert all(word in doubt for word, doubt in zip(expected, found, strict=True))
+
+
+def stored_doubts(folder):
+    return json.loads(Path(folder, "genotype.json").read_text()).get("doubts")
+
+
+def test_a_cell_is_marked_as_random_until_the_architecture_learns(photos, capsys):
+    flags = [*SMALL, "--data", photos, "--candidates", "dil_conv_3x3", "--arch-start-epoch", 1]
+    search_here(*flags, "--save", "run", "--max-steps", 3)
+    (doubt,) = stored_doubts("run")
+    assert "random" in doubt and f"this cell is doubtful: {doubt}" in capsys.readouterr().err
+    search_here(*flags, "--save", "run", "--max-steps", 4)
+    assert stored_doubts("run") is None and "doubtful" not in capsys.readouterr().err
+
+
+def test_a_search_that_ends_not_finite_fails_every_time(photos, capsys):
+    flags = [*SMALL, *FEW, "--data", photos, "--epochs", 1, "--peak-lr", 1e12, "--grad-clip", 0]
+    for _ in range(2):
+        assert search.main(words(*flags, "--save", "run")) == 1
+        output = capsys.readouterr()
+        assert "diverged" in output.err and "To train" not in output.out
+        assert status("run")["state"] == "failed" and "diverged" in stored_doubts("run")[0]
+
+
+def test_a_random_control_is_not_doubted():
+    search_here("--recipe", "random", "--candidates", "max_pool_3x3", "--save", "run")
+    assert stored_doubts("run") is None
