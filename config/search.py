@@ -55,7 +55,7 @@ class SearchOptions(MethodOptions, Options):
     unused: ClassVar[tuple[str, ...]] = (
         *("arch", "max_mult_adds", "variant", "auxiliary", "auxiliary_weight", "drop_path_prob"),
         *("init_from", "freeze_epochs", "ema", "start_size", "growth_epochs", "schedule_version"),
-        *("kernels", "compile", "grad_checkpointing", "val_from_train"),
+        *("kernels", "compile", "grad_checkpointing"),
         *(field.name for field in fields(ExchangeOptions)),
     )
 
@@ -64,6 +64,9 @@ class SearchOptions(MethodOptions, Options):
     )
     save: str | None = option(
         None, "The run folder. Default: runs/search-RECIPE-seedN.", metavar="DIR"
+    )
+    val_from_train: float | None = option(
+        None, "Leave out the images on which train.py validates with this flag.", above=0, below=1
     )
 
 
