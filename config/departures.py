@@ -45,7 +45,7 @@ def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -
         pairs.append(("data", size, paper.data))
     if paper.per_pass:
         pairs.insert(2, ("images per BatchNorm pass", either(per_pass), str(paper.per_pass)))
-    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed", "schedule_version"}
+    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed", "schedule_version", "recipe_version"}
     if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
         scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
         skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()

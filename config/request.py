@@ -57,7 +57,8 @@ def read_request(flags: Layer, asks: type[Options] = Options) -> Request:
     config: Layer = {}
     if "config" in flags:
         config = read_toml(asks, Path(flags["config"]))
-        config = {key: value for key, value in config.items() if key not in NOT_INHERITED}
+        skipped = (*NOT_INHERITED, "recipe_version")  # Only a recipe or a checkpoint sets that.
+        config = {key: value for key, value in config.items() if key not in skipped}
     if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
         config = {
             k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")

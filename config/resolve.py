@@ -5,7 +5,7 @@ import string
 from dataclasses import dataclass, replace
 
 from config.options import Options, Resolved
-from config.recipes import papers, read_recipe
+from config.recipes import SUPERSEDED, papers, read_recipe
 from config.request import Layer, Request
 from config.search import MethodOptions, resolved_type
 from exchange.options import ExchangeOptions
@@ -82,13 +82,15 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
     if large and f"{request.recipe}-imagenet" in papers(request.asks):
         request = replace(request, recipe=f"{request.recipe}-imagenet")
     values = read_recipe(request.recipe, request.asks) | request.inherited
+    superseded = SUPERSEDED.get((request.recipe, values.get("recipe_version")))
+    values |= superseded.values if superseded else {}
     origin = f"--recipe {request.recipe}"
     values |= {"recipe": request.recipe, "schedule_version": request.stated.schedule_version}
     values = _override(values, request.config, workers, origin)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
     values = _made_global(_override(values, request.flags, workers, origin), workers)
-    paper = papers(request.asks).get(request.recipe)
+    paper = superseded or papers(request.asks).get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:
         values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
 

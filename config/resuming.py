@@ -24,7 +24,7 @@ _PER_LAUNCH = (
     *("gpu", "cuda", "num_workers", "workers", "self_test", "operations", "kernels"),
 )
 # No command has to repeat these.
-_KEPT = ("schedule_version", "growth_epochs")
+_KEPT = ("schedule_version", "growth_epochs", "recipe_version")
 # A later launch keeps these, unless it names them.
 _CHOSEN_ONCE = {"cuda_graphs", "name", "encoding"}
 # The flags that may change, although the first start derived fixed options from them.
@@ -65,7 +65,8 @@ def resumed_options(
     traits: DataTraits,
     where: str,
 ) -> Resolved:
-    request = replace(request, inherited=start.inherited | {n: getattr(stored, n) for n in _KEPT})
+    kept = {name: value for name, value in vars(stored).items() if name in _KEPT}
+    request = replace(request, inherited=start.inherited | kept)
     insists = request.resume_from is not None
     # A command fits if it gives the stored value as it stands, or did so at the first start.
     now = asdict(resolve(request, workers, traits))

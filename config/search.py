@@ -41,6 +41,7 @@ class MethodOptions:
     unrolled: bool = option(False, "Use DARTS's second-order gradient.")
     arch_learning_rate: float = option(3e-4, "Adam's rate for the architecture.", above=0)
     arch_weight_decay: float = option(1e-3, "Its L2 weight decay.", least=0)
+    arch_grad_clip: float = option(0.0, "Limit on its gradient's norm; 0 for none.", least=0)
     arch_start_epoch: int = option(
         0, "Epochs in which only the weights learn; --epochs alone scales the recipe's.", least=0
     )
@@ -55,13 +56,14 @@ class SearchOptions(MethodOptions, Options):
     unused: ClassVar[tuple[str, ...]] = (
         *("arch", "max_mult_adds", "variant", "auxiliary", "auxiliary_weight", "drop_path_prob"),
         *("init_from", "freeze_epochs", "ema", "start_size", "growth_epochs", "schedule_version"),
-        *("kernels", "compile", "grad_checkpointing"),
+        *("kernels", "compile", "grad_checkpointing", "recipe_version"),
         *(field.name for field in fields(ExchangeOptions)),
     )
 
     recipe: str | None = option(
         None, "Default: darts, or demo when there is no data.", section="run", choices=RECIPES
     )
+    recipe_version: int | None = option(None, "Set by a recipe that has been revised.", least=2)
     save: str | None = option(
         None, "The run folder. Default: runs/search-RECIPE-seedN.", metavar="DIR"
     )

@@ -20,7 +20,10 @@ class ArchitectureLearner:
         self.architecture, self.optimizer, self.options = architecture, optimizer, options
         self.flat = flat = FlatNetwork(architecture)
         settings = OptimizerSettings(
-            optimizer="adam", momentum=FIRST_BETA, weight_decay=options.arch_weight_decay
+            optimizer="adam",
+            momentum=FIRST_BETA,
+            weight_decay=options.arch_weight_decay,
+            grad_clip=options.arch_grad_clip,
         )
         self.adam = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
         self.kinds_of_pass = [Wanted.ARCHITECTURE, *[Wanted.BOTH] * options.unrolled]

@@ -35,8 +35,22 @@ _FIRST_ORDER = Published(64, 0.025, 64, data="CIFAR-10")
 SEARCHES = {
     **dict.fromkeys(("darts", "darts-v2", "beta-darts"), _FIRST_ORDER),
     "pc-darts": Published(256, 0.1, 256, data="CIFAR-10"),
-    "pc-darts-imagenet": Published(1024, 0.5, 128),
+    "pc-darts-imagenet": Published(1024, 0.5, 128, warms_up_above=256),
     "msr-darts": Published(128, 0.025, 128, data="CIFAR-10"),
+}
+
+
+@dataclass(frozen=True)
+class Superseded:
+    values: dict[str, Any]  # Those that were different.
+    warms_up_above: int
+
+
+# By recipe and `recipe_version`. A stored run resumes with the version that it began with.
+SUPERSEDED: dict[tuple[str, int | None], Superseded] = {
+    ("pc-darts-imagenet", None): Superseded(
+        {"color_jitter": (0.4, 0.4, 0.4, 0.2), "arch_grad_clip": 0.0}, warms_up_above=0
+    ),
 }
 
 
