@@ -38,6 +38,8 @@ def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -
         whole = (counts["train"] + counts["val"]) / share
         same = counts["classes"] == full["classes"]
         same = same and math.isclose(whole, full["train"], rel_tol=0.01)
+        if own["beta_decay"] and own["unrolled"]:
+            pairs.append(("β-decay in", "second order", "first order only"))
     else:
         same = counts == full
     if not same:
