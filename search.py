@@ -9,11 +9,14 @@ A first search needs only these:
   --save DIR       the run folder, which train.py then takes as --arch
   --epochs N       the search's length
   --dry-run        show the plan, and estimate the time and memory
+
+The defaults below are those of the default recipe, darts.
 """
 
 import sys
 
-from config.request import Layer, read_request
+from config.recipes import read_recipe
+from config.request import DEFAULT_RECIPES, Layer, read_request
 from config.search import RETIRED, SearchOptions
 from runtime.exits import parse_flags, run_command
 from runtime.watchdog import Watchdog
@@ -58,7 +61,9 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
-        flags = parse_flags(Parser(SearchOptions, "search.py", __doc__, RETIRED), argv)
+        defaults = read_recipe(DEFAULT_RECIPES["search"], SearchOptions)
+        parser = Parser(SearchOptions, "search.py", __doc__, RETIRED, defaults=defaults)
+        flags = parse_flags(parser, argv)
         stated = SearchOptions(**flags)
         with Watchdog(stated.timeout, stated.start_timeout) as watchdog:
             search(flags, watchdog)

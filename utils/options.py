@@ -143,10 +143,12 @@ class Parser(argparse.ArgumentParser):
         retired: Mapping[str, str] = {},
         words: str = "",
         apart: Mapping[str, type] = {},
+        defaults: Mapping[str, Any] = {},
     ) -> None:
         """With `words`, their name in --help, other arguments are returned under that key.
 
         `apart` maps further help flags to the bases of `cls` that they alone describe.
+        --help shows `defaults` in place of those of `cls`.
         """
         super().__init__(
             prog=prog,
@@ -167,10 +169,12 @@ class Parser(argparse.ArgumentParser):
         for field in self.fields.values():
             if title := field.metadata["flag"].section:
                 section = self.add_argument_group(title)
-            self._add(section, field, field.name in hidden)
+            self._add(section, field, field.name in hidden, defaults)
 
     @staticmethod
-    def _add(section: Any, field: dataclasses.Field[Any], hidden: bool) -> None:
+    def _add(
+        section: Any, field: dataclasses.Field[Any], hidden: bool, defaults: Mapping[str, Any]
+    ) -> None:
         flag: Flag = field.metadata["flag"]
         kind, many = _element_type(field)
         settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -182,8 +186,8 @@ class Parser(argparse.ArgumentParser):
             elif flag.bare is not None:
                 settings |= {"nargs": "?", "const": flag.bare}
         text = flag.help
-        if field.default:
-            text += f" Default: {shown(field.default)}."
+        if field.default or field.name in defaults:
+            text += f" Default: {shown(defaults.get(field.name, field.default))}."
         names = [flag_name(name) for name in (field.name, *flag.aliases)]
         text = argparse.SUPPRESS if hidden else text.replace("%", "%%")
         section.add_argument(*names, dest=field.name, help=text, **settings)
