@@ -29,6 +29,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
     from nas.control import draw_cell
     from nas.opening import SearchOpening, initial_supernet, search_options
     from nas.task import Search, search_data
+    from runtime.shared_data import traits_of
     from runtime.together import from_rank_0, on_every_rank
     from training.dry_run import dry_run
     from training.optimizer import distributed_optimizer
@@ -46,7 +47,8 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
         supernet, architecture = initial_supernet(experiment, machine.device)
         optimizer = distributed_optimizer(supernet, options, world)  # The weights' only.
         data = search_data(dataset, experiment.preprocessing, options, machine, optimizer)
-        task = Search(supernet, architecture, optimizer, *data, group(Schedule, options), options)
+        schedule, traits = group(Schedule, options), traits_of(dataset)
+        task = Search(supernet, architecture, optimizer, *data, schedule, options, traits)
 
     if options.dry_run is not None:
         return dry_run(task, start, folder, machine, watchdog)

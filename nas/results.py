@@ -7,6 +7,8 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
+from config.request import DEFAULT_RECIPES, Layer, Request
+from config.resolve import DataTraits, resolve
 from config.resuming import MAY_CHANGE
 from config.search import ResolvedSearch
 from models.origin import GENOTYPE_FILE, GENOTYPE_VERSION
@@ -16,6 +18,7 @@ from nas.derive import derive_cells, has_collapsed
 from nas.space import SKIP
 from runfolder.progress import Progress, Row
 from runtime.shared_data import data_flags
+from utils.options import flag_name
 
 KINDS = ("normal", "reduce")
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
@@ -126,8 +129,22 @@ def doubt_lines(cells: Cells, options: ResolvedSearch, progress: Progress) -> li
     return lines
 
 
-def closing_lines(cells: Cells, options: ResolvedSearch, folder: Path) -> list[str]:
+def _training_flags(options: ResolvedSearch, traits: DataTraits) -> list[str]:
+    """The recipe that fits the search's network, and what that recipe would choose otherwise."""
+    default = DEFAULT_RECIPES["train"]
+    recipe = "cifar10" if options.network == "cifar" else default
+    recipe = "demo" if options.recipe == "demo" else recipe
+    flags: Layer = {} if recipe == default else {"recipe": recipe}
+    for name in ("network", "image_size"):  # The usual size depends on the network.
+        if getattr(resolve(Request(recipe, {}, flags), 1, traits), name) != getattr(options, name):
+            flags[name] = getattr(options, name)
+    return [word for name, value in flags.items() for word in (flag_name(name), str(value))]
+
+
+def closing_lines(
+    cells: Cells, options: ResolvedSearch, traits: DataTraits, folder: Path
+) -> list[str]:
     """The last one is a command."""
     words = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
-    words += ["--recipe", "demo"] * (options.recipe == "demo")
+    words += _training_flags(options, traits)
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(words)]

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from config.resolve import DataTraits
 from config.search import ResolvedSearch
 from exchange.base import Exchange
 from inference.evaluation import AfterRound, Evaluator, Score
@@ -67,11 +68,13 @@ class Search(Task):
         arch_data: TrainingData,
         schedule: Schedule,
         options: ResolvedSearch,
+        traits: DataTraits,
     ) -> None:
         super().__init__(optimizer, data.sampler)
         self.supernet, self.architecture, self.options = supernet, architecture, options
         self.data, self.arch_data, self.schedule = data, arch_data, schedule
         self.sources, self.loss = data.sources, group(SmoothedCrossEntropy, options)
+        self.traits = traits
         self.weights, flats = Weights(supernet, optimizer), [optimizer.flat]
         self.learner = None
         if isinstance(architecture, Learnt):
@@ -201,7 +204,7 @@ class Search(Task):
         cells = Cells.from_dict(row["cells"])
         warnings = results.doubt_lines(cells, self.options, progress)
         whose = "These scores are the supernet's. The cell has none until it is trained."
-        return [whose, *warnings, *results.closing_lines(cells, self.options, folder)]
+        return [whose, *warnings, *results.closing_lines(cells, self.options, self.traits, folder)]
 
     def describe(self) -> list[str]:
         options, order = self.options, "second" if self.options.unrolled else "first"
