@@ -17,6 +17,7 @@ import sys
 
 from config.recipes import read_recipe
 from config.request import DEFAULT_RECIPES, Layer, read_request
+from config.resolve import check_new_search
 from config.search import RETIRED, SearchOptions
 from runtime.exits import parse_flags, run_command
 from runtime.watchdog import Watchdog
@@ -44,6 +45,8 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
     start, dataset, folder, machine = prepare(request, SearchOpening(), world, watchdog)
     experiment, options = start.experiment, search_options(start.experiment)
     with on_every_rank(world):
+        if start.checkpoint is None:
+            check_new_search(options)
         supernet, architecture = initial_supernet(experiment, machine.device)
         optimizer = distributed_optimizer(supernet, options, world)  # The weights' only.
         data = search_data(dataset, experiment.preprocessing, options, machine, optimizer)

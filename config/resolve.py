@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from config.options import Options, Resolved
 from config.recipes import SUPERSEDED, papers, read_recipe
 from config.request import Layer, Request
-from config.search import MethodOptions, resolved_type
+from config.search import NODES, NONE, SKIP, MethodOptions, ResolvedSearch, resolved_type
 from exchange.options import ExchangeOptions
 from exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from utils.durations import parse_duration
@@ -164,6 +164,12 @@ def check_options(options: Options) -> None:
 def _check_search(method: MethodOptions, options: Options) -> None:
     if method.train_portion + (method.arch_portion or 0) > 1 + 1e-9:
         raise UsageError("--train-portion and --arch-portion add up to over 1. Lower one.")
+    only_skips = set(method.candidates) - {NONE} == {SKIP}
+    if only_skips and method.max_skips is not None and method.max_skips < 2 * NODES:
+        raise UsageError(
+            f"--max-skips {method.max_skips} cannot be met, since --candidates offers nothing but "
+            f"{SKIP}. Add a candidate, or leave the limit out."
+        )
     if method.method != "gradient":
         for name in ("unrolled", "beta_decay", "edge_normalisation", "arch_start_epoch"):
             if getattr(method, name):
@@ -180,6 +186,20 @@ def _check_search(method: MethodOptions, options: Options) -> None:
             "--unrolled looks one step of plain SGD ahead. Leave out --optimizer, --nesterov and "
             "--no-decay-norms."
         )
+
+
+def check_new_search(options: ResolvedSearch) -> None:
+    """Flags that would have no effect, or give the search a false name."""
+    if options.recipe == "random" != options.method:
+        raise UsageError(
+            f"--recipe random learns nothing, so it does not go with --method {options.method}. "
+            "Choose another --recipe."
+        )
+    for name in ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip"):
+        if options.method == "stable-rank" and getattr(options, name) != getattr(
+            MethodOptions, name
+        ):
+            raise UsageError(f"{flag_name(name)} needs --method gradient. Leave it out.")
 
 
 def _is_epoch_pattern(pattern: str) -> bool:

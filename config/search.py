@@ -16,6 +16,7 @@ CANDIDATES = (
     *("none", "max_pool_3x3", "avg_pool_3x3", "skip_connect"),
     *("sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5"),
 )
+NONE, SKIP, NODES = "none", "skip_connect", 4
 RETIRED = options.RETIRED | {
     "--k": "Pass --partial-channels.",
     "--begin": "Pass --arch-start-epoch.",

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from config.search import NONE, SKIP
 from models.operations import OPERATIONS
 from models.wiring import Cells, Wiring
-from nas.space import NONE, SKIP, SupernetSpec
+from nas.space import SupernetSpec
 from utils.draws import uniform
-from utils.errors import UsageError
 
 Scores = dict[tuple[int, int], dict[str, float]]  # By an edge's node and source, then by candidate.
 
@@ -37,11 +37,6 @@ def _with_few_skips(scores: Scores, nodes: int, most: int) -> Wiring:
         if len(skips) <= most:
             return wiring
         weakest = min(skips, key=lambda row: row[SKIP])
-        if len(weakest) == 1:
-            raise UsageError(
-                f"--max-skips {most} cannot be met, since --candidates offers nothing but {SKIP}. "
-                "Add a candidate, or leave the limit out."
-            )
         del weakest[SKIP]
 
 

@@ -10,12 +10,11 @@ from pathlib import Path
 from config.request import DEFAULT_RECIPES, Layer, Request
 from config.resolve import DataTraits, resolve
 from config.resuming import MAY_CHANGE
-from config.search import ResolvedSearch
+from config.search import SKIP, ResolvedSearch
 from models.origin import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.wiring import Cells
 from nas.architecture import Architecture
 from nas.derive import derive_cells, has_collapsed
-from nas.space import SKIP
 from runfolder.progress import Progress, Row
 from runtime.shared_data import data_flags
 from utils.options import flag_name
@@ -89,7 +88,8 @@ def _settings_digest(options: ResolvedSearch) -> str:
 
 
 def genotype_file(cells: Cells, options: ResolvedSearch, progress: Progress) -> dict[str, str]:
-    facts: Row = {"version": GENOTYPE_VERSION, "recipe": options.recipe, "seed": options.seed}
+    recipe = "random" if options.method == "random" else options.recipe  # Not "darts", say.
+    facts: Row = {"version": GENOTYPE_VERSION, "recipe": recipe, "seed": options.seed}
     facts["settings"] = _settings_digest(options)
     if progress.last_row:
         facts |= {"epoch": len(progress.history), "epochs": options.epochs}

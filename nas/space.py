@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from config.search import CANDIDATES
+from config.search import CANDIDATES, NODES, NONE
 from models.operations import Operation
 from utils.errors import UsageError, suggestion
 
-NONE, SKIP = "none", "skip_connect"
 DARTS_CANDIDATES, MSR_CANDIDATES = CANDIDATES, CANDIDATES[4:]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupernetSpec:
     candidates: tuple[str, ...] = DARTS_CANDIDATES
-    nodes: int = 4
+    nodes: int = NODES
     init_channels: int = 16
     layers: int = 8
     classes: int = 10

@@ -8,7 +8,6 @@ from models.wiring import Cells
 from nas.architecture import Learnt
 from nas.derive import derive_cells, has_collapsed, random_cells
 from nas.space import SupernetSpec
-from utils.errors import UsageError
 
 SKIP, CONV = "skip_connect", "sep_conv_3x3"
 SPEC = SupernetSpec(candidates=("none", SKIP, CONV), nodes=2)
@@ -45,11 +44,6 @@ def test_the_weakest_skips_give_way_in_the_normal_cell(most, expected):
     cells = derived(torch.tensor(percents).log(), most)
     assert cells.normal.edges == expected
     assert cells.reduce.edges == [(SKIP, 0), (SKIP, 1)] * 2
-
-
-def test_a_limit_on_skips_needs_another_candidate():
-    with pytest.raises(UsageError, match=r"--max-skips 2 .* Add a candidate"):
-        random_cells(SupernetSpec(candidates=("none", SKIP)), 0, max_skips=2)
 
 
 def test_random_cells_follow_from_the_seed_and_favour_no_operation():

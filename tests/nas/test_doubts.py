@@ -70,4 +70,6 @@ def test_a_search_that_ends_not_finite_fails_every_time(photos, capsys):
 
 def test_a_random_control_is_not_doubted():
     search_here("--recipe", "random", "--candidates", "max_pool_3x3", "--save", "run")
+    search_here("--recipe", "darts", "--method", "random", "--data", "elsewhere", "--save", "other")
+    assert json.loads(Path("other/genotype.json").read_text())["recipe"] == "random"
     assert stored_doubts("run") is None

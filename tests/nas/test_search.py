@@ -268,6 +268,11 @@ def test_recipes_follow_their_papers_rates():
         ("--recipe msr-darts --unrolled", "--unrolled needs"),
         ("--arch_start_epoch 2", "no epoch to learn in"),
         ("--train_portion 0.9 --arch_portion 0.2", "over 1"),
+        ("--candidates none skip_connect --max-skips 7", "--max-skips 7 cannot be met"),
+        ("--recipe random --candidates skip_connect --max-skips 0", "cannot be met"),
+        ("--recipe random --method gradient", "learns nothing"),
+        ("--recipe msr-darts --arch-learning-rate 0.1", "--arch-learning-rate needs"),
+        ("--recipe-version 2", "does not apply"),
         ("--learning_rate 0.1", "--peak-lr"),
     ],
 )
