@@ -29,8 +29,8 @@ _MAPPINGS = re.compile(
     r"|[\w.]+\.(EasyDict|AttributeDict|AttrDict|CfgNode|ConfigDict|Munch)"
 )
 _VALUES = re.compile(
-    r"(pathlib|datetime|decimal|fractions|zoneinfo|numpy\.random)\.[\w.]+|collections\.deque"
-    r"|builtins\.(range|slice|frozenset|bytes|list)|numpy\.[\w.]+\._reconstruct"
+    r"(pathlib|datetime|decimal|fractions|zoneinfo|numpy\.random)\.[\w.]+"
+    r"|builtins\.(range|slice|frozenset|bytes)|numpy\.[\w.]+\._reconstruct"
     r"|[\w.]+\.(InterpolationMode|RunningStage|TrainerFn|TorchVersion)"
 )
 _LEGACY_PICKLES = 4  # Before torch 1.6: a magic number, a version, the system, the content.
@@ -45,6 +45,13 @@ class _Mapping:
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
+
+
+class _List:
+    """Becomes a list of the object's items: torch 2.9 appends to no subclass of one."""
+
+    def __new__(cls, items: Any = (), *_: Any) -> Any:
+        return list(items)
 
 
 class _NeverCalled(type):
@@ -74,6 +81,8 @@ def _stand_in(name: str) -> Any:
         return _numpy_scalar
     if _MAPPINGS.fullmatch(name):
         return _Mapping
+    if name in ("collections.deque", "builtins.list"):
+        return _List
     if name == "numpy.dtype" or _VALUES.fullmatch(name):
         return _Value
     return _NeverCalled(name, (_Mapping,), {})
