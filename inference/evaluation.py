@@ -14,6 +14,7 @@ from loaders.batches import DAMAGED, Order
 from loaders.loader import Loader
 from loaders.sampler import evaluation_rounds
 from runfolder.damage import DamageLedger
+from runfolder.progress import balanced_words
 from runtime.machine import exact_fp32
 
 AfterRound = Callable[[int, int], bool]  # Gets the rounds done and in all; True asks to stop.
@@ -27,29 +28,55 @@ class Score:
     images: int
     damaged: int  # Images left out.
     balanced_top1: float | None = None  # The mean of the classes' own top-1.
+    commonest_share: float | None = None  # Percent of the images. None if the classes are even.
 
     def fields(self, prefix: str) -> dict[str, float]:
-        names = ("loss", "top1", "top5", "images", "damaged", "balanced_top1")
+        names = ("loss", "top1", "top5", "images", "damaged", "balanced_top1", "commonest_share")
         return {prefix + n: getattr(self, n) for n in names if getattr(self, n) is not None}
 
     def __str__(self) -> str:
         left_out = f" ({self.damaged:,} damaged left out)" if self.damaged else ""
         return (
             f"top-1 {self.top1:.2f}%, top-5 {self.top5:.2f}%, loss {self.loss:.4f} "
-            f"on {self.images:,} images{left_out}"
+            f"on {self.images:,} images{left_out}{balanced_words(self.fields('val_'))}"
         )
 
+    def doubt(self, classes: int) -> str | None:
+        uneven = self.balanced_top1, self.commonest_share
+        return doubt_about(self.top1, self.loss, self.images, classes, *uneven)
 
-def doubt_about(top1: float, loss: float | None, images: int, classes: int) -> str | None:
+
+def _near(score: float, chance: float, images: int) -> bool:
+    """Both are percent."""
+    share = chance / 100
+    margin = 2 * math.sqrt(share * (1 - share) / max(images, 1)) + min(2 * share, 0.02)
+    return score / 100 <= share + min(margin, (1 - share) / 2)
+
+
+def doubt_about(
+    top1: float,
+    loss: float | None,
+    images: int,
+    classes: int,
+    balanced: float | None = None,
+    commonest: float | None = None,
+) -> str | None:
     """The last net under a false score: a trained network should do better than guessing."""
     if loss is None or not math.isfinite(loss):
         return "The network's outputs are not finite, so its top-1 and top-5 mean nothing."
-    chance = 1 / classes
-    margin = 2 * math.sqrt(chance * (1 - chance) / max(images, 1)) + min(2 * chance, 0.02)
-    if classes == 1 or top1 / 100 > chance + min(margin, (1 - chance) / 2):
+    if classes == 1:
+        return None
+    chance = 100 / classes
+    if commonest and balanced is not None and top1 > chance and _near(balanced, chance, images):
+        return (
+            f"A top-1 of {top1:.2f}% is near chance: always answering the commonest class scores "
+            f"{commonest:.2f}%, and the balanced top-1 is {balanced:.2f}%. Train for longer, or "
+            "with --balance."
+        )
+    if not _near(top1, chance, images):
         return None
     return (
-        f"A top-1 of {top1:.2f}% is near chance ({100 * chance:.2f}%). The usual causes: labels "
+        f"A top-1 of {top1:.2f}% is near chance ({chance:.2f}%). The usual causes: labels "
         "that belong to other images; another order of classes (--class-order) or other --mean, "
         "--std or --image-size than in training; another --arch; too little training, or too "
         "high a rate."
@@ -115,4 +142,5 @@ class Evaluator:
             int(count),
             images - int(count),
             100 * shares.sum().item() / max(len(shares), 1),
+            100 * totals.max().item() / counted if len(totals[totals > 0].unique()) > 1 else None,
         )

@@ -20,7 +20,7 @@ from runfolder.log import Log
 from runfolder.measurements import rewind
 from runfolder.ownership import LOCK
 from runfolder.points import rewind_points
-from runfolder.progress import Progress, Row
+from runfolder.progress import Progress, Row, balanced_words
 from runfolder.records import Records, Results, epoch_line
 from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from runfolder.tracker import Tracker
@@ -168,7 +168,8 @@ class RunFolder:
 
     def end(self, state: str, reason: str, words: str, more: list[str], progress: Progress) -> None:
         self.require_lock(to_write=True)
-        best = "" if progress.best_top1 is None else f" Best top-1: {progress.best_top1:.2f}%."
+        top1, balanced = progress.best_top1, balanced_words(progress.best_row)
+        best = "" if top1 is None else f" Best top-1: {top1:.2f}%{balanced}."
         self.log.notes([f"{words}{best} Run folder: {self.path}", *more])
         self._set_status(state, reason, progress)
         with suppress(OSError):
@@ -217,6 +218,7 @@ class RunFolder:
             "epoch": progress.epoch,
             "step": progress.step,
             "best_top1": progress.best_top1,
+            "best_balanced_top1": progress.best_row.get("val_balanced_top1"),
             "folder": str(self.path.absolute()),
             "host": socket.gethostname(),
             "pid": os.getpid(),

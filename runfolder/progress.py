@@ -9,6 +9,14 @@ from runfolder.measurements import epoch_means
 Row = dict[str, Any]
 
 
+def balanced_words(row: Row) -> str:
+    """What follows a score on uneven classes. Older rows show that only by their scores."""
+    if (balanced := row.get("val_balanced_top1")) is None:
+        return ""
+    uneven = "val_commonest_share" in row or abs(balanced - row["val_top1"]) >= 0.005
+    return f" (balanced top-1 {balanced:.2f}%)" * uneven
+
+
 @dataclass
 class Tally:
     """Sums over the epoch so far."""
@@ -45,9 +53,15 @@ class Progress:
         return max(rows, key=lambda row: row.get("step", 0), default=None)
 
     @property
-    def best_step(self) -> int | None:
+    def best_row(self) -> Row:
+        """Empty if there is none, or if another program scored it."""
         rows = (row for row in self.history + self.evaluations if "step" in row)
-        return min((row["step"] for row in rows if row["val_top1"] == self.best_top1), default=None)
+        best = (row for row in rows if row["val_top1"] == self.best_top1)
+        return min(best, key=lambda row: row["step"], default={})
+
+    @property
+    def best_step(self) -> int | None:
+        return self.best_row.get("step")
 
     def enter(self, score: Row, ends_epoch: bool) -> bool:
         """Make a row of a validation's fields and the training before it. True for a new best."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from runfolder.points import add_point
-from runfolder.progress import Progress, Row
+from runfolder.progress import Progress, Row, balanced_words
 from utils.files import write_atomically
 
 Results = Callable[[Progress], dict[str, str]]  # A task's own files: their names and text.
@@ -69,7 +69,8 @@ def epoch_line(row: Row, epochs: int) -> str:
         f"Epoch {row['epoch']}/{epochs} done: train loss {shown('train_loss', '.4f')}, "
         f"top-1 {shown('train_top1', '.2f')}% | val loss {shown('val_loss', '.4f')}, "
         f"top-1 {shown('val_top1', '.2f')}%, top-5 {shown('val_top5', '.2f')}% "
-        f"on {shown('val_images', ',')} images{left_out} | {shown('images_per_s', ',.0f')} images/s"
+        f"on {shown('val_images', ',')} images{left_out}{balanced_words(row)} | "
+        f"{shown('images_per_s', ',.0f')} images/s"
         + (f" | genotype = {row['genotype']}" if "genotype" in row else "")
     )
 

@@ -169,4 +169,5 @@ def doubt(experiment: Experiment, progress: Progress) -> str | None:
     if "val_images" not in last:
         return None
     scores = progress.best_top1 or 0, last["val_loss"], last["val_images"]
-    return doubt_about(*scores, len(experiment.classes))
+    uneven = (progress.best_row.get(key) for key in ("val_balanced_top1", "val_commonest_share"))
+    return doubt_about(*scores, len(experiment.classes), *uneven)
