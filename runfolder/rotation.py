@@ -131,8 +131,17 @@ def _is_anothers(path: Path, experiment: Experiment) -> bool:
 
 def require_own_epoch_files(experiment: Experiment, folder: Path, done: int, resumed: bool) -> None:
     """Refuse a --checkpoint-format that would overwrite another's file after `done` epochs."""
-    pattern = experiment.options.checkpoint_format
-    files = _epoch_files(pattern, folder) if pattern else {}
+    if not (pattern := experiment.options.checkpoint_format):
+        return
+    ages = range(1, experiment.options.keep_checkpoints + 2)  # All that `_ages` can reach.
+    rotated = {os.path.realpath(older(folder, age)) for age in ages}
+    for path in (epoch_file(pattern, folder, epoch) for epoch in ages):
+        if os.path.realpath(path) in rotated:
+            raise UsageError(
+                f"--checkpoint-format would write {path}, where the run keeps a recent "
+                "checkpoint. Choose other names, as in {exp}/epoch-{epoch}.pth.tar."
+            )
+    files = _epoch_files(pattern, folder)
     ahead = [path for epoch, path in files.items() if epoch >= done + resumed]
     for path in ahead[:1] + ahead[-1:]:
         if _is_anothers(path, experiment):
