@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from config.options import Options
 from config.request import NOT_INHERITED
@@ -28,7 +28,13 @@ from runtime.exits import SharedError, explain
 from runtime.restarts import LOCK_SECONDS, may_restart
 from runtime.stopping import control_folder
 from utils.errors import RankLost, UsageError
-from utils.files import remove_partial_files, require_writable, try_lock, write_atomically
+from utils.files import (
+    is_locked,
+    remove_partial_files,
+    require_writable,
+    try_lock,
+    write_atomically,
+)
 from utils.options import to_toml
 
 STATUS_VERSION = 1
@@ -46,18 +52,50 @@ class RunFolder:
         self.stop_file = path / "STOP"
         self._lockable, self._lost, self._next_look = True, False, 0.0
         self._lock: BinaryIO | None = None
+        self._seemed_unused = False
         self._status_turn, self._ended = threading.Lock(), False
 
     def lock_if_used(self) -> None:
         """Take the lock before reading what an earlier job left."""
-        if (self.path / LOCK).exists():
+        self._seemed_unused = not (self.path / LOCK).exists()
+        if not self._seemed_unused:
             self._take_lock()
+
+    def require_idle(self) -> None:
+        """For a dry run, which must not keep a real one from the lock."""
+        try:
+            if (self.path / LOCK).exists() and is_locked(self.path / LOCK):
+                raise self._in_use()
+        except OSError as error:
+            raise unwritable(self.path, error) from None
+
+    def require_usable(self, options: Options) -> None:
+        """What `open` asks of the places that a run writes to. This leaves nothing behind."""
+        if pattern := options.checkpoint_format:
+            require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
+        if options.log_dir:
+            require_writable(Path(options.log_dir, "events"), "--log-dir")
+        for name in ("config.toml", "log.txt"):
+            require_writable(self.path / name, "--save")
+
+    def _in_use(self) -> UsageError:
+        return UsageError(
+            f"Another job is using {self.path}. Wait for it, stop it (touch {self.stop_file}), "
+            "or choose another --save."
+        )
 
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock = self._lock or (self.path / LOCK).open("ab")
+            mode: Literal["xb", "ab"] = "xb" if self._seemed_unused else "ab"
+            lock = self._lock = self._lock or (self.path / LOCK).open(mode)
         except OSError as error:
+            if self._seemed_unused and os.path.exists(self.path / LOCK):  # What we read is stale.
+                self.require_idle()
+                raise UsageError(
+                    f"Another job has used {self.path} while this one started. To resume its run, "
+                    "give the same command again; for a new one, choose another --save."
+                ) from None
             raise unwritable(self.path, error) from None
         locked, deadline = try_lock(lock), time.monotonic() + LOCK_SECONDS
         while locked is False and may_restart() and time.monotonic() < deadline:
@@ -68,10 +106,7 @@ class RunFolder:
             time.sleep(0.5)
             locked = try_lock(lock)
         if locked is False:
-            raise UsageError(
-                f"Another job is using {self.path}. Wait for it, stop it (touch {self.stop_file}), "
-                "or choose another --save."
-            )
+            raise self._in_use()
         self._lockable = bool(locked)
 
     def open(
@@ -84,10 +119,7 @@ class RunFolder:
         experiment: Experiment | None = None,
     ) -> None:
         """Make the log agree with `progress`; with `publish`, the records too."""
-        if pattern := options.checkpoint_format:
-            require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
-        if options.log_dir:
-            require_writable(Path(options.log_dir, "events"), "--log-dir")
+        self.require_usable(options)
         self._take_lock()
         self._writer = CheckpointWriter(
             self.path, options, self._publish, partial(self.require_lock, True), self.log.warn_once

@@ -4,7 +4,6 @@ import multiprocessing
 import re
 import resource
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -12,8 +11,10 @@ from pathlib import Path
 
 import torch
 
+from config.options import Resolved
 from exchange.base import Place, Votes
 from exchange.world import World
+from loaders.sampler import Sampler
 from models.storage import serialize
 from runfolder.checkpoint import Checkpoint
 from runfolder.damage import DamageLedger
@@ -22,6 +23,7 @@ from runfolder.log import Log
 from runfolder.progress import Progress
 from runtime.exits import is_out_of_memory
 from runtime.machine import Machine
+from runtime.together import from_rank_0
 from runtime.watchdog import Watchdog
 from training import summary
 from training.start.opening import Start
@@ -92,12 +94,26 @@ def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
     return f"{verdict}: each worker needs {cores_needed:.1f} core(s) for it, and has {cores}"
 
 
+def _steps_left(options: Resolved, progress: Progress, sampler: Sampler) -> dict[int, int]:
+    """In each epoch that this command would train in."""
+    found, step = {}, progress.step
+    for epoch in range(progress.epoch, options.epochs):
+        taken = -(-progress.cursor // sampler.global_batch) * (epoch == progress.epoch)
+        count = max(sampler.steps_per_epoch - taken, 0)
+        if options.max_steps is not None:
+            if step >= options.max_steps:
+                break
+            count = min(count, options.max_steps - step)
+        found[epoch], step = count, step + count
+    return found
+
+
 def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -> dict[str, str]:
     options, sampler, world = start.experiment.options, task.sampler, task.optimizer.world
     progress = start.checkpoint.progress if start.checkpoint else Progress()
-    epochs, start_up = range(progress.epoch, options.epochs), time.monotonic() - watchdog.started
+    epochs, start_up = _steps_left(options, progress, sampler), time.monotonic() - watchdog.started
     # Epochs whose steps cost the same are measured once.
-    counts, first = Counter(map(task.workload, epochs)), {task.workload(e): e for e in epochs}
+    first = {task.workload(epoch): epoch for epoch in epochs}
     measure = partial(_step_seconds, task, world=world, watchdog=watchdog)
     steps = {kind: measure(epoch) for kind, epoch in first.items()}
     validation = _validation_seconds(task, DamageLedger(task.sources, 100, Log(False)))
@@ -106,13 +122,16 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
     if (state := task.give_state()) is not None:
         size = len(serialize(Checkpoint(start.experiment, state, progress, []).write()))
 
-    per_epoch, loaders = sampler.images / sampler.global_batch, max(machine.loader_workers, 1)
-    training = sum(n * per_epoch * max(steps[k], loading / loaders) for k, n in counts.items())
-    total = start_up + training + len(epochs) * validation
+    count, fed = sum(epochs.values()), loading / max(machine.loader_workers, 1)
+    training = sum(n * max(steps[task.workload(epoch)], fed) for epoch, n in epochs.items())
+    validations = len(epochs) + (count // options.eval_steps if options.eval_steps else 0)
+    total = start_up + training + validations * validation
+    trial = progress.step + count == options.max_steps
+    length = f"{count:,} step(s)" if trial else f"{len(epochs):,} epoch(s)"
     files = options.keep_checkpoints + 1 + len(epochs) * bool(options.checkpoint_format)
     return {
-        "Time": f"{format_duration(total)} for {len(epochs):,} epoch(s), at "
-        f"{len(epochs) * sampler.images / training:,.0f} images/s"
+        "Time": f"{format_duration(total)} for {length}, at "
+        f"{count * sampler.global_batch / training:,.0f} images/s"
         + ", without the exchange between workers"
         * (sampler.workers > world.size),
         "Peak memory": _memory(machine.device),
@@ -125,10 +144,12 @@ def dry_run(
     task: Task, start: Start, folder: RunFolder, machine: Machine, watchdog: Watchdog
 ) -> None:
     log, options = Log(task.optimizer.world.leads, kept=False), start.experiment.options
+    from_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
     log.say("\n".join(summary.plan(start, task.sampler, task.describe(), folder.path)))
     log.notes([*start.notes, *(f"warning: {text}" for text in start.warnings)])
-    if start.checkpoint and start.checkpoint.progress.epoch >= options.epochs:
-        log.say("Dry run: this run has finished, so there is nothing to estimate.")
+    saved = start.checkpoint
+    if saved and not any(_steps_left(options, saved.progress, task.sampler).values()):
+        log.say("Dry run: this run has no steps left, so there is nothing to estimate.")
         return
     with closing(task):
         try:

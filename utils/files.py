@@ -63,6 +63,16 @@ def try_lock(file: BinaryIO) -> bool | None:
     return True
 
 
+def is_locked(path: Path) -> bool:
+    """By another process. Asking takes no lock."""
+    with path.open("r+b") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hvdarts")
 

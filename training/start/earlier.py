@@ -38,6 +38,8 @@ def earlier_work(request: Request, folder: RunFolder) -> Recovered:
     stated, source = request.stated, request.resume_from
     if stated.dry_run is None:
         folder.lock_if_used()
+    else:
+        folder.require_idle()
     found = recover(folder.path, stated.checkpoint_format, stated.save)
     if found.path and not found.checkpoint:
         raise UsageError(
