@@ -148,6 +148,16 @@ def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
     )
 
 
+def not_finite_advice(options: Resolved, ranks: int) -> str:
+    """Only what would change something."""
+    flags = ["--precision fp32"] * (options.precision != "fp32")
+    if ranks > 1:
+        flags += ["--no-fp16-allreduce"] * options.fp16_allreduce
+        flags += ["--codec dense"] * (options.codec == "fp16")
+    first = f"Resume with {' '.join(flags)}, or start" if flags else "Start"
+    return f"{first} a run with a lower rate."
+
+
 def ending(
     options: Resolved, progress: Progress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:

@@ -48,6 +48,7 @@ class Trainer:
         self._pausing = False  # Or to validate.
         self._trace = folder.path / "trace.json" if options.profile and world.leads else None
         self._best = False  # The network has just scored its best, and is not saved yet.
+        self._spoilt = False  # A step that lacked images has left a trace on this rank.
         self._work_left = False  # A stop has cut short what follows the last epoch.
 
         saved = start.checkpoint
@@ -197,14 +198,16 @@ class Trainer:
     def _act_on(self, outcome: Outcome, meter: Meter) -> None:
         (applied, votes, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
+        if self.ledger.outage and (applied or self.optimizer.scaler.is_enabled()):
+            self._spoilt = True
         if votes.stop and not applied and any(self.world.gather(self.ledger.outage)):
             again = self._at_step(self.progress.step - 1)  # The step lacked images.
             self.progress.step, self.progress.cursor, failures = again.step, again.cursor, 0
         if failures >= MOST_FAILURES:
             raise SharedError(
                 f"The loss or gradient was not finite {failures} steps in a row, up to step "
-                f"{self.progress.step:,}; the checkpoints hold none of that. Resume with "
-                "--precision fp32 --no-fp16-allreduce, or start a run with a lower rate."
+                f"{self.progress.step:,}; the checkpoints hold none of that. "
+                + summary.not_finite_advice(self.options, self.world.size)
             )
         if failures and not applied:
             self.log.warn(
@@ -248,6 +251,9 @@ class Trainer:
     def save(self) -> None:
         """A collective. Rank 0 waits for the copy to host memory, not for the write."""
         self.watchdog.expect("a save", slow=True)
+        if any(self.world.gather(self._spoilt)):  # The last checkpoint resumes exactly.
+            self._spoilt = True
+            return
         state = self.task.give_state()
         if self.world.leads and state is not None:
             progress = deepcopy(self._at_step(self.optimizer.common_step(self.progress.step)))
@@ -280,9 +286,13 @@ class Trainer:
         if not (done or self.ledger.excess):
             note_stop(reasons)
         if halt:
+            if self._spoilt:
+                self.progress = replace(self.progress, step=self._saved_step)
+            step = self.progress.step
+            kept = f"The run is saved at step {step:,}." if step else "The run will start over."
             if self.world.leads and not self.ledger.excess:  # A scheduler may try again.
-                self.folder.end("stopped", halt, "Stopped, and saved.", [], self.progress)
-            raise SharedError(f"{halt} The run is saved at step {self.progress.step:,}.")
+                self.folder.end("stopped", halt, f"Stopped. {kept}", [], self.progress)
+            raise SharedError(f"{halt} {kept}")
         if self.world.leads:
             stopped_by = None if done else next(filter(None, reasons), "a request")
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
