@@ -61,8 +61,6 @@ class Classification(Task):
         self.on_sample, file = not (options.data or options.train_dir), options.operations
         self.own_operations = f" --operations {shlex.quote(file)}" if file else ""
         network.recompute = options.grad_checkpointing
-        if options.grad_checkpointing and network.spec.kind == "torchvision":
-            self.warnings.append("--grad-checkpointing applies only to cells; going on without.")
 
     def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
         optimizer, size = self.optimizer, self.schedule.image_size_in(epoch)

@@ -15,7 +15,9 @@ from models.catalog import paper_of
 from models.cost import Cost
 from models.spec import NetworkSpec
 from runfolder.checkpoint import Checkpoint, Experiment
+from runfolder.ownership import LOCK
 from runfolder.progress import Progress
+from runtime.exits import SharedError
 from runtime.machine import Machine
 from runtime.shared_data import data_paths
 from training.schedules import Schedule
@@ -108,26 +110,47 @@ def _resume_lines(
     return lines
 
 
+def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
+    """The options that are set and cannot take effect, and why."""
+    options, found = start.experiment.options, {}
+    if options.gpu is not None and (ranks > 1 or not on_gpu):
+        found["gpu"] = (
+            "CUDA_VISIBLE_DEVICES picks the ranks' GPUs" if on_gpu else "no GPU is in use"
+        )
+    if options.grad_checkpointing and start.experiment.network.kind == "torchvision":
+        found["grad_checkpointing"] = "it applies only to cells"
+    half = options.fp16_allreduce or options.codec == "fp16"
+    if options.gradient_predivide_factor != 1 and not half:
+        found["gradient_predivide_factor"] = "it needs --fp16-allreduce"
+    return found
+
+
 def warnings_about(
     start: Start, world: World, ranks: int, machine: Machine, folder: Path
 ) -> tuple[str, ...]:
+    """A flag that the command types and that cannot take effect is refused instead."""
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
     found = [*machine.warnings, *rules.warnings_about(options, options.workers_among(ranks))]
+    idle = _idle_flags(start, ranks, on_gpu)
+    for name, why in idle.items():
+        if name in start.flags:
+            raise SharedError(f"{flag_name(name)} has no effect: {why}. Leave it out.")
+        found.append(f"The stored {flag_name(name)} has no effect: {why}.")
     if options.recipe in papers(type(options)) and not on_gpu:
         found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
-    if options.gpu is not None and (world.size > 1 or not on_gpu):
-        why = "each rank takes the GPU of its local rank" if world.size > 1 else "no GPU is in use"
-        found.append(f"--gpu {options.gpu} is ignored: {why}.")
+    # One job script may meet machines with and without these, and its result is the same.
     if options.cuda_graphs and "cuda_graphs" in start.flags and not on_gpu:
         found.append("--cuda-graphs needs a GPU; going on without.")
     if on_gpu and not options.cuda_graphs and "cuda_graphs" not in start.flags:
         found.append("CUDA graphs are off in this run; --cuda-graphs is several times faster.")
-    if options.gradient_predivide_factor != 1:
+    if options.gradient_predivide_factor != 1 and "gradient_predivide_factor" not in idle:
         if on_gpu and world.has_nccl:
             found.append("--gradient-predivide-factor does nothing: NCCL's average divides first.")
-        elif world.size == 1 or not (options.fp16_allreduce or options.codec == "fp16"):
-            found.append("--gradient-predivide-factor does nothing: no fp16 sum is sent.")
-    if start.checkpoint is None and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        elif ranks == 1:
+            found.append("--gradient-predivide-factor does nothing: one worker sends no sum.")
+    # No error: a requeued script may only now have come to this run. A lock shows lasting storage.
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    if requeued and start.checkpoint is None and not os.path.exists(folder / LOCK):
         found.append(
             f"THIS JOB WAS REQUEUED, BUT {folder.absolute()} HOLDS NO CHECKPOINT: "
             "TRAINING STARTS OVER. If it had trained before, put --save on lasting storage."

@@ -108,18 +108,14 @@ def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(p
         [
             [*flags, "--save", "unbroken"],
             [*flags, "--save", "run", "--max-steps", 3],
-            [*flags, "--save", "run", "--max-steps", 7, "--gpu", 1],
+            [*flags, "--save", "run", "--max-steps", 7],
             [*flags, "--save", "run"],
             [*scoring, "two.json"],
             ["check", "--data", photos, "--no-cuda"],
         ],
     )
     assert ends == [None] * 6 and not os.listdir("rank1")
-    assert (
-        "--gpu 1 is ignored" in output
-        and "All checks passed" in output
-        and "[1]<stdout>" not in output
-    )
+    assert "All checks passed" in output and "[1]<stdout>" not in output
     own, other = (checkpoint(f"rank0/{name}") for name in ("run", "unbroken"))
     for key in ("state_dict", "training_state_dict", "average_statistics"):
         torch.testing.assert_close(own[key], other[key], rtol=0, atol=0)
