@@ -1,17 +1,16 @@
-"""Whose a file is. A run replaces only its own, and no command replaces a run's."""
+"""Whose a file is. A run replaces only its own, and a command only an earlier output."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 from runfolder.final_score import FINAL_SCORE
+from runfolder.outputs import Kind, is_earlier_output
 from runfolder.points import POINTS
 from runfolder.records import TEXT_FILES
 from utils.errors import UsageError, some
 from utils.files import require_writable
 
-Kind = Literal["predictions", "score", "features", "export", "report", "picture"]
 LOCK = ".lock"  # Run folders and packs have one.
 # What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.
 RUN_FILES = (
@@ -43,3 +42,9 @@ def require_output(
         raise UsageError(f"{flag} {path} is an input of this command. Choose another name.")
     if path.name in (*RUN_FILES, *_PACK_FILES) and (path.parent / LOCK).exists():
         raise UsageError(f"{flag} {path} belongs to a run or a pack. Choose another name.")
+    if not path.is_file() or (path.stat().st_size and not is_earlier_output(path, kind)):
+        what = f"{kind} file" if kind else "output"
+        raise UsageError(
+            f"{flag} {path} exists, and is not an earlier {what} as hvdarts wrote it. Choose "
+            "another name, or remove that file."
+        )
