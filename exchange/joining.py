@@ -1,17 +1,17 @@
 """Joining the other ranks, through the launcher that started this process."""
 
-from exchange.launcher import under_launcher, under_torchrun
+from exchange.launcher import adopt_torch_variables, under_launcher
 from exchange.world import World
 from utils.errors import UsageError
 
 
 def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World:
-    if not under_launcher():
-        return World()
-    if under_torchrun():
+    if adopt_torch_variables():
         from exchange.torch_world import TorchWorld
 
         return TorchWorld(stall_seconds, start_seconds)
+    if not under_launcher():
+        return World()
     from exchange.horovod_world import HorovodWorld
 
     return HorovodWorld(stall_seconds, start_seconds)

@@ -1,7 +1,8 @@
-"""The ranks of a job under torchrun: Gloo for tensors on the host, NCCL for those on a GPU."""
+"""Ranks that torch.distributed joins: Gloo for tensors on the host, NCCL for those on a GPU."""
 
 import atexit
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from exchange import slurm
+from exchange.launcher import under_torchrun
 from exchange.world import Pending, World
 from utils.errors import RankLost, UsageError, first_line
 
@@ -71,8 +73,9 @@ def _meet(limit: timedelta) -> None:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
     except (RuntimeError, ValueError) as error:
         raise UsageError(
-            f"The ranks that torchrun started cannot meet ({first_line(error)}). Check that all "
-            "nodes are up, and set GLOO_SOCKET_IFNAME to a network interface that they share."
+            f"The ranks cannot meet ({first_line(error)}). Check that all are up, that "
+            "MASTER_ADDR and MASTER_PORT name a free port of rank 0's machine, and that "
+            "GLOO_SOCKET_IFNAME is a network interface that they share."
         ) from None
     atexit.register(dist.destroy_process_group)
 
@@ -87,11 +90,20 @@ class TorchWorld(World):
             slurm.choose_interface("GLOO_SOCKET_IFNAME", start_seconds)
             _meet(self._limit)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.local_rank = int(os.environ["LOCAL_RANK"])
-        self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        self.local_rank, self.local_size = self._local_place()
         self.has_nccl = dist.is_nccl_available()
         on_gpus = ", and NCCL on GPUs" * (self.has_nccl and torch.cuda.is_available())
-        self.backend = f"torch.distributed under torchrun, using Gloo{on_gpus}"
+        started = "under torchrun" if under_torchrun() else "by RANK and WORLD_SIZE"
+        self.backend = f"torch.distributed {started}, using Gloo{on_gpus}"
+
+    def _local_place(self) -> tuple[int, int]:
+        """Where the environment does not say, the ranks that see the same GPUs count off."""
+        env = os.environ
+        machines = self.gather((socket.gethostname(), env.get("CUDA_VISIBLE_DEVICES")))
+        near = [rank for rank, machine in enumerate(machines) if machine == machines[self.rank]]
+        places = self.gather(int(env.get("LOCAL_RANK", near.index(self.rank))))
+        size = int(env.get("LOCAL_WORLD_SIZE", 1 + max(places[rank] for rank in near)))
+        return places[self.rank], max(size, places[self.rank] + 1)
 
     @cached_property
     def _nccl(self) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from exchange.launcher import under_launcher
+from exchange.launcher import under_launcher, without_local_rank
 from runtime import restarts
 from runtime.stopping import control_folder
 from utils.errors import RankLost, UsageError, first_line, printable
@@ -58,7 +58,7 @@ def user_errors() -> tuple[type[Exception], ...]:
 
 def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
     try:
-        return parser.given(sys.argv[1:] if argv is None else argv)
+        return parser.given(without_local_rank(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         raise SharedError(str(error)) from None
 
