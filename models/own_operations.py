@@ -64,6 +64,16 @@ class Own(nn.Module):
                 f"{where} gives {found}, not a tensor of {wanted}. It must keep the channels, and "
                 "divide height and width by the stride, rounding up."
             )
+        device, kinds = x.device.type, {x.dtype, torch.float32}
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            kinds.add(torch.get_autocast_dtype(device))
+        if result.dtype not in kinds or (result.device, result.layout) != (x.device, x.layout):
+            sparse = "sparse " * (result.layout != x.layout)
+            raise ModelError(
+                f"{where} gives {sparse}{result.dtype} on {result.device} for {x.dtype} on "
+                f"{x.device}. It must give a tensor like its input: end it with "
+                f"{'.to_dense()' * bool(sparse)}.to(x)."
+            )
         if draws != _host_draws():
             raise ModelError(
                 f"{where} draws from the generator of Python or NumPy, which neither a resumed "

@@ -11,6 +11,7 @@ from .build import build_network
 from .catalog import cell_names, first_name, named_cells
 from .errors import ModelError
 from .operations import OPERATIONS
+from .pt_darts import from_pt_darts
 from .spec import NetworkSpec
 from .weights import State
 
@@ -106,7 +107,9 @@ def first_misfit(spec: NetworkSpec, state: State) -> str | None:
 def _advice(shape: NetworkSpec | None, state: State) -> str:
     if shape is None:
         return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
-    if any(re.search(r"^_?(alpha|arch_param)|\._ops\.\d+\._ops\.", key) for key in state):
+    if any(
+        re.search(r"^_?(alpha|arch_param)|\.(_ops|dag\.\d+)\.\d+\._ops\.", key) for key in state
+    ):
         return "It is a search's supernet: take the genotype from the search's log, and train that."
     named = (Arch(name, named_cells(name)) for name in dict.fromkeys(map(first_name, cell_names())))
     archs = (arch for arch in named if arch.cells and arch.cells.operations <= set(OPERATIONS))
@@ -119,6 +122,7 @@ def _advice(shape: NetworkSpec | None, state: State) -> str:
 
 def recognise(path: Path, state: State, arch: Arch | None) -> tuple[NetworkSpec, State]:
     """The network, and the tensors under its names."""
+    state = from_pt_darts(path, state)
     shape = _darts_shape(state)
     if arch is None:
         raise ModelError(
