@@ -23,6 +23,7 @@ from runtime.machine import exact_fp32
 from runtime.together import from_rank_0, on_every_rank
 from utils.errors import UsageError
 from utils.files import replacing, writing
+from utils.text import encoded_as
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 
@@ -112,7 +113,8 @@ def _open_outputs(
 def predict(session: Session, inputs: list[str]) -> int:
     """The exit code: 1 if no image could be read."""
     world, log = session.world, session.log
-    names = from_rank_0(world, lambda: expand(inputs))
+    with encoded_as(session.options.encoding):
+        names = from_rank_0(world, lambda: expand(inputs))
     source = Source(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
     with on_every_rank(world):
         network, loader = (session.network(True), session.loader(source))
