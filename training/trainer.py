@@ -203,7 +203,7 @@ class Trainer:
         if votes.stop and not applied and any(self.world.gather(self.ledger.outage)):
             again = self._at_step(self.progress.step - 1)  # The step lacked images.
             self.progress.step, self.progress.cursor, failures = again.step, again.cursor, 0
-        if failures >= MOST_FAILURES:
+        if failures >= MOST_FAILURES and not self._spoilt:
             raise SharedError(
                 f"The loss or gradient was not finite {failures} steps in a row, up to step "
                 f"{self.progress.step:,}; the checkpoints hold none of that. "

@@ -1,0 +1,106 @@
+"""A run is the one that was asked for, and what it says of itself is true."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import train
+from config.options import Options
+from inference.evaluation import Score
+from tests.support import TINY, assert_same_run, refusal, status, train_here
+from training.summary import not_finite_advice
+from training.trainer import Trainer
+
+
+def test_always_answering_the_commonest_class_shows(capsys):
+    for split in ("train", "val"):
+        for name, count in (("a", 36), ("b", 4)):
+            Path("data", split, name).mkdir(parents=True)
+            for i in range(count):
+                shade = 120 + (split == "val")
+                Image.new("RGB", (32, 32), (shade,) * 3).save(f"data/{split}/{name}/{i}.png")
+    train_here(*TINY, "--data", "data", "--epochs", 4, "--save", "run", "--num-workers", 0)
+    output = capsys.readouterr()
+    assert "on 40 images (balanced top-1 50.00%) |" in output.out
+    assert "Best top-1: 90.00% (balanced top-1 50.00%)." in output.out
+    assert "always answering the commonest class scores 90.00%" in output.err
+    assert status("run")["best_balanced_top1"] == 50
+
+
+def test_only_a_score_on_uneven_classes_has_the_balanced_one():
+    even = Score(85, 100, 0.3, 1000, 0, 85)
+    uneven = replace(even, commonest_share=90)
+    assert "balanced" not in str(even) and str(uneven).endswith("(balanced top-1 85.00%)")
+    assert uneven.doubt(2) is None  # Below the commonest's share, but it tells the classes apart.
+    assert "commonest" in replace(uneven, balanced_top1=51).doubt(2)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--gpu", 0],
+        ["--gradient-predivide-factor", 2, "--no-fp16-allreduce"],
+        ["--grad-checkpointing", "--arch", "squeezenet1_1"],
+    ],
+)
+def test_a_typed_flag_that_cannot_take_effect_is_refused(photos, capsys, flags):
+    common = ["--data", photos, "--image-size", 32, "--no-cuda", "--max-steps", 1]
+    message = refusal(capsys, train.main, *common, *flags, "--save", "run")
+    assert f"{flags[0]} has no effect" in message and not Path("run").exists()
+
+
+def test_the_advice_after_a_step_that_is_not_finite_would_change_something():
+    half = Options(precision="fp16", fp16_allreduce=True)
+    assert "with --precision fp32 --no-fp16-allreduce, or" in not_finite_advice(half, 2)
+    assert "allreduce" not in not_finite_advice(half, 1)
+    assert "--" not in not_finite_advice(Options(precision="fp32", fp16_allreduce=False), 2)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        ["--codec", "topk"],
+        ["--exchange", "local", "--local-steps", 3],
+        ["--exchange", "overlap", "--local-steps", 1],
+    ],
+)
+def test_the_resume_after_an_outage_is_exact(photos, capsys, monkeypatch, method):
+    shutil.copytree(photos, "data")
+    flags = [*TINY, *method, "--data", "data", "--epochs", 2, "--checkpoint-steps", 1]
+    flags += ["--num-workers", 0, "--timeout", 8]
+    train_here(*flags, "--save", "unbroken")
+    epoch = Trainer.train
+
+    def without_storage(trainer, number):
+        if number:
+            Path("data").rename("gone")
+        epoch(trainer, number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train", without_storage)
+        message = refusal(capsys, train.main, *flags, "--save", "run", code=1)
+    assert "cannot be read" in message and "saved at step 6." in message
+    assert (status("run")["state"], status("run")["step"]) == ("stopped", 6)
+    Path("gone").rename("data")
+    train_here(*flags, "--save", "run")
+    assert_same_run("run", "unbroken")
+
+
+def test_a_dry_run_refuses_what_the_real_one_does_and_times_a_trial(photos, capsys):
+    flags = [*TINY, "--data", photos, "--num-workers", 0]
+    Path("file").touch()
+    for place in (
+        ["--save", "file"],
+        ["--log-dir", "file"],
+        ["--checkpoint-format", "file/{epoch}"],
+    ):
+        errors = {
+            refusal(capsys, train.main, *flags, *place, *dry).partition("error: ")[2]
+            for dry in ([], ["--dry-run"])
+        }
+        assert len(errors) == 1 and place[0] in errors.pop()
+    train_here(*flags, "--epochs", 600, "--max-steps", 8, "--dry-run")
+    assert " for 8 step(s)" in capsys.readouterr().out
