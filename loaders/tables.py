@@ -6,13 +6,12 @@ import json
 import re
 import unicodedata
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from loaders.listing import is_image
 from utils.errors import UsageError
-from utils.text import read_text
+from utils.text import read_start, read_text
 
 MOST_BYTES = 1 << 30
 HEADER_WITHIN = 20  # Lines; titles may come first.
@@ -131,15 +130,9 @@ def _json_row(path: Path, line: int, text: str) -> dict[str, object]:
     return row
 
 
-@lru_cache(maxsize=8)
-def _start_while(path: Path, *unchanged: int) -> str:
-    return _text_of(path)[: 1 << 16]
-
-
 def _start_of(path: Path) -> str:
     """Several layouts ask what a table is, and it may be large."""
-    status = path.stat()
-    return _start_while(path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns)
+    return _JUNK.sub("", read_start(path, 1 << 17))
 
 
 def _headings(path: Path) -> set[str]:

@@ -23,6 +23,7 @@ from loaders.listed import entries_of, table_in, table_source
 from loaders.listing import has_images, images_below, left_out_notes, split_block, subfolders
 from loaders.source import FileStore, Names, Source, order_classes
 from utils.errors import UsageError
+from utils.text import NotText
 
 NOTES_FOLDERS = ("meta", "metadata", "annotation", "annotations", "labels", "docs", "logs", "runs")
 
@@ -98,9 +99,10 @@ def has_labels(root: Path, place: Place) -> bool:
     root = unwrapped(root, place)
     if not is_flat(root, place):
         return True
-    with suppress(UsageError):
+    try:
         return bool(not place.literal and (table := table_in(root)) and entries_of(table))
-    return False
+    except UsageError as error:
+        return isinstance(error, NotText)  # Reading the split then says so.
 
 
 def labels_for(root: Path, place: Place) -> Path | None:

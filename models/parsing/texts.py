@@ -1,12 +1,11 @@
 """Finding the genotype in pasted text, a Python file, JSON or a search log."""
 
 import ast
+import json
 import re
 import textwrap
 from pathlib import Path
 from typing import Any
-
-from charset_normalizer import from_bytes
 
 from ..errors import ModelError
 from ..wiring import Cells
@@ -26,8 +25,8 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise ModelError(f"it cannot be read: {error.strerror}.") from None
-    # A genotype is ASCII, and a log may hold any stray byte: Latin-1 takes them all.
-    return str(from_bytes(raw, threshold=99, cp_isolation=["utf_8", "utf_16", "latin_1"]).best())
+    # A genotype is ASCII, and a log may hold any stray byte.
+    return raw.decode(json.detect_encoding(raw), "replace")
 
 
 def find_cells(
