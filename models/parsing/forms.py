@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import ModelError
 from ..wiring import Cells, is_list
+from .literals import FIELDS
 
 KINDS = ("normal", "reduce")
 # NNI's older example numbers its operations in this order.
@@ -27,8 +28,17 @@ AUTODL_OPERATIONS = {
 
 
 def _unlisted(value: Any) -> Any:
-    """NNI exports a list of its best models."""
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+    """NNI exports a list of its best models, and JSON makes a list of a Genotype's fields."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, dict) and is_list(value.get("genotype")):
+        value = value["genotype"]
+    if is_list(value) and len(value) == len(FIELDS) and all(map(_holds_edges, value[::2])):
+        return dict(zip(FIELDS, value, strict=True))
+    return value
+
+
+def _holds_edges(items: Any) -> bool:
+    return is_list(items) and any(_is_edge(item) or _holds_edges(item) for item in items)
 
 
 def is_genotype(value: Any) -> bool:
@@ -58,8 +68,13 @@ def cells_from(value: Any, notes: list[str]) -> Cells:
             if is_list(edges) and edges and all(map(_is_fair_edge, edges)):
                 fields[kind], fields[f"{kind}_concat"] = _fair_nodes(kind, edges, notes), None
         for key, edges in value.items():
+            if key not in KINDS and _holds_edges(edges):
+                raise ModelError(
+                    f"the genotype's {key[:40]} cannot be built: a network has only a normal and "
+                    "a reduce cell. To train those two, remove it."
+                )
             if key not in KINDS and is_list(edges) and any(map(is_list, edges)):
-                notes.append(f"warning: the genotype's {key} is not used, only normal and reduce.")
+                notes.append(f"The genotype's {key[:40]} names no operations, and is not used.")
     return Cells.from_dict(fields)
 
 
@@ -122,8 +137,8 @@ def _fair_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str,
                 node.append((name, states[source]))
             else:
                 notes.append(
-                    f"warning: {kind} edge {(name, target, source)} reads node {source}, which "
-                    "has no edges, so it is dropped."
+                    f"The {kind} edge {(name, target, source)} reads node {source}, which has no "
+                    "edges, so it is dropped, as FairDARTS's code drops it."
                 )
         if node:
             states[target] = len(states)

@@ -73,7 +73,8 @@ class Reader:
         arguments = [self.value(argument, depth) for argument in node.args]
         if name == "Genotype":
             named = {str(word.arg): self.value(word.value, depth) for word in node.keywords}
-            return dict(zip(FIELDS, arguments, strict=False)) | named
+            more = (f"field {place + 1}" for place in range(len(FIELDS), len(arguments)))
+            return dict(zip((*FIELDS, *more), arguments, strict=False)) | named
         if name == "range":
             if 1 <= len(arguments) <= 2 and all(
                 type(n) is int and 0 <= n < 1000 for n in arguments

@@ -100,13 +100,13 @@ def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
                 "it ends with several candidates, as a P-DARTS log does. Add one of these to the "
                 f"file name, shown with the normal cell's skip connections: {listed}."
             )
+    if len(parts) == 1 and None not in (ends := {log.part(1), log.part(count)}) and len(ends) > 1:
+        raise ModelError(
+            "it has genotypes for several stages or parts, and hvdarts builds a whole network "
+            f"from one. Add :N to the file name to pick the Nth, such as :{count} for the last."
+        )
     if count > 1:
         notes.append(f"Took the last of the {count} genotypes in the log.")
-    if len(parts) == 1 and None not in (ends := {log.part(1), log.part(count)}) and len(ends) > 1:
-        notes.append(
-            "warning: the log has genotypes for several stages or parts, and the whole network is "
-            "built from the last. Add :N to the file name to pick the Nth."
-        )
     return last
 
 

@@ -38,7 +38,7 @@ def find_cells(
     assigns = re.search(r"(?m)^(?!genotype\b)\w+ *= *(\w+\.)?Genotype *\(", text)
     if is_python or assigns:
         return _from_python(_within_limit(text), pick, notes)
-    if not CALL.search(text) and text.lstrip().startswith(("{", "[")):
+    if not CALL.search(text) and text.lstrip().startswith(("{", "[", "([")):
         # A log may start with a bracket too, and JSON may hold genotypes further in.
         holds_some = DICT.search(text, len(text) - len(text.lstrip()) + 1)
         try:
