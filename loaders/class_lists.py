@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from loaders.classes import as_wnids
-from loaders.tables import name_key, numbered_lines
+from loaders.spellings import look_of, name_key
+from loaders.tables import numbered_lines
 from loaders.wnids import WNIDS
 from models.class_names import imagenet_names
 from utils.errors import UsageError, some, suggestion
@@ -36,6 +37,7 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 class _Lookup:
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.exact = classes, set(classes)
+        self.alike = _grouped((look_of(name), name) for name in classes)
         self.loose = _grouped((_loose(name), name) for name in classes)
 
     @cached_property
@@ -54,7 +56,7 @@ class _Lookup:
         """For each class that `entry` lists, those of the data that it may mean."""
         if entry in self.exact:
             return [[entry]]
-        if names := self.loose.get(_loose(entry)):
+        if names := self.loose.get(_loose(entry)) or self.alike.get(look_of(entry)):
             return [names]
         if wnids := _WNID.findall(entry.lower()):
             return [self._of([wnid]) for wnid in wnids]

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from loaders.source import Source, is_number
+from loaders.spellings import lost_in_merging, spelled_as
 from loaders.tables import numbered_lines
 from loaders.wnids import WNIDS
 from models.class_names import imagenet_names
 from utils.errors import UsageError, some
 
 MOST_CLASSES = 1_000_000
+_ARRAY_ROW = re.compile(r"(train|val|test)/\d+")
 
 
 def are_indices(classes: Sequence[str]) -> bool:
@@ -82,6 +84,31 @@ def _as_imagenet(source: Source, classes: Sequence[str]) -> Source | None:
     return replace(renamed.relabel(known), classes=classes)
 
 
+def require_usual_numbers(source: Source, meaning: str) -> None:
+    """Labels are places among other classes only if they surely count as those do."""
+    if len(source.classes) == len(WNIDS) and _ARRAY_ROW.fullmatch(source.name(0)):
+        raise UsageError(
+            "These arrays may number their 1,000 classes in the order of ImageNet's devkit, as "
+            "downsampled ImageNet does, and that is not the order of its folders. Put a "
+            f"classes.txt with the wnid of each number beside them; or if {meaning}, and so on, "
+            "pass --class-order number."
+        )
+    if min(map(int, source.used_classes()), default=0):
+        raise UsageError(
+            f"The labels ({some(source.used_classes(), 3)}) are numbers with no 0, so they may "
+            f"count from 1. If they do, number them from 0 or name them; if {meaning}, pass "
+            "--class-order number."
+        )
+
+
+def in_imagenet_words(classes: Sequence[str]) -> bool:
+    """Nearly all are ImageNet's, but not in its order."""
+    if len(classes) != len(WNIDS) or set(classes) <= set(WNIDS) or _in_imagenet_order(classes):
+        return False
+    words = set(map(_first_name, imagenet_names()))
+    return sum(_first_name(name) in words for name in classes) > 900
+
+
 def match_classes(
     source: Source,
     classes: Sequence[str],
@@ -89,25 +116,38 @@ def match_classes(
     split: str = "validation",
     order: str | None = None,
 ) -> Source:
-    """Label `source` with `classes`: by name, or by place where one side has only numbers."""
-    used = set(source.used_classes())
-    unknown = sorted(used - set(classes))
-    if not unknown:
+    """Label `source` with `classes`: by name, or by place where one side has only numbers.
+
+    Where the places are in doubt, the user vouches for them with the `order` "number".
+    """
+    if lost_in_merging(source, classes):
+        raise UsageError(
+            f"The {split} labels that look alike are one class, but the network tells such labels "
+            "apart. Score folders that are named as its classes, with --class-folders literal."
+        )
+    if set(source.used_classes()) <= set(classes):
         return source.relabel(classes)
+    respelled = spelled_as(source, classes)
+    used = set(source.used_classes())
+    if not (unknown := sorted(set(respelled.used_classes()) - set(classes))):
+        return respelled.relabel(classes)
     if are_indices(list(used)) and not any(map(is_number, classes)):
         numbers = set(map(int, used))
         if max(numbers) < len(classes) and len(numbers) == len(used):
+            if order != "number":
+                require_usual_numbers(source, f"0 is {classes[0]}")
             named = [classes[int(n)] if n in used else n for n in source.classes]
-            note = (
-                f"warning: the {split} classes are numbers from {min(numbers)}, and 0 is taken "
-                f"to be {classes[0]}. If they count from 1, name them as the classes are named."
-            )
-            matched = replace(source, classes=named).relabel(classes)
-            return matched.noting(*[note] * (min(numbers) == 1))
+            return replace(source, classes=named).relabel(classes)
     elif are_indices(classes) and not are_indices(list(used)):
         if len(source.classes) == len(classes):
-            pairs = (f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True))
-            note = f"The {split} classes are matched by their order: {some(pairs, 3)}."
+            pairs = some((f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True)), 3)
+            if order != "number":
+                raise UsageError(
+                    f"The {split} classes have names, but those that they must match have only "
+                    f"numbers. If they are in the same order ({pairs}), pass --class-order number; "
+                    "if not, name each by its number."
+                )
+            note = f"The {split} classes are matched by their order: {pairs}."
             return replace(source, classes=classes).noting(note)
     elif renamed := _as_imagenet(source, classes):
         return renamed

@@ -9,15 +9,18 @@ import numpy as np
 from loaders.archives import content_of, files_in, open_tar
 from loaders.listing import is_image, split_block
 from loaders.source import Names, Source, Store, is_number, labelled
+from loaders.spellings import look_of, merge_alike, name_key
 from loaders.tables import (
     Entry,
     bad_line,
     is_predictions,
-    name_key,
     numbered_lines,
+    predictions_note,
+    predictions_refused,
     read_list,
     read_table,
-    table_notes,
+    require_classes,
+    sign_of_predictions,
 )
 from utils.errors import UsageError, import_extra
 
@@ -111,7 +114,8 @@ def _by_name(names: list[str], entries: list[Entry], path: Path) -> list[str]:
     for entry in entries:
         # Kaggle gives a class and a box for each object; the first class is the label.
         label = entry.label[:9] if re.match(r"n\d{8}\s", entry.label) else entry.label
-        if labels.setdefault(_key(entry.name), label) != label:
+        first = labels.setdefault(_key(entry.name), label)
+        if first != label and look_of(first) != look_of(label):
             raise bad_line(path, entry.line, f"{entry.name} already has another label. Keep one.")
     if missing := [name for name in names if _key(name) not in labels]:
         raise UsageError(
@@ -132,7 +136,7 @@ def _by_line(names: list[str], labels: list[str], path: Path) -> list[str]:
     return [labels[number - 1] for number in numbers]
 
 
-def label_flat(names: Names, store: Store, where: Path, path: Path | None) -> Source:
+def label_flat(names: Names, store: Store, where: Path, path: Path | None, lenient: bool) -> Source:
     if not len(names):
         raise UsageError(f"{where} holds no images. Add the validation images.")
     if path is None:
@@ -143,8 +147,13 @@ def label_flat(names: Names, store: Store, where: Path, path: Path | None) -> So
     listed, read = split_block(names.block), _read_labels(path)
     entries = [entry for entry in read if isinstance(entry, Entry)]
     lines = [label for label in read if isinstance(label, str)]
+    if entries and not lenient:
+        require_classes(path, entries)
+        if sign_of_predictions(path):
+            raise predictions_refused(path)
     labels = _by_line(listed, lines, path) if lines else _by_name(listed, entries, path)
-    return labelled(names, labels, store).noting(*table_notes(path))
+    source = merge_alike(labelled(names, labels, store), lenient)
+    return source.noting(*predictions_note(path)) if entries else source
 
 
 def usual_file(*folders: Path) -> Path | None:

@@ -2,24 +2,34 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
 from loaders.index import Index
 from loaders.listing import list_folder, split_block
 from loaders.source import FileStore, Names, Source, is_number, labelled
-from loaders.tables import Entry, bad_line, is_predictions, name_key, read_table, table_notes
+from loaders.spellings import merge_alike, name_key
+from loaders.tables import (
+    Entry,
+    bad_line,
+    is_predictions,
+    predictions_note,
+    predictions_refused,
+    read_table,
+    require_classes,
+    sign_of_predictions,
+)
 from utils.errors import UsageError
 
 # Hugging Face's and Roboflow's, which lie among the images that they label.
 FOLDER_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")
 
 
-def locate(
-    path: Path, entries: list[Entry], index: Index, root: Path, more: Sequence[str] = ()
-) -> Names:
-    """Each entry's image, relative to `root`: as written, or in a usual folder or one of `more`."""
+def finder(
+    path: Path, index: Index, root: Path, more: Sequence[str] = ()
+) -> Callable[[Entry], str]:
+    """An entry's image, relative to `root`: as written, or in a usual folder or one of `more`."""
 
     @cache
     def images_in(folder: str) -> dict[str, str | None]:
@@ -46,6 +56,13 @@ def locate(
             path, entry.line, f"{entry.name!r} matches no single image. Paths start at {root}."
         )
 
+    return find
+
+
+def locate(
+    path: Path, entries: list[Entry], index: Index, root: Path, more: Sequence[str] = ()
+) -> Names:
+    find = finder(path, index, root, more)
     lines: dict[str, int] = {}
     for entry in entries:
         if (first := lines.setdefault(find(entry), entry.line)) != entry.line:
@@ -60,26 +77,28 @@ def entries_of(path: Path) -> list[Entry]:
 
 
 def table_source(
-    path: Path, entries: list[Entry], index: Index, more: Sequence[str] = ()
+    path: Path, entries: list[Entry], index: Index, more: Sequence[str] = (), scored: bool = True
 ) -> Source:
-    spellings: dict[str, str] = {}
-    for entry in entries:  # Spreadsheets capitalise a word, or write 3 as 3.0, in some rows only.
-        key = entry.label.lower().removesuffix(".0").lstrip("0")
-        if len(entry.label) > 1 and spellings.setdefault(key, entry.label) != entry.label:
-            problem = (
-                f"the label {entry.label!r} is also spelled {spellings[key]!r}. Use one spelling."
-            )
-            raise bad_line(path, entry.line, problem)
-    labels = [
+    """A network's predictions will do as labels, where the images are not `scored`."""
+    if not index.lenient:
+        require_classes(path, entries)
+        if scored and sign_of_predictions(path):
+            raise predictions_refused(path)
+    labels = [  # Spreadsheets write 3 as 3.0.
         e.label[:-2] if e.label.endswith(".0") and is_number(e.label[:-2]) else e.label
         for e in entries
     ]
     composed: dict[str, str] = {}  # An accent may be typed in two ways that look the same.
     labels = [composed.setdefault(name_key(label), label) for label in labels]
-    if notes := table_notes(path):  # infer.py's paths start at the folder that it ran in.
-        more = (*more, os.path.relpath(".", os.path.realpath(path.parent)))
-    names = locate(path, entries, index, path.parent, more)
-    return labelled(names, labels, FileStore(path.parent)).noting(*notes)
+    names = locate(path, entries, index, path.parent, (*more, *where_predicted(path)))
+    source = merge_alike(labelled(names, labels, FileStore(path.parent)), index.lenient)
+    return source.noting(*predictions_note(path))
+
+
+def where_predicted(path: Path) -> list[str]:
+    """The paths of predictions start at the folder that they were made in."""
+    here = os.path.relpath(".", os.path.realpath(path.parent))
+    return [here] if sign_of_predictions(path) else []
 
 
 def table_in(folder: Path, names: Sequence[str] = FOLDER_TABLES) -> Path | None:

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loaders.classes import are_indices, as_wnids, match_classes
+from loaders.classes import (
+    are_indices,
+    as_wnids,
+    in_imagenet_words,
+    match_classes,
+    require_usual_numbers,
+)
 from loaders.source import Source
 from loaders.wnids import WNIDS
 from utils.errors import UsageError, some
@@ -27,23 +33,24 @@ def _numbered(source: Source, count: int, order: str | None, checkpoint: str) ->
             "(n01440764), or number them from 0. If it was trained on these very folders, pass "
             "--class-order text or --class-order number."
         )
+    if len(classes) != count and (numbers[-1] >= count or len(numbers) < len(classes)):
+        return None
+    if order is None and (len(classes) != count or count == len(WNIDS)):
+        require_usual_numbers(source, f"0 is the first output of {checkpoint}")
     if len(classes) != count:
-        if numbers[-1] >= count or len(numbers) < len(classes):
-            return None
         source = replace(source, classes=[str(int(name)) for name in classes])
         classes = [str(number) for number in range(count)]
-        if first == 1 and order is None:
-            source = source.noting(
-                "warning: the classes start at 1, and are taken as outputs that count from 0. If "
-                "they count from 1, number them again; if not, pass --class-order number."
-            )
     by_number, by_text = sorted(classes, key=int), sorted(classes)
     if order is None and by_text != by_number and _labelled_by_folder(source):
+        if count != len(WNIDS):
+            raise UsageError(
+                f"{checkpoint} does not name its classes, and numbered folders have two orders. "
+                f"Pass --class-order text ({', '.join(by_text[:4])} …) if torchvision's "
+                f"ImageFolder trained it, or --class-order number ({', '.join(by_number[:4])} …)."
+            )
         source = source.noting(
-            f"warning: {checkpoint} does not name its classes, so the folders are taken in number "
-            f"order ({', '.join(by_number[:4])} …), as ImageNetV2 needs. torchvision's ImageFolder "
-            f"trains in text order ({', '.join(by_text[:4])} …). Pick one with --class-order "
-            "number or --class-order text."
+            f"{checkpoint} does not name its classes. Each folder's number is taken as its output, "
+            "as for ImageNetV2. If ImageFolder trained it on such folders, pass --class-order text."
         )
     return source.relabel(by_text if order == "text" else by_number)
 
@@ -52,12 +59,29 @@ def match_outputs(
     source: Source, count: int, listed: Sequence[str] | None, order: str | None, checkpoint: str
 ) -> Source:
     """For another program's network, which at most has `listed` its `count` classes in passing."""
-    if listed and order is None and set(source.classes) <= set(listed):
-        return source.relabel(listed).noting(f"Classes are matched to those in {checkpoint}.")
+    if (
+        listed
+        and order is None
+        and (set(source.classes) <= set(listed) or not are_indices(source.classes))
+    ):
+        try:
+            matched = match_classes(source, listed, f"{checkpoint} does not list")
+        except UsageError as error:
+            if len(source.classes) != count or "--class-order" in str(error):
+                raise
+            ignore = "To take its outputs in their sorted order instead, pass --class-order text."
+            raise UsageError(f"{error} {ignore}") from None
+        return matched.noting(f"Classes are matched to those in {checkpoint}.")
     if are_indices(source.classes):
         if numbered := _numbered(source, count, order, checkpoint):
             return numbered
     elif len(source.classes) == count:
+        if order is None and in_imagenet_words(source.classes):
+            raise UsageError(
+                f"The classes are ImageNet's in words, which sort otherwise than the outputs of "
+                f"an ImageNet network. Name them by wnid (n01440764); or if {checkpoint} was "
+                "trained on these very folders, pass --class-order text."
+            )
         source = source.relabel(sorted(source.classes)) if order == "text" else source
         return source.noting(
             f"{checkpoint} does not name its classes. Its outputs are taken to be, in order: "

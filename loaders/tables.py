@@ -4,16 +4,17 @@ import csv
 import io
 import json
 import re
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from loaders.listing import is_image
+from loaders.spellings import missing_among, not_a_class
 from utils.errors import UsageError
 from utils.text import read_start, read_text
 
 MOST_BYTES = 1 << 30
+PREDICTIONS = "seems to hold a network's predictions, not true labels."
 HEADER_WITHIN = 20  # Lines; titles may come first.
 # Headers in order of preference, without case, spaces or underscores.
 _COLUMNS = (
@@ -21,7 +22,9 @@ _COLUMNS = (
     "label class classname labels category target predictionstring wnid classid y",
     "split set subset partition phase",
 )
-_GUESSES = {"probability", "confidence", "prediction", "predicted", "predictedlabel", "pred"}
+_PREDICTED = re.compile(r"(y|top1)?pred(s|ictions?|icted)?(label|class|category)?")
+_CERTAINTY = {"probability", "prob", "confidence"}
+_CAPTIONS = {"text", "caption", "prompt", "description"}
 _FLAGS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
 _LABELLED = re.compile(r"(.*\S)\s+(\d{1,6}|n\d{8})", re.ASCII)
 # Padding of fixed-width exports, terminal colours, and Markdown's fences.
@@ -40,12 +43,10 @@ def bad_line(path: Path, line: int, problem: str) -> UsageError:
     return UsageError(f"{path}, line {line}: {problem}")
 
 
-def name_key(name: str) -> str:
-    """The same however a name's accents are composed, and whatever the locale made of them."""
-    if name.isascii():
-        return name
-    text = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", text)
+def require_classes(path: Path, entries: list[Entry]) -> None:
+    if missing := missing_among({entry.label for entry in entries}):
+        first = next(entry for entry in entries if entry.label in missing)
+        raise bad_line(path, first.line, not_a_class(first.label))
 
 
 def _text_of(path: Path) -> str:
@@ -135,26 +136,55 @@ def _start_of(path: Path) -> str:
     return _JUNK.sub("", read_start(path, 1 << 17))
 
 
-def _headings(path: Path) -> set[str]:
+def _headings(path: Path) -> list[str]:
+    """Those of the columns, even if none is a usual one."""
     text = _start_of(path)
     if _is_json_lines(path):
-        return set(_keys(re.findall(r'"(\w+)"\s*:', text.lstrip().partition("\n")[0])))
-    return set(_keys(layout.header)) if (layout := _layout(path, text)) else set()
+        first = next((line for line in text.split("\n") if "{" in line), "")
+        return _keys(re.findall(r'"([^"]+)"\s*:', first))
+    if (layout := _layout(path, text)) is None or not layout.skipped:
+        return []
+    return _keys(layout.header or _cells(text.split("\n")[layout.skipped - 1], layout.delimiter))
 
 
 def is_predictions(path: Path) -> bool:
     """It has the columns that infer.py writes."""
     is_table = path.suffix.lower() in (".csv", ".jsonl")
-    return is_table and {"path", "label", "probability", "error"} <= _headings(path)
+    return is_table and {"path", "label", "probability", "error"} <= set(_headings(path))
 
 
-def table_notes(path: Path) -> list[str]:
-    if path.suffix.lower() not in (".csv", ".jsonl") or not _headings(path) & _GUESSES:
-        return []
-    return [
-        f"warning: {path} {'holds' if is_predictions(path) else 'may hold'} a network's "
-        "predictions, not true labels. A score on them only measures agreement with that network."
-    ]
+def sign_of_predictions(path: Path) -> str | None:
+    """The column by which the labels seem to be a network's, unless those stand beside them."""
+    headings = _headings(path)
+    predicted = next(filter(_PREDICTED.fullmatch, headings), None)
+    if predicted and len(headings) > 2 and _columns(headings)[1] is not None:
+        return None
+    if predicted in headings[:2]:
+        return predicted
+    return None if predicted else next((name for name in headings if name in _CERTAINTY), None)
+
+
+def predictions_note(path: Path) -> list[str]:
+    return [f"{path} {PREDICTIONS}"] if sign_of_predictions(path) else []
+
+
+def predictions_refused(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} has the column {sign_of_predictions(path)}, so it {PREDICTIONS} A score on them "
+        "would only measure agreement with that network. Give true labels with --val-dir; if "
+        "these are true, rename that column."
+    )
+
+
+def holds_labels(path: Path) -> bool:
+    """Beside class folders, a table may hold captions, or anything else."""
+    headings = _headings(path)
+    if _columns(headings)[1] is not None:
+        return True
+    layout = None if _is_json_lines(path) else _layout(path, _start_of(path))
+    if layout is None or _CAPTIONS.intersection(headings):
+        return False
+    return layout.columns[1] is not None or path.name.endswith("_classes.csv")
 
 
 def has_label_column(path: Path) -> bool:

@@ -14,6 +14,7 @@ from loaders.layouts.base import Found, Place, from_splits, split_of, words_of
 from loaders.layouts.cifar import python_batch
 from loaders.listing import has_images, subfolders
 from loaders.source import ArrayStore, Names, Source, labelled
+from loaders.spellings import written_labels
 from utils.errors import UsageError, import_extra, some
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
@@ -47,7 +48,9 @@ def _pixels(images: np.ndarray, path: Path) -> np.ndarray:
     return images
 
 
-def _source(path: Path, split: str, images: np.ndarray, labels: np.ndarray) -> Source:
+def _source(
+    path: Path, split: str, images: np.ndarray, labels: np.ndarray, lenient: bool = False
+) -> Source:
     store, names = (
         ArrayStore(_pixels(images, path)),
         Names.of(f"{split}/{i}" for i in range(len(images))),
@@ -60,18 +63,18 @@ def _source(path: Path, split: str, images: np.ndarray, labels: np.ndarray) -> S
             "each image one class."
         )
     if (labels := labels.ravel()).dtype.kind == "U":
-        return labelled(names, labels.tolist(), store)
+        return written_labels(labelled(names, labels.tolist(), store), path, lenient)
     if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels % 1 == 0)).all():
         raise UsageError(f"{path} has {split} labels that are no classes. Number them from 0.")
     return Source(names, numbered_classes(labels, path.parent), labels.astype(np.int32), store)
 
 
-def _npz_source(path: Path, split: str, images: str, labels: str) -> Source:
+def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool) -> Source:
     with _reading(path), np.load(path, allow_pickle=False) as arrays:
-        return _source(path, split, arrays[images], arrays[labels])
+        return _source(path, split, arrays[images], arrays[labels], lenient)
 
 
-def read_npz(*paths: Path) -> Found | None:
+def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
     """The split is in the key, as in train_images and x_test, or else in the file's name."""
     readers: dict[str, Callable[[], Source]] = {}
     for path in paths:
@@ -90,7 +93,7 @@ def read_npz(*paths: Path) -> Found | None:
             split = own or split_of(path.stem) or "train"
             if split in readers:
                 raise UsageError(f"{path.parent} holds several .npz sets. Give one as --data.")
-            readers[split] = partial(_npz_source, path, split, images[own], labels[own])
+            readers[split] = partial(_npz_source, path, split, images[own], labels[own], lenient)
     digits = re.search("mnist|svhn|digit", paths[0].name, re.IGNORECASE)
     return from_splits("NumPy arrays", readers, mirror=not digits)
 
@@ -127,12 +130,7 @@ def _downsampled_source(files: dict[int, Path], split: str) -> Source:
         raise UsageError(f"{paths[-1]} lacks some of the batches before it. Fetch the rest.")
     with _reading(paths[0]):
         images, labels = map(np.concatenate, zip(*map(_downsampled_batch, paths), strict=True))
-    source = _source(paths[0], split, images, labels)
-    note = (
-        "warning: downsampled ImageNet numbers its classes in the devkit's order, so a network "
-        "that was trained on ImageNet's folders does not fit these labels."
-    )
-    return source.noting(*[note] * (len(source.classes) == 1000))
+    return _source(paths[0], split, images, labels)
 
 
 def _find_downsampled(place: Place) -> Found | None:
@@ -165,4 +163,6 @@ def find_arrays(place: Place) -> Found | None:
     # Arrays are often left beside the images that came out of them.
     if not (found or archives) or has_images(place.path, place.index):
         return None
-    return found or (None if subfolders(place.path, place.index) else read_npz(*archives))
+    if found or subfolders(place.path, place.index):
+        return found
+    return read_npz(*archives, lenient=place.index.lenient)

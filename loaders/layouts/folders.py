@@ -1,8 +1,8 @@
 """One folder of labelled images: a folder for each class, or flat with a file of labels."""
 
 import os
+import posixpath
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from loaders.layouts.nesting import regroup
 from loaders.listed import entries_of, table_in, table_source
 from loaders.listing import has_images, images_below, left_out_notes, split_block, subfolders
 from loaders.source import FileStore, Names, Source, order_classes
+from loaders.spellings import look_of, merge_alike, name_key
+from loaders.tables import bad_line, holds_labels
 from utils.errors import UsageError
 from utils.text import NotText
 
@@ -46,7 +48,7 @@ def read_folders(root: Path, folders: dict[str, str], place: Place) -> Source:
     own = np.array([places[folders[folder]] for folder in ordered], np.int32)
     labels = np.repeat(own, [block.count(0) for block in blocks])
     source = Source(Names(b"".join(blocks)), classes, labels, FileStore(root))
-    return source.noting(*left_out_notes(odd))
+    return merge_alike(source, place.index.lenient or place.literal).noting(*left_out_notes(odd))
 
 
 def unwrapped(root: Path, place: Place) -> Path:
@@ -74,16 +76,30 @@ def _class_folders(root: Path, place: Place) -> Source:
     return read_folders(root, {name: name for name in names}, place)
 
 
-def _disagreement(table: Path) -> list[str]:
-    with suppress(UsageError):  # It may hold captions, or anything else.
-        pairs = {(e.name.partition("/")[0], e.label) for e in entries_of(table) if "/" in e.name}
-        if len(pairs) > len(dict(pairs)):
-            return [
-                f"warning: the folders in {table.parent} are taken as the classes, but "
-                f"{table.name} gives other labels. Pass --class-folders none for those, or "
-                "--class-folders outer for the folders."
-            ]
-    return []
+def _require_agreement(table: Path, source: Source) -> None:
+    """The table may have other names for the folders' classes, but no other grouping."""
+    choice = "Pass --class-folders none for its labels, or --class-folders outer for the folders."
+    try:
+        entries = entries_of(table)
+    except UsageError as error:
+        raise UsageError(f"{error} Or pass --class-folders outer to go by the folders.") from None
+    classes: dict[str, str | None] = {}
+    for i, label in enumerate(source.labels.tolist()):
+        name, own = name_key(source.name(i)), source.classes[label]
+        last = name.rpartition("/")[2]
+        for key in (name, name.rpartition(".")[0], last, last.rpartition(".")[0]):
+            classes[key] = own if classes.get(key, own) == own else None
+    look = cache(look_of)
+    folders = set(map(look, source.classes))
+    labels: dict[str, str] = {}
+    owners: dict[str, str] = {}
+    for entry in entries:
+        if folder := classes.get(name_key(posixpath.normpath(entry.name))):
+            own, given = look(folder), look(entry.label)
+            agreed = (labels.setdefault(own, given), owners.setdefault(given, own)) == (given, own)
+            if not agreed or (given != own and given in folders):
+                problem = f"the label {entry.label!r} does not go with the folder {folder}."
+                raise bad_line(table, entry.line, f"{problem} {choice}")
 
 
 def labelled_folder(root: Path, place: Place) -> Source:
@@ -91,8 +107,10 @@ def labelled_folder(root: Path, place: Place) -> Source:
     table = None if place.literal else table_in(root)
     if table and (is_flat(root, place) or place.class_folders == "none"):
         return table_source(table, entries_of(table), place.index)
-    source = regroup(_class_folders(root, place), place.class_folders, root)
-    return source.noting(*_disagreement(table)) if table and not place.class_folders else source
+    source = regroup(_class_folders(root, place), place, root)
+    if table and not (place.class_folders or place.index.lenient) and holds_labels(table):
+        _require_agreement(table, source)
+    return source
 
 
 def has_labels(root: Path, place: Place) -> bool:
@@ -117,7 +135,8 @@ def validation_folder(root: Path, place: Place) -> Source:
         return labelled_folder(root, place)
     odd: list[Path] = []
     names = Names(images_below(root, "", place.index, odd))
-    return label_flat(names, FileStore(root), root, labels).noting(*left_out_notes(odd))
+    source = label_flat(names, FileStore(root), root, labels, place.index.lenient)
+    return source.noting(*left_out_notes(odd))
 
 
 def _splits_in_classes(place: Place, classes: list[str]) -> Found | None:

@@ -1,8 +1,9 @@
 """A list for each split: of images and labels, as Caffe's, or of images in class folders."""
 
 import posixpath
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ from loaders.layouts.folders import image_folder, validation_folder
 from loaders.layouts.nesting import by_letter, levels_of
 from loaders.listed import locate
 from loaders.listing import split_block
+from loaders.overlap import Listed, kept_apart
 from loaders.source import FileStore, Source, is_number, labelled
+from loaders.spellings import merge_alike
 from loaders.tables import Entry, bad_line, numbered_lines, read_list, read_paths
 from utils.errors import UsageError
 
@@ -36,14 +39,15 @@ def _by_folder(path: Path, entries: list[Entry], place: Place) -> Source:
         if not name or is_wrapper(name) or (len(classes) == 1 and exact_split(name)):
             problem = f"{entry.name!r} has no label and is in no class folder. Write: a.jpg 7"
             raise bad_line(path, entry.line, problem)
-    return labelled(names, [classes[folder] for folder in above], FileStore(place.path))
+    source = labelled(names, [classes[folder] for folder in above], FileStore(place.path))
+    return merge_alike(source, place.index.lenient)
 
 
-def _source(path: Path, place: Place) -> Source:
-    if unlabelled := read_paths(path):
-        return _by_folder(path, unlabelled, place)
-    if not (entries := read_list(path)):
+def _source(path: Path, entries: list[Entry], place: Place) -> Source:
+    if not entries:
         raise UsageError(f"{path} is empty. List an image on each line, or remove the file.")
+    if not entries[0].label:
+        return _by_folder(path, entries, place)
     names, store = locate(path, entries, place.index, place.path), FileStore(place.path)
     if not all(is_number(entry.label) for entry in entries):
         return labelled(names, [entry.label for entry in entries], store)
@@ -65,6 +69,11 @@ def _source(path: Path, place: Place) -> Source:
     )
 
 
+def _listed(path: Path, place: Place, read: Callable[[], list[Entry]] | None = None) -> Listed:
+    entries = cache(read or (lambda: read_paths(path) or read_list(path)))
+    return Listed(path, entries, place.path, lambda: _source(path, entries(), place))
+
+
 def _test_list(path: Path | None) -> Path | None:
     """A test list often has no labels, and no class folders either."""
     unlabelled = read_paths(path) if path else None
@@ -76,23 +85,25 @@ def find_lists(place: Place) -> Found | None:
     train, val, folder = place.child("train.txt"), place.child("val.txt"), place.child("val")
     if train is None:
         return None
-    readers = {"train": partial(_source, train, place)}
-    if val and not place.val_labels:
-        readers["val"] = partial(_source, val, place)
-    elif folder:
+    unlabelled = read_paths(train)
+    splits = {"train": _listed(train, place, lambda: unlabelled or read_list(train))}
+    val = None if place.val_labels else val
+    if unlabelled and not (val or folder):
+        val = place.child("valid.txt", "validation.txt")
+    for split, path in (("val", val), ("test", _test_list(place.child("test.txt")))):
+        if path:
+            splits[split] = _listed(path, place)
+    readers = kept_apart(splits, place.index)
+    if folder and not val:
         readers["val"] = partial(validation_folder, folder, place)
-    if test := _test_list(place.child("test.txt")):
-        readers["test"] = partial(_source, test, place)
-    if not read_paths(train):
+    if not unlabelled:
         return Found(
             "Caffe's lists", readers["train"], readers.get("val"), test=readers.get("test")
         )
-    if "val" not in readers and (val := place.child("valid.txt", "validation.txt")):
-        readers["val"] = partial(_source, val, place)
     return from_splits("lists of images in class folders", readers)
 
 
-def _cub_source(place: Place, flag: str) -> Source:
+def _cub_entries(place: Place, flag: str) -> list[Entry]:
     """CUB-200 numbers its images in one file, and flags those for training in another."""
     path, flags_path = place.path / "images.txt", place.path / "train_test_split.txt"
     flags = {words[0]: words[-1] for words in (t.split() for _, t in numbered_lines(flags_path))}
@@ -106,7 +117,7 @@ def _cub_source(place: Place, flag: str) -> Source:
         raise UsageError(
             f"{path} has no image that {flags_path.name} flags {flag}. Fetch both again."
         )
-    return _by_folder(path, entries, place)
+    return entries
 
 
 def find_lists_beside_images(place: Place) -> Found | None:
@@ -114,7 +125,11 @@ def find_lists_beside_images(place: Place) -> Found | None:
         return None
     if place.child("images.txt") and place.child("train_test_split.txt"):
         flags = {"train": "1", "test": "0"}
-        readers = {split: partial(_cub_source, place, flag) for split, flag in flags.items()}
+        splits = {
+            split: _listed(place.path / "images.txt", place, partial(_cub_entries, place, flag))
+            for split, flag in flags.items()
+        }
+        readers = kept_apart(splits, place.index)
         return from_splits("class folders, split by train_test_split.txt", readers)
     for pattern in _LIST_NAMES:
         lists = {
@@ -123,7 +138,8 @@ def find_lists_beside_images(place: Place) -> Found | None:
             if (path := place.child(pattern.format(split), pattern.format(split.title())))
         }
         if "train" in lists and len(lists) > 1:
-            readers = {split: partial(_source, path, place) for split, path in lists.items()}
+            splits = {split: _listed(path, place) for split, path in lists.items()}
+            readers = kept_apart(splits, place.index)
             named = lists["train"].relative_to(place.path)
             return from_splits(f"class folders, split by {named} and its fellows", readers)
     return None

@@ -1,15 +1,23 @@
 """Images listed with their labels in a table."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from loaders.layouts.base import Found, Place, exact_split, from_splits, is_wrapper, split_of
 from loaders.layouts.folders import is_flat, unwrapped
-from loaders.listed import FOLDER_TABLES, entries_of, table_in, table_source
+from loaders.listed import FOLDER_TABLES, entries_of, table_in, table_source, where_predicted
 from loaders.listing import has_images, subfolders
+from loaders.overlap import Listed, kept_apart
 from loaders.source import Source
-from loaders.tables import Entry, bad_line, has_label_column
+from loaders.tables import (
+    Entry,
+    bad_line,
+    has_label_column,
+    predictions_refused,
+    require_classes,
+    sign_of_predictions,
+)
 
 USUAL_NAMES = ("train.csv", "labels.csv", "manifest.csv")
 _OTHER_NAMES = (*USUAL_NAMES, *FOLDER_TABLES, "train_labels.csv", "trainLabels.csv")
@@ -34,25 +42,39 @@ def _by_split(path: Path, entries: list[Entry], by_folder: bool) -> dict[str, li
     return splits
 
 
-def _whole(path: Path, place: Place) -> Source:
-    return table_source(path, entries_of(path), place.index)
+def _rows(path: Path, entries: list[Entry], place: Place, split: str) -> Listed:
+    more = (split, f"{split}/{split}")
+    read = partial(table_source, path, entries, place.index, more, scored=split != "train")
+    return Listed(path, lambda: entries, path.parent, read, (*more, *where_predicted(path)))
+
+
+def _whole(path: Path, place: Place) -> Listed:
+    entries = cache(partial(entries_of, path))
+    return Listed(path, entries, path.parent, lambda: table_source(path, entries(), place.index))
+
+
+def _no_true_labels(path: Path) -> Source:
+    raise predictions_refused(path)
 
 
 def read_manifest(path: Path, place: Place) -> Found | None:
-    beside = path != place.path
+    beside, lenient = path != place.path, place.index.lenient
     val = table_in(place.path, _VALIDATION_NAMES) if beside else None
-    splits = _by_split(path, entries_of(path), by_folder=not (place.literal or val))
-    readers = {
-        split: partial(table_source, path, entries, place.index, (split, f"{split}/{split}"))
-        for split, entries in splits.items()
-    }
+    rows = _by_split(path, entries_of(path), by_folder=not (place.literal or val))
+    if not lenient and len({entry.label for entry in rows.get("test", ())}) > 1:
+        require_classes(path, rows["test"])  # Now, and not after the last epoch.
+    splits = {split: _rows(path, entries, place, split) for split, entries in rows.items()}
     if val:
-        readers["val"] = partial(_whole, val, place)
+        splits["val"] = _whole(val, place)
+    test = table_in(place.path, ("test.csv",)) if beside and "test" not in rows else None
+    if test and has_label_column(test):
+        splits["test"] = _whole(test, place)
+    readers = kept_apart(splits, place.index)
+    apart = readers.pop("test", None) if test else None  # It never stands in for validation.
+    if list(readers) == ["train"] and not lenient and sign_of_predictions(path):
+        readers["val"] = partial(_no_true_labels, path)  # Unless --val-dir takes its place.
     found = from_splits(f"the manifest {path.name}", readers)
-    test = table_in(place.path, ("test.csv",)) if beside else None
-    if found and test and "test" not in splits and has_label_column(test):
-        return replace(found, test=partial(_whole, test, place))
-    return found
+    return replace(found, test=apart) if found and apart else found
 
 
 def find_manifest(place: Place) -> Found | None:

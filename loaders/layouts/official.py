@@ -37,7 +37,9 @@ def _train(path: Path, place: Place) -> Source:
 def _val(path: Path, place: Place) -> Source:
     names, spans = place.index.lookup(path, _list_val)
     labels = place.val_labels or usual_file(place.path)
-    return label_flat(Names(names), RangeStore.of([path], [spans]), path, labels)
+    return label_flat(
+        Names(names), RangeStore.of([path], [spans]), path, labels, place.index.lenient
+    )
 
 
 def find_official_tars(place: Place) -> Found | None:

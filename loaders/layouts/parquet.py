@@ -14,6 +14,7 @@ import numpy as np
 from loaders.classes import numbered_classes
 from loaders.layouts.base import Found, Place, from_shards, require_all_shards
 from loaders.source import Names, Payload, Source, order_classes
+from loaders.spellings import written_labels
 from utils.errors import UsageError, import_extra
 
 # Reading one image means reading its whole row group, so random access needs them in memory.
@@ -109,7 +110,8 @@ def _source(place: Place, files: list[Path]) -> Source:
             f"warning: {missing:,} of the {len(labels):,} rows in {files[0]} and its fellows have "
             "no label, and are left out."
         )
-    return source.select(np.flatnonzero(labels >= 0))
+    source = source.select(np.flatnonzero(labels >= 0))
+    return written_labels(source, files[0].parent, place.index.lenient) if texts else source
 
 
 def find_parquet(place: Place) -> Found | None:

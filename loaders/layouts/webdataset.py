@@ -17,6 +17,7 @@ from loaders.classes import numbered_classes
 from loaders.layouts.base import SCAN_THREADS, Found, Place, from_shards, require_all_shards
 from loaders.listing import is_image, split_block
 from loaders.source import Names, Source, is_number, labelled
+from loaders.spellings import written_labels
 from utils.errors import UsageError
 
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "category", "target")
@@ -114,7 +115,8 @@ def _source(place: Place, files: list[Path]) -> Source:
             split_block(shard[3]) if shard[3:] else map(str, own)
             for shard, own in zip(shards, numbers, strict=True)
         )
-        return labelled(names, [text for own in texts for text in own], store)
+        source = labelled(names, [text for own in texts for text in own], store)
+        return written_labels(source, files[0].parent, place.index.lenient)
     labels = np.concatenate(numbers)
     return Source(names, numbered_classes(labels, place.path), labels.astype(np.int32), store)
 

@@ -9,6 +9,7 @@ from loaders.layouts.base import Found, Place, from_splits, is_wrapper, shared_d
 from loaders.layouts.nesting import regroup
 from loaders.listing import is_clutter, is_image
 from loaders.source import Names, Payload, Source, labelled
+from loaders.spellings import merge_alike
 from utils.errors import UsageError
 
 MOST_IMAGE_BYTES = 1 << 30
@@ -44,7 +45,8 @@ def _source(place: Place, store: ZipStore, images: list[list[str]], unpack: Usag
     hides_more = len(source.classes) == 1 and any(parts[skipped + 2 :] for parts in images)
     if hides_more or all(split_of(name) or is_wrapper(name) for name in source.classes):
         raise unpack
-    return regroup(source, place.class_folders, place.path, skipped)
+    source = merge_alike(source, place.index.lenient or place.literal)
+    return regroup(source, place, place.path, skipped)
 
 
 def read_zip(place: Place) -> Found | None:

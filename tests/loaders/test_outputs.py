@@ -42,8 +42,11 @@ def test_imagenet_in_words_is_imagenet():
 
 def test_numbered_folders_have_two_orders():
     source = folders(range(12))
-    usual, text = (match_outputs(source, 12, None, order, "c.pt") for order in (None, "text"))
-    assert usual.labels.tolist() == list(range(12)) and "--class-order text" in usual.notes[0]
+    with pytest.raises(UsageError, match=r"--class-order text.*--class-order number"):
+        match_outputs(source, 12, None, None, "c.pt")
+    number, text = (match_outputs(source, 12, None, order, "c.pt") for order in ("number", "text"))
+    assert number.labels.tolist() == list(range(12))
+    assert match_outputs(folders(range(1000)), 1000, None, None, "c.pt").labels[2] == 2
     assert (text.labels.tolist(), text.notes) == ([0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 2, 3], ())
     assert match_outputs(folders(range(10)), 10, None, None, "c.pt").notes == ()
 
@@ -52,6 +55,45 @@ def test_numbers_from_one_may_be_the_devkits():
     with pytest.raises(UsageError, match=r"devkit.*wnid.*from 0"):
         match_outputs(folders(range(1, 1001)), 1000, None, None, "c.pt")
     assert match_outputs(folders(range(1, 1001)), 1000, None, "number", "c.pt").labels[0] == 0
+
+
+def arrays(count):
+    names = Names.of(f"val/{i}" for i in range(count))
+    return Source(names, [str(i) for i in range(count)], np.arange(count), FileStore(Path()))
+
+
+@pytest.mark.parametrize(
+    ("source", "classes", "expected"),
+    [
+        (folders([1, 2]), ["ant", "bee", "cow"], [1, 2]),
+        (folders([2, 3]), ["ant", "bee", "cow", "doe"], [2, 3]),
+        (folders(["dog", "cat"]), ["0", "1"], [1, 0]),
+        (arrays(1000), WNIDS, list(range(1000))),  # As downsampled ImageNet.
+    ],
+)
+def test_places_that_are_in_doubt_need_the_users_word(source, classes, expected):
+    listed = classes if classes[0] == "0" else None
+    for match in (
+        lambda order: match_classes(source, classes, "", order=order),
+        lambda order: match_outputs(source, len(classes), listed, order, "c.pt"),
+    ):
+        with pytest.raises(UsageError, match="--class-order number"):
+            match(None)
+        assert match("number").labels.tolist() == expected
+
+
+def test_classes_that_a_checkpoint_lists_are_never_passed_over():
+    found = match_outputs(folders(["Dog", "cat"]), 2, ["cat", "dog"], None, "c.pt")
+    assert found.labels.tolist() == [1, 0]
+    with pytest.raises(UsageError, match=r"ant.*--class-order text"):
+        match_outputs(folders(["ant", "cat"]), 2, ["cat", "dog"], None, "c.pt")
+
+
+def test_imagenet_sorted_by_its_words_is_not_taken_for_its_outputs():
+    info = ImageNetInfo()
+    source = folders(f"{info.index_to_description(i)}, {i}" for i in range(1000))
+    with pytest.raises(UsageError, match=r"wnid.*--class-order text"):
+        match_outputs(source, 1000, None, None, "c.pt")
 
 
 def test_two_spellings_of_a_number_never_merge():

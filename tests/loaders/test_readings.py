@@ -71,20 +71,26 @@ def figures(dataset):
         (pets("part1", "part_2"), ("cat dog", 6, 2)),
         (pets("images", "segmentations"), ("cat dog", 2, 2)),
         ("bus car train", ("bus car train", 3, 3)),
-        ("freight_train/a test_tube/b cat/c", ("cat freight_train test_tube", 3, 3)),
+        ("freight_train/a cat/b dog/c", ("cat dog freight_train", 3, 3)),
+        ("mask no_mask", ("mask no_mask", 2, 2)),
     ],
 )
 def test_folders_that_are_no_classes_are_seen_through(folders, expected):
     tree(folders)
     dataset = opened()
-    assert figures(dataset) == expected
+    if dataset.held_out:
+        assert figures(dataset)[0] == expected[0]
+        assert len(dataset.train) + len(dataset.val) == sum(expected[1:])
+    else:
+        assert figures(dataset) == expected
     for source in dataset.splits.values():
         assert all(f"{name}/" in source.name(i) for i, name in enumerate(classes_of(source)))
 
 
 def test_where_it_is_unclear_the_user_is_asked():
     tree(pets("photo", "sketch"))
-    assert "outer (photo), inner (cat) or both (photo/cat)" in opened().notes[0]
+    with pytest.raises(UsageError, match=r"outer \(photo\), inner \(cat\) or both \(photo/cat\)"):
+        opened()
     for reading, classes in {
         "outer": "photo sketch",
         "inner": "cat dog",
@@ -95,18 +101,28 @@ def test_where_it_is_unclear_the_user_is_asked():
 
 
 @pytest.mark.parametrize(
-    ("folders", "files", "warning"),
+    ("folders", "rows", "message"),
     [
-        ("train_images test_images", {}, "sound like splits"),
-        ("images masks", {}, "sound like splits"),
-        (pets("train", "val_set"), {}, "val_set in set is not used"),
-        ("train/cat", {}, "one class"),
-        ("a b", {"metadata.csv": "file_name,label\na/0.jpg,x\na/1.jpg,y"}, "--class-folders none"),
+        ("train_images test_images", "", "sound like splits"),
+        ("images masks", "", "sound like splits"),
+        ("cat dog nan", "", "label was missing"),
+        ("a b", "a/0.jpg,x a/1.jpg,y", "line 3.*--class-folders none"),
+        ("a b c", "a/0.jpg,x b/0.jpg,x c/0.jpg,y", "line 3.*--class-folders none"),
+        ("a b", "a/0.jpg,b b/0.jpg,a", "line 2.*--class-folders none"),
+        ("a b", "a/0.jpg,x a/1.jpg,", "line 3.*missing"),
     ],
 )
-def test_a_doubtful_reading_runs_with_a_warning(folders, files, warning):
-    tree(folders, files)
-    assert warning in opened().notes[0]
+def test_a_doubtful_reading_is_refused_until_the_flag_settles_it(folders, rows, message):
+    tree(folders, {"metadata.csv": "\n".join(["file_name,label", *rows.split()])} if rows else {})
+    with pytest.raises(UsageError, match=f"{message}.*--class-folders outer"):
+        opened()
+    assert list(opened(class_folders="outer").classes) == sorted(folders.split())
+
+
+@pytest.mark.parametrize("column", ["label\na/0.jpg,x\nb/0.jpg,y", "text\na/0.jpg,x\na/1.jpg,y"])
+def test_a_table_that_does_not_contradict_the_folders_is_left_alone(column):
+    tree("a b", {"metadata.csv": f"file_name,{column}"})
+    assert list(opened().classes) == ["a", "b"]
 
 
 @pytest.mark.parametrize("folders", [pets("set_train", "set_val"), "a/attic a/aviary b/barn"])
@@ -190,13 +206,16 @@ def test_labels_merge_only_if_they_are_the_same_text():
     assert list(opened().classes) == ["\xe9t\xe9", "犬", "猫"]
 
 
-def test_predictions_are_labels_only_when_named():
-    rows = "".join(f"set/{folder}/{i}.jpg,x,0.9,\n" for folder in ("cat", "dog") for i in (0, 1))
+def test_predictions_are_trained_on_only_when_named_and_never_scored_on():
+    rows = "".join(f"set/{name}/{i}.jpg,{name},0.9,\n" for name in ("cat", "dog") for i in (0, 1))
     tree("cat dog", {"labels.csv": f"path,label,probability,error\n{rows}gone.jpg,,,empty file\n"})
-    assert figures(opened()) == ("cat dog", 2, 2) and "not read as labels" in opened().notes[0]
-    named = opened("set/labels.csv")
-    assert figures(named) == ("x", 3, 1) and "predictions, not true labels" in named.notes[0]
-    assert figures(opened(trained_on=named.fingerprint)) == ("x", 3, 1)
+    assert "not read as labels" in opened().notes[0]
+    with pytest.raises(UsageError, match=r"predictions.*--val-dir"):
+        opened("set/labels.csv")
+    for name in ("cat", "dog"):
+        put(Path("true", name, "0.jpg"), png(PIXELS[1]))
+    named = opened("set/labels.csv", val_dir="true")
+    assert figures(named) == ("cat dog", 4, 2) and "predictions" in named.notes[0]
 
 
 def test_a_named_pipe_is_named_and_never_waited_for():

@@ -45,6 +45,12 @@ def test_a_search_log_gives_its_last_genotype_and_says_so():
     assert arch.cells.to_dict() == SMALL_FIELDS and "last of the 2" in arch.notes[0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk"])
+def test_only_the_ascii_of_a_log_matters(encoding):
+    Path("log.txt").write_bytes(f"12:00 猫\ngenotype = {SMALL}\n".encode(encoding))
+    assert resolve_arch("log.txt").cells.to_dict() == SMALL_FIELDS
+
+
 def test_a_pdarts_log_lets_the_user_pick():
     log = f"12:00 {genotypes.DARTS_V1}\n12:01 Number of skip-connect: 1\n12:01 {SMALL}\n"
     with pytest.raises(ModelError, match=r":1 \(3 skip\), :2 \(1 skip\)"):
@@ -112,6 +118,9 @@ def test_fairdarts_keeps_only_the_nodes_that_are_there():
         (SMALL.replace(", ('skip_connect', 1)", ""), "each node takes two"),
         (SMALL.replace("range(2, 3))", "__import__('os').mkdir('ran'))"), "never run"),
         (SMALL[:-20], "cut short"),
+        (SMALL[:-1] + ", up=[('sep_conv_3x3', 0)])", "up cannot be built"),
+        (f"Genotype{(*SMALL_FIELDS.values(), [('none', 0)])}", "field 5 cannot be built"),
+        (f"stage 1 epoch 0 {SMALL}\n" + f"stage 2 epoch 0 {SMALL}\n" * 2, "such as :3"),
         ("[" * 100 + "]" * 100, "nesting"),
         ("[" * 10**5, "nested"),
         ("{" + " \n" * 10**6, "limit"),
@@ -166,6 +175,8 @@ def forms(fields):
         f"01:02 genotype = {call()}\r\n",
         f"X = {call()}",
         json.dumps(fields),
+        json.dumps(list(fields.values())),
+        json.dumps({"genotype": list(fields.values())}),
         call(**nested, connectN=None),
     ]
     return [(text, True) for text in whole] + [

@@ -1,0 +1,212 @@
+"""Files of labels: their encodings, their spellings, and the files that they name twice."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from config.options import DataOptions
+from loaders import overlap
+from loaders.classes import match_classes
+from loaders.datasets import DataPaths, _find, open_dataset
+from tests.loaders.layouts import png, put
+from utils.errors import UsageError
+from utils.options import read_toml
+from utils.text import encoded_as, read_text
+
+
+def image(name):
+    seed = list(str(name).encode())
+    put(Path("set", name), png(np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)))
+
+
+def manifest(train, val, encoding="utf-8", header="path,label,split"):
+    rows = [(label, "train") for label in train] + [(label, "val") for label in val]
+    for i in range(len(rows)):
+        image(f"img/{i}.png")
+    lines = [f'img/{i}.png,"{label}",{split}' for i, (label, split) in enumerate(rows)]
+    put(Path("set/manifest.csv"), "\r\n".join([header, *lines]).encode(encoding))
+
+
+def opened(**flags):
+    paths = DataPaths("set", **flags)
+    return open_dataset(paths, paths.index())
+
+
+def found(lenient=False, **flags):
+    paths = DataPaths("set", **flags)
+    index = paths.index()
+    index.lenient = lenient
+    return _find(paths, index)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_unicode_needs_no_flag(encoding):
+    manifest("猫犬" * 20, "猫犬", encoding)
+    assert list(opened().classes) == ["犬", "猫"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("shift_jis", ["犬", "鳥"]), ("cp1251", ["кот", "пёс"]), ("cp1252", ["été", "über"])],
+)
+def test_any_other_encoding_is_refused_until_it_is_named(encoding, names):
+    manifest(names, names, encoding)
+    with pytest.raises(UsageError, match=r"manifest.csv, line 2.*UTF-8.*--encoding"):
+        opened()
+    assert list(opened(encoding=encoding).classes) == names
+
+
+@pytest.mark.parametrize("name", ["utf-9", "base64", "rot13", "idna", "undefined", "", "a\0"])
+def test_a_name_that_is_no_encoding(name):
+    manifest("ab", "ab")
+    with pytest.raises(UsageError, match="is not an encoding of text"):
+        opened(encoding=name)
+
+
+def test_a_mark_outweighs_the_flag_except_for_a_stored_run():
+    Path("t").write_bytes("é".encode("utf-8-sig"))
+    with encoded_as("cp1252"):
+        assert read_text(Path("t"), 99) == "é"
+    with encoded_as("cp1252", lenient=True):
+        assert read_text(Path("t"), 99) == "ï»¿Ã©"
+
+
+def test_a_config_is_always_unicode():
+    Path("c.toml").write_bytes('data = "é"'.encode("utf-16"))
+    assert read_toml(DataOptions, Path("c.toml")) == {"data": "é"}
+    Path("c.toml").write_bytes('data = "é"'.encode("cp1252"))
+    with pytest.raises(UsageError, match=r"Save it as UTF-8\.$"):
+        read_toml(DataOptions, Path("c.toml"))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "NaN",
+        "nan",
+        "#N/A",
+        "N/A",
+        "NA",
+        "NULL",
+        "None",
+        "<NA>",
+        "#REF!",
+        "#DIV/0!",
+        "#NAME?",
+        "#NV",
+        "#¡VALOR!",
+        "Err:502",
+        "\\N",
+        "?",
+        "-",
+        "\u2060",
+    ],
+)
+def test_a_missing_value_is_refused_by_line(value):
+    manifest(["cat", "dog", value], ["cat", "dog"])
+    with pytest.raises(UsageError, match=r"line 4: the label .* missing value"):
+        opened()
+    assert len(found(lenient=True).train().classes) == 3
+
+
+@pytest.mark.parametrize("names", ["na none", "+ - ?", "A a", "1.1 1.10", "#1 C#", "1 1,000"])
+def test_classes_that_only_seem_missing_or_alike_stay(names):
+    manifest(names.split(), names.split())
+    assert list(opened().classes) == names.split()
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("cat", "CAT"),
+        ("été", "e\u0301te\u0301"),
+        ("cat", "ｃａｔ"),
+        ("cat", "c\u00adat\u200e"),
+        ("red fox", "red \xa0fox"),
+        ("cat's", "cat’s"),
+        ("3", "3.0"),
+        ("3", "3,00"),
+        ("3", "03"),
+    ],
+)
+def test_labels_that_look_alike_are_one_class_in_every_split(usual, other):
+    manifest([usual, usual, other, "0"], [other, "0"])
+    dataset = opened()
+    assert list(dataset.classes) == ["0", usual]
+    assert (dataset.train.labels.tolist(), dataset.val.labels.tolist()) == ([1, 1, 1, 0], [1, 0])
+
+
+def test_folders_that_look_alike_are_one_class_unless_a_stored_run_had_two():
+    for name in ("cat/0", "cat/1", "Cat /2", "dog/3"):
+        image(f"train/{name}.png")
+    merged, stored = found().train(), found(lenient=True).train()
+    assert (merged.classes, merged.labels.tolist()) == (["cat", "dog"], [0, 0, 0, 1])
+    assert stored.classes == ["Cat ", "cat", "dog"]
+    with pytest.raises(UsageError, match="--class-folders literal"):
+        match_classes(merged, stored.classes, "")
+
+
+def test_text_in_parquet_is_checked_alike():
+    Path("set").mkdir()
+    table = pa.table({"image": [b""] * 3, "label": ["cat", "dog", "nan"]})
+    pq.write_table(table, "set/train-0.parquet")
+    with pytest.raises(UsageError, match=r"parquet/2: the label 'nan'"):
+        found().train()
+
+
+@pytest.mark.parametrize(
+    ("header", "refused"),
+    [("path,prediction", True), ("path,label,confidence", True), ("path,label,prediction", False)],
+)
+def test_a_flat_folder_is_not_scored_on_predictions(header, refused):
+    image("val/0.png")
+    put(Path("labels.csv"), f"{header}\n0.png,cat" + ",1" * (header.count(",") - 1))
+    if refused:
+        with pytest.raises(UsageError, match="predictions"):
+            found(val_labels="labels.csv").val()
+    assert found(refused, val_labels="labels.csv").val().classes == ["cat"]
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "img/1.png",
+        "./img//1.png",
+        "img\\1",
+        "x/../img/1.png",
+        "{}/set/img/1.png",
+        "link/1.png",
+        "soft.png",
+        "hard.png",
+    ],
+)
+def test_one_file_in_two_splits_is_refused_however_it_is_spelled(split, spelling):
+    manifest("ab", "ab")
+    os.symlink("img", "set/link")
+    os.symlink("img/1.png", "set/soft.png")
+    os.link("set/img/1.png", "set/hard.png")
+    with open("set/manifest.csv", "a") as file:
+        file.write(f"\n{spelling.format(os.getcwd())},b,{split}")
+    with pytest.raises(UsageError, match=r"line 6: .* is the training image on line 3"):
+        opened()
+    assert len(found(lenient=True).train()) == 2
+
+
+@pytest.mark.parametrize("most", [0, 100])
+@pytest.mark.parametrize(
+    ("suffix", "label"), [("txt", " {}"), ("txt", ""), ("csv", ",{}")], ids=["caffe", "bare", "csv"]
+)
+def test_lists_that_share_a_file_are_refused_at_the_start(suffix, label, most, monkeypatch):
+    monkeypatch.setattr(overlap, "MOST_LOOKED_UP", most)
+    for split, names in {"train": "a/0 b/0", "val": "a/1 b/1", "test": "a/2 b/1"}.items():
+        lines = [f"{name}.png{label.format(i)}" for i, name in enumerate(names.split())]
+        put(Path(f"set/{split}.{suffix}"), "\n".join(lines))
+        for name in names.split():
+            image(f"{name}.png")
+    with pytest.raises(UsageError, match=rf"test.{suffix}, line 2.*line 2 of set/val.{suffix}"):
+        opened()
