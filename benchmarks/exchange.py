@@ -17,8 +17,8 @@ import numpy as np
 
 from benchmarks.launching import ROOT, horovodrun, json_rows, print_table, processor
 from benchmarks.link import measure_link
-from loaders.datasets import SAMPLE, DataPaths, open_dataset
-from loaders.decode import decode
+from loaders.files.decode import decode
+from loaders.sets.datasets import SAMPLE, DataPaths, open_dataset
 from runtime.exits import parse_flags, run_command
 from utils.files import write_result
 from utils.options import Parser, option

@@ -13,10 +13,10 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks import plain
 from benchmarks.timing import Contender
-from loaders.augment import Augmenter
-from loaders.batches import BatchMaker, Order
-from loaders.datasets import DataPaths, open_dataset
-from loaders.settings import Augmentation, Preprocessing
+from loaders.batches.augment import Augmenter
+from loaders.batches.settings import Augmentation, Preprocessing
+from loaders.batches.worker import BatchMaker, Order
+from loaders.sets.datasets import DataPaths, open_dataset
 from utils.machine import keep_freed_memory
 
 BATCH = 32

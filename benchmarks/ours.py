@@ -13,9 +13,9 @@ from config.request import Request
 from exchange.base import Place, Votes
 from exchange.world import World
 from inference.loss import SmoothedCrossEntropy
-from loaders.feed import Feed
-from loaders.sampler import Step
-from loaders.source import ArrayStore, Dataset, Names, Source
+from loaders.batches.feed import Feed
+from loaders.batches.sampler import Step
+from loaders.files.source import ArrayStore, Dataset, Names, Source
 from models.build import initial_network
 from runtime.machine import claim_machine
 from runtime.precision import choose_precision

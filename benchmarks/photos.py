@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from loaders.datasets import DataPaths, open_dataset
-from loaders.decode import decode
+from loaders.files.decode import decode
+from loaders.sets.datasets import DataPaths, open_dataset
 
 SIZE, BYTES = (500, 375), 110_000
 

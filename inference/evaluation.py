@@ -9,10 +9,10 @@ from torch import Tensor
 
 from exchange.world import World
 from inference.loss import Outputs, figures, summed_loss
-from loaders.augment import Augmenter
-from loaders.batches import DAMAGED, Order
-from loaders.loader import Loader
-from loaders.sampler import evaluation_rounds
+from loaders.batches.augment import Augmenter
+from loaders.batches.loader import Loader
+from loaders.batches.sampler import evaluation_rounds
+from loaders.batches.worker import DAMAGED, Order
 from runfolder.damage import DamageLedger
 from runfolder.progress import balanced_words
 from runtime.machine import exact_fp32

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from inference import writers
 from inference.session import Session
-from loaders.batches import Batch, Order
-from loaders.index import Index
-from loaders.listing import images_below
-from loaders.sampler import evaluation_rounds
-from loaders.source import FileStore, Names, Source
-from loaders.tables import numbered_lines
+from loaders.batches.sampler import evaluation_rounds
+from loaders.batches.worker import Batch, Order
+from loaders.files.index import Index
+from loaders.files.listing import images_below
+from loaders.files.source import FileStore, Names, Source
+from loaders.labels.tables import numbered_lines
 from models.networks import Network
 from runtime.machine import exact_fp32
 from runtime.together import from_rank_0, on_every_rank

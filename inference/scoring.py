@@ -14,14 +14,14 @@ from torch import Tensor
 
 from inference.evaluation import AfterRound, Evaluator, Score, doubt_about
 from inference.session import Session
-from loaders.batches import DAMAGED
-from loaders.classes import match_classes
-from loaders.datasets import DataPaths, other_readings
-from loaders.index import Index
-from loaders.outputs import describe_outputs, match_outputs
-from loaders.scored import open_split
-from loaders.source import SPLIT_NAMES, Dataset, Source
-from loaders.subsets import choose_classes, of_classes
+from loaders.batches.worker import DAMAGED
+from loaders.files.index import Index
+from loaders.files.source import SPLIT_NAMES, Dataset, Source
+from loaders.labels.classes import match_classes
+from loaders.labels.outputs import describe_outputs, match_outputs
+from loaders.sets.datasets import DataPaths, other_readings
+from loaders.sets.scored import open_split
+from loaders.sets.subsets import choose_classes, of_classes
 from runfolder.damage import DamageLedger
 from runtime.exits import SharedError
 from runtime.shared_data import data_paths, open_everywhere, require_same

@@ -7,11 +7,11 @@ from pathlib import Path
 from exchange.world import World
 from inference.options import InferOptions
 from inference.trained import Trained, read_trained
-from loaders.augment import Augmenter
-from loaders.batches import BatchMaker
-from loaders.loader import Loader
-from loaders.settings import Augmentation
-from loaders.source import Source
+from loaders.batches.augment import Augmenter
+from loaders.batches.loader import Loader
+from loaders.batches.settings import Augmentation
+from loaders.batches.worker import BatchMaker
+from loaders.files.source import Source
 from models.folding import fold
 from models.networks import Network
 from runfolder.log import Log

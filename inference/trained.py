@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loaders.settings import Preprocessing
+from loaders.batches.settings import Preprocessing
 from models.loading import Stored, read_checkpoint
 from runfolder.checkpoint import Checkpoint, Experiment
 from utils.errors import UsageError

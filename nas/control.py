@@ -7,7 +7,7 @@ from config.request import Request
 from config.resolve import DataTraits, resolve
 from config.search import ResolvedSearch
 from exchange.world import World
-from loaders.datasets import open_dataset
+from loaders.sets.datasets import open_dataset
 from models.operations_file import all_operations, read_operations
 from nas.derive import random_cells
 from nas.opening import SearchOpening

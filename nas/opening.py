@@ -10,9 +10,9 @@ from config.notices import notices
 from config.request import Request
 from config.resolve import resolve
 from config.search import ResolvedSearch
-from loaders.held_out import hold_out
-from loaders.source import HELD_OUT, Dataset
-from loaders.subsets import known_by_its_images
+from loaders.files.source import HELD_OUT, Dataset
+from loaders.sets.held_out import hold_out
+from loaders.sets.subsets import known_by_its_images
 from models.cost import Cost
 from models.operations_file import all_operations, read_operations
 from models.spec import NetworkSpec

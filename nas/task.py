@@ -16,8 +16,8 @@ from config.search import ResolvedSearch
 from exchange.base import Exchange
 from inference.evaluation import AfterRound, Evaluator, Score
 from inference.loss import SmoothedCrossEntropy, figures
-from loaders.settings import Preprocessing
-from loaders.source import Dataset
+from loaders.batches.settings import Preprocessing
+from loaders.files.source import Dataset
 from models.wiring import Cells
 from nas import results
 from nas.architecture import Architecture, Learnt, StableRanks

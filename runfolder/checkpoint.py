@@ -11,10 +11,10 @@ from torch import Tensor
 from config.options import Resolved
 from config.resuming import FirstStart
 from config.search import ResolvedSearch
-from loaders.datasets import TrainedOn
-from loaders.held_out import marks
-from loaders.settings import Preprocessing
-from loaders.source import HELD_OUT, Dataset
+from loaders.batches.settings import Preprocessing
+from loaders.files.source import HELD_OUT, Dataset
+from loaders.sets.datasets import TrainedOn
+from loaders.sets.held_out import marks
 from models.cost import Cost
 from models.meaning import read_description
 from models.spec import NetworkSpec

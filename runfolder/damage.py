@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from exchange.world import World
-from loaders.source import Source
+from loaders.files.source import Source
 from runfolder.log import Log
 from utils.errors import printable
 

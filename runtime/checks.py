@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from exchange.world import World
-from loaders.loader import PREFETCH
+from loaders.batches.loader import PREFETCH
 from models.build import build_network
 from models.spec import NetworkSpec
 from runtime.exits import MORE_SHARED_MEMORY, SharedError

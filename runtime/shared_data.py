@@ -9,10 +9,10 @@ from config.options import DataOptions, Options
 from config.resolve import DataTraits
 from config.search import SearchOptions
 from exchange.world import World
-from loaders.classes import is_imagenet
-from loaders.datasets import SAMPLE, DataPaths, TrainedOn, open_dataset, small_image_size
-from loaders.index import Index
-from loaders.source import Dataset
+from loaders.files.index import Index
+from loaders.files.source import Dataset
+from loaders.labels.classes import is_imagenet
+from loaders.sets.datasets import SAMPLE, DataPaths, TrainedOn, open_dataset, small_image_size
 from runtime.exits import SharedError
 from runtime.together import on_every_rank
 from utils.options import flag_name, shown

@@ -7,9 +7,9 @@ import numpy as np
 
 from config.options import DataOptions
 from exchange.world import World
-from loaders.decode import damage, decode
-from loaders.layouts.pack import shard_checksums, shard_fault
-from loaders.source import Dataset, Source
+from loaders.files.decode import damage, decode
+from loaders.files.source import Dataset, Source
+from loaders.sets.layouts.pack import shard_checksums, shard_fault
 from runfolder.log import Log
 from runtime.machine import Machine
 from runtime.shared_data import data_paths, open_shared_dataset

@@ -21,11 +21,12 @@ import numpy as np
 from safetensors.numpy import save
 
 from config.options import CLASS_FOLDERS, CLASS_ORDERS
-from loaders.archives import RangeStore
-from loaders.classes import match_classes
-from loaders.datasets import DataPaths, open_dataset, open_test
-from loaders.index import Index
-from loaders.layouts.pack import (
+from loaders.files.archives import RangeStore
+from loaders.files.index import Index
+from loaders.files.source import Dataset, FileStore, Names, Source
+from loaders.labels.classes import match_classes
+from loaders.sets.datasets import DataPaths, open_dataset, open_test
+from loaders.sets.layouts.pack import (
     DESCRIPTION,
     ENCODED_VERSION,
     RAW_VERSION,
@@ -33,8 +34,7 @@ from loaders.layouts.pack import (
     shard_checksums,
     shard_fault,
 )
-from loaders.layouts.webdataset import list_shard
-from loaders.source import Dataset, FileStore, Names, Source
+from loaders.sets.layouts.webdataset import list_shard
 from runfolder.log import Log
 from runtime.exits import note_change, parse_flags, run_command
 from tools.pack_folder import PackFolder

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from loaders.archives import checksum
-from loaders.layouts.pack import DESCRIPTION, index_file, read_description
+from loaders.files.archives import checksum
+from loaders.sets.layouts.pack import DESCRIPTION, index_file, read_description
 from tools.pack_shards import Record, Shard
 from utils.errors import UsageError
 from utils.files import try_lock, write_atomically

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from loaders.decode import exif_with, open_image
-from loaders.pixels import ppm_header
-from loaders.source import Payload
+from loaders.files.decode import exif_with, open_image
+from loaders.files.pixels import ppm_header
+from loaders.files.source import Payload
 from models.photos import finish, orientation_of
 
 

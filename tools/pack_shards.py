@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from loaders.archives import checksum
-from loaders.decode import TaggedPixels, damage
-from loaders.source import Payload, Source
+from loaders.files.archives import checksum
+from loaders.files.decode import TaggedPixels, damage
+from loaders.files.source import Payload, Source
 from tools.pack_images import Encoding
 from utils.errors import UsageError
 from utils.files import replacing

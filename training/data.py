@@ -12,14 +12,14 @@ from torch import Tensor
 
 from config.options import Resolved
 from exchange.base import Exchange
-from loaders.augment import Augmenter
-from loaders.batches import Batch, BatchMaker, Order
-from loaders.feed import Feed, side_stream
-from loaders.loader import Loader
-from loaders.mixing import mix
-from loaders.sampler import LEAST_PER_PASS, Sampler, Step
-from loaders.settings import Augmentation, Preprocessing
-from loaders.source import Dataset
+from loaders.batches.augment import Augmenter
+from loaders.batches.feed import Feed, side_stream
+from loaders.batches.loader import Loader
+from loaders.batches.mixing import mix
+from loaders.batches.sampler import LEAST_PER_PASS, Sampler, Step
+from loaders.batches.settings import Augmentation, Preprocessing
+from loaders.batches.worker import Batch, BatchMaker, Order
+from loaders.files.source import Dataset
 from runtime.checks import check_shared_memory
 from runtime.machine import Machine
 from utils.draws import Purpose, derive_seed

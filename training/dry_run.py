@@ -14,7 +14,7 @@ import torch
 from config.options import Resolved
 from exchange.base import Place, Votes
 from exchange.world import World
-from loaders.sampler import Sampler
+from loaders.batches.sampler import Sampler
 from models.storage import serialize
 from runfolder.checkpoint import Checkpoint
 from runfolder.damage import DamageLedger

@@ -10,7 +10,7 @@ from config.resolve import PER_WORKER
 from exchange import rules
 from exchange.world import World
 from inference.evaluation import doubt_about
-from loaders.sampler import Sampler
+from loaders.batches.sampler import Sampler
 from models.catalog import paper_of
 from models.cost import Cost
 from models.spec import NetworkSpec

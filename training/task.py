@@ -10,8 +10,8 @@ from torch import Tensor
 
 from exchange.base import Exchange, Outcome, Place, Votes
 from inference.evaluation import AfterRound, Score
-from loaders.sampler import Sampler, Step
-from loaders.source import Source
+from loaders.batches.sampler import Sampler, Step
+from loaders.files.source import Source
 from runfolder.checkpoint import State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row

@@ -14,7 +14,7 @@ from config.departures import departures
 from config.options import RECIPES, RETIRED, Options
 from config.request import read_request
 from config.resolve import DataTraits, resolve
-from loaders.sampler import Sampler
+from loaders.batches.sampler import Sampler
 from models.arch import resolve_arch
 from models.build import build_network
 from models.cost import measure_cost

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from inference.loss import SmoothedCrossEntropy, figures
-from loaders.batches import DAMAGED
-from loaders.classes import match_classes
-from loaders.source import ArrayStore, Names, labelled
+from loaders.batches.worker import DAMAGED
+from loaders.files.source import ArrayStore, Names, labelled
+from loaders.labels.classes import match_classes
 from utils.errors import UsageError
 
 

@@ -9,8 +9,8 @@ import torch
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
-from loaders.augment import Augmenter, draw_plans
-from loaders.settings import Augmentation, Preprocessing
+from loaders.batches.augment import Augmenter, draw_plans
+from loaders.batches.settings import Augmentation, Preprocessing
 from models.arch import resolve_arch
 from models.kernels import launching
 from models.kernels.fused import FusedNetwork

@@ -12,13 +12,14 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import functional as reference
 
-from loaders import crops, decode
-from loaders.augment import HUE, Augmenter, draw_plans
-from loaders.batches import DAMAGED, BatchMaker, Order
-from loaders.mixing import mix
-from loaders.sampler import Sampler, evaluation_rounds
-from loaders.settings import Augmentation, Preprocessing
-from loaders.source import ArrayStore, Names, Source
+from loaders.batches import crops
+from loaders.batches.augment import HUE, Augmenter, draw_plans
+from loaders.batches.mixing import mix
+from loaders.batches.sampler import Sampler, evaluation_rounds
+from loaders.batches.settings import Augmentation, Preprocessing
+from loaders.batches.worker import DAMAGED, BatchMaker, Order
+from loaders.files import decode
+from loaders.files.source import ArrayStore, Names, Source
 from tests.support import SHARED, needs_shared
 from utils.draws import Purpose, uniform
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from config.options import DataOptions
-from loaders import overlap
-from loaders.classes import match_classes
-from loaders.datasets import DataPaths, _find, open_dataset
+from loaders.labels import overlap
+from loaders.labels.classes import match_classes
+from loaders.sets.datasets import DataPaths, _find, open_dataset
 from tests.loaders.layouts import png, put
 from utils.errors import UsageError
 from utils.options import read_toml

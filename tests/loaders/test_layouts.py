@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train
-from loaders import decode, listing
-from loaders.datasets import DataPaths, TrainedOn, open_dataset, open_validation
-from loaders.layouts import parquet
-from loaders.tables import read_list, read_table
+from loaders.files import decode, listing
+from loaders.labels.tables import read_list, read_table
+from loaders.sets.datasets import DataPaths, TrainedOn, open_dataset, open_validation
+from loaders.sets.layouts import parquet
 from tests.loaders import layouts
 from tests.loaders.layouts import TRAIN, VAL, WNIDS, put
 from tests.support import TINY, refusal, rows, run_many, train_here, words
@@ -166,7 +166,7 @@ def test_large_parquet_asks_for_a_pack(monkeypatch, capsys):
 def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
     layouts.folders(Path("set"))
     put(Path("set/train", WNIDS[0], "a.HEIC"), "")
-    monkeypatch.setattr("loaders.datasets.readable_formats", lambda: ("JPEG",))
+    monkeypatch.setattr("loaders.sets.datasets.readable_formats", lambda: ("JPEG",))
     with pytest.raises(UsageError, match=r"1 HEIC images.*extra heic.*pillow-heif"):
         opened(data="set")
 

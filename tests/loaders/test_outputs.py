@@ -10,10 +10,10 @@ import torch
 from timm.data import ImageNetInfo
 
 import infer
-from loaders.classes import is_imagenet, match_classes, same_classes
-from loaders.outputs import match_outputs
-from loaders.source import FileStore, Names, Source, labelled
-from loaders.wnids import WNIDS
+from loaders.files.source import FileStore, Names, Source, labelled
+from loaders.labels.classes import is_imagenet, match_classes, same_classes
+from loaders.labels.outputs import match_outputs
+from loaders.labels.wnids import WNIDS
 from models.arch import resolve_arch
 from models.build import build_network
 from models.spec import NetworkSpec

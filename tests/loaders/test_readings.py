@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.io
 
-from loaders import decode
-from loaders.datasets import DataPaths, TrainedOn, _find, open_dataset, open_validation
-from loaders.source import FileStore
+from loaders.files import decode
+from loaders.files.source import FileStore
+from loaders.sets.datasets import DataPaths, TrainedOn, _find, open_dataset, open_validation
 from tests.loaders.layouts import png, put, tar_of
 from utils.errors import UsageError
 from utils.parallel import forked_map

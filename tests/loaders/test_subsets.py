@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from loaders.batches import BatchMaker, Order
-from loaders.class_lists import listed_classes
-from loaders.sampler import Sampler
-from loaders.settings import Augmentation, Preprocessing
-from loaders.source import ArrayStore, Names, Source
-from loaders.subsets import choose_classes, share_of
-from loaders.wnids import WNIDS
+from loaders.batches.sampler import Sampler
+from loaders.batches.settings import Augmentation, Preprocessing
+from loaders.batches.worker import BatchMaker, Order
+from loaders.files.source import ArrayStore, Names, Source
+from loaders.labels.class_lists import listed_classes
+from loaders.labels.wnids import WNIDS
+from loaders.sets.subsets import choose_classes, share_of
 from models.class_names import imagenet_names
 from utils.draws import Purpose, derive_seed
 from utils.errors import UsageError

@@ -13,8 +13,8 @@ from config.request import read_request
 from config.resolve import DataTraits, resolve
 from config.resuming import FirstStart, resumed_options
 from config.search import SearchOptions
-from loaders.datasets import SAMPLE, DataPaths, open_dataset
-from loaders.source import FileStore
+from loaders.files.source import FileStore
+from loaders.sets.datasets import SAMPLE, DataPaths, open_dataset
 from models.arch import resolve_arch
 from nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here

@@ -17,8 +17,8 @@ import train
 from config.request import read_request
 from config.resolve import DataTraits, resolve
 from config.search import SearchOptions
-from loaders.datasets import SAMPLE
-from loaders.source import FileStore
+from loaders.files.source import FileStore
+from loaders.sets.datasets import SAMPLE
 from models.arch import resolve_arch
 from tests.support import (
     FIXTURES,

@@ -11,8 +11,8 @@ import torch
 
 import infer
 import train
-from loaders import reading
-from loaders.source import FileStore
+from loaders.files import reading
+from loaders.files.source import FileStore
 from runtime.stopping import SIGNALS
 from tests.ranks.watching import before_each_pass
 from tests.support import (
@@ -139,7 +139,7 @@ def test_storage_that_is_away_is_waited_for_and_then_stops_the_run_exactly(monke
         train_here(*flags, "--save", "patient")
     assert_same_run("patient", "unbroken")
 
-    monkeypatch.setattr("loaders.batches.MOST_PATIENCE", 0.01)
+    monkeypatch.setattr("loaders.batches.worker.MOST_PATIENCE", 0.01)
     for folder, number in (("training", 3), ("validating", 6)):
         with monkeypatch.context() as patch:
             at_pass(patch, number, lambda: os.rename("data", "away"))
@@ -165,7 +165,7 @@ def test_one_missing_file_is_damage_and_a_failing_disk_is_not(photos, monkeypatc
         return real(store, row, name)
 
     monkeypatch.setattr(FileStore, "read", read)
-    monkeypatch.setattr("loaders.batches.MOST_PATIENCE", 0.01)
+    monkeypatch.setattr("loaders.batches.worker.MOST_PATIENCE", 0.01)
     message = refusal(capsys, train.main, *flags, "--save", "other", code=1)
     assert "bee/03.jpg: Input/output error" in message
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import infer
 import train
-from loaders.decode import ORIENTATION_TAG, decode
+from loaders.files.decode import ORIENTATION_TAG, decode
 from tests.loaders.test_layouts import opened
 from tests.support import TINY, assert_same_run, contents, refusal, train_here, words
 from tools import check, pack

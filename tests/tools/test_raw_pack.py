@@ -15,9 +15,9 @@ import psutil
 import pytest
 from PIL import Image, ImageOps
 
-from loaders.batches import BatchMaker, Order
-from loaders.decode import ORIENTATION_TAG, decode
-from loaders.settings import Augmentation, Preprocessing
+from loaders.batches.settings import Augmentation, Preprocessing
+from loaders.batches.worker import BatchMaker, Order
+from loaders.files.decode import ORIENTATION_TAG, decode
 from tests.loaders import layouts
 from tests.loaders.test_layouts import held, opened, written
 from tests.support import (

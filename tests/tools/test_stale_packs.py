@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import train
-from loaders.decode import decode
+from loaders.files.decode import decode
 from tests.loaders.test_layouts import opened
 from tests.support import FIXTURES, contents, refusal, words
 from tests.tools.test_pack_and_check import interrupted_pack

@@ -15,9 +15,9 @@ from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from exchange.world import World
 from inference.loss import SmoothedCrossEntropy, figures
-from loaders.augment import Augmenter, draw_plans
-from loaders.mixing import mix
-from loaders.settings import Augmentation, Preprocessing
+from loaders.batches.augment import Augmenter, draw_plans
+from loaders.batches.mixing import mix
+from loaders.batches.settings import Augmentation, Preprocessing
 from models.arch import resolve_arch
 from models.build import build_network
 from models.layout import _AveragePool

@@ -13,7 +13,7 @@ from torchvision import datasets, transforms
 import infer
 import train
 from inference.scoring import measure
-from loaders.datasets import DataPaths, open_dataset
+from loaders.sets.datasets import DataPaths, open_dataset
 from models import load_network
 from runfolder.final_score import read_final_score
 from tests.support import (

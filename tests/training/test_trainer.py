@@ -11,7 +11,7 @@ from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
 from exchange.world import World
 from inference.evaluation import Score
-from loaders.sampler import Sampler
+from loaders.batches.sampler import Sampler
 from runfolder.checkpoint import State
 from runtime.stopping import SIGNALS
 from runtime.watchdog import Watchdog

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from loaders.source import HELD_OUT
+from loaders.files.source import HELD_OUT
 from tools.comparison.groups import Group, kept_apart, label, namesakes
 from tools.comparison.runs import RunSummary
 from utils.options import flag_name, shown

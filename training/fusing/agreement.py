@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loaders.augment import Augmenter, draw_plans
-from loaders.settings import Augmentation, Preprocessing
+from loaders.batches.augment import Augmenter, draw_plans
+from loaders.batches.settings import Augmentation, Preprocessing
 from models.kernels.fused import FusedCell, FusedNetwork, aligned
 from runtime.machine import exact_fp32
 from runtime.precision import DTYPES, autocast

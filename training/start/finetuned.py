@@ -4,7 +4,7 @@ from torch import Tensor
 
 from config.request import Layer
 from inference.trained import Trained
-from loaders.classes import same_classes
+from loaders.labels.classes import same_classes
 from models.arch import Arch
 from models.networks import Network
 from training.start.foreign import network_layer

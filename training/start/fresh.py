@@ -7,8 +7,8 @@ from config.recipes import PUBLISHED, read_recipe
 from config.request import Request
 from config.resolve import resolve
 from config.resuming import FirstStart
-from loaders.settings import Preprocessing
-from loaders.source import Dataset
+from loaders.batches.settings import Preprocessing
+from loaders.files.source import Dataset
 from models.arch import Arch, resolve_arch
 from models.build import build_network, try_own_operations
 from models.catalog import paper_of

@@ -11,8 +11,8 @@ from config.notices import notices
 from config.request import Request
 from config.resuming import other_settings
 from inference.trained import read_trained
-from loaders.outputs import match_outputs
-from loaders.source import Dataset
+from loaders.files.source import Dataset
+from loaders.labels.outputs import match_outputs
 from models.arch import resolve_arch
 from models.build import build_network
 from models.loading import read_checkpoint, with_operations

@@ -7,7 +7,7 @@ from functools import partial
 from config.request import Request
 from config.resuming import with_stored_settings
 from exchange.world import World
-from loaders.source import Dataset
+from loaders.files.source import Dataset
 from runfolder.folder import RunFolder
 from runfolder.rotation import Recovered
 from runtime.checks import check_operations, check_ranks

@@ -10,7 +10,7 @@ from config.request import Request
 from config.resolve import check_exchange
 from config.resuming import other_settings, resumed_options
 from exchange.rules import check_resume, require_workers
-from loaders.source import HELD_OUT, Dataset
+from loaders.files.source import HELD_OUT, Dataset
 from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
 from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
 from runtime.precision import choose_precision

@@ -1,0 +1,1 @@
+"""From indices to a batch on the device."""

@@ -1,0 +1,115 @@
+"""One pool of persistent workers that serves training and validation, ahead of need."""
+
+import gc
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from loaders.batches.feed import side_stream
+from loaders.batches.worker import Batch, BatchMaker, Order
+from utils.machine import die_with_parent, settle_before_fork
+
+PREFETCH = 2  # Batches in flight for each worker.
+_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+
+
+def _pass_signals_up(rank_pid: int) -> None:
+    """A worker that died of a scheduler's signal would take its rank down before it could save."""
+    while True:
+        received = signal.sigwaitinfo(_SIGNALS)
+        if received.si_pid == rank_pid:
+            os._exit(0)
+        if received.si_signo != signal.SIGINT:  # A terminal sends that one to the rank itself.
+            os.kill(rank_pid, received.si_signo)
+
+
+def _start_worker(_: int) -> None:
+    die_with_parent()
+    if hasattr(signal, "sigwaitinfo"):
+        threading.Thread(target=_pass_signals_up, args=(os.getppid(),), daemon=True).start()
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
+
+
+class Loader:
+    """Starting a new series of `batches` abandons the one before."""
+
+    def __init__(self, maker: BatchMaker, workers: int, device: torch.device) -> None:
+        self.device = device
+        self.waited = 0.0  # Seconds spent waiting for batches, so far.
+        self._orders: Iterable[Order] = ()
+        self._will_fork = workers > 0
+        self._stream = side_stream(device)
+        pool: dict[str, Any] = {
+            "persistent_workers": True,
+            "prefetch_factor": PREFETCH,
+            "multiprocessing_context": "fork",  # Shares the index, and imports nothing again.
+            "worker_init_fn": _start_worker,
+        }
+        with warnings.catch_warnings(action="ignore"):  # Its advice on worker counts.
+            self._loader: DataLoader[Batch] = DataLoader(
+                maker,
+                batch_size=None,
+                sampler=self,
+                collate_fn=_as_is,
+                num_workers=workers,
+                pin_memory=device.type == "cuda",
+                generator=torch.Generator(),  # Leaves the global generator untouched.
+                **(pool if workers else {}),
+            )
+
+    def __iter__(self) -> Iterator[Order]:
+        """The DataLoader's sampler. It is lazy, since the first start asks for it twice."""
+        yield from self._orders
+
+    def batches(self, orders: Iterable[Order]) -> Iterator[Batch]:
+        """The orders' batches, in order and on the device."""
+        self._orders = orders
+        started = time.perf_counter()
+        if self._will_fork:
+            settle_before_fork()
+            self._will_fork = False
+        # Workers inherit the mask, so no signal can reach one before it is set up.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        gc.freeze()  # A forked worker must not collect our garbage, which may hold CUDA objects.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                batches = iter(self._loader)
+        finally:
+            gc.unfreeze()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for batch in batches:
+            self.waited += time.perf_counter() - started
+            yield self._to_device(batch)
+            started = time.perf_counter()
+
+    def close(self) -> None:
+        """End the workers now. Left to the garbage collector, each would take seconds."""
+        del self._loader
+
+    def _to_device(self, batch: Batch) -> Batch:
+        if self._stream is None:
+            return batch
+        compute = torch.cuda.current_stream(self.device)
+
+        def move(tensor: Tensor) -> Tensor:
+            with torch.cuda.stream(self._stream):
+                moved = tensor.to(self.device, non_blocking=True)
+            moved.record_stream(compute)
+            return moved
+
+        batch = batch._replace(images=move(batch.images), labels=move(batch.labels))
+        compute.wait_stream(self._stream)
+        return batch

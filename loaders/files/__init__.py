@@ -1,0 +1,1 @@
+"""Images where they are stored: finding them, remembering them, reading and decoding one."""

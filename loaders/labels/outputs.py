@@ -1,0 +1,111 @@
+"""Which output of a trained network each class of a data set belongs to."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from loaders.files.source import Source
+from loaders.labels.classes import (
+    are_indices,
+    as_wnids,
+    in_imagenet_words,
+    match_classes,
+    require_usual_numbers,
+)
+from loaders.labels.wnids import WNIDS
+from utils.errors import UsageError, some
+
+
+def _labelled_by_folder(source: Source) -> bool:
+    """Only then may the training script have sorted numbers as text."""
+    return all(
+        source.classes[source.labels[i]] in source.name(i).split("/")[:-1] for i in source.spread(8)
+    )
+
+
+def _numbered(source: Source, count: int, order: str | None, checkpoint: str) -> Source | None:
+    classes = list(source.classes)
+    numbers = sorted(set(map(int, classes)))
+    first = min(map(int, source.used_classes()), default=0)
+    if count == len(WNIDS) and numbers[-1] == count and first and order is None:
+        raise UsageError(
+            "The classes are numbered from 1, so they may be ids of ImageNet's devkit, which are "
+            f"not in the order of the outputs of {checkpoint}. Name the folders by wnid "
+            "(n01440764), or number them from 0. If it was trained on these very folders, pass "
+            "--class-order text or --class-order number."
+        )
+    if len(classes) != count and (numbers[-1] >= count or len(numbers) < len(classes)):
+        return None
+    if order is None and (len(classes) != count or count == len(WNIDS)):
+        require_usual_numbers(source, f"0 is the first output of {checkpoint}")
+    if len(classes) != count:
+        source = replace(source, classes=[str(int(name)) for name in classes])
+        classes = [str(number) for number in range(count)]
+    by_number, by_text = sorted(classes, key=int), sorted(classes)
+    if order is None and by_text != by_number and _labelled_by_folder(source):
+        if count != len(WNIDS):
+            raise UsageError(
+                f"{checkpoint} does not name its classes, and numbered folders have two orders. "
+                f"Pass --class-order text ({', '.join(by_text[:4])} …) if torchvision's "
+                f"ImageFolder trained it, or --class-order number ({', '.join(by_number[:4])} …)."
+            )
+        source = source.noting(
+            f"{checkpoint} does not name its classes. Each folder's number is taken as its output, "
+            "as for ImageNetV2. If ImageFolder trained it on such folders, pass --class-order text."
+        )
+    return source.relabel(by_text if order == "text" else by_number)
+
+
+def match_outputs(
+    source: Source, count: int, listed: Sequence[str] | None, order: str | None, checkpoint: str
+) -> Source:
+    """For another program's network, which at most has `listed` its `count` classes in passing."""
+    if (
+        listed
+        and order is None
+        and (set(source.classes) <= set(listed) or not are_indices(source.classes))
+    ):
+        try:
+            matched = match_classes(source, listed, f"{checkpoint} does not list")
+        except UsageError as error:
+            if len(source.classes) != count or "--class-order" in str(error):
+                raise
+            ignore = "To take its outputs in their sorted order instead, pass --class-order text."
+            raise UsageError(f"{error} {ignore}") from None
+        return matched.noting(f"Classes are matched to those in {checkpoint}.")
+    if are_indices(source.classes):
+        if numbered := _numbered(source, count, order, checkpoint):
+            return numbered
+    elif len(source.classes) == count:
+        if order is None and in_imagenet_words(source.classes):
+            raise UsageError(
+                f"The classes are ImageNet's in words, which sort otherwise than the outputs of "
+                f"an ImageNet network. Name them by wnid (n01440764); or if {checkpoint} was "
+                "trained on these very folders, pass --class-order text."
+            )
+        source = source.relabel(sorted(source.classes)) if order == "text" else source
+        return source.noting(
+            f"{checkpoint} does not name its classes. Its outputs are taken to be, in order: "
+            f"{some(source.classes)}."
+        )
+    elif count == len(WNIDS) and as_wnids(source.classes):
+        return match_classes(source, WNIDS, "ImageNet lacks").noting(
+            f"{checkpoint} does not name its classes. Its outputs are taken to be ImageNet's."
+        )
+    raise UsageError(
+        f"{checkpoint} has {count:,} unnamed classes, and the data has {len(source.classes):,} "
+        f"({some(source.classes)}). Add the missing class folders, even if empty, or name each "
+        "folder by its output, from 0."
+    )
+
+
+def describe_outputs(source: Source, only_present: bool) -> list[str]:
+    """What a score is taken over, where the data lacks some of the network's classes."""
+    present, count = len(source.used_classes()), len(source.classes)
+    if present == count:
+        return []
+    how = (
+        "those outputs only"
+        if only_present
+        else "all outputs; --outputs present scores over those only, as for ImageNet-A and -R"
+    )
+    return [f"The data has {present:,} of the {count:,} classes. It is scored over {how}."]

@@ -1,0 +1,272 @@
+"""CSV files and plain lists of images and labels, as people and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from loaders.files.listing import is_image
+from loaders.labels.spellings import missing_among, not_a_class
+from utils.errors import UsageError
+from utils.text import read_start, read_text
+
+MOST_BYTES = 1 << 30
+PREDICTIONS = "seems to hold a network's predictions, not true labels."
+HEADER_WITHIN = 20  # Lines; titles may come first.
+# Headers in order of preference, without case, spaces or underscores.
+_COLUMNS = (
+    "path filepath imagepath imgpath filename file imagename image img imageid name id filepaths",
+    "label class classname labels category target predictionstring wnid classid y",
+    "split set subset partition phase",
+)
+_PREDICTED = re.compile(r"(y|top1)?pred(s|ictions?|icted)?(label|class|category)?")
+_CERTAINTY = {"probability", "prob", "confidence"}
+_CAPTIONS = {"text", "caption", "prompt", "description"}
+_FLAGS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
+_LABELLED = re.compile(r"(.*\S)\s+(\d{1,6}|n\d{8})", re.ASCII)
+# Padding of fixed-width exports, terminal colours, and Markdown's fences.
+_JUNK = re.compile(r"\0|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    line: int
+    name: str
+    label: str
+    split: str = ""
+
+
+def bad_line(path: Path, line: int, problem: str) -> UsageError:
+    return UsageError(f"{path}, line {line}: {problem}")
+
+
+def require_classes(path: Path, entries: list[Entry]) -> None:
+    if missing := missing_among({entry.label for entry in entries}):
+        first = next(entry for entry in entries if entry.label in missing)
+        raise bad_line(path, first.line, not_a_class(first.label))
+
+
+def _text_of(path: Path) -> str:
+    return _JUNK.sub("", read_text(path, MOST_BYTES))
+
+
+def _clean(cell: str) -> str:
+    return cell.strip(" \t\n\xa0\ufeff\u200b\x1a")
+
+
+def numbered_lines(path: Path) -> list[tuple[int, str]]:
+    lines = enumerate(map(_clean, _text_of(path).split("\n")), 1)
+    return [(number, line) for number, line in lines if line and not line.startswith("# ")]
+
+
+def _keys(row: list[str]) -> list[str]:
+    return [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
+
+
+def _columns(row: list[str]) -> list[int | None]:
+    keys = _keys(row)
+    return [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
+
+
+def _header(row: list[str]) -> list[int | None] | None:
+    found = _columns(row)
+    return found if found[0] is not None and found[1:] != [None, None] else None
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    skipped: int  # The lines before the data.
+    columns: list[int | None]  # Those of the image, the label and the split.
+    header: list[str]
+    one_hot: tuple[int, ...] = ()  # A column for each class, in place of the label's.
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [_clean(cell) for cell in next(reader, [])]
+
+
+def _one_hot(path: Path, header: list[str], below: list[str], delimiter: str) -> _Layout | None:
+    """Roboflow's file is always one-hot, even if a class is called `y` or `target`."""
+    image, label, split = _columns(header)
+    if image is None or (label is not None and not path.name.endswith("_classes.csv")):
+        return None
+    rows = (_cells(line, delimiter) for line in below if not line.startswith("# "))
+    first = next((row for row in rows if any(row) and row != header), [])
+    pairs = enumerate(zip(header, first, strict=False))
+    flags = tuple(i for i, (name, cell) in pairs if name and i != image and cell.lower() in _FLAGS)
+    columns = [image, None, None if split in flags else split]
+    return _Layout(delimiter, 0, columns, header, flags) if len(flags) > 1 else None
+
+
+def _layout(path: Path, text: str) -> _Layout | None:
+    lines = text[: 1 << 16].split("\n")
+    for number, line in enumerate(lines[:HEADER_WITHIN]):
+        for delimiter in ",;\t|":
+            row = _cells(line, delimiter)
+            if found := _one_hot(path, row, lines[number + 1 :], delimiter):
+                return found._replace(skipped=number + 1)
+            if columns := _header(row):
+                return _Layout(delimiter, number + 1, columns, row)
+            if len(row) in (2, 3) and is_image(row[0]):
+                # With no header of ours, the first column is the image and the second its label.
+                return _Layout(delimiter, number, [0, 1, 2 if len(row) == 3 else None], [])
+    return None
+
+
+def _is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def _json_row(path: Path, line: int, text: str) -> dict[str, object]:
+    try:
+        row = json.loads(text)
+    except (ValueError, RecursionError):
+        row = None
+    if not isinstance(row, dict):
+        raise bad_line(path, line, 'write one object on each line: {"file_name": …, "label": …}')
+    return row
+
+
+def _start_of(path: Path) -> str:
+    """Several layouts ask what a table is, and it may be large."""
+    return _JUNK.sub("", read_start(path, 1 << 17))
+
+
+def _headings(path: Path) -> list[str]:
+    """Those of the columns, even if none is a usual one."""
+    text = _start_of(path)
+    if _is_json_lines(path):
+        first = next((line for line in text.split("\n") if "{" in line), "")
+        return _keys(re.findall(r'"([^"]+)"\s*:', first))
+    if (layout := _layout(path, text)) is None or not layout.skipped:
+        return []
+    return _keys(layout.header or _cells(text.split("\n")[layout.skipped - 1], layout.delimiter))
+
+
+def is_predictions(path: Path) -> bool:
+    """It has the columns that infer.py writes."""
+    is_table = path.suffix.lower() in (".csv", ".jsonl")
+    return is_table and {"path", "label", "probability", "error"} <= set(_headings(path))
+
+
+def sign_of_predictions(path: Path) -> str | None:
+    """The column by which the labels seem to be a network's, unless those stand beside them."""
+    headings = _headings(path)
+    predicted = next(filter(_PREDICTED.fullmatch, headings), None)
+    if predicted and len(headings) > 2 and _columns(headings)[1] is not None:
+        return None
+    if predicted in headings[:2]:
+        return predicted
+    return None if predicted else next((name for name in headings if name in _CERTAINTY), None)
+
+
+def predictions_note(path: Path) -> list[str]:
+    return [f"{path} {PREDICTIONS}"] if sign_of_predictions(path) else []
+
+
+def predictions_refused(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} has the column {sign_of_predictions(path)}, so it {PREDICTIONS} A score on them "
+        "would only measure agreement with that network. Give true labels with --val-dir; if "
+        "these are true, rename that column."
+    )
+
+
+def holds_labels(path: Path) -> bool:
+    """Beside class folders, a table may hold captions, or anything else."""
+    headings = _headings(path)
+    if _columns(headings)[1] is not None:
+        return True
+    layout = None if _is_json_lines(path) else _layout(path, _start_of(path))
+    if layout is None or _CAPTIONS.intersection(headings):
+        return False
+    return layout.columns[1] is not None or path.name.endswith("_classes.csv")
+
+
+def has_label_column(path: Path) -> bool:
+    layout = _layout(path, _start_of(path))
+    return layout is not None and layout.columns[1] is not None
+
+
+def _hot_class(path: Path, line: int, row: list[str], layout: _Layout) -> str:
+    flags = [_FLAGS.get(row[i].lower()) if i < len(row) else None for i in layout.one_hot]
+    if flags.count(1) != 1 or None in flags:
+        raise bad_line(
+            path, line, "an image needs exactly one 1, and 0 for the other classes. Fix the row."
+        )
+    return layout.header[layout.one_hot[flags.index(1)]]
+
+
+def _entry(path: Path, line: int, name: str, label: str, split: str) -> Entry:
+    if not name or not label:
+        raise bad_line(path, line, "the image or its label is missing. Add it, or remove the row.")
+    return Entry(line, name.replace("\\", "/"), label, split.lower())
+
+
+def _read_json_lines(path: Path) -> list[Entry]:
+    entries, guessed = [], is_predictions(path)
+    for line, text in numbered_lines(path):
+        if text.startswith("//"):
+            continue
+        row = _json_row(path, line, text)
+        texts = (str(v) if isinstance(v, str | int | float) else "" for v in row.values())
+        cells = [_clean(_JUNK.sub("", cell)) for cell in texts]
+        name, label, split = ("" if i is None else cells[i] for i in _columns(list(row)))
+        if label or not guessed:
+            entries.append(_entry(path, line, name, label, split))
+    return entries
+
+
+def read_table(path: Path) -> list[Entry] | None:
+    """None if the file is not a table of images and labels."""
+    if _is_json_lines(path):
+        return _read_json_lines(path)
+    text = _text_of(path)
+    if (layout := _layout(path, text)) is None:
+        return None
+    delimiter, skipped, columns = layout[:3]
+    if columns[1] is None and not layout.one_hot:
+        raise bad_line(path, skipped, "no column of labels was found. Name it label.")
+    stream, guessed = io.StringIO(text), is_predictions(path)
+    header = [stream.readline() for _ in range(skipped)][-1:]
+    width = len(next(csv.reader(header, delimiter=delimiter), [])) or 3
+    reader, entries = csv.reader(stream, delimiter=delimiter, skipinitialspace=True), []
+    try:
+        for row in ([_clean(cell) for cell in cells] for cells in reader):
+            line = skipped + reader.line_num
+            if not any(row) or row[0].startswith("# ") or row == layout.header or _header(row):
+                continue
+            name, label, split = (row[i] if i is not None and i < len(row) else "" for i in columns)
+            if any(row[max(width, 2) :]):
+                raise bad_line(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
+            if layout.one_hot:
+                label = _hot_class(path, line, row, layout)
+            if label or not guessed:  # A damaged image has no prediction.
+                entries.append(_entry(path, line, name, label, split))
+    except csv.Error as error:
+        raise bad_line(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
+    return entries
+
+
+def read_paths(path: Path) -> list[Entry]:
+    """The images of a list that has no labels. Empty if most of its lines have one."""
+    lines = numbered_lines(path)
+    if 2 * sum(bool(_LABELLED.fullmatch(text)) for _, text in lines) >= len(lines):
+        return []
+    return [Entry(line, text.strip('"').replace("\\", "/"), "") for line, text in lines]
+
+
+def read_list(path: Path) -> list[Entry]:
+    """Caffe's form. A name may hold spaces, so the label is what follows the last one."""
+    entries = []
+    for line, text in numbered_lines(path):
+        found = _LABELLED.fullmatch(text)
+        if not found:
+            raise bad_line(path, line, f"{text[:60]!r} is not an image and a label, like a.jpg 7.")
+        label = str(int(found[2])) if found[2].isdigit() else found[2]
+        entries.append(Entry(line, _clean(found[1]).replace("\\", "/"), label))
+    return entries

@@ -1,0 +1,168 @@
+"""Images kept as arrays: NumPy's .npz, SVHN's .mat files, STL-10 and downsampled ImageNet."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from loaders.files.listing import has_images, subfolders
+from loaders.files.source import ArrayStore, Names, Source, labelled
+from loaders.labels.classes import numbered_classes
+from loaders.labels.spellings import written_labels
+from loaders.sets.layouts.base import Found, Place, from_splits, split_of, words_of
+from loaders.sets.layouts.cifar import python_batch
+from utils.errors import UsageError, import_extra, some
+
+_IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
+_LABEL_WORDS = {"y", "labels", "label", "targets"}
+_DOWNSAMPLED = re.compile(r"(?:train_data_batch_(\d{1,4})|val_data)(?:\.npz)?")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, FileNotFoundError, MemoryError, UsageError):
+        raise
+    except Exception as error:  # These readers raise many kinds of error on a damaged file.
+        raise UsageError(
+            f"{path} is damaged, or holds no plain arrays of images and labels ({error}). Fetch "
+            "or save it again."
+        ) from None
+
+
+def _pixels(images: np.ndarray, path: Path) -> np.ndarray:
+    if images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim == 4 and images.shape[3] == 1:
+        images = images[..., 0]
+    if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):
+        raise UsageError(
+            f"{path} has images of type {images.dtype} and shape {images.shape}. Save them as "
+            "uint8 from 0 to 255, in the shape N×H×W or N×H×W×3."
+        )
+    return images
+
+
+def _source(
+    path: Path, split: str, images: np.ndarray, labels: np.ndarray, lenient: bool = False
+) -> Source:
+    store, names = (
+        ArrayStore(_pixels(images, path)),
+        Names.of(f"{split}/{i}" for i in range(len(images))),
+    )
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
+        labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels
+    if len(labels) != len(images) or labels.size != len(images):
+        raise UsageError(
+            f"{path} has {len(images):,} {split} images, but labels of shape {labels.shape}. Give "
+            "each image one class."
+        )
+    if (labels := labels.ravel()).dtype.kind == "U":
+        return written_labels(labelled(names, labels.tolist(), store), path, lenient)
+    if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels % 1 == 0)).all():
+        raise UsageError(f"{path} has {split} labels that are no classes. Number them from 0.")
+    return Source(names, numbered_classes(labels, path.parent), labels.astype(np.int32), store)
+
+
+def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool) -> Source:
+    with _reading(path), np.load(path, allow_pickle=False) as arrays:
+        return _source(path, split, arrays[images], arrays[labels], lenient)
+
+
+def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
+    """The split is in the key, as in train_images and x_test, or else in the file's name."""
+    readers: dict[str, Callable[[], Source]] = {}
+    for path in paths:
+        with _reading(path), np.load(path, allow_pickle=False) as arrays:
+            keys = arrays.files
+        images, labels = (
+            {split_of(key): key for key in keys if wanted & set(words_of(key))}
+            for wanted in (_IMAGE_WORDS, _LABEL_WORDS)
+        )
+        if not images.keys() & labels.keys():
+            raise UsageError(
+                f"{path} holds {some(keys)}. Name its arrays train_images, train_labels, "
+                "val_images and val_labels."
+            )
+        for own in images.keys() & labels.keys():
+            split = own or split_of(path.stem) or "train"
+            if split in readers:
+                raise UsageError(f"{path.parent} holds several .npz sets. Give one as --data.")
+            readers[split] = partial(_npz_source, path, split, images[own], labels[own], lenient)
+    digits = re.search("mnist|svhn|digit", paths[0].name, re.IGNORECASE)
+    return from_splits("NumPy arrays", readers, mirror=not digits)
+
+
+def _svhn_source(path: Path, split: str) -> Source:
+    scipy_io = import_extra("scipy.io", "devkit", f"Reading {path}")
+    with _reading(path):
+        arrays = scipy_io.loadmat(path)
+        labels = np.where(arrays["y"] == 10, 0, arrays["y"])  # The digit 0 is stored as 10.
+        return _source(path, split, np.ascontiguousarray(np.moveaxis(arrays["X"], 3, 0)), labels)
+
+
+def _stl_source(path: Path, split: str) -> Source:
+    with _reading(path):
+        images = np.fromfile(path, np.uint8).reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1)
+        labels = np.fromfile(path.with_name(f"{split}_y.bin"), np.uint8).astype(int) - 1
+        return _source(path, split, images, labels)
+
+
+def _downsampled_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    with _reading(path):
+        if path.suffix == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                rows, labels = arrays["data"], arrays["labels"]
+        else:
+            rows, labels = python_batch(path)
+        side = math.isqrt(rows.shape[1] // 3)
+        return rows.reshape(len(rows), 3, side, side).transpose(0, 2, 3, 1), labels.astype(int) - 1
+
+
+def _downsampled_source(files: dict[int, Path], split: str) -> Source:
+    paths = [files[number] for number in sorted(files)]
+    if len(files) < max(files):
+        raise UsageError(f"{paths[-1]} lacks some of the batches before it. Fetch the rest.")
+    with _reading(paths[0]):
+        images, labels = map(np.concatenate, zip(*map(_downsampled_batch, paths), strict=True))
+    return _source(paths[0], split, images, labels)
+
+
+def _find_downsampled(place: Place) -> Found | None:
+    files: dict[str, dict[int, Path]] = {}
+    for pattern in ("[tv]*_data*", "[Ii]mage[Nn]et*/[tv]*_data*"):
+        for path in sorted(place.path.glob(pattern)):
+            if (found := _DOWNSAMPLED.fullmatch(path.name)) and path.is_file():
+                own = files.setdefault("train" if found[1] else "val", {})
+                if own.setdefault(int(found[1] or 1), path).parent != path.parent:
+                    raise UsageError(f"{place.path} has {path.name} twice. Keep one size in it.")
+    readers = {split: partial(_downsampled_source, own, split) for split, own in files.items()}
+    return from_splits("downsampled ImageNet", readers)
+
+
+def _find_files(place: Place) -> Found | None:
+    for layout, name, read, mirror in (
+        ("SVHN's .mat files", "{}_32x32.mat", _svhn_source, False),
+        ("STL-10", "{}_X.bin", _stl_source, True),
+    ):
+        paths = {split: place.child(name.format(split)) for split in ("train", "test")}
+        readers = {split: partial(read, path, split) for split, path in paths.items() if path}
+        if readers:
+            return from_splits(layout, readers, mirror=mirror)
+    return _find_downsampled(place)
+
+
+def find_arrays(place: Place) -> Found | None:
+    found = _find_files(place)
+    archives = sorted(place.path.glob("[!.]*.npz"))
+    # Arrays are often left beside the images that came out of them.
+    if not (found or archives) or has_images(place.path, place.index):
+        return None
+    if found or subfolders(place.path, place.index):
+        return found
+    return read_npz(*archives, lenient=place.index.lenient)

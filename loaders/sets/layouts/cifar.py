@@ -1,0 +1,121 @@
+"""CIFAR-10 and CIFAR-100, in their Python and binary forms."""
+
+import io
+import pickle
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loaders.files.source import ArrayStore, Names, Source
+from loaders.labels.classes import numbered_classes
+from loaders.labels.tables import numbered_lines
+from loaders.sets.layouts.base import Found, Place
+from utils.errors import UsageError
+
+PIXELS = 3 * 32 * 32
+FOLDERS = ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary")
+
+
+class _Raw:
+    """Stands in for NumPy's constructors, and keeps only an array's bytes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.data = arguments[0] if arguments else b""
+        self.by_column = arguments[3:] == ("F",)
+
+    def __setstate__(self, state: Any) -> None:
+        self.by_column, self.data = state[-2] is True, state[-1]
+
+
+class _DataOnly(pickle.Unpickler):
+    """Builds plain containers. No function that the file names is ever called."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy") and name in (
+            "_reconstruct",
+            "_frombuffer",
+            "ndarray",
+            "dtype",
+        ):
+            return _Raw
+        if (module, name) == ("_codecs", "encode"):
+            return lambda text, _: text
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    table = _DataOnly(io.BytesIO(path.read_bytes()), encoding="latin1").load()
+    return {key.decode() if isinstance(key, bytes) else key: value for key, value in table.items()}
+
+
+def python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    table = _unpickle(path)
+    data, labels = table["data"].data, table.get("fine_labels") or table["labels"]
+    pixels = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
+    rows = pixels.reshape(len(labels), -1, order="F" if table["data"].by_column else "C")
+    return rows, np.array(labels, np.uint16)
+
+
+def _cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    rows, labels = python_batch(path)
+    return rows.reshape(len(labels), PIXELS), labels
+
+
+def _binary_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """CIFAR-100 has a coarse label before the fine one."""
+    label_bytes = 1 if "batch" in path.name else 2
+    rows = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, label_bytes + PIXELS)
+    return rows[:, label_bytes:], rows[:, label_bytes - 1]
+
+
+def _class_names(path: Path | None) -> list[str]:
+    if path is None or path.suffix == ".txt":
+        return [name for _, name in numbered_lines(path)] if path else []
+    meta = _unpickle(path)
+    names = meta.get("fine_label_names") or meta["label_names"]
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+
+
+def _checked(read: Any, path: Path | None) -> Any:
+    try:
+        return read(path)
+    except (OSError, UsageError):
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise UsageError(f"{path} is not a whole CIFAR file ({error}). Fetch it again.") from None
+
+
+def _source(place: Place, split: str, files: list[str]) -> Source:
+    read = _binary_batch if files[0].endswith(".bin") else _cifar_batch
+    batches = [_checked(read, place.path / file) for file in files]
+    pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
+    meta = place.child("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
+    classes = _checked(_class_names, meta)
+    if len(set(classes)) < len(classes) or len(classes) <= labels.max(initial=0):
+        classes = numbered_classes(labels, place.path)
+    images = np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+    names = Names.of(f"{split}/{i}" for i in range(len(labels)))
+    return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
+
+
+def find_cifar(place: Place) -> Found | None:
+    inner = [name for name in FOLDERS if place.child(name)]
+    if len({name[:9] for name in inner}) > 1:
+        raise UsageError(
+            f"{place.path} holds both CIFAR sets. Point --data at one: {', '.join(inner)}."
+        )
+    place = Place(place.path / inner[0], place.index) if inner else place
+    batches = [f"data_batch_{number}" for number in range(1, 6)]
+    for layout, train, test in (
+        ("CIFAR-10", batches, "test_batch"),
+        ("CIFAR-10, binary", [f"{name}.bin" for name in batches], "test_batch.bin"),
+        ("CIFAR-100", ["train"], "test"),
+        ("CIFAR-100, binary", ["train.bin"], "test.bin"),
+    ):
+        if (place.path / test).is_file():
+            read = partial(_source, place)
+            readers = partial(read, "train", train), partial(read, "test", [test])
+            return Found(layout, *readers, val_origin="test")
+    return None

@@ -1,0 +1,62 @@
+"""MNIST-style idx files, plain or gzipped, with class names from `classes.txt` if it is there."""
+
+import gzip
+import math
+import struct
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from loaders.files.source import ArrayStore, Names, Source
+from loaders.labels.classes import numbered_classes
+from loaders.sets.layouts.base import Found, Place
+from utils.errors import UsageError
+
+
+def _read_idx(path: Path, dimensions: int) -> np.ndarray:
+    raw = path.read_bytes()
+    try:
+        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        magic, *shape = struct.unpack_from(f">{1 + dimensions}I", raw)
+    except (OSError, EOFError, zlib.error, struct.error):
+        magic, shape = 0, []
+    start = 4 + 4 * dimensions
+    if magic != 0x800 + dimensions or len(raw) != start + math.prod(shape):
+        raise UsageError(f"{path} is cut short or not an idx file of bytes. Fetch it again.")
+    return np.frombuffer(raw, np.uint8, offset=start).reshape(shape)
+
+
+def _file(place: Place, split: str, kind: str, dimensions: int) -> Path | None:
+    stems = (f"{split}-{kind}{joint}idx{dimensions}-ubyte" for joint in "-.")
+    paths = (place.path / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _source(place: Place, split: str, images_path: Path) -> Source:
+    labels_path = _file(place, split, "labels", 1)
+    if labels_path is None:
+        raise UsageError(f"{images_path} has no labels. Put {split}-labels-idx1-ubyte beside it.")
+    images, labels = _read_idx(images_path, 3), _read_idx(labels_path, 1)
+    if len(images) != len(labels):
+        raise UsageError(
+            f"{images_path} has {len(images):,} images but {labels_path} has {len(labels):,} "
+            "labels. Use files from the same set."
+        )
+    classes = numbered_classes(labels, place.path)
+    names = Names.of(f"{split}/{i}" for i in range(len(labels)))
+    return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
+
+
+def find_idx(place: Place) -> Found | None:
+    train, val = (_file(place, split, "images", 3) for split in ("train", "t10k"))
+    if train is None and val is None:
+        return None
+    return Found(
+        "idx files",
+        partial(_source, place, "train", train) if train else None,
+        partial(_source, place, "t10k", val) if val else None,
+        mirror=False,
+        val_origin="test",
+    )

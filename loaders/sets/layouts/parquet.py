@@ -1,0 +1,121 @@
+"""Hugging Face parquet files: an image column of bytes, and a column of classes."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loaders.files.source import Names, Payload, Source, order_classes
+from loaders.labels.classes import numbered_classes
+from loaders.labels.spellings import written_labels
+from loaders.sets.layouts.base import Found, Place, from_shards, require_all_shards
+from utils.errors import UsageError, import_extra
+
+# Reading one image means reading its whole row group, so random access needs them in memory.
+MOST_BYTES_IN_MEMORY = 1 << 30
+_IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp")
+_LABEL_COLUMNS = ("label", "fine_label", "labels", "cls", "class", "category", "target")
+
+
+def _open(path: Path) -> Any:
+    return import_extra("pyarrow.parquet", "parquet", f"Reading {path}").ParquetFile(
+        path, pre_buffer=False
+    )
+
+
+def _fits_in_memory(files: list[Path]) -> bool:
+    return sum(file.stat().st_size for file in files) <= MOST_BYTES_IN_MEMORY
+
+
+class ParquetStore:
+    def __init__(self, groups: list[tuple[Path, int, str]], sizes: list[int], keep: bool) -> None:
+        self.groups, self.starts = groups, np.cumsum([0, *sizes])
+        self._images = lru_cache(maxsize=None if keep else 2)(self._read_group)
+        for number in range(len(groups) if keep else 0):  # Before the workers fork, to share them.
+            self._images(number)
+
+    def _read_group(self, number: int) -> Any:
+        path, group, column = self.groups[number]
+        return _open(path).read_row_group(group, [column], use_threads=False).column(0)
+
+    def read(self, row: int, name: str) -> Payload:
+        number = int(np.searchsorted(self.starts, row, side="right")) - 1
+        image = self._images(number)[row - int(self.starts[number])].as_py()
+        return (image["bytes"] if isinstance(image, dict) else image) or b""
+
+
+def _column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
+    for name in wanted:
+        if name in present:
+            return name
+    raise UsageError(f"{path} has no column named {' or '.join(wanted)}. Rename the right one.")
+
+
+def _class_names(schema: Any, column: str) -> list[str] | None:
+    with suppress(KeyError, TypeError, ValueError):
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
+        counts = Counter(names)  # ImageNet has two classes called crane.
+        return [f"{n} ({i})" if counts[n] > 1 else str(n) for i, n in enumerate(names)]
+    return None
+
+
+def _numbers(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | None]:
+    """The labels, with -1 for none; and the classes, if the labels are text."""
+    with suppress(ValueError, NotImplementedError):
+        return np.concatenate([c.cast("int64").fill_null(-1).to_numpy() for c in columns]), None
+    texts = [text for column in columns for text in column.to_pylist()]
+    if not all(text is None or isinstance(text, str) for text in texts):
+        raise UsageError(
+            f"{path} has labels of type {columns[0].type}. Give each image one class, as a whole "
+            "number or as text."
+        )
+    classes = order_classes(filter(None, texts))
+    places = {name: place for place, name in enumerate(classes)}
+    return np.array([places.get(text, -1) for text in texts]), classes
+
+
+def _source(place: Place, files: list[Path]) -> Source:
+    require_all_shards(files)
+    groups, sizes, names, parts = [], [], [], []
+    try:
+        for path in files:
+            file = _open(path)
+            schema, count = file.schema_arrow, file.num_row_groups
+            image, label = (
+                _column(path, schema.names, c) for c in (_IMAGE_COLUMNS, _LABEL_COLUMNS)
+            )
+            column = file.read([label], use_threads=False).column(0)
+            parts.append(column)
+            groups += [(path, group, image) for group in range(count)]
+            sizes += [file.metadata.row_group(group).num_rows for group in range(count)]
+            names.append(Names.of(f"{path.name}/{row}" for row in range(len(column))).block)
+        store = ParquetStore(groups, sizes, _fits_in_memory(files))
+    except (ValueError, NotImplementedError) as error:
+        raise UsageError(f"{path} is damaged ({error}). Fetch it again.") from None
+    labels, texts = _numbers(parts, files[0])
+    if not (labels >= 0).any():
+        raise UsageError(f"{files[0]} and its fellows have no labels. Use a labelled split.")
+    classes = texts or _class_names(schema, label) or []
+    if len(classes) <= labels.max():
+        classes = numbered_classes(labels, place.path)
+    source = Source(Names(b"".join(names)), classes, labels.astype(np.int32), store)
+    if missing := int((labels < 0).sum()):
+        source = source.noting(
+            f"warning: {missing:,} of the {len(labels):,} rows in {files[0]} and its fellows have "
+            "no label, and are left out."
+        )
+    source = source.select(np.flatnonzero(labels >= 0))
+    return written_labels(source, files[0].parent, place.index.lenient) if texts else source
+
+
+def find_parquet(place: Place) -> Found | None:
+    shards = {"": [place.path]} if place.path.is_file() else place.files_by_split((".parquet",))
+    found = from_shards("parquet files", shards, partial(_source, place))
+    train = shards.get("train") or shards.get("") or []
+    return found and replace(found, needs_pack=not _fits_in_memory(train))

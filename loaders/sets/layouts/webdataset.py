@@ -1,0 +1,134 @@
+"""WebDataset shards: tar files of KEY.jpg with KEY.cls, or with a label in KEY.json."""
+
+import json
+import re
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from loaders.files.archives import Member, RangeStore, as_blocks, content_of, files_in, open_tar
+from loaders.files.listing import is_image, split_block
+from loaders.files.source import Names, Source, is_number, labelled
+from loaders.labels.classes import numbered_classes
+from loaders.labels.spellings import written_labels
+from loaders.sets.layouts.base import SCAN_THREADS, Found, Place, from_shards, require_all_shards
+from utils.errors import UsageError
+
+_LABEL_KEYS = ("label", "cls", "class", "class_id", "category", "target")
+_MOST_JSON_BYTES = 1 << 20
+Sample = dict[str, tarfile.TarInfo]  # Its members, by name.
+
+
+def _key(name: str) -> str:
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _samples(members: list[tarfile.TarInfo]) -> Iterator[Sample]:
+    """A sample is a run of neighbours with one key, in which no name comes twice."""
+    sample: Sample = {}
+    for member in members:
+        if sample and (member.name in sample or _key(member.name) != _key(next(iter(sample)))):
+            yield sample
+            sample = {}
+        sample[member.name] = member
+    yield sample
+
+
+def _label(tar: tarfile.TarFile, stem: str, *places: Sample) -> str | None:
+    for members in places:
+        if member := members.get(f"{stem}.cls"):
+            text = content_of(tar, member, 64).decode(errors="replace").strip()
+            return text if is_number(text) else None
+    for members in places:
+        if member := members.get(f"{stem}.json"):
+            with suppress(ValueError, TypeError, RecursionError, StopIteration):
+                fields = json.loads(content_of(tar, member, _MOST_JSON_BYTES))
+                label = next(fields[key] for key in _LABEL_KEYS if key in fields)
+                if is_number(str(label)) or (isinstance(label, str) and label.isprintable()):
+                    return str(label)
+    return None
+
+
+def list_shard(path: Path) -> list[bytes]:
+    """The names, spans and labels of a shard's images. Labels in words are a fourth block."""
+    images: list[Member] = []
+    labels: list[str] = []
+    with open_tar(path) as tar:
+        members = list(files_in(tar))
+        counts = Counter(member.name for member in members)
+        # tar does not keep a folder's files in order, which is harmless if their names differ.
+        anywhere = {member.name: member for member in members if counts[member.name] == 1}
+        for sample in _samples(members):
+            own = [name for name in sample if is_image(f"image.{name.rpartition('.')[2]}")]
+            for name in own:
+                label = _label(tar, _stem(name), sample, anywhere if name in anywhere else {})
+                if label is None and _stem(name) != _key(name):
+                    if _key(name) in map(_stem, own):  # As KEY.mask.png beside KEY.jpg.
+                        continue
+                    label = _label(tar, _key(name), sample) if len(own) == 1 else None
+                if not label:
+                    raise UsageError(
+                        f"{name} in {path} has no .cls member with a class number, and no label "
+                        "in a .json member. Add one."
+                    )
+                images.append((name, sample[name].offset_data, sample[name].size))
+                labels.append(label)
+    if all(map(is_number, labels)):
+        return [*as_blocks(images), np.array(list(map(int, labels)), "<i8").tobytes()]
+    return [*as_blocks(images), b"", Names.of(labels).block]
+
+
+def _check_against_info(files: list[Path], count: int) -> None:
+    info, expected = files[0].parent / "_info.json", count
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        for split in json.loads(info.read_bytes())["splits"].values():
+            if files[0].name in split["filenames"]:
+                expected = int(split["num_samples"])
+    if expected != count:
+        raise UsageError(
+            f"{info} counts {expected:,} images in the shards like {files[0].name}, but they hold "
+            f"{count:,}. Fetch the missing ones, or remove that file to use these."
+        )
+
+
+def _source(place: Place, files: list[Path]) -> Source:
+    require_all_shards(files)
+    with ThreadPoolExecutor(SCAN_THREADS) as pool:
+        shards = list(pool.map(lambda file: place.index.lookup(file, list_shard), files))
+    names = Names(b"".join(shard[0] for shard in shards))
+    store = RangeStore.of(files, [shard[1] for shard in shards])
+    _check_against_info(files, len(names))
+    numbers = [np.frombuffer(shard[2], "<i8") for shard in shards]
+    if any(shard[3:] for shard in shards):
+        texts = (
+            split_block(shard[3]) if shard[3:] else map(str, own)
+            for shard, own in zip(shards, numbers, strict=True)
+        )
+        source = labelled(names, [text for own in texts for text in own], store)
+        return written_labels(source, files[0].parent, place.index.lenient)
+    labels = np.concatenate(numbers)
+    return Source(names, numbered_classes(labels, place.path), labels.astype(np.int32), store)
+
+
+def find_webdataset(place: Place) -> Found | None:
+    shards = place.files_by_split((".tar",))
+    # A lone archive is more likely what the class folders beside it came from.
+    numbered = {
+        s: [f for f in files if f.stem[-1:].isdigit() and not re.fullmatch(r"n\d{8}", f.stem)]
+        for s, files in shards.items()
+        if s
+    }
+    return from_shards(
+        "WebDataset shards", {s: f for s, f in numbered.items() if f}, partial(_source, place)
+    )
