@@ -16,7 +16,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.launching import ONE_THREAD, ROOT, json_rows, output_of, print_table, python
-from models.storage import read_file
+from models.files.storage import read_file
 from runtime.exits import parse_flags, run_command
 from utils.errors import UsageError
 from utils.files import write_result

@@ -12,7 +12,7 @@ from benchmarks.steps import _bytes_saved
 from benchmarks.timing import Contender
 from exchange.flat import FlatNetwork
 from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from models.layout import dense
+from models.kernels.dense_maps import dense
 from nas.architecture import Learnt
 from nas.passes import Wanted, run_pass
 from nas.space import SupernetSpec

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from benchmarks import ours, plain
-from models.arch import resolve_arch
 from models.cost import measure_cost
 from models.folding import fold
+from models.genotype.arch import resolve_arch
 from runtime.machine import exact_fp32
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loaders.batches.settings import Preprocessing
-from models.loading import Stored, read_checkpoint
+from models.files.loading import Stored, read_checkpoint
 from runfolder.checkpoint import Checkpoint, Experiment
 from utils.errors import UsageError
 from utils.options import shown

@@ -6,11 +6,11 @@ import torch
 
 from .baselines import Baseline
 from .errors import ModelError
+from .genotype.wiring import Cells, Wiring
 from .networks import DartsNetwork, Network
-from .operations import OPERATIONS
-from .own_operations import failure
+from .ops.operations import OPERATIONS
+from .ops.user_operation import failure
 from .spec import NetworkSpec
-from .wiring import Cells, Wiring
 
 
 def build_network(spec: NetworkSpec) -> Network:

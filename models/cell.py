@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from .layout import concatenate
-from .operations import OPERATIONS, Chain, FactorizedReduce, Operation, after_relu, pointwise_bn
-from .wiring import Wiring
+from .genotype.wiring import Wiring
+from .kernels.dense_maps import concatenate
+from .ops.operations import OPERATIONS, Chain, FactorizedReduce, Operation, after_relu, pointwise_bn
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from .networks import Network
-from .operations import FactorizedReduce
-from .own_operations import own_modules
+from .ops.operations import FactorizedReduce
+from .ops.user_operation import own_modules
 
 
 def _channels(norm: nn.BatchNorm2d, part: slice) -> nn.BatchNorm2d:

@@ -8,12 +8,12 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from .cell import Cell
-from .operations import after_relu, pointwise_bn
-from .operations_file import all_operations
-from .own_operations import own_modules
+from .genotype.wiring import Cells
+from .ops.operations import after_relu, pointwise_bn
+from .ops.user_file import all_operations
+from .ops.user_operation import own_modules
 from .photos import Preprocessing
 from .spec import NetworkSpec
-from .wiring import Cells
 
 
 def place(network: nn.Module, device: torch.device) -> None:

@@ -8,7 +8,7 @@ from config.resolve import DataTraits, resolve
 from config.search import ResolvedSearch
 from exchange.world import World
 from loaders.sets.datasets import open_dataset
-from models.operations_file import all_operations, read_operations
+from models.ops.user_file import all_operations, read_operations
 from nas.derive import random_cells
 from nas.opening import SearchOpening
 from nas.results import closing_lines, genotype_file

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from config.search import NONE, SKIP
-from models.operations import OPERATIONS
-from models.wiring import Cells, Wiring
+from models.genotype.wiring import Cells, Wiring
+from models.ops.operations import OPERATIONS
 from nas.space import SupernetSpec
 from utils.draws import uniform
 

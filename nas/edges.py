@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.convolutions import pointwise
-from models.layout import concatenate, dense
-from models.operations import Operation, Separable
+from models.kernels.convolutions import pointwise
+from models.kernels.dense_maps import concatenate, dense
+from models.ops.operations import Operation, Separable
 from nas.joined import JoinedSeparable
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.convolutions import Depthwise, depthwise, pointwise
-from models.operations import Separable
+from models.kernels.convolutions import Depthwise, depthwise, pointwise
+from models.ops.operations import Separable
 from nas.spectral import DepthwiseNorm, Geometry, PointwiseNorm
 
 

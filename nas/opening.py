@@ -14,7 +14,7 @@ from loaders.files.source import HELD_OUT, Dataset
 from loaders.sets.held_out import hold_out
 from loaders.sets.subsets import known_by_its_images
 from models.cost import Cost
-from models.operations_file import all_operations, read_operations
+from models.ops.user_file import all_operations, read_operations
 from models.spec import NetworkSpec
 from nas.architecture import Architecture, build_architecture
 from nas.space import SupernetSpec

@@ -11,8 +11,8 @@ from config.request import DEFAULT_RECIPES, Layer, Request
 from config.resolve import DataTraits, resolve
 from config.resuming import MAY_CHANGE
 from config.search import SKIP, ResolvedSearch
-from models.origin import GENOTYPE_FILE, GENOTYPE_VERSION
-from models.wiring import Cells
+from models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
+from models.genotype.wiring import Cells
 from nas.architecture import Architecture
 from nas.derive import derive_cells, has_collapsed
 from runfolder.progress import Progress, Row

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from config.search import CANDIDATES, NODES, NONE
-from models.operations import Operation
+from models.ops.operations import Operation
 from utils.errors import UsageError, suggestion
 
 DARTS_CANDIDATES, MSR_CANDIDATES = CANDIDATES, CANDIDATES[4:]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.layout import concatenate
+from models.kernels.dense_maps import concatenate
 from models.networks import place
-from models.operations import (
+from models.ops.operations import (
     OPERATIONS,
     FactorizedReduce,
     Operation,

@@ -18,7 +18,7 @@ from inference.evaluation import AfterRound, Evaluator, Score
 from inference.loss import SmoothedCrossEntropy, figures
 from loaders.batches.settings import Preprocessing
 from loaders.files.source import Dataset
-from models.wiring import Cells
+from models.genotype.wiring import Cells
 from nas import results
 from nas.architecture import Architecture, Learnt, StableRanks
 from nas.gradients import Gradients

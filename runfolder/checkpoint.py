@@ -16,9 +16,9 @@ from loaders.files.source import HELD_OUT, Dataset
 from loaders.sets.datasets import TrainedOn
 from loaders.sets.held_out import marks
 from models.cost import Cost
-from models.meaning import read_description
+from models.files.conventions import read_description
+from models.files.storage import FORMAT_VERSION, is_ours
 from models.spec import NetworkSpec
-from models.storage import FORMAT_VERSION, is_ours
 from runfolder.progress import Progress
 
 Content = dict[str, Any]  # As torch.load gives it: only tensors and plain values.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from config.options import OperatingOptions
 from models.errors import ModelError
-from models.storage import DamagedCheckpoint, read_file, serialize
+from models.files.storage import DamagedCheckpoint, read_file, serialize
 from runfolder.checkpoint import Checkpoint, Experiment
 from runfolder.progress import Progress
 from utils.errors import UsageError, some

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.layout import concatenate, interleaved
-from models.own_operations import own_modules
+from models.kernels.dense_maps import concatenate, interleaved
+from models.ops.user_operation import own_modules
 from models.spec import NetworkSpec
 from runtime.machine import exact_fp32
 from runtime.precision import DTYPES, autocast

@@ -16,15 +16,15 @@ import torch
 from tabulate import tabulate
 
 from config.options import NetworkOptions
-from models.arch import resolve_arch
 from models.build import build_network
-from models.catalog import paper_of
 from models.cost import measure_cost, other_operations, widest_within
+from models.files.loading import read_checkpoint
+from models.genotype.arch import resolve_arch
+from models.genotype.catalog import paper_of
+from models.genotype.wiring import Wiring
 from models.latency import measure_latency
-from models.loading import read_checkpoint
 from models.networks import Network
 from models.spec import NetworkSpec
-from models.wiring import Wiring
 from runtime.exits import parse_flags, run_command
 from runtime.machine import exact_fp32
 from tools.cell_picture import INPUT_NAMES, cell_picture

@@ -20,11 +20,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from inference.trained import Trained, read_trained
+from models.files.loading import load_network
+from models.files.storage import FORMAT_VERSION, METADATA_KEY
 from models.folding import fold, without_auxiliary_head
-from models.loading import load_network
 from models.networks import Network
-from models.own_operations import failure
-from models.storage import FORMAT_VERSION, METADATA_KEY
+from models.ops.user_operation import failure
 from runtime.exits import explain, parse_flags, run_command
 from utils.errors import UsageError, import_extra, printable
 from utils.files import require_writable, writing

@@ -15,7 +15,7 @@ from config.options import Resolved
 from exchange.base import Place, Votes
 from exchange.world import World
 from loaders.batches.sampler import Sampler
-from models.storage import serialize
+from models.files.storage import serialize
 from runfolder.checkpoint import Checkpoint
 from runfolder.damage import DamageLedger
 from runfolder.folder import RunFolder

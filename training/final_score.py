@@ -14,7 +14,7 @@ from inference.scoring import measure, open_scored
 from inference.session import Session
 from inference.trained import Trained
 from loaders.files.source import Source
-from models.loading import Stored
+from models.files.loading import Stored
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FINAL_SCORE, read_final_score
 from runfolder.folder import RunFolder

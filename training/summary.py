@@ -11,8 +11,8 @@ from exchange import rules
 from exchange.world import World
 from inference.evaluation import doubt_about
 from loaders.batches.sampler import Sampler
-from models.catalog import paper_of
 from models.cost import Cost
+from models.genotype.catalog import paper_of
 from models.spec import NetworkSpec
 from runfolder.checkpoint import Checkpoint, Experiment
 from runfolder.ownership import LOCK

@@ -10,7 +10,7 @@ from loaders.labels.classes import as_wnids
 from loaders.labels.spellings import look_of, name_key
 from loaders.labels.tables import numbered_lines
 from loaders.labels.wnids import WNIDS
-from models.class_names import imagenet_names
+from models.files.class_names import imagenet_names
 from utils.errors import UsageError, some, suggestion
 
 _WNID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")

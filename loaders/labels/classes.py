@@ -12,7 +12,7 @@ from loaders.files.source import Source, is_number
 from loaders.labels.spellings import lost_in_merging, spelled_as
 from loaders.labels.tables import numbered_lines
 from loaders.labels.wnids import WNIDS
-from models.class_names import imagenet_names
+from models.files.class_names import imagenet_names
 from utils.errors import UsageError, some
 
 MOST_CLASSES = 1_000_000

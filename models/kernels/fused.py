@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ..cell import Cell
 from ..networks import DartsNetwork
-from ..own_operations import Own
+from ..ops.user_operation import Own
 from .arena import Arena, Pass
 from .edges import Back, Convolutions, InTorch, Term, add_gradients, add_terms, fused_edge, normed
 from .launching import Launch, Launcher, Map

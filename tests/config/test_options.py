@@ -15,9 +15,9 @@ from config.options import RECIPES, RETIRED, Options
 from config.request import read_request
 from config.resolve import DataTraits, resolve
 from loaders.batches.sampler import Sampler
-from models.arch import resolve_arch
 from models.build import build_network
 from models.cost import measure_cost
+from models.genotype.arch import resolve_arch
 from tests.support import ROOT
 from training.schedules import Schedule
 from training.start.fresh import network_spec

@@ -18,7 +18,7 @@ from config.resuming import FirstStart, resumed_options
 from exchange.flat import FlatNetwork, Group
 from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
 from inference.evaluation import doubt_about
-from models.arch import resolve_arch
+from models.genotype.arch import resolve_arch
 from tests.config.test_options import learning_rate, options_for
 from tests.support import TINY, refusal, train_here
 from training.schedules import Schedule

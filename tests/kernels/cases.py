@@ -6,8 +6,8 @@ import random
 import torch
 
 from models.build import build_network
+from models.genotype.wiring import Cells, Wiring
 from models.spec import NetworkSpec
-from models.wiring import Cells, Wiring
 from runtime.machine import exact_fp32
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

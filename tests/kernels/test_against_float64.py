@@ -11,12 +11,12 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 
 from loaders.batches.augment import Augmenter, draw_plans
 from loaders.batches.settings import Augmentation, Preprocessing
-from models.arch import resolve_arch
+from models.genotype.arch import resolve_arch
 from models.kernels import launching
 from models.kernels.fused import FusedNetwork
 from models.kernels.tiles import Tiles
-from models.operations import OPERATIONS
-from models.operations_file import read_operations
+from models.ops.operations import OPERATIONS
+from models.ops.user_file import read_operations
 from models.spec import NetworkSpec
 from tests.kernels.cases import DEVICE, assert_like_float64, network_of, random_cell, spec_of
 

@@ -14,8 +14,8 @@ from loaders.files.source import FileStore, Names, Source, labelled
 from loaders.labels.classes import is_imagenet, match_classes, same_classes
 from loaders.labels.outputs import match_outputs
 from loaders.labels.wnids import WNIDS
-from models.arch import resolve_arch
 from models.build import build_network
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from tests.support import words, write_photos
 from utils.errors import UsageError

@@ -18,7 +18,7 @@ from loaders.files.source import ArrayStore, Names, Source
 from loaders.labels.class_lists import listed_classes
 from loaders.labels.wnids import WNIDS
 from loaders.sets.subsets import choose_classes, share_of
-from models.class_names import imagenet_names
+from models.files.class_names import imagenet_names
 from utils.draws import Purpose, derive_seed
 from utils.errors import UsageError
 

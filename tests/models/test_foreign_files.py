@@ -16,10 +16,10 @@ import torch
 import torchvision
 
 import genotypes
-from models.arch import resolve_arch
 from models.build import build_network
 from models.errors import ModelError
-from models.loading import read_checkpoint
+from models.files.loading import read_checkpoint
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from inference.loss import SmoothedCrossEntropy
-from models.arch import resolve_arch
 from models.build import build_network
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from tests.support import FIXTURES
 

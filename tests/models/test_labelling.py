@@ -10,8 +10,8 @@ from torchvision import transforms
 import infer
 from config.recipes import read_recipe
 from models import ModelError, load_network
-from models.arch import resolve_arch
 from models.build import build_network
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from tests.support import words
 from tools import export

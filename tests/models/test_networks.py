@@ -6,12 +6,13 @@ import torchvision
 
 import genotypes
 from inference.loss import SmoothedCrossEntropy
-from models import convolutions, load_network
-from models.arch import resolve_arch
+from models import load_network
 from models.build import build_network
 from models.cost import measure_cost, widest_within
 from models.errors import ModelError
 from models.folding import fold
+from models.genotype.arch import resolve_arch
+from models.kernels import convolutions
 from models.spec import NetworkSpec
 from runtime.machine import exact_fp32
 from tests.models import golden

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from models.errors import ModelError
-from models.loading import load_network
-from models.own_operations import own_operation
+from models.files.loading import load_network
+from models.ops.user_operation import own_operation
 
 CELL = [[("sep_conv_3x3", 0), ("max_pool_3x3", 1)], [("skip_connect", 0), ("dil_conv_3x3", 2)]]
 

@@ -12,10 +12,10 @@ import infer
 import train
 from benchmarks import plain
 from models import ModelError, load_network
-from models.arch import resolve_arch
 from models.build import build_network, try_own_operations
 from models.cost import measure_cost, widest_within
 from models.folding import fold
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from tests.models import own_ops
 from tests.support import TINY, TRAIN, checkpoint, on_ranks, refusal, run, train_here, words

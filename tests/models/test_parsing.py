@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genotypes
-from models.arch import resolve_arch
 from models.build import build_network
 from models.errors import ModelError
-from models.operations import OPERATIONS
+from models.genotype.arch import resolve_arch
+from models.ops.operations import OPERATIONS
 from models.spec import NetworkSpec
 
 SMALL = (

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import genotypes
-from models.arch import resolve_arch
 from models.errors import ModelError
+from models.genotype.arch import resolve_arch
 from tests.support import TINY, checkpoint, train_here
 
 FACTS = {"recipe": "darts", "seed": 3, "epoch": 2, "epochs": 50}

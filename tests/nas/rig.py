@@ -7,8 +7,8 @@ import torch
 
 from exchange.flat import FlatNetwork
 from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from models.layout import dense
-from models.operations import OPERATIONS
+from models.kernels.dense_maps import dense
+from models.ops.operations import OPERATIONS
 from nas.gradients import Gradients, VirtualStep, first_order, second_order
 from nas.passes import Wanted, run_pass
 from nas.supernet import Supernet

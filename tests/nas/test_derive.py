@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
-from models.arch import resolve_arch
-from models.wiring import Cells
+from models.genotype.arch import resolve_arch
+from models.genotype.wiring import Cells
 from nas.architecture import Learnt
 from nas.derive import derive_cells, has_collapsed, random_cells
 from nas.space import SupernetSpec

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import search
-from models.arch import resolve_arch
+from models.genotype.arch import resolve_arch
 from nas.results import doubts
 from runfolder.progress import Progress
 from tests.nas.test_search import FEW, SMALL, options_for, search_here

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from models.wiring import Cells
+from models.genotype.wiring import Cells
 from nas.derive import derive_cells
 from nas.supernet import Supernet
 from tests.nas import golden

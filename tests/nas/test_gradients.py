@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.operations import OPERATIONS, Operation
+from models.ops.operations import OPERATIONS, Operation
 from nas.architecture import Learnt
 from nas.derive import derive_cells
 from nas.gradients import Gradients, VirtualStep, first_order, second_order

@@ -15,7 +15,7 @@ from config.resuming import FirstStart, resumed_options
 from config.search import SearchOptions
 from loaders.files.source import FileStore
 from loaders.sets.datasets import SAMPLE, DataPaths, open_dataset
-from models.arch import resolve_arch
+from models.genotype.arch import resolve_arch
 from nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
 from tests.support import checkpoint, train_here

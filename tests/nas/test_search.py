@@ -19,7 +19,7 @@ from config.resolve import DataTraits, resolve
 from config.search import SearchOptions
 from loaders.files.source import FileStore
 from loaders.sets.datasets import SAMPLE
-from models.arch import resolve_arch
+from models.genotype.arch import resolve_arch
 from tests.support import (
     FIXTURES,
     ROOT,

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from exchange.flat import FlatNetwork
-from models.layout import dense
-from models.operations import OPERATIONS, Operation
+from models.kernels.dense_maps import dense
+from models.ops.operations import OPERATIONS, Operation
 from nas.architecture import Learnt, build_architecture
 from nas.passes import Wanted, run_pass
 from nas.space import MSR_CANDIDATES, SupernetSpec

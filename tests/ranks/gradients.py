@@ -15,8 +15,8 @@ from exchange.joining import join_world
 from exchange.launcher import under_torchrun
 from exchange.optimizer import OptimizerSettings, Rates
 from exchange.sync import AllReduce
-from models.arch import resolve_arch
 from models.build import build_network
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from nas.architecture import Learnt
 from nas.gradients import Gradients

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import train
-from models import cell, layout, operations
-from models.arch import resolve_arch
+from models import cell
 from models.build import with_every_operation
+from models.genotype.arch import resolve_arch
+from models.kernels import dense_maps as layout
+from models.ops import operations
 from models.spec import NetworkSpec
 from runtime import machine
 from runtime.checks import check_operations, check_own_gpus

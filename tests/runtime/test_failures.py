@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import train
-from models.storage import DamagedCheckpoint, read_file, serialize
+from models.files.storage import DamagedCheckpoint, read_file, serialize
 from runtime import checks
 from runtime.machine import Machine
 from tests.ranks.watching import before_each_pass

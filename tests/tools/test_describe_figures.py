@@ -6,9 +6,9 @@ from torch import nn
 
 from benchmarks.plain import PlainNetwork
 from models import latency
-from models.arch import resolve_arch
 from models.build import build_network
 from models.cost import other_operations
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from tests.support import words
 from tools import describe

@@ -6,7 +6,7 @@ import torch
 
 import infer
 from models import load_network
-from models.operations import OPERATIONS
+from models.ops.operations import OPERATIONS
 from tests.support import FIXTURES, ROOT, TINY, checkpoint, refusal, run, train_here, words
 from tools import export
 

@@ -18,10 +18,10 @@ from inference.loss import SmoothedCrossEntropy, figures
 from loaders.batches.augment import Augmenter, draw_plans
 from loaders.batches.mixing import mix
 from loaders.batches.settings import Augmentation, Preprocessing
-from models.arch import resolve_arch
 from models.build import build_network
-from models.layout import _AveragePool
-from models.operations import OPERATIONS
+from models.genotype.arch import resolve_arch
+from models.kernels.dense_maps import _AveragePool
+from models.ops.operations import OPERATIONS
 from models.spec import NetworkSpec
 from runtime.checks import check_nccl
 from runtime.machine import exact_fp32, gpu_index, share_cores

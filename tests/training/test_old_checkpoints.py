@@ -17,8 +17,8 @@ from exchange.optimizer import Rates
 from exchange.world import World
 from inference.loss import SmoothedCrossEntropy
 from models import ModelError, load_network
-from models.arch import resolve_arch
 from models.build import build_network
+from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from runtime.watchdog import Watchdog
 from tests.loaders.test_layouts import Exploit

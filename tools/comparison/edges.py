@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from config.search import ResolvedSearch
-from models.wiring import Cells
+from models.genotype.wiring import Cells
 from nas.results import collapse_warning
 from nas.space import SupernetSpec
 from runfolder.progress import Row

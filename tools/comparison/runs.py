@@ -12,10 +12,10 @@ from config.recipes import DATA, PUBLISHED, read_recipe
 from config.resuming import MAY_CHANGE
 from config.search import ResolvedSearch, SearchOptions
 from exchange.rules import method_flags
-from models.catalog import name_of, paper_of
 from models.errors import ModelError
-from models.origin import GENOTYPE_FILE, read_folder
-from models.wiring import Cells
+from models.genotype.catalog import name_of, paper_of
+from models.genotype.run_cell import GENOTYPE_FILE, read_folder
+from models.genotype.wiring import Cells
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FinalScore, read_final_score
 from runfolder.progress import Progress, Row

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from config.request import Request
-from models.origin import GENOTYPE_FILE
+from models.genotype.run_cell import GENOTYPE_FILE
 from runfolder.folder import RunFolder
 from runfolder.ownership import require_free
 from runfolder.rotation import LATEST, Recovered, recover

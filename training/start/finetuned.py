@@ -5,7 +5,7 @@ from torch import Tensor
 from config.request import Layer
 from inference.trained import Trained
 from loaders.labels.classes import same_classes
-from models.arch import Arch
+from models.genotype.arch import Arch
 from models.networks import Network
 from training.start.foreign import network_layer
 from utils.errors import UsageError

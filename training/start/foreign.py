@@ -11,7 +11,7 @@ from typing import Any
 from config.recipes import PUBLISHED
 from config.request import Layer, Request
 from config.resolve import resolve
-from models.loading import Stored
+from models.files.loading import Stored
 from models.spec import NetworkSpec
 from runfolder.checkpoint import Checkpoint, Experiment, State
 from runfolder.progress import Progress, Row

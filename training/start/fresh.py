@@ -9,10 +9,10 @@ from config.resolve import resolve
 from config.resuming import FirstStart
 from loaders.batches.settings import Preprocessing
 from loaders.files.source import Dataset
-from models.arch import Arch, resolve_arch
 from models.build import build_network, try_own_operations
-from models.catalog import paper_of
 from models.cost import Cost, measure_cost, widest_within
+from models.genotype.arch import Arch, resolve_arch
+from models.genotype.catalog import paper_of
 from models.spec import NetworkSpec
 from runfolder.checkpoint import DataRecord, Experiment
 from runtime.shared_data import traits_of

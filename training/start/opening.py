@@ -13,11 +13,11 @@ from config.resuming import other_settings
 from inference.trained import read_trained
 from loaders.files.source import Dataset
 from loaders.labels.outputs import match_outputs
-from models.arch import resolve_arch
 from models.build import build_network
-from models.loading import read_checkpoint, with_operations
-from models.operations_file import read_operations
-from models.recognition import first_misfit
+from models.files.loading import read_checkpoint, with_operations
+from models.files.recognition import first_misfit
+from models.genotype.arch import resolve_arch
+from models.ops.user_file import read_operations
 from models.spec import NetworkSpec
 from runfolder.checkpoint import Checkpoint, Experiment
 from training.start.advice import first_run_advice

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .errors import ModelError
+from ..errors import ModelError
 from .unpickling import Unreadable, load_as_data
 
 FORMAT_VERSION = 1

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .arch import resolve_arch
-from .build import build_network
+from ..build import build_network
+from ..errors import ModelError
+from ..genotype.arch import resolve_arch
+from ..networks import Network
+from ..ops.operations import OPERATIONS
+from ..ops.user_file import read_operations
+from ..photos import Preprocessing
+from ..spec import NetworkSpec
 from .class_names import imagenet_names, readable_names
-from .errors import ModelError
-from .meaning import read_description, usual_description
-from .networks import Network
-from .operations import OPERATIONS
-from .operations_file import read_operations
-from .photos import Preprocessing
+from .conventions import read_description, usual_description
 from .recognition import first_misfit, recognise
-from .spec import NetworkSpec
 from .storage import is_ours, read_file
 from .weights import State, find_weights, listed_classes
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ..errors import ModelError
+from ...errors import ModelError
 from ..wiring import Cells
 from .forms import cells_from
 from .literals import Reader, parse

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .errors import ModelError
+from ..errors import ModelError
+from ..files.storage import is_ours, read_file
 from .parsing.texts import read_text
-from .storage import is_ours, read_file
 from .wiring import Cells
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1

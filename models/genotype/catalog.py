@@ -3,11 +3,11 @@
 import importlib
 from typing import Any
 
-from .errors import ModelError
+from ..errors import ModelError
 from .wiring import Cells
 
 # This package is `models` in a checkout and `hvdarts.models` in other people's programs.
-_genotypes = importlib.import_module(f"{__name__.removesuffix('models.catalog')}genotypes")
+_genotypes = importlib.import_module(__name__.replace("models.genotype.catalog", "genotypes"))
 _named = {
     name: value
     for name, value in vars(_genotypes).items()

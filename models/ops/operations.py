@@ -12,8 +12,8 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .convolutions import Depthwise, Pointwise
-from .layout import average_pool, concatenate, interleaved
+from ..kernels.convolutions import Depthwise, Pointwise
+from ..kernels.dense_maps import average_pool, concatenate, interleaved
 
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:

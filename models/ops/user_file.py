@@ -13,10 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from .errors import ModelError
+from ..errors import ModelError
+from ..genotype.wiring import Cells
 from .operations import OPERATIONS, Operation
-from .own_operations import failure, own_operation
-from .wiring import Cells
+from .user_operation import failure, own_operation
 
 EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
 

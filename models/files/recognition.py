@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from .arch import Arch
-from .build import build_network
-from .catalog import cell_names, first_name, named_cells
-from .errors import ModelError
-from .operations import OPERATIONS
+from ..build import build_network
+from ..errors import ModelError
+from ..genotype.arch import Arch
+from ..genotype.catalog import cell_names, first_name, named_cells
+from ..ops.operations import OPERATIONS
+from ..spec import NetworkSpec
 from .pt_darts import from_pt_darts
-from .spec import NetworkSpec
 from .weights import State
 
 _BY_NODE = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")

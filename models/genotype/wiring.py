@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import ModelError
+from ..errors import ModelError
 
 Edge = tuple[str, int]  # An operation, and the state that it reads.
 MOST_EDGES = 256

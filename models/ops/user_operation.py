@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .layout import dense
+from ..errors import ModelError
+from ..kernels.dense_maps import dense
 from .operations import OPERATIONS, Operation
 
 

@@ -6,15 +6,15 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .baselines import baseline_names
+from ..baselines import baseline_names
+from ..errors import ModelError
+from ..ops.operations import OPERATIONS
+from ..ops.user_file import OperationsFile, read_operations
+from ..spec import NetworkSpec
 from .catalog import cell_names, first_name, name_of, named_cells
-from .errors import ModelError
-from .operations import OPERATIONS
-from .operations_file import OperationsFile, read_operations
-from .origin import Origin, notes_about, read_folder
 from .parsing.forms import AUTODL_OPERATIONS
 from .parsing.texts import find_cells, read_text
-from .spec import NetworkSpec
+from .run_cell import Origin, notes_about, read_folder
 from .wiring import Cells
 
 

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
+from ...errors import ModelError
 from ..wiring import Cells
 from .forms import cells_from, is_genotype
 from .literals import Reader, is_genotype_call, parse

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .errors import ModelError
+from ..errors import ModelError
 from .weights import State
 
 _EPSILON = 1e-5  # BatchNorm's.

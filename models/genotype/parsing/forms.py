@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..errors import ModelError
+from ...errors import ModelError
 from ..wiring import Cells, is_list
 from .literals import FIELDS
 

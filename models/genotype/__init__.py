@@ -1,0 +1,1 @@
+"""From a name, a text or a folder to checked wiring."""

@@ -1,0 +1,1 @@
+"""What an operation is, and a user's own."""
