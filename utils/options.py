@@ -226,26 +226,38 @@ class Parser(argparse.ArgumentParser):
         }
 
 
-def read_toml(cls: type, path: Path) -> dict[str, Any]:
-    """The checked options of `cls` that the file sets. Keys are spelled as flags are."""
+def load_toml(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path, MOST_CONFIG_BYTES))
+        return tomllib.loads(read_text(path, MOST_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise UsageError(
             f'{path} is not valid TOML: {reason}. Write key = "value" lines.'
         ) from None
-    fields = _fields(cls)
-    names = {alias: n for n, f in fields.items() for alias in (n, *f.metadata["flag"].aliases)}
+
+
+def spellings(cls: type) -> dict[str, str]:
+    """The option that each name or alias means."""
+    fields = _fields(cls).items()
+    return {alias: n for n, f in fields for alias in (n, *f.metadata["flag"].aliases)}
+
+
+def checked(cls: type, name: str, value: Any, where: str) -> Any:
+    return _convert(_fields(cls)[name], value, where)
+
+
+def read_toml(cls: type, path: Path) -> dict[str, Any]:
+    """The checked options of `cls` that the file sets. Keys are spelled as flags are."""
+    names = spellings(cls)
     values: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in load_toml(path).items():
         name = names.get(key.replace("-", "_"))
         if name is None:
             hint = suggestion(key, names) or " Keys are flag names, with no [sections]."
             raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
         if name in values:
             raise UsageError(f"{path} sets {name} twice. Remove one of them.")
-        values[name] = _convert(fields[name], value, f"{key} in {path}")
+        values[name] = checked(cls, name, value, f"{key} in {path}")
     return values
 
 
