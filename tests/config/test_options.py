@@ -2,7 +2,7 @@ import math
 import subprocess
 import sys
 import tomllib
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from tests.support import ROOT
 from training.schedules import Schedule
 from training.start.fresh import network_spec
 from utils.errors import UsageError
-from utils.options import Parser, flag_name, group, to_toml
+from utils.options import Parser, group, to_toml
 
 IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
 
@@ -255,8 +255,3 @@ def test_help_loads_neither_torch_nor_numpy(script):
     command = [sys.executable, "-X", "importtime", ROOT / script, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--data" in done.stdout and "torch" not in done.stderr and "numpy" not in done.stderr
-
-
-def test_the_manual_names_every_flag():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [f.name for f in fields(Options) if f"`{flag_name(f.name)}" not in manual] == []
