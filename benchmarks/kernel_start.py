@@ -1,0 +1,79 @@
+"""What the fused kernels cost at a start, and keep for backward. It needs Triton, but no GPU.
+
+python benchmarks/kernel_start.py DARTS_V2 MSRDARTS
+"""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+from torch import Tensor
+
+from models.genotype.arch import resolve_arch
+from models.kernels.compiling import aim_at, compile_all
+from models.kernels.fused import FusedNetwork
+from models.kernels.launching import Launch
+from models.networks import DartsNetwork
+from models.spec import NetworkSpec
+from utils.machine import usable_cores
+
+BATCHES = (2, 6)  # Their difference leaves out the buffers whose size is fixed.
+
+
+def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
+    """What a forward pass in bf16 has allocated and not freed."""
+    with (
+        torch.profiler.profile(profile_memory=True) as trace,
+        torch.autocast("cpu", cache_enabled=False),
+    ):
+        kept = forward(images)
+    del kept
+    return sum(event.self_cpu_memory_usage for event in trace.events()) / 1e6
+
+
+class _Forgets(list[Launch]):
+    def append(self, launch: Launch) -> None:
+        pass
+
+
+def measure(arch: str, cache: Path) -> str:
+    network = DartsNetwork(NetworkSpec(name=arch, cells=resolve_arch(arch).cells))
+    fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[Launch]()
+    images = torch.randn(BATCHES[1], 224, 224, 3).permute(0, 3, 1, 2)
+    with torch.autocast("cpu"):
+        fused(images[:2], None, launches)[0].sum().backward()
+    kinds = {launch.kind: launch for launch in launches}.values()
+    jobs = [launch.job(tiles) for launch in kinds for tiles in launch.candidates()]
+    before = sum(os.times()[2:4])
+    if causes := set(compile_all(jobs, 90, usable_cores())) - {None}:
+        raise RuntimeError(causes)
+    cold, compiled, started = sum(os.times()[2:4]) - before, set(cache.iterdir()), time.time()
+    for launch in kinds:
+        grid, sizes, named = launch.call(launch.candidates()[0])
+        launch.kernel.warmup(*launch.operands, *sizes, grid=grid, **named)
+    warm, missed = time.time() - started, len(set(cache.iterdir()) - compiled)
+    own, plain = (
+        (kept_megabytes(run, images) - kept_megabytes(run, images[: BATCHES[0]]))
+        / (BATCHES[1] - BATCHES[0])
+        for run in (lambda own: fused(own, None, _Forgets()), network)
+    )
+    return (
+        f"{arch}: {len(launches)} launches of {len(kinds)} kinds; {len(jobs)} candidates compile "
+        f"in {cold:.0f} s of one core, and load in {warm:.1f} s with {missed} compiled again; "
+        f"{own:.1f} MB kept for an image, against {plain:.1f}"
+    )
+
+
+if __name__ == "__main__":
+    aim_at(90)
+    for name in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TRITON_CACHE_DIR"] = folder
+            print(measure(name, Path(folder)), flush=True)
