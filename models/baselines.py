@@ -27,7 +27,8 @@ class Baseline(Network):
     def __init__(self, spec: NetworkSpec) -> None:
         import torchvision
 
-        super().__init__(spec)
+        super().__init__()
+        self.spec = spec
         settings: dict[str, Any] = {"num_classes": spec.classes}
         if spec.name in ("googlenet", "inception_v3"):
             settings |= {"aux_logits": False, "init_weights": True}

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .genotype.wiring import Wiring
 from .kernels.dense_maps import concatenate
-from .ops.operations import OPERATIONS, Chain, FactorizedReduce, Operation, after_relu, pointwise_bn
+from .ops.operations import Chain, FactorizedReduce, Operation, after_relu, pointwise_bn
+from .skeleton import Slot
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,13 @@ class Cell(nn.Module):
     """Takes the two previous cells' outputs, already rectified."""
 
     def __init__(
-        self,
-        wiring: Wiring,
-        inputs: tuple[int, int],
-        channels: int,
-        *,
-        reduction: bool,
-        after_reduction: bool,
-        pool_bn: bool,
-        operations: Mapping[str, Operation] = OPERATIONS,
+        self, wiring: Wiring, slot: Slot, operations: Mapping[str, Operation], pool_bn: bool
     ) -> None:
         super().__init__()
+        inputs, channels = slot.inputs, slot.channels
         self.preprocess0 = (
             FactorizedReduce(inputs[0], channels)
-            if after_reduction
+            if slot.after_reduction
             else Chain(after_relu(*pointwise_bn(inputs[0], channels)))
         )
         self.preprocess1 = Chain(after_relu(*pointwise_bn(inputs[1], channels)))
@@ -46,7 +40,7 @@ class Cell(nn.Module):
         for node in wiring.nodes:
             edges = []
             for name, source in node:
-                stride = 2 if reduction and source < 2 else 1
+                stride = 2 if slot.reduction and source < 2 else 1
                 operation = operations[name].as_used(stride, pool_bn)
                 op = operation.build(channels, stride, True)
                 droppable = type(op).__name__ != "Identity"  # torch's, or that of DARTS's file.

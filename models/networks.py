@@ -1,6 +1,7 @@
 """The ImageNet and CIFAR networks of the DARTS papers."""
 
-from typing import Self, cast
+from functools import partial
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from .ops.operations import after_relu, pointwise_bn
 from .ops.user_file import all_operations
 from .ops.user_operation import own_modules
 from .photos import Preprocessing
+from .skeleton import Shape, Skeleton, Slot
 from .spec import NetworkSpec
 
 
@@ -27,15 +29,12 @@ def place(network: nn.Module, device: torch.device) -> None:
 class Network(nn.Module):
     """`network(images)` gives (logits, auxiliary logits); the second is None unless training."""
 
+    spec: NetworkSpec
     edges = 0  # Rows of the drop-path tensor that `forward` takes.
     draws_at_random = False  # From torch's global generator, as dropout does.
     recompute = False  # Keep only each cell's inputs, and run it again during backward.
     classes: list[str]  # `load_network` sets these two: a label for each output,
     preprocess: Preprocessing  # and the function from a photo to an input.
-
-    def __init__(self, spec: NetworkSpec) -> None:
-        super().__init__()
-        self.spec = spec
 
     def placed(self, device: torch.device) -> Self:
         place(self, device)
@@ -77,76 +76,33 @@ class AuxiliaryHead(nn.Module):
         return self.classifier(self.features(rectified).flatten(1))
 
 
-def _conv_bn(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)]
-
-
-class DartsNetwork(Network):
+class DartsNetwork(Skeleton, Network):
     def __init__(self, spec: NetworkSpec) -> None:
-        super().__init__(spec)
-        width, cells = spec.init_channels, cast(Cells, spec.cells)
-        operations = all_operations(spec.operations)
+        cells, operations = cast(Cells, spec.cells), all_operations(spec.operations)
         cells.require_operations(operations)
-        self.draws_at_random = spec.operations is not None  # Any of a user's operations may.
-        if spec.network == "cifar":
-            self.stem = nn.Sequential(*_conv_bn(3, 3 * width, 1))
-            inputs = (3 * width, 3 * width)
-        else:
-            first, second = _conv_bn(3, width // 2, 2), _conv_bn(width // 2, width, 2)
-            self.stem0 = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
-            self.stem1 = after_relu(*_conv_bn(width, width, 2))
-            inputs = (width, width)
 
-        self.cells = nn.ModuleList()
-        self.edge_counts, outputs = [], []
-        self.auxiliary_cell = 2 * spec.layers // 3
-        after_reduction = spec.network != "cifar"
-        for i in range(spec.layers):
-            reduction = i in (spec.layers // 3, self.auxiliary_cell)
-            width *= 2 if reduction else 1
-            wiring = cells.reduce if reduction else cells.normal
-            cell = Cell(
-                wiring,
-                inputs,
-                width,
-                reduction=reduction,
-                after_reduction=after_reduction,
-                pool_bn=spec.variant == "pool_bn",
-                operations=operations,
-            )
-            self.cells.append(cell)
-            self.edge_counts.append(len(wiring.edges))
-            outputs.append(cell.outputs)
-            inputs, after_reduction = (inputs[1], cell.outputs), reduction
+        def make_cell(slot: Slot) -> Cell:
+            wiring = cells.reduce if slot.reduction else cells.normal
+            return Cell(wiring, slot, operations, pool_bn=spec.variant == "pool_bn")
+
+        shape = Shape(spec.network, spec.init_channels, spec.layers, spec.classes, spec.image_size)
+        head = partial(AuxiliaryHead, spec=spec) if spec.auxiliary else None
+        super().__init__(shape, make_cell, head)
+        self.spec = spec
+        self.draws_at_random = spec.operations is not None  # Any of a user's operations may.
+        self.edge_counts = [len(cell._ops) for cell in self.cells]
         self.edges = sum(self.edge_counts)
-        self.auxiliary_head = (
-            AuxiliaryHead(outputs[self.auxiliary_cell], spec) if spec.auxiliary else None
-        )
-        self.classifier = nn.Linear(outputs[-1], spec.classes)
 
     def head_names(self) -> list[str]:
         return ["auxiliary_head.classifier"] * self.spec.auxiliary + ["classifier"]
 
+    def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
+        if not (self.recompute and torch.is_grad_enabled()):
+            return cell(*inputs)
+        same_draws = self.draws_at_random
+        return checkpoint(cell, *inputs, use_reentrant=False, preserve_rng_state=same_draws)
+
     def forward(self, images: Tensor, keep: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """`keep` (edges × samples) holds drop-path's factors: 0, or 1 / (1 - p)."""
-        if self.spec.network == "cifar":
-            older = newer = self.stem(images).relu_()
-        else:
-            older = self.stem0(images).relu_()
-            newer = self.stem1(older).relu_()
         keeps = [None] * len(self.cells) if keep is None else keep.split(self.edge_counts)
-        auxiliary = None
-        for i, cell in enumerate(self.cells):
-            if self.recompute and torch.is_grad_enabled():
-                same_draws = self.draws_at_random
-                output = checkpoint(
-                    cell, older, newer, keeps[i], use_reentrant=False, preserve_rng_state=same_draws
-                )
-            else:
-                output = cell(older, newer, keeps[i])
-            # All readers of a cell's output rectify it, except the classifier.
-            last = i == len(self.cells) - 1
-            older, newer = newer, output if last else output.relu_()
-            if i == self.auxiliary_cell and self.auxiliary_head is not None and self.training:
-                auxiliary = self.auxiliary_head(newer.relu() if last else newer)
-        return self.classifier(F.adaptive_avg_pool2d(newer, 1).flatten(1)), auxiliary
+        return self.through(images, keeps)

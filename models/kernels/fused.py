@@ -149,7 +149,7 @@ class FusedNetwork:
 
     def __init__(self, network: DartsNetwork) -> None:
         self.network, device = network, network.classifier.weight.device
-        self.cells = [FusedCell(cell) for cell in network.cells]  # type: ignore[arg-type]
+        self.cells = [FusedCell(cell) for cell in network.cells]
         stems = (module for name, module in network.named_children() if name.startswith("stem"))
         found = [m for stem in stems for m in stem.children() if not isinstance(m, nn.ReLU)]
         self.stems = list(zip(found[::2], found[1::2], strict=True))
