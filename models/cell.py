@@ -43,7 +43,7 @@ class Cell(nn.Module):
                 stride = 2 if slot.reduction and source < 2 else 1
                 operation = operations[name].as_used(stride, pool_bn)
                 op = operation.build(channels, stride, True)
-                droppable = type(op).__name__ != "Identity"  # torch's, or that of DARTS's file.
+                droppable = not operation.is_identity(op)
                 edges.append(_Edge(len(self._ops), name, source, stride, operation, droppable))
                 self._ops.append(op)
             # A result that may be overwritten comes first, so that the sum is made in its memory.

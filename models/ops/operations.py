@@ -115,17 +115,37 @@ class Halving:
 
 
 @dataclass(frozen=True)
+class Nothing:
+    """Zeros, so a supernet need not run it."""
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A user's module."""
+
+    pool: bool = False  # It stands in for a built-in pool.
+
+
+@dataclass(frozen=True)
 class Operation:
     """What a cell knows of an operation. One that declares nothing gets the raw input."""
 
     build: Callable[[int, int, bool], nn.Module]  # From channels, stride and `affine`.
-    # What it computes, where the fused kernels or a supernet have a faster way to do that.
-    form: Separable | Pool | Identity | Halving | None = None
+    # What it computes, where a cell, the fused kernels or a supernet treat that apart.
+    form: Separable | Pool | Identity | Halving | Nothing | Foreign | None = None
     after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
     stateless: bool = False  # Equal edges give one result, which is computed once.
     ends_in_norm: bool = False  # Backward never reads its result, so a sum may overwrite it.
-    pool: bool = False
     strided: "Operation | None" = None  # What takes its place at a stride of 2.
+
+    @property
+    def pool(self) -> bool:
+        return isinstance(self.form, Pool) or self.form == Foreign(pool=True)
+
+    def is_identity(self, built: nn.Module) -> bool:
+        """A user's module says so as those of DARTS's file do: by the name of its class."""
+        foreign = isinstance(self.form, Foreign)
+        return type(built).__name__ == "Identity" if foreign else self.form == Identity()
 
     def as_used(self, stride: int, pool_bn: bool) -> "Operation":
         """On an edge of this stride, in a network that may put BatchNorm after each pool."""
@@ -142,19 +162,18 @@ class Operation:
 
 
 _convolution = partial(Operation, after_relu=True, ends_in_norm=True)
-_pool = partial(Operation, stateless=True, pool=True)
+_stateless = partial(Operation, stateless=True)
 _SEPARABLE = {f"sep_conv_{n}x{n}": Separable(n, 1, 2) for n in (3, 5, 7)}
 _SEPARABLE |= {f"dil_conv_{n}x{n}": Separable(n, 2, 1) for n in (3, 5)}
 OPERATIONS = {
-    "none": Operation(lambda _, stride, affine: Zero(stride), stateless=True),
-    "skip_connect": Operation(
+    "none": _stateless(lambda _, stride, affine: Zero(stride), Nothing()),
+    "skip_connect": _stateless(
         lambda *_: nn.Identity(),
         Identity(),
-        stateless=True,
         strided=_convolution(lambda n, _, affine: FactorizedReduce(n, n, affine), Halving()),
     ),
-    "max_pool_3x3": _pool(lambda _, stride, affine: nn.MaxPool2d(3, stride, 1), Pool(True)),
-    "avg_pool_3x3": _pool(lambda _, stride, affine: AveragePool(stride), Pool(False)),
+    "max_pool_3x3": _stateless(lambda _, stride, affine: nn.MaxPool2d(3, stride, 1), Pool(True)),
+    "avg_pool_3x3": _stateless(lambda _, stride, affine: AveragePool(stride), Pool(False)),
     **{name: _convolution(partial(_separable, form), form) for name, form in _SEPARABLE.items()},
     "conv_7x1_1x7": _convolution(partial(_row_then_column, 7)),
     "conv_3x1_1x3": _convolution(partial(_row_then_column, 3)),

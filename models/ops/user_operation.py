@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from ..kernels.dense_maps import dense
-from .operations import OPERATIONS, Operation
+from .operations import OPERATIONS, Foreign, Operation
 
 
 def failure(error: BaseException, file: Path) -> str:
@@ -124,7 +124,7 @@ def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) 
 
     # A file's copy of a built-in pool gets BatchNorm where that would, unless it brings its own.
     pool = name in OPERATIONS and OPERATIONS[name].pool and not build(2, 1, True).state_dict()
-    return Operation(build, pool=pool)
+    return Operation(build, Foreign(pool))
 
 
 def own_modules(network: nn.Module) -> set[nn.Module]:
