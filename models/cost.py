@@ -5,11 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from .build import build_network
-from .cell import Cell
 from .errors import ModelError
 from .networks import Network
 from .spec import NetworkSpec
@@ -41,38 +39,6 @@ def measure_cost(network: Network) -> Cost:
     finally:
         network.train(training)
     return Cost(sum(sizes.values()) - auxiliary, auxiliary, counter.get_total_flops() // 2)
-
-
-@torch.no_grad()
-def other_operations(network: Network) -> int:
-    """What some counters add: 2 for each input of BatchNorm, and 1 for each of a ReLU or a pool.
-
-    For built-in cells as published, where every edge rectifies or pools for itself.
-    """
-    counts: list[int] = []
-
-    def count(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if isinstance(layer, nn.BatchNorm2d | nn.ReLU):
-            counts.append(output.numel() * (1 if isinstance(layer, nn.ReLU) else 2))
-        elif isinstance(layer, Cell):
-            older, newer = inputs[:2]
-            node = output.numel() // len(layer.concat)
-            first = node // output[0, 0].numel() * newer[0, 0].numel()  # States 0 and 1.
-            edges = (
-                e for n in layer.nodes for e in n if e.operation.after_relu or e.operation.pool
-            )
-            counts.extend([older.numel(), newer.numel()])
-            counts.extend(first if edge.source < 2 else node for edge in edges)
-            counts.append(output.numel() * (layer is last))  # The global pool.
-        elif layer is getattr(network, "stem1", None):
-            counts.append(inputs[0].numel())
-
-    last = [layer for layer in network.modules() if isinstance(layer, Cell)][-1]
-    hooks = [layer.register_forward_hook(count) for layer in network.modules()]
-    network(torch.zeros(1, 3, network.spec.image_size, network.spec.image_size))
-    for hook in hooks:
-        hook.remove()
-    return sum(counts)
 
 
 def parse_budget(text: str) -> int:

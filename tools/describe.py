@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from config.options import NetworkOptions
 from models.build import build_network
-from models.cost import measure_cost, other_operations, widest_within
+from models.cost import measure_cost, widest_within
 from models.files.loading import read_checkpoint
 from models.genotype.arch import resolve_arch
 from models.genotype.catalog import paper_of
@@ -76,26 +76,13 @@ def _short(count: int) -> str:
     return f"{count / unit:,.0f}{name}" if count >= 99.95 * unit else f"{count / unit:.3g}{name}"
 
 
-def _about_counting(network: Network, mult_adds: int) -> list[str]:
+def _about_counting(spec: NetworkSpec) -> Iterator[str]:
     """Why a paper's figure may be another one."""
-    spec, paper = network.spec, paper_of(network.spec.name)
-    lines = [
-        "Counted for one image, in convolutions and linear layers, without the auxiliary head."
-    ]
-    if spec.kind != "darts" or spec.operations:
-        return lines
-    wider = mult_adds + other_operations(network)
-    lines.append(f"With BatchNorm (2 for each value), ReLU and pooling (1 each): {_short(wider)}.")
+    yield "Counted for one image, in convolutions and linear layers, without the auxiliary head."
     usual = NetworkSpec(name=spec.name, cells=spec.cells, auxiliary=spec.auxiliary)
-    if spec == usual and paper and (theirs := paper.imagenet_mult_adds):
-        if theirs == round(wider / 1e6):
-            why = "which is this second count"
-        elif paper.own_network:
-            why = "for a network of its own around this cell"
-        else:
-            why = "which neither way of counting gives for this network"
-        lines.append(f"The paper has {theirs}M, {why}.")
-    return lines
+    if spec == usual and (paper := paper_of(spec.name)) and paper.imagenet_mult_adds:
+        why = "for a network of its own" if paper.own_network else "by its own way of counting"
+        yield f"The paper has {paper.imagenet_mult_adds}M, {why}."
 
 
 def _latency_lines(network: Network) -> Iterator[str]:
@@ -123,7 +110,7 @@ def describe(spec: NetworkSpec, latency: bool = False) -> str:
         *(spec.operations.lines() if spec.operations else ()),
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
-        *(f"  {line}" for line in _about_counting(network, cost.mult_adds)),
+        *(f"  {line}" for line in _about_counting(spec)),
         *(_latency_lines(network) if latency else ()),
     ]
     if spec.cells:
