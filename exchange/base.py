@@ -48,6 +48,14 @@ class Outcome(NamedTuple):
     done: bool  # All workers have taken their last step.
 
 
+class Drift(NamedTuple):
+    """How far apart the workers are. Most methods keep them in step."""
+
+    lead: int = 0  # This worker's steps ahead of the slowest, when the ranks last met.
+    first_gap: int = 0  # The greatest lead in the checkpoint that they started from.
+    held_back: bool = False  # It must `wait` in place of a step.
+
+
 Measurement = dict[str, Any]
 
 
@@ -84,28 +92,9 @@ class Exchange(ABC):
     def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
         """Use the gradient that backward left in `flat`, and count the ranks' votes."""
 
-    # Only methods whose workers drift apart have other answers to the next five.
-
     @property
-    def in_step(self) -> bool:
-        """Whether no worker had steps to make up to this one, when the ranks last met."""
-        return True
-
-    def holds_back(self, last: bool) -> bool:
-        """Whether this worker must `wait` in place of a step."""
-        return last
-
-    def may_pause(self, step: int) -> bool:
-        """Whether every worker can still halt at `step`."""
-        return True
-
-    def common_step(self, own: int) -> int:
-        """The step that a checkpoint made now stands for."""
-        return own
-
-    def own_step(self, common: int) -> int:
-        """A collective: where this worker goes on from such a checkpoint."""
-        return common
+    def drift(self) -> Drift:
+        return Drift()
 
     def wait(self, votes: Votes, place: Place) -> Outcome:
         """Stay in touch without a step, while slower workers catch up."""

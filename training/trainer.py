@@ -54,7 +54,9 @@ class Trainer:
         saved = start.checkpoint
         task.take_state(saved.state if saved else None)
         self.progress = deepcopy(saved.progress) if saved else Progress()
-        self.progress = self._at_step(self.optimizer.own_step(self.progress.step))
+        drift = self.optimizer.drift  # A checkpoint has the slowest worker's step.
+        self._first_pause = self.progress.step + drift.first_gap  # No worker is past this one.
+        self.progress = self._at_step(self.progress.step + drift.lead)
         self._was_finished = self.finished
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
@@ -116,12 +118,12 @@ class Trainer:
     @property
     def _trial_over(self) -> bool:
         step, limit = self.progress.step, self.options.max_steps
-        return limit is not None and step >= limit and self.optimizer.may_pause(step)
+        return limit is not None and step >= max(limit, self._first_pause)
 
     @property
     def _validation_due(self) -> bool:
         step, every = self.progress.step, self.options.eval_steps
-        asked = every is not None and step % every == 0 and self.optimizer.may_pause(step)
+        asked = every is not None and step % every == 0 and step >= self._first_pause
         return self._epoch_over or (
             (asked or self._trial_over) and step != self.progress.validated_step
         )
@@ -145,7 +147,7 @@ class Trainer:
 
     def train(self, epoch: int) -> None:
         """Until it is time to validate, or the ranks agree to stop."""
-        if self._validation_due and self.optimizer.in_step:
+        if self._validation_due and not self.optimizer.drift.lead:
             return
         meter = Meter(self.task, self.progress, self.ledger, self.folder, self.options)
         self._pausing, trace, self._trace = False, self._trace, None
@@ -162,7 +164,7 @@ class Trainer:
         progress, first = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
         while not self._pausing:
-            if self.optimizer.holds_back(self._validation_due):
+            if self._validation_due or self.optimizer.drift.held_back:
                 self.watchdog.expect("the exchange", slow=True)
                 self._act_on(self.optimizer.wait(*self._vote(meter)), meter)
                 continue
@@ -256,7 +258,7 @@ class Trainer:
             return
         state = self.task.give_state()
         if self.world.leads and state is not None:
-            progress = deepcopy(self._at_step(self.optimizer.common_step(self.progress.step)))
+            progress = deepcopy(self._at_step(self.progress.step - self.optimizer.drift.lead))
             sizes = self.sampler.pass_sizes()[1]
             self.folder.save(Checkpoint(self.start.experiment, state, progress, sizes), self._best)
         self.world.barrier()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from exchange.base import Exchange, Measurement, Outcome, Place, Votes
+from exchange.base import Drift, Exchange, Measurement, Outcome, Place, Votes
 from exchange.flat import FlatNetwork
 from exchange.methods.channel import Channel
 from exchange.methods.codecs import State, Turn
@@ -38,21 +38,11 @@ class Method(Exchange):
         self.channel = Channel(self.world, self.flat, self.options, self.seed, self.gauge)
         self.own_failures = 0  # `failures` is the least of these over the workers.
         self.lead = 0  # Steps by which it was ahead of the slowest worker when the ranks met.
-        self._furthest = 0  # The leading worker's step at a resume.
+        self._first_gap = 0
 
     @property
-    def in_step(self) -> bool:
-        return not self.lead
-
-    def may_pause(self, step: int) -> bool:
-        return step >= self._furthest
-
-    def common_step(self, own: int) -> int:
-        return own - self.lead
-
-    def own_step(self, common: int) -> int:
-        self._furthest = max(self.world.gather(common + self.lead))
-        return common + self.lead
+    def drift(self) -> Drift:
+        return Drift(self.lead, self._first_gap)
 
     def discount(self, data_wait: Callable[[], float]) -> None:
         self.gauge.data_wait = data_wait
@@ -166,6 +156,7 @@ class Method(Exchange):
             self.channel.codec.load_shared(state["shared"])
         if then != now:
             return
+        self._first_gap = max(own.get("lead", 0) for own in state["private"])
         self._load_private(state["private"])
         self.channel.codec.load_private(state["private"], self.worker)
         if self.worker is not None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exchange.base import Outcome, Place, Votes
+from exchange.base import Drift, Outcome, Place, Votes
 from exchange.methods.base import Method, Parts
 from exchange.methods.codecs import State
 from exchange.methods.hub import Hub, Reply, Request, lead_limit
@@ -110,9 +110,10 @@ class Client(_End):
         super()._start(state)
         self.version = state.get("version", 0)
 
-    def holds_back(self, last: bool) -> bool:
+    @property
+    def drift(self) -> Drift:
         """A drain answers everyone, also a worker that ssp would still hold back."""
-        return last or self.lead > lead_limit(self.options)
+        return super().drift._replace(held_back=self.lead > lead_limit(self.options))
 
     def _send(self, votes: Votes, place: Place, payload: Tensor | None) -> None:
         length = 0 if payload is None else len(payload)

@@ -28,7 +28,7 @@ def epoch(exchange, backward, steps, rate):
     """Yields after each step. `backward` takes the worker and the step."""
     step, done = 0, False
     while not done:
-        if exchange.holds_back(step == steps):
+        if step == steps or exchange.drift.held_back:
             done = exchange.wait(Votes(), Place(0, step, step == steps)).done
             continue
         exchange.begin_step()
