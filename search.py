@@ -16,9 +16,8 @@ The defaults below are those of the default recipe, darts.
 import sys
 
 from config.recipes import read_recipe
-from config.request import DEFAULT_RECIPES, Layer, read_request
-from config.resolve import check_new_search
-from config.search import RETIRED, SearchOptions
+from config.request import Layer, read_request
+from config.search import RETIRED, SearchOptions, check_new_search
 from runtime.exits import parse_flags, run_command
 from runtime.watchdog import Watchdog
 from utils.options import Parser, group
@@ -66,7 +65,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
-        defaults = read_recipe(DEFAULT_RECIPES["search"], SearchOptions)
+        defaults = read_recipe(SearchOptions.default_recipe, SearchOptions)
         parser = Parser(SearchOptions, "search.py", __doc__, RETIRED, defaults=defaults)
         flags = parse_flags(parser, argv)
         stated = SearchOptions(**flags)

@@ -15,7 +15,7 @@ A first run needs only these:
 import sys
 from functools import partial
 
-from config.options import RETIRED, Options
+from config.options import RETIRED, Options, ResolvedTraining
 from config.request import Layer, read_request
 from exchange.options import ExchangeOptions
 from runtime.exits import parse_flags, run_command
@@ -42,7 +42,7 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     world = join_world(*watchdog.limits)
     request = from_rank_0(world, lambda: read_request(flags))
     start, dataset, folder, machine = prepare(request, Opening(), world, watchdog)  # May resume.
-    experiment, options = start.experiment, start.experiment.options
+    experiment, options = start.experiment, group(ResolvedTraining, start.experiment.options)
     with on_every_rank(world):
         network = initial_network(experiment.network, options.seed, start.weights, machine.device)
         optimizer = distributed_optimizer(network, options, world)  # Averages, perhaps as fp16.

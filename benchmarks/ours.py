@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from config.options import ResolvedTraining
 from config.request import Request
 from exchange.base import Place, Votes
 from exchange.world import World
@@ -38,13 +39,14 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
     experiment, _ = fresh(Request("msr-darts", {}, flags), dataset, world.size)
-    machine = claim_machine(experiment.options, world)
-    precision = choose_precision(experiment.options.precision, None, machine.device)
+    options = group(ResolvedTraining, experiment.options)
+    machine = claim_machine(options, world)
+    precision = choose_precision(options.precision, None, machine.device)
     work = Work(spec=experiment.network, batch=batch, precision=precision)
-    choice = choose_kernels(experiment.options.kernels, "auto", work, world, machine.device)
+    choice = choose_kernels(options.kernels, "auto", work, world, machine.device)
     if choice.lines or choice.warnings:
         print(*choice.lines, *choice.warnings, sep="\n", flush=True)
-    options = replace(experiment.options, precision=precision, kernels=choice.kernels)
+    options = replace(options, precision=precision, kernels=choice.kernels)
     network = initial_network(experiment.network, 0, {}, machine.device)
     optimizer = distributed_optimizer(network, options, world)
     data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)

@@ -1,7 +1,7 @@
 """Where flags pasted from another script mean something else here, and the flags that don't."""
 
-from config.options import Resolved
-from config.recipes import papers, read_recipe
+from config.options import Options, Resolved
+from config.recipes import read_recipe
 from config.request import Request
 
 MSR_SCRIPT_EPOCHS = 290
@@ -12,7 +12,7 @@ def _batch_and_rate(request: Request, options: Resolved) -> list[str]:
     batch, rate = options.batch_size, request.stated.learning_rate or options.peak_lr
     named = {"batch_size", "learning_rate"} & flags.keys()
     if (
-        options.recipe not in papers(request.asks)
+        options.recipe not in request.asks.papers
         or not named
         or "global_batch_size" in request.given
     ):
@@ -21,7 +21,7 @@ def _batch_and_rate(request: Request, options: Resolved) -> list[str]:
         return []
     alike = [
         f"--recipe {name}"
-        for name, paper in papers(request.asks).items()
+        for name, paper in request.asks.papers.items()
         if (paper.global_batch, paper.peak_lr) == (batch, rate) and name != options.recipe
     ]
     if (batch, rate) == (options.global_batch_size, options.peak_lr):
@@ -40,7 +40,7 @@ def notices(request: Request, options: Resolved, recipe_of_cell: str | None = No
     flags, found = request.flags, _batch_and_rate(request, options)
     if options.recipe != request.recipe:
         found.append(f"On so large a set, --recipe {request.recipe} is {options.recipe}.")
-    if (options.command, options.recipe) != ("train", "msr-darts"):
+    if not isinstance(options, Options) or options.recipe != "msr-darts":
         return found
     if "recipe" not in request.given:
         if recipe_of_cell not in (None, options.recipe):

@@ -1,9 +1,12 @@
 """Every option of a training run. Flags, --help, recipes and config.toml derive from this."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from config.papers import PUBLISHED, Published, Superseded
 from exchange.options import ExchangeOptions
+from utils.errors import UsageError
 from utils.options import option
 
 RECIPES = (
@@ -102,29 +105,33 @@ class DataOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions:
-    arch: str = option(
-        "MSRDARTS",
-        "A name from genotypes.py, Genotype(...) text, a log, FILE.py:NAME, JSON, a search's "
-        "folder, or resnet50.",
-        section="network",
-    )
     operations: str | None = option(
-        None, "Import operations of your own from this file's OPS.", metavar="FILE.py"
-    )
+        None, "Import operations of your own from this file's OPS.", section="network",
+        metavar="FILE.py",
+    )  # fmt: skip
     network: str | None = option(
         None, "Default: cifar for files of 64 px or less.", choices=("imagenet", "cifar")
     )
     init_channels: int = option(48, "Width of the first cells.", least=2, most=4096)
+    layers: int = option(14, "Number of cells.", least=1, most=1000)
+    image_size: int | None = option(
+        None, "Default: 224, or the size of small images.", least=28, most=4096
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellOptions:
+    arch: str = option(
+        "MSRDARTS",
+        "A name from genotypes.py, Genotype(...) text, a log, FILE.py:NAME, JSON, a search's "
+        "folder, or resnet50.",
+    )
     max_mult_adds: str | None = option(
         None, "Take the widest network within this budget, such as 600M.", metavar="N"
     )
-    layers: int = option(14, "Number of cells.", least=1, most=1000)
     auxiliary: bool = option(True, "Train with the auxiliary head.")
     variant: str = option(
         "plain", "Where a paper adds BatchNorm.", choices=("plain", "aux_bn", "pool_bn")
-    )
-    image_size: int | None = option(
-        None, "Default: 224, or the size of small images.", least=28, most=4096
     )
 
 
@@ -200,10 +207,6 @@ class LearningOptions:
     decay_period: int = option(1, "Epochs between the drops of step.", least=1)
     milestones: tuple[int, ...] = option((30, 60, 80), "Epochs before multistep drops.", least=1)
 
-    schedule_version: int = option(
-        2, "1 repeats hvdarts 0.1.0, whose cosine could end on an epoch at rate 0.", choices=(1, 2)
-    )
-
     optimizer: str = option(
         "sgd", "The update rule.", section="optimizer and loss", choices=("sgd", "adam", "adamw")
     )
@@ -211,16 +214,10 @@ class LearningOptions:
     nesterov: bool = option(False, "Nesterov momentum, for SGD.")
     weight_decay: float = option(3e-5, "Weight decay.", aliases=("wd",), least=0)
     decay_norms: bool = option(True, "Apply weight decay to norms and biases too.")
-    freeze_epochs: int = option(0, "Train only the classifier for the first epochs.", least=0)
-    ema: float = option(
-        0.0, "Score and save a moving average with this decay.", least=0, below=1, bare="0.9998"
-    )
     grad_clip: float = option(5.0, "Limit on the averaged gradient's norm; 0 for none.", least=0)
     label_smooth: float = option(
         0.1, "Target mass spread over all classes.", aliases=("label_smoothing",), least=0, below=1
     )
-    auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", least=0)
-    drop_path_prob: float = option(0.0, "Drop-path rises towards this.", least=0, below=1)
 
     crop_scale: float = option(
         0.08, "Least share of the area in a random crop.", section="augmentation", above=0, most=1
@@ -238,14 +235,29 @@ class LearningOptions:
     cutout: int = option(0, "Side of a square to blank out.", least=0, bare="16")
     mixup: float = option(0.0, "Mixup's alpha; 0 for none.", least=0, bare="0.2")
     cutmix: float = option(0.0, "CutMix's alpha; 0 for none.", least=0, bare="1")
+    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "Of red, green and blue.")
+    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "Of red, green and blue.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AidOptions:
+    freeze_epochs: int = option(
+        0, "Train only the classifier for the first epochs.", section="training aids", least=0
+    )
+    ema: float = option(
+        0.0, "Score and save a moving average with this decay.", least=0, below=1, bare="0.9998"
+    )
+    auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", least=0)
+    drop_path_prob: float = option(0.0, "Drop-path rises towards this.", least=0, below=1)
     start_size: float = option(
         1.0, "Start on this share of the image size, and grow to all of it.", above=0, most=1
     )
     growth_epochs: int | None = option(
         None, "Grow them as in a run of this length. Default: the run's first --epochs.", least=1
     )
-    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "Of red, green and blue.")
-    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "Of red, green and blue.", above=0)
+    schedule_version: int = option(
+        2, "1 repeats hvdarts 0.1.0, whose cosine could end on an epoch at rate 0.", choices=(1, 2)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,16 +267,10 @@ class OperatingOptions:
     precision: str = option(
         "auto", "Validation is always fp32.", section="speed", choices=PRECISIONS
     )
-    kernels: str = option(
-        "auto", "On a GPU, auto takes the fused kernels if they prove right and faster.",
-        choices=KERNELS,
-    )  # fmt: skip
     cuda_graphs: bool = option(True, "On a GPU, replay forward and backward as one CUDA graph.")
     self_test: bool | None = option(
         None, "Test each kind of operation against float64 at the start. Default: on a GPU."
     )
-    compile: bool = option(False, "Use torch.compile; it costs minutes at every start.")
-    grad_checkpointing: bool = option(False, "Save memory by running each cell twice.")
     profile: bool = option(False, "Write a PyTorch trace of a few steps to the run folder.")
     fp16_allreduce: bool = option(False, "Send gradients as fp16.")
     gradient_predivide_factor: float = option(
@@ -294,24 +300,42 @@ class OperatingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(
-    ExchangeOptions,
-    MachineOptions,
-    OperatingOptions,
-    LearningOptions,
-    NetworkOptions,
-    DataOptions,
-    RunOptions,
-):
-    """Fields come in the reverse order of the bases, which is the order of --help."""
+class KernelOptions:
+    """A resumed run may change these too."""
 
-    command: ClassVar[str] = "train"
-    unused: ClassVar[tuple[str, ...]] = ()  # Options that this command has no use for.
+    kernels: str = option(
+        "auto", "On a GPU, auto takes the fused kernels if they prove right and faster.",
+        section="kernels", choices=KERNELS,
+    )  # fmt: skip
+    compile: bool = option(False, "Use torch.compile; it costs minutes at every start.")
+    grad_checkpointing: bool = option(False, "Save memory by running each cell twice.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resolved(Options):
-    """The options of a run, with nothing left open. `Options` are those that were asked for."""
+class SharedOptions(
+    MachineOptions, OperatingOptions, LearningOptions, NetworkOptions, DataOptions, RunOptions
+):
+    """Those of every command that trains. Each adds its own, and says what its recipes are."""
+
+    command: ClassVar[str]
+    default_recipe: ClassVar[str]
+    init_recipe: ClassVar[str | None] = None  # The default with --init-from.
+    recipe_folder: ClassVar[str] = ""  # In config/recipes.
+    recipes_without_data: ClassVar[tuple[str, ...]] = ()
+    papers: ClassVar[Mapping[str, Published]]
+    superseded: ClassVar[Mapping[tuple[str, int | None], Superseded]] = {}
+    scaled_epochs: ClassVar[tuple[str, ...]] = ()  # Whole epochs that follow --epochs.
+    once_stored: ClassVar[Mapping[str, Any]] = {}  # Idle values in an earlier config.toml.
+    divides_data: ClassVar[tuple[str, ...]] = ()  # Further options that say which images train.
+
+    @staticmethod
+    def resolved_type() -> type["Resolved"]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved(SharedOptions):
+    """The options of a run, with nothing left open. The others are those that were asked for."""
 
     recipe: str = field()
     network: str = field()
@@ -322,3 +346,54 @@ class Resolved(Options):
     gamma: float = field()
     flip: bool = field()
     exif: bool = field()
+    asked_type: ClassVar[type[SharedOptions]]
+
+    def check(self) -> None:
+        """Refuse those of the command's own options that do not go together."""
+
+    def whole_data(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
+        """Whether a run with these numbers of classes and images has all of its paper's data."""
+        return counts == paper
+
+    def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
+        """What else to compare with the `paper`'s options: a name, the value here and there."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(
+    ExchangeOptions,
+    SharedOptions,
+    MachineOptions,
+    KernelOptions,
+    OperatingOptions,
+    AidOptions,
+    LearningOptions,
+    CellOptions,
+    NetworkOptions,
+):
+    """Those of train.py. Fields come in the reverse order of the bases, as in --help."""
+
+    command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PUBLISHED
+
+    @staticmethod
+    def resolved_type() -> type[Resolved]:
+        return ResolvedTraining
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedTraining(Resolved, Options):
+    asked_type = Options
+
+    def check(self) -> None:
+        if self.freeze_epochs > self.epochs:
+            raise UsageError(
+                "--freeze-epochs is longer than the whole run. Lower it, or raise --epochs."
+            )
+        if self.compile and self.kernels == "fused":
+            raise UsageError(
+                "--compile works on torch's layers, not on --kernels fused. Leave one out."
+            )
+
+    def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
+        return [("cell", self.arch if "(" not in self.arch else "custom", paper.arch)]

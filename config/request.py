@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from config.options import Options
-from config.recipes import papers, read_recipe
+from config.options import Options, SharedOptions
+from config.recipes import read_recipe
 from utils.errors import UsageError
-from utils.options import flag_name, read_toml
+from utils.options import read_toml
 
 Layer = dict[str, Any]
-DEFAULT_RECIPES = {"train": "msr-darts", "search": "darts"}
 # These describe one launch or place one run, so a config file never passes them on.
 NOT_INHERITED = ("config", "save", "resume", "resume_dir", "accept_changed_data", "dry_run")
 
@@ -22,14 +21,14 @@ class Request:
     config: Layer
     flags: Layer
     inherited: Layer = field(default_factory=dict)  # From a checkpoint; just above the recipe.
-    asks: type[Options] = Options
+    asks: type[SharedOptions] = Options
 
     @property
     def given(self) -> Layer:
         return self.config | self.flags
 
     @property
-    def stated(self) -> Options:
+    def stated(self) -> SharedOptions:
         """The options as written, before anything is derived from the data or the workers."""
         values = read_recipe(self.recipe, self.asks) | self.inherited | self.given
         return replace(self.asks(**values), recipe=self.recipe)
@@ -53,7 +52,7 @@ class Request:
         return replace(self, flags={k: v for k, v in (self.flags | flags).items() if v is not None})
 
 
-def read_request(flags: Layer, asks: type[Options] = Options) -> Request:
+def read_request(flags: Layer, asks: type[SharedOptions] = Options) -> Request:
     config: Layer = {}
     if "config" in flags:
         config = read_toml(asks, Path(flags["config"]))
@@ -64,16 +63,13 @@ def read_request(flags: Layer, asks: type[Options] = Options) -> Request:
             k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")
         }
     request = Request("demo", config, flags, asks=asks)
-    for name in asks.unused:  # A config.toml lists them all, at their defaults.
-        if request.given.get(name, getattr(asks, name)) != getattr(asks, name):
-            raise UsageError(
-                f"{flag_name(name)} does not apply to {asks.command}.py. Leave it out."
-            )
-    recipe = request.given.get("recipe") or ("finetune" if "init_from" in request.given else None)
+    recipe = request.given.get("recipe") or (
+        asks.init_recipe if "init_from" in request.given else None
+    )
     if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
         request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
-    if request.has_data or recipe == "random":
-        return replace(request, recipe=recipe or DEFAULT_RECIPES[asks.command])
+    if request.has_data or recipe in asks.recipes_without_data:
+        return replace(request, recipe=recipe or asks.default_recipe)
     if recipe != "demo":
         _refuse_sample(recipe, request)
     return request
@@ -83,7 +79,7 @@ def _refuse_sample(recipe: str | None, request: Request) -> None:
     """An unset variable in a job script must not turn days of training into a demo."""
     if recipe:
         reason = f"--recipe {recipe} needs it" + " to repeat its paper" * (
-            recipe in papers(request.asks)
+            recipe in request.asks.papers
         )
     elif request.resume_from is not None:
         reason = "--resume needs it"

@@ -4,15 +4,14 @@ import re
 import string
 from dataclasses import dataclass, replace
 
-from config.options import Options, Resolved
-from config.recipes import SUPERSEDED, papers, read_recipe
+from config.options import AidOptions, Resolved
+from config.recipes import read_recipe
 from config.request import Layer, Request
-from config.search import NODES, NONE, SKIP, MethodOptions, ResolvedSearch, resolved_type
 from exchange.options import ExchangeOptions
 from exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from utils.durations import parse_duration
 from utils.errors import UsageError, require_extra
-from utils.options import flag_name
+from utils.options import flag_name, group
 
 PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
 LARGEST_CIFAR_INPUT = 64
@@ -51,18 +50,20 @@ def _made_global(values: Layer, workers: int) -> Layer:
     }
 
 
-def _override(below: Layer, layer: Layer, workers: int, origin: str) -> Layer:
+def _override(
+    below: Layer, layer: Layer, workers: int, origin: str, scaled_epochs: tuple[str, ...]
+) -> Layer:
     """Apply one layer. A batch changed alone scales the rate; a length, the warm-up."""
     _refuse_mixed_styles(below, layer, origin)
     # Version 1 forgot to, where --peak-lr came alone. Horovod's example never does.
-    forgets = below["schedule_version"] == 1 and "learning_rate" in below and "peak_lr" in layer
+    forgets = below.get("schedule_version") == 1 and "learning_rate" in below and "peak_lr" in layer
     fixed = below["recipe"] == "horovod" or (forgets and "global_batch_size" not in layer)
     if "epochs" in layer and "warmup_epochs" in below and not fixed:
         scaled = below["warmup_epochs"] * layer["epochs"] / below["epochs"]
         below = below | {"warmup_epochs": scaled}
-    if "epochs" in layer and "arch_start_epoch" in below:
-        start = below["arch_start_epoch"] * layer["epochs"] // below["epochs"]
-        below = below | {"arch_start_epoch": start}
+    if "epochs" in layer:
+        counts = (name for name in scaled_epochs if name in below)
+        below = below | {name: below[name] * layer["epochs"] // below["epochs"] for name in counts}
     if "global_batch_size" in layer:
         below = _made_global(below, workers)
         scale = layer["global_batch_size"] / below["global_batch_size"]
@@ -78,23 +79,25 @@ def _tidy(number: float) -> float:
 
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
-    large = traits.classes >= 1000 and not traits.small_size
-    if large and f"{request.recipe}-imagenet" in papers(request.asks):
+    asks, large = request.asks, traits.classes >= 1000 and not traits.small_size
+    if large and f"{request.recipe}-imagenet" in asks.papers:
         request = replace(request, recipe=f"{request.recipe}-imagenet")
-    values = read_recipe(request.recipe, request.asks) | request.inherited
-    superseded = SUPERSEDED.get((request.recipe, values.get("recipe_version")))
+    values = read_recipe(request.recipe, asks) | request.inherited
+    superseded = asks.superseded.get((request.recipe, values.get("recipe_version")))
     values |= superseded.values if superseded else {}
     origin = f"--recipe {request.recipe}"
-    values |= {"recipe": request.recipe, "schedule_version": request.stated.schedule_version}
-    values = _override(values, request.config, workers, origin)
+    values |= {"recipe": request.recipe}
+    values |= {name: value for name, value in request.given.items() if name == "schedule_version"}
+    values = _override(values, request.config, workers, origin, asks.scaled_epochs)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
-    values = _made_global(_override(values, request.flags, workers, origin), workers)
-    paper = superseded or papers(request.asks).get(request.recipe)
+    values = _override(values, request.flags, workers, origin, asks.scaled_epochs)
+    values = _made_global(values, workers)
+    paper = superseded or asks.papers.get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:
         values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
 
-    stated = request.asks(**values)
+    stated = asks(**values)
     small = traits.small_size and (stated.image_size or 0) <= LARGEST_CIFAR_INPUT
     network = stated.network or ("cifar" if small else "imagenet")
     usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
@@ -110,32 +113,23 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
         gamma=stated.gamma or (0.1 if stated.scheduler == "multistep" else 0.97),
         color_jitter=(0.0,) * 4 if stated.color_jitter == (0,) else stated.color_jitter,
     )
-    options = resolved_type(stated.command)(**vars(stated) | derived)
+    options = asks.resolved_type()(**vars(stated) | derived)
     check_options(options)
     return options
 
 
-def check_options(options: Options) -> None:
+def check_options(options: Resolved) -> None:
     """What no single flag's own limits can catch."""
     if options.warmup_epochs > options.epochs and options.recipe != "horovod":
         raise UsageError(
             f"--warmup-epochs {options.warmup_epochs:g} is longer than the whole run of "
             f"{options.epochs} epochs. Lower it, or raise --epochs."
         )
-    if options.freeze_epochs > options.epochs:
-        raise UsageError(
-            "--freeze-epochs is longer than the whole run. Lower it, or raise --epochs."
-        )
     if options.learning_rate_min > (options.peak_lr or 0):
         raise UsageError(
             "--learning-rate-min is above the peak rate. Lower it, or raise --peak-lr."
         )
-    if isinstance(options, MethodOptions):
-        _check_search(options, options)
-    if options.compile and options.kernels == "fused":
-        raise UsageError(
-            "--compile works on torch's layers, not on --kernels fused. Leave one out."
-        )
+    options.check()
     if options.nesterov and not options.momentum:
         raise UsageError("--nesterov needs momentum. Raise --momentum, or pass --no-nesterov.")
     if len(options.color_jitter) != 4 or options.color_jitter[3] > 0.5:
@@ -161,47 +155,6 @@ def check_options(options: Options) -> None:
         )
 
 
-def _check_search(method: MethodOptions, options: Options) -> None:
-    if method.train_portion + (method.arch_portion or 0) > 1 + 1e-9:
-        raise UsageError("--train-portion and --arch-portion add up to over 1. Lower one.")
-    only_skips = set(method.candidates) - {NONE} == {SKIP}
-    if only_skips and method.max_skips is not None and method.max_skips < 2 * NODES:
-        raise UsageError(
-            f"--max-skips {method.max_skips} cannot be met, since --candidates offers nothing but "
-            f"{SKIP}. Add a candidate, or leave the limit out."
-        )
-    if method.method != "gradient":
-        for name in ("unrolled", "beta_decay", "edge_normalisation", "arch_start_epoch"):
-            if getattr(method, name):
-                raise UsageError(f"{flag_name(name)} needs --method gradient. Leave it out.")
-    elif method.arch_start_epoch >= options.epochs:
-        raise UsageError(
-            "--arch-start-epoch leaves the architecture no epoch to learn in. Lower it, or raise "
-            "--epochs."
-        )
-    if method.unrolled and (
-        options.optimizer != "sgd" or options.nesterov or not options.decay_norms
-    ):
-        raise UsageError(
-            "--unrolled looks one step of plain SGD ahead. Leave out --optimizer, --nesterov and "
-            "--no-decay-norms."
-        )
-
-
-def check_new_search(options: ResolvedSearch) -> None:
-    """Flags that would have no effect, or give the search a false name."""
-    if options.recipe == "random" != options.method:
-        raise UsageError(
-            f"--recipe random learns nothing, so it does not go with --method {options.method}. "
-            "Choose another --recipe."
-        )
-    for name in ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip"):
-        if options.method == "stable-rank" and getattr(options, name) != getattr(
-            MethodOptions, name
-        ):
-            raise UsageError(f"{flag_name(name)} needs --method gradient. Leave it out.")
-
-
 def _is_epoch_pattern(pattern: str) -> bool:
     try:
         fields = [(f, spec, how) for _, f, spec, how in string.Formatter().parse(pattern)]
@@ -221,19 +174,19 @@ def _asked_for(request: Request) -> set[str]:
     return flags or changed
 
 
-def check_exchange(options: Options, request: Request, workers: int) -> None:
-    check_method(options, workers, _asked_for(request))
-    if options.fp16_allreduce and options.codec not in ("dense", "fp16"):
+def check_exchange(options: Resolved, request: Request, workers: int) -> None:
+    exchange = group(ExchangeOptions, options)
+    check_method(exchange, workers, _asked_for(request))
+    if options.fp16_allreduce and exchange.codec not in ("dense", "fp16"):
         raise UsageError(
             f"--fp16-allreduce is the same as --codec fp16, so it does not go with --codec "
-            f"{options.codec}. Leave one out."
+            f"{exchange.codec}. Leave one out."
         )
-    if options.gradient_predivide_factor != 1 and not options.plain_all_reduce:
+    if options.gradient_predivide_factor != 1 and not exchange.plain_all_reduce:
+        flags = method_flags(exchange)
+        raise UsageError(f"--gradient-predivide-factor has no effect with {flags}. Leave it out.")
+    if group(AidOptions, options).ema and not shares_each_step(exchange):
         raise UsageError(
-            f"--gradient-predivide-factor has no effect with {method_flags(options)}. Leave it out."
-        )
-    if options.ema and not shares_each_step(options):
-        raise UsageError(
-            f"--ema does not go with {method_flags(options)}: the ranks would each average other "
+            f"--ema does not go with {method_flags(exchange)}: the ranks would each average other "
             "weights. Leave one out."
         )

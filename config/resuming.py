@@ -2,16 +2,23 @@
 
 from dataclasses import asdict, dataclass, fields, replace
 
-from config.options import DataOptions, MachineOptions, OperatingOptions, Resolved
+from config.options import (
+    AidOptions,
+    DataOptions,
+    KernelOptions,
+    MachineOptions,
+    OperatingOptions,
+    Resolved,
+)
 from config.request import NOT_INHERITED, Layer, Request
 from config.resolve import DataTraits, check_options, resolve
 from exchange.rules import NAMES as EXCHANGE_OPTIONS
 from utils.errors import UsageError
-from utils.options import flag_name, shown
+from utils.options import flag_name, group, shown
 
 _DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
 MAY_CHANGE = frozenset(
-    [field.name for group in (MachineOptions, OperatingOptions) for field in fields(group)]
+    [f.name for own in (MachineOptions, OperatingOptions, KernelOptions) for f in fields(own)]
     + [*NOT_INHERITED, "name", "note", "max_steps", "epochs", "batch_size", "max_damaged"]
     + [*_DATA_PATHS, *EXCHANGE_OPTIONS]
     + ["arch"]  # Compared by its wiring, not by its text.
@@ -47,9 +54,8 @@ class FirstStart:
 
 def with_stored_settings(request: Request, stored: Resolved) -> Request:
     """For --resume: what start-up reads before `resumed_options`, as if it had been typed again."""
-    groups = (DataOptions, MachineOptions)
-    names = {field.name for group in groups for field in fields(group)} | {"allow_no_nccl"}
-    names |= {"train_portion", "arch_portion"} & vars(stored).keys()
+    names = {field.name for own in (DataOptions, MachineOptions) for field in fields(own)}
+    names |= {"allow_no_nccl", *stored.divides_data}
     same_place = request.stated.data == stored.data
     skipped = {*_PER_LAUNCH, *(() if same_place else _DATA_PATHS), "exif"}
     kept = {name: getattr(stored, name) for name in names - skipped}
@@ -87,12 +93,13 @@ def resumed_options(
     considered -= _CHOSEN_ONCE - asked
     changes: Layer = {
         name: now[name]
-        for name in MAY_CHANGE - {"arch"}
+        for name in (MAY_CHANGE - {"arch"}) & now.keys()
         if name in considered or name in (*_PER_LAUNCH, *NOT_INHERITED, *_DATA_PATHS)
     }
+    aids = group(AidOptions, stored)
+    if changes.get("epochs", 0) > stored.epochs and aids.start_size < 1:  # Or images would shrink.
+        changes["growth_epochs"] = aids.growth_epochs or stored.epochs
     options = replace(stored, **changes)
-    if options.epochs > stored.epochs and stored.start_size < 1:  # Or the images would shrink.
-        options = replace(options, growth_epochs=stored.growth_epochs or stored.epochs)
     check_options(options)
     return options
 

@@ -1,12 +1,14 @@
-"""The options of a search: those of training, less some, and those of its method."""
+"""The options of a search: those that all commands share, and those of its method."""
 
-from dataclasses import dataclass, fields
-from typing import ClassVar
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from config import options
-from config.options import Options, Resolved
-from exchange.options import ExchangeOptions
-from utils.options import option
+from config.options import Options, Resolved, SharedOptions
+from config.papers import Published, Superseded
+from utils.errors import UsageError
+from utils.options import flag_name, option
 
 RECIPES = (
     *("darts", "darts-v2", "pc-darts", "pc-darts-imagenet", "beta-darts", "msr-darts"),
@@ -17,9 +19,17 @@ CANDIDATES = (
     *("sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5"),
 )
 NONE, SKIP, NODES = "none", "skip_connect", 4
-RETIRED = options.RETIRED | {
-    "--k": "Pass --partial-channels.",
-    "--begin": "Pass --arch-start-epoch.",
+_FIRST_ORDER = Published(64, 0.025, 64, data="CIFAR-10")
+PAPERS = {
+    **dict.fromkeys(("darts", "darts-v2", "beta-darts"), _FIRST_ORDER),
+    "pc-darts": Published(256, 0.1, 256, data="CIFAR-10"),
+    "pc-darts-imagenet": Published(1024, 0.5, 128, warms_up_above=256),
+    "msr-darts": Published(128, 0.025, 128, data="CIFAR-10"),
+}
+SUPERSEDED: dict[tuple[str, int | None], Superseded] = {  # By recipe and `recipe_version`.
+    ("pc-darts-imagenet", None): Superseded(
+        {"color_jitter": (0.4, 0.4, 0.4, 0.2), "arch_grad_clip": 0.0}, warms_up_above=0
+    ),
 }
 
 
@@ -52,14 +62,11 @@ class MethodOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchOptions(MethodOptions, Options):
-    command: ClassVar[str] = "search"
-    unused: ClassVar[tuple[str, ...]] = (
-        *("arch", "max_mult_adds", "variant", "auxiliary", "auxiliary_weight", "drop_path_prob"),
-        *("init_from", "freeze_epochs", "ema", "start_size", "growth_epochs", "schedule_version"),
-        *("kernels", "compile", "grad_checkpointing", "recipe_version"),
-        *(field.name for field in fields(ExchangeOptions)),
-    )
+class SearchOptions(MethodOptions, SharedOptions):
+    command, default_recipe, recipe_folder = "search", "darts", "search"
+    papers, superseded, recipes_without_data = PAPERS, SUPERSEDED, ("random",)
+    scaled_epochs, divides_data = ("arch_start_epoch",), ("train_portion", "arch_portion")
+    once_stored = asdict(Options())
 
     recipe: str | None = option(
         None, "Default: darts, or demo when there is no data.", section="run", choices=RECIPES
@@ -72,11 +79,75 @@ class SearchOptions(MethodOptions, Options):
         None, "Leave out the images on which train.py validates with this flag.", above=0, below=1
     )
 
+    @staticmethod
+    def resolved_type() -> type[Resolved]:
+        return ResolvedSearch
+
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedSearch(Resolved, SearchOptions):
-    """The options of a search, with nothing left open."""
+    asked_type = SearchOptions
+
+    def check(self) -> None:
+        if self.train_portion + (self.arch_portion or 0) > 1 + 1e-9:
+            raise UsageError("--train-portion and --arch-portion add up to over 1. Lower one.")
+        only_skips = set(self.candidates) - {NONE} == {SKIP}
+        if only_skips and self.max_skips is not None and self.max_skips < 2 * NODES:
+            raise UsageError(
+                f"--max-skips {self.max_skips} cannot be met, since --candidates offers nothing "
+                f"but {SKIP}. Add a candidate, or leave the limit out."
+            )
+        if self.method != "gradient":
+            for name in ("unrolled", "beta_decay", "edge_normalisation", "arch_start_epoch"):
+                if getattr(self, name):
+                    raise UsageError(f"{flag_name(name)} needs --method gradient. Leave it out.")
+        elif self.arch_start_epoch >= self.epochs:
+            raise UsageError(
+                "--arch-start-epoch leaves the architecture no epoch to learn in. Lower it, or "
+                "raise --epochs."
+            )
+        if self.unrolled and (self.optimizer != "sgd" or self.nesterov or not self.decay_norms):
+            raise UsageError(
+                "--unrolled looks one step of plain SGD ahead. Leave out --optimizer, --nesterov "
+                "and --no-decay-norms."
+            )
+
+    def whole_data(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
+        """Its two parts stand in for the training images."""
+        share = self.train_portion + (self.arch_portion or 1 - self.train_portion)
+        whole = math.isclose(
+            (counts["train"] + counts["val"]) / share, paper["train"], rel_tol=0.01
+        )
+        return whole and counts["classes"] == paper["classes"]
+
+    def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
+        both = bool(self.beta_decay and self.unrolled)
+        return [("β-decay in", "second order", "first order only")] * both
 
 
-def resolved_type(command: str) -> type[Resolved]:
-    return ResolvedSearch if command == SearchOptions.command else Resolved
+def check_new_search(options: ResolvedSearch) -> None:
+    """Flags that would have no effect, or give the search a false name."""
+    if options.recipe == "random" != options.method:
+        raise UsageError(
+            f"--recipe random learns nothing, so it does not go with --method {options.method}. "
+            "Choose another --recipe."
+        )
+    for name in ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip"):
+        if options.method == "stable-rank" and getattr(options, name) != getattr(
+            MethodOptions, name
+        ):
+            raise UsageError(f"{flag_name(name)} needs --method gradient. Leave it out.")
+
+
+_OF_TRAINING = {f.name for f in fields(Options)} - {f.name for f in fields(SearchOptions)}
+RETIRED = options.RETIRED | {
+    **{
+        flag_name(no + name): "Only train.py takes it."
+        for name in _OF_TRAINING
+        for no in ("", "no_")
+    },
+    "--init-from": "Only train.py takes it.",
+    "--recipe-version": "Only a recipe sets it.",
+    "--k": "Pass --partial-channels.",
+    "--begin": "Pass --arch-start-epoch.",
+}

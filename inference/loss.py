@@ -22,7 +22,7 @@ class SmoothedCrossEntropy:
     """The training loss. Its fields are the options of the same names."""
 
     label_smooth: float
-    auxiliary_weight: float
+    auxiliary_weight: float = 0.0
     mixup: float = 0.0
     cutmix: float = 0.0
 

@@ -7,7 +7,8 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-from config.request import DEFAULT_RECIPES, Layer, Request
+from config.options import Options
+from config.request import Layer, Request
 from config.resolve import DataTraits, resolve
 from config.resuming import MAY_CHANGE
 from config.search import SKIP, ResolvedSearch
@@ -131,7 +132,7 @@ def doubt_lines(cells: Cells, options: ResolvedSearch, progress: Progress) -> li
 
 def _training_flags(options: ResolvedSearch, traits: DataTraits) -> list[str]:
     """The recipe that fits the search's network, and what that recipe would choose otherwise."""
-    default = DEFAULT_RECIPES["train"]
+    default = Options.default_recipe
     recipe = "cifar10" if options.network == "cifar" else default
     recipe = "demo" if options.recipe == "demo" else recipe
     flags: Layer = {} if recipe == default else {"recipe": recipe}

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from config.options import Resolved
+from config.options import Resolved, ResolvedTraining
 from config.resuming import FirstStart
 from config.search import ResolvedSearch
 from loaders.batches.settings import Preprocessing
@@ -139,7 +139,7 @@ class Checkpoint:
         if not (is_ours(content) and "progress" in content):
             return None
         network = NetworkSpec.from_content(content)
-        options = ResolvedSearch if network.kind == "supernet" else Resolved
+        options = ResolvedSearch if network.kind == "supernet" else ResolvedTraining
         classes, preprocessing = read_description(content)
         typed: Content = {
             "options": options(**_known(options, {"schedule_version": 1} | content["options"])),

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from config.options import Options
+from config.options import Resolved
 from config.request import NOT_INHERITED
 from exchange.world import World
 from runfolder.checkpoint import Checkpoint, Experiment
@@ -69,7 +69,7 @@ class RunFolder:
         except OSError as error:
             raise unwritable(self.path, error) from None
 
-    def require_usable(self, options: Options) -> None:
+    def require_usable(self, options: Resolved) -> None:
         """What `open` asks of the places that a run writes to. This leaves nothing behind."""
         if pattern := options.checkpoint_format:
             require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
@@ -111,7 +111,7 @@ class RunFolder:
 
     def open(
         self,
-        options: Options,
+        options: Resolved,
         progress: Progress,
         damaged: list[Path],
         publish: bool,

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import TypeVar, cast
 
-from config.options import DataOptions, Options
+from config.options import DataOptions, Options, SharedOptions
 from config.resolve import DataTraits
 from config.search import SearchOptions
 from exchange.world import World
@@ -41,7 +41,7 @@ def data_paths(options: DataOptions) -> DataPaths:
     )
 
 
-def data_flags(options: Options) -> list[str]:
+def data_flags(options: SharedOptions) -> list[str]:
     """The words with which another command reads the same images, with the same operations."""
     names = [field.name for field in fields(DataPaths) if hasattr(options, field.name)]
     chosen = {name: getattr(options, name) for name in (*names, "operations")}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import Resolved
+from config.options import ResolvedTraining
 from exchange.base import Exchange
 from inference.evaluation import AfterRound, Evaluator, Score
 from inference.loss import Outputs, SmoothedCrossEntropy, figures
@@ -44,7 +44,7 @@ class Classification(Task):
         data: TrainingData,
         loss: SmoothedCrossEntropy,
         schedule: Schedule,
-        options: Resolved,
+        options: ResolvedTraining,
     ) -> None:
         super().__init__(optimizer, data.sampler)
         self.network, self.data, self.loss, self.schedule = network, data, loss, schedule

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import Resolved
+from config.options import KernelOptions, Resolved
 from exchange.base import Exchange
 from loaders.batches.augment import Augmenter
 from loaders.batches.feed import Feed, side_stream
@@ -24,6 +24,7 @@ from runtime.checks import check_shared_memory
 from runtime.machine import Machine
 from utils.draws import Purpose, derive_seed
 from utils.errors import UsageError
+from utils.options import group
 
 DropPath = Callable[[np.ndarray], Tensor | None]  # From the indices of a batch.
 
@@ -88,7 +89,8 @@ class TrainingData:
         )
         maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
         self._maker, self.loader = maker, Loader(maker, machine.loader_workers, self.device)
-        self.augmenter = Augmenter(settings, self.device, augmentation, options.kernels == "fused")
+        fused = group(KernelOptions, options).kernels == "fused"
+        self.augmenter = Augmenter(settings, self.device, augmentation, fused)
         self._stream = side_stream(self.device)
 
     def load_seconds(self) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from config.options import DataOptions, MachineOptions, Options
+from config.options import DataOptions, MachineOptions, Resolved
 from exchange.world import World
 from inference.evaluation import AfterRound
 from inference.options import InferOptions
@@ -55,7 +55,7 @@ def _same_images(test: Source, val: Source) -> bool:
         return all(test.name(i) == val.name(i) for i in test.spread(8))
 
 
-def _options_for(run: Options, checkpoint: Path) -> InferOptions:
+def _options_for(run: Resolved, checkpoint: Path) -> InferOptions:
     own = asdict(group(DataOptions, run)) | asdict(group(MachineOptions, run))
     options = InferOptions(**own, checkpoint=str(checkpoint), split="test")
     return replace(options, classes=None)  # The checkpoint has them, and their file may be gone.

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from config.options import Resolved
+from config.options import AidOptions, Resolved
 from exchange.base import Exchange
 from exchange.build import build_exchange
 from exchange.flat import FlatNetwork, Group
@@ -15,7 +15,8 @@ from utils.options import group
 
 def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -> Exchange:
     """By default Horovod's DistributedOptimizer, which averages gradients, perhaps as fp16."""
-    heads = network.head_names() if isinstance(network, Network) and options.freeze_epochs else []
+    exchange, freezes = group(ExchangeOptions, options), group(AidOptions, options).freeze_epochs
+    heads = network.head_names() if isinstance(network, Network) and freezes else []
 
     def group_of(name: str, parameter: Tensor) -> Group:
         """As few groups as the options need: usually one."""
@@ -27,12 +28,12 @@ def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -
         world,
         FlatNetwork(network, group_of),
         group(OptimizerSettings, options),
-        ExchangeOptions() if rehearsal else options,
+        ExchangeOptions() if rehearsal else exchange,
         loss_scaling=options.precision == "fp16",
         fp16=options.fp16_allreduce,
         predivide=options.gradient_predivide_factor,
         seed=options.seed,
     )
     if rehearsal:  # This rank takes its share as one of that many.
-        optimizer.workers = max(options.workers_among(options.dry_run or world.size), world.size)
+        optimizer.workers = max(exchange.workers_among(options.dry_run or world.size), world.size)
     return optimizer

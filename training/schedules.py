@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from config.options import AidOptions
 from exchange.optimizer import Rates
 
 LINEAR_TAIL = 5  # The linear schedule spends this many last epochs on its final step down.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class Schedule(AidOptions):
     """Its fields are the options of the same names."""
 
     epochs: int
@@ -22,13 +23,8 @@ class Schedule:
     learning_rate_min: float
     decay_period: int
     milestones: tuple[int, ...]
-    freeze_epochs: int
-    drop_path_prob: float
     network: str
     image_size: int
-    start_size: float
-    growth_epochs: int | None
-    schedule_version: int
 
     def _decay(self, epoch: int, start: float) -> float:
         """The share of the peak in `epoch`, for a decay that counts from epoch `start`."""

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from config.departures import departures, either
-from config.options import Resolved
-from config.recipes import papers
+from config.options import KernelOptions, Resolved
 from config.resolve import PER_WORKER
 from exchange import rules
+from exchange.options import ExchangeOptions
 from exchange.world import World
 from inference.evaluation import doubt_about
 from loaders.batches.sampler import Sampler
@@ -53,10 +53,10 @@ def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) ->
     experiment, options = start.experiment, start.experiment.options
     (passes, sizes), steps = sampler.pass_sizes(), sampler.steps_per_epoch
     trial = f"; this trial ends at step {options.max_steps:,}" if options.max_steps else ""
-    recipe, method = options.recipe, rules.method_flags(options)
+    recipe, method = options.recipe, rules.method_flags(group(ExchangeOptions, options))
     if options.recipe == "fast":
         recipe += ", which is not comparable with papers and has not yet been run on ImageNet"
-    if options.recipe in papers(type(options)):
+    if options.recipe in options.papers:
         found = departures(options, sizes, experiment.data.counts)
         recipe += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
     return [
@@ -117,9 +117,12 @@ def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
         found["gpu"] = (
             "CUDA_VISIBLE_DEVICES picks the ranks' GPUs" if on_gpu else "no GPU is in use"
         )
-    if options.grad_checkpointing and start.experiment.network.kind == "torchvision":
+    if (
+        group(KernelOptions, options).grad_checkpointing
+        and start.experiment.network.kind == "torchvision"
+    ):
         found["grad_checkpointing"] = "it applies only to cells"
-    half = options.fp16_allreduce or options.codec == "fp16"
+    half = options.fp16_allreduce or group(ExchangeOptions, options).codec == "fp16"
     if options.gradient_predivide_factor != 1 and not half:
         found["gradient_predivide_factor"] = "it needs --fp16-allreduce"
     return found
@@ -130,13 +133,14 @@ def warnings_about(
 ) -> tuple[str, ...]:
     """A flag that the command types and that cannot take effect is refused instead."""
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
-    found = [*machine.warnings, *rules.warnings_about(options, options.workers_among(ranks))]
+    exchange = group(ExchangeOptions, options)
+    found = [*machine.warnings, *rules.warnings_about(exchange, exchange.workers_among(ranks))]
     idle = _idle_flags(start, ranks, on_gpu)
     for name, why in idle.items():
         if name in start.flags:
             raise SharedError(f"{flag_name(name)} has no effect: {why}. Leave it out.")
         found.append(f"The stored {flag_name(name)} has no effect: {why}.")
-    if options.recipe in papers(type(options)) and not on_gpu:
+    if options.recipe in options.papers and not on_gpu:
         found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
     # One job script may meet machines with and without these, and its result is the same.
     if options.cuda_graphs and "cuda_graphs" in start.flags and not on_gpu:
@@ -167,7 +171,9 @@ def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
         f"{options.global_batch_size} --peak-lr {options.peak_lr:.12g} --batch-size "
         f"{max(2, largest // 2)} --val-batch-size {max(1, options.val_batch_size // 2)}"
         + (f" (in place of {' and '.join(per_worker)})" if per_worker else "")
-        + ". To keep BatchNorm's batches too, add --grad-checkpointing instead."
+        + "."
+        + " To keep BatchNorm's batches too, add --grad-checkpointing instead."
+        * isinstance(options, KernelOptions)
     )
 
 
@@ -176,7 +182,7 @@ def not_finite_advice(options: Resolved, ranks: int) -> str:
     flags = ["--precision fp32"] * (options.precision != "fp32")
     if ranks > 1:
         flags += ["--no-fp16-allreduce"] * options.fp16_allreduce
-        flags += ["--codec dense"] * (options.codec == "fp16")
+        flags += ["--codec dense"] * (group(ExchangeOptions, options).codec == "fp16")
     first = f"Resume with {' '.join(flags)}, or start" if flags else "Start"
     return f"{first} a run with a lower rate."
 

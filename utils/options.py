@@ -43,8 +43,8 @@ def option(default: T, help: str, **details: Any) -> T:
 
 
 def group(cls: type[T], options: object) -> T:
-    """The dataclass `cls`, filled with the options that have its fields' names."""
-    return cls(**{name: getattr(options, name) for name in _fields(cls)})
+    """The dataclass `cls`, filled with the options that have its fields' names, or its defaults."""
+    return cls(**{name: getattr(options, name) for name in _fields(cls) if hasattr(options, name)})
 
 
 def flag_name(name: str) -> str:
@@ -161,7 +161,6 @@ class Parser(argparse.ArgumentParser):
         self.fields = _fields(cls)
         self.retired, self.takes_words = retired, bool(words)
         self.apart, hidden = apart, {name for base in apart.values() for name in _fields(base)}
-        hidden |= set(getattr(cls, "unused", ()))
         for name, base in apart.items():
             summary = (base.__doc__ or "").partition("\n")[0]
             self.add_argument(name, dest="help_on", action="store_const", const=name, help=summary)
@@ -169,7 +168,8 @@ class Parser(argparse.ArgumentParser):
         for field in self.fields.values():
             if title := field.metadata["flag"].section:
                 section = self.add_argument_group(title)
-            self._add(section, field, field.name in hidden, defaults)
+            if flag_name(field.name) not in retired:
+                self._add(section, field, field.name in hidden, defaults)
 
     @staticmethod
     def _add(
@@ -248,10 +248,12 @@ def checked(cls: type, name: str, value: Any, where: str) -> Any:
 
 def read_toml(cls: type, path: Path) -> dict[str, Any]:
     """The checked options of `cls` that the file sets. Keys are spelled as flags are."""
-    names = spellings(cls)
+    names, idle = spellings(cls), getattr(cls, "once_stored", {})
     values: dict[str, Any] = {}
     for key, value in load_toml(path).items():
         name = names.get(key.replace("-", "_"))
+        if name is None and key in idle and json.dumps(idle[key]) == json.dumps(value, default=str):
+            continue
         if name is None:
             hint = suggestion(key, names) or " Keys are flag names, with no [sections]."
             raise UsageError(f"{path} has the unknown key {key!r}.{hint}")

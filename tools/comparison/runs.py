@@ -8,9 +8,11 @@ from typing import Any
 
 from config.departures import departures
 from config.options import Resolved
-from config.recipes import DATA, PUBLISHED, read_recipe
+from config.papers import DATA, PUBLISHED
+from config.recipes import read_recipe
 from config.resuming import MAY_CHANGE
 from config.search import ResolvedSearch, SearchOptions
+from exchange.options import ExchangeOptions
 from exchange.rules import method_flags
 from models.errors import ModelError
 from models.genotype.catalog import name_of, paper_of
@@ -21,7 +23,7 @@ from runfolder.final_score import FinalScore, read_final_score
 from runfolder.progress import Progress, Row
 from runfolder.rotation import recover
 from utils.errors import UsageError
-from utils.options import read_toml
+from utils.options import group, read_toml
 
 # These may change on a resume, but still make two runs different experiments.
 _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
@@ -78,7 +80,8 @@ class RunSummary:
         spec, record = self.experiment.network, self.experiment.data
         data = f"{record.counts['train']:,} images #{record.fingerprint[:6]}"
         cell = (spec.name, spec.cells)
-        sizes, method = "/".join(map(str, self.per_pass)), method_flags(self.options) or "default"
+        sizes = "/".join(map(str, self.per_pass))
+        method = method_flags(group(ExchangeOptions, self.options)) or "default"
         own["operations"] = (file := spec.operations) and f"{file.name} #{file.sha256[:8]}"
         return own | {"arch": cell, "data": data, "batch_size": sizes, "exchange": method}
 

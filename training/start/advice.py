@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from config.recipes import PUBLISHED
+from config.papers import PUBLISHED
 from config.request import Request
 from models.build import build_network
 from runfolder.checkpoint import Experiment

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from config.recipes import PUBLISHED
+from config.papers import PUBLISHED
 from config.request import Layer, Request
 from config.resolve import resolve
 from models.files.loading import Stored

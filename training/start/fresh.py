@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from config.options import Resolved
-from config.recipes import PUBLISHED, read_recipe
+from config.options import CellOptions, Resolved, ResolvedTraining
+from config.papers import PUBLISHED
+from config.recipes import read_recipe
 from config.request import Request
 from config.resolve import resolve
 from config.resuming import FirstStart
@@ -17,9 +18,11 @@ from models.spec import NetworkSpec
 from runfolder.checkpoint import DataRecord, Experiment
 from runtime.shared_data import traits_of
 from utils.errors import UsageError
+from utils.options import group
 
 
 def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
+    cell = group(CellOptions, options)
     return NetworkSpec(
         kind=arch.kind,
         name=arch.name,
@@ -29,8 +32,8 @@ def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
         network=options.network,
         init_channels=options.init_channels,
         layers=options.layers,
-        auxiliary=options.auxiliary and arch.kind == "darts",
-        variant=options.variant,
+        auxiliary=cell.auxiliary and arch.kind == "darts",
+        variant=cell.variant,
         image_size=options.image_size,
     )
 
@@ -62,7 +65,7 @@ def experiment_of(
 
 def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
     """Also returns the choices that were made in reading --arch."""
-    stated, classes = request.stated, len(dataset.classes)
+    stated, classes = group(CellOptions, request.stated), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
     if stated.max_mult_adds:
         if "init_channels" in request.flags or "init_channels" in request.inherited:
@@ -72,7 +75,8 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
         spec = network_spec(resolve(request, workers, traits_of(dataset)), arch, classes)
         width = widest_within(spec, stated.max_mult_adds)
         request = replace(request, inherited=request.inherited | {"init_channels": width})
-    options = replace(resolve(request, workers, traits_of(dataset)), arch=arch.text())
+    options = group(ResolvedTraining, resolve(request, workers, traits_of(dataset)))
+    options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
     try_own_operations(spec)
     experiment = experiment_of(

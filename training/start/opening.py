@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from config.notices import notices
+from config.options import CellOptions
 from config.request import Request
 from config.resuming import other_settings
 from inference.trained import read_trained
@@ -25,6 +26,7 @@ from training.start.finetuned import inherited_options, kept_weights
 from training.start.foreign import as_checkpoint, network_layer, require_fit
 from training.start.fresh import fresh, recipe_of
 from utils.errors import UsageError
+from utils.options import group
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Opening:
         if stated.init_from and "arch" not in request.given:
             cell = read_checkpoint(stated.init_from, None, request.operations).spec.name
         else:
-            cell = resolve_arch(stated.arch, request.operations).name
+            cell = resolve_arch(group(CellOptions, stated).arch, request.operations).name
         return re.sub(r"[^0-9A-Za-z_-]", "_", cell)
 
     def images(self, dataset: Dataset, request: Request) -> Dataset:
@@ -102,8 +104,8 @@ class Opening:
             then.network, saved.state.state_dict, request.operations, where
         )
         if not insists or "arch" in request.given:
-            text = replace(request, inherited=then.first_start.inherited).stated.arch
-            arch = resolve_arch(text, request.operations)
+            stated = replace(request, inherited=then.first_start.inherited).stated
+            arch = resolve_arch(group(CellOptions, stated).arch, request.operations)
             if not arch.builds(network):
                 wired = ", wired differently" * (arch.name == then.network.name)
                 raise other_settings(

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from config.options import KernelOptions, ResolvedTraining
 from config.request import Request
 from config.resuming import with_stored_settings
 from exchange.world import World
@@ -21,13 +22,14 @@ from training.start.earlier import choose_folder, earlier_work
 from training.start.opening import Opening, Start
 from training.start.settle import settle
 from training.summary import warnings_about
+from utils.options import group
 
 
 def _kernels(
     start: Start, world: World, ranks: int, machine: Machine, folder: RunFolder, watchdog: Watchdog
 ) -> Choice:
     options = start.experiment.options
-    if options.compile:
+    if not isinstance(options, ResolvedTraining) or options.compile:
         return Choice("auto")
     share = math.ceil(options.global_batch_size / options.workers_among(ranks))
     work = Work(
@@ -39,7 +41,7 @@ def _kernels(
         graphs=options.cuda_graphs,
         check=options.kernels == "auto" or options.self_test is not False,
     )
-    before = start.checkpoint.experiment.options.kernels if start.checkpoint else "auto"
+    before = group(KernelOptions, start.checkpoint and start.checkpoint.experiment.options).kernels
     cache = folder.path if options.dry_run is None else None
     progress = partial(watchdog.expect, "the trial of the fused kernels", slow=True)
     return choose_kernels(options.kernels, before, work, world, machine.device, cache, progress)
@@ -76,7 +78,8 @@ def prepare(
             build = partial(opening.network_to_test, experiment)
             findings.append(check_operations(experiment.network, machine.device, precision, build))
     choice = _kernels(start, world, ranks, machine, folder, watchdog)
-    experiment = replace(experiment, options=replace(experiment.options, kernels=choice.kernels))
+    if isinstance(options := experiment.options, ResolvedTraining):
+        experiment = replace(experiment, options=replace(options, kernels=choice.kernels))
     start, findings = replace(start, experiment=experiment), [*findings, *choice.lines]
     with on_every_rank(world):
         if world.leads and start.checkpoint is None:

@@ -9,6 +9,7 @@ import torch
 from config.request import Request
 from config.resolve import check_exchange
 from config.resuming import other_settings, resumed_options
+from exchange.options import ExchangeOptions
 from exchange.rules import check_resume, require_workers
 from loaders.files.source import HELD_OUT, Dataset
 from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
@@ -17,6 +18,7 @@ from runtime.precision import choose_precision
 from runtime.shared_data import traits_of
 from training.start.opening import Opening, Start
 from utils.errors import UsageError, some
+from utils.options import group
 
 
 def _resumed(
@@ -31,7 +33,8 @@ def _resumed(
     traits = traits_of(dataset)
     options = resumed_options(request, then.options, then.first_start, workers, traits, where)
     network, changed = opening.same_network(request, saved, where)
-    notes = check_resume(then.options, options, workers, saved.state.exchange, insists)
+    exchanges = group(ExchangeOptions, then.options), group(ExchangeOptions, options)
+    notes = check_resume(*exchanges, workers, saved.state.exchange, insists)
     data = DataRecord.of(dataset, then.data)
     if then.data.fingerprint != dataset.fingerprint:
         change = _data_change(then, dataset, request.stated.accept_changed_data, where)
@@ -89,7 +92,8 @@ def settle(
         )
     stored = found.checkpoint.experiment.options if found.checkpoint else None
     keeps_method = stored and request.resume_from is not None and "exchange" not in request.given
-    workers = require_workers(stored if stored and keeps_method else request.stated, ranks)
+    exchange = group(ExchangeOptions, stored if keeps_method else request.stated)
+    workers = require_workers(exchange, ranks)
     if found.path and found.checkpoint:
         start = _resumed(
             request, opening, dataset, workers, found.checkpoint, str(found.path.parent)

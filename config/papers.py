@@ -1,0 +1,35 @@
+"""What the papers behind the recipes ran."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Published:
+    global_batch: int
+    peak_lr: float
+    per_pass: int | None  # Images that one BatchNorm pass saw, where the GPU count is known.
+    warms_up_above: int = 0  # The paper's script skips warm-up at this batch or less.
+    data: str = "ImageNet"
+
+
+DATA = {
+    "ImageNet": {"classes": 1000, "train": 1_281_167, "val": 50_000},
+    "CIFAR-10": {"classes": 10, "train": 50_000, "val": 10_000},
+}
+PUBLISHED = {
+    "msr-darts": Published(4096, 3.2, 128),
+    "darts": Published(128, 0.1, 128),
+    "pdarts": Published(1024, 0.5, 128, warms_up_above=256),
+    "pc-darts": Published(1024, 0.5, 128, warms_up_above=256),
+    "drnas": Published(768, 0.5, None, warms_up_above=256),
+    "cifar10": Published(96, 0.025, 96, data="CIFAR-10"),
+}
+
+
+@dataclass(frozen=True)
+class Superseded:
+    """An earlier `recipe_version`. A stored run resumes with the version that it began with."""
+
+    values: dict[str, Any]  # Those that were different.
+    warms_up_above: int
