@@ -15,8 +15,8 @@ from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
 from models.kernels.dense_maps import dense
 from nas.architecture import Learnt
 from nas.passes import Wanted, run_pass
-from nas.space import SupernetSpec
-from nas.supernet import Supernet
+from nas.spaces.space import SupernetSpec
+from nas.supernet.network import Supernet
 from utils.machine import keep_freed_memory
 
 SPEC = SupernetSpec()

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from nas.space import SupernetSpec
-from nas.supernet import Supernet
+from nas.spaces.space import SupernetSpec
+from nas.supernet.network import Supernet
 
 
 class Architecture(nn.Module):

@@ -12,7 +12,7 @@ from models.ops.user_file import all_operations, read_operations
 from nas.derive import random_cells
 from nas.opening import SearchOpening
 from nas.results import closing_lines, genotype_file
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
 from runfolder.folder import RunFolder
 from runfolder.progress import Progress
 from runtime.exits import note_change

@@ -7,7 +7,7 @@ from torch import Tensor
 from config.search import NONE, SKIP
 from models.genotype.wiring import Cells, Wiring
 from models.ops.operations import OPERATIONS
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
 from utils.draws import uniform
 
 Scores = dict[tuple[int, int], dict[str, float]]  # By an edge's node and source, then by candidate.

@@ -17,8 +17,8 @@ from models.cost import Cost
 from models.ops.user_file import all_operations, read_operations
 from models.spec import NetworkSpec
 from nas.architecture import Architecture, build_architecture
-from nas.space import SupernetSpec
-from nas.supernet import Supernet
+from nas.spaces.space import SupernetSpec
+from nas.supernet.network import Supernet
 from runfolder.checkpoint import Checkpoint, Experiment
 from runtime.shared_data import traits_of
 from training.start.fresh import experiment_of

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nas.architecture import Architecture
-from nas.supernet import Supernet
+from nas.supernet.network import Supernet
 
 
 class Wanted(Flag):

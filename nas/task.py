@@ -23,9 +23,9 @@ from nas import results
 from nas.architecture import Architecture, Learnt, StableRanks
 from nas.gradients import Gradients
 from nas.learner import ArchitectureLearner
+from nas.methods.spectral import power_iteration
 from nas.passes import Wanted, run_pass
-from nas.spectral import power_iteration
-from nas.supernet import Supernet
+from nas.supernet.network import Supernet
 from runfolder.checkpoint import State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.plain_supernet import PlainSupernet
 from nas.architecture import Learnt
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
 
 FIGURES = json.loads((Path(__file__).parents[1] / "fixtures/golden/search.json").read_text("utf-8"))
 SETTINGS = {

@@ -11,7 +11,7 @@ from models.kernels.dense_maps import dense
 from models.ops.operations import OPERATIONS
 from nas.gradients import Gradients, VirtualStep, first_order, second_order
 from nas.passes import Wanted, run_pass
-from nas.supernet import Supernet
+from nas.supernet.network import Supernet
 
 RATE = 0.025
 _EDGES = re.compile(r"cells\.(\d+)\.leaving\.(\d+)\.(\w+)\.(\d+)\.(.*)")

@@ -7,7 +7,7 @@ from models.genotype.arch import resolve_arch
 from models.genotype.wiring import Cells
 from nas.architecture import Learnt
 from nas.derive import derive_cells, has_collapsed, random_cells
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
 
 SKIP, CONV = "skip_connect", "sep_conv_3x3"
 SPEC = SupernetSpec(candidates=("none", SKIP, CONV), nodes=2)

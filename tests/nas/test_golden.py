@@ -7,7 +7,7 @@ import torch
 
 from models.genotype.wiring import Cells
 from nas.derive import derive_cells
-from nas.supernet import Supernet
+from nas.supernet.network import Supernet
 from tests.nas import golden
 from tests.nas.golden import FIGURES, assert_matches
 from tests.nas.rig import Search, lean_copy

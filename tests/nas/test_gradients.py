@@ -11,8 +11,8 @@ from nas.architecture import Learnt
 from nas.derive import derive_cells
 from nas.gradients import Gradients, VirtualStep, first_order, second_order
 from nas.passes import Wanted
-from nas.space import SupernetSpec
-from nas.supernet import Supernet
+from nas.spaces.space import SupernetSpec
+from nas.supernet.network import Supernet
 from tests.nas import golden
 from tests.nas.rig import Search, alone, lean_copy
 

@@ -7,10 +7,10 @@ from torch.nn import functional as F
 from exchange.flat import FlatNetwork
 from nas.architecture import StableRanks
 from nas.derive import derive_cells
-from nas.joined import JoinedDepthwise, JoinedPointwise
-from nas.space import MSR_CANDIDATES, SupernetSpec
-from nas.spectral import power_iteration
-from nas.supernet import Supernet
+from nas.methods.spectral import power_iteration
+from nas.spaces.space import MSR_CANDIDATES, SupernetSpec
+from nas.supernet.joined import JoinedDepthwise, JoinedPointwise
+from nas.supernet.network import Supernet
 
 SPEC = SupernetSpec(
     candidates=MSR_CANDIDATES, spectral_norm=True, nodes=2, init_channels=2, layers=3, image_size=5

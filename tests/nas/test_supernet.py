@@ -12,8 +12,8 @@ from models.kernels.dense_maps import dense
 from models.ops.operations import OPERATIONS, Operation
 from nas.architecture import Learnt, build_architecture
 from nas.passes import Wanted, run_pass
-from nas.space import MSR_CANDIDATES, SupernetSpec
-from nas.supernet import Supernet
+from nas.spaces.space import MSR_CANDIDATES, SupernetSpec
+from nas.supernet.network import Supernet
 from tests.nas import golden
 from tests.nas.rig import Search, as_lean, lean_copy
 from utils.errors import UsageError

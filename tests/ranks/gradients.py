@@ -21,7 +21,7 @@ from models.spec import NetworkSpec
 from nas.architecture import Learnt
 from nas.gradients import Gradients
 from nas.learner import ArchitectureLearner
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
 
 world = join_world()
 device = torch.device("cuda", world.local_rank) if "--cuda" in sys.argv else torch.device("cpu")

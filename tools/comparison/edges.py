@@ -6,7 +6,7 @@ from html import escape
 from config.search import ResolvedSearch
 from models.genotype.wiring import Cells
 from nas.results import collapse_warning
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
 from runfolder.progress import Row
 from tools.cell_picture import INPUT_NAMES, cell_picture
 from tools.comparison.charts import Curve, chart, swatch

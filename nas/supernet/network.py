@@ -17,8 +17,8 @@ from models.ops.operations import (
     after_relu,
     pointwise_bn,
 )
-from nas.edges import MixedEdges, PartialEdges, shuffle
-from nas.space import SupernetSpec
+from nas.spaces.space import SupernetSpec
+from nas.supernet.edges import MixedEdges, PartialEdges, shuffle
 from utils.errors import UsageError
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from models.kernels.convolutions import pointwise
 from models.kernels.dense_maps import concatenate, dense
 from models.ops.operations import Operation, Separable
-from nas.joined import JoinedSeparable
+from nas.supernet.joined import JoinedSeparable
 
 
 class MixedEdges(nn.Module):

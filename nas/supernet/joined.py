@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from models.kernels.convolutions import Depthwise, depthwise, pointwise
 from models.ops.operations import Separable
-from nas.spectral import DepthwiseNorm, Geometry, PointwiseNorm
+from nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm
 
 
 class JoinedDepthwise(Depthwise):
