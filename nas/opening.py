@@ -120,9 +120,7 @@ class SearchOpening(Opening):
         changed = f"warning: {request.operations} has changed since this search began."
         return now, (changed,) * (now.operations != then.operations)
 
-    def advice(
-        self, request: Request, experiment: Experiment, device: torch.device, ranks: int
-    ) -> list[str]:
+    def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
         options = experiment.options
         slow = device.type == "cpu" and options.recipe != "demo" and options.dry_run is None
         return ["A search is slow on a CPU; --dry-run estimates its time."] * slow

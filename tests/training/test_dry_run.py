@@ -49,11 +49,11 @@ def test_a_search_has_a_dry_run_too(photos, capsys):
     assert "for 50 epoch(s)" in capsys.readouterr().out and not os.listdir()
 
 
-def test_a_first_run_on_a_few_photos_names_its_time_and_a_command_that_works(photos, capsys):
+def test_a_first_run_on_a_few_photos_names_a_command_that_works(photos, capsys):
     flags = ["--data", photos, "--batch-size", 2, "--image-size", 32, "--no-cuda"]
     assert train.main(words(*flags, "--time-limit", "0s")) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert any(line.startswith("Expected time: roughly") for line in lines)
+    assert any(line.startswith("63 images are few") and "--dry-run" in line for line in lines)
     (command,) = (shlex.split(line) for line in lines if line.startswith("  python train.py"))
     train_here(*command[2:], "--max-steps", 1, "--no-cuda")
     assert status("runs/small")["state"] == "finished"

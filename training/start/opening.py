@@ -113,11 +113,9 @@ class Opening:
                 )
         return network, changed
 
-    def advice(
-        self, request: Request, experiment: Experiment, device: torch.device, ranks: int
-    ) -> list[str]:
+    def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
         """Lines for the plan of a new run."""
-        return first_run_advice(request, experiment, device, ranks)
+        return first_run_advice(request, experiment, device)
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
         """For the self-test, whose `spec` may be smaller than the experiment's."""

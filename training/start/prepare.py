@@ -83,6 +83,6 @@ def prepare(
     start, findings = replace(start, experiment=experiment), [*findings, *choice.lines]
     with on_every_rank(world):
         if world.leads and start.checkpoint is None:
-            findings += opening.advice(request, experiment, machine.device, ranks)
+            findings += opening.advice(request, experiment, machine.device)
     warnings = (*choice.warnings, *warnings_about(start, world, ranks, machine, folder.path))
     return replace(start, findings=tuple(findings), warnings=warnings), dataset, folder, machine
