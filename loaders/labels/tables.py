@@ -47,6 +47,9 @@ def require_classes(path: Path, entries: list[Entry]) -> None:
     if missing := missing_among({entry.label for entry in entries}):
         first = next(entry for entry in entries if entry.label in missing)
         raise bad_line(path, first.line, not_a_class(first.label))
+    if broken := next((entry for entry in entries if "\n" in entry.label), None):
+        problem = f"the label {broken.label[:60]!r} spans lines. Check its quotes."
+        raise bad_line(path, broken.line, problem)
 
 
 def _text_of(path: Path) -> str:

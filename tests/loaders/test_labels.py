@@ -83,6 +83,13 @@ def test_a_config_is_always_unicode():
         read_toml(DataOptions, Path("c.toml"))
 
 
+def test_stray_quotes_hide_no_rows():
+    manifest("ab" * 3, "ab")
+    put(Path("set/manifest.csv"), b'path,label\nimg/0.png,"a\nimg/1.png,b\nimg/2.png,a"\n')
+    with pytest.raises(UsageError, match=r"line 4: the label .* spans lines"):
+        opened()
+
+
 @pytest.mark.parametrize(
     "value",
     [
