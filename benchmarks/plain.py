@@ -93,12 +93,13 @@ class PlainNetwork(nn.Module):
         self.stem0 = nn.Sequential(*conv_bn(3, 24, 3, 2), nn.ReLU(True), *conv_bn(24, 48, 3, 2))
         self.stem1 = nn.Sequential(nn.ReLU(True), *conv_bn(48, 48, 3, 2))
         self.cells, inputs, width = nn.ModuleList(), (48, 48), 48
+        reduce = cells.kinds["reduce"]
         for i in range(14):
-            wiring, width = (cells.reduce, 2 * width) if i in (4, 9) else (cells.normal, width)
+            wiring, width = (reduce, 2 * width) if i in (4, 9) else (cells.normal, width)
             self.cells.append(PlainCell(wiring, inputs, width, i in (4, 9), i in (0, 5, 10)))
             inputs = (inputs[1], width * len(wiring.concat))
         self.auxiliary = nn.Sequential(
-            *(nn.ReLU(True), nn.AvgPool2d(5, 2), *conv_bn(192 * len(cells.reduce.concat), 128, 1)),
+            *(nn.ReLU(True), nn.AvgPool2d(5, 2), *conv_bn(192 * len(reduce.concat), 128, 1)),
             *(nn.ReLU(True), nn.Conv2d(128, 768, 2, bias=False), nn.ReLU(True)),
             *(nn.Flatten(), nn.Linear(768, 1000)),
         )

@@ -16,6 +16,7 @@ RECIPES = (
     "pc-darts",
     "drnas",
     "cifar10",
+    "nb201",
     "horovod",
     "fast",
     "finetune",
@@ -123,8 +124,8 @@ class NetworkOptions:
 class CellOptions:
     arch: str = option(
         "MSRDARTS",
-        "A name from genotypes.py, Genotype(...) text, a log, FILE.py:NAME, JSON, a search's "
-        "folder, or resnet50.",
+        "A name from genotypes.py, Genotype(...) or NAS-Bench-201 text, a log, FILE.py:NAME, "
+        "JSON, a search's folder, or resnet50.",
     )
     max_mult_adds: str | None = option(
         None, "Take the widest network within this budget, such as 600M.", metavar="N"

@@ -24,6 +24,7 @@ PUBLISHED = {
     "pc-darts": Published(1024, 0.5, 128, warms_up_above=256),
     "drnas": Published(768, 0.5, None, warms_up_above=256),
     "cifar10": Published(96, 0.025, 96, data="CIFAR-10"),
+    "nb201": Published(256, 0.1, 256, data="CIFAR-10"),
 }
 
 

@@ -117,6 +117,7 @@ class Evaluator:
             if len(indices):
                 batch = next(batches)
                 self.ledger.note(split, batch.damaged, batch.outage)
+                torch.manual_seed(int(indices[0]))  # For a network that draws, as noise does.
                 with exact_fp32():
                     logits, _ = network(self.augmenter(batch.images))
                 sums += figures(summed_loss(logits, batch.labels), logits, batch.labels)

@@ -75,6 +75,7 @@ class Predictor:
     def __call__(
         self, batch: Batch, indices: list[int], source: Source
     ) -> tuple[list[writers.Prediction], np.ndarray | None]:
+        torch.manual_seed(indices[0])  # For a network that draws, as noise does.
         with exact_fp32():
             logits, _ = self.network(self.augmenter(batch.images))
         best = logits.softmax(1).topk(self.ranks)

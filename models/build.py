@@ -43,7 +43,7 @@ def try_own_operations(spec: NetworkSpec) -> None:
 
 
 def with_every_operation() -> NetworkSpec:
-    """A small network that has each operation at both strides."""
-    cell = Wiring(tuple(((name, 0),) for name in OPERATIONS), concat=(2,))
+    """A small network that has each operation at both strides, but for the one that draws."""
+    cell = Wiring(tuple(((name, 0),) for name in OPERATIONS if name != "noise"), concat=(2,))
     cells = Cells(cell, cell)
     return NetworkSpec(name="all", cells=cells, init_channels=16, layers=3, auxiliary=True)

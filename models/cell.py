@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,19 +23,20 @@ class _Edge:
 
 
 class Cell(nn.Module):
-    """Takes the two previous cells' outputs, already rectified."""
+    """Takes what a `Skeleton` gives it, and drop-path's factor for each edge and sample."""
 
     def __init__(
         self, wiring: Wiring, slot: Slot, operations: Mapping[str, Operation], pool_bn: bool
     ) -> None:
         super().__init__()
         inputs, channels = slot.inputs, slot.channels
-        self.preprocess0 = (
-            FactorizedReduce(inputs[0], channels)
-            if slot.after_reduction
-            else Chain(after_relu(*pointwise_bn(inputs[0], channels)))
-        )
-        self.preprocess1 = Chain(after_relu(*pointwise_bn(inputs[1], channels)))
+        if len(inputs) == 2:
+            self.preprocess0 = (
+                FactorizedReduce(inputs[0], channels)
+                if slot.after_reduction
+                else Chain(after_relu(*pointwise_bn(inputs[0], channels)))
+            )
+            self.preprocess1 = Chain(after_relu(*pointwise_bn(inputs[1], channels)))
         self._ops = nn.ModuleList()
         self.nodes: list[list[_Edge]] = []
         for node in wiring.nodes:
@@ -52,11 +54,14 @@ class Cell(nn.Module):
         self.outputs = len(wiring.concat) * channels
 
     def forward(self, older: Tensor, newer: Tensor, keep: Tensor | None = None) -> Tensor:
-        """`keep` is drop-path's factor for each edge and sample."""
-        states = [self.preprocess0(older), self.preprocess1(newer)]
+        states = self._states([self.preprocess0(older), self.preprocess1(newer)], keep)
+        return concatenate([states[i] for i in self.concat])
+
+    def _states(self, states: list[Tensor], keep: Tensor | None) -> list[Tensor]:
         known: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:
-            total, ours = None, False
+            total: Any = None
+            ours = False
             for edge in edges:
                 term = self._follow(edge, states[edge.source], known)
                 if keep is not None and edge.droppable:
@@ -66,7 +71,7 @@ class Cell(nn.Module):
                 else:
                     total, ours = total.add_(term) if ours else total + term, True
             states.append(total)
-        return concatenate([states[i] for i in self.concat])
+        return states
 
     def _follow(self, edge: _Edge, x: Tensor, known: dict[tuple[str, int], Tensor]) -> Tensor:
         op, rectified = self._ops[edge.index], edge.operation.after_relu
@@ -76,3 +81,8 @@ class Cell(nn.Module):
         if key not in known:
             known[key] = x.relu() if rectified else op(x)
         return op(known[key]) if rectified else known[key]
+
+
+class Nb201Cell(Cell):
+    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return self._states([x], keep)[-1]

@@ -1,4 +1,4 @@
-"""The ImageNet and CIFAR networks of the DARTS papers."""
+"""The networks of the DARTS papers and of NAS-Bench-201."""
 
 from functools import partial
 from typing import Any, Self, cast
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from .cell import Cell
+from .cell import Cell, Nb201Cell
 from .genotype.wiring import Cells
 from .ops.operations import after_relu, pointwise_bn
 from .ops.user_file import all_operations
@@ -82,14 +82,16 @@ class DartsNetwork(Skeleton, Network):
         cells.require_operations(operations)
 
         def make_cell(slot: Slot) -> Cell:
-            wiring = cells.reduce if slot.reduction else cells.normal
-            return Cell(wiring, slot, operations, pool_bn=spec.variant == "pool_bn")
+            wiring = cells.kinds["reduce" if slot.reduction else "normal"]
+            kind = Cell if cells.reduce else Nb201Cell
+            return kind(wiring, slot, operations, pool_bn=spec.variant == "pool_bn")
 
-        shape = Shape(spec.network, spec.init_channels, spec.layers, spec.classes, spec.image_size)
+        sizes = (spec.init_channels, spec.layers, spec.classes, spec.image_size)
+        shape = Shape(spec.network, *sizes, skeleton=cells.skeleton)
         head = partial(AuxiliaryHead, spec=spec) if spec.auxiliary else None
         super().__init__(shape, make_cell, head)
         self.spec = spec
-        self.draws_at_random = spec.operations is not None  # Any of a user's operations may.
+        self.draws_at_random = any(operations[name].may_draw for name in cells.operations)
         self.edge_counts = [len(cell._ops) for cell in self.cells]
         self.edges = sum(self.edge_counts)
 

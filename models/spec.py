@@ -29,6 +29,11 @@ class NetworkSpec:
             values["operations"] = self.operations.to_dict()
         return {"kind": values.pop("kind"), "network": values}
 
+    @property
+    def outline(self) -> str:
+        nb201 = "NAS-Bench-201's, " * bool(self.cells and self.cells.skeleton == "nb201")
+        return f"{nb201}{self.network}, width {self.init_channels}, {self.layers} cells"
+
     @classmethod
     def from_content(cls, content: dict[str, Any]) -> "NetworkSpec":
         values = content["network"]

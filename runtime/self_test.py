@@ -179,7 +179,8 @@ def self_test(
             cases = _cases(build(spec), images(2, spec.image_size))
             for case in cases:
                 require_none(_fault(case, device, precision), f"{precision}, {case.name}")
-            if spec.kind == "darts" and not spec.operations:  # Not all of a user's suit float64.
+            # Not all of a user's operations suit float64, and no two passes with noise agree.
+            if spec.cells and not spec.operations and "noise" not in spec.cells.operations:
                 small = replace(spec, layers=3, init_channels=8, auxiliary=False)
                 pixels = images(4, 16 if spec.network == "cifar" else 128)
                 require_none(_whole_pass_fault(build(small), pixels, device), "a whole pass,")

@@ -1,4 +1,4 @@
-"""Both cells of a genotype as one SVG picture.
+"""The cells of a genotype as one SVG picture.
 
 Every edge has a row of its own and every state a vertical line, so no label is ever covered.
 """
@@ -10,6 +10,7 @@ from models.genotype.wiring import Cells, Wiring
 ROW, PILL, NODE, INPUT, LANE, MARGIN = 28, 104, 28, 56, 9, 12
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 INPUT_NAMES = ("c[k-2]", "c[k-1]")
+TITLES = {"normal": "normal cell", "reduce": "reduction cell"}
 
 
 def _box(x: float, y: float, width: float, height: float, label: str, fill: str, ink: str) -> str:
@@ -27,7 +28,7 @@ def _line(path: str, colour: str, dashed: bool = False) -> str:
 
 def _draw(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
     """The drawing, and its right and bottom edges."""
-    depths = [0, 0]
+    depths = [0] * wiring.inputs
     for node in wiring.nodes:
         depths.append(1 + max(depths[source] for _, source in node))
     gutter = LANE * (1 + max(map(depths.count, depths)))
@@ -35,9 +36,9 @@ def _draw(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
     rights = [MARGIN + INPUT + depth * column for depth in depths]
     lanes = [rights[i] + LANE * (1 + depths[:i].count(depth)) for i, depth in enumerate(depths)]
     colours = [COLOURS[i % len(COLOURS)] for i in range(len(depths))]
-    heights = [top + 40, top + 40 + ROW]
-    lines, boxes, y = [], [], heights[1] + ROW
-    for state, node in enumerate(wiring.nodes, 2):
+    heights = [top + 40 + i * ROW for i in range(wiring.inputs)]
+    lines, boxes, y = [], [], heights[-1] + ROW
+    for state, node in enumerate(wiring.nodes, wiring.inputs):
         heights.append(y + ROW * (len(node) - 1) / 2)
         left = rights[state] - NODE
         for name, source in node:
@@ -57,19 +58,21 @@ def _draw(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
     low, high = (pick(heights[i] for i in wiring.concat) for pick in (min, max))
     boxes.append(_box(out, (low + high) / 2, INPUT, high - low + 22, "c[k]", "#eee", "#111"))
     boxes += [
-        _box(MARGIN, heights[i], INPUT, 22, INPUT_NAMES[i], colours[i], "#fff") for i in (0, 1)
+        _box(MARGIN, heights[i], INPUT, 22, name, colours[i], "#fff")
+        for i, name in enumerate(INPUT_NAMES[-wiring.inputs :])
     ]
     heading = f'<text x="{MARGIN}" y="{top + 16:g}" font-weight="bold">{escape(title)}</text>'
     return "\n".join([heading, *lines, *boxes]), out + INPUT + MARGIN, y
 
 
 def cell_picture(name: str, cells: Cells) -> str:
-    normal, right, middle = _draw(f"{name}: normal cell", cells.normal, 0)
-    reduce, other, bottom = _draw(f"{name}: reduction cell", cells.reduce, middle)
-    width = max(right, other)
+    drawings, width, bottom = "", 0.0, 0.0
+    for kind, wiring in cells.kinds.items():
+        drawing, right, bottom = _draw(f"{name}: {TITLES[kind]}", wiring, bottom)
+        drawings, width = f"{drawings}{drawing}\n", max(width, right)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{bottom:g}" '
         f'viewBox="0 0 {width:g} {bottom:g}" font-family="sans-serif" font-size="12" role="img">\n'
         f"<title>The cells of {escape(name)}</title>\n"
-        f'<rect width="100%" height="100%" fill="#fff"/>\n{normal}\n{reduce}\n</svg>\n'
+        f'<rect width="100%" height="100%" fill="#fff"/>\n{drawings}</svg>\n'
     )

@@ -27,18 +27,19 @@ from models.networks import Network
 from models.spec import NetworkSpec
 from runtime.exits import parse_flags, run_command
 from runtime.machine import exact_fp32
-from tools.cell_picture import INPUT_NAMES, cell_picture
+from tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
 from utils.errors import UsageError, printable
 from utils.files import write_result
 from utils.options import Parser, option
 
 CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
+NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxiliary": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DescribeOptions(NetworkOptions):
     classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
-    output: str | None = option(None, "Draw both cells.", metavar="FILE.svg")
+    output: str | None = option(None, "Draw the cells.", metavar="FILE.svg")
     latency: bool = option(False, "Time one image on this machine's CPU, and its GPU if any.")
 
 
@@ -53,6 +54,8 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
     for note in found.notes:
         print(printable(note))
     usual: dict[str, Any] = {"auxiliary": True} | (CIFAR if flags.get("network") == "cifar" else {})
+    if found.cells and found.cells.skeleton == "nb201" and flags.get("network") != "imagenet":
+        usual = NB201
     return NetworkSpec(
         kind=found.kind,
         name=found.name,
@@ -63,11 +66,12 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
 
 
 def _cell_table(title: str, wiring: Wiring) -> list[str]:
-    names = {i: f"{i} ({name})" for i, name in enumerate(INPUT_NAMES)}
-    nodes = enumerate(wiring.nodes, 2)
+    names = {i: f"{i} ({name})" for i, name in enumerate(INPUT_NAMES[-wiring.inputs :])}
+    nodes = enumerate(wiring.nodes, wiring.inputs)
     rows = [(state, op, names.get(source, source)) for state, node in nodes for op, source in node]
     table = tabulate(rows, ("Node", "Operation", "Input"), "plain", disable_numparse=True)
     output = f"Output: nodes {', '.join(map(str, wiring.concat))}, concatenated"
+    output = output if wiring.inputs == 2 else f"Output: node {wiring.concat[0]}"
     return [f"\n{title}", textwrap.indent(f"{table}\n{output}", "  ")]
 
 
@@ -100,7 +104,7 @@ def describe(spec: NetworkSpec, latency: bool = False) -> str:
     network = build_network(spec).eval()
     cost, paper = measure_cost(network), paper_of(spec.name)
     lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
-    shape = f"{spec.network}, width {spec.init_channels}, {spec.layers} cells, {spec.variant}"
+    shape = f"{spec.outline}, {spec.variant}"
     head = f", and {cost.auxiliary_parameters:,} in the auxiliary head" * bool(
         cost.auxiliary_parameters
     )
@@ -113,10 +117,10 @@ def describe(spec: NetworkSpec, latency: bool = False) -> str:
         *(f"  {line}" for line in _about_counting(spec)),
         *(_latency_lines(network) if latency else ()),
     ]
-    if spec.cells:
-        lines += _cell_table("Normal cell", spec.cells.normal) + _cell_table(
-            "Reduction cell", spec.cells.reduce
-        )
+    if spec.cells and spec.cells.skeleton == "nb201":
+        lines.append(f"Cell: {spec.cells.text()}")
+    for kind, wiring in spec.cells.kinds.items() if spec.cells else ():
+        lines += _cell_table(TITLES[kind].capitalize(), wiring)
     return "\n".join(lines)
 
 
@@ -134,9 +138,7 @@ def main(argv: list[str] | None = None) -> int:
             raise UsageError("--max-mult-adds picks the width, so leave out --init-channels.")
         spec = _spec(archs[0], flags)
         if output and not (spec.cells and output.endswith(".svg")):
-            raise UsageError(
-                "--output draws cells: give a DARTS cell, and a name that ends in .svg."
-            )
+            raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
         if budget:
             spec = replace(spec, init_channels=widest_within(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")

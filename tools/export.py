@@ -124,7 +124,9 @@ def largest_difference(network: Network, exported: Runner) -> float:
     differences = []
     for batch in (1, 3):
         images = torch.randn(batch, 3, size, size, generator=draws)
+        torch.manual_seed(0)  # Both get the same draws, where the network has noise.
         expected = network(images)[0]
+        torch.manual_seed(0)
         differences.append(
             (exported(images) - expected).abs().max() / expected.abs().max().clamp(min=1)
         )
@@ -161,8 +163,8 @@ def export(checkpoint: str, output: Path, arch: str | None, operations: str | No
                 raise UsageError(
                     f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
                     "so it was not kept. Check that the weights are finite, or try another format."
-                    + " An operation of your own must not draw at random in evaluation."
-                    * bool(network.spec.operations)
+                    + " ONNX cannot repeat an operation that draws at random in evaluation."
+                    * network.draws_at_random
                 )
             partial.replace(output)
         finally:

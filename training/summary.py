@@ -42,8 +42,7 @@ def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     paper = paper_of(spec.name)
     return [
         f"Cell: {spec.name}" + (f" ({paper.authors} {paper.year})" if paper else ""),
-        f"Network: {spec.network}, width {spec.init_channels}, {spec.layers} cells, "
-        f"variant {spec.variant}, {spec.image_size} px",
+        f"Network: {spec.outline}, variant {spec.variant}, {spec.image_size} px",
         *(spec.operations.lines() if spec.operations else ()),
         size,
     ]

@@ -67,7 +67,7 @@ def _numbered_by_edge(spec: NetworkSpec, state: State) -> State:
     It may skip the number of a node, so edges are matched by their order.
     """
     keys = [found for key in state if (found := _BY_NODE.fullmatch(key))]
-    if not keys or spec.cells is None:
+    if not keys or spec.cells is None or spec.cells.reduce is None:
         return state
     weighted = {tuple(key.split(".")[1:4:2]) for key in _wanted(spec) if "._ops." in key}
     theirs, ours = sorted({tuple(map(int, found.groups()[:4])) for found in keys}), []

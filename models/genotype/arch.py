@@ -47,7 +47,7 @@ def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
         try:
             arch.cells.require_operations(dict.fromkeys([*OPERATIONS, *own]))
         except ModelError as error:
-            pasted = re.search(r"[({\[]", text)
+            pasted = re.search(r"[({\[|]", text)
             raise ModelError(f"--arch{'' if pasted else f' {text}'}: {error}") from None
     if file is None:
         return arch
@@ -66,7 +66,7 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
         return _parsed(text, Path(text), None, own)
     if os.path.isfile(file):
         return _parsed(text, Path(file), pick, own)
-    if re.search(r"[({\[]", text) and not os.path.isdir(text):
+    if re.search(r"[({\[|]", text) and not os.path.isdir(text):
         return _parsed(text, None, None, own)
     names |= {name: name for name in baseline_names()}
     if text.lower() in names:
@@ -77,8 +77,8 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise ModelError(
         f"--arch {text[:200]} is neither a known cell nor a file.{hint} Give a name from "
-        "genotypes.py, a torchvision classifier, Genotype(...) text, a file that holds one, "
-        "or a search's folder."
+        "genotypes.py, a torchvision classifier, Genotype(...) text, a NAS-Bench-201 string in "
+        "quotes, a file that holds one, or a search's folder."
     )
 
 

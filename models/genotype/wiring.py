@@ -2,7 +2,8 @@
 
 import difflib
 import hashlib
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,16 @@ from ..errors import ModelError
 
 Edge = tuple[str, int]  # An operation, and the state that it reads.
 MOST_EDGES = 256
+NB201_EXAMPLE = "|a~0|+|b~0|c~1|+|d~0|e~1|f~2|"
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """One cell. State `i + 2` is the sum of the edges in `nodes[i]`."""
+    """One cell. State `inputs + i` is the sum of the edges in `nodes[i]`."""
 
     nodes: tuple[tuple[Edge, ...], ...]
     concat: tuple[int, ...]
+    inputs: int = 2  # The previous cells that it reads.
 
     @property
     def edges(self) -> list[Edge]:
@@ -27,14 +30,22 @@ class Wiring:
 @dataclass(frozen=True)
 class Cells:
     normal: Wiring
-    reduce: Wiring
+    reduce: Wiring | None = None  # NAS-Bench-201 has fixed blocks in its place.
+
+    @property
+    def skeleton(self) -> str:
+        return "darts" if self.reduce else "nb201"
+
+    @property
+    def kinds(self) -> dict[str, Wiring]:
+        return {"normal": self.normal} | ({"reduce": self.reduce} if self.reduce else {})
 
     @property
     def operations(self) -> set[str]:
-        return {name for cell in (self.normal, self.reduce) for name, _ in cell.edges}
+        return {name for cell in self.kinds.values() for name, _ in cell.edges}
 
     def require_operations(self, known: Collection[str]) -> None:
-        for kind, cell in (("normal", self.normal), ("reduce", self.reduce)):
+        for kind, cell in self.kinds.items():
             for number, edge in enumerate(cell.edges):
                 if edge[0] in known:
                     continue
@@ -50,14 +61,16 @@ class Cells:
 
         def rename(cell: Wiring) -> Wiring:
             nodes = (tuple((names.get(op, op), i) for op, i in node) for node in cell.nodes)
-            return Wiring(tuple(nodes), cell.concat)
+            return Wiring(tuple(nodes), cell.concat, cell.inputs)
 
-        return Cells(rename(self.normal), rename(self.reduce))
+        return Cells(*map(rename, self.kinds.values()))
 
     def to_dict(self) -> dict[str, Any]:
         """The genotype's four fields as plain lists: flat where every node has two edges."""
+        if not self.reduce:
+            return {"nb201": self.text()}
         fields: dict[str, Any] = {}
-        for kind, cell in (("normal", self.normal), ("reduce", self.reduce)):
+        for kind, cell in self.kinds.items():
             paired = all(len(node) == 2 for node in cell.nodes)
             fields[kind] = cell.edges if paired else [list(node) for node in cell.nodes]
             fields[f"{kind}_concat"] = list(cell.concat)
@@ -65,6 +78,8 @@ class Cells:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Cells":
+        if "nb201" in fields:
+            return read_nb201(str(fields["nb201"]))
         for key in ("normal", "reduce"):
             if key not in fields:
                 raise ModelError(f"the genotype has no {key}=[...]. Give both cells.")
@@ -75,10 +90,40 @@ class Cells:
         return cls(normal, reduce)
 
     def text(self) -> str:
+        if not self.reduce:
+            nodes = ("|".join(f"{op}~{i}" for op, i in node) for node in self.normal.nodes)
+            return f"|{'|+|'.join(nodes)}|"
         return f"Genotype({', '.join(f'{k}={v}' for k, v in self.to_dict().items())})"
 
     def digest(self) -> str:
         return hashlib.sha256(self.text().encode()).hexdigest()[:8]
+
+
+def nb201_cells(names: Iterable[str]) -> Cells:
+    """From the operations on the edges 1←0, 2←0, 2←1, 3←0, 3←1 and 3←2."""
+    edges = tuple(zip(names, (0, 0, 1, 0, 1, 2), strict=True))
+    return Cells(Wiring((edges[:1], edges[1:3], edges[3:]), concat=(3,), inputs=1))
+
+
+def read_nb201(text: str) -> Cells:
+    bare = "".join(text.split())
+    found = re.fullmatch(re.sub("[a-f]", "([^|~]+)", re.escape(NB201_EXAMPLE)), bare)
+    if not found:
+        raise ModelError(
+            f"{bare[:200]} is no whole cell of NAS-Bench-201, in which each of three nodes reads "
+            f"every earlier state in turn. Write it as {NB201_EXAMPLE}"
+        )
+    return nb201_cells(found.groups())
+
+
+def pruned_wiring(nodes: Iterable[Iterable[Edge]]) -> Wiring:
+    """A node with no edge is left out, with the edges that read it. The others are the output."""
+    states, kept = {0: 0, 1: 1}, []
+    for state, node in enumerate(nodes, 2):
+        if edges := tuple((name, states[source]) for name, source in node if source in states):
+            states[state] = len(states)
+            kept.append(edges)
+    return Wiring(tuple(kept), tuple(range(2, len(states))))
 
 
 def is_list(value: object) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -58,6 +59,16 @@ class Zero(nn.Module):
         return x[:, :, :: self.stride, :: self.stride] * 0
 
 
+class Gaussian(Zero):
+    """Fresh values from torch's generator, in evaluation too. Whoever runs it seeds that."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, channels, height, width = x[:, :, :: self.stride, :: self.stride].shape
+        return (
+            torch.randn(batch, height, width, channels, device=x.device).to(x).permute(0, 3, 1, 2)
+        )
+
+
 class AveragePool(nn.Module):
     def __init__(self, stride: int) -> None:
         super().__init__()
@@ -90,6 +101,14 @@ def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> n
     )
 
 
+def full_convolution(size: int, inputs: int, outputs: int, stride: int, affine: bool) -> nn.Module:
+    if size == 1:  # Not a stride of 2, for the reason in FactorizedReduce.
+        every_other = [nn.AvgPool2d(1, stride)] * (stride > 1)
+        return Chain(after_relu(*every_other, *pointwise_bn(inputs, outputs, affine)))
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return Chain(after_relu(convolution, nn.BatchNorm2d(outputs, affine=affine)))
+
+
 @dataclass(frozen=True)
 class Separable:
     size: int
@@ -120,6 +139,11 @@ class Nothing:
 
 
 @dataclass(frozen=True)
+class Noise:
+    """It draws at random, and passes no gradient to its input."""
+
+
+@dataclass(frozen=True)
 class Foreign:
     """A user's module."""
 
@@ -132,7 +156,7 @@ class Operation:
 
     build: Callable[[int, int, bool], nn.Module]  # From channels, stride and `affine`.
     # What it computes, where a cell, the fused kernels or a supernet treat that apart.
-    form: Separable | Pool | Identity | Halving | Nothing | Foreign | None = None
+    form: Separable | Pool | Identity | Halving | Nothing | Noise | Foreign | None = None
     after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
     stateless: bool = False  # Equal edges give one result, which is computed once.
     ends_in_norm: bool = False  # Backward never reads its result, so a sum may overwrite it.
@@ -141,6 +165,11 @@ class Operation:
     @property
     def pool(self) -> bool:
         return isinstance(self.form, Pool) or self.form == Foreign(pool=True)
+
+    @property
+    def may_draw(self) -> bool:
+        """From torch's global generator."""
+        return isinstance(self.form, Noise | Foreign)
 
     def is_identity(self, built: nn.Module) -> bool:
         """A user's module says so as those of DARTS's file do: by the name of its class."""
@@ -177,4 +206,7 @@ OPERATIONS = {
     **{name: _convolution(partial(_separable, form), form) for name, form in _SEPARABLE.items()},
     "conv_7x1_1x7": _convolution(partial(_row_then_column, 7)),
     "conv_3x1_1x3": _convolution(partial(_row_then_column, 3)),
+    "nor_conv_1x1": _convolution(lambda n, *more: full_convolution(1, n, n, *more)),
+    "nor_conv_3x3": _convolution(lambda n, *more: full_convolution(3, n, n, *more)),
+    "noise": Operation(lambda _, stride, affine: Gaussian(stride), Noise()),
 }

@@ -20,7 +20,8 @@ from models.ops.user_file import read_operations
 from models.spec import NetworkSpec
 from tests.kernels.cases import DEVICE, assert_like_float64, network_of, random_cell, spec_of
 
-QUICK = [name for name in OPERATIONS if "7" not in name and name != "sep_conv_5x5"]
+EVERY = [name for name, operation in OPERATIONS.items() if not operation.may_draw]
+QUICK = [name for name in EVERY if not ("7" in name or "nor" in name or name == "sep_conv_5x5")]
 ONE_OF_EACH = ((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("skip_connect", 1)),), (2,)
 
 
@@ -28,7 +29,7 @@ ONE_OF_EACH = ((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("skip_connect", 1)),)
     "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 16))]
 )
 def test_random_cells(seed):
-    names = QUICK if seed < 3 else list(OPERATIONS)
+    names = QUICK if seed < 3 else EVERY
     shape = {"network": ["cifar", "imagenet"][seed % 2], "image_size": [7, 70][seed % 2]}
     shape |= {"variant": ["plain", "aux_bn", "pool_bn"][seed % 3], "auxiliary": seed % 3 == 1}
     cells = (random_cell(seed, names, reduction) for reduction in (False, True))

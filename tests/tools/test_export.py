@@ -10,7 +10,8 @@ from models.ops.operations import OPERATIONS
 from tests.support import FIXTURES, ROOT, TINY, checkpoint, refusal, run, train_here, words
 from tools import export
 
-EDGES = [(name, i % 2) for i, name in enumerate([*OPERATIONS, "sep_conv_3x3"])]
+NAMES = [name for name in OPERATIONS if name != "noise"]
+EDGES = [(name, i % 2) for i, name in enumerate([*NAMES, "sep_conv_3x3"])]
 EVERY_OPERATION = str({"normal": EDGES, "reduce": EDGES})
 
 

@@ -208,7 +208,7 @@ def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "noise"])
 def test_each_operation_has_the_cpus_gradient(name, stride):
     operation = OPERATIONS[name].as_used(stride, False).build(6, stride, True).double()
     images = torch.randn(3, 6, 9, 8).double()

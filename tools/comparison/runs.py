@@ -97,7 +97,7 @@ class RunSummary:
         recipe, paper = self.options.recipe, paper_of(self.cell_name)
         if not self.trained or self.trained.data.counts != DATA["ImageNet"]:
             return None
-        if recipe not in PUBLISHED or recipe == "cifar10":
+        if recipe not in PUBLISHED or PUBLISHED[recipe].data != "ImageNet":
             return None
         if not paper or paper.title != paper_of(read_recipe(recipe)["arch"]).title:
             return None

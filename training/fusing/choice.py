@@ -146,6 +146,8 @@ class _Trial:
 def _why_not(work: Work, device: torch.device) -> str | None:
     if work.spec.kind != "darts":
         return f"they are for cells, and {work.spec.name} has none"
+    if work.spec.cells and (not work.spec.cells.reduce or "noise" in work.spec.cells.operations):
+        return "they are for DARTS's cells, without noise"
     if not (on_a_gpu(device) or INTERPRETED):
         return "they need a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
     if INTERPRETED and work.precision == "bf16":

@@ -88,8 +88,10 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
 def recipe_of(spec: NetworkSpec) -> str | None:
     """The recipe of the paper that the cell comes from, for this kind of network."""
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
+    if spec.cells and spec.cells.skeleton == "nb201":
+        return "nb201"
     for name, published in PUBLISHED.items():
         own = paper_of(read_recipe(name)["arch"])
-        if paper and paper.title == own.title and cifar == (published.data == "CIFAR-10"):
+        if paper and own and paper.title == own.title and cifar == (published.data == "CIFAR-10"):
             return name
     return None

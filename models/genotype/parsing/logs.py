@@ -3,7 +3,7 @@
 import re
 
 from ...errors import ModelError
-from ..wiring import Cells
+from ..wiring import NB201_EXAMPLE, Cells, read_nb201
 from .forms import cells_from
 from .literals import Reader, parse
 
@@ -11,6 +11,7 @@ MOST_LINE, MOST_GENOTYPE, MOST_LEAD = 1 << 20, 1 << 16, 200
 MOST_OFFERED = 12
 CALL = re.compile(r"\bGenotype\s{0,9}\(")
 DICT = re.compile(r"""\{\s{0,99}['"](normal|reduce)(_concat|_n\d\w{1,20}|/\w{1,20})?['"]\s?:""")
+NB201 = re.compile(r"\|(?:\s{0,9}[\w.+-]{1,60} ?~ ?\d{1,3} ?\|(?:\s{0,99}\+\s{0,99}\|)?)++")
 _BRACKET = re.compile(r"#[^\n]*|[(){}]")
 # What stands before the cell of one part of a network: "stage 2", or a key such as "2":
 _PART = re.compile(
@@ -23,6 +24,8 @@ _NEXT_IN_LIST = re.compile(r"""['"]?\s*,\s*['"]?""")
 
 def _end_of(text: str, start: int) -> int | None:
     """Just after the genotype's closing bracket; None if it is cut short."""
+    if whole := NB201.match(text, start):
+        return whole.end()
     depth = 0
     for bracket in _BRACKET.finditer(text, start, start + MOST_GENOTYPE):
         depth += {"(": 1, "{": 1, ")": -1, "}": -1}.get(bracket[0], 0)
@@ -36,7 +39,7 @@ class _Log:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        pattern = CALL if CALL.search(text) else DICT
+        pattern = next((form for form in (CALL, NB201) if form.search(text)), DICT)
         self.starts = [found.start() for found in pattern.finditer(text)]
 
     def read(self, number: int, notes: list[str]) -> Cells:
@@ -46,6 +49,8 @@ class _Log:
             earlier = f", or add :{number - 1} for the one before" if number > 1 else ""
             raise ModelError(f"{where} is cut short or too long. Give all of it{earlier}.")
         try:
+            if text[start] == "|":
+                return read_nb201(text[start:end])
             return cells_from(Reader().value(parse(text[start:end], "eval").body), notes)
         except ModelError as error:
             several = len(self.starts) > 1
@@ -80,7 +85,7 @@ def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
         raise ModelError(f"it has a line over the limit of {MOST_LINE:,} characters.")
     log = _Log(text)
     if not (count := len(log.starts)):
-        raise ModelError("it holds no Genotype(...), and is not JSON.")
+        raise ModelError(f"it holds no Genotype(...), no {NB201_EXAMPLE}, and is not JSON.")
     if pick is not None:
         if not (pick.isdecimal() and len(pick) < 10 and 1 <= int(pick) <= count):
             raise ModelError(f"after the colon, give a number from 1 to {count}.")

@@ -11,7 +11,7 @@ from ...errors import ModelError
 from ..wiring import Cells
 from .forms import cells_from, is_genotype
 from .literals import Reader, is_genotype_call, parse
-from .logs import CALL, DICT, from_log
+from .logs import CALL, DICT, NB201, from_log
 
 MOST_SOURCE, MOST_LOG = 1 << 20, 1 << 28
 _AS_TYPED = str.maketrans("‘’“”\xa0", "''\"\" ", "\ufeff\u200b\x1a")
@@ -35,6 +35,8 @@ def find_cells(
     """The cells, and their name if the text gives one. `pick` is a name, or a number in a log."""
     text = _COLOUR.sub("", text).translate(_AS_TYPED).replace("\r\n", "\n").replace("\r", "\n")
     text = textwrap.dedent(text) if len(text) <= MOST_SOURCE else text
+    if NB201.search(text) and not CALL.search(text):
+        return from_log(text, pick, notes), None
     assigns = re.search(r"(?m)^(?!genotype\b)\w+ *= *(\w+\.)?Genotype *\(", text)
     if is_python or assigns:
         return _from_python(_within_limit(text), pick, notes)
