@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from config.options import NetworkOptions
+from config.options import CellOptions, NetworkOptions
 from models.build import build_network
 from models.cost import measure_cost, widest_within
 from models.files.loading import read_checkpoint
@@ -37,7 +37,7 @@ NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxilia
 
 
 @dataclass(frozen=True, kw_only=True)
-class DescribeOptions(NetworkOptions):
+class DescribeOptions(CellOptions, NetworkOptions):
     classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
     output: str | None = option(None, "Draw the cells.", metavar="FILE.svg")
     latency: bool = option(False, "Time one image on this machine's CPU, and its GPU if any.")
