@@ -5,7 +5,7 @@ import hashlib
 import os
 import resource
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from io import FileIO
@@ -32,6 +32,12 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def quick_sum(content: bytes | memoryview) -> int:
+    """Finds lost and flipped bytes, at a tenth of the cost of a CRC."""
+    words = np.frombuffer(content, "<i8", len(content) // 8)
+    return int(words.sum()) ^ sum(content[8 * len(words) :])
+
+
 def _open_listed(files: Sequence[Path], listed: Sequence[os.stat_result], number: int) -> FileIO:
     """Offsets hold only for the file that they came from. One that was touched is still that."""
     file, then = FileIO(files[number]), listed[number]
@@ -54,11 +60,23 @@ class RangeStore:
         # Opening is the slow part on a network file system. pread shares no position.
         opener = partial(_open_listed, files, [file.stat() for file in files])
         self._open = lru_cache(most_open_archives())(opener)
+        self.sums: np.ndarray | None = None  # A pack's `quick_sum` of each image,
+        self.marks: np.ndarray | None = None  # and the mark of the content that it was made from.
 
-    def read(self, row: int, name: str) -> Payload:
+    def pieces(self, row: int) -> tuple[int, Callable[[int, int], bytes]]:
+        """An image's size, and a function that reads so many of its bytes from an offset."""
         number, offset, size = self.ranges[row].tolist()
         file = self._open(number)
-        return os.pread(file.fileno(), size, offset)
+        return size, lambda count, at: os.pread(file.fileno(), count, offset + at)
+
+    def read(self, row: int, name: str) -> Payload:
+        size, read = self.pieces(row)
+        self.require_whole(row, payload := read(size, 0))
+        return payload
+
+    def require_whole(self, row: int, content: bytes | memoryview) -> None:
+        if self.sums is not None and quick_sum(content) != self.sums[row]:
+            raise ValueError("it does not match its checksum, so the pack is damaged")
 
     @classmethod
     def of(cls, files: Sequence[Path], spans: Iterable[bytes]) -> "RangeStore":

@@ -53,6 +53,11 @@ class Index:
             self.changed |= lasting
         return parts
 
+    def once(self, key: str, read: Callable[[], bytes]) -> bytes:
+        """For this start alone: what one rank has read, the others take from it."""
+        self.entries[key] = self.shared.get(key) or ([], [read()])
+        return self.entries[key][1][0]
+
     def forget(self) -> None:
         """For commands that read every image anyway, and so have no need to trust a stamp."""
         self.stored = {}
@@ -62,7 +67,7 @@ class Index:
     def save(self) -> None:
         if not self.changed:
             return
-        entries = self.stored | self.entries
+        entries = self.stored | {key: own for key, own in self.entries.items() if own[0]}
         header = {key: [stamp, list(map(len, parts))] for key, (stamp, parts) in entries.items()}
         blocks = (part for _, parts in entries.values() for part in parts)
         body = b"".join([json.dumps(header).encode(), b"\n", *blocks])

@@ -32,6 +32,7 @@ class PixelStore(RangeStore):
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
         descriptor = self._open(number).fileno()
         mapped = mmap.mmap(descriptor, start + size, flags, mmap.PROT_READ, offset=offset - start)
+        self.require_whole(row, memoryview(mapped)[start:])
         if header := _HEADER.match(mapped, start):
             kind, orientation, width, height = map(int, header.groups())
             shape = (height, width) if kind == 5 else (height, width, 3)

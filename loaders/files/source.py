@@ -7,18 +7,17 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from models.provenance import BY_NAME, Held, Marks
+
 Payload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
-HELD_OUT = (
-    "held out of train"  # The origin of images that are neither "val" nor "test" in the data.
-)
 
 
 class Names:
@@ -82,22 +81,24 @@ class Source:
     store: Store
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
     notes: tuple[str, ...] = ()  # Choices and doubts from reading it, for the user to see.
+    marks: Marks | None = None  # Of the images' contents, where they have been read.
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _row(self, i: int) -> int:
+    def row(self, i: int) -> int:
         return i if self.rows is None else int(self.rows[i])
 
     def name(self, i: int) -> str:
-        return self.names[self._row(i)]
+        return self.names[self.row(i)]
 
     def read(self, i: int) -> Payload:
-        return self.store.read(self._row(i), self.name(i))
+        return self.store.read(self.row(i), self.name(i))
 
     def select(self, indices: np.ndarray) -> "Source":
         rows = indices if self.rows is None else self.rows[indices]
-        return replace(self, labels=self.labels[indices], rows=rows)
+        marks = None if self.marks is None else self.marks[indices]
+        return replace(self, labels=self.labels[indices], rows=rows, marks=marks)
 
     def noting(self, *notes: str) -> "Source":
         return replace(self, notes=(*self.notes, *notes))
@@ -117,6 +118,16 @@ class Source:
 
 
 @dataclass(frozen=True)
+class PackFacts:
+    fingerprint: str
+    content: str  # Of its source. Older packs have none, and no marks.
+    shrunk: str  # How its training images differ from their source's, if they do.
+    copied: bool  # They have their source's bytes.
+    rule: int
+    source: dict[str, Any]  # The paths and options that it was made from, if it says.
+
+
+@dataclass(frozen=True)
 class Dataset:
     layout: str  # What was found, in words.
     train: Source
@@ -127,10 +138,14 @@ class Dataset:
     held_out: bool = False  # We have chosen the validation images among the training images.
     val_origin: str = "val"  # What they are in the data: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if any. They are read only at the end.
-    held_for_test: np.ndarray | None = None  # Their `marks`, if they are HELD_OUT.
-    all_classes: Sequence[str] | None = (
-        None  # Those of the data, if `classes` are chosen from them.
-    )
+    held_for_test: Held | None = None  # They, if they are HELD_OUT.
+    held_for_val: Held | None = None  # The same for the validation images, once they are marked.
+    all_learnt: bool = False  # A task learns from both splits, which are parts of the training set.
+    all_classes: Sequence[str] | None = None  # Those of the data, if `classes` are some of them.
+    rule: int = BY_NAME  # By which images were held out.
+    reading: dict[str, Any] = field(default_factory=dict)  # The options that gave it.
+    content: str = ""  # A digest of its images, once they are marked.
+    pack: PackFacts | None = None
 
     @property
     def classes(self) -> Sequence[str]:
