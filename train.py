@@ -49,7 +49,7 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
         data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
         loss, schedule = group(SmoothedCrossEntropy, options), group(Schedule, options)
         task = Classification(network, optimizer, data, loss, schedule, options)
-    test = partial(score_test_split, experiment, dataset.val, folder, machine, world, watchdog)
+    test = partial(score_test_split, experiment, folder, machine, world, watchdog)
 
     if options.dry_run is not None:
         return dry_run(task, start, folder, machine, watchdog)

@@ -18,7 +18,8 @@ import numpy as np
 from benchmarks.launching import ROOT, horovodrun, json_rows, print_table, processor
 from benchmarks.link import measure_link
 from loaders.files.decode import decode
-from loaders.sets.datasets import SAMPLE, DataPaths, open_dataset
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import SAMPLE, DataPaths
 from runtime.exits import parse_flags, run_command
 from utils.files import write_result
 from utils.options import Parser, option

@@ -16,7 +16,8 @@ from benchmarks.timing import Contender
 from loaders.batches.augment import Augmenter
 from loaders.batches.settings import Augmentation, Preprocessing
 from loaders.batches.worker import BatchMaker, Order
-from loaders.sets.datasets import DataPaths, open_dataset
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths
 from utils.machine import keep_freed_memory
 
 BATCH = 32

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from loaders.files.decode import decode
-from loaders.sets.datasets import DataPaths, open_dataset
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths
 
 SIZE, BYTES = (500, 375), 110_000
 

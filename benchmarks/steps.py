@@ -91,5 +91,5 @@ def onnx_inference(arch: str, batch: int) -> Callable[[], float]:
     images = ours.random_batch(batch, 224, torch.device("cpu"))[0].numpy()
     with tempfile.TemporaryDirectory() as folder:
         write_onnx(network, "{}", Path(folder, "model.onnx"))
-        session = onnx_session(Path(folder, "model.onnx"))
+        session = onnx_session(Path(folder, "model.onnx").read_bytes())
     return lambda: len(session.run(None, {"images": images})[0])

@@ -292,7 +292,10 @@ class OperatingOptions:
     checkpoint_format: str | None = option(
         None, "Also keep every epoch, as in {exp}/epoch-{epoch}.pth.tar.", metavar="PATTERN"
     )
-    accept_changed_data: bool = option(False, "Resume although images were added or removed.")
+    accept_changed_data: bool = option(
+        False, "Resume although the images have changed, or start on a pack whose source has."
+    )
+    accept_changed_code: bool = option(False, "Go on although a file of your code has changed.")
     time_limit: str | None = option(
         None,
         "Save and stop in time: 90s, 30m, 12h or D-HH:MM:SS. Default: Slurm's.",

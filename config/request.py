@@ -12,7 +12,10 @@ from utils.options import read_toml
 
 Layer = dict[str, Any]
 # These describe one launch or place one run, so a config file never passes them on.
-NOT_INHERITED = ("config", "save", "resume", "resume_dir", "accept_changed_data", "dry_run")
+NOT_INHERITED = (
+    *("config", "save", "resume", "resume_dir", "dry_run"),
+    *("accept_changed_data", "accept_changed_code"),
+)
 
 
 @dataclass(frozen=True)

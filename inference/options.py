@@ -9,10 +9,15 @@ from utils.options import option
 @dataclass(frozen=True, kw_only=True)
 class OwnOptions:
     checkpoint: str | None = option(
-        None, "The file to use.", section="network", aliases=("model_path",), metavar="FILE"
+        None,
+        "A checkpoint, or a .safetensors or .onnx export.",
+        section="network",
+        aliases=("model_path",),
+        metavar="FILE",
     )
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
     operations: str | None = option(None, "The network's own operations.", metavar="FILE.py")
+    accept_changed_code: bool = option(False, "Use --operations although it has changed.")
     image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
     mean: tuple[float, ...] = option((), "Of red, green and blue. Default: the checkpoint's.")
     std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)

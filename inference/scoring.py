@@ -19,9 +19,10 @@ from loaders.files.index import Index
 from loaders.files.source import SPLIT_NAMES, Dataset, Source
 from loaders.labels.classes import match_classes
 from loaders.labels.outputs import describe_outputs, match_outputs
-from loaders.sets.datasets import DataPaths, other_readings
-from loaders.sets.scored import open_split
+from loaders.sets.finding import DataPaths, other_readings
+from loaders.sets.scored import Scored, open_split
 from loaders.sets.subsets import choose_classes, of_classes
+from models.provenance import BY_RANK
 from runfolder.damage import DamageLedger
 from runtime.exits import SharedError
 from runtime.shared_data import data_paths, open_everywhere, require_same
@@ -34,54 +35,58 @@ MOST_PAIRS = 10
 
 
 def _paths(session: Session) -> DataPaths:
-    """The data is divided as the checkpoint's run divided it."""
-    paths, stored = data_paths(session.options), session.trained.stored_option
-    for name in ("train_fraction", "val_from_train"):
+    """The data is divided as the network's run divided it."""
+    paths, stored = data_paths(session.options), session.trained.stored.provenance.splits.reading
+    for name in ("val_fraction", "train_fraction", "val_from_train"):
         given = getattr(paths, name)
-        if given not in (stored(name, given), getattr(DataPaths, name)):
+        if given not in (stored.get(name, given), getattr(DataPaths, name)):
             raise SharedError(
-                f"{flag_name(name)} was {shown(stored(name, given))} in the run of "
+                f"{flag_name(name)} was {shown(stored[name])} in the run of "
                 f"{session.options.checkpoint}, which settles its splits. Leave the flag out."
             )
     names = ("val_fraction", "classes", "train_fraction", "val_from_train")
-    kept = {name: stored(name, getattr(paths, name)) for name in names}
-    return replace(paths, **kept, class_order=stored("class_order", None))
+    kept = {name: stored.get(name, getattr(paths, name)) for name in names}
+    return replace(paths, **kept, class_order=stored.get("class_order"))
 
 
-def open_scored(session: Session) -> tuple[Source, bool]:
-    """Also says whether this is the data of the run, since changed."""
+def open_scored(session: Session) -> Scored:
     options, trained, paths = session.options, session.trained, _paths(session)
-    trained_on = trained.experiment.data.trained_on if trained.experiment else None
+    run = trained.stored.provenance
 
-    def matched(paths: DataPaths, index: Index) -> tuple[Source, bool]:
-        source, changed = open_split(options.split, paths, index, trained_on)
+    def labelled(source: Source) -> Source:
         if options.classes is not None:
             source = of_classes(source, choose_classes(options.classes, source))
             if not len(source):
                 raise UsageError(f"--classes {options.classes} leaves no images. Choose others.")
-        name, split = str(options.checkpoint), SPLIT_NAMES[options.split]
+        name, order = str(options.checkpoint), options.class_order
         if trained.stored.described:
-            return match_classes(source, trained.classes, f"{name} does not know", split), changed
+            owner, split = f"{name} does not know", SPLIT_NAMES[options.split]
+            return match_classes(source, trained.classes, owner, split, order or paths.class_order)
         listed = trained.stored.listed_classes
-        return match_outputs(
-            source, len(trained.classes), listed, options.class_order, name
-        ), changed
+        return match_outputs(source, len(trained.classes), listed, order, name)
 
-    def read(paths: DataPaths, index: Index) -> tuple[Source, bool]:
+    def matched(paths: DataPaths, index: Index) -> Scored:
+        scored = open_split(options.split, paths, index, run)
+        return replace(scored, source=labelled(scored.source))
+
+    def read(paths: DataPaths, index: Index) -> Scored:
         try:
             return matched(paths, index)
         except UsageError:
-            # The run's classes may come from another reading of the folders.
-            own = replace(paths, class_folders=trained.stored_option("class_folders", "outer"))
-            for other in [own, *other_readings(paths)[:1]] * trained.stored.described:
+            # The run's classes may come from another reading of the data.
+            own: dict[str, Any] = {
+                name: run.splits.reading.get(name) for name in ("class_folders", "encoding")
+            }
+            others = [replace(paths, **own), *other_readings(paths) * (run.splits.rule == BY_RANK)]
+            for other in others * trained.stored.described:
                 with suppress(UsageError):
                     return matched(other, index)
             raise
 
-    source, changed = open_everywhere(session.world, paths, read)
-    fingerprint = Dataset("", source, source).fingerprint
-    require_same(session.world, paths, fingerprint, f"{len(source):,} images")
-    return source, changed
+    scored = open_everywhere(session.world, paths, read)
+    source = scored.source
+    require_same(session.world, paths, Dataset("", source, source), f"{len(source):,} images")
+    return scored
 
 
 def _keep_outputs(network: torch.nn.Module, source: Source, device: torch.device) -> None:
@@ -109,10 +114,10 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
 
 
 def measure(
-    session: Session, source: Source, changed: bool, after_round: AfterRound
+    session: Session, scored: Scored, after_round: AfterRound
 ) -> tuple[Score, dict[str, Any]] | None:
     """The score, and the content of --output. None if `after_round` asked to stop."""
-    options, world, log = session.options, session.world, session.log
+    options, world, log, source = session.options, session.world, session.log, scored.source
     with on_every_rank(world):
         network, loader = (session.network(False), session.loader(source, patient=True))
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
@@ -148,10 +153,10 @@ def measure(
     result["loss"] = found.loss if math.isfinite(found.loss) else None
     if len(source.used_classes()) < len(source.classes):
         result["outputs"] = options.outputs
-    if changed:
+    if scored.changed:
         result["data_changed"] = True
-    if source.notes:
-        result["notes"] = list(source.notes)
+    if notes := [*session.trained.notes, *source.notes]:
+        result["notes"] = notes
     if options.per_class:
         names = session.trained.labels if session.trained.stored.described else source.classes
         result |= _by_class(sum(world.gather(pairs), Counter()), list(names))
@@ -166,7 +171,7 @@ def measure(
 
 def score(session: Session) -> None:
     options, world = session.options, session.world
-    scored = measure(session, *open_scored(session), lambda done, total: False)
+    scored = measure(session, open_scored(session), lambda done, total: False)
     assert scored, "nothing asks it to stop"
     found, result = scored
     of_split = f" of the {SPLIT_NAMES[options.split]} split" * (options.split != "val")

@@ -29,7 +29,14 @@ def read_for_inference(options: InferOptions) -> Trained:
     for flag, path in (("--output", options.output), ("--features", options.features)):
         if path:
             require_output(Path(path), flag, inputs)
-    trained = read_trained(options.checkpoint, options.arch, options.operations)
+    code = options.operations, options.accept_changed_code
+    trained = read_trained(options.checkpoint, options.arch, *code, takes=(".onnx",))
+    own_size = options.image_size in (None, trained.preprocessing.image_size)
+    if trained.stored.onnx and (options.features or options.fold is False or not own_size):
+        raise UsageError(
+            f"{options.checkpoint} is folded, has one image size and gives only logits. For "
+            "--no-fold, --image-size or --features, give the checkpoint."
+        )
     # The other ranks need neither the optimizer nor the run's history.
     trained = replace(trained, stored=replace(trained.stored, content={}))
     if options.class_order == "text" and not trained.stored.described:
@@ -61,7 +68,8 @@ class Session:
 
     def network(self, fold_by_default: bool) -> Network:
         network = self.trained.stored.network()
-        if fold_by_default if self.options.fold is None else self.options.fold:
+        folds = fold_by_default if self.options.fold is None else self.options.fold
+        if folds and not self.trained.stored.onnx:
             network = fold(network)
         return network.placed(self.machine.device)
 

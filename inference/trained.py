@@ -30,7 +30,10 @@ class Trained:
             f"--mean {shown(settings.mean)} --std {shown(settings.std)}; pass those that it was "
             "trained with."
         )
-        return [*self.stored.notes, *[assumed] * (not self.stored.described)]
+        return [
+            *self.stored.notes,
+            *[assumed] * ("preprocessing" in self.stored.provenance.guessed),
+        ]
 
     def normalised(self, **given: tuple[float, ...]) -> "Trained":
         """With another `mean` or `std`, where they are not empty."""
@@ -38,7 +41,11 @@ class Trained:
         for name, values in changes.items():
             if len(values) != 3:
                 raise UsageError(f"--{name} takes three numbers: red, green and blue.")
-        return replace(self, preprocessing=replace(self.preprocessing, **changes))
+        known = self.stored.provenance
+        if len(changes) == 2:
+            known = replace(known, guessed=tuple(set(known.guessed) - {"preprocessing"}))
+        settings = replace(self.preprocessing, **changes)
+        return replace(self, preprocessing=settings, stored=replace(self.stored, provenance=known))
 
     def stored_option(self, name: str, default: Any) -> Any:
         return getattr(self.experiment.options, name) if self.experiment else default
@@ -53,7 +60,14 @@ class Trained:
         )
 
 
-def read_trained(path: str, arch: str | None, operations: str | None = None) -> Trained:
-    stored = read_checkpoint(path, arch, operations)
+def read_trained(
+    path: str,
+    arch: str | None,
+    operations: str | None = None,
+    accept_changed_code: bool = False,
+    takes: tuple[str, ...] = (),
+) -> Trained:
+    """As `read_checkpoint`."""
+    stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
     saved = Checkpoint.read(stored.content)
     return Trained(stored, *stored.description(), saved.experiment if saved else None)

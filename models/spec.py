@@ -21,6 +21,14 @@ class NetworkSpec:
     image_size: int = 224
     operations: OperationsFile | None = None  # The user's own, where the cells have any.
 
+    @property
+    def identity(self) -> str:
+        return f"{self.name} #{self.cells.digest()}" if self.cells else self.name
+
+    @property
+    def code(self) -> dict[str, str]:
+        return self.operations.code if self.operations else {}
+
     def to_content(self) -> dict[str, Any]:
         """Its share of a checkpoint or an export."""
         values = vars(self) | {"cells": self.cells and self.cells.to_dict()}

@@ -1,6 +1,7 @@
 """How a search starts: its two parts of the training set, and its supernet."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -10,11 +11,14 @@ from config.notices import notices
 from config.request import Request
 from config.resolve import resolve
 from config.search import ResolvedSearch
-from loaders.files.source import HELD_OUT, Dataset
-from loaders.sets.held_out import hold_out
+from loaders.files.source import Dataset
+from loaders.sets.datasets import Use
+from loaders.sets.held_out import hold_out_by_rank
 from loaders.sets.subsets import known_by_its_images
 from models.cost import Cost
+from models.files.loading import code_change
 from models.ops.user_file import all_operations, read_operations
+from models.provenance import HELD_OUT, Seen
 from models.spec import NetworkSpec
 from nas.architecture import Architecture, build_architecture
 from nas.spaces.space import SupernetSpec
@@ -70,22 +74,29 @@ def _network_spec(request: Request, options: ResolvedSearch, classes: int) -> Ne
     )
 
 
+def _two_parts(request: Request, dataset: Dataset) -> Dataset:
+    """Each class is split, and no --seed changes the parts."""
+    options = cast(ResolvedSearch, resolve(request, 1, traits_of(dataset)))
+    weights, rest = hold_out_by_rank(dataset.train, 1 - options.train_portion)
+    if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
+        rest = hold_out_by_rank(rest, options.arch_portion / (1 - options.train_portion))[1]
+    if len(rest) < 2:
+        raise UsageError("Too few images are left for the architecture. Raise --arch-portion.")
+    layout = f"two parts of the training images of {dataset.layout}"
+    parts = Dataset(layout, weights, rest, dataset.mirror, needs_pack=dataset.needs_pack)
+    parts = replace(parts, val_origin=HELD_OUT, all_classes=dataset.all_classes)
+    return known_by_its_images(parts)  # The same from a pack as from its folders.
+
+
 class SearchOpening(Opening):
     def name(self, request: Request) -> str:
         return "search"
 
-    def images(self, dataset: Dataset, request: Request) -> Dataset:
-        """Each class is split, and no --seed changes the parts."""
-        options = cast(ResolvedSearch, resolve(request, 1, traits_of(dataset)))
-        weights, rest = hold_out(dataset.train, 1 - options.train_portion)
-        if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
-            rest = hold_out(rest, options.arch_portion / (1 - options.train_portion))[1]
-        if len(rest) < 2:
-            raise UsageError("Too few images are left for the architecture. Raise --arch-portion.")
-        layout = f"two parts of the training images of {dataset.layout}"
-        parts = Dataset(layout, weights, rest, dataset.mirror, needs_pack=dataset.needs_pack)
-        parts = replace(parts, val_origin=HELD_OUT, all_classes=dataset.all_classes)
-        return known_by_its_images(parts)  # The same from a pack as from its folders.
+    def use(self, request: Request) -> Use:
+        return partial(_two_parts, request)
+
+    def seen(self, request: Request) -> Seen:
+        return Seen()
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
         options = cast(ResolvedSearch, resolve(request, workers, traits_of(dataset)))
@@ -105,7 +116,7 @@ class SearchOpening(Opening):
 
     def same_network(
         self, request: Request, saved: Checkpoint, where: str
-    ) -> tuple[NetworkSpec, tuple[str, ...]]:
+    ) -> tuple[NetworkSpec, list[str]]:
         then = saved.experiment.network
         if then.operations and not request.operations:
             raise then.operations.missing(where)
@@ -117,8 +128,13 @@ class SearchOpening(Opening):
                 f"--operations {request.operations} builds other layers than the search in {where} "
                 "has. Give the file that it began with, or choose another --save."
             )
-        changed = f"warning: {request.operations} has changed since this search began."
-        return now, (changed,) * (now.operations != then.operations)
+        changes = (
+            now.operations.changes_since(then.operations)
+            if now.operations and then.operations
+            else list(now.code)
+        )
+        flag, accepted = f"--operations {request.operations}", request.stated.accept_changed_code
+        return now, code_change(changes, flag, where, accepted)
 
     def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
         options = experiment.options

@@ -12,55 +12,15 @@ from config.options import Resolved, ResolvedTraining
 from config.resuming import FirstStart
 from config.search import ResolvedSearch
 from loaders.batches.settings import Preprocessing
-from loaders.files.source import HELD_OUT, Dataset
-from loaders.sets.datasets import TrainedOn
-from loaders.sets.held_out import marks
 from models.cost import Cost
 from models.files.conventions import read_description
+from models.files.migration import provenance_of
 from models.files.storage import FORMAT_VERSION, is_ours
+from models.provenance import Data, Provenance
 from models.spec import NetworkSpec
 from runfolder.progress import Progress
 
 Content = dict[str, Any]  # As torch.load gives it: only tensors and plain values.
-
-
-@dataclass(frozen=True)
-class DataRecord:
-    fingerprint: str
-    summary: str
-    counts: dict[str, int]
-    held_out: Tensor | None = None  # The `marks` of the validation images, if we chose them.
-    changes: list[str] = field(default_factory=list)  # That a resume has accepted.
-    # What the validation images are in the data: "val", "test" or "held out of train".
-    val_origin: str = ""  # Older files do not say.
-    test_origin: str = ""  # The same for the test images, if there are any.
-    held_for_test: Tensor | None = None  # Their `marks`, if we chose them.
-    classes: list[str] | None = None  # Those that --classes chose,
-    all_classes: list[str] | None = None  # and those that it chose from.
-
-    @classmethod
-    def of(cls, dataset: Dataset, before: "DataRecord | None" = None) -> Self:
-        counts = {"classes": len(dataset.classes)}
-        counts |= {split: len(source) for split, source in dataset.splits.items()}
-        held_out = torch.from_numpy(marks(dataset.val)) if dataset.held_out else None
-        if before and before.fingerprint == dataset.fingerprint and held_out is None:
-            held_out = before.held_out  # A pack of the same data has the split built in.
-        changes = before.changes if before else []
-        for_test, whole = dataset.held_for_test, dataset.all_classes
-        return cls(
-            *(dataset.fingerprint, dataset.summary, counts, held_out, changes),
-            val_origin=dataset.val_origin if held_out is None else HELD_OUT,
-            test_origin=dataset.test_origin,
-            held_for_test=None if for_test is None else torch.from_numpy(for_test),
-            classes=list(dataset.classes) if whole else None,
-            all_classes=list(whole) if whole else None,
-        )
-
-    @property
-    def trained_on(self) -> TrainedOn:
-        val, test = (None if m is None else m.numpy() for m in (self.held_out, self.held_for_test))
-        sizes = self.counts["train"], self.counts["val"]
-        return TrainedOn(self.fingerprint, *sizes, val, test, self.classes, self.all_classes)
 
 
 @dataclass(frozen=True)
@@ -84,10 +44,13 @@ class Experiment:
     cost: Cost
     classes: list[str]
     preprocessing: Preprocessing
-    data: DataRecord
+    provenance: Provenance
     first_start: FirstStart
     run: RunMark = RunMark()
-    cell_origin: Content | None = None  # If --arch was a run's folder.
+
+    @property
+    def data(self) -> Data:
+        return self.provenance.data
 
 
 @dataclass(frozen=True)
@@ -129,6 +92,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             **asdict(experiment),
             **experiment.network.to_content(),
+            **_provenance_content(experiment.provenance),
             "images_per_pass": self.images_per_pass,
             "progress": asdict(self.progress),
         }
@@ -147,7 +111,7 @@ class Checkpoint:
             "cost": Cost(**content["cost"]),
             "classes": classes,
             "preprocessing": preprocessing,
-            "data": DataRecord(**content["data"]),
+            "provenance": provenance_of(content),
             "first_start": FirstStart(**content["first_start"]),
             "run": RunMark(**content.get("run", {})),
         }
@@ -156,6 +120,14 @@ class Checkpoint:
         return cls(
             experiment, State(**_known(State, content)), progress, content["images_per_pass"]
         )
+
+
+def _provenance_content(known: Provenance) -> Content:
+    """Beside the whole, which alone is read again, stands a digest for users' own scripts."""
+    splits = known.splits
+    data = asdict(known.data) | {"val_origin": splits.val_origin, "test_origin": splits.test_origin}
+    data["held_out"] = splits.val and torch.tensor(splits.val.names)
+    return {"provenance": known.to_dict(), "data": data, "cell_origin": known.cell_origin or None}
 
 
 def _known(cls: type, values: Content) -> Content:

@@ -7,12 +7,14 @@ from typing import TypeVar, cast
 
 from config.options import DataOptions, Options, SharedOptions
 from config.resolve import DataTraits
-from config.search import SearchOptions
 from exchange.world import World
 from loaders.files.index import Index
 from loaders.files.source import Dataset
 from loaders.labels.classes import is_imagenet
-from loaders.sets.datasets import SAMPLE, DataPaths, TrainedOn, open_dataset, small_image_size
+from loaders.sets.datasets import Use, open_dataset, small_image_size
+from loaders.sets.finding import SAMPLE, DataPaths
+from loaders.sets.marks import glimpse
+from models.provenance import Provenance, Seen
 from runtime.exits import SharedError
 from runtime.together import on_every_rank
 from utils.options import flag_name, shown
@@ -33,7 +35,6 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.train_fraction,
         options.val_from_train,
         options.encoding,
-        training_only=isinstance(options, SearchOptions),
         remember=getattr(options, "dry_run", None) is None,
     )
     return (
@@ -59,27 +60,32 @@ def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, I
         return cast(T, first) if world.leads else read(paths, paths.index(entries))
 
 
-def require_same(world: World, paths: DataPaths, fingerprint: str, summary: str) -> None:
-    found = world.gather((fingerprint, summary))
+def require_same(world: World, paths: DataPaths, dataset: Dataset, summary: str) -> None:
+    pixels = world.size > 1 and not dataset.needs_pack and glimpse(dataset.train)
+    found = world.gather(((dataset.fingerprint, pixels), summary))
     for rank, (other, other_summary) in enumerate(found):
         if other != found[0][0]:
             raise SharedError(
-                f"{paths} differs between ranks in its file names or labels: rank 0 sees "
+                f"{paths} differs between ranks in its file names, labels or pixels: rank 0 sees "
                 f"{found[0][1]}, rank {rank} sees {other_summary}. "
                 "Copy the same data to every machine."
             )
 
 
 def open_shared_dataset(
-    world: World, options: DataOptions, trained_on: TrainedOn | None = None
+    world: World,
+    options: DataOptions,
+    run: Provenance | None = None,
+    seen: Seen = Seen(),
+    use: Use | None = None,
 ) -> Dataset:
-    """`trained_on` is the data of the run that is resumed, the same on every rank."""
-    paths = data_paths(options)
-    dataset = open_everywhere(world, paths, partial(open_dataset, trained_on=trained_on))
-    require_same(world, paths, dataset.fingerprint, dataset.summary)
+    """As `open_dataset`, whose arguments must be the same on every rank."""
+    paths = replace(data_paths(options), training_only=use is not None)
+    dataset = open_everywhere(world, paths, partial(open_dataset, run=run, seen=seen, use=use))
+    require_same(world, paths, dataset, dataset.summary)
     return dataset
 
 
 def traits_of(dataset: Dataset) -> DataTraits:
-    side = small_image_size(dataset.train)
-    return DataTraits(side, dataset.mirror, is_imagenet(dataset.val), len(dataset.classes))
+    size, imagenet = small_image_size(dataset.train), is_imagenet(dataset.val)
+    return DataTraits(size and max(size), dataset.mirror, imagenet, len(dataset.classes))

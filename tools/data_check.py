@@ -1,7 +1,9 @@
 """The part of `hvdarts check` that decodes every image."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -9,10 +11,15 @@ from config.options import DataOptions
 from exchange.world import World
 from loaders.files.decode import damage, decode
 from loaders.files.source import Dataset, Source
+from loaders.sets.datasets import divide
+from loaders.sets.finding import DataPaths
 from loaders.sets.layouts.pack import shard_checksums, shard_fault
+from loaders.sets.scored import open_test
+from loaders.sets.stale import staleness
 from runfolder.log import Log
+from runtime.exits import SharedError
 from runtime.machine import Machine
-from runtime.shared_data import data_paths, open_shared_dataset
+from runtime.shared_data import data_paths, open_everywhere, require_same
 from runtime.watchdog import Watchdog
 from utils.errors import some
 from utils.parallel import forked_map
@@ -59,12 +66,32 @@ def _check_shards(
     return len(ranks)
 
 
+def _test_split(dataset: Dataset, paths: DataPaths, world: World, log: Log) -> dict[str, Source]:
+    if dataset.test_origin:
+        try:
+            return {"test": open_everywhere(world, paths, open_test).source}
+        except SharedError as error:
+            log.warn(f"A run will get no test score. {error}")
+    return {}
+
+
+def _twins(splits: dict[str, Source], hashes: dict[str, np.ndarray]) -> Iterator[str]:
+    for first, second in combinations(splits, 2):
+        places = {value: i for i, value in enumerate(hashes[second].tolist()) if value}
+        for i, value in enumerate(hashes[first].tolist()):
+            if value in places:
+                names = splits[first].name(i), splits[second].name(places[value])
+                yield f"In both splits: {first} {names[0]} is {second} {names[1]}"
+
+
 def check_data(
     options: DataOptions, world: World, machine: Machine, watchdog: Watchdog, log: Log
 ) -> int:
     """Report on the data, and return the number of problems."""
-    data_paths(options).index().forget()
-    dataset = open_shared_dataset(world, options)
+    paths = data_paths(options)
+    paths.index().forget()
+    dataset = open_everywhere(world, paths, divide)  # A run would leave out or refuse copies.
+    require_same(world, paths, dataset, dataset.summary)
     log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     log.notes(dataset.notes)
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
@@ -78,7 +105,11 @@ def check_data(
 
     processes = max(machine.threads, machine.loader_workers)
     hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
-    for split, source in dataset.splits.items():
+    if world.broadcast(stale := staleness(dataset) if world.leads else None):
+        log.say(f"The pack is out of date: {stale}.")
+        problems += 1
+    splits = dataset.splits | _test_split(dataset, paths, world, log)
+    for split, source in splits.items():
         starts = range(0, len(source), CHUNK)[world.rank :: world.size]
         own = []
         for part in forked_map(partial(_inspect, source), starts, processes):
@@ -93,9 +124,5 @@ def check_data(
         for i, why in (item for _, _, damaged in parts for item in damaged.items()):
             log.say(f"Damaged: {split} image {source.name(i)}: {why}")
             problems += 1
-    twins = np.flatnonzero(np.isin(hashes["train"], hashes["val"]) & (hashes["train"] != 0))
-    in_val = dict(zip(hashes["val"].tolist(), range(len(dataset.val)), strict=True))
-    for i in twins.tolist():
-        twin = dataset.val.name(in_val[int(hashes["train"][i])])
-        log.say(f"In both splits: train {dataset.train.name(i)} is val {twin}")
+    log.notes(twins := list(_twins(splits, hashes)))
     return problems + len(twins)

@@ -3,9 +3,10 @@
     hvdarts describe DARTS_V2 --output cells.svg
     hvdarts describe search.log --max-mult-adds 600M --latency
 
-ARCH is anything that --arch takes, or one of our checkpoints.
+ARCH is anything that --arch takes, or one of our runs, checkpoints or exports.
 """
 
+import os
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,10 +22,13 @@ from models.cost import measure_cost, widest_within
 from models.files.loading import read_checkpoint
 from models.genotype.arch import resolve_arch
 from models.genotype.catalog import paper_of
+from models.genotype.run_cell import GENOTYPE_FILE
 from models.genotype.wiring import Wiring
 from models.latency import measure_latency
 from models.networks import Network
 from models.spec import NetworkSpec
+from runfolder.ownership import require_output
+from runfolder.rotation import LATEST
 from runtime.exits import parse_flags, run_command
 from runtime.machine import exact_fp32
 from tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
@@ -32,6 +36,7 @@ from utils.errors import UsageError, printable
 from utils.files import write_result
 from utils.options import Parser, option
 
+EXPORTS = (".onnx", ".pt2")
 CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
 NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxiliary": False}
 
@@ -45,8 +50,10 @@ class DescribeOptions(CellOptions, NetworkOptions):
 
 def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
     operations = flags.pop("operations", None)
-    if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt")):
-        stored = read_checkpoint(arch, None, operations)
+    if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):
+        arch = os.path.join(arch, LATEST)
+    if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt", *EXPORTS)):
+        stored = read_checkpoint(arch, None, operations, takes=EXPORTS)
         for note in stored.notes:
             print(printable(note))
         return replace(stored.spec, **flags)
@@ -139,6 +146,8 @@ def main(argv: list[str] | None = None) -> int:
         spec = _spec(archs[0], flags)
         if output and not (spec.cells and output.endswith(".svg")):
             raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
+        if output:
+            require_output(Path(output), "--output", kind="picture")
         if budget:
             spec = replace(spec, init_channels=widest_within(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")

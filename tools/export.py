@@ -20,14 +20,15 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from inference.trained import Trained, read_trained
-from models.files.loading import load_network
-from models.files.storage import FORMAT_VERSION, METADATA_KEY
+from models.files.loading import load_network, split_key
+from models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
 from models.folding import fold, without_auxiliary_head
 from models.networks import Network
 from models.ops.user_operation import failure
+from runfolder.ownership import require_output
 from runtime.exits import explain, parse_flags, run_command
 from utils.errors import UsageError, import_extra, printable
-from utils.files import require_writable, writing
+from utils.files import writing
 from utils.options import Parser, option
 
 TOLERANCE = 1e-4  # On logits, relative to their size where that is above 1.
@@ -39,6 +40,10 @@ class ExportOptions:
     output: str | None = option(None, "Ends in .onnx, .pt2 or .safetensors.", metavar="FILE")
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
     operations: str | None = option(None, "The network's own operations.", metavar="FILE.py")
+    accept_changed_code: bool = option(False, "Use --operations although it has changed.")
+    image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
+    mean: tuple[float, ...] = option((), "Of red, green and blue. Default: the checkpoint's.")
+    std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)
 
 
 class LogitsOnly(nn.Module):
@@ -55,11 +60,6 @@ def _program(network: Network) -> torch.export.ExportedProgram:
     module = LogitsOnly(fold(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
     shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
     return torch.export.export(module, (torch.zeros(2, 3, size, size),), dynamic_shapes=shapes)
-
-
-def onnx_session(path: Path) -> Any:
-    runtime = import_extra("onnxruntime", "onnx", "ONNX export")
-    return runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
 
 def write_onnx(network: Network, description: str, path: Path) -> Runner:
@@ -81,7 +81,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
     for node in model.graph:
         node.metadata_props.clear()  # Stack traces, with paths of this machine.
     exported.save(path, external_data=False)
-    session = onnx_session(path)
+    session = onnx_session(path.read_bytes())
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
@@ -107,6 +107,14 @@ WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safeten
 
 
 def describe(trained: Trained) -> str:
+    """With none of this machine's paths, since an export is handed on."""
+    known = trained.stored.provenance
+    reading = known.splits.reading | {"classes": known.splits.classes and str(len(trained.classes))}
+    known = replace(
+        known,
+        cell_origin={key: value for key, value in known.cell_origin.items() if key != "file"},
+        splits=replace(known.splits, reading=known.splits.reading and reading),
+    )
     return json.dumps(
         {
             "format_version": FORMAT_VERSION,
@@ -114,6 +122,8 @@ def describe(trained: Trained) -> str:
             "classes": trained.classes,
             "labels": trained.labels,
             "preprocessing": asdict(trained.preprocessing),
+            "listed_classes": trained.stored.listed_classes,
+            "provenance": known.to_dict(),
         }
     )
 
@@ -147,13 +157,18 @@ def _write(network: Network, description: str, path: Path) -> Runner:
         ) from None
 
 
-def export(checkpoint: str, output: Path, arch: str | None, operations: str | None = None) -> None:
-    require_writable(output, "--output")
-    trained = read_trained(checkpoint, arch, operations)
-    for note in trained.stored.notes:
+def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
+    require_output(output, "--output", [str(split_key(checkpoint)[0])], kind="export")
+    trained = read_trained(
+        checkpoint, options.arch, options.operations, options.accept_changed_code
+    )
+    trained = trained.normalised(mean=options.mean, std=options.std).changed(
+        options.image_size, None
+    )
+    spec = replace(trained.stored.spec, image_size=trained.preprocessing.image_size)
+    trained = replace(trained, stored=replace(trained.stored, spec=spec))
+    for note in trained.notes:
         print(printable(note))
-    if output.exists() and output.samefile(checkpoint):
-        raise UsageError(f"--output {output} is the checkpoint itself. Choose another name.")
     network = trained.stored.network()
     partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
     with writing(output), warnings.catch_warnings(action="ignore"):
@@ -184,6 +199,6 @@ def main(argv: list[str] | None = None) -> int:
             raise UsageError("Give one checkpoint: hvdarts export CHECKPOINT --output model.onnx")
         if options.output is None or Path(options.output).suffix not in WRITERS:
             raise UsageError(f"--output must name a file that ends in {', '.join(WRITERS)}.")
-        export(words[0], Path(options.output), options.arch, options.operations)
+        export(words[0], Path(options.output), options)
 
     return run_command(command)

@@ -9,10 +9,11 @@ nine times the disk. If it is interrupted, the same command goes on where it sto
 images have changed, it packs those again.
 """
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,21 +26,26 @@ from loaders.files.archives import RangeStore
 from loaders.files.index import Index
 from loaders.files.source import Dataset, FileStore, Names, Source
 from loaders.labels.classes import match_classes
-from loaders.sets.datasets import DataPaths, open_dataset, open_test
+from loaders.sets.datasets import Division, divide
+from loaders.sets.finding import DataPaths
 from loaders.sets.layouts.pack import (
     DESCRIPTION,
     ENCODED_VERSION,
     RAW_VERSION,
     index_file,
+    pack_facts,
+    read_description,
     shard_checksums,
     shard_fault,
 )
-from loaders.sets.layouts.webdataset import list_shard
+from loaders.sets.scored import open_test
+from loaders.sets.unseen import with_marks
+from models.provenance import BY_NAME, HELD_OUT
 from runfolder.log import Log
 from runtime.exits import note_change, parse_flags, run_command
 from tools.pack_folder import PackFolder
 from tools.pack_images import Encoding
-from tools.pack_shards import Shard, plan_shards
+from tools.pack_shards import Listing, Shard, plan_shards
 from utils.errors import UsageError, some
 from utils.files import require_writable, write_atomically
 from utils.machine import usable_cores
@@ -64,9 +70,10 @@ class PackOptions:
     val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
     class_folders: str | None = option(None, "As in training.", choices=CLASS_FOLDERS)
     class_order: str | None = option(None, "As in training.", choices=CLASS_ORDERS)
+    encoding: str | None = option(None, "As in training.", metavar="NAME")
 
     @property
-    def encoding(self) -> Encoding:
+    def stored_as(self) -> Encoding:
         if self.original:
             return Encoding(raw=self.raw)
         return Encoding(self.long_side, None if self.raw else self.quality, self.raw)
@@ -76,7 +83,12 @@ def _amount(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e10 else f"{size / 1e6:,.1f} MB"
 
 
-def _describe(dataset: Dataset, options: PackOptions) -> dict[str, Any]:
+def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[str, Any]:
+    source = {name: getattr(paths, name) for name in ("class_folders", "class_order", "encoding")}
+    places = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
+    source |= {name: os.path.abspath(text) for name, text in places.items() if text}
+    if dataset.val_origin == HELD_OUT:
+        source["val_fraction"] = dataset.reading["val_fraction"]
     return {
         "version": RAW_VERSION if options.raw else ENCODED_VERSION,
         "fingerprint": dataset.fingerprint,
@@ -84,9 +96,13 @@ def _describe(dataset: Dataset, options: PackOptions) -> dict[str, Any]:
         "mirror": dataset.mirror,
         "val_origin": dataset.val_origin,
         "raw": options.raw,
-        "long_side": options.encoding.long_side,
-        "quality": options.encoding.quality,
+        "long_side": options.stored_as.long_side,
+        "quality": options.stored_as.quality,
         "shard_images": options.shard_images,
+        "content": dataset.content,
+        "rule": dataset.rule if dataset.held_out or not dataset.pack else dataset.pack.rule,
+        "shrunk_before": dataset.pack.shrunk if dataset.pack else "",
+        "source": source,
     }
 
 
@@ -110,7 +126,7 @@ def _test_split(
     if not dataset.test_origin:
         return {}
     try:
-        test, owner = open_test(paths, index)[0], f"the training images in {paths} lack"
+        test, owner = open_test(paths, index).source, f"the training images in {paths} lack"
         test = match_classes(test, dataset.classes, owner, "test")
         planned = plan({"test": test})
         fault = next(filter(None, workers.map("reading test", Shard.fault, planned["test"])), None)
@@ -164,13 +180,15 @@ def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> lis
     return [shard for shard in shards if shard.path not in kept]
 
 
-def _index(shards: list[Shard], spans: list[bytes]) -> bytes:
-    source = shards[0].source
+def _index(shards: list[Shard], listings: list[Listing]) -> bytes:
+    source, (spans, sums, marks) = shards[0].source, zip(*listings, strict=True)
     names = Names.of(map(source.name, range(len(source))))
     arrays: dict[str, np.ndarray] = {
         "names": np.frombuffer(names.block, np.uint8),
         "labels": source.labels.astype(np.int32),
         "ranges": RangeStore.of([shard.path for shard in shards], spans).ranges,
+        "sums": np.concatenate(sums),
+        "marks": np.concatenate(marks),
     }
     return save(arrays)
 
@@ -194,19 +212,22 @@ def _write(
     for shard, record in zip(outdated, workers.map("packing", folder.write, outdated), strict=True):
         folder.records[shard.path.name] = record
     for split, shards in splits.items():
-        spans = workers.map(f"indexing {split}", lambda shard: list_shard(shard.path)[1], shards)
-        write_atomically(index_file(folder.path, split), _index(shards, spans))
+        listings = workers.map(f"indexing {split}", Shard.listing, shards)
+        write_atomically(index_file(folder.path, split), _index(shards, listings))
     return folder.finish(splits)
 
 
 def pack(data: str, out: Path, options: PackOptions) -> None:
-    paths = DataPaths(data, None, options.val_dir, options.val_labels, options.val_fraction)
-    paths = replace(paths, class_folders=options.class_folders, class_order=options.class_order)
+    shared = (field.name for field in fields(DataPaths) if hasattr(options, field.name))
+    paths = DataPaths(data, **{name: getattr(options, name) for name in shared})
     index, log = paths.index(), Log(kept=False)
     index.forget()
-    dataset, workers = open_dataset(paths, index), _Workers(options.workers or usable_cores(), log)
+    # A pack that is brought up to date keeps its split.
+    rule = pack_facts(read_description(out)).rule if os.path.isfile(out / DESCRIPTION) else BY_NAME
+    dataset = with_marks(divide(paths, index, Division(rule)), index)
+    workers = _Workers(options.workers or usable_cores(), log)
     log.notes(dataset.notes)
-    plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.encoding)
+    plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.stored_as)
     splits = plan(dataset.splits) | _test_split(paths, index, dataset, plan, workers)
     _require_apart(out, paths, [shards[0].source for shards in splits.values()])
     require_writable(out / DESCRIPTION, "OUT")
@@ -216,7 +237,7 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
         if fault := next(filter(None, faults), None):
             raise UsageError(fault)
     with _failing_in_words(out), ExitStack() as held:
-        folder = PackFolder(out, _describe(dataset, options), shards)
+        folder = PackFolder(out, _describe(dataset, paths, options), shards)
         if begun := (out / DESCRIPTION).exists():
             held.enter_context(folder.locked())
         outdated = _outdated(folder, shards, workers)

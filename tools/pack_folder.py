@@ -15,6 +15,7 @@ from utils.errors import UsageError
 from utils.files import try_lock, write_atomically
 
 JOURNAL = ".pack.journal"  # The records that pack.json does not have yet.
+_MAY_DIFFER = ("val_origin", "content", "rule", "shrunk_before", "source")  # Not all packs say.
 _PARTIAL = re.compile(
     r"\.(pack\.json|(train|val|test)(-\d+\.tar|\.index\.safetensors))\.\d+\.partial"
 )
@@ -49,7 +50,7 @@ class PackFolder:
                 raise UsageError(f"{self.path} is not empty, and is no pack. Choose a new folder.")
             return {}
         earlier: dict[str, Any] = {"raw": False} | read_description(self.path)
-        compared = [key for key in self.description if key != "val_origin"]  # Not all packs say.
+        compared = [key for key in self.description if key not in _MAY_DIFFER]
         if differing := [key for key in compared if earlier.get(key) != self.description[key]]:
             raise UsageError(
                 f"{self.path} is a pack of other data or settings ({', '.join(differing)}). "

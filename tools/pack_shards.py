@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from loaders.files.archives import checksum
+import numpy as np
+
+from loaders.files.archives import RangeStore, checksum, quick_sum
 from loaders.files.decode import TaggedPixels, damage
 from loaders.files.source import Payload, Source
+from loaders.sets.layouts.webdataset import list_shard
+from loaders.sets.marks import content_marks
 from tools.pack_images import Encoding
 from utils.errors import UsageError
 from utils.files import replacing
 
-INDEX_BYTES = 29  # For each image, beside its name: a zero, a label and a range.
+INDEX_BYTES = 45  # For each image, beside its name: a zero, a label, a range, a sum and a mark.
 
 
 def _padded(size: int, unit: int) -> int:
@@ -27,6 +31,14 @@ class Record(NamedTuple):
 
     source: str
     sha256: str
+
+
+class Listing(NamedTuple):
+    """A shard's part of the index."""
+
+    spans: bytes
+    sums: np.ndarray  # Of what is stored.
+    marks: np.ndarray  # Of what it was made from.
 
 
 def _digest(payload: Payload, label: int) -> bytes:
@@ -90,6 +102,13 @@ class Shard:
         members = sum(_padded(size, block) + 3 * block for size in sizes)
         index = sum(len(self.source.name(i)) + INDEX_BYTES for i in self.images)
         return _padded(members + 2 * block, tarfile.RECORDSIZE) + index
+
+    def listing(self) -> Listing:
+        spans = list_shard(self.path)[1]
+        store = RangeStore.of([self.path], [spans])
+        pieces = map(store.pieces, range(len(self.images)))
+        sums = np.array([quick_sum(read(size, 0)) for size, read in pieces], np.int64)
+        return Listing(spans, sums, content_marks(self.source, list(self.images)))
 
     def write(self) -> Record:
         source = hashlib.sha256()

@@ -9,10 +9,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from runfolder.ownership import require_output
 from runtime.exits import parse_flags, run_command
 from tools.comparison.forms import to_csv, to_latex, to_markdown, to_text
-from tools.comparison.groups import group_seeds, label
-from tools.comparison.notes import cautions
+from tools.comparison.groups import group_seeds
 from tools.comparison.page import to_html
 from tools.comparison.runs import read_run
 from tools.comparison.table import make_table
@@ -44,14 +44,11 @@ def report(folders: list[str], options: ReportOptions) -> None:
         raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")
     if not folders:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
+    if options.output:
+        require_output(Path(options.output), "--output", kind="report")
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
     table = make_table(groups, options.columns, options.sort, options.error, suffix == ".csv")
-    for group in table.groups:
-        if not table.notes(group) and (found := cautions(group, groups)):
-            print(
-                printable(f"warning: {label(group, groups)}: {'; '.join(found)}."), file=sys.stderr
-            )
     text = FORMS[suffix](table)
     if options.output is None:
         print(to_text(table) if sys.stdout.isatty() else text, end="")

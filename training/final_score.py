@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy as np
-
 from config.options import DataOptions, MachineOptions, Resolved
 from exchange.world import World
 from inference.evaluation import AfterRound
@@ -13,7 +11,6 @@ from inference.options import InferOptions
 from inference.scoring import measure, open_scored
 from inference.session import Session
 from inference.trained import Trained
-from loaders.files.source import Source
 from models.files.loading import Stored
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FINAL_SCORE, read_final_score
@@ -39,20 +36,9 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
     if earlier and earlier.step == progress.step:
         return None
     (folder / FINAL_SCORE).unlink(missing_ok=True)
-    stored = Stored(experiment.network, saved.state.state_dict, {}, (), described=True)
+    stored = Stored(experiment.network, saved.state.state_dict, {}, experiment.provenance)
     trained = Trained(stored, experiment.classes, experiment.preprocessing, experiment)
     return trained, {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
-
-
-def _same_images(test: Source, val: Source) -> bool:
-    """As where val/ is a link to test/, or a copy of it."""
-    try:
-        return np.array_equal(test.labels, val.labels) and all(
-            np.array_equal(np.asarray(test.read(i)), np.asarray(val.read(i)))
-            for i in test.spread(8)
-        )
-    except (OSError, ValueError):
-        return all(test.name(i) == val.name(i) for i in test.spread(8))
 
 
 def _options_for(run: Resolved, checkpoint: Path) -> InferOptions:
@@ -63,7 +49,6 @@ def _options_for(run: Resolved, checkpoint: Path) -> InferOptions:
 
 def score_test_split(
     experiment: Experiment,
-    val: Source,
     folder: RunFolder,
     machine: Machine,
     world: World,
@@ -71,7 +56,7 @@ def score_test_split(
     after_round: AfterRound,
 ) -> bool:
     """A collective. False if `after_round` asked to stop. The split's faults only warn."""
-    if not experiment.data.test_origin:
+    if not (origin := experiment.provenance.splits.test_origin):
         return True
     try:
         if not (best := from_rank_0(world, lambda: _unscored_best(folder.path, experiment))):
@@ -81,18 +66,17 @@ def score_test_split(
         watchdog.expect("opening the test split", slow=True)
         options = _options_for(experiment.options, folder.path / BEST)
         session = Session(options, best[0], world, machine, watchdog, folder.log)
-        test, changed = open_scored(session)
-        if (scored := measure(session, test, changed, after_round)) is None:
+        test = open_scored(session)
+        if (scored := measure(session, test, after_round)) is None:
             return False
         found, result = scored
 
         def write() -> None:
             folder.require_lock(to_write=True)
-            chose = _same_images(test, val)
-            about = {"origin": experiment.data.test_origin, **best[1], "chose_epoch": chose}
+            about = {"origin": origin, **best[1], "chose_epoch": test.chose_epoch}
             write_result(folder.path / FINAL_SCORE, json.dumps(result | about, indent=2) + "\n")
             folder.log.say(f"Test score of the best checkpoint (epoch {about['epoch']}): {found}")
-            if chose:
+            if test.chose_epoch:
                 folder.log.warn("The test images are the validation images, which chose the epoch.")
 
         from_rank_0(world, write)

@@ -1,15 +1,17 @@
-"""Holding images out of data that has no validation split, and knowing them again later."""
-
-import hashlib
-import os
+"""Holding images out of the training split, and finding them again later."""
 
 import numpy as np
 
+from loaders.files.index import Index
 from loaders.files.source import Source
-from utils.draws import Purpose, permutation
+from loaders.sets.marks import MOST_READ, UNKNOWN, marked, name_marks
+from models.provenance import Held
+from utils.draws import Purpose, permutation, uniform
+
+Parts = tuple[Source, Source]  # The rest, and those that are held out.
 
 
-def _parts(source: Source, held: np.ndarray) -> tuple[Source, Source]:
+def parts(source: Source, held: np.ndarray) -> Parts:
     return source.select(np.flatnonzero(~held)), source.select(np.flatnonzero(held))
 
 
@@ -19,22 +21,35 @@ def by_class(source: Source, order: np.ndarray) -> list[np.ndarray]:
     return np.split(grouped, np.cumsum(np.bincount(source.labels))[:-1])
 
 
-def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
-    """Split each class. The split ignores --seed, so that runs of other seeds are comparable."""
+def hold_out(source: Source, fraction: float, level: int = 0) -> Parts:
+    """Each image's own name decides, so no other's coming or going moves it, and no --seed.
+
+    Only in a tiny set do neighbours count: a class keeps an image, and some image is held out.
+    `level` is 1 for a second share, out of the rest of the first.
+    """
+    draws = uniform((Purpose.SPLIT, level), name_marks(source), 1)[:, 0]
+    held, classes = draws < fraction, by_class(source, np.argsort(draws, kind="stable"))
+    last = [members[-1] for members in classes if len(members)]
+    held[last] = False
+    if not held.any():
+        held[[members[0] for members in classes if len(members) > 1]] = True
+    return parts(source, held)
+
+
+def hold_out_by_rank(source: Source, fraction: float) -> Parts:
+    """Just that share of each class. One more image draws all anew."""
     held = np.zeros(len(source), bool)
     for members in by_class(source, permutation((Purpose.SPLIT,), len(source))):
         held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-    return _parts(source, held)
+    return parts(source, held)
 
 
-def marks(source: Source) -> np.ndarray:
-    """A number for each image's name, which no other image's coming or going changes."""
-    names = (os.fsencode(source.name(i)) for i in range(len(source)))
-    digests = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
-    return np.frombuffer(digests, "<i8").copy()
-
-
-def hold_out_again(source: Source, held_marks: np.ndarray) -> tuple[Source, Source] | None:
-    """Hold out the images that a run did. None if most are not there: this is other data."""
-    held = np.isin(marks(source), held_marks)
-    return _parts(source, held) if 2 * held.sum() > len(held_marks) else None
+def hold_out_again(source: Source, held: Held, index: Index) -> Parts | None:
+    """The images that a run held out, even if renamed. None if most are not there."""
+    found = np.isin(name_marks(source), held.names)
+    if held.contents is not None and len(source) <= 2 * MOST_READ:
+        named = marked(source.select(np.flatnonzero(found)), "named", index, whole=True).marks
+        same = named is not None and np.isin(named, [*held.contents, UNKNOWN]).all()
+        if not (same and found.sum() == len(held.names)):
+            found = np.isin(marked(source, "all", index, whole=True).marks, held.contents)  # type: ignore[arg-type]
+    return parts(source, found) if 2 * found.sum() > len(held.names) else None

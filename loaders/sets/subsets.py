@@ -11,7 +11,8 @@ import numpy as np
 
 from loaders.files.source import Dataset, Names, Source, is_number
 from loaders.labels.class_lists import listed_classes
-from loaders.sets.held_out import by_class, marks
+from loaders.sets.held_out import by_class
+from loaders.sets.marks import name_marks
 from utils.draws import Purpose, permutation
 from utils.errors import UsageError, some
 
@@ -44,7 +45,7 @@ def of_classes(source: Source, classes: Sequence[str]) -> Source:
 
 def share_of(source: Source, fraction: float) -> Source:
     """Of each class, and at least one image. A lower share gives some of a higher's images."""
-    groups = by_class(source, np.argsort(marks(source), kind="stable"))
+    groups = by_class(source, np.argsort(name_marks(source), kind="stable"))
     kept = [members[: max(1, round(fraction * len(members)))] for members in groups]
     return source.select(np.sort(np.concatenate(kept)))
 

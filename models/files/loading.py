@@ -13,9 +13,12 @@ from ..networks import Network
 from ..ops.operations import OPERATIONS
 from ..ops.user_file import read_operations
 from ..photos import Preprocessing
+from ..provenance import Provenance
 from ..spec import NetworkSpec
 from .class_names import imagenet_names, readable_names
 from .conventions import read_description, usual_description
+from .migration import provenance_of
+from .onnx_network import OnnxNetwork
 from .recognition import first_misfit, recognise
 from .storage import is_ours, read_file
 from .weights import State, find_weights, listed_classes
@@ -26,17 +29,26 @@ class Stored:
     spec: NetworkSpec
     state: State
     content: dict[str, Any]  # The whole file.
+    provenance: Provenance
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
     listed_classes: list[str] | None = None  # Those that another program's file happens to name.
-    described: bool = False  # It is ours, and so names its classes and preprocessing.
+    onnx: bytes | None = None  # In place of the `state`.
+
+    @property
+    def described(self) -> bool:
+        """It names its classes."""
+        return "classes" not in self.provenance.guessed
 
     def network(self) -> Network:
+        if self.onnx:
+            return OnnxNetwork(self.spec, self.onnx).eval()
         network = build_network(self.spec)
         network.load_state_dict(network.state_dict() | self.state)
         return network.eval()
 
     def description(self) -> tuple[list[str], Preprocessing]:
-        return read_description(self.content) if self.described else usual_description(self.spec)
+        ours = is_ours(self.content)
+        return read_description(self.content) if ours else usual_description(self.spec)
 
     def labels(self, classes: list[str]) -> list[str]:
         """Its `classes` as people would call them. A thousand unnamed ones are ImageNet's."""
@@ -47,60 +59,90 @@ class Stored:
 
 
 def with_operations(
-    spec: NetworkSpec, state: State, operations: str | Path | None, source: object
-) -> tuple[NetworkSpec, tuple[str, ...]]:
-    """A stored network, tied to the file that the user names now; and warnings about that."""
+    spec: NetworkSpec, state: State, operations: str | Path | None, source: object, accepted: bool
+) -> tuple[NetworkSpec, list[str]]:
+    """A stored network, tied to the file that the user names now; and how that has changed."""
     then, file = spec.operations, read_operations(operations)
     if then is None:
-        unused = (
-            f"warning: {source} is read with its built-in operations, not those of {operations}."
-        )
-        return spec, (unused,) * bool(file)
+        if file and file.used_by(spec.cells):
+            raise ModelError(
+                f"{source} has the built-in operations, not those of {operations}. Leave out "
+                "--operations."
+            )
+        return spec, []
     if file is None:
         raise then.missing(source)
     spec = replace(spec, operations=file.used_by(spec.cells))
-    if file.sha256 == then.sha256 and spec.operations == then:
-        return spec, ()
+    if not (changes := file.changes_since(then)):
+        return spec, []
     lacking = [name for name in then.names if name not in (*file.names, *OPERATIONS)]
-    if misfit := f"OPS has no {lacking[0]}" if lacking else first_misfit(spec, state):
+    if misfit := f"OPS has no {lacking[0]}" if lacking else state and first_misfit(spec, state):
         raise ModelError(
             f"{source} does not fit --operations {operations}: {misfit}. Give the {then.name} "
             f"that it was trained with, whose SHA-256 starts with {then.sha256[:8]}."
         )
-    changed = (
-        f"warning: {operations} is not the {then.name} that {source} was trained with "
-        f"(#{file.sha256[:8]}, was #{then.sha256[:8]}). It is used as it is now."
-    )
-    return spec, (changed,) * (file.sha256 != then.sha256)
+    return spec, code_change(changes, f"--operations {operations}", source, accepted)
+
+
+def code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
+    """The event for a run's history."""
+    if changes and not accepted:
+        raise ModelError(
+            f"{flag} is not the code that {source} was made with: {', '.join(changes)} changed. "
+            "Put that back. If the change is meant, add --accept-changed-code, which records it."
+        )
+    return [f"code changed: {', '.join(changes)}"] * bool(changes)
+
+
+def split_key(name: str | Path) -> tuple[Path, str | None]:
+    """FILE:KEY picks one of several networks in another program's file."""
+    file, _, key = str(name).rpartition(":")
+    picks = not os.path.exists(name) and os.path.isfile(file)
+    return (Path(file), key) if picks else (Path(name), None)
 
 
 def read_checkpoint(
-    path: str | Path, arch: str | None = None, operations: str | Path | None = None
+    path: str | Path,
+    arch: str | None = None,
+    operations: str | Path | None = None,
+    accept_changed_code: bool = False,
+    takes: tuple[str, ...] = (),
 ) -> Stored:
-    """`path` may end in :KEY, to pick one of several networks in another program's file."""
-    file, _, key = str(path).rpartition(":")
-    picks = not os.path.exists(path) and os.path.isfile(file)
-    path = Path(file if picks else path)
-    content = read_file(path)
-    state, notes = find_weights(path, content, key if picks else None)
-    if not is_ours(content):
-        spec, state = recognise(
-            path, state, None if arch is None else resolve_arch(arch, operations)
+    """Of the exports that hold no weights for torch, it `takes` those with these suffixes."""
+    path, key = split_key(path)
+    content, exported = read_file(path), path.suffix in (".onnx", ".pt2")
+    if exported and path.suffix not in takes:
+        raise ModelError(
+            f"{path} is an export for other programs, and holds no weights that this command can "
+            "use. Give the run's checkpoint, or a .safetensors export."
         )
-        return Stored(spec, state, content, notes, listed_classes(content, spec.classes))
+    state, notes = ({}, ()) if exported else find_weights(path, content, key)
+    if not is_ours(content):
+        found = None if arch is None else resolve_arch(arch, operations)
+        spec, state = recognise(path, state, found)
+        known = Provenance(cell=spec.identity, code=spec.code, guessed=("classes", "preprocessing"))
+        return Stored(spec, state, content, known, notes, listed_classes(content, spec.classes))
     if (spec := NetworkSpec.from_content(content)).kind == "supernet":
         raise ModelError(
             f"{path} holds a search's supernet, not a trained network. Train its cell first: "
             "give the search's folder to --arch of train.py."
         )
-    spec, notes = with_operations(spec, state, operations, path)
+    known = provenance_of(content)
+    if operations or "onnx" not in content:
+        spec, events = with_operations(spec, state, operations, path, accept_changed_code)
+        known = replace(known.after(*events), code=spec.code)
     if arch is not None and not (asked := resolve_arch(arch, operations)).builds(spec):
         raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")
-    return Stored(spec, state, content, notes, described=True)
+    notes = tuple(f"warning: {path}: {remark}." for remark in known.remarks())
+    listed = content.get("listed_classes")
+    return Stored(spec, state, content, known, notes, listed, content.get("onnx"))
 
 
 def load_network(
-    path: str | Path, arch: str | None = None, operations: str | Path | None = None
+    path: str | Path,
+    arch: str | None = None,
+    operations: str | Path | None = None,
+    accept_changed_code: bool = False,
 ) -> Network:
     """The network in a checkpoint, on the CPU and in evaluation mode.
 
@@ -109,7 +151,7 @@ def load_network(
     `arch` takes what `--arch` does. Only files from other programs need it. `operations` is the
     Python file of a network that has operations of your own, and is imported.
     """
-    stored = read_checkpoint(path, arch, operations)
+    stored = read_checkpoint(path, arch, operations, accept_changed_code)
     for note in stored.notes:
         if note.startswith("warning: "):
             warnings.warn(note.removeprefix("warning: "), stacklevel=2)

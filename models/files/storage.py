@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 from ..errors import ModelError
 from .unpickling import Unreadable, load_as_data
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "hvdarts"  # Exports describe themselves in JSON under this key.
 _SEAL = b"hvdarts sha256 "
 _SEAL_BYTES = len(_SEAL) + 64
@@ -77,6 +77,41 @@ def _load_safetensors(path: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(path) from None
 
 
+def onnx_session(model: bytes) -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ModelError(
+            "Running ONNX needs the package onnxruntime, which is not installed. Add the extra "
+            "onnx with: pip install onnx onnxruntime onnxscript"
+        ) from None
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+
+
+def _load_onnx(path: Path, raw: bytes) -> dict[str, Any]:
+    try:
+        about = onnx_session(raw).get_modelmeta().custom_metadata_map
+    except ModelError:
+        raise
+    except Exception:  # onnxruntime has its own kinds of error.
+        raise DamagedCheckpoint(path) from None
+    if METADATA_KEY not in about:
+        raise ModelError(f"{path} is not from hvdarts export. Give the network's checkpoint.")
+    return json.loads(about[METADATA_KEY]) | {"onnx": raw}
+
+
+def _load_pt2(path: Path, raw: bytes) -> dict[str, Any]:
+    """Only its description: torch's loader of programs may unpickle anything."""
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(raw))
+        (name,) = (name for name in archive.namelist() if name.endswith(f"/{METADATA_KEY}"))
+        return json.loads(archive.read(name))
+    except (zipfile.BadZipFile, ValueError):
+        raise ModelError(f"{path} is no whole export of hvdarts. Give the checkpoint.") from None
+
+
 def read_file(path: Path) -> dict[str, Any]:
     """Load tensors and plain values onto the CPU. No code in the file is ever run."""
     try:
@@ -85,7 +120,8 @@ def read_file(path: Path) -> dict[str, Any]:
         best = path / "model_best.pth.tar"
         wanted = best if os.path.isfile(best) else "a checkpoint file"
         raise ModelError(f"Cannot read {path}: {error.strerror}. Give {wanted}.") from None
-    content = _load_safetensors(path) if raw[8:9] == b"{" else _load_torch(path, raw)
+    load = {".onnx": _load_onnx, ".pt2": _load_pt2}.get(path.suffix, _load_torch)
+    content = _load_safetensors(path) if raw[8:9] == b"{" else load(path, raw)
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no state dict. Give a checkpoint file.")
     if is_ours(content) and content["format_version"] > FORMAT_VERSION:

@@ -10,11 +10,12 @@ from ..baselines import baseline_names
 from ..errors import ModelError
 from ..ops.operations import OPERATIONS
 from ..ops.user_file import OperationsFile, read_operations
+from ..provenance import Provenance
 from ..spec import NetworkSpec
 from .catalog import cell_names, first_name, name_of, named_cells
 from .parsing.forms import AUTODL_OPERATIONS
 from .parsing.texts import find_cells, read_text
-from .run_cell import Origin, notes_about, read_folder
+from .run_cell import notes_about, origin_of_file, read_folder
 from .wiring import Cells
 
 
@@ -24,7 +25,7 @@ class Arch:
     cells: Cells | None  # None for one of torchvision's classifiers.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
     operations: OperationsFile | None = None  # The user's own, where the cells have any.
-    origin: Origin | None = None  # Of a cell from a run's folder.
+    provenance: Provenance = Provenance()  # Of a cell from a search or a run.
 
     @property
     def kind(self) -> str:
@@ -49,9 +50,14 @@ def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
         except ModelError as error:
             pasted = re.search(r"[({\[|]", text)
             raise ModelError(f"--arch{'' if pasted else f' {text}'}: {error}") from None
-    if file is None:
-        return arch
-    if used := file.used_by(arch.cells):
+    known, used = arch.provenance, file.used_by(arch.cells) if file else None
+    if used and known.code and not set(known.code.values()) <= set(used.code.values()):
+        known = replace(known, doubts=(*known.doubts, "it was searched with other code"))
+    if (name := known.cell_origin.get("operations")) and not file:
+        lacking = f"it came with the operations of {name}. Add --operations {name}"
+        known = replace(known, doubts=(*known.doubts, lacking))
+    arch = replace(arch, notes=(*arch.notes, *notes_about(known)), provenance=known)
+    if file is None or used:
         return replace(arch, operations=used)
     unused = f"warning: {arch.name} has none of the operations in --operations {operations}."
     return replace(arch, notes=(*arch.notes, unused))
@@ -84,16 +90,16 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
 
 def _from_folder(text: str, own: tuple[str, ...]) -> Arch:
     try:
-        cells, origin = read_folder(Path(text))
+        cells, known = read_folder(Path(text))
     except ModelError as error:
         raise ModelError(f"--arch {text}: {error}") from None
-    notes = notes_about(origin)
-    if (file := origin.get("operations")) and not own:
-        advice = f"that run took its operations from {file}. Add --operations {file}"
-        if not cells.operations <= set(OPERATIONS):
-            raise ModelError(f"--arch {text}: {advice}, with its folder.")
-        notes.append(f"warning: {advice}, or the built-in ones of the same names are used.")
-    return Arch(name_of(cells) or f"cell-{cells.digest()}", cells, tuple(notes), origin=origin)
+    file = known.cell_origin.get("operations")
+    if file and not own and not cells.operations <= set(OPERATIONS):
+        raise ModelError(
+            f"--arch {text}: that run took its operations from {file}. Add --operations {file}, "
+            "with its folder."
+        )
+    return Arch(name_of(cells) or f"cell-{cells.digest()}", cells, provenance=known)
 
 
 def _parsed(text: str, path: Path | None, pick: str | None, own: tuple[str, ...]) -> Arch:
@@ -108,4 +114,5 @@ def _parsed(text: str, path: Path | None, pick: str | None, own: tuple[str, ...]
     )
     if name is None or name in cell_names():  # A published name stands for its wiring only.
         name = f"cell-{cells.digest()}"
-    return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)))
+    known = origin_of_file(path, cells) if path else Provenance()
+    return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)), provenance=known)

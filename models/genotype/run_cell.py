@@ -2,11 +2,15 @@
 
 import json
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
+from ..files.migration import provenance_of
 from ..files.storage import is_ours, read_file
+from ..provenance import Provenance
 from .parsing.texts import read_text
 from .wiring import Cells
 
@@ -14,10 +18,14 @@ GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
 _FACTS: dict[str, type] = dict.fromkeys(("recipe", "operations", "settings"), str)
 _FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int)
-Origin = dict[str, Any]  # The "file", and those of the facts above that it gives.
 
 
-def _searched(path: Path) -> tuple[Cells, Origin]:
+def _checkpoint_in(folder: Path) -> dict[str, Any]:
+    content = read_file(path) if os.path.isfile(path := folder / CHECKPOINT_FILE) else {}
+    return content if is_ours(content) else {}
+
+
+def _searched(path: Path) -> tuple[Cells, Provenance]:
     try:
         values = json.loads(read_text(path))
     except (ValueError, RecursionError):
@@ -27,31 +35,54 @@ def _searched(path: Path) -> tuple[Cells, Origin]:
     if values.get("version", GENOTYPE_VERSION) != GENOTYPE_VERSION:
         raise ModelError(f"its {path.name} has a format of another version. Upgrade hvdarts.")
     facts = {key: values[key] for key, kind in _FACTS.items() if type(values.get(key)) is kind}
-    return Cells.from_dict(values), {"file": str(path)} | facts
+    doubts = list(map(str, found)) if isinstance(found := values.get("doubts"), list) else []
+    if facts.keys() >= {"epoch", "epochs"} and facts["epoch"] < facts["epochs"]:
+        doubts.append(
+            f"its search has done {facts['epoch']} of its {facts['epochs']} epochs, so it may "
+            "still change"
+        )
+    known = Provenance(doubts=tuple(doubts))
+    if content := _checkpoint_in(path.parent):
+        search = provenance_of(content)
+        facts |= {"search": " ".join(search.facts().values())}
+        facts |= {"device_seconds": content["progress"]["device_seconds"]}
+        known = replace(known, searched=search.searched, code=search.code)
+    return Cells.from_dict(values), replace(known, cell_origin={"file": str(path)} | facts)
 
 
-def read_folder(folder: Path) -> tuple[Cells, Origin]:
+def read_folder(folder: Path) -> tuple[Cells, Provenance]:
+    """With what is known of the cell alone."""
     if os.path.isfile(path := folder / GENOTYPE_FILE):
         return _searched(path)
-    content = read_file(path) if os.path.isfile(path := folder / CHECKPOINT_FILE) else {}
-    if not (is_ours(content) and content["network"].get("cells")):
+    content, path = _checkpoint_in(folder), folder / CHECKPOINT_FILE
+    if not (content and content["network"].get("cells")):
         raise ModelError(
             f"the folder has no {GENOTYPE_FILE} and no checkpoint that records a cell. Give the "
             "folder of a search that has finished an epoch, or a file that holds the genotype."
         )
-    network = content["network"]
+    network, run = content["network"], provenance_of(content)
     own = {"operations": network["operations"]["name"]} if "operations" in network else {}
-    return Cells.from_dict(network["cells"]), {"file": str(path)} | own
+    origin = run.cell_origin | {"file": str(path)} | own
+    known = Provenance(searched=run.searched, cell_origin=origin, doubts=run.doubts)
+    return Cells.from_dict(network["cells"]), known
 
 
-def notes_about(origin: Origin) -> list[str]:
+def origin_of_file(path: Path, cells: Cells) -> Provenance:
+    """For a copy of a genotype.json, or a file in a search's folder such as its log."""
+    for file in (path, path.with_name(GENOTYPE_FILE)):
+        with suppress(ModelError):
+            found, known = _searched(file)
+            if found == cells and "recipe" in known.cell_origin:
+                return known
+            if file != path and path.name == "log.txt":  # An earlier epoch's.
+                return Provenance(searched=known.searched, code=known.code)
+    return Provenance()
+
+
+def notes_about(known: Provenance) -> list[str]:
+    origin, warnings = known.cell_origin, [f"warning: {remark}." for remark in known.remarks()]
     facts = ", ".join(
         f"{key} {origin[key]}" for key in ("recipe", "seed", "epoch") if key in origin
     )
-    notes = [f"The cell is from {origin['file']}" + f" ({facts})" * bool(facts) + "."]
-    if origin.keys() >= {"epoch", "epochs"} and origin["epoch"] < origin["epochs"]:
-        notes.append(
-            f"warning: that search has done {origin['epoch']} of its {origin['epochs']} epochs, "
-            "so its cell may still change."
-        )
-    return notes
+    source = f"The cell is from {origin.get('file')}" + f" ({facts})" * bool(facts) + "."
+    return [source] * bool(origin) + warnings

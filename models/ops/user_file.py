@@ -3,9 +3,12 @@
 import hashlib
 import importlib.abc
 import importlib.util
+import os
 import pkgutil
 import re
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +22,7 @@ from .operations import OPERATIONS, Operation
 from .user_operation import failure, own_operation
 
 EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
+_IMPORTED: dict[Path, dict[Path, str]] = {}  # By each file: its own modules, and their hashes.
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,27 @@ class OperationsFile:
     name: str
     sha256: str
     names: tuple[str, ...]  # Those of its operations that are in use.
+    modules: tuple[tuple[str, str], ...] = ()  # The user's files that it imports, and their hashes.
     # Only ever what the user typed. It is not stored, so no stored file can cause an import.
     path: str | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "sha256": self.sha256, "names": list(self.names)}
+        own = {"names": list(self.names), "modules": dict(self.modules)}
+        return {"name": self.name, "sha256": self.sha256} | own
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(values["name"], values["sha256"], tuple(values["names"]))
+        modules = tuple(values.get("modules", {}).items())
+        return cls(values["name"], values["sha256"], tuple(values["names"]), modules)
+
+    @property
+    def code(self) -> dict[str, str]:
+        return {self.name: self.sha256} | dict(self.modules)
+
+    def changes_since(self, then: "OperationsFile") -> list[str]:
+        """A file that was moved or renamed is the same. Older checkpoints list no modules."""
+        hashes = set(self.code.values())
+        return [f"{name} (was #{sha[:8]})" for name, sha in then.code.items() if sha not in hashes]
 
     def used_by(self, cells: Cells | None) -> Self | None:
         names = tuple(name for name in self.names if cells and name in cells.operations)
@@ -84,18 +100,38 @@ def _take_out(chosen: Callable[[str], bool]) -> dict[str, ModuleType]:
     return {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in tops}
 
 
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+
+
+def _users_files(modules: list[ModuleType]) -> dict[Path, str]:
+    """Those that are neither installed packages nor ours."""
+    ours = [Path(__file__).resolve().parents[1] / name for name in ("models", "nas", "utils")]
+    others = [*ours, *map(Path, (sysconfig.get_path("stdlib"), site.getusersitepackages()))]
+    others += map(Path, site.getsitepackages())
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    paths = sorted(Path(file).resolve() for file in files if isinstance(file, str))
+    own = (
+        p for p in paths if p.is_file() and not any(p.is_relative_to(o.resolve()) for o in others)
+    )
+    return {path: _hash(path) for path in own}
+
+
 @contextmanager
-def _among_siblings(folder: Path) -> Iterator[None]:
+def _among_siblings(folder: Path, imported: dict[Path, str]) -> Iterator[None]:
     """The file imports its neighbours as a script would, even a `utils.py`. None of them stays."""
     importlib.invalidate_caches()
     siblings = {found.name for found in pkgutil.iter_modules([str(folder)])}
     siblings -= {*sys.stdlib_module_names, "__main__"}
     hidden = _take_out(lambda name: name in siblings and not _lies_in(folder, sys.modules[name]))
-    before = set(sys.modules)
+    before, cached = set(sys.modules), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True  # Bytecode would hide an edit within the same second.
     try:
         yield
+        imported |= _users_files([sys.modules[name] for name in set(sys.modules) - before])
     finally:
+        sys.dont_write_bytecode = cached
         _take_out(lambda name: name not in before and _lies_in(folder, sys.modules[name]))
         sys.path.remove(str(folder))
         sys.modules.update(hidden)
@@ -116,7 +152,9 @@ def _ops(path: str, sha256: str) -> dict[str, Any]:
     """The file's OPS. One content at one place is imported once, under a name of its own."""
     place = Path(path).resolve()
     name = f"hvdarts_operations_{hashlib.sha256(bytes(place) + sha256.encode()).hexdigest()[:16]}"
-    if name not in sys.modules:
+    imported = _IMPORTED.setdefault(place, {})
+    if name not in sys.modules or any(_hash(file) != sha for file, sha in imported.items()):
+        imported.clear()
         if hashlib.sha256(source := _read(path)).hexdigest() != sha256:
             raise ModelError(
                 f"--operations {path} differs from the file that rank 0 read. Put the same file "
@@ -126,7 +164,7 @@ def _ops(path: str, sha256: str) -> dict[str, Any]:
         spec: Any = importlib.util.spec_from_loader(name, loader)
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            with _among_siblings(place.parent):
+            with _among_siblings(place.parent, imported):
                 loader.exec_module(module)
         except (Exception, SystemExit) as error:
             del sys.modules[name]
@@ -151,7 +189,12 @@ def read_operations(path: str | Path | None) -> OperationsFile | None:
     if not path:
         return None
     sha256 = hashlib.sha256(_read(str(path))).hexdigest()
-    return OperationsFile(Path(path).name, sha256, tuple(_ops(str(path), sha256)), str(path))
+    names = tuple(_ops(str(path), sha256))
+    imported = _IMPORTED[Path(path).resolve()].items()
+    modules = tuple(
+        (os.path.relpath(file, Path(path).resolve().parent), sha) for file, sha in imported
+    )
+    return OperationsFile(Path(path).name, sha256, names, modules, str(path))
 
 
 def all_operations(file: OperationsFile | None) -> dict[str, Operation]:

@@ -35,7 +35,6 @@ def source_of(*labels):
     [
         (["fox", "cat", "fox"], ["fox", "dog", "cat"], [0, 2, 0]),
         (["2", "0"], ["cat", "dog", "fox"], [2, 0]),
-        (["dog", "cat"], ["0", "1"], [1, 0]),
     ],
 )
 def test_classes_are_matched_by_name_or_else_by_number(labels, classes, expected):

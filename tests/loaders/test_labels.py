@@ -11,7 +11,8 @@ import pytest
 from config.options import DataOptions
 from loaders.labels import overlap
 from loaders.labels.classes import match_classes
-from loaders.sets.datasets import DataPaths, _find, open_dataset
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths, _find
 from tests.loaders.layouts import png, put
 from utils.errors import UsageError
 from utils.options import read_toml

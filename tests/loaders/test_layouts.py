@@ -1,7 +1,6 @@
 import os
 import pickle
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,12 @@ from PIL import Image
 import train
 from loaders.files import decode, listing
 from loaders.labels.tables import read_list, read_table
-from loaders.sets.datasets import DataPaths, TrainedOn, open_dataset, open_validation
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths
 from loaders.sets.layouts import parquet
+from loaders.sets.record import going_on_with
+from loaders.sets.scored import open_split
+from models.provenance import Provenance
 from tests.loaders import layouts
 from tests.loaders.layouts import TRAIN, VAL, WNIDS, put
 from tests.support import TINY, refusal, rows, run_many, train_here, words
@@ -81,17 +84,15 @@ def test_every_layout_trains_on_two_ranks():
         assert [(row["step"], row["val_images"]) for row in rows(f"run{i}")] == [(3, 14)]
 
 
-def test_a_folder_with_no_split_holds_out_the_same_share_of_each_class(photos):
+def test_a_folder_with_no_split_holds_out_about_that_share(photos):
     dataset = opened(data=str(photos / "train"), val_fraction=0.2)
-    assert np.bincount(dataset.val.labels).tolist() == [4, 4, 4]
+    assert abs(len(dataset.val) - 0.2 * 63) < 2 * (0.2 * 0.8 * 63) ** 0.5
     names = [[source.name(i) for i in range(len(source))] for source in dataset.splits.values()]
     assert len({*names[0], *names[1]}) == len(names[0]) + len(names[1]) == 63
     moved = DataPaths(str(shutil.copytree(photos / "train", "moved")), val_fraction=0.2)
-    run = TrainedOn(dataset.fingerprint, len(dataset.train), len(dataset.val), None)
-    assert held(open_validation(moved, moved.index(), run)[0]) == held(dataset.val)
-    assert (
-        len(open_validation(moved, moved.index(), replace(run, fingerprint="other data"))[0]) == 63
-    )
+    run = going_on_with(Provenance(), dataset)
+    assert held(open_split("val", moved, moved.index(), run).source) == held(dataset.val)
+    assert len(open_split("val", moved, moved.index()).source) == 63
 
 
 def test_val_may_lack_classes():
@@ -166,7 +167,7 @@ def test_large_parquet_asks_for_a_pack(monkeypatch, capsys):
 def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
     layouts.folders(Path("set"))
     put(Path("set/train", WNIDS[0], "a.HEIC"), "")
-    monkeypatch.setattr("loaders.sets.datasets.readable_formats", lambda: ("JPEG",))
+    monkeypatch.setattr("loaders.sets.finding.readable_formats", lambda: ("JPEG",))
     with pytest.raises(UsageError, match=r"1 HEIC images.*extra heic.*pillow-heif"):
         opened(data="set")
 
@@ -226,8 +227,8 @@ def test_any_text_gives_entries_or_our_error(start, text):
 
 def test_a_manifest_finds_files_however_their_accents_are_composed():
     Path("set").mkdir()
-    for name in ("e\u0301.jpg", "\xf1.jpg", "c.jpg"):
-        Image.new("RGB", (8, 8)).save(f"set/{name}")
+    for width, name in enumerate(("e\u0301.jpg", "\xf1.jpg", "c.jpg"), 8):
+        Image.new("RGB", (width, 8)).save(f"set/{name}")
     rows = "\xe9.jpg,cat\0,train\nn\u0303.jpg,dog,train\nc.jpg,\x1b[32mcat\x1b[0m,val\n"
     Path("set/m.csv").write_text("path,label,split\n" + rows)
     paths = DataPaths("set/m.csv")

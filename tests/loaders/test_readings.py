@@ -13,20 +13,28 @@ import scipy.io
 
 from loaders.files import decode
 from loaders.files.source import FileStore
-from loaders.sets.datasets import DataPaths, TrainedOn, _find, open_dataset, open_validation
+from loaders.sets.datasets import Division, divide, open_dataset
+from loaders.sets.finding import DataPaths, _find
+from loaders.sets.scored import open_split
+from models.provenance import BY_RANK, Data, Provenance, Splits
 from tests.loaders.layouts import png, put, tar_of
 from utils.errors import UsageError
 from utils.parallel import forked_map
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 96, 96, 3), np.uint8)
-IMAGE = png(PIXELS[0, :8, :8])
+DRAWS = np.random.default_rng(1)
+
+
+def image():
+    """Each is another, since copies in two splits are refused."""
+    return png(DRAWS.integers(0, 256, (8, 8, 3), np.uint8))
 
 
 def tree(folders, files=()):
     """Two images in each folder."""
     for folder in folders.split():
         for name in ("0.jpg", "1.jpg"):
-            put(Path("set", folder, name), IMAGE)
+            put(Path("set", folder, name), image())
     for name, text in dict(files).items():
         put(Path("set", name), text)
 
@@ -35,9 +43,21 @@ def pets(*folders):
     return " ".join(f"{folder}/{name}" for folder in folders for name in ("cat", "dog"))
 
 
+def first_release(fingerprint):
+    return Provenance(Data(fingerprint), Splits(rule=BY_RANK))
+
+
 def opened(data="set", trained_on=None, **flags):
     paths = DataPaths(data, **flags)
-    return open_dataset(paths, paths.index(), trained_on and TrainedOn(trained_on, 0, 0, None))
+    return open_dataset(paths, paths.index(), trained_on and first_release(trained_on))
+
+
+def read_literally():
+    """As the first release read every set."""
+    paths = DataPaths("set", class_folders="literal")
+    index = paths.index()
+    index.lenient = True
+    return divide(paths, index, Division(BY_RANK))
 
 
 def classes_of(source):
@@ -128,7 +148,7 @@ def test_a_table_that_does_not_contradict_the_folders_is_left_alone(column):
 @pytest.mark.parametrize("folders", [pets("set_train", "set_val"), "a/attic a/aviary b/barn"])
 def test_a_stored_run_keeps_its_reading(folders):
     tree(folders)
-    stored = opened(class_folders="literal")
+    stored = read_literally()
     assert list(stored.classes) == sorted(os.listdir("set"))
     assert opened(trained_on=stored.fingerprint).fingerprint == stored.fingerprint
     assert opened(trained_on="other data").fingerprint == opened().fingerprint != stored.fingerprint
@@ -140,8 +160,8 @@ def test_a_stored_hold_out_is_scored_although_the_table_has_splits():
     ]
     tree("train val", {"labels.csv": "\n".join(["path,label", *rows])})
     assert [opened().val.name(i) for i in (0, 1)] == ["val/0.jpg", "val/1.jpg"]
-    stored, paths = opened(class_folders="literal"), DataPaths("set")
-    scored, _ = open_validation(paths, paths.index(), TrainedOn(stored.fingerprint, 0, 0, None))
+    stored, paths = read_literally(), DataPaths("set")
+    scored = open_split("val", paths, paths.index(), first_release(stored.fingerprint)).source
     assert scored.rows.tolist() == stored.val.rows.tolist()
 
 
@@ -241,15 +261,15 @@ def test_a_named_pipe_is_named_and_never_waited_for():
 )
 def test_a_shard_labels_each_image_by_its_own_sample(members, expected):
     parts = (member.partition("=") for member in members.split())
-    put(Path("set/val-0.tar"), tar_of((name, text.encode() or IMAGE) for name, _, text in parts))
+    put(Path("set/val-0.tar"), tar_of((name, text.encode() or image()) for name, _, text in parts))
     paths = DataPaths("set")
-    assert classes_of(open_validation(paths, paths.index())[0]) == expected.split()
+    assert classes_of(open_split("val", paths, paths.index()).source) == expected.split()
 
 
 def test_parquet_labels_may_be_text():
     Path("set").mkdir()
     for split, labels in (("train", ["dog", "cat", None]), ("valid", ["dog"])):
-        table = pa.table({"image": [IMAGE] * len(labels), "label": labels})
+        table = pa.table({"image": [image() for _ in labels], "label": labels})
         pq.write_table(table, f"set/{split}-0.parquet")
     dataset = opened()
     assert (dataset.train.labels.tolist(), dataset.val.labels.tolist()) == ([1, 0], [1])
@@ -266,35 +286,36 @@ def test_a_zip_is_read_in_place_by_forked_workers():
     assert list(forked_map(dataset.val.read, [0, 1], 2)) == [png(PIXELS[2]), png(PIXELS[3])]
 
 
-LABELS, PLANES = np.array([1, 2, 0, 1]), PIXELS.transpose(0, 3, 1, 2)
+LABELS, SPLITS = np.array([1, 2, 0, 1]), {"train": PIXELS, "test": 255 - PIXELS}
+PLANES = {split: pixels.transpose(0, 3, 1, 2) for split, pixels in SPLITS.items()}
 
 
 def medmnist():
-    arrays = {"images": PIXELS, "labels": LABELS[:, None]}
-    np.savez("set/a.npz", **{f"{s}_{k}": v for s in ("train", "val") for k, v in arrays.items()})
+    labels = dict.fromkeys(("train_labels", "val_labels"), LABELS[:, None])
+    np.savez("set/a.npz", train_images=SPLITS["train"], val_images=SPLITS["test"], **labels)
 
 
 def keras():
-    np.savez("set/a.npz", x_train=PLANES, y_train=LABELS, x_test=PLANES, y_test=np.eye(3)[LABELS])
+    images = {f"x_{split}": planes for split, planes in PLANES.items()}
+    np.savez("set/a.npz", **images, y_train=LABELS, y_test=np.eye(3)[LABELS])
 
 
 def svhn():
-    arrays = {"X": np.stack(list(PIXELS), axis=-1), "y": [[1], [2], [10], [1]]}
-    for split in ("train", "test"):
+    for split, pixels in SPLITS.items():
+        arrays = {"X": np.stack(list(pixels), axis=-1), "y": [[1], [2], [10], [1]]}
         scipy.io.savemat(f"set/{split}_32x32.mat", arrays)
 
 
 def stl():
-    for split in ("train", "test"):
-        put(Path(f"set/{split}_X.bin"), b"".join(p.tobytes("F") for image in PLANES for p in image))
+    for split, planes in PLANES.items():
+        put(Path(f"set/{split}_X.bin"), b"".join(p.tobytes("F") for image in planes for p in image))
         put(Path(f"set/{split}_y.bin"), bytes([2, 3, 1, 2]))
 
 
 def downsampled():
-    for name in ("train_data_batch_1", "val_data"):
-        put(
-            Path("set", name), pickle.dumps({"data": PLANES.reshape(4, -1), "labels": [2, 3, 1, 2]})
-        )
+    for name, planes in zip(("train_data_batch_1", "val_data"), PLANES.values(), strict=True):
+        content = {"data": planes.reshape(4, -1), "labels": [2, 3, 1, 2]}
+        put(Path("set", name), pickle.dumps(content))
 
 
 @pytest.mark.parametrize("write", [medmnist, keras, svhn, stl, downsampled])
@@ -302,8 +323,8 @@ def test_arrays_keep_their_axes_and_labels(write):
     Path("set").mkdir()
     write()
     dataset = opened()
-    for source in dataset.splits.values():
+    for source, pixels in zip(dataset.splits.values(), SPLITS.values(), strict=True):
         assert source.labels.tolist() == [1, 2, 0, 1]
         images = [np.asarray(decode.decode(source.read(i), exif=False)) for i in range(4)]
-        np.testing.assert_array_equal(images, PIXELS)
+        np.testing.assert_array_equal(images, pixels)
     assert dataset.mirror == (write is not svhn)

@@ -170,17 +170,19 @@ PARTS = ("sep_conv_3x3", "dil_conv_5x5", "max_pool_3x3")
         (json.dumps({"top1": 97.1, "genotype": fields()}, indent=1), ""),
         (json.dumps({str(n): call() for n in range(3)}), "last of the 3"),
         (call("dua_sepc_3x3"), ""),
-        (json.dumps(fields() | {"normal2": [["none", 0]]}), "normal2 is not used"),
-        (
-            "".join(f"stage {n} genotype = {call(PARTS[2 - n])}\n" for n in (1, 1, 2, 2)),
-            "several stages",
-        ),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_other_spellings_of_a_cell(text, note):
     arch = from_file(text)
     assert arch.cells.to_dict() == fields() and note in "".join(arch.notes)
+
+
+def test_a_part_that_would_be_dropped_is_refused():
+    with pytest.raises(ModelError, match="normal2 cannot be built"):
+        from_file(json.dumps(fields() | {"normal2": [["none", 0]]}))
+    with pytest.raises(ModelError, match="several stages"):
+        from_file("".join(f"stage {n} genotype = {call(PARTS[2 - n])}\n" for n in (1, 1, 2, 2)))
 
 
 @pytest.mark.parametrize(

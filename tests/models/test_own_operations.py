@@ -205,11 +205,11 @@ def test_a_run_resumes_exactly_and_only_with_the_flag(own_run, capsys):
         assert "Add --operations own_ops.py" in refusal(capsys, main, *command)
     assert report.main(["run"]) == 0 and not Path("imported").exists()
 
-    with pytest.warns(UserWarning, match="is not the own_ops.py that"):
+    with pytest.raises(ModelError, match=r"own_ops.py \(was #.*changed"):
         load_network(file, operations="own_ops.py")
     torch.manual_seed(1)
-    train_here(*flags, "--operations", "own_ops.py")
-    assert "is not the own_ops.py that" in "".join(capsys.readouterr())
+    train_here(*flags, "--operations", "own_ops.py", "--accept-changed-code")
+    assert "code changed: own_ops.py" in "".join(capsys.readouterr())
     state = checkpoint("run")["state_dict"]
     torch.testing.assert_close(state, checkpoint(whole)["state_dict"], rtol=0, atol=0)
     assert (state["cells.0._ops.0.frozen"] == 0.5).all() and state["cells.0._ops.0.level"] != 0
@@ -221,7 +221,7 @@ def test_a_run_resumes_exactly_and_only_with_the_flag(own_run, capsys):
 
 def test_a_file_never_changes_a_network_that_began_without_it(trained, photos, capsys):
     assert "operations" not in checkpoint(trained.parent)["network"]
-    with pytest.warns(UserWarning, match="read with its built-in"):
+    with pytest.raises(ModelError, match="has the built-in operations"):
         load_network(trained, operations=OPS)
     shutil.copytree(trained.parent, "run")
     flags = ["--resume", "run", "--data", photos, "--operations", OPS]

@@ -14,7 +14,8 @@ from config.resolve import DataTraits, resolve
 from config.resuming import FirstStart, resumed_options
 from config.search import SearchOptions
 from loaders.files.source import FileStore
-from loaders.sets.datasets import SAMPLE, DataPaths, open_dataset
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import SAMPLE, DataPaths
 from models.genotype.arch import resolve_arch
 from nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here

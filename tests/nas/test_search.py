@@ -18,7 +18,7 @@ from config.request import read_request
 from config.resolve import DataTraits, resolve
 from config.search import SearchOptions
 from loaders.files.source import FileStore
-from loaders.sets.datasets import SAMPLE
+from loaders.sets.finding import SAMPLE
 from models.genotype.arch import resolve_arch
 from tests.support import (
     FIXTURES,

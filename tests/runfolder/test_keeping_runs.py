@@ -123,7 +123,7 @@ def test_a_split_that_is_mostly_gone_stops_the_run_and_the_advice_saves_it(capsy
         path.unlink()
     assert "--accept-changed-data" in refusal(capsys, train.main, *flags)
     train_here(*flags, "--accept-changed-data")
-    (change,) = checkpoint("run")["data"]["changes"]
+    (change,) = checkpoint("run")["provenance"]["history"]["items"]
     assert "at step 6" in change and "12 validation images before" in change
     assert change[11:] in capsys.readouterr().err
     assert [row["val_images"] for row in rows("run")] == [9, 9]
@@ -203,20 +203,21 @@ def test_a_run_keeps_its_held_out_images_and_its_stored_settings(photos, capsys)
     train_here(*QUICK, "--data", data, "--save", "run", "--val-fraction", 0.25, "--max-steps", 2)
     train_here("--resume", "--data", data, "--save", "run", "--no-cuda")
     before = score("--data", data)
-    assert before["images"] == 15 and "data_changed" not in before
+    assert before["images"] == 17 and "data_changed" not in before
 
     shutil.copy("data/ant/00.jpg", "data/ant/000.jpg")
     after = score("--data", data)
     assert after["data_changed"] and "has changed since the run" in capsys.readouterr().err
-    assert (after["images"], after["loss"]) == (15, before["loss"])
-    assert score("--val-dir", data)["images"] == 64
+    assert (after["images"], after["loss"]) == (17, before["loss"])
+    file = ["--checkpoint", "run/checkpoint.pth.tar"]
+    assert "trained this network" in refusal(capsys, infer.main, *file, "--val-dir", data)
     assert score("--data", photos / "val")["images"] == 21  # Other images, of the same names.
 
     held = checkpoint("run")["data"]["held_out"]
     more = ["--epochs", 3, "--accept-changed-data", "--no-cuda"]
     train_here("--resume", "--data", data, "--save", "run", *more)
     record = checkpoint("run")["data"]
-    assert torch.equal(record["held_out"], held) and record["counts"]["train"] == 49
+    assert torch.equal(record["held_out"], held) and record["counts"]["train"] == 47
 
 
 def test_a_stored_run_of_format_1_keeps_its_schedule():

@@ -147,7 +147,8 @@ def test_gpus_that_torch_cannot_use(photos, variables, files, outcome, monkeypat
 
 
 def test_flags_and_recipes_that_cannot_do_their_job_here_say_so(photos, capsys):
-    train_here(*TINY, "--data", photos, "--max-steps", 1, "--gradient-predivide-factor", 2)
+    fp16 = ["--fp16-allreduce", "--gradient-predivide-factor", 2]
+    train_here(*TINY, "--data", photos, "--max-steps", 1, *fp16)
     message = capsys.readouterr().err
     assert "msr-darts is meant for GPUs" in message and "factor does nothing" in message
     assert "--cuda-graphs" not in message

@@ -74,7 +74,7 @@ def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, c
 def test_the_papers_figure_needs_its_cell_data_and_recipe(photos, capsys):
     train_here(*TINY, "--data", photos, "--recipe", "darts", "--epochs", 1, "--save", "run")
     content = checkpoint("run")
-    content["data"]["counts"] = {"classes": 1000, "train": 1_281_167, "val": 50_000}
+    content["provenance"]["data"]["counts"] = {"classes": 1000, "train": 1_281_167, "val": 50_000}
     for recipe, shown in (("darts", True), ("pdarts", False)):
         content["options"]["recipe"] = recipe
         torch.save(content, "run/checkpoint.pth.tar")

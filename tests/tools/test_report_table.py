@@ -78,8 +78,8 @@ def test_cells_of_one_name_share_a_row_only_if_drawn_alike(capsys):
     sizes = [checkpoint(f"control{seed}")["cost"]["parameters"] / 1e6 for seed in (0, 1)]
     assert float(both["parameters_m"]) == pytest.approx(statistics.mean(sizes), abs=1e-6)
     assert float(both["parameters_m_std"]) == pytest.approx(statistics.stdev(sizes), abs=1e-6)
-    table("control0", "control1", "--columns", "name,best_top1")
-    assert "warning: random: the mean of 2 runs of 2 different cells" in capsys.readouterr().err
+    (narrow,) = table("control0", "control1", "--columns", "name,best_top1")
+    assert "the mean of 2 runs of 2 different cells" in narrow["notes"]
     content = checkpoint("control1")
     content["options"]["name"] = None
     torch.save(content, "control1/checkpoint.pth.tar")
@@ -115,7 +115,7 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     text = written("md", "control0", str(FIXTURES / "format-1/run"))
     assert "held out of the training split, which also chose the best epoch (random)" in text
     assert "validation split, which had no part in choosing" in text and "not recorded" in text
-    assert "balanced" not in text  # The classes are even.
+    assert "Test balanced" not in text  # Its classes are even.
     edit_test("control0", balanced_top1=12.34)
     assert " 12.34 " in written("md", "control0")
     edit_test("control0", step=test["step"] - 1)

@@ -69,7 +69,9 @@ def test_check_names_a_damaged_shard_and_packing_repairs_it(data, kind, capsys):
     overwrite("pack/train-00001.tar", 1400, bytes(200))
     assert check.main(["--data", "pack", "--num-workers", "0"]) == 1
     output = capsys.readouterr().out
-    assert output.count("checksum") == 1 and "pack/train-00001.tar does not match" in output
+    assert (
+        output.count(".tar does not match") == 1 and "pack/train-00001.tar does not match" in output
+    )
     assert "train-00001.tar does not match" in refusal(capsys, pack.main, "pack", "copy")
     overwrite("pack/val.index.safetensors", len(whole["val.index.safetensors"]) - 3, b"x")
     assert "val.index.safetensors is damaged" in refusal(capsys, check.main, "--data", "pack")

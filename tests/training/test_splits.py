@@ -13,7 +13,8 @@ from torchvision import datasets, transforms
 import infer
 import train
 from inference.scoring import measure
-from loaders.sets.datasets import DataPaths, open_dataset
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths
 from models import load_network
 from runfolder.final_score import read_final_score
 from tests.support import (
@@ -159,11 +160,11 @@ def test_val_from_train_keeps_the_validation_split_for_the_test(data, capsys):
     train_here(*flags)
     record = checkpoint("run")["data"]
     assert (record["val_origin"], final()["origin"]) == ("held out of train", "val")
-    assert record["counts"] == {"classes": 4, "train": 27, "val": 9}
+    assert record["counts"] == {"classes": 4, "train": 24, "val": 12}
     assert figures(final()) == by_torchvision(data / "val")
     assert scored(data)["top1"] == checkpoint("run")["best_acc_top1"]
     shutil.copy(data / "val/ant/05.jpg", data / "train/ant/00.jpg")
-    assert scored(data).items() >= {"images": 9, "data_changed": True}.items()
+    assert scored(data).items() >= {"images": 12, "data_changed": True}.items()
     given = ["--checkpoint", "run/model_best.pth.tar", "--data", data, "--val-from-train", 0.5]
     assert "was 0.25 in the run" in refusal(capsys, infer.main, *given)
 
@@ -175,7 +176,7 @@ def test_test_images_held_out_of_one_folder_stay_untrained_on_when_it_changes(da
     before = scored(folder, "--split", "test")
     assert before.items() <= final().items() and final()["origin"] == "held out of train"
     counts = checkpoint("run")["data"]["counts"]
-    assert (before["images"], counts["train"] + counts["val"]) == (10, 26)
+    assert (before["images"], counts["train"] + counts["val"]) == (14, 22)
     shutil.copy(data / "val/ant/05.jpg", folder / "ant/00.jpg")
     assert scored(folder, "--split", "test") == before
 

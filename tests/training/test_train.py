@@ -135,6 +135,7 @@ def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(photos):
     Path("empty").mkdir()
     shutil.copytree(photos, "extra")
     shutil.copytree("extra/val/ant", "extra/val/dog")
+    shutil.copytree(photos / "val", "fewer", ignore=shutil.ignore_patterns("00.jpg"))
     cases = {
         "Did you mean DARTS_V2": ["--arch", "DRATS_V2"],
         "does not exist": ["--data", "nowhere"],
@@ -144,11 +145,11 @@ def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(photos):
         "fewer than 2 images": ["--global-batch-size", 3],
         "Unknown flag --speed": ["--speed", 1],
         "no checkpoint to resume": ["--resume"],
-        "Cannot write": ["--save", "/proc/run"],
+        "cannot write in /proc": ["--save", "/proc/run"],
         "--layers (3 there, 4 here)": ["--save", "run", "--layers", 4],
         "--arch (DARTS_V2 there, PDARTS here)": ["--save", "run", "--arch", "pdarts"],
         "it may only grow": ["--save", "run", "--epochs", 1],
-        "other file names": ["--save", "run", "--val-dir", "extra/train"],
+        "other file names": ["--save", "run", "--val-dir", "fewer"],
     }
     ends, _ = run_many(
         2, [["train", *TINY, "--data", photos, "--epochs", 2, *flags] for flags in cases.values()]

@@ -19,7 +19,8 @@ def label(group: Group, among: list[Group] | None = None) -> str:
 
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
     """Whether one way of searching or drawing gave both. A name must say that they belong."""
-    first, second = (run.origin | {"file": "", "seed": 0} for run in (one, other))
+    own = dict.fromkeys(("file", "seed", "device_seconds"))
+    first, second = (run.origin | own for run in (one, other))
     named = bool(one.options.name and one.origin)
     return named and first == second and one.origin["seed"] != other.origin["seed"]
 
@@ -29,6 +30,7 @@ def kept_apart(one: RunSummary, other: RunSummary) -> str | None:
     if (one.options.command, one.searched) != (other.options.command, other.searched):
         return "they are not the same kind of run"
     differing = [key for key, value in one.settings.items() if other.settings[key] != value]
+    differing += one.provenance.differences(other.provenance)
     seeded_cells = _cells_differ_in_seed(one, other)
     if differing := [key for key in differing if not (key == "arch" and seeded_cells)]:
         return f"they differ in {', '.join(flag_name(key)[2:] for key in differing)}"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from loaders.files.source import HELD_OUT
+from models.provenance import HELD_OUT
 from tools.comparison.groups import Group, kept_apart, label, namesakes
 from tools.comparison.runs import RunSummary
 from utils.options import flag_name, shown
 
+_CODE = {"operations", "method_file", "weights"}
 SPLITS = {
     "val": "the data's validation split",
     "test": "the data's test split",
@@ -20,10 +21,21 @@ def _once(texts: Iterable[str | None]) -> list[str]:
 
 
 def val_origin(run: RunSummary) -> str:
-    if not run.trained:
-        return HELD_OUT * run.searched
-    data = run.trained.data
-    return data.val_origin or HELD_OUT * (data.held_out is not None)
+    return HELD_OUT if run.searched else run.provenance.splits.val_origin
+
+
+def _other_data(run: RunSummary, groups: list[Group]) -> list[str]:
+    """Rows that were not trained and scored on the same images are not rivals."""
+    known, peers = run.provenance, [own.provenance for own, *_ in groups if own.trained]
+    differing = {key for peer in peers for key in known.differences(peer)} if run.trained else set()
+    mark = known.facts().get("data" if "data" in differing else "pixels", "")[:7]
+    notes = {
+        f"the rows differ in their data: {known.data.summary} {mark}": differing
+        & {"data", "pixels"},
+        f"trained on a pack shrunk {known.data.shrunk}": "shrunk" in differing
+        and known.data.shrunk != "no",
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def cautions(group: Group, groups: list[Group]) -> list[str]:
@@ -47,20 +59,22 @@ def cautions(group: Group, groups: list[Group]) -> list[str]:
         notes.append(f"only {len(tests)} of {len(group)} runs have a test score")
     if len(sizes := _once(f"{test.images:,}" for test in tests)) > 1:
         notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
-    changes = (text for own in group if own.experiment for text in own.experiment.data.changes)
-    return notes + [f"data changed {change}" for change in _once(changes)]
+    known = (remark for own in group for remark in own.provenance.remarks())
+    return [*notes, *_other_data(run, groups), *_once(known)]
 
 
 def remarks(group: Group, groups: list[Group]) -> list[str]:
     """How the row differs from others of its kind, and from the paper."""
     run, kind = group[0], (group[0].options.command, group[0].searched)
-    peers = [own.settings for own, *_ in groups if (own.options.command, own.searched) == kind]
+    peers = [own for own, *_ in groups if (own.options.command, own.searched) == kind]
+    code = {key for peer in peers for key in run.provenance.differences(peer.provenance)} & _CODE
     varying = (
         f"{flag_name(key)[2:]}={shown(value)}"
         for key, value in run.settings.items()
-        if key not in ("arch", "recipe") and any(other[key] != value for other in peers)
+        if key != "recipe" and any(other.settings[key] != value for other in peers)
     )
-    notes = [", ".join(varying)]
+    facts = (f"{key}={run.provenance.facts()[key]}" for key in sorted(code))
+    notes = [", ".join([*varying, *facts])]
     if all(own.paper_top1 for own in group):
         if run.departures:
             notes.append(f"unlike the paper: {', '.join(run.departures)}")

@@ -18,6 +18,7 @@ from models.errors import ModelError
 from models.genotype.catalog import name_of, paper_of
 from models.genotype.run_cell import GENOTYPE_FILE, read_folder
 from models.genotype.wiring import Cells
+from models.provenance import Provenance
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FinalScore, read_final_score
 from runfolder.progress import Progress, Row
@@ -45,6 +46,10 @@ class RunSummary:
         return self.experiment if self.options.command == "train" else None
 
     @property
+    def provenance(self) -> Provenance:
+        return self.experiment.provenance if self.experiment else Provenance()
+
+    @property
     def searched(self) -> bool:
         return self.experiment is not None and self.trained is None
 
@@ -57,8 +62,8 @@ class RunSummary:
     @property
     def origin(self) -> dict[str, Any]:
         """Of the search or draw that gave the cell which it trains."""
-        origin = self.trained and self.trained.cell_origin
-        return origin if origin and {"recipe", "seed"} <= origin.keys() else {}
+        origin = self.provenance.cell_origin
+        return origin if {"recipe", "seed"} <= origin.keys() else {}
 
     @property
     def finished(self) -> bool:
@@ -72,18 +77,14 @@ class RunSummary:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """All that makes it the experiment that it is, except the seed."""
+        """With its provenance, all that makes it the experiment that it is, except the seed."""
         skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed"}
         own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
         if self.experiment is None:
             return own
-        spec, record = self.experiment.network, self.experiment.data
-        data = f"{record.counts['train']:,} images #{record.fingerprint[:6]}"
-        cell = (spec.name, spec.cells)
         sizes = "/".join(map(str, self.per_pass))
         method = method_flags(group(ExchangeOptions, self.options)) or "default"
-        own["operations"] = (file := spec.operations) and f"{file.name} #{file.sha256[:8]}"
-        return own | {"arch": cell, "data": data, "batch_size": sizes, "exchange": method}
+        return own | {"batch_size": sizes, "exchange": method}
 
     def exchange_mean(self, key: str) -> float | None:
         """Over the epochs that measured it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tools.comparison.columns import NOTHING, SPLIT_COLUMNS, Column, Figure, all_columns
 from tools.comparison.groups import Group, label, namesakes
-from tools.comparison.notes import legend
+from tools.comparison.notes import cautions, legend
 from utils.errors import UsageError, printable, suggestion
 
 _NEWER = re.compile("^name$|^test_|^supernet_|balanced_|_split$")
@@ -87,6 +87,10 @@ def make_table(
             raise UsageError("--columns names an error, which needs --error. Add that.")
         if [column.name for column in columns] == ["notes"]:
             raise UsageError("--columns has only the notes. Add name, to say whose they are.")
+        if "notes" not in [c.name for c in columns] and any(
+            cautions(own, groups) for own in groups
+        ):
+            columns.append(Column("notes", "Notes", lambda own: "; ".join(cautions(own, groups))))
     keys = [] if sort is None else _named(sort, "--sort", known)
     return Table(
         [column.as_error() if error and column.accuracy else column for column in columns],

@@ -1,12 +1,18 @@
 """Starting a new run from a checkpoint's weights."""
 
+import hashlib
+from dataclasses import replace
+
+from safetensors.torch import save
 from torch import Tensor
 
 from config.request import Layer
 from inference.trained import Trained
 from loaders.labels.classes import same_classes
+from models.files.loading import Stored
 from models.genotype.arch import Arch
 from models.networks import Network
+from models.provenance import Provenance
 from training.start.foreign import network_layer
 from utils.errors import UsageError
 
@@ -21,6 +27,19 @@ def inherited_options(trained: Trained) -> Layer:
         "mean": settings.mean,
         "std": settings.std,
     }
+
+
+def descended(own: Provenance, source: Stored) -> Provenance:
+    """What the source has seen, and what is known of its cell, holds for the new run too."""
+    then, state = source.provenance, {k: v.contiguous().clone() for k, v in source.state.items()}
+    return replace(
+        own,
+        trained=own.trained | then.trained,
+        searched=own.searched | then.searched,
+        cell_origin=own.cell_origin or then.cell_origin,
+        doubts=tuple(dict.fromkeys(own.doubts + then.doubts)),
+        started_from=hashlib.sha256(save(state)).hexdigest(),
+    )
 
 
 def kept_weights(

@@ -10,12 +10,14 @@ from config.resolve import resolve
 from config.resuming import FirstStart
 from loaders.batches.settings import Preprocessing
 from loaders.files.source import Dataset
+from loaders.sets.record import going_on_with
 from models.build import build_network, try_own_operations
 from models.cost import Cost, measure_cost, widest_within
 from models.genotype.arch import Arch, resolve_arch
 from models.genotype.catalog import paper_of
+from models.provenance import Provenance
 from models.spec import NetworkSpec
-from runfolder.checkpoint import DataRecord, Experiment
+from runfolder.checkpoint import Experiment
 from runtime.shared_data import traits_of
 from utils.errors import UsageError
 from utils.options import group
@@ -56,11 +58,13 @@ def experiment_of(
     cost: Cost,
     dataset: Dataset,
     workers: int,
+    of_cell: Provenance = Provenance(),
 ) -> Experiment:
     settings, first = preprocessing_for(options), FirstStart.of(request, workers)
-    return Experiment(
-        options, spec, cost, list(dataset.classes), settings, DataRecord.of(dataset), first
-    )
+    known = going_on_with(replace(of_cell, cell=spec.identity, code=spec.code), dataset)
+    fraction = dataset.reading.get("val_fraction", options.val_fraction)  # A pack has its own.
+    options = replace(options, val_fraction=fraction)
+    return Experiment(options, spec, cost, list(dataset.classes), settings, known, first)
 
 
 def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
@@ -79,10 +83,10 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
     try_own_operations(spec)
-    experiment = experiment_of(
-        request, options, spec, measure_cost(build_network(spec)), dataset, workers
-    )
-    return replace(experiment, cell_origin=arch.origin), arch.notes
+    cost = measure_cost(build_network(spec))
+    return experiment_of(
+        request, options, spec, cost, dataset, workers, arch.provenance
+    ), arch.notes
 
 
 def recipe_of(spec: NetworkSpec) -> str | None:

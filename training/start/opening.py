@@ -11,18 +11,20 @@ from config.notices import notices
 from config.options import CellOptions
 from config.request import Request
 from config.resuming import other_settings
-from inference.trained import read_trained
+from inference.trained import Trained, read_trained
 from loaders.files.source import Dataset
 from loaders.labels.outputs import match_outputs
+from loaders.sets.datasets import Use
 from models.build import build_network
 from models.files.loading import read_checkpoint, with_operations
 from models.files.recognition import first_misfit
 from models.genotype.arch import resolve_arch
 from models.ops.user_file import read_operations
+from models.provenance import HELD_OUT, Seen
 from models.spec import NetworkSpec
 from runfolder.checkpoint import Checkpoint, Experiment
 from training.start.advice import first_run_advice
-from training.start.finetuned import inherited_options, kept_weights
+from training.start.finetuned import descended, inherited_options, kept_weights
 from training.start.foreign import as_checkpoint, network_layer, require_fit
 from training.start.fresh import fresh, recipe_of
 from utils.errors import UsageError
@@ -46,13 +48,18 @@ class Start:
     warnings: tuple[str, ...] = ()
 
 
+def _source(request: Request) -> Trained:
+    path, accepted = str(request.stated.init_from), request.stated.accept_changed_code
+    return read_trained(path, request.given.get("arch"), request.operations, accepted)
+
+
 def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
-    path = str(request.stated.init_from)
-    trained = read_trained(path, request.given.get("arch"), request.operations)
+    path, trained = str(request.stated.init_from), _source(request)
     request = replace(request, inherited=inherited_options(trained))
     experiment, notes = fresh(request, dataset, workers)
     network = build_network(experiment.network)
     weights, note = kept_weights(trained, network, experiment.classes, path)
+    experiment = replace(experiment, provenance=descended(experiment.provenance, trained.stored))
     return Start(experiment, (*trained.stored.notes, *notes, note), weights)
 
 
@@ -63,14 +70,24 @@ class Opening:
         """The first word of the run folder's default name."""
         stated = request.stated
         if stated.init_from and "arch" not in request.given:
-            cell = read_checkpoint(stated.init_from, None, request.operations).spec.name
+            cell = _source(request).stored.spec.name
         else:
             cell = resolve_arch(group(CellOptions, stated).arch, request.operations).name
         return re.sub(r"[^0-9A-Za-z_-]", "_", cell)
 
-    def images(self, dataset: Dataset, request: Request) -> Dataset:
-        """Those that the task trains and validates on."""
-        return dataset
+    def use(self, request: Request) -> Use | None:
+        """For a task that makes its own two parts of the training images, and reads no others."""
+        return None
+
+    def seen(self, request: Request) -> Seen:
+        """The images that went into the cell and the weights from which a new run starts."""
+        stated, seen = request.stated, Seen()
+        if stated.init_from:
+            seen = _source(request).stored.provenance.seen
+        if "arch" in request.given or not stated.init_from:
+            arch = group(CellOptions, stated).arch
+            seen |= resolve_arch(arch, request.operations).provenance.seen
+        return seen
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
         if request.stated.init_from:
@@ -83,6 +100,11 @@ class Opening:
         """Go on from a checkpoint that another program wrote."""
         stored = read_checkpoint(path, request.given.get("arch"), request.operations)
         require_fit(path, stored, request, len(dataset.classes))
+        if dataset.val_origin == HELD_OUT:
+            raise UsageError(
+                f"{path} does not say which images it has trained on, so none can be held out. "
+                "Give the validation images of its own run as --val-dir, with no --val-from-train."
+            )
         request = replace(request, inherited=network_layer(stored.spec))
         experiment, notes = fresh(request, dataset, workers)
         if misfit := first_misfit(experiment.network, stored.state):
@@ -90,19 +112,20 @@ class Opening:
         order = request.stated.class_order
         outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
+        known = experiment.provenance.after("continued from another program's run")
+        experiment = replace(experiment, provenance=known)
         return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
     def same_network(
         self, request: Request, saved: Checkpoint, where: str
-    ) -> tuple[NetworkSpec, tuple[str, ...]]:
-        """Refuse a request for another network. Returns the stored one, and warnings."""
+    ) -> tuple[NetworkSpec, list[str]]:
+        """Refuse a request for another network. Returns the stored one, and changes of code."""
         then, insists = saved.experiment, request.resume_from is not None
         file = read_operations(request.operations)
         if file and not then.network.operations and file.used_by(then.network.cells):
             raise other_settings(where, f"--operations (the built-in ones there, {file.name} here)")
-        network, changed = with_operations(
-            then.network, saved.state.state_dict, request.operations, where
-        )
+        state, accepted = saved.state.state_dict, request.stated.accept_changed_code
+        network, changed = with_operations(then.network, state, request.operations, where, accepted)
         if not insists or "arch" in request.given:
             stated = replace(request, inherited=then.first_start.inherited).stated
             arch = resolve_arch(group(CellOptions, stated).arch, request.operations)

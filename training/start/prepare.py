@@ -9,6 +9,7 @@ from config.request import Request
 from config.resuming import with_stored_settings
 from exchange.world import World
 from loaders.files.source import Dataset
+from models.provenance import Seen
 from runfolder.folder import RunFolder
 from runfolder.rotation import Recovered
 from runtime.checks import check_operations, check_ranks
@@ -63,9 +64,9 @@ def prepare(
         raise SharedError(f"--dry-run {stated.dry_run} needs no launcher. Run it as one process.")
     machine = claim_machine(stated, world)
     findings = check_ranks(world, machine, stated.allow_no_nccl)
-    dataset = open_shared_dataset(world, stated, then.data.trained_on if then else None)
-    with on_every_rank(world):
-        dataset = opening.images(dataset, request)
+    run, use = then.provenance if then else None, opening.use(request)
+    seen = from_rank_0(world, lambda: Seen() if found.path else opening.seen(request))
+    dataset = open_shared_dataset(world, stated, run, seen, use)
     ranks = stated.dry_run or world.size
     start = from_rank_0(
         world,

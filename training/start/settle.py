@@ -8,60 +8,29 @@ import torch
 
 from config.request import Request
 from config.resolve import check_exchange
-from config.resuming import other_settings, resumed_options
 from exchange.options import ExchangeOptions
-from exchange.rules import check_resume, require_workers
-from loaders.files.source import HELD_OUT, Dataset
-from runfolder.checkpoint import Checkpoint, DataRecord, Experiment, RunMark
+from exchange.rules import require_workers
+from loaders.files.source import Dataset
+from loaders.sets.stale import staleness
+from runfolder.checkpoint import RunMark
 from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
 from runtime.precision import choose_precision
-from runtime.shared_data import traits_of
 from training.start.opening import Opening, Start
-from utils.errors import UsageError, some
+from training.start.resumed import departures_since, resumed
+from utils.errors import UsageError
 from utils.options import group
 
 
-def _resumed(
-    request: Request,
-    opening: Opening,
-    dataset: Dataset,
-    workers: int,
-    saved: Checkpoint,
-    where: str,
-) -> Start:
-    then, insists = saved.experiment, request.resume_from is not None
-    traits = traits_of(dataset)
-    options = resumed_options(request, then.options, then.first_start, workers, traits, where)
-    network, changed = opening.same_network(request, saved, where)
-    exchanges = group(ExchangeOptions, then.options), group(ExchangeOptions, options)
-    notes = check_resume(*exchanges, workers, saved.state.exchange, insists)
-    data = DataRecord.of(dataset, then.data)
-    if then.data.fingerprint != dataset.fingerprint:
-        change = _data_change(then, dataset, request.stated.accept_changed_data, where)
-        data = replace(data, changes=[*data.changes, f"at step {saved.progress.step:,}, {change}"])
-        notes.append(f"warning: Going on with changed data: {change}.")
-    return Start(
-        replace(then, options=options, network=network, data=data),
-        (*changed, *notes),
-        checkpoint=saved,
-    )
-
-
-def _data_change(then: Experiment, dataset: Dataset, accepted: bool, where: str) -> str:
-    sizes = f"{then.data.summary} there, {dataset.summary} here"
-    if then.classes != list(dataset.classes):
-        odd = some(sorted(set(then.classes) ^ set(dataset.classes))) or "their order"
-        raise other_settings(where, f"--data has other classes: {odd} ({sizes})")
-    if not accepted:
+def _new(request: Request, opening: Opening, dataset: Dataset, workers: int) -> Start:
+    if not (stale := staleness(dataset)):
+        return opening.new(request, dataset, workers)
+    if not request.stated.accept_changed_data:
         raise UsageError(
-            f"--data has other file names or labels than the run in {where} ({sizes}). To go on "
-            "with it, add --accept-changed-data; for a new run, choose another --save."
+            f"The pack {request.stated.data} is out of date: {stale}. Pack the data again; to use "
+            "the pack as it is, add --accept-changed-data."
         )
-    moved = dataset.val_origin == HELD_OUT and then.data.held_out is None
-    return (
-        f"other file names or labels ({sizes.replace('there', 'before').replace('here', 'now')})"
-        + "; the held-out images are drawn anew, so some have been trained on" * moved
-    )
+    start = opening.new(request, dataset, workers)
+    return replace(start, notes=(*start.notes, f"The pack is used as it is, although {stale}."))
 
 
 def _which_checkpoint(request: Request, found: Recovered, folder: Path) -> list[str]:
@@ -95,17 +64,20 @@ def settle(
     exchange = group(ExchangeOptions, stored if keeps_method else request.stated)
     workers = require_workers(exchange, ranks)
     if found.path and found.checkpoint:
-        start = _resumed(
+        start = resumed(
             request, opening, dataset, workers, found.checkpoint, str(found.path.parent)
         )
     elif found.path:
         start = opening.foreign(request, dataset, workers, found.path)
     else:
-        start = opening.new(request, dataset, workers)
+        start = _new(request, opening, dataset, workers)
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
     experiment = replace(start.experiment, options=replace(options, precision=precision))
+    if found.checkpoint:
+        events = departures_since(found.checkpoint, experiment.options, workers)
+        experiment = replace(experiment, provenance=experiment.provenance.after(*events))
     if not (found.in_place and experiment.run.id):
         experiment = replace(experiment, run=RunMark.new(folder))
     done = start.checkpoint.progress.epoch if start.checkpoint else 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loaders.files.index import Index
 from loaders.files.listing import is_clutter
-from loaders.files.source import Source
+from loaders.files.source import PackFacts, Source
 from utils.errors import UsageError
 
 SCAN_THREADS = 16  # Network file systems answer many requests at once.
@@ -93,6 +93,7 @@ class Found:
     needs_pack: bool = False  # The training images can only be read in order.
     test: Callable[[], Source] | None = None  # None too where it already serves as `val`.
     val_origin: str = "val"  # What `val` is in the data; see `Dataset`.
+    pack: PackFacts | None = None
 
 
 def from_splits(

@@ -13,8 +13,9 @@ from safetensors.numpy import load
 
 from loaders.files.archives import RangeStore, checksum
 from loaders.files.pixels import PixelStore
-from loaders.files.source import Dataset, Names, Source
+from loaders.files.source import Dataset, Names, PackFacts, Source
 from loaders.sets.layouts.base import Found, Place
+from models.provenance import BY_RANK
 from utils.errors import UsageError
 
 # A pack carries the lowest version that reads it rightly.
@@ -34,6 +35,7 @@ def _is_table(value: Any, kind: type) -> bool:
 
 def _is_whole(description: dict[str, Any]) -> bool:
     shards = description.get("shards", {"train": {}, "val": {}})
+    texts = ("val_origin", "content", "shrunk_before")
     return (
         {"fingerprint", "mirror", "long_side"} <= description.keys()
         and isinstance(description.get("classes"), list)
@@ -41,7 +43,8 @@ def _is_whole(description: dict[str, Any]) -> bool:
         and isinstance(shards, dict)
         and all(_is_table(shards.get(split), int) for split in ("train", "val"))
         and _is_table(shards.get("test", {}), int)
-        and isinstance(description.get("val_origin", ""), str)
+        and all(isinstance(description.get(key, ""), str) for key in texts)
+        and isinstance(description.get("source", {}), dict)
     )
 
 
@@ -82,6 +85,7 @@ def _source(folder: Path, description: dict[str, Any], split: str) -> Source:
     checksums = {file: known[file.name] for file in checked if file.name in known}
     raw = description.get("raw") and split == "train"
     store = (PixelStore if raw else RangeStore)(files, arrays["ranges"], checksums)
+    store.sums, store.marks = arrays.get("sums"), arrays.get("marks")
     return Source(Names(arrays["names"].tobytes()), description["classes"], arrays["labels"], store)
 
 
@@ -99,6 +103,19 @@ def shard_fault(checksums: Mapping[Path, str], path: Path) -> str | None:
     except OSError as error:
         return f"{path} cannot be read: {error.strerror}. {REPAIR}"
     return f"{path} does not match its checksum. {REPAIR}"
+
+
+def pack_facts(description: dict[str, Any]) -> PackFacts:
+    side, quality = description["long_side"], description.get("quality")
+    own = [f"to {side} px" + f" at quality {quality}" * bool(quality)] * bool(side)
+    return PackFacts(
+        fingerprint=description["fingerprint"],
+        content=description.get("content", ""),
+        shrunk=", then ".join(filter(None, [description.get("shrunk_before"), *own])),
+        copied=not (side or description.get("raw") or description.get("shrunk_before")),
+        rule=description.get("rule", BY_RANK),
+        source=description.get("source", {}),
+    )
 
 
 def find_pack(place: Place) -> Found | None:
@@ -119,4 +136,5 @@ def find_pack(place: Place) -> Found | None:
         description["fingerprint"],
         test=test if "test" in description["shards"] else None,
         val_origin=description.get("val_origin", "val"),
+        pack=pack_facts(description),
     )
