@@ -1,0 +1,335 @@
+"""What a number depends on travels with the network, and no seen image is ever scored."""
+
+import io
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import infer
+import search
+import train
+from inference.evaluation import Evaluator
+from loaders.sets import marks, unseen
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths
+from loaders.sets.record import going_on_with
+from loaders.sets.scored import open_split
+from models.provenance import Provenance
+from tests.support import FIXTURES, checkpoint, refusal, rows, train_here, words
+from tools import check, describe, export, pack, report
+from training.data import TrainingData
+from utils.errors import UsageError
+
+CELL = (
+    "Genotype(normal=[('dil_conv_3x3',0),('skip_connect',1)],"
+    "reduce=[('max_pool_3x3',0),('skip_connect',1)])"
+)
+STEPS = ["--global-batch-size", 6, "--peak-lr", 0.05, "--num-workers", 0, "--no-cuda"]
+SHAPE = ["--init-channels", 2, "--layers", 3, *STEPS]
+SMALL = [*SHAPE, "--arch", CELL, "--no-auxiliary"]
+SEARCH = [*SHAPE, "--candidates", "none", "skip_connect", "max_pool_3x3"]
+OLD = FIXTURES / "no-split"
+
+
+def photo(path, seed, size=(32, 32)):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 255, (*size, 3), np.uint8)
+    Image.fromarray(pixels).save(path)
+
+
+def album(folder, count=16, seed=0, size=(32, 32), classes=("ant", "bee")):
+    for label, name in enumerate(classes):
+        for i in range(count):
+            photo(f"{folder}/{name}/{i}.png", [seed, label, i], size)
+    return folder
+
+
+def with_split(folder, **more):
+    album(f"{folder}/train", 9, 0, **more), album(f"{folder}/val", 3, 1, **more)
+    return folder
+
+
+def run(folder, data, *flags):
+    train_here(*SMALL, "--data", data, "--epochs", 1, "--save", folder, *flags)
+    return f"{folder}/model_best.pth.tar"
+
+
+def scoring(file, *flags):
+    return words("--checkpoint", file, "--num-workers", 0, "--no-cuda", *flags)
+
+
+def score(file, *flags):
+    assert infer.main(scoring(file, "--output", "score.json", *flags)) == 0
+    return json.loads(Path("score.json").read_text())
+
+
+def exported(file, output="model.safetensors", *flags):
+    assert export.main(words(file, "--output", output, *flags)) == 0
+    return output
+
+
+def packed(data, out, *flags):
+    assert pack.main(words(data, out, "--workers", 1, *flags)) == 0
+    return out
+
+
+def table(capsys, *runs, columns="run,seeds,best_top1"):
+    capsys.readouterr()
+    assert report.main(words(*runs, "--columns", columns)) == 0
+    return capsys.readouterr().out
+
+
+def pixels_of(source):
+    """Known by the test's own means: the decoded image, which is noise."""
+    payloads = map(source.read, range(len(source)))
+    return {np.asarray(Image.open(io.BytesIO(own))).tobytes() for own in payloads}
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))]
+)
+def test_no_change_of_the_data_brings_a_seen_image_into_a_score(seed, monkeypatch):
+    draws, learnt, scored = random.Random(seed), set(), []
+    loading, scoring_ = TrainingData.__init__, Evaluator.score
+
+    def load(self, dataset, *rest):
+        learnt.update(pixels_of(dataset.train), pixels_of(dataset.val) if searching else ())
+        loading(self, dataset, *rest)
+
+    def note(self, *rest):
+        if not searching:
+            images = pixels_of(self.ledger.sources[self.split])
+            scored.append(len(images))
+            assert not images & learnt
+        return scoring_(self, *rest)
+
+    def changed():
+        for _ in range(draws.randrange(1, 5)):
+            file, new = draws.choice(sorted(Path("d").glob("*/*"))), f"{draws.random()}.png"
+            draws.choice(
+                [
+                    lambda old, new: photo(new, draws.getrandbits(60)),
+                    lambda old, new: old.unlink(),
+                    Path.rename,
+                    shutil.copy,
+                ]
+            )(file, file.with_name(new))
+        return packed("d", f"p{draws.random()}", "--original", *share[:2]) if pick() else "d"
+
+    def pick():
+        return draws.random() < 0.4
+
+    monkeypatch.setattr(TrainingData, "__init__", load)
+    monkeypatch.setattr(Evaluator, "score", note)
+    share = ["--val-fraction", 0.3, *["--val-from-train", 0.3] * (seed % 2)]
+    album("d", 24, seed)
+    searching = True
+    assert (
+        search.main(words(*SEARCH, *share, "--data", changed(), "--epochs", 1, "--save", "s")) == 0
+    )
+    searching, common = False, [*share, "--epochs", 1, "--data"]
+    train_here(*SHAPE, "--no-auxiliary", "--arch", "s", "--save", "a", *common, changed())
+    tuned = ["--init-from", "a/model_best.pth.tar", "--freeze-epochs", 0, "--save", "b"]
+    train_here(*STEPS, *tuned, *common, changed())
+    file = exported("b/model_best.pth.tar")
+    for split in ["val", "test"][: 1 + seed % 2]:
+        score(file, "--data", changed(), "--split", split)
+    assert len(scored) >= 3 and min(scored) > 2
+
+
+def opened(data, **flags):
+    paths = DataPaths(data, **flags)
+    return open_dataset(paths, paths.index())
+
+
+def test_an_image_is_held_out_whatever_its_neighbours_are():
+    def held():
+        val = opened("d", val_fraction=0.3).val
+        return set(map(val.name, range(len(val))))
+
+    album("d", 100)
+    before = held()
+    assert 45 < len(before) < 75
+    photo("d/ant/00a.png", 1000)
+    for i in range(50):
+        os.remove(f"d/bee/{i}.png")
+    assert held() - {"ant/00a.png"} == {name for name in before if os.path.exists(f"d/{name}")}
+
+
+def test_a_set_too_large_to_read_is_known_by_a_sample(monkeypatch):
+    for module in (marks, unseen):
+        monkeypatch.setattr(module, "MOST_READ", 10)
+        monkeypatch.setattr(module, "ONE_IN", 4)
+    album("d/train", 40), album("d/val", 20, 1)
+    known = going_on_with(Provenance(), opened("d"))
+    assert not len(known.trained.contents) and 5 < len(known.trained.sample) < 40
+    for file in Path("d/train").glob("*/*"):
+        Path("other", file.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, f"other/{file.parent.name}/renamed-{file.name}")
+    paths = DataPaths(val_dir="other")
+    with pytest.raises(UsageError, match="trained this network"):
+        open_split("val", paths, paths.index(), known)
+    album("d/train", 40, seed=2)
+    assert "pixels" in going_on_with(Provenance(), opened("d")).differences(known)
+
+
+def test_splits_that_share_images_are_refused_and_a_stray_copy_is_left_out(capsys):
+    with_split("d")
+    shutil.copy("d/train/ant/0.png", "d/val/ant/copy.png")
+    shutil.copytree("d/train", "d/test")
+    file = run("r", "d")
+    said = capsys.readouterr().err
+    assert "1 of the validation images of d are left out" in said and "not scored" in said
+    assert rows("r")[0]["val_images"] == score(file, "--data", "d")["images"] == 6
+    assert "trained this" in refusal(capsys, infer.main, *scoring(file, "--val-dir", "d/train"))
+    assert check.main(words("--data", "d", "--no-cuda", "--no-self-test")) == 1
+    assert "In both splits: train bee/3.png is test bee/3.png" in capsys.readouterr().out
+    os.symlink(os.path.abspath("d/train/bee/1.png"), "d/val/bee/link.png")
+    assert "share files" in refusal(capsys, train.main, *SMALL, "--data", "d")
+
+
+def test_a_search_and_its_training_must_leave_out_the_same_images(capsys):
+    assert search.main(words(*SEARCH, "--data", with_split("d"), "--epochs", 1, "--save", "s")) == 0
+    flags = [*SHAPE, "--data", "d", "--val-from-train", 0.3, "--arch"]
+    for cell in ("s", "s/genotype.json", "s/log.txt"):
+        assert "to search.py too" in refusal(capsys, train.main, *flags, cell)
+
+
+def test_every_form_of_a_network_is_scored_and_described_alike(capsys):
+    data = album("d", classes=("ant", "bee", "cow"))
+    Path("secret-list.txt").write_text("ant\ncow\n")
+    file = run("r", packed(data, "p", "--val-fraction", 0.3), "--classes", "secret-list.txt")
+    assert checkpoint("r")["options"]["val_fraction"] == 0.3
+    photo("d/ant/new.png", 1000)
+    forms = [file, exported(file), exported(file, "model.onnx")]
+    assert b"secret" not in Path(forms[1]).read_bytes()
+    for form in forms:
+        found = score(form, "--data", data)
+        assert found["images"] == rows("r")[0]["val_images"]
+        assert found["loss"] == pytest.approx(rows("r")[0]["val_loss"], abs=1e-4)
+    for form in ("r", *forms):
+        capsys.readouterr()
+        assert describe.main([form]) == 0
+        assert f"Parameters: {checkpoint('r')['cost']['parameters']:,}" in capsys.readouterr().out
+
+
+def test_a_guess_stays_a_guess_in_an_export(capsys):
+    state = torch.load(run("r", with_split("d")))["state_dict"]
+    torch.save({"state_dict": state, "ema": state, "class_to_idx": {"bee": 0, "ant": 1}}, "old.pt")
+    before = score("old.pt:state_dict", "--arch", CELL, "--data", "d")
+    for _ in range(2):
+        file = exported("old.pt:state_dict", "model.safetensors", "--arch", CELL)
+    after = score(file, "--data", "d")
+    assert after["loss"] == before["loss"] and "records no preprocessing" in str(after["notes"])
+    exported("old.pt:state_dict", file, "--arch", CELL, "--mean", 0, 0, 0, "--std", 1, 1, 1)
+    assert "records no preprocessing" not in str(score(file, "--data", "d").get("notes"))
+    index = f"{packed('d', 'p')}/train.index.safetensors"
+    assert "belongs to" in refusal(capsys, export.main, "r/model_best.pth.tar", "--output", index)
+
+
+def test_other_pixels_and_another_history_are_other_experiments(capsys):
+    data = with_split("d", size=(48, 48))
+    for seed in (0, 1):
+        run(f"plain{seed}", data, "--seed", seed, "--epochs", 2)
+    assert "plain0, plain1" in table(capsys, "plain0", "plain1")
+    run("longer", data, "--seed", 2), run("longer", data, "--seed", 2, "--epochs", 2)
+    run("shrunk", packed(data, "p", "--long-side", 32), "--seed", 3, "--epochs", 2)
+    run("moved", data, "--seed", 4, "--epochs", 2, "--max-steps", 2)
+    run("moved", "p", "--seed", 4, "--epochs", 2, "--batch-size", 3, "--image-size", 48)
+    photo("d/train/ant/0.png", 1000, (48, 48))
+    run("other", data, "--seed", 5, "--epochs", 2)
+    text = table(capsys, "plain0", "longer", "shrunk", "moved", "other")
+    assert [line.split("|")[2].strip() for line in text.splitlines()[2:7]] == ["1"] * 5
+    for note in ("extended from 1 to 2", "shrunk to 32 px", "went from 6 to 3", "differ in their"):
+        assert note in text
+
+    flags = [*SMALL, "--data", data, "--epochs", 3, "--save", "plain0"]
+    assert "has other pixels" in refusal(capsys, train.main, *flags)
+    train_here(*flags, "--accept-changed-data")
+    notes = score(exported("plain0/checkpoint.pth.tar"), "--data", data)["notes"]
+    assert "at step 6, data changed" in str(notes)
+
+
+def test_changed_code_is_refused_until_it_is_accepted_and_then_remembered(capsys):
+    Path("ops.py").write_text("from blocks import conv\nOPS = {'conv': conv}\n")
+    text = "from torch import nn\n"
+    text += "conv = lambda C, s, a: nn.Sequential(nn.ReLU(), nn.Conv2d(C, C, 1, s))"
+    Path("blocks.py").write_text(text)
+    own = ["--operations", "ops.py"]
+    flags = [*SMALL, *own, "--arch", CELL.replace("dil_conv_3x3", "conv"), "--epochs", 1]
+    flags += ["--data", with_split("d"), "--save"]
+    train_here(*flags, "a", "--max-steps", 1)
+    Path("blocks.py").write_text(text.replace("ReLU", "Tanh"))
+    for main, given in (
+        (train.main, [*flags, "a"]),
+        (infer.main, scoring("a/checkpoint.pth.tar", "--data", "d", *own)),
+        (export.main, ["a/checkpoint.pth.tar", "--output", "m.safetensors", *own]),
+    ):
+        assert "blocks.py (was #" in refusal(capsys, main, *given)
+    train_here(*flags, "a", "--accept-changed-code")
+    train_here(*flags, "b", "--seed", 1)
+    text = table(capsys, "a", "b")
+    assert "a, b" not in text and "at step 1, code changed" in text
+
+
+def test_a_pack_that_is_stale_damaged_or_split_otherwise_is_refused(capsys):
+    flags = [*SMALL, "--epochs", 1, "--data", packed(album("d"), "p", "--raw")]
+    assert "is fixed" in refusal(capsys, train.main, *flags, "--val-fraction", 0.5)
+    photo("d/ant/0.png", 1000)
+    assert "changed in its pixels" in refusal(capsys, train.main, *flags)
+    os.rename("d/ant/0.png", "d/bee/was-ant.png")
+    assert "names or labels" in refusal(capsys, train.main, *flags)
+    assert check.main(words("--data", "p", "--no-cuda", "--no-self-test")) == 1
+    shard = bytearray(Path("p/train-00000.tar").read_bytes())
+    shard[1024:2048] = bytes(1024)
+    Path("p/train-00000.tar").write_bytes(shard)
+    train.main(words(*flags, "--accept-changed-data", "--save", "r"))
+    assert "does not match its checksum" in Path("r/damaged.tsv").read_text()
+
+
+def test_small_oblong_images_get_the_cifar_network():
+    run("r", with_split("d", size=(23, 37)), "--max-steps", 1)
+    assert checkpoint("r")["network"].items() >= {"network": "cifar", "image_size": 37}.items()
+
+
+@pytest.mark.parametrize("name", ["run-83d4d58", "run-649adfb"])
+def test_a_stored_run_keeps_its_own_split(name, capsys):
+    """The figures are those that its release gave."""
+    data, folder = shutil.copytree(OLD / "photos", "photos"), shutil.copytree(OLD / name, "r")
+    file, share = "r/checkpoint.pth.tar", ["--data", data, "--val-fraction", 0.25]
+    found = score(file, "--data", data)
+    assert (found["images"], found["loss"]) == (6, pytest.approx(0.6720, abs=1e-3))
+    tuned = [*STEPS, *share, "--init-from", file, "--epochs", 1, "--freeze-epochs", 0, "--save"]
+    train_here(*tuned, "tuned", "--max-steps", 1)
+    train_here(*tuned, "tuned")
+    flags = [*SMALL, *share, "--epochs", 2, "--keep-checkpoints", 1, "--save", folder]
+    train_here(*flags, "--max-steps", 5)
+    train_here(*flags)
+    last = rows("r")[-1]
+    assert (last["train_loss"], last["val_loss"]) == pytest.approx((0.5037, 0.6659), abs=1e-3)
+    held = (checkpoint(own)["data"]["held_out"].tolist() for own in ("r", "tuned"))
+    assert next(held) == next(held) and score(exported(file), "--data", data)["images"] == 6
+
+
+def test_a_stored_search_pack_and_export_keep_theirs(capsys):
+    old = shutil.copytree(OLD, "old")
+    share, held = ["--val-fraction", 0.25], checkpoint(OLD / "run-649adfb")["data"]["held_out"]
+    for name, data in (("a", "old/photos"), ("b", "old/pack-649adfb")):
+        run(name, data, *share, "--arch", "old/search-649adfb")
+        assert checkpoint(name)["data"]["held_out"].tolist() == held.tolist()
+    flags = [*SEARCH, *share, "--data", "old/photos", "--epochs", 2, "--keep-checkpoints", 1]
+    assert search.main(words(*flags, "--save", "old/search-649adfb")) == 0
+    packed("old/photos", "old/pack-649adfb", "--original", *share)
+    file = f"{old}/export-649adfb.safetensors"
+    assert score(file, "--data", "old/pack-649adfb")["loss"] == pytest.approx(0.6720, abs=1e-3)
+    assert "too old" in refusal(capsys, infer.main, *scoring(file, "--data", "old/photos"))
+    photo("old/photos/ant/new.png", 1000)
+    flags = [*SMALL, *share, "--data", "old/photos", "--arch", OLD / "search-649adfb"]
+    assert "too old" in refusal(capsys, train.main, *flags)
