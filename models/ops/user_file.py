@@ -1,4 +1,4 @@
-"""The file behind `--operations`: the only code of a user's that is ever imported."""
+"""The file behind `--operations`. A user's code is imported only here, and only when named."""
 
 import hashlib
 import importlib.abc
@@ -23,6 +23,11 @@ from .user_operation import failure, own_operation
 
 EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
 _IMPORTED: dict[Path, dict[Path, str]] = {}  # By each file: its own modules, and their hashes.
+
+
+def changed_files(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    """A file that was moved or renamed is the same."""
+    return [f"{name} (was #{sha[:8]})" for name, sha in then.items() if sha not in now.values()]
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,8 @@ class OperationsFile:
         return {self.name: self.sha256} | dict(self.modules)
 
     def changes_since(self, then: "OperationsFile") -> list[str]:
-        """A file that was moved or renamed is the same. Older checkpoints list no modules."""
-        hashes = set(self.code.values())
-        return [f"{name} (was #{sha[:8]})" for name, sha in then.code.items() if sha not in hashes]
+        """Older checkpoints list no modules."""
+        return changed_files(then.code, self.code)
 
     def used_by(self, cells: Cells | None) -> Self | None:
         names = tuple(name for name in self.names if cells and name in cells.operations)
@@ -118,61 +122,74 @@ def _users_files(modules: list[ModuleType]) -> dict[Path, str]:
 
 
 @contextmanager
-def _among_siblings(folder: Path, imported: dict[Path, str]) -> Iterator[None]:
-    """The file imports its neighbours as a script would, even a `utils.py`. None of them stays."""
+def among_siblings(
+    folder: Path, imported: dict[Path, str], kept: dict[str, ModuleType] | None = None
+) -> Iterator[None]:
+    """Import from `folder` as a script in it would, even a `utils.py`. None of that stays.
+
+    `imported` gets the hashes of the user's files. `kept` holds the modules for another time.
+    """
+    kept = {} if kept is None else kept
     importlib.invalidate_caches()
     siblings = {found.name for found in pkgutil.iter_modules([str(folder)])}
     siblings -= {*sys.stdlib_module_names, "__main__"}
     hidden = _take_out(lambda name: name in siblings and not _lies_in(folder, sys.modules[name]))
     before, cached = set(sys.modules), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
+    sys.modules.update(kept)
     sys.dont_write_bytecode = True  # Bytecode would hide an edit within the same second.
     try:
         yield
         imported |= _users_files([sys.modules[name] for name in set(sys.modules) - before])
     finally:
         sys.dont_write_bytecode = cached
-        _take_out(lambda name: name not in before and _lies_in(folder, sys.modules[name]))
+        kept |= _take_out(lambda name: name not in before and _lies_in(folder, sys.modules[name]))
         sys.path.remove(str(folder))
         sys.modules.update(hidden)
 
 
-def _read(path: str) -> bytes:
+def _read(path: str, flag: str) -> bytes:
     try:
-        if path.endswith(".py"):
-            return Path(path).read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
         raise ModelError(
-            f"Cannot read --operations {path}: {error.strerror}. Every rank needs the file there."
+            f"Cannot read {flag} {path}: {error.strerror}. Every rank needs the file there."
         ) from None
-    raise ModelError(f"--operations {path} must be a .py file that has {EXAMPLE}")
 
 
-def _ops(path: str, sha256: str) -> dict[str, Any]:
-    """The file's OPS. One content at one place is imported once, under a name of its own."""
-    place = Path(path).resolve()
-    name = f"hvdarts_operations_{hashlib.sha256(bytes(place) + sha256.encode()).hexdigest()[:16]}"
+def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dict[str, str]]:
+    """Also returns the hashes of the file, and of the user's files that it imports, by name.
+
+    One content at one place is imported once, under a name of its own.
+    """
+    place, sha256 = Path(path).resolve(), sha256 or hashlib.sha256(_read(path, flag)).hexdigest()
+    name = f"hvdarts_file_{hashlib.sha256(bytes(place) + sha256.encode()).hexdigest()[:16]}"
     imported = _IMPORTED.setdefault(place, {})
     if name not in sys.modules or any(_hash(file) != sha for file, sha in imported.items()):
         imported.clear()
-        if hashlib.sha256(source := _read(path)).hexdigest() != sha256:
+        if hashlib.sha256(source := _read(path, flag)).hexdigest() != sha256:
             raise ModelError(
-                f"--operations {path} differs from the file that rank 0 read. Put the same file "
-                "on every machine, and leave it alone while a job starts."
+                f"{flag} {path} differs from the file that rank 0 read. Put the same file on "
+                "every machine, and leave it alone while a job starts."
             )
         loader = _Source(place, source)
         spec: Any = importlib.util.spec_from_loader(name, loader)
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            with _among_siblings(place.parent, imported):
+            with among_siblings(place.parent, imported):
                 loader.exec_module(module)
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise ModelError(
-                f"--operations {path} cannot be imported: {failure(error, place)}. Correct the "
-                "file, or install what it needs."
+                f"{flag} {path} cannot be imported: {failure(error, place)}. Correct the file, or "
+                "install what it needs."
             ) from None
-    ops = getattr(sys.modules[name], "OPS", None)
+    others = {os.path.relpath(file, place.parent): sha for file, sha in imported.items()}
+    return sys.modules[name], {Path(path).name: sha256} | others
+
+
+def _ops(path: str, module: ModuleType) -> dict[str, Any]:
+    ops = getattr(module, "OPS", None)
     if not (isinstance(ops, dict) and ops):
         raise ModelError(f"--operations {path} lists no operations. Add a line such as {EXAMPLE}")
     for key, build in ops.items():
@@ -188,13 +205,11 @@ def read_operations(path: str | Path | None) -> OperationsFile | None:
     """Import the file that the user has named, if any."""
     if not path:
         return None
-    sha256 = hashlib.sha256(_read(str(path))).hexdigest()
-    names = tuple(_ops(str(path), sha256))
-    imported = _IMPORTED[Path(path).resolve()].items()
-    modules = tuple(
-        (os.path.relpath(file, Path(path).resolve().parent), sha) for file, sha in imported
-    )
-    return OperationsFile(Path(path).name, sha256, names, modules, str(path))
+    if not str(path).endswith(".py"):
+        raise ModelError(f"--operations {path} must be a .py file that has {EXAMPLE}")
+    module, code = import_file(str(path), "--operations")
+    (name, sha256), *modules = code.items()
+    return OperationsFile(name, sha256, tuple(_ops(str(path), module)), tuple(modules), str(path))
 
 
 def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
@@ -203,5 +218,6 @@ def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
         return dict(OPERATIONS)
     if file.path is None:
         raise file.missing("The network")
-    ops, path = _ops(file.path, file.sha256), Path(file.path)
+    module, _ = import_file(file.path, "--operations", file.sha256)
+    ops, path = _ops(file.path, module), Path(file.path)
     return OPERATIONS | {name: own_operation(name, ops[name], path) for name in file.names}
