@@ -12,8 +12,9 @@ Outputs = tuple[Tensor, Tensor | None]  # The logits, and the auxiliary head's.
 
 
 def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(
-        logits.float(), labels, ignore_index=DAMAGED, reduction="sum", label_smoothing=smoothing
+        logits, labels, ignore_index=DAMAGED, reduction="sum", label_smoothing=smoothing
     )
 
 
