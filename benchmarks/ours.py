@@ -38,6 +38,7 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     source = Source(Names.of(["-"] * count), list(map(str, range(1000))), np.zeros(count), store)
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
+    flags |= {"network": "imagenet"}  # The stand-ins for its images are small.
     experiment, _ = fresh(Request("msr-darts", {}, flags), dataset, world.size)
     options = group(ResolvedTraining, experiment.options)
     machine = claim_machine(options, world)
