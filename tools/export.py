@@ -7,7 +7,6 @@ key "hvdarts". It is run and compared with the original before it is kept.
 """
 
 import json
-import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -17,17 +16,18 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from inference.trained import Trained, read_trained
+from models.exporting import LogitsOnly, as_onnx, program_of, require_onnx
 from models.files.loading import load_network, split_key
 from models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
-from models.folding import fold, without_auxiliary_head
+from models.folding import without_auxiliary_head
 from models.networks import Network
 from models.ops.user_operation import failure
 from runfolder.ownership import require_output
 from runtime.exits import explain, parse_flags, run_command
-from utils.errors import UsageError, import_extra, printable
+from utils.errors import UsageError, printable
 from utils.files import writing
 from utils.options import Parser, option
 
@@ -46,34 +46,9 @@ class ExportOptions:
     std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)
 
 
-class LogitsOnly(nn.Module):
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.network(images)[0]
-
-
-def _program(network: Network) -> torch.export.ExportedProgram:
-    size = network.spec.image_size
-    module = LogitsOnly(fold(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
-    shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
-    return torch.export.export(module, (torch.zeros(2, 3, size, size),), dynamic_shapes=shapes)
-
-
 def write_onnx(network: Network, description: str, path: Path) -> Runner:
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        import_extra(module, "onnx", "ONNX export")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    exported = torch.onnx.export(
-        _program(network),
-        input_names=["images"],
-        output_names=["logits"],
-        dynamo=True,
-        verbose=False,
-    )
-    assert exported is not None
+    require_onnx("ONNX export")
+    exported = as_onnx(program_of(network), ["images"], ["logits"])
     model: Any = exported.model
     model.metadata_props[METADATA_KEY] = description
     for value in (*model.graph.inputs, *model.graph.outputs):
@@ -86,7 +61,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
 
 
 def write_pt2(network: Network, description: str, path: Path) -> Runner:
-    program = _program(network)
+    program = program_of(network)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, path, extra_files={METADATA_KEY: description})

@@ -77,7 +77,7 @@ def _load_safetensors(path: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(path) from None
 
 
-def onnx_session(model: bytes) -> Any:
+def onnx_session(model: bytes, threads: int | None = None) -> Any:
     try:
         import onnxruntime
     except ImportError:
@@ -86,7 +86,7 @@ def onnx_session(model: bytes) -> Any:
             "onnx with: pip install onnx onnxruntime onnxscript"
         ) from None
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.intra_op_num_threads = threads or torch.get_num_threads()
     return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
 
 
