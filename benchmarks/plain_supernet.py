@@ -5,13 +5,13 @@ state dict has the published keys. It shares no layer with `nas/`, so tests use 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas.spaces.space import SupernetSpec
+from nas.supernet.spec import SupernetSpec
 
 Own = Mapping[str, Callable[[int, int, bool], nn.Module]]  # From channels, stride and `affine`.
 
@@ -49,14 +49,14 @@ class Nothing(nn.Module):
         return x[:, :, :: self.stride, :: self.stride] * 0.0
 
 
-def candidate(name: str, width: int, stride: int) -> nn.Module:
+def candidate(name: str, width: int, stride: int, pool_bn: bool = True) -> nn.Module:
     def separable(stride: int, dilation: int) -> list[nn.Module]:
         kernel = int(name[-1])
         pad = dilation * (kernel // 2)
         depthwise = nn.Conv2d(width, width, kernel, stride, pad, dilation, width, bias=False)
         return [nn.ReLU(), depthwise, *pointwise_bn(width, width)]
 
-    norm = nn.BatchNorm2d(width, affine=False)
+    norm = nn.BatchNorm2d(width, affine=False) if pool_bn else nn.Identity()
     match name[:3]:
         case "non":
             return Nothing(stride)
@@ -68,26 +68,32 @@ def candidate(name: str, width: int, stride: int) -> nn.Module:
             return nn.Identity() if stride == 1 else Halve(width, width)
         case "sep":
             return under_op(*separable(stride, 1), *separable(1, 1))
+        case "nor":
+            size = int(name[-1])
+            convolution = nn.Conv2d(width, width, size, stride, size // 2, bias=False)
+            return under_op(nn.ReLU(), convolution, nn.BatchNorm2d(width, affine=False))
         case "dil":
             return under_op(*separable(stride, 2))
     raise ValueError(f"the baseline has no {name}")
 
 
 class PlainEdge(nn.Module):
-    def __init__(self, spec: SupernetSpec, own: Own, width: int, stride: int) -> None:
+    def __init__(
+        self, spec: SupernetSpec, names: Sequence[str], own: Own, width: int, stride: int
+    ) -> None:
         super().__init__()
-        self.groups, self.stride, width = (
-            spec.partial_channels,
-            stride,
-            width // spec.partial_channels,
-        )
+        self.groups, self.stride, self.names = spec.partial_channels, stride, [*names, *spec.extras]
+        width, pool_bn = width // self.groups, spec.pool_bn and spec.space.skeleton == "darts"
         self._ops = nn.ModuleList(
-            own[name](width, stride, False) if name in own else candidate(name, width, stride)
-            for name in spec.candidates
+            own[name](width, stride, False)
+            if name in own
+            else candidate(name, width, stride, pool_bn)
+            for name in self.names
         )
 
     def mixed(self, x: Tensor, weights: Tensor) -> Tensor:
-        terms = [weight * op(x) for weight, op in zip(weights, self._ops, strict=True)]
+        """Weights beyond the edge's own candidates are not used."""
+        terms = [weight * op(x) for weight, op in zip(weights, self._ops, strict=False)]
         return sum(terms[1:], terms[0])
 
     def forward(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -110,21 +116,18 @@ class PlainSearchCell(nn.Module):
         halve: bool,
     ) -> None:
         super().__init__()
-        self.nodes, self.reduces = spec.nodes, reduces
+        self.nodes, self.reduces = spec.space.nodes, reduces
         older, newer = (under_op(nn.ReLU(), *pointwise_bn(count, width)) for count in inputs)
         self.preprocess0, self.preprocess1 = Halve(inputs[0], width) if halve else older, newer
         self._ops = nn.ModuleList(
-            PlainEdge(spec, own, width, 1 + (reduces and source < 2))
-            for node in range(spec.nodes)
-            for source in range(node + 2)
+            PlainEdge(spec, names, own, width, 1 + (reduces and source < 2))
+            for names, (_, source) in zip(
+                spec.space.offered[reduces], spec.space.edges, strict=True
+            )
         )
 
-    def forward(self, older: Tensor, newer: Tensor, alpha: Tensor, beta: Tensor | None) -> Tensor:
-        states, weights, first = (
-            [self.preprocess0(older), self.preprocess1(newer)],
-            alpha.softmax(1),
-            0,
-        )
+    def forward(self, older: Tensor, newer: Tensor, weights: Tensor, beta: Tensor | None) -> Tensor:
+        states, first = [self.preprocess0(older), self.preprocess1(newer)], 0
         for _ in range(self.nodes):
             terms = [self._ops[i](x, weights[i]) for i, x in enumerate(states, first)]
             if beta is not None:
@@ -151,15 +154,20 @@ class PlainSupernet(nn.Module):
             reduces = i in (spec.layers // 3, 2 * spec.layers // 3)
             width *= 1 + reduces
             self.cells.append(PlainSearchCell(spec, own or {}, inputs, width, reduces, halve))
-            inputs, halve = (inputs[1], spec.nodes * width), reduces
+            inputs, halve = (inputs[1], spec.space.nodes * width), reduces
+        self.last_norm = nn.BatchNorm2d(inputs[1]) if spec.last_norm else None
         self.classifier = nn.Linear(inputs[1], spec.classes)
 
     def forward(self, images: Tensor, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
         """`alpha` and `beta` have the normal cells' row, then the reduction cells'."""
+        return self.weighted(images, alpha.softmax(2), beta)
+
+    def weighted(self, images: Tensor, weights: Tensor, beta: Tensor | None = None) -> Tensor:
         older = self.stem(images) if self.cifar else self.stem0(images)
         newer = older if self.cifar else self.stem1(older)
         for cell in self.cells:
             kind = 1 if cell.reduces else 0
-            output = cell(older, newer, alpha[kind], None if beta is None else beta[kind])
+            output = cell(older, newer, weights[kind], None if beta is None else beta[kind])
             older, newer = newer, output
+        newer = self.last_norm(newer).relu() if self.last_norm else newer
         return self.classifier(newer.mean((2, 3)))

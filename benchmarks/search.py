@@ -1,8 +1,12 @@
-"""A first-order search's step and saved memory: width 16, 8 cells, 32 px, 10 classes."""
+"""A search's step and saved memory: width 16, 8 cells, 32 px, 10 classes, unless it says else."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import count
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,17 +14,28 @@ from torch.nn import functional as F
 from benchmarks.plain_supernet import PlainSupernet
 from benchmarks.steps import _bytes_saved
 from benchmarks.timing import Contender
-from exchange.flat import FlatNetwork
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from config.request import Request
+from config.resolve import DataTraits, resolve
+from exchange.base import Votes
+from exchange.optimizer import Rates
+from exchange.world import World
 from models.kernels.dense_maps import dense
-from nas.architecture import Learnt
-from nas.passes import Wanted, run_pass
-from nas.spaces.space import SupernetSpec
+from models.spec import NetworkSpec
+from nas.learner import Learner
+from nas.options import ResolvedSearch, SearchOptions
+from nas.spaces.rules import random_scores
+from nas.spaces.space import Space
+from nas.stages import Stages, pruned
 from nas.supernet.network import Supernet
+from nas.supernet.spec import SupernetSpec
+from training.data import Ready
+from training.optimizer import distributed_optimizer
 from utils.machine import keep_freed_memory
 
 SPEC = SupernetSpec()
 RATE, ARCHITECTURE_RATE = 0.025, 3e-4
+# Three candidates on each edge, as in P-DARTS's last stage; and the same ones as a plain supernet.
+THREE = pruned(SPEC.space, random_scores(SPEC.space, 0), 3)
 
 
 def _batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -28,9 +43,10 @@ def _batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return images, torch.randint(SPEC.classes, (size,), device=device)
 
 
-def plain_step(batch: int, device: torch.device) -> Callable[[], float]:
+def plain_step(batch: int, device: torch.device, spec: SupernetSpec = SPEC) -> Callable[[], float]:
     torch.backends.cudnn.benchmark = True
-    supernet, alpha = PlainSupernet(SPEC).to(device), Learnt(SPEC).to(device).alpha
+    supernet = PlainSupernet(spec).to(device)
+    alpha = nn.Parameter(1e-3 * torch.randn(spec.space.shape, device=device))
     adam = torch.optim.Adam([alpha], ARCHITECTURE_RATE, (0.5, 0.999), weight_decay=1e-3)
     sgd = torch.optim.SGD(supernet.parameters(), RATE, momentum=0.9, weight_decay=3e-4)
     batches = [_batch(batch, device) for _ in range(2)]
@@ -49,36 +65,35 @@ def plain_step(batch: int, device: torch.device) -> Callable[[], float]:
     return step
 
 
-def our_step(batch: int, device: torch.device) -> Callable[[], float]:
-    """Eager and in fp32, on any device."""
+def our_step(
+    batch: int,
+    device: torch.device,
+    recipe: str = "darts",
+    space: Space | None = None,
+    **flags: Any,
+) -> Callable[[], float]:
+    """Of the recipe's last stage. Eager and in fp32, on any device."""
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
-    supernet, architecture = Supernet(SPEC).placed(device), Learnt(SPEC).to(device)
-    adam = OptimizerSettings(optimizer="adam", momentum=0.5, weight_decay=1e-3)
-    sgd = OptimizerSettings(weight_decay=3e-4, grad_clip=5)
-    factor = torch.tensor(1 / batch, device=device)
-
-    def half(
-        module: nn.Module, wanted: Wanted, settings: OptimizerSettings, rates: Rates
-    ) -> Callable[[], Tensor]:
-        flat, (images, labels) = FlatNetwork(module), _batch(batch, device)
-        optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
-        inputs = (dense(images), labels, factor)
-
-        def update() -> Tensor:
-            flat.gradient.zero_()
-            loss, _ = run_pass(supernet, architecture, wanted, *inputs)
-            optimizer.step(rates, optimizer.norm(rates))
-            return loss
-
-        return update
-
-    update_alpha = half(architecture, Wanted.ARCHITECTURE, adam, Rates(ARCHITECTURE_RATE))
-    update_weights = half(supernet, Wanted.WEIGHTS, sgd, Rates(RATE))
+    flags = {"layers": SPEC.layers, "arch_start_epoch": 0, "precision": "fp32", **flags}
+    request = Request(recipe, {}, flags, asks=SearchOptions)
+    options = cast(ResolvedSearch, resolve(request, 1, DataTraits(SPEC.image_size)))
+    sizes = {name: getattr(options, name) for name in ("network", "init_channels", "layers")}
+    network = NetworkSpec(name="", classes=SPEC.classes, image_size=SPEC.image_size, **sizes)
+    stages = Stages(options, network)
+    supernet, architecture = stages.build(len(stages.all) - 1, space)
+    optimizer = distributed_optimizer(supernet.placed(device), options, World())
+    learner, numbers = Learner(supernet, architecture, optimizer), count(1)
+    factors = torch.tensor([1 / batch, 1], device=device)
+    batches = [
+        [Ready(dense(images), labels, None, factors, np.zeros(0), {})]
+        for images, labels in (_batch(batch, device) for _ in range(2))
+    ]
 
     def step() -> float:
-        update_alpha()
-        update_weights().item()
+        now, rates = stages.progress(options.epochs - 1, next(numbers)), Rates(RATE)
+        optimizer.begin_step()
+        learner.step(batches[0], batches[1], rates, now, partial(optimizer.step, rates, Votes()))
         return batch
 
     return step
@@ -88,6 +103,9 @@ def contenders(batch: int, device: torch.device) -> dict[str, Contender]:
     return {
         "search/plain": partial(plain_step, batch, device),
         "search/ours": partial(our_step, batch, device),
+        "search/gdas": partial(our_step, batch, device, "gdas"),
+        "search/pruned": partial(our_step, batch, device, "pdarts", THREE),
+        "search/pruned_plain": partial(plain_step, batch, device, replace(SPEC, space=THREE)),
     }
 
 
@@ -95,11 +113,12 @@ def saved_megabytes(batch: int = 4) -> dict[str, list[float]]:
     """What autograd keeps for each image, in fp32, in the larger of a step's two passes."""
     cpu = torch.device("cpu")
     images, _ = _batch(batch, cpu)
-    baseline, supernet, architecture = PlainSupernet(SPEC), Supernet(SPEC).placed(cpu), Learnt(SPEC)
-    theirs = _bytes_saved(lambda: baseline(images, architecture.alpha), baseline)
-    own = 0
+    baseline, supernet = PlainSupernet(SPEC), Supernet(SPEC).placed(cpu)
+    alpha = torch.zeros(SPEC.space.shape, requires_grad=True)
+    theirs = _bytes_saved(lambda: baseline(images, alpha), baseline)
+    own, mixing = 0, alpha.detach().softmax(2)[SPEC.kinds]
     for learning_alpha in (True, False):
-        architecture.requires_grad_(learning_alpha)
+        mixing.requires_grad_(learning_alpha)
         supernet.requires_grad_(not learning_alpha)
-        own = max(own, _bytes_saved(lambda: supernet(dense(images), architecture()), supernet))
+        own = max(own, _bytes_saved(lambda: supernet(dense(images), mixing), supernet))
     return {"search_mb/plain": [theirs / batch / 1e6], "search_mb/ours": [own / batch / 1e6]}

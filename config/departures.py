@@ -36,6 +36,7 @@ def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -
         size = "{classes:,} classes, {train:,} + {val:,} images".format(**counts)
         pairs.append(("data", size, paper.data))
     skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed", "schedule_version", "recipe_version"}
+    skipped |= set(options.known_by_content)
     if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
         scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
         skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()

@@ -39,7 +39,9 @@ def notices(request: Request, options: Resolved, recipe_of_cell: str | None = No
     """For a new run. `recipe_of_cell` is that of the paper which its cell comes from."""
     flags, found = request.flags, _batch_and_rate(request, options)
     if options.recipe != request.recipe:
-        found.append(f"On so large a set, --recipe {request.recipe} is {options.recipe}.")
+        found.append(
+            f"For this data and these flags, --recipe {request.recipe} is {options.recipe}."
+        )
     if not isinstance(options, Options) or options.recipe != "msr-darts":
         return found
     if "recipe" not in request.given:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from config.papers import PUBLISHED, Published, Superseded
@@ -321,20 +322,41 @@ class SharedOptions(
 ):
     """Those of every command that trains. Each adds its own, and says what its recipes are."""
 
-    command: ClassVar[str]
+    command: ClassVar[str] = "another command"
     default_recipe: ClassVar[str]
     init_recipe: ClassVar[str | None] = None  # The default with --init-from.
-    recipe_folder: ClassVar[str] = ""  # In config/recipes.
+    recipe_folder: ClassVar[Path] = Path(__file__).with_name("recipes")
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
     papers: ClassVar[Mapping[str, Published]]
     superseded: ClassVar[Mapping[tuple[str, int | None], Superseded]] = {}
-    scaled_epochs: ClassVar[tuple[str, ...]] = ()  # Whole epochs that follow --epochs.
+    scaled_epochs: ClassVar[tuple[str, ...]] = ()  # Whole numbers that follow --epochs.
     once_stored: ClassVar[Mapping[str, Any]] = {}  # Idle values in an earlier config.toml.
     divides_data: ClassVar[tuple[str, ...]] = ()  # Further options that say which images train.
+    per_launch: ClassVar[tuple[str, ...]] = ()  # Further ones that a resume never takes over.
+    rederived: ClassVar[tuple[str, ...]] = ()  # A resume may change these: no step reads them.
+    known_by_content: ClassVar[tuple[str, ...]] = ()  # The provenance stands in for these.
+    curves: ClassVar[tuple[tuple[str, str, float], ...]] = ()  # A tag, a row's key and a factor.
 
     @staticmethod
     def resolved_type() -> type["Resolved"]:
         raise NotImplementedError
+
+    @staticmethod
+    def spelled_out(layer: dict[str, Any]) -> dict[str, Any]:
+        """Flags, or a config file's values, with any that stands for several replaced by them."""
+        return layer
+
+    @staticmethod
+    def variant(recipe: str, given: dict[str, Any], large: bool) -> str:
+        """The form of a recipe for what is `given`, on a `large` set of photos or another."""
+        return recipe
+
+    @staticmethod
+    def completed(
+        values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
+    ) -> dict[str, Any]:
+        """With those that follow from others. What is not `stated` is only the recipe's."""
+        return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -351,6 +373,11 @@ class Resolved(SharedOptions):
     flip: bool = field()
     exif: bool = field()
     asked_type: ClassVar[type[SharedOptions]]
+
+    @staticmethod
+    def of_command(command: str) -> type["Resolved"]:
+        """Where that command's are not imported, this class, with the shared ones."""
+        return next((own for own in Resolved.__subclasses__() if own.command == command), Resolved)
 
     def check(self) -> None:
         """Refuse those of the command's own options that do not go together."""

@@ -57,8 +57,9 @@ class Request:
 
 def read_request(flags: Layer, asks: type[SharedOptions] = Options) -> Request:
     config: Layer = {}
+    flags = asks.spelled_out(flags)
     if "config" in flags:
-        config = read_toml(asks, Path(flags["config"]))
+        config = asks.spelled_out(read_toml(asks, Path(flags["config"])))
         skipped = (*NOT_INHERITED, "recipe_version")  # Only a recipe or a checkpoint sets that.
         config = {key: value for key, value in config.items() if key not in skipped}
     if "data" in flags:  # New data replaces the file's, rather than being mixed with it.

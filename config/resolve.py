@@ -80,8 +80,8 @@ def _tidy(number: float) -> float:
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
     asks, large = request.asks, traits.classes >= 1000 and not traits.small_size
-    if large and f"{request.recipe}-imagenet" in asks.papers:
-        request = replace(request, recipe=f"{request.recipe}-imagenet")
+    asked = request.inherited | request.given
+    request = replace(request, recipe=asks.variant(request.recipe, asked, large))
     values = read_recipe(request.recipe, asks) | request.inherited
     superseded = asks.superseded.get((request.recipe, values.get("recipe_version")))
     values |= superseded.values if superseded else {}
@@ -92,7 +92,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
     values = _override(values, request.flags, workers, origin, asks.scaled_epochs)
-    values = _made_global(values, workers)
+    values = asks.completed(_made_global(values, workers), asked, request.flags)
     paper = superseded or asks.papers.get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:
         values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)

@@ -79,10 +79,11 @@ def resumed_options(
     then = asdict(resolve(_as_at(request, start.flags), start.workers, traits))
     asked = set(request.given) | ({"peak_lr"} if "learning_rate" in request.given else set())
     considered = asked if insists else set(now)
+    may_change = MAY_CHANGE | {*stored.per_launch, *stored.rederived}
     differing = [
         f"{_flag_for(name, request)} ({shown(value)} there, {shown(then[name])} here)"
         for name, value in asdict(stored).items()
-        if name in considered - MAY_CHANGE and value not in (now[name], then[name])
+        if name in considered - may_change and value not in (now[name], then[name])
     ]
     if "epochs" in considered and now["epochs"] < stored.epochs:
         differing.append(
@@ -93,8 +94,9 @@ def resumed_options(
     considered -= _CHOSEN_ONCE - asked
     changes: Layer = {
         name: now[name]
-        for name in (MAY_CHANGE - {"arch"}) & now.keys()
-        if name in considered or name in (*_PER_LAUNCH, *NOT_INHERITED, *_DATA_PATHS)
+        for name in (may_change - {"arch"}) & now.keys()
+        if name in considered
+        or name in (*_PER_LAUNCH, *stored.per_launch, *NOT_INHERITED, *_DATA_PATHS)
     }
     aids = group(AidOptions, stored)
     if changes.get("epochs", 0) > stored.epochs and aids.start_size < 1:  # Or images would shrink.

@@ -41,10 +41,10 @@ def measure_cost(network: Network) -> Cost:
     return Cost(sum(sizes.values()) - auxiliary, auxiliary, counter.get_total_flops() // 2)
 
 
-def parse_budget(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([KMGB]?)", text.strip().upper())
+def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:E\+?\d{1,2})?) ?([KMGB]?)", text.strip().upper())
     if not found:
-        raise ModelError(f"--max-mult-adds {text} is not a count. Write it like 600M or 1.2G.")
+        raise ModelError(f"{flag} {text} is not a count. Write it like 3.3M, 600M or 1.2G.")
     return round(float(found[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}[found[2]])
 
 

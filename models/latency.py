@@ -1,24 +1,74 @@
-"""How long a network takes for one image on this machine."""
+"""How long a network takes where networks are deployed: one image, onnxruntime, one CPU core."""
 
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
-from .folding import fold
+from .errors import ModelError
+from .exporting import as_onnx, program_of, require_onnx
+from .files.storage import onnx_session
 from .networks import Network
 
-WARM_UP, LEAST_PASSES, SECONDS = 3, 5, 1.0
+MEASURE = "for one image in fp32, in onnxruntime on one CPU core"
+ROUNDS, LEAST_PASSES = 5, 3
 
 
-@torch.no_grad()
-def measure_latency(network: Network, device: torch.device) -> tuple[float, int]:
-    """The median seconds of a pass with BatchNorm folded, and the number of passes timed."""
-    network, size = fold(network).placed(device), network.spec.image_size
-    image = torch.randn(1, size, size, 3, device=device).permute(0, 3, 1, 2)
-    times: list[float] = []
-    while len(times) < WARM_UP + LEAST_PASSES or sum(times[WARM_UP:]) < SECONDS:
-        started = time.perf_counter()
-        network(image)[0].cpu()  # Which waits for a GPU.
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[WARM_UP:]), len(times) - WARM_UP
+def _milliseconds(model: Any, seconds: float) -> float:
+    """The median pass of the quietest round, since other work can only slow a pass down."""
+    session, draws = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
+    shapes = {x.name: [n if type(n) is int else 1 for n in x.shape] for x in session.get_inputs()}
+    inputs = {name: draws.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    def one_round() -> float:
+        times: list[float] = []
+        while len(times) < LEAST_PASSES or sum(times) < seconds / ROUNDS:
+            started = time.perf_counter()
+            session.run(None, inputs)
+            times.append(time.perf_counter() - started)
+        return statistics.median(times)
+
+    return 1000 * min(one_round() for _ in range(ROUNDS))
+
+
+def _exported(name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]) -> Any:
+    require_onnx("Measuring latency")
+    try:
+        return as_onnx(program(), inputs, outputs).model_proto
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"Latency is measured in ONNX, and torch cannot export {name} ({cause}). An operation "
+            "must not branch on a tensor's values, or fix the batch size."
+        ) from None
+
+
+def measure_latency(network: Network) -> float:
+    """In milliseconds, of the very graph that `hvdarts export` writes."""
+    model = _exported(network.spec.name, lambda: program_of(network), ["images"], ["logits"])
+    return _milliseconds(model, seconds=1.0)
+
+
+class _SideBySide(nn.ModuleList):
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        return [module(x) for module, x in zip(self, inputs, strict=True)]
+
+
+def measure_parts(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[float]:
+    """The same for single layers, each with an input. One export serves them all."""
+    if not parts:
+        return []
+    modules, examples = zip(*parts, strict=True)
+    inputs, outputs = ([f"{side}{i}" for i in range(len(parts))] for side in ("in", "out"))
+    together = _SideBySide(modules).eval().requires_grad_(False)
+    model = _exported(
+        "the candidates", lambda: torch.export.export(together, (list(examples),)), inputs, outputs
+    )
+    from onnx.utils import Extractor
+
+    pairs, cut = zip(inputs, outputs, strict=True), Extractor(model).extract_model
+    return [_milliseconds(cut([x], [y]), seconds=0.05) for x, y in pairs]

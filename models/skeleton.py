@@ -20,6 +20,7 @@ class Shape:
     image_size: int
     stem_width: int | None = None  # Default: the first cell's; thrice that in DARTS's "cifar".
     skeleton: str = "darts"  # Or "nb201".
+    last_norm: bool = False  # BatchNorm and ReLU before the pool, as "nb201" always has.
 
     @property
     def reductions(self) -> tuple[int, int]:
@@ -91,6 +92,8 @@ class Skeleton(nn.Module):
             self._add_darts_cells(make_cell, stem, side)
         else:
             self._add_nb201_cells(make_cell, side)
+        normed = shape.last_norm or not darts
+        self.last_norm = nn.BatchNorm2d(self.cells[-1].outputs) if normed else None
         self.auxiliary_cell = shape.reductions[1]
         read = self.cells[self.auxiliary_cell].outputs
         self.auxiliary_head = make_auxiliary(read) if make_auxiliary else None
@@ -113,7 +116,6 @@ class Skeleton(nn.Module):
                 self.blocks[str(i)] = ResidualBlock(width)
                 width, side = 2 * width, halved(side)
             self.cells.append(make_cell(Slot(i, (width,), width, side, False, False)))
-        self.last_norm = nn.BatchNorm2d(width)
 
     def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
         return cell(*inputs)
@@ -135,5 +137,5 @@ class Skeleton(nn.Module):
                 newer = self.run_cell(cell, newer, own)
             if i == self.auxiliary_cell and self.auxiliary_head is not None and self.training:
                 auxiliary = self.auxiliary_head(newer.relu())
-        features = newer if darts else self.last_norm(newer).relu_()
+        features = self.last_norm(newer).relu_() if self.last_norm else newer
         return self.classifier(F.adaptive_avg_pool2d(features, 1).flatten(1)), auxiliary

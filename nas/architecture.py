@@ -1,98 +1,148 @@
-"""What weights the candidates: DARTS's learnt α and β, or MSR-DARTS's stable ranks."""
+"""All that a search learns beside the supernet's weights: α, β and the method's own state."""
+
+import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nas.spaces.space import SupernetSpec
-from nas.supernet.network import Supernet
+from models.genotype.wiring import Cells
+from nas.hooks import Hooks
+from nas.method import Draws, Progress
+from nas.spaces.rules import by_node, cells_of, keepable, places, strongest
+from nas.supernet.spec import SupernetSpec
+from utils.draws import Purpose, derive_seed
+
+PADDING = -1e4  # The α of a place where an edge has no candidate.
+# Each has draws of its own.
+OCCASIONS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 
 
 class Architecture(nn.Module):
-    """`architecture()` gives the supernet's `mixing`. Its state dict is all that it knows.
+    """It stays on the host. Its state dict is all that it knows."""
 
-    Where a tensor has two rows, the normal cell's comes before the reduction cell's.
-    """
-
-    def __init__(self, spec: SupernetSpec) -> None:
+    def __init__(self, hooks: Hooks, spec: SupernetSpec) -> None:
+        """α and β are drawn from torch's global generator."""
         super().__init__()
-        self.spec = spec
+        self.hooks, self.method, self.spec, self.space = hooks, hooks.method, spec, spec.space
+        shape, options = self.space.shape, self.method.options
+        self.alpha = self.beta = None
+        if self.method.learns:
+            first = hooks.checked("start", hooks.call("start", shape), shape)
+            self.alpha = nn.Parameter(first.detach().to(torch.get_default_dtype(), copy=True))
+        if options.edge_normalisation:
+            self.beta = nn.Parameter(1e-3 * torch.randn(shape[:2]))
+        state = hooks.call("state")
+        if not isinstance(state, dict) or not all(
+            isinstance(name, str) and name.isidentifier() and isinstance(value, Tensor)
+            for name, value in state.items()
+        ):
+            raise hooks.error("state", "must give a dict from names to tensors")
+        for name, value in state.items():
+            if hasattr(self, name) or hasattr(self.method, name):
+                raise hooks.error("state", f"has the name {name}, which is taken")
+            self.register_buffer(name, value.detach().clone())
+        vars(self.method)["_state"] = self._buffers
+        self._padding = places(self.space, "")
+        unused = len(spec.columns)  # Padding goes to a column that is then dropped.
+        self._columns = torch.tensor(
+            [
+                [self._padded(spec.columns_on(kind, edge), unused) for edge in range(shape[1])]
+                for kind in spec.kinds
+            ]
+        )
 
-    def weights(self) -> Tensor:
-        """2 × edges × candidates. Each edge's weights sum to 1."""
-        raise NotImplementedError
+    def _padded(self, columns: list[int], unused: int) -> list[int]:
+        own = len(columns) - len(self.spec.extras)
+        return columns[:own] + [unused] * (self.space.shape[2] - own) + columns[own:]
 
-    def scores(self) -> Tensor:
-        """2 × edges × candidates. The cell is derived from the highest."""
-        raise NotImplementedError
+    def current_alpha(self) -> Tensor:
+        """As hooks get it."""
+        alpha = torch.zeros(self.space.shape) if self.alpha is None else self.alpha
+        return alpha.masked_fill(self._padding, PADDING)
 
-    def entropy(self) -> Tensor:
-        """For each of the two cells, the mean over its edges, in nats."""
-        return torch.special.entr(self.weights().detach()).sum(2).mean(1)
+    def seed(self, occasion: str, progress: Progress) -> int:
+        """`before_step` has the step's own."""
+        keys = [OCCASIONS.index(occasion)] if occasion in OCCASIONS else []
+        return derive_seed(self.method.options.seed, Purpose.SEARCH, progress.step, *keys)
 
+    def notify(self, hook: str, judge: Any, progress: Progress) -> None:
+        seed = self.seed(hook, progress)
+        with torch.no_grad():
+            self.hooks.call(hook, judge, Draws(seed), progress, seed=seed)
 
-class Learnt(Architecture):
-    """α, and β where the edges are normalised. Both are drawn from torch's global generator."""
-
-    def __init__(self, spec: SupernetSpec) -> None:
-        super().__init__(spec)
-        edges = len(spec.edges)
-        self.alpha = nn.Parameter(1e-3 * torch.randn(2, edges, len(spec.candidates)))
-        self.beta = nn.Parameter(1e-3 * torch.randn(2, edges)) if spec.edge_normalisation else None
-
-    def weights(self) -> Tensor:
-        return self.alpha.softmax(2)
-
-    def scores(self) -> Tensor:
+    def with_beta(self, weights: Tensor) -> Tensor:
+        """Edge normalisation: a node's edges share a softmax of β."""
         if self.beta is None:
-            return self.weights()
-        nodes = self.beta.split([node + 2 for node in range(self.spec.nodes)], dim=1)
-        shares = torch.cat([node.softmax(1) for node in nodes], dim=1)
-        return self.weights() * shares.unsqueeze(2)
+            return weights
+        shares = torch.cat([node.softmax(1) for node in by_node(self.space, self.beta)], dim=1)
+        shares = shares if len(weights) == len(shares) else shares[self.spec.kinds]
+        return weights * shares.unsqueeze(2)
 
-    def forward(self) -> Tensor:
-        normal, reduce = self.scores()
-        return torch.stack([reduce if reduction else normal for reduction in self.spec.reductions])
+    def spread(self, weights: Tensor) -> Tensor:
+        """From α's places to the supernet's columns, for every cell. Extras that lack are 0."""
+        if len(weights) == len(self.space.kinds):
+            of_kinds = weights.unbind()
+            weights = torch.stack([of_kinds[kind] for kind in self.spec.kinds])
+        empty = weights.new_zeros(*weights.shape[:2], len(self.spec.columns) + 1)
+        return empty.scatter(2, self._columns[:, :, : weights.shape[2]], weights)[:, :, :-1]
 
-    def beta_decay(self) -> Tensor:
-        """β-DARTS's regulariser, summed over the two cells. It is a function of α alone."""
-        return self.alpha.logsumexp(2).mean(1).sum()
+    def mixing(self, progress: Progress) -> Tensor:
+        """What the supernet takes."""
+        seed, (kinds, edges, most) = self.seed(progress.purpose, progress), self.space.shape
+        found = self.hooks.call("mixing", self.current_alpha(), Draws(seed), progress, seed=seed)
+        shapes = [(n, edges, most + len(self.spec.extras)) for n in (kinds, self.spec.layers)]
+        found = self.hooks.checked("mixing", found, *shapes)
+        if progress.purpose == "alpha" and self.hooks.file and not found.requires_grad:
+            raise self.hooks.error("mixing", "passes no gradient to alpha, so nothing is learnt")
+        return self.spread(self.with_beta(found if found.is_floating_point() else found.float()))
 
-
-class StableRanks(Architecture):
-    """Each cell's own constants, which change only when they are refreshed."""
-
-    ranks: Tensor
-
-    def __init__(self, spec: SupernetSpec) -> None:
-        super().__init__(spec)
-        shape = (spec.layers, len(spec.edges), len(spec.candidates))
-        self.register_buffer("ranks", torch.zeros(shape))
+    def penalty(self, progress: Progress) -> Tensor:
+        seed = self.seed("alpha", progress) + 1
+        found = self.hooks.call("penalty", self.current_alpha(), progress, seed=seed)
+        found = torch.tensor(float(found)) if isinstance(found, int | float) else found
+        return self.hooks.checked("penalty", found, (), (1,)).sum()
 
     @torch.no_grad()
-    def refresh(self, supernet: Supernet) -> None:
-        """Take Σσᵢ² / σ_max² of each candidate's last convolution, on the map that it reads."""
-        ranks = torch.empty(self.ranks.shape, dtype=torch.float64)
-        for of_cell, cell in zip(ranks, supernet.cells, strict=True):
-            for edges, numbers in zip(cell.leaving, cell.numbers, strict=True):
-                for column, op in edges.joined.items():
-                    squares = torch.linalg.svdvals(op.last_matrices().cpu().double()).square()
-                    # The map has each of the matrix's singular values once for each pixel.
-                    of_cell[numbers, int(column)] = cell.side**2 * squares.sum(1) / squares[:, 0]
-        self.ranks.copy_(ranks)
+    def _summary(self, hook: str, progress: Progress) -> Tensor:
+        progress = replace(progress, purpose="score")
+        seed = self.seed("score", progress)
+        found = self.hooks.call(hook, self.current_alpha(), progress, seed=seed)
+        found = self.hooks.checked(hook, found, self.space.shape)
+        return found if found.is_floating_point() else found.float()
 
-    def _by_kind(self, of_cells: Tensor) -> Tensor:
-        reductions = torch.tensor(self.spec.reductions, device=of_cells.device)
-        return torch.stack([of_cells[~reductions].mean(0), of_cells[reductions].mean(0)])
+    def weights(self, progress: Progress) -> Tensor:
+        return self._summary("weights", progress).masked_fill(self._padding, 0)
 
-    def weights(self) -> Tensor:
-        return self._by_kind(self())
+    @torch.no_grad()
+    def scores(self, progress: Progress) -> Tensor:
+        found = self.with_beta(self._summary("scores", progress))
+        return found.masked_fill(self._padding, -math.inf)
 
-    def scores(self) -> Tensor:
-        return -self._by_kind(self.ranks)
+    def chosen(self, scores: Tensor) -> Tensor:
+        """By the method's rule alone, which may leave a cell empty."""
+        kept = self.hooks.call("derive", scores.clone(), seed=0)
+        kept = self.hooks.checked("derive", kept, self.space.shape).bool() & (scores != -math.inf)
+        if self.space.skeleton == "nb201" and kept.sum(2).max() > 1:
+            raise self.hooks.error("derive", "keeps two candidates on an edge of NAS-Bench-201")
+        return kept
 
-    def forward(self) -> Tensor:
-        return (-self.ranks).softmax(2)
+    def empty_kinds(self, scores: Tensor) -> list[int]:
+        """Those of whose edges the method's rule keeps none that reads an input."""
+        kept = self.chosen(scores) & (keepable(self.space, scores) != -math.inf)
+        first = [source < self.space.inputs for _, source in self.space.edges]
+        return [kind for kind, own in enumerate(kept) if not own[first].any()]
 
+    def rule(self, scores: Tensor) -> Tensor:
+        """DARTS's rule stands in where the method's leaves a cell empty."""
+        kept = self.chosen(scores)
+        for kind in self.empty_kinds(scores):
+            kept[kind] = strongest(self.space, scores)[kind]
+        return kept
 
-def build_architecture(spec: SupernetSpec) -> Architecture:
-    return StableRanks(spec) if spec.spectral_norm else Learnt(spec)
+    def cells(self, kept: Tensor, scores: Tensor) -> Cells:
+        return cells_of(self.space, kept, scores, self.method.by_source)
+
+    def copied(self) -> dict[str, Tensor]:
+        return {key: value.clone() for key, value in self.state_dict().items()}

@@ -1,28 +1,66 @@
-"""--recipe random: a cell with no search behind it, which any search should beat."""
+"""Cells with no training behind them: a random one, or the best of some by a proxy."""
 
+import json
+import math
+import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count, islice, repeat
 from typing import cast
+
+import torch
+from torch import Tensor
 
 from config.request import Request
 from config.resolve import DataTraits, resolve
-from config.search import ResolvedSearch
 from exchange.world import World
+from loaders.files.source import Dataset
 from loaders.sets.datasets import open_dataset
-from models.ops.user_file import all_operations, read_operations
-from nas.derive import random_cells
-from nas.opening import SearchOpening
-from nas.results import closing_lines, genotype_file
-from nas.spaces.space import SupernetSpec
+from loaders.sets.record import going_on_with
+from models.build import build_network
+from models.genotype.run_cell import GENOTYPE_FILE, read_folder
+from models.genotype.wiring import Cells
+from models.ops.user_file import all_operations
+from models.provenance import Provenance
+from models.spec import NetworkSpec
+from nas import results
+from nas.deriving import Deriver, require_few_skips
+from nas.final import budget_of
+from nas.methods.proxies import PROXIES, some_images
+from nas.opening import SearchOpening, network_spec
+from nas.options import ResolvedSearch
+from nas.spaces.rules import random_scores, strongest
+from nas.supernet.spec import SupernetSpec
 from runfolder.folder import RunFolder
-from runfolder.progress import Progress
+from runfolder.progress import Progress, Row
 from runtime.exits import note_change
-from runtime.shared_data import data_paths, traits_of
+from runtime.machine import claim_machine
+from runtime.shared_data import data_paths, open_shared_dataset, traits_of
+from runtime.together import from_rank_0, on_every_rank
+from runtime.watchdog import Watchdog
 from training.start.earlier import choose_folder, earlier_work
+from training.start.fresh import preprocessing_for
+from utils.durations import format_duration
 from utils.errors import UsageError
+
+MOST_TRIES = 2000  # For a cell within the budget. Then the first of them is cut down to it.
+
+
+def _draws(deriver: Deriver, seed: int) -> Iterator[Tensor]:
+    """The scores of random cells. Those over the budget are passed by, so that none is favoured."""
+    space = deriver.space
+    scores = (random_scores(space, seed, draw) for draw in count())
+    fits = deriver.budget.fits(space) if deriver.budget else lambda kept: True
+    for tries in chain([MOST_TRIES], repeat(MOST_TRIES // 10)):
+        first = next(scores)
+        every = chain([first], islice(scores, tries - 1))
+        yield next((own for own in every if fits(deriver.limited(own))), first)
 
 
 def _traits(request: Request) -> DataTraits:
-    """They only choose the advised recipe. A draw needs no data, so it may lie elsewhere."""
+    """They only choose the advised recipe. A mere draw needs no data, so it may lie elsewhere."""
     if request.has_data:
         with suppress(UsageError):
             paths = data_paths(request.stated)
@@ -30,25 +68,133 @@ def _traits(request: Request) -> DataTraits:
     return DataTraits()
 
 
-def draw_cell(request: Request, world: World) -> None:
-    """For rank 0 alone."""
-    options = cast(ResolvedSearch, resolve(request, world.size))
-    spec = SupernetSpec(candidates=options.candidates)
-    spec.look_up(all_operations(read_operations(options.operations)))
-    cells = random_cells(spec, options.seed, options.max_skips)
-    files = genotype_file(cells, options, Progress())
-    with closing(RunFolder(choose_folder(request, SearchOpening()), world)) as folder:
-        earlier = (folder.path / name for name in files if (folder.path / name).exists())
-        if earlier_work(request, folder).path or any(
-            path.read_text("utf-8", "replace") != files[path.name] for path in earlier
-        ):
-            raise UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
+class Draw:
+    """All ranks take part, and rank 0 writes."""
+
+    def __init__(self, request: Request, world: World, watchdog: Watchdog) -> None:
+        self.request, self.world, self.watchdog = request, world, watchdog
+        with on_every_rank(world):
+            options = cast(ResolvedSearch, resolve(request, world.size))
+            self.proxy = PROXIES.get(options.method)
+            self._check(options)
+        self.dataset: Dataset | None = None
+        self.facts: Row = {}
+        if self.proxy or options.has_budget:
+            use = SearchOpening().use(request)
+            self.dataset = dataset = open_shared_dataset(world, request.stated, use=use)
+            options = cast(ResolvedSearch, resolve(request, world.size, traits_of(dataset)))
+        with on_every_rank(world):
+            self.options, classes = options, len(self.dataset.classes) if self.dataset else 1
+            self.network = network_spec(request, options, classes)
+            spec = SupernetSpec(space=options.first_space, layers=options.layers)
+            spec.look_up(all_operations(self.network.operations))
+        if self.dataset:
+            known = going_on_with(Provenance(code=self.network.code), self.dataset)
+            self.facts["search"] = " ".join(known.facts().values())
+
+    def _check(self, options: ResolvedSearch) -> None:
+        # Flags of training are idle here, so that one file of settings serves every recipe.
+        idle = ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip", "arch_momentum")
+        options.require_read(False, (*idle, *["samples"] * bool(self.proxy)))
+        require_few_skips(options)
+        if options.init_from:
+            raise UsageError(f"{options.label} trains no supernet. Leave out --init-from.")
+        if (self.proxy or options.has_budget) and not self.request.has_data:
+            raise UsageError("A network's size depends on its classes and images. Pass --data.")
+
+    def _earlier(self, folder: RunFolder) -> tuple[Cells, Row] | None:
+        """What the same command has drawn before."""
+        other = UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
+        if earlier_work(self.request, folder, may_hold_cell=True).path:
+            raise other
+        if not (folder.path / GENOTYPE_FILE).exists():
+            return None
+        cells, own = read_folder(folder.path)[0], results.identity(self.options) | self.facts
+        stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
+        if any(stored.get(key) != value for key, value in own.items()):
+            raise other
+        return cells, stored
+
+    def _best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, Row]:
+        """The ranks share out the cells. Each has the same first weights on any rank."""
+        assert self.proxy
+        options, world = self.options, self.world
+        device, found = claim_machine(options, world).device, list[float]()
+        with on_every_rank(world):
+            images, seen = some_images(dataset.train, preprocessing_for(options), options.seed)
+        for first in range(0, len(cells), world.size):
+            self.watchdog.expect("the scoring of a cell", slow=True)
+            own = []
+            with on_every_rank(world):
+                for cell in cells[first + world.rank :][:1]:
+                    torch.manual_seed(options.seed)
+                    spec: NetworkSpec = replace(self.network, kind="darts", cells=cell)
+                    network = build_network(spec).placed(device)
+                    own.append(self.proxy.score(network, images.to(device)))
+            found += [score for scores in world.gather(own) for score in scores]
+        best = int(torch.tensor(found, dtype=torch.float64).nan_to_num(-torch.inf).argmax())
+        facts: Row = {"score": found[best] if math.isfinite(found[best]) else None}
+        if facts["score"] is None:
+            facts["doubts"] = [f"no cell had a finite {options.label} score"]
+        if self.proxy.reads_images:
+            facts["provenance"] = Provenance(searched=seen).to_dict()
+        return best, facts
+
+    def _drawn(self) -> tuple[Cells, Row]:
+        options, world, started = self.options, self.world, time.perf_counter()
+        space, traits = options.first_space, self.dataset and traits_of(self.dataset)
+        budget = budget_of(options, traits or DataTraits(), self.network, {})
+        deriver = Deriver(space, partial(strongest, space), options.max_skips, budget)
+
+        def draw() -> tuple[list[Tensor], list[Cells]]:
+            if budget:
+                budget.prepare(space)
+            scores = list(
+                islice(_draws(deriver, options.seed), options.samples if self.proxy else 1)
+            )
+            return scores, [deriver.derive(own, final=False).cells for own in scores]
+
+        scores, cells = from_rank_0(world, draw)
+        best, facts = self._best(cells, self.dataset) if self.proxy and self.dataset else (0, {})
+        self.watchdog.expect("measuring the cell", slow=True)
+        derived = from_rank_0(world, lambda: deriver.derive(scores[best], final=True))
+        facts = {
+            "costs": derived.costs,
+            **facts,
+            "doubts": facts.get("doubts", []) + derived.doubts,
+        }
+        if self.proxy:
+            facts["device_seconds"] = round((time.perf_counter() - started) * world.size, 1)
+        return derived.cells, self.facts | facts
+
+    def _write(self, folder: RunFolder, cells: Cells, facts: Row) -> None:
+        options, request = self.options, self.request
         if options.dry_run is not None:
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
-        traits = _traits(request)
-        as_searched = cast(ResolvedSearch, resolve(request, world.size, traits))
-        lines = closing_lines(cells, as_searched, traits, folder.path)
+        traits = traits_of(self.dataset) if self.dataset else _traits(request)
+        as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
+        lines = [f"warning: this cell is doubtful: {doubt}." for doubt in facts.get("doubts", ())]
+        lines += results.cost_lines(facts.get("costs", {}))
+        lines += results.closing_lines(cells, as_searched, traits, folder.path)
+        files = results.genotype_file(cells, options, facts)
         folder.open(options, Progress(), [], publish=True, results=lambda _: files)
         note_change()
-        words = f"Drew a random cell from --seed {options.seed}."
+        what = f"the best of {options.samples:,} cells by {options.label}"
+        words = f"Drew {what if self.proxy else 'a random cell'} from --seed {options.seed}."
         folder.end("finished", "a random cell was drawn", words, lines, Progress())
+
+    def run(self) -> None:
+        world = self.world
+        path = from_rank_0(world, lambda: choose_folder(self.request, SearchOpening()))
+        with closing(RunFolder(path, world)) as folder:
+            earlier = from_rank_0(world, lambda: self._earlier(folder))
+            if self.options.dry_run is not None and self.proxy and not earlier:
+                return self._estimate(folder)
+            found = earlier or self._drawn()
+            from_rank_0(world, lambda: self._write(folder, *found))
+
+    def _estimate(self, folder: RunFolder) -> None:
+        samples, self.options = self.options.samples, replace(self.options, samples=self.world.size)
+        seconds = self._drawn()[1]["device_seconds"] / self.world.size**2
+        total = format_duration(seconds * samples)
+        folder.log.say(f"Dry run; nothing was written.\n  Time: {total} for {samples:,} cells")

@@ -1,4 +1,4 @@
-"""DARTS's two gradients of the validation loss with respect to the architecture.
+"""The two gradients of the validation loss with respect to the architecture.
 
 "Validation" is the papers' word for the part of the training set that the weights never see.
 """
@@ -89,4 +89,4 @@ def second_order(
     with torch.random.fork_rng([weights.device] if weights.is_cuda else []):
         above = at(epsilon)
     below = at(-epsilon)
-    return average(direct - step.rate * (above - below) / (2 * epsilon))
+    return average(direct - step.rate * (above - below) / (2 * epsilon.to(direct.device)))

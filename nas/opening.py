@@ -1,4 +1,4 @@
-"""How a search starts: its two parts of the training set, and its supernet."""
+"""How a search starts: its two parts of the training set, its method, and its supernet."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,20 +8,27 @@ from typing import cast
 import torch
 
 from config.notices import notices
+from config.options import Resolved
+from config.recipes import read_recipe
 from config.request import Request
 from config.resolve import resolve
-from config.search import ResolvedSearch
+from config.resuming import other_settings
 from loaders.files.source import Dataset
 from loaders.sets.datasets import Use
 from loaders.sets.held_out import hold_out_by_rank
 from loaders.sets.subsets import known_by_its_images
 from models.cost import Cost
 from models.files.loading import code_change
-from models.ops.user_file import all_operations, read_operations
-from models.provenance import HELD_OUT, Seen
+from models.ops.user_file import all_operations, changed_files, read_operations
+from models.provenance import HELD_OUT, Seen, digest_of
 from models.spec import NetworkSpec
-from nas.architecture import Architecture, build_architecture
-from nas.spaces.space import SupernetSpec
+from nas.continuing import continued, with_inherited
+from nas.deriving import require_few_skips
+from nas.final import budget_of
+from nas.methods import DRAWN, OWN
+from nas.options import ResolvedSearch
+from nas.own_method import read_method
+from nas.stages import Stages
 from nas.supernet.network import Supernet
 from runfolder.checkpoint import Checkpoint, Experiment
 from runtime.shared_data import traits_of
@@ -34,28 +41,7 @@ def search_options(experiment: Experiment) -> ResolvedSearch:
     return cast(ResolvedSearch, experiment.options)
 
 
-def _supernet(options: ResolvedSearch, network: NetworkSpec) -> Supernet:
-    spec = SupernetSpec(
-        candidates=options.candidates,
-        init_channels=network.init_channels,
-        layers=network.layers,
-        classes=network.classes,
-        network=network.network,
-        image_size=network.image_size,
-        partial_channels=options.partial_channels,
-        edge_normalisation=options.edge_normalisation,
-        spectral_norm=options.method == "stable-rank",
-    )
-    return Supernet(spec, all_operations(network.operations))
-
-
-def initial_supernet(experiment: Experiment, device: torch.device) -> tuple[Supernet, Architecture]:
-    torch.manual_seed(experiment.options.seed)
-    supernet = _supernet(search_options(experiment), experiment.network)
-    return supernet.placed(device), build_architecture(supernet.spec).to(device)
-
-
-def _network_spec(request: Request, options: ResolvedSearch, classes: int) -> NetworkSpec:
+def network_spec(request: Request, options: ResolvedSearch, classes: int) -> NetworkSpec:
     file = read_operations(request.operations)
     used = tuple(name for name in (file.names if file else ()) if name in options.candidates)
     if file and not used:
@@ -64,7 +50,7 @@ def _network_spec(request: Request, options: ResolvedSearch, classes: int) -> Ne
         )
     return NetworkSpec(
         kind="supernet",
-        name="supernet",
+        name="supernet" + f" #{digest_of([str(options.edges)])[:8]}" * bool(options.edges),
         classes=classes,
         network=options.network,
         init_channels=options.init_channels,
@@ -74,9 +60,9 @@ def _network_spec(request: Request, options: ResolvedSearch, classes: int) -> Ne
     )
 
 
-def _two_parts(request: Request, dataset: Dataset) -> Dataset:
+def _two_parts(request: Request, stored: Resolved | None, dataset: Dataset) -> Dataset:
     """Each class is split, and no --seed changes the parts."""
-    options = cast(ResolvedSearch, resolve(request, 1, traits_of(dataset)))
+    options = cast(ResolvedSearch, stored or resolve(request, 1, traits_of(dataset)))
     weights, rest = hold_out_by_rank(dataset.train, 1 - options.train_portion)
     if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
         rest = hold_out_by_rank(rest, options.arch_portion / (1 - options.train_portion))[1]
@@ -88,25 +74,57 @@ def _two_parts(request: Request, dataset: Dataset) -> Dataset:
     return known_by_its_images(parts)  # The same from a pack as from its folders.
 
 
+def _method_code(options: ResolvedSearch) -> dict[str, str]:
+    return read_method(options.method_file)[1] if options.method_file else {}
+
+
+def _check(options: ResolvedSearch, stages: Stages) -> None:
+    kind = stages.hooks.kind
+    if read_recipe(options.recipe, options.asked_type).get("method") in DRAWN:
+        raise UsageError(
+            f"--recipe {options.recipe} learns nothing, so it does not go with --method "
+            f"{options.label}. Choose another --recipe."
+        )
+    options.require_read(kind.learns, kind.takes)
+    require_few_skips(options)
+    stages.hooks.call("check")
+    if kind.learns and options.arch_start_epoch >= min(stage.epochs for stage in stages.all):
+        raise UsageError(
+            "--arch-start-epoch leaves the architecture no epoch to learn in. Lower it, or "
+            "raise --epochs."
+        )
+    if kind.continues and not options.init_from:
+        raise UsageError(f"{options.label} goes on from a finished search. Add --init-from RUN.")
+
+
 class SearchOpening(Opening):
     def name(self, request: Request) -> str:
-        return "search"
+        file = request.given.get("method_file")
+        return "search" + f"-{self.as_name(Path(file or '').stem)}" * bool(file)
 
-    def use(self, request: Request) -> Use:
-        return partial(_two_parts, request)
+    def use(self, request: Request, stored: Resolved | None = None) -> Use:
+        return partial(_two_parts, request if stored else with_inherited(request), stored)
 
     def seen(self, request: Request) -> Seen:
         return Seen()
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
-        options = cast(ResolvedSearch, resolve(request, workers, traits_of(dataset)))
-        spec = _network_spec(request, options, len(dataset.classes))
-        supernet = _supernet(options, spec)
-        # One pass, so that a fault in a user's candidate shows before the run starts.
-        supernet(torch.randn(2, 3, spec.image_size, spec.image_size))
+        request, traits = with_inherited(request), traits_of(dataset)
+        options = cast(ResolvedSearch, resolve(request, workers, traits))
+        spec = network_spec(request, options, len(dataset.classes))
+        stages = Stages(options, spec)
+        _check(options, stages)
+        supernet = stages.rehearsed()
         cost = Cost(sum(parameter.numel() for parameter in supernet.parameters()), 0, 0)
         experiment = experiment_of(request, options, spec, cost, dataset, workers)
-        return Start(experiment, tuple(f"Notice: {text}" for text in notices(request, options)))
+        known = replace(experiment.provenance, method=_method_code(options))
+        notes = tuple(f"Notice: {text}" for text in notices(request, options))
+        start = Start(replace(experiment, provenance=known), notes)
+        start = continued(start, stages) if options.init_from else start
+        if budget := budget_of(options, traits, spec, {}):
+            budget.prepare(options.first_space)
+            start = replace(start, task=(start.task or {}) | {"budget": budget.measured()})
+        return start
 
     def foreign(self, request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
         raise UsageError(
@@ -114,27 +132,37 @@ class SearchOpening(Opening):
             "to go on from. Leave out --resume, and choose a new --save."
         )
 
-    def same_network(
-        self, request: Request, saved: Checkpoint, where: str
-    ) -> tuple[NetworkSpec, list[str]]:
-        then = saved.experiment.network
-        if then.operations and not request.operations:
-            raise then.operations.missing(where)
-        options = search_options(saved.experiment)
-        now = _network_spec(request, options, then.classes)
-        found = {key: value.shape for key, value in _supernet(options, now).state_dict().items()}
-        if found != {key: value.shape for key, value in saved.state.state_dict.items()}:
+    def going_on(
+        self, request: Request, options: Resolved, saved: Checkpoint, where: str
+    ) -> tuple[Experiment, list[str]]:
+        then, options = saved.experiment, cast(ResolvedSearch, options)
+        if then.network.operations and not request.operations:
+            raise then.network.operations.missing(where)
+        if options.method == OWN and not options.method_file:
+            name = next(iter(then.provenance.method))
             raise UsageError(
-                f"--operations {request.operations} builds other layers than the search in {where} "
-                "has. Give the file that it began with, or choose another --save."
+                f"{where} was searched with the method in {name}, and only a file that you name "
+                f"is imported. Add --method {name}, with its folder."
             )
-        changes = (
-            now.operations.changes_since(then.operations)
-            if now.operations and then.operations
-            else list(now.code)
-        )
-        flag, accepted = f"--operations {request.operations}", request.stated.accept_changed_code
-        return now, code_change(changes, flag, where, accepted)
+        now, code = network_spec(request, options, then.network.classes), _method_code(options)
+        accepted = request.stated.accept_changed_code
+        flag = f"--method {options.method_file}"
+        changes = code_change(changed_files(then.provenance.method, code), flag, where, accepted)
+        stages = Stages(options, now)
+        options.require_derivable(stages.hooks.kind.takes)
+        require_few_skips(options)
+        stages.hooks.call("check")
+        if len(stages.all) > 1 and options.epochs != then.options.epochs:
+            epochs = f"{then.options.epochs} there, {options.epochs} here"
+            raise other_settings(where, f"--epochs ({epochs}; that would move its stages)")
+        if not stages.fit(saved.state):
+            raise UsageError(
+                f"--operations or --method builds other layers or state than the search in {where} "
+                "has. Give the files that it began with, or choose another --save."
+            )
+        others = changed_files(then.network.code, now.code) if then.network.code else list(now.code)
+        changes += code_change(others, f"--operations {request.operations}", where, accepted)
+        return replace(then, network=now, provenance=replace(then.provenance, method=code)), changes
 
     def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
         options = experiment.options
@@ -142,6 +170,7 @@ class SearchOpening(Opening):
         return ["A search is slow on a CPU; --dry-run estimates its time."] * slow
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        # Without their spectral norms, its convolutions are layers that can be tested alone.
-        options = replace(search_options(experiment), method="gradient")
-        return _supernet(options, spec).placed(torch.device("cpu"))
+        """Without the method's own changes, its layers can be tested one by one."""
+        stages = Stages(search_options(experiment), spec)
+        first = stages.spec(0, stages.options.first_space)
+        return Supernet(first, all_operations(spec.operations)).placed(torch.device("cpu"))

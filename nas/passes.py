@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas.architecture import Architecture
 from nas.supernet.network import Supernet
 
 
@@ -34,29 +33,32 @@ def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
 
 def run_pass(
     supernet: Supernet,
-    architecture: Architecture,
+    mixing: nn.Parameter,
     wanted: Wanted,
     images: Tensor,
     labels: Tensor,
     factor: Tensor,
     *,
+    running: list[list[list[bool]]] | None = None,
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     summed_loss: Callable[[Tensor, Tensor], Tensor] = partial(F.cross_entropy, reduction="sum"),
 ) -> tuple[Tensor, Tensor]:
     """Add the gradient of `factor` × the summed loss to each wanted `.grad`, which must exist.
 
+    The architecture's goes as far as `mixing`.
     Returns the summed loss and the logits. The host never waits, so a CUDA graph can hold it.
     """
+    weights = [parameter for parameter in supernet.parameters() if parameter.requires_grad]
     chosen: list[Any] = []
     others: list[nn.Parameter] = []
-    for kind, module in ((Wanted.WEIGHTS, supernet), (Wanted.ARCHITECTURE, architecture)):
-        learnable = (parameter for parameter in module.parameters() if parameter.requires_grad)
-        (chosen if kind in wanted else others).extend(learnable)
+    for kind, own in ((Wanted.WEIGHTS, weights), (Wanted.ARCHITECTURE, [mixing])):
+        (chosen if kind in wanted else others).extend(own)
     with _frozen(others):
-        mixing = architecture()
         with autocast():
-            logits = supernet(images, mixing)
+            logits = supernet(images, mixing, running)
         loss = summed_loss(logits.to(mixing.dtype), labels)
-        gradients = torch.autograd.grad(loss * factor, chosen, materialize_grads=True)
-    torch._foreach_add_([parameter.grad for parameter in chosen], gradients)
+        if loss.requires_grad:  # It does not where α's pass runs no candidate.
+            gradients = torch.autograd.grad(loss * factor, chosen, allow_unused=True)
+            pairs = [(x.grad, g) for x, g in zip(chosen, gradients, strict=True) if g is not None]
+            torch._foreach_add_(*map(list, zip(*pairs, strict=True)))
     return loss.detach(), logits.detach()

@@ -7,32 +7,43 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-from config.options import Options
-from config.request import Layer, Request
-from config.resolve import DataTraits, resolve
+import torch
+from torch import Tensor
+
+from config.resolve import DataTraits
 from config.resuming import MAY_CHANGE
-from config.search import SKIP, ResolvedSearch
 from models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.genotype.wiring import Cells
-from nas.architecture import Architecture
-from nas.derive import derive_cells, has_collapsed
+from nas.final import training_flags
+from nas.options import ResolvedSearch
+from nas.spaces.rules import count_skips, has_collapsed
+from nas.spaces.space import Space
 from runfolder.progress import Progress, Row
 from runtime.shared_data import data_flags
 from utils.options import flag_name
 
-KINDS = ("normal", "reduce")
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 
 
-def architecture_row(architecture: Architecture, max_skips: int | None) -> Row:
-    cells = derive_cells(architecture.spec, architecture.scores().detach().cpu(), max_skips)
-    weights = architecture.weights().detach().double().round(decimals=6).tolist()
-    entropies = zip(KINDS, architecture.entropy().tolist(), strict=True)
+def cell_row(space: Space, cells: Cells, weights: Tensor) -> Row:
+    """Its weights have a column for each of the space's candidates; None where an edge lacks it."""
+    totals = weights.sum(2, keepdim=True)
+    shares = torch.where((totals - 1).abs() < 1e-5, weights, weights / totals).nan_to_num()
+    entropies = torch.special.entr(shares.clamp(min=0)).sum(2).mean(1).tolist()
+    rounded = weights.double().round(decimals=6).tolist()
+    by_name = [
+        [dict(zip(*edge, strict=True)) for edge in zip(*kind, strict=True)]
+        for kind in zip(space.names, rounded, strict=True)
+    ]
     return {
         "genotype": cells.text(),
         "cells": cells.to_dict(),
-        **{f"entropy_{kind}": entropy for kind, entropy in entropies},
-        "weights": dict(zip(KINDS, weights, strict=True)),
+        "skips": count_skips(cells),
+        **{f"entropy_{kind}": x for kind, x in zip(space.kinds, entropies, strict=True)},
+        "weights": {
+            kind: [list(map(edge.get, space.candidates)) for edge in edges]
+            for kind, edges in zip(space.kinds, by_name, strict=True)
+        },
     }
 
 
@@ -46,16 +57,16 @@ def _took_a_step(row: Row) -> bool:
     return bool(row["train_loss"] or row["train_top1"])
 
 
-def _unlearnt(options: ResolvedSearch, progress: Progress) -> str | None:
-    # Stable ranks are measured only as an epoch ends.
-    rows = progress.history + progress.evaluations * (options.method == "gradient")
+def _unlearnt(options: ResolvedSearch, progress: Progress, learns: bool) -> str | None:
+    # A method with no α judges only as an epoch ends.
+    rows = progress.history + progress.evaluations * learns
     rows = [row for row in rows if row["epoch"] > options.arch_start_epoch]
     if any(map(_took_a_step, rows)):
         return None
     why = f"the architecture learns only from epoch {options.arch_start_epoch + 1}"
     if rows:
         why = "every step of the architecture was skipped"
-    elif options.method != "gradient":
+    elif not learns:
         why = "no epoch of its search has ended"
     return f"it is only the random start, as {why}"
 
@@ -70,76 +81,60 @@ def _diverged(progress: Progress, row: Row) -> str | None:
     return None
 
 
-def doubts(options: ResolvedSearch, progress: Progress) -> list[str]:
+def doubts(options: ResolvedSearch, progress: Progress, learns: bool) -> list[str]:
     """Why the latest cell is no result. Each phrase can follow "this cell is doubtful: "."""
-    if not (row := progress.last_row):  # A random control has no rows.
+    if not (row := progress.last_row):
         return []
-    found = [_unlearnt(options, progress), _diverged(progress, row)]
+    found = [_unlearnt(options, progress, learns), _diverged(progress, row), *row.get("doubts", ())]
     if has_collapsed(Cells.from_dict(row["cells"])):
-        found.append("it has collapsed, with skips or pools on over half of its normal edges")
+        found.append("it has collapsed, with no weights on over half of its normal edges")
     return list(filter(None, found))
 
 
-def _settings_digest(options: ResolvedSearch) -> str:
+def settings_digest(options: ResolvedSearch) -> str:
     """Equal for searches that differ only in seed. Defaults are left out, as versions add some."""
-    skipped = MAY_CHANGE | {"seed"}
+    skipped = MAY_CHANGE | {"seed", "method_file", "init_from"}
     own = sorted(item for item in asdict(options).items() if item[0] not in skipped)
     chosen = [(key, value) for key, value in own if value != getattr(ResolvedSearch, key, None)]
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
 
 
-def genotype_file(cells: Cells, options: ResolvedSearch, progress: Progress) -> dict[str, str]:
-    recipe = "random" if options.method == "random" else options.recipe  # Not "darts", say.
-    facts: Row = {"version": GENOTYPE_VERSION, "recipe": recipe, "seed": options.seed}
-    facts["settings"] = _settings_digest(options)
-    if progress.last_row:
-        facts |= {"epoch": len(progress.history), "epochs": options.epochs}
-    if found := doubts(options, progress):
-        facts["doubts"] = found
+def identity(options: ResolvedSearch) -> Row:
+    """What genotype.json says of any search."""
+    facts = {"version": GENOTYPE_VERSION, "recipe": options.label, "seed": options.seed}
+    return facts | {"settings": settings_digest(options)}
+
+
+def genotype_file(cells: Cells, options: ResolvedSearch, more: Row) -> dict[str, str]:
+    facts = identity(options) | {key: value for key, value in more.items() if value not in ([], {})}
     if options.operations:
         facts["operations"] = Path(options.operations).name
     lines = (f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in (cells.to_dict() | facts).items())
     return {GENOTYPE_FILE: "{\n" + ",\n".join(lines) + "\n}\n"}
 
 
-def _against_collapse(cells: Cells, options: ResolvedSearch) -> str:
+def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
     """Only the remedies that this search has not used, and that would change its cell."""
-    skips = sum(name == SKIP for name, _ in cells.normal.edges)
-    remedies = {
-        "with --recipe beta-darts": not options.beta_decay,
-        "with --recipe pc-darts": options.partial_channels == 1,
-        "with --max-skips 2": skips > 2,
-        "for fewer --epochs": skips > 2,
-        "with more --epochs before --arch-start-epoch, as pools lead early on": skips <= 2,
-    }
-    return f"Search {', or '.join(filter(remedies.get, remedies))}."
-
-
-def collapse_warning(cells: Cells, options: ResolvedSearch) -> list[str]:
-    warning = (
-        "The cell has collapsed: over half of its normal edges are skip connections or pools, "
-        f"and such cells train badly. {_against_collapse(cells, options)}"
+    remedies = (
+        options.remedies(options.partial_channels) + ["in a wider budget"] * options.has_budget
     )
-    return [warning] * has_collapsed(cells)
+    if count_skips(cells) > 2:
+        remedies += ["with --max-skips 2, which needs no training", "for fewer --epochs"]
+    else:
+        remedies.append("with more --epochs before --arch-start-epoch, as pools lead early on")
+    return f"Such cells train badly. Search {', or '.join(remedies)}."
 
 
-def doubt_lines(cells: Cells, options: ResolvedSearch, progress: Progress) -> list[str]:
-    lines = [f"warning: this cell is doubtful: {doubt}." for doubt in doubts(options, progress)]
+def doubt_lines(cells: Cells, options: ResolvedSearch, found: list[str]) -> list[str]:
+    lines = [f"warning: this cell is doubtful: {doubt}." for doubt in found]
     if len(lines) == 1 and has_collapsed(cells):  # Otherwise the collapse is only a symptom.
-        lines[0] += f" Such cells train badly. {_against_collapse(cells, options)}"
+        lines[0] += f" {against_collapse(cells, options)}"
     return lines
 
 
-def _training_flags(options: ResolvedSearch, traits: DataTraits) -> list[str]:
-    """The recipe that fits the search's network, and what that recipe would choose otherwise."""
-    default = Options.default_recipe
-    recipe = "cifar10" if options.network == "cifar" else default
-    recipe = "demo" if options.recipe == "demo" else recipe
-    flags: Layer = {} if recipe == default else {"recipe": recipe}
-    for name in ("network", "image_size"):  # The usual size depends on the network.
-        if getattr(resolve(Request(recipe, {}, flags), 1, traits), name) != getattr(options, name):
-            flags[name] = getattr(options, name)
-    return [word for name, value in flags.items() for word in (flag_name(name), str(value))]
+def cost_lines(costs: dict[str, float]) -> list[str]:
+    words = (f"{cost:,.10g} for {flag_name(name)}" for name, cost in costs.items())
+    return [f"Its final network has {', and '.join(words)}."] * bool(costs)
 
 
 def closing_lines(
@@ -147,5 +142,6 @@ def closing_lines(
 ) -> list[str]:
     """The last one is a command."""
     words = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
-    words += _training_flags(options, traits)
+    for name, value in training_flags(options, traits).items():
+        words += [flag_name(name), str(value)]
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(words)]

@@ -1,100 +1,149 @@
-"""The task of searching: each step updates the architecture on one stream, then the weights."""
+"""The task of searching: two streams of batches, a learner for each stage, and the cell."""
 
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from config.resolve import DataTraits
-from config.search import ResolvedSearch
-from exchange.base import Exchange
+from exchange.base import Outcome
+from exchange.optimizer import Rates
+from exchange.world import World
 from inference.evaluation import AfterRound, Evaluator, Score
-from inference.loss import SmoothedCrossEntropy, figures
-from loaders.batches.settings import Preprocessing
 from loaders.files.source import Dataset
 from models.genotype.wiring import Cells
-from nas import results
-from nas.architecture import Architecture, Learnt, StableRanks
-from nas.gradients import Gradients
-from nas.learner import ArchitectureLearner
-from nas.methods.spectral import power_iteration
-from nas.passes import Wanted, run_pass
-from nas.supernet.network import Supernet
-from runfolder.checkpoint import State
+from nas import method, results
+from nas.deriving import Derived, Deriver
+from nas.final import budget_of
+from nas.hooks import Interrupted
+from nas.judge import Judge
+from nas.learner import Learner
+from nas.opening import search_options
+from nas.plan import plan_lines
+from nas.spaces.space import Space
+from nas.stages import Stages, handed_on, pruned
+from runfolder.checkpoint import Experiment, State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row
 from runtime.exits import SharedError
-from runtime.machine import Machine, exact_fp32
-from runtime.precision import autocast
-from training.cuda_graphs import CudaGraphs, Pass
-from training.data import Ready, TrainingData, made_up_batch
+from runtime.machine import Machine
+from runtime.shared_data import traits_of
+from runtime.together import from_rank_0, on_every_rank
+from training.data import Ready, TrainingData
+from training.optimizer import distributed_optimizer
 from training.schedules import Schedule
+from training.start.opening import Start
 from training.task import Stepped, Task, Turn
 from training.weights import Weights
 from utils.draws import Purpose, derive_seed
 from utils.options import group
 
-
-def search_data(
-    parts: Dataset,
-    settings: Preprocessing,
-    options: ResolvedSearch,
-    machine: Machine,
-    optimizer: Exchange,
-) -> tuple[TrainingData, TrainingData]:
-    """The weights' stream and the architecture's. `parts.val` is a part of the training set."""
-    batch = min(options.global_batch_size, len(parts.val))
-    seed = derive_seed(options.seed, Purpose.SEARCH)
-    own = replace(options, global_batch_size=batch, seed=seed)
-    return (
-        TrainingData(parts, settings, options, machine, optimizer),
-        TrainingData(replace(parts, train=parts.val), settings, own, machine, optimizer),
-    )
+T = TypeVar("T")
 
 
 class Search(Task):
-    def __init__(
-        self,
-        supernet: Supernet,
-        architecture: Architecture,
-        optimizer: Exchange,
-        data: TrainingData,
-        arch_data: TrainingData,
-        schedule: Schedule,
-        options: ResolvedSearch,
-        traits: DataTraits,
-    ) -> None:
-        super().__init__(optimizer, data.sampler)
-        self.supernet, self.architecture, self.options = supernet, architecture, options
-        self.data, self.arch_data, self.schedule = data, arch_data, schedule
-        self.sources, self.loss = data.sources, group(SmoothedCrossEntropy, options)
-        self.traits = traits
-        self.weights, flats = Weights(supernet, optimizer), [optimizer.flat]
-        self.learner = None
-        if isinstance(architecture, Learnt):
-            self.learner = ArchitectureLearner(architecture, optimizer, options)
-            flats.append(self.learner.flat)
-        self._gradients = Gradients(flats[0].gradient, flats[-1].gradient)
-        self.graphs = CudaGraphs(optimizer.world, flats, options.cuda_graphs, self.warnings.append)
+    def __init__(self, start: Start, parts: Dataset, machine: Machine, world: World) -> None:
+        """`parts.val` is the architecture's part of the training set."""
+        experiment, saved = start.experiment, start.checkpoint
+        self.options = options = search_options(experiment)
+        self.start, self.world, self.device, self.traits = (
+            start,
+            world,
+            machine.device,
+            traits_of(parts),
+        )
+        self.stages = Stages(options, experiment.network)
+        own = (saved.state.task if saved else start.task) or {}
+        self.budget = budget_of(options, self.traits, experiment.network, own.get("budget", {}))
+        self.epoch, self.step = own.get("epoch", 0), own.get("step", 0)  # The last that began.
+        self.begun = own.get("begun", -1)  # The last epoch whose `before_epoch` has run.
+        self._mixture_top1: float | None = None  # Of this launch's last validation.
+        self._enter(*self.stages.stored(own))
+
+        batch = min(options.global_batch_size, len(parts.val))
+        seed = derive_seed(options.seed, Purpose.SEARCH)
+        judging = replace(options, global_batch_size=batch, seed=seed)
+        self.data, self.arch_data = (
+            TrainingData(images, experiment.preprocessing, own_options, machine, self.optimizer)
+            for images, own_options in (
+                (parts, options),
+                (replace(parts, train=parts.val), judging),
+            )
+        )
+        super().__init__(self.optimizer, self.data.sampler)
+        self.sources = self.data.sources
+
+    def _enter(self, stage: int, space: Space) -> None:
+        self.stage, options, budget = stage, self.options, self.budget
+        self.supernet, self.architecture = self.stages.build(stage, space)
+        self.supernet.placed(self.device)
+        self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Not α's.
+        self.weights, self.method = Weights(self.supernet, self.optimizer), self.architecture.method
+        penalty = budget and budget.penalty(space)
+        self.learner = Learner(
+            self.supernet,
+            self.architecture,
+            self.optimizer,
+            warn=lambda text: self.warnings.append(text),
+            cost=(lambda alpha: options.budget_weight * penalty(alpha)) if penalty else None,
+        )
+
+    def _reach(self, epoch: int) -> None:
+        """A collective: begin the stage of this epoch, unless that is under way."""
+        while self.stage < self.stages.progress(epoch).stage:
+            old, stage = self.learner, self.stages.all[self.stage + 1]
+            scores = self.architecture.scores(self._now)
+            with on_every_rank(self.world):
+                self._enter(self.stage + 1, pruned(old.architecture.space, scores, stage.keep))
+            new = self.supernet, self.architecture, self.stages.seed(self.stage)
+            self._take(None if stage.afresh else handed_on(old, *new))
+        self.epoch = epoch
+
+    @property
+    def _now(self) -> method.Progress:
+        return self.stages.progress(self.epoch, self.step)
+
+    def _whole_or_not_at_all(self, work: Callable[[], T | None]) -> T | None:
+        """What a stop cuts short comes again after the resume, so it must leave no trace."""
+        before = self.architecture.copied()
+        with suppress(Interrupted):
+            if (result := work()) is not None:
+                return result
+        self.architecture.load_state_dict(before)
+        return None
+
+    def _notify(self, hook: str, *scoring: Any) -> bool:
+        seed = self.architecture.seed(hook, self._now)
+        self.architecture.notify(
+            hook, Judge(self.learner, self.arch_data, seed, *scoring), self._now
+        )
+        return True
+
+    def begin_epoch(self, epoch: int, ledger: DamageLedger, after_round: AfterRound) -> bool:
+        self._reach(epoch)
+        work = partial(self._notify, "before_epoch", ledger, after_round)
+        if self.begun < epoch and self._whole_or_not_at_all(work):
+            self.begun = epoch
+        return self.begun == epoch
 
     def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
-        optimizer, sampler = self.optimizer, self.sampler
-        learner = self.learner if epoch >= self.options.arch_start_epoch else None
-        kinds = [Wanted.WEIGHTS, *(learner.kinds_of_pass if learner else ())]
+        self._reach(epoch)
+        optimizer, sampler, learner = self.optimizer, self.sampler, self.learner
+        learns, decay = learner.learns_in(self._now.epoch), self.stages.decay_of(self.stage)
+        schedule = replace(group(Schedule, self.options), epochs=len(decay))
         self.supernet.train()
-        passes = dict(zip(kinds, self._replaying(kinds), strict=True))
+        others = self.arch_data.sampler.pass_sizes()[1] if learns else []
+        learner.record(self._now.epoch, sampler.own_pass_sizes() | set(others))
 
-        def gradients(batches: list[Ready], wanted: Wanted, sums: list[Tensor]) -> Gradients:
-            for vector in self._gradients:
-                vector.zero_()
-            sums += [passes[wanted](b.images, b.labels, b.factors) for b in batches]
-            return self._gradients
+        def update(rates: Rates, turn: Turn) -> Outcome:
+            feed.look_ahead()
+            return optimizer.step(rates, *turn.vote())
 
         size, steps_before = self.options.image_size, epoch * sampler.steps_per_epoch
         feed = self.data.feed(sampler.steps(epoch, cursor), epoch, size, lambda _: None)
@@ -102,48 +151,15 @@ class Search(Task):
         for turn in turns:
             optimizer.begin_step()
             training = [next(feed) for _ in turn.step.passes]
-            validation = next(arch_steps) if learner else []
+            validation = next(arch_steps) if learns else []
+            state = [(x, x.clone()) for x in self.architecture.buffers()]
             self._prepare(turn, training, validation)
-            rates = self.schedule.rates(epoch, turn.step.place, sampler.steps_per_epoch)
-            learnt = learner is None or learner.step(
-                partial(gradients, training, sums=[]),
-                partial(gradients, validation, sums=[]),
-                rates.rate,
-                epoch,
-            )
-            sums: list[Tensor] = []
-            gradient = gradients(training, Wanted.WEIGHTS, sums).weights
-            if not learnt:  # So that this counts, and is skipped, as any step that is not finite.
-                gradient.fill_(math.nan)
-            feed.look_ahead()
-            yield Stepped(optimizer.step(rates, *turn.vote()), rates.rate, sums)
-
-    def _learn(self, wanted: Wanted, images: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
-        # Second order's finite difference is far below what half precision and TF32 resolve.
-        exact = self.options.unrolled and wanted == Wanted.ARCHITECTURE
-        with exact_fp32() if exact else nullcontext():
-            loss, logits = run_pass(
-                self.supernet,
-                self.architecture,
-                wanted,
-                images,
-                labels,
-                self.optimizer.scaler.scale(factors[0]),
-                autocast=partial(
-                    autocast, images.device, "fp32" if exact else self.options.precision
-                ),
-                summed_loss=lambda logits, labels: self.loss((logits, None), labels, factors[1]),
-            )
-        return figures(loss, logits, labels)
-
-    def _replaying(self, kinds: list[Wanted]) -> list[Pass]:
-        sizes = self.sampler.own_pass_sizes()
-        if len(kinds) > 1:
-            sizes |= set(self.arch_data.sampler.pass_sizes()[1])
-        spec = self.supernet.spec
-        example = partial(made_up_batch, spec.image_size, spec.classes, self.optimizer)
-        examples = [partial(example, size) for size in sorted(sizes, reverse=True)]
-        return self.graphs.replaying([partial(self._learn, kind) for kind in kinds], examples)
+            rates = schedule.rates(epoch - decay.start, turn.step.place, sampler.steps_per_epoch)
+            batches = training, validation
+            outcome, sums = learner.step(*batches, rates, self._now, partial(update, rates, turn))
+            for tensor, before in () if outcome.applied else state:
+                tensor.copy_(before)
+            yield Stepped(outcome, rates.rate, sums)
 
     def _arch_steps(self, first: int) -> Iterator[list[Ready]]:
         """This rank's passes in each step from `first`. The stream has epochs of its own."""
@@ -163,31 +179,72 @@ class Search(Task):
         if any(batch.outage for batch in training):  # Then the architecture must not move either.
             for batch in validation:
                 batch.factors.fill_(math.nan)
+        self.step = turn.number
+        self._notify("before_step")
         seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
-        if self.supernet.spec.spectral_norm:
-            power_iteration(self.supernet, seed)
-        torch.manual_seed(seed + self.optimizer.world.rank)  # A user's candidate may draw.
+        torch.manual_seed(seed + self.world.rank)  # A candidate may draw.
 
-    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
-        data, world = self.data, self.optimizer.world
-        evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
+    @torch.no_grad()
+    def _score(
+        self, mixing: Tensor, sparse: bool, ledger: DamageLedger, after_round: AfterRound
+    ) -> Score | None:
+        data = self.data
+        evaluator = Evaluator(self.world, data.loader, data.augmenter, ledger, data.val_batch_size)
+        given = mixing.to(self.optimizer.weights), (mixing != 0).tolist() if sparse else None
         self.supernet.eval()
-        torch.manual_seed(self.options.seed)
-        with self.optimizer.consensus(), torch.no_grad():
-            mixing = self.architecture()
+        with self.optimizer.consensus():
             return evaluator.score(
-                lambda images: (self.supernet(images, mixing), None), after_round
+                lambda images: (self.supernet(images, *given), None), after_round
             )
 
-    def row_fields(self, ends_epoch: bool) -> Row:
-        if ends_epoch and isinstance(self.architecture, StableRanks):
-            self.architecture.refresh(self.supernet)
-        return results.architecture_row(self.architecture, self.options.max_skips)
+    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
+        mixing = self.architecture.mixing(self._now).detach()
+        score = self._score(mixing, self.method.sparse, ledger, after_round)
+        self._mixture_top1 = score.top1 if score else None
+        return score
+
+    def _derived(self, final: bool) -> Derived:
+        """A collective. Only rank 0 derives, since a timing is its own."""
+        architecture, scores = self.architecture, self.architecture.scores(self._now)
+        limits = self.options.max_skips, self.budget, self.method.by_source
+        deriver = Deriver(architecture.space, architecture.rule, *limits)
+        derived = from_rank_0(self.world, lambda: deriver.derive(scores, final))
+        empty = [architecture.space.kinds[kind] for kind in architecture.empty_kinds(scores)]
+        stand_in = f"its method keeps no {' or '.join(empty)} cell, so the strongest edges stand in"
+        return replace(derived, doubts=derived.doubts + [stand_in] * bool(empty))
+
+    def row_fields(
+        self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
+    ) -> Row | None:
+        def work() -> Row | None:
+            if ends_epoch:
+                self._notify("after_epoch", ledger, after_round)
+            derived = self._derived(final=progress.epoch + ends_epoch >= self.options.epochs)
+            alone = self.architecture.spread(derived.kept.float())
+            if (score := self._score(alone, True, ledger, after_round)) is None:
+                return None
+            weights = self.architecture.weights(self._now)
+            mixture = self._mixture_top1
+            mixture = (progress.last_row or {})["val_top1"] if mixture is None else mixture
+            return results.cell_row(self.architecture.space, derived.cells, weights) | {
+                "stage": self.stage + 1,
+                "cell_top1": score.top1,
+                "gap_top1": mixture - score.top1,
+                "costs": derived.costs,
+                "doubts": derived.doubts,
+            }
+
+        return self._whole_or_not_at_all(work)
+
+    def _doubts(self, progress: Progress) -> list[str]:
+        return results.doubts(self.options, progress, self.method.learns)
 
     def results(self, progress: Progress) -> dict[str, str]:
         if not (row := progress.last_row):
             return {}
-        return results.genotype_file(Cells.from_dict(row["cells"]), self.options, progress)
+        facts = {"epoch": len(progress.history), "epochs": self.options.epochs}
+        more = facts | {"doubts": self._doubts(progress), "costs": row.get("costs", {})}
+        return results.genotype_file(Cells.from_dict(row["cells"]), self.options, more)
 
     def require_finite(self, progress: Progress) -> None:
         """For the end of a search. All ranks have the same rows."""
@@ -202,47 +259,51 @@ class Search(Task):
         if not (row := progress.last_row):
             return []
         cells = Cells.from_dict(row["cells"])
-        warnings = results.doubt_lines(cells, self.options, progress)
-        whose = "These scores are the supernet's. The cell has none until it is trained."
-        return [whose, *warnings, *results.closing_lines(cells, self.options, self.traits, folder)]
-
-    def describe(self) -> list[str]:
-        options, order = self.options, "second" if self.options.unrolled else "first"
-        method = "by stable rank"
-        if self.learner:
-            method = f"{order} order, from epoch {options.arch_start_epoch + 1}"
-            method += f", Adam at {options.arch_learning_rate:g}"
         return [
-            f"Search: {method}; candidates {' '.join(options.candidates)}",
-            "Its validation images are a part of the training set, and judge the architecture.",
+            "These scores are the supernet's. The cell has none until it is trained.",
+            *results.doubt_lines(cells, self.options, self._doubts(progress)),
+            *results.cost_lines(row.get("costs", {})),
+            *results.closing_lines(cells, self.options, self.traits, folder),
         ]
 
-    def take_state(self, saved: State | None) -> None:
+    def describe(self, experiment: Experiment) -> list[str]:
+        return plan_lines(experiment, self.stages, self.budget)
+
+    def _take(self, saved: State | None) -> None:
         self.weights.take(saved)
-        own = saved.task if saved else None
-        if own is None and isinstance(self.architecture, StableRanks):
-            self.architecture.refresh(self.supernet)
-        state = own["architecture"] if own else self.optimizer.world.broadcast(self._copied())
+        own = (saved.task if saved else None) or {}
+        state = own.get("architecture") or self.world.broadcast(self.architecture.copied())
         self.architecture.load_state_dict(state)
-        if own and self.learner:
+        if own.get("optimizer") and self.learner.adam:
             self.learner.adam.load_state_dict(own["optimizer"])
 
-    def give_state(self) -> State | None:
-        moments = self.learner.adam.state_dict() if self.learner else {}
-        own = {"architecture": self._copied(), "optimizer": moments}
-        return replace(state, task=own) if (state := self.weights.give()) else None
+    def take_state(self, saved: State | None) -> None:
+        if saved is None and self.start.weights:  # Of the search that this one goes on from.
+            own = self.start.task or {}
+            state = self.architecture.copied() | own["architecture"]
+            saved = State(self.start.weights, {}, task=own | {"architecture": state})
+        self._take(saved)
 
-    def _copied(self) -> dict[str, Tensor]:
-        return {k: v.to("cpu", copy=True) for k, v in self.architecture.state_dict().items()}
+    def give_state(self) -> State | None:
+        own = {
+            "architecture": self.architecture.copied(),
+            "optimizer": self.learner.adam.state_dict() if self.learner.adam else {},
+            "supernet": self.supernet.spec.to_dict(),
+            "mixing": self.architecture.mixing(self._now).detach().clone(),
+            "budget": self.budget.measured() if self.budget else {},
+            **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
+        }
+        return replace(state, task=own) if (state := self.weights.give()) else None
 
     def data_wait(self) -> float:
         return self.data.loader.waited + self.arch_data.loader.waited
 
-    def workload(self, epoch: int) -> bool:
-        return epoch >= self.options.arch_start_epoch
+    def workload(self, epoch: int) -> tuple[int, bool]:
+        now = self.stages.progress(epoch)
+        return now.stage, self.learner.learns_in(now.epoch)
 
     def load_seconds(self) -> float:
-        return self.data.load_seconds() * (2 if self.learner else 1)
+        return self.data.load_seconds() * (1 + self.method.learns)
 
     def close(self) -> None:
         super().close()

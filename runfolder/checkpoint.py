@@ -8,13 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from config.options import Resolved, ResolvedTraining
+from config.options import Resolved
 from config.resuming import FirstStart
-from config.search import ResolvedSearch
 from loaders.batches.settings import Preprocessing
 from models.cost import Cost
 from models.files.conventions import read_description
-from models.files.migration import provenance_of
+from models.files.migration import command_of, provenance_of
 from models.files.storage import FORMAT_VERSION, is_ours
 from models.provenance import Data, Provenance
 from models.spec import NetworkSpec
@@ -90,6 +89,7 @@ class Checkpoint:
             "best_acc_top1": self.progress.best_top1 or 0.0,
             **{key: value for key, value in vars(self.state).items() if value is not None},
             "format_version": FORMAT_VERSION,
+            "command": experiment.options.command,
             **asdict(experiment),
             **experiment.network.to_content(),
             **_provenance_content(experiment.provenance),
@@ -103,7 +103,7 @@ class Checkpoint:
         if not (is_ours(content) and "progress" in content):
             return None
         network = NetworkSpec.from_content(content)
-        options = ResolvedSearch if network.kind == "supernet" else ResolvedTraining
+        options = Resolved.of_command(command_of(content))
         classes, preprocessing = read_description(content)
         typed: Content = {
             "options": options(**_known(options, {"schedule_version": 1} | content["options"])),

@@ -133,7 +133,7 @@ class RunFolder:
                 (self.path / FINAL_SCORE).unlink(missing_ok=True)
             write_atomically(self.path / "config.toml", to_toml(values))
             points = rewind_points(self.path, progress.step)
-            self._records = Records(self.path, Path(options.log_dir or self.path), results, points)
+            self._records = Records(self.path, options, results, points)
             if publish:
                 self._records.write(progress)
             progress.measured_bytes = rewind(self.path, progress.measured_bytes)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from config.options import Resolved
 from runfolder.points import add_point
 from runfolder.progress import Progress, Row, balanced_words
 from utils.files import write_atomically
@@ -35,16 +36,15 @@ TAGS = (
     ("Val/Avg_Top1", "val_top1", 0.01),
     ("Val/Avg_Top5", "val_top5", 0.01),
     ("Val/Balanced_Top1", "val_balanced_top1", 0.01),
-    ("Architecture/Entropy_normal", "entropy_normal", 1),
-    ("Architecture/Entropy_reduce", "entropy_reduce", 1),
     ("Speed/Images_per_s", "images_per_s", 1),
     ("Speed/Data_wait", "data_wait", 1),
 )
 POINT_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_norm": "grad_norm"}
 
 
-def row_scalars(row: Row) -> dict[str, float]:
-    values = {tag: row[key] * by for tag, key, by in TAGS if row.get(key) is not None}
+def row_scalars(row: Row, options: Resolved) -> dict[str, float]:
+    tags = (*TAGS, *options.curves)
+    values = {tag: row[key] * by for tag, key, by in tags if row.get(key) is not None}
     return values | {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
 
 
@@ -76,9 +76,12 @@ def epoch_line(row: Row, epochs: int) -> str:
 
 
 class Records:
-    def __init__(self, folder: Path, log_dir: Path, results: Results, points: list[Row]) -> None:
+    def __init__(
+        self, folder: Path, options: Resolved, results: Results, points: list[Row]
+    ) -> None:
         """`points` are those of earlier launches."""
-        self.folder, self.log_dir, self.results = folder, log_dir, results
+        self.folder, self.options, self.results = folder, options, results
+        self.log_dir = log_dir = Path(options.log_dir or folder)
         # Runs may share a --log-dir; each replaces only its own events.
         own = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
         self._suffix = f".hvdarts-{own}"
@@ -130,5 +133,5 @@ class Records:
             for point in (*earlier_points, *points):
                 write(point_scalars(point), point["step"], point.get("time"))
             for row in rows:
-                write(row_scalars(row), row["epoch"], row.get("time"))
+                write(row_scalars(row, self.options), row["epoch"], row.get("time"))
             self._events.flush()

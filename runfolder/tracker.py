@@ -13,6 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO
 
+from config.options import Resolved
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import read_final_score
 from runfolder.progress import Progress, Row
@@ -22,10 +23,12 @@ CLIENT = Path(__file__).with_name("wandb_client.py")
 LAST_SECONDS = 30.0  # The longest wait for the client, once the run is saved.
 
 
-def _message(row: Row) -> Row:
+def _message(row: Row, options: Resolved) -> Row:
     """Its place orders a step's point before its validation, and tells what a restart repeats."""
     validated = "epoch" in row
-    figures = row_scalars(row) | {"epoch": row["epoch"]} if validated else point_scalars(row)
+    figures = (
+        row_scalars(row, options) | {"epoch": row["epoch"]} if validated else point_scalars(row)
+    )
     return {"place": 2 * row["step"] + validated, "figures": figures | {"step": row["step"]}}
 
 
@@ -35,7 +38,7 @@ class Tracker:
         self._messages: SimpleQueue[Row] = SimpleQueue()
         self._client: subprocess.Popen[bytes] | None = None
         self._place = -1
-        options = experiment.options
+        options = self._options = experiment.options
         self._messages.put(
             {
                 "project": options.wandb,
@@ -77,7 +80,8 @@ class Tracker:
         if self._client and self._client.poll() is not None:
             self._give_up(self._last_words())
         rows = points + (progress.history + progress.evaluations if progress else [])
-        messages = (_message(row) for row in rows if "step" in row)  # An imported epoch has none.
+        # An imported epoch has no step.
+        messages = (_message(row, self._options) for row in rows if "step" in row)
         for message in sorted(messages, key=lambda message: message["place"]):
             if self._client and message["place"] > self._place:
                 self._place = message["place"]

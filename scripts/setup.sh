@@ -74,9 +74,9 @@ fi
 # The `hvdarts` command for this checkout, with no build step between an edit and its effect.
 printf '#!/usr/bin/env bash\nexec %q %q "$@"\n' "$(cd "$venv" && pwd)/bin/python" "$root/cli.py" >"$venv/bin/hvdarts"
 chmod +x "$venv/bin/hvdarts"
-# `hvdarts.models` for other programs. An installed hvdarts comes first, and is kept apart.
+# `hvdarts.models` and `hvdarts.nas` for other programs. An installed hvdarts comes first, and is kept apart.
 mkdir -p "$venv/checkout/hvdarts"
-ln -sfn "$root/models" "$root/genotypes.py" "$venv/checkout/hvdarts/"
+ln -sfn "$root/models" "$root/nas" "$root/genotypes.py" "$venv/checkout/hvdarts/"
 packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 (cd "$venv/checkout" && pwd) >"$packages/hvdarts-checkout.pth"
 fingerprint | cksum >"$stamp"

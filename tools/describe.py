@@ -17,6 +17,8 @@ import torch
 from tabulate import tabulate
 
 from config.options import CellOptions, NetworkOptions
+from loaders.sets.datasets import open_dataset
+from loaders.sets.finding import DataPaths
 from models.build import build_network
 from models.cost import measure_cost, widest_within
 from models.files.loading import read_checkpoint
@@ -24,13 +26,13 @@ from models.genotype.arch import resolve_arch
 from models.genotype.catalog import paper_of
 from models.genotype.run_cell import GENOTYPE_FILE
 from models.genotype.wiring import Wiring
-from models.latency import measure_latency
-from models.networks import Network
+from models.latency import MEASURE, measure_latency
+from models.photos import Preprocessing
 from models.spec import NetworkSpec
+from nas.methods.proxies import IMAGES, PROXIES, some_images
 from runfolder.ownership import require_output
 from runfolder.rotation import LATEST
 from runtime.exits import parse_flags, run_command
-from runtime.machine import exact_fp32
 from tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
 from utils.errors import UsageError, printable
 from utils.files import write_result
@@ -45,7 +47,9 @@ NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxilia
 class DescribeOptions(CellOptions, NetworkOptions):
     classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
     output: str | None = option(None, "Draw the cells.", metavar="FILE.svg")
-    latency: bool = option(False, "Time one image on this machine's CPU, and its GPU if any.")
+    latency: bool = option(False, "Time one image in onnxruntime, on one core of this machine.")
+    proxies: bool = option(False, "Score the untrained network by synflow, NASWOT and its size.")
+    data: str | None = option(None, "Images for --proxies. Default: noise.", metavar="DIR")
 
 
 def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
@@ -96,18 +100,27 @@ def _about_counting(spec: NetworkSpec) -> Iterator[str]:
         yield f"The paper has {paper.imagenet_mult_adds}M, {why}."
 
 
-def _latency_lines(network: Network) -> Iterator[str]:
-    places = {"cpu": f"the CPU with {torch.get_num_threads()} thread(s)"}
-    if torch.cuda.is_available():
-        places["cuda"] = torch.cuda.get_device_name()
-    for device, name in places.items():
-        with exact_fp32():
-            seconds, passes = measure_latency(network, torch.device(device))
-        yield f"Latency: {seconds * 1000:,.2f} ms on {name}, the median of {passes:,} passes"
-    yield "  For one image in fp32, in eager PyTorch with BatchNorm folded, as infer.py predicts."
+def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
+    torch.manual_seed(0)
+    network, size = build_network(replace(spec, auxiliary=False)), spec.image_size
+    images, source = torch.randn(IMAGES, 3, size, size), "noise (--data gives images)"
+    if data:
+        paths = DataPaths(data, training_only=True)
+        settings = Preprocessing(
+            image_size=size, resize=Preprocessing.resize_for(size, spec.network == "cifar")
+        )
+        images, _ = some_images(
+            open_dataset(paths, paths.index(), use=lambda own: own).train, settings, 0
+        )
+        source = f"training images of {data}"
+    scores = (f"{name} {proxy.score(network, images):.8g}" for name, proxy in PROXIES.items())
+    yield f"Proxies: {', '.join(scores)}"
+    yield f"  Of an untrained network, from seed 0, on {len(images)} × {source}. Higher is better."
 
 
-def describe(spec: NetworkSpec, latency: bool = False) -> str:
+def describe(
+    spec: NetworkSpec, latency: bool = False, proxies: bool = False, data: str | None = None
+) -> str:
     network = build_network(spec).eval()
     cost, paper = measure_cost(network), paper_of(spec.name)
     lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
@@ -122,7 +135,8 @@ def describe(spec: NetworkSpec, latency: bool = False) -> str:
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
         *(f"  {line}" for line in _about_counting(spec)),
-        *(_latency_lines(network) if latency else ()),
+        *([f"Latency: {measure_latency(network):,.3f} ms {MEASURE}"] if latency else ()),
+        *(_proxy_lines(spec, data) if proxies else ()),
     ]
     if spec.cells and spec.cells.skeleton == "nb201":
         lines.append(f"Cell: {spec.cells.text()}")
@@ -138,7 +152,9 @@ def main(argv: list[str] | None = None) -> int:
         )
         archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
         output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)
-        latency = flags.pop("latency", False)
+        asked = {name: flags.pop(name) for name in ("latency", "proxies", "data") if name in flags}
+        if "data" in asked and not asked.get("proxies"):
+            raise UsageError("--data is only for --proxies. Add that, or leave it out.")
         if len(archs) != 1:
             raise UsageError("Give one cell, as in: hvdarts describe DARTS_V2")
         if budget and "init_channels" in flags:
@@ -151,7 +167,7 @@ def main(argv: list[str] | None = None) -> int:
         if budget:
             spec = replace(spec, init_channels=widest_within(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
-        print(printable(describe(spec, latency)))
+        print(printable(describe(spec, **asked)))
         if output and spec.cells:
             write_result(Path(output), cell_picture(spec.name, spec.cells))
             print(printable(f"\nWrote {output}."))

@@ -15,7 +15,7 @@ from exchange.base import Exchange
 from inference.evaluation import AfterRound, Evaluator, Score
 from inference.loss import Outputs, SmoothedCrossEntropy, figures
 from models.networks import Network
-from runfolder.checkpoint import State
+from runfolder.checkpoint import Experiment, State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress
 from runfolder.rotation import BEST
@@ -25,6 +25,7 @@ from training.compiling import Compiled
 from training.cuda_graphs import CudaGraphs, Example, Inputs, Pass
 from training.data import TrainingData, made_up_batch
 from training.schedules import Schedule
+from training.summary import network_lines
 from training.task import Stepped, Task, Turn
 from training.weights import Weights
 from utils.draws import Purpose, derive_seed, uniform
@@ -140,6 +141,9 @@ class Classification(Task):
 
         self.scoring_graphs.working &= self.graphs.working
         return self.scoring_graphs.replaying([logits], [example])[0]
+
+    def describe(self, experiment: Experiment) -> list[str]:
+        return network_lines(experiment.network, experiment.cost)
 
     def take_state(self, saved: State | None) -> None:
         self.weights.take(saved)

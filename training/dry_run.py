@@ -145,7 +145,9 @@ def dry_run(
 ) -> None:
     log, options = Log(task.optimizer.world.leads, kept=False), start.experiment.options
     from_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
-    log.say("\n".join(summary.plan(start, task.sampler, task.describe(), folder.path)))
+    log.say(
+        "\n".join(summary.plan(start, task.sampler, task.describe(start.experiment), folder.path))
+    )
     log.notes([*start.notes, *(f"warning: {text}" for text in start.warnings)])
     saved = start.checkpoint
     if saved and not any(_steps_left(options, saved.progress, task.sampler).values()):

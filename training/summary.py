@@ -32,9 +32,6 @@ def sample_notice(options: Resolved) -> list[str]:
 
 
 def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
-    if spec.kind == "supernet":
-        shape = f"{spec.network}, width {spec.init_channels}, {spec.layers} cells"
-        return [f"Supernet: {shape}, {spec.image_size} px, {cost.parameters:,} parameters"]
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
     if spec.kind == "torchvision":
@@ -61,7 +58,6 @@ def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) ->
     return [
         *sample_notice(options),
         *([f"Note: {options.note}"] if options.note else []),
-        *network_lines(experiment.network, experiment.cost),
         *about_task,
         f"Data: {experiment.data.summary} ({start.layout} in {data_paths(options)})",
         f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "

@@ -12,7 +12,7 @@ from exchange.base import Exchange, Outcome, Place, Votes
 from inference.evaluation import AfterRound, Score
 from loaders.batches.sampler import Sampler, Step
 from loaders.files.source import Source
-from runfolder.checkpoint import State
+from runfolder.checkpoint import Experiment, State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row
 
@@ -58,12 +58,21 @@ class Task(ABC):
     def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
         """A collective. Score what `give_state` would give; None if `after_round` ends it."""
 
-    def describe(self) -> list[str]:
+    def begin_epoch(self, epoch: int, ledger: DamageLedger, after_round: AfterRound) -> bool:
+        """A collective, before an epoch's first step; after a stop there, it comes again.
+
+        It may begin a stage, with another `optimizer`. False if `after_round` ends it.
+        """
+        return True
+
+    def describe(self, experiment: Experiment) -> list[str]:
         """Lines for the plan."""
         return []
 
-    def row_fields(self, ends_epoch: bool) -> Row:
-        """Further fields for the row of a validation that has just ended."""
+    def row_fields(
+        self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
+    ) -> Row | None:
+        """A collective: further fields for a validation's row. None if `after_round` ends it."""
         return {}
 
     def results(self, progress: Progress) -> dict[str, str]:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from exchange.base import Outcome, Place, Votes
+from exchange.base import Exchange, Outcome, Place, Votes
 from exchange.world import World
 from inference.evaluation import AfterRound
 from runfolder.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ class Trainer:
     ) -> None:
         self.task, self.start, self.folder = task, start, folder
         self.world, self.watchdog, self.log = world, watchdog, folder.log
-        self.optimizer, self.sampler = task.optimizer, task.sampler
+        self.sampler = task.sampler
         options = self.options = start.experiment.options
         listing = folder.path / "damaged.tsv" if world.leads else None
         self.ledger = DamageLedger(task.sources, options.max_damaged, self.log, listing)
@@ -64,6 +64,7 @@ class Trainer:
         with ExitStack() as stack:
             for part in (self.stop, closing(self.folder), closing(self.task)):
                 stack.enter_context(part)  # type: ignore[arg-type]
+            self._derive_again()
             with on_every_rank(self.world):
                 if self.world.leads:
                     self._open_folder()
@@ -85,6 +86,15 @@ class Trainer:
                 self.folder.fail_with(failure, self.progress)
                 raise
 
+    def _derive_again(self) -> None:
+        """A finished run's last row follows the options that no step reads."""
+        row = self.progress.last_row
+        if row and self.finished and self._changed(*self.options.rederived):
+            fields = self.task.row_fields(self.progress, False, self.ledger, self._after_round)
+            if fields is None:
+                raise SharedError("Stopped before the run was changed. Give the command again.")
+            row |= fields
+
     def _open_folder(self) -> None:
         # A history with no checkpoint beside it would look like a lost run.
         self.folder.open(
@@ -96,8 +106,8 @@ class Trainer:
             self.start.experiment,
         )
         if not self.finished:
-            lines = summary.plan(self.start, self.sampler, self.task.describe(), self.folder.path)
-            self.log.say("\n".join(lines))
+            about = self.task.describe(self.start.experiment)
+            self.log.say("\n".join(summary.plan(self.start, self.sampler, about, self.folder.path)))
         self.log.notes(self.start.notes)
         for warning in self.start.warnings:
             self.log.warn(warning)
@@ -107,9 +117,12 @@ class Trainer:
         return self.start.source is not None and self.start.source.parent != self.folder.path
 
     @property
-    def _renamed(self) -> bool:
-        saved = self.start.checkpoint
-        return saved is not None and saved.experiment.options.name != self.options.name
+    def optimizer(self) -> Exchange:
+        return self.task.optimizer
+
+    def _changed(self, *names: str) -> bool:
+        then = self.start.checkpoint.experiment.options if self.start.checkpoint else self.options
+        return any(getattr(then, name) != getattr(self.options, name) for name in names)
 
     @property
     def _epoch_over(self) -> bool:
@@ -138,8 +151,8 @@ class Trainer:
         # A restart with other workers must find the global batch and the rate of the first start.
         if self._moved_in or (not self.start.checkpoint and self.world.broadcast(may_restart())):
             self.save()
-        elif self._renamed:
-            self.save()  # A finished run has no other save to carry its new name.
+        elif self._changed("name", *self.options.rederived):
+            self.save()  # A finished run has no other save to carry these.
         if self.start.best and self.world.leads:
             self.folder.restore_best(self.start.best)
         while not (self.finished or self.stopping):
@@ -149,6 +162,12 @@ class Trainer:
         """Until it is time to validate, or the ranks agree to stop."""
         if self._validation_due and not self.optimizer.drift.lead:
             return
+        if not self.progress.cursor:
+            with self._timed():
+                self.watchdog.expect("the start of the epoch", slow=True)
+                self.stopping = not self.task.begin_epoch(epoch, self.ledger, self._after_round)
+            if self.stopping:
+                return
         meter = Meter(self.task, self.progress, self.ledger, self.folder, self.options)
         self._pausing, trace, self._trace = False, self._trace, None
         self.watchdog.expect("the start of the epoch", slow=True)
@@ -222,29 +241,34 @@ class Trainer:
         if votes.save and not self._pausing:
             self.save()
 
+    def _after_round(self, done: int, total: int) -> bool:
+        self.watchdog.expect("validation", slow=done == total)
+        self.log.bar("validation", done, total)
+        return self._wants_to_stop()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """For a task's work between steps."""
+        started = time.perf_counter()
+        yield
+        self.log.close_bar()
+        self._show_warnings()
+        self.progress.device_seconds += (time.perf_counter() - started) * self.world.size
+
     def validate(self) -> None:
         """Score what the next checkpoint will hold, unless the ranks agree to stop."""
         if self.stopping:
             return
-        progress, started = self.progress, time.perf_counter()
-
-        def after_round(done: int, total: int) -> bool:
-            self.watchdog.expect("validation")
-            self.log.bar("validation", done, total)
-            return self._wants_to_stop()
-
-        self.watchdog.expect("the first validation batch", slow=True)
-        if ends_epoch := self._epoch_over:
-            self.optimizer.finish_epoch()
-        score = self.task.evaluate(self.ledger, after_round)
-        self.log.close_bar()
-        self._show_warnings()
-        self.stopping = any(self.world.gather(self._wants_to_stop()))
-        progress.device_seconds += (time.perf_counter() - started) * self.world.size
-        if score is not None:
-            self._best = progress.enter(
-                score.fields("val_") | self.task.row_fields(ends_epoch), ends_epoch
-            )
+        progress, work = self.progress, (self.ledger, self._after_round)
+        with self._timed():
+            self.watchdog.expect("the first validation batch", slow=True)
+            if ends_epoch := self._epoch_over:
+                self.optimizer.finish_epoch()
+            score = self.task.evaluate(*work)
+            more = self.task.row_fields(progress, ends_epoch, *work) if score else None
+            self.stopping = any(self.world.gather(self._wants_to_stop()))
+        if score is not None and more is not None:
+            self._best = progress.enter(score.fields("val_") | more, ends_epoch)
             if ends_epoch:
                 self.log.say(epoch_line(progress.history[-1], self.options.epochs))
             else:

@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     POWER = 10
     PULL = 11
     SEARCH = 20
+    STAGE = 21
     CLASSES = 30
     BALANCE = 31
     AUTO_AUGMENT = 32

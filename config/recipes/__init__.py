@@ -1,6 +1,5 @@
-"""The recipes in this folder."""
+"""Training's recipes, and reading those of any command."""
 
-from pathlib import Path
 from typing import Any
 
 from config.options import Options, SharedOptions
@@ -8,4 +7,4 @@ from utils.options import read_toml
 
 
 def read_recipe(name: str, asks: type[SharedOptions] = Options) -> dict[str, Any]:
-    return read_toml(asks, Path(__file__).parent / asks.recipe_folder / f"{name}.toml")
+    return read_toml(asks, asks.recipe_folder / f"{name}.toml")

@@ -41,6 +41,11 @@ def _history(content: dict[str, Any]) -> tuple[str, ...]:
     return (*changes, *[f"extended from {first} to {now} epochs"] * (first not in (None, now)))
 
 
+def command_of(content: dict[str, Any]) -> str:
+    """The one that wrote a checkpoint."""
+    return content.get("command", "search" if content.get("kind") == "supernet" else "train")
+
+
 def provenance_of(content: dict[str, Any]) -> Provenance:
     """`content` is that of one of our checkpoints or exports."""
     if "provenance" in content:

@@ -16,8 +16,8 @@ from .wiring import Cells
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
-_FACTS: dict[str, type] = dict.fromkeys(("recipe", "operations", "settings"), str)
-_FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int)
+_FACTS: dict[str, type] = dict.fromkeys(("recipe", "operations", "settings", "search"), str)
+_FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": float}
 
 
 def _checkpoint_in(folder: Path) -> dict[str, Any]:
@@ -41,12 +41,19 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
             f"its search has done {facts['epoch']} of its {facts['epochs']} epochs, so it may "
             "still change"
         )
-    known = Provenance(doubts=tuple(doubts))
+    try:
+        known = (
+            Provenance.from_dict(values["provenance"]) if "provenance" in values else Provenance()
+        )
+        known = replace(known, doubts=tuple(doubts))
+    except (TypeError, ValueError, KeyError):
+        raise ModelError(f"its {path.name} is damaged. Search again.") from None
     if content := _checkpoint_in(path.parent):
         search = provenance_of(content)
         facts |= {"search": " ".join(search.facts().values())}
-        facts |= {"device_seconds": content["progress"]["device_seconds"]}
-        known = replace(known, searched=search.searched, code=search.code)
+        earlier = search.cell_origin.get("device_seconds", 0)  # Of a search that it went on from.
+        facts |= {"device_seconds": content["progress"]["device_seconds"] + earlier}
+        known = replace(known, searched=search.searched, code=search.code, method=search.method)
     return Cells.from_dict(values), replace(known, cell_origin={"file": str(path)} | facts)
 
 
@@ -63,7 +70,9 @@ def read_folder(folder: Path) -> tuple[Cells, Provenance]:
     network, run = content["network"], provenance_of(content)
     own = {"operations": network["operations"]["name"]} if "operations" in network else {}
     origin = run.cell_origin | {"file": str(path)} | own
-    known = Provenance(searched=run.searched, cell_origin=origin, doubts=run.doubts)
+    known = Provenance(
+        searched=run.searched, cell_origin=origin, method=run.method, doubts=run.doubts
+    )
     return Cells.from_dict(network["cells"]), known
 
 

@@ -23,7 +23,7 @@ class SpectralNorm(nn.Module):
         """One value for each edge."""
         raise NotImplementedError
 
-    def normalised(self, weight: Tensor) -> Tensor:
+    def forward(self, weight: Tensor) -> Tensor:
         divisor = self.sigma(weight).view(-1, 1, 1, 1, 1) + EPSILON
         return (weight.unflatten(0, (len(divisor), -1)) / divisor).flatten(0, 1)
 

@@ -1,71 +1,59 @@
-"""Everything needed to build a supernet again, as plain values."""
+"""What may be chosen, as plain data."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
-from config.search import CANDIDATES, NODES, NONE
-from models.ops.operations import Operation
-from utils.errors import UsageError, suggestion
-
-DARTS_CANDIDATES, MSR_CANDIDATES = CANDIDATES, CANDIDATES[4:]
+NONE, SKIP = "none", "skip_connect"
+KINDS = ("normal", "reduce")
+Names = tuple[str, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class SupernetSpec:
-    candidates: tuple[str, ...] = DARTS_CANDIDATES
-    nodes: int = NODES
-    init_channels: int = 16
-    layers: int = 8
-    classes: int = 10
-    network: str = "cifar"
-    image_size: int = 32
-    partial_channels: int = 1  # PC-DARTS's K: one channel in K passes through the candidates.
-    edge_normalisation: bool = False  # PC-DARTS's β.
-    spectral_norm: bool = False  # MSR-DARTS.
+def edges_of(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
+    """Each edge's node, from 0, and the state that it reads. A cell's inputs are states too."""
+    return [(node, source) for node in range(nodes) for source in range(node + inputs)]
 
-    def __post_init__(self) -> None:
-        if repeated := [name for name in self.candidates if self.candidates.count(name) > 1]:
-            raise UsageError(f"--candidates names {repeated[0]} more than once. Name it once.")
-        if not set(self.candidates) - {NONE}:
-            raise UsageError(
-                "--candidates has no operation that a cell can keep. Add one other than none."
-            )
-        if self.layers < 3:
-            raise UsageError(
-                f"--layers {self.layers} leaves no normal cell beside the reduction cells. "
-                "Use at least 3."
-            )
-        if self.init_channels % self.partial_channels:
-            raise UsageError(
-                f"--init-channels {self.init_channels} cannot be cut into --partial-channels "
-                f"{self.partial_channels} equal parts. Use a multiple of {self.partial_channels}."
-            )
 
-    @property
-    def edges(self) -> list[tuple[int, int]]:
-        """Each edge's node and the state that it reads. Node `i` is state `i + 2`."""
-        return [(node, source) for node in range(self.nodes) for source in range(node + 2)]
-
-    @property
-    def reductions(self) -> list[bool]:
-        """For each cell, whether it is a reduction cell."""
-        return [i in (self.layers // 3, 2 * self.layers // 3) for i in range(self.layers)]
-
-    def look_up(self, operations: Mapping[str, Operation]) -> dict[str, Operation]:
-        """The candidates that compute something: all but `none`."""
-        for name in self.candidates:
-            if name != NONE and name not in operations:
-                hint = suggestion(name, operations) or f" Choose from: {', '.join(operations)}."
-                raise UsageError(
-                    f"--candidates names {name}, which is an unknown operation.{hint} "
-                    "An operation of your own needs --operations FILE.py."
-                )
-        return {name: operations[name] for name in self.candidates if name != NONE}
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"candidates": list(self.candidates)}
+@dataclass(frozen=True)
+class Space:
+    candidates: Names  # All that any edge offers, or has offered in an earlier stage.
+    offered: tuple[tuple[Names, ...], ...]  # For each kind of cell and each of its edges.
+    nodes: int
+    skeleton: str = "darts"  # Or "nb201", which has one kind of cell, with one input.
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "SupernetSpec":
-        return replace(cls(**values), candidates=tuple(values["candidates"]))
+    def alike(cls, candidates: Names, nodes: int = 4, skeleton: str = "darts") -> "Space":
+        """With the same candidates on every edge."""
+        count = 2 if skeleton == "darts" else 1
+        offered = ((candidates,) * len(edges_of(nodes, count)),) * count
+        return cls(candidates, offered, nodes, skeleton)
+
+    @property
+    def kinds(self) -> Names:
+        return KINDS[: len(self.offered)]
+
+    @property
+    def inputs(self) -> int:
+        return 2 if self.skeleton == "darts" else 1
+
+    @cached_property
+    def edges(self) -> list[tuple[int, int]]:
+        return edges_of(self.nodes, self.inputs)
+
+    def into(self, node: int) -> list[int]:
+        """The numbers of the edges that end in it."""
+        return [number for number, (end, _) in enumerate(self.edges) if end == node]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """That of α: kinds × edges × the most candidates that an edge offers."""
+        most = max(len(names) for edges in self.offered for names in edges)
+        return len(self.offered), len(self.edges), most
+
+    @cached_property
+    def names(self) -> list[list[list[str]]]:
+        """The candidate at each place of α. An edge that has fewer than others is padded."""
+        most = self.shape[2]
+        return [[[*own, *[""] * (most - len(own))] for own in edges] for edges in self.offered]
+
+    def places_of(self, *wanted: str) -> list[list[list[bool]]]:
+        return [[[name in wanted for name in edge] for edge in kind] for kind in self.names]

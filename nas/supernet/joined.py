@@ -1,6 +1,7 @@
 """A separable convolution on several edges at once, with the edges side by side as channels.
 
-Each layer is then one call, however many edges there are. No channel of one edge meets another's.
+Each layer is then one call, however many edges there are. No channel of one edge meets another's,
+so some of the edges can run alone, on their `part` of the channels.
 """
 
 from typing import Any
@@ -11,27 +12,32 @@ from torch.nn import functional as F
 
 from models.kernels.convolutions import Depthwise, depthwise, pointwise
 from models.ops.operations import Separable
-from nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm
+
+
+def _weight(layer: Any, part: slice | None) -> Tensor:
+    """A layer's `norm` is a module from its weight to the one that is used."""
+    weight = layer.norm(layer.weight) if layer.norm else layer.weight
+    return weight[part] if part else weight
 
 
 class JoinedDepthwise(Depthwise):
     def __init__(self, edges: int, channels: int, form: Separable, stride: int) -> None:
         super().__init__(edges * channels, form.size, stride, form.dilation)
-        self.norm: DepthwiseNorm | None = None
+        self.norm: nn.Module | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.norm.normalised(self.weight) if self.norm else self.weight
-        return depthwise(x, weight, self.stride[0], self.dilation[0])
+    def forward(self, x: Tensor, part: slice | None = None) -> Tensor:
+        return depthwise(x, _weight(self, part), self.stride[0], self.dilation[0])
 
 
 class JoinedPointwise(nn.Conv2d):
     def __init__(self, edges: int, channels: int) -> None:
         super().__init__(edges * channels, edges * channels, 1, groups=edges, bias=False)
-        self.norm: PointwiseNorm | None = None
+        self.norm: nn.Module | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.norm.normalised(self.weight) if self.norm else self.weight
-        return pointwise(x, weight) if self.groups == 1 else F.conv2d(x, weight, groups=self.groups)
+    def forward(self, x: Tensor, part: slice | None = None) -> Tensor:
+        weight = _weight(self, part)
+        edges = len(weight) // weight.shape[1]
+        return pointwise(x, weight) if edges == 1 else F.conv2d(x, weight, groups=edges)
 
 
 class ScaledNorm(nn.Module):
@@ -45,8 +51,8 @@ class ScaledNorm(nn.Module):
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_var", torch.ones(channels))
 
-    def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
-        mean, variance = self.running_mean, self.running_var
+    def forward(self, x: Tensor, scale: Tensor | None = None, part: slice | None = None) -> Tensor:
+        mean, variance = (v[part] if part else v for v in (self.running_mean, self.running_var))
         return F.batch_norm(x, mean, variance, scale, None, self.training)
 
 
@@ -64,21 +70,9 @@ class JoinedSeparable(nn.Module):
             for step in (stride, 1)[: form.repeats]
         )
 
-    def normalise_spectrally(self, side: int) -> None:
-        """`side` is that of the map that it reads."""
-        for spread, mix, _ in self.blocks:
-            shape = (spread.kernel_size[0], spread.stride[0], spread.dilation[0])
-            spread.norm = DepthwiseNorm(spread.weight, Geometry(mix.weight.shape[1], side, *shape))
-            mix.norm = PointwiseNorm(mix.weight, mix.groups)
-            side = -(-side // spread.stride[0])
-
-    def last_matrices(self) -> Tensor:
-        """Edges × channels × channels: the last pointwise convolution."""
-        _, mix, _ = self.blocks[-1]
-        return mix.weight.view(mix.groups, mix.weight.shape[1], -1)
-
-    def forward(self, x: Tensor, scale: Tensor) -> Tensor:
-        *earlier, (spread, mix, bn) = self.blocks
-        for block in earlier:
-            x = block(x).relu_()
-        return bn(mix(spread(x)), scale)
+    def forward(self, x: Tensor, scale: Tensor, part: slice | None = None) -> Tensor:
+        *earlier, last = self.blocks
+        for spread, mix, bn in earlier:
+            x = bn(mix(spread(x, part), part), None, part).relu_()
+        spread, mix, bn = last
+        return bn(mix(spread(x, part), part), scale, part)

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 
 from benchmarks.plain_supernet import PlainSupernet
-from nas.architecture import Learnt
-from nas.spaces.space import SupernetSpec
 
 FIGURES = json.loads((Path(__file__).parents[1] / "fixtures/golden/search.json").read_text("utf-8"))
+PARTIAL = {"edge_normalisation": True, "arch_learning_rate": 6e-4}
 SETTINGS = {
     "darts": {},
-    "darts_second_order": {},
-    "pc_darts": {"partial_channels": 4, "edge_normalisation": True},
-    "pc_darts_imagenet": {"partial_channels": 2, "edge_normalisation": True, "network": "imagenet"},
+    "darts_second_order": {"unrolled": True},
+    "pc_darts": PARTIAL | {"partial_channels": 4},
+    "pc_darts_imagenet": PARTIAL | {"partial_channels": 2, "network": "imagenet"},
 }
 
 
@@ -25,9 +24,9 @@ def z(name, *shape):
     return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
 
 
-def spec_of(name):
+def flags_of(name):
     sizes = {key: FIGURES[name][key] for key in ("init_channels", "layers", "image_size")}
-    return SupernetSpec(**sizes, **SETTINGS[name])
+    return sizes | SETTINGS[name]
 
 
 def plain_supernet(spec, own=None):
@@ -45,12 +44,11 @@ def plain_supernet(spec, own=None):
     return plain
 
 
-def architecture(spec):
-    learnt = Learnt(spec).double()
-    for name, tensor in learnt.state_dict().items():
-        for kind, row in zip(("normal", "reduce"), tensor, strict=True):
+@torch.no_grad()
+def fill(architecture):
+    for name, tensor in architecture.named_parameters():
+        for kind, row in zip(("normal", "reduce"), tensor, strict=False):
             row.copy_(z(f"{name}s_{kind}", *row.shape))
-    return learnt
 
 
 def batches(spec):

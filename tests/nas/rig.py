@@ -1,19 +1,36 @@
-"""Published keys as the lean supernet's, and a search that is small enough to read at a glance."""
+"""A search's real learner in float64, beside a plain supernet with the same weights."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
-from exchange.flat import FlatNetwork
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from config.request import Request
+from config.resolve import DataTraits, resolve
+from exchange.base import Votes
+from exchange.optimizer import Rates
+from exchange.world import World
 from models.kernels.dense_maps import dense
-from models.ops.operations import OPERATIONS
-from nas.gradients import Gradients, VirtualStep, first_order, second_order
-from nas.passes import Wanted, run_pass
+from models.ops.operations import OPERATIONS, Operation
+from models.spec import NetworkSpec
+from nas.architecture import Architecture
+from nas.deriving import Deriver
+from nas.hooks import Hooks
+from nas.judge import Judge
+from nas.learner import Learner
+from nas.method import Progress
+from nas.options import SearchOptions
+from nas.stages import Stages
 from nas.supernet.network import Supernet
+from tests.nas import golden
+from training.data import Ready
+from training.optimizer import distributed_optimizer
 
 RATE = 0.025
+SMALL = {"nodes": 2, "init_channels": 4, "layers": 3, "image_size": 9}
+START = Progress(0, 50, step=1)
 _EDGES = re.compile(r"cells\.(\d+)\.leaving\.(\d+)\.(\w+)\.(\d+)\.(.*)")
 
 
@@ -24,8 +41,12 @@ def as_lean(published, spec, keys):
         if not (match := _EDGES.fullmatch(key)):
             return published[re.sub(r"(preprocess\d)\.(\d)", r"\1.op.\2", key)]
         cell, state, kind, column, rest = match.groups()
-        numbers = [i for i, (_, source) in enumerate(spec.edges) if source == int(state)]
-        prefixes = [f"cells.{cell}._ops.{number}._ops.{column}." for number in numbers]
+        prefixes = [
+            f"cells.{cell}._ops.{number}._ops.{offered.index(int(column))}."
+            for number, (_, source) in enumerate(spec.space.edges)
+            if source == int(state)
+            and int(column) in (offered := spec.columns_on(spec.kinds[int(cell)], number))
+        ]
         if kind == "shared":
             return published[prefixes[0] + rest.removeprefix("op.")]
         if kind == "separate":
@@ -38,52 +59,67 @@ def as_lean(published, spec, keys):
     return {key: find(key) for key in keys}
 
 
-def lean_copy(plain, spec, operations=OPERATIONS):
-    supernet = Supernet(spec, operations).double().placed(torch.device("cpu"))
-    supernet.load_state_dict(as_lean(plain.state_dict(), spec, supernet.state_dict()))
-    return supernet
+def stages_of(recipe="darts", classes=10, **flags):
+    flags = {"precision": "fp32", "arch_start_epoch": 0} | SearchOptions.spelled_out(flags)
+    options = resolve(Request(recipe, {}, flags, asks=SearchOptions), 1, DataTraits(32))
+    sizes = ("network", "init_channels", "layers", "image_size")
+    sizes = {name: getattr(options, name) for name in sizes}
+    return Stages(options, NetworkSpec(name="", classes=classes, **sizes))
 
 
-def alone(tensor):
-    return tensor
+def ready(batch):
+    images, labels = batch
+    factors = images.new_tensor([1 / len(labels), 1])
+    return [Ready(dense(images), labels, None, factors, np.zeros(1), {})]
 
 
-class Search:
-    def __init__(self, supernet, architecture, architecture_rate=3e-4):
-        self.supernet, self.architecture = supernet, architecture
-        self.flat, self.alphas = FlatNetwork(supernet), FlatNetwork(architecture)
-        self.rates = Rates(architecture_rate)
-        sgd = OptimizerSettings(weight_decay=3e-4, grad_clip=5)
-        adam = OptimizerSettings(optimizer="adam", momentum=0.5, weight_decay=1e-3)
-        self.sgd, self.adam = (
-            FlatOptimizer(flat, settings, flat.weights, flat.gradient)
-            for flat, settings in ((self.flat, sgd), (self.alphas, adam))
-        )
+class Rig:
+    def __init__(
+        self, recipe="darts", stage=0, of=None, own=None, plain=True, dtype=torch.float64, **flags
+    ):
+        """`of` is the stage's space. With `plain`, its weights and α follow `golden`'s formula."""
+        self.stages = stages_of(recipe, **flags)
+        options = self.options = self.stages.options
+        hooks = Hooks(options, of or options.first_space)
+        self.spec = spec = self.stages.spec(stage, of or options.first_space)
+        operations = OPERATIONS | {name: Operation(build) for name, build in (own or {}).items()}
+        supernet = Supernet(spec, operations, partial(hooks.call, "adapt"))
+        self.supernet = supernet.to(dtype).placed(torch.device("cpu"))
+        self.architecture = Architecture(hooks, spec).to(dtype)
+        self.method = self.architecture.method
+        if plain:
+            self.plain = golden.plain_supernet(spec, own)
+            golden.fill(self.architecture)
+            self.copy_plain()
+        self.optimizer = distributed_optimizer(supernet, options, World())
+        self.learner = Learner(supernet, self.architecture, self.optimizer)
+
+    def copy_plain(self):
+        own = as_lean(self.plain.state_dict(), self.spec, self.supernet.state_dict())
+        self.supernet.load_state_dict(own)
+
+    def notify(self, hook, now=START):
+        self.architecture.notify(hook, Judge(self.learner, None, 0), now)
+
+    def mixing(self, purpose="score"):
+        return self.architecture.mixing(replace(START, purpose=purpose))
 
     def gradients(self, batch, wanted):
-        images, labels = batch
-        found = Gradients(self.flat.gradient.zero_(), self.alphas.gradient.zero_())
-        factor = images.new_tensor(1 / len(labels))
-        loss, _ = run_pass(self.supernet, self.architecture, wanted, dense(images), labels, factor)
-        self.loss = loss * factor
+        """Sets `loss` too."""
+        sums, mixing = [], self.learner._mix(replace(START, purpose="alpha"))
+        found = self.learner._gradients(ready(batch), mixing, sums, wanted)
+        self.loss = sums[0][0] / len(batch[1])
         return found
 
-    def architecture_gradient(self, training, validation, unrolled, average=alone):
-        training, validation = (partial(self.gradients, b) for b in (training, validation))
-        if not unrolled:
-            return first_order(validation, average)
-        state = next(iter(self.sgd.inner.state.values()), {})
-        step = VirtualStep(RATE, 0.9, 3e-4, state.get("momentum_buffer"))
-        statistics = (self.flat.statistics, self.flat.counters)
-        return second_order(training, validation, average, self.flat.weights, statistics, step)
+    def step(self, training, validation, now=START):
+        """Returns the training loss."""
+        self.optimizer.begin_step()
+        self.notify("before_step", now)
+        update = partial(self.optimizer.step, Rates(RATE), Votes())
+        _, sums = self.learner.step(ready(training), ready(validation), Rates(RATE), now, update)
+        return sums[0][0] / len(training[1])
 
-    def update_architecture(self, gradient):
-        self.alphas.gradient.copy_(gradient)
-        self.adam.step(self.rates, self.adam.norm(self.rates))
-
-    def update_weights(self, training):
-        """Returns the gradient's norm before the clip."""
-        self.gradients(training, Wanted.WEIGHTS)
-        norm = self.sgd.norm(Rates(RATE))
-        self.sgd.step(Rates(RATE), norm)
-        return norm
+    def cells(self, scores=None):
+        architecture, limit = self.architecture, self.options.max_skips
+        deriver = Deriver(architecture.space, architecture.rule, limit, None, self.method.by_source)
+        return deriver.derive(architecture.scores(START) if scores is None else scores, False).cells

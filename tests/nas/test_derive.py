@@ -1,22 +1,28 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
 from models.genotype.arch import resolve_arch
 from models.genotype.wiring import Cells
-from nas.architecture import Learnt
-from nas.derive import derive_cells, has_collapsed, random_cells
-from nas.spaces.space import SupernetSpec
+from nas.spaces.catalog import DARTS
+from nas.spaces.rules import cells_of, has_collapsed, random_scores, strongest, with_few_skips
+from nas.spaces.space import Space
 
 SKIP, CONV = "skip_connect", "sep_conv_3x3"
-SPEC = SupernetSpec(candidates=("none", SKIP, CONV), nodes=2)
+SPACE = Space.alike(("none", SKIP, CONV), nodes=2)
 
 
 def derived(alpha, max_skips=None):
-    learnt = Learnt(SPEC)
-    learnt.load_state_dict({"alpha": torch.as_tensor(alpha).expand(2, 5, 3)})
-    return derive_cells(SPEC, learnt.scores(), max_skips)
+    scores = torch.as_tensor(alpha).float().expand(2, 5, 3).softmax(2)
+    return cells_of(
+        SPACE, with_few_skips(SPACE, partial(strongest, SPACE), max_skips)(scores), scores
+    )
+
+
+def random_cells(space, seed):
+    return cells_of(space, strongest(space, scores := random_scores(space, seed)), scores)
 
 
 def test_edges_are_ranked_by_their_softmax_with_none_in_it():
@@ -47,7 +53,7 @@ def test_the_weakest_skips_give_way_in_the_normal_cell(most, expected):
 
 
 def test_random_cells_follow_from_the_seed_and_favour_no_operation():
-    spec = SupernetSpec()
+    spec = Space.alike(DARTS)
     cells = [random_cells(spec, seed) for seed in range(100)]
     assert random_cells(spec, 7) == cells[7] == Cells.from_dict(cells[7].to_dict())
     assert len(set(cells)) == 100

@@ -42,7 +42,8 @@ def row(epoch, **changes):
     ],
 )
 def test_doubts_follow_from_the_rows(recipe, history, inside, expected):
-    found = doubts(options_for(recipe=recipe), Progress(history=history, evaluations=inside))
+    progress = Progress(history=history, evaluations=inside)
+    found = doubts(options_for(recipe=recipe), progress, learns=recipe != "msr-darts")
     assert all(word in doubt for word, doubt in zip(expected, found, strict=True))
 
 

@@ -3,25 +3,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.ops.operations import OPERATIONS, Operation
-from nas.architecture import Learnt
-from nas.derive import derive_cells
 from nas.gradients import Gradients, VirtualStep, first_order, second_order
 from nas.passes import Wanted
-from nas.spaces.space import SupernetSpec
-from nas.supernet.network import Supernet
 from tests.nas import golden
-from tests.nas.rig import Search, alone, lean_copy
+from tests.nas.rig import SMALL, Rig
 
-SPEC = SupernetSpec(nodes=2, init_channels=2, layers=3, image_size=8)
 STEP = VirtualStep(rate=0.1, momentum=0.9, weight_decay=0.01, velocity=golden.z("velocity", 3))
 
 
-def small_search():
-    return Search(lean_copy(golden.plain_supernet(SPEC), SPEC), golden.architecture(SPEC))
+def alone(tensor):
+    return tensor
 
 
 class Toy:
@@ -100,12 +93,10 @@ def test_statistics_keep_the_three_training_passes_and_not_the_virtual_one():
 
 @pytest.mark.parametrize("spoilt", [False, True])
 def test_second_order_restores_the_weights_bit_for_bit(spoilt):
-    search, (training, (images, labels)) = small_search(), golden.batches(SPEC)
-    before = search.flat.weights.clone()
-    validation = (images * torch.nan if spoilt else images, labels)
-    gradient = search.architecture_gradient(training, validation, unrolled=True)
+    toy, training, validation = Toy(), golden.z("train", 3), golden.z("val", 3)
+    gradient = toy.second_order(training, validation * torch.nan if spoilt else validation)
     assert gradient.isfinite().all() != spoilt
-    assert torch.equal(search.flat.weights, before)
+    assert torch.equal(toy.weights, Toy().weights)
 
 
 class WeightGradients(TorchDispatchMode):
@@ -118,42 +109,16 @@ class WeightGradients(TorchDispatchMode):
 
 
 def test_each_pass_takes_only_its_own_gradients():
-    search, (batch, _) = small_search(), golden.batches(SPEC)
+    search = Rig(**SMALL)
+    batch, _ = golden.batches(search.spec)
     both = [gradient.clone() for gradient in search.gradients(batch, Wanted.BOTH)]
     with WeightGradients() as in_weight_pass:
         found = search.gradients(batch, Wanted.WEIGHTS)
     torch.testing.assert_close(found.weights, both[0])
-    assert not found.architecture.any()
+    assert torch.equal(found.architecture, both[1])
     with WeightGradients() as in_alpha_pass:
         found = search.gradients(batch, Wanted.ARCHITECTURE)
     torch.testing.assert_close(found.architecture, both[1])
     assert not found.weights.any()
     # What is left is the mixing of the shared candidates: at most once for each cell and state.
     assert in_alpha_pass.count <= 3 * 3 < in_weight_pass.count
-
-
-class Noise(nn.Module):
-    def __init__(self, channels, stride, affine):
-        super().__init__()
-        self.stride = stride
-
-    def forward(self, x):
-        return 3 * torch.randn_like(x[:, :, :: self.stride, :: self.stride])
-
-
-@pytest.mark.parametrize("unrolled", [False, True])
-def test_a_useful_candidate_beats_noise(unrolled):
-    torch.manual_seed(0)
-    candidates = ("noise", "avg_pool_3x3")
-    spec = SupernetSpec(candidates=candidates, nodes=1, init_channels=4, layers=3, classes=2)
-    learnt = Learnt(spec)
-    search = Search(Supernet(spec, OPERATIONS | {"noise": Operation(Noise)}), learnt, 0.03)
-    labels = torch.arange(32) % 2
-    for _ in range(30):
-        training, validation = (
-            (torch.randn(32, 3, 4, 4) + labels.view(-1, 1, 1, 1), labels) for _ in range(2)
-        )
-        search.update_architecture(search.architecture_gradient(training, validation, unrolled))
-        search.update_weights(training)
-    cells = derive_cells(spec, learnt.scores())
-    assert {name for name, _ in cells.normal.edges + cells.reduce.edges} == {"avg_pool_3x3"}

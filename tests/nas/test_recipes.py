@@ -12,11 +12,11 @@ from config.departures import departures
 from config.request import read_request
 from config.resolve import DataTraits, resolve
 from config.resuming import FirstStart, resumed_options
-from config.search import SearchOptions
 from loaders.files.source import FileStore
 from loaders.sets.datasets import open_dataset
 from loaders.sets.finding import SAMPLE, DataPaths
 from models.genotype.arch import resolve_arch
+from nas.options import SearchOptions
 from nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
 from tests.support import checkpoint, train_here

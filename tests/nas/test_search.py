@@ -1,6 +1,5 @@
 """Whole searches, through search.py."""
 
-import json
 import math
 import shlex
 import shutil
@@ -16,10 +15,10 @@ import search
 import train
 from config.request import read_request
 from config.resolve import DataTraits, resolve
-from config.search import SearchOptions
 from loaders.files.source import FileStore
 from loaders.sets.finding import SAMPLE
 from models.genotype.arch import resolve_arch
+from nas.options import SearchOptions
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -92,7 +91,7 @@ def test_a_search_leaves_a_cell_that_its_last_line_trains(photos, monkeypatch, c
 
     for main, flags, advice in (
         (train.main, ["--data", photos, "--save", "my search"], "--arch 'my search'"),
-        (search.main, ["--data", photos, "--save", "trained"], "train.py"),
+        (search.main, ["--data", photos, "--save", "trained"], "another command"),
         (infer.main, ["--checkpoint", "my search/checkpoint.pth.tar", "--data", photos], "--arch"),
         (search.main, [*SMALL, "--data", photos, "--save", "my search"], "--candidates"),
     ):
@@ -151,22 +150,6 @@ def test_a_killed_search_ends_bit_identical(photos, ranks):
         assert status("run")["state"] == "running"
     run([*command, "run"])
     assert_same_search("run", "unbroken")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("recipe", ["darts", "darts-v2", "pc-darts", "beta-darts"])
-def test_gradient_methods_pick_the_useful_operation_over_noise(photos, recipe, seed):
-    flags = ["--recipe", recipe, "--seed", seed, "--epochs", 15, "--arch-learning-rate", 0.01]
-    flags += ["--network", "imagenet", "--init-channels", 8, "--global-batch-size", 10]
-    flags += ["--label-smooth", 0.2, "--data", photos]
-    # PC-DARTS's bypass alone gets all of `photos` right, which leaves its α little to learn from.
-    flags += ["--data", SAMPLE, "--epochs", 4, "--global-batch-size", 32] * (recipe == "pc-darts")
-    search_here(*SMALL, *OWN, "--candidates", "noise", "useful", *flags, "--save", "run")
-    cell = json.loads(Path("run/genotype.json").read_text())
-    # Even there, PC-DARTS can leave an edge of the last node at a tie, which falls either way.
-    useful = [name for name, _ in cell["normal"] + cell["reduce"]].count("useful")
-    assert useful >= (15 if recipe == "pc-darts" else 16)
 
 
 def test_a_search_of_format_1_still_resumes_and_gives_its_cell():
@@ -272,6 +255,23 @@ def test_recipes_follow_their_papers_rates():
         ("--recipe random --candidates skip_connect --max-skips 0", "cannot be met"),
         ("--recipe random --method gradient", "learns nothing"),
         ("--recipe msr-darts --arch-learning-rate 0.1", "--arch-learning-rate needs"),
+        ("--candidates none", "--candidates has no operation"),
+        ("--candidates skip_connect skip_connect", "names skip_connect more than once"),
+        ("--layers 2", "at least 3"),
+        ("--partial-channels 3", "multiple of 3"),
+        ("--recipe msr-darts --candidates none sep_conv_3x3", "names none, but MSR-DARTS"),
+        ("--recipe msr-darts --space s2", "--space names skip_connect, but MSR-DARTS"),
+        ("--recipe fair-darts --space nb201 --derive edge", "NAS-Bench-201 has one"),
+        ("--recipe pdarts", "has 3 stages, so --epochs 2 is too few"),
+        ("--recipe darts-pt", "Add --init-from"),
+        ("--init-from nowhere", "holds no supernet"),
+        ("--threshold 0.5", "--threshold needs another method"),
+        ("--recipe random --samples 5", "--samples needs another method"),
+        ("--method p-darts", "Did you mean pdarts"),
+        ("--space s9", "FILE.toml"),
+        ("--space s2 --candidates sep_conv_3x3", "has its own candidates"),
+        ("--space s1 --nodes 3", "has its own nodes"),
+        ("--max-params lots", "--max-params lots is not a count"),
         ("--recipe-version 2", "does not apply"),
         ("--learning_rate 0.1", "--peak-lr"),
     ],

@@ -4,22 +4,19 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from exchange.flat import FlatNetwork
-from nas.architecture import StableRanks
-from nas.derive import derive_cells
 from nas.methods.spectral import power_iteration
-from nas.spaces.space import MSR_CANDIDATES, SupernetSpec
 from nas.supernet.joined import JoinedDepthwise, JoinedPointwise
-from nas.supernet.network import Supernet
+from tests.nas.rig import Rig
 
-SPEC = SupernetSpec(
-    candidates=MSR_CANDIDATES, spectral_norm=True, nodes=2, init_channels=2, layers=3, image_size=5
-)
+
+def search(seed=0, dtype=torch.float64):
+    torch.manual_seed(seed)
+    sizes = {"nodes": 2, "init_channels": 2, "layers": 3, "image_size": 5}
+    return Rig("msr-darts", plain=False, dtype=dtype, **sizes)
 
 
 def build(seed=0, dtype=torch.float64):
-    torch.manual_seed(seed)
-    return Supernet(SPEC).to(dtype).placed(torch.device("cpu"))
+    return search(seed, dtype).supernet
 
 
 def sides_read(supernet):
@@ -48,7 +45,6 @@ def largest(conv, side):
 @torch.no_grad()
 def test_power_iteration_rises_to_each_edges_largest_singular_value():
     supernet = build(dtype=torch.float32)
-    FlatNetwork(supernet)
     sides = sides_read(supernet)
     assert len(sides) == 3 * 3 * (4 + 4 + 2 + 2)
     exact = torch.cat([largest(conv, side) for conv, side in sides.items()])
@@ -95,8 +91,8 @@ def test_the_seed_and_the_state_dict_decide_everything():
 
 @torch.no_grad()
 def test_stable_ranks_are_those_of_the_last_convolution_on_the_map_that_it_reads():
-    supernet, architecture = build(), StableRanks(SPEC).double()
-    architecture.refresh(supernet)
+    (rig := search()).notify("after_epoch")
+    supernet, architecture = rig.supernet, rig.architecture
     sides, expected = sides_read(supernet), torch.zeros(3, 5, 4, dtype=torch.float64)
     # Each edge's state, and its place among the edges that leave that state.
     places = [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0)]
@@ -107,16 +103,15 @@ def test_stable_ranks_are_those_of_the_last_convolution_on_the_map_that_it_reads
                 values = singular_values(conv, conv.weight.chunk(conv.groups)[place], sides[conv])
                 expected[i, number, column] = values.square().sum() / values[0] ** 2
     torch.testing.assert_close(architecture.ranks, expected)
-    torch.testing.assert_close(architecture(), torch.softmax(-expected, 2))
+    torch.testing.assert_close(rig.mixing(), torch.softmax(-expected, 2))
 
 
 def test_the_cell_has_the_lowest_mean_ranks():
-    architecture = StableRanks(SPEC)
-    ranks = architecture.ranks.fill_(100)
+    ranks = (rig := search()).architecture.ranks.fill_(100)
     ranks[0, 1, 2], ranks[0, 0, 1], ranks[0, 4, 3], ranks[0, 2, 0] = 10, 20, 30, 40
     # On the reduction cells' first edge, the means are 55 and 50.
     ranks[1, 0, 0], ranks[1:, 0, 3] = 10, 50
-    cells = derive_cells(SPEC, architecture.scores())
+    cells = rig.cells()
     assert cells.normal.edges == [
         ("dil_conv_3x3", 1),
         ("sep_conv_5x5", 0),

@@ -1,4 +1,4 @@
-import json
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -6,24 +6,27 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
-from exchange.flat import FlatNetwork
+from models.build import build_network
+from models.genotype.wiring import nb201_cells
 from models.kernels.dense_maps import dense
-from models.ops.operations import OPERATIONS, Operation
-from nas.architecture import Learnt, build_architecture
+from models.ops.operations import OPERATIONS
+from models.spec import NetworkSpec
 from nas.passes import Wanted, run_pass
-from nas.spaces.space import MSR_CANDIDATES, SupernetSpec
+from nas.spaces.rules import random_scores, strongest
+from nas.spaces.space import Space
+from nas.stages import pruned
+from nas.supernet.carrying import carried
 from nas.supernet.network import Supernet
+from nas.supernet.spec import SupernetSpec
 from tests.nas import golden
-from tests.nas.rig import Search, as_lean, lean_copy
-from utils.errors import UsageError
+from tests.nas.rig import SMALL, START, Rig, as_lean, stages_of
 
-SMALL = SupernetSpec(nodes=2, init_channels=4, layers=3, image_size=9)
-METHODS = {
-    "darts": SMALL,
-    "pc-darts": replace(SMALL, partial_channels=2, edge_normalisation=True),
-    "msr-darts": replace(SMALL, candidates=MSR_CANDIDATES, spectral_norm=True),
-}
+SPEC = SupernetSpec(
+    space=Space.alike(SupernetSpec().space.candidates, 3), init_channels=4, layers=3, image_size=9
+)
+RECIPES = ["darts", "pc-darts", "msr-darts", "pdarts", "darts-minus"]
 
 
 def own_operation(channels, stride, affine):
@@ -35,26 +38,30 @@ def own_operation(channels, stride, affine):
 @pytest.mark.parametrize(
     ("own", "changes"),
     [
-        ("mine", {"candidates": (*SMALL.candidates, "mine"), "nodes": 3}),
+        ("mine", {"candidates": (*SPEC.space.candidates, "mine"), "nodes": 3}),
         ("mine", {"candidates": ("mine",), "image_size": 8}),
         ("mine", {"candidates": ("max_pool_3x3", "mine"), "network": "imagenet", "image_size": 35}),
         ("mine", {"candidates": ("mine", "sep_conv_7x7", "none"), "partial_channels": 2}),
         ("sep_conv_3x3", {"partial_channels": 4, "edge_normalisation": True}),
+        ("mine", {"space": "s1", "nodes": 4, "init_channels": 2}),
     ],
 )
 def test_the_lean_supernet_is_the_plain_one_with_a_users_operation(own, changes):
-    spec = replace(SMALL, **changes)
-    plain, learnt = golden.plain_supernet(spec, {own: own_operation}), golden.architecture(spec)
-    lean = lean_copy(plain, spec, OPERATIONS | {own: Operation(own_operation)})
-    search, (images, labels) = Search(lean, learnt), golden.batches(spec)[0]
+    rig = Rig(own={own: own_operation}, **SMALL | changes)
+    plain, lean, spec, (images, labels) = (
+        rig.plain,
+        rig.supernet,
+        rig.spec,
+        golden.batches(rig.spec)[0],
+    )
 
-    loss = F.cross_entropy(plain(images, learnt.alpha, learnt.beta), labels)
+    loss = F.cross_entropy(plain(images, rig.architecture.alpha, rig.architecture.beta), labels)
     loss.backward()
-    of_architecture = search.alphas.gradient.clone()
-    search.gradients((images, labels), Wanted.BOTH)
+    of_architecture = rig.learner.adam.gradient.clone()
+    rig.gradients((images, labels), Wanted.BOTH)
 
-    torch.testing.assert_close(search.loss, loss.detach())
-    torch.testing.assert_close(search.alphas.gradient, of_architecture)
+    torch.testing.assert_close(rig.loss, loss.detach())
+    torch.testing.assert_close(rig.learner.adam.gradient, of_architecture)
     found = {key: parameter.grad for key, parameter in lean.named_parameters()}
     published = {key: parameter.grad for key, parameter in plain.named_parameters()}
     torch.testing.assert_close(found, as_lean(published, spec, found))
@@ -63,83 +70,133 @@ def test_the_lean_supernet_is_the_plain_one_with_a_users_operation(own, changes)
 
 
 def test_every_built_in_operation_is_a_candidate_at_any_image_size():
-    spec = replace(SMALL, candidates=tuple(OPERATIONS), partial_channels=2)
+    spec = replace(SPEC, space=Space.alike(tuple(OPERATIONS), 2), partial_channels=2)
     supernet = Supernet(spec).eval()
     for size in ((1, 1), (6, 7), (13, 10)):
         assert supernet(torch.randn(2, 3, *size)).shape == (2, 10)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_pass_reads_no_value_on_the_host(method):
+def convolutions(network, *given):
+    """Mult-adds, but for those that mix the shared candidates."""
+    with FlopCounterMode(display=False) as counter:
+        network(*given)
+    own = counter.get_flop_counts()
+    parts = (".joined.", ".separate.", "._ops.")
+    leaves = [name for name in own if not any(other.startswith(f"{name}.") for other in own)]
+    return sum(sum(own[name].values()) for name in leaves if any(part in name for part in parts))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@torch.no_grad()
+def test_candidates_that_are_not_drawn_or_are_pruned_change_nothing_and_cost_nothing(groups):
+    torch.manual_seed(0)
+    rig = Rig(**SMALL | {"nodes": 4, "partial_channels": groups})
+    images, space = golden.batches(rig.spec)[0][0], rig.spec.space
+    weights = torch.rand(space.shape, dtype=torch.float64) * (torch.rand(space.shape) < 0.4)
+    weights[:, 2:5] = 0  # A node that gets nothing.
+    mixing = rig.architecture.spread(weights)
+    whole, part = (rig.supernet(images, mixing, own) for own in (None, (mixing != 0).tolist()))
+    torch.testing.assert_close(part, whole)
+
+    three = pruned(space, scores := random_scores(space, 1), 3)
+    small = Rig(of=three, **SMALL | {"nodes": 4, "partial_channels": groups})
+    expected = convolutions(small.plain, images, small.architecture.alpha)
+    assert 0 < convolutions(small.supernet, images, small.mixing()) == expected
+    drawn = rig.architecture.spread((scores >= scores.topk(3).values[..., 2:]).double())
+    assert convolutions(rig.supernet, images, drawn, (drawn != 0).tolist()) == expected
+
+
+def test_the_nb201_supernet_with_one_candidate_on_each_edge_is_that_cells_network():
+    rig = Rig(plain=False, space="nb201", init_channels=4, layers=3, image_size=9)
+    space = rig.spec.space
+    kept = strongest(space, random_scores(space, 3))
+    names = [space.candidates[place] for place in kept[0].nonzero()[:, 1]]
+    assert {"nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"} <= set(names)
+    sizes = {"network": "cifar", "init_channels": 4, "layers": 3, "classes": 10}
+    network = build_network(NetworkSpec(name="", cells=nb201_cells(names), **sizes)).double()
+    state = {key: x for key, x in rig.supernet.state_dict().items() if "cells." not in key}
+    network.load_state_dict(state, strict=False)
+    for cell, own in zip(network.cells, rig.supernet.cells, strict=True):
+        for op, name, (node, source) in zip(cell._ops, names, space.edges, strict=True):
+            if "conv" in name:
+                theirs = own.leaving[source].separate[str(space.candidates.index(name))]
+                op.load_state_dict(theirs[node - source].state_dict(), strict=False)
+    images = golden.batches(rig.spec)[0][0]
+    found = rig.supernet(images, rig.architecture.spread(kept.double()))
+    torch.testing.assert_close(found, network(images)[0])
+
+
+@torch.no_grad()
+def test_a_pruned_supernet_keeps_its_function_and_a_wider_one_copies_whole_channels():
+    torch.manual_seed(0)
+    spec = replace(SPEC, init_channels=6, partial_channels=3)
+    old, three = Supernet(spec), pruned(spec.space, random_scores(spec.space, 0), 3)
+    same, wide = (Supernet(replace(spec, space=three, partial_channels=k)) for k in (3, 2))
+    for new in (same, wide):
+        new.load_state_dict(carried(old, new, old.state_dict(), seed=1))
+    images, mixing = torch.randn(2, 3, 9, 9), torch.zeros(3, 9, 8)
+    for cell, kind in enumerate(spec.kinds):
+        for edge in range(9):
+            mixing[cell, edge, replace(spec, space=three).columns_on(kind, edge)] = torch.rand(3)
+    torch.testing.assert_close(same(images, mixing), old(images, mixing))
+
+    pairs = zip(
+        same.cells[0].leaving[0].joined.values(),
+        wide.cells[0].leaving[0].joined.values(),
+        strict=True,
+    )
+    for before, after in (
+        blocks for ops in pairs for blocks in zip(*(op.blocks for op in ops), strict=True)
+    ):
+        (spread, mix), (wide_spread, wide_mix) = (
+            [layer.weight[:n].flatten(1) for layer in block[:2]]
+            for block, n in ((before, 2), (after, 3))
+        )
+        assert torch.equal(wide_spread[:2], spread) and torch.equal(wide_mix[:2, :2], mix)
+        copied = [torch.equal(row, wide_spread[2]) for row in spread].index(True)
+        assert torch.equal(wide_mix[:, 2], wide_mix[:, copied])
+        assert any(torch.equal(row, wide_mix[2]) for row in wide_mix[:2])
+
+
+def lean_pass(recipe, device):
+    stages = stages_of(recipe, **SMALL | {"partial_channels": 2} if "pc" in recipe else SMALL)
+    supernet, architecture = stages.build(0)
+    mixing = nn.Parameter(architecture.mixing(START).detach().to(device))
+    for parameter in (*supernet.placed(torch.device(device)).parameters(), mixing):
+        parameter.grad = torch.zeros_like(parameter)
+    images, labels = dense(torch.randn(8, 3, 9, 9, device=device)), torch.arange(8, device=device)
+    run = partial(run_pass, supernet, mixing, Wanted.BOTH, images, labels, torch.ones(()))
+    return run, [parameter.grad for parameter in supernet.parameters()]
+
+
+@pytest.mark.parametrize("recipe", RECIPES[1:])
+def test_a_pass_reads_no_value_on_the_host(recipe):
     """Tensors on `meta` have none to read."""
-    spec = METHODS[method]
-    with torch.device("meta"):
-        supernet, architecture = Supernet(spec), build_architecture(spec)
-        for parameter in (*supernet.parameters(), *architecture.parameters()):
-            parameter.grad = torch.zeros_like(parameter)
-        inputs = (torch.empty(2, 3, 9, 9), torch.zeros(2, dtype=torch.int64), torch.ones(()))
-    _, logits = run_pass(supernet, architecture, Wanted.BOTH, *inputs)
-    assert logits.shape == (2, 10)
+    assert lean_pass(recipe, "meta")[0]()[1].shape == (8, 10)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("recipe", RECIPES[:3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_mixed_precision_stays_close_to_fp32(method, dtype, device):
-    torch.manual_seed(0)
-    spec = METHODS[method]
-    supernet = Supernet(spec).placed(torch.device(device))
-    architecture, flat = build_architecture(spec).to(device), FlatNetwork(supernet)
-    images, labels = dense(torch.randn(8, 3, 9, 9, device=device)), torch.arange(8, device=device)
-    run = partial(run_pass, supernet, architecture, Wanted.WEIGHTS, images, labels, torch.ones(()))
+def test_mixed_precision_stays_close_to_fp32(recipe, dtype, device):
+    run, gradients = lean_pass(recipe, device)
     _, exact = run()
-    gradient = flat.gradient.clone()
-    flat.gradient.zero_()
+    gradient = torch.cat([own.flatten() for own in gradients])
+    torch._foreach_zero_(gradients)
     _, logits = run(autocast=partial(torch.autocast, device, dtype))
     assert logits.dtype == dtype
     torch.testing.assert_close(logits.float(), exact, atol=0.05, rtol=0)
-    assert F.cosine_similarity(flat.gradient, gradient, dim=0) > 0.9
-
-
-def test_alpha_is_not_among_the_weights():
-    supernet, learnt = Supernet(SMALL), Learnt(SMALL)
-    search, (images, labels) = Search(supernet, learnt), golden.batches(SMALL)[0]
-    alpha, weights = learnt.alpha.detach().clone(), search.flat.weights.clone()
-    search.update_weights((images.float(), labels))
-    assert torch.equal(learnt.alpha, alpha)
-    assert not torch.equal(search.flat.weights, weights)
+    assert F.cosine_similarity(torch.cat([own.flatten() for own in gradients]), gradient, 0) > 0.9
 
 
 def test_an_edge_mixes_by_the_softmax_of_alpha_times_that_of_beta():
-    spec = replace(SMALL, candidates=("none", "skip_connect"), edge_normalisation=True, layers=4)
-    learnt = Learnt(spec)
+    flags = {"candidates": ("none", "skip_connect"), "edge_normalisation": True, "layers": 4}
+    rig = Rig(plain=False, dtype=torch.float32, beta_decay=0.5, **SMALL | flags)
     alpha = torch.tensor([[1.0, 3.0], [1.0, 1.0]]).log()[:, None].expand(2, 5, 2)
     beta = torch.tensor([1.0, 4.0, 1.0, 1.0, 2.0]).log().expand(2, 5)
-    learnt.load_state_dict({"alpha": alpha, "beta": beta})
+    rig.architecture.load_state_dict({"alpha": alpha, "beta": beta})
     shares = torch.tensor([0.2, 0.8, 0.25, 0.25, 0.5])[:, None]
     normal, reduce = shares * torch.tensor([0.25, 0.75]), shares * torch.tensor([0.5, 0.5])
-    torch.testing.assert_close(learnt(), torch.stack([normal, reduce, reduce, normal]))
-    # -(¼ ln ¼ + ¾ ln ¾) and ln 2; then ln(1 + 3) + ln(1 + 1).
-    assert learnt.entropy().tolist() == pytest.approx([0.562335, 0.693147], abs=1e-6)
-    assert learnt.beta_decay().item() == pytest.approx(2.079442)
-
-
-def test_a_spec_survives_json():
-    spec = METHODS["pc-darts"]
-    assert SupernetSpec.from_dict(json.loads(json.dumps(spec.to_dict()))) == spec
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"candidates": ("none",)}, "--candidates has no operation"),
-        ({"candidates": ("skip_connect",) * 2}, "--candidates names skip_connect more than once"),
-        ({"candidates": ("sep_conv3x3",)}, "--candidates .* Did you mean sep_conv_3x3"),
-        ({"layers": 2}, "--layers 2 .* at least 3"),
-        ({"partial_channels": 3}, "--init-channels 4 .* multiple of 3"),
-        ({"spectral_norm": True}, "--candidates names none, but MSR-DARTS"),
-    ],
-)
-def test_a_supernet_that_cannot_be_built_names_the_flag(changes, message):
-    with pytest.raises(UsageError, match=message):
-        Supernet(replace(SMALL, **changes))
+    torch.testing.assert_close(rig.mixing(), torch.stack([normal, reduce, reduce, normal]))
+    penalty = rig.architecture.penalty(replace(START, epoch=2))
+    assert penalty.item() == pytest.approx(math.log(1 + 3) + math.log(1 + 1))

@@ -8,7 +8,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import numpy as np
 import torch
 
-from config.search import MethodOptions
 from exchange.base import Votes
 from exchange.flat import FlatNetwork, Group
 from exchange.joining import join_world
@@ -18,10 +17,10 @@ from exchange.sync import AllReduce
 from models.build import build_network
 from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
-from nas.architecture import Learnt
 from nas.gradients import Gradients
-from nas.learner import ArchitectureLearner
-from nas.spaces.space import SupernetSpec
+from nas.learner import Learner
+from nas.method import Progress
+from tests.nas.rig import SMALL, stages_of
 
 world = join_world()
 device = torch.device("cuda", world.local_rank) if "--cuda" in sys.argv else torch.device("cpu")
@@ -107,11 +106,11 @@ def check_statistics_are_averaged():
 
 
 def check_all_ranks_learn_one_architecture_from_the_mean_gradient():
-    torch.manual_seed(0)
-    options = MethodOptions(arch_weight_decay=0)
-    learner = ArchitectureLearner(Learnt(SupernetSpec()).to(device), make(0)[1], options)
-    own = Gradients(None, torch.full_like(learner.flat.gradient, 3.0 * world.rank - 1))
-    assert learner.step(None, lambda wanted: own, RATE, epoch=0)
+    supernet, architecture = stages_of(**SMALL, arch_weight_decay=0).build(0)
+    learner = Learner(supernet, architecture, make(0)[1])
+    own = Gradients(None, torch.full_like(learner.adam.gradient, 3.0 * world.rank - 1))
+    learner._gradients = lambda *_: own
+    assert learner._learn_architecture([], [], RATE, Progress(0, 1))
     moment = learner.adam.state_dict()["state"][0]["exp_avg"]
     np.testing.assert_allclose(moment, 0.5 * np.mean(3 * np.arange(world.size) - 1), rtol=1e-6)
     copies = world.gather(vector(learner.architecture.parameters()))

@@ -1,6 +1,7 @@
 """Line charts as inline SVG."""
 
 import math
+from collections.abc import Iterable
 from html import escape
 from typing import NamedTuple
 
@@ -41,8 +42,9 @@ def chart(
     curves: list[Curve],
     size: tuple[int, int] = (300, 220),
     covering: tuple[float, ...] = (),
+    marks: Iterable[float] = (),
 ) -> str:
-    """Charts that are `covering` the same values have the same axis."""
+    """Charts that are `covering` the same values have the same axis. `marks` are epochs."""
     points = [point for curve in curves for point in curve.points]
     if not points:
         return ""
@@ -67,6 +69,11 @@ def chart(
     parts.append(
         f'<text x="{(LEFT + right) / 2}" y="{height - 8}" text-anchor="middle">Epoch</text>'
     )
+    parts += [
+        f'<path d="M{x_at(mark)} {TOP}V{bottom}" stroke="#888" stroke-dasharray="3 3">'
+        "<title>A new stage begins</title></path>"
+        for mark in marks
+    ]
     for style, name, own in curves:
         # The first point comes twice, so that a run of one epoch shows as a dot.
         path = " ".join(f"{x_at(x)},{y_at(y)}" for x, y in own[:1] + own)

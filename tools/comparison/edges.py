@@ -3,36 +3,51 @@
 import math
 from html import escape
 
-from config.search import ResolvedSearch
 from models.genotype.wiring import Cells
-from nas.results import collapse_warning
-from nas.spaces.space import SupernetSpec
+from nas.options import ResolvedSearch
+from nas.results import against_collapse
+from nas.spaces.rules import has_collapsed
+from nas.spaces.space import Space
 from runfolder.progress import Row
-from tools.cell_picture import INPUT_NAMES, cell_picture
+from tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
 from tools.comparison.charts import Curve, chart, swatch
 from tools.comparison.runs import RunSummary
 from utils.errors import printable
 
 EDGE_SIZE = (236, 170)
-KINDS = {"normal": "Normal cell", "reduce": "Reduction cell"}
+
+
+def _kept(kind: str, cells: Cells, space: Space, edge: tuple[int, int]) -> str:
+    """A cell that has lost nodes numbers the others anew, so only its picture can show it."""
+    nodes, (node, source) = cells.kinds[kind].nodes, edge
+    names = (
+        [name for name, read in nodes[node] if read == source] if len(nodes) == space.nodes else []
+    )
+    return f": {', '.join(names)}" * bool(names)
 
 
 def _edges(
-    kind: str, cells: Cells, candidates: tuple[str, ...], rows: list[tuple[float, Row]]
+    kind: str, cells: Cells, space: Space, rows: list[tuple[float, Row]], marks: list[int]
 ) -> list[str]:
-    nodes = getattr(cells, kind).nodes
-    weights = [(epoch, row["weights"][kind]) for epoch, row in rows]
-    every = [x for _, edges in weights for edge in edges for x in edge if math.isfinite(x)]
-    covering = (min(every, default=0), max(every, default=1))
-    parts = [f"<h3>{KINDS[kind]}</h3>"]
-    for edge, (node, source) in enumerate(SupernetSpec(nodes=len(nodes)).edges):
-        curves = [
-            Curve(i, name, [(x, w[edge][i]) for x, w in weights if math.isfinite(w[edge][i])])
-            for i, name in enumerate(candidates)
+    def points(edge: int, column: int) -> list[tuple[float, float]]:
+        pairs = ((epoch, row["weights"][kind][edge][column]) for epoch, row in rows)
+        return [(epoch, x) for epoch, x in pairs if x is not None and math.isfinite(x)]
+
+    curves = [
+        [
+            Curve(i, printable(name), own)
+            for i, name in enumerate(space.candidates)
+            if (own := points(edge, i))
         ]
-        kept = "".join(f": {name}" for name, read in nodes[node] if read == source)
-        title = f"{INPUT_NAMES[source] if source < 2 else source} → {node + 2}{kept}"
-        parts += ["<br>"] * (node > 0 == source) + [chart(title, curves, EDGE_SIZE, covering)]
+        for edge in range(len(space.edges))
+    ]
+    every = [x for own in curves for curve in own for _, x in curve.points]
+    covering = (min(every, default=0), max(every, default=1))
+    parts, inputs = [f"<h3>{TITLES[kind].capitalize()}</h3>"], INPUT_NAMES[-space.inputs :]
+    for (node, source), lines in zip(space.edges, curves, strict=True):
+        title = f"{inputs[source] if source < space.inputs else source} → {node + space.inputs}"
+        title += _kept(kind, cells, space, (node, source))
+        parts += ["<br>"] * (node > 0 == source) + [chart(title, lines, EDGE_SIZE, covering, marks)]
     return parts
 
 
@@ -42,20 +57,30 @@ def search_section(run: RunSummary) -> list[str]:
         return []
     steps = math.ceil(run.experiment.data.counts["train"] / options.global_batch_size)
     rows = [(min(row["step"] / steps, row["epoch"]), row) for row in run.scores]
+    space = options.first_space
     key = (
         f"<span>{swatch(i)} {escape(printable(name))}</span>"
-        for i, name in enumerate(options.candidates)
+        for i, name in enumerate(space.candidates)
     )
-    rule = "Each node keeps its two strongest edges, and never the candidate none."
+    about = "The weights of each edge's candidates. A title names what the cell keeps."
+    if run.stage_ends:
+        about += " A dashed line begins a stage, and a candidate's curve ends where it is pruned."
     if options.edge_normalisation:
-        rule += " An edge's strength includes its own weight, which is not drawn."
+        about += " An edge's strength includes its own weight, which is not drawn."
     if options.max_skips is not None:
-        rule += f" The normal cell keeps at most {options.max_skips} skip connections."
+        about += f" The normal cell keeps at most {options.max_skips} skip connections."
+    if options.has_budget:
+        about += " The budget may have ruled a stronger candidate out."
+    warning = f"The cell has collapsed. {against_collapse(cells, options)}"
     return [
         f"<h2>Search {escape(printable(run.folder))}</h2>",
-        *(f"<p><b>{escape(warning)}</b></p>" for warning in collapse_warning(cells, options)),
+        *[f"<p><b>{escape(warning)}</b></p>"] * has_collapsed(cells),
         cell_picture(run.cell_name, cells),
-        f"<p>The weights of each edge's candidates. A title names the one in the cell. {rule}</p>",
+        f"<p>{about}</p>",
         f'<p class="key">{" ".join(key)}</p>',
-        *(part for kind in KINDS for part in _edges(kind, cells, options.candidates, rows)),
+        *(
+            part
+            for kind in space.kinds
+            for part in _edges(kind, cells, space, rows, run.stage_ends)
+        ),
     ]

@@ -20,6 +20,9 @@ CURVES = {
 SEARCH_CURVES = {
     "val_top1": "Supernet's top-1 (%)",
     "train_loss": "Supernet's training loss",
+    "cell_top1": "The cell's top-1 in the supernet (%)",
+    "gap_top1": "Gap: supernet less cell (points)",
+    "skips": "Skip connections, normal cell",
     "entropy_normal": "Entropy, normal cell (nats)",
     "entropy_reduce": "Entropy, reduction cell (nats)",
 }
@@ -49,7 +52,7 @@ def _curves(heading: str, titles: dict[str, str], groups: list[Group], searched:
             rows = (row for row in run.progress.history if row.get(key) is not None)
             points = [(row["epoch"], row[key]) for row in rows if math.isfinite(row[key])]
             curves.append(Curve(i, printable(run.folder), points))
-        parts.append(chart(title, curves))
+        parts.append(chart(title, curves, marks={end for _, run in runs for end in run.stage_ends}))
     return parts
 
 

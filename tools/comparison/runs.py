@@ -3,6 +3,7 @@
 import statistics
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from config.options import Resolved
 from config.papers import DATA, PUBLISHED
 from config.recipes import read_recipe
 from config.resuming import MAY_CHANGE
-from config.search import ResolvedSearch, SearchOptions
 from exchange.options import ExchangeOptions
 from exchange.rules import method_flags
 from models.errors import ModelError
@@ -19,6 +19,8 @@ from models.genotype.catalog import name_of, paper_of
 from models.genotype.run_cell import GENOTYPE_FILE, read_folder
 from models.genotype.wiring import Cells
 from models.provenance import Provenance
+from nas.methods import DRAWN
+from nas.options import ResolvedSearch, SearchOptions
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FinalScore, read_final_score
 from runfolder.progress import Progress, Row
@@ -78,13 +80,19 @@ class RunSummary:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """With its provenance, all that makes it the experiment that it is, except the seed."""
-        skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed"}
+        skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed", *self.options.known_by_content}
         own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
         if self.experiment is None:
             return own
         sizes = "/".join(map(str, self.per_pass))
         method = method_flags(group(ExchangeOptions, self.options)) or "default"
         return own | {"batch_size": sizes, "exchange": method}
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """The epochs after which a search began another stage."""
+        pairs = pairwise(self.progress.history)
+        return [row["epoch"] for row, then in pairs if then.get("stage", 1) > row.get("stage", 1)]
 
     def exchange_mean(self, key: str) -> float | None:
         """Over the epochs that measured it."""
@@ -116,7 +124,7 @@ def _random_cell(folder: Path) -> RunSummary | None:
     if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
         return None
     values = read_toml(SearchOptions, config)
-    if values.get("method") != "random":
+    if values.get("method") not in DRAWN:
         return None
     try:
         return RunSummary(str(folder), ResolvedSearch(**values), read_folder(folder)[0])

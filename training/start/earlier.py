@@ -33,7 +33,7 @@ def choose_folder(request: Request, opening: Opening) -> Path:
     return Path("runs", f"{opening.name(request)}-{request.recipe}-seed{stated.seed}")
 
 
-def earlier_work(request: Request, folder: RunFolder) -> Recovered:
+def earlier_work(request: Request, folder: RunFolder, may_hold_cell: bool = False) -> Recovered:
     """The run folder's own checkpoint comes first, so that one command serves every restart."""
     stated, source = request.stated, request.resume_from
     if stated.dry_run is None:
@@ -48,7 +48,7 @@ def earlier_work(request: Request, folder: RunFolder) -> Recovered:
         )
     if found.path is None:
         require_free(folder.path)
-        if (folder.path / GENOTYPE_FILE).exists() and getattr(stated, "method", "") != "random":
+        if (folder.path / GENOTYPE_FILE).exists() and not may_hold_cell:
             raise UsageError(
                 f"{folder.path} holds a cell. To train it, give that folder to --arch of "
                 "train.py; in any case, choose another --save."
@@ -71,6 +71,9 @@ def earlier_work(request: Request, folder: RunFolder) -> Recovered:
     if found.path and found.checkpoint:
         command, place = found.checkpoint.experiment.options.command, str(found.path.parent)
         if command != stated.command:
-            cell = f" To train its cell, pass --arch {shlex.quote(place)}." * (command == "search")
-            raise UsageError(f"{place} holds a run of {command}.py. Choose another --save.{cell}")
+            cell = f" To train its cell, pass --arch {shlex.quote(place)}."
+            raise UsageError(
+                f"{place} holds a run of another command than {stated.command}.py. Choose another "
+                f"--save.{cell * Path(place, GENOTYPE_FILE).exists()}"
+            )
     return found

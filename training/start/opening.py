@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from config.notices import notices
-from config.options import CellOptions
+from config.options import CellOptions, Resolved
 from config.request import Request
 from config.resuming import other_settings
 from inference.trained import Trained, read_trained
@@ -38,6 +39,7 @@ class Start:
     experiment: Experiment
     notes: tuple[str, ...] = ()
     weights: dict[str, Tensor] = field(default_factory=dict)  # To fine-tune from.
+    task: dict[str, Any] | None = None  # What else a new task starts from.
     checkpoint: Checkpoint | None = None  # To go on from.
     source: Path | None = None  # Its file.
     damaged: list[Path] = field(default_factory=list)  # Checkpoints to set aside.
@@ -73,9 +75,13 @@ class Opening:
             cell = _source(request).stored.spec.name
         else:
             cell = resolve_arch(group(CellOptions, stated).arch, request.operations).name
-        return re.sub(r"[^0-9A-Za-z_-]", "_", cell)
+        return self.as_name(cell)
 
-    def use(self, request: Request) -> Use | None:
+    @staticmethod
+    def as_name(text: str) -> str:
+        return re.sub(r"[^0-9A-Za-z_-]", "_", text)
+
+    def use(self, request: Request, stored: Resolved | None = None) -> Use | None:
         """For a task that makes its own two parts of the training images, and reads no others."""
         return None
 
@@ -116,10 +122,10 @@ class Opening:
         experiment = replace(experiment, provenance=known)
         return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
-    def same_network(
-        self, request: Request, saved: Checkpoint, where: str
-    ) -> tuple[NetworkSpec, list[str]]:
-        """Refuse a request for another network. Returns the stored one, and changes of code."""
+    def going_on(
+        self, request: Request, options: Resolved, saved: Checkpoint, where: str
+    ) -> tuple[Experiment, list[str]]:
+        """Refuse a request for another network. Returns the stored run, and changes of its code."""
         then, insists = saved.experiment, request.resume_from is not None
         file = read_operations(request.operations)
         if file and not then.network.operations and file.used_by(then.network.cells):
@@ -134,7 +140,7 @@ class Opening:
                 raise other_settings(
                     where, f"--arch ({then.network.name} there, {arch.name} here{wired})"
                 )
-        return network, changed
+        return replace(then, network=network), changed
 
     def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
         """Lines for the plan of a new run."""

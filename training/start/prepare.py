@@ -64,7 +64,8 @@ def prepare(
         raise SharedError(f"--dry-run {stated.dry_run} needs no launcher. Run it as one process.")
     machine = claim_machine(stated, world)
     findings = check_ranks(world, machine, stated.allow_no_nccl)
-    run, use = then.provenance if then else None, opening.use(request)
+    run, stored = (then.provenance, then.options) if then else (None, None)
+    use = from_rank_0(world, lambda: opening.use(request, stored))
     seen = from_rank_0(world, lambda: Seen() if found.path else opening.seen(request))
     dataset = open_shared_dataset(world, stated, run, seen, use)
     ranks = stated.dry_run or world.size

@@ -61,14 +61,14 @@ def resumed(
         )
     traits = _traits(then, dataset)
     options = resumed_options(request, then.options, then.first_start, workers, traits, where)
-    network, events = opening.same_network(request, saved, where)
+    now, events = opening.going_on(request, options, saved, where)
     exchanges = group(ExchangeOptions, then.options), group(ExchangeOptions, options)
     notes = check_resume(*exchanges, workers, saved.state.exchange, insists)
     events += _data_events(then, dataset, request.stated.accept_changed_data, where)
     events = [f"at step {saved.progress.step:,}, {event}" for event in events]
-    known = replace(going_on_with(then.provenance, dataset), code=network.code).after(*events)
+    known = replace(going_on_with(now.provenance, dataset), code=now.network.code).after(*events)
     return Start(
-        replace(then, options=options, network=network, provenance=known),
+        replace(now, options=options, provenance=known),
         (*notes, *(f"warning: {remark}." for remark in known.remarks())),
         checkpoint=saved,
     )

@@ -1,0 +1,81 @@
+"""A stored search, opened for analysis."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from models.files.loading import code_change
+from models.ops.user_file import all_operations, changed_files, read_operations
+from nas.architecture import Architecture
+from nas.continuing import read_search
+from nas.hooks import Hooks
+from nas.method import Progress
+from nas.methods import DEFAULT, OWN
+from nas.options import ResolvedSearch
+from nas.own_method import read_method
+from nas.stages import Stages, shapes
+from nas.supernet.network import Supernet
+from nas.supernet.spec import SupernetSpec
+from runfolder.checkpoint import Checkpoint
+from utils.errors import UsageError
+
+
+class Searched(nn.Module):
+    """`searched(images)` gives the logits of the mixture that the search last validated."""
+
+    mixing: Tensor  # Cells × edges × the supernet's columns.
+
+    def __init__(
+        self, supernet: Supernet, architecture: Architecture, mixing: Tensor, saved: Checkpoint
+    ) -> None:
+        super().__init__()
+        self.supernet, self._spread, space = supernet, architecture.spread, architecture.space
+        self.register_buffer("mixing", mixing)
+        learnt = (saved.state.task or {})["architecture"]
+        self.alpha: Tensor | None = learnt.get("alpha")
+        self.state = {name: value for name, value in learnt.items() if name != "alpha"}
+        self.candidates, self.edges = space.names, space.edges
+        self.genotype: str | None = (saved.progress.last_row or {}).get("genotype")
+        self.classes, self.preprocess = saved.experiment.classes, saved.experiment.preprocessing
+
+    def forward(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`weights`, in α's shape, take the place of the search's own."""
+        mixing = self.mixing if weights is None else self._spread(weights.cpu()).to(self.mixing)
+        return self.supernet(images.contiguous(memory_format=torch.channels_last), mixing)
+
+
+def load_supernet(
+    run: str | Path, operations: str | Path | None = None, method: str | Path | None = None
+) -> Searched:
+    """On the CPU, in evaluation mode. `method` is needed only if it changes the supernet."""
+    saved = read_search(run)
+    known, task = saved.experiment.provenance, saved.state.task or {}
+    options, network = cast(ResolvedSearch, saved.experiment.options), saved.experiment.network
+    if network.operations:
+        if not (file := read_operations(operations)):
+            raise network.operations.missing(run)
+        code_change(file.changes_since(network.operations), str(operations), run, False)
+        network = replace(network, operations=replace(file, names=network.operations.names))
+    if options.method == OWN and method:
+        code_change(
+            changed_files(known.method, read_method(str(method))[1]), str(method), run, False
+        )
+        options = replace(options, method_file=str(method))
+    elif options.method == OWN:
+        options = replace(options, method=DEFAULT, method_file=None)
+    spec = SupernetSpec.from_dict(task["supernet"]) if "supernet" in task else None
+    spec = spec or Stages(options, network).spec(0, options.first_space)
+    with torch.random.fork_rng([]):
+        hooks, known_operations = Hooks(options, spec.space), all_operations(network.operations)
+        supernet = Supernet(spec, known_operations, lambda edges: hooks.call("adapt", edges))
+        architecture = Architecture(hooks, spec)
+    if shapes(supernet.state_dict()) != shapes(saved.state.state_dict):
+        raise UsageError(f"The method of {run} changes the supernet. Name its file with method=.")
+    supernet.load_state_dict(saved.state.state_dict)
+    if (mixing := task.get("mixing")) is None:  # From before it was stored.
+        architecture.load_state_dict(task["architecture"])
+        mixing = architecture.mixing(Progress(0, options.epochs)).detach()
+    return Searched(supernet.placed(torch.device("cpu")), architecture, mixing, saved).eval()

@@ -1,0 +1,34 @@
+"""A search's recipes, and what their papers ran. RECIPE-imagenet and RECIPE-nb201 are variants."""
+
+from pathlib import Path
+
+from config.papers import Published, Superseded
+
+FOLDER = Path(__file__).parent
+RECIPES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
+DEFAULT_RECIPE, INIT_RECIPE = "darts", "darts-pt"
+
+
+def _on_cifar(batch: int, rate: float) -> Published:
+    return Published(batch, rate, batch, data="CIFAR-10")
+
+
+_LIKE_DARTS = ("darts", "darts-v2", "beta-darts", "sdarts", "darts-minus", "rsps")
+_IN_NB201 = ("drnas-nb201", "gdas-nb201", "rsps-nb201")
+PAPERS = {
+    **dict.fromkeys((*_LIKE_DARTS, *_IN_NB201), _on_cifar(64, 0.025)),
+    "pc-darts": _on_cifar(256, 0.1),
+    "pc-darts-imagenet": Published(1024, 0.5, 128, warms_up_above=256),
+    "msr-darts": _on_cifar(128, 0.025),
+    "drnas": _on_cifar(64, 0.1),
+    "drnas-imagenet": Published(512, 0.5, None, warms_up_above=256),
+    "pdarts": _on_cifar(96, 0.025),
+    "darts-pt": _on_cifar(64, 0.0025),
+    "gdas": _on_cifar(256, 0.025),
+    "fair-darts": _on_cifar(128, 0.005),
+}
+SUPERSEDED: dict[tuple[str, int | None], Superseded] = {  # By recipe and `recipe_version`.
+    ("pc-darts-imagenet", None): Superseded(
+        {"color_jitter": (0.4, 0.4, 0.4, 0.2), "arch_grad_clip": 0.0}, warms_up_above=0
+    ),
+}

@@ -1,0 +1,105 @@
+"""The published spaces, and a user's own as a TOML file."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from nas.spaces.space import KINDS, NONE, SKIP, Names, edges_of
+from utils.errors import UsageError, suggestion
+from utils.options import load_toml
+
+MOST_NODES = 12
+MAX, AVG, SEP3, SEP5 = "max_pool_3x3", "avg_pool_3x3", "sep_conv_3x3", "sep_conv_5x5"
+DIL3, DIL5 = "dil_conv_3x3", "dil_conv_5x5"
+DARTS = (NONE, MAX, AVG, SKIP, SEP3, SEP5, DIL3, DIL5)
+_S1 = (  # Zela et al. 2020. A line for each node.
+    *((SKIP, DIL3), (SKIP, DIL5)),
+    *((SKIP, DIL5), (SKIP, SEP3), (SKIP, DIL3)),
+    *((MAX, SKIP), (SKIP, SEP3), (SKIP, SEP3), (SKIP, DIL3)),
+    *((SKIP, SEP3), (MAX, SKIP), (SKIP, DIL3), (DIL3, DIL5), (DIL3, DIL5)),
+    *((MAX, AVG), (MAX, DIL3)),
+    *((MAX, AVG), (MAX, AVG), (SKIP, DIL5)),
+    *((MAX, AVG), (MAX, SEP3), (SKIP, DIL3), (SKIP, DIL5)),
+    *((MAX, AVG), (MAX, AVG), (SKIP, DIL5), (SKIP, DIL5), (SKIP, DIL5)),
+)
+
+
+def as_options(edges: tuple[Names, ...], nodes: int) -> dict[str, Any]:
+    """`edges` are the normal cell's, then the reduction cell's."""
+    candidates = tuple(dict.fromkeys(name for edge in edges for name in edge))
+    return {"candidates": candidates, "edges": tuple(map(" ".join, edges)), "nodes": nodes}
+
+
+# The options that each sets. `darts` takes the recipe's candidates.
+SPACES: dict[str, dict[str, Any]] = {
+    "darts": {},
+    "s1": as_options(_S1, 4),
+    "s2": {"candidates": (SKIP, SEP3)},
+    "s3": {"candidates": (NONE, SKIP, SEP3)},
+    "s4": {"candidates": ("noise", SEP3)},
+    "nb201": {"candidates": (NONE, SKIP, "nor_conv_1x1", "nor_conv_3x3", AVG), "nodes": 3},
+}
+
+
+def _names(value: Any, where: str) -> Names:
+    listed = [value] if isinstance(value, str) else value
+    if not (isinstance(listed, list) and all(isinstance(item, str) for item in listed)):
+        raise UsageError(f'{where} must be a list of operations, such as ["{SKIP}", "{SEP3}"].')
+    names = tuple(name for item in listed for name in item.replace(",", " ").split())
+    if len(set(names)) < len(names):
+        raise UsageError(f"{where} names an operation twice. Name it once.")
+    if not set(names) - {NONE}:
+        raise UsageError(f"{where} has no operation that a cell can keep. Add one.")
+    return names
+
+
+def _listed(table: Any, nodes: int, where: str) -> dict[tuple[int, int], Names]:
+    if not isinstance(table, dict):
+        raise UsageError(f'{where} must be a table of lines such as 0-2 = ["{SEP3}"].')
+    found: dict[tuple[int, int], Names] = {}
+    for key, value in table.items():
+        ends = re.fullmatch(r"\s*(\d{1,3})\s*(?:-|_|->|→)\s*(\d{1,3})\s*", key)
+        edge = (int(ends[2]) - 2, int(ends[1])) if ends else None
+        if edge is None or edge not in edges_of(nodes):
+            raise UsageError(
+                f"{where} has the key {key!r}, which is no edge. Write FROM-TO, as in 0-2: the "
+                f"inputs are 0 and 1, and the nodes 2 to {nodes + 1}."
+            )
+        if edge in found:
+            raise UsageError(f"{where} lists the edge {key} twice. Remove one of them.")
+        found[edge] = _names(value, f"{key} in {where}")
+    return found
+
+
+def _read(path: Path, nodes: int) -> dict[str, Any]:
+    content, keys = load_toml(path), ("nodes", "candidates", *KINDS)
+    values = {key.lower(): value for key, value in content.items()}
+    if len(values) < len(content):
+        raise UsageError(f"{path} has a key twice, in different letter cases. Remove one.")
+    for key in values.keys() - keys:
+        hint = suggestion(key, keys) or f" It may have: {', '.join(keys)}."
+        raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
+    nodes = values.get("nodes", nodes)
+    if type(nodes) is not int or not 1 <= nodes <= MOST_NODES:
+        raise UsageError(f"nodes in {path} must be a whole number from 1 to {MOST_NODES}.")
+    usual = _names(values["candidates"], f"candidates in {path}") if "candidates" in values else ()
+    edges = []
+    for kind in KINDS:
+        listed = _listed(values.get(kind, {}), nodes, f"[{kind}] of {path}")
+        for node, source in edges_of(nodes):
+            edges.append(listed.get((node, source), usual))
+            if not edges[-1]:
+                raise UsageError(
+                    f"{path} gives the {kind} edge {source}-{node + 2} no candidates. List it, "
+                    "or put candidates = [...] at the top for all edges that are not listed."
+                )
+    return as_options(tuple(edges), nodes) | {"space": path.name}
+
+
+def space_options(space: str, nodes: int) -> dict[str, Any]:
+    """What `--space` sets. `nodes` holds where it does not say."""
+    if space.lower() in SPACES:
+        return SPACES[space.lower()] | {"space": space.lower()}
+    if not space.lower().endswith(".toml"):
+        raise UsageError(f"--space cannot be {space!r}. Give {', '.join(SPACES)} or FILE.toml.")
+    return _read(Path(space), nodes)
