@@ -7,6 +7,7 @@ DEFAULT, RANDOM, OWN = "gradient", "random", "own"
 METHODS = {
     DEFAULT: "darts.Darts",
     "stable-rank": "msr_darts.MsrDarts",
+    "drnas": "drnas.DrNas",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
