@@ -8,6 +8,7 @@ METHODS = {
     DEFAULT: "darts.Darts",
     "stable-rank": "msr_darts.MsrDarts",
     "drnas": "drnas.DrNas",
+    "pdarts": "pdarts.PDarts",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
