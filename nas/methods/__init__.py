@@ -9,6 +9,7 @@ METHODS = {
     "stable-rank": "msr_darts.MsrDarts",
     "drnas": "drnas.DrNas",
     "pdarts": "pdarts.PDarts",
+    "darts-pt": "darts_pt.DartsPt",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
