@@ -10,6 +10,7 @@ METHODS = {
     "drnas": "drnas.DrNas",
     "pdarts": "pdarts.PDarts",
     "darts-pt": "darts_pt.DartsPt",
+    "gdas": "gdas.Gdas",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")

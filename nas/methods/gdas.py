@@ -1,0 +1,34 @@
+"""GDAS (Dong and Yang 2019): each edge runs one candidate, drawn by the Gumbel trick."""
+
+import torch
+from torch import Tensor
+
+from nas.method import Draws, Method, Progress, Stage
+from nas.spaces.rules import by_node, highest, keepable
+
+HOTTEST, COLDEST = 10, 0.1
+
+
+class Gdas(Method):
+    sparse = weights_first = True
+
+    def stages(self) -> list[Stage]:
+        return [Stage(self.options.epochs, pool_bn=False, last_norm=True)]
+
+    def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
+        if progress.purpose == "score":  # The likeliest draw.
+            return highest(alpha, 1).to(alpha.dtype)
+        heat = HOTTEST - (HOTTEST - COLDEST) * progress.epoch / max(progress.epochs - 1, 1)
+        noisy = alpha.log_softmax(-1) + draws.gumbel(alpha)
+        soft = (noisy / heat).softmax(-1)
+        return highest(noisy, 1) + (soft - soft.detach())  # One's value, the other's gradient.
+
+    def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
+        return alpha.softmax(-1)
+
+    def derive(self, scores: Tensor) -> Tensor:
+        """A node's two best pairs of a source and a candidate, so both may have one source."""
+        if self.space.skeleton != "darts":
+            return super().derive(scores)
+        nodes = by_node(self.space, keepable(self.space, scores))
+        return torch.cat([highest(node.flatten(1), 2).view(node.shape) for node in nodes], dim=1)
