@@ -11,6 +11,7 @@ METHODS = {
     "pdarts": "pdarts.PDarts",
     "darts-pt": "darts_pt.DartsPt",
     "gdas": "gdas.Gdas",
+    "fair-darts": "fair_darts.FairDarts",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
