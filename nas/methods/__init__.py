@@ -12,6 +12,7 @@ METHODS = {
     "darts-pt": "darts_pt.DartsPt",
     "gdas": "gdas.Gdas",
     "fair-darts": "fair_darts.FairDarts",
+    "sdarts": "sdarts.SDarts",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")

@@ -1,0 +1,20 @@
+"""SDARTS-RS (Chen and Hsieh 2020): the weights learn under a mixture that is shaken at random."""
+
+import torch
+from torch import Tensor
+
+from nas.method import Draws, Method, Progress
+from nas.spaces.rules import highest, places
+
+
+class SDarts(Method):
+    def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
+        weights = alpha.softmax(-1)
+        if progress.purpose != "weights":
+            return weights
+        radius = 0.03 + 0.27 * progress.epoch / progress.epochs
+        shaken = weights + radius * (2 * draws.uniform(weights) - 1)
+        shaken = shaken.masked_fill(places(self.space, ""), -1)
+        clamped = shaken.clamp(0, 1)
+        clamped = torch.where(clamped.any(-1, keepdim=True), clamped, highest(shaken, 1))
+        return clamped / clamped.sum(-1, keepdim=True)
