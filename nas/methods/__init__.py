@@ -13,6 +13,7 @@ METHODS = {
     "gdas": "gdas.Gdas",
     "fair-darts": "fair_darts.FairDarts",
     "sdarts": "sdarts.SDarts",
+    "darts-minus": "darts_minus.DartsMinus",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")

@@ -1,0 +1,15 @@
+"""DARTS− (Chu et al. 2021): every edge has a further skip connection, which fades out."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from nas.method import Draws, Method, Progress, Stage
+from nas.spaces.space import SKIP
+
+
+class DartsMinus(Method):
+    def stages(self) -> list[Stage]:
+        return [Stage(self.options.epochs, extras=(SKIP,))]
+
+    def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
+        return F.pad(alpha.softmax(-1), (0, 1), value=1 - progress.epoch / progress.epochs)
