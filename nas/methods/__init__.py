@@ -14,6 +14,7 @@ METHODS = {
     "fair-darts": "fair_darts.FairDarts",
     "sdarts": "sdarts.SDarts",
     "darts-minus": "darts_minus.DartsMinus",
+    "rsps": "rsps.Rsps",
 }
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
