@@ -1,0 +1,218 @@
+"""Every method from its flags to its cell: in each space, across stops, and against noise."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import search
+from loaders.sets.finding import SAMPLE
+from models.genotype.arch import resolve_arch
+from nas.judge import Judge
+from nas.methods import DRAWN
+from nas.recipes import RECIPES
+from runtime.stopping import StopRequests
+from tests.nas.test_search import FEW, SMALL, assert_same_search, search_here
+from tests.support import (
+    ROOT,
+    SHARED,
+    checkpoint,
+    needs_shared,
+    on_ranks,
+    refusal,
+    rows,
+    run,
+    started,
+    status,
+    train_here,
+    wait_until,
+)
+from tools import report
+
+TINY = [*SMALL, "--nodes", 2]
+OWN_FLAGS = {
+    "drnas": ["--partial-channels", 4, "--stage-partial-channels", 2, "--stage-candidates", 2],
+    "pdarts": ["--epochs", 3, "--stage-candidates", 3, 2],
+    "rsps": ["--samples", 4],
+}
+
+
+@pytest.fixture(scope="module")
+def finished(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("searched")
+    search_here(*TINY, *FEW, "--data", photos, "--save", folder)
+    return folder
+
+
+def flags_for(recipe, photos, finished):
+    source = ["--init-from", finished] * (recipe == "darts-pt")
+    return [*TINY, *FEW, "--data", photos, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), *source]
+
+
+@pytest.mark.parametrize("recipe", ["drnas", "pdarts", "darts-pt", "gdas", "sdarts", "rsps"])
+def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finished):
+    flags = flags_for(recipe, photos, finished)
+    search_here(*flags, "--save", "unbroken")
+    for step in (3, 4):  # The end of the first epoch, and a step into the second.
+        search_here(*flags, "--save", "run", "--max-steps", step)
+    search_here(*flags, "--save", "run")
+    assert_same_search("run", "unbroken")
+    last, stages = rows("run")[-1], {"drnas": 2, "pdarts": 3}.get(recipe, 1)
+    assert last["stage"] == stages and last["gap_top1"] == last["val_top1"] - last["cell_top1"]
+    assert last["skips"] == str(last["cells"]["normal"]).count("skip_connect")
+    if stages > 1:
+        assert all(edge.count(None) == 2 for edge in last["weights"]["normal"])
+        assert report.main(["run", "--output", "run.html"]) == 0
+        page = Path("run.html").read_text()
+        assert all(words in page for words in ("A new stage begins", "Gap:", "Skip connections"))
+
+
+def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, monkeypatch):
+    flags, calls, real = flags_for("darts-pt", photos, finished), [], Judge.top1
+    search_here(*flags, "--save", "unbroken")
+    with monkeypatch.context() as patch:
+        patch.setattr(Judge, "top1", lambda *a, **k: calls.append(1) or real(*a, **k))
+        patch.setattr(StopRequests, "reason", lambda _: "a signal" if len(calls) > 4 else None)
+        search_here(*flags, "--save", "run")
+    assert (status("run")["state"], checkpoint("run")["task"]["architecture"]["decisions"]) == (
+        "stopped",
+        0,
+    )
+    search_here(*flags, "--save", "run")
+    assert_same_search("run", "unbroken")
+
+
+def test_a_search_goes_on_from_a_finished_one_and_counts_its_cost(photos, finished, capsys):
+    flags = ["--init-from", finished, "--global-batch-size", 12, "--num-workers", 0, "--no-cuda"]
+    search_here(
+        *flags, "--data", photos, "--epochs", 1, "--arch-learning-rate", 1e-9, "--save", "run"
+    )
+    then, now = checkpoint(finished), checkpoint("run")
+    assert (
+        now["options"]["recipe"] == "darts-pt" and now["task"]["optimizer"]["state"][0]["step"] == 9
+    )
+    torch.testing.assert_close(*(own["task"]["architecture"]["alpha"] for own in (then, now)))
+    seconds = sum(own["progress"]["device_seconds"] for own in (then, now))
+    assert resolve_arch("run").provenance.cell_origin["device_seconds"] == seconds
+    assert "no CUDA graph can replay" in Path("run/log.txt").read_text()
+    for more, named in (
+        (["--data", photos, "--val-from-train", 0.3], "other data"),
+        (["--data", photos, "--init-channels", 8], "another supernet"),
+    ):
+        assert named in refusal(capsys, search.main, *flags, *more, "--save", "other")
+
+
+def test_flags_of_deriving_apply_to_a_finished_search_with_no_training(photos, capsys):
+    flags = [*TINY, "--data", photos, "--recipe", "fair-darts", "--space", "s2", "--save", "run"]
+    search_here(*flags)
+    before, first = checkpoint("run"), Path("run/genotype.json").read_text()
+    assert "the strongest edges stand in" in first and "skip_connect" in str(
+        rows("run")[-1]["cells"]["normal"]
+    )
+    search_here("--resume", "run", "--data", photos, "--derive", "darts", "--max-skips", 0)
+    after, arch = checkpoint("run"), resolve_arch("run")
+    assert {name for name, _ in arch.cells.normal.edges} == {"sep_conv_3x3"}
+    assert not arch.provenance.doubts and rows("run")[-1]["skips"] == 0
+    torch.testing.assert_close(after["state_dict"], before["state_dict"], rtol=0, atol=0)
+    assert after["progress"]["step"] == 6 and after["options"]["max_skips"] == 0
+    search_here(*flags)
+    assert Path("run/genotype.json").read_text() == first
+
+
+def test_a_search_with_stages_is_not_extended(photos, capsys):
+    flags = [*flags_for("drnas", photos, None), "--save", "run"]
+    search_here(*flags, "--max-steps", 1)
+    assert "would move its stages" in refusal(capsys, search.main, *flags, "--epochs", 4)
+
+
+def test_a_search_in_nb201_gives_a_string_that_trains(photos, capsys):
+    search_here(*SMALL, "--data", photos, "--recipe", "gdas", "--space", "nb201", "--save", "run")
+    text = rows("run")[-1]["genotype"]
+    assert text.count("~") == 6 and checkpoint("run")["options"]["recipe"] == "gdas-nb201"
+    assert (
+        resolve_arch("run").cells == resolve_arch("run/log.txt").cells == resolve_arch(text).cells
+    )
+    train_here(*SMALL, "--data", photos, "--arch", "run", "--recipe", "nb201", "--max-steps", 1)
+    assert report.main(["run", "--output", "run.html"]) == 0
+    assert Path("run.html").read_text().count(" → ") == 6
+
+
+SPACE = """nodes = 2
+candidates = ["skip_connect", "dil_conv_3x3"]
+[normal]
+0-2 = ["sep_conv_3x3"]
+"2 -> 3" = "none, max_pool_3x3, avg_pool_3x3"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", ["s1", "s3", "nb201", "own.toml"])
+@pytest.mark.parametrize("recipe", [r for r in RECIPES if not r.endswith(("imagenet", "nb201"))])
+def test_any_method_works_in_any_space_or_says_why_not(recipe, space, photos, capsys):
+    Path("own.toml").write_text(SPACE)
+    flags = [*SMALL, "--data", photos, "--space", space]
+    if recipe == "msr-darts":
+        assert "can rank only" in refusal(capsys, search.main, *flags, "--recipe", recipe)
+        return
+    if recipe == "darts-pt":
+        search_here(*flags, "--save", "source")
+        flags += ["--init-from", "source"]
+    flags += ["--samples", 3] * (recipe in DRAWN[1:]) + ["--train-portion", 0.5] * (
+        recipe == "demo"
+    )
+    search_here(*flags, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), "--save", "run")
+    train_here(*SMALL, "--data", photos, "--arch", "run", "--max-steps", 1)
+
+
+@pytest.mark.slow
+@needs_shared
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_on_two_ranks_it_is_killed_and_resumes_with_the_same_bits(recipe):
+    data = ["--data", SHARED / "data/flowers", "--train-fraction", 0.06, "--val-from-train", 0.2]
+    flags = [*SMALL, *data, "--epochs", 3, "--checkpoint-steps", 1, "--train-portion", 0.5]
+    method = recipe.removesuffix("-imagenet").removesuffix("-nb201")
+    if recipe == "darts-pt":
+        search_here(*flags, *FEW, "--save", "source")
+        flags += ["--init-from", "source"]
+    flags += [
+        "--recipe",
+        recipe,
+        *OWN_FLAGS.get(method, ()),
+        *["--samples", 9] * (recipe in DRAWN[1:]),
+    ]
+    command = [*on_ranks(2, ROOT / "search.py", *flags), "--save"]
+    run([*command, "unbroken"])
+    if recipe in DRAWN:  # Nothing is saved before the end. One rank gives the same.
+        run([sys.executable, ROOT / "search.py", *flags, "--save", "run"])
+        assert resolve_arch("run").cells == resolve_arch("unbroken").cells
+    else:
+        with started([*command, "run"]) as job:
+            wait_until(lambda: status("run").get("epoch", 0) >= 1, job)
+        assert status("run")["state"] == "running"
+        run([*command, "run"])
+        assert_same_search("run", "unbroken")
+    train_here(*SMALL, *data, "--arch", "run", "--max-steps", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("recipe", list(USEFUL := {
+    "darts": 16, "darts-v2": 16, "beta-darts": 16, "pc-darts": 16, "drnas": 16, "pdarts": 16,
+    "darts-pt": 16, "gdas": 16, "fair-darts": 16, "sdarts": 16, "darts-minus": 16,
+}))  # fmt: skip
+def test_in_s4_the_useful_operation_beats_noise(recipe, seed):
+    flags = [*SMALL, "--data", SAMPLE, "--space", "s4", "--seed", seed, "--network", "imagenet"]
+    flags += ["--init-channels", 8, "--global-batch-size", 32, "--arch-learning-rate", 0.01]
+    flags += ["--image-size", 32, "--epochs", 6, "--no-flip", "--crop-scale", 0.8]
+    if recipe == "darts-pt":
+        search_here(*flags, "--save", "source")
+        flags += ["--init-from", "source", "--peak-lr", 0.0025, "--epochs", 2]
+    flags += ["--derive", "darts"] * (recipe == "fair-darts")
+    search_here(
+        *flags, "--recipe", recipe, *OWN_FLAGS["drnas"] * (recipe == "drnas"), "--save", "run"
+    )
+    cell = json.loads(Path("run/genotype.json").read_text())
+    useful = [name for name, _ in cell["normal"] + cell["reduce"]].count("sep_conv_3x3")
+    assert useful >= USEFUL[recipe]

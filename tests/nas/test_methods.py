@@ -1,0 +1,245 @@
+"""Each method's step against a plain, slow one, in float64; and the rules that give its cell."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from nas.method import Draws, Progress, Stage
+from nas.spaces.rules import random_scores
+from nas.stages import handed_on, pruned
+from tests.nas import golden
+from tests.nas.rig import RATE, SMALL, START, Rig, as_lean, stages_of
+
+NOW = Progress(epoch=3, epochs=10)
+FEW = ("none", "max_pool_3x3", "skip_connect", "dil_conv_3x3")
+TINY = SMALL | {"candidates": FEW, "image_size": 6}
+
+
+def softmax(alpha, purpose):
+    return alpha.softmax(2)
+
+
+def dirichlet(alpha, purpose):
+    return torch.distributions.Dirichlet(torch.where(alpha > 0, alpha + 1, alpha.exp())).rsample()
+
+
+def gumbel(alpha, purpose):
+    noise = -torch.empty_like(alpha).exponential_().log()
+    soft = ((alpha.log_softmax(2) + noise) / (10 - 9.9 * 3 / 9)).softmax(2)
+    hard = F.one_hot(soft.argmax(2), alpha.shape[2])
+    return hard * (1 - soft.detach() + soft)  # Only the drawn candidate runs, so only it counts.
+
+
+def shaken(alpha, purpose):
+    if purpose == "alpha":
+        return alpha.softmax(2)
+    radius = 0.03 + 0.27 * 3 / 10
+    weights = (alpha.softmax(2) + torch.empty_like(alpha).uniform_(-radius, radius)).clamp(0, 1)
+    return weights / weights.sum(2, keepdim=True)
+
+
+def with_bypass(alpha, purpose):
+    return torch.cat([alpha.softmax(2), alpha.new_full((2, 5, 1), 0.7)], 2)
+
+
+def projected(alpha, purpose):
+    weights = alpha.softmax(2).clone()
+    weights[0, 1], weights[1, 3] = torch.tensor([0, 0, 0, 1]), 0
+    return weights
+
+
+def zero_one(alpha):
+    return -10 * (alpha.sigmoid() - 0.5).square().sum() / alpha.numel()
+
+
+def beta_decay(alpha):
+    return 0.5 * 3 * sum(kind.exp().sum(1).log().mean() for kind in alpha)
+
+
+# The mixing, and how the step differs from that of DARTS.
+PLAIN = {
+    "darts": (softmax, {}),
+    "beta-darts": (softmax, {"penalty": beta_decay}),
+    "drnas": (dirichlet, {"rate": 6e-4}),
+    "pdarts": (softmax, {"rate": 6e-4, "arch_clip": 5}),
+    "darts-pt": (projected, {}),
+    "gdas": (gumbel, {"weights_first": True, "nesterov": True, "decay": 5e-4}),
+    "fair-darts": (lambda alpha, _: alpha.sigmoid(), {"penalty": zero_one, "rate": 3e-3, "b": 0.9}),
+    "sdarts": (shaken, {}),
+    "darts-minus": (with_bypass, {}),
+    "rsps": (None, {"clip": 0.25}),
+}
+
+
+class PlainDropout(nn.Module):
+    def forward(self, x):
+        rate = 0.4 * math.exp(-0.2 * 3)  # In the second stage, three epochs after α's first.
+        return x * (torch.rand_like(x) >= rate) / (1 - rate)
+
+
+@pytest.mark.parametrize("recipe", PLAIN)
+def test_two_steps_are_those_of_a_plain_search(recipe, monkeypatch):
+    (mix, own), stage = PLAIN[recipe], int(recipe == "pdarts")
+    flags = TINY | {"partial_channels": 2 if recipe == "drnas" else 1}
+    space = stages_of(recipe, **TINY).options.first_space
+    rig = Rig(recipe, stage, pruned(space, random_scores(space, 0), 3) if stage else space, **flags)
+    plain, learns = rig.plain, recipe != "rsps"
+    if recipe == "pdarts":  # Both sides get the same mask for a map of one shape.
+        monkeypatch.setattr(torch, "rand_like", lambda x, **_: golden.z("u", *x.shape).sigmoid())
+        for edge in (edge for cell in plain.cells for edge in cell._ops if edge.stride == 1):
+            if "skip_connect" in edge.names:
+                edge._ops[edge.names.index("skip_connect")] = PlainDropout()
+    if recipe == "darts-pt":
+        rig.method.decided[0, 1, 3] = rig.method.struck[1, 3] = True
+    alpha = nn.Parameter(rig.architecture.current_alpha().detach().double())
+    adam = torch.optim.Adam(
+        [alpha], own.get("rate", 3e-4), (own.get("b", 0.5), 0.999), weight_decay=1e-3
+    )
+    settings = {"weight_decay": own.get("decay", 3e-4), "nesterov": own.get("nesterov", False)}
+    sgd = torch.optim.SGD(plain.parameters(), RATE, 0.9, **settings)
+    batches = dict(zip(("weights", "alpha"), golden.batches(rig.spec), strict=True))
+
+    def half(purpose, now):
+        torch.manual_seed(rig.architecture.seed(purpose, now))
+        weights = mix(alpha, purpose) if mix else rig.method._drawn()
+        images, labels = batches[purpose]
+        plain.zero_grad(), adam.zero_grad()
+        loss = F.cross_entropy(plain.weighted(images, weights), labels)
+        (loss + own.get("penalty", lambda _: 0)(alpha)).backward()
+        if purpose == "alpha":
+            nn.utils.clip_grad_norm_([alpha], own.get("arch_clip", math.inf))
+            return adam.step() or alpha.grad.clone()
+        nn.utils.clip_grad_norm_(plain.parameters(), own.get("clip", 5))
+        sgd.step()
+        return loss.detach()
+
+    order = ["weights", "alpha"] if "weights_first" in own else ["alpha", "weights"][not learns :]
+    for step in (1, 2):
+        now = replace(NOW, step=step, stage=stage)
+        losses = {purpose: half(purpose, now) for purpose in order}
+        torch.testing.assert_close(rig.step(*batches.values(), now), losses["weights"])
+    if learns:
+        torch.testing.assert_close(rig.architecture.alpha, alpha, atol=1e-9, rtol=0)
+        torch.testing.assert_close(rig.learner.adam.gradient.view_as(alpha), losses["alpha"])
+    found = dict(rig.supernet.named_parameters())
+    torch.testing.assert_close(found, as_lean(dict(plain.named_parameters()), rig.spec, found))
+
+
+def test_the_stages_are_the_papers():
+    pdarts, drnas = (stages_of(recipe) for recipe in ("pdarts", "drnas"))
+    assert pdarts.all == [
+        Stage(25, *own) for own in ((None, True, 5), (5, True, 11), (3, True, 17))
+    ]
+    assert list(map(pdarts.decay_of, range(3))) == [range(25), range(25, 50), range(50, 75)]
+    assert drnas.all == [Stage(25), Stage(25, keep=4, partial_channels=4)]
+    assert drnas.decay_of(1) == range(50) and drnas.progress(30, 7) == Progress(5, 25, 1, 7)
+    assert stages_of("drnas", space="nb201").all == [Stage(100)]
+
+    rig = Rig("pdarts", plain=False, **TINY, arch_start_epoch=10)
+    for epoch, rate in ((0, 0.7 * 24 / 25), (9, 0.7 * 15 / 25), (10, 0.7), (15, 0.7 / math.e)):
+        rig.notify("before_step", Progress(epoch, 25, stage=2))
+        assert rig.method.dropout.rate.item() == pytest.approx(rate)
+
+
+def test_a_later_stage_takes_alpha_and_both_optimizers_moments_of_the_candidates_that_stay():
+    flags = TINY | {"partial_channels": 4, "stage_candidates": (2,), "stage_partial_channels": (2,)}
+    old = Rig("drnas", **flags)
+    old.step(*golden.batches(old.spec))
+    space = pruned(old.spec.space, old.architecture.scores(START), 2)
+    new = Rig("drnas", 1, space, **flags)
+    state = handed_on(old.learner, new.supernet, new.architecture, seed=0)
+    alpha, moments = old.architecture.alpha.detach(), old.learner.adam.state_dict()["state"][0]
+    places = alpha.topk(2).indices.sort().values
+    assert list(space.offered[1][4]) == [FEW[place] for place in places[1, 4]]
+    assert torch.equal(state.task["architecture"]["alpha"], alpha.gather(2, places))
+    found = state.task["optimizer"]["state"][0]
+    assert (
+        torch.equal(found["exp_avg"], moments["exp_avg"].gather(2, places)) and found["step"] == 1
+    )
+
+    # After one step from rest, a weight's momentum is what it has moved by; a copy's is too.
+    start = Rig("drnas", **flags)
+    before = handed_on(start.learner, new.supernet, new.architecture, seed=0).state_dict
+    for i, (name, _) in enumerate(new.supernet.named_parameters()):
+        moved = (before[name] - state.state_dict[name]) / RATE
+        torch.testing.assert_close(state.optimizer["state"][i]["momentum_buffer"], moved)
+
+
+POOL, SKIP, CONV = FEW[1:]
+SCORES = [
+    [0.99, 0.10, 0.90, 0.86],
+    [0.00, 0.20, 0.20, 0.10],
+    [0.00, 0.95, 0.10, 0.92],
+    [0.00, 0.10, 0.50, 0.10],
+    [0.00, 0.10, 0.10, 0.50],
+]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "nodes"),
+    [
+        ("darts", {}, [[(SKIP, 0), (POOL, 1)], [(POOL, 0), (SKIP, 1)]]),
+        ("pdarts", {}, [[(SKIP, 0), (SKIP, 1)], [(POOL, 0), (CONV, 2)]]),
+        ("gdas", {}, [[(SKIP, 0), (CONV, 0)], [(POOL, 0), (CONV, 0)]]),
+        ("gdas", {"max_skips": 0}, [[(CONV, 0), (POOL, 1)], [(POOL, 0), (CONV, 0)]]),
+        ("fair-darts", {}, [[(SKIP, 0)], [(POOL, 0)]]),
+        ("fair-darts", {"derive": "edge"}, [[(SKIP, 0), (CONV, 0)], [(POOL, 0), (CONV, 0)]]),
+        ("fair-darts", {"threshold": 0.91}, [[(POOL, 0)]]),
+        ("fair-darts", {"threshold": 0.98}, [[(SKIP, 0), (POOL, 1)], [(POOL, 0), (SKIP, 1)]]),
+    ],
+)
+def test_each_rule_gives_its_cell(recipe, flags, nodes):
+    cells = Rig(recipe, plain=False, **TINY | flags).cells(torch.tensor([SCORES] * 2))
+    assert list(map(list, cells.normal.nodes)) == nodes
+    assert cells.normal.concat == tuple(range(2, 2 + len(nodes)))
+
+
+class Oracle:
+    """A supernet whose top-1 is the weights' sum, each times its candidate's worth."""
+
+    def __init__(self, alpha, worth):
+        self.alpha, self.worth, self.passes = alpha, worth, 0
+
+    def top1(self, mixings, batches=None, training=False):
+        self.passes += len(mixings)
+        return torch.stack([(mixing * self.worth).sum() for mixing in mixings])
+
+
+def test_darts_pt_keeps_what_is_missed_most_in_240_passes_at_every_fifth_epoch():
+    torch.manual_seed(0)
+    rig = Rig("darts-pt", plain=False, dtype=torch.float32, init_channels=2, layers=3)
+    judge, decided = Oracle(torch.zeros(2, 14, 7), torch.rand(2, 14, 7)), []
+    for epoch in range(81):
+        rig.method.before_epoch(judge, Draws(0), Progress(epoch, 81))
+        decided.append(int(rig.method.decisions))
+    assert decided == [epoch // 5 + 1 for epoch in range(81)] and judge.passes == 240
+    worth, best = judge.worth.max(2)
+    for kind, cell in enumerate(rig.cells().kinds.values()):
+        for node, first in enumerate((0, 2, 5, 9)):
+            sources = sorted(worth[kind, first : first + node + 2].topk(2).indices.tolist())
+            names = [rig.spec.space.candidates[best[kind, first + i]] for i in sources]
+            assert list(cell.nodes[node]) == list(zip(names, sources, strict=True))
+
+
+def test_rsps_draws_evenly_and_keeps_the_best_that_it_has_scored():
+    torch.manual_seed(0)
+    rig = Rig("rsps", plain=False, dtype=torch.float32, **TINY, samples=300)
+    drawn = torch.stack([rig.method._drawn() for _ in range(3000)])
+    assert (drawn[:, :, :2].sum((2, 3)) == 2).all() and (drawn[:, :, 2:].sum((2, 3)) == 2).all()
+    assert drawn.sum(3).max() == 1
+    even = torch.tensor([1, 1, 2 / 3, 2 / 3, 2 / 3]).view(1, 5, 1).expand(2, 5, 4) / 4
+    torch.testing.assert_close(drawn.mean(0), even, atol=0.035, rtol=0)
+
+    judge = Oracle(None, torch.rand(2, 5, 4) * torch.tensor([0, 1, 1, 1]))
+    rig.method.after_epoch(judge, Draws(0), Progress(0, 2))
+    assert judge.passes == 0
+    torch.manual_seed(1)
+    rig.method.after_epoch(judge, Draws(0), Progress(1, 2))
+    torch.manual_seed(1)
+    cells = [rig.method._drawn() for _ in range(300)]
+    assert torch.equal(rig.method.best, max(cells, key=lambda cell: (cell * judge.worth).sum()))
+    assert torch.equal(rig.architecture.rule(rig.architecture.scores(START)), rig.method.best > 0)
