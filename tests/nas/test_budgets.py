@@ -1,0 +1,174 @@
+"""Budgets, by counts that share no code with theirs."""
+
+import json
+import re
+import shlex
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import search
+from config.resolve import DataTraits
+from models.build import build_network
+from models.genotype.arch import resolve_arch
+from models.spec import NetworkSpec
+from nas.deriving import Deriver
+from nas.final import budget_of
+from nas.spaces import budget as budgets
+from nas.spaces.rules import count_skips, random_scores, strongest
+from tests.nas.test_search import SMALL, options_for, search_here
+from tests.support import checkpoint, refusal, rows, train_here
+from tools import describe
+
+FINAL = {"final_init_channels": 6, "final_layers": 4, "final_image_size": 32}
+FLAGS = [*SMALL, "--final-init-channels", 6, "--final-layers", 4, "--final-image-size", 32]
+
+
+def counted(cells, network="cifar"):
+    sizes = {"init_channels": 6, "layers": 4, "image_size": 32, "classes": 3, "network": network}
+    built, work = build_network(NetworkSpec(name="", cells=cells, **sizes)).eval(), []
+    for layer in built.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_hook(
+                lambda own, _, y: work.append(y.numel() * own.weight[0].numel())
+            )
+    built(torch.zeros(1, 3, 32, 32))
+    return {"max_params": sum(x.numel() for x in built.parameters()), "max_mult_adds": sum(work)}
+
+
+def deriver_for(**flags):
+    options = options_for(**FINAL, **flags)
+    budget = budget_of(options, DataTraits(32), NetworkSpec(name="", classes=3), {})
+    budget.prepare(space := options.first_space)
+    return Deriver(space, partial(strongest, space), options.max_skips, budget)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"max_params": "14K"},
+        {"max_params": "20K", "max_skips": 0},
+        {"max_mult_adds": "3.5M", "max_params": "22K"},
+        {"max_params": "13K", "space": "s1", "max_skips": 3},
+        {"max_mult_adds": "2M", "space": "nb201"},
+    ],
+    ids=str,
+)
+def test_every_derived_cell_is_within_its_budget(flags):
+    deriver = deriver_for(**flags)
+    limits, free, cut = (
+        deriver.budget.limits,
+        Deriver(deriver.space, deriver.rule, deriver.max_skips),
+        0,
+    )
+    for seed in range(3):
+        scores = random_scores(deriver.space, seed)
+        derived, unlimited = deriver.derive(scores, final=True), free.derive(scores, False).cells
+        found = counted(derived.cells)
+        assert derived.costs == {key: found[key] for key in limits}
+        assert all(found[key] <= limit for key, limit in limits.items())
+        assert count_skips(derived.cells) <= flags.get("max_skips", 8)
+        fitted = all(counted(unlimited)[key] <= limit for key, limit in limits.items())
+        assert (derived.cells == unlimited) == fitted
+        cut += not fitted
+        assert fitted or max(found[key] / limit for key, limit in limits.items()) > 0.6
+    assert cut
+
+
+def test_the_penalty_is_the_share_by_which_a_drawn_cell_would_be_over():
+    deriver = deriver_for(max_params="10K", candidates=("none", "max_pool_3x3", "dil_conv_3x3"))
+    space, alpha = deriver.space, torch.zeros(2, 14, 3)
+    least, most = (
+        counted(Deriver(space, deriver.rule).derive(alpha + torch.eye(3)[i], False).cells)[
+            "max_params"
+        ]
+        for i in (1, 2)
+    )
+    penalty = deriver.budget.penalty(space)
+    assert penalty(alpha).item() == pytest.approx((least + most) / 2 / 10_000 - 1)
+    assert penalty(alpha + torch.tensor([9, 0, 0])) == pytest.approx(penalty(alpha).item())
+    assert penalty(alpha + torch.tensor([0, 20, 0])) == 0
+
+
+def test_a_search_is_steered_and_says_how_to_train_that_very_network(photos, capsys):
+    flags = [*FLAGS, "--data", photos, "--candidates", "max_pool_3x3", "sep_conv_5x5"]
+    message = refusal(capsys, search.main, *flags, "--max-params", "1K")
+    least = int(re.search(r"least that would do is (\d+)", message)[1])
+    assert "meets --max-params" in refusal(capsys, search.main, *flags, "--max-params", least - 1)
+    search_here(*flags, "--recipe", "random", "--max-params", least, "--save", "drawn")
+    assert counted(resolve_arch("drawn").cells, "imagenet")["max_params"] == least
+
+    search_here(*flags, "--max-params", least + 3000, "--budget-weight", 100, "--save", "run")
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    alpha = checkpoint("run")["task"]["architecture"]["alpha"]
+    assert (alpha[..., 0] - alpha[..., 1]).mean() > 0.003  # Six steps of 3e-4, each way.
+    train_here(
+        *command[2:],
+        "--global-batch-size",
+        12,
+        "--peak-lr",
+        0.1,
+        "--max-steps",
+        1,
+        "--save",
+        "cell",
+    )
+    found = json.loads(Path("run/genotype.json").read_text())["costs"]["max_params"]
+    assert found == checkpoint("cell")["cost"]["parameters"] <= least + 3000
+
+
+def test_a_cell_that_is_slower_than_its_estimate_gives_way_and_no_timing_is_repeated(monkeypatch):
+    timed = []
+
+    def clock(measure, cells, network):
+        timed.append(cells)
+        return 1 + 0.3 * cells.text().count("_conv_")  # Thrice what the table says.
+
+    def table(measure, space, network):
+        return {name: [0.1 * ("_conv_" in name)] * 3 for name in space.candidates}
+
+    monkeypatch.setattr(budgets, "cost_of", clock)
+    monkeypatch.setattr(budgets, "table_of", table)
+    deriver = deriver_for(max_latency=3.0)
+    first, again = (deriver.derive(random_scores(deriver.space, 0), final=True) for _ in range(2))
+    assert first.cells == again.cells and 1 < first.costs["max_latency"] <= 3
+    assert len(timed) == len(set(timed)) > 2
+
+
+@pytest.mark.slow
+def test_a_search_stores_its_timings_and_so_resumes_exactly(photos, capsys):
+    flags = [*FLAGS, "--data", photos, "--space", "s2", "--final-init-channels", 16]
+    message = refusal(capsys, search.main, *flags, "--max-latency", 0.001)
+    limit = 2 * float(re.search(r"least that would do is ([\d.]+\d)", message)[1])
+    flags += ["--max-latency", limit, "--save"]
+    search_here(*flags, "run", "--max-steps", 2)
+    shutil.copytree("run", "copy")
+    search_here(*flags, "run"), search_here(*flags, "copy")
+    own, other = (checkpoint(name)["task"] for name in ("run", "copy"))
+    assert torch.equal(own["architecture"]["alpha"], other["architecture"]["alpha"])
+    assert own["budget"]["tables"] == other["budget"]["tables"]
+    assert (
+        own["budget"]["timed"][rows("run")[-1]["genotype"]]
+        == rows("run")[-1]["costs"]["max_latency"]
+        <= limit
+    )
+    assert describe.main(["run", "--layers", "3", "--image-size", "32", "--latency"]) == 0
+    assert "in onnxruntime" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "limit", ["--max-params=13000", "--max-params=18000", "--max-mult-adds=150000"]
+)
+@pytest.mark.parametrize("recipe", ["darts", "random"])
+def test_searches_at_three_budgets_and_seeds(recipe, limit, seed, photos):
+    search_here(
+        *FLAGS, "--data", photos, "--recipe", recipe, limit, "--seed", seed, "--save", "run"
+    )
+    flag, value = limit.split("=")
+    assert counted(resolve_arch("run").cells, "imagenet")[flag[2:].replace("-", "_")] <= int(value)

@@ -1,0 +1,100 @@
+"""The proxies, against plain layers that share nothing with ours."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import search
+import train
+from benchmarks.plain import Halve, PlainCell
+from models.build import build_network
+from models.genotype.arch import resolve_arch
+from models.spec import NetworkSpec
+from nas.methods.proxies import naswot, synflow
+from tests.nas.test_search import SMALL, search_here
+from tests.support import refusal
+from tools import describe
+
+CELLS = resolve_arch("DARTS_V2").cells
+SIZES = {"network": "cifar", "init_channels": 4, "layers": 3, "classes": 3, "image_size": 8}
+
+
+class Plain(nn.Module):
+    def __init__(self, ours):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 12, 3, 1, 1, bias=False), nn.BatchNorm2d(12))
+        self.cells = nn.ModuleList(
+            [
+                PlainCell(CELLS.normal, (12, 12), 4, False, False),
+                PlainCell(CELLS.reduce, (12, 16), 8, True, False),
+                PlainCell(CELLS.reduce, (16, 32), 16, True, True),
+            ]
+        )
+        self.classifier = nn.Linear(64, 3)
+        for own, theirs in zip(self.parameters(), ours.parameters(), strict=True):
+            own.data.copy_(theirs)
+
+    def forward(self, images):
+        older = newer = self.stem(images)
+        for cell in self.cells:
+            older, newer = newer, cell(older, newer)
+        return self.classifier(newer.mean((2, 3)))
+
+
+@pytest.fixture
+def networks():
+    torch.manual_seed(0)
+    return (ours := build_network(NetworkSpec(name="", cells=CELLS, **SIZES))), Plain(ours)
+
+
+def test_synflow(networks):
+    ours, plain = networks[0], networks[1].double()
+    for layer in plain.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.forward = lambda x: x
+    for parameter in plain.parameters():
+        parameter.data.abs_()
+    plain(torch.ones(1, 3, 8, 8, dtype=torch.float64)).sum().backward()
+    expected = sum((w * w.grad).sum().item() for w in plain.parameters() if w.ndim > 1)
+    assert synflow(ours, torch.randn(5, 3, 8, 8)) == pytest.approx(expected, rel=1e-9)
+
+
+def test_naswot(networks):
+    (ours, plain), images, codes = networks, torch.randn(6, 3, 8, 8), []
+    for layer in plain.modules():
+        if isinstance(layer, nn.ReLU | Halve):  # That begins with a ReLU.
+            layer.register_forward_pre_hook(
+                lambda _, x: codes.append((x[0] > 0).flatten(1).numpy())
+            )
+    plain(images)
+    code = np.concatenate(codes, 1)
+    agree = (code[:, None] == code[None]).sum(2)
+    assert naswot(ours, images) == pytest.approx(np.linalg.slogdet(agree)[1], abs=1e-3)
+
+
+def test_the_best_of_some_random_cells_is_kept(photos, capsys):
+    flags = [*SMALL, "--data", photos, "--seed", 3]
+    found = []
+    for samples in (1, 2, 6):
+        search_here(*flags, "--recipe", "params", "--samples", samples, "--save", f"of{samples}")
+        found.append(json.loads(Path(f"of{samples}/genotype.json").read_text())["score"])
+    search_here(*flags, "--recipe", "random", "--save", "first")
+    assert resolve_arch("first").cells == resolve_arch("of1").cells
+    assert found == sorted(found) and found[0] < found[2]
+    capsys.readouterr()
+    sizes = ["--init-channels", "4", "--layers", "3", "--image-size", "28", "--classes", "3"]
+    assert describe.main(["of6", *sizes, "--proxies", "--data", str(photos)]) == 0
+    assert f"params {found[2]:.0f}" in capsys.readouterr().out
+    assert "another run or cell" in refusal(
+        capsys, search.main, *flags, "--recipe", "params", "--save", "of6"
+    )
+
+
+def test_the_images_that_chose_a_cell_never_score_it(photos, capsys):
+    search_here(*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 2, "--save", "run")
+    flags = [*SMALL, "--data", photos, "--arch", "run", "--val-from-train", 0.5]
+    assert "guided its search" in refusal(capsys, train.main, *flags)

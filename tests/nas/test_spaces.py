@@ -1,0 +1,80 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import search
+from models.genotype.arch import resolve_arch
+from nas.spaces.catalog import DARTS, space_options
+from nas.spaces.space import edges_of
+from tests.nas.test_every_recipe import SPACE
+from tests.nas.test_search import SMALL, options_for, search_here
+from tests.support import refusal, rows
+from utils.errors import UsageError
+
+
+def test_the_published_spaces():
+    s1 = options_for(space="S1").first_space
+    assert s1.shape == (2, 14, 2) and s1.offered[0][12] == ("dil_conv_3x3", "dil_conv_5x5")
+    assert s1.offered[1][6] == ("max_pool_3x3", "sep_conv_3x3")
+    assert options_for(recipe="drnas", space="s4").first_space.offered[1][0] == (
+        "noise",
+        "sep_conv_3x3",
+    )
+    nb201 = options_for(space="nb201")
+    assert (nb201.first_space.shape, nb201.layers) == ((1, 6, 5), 15)
+    assert nb201.first_space.edges == [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1), (2, 2)]
+    assert options_for(nodes=6, space="s2").first_space.shape == (2, 27, 2)
+
+
+def test_a_space_of_ones_own_is_searched_and_known_by_its_content(photos, capsys):
+    Path("own.toml").write_text(SPACE)
+    flags = [*SMALL, "--data", photos, "--space", "own.toml", "--save", "run"]
+    search_here(*flags, "--max-steps", 1)
+    Path("own.toml").write_text(SPACE.replace("sep_conv_3x3", "skip_connect"))
+    assert "other settings" in refusal(capsys, search.main, *flags)
+    Path("own.toml").unlink()
+    search_here("--resume", "run", "--data", photos, "--max-steps", 2)
+    search_here("--config", "run/config.toml", "--save", "run", "--max-steps", 3)
+    first, *_, last = rows("run")[-1]["weights"]["normal"]
+    assert [x for x in first if x is not None] == [1] and sum(filter(None, last)) == pytest.approx(
+        1, abs=1e-5
+    )
+    cell = resolve_arch("run").cells.normal
+    assert len(cell.nodes) == 2 and ("sep_conv_3x3", 0) in cell.nodes[0]
+
+
+NAMES = st.lists(st.sampled_from(DARTS[1:]), min_size=1, max_size=4, unique=True)
+
+
+@given(st.data(), st.integers(1, 3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_a_file_gives_each_edge_what_it_lists(data, nodes, encoding):
+    usual, expected = data.draw(NAMES), []
+    lines = [f"Nodes = {nodes}", f"candidates = {usual}"]
+    for kind in ("normal", "REDUCE"):
+        lines += ["", f"[{kind}]"]
+        for node, source in edges_of(nodes):
+            own = data.draw(st.none() | NAMES)
+            lines += [f"{source}-{node + 2} = {own}"] * bool(own)
+            expected.append(" ".join(own or usual))
+    Path("s.toml").write_bytes("\r\n".join(lines).encode(encoding))
+    assert space_options("s.toml", 4)["edges"] == tuple(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("", "normal edge 0-2 no candidates"),
+        ("candidate = []", "Did you mean candidates"),
+        ("candidates = ['none']", "no operation that a cell can keep"),
+        ("candidates = [1]", "list of operations"),
+        ("nodes = 400", "from 1 to 12"),
+        ("[normal]\n2-2 = ['a']", "is no edge"),
+        ("[normal]\n0-2 = ['a']\n0_2 = ['b']", "twice"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(text, named):
+    Path("s.toml").write_text(text)
+    with pytest.raises(UsageError, match=named):
+        space_options("s.toml", 4)
