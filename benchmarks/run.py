@@ -64,6 +64,9 @@ RATIOS = {
     "infer": ("infer/ours", "infer/plain"),
     "infer_onnxruntime": ("infer/onnxruntime", "infer/plain"),
     "search_step": ("search/ours", "search/plain"),
+    "search_step_gdas": ("search/gdas", "search/ours"),
+    "search_step_pruned": ("search/pruned", "search/ours"),
+    "search_step_pruned_plain": ("search/pruned", "search/pruned_plain"),
     "search_memory": ("search_mb/plain", "search_mb/ours"),
 }
 
