@@ -1,0 +1,132 @@
+"""A method in a user's file, and `hvdarts.nas`."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import cli
+import search
+from models.genotype.arch import resolve_arch
+from nas import load_supernet
+from tests.nas.test_search import FEW, SMALL, search_here
+from tests.support import FIXTURES, ROOT, checkpoint, refusal, rows, run, words
+
+HEAD = "import torch\nfrom hvdarts.nas import Method, Stage\nclass Mine(Method):\n"
+STATEFUL = f"""from helper import HEAT
+{HEAD}
+    def stages(self):
+        return [Stage(1), Stage(self.options.epochs - 1, keep=2)]
+
+    def state(self):
+        return {{"mean": torch.zeros(self.space.shape), "steps": torch.tensor(0)}}
+
+    def before_step(self, judge, draws, progress):
+        self.mean = 0.9 * self.mean + 0.1 * judge.alpha
+        self.steps += 1
+
+    def mixing(self, alpha, draws, progress):
+        return (alpha + self.mean + HEAT * draws.normal(alpha) * torch.rand(())).softmax(-1)
+"""
+
+
+def test_the_manuals_method_goes_from_its_file_to_a_trained_cell(photos, capsys):
+    page = (ROOT / "docs/search.md").read_text("utf-8").partition("## A method of your own")[2]
+    method, commands, analysis = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
+    assert len(method.splitlines()) < 15
+    Path("fair.py").write_text(method, "utf-8")
+    Path("flowers").symlink_to(photos)
+    for line in commands.replace("\\\n", "").splitlines():
+        _, script, *flags = shlex.split(line)
+        quick = words("--image-size", 28, "--epochs", 1, "--num-workers", 0, "--no-cuda")
+        assert cli.main([script.removesuffix(".py"), *flags, *quick]) == 0
+    alpha = checkpoint("runs/fair")["task"]["architecture"]["alpha"]
+    weights = torch.tensor(list(rows("runs/fair")[-1]["weights"].values()))
+    torch.testing.assert_close(weights, alpha.sigmoid(), atol=1e-6, rtol=0)
+    assert checkpoint("runs/fair-cell")["cell_origin"]["recipe"] == "fair.py"
+
+    # Another program, with modules of its own under our names.
+    for name in ("utils", "models", "config"):
+        Path(f"{name}.py").write_text("mine = True")
+    own = "import utils, models\nassert utils.mine\n"
+    Path("look.py").write_text(f"{own}{analysis}{own}import config\nassert config.mine", "utf-8")
+    Path("site/hvdarts").mkdir(parents=True)
+    for name in ("models", "nas", "genotypes.py"):
+        Path("site/hvdarts", name).symlink_to(ROOT / name)
+    output = run([sys.executable, "look.py"], env={"PYTHONPATH": "site"})
+    assert resolve_arch("runs/fair").cells.text() in output
+
+
+def test_it_resumes_exactly_is_named_on_each_command_and_is_known_by_its_code(photos, capsys):
+    Path("mine.py").write_text(STATEFUL)
+    Path("helper.py").write_text("HEAT = 0.1")
+    flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "mine.py", "--save"]
+    search_here(*flags, "unbroken")
+    search_here(*flags, "run", "--max-steps", 4)
+    Path("helper.py").write_text("open('imported', 'w').close()\nHEAT = 0.1")
+    assert "Add --method mine.py" in refusal(
+        capsys, search.main, "--resume", "run", "--data", photos
+    )
+    assert load_supernet("run").state["steps"] == 4 and not Path("imported").exists()
+    assert "helper.py (was #" in refusal(capsys, search.main, *flags, "run")
+    Path("helper.py").write_text("HEAT = 0.1")
+    Path("mine.py").rename("moved.py")
+    search_here(*flags, "run", "--method", "moved.py")
+    states = (checkpoint(name)["task"]["architecture"] for name in ("run", "unbroken"))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert list(resolve_arch("run").provenance.method) == ["moved.py", "helper.py"]
+
+
+def hook(name, result):
+    return f"    def {name}(self, alpha, *_):\n        return {result}\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (hook("mixing", "alpha[0]"), "mixing (line 4) gives the shape (5, 4), not"),
+        (hook("mixing", "alpha.log()"), "mixing (line 4) gives a value that is not finite"),
+        (hook("mixing", "1 / 0"), "ZeroDivisionError: division by zero (line 5)"),
+        (hook("mixing", "alpha.detach()"), "no gradient to alpha"),
+        (hook("penalty", "alpha"), "penalty (line 4) gives the shape (2, 5, 4)"),
+        (hook("derive", "None"), "derive (line 4) gives NoneType"),
+        (hook("mixing", "setattr(self, 'n', 1)"), "a resume would lose self.n"),
+        (hook("mixng", "alpha"), "Did you mean mixing"),
+        ("    def stages(self):\n        return [Stage(7)]", "gives [7] epochs"),
+        ("    pass\nclass Other(Method): pass", "has Mine and Other"),
+        ("    def (", "cannot be imported: SyntaxError"),
+    ],
+)
+def test_a_fault_gives_one_error_with_its_file_and_line(body, named, photos, capsys):
+    Path("bad.py").write_text(HEAD + body)
+    flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py", "--save", "run"]
+    message = refusal(capsys, search.main, *flags)
+    assert "--method bad.py" in message and named in message and not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (hook("mixing", "alpha.softmax(-1) / (_[1].step < 3)"), "gives a value that is not finite"),
+        (hook("penalty", "(alpha - alpha).sqrt().sum()"), "has a gradient that is not finite"),
+        (hook("mixing", "(alpha - alpha).sqrt() + 1"), "has a gradient that is not finite"),
+    ],
+)
+def test_so_does_one_that_shows_later(body, named, photos, capsys):
+    Path("bad.py").write_text(HEAD + body)
+    flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py"]
+    assert named in refusal(capsys, search.main, *flags, code=1)
+
+
+def test_an_opened_supernet_mixes_as_its_search_did(photos):
+    search_here(*SMALL, *FEW, "--data", photos, "--recipe", "pc-darts", "--save", "run")
+    searched, images = load_supernet("run"), torch.randn(2, 3, 28, 28)
+    shares = searched.state["beta"].split([2, 3, 4, 5], 1)
+    weights = searched.alpha.softmax(2) * torch.cat([x.softmax(1) for x in shares], 1)[..., None]
+    torch.testing.assert_close(searched(images), searched(images, weights))
+    assert searched.candidates[0][0] == FEW[1:] and searched.classes == ["ant", "bee", "cow"]
+    old = load_supernet(FIXTURES / "search-1")
+    torch.testing.assert_close(old.mixing.sum((1, 2)), torch.full((3,), 4.0))  # 1 for each node.
