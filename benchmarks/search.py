@@ -21,11 +21,11 @@ from exchange.optimizer import Rates
 from exchange.world import World
 from models.kernels.dense_maps import dense
 from models.spec import NetworkSpec
-from nas.learner import Learner
+from nas.learning.learner import Learner
+from nas.learning.stages import Stages, pruned
 from nas.options import ResolvedSearch, SearchOptions
 from nas.spaces.rules import random_scores
 from nas.spaces.space import Space
-from nas.stages import Stages, pruned
 from nas.supernet.network import Supernet
 from nas.supernet.spec import SupernetSpec
 from training.data import Ready

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from models.files.loading import code_change
 from models.ops.user_file import all_operations, changed_files, read_operations
-from nas.architecture import Architecture
 from nas.continuing import read_search
-from nas.hooks import Hooks
+from nas.learning.architecture import Architecture
+from nas.learning.hooks import Hooks
+from nas.learning.stages import Stages, shapes
 from nas.method import Progress
 from nas.methods import DEFAULT, OWN
 from nas.options import ResolvedSearch
 from nas.own_method import read_method
-from nas.stages import Stages, shapes
 from nas.supernet.network import Supernet
 from nas.supernet.spec import SupernetSpec
 from runfolder.checkpoint import Checkpoint

@@ -6,9 +6,9 @@ from typing import cast
 
 from config.request import Request
 from models.provenance import digest_of
+from nas.learning.stages import Stages, shapes, stored_space
 from nas.options import ResolvedSearch
 from nas.results import is_finite, settings_digest
-from nas.stages import Stages, shapes, stored_space
 from nas.supernet.spec import SupernetSpec
 from runfolder.checkpoint import Checkpoint
 from runfolder.rotation import Recovered, recover

@@ -14,7 +14,7 @@ from nas.spaces.rules import strongest
 from nas.spaces.space import Space
 
 if TYPE_CHECKING:
-    from nas.judge import Judge
+    from nas.learning.judge import Judge
     from nas.options import ResolvedSearch
     from nas.supernet.edges import MixedEdges
 

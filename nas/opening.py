@@ -25,10 +25,10 @@ from models.spec import NetworkSpec
 from nas.continuing import continued, with_inherited
 from nas.deriving import require_few_skips
 from nas.final import budget_of
+from nas.learning.stages import Stages
 from nas.methods import DRAWN, OWN
 from nas.options import ResolvedSearch
 from nas.own_method import read_method
-from nas.stages import Stages
 from nas.supernet.network import Supernet
 from runfolder.checkpoint import Checkpoint, Experiment
 from runtime.shared_data import traits_of

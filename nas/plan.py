@@ -1,8 +1,8 @@
 """A search's lines in the plan."""
 
+from nas.learning.stages import Stages
 from nas.method import Method
 from nas.spaces.budget import Budget
-from nas.stages import Stages
 from runfolder.checkpoint import Experiment
 from utils.options import flag_name
 

@@ -21,13 +21,13 @@ from models.genotype.wiring import Cells
 from nas import method, results
 from nas.deriving import Derived, Deriver
 from nas.final import budget_of
-from nas.hooks import Interrupted
-from nas.judge import Judge
-from nas.learner import Learner
+from nas.learning.hooks import Interrupted
+from nas.learning.judge import Judge
+from nas.learning.learner import Learner
+from nas.learning.stages import Stages, handed_on, pruned
 from nas.opening import search_options
 from nas.plan import plan_lines
 from nas.spaces.space import Space
-from nas.stages import Stages, handed_on, pruned
 from runfolder.checkpoint import Experiment, State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nas.judge import Judge
+from nas.learning.judge import Judge
 from nas.method import Draws, Method, Progress
 from nas.spaces.rules import keepable
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from models.ops.operations import OPERATIONS, Separable
-from nas.judge import Judge
+from nas.learning.judge import Judge
 from nas.method import Draws, Method, Progress
 from nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm, power_iteration
 from nas.spaces.rules import places

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nas.judge import Judge
+from nas.learning.judge import Judge
 from nas.method import Draws, Method, Progress, Stage, even_spans
 from nas.options import ResolvedSearch
 from nas.spaces.rules import strongest

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nas.judge import Judge
+from nas.learning.judge import Judge
 from nas.method import Draws, Method, Progress
 from nas.spaces.rules import highest, places, strongest
 

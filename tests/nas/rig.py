@@ -15,14 +15,14 @@ from exchange.world import World
 from models.kernels.dense_maps import dense
 from models.ops.operations import OPERATIONS, Operation
 from models.spec import NetworkSpec
-from nas.architecture import Architecture
 from nas.deriving import Deriver
-from nas.hooks import Hooks
-from nas.judge import Judge
-from nas.learner import Learner
+from nas.learning.architecture import Architecture
+from nas.learning.hooks import Hooks
+from nas.learning.judge import Judge
+from nas.learning.learner import Learner
+from nas.learning.stages import Stages
 from nas.method import Progress
 from nas.options import SearchOptions
-from nas.stages import Stages
 from nas.supernet.network import Supernet
 from tests.nas import golden
 from training.data import Ready

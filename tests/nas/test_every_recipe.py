@@ -10,7 +10,7 @@ import torch
 import search
 from loaders.sets.finding import SAMPLE
 from models.genotype.arch import resolve_arch
-from nas.judge import Judge
+from nas.learning.judge import Judge
 from nas.methods import DRAWN
 from nas.recipes import RECIPES
 from runtime.stopping import StopRequests

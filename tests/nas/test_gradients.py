@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nas.gradients import Gradients, VirtualStep, first_order, second_order
-from nas.passes import Wanted
+from nas.learning.gradients import Gradients, VirtualStep, first_order, second_order
+from nas.learning.passes import Wanted
 from tests.nas import golden
 from tests.nas.rig import SMALL, Rig
 

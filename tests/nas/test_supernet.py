@@ -13,10 +13,10 @@ from models.genotype.wiring import nb201_cells
 from models.kernels.dense_maps import dense
 from models.ops.operations import OPERATIONS
 from models.spec import NetworkSpec
-from nas.passes import Wanted, run_pass
+from nas.learning.passes import Wanted, run_pass
+from nas.learning.stages import pruned
 from nas.spaces.rules import random_scores, strongest
 from nas.spaces.space import Space
-from nas.stages import pruned
 from nas.supernet.carrying import carried
 from nas.supernet.network import Supernet
 from nas.supernet.spec import SupernetSpec

@@ -17,8 +17,8 @@ from exchange.sync import AllReduce
 from models.build import build_network
 from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
-from nas.gradients import Gradients
-from nas.learner import Learner
+from nas.learning.gradients import Gradients
+from nas.learning.learner import Learner
 from nas.method import Progress
 from tests.nas.rig import SMALL, stages_of
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from models.genotype.wiring import Cells
-from nas.hooks import Hooks
+from nas.learning.hooks import Hooks
 from nas.method import Draws, Progress
 from nas.spaces.rules import by_node, cells_of, keepable, places, strongest
 from nas.supernet.spec import SupernetSpec

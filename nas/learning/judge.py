@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from inference.evaluation import AfterRound
-from nas.hooks import Interrupted
-from nas.learner import Learner
+from nas.learning.hooks import Interrupted
+from nas.learning.learner import Learner
 from runfolder.damage import DamageLedger
 from runtime.precision import autocast
 from training.data import TrainingData

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from models.ops.user_file import all_operations
 from models.spec import NetworkSpec
-from nas.architecture import Architecture
-from nas.hooks import Hooks
-from nas.learner import Learner
+from nas.learning.architecture import Architecture
+from nas.learning.hooks import Hooks
+from nas.learning.learner import Learner
 from nas.method import Progress
 from nas.options import ResolvedSearch
 from nas.spaces.rules import highest, keepable

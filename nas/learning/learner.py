@@ -14,10 +14,10 @@ from exchange.base import Exchange, Outcome
 from exchange.flat import FlatNetwork
 from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
 from inference.loss import SmoothedCrossEntropy, figures
-from nas.architecture import Architecture
-from nas.gradients import Gradients, Passes, VirtualStep, first_order, second_order
+from nas.learning.architecture import Architecture
+from nas.learning.gradients import Gradients, Passes, VirtualStep, first_order, second_order
+from nas.learning.passes import Wanted, run_pass
 from nas.method import Progress
-from nas.passes import Wanted, run_pass
 from nas.supernet.network import Supernet
 from runtime.machine import exact_fp32
 from runtime.precision import autocast

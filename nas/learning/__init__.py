@@ -1,0 +1,1 @@
+"""How a supernet and its architecture learn, in one stage and from one to the next."""
