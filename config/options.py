@@ -38,7 +38,7 @@ RETIRED = {
         "cifar10 --mean 0.5071 0.4867 0.4408 --std 0.2675 0.2565 0.2761.",
     ),
     **dict.fromkeys(
-        ("--model-path", "--pretrained", "--evaluate"),
+        ("--model-path", "--evaluate"),
         "Fine-tune from weights with --init-from FILE, or score them with infer.py --checkpoint.",
     ),
     **dict.fromkeys(
@@ -126,7 +126,10 @@ class CellOptions:
     arch: str = option(
         "MSRDARTS",
         "A name from genotypes.py, Genotype(...) or NAS-Bench-201 text, a log, FILE.py:NAME, "
-        "JSON, a search's folder, or resnet50.",
+        "JSON, a search's folder, resnet50, or timm/NAME.",
+    )
+    pretrained: bool = option(
+        False, "Download the weights of --arch timm/NAME, and fine-tune with their preprocessing."
     )
     max_mult_adds: str | None = option(
         None, "Take the widest network within this budget, such as 600M.", metavar="N"
@@ -324,7 +327,7 @@ class SharedOptions(
 
     command: ClassVar[str] = "another command"
     default_recipe: ClassVar[str]
-    init_recipe: ClassVar[str | None] = None  # The default with --init-from.
+    init_recipe: ClassVar[str | None] = None  # The default with --init-from or --pretrained.
     recipe_folder: ClassVar[Path] = Path(__file__).with_name("recipes")
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
     papers: ClassVar[Mapping[str, Published]]

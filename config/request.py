@@ -67,9 +67,8 @@ def read_request(flags: Layer, asks: type[SharedOptions] = Options) -> Request:
             k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")
         }
     request = Request("demo", config, flags, asks=asks)
-    recipe = request.given.get("recipe") or (
-        asks.init_recipe if "init_from" in request.given else None
-    )
+    tunes = request.given.get("init_from") or request.given.get("pretrained")
+    recipe = request.given.get("recipe") or (asks.init_recipe if tunes else None)
     if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
         request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
     if request.has_data or recipe in asks.recipes_without_data:

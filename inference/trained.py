@@ -53,8 +53,7 @@ class Trained:
     def changed(self, image_size: int | None, exif: bool | None) -> "Trained":
         settings = self.preprocessing
         if image_size is not None and image_size != settings.image_size:
-            resize = Preprocessing.resize_for(image_size, self.stored.spec.network == "cifar")
-            settings = replace(settings, image_size=image_size, resize=resize)
+            settings = settings.at_size(image_size, self.stored.spec.network == "cifar")
         return replace(
             self, preprocessing=settings if exif is None else replace(settings, exif=exif)
         )

@@ -1,4 +1,4 @@
-"""torchvision's classifiers behind the interface of our own networks."""
+"""torchvision's and timm's classifiers behind the interface of our own networks."""
 
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .errors import ModelError
 from .networks import Network
 from .spec import NetworkSpec
+from .timm_models import build_timm, timm_heads
 
 # These pool with padding, whose channels_last gradient is wrong on CUDA in torch 2.11.
 _NCHW = ("inception_v3", "maxvit_t")
@@ -19,30 +20,37 @@ def baseline_names() -> list[str]:
     return torchvision.models.list_models(torchvision.models)
 
 
+def _from_torchvision(spec: NetworkSpec) -> nn.Module:
+    import torchvision
+
+    settings: dict[str, Any] = {"num_classes": spec.classes}
+    if spec.name in ("googlenet", "inception_v3"):
+        settings |= {"aux_logits": False, "init_weights": True}
+    elif spec.name.startswith("vit_"):
+        settings["image_size"] = spec.image_size
+    return torchvision.models.get_model(spec.name, **settings)
+
+
 class Baseline(Network):
-    """Shares the classifier's layers, so that state-dict keys stay torchvision's."""
+    """Shares the classifier's layers, so that state-dict keys stay its library's."""
 
     draws_at_random = True
 
     def __init__(self, spec: NetworkSpec) -> None:
-        import torchvision
-
         super().__init__()
         self.spec = spec
-        settings: dict[str, Any] = {"num_classes": spec.classes}
-        if spec.name in ("googlenet", "inception_v3"):
-            settings |= {"aux_logits": False, "init_weights": True}
-        elif spec.name.startswith("vit_"):
-            settings["image_size"] = spec.image_size
         try:
-            model = torchvision.models.get_model(spec.name, **settings)
-        except (AssertionError, ValueError) as error:
+            model = build_timm(spec) if spec.kind == "timm" else _from_torchvision(spec)
+        except ModelError:
+            raise
+        except (AssertionError, ValueError, TypeError) as error:
             raise ModelError(
-                f"torchvision cannot build {spec.name} at {spec.image_size} px: {error} "
+                f"{spec.kind} cannot build {spec.name} at {spec.image_size} px: {error} "
                 "Change --arch or --image-size."
             ) from None
         self._modules, self._parameters = model._modules, model._parameters
         self._buffers = model._buffers
+        self._non_persistent_buffers_set = model._non_persistent_buffers_set
         self._hidden = [model]  # In a list, it is not registered under a prefix.
 
     def train(self, mode: bool = True) -> Self:
@@ -53,6 +61,8 @@ class Baseline(Network):
         return self.to(device) if self.spec.name in _NCHW else super().placed(device)
 
     def head_names(self) -> list[str]:
+        if self.spec.kind == "timm":
+            return timm_heads(self.spec.name)
         layers = [n for n, m in self.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
         return layers[-1:]
 

@@ -14,7 +14,7 @@ from .spec import NetworkSpec
 
 
 def build_network(spec: NetworkSpec) -> Network:
-    return Baseline(spec) if spec.kind == "torchvision" else DartsNetwork(spec)
+    return Baseline(spec) if spec.is_baseline else DartsNetwork(spec)
 
 
 def initial_network(

@@ -30,7 +30,7 @@ def measure_cost(network: Network) -> Cost:
         with FlopCounterMode(display=False) as counter:
             network.eval()(image)
     except (RuntimeError, AssertionError) as error:
-        if spec.kind != "torchvision":
+        if not spec.is_baseline:
             raise
         raise ModelError(
             f"{spec.name} cannot take {spec.image_size} px images ({str(error).splitlines()[0]}). "
@@ -77,7 +77,7 @@ def _widest_by_trial(mult_adds: Callable[[int], int], most: int, budget: str) ->
 def widest_within(spec: NetworkSpec, budget: str) -> int:
     """The largest even width whose mult-adds do not pass the budget."""
     most = parse_budget(budget)
-    if spec.kind == "torchvision":
+    if spec.is_baseline:
         raise ModelError(f"--max-mult-adds sets a cell's width, and {spec.name} has none to set.")
 
     def mult_adds(width: int) -> int:

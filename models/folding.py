@@ -48,7 +48,8 @@ def without_auxiliary_head(network: Network) -> Network:
 @torch.no_grad()
 def fold(network: Network) -> Network:
     folded = without_auxiliary_head(network)
-    own = own_modules(folded)  # Only their own `forward` knows which layer follows which.
+    # Only their own `forward` knows which layer follows which, and timm's norms may do more.
+    own = set(folded.modules()) if folded.spec.kind == "timm" else own_modules(folded)
     for module in [module for module in folded.modules() if module not in own]:
         _fold_children(module)
     return folded.requires_grad_(False)

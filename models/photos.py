@@ -1,6 +1,6 @@
 """From an opened photo to a network's input, the same way for the loaders and `load_network`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -72,20 +72,29 @@ class Preprocessing:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     exif: bool = True
+    interpolation: str = "bilinear"  # Of that resize, by Pillow's name.
 
     @staticmethod
     def resize_for(image_size: int, small: bool) -> int:
         return image_size if small else round(image_size * 256 / 224)
 
+    def at_size(self, image_size: int, small: bool) -> "Preprocessing":
+        """One that crops another share than the usual keeps that."""
+        usual = self.resize == self.resize_for(self.image_size, small)
+        own = image_size * self.resize // self.image_size
+        resize = self.resize_for(image_size, small) if usual else own
+        return replace(self, image_size=image_size, resize=resize)
+
     def centre(self, image: Image.Image) -> np.ndarray:
         """Pixel for pixel torchvision's Resize and CenterCrop, which published scores use."""
         short, size = min(image.size), self.image_size
+        smooth = Image.Resampling[self.interpolation.upper()]
         width, height = (int(self.resize * side / short) for side in image.size)
         left, top = round((width - size) / 2), round((height - size) / 2)
         if max(width, height) > 64 * size:  # A sliver: resizing all of it could take gigabytes.
             x, y, side = (value * short / self.resize for value in (left, top, size))
-            return np.asarray(image.resize((size, size), BILINEAR, (x, y, x + side, y + side)))
-        image = image.resize((width, height), BILINEAR)
+            return np.asarray(image.resize((size, size), smooth, (x, y, x + side, y + side)))
+        image = image.resize((width, height), smooth)
         return np.asarray(image.crop((left, top, left + size, top + size)))
 
     def __call__(self, photo: str | Path | BinaryIO | Image.Image) -> "Tensor":

@@ -9,7 +9,7 @@ from .ops.user_file import OperationsFile
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
-    kind: str = "darts"  # Or "supernet"; or "torchvision", with one of its classifiers as `name`.
+    kind: str = "darts"  # Or "supernet"; or "torchvision" or "timm", with a classifier as `name`.
     name: str
     cells: Cells | None = None
     classes: int = 1000
@@ -20,6 +20,10 @@ class NetworkSpec:
     variant: str = "plain"
     image_size: int = 224
     operations: OperationsFile | None = None  # The user's own, where the cells have any.
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.kind in ("torchvision", "timm")
 
     @property
     def identity(self) -> str:

@@ -69,7 +69,7 @@ def check_operations(
     ),
 ) -> str:
     """The self-test. Returns a line for the log."""
-    if spec.kind != "torchvision":  # Larger images and more classes only take longer.
+    if not spec.is_baseline:  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
         spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
     started = time.perf_counter()

@@ -38,6 +38,7 @@ from utils.errors import UsageError, printable
 from utils.files import write_result
 from utils.options import Parser, option
 
+RETIRED = {"--pretrained": "Weights change nothing that it shows."}
 EXPORTS = (".onnx", ".pt2")
 CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
 NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxiliary": False}
@@ -148,7 +149,7 @@ def describe(
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
         flags = parse_flags(
-            Parser(DescribeOptions, "hvdarts describe", __doc__, words="ARCH"), argv
+            Parser(DescribeOptions, "hvdarts describe", __doc__, RETIRED, words="ARCH"), argv
         )
         archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
         output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)

@@ -34,8 +34,11 @@ def sample_notice(options: Resolved) -> list[str]:
 def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
-    if spec.kind == "torchvision":
-        return [f"Network: torchvision's {spec.name} at {spec.image_size} px", size]
+    if spec.is_baseline:
+        return [
+            f"Network: {spec.kind}'s {spec.name.removeprefix('timm/')} at {spec.image_size} px",
+            size,
+        ]
     paper = paper_of(spec.name)
     return [
         f"Cell: {spec.name}" + (f" ({paper.authors} {paper.year})" if paper else ""),
@@ -112,10 +115,7 @@ def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
         found["gpu"] = (
             "CUDA_VISIBLE_DEVICES picks the ranks' GPUs" if on_gpu else "no GPU is in use"
         )
-    if (
-        group(KernelOptions, options).grad_checkpointing
-        and start.experiment.network.kind == "torchvision"
-    ):
+    if group(KernelOptions, options).grad_checkpointing and start.experiment.network.is_baseline:
         found["grad_checkpointing"] = "it applies only to cells"
     half = options.fp16_allreduce or group(ExchangeOptions, options).codec == "fp16"
     if options.gradient_predivide_factor != 1 and not half:

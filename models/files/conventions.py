@@ -1,9 +1,11 @@
 """What a stored network's inputs and outputs mean: as its file says, or by convention."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..photos import Preprocessing
 from ..spec import NetworkSpec
+from ..timm_models import timm_preprocessing
 
 _CIFAR_10 = (0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)
 _CIFAR_100 = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
@@ -19,6 +21,8 @@ def read_description(content: dict[str, Any]) -> tuple[list[str], Preprocessing]
 def usual_description(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
     """Numbers for the classes, and the preprocessing of the DARTS scripts and torchvision."""
     numbers = [str(i) for i in range(spec.classes)]
+    if spec.kind == "timm":
+        return numbers, replace(timm_preprocessing(spec.name), exif=spec.classes != 1000)
     if spec.network != "cifar":
         return numbers, Preprocessing(exif=spec.classes != 1000)
     mean, std = _CIFAR_100 if spec.classes == 100 else _CIFAR_10

@@ -51,7 +51,7 @@ def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpe
             fitting = (replace(spec, variant=variant) for variant in ("plain", "aux_bn"))
             return next((other for other in fitting if not first_misfit(other, state)), spec)
         return spec
-    spec = NetworkSpec(kind="torchvision", name=arch.name)
+    spec = NetworkSpec(kind=arch.kind, name=arch.name)
     head = state.get(f"{build_network(spec).head_names()[-1]}.weight")
     return spec if head is None else replace(spec, classes=len(head))
 

@@ -12,6 +12,7 @@ from ..ops.operations import OPERATIONS
 from ..ops.user_file import OperationsFile, read_operations
 from ..provenance import Provenance
 from ..spec import NetworkSpec
+from ..timm_models import PREFIX, about
 from .catalog import cell_names, first_name, name_of, named_cells
 from .parsing.forms import AUTODL_OPERATIONS
 from .parsing.texts import find_cells, read_text
@@ -22,14 +23,14 @@ from .wiring import Cells
 @dataclass(frozen=True)
 class Arch:
     name: str
-    cells: Cells | None  # None for one of torchvision's classifiers.
+    cells: Cells | None  # None for a classifier of torchvision or timm.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
     operations: OperationsFile | None = None  # The user's own, where the cells have any.
     provenance: Provenance = Provenance()  # Of a cell from a search or a run.
 
     @property
     def kind(self) -> str:
-        return "darts" if self.cells else "torchvision"
+        return "darts" if self.cells else "timm" if self.name.startswith(PREFIX) else "torchvision"
 
     def builds(self, spec: NetworkSpec) -> bool:
         return (self.cells or self.name) == (spec.cells or spec.name)
@@ -72,6 +73,9 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
         return _parsed(text, Path(text), None, own)
     if os.path.isfile(file):
         return _parsed(text, Path(file), pick, own)
+    if text.lower().startswith(PREFIX) and not os.path.isdir(text):
+        about(text.lower())
+        return Arch(text.lower(), None)
     if re.search(r"[({\[|]", text) and not os.path.isdir(text):
         return _parsed(text, None, None, own)
     names |= {name: name for name in baseline_names()}
@@ -83,8 +87,8 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise ModelError(
         f"--arch {text[:200]} is neither a known cell nor a file.{hint} Give a name from "
-        "genotypes.py, a torchvision classifier, Genotype(...) text, a NAS-Bench-201 string in "
-        "quotes, a file that holds one, or a search's folder."
+        "genotypes.py, a torchvision classifier, timm/NAME, Genotype(...) text, a NAS-Bench-201 "
+        "string in quotes, a file that holds one, or a search's folder."
     )
 
 

@@ -36,6 +36,6 @@ def first_run_advice(request: Request, experiment: Experiment, device: torch.dev
     why = f"{images:,} images are few" if few else "A CPU is slow"
     return [
         f"{why} for the recipe {options.recipe}; --dry-run estimates its time. Fine-tune a trained "
-        "network with --init-from FILE, or start with a small one:",
+        "network (--arch timm/resnet18.a1_in1k --pretrained), or start with a small one:",
         f"  {_small_command(request, experiment, on_cpu)}",
     ]

@@ -1,6 +1,7 @@
 """Starting a new run from a checkpoint's weights."""
 
 import hashlib
+import re
 from dataclasses import replace
 
 from safetensors.torch import save
@@ -8,18 +9,23 @@ from torch import Tensor
 
 from config.request import Layer
 from inference.trained import Trained
+from loaders.files.source import Source
 from loaders.labels.classes import same_classes
 from models.files.loading import Stored
 from models.genotype.arch import Arch
 from models.networks import Network
+from models.photos import Preprocessing
 from models.provenance import Provenance
+from models.spec import NetworkSpec
+from runfolder.checkpoint import Experiment
 from training.start.foreign import network_layer
-from utils.errors import UsageError
+from utils.errors import UsageError, some
+
+_IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
 
 
-def inherited_options(trained: Trained) -> Layer:
-    """The checkpoint's network and preprocessing, which flags may override."""
-    spec, settings = trained.stored.spec, trained.preprocessing
+def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Layer:
+    """The source's network and preprocessing, which flags may override."""
     return network_layer(spec) | {
         "arch": Arch(spec.name, spec.cells).text(),
         "network": spec.network,
@@ -29,16 +35,40 @@ def inherited_options(trained: Trained) -> Layer:
     }
 
 
+def with_its_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
+    """No option holds the source's share of the crop, or its way to resize."""
+    own, small = experiment.preprocessing, experiment.network.network == "cifar"
+    if not experiment.network.is_baseline:
+        return experiment
+    resize = source.at_size(own.image_size, small).resize
+    settings = replace(own, resize=resize, interpolation=source.interpolation)
+    return replace(experiment, preprocessing=settings)
+
+
+def weights_digest(state: dict[str, Tensor]) -> str:
+    return hashlib.sha256(save({k: v.contiguous().clone() for k, v in state.items()})).hexdigest()
+
+
+def require_not_from_imagenet(val: Source) -> None:
+    """Public weights have all but surely trained on ImageNet, whose files' names tell."""
+    if found := [name for name in map(val.name, val.spread(256)) if _IMAGENET_TRAIN.search(name)]:
+        raise UsageError(
+            f"The validation images include ImageNet's training images ({some(found, 2)}), which "
+            "--pretrained weights have learnt, so their score would be false. Validate on "
+            "ImageNet's own validation images, or leave out --pretrained."
+        )
+
+
 def descended(own: Provenance, source: Stored) -> Provenance:
     """What the source has seen, and what is known of its cell, holds for the new run too."""
-    then, state = source.provenance, {k: v.contiguous().clone() for k, v in source.state.items()}
+    then = source.provenance
     return replace(
         own,
         trained=own.trained | then.trained,
         searched=own.searched | then.searched,
         cell_origin=own.cell_origin or then.cell_origin,
         doubts=tuple(dict.fromkeys(own.doubts + then.doubts)),
-        started_from=hashlib.sha256(save(state)).hexdigest(),
+        started_from=weights_digest(source.state),
     )
 
 

@@ -23,9 +23,17 @@ from models.genotype.arch import resolve_arch
 from models.ops.user_file import read_operations
 from models.provenance import HELD_OUT, Seen
 from models.spec import NetworkSpec
+from models.timm_models import fetch_weights, timm_preprocessing
 from runfolder.checkpoint import Checkpoint, Experiment
 from training.start.advice import first_run_advice
-from training.start.finetuned import descended, inherited_options, kept_weights
+from training.start.finetuned import (
+    descended,
+    inherited_options,
+    kept_weights,
+    require_not_from_imagenet,
+    weights_digest,
+    with_its_crop,
+)
 from training.start.foreign import as_checkpoint, network_layer, require_fit
 from training.start.fresh import fresh, recipe_of
 from utils.errors import UsageError
@@ -57,12 +65,33 @@ def _source(request: Request) -> Trained:
 
 def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
     path, trained = str(request.stated.init_from), _source(request)
-    request = replace(request, inherited=inherited_options(trained))
+    request = replace(
+        request, inherited=inherited_options(trained.stored.spec, trained.preprocessing)
+    )
     experiment, notes = fresh(request, dataset, workers)
     network = build_network(experiment.network)
     weights, note = kept_weights(trained, network, experiment.classes, path)
     experiment = replace(experiment, provenance=descended(experiment.provenance, trained.stored))
+    experiment = with_its_crop(experiment, trained.preprocessing)
     return Start(experiment, (*trained.stored.notes, *notes, note), weights)
+
+
+def _pretrained(request: Request, dataset: Dataset, workers: int) -> Start:
+    arch = resolve_arch(group(CellOptions, request.stated).arch, request.operations)
+    if arch.kind != "timm" or request.stated.init_from:
+        raise UsageError(
+            "--pretrained downloads the weights of --arch timm/NAME, such as "
+            "timm/resnet18.a1_in1k. For a file of weights, give only --init-from FILE."
+        )
+    require_not_from_imagenet(dataset.val)
+    settings, bare = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
+    request = replace(request, inherited=inherited_options(bare, settings))
+    experiment, notes = fresh(request, dataset, workers)
+    weights = fetch_weights(experiment.network)
+    known = replace(experiment.provenance, started_from=weights_digest(weights))
+    experiment = with_its_crop(replace(experiment, provenance=known), settings)
+    note = f"Starting from the pretrained {arch.name}, with its preprocessing."
+    return Start(experiment, (*notes, note), weights)
 
 
 class Opening:
@@ -96,6 +125,8 @@ class Opening:
         return seen
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
+        if request.given.get("pretrained"):
+            return _pretrained(request, dataset, workers)
         if request.stated.init_from:
             return _fine_tuned(request, dataset, workers)
         experiment, notes = fresh(request, dataset, workers)
