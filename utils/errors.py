@@ -10,7 +10,6 @@ from types import ModuleType
 EXTRAS = {
     "onnx": "onnx onnxruntime onnxscript",
     "parquet": "pyarrow",
-    "devkit": "scipy",
     "wandb": "wandb",
 }
 

@@ -22,7 +22,7 @@ from loaders.labels.tables import (
     require_classes,
     sign_of_predictions,
 )
-from utils.errors import UsageError, import_extra
+from utils.errors import UsageError
 
 GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 USUAL_FILES = (
@@ -44,7 +44,8 @@ _MOST_DEVKIT_BYTES = 1 << 26
 
 def _devkit_wnids(meta: bytes, ids: list[tuple[int, str]], path: Path) -> list[str]:
     """The devkit numbers classes in an order of its own, which only meta.mat gives."""
-    scipy_io = import_extra("scipy.io", "devkit", "Reading the devkit's meta.mat")
+    from scipy import io as scipy_io  # Slow to import.
+
     try:
         synsets = np.atleast_1d(scipy_io.loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"])
         wnids = {int(row[0]): str(row[1]) for row in synsets if int(row["num_children"]) == 0}

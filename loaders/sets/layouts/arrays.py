@@ -15,7 +15,7 @@ from loaders.labels.classes import numbered_classes
 from loaders.labels.spellings import written_labels
 from loaders.sets.layouts.base import Found, Place, from_splits, split_of, words_of
 from loaders.sets.layouts.cifar import python_batch
-from utils.errors import UsageError, import_extra, some
+from utils.errors import UsageError, some
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets"}
@@ -99,7 +99,8 @@ def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
 
 
 def _svhn_source(path: Path, split: str) -> Source:
-    scipy_io = import_extra("scipy.io", "devkit", f"Reading {path}")
+    from scipy import io as scipy_io  # Slow to import.
+
     with _reading(path):
         arrays = scipy_io.loadmat(path)
         labels = np.where(arrays["y"] == 10, 0, arrays["y"])  # The digit 0 is stored as 10.
