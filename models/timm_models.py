@@ -69,15 +69,15 @@ def fetch_weights(spec: NetworkSpec) -> dict[str, Tensor]:
     """From timm's hub or its cache. The classifier's are left out if its size is another."""
     if not (known := about(spec.name)).has_weights:
         raise ModelError(
-            f"timm has no weights for {spec.name}. Choose another --arch, or leave out --pretrained."
+            f"timm has no weights for {spec.name}. Change --arch, or leave out --pretrained."
         )
     try:
         state = build_timm(spec, pretrained=True).state_dict()
     except Exception as error:  # The hub's client raises many kinds.
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"--pretrained cannot get the weights of {spec.name} ({type(error).__name__}: {cause}). "
-            "Fetch them where the hub can be reached, and point HF_HOME at that cache."
+            f"--pretrained cannot get the weights of {spec.name} ({type(error).__name__}: "
+            f"{cause}). Fetch them where the hub can be reached, and point HF_HOME at that cache."
         ) from None
     heads = tuple(f"{head}." for head in timm_heads(spec.name) if known.num_classes != spec.classes)
     return {key: value for key, value in state.items() if not key.startswith(heads)}

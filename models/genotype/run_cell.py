@@ -16,7 +16,9 @@ from .wiring import Cells
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
-_FACTS: dict[str, type] = dict.fromkeys(("recipe", "operations", "settings", "search"), str)
+_FACTS: dict[str, type] = dict.fromkeys(
+    ("recipe", "operations", "settings", "search", "scope"), str
+)
 _FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": float}
 
 
