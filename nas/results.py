@@ -105,8 +105,15 @@ def identity(options: ResolvedSearch) -> Row:
     return facts | {"settings": settings_digest(options)}
 
 
+def _scope(options: ResolvedSearch) -> str:
+    """Which cells it could have given. A control of the same scope is its fairest."""
+    names = ("space", "nodes", "max_params", "max_mult_adds", "max_latency")
+    return " ".join(f"{flag_name(n)} {value}" for n in names if (value := getattr(options, n)))
+
+
 def genotype_file(cells: Cells, options: ResolvedSearch, more: Row) -> dict[str, str]:
-    facts = identity(options) | {key: value for key, value in more.items() if value not in ([], {})}
+    facts = identity(options) | {"scope": _scope(options)}
+    facts |= {key: value for key, value in more.items() if value not in ([], {})}
     if options.operations:
         facts["operations"] = Path(options.operations).name
     lines = (f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in (cells.to_dict() | facts).items())

@@ -18,7 +18,9 @@ _COLUMN = re.compile(
     r"(name|run|cell|recipe|seeds|notes|param(eter)?sm|multaddsm|devicehours|testchoseepoch"
     r"|(val|validation|test)split|(best|last|test|supernet|paper)(balanced)?top[15](error)?"
     r"|(step|compute|codec|blocked|idle|exchange|push|pull)ms|(sent|received)kb"
-    r"|(sent|pulled|nonfinite)percent|staleness|localsteps|rejected)(std)?"
+    r"|(sent|pulled|nonfinite)percent|staleness|localsteps|rejected"
+    r"|method|searches|(search|retrain)sd|search(device)?hours|latencyms"
+    r"|(testinterval|vsrandom)(error)?(low|high)?)(std)?"
 )
 
 

@@ -36,6 +36,7 @@ class ReportOptions:
         None, "Order the rows: the best score first, otherwise the least.", metavar="A,B"
     )
     error: bool = option(False, "Show error in place of accuracy.")
+    latency: bool = option(False, "Time each network in onnxruntime, on one core of this machine.")
 
 
 def report(folders: list[str], options: ReportOptions) -> None:
@@ -48,7 +49,8 @@ def report(folders: list[str], options: ReportOptions) -> None:
         require_output(Path(options.output), "--output", kind="report")
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
-    table = make_table(groups, options.columns, options.sort, options.error, suffix == ".csv")
+    chosen = options.columns, options.sort, options.error
+    table = make_table(groups, *chosen, for_program=suffix == ".csv", latency=options.latency)
     text = FORMS[suffix](table)
     if options.output is None:
         print(to_text(table) if sys.stdout.isatty() else text, end="")

@@ -3,8 +3,15 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import cast
 
-from tools.comparison.groups import Group, label
+from models.build import build_network
+from models.latency import measure_latency
+from models.spec import NetworkSpec
+from tools.comparison.control import difference, is_tested, top1_by_search
+from tools.comparison.groups import Group, by_search, label
+from tools.comparison.intervals import Interval, binomial_interval, spread_between, spread_within
 from tools.comparison.notes import cautions, remarks, val_origin
 from tools.comparison.runs import RunSummary
 
@@ -29,7 +36,7 @@ EXCHANGE_COLUMNS = (
     ("Non-finite percent", "nonfinite", 100),
 )
 MEASURES = {"top1": "top-1", "top5": "top-5", "balanced_top1": "balanced top-1"}
-NOTHING = "–"
+NOTHING, LATENCY = "–", "latency_ms"
 SPLIT_COLUMNS = ("val_split", "test_split", "test_chose_epoch")
 
 
@@ -43,21 +50,46 @@ class Figure:
         spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
         return NOTHING if self.mean is None else f"{self.mean:.{self.digits}f}{spread}"
 
+    def as_error(self) -> "Figure":
+        return self if self.mean is None else replace(self, mean=100 - self.mean)
+
+
+@dataclass(frozen=True)
+class Estimate(Figure):
+    """With its 95% interval, where there is one."""
+
+    interval: Interval | None = None
+    is_difference: bool = False
+
+    def __str__(self) -> str:
+        sign = "+" * self.is_difference
+        if self.mean is None:
+            return NOTHING
+        bounds = " to ".join(f"{x:{sign}.{self.digits}f}" for x in self.interval or ())
+        if not self.is_difference:
+            return bounds
+        return f"{self.mean:+.{self.digits}f} ({bounds or 'no interval'})"
+
+    def as_error(self) -> "Estimate":
+        whole, bounds = 0 if self.is_difference else 100, self.interval
+        if self.mean is None:
+            return self
+        interval = (whole - bounds[1], whole - bounds[0]) if bounds else None
+        return replace(self, mean=whole - self.mean, interval=interval)
+
 
 @dataclass(frozen=True)
 class Column:
     name: str  # In --columns, --sort and CSV.
     title: str
     read: Callable[[Group], str | Figure]
-    accuracy: str = ""  # Whose, if it is one: Best, Last, Test, Supernet or Paper.
+    accuracy: str = ""  # Whose, if it is one: Best, Last, Test, Supernet, Paper or Control.
     optional: bool = False  # By default it is shown only if some row has it.
 
     def as_error(self) -> "Column":
         def read(group: Group) -> str | Figure:
             value = self.read(group)
-            if isinstance(value, str) or value.mean is None:
-                return value
-            return replace(value, mean=100 - value.mean)
+            return value if isinstance(value, str) else value.as_error()
 
         return replace(self, name=f"{self.name}_error", title=f"{self.title} error", read=read)
 
@@ -70,7 +102,9 @@ def _over_seeds(read: Reader, digits: int = 2, exact: bool = False) -> Callable[
         if len(values) < len(group):
             return Figure(None)
         spread = len(set(values) if exact else values) > 1
-        return Figure(statistics.mean(values), statistics.stdev(values) if spread else None, digits)
+        # Each search counts once, however often its cell was trained.
+        mean = statistics.mean(statistics.mean(map(read, runs)) for runs in by_search(group))  # type: ignore[type-var]
+        return Figure(mean, statistics.stdev(values) if spread else None, digits)
 
     return figure
 
@@ -120,6 +154,45 @@ def _cells(group: Group) -> str:
     return names.pop() if len(names) == 1 else f"{len(names)} cells"
 
 
+def _test_interval(group: Group) -> Estimate:
+    """Of a single score. Several runs have their spread."""
+    if len(group) > 1 or not (test := group[0].test):
+        return Estimate(None)
+    return Estimate(test.top1, interval=binomial_interval(test.top1, test.images))
+
+
+def _spread(measure: Callable[[list[list[float]]], float | None]) -> Callable[[Group], Figure]:
+    def figure(group: Group) -> Figure:
+        scored = all(run.trained and run.scores for run in group)
+        return Figure(measure(top1_by_search(group, is_tested(group))) if scored else None)
+
+    return figure
+
+
+def _searches(group: Group) -> Figure:
+    return Figure(len(by_search(group)) if group[0].origin else None, digits=0)
+
+
+def _search_hours(group: Group) -> Figure:
+    """Of one search, however often its cell was trained."""
+    seconds = [runs[0].search_seconds for runs in by_search(group)]
+    if None in seconds:
+        return Figure(None)
+    hours = statistics.fmean(cast(list[float], seconds)) / 3600
+    return Figure(hours, digits=4 if 0 < hours < 0.1 else 2)
+
+
+@cache
+def _latency_of(spec: NetworkSpec) -> float:
+    return measure_latency(build_network(spec))
+
+
+def _latency(run: RunSummary) -> float | None:
+    """A report imports no user's code, so it cannot build a network that has some."""
+    spec = run.trained.network if run.trained else None
+    return _latency_of(spec) if spec and not spec.operations else None
+
+
 def all_columns(groups: list[Group]) -> list[Column]:
     def notes(group: Group) -> str:
         return "; ".join(cautions(group, groups) + remarks(group, groups))
@@ -127,18 +200,31 @@ def all_columns(groups: list[Group]) -> list[Column]:
     def chose(run: RunSummary) -> str:
         return ("no", "yes")[run.test.chose_epoch] if run.test else ""
 
+    def against_control(group: Group) -> Estimate:
+        if not (found := difference(group, groups)):
+            return Estimate(None)
+        return Estimate(found.mean, interval=found.interval, is_difference=True)
+
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
     paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
     return [
         Column("name", "Name", label),
         Column("run", "Run", _each(lambda run: run.folder)),
         Column("cell", "Cell", _cells),
+        Column("method", "Method", _each(lambda run: run.method), optional=True),
         Column("recipe", "Recipe", lambda group: group[0].options.recipe),
+        Column("searches", "Searches", _searches, optional=True),
         Column("seeds", "Seeds", lambda group: Figure(len(group), digits=0)),
         *(_score(which, measure) for which in ("Best", "Last", "Test") for measure in MEASURES),
+        Column("test_interval", "Test interval", _test_interval, "Test", optional=True),
+        Column("search_sd", "Search SD", _spread(spread_between), optional=True),
+        Column("retrain_sd", "Retrain SD", _spread(spread_within), optional=True),
+        Column("vs_random", "Vs random", against_control, "Control", optional=True),
         _score("Supernet", "top1"),
         Column("parameters_m", "Params (M)", _millions("parameters", 2)),
         Column("mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1)),
+        Column(LATENCY, "Latency (ms)", _over_seeds(_latency, 3, exact=True)),
+        Column("search_hours", "Search device-hours", _search_hours, optional=True),
         Column("device_hours", "Device-hours", hours),
         *(_exchange(*column) for column in EXCHANGE_COLUMNS),
         Column("paper_top1", "Paper top-1", paper, "Paper"),

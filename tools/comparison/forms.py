@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
-from tools.comparison.columns import Figure
+from tools.comparison.columns import Estimate, Figure
 from tools.comparison.table import Table
 from utils.tables import as_text, latex_text, markdown_text
 
@@ -37,7 +37,7 @@ def to_markdown(table: Table) -> str:
 
 
 def to_csv(table: Table) -> str:
-    """Numbers stay numbers, so a deviation has a column of its own."""
+    """Numbers stay numbers, so a deviation, or a bound, has a column of its own."""
     rows, cells = [], list(map(table.cells, table.groups))
     spread = [
         column.accuracy not in ("", "Paper") or any(getattr(v, "deviation", None) for v in values)
@@ -47,7 +47,10 @@ def to_csv(table: Table) -> str:
         row: dict[str, object] = {}
         for column, value, has_spread in zip(table.columns, values, spread, strict=True):
             row[column.name] = value.mean if isinstance(value, Figure) else as_text(value)
-            if isinstance(value, Figure) and has_spread:
+            if isinstance(value, Estimate):
+                low, high = value.interval or (None, None)
+                row |= {f"{column.name}_low": low, f"{column.name}_high": high}
+            elif isinstance(value, Figure) and has_spread:
                 row[f"{column.name}_std"] = value.deviation
         rows.append({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()})
     output = io.StringIO()

@@ -17,6 +17,12 @@ def label(group: Group, among: list[Group] | None = None) -> str:
     return f"{name} ({folders})" if namesakes(group, among or []) else name or folders
 
 
+def by_search(group: Group) -> list[Group]:
+    """The runs of each search's cell. Those of a given network are all one."""
+    seeds = dict.fromkeys(run.origin.get("seed") for run in group)
+    return [[run for run in group if run.origin.get("seed") == seed] for seed in seeds]
+
+
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
     """Whether one way of searching or drawing gave both. A name must say that they belong."""
     own = dict.fromkeys(("file", "seed", "device_seconds"))

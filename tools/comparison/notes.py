@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
+from models.latency import MEASURE
 from models.provenance import HELD_OUT
+from tools.comparison.control import difference
 from tools.comparison.groups import Group, kept_apart, label, namesakes
 from tools.comparison.runs import RunSummary
 from utils.options import flag_name, shown
@@ -13,6 +15,18 @@ SPLITS = {
     "test": "the data's test split",
     HELD_OUT: "images held out of the training split",
     "": "validation images whose split was not recorded",
+}
+
+
+METHODS = {  # By column.
+    "test_interval": "Test interval: 95%, binomial (Clopper-Pearson), for the draw of test images.",
+    "search_sd": "Search SD: the standard deviation of the searches' mean top-1. It includes the "
+    "chance in their retrainings.",
+    "retrain_sd": "Retrain SD: that of one network's top-1 over its runs, pooled over the cells.",
+    "vs_random": "Vs random: top-1 less the random control's, on the test images if there are any, "
+    "with Welch's 95% interval over the searches, or over the runs of a given network.",
+    "latency_ms": f"Latency: {MEASURE} of the machine that made this table.",
+    "search_hours": "Search device-hours: of one search.",
 }
 
 
@@ -60,7 +74,8 @@ def cautions(group: Group, groups: list[Group]) -> list[str]:
     if len(sizes := _once(f"{test.images:,}" for test in tests)) > 1:
         notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
     known = (remark for own in group for remark in own.provenance.remarks())
-    return [*notes, *_other_data(run, groups), *_once(known)]
+    against = found.words if (found := difference(group, groups)) else []
+    return [*notes, *_other_data(run, groups), *against, *_once(known)]
 
 
 def remarks(group: Group, groups: list[Group]) -> list[str]:

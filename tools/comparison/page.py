@@ -87,7 +87,7 @@ def to_html(table: Table) -> str:
             '<div style="overflow-x: auto"><table>',
             *_rows(table),
             "</table></div>",
-            "<p>Scores are percentages; ± is the standard deviation over seeds. Under a run "
+            "<p>Scores are percentages; ± is the standard deviation over a row's runs. Under a run "
             "stand the settings that differ between runs.",
             *(f"<br>{escape(line)}" for line in table.legend),
             "</p>",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from config.departures import departures
-from config.options import Resolved
+from config.options import CellOptions, Resolved
 from config.papers import DATA, PUBLISHED
 from config.recipes import read_recipe
 from config.resuming import MAY_CHANGE
@@ -19,7 +19,7 @@ from models.genotype.catalog import name_of, paper_of
 from models.genotype.run_cell import GENOTYPE_FILE, read_folder
 from models.genotype.wiring import Cells
 from models.provenance import Provenance
-from nas.methods import DRAWN
+from nas.methods import DRAWN, RANDOM
 from nas.options import ResolvedSearch, SearchOptions
 from runfolder.checkpoint import Experiment
 from runfolder.final_score import FinalScore, read_final_score
@@ -66,6 +66,21 @@ class RunSummary:
         """Of the search or draw that gave the cell which it trains."""
         origin = self.provenance.cell_origin
         return origin if {"recipe", "seed"} <= origin.keys() else {}
+
+    @property
+    def method(self) -> str:
+        """How its cell or its weights were come by; empty if the cell was simply given."""
+        if isinstance(self.options, ResolvedSearch):
+            return self.options.label
+        return (
+            self.origin.get("recipe") or "pretrained" * group(CellOptions, self.options).pretrained
+        )
+
+    @property
+    def search_seconds(self) -> float | None:
+        """Of all its search's devices. None where that was not recorded."""
+        drawn = 0.0 if self.origin.get("recipe") == RANDOM else None
+        return self.origin.get("device_seconds", drawn)
 
     @property
     def finished(self) -> bool:

@@ -3,12 +3,16 @@
 import re
 from dataclasses import dataclass
 
-from tools.comparison.columns import NOTHING, SPLIT_COLUMNS, Column, Figure, all_columns
+from tools.comparison.columns import LATENCY, NOTHING, SPLIT_COLUMNS, Column, Figure, all_columns
 from tools.comparison.groups import Group, label, namesakes
-from tools.comparison.notes import cautions, legend
+from tools.comparison.notes import METHODS, cautions, legend
 from utils.errors import UsageError, printable, suggestion
 
-_NEWER = re.compile("^name$|^test_|^supernet_|balanced_|_split$")
+# A program may count CSV's columns, so those of later releases come last.
+_LATER = (
+    re.compile("^name$|^test_|^supernet_|balanced_|_split$"),
+    re.compile("^method$|^search|_sd$|^vs_|_interval$|^latency_"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,9 @@ class Table:
 
     @property
     def legend(self) -> list[str]:
-        return list(map(printable, legend(self.groups, [c.accuracy for c in self.columns])))
+        names = [column.name.removesuffix("_error") for column in self.columns]
+        lines = legend(self.groups, [column.accuracy for column in self.columns])
+        return list(map(printable, lines + [METHODS[name] for name in names if name in METHODS]))
 
 
 def _named(text: str, flag: str, columns: list[Column]) -> list[Column]:
@@ -52,7 +58,9 @@ def _defaults(columns: list[Column], groups: list[Group], for_program: bool) -> 
     """People get a name in place of the folders, and the splits in words below the table."""
     named = any(group[0].options.name for group in groups)
     values = {column.name: [str(column.read(group)) for group in groups] for column in columns}
-    left_out = {c.name for c in columns if c.optional and set(values[c.name]) == {NOTHING}}
+    left_out = {c.name for c in columns if c.optional and set(values[c.name]) <= {NOTHING, ""}}
+    if "search_sd" in left_out:  # Then ± is that of the retrainings.
+        left_out.add("retrain_sd")
     if not named:
         left_out.add("name")
     if not for_program:
@@ -64,8 +72,8 @@ def _defaults(columns: list[Column], groups: list[Group], for_program: bool) -> 
             if all(balanced in (plain, NOTHING) for balanced, plain in pairs):
                 left_out.add(name)
     shown = [column for column in columns if column.name not in left_out]
-    # A program may count CSV's columns, so those that hvdarts 0.1.0 lacked come last.
-    return sorted(shown, key=lambda column: for_program and bool(_NEWER.search(column.name)))
+    releases = _LATER[::-1] * for_program
+    return sorted(shown, key=lambda column: [bool(own.search(column.name)) for own in releases])
 
 
 def _rank(column: Column, group: Group) -> tuple[bool, str | float]:
@@ -77,12 +85,17 @@ def _rank(column: Column, group: Group) -> tuple[bool, str | float]:
 
 
 def make_table(
-    groups: list[Group], names: str | None, sort: str | None, error: bool, for_program: bool
+    groups: list[Group],
+    names: str | None = None,
+    sort: str | None = None,
+    error: bool = False,
+    for_program: bool = False,
+    latency: bool = False,
 ) -> Table:
     known = all_columns(groups)
-    columns = _defaults(known, groups, for_program)
+    columns = _defaults([c for c in known if latency or c.name != LATENCY], groups, for_program)
     if names is not None:
-        columns = _named(names, "--columns", known)
+        columns = _named(names + f",{LATENCY}" * latency, "--columns", known)
         if not error and "_error" in names:
             raise UsageError("--columns names an error, which needs --error. Add that.")
         if [column.name for column in columns] == ["notes"]:
