@@ -23,9 +23,11 @@ def control_folder() -> Path | None:
 
 
 def slurm_seconds_left() -> float | None:
-    if os.environ.get("SLURM_JOB_ID", "").isdigit():
+    if (job := os.environ.get("SLURM_JOB_ID", "")).isdigit():
+        if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task's id names the whole array.
+            job = f"{os.environ.get('SLURM_ARRAY_JOB_ID', job)}_{task}"
         with suppress(OSError, ValueError, subprocess.SubprocessError):
-            command = ["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L"]
+            command = ["squeue", "-h", "-j", job, "-o", "%L"]
             answer = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
             return parse_duration(answer.split("\n")[0])
     end = os.environ.get("SLURM_JOB_END_TIME", "")  # For containers, which have no squeue.
