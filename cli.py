@@ -8,6 +8,7 @@ import sys
 COMMANDS = {
     "train": ("train", "Train a network, or resume its training"),
     "search": ("search", "Search for a cell, or resume a search"),
+    "study": ("tools.study.command", "Run searches and trainings from one file, to a table"),
     "infer": ("infer", "Score a checkpoint, or apply it to images"),
     "check": ("tools.check", "Test this machine, the ranks and the data before a long job"),
     "describe": ("tools.describe", "Show a network's size and its cells"),

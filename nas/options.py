@@ -72,6 +72,12 @@ class AlphaOptions:
     edge_normalisation: bool = option(False, "Also learn a weight for each edge.")
 
 
+def unread_by(learns: bool, takes: tuple[str, ...]) -> list[str]:
+    """The options that mean nothing to such a method."""
+    others = fields(OwnOptions) + fields(AlphaOptions) * (not learns)
+    return [own.name for own in others if own.name not in takes]
+
+
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions:
     method: str = option(
@@ -207,11 +213,11 @@ class ResolvedSearch(Resolved, SearchOptions):
 
     def require_read(self, learns: bool, takes: tuple[str, ...]) -> None:
         """Refuse an option that the method would ignore."""
-        for own in fields(OwnOptions) + fields(AlphaOptions) * (not learns):
-            if own.name not in takes and getattr(self, own.name) != own.default:
-                needs = "another method" if own in fields(OwnOptions) else "a method that learns α"
+        for name in unread_by(learns, takes):
+            if getattr(self, name) != getattr(SearchOptions, name):
+                needs = "another method" if hasattr(OwnOptions, name) else "a method that learns α"
                 raise UsageError(
-                    f"{flag_name(own.name)} needs {needs}: {self.label} does not read it. Leave "
+                    f"{flag_name(name)} needs {needs}: {self.label} does not read it. Leave "
                     "it out, or choose a --recipe that does not set it."
                 )
 

@@ -41,7 +41,7 @@ class Ready(NamedTuple):
     outage: str = ""
 
 
-def _require_batch(batch: int, images: int, workers: int) -> None:
+def require_batch(batch: int, images: int, workers: int) -> None:
     if batch > images:
         raise UsageError(
             f"The global batch of {batch:,} is larger than the {images:,} training images. "
@@ -64,7 +64,7 @@ class TrainingData:
         optimizer: Exchange,
     ) -> None:
         """`optimizer` says which ranks take a share of the data."""
-        _require_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
+        require_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
         self.sources, self.device = dataset.splits, machine.device
         self.sampler = Sampler(
             images=len(dataset.train),

@@ -19,6 +19,7 @@ _LATER = (
 class Table:
     columns: list[Column]
     groups: list[Group]
+    remarks: tuple[str, ...] = ()  # On the whole table.
 
     def cells(self, group: Group) -> list[str | Figure]:
         values = (column.read(group) for column in self.columns)
@@ -39,7 +40,7 @@ class Table:
     @property
     def legend(self) -> list[str]:
         names = [column.name.removesuffix("_error") for column in self.columns]
-        lines = legend(self.groups, [column.accuracy for column in self.columns])
+        lines = [*self.remarks, *legend(self.groups, [column.accuracy for column in self.columns])]
         return list(map(printable, lines + [METHODS[name] for name in names if name in METHODS]))
 
 

@@ -1,0 +1,216 @@
+"""hvdarts study. Where a test is about the study itself, its runs start in this process."""
+
+import csv
+import os
+import random
+import re
+import signal
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cli
+from config.options import Options
+from models.genotype.arch import resolve_arch
+from tests.support import (
+    HOROVODRUN,
+    ROOT,
+    SHARED,
+    checkpoint,
+    needs_shared,
+    refusal,
+    run,
+    started,
+    words,
+)
+from tools.study import command, estimate, working
+from tools.study.jobs import Run
+from tools.study.launching import Ending, command_of
+from tools.study.mistakes import Mistakes
+from tools.study.rows import read_rows
+from utils.errors import UsageError
+from utils.options import Parser
+
+TOP = """data = "{}"
+val_from_train = 0.3
+seeds = 2
+init_channels = 4
+layers = 3
+image_size = 28
+global_batch_size = 12
+peak_lr = 0.05
+epochs = 1
+num_workers = 0
+cuda = false
+[search]
+nodes = 1
+space = "s2"
+edge_normalisation = true
+[train]
+auxiliary = false
+"""
+ROWS = """[rows."Ours & $(co)"]
+search = { recipe = "pc-darts", max_params = "2.2K" }
+[rows.Random]
+search = { recipe = "random" }
+"""
+GIVEN = '[rows.Given]\ntrain = { arch = "DARTS_V2" }\nseeds = 1\n'
+FLAGS = ["study.toml", "--save", "study"]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The folders of the runs that were started."""
+    folders = []
+
+    def follow(words, *_):
+        folders.append(words[-1].removeprefix("--save=study/"))
+        with redirect_stdout(output := StringIO()), redirect_stderr(output):
+            code = cli.main([Path(words[1]).stem, *words[2:]])
+        return Ending(code, output.getvalue())
+
+    for module in (working, estimate):
+        monkeypatch.setattr(module, "follow", follow)
+    monkeypatch.setattr("training.dry_run.SECONDS", 0.1)
+    return folders
+
+
+def table(folder="study"):
+    return list(csv.DictReader(Path(folder, "table.csv").read_text().splitlines()))
+
+
+def test_it_runs_to_a_table_and_then_only_what_is_new(photos, launched, capsys):
+    Path("study.toml").write_text(TOP.format(photos) + ROWS)
+    assert command.main([*FLAGS, "--job", "2"]) == 0
+    assert launched == ["Random/search-0", "Random/train-0-0"]
+    assert "3 of its trainings are not in this table" in Path("study/table.tex").read_text()
+    assert command.main(FLAGS) == 0 and len(launched) == 8
+    ours, control = table()
+    assert (ours["name"], ours["method"], ours["searches"]) == ("Ours & $(co)", "pc-darts", "2")
+    assert float(ours["search_hours"]) > 0 == float(control["search_hours"])
+    difference = float(ours["test_top1"]) - float(control["test_top1"])
+    assert float(ours["vs_random"]) == pytest.approx(difference, abs=1e-5)
+    for seed in (0, 1):
+        trained = checkpoint(f"study/Ours_co_/train-{seed}-0")
+        assert trained["cost"]["parameters"] <= 2200 and trained["options"]["seed"] == seed
+        assert trained["options"]["arch"] == resolve_arch(f"study/Ours_co_/search-{seed}").text()
+    assert r"Ours \& \$(co)" in Path("study/table.tex").read_text()
+    assert "Vs random" in Path("study/report.html").read_text()
+
+    launched.clear()
+    Path("study.toml").write_text(TOP.format(photos) + ROWS + "retrain_seeds = 2\n" + GIVEN)
+    assert command.main(FLAGS) == 0
+    assert launched == ["Random/train-0-1", "Given/train-0-0", "Random/train-1-1"]
+    assert [row["seeds"] for row in table()] == ["2", "4", "1"] and table()[2]["test_interval_low"]
+
+    Path("study.toml").write_text(TOP.format(photos) + "weight_decay = 0.1\n" + ROWS)
+    assert "train.weight_decay (unset then, 0.1 now)" in refusal(capsys, command.main, *FLAGS)
+
+
+def test_a_failed_job_is_named_while_the_others_go_on(photos, launched, capsys):
+    bad = '[rows.Bad]\nsearch = { peak_lr = 1e12, grad_clip = 0, space = "darts" }\nseeds = 1\n'
+    Path("study.toml").write_text(TOP.format(photos) + bad + GIVEN)
+    message = refusal(capsys, command.main, *FLAGS, code=1)
+    assert "Job 1 of 2, Bad/search-0: The search diverged" in message
+    assert launched == ["Bad/search-0", "Given/train-0-0"] and len(table()) == 1
+
+
+def test_a_dry_run_adds_up_its_jobs_and_writes_nothing(photos, launched, capsys):
+    Path("study.toml").write_text(TOP.format(photos) + ROWS)
+    assert command.main([*FLAGS, "--dry-run"]) == 0 and os.listdir() == ["study.toml"]
+    output = capsys.readouterr().out
+    *parts, total = (float(size) for size in re.findall(r"([\d.]+) MiB", output))
+    assert "Job 4 of 4" in output and len(parts) == 8 and total == pytest.approx(sum(parts))
+    assert total > 0 and len(launched) == 3  # Alike runs are measured once.
+
+
+def test_all_mistakes_come_in_one_message_before_any_job(photos, launched, capsys):
+    rows = """[rows.A]
+search = { recipe = "pc-dart" }
+train = { epoch = 3, global_batch_size = 999 }
+[rows.B]
+train = { arch = "DRATS_V2", unrolled = true }
+launcher = "rm -r"
+[rows.C]
+search = { val_from_train = 0.05 }
+max_mult_adds = "1M"
+[rows.D]
+search = { max_params = "10" }
+[rows.E]
+"""
+    Path("study.toml").write_text(TOP.format(photos) + rows)
+    message = refusal(capsys, command.main, *FLAGS)
+    for named in (
+        *("Did you mean pc-darts", "Did you mean epochs", "batch of 999", "Did you mean DARTS_V2"),
+        *("a setting of search.py", "launcher cannot be set", "guided its search", "one thing to"),
+        *("The least that would do", "rows.E has no network"),
+    ):
+        assert named in message
+    assert not launched and os.listdir() == ["study.toml"]
+
+
+@given(st.text(st.characters(exclude_characters="\0"), max_size=20), st.booleans())
+def test_a_setting_reaches_its_run_as_the_text_that_it_is(name, flip):
+    given = {"name": name, "flip": flip, "mean": (0.1, 0.2, 0.3)}
+    _, _, *flags = command_of(Run("train", given, Path("-x")), [])
+    assert Parser(Options, "", None).given(flags) == given | {"save": "-x"}
+
+
+KEYS = st.sampled_from(["rows", "search", "train", "A", "seeds", "epochs", "recipe", "arch", "x"])
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(KEYS, min_size=1, max_size=4),
+            st.sampled_from(["1", '"darts"', "[1]", "{}", "true"]),
+        )
+    )
+)
+def test_any_file_gives_rows_or_a_message(lines):
+    Path("s.toml").write_text("\n".join(f"{'.'.join(keys)} = {value}" for keys, value in lines))
+    try:
+        rows = read_rows(Path("s.toml"), mistakes := Mistakes("s.toml"))
+        mistakes.refuse_any()
+    except UsageError as error:
+        assert str(error).startswith("s.toml")
+    else:
+        assert rows and all("train" in row.settings for row in rows)
+
+
+@pytest.mark.slow
+def test_killed_at_random_moments_under_a_launcher_it_ends_with_the_same_scores(photos):
+    Path("study.toml").write_text(TOP.format(photos).replace("epochs = 1", "epochs = 6") + ROWS)
+    launcher = ["--launcher", f"{HOROVODRUN} --gloo -np 2"]
+    study = words(sys.executable, ROOT / "cli.py", "study", "study.toml", *launcher, "--save")
+    began, draws = time.monotonic(), random.Random(0)
+    run([*study, "unbroken"])
+    length = time.monotonic() - began
+    for kill in range(6):  # In turn all its processes, only its own, and a scheduler's signal.
+        with started([*study, "study"]) as job:
+            time.sleep(draws.uniform(0.1, 0.25) * length)
+            if kill % 3 and job.poll() is None:
+                job.send_signal((signal.SIGKILL, signal.SIGTERM)[kill % 3 - 1])
+                assert job.wait(120) in (-signal.SIGKILL, -signal.SIGTERM, 75, 0)
+    run([*study, "study"])
+    timed = dict.fromkeys(("run", "device_hours", "search_hours"))
+    assert [row | timed for row in table()] == [row | timed for row in table("unbroken")]
+
+
+@pytest.mark.slow
+@needs_shared
+def test_the_manuals_study():
+    page = (ROOT / "docs/study.md").read_text("utf-8")
+    Path("study.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0])
+    Path("flowers").symlink_to(SHARED / "data/flowers")
+    run([sys.executable, ROOT / "cli.py", "study", *FLAGS], seconds=3600)
+    *searched, pretrained = table()
+    assert [row["method"] for row in searched] == ["pc-darts", "random"]
+    assert float(pretrained["test_top1"]) > max(float(row["test_top1"]) for row in searched)

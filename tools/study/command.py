@@ -1,0 +1,58 @@
+"""Run every search of a study file, train and test each cell, and write the table.
+
+hvdarts study study.toml --save runs/study
+hvdarts study study.toml --save runs/study --launcher "horovodrun -np 8"
+
+The same command resumes, and runs only what is new. A study file:
+
+  data = "flowers"        # Settings out here go to every run that takes them.
+  val_from_train = 0.2
+  seeds = 3               # Searches for each row; retrain_seeds (1) are runs for each cell.
+  [search]
+  epochs = 6
+  [train]
+  epochs = 10
+  [rows.PC-DARTS]
+  search = { recipe = "pc-darts" }
+  [rows.Random]
+  search = { recipe = "random" }
+  [rows.DARTS_V2]
+  train = { arch = "DARTS_V2" }
+
+Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 a run failed.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from exchange.launcher import under_launcher
+from runtime.exits import SharedError, parse_flags, run_command
+from utils.options import Parser, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions:
+    save: str | None = option(None, "The study's folder. Default: runs/FILE.", metavar="DIR")
+    launcher: str | None = option(
+        None, 'Words that go before each run, such as "horovodrun -np 8".', metavar="TEXT"
+    )
+    job: int | None = option(None, "Run only this search and its retraining.", least=1)
+    dry_run: int | None = option(
+        None, "Write nothing: list the jobs, and add up their time and disk for N workers.",
+        least=0, most=100_000, bare="0",
+    )  # fmt: skip
+
+
+def main(argv: list[str] | None = None) -> int:
+    def command() -> int | None:
+        flags = parse_flags(Parser(StudyOptions, "hvdarts study", __doc__, words="FILE"), argv)
+        if len(files := flags.pop("words")) != 1:
+            raise SharedError("Give one study file: hvdarts study study.toml --save runs/study")
+        if under_launcher():
+            raise SharedError("Start hvdarts study alone, and give the launcher to its --launcher.")
+        # Imported here because torch takes seconds to load, and --help should not.
+        from tools.study.story import study
+
+        return study(Path(files[0]), StudyOptions(**flags))
+
+    return run_command(command)

@@ -1,0 +1,51 @@
+"""A study, checked whole before any job starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runfolder.final_score import read_final_score
+from tools.study.jobs import Job, Run, plan_jobs
+from tools.study.mistakes import Mistakes
+from tools.study.record import record_of, require_unchanged
+from tools.study.rehearsal import Rehearsal, Rehearsed, RehearsedRow
+from tools.study.rows import read_rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    jobs: list[Job]
+    rows: dict[str, RehearsedRow]  # By name, in the file's order.
+
+    def rehearsed(self, job: Job, run: Run) -> Rehearsed:
+        return self.rows[job.row.name].runs[run.command]
+
+    def is_tested(self, job: Job, run: Run) -> bool:
+        return run.command == "train" and bool(
+            self.rehearsed(job, run).provenance.splits.test_origin
+        )
+
+    def is_done(self, job: Job, run: Run) -> bool:
+        """A test split that could not be scored is tried again."""
+        status = run.status()
+        drawn = run.command == "search" and not status.get("step")
+        whole = drawn or status.get("epoch", 0) >= self.rehearsed(job, run).epochs
+        unscored = self.is_tested(job, run) and read_final_score(run.folder) is None
+        return status.get("state") == "finished" and whole and not unscored
+
+    def left(self, job: Job) -> list[Run]:
+        """A search's folder may be cleared away once its cell is trained."""
+        runs = [run for run in job.runs if not self.is_done(job, run)]
+        return [] if runs == [job.search] else runs
+
+
+def make_plan(file: Path, folder: Path, ranks: int | None, dry: bool) -> Plan:
+    mistakes = Mistakes(str(file))
+    rehearsal, rows = Rehearsal(folder, ranks, dry, mistakes), {}
+    for row in read_rows(file, mistakes):
+        own = rows[row.name] = rehearsal.of(row)
+        if own.runs.keys() == row.settings.keys():
+            with mistakes.noted(f"rows.{row.name}"):
+                require_unchanged(folder / row.folder, record_of(own))
+    mistakes.refuse_any()
+    return Plan(folder, plan_jobs([own.row for own in rows.values()], folder), rows)

@@ -1,0 +1,148 @@
+"""Starting a row's search and training in this process, as far as they go with no step."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from config.request import Layer, Request, read_request
+from config.resolve import resolve
+from exchange.world import World
+from loaders.files.source import Dataset
+from loaders.sets.datasets import Use
+from loaders.sets.record import going_on_with
+from models.provenance import Provenance, Seen
+from nas.control import Draw
+from nas.final import SIZES, budget_of
+from nas.methods import DRAWN, RANDOM
+from nas.opening import SearchOpening
+from nas.options import ResolvedSearch, SearchOptions, unread_by
+from nas.own_method import method_class
+from nas.spaces.rules import cells_of, random_scores, strongest
+from runfolder.checkpoint import Experiment
+from runfolder.rotation import Recovered
+from runtime.shared_data import open_shared_dataset, traits_of
+from runtime.watchdog import Watchdog
+from tools.study.jobs import Run
+from tools.study.mistakes import Mistakes
+from tools.study.rows import COMMANDS, Row
+from training.data import require_batch
+from training.start.opening import Opening
+from training.start.settle import settle
+from utils.errors import UsageError
+from utils.options import Parser
+
+STAND_IN = "DARTS_V2"  # For a cell whose search cannot even be resolved.
+_ENOUGH_RANKS = 1024  # For any exchange method.
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    epochs: int
+    provenance: Provenance
+    edges: tuple[str, ...] = ()  # Of a search's space, where they differ.
+
+
+@dataclass(frozen=True)
+class RehearsedRow:
+    row: Row  # With the settings that its runs really get.
+    runs: dict[str, Rehearsed]  # By command. One that has a mistake is left out.
+    stand_in: str  # A cell of its space.
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """It writes nothing in the study's folder."""
+
+    folder: Path
+    ranks: int | None  # None: a launcher's, whose number each run checks for itself.
+    dry: bool
+    mistakes: Mistakes
+
+    def _request(self, command: str, settings: Layer) -> Request:
+        run, asks = Run(command, settings, self.folder / ".rehearsal"), COMMANDS[command]
+        flags = Parser(asks, command, None).given([*run.words, *["--dry-run"] * self.dry])
+        given = {"data", "train_dir"} & flags.keys() or os.environ.get("HVDARTS_DATA")
+        if not (given or flags.get("recipe") == "demo"):
+            raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
+        return read_request(flags, asks)
+
+    def _data(self, request: Request, seen: Seen, use: Use | None = None) -> Dataset:
+        return open_shared_dataset(World(), request.stated, None, seen, use)
+
+    def _started(self, request: Request, opening: Opening) -> Experiment:
+        dataset, cpu = (
+            self._data(request, opening.seen(request), opening.use(request)),
+            torch.device("cpu"),
+        )
+        where, ranks = Path(str(request.stated.save)), self.ranks or _ENOUGH_RANKS
+        experiment = settle(request, opening, dataset, where, Recovered(), ranks, cpu).experiment
+        least = resolve(request, self.ranks or 1, traits_of(dataset)).global_batch_size
+        require_batch(least, len(dataset.train), self.ranks or 1)
+        return experiment
+
+    def _search(self, settings: Layer) -> Rehearsed:
+        request = self._request("search", settings)
+        if cast(SearchOptions, request.stated).method not in DRAWN:
+            experiment = self._started(request, SearchOpening())
+            options = cast(ResolvedSearch, experiment.options)
+            return Rehearsed(options.epochs, experiment.provenance, options.edges)
+        draw = Draw(request, World(), Watchdog(1, 1))
+        if draw.dataset and (
+            budget := budget_of(draw.options, traits_of(draw.dataset), draw.network, {})
+        ):
+            budget.prepare(draw.options.first_space)
+        reads = draw.dataset and draw.proxy and draw.proxy.reads_images
+        known = (
+            going_on_with(Provenance(), draw.dataset) if draw.dataset and reads else Provenance()
+        )
+        return Rehearsed(1, replace(known, code=draw.network.code), draw.options.edges)
+
+    def _taken(self, row: Row) -> tuple[Layer, ResolvedSearch]:
+        """A shared setting goes only to the methods that read it."""
+        settings = row.settings["search"]
+        stated = cast(SearchOptions, self._request("search", settings).stated)
+        if stated.method in DRAWN:
+            unread = unread_by(False, ("samples",) * (stated.method != RANDOM))
+        else:
+            kind = method_class(stated.method, stated.method_file)
+            unread = unread_by(kind.learns, kind.takes)
+        taken = {k: v for k, v in settings.items() if k not in unread or k in row.own["search"]}
+        return taken, cast(ResolvedSearch, resolve(self._request("search", taken), 1))
+
+    def of(self, row: Row) -> RehearsedRow:
+        settings, runs, stand_in = dict(row.settings), dict[str, Rehearsed](), STAND_IN
+        search = trained = None
+        if "search" in settings:
+            with self.mistakes.noted(f"rows.{row.name}.search"):
+                settings["search"], search = self._taken(row)
+                scores = random_scores(space := search.first_space, 0)
+                stand_in = cells_of(space, strongest(space, scores), scores).text()
+        with self.mistakes.noted(f"rows.{row.name}.train"):
+            cell = {"arch": stand_in} if "search" in settings else {}
+            request = self._request("train", settings["train"] | cell)
+            trained = self._started(request, Opening())
+            runs["train"] = Rehearsed(trained.options.epochs, trained.provenance)
+        if search is None:
+            return RehearsedRow(row, runs, stand_in)
+        with self.mistakes.noted(f"rows.{row.name}.search"):
+            if trained and search.has_budget:
+                settings["search"] = _for_network(settings["search"], trained)
+            runs["search"] = self._search(settings["search"])
+            if trained:  # Refuses a training that would validate on what the search reads.
+                self._data(request, runs["search"].provenance.seen)
+        return RehearsedRow(replace(row, settings=settings), runs, stand_in)
+
+
+def _for_network(settings: Layer, trained: Experiment) -> Layer:
+    """A budget is for the network that the row trains."""
+    sizes = {f"final_{name}": getattr(trained.options, name) for name in SIZES}
+    if other := [name for name, size in sizes.items() if settings.get(name, size) != size]:
+        raise UsageError(f"{other[0]} is not that of the row's training. Leave it out.")
+    if getattr(trained.options, "max_mult_adds", None):
+        raise UsageError(
+            "max_mult_adds of its training would move the budget's network. Leave it out."
+        )
+    return settings | sizes

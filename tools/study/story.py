@@ -1,0 +1,56 @@
+"""A study from its file to its table."""
+
+import time
+from pathlib import Path
+
+from runfolder.log import Log
+from runtime.exits import note_change
+from runtime.stopping import StopRequests, find_deadline
+from scripts.launch import STOPPED
+from tools.study.command import StudyOptions
+from tools.study.estimate import dry_run
+from tools.study.jobs import Job
+from tools.study.launching import launcher_words
+from tools.study.plan import Plan, make_plan
+from tools.study.tables import FILES, require_outputs, write_tables
+from tools.study.working import Stopped, Worker, sole_writer
+from utils.errors import UsageError
+
+
+def _chosen(plan: Plan, number: int | None) -> list[Job]:
+    if number is not None and number > len(plan.jobs):
+        raise UsageError(f"--job {number} does not exist. Choose from 1 to {len(plan.jobs)}.")
+    return plan.jobs if number is None else [plan.jobs[number - 1]]
+
+
+def study(file: Path, options: StudyOptions) -> int | None:
+    launcher, folder = launcher_words(options.launcher), Path(options.save or f"runs/{file.stem}")
+    ranks = options.dry_run or (None if launcher else 1)
+    plan = make_plan(file, folder, ranks, options.dry_run is not None)
+    jobs = _chosen(plan, options.job)
+    require_outputs(folder)
+    if options.dry_run is not None:
+        return dry_run(plan, jobs, launcher, options.dry_run)
+
+    note_change()
+    log, left = Log(), sum(bool(plan.left(job)) for job in plan.jobs)
+    with sole_writer(plan):
+        log.attach(folder / "study.log", [])
+    log.say(f"{left} of the {len(plan.jobs)} job(s) of {file} are left. Folder: {folder}")
+    if not all(plan.is_tested(job, job.trainings[0]) for job in plan.jobs):
+        log.say("With no test split, the table has validation scores. val_from_train makes one.")
+    with StopRequests(None, find_deadline(None, time.monotonic())) as stop:
+        worker = Worker(plan, launcher, stop, log)
+        try:
+            for job in jobs:
+                worker.work(job)
+        except Stopped as reason:
+            log.say(f"Stopped by {reason}, and saved. The same command resumes.")
+            return STOPPED
+        with sole_writer(plan):
+            if table := write_tables(plan):
+                log.say(f"\n{table}\nWrote {', '.join(FILES)} in {folder}.")
+    if worker.failures:
+        first = f"{len(worker.failures)} run(s) failed; the same command tries them again."
+        raise UsageError("\n  ".join([first, *worker.failures]))
+    return None

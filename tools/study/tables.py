@@ -1,0 +1,58 @@
+"""A study's three files of results, from the runs that have finished."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from runfolder.ownership import require_output
+from tools.comparison.columns import LATENCY
+from tools.comparison.control import is_tested
+from tools.comparison.forms import to_csv, to_latex, to_text
+from tools.comparison.groups import group_seeds
+from tools.comparison.page import to_html
+from tools.comparison.runs import read_run
+from tools.comparison.table import Table, make_table
+from tools.study.plan import Plan
+from utils.files import write_result
+
+PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
+
+
+def require_outputs(folder: Path) -> None:
+    for name in FILES:
+        require_output(folder / name, "--save", kind="report")
+
+
+def _for_a_paper(whole: Table) -> str:
+    """The names of its few columns. What a reader must know stays in its notes."""
+    names = [column.name for column in whole.columns]
+    score = "test" if all(map(is_tested, whole.groups)) else "best"
+    wanted = (
+        *("name", "method", "seeds", f"{score}_top1", f"{score}_balanced_top1", "test_interval"),
+        *("search_sd", "retrain_sd", "vs_random", "parameters_m", "mult_adds_m", LATENCY),
+        "search_hours",
+    )
+    return ",".join(name for name in wanted if name in names)
+
+
+def write_tables(plan: Plan) -> str | None:
+    """Returns the table for a terminal, if any run has finished."""
+    order = list(plan.rows)
+    jobs = sorted(plan.jobs, key=lambda job: order.index(job.row.name))
+    done = [run for job in jobs for run in job.trainings if plan.is_done(job, run)]
+    if not done:
+        return None
+    rows = [own.row for own in plan.rows.values()]
+    timed = any(
+        row.repeats.latency or "max_latency" in row.settings.get("search", ()) for row in rows
+    )
+    groups = group_seeds([read_run(str(run.folder)) for run in done])
+    whole = make_table(groups, latency=timed)
+    short = make_table(groups, _for_a_paper(whole))
+    if missing := sum(len(job.trainings) for job in jobs) - len(done):
+        line = f"The study is not finished: {missing:,} of its trainings are not in this table."
+        whole, short = (replace(table, remarks=(line,)) for table in (whole, short))
+    require_outputs(plan.folder)
+    write_result(plan.folder / PAGE, to_html(whole))
+    write_result(plan.folder / LATEX, to_latex(short))
+    write_result(plan.folder / CSV, to_csv(make_table(groups, for_program=True, latency=timed)))
+    return to_text(short)

@@ -1,0 +1,122 @@
+"""Working through the jobs. Any number of processes may do so at once."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from runfolder.final_score import read_final_score
+from runfolder.log import Log
+from runfolder.ownership import LOCK
+from runtime.stopping import StopRequests
+from scripts.launch import STOPPED
+from tools.study.jobs import Job, Run
+from tools.study.launching import LOOK_SECONDS, Ending, command_of, follow
+from tools.study.plan import Plan
+from tools.study.record import record_of, require_unchanged, write_record
+from utils.durations import format_duration
+from utils.errors import UsageError
+from utils.files import is_locked, try_lock, writing
+
+OUTPUT_FILE = "output.txt"
+
+
+class Stopped(Exception):
+    """All is saved, and the same command goes on. The text says by what."""
+
+
+@contextmanager
+def sole_writer(plan: Plan) -> Iterator[None]:
+    """Wait for the turn to write the study's own files."""
+    with writing(path := plan.folder / ".study.lock"):
+        lock = path.open("ab")
+    with lock:
+        with suppress(OSError):  # Each run warns of a file system with no locks.
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _result(run: Run) -> str:
+    if test := read_final_score(run.folder):
+        return f", test top-1 {test.top1:.2f}%"
+    best = run.status().get("best_top1")
+    return f", best top-1 {best:.2f}%" if best is not None and run.command == "train" else ""
+
+
+def _cause(run: Run, ending: Ending) -> str:
+    status, errors = run.status(), ending.said("error")
+    if ending.code == STOPPED:
+        return "it was stopped by its STOP file."
+    if not ending.code:
+        return "it ended with no result." if status.get("state") != "finished" else "no test score."
+    recorded = status.get("reason") if status.get("state") == "failed" else None
+    return errors[-1] if errors else recorded or f"exit code {ending.code}."
+
+
+@dataclass
+class Worker:
+    plan: Plan
+    launcher: list[str]
+    stop: StopRequests
+    log: Log
+    failures: list[str] = field(default_factory=list)
+    _warned: set[str] = field(default_factory=set)
+
+    def work(self, job: Job) -> None:
+        """A failure is noted, and costs only the runs that need the failed one."""
+        if not self.plan.left(job):
+            return
+        title = f"Job {job.number} of {len(self.plan.jobs)}"
+        with ExitStack() as held:
+            if not self._claim(job, held):
+                return self.log.say(f"{title} is left to the process that is running it.")
+            for run in self.plan.left(job):
+                if not self._run(job, run, f"{title}, {run}") and run is job.search:
+                    break
+
+    def _claim(self, job: Job, held: ExitStack) -> bool:
+        """Another process may have begun the row since this one read the file."""
+        home, record = job.lock.parent, record_of(self.plan.rows[job.row.name])
+        with sole_writer(self.plan):
+            try:
+                require_unchanged(home, record)
+            except UsageError as error:
+                raise UsageError(f"rows.{job.row.name}: {error}") from None
+            write_record(home, record)
+            return try_lock(held.enter_context(job.lock.open("ab"))) is not False
+
+    def _wait_for(self, run: Run, title: str) -> None:
+        """The run of a study that was killed outlives it for as long as a save takes."""
+        lock = run.folder / LOCK
+        while not self.stop.reason() and lock.exists() and is_locked(lock):
+            self.log.warn_once(f"{title} is in use: waiting for that process to end.")
+            time.sleep(LOOK_SECONDS)
+        if reason := self.stop.reason():
+            raise Stopped(reason)
+
+    def _run(self, job: Job, run: Run, title: str) -> bool:
+        self._wait_for(run, title)
+        epochs, started = self.plan.rehearsed(job, run).epochs, time.monotonic()
+
+        def look() -> None:
+            done = min(run.status().get("epoch", 0), epochs)
+            self.log.progress(title, done, epochs, f"{done} of {epochs} epochs done")
+
+        with writing(path := run.folder / OUTPUT_FILE), path.open("a+b") as output:
+            ending = follow(command_of(run, self.launcher), output, self.stop, look)
+        self.log.close_bar()
+        for warning in ending.said("warning"):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self.log.warn(f"{run}: {warning}")
+        if self.plan.is_done(job, run):
+            took = format_duration(time.monotonic() - started)
+            self.log.say(f"{title}: done in {took}{_result(run)}.")
+            return True
+        own = run.status().get("reason") if ending.code == STOPPED else None
+        if self.stop.reason() or own not in (None, "the STOP file"):
+            raise Stopped(self.stop.reason() or own or "a signal")
+        self.failures.append(f"{title}: {_cause(run, ending)} See {path}.")
+        self.log.warn(f"{title} failed: {_cause(run, ending)} Going on with the others.")
+        return False
