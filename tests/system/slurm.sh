@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # On a private one-node Slurm, the template's two-task job must hit its time limit, requeue
 # itself and finish; a pre-empted job must save and come back; a cancelled one must save and stay
-# cancelled. Needs root and Debian's slurm-wlm and munge. Takes about five minutes.
+# cancelled. A study's array must end with its table.
+# Needs root and Debian's slurm-wlm and munge. Takes about ten minutes.
 # HVDARTS_LAUNCHER=torchrun tests that launcher.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -62,6 +63,26 @@ daemons+=($!)
 slurmd -D 2>"$work/slurmd.log" &
 daemons+=($!)
 await sh -c 'sinfo -h -o %t | grep -q idle'
+
+cat >"$work/study.toml" <<STUDY
+recipe = "demo"
+cuda = false
+num_workers = 0
+seeds = 1
+[rows.Searched]
+search = { epochs = 1 }
+[rows.Random]
+search = { recipe = "random" }
+train = { epochs = 1 }
+data = "$root/loaders/sample"
+STUDY
+array=$(cd "$root" && sbatch --parsable --array=1-2 --gres=none --cpus-per-task=1 --time=1 \
+    --export=SLURM_CONF,HVDARTS_VENV --output="$work/study-%a.out" \
+    scripts/study.sbatch "$work/study.toml" "$work/study")
+for task in 1 2; do await shows "${array}_$task" JobState=COMPLETED; done
+shows "${array}_1" "Restarts=[1-9]"
+[[ $(cut -d, -f1 "$work/study/table.csv" | grep -c train-0-0) == 2 ]]
+echo "PASS: a study as an array, with a task that was requeued"
 
 job=$(submit limited 1)
 await shows "$job" JobState=COMPLETED
