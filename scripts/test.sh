@@ -15,7 +15,9 @@ fi
 ruff check .
 ruff format --check .
 lint-imports
-mypy
+mypy &
+types=$!
 # Most tests use one core, or wait. A GPU is best left to one process.
 nvidia-smi -L >/dev/null 2>&1 || selection+=(-n auto --maxprocesses 4 --dist worksteal)
 pytest "${selection[@]}" "$@"
+wait $types
