@@ -2,14 +2,16 @@ import faulthandler
 import os
 import signal
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import TINY, train_here, write_photos
+from tests.support import TINY, TwoRanks, train_here, write_photos
 
 GPU_TEST_SECONDS = 90
+SHARED_RANKS = TwoRanks()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read as Triton and the kernels are imported.
 
@@ -28,6 +30,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "two_ranks" not in item.fixturenames)  # In a row, and first.
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -57,6 +60,18 @@ def short_limit_on_a_gpu(request):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    with closing(SHARED_RANKS):
+        yield SHARED_RANKS
+
+
+def pytest_runtest_teardown(nextitem):
+    """Idle ranks would take time from the other tests."""
+    if not (nextitem and "two_ranks" in nextitem.fixturenames):
+        SHARED_RANKS.close()
 
 
 @pytest.fixture(scope="session")

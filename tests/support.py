@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,7 @@ WRAPPER = [sys.executable, ROOT / "scripts" / "launch.py"]
 TINY = [
     *("--arch", "DARTS_V2", "--init-channels", 4, "--layers", 3, "--no-auxiliary"),
     *("--image-size", 32, "--global-batch-size", 12, "--peak-lr", 0.05, "--drop-path-prob", 0.3),
-    *("--val-batch-size", 4, "--no-cuda"),
+    *("--val-batch-size", 4, "--num-workers", 0, "--no-cuda"),
 ]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is not there")
 
@@ -111,17 +111,53 @@ def run_many(count, commands, launcher="horovodrun", **settings):
     Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
     script = ROOT / "tests/ranks/commands.py"
     output = run(on_ranks(count, script, Path.cwd(), launcher=launcher), **settings)
+    return _ends(count), output
+
+
+def _ends(count):
     ends = [json.loads(Path(f"ends{rank}.json").read_text()) for rank in range(count)]
     assert all(own == ends[0] for own in ends), "the ranks ended differently"
-    return ends[0], output
+    return ends[0]
 
 
-def wait_until(condition, process=None, seconds=300):
+class TwoRanks:
+    """`run_many` on one launch of horovodrun, which serves test after test."""
+
+    def __init__(self):
+        self._stack, self._last = ExitStack(), None
+
+    def __call__(self, commands):
+        Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
+        here, last, self._last = Path.cwd(), self._last, None
+        if last:
+            (last / "next").symlink_to(here)
+        else:
+            self.close()  # A test that failed may have left them anywhere.
+            command = on_ranks(2, ROOT / "tests/ranks/commands.py", here, "--stay")
+            self._job, self._log = self._stack.enter_context(started(command)), here / "output.txt"
+        mark = f"End of the commands in {here}."
+
+        def output():
+            text = self._log.read_text(errors="replace").rpartition(f"commands in {last}.")[2]
+            assert self._job.poll() is None, text
+            return text.count(mark) == 2 and Path("ends1.json").exists() and text
+
+        text = wait_until(output, seconds=1200, every=0.1)
+        wait_until(Path("ends0.json").exists)
+        self._last = here
+        return _ends(2), text
+
+    def close(self):
+        self._stack.close()
+        self._last = None
+
+
+def wait_until(condition, process=None, seconds=300, every=0.005):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert process is None or process.poll() is None, Path("output.txt").read_text()
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+        time.sleep(every)
     return result
 
 

@@ -26,7 +26,6 @@ from tests.support import (
     refusal,
     rows,
     run,
-    run_many,
     train_here,
     words,
     write_photos,
@@ -46,7 +45,7 @@ def logits_for(network, paths):
     return network(torch.stack([PREPARE(Image.open(path)) for path in paths]))[0].detach()
 
 
-def test_predictions_come_in_input_order_alone_and_on_ranks(trained, photos, capsys):
+def test_predictions_come_in_input_order_alone_and_on_ranks(two_ranks, trained, photos, capsys):
     shutil.copy(photos / "val/cow/00.jpg", "=1+1.jpg")
     Path("broken.jpg").write_text("no")
     listed = [photos / "val/bee/03.jpg", photos / "val/ant/01.jpg"]
@@ -88,7 +87,7 @@ def test_predictions_come_in_input_order_alone_and_on_ranks(trained, photos, cap
     )
 
     assert infer.main(words(*flags, "--output", "one.jsonl")) == 0
-    assert run_many(2, [["infer", *flags, "--output", "two.jsonl"]])[0] == [None]
+    assert two_ranks([["infer", *flags, "--output", "two.jsonl"]])[0] == [None]
     assert rows(".", "one.jsonl") == rows(".", "two.jsonl")
     capsys.readouterr()
     assert infer.main(words("--checkpoint", trained, "broken.jpg")) == 1

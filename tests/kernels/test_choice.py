@@ -13,7 +13,7 @@ import train
 from exchange.world import World
 from models.kernels import launching
 from tests.kernels.cases import DEVICE, spec_of
-from tests.support import TINY, checkpoint, refusal, rows, run_many, train_here
+from tests.support import TINY, checkpoint, refusal, rows, train_here
 from training.fusing import choice
 from training.fusing.choice import Work, choose_kernels
 
@@ -95,13 +95,13 @@ def losses(folder):
 
 
 @interpreted
-def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(photos):
+def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(two_ranks, photos):
     flags = ["train", *SMALL, "--data", photos, "--epochs", 2, "--global-batch-size", 32]
     flags += ["--batch-size", 8, "--drop-path-prob", 0.8]
     fused = [*flags, "--kernels", "fused", "--save", "fused"]
     commands = [[*flags, "--kernels", "torch", "--save", "plain"], [*fused, "--max-steps", 1]]
     commands += [[*fused, "--no-self-test", "--max-steps", 3], [*flags, "--save", "fused"]]
-    ends, output = run_many(2, commands)
+    ends, output = two_ranks(commands)
     assert ends == [None] * 4 and "Kernels: fused, checked" in output
     assert losses("fused") == pytest.approx(losses("plain"), abs=1e-4) and len(losses("plain")) == 4
     found, expected = (checkpoint(name)["state_dict"] for name in ("fused", "plain"))

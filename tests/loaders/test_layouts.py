@@ -20,7 +20,7 @@ from loaders.sets.scored import open_split
 from models.provenance import Provenance
 from tests.loaders import layouts
 from tests.loaders.layouts import TRAIN, VAL, WNIDS, put
-from tests.support import TINY, refusal, rows, run_many, train_here, words
+from tests.support import TINY, refusal, rows, train_here, words
 from tools import pack
 from utils.errors import UsageError
 from utils.options import flag_name
@@ -58,7 +58,7 @@ def test_every_layout_and_its_pack_hold_the_same_set(writer):
         assert dataset.fingerprint == datasets[0].fingerprint
 
 
-def test_every_layout_trains_on_two_ranks():
+def test_every_layout_trains_on_two_ranks(two_ranks):
     commands = []
     for i, writer in enumerate(layouts.WRITERS):
         paths = layouts.write(writer, Path(f"set{i}"))
@@ -78,7 +78,7 @@ def test_every_layout_trains_on_two_ranks():
                 f"run{i}",
             ]
         )
-    ends, output = run_many(2, commands)
+    ends, output = two_ranks(commands)
     assert ends == [None] * len(commands) and "Network: cifar" in output
     for i in range(len(commands)):
         assert [(row["step"], row["val_images"]) for row in rows(f"run{i}")] == [(3, 14)]

@@ -205,7 +205,17 @@ def test_on_two_ranks_it_is_killed_and_resumes_with_the_same_bits(recipe):
 def test_in_s4_the_useful_operation_beats_noise(recipe, seed):
     flags = [*SMALL, "--data", SAMPLE, "--space", "s4", "--seed", seed, "--network", "imagenet"]
     flags += ["--init-channels", 8, "--global-batch-size", 32, "--arch-learning-rate", 0.01]
-    flags += ["--image-size", 32, "--epochs", 9, "--train-fraction", 0.2, "--no-flip", "--crop-scale", 0.8]
+    flags += [
+        "--image-size",
+        32,
+        "--epochs",
+        9,
+        "--train-fraction",
+        0.2,
+        "--no-flip",
+        "--crop-scale",
+        0.8,
+    ]
     if recipe == "darts-pt":
         search_here(*flags, "--save", "source")
         flags += ["--init-from", "source", "--peak-lr", 0.0025, "--epochs", 2]

@@ -115,10 +115,10 @@ def test_each_method_resumes_exactly(photos, method):
     assert_same_search("run", "unbroken")
 
 
-def test_ranks_end_with_one_architecture_and_resume_exactly(photos):
+def test_ranks_end_with_one_architecture_and_resume_exactly(two_ranks, photos):
     flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW[:3], "--save"]
     commands = [[*flags, "unbroken"], ["stop-at", 5, *flags, "run"], [*flags, "run"]]
-    ends, output = run_many(3, commands)
+    ends, output = two_ranks(commands)
     # Only rank 0's architecture is saved, so one that had drifted would show after the resume.
     assert ends == [None] * 3 and "Stopped by SIGUSR1 at step 3" in output
     assert_same_search("run", "unbroken")

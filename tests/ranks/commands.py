@@ -1,12 +1,14 @@
 """Run under a launcher: many train.py and infer.py commands for the price of one launch.
 
 A command may start with `stop-at N`: the last rank then gets a signal during its Nth pass.
+With --stay, the ranks then wait for a link `next` to another folder of commands.
 """
 
 import json
 import os
 import signal
 import sys
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import cli
 from runtime import exits
 from tests.ranks.watching import IS_LAST, RANK, before_each_pass
 from training.data import TrainingData
+from utils.files import write_atomically
 
 folder, rank, ends = Path(sys.argv[1]), RANK, []
 
@@ -38,12 +41,20 @@ def watch(batch, epoch):
 
 
 TrainingData.feed, exits.run_command = before_each_pass(watch), keep_going
-for command in json.loads((folder / "commands.json").read_text()):
-    until_stop = 0
-    if command[0] == "stop-at":
-        until_stop, command = int(command[1]), command[2:]
-    save = dict(pairwise(command)).get("--save")
-    # A folder named rankN stands for what only that rank's machine sees.
-    os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)
-    cli.main(command)
-(folder / f"ends{rank}.json").write_text(json.dumps(ends))
+while True:
+    for command in json.loads((folder / "commands.json").read_text()):
+        until_stop = 0
+        if command[0] == "stop-at":
+            until_stop, command = int(command[1]), command[2:]
+        save = dict(pairwise(command)).get("--save")
+        # A folder named rankN stands for what only that rank's machine sees.
+        os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)
+        cli.main(command)
+    for stream in (sys.stdout, sys.stderr) * (rank == 0):
+        print(f"End of the commands in {folder}.", flush=True, file=stream)
+    write_atomically(folder / f"ends{rank}.json", json.dumps(ends))
+    if "--stay" not in sys.argv:
+        break
+    while not (folder / "next").exists():
+        time.sleep(0.05)
+    folder, ends = (folder / "next").readlink(), []

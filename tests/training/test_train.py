@@ -30,7 +30,6 @@ from tests.support import (
     refusal,
     rows,
     run,
-    run_many,
     status,
     train_here,
     words,
@@ -90,7 +89,7 @@ def test_a_run_fills_its_folder_and_its_score_is_what_torchvision_gives(photos, 
     assert (last["val_top5"], last["val_images"], last["step"]) == (100, 21, 18)
 
 
-def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(photos):
+def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(two_ranks, photos):
     for rank in (0, 1):
         Path(f"rank{rank}").mkdir()
     flags = ["train", *TINY, "--data", photos, "--epochs", 2, "--fp16-allreduce", "--ema", 0.9]
@@ -103,8 +102,7 @@ def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(p
         "--no-cuda",
         "--output",
     ]
-    ends, output = run_many(
-        2,
+    ends, output = two_ranks(
         [
             [*flags, "--save", "unbroken"],
             [*flags, "--save", "run", "--max-steps", 3],
@@ -129,7 +127,7 @@ def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(p
         assert found["loss"] == pytest.approx(last["val_loss"], rel=1e-12)
 
 
-def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(photos):
+def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(two_ranks, photos):
     train_here(*TINY, "--data", photos, "--epochs", 2, "--save", "run")
     before = contents("run")
     Path("empty").mkdir()
@@ -151,8 +149,8 @@ def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(photos):
         "it may only grow": ["--save", "run", "--epochs", 1],
         "other file names": ["--save", "run", "--val-dir", "fewer"],
     }
-    ends, _ = run_many(
-        2, [["train", *TINY, "--data", photos, "--epochs", 2, *flags] for flags in cases.values()]
+    ends, _ = two_ranks(
+        [["train", *TINY, "--data", photos, "--epochs", 2, *flags] for flags in cases.values()]
     )
     for expected, message in zip(cases, ends, strict=True):
         assert expected in message
@@ -275,14 +273,13 @@ def test_compile_falls_back_without_a_compiler(photos):
     )
 
 
-def test_damaged_images_are_named_once_and_left_out_on_ranks():
+def test_damaged_images_are_named_once_and_left_out_on_ranks(two_ranks):
     data = write_photos(Path("data"))
     (data / "train/ant/00.jpg").write_bytes(b"")
     cut = data / os.fsdecode(b"val/bee/\xff.jpg")
     cut.write_bytes((data / "val/bee/00.jpg").read_bytes()[:900])
     flags = ["train", *TINY, "--data", data, "--max-damaged", 5, "--save"]
-    ends, output = run_many(
-        2,
+    ends, output = two_ranks(
         [
             [*flags, "run", "--epochs", 2],
             [*flags, "run", "--epochs", 3],
