@@ -74,7 +74,7 @@ def parsed(*flags):
     return Parser(ExchangeOptions, "", "").given(words(*flags))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_worked_examples_and_equivalences_on_real_ranks(ranks):
     assert run(on_ranks(ranks, ROOT / "tests/ranks/methods.py")).count("all checks ran") == ranks
 
@@ -167,7 +167,7 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
         ("asp", "topk", "mean", "--checkpoint-steps 2"),
         ("ssp", "dense", "mean", "--report-freq 1"),
     ]
-    flags = [(case[0], [*method(*case[:3]), *case[3].split()]) for case in cases]
+    flags = [(case[0], [*method(*case[:3]), *case[3].split(), "--layers", 1]) for case in cases]
     output = stop_and_resume(3, photos, flags, epochs=2)
     assert "the first 1 worker(s) corrupt every message" in output
     assert "rank 1 is made 4 times slower" in output

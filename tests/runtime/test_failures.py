@@ -39,6 +39,7 @@ from training import meter
 from training.data import TrainingData
 from utils.errors import UsageError
 
+STALLED = "No progress for 3 s during step 9"
 PLANTED = "On rank 1: ZeroDivisionError: a planted bug"
 
 
@@ -51,9 +52,9 @@ def flags(photos):
     ("launcher", "fault", "reason"),
     [
         ("horovodrun", "raise", PLANTED),
-        ("horovodrun", "deadlock", "No progress for 3 s during step 9"),
+        pytest.param("horovodrun", "deadlock", STALLED, marks=pytest.mark.slow),
         # torch matches collectives by order, so a stray one is no deadlock: Gloo aborts.
-        ("torchrun", "hang", "No progress for 3 s during step 9"),
+        ("torchrun", "hang", STALLED),
         pytest.param("torchrun", "deadlock", "", marks=pytest.mark.slow),
         pytest.param("torchrun", "raise", PLANTED, marks=pytest.mark.slow),
         *(

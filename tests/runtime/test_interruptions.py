@@ -100,7 +100,7 @@ def interrupt(command, action, delay):
 @pytest.mark.parametrize(
     ("name", "ranks", "kills", "stops"),
     [
-        pytest.param("horovodrun", 2, 2, ["SIGTERM to the wrapper", "SIGTERM to all"], id="quick"),
+        pytest.param("horovodrun", 2, 1, ["SIGTERM to the wrapper"], id="quick"),
         *(
             pytest.param(name, n, 5, list(STOPS), marks=pytest.mark.slow, id=f"{name}, {n} ranks")
             for name, n in (("python", 1), ("horovodrun", 2), ("horovodrun", 3), ("torchrun", 2))
@@ -162,6 +162,7 @@ def test_fifty_kills_some_during_saves(photos):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_two_then_three_then_one_worker_see_each_sample_once(photos):
     flags = [word for word in TINY if word not in ("--global-batch-size", 12, "--peak-lr", 0.05)]
     flags += [

@@ -127,7 +127,8 @@ def snapshot():
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git"])
 def test_the_installed_command_trains_outside_the_checkout(route):
     names, target = snapshot(), f"git+file://{Path('source').absolute()}"
     if route == "wheel":
