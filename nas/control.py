@@ -20,6 +20,7 @@ from loaders.files.source import Dataset
 from loaders.sets.datasets import open_dataset
 from loaders.sets.record import going_on_with
 from models.build import build_network
+from models.errors import Caution
 from models.genotype.run_cell import GENOTYPE_FILE, read_folder
 from models.genotype.wiring import Cells
 from models.ops.user_file import all_operations
@@ -173,7 +174,7 @@ class Draw:
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
         traits = traits_of(self.dataset) if self.dataset else _traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
-        lines = [f"warning: this cell is doubtful: {doubt}." for doubt in facts.get("doubts", ())]
+        lines = [Caution(f"this cell is doubtful: {doubt}.") for doubt in facts.get("doubts", ())]
         lines += results.cost_lines(facts.get("costs", {}))
         lines += results.closing_lines(cells, as_searched, traits, folder.path)
         files = results.genotype_file(cells, options, facts)

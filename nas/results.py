@@ -12,6 +12,7 @@ from torch import Tensor
 
 from config.resolve import DataTraits
 from config.resuming import MAY_CHANGE
+from models.errors import Caution
 from models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.genotype.wiring import Cells
 from nas.final import training_flags
@@ -133,7 +134,7 @@ def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
 
 
 def doubt_lines(cells: Cells, options: ResolvedSearch, found: list[str]) -> list[str]:
-    lines = [f"warning: this cell is doubtful: {doubt}." for doubt in found]
+    lines = [Caution(f"this cell is doubtful: {doubt}.") for doubt in found]
     if len(lines) == 1 and has_collapsed(cells):  # Otherwise the collapse is only a symptom.
         lines[0] += f" {against_collapse(cells, options)}"
     return lines

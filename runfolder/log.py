@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from models.errors import Caution
 from utils.errors import printable
 from utils.files import write_atomically
 
@@ -64,12 +65,12 @@ class Log:
                 file.write(_stamped(text))
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}", stream=sys.stderr)
+        self.say(Caution(text), stream=sys.stderr)
 
     def notes(self, lines: Iterable[str]) -> None:
-        """What readers of users' files have to say; those that are warnings say so."""
+        """What readers of users' files have to say; those that are cautions go to stderr."""
         for line in lines:
-            self.say(line, stream=sys.stderr if line.startswith("warning") else None)
+            self.say(line, stream=sys.stderr if isinstance(line, Caution) else None)
 
     def warn_once(self, text: str) -> None:
         """Warnings count as the same if they agree up to the first colon."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from config.options import KERNELS, PRECISIONS, DataOptions, MachineOptions
+from models.errors import Caution
 from runtime.exits import parse_flags, run_command
 from runtime.watchdog import Watchdog
 from utils.files import require_writable
@@ -52,7 +53,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         spec = replace(with_every_operation(), image_size=64)
         work = Work(spec=spec, batch=8, precision=precision, drop_path=True)
         choice = choose_kernels(options.kernels, "fused", work, world, machine.device)
-        log.notes([*choice.lines, *(f"warning: {text}" for text in choice.warnings)])
+        log.notes([*choice.lines, *(Caution(text) for text in choice.warnings)])
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
         log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")

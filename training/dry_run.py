@@ -15,6 +15,7 @@ from config.options import Resolved
 from exchange.base import Place, Votes
 from exchange.world import World
 from loaders.batches.sampler import Sampler
+from models.errors import Caution
 from models.files.storage import serialize
 from runfolder.checkpoint import Checkpoint
 from runfolder.damage import DamageLedger
@@ -148,7 +149,7 @@ def dry_run(
     log.say(
         "\n".join(summary.plan(start, task.sampler, task.describe(start.experiment), folder.path))
     )
-    log.notes([*start.notes, *(f"warning: {text}" for text in start.warnings)])
+    log.notes([*start.notes, *(Caution(text) for text in start.warnings)])
     saved = start.checkpoint
     if saved and not any(_steps_left(options, saved.progress, task.sampler).values()):
         log.say("Dry run: this run has no steps left, so there is nothing to estimate.")
@@ -161,7 +162,7 @@ def dry_run(
             if is_out_of_memory(error):
                 error.add_note(summary.out_of_memory_advice(start, task.sampler))
             raise
-    log.notes(f"warning: {text}" for text in task.warnings)
+    log.notes(Caution(text) for text in task.warnings)
     log.say(
         f"Dry run; nothing was written. Estimates for {task.sampler.workers} worker(s), each as "
         "fast as this one:"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loaders.files.index import Index
 from loaders.files.source import Names
+from models.errors import Caution
 from utils.errors import some
 
 SUFFIXES = (
@@ -73,7 +74,7 @@ def images_below(
 
 
 def left_out_notes(left_out: list[Path]) -> list[str]:
-    return [f"warning: left out, as not regular files: {some(sorted(left_out))}"] * bool(left_out)
+    return [Caution(f"left out, as not regular files: {some(sorted(left_out))}")] * bool(left_out)
 
 
 def has_images(folder: Path, index: Index, depth: int = 6) -> bool:

@@ -15,6 +15,7 @@ from loaders.sets.layouts.base import Found
 from loaders.sets.marks import marked
 from loaders.sets.subsets import of_classes
 from loaders.sets.unseen import as_packed_before, require_other_data, without_seen
+from models.errors import Caution
 from models.provenance import BY_RANK, HELD_OUT, Provenance
 from utils.errors import UsageError, first_line
 
@@ -28,7 +29,7 @@ class Scored:
 
 
 def _changed(source: Source, paths: DataPaths, what: str) -> Scored:
-    return Scored(source.noting(f"warning: {paths} has changed since the run. {what}"), True, True)
+    return Scored(source.noting(Caution(f"{paths} has changed since the run. {what}")), True, True)
 
 
 def _training(paths: DataPaths, index: Index, run: Provenance) -> Scored:
@@ -148,7 +149,7 @@ def _unseen(scored: Scored, split: str, paths: DataPaths, index: Index, run: Pro
         if same and not (whole or scored.changed):
             return _changed(source, paths, "These are not just the images that it validated on.")
     elif validated.any() and not same:
-        left_out = f"warning: {validated.sum():,} of the {where} chose the epoch, and are left out."
+        left_out = Caution(f"{validated.sum():,} of the {where} chose the epoch, and are left out.")
         source = parts(source, validated)[0].noting(left_out)
     return replace(scored, source=source, chose_epoch=bool(same))
 

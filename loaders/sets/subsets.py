@@ -13,6 +13,7 @@ from loaders.files.source import Dataset, Names, Source, is_number
 from loaders.labels.class_lists import listed_classes
 from loaders.sets.held_out import by_class
 from loaders.sets.marks import name_marks
+from models.errors import Caution
 from utils.draws import Purpose, permutation
 from utils.errors import UsageError, some
 
@@ -54,7 +55,7 @@ def _as_in_the_run(train: Source, wanted: str, stored: Sequence[str]) -> Source:
     with suppress(UsageError):
         if not is_number(wanted) and choose_classes(wanted, train) != list(stored):
             train = train.noting(
-                f"warning: --classes {wanted} now lists other classes. The run keeps its own."
+                Caution(f"--classes {wanted} now lists other classes. The run keeps its own.")
             )
     return of_classes(train, stored)
 

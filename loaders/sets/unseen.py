@@ -11,6 +11,7 @@ from loaders.files.index import Index
 from loaders.files.source import Dataset, FileStore, Source
 from loaders.sets.held_out import Parts, hold_out_by_rank, parts
 from loaders.sets.marks import MOST_READ, ONE_IN, known, marked, name_marks, sample_of
+from models.errors import Caution
 from models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
 from utils.errors import UsageError, some
 
@@ -63,8 +64,10 @@ def without_seen(source: Source, seen: Seen, held_out: bool, where: str) -> Sour
     if len(copies) > max((MOST_OF_HELD if held_out else MOST_COPIES) * len(source), len(rest) > 0):
         raise _leak(where, source, np.flatnonzero(mask).tolist(), held_out)
     return rest.noting(
-        f"warning: {len(copies):,} of the {where} are left out, as they or their copies trained "
-        f"this network or guided its search: {some(map(copies.name, range(len(copies))), 3)}."
+        Caution(
+            f"{len(copies):,} of the {where} are left out, as they or their copies trained "
+            f"this network or guided its search: {some(map(copies.name, range(len(copies))), 3)}."
+        )
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..build import build_network
-from ..errors import ModelError
+from ..errors import Caution, ModelError
 from ..genotype.arch import resolve_arch
 from ..networks import Network
 from ..ops.operations import OPERATIONS
@@ -133,7 +133,7 @@ def read_checkpoint(
         known = replace(known.after(*events), code=spec.code)
     if arch is not None and not (asked := resolve_arch(arch, operations)).builds(spec):
         raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")
-    notes = tuple(f"warning: {path}: {remark}." for remark in known.remarks())
+    notes = tuple(Caution(f"{path}: {remark}.") for remark in known.remarks())
     listed = content.get("listed_classes")
     return Stored(spec, state, content, known, notes, listed, content.get("onnx"))
 
@@ -153,8 +153,8 @@ def load_network(
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code)
     for note in stored.notes:
-        if note.startswith("warning: "):
-            warnings.warn(note.removeprefix("warning: "), stacklevel=2)
+        if isinstance(note, Caution):
+            warnings.warn(note.words, stacklevel=2)
     network = stored.network()
     classes, network.preprocess = stored.description()
     network.classes = stored.labels(classes)

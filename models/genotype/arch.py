@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..baselines import baseline_names
-from ..errors import ModelError
+from ..errors import Caution, ModelError
 from ..ops.operations import OPERATIONS
 from ..ops.user_file import OperationsFile, read_operations
 from ..provenance import Provenance
@@ -60,7 +60,7 @@ def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
     arch = replace(arch, notes=(*arch.notes, *notes_about(known)), provenance=known)
     if file is None or used:
         return replace(arch, operations=used)
-    unused = f"warning: {arch.name} has none of the operations in --operations {operations}."
+    unused = Caution(f"{arch.name} has none of the operations in --operations {operations}.")
     return replace(arch, notes=(*arch.notes, unused))
 
 

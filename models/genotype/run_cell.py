@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
+from ..errors import Caution, ModelError
 from ..files.migration import provenance_of
 from ..files.storage import is_ours, read_file
 from ..provenance import Provenance
@@ -91,7 +91,7 @@ def origin_of_file(path: Path, cells: Cells) -> Provenance:
 
 
 def notes_about(known: Provenance) -> list[str]:
-    origin, warnings = known.cell_origin, [f"warning: {remark}." for remark in known.remarks()]
+    origin, warnings = known.cell_origin, [Caution(f"{remark}.") for remark in known.remarks()]
     facts = ", ".join(
         f"{key} {origin[key]}" for key in ("recipe", "seed", "epoch") if key in origin
     )

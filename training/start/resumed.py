@@ -12,6 +12,7 @@ from exchange.rules import check_resume, method_flags
 from loaders.files.source import Dataset
 from loaders.sets.datasets import small_image_size
 from loaders.sets.record import data_changes, going_on_with
+from models.errors import Caution
 from models.provenance import BY_RANK
 from runfolder.checkpoint import Checkpoint, Experiment
 from runtime.shared_data import traits_of
@@ -69,7 +70,7 @@ def resumed(
     known = replace(going_on_with(now.provenance, dataset), code=now.network.code).after(*events)
     return Start(
         replace(now, options=options, provenance=known),
-        (*notes, *(f"warning: {remark}." for remark in known.remarks())),
+        (*notes, *(Caution(f"{remark}.") for remark in known.remarks())),
         checkpoint=saved,
     )
 

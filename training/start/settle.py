@@ -12,6 +12,7 @@ from exchange.options import ExchangeOptions
 from exchange.rules import require_workers
 from loaders.files.source import Dataset
 from loaders.sets.stale import staleness
+from models.errors import Caution
 from runfolder.checkpoint import RunMark
 from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
 from runtime.precision import choose_precision
@@ -86,7 +87,7 @@ def settle(
     lacks_best = folder / BEST in found.damaged or not (folder / BEST).exists()
     if lacks_best and found.path and found.checkpoint and found.checkpoint.progress.best_step:
         best = find_best(found.checkpoint, found.path.parent)
-        lost = f"warning: No checkpoint holds the best score; {BEST} appears once it is beaten."
+        lost = Caution(f"No checkpoint holds the best score; {BEST} appears once it is beaten.")
         notes.append(f"Making {BEST} from {best}." if best else lost)
     return replace(
         start,

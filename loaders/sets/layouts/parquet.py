@@ -15,6 +15,7 @@ from loaders.files.source import Names, Payload, Source, order_classes
 from loaders.labels.classes import numbered_classes
 from loaders.labels.spellings import written_labels
 from loaders.sets.layouts.base import Found, Place, from_shards, require_all_shards
+from models.errors import Caution
 from utils.errors import UsageError, import_extra
 
 # Reading one image means reading its whole row group, so random access needs them in memory.
@@ -107,8 +108,10 @@ def _source(place: Place, files: list[Path]) -> Source:
     source = Source(Names(b"".join(names)), classes, labels.astype(np.int32), store)
     if missing := int((labels < 0).sum()):
         source = source.noting(
-            f"warning: {missing:,} of the {len(labels):,} rows in {files[0]} and its fellows have "
-            "no label, and are left out."
+            Caution(
+                f"{missing:,} of the {len(labels):,} rows in {files[0]} and its fellows have "
+                "no label, and are left out."
+            )
         )
     source = source.select(np.flatnonzero(labels >= 0))
     return written_labels(source, files[0].parent, place.index.lenient) if texts else source
