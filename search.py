@@ -20,8 +20,7 @@ from config.recipes import read_recipe
 from config.request import Layer, read_request
 from nas.methods import DRAWN
 from nas.options import RETIRED, SearchOptions
-from runtime.exits import parse_flags, run_command
-from runtime.watchdog import Watchdog
+from runtime.watchdog import Watchdog, run_watched
 from utils.options import Parser, group
 
 
@@ -56,15 +55,9 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    def command() -> None:
-        defaults = read_recipe(SearchOptions.default_recipe, SearchOptions)
-        parser = Parser(SearchOptions, "search.py", __doc__, RETIRED, defaults=defaults)
-        flags = parse_flags(parser, argv)
-        stated = SearchOptions(**flags)
-        with Watchdog(stated.timeout, stated.start_timeout) as watchdog:
-            search(flags, watchdog)
-
-    return run_command(command)
+    defaults = read_recipe(SearchOptions.default_recipe, SearchOptions)
+    parser = Parser(SearchOptions, "search.py", __doc__, RETIRED, defaults=defaults)
+    return run_watched(search, parser, argv)
 
 
 if __name__ == "__main__":

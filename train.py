@@ -18,8 +18,7 @@ from functools import partial
 from config.options import RETIRED, Options, ResolvedTraining
 from config.request import Layer, read_request
 from exchange.options import ExchangeOptions
-from runtime.exits import parse_flags, run_command
-from runtime.watchdog import Watchdog
+from runtime.watchdog import Watchdog, run_watched
 from utils.options import Parser, group
 
 
@@ -62,14 +61,10 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    def command() -> None:
-        apart = {"--help-exchange": ExchangeOptions}
-        flags = parse_flags(Parser(Options, "train.py", __doc__, RETIRED, apart=apart), argv)
-        stated = Options(**flags)
-        with Watchdog(stated.timeout, stated.start_timeout) as watchdog:
-            train(flags, watchdog)
-
-    return run_command(command)
+    parser = Parser(
+        Options, "train.py", __doc__, RETIRED, apart={"--help-exchange": ExchangeOptions}
+    )
+    return run_watched(train, parser, argv)
 
 
 if __name__ == "__main__":

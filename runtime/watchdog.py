@@ -6,9 +6,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
+from config.options import MachineOptions
 from exchange.launcher import under_launcher
-from runtime.exits import FAILED
+from runtime import exits
+from utils.options import Parser
 
 _BACKSTOP_SECONDS = 10
 _NETWORK_ADVICE = (
@@ -65,4 +68,18 @@ class Watchdog:
             faulthandler.dump_traceback(file=2)
             self.on_stall(reason)
         finally:
-            os._exit(FAILED)
+            os._exit(exits.FAILED)
+
+
+def run_watched(
+    command: Callable[[dict[str, Any], Watchdog], None], parser: Parser, argv: list[str] | None
+) -> int:
+    """Run a command on its flags, under a watchdog. Returns the exit code."""
+
+    def body() -> None:
+        flags = exits.parse_flags(parser, argv)
+        limits = MachineOptions(**{k: v for k, v in flags.items() if k.endswith("timeout")})
+        with Watchdog(limits.timeout, limits.start_timeout) as watchdog:
+            command(flags, watchdog)
+
+    return exits.run_command(body)
