@@ -79,8 +79,8 @@ def _read(path: Path, nodes: int) -> dict[str, Any]:
     for key in values.keys() - keys:
         hint = suggestion(key, keys) or f" It may have: {', '.join(keys)}."
         raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
-    nodes = values.get("nodes", nodes)
-    if type(nodes) is not int or not 1 <= nodes <= MOST_NODES:
+    counts = {str(count): count for count in range(1, MOST_NODES + 1)}
+    if not (nodes := counts.get(str(values.get("nodes", nodes)).strip(), 0)):
         raise UsageError(f"nodes in {path} must be a whole number from 1 to {MOST_NODES}.")
     usual = _names(values["candidates"], f"candidates in {path}") if "candidates" in values else ()
     edges = []

@@ -64,7 +64,7 @@ class Rehearsal:
     def _request(self, command: str, settings: Layer) -> Request:
         run, asks = Run(command, settings, self.folder / ".rehearsal"), COMMANDS[command]
         flags = Parser(asks, command, None).given([*run.words, *["--dry-run"] * self.dry])
-        given = {"data", "train_dir"} & flags.keys() or os.environ.get("HVDARTS_DATA")
+        given = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
         if not (given or flags.get("recipe") == "demo"):
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
         return read_request(flags, asks)
