@@ -51,7 +51,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
             trainer.validate()  # On the architecture's images; then the cell is derived.
             trainer.save()
         if trainer.finished:
-            task.require_finite(trainer.progress)
+            task.require_result(trainer.progress)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -20,6 +20,7 @@ from nas.options import ResolvedSearch
 from nas.spaces.rules import count_skips, has_collapsed
 from nas.spaces.space import Space
 from runfolder.progress import Progress, Row
+from runtime.exits import SharedError
 from runtime.shared_data import data_flags
 from utils.options import flag_name
 
@@ -153,3 +154,41 @@ def closing_lines(
     for name, value in training_flags(options, traits).items():
         words += [flag_name(name), str(value)]
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(words)]
+
+
+def files_of(options: ResolvedSearch, progress: Progress, learns: bool) -> dict[str, str]:
+    if not (row := progress.last_row):
+        return {}
+    facts = {"epoch": len(progress.history), "epochs": options.epochs}
+    more = facts | {"doubts": doubts(options, progress, learns), "costs": row.get("costs", {})}
+    return genotype_file(Cells.from_dict(row["cells"]), options, more)
+
+
+def ending(
+    options: ResolvedSearch, progress: Progress, learns: bool, traits: DataTraits, folder: Path
+) -> list[str]:
+    if not (row := progress.last_row):
+        return []
+    cells = Cells.from_dict(row["cells"])
+    return [
+        "These scores are the supernet's. The cell has none until it is trained.",
+        *doubt_lines(cells, options, doubts(options, progress, learns)),
+        *cost_lines(row.get("costs", {})),
+        *closing_lines(cells, options, traits, folder),
+    ]
+
+
+def require_result(options: ResolvedSearch, progress: Progress, limits: dict[str, float]) -> None:
+    """For the end of a search. All ranks have the same rows."""
+    if (row := progress.last_row) and not is_finite(row):
+        clip = ", or a --grad-clip above 0" * (not options.grad_clip)
+        raise SharedError(
+            "The search diverged: the supernet's outputs are not finite, so its cell means "
+            f"nothing. Search again in another --save, with a lower --peak-lr{clip}."
+        )
+    for name, cost in (row or {}).get("costs", {}).items():
+        if cost > limits[name]:
+            raise SharedError(
+                f"No cell of the last stage meets {flag_name(name)}: the cheapest has {cost:,.10g}. "
+                "Search again in another --save, with a higher limit."
+            )

@@ -1,11 +1,9 @@
-"""The task of searching: two streams of batches, a learner for each stage, and the cell."""
+"""The task of searching: a learner for each stage, and each validation's cell."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +15,6 @@ from exchange.optimizer import Rates
 from exchange.world import World
 from inference.evaluation import AfterRound, Evaluator, Score
 from loaders.files.source import Dataset
-from models.genotype.wiring import Cells
 from nas import method, results
 from nas.deriving import Derived, Deriver
 from nas.final import budget_of
@@ -25,17 +22,16 @@ from nas.learning.hooks import Interrupted
 from nas.learning.judge import Judge
 from nas.learning.learner import Learner
 from nas.learning.stages import Stages, handed_on, pruned
+from nas.learning.streams import Streams
 from nas.opening import search_options
 from nas.plan import plan_lines
 from nas.spaces.space import Space
 from runfolder.checkpoint import Experiment, State
 from runfolder.damage import DamageLedger
 from runfolder.progress import Progress, Row
-from runtime.exits import SharedError
 from runtime.machine import Machine
 from runtime.shared_data import traits_of
 from runtime.together import from_rank_0, on_every_rank
-from training.data import Ready, TrainingData
 from training.optimizer import distributed_optimizer
 from training.schedules import Schedule
 from training.start.opening import Start
@@ -49,15 +45,10 @@ T = TypeVar("T")
 
 class Search(Task):
     def __init__(self, start: Start, parts: Dataset, machine: Machine, world: World) -> None:
-        """`parts.val` is the architecture's part of the training set."""
         experiment, saved = start.experiment, start.checkpoint
         self.options = options = search_options(experiment)
-        self.start, self.world, self.device, self.traits = (
-            start,
-            world,
-            machine.device,
-            traits_of(parts),
-        )
+        self.start, self.world, self.device = start, world, machine.device
+        self.traits = traits_of(parts)
         self.stages = Stages(options, experiment.network)
         own = (saved.state.task if saved else start.task) or {}
         self.budget = budget_of(options, self.traits, experiment.network, own.get("budget", {}))
@@ -65,19 +56,9 @@ class Search(Task):
         self.begun = own.get("begun", -1)  # The last epoch whose `before_epoch` has run.
         self._mixture_top1: float | None = None  # Of this launch's last validation.
         self._enter(*self.stages.stored(own))
-
-        batch = min(options.global_batch_size, len(parts.val))
-        seed = derive_seed(options.seed, Purpose.SEARCH)
-        judging = replace(options, global_batch_size=batch, seed=seed)
-        self.data, self.arch_data = (
-            TrainingData(images, experiment.preprocessing, own_options, machine, self.optimizer)
-            for images, own_options in (
-                (parts, options),
-                (replace(parts, train=parts.val), judging),
-            )
-        )
-        super().__init__(self.optimizer, self.data.sampler)
-        self.sources = self.data.sources
+        self.streams = Streams(parts, experiment.preprocessing, options, machine, self.optimizer)
+        super().__init__(self.optimizer, self.streams.weights.sampler)
+        self.sources = self.streams.weights.sources
 
     def _enter(self, stage: int, space: Space) -> None:
         self.stage, options, budget = stage, self.options, self.budget
@@ -121,7 +102,7 @@ class Search(Task):
     def _notify(self, hook: str, *scoring: Any) -> bool:
         seed = self.architecture.seed(hook, self._now)
         self.architecture.notify(
-            hook, Judge(self.learner, self.arch_data, seed, *scoring), self._now
+            hook, Judge(self.learner, self.streams.alpha, seed, *scoring), self._now
         )
         return True
 
@@ -138,57 +119,31 @@ class Search(Task):
         learns, decay = learner.learns_in(self._now.epoch), self.stages.decay_of(self.stage)
         schedule = replace(group(Schedule, self.options), epochs=len(decay))
         self.supernet.train()
-        others = self.arch_data.sampler.pass_sizes()[1] if learns else []
-        learner.record(self._now.epoch, sampler.own_pass_sizes() | set(others))
+        learner.record(self._now.epoch, self.streams.pass_sizes(learns))
 
         def update(rates: Rates, turn: Turn) -> Outcome:
-            feed.look_ahead()
+            self.streams.feed.look_ahead()
             return optimizer.step(rates, *turn.vote())
 
-        size, steps_before = self.options.image_size, epoch * sampler.steps_per_epoch
-        feed = self.data.feed(sampler.steps(epoch, cursor), epoch, size, lambda _: None)
-        arch_steps = self._arch_steps(steps_before + cursor // sampler.global_batch)
+        self.streams.start(epoch, cursor)
         for turn in turns:
             optimizer.begin_step()
-            training = [next(feed) for _ in turn.step.passes]
-            validation = next(arch_steps) if learns else []
-            state = [(x, x.clone()) for x in self.architecture.buffers()]
-            self._prepare(turn, training, validation)
+            batches, self.step = self.streams.batches(turn, learns), turn.number
+            restore = self.architecture.state_restorer()
+            self._notify("before_step")
+            seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
+            torch.manual_seed(seed + self.world.rank)  # A candidate may draw.
             rates = schedule.rates(epoch - decay.start, turn.step.place, sampler.steps_per_epoch)
-            batches = training, validation
             outcome, sums = learner.step(*batches, rates, self._now, partial(update, rates, turn))
-            for tensor, before in () if outcome.applied else state:
-                tensor.copy_(before)
+            if not outcome.applied:
+                restore()
             yield Stepped(outcome, rates.rate, sums)
-
-    def _arch_steps(self, first: int) -> Iterator[list[Ready]]:
-        """This rank's passes in each step from `first`. The stream has epochs of its own."""
-        sampler = self.arch_data.sampler
-        length = sampler.images // sampler.global_batch  # A short last batch is left out.
-        for epoch in count(first // length):
-            place = max(first - epoch * length, 0)
-            steps = list(islice(sampler.steps(epoch, place * sampler.global_batch), length - place))
-            feed = self.arch_data.feed(steps, epoch, self.options.image_size, lambda _: None)
-            for step in steps:
-                yield [next(feed) for _ in step.passes]
-
-    def _prepare(self, turn: Turn, training: list[Ready], validation: list[Ready]) -> None:
-        for split, batches in (("train", training), ("val", validation)):
-            for batch in batches:
-                turn.note(split, batch.damaged, batch.outage)
-        if any(batch.outage for batch in training):  # Then the architecture must not move either.
-            for batch in validation:
-                batch.factors.fill_(math.nan)
-        self.step = turn.number
-        self._notify("before_step")
-        seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
-        torch.manual_seed(seed + self.world.rank)  # A candidate may draw.
 
     @torch.no_grad()
     def _score(
         self, mixing: Tensor, sparse: bool, ledger: DamageLedger, after_round: AfterRound
     ) -> Score | None:
-        data = self.data
+        data = self.streams.weights
         evaluator = Evaluator(self.world, data.loader, data.augmenter, ledger, data.val_batch_size)
         given = mixing.to(self.optimizer.weights), (mixing != 0).tolist() if sparse else None
         self.supernet.eval()
@@ -236,35 +191,14 @@ class Search(Task):
 
         return self._whole_or_not_at_all(work)
 
-    def _doubts(self, progress: Progress) -> list[str]:
-        return results.doubts(self.options, progress, self.method.learns)
-
     def results(self, progress: Progress) -> dict[str, str]:
-        if not (row := progress.last_row):
-            return {}
-        facts = {"epoch": len(progress.history), "epochs": self.options.epochs}
-        more = facts | {"doubts": self._doubts(progress), "costs": row.get("costs", {})}
-        return results.genotype_file(Cells.from_dict(row["cells"]), self.options, more)
-
-    def require_finite(self, progress: Progress) -> None:
-        """For the end of a search. All ranks have the same rows."""
-        if (row := progress.last_row) and not results.is_finite(row):
-            clip = ", or a --grad-clip above 0" * (not self.options.grad_clip)
-            raise SharedError(
-                "The search diverged: the supernet's outputs are not finite, so its cell means "
-                f"nothing. Search again in another --save, with a lower --peak-lr{clip}."
-            )
+        return results.files_of(self.options, progress, self.method.learns)
 
     def closing(self, progress: Progress, folder: Path) -> list[str]:
-        if not (row := progress.last_row):
-            return []
-        cells = Cells.from_dict(row["cells"])
-        return [
-            "These scores are the supernet's. The cell has none until it is trained.",
-            *results.doubt_lines(cells, self.options, self._doubts(progress)),
-            *results.cost_lines(row.get("costs", {})),
-            *results.closing_lines(cells, self.options, self.traits, folder),
-        ]
+        return results.ending(self.options, progress, self.method.learns, self.traits, folder)
+
+    def require_result(self, progress: Progress) -> None:
+        results.require_result(self.options, progress, self.budget.limits if self.budget else {})
 
     def describe(self, experiment: Experiment) -> list[str]:
         return plan_lines(experiment, self.stages, self.budget)
@@ -296,16 +230,15 @@ class Search(Task):
         return replace(state, task=own) if (state := self.weights.give()) else None
 
     def data_wait(self) -> float:
-        return self.data.loader.waited + self.arch_data.loader.waited
+        return self.streams.waited
 
     def workload(self, epoch: int) -> tuple[int, bool]:
         now = self.stages.progress(epoch)
         return now.stage, self.learner.learns_in(now.epoch)
 
     def load_seconds(self) -> float:
-        return self.data.load_seconds() * (1 + self.method.learns)
+        return self.streams.weights.load_seconds() * (1 + self.method.learns)
 
     def close(self) -> None:
         super().close()
-        self.data.loader.close()
-        self.arch_data.loader.close()
+        self.streams.close()

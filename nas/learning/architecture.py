@@ -1,6 +1,7 @@
 """All that a search learns beside the supernet's weights: α, β and the method's own state."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +44,7 @@ class Architecture(nn.Module):
             if hasattr(self, name) or hasattr(self.method, name):
                 raise hooks.error("state", f"has the name {name}, which is taken")
             self.register_buffer(name, value.detach().clone())
-        vars(self.method)["_state"] = self._buffers
+        hooks.seal(self._buffers)
         self._padding = places(self.space, "")
         unused = len(spec.columns)  # Padding goes to a column that is then dropped.
         self._columns = torch.tensor(
@@ -66,6 +67,25 @@ class Architecture(nn.Module):
         """`before_step` has the step's own."""
         keys = [OCCASIONS.index(occasion)] if occasion in OCCASIONS else []
         return derive_seed(self.method.options.seed, Purpose.SEARCH, progress.step, *keys)
+
+    def state_restorer(self) -> Callable[[], None]:
+        """Calling it gives the method's state the values that it has now."""
+        pairs = [(tensor, tensor.clone()) for tensor in self.buffers()]
+
+        def restore() -> None:
+            for tensor, before in pairs:
+                tensor.copy_(before)
+
+        return restore
+
+    def _asked(self, hook: str, progress: Progress, *given: Any, seed: int) -> Any:
+        """How often a search is scored or saved must not change it."""
+        restore = self.state_restorer()
+        found = self.hooks.call(hook, self.current_alpha(), *given, progress, seed=seed)
+        if progress.purpose == "score":
+            found = found.clone() if isinstance(found, Tensor) else found
+            restore()
+        return found
 
     def notify(self, hook: str, judge: Any, progress: Progress) -> None:
         seed = self.seed(hook, progress)
@@ -91,7 +111,7 @@ class Architecture(nn.Module):
     def mixing(self, progress: Progress) -> Tensor:
         """What the supernet takes."""
         seed, (kinds, edges, most) = self.seed(progress.purpose, progress), self.space.shape
-        found = self.hooks.call("mixing", self.current_alpha(), Draws(seed), progress, seed=seed)
+        found = self._asked("mixing", progress, Draws(seed), seed=seed)
         shapes = [(n, edges, most + len(self.spec.extras)) for n in (kinds, self.spec.layers)]
         found = self.hooks.checked("mixing", found, *shapes)
         if progress.purpose == "alpha" and self.hooks.file and not found.requires_grad:
@@ -108,7 +128,7 @@ class Architecture(nn.Module):
     def _summary(self, hook: str, progress: Progress) -> Tensor:
         progress = replace(progress, purpose="score")
         seed = self.seed("score", progress)
-        found = self.hooks.call(hook, self.current_alpha(), progress, seed=seed)
+        found = self._asked(hook, progress, seed=seed)
         found = self.hooks.checked(hook, found, self.space.shape)
         return found if found.is_floating_point() else found.float()
 

@@ -1,5 +1,6 @@
 """Calling a method's hooks: with seeded draws, and with one clear error for a fault in them."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Interrupted(Exception):
 class Hooks:
     def __init__(self, options: ResolvedSearch, space: Space) -> None:
         self.name, self.file = options.method_file or options.method, options.method_file
+        self._sealed: dict[str, str] = {}
         self.kind = method_class(options.method, self.file)
         self.method: Method = self.kind.__new__(self.kind)
         vars(self.method).update(options=options, space=space)  # Even if it forgets super().
@@ -37,11 +39,25 @@ class Hooks:
             with torch.random.fork_rng([], enabled=seed is not None):
                 if seed is not None:
                     torch.default_generator.manual_seed(seed)
-                return getattr(self.method, hook)(*given)
+                found = getattr(self.method, hook)(*given)
         except (Exception, SystemExit) as error:
             if not self.file or isinstance(error, Interrupted) or explain(error):
                 raise
             raise self.error(hook, f"fails with {failure(error, Path(self.file))}") from None
+        if self._sealed and (changed := self._sealed.items() - self._attributes().items()):
+            name = min(changed)[0]
+            raise self.error(hook, f"changes self.{name}, which a resume would lose. Use state()")
+        return found
+
+    def _attributes(self) -> dict[str, str]:
+        """A mark of each that can be changed in place."""
+        own = {name: x for name, x in vars(self.method).items() if name != "_state"}
+        plain = {name: repr(x) for name, x in own.items() if isinstance(x, list | dict | set)}
+        return plain | {name: str(x._version) for name, x in own.items() if isinstance(x, Tensor)}
+
+    def seal(self, state: Mapping[str, Tensor | None]) -> None:
+        """From here on, the method may change only these."""
+        vars(self.method)["_state"], self._sealed = state, self._attributes()
 
     def checked(self, hook: str, value: Any, *shapes: tuple[int, ...]) -> Tensor:
         if not isinstance(value, Tensor) or tuple(value.shape) not in shapes:

@@ -22,14 +22,15 @@ STATEFUL = f"""from helper import HEAT
         return [Stage(1), Stage(self.options.epochs - 1, keep=2)]
 
     def state(self):
-        return {{"mean": torch.zeros(self.space.shape), "steps": torch.tensor(0)}}
+        return {{"mean": torch.zeros(self.space.shape), "steps": torch.tensor(0), "calls": torch.ones(())}}
 
     def before_step(self, judge, draws, progress):
         self.mean = 0.9 * self.mean + 0.1 * judge.alpha
         self.steps += 1
 
     def mixing(self, alpha, draws, progress):
-        return (alpha + self.mean + HEAT * draws.normal(alpha) * torch.rand(())).softmax(-1)
+        self.calls += 1
+        return (alpha * self.calls + self.mean + HEAT * draws.normal(alpha) * torch.rand(())).softmax(-1)
 """
 
 
@@ -80,6 +81,9 @@ def test_it_resumes_exactly_is_named_on_each_command_and_is_known_by_its_code(ph
     assert list(resolve_arch("run").provenance.method) == ["moved.py", "helper.py"]
 
 
+LISTING = "    def __init__(self, *_):\n        self.seen = []\n"
+
+
 def hook(name, result):
     return f"    def {name}(self, alpha, *_):\n        return {result}\n"
 
@@ -94,6 +98,7 @@ def hook(name, result):
         (hook("penalty", "alpha"), "penalty (line 4) gives the shape (2, 5, 4)"),
         (hook("derive", "None"), "derive (line 4) gives NoneType"),
         (hook("mixing", "setattr(self, 'n', 1)"), "a resume would lose self.n"),
+        (f"{LISTING}{hook('mixing', 'self.seen.append(1) or alpha')}", "changes self.seen"),
         (hook("mixng", "alpha"), "Did you mean mixing"),
         ("    def stages(self):\n        return [Stage(7)]", "gives [7] epochs"),
         ("    pass\nclass Other(Method): pass", "has Mine and Other"),
