@@ -172,8 +172,16 @@ class Search(Task):
         self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
     ) -> Row | None:
         def work() -> Row | None:
+            validated, again = self.architecture.mixing(self._now), {}
             if ends_epoch:
                 self._notify("after_epoch", ledger, after_round)
+            if self.method.sparse and not torch.equal(
+                validated, self.architecture.mixing(self._now)
+            ):
+                # The method has picked other candidates, and the row must be theirs.
+                if (picked := self.evaluate(ledger, after_round)) is None:
+                    return None
+                again = picked.fields("val_")
             derived = self._derived(final=progress.epoch + ends_epoch >= self.options.epochs)
             alone = self.architecture.spread(derived.kept.float())
             if (score := self._score(alone, True, ledger, after_round)) is None:
@@ -182,6 +190,7 @@ class Search(Task):
             mixture = self._mixture_top1
             mixture = (progress.last_row or {})["val_top1"] if mixture is None else mixture
             return results.cell_row(self.architecture.space, derived.cells, weights) | {
+                **again,
                 "stage": self.stage + 1,
                 "cell_top1": score.top1,
                 "gap_top1": mixture - score.top1,

@@ -62,6 +62,7 @@ def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finish
     last, stages = rows("run")[-1], {"drnas": 2, "pdarts": 3}.get(recipe, 1)
     assert last["stage"] == stages and last["gap_top1"] == last["val_top1"] - last["cell_top1"]
     assert last["skips"] == str(last["cells"]["normal"]).count("skip_connect")
+    assert recipe != "rsps" or last["gap_top1"] == 0
     if stages > 1:
         assert all(edge.count(None) == 2 for edge in last["weights"]["normal"])
         assert report.main(["run", "--output", "run.html"]) == 0
