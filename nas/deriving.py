@@ -51,11 +51,15 @@ class Deriver:
         cells = partial(cells_of, self.space, scores=scores, by_source=self.by_source)
         if not (budget := self.budget):
             return Derived(kept := self.limited(scores), cells(kept))
-        kept = budget.bounded(self.space, self.limited, scores, cells if final else None)
+        found = budget.bounded(self.space, self.limited, scores, cells if final else None)
+        kept = budget.cheapest(self.space) if found is None else found
         costs = {measure: budget.cost(measure, cells(kept)) for measure in budget.limits if final}
         doubts = [
             f"no cell that was tried meets {flag_name(measure)}"
             for measure, cost in costs.items()
             if cost > budget.limits[measure]
         ]
+        doubts += ["the budget left nothing to choose, so it is the cheapest cell"] * (
+            found is None
+        )
         return Derived(kept, cells(kept), costs, doubts)

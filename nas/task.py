@@ -21,7 +21,7 @@ from nas.final import budget_of
 from nas.learning.hooks import Interrupted
 from nas.learning.judge import Judge
 from nas.learning.learner import Learner
-from nas.learning.stages import Stages, handed_on, pruned
+from nas.learning.stages import Stages, handed_on, pruned_within
 from nas.learning.streams import Streams
 from nas.opening import search_options
 from nas.plan import plan_lines
@@ -80,8 +80,9 @@ class Search(Task):
         while self.stage < self.stages.progress(epoch).stage:
             old, stage = self.learner, self.stages.all[self.stage + 1]
             scores = self.architecture.scores(self._now)
+            space = pruned_within(old.architecture.space, scores, stage.keep, self.budget)
             with on_every_rank(self.world):
-                self._enter(self.stage + 1, pruned(old.architecture.space, scores, stage.keep))
+                self._enter(self.stage + 1, space)
             new = self.supernet, self.architecture, self.stages.seed(self.stage)
             self._take(None if stage.afresh else handed_on(old, *new))
         self.epoch = epoch

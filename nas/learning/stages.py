@@ -1,5 +1,6 @@
 """A search's stages: the supernet of each, and what one hands on to the next."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from nas.learning.hooks import Hooks
 from nas.learning.learner import Learner
 from nas.method import Progress
 from nas.options import ResolvedSearch
+from nas.spaces.budget import Budget
 from nas.spaces.rules import highest, keepable
 from nas.spaces.space import Space
 from nas.supernet.carrying import carried
@@ -123,6 +125,14 @@ def pruned(space: Space, scores: Tensor, keep: int | None) -> Space:
         for kind in zip(space.names, kept, strict=True)
     )
     return replace(space, offered=offered)
+
+
+def pruned_within(space: Space, scores: Tensor, keep: int | None, budget: Budget | None) -> Space:
+    """Where that would leave no cell within the budget, the cheapest cell's candidates stay."""
+    usual = pruned(space, scores, keep)
+    if budget is None or budget.fits(usual)(budget.cheapest(usual)):
+        return usual
+    return pruned(space, scores.masked_fill(budget.cheapest(space), math.inf), keep)
 
 
 def _moments_carried(moments: dict[str, Any], states: list[dict[str, Tensor]]) -> dict[str, Any]:

@@ -46,14 +46,16 @@ class Budget:
         """Measure the candidates, and refuse limits that not even the cheapest cell meets."""
         self.tables = {measure: table_of(measure, space, self.network) for measure in self.limits}
         self.fixed = dict.fromkeys(self.limits, 0.0)
-        kept = self._cheapest(space)
+        kept = self.cheapest(space)
         cells, edges = cells_of(space, kept, kept.float(), True), self._costs(space)[:, kept].sum(1)
         least = {measure: self.cost(measure, cells) for measure in self.limits}
         self.fixed = {m: least[m] - own for m, own in zip(least, edges.tolist(), strict=True)}
         for measure, limit in self.limits.items():
-            if least[measure] > limit:
+            if least[measure] > limit * (MARGIN if measure == LATENCY else 1):
                 need = (
-                    f"{least[measure] * 1.1:.3g}" if measure == LATENCY else f"{least[measure]:.0f}"
+                    f"{least[measure] * 1.15:.3g}"
+                    if measure == LATENCY
+                    else f"{least[measure]:.0f}"
                 )
                 raise UsageError(
                     f"No cell of this space meets {flag_name(measure)} {limit:.10g} in the final "
@@ -88,7 +90,7 @@ class Budget:
         """In α's shape: each candidate's shares of all the limits, summed."""
         return (self._costs(space) / self._vectors()[0].view(-1, 1, 1, 1)).sum(0)
 
-    def _cheapest(self, space: Space) -> Tensor:
+    def cheapest(self, space: Space) -> Tensor:
         scores = (-self._prices(space)).masked_fill(places(space, "", NONE), -math.inf)
         return with_few_skips(space, lambda own: strongest(space, own), self.max_skips)(scores)
 
@@ -140,8 +142,8 @@ class Budget:
 
     def bounded(
         self, space: Space, rule: Rule, scores: Tensor, cells: Callable[[Tensor], Cells] | None
-    ) -> Tensor:
-        """The choice within the limits. With `cells` to make it a cell, it is timed too."""
+    ) -> Tensor | None:
+        """A choice within the limits, if the rule has one. With `cells` to build, it is timed."""
         costs, room, timings = self._costs(space), self._room(), 0
         for kept in self._ever_cheaper(space, rule, scores):
             if ((estimate := costs[:, kept].sum(1)) > room).any():
@@ -156,4 +158,4 @@ class Budget:
             share = (aim - self.fixed[LATENCY]) / (taken - self.fixed[LATENCY])
             which = list(self.limits).index(LATENCY)
             room[which] = share * estimate[which]
-        return self._cheapest(space)
+        return None

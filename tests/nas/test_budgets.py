@@ -18,6 +18,7 @@ from models.genotype.arch import resolve_arch
 from models.spec import NetworkSpec
 from nas.deriving import Deriver
 from nas.final import budget_of
+from nas.learning.stages import pruned_within
 from nas.spaces import budget as budgets
 from nas.spaces.rules import count_skips, random_scores, strongest
 from tests.nas.test_search import SMALL, options_for, search_here
@@ -77,6 +78,18 @@ def test_every_derived_cell_is_within_its_budget(flags):
         cut += not fitted
         assert fitted or max(found[key] / limit for key, limit in limits.items()) > 0.6
     assert cut
+
+
+def test_pruning_leaves_a_cell_within_the_budget():
+    deriver = deriver_for(max_params="10K")
+    scores = torch.arange(8.0).expand(2, 14, 8)  # The convolutions lead.
+    space = pruned_within(deriver.space, scores, 3, deriver.budget)
+    later = Deriver(space, partial(strongest, space), None, deriver.budget)
+    assert counted(later.derive(random_scores(space, 0), True).cells)["max_params"] <= 10_000
+    wide = deriver_for(max_params="1M").budget
+    assert set(pruned_within(deriver.space, scores, 2, wide).offered[0]) == {
+        ("dil_conv_3x3", "dil_conv_5x5")
+    }
 
 
 def test_the_penalty_is_the_share_by_which_a_drawn_cell_would_be_over():
