@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+import torch
+
 from config.request import Request
 from models.provenance import digest_of
 from nas.learning.stages import Stages, shapes, stored_space
@@ -70,14 +72,30 @@ def continued(start: Start, stages: Stages) -> Start:
             "these flags. Leave out those that shape the supernet, or give a search by the "
             "default recipe."
         )
+    if stages.hooks.kind.continues and "mixing" in task:  # It judges the supernet as it is.
+        architecture.load_state_dict(learnt, strict=False)
+        totals = architecture.mixing(stages.progress(0)).sum(2), task["mixing"].sum(2)
+        if not torch.allclose(*totals, atol=1e-3):
+            raise UsageError(
+                f"--init-from {name} weighted its candidates in another way than "
+                f"{stages.options.label} does. Give a search by the default recipe."
+            )
     seconds = saved.progress.device_seconds + then.cell_origin.get("device_seconds", 0)
     known = replace(
         own.after(*then.history),
         searched=own.searched | then.searched,
         started_from=digest_of(
-            [settings_digest(searched), then.started_from, *then.method.values()]
+            [
+                settings_digest(searched),
+                str(searched.epochs),
+                then.started_from,
+                *then.method.values(),
+            ]
         ),
-        cell_origin={"device_seconds": seconds},
+        cell_origin={
+            "device_seconds": seconds,
+            "seed": then.cell_origin.get("seed", searched.seed),
+        },
     )
     experiment = replace(start.experiment, provenance=known)
     moments = {"architecture": learnt, "optimizer": task["optimizer"]}

@@ -20,11 +20,15 @@ def _as_trained(flags: Layer, traits: DataTraits) -> Any:
     return resolve(Request(flags.get("recipe", Options.default_recipe), {}, flags), 1, traits)
 
 
+def recipe_for_small_images(skeleton: str) -> str:
+    return "nb201" if skeleton == "nb201" else "cifar10"
+
+
 def training_flags(options: ResolvedSearch, traits: DataTraits) -> Layer:
     """The recipe that fits the network, and what that recipe would choose otherwise."""
     wanted = {name: getattr(options, f"final_{name}") for name in SIZES}
     wanted |= {name: wanted[name] or getattr(options, name) for name in SIZES[:2]}
-    small = "nb201" if options.space == "nb201" else "cifar10"
+    small = recipe_for_small_images(options.first_space.skeleton)
     recipe = small if wanted["network"] == "cifar" else Options.default_recipe
     recipe = "demo" if options.recipe == "demo" else recipe
     flags: Layer = {} if recipe == Options.default_recipe else {"recipe": recipe}

@@ -6,6 +6,8 @@ from nas.spaces.budget import Budget
 from runfolder.checkpoint import Experiment
 from utils.options import flag_name
 
+LEFT_OUT = "The estimate leaves out the method's own work between epochs."
+
 
 def _stage_lines(stages: Stages) -> list[str]:
     lines = []
@@ -45,5 +47,5 @@ def plan_lines(experiment: Experiment, stages: Stages, budget: Budget | None) ->
         getattr(kind, name) != getattr(Method, name) for name in ("before_epoch", "after_epoch")
     )
     if options.dry_run is not None and any(hooks):
-        lines.append("The estimate leaves out the method's own work between epochs.")
+        lines.append(LEFT_OUT)
     return lines

@@ -16,13 +16,13 @@ from models.errors import Caution
 from models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.genotype.wiring import Cells
 from nas.final import training_flags
-from nas.options import ResolvedSearch
+from nas.options import BudgetOptions, ResolvedSearch
 from nas.spaces.rules import count_skips, has_collapsed
-from nas.spaces.space import Space
+from nas.spaces.space import NONE, Space
 from runfolder.progress import Progress, Row
 from runtime.exits import SharedError
 from runtime.shared_data import data_flags
-from utils.options import flag_name
+from utils.options import flag_name, group
 
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 
@@ -108,9 +108,12 @@ def identity(options: ResolvedSearch) -> Row:
 
 
 def _scope(options: ResolvedSearch) -> str:
-    """Which cells it could have given. A control of the same scope is its fairest."""
-    names = ("space", "nodes", "max_params", "max_mult_adds", "max_latency")
-    return " ".join(f"{flag_name(n)} {value}" for n in names if (value := getattr(options, n)))
+    """A digest of which cells it could have given. Its fairest control has the same."""
+    space, limits = options.first_space, asdict(group(BudgetOptions, options))
+    idle = {NONE} if space.skeleton == "darts" else set()
+    edges = [[sorted(set(edge) - idle) for edge in kind] for kind in space.offered]
+    limits = limits | {"budget_weight": None} if options.has_budget else {}
+    return hashlib.sha256(json.dumps([edges, options.max_skips, limits]).encode()).hexdigest()[:8]
 
 
 def genotype_file(cells: Cells, options: ResolvedSearch, more: Row) -> dict[str, str]:
@@ -189,6 +192,6 @@ def require_result(options: ResolvedSearch, progress: Progress, limits: dict[str
     for name, cost in (row or {}).get("costs", {}).items():
         if cost > limits[name]:
             raise SharedError(
-                f"No cell of the last stage meets {flag_name(name)}: the cheapest has {cost:,.10g}. "
+                f"No cell of its last stage meets {flag_name(name)}; the best has {cost:,.10g}. "
                 "Search again in another --save, with a higher limit."
             )

@@ -53,7 +53,9 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
     if content := _checkpoint_in(path.parent):
         search = provenance_of(content)
         facts |= {"search": " ".join(search.facts().values())}
-        earlier = search.cell_origin.get("device_seconds", 0)  # Of a search that it went on from.
+        # One that went on from another search is no more of a repeat than that one was.
+        facts |= {key: value for key, value in search.cell_origin.items() if key == "seed"}
+        earlier = search.cell_origin.get("device_seconds", 0)
         facts |= {"device_seconds": content["progress"]["device_seconds"] + earlier}
         known = replace(known, searched=search.searched, code=search.code, method=search.method)
     return Cells.from_dict(values), replace(known, cell_origin={"file": str(path)} | facts)

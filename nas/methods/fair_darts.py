@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nas.method import Draws, Method, Progress
-from nas.spaces.rules import highest, keepable
+from nas.spaces.rules import highest, keepable, places
 from utils.errors import UsageError
 
 
@@ -30,7 +30,7 @@ class FairDarts(Method):
         return alpha.sigmoid()
 
     def penalty(self, alpha: Tensor, progress: Progress) -> Tensor:
-        return -10 * (alpha.sigmoid() - 0.5).square().mean()
+        return -10 * (alpha.sigmoid() - 0.5)[~places(self.space, "")].square().mean()
 
     def derive(self, scores: Tensor) -> Tensor:
         rule = self.options.derive

@@ -98,7 +98,10 @@ def test_a_search_goes_on_from_a_finished_one_and_counts_its_cost(photos, finish
     seconds = sum(own["progress"]["device_seconds"] for own in (then, now))
     assert resolve_arch("run").provenance.cell_origin["device_seconds"] == seconds
     assert "no CUDA graph can replay" in Path("run/log.txt").read_text()
+    fair = ["--recipe", "fair-darts", "--epochs", 1, "--save", "fair"]
+    search_here(*TINY, *FEW, "--data", photos, *fair)
     for more, named in (
+        (["--data", photos, "--init-from", "fair"], "in another way"),
         (["--data", photos, "--val-from-train", 0.3], "other data"),
         (["--data", photos, "--init-channels", 8], "another supernet"),
     ):

@@ -22,7 +22,8 @@ STATEFUL = f"""from helper import HEAT
         return [Stage(1), Stage(self.options.epochs - 1, keep=2)]
 
     def state(self):
-        return {{"mean": torch.zeros(self.space.shape), "steps": torch.tensor(0), "calls": torch.ones(())}}
+        counts = {{"steps": torch.tensor(0), "calls": torch.ones(())}}
+        return counts | {{"mean": torch.zeros(self.space.shape)}}
 
     def before_step(self, judge, draws, progress):
         self.mean = 0.9 * self.mean + 0.1 * judge.alpha
@@ -30,7 +31,8 @@ STATEFUL = f"""from helper import HEAT
 
     def mixing(self, alpha, draws, progress):
         self.calls += 1
-        return (alpha * self.calls + self.mean + HEAT * draws.normal(alpha) * torch.rand(())).softmax(-1)
+        noise = HEAT * draws.normal(alpha) * torch.rand(())
+        return (alpha * self.calls + self.mean + noise).softmax(-1)
 """
 
 

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import cli
 from config.options import Options
+from loaders.sets.finding import SAMPLE
 from models.genotype.arch import resolve_arch
 from tests.support import (
     HOROVODRUN,
@@ -33,6 +34,7 @@ from tools.study import command, estimate, working
 from tools.study.jobs import Run
 from tools.study.launching import Ending, command_of
 from tools.study.mistakes import Mistakes
+from tools.study.plan import make_plan
 from tools.study.rows import read_rows
 from utils.errors import UsageError
 from utils.options import Parser
@@ -113,6 +115,13 @@ def test_it_runs_to_a_table_and_then_only_what_is_new(photos, launched, capsys):
     assert "train.weight_decay (unset then, 0.1 now)" in refusal(capsys, command.main, *FLAGS)
 
 
+def test_small_images_get_the_recipe_that_a_search_advises():
+    rows = '[rows.A]\nsearch = { recipe = "random", space = "nb201", nodes = 3 }\n'
+    Path("study.toml").write_text(TOP.format(SAMPLE) + rows + GIVEN)
+    plan = make_plan(Path("study.toml"), Path("study"), 1, dry=True)
+    assert [job.trainings[0].settings["recipe"] for job in plan.jobs[:2]] == ["nb201", "cifar10"]
+
+
 def test_a_failed_job_is_named_while_the_others_go_on(photos, launched, capsys):
     bad = '[rows.Bad]\nsearch = { peak_lr = 1e12, grad_clip = 0, space = "darts" }\nseeds = 1\n'
     Path("study.toml").write_text(TOP.format(photos) + bad + GIVEN)
@@ -143,13 +152,15 @@ max_mult_adds = "1M"
 [rows.D]
 search = { max_params = "10" }
 [rows.E]
+[rows.F]
+search = { init_from = "one" }
 """
     Path("study.toml").write_text(TOP.format(photos) + rows)
     message = refusal(capsys, command.main, *FLAGS)
     for named in (
         *("Did you mean pc-darts", "Did you mean epochs", "batch of 999", "Did you mean DARTS_V2"),
         *("a setting of search.py", "launcher cannot be set", "guided its search", "one thing to"),
-        *("The least that would do", "rows.E has no network"),
+        *("The least that would do", "rows.E has no network", "are no repeats"),
     ):
         assert named in message
     assert not launched and os.listdir() == ["study.toml"]

@@ -2,11 +2,14 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import cast
 
 from models.build import build_network
+from models.errors import ModelError
+from models.exporting import require_onnx
 from models.latency import measure_latency
 from models.spec import NetworkSpec
 from tools.comparison.control import difference, is_tested, top1_by_search
@@ -183,8 +186,11 @@ def _search_hours(group: Group) -> Figure:
 
 
 @cache
-def _latency_of(spec: NetworkSpec) -> float:
-    return measure_latency(build_network(spec))
+def _latency_of(spec: NetworkSpec) -> float | None:
+    require_onnx("Measuring latency")
+    with suppress(ModelError):  # Not every classifier has an ONNX form.
+        return measure_latency(build_network(spec))
+    return None
 
 
 def _latency(run: RunSummary) -> float | None:

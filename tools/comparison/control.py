@@ -84,7 +84,7 @@ def difference(group: Group, groups: list[Group]) -> Difference | None:
         f"trained with other settings than {name}": any(
             run.settings[key] != drawn.settings[key] for key in keys
         ),
-        f"from another space or budget than {name}": len(scopes) > 1,
+        f"from other candidates, limits or budget than {name}": len(scopes) > 1,
     }
     mean = statistics.fmean(own) - statistics.fmean(other)
     return Difference(mean, interval, [text for text, applies in words.items() if applies])

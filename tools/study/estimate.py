@@ -5,6 +5,7 @@ import shlex
 import tempfile
 from dataclasses import dataclass
 
+from nas.plan import LEFT_OUT
 from runfolder.log import Log
 from runtime.stopping import StopRequests
 from tools.study.jobs import Job, Run
@@ -62,6 +63,8 @@ class _Estimator:
         if ending.code:
             cause = ending.said("error") or ending.output.splitlines() or ["It was killed."]
             raise UsageError(f"The dry run of {run} failed: {cause[-1]}")
+        if LEFT_OUT in ending.output:
+            self.log.say(f"  {run}: {LEFT_OUT}")
         return read_estimate(ending.output)
 
 

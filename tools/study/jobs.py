@@ -58,10 +58,15 @@ class Job:
         return [self.search, *self.trainings] if self.search else self.trainings
 
 
+def for_seed(search: Layer, seed: int) -> Layer:
+    source = {k: v.replace("{seed}", str(seed)) for k, v in search.items() if k == "init_from"}
+    return search | source | {"seed": seed}
+
+
 def _job(number: int, row: Row, seed: int, home: Path) -> Job:
     search, train = None, row.settings["train"] | {"name": row.name}
     if "search" in row.settings:
-        settings = row.settings["search"] | {"name": row.name, "seed": seed}
+        settings = for_seed(row.settings["search"], seed) | {"name": row.name}
         search = Run("search", settings, home / f"search-{seed}")
         train |= {"arch": str(search.folder)}
     # No two trainings of a row share a seed, or its luck would pass for the method's merit.

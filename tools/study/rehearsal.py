@@ -7,15 +7,17 @@ from typing import cast
 
 import torch
 
+from config.options import Options
 from config.request import Layer, Request, read_request
 from config.resolve import resolve
 from exchange.world import World
 from loaders.files.source import Dataset
 from loaders.sets.datasets import Use
 from loaders.sets.record import going_on_with
+from models.exporting import require_onnx
 from models.provenance import Provenance, Seen
 from nas.control import Draw
-from nas.final import SIZES, budget_of
+from nas.final import SIZES, budget_of, recipe_for_small_images
 from nas.methods import DRAWN, RANDOM
 from nas.opening import SearchOpening
 from nas.options import ResolvedSearch, SearchOptions, unread_by
@@ -25,7 +27,7 @@ from runfolder.checkpoint import Experiment
 from runfolder.rotation import Recovered
 from runtime.shared_data import open_shared_dataset, traits_of
 from runtime.watchdog import Watchdog
-from tools.study.jobs import Run
+from tools.study.jobs import Run, for_seed
 from tools.study.mistakes import Mistakes
 from tools.study.rows import COMMANDS, Row
 from training.data import require_batch
@@ -84,7 +86,7 @@ class Rehearsal:
         return experiment
 
     def _search(self, settings: Layer) -> Rehearsed:
-        request = self._request("search", settings)
+        request = self._request("search", for_seed(settings, 0))
         if cast(SearchOptions, request.stated).method not in DRAWN:
             experiment = self._started(request, SearchOpening())
             options = cast(ResolvedSearch, experiment.options)
@@ -103,6 +105,11 @@ class Rehearsal:
     def _taken(self, row: Row) -> tuple[Layer, ResolvedSearch]:
         """A shared setting goes only to the methods that read it."""
         settings = row.settings["search"]
+        if row.repeats.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
+            raise UsageError(
+                "Seeds that go on from one search are no repeats. Set seeds = 1, or put {seed} "
+                "into init_from, as in runs/base/DARTS/search-{seed}."
+            )
         stated = cast(SearchOptions, self._request("search", settings).stated)
         if stated.method in DRAWN:
             unread = unread_by(False, ("samples",) * (stated.method != RANDOM))
@@ -124,9 +131,15 @@ class Rehearsal:
             cell = {"arch": stand_in} if "search" in settings else {}
             request = self._request("train", settings["train"] | cell)
             trained = self._started(request, Opening())
+            if advised := _advised_recipe(request, trained):
+                settings["train"] = settings["train"] | {"recipe": advised}
+                request = self._request("train", settings["train"] | cell)
+                trained = self._started(request, Opening())
+            if row.repeats.latency:
+                require_onnx("latency = true")
             runs["train"] = Rehearsed(trained.options.epochs, trained.provenance)
         if search is None:
-            return RehearsedRow(row, runs, stand_in)
+            return RehearsedRow(replace(row, settings=settings), runs, stand_in)
         with self.mistakes.noted(f"rows.{row.name}.search"):
             if trained and search.has_budget:
                 settings["search"] = _for_network(settings["search"], trained)
@@ -134,6 +147,17 @@ class Rehearsal:
             if trained:  # Refuses a training that would validate on what the search reads.
                 self._data(request, runs["search"].provenance.seen)
         return RehearsedRow(replace(row, settings=settings), runs, stand_in)
+
+
+def _advised_recipe(request: Request, trained: Experiment) -> str | None:
+    """As a search advises it for its cell: the default is one for ImageNet."""
+    spec, chosen = (
+        trained.network,
+        "recipe" in request.given or request.recipe != Options.default_recipe,
+    )
+    if chosen or spec.network != "cifar" or not spec.cells:
+        return None
+    return recipe_for_small_images(spec.cells.skeleton)
 
 
 def _for_network(settings: Layer, trained: Experiment) -> Layer:

@@ -46,9 +46,11 @@ def write_tables(plan: Plan) -> str | None:
         row.repeats.latency or "max_latency" in row.settings.get("search", ()) for row in rows
     )
     groups = group_seeds([read_run(str(run.folder)) for run in done])
+    missing = sum(len(job.trainings) for job in jobs) - len(done)
+    timed = timed and not missing  # Only once, and while no other job of it runs.
     whole = make_table(groups, latency=timed)
     short = make_table(groups, _for_a_paper(whole))
-    if missing := sum(len(job.trainings) for job in jobs) - len(done):
+    if missing:
         line = f"The study is not finished: {missing:,} of its trainings are not in this table."
         whole, short = (replace(table, remarks=(line,)) for table in (whole, short))
     require_outputs(plan.folder)
