@@ -19,4 +19,4 @@ def test_a_tiny_network_gets_its_count_and_its_latency(capsys, monkeypatch):
     assert describe.main(words("DARTS_V2", *shape, "--latency")) == 0
     output = capsys.readouterr().out
     assert "K)" in output and "The paper has" not in output
-    assert "Latency: 125.00 ms on the CPU with 1 thread(s), the median of 8 passes" in output
+    assert "Latency: 125.000 ms for one image in fp32, in onnxruntime on one CPU core" in output
