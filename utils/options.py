@@ -85,6 +85,8 @@ def _scalar(value: Any, kind: type, flag: Flag, where: str) -> Any:
         if not math.isfinite(number) or (kind is int and (number % 1 or abs(number) >= 2**53)):
             raise wrong
         value = kind(number)
+    if kind is str and type(value) in (int, float) and value % 1 == 0:
+        value = str(value)  # A file may give a count with no quotes: max_mult_adds = 600e6.
     if type(value) is not kind or (kind is str and "\0" in str(value)):
         raise wrong
     if flag.choices and value not in flag.choices:

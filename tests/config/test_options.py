@@ -16,7 +16,7 @@ from config.request import read_request
 from config.resolve import DataTraits, resolve
 from loaders.batches.sampler import Sampler
 from models.build import build_network
-from models.cost import measure_cost
+from models.cost import measure_cost, parse_budget
 from models.genotype.arch import resolve_arch
 from tests.support import ROOT
 from training.schedules import Schedule
@@ -235,6 +235,13 @@ def test_a_bad_config_names_its_file(text):
     Path("c.toml").write_text(text)
     with pytest.raises(UsageError, match=r"c\.toml"):
         options_for("--config c.toml")
+
+
+@pytest.mark.parametrize("typed", ['"600M"', "600_000_000", "600e6"])
+def test_a_count_in_a_config_needs_no_quotes(typed):
+    Path("c.toml").write_text(f"max_mult_adds = {typed}\nname = 2024")
+    options = options_for("--config c.toml")
+    assert (parse_budget(options.max_mult_adds), options.name) == (600_000_000, "2024")
 
 
 def test_no_data_means_the_demo_unless_that_would_waste_a_job(monkeypatch):
