@@ -1,9 +1,11 @@
 """hvdarts study. Where a test is about the study itself, its runs start in this process."""
 
 import csv
+import json
 import os
 import random
 import re
+import shutil
 import signal
 import sys
 import time
@@ -20,12 +22,14 @@ from config.options import Options
 from loaders.sets.finding import SAMPLE
 from models.genotype.arch import resolve_arch
 from tests.support import (
+    FIXTURES,
     HOROVODRUN,
     ROOT,
     SHARED,
     checkpoint,
     needs_shared,
     refusal,
+    rows,
     run,
     started,
     words,
@@ -113,6 +117,21 @@ def test_it_runs_to_a_table_and_then_only_what_is_new(photos, launched, capsys):
 
     Path("study.toml").write_text(TOP.format(photos) + "weight_decay = 0.1\n" + ROWS)
     assert "train.weight_decay (unset then, 0.1 now)" in refusal(capsys, command.main, *FLAGS)
+
+
+def test_a_stored_study_goes_on_from_the_second_stage_of_a_search(launched):
+    shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
+    stored = [rows(f"study/Staged/{name}")[0] for name in ("search-1", "train-0-0")]
+    assert command.main(FLAGS) == 0 and launched == ["Staged/search-1", "Staged/train-1-0"]
+    first, *later = rows("study/Staged/search-1")
+    assert first == stored[0] and [row["stage"] for row in later] == [2, 3]
+    assert checkpoint("study/Staged/train-1-0")["cost"]["parameters"] <= 900
+    assert [(row["method"], row["searches"]) for row in table()] == [("pdarts", "2")]
+    for network in ("model.safetensors", "study/Staged/train-0-0/model_best.pth.tar"):
+        flags = ["--checkpoint", network, "--data", "pack", "--no-cuda", "--num-workers", 0]
+        assert cli.main(words("infer", *flags, "--output", "score.json")) == 0
+        score = json.loads(Path("score.json").read_text())
+        assert score["loss"] == pytest.approx(stored[1]["val_loss"], rel=1e-4)
 
 
 def test_small_images_get_the_recipe_that_a_search_advises():
