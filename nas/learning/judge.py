@@ -33,6 +33,9 @@ class Judge:
         return self._learner.architecture.current_alpha().detach()
 
     @torch.no_grad()
+    @torch.random.fork_rng(
+        []
+    )  # Each rank seeds its own batches, but a hook must draw alike on all.
     def top1(
         self, mixings: Sequence[Tensor], batches: int | None = None, training: bool = False
     ) -> Tensor:

@@ -85,6 +85,21 @@ def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, monkeypatch)
     assert_same_search("run", "unbroken")
 
 
+def test_scoring_leaves_a_hooks_draws_alone_or_ranks_would_decide_apart(
+    photos, finished, monkeypatch
+):
+    kept, real = [], Judge.top1
+
+    def top1(*given, **named):
+        before, scores = torch.get_rng_state(), real(*given, **named)
+        kept.append(torch.equal(before, torch.get_rng_state()))
+        return scores
+
+    monkeypatch.setattr(Judge, "top1", top1)
+    search_here(*flags_for("darts-pt", photos, finished), "--max-steps", 1)
+    assert kept and all(kept)
+
+
 def test_a_search_goes_on_from_a_finished_one_and_counts_its_cost(photos, finished, capsys):
     flags = ["--init-from", finished, "--global-batch-size", 12, "--num-workers", 0, "--no-cuda"]
     search_here(
