@@ -174,7 +174,9 @@ class Draw:
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
         traits = traits_of(self.dataset) if self.dataset else _traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
-        lines = [Caution(f"this cell is doubtful: {doubt}.") for doubt in facts.get("doubts", ())]
+        lines: list[str] = [
+            Caution(f"this cell is doubtful: {doubt}.") for doubt in facts.get("doubts", ())
+        ]
         lines += results.cost_lines(facts.get("costs", {}))
         lines += results.closing_lines(cells, as_searched, traits, folder.path)
         files = results.genotype_file(cells, options, facts)

@@ -138,10 +138,9 @@ def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
 
 
 def doubt_lines(cells: Cells, options: ResolvedSearch, found: list[str]) -> list[str]:
-    lines = [Caution(f"this cell is doubtful: {doubt}.") for doubt in found]
-    if len(lines) == 1 and has_collapsed(cells):  # Otherwise the collapse is only a symptom.
-        lines[0] += f" {against_collapse(cells, options)}"
-    return lines
+    alone = len(found) == 1 and has_collapsed(cells)  # Otherwise the collapse is only a symptom.
+    remedy = f" {against_collapse(cells, options)}" if alone else ""
+    return [Caution(f"this cell is doubtful: {doubt}.{remedy}") for doubt in found]
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:

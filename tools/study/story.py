@@ -30,7 +30,8 @@ def study(file: Path, options: StudyOptions) -> int | None:
     jobs = _chosen(plan, options.job)
     require_outputs(folder)
     if options.dry_run is not None:
-        return dry_run(plan, jobs, launcher, options.dry_run)
+        dry_run(plan, jobs, launcher, options.dry_run)
+        return None
 
     note_change()
     log, left = Log(), sum(bool(plan.left(job)) for job in plan.jobs)
