@@ -167,7 +167,9 @@ class RunOptions:
         None, "Write nothing: show the plan for N workers, and estimate time, memory and disk.",
         least=0, most=100_000, bare="0",
     )  # fmt: skip
-    max_steps: int | None = option(None, "End a trial at this step: validate and save.", least=1)
+    max_steps: int | None = option(
+        None, "End a trial at this step: validate and save. That score can be the best.", least=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

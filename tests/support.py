@@ -180,13 +180,18 @@ def contents(folder):
 
 def assert_same_run(folder, unbroken):
     """Bit for bit in its state, and with every epoch recorded once."""
-    for name in ("checkpoint.pth.tar", "model_best.pth.tar"):
+    own, other = (checkpoint(run)["progress"] for run in (folder, unbroken))
+    steps = {row["step"] for row in other["evaluations"]}
+    # --max-steps inside an epoch adds a validation, which may be the best.
+    added = [row["val_top1"] for row in own["evaluations"] if row["step"] not in steps]
+    assert own["best_top1"] == max([other["best_top1"], *added])
+    same_best = own["best_top1"] not in added
+    for name in ("checkpoint.pth.tar", *["model_best.pth.tar"] * same_best):
         own, other = checkpoint(folder, name), checkpoint(unbroken, name)
         torch.testing.assert_close(own["state_dict"], other["state_dict"], rtol=0, atol=0)
         torch.testing.assert_close(
             own["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=0
         )
-        assert own["best_acc_top1"] == other["best_acc_top1"]
     timed = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
     for own, other in zip(rows(folder), rows(unbroken), strict=True):
         for key, value in (other | timed).items():
