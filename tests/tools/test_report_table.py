@@ -86,6 +86,15 @@ def test_cells_of_one_name_share_a_row_only_if_drawn_alike(capsys):
     assert len(table(variant("nameless", name=None), "control1")) == 2
 
 
+def test_a_doubt_names_its_cell_in_a_row_of_several():
+    content = checkpoint("control1")
+    content["provenance"]["doubts"] = ["it has collapsed"]
+    torch.save(content, "control1/checkpoint.pth.tar")
+    (both,), (one,) = table("control0", "control1"), table("control1")
+    assert "the cell of seed 1 is doubtful: it has collapsed" in both["notes"]
+    assert "seed 0 is" not in both["notes"] and "this cell is doubtful" in one["notes"]
+
+
 def test_columns_sorting_and_errors(capsys):
     folders = [variant("a", 60.0), variant("b", 70.0, seed=1), variant("c", 90.0, weight_decay=1.0)]
     flags = ["--columns", "name,test_top1,notes", "--sort", "test_top1", "--error"]

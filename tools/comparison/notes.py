@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from models.latency import MEASURE
 from models.provenance import HELD_OUT
 from tools.comparison.control import difference
-from tools.comparison.groups import Group, kept_apart, label, namesakes
+from tools.comparison.groups import Group, by_search, kept_apart, label, namesakes
 from tools.comparison.runs import RunSummary
 from utils.options import flag_name, shown
 
@@ -52,6 +52,15 @@ def _other_data(run: RunSummary, groups: list[Group]) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
+def _known(group: Group) -> Iterable[str]:
+    """In a row of several searches, a doubt says whose cell it is about."""
+    several = len(by_search(group)) > 1
+    for run in group:
+        yield from run.provenance.remarks(
+            f"the cell of seed {run.origin.get('seed')}" if several else "this cell"
+        )
+
+
 def cautions(group: Group, groups: list[Group]) -> list[str]:
     """Without these, a row could be taken for what it is not."""
     run, notes = group[0], []
@@ -73,9 +82,8 @@ def cautions(group: Group, groups: list[Group]) -> list[str]:
         notes.append(f"only {len(tests)} of {len(group)} runs have a test score")
     if len(sizes := _once(f"{test.images:,}" for test in tests)) > 1:
         notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
-    known = (remark for own in group for remark in own.provenance.remarks())
     against = found.words if (found := difference(group, groups)) else []
-    return [*notes, *_other_data(run, groups), *against, *_once(known)]
+    return [*notes, *_other_data(run, groups), *against, *_once(_known(group))]
 
 
 def remarks(group: Group, groups: list[Group]) -> list[str]:
