@@ -107,7 +107,9 @@ def test_it_runs_to_a_table_and_then_only_what_is_new(photos, launched, capsys):
         assert trained["cost"]["parameters"] <= 2200 and trained["options"]["seed"] == seed
         assert trained["options"]["arch"] == resolve_arch(f"study/Ours_co_/search-{seed}").text()
     assert r"Ours \& \$(co)" in Path("study/table.tex").read_text()
-    assert "Vs random" in Path("study/report.html").read_text()
+    first, rest = Path("study/report.html").read_text().split("<details>")
+    assert "Vs random" in first and "Last top-1" not in first and "Last top-1" in rest
+    assert "Ours &amp; $(co), seed 1 (cell-" in rest
 
     launched.clear()
     Path("study.toml").write_text(TOP.format(photos) + ROWS + "retrain_seeds = 2\n" + GIVEN)

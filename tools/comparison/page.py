@@ -8,6 +8,7 @@ from tools.comparison.charts import Curve, chart, swatch
 from tools.comparison.columns import Figure
 from tools.comparison.edges import search_section
 from tools.comparison.groups import Group
+from tools.comparison.runs import RunSummary
 from tools.comparison.table import Table
 from utils.errors import printable
 
@@ -75,22 +76,38 @@ def _rows(table: Table) -> list[str]:
     return rows
 
 
-def to_html(table: Table) -> str:
+def _table(table: Table) -> list[str]:
+    return [
+        '<div style="overflow-x: auto"><table>',
+        *_rows(table),
+        "</table></div>",
+        "<p>Scores are percentages; ± is the standard deviation over a row's runs.",
+        *(f"<br>{escape(line)}" for line in table.legend),
+        "</p>",
+    ]
+
+
+def _whose(run: RunSummary) -> str:
+    """A searched cell's own name is a digest, which says nothing of its row."""
+    if run.options.name and run.origin:
+        return f"{printable(run.options.name)}, seed {run.origin['seed']} ({run.cell_name})"
+    return run.cell_name
+
+
+def to_html(table: Table, short: Table | None = None) -> str:
+    """With `short`, the page opens on that, and the whole table unfolds below it."""
     runs = [run for group in table.groups for run in group]
-    cells = {(run.cell_name, run.cells): None for run in runs if not run.searched}
+    tables = [*_table(table), "<p>Under a run stand the settings that differ between runs.</p>"]
+    if short:
+        tables = [*_table(short), "<details><summary>All columns</summary>", *tables, "</details>"]
+    cells = {(_whose(run), run.cells): None for run in runs if not run.searched}
     pictures = [cell_picture(name, own) for name, own in cells if own]
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>hvdarts report</title>\n<style>{STYLE}</style>\n<h1>Runs</h1>",
-            '<div style="overflow-x: auto"><table>',
-            *_rows(table),
-            "</table></div>",
-            "<p>Scores are percentages; ± is the standard deviation over a row's runs. Under a run "
-            "stand the settings that differ between runs.",
-            *(f"<br>{escape(line)}" for line in table.legend),
-            "</p>",
+            *tables,
             *_curves("Curves", CURVES, table.groups, searched=False),
             *(["<h2>Cells</h2>", *pictures] if pictures else []),
             *_curves("Searches", SEARCH_CURVES, table.groups, searched=True),

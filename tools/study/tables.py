@@ -54,7 +54,7 @@ def write_tables(plan: Plan) -> str | None:
         line = f"The study is not finished: {missing:,} of its trainings are not in this table."
         whole, short = (replace(table, remarks=(line,)) for table in (whole, short))
     require_outputs(plan.folder)
-    write_result(plan.folder / PAGE, to_html(whole))
+    write_result(plan.folder / PAGE, to_html(whole, short))
     write_result(plan.folder / LATEX, to_latex(short))
     write_result(plan.folder / CSV, to_csv(make_table(groups, for_program=True, latency=timed)))
     return to_text(short)
