@@ -130,9 +130,9 @@ class Provenance:
         theirs = other.facts()
         return [key for key, text in self.facts().items() if theirs.get(key, text) != text]
 
-    def remarks(self, cell: str = "this cell") -> list[str]:
+    def remarks(self) -> list[str]:
         """What whoever uses its numbers must be told."""
-        return [*(f"{cell} is doubtful: {doubt}" for doubt in self.doubts), *self.history]
+        return [*(f"this cell is doubtful: {doubt}" for doubt in self.doubts), *self.history]
 
     def after(self, *events: str) -> Self:
         return replace(self, history=tuple(dict.fromkeys((*self.history, *events))))

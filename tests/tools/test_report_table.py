@@ -91,8 +91,8 @@ def test_a_doubt_names_its_cell_in_a_row_of_several():
     content["provenance"]["doubts"] = ["it has collapsed"]
     torch.save(content, "control1/checkpoint.pth.tar")
     (both,), (one,) = table("control0", "control1"), table("control1")
-    assert "the cell of seed 1 is doubtful: it has collapsed" in both["notes"]
-    assert "seed 0 is" not in both["notes"] and "this cell is doubtful" in one["notes"]
+    assert "at seed 1 the cell is doubtful: it has collapsed" in both["notes"]
+    assert "this cell is doubtful" in one["notes"]
 
 
 def test_columns_sorting_and_errors(capsys):

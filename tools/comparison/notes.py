@@ -52,13 +52,19 @@ def _other_data(run: RunSummary, groups: list[Group]) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _known(group: Group) -> Iterable[str]:
-    """In a row of several searches, a doubt says whose cell it is about."""
-    several = len(by_search(group)) > 1
-    for run in group:
-        yield from run.provenance.remarks(
-            f"the cell of seed {run.origin.get('seed')}" if several else "this cell"
-        )
+def _known(group: Group) -> list[str]:
+    """In a row of several searches, a doubt says which cells it is about."""
+    firsts = [own[0] for own in by_search(group)]
+    if len(firsts) == 1:
+        return _once(remark for run in group for remark in run.provenance.remarks())
+    seeds: dict[str, list[str]] = {}
+    for run in firsts:
+        for doubt in run.provenance.doubts:
+            seeds.setdefault(doubt, []).append(str(run.origin["seed"]))
+    return [
+        f"at seed{'s' * (len(own) > 1)} {', '.join(own)} the cell is doubtful: {doubt}"
+        for doubt, own in seeds.items()
+    ] + _once(event for run in group for event in run.provenance.history)
 
 
 def cautions(group: Group, groups: list[Group]) -> list[str]:
@@ -83,7 +89,7 @@ def cautions(group: Group, groups: list[Group]) -> list[str]:
     if len(sizes := _once(f"{test.images:,}" for test in tests)) > 1:
         notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
     against = found.words if (found := difference(group, groups)) else []
-    return [*notes, *_other_data(run, groups), *against, *_once(_known(group))]
+    return [*notes, *_other_data(run, groups), *against, *_known(group)]
 
 
 def remarks(group: Group, groups: list[Group]) -> list[str]:
