@@ -34,8 +34,12 @@ from utils.machine import keep_freed_memory
 
 SPEC = SupernetSpec()
 RATE, ARCHITECTURE_RATE = 0.025, 3e-4
-# Three candidates on each edge, as in P-DARTS's last stage; and the same ones as a plain supernet.
-THREE = pruned(SPEC.space, random_scores(SPEC.space, 0), 3)
+
+
+def _three() -> Space:
+    """Three candidates on each edge, as in P-DARTS's last stage. Call it only in a contender:
+    it starts torch's threads, after which a fork hangs."""
+    return pruned(SPEC.space, random_scores(SPEC.space, 0), 3)
 
 
 def _batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -104,8 +108,8 @@ def contenders(batch: int, device: torch.device) -> dict[str, Contender]:
         "search/plain": partial(plain_step, batch, device),
         "search/ours": partial(our_step, batch, device),
         "search/gdas": partial(our_step, batch, device, "gdas"),
-        "search/pruned": partial(our_step, batch, device, "pdarts", THREE),
-        "search/pruned_plain": partial(plain_step, batch, device, replace(SPEC, space=THREE)),
+        "search/pruned": lambda: our_step(batch, device, "pdarts", _three()),
+        "search/pruned_plain": lambda: plain_step(batch, device, replace(SPEC, space=_three())),
     }
 
 

@@ -1,12 +1,13 @@
 """The benchmarks still fit the code that they measure. Nothing here is timed."""
 
 import importlib
+import sys
 
 import pytest
 import torch
 
 from benchmarks import loading, ours, plain, steps
-from tests.support import ROOT, write_photos
+from tests.support import ROOT, run, write_photos
 
 CPU = torch.device("cpu")
 
@@ -14,6 +15,15 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/[a-z]*.py")))
 def test_each_one_imports(name):
     assert importlib.import_module(f"benchmarks.{name}").__doc__
+
+
+@pytest.mark.slow
+def test_a_contender_can_use_threads_in_its_fork(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    code = f"""import sys; sys.path.insert(0, {str(ROOT)!r})
+from benchmarks.run import in_child, torch
+print(in_child(lambda: torch.ones(1000, 1000).sum().item()))"""
+    assert run([sys.executable, "-c", code], seconds=90).split()[-1] == "1000000.0"
 
 
 def test_our_step_learns_its_batch_and_the_baseline_has_our_size():
