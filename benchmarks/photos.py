@@ -47,7 +47,9 @@ def write_photos(data: str | None, folder: Path, distinct: int, total: int) -> f
     for label in range(4):
         for split in ("train", "val"):
             (folder / split / f"class{label}").mkdir(parents=True)
-        (folder / "val" / f"class{label}" / "0.jpg").write_bytes(files[label % len(files)])
+        (folder / "val" / f"class{label}" / "0.jpg").write_bytes(
+            like_imagenet(_drawn(distinct + label))  # A run refuses copies of its training images.
+        )
     paths = [folder / "train" / f"class{i % 4}" / f"{i}.jpg" for i in range(total)]
     for i, path in enumerate(paths):
         if i < len(files):

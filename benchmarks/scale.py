@@ -3,7 +3,6 @@
 python benchmarks/scale.py --json scale.json
 """
 
-import io
 import json
 import os
 import subprocess
@@ -43,16 +42,15 @@ class Settings:
 
 def write_files(folder: Path, count: int) -> Path:
     """Hard links to one tiny JPEG in each class, named as ImageNet's files are."""
-    jpeg = io.BytesIO()
-    Image.new("RGB", (32, 32), "teal").save(jpeg, "JPEG")
     for label in range(CLASSES):
         name = f"n{label:08}"
         for split in ("train", "val"):
             (folder / split / name).mkdir(parents=True)
-        first = folder / "val" / name / "0.JPEG"
-        first.write_bytes(jpeg.getvalue())
-        for i in range(count // CLASSES):
-            os.link(first, f"{folder}/train/{name}/{name}_{i}.JPEG")
+            path = folder / split / name / f"{name}_0.JPEG"
+            Image.new("RGB", (32, 32), "teal").save(path, comment=split + name)  # No two alike.
+        train = f"{folder}/train/{name}/{name}"
+        for i in range(1, count // CLASSES):
+            os.link(f"{train}_0.JPEG", f"{train}_{i}.JPEG")
     return folder
 
 
