@@ -70,7 +70,8 @@ cuda = false
 num_workers = 0
 seeds = 1
 [rows.Searched]
-search = { epochs = 1 }
+search = { epochs = 1, train_fraction = 0.1 }
+train = { epochs = 8 }
 [rows.Random]
 search = { recipe = "random" }
 train = { epochs = 1 }
@@ -84,12 +85,12 @@ shows "${array}_1" "Restarts=[1-9]"
 [[ $(cut -d, -f1 "$work/study/table.csv" | grep -c train-0-0) == 2 ]]
 echo "PASS: a study as an array, with a task that was requeued"
 
-job=$(submit limited 1)
+job=$(submit limited 1 --epochs 12)
 await shows "$job" JobState=COMPLETED
 grep -q "Stopped by the time limit" "$work/limited.out"
 grep -q '"finished"' "$work/limited/status.json"
 shows "$job" "Restarts=[1-9]"
-[[ $(wc -l <"$work/limited/metrics.jsonl") == 5 ]]
+[[ $(wc -l <"$work/limited/metrics.jsonl") == 12 ]]
 
 job=$(submit preempted 10 --epochs 100)
 await counts preempted "step 1/63" 1
