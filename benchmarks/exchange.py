@@ -86,7 +86,9 @@ class Bench:
                 if ("server" in flags) == server
             ]
             if commands:
-                horovodrun(workers + server, ROOT / "benchmarks/runs.py", json.dumps(commands))
+                horovodrun(
+                    workers + server, ROOT / "benchmarks/ranks/commands.py", json.dumps(commands)
+                )
         return folders
 
     def methods(self) -> Table:

@@ -33,6 +33,7 @@ from utils.machine import usable_cores
 from utils.options import Parser, option
 
 ARCH = "DARTS_V2"
+CONTENDERS = ROOT / "benchmarks/ranks/contenders.py"
 PARTS = ("load", "step", "cells", "memory", "infer", "search", "exchange", "torchrun", "end_to_end")
 PATHS: dict[str, dict[str, Any]] = {"torch": {"kernels": "torch"}, "fused": {"kernels": "fused"}}
 GPU_FORMS: dict[str, dict[str, Any]] = {
@@ -102,7 +103,7 @@ class Bench:
         return self.work / name
 
     def ranks(self, count: int, name: str, kind: str, *arguments: object) -> dict[str, float]:
-        output = horovodrun(count, ROOT / "benchmarks" / "ranks.py", name, kind, *arguments)
+        output = horovodrun(count, CONTENDERS, name, kind, *arguments)
         return json.loads(re.findall("RESULT (.*)", output)[0])
 
     def load(self) -> Samples:
@@ -174,7 +175,7 @@ class Bench:
         samples: Samples = defaultdict(list)
         kind = "cuda" if self.gpus > 1 else "cpu"
         for _ in range(min(self.settings.rounds, 3)):
-            output = torchrun(2, ROOT / "benchmarks" / "ranks.py", "ours_and_ddp", kind, self.work)
+            output = torchrun(2, CONTENDERS, "ours_and_ddp", kind, self.work)
             for name, seconds in json.loads(re.findall("RESULT (.*)", output)[0]).items():
                 samples[f"torchrun_ms/{name}_step"].append(1000 * seconds)
         return samples

@@ -10,11 +10,12 @@ from benchmarks import loading, ours, plain, steps
 from tests.support import ROOT, run, write_photos
 
 CPU = torch.device("cpu")
+FILES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/**/[a-z]*.py"))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/[a-z]*.py")))
-def test_each_one_imports(name):
-    assert importlib.import_module(f"benchmarks.{name}").__doc__
+@pytest.mark.parametrize("file", FILES)
+def test_each_one_imports(file):
+    assert importlib.import_module(file.removesuffix(".py").replace("/", ".")).__doc__
 
 
 @pytest.mark.slow
