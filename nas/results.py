@@ -17,6 +17,7 @@ from models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from models.genotype.wiring import Cells
 from nas.final import training_flags
 from nas.options import BudgetOptions, ResolvedSearch
+from nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from nas.spaces.rules import count_skips, has_collapsed
 from nas.spaces.space import NONE, Space
 from runfolder.progress import Progress, Row
@@ -144,8 +145,9 @@ def doubt_lines(cells: Cells, options: ResolvedSearch, found: list[str]) -> list
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:
-    words = (f"{cost:,.10g} for {flag_name(name)}" for name, cost in costs.items())
-    return [f"Its final network has {', and '.join(words)}."] * bool(costs)
+    units = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
+    words = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())
+    return [f"Its final network has {' and '.join(words)}."] * bool(costs)
 
 
 def closing_lines(

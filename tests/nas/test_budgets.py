@@ -132,6 +132,7 @@ def test_a_search_is_steered_and_says_how_to_train_that_very_network(photos, cap
     )
     found = json.loads(Path("run/genotype.json").read_text())["costs"]["max_params"]
     assert found == checkpoint("cell")["cost"]["parameters"] <= least + 3000
+    assert f"Its final network has {found:,} parameters." in Path("run/log.txt").read_text()
 
 
 def test_a_cell_that_is_slower_than_its_estimate_gives_way_and_no_timing_is_repeated(monkeypatch):
