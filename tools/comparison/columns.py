@@ -182,7 +182,7 @@ def _search_hours(group: Group) -> Figure:
     if None in seconds:
         return Figure(None)
     hours = statistics.fmean(cast(list[float], seconds)) / 3600
-    return Figure(hours, digits=4 if 0 < hours < 0.1 else 2)
+    return Figure(hours, digits=0 if not hours else 4 if hours < 0.1 else 2)
 
 
 @cache
