@@ -38,11 +38,6 @@ def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
     return sum(event.self_cpu_memory_usage for event in trace.events()) / 1e6
 
 
-class _Forgets(list[Launch]):
-    def append(self, launch: Launch) -> None:
-        pass
-
-
 def measure(arch: str, cache: Path) -> str:
     network = DartsNetwork(NetworkSpec(name=arch, cells=resolve_arch(arch).cells))
     fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[Launch]()
@@ -57,12 +52,12 @@ def measure(arch: str, cache: Path) -> str:
     cold, compiled, started = sum(os.times()[2:4]) - before, set(cache.iterdir()), time.time()
     for launch in kinds:
         grid, sizes, named = launch.call(launch.candidates()[0])
-        launch.kernel.warmup(*launch.operands, *sizes, grid=grid, **named)
+        launch.kernel.warmup(*launch.on(torch.device("cpu")).operands, *sizes, grid=grid, **named)
     warm, missed = time.time() - started, len(set(cache.iterdir()) - compiled)
     own, plain = (
         (kept_megabytes(run, images) - kept_megabytes(run, images[: BATCHES[0]]))
         / (BATCHES[1] - BATCHES[0])
-        for run in (lambda own: fused(own, None, _Forgets()), network)
+        for run in (lambda own: fused(own, None, []), network)
     )
     return (
         f"{arch}: {len(launches)} launches of {len(kinds)} kinds; {len(jobs)} candidates compile "

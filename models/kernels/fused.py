@@ -160,7 +160,8 @@ class FusedNetwork:
     @contextmanager
     def one_pass(self, like: Tensor, record: list[Launch] | None = None) -> Iterator[Pass]:
         kind = like.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+        mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if mixed else like.dtype
         run = Pass(self.arena, dtype, Launcher(self.streams, record))
         yield run
         if record is None:

@@ -1,6 +1,6 @@
 """Launching kernels, each on a stream that has waited for the maps which it reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,10 +65,25 @@ def _plain(value: Any, maps: list[Map]) -> Any:
 def described(value: Any) -> Any:
     """All that Triton may compile into a kernel of such an argument, as plain values."""
     if isinstance(value, Tensor):
-        return {"dtype": str(value.dtype), "address": 16 + bool(value.data_ptr() % 16)}
+        misaligned = bool(value.storage_offset() * value.itemsize % 16)
+        return {"dtype": str(value.dtype), "address": 16 + misaligned}
     if isinstance(value, int) and value != 1:
         return 16 + bool(value % 16)
     return [described(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_with_tensors(item, change) for item in value)
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _zeros_like(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return zeros with the shape, strides and alignment of `tensor`, which may be a slice."""
+    offset = tensor.storage_offset() % 16
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = torch.zeros(offset + last + 1, dtype=tensor.dtype, device=device)
+    return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
 class Launch(NamedTuple):
@@ -87,6 +102,11 @@ class Launch(NamedTuple):
     @property
     def adds_up(self) -> bool:
         return "T" in self.kernel.arg_names
+
+    def on(self, device: torch.device) -> "Launch":
+        """Return this launch with operands of its own: zeros, or only shapes on the meta device."""
+        operands = _with_tensors(self.operands, lambda tensor: _zeros_like(tensor, device))
+        return self._replace(operands=operands)
 
     def candidates(self) -> list[Tiles]:
         return candidates(self.kernel.__name__, self.channels, self.fixed)
@@ -121,7 +141,7 @@ class Launcher:
     """
 
     def __init__(self, streams: Sequence[Any] = (), record: list[Launch] | None = None) -> None:
-        """With a `record`, launches are added to it, and none runs."""
+        """With a `record`, no launch runs. Each is added to it, with its operands' shapes only."""
         self.streams, self.record = streams, record
         self._last: dict[Any, Any] = {}  # For each stream in use, the event that ends its work.
         self._held: list[Any] = []
@@ -169,7 +189,7 @@ class Launcher:
         channels = fixed.get("C") or fixed["CI"]
         launch = Launch(kernel, over.rows, channels, _plain(operands, maps), sizes, fixed)
         if self.record is not None:
-            return self.record.append(launch)
+            return self.record.append(launch.on(torch.device("meta")))
         if self._start is None:
             return launch.run()
         stream = self._stream_after(list(dict.fromkeys(m.ready for m in maps if m.ready)))

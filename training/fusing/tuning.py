@@ -74,6 +74,7 @@ class Tuner:
         import triton
 
         self.kinds = {launch.kind: launch for launch in reversed(launches)}
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.world, self.progress, self.started = world, progress, time.time()
         sources = sorted(Path(kernels.__file__).parent.rglob("*.py"))
         about = repr((gpu(), triton.__version__, [path.read_bytes() for path in sources]))
@@ -101,7 +102,7 @@ class Tuner:
         causes = {job[:2]: cause for job, cause in zip(wanted, self._compile(wanted), strict=True)}
         best = {}
         for kind in own:
-            launch, times = self.kinds[kind], dict[Tiles, float]()
+            launch, times = self.kinds[kind].on(self.device), dict[Tiles, float]()
             if cause := causes[kind, options[kind][0]]:
                 raise RuntimeError(cause)
             for tiles in options[kind]:
@@ -115,6 +116,7 @@ class Tuner:
                 raise RuntimeError(f"{launch.kernel.__name__} needs more than this GPU has")
             best[kind] = min(times, key=times.__getitem__)
             self.progress()
+            del launch
         return best
 
     def adopt(self, found: dict[str, Tiles], here: set[str]) -> None:
