@@ -1,0 +1,131 @@
+"""Count the fused kernels' instructions in a training step. It needs Triton, but no GPU.
+
+    python benchmarks/kernel_cost.py DARTS_V2 MSRDARTS --json cost.json
+
+The step's launches are compiled for sm_90, at 224 px, a batch of 128 and bf16, and disassembled.
+An instruction counts once for each warp, times the turns of its loop. Where a GPU would time a
+launch's candidate tiles, a rough model of an H100 chooses among them.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+from tabulate import tabulate
+
+from benchmarks.machine_code import CompiledLaunch
+from models.genotype.arch import resolve_arch
+from models.kernels.compiling import aim_at, compile_all
+from models.kernels.fused import FusedNetwork
+from models.kernels.launching import Launch
+from models.networks import DartsNetwork
+from models.spec import NetworkSpec
+from runtime.exits import parse_flags, run_command
+from training.fusing.tuning import PROGRAMS
+from utils.errors import UsageError
+from utils.files import require_writable, write_result
+from utils.machine import usable_cores
+from utils.options import Parser, option
+
+CAPABILITY, BATCH = 90, 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    json: str | None = option(None, "Write the results here.", metavar="FILE")
+
+
+def spec_of(cell: str) -> NetworkSpec:
+    """Return the ImageNet network of a cell: width 48, 14 cells, 224 px."""
+    arch = resolve_arch(cell)
+    if not (arch.cells and arch.cells.reduce):
+        raise UsageError(f"{cell} is not a DARTS cell. Name one, such as DARTS_V2.")
+    return NetworkSpec(name=arch.name, cells=arch.cells)
+
+
+def step_launches(spec: NetworkSpec) -> list[Launch]:
+    """Record the launches of one forward and backward pass in bf16, on the meta device."""
+    network = DartsNetwork(spec).placed(torch.device("meta"))
+    fused, launches = FusedNetwork(network), list[Launch]()
+    for layer in (*(convolution for convolution, _ in fused.stems), network.classifier):
+        layer.to(torch.bfloat16)  # The meta device has no autocast.
+    shape = (BATCH, spec.image_size, spec.image_size, 3)
+    images = torch.empty(shape, dtype=torch.bfloat16, device="meta").permute(0, 3, 1, 2)
+    fused(images, None, launches)[0].sum().backward()
+    return launches
+
+
+def _with_best_tiles(launch: Launch) -> CompiledLaunch:
+    options = [
+        CompiledLaunch(launch, tiles._replace(programs=programs))
+        for tiles in launch.candidates()
+        for programs in (PROGRAMS if launch.adds_up else [tiles.programs])
+    ]
+    return min(options, key=CompiledLaunch.modelled_cycles)
+
+
+def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
+    launches = step_launches(spec)
+    jobs = [launch.job(tiles) for launch in launches for tiles in launch.candidates()]
+    jobs = list({repr(job): job for job in jobs}.values())
+    if causes := set(compile_all(jobs, CAPABILITY, usable_cores())) - {None}:
+        raise RuntimeError(causes)
+    return [_with_best_tiles(launch) for launch in launches]
+
+
+def totals(step: list[CompiledLaunch]) -> dict[str, int]:
+    return {
+        "launches": len(step),
+        "warp_instructions": sum(launch.warp_instructions for launch in step),
+        "launches_that_spill": sum(launch.code.spilled_bytes > 0 for launch in step),
+        "most_spilled_bytes": max(launch.code.spilled_bytes for launch in step),
+    }
+
+
+def measure(spec: NetworkSpec) -> dict[str, Any]:
+    """Return the totals of a step, and under `kernels` those of each kernel."""
+    step, by_kernel = compiled_step(spec), dict[str, list[CompiledLaunch]]()
+    for compiled in step:
+        by_kernel.setdefault(compiled.launch.kernel.__name__, []).append(compiled)
+    kernels = {name: totals(launches) for name, launches in by_kernel.items()}
+    largest_first = sorted(kernels.items(), key=lambda item: -item[1]["warp_instructions"])
+    return totals(step) | {"kernels": dict(largest_first)}
+
+
+def table(cell: str, result: dict[str, Any]) -> str:
+    headers = [cell, "Launches", "Warp instructions, G", "Launches that spill", "Most bytes"]
+    rows = [
+        [name, row["launches"], row["warp_instructions"] / 1e9]
+        + [row["launches_that_spill"], row["most_spilled_bytes"]]
+        for name, row in (result["kernels"] | {"all": result}).items()
+    ]
+    return tabulate(rows, headers, floatfmt=".2f")
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = parse_flags(Parser(Settings, "kernel_cost.py", __doc__, words="CELL..."), argv)
+    specs = {cell: spec_of(cell) for cell in flags.pop("words")}
+    if not specs:
+        raise UsageError("Name at least one cell: kernel_cost.py DARTS_V2")
+    settings, results = Settings(**flags), {}
+    if settings.json:
+        require_writable(Path(settings.json), "--json")
+    aim_at(CAPABILITY)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("TRITON_CACHE_DIR", cache)
+        for cell, spec in specs.items():
+            results[cell] = measure(spec)
+            print(table(cell, results[cell]), end="\n\n", flush=True)
+    if settings.json:
+        write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

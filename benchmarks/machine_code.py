@@ -1,0 +1,105 @@
+"""Counts the instructions that a kernel launch executes, from its disassembled machine code."""
+
+import math
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import triton
+
+from models.kernels.compiling import compile_job
+from models.kernels.launching import Launch
+from models.kernels.tiles import Tiles
+
+# A rough model of an H100 SXM. It only ranks a launch's tiles, as tuning does on a real GPU.
+MULTIPROCESSORS, SHARED_BYTES, BYTES_PER_CYCLE = 132, 233_472, 2.8e6 / 1755
+INSTRUCTION_CYCLES, LOAD_CYCLES, ATOMIC_CYCLES = 4, 600, 16
+# The instructions that share an execution unit, and the cycles that each one occupies it.
+UNITS = {
+    ".": 0.25,
+    "FMNMX|FSEL|SEL|PRMT|LOP3|SHF$|[IF]SETP|IADD3|LEA|F2FP|IMNMX|VIMNMX": 0.5,
+    "SHFL|LDS|STS|LDG|STG|LDL|STL|RED": 1,
+    "F2F$|MUFU|I2F$|F2I": 2,
+}
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)([^;]*);")
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    registers: int
+    spilled_bytes: int  # For each thread.
+    once: Counter[str]  # The opcodes outside any loop.
+    looped: Counter[str]
+
+
+@cache
+def disassemble(cubin: bytes) -> MachineCode:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return parse_listing(text)
+
+
+def parse_listing(text: str) -> MachineCode:
+    """Read cuobjdump's output. A loop is the code between a backward branch and its target."""
+    lines = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(text)]
+    end = max(at for at, opcode, _ in lines if opcode == "EXIT")
+    lines = [line for line in lines if line[0] <= end]
+    branches = [(int(rest.split()[-1], 16), at) for at, op, rest in lines if op.startswith("BRA")]
+    once, looped = Counter[str](), Counter[str]()
+    for at, opcode, _ in lines:
+        in_loop = any(target <= at <= branch for target, branch in branches)
+        (looped if in_loop else once)[opcode] += 1
+    registers, spilled_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
+    return MachineCode(int(registers), int(spilled_bytes), once, looped)
+
+
+def _feature_map_bytes(operand: Any) -> int:
+    if not isinstance(operand, tuple):
+        return 0
+    is_feature_map = len(operand) == 2 and isinstance(operand[1], int)
+    return operand[0].nbytes if is_feature_map else sum(map(_feature_map_bytes, operand))
+
+
+class CompiledLaunch:
+    """A launch with one choice of tiles. Call `aim_at` first, to say which GPU it is for."""
+
+    def __init__(self, launch: Launch, tiles: Tiles) -> None:
+        self.launch, self.tiles = launch, tiles
+        compiled = compile_job(launch.job(tiles))
+        self.code, self.shared_bytes = disassemble(compiled.asm["cubin"]), compiled.metadata.shared
+        self.grid, sizes, _ = launch.call(tiles)
+        # A kernel loops either over its tiles of rows or over its blocks of input channels.
+        self.turns = sizes[-1] if launch.adds_up else math.ceil(launch.channels / tiles.channels)
+
+    def per_warp(self, opcodes: str = ".") -> int:
+        """Count the instructions that one warp executes, among those that match a pattern."""
+        return sum(
+            count * repeats
+            for part, repeats in ((self.code.once, 1), (self.code.looped, self.turns))
+            for opcode, count in part.items()
+            if re.match(opcodes, opcode.partition(".")[0])
+        )
+
+    @property
+    def warp_instructions(self) -> int:
+        return math.prod(self.grid) * self.tiles.warps * self.per_warp()
+
+    def modelled_cycles(self) -> float:
+        """Combine four limits: the busiest unit, memory, latency, and the queue of atomics."""
+        warps, programs = self.tiles.warps, math.ceil(math.prod(self.grid) / MULTIPROCESSORS)
+        by_registers = 4 * (512 // (8 * math.ceil(self.code.registers / 8))) // warps
+        resident = min(by_registers, SHARED_BYTES // (self.shared_bytes + 1024), 64 // warps, 32)
+        busy = programs * warps * max(self.per_warp(ops) * cycles for ops, cycles in UNITS.items())
+        memory = _feature_map_bytes(self.launch.operands) / BYTES_PER_CYCLE
+        waits = 2 + (self.turns if self.code.looped else 0)
+        one_program = self.per_warp() * INSTRUCTION_CYCLES + waits * LOAD_CYCLES
+        latency = math.ceil(programs / resident) * one_program
+        queue = self.grid[0] * ATOMIC_CYCLES if self.per_warp("RED") else 0
+        return math.hypot(busy, memory, latency, queue)
