@@ -1,4 +1,4 @@
-"""The fused layers' weights, gradients and moments, each as one buffer for a pass.
+"""The fused layers' weights, gradients and batch statistics, each as one buffer for a pass.
 
 The modules keep their own tensors, so a state dict does not change. To autograd the arena is one
 function of the parameters, which gives their gradients once every kernel has added to them.
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .launching import Launcher
 
 ROOM = 8  # Every layer starts on a multiple of 16 bytes, in any precision.
+STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")  # As `finish_norm` stores them.
 
 
 class Arena:
@@ -20,8 +21,8 @@ class Arena:
         """`layers` are BatchNorms, depthwise convolutions, and tuples of 1×1s to be stacked."""
         self.parameters: list[Tensor] = []
         self.place: dict[nn.Module, int] = {}
-        self.moments_place: dict[nn.Module, int] = {}
-        self.size = self.channels = self._count = 0
+        self.statistics_place: dict[nn.Module, int] = {}
+        self.size = self.statistics_size = self._count = 0
         constants, sources = [0.0, 1.0], []
         for layer in layers:
             first = layer[0] if isinstance(layer, tuple) else layer
@@ -31,8 +32,8 @@ class Arena:
                 rows = [torch.full([width], value) for value in (-2, -1, eps)]
                 if first.affine:
                     rows[:2] = self._numbered(first.weight), self._numbered(first.bias)
-                self.moments_place[first] = self.channels
-                self.channels += width + -width % ROOM
+                self.statistics_place[first] = self.statistics_size
+                self.statistics_size += len(STATISTICS) * (width + -width % ROOM)
             elif isinstance(layer, tuple):
                 rows = [self._numbered(part.weight) for part in layer]
             else:  # A depthwise has a row for each tap.
@@ -79,8 +80,8 @@ class Pass:
         self.link = _Gather.apply(arena, self._gradient, *arena.parameters)
         self._weights = self.link.detach()
         self._rounded = self._weights.to(dtype)
-        self._moments = arena.constants.new_zeros(4, arena.channels, dtype=torch.float64)
-        self._counts: dict[Any, int] = {}
+        self._statistics = arena.constants.new_empty(arena.statistics_size)
+        self.normalised_rows: dict[Any, int] = {}  # For each BatchNorm that has run.
         self.other_gradients: dict[Tensor, Tensor] = {}  # Of the modules that a cell runs in torch.
 
     def weights(self, layer: nn.Module, rounded: bool = False) -> Tensor:
@@ -89,23 +90,23 @@ class Pass:
     def gradient(self, layer: nn.Module) -> Tensor:
         return self._gradient[self.arena.place[layer] :]
 
-    def norm(self, layer: nn.Module, row: int = 0) -> tuple[Tensor, ...]:
-        moments = self._moments[row : row + 2, self.arena.moments_place[layer] :]
-        return self.weights(layer), self.gradient(layer), *moments
-
-    def norm_to_count(self, layer: nn.Module, rows: int) -> tuple[Tensor, ...]:
-        """For the kernel that adds up its moments. Those of a cell that runs again go unread."""
-        again, self._counts[layer] = layer in self._counts, rows
-        return self.norm(layer, 2 * again)
+    def norm(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
+        """Return a BatchNorm as the kernels take it: its statistics and its gradients."""
+        return self._statistics[self.arena.statistics_place[layer] :], self.gradient(layer)
 
     @torch.no_grad()
     def update_statistics(self) -> None:
-        """As each BatchNorm that has run would."""
-        norms, (mean, square) = list(self._counts), self._moments[:2]
-        both = torch.stack([mean, (square - mean * mean).clamp(min=0)]).float()
-        spans = [(self.arena.moments_place[norm], norm.num_features) for norm in norms]
-        means, variances = ([row.narrow(0, *span) for span in spans] for row in both)
-        torch._foreach_mul_(variances, [n / (n - 1) for n in self._counts.values()])
+        """Update the running mean and variance of each BatchNorm that has run."""
+        norms = list(self.normalised_rows)
+
+        def statistic(norm: Any, name: str) -> Tensor:
+            start = self.arena.statistics_place[norm] + STATISTICS.index(name) * norm.num_features
+            return self._statistics.narrow(0, start, norm.num_features)
+
+        means, variances = ([statistic(n, name) for n in norms] for name in ("mean", "variance"))
+        unbiased = torch._foreach_mul(
+            variances, [rows / (rows - 1) for rows in self.normalised_rows.values()]
+        )
         running = [*(n.running_mean for n in norms), *(n.running_var for n in norms)]
-        torch._foreach_lerp_(running, means + variances, [n.momentum for n in norms] * 2)
+        torch._foreach_lerp_(running, [*means, *unbiased], [n.momentum for n in norms] * 2)
         torch._foreach_add_([norm.num_batches_tracked for norm in norms], 1)

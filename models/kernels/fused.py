@@ -172,7 +172,7 @@ class FusedNetwork:
     ) -> tuple[Tensor, Tensor | None]:
         """With a `record`, the launches are added to it, and the results mean nothing."""
         network, auxiliary = self.network, None
-        if not all(norm.training and norm.momentum for norm in self.arena.moments_place):
+        if not all(norm.training and norm.momentum for norm in self.arena.statistics_place):
             return network(images, keep)
         keeps = (
             [None] * len(self.cells) if keep is None else aligned(keep).split(network.edge_counts)

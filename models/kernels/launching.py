@@ -120,7 +120,9 @@ class Launch(NamedTuple):
             across, deep = across if self.adds_up else 1, -(-outputs // named["BO"])
         count = -(-self.rows // tiles.rows)
         each = min(-(-count * across * deep // tiles.programs), count) if self.adds_up else 1
-        sizes = (*self.sizes, self.rows, *[each] * self.adds_up)
+        if self.kernel.__name__ == "finish_norm":  # It needs all rows of its channels.
+            each = count
+        sizes = (*self.sizes, self.rows, each) if self.adds_up else (*self.sizes, self.rows)
         named |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
         return (-(-count // each), across, deep), sizes, named
 
@@ -129,8 +131,15 @@ class Launch(NamedTuple):
         arguments = [*described(self.operands), *sizes]
         return Job(self.kernel.fn.__module__, self.kernel.__name__, arguments, named, deadline)
 
+    def chosen_tiles(self) -> Tiles:
+        return TUNED.get(self.kind) or self.candidates()[0]
+
+    def rows_per_program(self) -> int:
+        tiles = self.chosen_tiles()
+        return tiles.rows * (self.call(tiles)[1][-1] if self.adds_up else 1)
+
     def run(self, tiles: Tiles | None = None) -> None:
-        grid, sizes, named = self.call(tiles or TUNED.get(self.kind) or self.candidates()[0])
+        grid, sizes, named = self.call(tiles or self.chosen_tiles())
         self.kernel[grid](*self.operands, *sizes, **named)
 
 
@@ -183,20 +192,24 @@ class Launcher:
         sizes: tuple[int, ...],
         writes: Sequence[Map | None],
         **fixed: int,
-    ) -> None:
-        """`over` has the rows that the programs share out."""
+    ) -> Launch:
+        """Launch a kernel, or record it. Its programs share out the rows of `over`."""
         maps: list[Map] = []
         channels = fixed.get("C") or fixed["CI"]
         launch = Launch(kernel, over.rows, channels, _plain(operands, maps), sizes, fixed)
         if self.record is not None:
-            return self.record.append(launch.on(torch.device("meta")))
-        if self._start is None:
-            return launch.run()
+            self.record.append(launch.on(torch.device("meta")))
+        elif self._start is None:
+            launch.run()
+        else:
+            self._run_on_a_side_stream(launch, maps, [m for m in writes if m is not None])
+        return launch
+
+    def _run_on_a_side_stream(self, launch: Launch, maps: list[Map], writes: list[Map]) -> None:
         stream = self._stream_after(list(dict.fromkeys(m.ready for m in maps if m.ready)))
         with torch.cuda.stream(stream):
             launch.run()
         self._last[stream] = stream.record_event()
-        for written in filter(None, writes):
+        for written in writes:
             written.ready = self._last[stream]
-            maps.append(written)
-        self._held += maps
+        self._held += maps + writes

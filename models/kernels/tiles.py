@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+FEWEST_ROWS = 16  # In a tile of a kernel that stores moments.
 
 
 class Tiles(NamedTuple):
@@ -44,6 +45,8 @@ def candidates(kernel: str, channels: int, fixed: dict[str, int]) -> list[Tiles]
         each = 2 if size > 3 else 4  # Numbers for a thread, which keeps K² sums of each.
         found = [Tiles(128 * each // n, n) for n in (min(even, 32), whole)]
         found += [Tiles(128 * each // even, even, 2)] * (size < 7)
+    elif kernel == "finish_norm":
+        found = [Tiles(512, 4)]
     else:
         adds_up = kernel in ("moments", "node_backward")
         found = [Tiles((1024 if adds_up or kernel.startswith("pool") else 2048) // even, even)]

@@ -12,7 +12,7 @@ import triton.language as tl
 Map: TypeAlias = tl.tuple  # A pointer, and the numbers from one row to the next.
 Block: TypeAlias = tl.tensor  # Numbers in registers, or a pointer to some.
 
-kernel = triton.jit(do_not_specialize=["H", "W", "PIXELS", "M", "T"])
+kernel = triton.jit(do_not_specialize=["H", "W", "PIXELS", "ROWS", "EACH", "M", "T"])
 
 
 @triton.jit
