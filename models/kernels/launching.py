@@ -48,17 +48,24 @@ class Map:
     def split(self, count: int) -> list["Map"]:
         return [Map(part) for part in self.pixels.chunk(count, dim=3)]
 
-    def argument(self) -> tuple[Tensor, int]:
+    @property
+    def pitch(self) -> int:
+        """The distance from one pixel to the next, which in a slice is more than its channels."""
         # The stride of an axis of length 1 may be anything.
         axis = next((i for i in (2, 1, 0) if self.pixels.shape[i] > 1), None)
-        return self.pixels, self.channels if axis is None else self.pixels.stride(axis)
+        return self.channels if axis is None else self.pixels.stride(axis)
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        """The height, width and pitch, which a kernel that reads neighbours is compiled for."""
+        return *self.size, self.pitch
 
 
 def _plain(value: Any, maps: list[Map]) -> Any:
     """As Triton takes it. `maps` collects those in it."""
     if isinstance(value, Map):
         maps.append(value)
-        return value.argument()
+        return value.pixels, value.pitch
     return tuple(_plain(item, maps) for item in value) if isinstance(value, tuple) else value
 
 

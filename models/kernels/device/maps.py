@@ -1,7 +1,8 @@
-"""What all kernels share: reading and writing maps, and where a window lies.
+"""What all kernels share: reading and writing feature maps, and finding a pixel's neighbours.
 
 A map has a row of channels for each pixel. A program works on BM rows (`m`, of M) and BC channels
-(`c`, of C). Sizes in pixels are plain arguments, so another batch or image size compiles nothing.
+(`c`, of C). Kernels that read neighbours are compiled for one height, width and pitch, so that
+each neighbour lies at a constant offset. The batch size is never compiled in.
 """
 
 from typing import TypeAlias
@@ -9,10 +10,24 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-Map: TypeAlias = tl.tuple  # A pointer, and the numbers from one row to the next.
+Map: TypeAlias = tl.tuple  # A pointer, and the pitch: the distance from one row to the next.
 Block: TypeAlias = tl.tensor  # Numbers in registers, or a pointer to some.
+# For each row of a tile: its number in the map, its y and x in the image, and whether it exists.
+Pixels: TypeAlias = tl.tuple
 
-kernel = triton.jit(do_not_specialize=["H", "W", "PIXELS", "ROWS", "EACH", "M", "T"])
+kernel = triton.jit(do_not_specialize=["PIXELS", "ROWS", "EACH", "M", "T"])
+
+
+@triton.jit
+def exists(c: Block, C: tl.constexpr) -> Block:
+    """Return c < C, as a constant where the blocks of channels divide C."""
+    return tl.full(c.shape, 1, tl.int1) if tl.constexpr(C) % c.shape[0] == 0 else c < C
+
+
+@triton.jit
+def relu(x: Block) -> Block:
+    """Return max(x, 0), which is 0 for NaN."""
+    return tl.where(x > 0, x, 0.0)
 
 
 @triton.jit
@@ -23,60 +38,85 @@ def places(X: Map, m: Block, c: Block, C: tl.constexpr) -> Block:
 
 @triton.jit
 def read(X: Map, m: Block, c: Block, ok: Block, C: tl.constexpr) -> Block:
-    """As float32, with zeros in the rows that are not `ok`."""
-    return tl.load(places(X, m, c, C), ok[:, None] & (c < C)[None, :], 0.0).to(tl.float32)
+    """Load a tile as float32, with zeros in the rows that are not `ok`."""
+    return tl.load(places(X, m, c, C), ok[:, None] & exists(c, C)[None, :], 0.0).to(tl.float32)
 
 
 @triton.jit
 def write(X: Map, m: Block, c: Block, ok: Block, values: Block, C: tl.constexpr) -> Block:
-    """Returns the values as they were rounded."""
+    """Store a tile, and return its values as they were rounded."""
     rounded = values.to(X[0].dtype.element_ty)
-    tl.store(places(X, m, c, C), rounded, ok[:, None] & (c < C)[None, :])
+    tl.store(places(X, m, c, C), rounded, ok[:, None] & exists(c, C)[None, :])
     return rounded
 
 
 @triton.jit
 def row(ROW: Block, c: Block, C: tl.constexpr) -> Block:
-    return tl.load(ROW + c, c < C, 0.0)
+    return tl.load(ROW + c, exists(c, C), 0.0)
 
 
 @triton.jit
 def add_to_row(ROW: Block, c: Block, values: Block, C: tl.constexpr) -> None:
-    tl.atomic_add(ROW + c, values, c < C, sem="relaxed")
+    tl.atomic_add(ROW + c, values, exists(c, C), sem="relaxed")
 
 
 @triton.jit
 def kept(values: Block, KEEP: Block, m: Block, ok: Block, PIXELS: Block) -> Block:
-    """Times drop-path's factor for each row's image, if the edge has any."""
+    """Multiply each row by its image's drop-path factor, if the edge has any."""
     if KEEP is not None:
         values = values * tl.load(KEEP + m // PIXELS, ok, 0.0)[:, None]
     return values
 
 
 @triton.jit
-def centres(m: Block, H: Block, W: Block, S: tl.constexpr) -> Block:
-    """For output pixels: the middle of the window in the input, as a row, a height and a width."""
-    height, width = (H + S - 1) // S, (W + S - 1) // S
-    h, w = m // width % height * S, m % width * S
-    return (m // (width * height) * H + h) * W + w, h, w
+def pixels_of(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr) -> Pixels:
+    unsigned = m.to(tl.uint32)  # Dividing it takes fewer instructions.
+    return m, (unsigned // W % H).to(tl.int32), (unsigned % W).to(tl.int32), m < M
 
 
 @triton.jit
-def beside(centre: Block, dh: Block, dw: Block, H: Block, W: Block) -> Block:
-    """The input row that lies so far from `centres`, and whether it is inside the image."""
-    h, w = centre[1] + dh, centre[2] + dw
-    return centre[0] + (dh * W + dw), (h >= 0) & (h < H) & (w >= 0) & (w < W)
+def centres(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr, S: tl.constexpr) -> Pixels:
+    """Return the input pixels, in images of H × W, on which the output rows `m` are centred."""
+    HEIGHT: tl.constexpr = (H + S - 1) // S
+    WIDTH: tl.constexpr = (W + S - 1) // S
+    at, y, x, ok = pixels_of(m, M, HEIGHT, WIDTH)
+    if S > 1:
+        image = (m.to(tl.uint32) // (HEIGHT * WIDTH)).to(tl.int32)
+        y, x = y * S, x * S
+        at = (image * H + y) * W + x
+    return at, y, x, ok
 
 
 @triton.jit
-def reader(pixel: Block, dh: Block, dw: Block, H: Block, W: Block, S: tl.constexpr) -> Block:
-    """The output row whose window has this input pixel so far from its middle, if there is one.
+def inside(
+    pixels: Pixels, DY: tl.constexpr, DX: tl.constexpr, H: tl.constexpr, W: tl.constexpr
+) -> Block:
+    """Return whether the neighbour DY below and DX to the right of each pixel is in its image."""
+    _, y, x, ok = pixels
+    if DY != 0:
+        ok = ok & (y >= -DY if DY < 0 else y < H - DY)
+    if DX != 0:
+        ok = ok & (x >= -DX if DX < 0 else x < W - DX)
+    return ok
 
-    `pixel` is what `centres` gives at a stride of 1.
-    """
-    found, ok = beside(pixel, -dh, -dw, H, W)
-    if S == 2:
-        h, w = pixel[1] - dh, pixel[2] - dw
-        found = (pixel[0] // (H * W) * ((H + 1) // 2) + (h >> 1)) * ((W + 1) // 2) + (w >> 1)
-        ok = ok & (((h | w) & 1) == 0)
-    return found, ok
+
+@triton.jit
+def load_neighbour(
+    X: Map, pixels: Pixels, c: Block, DY: tl.constexpr, DX: tl.constexpr, PADDING: tl.constexpr,
+    H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr, C: tl.constexpr,
+) -> Block:  # fmt: skip
+    """Load that neighbour of each pixel, or PADDING where it is outside the image."""
+    centre = X[0] + (pixels[0].to(tl.int64)[:, None] * PITCH + c[None, :])
+    mask = inside(pixels, DY, DX, H, W)[:, None] & exists(c, C)[None, :]
+    return tl.load(centre + (DY * W + DX) * PITCH, mask, PADDING)
+
+
+@triton.jit
+def store_neighbour(
+    X: Map, pixels: Pixels, c: Block, DY: tl.constexpr, DX: tl.constexpr, values: Block,
+    H: tl.constexpr, W: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store into that neighbour of each pixel, in a map whose pitch is C."""
+    centre = X[0] + (pixels[0].to(tl.int64)[:, None] * C + c[None, :])
+    mask = inside(pixels, DY, DX, H, W)[:, None] & exists(c, C)[None, :]
+    tl.store(centre + (DY * W + DX) * C, values.to(X[0].dtype.element_ty), mask)

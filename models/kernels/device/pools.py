@@ -3,33 +3,44 @@
 import triton
 import triton.language as tl
 
-from .maps import Block, Map, beside, centres, kept, kernel, places, read, reader, write
+from .maps import (
+    Block,
+    Map,
+    centres,
+    inside,
+    kept,
+    kernel,
+    load_neighbour,
+    pixels_of,
+    store_neighbour,
+    write,
+)
 
 
 @triton.jit
-def share(h: Block, w: Block, H: Block, W: Block) -> Block:
-    """One over the pixels of the window there that are inside the image."""
-    rows = 1 + (h > 0).to(tl.int32) + (h < H - 1).to(tl.int32)
-    columns = 1 + (w > 0).to(tl.int32) + (w < W - 1).to(tl.int32)
+def share(y: Block, x: Block, H: tl.constexpr, W: tl.constexpr) -> Block:
+    """Return one over the number of pixels, in the window around (y, x), that are in the image."""
+    rows = 1 + (y > 0).to(tl.int32) + (y < H - 1).to(tl.int32)
+    columns = 1 + (x > 0).to(tl.int32) + (x < W - 1).to(tl.int32)
     return (1.0 / (rows * columns))[:, None]
 
 
 @kernel
 def pool_forward(
-    X: Map, Y: Map, WHICH: Map, H: Block, W: Block, M: Block,
+    X: Map, Y: Map, WHICH: Map, H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr, M: Block,
     C: tl.constexpr, S: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
+    PADDING: tl.constexpr = 0.0 if WHICH is None else -float("inf")
     m, c = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BC + tl.arange(0, BC)
-    centre, which = centres(m, H, W, S), tl.full([BM, BC], 4, tl.int32)
-    y = tl.full([BM, BC], 0.0 if WHICH is None else -float("inf"), tl.float32)
+    centre, which = centres(m, M, H, W, S), tl.full([BM, BC], 4, tl.int32)
+    y = tl.full([BM, BC], PADDING, tl.float32)
     for tap in tl.static_range(9):
-        at, ok = beside(centre, tap // 3 - 1, tap % 3 - 1, H, W)
-        x = read(X, at, c, ok & (m < M), C)
+        x = load_neighbour(X, centre, c, tap // 3 - 1, tap % 3 - 1, PADDING, H, W, PITCH, C)
+        x = x.to(tl.float32)
         if WHICH is None:
             y += x
-        else:
-            larger = ok[:, None] & (x > y)  # Of equals the first wins, as in torch.
-            y, which = tl.where(larger, x, y), tl.where(larger, tap, which)
+        else:  # Of equal values the first wins, as in torch.
+            y, which = tl.where(x > y, x, y), tl.where(x > y, tap, which)
     if WHICH is None:
         y *= share(centre[1], centre[2], H, W)
     else:
@@ -39,17 +50,36 @@ def pool_forward(
 
 @kernel
 def pool_backward(
-    G: Map, KEEP: Block, WHICH: Map, DX: Map, H: Block, W: Block, M: Block,
+    G: Map, KEEP: Block, WHICH: Map, DX: Map, H: tl.constexpr, W: tl.constexpr,
+    PITCH: tl.constexpr, M: Block,
     C: tl.constexpr, S: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """For each output pixel, write the gradient of the S × S input pixels from its centre on.
+
+    Those pixels are in the windows of 3 × 3 outputs at a stride of 1, and of 2 × 2 at a stride of 2.
+    """
+    HEIGHT: tl.constexpr = (H + S - 1) // S
+    WIDTH: tl.constexpr = (W + S - 1) // S
     m, c = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BC + tl.arange(0, BC)
-    pixel, dx = centres(m, H, W, 1), tl.zeros([BM, BC], tl.float32)
-    for tap in tl.static_range(9):
-        at, ok = reader(pixel, tap // 3 - 1, tap % 3 - 1, H, W, S)
-        g = read(G, at, c, ok & (m < M), C)
-        if WHICH is None:
-            dx += g * share(pixel[1] - (tap // 3 - 1), pixel[2] - (tap % 3 - 1), H, W)
-        else:
-            which = tl.load(places(WHICH, at, c, C), (ok & (m < M))[:, None] & (c < C)[None, :], 0)
-            dx += tl.where(which == tap, g, 0.0)
-    write(DX, m, c, m < M, kept(dx, KEEP, m, m < M, H * W), C)
+    output, centre = pixels_of(m, M, HEIGHT, WIDTH), centres(m, M, H, W, S)
+    gradients = ()
+    for _ in tl.static_range(S * S):
+        gradients = gradients + (tl.zeros([BM, BC], tl.float32),)
+    for i in tl.static_range(S - 2, 2):
+        for j in tl.static_range(S - 2, 2):
+            g = load_neighbour(G, output, c, i, j, 0.0, HEIGHT, WIDTH, PITCH, C).to(tl.float32)
+            if WHICH is None:
+                g *= share(centre[1] + i * S, centre[2] + j * S, H, W)
+            else:
+                which = load_neighbour(WHICH, output, c, i, j, 0, HEIGHT, WIDTH, C, C)
+            updated = ()
+            for pixel in tl.static_range(S * S):
+                dx = gradients[pixel]
+                if pixel // S - i * S >= -1 and pixel % S - j * S >= -1:
+                    tap = (pixel // S - i * S + 1) * 3 + pixel % S - j * S + 1
+                    dx = dx + g if WHICH is None else tl.where(which == tap, dx + g, dx)
+                updated = updated + (dx,)
+            gradients = updated
+    for pixel in tl.static_range(S * S):
+        dx = kept(gradients[pixel], KEEP, m, m < M, HEIGHT * WIDTH)
+        store_neighbour(DX, centre, c, pixel // S, pixel % S, dx, H, W, C)

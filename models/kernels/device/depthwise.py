@@ -1,0 +1,112 @@
+"""The depthwise K×K convolution, with the ReLU and perhaps the BatchNorm (NIN) that come before it.
+
+Its weights DW have a row of channels for each tap. S is its stride, and DIL its dilation.
+"""
+
+import triton
+import triton.language as tl
+
+from .maps import (
+    Block,
+    Map,
+    Pixels,
+    add_to_row,
+    centres,
+    kernel,
+    load_neighbour,
+    pixels_of,
+    relu,
+    row,
+    store_neighbour,
+)
+from .norms import Norm, add_sums, affine, mean_of
+
+
+@triton.jit
+def depthwise(
+    X: Map, NIN: Norm, DW: Block, centre: Pixels, c: Block, H: tl.constexpr, W: tl.constexpr,
+    PITCH: tl.constexpr, C: tl.constexpr, K: tl.constexpr, DIL: tl.constexpr,
+) -> Block:  # fmt: skip
+    """Return a tile of the depthwise convolution of ReLU(BatchNorm(X)), or of ReLU(X)."""
+    # Padding must be 0 after the BatchNorm. NaN passes through that, and `relu` makes it 0.
+    PADDING: tl.constexpr = 0.0 if NIN is None else float("nan")
+    if NIN is not None:
+        scale, shift = affine(NIN, c, C)
+    total = tl.zeros([centre[0].shape[0], c.shape[0]], tl.float32)
+    for i in tl.static_range(K):
+        for j in tl.static_range(K):
+            x = load_neighbour(
+                X, centre, c, (i - K // 2) * DIL, (j - K // 2) * DIL, PADDING, H, W, PITCH, C
+            ).to(tl.float32)
+            if NIN is not None:
+                x = x * scale + shift
+            total += relu(x) * row(DW + (i * K + j) * C, c, C)[None, :]
+    return total
+
+
+@triton.jit
+def _tap_backward(
+    DD: Map, output: Pixels, c: Block, x: Block, dx: Block, weight: Block, total: Block,
+    DY: tl.constexpr, DX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    C: tl.constexpr, S: tl.constexpr,
+) -> Block:  # fmt: skip
+    """Add one tap's share to `dx`, the gradient of `x`, and to `total`, that of its weight.
+
+    The window that reads `x` with this tap is centred DY and DX input pixels away from the centre
+    of `output`. With a stride, there may be no such window.
+    """
+    if DY % S == 0 and DX % S == 0:
+        dd = load_neighbour(DD, output, c, DY // S, DX // S, 0.0, HEIGHT, WIDTH, C, C).to(
+            tl.float32
+        )
+        dx, total = dx + dd * weight, total + dd * x
+    return dx, total
+
+
+@kernel
+def depthwise_backward(
+    DD: Map, X: Map, NIN: Norm, DW: Block, DX: Map, DDW: Block, H: tl.constexpr, W: tl.constexpr,
+    PITCH: tl.constexpr, M: Block, T: Block, C: tl.constexpr, K: tl.constexpr, S: tl.constexpr,
+    DIL: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute the gradients of the weights and of the ReLU's input, from DD, that of the result.
+
+    Each of the M output pixels stands for the S × S input pixels from its centre on. If a
+    BatchNorm came before the ReLU, this also adds up the gradients of its weight and bias.
+    """
+    HEIGHT: tl.constexpr = (H + S - 1) // S
+    WIDTH: tl.constexpr = (W + S - 1) // S
+    c = tl.program_id(1) * BC + tl.arange(0, BC)
+    if NIN is not None:
+        scale, shift = affine(NIN, c, C)
+        mean = mean_of(NIN, c, C)
+    plain, centred = tl.zeros([BM, BC], tl.float32), tl.zeros([BM, BC], tl.float32)
+    weights, sums = (), ()  # Each thread keeps its own sums, and they are joined once.
+    for tap in tl.static_range(K * K):
+        weights = weights + (row(DW + tap * C, c, C)[None, :],)
+        sums = sums + (tl.zeros([BM, BC], tl.float32),)
+    for t in range(T):
+        m = (tl.program_id(0) * T + t) * BM + tl.arange(0, BM)
+        output, centre = pixels_of(m, M, HEIGHT, WIDTH), centres(m, M, H, W, S)
+        for pixel in tl.static_range(S * S):
+            x = load_neighbour(X, centre, c, pixel // S, pixel % S, 0.0, H, W, PITCH, C)
+            x = x.to(tl.float32)
+            rectified = relu(x * scale + shift if NIN is not None else x)
+            dx, updated = tl.zeros([BM, BC], tl.float32), ()
+            for tap in tl.static_range(K * K):
+                dx, total = _tap_backward(
+                    DD, output, c, rectified, dx, weights[tap], sums[tap],
+                    pixel // S + (K // 2 - tap // K) * DIL, pixel % S + (K // 2 - tap % K) * DIL,
+                    HEIGHT, WIDTH, C, S,
+                )  # fmt: skip
+                updated = updated + (total,)
+            sums = updated
+            dx = tl.where(rectified > 0, dx, 0.0)
+            store_neighbour(DX, centre, c, pixel // S, pixel % S, dx, H, W, C)
+            if NIN is not None:
+                plain += dx
+                centred += dx * (x - mean)
+    for tap in tl.static_range(K * K):
+        add_to_row(DDW + tap * C, c, tl.sum(sums[tap], 0), C)
+    if NIN is not None:
+        add_sums(NIN, c, plain, centred, C)
