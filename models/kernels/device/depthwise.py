@@ -11,6 +11,7 @@ from .maps import (
     Map,
     Pixels,
     add_to_row,
+    as_float32,
     centres,
     kernel,
     load_neighbour,
@@ -28,7 +29,7 @@ def depthwise(
     PITCH: tl.constexpr, C: tl.constexpr, K: tl.constexpr, DIL: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Return a tile of the depthwise convolution of ReLU(BatchNorm(X)), or of ReLU(X)."""
-    # Padding must be 0 after the BatchNorm. NaN passes through that, and `relu` makes it 0.
+    # Padding must be 0 after the BatchNorm. NaN passes through that, and is not above 0.
     PADDING: tl.constexpr = 0.0 if NIN is None else float("nan")
     if NIN is not None:
         scale, shift = affine(NIN, c, C)
@@ -37,10 +38,9 @@ def depthwise(
         for j in tl.static_range(K):
             x = load_neighbour(
                 X, centre, c, (i - K // 2) * DIL, (j - K // 2) * DIL, PADDING, H, W, PITCH, C
-            ).to(tl.float32)
-            if NIN is not None:
-                x = x * scale + shift
-            total += relu(x) * row(DW + (i * K + j) * C, c, C)[None, :]
+            )
+            x = as_float32(x) if NIN is None else as_float32(x) * scale + shift
+            total += tl.where(x > 0, x, 0.0) * row(DW + (i * K + j) * C, c, C)[None, :]
     return total
 
 
@@ -56,9 +56,7 @@ def _tap_backward(
     of `output`. With a stride, there may be no such window.
     """
     if DY % S == 0 and DX % S == 0:
-        dd = load_neighbour(DD, output, c, DY // S, DX // S, 0.0, HEIGHT, WIDTH, C, C).to(
-            tl.float32
-        )
+        dd = as_float32(load_neighbour(DD, output, c, DY // S, DX // S, 0.0, HEIGHT, WIDTH, C, C))
         dx, total = dx + dd * weight, total + dd * x
     return dx, total
 
@@ -90,7 +88,7 @@ def depthwise_backward(
         output, centre = pixels_of(m, M, HEIGHT, WIDTH), centres(m, M, H, W, S)
         for pixel in tl.static_range(S * S):
             x = load_neighbour(X, centre, c, pixel // S, pixel % S, 0.0, H, W, PITCH, C)
-            x = x.to(tl.float32)
+            x = as_float32(x)
             rectified = relu(x * scale + shift if NIN is not None else x)
             dx, updated = tl.zeros([BM, BC], tl.float32), ()
             for tap in tl.static_range(K * K):

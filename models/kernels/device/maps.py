@@ -25,9 +25,17 @@ def exists(c: Block, C: tl.constexpr) -> Block:
 
 
 @triton.jit
+def as_float32(x: Block) -> Block:
+    """Convert to float32. Written as a shift, a pair of bf16 takes two instructions, not three."""
+    if x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def relu(x: Block) -> Block:
-    """Return max(x, 0), which is 0 for NaN."""
-    return tl.where(x > 0, x, 0.0)
+    """Return max(x, 0) in the type of x. Two 16-bit numbers then take one instruction."""
+    return tl.maximum(x, 0.0).to(x.dtype)
 
 
 @triton.jit
@@ -39,15 +47,13 @@ def places(X: Map, m: Block, c: Block, C: tl.constexpr) -> Block:
 @triton.jit
 def read(X: Map, m: Block, c: Block, ok: Block, C: tl.constexpr) -> Block:
     """Load a tile as float32, with zeros in the rows that are not `ok`."""
-    return tl.load(places(X, m, c, C), ok[:, None] & exists(c, C)[None, :], 0.0).to(tl.float32)
+    return as_float32(tl.load(places(X, m, c, C), ok[:, None] & exists(c, C)[None, :], 0.0))
 
 
 @triton.jit
-def write(X: Map, m: Block, c: Block, ok: Block, values: Block, C: tl.constexpr) -> Block:
-    """Store a tile, and return its values as they were rounded."""
+def write(X: Map, m: Block, c: Block, ok: Block, values: Block, C: tl.constexpr) -> None:
     rounded = values.to(X[0].dtype.element_ty)
     tl.store(places(X, m, c, C), rounded, ok[:, None] & exists(c, C)[None, :])
-    return rounded
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from .maps import (
     Block,
     Map,
+    as_float32,
     centres,
     inside,
     kept,
@@ -36,7 +37,7 @@ def pool_forward(
     y = tl.full([BM, BC], PADDING, tl.float32)
     for tap in tl.static_range(9):
         x = load_neighbour(X, centre, c, tap // 3 - 1, tap % 3 - 1, PADDING, H, W, PITCH, C)
-        x = x.to(tl.float32)
+        x = as_float32(x)
         if WHICH is None:
             y += x
         else:  # Of equal values the first wins, as in torch.
@@ -67,7 +68,7 @@ def pool_backward(
         gradients = gradients + (tl.zeros([BM, BC], tl.float32),)
     for i in tl.static_range(S - 2, 2):
         for j in tl.static_range(S - 2, 2):
-            g = load_neighbour(G, output, c, i, j, 0.0, HEIGHT, WIDTH, PITCH, C).to(tl.float32)
+            g = as_float32(load_neighbour(G, output, c, i, j, 0.0, HEIGHT, WIDTH, PITCH, C))
             if WHICH is None:
                 g *= share(centre[1] + i * S, centre[2] + j * S, H, W)
             else:
