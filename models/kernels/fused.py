@@ -15,8 +15,9 @@ from ..cell import Cell
 from ..networks import DartsNetwork
 from ..ops.user_operation import Own
 from .arena import Arena, Pass
-from .edges import Back, Convolutions, InTorch, Term, add_gradients, add_terms, fused_edge, normed
+from .edges import InTorch, PointwiseConvolution, fused_edge
 from .launching import Launch, Launcher, Map
+from .terms import Back, Term, add_gradients, add_terms, normed
 
 STREAMS = 4
 CellBack = Callable[[Map], list[Map | None]]
@@ -27,7 +28,7 @@ class FusedCell:
         self.concat = cell.concat
         # States 0 and 1 are nodes too, whose one edge reads an input: here -2 or -1.
         self.nodes = [
-            [(Convolutions(module), source, None)]
+            [(PointwiseConvolution(module), source, None)]
             for source, module in ((-2, cell.preprocess0), (-1, cell.preprocess1))
         ] + [
             [

@@ -46,7 +46,7 @@ class Map:
         return Map(self.pixels.new_empty(shape, dtype=dtype))
 
     def split(self, count: int) -> list["Map"]:
-        return [Map(part) for part in self.pixels.chunk(count, dim=3)]
+        return [Map(part, self.ready) for part in self.pixels.chunk(count, dim=3)]
 
     @property
     def pitch(self) -> int:

@@ -45,9 +45,14 @@ def places(X: Map, m: Block, c: Block, C: tl.constexpr) -> Block:
 
 
 @triton.jit
+def load_tile(X: Map, m: Block, c: Block, ok: Block, C: tl.constexpr) -> Block:
+    """Load a tile in the map's own type, with zeros in the rows that are not `ok`."""
+    return tl.load(places(X, m, c, C), ok[:, None] & exists(c, C)[None, :], 0.0)
+
+
+@triton.jit
 def read(X: Map, m: Block, c: Block, ok: Block, C: tl.constexpr) -> Block:
-    """Load a tile as float32, with zeros in the rows that are not `ok`."""
-    return as_float32(tl.load(places(X, m, c, C), ok[:, None] & exists(c, C)[None, :], 0.0))
+    return as_float32(load_tile(X, m, c, ok, C))
 
 
 @triton.jit
