@@ -54,10 +54,10 @@ class Cell(nn.Module):
         self.outputs = len(wiring.concat) * channels
 
     def forward(self, older: Tensor, newer: Tensor, keep: Tensor | None = None) -> Tensor:
-        states = self._states([self.preprocess0(older), self.preprocess1(newer)], keep)
+        states = self.states([self.preprocess0(older), self.preprocess1(newer)], keep)
         return concatenate([states[i] for i in self.concat])
 
-    def _states(self, states: list[Tensor], keep: Tensor | None) -> list[Tensor]:
+    def states(self, states: list[Tensor], keep: Tensor | None) -> list[Tensor]:
         known: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:
             total: Any = None
@@ -85,4 +85,4 @@ class Cell(nn.Module):
 
 class Nb201Cell(Cell):
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return self._states([x], keep)[-1]
+        return self.states([x], keep)[-1]

@@ -32,6 +32,14 @@ def add_terms(run: Pass, terms: Sequence[Term], out: Map, relu: bool = False) ->
     return out
 
 
+def sum_of(run: Pass, terms: Sequence[Term]) -> Map:
+    """Return the sum of the terms. A single plain map needs no launch."""
+    y, norm, keep = terms[0]
+    if len(terms) == 1 and norm is None and keep is None:
+        return y
+    return add_terms(run, terms, y.new())
+
+
 def add_gradients(run: Pass, parts: list[Map], terms: Sequence[Term], relu: bool = False) -> Map:
     """Of the sum of `terms`. Their BatchNorms get their sums."""
     normed = [term for term in terms if term.norm]

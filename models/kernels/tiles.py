@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+MOST_OUTPUTS = 256  # Of a 1×1 convolution, in one tile.
 FEWEST_ROWS = 16  # In a tile of a kernel that stores moments.
 
 
@@ -24,7 +25,7 @@ def covering(channels: int, most: int) -> int:
 
 
 def outputs_of_tile(outputs: int) -> int:
-    return covering(outputs, 256)
+    return covering(outputs, MOST_OUTPUTS)
 
 
 def candidates(kernel: str, channels: int, fixed: dict[str, int]) -> list[Tiles]:

@@ -45,6 +45,22 @@ def test_published_cells(arch):
     assert_like_float64(network, FusedNetwork(network))
 
 
+@pytest.mark.parametrize(
+    ("normal", "shared"),
+    [
+        (((((("avg_pool_3x3", 0), ("skip_connect", 1)),)), (2, 0)), [True, False]),
+        (((((("max_pool_3x3", 1),),)), (2,)), [True, False]),  # Nothing reads state 0.
+        (((((("skip_connect", 0),),)), (2,)), [False, False]),  # Nothing reads state 1.
+    ],
+)
+def test_two_cells_share_the_launch_that_reads_an_output(normal, shared):
+    reduce = ((("skip_connect", 0), ("max_pool_3x3", 1)),), (2,)
+    network = network_of(spec_of(normal, reduce, layers=6, image_size=5))
+    network.recompute, fused = normal[1] == (2, 0), FusedNetwork(network)
+    assert [cell.next_preprocess is not None for cell in fused.cells[:2]] == shared
+    assert_like_float64(network, fused)
+
+
 def test_a_node_of_many_edges_that_many_read():
     wide = (("dil_conv_3x3", 0), *[("avg_pool_3x3", 1)] * 4, *[("skip_connect", 0)] * 5)
     network = network_of(spec_of(((wide,), (2,)), layers=1, variant="pool_bn"))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from loaders.batches.augment import Augmenter, draw_plans
 from loaders.batches.settings import Augmentation, Preprocessing
-from models.kernels.fused import FusedCell, FusedNetwork, aligned
+from models.kernels.fused import FusedNetwork, aligned
 from runtime.machine import exact_fp32
 from runtime.precision import DTYPES, autocast
 
@@ -41,9 +41,7 @@ def _results(
     torch.manual_seed(0)
     with precision:
         outputs = forward(*inputs)
-    output = (
-        outputs if isinstance(outputs, Tensor) else torch.cat([*filter(torch.is_tensor, outputs)])
-    )
+    output = torch.cat([x.flatten() for x in outputs if x is not None])
     changes = [(b - before[name]).flatten() for name, b in module.named_buffers() if b.ndim]
     draws = torch.Generator(output.device).manual_seed(0)
     upstream = torch.randn(output.shape, generator=draws, device=output.device)
@@ -80,26 +78,30 @@ def _with_one_gradient(results: Results) -> Results:
 def _cell_misfit(
     fused: FusedNetwork, index: int, like: Sequence[Tensor], precision: str, drop_path: bool
 ) -> str | None:
-    cell: Any = fused.network.cells[index]
-    device, own = fused.arena.constants.device, fused.cells[index]
-    inputs = [torch.empty_like(x, dtype=DTYPES[precision], device=device).normal_() for x in like]
-    keep = drop_path_like(len(cell._ops), inputs[0], drop_path)
+    device, cell = fused.arena.constants.device, fused.cells[index]
+    if cell.gets_state_0:
+        like = [like[1][:, : cell.width], like[1]]
+    inputs = [
+        torch.empty(
+            x.shape, dtype=DTYPES[precision], device=device, memory_format=torch.channels_last
+        ).normal_()
+        for x in like
+    ]
+    keep = drop_path_like(len(cell.edges), inputs[0], drop_path)
+    in_torch, modules = partial(cell.reference, keep=keep), cell.modules
 
-    def in_torch(older: Tensor, newer: Tensor) -> Tensor:
-        return cell(older.relu(), newer.relu(), keep)
-
-    def on_kernels(own: FusedCell, older: Tensor, newer: Tensor) -> Tensor:
+    def on_kernels(older: Tensor, newer: Tensor) -> tuple[Tensor, ...]:
         with fused.one_pass(older) as run:
             factors = None if keep is None else aligned(keep)
-            return own(run, older, newer, factors, fused.network.recompute)
+            return cell(run, older, newer, factors, fused.network.recompute)
 
     with exact_fp32():
         whole = [x.detach().float().requires_grad_() for x in inputs]
-        exact = _results(cell, in_torch, whole, autocast(device, "fp32"))
+        exact = _results(modules, in_torch, whole, autocast(device, "fp32"))
     inputs = [x.requires_grad_() for x in inputs]
-    plain = _results(cell, in_torch, inputs, autocast(device, precision))
-    found = _results(cell, partial(on_kernels, own), inputs, autocast(device, precision))
-    return _misfit(found, plain, exact, exact["output"].numel() // len(cell.concat))
+    plain = _results(modules, in_torch, inputs, autocast(device, precision))
+    found = _results(modules, on_kernels, inputs, autocast(device, precision))
+    return _misfit(found, plain, exact, exact["output"].numel() // cell.output_states)
 
 
 def network_misfit(
@@ -129,7 +131,7 @@ def network_misfit(
     network.recompute = asked
     for hook in hooks:
         hook.remove()
-    kinds = {(repr(network.cells[i]), repr(like)): i for i, like in reversed(met.items())}
+    kinds = {(repr(fused.cells[i].modules), repr(like)): i for i, like in reversed(met.items())}
     for index in sorted(kinds.values()):
         if misfit := _cell_misfit(fused, index, met[index], precision, drop_path):
             return f"in cell {index}, {misfit}"
