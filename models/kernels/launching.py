@@ -79,6 +79,14 @@ def described(value: Any) -> Any:
     return [described(item) for item in value] if isinstance(value, tuple) else value
 
 
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, Tensor):
+        yield value
+
+
 def _with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, tuple):
         return tuple(_with_tensors(item, change) for item in value)
@@ -116,7 +124,8 @@ class Launch(NamedTuple):
         return self._replace(operands=operands)
 
     def candidates(self) -> list[Tiles]:
-        return candidates(self.kernel.__name__, self.channels, self.fixed)
+        first = next(_tensors_in(self.operands))
+        return candidates(self.kernel.__name__, self.channels, self.fixed, first.itemsize)
 
     def call(self, tiles: Tiles) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, int]]:
         """The grid, the arguments after the operands, and the named ones."""

@@ -28,27 +28,46 @@ def outputs_of_tile(outputs: int) -> int:
     return covering(outputs, MOST_OUTPUTS)
 
 
-def candidates(kernel: str, channels: int, fixed: dict[str, int]) -> list[Tiles]:
+def candidates(kernel: str, channels: int, fixed: dict[str, int], itemsize: int) -> list[Tiles]:
+    """Return the tiles worth trying, for a kernel's constants and the bytes in its numbers."""
     if INTERPRETED:  # Its time goes by the number of programs.
         return [Tiles(4096, covering(channels, 256), programs=1)]
-    even = next((n for n in (64, 32, 16) if channels % n == 0), covering(channels, 32))
-    whole, size = covering(channels, 64), fixed.get("K", 0)
-    outputs = outputs_of_tile(fixed.get("CO", 1))
-    rows, warps = 32 if outputs > 128 else 64, 8 if outputs > 64 else 4
-    frugal = Tiles(32, min(even, 32), warps)  # For a GPU with little shared memory.
-    if kernel == "unit_forward" and size:
-        found = [Tiles(rows, min(even, 32 if size < 5 else 16), warps), Tiles(64, 16, 8), frugal]
-    elif kernel == "unit_forward":
-        found = [Tiles(rows, even, warps, 2), Tiles(2 * rows, whole, 8, 3), frugal]
-    elif kernel == "pointwise_backward":
-        found = [Tiles(32, 32 if outputs > 128 else whole, 8, 2), Tiles(rows, whole, 8), frugal]
+    if "CO" in fixed:
+        found = _for_a_product(kernel, channels, fixed)
+        # fp32 has no tensor cores, and a large tile of it compiles slowly and spills.
+        found = found[-1:] if itemsize == 4 else found
     elif kernel == "depthwise_backward":
-        each = 2 if size > 3 else 4  # Numbers for a thread, which keeps K² sums of each.
-        found = [Tiles(128 * each // n, n) for n in (min(even, 32), whole)]
-        found += [Tiles(128 * each // even, even, 2)] * (size < 7)
+        found = _for_depthwise_backward(channels, fixed["K"])
     elif kernel == "finish_norm":
         found = [Tiles(512, 4)]
     else:
-        adds_up = kernel in ("moments", "node_backward")
-        found = [Tiles((1024 if adds_up or kernel.startswith("pool") else 2048) // even, even)]
+        numbers = 2048 if kernel in ("node_forward", "norm_backward") else 1024
+        found = [Tiles(numbers // _dividing(channels), _dividing(channels))]
     return list(dict.fromkeys(found))
+
+
+def _dividing(channels: int) -> int:
+    """Return the widest block that divides the channels, or else a narrow one that need not."""
+    return next((n for n in (64, 32, 16) if channels % n == 0), covering(channels, 32))
+
+
+def _for_a_product(kernel: str, channels: int, fixed: dict[str, int]) -> list[Tiles]:
+    """The last candidate is a small one, for a GPU with little shared memory."""
+    outputs, block = outputs_of_tile(fixed["CO"]), _dividing(channels)
+    warps = 8 if outputs > 64 else 4
+    small = Tiles(32, min(block, 32), warps)
+    if kernel == "pointwise_backward":
+        widest = covering(channels, 128 if fixed["S"] == 1 else 64)
+        return [Tiles(64, widest, 8), Tiles(64, covering(channels, 64), warps, 2), small]
+    if fixed["K"]:
+        return [Tiles(64, min(block, 32), warps), small]
+    rows = 32 if outputs > 128 else 64
+    return [Tiles(rows, block, warps, 2), Tiles(2 * rows, covering(channels, 64), 8, 3), small]
+
+
+def _for_depthwise_backward(channels: int, size: int) -> list[Tiles]:
+    # For each of its numbers, a thread keeps size² weights and as many sums in registers.
+    numbers = 128 * {3: 4, 5: 2}.get(size, 1)
+    block = _dividing(channels)
+    found = [Tiles(numbers // n, n) for n in (min(block, 32), covering(channels, 64))]
+    return [*found, Tiles(numbers // block, block, warps=2)]
