@@ -21,6 +21,7 @@ from utils.errors import first_line
 Inputs = Sequence[Tensor | None]
 Pass = Callable[..., Tensor]  # Takes `Inputs`, images first.
 Example = Callable[[int], Inputs]  # Made-up inputs of one shape, from a seed.
+Key = tuple[Any, ...]  # Which pass, and the shapes of its inputs.
 # A replay may differ by this share of a result's norm, plus this many times what two eager runs
 # differ by: cuDNN adds up some gradients in no fixed order.
 TOLERANCE, NOISE_FACTOR = 0.02, 4
@@ -73,7 +74,11 @@ class _Recording:
         return self.output.clone()
 
 
-def _key(which: int, inputs: Inputs) -> tuple[Any, ...]:
+class _CaptureFailed(Exception):
+    pass
+
+
+def _key(which: int, inputs: Inputs) -> Key:
     return which, *(None if tensor is None else tensor.shape for tensor in inputs)
 
 
@@ -91,7 +96,7 @@ class CudaGraphs:
         """A pass may add to the gradients of `flats` and update their statistics."""
         self.world, self.flats, self.warn, self.purpose = world, flats, warn, purpose
         self.working = wanted and available(flats[0].weights.device)
-        self._recordings: dict[tuple[Any, ...], _Recording] = {}
+        self._recordings: dict[Key, _Recording] = {}
 
     def replaying(self, passes: Sequence[Pass], examples: Sequence[Example]) -> list[Pass]:
         """A collective. `examples` has every shape that this rank will meet, largest first."""
@@ -108,7 +113,7 @@ class CudaGraphs:
         return [partial(run, which) for which in range(len(passes))]
 
     def _record(self, passes: Sequence[Pass], examples: Sequence[Example]) -> str | None:
-        """Returns why that failed."""
+        """Capture and check a graph for each pass and shape. Return why that failed, if it did."""
         cases = {
             _key(which, example(0)): (run, example)
             for example in examples
@@ -116,6 +121,14 @@ class CudaGraphs:
         }
         if cases.keys() == self._recordings.keys():
             return None
+        try:
+            # Atomic additions have no fixed order, so in rare cases a right graph fails the check.
+            return self._capture_and_compare(cases) and self._capture_and_compare(cases)
+        except _CaptureFailed as error:
+            return f"capture failed ({error})"
+
+    def _capture_and_compare(self, cases: dict[Key, tuple[Pass, Example]]) -> str | None:
+        """Return how a replay differs from its eager pass, or None if all agree."""
         self._recordings = {}  # Eager passes need the memory that graphs hold, so they come first.
         references = {key: (self._trial(*case), self._trial(*case)) for key, case in cases.items()}
         graph = None
@@ -127,7 +140,7 @@ class CudaGraphs:
                 self._recordings[key] = _Recording(graph, fixed, output)
                 replayed = self._trial(self._recordings[key], example)
             except RuntimeError as error:
-                return f"capture failed ({first_line(error)})"
+                raise _CaptureFailed(first_line(error)) from None
             for name, expected in eager.items():
                 size, noise = expected.norm(), (again[name] - expected).norm()
                 difference = (replayed[name] - expected).norm()

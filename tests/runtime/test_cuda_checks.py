@@ -36,7 +36,8 @@ def replays(monkeypatch):
 
         def replay():
             seen.count += 1
-            for _ in range({None: 1, "idle": 0, "twice": 2}[seen.fault]):
+            first_wrong = 2 if seen.captures == 1 else 1
+            for _ in range({None: 1, "idle": 0, "twice": 2, "first": first_wrong}[seen.fault]):
                 output.copy_(work())
 
         return SimpleNamespace(replay=replay), output
@@ -59,8 +60,21 @@ def test_a_graph_that_fails_or_differs_is_dropped_and_leaves_no_trace(photos, re
         replays.captures = 0
         train_here(*flags, "--save", replays.fault)
         message = capsys.readouterr().err
-        assert message.count("without CUDA graphs") == replays.captures == 1 and cause in message
+        assert message.count("without CUDA graphs") == 1 and cause in message
+        assert replays.captures == (1 if replays.fault == "capture" else 2)
         assert_same_run(replays.fault, "eager")
+
+
+def test_a_graph_that_differs_only_once_is_captured_again_and_used(photos, replays, capsys):
+    flags = [*TINY, "--data", photos, "--epochs", 1, "--num-workers", 0]
+    flags += ["--global-batch-size", 21, "--batch-size", 21]
+    train_here(*flags, "--save", "eager", "--no-cuda-graphs")
+    replays.fault = "first"
+    train_here(*flags, "--save", "run")
+    assert "without" not in capsys.readouterr().err
+    # Training has two graphs, each tried twice, and three passes. Validation has one graph.
+    assert (replays.captures, replays.count) == (2 + 1, 2 * 2 + 3 + 2 + 1)
+    assert_same_run("run", "eager")
 
 
 def test_graphs_serve_short_batches_growing_images_and_dropout(photos, replays, capsys):
