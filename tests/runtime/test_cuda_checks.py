@@ -68,13 +68,13 @@ def test_a_graph_that_fails_or_differs_is_dropped_and_leaves_no_trace(photos, re
 def test_a_graph_that_differs_only_once_is_captured_again_and_used(photos, replays, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 1, "--num-workers", 0]
     flags += ["--global-batch-size", 21, "--batch-size", 21]
-    train_here(*flags, "--save", "eager", "--no-cuda-graphs")
-    replays.fault = "first"
+    train_here(*flags, "--save", "clean")
+    captures, count = replays.captures, replays.count
+    replays.fault, replays.captures, replays.count = "first", 0, 0
     train_here(*flags, "--save", "run")
     assert "without" not in capsys.readouterr().err
-    # Training has two graphs, each tried twice, and three passes. Validation has one graph.
-    assert (replays.captures, replays.count) == (2 + 1, 2 * 2 + 3 + 2 + 1)
-    assert_same_run("run", "eager")
+    assert (replays.captures, replays.count) == (captures + 1, count + 2)  # A check replays twice.
+    assert_same_run("run", "clean")
 
 
 def test_graphs_serve_short_batches_growing_images_and_dropout(photos, replays, capsys):
