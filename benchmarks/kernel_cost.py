@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +102,9 @@ def measure(spec: NetworkSpec) -> dict[str, Any]:
 
 def table(cell: str, result: dict[str, Any]) -> str:
     headers = [cell, "Launches", "Warp instructions, G", "Launches that spill", "Most bytes"]
+    spills = itemgetter("launches_that_spill", "most_spilled_bytes")
     rows = [
-        [name, row["launches"], row["warp_instructions"] / 1e9]
-        + [row["launches_that_spill"], row["most_spilled_bytes"]]
+        [name, row["launches"], row["warp_instructions"] / 1e9, *spills(row)]
         for name, row in (result["kernels"] | {"all": result}).items()
     ]
     return tabulate(rows, headers, floatfmt=".2f")

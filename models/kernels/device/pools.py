@@ -8,7 +8,6 @@ from .maps import (
     Map,
     as_float32,
     centres,
-    inside,
     kept,
     kernel,
     load_neighbour,
@@ -57,7 +56,7 @@ def pool_backward(
 ) -> None:  # fmt: skip
     """For each output pixel, write the gradient of the S × S input pixels from its centre on.
 
-    Those pixels are in the windows of 3 × 3 outputs at a stride of 1, and of 2 × 2 at a stride of 2.
+    Those pixels are in the windows of 3 × 3 outputs at stride 1, and of 2 × 2 at stride 2.
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
