@@ -80,3 +80,9 @@ class Schedule(AidOptions):
             return self.image_size
         share = self.start_size + (1 - self.start_size) * stage / 4
         return min(self.image_size, max(32, 16 * round(share * self.image_size / 16)))
+
+    def image_sizes(self) -> set[int]:
+        """Return every size that `image_size_in` gives during the run."""
+        length = min(self.growth_epochs or self.epochs, self.epochs)
+        epochs = range(0, length, max(length // 100, 1))  # A stage lasts a fifth of the length.
+        return {self.image_size, *map(self.image_size_in, epochs)}
