@@ -22,7 +22,9 @@ from runtime.machine import claim_machine
 from runtime.precision import choose_precision
 from training.classification import Classification
 from training.data import Ready, TrainingData
-from training.fusing.choice import Work, choose_kernels
+from training.fusing.cache import KernelCache
+from training.fusing.choice import choose_kernels
+from training.fusing.trial import Work
 from training.optimizer import distributed_optimizer
 from training.schedules import Schedule
 from training.start.fresh import fresh
@@ -44,7 +46,7 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     machine = claim_machine(options, world)
     precision = choose_precision(options.precision, None, machine.device)
     work = Work(spec=experiment.network, batch=batch, precision=precision)
-    choice = choose_kernels(options.kernels, "auto", work, world, machine.device)
+    choice = choose_kernels(options.kernels, work, world, machine.device, cache=KernelCache(None))
     if choice.lines or choice.warnings:
         print(*choice.lines, *choice.warnings, sep="\n", flush=True)
     options = replace(options, precision=precision, kernels=choice.kernels)

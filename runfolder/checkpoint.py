@@ -46,6 +46,7 @@ class Experiment:
     provenance: Provenance
     first_start: FirstStart
     run: RunMark = RunMark()
+    kernels_chosen_on: str = ""  # The GPU models for which `options.kernels` was chosen.
 
     @property
     def data(self) -> Data:

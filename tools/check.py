@@ -7,6 +7,7 @@ or if there are GPUs that torch cannot use.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from config.options import KERNELS, PRECISIONS, DataOptions, MachineOptions
@@ -39,7 +40,8 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from runtime.precision import choose_precision
     from runtime.together import from_rank_0, on_every_rank
     from tools.data_check import check_data
-    from training.fusing.choice import Work, choose_kernels
+    from training.fusing.choice import choose_kernels
+    from training.fusing.trial import Work
 
     world = join_world(*watchdog.limits)
     log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)
@@ -52,7 +54,15 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
             log.say(check_operations(with_every_operation(), machine.device, precision))
         spec = replace(with_every_operation(), image_size=64)
         work = Work(spec=spec, batch=8, precision=precision, drop_path=True)
-        choice = choose_kernels(options.kernels, "fused", work, world, machine.device)
+        choice = choose_kernels(
+            options.kernels,
+            work,
+            world,
+            machine.device,
+            timed=False,
+            timeout=options.timeout,
+            progress=partial(watchdog.expect, "the trial of the fused kernels", slow=True),
+        )
         log.notes([*choice.lines, *(Caution(text) for text in choice.warnings)])
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)

@@ -67,14 +67,23 @@ def _outcome(job: Job) -> str | None:
     return None
 
 
+def subprocess_environment() -> dict[str, str]:
+    """Return an environment in which `python -P -m` finds our modules and our Triton cache."""
+    from triton import knobs
+
+    root = Path(__file__).parents[__name__.count(".")]
+    path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "TRITON_CACHE_DIR": knobs.cache.dir}
+
+
 def _in_a_process(
     capability: int, progress: Callable[[], None], jobs: Sequence[Job]
 ) -> list[str | None]:
-    root, outcomes = Path(__file__).parents[__name__.count(".")], []
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, pipe = [sys.executable, "-m", __name__, str(capability)], subprocess.PIPE
+    env, outcomes = subprocess_environment(), []
+    env.pop("TRITON_INTERPRET", None)
+    command, pipe = [sys.executable, "-P", "-m", __name__, str(capability)], subprocess.PIPE
     process: Any = subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, cwd=root, env=env
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env
     )
     with process:
         with suppress(BrokenPipeError), process.stdin:

@@ -1,6 +1,6 @@
 """A network's training pass on the kernels. It shares the network's modules, and changes none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,7 +37,9 @@ class _NormAndRelu(torch.autograd.Function):
 class FusedNetwork:
     """Called as its network is."""
 
-    def __init__(self, network: DartsNetwork) -> None:
+    def __init__(self, network: DartsNetwork, progress: Callable[[], None] = lambda: None) -> None:
+        """`progress` is called after each launch. A kernel's first launch may have to compile."""
+        self.progress = progress
         self.network, device = network, network.classifier.weight.device
         self.cells = fused_cells(list(network.cells))
         stems = (module for name, module in network.named_children() if name.startswith("stem"))
@@ -52,7 +54,7 @@ class FusedNetwork:
         kind = like.device.type
         mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if mixed else like.dtype
-        run = Pass(self.arena, dtype, Launcher(self.streams, record))
+        run = Pass(self.arena, dtype, Launcher(self.streams, record, self.progress))
         yield run
         if record is None:
             run.update_statistics()

@@ -165,9 +165,11 @@ class Launcher:
     A CUDA graph keeps them as parallel branches.
     """
 
-    def __init__(self, streams: Sequence[Any] = (), record: list[Launch] | None = None) -> None:
+    def __init__(
+        self, streams: Sequence[Any], record: list[Launch] | None, progress: Callable[[], None]
+    ) -> None:
         """With a `record`, no launch runs. Each is added to it, with its operands' shapes only."""
-        self.streams, self.record = streams, record
+        self.streams, self.record, self.progress = streams, record, progress
         self._last: dict[Any, Any] = {}  # For each stream in use, the event that ends its work.
         self._held: list[Any] = []
         self._start: Any = None
@@ -219,6 +221,7 @@ class Launcher:
             launch.run()
         else:
             self._run_on_a_side_stream(launch, maps, [m for m in writes if m is not None])
+        self.progress()
         return launch
 
     def _run_on_a_side_stream(self, launch: Launch, maps: list[Map], writes: list[Map]) -> None:

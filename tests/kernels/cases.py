@@ -7,6 +7,9 @@ import torch
 
 from models.build import build_network
 from models.genotype.wiring import Cells, Wiring
+from models.kernels import device
+from models.kernels.compiling import Job
+from models.kernels.fused import FusedNetwork
 from models.spec import NetworkSpec
 from runtime.machine import exact_fp32
 
@@ -36,6 +39,21 @@ def network_of(spec, seed=0):
         for parameter in norm.parameters():
             parameter.data += 0.3 * torch.randn_like(parameter)
     return network.placed(DEVICE)
+
+
+def launches_of(spec, dtype=torch.bfloat16):
+    network, found = network_of(spec), []
+    images = torch.randn(2, 3, spec.image_size, spec.image_size, device=DEVICE)
+    with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
+        logits, _ = FusedNetwork(network)(images, images.new_ones(network.edges, 2), found)
+    logits.sum().backward()
+    return found
+
+
+def colour_job():
+    pointers = [{"dtype": name, "address": 16} for name in ["uint8"] + ["float32"] * 4]
+    named = {"COLUMNS": 22, "BM": 2048, "num_warps": 16}
+    return Job(f"{device.__name__}.colour", "jitter", [*pointers, 100], named)
 
 
 def results(network, forward, images, keep):

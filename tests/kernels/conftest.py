@@ -1,4 +1,10 @@
+import os
+import subprocess
+import sys
+
 import pytest
+
+OLDEST_TRITON = "3.5.1"  # It comes with torch 2.9.1.
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +21,31 @@ def quick_interpreter(monkeypatch):
         return function.rewrite()(*arguments, **named)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", call)
+
+
+@pytest.fixture(autouse=True)
+def no_trace_of_earlier_trials(quick_interpreter, monkeypatch):
+    from triton import knobs
+
+    from models.kernels.tiles import TUNED
+
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    yield
+    del knobs.cache.dir
+    TUNED.clear()
+
+
+@pytest.fixture(scope="session")
+def oldest_triton_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
+    subprocess.run([*install, f"triton=={OLDEST_TRITON}"], check=True)
+    return folder
+
+
+@pytest.fixture
+def oldest_triton(oldest_triton_folder, monkeypatch):
+    """Subprocesses import the oldest Triton that we support. Returns its version."""
+    monkeypatch.setenv("PYTHONPATH", str(oldest_triton_folder), prepend=os.pathsep)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return OLDEST_TRITON

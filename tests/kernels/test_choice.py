@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +16,10 @@ from exchange.world import World
 from models.kernels import launching
 from tests.kernels.cases import DEVICE, spec_of
 from tests.support import TINY, checkpoint, refusal, rows, train_here
-from training.fusing import choice
-from training.fusing.choice import Work, choose_kernels
+from training.fusing import child, choice, ranks
+from training.fusing.cache import KernelCache
+from training.fusing.choice import Choice, Gpu, choose_kernels
+from training.fusing.trial import Trial, Work
 
 CELL = "Genotype(normal=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)], reduce=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)])"  # noqa: E501
 SMALL = [*TINY, "--arch", CELL, "--layers", 1, "--num-workers", 0, "--report-freq", 1]
@@ -28,13 +32,13 @@ WORK = Work(
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="it is for the interpreter")
 
 
-def plant(monkeypatch, kernel, operand):
+def plant(monkeypatch, kernel, operand, height=None):
     """That kernel's result comes out a quarter too large."""
     run = launching.Launch.run
 
     def wrong(launch, tiles=None):
         run(launch, tiles)
-        if launch.kernel.__name__ == kernel:
+        if launch.kernel.__name__ == kernel and height in (None, launch.operands[0][0].shape[1]):
             launch.operands[operand][0].mul_(1.25)
 
     monkeypatch.setattr(launching.Launch, "run", wrong)
@@ -42,34 +46,118 @@ def plant(monkeypatch, kernel, operand):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """`auto` makes its trial here, and finds these times."""
-    times = SimpleNamespace(fused=0.010, plain=0.025)
-    monkeypatch.setattr(choice, "on_a_gpu", lambda device: True)
+    """`auto` makes its trial in this process, on this GPU, and measures these times."""
+    machine = SimpleNamespace(gpu=Gpu("A100", 80), fused=0.010, plain=0.025, trials=0)
 
-    def seconds(trial, forward):
-        return times.fused if forward is trial.fused else times.plain
+    class NoChild(child.InProcess):
+        def launch(self):
+            machine.trials += 1
 
-    monkeypatch.setattr(choice._Trial, "seconds", seconds)
-    return times
+    monkeypatch.setattr(choice, "gpu_of", lambda device: machine.gpu)
+    monkeypatch.setattr(ranks, "ChildProcess", lambda work, on, _: NoChild(work, on, lambda: None))
+    monkeypatch.setattr(Trial, "time", lambda trial: (machine.fused, machine.plain))
+    return machine
 
 
-def test_auto_takes_the_faster_path_and_a_resume_keeps_it(as_on_a_gpu):
-    found = choose_kernels("auto", "auto", WORK, World(), DEVICE)
+@pytest.fixture
+def passing(monkeypatch):
+    """The kernels pass their check without being run."""
+    monkeypatch.setattr(Trial, "check", lambda trial, tiles: None)
+
+
+def choose(asked="auto", work=WORK, **named):
+    return choose_kernels(asked, work, World(), DEVICE, **named)
+
+
+def test_auto_takes_the_faster_path(as_on_a_gpu, passing):
+    found = choose()
     assert found.kernels == "fused" and "10.0 ms fused and 25.0 ms" in found.lines[0]
-    as_on_a_gpu.fused, unchecked = 0.03, Work(**vars(WORK) | {"check": False})
-    for before, then in (("auto", "torch"), ("fused", "fused"), ("torch", "torch")):
-        found = choose_kernels("auto", before, unchecked, World(), DEVICE)
-        assert (found.kernels, found.warnings) == (then, ())
+    as_on_a_gpu.fused = 0.03
+    assert (choose().kernels, choose("fused").kernels) == ("torch", "fused")
+
+
+@pytest.mark.parametrize(
+    ("before", "faster", "expected"),
+    [
+        (Choice("fused", "A100"), "torch", "fused"),
+        (Choice("torch", "A100"), "fused", "torch"),
+        (Choice("fused", "H100"), "torch", "torch"),
+        (Choice("torch", "H100"), "fused", "fused"),
+        (Choice("fused"), "torch", "torch"),  # From a checkpoint that does not name its GPU.
+        (Choice("torch"), "fused", "torch"),  # The user asked for it.
+    ],
+)
+def test_a_resume_keeps_its_choice_only_on_the_same_gpu_model(
+    as_on_a_gpu, passing, before, faster, expected
+):
+    as_on_a_gpu.fused = 0.01 if faster == "fused" else 0.03
+    found = choose(before=before)
+    assert (found.kernels, found.warnings) == (expected, ())
+
+
+@interpreted
+def test_a_checkpoint_names_the_gpu_of_its_choice(photos, as_on_a_gpu, passing, capsys):
+    flags = [*SMALL, "--data", photos, "--save", "run", "--max-steps"]
+    as_on_a_gpu.fused = 0.03
+    train_here(*flags, 1)
+    as_on_a_gpu.fused = 0.01
+    train_here(*flags, 2)
+    assert (checkpoint("run")["options"]["kernels"], as_on_a_gpu.trials) == ("torch", 1)
+    as_on_a_gpu.gpu = Gpu("H100", 90)
+    train_here(*flags, 3)
+    stored = checkpoint("run")
+    assert (stored["options"]["kernels"], stored["kernels_chosen_on"]) == ("fused", "H100")
+
+
+def test_auto_makes_no_trial_below_ampere(as_on_a_gpu, passing):
+    as_on_a_gpu.gpu = Gpu("T4", 75)
+    found = choose()
+    assert (found.kernels, found.warnings, as_on_a_gpu.trials) == ("auto", (), 0)
+    assert "Ampere" in found.lines[0] and choose("fused").kernels == "fused"
+
+
+def test_a_recorded_success_skips_the_trial_for_the_same_gpu_and_work(as_on_a_gpu, passing):
+    def makes_a_trial(asked="auto", **changes):
+        before = as_on_a_gpu.trials
+        choose(asked, replace(WORK, **changes), cache=KernelCache(Path("runs/a")))
+        return as_on_a_gpu.trials > before
+
+    assert makes_a_trial("fused") and not makes_a_trial("fused")
+    assert makes_a_trial() and not makes_a_trial()  # The first record had no times.
+    found = choose(cache=KernelCache(Path("runs/b")))
+    assert "10.0 ms fused and 25.0 ms in torch's layers (in an earlier trial)" in found.lines[0]
+    assert makes_a_trial(batch=9) and makes_a_trial(smaller_sizes=(16,))
+    assert makes_a_trial(spec=replace(WORK.spec, init_channels=5))
+    as_on_a_gpu.gpu, as_on_a_gpu.fused = Gpu("L4", 89), 0.03
+    assert makes_a_trial() and makes_a_trial()  # A loss is not recorded.
 
 
 @pytest.mark.parametrize(("kernel", "operand"), [("depthwise_backward", 4), ("pool_forward", 1)])
 def test_a_planted_wrong_kernel_is_caught(as_on_a_gpu, monkeypatch, kernel, operand):
     plant(monkeypatch, kernel, operand)
-    found = choose_kernels("auto", "auto", WORK, World(), DEVICE)
+    found = choose(cache=KernelCache(Path("runs/a")))
     (warning,) = found.warnings
-    assert (
-        found.lines == ("Kernels: torch",) and "in cell 0" in warning and "off torch's" in warning
-    )
+    assert found.lines == ("Kernels: torch",) and not Path("runs").exists()
+    assert "in cell 0" in warning and "off torch's" in warning
+
+
+def test_a_kernel_that_is_wrong_only_at_an_early_image_size_is_caught(as_on_a_gpu, monkeypatch):
+    plant(monkeypatch, "pool_forward", 1, height=12)
+    assert "off torch's" in choose(work=replace(WORK, smaller_sizes=(12,))).warnings[0]
+
+
+def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(
+    as_on_a_gpu, passing, monkeypatch
+):
+    def busy(device):
+        raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
+
+    real = Trial.open_device
+    monkeypatch.setattr(torch.cuda, "set_device", busy)
+    monkeypatch.setattr(Trial, "open_device", lambda _: real(Trial(WORK, torch.device("cuda"), 0)))
+    (warning,) = choose().warnings
+    assert "busy or unavailable" in warning and "exclusive mode, --kernels fused" in warning
+    assert choose("fused").kernels == "fused"
 
 
 @interpreted
@@ -85,7 +173,7 @@ def test_auto_goes_on_with_one_warning_and_fused_refuses(photos, as_on_a_gpu, mo
     ):
         assert cause in refusal(capsys, train.main, *flags, "--kernels", "fused", *more)
     monkeypatch.setattr(choice, "INTERPRETED", False)
-    monkeypatch.setattr(choice, "on_a_gpu", lambda device: False)
+    as_on_a_gpu.gpu = None
     assert "TRITON_INTERPRET=1" in refusal(capsys, train.main, *flags, "--kernels", "fused")
     assert not os.path.exists("runs")
 
@@ -100,9 +188,10 @@ def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(two_ranks, pho
     flags += ["--batch-size", 8, "--drop-path-prob", 0.8]
     fused = [*flags, "--kernels", "fused", "--save", "fused"]
     commands = [[*flags, "--kernels", "torch", "--save", "plain"], [*fused, "--max-steps", 1]]
-    commands += [[*fused, "--no-self-test", "--max-steps", 3], [*flags, "--save", "fused"]]
+    commands += [[*fused, "--max-steps", 3], [*flags, "--save", "fused"]]
     ends, output = two_ranks(commands)
-    assert ends == [None] * 4 and "Kernels: fused, checked" in output
+    assert ends == [None] * 4 and output.count("Kernels: fused, checked") == 2
+    assert output.count("(in an earlier trial)") == 1
     assert losses("fused") == pytest.approx(losses("plain"), abs=1e-4) and len(losses("plain")) == 4
     found, expected = (checkpoint(name)["state_dict"] for name in ("fused", "plain"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -1,6 +1,7 @@
 """Run under a launcher: many train.py and infer.py commands for the price of one launch.
 
 A command may start with `stop-at N`: the last rank then gets a signal during its Nth pass.
+Or it may start with `as-on-a-gpu`: `--kernels auto` then makes its trial, under the interpreter.
 With --stay, the ranks then wait for a link `next` to another folder of commands.
 """
 
@@ -18,9 +19,11 @@ import cli
 from runtime import exits
 from tests.ranks.watching import IS_LAST, RANK, before_each_pass
 from training.data import TrainingData
+from training.fusing import choice
 from utils.files import write_atomically
 
 folder, rank, ends = Path(sys.argv[1]), RANK, []
+real_gpu_of = choice.gpu_of
 
 
 def keep_going(body):
@@ -46,6 +49,9 @@ while True:
         until_stop = 0
         if command[0] == "stop-at":
             until_stop, command = int(command[1]), command[2:]
+        choice.gpu_of = real_gpu_of
+        if command[0] == "as-on-a-gpu":
+            choice.gpu_of, command = lambda device: choice.Gpu("Some GPU", 90), command[1:]
         save = dict(pairwise(command)).get("--save")
         # A folder named rankN stands for what only that rank's machine sees.
         os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)

@@ -18,7 +18,10 @@ from runtime.machine import Machine, claim_machine
 from runtime.shared_data import open_shared_dataset
 from runtime.together import from_rank_0, on_every_rank
 from runtime.watchdog import Watchdog
-from training.fusing.choice import Choice, Work, choose_kernels
+from training.fusing.cache import KernelCache
+from training.fusing.choice import Choice, choose_kernels
+from training.fusing.trial import Work
+from training.schedules import Schedule
 from training.start.earlier import choose_folder, earlier_work
 from training.start.opening import Opening, Start
 from training.start.settle import settle
@@ -33,19 +36,31 @@ def _kernels(
     if not isinstance(options, ResolvedTraining) or options.compile:
         return Choice("auto")
     share = math.ceil(options.global_batch_size / options.workers_among(ranks))
+    sizes = group(Schedule, options).image_sizes() - {start.experiment.network.image_size}
     work = Work(
         spec=start.experiment.network,
         batch=max(math.ceil(share / math.ceil(share / options.batch_size)), 2),
         precision=options.precision,
+        smaller_sizes=tuple(sorted(sizes)),
         drop_path=options.drop_path_prob > 0,
         recompute=options.grad_checkpointing,
         graphs=options.cuda_graphs,
         check=options.kernels == "auto" or options.self_test is not False,
     )
-    before = group(KernelOptions, start.checkpoint and start.checkpoint.experiment.options).kernels
-    cache = folder.path if options.dry_run is None else None
-    progress = partial(watchdog.expect, "the trial of the fused kernels", slow=True)
-    return choose_kernels(options.kernels, before, work, world, machine.device, cache, progress)
+    before = Choice("auto")
+    if start.checkpoint:
+        stored = start.checkpoint.experiment
+        before = Choice(group(KernelOptions, stored.options).kernels, stored.kernels_chosen_on)
+    return choose_kernels(
+        options.kernels,
+        work,
+        world,
+        machine.device,
+        before=before,
+        cache=KernelCache(folder.path) if options.dry_run is None else None,
+        timeout=options.timeout,
+        progress=partial(watchdog.expect, "the trial of the fused kernels", slow=True),
+    )
 
 
 def prepare(
@@ -81,7 +96,8 @@ def prepare(
             findings.append(check_operations(experiment.network, machine.device, precision, build))
     choice = _kernels(start, world, ranks, machine, folder, watchdog)
     if isinstance(options := experiment.options, ResolvedTraining):
-        experiment = replace(experiment, options=replace(options, kernels=choice.kernels))
+        options = replace(options, kernels=choice.kernels)
+        experiment = replace(experiment, options=options, kernels_chosen_on=choice.gpus)
     start, findings = replace(start, experiment=experiment), [*findings, *choice.lines]
     with on_every_rank(world):
         if world.leads and start.checkpoint is None:

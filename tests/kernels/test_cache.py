@@ -1,0 +1,101 @@
+"""Triton's folder on the node, and the lasting cache of trials."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
+
+from models.kernels.compiling import compile_all, subprocess_environment
+from models.kernels.tiles import Tiles
+from tests.kernels.cases import colour_job
+from training.fusing.cache import KernelCache, Success
+from training.fusing.local_triton import LocalTriton
+
+SUCCESS = Success({"kind": Tiles(64, 32)}, {"ENTRY/kernel.cubin": b"code" * 50}, (0.01, 0.02))
+NAME = f".hvdarts-kernels-{os.getuid()}"
+
+
+def test_a_kernel_from_the_cache_is_not_compiled_again_on_another_node(monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "shared")
+    first = LocalTriton()
+    assert compile_all([colour_job()], 90, 1) == [None] and not Path("shared").exists()
+    KernelCache(Path("run")).save("key", Success({}, first.files()))
+    first.remove()
+    second = LocalTriton()
+    second.add(KernelCache(Path("run")).load("key").files)
+    assert compile_all([colour_job()], 90, 1) == [None]
+    assert list(second.folder.glob("*/*.cubin")) and not list(second.folder.glob("*/*.ptx"))
+    assert os.listdir("shared") == ["trial-key.zip"]
+
+
+def test_the_cache_lies_beside_the_run_and_is_this_users_alone(monkeypatch):
+    monkeypatch.setenv("HOME", "/proc/no-home")
+    assert KernelCache(Path("runs/a")).load("key") is None and not Path("runs").exists()
+    KernelCache(Path("runs/a")).save("key", SUCCESS)
+    assert KernelCache(Path("runs/b")).load("key") == SUCCESS
+    Path("runs", NAME).chmod(0o777)
+    assert KernelCache(Path("runs/a")).load("key") is None
+    KernelCache(Path("runs/a")).save("key", SUCCESS)
+    assert Path("runs/a", NAME).is_dir() and KernelCache(Path("runs/a")).load("key") == SUCCESS
+
+
+def test_a_damaged_record_never_gives_other_code():
+    cache, path = KernelCache(Path("run")), Path(NAME, "trial-key.zip")
+    cache.save("key", SUCCESS)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        flipped = whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :]
+        for damaged in (whole[:place], flipped):
+            path.write_bytes(damaged)
+            found = cache.load("key")
+            # A file that is missing is compiled again.
+            assert found in (None, SUCCESS, Success(SUCCESS.tiles, {}, SUCCESS.seconds))
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", "file/cache")
+    KernelCache(None).save("key", SUCCESS)
+    assert KernelCache(None).load("key") is None
+
+
+def link_to_a_stub_driver(**variables):
+    """Return the output of `link_to_driver`, in a container that has only libcuda.so.1."""
+    Path("driver").mkdir(exist_ok=True)
+    names = ["GetErrorString", "GetProcAddress_v2", "Init"]
+    Path("stub.c").write_text("".join(f"int cu{name}() {{ return 0; }}\n" for name in names))
+    build = ["gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", "driver/libcuda.so.1", "stub.c"]
+    subprocess.run(build, check=True)
+    code = """import os, sys
+from training.fusing.local_triton import LocalTriton, UsageError
+triton = LocalTriton()
+from triton.backends.nvidia import driver
+sys.setdlopenflags(os.RTLD_LAZY)  # The stub lacks most functions.
+try:
+    triton.link_to_driver()
+    print("linked", *{name.rpartition(".")[2] for name in triton.files()})
+except UsageError as error:
+    print(error)
+"""
+    folder = str(Path("driver").resolve())
+    env = subprocess_environment() | {"TRITON_LIBCUDA_PATH": folder, "LD_LIBRARY_PATH": folder}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env | variables, capture_output=True, text=True
+    )
+    return done.stdout + done.stderr
+
+
+def test_a_failed_build_gives_the_compilers_message_and_the_fix():
+    Path("cc").write_text("#!/bin/sh\necho 'fatal error: Python.h: No such file' >&2; exit 1")
+    Path("cc").chmod(0o755)
+    (line,) = link_to_a_stub_driver(CC=str(Path("cc").resolve())).splitlines()
+    assert "(fatal error: Python.h: No such file)" in line and "python3-dev" in line
+
+
+@pytest.mark.slow
+def test_the_oldest_triton_links_without_libcuda_so(oldest_triton):
+    assert link_to_a_stub_driver() == "linked so\n"

@@ -1,0 +1,169 @@
+"""Runs the trial on all ranks together, or takes its result from the cache."""
+
+import gc
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from exchange.world import World
+from models.kernels.compiling import cause_of
+from models.kernels.tiles import INTERPRETED, TUNED, Tiles
+from training.fusing.cache import KernelCache, Success, trial_key
+from training.fusing.child import ChildProcess, InProcess, Reply
+from training.fusing.local_triton import LocalTriton
+from training.fusing.trial import Work
+from utils.errors import UsageError, first_line
+from utils.machine import usable_cores
+
+Runner = ChildProcess | InProcess
+
+
+class TrialFailed(Exception):
+    """Raised on all ranks, with the same cause."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: tuple[float, float] | None  # Of a fused pass and of torch's, on the slowest rank.
+    cached: bool
+
+    @property
+    def fused_wins(self) -> bool:
+        return self.seconds is None or self.seconds[0] < self.seconds[1]
+
+
+class SharedTrial:
+    """Every method is a collective. Ranks with the same GPU and software share the tuning."""
+
+    def __init__(
+        self,
+        work: Work,
+        world: World,
+        device: torch.device,
+        gpu: str,
+        timeout: float,
+        progress: Callable[[], None],
+    ) -> None:
+        self.work, self.world, self.device = work, world, device
+        self.timeout, self.progress = timeout, progress
+        self.keys: list[str] = self._together(lambda: self._set_up(gpu))
+        self.key = self.keys[world.rank]
+        self.peers = [rank for rank, key in enumerate(self.keys) if key == self.key]
+
+    def run(self, cache: KernelCache | None, timed: bool, insist: bool) -> Outcome:
+        """Make this process ready to launch the kernels, or raise `TrialFailed`.
+
+        With `insist`, a GPU that admits no second process gets its trial in this one.
+        """
+        success = self._load(cache, timed) if cache else None
+        cached = success is not None
+        self._together(lambda: self._set_up_triton(success))
+        if success is None:
+            with self._runner(insist) as runner:
+                success = self._try(runner, timed)
+        TUNED.update(success.tiles)
+        times = [pair for pair in self.world.gather(success.seconds) if pair and timed]
+        slowest = (max(t[0] for t in times), max(t[1] for t in times)) if times else None
+        outcome = Outcome(slowest, cached)
+        # A loss is not kept, since a GPU that was busy at that moment may have caused it.
+        if cache and not cached and outcome.fused_wins:
+            self._save(cache, success)
+        return outcome
+
+    def _set_up(self, gpu: str) -> str:
+        if not importlib.util.find_spec("triton"):
+            raise UsageError("Triton is not installed; it comes with torch's CUDA builds")
+        self.triton = LocalTriton()
+        return trial_key(self.work, gpu)
+
+    def _set_up_triton(self, success: Success | None) -> None:
+        if success:
+            self.triton.add(success.files)
+        if not INTERPRETED:
+            self.triton.link_to_driver()
+
+    def _load(self, cache: KernelCache, timed: bool) -> Success | None:
+        """Return this rank's recorded success, if every rank has one that serves."""
+        found = {key: cache.load(key) for key in set(self.keys)} if self.world.leads else {}
+        complete = all(one and (one.seconds or not timed) for one in found.values())
+        return self.world.broadcast(found if complete else {}).get(self.key)
+
+    def _save(self, cache: KernelCache, success: Success) -> None:
+        first = self.world.rank == self.peers[0]
+        own = replace(success, files=self.triton.files()) if first else None
+        collected = self.world.collect(own)
+        if self.world.leads:
+            for key, one in zip(self.keys, collected, strict=True):
+                if one:
+                    cache.save(key, one)
+
+    @contextmanager
+    def _runner(self, insist: bool) -> Iterator[Runner]:
+        _release_memory(self.device)
+        with closing(ChildProcess(self.work, self.device, self.timeout)) as child:
+            try:
+                self._together(child.launch)
+                self._step(child, "open_device")
+            except TrialFailed:
+                if not insist:
+                    raise
+            else:
+                yield child
+                return
+        try:
+            with closing(InProcess(self.work, self.device, self.progress)) as here:
+                yield here
+        finally:
+            _release_memory(self.device)
+
+    def _try(self, runner: Runner, timed: bool) -> Success:
+        world, peers = self.world, self.peers
+        processes = max(usable_cores() // world.local_size, 1)
+        shares = self._step(runner, "tune", peers.index(world.rank), len(peers), processes)
+        tiles = {kind: Tiles(*values) for peer in peers for kind, values in shares[peer].items()}
+        files = self._together(self.triton.files)
+        others = {name: content for peer in peers for name, content in files[peer].items()}
+        self._together(lambda: self.triton.add(others))
+        self._step(runner, "check", tiles)
+        return Success(tiles, {}, tuple(self._step(runner, "time")[world.rank]) if timed else None)
+
+    def _step(self, runner: Runner, step: str, *arguments: Any) -> list[Any]:
+        """Run a step of the trial, and return every rank's result. One failure ends it for all."""
+        runner.start(step, *arguments)
+        return self._wait(runner.poll)
+
+    def _together(self, action: Callable[[], Any]) -> list[Any]:
+        """Call a function in this process, and return every rank's result."""
+        try:
+            reply = Reply(action())
+        except Exception as error:
+            reply = Reply(failure=cause_of(error))
+        return self._wait(lambda: reply)
+
+    def _wait(self, poll: Callable[[], Reply | None]) -> list[Any]:
+        while True:
+            self.progress()
+            replies = self.world.gather(poll())
+            for rank, reply in enumerate(replies):
+                if reply and reply.failure:
+                    where = f"on rank {rank}, " if self.world.size > 1 else ""
+                    raise TrialFailed(where + reply.failure.rstrip(". "))
+            if all(replies):
+                return [reply.result for reply in replies if reply]
+
+
+def _release_memory(device: torch.device) -> None:
+    gc.collect()
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+    except RuntimeError as error:  # After such a fault, CUDA refuses all work in this process.
+        raise UsageError(
+            f"The GPU failed in a trial of the fused kernels ({first_line(error)}). Pass "
+            "--kernels torch."
+        ) from None
