@@ -41,11 +41,12 @@ def network_of(spec, seed=0):
     return network.placed(DEVICE)
 
 
-def launches_of(spec, dtype=torch.bfloat16):
+def launches_of(spec, dtype=torch.bfloat16, drop_path=True):
     network, found = network_of(spec), []
     images = torch.randn(2, 3, spec.image_size, spec.image_size, device=DEVICE)
+    keep = images.new_ones(network.edges, 2) if drop_path else None
     with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
-        logits, _ = FusedNetwork(network)(images, images.new_ones(network.edges, 2), found)
+        logits, _ = FusedNetwork(network)(images, keep, found)
     logits.sum().backward()
     return found
 

@@ -1,5 +1,6 @@
 """Compiling for GPUs that are not here."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,18 @@ def test_every_operation_compiles_at_odd_and_large_widths(capability, dtype, wid
     kinds = {launch.kind: launch for launch in launches_of(spec, dtype)}
     jobs = [launch.job(launch.candidates()[0]) for launch in kinds.values()]
     assert compile_all(jobs, capability, 2) == [None] * len(jobs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("drop_path", "variant"), [(True, "pool_bn"), (False, "plain")])
+def test_every_operation_compiles_on_the_oldest_triton(oldest_triton, drop_path, variant):
+    cells = with_every_operation().cells.normal
+    spec = spec_of((cells.nodes, tuple(range(2, 11))), init_channels=36, variant=variant)
+    kinds = {launch.kind: launch for launch in launches_of(spec, drop_path=drop_path)}
+    jobs = [*(launch.job(launch.candidates()[0]) for launch in kinds.values()), colour_job()]
+    assert compile_all(jobs, 90, 2) == [None] * len(jobs)
+    metadata = next(Path("cache").glob("*/jitter.json"))
+    assert json.loads(metadata.read_text())["triton_version"] == oldest_triton
 
 
 def test_a_kernel_that_cannot_be_compiled_gives_its_cause():
