@@ -9,10 +9,14 @@ import torch
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
+import triton
+import triton.language as tl
+
 from loaders.batches.augment import Augmenter, draw_plans
 from loaders.batches.settings import Augmentation, Preprocessing
 from models.genotype.arch import resolve_arch
-from models.kernels import launching
+from models.kernels import edges, launching
+from models.kernels.device.maps import as_float32
 from models.kernels.fused import FusedNetwork
 from models.kernels.tiles import Tiles
 from models.ops.operations import OPERATIONS
@@ -67,12 +71,34 @@ def test_a_node_of_many_edges_that_many_read():
     assert_like_float64(network, FusedNetwork(network))
 
 
-def test_many_programs_with_several_tiles_each_and_wide_outputs(monkeypatch):
-    """As on a GPU, where no tile holds a whole map."""
-    monkeypatch.setattr(launching, "candidates", lambda *_: [Tiles(32, 16, programs=8)])
+@pytest.mark.parametrize(("width", "size"), [(9, 5), (4, 10)])
+def test_many_programs_with_several_tiles_each_and_wide_outputs(monkeypatch, width, size):
+    """As on a GPU, where no tile holds a whole map. A width of 9 doubles to more than a tile."""
+
+    def candidates(kernel, *_):
+        return [Tiles(2 if kernel == "finish_norm" else 32, 16, programs=8 if width == 9 else 2)]
+
+    monkeypatch.setattr(launching, "candidates", candidates)
     monkeypatch.setattr(launching, "outputs_of_tile", lambda outputs: 16)
-    network = network_of(spec_of(ONE_OF_EACH, layers=1, init_channels=9, image_size=5))
+    monkeypatch.setattr(edges, "WIDEST_IN_ONE_LAUNCH", 16)
+    network = network_of(spec_of(ONE_OF_EACH, layers=1, init_channels=width, image_size=size))
     assert_like_float64(network, FusedNetwork(network))
+
+
+@triton.jit
+def widen(X, Y):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(Y + i, as_float32(tl.load(X + i)))
+
+
+def test_widening_bf16_by_a_shift_is_exact_for_every_finite_value():
+    """The interpreter cannot train in bf16, so no other test reaches this code without a GPU."""
+    values = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(torch.bfloat16)
+    widened = torch.empty(2**16, device=DEVICE)
+    widen[(64,)](values, widened)
+    finite = values.isfinite()
+    assert torch.equal(widened[finite], values.float()[finite])
+    assert not widened[~finite].isfinite().any()
 
 
 def test_a_channel_whose_mean_is_a_hundred_times_its_spread():
