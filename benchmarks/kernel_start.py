@@ -14,6 +14,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
+import triton
 from torch import Tensor
 
 from models.genotype.arch import resolve_arch
@@ -44,13 +45,16 @@ def measure(arch: str, cache: Path) -> str:
     images = torch.randn(BATCHES[1], 224, 224, 3).permute(0, 3, 1, 2)
     with torch.autocast("cpu"):
         fused(images[:2], None, launches)[0].sum().backward()
-    kinds = {launch.kind: launch for launch in launches}.values()
+    # As in tuning: all candidates for a kind's first launch, and one for its other map sizes.
+    kinds = {launch.kind: launch for launch in reversed(launches)}.values()
+    variants = {(launch.kind, launch.sizes): launch for launch in launches}.values()
     jobs = [launch.job(tiles) for launch in kinds for tiles in launch.candidates()]
+    jobs += [launch.job(launch.candidates()[0]) for launch in variants]
     before = sum(os.times()[2:4])
     if causes := set(compile_all(jobs, 90, usable_cores())) - {None}:
         raise RuntimeError(causes)
     cold, compiled, started = sum(os.times()[2:4]) - before, set(cache.iterdir()), time.time()
-    for launch in kinds:
+    for launch in variants:
         grid, sizes, named = launch.call(launch.candidates()[0])
         launch.kernel.warmup(*launch.on(torch.device("cpu")).operands, *sizes, grid=grid, **named)
     warm, missed = time.time() - started, len(set(cache.iterdir()) - compiled)
@@ -60,7 +64,7 @@ def measure(arch: str, cache: Path) -> str:
         for run in (lambda own: fused(own, None, []), network)
     )
     return (
-        f"{arch}: {len(launches)} launches of {len(kinds)} kinds; {len(jobs)} candidates compile "
+        f"{arch}: {len(launches)} launches of {len(kinds)} kinds; {len(compiled)} kernels compile "
         f"in {cold:.0f} s of one core, and load in {warm:.1f} s with {missed} compiled again; "
         f"{own:.1f} MB kept for an image, against {plain:.1f}"
     )
@@ -68,6 +72,7 @@ def measure(arch: str, cache: Path) -> str:
 
 if __name__ == "__main__":
     aim_at(90)
+    print(f"Triton {triton.__version__}")
     for name in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TRITON_CACHE_DIR"] = folder

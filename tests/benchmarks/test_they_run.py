@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ FILES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/**/
 
 @pytest.mark.parametrize("file", FILES)
 def test_each_one_imports(file):
+    if Path(file).stem in ("kernel_cost", "kernel_start", "machine_code"):
+        pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
     assert importlib.import_module(file.removesuffix(".py").replace("/", ".")).__doc__
 
 
