@@ -66,8 +66,9 @@ class MachineOptions:
         None, "Loader processes on each machine, in all.", least=0, most=4096
     )
     timeout: float = option(
-        600.0, "Seconds without progress before the job fails.", above=0, most=1e9
-    )
+        600.0, "Seconds without progress before the job, or a trial of the fused kernels, fails.",
+        above=0, most=1e9,
+    )  # fmt: skip
     start_timeout: float = option(
         3600.0, "The same for start-up, a first batch and a wait for the disk.", above=0, most=1e9
     )
