@@ -16,7 +16,7 @@ from exchange.world import World
 from models.kernels import launching
 from tests.kernels.cases import DEVICE, spec_of
 from tests.support import TINY, checkpoint, refusal, rows, train_here
-from training.fusing import child, choice, ranks
+from training.fusing import child, choice, ranks, trial, tuning
 from training.fusing.cache import KernelCache
 from training.fusing.choice import Choice, Gpu, choose_kernels
 from training.fusing.trial import Trial, Work
@@ -144,6 +144,24 @@ def test_a_planted_wrong_kernel_is_caught(as_on_a_gpu, monkeypatch, kernel, oper
 def test_a_kernel_that_is_wrong_only_at_an_early_image_size_is_caught(as_on_a_gpu, monkeypatch):
     plant(monkeypatch, "pool_forward", 1, height=12)
     assert "off torch's" in choose(work=replace(WORK, smaller_sizes=(12,))).warnings[0]
+
+
+def test_right_kernels_pass_their_check_after_tuning(as_on_a_gpu, monkeypatch):
+    """Tuning records a pass without running it, so the auxiliary head reads unwritten memory."""
+    monkeypatch.setattr(trial, "INTERPRETED", False)
+    monkeypatch.setattr(tuning.Tuner, "tune", lambda *_: {})
+    new_map = launching.Map.new
+
+    def dirty(*arguments, **named):
+        found = new_map(*arguments, **named)
+        found.pixels.fill_(torch.nan if found.pixels.is_floating_point() else 0)
+        return found
+
+    monkeypatch.setattr(launching.Map, "new", dirty)
+    cell = (((("skip_connect", 0), ("max_pool_3x3", 1)),), (2,))
+    spec = spec_of(cell, layers=3, init_channels=4, image_size=16, auxiliary=True)
+    found = choose(work=Work(spec=spec, batch=4, precision="fp32"))
+    assert (found.kernels, found.warnings) == ("fused", ())
 
 
 def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(

@@ -86,6 +86,9 @@ class Trial:
         launches: list[Launch] = []
         for size in self.work.image_sizes:
             self._pass(partial(self._fused, record=launches), self._images(size))
+        # Recording ran torch's layers on unwritten memory, which may have left NaN in their
+        # BatchNorm statistics. The next step builds the network again.
+        del self._fused
         return Tuner(self.device, processes, self.progress).tune(launches, share, shares)
 
     def check(self, tiles: dict[str, list[int]]) -> None:
