@@ -16,6 +16,7 @@ from exchange.world import World
 from models.kernels import launching
 from tests.kernels.cases import DEVICE, spec_of
 from tests.support import TINY, checkpoint, refusal, rows, train_here
+from training import cuda_graphs
 from training.fusing import child, choice, ranks, trial, tuning
 from training.fusing.cache import KernelCache
 from training.fusing.choice import Choice, Gpu, choose_kernels
@@ -162,6 +163,16 @@ def test_right_kernels_pass_their_check_after_tuning(as_on_a_gpu, monkeypatch):
     spec = spec_of(cell, layers=3, init_channels=4, image_size=16, auxiliary=True)
     found = choose(work=Work(spec=spec, batch=4, precision="fp32"))
     assert (found.kernels, found.warnings) == ("fused", ())
+
+
+def test_a_trial_that_is_not_timed_still_replays_a_cuda_graph(as_on_a_gpu, monkeypatch):
+    def fault():
+        raise RuntimeError("an illegal memory access in a replay")
+
+    monkeypatch.setattr(launching.Launch, "run", lambda launch: None)
+    monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda *_: (SimpleNamespace(replay=fault), None))
+    assert "in a replay" in choose(before=Choice("fused", "A100")).warnings[0]
 
 
 def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(

@@ -27,7 +27,7 @@ from utils.errors import UsageError, first_line
 if TYPE_CHECKING:
     from models.kernels.fused import FusedNetwork
 
-WARM_UPS, TIMED_PASSES = 2, 5
+WARM_UPS, TIMED_PASSES = 2, 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +99,10 @@ class Trial:
         work = self.work
         for size in work.image_sizes:
             images = self._images(size)
-            self._pass(self._fused, images).item()
+            one_pass = self._as_in_training(self._fused, images)
+            one_pass()
+            _wait_for(self.device)
+            del one_pass  # Frees the graph's memory for the comparison.
             colour = colour_misfit(size, self.device)
             if work.check:
                 misfit = network_misfit(self._fused, images, work.precision, work.drop_path)
@@ -144,22 +147,31 @@ class Trial:
         self.progress()
         return loss.detach()
 
-    def _seconds(self, forward: Callable[..., Any], images: Tensor) -> float:
-        """Time a pass as training would run it: in a CUDA graph, where that works."""
+    def _as_in_training(self, forward: Callable[..., Any], images: Tensor) -> Callable[[], object]:
+        """Return a pass as training would run it: the replay of a CUDA graph, where that works."""
         one_pass = partial(self._pass, forward, images)
-        run: Callable[[], object] = one_pass
-        try:
+        if self.work.graphs and cuda_graphs.available(self.device):
             for _ in range(WARM_UPS):
+                one_pass()
+            with suppress(RuntimeError):  # The run will say that it goes on without graphs.
+                return cuda_graphs.capture(one_pass, None)[0].replay
+        return one_pass
+
+    def _seconds(self, forward: Callable[..., Any], images: Tensor) -> float:
+        """Return the shortest time of a pass, or infinity if it does not fit in memory."""
+        times = []
+        try:
+            run = self._as_in_training(forward, images)
+            for _ in range(TIMED_PASSES):
+                started = time.perf_counter()
                 run()
-            if self.work.graphs and cuda_graphs.available(self.device):
-                with suppress(RuntimeError):  # The run will say that it goes on without graphs.
-                    run = cuda_graphs.capture(one_pass, None)[0].replay
+                _wait_for(self.device)
+                times.append(time.perf_counter() - started)
         except torch.OutOfMemoryError:
             return math.inf
-        times = []
-        for _ in range(TIMED_PASSES):
-            started = time.perf_counter()
-            run()
-            images[0, 0, 0, 0].item()  # Waits for the device.
-            times.append(time.perf_counter() - started)
         return min(times)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
