@@ -95,20 +95,27 @@ def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> t
     return 1 if gpu else share, workers
 
 
-def claim_machine(options: MachineOptions, world: World) -> Machine:
+def ranks_sharing_cores(world: World) -> int:
+    """Count the ranks that run on this rank's cores, itself included. This is a collective.
+
+    A rank that a launcher has bound to cores of its own shares them with nobody.
+    """
     places = world.gather((socket.gethostname(), allowed_cores()))
+    return places.count(places[world.rank])
+
+
+def claim_machine(options: MachineOptions, world: World) -> Machine:
+    sharing = ranks_sharing_cores(world)
     with on_every_rank(world):
-        return _claim(options, world, places)
+        return _claim(options, world, sharing)
 
 
-def _claim(options: MachineOptions, world: World, places: list[tuple[str, set[int]]]) -> Machine:
+def _claim(options: MachineOptions, world: World, sharing: int) -> Machine:
     index = gpu_index(options, world, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     device = torch.device("cpu") if index is None else torch.device("cuda", index)
     if index is not None:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    # Ranks that a launcher has bound to cores of their own share with nobody.
-    sharing = sum(place == places[world.rank] for place in places)
     threads, workers = share_cores(options, usable_cores(), sharing, index is not None)
     keep_freed_memory()
     if "OMP_NUM_THREADS" not in os.environ:

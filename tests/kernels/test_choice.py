@@ -175,6 +175,17 @@ def test_a_trial_that_is_not_timed_still_replays_a_cuda_graph(as_on_a_gpu, monke
     assert "in a replay" in choose(before=Choice("fused", "A100")).warnings[0]
 
 
+@pytest.mark.parametrize(("cores", "sharing", "compilers"), [(12, 1, 12), (12, 8, 1), (128, 1, 16)])
+def test_a_rank_compiles_on_its_share_of_the_cores(
+    as_on_a_gpu, passing, monkeypatch, cores, sharing, compilers
+):
+    asked = []
+    monkeypatch.setattr(ranks, "usable_cores", lambda: cores)
+    monkeypatch.setattr(ranks, "ranks_sharing_cores", lambda world: sharing)
+    monkeypatch.setattr(Trial, "tune", lambda *arguments: asked.append(arguments[-1]) or {})
+    assert choose().kernels == "fused" and asked == [compilers]
+
+
 def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(
     as_on_a_gpu, passing, monkeypatch
 ):

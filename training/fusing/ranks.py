@@ -12,6 +12,7 @@ import torch
 from exchange.world import World
 from models.kernels.compiling import cause_of
 from models.kernels.tiles import INTERPRETED, TUNED, Tiles
+from runtime.machine import ranks_sharing_cores
 from training.fusing.cache import KernelCache, Success, trial_key
 from training.fusing.child import ChildProcess, InProcess, Reply
 from training.fusing.local_triton import LocalTriton
@@ -19,6 +20,7 @@ from training.fusing.trial import Work
 from utils.errors import UsageError, first_line
 from utils.machine import usable_cores
 
+MOST_COMPILERS = 16  # For each rank. They take host memory from the job's allowance.
 Runner = ChildProcess | InProcess
 
 
@@ -122,7 +124,7 @@ class SharedTrial:
 
     def _try(self, runner: Runner, timed: bool) -> Success:
         world, peers = self.world, self.peers
-        processes = max(usable_cores() // world.local_size, 1)
+        processes = min(max(usable_cores() // ranks_sharing_cores(world), 1), MOST_COMPILERS)
         shares = self._step(runner, "tune", peers.index(world.rank), len(peers), processes)
         tiles = {kind: Tiles(*values) for peer in peers for kind, values in shares[peer].items()}
         files = self._together(self.triton.files)

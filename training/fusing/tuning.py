@@ -10,7 +10,7 @@ from models.kernels.compiling import Job, compile_all
 from models.kernels.launching import Launch
 from models.kernels.tiles import Tiles
 
-SECONDS = 30  # After this, only a kernel's first candidate is still compiled.
+SECONDS = 30  # The time for compiling further candidates, once every kind has its first one.
 PROGRAMS, REPEATS = (128, 256, 512, 1024, 2048), 8
 
 
@@ -59,8 +59,8 @@ class Tuner:
 
     def _compile_candidates(self, launches: list[Launch]) -> dict[str, list[Tiles]]:
         """Return each kind's candidates that are worth timing. The first one must compile."""
-        deadline = time.time() + SECONDS
         self._require([launch.job(launch.candidates()[0]) for launch in launches])
+        deadline = time.time() + SECONDS
         usable = {launch.kind: launch.candidates()[:1] for launch in launches}
         others = [(launch, tiles) for launch in launches for tiles in launch.candidates()[1:]]
         causes = self._compile([launch.job(tiles, deadline) for launch, tiles in others])
