@@ -1,6 +1,7 @@
 """Triton's folder on the node, and the lasting cache of trials."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -97,5 +98,8 @@ def test_a_failed_build_gives_the_compilers_message_and_the_fix():
 
 
 @pytest.mark.slow
-def test_the_oldest_triton_links_without_libcuda_so(oldest_triton):
+def test_the_oldest_triton_links_with_either_name_of_libcuda(oldest_triton):
     assert link_to_a_stub_driver() == "linked so\n"
+    Path("stubs").mkdir()
+    shutil.copy("driver/libcuda.so.1", "stubs/libcuda.so")
+    assert link_to_a_stub_driver(TRITON_LIBCUDA_PATH=str(Path("stubs").resolve())) == "linked so\n"

@@ -63,7 +63,9 @@ class LocalTriton:
 
         # Triton 3.5 links with -lcuda, but a container often has only libcuda.so.1.
         libraries = (Path(folder, "libcuda.so.1") for folder in driver.libcuda_dirs())
-        (self.folder / "libcuda.so").symlink_to(next(p for p in libraries if p.exists()).resolve())
+        library = next(filter(Path.exists, libraries), None)
+        if library:
+            (self.folder / "libcuda.so").symlink_to(library.resolve())
         searched = [os.environ.get("LIBRARY_PATH"), str(self.folder)]
         os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, searched))
         with tempfile.TemporaryFile("w+", errors="replace") as messages:
