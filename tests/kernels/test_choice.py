@@ -14,6 +14,7 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 import train
 from exchange.world import World
 from models.kernels import launching
+from runtime.exits import SharedError
 from tests.kernels.cases import DEVICE, spec_of
 from tests.support import TINY, checkpoint, refusal, rows, train_here
 from training import cuda_graphs
@@ -198,6 +199,17 @@ def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(
     (warning,) = choose().warnings
     assert "busy or unavailable" in warning and "exclusive mode, --kernels fused" in warning
     assert choose("fused").kernels == "fused"
+
+
+def test_fused_does_not_move_its_trial_into_the_job_when_the_child_cannot_start(
+    as_on_a_gpu, passing, monkeypatch
+):
+    def crash(trial):
+        raise ImportError("no torch in the child")
+
+    monkeypatch.setattr(Trial, "open_device", crash)
+    with pytest.raises(SharedError, match="no torch in the child"):
+        choose("fused")
 
 
 @interpreted

@@ -3,7 +3,7 @@
 import gc
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,8 +95,10 @@ class SharedTrial:
         return self.world.broadcast(found if complete else {}).get(self.key)
 
     def _save(self, cache: KernelCache, success: Success) -> None:
-        first = self.world.rank == self.peers[0]
-        own = replace(success, files=self.triton.files()) if first else None
+        own = None
+        if self.world.rank == self.peers[0]:
+            with suppress(OSError):  # With nothing saved, the next start runs another trial.
+                own = replace(success, files=self.triton.files())
         collected = self.world.collect(own)
         if self.world.leads:
             for key, one in zip(self.keys, collected, strict=True):
@@ -107,15 +109,16 @@ class SharedTrial:
     def _runner(self, insist: bool) -> Iterator[Runner]:
         _release_memory(self.device)
         with closing(ChildProcess(self.work, self.device, self.timeout)) as child:
-            try:
-                self._together(child.launch)
-                self._step(child, "open_device")
-            except TrialFailed:
-                if not insist:
-                    raise
-            else:
+            self._together(child.launch)
+            refusal = next(filter(None, self._step(child, "open_device")), None)
+            if refusal is None:
                 yield child
                 return
+        if not insist:
+            raise TrialFailed(
+                f"their trial cannot open the GPU in a second process ({refusal}). If the GPU is "
+                "in exclusive mode, --kernels fused tries them in the training process"
+            )
         try:
             with closing(InProcess(self.work, self.device, self.progress)) as here:
                 yield here

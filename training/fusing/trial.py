@@ -22,7 +22,7 @@ from models.spec import NetworkSpec
 from runtime.precision import autocast
 from training import cuda_graphs
 from training.fusing.tuning import Tuner
-from utils.errors import UsageError, first_line
+from utils.errors import first_line
 
 if TYPE_CHECKING:
     from models.kernels.fused import FusedNetwork
@@ -67,17 +67,15 @@ class Trial:
     def __init__(self, work: Work, device: torch.device, progress: Callable[[], None]) -> None:
         self.work, self.device, self.progress = work, device, progress
 
-    def open_device(self) -> None:
-        if self.device.type != "cuda":
-            return
+    def open_device(self) -> str | None:
+        """Return CUDA's message if this process cannot use the GPU, or None if it can."""
         try:
-            torch.cuda.set_device(self.device)
-            torch.zeros(1, device=self.device).item()
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+                torch.zeros(1, device=self.device).item()
         except RuntimeError as error:
-            raise UsageError(
-                f"their trial cannot open the GPU in a second process ({first_line(error)}). If "
-                "the GPU is in exclusive mode, --kernels fused tries them in the training process"
-            ) from None
+            return first_line(error)
+        return None
 
     def tune(self, share: int, shares: int, processes: int) -> dict[str, Tiles]:
         """Compile one share of the kinds of launch, and return the fastest tiles for each."""
