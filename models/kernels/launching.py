@@ -111,7 +111,7 @@ class Launch(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Equal for launches that share their compiled code."""
+        """A key for the launches that share their tuned tiles. Their maps may differ in size."""
         return f"{self.kernel.__name__} {self.fixed} {described(self.operands)}"
 
     @property

@@ -41,16 +41,16 @@ def sum_of(run: Pass, terms: Sequence[Term]) -> Map:
 
 
 def add_gradients(run: Pass, parts: list[Map], terms: Sequence[Term], relu: bool = False) -> Map:
-    """Of the sum of `terms`. Their BatchNorms get their sums."""
-    normed = [term for term in terms if term.norm]
-    while len(parts) > 1 or normed:
+    """Add up the parts of a node's gradient, and the sums that its terms' BatchNorms need."""
+    with_norm = [term for term in terms if term.norm]
+    while len(parts) > 1 or with_norm:
         now, parts = tuple(parts[: 2 * MOST_TERMS]), parts[2 * MOST_TERMS :]
-        own = () if parts else tuple(normed[:MOST_TERMS])
+        own = () if parts else tuple(with_norm[:MOST_TERMS])
         total = now[0].new() if len(now) > 1 else Map(now[0].pixels)
         operands = (total if len(now) > 1 else None, now, own or None)
         fixed = {"C": total.channels, "N": len(own), "RELU": relu}
         run.launch(norms.node_backward, total, operands, (total.area,), [total], **fixed)
-        parts, normed = [total, *parts], normed[len(own) :]
+        parts, with_norm = [total, *parts], with_norm[len(own) :]
     return parts[0]
 
 
