@@ -2,6 +2,8 @@
 
     python benchmarks/kernel_cost.py DARTS_V2 MSRDARTS --json cost.json
 
+A CELL is a DARTS cell, named as for train.py's --arch.
+
 The step's launches are compiled for sm_90, at 224 px, a batch of 128 and bf16, and disassembled.
 An instruction counts once for each warp, times the turns of its loop. Where a GPU would time a
 launch's candidate tiles, a rough model of an H100 chooses among them.
@@ -43,7 +45,13 @@ class Settings:
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 
-def spec_of(cell: str) -> NetworkSpec:
+def specs_of(cells: list[str]) -> dict[str, NetworkSpec]:
+    if not cells:
+        raise UsageError("Name at least one cell, such as DARTS_V2.")
+    return {cell: _spec_of(cell) for cell in cells}
+
+
+def _spec_of(cell: str) -> NetworkSpec:
     """Return the ImageNet network of a cell: width 48, 14 cells, 224 px."""
     arch = resolve_arch(cell)
     if not (arch.cells and arch.cells.reduce):
@@ -112,9 +120,7 @@ def table(cell: str, result: dict[str, Any]) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(Parser(Settings, "kernel_cost.py", __doc__, words="CELL..."), argv)
-    specs = {cell: spec_of(cell) for cell in flags.pop("words")}
-    if not specs:
-        raise UsageError("Name at least one cell: kernel_cost.py DARTS_V2")
+    specs = specs_of(flags.pop("words"))
     settings, results = Settings(**flags), {}
     if settings.json:
         require_writable(Path(settings.json), "--json")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,22 @@ import torch
 import triton
 from torch import Tensor
 
-from models.genotype.arch import resolve_arch
+from benchmarks.kernel_cost import specs_of
 from models.kernels.compiling import aim_at, compile_all
 from models.kernels.fused import FusedNetwork
 from models.kernels.launching import Launch
 from models.networks import DartsNetwork
 from models.spec import NetworkSpec
+from runtime.exits import parse_flags, run_command
 from utils.machine import usable_cores
+from utils.options import Parser
 
 BATCHES = (2, 6)  # Their difference leaves out the buffers whose size is fixed.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """This benchmark has no flags."""
 
 
 def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
@@ -39,8 +47,8 @@ def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
     return sum(event.self_cpu_memory_usage for event in trace.events()) / 1e6
 
 
-def measure(arch: str, cache: Path) -> str:
-    network = DartsNetwork(NetworkSpec(name=arch, cells=resolve_arch(arch).cells))
+def measure(spec: NetworkSpec, cache: Path) -> str:
+    network = DartsNetwork(spec)
     fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[Launch]()
     images = torch.randn(BATCHES[1], 224, 224, 3).permute(0, 3, 1, 2)
     with torch.autocast("cpu"):
@@ -64,16 +72,22 @@ def measure(arch: str, cache: Path) -> str:
         for run in (lambda own: fused(own, None, []), network)
     )
     return (
-        f"{arch}: {len(launches)} launches of {len(kinds)} kinds; {len(compiled)} kernels compile "
+        f"{len(launches)} launches of {len(kinds)} kinds; {len(compiled)} kernels compile "
         f"in {cold:.0f} s of one core, and load in {warm:.1f} s with {missed} compiled again; "
         f"{own:.1f} MB kept for an image, against {plain:.1f}"
     )
 
 
-if __name__ == "__main__":
+def main(argv: list[str] | None = None) -> None:
+    flags = parse_flags(Parser(Settings, "kernel_start.py", __doc__, words="CELL..."), argv)
+    specs = specs_of(flags["words"])
     aim_at(90)
     print(f"Triton {triton.__version__}")
-    for name in sys.argv[1:]:
+    for cell, spec in specs.items():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TRITON_CACHE_DIR"] = folder
-            print(measure(name, Path(folder)), flush=True)
+            print(f"{cell}: {measure(spec, Path(folder))}", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

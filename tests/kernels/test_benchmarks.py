@@ -8,8 +8,9 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
+from benchmarks import kernel_cost, kernel_start
 from benchmarks.machine_code import parse_listing
-from tests.support import ROOT, run
+from tests.support import ROOT, refusal, run
 
 LISTING = """
   REG:40 STACK:8 SHARED:0
@@ -30,6 +31,17 @@ def test_a_listing_is_split_into_the_loop_and_the_rest():
     assert (code.registers, code.spilled_bytes) == (40, 8)
     assert code.looped == {"LDG.E.128": 1, "FFMA": 1, "BRA": 1}
     assert code.once == {"LDC": 1, "BRA": 1, "FFMA": 1, "EXIT": 1}
+
+
+@pytest.mark.parametrize("benchmark", [kernel_cost, kernel_start])
+def test_bad_arguments_are_refused_before_any_compiling(capsys, benchmark):
+    for words, cause in (
+        ([], "at least one cell"),
+        (["DARTS_V2", "NOPE"], "NOPE is neither a known cell"),
+        (["resnet18"], "not a DARTS cell"),
+        (["DARTS_V2", "--nope"], "--nope"),
+    ):
+        assert cause in refusal(capsys, benchmark.main, *words)
 
 
 @pytest.mark.slow
