@@ -48,12 +48,15 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     log.say("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
     for warning in machine.warnings:
         log.warn(warning)
-    if options.self_test:
+    if options.self_test or options.kernels == "fused":
         with on_every_rank(world):
             precision = choose_precision(options.precision, None, machine.device)
-            log.say(check_operations(with_every_operation(), machine.device, precision))
+            if options.self_test:
+                log.say(check_operations(with_every_operation(), machine.device, precision))
         spec = replace(with_every_operation(), image_size=64)
-        work = Work(spec=spec, batch=8, precision=precision, drop_path=True)
+        work = Work(
+            spec=spec, batch=8, precision=precision, drop_path=True, check=options.self_test
+        )
         choice = choose_kernels(
             options.kernels,
             work,

@@ -11,6 +11,7 @@ import torch
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
+import cli
 import train
 from exchange.world import World
 from models.kernels import launching
@@ -228,6 +229,13 @@ def test_auto_goes_on_with_one_warning_and_fused_refuses(photos, as_on_a_gpu, mo
     as_on_a_gpu.gpu = None
     assert "TRITON_INTERPRET=1" in refusal(capsys, train.main, *flags, "--kernels", "fused")
     assert not os.path.exists("runs")
+
+
+@interpreted
+def test_check_tries_kernels_that_were_asked_for_even_without_the_self_test(monkeypatch, capsys):
+    monkeypatch.setattr(choice, "INTERPRETED", False)
+    flags = ["check", "--kernels", "fused", "--no-self-test"]
+    assert "TRITON_INTERPRET=1" in refusal(capsys, cli.main, *flags)
 
 
 def losses(folder):
