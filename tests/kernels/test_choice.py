@@ -135,6 +135,14 @@ def test_a_recorded_success_skips_the_trial_for_the_same_gpu_and_work(as_on_a_gp
     assert makes_a_trial() and makes_a_trial()  # A loss is not recorded.
 
 
+def test_a_cache_that_cannot_be_written_gives_one_warning(as_on_a_gpu, passing, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", "file/cache")
+    found = choose(cache=KernelCache(None))
+    (warning,) = found.warnings
+    assert found.kernels == "fused" and "file/cache (Not a directory)" in warning
+
+
 @pytest.mark.parametrize(("kernel", "operand"), [("depthwise_backward", 4), ("pool_forward", 1)])
 def test_a_planted_wrong_kernel_is_caught(as_on_a_gpu, monkeypatch, kernel, operand):
     plant(monkeypatch, kernel, operand)

@@ -78,12 +78,23 @@ class KernelCache:
                     return _read(folder / f"trial-{key}.zip")
         return None
 
-    def save(self, key: str, success: Success) -> None:
+    def save(self, key: str, success: Success) -> str | None:
+        """Write a result to the first folder that takes it. Return a warning if none does."""
+        warning = None
         for folder in self._folders:
-            with suppress(OSError):
+            cause: object = "other users can write there"
+            try:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 if self._named or _is_private(folder):
-                    return _write(folder / f"trial-{key}.zip", success)
+                    _write(folder / f"trial-{key}.zip", success)
+                    return None
+            except OSError as error:
+                cause = error.strerror
+            warning = (
+                f"The compiled kernels cannot be saved in {folder} ({cause}), so the next start "
+                "repeats their trial. Set TRITON_CACHE_DIR to a folder that you can write to."
+            )
+        return warning
 
 
 def _read(path: Path) -> Success:

@@ -82,7 +82,7 @@ def choose_kernels(
         else:
             kernels = "fused" if outcome.fused_wins else "torch"
             about = _describe(outcome, work.check, time.perf_counter() - started)
-            return Choice(kernels, models, (f"Kernels: {kernels}{about}",))
+            return Choice(kernels, models, (f"Kernels: {kernels}{about}",), outcome.warnings)
     if asked == "fused":
         raise SharedError(f"--kernels fused cannot run: {obstacle}. Pass --kernels torch.")
     warning = f"Going on with torch's layers, since the fused kernels cannot be used: {obstacle}."

@@ -32,6 +32,7 @@ class TrialFailed(Exception):
 class Outcome:
     seconds: tuple[float, float] | None  # Of a fused pass and of torch's, on the slowest rank.
     cached: bool
+    warnings: tuple[str, ...] = ()  # Only rank 0 has any.
 
     @property
     def fused_wins(self) -> bool:
@@ -73,7 +74,7 @@ class SharedTrial:
         outcome = Outcome(slowest, cached)
         # A loss is not kept, since a GPU that was busy at that moment may have caused it.
         if cache and not cached and outcome.fused_wins:
-            self._save(cache, success)
+            return replace(outcome, warnings=self._save(cache, success))
         return outcome
 
     def _set_up(self, gpu: str) -> str:
@@ -94,16 +95,18 @@ class SharedTrial:
         complete = all(one and (one.seconds or not timed) for one in found.values())
         return self.world.broadcast(found if complete else {}).get(self.key)
 
-    def _save(self, cache: KernelCache, success: Success) -> None:
+    def _save(self, cache: KernelCache, success: Success) -> tuple[str, ...]:
+        """Have rank 0 save one result for each kind of machine. Return its warnings."""
         own = None
         if self.world.rank == self.peers[0]:
             with suppress(OSError):  # With nothing saved, the next start runs another trial.
                 own = replace(success, files=self.triton.files())
         collected = self.world.collect(own)
-        if self.world.leads:
-            for key, one in zip(self.keys, collected, strict=True):
-                if one:
-                    cache.save(key, one)
+        if not self.world.leads:
+            return ()
+        results = zip(self.keys, collected, strict=True)
+        warnings = {cache.save(key, one) for key, one in results if one}
+        return tuple(warning for warning in warnings if warning)
 
     @contextmanager
     def _runner(self, insist: bool) -> Iterator[Runner]:
