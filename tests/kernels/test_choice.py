@@ -259,7 +259,7 @@ def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(two_ranks, pho
     commands += [[*fused, "--max-steps", 3], [*flags, "--save", "fused"]]
     ends, output = two_ranks(commands)
     assert ends == [None] * 4 and output.count("Kernels: fused, checked") == 2
-    assert output.count("(in an earlier trial)") == 1
+    assert output.count("(in an earlier trial)") == output.count("Trying the fused kernels") == 1
     assert losses("fused") == pytest.approx(losses("plain"), abs=1e-4) and len(losses("plain")) == 4
     found, expected = (checkpoint(name)["state_dict"] for name in ("fused", "plain"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

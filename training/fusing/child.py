@@ -135,6 +135,8 @@ class ChildProcess:
             self._process.wait(_KILL_SECONDS)
         code = self._process.returncode
         how = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
+        if code == -signal.SIGKILL:
+            how = f"{how}, perhaps for lack of host memory"
         self._output.seek(0)
         lines = self._output.read().decode(errors="replace").strip().splitlines()
         last_words = f'; its last output was "{textwrap.shorten(lines[-1], 200)}"' if lines else ""

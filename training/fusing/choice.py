@@ -84,7 +84,7 @@ def choose_kernels(
             about = _describe(outcome, work.check, time.perf_counter() - started)
             return Choice(kernels, models, (f"Kernels: {kernels}{about}",), outcome.warnings)
     if asked == "fused":
-        raise SharedError(f"--kernels fused cannot run: {obstacle}. Pass --kernels torch.")
+        raise SharedError(f"The fused kernels cannot be used: {obstacle}. Pass --kernels torch.")
     warning = f"Going on with torch's layers, since the fused kernels cannot be used: {obstacle}."
     return Choice("auto", lines=("Kernels: torch",), warnings=(warning,))
 

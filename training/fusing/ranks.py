@@ -12,6 +12,7 @@ import torch
 from exchange.world import World
 from models.kernels.compiling import cause_of
 from models.kernels.tiles import INTERPRETED, TUNED, Tiles
+from runfolder.log import Log
 from runtime.machine import ranks_sharing_cores
 from training.fusing.cache import KernelCache, Success, trial_key
 from training.fusing.child import ChildProcess, InProcess, Reply
@@ -66,6 +67,7 @@ class SharedTrial:
         cached = success is not None
         self._together(lambda: self._set_up_triton(success))
         if success is None:
+            Log(self.world.leads).say("Trying the fused kernels, which can take a few minutes.")
             with self._runner(insist) as runner:
                 success = self._try(runner, timed)
         TUNED.update(success.tiles)
