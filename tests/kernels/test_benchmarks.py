@@ -10,6 +10,7 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 
 from benchmarks import kernel_cost, kernel_start
 from benchmarks.machine_code import parse_listing
+from runtime.exits import run_command
 from tests.support import ROOT, refusal, run
 
 LISTING = """
@@ -35,13 +36,16 @@ def test_a_listing_is_split_into_the_loop_and_the_rest():
 
 @pytest.mark.parametrize("benchmark", [kernel_cost, kernel_start])
 def test_bad_arguments_are_refused_before_any_compiling(capsys, benchmark):
+    def main(argv):
+        return run_command(lambda: benchmark.main(argv))
+
     for words, cause in (
         ([], "at least one cell"),
         (["DARTS_V2", "NOPE"], "NOPE is neither a known cell"),
         (["resnet18"], "not a DARTS cell"),
         (["DARTS_V2", "--nope"], "--nope"),
     ):
-        assert cause in refusal(capsys, benchmark.main, *words)
+        assert cause in refusal(capsys, main, *words)
 
 
 @pytest.mark.slow
