@@ -15,6 +15,9 @@ fi
 ruff check .
 ruff format --check .
 lint-imports
+# Where PYTHONDONTWRITEBYTECODE is set, every launched rank would compile the source again.
+python -m compileall -q ./*.py config exchange inference loaders models nas runfolder runtime \
+    tools training utils
 mypy &
 types=$!
 # Most tests use one core, or wait. A GPU is best left to one process.
