@@ -156,6 +156,7 @@ def stop_and_resume(ranks, photos, cases, epochs):
     return output
 
 
+@pytest.mark.slow
 def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
     cases = [
         ("sync", "change", "median", "--change-window 2 --change-alpha 0.1 --faulty 1"),

@@ -152,6 +152,7 @@ def test_a_planted_wrong_kernel_is_caught(as_on_a_gpu, monkeypatch, kernel, oper
     assert "in cell 0" in warning and "off torch's" in warning
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_wrong_only_at_an_early_image_size_is_caught(as_on_a_gpu, monkeypatch):
     plant(monkeypatch, "pool_forward", 1, height=12)
     assert "off torch's" in choose(work=replace(WORK, smaller_sizes=(12,))).warnings[0]

@@ -22,7 +22,7 @@ def as_for_a_gpu(no_trace_of_earlier_trials, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles(capability):
     launches = launches_of(spec_of(CELL, layers=2, init_channels=8, variant="pool_bn"))
     kinds = {(x.kernel.__name__, x.fixed.get("K"), x.fixed.get("S")): x for x in launches}

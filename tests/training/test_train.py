@@ -261,6 +261,7 @@ def test_a_terminal_gets_a_bar_whose_main_figures_fit_80_columns(photos, capsys,
     assert any(re.match(r"epoch 1/1 100%\|█{10}\| ETA .*top-1 .* images/s", bar) for bar in bars)
 
 
+@pytest.mark.slow
 def test_compile_falls_back_without_a_compiler(photos):
     flags = [*TINY, "--data", photos, "--max-steps", 2, "--layers", 1]
     train_here(*flags, "--save", "plain")
