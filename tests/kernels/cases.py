@@ -4,6 +4,7 @@ import copy
 import random
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from models.build import build_network
 from models.genotype.wiring import Cells, Wiring
@@ -67,12 +68,31 @@ def results(network, forward, images, keep):
     return {"logits": outputs.detach(), **statistics, **dict(zip(trained, found, strict=True))}
 
 
+def meets_a_kink(reference, images, keep):
+    """Whether a ReLU's input is so near 0 that fp32's rounding decides its gradient."""
+    near = []
+
+    class WatchRelus(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), named=None):
+            if function.overloadpacket in (torch.ops.aten.relu, torch.ops.aten.relu_):
+                near.append(((arguments[0] != 0) & (arguments[0].abs() < 3e-7)).any())
+            return function(*arguments, **named or {})
+
+    network, images = copy.deepcopy(reference), images.double()
+    with WatchRelus():
+        network(images, keep)
+    return any(near)
+
+
 def assert_like_float64(network, fused, images=None, drop_path=True, tolerance=2e-4):
     side, reference = network.spec.image_size, copy.deepcopy(network).double()
-    if images is None:
+    drawn = images is None
+    if drawn:
         images = torch.randn(3, side, side + 1, 3, device=DEVICE).permute(0, 3, 1, 2)
     keep = (torch.rand(network.edges, len(images), device=DEVICE) > 0.2) / 0.8
     keep, reference.recompute = keep if drop_path else None, False
+    while drawn and meets_a_kink(reference, images, keep):
+        images = torch.randn_like(images)
     plain = results(copied := copy.deepcopy(reference).float(), copied, images, keep)
     expected = results(reference, reference, images.double(), keep)
     found = results(network, fused, images, keep)
