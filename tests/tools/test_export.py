@@ -2,6 +2,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import infer
@@ -15,6 +16,7 @@ EDGES = [(name, i % 2) for i, name in enumerate([*NAMES, "sep_conv_3x3"])]
 EVERY_OPERATION = str({"normal": EDGES, "reduce": EDGES})
 
 
+@pytest.mark.slow
 def test_exports_work_without_hvdarts(trained, photos, capsys):
     flags = ["--arch", EVERY_OPERATION, "--variant", "pool_bn", "--image-size", 40, "--epochs", 1]
     train_here(*TINY, "--data", photos, *flags, "--save", "run")
