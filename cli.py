@@ -2,7 +2,6 @@
 """The installed `hvdarts COMMAND`."""
 
 import importlib
-import os
 import sys
 
 COMMANDS = {
@@ -23,10 +22,8 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if words and words[0] in COMMANDS:
-        # As when running a script: our `utils` and `models` come before anyone else's.
-        sys.path.insert(0, os.path.dirname(os.path.realpath(__file__)))
         sys.argv[0] = f"hvdarts {words[0]}"
-        return importlib.import_module(COMMANDS[words[0]][0]).main(words[1:])
+        return importlib.import_module(f"hvdarts.{COMMANDS[words[0]][0]}").main(words[1:])
     if words and words[0] not in ("-h", "--help"):
         print(f"error: Unknown command {words[0]!r}. Use: {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2

@@ -8,10 +8,10 @@ import os
 import sys
 from dataclasses import replace
 
-from inference.options import RETIRED, InferOptions
-from runtime.exits import SharedError, parse_flags, run_command
-from runtime.watchdog import Watchdog
-from utils.options import Parser
+from hvdarts.inference.options import RETIRED, InferOptions
+from hvdarts.runtime.exits import SharedError, parse_flags, run_command
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.utils.options import Parser
 
 
 def check_task(options: InferOptions, images: list[str]) -> None:
@@ -33,13 +33,13 @@ def check_task(options: InferOptions, images: list[str]) -> None:
 
 def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     # Imported here because torch takes seconds to load, and --help should not.
-    from exchange.joining import join_world
-    from inference.predicting import predict
-    from inference.scoring import score
-    from inference.session import Session, read_for_inference
-    from runfolder.log import Log
-    from runtime.machine import claim_machine
-    from runtime.together import from_rank_0
+    from hvdarts.exchange.joining import join_world
+    from hvdarts.inference.predicting import predict
+    from hvdarts.inference.scoring import score
+    from hvdarts.inference.session import Session, read_for_inference
+    from hvdarts.runfolder.log import Log
+    from hvdarts.runtime.machine import claim_machine
+    from hvdarts.runtime.together import from_rank_0
 
     world = join_world(*watchdog.limits)
     trained = from_rank_0(world, lambda: read_for_inference(options))

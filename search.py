@@ -16,24 +16,24 @@ The defaults below are those of the default recipe, darts.
 
 import sys
 
-from config.recipes import read_recipe
-from config.request import Layer, read_request
-from nas.methods import DRAWN
-from nas.options import RETIRED, SearchOptions
-from runtime.watchdog import Watchdog, run_watched
-from utils.options import Parser, group
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import Layer, read_request
+from hvdarts.nas.methods import DRAWN
+from hvdarts.nas.options import RETIRED, SearchOptions
+from hvdarts.runtime.watchdog import Watchdog, run_watched
+from hvdarts.utils.options import Parser, group
 
 
 def search(flags: Layer, watchdog: Watchdog) -> None:
     # Imported here because torch takes seconds to load, and --help should not.
-    from exchange.joining import join_world
-    from nas.control import Draw
-    from nas.opening import SearchOpening
-    from nas.task import Search
-    from runtime.together import from_rank_0, on_every_rank
-    from training.dry_run import dry_run
-    from training.start.prepare import prepare
-    from training.trainer import Trainer
+    from hvdarts.exchange.joining import join_world
+    from hvdarts.nas.control import Draw
+    from hvdarts.nas.opening import SearchOpening
+    from hvdarts.nas.task import Search
+    from hvdarts.runtime.together import from_rank_0, on_every_rank
+    from hvdarts.training.dry_run import dry_run
+    from hvdarts.training.start.prepare import prepare
+    from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
     request = from_rank_0(world, lambda: read_request(flags, SearchOptions))

@@ -15,28 +15,28 @@ A first run needs only these:
 import sys
 from functools import partial
 
-from config.options import RETIRED, Options, ResolvedTraining
-from config.request import Layer, read_request
-from exchange.options import ExchangeOptions
-from runtime.watchdog import Watchdog, run_watched
-from utils.options import Parser, group
+from hvdarts.config.options import RETIRED, Options, ResolvedTraining
+from hvdarts.config.request import Layer, read_request
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.runtime.watchdog import Watchdog, run_watched
+from hvdarts.utils.options import Parser, group
 
 
 def train(flags: Layer, watchdog: Watchdog) -> None:
     # Imported here because torch takes seconds to load, and --help should not.
-    from exchange.joining import join_world
-    from inference.loss import SmoothedCrossEntropy
-    from models.build import initial_network
-    from runtime.together import from_rank_0, on_every_rank
-    from training.classification import Classification
-    from training.data import TrainingData
-    from training.dry_run import dry_run
-    from training.final_score import score_test_split
-    from training.optimizer import distributed_optimizer
-    from training.schedules import Schedule
-    from training.start.opening import Opening
-    from training.start.prepare import prepare
-    from training.trainer import Trainer
+    from hvdarts.exchange.joining import join_world
+    from hvdarts.inference.loss import SmoothedCrossEntropy
+    from hvdarts.models.build import initial_network
+    from hvdarts.runtime.together import from_rank_0, on_every_rank
+    from hvdarts.training.classification import Classification
+    from hvdarts.training.data import TrainingData
+    from hvdarts.training.dry_run import dry_run
+    from hvdarts.training.final_score import score_test_split
+    from hvdarts.training.optimizer import distributed_optimizer
+    from hvdarts.training.schedules import Schedule
+    from hvdarts.training.start.opening import Opening
+    from hvdarts.training.start.prepare import prepare
+    from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
     request = from_rank_0(world, lambda: read_request(flags))

@@ -15,14 +15,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 
-from benchmarks.launching import ROOT, horovodrun, json_rows, print_table, processor
-from benchmarks.link import measure_link
-from loaders.files.decode import decode
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import SAMPLE, DataPaths
-from runtime.exits import parse_flags, run_command
-from utils.files import write_result
-from utils.options import Parser, option
+from hvdarts.benchmarks.launching import ROOT, horovodrun, json_rows, print_table, processor
+from hvdarts.benchmarks.link import measure_link
+from hvdarts.loaders.files.decode import decode
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.utils.files import write_result
+from hvdarts.utils.options import Parser, option
 
 Table = dict[str, dict[str, Any]]
 PARTS = ("methods", "faults", "straggler", "link")

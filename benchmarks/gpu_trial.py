@@ -24,11 +24,11 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.launching import on_ranks, python
-from runtime.exits import parse_flags, run_command
-from utils.errors import UsageError
-from utils.files import require_writable, write_result
-from utils.options import Parser, option
+from hvdarts.benchmarks.launching import on_ranks, python
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import require_writable, write_result
+from hvdarts.utils.options import Parser, option
 
 MOST_SECONDS = 470
 LEAST_TOP1 = 50  # After one epoch of the demo, where chance is 10%.

@@ -23,19 +23,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 from tabulate import tabulate
 
-from benchmarks.machine_code import CompiledLaunch
-from models.genotype.arch import resolve_arch
-from models.kernels.compiling import aim_at, compile_all
-from models.kernels.fused import FusedNetwork
-from models.kernels.launching import Launch
-from models.networks import DartsNetwork
-from models.spec import NetworkSpec
-from runtime.exits import parse_flags, run_command
-from training.fusing.tuning import PROGRAMS
-from utils.errors import UsageError
-from utils.files import require_writable, write_result
-from utils.machine import usable_cores
-from utils.options import Parser, option
+from hvdarts.benchmarks.machine_code import CompiledLaunch
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.kernels.compiling import aim_at, compile_all
+from hvdarts.models.kernels.fused import FusedNetwork
+from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.networks import DartsNetwork
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.training.fusing.tuning import PROGRAMS
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import require_writable, write_result
+from hvdarts.utils.machine import usable_cores
+from hvdarts.utils.options import Parser, option
 
 CAPABILITY, BATCH = 90, 128
 

@@ -18,15 +18,15 @@ import torch
 import triton
 from torch import Tensor
 
-from benchmarks.kernel_cost import specs_of
-from models.kernels.compiling import aim_at, compile_all
-from models.kernels.fused import FusedNetwork
-from models.kernels.launching import Launch
-from models.networks import DartsNetwork
-from models.spec import NetworkSpec
-from runtime.exits import parse_flags, run_command
-from utils.machine import usable_cores
-from utils.options import Parser
+from hvdarts.benchmarks.kernel_cost import specs_of
+from hvdarts.models.kernels.compiling import aim_at, compile_all
+from hvdarts.models.kernels.fused import FusedNetwork
+from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.networks import DartsNetwork
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.utils.machine import usable_cores
+from hvdarts.utils.options import Parser
 
 BATCHES = (2, 6)  # Their difference leaves out the buffers whose size is fixed.
 

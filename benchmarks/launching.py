@@ -12,8 +12,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from utils.errors import UsageError
-from utils.machine import usable_cores
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.machine import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 HAS_HOROVOD = importlib.util.find_spec("horovod") is not None

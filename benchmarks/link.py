@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 
-from benchmarks.launching import ONE_THREAD, horovodrun, python
-from utils.errors import UsageError
+from hvdarts.benchmarks.launching import ONE_THREAD, horovodrun, python
+from hvdarts.utils.errors import UsageError
 
 MEGABITS = (10_000, 1000, 200)
 METHODS: dict[str, dict[str, Any]] = {
@@ -37,8 +37,8 @@ METHODS: dict[str, dict[str, Any]] = {
 
 def _step_times(limits: list[int], interface: str) -> None:
     """One rank's part. Prints each method's seconds for a step at each limit, and its bytes."""
-    from benchmarks.ours import make_task, stepper
-    from exchange.joining import join_world
+    from hvdarts.benchmarks.ours import make_task, stepper
+    from hvdarts.exchange.joining import join_world
 
     world, found = join_world(), {}
     for name, flags in METHODS.items():

@@ -11,14 +11,14 @@ import torch
 from torch.utils.data import default_collate
 from torchvision.datasets import ImageFolder
 
-from benchmarks import plain
-from benchmarks.timing import Contender
-from loaders.batches.augment import Augmenter
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.batches.worker import BatchMaker, Order
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths
-from utils.machine import keep_freed_memory
+from hvdarts.benchmarks import plain
+from hvdarts.benchmarks.timing import Contender
+from hvdarts.loaders.batches.augment import Augmenter
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.batches.worker import BatchMaker, Order
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.utils.machine import keep_freed_memory
 
 BATCH = 32
 

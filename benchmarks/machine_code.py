@@ -11,9 +11,9 @@ from typing import Any
 
 import triton
 
-from models.kernels.compiling import compile_job
-from models.kernels.launching import Launch
-from models.kernels.tiles import Tiles
+from hvdarts.models.kernels.compiling import compile_job
+from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.kernels.tiles import Tiles
 
 # A rough model of an H100 SXM. It only ranks a launch's tiles, as tuning does on a real GPU.
 MULTIPROCESSORS, SHARED_BYTES, BYTES_PER_CYCLE = 132, 233_472, 2.8e6 / 1755

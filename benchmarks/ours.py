@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import ResolvedTraining
-from config.request import Request
-from exchange.base import Place, Votes
-from exchange.world import World
-from inference.loss import SmoothedCrossEntropy
-from loaders.batches.feed import Feed
-from loaders.batches.sampler import Step
-from loaders.files.source import ArrayStore, Dataset, Names, Source
-from models.build import initial_network
-from runtime.machine import claim_machine
-from runtime.precision import choose_precision
-from training.classification import Classification
-from training.data import Ready, TrainingData
-from training.fusing.cache import KernelCache
-from training.fusing.choice import choose_kernels
-from training.fusing.trial import Work
-from training.optimizer import distributed_optimizer
-from training.schedules import Schedule
-from training.start.fresh import fresh
-from training.task import Turn
-from utils.options import group
+from hvdarts.config.options import ResolvedTraining
+from hvdarts.config.request import Request
+from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.world import World
+from hvdarts.inference.loss import SmoothedCrossEntropy
+from hvdarts.loaders.batches.feed import Feed
+from hvdarts.loaders.batches.sampler import Step
+from hvdarts.loaders.files.source import ArrayStore, Dataset, Names, Source
+from hvdarts.models.build import initial_network
+from hvdarts.runtime.machine import claim_machine
+from hvdarts.runtime.precision import choose_precision
+from hvdarts.training.classification import Classification
+from hvdarts.training.data import Ready, TrainingData
+from hvdarts.training.fusing.cache import KernelCache
+from hvdarts.training.fusing.choice import choose_kernels
+from hvdarts.training.fusing.trial import Work
+from hvdarts.training.optimizer import distributed_optimizer
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.start.fresh import fresh
+from hvdarts.training.task import Turn
+from hvdarts.utils.options import group
 
 
 def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -> Classification:

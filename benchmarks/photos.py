@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from loaders.files.decode import decode
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths
+from hvdarts.loaders.files.decode import decode
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths
 
 SIZE, BYTES = (500, 375), 110_000
 

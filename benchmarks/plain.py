@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import datasets, transforms
 
-from models.genotype.wiring import Cells, Wiring
-from models.photos import IMAGENET_MEAN, IMAGENET_STD
+from hvdarts.models.genotype.wiring import Cells, Wiring
+from hvdarts.models.photos import IMAGENET_MEAN, IMAGENET_STD
 
 JITTER = (0.4, 0.4, 0.4, 0.2)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas.supernet.spec import SupernetSpec
+from hvdarts.nas.supernet.spec import SupernetSpec
 
 Own = Mapping[str, Callable[[int, int, bool], nn.Module]]  # From channels, stride and `affine`.
 

@@ -22,15 +22,15 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 
 import torch
 
-from benchmarks import loading, search, steps
-from benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor, torchrun
-from benchmarks.photos import write_photos
-from benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
-from runtime.exits import parse_flags, run_command
-from tools.pack import PackOptions, pack
-from utils.files import write_result
-from utils.machine import usable_cores
-from utils.options import Parser, option
+from hvdarts.benchmarks import loading, search, steps
+from hvdarts.benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor, torchrun
+from hvdarts.benchmarks.photos import write_photos
+from hvdarts.benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.tools.pack import PackOptions, pack
+from hvdarts.utils.files import write_result
+from hvdarts.utils.machine import usable_cores
+from hvdarts.utils.options import Parser, option
 
 ARCH = "DARTS_V2"
 CONTENDERS = ROOT / "benchmarks/ranks/contenders.py"

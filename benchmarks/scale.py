@@ -19,11 +19,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import psutil
 from PIL import Image
 
-from benchmarks.launching import ONE_THREAD, ROOT, print_table, processor, python
-from runtime.exits import parse_flags, run_command
-from utils.errors import UsageError
-from utils.files import write_result
-from utils.options import Parser, option
+from hvdarts.benchmarks.launching import ONE_THREAD, ROOT, print_table, processor, python
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import write_result
+from hvdarts.utils.options import Parser, option
 
 CLASSES = 1000
 # So little network that the files are what is measured.

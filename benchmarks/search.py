@@ -11,26 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.plain_supernet import PlainSupernet
-from benchmarks.steps import _bytes_saved
-from benchmarks.timing import Contender
-from config.request import Request
-from config.resolve import DataTraits, resolve
-from exchange.base import Votes
-from exchange.optimizer import Rates
-from exchange.world import World
-from models.kernels.dense_maps import dense
-from models.spec import NetworkSpec
-from nas.learning.learner import Learner
-from nas.learning.stages import Stages, pruned
-from nas.options import ResolvedSearch, SearchOptions
-from nas.spaces.rules import random_scores
-from nas.spaces.space import Space
-from nas.supernet.network import Supernet
-from nas.supernet.spec import SupernetSpec
-from training.data import Ready
-from training.optimizer import distributed_optimizer
-from utils.machine import keep_freed_memory
+from hvdarts.benchmarks.plain_supernet import PlainSupernet
+from hvdarts.benchmarks.steps import _bytes_saved
+from hvdarts.benchmarks.timing import Contender
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.exchange.base import Votes
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.world import World
+from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.learning.stages import Stages, pruned
+from hvdarts.nas.options import ResolvedSearch, SearchOptions
+from hvdarts.nas.spaces.rules import random_scores
+from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.training.data import Ready
+from hvdarts.training.optimizer import distributed_optimizer
+from hvdarts.utils.machine import keep_freed_memory
 
 SPEC = SupernetSpec()
 RATE, ARCHITECTURE_RATE = 0.025, 3e-4

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import ours, plain
-from models.cost import measure_cost
-from models.folding import fold
-from models.genotype.arch import resolve_arch
-from runtime.machine import exact_fp32
+from hvdarts.benchmarks import ours, plain
+from hvdarts.models.cost import measure_cost
+from hvdarts.models.folding import fold
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.runtime.machine import exact_fp32
 
 
 def plain_network(arch: str, device: torch.device) -> plain.PlainNetwork:
@@ -85,7 +85,7 @@ def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], f
 
 
 def onnx_inference(arch: str, batch: int) -> Callable[[], float]:
-    from tools.export import onnx_session, write_onnx
+    from hvdarts.tools.export import onnx_session, write_onnx
 
     network = ours.make_task(arch, batch, cuda=False).network
     images = ours.random_batch(batch, 224, torch.device("cpu"))[0].numpy()

@@ -3,14 +3,14 @@
 import math
 from dataclasses import asdict
 
-from config.options import Resolved
-from config.papers import DATA
-from config.request import Request
-from config.resolve import DataTraits, resolve
-from config.resuming import MAY_CHANGE
-from exchange.options import ExchangeOptions
-from exchange.rules import method_flags
-from utils.options import flag_name, group, shown
+from hvdarts.config.options import Resolved
+from hvdarts.config.papers import DATA
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.config.resuming import MAY_CHANGE
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import method_flags
+from hvdarts.utils.options import flag_name, group, shown
 
 _BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
 

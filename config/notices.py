@@ -1,8 +1,8 @@
 """Where flags pasted from another script mean something else here, and the flags that don't."""
 
-from config.options import Options, Resolved
-from config.recipes import read_recipe
-from config.request import Request
+from hvdarts.config.options import Options, Resolved
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import Request
 
 MSR_SCRIPT_EPOCHS = 290
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from config.papers import PUBLISHED, Published, Superseded
-from exchange.options import ExchangeOptions
-from utils.errors import UsageError
-from utils.options import option
+from hvdarts.config.papers import PUBLISHED, Published, Superseded
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import option
 
 RECIPES = (
     "msr-darts",

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from config.options import Options, SharedOptions
-from config.recipes import read_recipe
-from utils.errors import UsageError
-from utils.options import read_toml
+from hvdarts.config.options import Options, SharedOptions
+from hvdarts.config.recipes import read_recipe
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import read_toml
 
 Layer = dict[str, Any]
 # These describe one launch or place one run, so a config file never passes them on.

@@ -4,14 +4,14 @@ import re
 import string
 from dataclasses import dataclass, replace
 
-from config.options import AidOptions, Resolved
-from config.recipes import read_recipe
-from config.request import Layer, Request
-from exchange.options import ExchangeOptions
-from exchange.rules import NAMES, check_method, method_flags, shares_each_step
-from utils.durations import parse_duration
-from utils.errors import UsageError, require_extra
-from utils.options import flag_name, group
+from hvdarts.config.options import AidOptions, Resolved
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import Layer, Request
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import NAMES, check_method, method_flags, shares_each_step
+from hvdarts.utils.durations import parse_duration
+from hvdarts.utils.errors import UsageError, require_extra
+from hvdarts.utils.options import flag_name, group
 
 PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
 LARGEST_CIFAR_INPUT = 64

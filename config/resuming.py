@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, fields, replace
 
-from config.options import (
+from hvdarts.config.options import (
     AidOptions,
     DataOptions,
     KernelOptions,
@@ -10,11 +10,11 @@ from config.options import (
     OperatingOptions,
     Resolved,
 )
-from config.request import NOT_INHERITED, Layer, Request
-from config.resolve import DataTraits, check_options, resolve
-from exchange.rules import NAMES as EXCHANGE_OPTIONS
-from utils.errors import UsageError
-from utils.options import flag_name, group, shown
+from hvdarts.config.request import NOT_INHERITED, Layer, Request
+from hvdarts.config.resolve import DataTraits, check_options, resolve
+from hvdarts.exchange.rules import NAMES as EXCHANGE_OPTIONS
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import flag_name, group, shown
 
 _DATA_PATHS = ("data", "train_dir", "val_dir", "val_labels")
 MAY_CHANGE = frozenset(

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from exchange.world import World
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.world import World
 
 
 class Votes(NamedTuple):

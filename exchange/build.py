@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from exchange.base import Exchange
-from exchange.flat import FlatNetwork
-from exchange.optimizer import OptimizerSettings
-from exchange.options import ExchangeOptions
-from exchange.rules import stragglers
-from exchange.sync import AllReduce
-from exchange.world import World
+from hvdarts.exchange.base import Exchange
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.optimizer import OptimizerSettings
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import stragglers
+from hvdarts.exchange.sync import AllReduce
+from hvdarts.exchange.world import World
 
 
 def build_exchange(
@@ -27,7 +27,7 @@ def build_exchange(
         fp16 = options.codec == "fp16"
         return AllReduce(world, flat, settings, loss_scaling, fp16=fp16, predivide=predivide)
 
-    from exchange.methods import base, gauge, local, measured, server, stepwise
+    from hvdarts.exchange.methods import base, gauge, local, measured, server, stepwise
 
     slowdown = stragglers(options, options.workers_among(world.size)).get(world.rank, 1.0)
     timer = gauge.Gauge(world, flat.weights.device, slowdown)

@@ -7,7 +7,7 @@ import horovod.torch as hvd
 import torch
 from torch import Tensor
 
-from exchange.horovod_world import HorovodWorld, collective, rest_until_done
+from hvdarts.exchange.horovod_world import HorovodWorld, collective, rest_until_done
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from exchange import slurm
-from exchange.launcher import launched_tasks
-from exchange.world import Pending, World
-from utils.errors import RankLost, UsageError
+from hvdarts.exchange import slurm
+from hvdarts.exchange.launcher import launched_tasks
+from hvdarts.exchange.world import Pending, World
+from hvdarts.utils.errors import RankLost, UsageError
 
 try:
     import horovod.torch as hvd

@@ -3,7 +3,7 @@
 import os
 import threading
 
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 # Each launcher's variables for the number of tasks and this task's rank.
 _LAUNCHERS = (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from exchange.flat import FlatNetwork
+from hvdarts.exchange.flat import FlatNetwork
 
 
 @dataclass(frozen=True, kw_only=True)

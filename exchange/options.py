@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from utils.options import option
+from hvdarts.utils.options import option
 
 _BY_EPOCH = {"by_epoch": True, "metavar": "[EPOCH:]X"}
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 from typing import Any
 
-from exchange.options import ExchangeOptions
-from utils.errors import UsageError
-from utils.options import flag_name, shown
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import flag_name, shown
 
 NAMES = tuple(field.name for field in fields(ExchangeOptions))
 MOST_SLOWDOWN = 1000

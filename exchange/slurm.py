@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 
 def tasks_per_node(text: str) -> list[int]:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from exchange.base import Exchange, Outcome, Place, Votes
-from exchange.flat import FlatNetwork
-from exchange.optimizer import OptimizerSettings, Rates
-from exchange.torch_world import TorchWorld
-from exchange.world import Pending, World
+from hvdarts.exchange.base import Exchange, Outcome, Place, Votes
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.torch_world import TorchWorld
+from hvdarts.exchange.world import Pending, World
 
 
 class AllReduce(Exchange):
@@ -32,7 +32,7 @@ class AllReduce(Exchange):
             average = world.average_in_place
             self._average_gradients = partial(average, flat.gradient, fp16, predivide)
         elif world.launched:
-            from exchange.horovod_optimizer import HorovodOptimizer
+            from hvdarts.exchange.horovod_optimizer import HorovodOptimizer
 
             horovod = HorovodOptimizer(cast(Any, world), self.optimizer.inner, fp16, predivide)
             self.optimizer.inner, self.optimizer.update = horovod.inner, horovod.step

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from exchange import slurm
-from exchange.launcher import under_torchrun
-from exchange.world import Pending, World
-from utils.errors import RankLost, UsageError, first_line
+from hvdarts.exchange import slurm
+from hvdarts.exchange.launcher import under_torchrun
+from hvdarts.exchange.world import Pending, World
+from hvdarts.utils.errors import RankLost, UsageError, first_line
 
 T = TypeVar("T")
 POLL_SECONDS, PROBE_SECONDS, PROBE_TAG = 0.02, 2, 1

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from exchange.world import World
-from inference.loss import Outputs, figures, summed_loss
-from loaders.batches.augment import Augmenter
-from loaders.batches.loader import Loader
-from loaders.batches.sampler import evaluation_rounds
-from loaders.batches.worker import DAMAGED, Order
-from runfolder.damage import DamageLedger
-from runfolder.progress import balanced_words
-from runtime.machine import exact_fp32
+from hvdarts.exchange.world import World
+from hvdarts.inference.loss import Outputs, figures, summed_loss
+from hvdarts.loaders.batches.augment import Augmenter
+from hvdarts.loaders.batches.loader import Loader
+from hvdarts.loaders.batches.sampler import evaluation_rounds
+from hvdarts.loaders.batches.worker import DAMAGED, Order
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.progress import balanced_words
+from hvdarts.runtime.machine import exact_fp32
 
 AfterRound = Callable[[int, int], bool]  # Gets the rounds done and in all; True asks to stop.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from loaders.batches.worker import DAMAGED
+from hvdarts.loaders.batches.worker import DAMAGED
 
 Outputs = tuple[Tensor, Tensor | None]  # The logits, and the auxiliary head's.
 

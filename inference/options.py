@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from config.options import DataOptions, MachineOptions
-from utils.options import option
+from hvdarts.config.options import DataOptions, MachineOptions
+from hvdarts.utils.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference import writers
-from inference.session import Session
-from loaders.batches.sampler import evaluation_rounds
-from loaders.batches.worker import Batch, Order
-from loaders.files.index import Index
-from loaders.files.listing import images_below
-from loaders.files.source import FileStore, Names, Source
-from loaders.labels.tables import numbered_lines
-from models.networks import Network
-from runtime.machine import exact_fp32
-from runtime.together import from_rank_0, on_every_rank
-from utils.errors import UsageError
-from utils.files import replacing, writing
-from utils.text import encoded_as
+from hvdarts.inference import writers
+from hvdarts.inference.session import Session
+from hvdarts.loaders.batches.sampler import evaluation_rounds
+from hvdarts.loaders.batches.worker import Batch, Order
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.listing import images_below
+from hvdarts.loaders.files.source import FileStore, Names, Source
+from hvdarts.loaders.labels.tables import numbered_lines
+from hvdarts.models.networks import Network
+from hvdarts.runtime.machine import exact_fp32
+from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import replacing, writing
+from hvdarts.utils.text import encoded_as
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 

@@ -12,24 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.evaluation import AfterRound, Evaluator, Score, doubt_about
-from inference.session import Session
-from loaders.batches.worker import DAMAGED
-from loaders.files.index import Index
-from loaders.files.source import SPLIT_NAMES, Dataset, Source
-from loaders.labels.classes import match_classes
-from loaders.labels.outputs import describe_outputs, match_outputs
-from loaders.sets.finding import DataPaths, other_readings
-from loaders.sets.scored import Scored, open_split
-from loaders.sets.subsets import choose_classes, of_classes
-from models.provenance import BY_RANK
-from runfolder.damage import DamageLedger
-from runtime.exits import SharedError
-from runtime.shared_data import data_paths, open_everywhere, require_same
-from runtime.together import from_rank_0, on_every_rank
-from utils.errors import UsageError
-from utils.files import write_result
-from utils.options import flag_name, shown
+from hvdarts.inference.evaluation import AfterRound, Evaluator, Score, doubt_about
+from hvdarts.inference.session import Session
+from hvdarts.loaders.batches.worker import DAMAGED
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, Source
+from hvdarts.loaders.labels.classes import match_classes
+from hvdarts.loaders.labels.outputs import describe_outputs, match_outputs
+from hvdarts.loaders.sets.finding import DataPaths, other_readings
+from hvdarts.loaders.sets.scored import Scored, open_split
+from hvdarts.loaders.sets.subsets import choose_classes, of_classes
+from hvdarts.models.provenance import BY_RANK
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.shared_data import data_paths, open_everywhere, require_same
+from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import write_result
+from hvdarts.utils.options import flag_name, shown
 
 MOST_PAIRS = 10
 

@@ -4,22 +4,22 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from exchange.world import World
-from inference.options import InferOptions
-from inference.trained import Trained, read_trained
-from loaders.batches.augment import Augmenter
-from loaders.batches.loader import Loader
-from loaders.batches.settings import Augmentation
-from loaders.batches.worker import BatchMaker
-from loaders.files.source import Source
-from models.folding import fold
-from models.networks import Network
-from runfolder.log import Log
-from runfolder.ownership import require_output
-from runtime.checks import check_shared_memory
-from runtime.machine import Machine
-from runtime.watchdog import Watchdog
-from utils.errors import UsageError
+from hvdarts.exchange.world import World
+from hvdarts.inference.options import InferOptions
+from hvdarts.inference.trained import Trained, read_trained
+from hvdarts.loaders.batches.augment import Augmenter
+from hvdarts.loaders.batches.loader import Loader
+from hvdarts.loaders.batches.settings import Augmentation
+from hvdarts.loaders.batches.worker import BatchMaker
+from hvdarts.loaders.files.source import Source
+from hvdarts.models.folding import fold
+from hvdarts.models.networks import Network
+from hvdarts.runfolder.log import Log
+from hvdarts.runfolder.ownership import require_output
+from hvdarts.runtime.checks import check_shared_memory
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.utils.errors import UsageError
 
 
 def read_for_inference(options: InferOptions) -> Trained:

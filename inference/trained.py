@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loaders.batches.settings import Preprocessing
-from models.files.loading import Stored, read_checkpoint
-from runfolder.checkpoint import Checkpoint, Experiment
-from utils.errors import UsageError
-from utils.options import shown
+from hvdarts.loaders.batches.settings import Preprocessing
+from hvdarts.models.files.loading import Stored, read_checkpoint
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import shown
 
 
 @dataclass(frozen=True)

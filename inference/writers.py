@@ -8,9 +8,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from runfolder.log import Log
-from utils.errors import printable
-from utils.tables import as_text
+from hvdarts.runfolder.log import Log
+from hvdarts.utils.errors import printable
+from hvdarts.utils.tables import as_text
 
 
 class Prediction(NamedTuple):

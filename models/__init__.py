@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .errors import ModelError
+from hvdarts.models.errors import ModelError
 
 if TYPE_CHECKING:
-    from .files.loading import load_network
+    from hvdarts.models.files.loading import load_network
 
 __all__ = ["ModelError", "load_network"]
 
@@ -14,6 +14,6 @@ def __getattr__(name: str) -> Any:
     """torch takes seconds to import, and the loaders use `photos` without it."""
     if name != "load_network":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .files.loading import load_network
+    from hvdarts.models.files.loading import load_network
 
     return load_network

@@ -5,10 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .networks import Network
-from .spec import NetworkSpec
-from .timm_models import build_timm, timm_heads
+from hvdarts.models.errors import ModelError
+from hvdarts.models.networks import Network
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.timm_models import build_timm, timm_heads
 
 # These pool with padding, whose channels_last gradient is wrong on CUDA in torch 2.11.
 _NCHW = ("inception_v3", "maxvit_t")

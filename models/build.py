@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 
-from .baselines import Baseline
-from .errors import ModelError
-from .genotype.wiring import Cells, Wiring
-from .networks import DartsNetwork, Network
-from .ops.operations import OPERATIONS
-from .ops.user_operation import failure
-from .spec import NetworkSpec
+from hvdarts.models.baselines import Baseline
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.wiring import Cells, Wiring
+from hvdarts.models.networks import DartsNetwork, Network
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.ops.user_operation import failure
+from hvdarts.models.spec import NetworkSpec
 
 
 def build_network(spec: NetworkSpec) -> Network:

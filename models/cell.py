@@ -6,10 +6,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .genotype.wiring import Wiring
-from .kernels.dense_maps import concatenate
-from .ops.operations import Chain, FactorizedReduce, Operation, after_relu, pointwise_bn
-from .skeleton import Slot
+from hvdarts.models.genotype.wiring import Wiring
+from hvdarts.models.kernels.dense_maps import concatenate
+from hvdarts.models.ops.operations import (
+    Chain,
+    FactorizedReduce,
+    Operation,
+    after_relu,
+    pointwise_bn,
+)
+from hvdarts.models.skeleton import Slot
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from .build import build_network
-from .errors import ModelError
-from .networks import Network
-from .spec import NetworkSpec
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.networks import Network
+from hvdarts.models.spec import NetworkSpec
 
 
 @dataclass(frozen=True)

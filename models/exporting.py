@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .folding import fold
-from .networks import Network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.folding import fold
+from hvdarts.models.networks import Network
 
 
 class LogitsOnly(nn.Module):

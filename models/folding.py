@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from .networks import Network
-from .ops.operations import FactorizedReduce
-from .ops.user_operation import own_modules
+from hvdarts.models.networks import Network
+from hvdarts.models.ops.operations import FactorizedReduce
+from hvdarts.models.ops.user_operation import own_modules
 
 
 def _channels(norm: nn.BatchNorm2d, part: slice) -> nn.BatchNorm2d:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .exporting import as_onnx, program_of, require_onnx
-from .files.storage import onnx_session
-from .networks import Network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.exporting import as_onnx, program_of, require_onnx
+from hvdarts.models.files.storage import onnx_session
+from hvdarts.models.networks import Network
 
 MEASURE = "for one image in fp32, in onnxruntime on one CPU core"
 ROUNDS, LEAST_PASSES = 5, 3

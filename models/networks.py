@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from .cell import Cell, Nb201Cell
-from .genotype.wiring import Cells
-from .ops.operations import after_relu, pointwise_bn
-from .ops.user_file import all_operations
-from .ops.user_operation import own_modules
-from .photos import Preprocessing
-from .skeleton import Shape, Skeleton, Slot
-from .spec import NetworkSpec
+from hvdarts.models.cell import Cell, Nb201Cell
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.ops.operations import after_relu, pointwise_bn
+from hvdarts.models.ops.user_file import all_operations
+from hvdarts.models.ops.user_operation import own_modules
+from hvdarts.models.photos import Preprocessing
+from hvdarts.models.skeleton import Shape, Skeleton, Slot
+from hvdarts.models.spec import NetworkSpec
 
 
 def place(network: nn.Module, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 from PIL import Image
 
-from .errors import ModelError
+from hvdarts.models.errors import ModelError
 
 if TYPE_CHECKING:
     from torch import Tensor

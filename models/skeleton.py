@@ -7,8 +7,8 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .kernels.convolutions import Pointwise
-from .ops.operations import after_relu, full_convolution
+from hvdarts.models.kernels.convolutions import Pointwise
+from hvdarts.models.ops.operations import after_relu, full_convolution
 
 
 @dataclass(frozen=True)

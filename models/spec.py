@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .genotype.wiring import Cells
-from .ops.user_file import OperationsFile
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.ops.user_file import OperationsFile
 
 
 @dataclass(frozen=True, kw_only=True)

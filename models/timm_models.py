@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .photos import Preprocessing
-from .spec import NetworkSpec
+from hvdarts.models.errors import ModelError
+from hvdarts.models.photos import Preprocessing
+from hvdarts.models.spec import NetworkSpec
 
 PREFIX = "timm/"
 

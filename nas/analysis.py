@@ -7,20 +7,20 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from models.files.loading import code_change
-from models.ops.user_file import all_operations, changed_files, read_operations
-from nas.continuing import read_search
-from nas.learning.architecture import Architecture
-from nas.learning.hooks import Hooks
-from nas.learning.stages import Stages, shapes
-from nas.method import Progress
-from nas.methods import DEFAULT, OWN
-from nas.options import ResolvedSearch
-from nas.own_method import read_method
-from nas.supernet.network import Supernet
-from nas.supernet.spec import SupernetSpec
-from runfolder.checkpoint import Checkpoint
-from utils.errors import UsageError
+from hvdarts.models.files.loading import code_change
+from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
+from hvdarts.nas.continuing import read_search
+from hvdarts.nas.learning.architecture import Architecture
+from hvdarts.nas.learning.hooks import Hooks
+from hvdarts.nas.learning.stages import Stages, shapes
+from hvdarts.nas.method import Progress
+from hvdarts.nas.methods import DEFAULT, OWN
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.own_method import read_method
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.runfolder.checkpoint import Checkpoint
+from hvdarts.utils.errors import UsageError
 
 
 class Searched(nn.Module):

@@ -6,16 +6,16 @@ from typing import cast
 
 import torch
 
-from config.request import Request
-from models.provenance import digest_of
-from nas.learning.stages import Stages, shapes, stored_space
-from nas.options import ResolvedSearch
-from nas.results import is_finite, settings_digest
-from nas.supernet.spec import SupernetSpec
-from runfolder.checkpoint import Checkpoint
-from runfolder.rotation import Recovered, recover
-from training.start.opening import Start
-from utils.errors import UsageError
+from hvdarts.config.request import Request
+from hvdarts.models.provenance import digest_of
+from hvdarts.nas.learning.stages import Stages, shapes, stored_space
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.results import is_finite, settings_digest
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.runfolder.checkpoint import Checkpoint
+from hvdarts.runfolder.rotation import Recovered, recover
+from hvdarts.training.start.opening import Start
+from hvdarts.utils.errors import UsageError
 
 INHERITED = (
     *("space", "candidates", "nodes", "edges", "network", "init_channels", "layers", "image_size"),

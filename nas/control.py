@@ -13,38 +13,38 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from config.request import Request
-from config.resolve import DataTraits, resolve
-from exchange.world import World
-from loaders.files.source import Dataset
-from loaders.sets.datasets import open_dataset
-from loaders.sets.record import going_on_with
-from models.build import build_network
-from models.errors import Caution
-from models.genotype.run_cell import GENOTYPE_FILE, read_folder
-from models.genotype.wiring import Cells
-from models.ops.user_file import all_operations
-from models.provenance import Provenance
-from models.spec import NetworkSpec
-from nas import results
-from nas.deriving import Deriver, require_few_skips
-from nas.final import budget_of
-from nas.methods.proxies import PROXIES, some_images
-from nas.opening import SearchOpening, network_spec
-from nas.options import ResolvedSearch
-from nas.spaces.rules import random_scores, strongest
-from nas.supernet.spec import SupernetSpec
-from runfolder.folder import RunFolder
-from runfolder.progress import Progress, Row
-from runtime.exits import note_change
-from runtime.machine import claim_machine
-from runtime.shared_data import data_paths, open_shared_dataset, traits_of
-from runtime.together import from_rank_0, on_every_rank
-from runtime.watchdog import Watchdog
-from training.start.earlier import choose_folder, earlier_work
-from training.start.fresh import preprocessing_for
-from utils.durations import format_duration
-from utils.errors import UsageError
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.exchange.world import World
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import Caution
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_folder
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.ops.user_file import all_operations
+from hvdarts.models.provenance import Provenance
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas import results
+from hvdarts.nas.deriving import Deriver, require_few_skips
+from hvdarts.nas.final import budget_of
+from hvdarts.nas.methods.proxies import PROXIES, some_images
+from hvdarts.nas.opening import SearchOpening, network_spec
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.spaces.rules import random_scores, strongest
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runtime.exits import note_change
+from hvdarts.runtime.machine import claim_machine
+from hvdarts.runtime.shared_data import data_paths, open_shared_dataset, traits_of
+from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.training.start.earlier import choose_folder, earlier_work
+from hvdarts.training.start.fresh import preprocessing_for
+from hvdarts.utils.durations import format_duration
+from hvdarts.utils.errors import UsageError
 
 MOST_TRIES = 2000  # For a cell within the budget. Then the first of them is cut down to it.
 

@@ -6,13 +6,13 @@ from functools import partial
 
 from torch import Tensor
 
-from models.genotype.wiring import Cells
-from nas.options import ResolvedSearch
-from nas.spaces.budget import Budget
-from nas.spaces.rules import Rule, cells_of, least_skips, with_few_skips
-from nas.spaces.space import SKIP, Space
-from utils.errors import UsageError
-from utils.options import flag_name
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.spaces.budget import Budget
+from hvdarts.nas.spaces.rules import Rule, cells_of, least_skips, with_few_skips
+from hvdarts.nas.spaces.space import SKIP, Space
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import flag_name
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from config.options import Options
-from config.request import Layer, Request
-from config.resolve import DataTraits, resolve
-from models.cost import parse_budget
-from models.spec import NetworkSpec
-from nas.options import ResolvedSearch
-from nas.spaces.budget import Budget
-from nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
-from utils.options import flag_name
+from hvdarts.config.options import Options
+from hvdarts.config.request import Layer, Request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.models.cost import parse_budget
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.spaces.budget import Budget
+from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
+from hvdarts.utils.options import flag_name
 
 SIZES = ("network", "image_size", "init_channels", "layers")  # Each may depend on those before.
 

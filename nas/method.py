@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from nas.spaces.rules import strongest
-from nas.spaces.space import Space
+from hvdarts.nas.spaces.rules import strongest
+from hvdarts.nas.spaces.space import Space
 
 if TYPE_CHECKING:
-    from nas.learning.judge import Judge
-    from nas.options import ResolvedSearch
-    from nas.supernet.edges import MixedEdges
+    from hvdarts.nas.learning.judge import Judge
+    from hvdarts.nas.options import ResolvedSearch
+    from hvdarts.nas.supernet.edges import MixedEdges
 
 Purpose = Literal["weights", "alpha", "score"]
 

@@ -7,34 +7,34 @@ from typing import cast
 
 import torch
 
-from config.notices import notices
-from config.options import Resolved
-from config.recipes import read_recipe
-from config.request import Request
-from config.resolve import resolve
-from config.resuming import other_settings
-from loaders.files.source import Dataset
-from loaders.sets.datasets import Use
-from loaders.sets.held_out import hold_out_by_rank
-from loaders.sets.subsets import known_by_its_images
-from models.cost import Cost
-from models.files.loading import code_change
-from models.ops.user_file import all_operations, changed_files, read_operations
-from models.provenance import HELD_OUT, Seen, digest_of
-from models.spec import NetworkSpec
-from nas.continuing import continued, with_inherited
-from nas.deriving import require_few_skips
-from nas.final import budget_of
-from nas.learning.stages import Stages
-from nas.methods import DRAWN, OWN
-from nas.options import ResolvedSearch
-from nas.own_method import read_method
-from nas.supernet.network import Supernet
-from runfolder.checkpoint import Checkpoint, Experiment
-from runtime.shared_data import traits_of
-from training.start.fresh import experiment_of
-from training.start.opening import Opening, Start
-from utils.errors import UsageError
+from hvdarts.config.notices import notices
+from hvdarts.config.options import Resolved
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import resolve
+from hvdarts.config.resuming import other_settings
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.datasets import Use
+from hvdarts.loaders.sets.held_out import hold_out_by_rank
+from hvdarts.loaders.sets.subsets import known_by_its_images
+from hvdarts.models.cost import Cost
+from hvdarts.models.files.loading import code_change
+from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
+from hvdarts.models.provenance import HELD_OUT, Seen, digest_of
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.continuing import continued, with_inherited
+from hvdarts.nas.deriving import require_few_skips
+from hvdarts.nas.final import budget_of
+from hvdarts.nas.learning.stages import Stages
+from hvdarts.nas.methods import DRAWN, OWN
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.own_method import read_method
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.runtime.shared_data import traits_of
+from hvdarts.training.start.fresh import experiment_of
+from hvdarts.training.start.opening import Opening, Start
+from hvdarts.utils.errors import UsageError
 
 
 def search_options(experiment: Experiment) -> ResolvedSearch:

@@ -5,17 +5,17 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from config import options
-from config.options import Options, Resolved, SharedOptions
-from config.recipes import read_recipe
-from config.request import Layer
-from nas import recipes
-from nas.methods import ALIASES, DEFAULT, DRAWN, METHODS, OWN, RANDOM
-from nas.methods.options import DERIVING, OwnOptions
-from nas.spaces.catalog import DARTS, MOST_NODES, SPACES, space_options
-from nas.spaces.space import NONE, Space, edges_of
-from utils.errors import UsageError, suggestion
-from utils.options import flag_name, option
+from hvdarts.config import options
+from hvdarts.config.options import Options, Resolved, SharedOptions
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import Layer
+from hvdarts.nas import recipes
+from hvdarts.nas.methods import ALIASES, DEFAULT, DRAWN, METHODS, OWN, RANDOM
+from hvdarts.nas.methods.options import DERIVING, OwnOptions
+from hvdarts.nas.spaces.catalog import DARTS, MOST_NODES, SPACES, space_options
+from hvdarts.nas.spaces.space import NONE, Space, edges_of
+from hvdarts.utils.errors import UsageError, suggestion
+from hvdarts.utils.options import flag_name, option
 
 NB201_CELLS = 15
 

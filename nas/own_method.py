@@ -1,28 +1,17 @@
 """Finding the method that the options name: one of ours, or the one in the user's file."""
 
-import importlib.util
-import sys
 from pathlib import Path
-from types import ModuleType
 
-import nas
-from models.ops.user_file import import_file
-from nas.method import Method
-from nas.methods import OWN, built_in
-from utils.errors import UsageError, suggestion
+from hvdarts.models.ops.user_file import import_file
+from hvdarts.nas.method import Method
+from hvdarts.nas.methods import OWN, built_in
+from hvdarts.utils.errors import UsageError, suggestion
 
 EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
 
 
 def read_method(path: str) -> tuple[type[Method], dict[str, str]]:
     """Import the file. Also returns its hash, and those of the user's files that it imports."""
-    # The file must get the very classes that run here, however hvdarts is installed.
-    if "hvdarts" not in sys.modules:
-        installed = importlib.util.find_spec("hvdarts")
-        sys.modules["hvdarts"] = (
-            importlib.import_module("hvdarts") if installed else ModuleType("hvdarts")
-        )
-    sys.modules["hvdarts.nas"] = vars(sys.modules["hvdarts"])["nas"] = nas
     module, code = import_file(path, "--method")
     kinds = [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, Method)]
     own = [kind for kind in dict.fromkeys(kinds) if kind.__module__ == module.__name__]

@@ -1,10 +1,10 @@
 """A search's lines in the plan."""
 
-from nas.learning.stages import Stages
-from nas.method import Method
-from nas.spaces.budget import Budget
-from runfolder.checkpoint import Experiment
-from utils.options import flag_name
+from hvdarts.nas.learning.stages import Stages
+from hvdarts.nas.method import Method
+from hvdarts.nas.spaces.budget import Budget
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.utils.options import flag_name
 
 LEFT_OUT = "The estimate leaves out the method's own work between epochs."
 

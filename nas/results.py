@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from config.resolve import DataTraits
-from config.resuming import MAY_CHANGE
-from models.errors import Caution
-from models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
-from models.genotype.wiring import Cells
-from nas.final import training_flags
-from nas.options import BudgetOptions, ResolvedSearch
-from nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
-from nas.spaces.rules import count_skips, has_collapsed
-from nas.spaces.space import NONE, Space
-from runfolder.progress import Progress, Row
-from runtime.exits import SharedError
-from runtime.shared_data import data_flags
-from utils.options import flag_name, group
+from hvdarts.config.resolve import DataTraits
+from hvdarts.config.resuming import MAY_CHANGE
+from hvdarts.models.errors import Caution
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.final import training_flags
+from hvdarts.nas.options import BudgetOptions, ResolvedSearch
+from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
+from hvdarts.nas.spaces.rules import count_skips, has_collapsed
+from hvdarts.nas.spaces.space import NONE, Space
+from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.shared_data import data_flags
+from hvdarts.utils.options import flag_name, group
 
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 

@@ -10,35 +10,35 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from exchange.base import Outcome
-from exchange.optimizer import Rates
-from exchange.world import World
-from inference.evaluation import AfterRound, Evaluator, Score
-from loaders.files.source import Dataset
-from nas import method, results
-from nas.deriving import Derived, Deriver
-from nas.final import budget_of
-from nas.learning.hooks import Interrupted
-from nas.learning.judge import Judge
-from nas.learning.learner import Learner
-from nas.learning.stages import Stages, handed_on, pruned_within
-from nas.learning.streams import Streams
-from nas.opening import search_options
-from nas.plan import plan_lines
-from nas.spaces.space import Space
-from runfolder.checkpoint import Experiment, State
-from runfolder.damage import DamageLedger
-from runfolder.progress import Progress, Row
-from runtime.machine import Machine
-from runtime.shared_data import traits_of
-from runtime.together import from_rank_0, on_every_rank
-from training.optimizer import distributed_optimizer
-from training.schedules import Schedule
-from training.start.opening import Start
-from training.task import Stepped, Task, Turn
-from training.weights import Weights
-from utils.draws import Purpose, derive_seed
-from utils.options import group
+from hvdarts.exchange.base import Outcome
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.world import World
+from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.nas import method, results
+from hvdarts.nas.deriving import Derived, Deriver
+from hvdarts.nas.final import budget_of
+from hvdarts.nas.learning.hooks import Interrupted
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.learning.stages import Stages, handed_on, pruned_within
+from hvdarts.nas.learning.streams import Streams
+from hvdarts.nas.opening import search_options
+from hvdarts.nas.plan import plan_lines
+from hvdarts.nas.spaces.space import Space
+from hvdarts.runfolder.checkpoint import Experiment, State
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.shared_data import traits_of
+from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.training.optimizer import distributed_optimizer
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.start.opening import Start
+from hvdarts.training.task import Stepped, Task, Turn
+from hvdarts.training.weights import Weights
+from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.options import group
 
 T = TypeVar("T")
 

@@ -8,16 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from config.options import Resolved
-from config.resuming import FirstStart
-from loaders.batches.settings import Preprocessing
-from models.cost import Cost
-from models.files.conventions import read_description
-from models.files.migration import command_of, provenance_of
-from models.files.storage import FORMAT_VERSION, is_ours
-from models.provenance import Data, Provenance
-from models.spec import NetworkSpec
-from runfolder.progress import Progress
+from hvdarts.config.options import Resolved
+from hvdarts.config.resuming import FirstStart
+from hvdarts.loaders.batches.settings import Preprocessing
+from hvdarts.models.cost import Cost
+from hvdarts.models.files.conventions import read_description
+from hvdarts.models.files.migration import command_of, provenance_of
+from hvdarts.models.files.storage import FORMAT_VERSION, is_ours
+from hvdarts.models.provenance import Data, Provenance
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.progress import Progress
 
 Content = dict[str, Any]  # As torch.load gives it: only tensors and plain values.
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from exchange.world import World
-from loaders.files.source import Source
-from runfolder.log import Log
-from utils.errors import printable
+from hvdarts.exchange.world import World
+from hvdarts.loaders.files.source import Source
+from hvdarts.runfolder.log import Log
+from hvdarts.utils.errors import printable
 
 MOST_OF_A_SPLIT = 10  # Percent, unless --max-damaged is higher.
 MOST_NAMED = 20  # On the terminal. The list in the run folder has them all.

@@ -11,31 +11,31 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from config.options import Resolved
-from config.request import NOT_INHERITED
-from exchange.world import World
-from runfolder.checkpoint import Checkpoint, Experiment
-from runfolder.final_score import FINAL_SCORE
-from runfolder.log import Log
-from runfolder.measurements import rewind
-from runfolder.ownership import LOCK
-from runfolder.points import rewind_points
-from runfolder.progress import Progress, Row, balanced_words
-from runfolder.records import Records, Results, epoch_line
-from runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
-from runfolder.tracker import Tracker
-from runtime.exits import SharedError, explain
-from runtime.restarts import LOCK_SECONDS, may_restart
-from runtime.stopping import control_folder
-from utils.errors import RankLost, UsageError
-from utils.files import (
+from hvdarts.config.options import Resolved
+from hvdarts.config.request import NOT_INHERITED
+from hvdarts.exchange.world import World
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.runfolder.final_score import FINAL_SCORE
+from hvdarts.runfolder.log import Log
+from hvdarts.runfolder.measurements import rewind
+from hvdarts.runfolder.ownership import LOCK
+from hvdarts.runfolder.points import rewind_points
+from hvdarts.runfolder.progress import Progress, Row, balanced_words
+from hvdarts.runfolder.records import Records, Results, epoch_line
+from hvdarts.runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
+from hvdarts.runfolder.tracker import Tracker
+from hvdarts.runtime.exits import SharedError, explain
+from hvdarts.runtime.restarts import LOCK_SECONDS, may_restart
+from hvdarts.runtime.stopping import control_folder
+from hvdarts.utils.errors import RankLost, UsageError
+from hvdarts.utils.files import (
     is_locked,
     remove_partial_files,
     require_writable,
     try_lock,
     write_atomically,
 )
-from utils.options import to_toml
+from hvdarts.utils.options import to_toml
 
 STATUS_VERSION = 1
 LOOK_SECONDS = 0.2  # A network file system makes each look at the lock slow.

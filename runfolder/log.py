@@ -10,9 +10,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from models.errors import Caution
-from utils.errors import printable
-from utils.files import write_atomically
+from hvdarts.models.errors import Caution
+from hvdarts.utils.errors import printable
+from hvdarts.utils.files import write_atomically
 
 LINE_SECONDS = 30
 _EPOCH_LINE = re.compile(r"^\S+ \S+ Epoch (\d+)/\d+ done:")

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from exchange.base import Measurement
+from hvdarts.exchange.base import Measurement
 
 FILE = "exchange.jsonl"
 _LABELS = ("epoch", "step", "rank", "time")

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from runfolder.final_score import FINAL_SCORE
-from runfolder.outputs import Kind, is_earlier_output
-from runfolder.points import POINTS
-from runfolder.records import TEXT_FILES
-from utils.errors import UsageError, some
-from utils.files import require_writable
+from hvdarts.runfolder.final_score import FINAL_SCORE
+from hvdarts.runfolder.outputs import Kind, is_earlier_output
+from hvdarts.runfolder.points import POINTS
+from hvdarts.runfolder.records import TEXT_FILES
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.files import require_writable
 
 LOCK = ".lock"  # Run folders and packs have one.
 # What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.

@@ -7,8 +7,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from runfolder.progress import Row
-from utils.files import write_atomically
+from hvdarts.runfolder.progress import Row
+from hvdarts.utils.files import write_atomically
 
 POINTS = "steps.jsonl"
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runfolder.measurements import epoch_means
+from hvdarts.runfolder.measurements import epoch_means
 
 Row = dict[str, Any]
 

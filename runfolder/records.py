@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from config.options import Resolved
-from runfolder.points import add_point
-from runfolder.progress import Progress, Row, balanced_words
-from utils.files import write_atomically
+from hvdarts.config.options import Resolved
+from hvdarts.runfolder.points import add_point
+from hvdarts.runfolder.progress import Progress, Row, balanced_words
+from hvdarts.utils.files import write_atomically
 
 Results = Callable[[Progress], dict[str, str]]  # A task's own files: their names and text.
 TEXT_FILES = {

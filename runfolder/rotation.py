@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from config.options import OperatingOptions
-from models.errors import ModelError
-from models.files.storage import DamagedCheckpoint, read_file, serialize
-from runfolder.checkpoint import Checkpoint, Experiment
-from runfolder.progress import Progress
-from utils.errors import UsageError, some
-from utils.files import replacing, sync_folder, write_atomically
+from hvdarts.config.options import OperatingOptions
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.storage import DamagedCheckpoint, read_file, serialize
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.runfolder.progress import Progress
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.files import replacing, sync_folder, write_atomically
 
 LATEST, BEST = "checkpoint.pth.tar", "model_best.pth.tar"
 MOST_QUEUED = 3  # Each holds a copy of the state in memory.

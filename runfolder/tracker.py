@@ -13,11 +13,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO
 
-from config.options import Resolved
-from runfolder.checkpoint import Experiment
-from runfolder.final_score import read_final_score
-from runfolder.progress import Progress, Row
-from runfolder.records import point_scalars, row_scalars
+from hvdarts.config.options import Resolved
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runfolder.final_score import read_final_score
+from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.records import point_scalars, row_scalars
 
 CLIENT = Path(__file__).with_name("wandb_client.py")
 LAST_SECONDS = 30.0  # The longest wait for the client, once the run is saved.

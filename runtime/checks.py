@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from exchange.world import World
-from loaders.batches.loader import PREFETCH
-from models.build import build_network
-from models.spec import NetworkSpec
-from runtime.exits import MORE_SHARED_MEMORY, SharedError
-from runtime.machine import Machine
-from runtime.self_test import self_test
-from runtime.together import on_every_rank
-from utils.errors import UsageError, first_line
+from hvdarts.exchange.world import World
+from hvdarts.loaders.batches.loader import PREFETCH
+from hvdarts.models.build import build_network
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.exits import MORE_SHARED_MEMORY, SharedError
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.self_test import self_test
+from hvdarts.runtime.together import on_every_rank
+from hvdarts.utils.errors import UsageError, first_line
 
 SHARED_MEMORY = Path("/dev/shm")
 

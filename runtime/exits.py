@@ -11,13 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from exchange.launcher import under_launcher, without_local_rank
-from runtime import restarts
-from runtime.stopping import control_folder
-from utils.errors import RankLost, UsageError, first_line, printable
-from utils.options import Parser
+from hvdarts.exchange.launcher import under_launcher, without_local_rank
+from hvdarts.models.errors import ModelError
+from hvdarts.runtime import restarts
+from hvdarts.runtime.stopping import control_folder
+from hvdarts.utils.errors import RankLost, UsageError, first_line, printable
+from hvdarts.utils.options import Parser
 
 FAILED, REFUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+USER_ERRORS = (UsageError, ModelError)
 MORE_SHARED_MEMORY = (
     "Give Docker --ipc=host or a larger --shm-size, give a Kubernetes pod an emptyDir with "
     "medium: Memory at /dev/shm, or lower --num-workers."
@@ -50,12 +52,6 @@ def note_change() -> None:
     _changed.set()
 
 
-def user_errors() -> tuple[type[Exception], ...]:
-    """Looked up late: importing `models` imports torch, and --help must not."""
-    models = sys.modules.get("models.errors")
-    return (UsageError, models.ModelError) if models else (UsageError,)
-
-
 def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
     try:
         return parser.given(without_local_rank(sys.argv[1:] if argv is None else argv))
@@ -73,7 +69,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def explain(error: BaseException) -> str | None:
     """The message for an error that is no bug of ours. A note on it replaces the usual fix."""
-    if isinstance(error, user_errors()):
+    if isinstance(error, USER_ERRORS):
         return str(error)
     if isinstance(error, RankLost):
         return (
@@ -137,5 +133,5 @@ def _report(error: BaseException) -> int:
             print(printable(text), end="", file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
-    refused = shared or (not under_launcher() and isinstance(error, user_errors()))
+    refused = shared or (not under_launcher() and isinstance(error, USER_ERRORS))
     return REFUSED if refused and not _changed.is_set() else FAILED

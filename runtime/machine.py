@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import torch
 
-from config.options import MachineOptions
-from exchange.world import World
-from runtime.together import on_every_rank
-from utils.errors import UsageError, first_line
-from utils.machine import allowed_cores, keep_freed_memory, usable_cores
+from hvdarts.config.options import MachineOptions
+from hvdarts.exchange.world import World
+from hvdarts.runtime.together import on_every_rank
+from hvdarts.utils.errors import UsageError, first_line
+from hvdarts.utils.machine import allowed_cores, keep_freed_memory, usable_cores
 
 MOST_LOADER_WORKERS = 16
 

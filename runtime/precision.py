@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from exchange.launcher import launched_rank, under_torchrun
-from runtime.stopping import SIGNALS, control_folder
-from utils.machine import die_with_parent
+from hvdarts.exchange.launcher import launched_rank, under_torchrun
+from hvdarts.runtime.stopping import SIGNALS, control_folder
+from hvdarts.utils.machine import die_with_parent
 
 STOPPED = 75
 LOCK_SECONDS = 120  # An NFS server keeps the lock of a lost machine for 90 s.

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.kernels.dense_maps import concatenate, interleaved
-from models.ops.user_operation import own_modules
-from models.spec import NetworkSpec
-from runtime.machine import exact_fp32
-from runtime.precision import DTYPES, autocast
-from utils.errors import UsageError, first_line
+from hvdarts.models.kernels.dense_maps import concatenate, interleaved
+from hvdarts.models.ops.user_operation import own_modules
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.machine import exact_fp32
+from hvdarts.runtime.precision import DTYPES, autocast
+from hvdarts.utils.errors import UsageError, first_line
 
 # On the mean error, as a share of the mean value. Rounding gives about a tenth of this: bf16 has
 # 8 bits, and fp16 and a GPU's TF32 have 11.

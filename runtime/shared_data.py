@@ -5,19 +5,19 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import TypeVar, cast
 
-from config.options import DataOptions, Options, SharedOptions
-from config.resolve import DataTraits
-from exchange.world import World
-from loaders.files.index import Index
-from loaders.files.source import Dataset
-from loaders.labels.classes import is_imagenet
-from loaders.sets.datasets import Use, open_dataset, small_image_size
-from loaders.sets.finding import SAMPLE, DataPaths
-from loaders.sets.marks import glimpse
-from models.provenance import Provenance, Seen
-from runtime.exits import SharedError
-from runtime.together import on_every_rank
-from utils.options import flag_name, shown
+from hvdarts.config.options import DataOptions, Options, SharedOptions
+from hvdarts.config.resolve import DataTraits
+from hvdarts.exchange.world import World
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.labels.classes import is_imagenet
+from hvdarts.loaders.sets.datasets import Use, open_dataset, small_image_size
+from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
+from hvdarts.loaders.sets.marks import glimpse
+from hvdarts.models.provenance import Provenance, Seen
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.together import on_every_rank
+from hvdarts.utils.options import flag_name, shown
 
 T = TypeVar("T")
 

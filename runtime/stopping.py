@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from utils.durations import parse_duration
+from hvdarts.utils.durations import parse_duration
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 MOST_MARGIN_SECONDS = 120

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar, cast
 
-from exchange.world import World
-from runtime.exits import SharedError, explain
+from hvdarts.exchange.world import World
+from hvdarts.runtime.exits import SharedError, explain
 
 T = TypeVar("T")
 

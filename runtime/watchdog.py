@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from config.options import MachineOptions
-from exchange.launcher import under_launcher
-from runtime import exits
-from utils.options import Parser
+from hvdarts.config.options import MachineOptions
+from hvdarts.exchange.launcher import under_launcher
+from hvdarts.runtime import exits
+from hvdarts.utils.options import Parser
 
 _BACKSTOP_SECONDS = 10
 _NETWORK_ADVICE = (

@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-import train
+from hvdarts import train
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("HVDARTS_SHARED", ROOT.parent / "shared"))

@@ -5,7 +5,7 @@ Every edge has a row of its own and every state a vertical line, so no label is 
 
 from html import escape
 
-from models.genotype.wiring import Cells, Wiring
+from hvdarts.models.genotype.wiring import Cells, Wiring
 
 ROW, PILL, NODE, INPUT, LANE, MARGIN = 28, 104, 28, 56, 9, 12
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")

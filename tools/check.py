@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from config.options import KERNELS, PRECISIONS, DataOptions, MachineOptions
-from models.errors import Caution
-from runtime.exits import parse_flags, run_command
-from runtime.watchdog import Watchdog
-from utils.files import require_writable
-from utils.options import Parser, option
+from hvdarts.config.options import KERNELS, PRECISIONS, DataOptions, MachineOptions
+from hvdarts.models.errors import Caution
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.utils.files import require_writable
+from hvdarts.utils.options import Parser, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,16 +32,21 @@ class CheckOptions(MachineOptions, DataOptions):
 
 
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
-    from exchange.joining import installed_horovod, join_world
-    from models.build import with_every_operation
-    from runfolder.log import Log
-    from runtime.checks import check_operations, check_ranks, check_shared_memory, time_all_reduce
-    from runtime.machine import claim_machine
-    from runtime.precision import choose_precision
-    from runtime.together import from_rank_0, on_every_rank
-    from tools.data_check import check_data
-    from training.fusing.choice import choose_kernels
-    from training.fusing.trial import Work
+    from hvdarts.exchange.joining import installed_horovod, join_world
+    from hvdarts.models.build import with_every_operation
+    from hvdarts.runfolder.log import Log
+    from hvdarts.runtime.checks import (
+        check_operations,
+        check_ranks,
+        check_shared_memory,
+        time_all_reduce,
+    )
+    from hvdarts.runtime.machine import claim_machine
+    from hvdarts.runtime.precision import choose_precision
+    from hvdarts.runtime.together import from_rank_0, on_every_rank
+    from hvdarts.tools.data_check import check_data
+    from hvdarts.training.fusing.choice import choose_kernels
+    from hvdarts.training.fusing.trial import Work
 
     world = join_world(*watchdog.limits)
     log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)

@@ -7,22 +7,22 @@ from itertools import combinations
 
 import numpy as np
 
-from config.options import DataOptions
-from exchange.world import World
-from loaders.files.decode import damage, decode
-from loaders.files.source import Dataset, Source
-from loaders.sets.datasets import divide
-from loaders.sets.finding import DataPaths
-from loaders.sets.layouts.pack import shard_checksums, shard_fault
-from loaders.sets.scored import open_test
-from loaders.sets.stale import staleness
-from runfolder.log import Log
-from runtime.exits import SharedError
-from runtime.machine import Machine
-from runtime.shared_data import data_paths, open_everywhere, require_same
-from runtime.watchdog import Watchdog
-from utils.errors import some
-from utils.parallel import forked_map
+from hvdarts.config.options import DataOptions
+from hvdarts.exchange.world import World
+from hvdarts.loaders.files.decode import damage, decode
+from hvdarts.loaders.files.source import Dataset, Source
+from hvdarts.loaders.sets.datasets import divide
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.layouts.pack import shard_checksums, shard_fault
+from hvdarts.loaders.sets.scored import open_test
+from hvdarts.loaders.sets.stale import staleness
+from hvdarts.runfolder.log import Log
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.shared_data import data_paths, open_everywhere, require_same
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.utils.errors import some
+from hvdarts.utils.parallel import forked_map
 
 CHUNK = 256
 MOST_CLASSES_SHOWN = 30

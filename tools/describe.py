@@ -16,27 +16,27 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from config.options import CellOptions, NetworkOptions
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths
-from models.build import build_network
-from models.cost import measure_cost, widest_within
-from models.files.loading import read_checkpoint
-from models.genotype.arch import resolve_arch
-from models.genotype.catalog import paper_of
-from models.genotype.run_cell import GENOTYPE_FILE
-from models.genotype.wiring import Wiring
-from models.latency import MEASURE, measure_latency
-from models.photos import Preprocessing
-from models.spec import NetworkSpec
-from nas.methods.proxies import IMAGES, PROXIES, some_images
-from runfolder.ownership import require_output
-from runfolder.rotation import LATEST
-from runtime.exits import parse_flags, run_command
-from tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
-from utils.errors import UsageError, printable
-from utils.files import write_result
-from utils.options import Parser, option
+from hvdarts.config.options import CellOptions, NetworkOptions
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import measure_cost, widest_within
+from hvdarts.models.files.loading import read_checkpoint
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.genotype.catalog import paper_of
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
+from hvdarts.models.genotype.wiring import Wiring
+from hvdarts.models.latency import MEASURE, measure_latency
+from hvdarts.models.photos import Preprocessing
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.methods.proxies import IMAGES, PROXIES, some_images
+from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.rotation import LATEST
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
+from hvdarts.utils.errors import UsageError, printable
+from hvdarts.utils.files import write_result
+from hvdarts.utils.options import Parser, option
 
 RETIRED = {"--pretrained": "Weights change nothing that it shows."}
 EXPORTS = (".onnx", ".pt2")

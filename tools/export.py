@@ -18,18 +18,18 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from inference.trained import Trained, read_trained
-from models.exporting import LogitsOnly, as_onnx, program_of, require_onnx
-from models.files.loading import load_network, split_key
-from models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
-from models.folding import without_auxiliary_head
-from models.networks import Network
-from models.ops.user_operation import failure
-from runfolder.ownership import require_output
-from runtime.exits import explain, parse_flags, run_command
-from utils.errors import UsageError, printable
-from utils.files import writing
-from utils.options import Parser, option
+from hvdarts.inference.trained import Trained, read_trained
+from hvdarts.models.exporting import LogitsOnly, as_onnx, program_of, require_onnx
+from hvdarts.models.files.loading import load_network, split_key
+from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
+from hvdarts.models.folding import without_auxiliary_head
+from hvdarts.models.networks import Network
+from hvdarts.models.ops.user_operation import failure
+from hvdarts.runfolder.ownership import require_output
+from hvdarts.runtime.exits import explain, parse_flags, run_command
+from hvdarts.utils.errors import UsageError, printable
+from hvdarts.utils.files import writing
+from hvdarts.utils.options import Parser, option
 
 TOLERANCE = 1e-4  # On logits, relative to their size where that is above 1.
 Runner = Callable[[Tensor], Tensor]

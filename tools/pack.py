@@ -21,14 +21,14 @@ from typing import Any, TypeVar
 import numpy as np
 from safetensors.numpy import save
 
-from config.options import CLASS_FOLDERS, CLASS_ORDERS
-from loaders.files.archives import RangeStore
-from loaders.files.index import Index
-from loaders.files.source import Dataset, FileStore, Names, Source
-from loaders.labels.classes import match_classes
-from loaders.sets.datasets import Division, divide
-from loaders.sets.finding import DataPaths
-from loaders.sets.layouts.pack import (
+from hvdarts.config.options import CLASS_FOLDERS, CLASS_ORDERS
+from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import Dataset, FileStore, Names, Source
+from hvdarts.loaders.labels.classes import match_classes
+from hvdarts.loaders.sets.datasets import Division, divide
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.layouts.pack import (
     DESCRIPTION,
     ENCODED_VERSION,
     RAW_VERSION,
@@ -38,19 +38,19 @@ from loaders.sets.layouts.pack import (
     shard_checksums,
     shard_fault,
 )
-from loaders.sets.scored import open_test
-from loaders.sets.unseen import with_marks
-from models.provenance import BY_NAME, HELD_OUT
-from runfolder.log import Log
-from runtime.exits import note_change, parse_flags, run_command
-from tools.pack_folder import PackFolder
-from tools.pack_images import Encoding
-from tools.pack_shards import Listing, Shard, plan_shards
-from utils.errors import UsageError, some
-from utils.files import require_writable, write_atomically
-from utils.machine import usable_cores
-from utils.options import Parser, option
-from utils.parallel import forked_map
+from hvdarts.loaders.sets.scored import open_test
+from hvdarts.loaders.sets.unseen import with_marks
+from hvdarts.models.provenance import BY_NAME, HELD_OUT
+from hvdarts.runfolder.log import Log
+from hvdarts.runtime.exits import note_change, parse_flags, run_command
+from hvdarts.tools.pack_folder import PackFolder
+from hvdarts.tools.pack_images import Encoding
+from hvdarts.tools.pack_shards import Listing, Shard, plan_shards
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.files import require_writable, write_atomically
+from hvdarts.utils.machine import usable_cores
+from hvdarts.utils.options import Parser, option
+from hvdarts.utils.parallel import forked_map
 
 T = TypeVar("T")
 R = TypeVar("R")

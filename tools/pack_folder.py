@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from loaders.files.archives import checksum
-from loaders.sets.layouts.pack import DESCRIPTION, index_file, read_description
-from tools.pack_shards import Record, Shard
-from utils.errors import UsageError
-from utils.files import try_lock, write_atomically
+from hvdarts.loaders.files.archives import checksum
+from hvdarts.loaders.sets.layouts.pack import DESCRIPTION, index_file, read_description
+from hvdarts.tools.pack_shards import Record, Shard
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import try_lock, write_atomically
 
 JOURNAL = ".pack.journal"  # The records that pack.json does not have yet.
 _MAY_DIFFER = ("val_origin", "content", "rule", "shrunk_before", "source")  # Not all packs say.

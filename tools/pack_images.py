@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from loaders.files.decode import exif_with, open_image
-from loaders.files.pixels import ppm_header
-from loaders.files.source import Payload
-from models.photos import finish, orientation_of
+from hvdarts.loaders.files.decode import exif_with, open_image
+from hvdarts.loaders.files.pixels import ppm_header
+from hvdarts.loaders.files.source import Payload
+from hvdarts.models.photos import finish, orientation_of
 
 
 def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaders.files.archives import RangeStore, checksum, quick_sum
-from loaders.files.decode import TaggedPixels, damage
-from loaders.files.source import Payload, Source
-from loaders.sets.layouts.webdataset import list_shard
-from loaders.sets.marks import content_marks
-from tools.pack_images import Encoding
-from utils.errors import UsageError
-from utils.files import replacing
+from hvdarts.loaders.files.archives import RangeStore, checksum, quick_sum
+from hvdarts.loaders.files.decode import TaggedPixels, damage
+from hvdarts.loaders.files.source import Payload, Source
+from hvdarts.loaders.sets.layouts.webdataset import list_shard
+from hvdarts.loaders.sets.marks import content_marks
+from hvdarts.tools.pack_images import Encoding
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import replacing
 
 INDEX_BYTES = 45  # For each image, beside its name: a zero, a label, a range, a sum and a mark.
 

@@ -9,16 +9,16 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from runfolder.ownership import require_output
-from runtime.exits import parse_flags, run_command
-from tools.comparison.forms import to_csv, to_latex, to_markdown, to_text
-from tools.comparison.groups import group_seeds
-from tools.comparison.page import to_html
-from tools.comparison.runs import read_run
-from tools.comparison.table import make_table
-from utils.errors import UsageError, printable
-from utils.files import write_result
-from utils.options import Parser, option
+from hvdarts.runfolder.ownership import require_output
+from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.tools.comparison.forms import to_csv, to_latex, to_markdown, to_text
+from hvdarts.tools.comparison.groups import group_seeds
+from hvdarts.tools.comparison.page import to_html
+from hvdarts.tools.comparison.runs import read_run
+from hvdarts.tools.comparison.table import make_table
+from hvdarts.utils.errors import UsageError, printable
+from hvdarts.utils.files import write_result
+from hvdarts.utils.options import Parser, option
 
 FORMS = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex, ".html": to_html}
 

@@ -10,29 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import ResolvedTraining
-from exchange.base import Exchange
-from inference.evaluation import AfterRound, Evaluator, Score
-from inference.loss import Outputs, SmoothedCrossEntropy, figures
-from models.networks import Network
-from runfolder.checkpoint import Experiment, State
-from runfolder.damage import DamageLedger
-from runfolder.progress import Progress
-from runfolder.rotation import BEST
-from runtime.machine import exact_fp32
-from runtime.precision import autocast
-from training.compiling import Compiled
-from training.cuda_graphs import CudaGraphs, Example, Inputs, Pass
-from training.data import TrainingData, made_up_batch
-from training.schedules import Schedule
-from training.summary import network_lines
-from training.task import Stepped, Task, Turn
-from training.weights import Weights
-from utils.draws import Purpose, derive_seed, uniform
+from hvdarts.config.options import ResolvedTraining
+from hvdarts.exchange.base import Exchange
+from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
+from hvdarts.inference.loss import Outputs, SmoothedCrossEntropy, figures
+from hvdarts.models.networks import Network
+from hvdarts.runfolder.checkpoint import Experiment, State
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.rotation import BEST
+from hvdarts.runtime.machine import exact_fp32
+from hvdarts.runtime.precision import autocast
+from hvdarts.training.compiling import Compiled
+from hvdarts.training.cuda_graphs import CudaGraphs, Example, Inputs, Pass
+from hvdarts.training.data import TrainingData, made_up_batch
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.summary import network_lines
+from hvdarts.training.task import Stepped, Task, Turn
+from hvdarts.training.weights import Weights
+from hvdarts.utils.draws import Purpose, derive_seed, uniform
 
 
 def _on_fused_kernels(network: Any) -> Callable[..., Outputs]:
-    from models.kernels.fused import FusedNetwork  # Which needs Triton.
+    from hvdarts.models.kernels.fused import FusedNetwork  # Which needs Triton.
 
     return FusedNetwork(network)
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from training.cuda_graphs import Pass
-from utils.errors import first_line
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.training.cuda_graphs import Pass
+from hvdarts.utils.errors import first_line
 
 
 class Compiled:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from exchange.world import World
-from utils.errors import first_line
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.world import World
+from hvdarts.utils.errors import first_line
 
 Inputs = Sequence[Tensor | None]
 Pass = Callable[..., Tensor]  # Takes `Inputs`, images first.

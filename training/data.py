@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import KernelOptions, Resolved
-from exchange.base import Exchange
-from loaders.batches.augment import Augmenter
-from loaders.batches.feed import Feed, side_stream
-from loaders.batches.loader import Loader
-from loaders.batches.mixing import mix
-from loaders.batches.sampler import LEAST_PER_PASS, Sampler, Step
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.batches.worker import Batch, BatchMaker, Order
-from loaders.files.source import Dataset
-from runtime.checks import check_shared_memory
-from runtime.machine import Machine
-from utils.draws import Purpose, derive_seed
-from utils.errors import UsageError
-from utils.options import group
+from hvdarts.config.options import KernelOptions, Resolved
+from hvdarts.exchange.base import Exchange
+from hvdarts.loaders.batches.augment import Augmenter
+from hvdarts.loaders.batches.feed import Feed, side_stream
+from hvdarts.loaders.batches.loader import Loader
+from hvdarts.loaders.batches.mixing import mix
+from hvdarts.loaders.batches.sampler import LEAST_PER_PASS, Sampler, Step
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.batches.worker import Batch, BatchMaker, Order
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.runtime.checks import check_shared_memory
+from hvdarts.runtime.machine import Machine
+from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import group
 
 DropPath = Callable[[np.ndarray], Tensor | None]  # From the indices of a batch.
 

@@ -11,26 +11,26 @@ from pathlib import Path
 
 import torch
 
-from config.options import Resolved
-from exchange.base import Place, Votes
-from exchange.world import World
-from loaders.batches.sampler import Sampler
-from models.errors import Caution
-from models.files.storage import serialize
-from runfolder.checkpoint import Checkpoint
-from runfolder.damage import DamageLedger
-from runfolder.folder import RunFolder
-from runfolder.log import Log
-from runfolder.progress import Progress
-from runtime.exits import is_out_of_memory
-from runtime.machine import Machine
-from runtime.together import from_rank_0
-from runtime.watchdog import Watchdog
-from training import summary
-from training.start.opening import Start
-from training.task import Task, Turn
-from utils.durations import format_duration
-from utils.machine import usable_cores
+from hvdarts.config.options import Resolved
+from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.world import World
+from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.models.errors import Caution
+from hvdarts.models.files.storage import serialize
+from hvdarts.runfolder.checkpoint import Checkpoint
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.log import Log
+from hvdarts.runfolder.progress import Progress
+from hvdarts.runtime.exits import is_out_of_memory
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.together import from_rank_0
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.training import summary
+from hvdarts.training.start.opening import Start
+from hvdarts.training.task import Task, Turn
+from hvdarts.utils.durations import format_duration
+from hvdarts.utils.machine import usable_cores
 
 SECONDS, MOST_STEPS, VALIDATION_ROUNDS = 8, 40, 3
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from exchange.world import World
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.world import World
 
 
 class MovingAverage:

@@ -4,25 +4,25 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from config.options import DataOptions, MachineOptions, Resolved
-from exchange.world import World
-from inference.evaluation import AfterRound
-from inference.options import InferOptions
-from inference.scoring import measure, open_scored
-from inference.session import Session
-from inference.trained import Trained
-from models.files.loading import Stored
-from runfolder.checkpoint import Experiment
-from runfolder.final_score import FINAL_SCORE, read_final_score
-from runfolder.folder import RunFolder
-from runfolder.rotation import BEST, LATEST, Recovered
-from runtime.exits import SharedError
-from runtime.machine import Machine
-from runtime.together import from_rank_0
-from runtime.watchdog import Watchdog
-from utils.errors import UsageError
-from utils.files import write_result
-from utils.options import group
+from hvdarts.config.options import DataOptions, MachineOptions, Resolved
+from hvdarts.exchange.world import World
+from hvdarts.inference.evaluation import AfterRound
+from hvdarts.inference.options import InferOptions
+from hvdarts.inference.scoring import measure, open_scored
+from hvdarts.inference.session import Session
+from hvdarts.inference.trained import Trained
+from hvdarts.models.files.loading import Stored
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runfolder.final_score import FINAL_SCORE, read_final_score
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.rotation import BEST, LATEST, Recovered
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.together import from_rank_0
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import write_result
+from hvdarts.utils.options import group
 
 
 def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[str, int]] | None:

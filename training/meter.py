@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.options import Resolved
-from runfolder.damage import DamageLedger
-from runfolder.folder import RunFolder
-from runfolder.log import LINE_SECONDS
-from runfolder.measurements import add_rows, write_rows
-from runfolder.progress import Progress
-from runtime.profiling import HIGH_DATA_WAIT, data_wait_advice
-from training.task import Task
-from utils.durations import format_duration
+from hvdarts.config.options import Resolved
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.log import LINE_SECONDS
+from hvdarts.runfolder.measurements import add_rows, write_rows
+from hvdarts.runfolder.progress import Progress
+from hvdarts.runtime.profiling import HIGH_DATA_WAIT, data_wait_advice
+from hvdarts.training.task import Task
+from hvdarts.utils.durations import format_duration
 
 BAR_SECONDS, ADVICE_SECONDS = 0.5, 10
 

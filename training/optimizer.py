@@ -2,15 +2,15 @@
 
 from torch import Tensor, nn
 
-from config.options import AidOptions, Resolved
-from exchange.base import Exchange
-from exchange.build import build_exchange
-from exchange.flat import FlatNetwork, Group
-from exchange.optimizer import OptimizerSettings
-from exchange.options import ExchangeOptions
-from exchange.world import World
-from models.networks import Network
-from utils.options import group
+from hvdarts.config.options import AidOptions, Resolved
+from hvdarts.exchange.base import Exchange
+from hvdarts.exchange.build import build_exchange
+from hvdarts.exchange.flat import FlatNetwork, Group
+from hvdarts.exchange.optimizer import OptimizerSettings
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.world import World
+from hvdarts.models.networks import Network
+from hvdarts.utils.options import group
 
 
 def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -> Exchange:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from config.options import AidOptions
-from exchange.optimizer import Rates
+from hvdarts.config.options import AidOptions
+from hvdarts.exchange.optimizer import Rates
 
 LINEAR_TAIL = 5  # The linear schedule spends this many last epochs on its final step down.
 

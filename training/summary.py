@@ -3,26 +3,26 @@
 import os
 from pathlib import Path
 
-from config.departures import departures, either
-from config.options import KernelOptions, Resolved
-from config.resolve import PER_WORKER
-from exchange import rules
-from exchange.options import ExchangeOptions
-from exchange.world import World
-from inference.evaluation import doubt_about
-from loaders.batches.sampler import Sampler
-from models.cost import Cost
-from models.genotype.catalog import paper_of
-from models.spec import NetworkSpec
-from runfolder.checkpoint import Checkpoint, Experiment
-from runfolder.ownership import LOCK
-from runfolder.progress import Progress
-from runtime.exits import SharedError
-from runtime.machine import Machine
-from runtime.shared_data import data_paths
-from training.schedules import Schedule
-from training.start.opening import Start
-from utils.options import flag_name, group
+from hvdarts.config.departures import departures, either
+from hvdarts.config.options import KernelOptions, Resolved
+from hvdarts.config.resolve import PER_WORKER
+from hvdarts.exchange import rules
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.world import World
+from hvdarts.inference.evaluation import doubt_about
+from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.models.cost import Cost
+from hvdarts.models.genotype.catalog import paper_of
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.runfolder.ownership import LOCK
+from hvdarts.runfolder.progress import Progress
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.shared_data import data_paths
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.start.opening import Start
+from hvdarts.utils.options import flag_name, group
 
 
 def sample_notice(options: Resolved) -> list[str]:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from exchange.base import Exchange, Outcome, Place, Votes
-from inference.evaluation import AfterRound, Score
-from loaders.batches.sampler import Sampler, Step
-from loaders.files.source import Source
-from runfolder.checkpoint import Experiment, State
-from runfolder.damage import DamageLedger
-from runfolder.progress import Progress, Row
+from hvdarts.exchange.base import Exchange, Outcome, Place, Votes
+from hvdarts.inference.evaluation import AfterRound, Score
+from hvdarts.loaders.batches.sampler import Sampler, Step
+from hvdarts.loaders.files.source import Source
+from hvdarts.runfolder.checkpoint import Experiment, State
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.progress import Progress, Row
 
 
 class Turn(NamedTuple):

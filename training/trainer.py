@@ -8,24 +8,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from exchange.base import Exchange, Outcome, Place, Votes
-from exchange.world import World
-from inference.evaluation import AfterRound
-from runfolder.checkpoint import Checkpoint
-from runfolder.damage import DamageLedger
-from runfolder.folder import RunFolder
-from runfolder.progress import Progress
-from runfolder.records import epoch_line
-from runtime.exits import SharedError, is_out_of_memory, note_change
-from runtime.profiling import tracing
-from runtime.restarts import may_restart, note_stop
-from runtime.stopping import StopRequests, find_deadline
-from runtime.together import on_every_rank
-from runtime.watchdog import Watchdog
-from training import summary
-from training.meter import Meter
-from training.start.opening import Start
-from training.task import Task, Turn
+from hvdarts.exchange.base import Exchange, Outcome, Place, Votes
+from hvdarts.exchange.world import World
+from hvdarts.inference.evaluation import AfterRound
+from hvdarts.runfolder.checkpoint import Checkpoint
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.records import epoch_line
+from hvdarts.runtime.exits import SharedError, is_out_of_memory, note_change
+from hvdarts.runtime.profiling import tracing
+from hvdarts.runtime.restarts import may_restart, note_stop
+from hvdarts.runtime.stopping import StopRequests, find_deadline
+from hvdarts.runtime.together import on_every_rank
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.training import summary
+from hvdarts.training.meter import Meter
+from hvdarts.training.start.opening import Start
+from hvdarts.training.task import Task, Turn
 
 MOST_FAILURES = 5  # Steps in a row that are not finite.
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from exchange.base import Exchange
-from runfolder.checkpoint import State
-from runtime.exits import SharedError
-from training.ema import MovingAverage
+from hvdarts.exchange.base import Exchange
+from hvdarts.runfolder.checkpoint import State
+from hvdarts.runtime.exits import SharedError
+from hvdarts.training.ema import MovingAverage
 
 
 class Weights:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 
 def sync_folder(folder: Path) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from utils.errors import UsageError, suggestion
-from utils.text import read_text
+from hvdarts.utils.errors import UsageError, suggestion
+from hvdarts.utils.text import read_text
 
 T = TypeVar("T")
 LARGEST_NUMBER = 3e38  # What float32 holds.

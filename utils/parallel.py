@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from utils.machine import die_with_parent, settle_before_fork
+from hvdarts.utils.machine import die_with_parent, settle_before_fork
 
 T = TypeVar("T")
 R = TypeVar("R")

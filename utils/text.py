@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import train
+from hvdarts import train
 
 if __name__ == "__main__":
     sys.exit(any(train.main(flags) for flags in json.loads(sys.argv[1])))

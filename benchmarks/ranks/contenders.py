@@ -15,12 +15,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks import ours, plain
-from benchmarks.steps import plain_network
-from exchange.joining import join_world
-from exchange.launcher import launched_rank, launched_tasks
-from exchange.world import World
-from utils.machine import usable_cores
+from hvdarts.benchmarks import ours, plain
+from hvdarts.benchmarks.steps import plain_network
+from hvdarts.exchange.joining import join_world
+from hvdarts.exchange.launcher import launched_rank, launched_tasks
+from hvdarts.exchange.world import World
+from hvdarts.utils.machine import usable_cores
 
 ARCH, TINY_BATCH, TINY_SIZE, TINY_STEPS = "DARTS_V2", 2, 32, 30
 RANK, RANKS = launched_rank(), max(1, launched_tasks()[1])
@@ -57,7 +57,7 @@ def tiny_plain_step(
     device: torch.device, wrap: Callable[[Any, Any], tuple[Any, Any]], last: bool
 ) -> Callable[[], Any]:
     """Our network and kernels, with its gradients in separate tensors."""
-    from models.build import build_network
+    from hvdarts.models.build import build_network
 
     network = build_network(tiny_task(World(), device).network.spec).to(device)
     images, labels = ours.random_batch(TINY_BATCH, TINY_SIZE, device)

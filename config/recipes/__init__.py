@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from config.options import Options, SharedOptions
-from utils.options import read_toml
+from hvdarts.config.options import Options, SharedOptions
+from hvdarts.utils.options import read_toml
 
 
 def read_recipe(name: str, asks: type[SharedOptions] = Options) -> dict[str, Any]:

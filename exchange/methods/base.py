@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from exchange.base import Drift, Exchange, Measurement, Outcome, Place, Votes
-from exchange.flat import FlatNetwork
-from exchange.methods.channel import Channel
-from exchange.methods.codecs import State, Turn
-from exchange.methods.combiners import finite_or_zeros
-from exchange.methods.gauge import Gauge
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from exchange.options import ExchangeOptions
-from exchange.rules import signature
-from exchange.world import Pending, World
+from hvdarts.exchange.base import Drift, Exchange, Measurement, Outcome, Place, Votes
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.methods.channel import Channel
+from hvdarts.exchange.methods.codecs import State, Turn
+from hvdarts.exchange.methods.combiners import finite_or_zeros
+from hvdarts.exchange.methods.gauge import Gauge
+from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import signature
+from hvdarts.exchange.world import Pending, World
 
 
 class Parts(NamedTuple):

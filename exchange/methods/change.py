@@ -6,10 +6,17 @@ from collections import defaultdict, deque
 import torch
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from exchange.methods.codecs import Codec, State, Turn, largest, pack_entries, unpack_entries
-from exchange.options import ExchangeOptions
-from utils.options import value_at
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.methods.codecs import (
+    Codec,
+    State,
+    Turn,
+    largest,
+    pack_entries,
+    unpack_entries,
+)
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.utils.options import value_at
 
 
 class Change(Codec):

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from exchange.methods.change import Change
-from exchange.methods.codecs import Codec, Half, Quantiser, TopK, Turn, pack, unpack
-from exchange.methods.combiners import combine_robustly
-from exchange.methods.faults import corrupt
-from exchange.methods.gauge import Gauge
-from exchange.methods.powersgd import PowerSGD
-from exchange.options import ExchangeOptions
-from exchange.world import Pending, World
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.methods.change import Change
+from hvdarts.exchange.methods.codecs import Codec, Half, Quantiser, TopK, Turn, pack, unpack
+from hvdarts.exchange.methods.combiners import combine_robustly
+from hvdarts.exchange.methods.faults import corrupt
+from hvdarts.exchange.methods.gauge import Gauge
+from hvdarts.exchange.methods.powersgd import PowerSGD
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.world import Pending, World
 
 PREFIX = 8  # Bytes of a payload's length.
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from exchange.flat import FlatNetwork
-from exchange.options import ExchangeOptions
-from utils.draws import Purpose, derive_seed
-from utils.options import value_at
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.options import value_at
 
 State = dict[str, Any]
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from exchange.methods.codecs import Turn
-from exchange.options import ExchangeOptions
-from exchange.world import World
-from utils.draws import Purpose
+from hvdarts.exchange.methods.codecs import Turn
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.world import World
+from hvdarts.utils.draws import Purpose
 
 
 def flatten(message: Tensor) -> Tensor:

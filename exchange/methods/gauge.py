@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from exchange.base import Measurement, Place
-from exchange.world import World
+from hvdarts.exchange.base import Measurement, Place
+from hvdarts.exchange.world import World
 
 FIELDS = (
     *("step_s", "compute_s", "codec_s", "comm_s", "idle_s", "exchange_s", "push_s", "pull_s"),

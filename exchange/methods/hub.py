@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from exchange.base import Votes
-from exchange.options import ExchangeOptions
+from hvdarts.exchange.base import Votes
+from hvdarts.exchange.options import ExchangeOptions
 
 
 class Request(NamedTuple):

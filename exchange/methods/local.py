@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from exchange.base import Outcome, Place, Votes
-from exchange.methods.base import Method, Parts
-from exchange.methods.channel import Transfer
-from exchange.methods.codecs import State
-from exchange.optimizer import Rates
-from exchange.world import Pending
-from utils.options import value_at
+from hvdarts.exchange.base import Outcome, Place, Votes
+from hvdarts.exchange.methods.base import Method, Parts
+from hvdarts.exchange.methods.channel import Transfer
+from hvdarts.exchange.methods.codecs import State
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.world import Pending
+from hvdarts.utils.options import value_at
 
 ALONE = Outcome(True, Votes(), False)  # The ranks have not met.
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from exchange.base import Measurement, Outcome, Place, Votes
-from exchange.methods.base import Parts
-from exchange.optimizer import Rates
-from exchange.sync import AllReduce
+from hvdarts.exchange.base import Measurement, Outcome, Place, Votes
+from hvdarts.exchange.methods.base import Parts
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.sync import AllReduce
 
 
 class MeasuredAllReduce(AllReduce):

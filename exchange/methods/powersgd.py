@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from exchange.flat import FlatNetwork
-from exchange.methods.codecs import State, Turn, WithResidual
-from exchange.options import ExchangeOptions
-from utils.draws import Purpose
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.methods.codecs import State, Turn, WithResidual
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.utils.draws import Purpose
 
 Mean = Callable[[Tensor], Tensor]  # Over the workers.
 

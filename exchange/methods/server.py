@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exchange.base import Drift, Outcome, Place, Votes
-from exchange.methods.base import Method, Parts
-from exchange.methods.codecs import State
-from exchange.methods.hub import Hub, Reply, Request, lead_limit
-from exchange.methods.wire import Wire
-from exchange.optimizer import Rates
+from hvdarts.exchange.base import Drift, Outcome, Place, Votes
+from hvdarts.exchange.methods.base import Method, Parts
+from hvdarts.exchange.methods.codecs import State
+from hvdarts.exchange.methods.hub import Hub, Reply, Request, lead_limit
+from hvdarts.exchange.methods.wire import Wire
+from hvdarts.exchange.optimizer import Rates
 
 
 class _End(Method):

@@ -2,11 +2,11 @@
 
 import torch
 
-from exchange.base import Outcome, Place, Votes
-from exchange.methods.base import Method, Parts
-from exchange.methods.codecs import State
-from exchange.optimizer import FlatOptimizer, Rates
-from utils.draws import Purpose
+from hvdarts.exchange.base import Outcome, Place, Votes
+from hvdarts.exchange.methods.base import Method, Parts
+from hvdarts.exchange.methods.codecs import State
+from hvdarts.exchange.optimizer import FlatOptimizer, Rates
+from hvdarts.utils.draws import Purpose
 
 
 class Sync(Method):

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from exchange.torch_world import TorchWorld
-from exchange.world import World
-from utils.errors import RankLost, UsageError, first_line, some
+from hvdarts.exchange.torch_world import TorchWorld
+from hvdarts.exchange.world import World
+from hvdarts.utils.errors import RankLost, UsageError, first_line, some
 
 HEADER, BODY = 0, 1  # Tags.
 SETUP_SECONDS = 300

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.batches.settings import Augmentation, Preprocessing
-from utils.draws import Purpose, uniform
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.utils.draws import Purpose, uniform
 
 # The columns of a plan: (a, b, c) for each of six blends, then these.
 BLENDS, HUE, HUE_PLACE, CUT_Y, CUT_X = 6, 18, 19, 20, 21
@@ -83,7 +83,7 @@ class Augmenter:
         return out
 
     def _in_one_kernel(self, images: Tensor, plans: Tensor, out: Tensor) -> None:
-        from models.kernels.device.colour import jitter
+        from hvdarts.models.kernels.device.colour import jitter
 
         operands = (images, plans, self.scale, self.shift, out, images[0, ..., 0].numel())
         jitter[(len(images),)](*operands, COLUMNS=plans.shape[1], BM=2048, num_warps=16)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.batches.jpeg import frame_size, top_rows
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.files.decode import MOST_PIXELS, TaggedPixels, decode, open_image
-from loaders.files.source import Payload
-from models.photos import exif_turn, finish
+from hvdarts.loaders.batches.jpeg import frame_size, top_rows
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.files.decode import MOST_PIXELS, TaggedPixels, decode, open_image
+from hvdarts.loaders.files.source import Payload
+from hvdarts.models.photos import exif_turn, finish
 
 TRIES = 10
 DRAWS = 3 + 2 * TRIES  # The flip, the position, and an area and a shape for each try.

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from loaders.batches.feed import side_stream
-from loaders.batches.worker import Batch, BatchMaker, Order
-from utils.machine import die_with_parent, settle_before_fork
+from hvdarts.loaders.batches.feed import side_stream
+from hvdarts.loaders.batches.worker import Batch, BatchMaker, Order
+from hvdarts.utils.machine import die_with_parent, settle_before_fork
 
 PREFETCH = 2  # Batches in flight for each worker.
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from utils.draws import Purpose, permutation
+from hvdarts.utils.draws import Purpose, permutation
 
 LEAST_PER_PASS = 2  # BatchNorm cannot train on one image.
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from models.photos import Preprocessing
+from hvdarts.models.photos import Preprocessing
 
 __all__ = ["Augmentation", "Preprocessing"]
 

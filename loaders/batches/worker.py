@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset as TorchDataset
 
-from loaders.batches import crops
-from loaders.batches.augment import draw_plans
-from loaders.batches.auto_augment import AutoAugment
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.files.decode import damage
-from loaders.files.reading import Outage, PatientReader
-from loaders.files.source import Source
-from utils.draws import Purpose, uniform
+from hvdarts.loaders.batches import crops
+from hvdarts.loaders.batches.augment import draw_plans
+from hvdarts.loaders.batches.auto_augment import AutoAugment
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.files.decode import damage
+from hvdarts.loaders.files.reading import Outage, PatientReader
+from hvdarts.loaders.files.source import Source
+from hvdarts.utils.draws import Purpose, uniform
 
 DAMAGED = -1  # The label of an image that could not be read.
 MOST_PATIENCE = 120  # Seconds.

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.listing import is_clutter, is_image
-from loaders.files.source import Names, Payload
-from utils.errors import UsageError
+from hvdarts.loaders.files.listing import is_clutter, is_image
+from hvdarts.loaders.files.source import Names, Payload
+from hvdarts.utils.errors import UsageError
 
 Member = tuple[str, int, int]  # A name, and the offset and size of its bytes.
 MOST_OPEN = 4096

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from loaders.files.source import Payload
-from models.photos import ORIENTATION_TAG, finish
+from hvdarts.loaders.files.source import Payload
+from hvdarts.models.photos import ORIENTATION_TAG, finish
 
 MOST_PIXELS = 256_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from loaders.files.stamps import lasts, settle, stamp_of
-from utils.files import cache_folder, write_atomically
+from hvdarts.loaders.files.stamps import lasts, settle, stamp_of
+from hvdarts.utils.files import cache_folder, write_atomically
 
 VERSION = 3  # Raise it whenever a reader would list the same folder or archive differently.
 Entries = dict[str, tuple[list[int], list[bytes]]]  # Path: its stamp, and what was read from it.

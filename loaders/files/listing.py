@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from loaders.files.index import Index
-from loaders.files.source import Names
-from models.errors import Caution
-from utils.errors import some
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import Names
+from hvdarts.models.errors import Caution
+from hvdarts.utils.errors import some
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),

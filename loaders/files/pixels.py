@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from loaders.files.archives import RangeStore
-from loaders.files.decode import TaggedPixels
-from loaders.files.source import Payload
+from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.decode import TaggedPixels
+from hvdarts.loaders.files.source import Payload
 
 _HEADER = re.compile(rb"P([56])\n# orientation ([1-8])\n(\d{1,9}) (\d{1,9})\n255\n")
 

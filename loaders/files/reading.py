@@ -3,7 +3,7 @@
 import errno
 import time
 
-from loaders.files.source import Payload, Source
+from hvdarts.loaders.files.source import Payload, Source
 
 # These can be one file's own fault, if the other files can be read.
 _OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)

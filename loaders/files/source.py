@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from models.provenance import BY_NAME, Held, Marks
+from hvdarts.models.provenance import BY_NAME, Held, Marks
 
 Payload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from loaders.labels.classes import as_wnids
-from loaders.labels.spellings import look_of, name_key
-from loaders.labels.tables import numbered_lines
-from loaders.labels.wnids import WNIDS
-from models.files.class_names import imagenet_names
-from utils.errors import UsageError, some, suggestion
+from hvdarts.loaders.labels.classes import as_wnids
+from hvdarts.loaders.labels.spellings import look_of, name_key
+from hvdarts.loaders.labels.tables import numbered_lines
+from hvdarts.loaders.labels.wnids import WNIDS
+from hvdarts.models.files.class_names import imagenet_names
+from hvdarts.utils.errors import UsageError, some, suggestion
 
 _WNID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
 _CELLS = re.compile(r"[,;\t]")

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.source import Source, is_number
-from loaders.labels.spellings import lost_in_merging, spelled_as
-from loaders.labels.tables import numbered_lines
-from loaders.labels.wnids import WNIDS
-from models.files.class_names import imagenet_names
-from utils.errors import UsageError, some
+from hvdarts.loaders.files.source import Source, is_number
+from hvdarts.loaders.labels.spellings import lost_in_merging, spelled_as
+from hvdarts.loaders.labels.tables import numbered_lines
+from hvdarts.loaders.labels.wnids import WNIDS
+from hvdarts.models.files.class_names import imagenet_names
+from hvdarts.utils.errors import UsageError, some
 
 MOST_CLASSES = 1_000_000
 _ARRAY_ROW = re.compile(r"(train|val|test)/\d+")

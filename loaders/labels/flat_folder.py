@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from loaders.files.archives import content_of, files_in, open_tar
-from loaders.files.listing import is_image, split_block
-from loaders.files.source import Names, Source, Store, is_number, labelled
-from loaders.labels.spellings import look_of, merge_alike, name_key
-from loaders.labels.tables import (
+from hvdarts.loaders.files.archives import content_of, files_in, open_tar
+from hvdarts.loaders.files.listing import is_image, split_block
+from hvdarts.loaders.files.source import Names, Source, Store, is_number, labelled
+from hvdarts.loaders.labels.spellings import look_of, merge_alike, name_key
+from hvdarts.loaders.labels.tables import (
     Entry,
     bad_line,
     is_predictions,
@@ -22,7 +22,7 @@ from loaders.labels.tables import (
     require_classes,
     sign_of_predictions,
 )
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 USUAL_FILES = (

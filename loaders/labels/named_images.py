@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-from loaders.files.index import Index
-from loaders.files.listing import list_folder, split_block
-from loaders.files.source import FileStore, Names, Source, is_number, labelled
-from loaders.labels.spellings import merge_alike, name_key
-from loaders.labels.tables import (
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.listing import list_folder, split_block
+from hvdarts.loaders.files.source import FileStore, Names, Source, is_number, labelled
+from hvdarts.loaders.labels.spellings import merge_alike, name_key
+from hvdarts.loaders.labels.tables import (
     Entry,
     bad_line,
     is_predictions,
@@ -20,7 +20,7 @@ from loaders.labels.tables import (
     require_classes,
     sign_of_predictions,
 )
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 # Hugging Face's and Roboflow's, which lie among the images that they label.
 FOLDER_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")

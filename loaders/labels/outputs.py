@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loaders.files.source import Source
-from loaders.labels.classes import (
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.labels.classes import (
     are_indices,
     as_wnids,
     in_imagenet_words,
     match_classes,
     require_usual_numbers,
 )
-from loaders.labels.wnids import WNIDS
-from utils.errors import UsageError, some
+from hvdarts.loaders.labels.wnids import WNIDS
+from hvdarts.utils.errors import UsageError, some
 
 
 def _labelled_by_folder(source: Source) -> bool:

@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from loaders.files.index import Index
-from loaders.files.listing import is_image
-from loaders.files.source import SPLIT_NAMES, Source
-from loaders.labels.named_images import finder
-from loaders.labels.spellings import name_key
-from loaders.labels.tables import Entry
-from utils.errors import UsageError
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.listing import is_image
+from hvdarts.loaders.files.source import SPLIT_NAMES, Source
+from hvdarts.loaders.labels.named_images import finder
+from hvdarts.loaders.labels.spellings import name_key
+from hvdarts.loaders.labels.tables import Entry
+from hvdarts.utils.errors import UsageError
 
 MOST_LOOKED_UP = 100_000  # Beyond that, a link to a file is known only if it has the file's name.
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.source import Source, order_classes
-from utils.errors import UsageError, some
+from hvdarts.loaders.files.source import Source, order_classes
+from hvdarts.utils.errors import UsageError, some
 
 # Letter case counts where another spelling is a usual class: none, or the syllable na.
 _MISSING = re.compile(

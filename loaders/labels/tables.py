@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from loaders.files.listing import is_image
-from loaders.labels.spellings import missing_among, not_a_class
-from utils.errors import UsageError
-from utils.text import read_start, read_text
+from hvdarts.loaders.files.listing import is_image
+from hvdarts.loaders.labels.spellings import missing_among, not_a_class
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.text import read_start, read_text
 
 MOST_BYTES = 1 << 30
 PREDICTIONS = "seems to hold a network's predictions, not true labels."

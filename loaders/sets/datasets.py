@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loaders.files.decode import open_image
-from loaders.files.index import Index
-from loaders.files.source import Dataset, FileStore, Source
-from loaders.labels.classes import are_indices, match_classes
-from loaders.sets.finding import (
+from hvdarts.loaders.files.decode import open_image
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import Dataset, FileStore, Source
+from hvdarts.loaders.labels.classes import are_indices, match_classes
+from hvdarts.loaders.sets.finding import (
     DataPaths,
     other_readings,
     reading,
@@ -18,15 +18,15 @@ from loaders.sets.finding import (
     training_images,
     unused_predictions,
 )
-from loaders.sets.held_out import Parts, hold_out, hold_out_again, hold_out_by_rank
-from loaders.sets.layouts.base import Found
-from loaders.sets.marks import MOST_READ, known, marked, name_marks
-from loaders.sets.record import data_changes
-from loaders.sets.subsets import known_by_its_images, with_classes, with_share
-from loaders.sets.unseen import as_held_before, kept_apart, with_marks
-from models.provenance import BY_NAME, BY_RANK, HELD_OUT, READING, Held, Provenance, Seen
-from utils.errors import UsageError, some
-from utils.text import encoded_as
+from hvdarts.loaders.sets.held_out import Parts, hold_out, hold_out_again, hold_out_by_rank
+from hvdarts.loaders.sets.layouts.base import Found
+from hvdarts.loaders.sets.marks import MOST_READ, known, marked, name_marks
+from hvdarts.loaders.sets.record import data_changes
+from hvdarts.loaders.sets.subsets import known_by_its_images, with_classes, with_share
+from hvdarts.loaders.sets.unseen import as_held_before, kept_apart, with_marks
+from hvdarts.models.provenance import BY_NAME, BY_RANK, HELD_OUT, READING, Held, Provenance, Seen
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.text import encoded_as
 
 LARGEST_SMALL_IMAGE = 64
 Use = Callable[[Dataset], Dataset]  # Makes a task's own two parts of the training images.

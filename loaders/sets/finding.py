@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loaders.files.decode import readable_formats
-from loaders.files.index import Entries, Index
-from loaders.files.listing import is_clutter, subfolders
-from loaders.files.source import Source
-from loaders.labels.tables import is_predictions
-from loaders.sets.layouts import (
+from hvdarts.loaders.files.decode import readable_formats
+from hvdarts.loaders.files.index import Entries, Index
+from hvdarts.loaders.files.listing import is_clutter, subfolders
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.labels.tables import is_predictions
+from hvdarts.loaders.sets.layouts import (
     arrays,
     cifar,
     folders,
@@ -26,9 +26,9 @@ from loaders.sets.layouts import (
     webdataset,
     zips,
 )
-from loaders.sets.layouts.base import Found, Place, split_of
-from utils.errors import UsageError, some
-from utils.text import encoded_as
+from hvdarts.loaders.sets.layouts.base import Found, Place, split_of
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.text import encoded_as
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 # The more particular a layout's files, the earlier it is tried.

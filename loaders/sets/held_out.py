@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from loaders.files.index import Index
-from loaders.files.source import Source
-from loaders.sets.marks import MOST_READ, UNKNOWN, marked, name_marks
-from models.provenance import Held
-from utils.draws import Purpose, permutation, uniform
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.sets.marks import MOST_READ, UNKNOWN, marked, name_marks
+from hvdarts.models.provenance import Held
+from hvdarts.utils.draws import Purpose, permutation, uniform
 
 Parts = tuple[Source, Source]  # The rest, and those that are held out.
 

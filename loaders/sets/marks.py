@@ -13,10 +13,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from loaders.files.archives import RangeStore
-from loaders.files.index import Index
-from loaders.files.source import FileStore, Source
-from models.provenance import Marks
+from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import FileStore, Source
+from hvdarts.models.provenance import Marks
 
 MOST_READ = 100_000  # Images. Above this, one in ONE_IN is read.
 ONE_IN, MOST_IN_SAMPLE = 512, 4096

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from loaders.files.source import Dataset
-from loaders.sets.marks import known
-from loaders.sets.unseen import is_small, seen_in
-from models.provenance import Data, Provenance, Seen, Splits, Unmarked, digest_of
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.marks import known
+from hvdarts.loaders.sets.unseen import is_small, seen_in
+from hvdarts.models.provenance import Data, Provenance, Seen, Splits, Unmarked, digest_of
 
 
 def _data(dataset: Dataset) -> Data:

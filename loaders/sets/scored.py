@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loaders.files.index import Index
-from loaders.files.source import SPLIT_NAMES, Dataset, Source
-from loaders.labels.classes import are_indices, match_classes
-from loaders.sets.datasets import divide, divide_again, divide_as
-from loaders.sets.finding import DataPaths, reading, require_decoders, training_images
-from loaders.sets.held_out import hold_out, hold_out_again, parts
-from loaders.sets.layouts.base import Found
-from loaders.sets.marks import marked
-from loaders.sets.subsets import of_classes
-from loaders.sets.unseen import as_packed_before, require_other_data, without_seen
-from models.errors import Caution
-from models.provenance import BY_RANK, HELD_OUT, Provenance
-from utils.errors import UsageError, first_line
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, Source
+from hvdarts.loaders.labels.classes import are_indices, match_classes
+from hvdarts.loaders.sets.datasets import divide, divide_again, divide_as
+from hvdarts.loaders.sets.finding import DataPaths, reading, require_decoders, training_images
+from hvdarts.loaders.sets.held_out import hold_out, hold_out_again, parts
+from hvdarts.loaders.sets.layouts.base import Found
+from hvdarts.loaders.sets.marks import marked
+from hvdarts.loaders.sets.subsets import of_classes
+from hvdarts.loaders.sets.unseen import as_packed_before, require_other_data, without_seen
+from hvdarts.models.errors import Caution
+from hvdarts.models.provenance import BY_RANK, HELD_OUT, Provenance
+from hvdarts.utils.errors import UsageError, first_line
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import os
 from contextlib import suppress
 
-from loaders.files.source import Dataset
-from loaders.sets.datasets import Division, divide
-from loaders.sets.finding import DataPaths
-from loaders.sets.record import data_changes
-from loaders.sets.unseen import with_marks
-from models.provenance import Data
-from utils.errors import UsageError
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.datasets import Division, divide
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.record import data_changes
+from hvdarts.loaders.sets.unseen import with_marks
+from hvdarts.models.provenance import Data
+from hvdarts.utils.errors import UsageError
 
 
 def staleness(dataset: Dataset) -> str | None:

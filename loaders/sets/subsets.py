@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.source import Dataset, Names, Source, is_number
-from loaders.labels.class_lists import listed_classes
-from loaders.sets.held_out import by_class
-from loaders.sets.marks import name_marks
-from models.errors import Caution
-from utils.draws import Purpose, permutation
-from utils.errors import UsageError, some
+from hvdarts.loaders.files.source import Dataset, Names, Source, is_number
+from hvdarts.loaders.labels.class_lists import listed_classes
+from hvdarts.loaders.sets.held_out import by_class
+from hvdarts.loaders.sets.marks import name_marks
+from hvdarts.models.errors import Caution
+from hvdarts.utils.draws import Purpose, permutation
+from hvdarts.utils.errors import UsageError, some
 
 
 def choose_classes(wanted: str, source: Source) -> list[str]:

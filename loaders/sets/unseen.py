@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from loaders.files.index import Index
-from loaders.files.source import Dataset, FileStore, Source
-from loaders.sets.held_out import Parts, hold_out_by_rank, parts
-from loaders.sets.marks import MOST_READ, ONE_IN, known, marked, name_marks, sample_of
-from models.errors import Caution
-from models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
-from utils.errors import UsageError, some
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.source import Dataset, FileStore, Source
+from hvdarts.loaders.sets.held_out import Parts, hold_out_by_rank, parts
+from hvdarts.loaders.sets.marks import MOST_READ, ONE_IN, known, marked, name_marks, sample_of
+from hvdarts.models.errors import Caution
+from hvdarts.models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
+from hvdarts.utils.errors import UsageError, some
 
 # Public sets have a few copies across their splits. Of our own share, more may be lost.
 MOST_COPIES, MOST_OF_HELD = 0.05, 0.34

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from ..photos import Preprocessing
-from ..spec import NetworkSpec
-from ..timm_models import timm_preprocessing
+from hvdarts.models.photos import Preprocessing
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.timm_models import timm_preprocessing
 
 _CIFAR_10 = (0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)
 _CIFAR_100 = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)

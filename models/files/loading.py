@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..build import build_network
-from ..errors import Caution, ModelError
-from ..genotype.arch import resolve_arch
-from ..networks import Network
-from ..ops.operations import OPERATIONS
-from ..ops.user_file import read_operations
-from ..photos import Preprocessing
-from ..provenance import Provenance
-from ..spec import NetworkSpec
-from .class_names import imagenet_names, readable_names
-from .conventions import read_description, usual_description
-from .migration import provenance_of
-from .onnx_network import OnnxNetwork
-from .recognition import first_misfit, recognise
-from .storage import is_ours, read_file
-from .weights import State, find_weights, listed_classes
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import Caution, ModelError
+from hvdarts.models.files.class_names import imagenet_names, readable_names
+from hvdarts.models.files.conventions import read_description, usual_description
+from hvdarts.models.files.migration import provenance_of
+from hvdarts.models.files.onnx_network import OnnxNetwork
+from hvdarts.models.files.recognition import first_misfit, recognise
+from hvdarts.models.files.storage import is_ours, read_file
+from hvdarts.models.files.weights import State, find_weights, listed_classes
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.networks import Network
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.ops.user_file import read_operations
+from hvdarts.models.photos import Preprocessing
+from hvdarts.models.provenance import Provenance
+from hvdarts.models.spec import NetworkSpec
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..provenance import (
+from hvdarts.models.provenance import (
     BY_RANK,
     HELD_OUT,
     READING,
@@ -15,7 +15,7 @@ from ..provenance import (
     Unmarked,
     digest_of,
 )
-from ..spec import NetworkSpec
+from hvdarts.models.spec import NetworkSpec
 
 
 def _splits(data: dict[str, Any], options: dict[str, Any]) -> Splits:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ..networks import Network
-from ..spec import NetworkSpec
-from .storage import onnx_session
+from hvdarts.models.files.storage import onnx_session
+from hvdarts.models.networks import Network
+from hvdarts.models.spec import NetworkSpec
 
 
 class OnnxNetwork(Network):

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ..errors import ModelError
-from .weights import State
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.weights import State
 
 _EPSILON = 1e-5  # BatchNorm's.
 _EDGE = re.compile(r"(cells\.\d+)\.dag\.(\d+)\.([01])\.0\.")

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from ..build import build_network
-from ..errors import ModelError
-from ..genotype.arch import Arch
-from ..genotype.catalog import cell_names, first_name, named_cells
-from ..ops.operations import OPERATIONS
-from ..spec import NetworkSpec
-from .pt_darts import from_pt_darts
-from .weights import State
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.pt_darts import from_pt_darts
+from hvdarts.models.files.weights import State
+from hvdarts.models.genotype.arch import Arch
+from hvdarts.models.genotype.catalog import cell_names, first_name, named_cells
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.spec import NetworkSpec
 
 _BY_NODE = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
 

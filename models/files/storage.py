@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import ModelError
-from .unpickling import Unreadable, load_as_data
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.unpickling import Unreadable, load_as_data
 
 FORMAT_VERSION = 2
 METADATA_KEY = "hvdarts"  # Exports describe themselves in JSON under this key.

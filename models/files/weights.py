@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import ModelError
+from hvdarts.models.errors import ModelError
 
 State = dict[str, Tensor]
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "network")

@@ -6,18 +6,18 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..baselines import baseline_names
-from ..errors import Caution, ModelError
-from ..ops.operations import OPERATIONS
-from ..ops.user_file import OperationsFile, read_operations
-from ..provenance import Provenance
-from ..spec import NetworkSpec
-from ..timm_models import PREFIX, about
-from .catalog import cell_names, first_name, name_of, named_cells
-from .parsing.forms import AUTODL_OPERATIONS
-from .parsing.texts import find_cells, read_text
-from .run_cell import notes_about, origin_of_file, read_folder
-from .wiring import Cells
+from hvdarts.models.baselines import baseline_names
+from hvdarts.models.errors import Caution, ModelError
+from hvdarts.models.genotype.catalog import cell_names, first_name, name_of, named_cells
+from hvdarts.models.genotype.parsing.forms import AUTODL_OPERATIONS
+from hvdarts.models.genotype.parsing.texts import find_cells, read_text
+from hvdarts.models.genotype.run_cell import notes_about, origin_of_file, read_folder
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.ops.user_file import OperationsFile, read_operations
+from hvdarts.models.provenance import Provenance
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.timm_models import PREFIX, about
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
 """The named cells of `genotypes.py`."""
 
-import importlib
 from typing import Any
 
-from ..errors import ModelError
-from .wiring import Cells
+from hvdarts import genotypes
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.wiring import Cells
 
-# This package is `models` in a checkout and `hvdarts.models` in other people's programs.
-_genotypes = importlib.import_module(__name__.replace("models.genotype.catalog", "genotypes"))
 _named = {
     name: value
-    for name, value in vars(_genotypes).items()
+    for name, value in vars(genotypes).items()
     if isinstance(value, tuple) and hasattr(value, "normal")
 }
 
@@ -45,4 +43,4 @@ def name_of(cells: Cells) -> str | None:
 
 def paper_of(name: str) -> Any:
     """The `genotypes.Paper` behind a name, or None."""
-    return _genotypes.PAPERS.get(name)
+    return genotypes.PAPERS.get(name)

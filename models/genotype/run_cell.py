@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import Caution, ModelError
-from ..files.migration import provenance_of
-from ..files.storage import is_ours, read_file
-from ..provenance import Provenance
-from .parsing.texts import read_text
-from .wiring import Cells
+from hvdarts.models.errors import Caution, ModelError
+from hvdarts.models.files.migration import provenance_of
+from hvdarts.models.files.storage import is_ours, read_file
+from hvdarts.models.genotype.parsing.texts import read_text
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.provenance import Provenance
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"

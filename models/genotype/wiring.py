@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ModelError
+from hvdarts.models.errors import ModelError
 
 Edge = tuple[str, int]  # An operation, and the state that it reads.
 MOST_EDGES = 256

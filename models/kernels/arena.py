@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .launching import Launcher
+from hvdarts.models.kernels.launching import Launcher
 
 ROOM = 8  # Every layer starts on a multiple of 16 bytes, in any precision.
 STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")  # As `finish_norm` stores them.

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..cell import Cell
-from ..ops.operations import FactorizedReduce
-from ..ops.user_operation import Own
-from .arena import Pass
-from .dense_maps import concatenate
-from .edges import Edge, InTorch, PointwiseConvolution, fused_edge
-from .launching import Map
-from .terms import Back, Term, add_gradients, add_terms, sum_of
-from .tiles import MOST_OUTPUTS
+from hvdarts.models.cell import Cell
+from hvdarts.models.kernels.arena import Pass
+from hvdarts.models.kernels.dense_maps import concatenate
+from hvdarts.models.kernels.edges import Edge, InTorch, PointwiseConvolution, fused_edge
+from hvdarts.models.kernels.launching import Map
+from hvdarts.models.kernels.terms import Back, Term, add_gradients, add_terms, sum_of
+from hvdarts.models.kernels.tiles import MOST_OUTPUTS
+from hvdarts.models.ops.operations import FactorizedReduce
+from hvdarts.models.ops.user_operation import Own
 
 # From the gradients of a cell's outputs to those of its two inputs.
 CellBack = Callable[[Sequence[Map]], list[Map | None]]

@@ -71,7 +71,7 @@ def subprocess_environment() -> dict[str, str]:
     """Return an environment in which `python -P -m` finds our modules and our Triton cache."""
     from triton import knobs
 
-    root = Path(__file__).parents[__name__.count(".")]
+    root = Path(__file__).parents[2]
     path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, "TRITON_CACHE_DIR": knobs.cache.dir}
 

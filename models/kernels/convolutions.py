@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .dense_maps import dense
+from hvdarts.models.kernels.dense_maps import dense
 
 # oneDNN's fast kernel for a depthwise weight's gradient takes no dilation, and this many columns.
 MOST_COLUMNS = 3

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..networks import DartsNetwork
-from .arena import Arena, Pass
-from .cells import fused_cells
-from .launching import Launch, Launcher, Map
-from .terms import add_gradients, add_terms, normed
+from hvdarts.models.kernels.arena import Arena, Pass
+from hvdarts.models.kernels.cells import fused_cells
+from hvdarts.models.kernels.launching import Launch, Launcher, Map
+from hvdarts.models.kernels.terms import add_gradients, add_terms, normed
+from hvdarts.models.networks import DartsNetwork
 
 STREAMS = 4
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .compiling import Job
-from .tiles import TUNED, Tiles, candidates, outputs_of_tile
+from hvdarts.models.kernels.compiling import Job
+from hvdarts.models.kernels.tiles import TUNED, Tiles, candidates, outputs_of_tile
 
 
 @dataclass(eq=False)

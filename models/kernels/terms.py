@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .arena import Pass
-from .device import norms
-from .launching import Map
-from .tiles import FEWEST_ROWS
+from hvdarts.models.kernels.arena import Pass
+from hvdarts.models.kernels.device import norms
+from hvdarts.models.kernels.launching import Map
+from hvdarts.models.kernels.tiles import FEWEST_ROWS
 
 MOST_TERMS = 4  # In one launch, since each takes registers.
 Back = Callable[[Map], Map]  # From the gradient of a term to that of the edge's input.

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..kernels.convolutions import Depthwise, Pointwise
-from ..kernels.dense_maps import average_pool, concatenate, interleaved
+from hvdarts.models.kernels.convolutions import Depthwise, Pointwise
+from hvdarts.models.kernels.dense_maps import average_pool, concatenate, interleaved
 
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:

@@ -16,10 +16,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from ..errors import ModelError
-from ..genotype.wiring import Cells
-from .operations import OPERATIONS, Operation
-from .user_operation import failure, own_operation
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.ops.operations import OPERATIONS, Operation
+from hvdarts.models.ops.user_operation import failure, own_operation
 
 EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
 _IMPORTED: dict[Path, dict[Path, str]] = {}  # By each file: its own modules, and their hashes.

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import ModelError
-from ..kernels.dense_maps import dense
-from .operations import OPERATIONS, Foreign, Operation
+from hvdarts.models.errors import ModelError
+from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.ops.operations import OPERATIONS, Foreign, Operation
 
 
 def failure(error: BaseException, file: Path) -> str:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.genotype.wiring import Cells
-from nas.learning.hooks import Hooks
-from nas.method import Draws, Progress
-from nas.spaces.rules import by_node, cells_of, keepable, places, strongest
-from nas.supernet.spec import SupernetSpec
-from utils.draws import Purpose, derive_seed
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.learning.hooks import Hooks
+from hvdarts.nas.method import Draws, Progress
+from hvdarts.nas.spaces.rules import by_node, cells_of, keepable, places, strongest
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.utils.draws import Purpose, derive_seed
 
 PADDING = -1e4  # The α of a place where an edge has no candidate.
 # Each has draws of its own.

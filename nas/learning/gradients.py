@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nas.learning.passes import Wanted
+from hvdarts.nas.learning.passes import Wanted
 
 RADIUS = 0.01  # Of the finite difference: ε‖v‖.
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.ops.user_operation import failure
-from nas.method import Method, Stage
-from nas.options import ResolvedSearch
-from nas.own_method import method_class, place_of
-from nas.spaces.space import Space
-from runtime.exits import SharedError, explain
+from hvdarts.models.ops.user_operation import failure
+from hvdarts.nas.method import Method, Stage
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.own_method import method_class, place_of
+from hvdarts.nas.spaces.space import Space
+from hvdarts.runtime.exits import SharedError, explain
 
 
 class Interrupted(Exception):

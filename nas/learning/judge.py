@@ -6,12 +6,12 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from inference.evaluation import AfterRound
-from nas.learning.hooks import Interrupted
-from nas.learning.learner import Learner
-from runfolder.damage import DamageLedger
-from runtime.precision import autocast
-from training.data import TrainingData
+from hvdarts.inference.evaluation import AfterRound
+from hvdarts.nas.learning.hooks import Interrupted
+from hvdarts.nas.learning.learner import Learner
+from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runtime.precision import autocast
+from hvdarts.training.data import TrainingData
 
 
 class Judge:

@@ -10,20 +10,20 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from exchange.base import Exchange, Outcome
-from exchange.flat import FlatNetwork
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from inference.loss import SmoothedCrossEntropy, figures
-from nas.learning.architecture import Architecture
-from nas.learning.gradients import Gradients, Passes, VirtualStep, first_order, second_order
-from nas.learning.passes import Wanted, run_pass
-from nas.method import Progress
-from nas.supernet.network import Supernet
-from runtime.machine import exact_fp32
-from runtime.precision import autocast
-from training.cuda_graphs import CudaGraphs, Pass
-from training.data import Ready, made_up_batch
-from utils.options import group
+from hvdarts.exchange.base import Exchange, Outcome
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.inference.loss import SmoothedCrossEntropy, figures
+from hvdarts.nas.learning.architecture import Architecture
+from hvdarts.nas.learning.gradients import Gradients, Passes, VirtualStep, first_order, second_order
+from hvdarts.nas.learning.passes import Wanted, run_pass
+from hvdarts.nas.method import Progress
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.runtime.machine import exact_fp32
+from hvdarts.runtime.precision import autocast
+from hvdarts.training.cuda_graphs import CudaGraphs, Pass
+from hvdarts.training.data import Ready, made_up_batch
+from hvdarts.utils.options import group
 
 KINDS = (Wanted.WEIGHTS, Wanted.ARCHITECTURE, Wanted.BOTH)  # Only second order needs the last.
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas.supernet.network import Supernet
+from hvdarts.nas.supernet.network import Supernet
 
 
 class Wanted(Flag):

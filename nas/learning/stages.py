@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.ops.user_file import all_operations
-from models.spec import NetworkSpec
-from nas.learning.architecture import Architecture
-from nas.learning.hooks import Hooks
-from nas.learning.learner import Learner
-from nas.method import Progress
-from nas.options import ResolvedSearch
-from nas.spaces.budget import Budget
-from nas.spaces.rules import highest, keepable
-from nas.spaces.space import Space
-from nas.supernet.carrying import carried
-from nas.supernet.network import Supernet
-from nas.supernet.spec import SupernetSpec
-from runfolder.checkpoint import State
-from utils.draws import Purpose, derive_seed
+from hvdarts.models.ops.user_file import all_operations
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.learning.architecture import Architecture
+from hvdarts.nas.learning.hooks import Hooks
+from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.method import Progress
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.spaces.budget import Budget
+from hvdarts.nas.spaces.rules import highest, keepable
+from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.supernet.carrying import carried
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.runfolder.checkpoint import State
+from hvdarts.utils.draws import Purpose, derive_seed
 
 
 def shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, islice
 
-from exchange.base import Exchange
-from loaders.batches.settings import Preprocessing
-from loaders.files.source import Dataset
-from nas.options import ResolvedSearch
-from runtime.machine import Machine
-from training.data import Ready, TrainingData
-from training.task import Turn
-from utils.draws import Purpose, derive_seed
+from hvdarts.exchange.base import Exchange
+from hvdarts.loaders.batches.settings import Preprocessing
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.runtime.machine import Machine
+from hvdarts.training.data import Ready, TrainingData
+from hvdarts.training.task import Turn
+from hvdarts.utils.draws import Purpose, derive_seed
 
 
 class Streams:

@@ -23,4 +23,4 @@ ALIASES = {"darts": DEFAULT, "msr-darts": "stable-rank"}
 
 def built_in(name: str) -> Any:
     module, kind = METHODS[name].split(".")
-    return getattr(importlib.import_module(f"nas.methods.{module}"), kind)
+    return getattr(importlib.import_module(f"hvdarts.nas.methods.{module}"), kind)

@@ -5,7 +5,7 @@ Second order and PC-DARTS's two changes go with any method, so they are options 
 
 from torch import Tensor
 
-from nas.method import Method, Progress
+from hvdarts.nas.method import Method, Progress
 
 
 class Darts(Method):

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from nas.method import Draws, Method, Progress, Stage
-from nas.spaces.space import SKIP
+from hvdarts.nas.method import Draws, Method, Progress, Stage
+from hvdarts.nas.spaces.space import SKIP
 
 
 class DartsMinus(Method):

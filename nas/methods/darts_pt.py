@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nas.learning.judge import Judge
-from nas.method import Draws, Method, Progress
-from nas.spaces.rules import keepable
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.spaces.rules import keepable
 
 
 class DartsPt(Method):

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from nas.method import Draws, Method, Progress, Stage, even_spans
-from utils.errors import UsageError
+from hvdarts.nas.method import Draws, Method, Progress, Stage, even_spans
+from hvdarts.utils.errors import UsageError
 
 
 class DrNas(Method):

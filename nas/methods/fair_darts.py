@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nas.method import Draws, Method, Progress
-from nas.spaces.rules import highest, keepable, places
-from utils.errors import UsageError
+from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.spaces.rules import highest, keepable, places
+from hvdarts.utils.errors import UsageError
 
 
 class FairDarts(Method):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nas.method import Draws, Method, Progress, Stage
-from nas.spaces.rules import by_node, highest, keepable
+from hvdarts.nas.method import Draws, Method, Progress, Stage
+from hvdarts.nas.spaces.rules import by_node, highest, keepable
 
 HOTTEST, COLDEST = 10, 0.1
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from models.ops.operations import OPERATIONS, Separable
-from nas.learning.judge import Judge
-from nas.method import Draws, Method, Progress
-from nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm, power_iteration
-from nas.spaces.rules import places
-from nas.supernet.edges import MixedEdges
-from nas.supernet.spec import SupernetSpec
-from utils.errors import UsageError
+from hvdarts.models.ops.operations import OPERATIONS, Separable
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm, power_iteration
+from hvdarts.nas.spaces.rules import places
+from hvdarts.nas.supernet.edges import MixedEdges
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.utils.errors import UsageError
 
 SEPARABLE = [name for name, op in OPERATIONS.items() if isinstance(op.form, Separable)]
 

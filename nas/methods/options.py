@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from utils.options import option
+from hvdarts.utils.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nas.learning.judge import Judge
-from nas.method import Draws, Method, Progress, Stage, even_spans
-from nas.options import ResolvedSearch
-from nas.spaces.rules import strongest
-from nas.spaces.space import SKIP, Space
-from nas.supernet.edges import MixedEdges
-from utils.errors import UsageError
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.method import Draws, Method, Progress, Stage, even_spans
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.spaces.rules import strongest
+from hvdarts.nas.spaces.space import SKIP, Space
+from hvdarts.nas.supernet.edges import MixedEdges
+from hvdarts.utils.errors import UsageError
 
 GROWTH = 6 / 17  # From stage to stage, as a share of the last one's cells: 5, 11, 17.
 DECAY = 0.2  # Of the dropout, in each epoch in which α learns.

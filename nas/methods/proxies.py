@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loaders.batches.augment import Augmenter
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.batches.worker import DAMAGED, BatchMaker, Order
-from loaders.files.source import Source
-from loaders.sets.marks import content_marks, known
-from models.cell import Cell
-from models.networks import Network
-from models.provenance import Seen
-from models.skeleton import ResidualBlock
-from runtime.machine import exact_fp32
-from utils.draws import Purpose, permutation
+from hvdarts.loaders.batches.augment import Augmenter
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.batches.worker import DAMAGED, BatchMaker, Order
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.sets.marks import content_marks, known
+from hvdarts.models.cell import Cell
+from hvdarts.models.networks import Network
+from hvdarts.models.provenance import Seen
+from hvdarts.models.skeleton import ResidualBlock
+from hvdarts.runtime.machine import exact_fp32
+from hvdarts.utils.draws import Purpose, permutation
 
 IMAGES = 128
 

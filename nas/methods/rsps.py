@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nas.learning.judge import Judge
-from nas.method import Draws, Method, Progress
-from nas.spaces.rules import highest, places, strongest
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.spaces.rules import highest, places, strongest
 
 FIRST_BATCHES = 10  # That score every cell.
 ONE_IN = 100  # Of the cells, the best are scored on the whole part.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nas.method import Draws, Method, Progress
-from nas.spaces.rules import highest, places
+from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.spaces.rules import highest, places
 
 
 class SDarts(Method):

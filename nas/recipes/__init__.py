@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from config.papers import Published, Superseded
+from hvdarts.config.papers import Published, Superseded
 
 FOLDER = Path(__file__).parent
 RECIPES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))

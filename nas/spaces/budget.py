@@ -8,13 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.genotype.wiring import Cells
-from models.spec import NetworkSpec
-from nas.spaces.costs import LATENCY, Table, cost_of, edge_class, table_of
-from nas.spaces.rules import Rule, cells_of, highest, keepable, places, strongest, with_few_skips
-from nas.spaces.space import NONE, SKIP, Space
-from utils.errors import UsageError
-from utils.options import flag_name
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.spaces.costs import LATENCY, Table, cost_of, edge_class, table_of
+from hvdarts.nas.spaces.rules import (
+    Rule,
+    cells_of,
+    highest,
+    keepable,
+    places,
+    strongest,
+    with_few_skips,
+)
+from hvdarts.nas.spaces.space import NONE, SKIP, Space
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import flag_name
 
 MARGIN = 0.95  # A timing must be this far within its limit, so that the next one is within it too.
 MOST_TIMINGS = 5  # For one derivation. Then the cheapest cell stands in.

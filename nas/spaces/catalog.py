@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nas.spaces.space import KINDS, NONE, SKIP, Names, edges_of
-from utils.errors import UsageError, suggestion
-from utils.options import load_toml
+from hvdarts.nas.spaces.space import KINDS, NONE, SKIP, Names, edges_of
+from hvdarts.utils.errors import UsageError, suggestion
+from hvdarts.utils.options import load_toml
 
 MOST_NODES = 12
 MAX, AVG, SEP3, SEP5 = "max_pool_3x3", "avg_pool_3x3", "sep_conv_3x3", "sep_conv_5x5"

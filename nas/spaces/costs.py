@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from models.build import build_network
-from models.cost import measure_cost
-from models.genotype.wiring import Cells
-from models.latency import measure_latency, measure_parts
-from models.ops.operations import Identity, Noise, Nothing
-from models.ops.user_file import all_operations
-from models.skeleton import Shape, Skeleton, Slot, halved
-from models.spec import NetworkSpec
-from nas.spaces.space import Space
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import measure_cost
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.latency import measure_latency, measure_parts
+from hvdarts.models.ops.operations import Identity, Noise, Nothing
+from hvdarts.models.ops.user_file import all_operations
+from hvdarts.models.skeleton import Shape, Skeleton, Slot, halved
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.spaces.space import Space
 
 PARAMETERS, MULT_ADDS, LATENCY = "max_params", "max_mult_adds", "max_latency"
 # For each candidate, on one edge of all normal cells; of the reduction cells at a stride of 1;

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.genotype.wiring import Cells, Edge, nb201_cells, pruned_wiring
-from models.ops.operations import OPERATIONS
-from nas.spaces.space import NONE, SKIP, Space
-from utils.draws import uniform
+from hvdarts.models.genotype.wiring import Cells, Edge, nb201_cells, pruned_wiring
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.nas.spaces.space import NONE, SKIP, Space
+from hvdarts.utils.draws import uniform
 
 Rule = Callable[[Tensor], Tensor]  # From scores to what is kept.
 

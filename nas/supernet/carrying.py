@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from nas.supernet.network import Supernet
+from hvdarts.nas.supernet.network import Supernet
 
 Tensors = dict[str, Tensor]
 Place = tuple[int, int, str]  # A cell, one of its states, and a candidate's column.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.kernels.convolutions import pointwise
-from models.kernels.dense_maps import concatenate, dense
-from models.ops.operations import Operation, Separable
-from models.skeleton import halved
-from nas.supernet.joined import JoinedSeparable
+from hvdarts.models.kernels.convolutions import pointwise
+from hvdarts.models.kernels.dense_maps import concatenate, dense
+from hvdarts.models.ops.operations import Operation, Separable
+from hvdarts.models.skeleton import halved
+from hvdarts.nas.supernet.joined import JoinedSeparable
 
 Running = Sequence[Sequence[bool]] | None  # Edges × columns: what must run. None: all.
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.kernels.convolutions import Depthwise, depthwise, pointwise
-from models.ops.operations import Separable
+from hvdarts.models.kernels.convolutions import Depthwise, depthwise, pointwise
+from hvdarts.models.ops.operations import Separable
 
 
 def _weight(layer: Any, part: slice | None) -> Tensor:

@@ -6,13 +6,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from models.kernels.dense_maps import concatenate
-from models.networks import place
-from models.ops.operations import OPERATIONS, FactorizedReduce, Operation, after_relu, pointwise_bn
-from models.skeleton import Shape, Skeleton, Slot, halved
-from nas.supernet.edges import Candidate, MixedEdges, PartialEdges, Running, added, shuffle
-from nas.supernet.spec import SupernetSpec
-from utils.errors import UsageError
+from hvdarts.models.kernels.dense_maps import concatenate
+from hvdarts.models.networks import place
+from hvdarts.models.ops.operations import (
+    OPERATIONS,
+    FactorizedReduce,
+    Operation,
+    after_relu,
+    pointwise_bn,
+)
+from hvdarts.models.skeleton import Shape, Skeleton, Slot, halved
+from hvdarts.nas.supernet.edges import Candidate, MixedEdges, PartialEdges, Running, added, shuffle
+from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.utils.errors import UsageError
 
 Adapt = Callable[[MixedEdges], None]  # May change each state's edges, as they are built.
 

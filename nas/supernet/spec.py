@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from models.ops.operations import Operation
-from nas.spaces.catalog import DARTS
-from nas.spaces.space import NONE, Names, Space
-from utils.errors import UsageError, suggestion
+from hvdarts.models.ops.operations import Operation
+from hvdarts.nas.spaces.catalog import DARTS
+from hvdarts.nas.spaces.space import NONE, Names, Space
+from hvdarts.utils.errors import UsageError, suggestion
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_trial import StageFailed, run_until
+from hvdarts.benchmarks.gpu_trial import StageFailed, run_until
 from tests.support import ROOT, run
 
 

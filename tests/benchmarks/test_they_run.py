@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import loading, ours, plain, steps
+from hvdarts.benchmarks import loading, ours, plain, steps
 from tests.support import ROOT, run, write_photos
 
 CPU = torch.device("cpu")
@@ -18,14 +18,14 @@ FILES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/**/
 def test_each_one_imports(file):
     if Path(file).stem in ("kernel_cost", "kernel_start", "machine_code"):
         pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
-    assert importlib.import_module(file.removesuffix(".py").replace("/", ".")).__doc__
+    assert importlib.import_module("hvdarts." + file.removesuffix(".py").replace("/", ".")).__doc__
 
 
 @pytest.mark.slow
 def test_a_contender_can_use_threads_in_its_fork(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     code = f"""import sys; sys.path.insert(0, {str(ROOT)!r})
-from benchmarks.run import in_child, torch
+from hvdarts.benchmarks.run import in_child, torch
 print(in_child(lambda: torch.ones(1000, 1000).sum().item()))"""
     assert run([sys.executable, "-c", code], seconds=90).split()[-1] == "1000000.0"
 

@@ -10,19 +10,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config.departures import departures
-from config.options import RECIPES, RETIRED, Options
-from config.request import read_request
-from config.resolve import DataTraits, resolve
-from loaders.batches.sampler import Sampler
-from models.build import build_network
-from models.cost import measure_cost, parse_budget
-from models.genotype.arch import resolve_arch
+from hvdarts.config.departures import departures
+from hvdarts.config.options import RECIPES, RETIRED, Options
+from hvdarts.config.request import read_request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import measure_cost, parse_budget
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.start.fresh import network_spec
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import Parser, group, to_toml
 from tests.support import ROOT
-from training.schedules import Schedule
-from training.start.fresh import network_spec
-from utils.errors import UsageError
-from utils.options import Parser, group, to_toml
 
 IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
 

@@ -7,23 +7,22 @@ from dataclasses import replace
 import pytest
 import torch
 
-import infer
-import train
-from config.departures import departures
-from config.notices import notices
-from config.options import RETIRED, Options
-from config.request import read_request
-from config.resolve import DataTraits, resolve
-from config.resuming import FirstStart, resumed_options
-from exchange.flat import FlatNetwork, Group
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from inference.evaluation import doubt_about
-from models.genotype.arch import resolve_arch
+from hvdarts import infer, train
+from hvdarts.config.departures import departures
+from hvdarts.config.notices import notices
+from hvdarts.config.options import RETIRED, Options
+from hvdarts.config.request import read_request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.config.resuming import FirstStart, resumed_options
+from hvdarts.exchange.flat import FlatNetwork, Group
+from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.inference.evaluation import doubt_about
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.start.fresh import network_spec, recipe_of
+from hvdarts.utils.options import Parser, group
 from tests.config.test_options import learning_rate, options_for
 from tests.support import TINY, refusal, train_here
-from training.schedules import Schedule
-from training.start.fresh import network_spec, recipe_of
-from utils.options import Parser, group
 
 
 def request_for(line):

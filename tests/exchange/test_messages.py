@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from exchange.flat import FlatNetwork
-from exchange.methods.channel import make_codec
-from exchange.methods.codecs import Turn
-from exchange.methods.combiners import combine_robustly, krum_scores
-from exchange.methods.faults import corrupt, flatten
-from exchange.methods.hub import Hub, Request
-from exchange.options import ExchangeOptions
-from exchange.world import World
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.methods.channel import make_codec
+from hvdarts.exchange.methods.codecs import Turn
+from hvdarts.exchange.methods.combiners import combine_robustly, krum_scores
+from hvdarts.exchange.methods.faults import corrupt, flatten
+from hvdarts.exchange.methods.hub import Hub, Request
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.world import World
 from tests.exchange.toys import assert_equals_sync, holding, small_network, started, trained
 
 POINTS = [(0, 0), (1, 3), (2, 1), (3, 2), (4, 9), (10, 1), (50, -2)]

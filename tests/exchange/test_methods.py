@@ -11,9 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import train
-from exchange.options import ExchangeOptions
-from exchange.rules import check_method
+from hvdarts import train
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import check_method
+from hvdarts.tools import report
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import Parser, value_at
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -31,9 +34,6 @@ from tests.support import (
     train_here,
     words,
 )
-from tools import report
-from utils.errors import UsageError
-from utils.options import Parser, value_at
 
 SCHEDULES = {
     "sync": "",
@@ -123,7 +123,8 @@ def test_the_default_run_neither_shows_nor_imports_the_methods(photos):
     usual, apart = (run([sys.executable, TRAIN, flag]) for flag in ("--help", "--help-exchange"))
     assert "--help-exchange" in usual and "--codec" not in usual and "--codec" in apart
     flags = words(*TINY, "--data", photos, "--max-steps", 1, "--save", Path.cwd() / "run")
-    code = "import sys, train; train.main(); sys.exit('exchange.methods' in sys.modules)"
+    code = "import sys; from hvdarts import train; train.main()\n"
+    code += "sys.exit('hvdarts.exchange.methods' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, *flags], cwd=ROOT, check=True)
     assert "exchange.jsonl" not in contents("run") and checkpoint("run")["progress"]["step"] == 1
 

@@ -4,12 +4,12 @@ import sys
 import pytest
 import torch
 
-from exchange import slurm
-from exchange.base import Votes
-from exchange.flat import FlatNetwork, Group
-from exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
-from exchange.sync import AllReduce
-from exchange.world import World
+from hvdarts.exchange import slurm
+from hvdarts.exchange.base import Votes
+from hvdarts.exchange.flat import FlatNetwork, Group
+from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.sync import AllReduce
+from hvdarts.exchange.world import World
 from tests.exchange.toys import small_network
 from tests.support import LAUNCHERS, ROOT, TINY, checkpoint, on_ranks, rows, run, words
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-import train
-from exchange import launcher
+from hvdarts import train
+from hvdarts.exchange import launcher
 from tests.support import TINY, TRAIN, free_port, refusal, run, started, status
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}

@@ -2,12 +2,12 @@
 
 import torch
 
-from exchange.base import Place, Votes
-from exchange.build import build_exchange
-from exchange.flat import FlatNetwork
-from exchange.optimizer import OptimizerSettings, Rates
-from exchange.options import ExchangeOptions
-from exchange.world import World
+from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.build import build_exchange
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.world import World
 
 PLAIN = OptimizerSettings(momentum=0)
 FULL = OptimizerSettings(momentum=0.9, weight_decay=0.01, grad_clip=0.5)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from inference.loss import SmoothedCrossEntropy, figures
-from loaders.batches.worker import DAMAGED
-from loaders.files.source import ArrayStore, Names, labelled
-from loaders.labels.classes import match_classes
-from utils.errors import UsageError
+from hvdarts.inference.loss import SmoothedCrossEntropy, figures
+from hvdarts.loaders.batches.worker import DAMAGED
+from hvdarts.loaders.files.source import ArrayStore, Names, labelled
+from hvdarts.loaders.labels.classes import match_classes
+from hvdarts.utils.errors import UsageError
 
 
 def test_top_1_and_top_5_count_the_labels_place_among_the_logits():

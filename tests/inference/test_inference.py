@@ -13,9 +13,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from torchvision import transforms
 
-import infer
-import train
-from models import load_network
+from hvdarts import infer, train
+from hvdarts.models import load_network
 from tests.support import (
     SHARED,
     TINY,

@@ -6,13 +6,13 @@ import random
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.build import build_network
-from models.genotype.wiring import Cells, Wiring
-from models.kernels import device
-from models.kernels.compiling import Job
-from models.kernels.fused import FusedNetwork
-from models.spec import NetworkSpec
-from runtime.machine import exact_fp32
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.wiring import Cells, Wiring
+from hvdarts.models.kernels import device
+from hvdarts.models.kernels.compiling import Job
+from hvdarts.models.kernels.fused import FusedNetwork
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.machine import exact_fp32
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -27,7 +27,7 @@ def quick_interpreter(monkeypatch):
 def no_trace_of_earlier_trials(quick_interpreter, monkeypatch):
     from triton import knobs
 
-    from models.kernels.tiles import TUNED
+    from hvdarts.models.kernels.tiles import TUNED
 
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     yield

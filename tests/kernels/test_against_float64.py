@@ -12,16 +12,16 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 import triton
 import triton.language as tl
 
-from loaders.batches.augment import Augmenter, draw_plans
-from loaders.batches.settings import Augmentation, Preprocessing
-from models.genotype.arch import resolve_arch
-from models.kernels import edges, launching
-from models.kernels.device.maps import as_float32
-from models.kernels.fused import FusedNetwork
-from models.kernels.tiles import Tiles
-from models.ops.operations import OPERATIONS
-from models.ops.user_file import read_operations
-from models.spec import NetworkSpec
+from hvdarts.loaders.batches.augment import Augmenter, draw_plans
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.kernels import edges, launching
+from hvdarts.models.kernels.device.maps import as_float32
+from hvdarts.models.kernels.fused import FusedNetwork
+from hvdarts.models.kernels.tiles import Tiles
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.ops.user_file import read_operations
+from hvdarts.models.spec import NetworkSpec
 from tests.kernels.cases import DEVICE, assert_like_float64, network_of, random_cell, spec_of
 
 EVERY = [name for name, operation in OPERATIONS.items() if not operation.may_draw]

@@ -8,9 +8,9 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
-from benchmarks import kernel_cost, kernel_start
-from benchmarks.machine_code import parse_listing
-from runtime.exits import run_command
+from hvdarts.benchmarks import kernel_cost, kernel_start
+from hvdarts.benchmarks.machine_code import parse_listing
+from hvdarts.runtime.exits import run_command
 from tests.support import ROOT, refusal, run
 
 LISTING = """

@@ -10,11 +10,11 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
-from models.kernels.compiling import compile_all, subprocess_environment
-from models.kernels.tiles import Tiles
+from hvdarts.models.kernels.compiling import compile_all, subprocess_environment
+from hvdarts.models.kernels.tiles import Tiles
+from hvdarts.training.fusing.cache import KernelCache, Success
+from hvdarts.training.fusing.local_triton import LocalTriton
 from tests.kernels.cases import colour_job
-from training.fusing.cache import KernelCache, Success
-from training.fusing.local_triton import LocalTriton
 
 SUCCESS = Success({"kind": Tiles(64, 32)}, {"ENTRY/kernel.cubin": b"code" * 50}, (0.01, 0.02))
 NAME = f".hvdarts-kernels-{os.getuid()}"
@@ -72,7 +72,7 @@ def link_to_a_stub_driver(**variables):
     build = ["gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", "driver/libcuda.so.1", "stub.c"]
     subprocess.run(build, check=True)
     code = """import os, sys
-from training.fusing.local_triton import LocalTriton, UsageError
+from hvdarts.training.fusing.local_triton import LocalTriton, UsageError
 triton = LocalTriton()
 from triton.backends.nvidia import driver
 sys.setdlopenflags(os.RTLD_LAZY)  # The stub lacks most functions.

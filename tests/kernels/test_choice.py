@@ -11,18 +11,17 @@ import torch
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
-import cli
-import train
-from exchange.world import World
-from models.kernels import launching
-from runtime.exits import SharedError
+from hvdarts import cli, train
+from hvdarts.exchange.world import World
+from hvdarts.models.kernels import launching
+from hvdarts.runtime.exits import SharedError
+from hvdarts.training import cuda_graphs
+from hvdarts.training.fusing import child, choice, ranks, trial, tuning
+from hvdarts.training.fusing.cache import KernelCache
+from hvdarts.training.fusing.choice import Choice, Gpu, choose_kernels
+from hvdarts.training.fusing.trial import Trial, Work
 from tests.kernels.cases import DEVICE, spec_of
 from tests.support import TINY, checkpoint, refusal, rows, train_here
-from training import cuda_graphs
-from training.fusing import child, choice, ranks, trial, tuning
-from training.fusing.cache import KernelCache
-from training.fusing.choice import Choice, Gpu, choose_kernels
-from training.fusing.trial import Trial, Work
 
 CELL = "Genotype(normal=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)], reduce=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)])"  # noqa: E501
 SMALL = [*TINY, "--arch", CELL, "--layers", 1, "--num-workers", 0, "--report-freq", 1]

@@ -8,9 +8,9 @@ import torch
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
-from models.build import with_every_operation
-from models.kernels import device, tiles
-from models.kernels.compiling import compile_all
+from hvdarts.models.build import with_every_operation
+from hvdarts.models.kernels import device, tiles
+from hvdarts.models.kernels.compiling import compile_all
 from tests.kernels.cases import colour_job, launches_of, spec_of
 
 CELL = (((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("avg_pool_3x3", 0)),), (2,))

@@ -9,10 +9,10 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 
 from triton.runtime.errors import OutOfResources
 
-from models.kernels import tiles
+from hvdarts.models.kernels import tiles
+from hvdarts.training.fusing import trial, tuning
+from hvdarts.training.fusing.trial import Trial, Work
 from tests.kernels.cases import launches_of, spec_of
-from training.fusing import trial, tuning
-from training.fusing.trial import Trial, Work
 
 CPU = torch.device("cpu")
 CELL = (((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("avg_pool_3x3", 0)),), (2,))

@@ -12,16 +12,16 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import functional as reference
 
-from loaders.batches import crops
-from loaders.batches.augment import HUE, Augmenter, draw_plans
-from loaders.batches.mixing import mix
-from loaders.batches.sampler import Sampler, evaluation_rounds
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.batches.worker import DAMAGED, BatchMaker, Order
-from loaders.files import decode
-from loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.batches import crops
+from hvdarts.loaders.batches.augment import HUE, Augmenter, draw_plans
+from hvdarts.loaders.batches.mixing import mix
+from hvdarts.loaders.batches.sampler import Sampler, evaluation_rounds
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.batches.worker import DAMAGED, BatchMaker, Order
+from hvdarts.loaders.files import decode
+from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.utils.draws import Purpose, uniform
 from tests.support import SHARED, needs_shared
-from utils.draws import Purpose, uniform
 
 CPU, JITTER = torch.device("cpu"), (0.4, 0.4, 0.4, 0.2)
 RAW = Preprocessing(image_size=32, resize=32, mean=(0, 0, 0), std=(1, 1, 1))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from loaders.files import stamps
-from loaders.files.index import Index
-from loaders.files.listing import list_folder
-from loaders.sets.layouts.webdataset import list_shard
+from hvdarts.loaders.files import stamps
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.listing import list_folder
+from hvdarts.loaders.sets.layouts.webdataset import list_shard
 
 LONG_AGO = (1e9, 1e9)
 

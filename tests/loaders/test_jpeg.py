@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from loaders.batches.jpeg import frame_size, top_rows
+from hvdarts.loaders.batches.jpeg import frame_size, top_rows
 
 
 def noise_jpeg(width, height, mode="RGB", **settings):

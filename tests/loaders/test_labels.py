@@ -8,15 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from config.options import DataOptions
-from loaders.labels import overlap
-from loaders.labels.classes import match_classes
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths, _find
+from hvdarts.config.options import DataOptions
+from hvdarts.loaders.labels import overlap
+from hvdarts.loaders.labels.classes import match_classes
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths, _find
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import read_toml
+from hvdarts.utils.text import encoded_as, read_text
 from tests.loaders.layouts import png, put
-from utils.errors import UsageError
-from utils.options import read_toml
-from utils.text import encoded_as, read_text
 
 
 def image(name):

@@ -9,21 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-import train
-from loaders.files import decode, listing
-from loaders.labels.tables import read_list, read_table
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths
-from loaders.sets.layouts import parquet
-from loaders.sets.record import going_on_with
-from loaders.sets.scored import open_split
-from models.provenance import Provenance
+from hvdarts import train
+from hvdarts.loaders.files import decode, listing
+from hvdarts.loaders.labels.tables import read_list, read_table
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.layouts import parquet
+from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.scored import open_split
+from hvdarts.models.provenance import Provenance
+from hvdarts.tools import pack
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import flag_name
 from tests.loaders import layouts
 from tests.loaders.layouts import TRAIN, VAL, WNIDS, put
 from tests.support import TINY, refusal, rows, train_here, words
-from tools import pack
-from utils.errors import UsageError
-from utils.options import flag_name
 
 
 def opened(**paths):
@@ -167,7 +167,7 @@ def test_large_parquet_asks_for_a_pack(monkeypatch, capsys):
 def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
     layouts.folders(Path("set"))
     put(Path("set/train", WNIDS[0], "a.HEIC"), "")
-    monkeypatch.setattr("loaders.sets.finding.readable_formats", lambda: ("JPEG",))
+    monkeypatch.setattr("hvdarts.loaders.sets.finding.readable_formats", lambda: ("JPEG",))
     with pytest.raises(UsageError, match=r"1 HEIC images.*extra heic.*pillow-heif"):
         opened(data="set")
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 from timm.data import ImageNetInfo
 
-import infer
-from loaders.files.source import FileStore, Names, Source, labelled
-from loaders.labels.classes import is_imagenet, match_classes, same_classes
-from loaders.labels.outputs import match_outputs
-from loaders.labels.wnids import WNIDS
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
+from hvdarts import infer
+from hvdarts.loaders.files.source import FileStore, Names, Source, labelled
+from hvdarts.loaders.labels.classes import is_imagenet, match_classes, same_classes
+from hvdarts.loaders.labels.outputs import match_outputs
+from hvdarts.loaders.labels.wnids import WNIDS
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.utils.errors import UsageError
 from tests.support import words, write_photos
-from utils.errors import UsageError
 
 
 def folders(classes):

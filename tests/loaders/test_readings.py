@@ -11,15 +11,15 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.io
 
-from loaders.files import decode
-from loaders.files.source import FileStore
-from loaders.sets.datasets import Division, divide, open_dataset
-from loaders.sets.finding import DataPaths, _find
-from loaders.sets.scored import open_split
-from models.provenance import BY_RANK, Data, Provenance, Splits
+from hvdarts.loaders.files import decode
+from hvdarts.loaders.files.source import FileStore
+from hvdarts.loaders.sets.datasets import Division, divide, open_dataset
+from hvdarts.loaders.sets.finding import DataPaths, _find
+from hvdarts.loaders.sets.scored import open_split
+from hvdarts.models.provenance import BY_RANK, Data, Provenance, Splits
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.parallel import forked_map
 from tests.loaders.layouts import png, put, tar_of
-from utils.errors import UsageError
-from utils.parallel import forked_map
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 96, 96, 3), np.uint8)
 DRAWS = np.random.default_rng(1)

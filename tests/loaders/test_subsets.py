@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from loaders.batches.sampler import Sampler
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.batches.worker import BatchMaker, Order
-from loaders.files.source import ArrayStore, Names, Source
-from loaders.labels.class_lists import listed_classes
-from loaders.labels.wnids import WNIDS
-from loaders.sets.subsets import choose_classes, share_of
-from models.files.class_names import imagenet_names
-from utils.draws import Purpose, derive_seed
-from utils.errors import UsageError
+from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.batches.worker import BatchMaker, Order
+from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.labels.class_lists import listed_classes
+from hvdarts.loaders.labels.wnids import WNIDS
+from hvdarts.loaders.sets.subsets import choose_classes, share_of
+from hvdarts.models.files.class_names import imagenet_names
+from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.errors import UsageError
 
 COUNTS = st.lists(st.integers(0, 30), min_size=2, max_size=7).filter(lambda own: sum(own) >= 8)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from benchmarks.plain import operation
+from hvdarts.benchmarks.plain import operation
 
 
 class Identity(nn.Module):

@@ -15,12 +15,12 @@ import pytest
 import torch
 import torchvision
 
-import genotypes
-from models.build import build_network
-from models.errors import ModelError
-from models.files.loading import read_checkpoint
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
+from hvdarts import genotypes
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.loading import read_checkpoint
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
 
 
 def network_of(arch):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from inference.loss import SmoothedCrossEntropy
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
+from hvdarts.inference.loss import SmoothedCrossEntropy
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
 from tests.support import FIXTURES
 
 NETWORKS = json.loads((FIXTURES / "golden/networks.json").read_text())

@@ -7,14 +7,14 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-import infer
-from config.recipes import read_recipe
-from models import ModelError, load_network
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
+from hvdarts import infer
+from hvdarts.config.recipes import read_recipe
+from hvdarts.models import ModelError, load_network
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.tools import export
 from tests.support import words
-from tools import export
 
 
 @pytest.fixture

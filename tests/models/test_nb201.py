@@ -10,18 +10,17 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-import infer
-import train
-from models import ModelError, load_network
-from models.build import build_network
-from models.cost import measure_cost, widest_within
-from models.folding import fold
-from models.genotype.arch import resolve_arch
-from models.genotype.wiring import Cells, nb201_cells, pruned_wiring
-from models.ops.operations import OPERATIONS
-from models.spec import NetworkSpec
+from hvdarts import infer, train
+from hvdarts.models import ModelError, load_network
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import measure_cost, widest_within
+from hvdarts.models.folding import fold
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.genotype.wiring import Cells, nb201_cells, pruned_wiring
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.tools import describe, export
 from tests.support import assert_same_run, refusal, rows, train_here, words
-from tools import describe, export
 
 NAMES = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 SHORT = dict(zip("0s13a", NAMES, strict=True))

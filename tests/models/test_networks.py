@@ -4,17 +4,17 @@ import pytest
 import torch
 import torchvision
 
-import genotypes
-from inference.loss import SmoothedCrossEntropy
-from models import load_network
-from models.build import build_network
-from models.cost import measure_cost, widest_within
-from models.errors import ModelError
-from models.folding import fold
-from models.genotype.arch import resolve_arch
-from models.kernels import convolutions
-from models.spec import NetworkSpec
-from runtime.machine import exact_fp32
+from hvdarts import genotypes
+from hvdarts.inference.loss import SmoothedCrossEntropy
+from hvdarts.models import load_network
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import measure_cost, widest_within
+from hvdarts.models.errors import ModelError
+from hvdarts.models.folding import fold
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.kernels import convolutions
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.machine import exact_fp32
 from tests.models import golden
 from tests.support import needs_shared, shared_json
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from models.errors import ModelError
-from models.files.loading import load_network
-from models.ops.user_operation import own_operation
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.loading import load_network
+from hvdarts.models.ops.user_operation import own_operation
 
 CELL = [[("sep_conv_3x3", 0), ("max_pool_3x3", 1)], [("skip_connect", 0), ("dil_conv_3x3", 2)]]
 

@@ -8,18 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 
-import infer
-import train
-from benchmarks import plain
-from models import ModelError, load_network
-from models.build import build_network, try_own_operations
-from models.cost import measure_cost, widest_within
-from models.folding import fold
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
+from hvdarts import infer, train
+from hvdarts.benchmarks import plain
+from hvdarts.models import ModelError, load_network
+from hvdarts.models.build import build_network, try_own_operations
+from hvdarts.models.cost import measure_cost, widest_within
+from hvdarts.models.folding import fold
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.tools import describe, export, report
 from tests.models import own_ops
 from tests.support import TINY, TRAIN, checkpoint, on_ranks, refusal, run, train_here, words
-from tools import describe, export, report
 
 OPS = own_ops.__file__
 CPU = torch.device("cpu")

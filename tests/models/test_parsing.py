@@ -7,12 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import genotypes
-from models.build import build_network
-from models.errors import ModelError
-from models.genotype.arch import resolve_arch
-from models.ops.operations import OPERATIONS
-from models.spec import NetworkSpec
+from hvdarts import genotypes
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.spec import NetworkSpec
 
 SMALL = (
     "Genotype(normal=[('sep_conv_3x3', 0), ('skip_connect', 1)], normal_concat=range(2, 3), "

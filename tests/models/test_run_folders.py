@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-import genotypes
-from models.errors import ModelError
-from models.genotype.arch import resolve_arch
+from hvdarts import genotypes
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.arch import resolve_arch
 from tests.support import TINY, checkpoint, train_here
 
 FACTS = {"recipe": "darts", "seed": 3, "epoch": 2, "epochs": 50}

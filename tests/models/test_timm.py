@@ -8,13 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-import infer
-import train
-from models import load_network
-from models.files.loading import ModelError
-from models.timm_models import about
+from hvdarts import infer, train
+from hvdarts.models import load_network
+from hvdarts.models.files.loading import ModelError
+from hvdarts.models.timm_models import about
+from hvdarts.tools import export
 from tests.support import assert_same_run, checkpoint, refusal, train_here, words
-from tools import export
 
 timm = pytest.importorskip("timm")
 NAME = "resnet18.a1_in1k"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.plain_supernet import PlainSupernet
+from hvdarts.benchmarks.plain_supernet import PlainSupernet
 
 FIGURES = json.loads((Path(__file__).parents[1] / "fixtures/golden/search.json").read_text("utf-8"))
 PARTIAL = {"edge_normalisation": True, "arch_learning_rate": 6e-4}

@@ -7,26 +7,26 @@ from functools import partial
 import numpy as np
 import torch
 
-from config.request import Request
-from config.resolve import DataTraits, resolve
-from exchange.base import Votes
-from exchange.optimizer import Rates
-from exchange.world import World
-from models.kernels.dense_maps import dense
-from models.ops.operations import OPERATIONS, Operation
-from models.spec import NetworkSpec
-from nas.deriving import Deriver
-from nas.learning.architecture import Architecture
-from nas.learning.hooks import Hooks
-from nas.learning.judge import Judge
-from nas.learning.learner import Learner
-from nas.learning.stages import Stages
-from nas.method import Progress
-from nas.options import SearchOptions
-from nas.supernet.network import Supernet
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.exchange.base import Votes
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.world import World
+from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.ops.operations import OPERATIONS, Operation
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.deriving import Deriver
+from hvdarts.nas.learning.architecture import Architecture
+from hvdarts.nas.learning.hooks import Hooks
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.learning.stages import Stages
+from hvdarts.nas.method import Progress
+from hvdarts.nas.options import SearchOptions
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.training.data import Ready
+from hvdarts.training.optimizer import distributed_optimizer
 from tests.nas import golden
-from training.data import Ready
-from training.optimizer import distributed_optimizer
 
 RATE = 0.025
 SMALL = {"nodes": 2, "init_channels": 4, "layers": 3, "image_size": 9}

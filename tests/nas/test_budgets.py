@@ -11,19 +11,19 @@ import pytest
 import torch
 from torch import nn
 
-import search
-from config.resolve import DataTraits
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
-from nas.deriving import Deriver
-from nas.final import budget_of
-from nas.learning.stages import pruned_within
-from nas.spaces import budget as budgets
-from nas.spaces.rules import count_skips, random_scores, strongest
+from hvdarts import search
+from hvdarts.config.resolve import DataTraits
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.deriving import Deriver
+from hvdarts.nas.final import budget_of
+from hvdarts.nas.learning.stages import pruned_within
+from hvdarts.nas.spaces import budget as budgets
+from hvdarts.nas.spaces.rules import count_skips, random_scores, strongest
+from hvdarts.tools import describe
 from tests.nas.test_search import SMALL, options_for, search_here
 from tests.support import checkpoint, refusal, rows, train_here
-from tools import describe
 
 FINAL = {"final_init_channels": 6, "final_layers": 4, "final_image_size": 32}
 FLAGS = [*SMALL, "--final-init-channels", 6, "--final-layers", 4, "--final-image-size", 32]

@@ -4,11 +4,17 @@ from functools import partial
 import pytest
 import torch
 
-from models.genotype.arch import resolve_arch
-from models.genotype.wiring import Cells
-from nas.spaces.catalog import DARTS
-from nas.spaces.rules import cells_of, has_collapsed, random_scores, strongest, with_few_skips
-from nas.spaces.space import Space
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.spaces.catalog import DARTS
+from hvdarts.nas.spaces.rules import (
+    cells_of,
+    has_collapsed,
+    random_scores,
+    strongest,
+    with_few_skips,
+)
+from hvdarts.nas.spaces.space import Space
 
 SKIP, CONV = "skip_connect", "sep_conv_3x3"
 SPACE = Space.alike(("none", SKIP, CONV), nodes=2)

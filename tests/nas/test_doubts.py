@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import search
-from models.genotype.arch import resolve_arch
-from nas.results import doubts
-from runfolder.progress import Progress
+from hvdarts import search
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas.results import doubts
+from hvdarts.runfolder.progress import Progress
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
 from tests.support import status, words
 

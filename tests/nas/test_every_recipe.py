@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-import search
-from loaders.sets.finding import SAMPLE
-from models.genotype.arch import resolve_arch
-from nas.learning.judge import Judge
-from nas.methods import DRAWN
-from nas.recipes import RECIPES
-from runtime.stopping import StopRequests
+from hvdarts import search
+from hvdarts.loaders.sets.finding import SAMPLE
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas.learning.judge import Judge
+from hvdarts.nas.methods import DRAWN
+from hvdarts.nas.recipes import RECIPES
+from hvdarts.runtime.stopping import StopRequests
+from hvdarts.tools import report
 from tests.nas.test_search import FEW, SMALL, assert_same_search, search_here
 from tests.support import (
     ROOT,
@@ -29,7 +30,6 @@ from tests.support import (
     train_here,
     wait_until,
 )
-from tools import report
 
 TINY = [*SMALL, "--nodes", 2]
 OWN_FLAGS = {

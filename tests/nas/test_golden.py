@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from models.genotype.wiring import Cells
-from nas.supernet.network import Supernet
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.supernet.network import Supernet
 from tests.nas import golden
 from tests.nas.golden import FIGURES, assert_matches
 from tests.nas.rig import Rig, stages_of

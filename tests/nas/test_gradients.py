@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nas.learning.gradients import Gradients, VirtualStep, first_order, second_order
-from nas.learning.passes import Wanted
+from hvdarts.nas.learning.gradients import Gradients, VirtualStep, first_order, second_order
+from hvdarts.nas.learning.passes import Wanted
 from tests.nas import golden
 from tests.nas.rig import SMALL, Rig
 

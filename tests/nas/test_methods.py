@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from nas.learning.stages import handed_on, pruned
-from nas.method import Draws, Progress, Stage
-from nas.spaces.rules import random_scores
+from hvdarts.nas.learning.stages import handed_on, pruned
+from hvdarts.nas.method import Draws, Progress, Stage
+from hvdarts.nas.spaces.rules import random_scores
 from tests.nas import golden
 from tests.nas.rig import RATE, SMALL, START, Rig, as_lean, stages_of
 

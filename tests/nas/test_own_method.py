@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import cli
-import search
-from models.genotype.arch import resolve_arch
-from nas import load_supernet
+from hvdarts import cli, search
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas import load_supernet
 from tests.nas.test_search import FEW, SMALL, search_here
 from tests.support import FIXTURES, ROOT, checkpoint, refusal, rows, run, words
 

@@ -8,16 +8,15 @@ import pytest
 import torch
 from torch import nn
 
-import search
-import train
-from benchmarks.plain import Halve, PlainCell
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
-from nas.methods.proxies import naswot, synflow
+from hvdarts import search, train
+from hvdarts.benchmarks.plain import Halve, PlainCell
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.methods.proxies import naswot, synflow
+from hvdarts.tools import describe
 from tests.nas.test_search import SMALL, search_here
 from tests.support import refusal
-from tools import describe
 
 CELLS = resolve_arch("DARTS_V2").cells
 SIZES = {"network": "cifar", "init_channels": 4, "layers": 3, "classes": 3, "image_size": 8}

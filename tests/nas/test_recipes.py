@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
-import search
-from config.departures import departures
-from config.request import read_request
-from config.resolve import DataTraits, resolve
-from config.resuming import FirstStart, resumed_options
-from loaders.files.source import FileStore
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import SAMPLE, DataPaths
-from models.genotype.arch import resolve_arch
-from nas.options import SearchOptions
-from nas.results import closing_lines
+from hvdarts import search
+from hvdarts.config.departures import departures
+from hvdarts.config.request import read_request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.config.resuming import FirstStart, resumed_options
+from hvdarts.loaders.files.source import FileStore
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas.options import SearchOptions
+from hvdarts.nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
 from tests.support import checkpoint, train_here
 

@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 import torch
 
-import infer
-import search
-import train
-from config.request import read_request
-from config.resolve import DataTraits, resolve
-from loaders.files.source import FileStore
-from loaders.sets.finding import SAMPLE
-from models.genotype.arch import resolve_arch
-from nas.options import SearchOptions
+from hvdarts import infer, search, train
+from hvdarts.config.request import read_request
+from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.loaders.files.source import FileStore
+from hvdarts.loaders.sets.finding import SAMPLE
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas.options import SearchOptions
+from hvdarts.training.data import TrainingData
+from hvdarts.training.schedules import Schedule
+from hvdarts.utils.options import group
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -35,9 +36,6 @@ from tests.support import (
     wait_until,
     words,
 )
-from training.data import TrainingData
-from training.schedules import Schedule
-from utils.options import group
 
 SMALL = [
     *("--init-channels", 4, "--layers", 3, "--image-size", 28, "--global-batch-size", 12),

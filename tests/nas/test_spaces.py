@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import search
-from models.genotype.arch import resolve_arch
-from nas.spaces.catalog import DARTS, space_options
-from nas.spaces.space import edges_of
+from hvdarts import search
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas.spaces.catalog import DARTS, space_options
+from hvdarts.nas.spaces.space import edges_of
+from hvdarts.utils.errors import UsageError
 from tests.nas.test_every_recipe import SPACE
 from tests.nas.test_search import SMALL, options_for, search_here
 from tests.support import refusal, rows
-from utils.errors import UsageError
 
 
 def test_the_published_spaces():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from nas.methods.spectral import power_iteration
-from nas.supernet.joined import JoinedDepthwise, JoinedPointwise
+from hvdarts.nas.methods.spectral import power_iteration
+from hvdarts.nas.supernet.joined import JoinedDepthwise, JoinedPointwise
 from tests.nas.rig import Rig
 
 

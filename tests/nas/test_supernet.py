@@ -8,18 +8,18 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from models.build import build_network
-from models.genotype.wiring import nb201_cells
-from models.kernels.dense_maps import dense
-from models.ops.operations import OPERATIONS
-from models.spec import NetworkSpec
-from nas.learning.passes import Wanted, run_pass
-from nas.learning.stages import pruned
-from nas.spaces.rules import random_scores, strongest
-from nas.spaces.space import Space
-from nas.supernet.carrying import carried
-from nas.supernet.network import Supernet
-from nas.supernet.spec import SupernetSpec
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.wiring import nb201_cells
+from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.learning.passes import Wanted, run_pass
+from hvdarts.nas.learning.stages import pruned
+from hvdarts.nas.spaces.rules import random_scores, strongest
+from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.supernet.carrying import carried
+from hvdarts.nas.supernet.network import Supernet
+from hvdarts.nas.supernet.spec import SupernetSpec
 from tests.nas import golden
 from tests.nas.rig import SMALL, START, Rig, as_lean, stages_of
 

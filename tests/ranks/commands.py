@@ -15,12 +15,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import cli
-from runtime import exits
+from hvdarts import cli
+from hvdarts.runtime import exits
+from hvdarts.training.data import TrainingData
+from hvdarts.training.fusing import choice
+from hvdarts.utils.files import write_atomically
 from tests.ranks.watching import IS_LAST, RANK, before_each_pass
-from training.data import TrainingData
-from training.fusing import choice
-from utils.files import write_atomically
 
 folder, rank, ends = Path(sys.argv[1]), RANK, []
 real_gpu_of = choice.gpu_of

@@ -7,10 +7,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import train
+from hvdarts import train
+from hvdarts.training.data import TrainingData
+from hvdarts.training.trainer import Trainer
 from tests.ranks.watching import RANK, before_each_pass
-from training.data import TrainingData
-from training.trainer import Trainer
 
 real_enter = Trainer.__enter__
 

@@ -11,12 +11,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 
-import train
-from exchange.joining import join_world
-from inference import evaluation
-from runfolder import rotation
+from hvdarts import train
+from hvdarts.exchange.joining import join_world
+from hvdarts.inference import evaluation
+from hvdarts.runfolder import rotation
+from hvdarts.training.data import TrainingData
 from tests.ranks.watching import IS_LAST, RANK, before_each_pass
-from training.data import TrainingData
 
 fault, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 count = itertools.count(1)

@@ -8,18 +8,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import numpy as np
 import torch
 
-from exchange.base import Votes
-from exchange.flat import FlatNetwork, Group
-from exchange.joining import join_world
-from exchange.launcher import under_torchrun
-from exchange.optimizer import OptimizerSettings, Rates
-from exchange.sync import AllReduce
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
-from nas.learning.gradients import Gradients
-from nas.learning.learner import Learner
-from nas.method import Progress
+from hvdarts.exchange.base import Votes
+from hvdarts.exchange.flat import FlatNetwork, Group
+from hvdarts.exchange.joining import join_world
+from hvdarts.exchange.launcher import under_torchrun
+from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.sync import AllReduce
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.learning.gradients import Gradients
+from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.method import Progress
 from tests.nas.rig import SMALL, stages_of
 
 world = join_world()

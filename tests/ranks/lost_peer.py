@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 
-from exchange import torch_world
-from utils.errors import RankLost
+from hvdarts.exchange import torch_world
+from hvdarts.utils.errors import RankLost
 
 torch_world.PROBE_SECONDS = 0.05
 world = torch_world.TorchWorld(60, 60)

@@ -10,14 +10,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import pytest
 import torch
 
-from exchange.base import Place, Votes
-from exchange.joining import join_world
-from exchange.methods.codecs import Turn
-from exchange.methods.faults import corrupt
-from exchange.optimizer import Rates
-from exchange.options import ExchangeOptions
+from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.joining import join_world
+from hvdarts.exchange.methods.codecs import Turn
+from hvdarts.exchange.methods.faults import corrupt
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.utils.errors import UsageError
 from tests.exchange.toys import FULL, PLAIN, assert_equals_sync, epoch, holding, started, trained
-from utils.errors import UsageError
 
 world = join_world()
 torch.set_num_threads(1)

@@ -2,8 +2,8 @@
 
 import os
 
-from exchange.launcher import launched_rank
-from training.data import TrainingData
+from hvdarts.exchange.launcher import launched_rank
+from hvdarts.training.data import TrainingData
 
 RANK = launched_rank()
 IS_LAST = int(os.environ.get("HOROVOD_SIZE") or os.environ.get("WORLD_SIZE", 1)) == RANK + 1

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import infer
-import train
-from loaders.files import reading
-from loaders.files.source import FileStore
-from runtime.stopping import SIGNALS
+from hvdarts import infer, train
+from hvdarts.loaders.files import reading
+from hvdarts.loaders.files.source import FileStore
+from hvdarts.runtime.stopping import SIGNALS
+from hvdarts.training.data import TrainingData
 from tests.ranks.watching import before_each_pass
 from tests.support import (
     FIXTURES,
@@ -27,7 +27,6 @@ from tests.support import (
     train_here,
     write_photos,
 )
-from training.data import TrainingData
 
 QUICK = [*TINY, "--layers", 1, "--num-workers", 0, "--epochs", 2]
 
@@ -102,7 +101,7 @@ def test_a_job_whose_folder_is_replaced_leaves_the_new_one_alone(photos, monkeyp
         Path("run").mkdir()
         Path("run/.lock").touch()
 
-    monkeypatch.setattr("runfolder.folder.LOOK_SECONDS", 0)
+    monkeypatch.setattr("hvdarts.runfolder.folder.LOOK_SECONDS", 0)
     at_pass(monkeypatch, 3, replace_folder)
     flags = [*QUICK, "--data", photos, "--save", "run"]
     assert "replaced while this job ran" in refusal(capsys, train.main, *flags, code=1)
@@ -139,7 +138,7 @@ def test_storage_that_is_away_is_waited_for_and_then_stops_the_run_exactly(monke
         train_here(*flags, "--save", "patient")
     assert_same_run("patient", "unbroken")
 
-    monkeypatch.setattr("loaders.batches.worker.MOST_PATIENCE", 0.01)
+    monkeypatch.setattr("hvdarts.loaders.batches.worker.MOST_PATIENCE", 0.01)
     for folder, number in (("training", 3), ("validating", 6)):
         with monkeypatch.context() as patch:
             at_pass(patch, number, lambda: os.rename("data", "away"))
@@ -165,7 +164,7 @@ def test_one_missing_file_is_damage_and_a_failing_disk_is_not(photos, monkeypatc
         return real(store, row, name)
 
     monkeypatch.setattr(FileStore, "read", read)
-    monkeypatch.setattr("loaders.batches.worker.MOST_PATIENCE", 0.01)
+    monkeypatch.setattr("hvdarts.loaders.batches.worker.MOST_PATIENCE", 0.01)
     message = refusal(capsys, train.main, *flags, "--save", "other", code=1)
     assert "bee/03.jpg: Input/output error" in message
 

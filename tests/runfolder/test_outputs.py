@@ -8,14 +8,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import infer
-import train
-from runfolder.ownership import require_output
+from hvdarts import infer, train
+from hvdarts.runfolder.ownership import require_output
+from hvdarts.tools import describe, export, report
+from hvdarts.tools.comparison.columns import all_columns
+from hvdarts.training import trainer
+from hvdarts.utils.errors import UsageError
 from tests.support import TINY, contents, refusal, status, train_here, words
-from tools import describe, export, report
-from tools.comparison.columns import all_columns
-from training import trainer
-from utils.errors import UsageError
 
 HEADER = "path,label,probability,label_2,probability_2,error\n"
 USERS_OWN = {

@@ -11,9 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-import search
-import train
-from runfolder import tracker
+from hvdarts import search, train
+from hvdarts.runfolder import tracker
 from tests.support import TINY, checkpoint, refusal, rows, status, train_here, words
 
 SMALL = [*TINY, "--layers", 1, "--num-workers", 0, "--save", "run"]

@@ -5,19 +5,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import train
-from models import cell
-from models.build import with_every_operation
-from models.genotype.arch import resolve_arch
-from models.kernels import dense_maps as layout
-from models.ops import operations
-from models.spec import NetworkSpec
-from runtime import machine
-from runtime.checks import check_operations, check_own_gpus
+from hvdarts import train
+from hvdarts.models import cell
+from hvdarts.models.build import with_every_operation
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.kernels import dense_maps as layout
+from hvdarts.models.ops import operations
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime import machine
+from hvdarts.runtime.checks import check_operations, check_own_gpus
+from hvdarts.tools import check
+from hvdarts.training import cuda_graphs
+from hvdarts.utils.errors import UsageError
 from tests.support import TINY, assert_same_run, checkpoint, refusal, train_here, words
-from tools import check
-from training import cuda_graphs
-from utils.errors import UsageError
 
 ANY_DEVICE = [word for word in TINY if word != "--no-cuda"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a working GPU")

@@ -12,10 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import train
-from models.files.storage import DamagedCheckpoint, read_file, serialize
-from runtime import checks
-from runtime.machine import Machine
+from hvdarts import train
+from hvdarts.models.files.storage import DamagedCheckpoint, read_file, serialize
+from hvdarts.runtime import checks
+from hvdarts.runtime.machine import Machine
+from hvdarts.training import meter
+from hvdarts.training.data import TrainingData
+from hvdarts.utils.errors import UsageError
 from tests.ranks.watching import before_each_pass
 from tests.runtime.test_interruptions import FAULTY, assert_all_gone
 from tests.support import (
@@ -35,9 +38,6 @@ from tests.support import (
     wait_until,
     words,
 )
-from training import meter
-from training.data import TrainingData
-from utils.errors import UsageError
 
 STALLED = "No progress for 3 s during step 9"
 PLANTED = "On rank 1: ZeroDivisionError: a planted bug"

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-import train
-from config.options import Options
-from inference.evaluation import Score
+from hvdarts import train
+from hvdarts.config.options import Options
+from hvdarts.inference.evaluation import Score
+from hvdarts.training.summary import not_finite_advice
+from hvdarts.training.trainer import Trainer
 from tests.support import TINY, assert_same_run, refusal, status, train_here
-from training.summary import not_finite_advice
-from training.trainer import Trainer
 
 
 def test_always_answering_the_commonest_class_shows(capsys):

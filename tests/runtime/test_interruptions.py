@@ -134,7 +134,12 @@ def test_kills_and_signals_end_bit_identical(photos, name, ranks, kills, stops):
 def test_fifty_kills_some_during_saves(photos):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["tests.support", "training.trainer", "training.classification", "torch._dynamo"]
+        [
+            "tests.support",
+            "hvdarts.training.trainer",
+            "hvdarts.training.classification",
+            "torch._dynamo",
+        ]
     )
     flags = words(*TINY, "--data", photos, "--epochs", 40, "--checkpoint-steps", 1)
     train_here(*flags, "--save", "unbroken")

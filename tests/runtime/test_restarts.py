@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from hvdarts.utils.files import try_lock
 from tests.runtime.test_interruptions import FAULTY, assert_all_gone
 from tests.support import (
     LOOPBACK,
@@ -29,7 +30,6 @@ from tests.support import (
     status,
     wait_until,
 )
-from utils.files import try_lock
 
 PER_WORKER = [word for word in TINY if word not in ("--global-batch-size", 12, "--peak-lr", 0.05)]
 PER_WORKER += ["--batch-size", 7, "--learning-rate", 0.02]

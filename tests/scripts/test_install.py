@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts import install_horovod
+from hvdarts.scripts import install_horovod
 from tests.support import FIXTURES, HOROVODRUN, ROOT, on_ranks, refusal, run, status
 
 

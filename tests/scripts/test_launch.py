@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts import launch
+from hvdarts.scripts import launch
 from tests.support import run, started, status, wait_until
 
 WRAPPER = [os.environ.get("HVDARTS_HOST_PYTHON", sys.executable), launch.__file__]

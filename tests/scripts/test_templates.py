@@ -8,8 +8,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from hvdarts.utils.durations import parse_duration
 from tests.support import ROOT, run, started, wait_until
-from utils.durations import parse_duration
 
 # A typed list of the fields of the MPI Operator's v2beta1 API. It catches slips, but only a cluster
 # has the schema itself: kubectl apply --dry-run=server --validate=strict -f scripts/mpijob.yaml

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-import genotypes
+from hvdarts import genotypes
+from hvdarts.tools import describe, report
 from tests.support import TINY, checkpoint, refusal, rows, train_here, words
-from tools import describe, report
 
 HOSTILE = "=<script>_x&50%|"
 

@@ -1,9 +1,9 @@
 import itertools
 from types import SimpleNamespace
 
-from models import latency
+from hvdarts.models import latency
+from hvdarts.tools import describe
 from tests.support import words
-from tools import describe
 
 
 def test_it_gives_the_papers_count_beside_its_own(capsys):

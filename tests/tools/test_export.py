@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import infer
-from models import load_network
-from models.ops.operations import OPERATIONS
+from hvdarts import infer
+from hvdarts.models import load_network
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.tools import export
 from tests.support import FIXTURES, ROOT, TINY, checkpoint, refusal, run, train_here, words
-from tools import export
 
 NAMES = [name for name in OPERATIONS if name != "noise"]
 EDGES = [(name, i % 2) for i, name in enumerate([*NAMES, "sep_conv_3x3"])]

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
+from hvdarts.tools.comparison.intervals import binomial_interval, difference_interval
 from tests.support import checkpoint
 from tests.tools.test_report_table import edit_test, made, runs, table, written  # noqa: F401
-from tools.comparison.intervals import binomial_interval, difference_interval
 
 
 def trained(name, recipe, search, seed, top1, seconds=None):

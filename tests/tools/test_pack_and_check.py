@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-import infer
-import train
-from loaders.files.decode import ORIENTATION_TAG, decode
+from hvdarts import infer, train
+from hvdarts.loaders.files.decode import ORIENTATION_TAG, decode
+from hvdarts.tools import check, pack
+from hvdarts.tools.pack_images import Encoding
 from tests.loaders.test_layouts import opened
 from tests.support import TINY, assert_same_run, contents, refusal, train_here, words
-from tools import check, pack
-from tools.pack_images import Encoding
 
 
 @pytest.mark.parametrize(("kind", "suffix"), [("--no-raw", "jpg"), ("--raw", "ppm")])

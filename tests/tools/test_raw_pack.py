@@ -15,9 +15,10 @@ import psutil
 import pytest
 from PIL import Image, ImageOps
 
-from loaders.batches.settings import Augmentation, Preprocessing
-from loaders.batches.worker import BatchMaker, Order
-from loaders.files.decode import ORIENTATION_TAG, decode
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.loaders.batches.worker import BatchMaker, Order
+from hvdarts.loaders.files.decode import ORIENTATION_TAG, decode
+from hvdarts.tools import pack
 from tests.loaders import layouts
 from tests.loaders.test_layouts import held, opened, written
 from tests.support import (
@@ -30,7 +31,6 @@ from tests.support import (
     wait_until,
     words,
 )
-from tools import pack
 
 
 def packed(data, out, *flags):

@@ -13,9 +13,9 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-import search
+from hvdarts import search
+from hvdarts.tools import report
 from tests.support import FIXTURES, TINY, checkpoint, refusal, rows, train_here, words
-from tools import report
 
 OURS = "ours_50% & more"
 CANDIDATES = ["none", "skip_connect", "dil_conv_3x3"]

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import train
-from loaders.files.decode import decode
+from hvdarts import train
+from hvdarts.loaders.files.decode import decode
+from hvdarts.tools import check, pack
 from tests.loaders.test_layouts import opened
 from tests.support import FIXTURES, contents, refusal, words
 from tests.tools.test_pack_and_check import interrupted_pack
-from tools import check, pack
 
 FLAGS = ("--shard-images", 20, "--workers", 1)
 both_kinds = pytest.mark.parametrize("kind", ["--no-raw", "--raw"])

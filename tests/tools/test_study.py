@@ -17,10 +17,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import cli
-from config.options import Options
-from loaders.sets.finding import SAMPLE
-from models.genotype.arch import resolve_arch
+from hvdarts import cli
+from hvdarts.config.options import Options
+from hvdarts.loaders.sets.finding import SAMPLE
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.tools.study import command, estimate, working
+from hvdarts.tools.study.jobs import Run
+from hvdarts.tools.study.launching import Ending, command_of
+from hvdarts.tools.study.mistakes import Mistakes
+from hvdarts.tools.study.plan import make_plan
+from hvdarts.tools.study.rows import read_rows
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import Parser
 from tests.support import (
     FIXTURES,
     HOROVODRUN,
@@ -34,14 +42,6 @@ from tests.support import (
     started,
     words,
 )
-from tools.study import command, estimate, working
-from tools.study.jobs import Run
-from tools.study.launching import Ending, command_of
-from tools.study.mistakes import Mistakes
-from tools.study.plan import make_plan
-from tools.study.rows import read_rows
-from utils.errors import UsageError
-from utils.options import Parser
 
 TOP = """data = "{}"
 val_from_train = 0.3
@@ -83,7 +83,7 @@ def launched(monkeypatch):
 
     for module in (working, estimate):
         monkeypatch.setattr(module, "follow", follow)
-    monkeypatch.setattr("training.dry_run.SECONDS", 0.1)
+    monkeypatch.setattr("hvdarts.training.dry_run.SECONDS", 0.1)
     return folders
 
 

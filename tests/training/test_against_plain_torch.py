@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from models import load_network
-from models.build import initial_network
-from models.spec import NetworkSpec
-from runfolder.progress import Progress, Tally
+from hvdarts.models import load_network
+from hvdarts.models.build import initial_network
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.progress import Progress, Tally
+from hvdarts.training.data import TrainingData
 from tests.ranks.watching import before_each_pass
 from tests.support import TINY, checkpoint, rows, train_here, write_photos
-from training.data import TrainingData
 
 
 @pytest.mark.parametrize("clip", [0.5, 1000])  # The first hides a gradient's scale.

@@ -8,26 +8,26 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-import infer
-from config.options import MachineOptions
-from exchange.flat import ALIGNMENT, FlatNetwork
-from exchange.optimizer import OptimizerSettings, Rates
-from exchange.sync import AllReduce
-from exchange.world import World
-from inference.loss import SmoothedCrossEntropy, figures
-from loaders.batches.augment import Augmenter, draw_plans
-from loaders.batches.mixing import mix
-from loaders.batches.settings import Augmentation, Preprocessing
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.kernels.dense_maps import _AveragePool
-from models.ops.operations import OPERATIONS
-from models.spec import NetworkSpec
-from runtime.checks import check_nccl
-from runtime.machine import exact_fp32, gpu_index, share_cores
+from hvdarts import infer
+from hvdarts.config.options import MachineOptions
+from hvdarts.exchange.flat import ALIGNMENT, FlatNetwork
+from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.sync import AllReduce
+from hvdarts.exchange.world import World
+from hvdarts.inference.loss import SmoothedCrossEntropy, figures
+from hvdarts.loaders.batches.augment import Augmenter, draw_plans
+from hvdarts.loaders.batches.mixing import mix
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.kernels.dense_maps import _AveragePool
+from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.checks import check_nccl
+from hvdarts.runtime.machine import exact_fp32, gpu_index, share_cores
+from hvdarts.training.cuda_graphs import CudaGraphs, capture
+from hvdarts.utils.errors import UsageError
 from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
-from training.cuda_graphs import CudaGraphs, capture
-from utils.errors import UsageError
 
 SPEC = NetworkSpec(
     name="",

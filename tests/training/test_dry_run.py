@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 
-import search
-import train
+from hvdarts import search, train
 from tests.support import TINY, checkpoint, contents, status, train_here, words, write_photos
 
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr("training.dry_run.MOST_STEPS", 2)
+    monkeypatch.setattr("hvdarts.training.dry_run.MOST_STEPS", 2)
 
 
 def test_a_dry_run_plans_for_other_workers_and_writes_nothing(tmp_path, monkeypatch, capsys):

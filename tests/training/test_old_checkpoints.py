@@ -9,18 +9,22 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import infer
-import train
-from config.request import read_request
-from exchange.base import Votes
-from exchange.optimizer import Rates
-from exchange.world import World
-from inference.loss import SmoothedCrossEntropy
-from models import ModelError, load_network
-from models.build import build_network
-from models.genotype.arch import resolve_arch
-from models.spec import NetworkSpec
-from runtime.watchdog import Watchdog
+from hvdarts import infer, train
+from hvdarts.config.request import read_request
+from hvdarts.exchange.base import Votes
+from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.world import World
+from hvdarts.inference.loss import SmoothedCrossEntropy
+from hvdarts.models import ModelError, load_network
+from hvdarts.models.build import build_network
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.training.optimizer import distributed_optimizer
+from hvdarts.training.start.opening import Opening
+from hvdarts.training.start.prepare import prepare
+from hvdarts.training.weights import Weights
+from hvdarts.utils.options import group
 from tests.loaders.test_layouts import Exploit
 from tests.models import golden
 from tests.support import (
@@ -34,11 +38,6 @@ from tests.support import (
     words,
     write_photos,
 )
-from training.optimizer import distributed_optimizer
-from training.start.opening import Opening
-from training.start.prepare import prepare
-from training.weights import Weights
-from utils.options import group
 
 
 @pytest.fixture

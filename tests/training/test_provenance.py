@@ -12,20 +12,18 @@ import pytest
 import torch
 from PIL import Image
 
-import infer
-import search
-import train
-from inference.evaluation import Evaluator
-from loaders.sets import marks, unseen
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths
-from loaders.sets.record import going_on_with
-from loaders.sets.scored import open_split
-from models.provenance import Provenance
+from hvdarts import infer, search, train
+from hvdarts.inference.evaluation import Evaluator
+from hvdarts.loaders.sets import marks, unseen
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.scored import open_split
+from hvdarts.models.provenance import Provenance
+from hvdarts.tools import check, describe, export, pack, report
+from hvdarts.training.data import TrainingData
+from hvdarts.utils.errors import UsageError
 from tests.support import FIXTURES, checkpoint, refusal, rows, train_here, words
-from tools import check, describe, export, pack, report
-from training.data import TrainingData
-from utils.errors import UsageError
 
 CELL = (
     "Genotype(normal=[('dil_conv_3x3',0),('skip_connect',1)],"

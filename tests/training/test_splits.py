@@ -10,13 +10,14 @@ import pytest
 import torch
 from torchvision import datasets, transforms
 
-import infer
-import train
-from inference.scoring import measure
-from loaders.sets.datasets import open_dataset
-from loaders.sets.finding import DataPaths
-from models import load_network
-from runfolder.final_score import read_final_score
+from hvdarts import infer, train
+from hvdarts.inference.scoring import measure
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.models import load_network
+from hvdarts.runfolder.final_score import read_final_score
+from hvdarts.tools import check, pack
+from hvdarts.training import final_score
 from tests.support import (
     ROOT,
     TINY,
@@ -32,8 +33,6 @@ from tests.support import (
     words,
     write_photos,
 )
-from tools import check, pack
-from training import final_score
 
 ALONE = [*TINY, "--num-workers", 0]
 ALL_ON = ["--classes", 3, "--train-fraction", 0.8, "--auto-augment", "rand", "--balance"]
@@ -120,7 +119,7 @@ def test_a_stop_during_the_test_leaves_it_to_the_same_command(data, monkeypatch)
     flags = [*ALONE, "--data", data, "--save", "run", "--epochs", 1]
     with monkeypatch.context() as patch:
         patch.setattr(final_score, "measure", stopping)
-        patch.setattr("runtime.stopping._FILE_POLL_SECONDS", -1)
+        patch.setattr("hvdarts.runtime.stopping._FILE_POLL_SECONDS", -1)
         train_here(*flags)
     assert status("run")["state"] == "stopped" and not Path("run/test.json").exists()
     train_here(*flags)

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torchvision import datasets, transforms
 
-import infer
-import train
-from models import load_network
+from hvdarts import infer, train
+from hvdarts.models import load_network
+from hvdarts.tools.pack import PackOptions, pack
 from tests.support import (
     FIXTURES,
     INFER,
@@ -35,7 +35,6 @@ from tests.support import (
     words,
     write_photos,
 )
-from tools.pack import PackOptions, pack
 
 
 def score_of(path):

@@ -5,21 +5,21 @@ import signal
 import pytest
 import torch
 
-from config.request import read_request
-from exchange.flat import FlatNetwork
-from exchange.optimizer import OptimizerSettings, Rates
-from exchange.sync import AllReduce
-from exchange.world import World
-from inference.evaluation import Score
-from loaders.batches.sampler import Sampler
-from runfolder.checkpoint import State
-from runtime.stopping import SIGNALS
-from runtime.watchdog import Watchdog
+from hvdarts.config.request import read_request
+from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.sync import AllReduce
+from hvdarts.exchange.world import World
+from hvdarts.inference.evaluation import Score
+from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.runfolder.checkpoint import State
+from hvdarts.runtime.stopping import SIGNALS
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.training.start.opening import Opening
+from hvdarts.training.start.prepare import prepare
+from hvdarts.training.task import Stepped, Task
+from hvdarts.training.trainer import Trainer
 from tests.support import assert_same_run, checkpoint, status
-from training.start.opening import Opening
-from training.start.prepare import prepare
-from training.task import Stepped, Task
-from training.trainer import Trainer
 
 XS = torch.linspace(-1, 1, 10)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import NamedTuple
 
-from tools.cell_picture import COLOURS
+from hvdarts.tools.cell_picture import COLOURS
 
 LEFT, TOP, RIGHT_MARGIN, BOTTOM_MARGIN = 52, 28, 10, 38
 PALETTE = (*COLOURS, "#882255")

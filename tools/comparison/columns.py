@@ -7,16 +7,21 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import cast
 
-from models.build import build_network
-from models.errors import ModelError
-from models.exporting import require_onnx
-from models.latency import measure_latency
-from models.spec import NetworkSpec
-from tools.comparison.control import difference, is_tested, top1_by_search
-from tools.comparison.groups import Group, by_search, label
-from tools.comparison.intervals import Interval, binomial_interval, spread_between, spread_within
-from tools.comparison.notes import cautions, remarks, val_origin
-from tools.comparison.runs import RunSummary
+from hvdarts.models.build import build_network
+from hvdarts.models.errors import ModelError
+from hvdarts.models.exporting import require_onnx
+from hvdarts.models.latency import measure_latency
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.tools.comparison.control import difference, is_tested, top1_by_search
+from hvdarts.tools.comparison.groups import Group, by_search, label
+from hvdarts.tools.comparison.intervals import (
+    Interval,
+    binomial_interval,
+    spread_between,
+    spread_within,
+)
+from hvdarts.tools.comparison.notes import cautions, remarks, val_origin
+from hvdarts.tools.comparison.runs import RunSummary
 
 Reader = Callable[[RunSummary], float | None]
 # The exchange's figures for each worker and step: a title, its field and the factor between them.

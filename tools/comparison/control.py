@@ -3,10 +3,10 @@
 import statistics
 from dataclasses import dataclass
 
-from nas.methods import RANDOM
-from tools.comparison.groups import Group, by_search, label
-from tools.comparison.intervals import Interval, difference_interval
-from tools.comparison.runs import RunSummary
+from hvdarts.nas.methods import RANDOM
+from hvdarts.tools.comparison.groups import Group, by_search, label
+from hvdarts.tools.comparison.intervals import Interval, difference_interval
+from hvdarts.tools.comparison.runs import RunSummary
 
 # These say what a network is, not how it was trained.
 _OF_THE_NETWORK = {"max_mult_adds", "init_channels", "layers", "auxiliary", "variant"}

@@ -3,16 +3,16 @@
 import math
 from html import escape
 
-from models.genotype.wiring import Cells
-from nas.options import ResolvedSearch
-from nas.results import against_collapse
-from nas.spaces.rules import has_collapsed
-from nas.spaces.space import Space
-from runfolder.progress import Row
-from tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
-from tools.comparison.charts import Curve, chart, swatch
-from tools.comparison.runs import RunSummary
-from utils.errors import printable
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.results import against_collapse
+from hvdarts.nas.spaces.rules import has_collapsed
+from hvdarts.nas.spaces.space import Space
+from hvdarts.runfolder.progress import Row
+from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
+from hvdarts.tools.comparison.charts import Curve, chart, swatch
+from hvdarts.tools.comparison.runs import RunSummary
+from hvdarts.utils.errors import printable
 
 EDGE_SIZE = (236, 170)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
-from tools.comparison.columns import Estimate, Figure
-from tools.comparison.table import Table
-from utils.tables import as_text, latex_text, markdown_text
+from hvdarts.tools.comparison.columns import Estimate, Figure
+from hvdarts.tools.comparison.table import Table
+from hvdarts.utils.tables import as_text, latex_text, markdown_text
 
 # A table that is too wide shrinks to the line, if the document has graphicx.
 _LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.

@@ -1,7 +1,7 @@
 """Which runs share a row."""
 
-from tools.comparison.runs import RunSummary
-from utils.options import flag_name
+from hvdarts.tools.comparison.runs import RunSummary
+from hvdarts.utils.options import flag_name
 
 Group = list[RunSummary]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from models.latency import MEASURE
-from models.provenance import HELD_OUT
-from tools.comparison.control import difference
-from tools.comparison.groups import Group, by_search, kept_apart, label, namesakes
-from tools.comparison.runs import RunSummary
-from utils.options import flag_name, shown
+from hvdarts.models.latency import MEASURE
+from hvdarts.models.provenance import HELD_OUT
+from hvdarts.tools.comparison.control import difference
+from hvdarts.tools.comparison.groups import Group, by_search, kept_apart, label, namesakes
+from hvdarts.tools.comparison.runs import RunSummary
+from hvdarts.utils.options import flag_name, shown
 
 _CODE = {"operations", "method_file", "weights"}
 SPLITS = {

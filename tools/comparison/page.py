@@ -3,14 +3,14 @@
 import math
 from html import escape
 
-from tools.cell_picture import cell_picture
-from tools.comparison.charts import Curve, chart, swatch
-from tools.comparison.columns import Figure
-from tools.comparison.edges import search_section
-from tools.comparison.groups import Group
-from tools.comparison.runs import RunSummary
-from tools.comparison.table import Table
-from utils.errors import printable
+from hvdarts.tools.cell_picture import cell_picture
+from hvdarts.tools.comparison.charts import Curve, chart, swatch
+from hvdarts.tools.comparison.columns import Figure
+from hvdarts.tools.comparison.edges import search_section
+from hvdarts.tools.comparison.groups import Group
+from hvdarts.tools.comparison.runs import RunSummary
+from hvdarts.tools.comparison.table import Table
+from hvdarts.utils.errors import printable
 
 CURVES = {
     "val_top1": "Validation top-1 (%)",

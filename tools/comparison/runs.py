@@ -7,26 +7,26 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from config.departures import departures
-from config.options import CellOptions, Resolved
-from config.papers import DATA, PUBLISHED
-from config.recipes import read_recipe
-from config.resuming import MAY_CHANGE
-from exchange.options import ExchangeOptions
-from exchange.rules import method_flags
-from models.errors import ModelError
-from models.genotype.catalog import name_of, paper_of
-from models.genotype.run_cell import GENOTYPE_FILE, read_folder
-from models.genotype.wiring import Cells
-from models.provenance import Provenance
-from nas.methods import DRAWN, RANDOM
-from nas.options import ResolvedSearch, SearchOptions
-from runfolder.checkpoint import Experiment
-from runfolder.final_score import FinalScore, read_final_score
-from runfolder.progress import Progress, Row
-from runfolder.rotation import recover
-from utils.errors import UsageError
-from utils.options import group, read_toml
+from hvdarts.config.departures import departures
+from hvdarts.config.options import CellOptions, Resolved
+from hvdarts.config.papers import DATA, PUBLISHED
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.resuming import MAY_CHANGE
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import method_flags
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.catalog import name_of, paper_of
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_folder
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.provenance import Provenance
+from hvdarts.nas.methods import DRAWN, RANDOM
+from hvdarts.nas.options import ResolvedSearch, SearchOptions
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runfolder.final_score import FinalScore, read_final_score
+from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.rotation import recover
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import group, read_toml
 
 # These may change on a resume, but still make two runs different experiments.
 _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}

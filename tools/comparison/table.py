@@ -3,10 +3,17 @@
 import re
 from dataclasses import dataclass
 
-from tools.comparison.columns import LATENCY, NOTHING, SPLIT_COLUMNS, Column, Figure, all_columns
-from tools.comparison.groups import Group, label, namesakes
-from tools.comparison.notes import METHODS, cautions, legend
-from utils.errors import UsageError, printable, suggestion
+from hvdarts.tools.comparison.columns import (
+    LATENCY,
+    NOTHING,
+    SPLIT_COLUMNS,
+    Column,
+    Figure,
+    all_columns,
+)
+from hvdarts.tools.comparison.groups import Group, label, namesakes
+from hvdarts.tools.comparison.notes import METHODS, cautions, legend
+from hvdarts.utils.errors import UsageError, printable, suggestion
 
 # A program may count CSV's columns, so those of later releases come last.
 _LATER = (

@@ -25,9 +25,9 @@ Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 a r
 from dataclasses import dataclass
 from pathlib import Path
 
-from exchange.launcher import under_launcher
-from runtime.exits import SharedError, parse_flags, run_command
-from utils.options import Parser, option
+from hvdarts.exchange.launcher import under_launcher
+from hvdarts.runtime.exits import SharedError, parse_flags, run_command
+from hvdarts.utils.options import Parser, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
         if under_launcher():
             raise SharedError("Start hvdarts study alone, and give the launcher to its --launcher.")
         # Imported here because torch takes seconds to load, and --help should not.
-        from tools.study.story import study
+        from hvdarts.tools.study.story import study
 
         return study(Path(files[0]), StudyOptions(**flags))
 

@@ -5,14 +5,14 @@ import shlex
 import tempfile
 from dataclasses import dataclass
 
-from nas.plan import LEFT_OUT
-from runfolder.log import Log
-from runtime.stopping import StopRequests
-from tools.study.jobs import Job, Run
-from tools.study.launching import command_of, follow
-from tools.study.plan import Plan
-from utils.durations import format_duration, parse_duration
-from utils.errors import UsageError
+from hvdarts.nas.plan import LEFT_OUT
+from hvdarts.runfolder.log import Log
+from hvdarts.runtime.stopping import StopRequests
+from hvdarts.tools.study.jobs import Job, Run
+from hvdarts.tools.study.launching import command_of, follow
+from hvdarts.tools.study.plan import Plan
+from hvdarts.utils.durations import format_duration, parse_duration
+from hvdarts.utils.errors import UsageError
 
 
 @dataclass(frozen=True)

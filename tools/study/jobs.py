@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from config.request import Layer
-from tools.study.rows import MOST_SEEDS, Row
-from utils.options import flag_name
+from hvdarts.config.request import Layer
+from hvdarts.tools.study.rows import MOST_SEEDS, Row
+from hvdarts.utils.options import flag_name
 
 
 def _word(name: str, value: object) -> str:

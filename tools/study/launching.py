@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from runtime.stopping import StopRequests
-from scripts import launch
-from tools.study.jobs import Run
-from utils.errors import UsageError
+from hvdarts.runtime.stopping import StopRequests
+from hvdarts.scripts import launch
+from hvdarts.tools.study.jobs import Run
+from hvdarts.utils.errors import UsageError
 
 ROOT = Path(__file__).resolve().parents[2]
 LOOK_SECONDS = 0.5

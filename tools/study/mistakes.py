@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime.exits import user_errors
-from utils.errors import UsageError, some
+from hvdarts.runtime.exits import USER_ERRORS
+from hvdarts.utils.errors import UsageError, some
 
 MOST_SHOWN = 50
 
@@ -23,7 +23,7 @@ class Mistakes:
         """A user's error ends the block, and is kept for later."""
         try:
             yield
-        except user_errors() as error:
+        except USER_ERRORS as error:
             self.add(str(error), place)
 
     def refuse_any(self) -> None:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runfolder.final_score import read_final_score
-from tools.study.jobs import Job, Run, plan_jobs
-from tools.study.mistakes import Mistakes
-from tools.study.record import record_of, require_unchanged
-from tools.study.rehearsal import Rehearsal, Rehearsed, RehearsedRow
-from tools.study.rows import read_rows
+from hvdarts.runfolder.final_score import read_final_score
+from hvdarts.tools.study.jobs import Job, Run, plan_jobs
+from hvdarts.tools.study.mistakes import Mistakes
+from hvdarts.tools.study.record import record_of, require_unchanged
+from hvdarts.tools.study.rehearsal import Rehearsal, Rehearsed, RehearsedRow
+from hvdarts.tools.study.rows import read_rows
 
 
 @dataclass(frozen=True)

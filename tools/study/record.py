@@ -5,15 +5,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from config.options import MachineOptions, OperatingOptions
-from models.genotype.run_cell import GENOTYPE_FILE
-from models.provenance import digest_of
-from runfolder.ownership import LOCK
-from tools.study.rehearsal import Rehearsed, RehearsedRow
-from tools.study.rows import COMMANDS
-from utils.errors import UsageError, some
-from utils.files import is_locked, write_result
-from utils.options import shown
+from hvdarts.config.options import MachineOptions, OperatingOptions
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
+from hvdarts.models.provenance import digest_of
+from hvdarts.runfolder.ownership import LOCK
+from hvdarts.tools.study.rehearsal import Rehearsed, RehearsedRow
+from hvdarts.tools.study.rows import COMMANDS
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.files import is_locked, write_result
+from hvdarts.utils.options import shown
 
 RECORD_FILE, RECORD_VERSION = "settings.json", 1
 Record = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" and its "inputs".

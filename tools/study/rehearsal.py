@@ -7,34 +7,34 @@ from typing import cast
 
 import torch
 
-from config.options import Options
-from config.request import Layer, Request, read_request
-from config.resolve import resolve
-from exchange.world import World
-from loaders.files.source import Dataset
-from loaders.sets.datasets import Use
-from loaders.sets.record import going_on_with
-from models.exporting import require_onnx
-from models.provenance import Provenance, Seen
-from nas.control import Draw
-from nas.final import SIZES, budget_of, recipe_for_small_images
-from nas.methods import DRAWN, RANDOM
-from nas.opening import SearchOpening
-from nas.options import ResolvedSearch, SearchOptions, unread_by
-from nas.own_method import method_class
-from nas.spaces.rules import cells_of, random_scores, strongest
-from runfolder.checkpoint import Experiment
-from runfolder.rotation import Recovered
-from runtime.shared_data import open_shared_dataset, traits_of
-from runtime.watchdog import Watchdog
-from tools.study.jobs import Run, for_seed
-from tools.study.mistakes import Mistakes
-from tools.study.rows import COMMANDS, Row
-from training.data import require_batch
-from training.start.opening import Opening
-from training.start.settle import settle
-from utils.errors import UsageError
-from utils.options import Parser
+from hvdarts.config.options import Options
+from hvdarts.config.request import Layer, Request, read_request
+from hvdarts.config.resolve import resolve
+from hvdarts.exchange.world import World
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.datasets import Use
+from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.models.exporting import require_onnx
+from hvdarts.models.provenance import Provenance, Seen
+from hvdarts.nas.control import Draw
+from hvdarts.nas.final import SIZES, budget_of, recipe_for_small_images
+from hvdarts.nas.methods import DRAWN, RANDOM
+from hvdarts.nas.opening import SearchOpening
+from hvdarts.nas.options import ResolvedSearch, SearchOptions, unread_by
+from hvdarts.nas.own_method import method_class
+from hvdarts.nas.spaces.rules import cells_of, random_scores, strongest
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runfolder.rotation import Recovered
+from hvdarts.runtime.shared_data import open_shared_dataset, traits_of
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.tools.study.jobs import Run, for_seed
+from hvdarts.tools.study.mistakes import Mistakes
+from hvdarts.tools.study.rows import COMMANDS, Row
+from hvdarts.training.data import require_batch
+from hvdarts.training.start.opening import Opening
+from hvdarts.training.start.settle import settle
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import Parser
 
 STAND_IN = "DARTS_V2"  # For a cell whose search cannot even be resolved.
 _ENOUGH_RANKS = 1024  # For any exchange method.

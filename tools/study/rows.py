@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from config.options import Options
-from config.request import Layer
-from nas.options import RETIRED, SearchOptions
-from tools.study.mistakes import Mistakes
-from utils.errors import UsageError, suggestion
-from utils.options import checked, flag_name, load_toml, option, spellings
+from hvdarts.config.options import Options
+from hvdarts.config.request import Layer
+from hvdarts.nas.options import RETIRED, SearchOptions
+from hvdarts.tools.study.mistakes import Mistakes
+from hvdarts.utils.errors import UsageError, suggestion
+from hvdarts.utils.options import checked, flag_name, load_toml, option, spellings
 
 COMMANDS: dict[str, type] = {"search": SearchOptions, "train": Options}
 MOST_SEEDS, MOST_RUNS, LONGEST_NAME = 1000, 10_000, 60

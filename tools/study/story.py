@@ -3,18 +3,18 @@
 import time
 from pathlib import Path
 
-from runfolder.log import Log
-from runtime.exits import note_change
-from runtime.stopping import StopRequests, find_deadline
-from scripts.launch import STOPPED
-from tools.study.command import StudyOptions
-from tools.study.estimate import dry_run
-from tools.study.jobs import Job
-from tools.study.launching import launcher_words
-from tools.study.plan import Plan, make_plan
-from tools.study.tables import FILES, require_outputs, write_tables
-from tools.study.working import Stopped, Worker, sole_writer
-from utils.errors import UsageError
+from hvdarts.runfolder.log import Log
+from hvdarts.runtime.exits import note_change
+from hvdarts.runtime.stopping import StopRequests, find_deadline
+from hvdarts.scripts.launch import STOPPED
+from hvdarts.tools.study.command import StudyOptions
+from hvdarts.tools.study.estimate import dry_run
+from hvdarts.tools.study.jobs import Job
+from hvdarts.tools.study.launching import launcher_words
+from hvdarts.tools.study.plan import Plan, make_plan
+from hvdarts.tools.study.tables import FILES, require_outputs, write_tables
+from hvdarts.tools.study.working import Stopped, Worker, sole_writer
+from hvdarts.utils.errors import UsageError
 
 
 def _chosen(plan: Plan, number: int | None) -> list[Job]:

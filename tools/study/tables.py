@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from runfolder.ownership import require_output
-from tools.comparison.columns import LATENCY
-from tools.comparison.control import is_tested
-from tools.comparison.forms import to_csv, to_latex, to_text
-from tools.comparison.groups import group_seeds
-from tools.comparison.page import to_html
-from tools.comparison.runs import read_run
-from tools.comparison.table import Table, make_table
-from tools.study.plan import Plan
-from utils.files import write_result
+from hvdarts.runfolder.ownership import require_output
+from hvdarts.tools.comparison.columns import LATENCY
+from hvdarts.tools.comparison.control import is_tested
+from hvdarts.tools.comparison.forms import to_csv, to_latex, to_text
+from hvdarts.tools.comparison.groups import group_seeds
+from hvdarts.tools.comparison.page import to_html
+from hvdarts.tools.comparison.runs import read_run
+from hvdarts.tools.comparison.table import Table, make_table
+from hvdarts.tools.study.plan import Plan
+from hvdarts.utils.files import write_result
 
 PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
 

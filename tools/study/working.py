@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from runfolder.final_score import read_final_score
-from runfolder.log import Log
-from runfolder.ownership import LOCK
-from runtime.stopping import StopRequests
-from scripts.launch import STOPPED
-from tools.study.jobs import Job, Run
-from tools.study.launching import LOOK_SECONDS, Ending, command_of, follow
-from tools.study.plan import Plan
-from tools.study.record import record_of, require_unchanged, write_record
-from utils.durations import format_duration
-from utils.errors import UsageError
-from utils.files import is_locked, try_lock, writing
+from hvdarts.runfolder.final_score import read_final_score
+from hvdarts.runfolder.log import Log
+from hvdarts.runfolder.ownership import LOCK
+from hvdarts.runtime.stopping import StopRequests
+from hvdarts.scripts.launch import STOPPED
+from hvdarts.tools.study.jobs import Job, Run
+from hvdarts.tools.study.launching import LOOK_SECONDS, Ending, command_of, follow
+from hvdarts.tools.study.plan import Plan
+from hvdarts.tools.study.record import record_of, require_unchanged, write_record
+from hvdarts.utils.durations import format_duration
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.files import is_locked, try_lock, writing
 
 OUTPUT_FILE = "output.txt"
 

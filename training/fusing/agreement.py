@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loaders.batches.augment import Augmenter, draw_plans
-from loaders.batches.settings import Augmentation, Preprocessing
-from models.kernels.fused import FusedNetwork, aligned
-from runtime.machine import exact_fp32
-from runtime.precision import DTYPES, autocast
+from hvdarts.loaders.batches.augment import Augmenter, draw_plans
+from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
+from hvdarts.models.kernels.fused import FusedNetwork, aligned
+from hvdarts.runtime.machine import exact_fp32
+from hvdarts.runtime.precision import DTYPES, autocast
 
 TOLERANCE, NOISE_FACTOR = 0.01, 2  # A share of a result's norm; and times torch's own error.
 Results = dict[str, Tensor]

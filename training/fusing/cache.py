@@ -17,11 +17,11 @@ from pathlib import Path
 
 import torch
 
-import models
-from models.kernels.tiles import INTERPRETED, Tiles
-from training.fusing.local_triton import Files
-from training.fusing.trial import Work
-from utils.files import replacing
+from hvdarts import models
+from hvdarts.models.kernels.tiles import INTERPRETED, Tiles
+from hvdarts.training.fusing.local_triton import Files
+from hvdarts.training.fusing.trial import Work
+from hvdarts.utils.files import replacing
 
 _RECORD = "record.json"
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from models.kernels.compiling import cause_of, subprocess_environment
-from training.fusing.trial import Trial, Work
-from utils.machine import die_with_parent
+from hvdarts.models.kernels.compiling import cause_of, subprocess_environment
+from hvdarts.training.fusing.trial import Trial, Work
+from hvdarts.utils.machine import die_with_parent
 
 POLL_SECONDS = 1.0  # How often the ranks ask each other whether a child has failed.
 IMPORT_SECONDS = 300.0  # The least limit for the child's start: torch may load from a slow disk.

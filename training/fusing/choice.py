@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from config.options import MachineOptions
-from exchange.world import World
-from models.kernels.tiles import INTERPRETED
-from runtime.exits import SharedError
-from training.fusing.cache import KernelCache
-from training.fusing.ranks import Outcome, SharedTrial, TrialFailed
-from training.fusing.trial import Work
-from training.fusing.tuning import capability_of
+from hvdarts.config.options import MachineOptions
+from hvdarts.exchange.world import World
+from hvdarts.models.kernels.tiles import INTERPRETED
+from hvdarts.runtime.exits import SharedError
+from hvdarts.training.fusing.cache import KernelCache
+from hvdarts.training.fusing.ranks import Outcome, SharedTrial, TrialFailed
+from hvdarts.training.fusing.trial import Work
+from hvdarts.training.fusing.tuning import capability_of
 
 OLDEST_CAPABILITY = 80  # On older GPUs the kernels get no tensor cores, and spill registers.
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from utils.errors import UsageError
+from hvdarts.utils.errors import UsageError
 
 Files = dict[str, bytes]  # By "entry/name", as they lie in Triton's cache.
 _NEEDED_TO_LAUNCH = (".cubin", ".json", ".so")

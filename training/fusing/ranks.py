@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from exchange.world import World
-from models.kernels.compiling import cause_of
-from models.kernels.tiles import INTERPRETED, TUNED, Tiles
-from runfolder.log import Log
-from runtime.machine import ranks_sharing_cores
-from training.fusing.cache import KernelCache, Success, trial_key
-from training.fusing.child import ChildProcess, InProcess, Reply
-from training.fusing.local_triton import LocalTriton
-from training.fusing.trial import Work
-from utils.errors import UsageError, first_line
-from utils.machine import usable_cores
+from hvdarts.exchange.world import World
+from hvdarts.models.kernels.compiling import cause_of
+from hvdarts.models.kernels.tiles import INTERPRETED, TUNED, Tiles
+from hvdarts.runfolder.log import Log
+from hvdarts.runtime.machine import ranks_sharing_cores
+from hvdarts.training.fusing.cache import KernelCache, Success, trial_key
+from hvdarts.training.fusing.child import ChildProcess, InProcess, Reply
+from hvdarts.training.fusing.local_triton import LocalTriton
+from hvdarts.training.fusing.trial import Work
+from hvdarts.utils.errors import UsageError, first_line
+from hvdarts.utils.machine import usable_cores
 
 MOST_COMPILERS = 16  # For each rank. They take host memory from the job's allowance.
 Runner = ChildProcess | InProcess

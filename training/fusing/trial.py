@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from models.kernels.launching import Launch
-from models.kernels.tiles import INTERPRETED, TUNED, Tiles
-from models.networks import DartsNetwork
-from models.spec import NetworkSpec
-from runtime.precision import autocast
-from training import cuda_graphs
-from training.fusing.tuning import Tuner
-from utils.errors import first_line
+from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.kernels.tiles import INTERPRETED, TUNED, Tiles
+from hvdarts.models.networks import DartsNetwork
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runtime.precision import autocast
+from hvdarts.training import cuda_graphs
+from hvdarts.training.fusing.tuning import Tuner
+from hvdarts.utils.errors import first_line
 
 if TYPE_CHECKING:
-    from models.kernels.fused import FusedNetwork
+    from hvdarts.models.kernels.fused import FusedNetwork
 
 WARM_UPS, TIMED_PASSES = 2, 7
 
@@ -91,7 +91,7 @@ class Trial:
 
     def check(self, tiles: dict[str, list[int]]) -> None:
         """Run the kernels with these tiles at every image size, and compare them with torch's."""
-        from training.fusing.agreement import colour_misfit, network_misfit
+        from hvdarts.training.fusing.agreement import colour_misfit, network_misfit
 
         TUNED.update({kind: Tiles(*values) for kind, values in tiles.items()})
         work = self.work
@@ -115,7 +115,7 @@ class Trial:
 
     @cached_property
     def _fused(self) -> "FusedNetwork":
-        from models.kernels.fused import FusedNetwork
+        from hvdarts.models.kernels.fused import FusedNetwork
 
         torch.manual_seed(0)
         network = DartsNetwork(self.work.spec).placed(self.device)
@@ -127,7 +127,7 @@ class Trial:
 
     @cached_property
     def _keep(self) -> Tensor | None:
-        from training.fusing.agreement import drop_path_like
+        from hvdarts.training.fusing.agreement import drop_path_like
 
         return drop_path_like(self._fused.network.edges, self._images(1), self.work.drop_path)
 

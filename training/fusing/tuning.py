@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import torch
 
-from models.kernels.compiling import Job, compile_all
-from models.kernels.launching import Launch
-from models.kernels.tiles import Tiles
+from hvdarts.models.kernels.compiling import Job, compile_all
+from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.kernels.tiles import Tiles
 
 SECONDS = 30  # The time for compiling further candidates, once every kind has its first one.
 PROGRAMS, REPEATS = (128, 256, 512, 1024, 2048), 8

@@ -4,10 +4,10 @@ import shlex
 
 import torch
 
-from config.papers import PUBLISHED
-from config.request import Request
-from runfolder.checkpoint import Experiment
-from runtime.shared_data import data_flags
+from hvdarts.config.papers import PUBLISHED
+from hvdarts.config.request import Request
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runtime.shared_data import data_flags
 
 FEW_IMAGES = 20_000
 SMALL_RUN_IMAGES = 5000  # A CPU trains the small network on these in well under an hour.

@@ -6,13 +6,13 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from config.request import Request
-from models.genotype.run_cell import GENOTYPE_FILE
-from runfolder.folder import RunFolder
-from runfolder.ownership import require_free
-from runfolder.rotation import LATEST, Recovered, recover
-from training.start.opening import Opening
-from utils.errors import UsageError
+from hvdarts.config.request import Request
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.ownership import require_free
+from hvdarts.runfolder.rotation import LATEST, Recovered, recover
+from hvdarts.training.start.opening import Opening
+from hvdarts.utils.errors import UsageError
 
 
 def _own_run_folder(source: Path) -> Path | None:

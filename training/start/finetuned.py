@@ -7,19 +7,19 @@ from dataclasses import replace
 from safetensors.torch import save
 from torch import Tensor
 
-from config.request import Layer
-from inference.trained import Trained
-from loaders.files.source import Source
-from loaders.labels.classes import same_classes
-from models.files.loading import Stored
-from models.genotype.arch import Arch
-from models.networks import Network
-from models.photos import Preprocessing
-from models.provenance import Provenance
-from models.spec import NetworkSpec
-from runfolder.checkpoint import Experiment
-from training.start.foreign import network_layer
-from utils.errors import UsageError, some
+from hvdarts.config.request import Layer
+from hvdarts.inference.trained import Trained
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.labels.classes import same_classes
+from hvdarts.models.files.loading import Stored
+from hvdarts.models.genotype.arch import Arch
+from hvdarts.models.networks import Network
+from hvdarts.models.photos import Preprocessing
+from hvdarts.models.provenance import Provenance
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.training.start.foreign import network_layer
+from hvdarts.utils.errors import UsageError, some
 
 _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
 

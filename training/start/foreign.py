@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from config.papers import PUBLISHED
-from config.request import Layer, Request
-from config.resolve import resolve
-from models.files.loading import Stored
-from models.spec import NetworkSpec
-from runfolder.checkpoint import Checkpoint, Experiment, State
-from runfolder.progress import Progress, Row
-from runfolder.records import TEXT_FILES
-from training.schedules import Schedule
-from utils.errors import UsageError
-from utils.options import flag_name, group
+from hvdarts.config.papers import PUBLISHED
+from hvdarts.config.request import Layer, Request
+from hvdarts.config.resolve import resolve
+from hvdarts.models.files.loading import Stored
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment, State
+from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.records import TEXT_FILES
+from hvdarts.training.schedules import Schedule
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import flag_name, group
 
 MOST_WORKERS = 512
 

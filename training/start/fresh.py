@@ -2,25 +2,25 @@
 
 from dataclasses import replace
 
-from config.options import CellOptions, Resolved, ResolvedTraining
-from config.papers import PUBLISHED
-from config.recipes import read_recipe
-from config.request import Request
-from config.resolve import resolve
-from config.resuming import FirstStart
-from loaders.batches.settings import Preprocessing
-from loaders.files.source import Dataset
-from loaders.sets.record import going_on_with
-from models.build import build_network, try_own_operations
-from models.cost import Cost, measure_cost, widest_within
-from models.genotype.arch import Arch, resolve_arch
-from models.genotype.catalog import paper_of
-from models.provenance import Provenance
-from models.spec import NetworkSpec
-from runfolder.checkpoint import Experiment
-from runtime.shared_data import traits_of
-from utils.errors import UsageError
-from utils.options import group
+from hvdarts.config.options import CellOptions, Resolved, ResolvedTraining
+from hvdarts.config.papers import PUBLISHED
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import resolve
+from hvdarts.config.resuming import FirstStart
+from hvdarts.loaders.batches.settings import Preprocessing
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.models.build import build_network, try_own_operations
+from hvdarts.models.cost import Cost, measure_cost, widest_within
+from hvdarts.models.genotype.arch import Arch, resolve_arch
+from hvdarts.models.genotype.catalog import paper_of
+from hvdarts.models.provenance import Provenance
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runtime.shared_data import traits_of
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import group
 
 
 def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:

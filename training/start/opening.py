@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config.notices import notices
-from config.options import CellOptions, Resolved
-from config.request import Request
-from config.resuming import other_settings
-from inference.trained import Trained, read_trained
-from loaders.files.source import Dataset
-from loaders.labels.outputs import match_outputs
-from loaders.sets.datasets import Use
-from models.build import build_network
-from models.files.loading import read_checkpoint, with_operations
-from models.files.recognition import first_misfit
-from models.genotype.arch import resolve_arch
-from models.ops.user_file import read_operations
-from models.provenance import HELD_OUT, Seen
-from models.spec import NetworkSpec
-from models.timm_models import fetch_weights, timm_preprocessing
-from runfolder.checkpoint import Checkpoint, Experiment
-from training.start.advice import first_run_advice
-from training.start.finetuned import (
+from hvdarts.config.notices import notices
+from hvdarts.config.options import CellOptions, Resolved
+from hvdarts.config.request import Request
+from hvdarts.config.resuming import other_settings
+from hvdarts.inference.trained import Trained, read_trained
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.labels.outputs import match_outputs
+from hvdarts.loaders.sets.datasets import Use
+from hvdarts.models.build import build_network
+from hvdarts.models.files.loading import read_checkpoint, with_operations
+from hvdarts.models.files.recognition import first_misfit
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.ops.user_file import read_operations
+from hvdarts.models.provenance import HELD_OUT, Seen
+from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.timm_models import fetch_weights, timm_preprocessing
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.training.start.advice import first_run_advice
+from hvdarts.training.start.finetuned import (
     descended,
     inherited_options,
     kept_weights,
@@ -34,10 +34,10 @@ from training.start.finetuned import (
     weights_digest,
     with_its_crop,
 )
-from training.start.foreign import as_checkpoint, network_layer, require_fit
-from training.start.fresh import fresh, recipe_of
-from utils.errors import UsageError
-from utils.options import group
+from hvdarts.training.start.foreign import as_checkpoint, network_layer, require_fit
+from hvdarts.training.start.fresh import fresh, recipe_of
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import group
 
 
 @dataclass(frozen=True)

@@ -4,29 +4,29 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from config.options import KernelOptions, ResolvedTraining
-from config.request import Request
-from config.resuming import with_stored_settings
-from exchange.world import World
-from loaders.files.source import Dataset
-from models.provenance import Seen
-from runfolder.folder import RunFolder
-from runfolder.rotation import Recovered
-from runtime.checks import check_operations, check_ranks
-from runtime.exits import SharedError
-from runtime.machine import Machine, claim_machine
-from runtime.shared_data import open_shared_dataset
-from runtime.together import from_rank_0, on_every_rank
-from runtime.watchdog import Watchdog
-from training.fusing.cache import KernelCache
-from training.fusing.choice import Choice, choose_kernels
-from training.fusing.trial import Work
-from training.schedules import Schedule
-from training.start.earlier import choose_folder, earlier_work
-from training.start.opening import Opening, Start
-from training.start.settle import settle
-from training.summary import warnings_about
-from utils.options import group
+from hvdarts.config.options import KernelOptions, ResolvedTraining
+from hvdarts.config.request import Request
+from hvdarts.config.resuming import with_stored_settings
+from hvdarts.exchange.world import World
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.models.provenance import Seen
+from hvdarts.runfolder.folder import RunFolder
+from hvdarts.runfolder.rotation import Recovered
+from hvdarts.runtime.checks import check_operations, check_ranks
+from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.machine import Machine, claim_machine
+from hvdarts.runtime.shared_data import open_shared_dataset
+from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.training.fusing.cache import KernelCache
+from hvdarts.training.fusing.choice import Choice, choose_kernels
+from hvdarts.training.fusing.trial import Work
+from hvdarts.training.schedules import Schedule
+from hvdarts.training.start.earlier import choose_folder, earlier_work
+from hvdarts.training.start.opening import Opening, Start
+from hvdarts.training.start.settle import settle
+from hvdarts.training.summary import warnings_about
+from hvdarts.utils.options import group
 
 
 def _kernels(

@@ -3,22 +3,22 @@
 import math
 from dataclasses import replace
 
-from config.options import Resolved
-from config.request import Request
-from config.resolve import DataTraits
-from config.resuming import other_settings, resumed_options
-from exchange.options import ExchangeOptions
-from exchange.rules import check_resume, method_flags
-from loaders.files.source import Dataset
-from loaders.sets.datasets import small_image_size
-from loaders.sets.record import data_changes, going_on_with
-from models.errors import Caution
-from models.provenance import BY_RANK
-from runfolder.checkpoint import Checkpoint, Experiment
-from runtime.shared_data import traits_of
-from training.start.opening import Opening, Start
-from utils.errors import UsageError, some
-from utils.options import group
+from hvdarts.config.options import Resolved
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import DataTraits
+from hvdarts.config.resuming import other_settings, resumed_options
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import check_resume, method_flags
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.datasets import small_image_size
+from hvdarts.loaders.sets.record import data_changes, going_on_with
+from hvdarts.models.errors import Caution
+from hvdarts.models.provenance import BY_RANK
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.runtime.shared_data import traits_of
+from hvdarts.training.start.opening import Opening, Start
+from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.options import group
 
 
 def _traits(then: Experiment, dataset: Dataset) -> DataTraits:

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import torch
 
-from config.request import Request
-from config.resolve import check_exchange
-from exchange.options import ExchangeOptions
-from exchange.rules import require_workers
-from loaders.files.source import Dataset
-from loaders.sets.stale import staleness
-from models.errors import Caution
-from runfolder.checkpoint import RunMark
-from runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
-from runtime.precision import choose_precision
-from training.start.opening import Opening, Start
-from training.start.resumed import departures_since, resumed
-from utils.errors import UsageError
-from utils.options import group
+from hvdarts.config.request import Request
+from hvdarts.config.resolve import check_exchange
+from hvdarts.exchange.options import ExchangeOptions
+from hvdarts.exchange.rules import require_workers
+from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.stale import staleness
+from hvdarts.models.errors import Caution
+from hvdarts.runfolder.checkpoint import RunMark
+from hvdarts.runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
+from hvdarts.runtime.precision import choose_precision
+from hvdarts.training.start.opening import Opening, Start
+from hvdarts.training.start.resumed import departures_since, resumed
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.options import group
 
 
 def _new(request: Request, opening: Opening, dataset: Dataset, workers: int) -> Start:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.listing import has_images, subfolders
-from loaders.files.source import ArrayStore, Names, Source, labelled
-from loaders.labels.classes import numbered_classes
-from loaders.labels.spellings import written_labels
-from loaders.sets.layouts.base import Found, Place, from_splits, split_of, words_of
-from loaders.sets.layouts.cifar import python_batch
-from utils.errors import UsageError, some
+from hvdarts.loaders.files.listing import has_images, subfolders
+from hvdarts.loaders.files.source import ArrayStore, Names, Source, labelled
+from hvdarts.loaders.labels.classes import numbered_classes
+from hvdarts.loaders.labels.spellings import written_labels
+from hvdarts.loaders.sets.layouts.base import Found, Place, from_splits, split_of, words_of
+from hvdarts.loaders.sets.layouts.cifar import python_batch
+from hvdarts.utils.errors import UsageError, some
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets"}

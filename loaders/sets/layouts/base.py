@@ -8,10 +8,10 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from loaders.files.index import Index
-from loaders.files.listing import is_clutter
-from loaders.files.source import PackFacts, Source
-from utils.errors import UsageError
+from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.listing import is_clutter
+from hvdarts.loaders.files.source import PackFacts, Source
+from hvdarts.utils.errors import UsageError
 
 SCAN_THREADS = 16  # Network file systems answer many requests at once.
 SPLIT_WORDS = {

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from loaders.files.source import ArrayStore, Names, Source
-from loaders.labels.classes import numbered_classes
-from loaders.labels.tables import numbered_lines
-from loaders.sets.layouts.base import Found, Place
-from utils.errors import UsageError
+from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.labels.classes import numbered_classes
+from hvdarts.loaders.labels.tables import numbered_lines
+from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.utils.errors import UsageError
 
 PIXELS = 3 * 32 * 32
 FOLDERS = ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary")

@@ -8,13 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.listing import has_images, images_below, left_out_notes, split_block, subfolders
-from loaders.files.source import FileStore, Names, Source, order_classes
-from loaders.labels.flat_folder import label_flat, usual_file
-from loaders.labels.named_images import entries_of, table_in, table_source
-from loaders.labels.spellings import look_of, merge_alike, name_key
-from loaders.labels.tables import bad_line, holds_labels
-from loaders.sets.layouts.base import (
+from hvdarts.loaders.files.listing import (
+    has_images,
+    images_below,
+    left_out_notes,
+    split_block,
+    subfolders,
+)
+from hvdarts.loaders.files.source import FileStore, Names, Source, order_classes
+from hvdarts.loaders.labels.flat_folder import label_flat, usual_file
+from hvdarts.loaders.labels.named_images import entries_of, table_in, table_source
+from hvdarts.loaders.labels.spellings import look_of, merge_alike, name_key
+from hvdarts.loaders.labels.tables import bad_line, holds_labels
+from hvdarts.loaders.sets.layouts.base import (
     SCAN_THREADS,
     Found,
     Place,
@@ -23,9 +29,9 @@ from loaders.sets.layouts.base import (
     is_wrapper,
     split_of,
 )
-from loaders.sets.layouts.nesting import regroup
-from utils.errors import UsageError
-from utils.text import NotText
+from hvdarts.loaders.sets.layouts.nesting import regroup
+from hvdarts.utils.errors import UsageError
+from hvdarts.utils.text import NotText
 
 NOTES_FOLDERS = ("meta", "metadata", "annotation", "annotations", "labels", "docs", "logs", "runs")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.source import ArrayStore, Names, Source
-from loaders.labels.classes import numbered_classes
-from loaders.sets.layouts.base import Found, Place
-from utils.errors import UsageError
+from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.labels.classes import numbered_classes
+from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.utils.errors import UsageError
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.listing import split_block
-from loaders.files.source import FileStore, Source, is_number, labelled
-from loaders.labels.classes import numbered_classes
-from loaders.labels.named_images import locate
-from loaders.labels.overlap import Listed, kept_apart
-from loaders.labels.spellings import merge_alike
-from loaders.labels.tables import Entry, bad_line, numbered_lines, read_list, read_paths
-from loaders.sets.layouts.base import (
+from hvdarts.loaders.files.listing import split_block
+from hvdarts.loaders.files.source import FileStore, Source, is_number, labelled
+from hvdarts.loaders.labels.classes import numbered_classes
+from hvdarts.loaders.labels.named_images import locate
+from hvdarts.loaders.labels.overlap import Listed, kept_apart
+from hvdarts.loaders.labels.spellings import merge_alike
+from hvdarts.loaders.labels.tables import Entry, bad_line, numbered_lines, read_list, read_paths
+from hvdarts.loaders.sets.layouts.base import (
     Found,
     Place,
     exact_split,
@@ -23,9 +23,9 @@ from loaders.sets.layouts.base import (
     is_wrapper,
     shared_depth,
 )
-from loaders.sets.layouts.folders import image_folder, validation_folder
-from loaders.sets.layouts.nesting import by_letter, levels_of
-from utils.errors import UsageError
+from hvdarts.loaders.sets.layouts.folders import image_folder, validation_folder
+from hvdarts.loaders.sets.layouts.nesting import by_letter, levels_of
+from hvdarts.utils.errors import UsageError
 
 # Beside a folder of class folders: Food-101's, MIT Indoor's, DTD's first, and plain ones.
 _LIST_NAMES = ("meta/{}.txt", "{}Images.txt", "labels/{}1.txt", "{}_list.txt", "splits/{}.txt")

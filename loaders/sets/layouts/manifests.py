@@ -4,17 +4,17 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from loaders.files.listing import has_images, subfolders
-from loaders.files.source import Source
-from loaders.labels.named_images import (
+from hvdarts.loaders.files.listing import has_images, subfolders
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.labels.named_images import (
     FOLDER_TABLES,
     entries_of,
     table_in,
     table_source,
     where_predicted,
 )
-from loaders.labels.overlap import Listed, kept_apart
-from loaders.labels.tables import (
+from hvdarts.loaders.labels.overlap import Listed, kept_apart
+from hvdarts.loaders.labels.tables import (
     Entry,
     bad_line,
     has_label_column,
@@ -22,8 +22,15 @@ from loaders.labels.tables import (
     require_classes,
     sign_of_predictions,
 )
-from loaders.sets.layouts.base import Found, Place, exact_split, from_splits, is_wrapper, split_of
-from loaders.sets.layouts.folders import is_flat, unwrapped
+from hvdarts.loaders.sets.layouts.base import (
+    Found,
+    Place,
+    exact_split,
+    from_splits,
+    is_wrapper,
+    split_of,
+)
+from hvdarts.loaders.sets.layouts.folders import is_flat, unwrapped
 
 USUAL_NAMES = ("train.csv", "labels.csv", "manifest.csv")
 _OTHER_NAMES = (*USUAL_NAMES, *FOLDER_TABLES, "train_labels.csv", "trainLabels.csv")

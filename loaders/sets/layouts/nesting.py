@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 from itertools import groupby
 from pathlib import Path
 
-from loaders.files.listing import split_block
-from loaders.files.source import Source, labelled
-from loaders.labels.spellings import merge_alike
-from loaders.sets.layouts.base import Place, is_wrapper, split_of
-from utils.errors import UsageError, some
+from hvdarts.loaders.files.listing import split_block
+from hvdarts.loaders.files.source import Source, labelled
+from hvdarts.loaders.labels.spellings import merge_alike
+from hvdarts.loaders.sets.layouts.base import Place, is_wrapper, split_of
+from hvdarts.utils.errors import UsageError, some
 
 Levels = tuple[str, ...]  # The folders above an image, from the outermost.
 _PART = re.compile(

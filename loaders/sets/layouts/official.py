@@ -4,11 +4,18 @@ import tarfile
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from loaders.files.archives import Member, RangeStore, as_blocks, files_in, images_in, open_tar
-from loaders.files.listing import split_block
-from loaders.files.source import Names, Source, labelled
-from loaders.labels.flat_folder import label_flat, usual_file
-from loaders.sets.layouts.base import Found, Place
+from hvdarts.loaders.files.archives import (
+    Member,
+    RangeStore,
+    as_blocks,
+    files_in,
+    images_in,
+    open_tar,
+)
+from hvdarts.loaders.files.listing import split_block
+from hvdarts.loaders.files.source import Names, Source, labelled
+from hvdarts.loaders.labels.flat_folder import label_flat, usual_file
+from hvdarts.loaders.sets.layouts.base import Found, Place
 
 
 def _list_train(path: Path) -> list[bytes]:

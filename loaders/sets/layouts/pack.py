@@ -11,12 +11,12 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from loaders.files.archives import RangeStore, checksum
-from loaders.files.pixels import PixelStore
-from loaders.files.source import Dataset, Names, PackFacts, Source
-from loaders.sets.layouts.base import Found, Place
-from models.provenance import BY_RANK
-from utils.errors import UsageError
+from hvdarts.loaders.files.archives import RangeStore, checksum
+from hvdarts.loaders.files.pixels import PixelStore
+from hvdarts.loaders.files.source import Dataset, Names, PackFacts, Source
+from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.models.provenance import BY_RANK
+from hvdarts.utils.errors import UsageError
 
 # A pack carries the lowest version that reads it rightly.
 ENCODED_VERSION, RAW_VERSION = 1, 2

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from loaders.files.source import Names, Payload, Source, order_classes
-from loaders.labels.classes import numbered_classes
-from loaders.labels.spellings import written_labels
-from loaders.sets.layouts.base import Found, Place, from_shards, require_all_shards
-from models.errors import Caution
-from utils.errors import UsageError, import_extra
+from hvdarts.loaders.files.source import Names, Payload, Source, order_classes
+from hvdarts.loaders.labels.classes import numbered_classes
+from hvdarts.loaders.labels.spellings import written_labels
+from hvdarts.loaders.sets.layouts.base import Found, Place, from_shards, require_all_shards
+from hvdarts.models.errors import Caution
+from hvdarts.utils.errors import UsageError, import_extra
 
 # Reading one image means reading its whole row group, so random access needs them in memory.
 MOST_BYTES_IN_MEMORY = 1 << 30

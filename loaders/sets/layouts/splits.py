@@ -4,11 +4,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from loaders.files.listing import subfolders
-from loaders.files.source import Source
-from loaders.labels.flat_folder import usual_file
-from loaders.sets.layouts.base import SPLIT_WORDS, Found, Place, is_wrapper, split_of, words_of
-from loaders.sets.layouts.folders import (
+from hvdarts.loaders.files.listing import subfolders
+from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.labels.flat_folder import usual_file
+from hvdarts.loaders.sets.layouts.base import (
+    SPLIT_WORDS,
+    Found,
+    Place,
+    is_wrapper,
+    split_of,
+    words_of,
+)
+from hvdarts.loaders.sets.layouts.folders import (
     has_labels,
     is_flat,
     labelled_folder,
@@ -17,7 +24,7 @@ from loaders.sets.layouts.folders import (
     unwrapped,
     validation_folder,
 )
-from utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, some
 
 Folders = dict[str, list[Path]]  # Those of each split.
 

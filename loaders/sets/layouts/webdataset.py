@@ -12,13 +12,26 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.files.archives import Member, RangeStore, as_blocks, content_of, files_in, open_tar
-from loaders.files.listing import is_image, split_block
-from loaders.files.source import Names, Source, is_number, labelled
-from loaders.labels.classes import numbered_classes
-from loaders.labels.spellings import written_labels
-from loaders.sets.layouts.base import SCAN_THREADS, Found, Place, from_shards, require_all_shards
-from utils.errors import UsageError
+from hvdarts.loaders.files.archives import (
+    Member,
+    RangeStore,
+    as_blocks,
+    content_of,
+    files_in,
+    open_tar,
+)
+from hvdarts.loaders.files.listing import is_image, split_block
+from hvdarts.loaders.files.source import Names, Source, is_number, labelled
+from hvdarts.loaders.labels.classes import numbered_classes
+from hvdarts.loaders.labels.spellings import written_labels
+from hvdarts.loaders.sets.layouts.base import (
+    SCAN_THREADS,
+    Found,
+    Place,
+    from_shards,
+    require_all_shards,
+)
+from hvdarts.utils.errors import UsageError
 
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "category", "target")
 _MOST_JSON_BYTES = 1 << 20

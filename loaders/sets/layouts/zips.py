@@ -5,12 +5,19 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
-from loaders.files.listing import is_clutter, is_image
-from loaders.files.source import Names, Payload, Source, labelled
-from loaders.labels.spellings import merge_alike
-from loaders.sets.layouts.base import Found, Place, from_splits, is_wrapper, shared_depth, split_of
-from loaders.sets.layouts.nesting import regroup
-from utils.errors import UsageError
+from hvdarts.loaders.files.listing import is_clutter, is_image
+from hvdarts.loaders.files.source import Names, Payload, Source, labelled
+from hvdarts.loaders.labels.spellings import merge_alike
+from hvdarts.loaders.sets.layouts.base import (
+    Found,
+    Place,
+    from_splits,
+    is_wrapper,
+    shared_depth,
+    split_of,
+)
+from hvdarts.loaders.sets.layouts.nesting import regroup
+from hvdarts.utils.errors import UsageError
 
 MOST_IMAGE_BYTES = 1 << 30
 

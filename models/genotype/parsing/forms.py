@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from ...errors import ModelError
-from ..wiring import Cells, is_list
-from .literals import FIELDS
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.parsing.literals import FIELDS
+from hvdarts.models.genotype.wiring import Cells, is_list
 
 KINDS = ("normal", "reduce")
 # NNI's older example numbers its operations in this order.

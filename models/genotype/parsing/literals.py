@@ -4,7 +4,7 @@ import ast
 import warnings
 from typing import Any
 
-from ...errors import ModelError
+from hvdarts.models.errors import ModelError
 
 MOST_DEPTH, MOST_VALUES = 20, 100_000
 FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")

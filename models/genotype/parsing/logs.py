@@ -2,10 +2,10 @@
 
 import re
 
-from ...errors import ModelError
-from ..wiring import NB201_EXAMPLE, Cells, read_nb201
-from .forms import cells_from
-from .literals import Reader, parse
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.parsing.forms import cells_from
+from hvdarts.models.genotype.parsing.literals import Reader, parse
+from hvdarts.models.genotype.wiring import NB201_EXAMPLE, Cells, read_nb201
 
 MOST_LINE, MOST_GENOTYPE, MOST_LEAD = 1 << 20, 1 << 16, 200
 MOST_OFFERED = 12

@@ -7,11 +7,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ...errors import ModelError
-from ..wiring import Cells
-from .forms import cells_from, is_genotype
-from .literals import Reader, is_genotype_call, parse
-from .logs import CALL, DICT, NB201, from_log
+from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.parsing.forms import cells_from, is_genotype
+from hvdarts.models.genotype.parsing.literals import Reader, is_genotype_call, parse
+from hvdarts.models.genotype.parsing.logs import CALL, DICT, NB201, from_log
+from hvdarts.models.genotype.wiring import Cells
 
 MOST_SOURCE, MOST_LOG = 1 << 20, 1 << 28
 _AS_TYPED = str.maketrans("‘’“”\xa0", "''\"\" ", "\ufeff\u200b\x1a")

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maps import Block, kernel
+from hvdarts.models.kernels.device.maps import Block, kernel
 
 
 @triton.jit

@@ -6,7 +6,7 @@ Its weights DW have a row of channels for each tap. S is its stride, and DIL its
 import triton
 import triton.language as tl
 
-from .maps import (
+from hvdarts.models.kernels.device.maps import (
     Block,
     Map,
     Pixels,
@@ -20,7 +20,7 @@ from .maps import (
     row,
     store_neighbour,
 )
-from .norms import Norm, add_sums, affine, mean_of
+from hvdarts.models.kernels.device.norms import Norm, add_sums, affine, mean_of
 
 
 @triton.jit

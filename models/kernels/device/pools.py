@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maps import (
+from hvdarts.models.kernels.device.maps import (
     Block,
     Map,
     as_float32,
