@@ -14,6 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import hvdarts
+
 _DONE = "hvdarts compiled: "
 
 
@@ -68,12 +70,19 @@ def _outcome(job: Job) -> str | None:
 
 
 def subprocess_environment() -> dict[str, str]:
-    """Return an environment in which `python -P -m` finds our modules and our Triton cache."""
+    """Return the environment for a child `python -P -m` to find hvdarts and our Triton cache.
+
+    A checkout may not be installed, so its root goes on PYTHONPATH. An installed package's folder
+    must not, because its `utils/` and `models/` would shadow the user's.
+    """
     from triton import knobs
 
-    root = Path(__file__).parents[2]
-    path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, "TRITON_CACHE_DIR": knobs.cache.dir}
+    env = {**os.environ, "TRITON_CACHE_DIR": knobs.cache.dir}
+    package_file = Path(hvdarts.__file__)
+    if package_file.name == "hvdarts.py":  # In a wheel it is __init__.py.
+        folders = [str(package_file.parent), env.get("PYTHONPATH")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return env
 
 
 def _in_a_process(

@@ -1,6 +1,7 @@
 """Compiling for GPUs that are not here."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
+import hvdarts
 from hvdarts.models.build import with_every_operation
 from hvdarts.models.kernels import device, tiles
-from hvdarts.models.kernels.compiling import compile_all
+from hvdarts.models.kernels.compiling import compile_all, subprocess_environment
 from tests.kernels.cases import colour_job, launches_of, spec_of
 
 CELL = (((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("avg_pool_3x3", 0)),), (2,))
@@ -67,3 +69,16 @@ def test_a_kernel_that_cannot_be_compiled_gives_its_cause():
     )
     first, second = compile_all([late, broken], 90, 1)
     assert "no time" in first and "power of 2" in second
+
+
+@pytest.mark.parametrize(
+    ("package_file", "expected"),
+    [
+        ("/checkout/hvdarts.py", ["/checkout", "/user"]),
+        ("/site-packages/hvdarts/__init__.py", ["/user"]),
+    ],
+)
+def test_only_a_checkout_is_added_to_the_subprocess_path(monkeypatch, package_file, expected):
+    monkeypatch.setattr(hvdarts, "__file__", package_file)
+    monkeypatch.setenv("PYTHONPATH", "/user")
+    assert subprocess_environment()["PYTHONPATH"].split(os.pathsep) == expected
