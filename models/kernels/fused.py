@@ -49,6 +49,10 @@ class FusedNetwork:
         self.arena = Arena(layers, device)
         self.streams = [torch.cuda.Stream(device) for _ in range(STREAMS * (device.type == "cuda"))]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle or copy only the network, and rebuild the rest: CUDA streams cannot be copied."""
+        return type(self), (self.network,)
+
     @contextmanager
     def one_pass(self, like: Tensor, record: list[Launch] | None = None) -> Iterator[Pass]:
         kind = like.device.type

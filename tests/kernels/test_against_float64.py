@@ -1,5 +1,7 @@
 """The fused pass in Triton's interpreter, or on a GPU where there is one."""
 
+import copy
+import pickle
 import random
 from pathlib import Path
 
@@ -134,6 +136,20 @@ def test_cells_that_run_again_frozen_layers_and_a_users_dropout():
     assert network.cells[0].preprocess1.op[1].num_batches_tracked == 1
     network.cells[0].preprocess0.eval()
     assert_like_float64(network, fused)
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [copy.deepcopy, lambda fused: pickle.loads(pickle.dumps(fused))],
+    ids=["copy", "pickle"],
+)
+def test_copied_fused_network_runs_on_its_copied_modules(clone):
+    network = network_of(spec_of(ONE_OF_EACH, layers=1))
+    fused = FusedNetwork(network, progress=lambda: None)
+    fused(torch.randn(2, 3, 7, 7, device=DEVICE))[0].sum().backward()
+    copied = clone(fused)
+    assert copied.network is not network
+    assert_like_float64(copied.network, copied)
 
 
 class Stream:
