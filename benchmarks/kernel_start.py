@@ -25,6 +25,7 @@ from hvdarts.models.kernels.launching import Launch
 from hvdarts.models.networks import DartsNetwork
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import parse_flags, run_command
+from hvdarts.training.fusing.tuning import distinct_variants, first_launch_per_key
 from hvdarts.utils.machine import usable_cores
 from hvdarts.utils.options import Parser
 
@@ -54,8 +55,7 @@ def measure(spec: NetworkSpec, cache: Path) -> str:
     with torch.autocast("cpu"):
         fused(images[:2], None, launches)[0].sum().backward()
     # As in tuning: all candidates for a kind's first launch, and one for its other map sizes.
-    kinds = {launch.kind: launch for launch in reversed(launches)}.values()
-    variants = {(launch.kind, launch.sizes): launch for launch in launches}.values()
+    kinds, variants = first_launch_per_key(launches).values(), distinct_variants(launches)
     jobs = [launch.job(tiles) for launch in kinds for tiles in launch.candidates()]
     jobs += [launch.job(launch.candidates()[0]) for launch in variants]
     before = sum(os.times()[2:4])

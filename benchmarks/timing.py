@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from hvdarts.training.fusing.trial import wait_for_gpu
+
 # Sets a contender up. Each call of the result does some work and returns the number of images.
 Contender = Callable[[], Callable[[], float]]
 Samples = dict[str, list[float]]
@@ -18,8 +20,7 @@ def rate(work: Callable[[], float], seconds: float) -> float:
     started, images = time.perf_counter(), 0.0
     while time.perf_counter() - started < seconds:
         images += work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    wait_for_gpu()
     return images / (time.perf_counter() - started)
 
 

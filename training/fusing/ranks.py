@@ -17,7 +17,7 @@ from hvdarts.runtime.machine import ranks_sharing_cores
 from hvdarts.training.fusing.cache import KernelCache, Success, trial_key
 from hvdarts.training.fusing.child import ChildProcess, InProcess, Reply
 from hvdarts.training.fusing.local_triton import LocalTriton
-from hvdarts.training.fusing.trial import Work
+from hvdarts.training.fusing.trial import Work, wait_for_gpu
 from hvdarts.utils.errors import UsageError, first_line
 from hvdarts.utils.machine import usable_cores
 
@@ -112,7 +112,7 @@ class SharedTrial:
 
     @contextmanager
     def _runner(self, insist: bool) -> Iterator[Runner]:
-        _release_memory(self.device)
+        _release_memory()
         with closing(ChildProcess(self.work, self.device, self.timeout)) as child:
             self._together(child.launch)
             refusal = next(filter(None, self._step(child, "open_device")), None)
@@ -128,7 +128,7 @@ class SharedTrial:
             with closing(InProcess(self.work, self.device, self.progress)) as here:
                 yield here
         finally:
-            _release_memory(self.device)
+            _release_memory()
 
     def _try(self, runner: Runner, timed: bool) -> Success:
         world, peers = self.world, self.peers
@@ -166,12 +166,11 @@ class SharedTrial:
                 return [reply.result for reply in replies if reply]
 
 
-def _release_memory(device: torch.device) -> None:
+def _release_memory() -> None:
     gc.collect()
     try:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+        wait_for_gpu()
+        torch.cuda.empty_cache()
     except RuntimeError as error:  # After such a fault, CUDA refuses all work in this process.
         raise UsageError(
             f"The GPU failed in a trial of the fused kernels ({first_line(error)}). Pass "

@@ -99,7 +99,7 @@ class Trial:
             images = self._images(size)
             one_pass = self._as_in_training(self._fused, images)
             one_pass()
-            _wait_for(self.device)
+            wait_for_gpu()
             del one_pass  # Frees the graph's memory for the comparison.
             colour = colour_misfit(size, self.device)
             if work.check:
@@ -163,13 +163,14 @@ class Trial:
             for _ in range(TIMED_PASSES):
                 started = time.perf_counter()
                 run()
-                _wait_for(self.device)
+                wait_for_gpu()
                 times.append(time.perf_counter() - started)
         except torch.OutOfMemoryError:
             return math.inf
         return min(times)
 
 
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def wait_for_gpu() -> None:
+    """Wait until the current GPU has finished its work, if this process has used CUDA."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

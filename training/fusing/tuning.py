@@ -32,6 +32,16 @@ def seconds_of(launch: Launch, tiles: Tiles) -> float:
     return start.elapsed_time(end) / 1000 / REPEATS
 
 
+def first_launch_per_key(launches: list[Launch]) -> dict[str, Launch]:
+    """Return the first launch with each tuning key. Tuning times only these launches."""
+    return {launch.kind: launch for launch in reversed(launches)}
+
+
+def distinct_variants(launches: list[Launch]) -> list[Launch]:
+    """Return one launch for each pair of tuning key and sizes, since each is compiled apart."""
+    return list({(launch.kind, launch.sizes): launch for launch in launches}.values())
+
+
 class Tuner:
     def __init__(self, device: torch.device, processes: int, progress: Callable[[], None]) -> None:
         self.device, self.processes, self.progress = device, processes, progress
@@ -41,12 +51,12 @@ class Tuner:
 
         A kind is timed on its first launch. Its tiles are then compiled for all its image sizes.
         """
-        first_of_kind = {launch.kind: launch for launch in reversed(launches)}
-        own = [first_of_kind[kind] for kind in sorted(first_of_kind)[share::shares]]
+        first_launches = first_launch_per_key(launches)
+        own = [first_launches[kind] for kind in sorted(first_launches)[share::shares]]
         usable = self._compile_candidates(own)
         best = {launch.kind: self._fastest(launch, usable[launch.kind]) for launch in own}
-        variants = {(x.kind, x.sizes): x for x in launches if x.kind in best}
-        self._require([launch.job(best[launch.kind]) for launch in variants.values()])
+        variants = [launch for launch in distinct_variants(launches) if launch.kind in best]
+        self._require([launch.job(best[launch.kind]) for launch in variants])
         return best
 
     def _compile(self, jobs: list[Job]) -> list[str | None]:
