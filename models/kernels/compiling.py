@@ -78,7 +78,7 @@ def subprocess_environment() -> dict[str, str]:
     from triton import knobs
 
     env = {**os.environ, "TRITON_CACHE_DIR": knobs.cache.dir}
-    package_file = Path(hvdarts.__file__)
+    package_file = Path(hvdarts.__file__ or "")  # A namespace package has no file.
     if package_file.name == "hvdarts.py":  # In a wheel it is __init__.py.
         folders = [str(package_file.parent), env.get("PYTHONPATH")]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
