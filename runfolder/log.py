@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hvdarts.models.errors import Caution
+from hvdarts.runtime import job_report
 from hvdarts.utils.errors import printable
 from hvdarts.utils.files import write_atomically
 
@@ -53,6 +54,8 @@ class Log:
     def say(self, text: str, *, show: bool = True, stream: Any = None) -> None:
         if not self.speaks:
             return
+        if isinstance(text, Caution):
+            job_report.record_warning(text.words)
         text = printable(text)
         if show:
             harmless = (OSError, UnicodeError) if self.kept else (UnicodeError,)

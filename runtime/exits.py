@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hvdarts.exchange.launcher import under_launcher, without_local_rank
+from hvdarts.exchange.launcher import launched_rank, under_launcher, without_local_rank
 from hvdarts.models.errors import ModelError
-from hvdarts.runtime import restarts
+from hvdarts.runtime import job_report, restarts
 from hvdarts.runtime.stopping import control_folder
 from hvdarts.utils.errors import RankLost, UsageError, first_line, printable
 from hvdarts.utils.options import Parser
@@ -129,6 +129,11 @@ def _report(error: BaseException) -> int:
     if shared and not restarts.speaks_for_job():
         time.sleep(HEAD_START_SECONDS)
     else:
+        job_report.record_error(
+            message or f"{type(error).__name__}: {first_line(error)}",
+            rank=0 if shared else launched_rank(),
+            is_rank_lost=isinstance(error, RankLost),
+        )
         with suppress(OSError):
             print(printable(text), end="", file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):

@@ -22,6 +22,7 @@ from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.log import Log
 from hvdarts.runfolder.progress import Progress
+from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import is_out_of_memory
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.together import from_rank_0
@@ -130,6 +131,8 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
     trial = progress.step + count == options.max_steps
     length = f"{count:,} step(s)" if trial else f"{len(epochs):,} epoch(s)"
     files = options.keep_checkpoints + 1 + len(epochs) * bool(options.checkpoint_format)
+    if world.leads:
+        job_report.record_estimate(total, files * size)
     return {
         "Time": f"{format_duration(total)} for {length}, at "
         f"{count * sampler.global_batch / training:,.0f} images/s"
@@ -153,6 +156,7 @@ def dry_run(
     saved = start.checkpoint
     if saved and not any(_steps_left(options, saved.progress, task.sampler).values()):
         log.say("Dry run: this run has no steps left, so there is nothing to estimate.")
+        job_report.record_estimate(seconds=0, disk_bytes=0)
         return
     with closing(task):
         try:

@@ -12,6 +12,7 @@ import time
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -21,9 +22,10 @@ from hvdarts import cli
 from hvdarts.config.options import Options
 from hvdarts.loaders.sets.finding import SAMPLE
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.tools.study import command, estimate, working
+from hvdarts.runtime.job_report import record_state, record_warning
+from hvdarts.tools.study import command, launching
 from hvdarts.tools.study.jobs import Run
-from hvdarts.tools.study.launching import Ending, command_of
+from hvdarts.tools.study.launching import command_of
 from hvdarts.tools.study.mistakes import Mistakes
 from hvdarts.tools.study.plan import make_plan
 from hvdarts.tools.study.rows import read_rows
@@ -75,14 +77,16 @@ def launched(monkeypatch):
     """The folders of the runs that were started."""
     folders = []
 
-    def follow(words, *_):
+    def run_in_this_process(words, variables, *_):
         folders.append(words[-1].removeprefix("--save=study/"))
-        with redirect_stdout(output := StringIO()), redirect_stderr(output):
-            code = cli.main([Path(words[1]).stem, *words[2:]])
-        return Ending(code, output.getvalue())
+        with (
+            mock.patch.dict(os.environ, variables),
+            redirect_stdout(StringIO()),
+            redirect_stderr(StringIO()),
+        ):
+            return cli.main([Path(words[1]).stem, *words[2:]])
 
-    for module in (working, estimate):
-        monkeypatch.setattr(module, "follow", follow)
+    monkeypatch.setattr(launching, "_run_process", run_in_this_process)
     monkeypatch.setattr("hvdarts.training.dry_run.SECONDS", 0.1)
     return folders
 
@@ -158,6 +162,55 @@ def test_a_dry_run_adds_up_its_jobs_and_writes_nothing(photos, launched, capsys)
     *parts, total = (float(size) for size in re.findall(r"([\d.]+) MiB", output))
     assert "Job 4 of 4" in output and len(parts) == 8 and total == pytest.approx(sum(parts))
     assert total > 0 and len(launched) == 3  # Alike runs are measured once.
+
+
+def fake_runs(monkeypatch, run_body):
+    """Replace every run by `run_body()`, which may write to the report and returns the exit code."""
+
+    def run_process(words, variables, *_):
+        with mock.patch.dict(os.environ, variables):
+            return run_body()
+
+    monkeypatch.setattr(launching, "_run_process", run_process)
+
+
+def test_missing_estimate_is_shown_as_unknown(photos, monkeypatch, capsys, tmp_path_factory):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("logs")))
+    fake_runs(monkeypatch, lambda: 0)
+    Path("study.toml").write_text(TOP.format(photos) + GIVEN)
+    assert command.main([*FLAGS, "--dry-run"]) == 0
+    output, warning = capsys.readouterr()
+    assert "  unknown: " in output and "are unknown" in output and "MiB" not in output
+    assert Path(re.search(r"reported no estimate\. See (.*)\.", warning)[1]).is_file()
+
+
+def test_run_that_dies_without_a_report_is_named_with_its_log(photos, monkeypatch, capsys):
+    fake_runs(monkeypatch, lambda: 1)
+    Path("study.toml").write_text(TOP.format(photos) + GIVEN)
+    Path("study/Given/train-0-0").mkdir(parents=True)
+    Path("study/Given/train-0-0/status.json").write_text('{"state": "failed", "reason": "Stale."}')
+    message = refusal(capsys, command.main, *FLAGS, code=1)
+    assert "exit code 1 and reported no error" in message and "Stale" not in message
+    assert "See study/Given/train-0-0/output.txt." in message
+
+
+@pytest.mark.parametrize(
+    ("reason", "exit_code", "runs"), [("the STOP file", 1, 2), ("the time limit", 75, 1)]
+)
+def test_stop_file_ends_one_run_and_a_time_limit_ends_the_study(
+    photos, monkeypatch, capsys, reason, exit_code, runs
+):
+    def stopped_run():
+        record_warning("the same each time")
+        record_state("stopped", reason)
+        return 75
+
+    fake_runs(monkeypatch, run_body := mock.Mock(side_effect=stopped_run))
+    Path("study.toml").write_text(TOP.format(photos) + GIVEN + "retrain_seeds = 2\n")
+    assert command.main(FLAGS) == exit_code and run_body.call_count == runs
+    output = "".join(capsys.readouterr())
+    assert f"topped by {reason}" in output
+    assert output.count("the same each time") == 1
 
 
 def test_all_mistakes_come_in_one_message_before_any_job(photos, launched, capsys):

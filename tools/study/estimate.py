@@ -1,85 +1,114 @@
-"""--dry-run: the jobs, and the sum of their runs' own dry runs. It writes nothing."""
+"""`hvdarts study --dry-run`: list the jobs, and add up the estimates of their runs' dry runs."""
 
-import re
 import shlex
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
-from hvdarts.nas.plan import LEFT_OUT
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.stopping import StopRequests
 from hvdarts.tools.study.jobs import Job, Run
 from hvdarts.tools.study.launching import command_of, follow
 from hvdarts.tools.study.plan import Plan
-from hvdarts.utils.durations import format_duration, parse_duration
+from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 
 
 @dataclass(frozen=True)
 class Estimate:
-    seconds: float = 0
-    mebibytes: float = 0
+    """A run's time and disk space, rounded as they are shown so that the listed values add up."""
 
-    def __add__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.seconds + other.seconds, self.mebibytes + other.mebibytes)
+    seconds: int
+    mebibytes: float
 
     def __str__(self) -> str:
         return f"{format_duration(self.seconds)}, {self.mebibytes:,.1f} MiB"
 
 
-def read_estimate(output: str) -> Estimate:
-    """From what training/dry_run.py prints. A random draw has neither line."""
-    time = re.search(r"  Time: (?:(\d+)d )?([\d:]+) ", output)
-    disk = re.search(r"  Disk: ([\d,.]+) MiB", output)
-    seconds = parse_duration(f"{time[1] or 0}-{time[2]}") if time else 0
-    return Estimate(seconds, float(disk[1].replace(",", "")) if disk else 0)
-
-
 class _Estimator:
-    """Runs that differ only in their seed, name or searched cell are measured once."""
+    """Estimates the runs of a study by starting each with --dry-run.
+
+    Runs that differ only in their seed, name or searched cell are measured once.
+    """
 
     def __init__(self, plan: Plan, launcher: list[str], workers: int, log: Log) -> None:
         self.plan, self.workers, self.log = plan, workers, log
         self.launcher = [] if workers else launcher
-        self._known: dict[str, Estimate] = {}
+        self._known: dict[str, Estimate | None] = {}
 
-    def of(self, job: Job, run: Run) -> Estimate:
+    def of(self, job: Job, run: Run) -> Estimate | None:
+        """Return the estimate for `run`, or None if its dry run reported no estimate."""
         if not run.status():
-            stands_in = job.search and run is not job.search
-            cell = {"arch": self.plan.rows[job.row.name].stand_in} if stands_in else {}
+            needs_placeholder = job.search and run is not job.search
+            cell = {"arch": self.plan.rows[job.row.name].stand_in} if needs_placeholder else {}
             run = run.with_settings(seed=0, name="", **cell)
         key = repr((run.command, sorted(run.settings.items())))
         if key not in self._known:
             self._known[key] = self._measure(run.with_settings(dry_run=self.workers))
         return self._known[key]
 
-    def _measure(self, run: Run) -> Estimate:
-        def look() -> None:
+    def _report_parent(self) -> Path | None:
+        """Return where the report's temporary folder goes, or None for the system's default.
+
+        A launcher's ranks may be on other machines, which share only the study's file system. A
+        dry run does not make the study's folder, so the nearest folder that exists is used.
+        """
+        if not self.launcher:
+            return None
+        folder = self.plan.folder.absolute()
+        return next(path for path in (folder, *folder.parents) if path.exists())
+
+    def _measure(self, run: Run) -> Estimate | None:
+        def show_progress() -> None:
             self.log.bar(f"Measuring {run}", 0, 1)
 
-        with tempfile.TemporaryFile() as output:
-            ending = follow(command_of(run, self.launcher), output, StopRequests(None, None), look)
+        command, stop = command_of(run, self.launcher), StopRequests(None, None)
+        with tempfile.NamedTemporaryFile(prefix="hvdarts-dry-run-", delete=False) as output:
+            outcome = follow(command, output, self._report_parent(), stop, show_progress)
         self.log.close_bar()
-        if ending.code:
-            cause = ending.said("error") or ending.output.splitlines() or ["It was killed."]
-            raise UsageError(f"The dry run of {run} failed: {cause[-1]}")
-        if LEFT_OUT in ending.output:
-            self.log.say(f"  {run}: {LEFT_OUT}")
-        return read_estimate(ending.output)
+        report = outcome.report
+        if outcome.code:
+            raise UsageError(f"The dry run of {run} failed: {outcome.failure} See {output.name}.")
+        for caveat in report.caveats:
+            self.log.say(f"  {run}: {caveat}")
+        if report.estimate is None:
+            self.log.warn(f"The dry run of {run} reported no estimate. See {output.name}.")
+            return None
+        Path(output.name).unlink()  # It is kept only if a message points to it.
+        return Estimate(
+            round(report.estimate.seconds), round(report.estimate.disk_bytes / 2**20, 1)
+        )
+
+
+def _total(estimates: list[Estimate | None]) -> str:
+    """Return the sentence that sums up the estimates, and says how many are unknown."""
+    known = [estimate for estimate in estimates if estimate is not None]
+    if estimates and not known:
+        return "Their time and disk space are unknown."
+    duration = format_duration(sum(estimate.seconds for estimate in known))
+    size = sum(estimate.mebibytes for estimate in known)
+    text = f"One after another they take {duration}, and their checkpoints {size:,.1f} MiB"
+    unknown = len(estimates) - len(known)
+    return f"{text}, not counting {unknown:,} run(s) with no estimate." if unknown else f"{text}."
 
 
 def dry_run(plan: Plan, jobs: list[Job], launcher: list[str], workers: int) -> None:
-    log, total, count = Log(kept=False), Estimate(), 0
+    """Print the command and the estimated time and disk space of each unfinished run, and totals.
+
+    With `workers` above 0, one process estimates for that many workers, without the launcher.
+    """
+    log, estimates = Log(kept=False), []
     estimator = _Estimator(plan, launcher, workers, log)
     for job in jobs:
-        left = plan.left(job)
-        log.say(f"Job {job.number} of {len(plan.jobs)}, {job.row.name}" + ": done" * (not left))
-        for run in left:
-            total, count = total + (own := estimator.of(job, run)), count + 1
-            log.say(f"  {own}: {shlex.join(command_of(run, launcher))}")
+        remaining = plan.left(job)
+        title = f"Job {job.number} of {len(plan.jobs)}, {job.row.name}"
+        log.say(title if remaining else f"{title}: done")
+        for run in remaining:
+            estimate = estimator.of(job, run)
+            estimates.append(estimate)
+            log.say(f"  {estimate or 'unknown'}: {shlex.join(command_of(run, launcher))}")
     log.say(
-        f"Dry run; nothing was written. {count:,} run(s) are left. One after another they take "
-        f"{format_duration(total.seconds)}, and their checkpoints {total.mebibytes:,.1f} MiB."
+        f"Dry run; nothing was written. {len(estimates):,} run(s) are left. {_total(estimates)}"
     )
     if any(job.search for job in jobs):
         log.say("A random cell stood in for each searched one.")

@@ -1,18 +1,19 @@
 """Starting one run, and following it to its end."""
 
 import os
-import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
+from hvdarts.runtime.job_report import REPORT_VARIABLE, JobReport, read_job_report
 from hvdarts.runtime.stopping import StopRequests
 from hvdarts.scripts import launch
 from hvdarts.tools.study.jobs import Run
@@ -24,12 +25,18 @@ LOOK_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Ending:
-    code: int  # As scripts/launch.py gives it.
-    output: str
+    """How a launch ended: its exit code, and what its ranks reported."""
 
-    def said(self, kind: str) -> list[str]:
-        """Its errors or warnings. horovodrun puts a rank in front of each line."""
-        return re.findall(rf"(?:^|<stderr>:){kind}: (.*)", self.output, re.MULTILINE)
+    code: int  # As scripts/launch.py gives it.
+    report: JobReport
+
+    @property
+    def failure(self) -> str:
+        """The error that the launch reported, or a sentence which says that it reported none."""
+        return self.report.error or (
+            f"it ended with exit code {self.code} and reported no error. It may have been killed, "
+            "or its launcher may have failed."
+        )
 
 
 def launcher_words(text: str | None) -> list[str]:
@@ -52,11 +59,18 @@ def command_of(run: Run, launcher: list[str]) -> list[str]:
     return [*launcher, *python, str(ROOT / f"{run.command}.py"), *run.words]
 
 
-def follow(
-    command: list[str], output: BinaryIO, stop: StopRequests, look: Callable[[], None]
-) -> Ending:
-    """`look` is called now and then. If this process is killed, the run saves and stops."""
-    start, told = output.tell(), False
+def _run_process(
+    command: list[str],
+    variables: dict[str, str],
+    output: IO[bytes],
+    stop: StopRequests,
+    on_poll: Callable[[], None],
+) -> int:
+    """Run `command` under scripts/launch.py with added environment variables; return its exit code.
+
+    A stop request is passed on as SIGTERM. If this process is killed, the run saves and stops.
+    """
+    signalled = False
     # A requeued job's new runs have no checkpoint, and should not warn of a lost one.
     env = {name: value for name, value in os.environ.items() if name != "SLURM_RESTART_COUNT"}
     with subprocess.Popen(
@@ -64,16 +78,35 @@ def follow(
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
-        env=env,
+        env=env | variables,
         start_new_session=True,
         preexec_fn=launch.end_with_wrapper,
     ) as process:
         while process.returncode is None:
-            if stop.reason() and not told:
+            if stop.reason() and not signalled:
                 process.send_signal(signal.SIGTERM)
-                told = True
-            look()
+                signalled = True
+            on_poll()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(LOOK_SECONDS)
-    output.seek(start)
-    return Ending(process.returncode, output.read().decode(errors="replace"))
+    return process.returncode
+
+
+def follow(
+    command: list[str],
+    output: IO[bytes],
+    report_parent: Path | None,
+    stop: StopRequests,
+    on_poll: Callable[[], None],
+) -> Ending:
+    """Run a search or training to its end, and return its exit code and its JSON report.
+
+    What the run prints goes to `output`. Its ranks write the report in a temporary folder inside
+    `report_parent`, which they must all see. `on_poll` is called about twice a second.
+    """
+    with tempfile.TemporaryDirectory(
+        prefix=".report-", dir=report_parent, ignore_cleanup_errors=True
+    ) as name:
+        folder = Path(name).absolute()
+        code = _run_process(command, {REPORT_VARIABLE: str(folder)}, output, stop, on_poll)
+        return Ending(code, read_job_report(folder))

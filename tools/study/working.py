@@ -20,6 +20,7 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import is_locked, try_lock, writing
 
 OUTPUT_FILE = "output.txt"
+STOP_FILE_REASON = "the STOP file"
 
 
 class Stopped(Exception):
@@ -44,14 +45,16 @@ def _result(run: Run) -> str:
     return f", best top-1 {best:.2f}%" if best is not None and run.command == "train" else ""
 
 
-def _cause(run: Run, ending: Ending) -> str:
-    status, errors = run.status(), ending.said("error")
+def _cause(ending: Ending) -> str:
+    """Return the sentence that says why a launch left its run unfinished."""
+    report = ending.report
+    if ending.code not in (0, STOPPED):
+        return ending.failure
+    if report.state == "stopped":
+        return f"it was stopped by {report.reason}."
     if ending.code == STOPPED:
-        return "it was stopped by its STOP file."
-    if not ending.code:
-        return "it ended with no result." if status.get("state") != "finished" else "no test score."
-    recorded = status.get("reason") if status.get("state") == "failed" else None
-    return errors[-1] if errors else recorded or f"exit code {ending.code}."
+        return "it was stopped, and did not report why."
+    return "it has no test score." if report.state == "finished" else "it ended with no result."
 
 
 @dataclass
@@ -103,20 +106,26 @@ class Worker:
             done = min(run.status().get("epoch", 0), epochs)
             self.log.progress(title, done, epochs, f"{done} of {epochs} epochs done")
 
-        with writing(path := run.folder / OUTPUT_FILE), path.open("a+b") as output:
-            ending = follow(command_of(run, self.launcher), output, self.stop, look)
+        with writing(path := run.folder / OUTPUT_FILE), path.open("ab") as output:
+            command = command_of(run, self.launcher)
+            ending = follow(command, output, run.folder.parent, self.stop, look)
         self.log.close_bar()
-        for warning in ending.said("warning"):
+        report = ending.report
+        for warning in report.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
                 self.log.warn(f"{run}: {warning}")
         if self.plan.is_done(job, run):
+            if report.state is None:
+                self.log.warn(f"{run} left no report, so its warnings are only in {path}.")
             took = format_duration(time.monotonic() - started)
             self.log.say(f"{title}: done in {took}{_result(run)}.")
             return True
-        own = run.status().get("reason") if ending.code == STOPPED else None
-        if self.stop.reason() or own not in (None, "the STOP file"):
-            raise Stopped(self.stop.reason() or own or "a signal")
-        self.failures.append(f"{title}: {_cause(run, ending)} See {path}.")
-        self.log.warn(f"{title} failed: {_cause(run, ending)} Going on with the others.")
+        stop_reason = report.reason if ending.code == STOPPED else None
+        # A run's STOP file stops that run alone. Any other reason, such as a time limit, would
+        # stop the next run too.
+        if self.stop.reason() or stop_reason not in (None, STOP_FILE_REASON):
+            raise Stopped(self.stop.reason() or stop_reason or "a signal")
+        self.failures.append(f"{title}: {_cause(ending)} See {path}.")
+        self.log.warn(f"{title} failed: {_cause(ending)} Going on with the others.")
         return False

@@ -1,0 +1,106 @@
+"""The JSON in which a search or training reports its outcome to the study that started it.
+
+The study names an empty folder in the environment variable HVDARTS_JOB_REPORT, which launchers
+pass on to every rank. A process appends JSON lines to its own file there, since appends from
+several machines to one file can be lost on NFS. Each line is written at once, so a job that is
+killed leaves what it has reported so far. Without the variable, nothing is written.
+"""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+REPORT_VARIABLE = "HVDARTS_JOB_REPORT"
+
+
+@dataclass(frozen=True)
+class RunEstimate:
+    """A dry run's estimate of the time and the checkpoint space that the real run needs."""
+
+    seconds: float
+    disk_bytes: int
+
+
+@dataclass
+class JobReport:
+    """All that the ranks of one launch have reported. None means that no rank reported it."""
+
+    state: str | None = None  # As in status.json, but never left over from an earlier launch.
+    reason: str | None = None
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    estimate: RunEstimate | None = None
+    caveats: list[str] = field(default_factory=list)  # What the estimate leaves out.
+
+
+def _append(event: str, **values: object) -> None:
+    if not (folder := os.environ.get(REPORT_VARIABLE)):
+        return
+    path = Path(folder, f"{socket.gethostname()}-{os.getpid()}.jsonl")
+    # A report that cannot be written must not end the job. The study says that it is missing.
+    with suppress(OSError), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps({"event": event, "time": time.time(), **values}) + "\n")
+
+
+def record_state(state: str, reason: str) -> None:
+    _append("state", state=state, reason=reason)
+
+
+def record_warning(text: str) -> None:
+    _append("warning", text=text)
+
+
+def record_error(text: str, rank: int = 0, is_rank_lost: bool = False) -> None:
+    """Report the error that ends this process.
+
+    `is_rank_lost` marks an error that only follows from the failure of another rank.
+    """
+    _append("error", text=text, rank=rank, is_rank_lost=is_rank_lost)
+
+
+def record_estimate(seconds: float, disk_bytes: int) -> None:
+    _append("estimate", **asdict(RunEstimate(seconds, disk_bytes)))
+
+
+def record_caveat(text: str) -> None:
+    """Report a sentence that says what the dry run's estimate leaves out."""
+    _append("caveat", text=text)
+
+
+def _read_events(folder: Path) -> Iterator[dict[str, Any]]:
+    for path in sorted(folder.glob("*.jsonl")):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):  # A kill or a full disk may have cut the line short.
+                yield json.loads(line)
+
+
+def read_job_report(folder: Path) -> JobReport:
+    """Merge what the processes of a launch wrote in `folder` into one report.
+
+    Later values replace earlier ones, as after a restart by torchrun. A rank's own failure is
+    preferred to the broken collectives that it causes on the other ranks.
+    """
+    report, errors = JobReport(), []
+    for entry in sorted(_read_events(folder), key=lambda entry: entry["time"]):
+        match entry["event"]:
+            case "state":
+                report.state, report.reason = entry["state"], entry["reason"]
+            case "warning":
+                report.warnings.append(entry["text"])
+            case "error":
+                errors.append(entry)
+            case "estimate":
+                report.estimate = RunEstimate(entry["seconds"], entry["disk_bytes"])
+            case "caveat" if entry["text"] not in report.caveats:  # Every rank may report it.
+                report.caveats.append(entry["text"])
+    if errors:
+        causes = [error for error in errors if not error["is_rank_lost"]]
+        last = (causes or errors)[-1]
+        report.error = f"On rank {last['rank']}: {last['text']}" if last["rank"] else last["text"]
+    return report
