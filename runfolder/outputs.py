@@ -6,25 +6,26 @@ import mmap
 import re
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-Kind = Literal["predictions", "score", "features", "export", "report", "picture"]
-_HEAD_BYTES, _MOST_BYTES = 4096, 100 << 20
-# A report's columns by name or by title, with only their letters and digits.
-_COLUMN = re.compile(
-    r"(name|run|cell|recipe|seeds|notes|param(eter)?sm|multaddsm|devicehours|testchoseepoch"
-    r"|(val|validation|test)split|(best|last|test|supernet|paper)(balanced)?top[15](error)?"
-    r"|(step|compute|codec|blocked|idle|exchange|push|pull)ms|(sent|received)kb"
-    r"|(sent|pulled|nonfinite)percent|staleness|localsteps|rejected"
-    r"|method|searches|(search|retrain)sd|search(device)?hours|latencyms"
-    r"|(testinterval|vsrandom)(error)?(low|high)?)(std)?"
-)
+HEAD_BYTES, _MOST_BYTES = 4096, 100 << 20
 
 
-def _text(path: Path, most: int = _MOST_BYTES) -> str:
+@dataclass(frozen=True)
+class Kind:
+    """One kind of output file, and how to recognise such a file that hvdarts wrote earlier."""
+
+    name: str  # As messages call it.
+    recognisers: dict[str, Callable[[Path], bool]]  # By suffix.
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def read_head(path: Path, most: int = _MOST_BYTES) -> str:
     with path.open("rb") as file:
         return file.read(most).decode(errors="replace")
 
@@ -57,7 +58,7 @@ def _predictions_lines(path: Path) -> bool:
 
 
 def _score(path: Path) -> bool:
-    return {"top1", "top5", "loss", "images", "damaged"} <= json.loads(_text(path)).keys()
+    return {"top1", "top5", "loss", "images", "damaged"} <= json.loads(read_head(path)).keys()
 
 
 def _features(path: Path) -> bool:
@@ -85,51 +86,15 @@ def _onnx(path: Path) -> bool:
         return raw.rfind(key) >= 0
 
 
-def _are_columns(titles: list[str]) -> bool:
-    plain = (re.sub(r"[\W_]", "", title.lower()) for title in titles)
-    return bool(titles) and all(map(_COLUMN.fullmatch, plain))
-
-
-def _report_table(path: Path) -> bool:
-    return _are_columns(next(csv.reader(_text(path, _HEAD_BYTES).splitlines())))
-
-
-def _report_markdown(path: Path) -> bool:
-    """One table, and a legend with no headings."""
-    table, _, legend = _text(path).partition("\n\n")
-    titles = table.partition("\n")[0].split("|")[1:-1]
-    return table[0] == "|" and _are_columns(titles) and not re.search("^[#|]", legend, re.MULTILINE)
-
-
-def _report_latex(path: Path) -> bool:
-    text = _text(path)
-    if text.startswith("% Needs \\usepackage{booktabs}. With graphicx"):
-        return text.endswith("\\endgroup\n")
-    bare = re.match(r"\\begin\{tabular\}.*\n\\hline\nRun & Cell & Recipe & Seeds & ", text)
-    return bool(bare) and text.endswith("\\end{tabular}\n")
-
-
-def _report_page(path: Path) -> bool:
-    return "<title>hvdarts report</title>" in _text(path, _HEAD_BYTES)
-
-
 def _picture(path: Path) -> bool:
-    return bool(re.match(r"<svg [^>]*>\n<title>The cells of ", _text(path, _HEAD_BYTES)))
+    return bool(re.match(r"<svg [^>]*>\n<title>The cells of ", read_head(path, HEAD_BYTES)))
 
 
-_FORMS: dict[Kind, dict[str, Callable[[Path], bool]]] = {
-    "predictions": {".csv": _predictions_table, ".jsonl": _predictions_lines},
-    "score": {".json": _score},
-    "features": {".npy": _features},
-    "export": {".safetensors": _safetensors, ".pt2": _pt2, ".onnx": _onnx},
-    "report": {
-        ".csv": _report_table,
-        ".md": _report_markdown,
-        ".tex": _report_latex,
-        ".html": _report_page,
-    },
-    "picture": {".svg": _picture},
-}
+PREDICTIONS = Kind("predictions", {".csv": _predictions_table, ".jsonl": _predictions_lines})
+SCORE = Kind("score", {".json": _score})
+FEATURES = Kind("features", {".npy": _features})
+EXPORT = Kind("export", {".safetensors": _safetensors, ".pt2": _pt2, ".onnx": _onnx})
+PICTURE = Kind("picture", {".svg": _picture})
 # What reading a file of some other form can raise.
 _MISFITS = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
@@ -138,10 +103,10 @@ _MISFITS = (
 
 
 def is_earlier_output(path: Path, kind: Kind | None) -> bool:
-    """With no `kind`, of any that has the file's suffix."""
-    for forms in [_FORMS[kind]] if kind else _FORMS.values():
+    """Return whether hvdarts wrote `path` as a file of `kind`, or by default of any kind above."""
+    for candidate in [kind] if kind else [PREDICTIONS, SCORE, FEATURES, EXPORT, PICTURE]:
         try:
-            if forms[path.suffix.lower()](path):
+            if candidate.recognisers[path.suffix.lower()](path):
                 return True
         except _MISFITS:
             continue

@@ -30,6 +30,7 @@ from hvdarts.models.latency import MEASURE, measure_latency
 from hvdarts.models.photos import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.methods.proxies import IMAGES, PROXIES, some_images
+from hvdarts.runfolder.outputs import PICTURE
 from hvdarts.runfolder.ownership import require_output
 from hvdarts.runfolder.rotation import LATEST
 from hvdarts.runtime.exits import parse_flags, run_command
@@ -164,7 +165,7 @@ def main(argv: list[str] | None = None) -> int:
         if output and not (spec.cells and output.endswith(".svg")):
             raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
         if output:
-            require_output(Path(output), "--output", kind="picture")
+            require_output(Path(output), "--output", kind=PICTURE)
         if budget:
             spec = replace(spec, init_channels=widest_within(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")

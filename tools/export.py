@@ -25,6 +25,7 @@ from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_sess
 from hvdarts.models.folding import without_auxiliary_head
 from hvdarts.models.networks import Network
 from hvdarts.models.ops.user_operation import failure
+from hvdarts.runfolder.outputs import EXPORT
 from hvdarts.runfolder.ownership import require_output
 from hvdarts.runtime.exits import explain, parse_flags, run_command
 from hvdarts.utils.errors import UsageError, printable
@@ -133,7 +134,7 @@ def _write(network: Network, description: str, path: Path) -> Runner:
 
 
 def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
-    require_output(output, "--output", [str(split_key(checkpoint)[0])], kind="export")
+    require_output(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
     trained = read_trained(
         checkpoint, options.arch, options.operations, options.accept_changed_code
     )

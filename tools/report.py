@@ -14,6 +14,7 @@ from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.comparison.forms import to_csv, to_latex, to_markdown, to_text
 from hvdarts.tools.comparison.groups import group_seeds
 from hvdarts.tools.comparison.page import to_html
+from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import make_table
 from hvdarts.utils.errors import UsageError, printable
@@ -46,7 +47,7 @@ def report(folders: list[str], options: ReportOptions) -> None:
     if not folders:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
     if options.output:
-        require_output(Path(options.output), "--output", kind="report")
+        require_output(Path(options.output), "--output", kind=REPORT)
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
     chosen = options.columns, options.sort, options.error

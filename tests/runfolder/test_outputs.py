@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from hvdarts import infer, train
+from hvdarts.runfolder.outputs import EXPORT, FEATURES, PICTURE, PREDICTIONS, SCORE
 from hvdarts.runfolder.ownership import require_output
 from hvdarts.tools import describe, export, report
 from hvdarts.tools.comparison.columns import all_columns
+from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.training import trainer
 from hvdarts.utils.errors import UsageError
 from tests.support import TINY, contents, refusal, status, train_here, words
@@ -40,8 +42,9 @@ def test_a_users_file_is_refused_and_an_empty_one_is_not():
     save_file({"a": torch.ones(1)}, "train.index.safetensors")
     torch.save({}, "weights.pt2")
     for name in (*USERS_OWN, "labels.npy", "train.index.safetensors", "weights.pt2"):
-        with pytest.raises(UsageError, match=f"--output {name} exists, and is not"):
-            require_output(Path(name), "--output")
+        for kind in (None, REPORT):
+            with pytest.raises(UsageError, match=f"--output {name} exists, and is not"):
+                require_output(Path(name), "--output", kind=kind)
         Path(name).write_text("")
         require_output(Path(name), "--output")
 
@@ -52,19 +55,19 @@ def test_each_command_may_replace_its_own_kind_alone(photos):
     model = ["--checkpoint", best, "--no-cuda", "--num-workers", 0]
     labelling = [*model, photos / "val/ant", "missing.jpg", "--features", "f.npy"]
     commands = [
-        ("predictions", infer, labelling, ".csv .jsonl"),
-        ("score", infer, [*model, "--data", photos], ".json"),
-        ("report", report, ["run"], ".csv .md .tex .html"),
-        ("picture", describe, ["DARTS_V2"], ".svg"),
-        ("export", export, [best], ".safetensors"),
+        (PREDICTIONS, infer, labelling, ".csv .jsonl"),
+        (SCORE, infer, [*model, "--data", photos], ".json"),
+        (REPORT, report, ["run"], ".csv .md .tex .html"),
+        (PICTURE, describe, ["DARTS_V2"], ".svg"),
+        (EXPORT, export, [best], ".safetensors"),
     ]
     for kind, command, flags, suffixes in commands:
-        for path in (Path(kind + suffix) for suffix in suffixes.split()):
+        for path in (Path(kind.name + suffix) for suffix in suffixes.split()):
             assert command.main(words(*flags, "--output", path)) == 0
             require_output(path, "--output", kind=kind)
             with pytest.raises(UsageError, match="exists, and is not"):
-                require_output(path, "--output", kind="score" if kind == "report" else "report")
-    require_output(Path("f.npy"), "--features", kind="features")
+                require_output(path, "--output", kind=SCORE if kind is REPORT else REPORT)
+    require_output(Path("f.npy"), "--features", kind=FEATURES)
 
 
 @pytest.mark.slow
@@ -72,7 +75,7 @@ def test_each_command_may_replace_its_own_kind_alone(photos):
 def test_a_traced_export_is_known_again(photos, name):
     train_here(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
     assert export.main(["run/model_best.pth.tar", "--output", name]) == 0
-    require_output(Path(name), "--output", kind="export")
+    require_output(Path(name), "--output", kind=EXPORT)
 
 
 def test_a_report_of_any_columns_is_known_again():
@@ -81,7 +84,12 @@ def test_a_report_of_any_columns_is_known_again():
             Path("r.csv").write_text(f"{shown.name},{shown.name}_std\n1,2\n")
             Path("r.md").write_text(f"| {shown.title} |\n|---|\n| 1 |\n")
             for name in ("r.csv", "r.md"):
-                require_output(Path(name), f"{shown.name} in", kind="report")
+                require_output(Path(name), f"{shown.name} in", kind=REPORT)
+    Path("r.csv").write_text("vs_random_low,test_interval_error_high\n1,2\n")
+    require_output(Path("r.csv"), "--output", kind=REPORT)
+    Path("r.csv").write_text("seeds_low\n1\n")
+    with pytest.raises(UsageError, match="is not an earlier report file"):
+        require_output(Path("r.csv"), "--output", kind=REPORT)
 
 
 def test_epoch_files_may_not_take_the_names_of_recent_checkpoints(photos, capsys):

@@ -10,7 +10,7 @@ from typing import cast
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError
 from hvdarts.models.exporting import require_onnx
-from hvdarts.models.latency import measure_latency
+from hvdarts.models.latency import MEASURE, measure_latency
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools.comparison.control import difference, is_tested, top1_by_search
 from hvdarts.tools.comparison.groups import Group, by_search, label
@@ -45,7 +45,6 @@ EXCHANGE_COLUMNS = (
 )
 MEASURES = {"top1": "top-1", "top5": "top-5", "balanced_top1": "balanced top-1"}
 NOTHING, LATENCY = "–", "latency_ms"
-SPLIT_COLUMNS = ("val_split", "test_split", "test_chose_epoch")
 
 
 @dataclass(frozen=True)
@@ -88,11 +87,20 @@ class Estimate(Figure):
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the table: its headings, how to compute its value, and when it is shown."""
+
     name: str  # In --columns, --sort and CSV.
-    title: str
+    title: str  # In the forms that people read.
     read: Callable[[Group], str | Figure]
-    accuracy: str = ""  # Whose, if it is one: Best, Last, Test, Supernet, Paper or Control.
-    optional: bool = False  # By default it is shown only if some row has it.
+    accuracy: str = ""  # For an accuracy, its source: Best, Last, Test, Supernet, Paper or Control.
+    optional: bool = False  # By default it is shown only if some row has a value.
+    # CSV's default columns are sorted by this. A program may read them by position, so a new
+    # column takes a higher number than all before it.
+    csv_order: int = 0
+    csv_only: bool = False  # By default the other forms leave it out.
+    repeats: str = ""  # Those forms also leave it out where it equals the column of this name.
+    has_interval: bool = False  # CSV adds NAME_low and NAME_high.
+    explanation: str = ""  # A line for the legend below the table.
 
     def as_error(self) -> "Column":
         def read(group: Group) -> str | Figure:
@@ -137,8 +145,17 @@ def _score(which: str, measure: str) -> Column:
         return (best if which == "Best" else run.scores[-1]).get(f"val_{measure}")
 
     name, title = f"{which.lower()}_{measure}", f"{which} {MEASURES[measure]}"
-    optional = which in ("Test", "Supernet") or measure == "balanced_top1"
-    return Column(name, title, _over_seeds(read), which, optional)
+    is_balanced = measure == "balanced_top1"
+    optional = which in ("Test", "Supernet") or is_balanced
+    return Column(
+        name,
+        title,
+        _over_seeds(read),
+        accuracy=which,
+        optional=optional,
+        csv_order=1 if optional else 0,
+        repeats=f"{which.lower()}_top1" if is_balanced else "",  # As when the classes are even.
+    )
 
 
 def _millions(key: str, digits: int) -> Callable[[Group], Figure]:
@@ -219,28 +236,84 @@ def all_columns(groups: list[Group]) -> list[Column]:
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
     paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
     return [
-        Column("name", "Name", label),
+        Column("name", "Name", label, csv_order=1),
         Column("run", "Run", _each(lambda run: run.folder)),
         Column("cell", "Cell", _cells),
-        Column("method", "Method", _each(lambda run: run.method), optional=True),
+        Column("method", "Method", _each(lambda run: run.method), optional=True, csv_order=2),
         Column("recipe", "Recipe", lambda group: group[0].options.recipe),
-        Column("searches", "Searches", _searches, optional=True),
+        Column("searches", "Searches", _searches, optional=True, csv_order=2),
         Column("seeds", "Seeds", lambda group: Figure(len(group), digits=0)),
         *(_score(which, measure) for which in ("Best", "Last", "Test") for measure in MEASURES),
-        Column("test_interval", "Test interval", _test_interval, "Test", optional=True),
-        Column("search_sd", "Search SD", _spread(spread_between), optional=True),
-        Column("retrain_sd", "Retrain SD", _spread(spread_within), optional=True),
-        Column("vs_random", "Vs random", against_control, "Control", optional=True),
+        Column(
+            "test_interval",
+            "Test interval",
+            _test_interval,
+            accuracy="Test",
+            optional=True,
+            csv_order=3,
+            has_interval=True,
+            explanation="Test interval: 95%, binomial (Clopper-Pearson), for the draw of test "
+            "images.",
+        ),
+        Column(
+            "search_sd",
+            "Search SD",
+            _spread(spread_between),
+            optional=True,
+            csv_order=2,
+            explanation="Search SD: the standard deviation of the searches' mean top-1. It "
+            "includes the chance in their retrainings.",
+        ),
+        Column(
+            "retrain_sd",
+            "Retrain SD",
+            _spread(spread_within),
+            optional=True,
+            csv_order=2,
+            explanation="Retrain SD: that of one network's top-1 over its runs, pooled over the "
+            "cells.",
+        ),
+        Column(
+            "vs_random",
+            "Vs random",
+            against_control,
+            accuracy="Control",
+            optional=True,
+            csv_order=2,
+            has_interval=True,
+            explanation="Vs random: top-1 less the random control's, on the test images if there "
+            "are any, with Welch's 95% interval over the searches, or over the runs of a given "
+            "network.",
+        ),
         _score("Supernet", "top1"),
         Column("parameters_m", "Params (M)", _millions("parameters", 2)),
         Column("mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1)),
-        Column(LATENCY, "Latency (ms)", _over_seeds(_latency, 3, exact=True)),
-        Column("search_hours", "Search device-hours", _search_hours, optional=True),
+        Column(
+            LATENCY,
+            "Latency (ms)",
+            _over_seeds(_latency, 3, exact=True),
+            csv_order=2,
+            explanation=f"Latency: {MEASURE} of the machine that made this table.",
+        ),
+        Column(
+            "search_hours",
+            "Search device-hours",
+            _search_hours,
+            optional=True,
+            csv_order=2,
+            explanation="Search device-hours: of one search.",
+        ),
         Column("device_hours", "Device-hours", hours),
         *(_exchange(*column) for column in EXCHANGE_COLUMNS),
-        Column("paper_top1", "Paper top-1", paper, "Paper"),
+        Column("paper_top1", "Paper top-1", paper, accuracy="Paper"),
         Column("notes", "Notes", notes),
-        Column("val_split", "Validation split", _each(val_origin)),
-        Column("test_split", "Test split", _each(lambda run: run.test.origin if run.test else "")),
-        Column("test_chose_epoch", "Test chose epoch", _each(chose)),
+        Column("val_split", "Validation split", _each(val_origin), csv_order=1, csv_only=True),
+        Column(
+            "test_split",
+            "Test split",
+            _each(lambda run: run.test.origin if run.test else ""),
+            csv_order=1,
+            csv_only=True,
+        ),
+        Column("test_chose_epoch", "Test chose epoch", _each(chose), csv_order=1, csv_only=True),
     ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from hvdarts.models.latency import MEASURE
 from hvdarts.models.provenance import HELD_OUT
 from hvdarts.tools.comparison.control import difference
 from hvdarts.tools.comparison.groups import Group, by_search, kept_apart, label, namesakes
@@ -15,18 +14,6 @@ SPLITS = {
     "test": "the data's test split",
     HELD_OUT: "images held out of the training split",
     "": "validation images whose split was not recorded",
-}
-
-
-METHODS = {  # By column.
-    "test_interval": "Test interval: 95%, binomial (Clopper-Pearson), for the draw of test images.",
-    "search_sd": "Search SD: the standard deviation of the searches' mean top-1. It includes the "
-    "chance in their retrainings.",
-    "retrain_sd": "Retrain SD: that of one network's top-1 over its runs, pooled over the cells.",
-    "vs_random": "Vs random: top-1 less the random control's, on the test images if there are any, "
-    "with Welch's 95% interval over the searches, or over the runs of a given network.",
-    "latency_ms": f"Latency: {MEASURE} of the machine that made this table.",
-    "search_hours": "Search device-hours: of one search.",
 }
 
 

@@ -1,25 +1,11 @@
 """The comparison as rows: which columns it has, and in which order the rows come."""
 
-import re
 from dataclasses import dataclass
 
-from hvdarts.tools.comparison.columns import (
-    LATENCY,
-    NOTHING,
-    SPLIT_COLUMNS,
-    Column,
-    Figure,
-    all_columns,
-)
+from hvdarts.tools.comparison.columns import LATENCY, NOTHING, Column, Figure, all_columns
 from hvdarts.tools.comparison.groups import Group, label, namesakes
-from hvdarts.tools.comparison.notes import METHODS, cautions, legend
+from hvdarts.tools.comparison.notes import cautions, legend
 from hvdarts.utils.errors import UsageError, printable, suggestion
-
-# A program may count CSV's columns, so those of later releases come last.
-_LATER = (
-    re.compile("^name$|^test_|^supernet_|balanced_|_split$"),
-    re.compile("^method$|^search|_sd$|^vs_|_interval$|^latency_"),
-)
 
 
 @dataclass(frozen=True)
@@ -46,9 +32,9 @@ class Table:
 
     @property
     def legend(self) -> list[str]:
-        names = [column.name.removesuffix("_error") for column in self.columns]
         lines = [*self.remarks, *legend(self.groups, [column.accuracy for column in self.columns])]
-        return list(map(printable, lines + [METHODS[name] for name in names if name in METHODS]))
+        lines += [column.explanation for column in self.columns if column.explanation]
+        return list(map(printable, lines))
 
 
 def _named(text: str, flag: str, columns: list[Column]) -> list[Column]:
@@ -72,16 +58,16 @@ def _defaults(columns: list[Column], groups: list[Group], for_program: bool) -> 
     if not named:
         left_out.add("name")
     if not for_program:
-        left_out |= set(SPLIT_COLUMNS)
+        left_out |= {column.name for column in columns if column.csv_only}
         if named and not any(namesakes(group, groups) for group in groups):
             left_out.add("run")
-        for name in (name for name in values if "balanced_" in name):  # Even classes add nothing.
-            pairs = zip(values[name], values[name.replace("balanced_", "")], strict=True)
-            if all(balanced in (plain, NOTHING) for balanced, plain in pairs):
-                left_out.add(name)
+        for column in columns:
+            if column.repeats:
+                pairs = zip(values[column.name], values[column.repeats], strict=True)
+                if all(value in (other, NOTHING) for value, other in pairs):
+                    left_out.add(column.name)
     shown = [column for column in columns if column.name not in left_out]
-    releases = _LATER[::-1] * for_program
-    return sorted(shown, key=lambda column: [bool(own.search(column.name)) for own in releases])
+    return sorted(shown, key=lambda column: column.csv_order) if for_program else shown
 
 
 def _rank(column: Column, group: Group) -> tuple[bool, str | float]:

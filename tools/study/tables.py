@@ -9,6 +9,7 @@ from hvdarts.tools.comparison.control import is_tested
 from hvdarts.tools.comparison.forms import to_csv, to_latex, to_text
 from hvdarts.tools.comparison.groups import group_seeds
 from hvdarts.tools.comparison.page import to_html
+from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import Table, make_table
 from hvdarts.tools.study.plan import Plan
@@ -19,7 +20,7 @@ PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
 
 def require_outputs(folder: Path) -> None:
     for name in FILES:
-        require_output(folder / name, "--save", kind="report")
+        require_output(folder / name, "--save", kind=REPORT)
 
 
 def _for_a_paper(whole: Table) -> str:
