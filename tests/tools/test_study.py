@@ -24,9 +24,9 @@ from hvdarts.loaders.sets.finding import SAMPLE
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.runtime.job_report import record_state, record_warning
 from hvdarts.tools.study import command, launching
+from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import Run
 from hvdarts.tools.study.launching import command_of
-from hvdarts.tools.study.mistakes import Mistakes
 from hvdarts.tools.study.plan import make_plan
 from hvdarts.tools.study.rows import read_rows
 from hvdarts.utils.errors import UsageError
@@ -165,7 +165,7 @@ def test_a_dry_run_adds_up_its_jobs_and_writes_nothing(photos, launched, capsys)
 
 
 def fake_runs(monkeypatch, run_body):
-    """Replace every run by `run_body()`, which may write to the report and returns the exit code."""
+    """Replace every run by `run_body()`, which may write a report and returns the exit code."""
 
     def run_process(words, variables, *_):
         with mock.patch.dict(os.environ, variables):
@@ -262,8 +262,8 @@ KEYS = st.sampled_from(["rows", "search", "train", "A", "seeds", "epochs", "reci
 def test_any_file_gives_rows_or_a_message(lines):
     Path("s.toml").write_text("\n".join(f"{'.'.join(keys)} = {value}" for keys, value in lines))
     try:
-        rows = read_rows(Path("s.toml"), mistakes := Mistakes("s.toml"))
-        mistakes.refuse_any()
+        rows = read_rows(Path("s.toml"), errors := StudyErrors("s.toml"))
+        errors.refuse_any()
     except UsageError as error:
         assert str(error).startswith("s.toml")
     else:

@@ -22,25 +22,12 @@ The same command resumes, and runs only what is new. A study file:
 Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 a run failed.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from hvdarts.exchange.launcher import under_launcher
 from hvdarts.runtime.exits import SharedError, parse_flags, run_command
-from hvdarts.utils.options import Parser, option
-
-
-@dataclass(frozen=True, kw_only=True)
-class StudyOptions:
-    save: str | None = option(None, "The study's folder. Default: runs/FILE.", metavar="DIR")
-    launcher: str | None = option(
-        None, 'Words that go before each run, such as "horovodrun -np 8".', metavar="TEXT"
-    )
-    job: int | None = option(None, "Run only this search and its retraining.", least=1)
-    dry_run: int | None = option(
-        None, "Write nothing: list the jobs, and add up their time and disk for N workers.",
-        least=0, most=100_000, bare="0",
-    )  # fmt: skip
+from hvdarts.tools.study.options import StudyOptions
+from hvdarts.utils.options import Parser
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -51,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
         if under_launcher():
             raise SharedError("Start hvdarts study alone, and give the launcher to its --launcher.")
         # Imported here because torch takes seconds to load, and --help should not.
-        from hvdarts.tools.study.story import study
+        from hvdarts.tools.study.run import study
 
         return study(Path(files[0]), StudyOptions(**flags))
 

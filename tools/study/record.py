@@ -9,7 +9,7 @@ from hvdarts.config.options import MachineOptions, OperatingOptions
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.models.provenance import digest_of
 from hvdarts.runfolder.ownership import LOCK
-from hvdarts.tools.study.rehearsal import Rehearsed, RehearsedRow
+from hvdarts.tools.study.preflight import CheckedRow, CheckedRun
 from hvdarts.tools.study.rows import COMMANDS
 from hvdarts.utils.errors import UsageError, some
 from hvdarts.utils.files import is_locked, write_result
@@ -24,13 +24,13 @@ _FREE |= {"kernels", "grad_checkpointing"}
 _FREE |= {"note", "data", "train_dir", "val_dir", "val_labels", "encoding", "arch", "operations"}
 
 
-def _inputs(run: Rehearsed, stand_in: bool) -> dict[str, str]:
+def _inputs(run: CheckedRun, stand_in: bool) -> dict[str, str]:
     """Of a training on a `stand_in` cell, only the data is the real one's."""
     facts = run.provenance.facts() | {"space": f"#{digest_of([str(run.edges)])[:8]}"}
     return {k: v for k, v in facts.items() if k in ("data", "pixels", "shrunk") or not stand_in}
 
 
-def record_of(own: RehearsedRow) -> Record:
+def record_of(own: CheckedRow) -> Record:
     record = {
         command: {
             "settings": {key: value for key, value in settings.items() if key not in _FREE},

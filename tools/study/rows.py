@@ -10,7 +10,7 @@ from typing import Any
 from hvdarts.config.options import Options
 from hvdarts.config.request import Layer
 from hvdarts.nas.options import RETIRED, SearchOptions
-from hvdarts.tools.study.mistakes import Mistakes
+from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.options import checked, flag_name, load_toml, option, spellings
 
@@ -72,16 +72,16 @@ def _unknown(key: str, where: str, takers: list[str]) -> UsageError:
     return UsageError(f"{where} is unknown.{hint or ' Keys are flags of search.py and train.py.'}")
 
 
-def _settings(table: Layer, prefix: str, takers: list[str], mistakes: Mistakes) -> _Level:
+def _settings(table: Layer, prefix: str, takers: list[str], errors: StudyErrors) -> _Level:
     """Each key goes to all of `takers` that have such an option."""
     level: _Level = {taker: {} for taker in _TAKERS}
     for key, value in table.items():
         where = prefix + key[:LONGEST_NAME]
         names = {taker: name for taker in takers if (name := _option_of(taker, key))}
         if advice := _REFUSED.get(key.replace("-", "_")):
-            mistakes.add(f"{where} cannot be set in a study file. {advice}")
+            errors.add(f"{where} cannot be set in a study file. {advice}")
             continue
-        with mistakes.noted():
+        with errors.noted():
             if len(names) > 1 and names["train"] in _TWO_MEANINGS:
                 raise UsageError(
                     f"{where} means one thing to search.py and another to train.py. Move it into "
@@ -96,59 +96,59 @@ def _settings(table: Layer, prefix: str, takers: list[str], mistakes: Mistakes) 
     return level
 
 
-def _table(value: Any, where: str, mistakes: Mistakes) -> Layer:
+def _table(value: Any, where: str, errors: StudyErrors) -> Layer:
     if isinstance(value, dict):
         return value
-    mistakes.add(f"{where} must be a table. Write [{where}], with key = value lines below it.")
+    errors.add(f"{where} must be a table. Write [{where}], with key = value lines below it.")
     return {}
 
 
-def _level(table: Layer, prefix: str, commands: list[str], mistakes: Mistakes) -> _Level:
+def _level(table: Layer, prefix: str, commands: list[str], errors: StudyErrors) -> _Level:
     """Its loose keys, and above them those of its tables `search` and `train`."""
     loose = {key: value for key, value in table.items() if key not in COMMANDS}
-    level = _settings(loose, prefix, [*commands, "repeats"], mistakes)
+    level = _settings(loose, prefix, [*commands, "repeats"], errors)
     for command in commands:
-        own = _table(table.get(command, {}), prefix + command, mistakes)
-        level[command] |= _settings(own, f"{prefix}{command}.", [command], mistakes)[command]
+        own = _table(table.get(command, {}), prefix + command, errors)
+        level[command] |= _settings(own, f"{prefix}{command}.", [command], errors)[command]
     return level
 
 
-def _row(name: str, table: Layer, shared: _Level, mistakes: Mistakes) -> Row:
+def _row(name: str, table: Layer, shared: _Level, errors: StudyErrors) -> Row:
     where, searches = f"rows.{name[:LONGEST_NAME]}", "search" in table
     commands = list(COMMANDS) if searches else ["train"]
-    own = _level(table, f"{where}.", commands, mistakes)
+    own = _level(table, f"{where}.", commands, errors)
     settings = {command: shared[command] | own[command] for command in commands}
     if not (name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
-        mistakes.add(f"{where} needs a name of 1 to {LONGEST_NAME} visible characters.")
+        errors.add(f"{where} needs a name of 1 to {LONGEST_NAME} visible characters.")
     if searches and "arch" in own["train"]:
-        mistakes.add(f"{where} has both a search and an arch to train. Remove one of them.")
+        errors.add(f"{where} has both a search and an arch to train. Remove one of them.")
     if searches:
         settings["train"].pop("arch", None)
     elif not {"arch", "init_from"} & settings["train"].keys():
-        mistakes.add(
+        errors.add(
             f'{where} has no network. Add search = {{ recipe = "darts" }} or '
             'train = { arch = "DARTS_V2" }.'
         )
     return Row(name, Repeats(**shared["repeats"] | own["repeats"]), settings, own)
 
 
-def read_rows(path: Path, mistakes: Mistakes) -> list[Row]:
+def read_rows(path: Path, errors: StudyErrors) -> list[Row]:
     """What is noted as a mistake is left out of them."""
     top = load_toml(path)
-    tables = _table(top.pop("rows", {}), "rows", mistakes)
-    shared = _level(top, "", list(COMMANDS), mistakes)
+    tables = _table(top.pop("rows", {}), "rows", errors)
+    shared = _level(top, "", list(COMMANDS), errors)
     if not tables:
-        mistakes.add("There is no row. Add [rows.NAME], with a search or an arch below it.")
+        errors.add("There is no row. Add [rows.NAME], with a search or an arch below it.")
     if len(tables) > MOST_RUNS:
         raise UsageError(f"{path} has over {MOST_RUNS:,} rows. Split it into several studies.")
     rows = [
-        _row(name, _table(table, f"rows.{name}", mistakes), shared, mistakes)
+        _row(name, _table(table, f"rows.{name}", errors), shared, errors)
         for name, table in tables.items()
     ]
     folders = Counter(row.folder.casefold() for row in rows)
     for row in rows:
         if folders[row.folder.casefold()] > 1:
-            mistakes.add("these names would share a folder. Rename a row.", f"rows.{row.name}")
+            errors.add("these names would share a folder. Rename a row.", f"rows.{row.name}")
     if sum(row.repeats.seeds * row.repeats.retrain_seeds for row in rows) > MOST_RUNS:
         raise UsageError(f"{path} asks for over {MOST_RUNS:,} runs. Lower seeds or retrain_seeds.")
     return rows

@@ -100,7 +100,7 @@ class Worker:
 
     def _run(self, job: Job, run: Run, title: str) -> bool:
         self._wait_for(run, title)
-        epochs, started = self.plan.rehearsed(job, run).epochs, time.monotonic()
+        epochs, started = self.plan.checked_run(job, run).epochs, time.monotonic()
 
         def look() -> None:
             done = min(run.status().get("epoch", 0), epochs)

@@ -1,4 +1,4 @@
-"""Gathering the mistakes of a study, so that one message has them all."""
+"""Gathering the errors of a study, so that one message has them all."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from hvdarts.utils.errors import UsageError, some
 MOST_SHOWN = 50
 
 
-class Mistakes:
+class StudyErrors:
     def __init__(self, file: str) -> None:
         self._file = file
         self._places: dict[str, list[str]] = {}

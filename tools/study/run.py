@@ -7,10 +7,10 @@ from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import note_change
 from hvdarts.runtime.stopping import StopRequests, find_deadline
 from hvdarts.scripts.launch import STOPPED
-from hvdarts.tools.study.command import StudyOptions
 from hvdarts.tools.study.estimate import dry_run
 from hvdarts.tools.study.jobs import Job
 from hvdarts.tools.study.launching import launcher_words
+from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.plan import Plan, make_plan
 from hvdarts.tools.study.tables import FILES, require_outputs, write_tables
 from hvdarts.tools.study.working import Stopped, Worker, sole_writer

@@ -27,8 +27,8 @@ from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.rotation import Recovered
 from hvdarts.runtime.shared_data import open_shared_dataset, traits_of
 from hvdarts.runtime.watchdog import Watchdog
+from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import Run, for_seed
-from hvdarts.tools.study.mistakes import Mistakes
 from hvdarts.tools.study.rows import COMMANDS, Row
 from hvdarts.training.data import require_batch
 from hvdarts.training.start.opening import Opening
@@ -41,30 +41,30 @@ _ENOUGH_RANKS = 1024  # For any exchange method.
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class CheckedRun:
     epochs: int
     provenance: Provenance
     edges: tuple[str, ...] = ()  # Of a search's space, where they differ.
 
 
 @dataclass(frozen=True)
-class RehearsedRow:
+class CheckedRow:
     row: Row  # With the settings that its runs really get.
-    runs: dict[str, Rehearsed]  # By command. One that has a mistake is left out.
+    runs: dict[str, CheckedRun]  # By command. One that has a mistake is left out.
     stand_in: str  # A cell of its space.
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Preflight:
     """It writes nothing in the study's folder."""
 
     folder: Path
     ranks: int | None  # None: a launcher's, whose number each run checks for itself.
     dry: bool
-    mistakes: Mistakes
+    errors: StudyErrors
 
     def _request(self, command: str, settings: Layer) -> Request:
-        run, asks = Run(command, settings, self.folder / ".rehearsal"), COMMANDS[command]
+        run, asks = Run(command, settings, self.folder / ".preflight"), COMMANDS[command]
         flags = Parser(asks, command, None).given([*run.words, *["--dry-run"] * self.dry])
         given = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
         if not (given or flags.get("recipe") == "demo"):
@@ -85,12 +85,12 @@ class Rehearsal:
         require_batch(least, len(dataset.train), self.ranks or 1)
         return experiment
 
-    def _search(self, settings: Layer) -> Rehearsed:
+    def _search(self, settings: Layer) -> CheckedRun:
         request = self._request("search", for_seed(settings, 0))
         if cast(SearchOptions, request.stated).method not in DRAWN:
             experiment = self._started(request, SearchOpening())
             options = cast(ResolvedSearch, experiment.options)
-            return Rehearsed(options.epochs, experiment.provenance, options.edges)
+            return CheckedRun(options.epochs, experiment.provenance, options.edges)
         draw = Draw(request, World(), Watchdog(1, 1))
         if draw.dataset and (
             budget := budget_of(draw.options, traits_of(draw.dataset), draw.network, {})
@@ -100,7 +100,7 @@ class Rehearsal:
         known = (
             going_on_with(Provenance(), draw.dataset) if draw.dataset and reads else Provenance()
         )
-        return Rehearsed(1, replace(known, code=draw.network.code), draw.options.edges)
+        return CheckedRun(1, replace(known, code=draw.network.code), draw.options.edges)
 
     def _taken(self, row: Row) -> tuple[Layer, ResolvedSearch]:
         """A shared setting goes only to the methods that read it."""
@@ -119,15 +119,15 @@ class Rehearsal:
         taken = {k: v for k, v in settings.items() if k not in unread or k in row.own["search"]}
         return taken, cast(ResolvedSearch, resolve(self._request("search", taken), 1))
 
-    def of(self, row: Row) -> RehearsedRow:
-        settings, runs, stand_in = dict(row.settings), dict[str, Rehearsed](), STAND_IN
+    def of(self, row: Row) -> CheckedRow:
+        settings, runs, stand_in = dict(row.settings), dict[str, CheckedRun](), STAND_IN
         search = trained = None
         if "search" in settings:
-            with self.mistakes.noted(f"rows.{row.name}.search"):
+            with self.errors.noted(f"rows.{row.name}.search"):
                 settings["search"], search = self._taken(row)
                 scores = random_scores(space := search.first_space, 0)
                 stand_in = cells_of(space, strongest(space, scores), scores).text()
-        with self.mistakes.noted(f"rows.{row.name}.train"):
+        with self.errors.noted(f"rows.{row.name}.train"):
             cell = {"arch": stand_in} if "search" in settings else {}
             request = self._request("train", settings["train"] | cell)
             trained = self._started(request, Opening())
@@ -137,16 +137,16 @@ class Rehearsal:
                 trained = self._started(request, Opening())
             if row.repeats.latency:
                 require_onnx("latency = true")
-            runs["train"] = Rehearsed(trained.options.epochs, trained.provenance)
+            runs["train"] = CheckedRun(trained.options.epochs, trained.provenance)
         if search is None:
-            return RehearsedRow(replace(row, settings=settings), runs, stand_in)
-        with self.mistakes.noted(f"rows.{row.name}.search"):
+            return CheckedRow(replace(row, settings=settings), runs, stand_in)
+        with self.errors.noted(f"rows.{row.name}.search"):
             if trained and search.has_budget:
                 settings["search"] = _for_network(settings["search"], trained)
             runs["search"] = self._search(settings["search"])
             if trained:  # Refuses a training that would validate on what the search reads.
                 self._data(request, runs["search"].provenance.seen)
-        return RehearsedRow(replace(row, settings=settings), runs, stand_in)
+        return CheckedRow(replace(row, settings=settings), runs, stand_in)
 
 
 def _advised_recipe(request: Request, trained: Experiment) -> str | None:
