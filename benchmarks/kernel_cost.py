@@ -25,13 +25,13 @@ from tabulate import tabulate
 
 from hvdarts.benchmarks.machine_code import CompiledLaunch
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.models.kernels.compiling import aim_at, compile_all
+from hvdarts.models.kernels.compiling import compile_all, set_compile_target
 from hvdarts.models.kernels.fused import FusedNetwork
-from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.kernels.launching import KernelLaunch
 from hvdarts.models.networks import DartsNetwork
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import parse_flags, run_command
-from hvdarts.training.fusing.tuning import PROGRAMS
+from hvdarts.training.fusing.tuning import PROGRAM_COUNTS
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import require_writable, write_result
 from hvdarts.utils.machine import usable_cores
@@ -59,10 +59,10 @@ def _spec_of(cell: str) -> NetworkSpec:
     return NetworkSpec(name=arch.name, cells=arch.cells)
 
 
-def step_launches(spec: NetworkSpec) -> list[Launch]:
+def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
     """Record the launches of one forward and backward pass in bf16, on the meta device."""
     network = DartsNetwork(spec).placed(torch.device("meta"))
-    fused, launches = FusedNetwork(network), list[Launch]()
+    fused, launches = FusedNetwork(network), list[KernelLaunch]()
     for layer in (*(convolution for convolution, _ in fused.stems), network.classifier):
         layer.to(torch.bfloat16)  # The meta device has no autocast.
     shape = (BATCH, spec.image_size, spec.image_size, 3)
@@ -71,18 +71,18 @@ def step_launches(spec: NetworkSpec) -> list[Launch]:
     return launches
 
 
-def _with_best_tiles(launch: Launch) -> CompiledLaunch:
+def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
     options = [
         CompiledLaunch(launch, tiles._replace(programs=programs))
         for tiles in launch.candidates()
-        for programs in (PROGRAMS if launch.adds_up else [tiles.programs])
+        for programs in (PROGRAM_COUNTS if launch.is_reduction else [tiles.programs])
     ]
     return min(options, key=CompiledLaunch.modelled_cycles)
 
 
 def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
     launches = step_launches(spec)
-    jobs = [launch.job(tiles) for launch in launches for tiles in launch.candidates()]
+    jobs = [launch.to_job(tiles) for launch in launches for tiles in launch.candidates()]
     jobs = list({repr(job): job for job in jobs}.values())
     if causes := set(compile_all(jobs, CAPABILITY, usable_cores())) - {None}:
         raise RuntimeError(causes)
@@ -124,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     settings, results = Settings(**flags), {}
     if settings.json:
         require_writable(Path(settings.json), "--json")
-    aim_at(CAPABILITY)
+    set_compile_target(CAPABILITY)
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("TRITON_CACHE_DIR", cache)
         for cell, spec in specs.items():

@@ -19,9 +19,9 @@ import triton
 from torch import Tensor
 
 from hvdarts.benchmarks.kernel_cost import specs_of
-from hvdarts.models.kernels.compiling import aim_at, compile_all
+from hvdarts.models.kernels.compiling import compile_all, set_compile_target
 from hvdarts.models.kernels.fused import FusedNetwork
-from hvdarts.models.kernels.launching import Launch
+from hvdarts.models.kernels.launching import KernelLaunch
 from hvdarts.models.networks import DartsNetwork
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import parse_flags, run_command
@@ -50,21 +50,23 @@ def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
 
 def measure(spec: NetworkSpec, cache: Path) -> str:
     network = DartsNetwork(spec)
-    fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[Launch]()
+    fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[KernelLaunch]()
     images = torch.randn(BATCHES[1], 224, 224, 3).permute(0, 3, 1, 2)
     with torch.autocast("cpu"):
         fused(images[:2], None, launches)[0].sum().backward()
     # As in tuning: all candidates for a kind's first launch, and one for its other map sizes.
     kinds, variants = first_launch_per_key(launches).values(), distinct_variants(launches)
-    jobs = [launch.job(tiles) for launch in kinds for tiles in launch.candidates()]
-    jobs += [launch.job(launch.candidates()[0]) for launch in variants]
+    jobs = [launch.to_job(tiles) for launch in kinds for tiles in launch.candidates()]
+    jobs += [launch.to_job(launch.candidates()[0]) for launch in variants]
     before = sum(os.times()[2:4])
     if causes := set(compile_all(jobs, 90, usable_cores())) - {None}:
         raise RuntimeError(causes)
     cold, compiled, started = sum(os.times()[2:4]) - before, set(cache.iterdir()), time.time()
     for launch in variants:
-        grid, sizes, named = launch.call(launch.candidates()[0])
-        launch.kernel.warmup(*launch.on(torch.device("cpu")).operands, *sizes, grid=grid, **named)
+        grid, sizes, keywords = launch.launch_arguments(launch.candidates()[0])
+        launch.kernel.warmup(
+            *launch.with_zero_operands(torch.device("cpu")).operands, *sizes, grid=grid, **keywords
+        )
     warm, missed = time.time() - started, len(set(cache.iterdir()) - compiled)
     own, plain = (
         (kept_megabytes(run, images) - kept_megabytes(run, images[: BATCHES[0]]))
@@ -81,7 +83,7 @@ def measure(spec: NetworkSpec, cache: Path) -> str:
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(Parser(Settings, "kernel_start.py", __doc__, words="CELL..."), argv)
     specs = specs_of(flags["words"])
-    aim_at(90)
+    set_compile_target(90)
     print(f"Triton {triton.__version__}")
     for cell, spec in specs.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -12,8 +12,8 @@ from typing import Any
 import triton
 
 from hvdarts.models.kernels.compiling import compile_job
-from hvdarts.models.kernels.launching import Launch
-from hvdarts.models.kernels.tiles import Tiles
+from hvdarts.models.kernels.launching import KernelLaunch
+from hvdarts.models.kernels.tiles import TileConfig
 
 # A rough model of an H100 SXM. It only ranks a launch's tiles, as tuning does on a real GPU.
 MULTIPROCESSORS, SHARED_BYTES, BYTES_PER_CYCLE = 132, 233_472, 2.8e6 / 1755
@@ -70,13 +70,15 @@ def _feature_map_bytes(operand: Any) -> int:
 class CompiledLaunch:
     """A launch with one choice of tiles. Call `aim_at` first, to say which GPU it is for."""
 
-    def __init__(self, launch: Launch, tiles: Tiles) -> None:
+    def __init__(self, launch: KernelLaunch, tiles: TileConfig) -> None:
         self.launch, self.tiles = launch, tiles
-        compiled = compile_job(launch.job(tiles))
+        compiled = compile_job(launch.to_job(tiles))
         self.code, self.shared_bytes = disassemble(compiled.asm["cubin"]), compiled.metadata.shared
-        self.grid, sizes, _ = launch.call(tiles)
+        self.grid, sizes, _ = launch.launch_arguments(tiles)
         # A kernel loops either over its tiles of rows or over its blocks of input channels.
-        self.turns = sizes[-1] if launch.adds_up else math.ceil(launch.channels / tiles.channels)
+        self.turns = (
+            sizes[-1] if launch.is_reduction else math.ceil(launch.channels / tiles.channels)
+        )
 
     def per_warp(self, opcodes: str = ".") -> int:
         """Count the instructions that one warp executes, among those that match a pattern."""

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdarts.models.kernels.launching import Launcher
+from hvdarts.models.kernels.launching import KernelLauncher
 
-ROOM = 8  # Every layer starts on a multiple of 16 bytes, in any precision.
+ALIGN_ELEMENTS = 8  # Every layer starts on a multiple of 16 bytes, in any precision.
 STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")  # As `finish_norm` stores them.
 
 
-class Arena:
+class ParameterArena:
     def __init__(self, layers: Sequence[Any], device: torch.device) -> None:
         """`layers` are BatchNorms, depthwise convolutions, and tuples of 1×1s to be stacked."""
         self.parameters: list[Tensor] = []
-        self.place: dict[nn.Module, int] = {}
-        self.statistics_place: dict[nn.Module, int] = {}
-        self.size = self.statistics_size = self._count = 0
+        self.offsets: dict[nn.Module, int] = {}
+        self.statistics_offsets: dict[nn.Module, int] = {}
+        self.size = self.statistics_size = self._parameter_elements = 0
         constants, sources = [0.0, 1.0], []
         for layer in layers:
             first = layer[0] if isinstance(layer, tuple) else layer
@@ -31,68 +31,76 @@ class Arena:
                 constants.append(first.eps)
                 rows = [torch.full([width], value) for value in (-2, -1, eps)]
                 if first.affine:
-                    rows[:2] = self._numbered(first.weight), self._numbered(first.bias)
-                self.statistics_place[first] = self.statistics_size
-                self.statistics_size += len(STATISTICS) * (width + -width % ROOM)
+                    rows[:2] = self._register(first.weight), self._register(first.bias)
+                self.statistics_offsets[first] = self.statistics_size
+                self.statistics_size += len(STATISTICS) * (width + -width % ALIGN_ELEMENTS)
             elif isinstance(layer, tuple):
-                rows = [self._numbered(part.weight) for part in layer]
+                rows = [self._register(part.weight) for part in layer]
             else:  # A depthwise has a row for each tap.
-                rows = [self._numbered(layer.weight).view(len(layer.weight), -1).T.flatten()]
-            self.place[first], length = self.size, sum(map(len, rows))
-            sources += [*rows, torch.full([-length % ROOM], -1)]
-            self.size += length + -length % ROOM
-        source = torch.cat(sources)
+                rows = [self._register(layer.weight).view(len(layer.weight), -1).T.flatten()]
+            self.offsets[first], length = self.size, sum(map(len, rows))
+            sources += [*rows, torch.full([-length % ALIGN_ELEMENTS], -1)]
+            self.size += length + -length % ALIGN_ELEMENTS
+        indices = torch.cat(sources)
         self.constants = torch.tensor(constants, device=device)
-        self.source = torch.where(source < 0, self._count - 1 - source, source).int().to(device)
-        self.target = source.argsort()[len(source) - self._count :].int().to(device)
+        self.gather_index = (
+            torch.where(indices < 0, self._parameter_elements - 1 - indices, indices)
+            .int()
+            .to(device)
+        )
+        self.gradient_index = (
+            indices.argsort()[len(indices) - self._parameter_elements :].int().to(device)
+        )
 
-    def _numbered(self, parameter: Tensor) -> Tensor:
+    def _register(self, parameter: Tensor) -> Tensor:
         """Its places, when all parameters lie end to end. Constants count down from -1."""
         self.parameters.append(parameter)
-        self._count += parameter.numel()
-        return torch.arange(self._count - parameter.numel(), self._count)
+        self._parameter_elements += parameter.numel()
+        return torch.arange(self._parameter_elements - parameter.numel(), self._parameter_elements)
 
 
-class _Gather(torch.autograd.Function):
+class _GatherWeights(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, arena: Arena, gradient: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(
+        context: Any, arena: ParameterArena, gradient: Tensor, *parameters: Tensor
+    ) -> Tensor:
         context.arena, context.gradient = arena, gradient
         context.set_materialize_grads(False)
-        joined = torch.cat([*(parameter.flatten() for parameter in parameters), arena.constants])
-        return joined.index_select(0, arena.source)
+        flat = torch.cat([*(parameter.flatten() for parameter in parameters), arena.constants])
+        return flat.index_select(0, arena.gather_index)
 
     @staticmethod
     def backward(context: Any, _: None) -> tuple[Tensor | None, ...]:
         parameters = context.arena.parameters
-        joined = context.gradient.index_select(0, context.arena.target)
-        pieces = zip(joined.split([p.numel() for p in parameters]), parameters, strict=True)
+        flat = context.gradient.index_select(0, context.arena.gradient_index)
+        pieces = zip(flat.split([p.numel() for p in parameters]), parameters, strict=True)
         # With its parameter's own strides, each can be added up with the others in a few kernels.
         return None, None, *(piece.as_strided(p.shape, p.stride()) for piece, p in pieces)
 
 
-class Pass:
+class FusedPass:
     """The arena during one forward and its backward."""
 
-    def __init__(self, arena: Arena, dtype: torch.dtype, launch: Launcher) -> None:
+    def __init__(self, arena: ParameterArena, dtype: torch.dtype, launch: KernelLauncher) -> None:
         self.arena, self.dtype, self.launch = arena, dtype, launch
         self._gradient = arena.constants.new_zeros(arena.size)
         # Whatever adds to the gradient takes this as an input, so that autograd waits for it.
-        self.link = _Gather.apply(arena, self._gradient, *arena.parameters)
-        self._weights = self.link.detach()
-        self._rounded = self._weights.to(dtype)
+        self.autograd_link = _GatherWeights.apply(arena, self._gradient, *arena.parameters)
+        self._weights = self.autograd_link.detach()
+        self._cast_weights = self._weights.to(dtype)
         self._statistics = arena.constants.new_empty(arena.statistics_size)
         self.normalised_rows: dict[Any, int] = {}  # For each BatchNorm that has run.
-        self.other_gradients: dict[Tensor, Tensor] = {}  # Of the modules that a cell runs in torch.
+        self.torch_gradients: dict[Tensor, Tensor] = {}  # Of the modules that a cell runs in torch.
 
-    def weights(self, layer: nn.Module, rounded: bool = False) -> Tensor:
-        return (self._rounded if rounded else self._weights)[self.arena.place[layer] :]
+    def weights(self, layer: nn.Module, cast: bool = False) -> Tensor:
+        return (self._cast_weights if cast else self._weights)[self.arena.offsets[layer] :]
 
     def gradient(self, layer: nn.Module) -> Tensor:
-        return self._gradient[self.arena.place[layer] :]
+        return self._gradient[self.arena.offsets[layer] :]
 
-    def norm(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
+    def norm_buffers(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
         """Return a BatchNorm as the kernels take it: its statistics and its gradients."""
-        return self._statistics[self.arena.statistics_place[layer] :], self.gradient(layer)
+        return self._statistics[self.arena.statistics_offsets[layer] :], self.gradient(layer)
 
     @torch.no_grad()
     def update_statistics(self) -> None:
@@ -100,7 +108,7 @@ class Pass:
         norms = list(self.normalised_rows)
 
         def statistic(norm: Any, name: str) -> Tensor:
-            start = self.arena.statistics_place[norm] + STATISTICS.index(name) * norm.num_features
+            start = self.arena.statistics_offsets[norm] + STATISTICS.index(name) * norm.num_features
             return self._statistics.narrow(0, start, norm.num_features)
 
         means, variances = ([statistic(n, name) for n in norms] for name in ("mean", "variance"))

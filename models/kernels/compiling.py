@@ -16,24 +16,24 @@ from typing import Any, NamedTuple
 
 import hvdarts
 
-_DONE = "hvdarts compiled: "
+_RESULT_PREFIX = "hvdarts compiled: "
 
 
-class Job(NamedTuple):
+class CompileJob(NamedTuple):
     module: str
     kernel: str
     arguments: list[Any]  # As `launching.described` gives them.
-    named: dict[str, int]
+    keywords: dict[str, int]
     deadline: float | None = None  # After this time, by the wall clock, it is left out.
 
 
-def _stand_in(value: Any) -> Any:
+def _mock_argument(value: Any) -> Any:
     if isinstance(value, dict):
         return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])
-    return tuple(map(_stand_in, value)) if isinstance(value, list) else value
+    return tuple(map(_mock_argument, value)) if isinstance(value, list) else value
 
 
-def aim_at(capability: int) -> None:
+def set_compile_target(capability: int) -> None:
     """Have this process compile for a GPU, such as 90, that it never opens."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -46,12 +46,12 @@ def aim_at(capability: int) -> None:
     triton.runtime.driver.set_active(driver)
 
 
-def compile_job(job: Job) -> Any:
+def compile_job(job: CompileJob) -> Any:
     kernel = getattr(importlib.import_module(job.module), job.kernel)
-    return kernel.warmup(*_stand_in(job.arguments), grid=(1,), **job.named)
+    return kernel.warmup(*_mock_argument(job.arguments), grid=(1,), **job.keywords)
 
 
-def cause_of(error: BaseException) -> str:
+def root_cause(error: BaseException) -> str:
     """In one line. Triton wraps it in an error for each function, each with its source."""
     while error.__cause__:
         error = error.__cause__
@@ -59,13 +59,13 @@ def cause_of(error: BaseException) -> str:
     return text.splitlines()[0]
 
 
-def _outcome(job: Job) -> str | None:
+def _try_compile(job: CompileJob) -> str | None:
     if job.deadline is not None and time.time() > job.deadline:
         return "there was no time for it"
     try:
         compile_job(job)
     except Exception as error:
-        return f"{job.kernel}: {cause_of(error)}"
+        return f"{job.kernel}: {root_cause(error)}"
     return None
 
 
@@ -85,8 +85,8 @@ def subprocess_environment() -> dict[str, str]:
     return env
 
 
-def _in_a_process(
-    capability: int, progress: Callable[[], None], jobs: Sequence[Job]
+def _compile_in_subprocess(
+    capability: int, progress: Callable[[], None], jobs: Sequence[CompileJob]
 ) -> list[str | None]:
     env, outcomes = subprocess_environment(), []
     env.pop("TRITON_INTERPRET", None)
@@ -97,17 +97,18 @@ def _in_a_process(
     with process:
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(json.dumps(jobs).encode())
-        last = b"no word"
-        for last in process.stdout:
-            if last.startswith(_DONE.encode()):
-                outcomes.append(json.loads(last[len(_DONE) :]))
+        last_line = b"no word"
+        for last_line in process.stdout:
+            if last_line.startswith(_RESULT_PREFIX.encode()):
+                outcomes.append(json.loads(last_line[len(_RESULT_PREFIX) :]))
                 progress()
-    ended = f"the compiler ended with {process.returncode}: {last.decode(errors='replace').strip()}"
-    return outcomes + [ended] * (len(jobs) - len(outcomes))
+    last_output = last_line.decode(errors="replace").strip()
+    exit_message = f"the compiler exited with code {process.returncode}: {last_output}"
+    return outcomes + [exit_message] * (len(jobs) - len(outcomes))
 
 
 def compile_all(
-    jobs: Sequence[Job],
+    jobs: Sequence[CompileJob],
     capability: int,
     processes: int,
     progress: Callable[[], None] = lambda: None,
@@ -115,12 +116,12 @@ def compile_all(
     """For each job, why it is not in the cache now, or None. Earlier jobs come first."""
     shares = [jobs[i::processes] for i in range(min(processes, len(jobs)))]
     with ThreadPoolExecutor(processes) as pool:
-        outcomes = list(pool.map(partial(_in_a_process, capability, progress), shares))
+        outcomes = list(pool.map(partial(_compile_in_subprocess, capability, progress), shares))
     return [outcomes[i % processes][i // processes] for i in range(len(jobs))]
 
 
 if __name__ == "__main__":
-    given = json.load(sys.stdin)
-    aim_at(int(sys.argv[1]))
-    for values in given:
-        print(f"\n{_DONE}{json.dumps(_outcome(Job(*values)))}", flush=True)
+    job_fields = json.load(sys.stdin)
+    set_compile_target(int(sys.argv[1]))
+    for fields in job_fields:
+        print(f"\n{_RESULT_PREFIX}{json.dumps(_try_compile(CompileJob(*fields)))}", flush=True)

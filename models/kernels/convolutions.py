@@ -14,26 +14,28 @@ from torch.nn import functional as F
 from hvdarts.models.kernels.dense_maps import dense
 
 # oneDNN's fast kernel for a depthwise weight's gradient takes no dilation, and this many columns.
-MOST_COLUMNS = 3
+MAX_KERNEL_COLUMNS = 3
 # With wider registers oneDNN's convolution is ahead, since MKL does not use them on every CPU.
 _PRODUCTS_ARE_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-def _trains_on_a_cpu(x: Tensor) -> bool:
+def _is_eager_cpu_training(x: Tensor) -> bool:
     eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
     return x.is_cpu and x.requires_grad and torch.is_grad_enabled() and eager
 
 
-def _backward(
-    gradient: Tensor, x: Tensor, weight: Tensor, stride: int, pad: int, of: int
+def _torch_gradient(
+    gradient: Tensor, x: Tensor, weight: Tensor, stride: int, pad: int, argument: int
 ) -> Tensor:
     """torch's own gradient of an undilated depthwise convolution: of `x` (0) or `weight` (1)."""
     geometry = ([stride] * 2, [pad] * 2, [1, 1], False, [0, 0], len(weight))
-    wanted = [of == 0, of == 1, False]
-    return torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, wanted)[of]
+    output_mask = [argument == 0, argument == 1, False]
+    return torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, output_mask)[
+        argument
+    ]
 
 
-def _paired(x: Tensor) -> Tensor:
+def _pair_columns(x: Tensor) -> Tensor:
     """Odd columns become further channels, so that pixels two columns apart are neighbours."""
     x = F.pad(x, (0, 1)) if x.shape[3] % 2 else x
     batch, channels, height, width = x.shape
@@ -44,18 +46,18 @@ def _paired(x: Tensor) -> Tensor:
 def _weight_gradient(gradient: Tensor, x: Tensor, size: int, stride: int, dilation: int) -> Tensor:
     """Put together from strips of an undilated kernel. With dilation, the stride must be 1."""
     if dilation == 2:
-        gradient, x = _paired(gradient), _paired(x)
+        gradient, x = _pair_columns(gradient), _pair_columns(x)
     rows, strips = dilation * (size - 1) + 1, []
     padded = F.pad(x, (size // 2, size // 2, rows // 2, rows // 2))
-    for first in range(0, size, MOST_COLUMNS):
-        columns = min(MOST_COLUMNS, size - first)
-        read = dense(padded.narrow(3, first, x.shape[3] + columns - 1))
+    for first in range(0, size, MAX_KERNEL_COLUMNS):
+        columns = min(MAX_KERNEL_COLUMNS, size - first)
+        window = dense(padded.narrow(3, first, x.shape[3] + columns - 1))
         strip = x.new_empty(x.shape[1], 1, rows, columns)
-        strips.append(_backward(gradient, read, strip, stride, 0, of=1))
+        strips.append(_torch_gradient(gradient, window, strip, stride, 0, argument=1))
     return torch.cat(strips, dim=3)[:, :, ::dilation].unflatten(0, (dilation, -1)).sum(0)
 
 
-class _Depthwise(torch.autograd.Function):
+class _DepthwiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
         context.save_for_backward(x, weight)
@@ -65,28 +67,28 @@ class _Depthwise(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (whole, weight), (stride, dilation) = context.saved_tensors, context.geometry
-        x, size, of_weight = whole, weight.shape[2], None
+        (full_x, weight), (stride, dilation) = context.saved_tensors, context.geometry
+        x, size, weight_gradient = full_x, weight.shape[2], None
         if stride == dilation == 2:  # Only the even pixels are read, and as neighbours.
-            x, stride, dilation = whole[:, :, ::2, ::2], 1, 1
+            x, stride, dilation = full_x[:, :, ::2, ::2], 1, 1
         if context.needs_input_grad[1]:
-            of_weight = _weight_gradient(gradient, x, size, stride, dilation)
+            weight_gradient = _weight_gradient(gradient, x, size, stride, dilation)
         if stride == 1:
             pad = dilation * (size // 2)
-            of_x = F.conv2d(gradient, weight.flip(2, 3), None, 1, pad, dilation, len(weight))
+            x_gradient = F.conv2d(gradient, weight.flip(2, 3), None, 1, pad, dilation, len(weight))
         else:
-            of_x = _backward(gradient, x, weight, stride, size // 2, of=0)
-        if x is not whole:
-            of_x, of_even = torch.zeros_like(whole), of_x
-            of_x[:, :, ::2, ::2] = of_even
-        return of_x, of_weight, None, None
+            x_gradient = _torch_gradient(gradient, x, weight, stride, size // 2, argument=0)
+        if x is not full_x:
+            x_gradient, even_gradient = torch.zeros_like(full_x), x_gradient
+            x_gradient[:, :, ::2, ::2] = even_gradient
+        return x_gradient, weight_gradient, None, None
 
 
 def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
     """One square kernel for each channel, padded to keep the size. Stride and dilation: 1 or 2."""
     size = weight.shape[2]
-    if (size > MOST_COLUMNS or dilation > 1) and _trains_on_a_cpu(x):
-        return _Depthwise.apply(x, weight, stride, dilation)
+    if (size > MAX_KERNEL_COLUMNS or dilation > 1) and _is_eager_cpu_training(x):
+        return _DepthwiseFunction.apply(x, weight, stride, dilation)
     return F.conv2d(x, weight, None, stride, dilation * (size // 2), dilation, len(weight))
 
 
@@ -95,33 +97,33 @@ def _pixels(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
-def _product(pixels: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
+def _matmul_pixels(pixels: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
     shape = (len(like), matrix.shape[1], *like.shape[2:])
     result = torch.empty(shape, dtype=like.dtype, memory_format=torch.channels_last)
     torch.mm(pixels, matrix, out=_pixels(result))
     return result
 
 
-class _Pointwise(torch.autograd.Function):
+class _PointwiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(x, weight)
-        return _product(_pixels(x), weight.flatten(1).T, like=x)
+        return _matmul_pixels(_pixels(x), weight.flatten(1).T, like=x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        (x, weight), rows, of_weight = context.saved_tensors, _pixels(gradient), None
+        (x, weight), rows, weight_gradient = context.saved_tensors, _pixels(gradient), None
         if context.needs_input_grad[1]:
             # One long sum with a small result would keep only one thread busy.
             parts = (math.gcd(len(rows), torch.get_num_threads()), -1)
             sums = torch.bmm(rows.unflatten(0, parts).mT, _pixels(x).unflatten(0, parts))
-            of_weight = sums.sum(0).view_as(weight)
-        return _product(rows, weight.flatten(1), like=x), of_weight
+            weight_gradient = sums.sum(0).view_as(weight)
+        return _matmul_pixels(rows, weight.flatten(1), like=x), weight_gradient
 
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
-    if _PRODUCTS_ARE_FASTER and _trains_on_a_cpu(x):
-        return _Pointwise.apply(x, weight)
+    if _PRODUCTS_ARE_FASTER and _is_eager_cpu_training(x):
+        return _PointwiseFunction.apply(x, weight)
     return F.conv2d(x, weight)
 
 

@@ -15,7 +15,7 @@ def dense(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _needs_our_backward(x: Tensor) -> bool:
+def _needs_custom_backward(x: Tensor) -> bool:
     return x.requires_grad and not torch.compiler.is_compiling()  # A compiler picks its own.
 
 
@@ -31,7 +31,9 @@ class _Concatenate(torch.autograd.Function):
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
-    return _Concatenate.apply(*parts) if _needs_our_backward(parts[0]) else torch.cat(parts, dim=1)
+    return (
+        _Concatenate.apply(*parts) if _needs_custom_backward(parts[0]) else torch.cat(parts, dim=1)
+    )
 
 
 def _even_and_odd(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,10 +56,10 @@ class _Interleaved(torch.autograd.Function):
 
 def interleaved(x: Tensor) -> tuple[Tensor, Tensor]:
     """The pixels whose row and column are both even, and those where both are odd."""
-    return _Interleaved.apply(x) if _needs_our_backward(x) else _even_and_odd(x)
+    return _Interleaved.apply(x) if _needs_custom_backward(x) else _even_and_odd(x)
 
 
-def _pooled(x: Tensor, stride: int) -> Tensor:
+def _torch_average_pool(x: Tensor, stride: int) -> Tensor:
     return F.avg_pool2d(x, 3, stride, 1, count_include_pad=False)
 
 
@@ -67,7 +69,7 @@ class _AveragePool(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, stride: int) -> Tensor:
         context.shape, context.stride = x.shape, stride
-        return _pooled(x, stride)
+        return _torch_average_pool(x, stride)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -78,5 +80,5 @@ class _AveragePool(torch.autograd.Function):
 
 def average_pool(x: Tensor, stride: int) -> Tensor:
     """Over 3×3 pixels, not counting the padding."""
-    ours = x.is_cuda and _needs_our_backward(x)
-    return _AveragePool.apply(x, stride) if ours else _pooled(x, stride)
+    custom = x.is_cuda and _needs_custom_backward(x)
+    return _AveragePool.apply(x, stride) if custom else _torch_average_pool(x, stride)

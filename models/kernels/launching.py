@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdarts.models.kernels.compiling import Job
-from hvdarts.models.kernels.tiles import TUNED, Tiles, candidates, outputs_of_tile
+from hvdarts.models.kernels.compiling import CompileJob
+from hvdarts.models.kernels.tiles import TUNED_TILES, TileConfig, candidates, tile_outputs
 
 
 @dataclass(eq=False)
-class Map:
+class FeatureMap:
     pixels: Tensor  # Images × height × width × channels, perhaps a slice of a wider one's channels.
     ready: Any = None  # The event after which it, and its BatchNorm's sums, may be read.
 
     @classmethod
-    def of(cls, x: Tensor) -> "Map":
+    def from_tensor(cls, x: Tensor) -> "FeatureMap":
         return cls(x.detach().permute(0, 2, 3, 1).contiguous())
 
     def tensor(self) -> Tensor:
@@ -40,13 +40,15 @@ class Map:
     def channels(self) -> int:
         return self.pixels.shape[3]
 
-    def new(self, channels: int = 0, stride: int = 1, dtype: torch.dtype | None = None) -> "Map":
+    def new(
+        self, channels: int = 0, stride: int = 1, dtype: torch.dtype | None = None
+    ) -> "FeatureMap":
         sides = (-(-side // stride) for side in self.size)
         shape = (len(self.pixels), *sides, channels or self.channels)
-        return Map(self.pixels.new_empty(shape, dtype=dtype))
+        return FeatureMap(self.pixels.new_empty(shape, dtype=dtype))
 
-    def split(self, count: int) -> list["Map"]:
-        return [Map(part, self.ready) for part in self.pixels.chunk(count, dim=3)]
+    def split(self, count: int) -> list["FeatureMap"]:
+        return [FeatureMap(part, self.ready) for part in self.pixels.chunk(count, dim=3)]
 
     @property
     def pitch(self) -> int:
@@ -61,22 +63,24 @@ class Map:
         return *self.size, self.pitch
 
 
-def _plain(value: Any, maps: list[Map]) -> Any:
+def _triton_argument(value: Any, maps: list[FeatureMap]) -> Any:
     """As Triton takes it. `maps` collects those in it."""
-    if isinstance(value, Map):
+    if isinstance(value, FeatureMap):
         maps.append(value)
         return value.pixels, value.pitch
-    return tuple(_plain(item, maps) for item in value) if isinstance(value, tuple) else value
+    return (
+        tuple(_triton_argument(item, maps) for item in value) if isinstance(value, tuple) else value
+    )
 
 
-def described(value: Any) -> Any:
+def describe_argument(value: Any) -> Any:
     """All that Triton may compile into a kernel of such an argument, as plain values."""
     if isinstance(value, Tensor):
         misaligned = bool(value.storage_offset() * value.itemsize % 16)
         return {"dtype": str(value.dtype), "address": 16 + misaligned}
     if isinstance(value, int) and value != 1:
         return 16 + bool(value % 16)
-    return [described(item) for item in value] if isinstance(value, tuple) else value
+    return [describe_argument(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
@@ -87,10 +91,10 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
         yield value
 
 
-def _with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def _map_tensors(value: Any, transform: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, tuple):
-        return tuple(_with_tensors(item, change) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
+        return tuple(_map_tensors(item, transform) for item in value)
+    return transform(value) if isinstance(value, Tensor) else value
 
 
 def _zeros_like(tensor: Tensor, device: torch.device) -> Tensor:
@@ -101,83 +105,103 @@ def _zeros_like(tensor: Tensor, device: torch.device) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     kernel: Any
     rows: int
     channels: int
     operands: tuple[Any, ...]
     sizes: tuple[int, ...]
-    fixed: dict[str, int]
+    constants: dict[str, int]
 
     @property
-    def kind(self) -> str:
+    def tuning_key(self) -> str:
         """A key for the launches that share their tuned tiles. Their maps may differ in size."""
-        return f"{self.kernel.__name__} {self.fixed} {described(self.operands)}"
+        return f"{self.kernel.__name__} {self.constants} {describe_argument(self.operands)}"
 
     @property
-    def adds_up(self) -> bool:
+    def is_reduction(self) -> bool:
         return "T" in self.kernel.arg_names
 
-    def on(self, device: torch.device) -> "Launch":
+    def with_zero_operands(self, device: torch.device) -> "KernelLaunch":
         """Return this launch with operands of its own: zeros, or only shapes on the meta device."""
-        operands = _with_tensors(self.operands, lambda tensor: _zeros_like(tensor, device))
+        operands = _map_tensors(self.operands, lambda tensor: _zeros_like(tensor, device))
         return self._replace(operands=operands)
 
-    def candidates(self) -> list[Tiles]:
+    def candidates(self) -> list[TileConfig]:
         first = next(_tensors_in(self.operands))
-        return candidates(self.kernel.__name__, self.channels, self.fixed, first.itemsize)
+        return candidates(self.kernel.__name__, self.channels, self.constants, first.itemsize)
 
-    def call(self, tiles: Tiles) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, int]]:
+    def launch_arguments(
+        self, tiles: TileConfig
+    ) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, int]]:
         """The grid, the arguments after the operands, and the named ones."""
-        named = self.fixed | {"BM": tiles.rows, "BC": tiles.channels}
-        across, deep = -(-self.channels // tiles.channels), 1
-        if outputs := self.fixed.get("CO"):
-            named["BO"] = outputs_of_tile(outputs)
-            across, deep = across if self.adds_up else 1, -(-outputs // named["BO"])
-        count = -(-self.rows // tiles.rows)
-        each = min(-(-count * across * deep // tiles.programs), count) if self.adds_up else 1
+        keywords = self.constants | {"BM": tiles.rows, "BC": tiles.channels}
+        channel_blocks, output_blocks = -(-self.channels // tiles.channels), 1
+        if outputs := self.constants.get("CO"):
+            keywords["BO"] = tile_outputs(outputs)
+            channel_blocks, output_blocks = (
+                channel_blocks if self.is_reduction else 1,
+                -(-outputs // keywords["BO"]),
+            )
+        row_tiles = -(-self.rows // tiles.rows)
+        tiles_per_program = (
+            min(-(-row_tiles * channel_blocks * output_blocks // tiles.programs), row_tiles)
+            if self.is_reduction
+            else 1
+        )
         if self.kernel.__name__ == "finish_norm":  # It needs all rows of its channels.
-            each = count
-        sizes = (*self.sizes, self.rows, each) if self.adds_up else (*self.sizes, self.rows)
-        named |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        return (-(-count // each), across, deep), sizes, named
+            tiles_per_program = row_tiles
+        sizes = (
+            (*self.sizes, self.rows, tiles_per_program)
+            if self.is_reduction
+            else (*self.sizes, self.rows)
+        )
+        keywords |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        return (-(-row_tiles // tiles_per_program), channel_blocks, output_blocks), sizes, keywords
 
-    def job(self, tiles: Tiles, deadline: float | None = None) -> Job:
-        _, sizes, named = self.call(tiles)
-        arguments = [*described(self.operands), *sizes]
-        return Job(self.kernel.fn.__module__, self.kernel.__name__, arguments, named, deadline)
+    def to_job(self, tiles: TileConfig, deadline: float | None = None) -> CompileJob:
+        _, sizes, keywords = self.launch_arguments(tiles)
+        arguments = [*describe_argument(self.operands), *sizes]
+        return CompileJob(
+            self.kernel.fn.__module__, self.kernel.__name__, arguments, keywords, deadline
+        )
 
-    def chosen_tiles(self) -> Tiles:
-        return TUNED.get(self.kind) or self.candidates()[0]
+    def chosen_tiles(self) -> TileConfig:
+        return TUNED_TILES.get(self.tuning_key) or self.candidates()[0]
 
     def rows_per_program(self) -> int:
         tiles = self.chosen_tiles()
-        return tiles.rows * (self.call(tiles)[1][-1] if self.adds_up else 1)
+        return tiles.rows * (self.launch_arguments(tiles)[1][-1] if self.is_reduction else 1)
 
-    def run(self, tiles: Tiles | None = None) -> None:
-        grid, sizes, named = self.call(tiles or self.chosen_tiles())
-        self.kernel[grid](*self.operands, *sizes, **named)
+    def run(self, tiles: TileConfig | None = None) -> None:
+        grid, sizes, keywords = self.launch_arguments(tiles or self.chosen_tiles())
+        self.kernel[grid](*self.operands, *sizes, **keywords)
 
 
-class Launcher:
+class KernelLauncher:
     """Within `side_by_side`, launches that do not depend on each other go to different streams.
 
     A CUDA graph keeps them as parallel branches.
     """
 
     def __init__(
-        self, streams: Sequence[Any], record: list[Launch] | None, progress: Callable[[], None]
+        self,
+        streams: Sequence[Any],
+        record: list[KernelLaunch] | None,
+        progress: Callable[[], None],
     ) -> None:
         """With a `record`, no launch runs. Each is added to it, with its operands' shapes only."""
         self.streams, self.record, self.progress = streams, record, progress
-        self._last: dict[Any, Any] = {}  # For each stream in use, the event that ends its work.
+        self._last_events: dict[
+            Any, Any
+        ] = {}  # For each stream in use, the event that ends its work.
         self._held: list[Any] = []
         self._start: Any = None
 
     @contextmanager
-    def side_by_side(self, wanted: bool = True) -> Iterator[None]:
+    def concurrent_streams(self, enabled: bool = True) -> Iterator[None]:
         """All memory comes from the main stream, so none may be freed before the others join it."""
-        if not (wanted and self.streams):
+        if not (enabled and self.streams):
             yield
             return
         main = torch.cuda.current_stream()
@@ -185,38 +209,40 @@ class Launcher:
         try:
             yield
         finally:
-            for event in self._last.values():
+            for event in self._last_events.values():
                 main.wait_event(event)
             for held in self._held:
                 held.ready = None
-            self._start, self._last, self._held = None, {}, []
+            self._start, self._last_events, self._held = None, {}, []
 
     def _stream_after(self, events: list[Any]) -> Any:
         """One that has just made an input, or else the one that has rested longest."""
-        follows = [stream for stream, last in self._last.items() if last in events]
-        unused = [stream for stream in self.streams if stream not in self._last]
-        stream = [*follows, *unused, *self._last][0]
-        own = self._last.pop(stream, None)
-        for event in events + [self._start] * (own is None):
-            if event is not own:
+        producers = [stream for stream, last in self._last_events.items() if last in events]
+        unused = [stream for stream in self.streams if stream not in self._last_events]
+        stream = [*producers, *unused, *self._last_events][0]
+        last_event = self._last_events.pop(stream, None)
+        for event in events + [self._start] * (last_event is None):
+            if event is not last_event:
                 stream.wait_event(event)
         return stream
 
     def __call__(
         self,
         kernel: Any,
-        over: Map,
+        over: FeatureMap,
         operands: tuple[Any, ...],
         sizes: tuple[int, ...],
-        writes: Sequence[Map | None],
-        **fixed: int,
-    ) -> Launch:
+        writes: Sequence[FeatureMap | None],
+        **constants: int,
+    ) -> KernelLaunch:
         """Launch a kernel, or record it. Its programs share out the rows of `over`."""
-        maps: list[Map] = []
-        channels = fixed.get("C") or fixed["CI"]
-        launch = Launch(kernel, over.rows, channels, _plain(operands, maps), sizes, fixed)
+        maps: list[FeatureMap] = []
+        channels = constants.get("C") or constants["CI"]
+        launch = KernelLaunch(
+            kernel, over.rows, channels, _triton_argument(operands, maps), sizes, constants
+        )
         if self.record is not None:
-            self.record.append(launch.on(torch.device("meta")))
+            self.record.append(launch.with_zero_operands(torch.device("meta")))
         elif self._start is None:
             launch.run()
         else:
@@ -224,11 +250,13 @@ class Launcher:
         self.progress()
         return launch
 
-    def _run_on_a_side_stream(self, launch: Launch, maps: list[Map], writes: list[Map]) -> None:
+    def _run_on_a_side_stream(
+        self, launch: KernelLaunch, maps: list[FeatureMap], writes: list[FeatureMap]
+    ) -> None:
         stream = self._stream_after(list(dict.fromkeys(m.ready for m in maps if m.ready)))
         with torch.cuda.stream(stream):
             launch.run()
-        self._last[stream] = stream.record_event()
+        self._last_events[stream] = stream.record_event()
         for written in writes:
-            written.ready = self._last[stream]
+            written.ready = self._last_events[stream]
         self._held += maps + writes

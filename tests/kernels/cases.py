@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.wiring import Cells, Wiring
 from hvdarts.models.kernels import device
-from hvdarts.models.kernels.compiling import Job
+from hvdarts.models.kernels.compiling import CompileJob
 from hvdarts.models.kernels.fused import FusedNetwork
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.machine import exact_fp32
@@ -45,9 +45,9 @@ def network_of(spec, seed=0):
 def launches_of(spec, dtype=torch.bfloat16, drop_path=True):
     network, found = network_of(spec), []
     images = torch.randn(2, 3, spec.image_size, spec.image_size, device=DEVICE)
-    keep = images.new_ones(network.edges, 2) if drop_path else None
+    keep_mask = images.new_ones(network.edges, 2) if drop_path else None
     with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
-        logits, _ = FusedNetwork(network)(images, keep, found)
+        logits, _ = FusedNetwork(network)(images, keep_mask, found)
     logits.sum().backward()
     return found
 
@@ -55,20 +55,20 @@ def launches_of(spec, dtype=torch.bfloat16, drop_path=True):
 def colour_job():
     pointers = [{"dtype": name, "address": 16} for name in ["uint8"] + ["float32"] * 4]
     named = {"COLUMNS": 22, "BM": 2048, "num_warps": 16}
-    return Job(f"{device.__name__}.colour", "jitter", [*pointers, 100], named)
+    return CompileJob(f"{device.__name__}.colour", "jitter", [*pointers, 100], named)
 
 
-def results(network, forward, images, keep):
+def results(network, forward, images, keep_mask):
     torch.manual_seed(1)
     with exact_fp32():
-        outputs = torch.cat([x for x in forward(images, keep) if x is not None])
+        outputs = torch.cat([x for x in forward(images, keep_mask) if x is not None])
         statistics = {name: buffer.clone() for name, buffer in network.named_buffers()}
         trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
         found = torch.autograd.grad(outputs.sin().sum(), trained.values(), materialize_grads=True)
     return {"logits": outputs.detach(), **statistics, **dict(zip(trained, found, strict=True))}
 
 
-def meets_a_kink(reference, images, keep):
+def meets_a_kink(reference, images, keep_mask):
     """Whether a ReLU's input is so near 0 that fp32's rounding decides its gradient."""
     near = []
 
@@ -80,7 +80,7 @@ def meets_a_kink(reference, images, keep):
 
     network, images = copy.deepcopy(reference), images.double()
     with WatchRelus():
-        network(images, keep)
+        network(images, keep_mask)
     return any(near)
 
 
@@ -89,13 +89,13 @@ def assert_like_float64(network, fused, images=None, drop_path=True, tolerance=2
     drawn = images is None
     if drawn:
         images = torch.randn(3, side, side + 1, 3, device=DEVICE).permute(0, 3, 1, 2)
-    keep = (torch.rand(network.edges, len(images), device=DEVICE) > 0.2) / 0.8
-    keep, reference.recompute = keep if drop_path else None, False
-    while drawn and meets_a_kink(reference, images, keep):
+    keep_mask = (torch.rand(network.edges, len(images), device=DEVICE) > 0.2) / 0.8
+    keep_mask, reference.recompute = keep_mask if drop_path else None, False
+    while drawn and meets_a_kink(reference, images, keep_mask):
         images = torch.randn_like(images)
-    plain = results(copied := copy.deepcopy(reference).float(), copied, images, keep)
-    expected = results(reference, reference, images.double(), keep)
-    found = results(network, fused, images, keep)
+    plain = results(copied := copy.deepcopy(reference).float(), copied, images, keep_mask)
+    expected = results(reference, reference, images.double(), keep_mask)
+    found = results(network, fused, images, keep_mask)
     usual = torch.stack([value.double().norm() for value in expected.values()]).median()
     for name, value in expected.items():
         error, torchs = ((x[name] - value).double().norm() for x in (found, plain))

@@ -27,12 +27,12 @@ def quick_interpreter(monkeypatch):
 def no_trace_of_earlier_trials(quick_interpreter, monkeypatch):
     from triton import knobs
 
-    from hvdarts.models.kernels.tiles import TUNED
+    from hvdarts.models.kernels.tiles import TUNED_TILES
 
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     yield
     del knobs.cache.dir
-    TUNED.clear()
+    TUNED_TILES.clear()
 
 
 @pytest.fixture(scope="session")

@@ -18,9 +18,9 @@ from hvdarts.loaders.batches.augment import Augmenter, draw_plans
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.kernels import edges, launching
-from hvdarts.models.kernels.device.maps import as_float32
+from hvdarts.models.kernels.device.feature_maps import as_float32
 from hvdarts.models.kernels.fused import FusedNetwork
-from hvdarts.models.kernels.tiles import Tiles
+from hvdarts.models.kernels.tiles import TileConfig
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.ops.user_file import read_operations
 from hvdarts.models.spec import NetworkSpec
@@ -78,11 +78,13 @@ def test_many_programs_with_several_tiles_each_and_wide_outputs(monkeypatch, wid
     """As on a GPU, where no tile holds a whole map. A width of 9 doubles to more than a tile."""
 
     def candidates(kernel, *_):
-        return [Tiles(2 if kernel == "finish_norm" else 32, 16, programs=8 if width == 9 else 2)]
+        return [
+            TileConfig(2 if kernel == "finish_norm" else 32, 16, programs=8 if width == 9 else 2)
+        ]
 
     monkeypatch.setattr(launching, "candidates", candidates)
-    monkeypatch.setattr(launching, "outputs_of_tile", lambda outputs: 16)
-    monkeypatch.setattr(edges, "WIDEST_IN_ONE_LAUNCH", 16)
+    monkeypatch.setattr(launching, "tile_outputs", lambda outputs: 16)
+    monkeypatch.setattr(edges, "MAX_FUSED_NORM_WIDTH", 16)
     network = network_of(spec_of(ONE_OF_EACH, layers=1, init_channels=width, image_size=size))
     assert_like_float64(network, FusedNetwork(network))
 
@@ -193,7 +195,7 @@ class MainStream:
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real streams")
 def test_side_streams_wait_for_all_that_they_read(monkeypatch):
-    run, new, used = launching.Launch.run, launching.Map.new, set()
+    run, new, used = launching.KernelLaunch.run, launching.FeatureMap.new, set()
 
     def queued(launch):
         used.add(Stream.current)
@@ -204,8 +206,8 @@ def test_side_streams_wait_for_all_that_they_read(monkeypatch):
         made.pixels.fill_(100)
         return made
 
-    monkeypatch.setattr(launching.Launch, "run", queued)
-    monkeypatch.setattr(launching.Map, "new", poisoned)
+    monkeypatch.setattr(launching.KernelLaunch, "run", queued)
+    monkeypatch.setattr(launching.FeatureMap, "new", poisoned)
     monkeypatch.setattr(torch.cuda, "current_stream", MainStream)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: stream)
     first = (("dil_conv_3x3", 0), ("avg_pool_3x3", 1)), (("dil_conv_3x3", 2), ("skip_connect", 0))

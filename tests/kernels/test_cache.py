@@ -11,12 +11,14 @@ import pytest
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
 from hvdarts.models.kernels.compiling import compile_all, subprocess_environment
-from hvdarts.models.kernels.tiles import Tiles
-from hvdarts.training.fusing.cache import KernelCache, Success
+from hvdarts.models.kernels.tiles import TileConfig
+from hvdarts.training.fusing.cache import KernelCache, TrialRecord
 from hvdarts.training.fusing.local_triton import LocalTriton
 from tests.kernels.cases import colour_job
 
-SUCCESS = Success({"kind": Tiles(64, 32)}, {"ENTRY/kernel.cubin": b"code" * 50}, (0.01, 0.02))
+SUCCESS = TrialRecord(
+    {"kind": TileConfig(64, 32)}, {"ENTRY/kernel.cubin": b"code" * 50}, (0.01, 0.02)
+)
 NAME = f".hvdarts-kernels-{os.getuid()}"
 
 
@@ -24,7 +26,7 @@ def test_a_kernel_from_the_cache_is_not_compiled_again_on_another_node(monkeypat
     monkeypatch.setenv("TRITON_CACHE_DIR", "shared")
     first = LocalTriton()
     assert compile_all([colour_job()], 90, 1) == [None] and not Path("shared").exists()
-    KernelCache(Path("run")).save("key", Success({}, first.files()))
+    KernelCache(Path("run")).save("key", TrialRecord({}, first.files()))
     first.remove()
     second = LocalTriton()
     second.add(KernelCache(Path("run")).load("key").files)
@@ -54,7 +56,7 @@ def test_a_damaged_record_never_gives_other_code():
             path.write_bytes(damaged)
             found = cache.load("key")
             # A file that is missing is compiled again.
-            assert found in (None, SUCCESS, Success(SUCCESS.tiles, {}, SUCCESS.seconds))
+            assert found in (None, SUCCESS, TrialRecord(SUCCESS.tiles, {}, SUCCESS.seconds))
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch):

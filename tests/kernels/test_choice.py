@@ -19,7 +19,7 @@ from hvdarts.training import cuda_graphs
 from hvdarts.training.fusing import child, choice, ranks, trial, tuning
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import Choice, Gpu, choose_kernels
-from hvdarts.training.fusing.trial import Trial, Work
+from hvdarts.training.fusing.trial import KernelTrial, Work
 from tests.kernels.cases import DEVICE, spec_of
 from tests.support import TINY, checkpoint, refusal, rows, train_here
 
@@ -36,14 +36,14 @@ interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="it is for th
 
 def plant(monkeypatch, kernel, operand, height=None):
     """That kernel's result comes out a quarter too large."""
-    run = launching.Launch.run
+    run = launching.KernelLaunch.run
 
     def wrong(launch, tiles=None):
         run(launch, tiles)
         if launch.kernel.__name__ == kernel and height in (None, launch.operands[0][0].shape[1]):
             launch.operands[operand][0].mul_(1.25)
 
-    monkeypatch.setattr(launching.Launch, "run", wrong)
+    monkeypatch.setattr(launching.KernelLaunch, "run", wrong)
 
 
 @pytest.fixture
@@ -51,24 +51,26 @@ def as_on_a_gpu(monkeypatch):
     """`auto` makes its trial in this process, on this GPU, and measures these times."""
     machine = SimpleNamespace(gpu=Gpu("A100", 80), fused=0.010, plain=0.025, trials=0)
 
-    class NoChild(child.InProcess):
+    class NoChild(child.InProcessRunner):
         def launch(self):
             machine.trials += 1
 
     monkeypatch.setattr(choice, "gpu_of", lambda device: machine.gpu)
-    monkeypatch.setattr(ranks, "ChildProcess", lambda work, on, _: NoChild(work, on, lambda: None))
-    monkeypatch.setattr(Trial, "time", lambda trial: (machine.fused, machine.plain))
+    monkeypatch.setattr(
+        ranks, "ChildProcessRunner", lambda workload, on, _: NoChild(workload, on, lambda: None)
+    )
+    monkeypatch.setattr(KernelTrial, "time", lambda trial: (machine.fused, machine.plain))
     return machine
 
 
 @pytest.fixture
 def passing(monkeypatch):
     """The kernels pass their check without being run."""
-    monkeypatch.setattr(Trial, "check", lambda trial, tiles: None)
+    monkeypatch.setattr(KernelTrial, "check", lambda trial, tiles: None)
 
 
-def choose(asked="auto", work=WORK, **named):
-    return choose_kernels(asked, work, World(), DEVICE, **named)
+def choose(asked="auto", workload=WORK, **named):
+    return choose_kernels(asked, workload, World(), DEVICE, **named)
 
 
 def test_auto_takes_the_faster_path(as_on_a_gpu, passing):
@@ -154,24 +156,24 @@ def test_a_planted_wrong_kernel_is_caught(as_on_a_gpu, monkeypatch, kernel, oper
 @pytest.mark.slow
 def test_a_kernel_that_is_wrong_only_at_an_early_image_size_is_caught(as_on_a_gpu, monkeypatch):
     plant(monkeypatch, "pool_forward", 1, height=12)
-    assert "off torch's" in choose(work=replace(WORK, smaller_sizes=(12,))).warnings[0]
+    assert "off torch's" in choose(workload=replace(WORK, smaller_sizes=(12,))).warnings[0]
 
 
 def test_right_kernels_pass_their_check_after_tuning(as_on_a_gpu, monkeypatch):
     """Tuning records a pass without running it, so the auxiliary head reads unwritten memory."""
     monkeypatch.setattr(trial, "INTERPRETED", False)
-    monkeypatch.setattr(tuning.Tuner, "tune", lambda *_: {})
-    new_map = launching.Map.new
+    monkeypatch.setattr(tuning.TileTuner, "tune", lambda *_: {})
+    new_map = launching.FeatureMap.new
 
     def dirty(*arguments, **named):
         found = new_map(*arguments, **named)
         found.pixels.fill_(torch.nan if found.pixels.is_floating_point() else 0)
         return found
 
-    monkeypatch.setattr(launching.Map, "new", dirty)
+    monkeypatch.setattr(launching.FeatureMap, "new", dirty)
     cell = (((("skip_connect", 0), ("max_pool_3x3", 1)),), (2,))
     spec = spec_of(cell, layers=3, init_channels=4, image_size=16, auxiliary=True)
-    found = choose(work=Work(spec=spec, batch=4, precision="fp32"))
+    found = choose(workload=Work(spec=spec, batch=4, precision="fp32"))
     assert (found.kernels, found.warnings) == ("fused", ())
 
 
@@ -179,7 +181,7 @@ def test_a_trial_that_is_not_timed_still_replays_a_cuda_graph(as_on_a_gpu, monke
     def fault():
         raise RuntimeError("an illegal memory access in a replay")
 
-    monkeypatch.setattr(launching.Launch, "run", lambda launch: None)
+    monkeypatch.setattr(launching.KernelLaunch, "run", lambda launch: None)
     monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "capture", lambda *_: (SimpleNamespace(replay=fault), None))
     assert "in a replay" in choose(before=Choice("fused", "A100")).warnings[0]
@@ -192,7 +194,7 @@ def test_a_rank_compiles_on_its_share_of_the_cores(
     asked = []
     monkeypatch.setattr(ranks, "usable_cores", lambda: cores)
     monkeypatch.setattr(ranks, "ranks_sharing_cores", lambda world: sharing)
-    monkeypatch.setattr(Trial, "tune", lambda *arguments: asked.append(arguments[-1]) or {})
+    monkeypatch.setattr(KernelTrial, "tune", lambda *arguments: asked.append(arguments[-1]) or {})
     assert choose().kernels == "fused" and asked == [compilers]
 
 
@@ -202,9 +204,11 @@ def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(
     def busy(device):
         raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
 
-    real = Trial.open_device
+    real = KernelTrial.open_device
     monkeypatch.setattr(torch.cuda, "set_device", busy)
-    monkeypatch.setattr(Trial, "open_device", lambda _: real(Trial(WORK, torch.device("cuda"), 0)))
+    monkeypatch.setattr(
+        KernelTrial, "open_device", lambda _: real(KernelTrial(WORK, torch.device("cuda"), 0))
+    )
     (warning,) = choose().warnings
     assert "busy or unavailable" in warning and "exclusive mode, --kernels fused" in warning
     assert choose("fused").kernels == "fused"
@@ -216,7 +220,7 @@ def test_fused_does_not_move_its_trial_into_the_job_when_the_child_cannot_start(
     def crash(trial):
         raise ImportError("no torch in the child")
 
-    monkeypatch.setattr(Trial, "open_device", crash)
+    monkeypatch.setattr(KernelTrial, "open_device", crash)
     with pytest.raises(SharedError, match="no torch in the child"):
         choose("fused")
 

@@ -27,8 +27,8 @@ def as_for_a_gpu(no_trace_of_earlier_trials, monkeypatch, tmp_path):
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles(capability):
     launches = launches_of(spec_of(CELL, layers=2, init_channels=8, variant="pool_bn"))
-    kinds = {(x.kernel.__name__, x.fixed.get("K"), x.fixed.get("S")): x for x in launches}
-    jobs = [*(launch.job(launch.candidates()[0]) for launch in kinds.values()), colour_job()]
+    kinds = {(x.kernel.__name__, x.constants.get("K"), x.constants.get("S")): x for x in launches}
+    jobs = [*(launch.to_job(launch.candidates()[0]) for launch in kinds.values()), colour_job()]
     assert compile_all(jobs, capability, 1) == [None] * len(jobs)
     written = sum(f.read_text().count("\n@kernel\n") for f in Path(device.__path__[0]).glob("*.py"))
     cubins = list(Path("cache").glob("*/*.cubin"))
@@ -45,8 +45,8 @@ def test_every_kernel_compiles(capability):
 def test_every_operation_compiles_at_odd_and_large_widths(capability, dtype, width):
     cells = with_every_operation().cells.normal
     spec = spec_of((cells.nodes, tuple(range(2, 11))), init_channels=width, variant="pool_bn")
-    kinds = {launch.kind: launch for launch in launches_of(spec, dtype)}
-    jobs = [launch.job(launch.candidates()[0]) for launch in kinds.values()]
+    kinds = {launch.tuning_key: launch for launch in launches_of(spec, dtype)}
+    jobs = [launch.to_job(launch.candidates()[0]) for launch in kinds.values()]
     assert compile_all(jobs, capability, 2) == [None] * len(jobs)
 
 
@@ -55,8 +55,8 @@ def test_every_operation_compiles_at_odd_and_large_widths(capability, dtype, wid
 def test_every_operation_compiles_on_the_oldest_triton(oldest_triton, drop_path, variant):
     cells = with_every_operation().cells.normal
     spec = spec_of((cells.nodes, tuple(range(2, 11))), init_channels=36, variant=variant)
-    kinds = {launch.kind: launch for launch in launches_of(spec, drop_path=drop_path)}
-    jobs = [*(launch.job(launch.candidates()[0]) for launch in kinds.values()), colour_job()]
+    kinds = {launch.tuning_key: launch for launch in launches_of(spec, drop_path=drop_path)}
+    jobs = [*(launch.to_job(launch.candidates()[0]) for launch in kinds.values()), colour_job()]
     assert compile_all(jobs, 90, 2) == [None] * len(jobs)
     metadata = next(Path("cache").glob("*/jitter.json"))
     assert json.loads(metadata.read_text())["triton_version"] == oldest_triton
@@ -65,7 +65,7 @@ def test_every_operation_compiles_on_the_oldest_triton(oldest_triton, drop_path,
 def test_a_kernel_that_cannot_be_compiled_gives_its_cause():
     late, broken = (
         colour_job()._replace(deadline=0),
-        colour_job()._replace(named={"COLUMNS": 22, "BM": 3}),
+        colour_job()._replace(keywords={"COLUMNS": 22, "BM": 3}),
     )
     first, second = compile_all([late, broken], 90, 1)
     assert "no time" in first and "power of 2" in second

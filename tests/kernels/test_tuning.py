@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from hvdarts.models.kernels import tiles
 from hvdarts.training.fusing import trial, tuning
-from hvdarts.training.fusing.trial import Trial, Work
+from hvdarts.training.fusing.trial import KernelTrial, Work
 from tests.kernels.cases import launches_of, spec_of
 
 CPU = torch.device("cpu")
@@ -25,42 +25,42 @@ def compiled(monkeypatch):
     jobs = []
     for module in (tiles, trial):
         monkeypatch.setattr(module, "INTERPRETED", False)
-    monkeypatch.setattr(tuning, "capability_of", lambda device: 90)
+    monkeypatch.setattr(tuning, "compute_capability", lambda device: 90)
     monkeypatch.setattr(tuning, "compile_all", lambda new, *_: [jobs.append(job) for job in new])
-    monkeypatch.setattr(tuning, "seconds_of", lambda _, t: t.rows + abs(t.programs - 256))
+    monkeypatch.setattr(tuning, "time_launch", lambda _, t: t.rows + abs(t.programs - 256))
     return jobs
 
 
 def tune(launches, share=0, shares=1):
-    return tuning.Tuner(CPU, 1, lambda: None).tune(launches, share, shares)
+    return tuning.TileTuner(CPU, 1, lambda: None).tune(launches, share, shares)
 
 
 def test_ranks_share_the_kinds_and_compile_the_best_tiles_for_every_image_size(compiled):
     launches = launches_of(SPEC) + launches_of(replace(SPEC, image_size=12))
     first, second = (tune(launches, rank, 2) for rank in (0, 1))
-    assert sorted([*first, *second]) == sorted({launch.kind for launch in launches})
+    assert sorted([*first, *second]) == sorted({launch.tuning_key for launch in launches})
     assert abs(len(first) - len(second)) <= 1
-    code = [(job.kernel, job.arguments[:-2], job.named) for job in compiled]
+    code = [(job.kernel, job.arguments[:-2], job.keywords) for job in compiled]
     for launch in launches:
-        best = (first | second)[launch.kind]
+        best = (first | second)[launch.tuning_key]
         assert best.rows == min(option.rows for option in launch.candidates())
-        assert best.programs == 256 or not launch.adds_up
-        job = launch.job(best)
-        assert (job.kernel, job.arguments[:-2], job.named) in code
+        assert best.programs == 256 or not launch.is_reduction
+        job = launch.to_job(best)
+        assert (job.kernel, job.arguments[:-2], job.keywords) in code
 
 
 def test_a_small_gpu_gets_tiles_that_there_was_no_time_to_compile(monkeypatch):
     launch = next(x for x in launches_of(SPEC) if x.kernel.__name__ == "pointwise_backward")
     smallest = launch.candidates()[-1]
 
-    def seconds_of(launch, tried):
+    def time_launch(launch, tried):
         if tried[:4] != smallest[:4]:
             raise OutOfResources(2, 1, "shared memory")
         return 1
 
-    monkeypatch.setattr(tuning, "seconds_of", seconds_of)
+    monkeypatch.setattr(tuning, "time_launch", time_launch)
     monkeypatch.setattr(tuning, "compile_all", lambda jobs, *_: [j.deadline for j in jobs])
-    assert tune([launch])[launch.kind][:4] == smallest[:4] != launch.candidates()[0][:4]
+    assert tune([launch])[launch.tuning_key][:4] == smallest[:4] != launch.candidates()[0][:4]
 
 
 def peak_bytes(action):
@@ -73,9 +73,13 @@ def peak_bytes(action):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_tuning_needs_no_more_memory_than_a_step(monkeypatch, recompute):
-    monkeypatch.setattr(tuning.Launch, "run", lambda launch: None)  # A kernel allocates nothing.
+    monkeypatch.setattr(
+        tuning.KernelLaunch, "run", lambda launch: None
+    )  # A kernel allocates nothing.
     spec = replace(SPEC, layers=5, image_size=32)
-    own = Trial(Work(spec=spec, batch=16, precision="bf16", recompute=recompute), CPU, lambda: None)
-    own._pass(own._fused, own._images(32))  # Builds the network.
-    step = peak_bytes(lambda: own._pass(own._fused, own._images(32)))
+    own = KernelTrial(
+        Work(spec=spec, batch=16, precision="bf16", recompute=recompute), CPU, lambda: None
+    )
+    own._run_pass(own._fused, own._images(32))  # Builds the network.
+    step = peak_bytes(lambda: own._run_pass(own._fused, own._images(32)))
     assert peak_bytes(lambda: own.tune(0, 1, 1)) <= step

@@ -17,24 +17,24 @@ from torch import Tensor, nn
 
 from hvdarts.loaders.batches.augment import Augmenter, draw_plans
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.models.kernels.fused import FusedNetwork, aligned
+from hvdarts.models.kernels.fused import FusedNetwork, align_keep_mask
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import DTYPES, autocast
 
 TOLERANCE, NOISE_FACTOR = 0.01, 2  # A share of a result's norm; and times torch's own error.
-Results = dict[str, Tensor]
+PassResults = dict[str, Tensor]
 
 
-def drop_path_like(edges: int, images: Tensor, wanted: bool) -> Tensor | None:
-    return (torch.rand(edges, len(images), device=images.device) > 0.2) / 0.8 if wanted else None
+def random_keep_mask(edges: int, images: Tensor, enabled: bool) -> Tensor | None:
+    return (torch.rand(edges, len(images), device=images.device) > 0.2) / 0.8 if enabled else None
 
 
-def _results(
+def _pass_results(
     module: nn.Module,
     forward: Callable[..., Any],
     inputs: Sequence[Tensor],
     precision: AbstractContextManager[Any],
-) -> Results:
+) -> PassResults:
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     leaves = {f"input {i}": x for i, x in enumerate(inputs) if x.requires_grad}
     leaves |= dict(module.named_parameters())
@@ -43,17 +43,21 @@ def _results(
         outputs = forward(*inputs)
     output = torch.cat([x.flatten() for x in outputs if x is not None])
     changes = [(b - before[name]).flatten() for name, b in module.named_buffers() if b.ndim]
-    draws = torch.Generator(output.device).manual_seed(0)
-    upstream = torch.randn(output.shape, generator=draws, device=output.device)
+    generator = torch.Generator(output.device).manual_seed(0)
+    upstream = torch.randn(output.shape, generator=generator, device=output.device)
     upstream = (upstream / output.numel() ** 0.25).to(output.dtype)  # So fp16 holds all gradients.
-    found = torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True)
+    gradients = torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True)
     for name, buffer in module.named_buffers():
         buffer.copy_(before[name])
     results = {"output": output.detach(), "BatchNorm's update": torch.cat(changes)}
-    return results | {f"the gradient of {name}": g for name, g in zip(leaves, found, strict=True)}
+    return results | {
+        f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)
+    }
 
 
-def _misfit(fused: Results, plain: Results, exact: Results, numbers: int) -> str | None:
+def _mismatch(
+    fused: PassResults, plain: PassResults, exact: PassResults, min_elements: int
+) -> str | None:
     """`numbers` is the size of the smallest map, in which one moved kink weighs the most."""
     norms = [
         torch.stack([x.norm(), (plain[name] - x).norm(), (fused[name] - x).norm()])
@@ -61,21 +65,21 @@ def _misfit(fused: Results, plain: Results, exact: Results, numbers: int) -> str
     ]
     sizes, noises, errors = torch.stack(norms).double().cpu().T
     noises = noises.nan_to_num(0, 0)
-    usual = (noises / sizes).nan_to_num(0, 0).median()  # A small tensor's own may be lucky.
-    allowed = (TOLERANCE + 3 / math.sqrt(numbers)) * sizes
-    allowed += NOISE_FACTOR * noises.maximum(usual * sizes) + 1e-4 * sizes.median()
-    for name, size, error, most in zip(exact, sizes, errors, allowed, strict=True):
-        if not error <= most:
+    median_noise = (noises / sizes).nan_to_num(0, 0).median()  # A small tensor's own may be lucky.
+    allowed = (TOLERANCE + 3 / math.sqrt(min_elements)) * sizes
+    allowed += NOISE_FACTOR * noises.maximum(median_noise * sizes) + 1e-4 * sizes.median()
+    for name, size, error, limit in zip(exact, sizes, errors, allowed, strict=True):
+        if not error <= limit:
             return f"{name} is {error / size:.0%} off torch's"
     return None
 
 
-def _with_one_gradient(results: Results) -> Results:
+def _merge_gradients(results: PassResults) -> PassResults:
     gradients = [results.pop(name).flatten() for name in list(results)[2:]]
     return results | {"the gradient": torch.cat(gradients)}
 
 
-def _cell_misfit(
+def _cell_mismatch(
     fused: FusedNetwork, index: int, like: Sequence[Tensor], precision: str, drop_path: bool
 ) -> str | None:
     device, cell = fused.arena.constants.device, fused.cells[index]
@@ -87,60 +91,64 @@ def _cell_misfit(
         ).normal_()
         for x in like
     ]
-    keep = drop_path_like(len(cell.edges), inputs[0], drop_path)
-    in_torch, modules = partial(cell.reference, keep=keep), cell.modules
+    keep_mask = random_keep_mask(len(cell.edges), inputs[0], drop_path)
+    run_reference, modules = partial(cell.reference, keep_mask=keep_mask), cell.modules
 
-    def on_kernels(older: Tensor, newer: Tensor) -> tuple[Tensor, ...]:
-        with fused.one_pass(older) as run:
-            factors = None if keep is None else aligned(keep)
-            return cell(run, older, newer, factors, fused.network.recompute)
+    def run_fused(older: Tensor, newer: Tensor) -> tuple[Tensor, ...]:
+        with fused.begin_pass(older) as fused_pass:
+            factors = None if keep_mask is None else align_keep_mask(keep_mask)
+            return cell(fused_pass, older, newer, factors, fused.network.recompute)
 
     with exact_fp32():
-        whole = [x.detach().float().requires_grad_() for x in inputs]
-        exact = _results(modules, in_torch, whole, autocast(device, "fp32"))
+        float_inputs = [x.detach().float().requires_grad_() for x in inputs]
+        exact = _pass_results(modules, run_reference, float_inputs, autocast(device, "fp32"))
     inputs = [x.requires_grad_() for x in inputs]
-    plain = _results(modules, in_torch, inputs, autocast(device, precision))
-    found = _results(modules, on_kernels, inputs, autocast(device, precision))
-    return _misfit(found, plain, exact, exact["output"].numel() // cell.output_states)
+    plain = _pass_results(modules, run_reference, inputs, autocast(device, precision))
+    actual = _pass_results(modules, run_fused, inputs, autocast(device, precision))
+    return _mismatch(actual, plain, exact, exact["output"].numel() // cell.output_states)
 
 
-def network_misfit(
+def network_mismatch(
     fused: FusedNetwork, images: Tensor, precision: str, drop_path: bool
 ) -> str | None:
-    network, device, met = fused.network, images.device, dict[int, list[Tensor]]()
-    keep = drop_path_like(network.edges, images, drop_path)
+    network, device, cell_inputs = fused.network, images.device, dict[int, list[Tensor]]()
+    keep_mask = random_keep_mask(network.edges, images, drop_path)
 
-    def note(index: int, cell: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        met[index] = [torch.empty_like(x, device="meta") for x in inputs[:2]]
+    def record_inputs(index: int, cell: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        cell_inputs[index] = [torch.empty_like(x, device="meta") for x in inputs[:2]]
 
-    def whole(forward: Callable[..., Any], precision: str) -> Results:
-        results = _results(
-            network, lambda x: forward(x, keep), [images], autocast(device, precision)
+    def run_network(forward: Callable[..., Any], precision: str) -> PassResults:
+        results = _pass_results(
+            network, lambda x: forward(x, keep_mask), [images], autocast(device, precision)
         )
-        return _with_one_gradient(results)
+        return _merge_gradients(results)
 
-    found = whole(fused, precision)
-    hooks = [c.register_forward_pre_hook(partial(note, i)) for i, c in enumerate(network.cells)]
-    asked, network.recompute = (
+    actual = run_network(fused, precision)
+    hooks = [
+        c.register_forward_pre_hook(partial(record_inputs, i)) for i, c in enumerate(network.cells)
+    ]
+    checkpointing, network.recompute = (
         network.recompute,
         True,
     )  # A job that barely fits has no room for fp32.
-    plain = whole(network, precision)
+    plain = run_network(network, precision)
     with exact_fp32():
-        exact = whole(network, "fp32")
-    network.recompute = asked
+        exact = run_network(network, "fp32")
+    network.recompute = checkpointing
     for hook in hooks:
         hook.remove()
-    kinds = {(repr(fused.cells[i].modules), repr(like)): i for i, like in reversed(met.items())}
-    for index in sorted(kinds.values()):
-        if misfit := _cell_misfit(fused, index, met[index], precision, drop_path):
-            return f"in cell {index}, {misfit}"
-    smallest = min(like[1].numel() for like in met.values()) // 8
-    misfit = _misfit(found, plain, exact, max(smallest, 1))
-    return misfit and f"in a whole pass, {misfit}"
+    distinct_cells = {
+        (repr(fused.cells[i].modules), repr(like)): i for i, like in reversed(cell_inputs.items())
+    }
+    for index in sorted(distinct_cells.values()):
+        if mismatch := _cell_mismatch(fused, index, cell_inputs[index], precision, drop_path):
+            return f"in cell {index}, {mismatch}"
+    smallest = min(like[1].numel() for like in cell_inputs.values()) // 8
+    mismatch = _mismatch(actual, plain, exact, max(smallest, 1))
+    return mismatch and f"in a whole pass, {mismatch}"
 
 
-def colour_misfit(size: int, device: torch.device) -> str | None:
+def colour_mismatch(size: int, device: torch.device) -> str | None:
     settings = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2))
     images = torch.randint(256, (8, size, size, 3), dtype=torch.uint8, device=device)
     plans = draw_plans(settings, 0, np.arange(len(images)), size)

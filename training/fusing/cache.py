@@ -18,25 +18,25 @@ from pathlib import Path
 import torch
 
 from hvdarts import models
-from hvdarts.models.kernels.tiles import INTERPRETED, Tiles
-from hvdarts.training.fusing.local_triton import Files
+from hvdarts.models.kernels.tiles import INTERPRETED, TileConfig
+from hvdarts.training.fusing.local_triton import CacheFiles
 from hvdarts.training.fusing.trial import Work
 from hvdarts.utils.files import replacing
 
-_RECORD = "record.json"
+_RECORD_NAME = "record.json"
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 
 @dataclass(frozen=True)
-class Success:
+class TrialRecord:
     """What a successful trial leaves."""
 
-    tiles: dict[str, Tiles]
-    files: Files
+    tiles: dict[str, TileConfig]
+    files: CacheFiles
     seconds: tuple[float, float] | None = None  # Of a fused pass and of torch's, if timed.
 
 
-def trial_key(work: Work, gpu: str) -> str:
+def trial_key(workload: Work, gpu: str) -> str:
     """Hash everything that a trial's outcome depends on."""
     import triton
 
@@ -45,14 +45,14 @@ def trial_key(work: Work, gpu: str) -> str:
     driver = _DRIVER_VERSION.read_bytes() if _DRIVER_VERSION.exists() else None
     software = (torch.__version__, triton.__version__, INTERPRETED, driver, sources)
     system = (sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver())
-    settings = work.to_dict() | {"operations": None}  # The spec has that file's hash.
+    settings = workload.to_dict() | {"operations": None}  # The spec has that file's hash.
     return hashlib.sha256(repr((gpu, software, system, settings)).encode()).hexdigest()[:24]
 
 
 def _is_private(folder: Path) -> bool:
     """The cache holds code that will be run, so nobody else may be able to write to it."""
-    found = folder.lstat()
-    return found.st_uid == os.getuid() and not found.st_mode & 0o022
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 class KernelCache:
@@ -63,30 +63,30 @@ class KernelCache:
     """
 
     def __init__(self, run_folder: Path | None) -> None:
-        self._named = os.environ.get("TRITON_CACHE_DIR")
-        self._folders = [Path(self._named)] if self._named else []
-        if run_folder and not self._named:
+        self._configured_folder = os.environ.get("TRITON_CACHE_DIR")
+        self._folders = [Path(self._configured_folder)] if self._configured_folder else []
+        if run_folder and not self._configured_folder:
             run_folder = run_folder.resolve()
-            places = [run_folder] if run_folder.is_mount() else [run_folder.parent, run_folder]
-            self._folders = [place / f".hvdarts-kernels-{os.getuid()}" for place in places]
+            parents = [run_folder] if run_folder.is_mount() else [run_folder.parent, run_folder]
+            self._folders = [parent / f".hvdarts-kernels-{os.getuid()}" for parent in parents]
 
-    def load(self, key: str) -> Success | None:
+    def load(self, key: str) -> TrialRecord | None:
         damaged = (OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError)
         for folder in self._folders:
             with suppress(zipfile.BadZipFile, zlib.error, *damaged):
-                if self._named or _is_private(folder):
+                if self._configured_folder or _is_private(folder):
                     return _read(folder / f"trial-{key}.zip")
         return None
 
-    def save(self, key: str, success: Success) -> str | None:
+    def save(self, key: str, record: TrialRecord) -> str | None:
         """Write a result to the first folder that takes it. Return a warning if none does."""
         warning = None
         for folder in self._folders:
             cause: object = "other users can write there"
             try:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-                if self._named or _is_private(folder):
-                    _write(folder / f"trial-{key}.zip", success)
+                if self._configured_folder or _is_private(folder):
+                    _write(folder / f"trial-{key}.zip", record)
                     return None
             except OSError as error:
                 cause = error.strerror
@@ -97,16 +97,18 @@ class KernelCache:
         return warning
 
 
-def _read(path: Path) -> Success:
+def _read(path: Path) -> TrialRecord:
     with zipfile.ZipFile(path) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
-    record = json.loads(files.pop(_RECORD))
-    tiles = {kind: Tiles(*values) for kind, values in record["tiles"].items()}
-    return Success(tiles, files, record["seconds"] and tuple(record["seconds"]))
+    metadata = json.loads(files.pop(_RECORD_NAME))
+    tiles = {key: TileConfig(*values) for key, values in metadata["tiles"].items()}
+    return TrialRecord(tiles, files, metadata["seconds"] and tuple(metadata["seconds"]))
 
 
-def _write(path: Path, success: Success) -> None:
+def _write(path: Path, record: TrialRecord) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_RECORD, json.dumps({"tiles": success.tiles, "seconds": success.seconds}))
-        for name, content in success.files.items():
+        archive.writestr(
+            _RECORD_NAME, json.dumps({"tiles": record.tiles, "seconds": record.seconds})
+        )
+        for name, content in record.files.items():
             archive.writestr(name, content)

@@ -12,11 +12,11 @@ from hvdarts.exchange.world import World
 from hvdarts.models.kernels.tiles import INTERPRETED
 from hvdarts.runtime.exits import SharedError
 from hvdarts.training.fusing.cache import KernelCache
-from hvdarts.training.fusing.ranks import Outcome, SharedTrial, TrialFailed
+from hvdarts.training.fusing.ranks import DistributedTrial, TrialFailed, TrialOutcome
 from hvdarts.training.fusing.trial import Work
-from hvdarts.training.fusing.tuning import capability_of
+from hvdarts.training.fusing.tuning import compute_capability
 
-OLDEST_CAPABILITY = 80  # On older GPUs the kernels get no tensor cores, and spill registers.
+MIN_CAPABILITY = 80  # On older GPUs the kernels get no tensor cores, and spill registers.
 
 
 class Gpu(NamedTuple):
@@ -35,12 +35,12 @@ class Choice:
 def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
-    return Gpu(torch.cuda.get_device_name(device), capability_of(device))
+    return Gpu(torch.cuda.get_device_name(device), compute_capability(device))
 
 
 def choose_kernels(
-    asked: str,
-    work: Work,
+    requested: str,
+    workload: Work,
     world: World,
     device: torch.device,
     *,
@@ -56,56 +56,60 @@ def choose_kernels(
     takes the faster path, or without `timed` the fused one. A trial fails after `timeout` seconds
     without progress, and calls `progress` while it waits.
     """
-    found = world.gather(gpu_of(device))
-    gpus = [gpu for gpu in found if gpu]
+    rank_gpus = world.gather(gpu_of(device))
+    gpus = [gpu for gpu in rank_gpus if gpu]
     models, on_gpus = ", ".join(sorted({gpu.name for gpu in gpus})), len(gpus) == world.size
-    if asked == "torch":
+    if requested == "torch":
         return Choice("torch", lines=("Kernels: torch",) if on_gpus else ())
-    obstacle = _obstacle(work, on_gpus)
-    if asked == "auto":
+    obstacle = _obstacle(workload, on_gpus)
+    if requested == "auto":
         if before.kernels == "torch" and before.gpus in ("", models):
             line = "Kernels: torch, as before; --kernels fused changes that"
             return Choice("torch", before.gpus, (line,) if on_gpus else ())
         if obstacle or not on_gpus:
             return Choice("auto")
-        if min(gpu.capability for gpu in gpus) < OLDEST_CAPABILITY:
+        if min(gpu.capability for gpu in gpus) < MIN_CAPABILITY:
             line = "Kernels: torch, since the fused kernels are made for Ampere and newer GPUs"
             return Choice("auto", lines=(line,))
         timed = timed and (before.kernels, before.gpus) != ("fused", models)
     if obstacle is None:
-        started, insist = time.perf_counter(), asked == "fused"
+        started, forced = time.perf_counter(), requested == "fused"
         try:
-            trial = SharedTrial(work, world, device, repr(found[world.rank]), timeout, progress)
-            outcome = trial.run(cache, timed and not insist, insist)
+            trial = DistributedTrial(
+                workload, world, device, repr(rank_gpus[world.rank]), timeout, progress
+            )
+            outcome = trial.run(cache, timed and not forced, forced)
         except TrialFailed as error:
             obstacle = str(error)
         else:
             kernels = "fused" if outcome.fused_wins else "torch"
-            about = _describe(outcome, work.check, time.perf_counter() - started)
-            return Choice(kernels, models, (f"Kernels: {kernels}{about}",), outcome.warnings)
-    if asked == "fused":
+            details = _describe(outcome, workload.check, time.perf_counter() - started)
+            return Choice(kernels, models, (f"Kernels: {kernels}{details}",), outcome.warnings)
+    if requested == "fused":
         raise SharedError(f"The fused kernels cannot be used: {obstacle}. Pass --kernels torch.")
     warning = f"Going on with torch's layers, since the fused kernels cannot be used: {obstacle}."
     return Choice("auto", lines=("Kernels: torch",), warnings=(warning,))
 
 
-def _obstacle(work: Work, on_gpus: bool) -> str | None:
+def _obstacle(workload: Work, on_gpus: bool) -> str | None:
     """Return why the fused kernels cannot run this work at all, or None if they may."""
-    if work.spec.kind != "darts":
-        return f"they are for cells, and {work.spec.name} has none"
-    if work.spec.cells and (not work.spec.cells.reduce or "noise" in work.spec.cells.operations):
+    if workload.spec.kind != "darts":
+        return f"they are for cells, and {workload.spec.name} has none"
+    if workload.spec.cells and (
+        not workload.spec.cells.reduce or "noise" in workload.spec.cells.operations
+    ):
         return "they are for DARTS's cells, without noise"
     if not (on_gpus or INTERPRETED):
         return "they need a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
-    if INTERPRETED and work.precision == "bf16":
+    if INTERPRETED and workload.precision == "bf16":
         return "Triton's interpreter has no bf16"
     return None
 
 
-def _describe(outcome: Outcome, checked: bool, seconds: float) -> str:
+def _describe(outcome: TrialOutcome, checked: bool, seconds: float) -> str:
     when = "in an earlier trial" if outcome.cached else f"{seconds:.0f} s"
     if outcome.seconds is None:
-        about = "checked against torch's layers" if checked else "not checked"
-        return f", {about} ({when})"
-    fused, plain = (1000 * each for each in outcome.seconds)
+        details = "checked against torch's layers" if checked else "not checked"
+        return f", {details} ({when})"
+    fused, plain = (1000 * value for value in outcome.seconds)
     return f"; a pass takes {fused:.1f} ms fused and {plain:.1f} ms in torch's layers ({when})"

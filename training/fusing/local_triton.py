@@ -16,7 +16,7 @@ from typing import IO
 
 from hvdarts.utils.errors import UsageError
 
-Files = dict[str, bytes]  # By "entry/name", as they lie in Triton's cache.
+CacheFiles = dict[str, bytes]  # By "entry/name", as they lie in Triton's cache.
 _NEEDED_TO_LAUNCH = (".cubin", ".json", ".so")
 
 
@@ -34,7 +34,7 @@ class LocalTriton:
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def files(self) -> Files:
+    def files(self) -> CacheFiles:
         """Return the compiled kernels and launchers. No process may be compiling meanwhile."""
         paths = (path for path in self.folder.glob("*/*") if path.suffix in _NEEDED_TO_LAUNCH)
         return {
@@ -43,10 +43,10 @@ class LocalTriton:
             if not path.name.startswith("__grp__")  # An index, which holds this folder's path.
         }
 
-    def add(self, files: Files) -> None:
+    def add(self, files: CacheFiles) -> None:
         from triton.runtime.cache import FileCacheManager
 
-        entries: dict[str, Files] = {}
+        entries: dict[str, CacheFiles] = {}
         for path, content in files.items():
             entry, name = Path(path).parts[-2:]
             entries.setdefault(entry, {})[name] = content

@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from hvdarts.models.kernels.launching import Launch
-from hvdarts.models.kernels.tiles import INTERPRETED, TUNED, Tiles
+from hvdarts.models.kernels.launching import KernelLaunch
+from hvdarts.models.kernels.tiles import INTERPRETED, TUNED_TILES, TileConfig
 from hvdarts.models.networks import DartsNetwork
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.precision import autocast
 from hvdarts.training import cuda_graphs
-from hvdarts.training.fusing.tuning import Tuner
+from hvdarts.training.fusing.tuning import TileTuner
 from hvdarts.utils.errors import first_line
 
 if TYPE_CHECKING:
     from hvdarts.models.kernels.fused import FusedNetwork
 
-WARM_UPS, TIMED_PASSES = 2, 7
+WARMUP_PASSES, TIMED_PASSES = 2, 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +61,11 @@ class Work:
         return cls(**values)
 
 
-class Trial:
+class KernelTrial:
     """Each public method is a step. `progress` is called whenever a step gets further."""
 
-    def __init__(self, work: Work, device: torch.device, progress: Callable[[], None]) -> None:
-        self.work, self.device, self.progress = work, device, progress
+    def __init__(self, workload: Work, device: torch.device, progress: Callable[[], None]) -> None:
+        self.workload, self.device, self.progress = workload, device, progress
 
     def open_device(self) -> str | None:
         """Return CUDA's message if this process cannot use the GPU, or None if it can."""
@@ -77,89 +77,93 @@ class Trial:
             return first_line(error)
         return None
 
-    def tune(self, share: int, shares: int, processes: int) -> dict[str, Tiles]:
+    def tune(self, share: int, shares: int, processes: int) -> dict[str, TileConfig]:
         """Compile one share of the kinds of launch, and return the fastest tiles for each."""
         if INTERPRETED:
             return {}
-        launches: list[Launch] = []
-        for size in self.work.image_sizes:
-            self._pass(partial(self._fused, record=launches), self._images(size))
+        launches: list[KernelLaunch] = []
+        for size in self.workload.image_sizes:
+            self._run_pass(partial(self._fused, record=launches), self._images(size))
         # Recording ran torch's layers on unwritten memory, which may have left NaN in their
         # BatchNorm statistics. The next step builds the network again.
         del self._fused
-        return Tuner(self.device, processes, self.progress).tune(launches, share, shares)
+        return TileTuner(self.device, processes, self.progress).tune(launches, share, shares)
 
     def check(self, tiles: dict[str, list[int]]) -> None:
         """Run the kernels with these tiles at every image size, and compare them with torch's."""
-        from hvdarts.training.fusing.agreement import colour_misfit, network_misfit
+        from hvdarts.training.fusing.agreement import colour_mismatch, network_mismatch
 
-        TUNED.update({kind: Tiles(*values) for kind, values in tiles.items()})
-        work = self.work
-        for size in work.image_sizes:
+        TUNED_TILES.update({key: TileConfig(*values) for key, values in tiles.items()})
+        workload = self.workload
+        for size in workload.image_sizes:
             images = self._images(size)
-            one_pass = self._as_in_training(self._fused, images)
+            one_pass = self._training_pass(self._fused, images)
             one_pass()
             wait_for_gpu()
             del one_pass  # Frees the graph's memory for the comparison.
-            colour = colour_misfit(size, self.device)
-            if work.check:
-                misfit = network_misfit(self._fused, images, work.precision, work.drop_path)
-                if misfit or colour:
-                    raise RuntimeError(misfit or colour)
+            colour = colour_mismatch(size, self.device)
+            if workload.check:
+                mismatch = network_mismatch(
+                    self._fused, images, workload.precision, workload.drop_path
+                )
+                if mismatch or colour:
+                    raise RuntimeError(mismatch or colour)
 
     def time(self) -> tuple[float, float]:
         """Return the seconds of a pass on the fused kernels, and of one on torch's layers."""
         torch.backends.cudnn.benchmark = True  # As in training.
-        images = self._images(self.work.spec.image_size)
-        return self._seconds(self._fused, images), self._seconds(self._fused.network, images)
+        images = self._images(self.workload.spec.image_size)
+        return self._time_pass(self._fused, images), self._time_pass(self._fused.network, images)
 
     @cached_property
     def _fused(self) -> "FusedNetwork":
         from hvdarts.models.kernels.fused import FusedNetwork
 
         torch.manual_seed(0)
-        network = DartsNetwork(self.work.spec).placed(self.device)
+        network = DartsNetwork(self.workload.spec).placed(self.device)
         for parameter in network.parameters():
             if parameter.ndim == 1:  # Gains of 1 and biases of 0 would hide a fault.
                 parameter.data += 0.2 * torch.randn_like(parameter)
-        network.recompute = self.work.recompute
+        network.recompute = self.workload.recompute
         return FusedNetwork(network, self.progress)
 
     @cached_property
-    def _keep(self) -> Tensor | None:
-        from hvdarts.training.fusing.agreement import drop_path_like
+    def _keep_mask(self) -> Tensor | None:
+        from hvdarts.training.fusing.agreement import random_keep_mask
 
-        return drop_path_like(self._fused.network.edges, self._images(1), self.work.drop_path)
+        return random_keep_mask(self._fused.network.edges, self._images(1), self.workload.drop_path)
 
     def _images(self, size: int) -> Tensor:
-        draws = torch.Generator(self.device).manual_seed(size)
-        pixels = torch.randn(self.work.batch, size, size, 3, device=self.device, generator=draws)
+        generator = torch.Generator(self.device).manual_seed(size)
+        pixels = torch.randn(
+            self.workload.batch, size, size, 3, device=self.device, generator=generator
+        )
         return pixels.permute(0, 3, 1, 2)
 
-    def _pass(self, forward: Callable[..., Any], images: Tensor) -> Tensor:
+    def _run_pass(self, forward: Callable[..., Any], images: Tensor) -> Tensor:
         """Run forward and backward, and return the loss."""
-        with autocast(self.device, self.work.precision):
-            outputs = forward(images, self._keep)
+        with autocast(self.device, self.workload.precision):
+            outputs = forward(images, self._keep_mask)
         loss = torch.stack([x.float().mean() for x in outputs if x is not None]).sum()
         torch.autograd.grad(loss, list(self._fused.network.parameters()), allow_unused=True)
         self.progress()
         return loss.detach()
 
-    def _as_in_training(self, forward: Callable[..., Any], images: Tensor) -> Callable[[], object]:
+    def _training_pass(self, forward: Callable[..., Any], images: Tensor) -> Callable[[], object]:
         """Return a pass as training would run it: the replay of a CUDA graph, where that works."""
-        one_pass = partial(self._pass, forward, images)
-        if self.work.graphs and cuda_graphs.available(self.device):
-            for _ in range(WARM_UPS):
+        one_pass = partial(self._run_pass, forward, images)
+        if self.workload.graphs and cuda_graphs.available(self.device):
+            for _ in range(WARMUP_PASSES):
                 one_pass()
             with suppress(RuntimeError):  # The run will say that it goes on without graphs.
                 return cuda_graphs.capture(one_pass, None)[0].replay
         return one_pass
 
-    def _seconds(self, forward: Callable[..., Any], images: Tensor) -> float:
+    def _time_pass(self, forward: Callable[..., Any], images: Tensor) -> float:
         """Return the shortest time of a pass, or infinity if it does not fit in memory."""
         times = []
         try:
-            run = self._as_in_training(forward, images)
+            run = self._training_pass(forward, images)
             for _ in range(TIMED_PASSES):
                 started = time.perf_counter()
                 run()

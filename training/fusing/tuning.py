@@ -6,21 +6,23 @@ from contextlib import suppress
 
 import torch
 
-from hvdarts.models.kernels.compiling import Job, compile_all
-from hvdarts.models.kernels.launching import Launch
-from hvdarts.models.kernels.tiles import Tiles
+from hvdarts.models.kernels.compiling import CompileJob, compile_all
+from hvdarts.models.kernels.launching import KernelLaunch
+from hvdarts.models.kernels.tiles import TileConfig
 
-SECONDS = 30  # The time for compiling further candidates, once every kind has its first one.
-PROGRAMS, REPEATS = (128, 256, 512, 1024, 2048), 8
+EXTRA_COMPILE_SECONDS = (
+    30  # The time for compiling further candidates, once every kind has its first one.
+)
+PROGRAM_COUNTS, REPEATS = (128, 256, 512, 1024, 2048), 8
 
 
-def capability_of(device: torch.device) -> int:
+def compute_capability(device: torch.device) -> int:
     """Return a GPU's compute capability as Triton writes it, such as 90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
-def seconds_of(launch: Launch, tiles: Tiles) -> float:
+def time_launch(launch: KernelLaunch, tiles: TileConfig) -> float:
     launch.run(tiles)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(3_000_000)  # Cycles in which the host gets ahead, so that it is not timed.
@@ -32,66 +34,71 @@ def seconds_of(launch: Launch, tiles: Tiles) -> float:
     return start.elapsed_time(end) / 1000 / REPEATS
 
 
-def first_launch_per_key(launches: list[Launch]) -> dict[str, Launch]:
+def first_launch_per_key(launches: list[KernelLaunch]) -> dict[str, KernelLaunch]:
     """Return the first launch with each tuning key. Tuning times only these launches."""
-    return {launch.kind: launch for launch in reversed(launches)}
+    return {launch.tuning_key: launch for launch in reversed(launches)}
 
 
-def distinct_variants(launches: list[Launch]) -> list[Launch]:
+def distinct_variants(launches: list[KernelLaunch]) -> list[KernelLaunch]:
     """Return one launch for each pair of tuning key and sizes, since each is compiled apart."""
-    return list({(launch.kind, launch.sizes): launch for launch in launches}.values())
+    return list({(launch.tuning_key, launch.sizes): launch for launch in launches}.values())
 
 
-class Tuner:
+class TileTuner:
     def __init__(self, device: torch.device, processes: int, progress: Callable[[], None]) -> None:
         self.device, self.processes, self.progress = device, processes, progress
 
-    def tune(self, launches: list[Launch], share: int, shares: int) -> dict[str, Tiles]:
+    def tune(self, launches: list[KernelLaunch], share: int, shares: int) -> dict[str, TileConfig]:
         """Return the fastest tiles for one share of the kinds, and leave their code in the cache.
 
         A kind is timed on its first launch. Its tiles are then compiled for all its image sizes.
         """
         first_launches = first_launch_per_key(launches)
-        own = [first_launches[kind] for kind in sorted(first_launches)[share::shares]]
-        usable = self._compile_candidates(own)
-        best = {launch.kind: self._fastest(launch, usable[launch.kind]) for launch in own}
-        variants = [launch for launch in distinct_variants(launches) if launch.kind in best]
-        self._require([launch.job(best[launch.kind]) for launch in variants])
+        assigned = [first_launches[key] for key in sorted(first_launches)[share::shares]]
+        usable = self._compile_candidates(assigned)
+        best = {
+            launch.tuning_key: self._fastest(launch, usable[launch.tuning_key])
+            for launch in assigned
+        }
+        variants = [launch for launch in distinct_variants(launches) if launch.tuning_key in best]
+        self._compile_or_raise([launch.to_job(best[launch.tuning_key]) for launch in variants])
         return best
 
-    def _compile(self, jobs: list[Job]) -> list[str | None]:
-        return compile_all(jobs, capability_of(self.device), self.processes, self.progress)
+    def _compile(self, jobs: list[CompileJob]) -> list[str | None]:
+        return compile_all(jobs, compute_capability(self.device), self.processes, self.progress)
 
-    def _require(self, jobs: list[Job]) -> None:
+    def _compile_or_raise(self, jobs: list[CompileJob]) -> None:
         for cause in self._compile(jobs):
             if cause:
                 raise RuntimeError(cause)
 
-    def _compile_candidates(self, launches: list[Launch]) -> dict[str, list[Tiles]]:
+    def _compile_candidates(self, launches: list[KernelLaunch]) -> dict[str, list[TileConfig]]:
         """Return each kind's candidates that are worth timing. The first one must compile."""
-        self._require([launch.job(launch.candidates()[0]) for launch in launches])
-        deadline = time.time() + SECONDS
-        usable = {launch.kind: launch.candidates()[:1] for launch in launches}
+        self._compile_or_raise([launch.to_job(launch.candidates()[0]) for launch in launches])
+        deadline = time.time() + EXTRA_COMPILE_SECONDS
+        usable = {launch.tuning_key: launch.candidates()[:1] for launch in launches}
         others = [(launch, tiles) for launch in launches for tiles in launch.candidates()[1:]]
-        causes = self._compile([launch.job(tiles, deadline) for launch, tiles in others])
+        causes = self._compile([launch.to_job(tiles, deadline) for launch, tiles in others])
         for (launch, tiles), cause in zip(others, causes, strict=True):
             if cause is None:
-                usable[launch.kind].append(tiles)
+                usable[launch.tuning_key].append(tiles)
         return usable
 
-    def _fastest(self, recorded: Launch, compiled: list[Tiles]) -> Tiles:
+    def _fastest(self, recorded: KernelLaunch, compiled: list[TileConfig]) -> TileConfig:
         """Time a launch with each of these tiles. Only this launch's operands are allocated."""
         from triton.runtime.errors import OutOfResources
 
-        launch, times = recorded.on(self.device), dict[Tiles, float]()
-        spare = [tiles for tiles in launch.candidates() if tiles not in compiled]
-        for tiles in compiled + spare:
-            if times and tiles in spare:  # These serve only if none of the others fits the GPU.
+        launch, times = recorded.with_zero_operands(self.device), dict[TileConfig, float]()
+        uncompiled = [tiles for tiles in launch.candidates() if tiles not in compiled]
+        for tiles in compiled + uncompiled:
+            if (
+                times and tiles in uncompiled
+            ):  # These serve only if none of the others fits the GPU.
                 break
-            for programs in PROGRAMS if launch.adds_up else [tiles.programs]:
+            for programs in PROGRAM_COUNTS if launch.is_reduction else [tiles.programs]:
                 with suppress(OutOfResources):
                     tried = tiles._replace(programs=programs)
-                    times[tried] = seconds_of(launch, tried)
+                    times[tried] = time_launch(launch, tried)
             self.progress()
         if not times:
             raise RuntimeError(f"{launch.kernel.__name__} needs more than this GPU has")

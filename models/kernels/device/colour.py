@@ -3,53 +3,53 @@
 import triton
 import triton.language as tl
 
-from hvdarts.models.kernels.device.maps import Block, kernel
+from hvdarts.models.kernels.device.feature_maps import Block, kernel
 
 
 @triton.jit
-def grey_of(rgb: Block) -> Block:
+def to_grey(rgb: Block) -> Block:
     return 0.2989 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2]
 
 
 @triton.jit
-def blended(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
-    own = tl.load(WEIGHTS)
-    offset = tl.load(WEIGHTS + 1) * grey_of(rgb) + tl.load(WEIGHTS + 2) * mean_grey
+def blend(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
+    factor = tl.load(WEIGHTS)
+    offset = tl.load(WEIGHTS + 1) * to_grey(rgb) + tl.load(WEIGHTS + 2) * mean_grey
     result = ()
     for i in tl.static_range(3):
-        result = result + (tl.minimum(tl.maximum(own * rgb[i] + offset, 0.0), 255.0),)
+        result = result + (tl.minimum(tl.maximum(factor * rgb[i] + offset, 0.0), 255.0),)
     return result
 
 
 @triton.jit
-def risen(hue: Block) -> Block:
+def hue_ramp(hue: Block) -> Block:
     """0 within a sixth of a turn from 0, and 1 from a third on."""
     return tl.minimum(tl.maximum(6 * tl.abs(hue) - 1, 0.0), 1.0)
 
 
 @triton.jit
-def turned(rgb: Block, turns: Block) -> Block:
+def rotate_hue(rgb: Block, turns: Block) -> Block:
     red, green, blue = rgb
     low = tl.minimum(tl.minimum(red, green), blue)
     chroma = tl.maximum(tl.maximum(tl.maximum(red, green), blue) - low, 1e-6)
-    way = ((green + blue - red - low) / chroma + 1) / 6
-    hue = tl.where(green < blue, -way, way) + turns
+    hue_magnitude = ((green + blue - red - low) / chroma + 1) / 6
+    hue = tl.where(green < blue, -hue_magnitude, hue_magnitude) + turns
     hue -= tl.floor(hue + 0.5)
-    red = low + chroma * (1 - risen(hue))
-    return red, low + chroma * risen(hue + 1 / 6), low + chroma * risen(hue - 1 / 6)
+    red = low + chroma * (1 - hue_ramp(hue))
+    return red, low + chroma * hue_ramp(hue + 1 / 6), low + chroma * hue_ramp(hue - 1 / 6)
 
 
 @triton.jit
-def jittered(IMAGE: Block, PLAN: Block, m: Block, PIXELS: Block, mean_grey: Block) -> Block:
+def jitter_pixels(IMAGE: Block, PLAN: Block, m: Block, PIXELS: Block, mean_grey: Block) -> Block:
     """The pixels `m`, and their grey as the change of contrast meets it."""
     rgb, grey = (), tl.zeros(m.shape, tl.float32)
     for i in tl.static_range(3):
         rgb = rgb + (tl.load(IMAGE + 3 * m + i, m < PIXELS, 0).to(tl.float32),)
     for slot in tl.static_range(6):
         if slot == 3:
-            rgb = turned(rgb, tl.load(PLAN + 18))
-        grey = tl.where(tl.load(PLAN + 3 * slot + 2) != 0, grey_of(rgb), grey)
-        rgb = blended(rgb, PLAN + 3 * slot, mean_grey)
+            rgb = rotate_hue(rgb, tl.load(PLAN + 18))
+        grey = tl.where(tl.load(PLAN + 3 * slot + 2) != 0, to_grey(rgb), grey)
+        rgb = blend(rgb, PLAN + 3 * slot, mean_grey)
     return rgb, grey
 
 
@@ -60,13 +60,13 @@ def jitter(
 ) -> None:  # fmt: skip
     first = tl.program_id(0).to(tl.int64) * PIXELS * 3
     image, plan = IMAGES + first, PLANS + tl.program_id(0) * COLUMNS
-    greys = tl.zeros([BM], tl.float32)
+    grey_sums = tl.zeros([BM], tl.float32)
     for start in range(0, PIXELS, BM):  # Pixels past the end are black, and stay so.
-        greys += jittered(image, plan, start + tl.arange(0, BM), PIXELS, 0.0)[1]
-    mean_grey = tl.sum(greys, 0) / PIXELS
+        grey_sums += jitter_pixels(image, plan, start + tl.arange(0, BM), PIXELS, 0.0)[1]
+    mean_grey = tl.sum(grey_sums, 0) / PIXELS
     for start in range(0, PIXELS, BM):
         m = start + tl.arange(0, BM)
-        rgb = jittered(image, plan, m, PIXELS, mean_grey)[0]
+        rgb = jitter_pixels(image, plan, m, PIXELS, mean_grey)[0]
         for i in tl.static_range(3):
             value = rgb[i] * tl.load(SCALE + i) + tl.load(SHIFT + i)
             tl.store(OUT + first + 3 * m + i, value, m < PIXELS)

@@ -6,47 +6,47 @@ Its weights DW have a row of channels for each tap. S is its stride, and DIL its
 import triton
 import triton.language as tl
 
-from hvdarts.models.kernels.device.maps import (
+from hvdarts.models.kernels.device.feature_maps import (
     Block,
-    Map,
-    Pixels,
+    Coords,
+    MapPtr,
     add_to_row,
     as_float32,
-    centres,
     kernel,
     load_neighbour,
-    pixels_of,
+    load_row,
+    pixel_coords,
     relu,
-    row,
     store_neighbour,
+    window_centres,
 )
-from hvdarts.models.kernels.device.norms import Norm, add_sums, affine, mean_of
+from hvdarts.models.kernels.device.norms import NormPtrs, add_norm_gradients, load_affine, load_mean
 
 
 @triton.jit
-def depthwise(
-    X: Map, NIN: Norm, DW: Block, centre: Pixels, c: Block, H: tl.constexpr, W: tl.constexpr,
-    PITCH: tl.constexpr, C: tl.constexpr, K: tl.constexpr, DIL: tl.constexpr,
+def depthwise_tile(
+    X: MapPtr, IN_NORM: NormPtrs, DW: Block, centre: Coords, c: Block, H: tl.constexpr,
+    W: tl.constexpr, PITCH: tl.constexpr, C: tl.constexpr, K: tl.constexpr, DIL: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Return a tile of the depthwise convolution of ReLU(BatchNorm(X)), or of ReLU(X)."""
     # Padding must be 0 after the BatchNorm. NaN passes through that, and is not above 0.
-    PADDING: tl.constexpr = 0.0 if NIN is None else float("nan")
-    if NIN is not None:
-        scale, shift = affine(NIN, c, C)
+    PADDING: tl.constexpr = 0.0 if IN_NORM is None else float("nan")
+    if IN_NORM is not None:
+        scale, shift = load_affine(IN_NORM, c, C)
     total = tl.zeros([centre[0].shape[0], c.shape[0]], tl.float32)
     for i in tl.static_range(K):
         for j in tl.static_range(K):
             x = load_neighbour(
                 X, centre, c, (i - K // 2) * DIL, (j - K // 2) * DIL, PADDING, H, W, PITCH, C
             )
-            x = as_float32(x) if NIN is None else as_float32(x) * scale + shift
-            total += tl.where(x > 0, x, 0.0) * row(DW + (i * K + j) * C, c, C)[None, :]
+            x = as_float32(x) if IN_NORM is None else as_float32(x) * scale + shift
+            total += tl.where(x > 0, x, 0.0) * load_row(DW + (i * K + j) * C, c, C)[None, :]
     return total
 
 
 @triton.jit
 def _tap_backward(
-    DD: Map, output: Pixels, c: Block, x: Block, dx: Block, weight: Block, total: Block,
+    DD: MapPtr, output: Coords, c: Block, x: Block, dx: Block, weight: Block, total: Block,
     DY: tl.constexpr, DX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr,
 ) -> Block:  # fmt: skip
@@ -63,9 +63,9 @@ def _tap_backward(
 
 @kernel
 def depthwise_backward(
-    DD: Map, X: Map, NIN: Norm, DW: Block, DX: Map, DDW: Block, H: tl.constexpr, W: tl.constexpr,
-    PITCH: tl.constexpr, M: Block, T: Block, C: tl.constexpr, K: tl.constexpr, S: tl.constexpr,
-    DIL: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
+    DD: MapPtr, X: MapPtr, IN_NORM: NormPtrs, DW: Block, DX: MapPtr, DDW: Block, H: tl.constexpr,
+    W: tl.constexpr, PITCH: tl.constexpr, M: Block, T: Block, C: tl.constexpr, K: tl.constexpr,
+    S: tl.constexpr, DIL: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute the gradients of the weights and of the ReLU's input, from DD, that of the result.
 
@@ -75,21 +75,21 @@ def depthwise_backward(
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
     c = tl.program_id(1) * BC + tl.arange(0, BC)
-    if NIN is not None:
-        scale, shift = affine(NIN, c, C)
-        mean = mean_of(NIN, c, C)
-    plain, centred = tl.zeros([BM, BC], tl.float32), tl.zeros([BM, BC], tl.float32)
+    if IN_NORM is not None:
+        scale, shift = load_affine(IN_NORM, c, C)
+        mean = load_mean(IN_NORM, c, C)
+    g_sum, g_centred_sum = tl.zeros([BM, BC], tl.float32), tl.zeros([BM, BC], tl.float32)
     weights, sums = (), ()  # Each thread keeps its own sums, and they are joined once.
     for tap in tl.static_range(K * K):
-        weights = weights + (row(DW + tap * C, c, C)[None, :],)
+        weights = weights + (load_row(DW + tap * C, c, C)[None, :],)
         sums = sums + (tl.zeros([BM, BC], tl.float32),)
     for t in range(T):
         m = (tl.program_id(0) * T + t) * BM + tl.arange(0, BM)
-        output, centre = pixels_of(m, M, HEIGHT, WIDTH), centres(m, M, H, W, S)
+        output, centre = pixel_coords(m, M, HEIGHT, WIDTH), window_centres(m, M, H, W, S)
         for pixel in tl.static_range(S * S):
             x = load_neighbour(X, centre, c, pixel // S, pixel % S, 0.0, H, W, PITCH, C)
             x = as_float32(x)
-            rectified = relu(x * scale + shift if NIN is not None else x)
+            rectified = relu(x * scale + shift if IN_NORM is not None else x)
             dx, updated = tl.zeros([BM, BC], tl.float32), ()
             for tap in tl.static_range(K * K):
                 dx, total = _tap_backward(
@@ -101,10 +101,10 @@ def depthwise_backward(
             sums = updated
             dx = tl.where(rectified > 0, dx, 0.0)
             store_neighbour(DX, centre, c, pixel // S, pixel % S, dx, H, W, C)
-            if NIN is not None:
-                plain += dx
-                centred += dx * (x - mean)
+            if IN_NORM is not None:
+                g_sum += dx
+                g_centred_sum += dx * (x - mean)
     for tap in tl.static_range(K * K):
         add_to_row(DDW + tap * C, c, tl.sum(sums[tap], 0), C)
-    if NIN is not None:
-        add_sums(NIN, c, plain, centred, C)
+    if IN_NORM is not None:
+        add_norm_gradients(IN_NORM, c, g_sum, g_centred_sum, C)

@@ -7,43 +7,48 @@ of the outputs reads the even pixels, and the rest the odd ones. A program makes
 import triton
 import triton.language as tl
 
-from hvdarts.models.kernels.device.depthwise import depthwise
-from hvdarts.models.kernels.device.maps import (
+from hvdarts.models.kernels.device.depthwise import depthwise_tile
+from hvdarts.models.kernels.device.feature_maps import (
     Block,
-    Map,
-    centres,
-    exists,
-    kept,
+    MapPtr,
+    apply_drop_path,
+    channel_mask,
     kernel,
+    load_float32,
     load_neighbour,
     load_tile,
-    read,
     relu,
     store_neighbour,
-    write,
+    store_tile,
+    window_centres,
 )
-from hvdarts.models.kernels.device.norms import Moments, Norm, slope, store_moments
+from hvdarts.models.kernels.device.norms import (
+    MomentPtrs,
+    NormPtrs,
+    backward_coefficients,
+    store_moments,
+)
 
 
 @triton.jit
-def weights_of(PW: Block, o: Block, c: Block, CI: tl.constexpr, CO: tl.constexpr) -> Block:
-    mask = exists(o, CO)[:, None] & exists(c, CI)[None, :]
+def load_weights(PW: Block, o: Block, c: Block, CI: tl.constexpr, CO: tl.constexpr) -> Block:
+    mask = channel_mask(o, CO)[:, None] & channel_mask(c, CI)[None, :]
     return tl.load(PW + o[:, None] * CI + c[None, :], mask, 0.0)
 
 
 @triton.jit
-def for_corner(values: Block, o: Block, CORNER: tl.constexpr, CO: tl.constexpr) -> Block:
+def mask_other_corner(values: Block, o: Block, CORNER: tl.constexpr, CO: tl.constexpr) -> Block:
     """Zero the outputs that read the other corner of a factorised reduction."""
-    own = o < CO // 2 if CORNER == 0 else o >= CO // 2
-    return tl.where(own, values, 0.0).to(values.dtype)
+    reads_corner = o < CO // 2 if CORNER == 0 else o >= CO // 2
+    return tl.where(reads_corner, values, 0.0).to(values.dtype)
 
 
 @kernel
 def unit_forward(
-    X: Map, NIN: Norm, DW: Block, PW: Block, D: Map, Y: Map, MOMENTS: Moments, H: tl.constexpr,
-    W: tl.constexpr, PITCH: tl.constexpr, M: Block, CI: tl.constexpr, CO: tl.constexpr,
-    K: tl.constexpr, S: tl.constexpr, DIL: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
-    BO: tl.constexpr,
+    X: MapPtr, IN_NORM: NormPtrs, DW: Block, PW: Block, D: MapPtr, Y: MapPtr, MOMENTS: MomentPtrs,
+    H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr, M: Block, CI: tl.constexpr,
+    CO: tl.constexpr, K: tl.constexpr, S: tl.constexpr, DIL: tl.constexpr, BM: tl.constexpr,
+    BC: tl.constexpr, BO: tl.constexpr,
 ) -> None:  # fmt: skip
     """D keeps the depthwise result for the backward pass.
 
@@ -53,21 +58,23 @@ def unit_forward(
     m, o = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BO)
     if CO > BO:
         o += tl.program_id(2) * BO
-    centre, y = centres(m, M, H, W, S), tl.zeros([BO, BM], tl.float32)
+    centre, y = window_centres(m, M, H, W, S), tl.zeros([BO, BM], tl.float32)
     for start in range(0, CI, BC):
         c = start + tl.arange(0, BC)
-        weights = weights_of(PW, o, c, CI, CO)
+        weights = load_weights(PW, o, c, CI, CO)
         if K > 0:
-            d = depthwise(X, NIN, DW, centre, c, H, W, PITCH, CI, K, DIL).to(weights.dtype)
-            write(D, m, c, (m < M) & (CO <= BO or tl.program_id(2) == 0), d, CI)
+            d = depthwise_tile(X, IN_NORM, DW, centre, c, H, W, PITCH, CI, K, DIL).to(weights.dtype)
+            store_tile(D, m, c, (m < M) & (CO <= BO or tl.program_id(2) == 0), d, CI)
             y = tl.dot(weights, tl.trans(d), y, input_precision="ieee")
         else:
             for corner in tl.static_range(S):
                 d = relu(load_neighbour(X, centre, c, corner, corner, 0.0, H, W, PITCH, CI))
-                own = weights if S == 1 else for_corner(weights, o[:, None], corner, CO)
-                y = tl.dot(own, tl.trans(d), y, input_precision="ieee")
+                corner_weights = (
+                    weights if S == 1 else mask_other_corner(weights, o[:, None], corner, CO)
+                )
+                y = tl.dot(corner_weights, tl.trans(d), y, input_precision="ieee")
     y = y.to(Y[0].dtype.element_ty)
-    write(Y, m, o, m < M, tl.trans(y), CO)
+    store_tile(Y, m, o, m < M, tl.trans(y), CO)
     y = y.to(tl.float32)
     mean = tl.sum(y, 1) / tl.minimum(M - tl.program_id(0) * BM, BM)
     y = tl.where((m < M)[None, :], y - mean[:, None], 0.0)
@@ -76,18 +83,25 @@ def unit_forward(
 
 @triton.jit
 def _output_gradient(
-    G: Map, Y: Map, KEEP: Block, line: Block, m: Block, o: Block, ok: Block, PIXELS: Block,
-    CO: tl.constexpr,
+    G: MapPtr, Y: MapPtr, KEEP: Block, coefficients: Block, m: Block, o: Block, valid: Block,
+    PIXELS: Block, CO: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Return a tile of the gradient of the 1×1's result Y. `line` is its BatchNorm's `slope`."""
-    g, y = kept(read(G, m, o, ok, CO), KEEP, m, ok, PIXELS), read(Y, m, o, ok, CO)
-    dy = tl.where(ok[:, None], line[0] * g + line[1] * (y - line[2]) + line[3], 0.0)
+    g, y = (
+        apply_drop_path(load_float32(G, m, o, valid, CO), KEEP, m, valid, PIXELS),
+        load_float32(Y, m, o, valid, CO),
+    )
+    dy = tl.where(
+        valid[:, None],
+        coefficients[0] * g + coefficients[1] * (y - coefficients[2]) + coefficients[3],
+        0.0,
+    )
     return dy.to(G[0].dtype.element_ty)
 
 
 @kernel
 def pointwise_backward(
-    G: Map, Y: Map, NORM: Norm, KEEP: Block, D: Map, PW: Block, DD: Map, DPW: Block,
+    G: MapPtr, Y: MapPtr, NORM: NormPtrs, KEEP: Block, D: MapPtr, PW: Block, DD: MapPtr, DPW: Block,
     H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr, PIXELS: Block, M: Block, T: Block,
     CI: tl.constexpr, CO: tl.constexpr, S: tl.constexpr, RELU: tl.constexpr,
     BM: tl.constexpr, BC: tl.constexpr, BO: tl.constexpr,
@@ -98,17 +112,17 @@ def pointwise_backward(
     Each program adds its share to DPW. Those that have the first outputs also write DD.
     """
     c, o = tl.program_id(1) * BC + tl.arange(0, BC), tl.program_id(2) * BO + tl.arange(0, BO)
-    line = 0 if NORM is None else slope(NORM, o, M, CO)
-    weights, total = weights_of(PW, o, c, CI, CO), tl.zeros([BO, BC], tl.float32)
+    coefficients = 0 if NORM is None else backward_coefficients(NORM, o, M, CO)
+    weights, total = load_weights(PW, o, c, CI, CO), tl.zeros([BO, BC], tl.float32)
     for t in range(T):
         m = (tl.program_id(0) * T + t) * BM + tl.arange(0, BM)
         if NORM is None:
-            whole = load_tile(G, m, o, m < M, CO)
+            dy_all = load_tile(G, m, o, m < M, CO)
         else:
-            whole = _output_gradient(G, Y, KEEP, line, m, o, m < M, PIXELS, CO)
-        centre = centres(m, M, H, W, S)
+            dy_all = _output_gradient(G, Y, KEEP, coefficients, m, o, m < M, PIXELS, CO)
+        centre = window_centres(m, M, H, W, S)
         for corner in tl.static_range(S):
-            dy = whole if S == 1 else for_corner(whole, o[None, :], corner, CO)
+            dy = dy_all if S == 1 else mask_other_corner(dy_all, o[None, :], corner, CO)
             d = load_neighbour(D, centre, c, corner, corner, 0.0, H, W, PITCH, CI)
             if RELU:
                 d = relu(d)
@@ -119,10 +133,12 @@ def pointwise_backward(
                     for start in range(BO, CO, BO):
                         p = start + tl.arange(0, BO)
                         tl.static_assert(NORM is None, "a wide BatchNorm has its own launch")
-                        more = load_tile(G, m, p, m < M, CO)
+                        dy_more = load_tile(G, m, p, m < M, CO)
                         if S == 2:
-                            more = for_corner(more, p[None, :], corner, CO)
-                        dd = tl.dot(more, weights_of(PW, p, c, CI, CO), dd, input_precision="ieee")
+                            dy_more = mask_other_corner(dy_more, p[None, :], corner, CO)
+                        dd = tl.dot(
+                            dy_more, load_weights(PW, p, c, CI, CO), dd, input_precision="ieee"
+                        )
                 dd = dd.to(d.dtype)
                 if RELU:
                     dd = tl.where(d > 0, dd, 0.0)
@@ -130,5 +146,5 @@ def pointwise_backward(
                 if S == 2:  # Nothing reads the other two corners.
                     zeros = tl.zeros([BM, BC], tl.float32)
                     store_neighbour(DD, centre, c, corner, 1 - corner, zeros, H, W, CI)
-    inside_weights = exists(o, CO)[:, None] & exists(c, CI)[None, :]
-    tl.atomic_add(DPW + o[:, None] * CI + c[None, :], total, inside_weights, sem="relaxed")
+    weight_mask = channel_mask(o, CO)[:, None] & channel_mask(c, CI)[None, :]
+    tl.atomic_add(DPW + o[:, None] * CI + c[None, :], total, weight_mask, sem="relaxed")

@@ -10,16 +10,16 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-Map: TypeAlias = tl.tuple  # A pointer, and the pitch: the distance from one row to the next.
+MapPtr: TypeAlias = tl.tuple  # A pointer, and the pitch: the distance from one row to the next.
 Block: TypeAlias = tl.tensor  # Numbers in registers, or a pointer to some.
 # For each row of a tile: its number in the map, its y and x in the image, and whether it exists.
-Pixels: TypeAlias = tl.tuple
+Coords: TypeAlias = tl.tuple
 
-kernel = triton.jit(do_not_specialize=["PIXELS", "ROWS", "EACH", "M", "T"])
+kernel = triton.jit(do_not_specialize=["PIXELS", "ROWS", "ROWS_EACH", "M", "T"])
 
 
 @triton.jit
-def exists(c: Block, C: tl.constexpr) -> Block:
+def channel_mask(c: Block, C: tl.constexpr) -> Block:
     """Return c < C, as a constant where the blocks of channels divide C."""
     return tl.full(c.shape, 1, tl.int1) if tl.constexpr(C) % c.shape[0] == 0 else c < C
 
@@ -39,95 +39,95 @@ def relu(x: Block) -> Block:
 
 
 @triton.jit
-def places(X: Map, m: Block, c: Block, C: tl.constexpr) -> Block:
+def tile_pointers(X: MapPtr, m: Block, c: Block, C: tl.constexpr) -> Block:
     pitch = X[1] // C * C  # Knowing it for a multiple of C, the compiler uses wide loads.
     return X[0] + m.to(tl.int64)[:, None] * pitch + c[None, :]
 
 
 @triton.jit
-def load_tile(X: Map, m: Block, c: Block, ok: Block, C: tl.constexpr) -> Block:
+def load_tile(X: MapPtr, m: Block, c: Block, valid: Block, C: tl.constexpr) -> Block:
     """Load a tile in the map's own type, with zeros in the rows that are not `ok`."""
-    return tl.load(places(X, m, c, C), ok[:, None] & exists(c, C)[None, :], 0.0)
+    return tl.load(tile_pointers(X, m, c, C), valid[:, None] & channel_mask(c, C)[None, :], 0.0)
 
 
 @triton.jit
-def read(X: Map, m: Block, c: Block, ok: Block, C: tl.constexpr) -> Block:
-    return as_float32(load_tile(X, m, c, ok, C))
+def load_float32(X: MapPtr, m: Block, c: Block, valid: Block, C: tl.constexpr) -> Block:
+    return as_float32(load_tile(X, m, c, valid, C))
 
 
 @triton.jit
-def write(X: Map, m: Block, c: Block, ok: Block, values: Block, C: tl.constexpr) -> None:
+def store_tile(X: MapPtr, m: Block, c: Block, valid: Block, values: Block, C: tl.constexpr) -> None:
     rounded = values.to(X[0].dtype.element_ty)
-    tl.store(places(X, m, c, C), rounded, ok[:, None] & exists(c, C)[None, :])
+    tl.store(tile_pointers(X, m, c, C), rounded, valid[:, None] & channel_mask(c, C)[None, :])
 
 
 @triton.jit
-def row(ROW: Block, c: Block, C: tl.constexpr) -> Block:
-    return tl.load(ROW + c, exists(c, C), 0.0)
+def load_row(ROW: Block, c: Block, C: tl.constexpr) -> Block:
+    return tl.load(ROW + c, channel_mask(c, C), 0.0)
 
 
 @triton.jit
 def add_to_row(ROW: Block, c: Block, values: Block, C: tl.constexpr) -> None:
-    tl.atomic_add(ROW + c, values, exists(c, C), sem="relaxed")
+    tl.atomic_add(ROW + c, values, channel_mask(c, C), sem="relaxed")
 
 
 @triton.jit
-def kept(values: Block, KEEP: Block, m: Block, ok: Block, PIXELS: Block) -> Block:
+def apply_drop_path(values: Block, KEEP: Block, m: Block, valid: Block, PIXELS: Block) -> Block:
     """Multiply each row by its image's drop-path factor, if the edge has any."""
     if KEEP is not None:
-        values = values * tl.load(KEEP + m // PIXELS, ok, 0.0)[:, None]
+        values = values * tl.load(KEEP + m // PIXELS, valid, 0.0)[:, None]
     return values
 
 
 @triton.jit
-def pixels_of(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr) -> Pixels:
+def pixel_coords(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr) -> Coords:
     unsigned = m.to(tl.uint32)  # Dividing it takes fewer instructions.
     return m, (unsigned // W % H).to(tl.int32), (unsigned % W).to(tl.int32), m < M
 
 
 @triton.jit
-def centres(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr, S: tl.constexpr) -> Pixels:
+def window_centres(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr, S: tl.constexpr) -> Coords:
     """Return the input pixels, in images of H × W, on which the output rows `m` are centred."""
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
-    at, y, x, ok = pixels_of(m, M, HEIGHT, WIDTH)
+    index, y, x, valid = pixel_coords(m, M, HEIGHT, WIDTH)
     if S > 1:
         image = (m.to(tl.uint32) // (HEIGHT * WIDTH)).to(tl.int32)
         y, x = y * S, x * S
-        at = (image * H + y) * W + x
-    return at, y, x, ok
+        index = (image * H + y) * W + x
+    return index, y, x, valid
 
 
 @triton.jit
-def inside(
-    pixels: Pixels, DY: tl.constexpr, DX: tl.constexpr, H: tl.constexpr, W: tl.constexpr
+def neighbour_mask(
+    pixels: Coords, DY: tl.constexpr, DX: tl.constexpr, H: tl.constexpr, W: tl.constexpr
 ) -> Block:
     """Return whether the neighbour DY below and DX to the right of each pixel is in its image."""
-    _, y, x, ok = pixels
+    _, y, x, valid = pixels
     if DY != 0:
-        ok = ok & (y >= -DY if DY < 0 else y < H - DY)
+        valid = valid & (y >= -DY if DY < 0 else y < H - DY)
     if DX != 0:
-        ok = ok & (x >= -DX if DX < 0 else x < W - DX)
-    return ok
+        valid = valid & (x >= -DX if DX < 0 else x < W - DX)
+    return valid
 
 
 @triton.jit
 def load_neighbour(
-    X: Map, pixels: Pixels, c: Block, DY: tl.constexpr, DX: tl.constexpr, PADDING: tl.constexpr,
+    X: MapPtr, pixels: Coords, c: Block, DY: tl.constexpr, DX: tl.constexpr, PADDING: tl.constexpr,
     H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr, C: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Load that neighbour of each pixel, or PADDING where it is outside the image."""
     centre = X[0] + (pixels[0].to(tl.int64)[:, None] * PITCH + c[None, :])
-    mask = inside(pixels, DY, DX, H, W)[:, None] & exists(c, C)[None, :]
+    mask = neighbour_mask(pixels, DY, DX, H, W)[:, None] & channel_mask(c, C)[None, :]
     return tl.load(centre + (DY * W + DX) * PITCH, mask, PADDING)
 
 
 @triton.jit
 def store_neighbour(
-    X: Map, pixels: Pixels, c: Block, DY: tl.constexpr, DX: tl.constexpr, values: Block,
+    X: MapPtr, pixels: Coords, c: Block, DY: tl.constexpr, DX: tl.constexpr, values: Block,
     H: tl.constexpr, W: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store into that neighbour of each pixel, in a map whose pitch is C."""
     centre = X[0] + (pixels[0].to(tl.int64)[:, None] * C + c[None, :])
-    mask = inside(pixels, DY, DX, H, W)[:, None] & exists(c, C)[None, :]
+    mask = neighbour_mask(pixels, DY, DX, H, W)[:, None] & channel_mask(c, C)[None, :]
     tl.store(centre + (DY * W + DX) * C, values.to(X[0].dtype.element_ty), mask)
