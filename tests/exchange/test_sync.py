@@ -1,6 +1,3 @@
-import json
-import sys
-
 import pytest
 import torch
 
@@ -11,31 +8,32 @@ from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from tests.exchange.toys import small_network
-from tests.support import LAUNCHERS, ROOT, TINY, checkpoint, on_ranks, rows, run, words
+from tests.ranks.watching import frozen_batch_norm
+from tests.support import LAUNCHERS, ROOT, TINY, checkpoint, on_ranks, rows, run, train_here
+
+GRADIENT_CHECKS = ROOT / "tests/ranks/gradients.py"
 
 
-@pytest.mark.parametrize(
-    ("launcher", "ranks"),
-    [("horovodrun", 2), *(pytest.param(name, 3, marks=pytest.mark.slow) for name in LAUNCHERS)],
-)
-def test_ranks_average_clip_and_resume_as_numpy_does(launcher, ranks):
-    output = run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", launcher=launcher))
-    assert output.count("all checks ran") == ranks
+def test_two_ranks_average_clip_and_resume_as_numpy_does(two_ranks):
+    errors, _ = two_ranks([["script", GRADIENT_CHECKS]])
+    assert errors == [None]
 
 
-def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos):
-    def flags(name, *more):
-        return words(
-            *TINY, "--data", photos, "--global-batch-size", 13, "--epochs", 2, "--save", name, *more
-        )
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_three_ranks_average_clip_and_resume_as_numpy_does(launcher):
+    assert run(on_ranks(3, GRADIENT_CHECKS, launcher=launcher)).count("all checks ran") == 3
 
-    script = ROOT / "tests/ranks/accumulation.py"
-    run([sys.executable, script, json.dumps([flags("one")])])
-    split = [
-        flags("passes", "--batch-size", 3),
-        flags("half", "--batch-size", 3, "--fp16-allreduce"),
-    ]
-    assert "2 or 3 pass(es)" in run(on_ranks(2, script, json.dumps(split)))
+
+def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos, two_ranks):
+    flags = [*TINY, "--data", photos, "--global-batch-size", 13, "--epochs", 2]
+    with frozen_batch_norm():
+        train_here(*flags, "--save", "one")
+    split = ["frozen-batch-norm", "train", *flags, "--batch-size", 3]
+    errors, output = two_ranks(
+        [[*split, "--save", "passes"], [*split, "--save", "half", "--fp16-allreduce"]]
+    )
+    assert errors == [None, None] and "2 or 3 pass(es)" in output
     whole = checkpoint("one")["state_dict"]
     assert rows("one")[1]["train_loss"] != rows("one")[0]["train_loss"]
     torch.testing.assert_close(checkpoint("passes")["state_dict"], whole, atol=1e-6, rtol=1e-5)

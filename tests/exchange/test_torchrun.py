@@ -1,13 +1,13 @@
 """The world on torch.distributed, against Horovod's."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support import (
-    LAUNCHERS,
     ROOT,
     TINY,
     assert_each_epoch_once,
@@ -25,10 +25,13 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [LAUNCHERS, pytest.param(*LAUNCHERS[::-1], marks=pytest.mark.slow)]
-)
-def test_either_launcher_gives_the_same_run_and_takes_over_the_others(photos, first, second):
+def assert_launchers_agree(photos, runners):
+    """Check that two launchers give the same runs, and that the second resumes the first's.
+
+    `runners` maps each launcher's name, in order, to a function that runs commands on two ranks.
+    """
+    first, second = runners
+
     def train(save, *flags):
         return ["train", *TINY, "--data", photos, "--epochs", 1, "--save", save, *flags]
 
@@ -37,7 +40,7 @@ def test_either_launcher_gives_the_same_run_and_takes_over_the_others(photos, fi
         commands = [train(f"{name}-{form}", *flags) for form, flags in FORMS.items()]
         commands += [["infer", *model, "--output", f"{name}.json"], moved]
         commands += [["check", "--no-cuda", "--no-self-test"]] * (name == "torchrun")
-        (*ends, adasum), output = run_many(2, [*commands, train("never", "--use-adasum")], name)
+        (*ends, adasum), output = runners[name]([*commands, train("never", "--use-adasum")])
         assert not any(ends) and "--use-adasum" in adasum
         said = ("under torchrun" in output, "All checks passed" in output, "Horovod" not in output)
         assert set(said) == {name == "torchrun"}
@@ -50,6 +53,17 @@ def test_either_launcher_gives_the_same_run_and_takes_over_the_others(photos, fi
     for pair in [("moved", f"{first}-plain"), *((f"{first}-{f}", f"{second}-{f}") for f in FORMS)]:
         torch.testing.assert_close(*(checkpoint(name)["state_dict"] for name in pair))
     assert_each_epoch_once("moved", 1)
+
+
+def test_horovodrun_matches_torchrun_and_resumes_its_run(photos, two_ranks):
+    torchrun = partial(run_many, 2, launcher="torchrun")
+    assert_launchers_agree(photos, {"torchrun": torchrun, "horovodrun": two_ranks})
+
+
+@pytest.mark.slow
+def test_torchrun_matches_horovodrun_and_resumes_its_run(photos):
+    runners = {name: partial(run_many, 2, launcher=name) for name in ("horovodrun", "torchrun")}
+    assert_launchers_agree(photos, runners)
 
 
 @pytest.mark.slow

@@ -1,15 +1,22 @@
-"""Run under a launcher: many train.py and infer.py commands for the price of one launch.
+"""Run many hvdarts commands in one launch of the ranks, since a launch takes several seconds.
 
-A command may start with `stop-at N`: the last rank then gets a signal during its Nth pass.
-Or it may start with `as-on-a-gpu`: `--kernels auto` then makes its trial, under the interpreter.
-With --stay, the ranks then wait for a link `next` to another folder of commands.
+The commands are in FOLDER/commands.json. A command may have one of these prefixes:
+
+- `stop-at N`: the last rank gets SIGUSR1 during its Nth micro-batch.
+- `as-on-a-gpu`: `--kernels auto` runs its trial, under Triton's interpreter.
+- `frozen-batch-norm`: BatchNorm stays in evaluation mode.
+
+The command `script PATH` runs a Python file instead. With --stay, the ranks then wait for a link
+`next` that points to another folder of commands.
 """
 
 import json
 import os
+import runpy
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,7 +27,7 @@ from hvdarts.runtime import exits
 from hvdarts.training.data import TrainingData
 from hvdarts.training.fusing import choice
 from hvdarts.utils.files import write_atomically
-from tests.ranks.watching import IS_LAST, RANK, before_each_pass
+from tests.ranks.watching import IS_LAST, RANK, before_each_pass, frozen_batch_norm
 
 folder, rank, ends = Path(sys.argv[1]), RANK, []
 real_gpu_of = choice.gpu_of
@@ -46,7 +53,13 @@ def watch(batch, epoch):
 TrainingData.feed, exits.run_command = before_each_pass(watch), keep_going
 while True:
     for command in json.loads((folder / "commands.json").read_text()):
-        until_stop = 0
+        until_stop, patch = 0, nullcontext()
+        if command[0] == "script":
+            runpy.run_path(command[1])
+            ends.append(None)
+            continue
+        if command[0] == "frozen-batch-norm":
+            patch, command = frozen_batch_norm(), command[1:]
         if command[0] == "stop-at":
             until_stop, command = int(command[1]), command[2:]
         choice.gpu_of = real_gpu_of
@@ -55,7 +68,8 @@ while True:
         save = dict(pairwise(command)).get("--save")
         # A folder named rankN stands for what only that rank's machine sees.
         os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)
-        cli.main(command)
+        with patch:
+            cli.main(command)
     for stream in (sys.stdout, sys.stderr) * (rank == 0):
         print(f"End of the commands in {folder}.", flush=True, file=stream)
     write_atomically(folder / f"ends{rank}.json", json.dumps(ends))

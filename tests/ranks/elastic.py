@@ -1,4 +1,7 @@
-"""train.py, at a step a second until a file `hurry` exists, and with a note of every pass."""
+"""Run train.py slowly until a file `hurry` exists, and log the samples of every micro-batch.
+
+A step takes a second, or three on a lone rank, so that the run lasts until other nodes have joined.
+"""
 
 import json
 import sys
@@ -25,7 +28,9 @@ def note(batch, epoch):
     row = [attempt, trainer.world.size, trainer.progress.step + 1, epoch, batch.indices.tolist()]
     with open(f"passes{RANK}.jsonl", "a") as file:
         file.write(json.dumps(row) + "\n")
-    time.sleep(0 if Path("hurry").exists() else 1)
+    deadline = time.monotonic() + (3 if trainer.world.size == 1 else 1)
+    while time.monotonic() < deadline and not (Path("hurry").exists() or trainer.stop.reason()):
+        time.sleep(0.05)
 
 
 Trainer.__enter__, TrainingData.feed = enter, before_each_pass(note)

@@ -1,12 +1,25 @@
 """A way into each training pass, for scripts that watch or spoil it."""
 
 import os
+from unittest import mock
+
+import torch
 
 from hvdarts.exchange.launcher import launched_rank
 from hvdarts.training.data import TrainingData
 
 RANK = launched_rank()
 IS_LAST = int(os.environ.get("HOROVOD_SIZE") or os.environ.get("WORLD_SIZE", 1)) == RANK + 1
+
+
+def frozen_batch_norm():
+    """Return a context manager that keeps every BatchNorm2d in evaluation mode.
+
+    A step then gives the same result however its batch is split.
+    """
+    return mock.patch.object(
+        torch.nn.BatchNorm2d, "train", lambda self, mode=True: torch.nn.Module.train(self, False)
+    )
 
 
 def before_each_pass(action):

@@ -63,8 +63,8 @@ def test_the_advice_after_a_step_that_is_not_finite_would_change_something():
     "method",
     [
         ["--codec", "topk"],
-        ["--exchange", "local", "--local-steps", 3],
-        ["--exchange", "overlap", "--local-steps", 1],
+        pytest.param(["--exchange", "local", "--local-steps", 3], marks=pytest.mark.slow),
+        pytest.param(["--exchange", "overlap", "--local-steps", 1], marks=pytest.mark.slow),
     ],
 )
 def test_the_resume_after_an_outage_is_exact(photos, capsys, monkeypatch, method):

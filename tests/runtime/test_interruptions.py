@@ -97,34 +97,41 @@ def interrupt(command, action, delay):
     return code
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks", "kills", "stops"),
-    [
-        pytest.param("horovodrun", 2, 1, ["SIGTERM to the wrapper"], id="quick"),
-        *(
-            pytest.param(name, n, 5, list(STOPS), marks=pytest.mark.slow, id=f"{name}, {n} ranks")
-            for name, n in (("python", 1), ("horovodrun", 2), ("horovodrun", 3), ("torchrun", 2))
-        ),
-    ],
-)
-def test_kills_and_signals_end_bit_identical(photos, name, ranks, kills, stops):
-    draws = random.Random(ranks)
-    launcher = on_ranks(ranks, launcher=name) if ranks > 1 else [sys.executable]
-    flags = [*TINY, "--data", photos, "--epochs", 3 * (kills + len(stops)), "--num-workers", 1]
-    run([*launcher, TRAIN, *flags, "--save", "unbroken"])
-    command = [*launcher, TRAIN, *flags, "--save", "run", "--checkpoint-steps", 2]
+def kill_and_stop(command, kills, stops, seed):
+    """Start the job repeatedly: kill it `kills` times, then stop it in each way in `stops`."""
+    rng = random.Random(seed)
     for i in range(kills):
-        assert interrupt(command, list(KILLS.values())[i % 3], draws.uniform(0, 0.2)) not in (0, 75)
+        assert interrupt(command, list(KILLS.values())[i % 3], rng.uniform(0, 0.2)) not in (0, 75)
         assert status("run")["state"] == ("failed" if i % 3 else "running")
     for stop in stops:
-        assert interrupt(command, STOPS[stop], draws.uniform(0, 0.1)) == 75, Path(
-            "output.txt"
-        ).read_text()
-        assert (status("run")["state"], status("run")["step"]) == (
-            "stopped",
-            checkpoint("run")["progress"]["step"],
-        )
-    Path("run/STOP").touch()  # A stale one stops nothing.
+        code = interrupt(command, STOPS[stop], rng.uniform(0, 0.1))
+        assert code == 75, Path("output.txt").read_text()
+        assert status("run")["state"] == "stopped"
+        assert status("run")["step"] == checkpoint("run")["progress"]["step"]
+    Path("run/STOP").touch()  # A STOP file from before a launch must not stop that launch.
+
+
+def test_a_run_resumed_after_a_kill_and_a_sigterm_is_bit_identical(photos, two_ranks):
+    flags = [*TINY, "--data", photos, "--epochs", 6]
+    interrupted = [*flags, "--save", "run", "--checkpoint-steps", 2, "--num-workers", 1]
+    kill_and_stop(on_ranks(2, TRAIN, *interrupted), 1, ["SIGTERM to the wrapper"], seed=2)
+    errors, _ = two_ranks([["train", *interrupted], ["train", *flags, "--save", "unbroken"]])
+    assert errors == [None, None] and status("run")["state"] == "finished"
+    assert_same_run("run", "unbroken")
+    assert not list(Path("run").glob(".*partial"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("python", 1), ("horovodrun", 2), ("horovodrun", 3), ("torchrun", 2)]
+)
+def test_a_run_resumed_after_every_kind_of_kill_and_signal_is_bit_identical(photos, name, ranks):
+    kills = 5
+    launcher = on_ranks(ranks, launcher=name) if ranks > 1 else [sys.executable]
+    flags = [*TINY, "--data", photos, "--epochs", 3 * (kills + len(STOPS)), "--num-workers", 1]
+    run([*launcher, TRAIN, *flags, "--save", "unbroken"])
+    command = [*launcher, TRAIN, *flags, "--save", "run", "--checkpoint-steps", 2]
+    kill_and_stop(command, kills, STOPS, seed=ranks)
     run([*WRAPPER, *command])
     assert_same_run("run", "unbroken")
     assert not list(Path("run").glob(".*partial"))

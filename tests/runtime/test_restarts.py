@@ -5,6 +5,7 @@ import os
 import signal
 from collections import Counter, defaultdict
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -89,24 +90,66 @@ def attempts():
     return [(size, found[attempt, size]) for attempt, size in sorted(found)]
 
 
+def elastic_node(address, port, flags, *, is_host, node_range, last_call):
+    """Return a context manager that runs one node of an elastic job: an agent with one rank.
+
+    Ranks follow the order of the addresses, so a node with a lower `address` becomes rank 0.
+    Once enough nodes have arrived, the rendezvous waits `last_call` seconds for more.
+    """
+    command = [*WRAPPER, TORCHRUN, "--nnodes", node_range, "--max-restarts", 6]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
+    command += ["--rdzv-conf", f"is_host={is_host},last_call_timeout={last_call},read_timeout=300"]
+    command += ["--local-addr", f"127.0.0.{address}", ROOT / "tests/ranks/elastic.py", *flags]
+    return started(command, "output.txt" if is_host else f"{address}.txt")
+
+
+def wait_for_steps(workers, count, process):
+    """Wait until the latest attempt has `workers` ranks and has begun `count` steps."""
+
+    def has_stepped():
+        return any(size == workers and len(steps) >= count for size, steps in attempts()[-1:])
+
+    wait_until(has_stepped, process)
+
+
+def assert_each_sample_once(steps_by_attempt, epochs):
+    """Check that every epoch saw every sample once. Of a repeated step, the last try counts."""
+    kept = {step: seen for steps in steps_by_attempt for step, seen in steps.items()}
+    assert Counter(pair for seen in kept.values() for pair in seen) == Counter(
+        (epoch, index) for epoch in range(epochs) for index in range(63)
+    )
+    assert_each_epoch_once("run", epochs)
+
+
+def test_an_elastic_run_restarts_on_two_nodes_when_one_joins_and_loses_no_step(photos):
+    epochs = 3
+    flags = [*PER_WORKER, "--data", photos, "--epochs", epochs, "--save", "run", "--layers", 1]
+    node = partial(elastic_node, port=free_port(), flags=flags, node_range="1:2", last_call=1)
+    with node(2, is_host=True) as first:
+        wait_for_steps(1, 1, first)
+        with node(1, is_host=False) as second:
+            wait_for_steps(2, 1, first)
+            Path("hurry").touch()
+            assert (first.wait(600), second.wait(120)) == (0, 0)
+
+    sizes, steps = zip(*attempts(), strict=True)
+    assert sizes == (1, 2) and min(steps[1]) == max(steps[0]) + 1
+    assert_each_sample_once(steps, epochs)
+    options = checkpoint("run")["options"]
+    assert (options["global_batch_size"], options["peak_lr"]) == (7, 0.02)
+
+
 @pytest.mark.slow
-def test_a_run_goes_on_while_nodes_come_and_go(photos):
+def test_an_elastic_run_continues_while_nodes_join_die_and_are_preempted(photos):
     epochs, port = 30, free_port()
     flags = [*PER_WORKER, "--data", photos, "--epochs", epochs, "--save", "run"]
 
     def node(address, host=False):
-        """Ranks follow the order of the addresses, so each newcomer takes over as rank 0."""
-        command = [*WRAPPER, TORCHRUN, "--nnodes", "2:3", "--max-restarts", 6]
-        command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
-        command += ["--rdzv-conf", f"is_host={host},last_call_timeout=10,read_timeout=300"]
-        command += ["--local-addr", f"127.0.0.{address}", ROOT / "tests/ranks/elastic.py", *flags]
-        return nodes.enter_context(started(command, "output.txt" if host else f"{address}.txt"))
+        process = elastic_node(address, port, flags, is_host=host, node_range="2:3", last_call=10)
+        return nodes.enter_context(process)
 
     def await_steps_on(workers):
-        def arrived():
-            return any(size == workers and len(steps) > 3 for size, steps in attempts()[-1:])
-
-        wait_until(arrived, first)
+        wait_for_steps(workers, 4, first)
 
     with ExitStack() as nodes:
         first, second = node(4, host=True), node(3)
@@ -130,13 +173,9 @@ def test_a_run_goes_on_while_nodes_come_and_go(photos):
     assert sizes == (2, 3, 2, 3, 2)
     lost = [max(before) + 1 - min(after) for before, after in pairwise(steps)]
     assert lost[0] == lost[2] == lost[3] == 0 and lost[1] < 12  # An epoch, and its save.
-    kept = {step: seen for own in steps for step, seen in own.items()}  # The last try of each.
-    assert Counter(pair for seen in kept.values() for pair in seen) == Counter(
-        (epoch, index) for epoch in range(epochs) for index in range(63)
-    )
+    assert_each_sample_once(steps, epochs)
     options = checkpoint("run")["options"]
     assert (options["global_batch_size"], options["peak_lr"]) == (14, 0.04)
-    assert_each_epoch_once("run", epochs)
 
 
 @pytest.mark.slow
