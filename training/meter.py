@@ -101,7 +101,7 @@ class Meter:
         if self._line_due():
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
             figures = ", ".join([loss, top5, rate, wait, eta])
-            log.say(f"{title} {step}: rate {progress.rate:.4g}, {figures}", show=not log.has_bar)
+            log.say(f"{title} {step}: lr {progress.rate:.4g}, {figures}", show=not log.has_bar)
             self._line_at, self._line_step = time.perf_counter(), progress.step
             self._add_point()
 

@@ -25,6 +25,10 @@ from hvdarts.training.start.opening import Start
 from hvdarts.utils.options import flag_name, group
 
 
+class LogOnly(str):
+    """A line of the plan that a run writes to log.txt but not to the terminal."""
+
+
 def sample_notice(options: Resolved) -> list[str]:
     demo = "This is a demo on the embedded Fashion-MNIST sample."
     own = options.data or options.train_dir
@@ -48,37 +52,61 @@ def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     ]
 
 
-def plan(start: Start, sampler: Sampler, about_task: list[str], folder: Path) -> list[str]:
+def plan(start: Start, sampler: Sampler, task_lines: list[str], folder: Path) -> list[str]:
+    """Return the lines that say what a run will do. The details among them are `LogOnly`."""
     experiment, options = start.experiment, start.experiment.options
-    (passes, sizes), steps = sampler.pass_sizes(), sampler.steps_per_epoch
-    trial = f"; this trial ends at step {options.max_steps:,}" if options.max_steps else ""
-    recipe, method = options.recipe, rules.method_flags(group(ExchangeOptions, options))
-    if options.recipe == "fast":
-        recipe += ", which is not comparable with papers and has not yet been run on ImageNet"
-    if options.recipe in options.papers:
-        found = departures(options, sizes, experiment.data.counts)
-        recipe += f"; unlike its paper: {', '.join(found)}" if found else ", as in its paper"
-    return [
+    (counts, sizes), steps = sampler.pass_sizes(), sampler.steps_per_epoch
+    method = rules.method_flags(group(ExchangeOptions, options))
+    details = [
+        f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
+        f"{either(counts)} micro-batch(es) × {either(sizes)} images, {options.precision}",
+        f"Learning rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
+        f"{options.scheduler} decay, {options.optimizer}",
+        f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps",
+        *start.findings,
+    ]
+    log_hint = " (its log.txt has the details)" if options.dry_run is None else ""
+    lines = [
         *sample_notice(options),
         *([f"Note: {options.note}"] if options.note else []),
-        *about_task,
+        *task_lines,
         f"Data: {experiment.data.summary} ({start.layout} in {data_paths(options)})",
-        f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
-        f"{either(passes)} pass(es) × {either(sizes)} images, {options.precision}",
-        f"Rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
-        f"{options.scheduler} decay, {options.optimizer}",
-        f"Length: {options.epochs:,} epochs × {steps:,} steps = "
-        f"{options.epochs * steps:,} steps{trial}",
+        _training_line(start, sampler),
         *([f"Exchange: {method}"] if method else []),
-        f"Recipe: {recipe}",
-        *start.findings,
-        f"Run folder: {folder}",
-        *(
-            _resume_lines(start.checkpoint, start.source, options, sampler)
-            if start.checkpoint
-            else []
-        ),
+        _recipe_line(experiment, sizes),
+        *map(LogOnly, details),
+        *start.plan_notes,
+        f"Run folder: {folder}{log_hint}",
     ]
+    if start.checkpoint:
+        lines += _resume_lines(start.checkpoint, start.source, options, sampler)
+    return lines
+
+
+def _training_line(start: Start, sampler: Sampler) -> str:
+    """Return the plan's one-line overview: epochs, workers, batch and learning rate."""
+    options = start.experiment.options
+    epochs = "1 epoch" if options.epochs == 1 else f"{options.epochs:,} epochs"
+    workers = "1 worker" if sampler.workers == 1 else f"{sampler.workers} workers"
+    limit = f"; --max-steps ends it at step {options.max_steps:,}" if options.max_steps else ""
+    return (
+        f"Training: {epochs} on {workers} ({'GPU' if start.on_gpu else 'CPU'}), global batch "
+        f"{sampler.global_batch:,}, peak learning rate {options.peak_lr:g}{limit}"
+    )
+
+
+def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
+    """Name the recipe. The terminal shows the line only if it says how the run compares."""
+    options = experiment.options
+    line = f"Recipe: {options.recipe}"
+    if options.recipe == "fast":
+        return f"{line}, which is not comparable with papers and has not yet been run on ImageNet"
+    if options.recipe not in options.papers:
+        return LogOnly(line)
+    differences = departures(options, micro_batch_sizes, experiment.data.counts)
+    if differences:
+        return f"{line}; unlike its paper: {', '.join(differences)}"
+    return f"{line}, as in its paper"
 
 
 def _resume_lines(
@@ -86,9 +114,11 @@ def _resume_lines(
 ) -> list[str]:
     progress, before = saved.progress, saved.experiment.options.epochs
     lines = [
-        f"Resuming from {source}: {progress.epoch} epoch(s) and "
-        f"{progress.cursor:,} images done, step {progress.step:,}. The global batch and the rate "
-        "stay as they began."
+        f"Resuming from {source} at step {progress.step:,}, in epoch {progress.epoch + 1}.",
+        LogOnly(
+            f"{progress.epoch} epoch(s) and {progress.cursor:,} images are done. The global batch "
+            "and the peak learning rate keep the values of the first launch."
+        ),
     ]
     if progress.history and progress.history[-1].get("imported") and progress.best_top1:
         lines.append(
@@ -102,7 +132,7 @@ def _resume_lines(
         lines.append(
             f"Extending the run from {before} to {options.epochs} epochs. The {options.scheduler} "
             f"decay {'is stretched over the new length' if stretches else 'carries on'}, so the "
-            f"rate goes from {progress.rate:.4g} to {rate:.4g}"
+            f"learning rate goes from {progress.rate:.4g} to {rate:.4g}"
             + ("; this differs from a run planned at that length." if stretches else ".")
         )
     return lines

@@ -106,8 +106,9 @@ class Trainer:
             self.start.experiment,
         )
         if not self.finished:
-            about = self.task.describe(self.start.experiment)
-            self.log.say("\n".join(summary.plan(self.start, self.sampler, about, self.folder.path)))
+            task_lines = self.task.describe(self.start.experiment)
+            for line in summary.plan(self.start, self.sampler, task_lines, self.folder.path):
+                self.log.say(line, show=not isinstance(line, summary.LogOnly))
         self.log.notes(self.start.notes)
         for warning in self.start.warnings:
             self.log.warn(warning)

@@ -88,6 +88,26 @@ def test_a_run_fills_its_folder_and_its_score_is_what_torchvision_gives(photos, 
     assert (last["val_top5"], last["val_images"], last["step"]) == (100, 21, 18)
 
 
+def test_details_go_only_to_the_log_and_a_dry_run_shows_them(photos, capsys):
+    flags = [*TINY, "--data", photos, "--epochs", 2, "--max-steps", 1, "--self-test"]
+    details = [
+        "Batch: global batch 12 = 1 worker(s) × 1 micro-batch(es) × 12 images, fp32",
+        "Learning rate: peak 0.05",
+        "Length: 2 epochs × 6 steps = 12 steps",
+        "Software: ",
+        "Hardware: ",
+        "Self-test: ",
+    ]
+    train_here(*flags, "--save", "run")
+    output, log = capsys.readouterr().out, Path("run/log.txt").read_text()
+    assert "2 epochs on 1 worker (CPU), global batch 12, peak learning rate 0.05" in output
+    assert all(line in log for line in output.splitlines())
+    train_here(*flags, "--save", "dry", "--dry-run")
+    dry_output = capsys.readouterr().out
+    for detail in details:
+        assert detail in log and detail in dry_output and detail not in output
+
+
 def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(two_ranks, photos):
     for rank in (0, 1):
         Path(f"rank{rank}").mkdir()

@@ -54,7 +54,9 @@ class Start:
     best: Path | None = None  # A file from which to make a missing model_best.
     flags: frozenset[str] = frozenset()  # The options that the command itself sets.
     layout: str = ""  # Of the data.
-    findings: tuple[str, ...] = ()  # Of the start-up checks.
+    on_gpu: bool = False
+    findings: tuple[str, ...] = ()  # What the start-up checks found, for the log.
+    plan_notes: tuple[str, ...] = ()  # Shown in the plan: the kernels chosen, and any advice.
     warnings: tuple[str, ...] = ()
 
 

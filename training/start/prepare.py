@@ -98,9 +98,13 @@ def prepare(
     if isinstance(options := experiment.options, ResolvedTraining):
         options = replace(options, kernels=choice.kernels)
         experiment = replace(experiment, options=options, kernels_chosen_on=choice.gpus)
-    start, findings = replace(start, experiment=experiment), [*findings, *choice.lines]
+    start = replace(start, experiment=experiment, on_gpu=machine.device.type == "cuda")
+    plan_notes = list(choice.lines)
     with on_every_rank(world):
         if world.leads and start.checkpoint is None:
-            findings += opening.advice(request, experiment, machine.device)
+            plan_notes += opening.advice(request, experiment, machine.device)
     warnings = (*choice.warnings, *warnings_about(start, world, ranks, machine, folder.path))
-    return replace(start, findings=tuple(findings), warnings=warnings), dataset, folder, machine
+    start = replace(
+        start, findings=tuple(findings), plan_notes=tuple(plan_notes), warnings=warnings
+    )
+    return start, dataset, folder, machine
