@@ -1,1 +1,4 @@
-"""All that crosses ranks, and the only importer of Horovod and torch.distributed."""
+"""Communication between ranks, and the "exchange": how ranks combine their gradients or weights.
+
+This is the only package that imports Horovod or torch.distributed.
+"""

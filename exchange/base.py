@@ -1,6 +1,6 @@
-"""The seam between the training loop and the way in which ranks share their updates.
+"""The interface between the training loop and the way in which ranks combine their updates.
 
-The loop runs forward and backward, and never learns which method is behind this class.
+The loop runs the forward and backward passes, and never needs to know which exchange is in use.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +17,10 @@ from hvdarts.exchange.world import World
 
 
 class Votes(NamedTuple):
-    """Wishes that all ranks must act on at the same step. One rank's wish is enough."""
+    """Requests to stop, save or report progress, which all ranks must act on at the same step.
+
+    The flags are combined across ranks with a logical OR, so one rank's request is enough.
+    """
 
     stop: bool = False
     save: bool = False
@@ -28,47 +31,54 @@ class Votes(NamedTuple):
 
     @classmethod
     def counted(cls, total: Tensor) -> "Votes":
+        """Return the flags that any rank set, given the sum of all ranks' flag tensors."""
         return cls(*map(bool, total.tolist()))
 
     def __or__(self, other: "Votes") -> "Votes":
-        return Votes(*(own or theirs for own, theirs in zip(self, other, strict=True)))
+        return Votes(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class Place(NamedTuple):
-    """Where this worker is, its present step included."""
+    """A worker's position in the run, counting the step that it is taking now."""
 
     epoch: int = 0  # Epochs finished.
     step: int = 0
-    last: bool = False  # It has no further step before the next validation.
+    last: bool = False  # The worker has no further step before the next validation.
 
 
 class Outcome(NamedTuple):
-    applied: bool  # False: something was not finite, and the step left no trace.
-    votes: Votes  # Wishes may have to be repeated until the ranks meet and grant them.
+    """The result of an optimizer step: whether it was applied, and what the ranks agreed to do."""
+
+    applied: bool  # False if a value was not finite, so that the step was skipped.
+    votes: Votes  # The agreed flags. A rank repeats its request until it appears here.
     done: bool  # All workers have taken their last step.
 
 
 class Drift(NamedTuple):
-    """How far apart the workers are. Most methods keep them in step."""
+    """How many steps this worker is ahead of the slowest worker. Most exchanges keep this at 0."""
 
-    lead: int = 0  # This worker's steps ahead of the slowest, when the ranks last met.
-    first_gap: int = 0  # The greatest lead in the checkpoint that they started from.
-    held_back: bool = False  # It must `wait` in place of a step.
+    lead: int = 0  # As of the last time that the ranks communicated.
+    first_gap: int = 0  # The largest lead of any worker in the checkpoint that the launch resumed.
+    held_back: bool = False  # The worker is too far ahead, and must call `wait` instead of `step`.
 
 
-Measurement = dict[str, Any]
+Measurement = dict[str, Any]  # A row of exchange.jsonl.
 
 
 class Exchange(ABC):
-    """Owns the optimizer, the loss scaler and all traffic during an epoch."""
+    """A distributed optimizer: it combines the ranks' gradients or weights and updates the network.
+
+    It owns the torch optimizer, the loss scaler and all communication during an epoch. A "worker"
+    is a rank that trains on data, which is every rank except a parameter server.
+    """
 
     def __init__(
         self, world: World, flat: FlatNetwork, settings: OptimizerSettings, loss_scaling: bool
     ) -> None:
         self.world, self.flat = world, flat
         self.workers = world.size
-        self.worker: int | None = world.rank  # This rank's share of the data, if it has one.
-        self.weights = flat.weights  # The global ones. A worker's own may differ from them.
+        self.worker: int | None = world.rank  # None on a parameter server.
+        self.weights = flat.weights  # The global weights. A worker's local ones may differ.
         self.optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
         self.scaler = torch.amp.GradScaler(flat.weights.device.type, enabled=loss_scaling)
         self.failures = 0  # Non-finite steps in a row that a lower loss scale does not explain.
@@ -77,50 +87,67 @@ class Exchange(ABC):
         self._gradients = flat.views(flat.gradient)
 
     def begin_step(self) -> None:
+        """Zero the gradient, and copy the BatchNorm statistics in case the step is skipped."""
         self.flat.gradient.zero_()
         self._statistics = self.flat.copy_statistics()
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradient of `loss` to the step's."""
+        """Add the gradient of `loss` to the flat gradient of the current step."""
         statistics, scaled = self.flat.copy_statistics(), self.scaler.scale(loss)
-        found = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
         # A few kernels, where backward() would launch one for each of hundreds of parameters.
-        torch._foreach_add_(self._gradients, found)
-        self.flat.restore_statistics(statistics)  # Cells that ran again have updated them twice.
+        torch._foreach_add_(self._gradients, gradients)
+        # Gradient checkpointing runs cells again, which updates their statistics a second time.
+        self.flat.restore_statistics(statistics)
 
     @abstractmethod
-    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
-        """Use the gradient that backward left in `flat`, and count the ranks' votes."""
+    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
+        """Update the weights from the accumulated gradient, and combine the control flags."""
 
     @property
     def drift(self) -> Drift:
         return Drift()
 
-    def wait(self, votes: Votes, place: Place) -> Outcome:
-        """Stay in touch without a step, while slower workers catch up."""
-        raise RuntimeError("These workers keep in step, so none can be ahead.")
+    def wait(self, control: Votes, position: Place) -> Outcome:
+        """Communicate with the other ranks without taking a step, while slower workers catch up."""
+        raise RuntimeError("This exchange is synchronous, so no worker ever waits for the others.")
 
     def take_measurements(self) -> list[Measurement]:
-        """A collective, if this exchange measures: rank 0 gets all rows since the last call."""
+        """Return, on rank 0, every rank's timing and traffic records since the last call.
+
+        All ranks must call this. The default exchange records nothing.
+        """
         return []
 
     def discount(self, data_wait: Callable[[], float]) -> None:  # noqa: B027
-        """Leave the seconds that `data_wait` counts out of the measurements."""
+        """Exclude time spent waiting for data from the measured compute time.
+
+        `data_wait` returns the total seconds waited so far.
+        """
 
     def warnings_about(self, rows: list[Measurement]) -> list[str]:
+        """Return warnings for the user about problems that the measurement rows show."""
         return []
 
     def close(self) -> None:  # noqa: B027
-        """Release what `start` has opened."""
+        """Close any connections that `start` opened."""
 
     def _flag_bad_statistics(self) -> None:
-        """Running statistics can overflow while the gradient does not; make it show there."""
-        flag = (self.flat.statistics * 0).sum()
-        for span in self.flat.spans.values():  # Any of them may be frozen, and so get cleared.
-            self.flat.gradient[span.start].add_(flag)
+        """Put NaN into the gradient if any BatchNorm running statistic is not finite.
+
+        The statistics can overflow while the gradient does not, and such a step must be skipped
+        too.
+        """
+        zero_or_nan = (self.flat.statistics * 0).sum()
+        for span in self.flat.spans.values():  # Every group: a frozen one's gradient is zeroed.
+            self.flat.gradient[span.start].add_(zero_or_nan)
 
     def _conclude(self, finite: bool, failures: int) -> int:
-        """Returns the new count of failures in a row."""
+        """Update the loss scale, and return the new number of consecutive non-finite steps.
+
+        After a non-finite step, the BatchNorm statistics are restored. Such a step is not counted
+        while the loss scale can still be lowered.
+        """
         if not finite:
             self.flat.restore_statistics(self._statistics)
             failures += self.scaler.get_scale() <= 1
@@ -132,27 +159,31 @@ class Exchange(ABC):
         self._share_statistics()
 
     def _share_statistics(self) -> Tensor:
-        """Set the statistics to their mean over the workers, and return each worker's own."""
+        """Average the BatchNorm statistics over the workers, and return each one's old values."""
         rows = self.world.stack(self.flat.to_row(self.flat.statistics))[-self.workers :]
         self.flat.statistics.copy_(self.flat.from_row(rows.double().mean(0)))
         return rows
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, Any]]:
-        """Within this block, every rank's network is the one to score or save.
+        """Temporarily give every rank the same network, for evaluation or saving.
 
-        It yields what each worker holds apart from that. Afterwards training goes on as if
-        nothing had happened.
+        The network has the global weights and the averaged BatchNorm statistics. The block receives
+        the per-worker values that a checkpoint must store as well. On exit, each worker's local
+        values are restored.
         """
-        own = self.flat.copy_statistics()
+        local_statistics = self.flat.copy_statistics()
         rows = self._share_statistics()
         try:
             yield {} if (rows == rows[0]).all() else {"statistics": rows}
         finally:
-            self.flat.restore_statistics(own)
+            self.flat.restore_statistics(local_statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        """All ranks call this together; the result on rank 0 is the one to save."""
+        """Return the exchange's state for a checkpoint, without the torch optimizer's state.
+
+        All ranks must call this, and only rank 0's result is complete.
+        """
         return {"scaler": self.scaler.state_dict(), "failures": self.failures}
 
     def _load_scaler(self, state: dict[str, Any]) -> None:
@@ -160,21 +191,25 @@ class Exchange(ABC):
             self.scaler.load_state_dict(state["scaler"])
 
     def moments(self) -> dict[str, Any]:
-        """The optimizer's state, as torch's own would write it."""
+        """Return the optimizer's state in the format of `torch.optim.Optimizer.state_dict`."""
         return self.optimizer.state_dict()
 
     def is_finite(self) -> bool:
-        moments = (v for own in self.optimizer.inner.state.values() for v in own.values())
+        """Return whether the weights, BatchNorm statistics and optimizer state are all finite."""
+        moments = (
+            value for state in self.optimizer.inner.state.values() for value in state.values()
+        )
         vectors = (self.flat.weights, self.flat.statistics, *moments)
         return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
 
-    def start(self, state: dict[str, Any], moments: dict[str, Any] | None = None) -> None:
-        """All ranks call this together, once their networks hold the same weights.
+    def start(self, state: dict[str, Any], optimizer_state: dict[str, Any] | None = None) -> None:
+        """Prepare for training, and restore the exchange's and the optimizer's state on a resume.
 
-        `state` is `state_dict` with what `consensus` yielded; a new run has none.
+        All ranks must call this, once their networks hold the same weights. `state` is the result
+        of `state_dict` merged with what `consensus` yielded. It is empty for a new run.
         """
-        if moments:
-            self.optimizer.load_state_dict(moments)
+        if optimizer_state:
+            self.optimizer.load_state_dict(optimizer_state)
         self._start(state)
 
     def _start(self, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""From options to an exchange."""
+"""Builds the exchange (the distributed optimizer) that the options ask for."""
 
 from dataclasses import replace
 
@@ -22,16 +22,21 @@ def build_exchange(
     predivide: float = 1.0,
     seed: int = 0,
 ) -> Exchange:
+    """Return the distributed optimizer that `options` select, by default a plain all-reduce.
+
+    `fp16` sends gradients in half precision. `predivide` is Horovod's `gradient_predivide_factor`.
+    """
     options = replace(options, codec="fp16") if fp16 else options
     if not options.instrumented:
         fp16 = options.codec == "fp16"
         return AllReduce(world, flat, settings, loss_scaling, fp16=fp16, predivide=predivide)
 
-    from hvdarts.exchange.methods import base, gauge, local, measured, server, stepwise
+    from hvdarts.exchange.methods import base, local, measured, server, stepwise
+    from hvdarts.exchange.methods.gauge import Gauge
 
     slowdown = stragglers(options, options.workers_among(world.size)).get(world.rank, 1.0)
-    timer = gauge.Gauge(world, flat.weights.device, slowdown)
-    parts = base.Parts(world, flat, settings, loss_scaling, options, seed, timer)
+    profiler = Gauge(world, flat.weights.device, slowdown)
+    parts = base.Parts(world, flat, settings, loss_scaling, options, seed, profiler)
     if options.plain_all_reduce:
         return measured.MeasuredAllReduce(parts, predivide)
     methods: dict[str, type[base.Method]] = {

@@ -1,7 +1,7 @@
-"""A network's hundreds of tensors as views of a few flat ones.
+"""Stores a network's parameters, gradients and BatchNorm statistics in a few flat tensors.
 
-Exchange, clip and update then take a few large operations each, and weights may be
-channels_last, which Horovod refuses for separate tensors.
+The all-reduce, the gradient clip and the update then take a few large operations each. Weights can
+also be channels_last, which Horovod refuses for separate tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,29 +17,36 @@ ALIGNMENT = {"cuda": 4}
 
 @dataclass(frozen=True, order=True)
 class Group:
-    """Parameters that the optimizer treats alike."""
+    """The key of an optimizer parameter group: has weight decay, and belongs to the classifier."""
 
     decayed: bool = True
     head: bool = False
 
 
 def _room(tensor: Tensor) -> int:
-    unit = ALIGNMENT.get(tensor.device.type, 1) if tensor.is_floating_point() else 1
-    return tensor.numel() + -tensor.numel() % unit
+    """Return the number of elements that `tensor` takes in a flat buffer, including padding."""
+    alignment = ALIGNMENT.get(tensor.device.type, 1) if tensor.is_floating_point() else 1
+    return tensor.numel() + -tensor.numel() % alignment
 
 
 def _adopt(tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Move `tensors` into one new block, keeping their values and strides."""
-    block = torch.zeros(sum(map(_room, tensors)), dtype=dtype, device=device)
+    """Make `tensors` views of one new flat buffer, and return it. Values and strides are kept."""
+    buffer = torch.zeros(sum(map(_room, tensors)), dtype=dtype, device=device)
     offset = 0
     for tensor in tensors:
-        view = block.as_strided(tensor.shape, tensor.stride(), offset)
+        view = buffer.as_strided(tensor.shape, tensor.stride(), offset)
         tensor.data = view.copy_(tensor.detach())
         offset += _room(tensor)
-    return block
+    return buffer
 
 
 class FlatNetwork:
+    """Flat buffers of which a network's parameters, gradients and running statistics are views.
+
+    Creating one moves the network's tensors into the buffers. Parameters are sorted by the group
+    that `group_of` gives them, so that each group is one contiguous slice, listed in `spans`.
+    """
+
     def __init__(
         self, network: nn.Module, group_of: Callable[[str, Tensor], Group] = lambda *_: Group()
     ) -> None:
@@ -69,21 +76,25 @@ class FlatNetwork:
         counters = [buffer for buffer in state if buffer.dtype == torch.int64 and not buffer.ndim]
         self.statistics = _adopt(buffers, dtype, device)
         self.counters = _adopt(counters, torch.int64, device)
-        places = [b.storage_offset() + i for b in buffers for i in range(b.numel())]
-        self._statistic_places = torch.tensor(places, dtype=torch.int64)
+        indices = [b.storage_offset() + i for b in buffers for i in range(b.numel())]
+        self._statistic_places = torch.tensor(indices, dtype=torch.int64)
 
     def views(self, vector: Tensor) -> list[Tensor]:
-        """`vector` cut into the shapes of the parameters, in the network's order."""
+        """Split a flat vector into views shaped like the parameters, in the network's order."""
         return [
             vector.as_strided(parameter.shape, parameter.stride(), vector.storage_offset() + offset)
             for parameter, offset in zip(self.parameters, self.offsets, strict=True)
         ]
 
     def to_stored(self, vector: Tensor) -> Tensor:
-        """A copy on the host, in an order that does not depend on the layout in memory."""
+        """Return a CPU copy of a flat parameter vector, in the form that checkpoints store.
+
+        The copy has no padding, and its order does not depend on the memory format.
+        """
         return torch.cat([view.flatten() for view in self.views(vector.cpu())])
 
     def from_stored(self, stored: Tensor) -> Tensor:
+        """Convert a vector from `to_stored` back to the flat layout, on the network's device."""
         vector = stored.new_zeros(len(self.weights))
         pieces = stored.split([parameter.numel() for parameter in self.parameters])
         for view, piece in zip(self.views(vector), pieces, strict=True):
@@ -91,13 +102,15 @@ class FlatNetwork:
         return vector.to(self.weights.device)
 
     def to_row(self, statistics: Tensor) -> Tensor:
-        """`to_stored` for a vector that is laid out as the running statistics are."""
+        """Return a CPU copy of a flat vector of BatchNorm statistics, without its padding."""
         return statistics.cpu()[self._statistic_places]
 
     def from_row(self, row: Tensor) -> Tensor:
+        """Put the alignment padding back into a vector of BatchNorm statistics."""
         return row.new_zeros(len(self.statistics)).index_copy(0, self._statistic_places, row)
 
     def copy_statistics(self) -> tuple[Tensor, Tensor]:
+        """Return copies of the BatchNorm running statistics and batch counters."""
         return self.statistics.clone(), self.counters.clone()
 
     def restore_statistics(self, copy: tuple[Tensor, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Horovod's DistributedOptimizer over flat buffers."""
+"""Runs Horovod's DistributedOptimizer on the flat gradient buffers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from hvdarts.exchange.horovod_world import HorovodWorld, collective, rest_until_
 
 @dataclass(frozen=True)
 class _InPlace:
-    """Compression that comes back into the tensor it came from.
+    """A Horovod gradient compressor that decompresses into the original tensor.
 
-    Horovod's own gives the gradient new memory, which would cut a flat buffer from its views.
+    Horovod's built-in compressor allocates a new gradient, which would detach the flat buffer from
+    the parameters' views of it.
     """
 
     fp16: bool
@@ -29,6 +30,11 @@ class _InPlace:
 
 
 class HorovodOptimizer:
+    """A wrapper of Horovod's DistributedOptimizer that separates averaging from the update.
+
+    The caller can therefore unscale and clip the averaged gradient before it calls `step`.
+    """
+
     def __init__(
         self, world: HorovodWorld, optimizer: torch.optim.Optimizer, fp16: bool, predivide: float
     ) -> None:
@@ -41,17 +47,18 @@ class HorovodOptimizer:
         )
 
     def average_gradients(self) -> None:
-        memory = [buffer.grad.data_ptr() for buffer in self.buffers]
+        """Replace the flat gradient, in place, by its mean over the ranks."""
+        addresses = [buffer.grad.data_ptr() for buffer in self.buffers]
         with collective():
-            # No hook fires for a flat buffer. `synchronize` would start it, but then spin, and
-            # there is no public way to start it as the hook does and wait at rest.
+            # No autograd hook fires for a flat buffer. `synchronize` would start the all-reduce,
+            # but then busy-wait, and there is no public way to start it and sleep until it ends.
             for buffer in self.buffers:
                 self.inner._handles[buffer] = self.inner._allreduce_grad_async(buffer)
             for buffer in self.buffers:
                 rest_until_done(self.inner._handles[buffer][0])
             self.inner.synchronize()
-        if memory != [buffer.grad.data_ptr() for buffer in self.buffers]:
-            raise RuntimeError("The flat gradient has left its views.")
+        if addresses != [buffer.grad.data_ptr() for buffer in self.buffers]:
+            raise RuntimeError("Horovod reallocated the flat gradient, which must stay in place.")
 
     def step(self) -> None:
         with self.inner.skip_synchronize():

@@ -1,4 +1,4 @@
-"""The ranks of a job under Horovod."""
+"""Collective operations between ranks, implemented with Horovod."""
 
 import os
 import pickle
@@ -33,17 +33,21 @@ POLL_SECONDS = 0.0001
 
 
 def _as_bytes(value: object) -> Tensor:
-    """Horovod's own helpers for objects copy byte by byte, which takes seconds for a network."""
+    """Pickle `value` into a uint8 tensor.
+
+    Horovod's helpers for objects copy byte by byte, which takes seconds for a whole network.
+    """
     return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
 def _from_bytes(raw: Tensor) -> Any:
-    """Only for what a rank of this job has sent."""
+    """Unpickle a uint8 tensor. This is safe only for data that a rank of this job has sent."""
     return pickle.loads(raw.numpy().data)
 
 
 @contextmanager
 def collective() -> Iterator[None]:
+    """Turn Horovod's errors about a failed collective into RankLost."""
     try:
         yield
     except (HorovodInternalError, ValueError) as error:
@@ -53,7 +57,11 @@ def collective() -> Iterator[None]:
 
 
 def rest_until_done(handle: int) -> None:
-    """Horovod waits by spinning, which takes a core from the loader and from its own thread."""
+    """Sleep until an asynchronous Horovod operation has finished.
+
+    Horovod itself busy-waits, which takes a core from the data loader and from its background
+    thread.
+    """
     started = time.perf_counter()
     while not hvd.poll(handle):
         time.sleep(min(POLL_SECONDS + (time.perf_counter() - started) / 50, 0.02))
@@ -70,11 +78,13 @@ def _pending(handle: int, device: torch.device) -> Pending:
 
 
 def describe_build() -> str:
+    """Return Horovod's version and the communication libraries that it was built with."""
     built = {"Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built(), "MPI": hvd.mpi_built()}
     return f"Horovod {horovod_version} built with {', '.join(n for n in built if built[n])}"
 
 
 def _configure(stall_seconds: float, start_seconds: float) -> None:
+    """Set Horovod's and NCCL's environment variables, unless the user has already set them."""
     defaults = {
         "HOROVOD_GLOO_TIMEOUT_SECONDS": round(max(stall_seconds, start_seconds)),
         "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, round(stall_seconds / 2)),
@@ -88,6 +98,8 @@ def _configure(stall_seconds: float, start_seconds: float) -> None:
 
 
 class HorovodWorld(World):
+    """The ranks of a job that communicate through Horovod. Creating it calls `hvd.init`."""
+
     launched = True
 
     def __init__(self, stall_seconds: float, start_seconds: float) -> None:
@@ -100,19 +112,25 @@ class HorovodWorld(World):
         if tasks > self.size:
             raise UsageError(
                 f"{launcher} started {tasks} tasks, but Horovod sees {self.size}, so each would "
-                "train on its own. Start the job with horovodrun or scripts/slurm.sbatch; for "
+                "train separately. Start the job with horovodrun or scripts/slurm.sbatch; for "
                 "mpirun or PMIx, rebuild with: python scripts/install_horovod.py --mpi"
             )
         self.has_nccl = bool(hvd.nccl_built())
         self.backend = f"{describe_build()}, using {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
 
     @staticmethod
-    def _name(kind: str, tensor: Tensor) -> str:
-        """Ranks that fall out of step then stall, with names that say where."""
-        return f"{kind}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
+    def _name(operation: str, tensor: Tensor) -> str:
+        """Return a Horovod operation name that includes the tensor's device, dtype and row shape.
+
+        Ranks that call different collectives then stall, and Horovod's warning names the calls.
+        """
+        return f"{operation}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
     def staged(self, tensor: Tensor) -> Tensor:
-        """A Horovod without NCCL is built without CUDA, and takes only tensors on the host."""
+        """Return `tensor` in a form that Horovod accepts: contiguous, and on the CPU without NCCL.
+
+        A Horovod without NCCL is also built without CUDA.
+        """
         return (tensor if self.has_nccl else tensor.cpu()).contiguous()
 
     def start_sum(self, values: Tensor) -> Pending:
@@ -127,17 +145,17 @@ class HorovodWorld(World):
         return _pending(handle, rows.device)
 
     def broadcast(self, value: T) -> T:
-        own = _as_bytes(value) if self.leads else torch.empty(0, dtype=torch.uint8)
-        length = int(self.sum(torch.tensor([len(own)])))
+        payload = _as_bytes(value) if self.leads else torch.empty(0, dtype=torch.uint8)
+        length = int(self.sum(torch.tensor([len(payload)])))
         with collective():
-            raw = own if self.leads else own.new_empty(length)
+            raw = payload if self.leads else payload.new_empty(length)
             return _from_bytes(_result(hvd.broadcast_async_(raw, 0, name="broadcast")))
 
     def collect(self, value: T) -> list[T]:
-        own = _as_bytes(value)
-        splits = torch.tensor([len(own)] + [0] * (self.size - 1), dtype=torch.int32)
+        payload = _as_bytes(value)
+        splits = torch.tensor([len(payload)] + [0] * (self.size - 1), dtype=torch.int32)
         with collective():
-            joined, lengths = _result(hvd.alltoall_async(own, splits, name="collect"))
+            joined, lengths = _result(hvd.alltoall_async(payload, splits, name="collect"))
         return list(map(_from_bytes, joined.split(lengths.tolist()))) if self.leads else []
 
     def gather(self, value: T) -> list[T]:

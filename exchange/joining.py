@@ -1,4 +1,4 @@
-"""Joining the other ranks, through the launcher that started this process."""
+"""Connects this process to the other ranks, using the backend that suits its launcher."""
 
 from hvdarts.exchange.launcher import adopt_torch_variables, under_launcher
 from hvdarts.exchange.world import World
@@ -6,6 +6,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World:
+    """Connect to the job's other ranks through torch.distributed or Horovod, and return the World.
+
+    A process that no launcher started gets a World of one rank.
+    """
     if adopt_torch_variables():
         from hvdarts.exchange.torch_world import TorchWorld
 
@@ -18,7 +22,7 @@ def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World
 
 
 def installed_horovod() -> str:
-    """What a lone process can say of Horovod, without joining anyone."""
+    """Describe the installed Horovod build, or say that none works, without initialising it."""
     try:
         from hvdarts.exchange.horovod_world import describe_build
     except UsageError:

@@ -1,4 +1,4 @@
-"""What the environment says about how this process was started. Imports no torch."""
+"""Reads from environment variables which launcher started this process. Imports no torch."""
 
 import os
 import threading
@@ -15,17 +15,22 @@ _LAUNCHERS = (
 )
 _MEETING = ("MASTER_ADDR", "MASTER_PORT")
 
-# A job system sets torch's variables for all commands, even those that take no ranks.
+# Set once this process has joined other ranks through RANK and WORLD_SIZE. The variables alone do
+# not show that: a job system sets them for every command, even one that runs as a single process.
 _adopted = threading.Event()
 
 
 def _number(name: str) -> int:
+    """Return an environment variable as an integer, or 0 if it is unset or not a number."""
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else 0
 
 
 def launched_tasks() -> tuple[str, int]:
-    """The launcher that started the most copies of this program, and how many."""
+    """Return the name of the launcher that started this program, and its number of processes.
+
+    If the variables of several launchers are set, the launcher with the most processes is chosen.
+    """
     return max(((name, _number(size)) for name, size, _ in _LAUNCHERS), key=lambda pair: pair[1])
 
 
@@ -34,14 +39,16 @@ def under_torchrun() -> bool:
 
 
 def under_launcher() -> bool:
-    named = "HOROVOD_SIZE" in os.environ or under_torchrun() or launched_tasks()[1] > 1
-    return named or _adopted.is_set()
+    """Return whether this process is a rank started by horovodrun, torchrun or the like."""
+    has_launcher = "HOROVOD_SIZE" in os.environ or under_torchrun() or launched_tasks()[1] > 1
+    return has_launcher or _adopted.is_set()
 
 
 def launched_rank() -> int:
-    """This task's rank, for errors that come before the ranks have met.
+    """Return this process's rank from the environment, for use before the ranks have connected.
 
-    Ranks that only RANK tells apart each have a log of their own, so to them this is 0.
+    It decides which rank prints an early error. Processes that only RANK identifies each have a
+    separate log, so they all get 0.
     """
     if under_torchrun():  # srun or mpirun may have started torchrun itself.
         return _number("RANK")
@@ -49,7 +56,11 @@ def launched_rank() -> int:
 
 
 def adopt_torch_variables() -> bool:
-    """Whether the ranks meet at MASTER_ADDR. If so, RANK and WORLD_SIZE are right afterwards."""
+    """Return whether the ranks should connect through torch.distributed, at MASTER_ADDR.
+
+    If so, RANK and WORLD_SIZE are valid afterwards. Under srun or mpirun, they are set from the
+    launcher's variables.
+    """
     env = os.environ
     if under_torchrun() or "HOROVOD_SIZE" in env:
         return under_torchrun()
@@ -66,29 +77,35 @@ def adopt_torch_variables() -> bool:
 
 
 def _require_torch_variables() -> None:
+    """Raise a UsageError if RANK, WORLD_SIZE or a related variable is missing or invalid."""
     env, names = os.environ, ("RANK", "WORLD_SIZE", *_MEETING)
-    numbers = ("RANK", "WORLD_SIZE", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    if missing := [name for name in names if not env.get(name)]:
-        fault = f"it lacks {' and '.join(missing)}"
-    elif odd := [name for name in numbers if not env.get(name, "0").isdecimal()]:
-        fault = f"{odd[0]} is no whole number"
+    numeric_names = ("RANK", "WORLD_SIZE", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    missing = [name for name in names if not env.get(name)]
+    malformed = [name for name in numeric_names if not env.get(name, "0").isdecimal()]
+    if missing:
+        problem = f"it lacks {' and '.join(missing)}"
+    elif malformed:
+        problem = f"{malformed[0]} is not a whole number"
     elif _number("RANK") >= _number("WORLD_SIZE"):
-        fault = "RANK counts from 0, and must be below WORLD_SIZE"
+        problem = "RANK counts from 0, and must be below WORLD_SIZE"
     elif not 0 < _number("MASTER_PORT") < 65536:
-        fault = "MASTER_PORT must be from 1 to 65535"
+        problem = "MASTER_PORT must be from 1 to 65535"
     else:
         return
-    said = " ".join(f"{name}={env[name]}" for name in names if env.get(name))
+    settings = " ".join(f"{name}={env[name]}" for name in names if env.get(name))
     raise UsageError(
-        f"The environment makes this one of several ranks ({said}), but {fault}. Correct that; "
-        "for a lone process, unset RANK and WORLD_SIZE."
+        f"The environment says that this process is one of several ranks ({settings}), but "
+        f"{problem}. Correct the variables, or unset RANK and WORLD_SIZE to run a single process."
     )
 
 
 def without_local_rank(argv: list[str]) -> list[str]:
-    """torch.distributed.launch and its kin pass LOCAL_RANK as a flag."""
-    for i, word in enumerate(argv if "RANK" in os.environ else ()):
-        name, equals, value = word.partition("=")
+    """Return `argv` without a --local-rank flag, and store the flag's value in LOCAL_RANK.
+
+    torch.distributed.launch and similar launchers pass the local rank as a flag.
+    """
+    for i, argument in enumerate(argv if "RANK" in os.environ else ()):
+        name, equals, value = argument.partition("=")
         if name in ("--local-rank", "--local_rank"):
             value = value if equals else "".join(argv[i + 1 : i + 2])
             if not value.isdecimal() or os.environ.setdefault("LOCAL_RANK", value) != value:

@@ -1,4 +1,4 @@
-"""One optimizer step on flat vectors: clip, decay, momentum, update."""
+"""SGD, Adam and AdamW with gradient clipping, applied to flat weight and gradient vectors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +21,10 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class Rates:
+    """The learning rate of one step, and whether only the classifier is trained in that step."""
+
     rate: float
-    head_only: bool = False  # All but the classifier is frozen.
+    head_only: bool = False
 
 
 def _torch_optimizer(
@@ -36,12 +38,15 @@ def _torch_optimizer(
             nesterov=settings.nesterov,
             fused=fused or None,
         )
-    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups, lr=0, betas=(settings.momentum, 0.999), fused=fused or None)
+    optimizer_class = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return optimizer_class(groups, lr=0, betas=(settings.momentum, 0.999), fused=fused or None)
 
 
 class FlatOptimizer:
-    """Updates `weights` from `gradient`; both are laid out as `flat`'s own."""
+    """A torch optimizer that updates one flat weight vector from one flat gradient vector.
+
+    Both vectors must have the same layout as the buffers of `flat`.
+    """
 
     def __init__(
         self, flat: FlatNetwork, settings: OptimizerSettings, weights: Tensor, gradient: Tensor
@@ -51,7 +56,7 @@ class FlatOptimizer:
         for group, buffer in self.buffers.items():
             buffer.grad = gradient[flat.spans[group]]
         groups = [
-            {"params": [buffer], "weight_decay": settings.weight_decay * group.decayed}
+            {"params": [buffer], "weight_decay": settings.weight_decay if group.decayed else 0.0}
             for group, buffer in self.buffers.items()
         ]
         fused = not weights.is_meta
@@ -60,50 +65,56 @@ class FlatOptimizer:
 
     @property
     def velocity(self) -> Tensor | None:
-        """SGD's flat momentum, where there is one group; None before the first step."""
+        """Return SGD's flat momentum buffer, or None before the first step.
+
+        The optimizer must have exactly one parameter group.
+        """
         (buffer,) = self.buffers.values()
         return self.inner.state.get(buffer, {}).get("momentum_buffer")
 
-    def norm(self, rates: Rates) -> Tensor:
-        """The gradient's norm, once its frozen part is cleared."""
-        if rates.head_only:
+    def norm(self, lr_setting: Rates) -> Tensor:
+        """Zero the gradient of any frozen parameters, and return the gradient's L2 norm."""
+        if lr_setting.head_only:
             for group, span in self.flat.spans.items():
                 if not group.head:
                     self.gradient[span].zero_()
         # On a CPU, one float32 sum over millions of entries is off in the fourth digit.
-        whole = len(self.gradient) // 1024 * 1024
-        rows = self.gradient[:whole].view(-1, 1024).norm(dim=1)
-        return torch.cat([rows, self.gradient[whole:]]).norm()
+        row_end = len(self.gradient) // 1024 * 1024
+        rows = self.gradient[:row_end].view(-1, 1024).norm(dim=1)
+        return torch.cat([rows, self.gradient[row_end:]]).norm()
 
-    def step(self, rates: Rates, norm: Tensor) -> None:
+    def step(self, lr_setting: Rates, norm: Tensor) -> None:
+        """Clip the gradient, whose current L2 norm is `norm`, and update the weights."""
         if self.settings.grad_clip:
             self.gradient.mul_((self.settings.grad_clip / (norm + 1e-6)).clamp(max=1))
-        for group, settings in zip(self.buffers, self.inner.param_groups, strict=True):
-            settings["lr"] = 0.0 if rates.head_only and not group.head else rates.rate
+        for group, torch_group in zip(self.buffers, self.inner.param_groups, strict=True):
+            torch_group["lr"] = 0.0 if lr_setting.head_only and not group.head else lr_setting.rate
         self.update()
-        if rates.head_only and self.settings.optimizer != "sgd":
-            # Adam's bias correction must count from the step at which the body thaws.
+        if lr_setting.head_only and self.settings.optimizer != "sgd":
+            # Adam's bias correction must count from the step at which the backbone is unfrozen.
             for group, buffer in self.buffers.items():
-                for value in () if group.head else self.inner.state[buffer].values():
-                    value.zero_()
+                if not group.head:
+                    for value in self.inner.state[buffer].values():
+                        value.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy on the host, as an optimizer over the network's own parameters would write it."""
+        """Return a CPU copy of the state, in torch's format with one entry for each parameter."""
         flat, states = self.flat, [self.inner.state.get(b, {}) for b in self.buffers.values()]
         count = len(flat.parameters)
         state: dict[int, dict[str, Tensor]] = {}
         for key in (key for key, value in states[0].items() if value is not None):
             if key == "step":
-                of_group = dict(zip(self.buffers, states, strict=True))
-                values = [of_group[group][key].cpu() for group in flat.group_of]
+                state_by_group = dict(zip(self.buffers, states, strict=True))
+                values = [state_by_group[group][key].cpu() for group in flat.group_of]
             else:
-                values = flat.views(torch.cat([own[key] for own in states]).cpu())
+                values = flat.views(torch.cat([group_state[key] for group_state in states]).cpu())
             for i, value in enumerate(values):
                 state.setdefault(i, {})[key] = value.clone(memory_format=torch.contiguous_format)
         settings = self.inner.param_groups[-1] | {"params": list(range(count)), "fused": None}
         return {"state": state, "param_groups": [settings]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load state in torch's format, with one entry per parameter, into the flat buffers."""
         # Before torch 1.6, the keys of the state were arbitrary; the groups give their order.
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         states = [saved["state"].get(key, {}) for key in keys]
@@ -114,9 +125,9 @@ class FlatOptimizer:
                     if state.get(name) is not None:
                         view.copy_(state[name])
             for group, buffer in self.buffers.items():
-                own = states[self.flat.group_of.index(group)]
+                group_state = states[self.flat.group_of.index(group)]
                 self.inner.state[buffer][name] = (
-                    torch.tensor(float(own.get(name, sample)), device=buffer.device)
+                    torch.tensor(float(group_state.get(name, sample)), device=buffer.device)
                     if name == "step"
                     else vector[self.flat.spans[group]]
                 )

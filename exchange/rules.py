@@ -1,4 +1,4 @@
-"""Which exchange options go together, and what a resumed run may change. Imports no torch."""
+"""Checks which exchange options work together, and which a resume may change. Imports no torch."""
 
 import re
 from collections.abc import Collection
@@ -14,7 +14,7 @@ MOST_SLOWDOWN = 1000
 
 
 def unused(options: ExchangeOptions) -> dict[str, str]:
-    """Each option that has no effect, and what it needs."""
+    """Map each option that has no effect under `options` to the flags that would enable it."""
     schedule, change = options.exchange, options.codec == "change"
     server = schedule == "server"
     groups = (
@@ -41,22 +41,22 @@ def unused(options: ExchangeOptions) -> dict[str, str]:
 
 
 def _clash(options: ExchangeOptions) -> tuple[str, str, str] | None:
-    """Two options that cannot work together, and why."""
+    """Return two of the chosen flags that cannot work together and the reason, or None."""
     schedule, codec = f"--exchange {options.exchange}", f"--codec {options.codec}"
     server = options.exchange == "server"
-    unaligned = None
+    asynchronous = None
     if server and options.consistency != "bsp":
-        unaligned = f"--consistency {options.consistency}"
+        asynchronous = f"--consistency {options.consistency}"
     elif options.exchange == "overlap" and options.adaptive_steps:
-        unaligned = "--adaptive-steps"
+        asynchronous = "--adaptive-steps"
     if options.combiner != "mean":
         robust = f"--combiner {options.combiner}"
         if options.codec == "topk":
             return robust, codec, "most entries are zero, so honest values look like outliers"
-        if unaligned or options.codec == "powersgd":
-            return robust, unaligned or codec, "there is no comparable message from each worker"
-    if options.codec == "change" and (unaligned or options.exchange in ("local", "overlap")):
-        return codec, unaligned or schedule, "it needs a combined gradient at every step"
+        if asynchronous or options.codec == "powersgd":
+            return robust, asynchronous or codec, "there is no comparable message from each worker"
+    if options.codec == "change" and (asynchronous or options.exchange in ("local", "overlap")):
+        return codec, asynchronous or schedule, "it needs a combined gradient at every step"
     if options.codec == "powersgd" and (server or options.exchange == "overlap"):
         return codec, schedule, "it needs blocking all-reduces"
     if server and options.faulty and options.fault == "collude":
@@ -65,25 +65,26 @@ def _clash(options: ExchangeOptions) -> tuple[str, str, str] | None:
 
 
 def stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]:
-    """Each slowed rank's factor."""
-    first, found = int(options.exchange == "server"), {}
+    """Parse and check --straggler, and return the slowdown factor of each rank that it names."""
+    first_rank, factors = int(options.exchange == "server"), {}
     for text in options.straggler:
-        parts = re.fullmatch(r"([0-9]{1,9}):([0-9]+\.?[0-9]*)", text)
-        if not parts or not 1 <= float(parts[2]) <= MOST_SLOWDOWN:
+        match = re.fullmatch(r"([0-9]{1,9}):([0-9]+\.?[0-9]*)", text)
+        if not match or not 1 <= float(match[2]) <= MOST_SLOWDOWN:
             raise UsageError(
                 f"--straggler {text} must be RANK:FACTOR, with a factor from 1 to "
                 f"{MOST_SLOWDOWN}. Example: 1:3"
             )
-        if not first <= int(parts[1]) < first + workers:
+        if not first_rank <= int(match[1]) < first_rank + workers:
             raise UsageError(
-                f"--straggler {text} names no worker. Choose a rank from {first} to "
-                f"{first + workers - 1}."
+                f"--straggler {text} names no worker. Choose a rank from {first_rank} to "
+                f"{first_rank + workers - 1}."
             )
-        found[int(parts[1])] = float(parts[2])
-    return found
+        factors[int(match[1])] = float(match[2])
+    return factors
 
 
 def require_workers(options: ExchangeOptions, ranks: int) -> int:
+    """Return how many of `ranks` train on data, or raise a UsageError if none would."""
     if not options.workers_among(ranks):
         raise UsageError(
             "--exchange server keeps rank 0 for itself, which leaves no worker. Start two or "
@@ -93,16 +94,21 @@ def require_workers(options: ExchangeOptions, ranks: int) -> int:
 
 
 def check_method(options: ExchangeOptions, workers: int, given: Collection[str]) -> None:
-    if clash := _clash(options):
+    """Raise a UsageError if the exchange options conflict, have no effect or need more workers.
+
+    `given` holds the names of the options that the user set explicitly.
+    """
+    clash = _clash(options)
+    if clash:
         raise UsageError("{} does not go with {}: {}. Leave one out.".format(*clash))
     for name, needs in unused(options).items():
         if name in given:
             raise UsageError(f"{flag_name(name)} has no effect: it needs {needs}. Leave it out.")
-    least = 2 * options.tolerate + (3 if options.combiner == "krum" else 1)
-    if options.combiner != "mean" and workers < least:
+    min_workers = 2 * options.tolerate + (3 if options.combiner == "krum" else 1)
+    if options.combiner != "mean" and workers < min_workers:
         raise UsageError(
             f"--combiner {options.combiner} with --tolerate {options.tolerate} needs at least "
-            f"{least} workers, but has {workers}. Add workers, or lower --tolerate."
+            f"{min_workers} workers, but has {workers}. Add workers, or lower --tolerate."
         )
     if options.faulty >= workers:
         raise UsageError(
@@ -112,13 +118,13 @@ def check_method(options: ExchangeOptions, workers: int, given: Collection[str])
 
 
 def shares_each_step(options: ExchangeOptions) -> bool:
-    """Whether all ranks hold the same global weights after the same number of steps."""
+    """Return whether all ranks hold the same global weights after the same number of steps."""
     adaptive = options.exchange == "overlap" and options.adaptive_steps
     return options.exchange != "server" and not adaptive
 
 
 def signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
-    """Per-worker state fits only a run with the same signature."""
+    """Return the worker count, schedule and codec, which must match to restore per-worker state."""
     schedule, codec = options.exchange, options.codec
     if schedule == "server":
         schedule += f" {options.consistency}"
@@ -132,17 +138,24 @@ def signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
 
 
 def method_flags(options: ExchangeOptions) -> str:
-    """The options that differ from their defaults and have an effect."""
+    """Return, as command-line text, the exchange options that are in effect and not the default."""
     idle = {*unused(options), "server_timeout", "measure_exchange", "reset_exchange_state"}
-    plain = ExchangeOptions()
-    changed = (n for n in NAMES if n not in idle and getattr(options, n) != getattr(plain, n))
+    defaults = ExchangeOptions()
+    changed = (
+        name
+        for name in NAMES
+        if name not in idle and getattr(options, name) != getattr(defaults, name)
+    )
     return " ".join(
-        flag_name(n) + f" {shown(getattr(options, n))}" * (n != "adaptive_steps") for n in changed
+        flag_name(name)
+        if name == "adaptive_steps"
+        else f"{flag_name(name)} {shown(getattr(options, name))}"
+        for name in changed
     )
 
 
 def _method(options: ExchangeOptions) -> str:
-    """As far as it shapes the result."""
+    """Return the exchange options that affect the trained weights, as text for a message."""
     codec = "dense" if options.codec == "fp16" else options.codec
     return method_flags(replace(options, codec=codec, straggler=())) or "the default exchange"
 
@@ -152,13 +165,19 @@ def check_resume(
     options: ExchangeOptions,
     workers: int,
     state: dict[str, Any],
-    insists: bool,
+    explicit_resume: bool,
 ) -> list[str]:
-    """`state` is a checkpoint's "exchange"; `insists` is --resume. Returns notes for the log."""
+    """Raise a UsageError if a resume changes the exchange method without the flag that allows it.
+
+    Returns notes for the log about the allowed changes. `state` is the checkpoint's "exchange"
+    entry, and `explicit_resume` says whether --resume was given.
+    """
     notes, states = [], state.get("private", ())
-    then, now = state.get("signature", {}), signature(options, workers)
-    if any(states) and then != now:
-        changes = ", ".join(f"{k} {then[k]} → {now[k]}" for k in now if then[k] != now[k])
+    saved, current = state.get("signature", {}), signature(options, workers)
+    if any(states) and saved != current:
+        changes = ", ".join(
+            f"{key} {saved[key]} → {current[key]}" for key in current if saved[key] != current[key]
+        )
         if not options.reset_exchange_state:
             raise UsageError(
                 f"The checkpoint holds state for each worker that does not fit this job "
@@ -166,10 +185,11 @@ def check_resume(
                 "state, or choose another --save for a new run."
             )
         notes.append(f"Discarding each worker's exchange state ({changes}).")
-        if ahead := sum(own.get("lead", 0) for own in states):
+        ahead = sum(worker_state.get("lead", 0) for worker_state in states)
+        if ahead:
             notes.append(f"The images of {ahead:,} step(s) of faster workers will be seen again.")
     if _method(stored) != _method(options):
-        if not (insists or options.reset_exchange_state):
+        if not (explicit_resume or options.reset_exchange_state):
             raise UsageError(
                 f"The run folder holds a run with {_method(stored)}, but this job asks for "
                 f"{_method(options)}. For a new run, choose another --save; to change the method "
@@ -180,20 +200,22 @@ def check_resume(
 
 
 def warnings_about(options: ExchangeOptions, workers: int) -> list[str]:
-    found = [
+    """Return warnings about experimental exchange options and simulated slow or faulty workers."""
+    warnings = [
         f"Experiment: rank {rank} is made {factor:g} times slower."
         for rank, factor in stragglers(options, workers).items()
     ]
     if options.faulty:
-        found.append(
+        warnings.append(
             f"Experiment: the first {options.faulty} worker(s) corrupt every message "
             f"({options.fault})."
         )
-        if options.faulty > (tolerated := options.tolerate * (options.combiner != "mean")):
-            found.append(
+        tolerated = 0 if options.combiner == "mean" else options.tolerate
+        if options.faulty > tolerated:
+            warnings.append(
                 f"--faulty {options.faulty} is more than the {tolerated} that --combiner "
                 f"{options.combiner} tolerates here."
             )
     if options.codec == "change":
-        found.append("--codec change is experimental: it may send more than dense, or diverge.")
-    return found
+        warnings.append("--codec change is experimental: it may send more than dense, or diverge.")
+    return warnings

@@ -1,7 +1,7 @@
-"""Lets the tasks of one `srun` find each other with neither SSH nor MPI.
+"""Lets the tasks of one `srun` connect to each other without SSH or MPI.
 
-Task 0 runs Horovod's own rendezvous server at $HVDARTS_RENDEZVOUS, and every task gives Horovod
-the variables that horovodrun would have set.
+Task 0 runs Horovod's rendezvous server at $HVDARTS_RENDEZVOUS, and every task sets the environment
+variables that horovodrun would have set.
 """
 
 import fcntl
@@ -19,12 +19,13 @@ from hvdarts.utils.errors import UsageError
 
 
 def tasks_per_node(text: str) -> list[int]:
-    """Slurm writes 2, 2, 2, 1 as `2(x3),1`."""
+    """Parse Slurm's list of tasks per node: `2(x3),1` becomes [2, 2, 2, 1]."""
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(tasks) for tasks, times in parts for _ in range(int(times or 1))]
 
 
 def placement(env: Mapping[str, str]) -> dict[str, int]:
+    """Return Horovod's rank and size variables for this task, computed from Slurm's variables."""
     counts = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
     node, local = int(env["SLURM_NODEID"]), int(env["SLURM_LOCALID"])
     return {
@@ -38,6 +39,7 @@ def placement(env: Mapping[str, str]) -> dict[str, int]:
 
 
 def _serve(port: int) -> None:
+    """Start Horovod's rendezvous server on `port`, in a background thread."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
     try:
@@ -46,13 +48,13 @@ def _serve(port: int) -> None:
         raise UsageError(
             f"Cannot listen on port {port}: {error.strerror}. Set HVDARTS_PORT to a free one."
         ) from None
-    server.socket.listen(socket.SOMAXCONN)  # Hundreds of tasks knock at once.
+    server.socket.listen(socket.SOMAXCONN)  # Hundreds of tasks connect at once.
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
-def _own_address(host: str, port: int, patience: float) -> str:
-    """Wait for the server, and return the address that this task reaches it from."""
-    deadline = time.monotonic() + patience
+def _own_address(host: str, port: int, timeout: float) -> str:
+    """Wait for task 0's server, and return the local IP address from which this task reaches it."""
+    deadline = time.monotonic() + timeout
     while True:
         try:
             with socket.create_connection((host, port), timeout=10) as connection:
@@ -67,6 +69,7 @@ def _own_address(host: str, port: int, patience: float) -> str:
 
 
 def _address_of(interface: str) -> str | None:
+    """Return the IPv4 address of a network interface, or None if it has none."""
     get_address = 0x8915  # Linux's SIOCGIFADDR.
     with socket.socket() as probe, suppress(OSError):
         request = interface.encode().ljust(40, b"\0")
@@ -75,16 +78,21 @@ def _address_of(interface: str) -> str | None:
 
 
 def _interface(address: str, nodes: int) -> str:
-    found = [name for _, name in socket.if_nameindex() if _address_of(name) == address]
+    """Return the name of the network interface that has `address`.
+
+    In a job of several nodes, the default route's interface replaces a loopback or unknown address.
+    """
+    matches = [name for _, name in socket.if_nameindex() if _address_of(name) == address]
     # Many hosts resolve their own name to loopback, where no other node can reach them.
-    if nodes > 1 and (not found or ipaddress.ip_address(address).is_loopback):
+    if nodes > 1 and (not matches or ipaddress.ip_address(address).is_loopback):
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
         if routes:
             return min(routes, key=lambda route: route[1] != "00000000")[0]
-    return found[0] if found else "lo"
+    return matches[0] if matches else "lo"
 
 
 def _rendezvous() -> tuple[str, int] | None:
+    """Return the host and port in $HVDARTS_RENDEZVOUS, or None if unset or not under srun."""
     if not {"HVDARTS_RENDEZVOUS", "SLURM_STEP_TASKS_PER_NODE"} <= set(os.environ):
         return None
     host, _, port = os.environ["HVDARTS_RENDEZVOUS"].rpartition(":")
@@ -93,22 +101,29 @@ def _rendezvous() -> tuple[str, int] | None:
     return host, int(port)
 
 
-def choose_interface(variable: str, patience: float) -> None:
-    """Have Gloo, which reads `variable`, and NCCL use the network that leads to task 0."""
-    if place := _rendezvous():
+def choose_interface(variable: str, timeout: float) -> None:
+    """Under srun, make Gloo and NCCL use the network interface that leads to task 0.
+
+    `variable` is the environment variable from which Gloo reads the interface's name.
+    """
+    endpoint = _rendezvous()
+    if endpoint:
         nodes = len(tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"]))
-        chosen = os.environ.setdefault(variable, _interface(_own_address(*place, patience), nodes))
+        interface = _interface(_own_address(*endpoint, timeout), nodes)
+        chosen = os.environ.setdefault(variable, interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", chosen)
 
 
-def meet_if_asked(patience: float) -> None:
+def meet_if_asked(timeout: float) -> None:
+    """Prepare Horovod's rendezvous as horovodrun would, under srun with $HVDARTS_RENDEZVOUS."""
     env = os.environ
-    if "HOROVOD_SIZE" in env or not (place := _rendezvous()):
+    endpoint = None if "HOROVOD_SIZE" in env else _rendezvous()
+    if not endpoint:
         return
-    host, port = place
+    host, port = endpoint
     if env["SLURM_PROCID"] == "0":
         _serve(port)
-    choose_interface("HOROVOD_GLOO_IFACE", patience)
+    choose_interface("HOROVOD_GLOO_IFACE", timeout)
     env.update({name: str(value) for name, value in placement(env).items()})
     env.update(
         HOROVOD_HOSTNAME=f"node{env['SLURM_NODEID']}",

@@ -1,6 +1,7 @@
-"""The default exchange: Horovod's DistributedOptimizer averages the gradient at every step.
+"""The default exchange, which averages the gradient over all ranks at every step.
 
-Under torchrun, one all-reduce of the flat gradient does.
+Under horovodrun it uses Horovod's DistributedOptimizer. Under torchrun it uses one all-reduce of
+the flat gradient.
 """
 
 import math
@@ -16,6 +17,8 @@ from hvdarts.exchange.world import Pending, World
 
 
 class AllReduce(Exchange):
+    """Synchronous data-parallel training: all ranks average their gradients and update alike."""
+
     def __init__(
         self,
         world: World,
@@ -41,18 +44,20 @@ class AllReduce(Exchange):
     def _average(self) -> None:
         self._average_gradients()
 
-    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
+    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
         self._flag_bad_statistics()
-        tally = self.world.start_sum(votes.tensor())
-        if self.flat.gradient.is_cuda:  # This fails at once on a dead rank, where NCCL would wait.
-            counted = tally()
-            tally = Pending(lambda: counted)
+        pending_flags = self.world.start_sum(control.tensor())
+        if self.flat.gradient.is_cuda:
+            # Finish this CPU collective first: it fails at once on a dead rank, where NCCL hangs.
+            flag_sum = pending_flags()
+            pending_flags = Pending(lambda: flag_sum)
         self._average()
         # All ranks now hold the same gradient, so they unscale, skip and clip alike.
         self.scaler.unscale_(self.optimizer.inner)
-        norm = self.optimizer.norm(rates)
+        norm = self.optimizer.norm(lr_setting)
         self.gradient_norm = norm.item()  # The step's one wait for the device.
-        if finite := math.isfinite(self.gradient_norm):
-            self.optimizer.step(rates, norm)
+        finite = math.isfinite(self.gradient_norm)
+        if finite:
+            self.optimizer.step(lr_setting, norm)
         self.failures = self._conclude(finite, self.failures)
-        return Outcome(finite, Votes.counted(tally()), place.last)
+        return Outcome(finite, Votes.counted(pending_flags()), position.last)

@@ -1,4 +1,7 @@
-"""Ranks that torch.distributed joins: Gloo for tensors on the host, NCCL for those on a GPU."""
+"""Collective operations between ranks, implemented with torch.distributed.
+
+Gloo carries CPU tensors, and NCCL carries GPU tensors.
+"""
 
 import atexit
 import os
@@ -23,13 +26,14 @@ from hvdarts.utils.errors import RankLost, UsageError, first_line
 T = TypeVar("T")
 POLL_SECONDS, PROBE_SECONDS, PROBE_TAG = 0.02, 2, 1
 
-# torch matches collectives by their order, and joining rows of unknown number takes two. One
-# thread runs them all in turn, so that starting one never waits for another rank.
+# torch matches collectives by their order, and gathering an unknown number of rows takes two of
+# them. One background thread runs them all in order, so starting one never waits for another rank.
 _IN_TURN = ThreadPoolExecutor(1, "collectives")
 
 
 @contextmanager
 def _collective() -> Iterator[None]:
+    """Turn the RuntimeError of a failed torch.distributed call into RankLost."""
     try:
         yield
     except RuntimeError as error:
@@ -37,7 +41,11 @@ def _collective() -> Iterator[None]:
 
 
 def _run(collective: Callable[..., Any], *tensors: Any, group: Any) -> None:
-    """NCCL's `wait` only queues, so it raises an error only once the work has ended."""
+    """Run a collective on `group`, and block until it has really finished.
+
+    NCCL's `wait` only queues work on a stream, and reports an error only after the work has ended,
+    so NCCL's work is polled first.
+    """
     with _collective():
         work = collective(*tensors, group=group, async_op=True)
         while group is not None and not work.is_completed():
@@ -45,35 +53,38 @@ def _run(collective: Callable[..., Any], *tensors: Any, group: Any) -> None:
         work.wait()
 
 
-def _unused_keys(store: dist.Store, rank: int, size: int, seconds: float) -> dist.Store:
-    """torchrun's store can outlive a restart, and still holds the addresses of the dead ranks.
+def _unused_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
+    """Return a view of `store` under a key prefix that no earlier restart of the job has used.
 
-    Nothing that torchrun tells the ranks numbers the restarts alike on all nodes. So each rank
-    draws a ticket, and rank 0 answers it with a prefix that no earlier start has used.
+    torchrun's store can outlive a restart, and then still holds the addresses of the dead ranks.
+    torchrun gives the ranks no restart number that is the same on all nodes. So each rank takes a
+    ticket number, and rank 0 answers each ticket with the new prefix.
     """
     if rank:
-        start = store.get(f"answer/{store.add('tickets', 1)}").decode()
-        store.add(f"arrived/{start}", 1)
-        return dist.PrefixStore(start, store)
-    start, answered, deadline = str(store.add("starts", 1)), 0, time.monotonic() + seconds
-    while missing := size - 1 - store.add(f"arrived/{start}", 0):
+        prefix = store.get(f"answer/{store.add('tickets', 1)}").decode()
+        store.add(f"arrived/{prefix}", 1)
+        return dist.PrefixStore(prefix, store)
+    prefix, answered, deadline = str(store.add("starts", 1)), 0, time.monotonic() + timeout
+    while missing := size - 1 - store.add(f"arrived/{prefix}", 0):
         if time.monotonic() > deadline:
-            raise RuntimeError(f"{missing} of {size} did not come in {seconds:g} s")
+            raise RuntimeError(f"{missing} of {size} ranks did not connect within {timeout:g} s")
         for _ in range(store.add("tickets", 0) - answered):
             answered += 1
-            store.set(f"answer/{answered}", start)
+            store.set(f"answer/{answered}", prefix)
         time.sleep(POLL_SECONDS)
-    return dist.PrefixStore(start, store)
+    return dist.PrefixStore(prefix, store)
 
 
-def _meet(limit: timedelta) -> None:
+def _meet(timeout: timedelta) -> None:
+    """Connect to the other ranks at MASTER_ADDR, and create the default Gloo process group."""
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-        store = _unused_keys(dist.PrefixStore("hvdarts", store), rank, size, limit.total_seconds())
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store = dist.PrefixStore("hvdarts", store)
+        store = _unused_keys(store, rank, size, timeout.total_seconds())
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     except (RuntimeError, ValueError) as error:
         raise UsageError(
-            f"The ranks cannot meet ({first_line(error)}). Check that all are up, that "
+            f"The ranks cannot connect ({first_line(error)}). Check that all are running, that "
             "MASTER_ADDR and MASTER_PORT name a free port of rank 0's machine, and that "
             "GLOO_SOCKET_IFNAME is a network interface that they share."
         ) from None
@@ -81,6 +92,8 @@ def _meet(limit: timedelta) -> None:
 
 
 class TorchWorld(World):
+    """The ranks of a job that communicate through torch.distributed, as under torchrun."""
+
     launched = True
 
     def __init__(self, stall_seconds: float, start_seconds: float) -> None:
@@ -92,33 +105,40 @@ class TorchWorld(World):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank, self.local_size = self._local_place()
         self.has_nccl = dist.is_nccl_available()
-        on_gpus = ", and NCCL on GPUs" * (self.has_nccl and torch.cuda.is_available())
+        on_gpus = ", and NCCL on GPUs" if self.has_nccl and torch.cuda.is_available() else ""
         started = "under torchrun" if under_torchrun() else "by RANK and WORLD_SIZE"
         self.backend = f"torch.distributed {started}, using Gloo{on_gpus}"
 
     def _local_place(self) -> tuple[int, int]:
-        """Where the environment does not say, the ranks that see the same GPUs count off."""
+        """Return this rank's index among the ranks on its machine, and the number of those ranks.
+
+        Without LOCAL_RANK and LOCAL_WORLD_SIZE, the ranks that share a host name and
+        CUDA_VISIBLE_DEVICES are numbered in rank order.
+        """
         env = os.environ
         machines = self.gather((socket.gethostname(), env.get("CUDA_VISIBLE_DEVICES")))
-        near = [rank for rank, machine in enumerate(machines) if machine == machines[self.rank]]
-        places = self.gather(int(env.get("LOCAL_RANK", near.index(self.rank))))
-        size = int(env.get("LOCAL_WORLD_SIZE", 1 + max(places[rank] for rank in near)))
-        return places[self.rank], max(size, places[self.rank] + 1)
+        peers = [rank for rank, machine in enumerate(machines) if machine == machines[self.rank]]
+        local_ranks = self.gather(int(env.get("LOCAL_RANK", peers.index(self.rank))))
+        size = int(env.get("LOCAL_WORLD_SIZE", 1 + max(local_ranks[rank] for rank in peers)))
+        return local_ranks[self.rank], max(size, local_ranks[self.rank] + 1)
 
     @cached_property
     def _nccl(self) -> Any:
-        # torchrun has NCCL's watchdog end the process at an error, before we could name it.
+        # Under torchrun, NCCL's watchdog would end the process before we could report an error.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         with _collective():
             return dist.new_group(backend="nccl", timeout=self._limit)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        """On the compute stream, a collective would hold up the work that it should overlap."""
+        """Return a separate CUDA stream for collectives, so that they can overlap computation."""
         return torch.cuda.Stream()
 
     def _require_peers(self) -> None:
-        """NCCL waits for a dead rank. Gloo knows of its closed connection, and refuses to send."""
+        """Raise RankLost if another rank has died.
+
+        NCCL would wait for a dead rank. Gloo sees the closed connection, and refuses to send to it.
+        """
         for peer in set(range(self.size)) - {self.rank}:
             try:
                 dist.isend(torch.zeros(1), peer, tag=PROBE_TAG)
@@ -126,31 +146,35 @@ class TorchWorld(World):
                 raise RankLost(f"Rank {peer} is gone ({first_line(error)}).") from None
 
     def watched(self, future: Future[T]) -> T:
+        """Wait for `future` and return its result, or raise RankLost if another rank dies."""
         while not wait([future], PROBE_SECONDS).done:
             self._require_peers()
         return future.result()
 
-    def _start(self, action: Callable[[Tensor, Any], Tensor], own: Tensor) -> Pending:
-        """`action` gets the group to use, and may overwrite the tensor."""
-        if not (own.is_cuda and self.has_nccl):
-            future = _IN_TURN.submit(action, own.cpu(), None)
-            return Pending(lambda: future.result().to(own.device), future.done)
-        group, stream = self._nccl, self._stream
-        made = torch.cuda.current_stream().record_event()
+    def _start(self, action: Callable[[Tensor, Any], Tensor], tensor: Tensor) -> Pending:
+        """Start a collective in the background thread, and return a handle to its result.
 
-        def act() -> Tensor:
-            with torch.cuda.device(own.device), torch.cuda.stream(stream):
-                stream.wait_event(made)
-                result = action(own, group)
+        `action` gets the tensor, which it may overwrite, and the process group to use.
+        """
+        if not (tensor.is_cuda and self.has_nccl):
+            future = _IN_TURN.submit(action, tensor.cpu(), None)
+            return Pending(lambda: future.result().to(tensor.device), future.done)
+        group, stream = self._nccl, self._stream
+        tensor_ready = torch.cuda.current_stream().record_event()
+
+        def run_on_stream() -> Tensor:
+            with torch.cuda.device(tensor.device), torch.cuda.stream(stream):
+                stream.wait_event(tensor_ready)
+                result = action(tensor, group)
                 stream.synchronize()
             return result
 
         def result() -> Tensor:
-            found = self.watched(future)
-            found.record_stream(torch.cuda.current_stream())
-            return found
+            output = self.watched(future)
+            output.record_stream(torch.cuda.current_stream())
+            return output
 
-        future = _IN_TURN.submit(act)
+        future = _IN_TURN.submit(run_on_stream)
         return Pending(result, future.done)
 
     @staticmethod
@@ -163,31 +187,40 @@ class TorchWorld(World):
         return self._start(self._add_up, copy)
 
     def average_in_place(self, gradient: Tensor, fp16: bool, predivide: float) -> None:
-        """With the roundings of Horovod's average, and with no copy unless it goes as fp16."""
+        """Replace `gradient` by its mean over the ranks, with the same rounding as Horovod's.
+
+        The gradient is copied only if it is sent as fp16.
+        """
         sent = gradient.half() if fp16 else gradient
-        first = self.size if gradient.is_cuda and self.has_nccl else predivide
-        if first != 1:
-            sent.div_(first)
+        divisor = self.size if gradient.is_cuda and self.has_nccl else predivide
+        if divisor != 1:
+            sent.div_(divisor)
         total = self._start(self._add_up, sent)()
-        if first != self.size:
-            total.mul_(first / self.size)
+        if divisor != self.size:
+            total.mul_(divisor / self.size)
         if total is not gradient:
             gradient.copy_(total)
 
     def _join(self, rows: Tensor, group: Any) -> Tensor:
+        """Concatenate every rank's rows in rank order. The ranks may have different numbers of
+        rows.
+        """
         counts = torch.zeros(self.size, dtype=torch.int64)
         counts[self.rank] = len(rows)
         lengths = self._add_up(counts, None).tolist()
         padded = rows.new_zeros(self.size, max(*lengths, 1), *rows.shape[1:])
         padded[self.rank, : len(rows)] = rows
         _run(dist.all_gather, list(padded), padded[self.rank].clone(), group=group)
-        return torch.cat([own[:length] for own, length in zip(padded, lengths, strict=True)])
+        return torch.cat(
+            [rank_rows[:length] for rank_rows, length in zip(padded, lengths, strict=True)]
+        )
 
     def start_concatenate(self, rows: Tensor) -> Pending:
         return self._start(self._join, rows.detach().clone())
 
     @staticmethod
     def _pickled(collective: Callable[..., object], *arguments: object) -> None:
+        """Run one of torch's collectives for Python objects in the background thread, and wait."""
         with _collective():
             _IN_TURN.submit(collective, *arguments).result()
 

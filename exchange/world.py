@@ -1,4 +1,4 @@
-"""The ranks of a job. `World` itself is one process on its own, with no launcher."""
+"""The World class: the ranks of a job, and the collective operations between them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Pending:
-    """A collective under way. Calling it waits for the result."""
+    """A handle to a collective that is running. Calling the handle waits for the result."""
 
     result: Callable[[], Tensor]
     ready: Callable[[], bool] = lambda: True
@@ -22,8 +22,14 @@ class Pending:
 
 
 class World:
+    """The ranks of a job and their collectives, which all ranks must call in the same order.
+
+    This base class is a single process with no launcher. Subclasses use Horovod or
+    torch.distributed.
+    """
+
     rank, size, local_rank, local_size = 0, 1, 0, 1
-    launched = False  # Output then goes through a launcher's pipes.
+    launched = False  # Whether a launcher started this process. If so, it pipes the output.
     has_nccl = False
     backend = "no Horovod"
 
@@ -32,7 +38,7 @@ class World:
         return self.rank == 0
 
     def start_sum(self, values: Tensor) -> Pending:
-        """Begin adding `values` up over the ranks."""
+        """Start summing `values` over all ranks, without waiting for the result."""
         return Pending(lambda: values)
 
     def sum(self, values: Tensor) -> Tensor:
@@ -42,26 +48,29 @@ class World:
         self.sum(torch.zeros(1, dtype=torch.int32))
 
     def start_concatenate(self, rows: Tensor) -> Pending:
-        """Begin collecting every rank's rows, in rank order. Their numbers may differ."""
+        """Start concatenating every rank's rows in rank order. The ranks' row counts may differ."""
         return Pending(lambda: rows)
 
     def concatenate(self, rows: Tensor) -> Tensor:
         return self.start_concatenate(rows)()
 
     def stack(self, vector: Tensor) -> Tensor:
-        """A new tensor with each rank's vector as a row."""
+        """Return a new matrix whose rows are the ranks' vectors, in rank order."""
         if self.size == 1 or not len(vector):
             return vector.expand(self.size, -1).clone()
         return self.concatenate(vector[None])
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Return rank 0's `value` on every rank."""
         return value
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return the list of all ranks' values, on every rank."""
         return [value]
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, on rank 0 only. This is for large ones."""
+        """Return the list of all ranks' values on rank 0, and an empty list on the other ranks.
+
+        Use this instead of `gather` for large values.
+        """
         return [value]

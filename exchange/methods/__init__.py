@@ -1,1 +1,4 @@
-"""The methods behind --help-exchange. A run that asks for none of them imports none of this."""
+"""Alternatives to plain gradient averaging: local SGD, compression, a parameter server and more.
+
+`--help-exchange` lists their flags. A run that uses none of them does not import this package.
+"""

@@ -1,4 +1,4 @@
-"""What all methods off the default path share: each worker's own gradient, votes and state."""
+"""The base class of the exchange methods other than the default all-reduce."""
 
 import math
 from abc import abstractmethod
@@ -22,6 +22,8 @@ from hvdarts.exchange.world import Pending, World
 
 
 class Parts(NamedTuple):
+    """The constructor arguments that every exchange method takes."""
+
     world: World
     flat: FlatNetwork
     settings: OptimizerSettings
@@ -32,12 +34,18 @@ class Parts(NamedTuple):
 
 
 class Method(Exchange):
+    """Base class for exchanges that encode, send and combine each worker's update themselves.
+
+    It unscales the local gradient, replaces a non-finite one by zeros, records measurements and
+    saves per-worker state. A subclass implements `_exchange_and_update`.
+    """
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(*parts[:4])
         self.options, self.seed, self.gauge = parts.options, parts.seed, parts.gauge
         self.channel = Channel(self.world, self.flat, self.options, self.seed, self.gauge)
-        self.own_failures = 0  # `failures` is the least of these over the workers.
-        self.lead = 0  # Steps by which it was ahead of the slowest worker when the ranks met.
+        self.own_failures = 0  # This worker's count. `failures` uses the workers' minimum.
+        self.lead = 0  # Steps ahead of the slowest worker when the ranks last communicated.
         self._first_gap = 0
 
     @property
@@ -49,8 +57,8 @@ class Method(Exchange):
 
     def warnings_about(self, rows: list[Measurement]) -> list[str]:
         return [
-            f"Rank {row['rank']} met values that are not finite: they count as zeros, first at "
-            f"step {row['step']:,}. The field nonfinite in exchange.jsonl has all cases."
+            f"Rank {row['rank']} replaced values that are not finite by zeros, first at step "
+            f"{row['step']:,}. The field nonfinite in exchange.jsonl lists all cases."
             for row in rows
             if row["nonfinite"] and not self.scaler.is_enabled()
         ]
@@ -59,40 +67,49 @@ class Method(Exchange):
         self.gauge.begin()
         super().begin_step()
 
-    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
+    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
         self.gauge.straggle()
         self._flag_bad_statistics()
         self.scaler.unscale_(self.optimizer.inner)
-        self.gradient_norm = self.optimizer.norm(rates).item()
+        self.gradient_norm = self.optimizer.norm(lr_setting).item()
         finite = math.isfinite(self.gradient_norm)
         self.own_failures = self._conclude(finite, self.own_failures)
         if not finite:
             self.flat.gradient.zero_()
             self.gauge.add(nonfinite=1)
-        outcome = self._advance(rates, votes, place)
-        self.gauge.end(place)
-        return outcome
+        result = self._advance(lr_setting, control, position)
+        self.gauge.end(position)
+        return result
 
     @abstractmethod
-    def _advance(self, rates: Rates, votes: Votes, place: Place) -> Outcome:
-        """Use this worker's gradient, which is unscaled and finite."""
+    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
+        """Communicate with the other ranks as this method requires, and update the weights.
 
-    def _turn(self, place: Place) -> Turn:
-        return Turn(self.seed, self.worker or 0, place.epoch, place.step)
+        The flat gradient holds this worker's gradient, which is already unscaled and finite.
+        """
+
+    def _turn(self, position: Place) -> Turn:
+        return Turn(self.seed, self.worker or 0, position.epoch, position.step)
 
     def _update(
-        self, optimizer: FlatOptimizer, rates: Rates, gradient: Tensor | None = None
+        self, optimizer: FlatOptimizer, lr_setting: Rates, gradient: Tensor | None = None
     ) -> None:
+        """Take a step of `optimizer`, using `gradient`, if given, instead of the flat gradient."""
         if gradient is not None:
             self.flat.gradient.copy_(finite_or_zeros(gradient))
-        optimizer.step(rates, optimizer.norm(rates))
+        optimizer.step(lr_setting, optimizer.norm(lr_setting))
 
-    def _start_roll_call(self, votes: Votes, place: Place) -> Pending:
-        row = torch.tensor([[*votes, place.last, place.step, self.own_failures]])
+    def _start_roll_call(self, control: Votes, position: Place) -> Pending:
+        """Start gathering every worker's control flags, position and count of non-finite steps."""
+        row = torch.tensor([[*control, position.last, position.step, self.own_failures]])
         return self.world.start_concatenate(row)
 
-    def _read_roll_call(self, pending: Pending, blocked: str = "comm_s") -> Outcome:
-        with self.gauge.timing(blocked):
+    def _read_roll_call(self, pending: Pending, wait_field: str = "comm_s") -> Outcome:
+        """Wait for every worker's control flags and position, and return what they agree on.
+
+        The waiting time is added to the measurement field `wait_field`.
+        """
+        with self.gauge.timing(wait_field):
             rows = pending()
         done, steps, failures = rows[:, len(Votes()) :].T.tolist()
         self.failures = max(min(failures), self.channel.overflows)
@@ -112,31 +129,35 @@ class Method(Exchange):
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, Any]]:
-        own = self.flat.weights.clone()
+        local_weights = self.flat.weights.clone()
         self.flat.weights.copy_(self.weights)
         try:
             with super().consensus() as per_worker:
                 yield per_worker
         finally:
-            self.flat.weights.copy_(own)
+            self.flat.weights.copy_(local_weights)
 
     def _private_state(self) -> State:
-        """What this worker alone holds, and no run of another shape can take over."""
+        """Return this worker's state, which only a run with the same workers and method loads."""
         return {"lead": self.lead} if self.lead else {}
 
     def _load_private(self, states: list[State]) -> None:
+        """Restore this worker's state from the list of all workers' saved states."""
         self.lead = 0 if self.worker is None else states[self.worker].get("lead", 0)
 
     def state_dict(self) -> dict[str, Any]:
-        codec, own = self.channel.codec, None
+        codec, worker_state = self.channel.codec, None
         if self.worker is not None:
+            # Unlike the private state, the "minor" state is dropped without asking if a resume
+            # changes the workers or the method.
             minor = {
                 "scaler": self.scaler.state_dict(),
                 "failures": self.own_failures,
                 "counters": self.flat.counters.to("cpu", copy=True),
             }
-            own = minor, self._private_state() | codec.private_state(self.worker)
-        if not (states := self.world.collect(own)):
+            worker_state = minor, self._private_state() | codec.private_state(self.worker)
+        states = self.world.collect(worker_state)
+        if not states:
             return {}
         minors, privates = zip(*filter(None, states), strict=True)
         return {
@@ -151,12 +172,15 @@ class Method(Exchange):
     def _start(self, state: dict[str, Any]) -> None:
         self.weights.copy_(self.flat.weights)
         super()._start(state)
-        then, now = state.get("signature", {}), signature(self.options, self.workers)
-        if then.get("codec") == now["codec"]:
+        saved_signature, current_signature = (
+            state.get("signature", {}),
+            signature(self.options, self.workers),
+        )
+        if saved_signature.get("codec") == current_signature["codec"]:
             self.channel.codec.load_shared(state["shared"])
-        if then != now:
+        if saved_signature != current_signature:
             return
-        self._first_gap = max(own.get("lead", 0) for own in state["private"])
+        self._first_gap = max(worker_state.get("lead", 0) for worker_state in state["private"])
         self._load_private(state["private"])
         self.channel.codec.load_private(state["private"], self.worker)
         if self.worker is not None:

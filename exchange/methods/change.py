@@ -1,4 +1,4 @@
-"""The `change` codec: send an entry only when it has moved, and let receivers reuse the rest."""
+"""The `change` codec, which sends only the gradient entries that have changed enough."""
 
 import math
 from collections import defaultdict, deque
@@ -20,6 +20,11 @@ from hvdarts.utils.options import value_at
 
 
 class Change(Codec):
+    """A codec that sends an entry only if it differs enough from the value last sent for it.
+
+    Receivers reuse the last value for all other entries.
+    """
+
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
         # For each sender, the last value that it sent for each entry.
@@ -28,18 +33,19 @@ class Change(Codec):
         self.recent: deque[Tensor] = deque(maxlen=options.change_window)
 
     def threshold(self, epoch: int) -> float:
-        typical = (self.previous_norm or 0) / math.sqrt(len(self.unsent))
-        return value_at(self.options.change_threshold, epoch) * typical
+        """Return the smallest change to send: a multiple of the last combined vector's RMS."""
+        rms = (self.previous_norm or 0) / math.sqrt(len(self.unsent))
+        return value_at(self.options.change_threshold, epoch) * rms
 
-    def encode(self, message: Tensor, turn: Turn) -> Tensor:
-        options, sent = self.options, self.sent[turn.worker]
+    def encode(self, message: Tensor, context: Turn) -> Tensor:
+        options, sent = self.options, self.sent[context.worker]
         self.recent.append(message.clone())
         smooth = torch.stack(list(self.recent)).mean(0)
         target = smooth + options.change_alpha * (self.unsent - self.unsent_before)
         if options.change_topk and self.previous_norm is not None:
-            indices = largest(target - sent, value_at(options.change_topk, turn.epoch))
+            indices = largest(target - sent, value_at(options.change_topk, context.epoch))
         else:
-            indices = ((target - sent).abs() >= self.threshold(turn.epoch)).nonzero()[:, 0]
+            indices = ((target - sent).abs() >= self.threshold(context.epoch)).nonzero()[:, 0]
         sent[indices] = target[indices]
         self.unsent_before = self.unsent
         self.unsent = options.change_beta * self.unsent + options.change_sign * (smooth - sent)

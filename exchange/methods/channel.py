@@ -1,4 +1,4 @@
-"""One round's path: fault, encode, send, decode, combine."""
+"""Sends a worker's update to the other ranks: encode, transfer, decode and combine."""
 
 import time
 from collections.abc import Callable
@@ -17,10 +17,12 @@ from hvdarts.exchange.methods.powersgd import PowerSGD
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import Pending, World
 
-PREFIX = 8  # Bytes of a payload's length.
+PREFIX = 8  # Each payload is preceded by its length, as an int64.
 
 
 class Received(NamedTuple):
+    """The result of an exchange: the combined message, and this worker's decoded message."""
+
     combined: Tensor
     own: Tensor  # This worker's message, as the others decoded it.
 
@@ -28,11 +30,18 @@ class Received(NamedTuple):
 def make_codec(options: ExchangeOptions, flat: FlatNetwork, seed: int) -> Codec:
     if options.codec == "powersgd":
         return PowerSGD(options, flat, seed)
-    kinds = {"dense": Codec, "fp16": Half, "topk": TopK, "change": Change, "qsgd": Quantiser}
-    return kinds[options.codec](options, flat)
+    codec_classes = {
+        "dense": Codec,
+        "fp16": Half,
+        "topk": TopK,
+        "change": Change,
+        "qsgd": Quantiser,
+    }
+    return codec_classes[options.codec](options, flat)
 
 
 def split_payloads(joined: Tensor) -> list[Tensor]:
+    """Split the concatenated, length-prefixed payloads of all workers into one tensor for each."""
     payloads = []
     while len(joined):
         end = PREFIX + int(unpack(joined[:PREFIX], torch.int64))
@@ -42,19 +51,24 @@ def split_payloads(joined: Tensor) -> list[Tensor]:
 
 
 class Transfer:
-    """An exchange under way."""
+    """An exchange of messages that has been started and may still be running."""
 
     def __init__(self, pending: Pending, read: Callable[[Tensor], Received], gauge: Gauge) -> None:
         self._pending, self._read, self._gauge = pending, read, gauge
         self._started, self._seconds = time.perf_counter(), 0.0
 
     def ready(self) -> bool:
+        """Return whether the messages have arrived, and record how long the transfer took."""
         if not self._seconds and self._pending.ready():
             self._seconds = time.perf_counter() - self._started
         return bool(self._seconds)
 
-    def finish(self, blocked: str = "comm_s") -> Received:
-        with self._gauge.timing(blocked):
+    def finish(self, wait_field: str = "comm_s") -> Received:
+        """Wait for the messages, then decode and combine them.
+
+        The waiting time is added to the measurement field `wait_field`.
+        """
+        with self._gauge.timing(wait_field):
             result = self._pending()
         self._gauge.note(exchange_s=self._seconds or time.perf_counter() - self._started)
         with self._gauge.timing("codec_s"):
@@ -62,28 +76,35 @@ class Transfer:
 
 
 class Channel:
+    """Exchanges one message (a gradient or weight change) per worker, using the chosen codec."""
+
     def __init__(
         self, world: World, flat: FlatNetwork, options: ExchangeOptions, seed: int, gauge: Gauge
     ) -> None:
         self.world, self.options, self.gauge = world, options, gauge
         self.codec = make_codec(options, flat, seed)
-        self.overflows = 0  # Combined vectors in a row that were not finite.
+        self.overflows = 0  # The number of consecutive combined vectors that were not finite.
 
-    def _outgoing(self, message: Tensor, turn: Turn) -> Tensor:
+    def _outgoing(self, message: Tensor, context: Turn) -> Tensor:
+        """Return `message`, corrupted on purpose if --faulty names this worker."""
         with self.gauge.timing("comm_s" if self.options.fault == "collude" else "codec_s"):
-            return corrupt(message, self.options, self.world, turn)
+            return corrupt(message, self.options, self.world, context)
 
-    def encode(self, message: Tensor, turn: Turn) -> Tensor:
-        message = self._outgoing(message, turn)
+    def encode(self, message: Tensor, context: Turn) -> Tensor:
+        """Return the bytes to send for `message`, and record their size."""
+        message = self._outgoing(message, context)
         with self.gauge.timing("codec_s"):
-            payload = self.codec.encode(message, turn)
+            payload = self.codec.encode(message, context)
         self.gauge.add(bytes_sent=len(payload))
         self.gauge.note(sent_fraction=self.codec.sent_fraction)
         return payload
 
-    def start(self, message: Tensor, turn: Turn) -> Transfer:
-        """A collective. `message` is free to change once this returns."""
-        payload = self.encode(message, turn)
+    def start(self, message: Tensor, context: Turn) -> Transfer:
+        """Start exchanging `message` with the other workers, without waiting for the result.
+
+        All ranks must call this. The caller may modify `message` as soon as this returns.
+        """
+        payload = self.encode(message, context)
         if self.options.codec in ("dense", "fp16") and self.options.combiner == "mean":
             values = payload.view(self.codec.dtype)
 
@@ -96,22 +117,23 @@ class Channel:
         def read_all(result: Tensor) -> Received:
             payloads = split_payloads(result)
             self.gauge.add(bytes_received=sum(map(len, payloads)) - len(payload))
-            messages = [self.codec.decode(own, sender) for sender, own in enumerate(payloads)]
-            return Received(self.combine(messages), messages[turn.worker])
+            messages = [self.codec.decode(packed, sender) for sender, packed in enumerate(payloads)]
+            return Received(self.combine(messages), messages[context.worker])
 
         framed = pack(torch.tensor([len(payload)], device=payload.device), payload)
         return Transfer(self.world.start_concatenate(framed), read_all, self.gauge)
 
-    def exchange(self, message: Tensor, turn: Turn) -> Received:
+    def exchange(self, message: Tensor, context: Turn) -> Received:
+        """Exchange `message` with the other workers, and wait for the combined result."""
         if not isinstance(self.codec, PowerSGD):
-            return self.start(message, turn).finish()
-        message, started = self._outgoing(message, turn), time.perf_counter()
+            return self.start(message, context).finish()
+        message, started = self._outgoing(message, context), time.perf_counter()
         with self.gauge.timing("codec_s"):
-            combined, own = self.codec.average(message, self._mean)
+            combined, local = self.codec.average(message, self._mean)
         self.gauge.note(
             exchange_s=time.perf_counter() - started, sent_fraction=self.codec.sent_fraction
         )
-        return Received(self._checked(combined), own)
+        return Received(self._checked(combined), local)
 
     def _mean(self, values: Tensor) -> Tensor:
         self.gauge.add(bytes_sent=values.nbytes, bytes_received=values.nbytes)
@@ -119,19 +141,24 @@ class Channel:
             return self.world.sum(values) / self.world.size
 
     def combine(self, messages: list[Tensor]) -> Tensor:
+        """Merge the workers' decoded messages by their mean, or by the chosen robust combiner."""
         options = self.options
         if options.combiner == "mean":
             combined = sum(messages[1:], messages[0]) / len(messages)
         else:
             combined, rejected = combine_robustly(options.combiner, messages, options.tolerate)
-            first = self.world.size - len(messages)  # The first worker's rank.
-            self.gauge.note(rejected=rejected and [first + worker for worker in rejected])
+            first_rank = self.world.size - len(messages)  # 1 if rank 0 is a parameter server.
+            ranks = None if rejected is None else [first_rank + worker for worker in rejected]
+            self.gauge.note(rejected=ranks)
         combined = self._checked(combined)
         self.codec.observe(combined)
         return combined
 
     def _checked(self, combined: Tensor) -> Tensor:
-        """Finite messages can still overflow, in fp16 or in their sum."""
+        """Return `combined`, or count an overflow and return zeros if it is not finite.
+
+        Finite messages can still overflow, in fp16 or in their sum.
+        """
         if combined.isfinite().all():
             self.overflows = 0
             return combined

@@ -1,4 +1,7 @@
-"""Codecs turn a message into packed bytes and back. Here are the simple ones."""
+"""Codecs, which turn a message (a gradient or a weight change) into bytes and back.
+
+This module has the base class and the fp16, top-k and QSGD codecs.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -16,7 +19,10 @@ State = dict[str, Any]
 
 
 class Turn(NamedTuple):
-    """Whose message this is, and when. A round is known by its last step."""
+    """The seed, sending worker, epoch and step of a message, from which its randomness is derived.
+
+    A message that covers several local steps carries the number of the last one.
+    """
 
     seed: int = 0
     worker: int = 0
@@ -24,64 +30,71 @@ class Turn(NamedTuple):
     step: int = 0
 
     def generator(self, purpose: Purpose, device: torch.device) -> torch.Generator:
+        """Return a random generator derived from the run's seed, worker, step and `purpose`."""
         seed = derive_seed(self.seed, self.worker, self.step, purpose)
         return torch.Generator(device).manual_seed(seed)
 
 
 def pack(*parts: Tensor) -> Tensor:
+    """Concatenate the bytes of several tensors into one uint8 tensor."""
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts])
 
 
 def unpack(payload: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy, since a part of a payload may start at any byte."""
+    """Reinterpret bytes as a tensor of `dtype`, copying them first since they may be unaligned."""
     return payload.clone().view(dtype)
 
 
 def pack_entries(vector: Tensor, indices: Tensor) -> Tensor:
+    """Pack the chosen entries of `vector` as bytes: int32 indices, then float32 values."""
     return pack(indices.int(), vector[indices])
 
 
 def unpack_entries(payload: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the indices and the values that `pack_entries` packed."""
     half = len(payload) // 2
     return unpack(payload[:half], torch.int32).long(), unpack(payload[half:], torch.float32)
 
 
 def largest(vector: Tensor, ratio: float) -> Tensor:
+    """Return the indices of the largest entries by magnitude: the fraction `ratio`, at least 1."""
     # The rounding keeps 0.29 × 100 from counting as 28.
     count = max(1, math.floor(round(ratio * len(vector), 6)))
     return vector.abs().topk(count, sorted=False).indices
 
 
 class Codec:
-    """The base class is `dense`."""
+    """The base class of codecs, and itself the `dense` codec, which sends every value as is."""
 
     dtype = torch.float32
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         self.options, self.flat = options, flat
-        self.sent_fraction = 1.0  # Of the last message.
-        self.previous_norm: float | None = None  # Of the last combined vector, where it matters.
+        self.sent_fraction = 1.0  # The fraction of the last message's entries that was sent.
+        self.previous_norm: float | None = None  # The last combined vector's, for `change`.
 
-    def encode(self, message: Tensor, turn: Turn) -> Tensor:
+    def encode(self, message: Tensor, context: Turn) -> Tensor:
         return pack(message.to(self.dtype))
 
     def decode(self, payload: Tensor, sender: int) -> Tensor:
         return unpack(payload, self.dtype).float()
 
     def observe(self, combined: Tensor) -> None:
-        """Learn how a round ended."""
+        """Receive the combined message of a finished exchange, for codecs that adapt to it."""
 
     def shared_state(self) -> State:
+        """Return the codec's state that is the same on all workers, for a checkpoint."""
         return {}
 
     def private_state(self, worker: int) -> State:
+        """Return the codec's state that belongs to `worker` alone, for a checkpoint."""
         return {}
 
     def load_shared(self, state: State) -> None:
-        """Takes `shared_state`."""
+        """Restore the codec's state that is the same on all workers."""
 
     def load_private(self, states: list[State], worker: int | None) -> None:
-        """Takes every worker's `private_state`."""
+        """Restore the per-worker codec state from the list of all workers' saved states."""
 
 
 class Half(Codec):
@@ -89,7 +102,7 @@ class Half(Codec):
 
 
 class WithResidual(Codec):
-    """Error feedback: what a message leaves out is added to the next one."""
+    """Base class for codecs with error feedback: what a message leaves out is added to the next."""
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
@@ -104,9 +117,11 @@ class WithResidual(Codec):
 
 
 class TopK(WithResidual):
-    def encode(self, message: Tensor, turn: Turn) -> Tensor:
+    """A codec that sends only the entries with the largest magnitude, with error feedback."""
+
+    def encode(self, message: Tensor, context: Turn) -> Tensor:
         self.residual += message
-        indices = largest(self.residual, value_at(self.options.topk_ratio, turn.epoch))
+        indices = largest(self.residual, value_at(self.options.topk_ratio, context.epoch))
         payload = pack_entries(self.residual, indices)
         self.residual[indices] = 0
         self.sent_fraction = len(indices) / len(message)
@@ -118,7 +133,7 @@ class TopK(WithResidual):
 
 
 class Quantiser(Codec):
-    """QSGD: a scale for each bucket, then a sign bit and a level for each entry."""
+    """The QSGD codec: it sends a scale for each bucket, and a sign and a level for each entry."""
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
@@ -129,15 +144,18 @@ class Quantiser(Codec):
     def _buckets(self, vector: Tensor) -> Tensor:
         return pad(vector, (0, -self.length % self.bucket)).view(-1, self.bucket)
 
-    def encode(self, message: Tensor, turn: Turn) -> Tensor:
-        draws = turn.generator(Purpose.QUANTISE, message.device)
-        return self.quantise(message, torch.empty_like(message).uniform_(generator=draws))
+    def encode(self, message: Tensor, context: Turn) -> Tensor:
+        generator = context.generator(Purpose.QUANTISE, message.device)
+        return self.quantise(message, torch.empty_like(message).uniform_(generator=generator))
 
     def quantise(self, message: Tensor, uniform: Tensor) -> Tensor:
-        sizes = self._buckets(message.abs())
-        scales = sizes.amax(1, keepdim=True)
-        shares = sizes.div_(scales).nan_to_num_(0).flatten()[: self.length]
-        levels = shares.mul_(self.top).add_(uniform).clamp_(max=self.top).byte()
+        """Round `message` stochastically to levels and pack them. `uniform` holds noise from [0,
+        1).
+        """
+        magnitudes = self._buckets(message.abs())
+        scales = magnitudes.amax(1, keepdim=True)
+        fractions = magnitudes.div_(scales).nan_to_num_(0).flatten()[: self.length]
+        levels = fractions.mul_(self.top).add_(uniform).clamp_(max=self.top).byte()
         codes = levels | (message < 0).byte() << (self.bits - 1)
         columns = pad(codes, (0, -self.length % len(self.shifts))).view(-1, len(self.shifts))
         return pack(scales.flatten(), (columns << self.shifts).sum(1, dtype=torch.uint8))

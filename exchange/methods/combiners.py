@@ -1,4 +1,7 @@
-"""Robust ways to merge one message from each worker. Ties pick the lowest rank."""
+"""Rules for merging the workers' messages that tolerate a few faulty workers.
+
+Ties go to the lowest rank.
+"""
 
 import torch
 from torch import Tensor
@@ -7,28 +10,36 @@ Combined = tuple[Tensor, list[int] | None]  # The result, and the workers that w
 
 
 def _distances(messages: Tensor, point: Tensor) -> Tensor:
-    """In float64, since a bad worker's squares can overflow float32."""
+    """Return each message's squared distance from `point`.
+
+    It is computed in float64, since a faulty worker's squares can overflow float32.
+    """
     point = point.double()
     return torch.stack([(message - point).square().sum() for message in messages])
 
 
 def trimmed(messages: Tensor, tolerate: int) -> Combined:
+    """Return each entry's mean over the workers, without the `tolerate` highest and lowest."""
     return messages.sort(0).values[tolerate : len(messages) - tolerate].mean(0), None
 
 
 def median(messages: Tensor, tolerate: int) -> Combined:
+    """Return each entry's median over the workers."""
     return trimmed(messages, (len(messages) - 1) // 2)
 
 
 def faba(messages: Tensor, tolerate: int) -> Combined:
+    """Drop the message farthest from the mean `tolerate` times, and average the rest (FABA)."""
     kept, rejected = list(range(len(messages))), []
     for _ in range(tolerate):
         rest = messages[kept]
-        rejected.append(kept.pop(int(_distances(rest, rest.mean(0, dtype=torch.float64)).argmax())))
+        farthest = int(_distances(rest, rest.mean(0, dtype=torch.float64)).argmax())
+        rejected.append(kept.pop(farthest))
     return messages[kept].mean(0), sorted(rejected)
 
 
 def krum_scores(messages: Tensor, tolerate: int) -> Tensor:
+    """Return each message's summed squared distance to its n - tolerate - 2 nearest neighbours."""
     count = len(messages)
     pairs = messages.new_zeros(count, count, dtype=torch.float64)
     for i in range(count - 1):
@@ -37,6 +48,7 @@ def krum_scores(messages: Tensor, tolerate: int) -> Tensor:
 
 
 def krum(messages: Tensor, tolerate: int) -> Combined:
+    """Choose the one message that is closest to its nearest neighbours (Krum)."""
     chosen = int(krum_scores(messages, tolerate).argmin())
     return messages[chosen], [i for i in range(len(messages)) if i != chosen]
 
@@ -45,8 +57,10 @@ ROBUST = {"median": median, "trimmed": trimmed, "faba": faba, "krum": krum}
 
 
 def finite_or_zeros(vector: Tensor) -> Tensor:
+    """Return `vector`, or all zeros if any of its entries is not finite."""
     return torch.where(vector.isfinite().all(), vector, 0)
 
 
 def combine_robustly(name: str, messages: list[Tensor], tolerate: int) -> Combined:
+    """Merge the messages with the combiner called `name`. A non-finite message counts as zeros."""
     return ROBUST[name](torch.stack([finite_or_zeros(message) for message in messages]), tolerate)

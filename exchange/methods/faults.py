@@ -1,4 +1,4 @@
-"""Workers that corrupt their messages on purpose, for experiments."""
+"""Makes workers corrupt their messages on purpose, for experiments with robust combiners."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,20 @@ from hvdarts.utils.draws import Purpose
 
 
 def flatten(message: Tensor) -> Tensor:
+    """Corrupt a message: negative entries become 0, and all others the mean of its non-zero
+    entries.
+    """
     level = message.sum() / message.count_nonzero().clamp(min=1)
     return torch.where(message >= 0, level, 0)
 
 
-def corrupt(message: Tensor, options: ExchangeOptions, world: World, turn: Turn) -> Tensor:
-    """The message as this worker sends it. For `collude`, this is a collective."""
-    faulty = turn.worker < options.faulty
+def corrupt(message: Tensor, options: ExchangeOptions, world: World, context: Turn) -> Tensor:
+    """Return the message that this worker sends: corrupted if it is faulty, and otherwise
+    unchanged.
+
+    With `--fault collude`, all ranks must call this.
+    """
+    faulty = context.worker < options.faulty
     if options.faulty and options.fault == "collude":
         honest = world.sum(torch.zeros_like(message) if faulty else message)
         return flatten(honest / (world.size - options.faulty)) if faulty else message
@@ -24,5 +31,5 @@ def corrupt(message: Tensor, options: ExchangeOptions, world: World, turn: Turn)
         return message
     if options.fault == "flatten":
         return flatten(message)
-    draws = turn.generator(Purpose.FAULT, message.device)
-    return message + torch.empty_like(message).normal_(0, options.fault_scale, generator=draws)
+    generator = context.generator(Purpose.FAULT, message.device)
+    return message + torch.empty_like(message).normal_(0, options.fault_scale, generator=generator)

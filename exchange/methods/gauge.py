@@ -1,4 +1,4 @@
-"""Times and counts what one rank does in each step."""
+"""Measures the time and the traffic of each training step on one rank, for exchange.jsonl."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +18,11 @@ FIELDS = (
 
 
 class Gauge:
+    """Records one row of timings and byte counts for each step of this rank.
+
+    It also simulates a slow worker for --straggler, by the factor `slowdown`.
+    """
+
     def __init__(self, world: World, device: torch.device, slowdown: float) -> None:
         self.world, self.device = world, device
         self.slowdown = slowdown
@@ -28,7 +33,7 @@ class Gauge:
         self._open: tuple[str, ...] = ()
 
     def mark(self) -> Any:
-        """This moment: on a GPU, the moment at which it has done all that it was given."""
+        """Return a timestamp. On a GPU it is a CUDA event recorded after the queued work."""
         if self.device.type != "cuda":
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -36,24 +41,31 @@ class Gauge:
         return event
 
     def seconds(self, start: Any, end: Any) -> float:
+        """Return the seconds between two timestamps, waiting for the GPU if necessary."""
         if self.device.type != "cuda":
             return end - start
         end.synchronize()
         return start.elapsed_time(end) / 1000
 
     def begin(self) -> None:
+        """Start the measurement row of a new step."""
         self._row, self._spans = {"time": time.time()} | dict.fromkeys(FIELDS), []
         self._started, self._waited = self.mark(), self.data_wait()
 
     def note(self, **values: Any) -> None:
+        """Set fields of the current step's row."""
         self._row.update(values)
 
     def add(self, **values: float) -> None:
+        """Add to numeric fields of the current step's row."""
         self._row.update({key: (self._row[key] or 0) + value for key, value in values.items()})
 
     @contextmanager
     def timing(self, *keys: str) -> Iterator[None]:
-        """A block inside another does not count towards the outer one."""
+        """Add the duration of the `with` block to the fields `keys` of the current step's row.
+
+        The time of a nested block does not count towards the outer block.
+        """
         start, outer, self._open = self.mark(), self._open, keys
         yield
         end, self._open = self.mark(), outer
@@ -61,28 +73,38 @@ class Gauge:
         self._spans += [(key, -1, start, end) for key in outer]
 
     def _busy(self) -> tuple[float, float]:
-        """Seconds since the step began, with and without its waits for data."""
-        whole = self.seconds(self._started, self.mark())
-        return whole, max(whole - (self.data_wait() - self._waited), 0)
+        """Return the seconds since the step began, with and without the time spent waiting for
+        data.
+        """
+        elapsed = self.seconds(self._started, self.mark())
+        return elapsed, max(elapsed - (self.data_wait() - self._waited), 0)
 
     def straggle(self) -> None:
+        """Sleep so that this step's computation takes `slowdown` times as long, for --straggler."""
         if self.slowdown > 1:
             time.sleep((self.slowdown - 1) * self._busy()[1])
 
-    def end(self, place: Place, *, stepped: bool = True) -> None:
-        """A row without `step_s` is the server's, or a worker's wait for the slower ones."""
-        whole, busy = self._busy()
+    def end(self, position: Place, *, stepped: bool = True) -> None:
+        """Finish the current measurement row and store it.
+
+        `stepped` is False for a parameter server, and for a worker that only waited. Such a row has
+        no `step_s`.
+        """
+        elapsed, busy = self._busy()
         for key, sign, start, end in self._spans:
             self.add(**{key: sign * self.seconds(start, end)})
         row = self._row
         if stepped:
             self.add(comm_s=0, bytes_sent=0, bytes_received=0, nonfinite=0)
-            self.note(step_s=whole, compute_s=max(busy - row["comm_s"] - (row["codec_s"] or 0), 0))
-        short = {key: round(v, 6) if isinstance(v, float) else v for key, v in row.items()}
+            self.note(
+                step_s=elapsed, compute_s=max(busy - row["comm_s"] - (row["codec_s"] or 0), 0)
+            )
+        rounded = {key: round(v, 6) if isinstance(v, float) else v for key, v in row.items()}
         self._rows.append(
-            {"epoch": place.epoch + 1, "step": place.step, "rank": self.world.rank} | short
+            {"epoch": position.epoch + 1, "step": position.step, "rank": self.world.rank} | rounded
         )
 
     def take(self) -> list[Measurement]:
+        """Return all ranks' stored rows on rank 0, and clear them. All ranks must call this."""
         rows, self._rows = self._rows, []
-        return [row for own in self.world.collect(rows) for row in own]
+        return [row for rank_rows in self.world.collect(rows) for row in rank_rows]

@@ -1,4 +1,4 @@
-"""The parameter server's messages, and its rules for when to update and whom to answer."""
+"""The parameter server's message headers, and its rules for when to update and whom to answer."""
 
 import math
 from collections.abc import Callable
@@ -11,13 +11,16 @@ from hvdarts.exchange.options import ExchangeOptions
 
 
 class Request(NamedTuple):
-    """A worker's header. Each worker has at most one request open."""
+    """The header of a worker's message to the parameter server.
+
+    Each worker has at most one unanswered request.
+    """
 
     worker: int
-    push: bool  # Otherwise it has nothing to send, and only waits.
-    version: int = 0  # Of the weights that its gradient was computed at.
-    length: int = 0  # Of the payload, in bytes.
-    last: bool = False  # It is done until the next validation.
+    push: bool  # Whether a gradient follows. If not, the worker is only waiting.
+    version: int = 0  # The version of the weights that the gradient was computed at.
+    length: int = 0  # The payload's size in bytes.
+    last: bool = False  # The worker has no further step before the next validation.
     failures: int = 0
     stop: bool = False
     save: bool = False
@@ -25,8 +28,10 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """The header of the parameter server's answer to a worker."""
+
     version: int
-    weights: bool  # Whether they follow.
+    weights: bool  # Whether the weights follow this header.
     staleness: int
     lead: int
     previous_norm: float  # For the change codec's threshold; negative if there is none.
@@ -38,14 +43,20 @@ class Reply(NamedTuple):
 
 
 def lead_limit(options: ExchangeOptions) -> float:
+    """Return how many steps a worker may be ahead of the slowest one under --consistency."""
     return {"bsp": 0, "asp": math.inf, "ssp": options.staleness}[options.consistency]
 
 
 class Hub:
+    """Decides when the parameter server updates the weights and which workers may continue.
+
+    It implements the BSP, ASP and SSP rules, and does no communication itself.
+    """
+
     def __init__(self, options: ExchangeOptions, workers: int) -> None:
         self.together, self.limit = options.consistency == "bsp", lead_limit(options)
         self.version = 0
-        self.pushes = [0] * workers  # Beyond the steps that all workers have finished.
+        self.pushes = [0] * workers  # Gradients sent beyond the steps that all have finished.
         self.staleness, self.failures = [0] * workers, [0] * workers
         self.open: dict[int, Request] = {}
         self.votes = Votes()
@@ -57,7 +68,10 @@ class Hub:
         message: Tensor | None,
         update: Callable[[list[Tensor], float], None],
     ) -> None:
-        """`update` gets the messages to combine, and the share of the rate to step with."""
+        """Record a worker's request, and call `update` if the weights are due for a step.
+
+        `update` gets the messages to combine, and the fraction of the learning rate to step with.
+        """
         worker, workers = request.worker, len(self.pushes)
         self.open[worker] = request
         self.votes |= Votes(request.stop, request.save, request.report)
@@ -72,10 +86,14 @@ class Hub:
             self.version += 1
 
     def lead(self, worker: int) -> int:
-        """A worker that is done has taken the most steps, so it never sets the minimum."""
+        """Return how many steps `worker` is ahead of the slowest worker.
+
+        A worker that is done has taken the most steps, so it is never the slowest.
+        """
         return self.pushes[worker] - min(self.pushes)
 
     def free_to_go(self) -> list[int]:
+        """Return the waiting workers that have steps left and are not too far ahead to take one."""
         return [
             worker
             for worker, request in self.open.items()
@@ -83,4 +101,5 @@ class Hub:
         ]
 
     def awaited(self) -> list[int]:
+        """Return the workers whose next request has not arrived yet."""
         return [worker for worker in range(len(self.pushes)) if worker not in self.open]

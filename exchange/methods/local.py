@@ -1,4 +1,4 @@
-"""Schedules whose workers take several steps alone and exchange the change in their weights."""
+"""Local SGD: workers take several steps alone, and then exchange the change in their weights."""
 
 from typing import Any
 
@@ -12,35 +12,36 @@ from hvdarts.exchange.optimizer import Rates
 from hvdarts.exchange.world import Pending
 from hvdarts.utils.options import value_at
 
-ALONE = Outcome(True, Votes(), False)  # The ranks have not met.
+ALONE = Outcome(True, Votes(), False)  # The result of a step with no communication.
 
 
 class Local(Method):
-    """K-AVG."""
+    """Local SGD (K-AVG): workers combine their weight changes after each round of local steps."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.weights = self.flat.weights.clone()
-        self.steps = 0  # In this round.
+        self.steps = 0  # Local steps taken in the current round.
 
-    def _advance(self, rates: Rates, votes: Votes, place: Place) -> Outcome:
-        self._update(self.optimizer, rates)
+    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
+        self._update(self.optimizer, lr_setting)
         self.steps += 1
-        if not (self._round_over() or place.last):
+        if not (self._round_over() or position.last):
             return ALONE
         self.gauge.note(local_steps=self.steps)
         self.steps = 0
-        return self._end_round(votes, place)
+        return self._end_round(control, position)
 
     def _round_over(self) -> bool:
         return self.steps >= self.options.local_steps
 
-    def _end_round(self, votes: Votes, place: Place) -> Outcome:
-        roll_call = self._start_roll_call(votes, place)
+    def _end_round(self, control: Votes, position: Place) -> Outcome:
+        """Combine the workers' weight changes, and continue from the new global weights."""
+        pending_status = self._start_roll_call(control, position)
         change = self.weights - self.flat.weights
-        self.weights -= self.channel.exchange(change, self._turn(place)).combined
+        self.weights -= self.channel.exchange(change, self._turn(position)).combined
         self.flat.weights.copy_(self.weights)
-        return self._read_roll_call(roll_call)
+        return self._read_roll_call(pending_status)
 
     def _private_state(self) -> State:
         return super()._private_state() | {"optimizer": self.optimizer.state_dict()}
@@ -51,7 +52,10 @@ class Local(Method):
 
 
 class Overlap(Local):
-    """OSP and LOSP: a round's exchange runs during the next round. So do its votes."""
+    """Local SGD that sends a round's weight changes while the next round runs (OSP and LOSP).
+
+    Control flags travel with the changes, so they also arrive one round late.
+    """
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -68,40 +72,46 @@ class Overlap(Local):
         self._steps_meanwhile += not arrived
         return super()._round_over() or (self.options.adaptive_steps and arrived)
 
-    def _receive(self, blocked: str) -> Outcome:
+    def _receive(self, wait_field: str) -> Outcome:
+        """Wait for the previous round's exchange, if any, and apply it to the global weights."""
         if self._under_way is None:
             return ALONE
-        (transfer, roll_call), self._under_way = self._under_way, None
-        self.weights -= transfer.finish(blocked).combined
-        return self._read_roll_call(roll_call, blocked)
+        (transfer, pending_status), self._under_way = self._under_way, None
+        self.weights -= transfer.finish(wait_field).combined
+        return self._read_roll_call(pending_status, wait_field)
 
     def _restart(self, weights: Tensor) -> None:
+        """Start the next round of local steps from `weights`."""
         self.flat.weights.copy_(weights)
         self.round_start.copy_(weights)
 
-    def _end_round(self, votes: Votes, place: Place, blocked: str = "comm_s") -> Outcome:
-        if self._under_way and blocked == "comm_s":
+    def _end_round(self, control: Votes, position: Place, wait_field: str = "comm_s") -> Outcome:
+        """Finish the previous round's exchange, and start sending this round's weight change.
+
+        Before a stop, a save or a validation, the new exchange is awaited as well.
+        """
+        if self._under_way and wait_field == "comm_s":
             self.gauge.note(staleness=self._steps_meanwhile)
         change, self._steps_meanwhile = self.round_start - self.flat.weights, 0
-        before = self._receive(blocked)
-        if before.done:
+        previous = self._receive(wait_field)
+        if previous.done:
             self._restart(self.weights)
-            return before
-        # A report that is being granted now would otherwise be asked for a second time.
-        votes = votes._replace(report=votes.report and not before.votes.report)
-        transfer = self.channel.start(change, self._turn(place))
-        self._under_way = transfer, self._start_roll_call(votes, place)
-        all_at_end = place.last and not self.options.adaptive_steps
-        if before.votes.stop or before.votes.save or all_at_end:
-            now = self._receive(blocked)
+            return previous
+        # A progress report that has just been agreed must not be requested a second time.
+        control = control._replace(report=control.report and not previous.votes.report)
+        transfer = self.channel.start(change, self._turn(position))
+        self._under_way = transfer, self._start_roll_call(control, position)
+        all_at_end = position.last and not self.options.adaptive_steps
+        if previous.votes.stop or previous.votes.save or all_at_end:
+            latest = self._receive(wait_field)
             self._restart(self.weights)
-            return now._replace(votes=before.votes | now.votes)
-        self._restart(self.weights - value_at(self.options.compensation, place.epoch) * change)
-        return before
+            return latest._replace(votes=previous.votes | latest.votes)
+        self._restart(self.weights - value_at(self.options.compensation, position.epoch) * change)
+        return previous
 
-    def wait(self, votes: Votes, place: Place) -> Outcome:
-        """A round with no steps, whose change is zero."""
+    def wait(self, control: Votes, position: Place) -> Outcome:
+        """Take part in the next exchange with a zero weight change, while slower workers finish."""
         self.gauge.begin()
-        outcome = self._end_round(votes, place, "idle_s")
-        self.gauge.end(place, stepped=False)
-        return outcome
+        result = self._end_round(control, position, "idle_s")
+        self.gauge.end(position, stepped=False)
+        return result

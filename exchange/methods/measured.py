@@ -1,4 +1,4 @@
-"""The default exchange with a gauge on it, to compare the other methods with."""
+"""The default all-reduce with timing and traffic measurements, as a baseline for other methods."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,8 @@ from hvdarts.exchange.sync import AllReduce
 
 
 class MeasuredAllReduce(AllReduce):
+    """The default gradient all-reduce, which also records each step's timings and bytes."""
+
     def __init__(self, parts: Parts, predivide: float) -> None:
         half, self.gauge = parts.options.codec == "fp16", parts.gauge
         super().__init__(*parts[:4], fp16=half, predivide=predivide)
@@ -24,12 +26,12 @@ class MeasuredAllReduce(AllReduce):
         self.gauge.note(sent_fraction=1.0)
         self.gauge.add(bytes_sent=self._bytes, bytes_received=self._bytes)
 
-    def step(self, rates: Rates, votes: Votes, place: Place = Place()) -> Outcome:
+    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
         self.gauge.straggle()
-        outcome = super().step(rates, votes, place)
-        self.gauge.add(nonfinite=not outcome.applied)
-        self.gauge.end(place)
-        return outcome
+        result = super().step(lr_setting, control, position)
+        self.gauge.add(nonfinite=not result.applied)
+        self.gauge.end(position)
+        return result
 
     def discount(self, data_wait: Callable[[], float]) -> None:
         self.gauge.data_wait = data_wait

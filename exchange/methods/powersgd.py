@@ -1,4 +1,4 @@
-"""PowerSGD: each weight matrix travels as two thin factors, with error feedback."""
+"""The PowerSGD codec, which sends each weight matrix's update as two low-rank factors."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from hvdarts.exchange.methods.codecs import State, Turn, WithResidual
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.draws import Purpose
 
-Mean = Callable[[Tensor], Tensor]  # Over the workers.
+Mean = Callable[[Tensor], Tensor]  # Averages a tensor over the workers.
 
 
 def _together(mean: Mean, parts: list[Tensor]) -> list[Tensor]:
-    """One all-reduce for all the parts."""
+    """Average several tensors over the workers with a single all-reduce."""
     if not parts:
         return []
     joined = mean(torch.cat([part.flatten() for part in parts]))
@@ -24,7 +24,10 @@ def _together(mean: Mean, parts: list[Tensor]) -> list[Tensor]:
 
 
 class PowerSGD(WithResidual):
-    """Matrices of one shape are stacked, so hundreds of tensors take a few operations."""
+    """A codec that sends each weight matrix's update as two low-rank factors, with error feedback.
+
+    Matrices of the same shape are stacked, so hundreds of tensors take only a few operations.
+    """
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork, seed: int) -> None:
         super().__init__(options, flat)
@@ -37,30 +40,33 @@ class PowerSGD(WithResidual):
                 shapes[matrix.shape].append(matrix)
             else:
                 dense.append(matrix.flatten())
-        self.dense, self.stacks = torch.cat(dense), [torch.stack(own) for own in shapes.values()]
-        draws = Turn(seed).generator(Purpose.POWER, torch.device("cpu"))
+        self.dense, self.stacks = (
+            torch.cat(dense),
+            [torch.stack(matrices) for matrices in shapes.values()],
+        )
+        generator = Turn(seed).generator(Purpose.POWER, torch.device("cpu"))
         self.right = [
-            torch.randn(len(stack), stack.shape[2], rank, generator=draws).to(device)
+            torch.randn(len(stack), stack.shape[2], rank, generator=generator).to(device)
             for stack in self.stacks
         ]
         factors = sum(len(stack) * rank * sum(stack.shape[1:]) for stack in self.stacks)
         self.sent_fraction = (len(self.dense) + factors) / len(positions)
 
     def average(self, message: Tensor, mean: Mean) -> tuple[Tensor, Tensor]:
-        """The combined vector, and this worker's own part in it."""
-        whole = message + self.residual
-        matrices = [whole[stack] for stack in self.stacks]
+        """Return the low-rank approximations of the workers' mean message and of this worker's."""
+        corrected = message + self.residual
+        matrices = [corrected[stack] for stack in self.stacks]
         products = [matrix @ right for matrix, right in zip(matrices, self.right, strict=True)]
-        dense, *products = _together(mean, [whole[self.dense], *products])
+        dense, *products = _together(mean, [corrected[self.dense], *products])
         left = [torch.linalg.qr(product).Q for product in products]
-        own_right = [matrix.mT @ basis for matrix, basis in zip(matrices, left, strict=True)]
-        self.right = _together(mean, own_right)
+        local_right = [matrix.mT @ basis for matrix, basis in zip(matrices, left, strict=True)]
+        self.right = _together(mean, local_right)
 
-        combined, own = whole.index_copy(0, self.dense, dense), whole.clone()
+        combined, local = corrected.index_copy(0, self.dense, dense), corrected.clone()
         for i, stack in enumerate(self.stacks):
-            combined[stack], own[stack] = left[i] @ self.right[i].mT, left[i] @ own_right[i].mT
-        self.residual = whole - own
-        return combined, own
+            combined[stack], local[stack] = left[i] @ self.right[i].mT, left[i] @ local_right[i].mT
+        self.residual = corrected - local
+        return combined, local
 
     def shared_state(self) -> State:
         return {"right": [right.to("cpu", copy=True) for right in self.right]}

@@ -1,4 +1,7 @@
-"""Messages between two ranks. Horovod has none, so this is a Gloo group of torch.distributed."""
+"""Point-to-point messages between the parameter server and its workers.
+
+Horovod has only collectives, so these messages use a Gloo group of torch.distributed.
+"""
 
 import os
 import socket
@@ -16,41 +19,48 @@ from hvdarts.exchange.torch_world import TorchWorld
 from hvdarts.exchange.world import World
 from hvdarts.utils.errors import RankLost, UsageError, first_line, some
 
-HEADER, BODY = 0, 1  # Tags.
+HEADER, BODY = 0, 1  # torch.distributed message tags.
 SETUP_SECONDS = 300
 
 
 def _own_address() -> str:
-    """On the interface that Horovod was told to use, if it was."""
+    """Return this machine's address on the interface GLOO_SOCKET_IFNAME, or else its host name."""
     import psutil  # Comes with Horovod.
 
-    card = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", ""), [])
-    return next((own.address for own in card if own.family == socket.AF_INET), socket.gethostname())
+    addresses = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", ""), [])
+    return next(
+        (entry.address for entry in addresses if entry.family == socket.AF_INET),
+        socket.gethostname(),
+    )
 
 
 def _connect(world: World) -> Any:
-    limit, address = timedelta(seconds=SETUP_SECONDS), None
+    """Create a Gloo process group of all ranks and return it. None stands for the default group."""
+    timeout, address = timedelta(seconds=SETUP_SECONDS), None
     if isinstance(world, TorchWorld):  # A message that times out closes its whole group.
-        return dist.new_group(backend="gloo", timeout=limit)
-    if card := os.environ.get("HOROVOD_GLOO_IFACE"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", card)
+        return dist.new_group(backend="gloo", timeout=timeout)
+    interface = os.environ.get("HOROVOD_GLOO_IFACE")
+    if interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if world.leads:
         host = _own_address()
-        store = dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False)
+        store = dist.TCPStore(host, 0, world.size, True, timeout, wait_for_workers=False)
         address = host, store.port
     address = world.broadcast(address)
     if address and not world.leads:
-        store = dist.TCPStore(*address, world.size, False, limit)
+        store = dist.TCPStore(*address, world.size, False, timeout)
     dist.init_process_group(
-        "gloo", store=store, rank=world.rank, world_size=world.size, timeout=limit
+        "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timeout
     )
     return None  # The default group.
 
 
 class Wire:
-    def __init__(self, world: World, patience: float) -> None:
-        """A collective."""
-        self.patience = patience
+    """A connection that sends a header of numbers, and optionally a tensor, from rank to rank."""
+
+    def __init__(self, world: World, timeout: float) -> None:
+        """Connect the ranks, which must all call this. A message may take `timeout` seconds."""
+        self.patience = timeout
         try:
             self._group = _connect(world)
         except RuntimeError as error:
@@ -64,6 +74,10 @@ class Wire:
 
     @contextmanager
     def _awaiting(self, ranks: Sequence[int]) -> Iterator[timedelta]:
+        """Yield the timeout for a message to or from `ranks`, and translate torch's errors.
+
+        A timeout becomes a UsageError, and any other failure becomes RankLost.
+        """
         started = time.monotonic()
         try:
             yield timedelta(seconds=max(self.patience, 0.001))  # Zero would mean no limit.
@@ -76,8 +90,8 @@ class Wire:
             ) from None
 
     def send(self, messages: dict[int, tuple[Sequence[float], Tensor | None]]) -> None:
-        """A header, and perhaps a body, for each rank."""
-        with self._awaiting(list(messages)) as limit:
+        """Send each rank in `messages` its header and optional tensor, and wait for completion."""
+        with self._awaiting(list(messages)) as timeout:
             sends = []
             for rank, (header, body) in messages.items():
                 numbers = torch.tensor(header, dtype=torch.float64)
@@ -85,22 +99,24 @@ class Wire:
                 if body is not None and len(body):
                     sends.append(dist.isend(body, rank, self._group, BODY))
             for send in filter(None, sends):
-                send.wait(limit)
+                send.wait(timeout)
 
     def _receive(
         self, tensor: Tensor, rank: int | None, tag: int, awaited: Sequence[int]
     ) -> Tensor:
-        with self._awaiting(awaited) as limit:
-            if len(tensor) and (receipt := dist.irecv(tensor, rank, self._group, tag)):
-                receipt.wait(limit)
+        with self._awaiting(awaited) as timeout:
+            work = dist.irecv(tensor, rank, self._group, tag) if len(tensor) else None
+            if work:
+                work.wait(timeout)
         return tensor
 
     def header(self, length: int, awaited: Sequence[int]) -> list[float]:
-        """The next header from any of the `awaited` ranks."""
+        """Receive the next header, of `length` numbers, from any of the `awaited` ranks."""
         rank = awaited[0] if len(awaited) == 1 else None
         return self._receive(
             torch.empty(length, dtype=torch.float64), rank, HEADER, awaited
         ).tolist()
 
     def body(self, length: int, dtype: torch.dtype, rank: int) -> Tensor:
+        """Receive the tensor of `length` elements that follows a header from `rank`."""
         return self._receive(torch.empty(length, dtype=dtype), rank, BODY, [rank])
