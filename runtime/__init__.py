@@ -1,1 +1,1 @@
-"""The process and its machine: exits, signals, the watchdog, the device and start-up checks."""
+"""Process and machine handling: exit codes, signals, the watchdog, devices and start-up checks."""

@@ -1,4 +1,4 @@
-"""Checks that every start makes, so that a job fails in its first minute rather than later."""
+"""Start-up checks of the devices and ranks, so that a job fails in its first minute, not later."""
 
 import platform
 import shutil
@@ -25,12 +25,16 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 def versions(world: World) -> str:
+    """Describe the versions of Python, torch and CUDA and the communication backend."""
     cuda = f", CUDA {torch.version.cuda}" if torch.cuda.is_available() else ""
     return f"Python {platform.python_version()}, torch {torch.__version__}{cuda}, {world.backend}"
 
 
 def check_device(device: torch.device) -> None:
-    """A build of torch that lacks kernels for this GPU fails only when it is used."""
+    """Raise a UsageError if torch cannot run a convolution on `device`.
+
+    A build of torch that lacks kernels for a GPU fails only when the GPU is used.
+    """
     try:
         ones = torch.ones(1, 3, 4, 4, device=device)
         torch.nn.functional.conv2d(ones, ones).item()
@@ -43,6 +47,7 @@ def check_device(device: torch.device) -> None:
 
 
 def check_nccl(world: World, device: torch.device, insists: bool) -> None:
+    """Raise a UsageError if several ranks use GPUs without NCCL, unless the user allowed that."""
     if device.type == "cuda" and world.size > 1 and not (world.has_nccl or insists):
         raise UsageError(
             "Horovod was built without NCCL, so gradients would go through the CPU. Rebuild it: "
@@ -51,12 +56,13 @@ def check_nccl(world: World, device: torch.device, insists: bool) -> None:
 
 
 def check_own_gpus(gpu_of_rank: list[str]) -> None:
-    first: dict[str, int] = {}
+    """Raise an error if two ranks use the same GPU. `gpu_of_rank` holds each rank's GPU UUID."""
+    first_rank: dict[str, int] = {}
     for rank, gpu in enumerate(gpu_of_rank):
-        if first.setdefault(gpu, rank) != rank:
+        if first_rank.setdefault(gpu, rank) != rank:
             raise SharedError(
-                f"Ranks {first[gpu]} and {rank} are both on GPU {gpu}. Start one rank for each "
-                "GPU, and let all ranks of a machine see the same CUDA_VISIBLE_DEVICES."
+                f"Ranks {first_rank[gpu]} and {rank} are both on GPU {gpu}. Start one rank for "
+                "each GPU, and let all ranks of a machine see the same CUDA_VISIBLE_DEVICES."
             )
 
 
@@ -68,7 +74,7 @@ def check_operations(
         torch.device("cpu")
     ),
 ) -> str:
-    """The self-test. Returns a line for the log."""
+    """Check the network's operations on `device` against float64, and return a line for the log."""
     if not spec.is_baseline:  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
         spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))
@@ -79,6 +85,7 @@ def check_operations(
 
 
 def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: int) -> None:
+    """Raise a UsageError if /dev/shm is too small for the batches that the data loaders queue."""
     if not machine.loader_workers or not SHARED_MEMORY.is_dir():
         return
     needed = ranks * (machine.loader_workers * PREFETCH + 2) * batch * image_size**2 * 3
@@ -91,7 +98,7 @@ def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: in
 
 
 def time_all_reduce(world: World, device: torch.device, count: int) -> float:
-    """Seconds to add up `count` numbers over the ranks, with the result verified."""
+    """Return the seconds that an all-reduce of `count` floats takes, after verifying its result."""
     values = torch.full((count,), world.rank + 1.0, device=device)
     world.sum(values)  # The first use sets up the connections.
     started = time.perf_counter()
@@ -106,26 +113,28 @@ def time_all_reduce(world: World, device: torch.device, count: int) -> float:
 
 
 def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> list[str]:
-    """Return what was found, as lines for the log."""
+    """Check that all ranks have working devices, the same software and a correct all-reduce.
+
+    Returns lines for the log that describe the software and hardware. All ranks must call this.
+    """
     with on_every_rank(world):
         check_device(machine.device)
     ranks = world.gather((versions(world), machine.device.type, socket.gethostname(), str(machine)))
-    for rank, found in enumerate(ranks):
-        if found[:2] != ranks[0][:2]:
+    main_software, main_device = ranks[0][:2]
+    for rank, (software, device_type, _, _) in enumerate(ranks):
+        if (software, device_type) != (main_software, main_device):
             raise SharedError(
-                f"Rank {rank} runs {found[0]} on {found[1]}, but rank 0 runs {ranks[0][0]} on "
-                f"{ranks[0][1]}. Use the same environment and kind of device on every machine."
+                f"Rank {rank} runs {software} on {device_type}, but rank 0 runs {main_software} on "
+                f"{main_device}. Use the same environment and kind of device on every machine."
             )
     if machine.device.type == "cuda":
         check_own_gpus(world.gather(str(torch.cuda.get_device_properties(machine.device).uuid)))
     with on_every_rank(world):
         check_nccl(world, machine.device, allow_no_nccl)
-    kinds = Counter(found[3] for found in ranks)
-    hardware = "; ".join(f"{count} × ({kind})" for kind, count in kinds.items())
-    lines = [
-        f"Software: {ranks[0][0]}",
-        f"Hardware: {hardware} on {len({found[2] for found in ranks})} host(s)",
-    ]
+    counts = Counter(description for _, _, _, description in ranks)
+    hardware = "; ".join(f"{count} × ({description})" for description, count in counts.items())
+    hosts = {host for _, _, host, _ in ranks}
+    lines = [f"Software: {main_software}", f"Hardware: {hardware} on {len(hosts)} host(s)"]
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 1 << 18)
         lines.append(f"All-reduce: verified; 1 MB takes {seconds * 1000:.1f} ms")

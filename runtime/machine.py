@@ -1,4 +1,4 @@
-"""This rank's device, and its share of the machine's cores."""
+"""Chooses each rank's device, and its numbers of compute threads and data loader workers."""
 
 import glob
 import os
@@ -22,6 +22,8 @@ MOST_LOADER_WORKERS = 16
 
 @dataclass(frozen=True)
 class Machine:
+    """The resources that one rank uses: its device, compute threads and data loader workers."""
+
     device: torch.device
     threads: int
     loader_workers: int
@@ -37,42 +39,52 @@ def gpu_device_files() -> list[str]:
 
 
 def _why_no_cuda() -> str:
+    """Return torch's reason for being unable to use CUDA."""
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.init()
     except (RuntimeError, AssertionError) as error:
         return first_line(error)
-    return "it finds none"
+    return "no GPU was found"
 
 
 def unusable_gpus() -> tuple[str, ...]:
-    """For a process in which torch has no GPU: refuse if it was surely meant to, warn if maybe."""
+    """Report that torch cannot use a GPU although the environment suggests that the job has one.
+
+    Raises a UsageError if the job was certainly given a GPU. Returns a warning if it may have been,
+    and no warning otherwise.
+    """
     env = os.environ
-    granted = ["SLURM_JOB_GPUS"] * bool(env.get("SLURM_JOB_GPUS"))  # A list of ids, from 0.
-    granted += ["SLURM_GPUS_ON_NODE"] * (env.get("SLURM_GPUS_ON_NODE", "") not in ("", "0"))
-    named = env.get("CUDA_VISIBLE_DEVICES")
+    granted = []
+    if env.get("SLURM_JOB_GPUS"):  # A list of ids, so "0" means one GPU.
+        granted.append("SLURM_JOB_GPUS")
+    if env.get("SLURM_GPUS_ON_NODE", "") not in ("", "0"):
+        granted.append("SLURM_GPUS_ON_NODE")
+    visible = env.get("CUDA_VISIBLE_DEVICES")
     # Setting it to nothing, or to no valid id, is the usual way to ask for the CPU.
-    hidden = named is not None and not re.match(r"\s*(\d|GPU-|MIG-)", named)
-    hints = ["CUDA_VISIBLE_DEVICES"] * (named is not None) + gpu_device_files()[:1]
+    hidden = visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible)
+    hints = [] if visible is None else ["CUDA_VISIBLE_DEVICES"]
+    hints += gpu_device_files()[:1]
     if hidden or not (granted or hints):
         return ()
-    text = (
+    message = (
         f"This job should have a GPU (going by {' and '.join(granted[:1] or hints)}), but torch "
         f"{torch.__version__} cannot use one: {_why_no_cuda().rstrip('.')}. Check that the driver "
         "is new enough for this torch, and that a container was started with --gpus or --nv. "
         "To use the CPU, pass --no-cuda."
     )
     if granted or len(hints) == 2:
-        raise UsageError(text)
-    return (text,)
+        raise UsageError(message)
+    return (message,)
 
 
 def gpu_index(options: MachineOptions, world: World, gpus: int) -> int | None:
+    """Return the index of the GPU that this rank uses, out of `gpus`, or None for the CPU."""
     if not (options.cuda and gpus):
         return None
     if world.size == 1:
         if (options.gpu or 0) >= gpus:
-            raise UsageError(f"--gpu {options.gpu} is not here. Choose from 0 to {gpus - 1}.")
+            raise UsageError(f"--gpu {options.gpu} does not exist. Choose from 0 to {gpus - 1}.")
         return options.gpu or 0
     if world.local_size > gpus:
         raise UsageError(
@@ -83,7 +95,7 @@ def gpu_index(options: MachineOptions, world: World, gpus: int) -> int | None:
 
 
 def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> tuple[int, int]:
-    """Compute threads and loader workers for one of the `ranks` that share `cores`."""
+    """Return the numbers of compute threads and loader workers for each of `ranks` on `cores`."""
     share = max(1, cores // ranks)
     # A GPU needs one core to feed it and all the others to decode. A CPU is slow enough that
     # one loader keeps up with several cores.
@@ -96,37 +108,41 @@ def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> t
 
 
 def ranks_sharing_cores(world: World) -> int:
-    """Count the ranks that run on this rank's cores, itself included. This is a collective.
+    """Count the ranks that run on the same CPU cores as this rank, including this rank.
 
-    A rank that a launcher has bound to cores of its own shares them with nobody.
+    All ranks must call this. A rank that the launcher has bound to separate cores gets 1.
     """
-    places = world.gather((socket.gethostname(), allowed_cores()))
-    return places.count(places[world.rank])
+    bindings = world.gather((socket.gethostname(), allowed_cores()))
+    return bindings.count(bindings[world.rank])
 
 
 def claim_machine(options: MachineOptions, world: World) -> Machine:
-    sharing = ranks_sharing_cores(world)
+    """Choose this rank's device, threads and loader workers, and configure torch to use them.
+
+    All ranks must call this.
+    """
+    sharing_ranks = ranks_sharing_cores(world)
     with on_every_rank(world):
-        return _claim(options, world, sharing)
+        return _claim(options, world, sharing_ranks)
 
 
-def _claim(options: MachineOptions, world: World, sharing: int) -> Machine:
+def _claim(options: MachineOptions, world: World, sharing_ranks: int) -> Machine:
     index = gpu_index(options, world, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     device = torch.device("cpu") if index is None else torch.device("cuda", index)
     if index is not None:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    threads, workers = share_cores(options, usable_cores(), sharing, index is not None)
+    threads, workers = share_cores(options, usable_cores(), sharing_ranks, index is not None)
     keep_freed_memory()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
-    missed = unusable_gpus() if options.cuda and index is None else ()
-    return Machine(device, torch.get_num_threads(), workers, missed)
+    gpu_warnings = unusable_gpus() if options.cuda and index is None else ()
+    return Machine(device, torch.get_num_threads(), workers, gpu_warnings)
 
 
 @contextmanager
 def exact_fp32() -> Iterator[None]:
-    """cuDNN would otherwise round to TF32, and pick its algorithms by timing them."""
+    """Make cuDNN compute in true fp32 within the block, without TF32 or algorithm benchmarking."""
     cudnn = torch.backends.cudnn
     before = cudnn.allow_tf32, cudnn.benchmark
     cudnn.allow_tf32 = cudnn.benchmark = False

@@ -1,4 +1,4 @@
-"""What --precision auto means on this device."""
+"""Resolves --precision for a device, and provides the matching autocast context."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,14 +10,18 @@ from hvdarts.utils.errors import UsageError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_precision(asked: str, stored: str | None, device: torch.device) -> str:
-    """`stored` is the choice of the run being resumed, which `auto` keeps if it can."""
+def choose_precision(requested: str, stored: str | None, device: torch.device) -> str:
+    """Resolve the --precision option to "fp32", "bf16" or "fp16" for `device`.
+
+    `stored` is the precision of the run being resumed, which `auto` keeps if the device supports
+    it.
+    """
     gpu = device.type == "cuda"
     has_bf16 = not gpu or torch.cuda.is_bf16_supported(including_emulation=False)
-    if asked == "bf16" and not has_bf16:
+    if requested == "bf16" and not has_bf16:
         raise UsageError("--precision bf16 needs an Ampere GPU or later. Use fp16 or fp32.")
-    if asked != "auto":
-        return asked
+    if requested != "auto":
+        return requested
     if stored in ("fp32", "fp16") or (stored == "bf16" and has_bf16):
         return stored
     if not gpu:

@@ -1,4 +1,4 @@
-"""Showing users their own bottleneck."""
+"""Helps users find a run's bottleneck: the --profile trace, and advice on slow data loading."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +11,18 @@ HIGH_DATA_WAIT = 0.2
 
 
 @contextmanager
-def tracing(path: Path | None, say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. With a `path`, a few steps are traced to it."""
+def tracing(path: Path | None, log: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+    """Profile a few training steps and write a Chrome trace to `path`, unless `path` is None.
+
+    Yields a function that the loop must call after each step.
+    """
     if path is None:
         yield lambda: None
         return
 
     def write(profile: torch.profiler.profile) -> None:
         profile.export_chrome_trace(str(path))
-        say(
+        log(
             f"Wrote a trace to {path}; open it in Perfetto or chrome://tracing. For Horovod's "
             "own timeline, add --timeline-filename FILE.json to horovodrun."
         )
@@ -32,6 +35,7 @@ def tracing(path: Path | None, say: Callable[[str], None]) -> Iterator[Callable[
 
 
 def data_wait_advice(share: float) -> str:
+    """Return advice for a run that spends the fraction `share` of its time waiting for data."""
     return (
         f"The devices wait for data: {share:.0%} of the time. Give each rank more cores or a "
         "higher --num-workers, put the data on a local disk, or store it "

@@ -1,4 +1,4 @@
-"""Living with torchrun's agent, which starts its ranks again after any exit code but 0."""
+"""Cooperates with torchrun's agent, which restarts its ranks after any exit code other than 0."""
 
 import os
 import signal
@@ -19,38 +19,56 @@ _signalled = threading.Event()
 
 
 def may_restart() -> bool:
+    """Return whether torchrun started this process and will restart it after a failure."""
     return under_torchrun() and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
 def _parent_is_agent() -> bool:
-    """The agent gives each rank a session. What a rank starts only inherits the variables."""
+    """Return whether torchrun's agent started this process directly.
+
+    The agent makes each rank a session leader. A rank's child processes only inherit its variables.
+    """
     return under_torchrun() and os.getsid(0) == os.getpid()
 
 
 def speaks_for_job() -> bool:
-    """Each agent has a terminal or a log of its own, unless srun joins them."""
+    """Return whether this rank should print an error that all ranks share.
+
+    That is rank 0. Under torchrun it is each node's first rank, since each agent has a separate
+    terminal or log, unless srun merges them.
+    """
     if under_torchrun() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         return os.environ.get("LOCAL_RANK") == "0"
     return not launched_rank()
 
 
 def begin_attempt() -> None:
-    """Before the ranks meet."""
+    """Reset the state that an earlier torchrun attempt left, and tie this rank's life to the
+    agent's.
+
+    Call this before the ranks connect.
+    """
     _signalled.clear()
     if not _parent_is_agent():
         return
     die_with_parent()  # The ranks of a killed agent would train on, and keep the folder's lock.
-    if control := control_folder():
-        for name in ("status.json", "stopped"):  # The wrapper must not go by an earlier attempt.
+    control = control_folder()
+    if control:
+        for name in ("status.json", "stopped"):  # launch.py must not read an earlier attempt's.
             with suppress(OSError):
                 (control / name).unlink()
 
 
 def note_stop(reasons: Iterable[str | None]) -> None:
-    """On every rank, once a run that stops is saved. Each node may have a wrapper of its own."""
+    """Under torchrun, record that the run has stopped and saved, and whether signals caused that.
+
+    Every rank calls this, since each node may have a separate scripts/launch.py. `reasons` holds
+    each rank's reason to stop, or None.
+    """
     if not under_torchrun():
         return
-    if control := control_folder():
+    control = control_folder()
+    if control:
         with suppress(OSError):
             (control / "stopped").touch()
     if set(reasons) <= {None, *(number.name for number in SIGNALS)}:
@@ -58,15 +76,20 @@ def note_stop(reasons: Iterable[str | None]) -> None:
 
 
 def clean_exit_code() -> int:
-    """A signal takes a node away or adds one. After 0, the other agents would not go on."""
+    """Return the exit code for a command that ended without error: 75 or 0.
+
+    It is 75 if a signal stopped a run under torchrun. Such a signal means that a node is leaving or
+    joining, and after exit code 0 the other agents would not restart their ranks.
+    """
     return STOPPED if _signalled.is_set() else 0
 
 
 def call_off_restarts() -> None:
-    """End the agent: no exit code keeps it from retrying bad input, and then adding a traceback.
+    """Terminate torchrun's agent, so that it does not restart a job that was given bad input.
 
-    It has no handler for SIGUSR1, and so ends in silence. A container's first process gets only
-    the signals that it handles.
+    No exit code stops the agent from retrying and then printing a traceback. It has no handler for
+    SIGUSR1, so that signal ends it silently. A container's first process receives only the signals
+    that it handles, so it gets SIGTERM instead.
     """
     if _parent_is_agent():
         time.sleep(_LAST_WORD_SECONDS)  # Other agents end when this one's store does.

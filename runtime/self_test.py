@@ -1,8 +1,9 @@
-"""Each kind of operation in a network, forward and backward on the device, against float64.
+"""A start-up test that compares a network's operations on the device with float64 on the CPU.
 
-Operations are tested one at a time, on numbers that every precision holds exactly. Rounding then
-neither builds up nor moves a ReLU's kink or a pool's maximum, and only a fault is large.
-A whole pass in fp32 then covers what lies between them: shared results, sums in place, layouts.
+Each kind of operation is run forward and backward alone, on numbers that every precision holds
+exactly. Rounding errors then do not accumulate, flip a ReLU or change a pool's maximum, so a large
+error means a real fault. A pass through a whole small network in fp32 then covers what lies between
+the operations: shared results, in-place sums and memory formats.
 """
 
 import copy
@@ -23,21 +24,23 @@ from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import DTYPES, autocast
 from hvdarts.utils.errors import UsageError, first_line
 
-# On the mean error, as a share of the mean value. Rounding gives about a tenth of this: bf16 has
-# 8 bits, and fp16 and a GPU's TF32 have 11.
+# Limits on the mean error, relative to the mean magnitude. Rounding gives about a tenth of these:
+# bf16 has 8 significant bits, and fp16 and a GPU's TF32 have 11.
 TOLERANCES = {"fp32": 0.01, "fp16": 0.01, "bf16": 0.04}
-WHOLE_TOLERANCE = 0.1  # One moved kink in a small map gives a few percent.
+WHOLE_TOLERANCE = 0.1  # One flipped ReLU in a small feature map gives a few percent.
 LEAST_PER_CHANNEL = 64  # BatchNorm over fewer values magnifies rounding.
 
 
 class _Function(nn.Module):
+    """A module that wraps a plain function of one tensor."""
+
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.forward = function  # type: ignore[method-assign]
 
 
 class _ScaleOnlyNorm(nn.Module):
-    """As a supernet weights its candidates."""
+    """BatchNorm with a scale but no bias, which a supernet uses to weight candidate operations."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -54,13 +57,15 @@ def _loss(logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Case:
+    """One operation to test, with the shape and memory format of its input."""
+
     name: str
     operation: nn.Module
-    shape: tuple[int, ...]  # Of one sample.
+    shape: tuple[int, ...]  # Without the batch dimension.
     channels_last: bool = True
 
 
-# What networks and supernets do outside their layers.
+# The operations that networks and supernets call as functions, outside any leaf module.
 _BETWEEN_LAYERS = (
     _Case("concatenate", _Function(lambda x: concatenate([x, x + x])), (8, 7, 7)),
     _Case("interleaved", _Function(lambda x: concatenate(list(interleaved(x)))), (8, 8, 8)),
@@ -73,27 +78,40 @@ _BETWEEN_LAYERS = (
 
 
 def _cases(network: nn.Module, images: Tensor) -> list[_Case]:
-    """Each layer's settings, with the first input that such a layer gets."""
-    found: dict[str, _Case] = {}
+    """Return a test case for each distinct layer of `network`, and for the functional operations.
 
-    def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if len(inputs) == 1 and isinstance(x := inputs[0], Tensor) and x.is_floating_point():
-            last = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
-            found.setdefault(repr(layer), _Case(repr(layer), layer, tuple(x.shape[1:]), last))
+    A layer's input shape is that of the first input which such a layer gets from `images`.
+    """
+    cases: dict[str, _Case] = {}
 
-    layers = (layer for layer in network.modules() if not list(layer.children()))
-    own = own_modules(network)  # Of a user's layers, only torch's are known to suit float64.
-    layers = (x for x in layers if x not in own or type(x).__module__.startswith("torch.nn."))
-    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
+    def record(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        x = inputs[0] if len(inputs) == 1 else None
+        if isinstance(x, Tensor) and x.is_floating_point():
+            channels_last = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
+            name = repr(layer)
+            cases.setdefault(name, _Case(name, layer, tuple(x.shape[1:]), channels_last))
+
+    leaves = (layer for layer in network.modules() if not list(layer.children()))
+    # Inside user-defined operations, only torch's layers are known to work in float64.
+    user_defined = own_modules(network)
+    hooks = [
+        layer.register_forward_pre_hook(record)
+        for layer in leaves
+        if layer not in user_defined or type(layer).__module__.startswith("torch.nn.")
+    ]
     with torch.no_grad():
         network.train()(images)
     for hook in hooks:
         hook.remove()
-    return [*found.values(), *_BETWEEN_LAYERS]
+    return [*cases.values(), *_BETWEEN_LAYERS]
 
 
 def _exact_input(shape: tuple[int, ...]) -> Tensor:
-    """Odd multiples of 1/32, with no two equal in any 8 × 8 pixels."""
+    """Return a random batch of inputs that bf16 and fp16 represent exactly.
+
+    The values are odd multiples of 1/32. No two are equal in any 8 × 8 window, so max pooling has
+    no ties.
+    """
     batch = max(2, math.ceil(LEAST_PER_CHANNEL / math.prod(shape[1:])))
     if len(shape) != 3:
         return (torch.randint(64, (batch, *shape)) - 31.5) / 16
@@ -102,12 +120,15 @@ def _exact_input(shape: tuple[int, ...]) -> Tensor:
 
 
 def _results(operation: nn.Module, x: Tensor, context: Any) -> list[Tensor]:
-    """The output, the input's gradient, and those of the parameters."""
+    """Run `operation` forward and backward, and return the output and all gradients in float64.
+
+    The input's gradient comes first, followed by the parameters' gradients.
+    """
     x = x.detach().requires_grad_()
     with context:
         output = operation(x.clone())  # The operation may work in place.
-    draws = torch.Generator().manual_seed(0)
-    upstream = (torch.randint(64, output.shape, generator=draws) - 31.5) / 256
+    generator = torch.Generator().manual_seed(0)
+    upstream = (torch.randint(64, output.shape, generator=generator) - 31.5) / 256
     inputs, gradients = [x, *operation.parameters()], []
     if output.requires_grad:
         upstream = torch.empty_like(output).copy_(upstream)
@@ -116,41 +137,50 @@ def _results(operation: nn.Module, x: Tensor, context: Any) -> list[Tensor]:
 
 
 def _fault(case: _Case, device: torch.device, precision: str) -> str | None:
+    """Run one operation on `device` and in float64, and describe any mismatch, or return None."""
     operation, dtype = copy.deepcopy(case.operation), DTYPES[precision]
     for parameter in operation.parameters():
         values = torch.randn_like(parameter) / math.sqrt(math.prod(parameter.shape[1:]))
         parameter.data = values.to(dtype).float()
     x = _exact_input(case.shape)
     reference = copy.deepcopy(operation).double().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    draws = torch.get_rng_state()
+    rng_state = torch.get_rng_state()
     expected = _results(reference, x.double().contiguous(), nullcontext())
-    if not torch.equal(draws, torch.get_rng_state()):
-        return None  # It draws at random, as dropout does, so no two results agree.
+    if not torch.equal(rng_state, torch.get_rng_state()):
+        return None  # The operation uses random numbers, like dropout, so no two runs agree.
     layout = torch.channels_last if case.channels_last else torch.contiguous_format
     try:
         x = x.to(device, dtype, memory_format=layout, copy=True)
-        found = _results(operation.to(device), x, autocast(device, precision))
+        actual = _results(operation.to(device), x, autocast(device, precision))
     except RuntimeError as error:
         return f"fails ({first_line(error)})"
-    for i, (ours, exact) in enumerate(zip(found, expected, strict=True)):
-        error_share = (ours - exact).abs().sum() / exact.abs().sum().clamp(min=1e-6)
-        if not error_share <= TOLERANCES[precision]:
-            what = ("output", "input's gradient", "weights' gradient")[min(i, 2)]
-            return f"is wrong: its {what} is {error_share:.0%} off the float64 result"
+    for i, (result, exact) in enumerate(zip(actual, expected, strict=True)):
+        relative_error = (result - exact).abs().sum() / exact.abs().sum().clamp(min=1e-6)
+        if not relative_error <= TOLERANCES[precision]:
+            quantity = ("output", "input's gradient", "weights' gradient")[min(i, 2)]
+            return f"is wrong: its {quantity} is {relative_error:.0%} off the float64 result"
     return None
 
 
 def _whole_pass_fault(network: nn.Module, images: Tensor, device: torch.device) -> str | None:
-    """Of a network on the CPU."""
+    """Compare a whole network's fp32 gradient with float64, and describe a mismatch or return None.
+
+    `network` must start on the CPU, and is moved to `device`.
+    """
     reference = copy.deepcopy(network).double().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    found, own = [], (network.to(device), images.to(device))
-    for each, x in ((reference, images.double().contiguous()), own):
+
+    def flat_gradient(model: nn.Module, x: Tensor) -> Tensor:
         with exact_fp32():
-            loss = _loss(each(x)[0]).sum()
-            gradients = torch.autograd.grad(loss, list(each.parameters()), materialize_grads=True)
-        found.append(torch.cat([gradient.flatten() for gradient in gradients]).double().cpu())
-    error_share = (found[1] - found[0]).abs().sum() / found[0].abs().sum().clamp(min=1e-6)
-    return None if error_share <= WHOLE_TOLERANCE else f"its gradient is {error_share:.0%} off"
+            loss = _loss(model(x)[0]).sum()
+            gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return torch.cat([gradient.flatten() for gradient in gradients]).double().cpu()
+
+    expected = flat_gradient(reference, images.double().contiguous())
+    actual = flat_gradient(network.to(device), images.to(device))
+    relative_error = (actual - expected).abs().sum() / expected.abs().sum().clamp(min=1e-6)
+    if relative_error <= WHOLE_TOLERANCE:
+        return None
+    return f"its gradient is {relative_error:.0%} off"
 
 
 def self_test(
@@ -159,31 +189,34 @@ def self_test(
     device: torch.device,
     precision: str,
 ) -> int:
-    """Returns the number of operations tested. `build` makes a network on the CPU."""
+    """Raise a UsageError if an operation of the network gives wrong results on `device`.
+
+    Returns the number of operations tested. `build` must create the network on the CPU.
+    """
 
     def images(count: int, side: int) -> Tensor:
         return torch.randn(count, side, side, 3).permute(0, 3, 1, 2)
 
-    def require_none(fault: str | None, where: str) -> None:
+    def raise_on_fault(fault: str | None, where: str) -> None:
         if fault:
             raise UsageError(
                 f"The self-test failed: with torch {torch.__version__} on {device}, in {where} "
-                f"{fault}. Try another version of torch or another --precision; --no-self-test "
-                "trains all the same."
+                f"{fault}. Try another version of torch or another --precision, or skip this "
+                "test with --no-self-test."
             )
 
-    tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    was_benchmarking, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(0)
             cases = _cases(build(spec), images(2, spec.image_size))
             for case in cases:
-                require_none(_fault(case, device, precision), f"{precision}, {case.name}")
-            # Not all of a user's operations suit float64, and no two passes with noise agree.
+                raise_on_fault(_fault(case, device, precision), f"{precision}, {case.name}")
+            # User-defined operations may not support float64, and `noise` differs on every pass.
             if spec.cells and not spec.operations and "noise" not in spec.cells.operations:
                 small = replace(spec, layers=3, init_channels=8, auxiliary=False)
                 pixels = images(4, 16 if spec.network == "cifar" else 128)
-                require_none(_whole_pass_fault(build(small), pixels, device), "a whole pass,")
+                raise_on_fault(_whole_pass_fault(build(small), pixels, device), "a whole pass,")
     finally:
-        torch.backends.cudnn.benchmark = tuning
+        torch.backends.cudnn.benchmark = was_benchmarking
     return len(cases)

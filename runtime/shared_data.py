@@ -1,4 +1,4 @@
-"""Opening the same data on every rank."""
+"""Opens the data set on every rank, and checks that all ranks see the same data."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 
 def data_paths(options: DataOptions) -> DataPaths:
+    """Return where the options say the data is, or the built-in sample data if they name none."""
     paths = DataPaths(
         options.data,
         options.train_dir,
@@ -37,37 +38,44 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.encoding,
         remember=getattr(options, "dry_run", None) is None,
     )
-    return (
-        paths if str(paths) else replace(paths, data=str(SAMPLE), val_labels=None, class_order=None)
-    )
+    if str(paths):
+        return paths
+    return replace(paths, data=str(SAMPLE), val_labels=None, class_order=None)
 
 
 def data_flags(options: SharedOptions) -> list[str]:
-    """The words with which another command reads the same images, with the same operations."""
+    """Return the flags that give another command the same data and user-defined operations."""
     names = [field.name for field in fields(DataPaths) if hasattr(options, field.name)]
     chosen = {name: getattr(options, name) for name in (*names, "operations")}
     changed = {name: value for name, value in chosen.items() if value != getattr(Options, name)}
-    return [word for name, value in changed.items() for word in (flag_name(name), shown(value))]
+    return [
+        argument for name, value in changed.items() for argument in (flag_name(name), shown(value))
+    ]
 
 
 def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
-    """Rank 0 scans. The others reuse its listing wherever their own folders match it."""
+    """Call `read` on every rank, scanning the data folders only on rank 0 where possible.
+
+    Rank 0 reads first. The other ranks reuse its file listing wherever their folders match it.
+    """
     index = paths.index() if world.leads else None
     with on_every_rank(world):
-        first = index and read(paths, index)
+        main_result = index and read(paths, index)
     entries = world.broadcast(index.entries if index else None)
     with on_every_rank(world):
-        return cast(T, first) if world.leads else read(paths, paths.index(entries))
+        return cast(T, main_result) if world.leads else read(paths, paths.index(entries))
 
 
 def require_same(world: World, paths: DataPaths, dataset: Dataset, summary: str) -> None:
-    pixels = world.size > 1 and not dataset.needs_pack and glimpse(dataset.train)
-    found = world.gather(((dataset.fingerprint, pixels), summary))
-    for rank, (other, other_summary) in enumerate(found):
-        if other != found[0][0]:
+    """Raise an error on every rank if the ranks see different file names, labels or pixels."""
+    pixel_hash = world.size > 1 and not dataset.needs_pack and glimpse(dataset.train)
+    ranks = world.gather(((dataset.fingerprint, pixel_hash), summary))
+    main_hashes, main_summary = ranks[0]
+    for rank, (hashes, rank_summary) in enumerate(ranks):
+        if hashes != main_hashes:
             raise SharedError(
                 f"{paths} differs between ranks in its file names, labels or pixels: rank 0 sees "
-                f"{found[0][1]}, rank {rank} sees {other_summary}. "
+                f"{main_summary}, rank {rank} sees {rank_summary}. "
                 "Copy the same data to every machine."
             )
 
@@ -79,7 +87,11 @@ def open_shared_dataset(
     seen: Seen = Seen(),
     use: Use | None = None,
 ) -> Dataset:
-    """As `open_dataset`, whose arguments must be the same on every rank."""
+    """Open the data set on every rank, and check that all ranks see the same images.
+
+    All ranks must call this with the same arguments. The last three are passed on to
+    `open_dataset`.
+    """
     paths = replace(data_paths(options), training_only=use is not None)
     dataset = open_everywhere(world, paths, partial(open_dataset, run=run, seen=seen, use=use))
     require_same(world, paths, dataset, dataset.summary)
@@ -87,5 +99,6 @@ def open_shared_dataset(
 
 
 def traits_of(dataset: Dataset) -> DataTraits:
+    """Return the properties of a data set that option defaults depend on, such as image size."""
     size, imagenet = small_image_size(dataset.train), is_imagenet(dataset.val)
     return DataTraits(size and max(size), dataset.mirror, imagenet, len(dataset.classes))

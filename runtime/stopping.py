@@ -1,4 +1,4 @@
-"""The reasons to save and stop: signals, stop files and time limits."""
+"""Detects when a run should save and stop: on a signal, a stop file or a time limit."""
 
 import os
 import signal
@@ -13,18 +13,20 @@ from hvdarts.utils.durations import parse_duration
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 MOST_MARGIN_SECONDS = 120
-_FILE_POLL_SECONDS = 0.2  # A network file system makes each look slow.
+_FILE_POLL_SECONDS = 0.2  # A network file system makes each check slow.
 
 
 def control_folder() -> Path | None:
-    """Where scripts/launch.py puts its stop file and reads the status."""
+    """Return the folder for exchanging stop and status files with scripts/launch.py, or None."""
     folder = os.environ.get("HVDARTS_CONTROL")
     return Path(folder) if folder else None
 
 
 def slurm_seconds_left() -> float | None:
-    if (job := os.environ.get("SLURM_JOB_ID", "")).isdigit():
-        if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task's id names the whole array.
+    """Return the seconds until this Slurm job's time limit, or None if no limit is known."""
+    job, task = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_ARRAY_TASK_ID")
+    if job.isdigit():
+        if task:  # One task's job id is also the whole array's, so use the ARRAY_TASK form.
             job = f"{os.environ.get('SLURM_ARRAY_JOB_ID', job)}_{task}"
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             command = ["squeue", "-h", "-j", job, "-o", "%L"]
@@ -35,9 +37,13 @@ def slurm_seconds_left() -> float | None:
 
 
 def find_deadline(time_limit: str | None, started: float) -> float | None:
-    """When to stop, on the monotonic clock: early enough to finish a step and save."""
+    """Return the `time.monotonic` time at which the run must stop, or None if it has no limit.
+
+    That is the earlier of --time-limit and Slurm's limit, less a margin to finish a step and save.
+    """
     ends = [] if time_limit is None else [started + parse_duration(time_limit)]
-    if (left := slurm_seconds_left()) is not None:
+    left = slurm_seconds_left()
+    if left is not None:
         ends.append(time.monotonic() + left)
     if not ends:
         return None
@@ -45,7 +51,11 @@ def find_deadline(time_limit: str | None, started: float) -> float | None:
 
 
 class StopRequests:
-    """Within its `with` block, signals only leave a note. Rank 0 also watches files and time."""
+    """A context manager that records requests to stop, so that the training loop can save first.
+
+    Within its block, SIGTERM, SIGINT and SIGUSR1 do not end the process. It also watches for the
+    stop file and the deadline, which only rank 0 is given.
+    """
 
     def __init__(self, stop_file: Path | None, deadline: float | None) -> None:
         control = control_folder()
@@ -73,12 +83,15 @@ class StopRequests:
         self._reason = self._reason or signal.Signals(number).name
 
     def reason(self) -> str | None:
+        """Return why the run should stop, as a phrase such as "the time limit", or None to
+        continue.
+        """
         now = time.monotonic()
         if self._reason is None and now - self._looked > _FILE_POLL_SECONDS:
             self._looked = now
-            for file, words in self._files.items():
+            for file, description in self._files.items():
                 if os.path.exists(file):
-                    self._reason = words
+                    self._reason = description
         if self._deadline is not None and now >= self._deadline:
             self._reason = self._reason or "the time limit"
         return self._reason

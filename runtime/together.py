@@ -1,4 +1,4 @@
-"""Start-up steps whose refusal, on any rank, becomes one error on all of them."""
+"""Rank-synchronised errors: when a start-up step fails on one rank, all ranks raise its error."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,12 +12,17 @@ T = TypeVar("T")
 
 @contextmanager
 def on_every_rank(world: World) -> Iterator[None]:
-    """The block must not use collectives."""
+    """Run a block on every rank, and raise any rank's error on all of them.
+
+    The block must not call collectives. Only errors that have a message for the user are shared: a
+    bug propagates on its rank alone.
+    """
     message = None
     try:
         yield
     except Exception as error:
-        if (message := explain(error)) is None:
+        message = explain(error)
+        if message is None:
             raise
     messages = world.gather(message)
     for rank, text in enumerate(messages):
@@ -26,7 +31,7 @@ def on_every_rank(world: World) -> Iterator[None]:
 
 
 def from_rank_0(world: World, action: Callable[[], T]) -> T:
-    """Only rank 0 acts, and every rank gets its result."""
+    """Run `action` on rank 0 only, and return its result, or raise its error, on every rank."""
     with on_every_rank(world):
         result = action() if world.leads else None
     return cast(T, world.broadcast(result))

@@ -22,6 +22,11 @@ _NETWORK_ADVICE = (
 
 
 class Watchdog:
+    """A background thread that ends the process if an announced activity exceeds its timeout.
+
+    Before it exits, it prints the stack traces and calls `on_stall` with the reason.
+    """
+
     def __init__(self, timeout: float, start_timeout: float) -> None:
         self.on_stall: Callable[[str], None] = lambda reason: None
         self.started = time.monotonic()
@@ -32,9 +37,12 @@ class Watchdog:
         self.limits = (timeout, max(timeout, start_timeout))
         self.expect("start-up", slow=True)
 
-    def expect(self, what: str, slow: bool = False) -> None:
-        """Restart the clock: `what` must end within the limit."""
-        self._waiting = (time.monotonic() + self.limits[slow], what, slow)
+    def expect(self, activity: str, slow: bool = False) -> None:
+        """Announce the next activity, such as "step 9", and restart the timer for it.
+
+        A `slow` activity is allowed --start-timeout seconds instead of --timeout.
+        """
+        self._waiting = (time.monotonic() + self.limits[slow], activity, slow)
 
     def __enter__(self) -> "Watchdog":
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -48,21 +56,23 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(0.25):
-            deadline, what, slow = self._waiting
+            deadline, activity, slow = self._waiting
             remaining = deadline - time.monotonic()
             # This timer needs no interpreter lock, so it fires even if this thread cannot run.
             faulthandler.dump_traceback_later(
                 max(remaining, 0) + _BACKSTOP_SECONDS, exit=True, file=2
             )
             if remaining < 0:
-                self._fail(what, slow)
+                self._fail(activity, slow)
 
-    def _fail(self, what: str, slow: bool) -> None:
+    def _fail(self, activity: str, slow: bool) -> None:
         flag = "--start-timeout" if slow else "--timeout"
         reason = (
-            f"No progress for {self.limits[slow]:g} s during {what}: a rank is stuck or gone. "
-            f"If it was only slow, raise {flag}." + _NETWORK_ADVICE * (slow and under_launcher())
+            f"No progress for {self.limits[slow]:g} s during {activity}: a rank is stuck or gone. "
+            f"If it was only slow, raise {flag}."
         )
+        if slow and under_launcher():
+            reason += _NETWORK_ADVICE
         try:
             print(f"error: {reason} This rank was at:", file=sys.stderr, flush=True)
             faulthandler.dump_traceback(file=2)
@@ -74,7 +84,7 @@ class Watchdog:
 def run_watched(
     command: Callable[[dict[str, Any], Watchdog], None], parser: Parser, argv: list[str] | None
 ) -> int:
-    """Run a command on its flags, under a watchdog. Returns the exit code."""
+    """Parse the command line, run `command` under a watchdog, and return the exit code."""
 
     def body() -> None:
         flags = exits.parse_flags(parser, argv)
