@@ -1,1 +1,1 @@
-"""Set-up, the signal wrapper and job templates. They import no other part of the project."""
+"""Set-up scripts, the launch wrapper and cluster job templates. They do not import hvdarts."""

@@ -14,7 +14,7 @@ options=() visible=() inside=/data
 for group in $(id -G); do options+=(--group-add "$group"); done
 IFS=: read -ra linked <<<"${LINKED:-}"
 if ((${#linked[@]})); then
-    # Links, absolute or relative, hold only if every folder keeps its own path.
+    # Symbolic links work in the container only if every folder is mounted at its host path.
     inside=$data visible=("$data")
     for folder in "${linked[@]}"; do
         [[ -d $folder ]] ||
@@ -33,7 +33,7 @@ is_within() {
 }
 
 # Prints FOLDER//TARGET for the links in the data. Links to files give only their target's folder,
-# so that a million of them come to a few records.
+# so that a million such links give only a few records.
 list_links() {
     find "$data" -type l -printf '%Y%h//%l\0' 2>/dev/null |
         sed -zn 's|^d||p; t; /^f/ { s|^f||; s|[^/]*$||; p; }' | sort -zu

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# All that is worth knowing of a GPU machine before a long job, offline and within 8 minutes.
+# Test and benchmark a GPU machine before a long job. It needs no network, and at most 8 minutes.
 # Usage: scripts/gpu_trial.sh [--cpu] OUT.json
 # It uses $PYTHON, or else the environment that scripts/setup.sh made, or else python3.
 set -euo pipefail

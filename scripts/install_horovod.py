@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Build Horovod 0.28.1 against the installed torch, install it and prove that it works.
+"""Build Horovod 0.28.1 against the installed torch, install it and test that it works.
 
 Horovod's last release is source only and does not compile against torch 2.1 or later.
 This script takes that release from the package index, checks its hash, makes the few
@@ -73,7 +73,7 @@ class InstallError(Exception):
 
 @dataclass(frozen=True)
 class Build:
-    """Everything that the compiled wheel depends on."""
+    """The torch version, platform and options that a compiled Horovod wheel depends on."""
 
     torch: str
     cuda: str | None
@@ -89,15 +89,19 @@ class Build:
 
     @property
     def archs(self) -> list[int]:
-        """The compute capabilities to compile for: 86 is 8.6."""
+        """Return the GPU compute capabilities to compile for, written as 86 for 8.6."""
         return [int(arch) for arch in (self.gpu_archs or "80,90").split(",")]
 
     @property
     def key(self) -> str:
-        """Names the cached wheel, and is the installed package's local version."""
-        digest = hashlib.sha256(json.dumps([asdict(self), self.edits]).encode()).hexdigest()
-        parts = ["gloo", *["nccl"] * self.nccl, *["mpi"] * self.mpi, f"h{digest[:12]}"]
-        return ".".join(parts)
+        """Return the name of this build, used as its cache folder and Horovod's local version."""
+        build_hash = hashlib.sha256(json.dumps([asdict(self), self.edits]).encode()).hexdigest()
+        parts = ["gloo"]
+        if self.nccl:
+            parts.append("nccl")
+        if self.mpi:
+            parts.append("mpi")
+        return ".".join([*parts, f"h{build_hash[:12]}"])
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -124,6 +128,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def installed_key() -> str:
+    """Return the build key of the installed Horovod, or "" if this script has not installed one."""
     try:
         return importlib.metadata.version("horovod").partition("+")[2]
     except importlib.metadata.PackageNotFoundError:
@@ -131,6 +136,7 @@ def installed_key() -> str:
 
 
 def describe_build(args: argparse.Namespace) -> Build:
+    """Decide what to build, from the flags, the installed torch and any installed Horovod."""
     if importlib.util.find_spec("torch") is None:
         raise InstallError("torch is not installed. Run: pip install -r requirements.txt")
     import torch
@@ -159,11 +165,12 @@ def describe_build(args: argparse.Namespace) -> Build:
 
 
 def search_path() -> str:
-    """PATH with this environment's programs first, whether or not it is activated."""
+    """Return PATH with this Python environment's programs first, even if it is not activated."""
     return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
 
 
 def require_system_packages(build: Build) -> None:
+    """Raise an InstallError that names any missing compiler, build tool or Python headers."""
     programs = {os.environ.get("CXX", "g++"): "g++", "make": "make", "cmake": "cmake"}
     if build.mpi:
         programs["mpicxx"] = "libopenmpi-dev openmpi-bin"
@@ -178,6 +185,7 @@ def require_system_packages(build: Build) -> None:
 
 
 def cuda_home() -> Path:
+    """Return the folder of the CUDA toolkit, or raise an InstallError if nvcc is not found."""
     nvcc = shutil.which("nvcc")
     homes = [os.environ.get("HOROVOD_CUDA_HOME"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
     for home in filter(None, [*homes, nvcc and Path(nvcc).resolve().parent.parent]):
@@ -194,6 +202,7 @@ def warn(message: str) -> None:
 
 
 def ask(nvcc: Path, flag: str) -> str:
+    """Run nvcc with one flag, and return what it prints."""
     try:
         return subprocess.run([nvcc, flag], capture_output=True, text=True).stdout
     except OSError as error:
@@ -201,7 +210,11 @@ def ask(nvcc: Path, flag: str) -> str:
 
 
 def check_toolkit(build: Build, nvcc: Path) -> None:
-    """Only what is sure to fail is an error: Horovod links its own copy of the CUDA runtime."""
+    """Check that nvcc matches torch's CUDA version and supports the requested GPU architectures.
+
+    An unsupported architecture is an error. A different version is only a warning, because Horovod
+    links a separate copy of the CUDA runtime.
+    """
     release = re.search(r"release ((\d+)\.\d+)", ask(nvcc, "--version"))
     fix = f"Set CUDA_HOME to a CUDA {build.cuda} toolkit (on a cluster: module avail cuda)"
     if release and build.cuda and release[1] != build.cuda:
@@ -212,7 +225,8 @@ def check_toolkit(build: Build, nvcc: Path) -> None:
             f"{build.cuda}. {outlook}. {fix} to make them match."
         )
     known = {int(arch) for arch in re.findall(r"sm_(\d+)", ask(nvcc, "--list-gpu-code"))}
-    if known and (unknown := [arch for arch in build.archs if arch not in known]):
+    unknown = [arch for arch in build.archs if arch not in known]
+    if known and unknown:
         raise InstallError(
             f"{nvcc} cannot compile for GPU architecture {','.join(map(str, unknown))}. {fix}, "
             f"or pass --gpu-archs with some of {','.join(map(str, sorted(known)))}."
@@ -220,7 +234,7 @@ def check_toolkit(build: Build, nvcc: Path) -> None:
 
 
 def visible_gpus() -> dict[str, int]:
-    """Each model's name and compute capability."""
+    """Return the compute capability of each visible GPU model, by name."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -229,33 +243,40 @@ def visible_gpus() -> dict[str, int]:
 
 
 def check_gpus(build: Build, gpus: dict[str, int]) -> None:
-    """Only a warning, since the build may be meant for other machines."""
-    for name, own in gpus.items():
+    """Warn if Horovod's kernels will not run on one of this machine's GPUs.
+
+    This is not an error, since the build may be meant for other machines.
+    """
+    for name, gpu_arch in gpus.items():
         # Kernels run on later GPUs of their major version. Horovod also keeps PTX for the highest
         # architecture, which the driver compiles for any later GPU.
-        native = any(arch // 10 == own // 10 and arch <= own for arch in build.archs)
-        if not native and own < max(build.archs):
+        native = any(arch // 10 == gpu_arch // 10 and arch <= gpu_arch for arch in build.archs)
+        if not native and gpu_arch < max(build.archs):
             warn(
-                f"This machine's {name} has architecture {own}, but Horovod's kernels are for "
+                f"This machine's {name} has architecture {gpu_arch}, but Horovod's kernels are for "
                 f"{','.join(map(str, build.archs))} and will not run on it. To train here, add "
-                f"{own} to --gpu-archs, and use a torch and an nvcc that support it."
+                f"{gpu_arch} to --gpu-archs, and use a torch and an nvcc that support it."
             )
 
 
 def nvidia_wheel_folders() -> list[Path]:
-    """Where pip put the CUDA libraries that torch loads."""
+    """Return the folders in which pip installed the CUDA libraries that torch loads."""
     spec = importlib.util.find_spec("nvidia")
     roots = (spec and spec.submodule_search_locations) or []
     return sorted(folder for root in roots for folder in Path(root).iterdir())
 
 
 def compiler_flags() -> str:
-    """Horovod relies on standard headers including others, which ended with GCC 13."""
+    """Return CXXFLAGS with the standard headers that Horovod uses but does not include.
+
+    Before GCC 13, other standard headers included them.
+    """
     headers = ("cstdint", "stdexcept", "string")
     return " ".join([os.environ.get("CXXFLAGS", ""), *(f"-include {name}" for name in headers)])
 
 
 def gpu_environment(build: Build, scratch: Path) -> dict[str, str]:
+    """Return the extra environment variables for compiling Horovod with CUDA and NCCL."""
     home = cuda_home()
     wheels = nvidia_wheel_folders()
     env = {
@@ -301,15 +322,17 @@ def build_environment(build: Build, scratch: Path) -> dict[str, str]:
 
 
 def pip(*arguments: str | Path, log: Path, env: dict[str, str] | None = None) -> None:
+    """Run pip with its output in `log`, and raise an InstallError that quotes its errors if it
+    fails.
+    """
     command = [sys.executable, "-m", "pip", *map(str, arguments)]
     with log.open("w") as output:
         failed = subprocess.run(command, stdout=output, stderr=output, env=env).returncode
     if failed:
         lines = log.read_text(errors="replace").splitlines()
-        errors = [line[:300] for line in lines if re.search(r"\berror:", line, re.I)][:12] or lines[
-            -12:
-        ]
-        raise InstallError("\n".join([f"pip {arguments[0]} failed; see {log}.", *errors]))
+        errors = [line[:300] for line in lines if re.search(r"\berror:", line, re.I)]
+        excerpt = errors[:12] or lines[-12:]
+        raise InstallError("\n".join([f"pip {arguments[0]} failed; see {log}.", *excerpt]))
 
 
 def fetch_source(scratch: Path, log: Path) -> Path:
@@ -322,13 +345,14 @@ def fetch_source(scratch: Path, log: Path) -> Path:
 
 
 def unpack(archive: Path, scratch: Path) -> Path:
+    """Check the SHA-256 of Horovod's source archive, extract it, and return the source folder."""
     try:
-        digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+        actual_hash = hashlib.sha256(archive.read_bytes()).hexdigest()
     except OSError as error:
         raise InstallError(f"Cannot read {archive}: {error.strerror}. Check --source.") from None
-    if digest != SHA256:
+    if actual_hash != SHA256:
         raise InstallError(
-            f"{archive} is not the Horovod {VERSION} release: its SHA-256 is {digest}, not "
+            f"{archive} is not the Horovod {VERSION} release: its SHA-256 is {actual_hash}, not "
             f"{SHA256}. Fetch it again with: pip download --no-deps horovod=={VERSION}"
         )
     with tarfile.open(archive) as tar:
@@ -338,6 +362,7 @@ def unpack(archive: Path, scratch: Path) -> Path:
 
 
 def compile_wheel(build: Build, source: Path | None, folder: Path, log: Path) -> None:
+    """Fetch, patch and compile Horovod's source, and put the wheel into `folder`."""
     require_system_packages(build)
     if build.nccl:
         check_toolkit(build, cuda_home() / "bin" / "nvcc")
@@ -356,6 +381,7 @@ def compile_wheel(build: Build, source: Path | None, folder: Path, log: Path) ->
 
 
 def prove() -> None:
+    """Run a two-rank all-reduce with the installed Horovod, and raise InstallError if it fails."""
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--start-timeout", "300"]
     command = [*launcher, "-np", "2", sys.executable, "-c", PROOF]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")

@@ -4,14 +4,15 @@
     scripts/launch.py horovodrun -np 8 python train.py --data /imagenet
     scripts/launch.py torchrun --nproc-per-node 8 train.py --data /imagenet
 
-horovodrun kills its ranks 5 s after a signal and loses their exit codes. This wrapper keeps
-signals from it, asks the ranks to stop through a file, and waits for as long as that takes.
-torchrun loses them too. It gets the signal, so that an elastic job goes on without this node.
+horovodrun kills its ranks 5 s after a signal, and loses their exit codes. This wrapper therefore
+does not forward signals to it. It asks the ranks to stop through a file, and waits until they have.
+torchrun also loses the exit codes, but it is sent the signal, so that an elastic job can continue
+without this node.
 
 Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 failed.
 
 Rank 0 must see the wrapper's scratch folder, unless each node has a wrapper around its torchrun.
-If it runs on another machine or in a container, set HVDARTS_CONTROL_ROOT to a folder that both see.
+If rank 0 is on another machine or in a container, set HVDARTS_CONTROL_ROOT to a shared folder.
 """
 
 # This file runs on the host, outside any container, so it keeps to Python 3.6, as on RHEL 8.
@@ -48,7 +49,10 @@ def is_torchrun(command: List[str]) -> bool:
 
 
 def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
-    """Only the first frame tells torchrun's own traceback from a rank's."""
+    """Copy torchrun's stderr to ours, except for the traceback that it prints when a rank fails.
+
+    Only the first frame tells torchrun's traceback from a rank's.
+    """
     held: List[bytes] = []
     for line in lines:
         held.append(line)
@@ -61,7 +65,10 @@ def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
 
 
 def relay_errors(lines: Iterable[bytes]) -> None:
-    """When a rank fails, horovodrun adds a traceback of its own that only buries the reason."""
+    """Copy horovodrun's stderr to ours, except for the traceback that it prints when a rank fails.
+
+    That traceback would only bury the rank's error message.
+    """
     held: List[bytes] = []
     for line in lines:
         if line.startswith(b"Traceback (most") or (held and not line.startswith(b"[")):
@@ -79,22 +86,30 @@ def show(raw: bytes) -> None:
 
 
 def with_launcher_defaults(command: List[str]) -> List[str]:
-    """A Horovod built with MPI would otherwise pick it; and a cluster needs time to start."""
+    """Add --gloo and a longer start timeout to a horovodrun command, unless the user chose others.
+
+    A Horovod built with MPI would otherwise use MPI, and a cluster needs time to start.
+    """
     if not is_horovodrun(command):
         return command
-    chosen = {"--gloo", "--mpi", "--jsrun"} & set(command)
-    patience = [] if "HOROVOD_START_TIMEOUT" in os.environ else ["--start-timeout", "600"]
-    return [command[0], *([] if chosen else ["--gloo"]), *patience, *command[1:]]
+    has_controller = {"--gloo", "--mpi", "--jsrun"} & set(command)
+    controller = [] if has_controller else ["--gloo"]
+    timeout = [] if "HOROVOD_START_TIMEOUT" in os.environ else ["--start-timeout", "600"]
+    return [command[0], *controller, *timeout, *command[1:]]
 
 
 def end_with_wrapper() -> None:
-    """If the wrapper is killed outright, the job gets SIGTERM rather than running on unseen."""
+    """Ask Linux to send the calling process SIGTERM when its parent, the wrapper, dies.
+
+    Otherwise the job would keep running unnoticed after the wrapper is killed.
+    """
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGTERM))
 
 
 def read_status(folder: Path) -> Dict[str, Any]:
+    """Return the content of status.json in `folder`, or an empty dict if it cannot be read."""
     try:
         os.listdir(folder)  # Makes NFS forget that the file was missing.
         return json.loads((folder / "status.json").read_text(encoding="utf-8"))
@@ -103,9 +118,9 @@ def read_status(folder: Path) -> Dict[str, Any]:
 
 
 def record_death(status: Dict[str, Any], code: int) -> None:
-    """A rank 0 that was killed could not say so itself."""
+    """Mark the run as failed in its status.json, since a killed rank 0 could not do so itself."""
     path = Path(status["folder"], "status.json")
-    reason = f"The job ended with exit code {code} and no last word: killed, or out of memory."
+    reason = f"The job ended with exit code {code} and no message: it was killed or out of memory."
     if read_status(path.parent).get("pid") == status["pid"]:
         with suppress(OSError):
             partial = path.with_name(".status.json.launch.partial")
@@ -115,6 +130,10 @@ def record_death(status: Dict[str, Any], code: int) -> None:
 
 
 def supervise(command: List[str], control: Path) -> int:
+    """Run `command`, turn signals into requests to stop, and return the wrapper's exit code.
+
+    `control` is the scratch folder through which the wrapper and the ranks communicate.
+    """
     received: List[int] = []
     torchrun = is_torchrun(command)
     for number in SIGNALS:
@@ -126,20 +145,20 @@ def supervise(command: List[str], control: Path) -> int:
         preexec_fn=end_with_wrapper,
         stderr=subprocess.PIPE if torchrun or is_horovodrun(command) else None,
     )
-    sieve = relay_torchrun_errors if torchrun else relay_errors
-    relay = threading.Thread(target=sieve, args=(job.stderr or (),), daemon=True)
+    relay_function = relay_torchrun_errors if torchrun else relay_errors
+    relay = threading.Thread(target=relay_function, args=(job.stderr or (),), daemon=True)
     relay.start()
-    answered = 0
+    handled = 0
     while job.poll() is None:
-        if len(received) > answered:
-            first, answered = not answered, len(received)
-            impatient = received.count(signal.SIGINT) > 1  # A second Ctrl-C will not wait.
+        if len(received) > handled:
+            first, handled = not handled, len(received)
+            force = received.count(signal.SIGINT) > 1  # A second Ctrl-C will not wait.
             if not torchrun:
                 with suppress(OSError):
                     (control / "STOP").touch()
-                if impatient or not read_status(control):  # There is nothing to save yet.
+                if force or not read_status(control):  # There is nothing to save yet.
                     job.terminate()
-            elif impatient:
+            elif force:
                 job.kill()
             elif first:  # Further signals would cut short its wait for the ranks.
                 job.terminate()
@@ -155,7 +174,9 @@ def supervise(command: List[str], control: Path) -> int:
         record_death(status, code)
     if status:
         return {"finished": FINISHED, "stopped": STOPPED}.get(status["state"], FAILED)
-    return STOPPED if received else code if code >= 0 else FAILED
+    if received:
+        return STOPPED
+    return code if code >= 0 else FAILED
 
 
 def main(argv: Optional[List[str]] = None) -> int:

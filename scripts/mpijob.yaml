@@ -12,8 +12,8 @@ spec:
   sshAuthMountPath: /root/.ssh
   runPolicy:
     cleanPodPolicy: Running
-    # The launcher restarts the run by itself, so this counts only lost launchers and bad input,
-    # which the operator cannot tell apart.
+    # The launcher restarts the run by itself, so this limit counts only lost launcher pods and bad
+    # input. The operator cannot tell those two apart.
     backoffLimit: 4
   mpiReplicaSpecs:
     Launcher:
@@ -68,7 +68,7 @@ spec:
               lifecycle:
                 preStop:
                   exec:
-                    # An evicted worker has the run save, and waits until it has.
+                    # Before a worker is evicted, ask the run to save, and wait until it has.
                     command:
                       - sh
                       - -c

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Train on several machines with horovodrun. Run it again to resume.
 # Usage: scripts/multi_node.sh this-host:8,other-host:8 --data /imagenet [flags for train.py]
-# Run it on the first host of the list: rank 0 goes there, and only it needs the run folder.
+# Run it on the first host of the list: rank 0 runs there, and only rank 0 needs the run folder.
 # Every host needs passwordless SSH from here, and the checkout and data at the same paths.
 # horovodrun does not pass on CUDA_VISIBLE_DEVICES: see docs/clusters.md.
 set -euo pipefail

@@ -3,8 +3,8 @@
 # From the checkout:  sbatch scripts/slurm.sbatch RUN_FOLDER --data /imagenet [flags for train.py]
 #
 # HVDARTS_LAUNCHER   horovod (the default), or torchrun: each node then runs one torchrun, which
-#                    starts a rank for each of its tasks. They meet on HVDARTS_PORT.
-# HVDARTS_CONTAINER  words that go before each task's command, to run it in a container:
+#                    starts a rank for each of its tasks. They connect on HVDARTS_PORT.
+# HVDARTS_CONTAINER  a prefix for each task's command, to run it in a container:
 #                    "apptainer exec --nv hvdarts.sif", or Pyxis's "--container-image=..." flags.
 #                    The container must see the data and the run folder at the same paths.
 # HVDARTS_MPI=pmix   start through PMIx, with a Horovod built with --mpi. Without it, task 0
@@ -27,7 +27,7 @@ run=$(realpath -m "$1")
 shift
 root=${HVDARTS_ROOT:-$SLURM_SUBMIT_DIR}
 [[ -f $root/scripts/launch.py ]] ||
-    { echo "error: $root is no hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
+    { echo "error: $root is not an hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
 read -ra container <<<"${HVDARTS_CONTAINER:-}"
 if ((${#container[@]})); then
     python=python3 torchrun=torchrun task=(hvdarts train)
@@ -48,18 +48,18 @@ case $launcher in
     torchrun)
         nodes=${SLURM_JOB_NUM_NODES:-1} ranks=${SLURM_NTASKS_PER_NODE:-1}
         layout=(--mpi=none --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks)))
-        patience=3600
-        [[ " $* " =~ \ --start[-_]timeout[\ =]([0-9]+) ]] && patience=${BASH_REMATCH[1]}
-        # The static rendezvous tells the first node that it hosts; c10d would guess by its name.
+        start_timeout=3600
+        [[ " $* " =~ \ --start[-_]timeout[\ =]([0-9]+) ]] && start_timeout=${BASH_REMATCH[1]}
+        # With the static rendezvous, node 0 is the host. c10d would guess that from the host name.
         task=(sh -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' sh "$torchrun" --nnodes "$nodes"
             --nproc-per-node "$ranks" --rdzv-backend static --rdzv-endpoint "$HVDARTS_RENDEZVOUS"
-            --rdzv-conf "timeout=$patience" --no-python "${task[@]}")
+            --rdzv-conf "timeout=$start_timeout" --no-python "${task[@]}")
         ;;
     *) echo "error: HVDARTS_LAUNCHER is $launcher. Set it to horovod or torchrun." >&2; exit 2 ;;
 esac
 # A container has no squeue to ask for the time limit.
 SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
-HVDARTS_CONTROL_ROOT=$run # The one folder that a container surely sees.
+HVDARTS_CONTROL_ROOT=$run # The only folder that a container is certain to see.
 export SLURM_JOB_END_TIME HVDARTS_CONTROL_ROOT
 [[ -d $run ]] || trap 'rmdir "$run" 2>/dev/null' EXIT # A refused job leaves nothing behind.
 mkdir -p "$run" || exit 2
@@ -82,7 +82,7 @@ while true; do
     kill -0 $wrapper 2>/dev/null || break # A trapped signal also ends the wait.
 done
 
-# A job that was cancelled, or stopped with the STOP file, stays stopped. One that Slurm has
+# A job that was cancelled, or stopped with the STOP file, stays stopped. A job that Slurm has
 # pre-empted is requeued by Slurm itself.
 if ((code == 75)) && [[ $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]] &&
     ! grep -q '"reason": "the STOP file"' "$run/status.json"; then

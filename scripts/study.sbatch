@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# One job of a study for each task of an array, on one node each. A task that reaches its time
-# limit saves and is requeued, and each that ends brings the table up to date.
+# Run a study as a Slurm array, with one job of the study per task and one node per task. A task
+# that reaches its time limit saves and is requeued. Each task that ends updates the study's table.
 # From the checkout, with N the number of jobs that hvdarts study --dry-run lists:
 #   sbatch --array=1-N scripts/study.sbatch study.toml RUN_FOLDER [--launcher "horovodrun -np 4"]
-# Give a launcher as many GPUs: sbatch --gres=gpu:4 --cpus-per-task=48.
+# With --launcher, ask for one GPU per rank: sbatch --gres=gpu:4 --cpus-per-task=48.
 #
 #SBATCH --job-name=hvdarts-study
 #SBATCH --nodes=1
@@ -18,7 +18,7 @@ set -uo pipefail
     { echo "usage: sbatch --array=1-N study.sbatch STUDY.toml RUN_FOLDER [flags]" >&2; exit 2; }
 root=${HVDARTS_ROOT:-$SLURM_SUBMIT_DIR}
 [[ -f $root/cli.py ]] ||
-    { echo "error: $root is no hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
+    { echo "error: $root is not an hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
 PATH=${HVDARTS_VENV:-$root/.venv}/bin:$PATH
 
 python "$root/cli.py" study "$1" --save "$2" --job "$SLURM_ARRAY_TASK_ID" "${@:3}" &

@@ -12,7 +12,7 @@ spec:
     torch: {}
   template:
     spec:
-      # After a stop or a failure all pods are replaced, and the run resumes. Bad input ends it.
+      # After a stop or a failure all pods are replaced, and the run resumes. Bad input ends the job.
       failurePolicy:
         maxRestarts: 10
         rules:
