@@ -4,19 +4,18 @@
 graphs, and alike on every rank, so they may be any Python.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import strongest
 from hvdarts.nas.spaces.space import Space
-
-if TYPE_CHECKING:
-    from hvdarts.nas.learning.judge import Judge
-    from hvdarts.nas.options import ResolvedSearch
-    from hvdarts.nas.supernet.edges import MixedEdges
+from hvdarts.nas.supernet.edges import MixedEdges
+from hvdarts.nas.supernet.network import Supernet
 
 Purpose = Literal["weights", "alpha", "score"]
 
@@ -67,6 +66,26 @@ class Stage:
     last_norm: bool = False  # A BatchNorm and a ReLU follow the last cell.
 
 
+class SupernetEvaluator(Protocol):
+    """The `judge` argument of a hook: the supernet, α, and a way to score mixing weights."""
+
+    supernet: Supernet
+
+    @property
+    def alpha(self) -> Tensor:
+        """Return a detached copy of the architecture parameters (α)."""
+
+    def top1(
+        self, mixings: Sequence[Tensor], batches: int | None = None, training: bool = False
+    ) -> Tensor:
+        """Return the supernet's top-1 accuracy, in percent, under each of `mixings`.
+
+        Each mixing has α's shape. All are scored on the same augmented batches of held-out images:
+        the first `batches`, or by default all. With `training`, BatchNorm uses each batch's own
+        statistics. Only `before_epoch` and `after_epoch` may call this.
+        """
+
+
 def even_spans(epochs: int, count: int) -> list[int]:
     return [epochs * (i + 1) // count - epochs * i // count for i in range(count)]
 
@@ -81,7 +100,7 @@ class Method:
     continues: ClassVar[bool] = False  # It needs a finished search, by --init-from.
     takes: ClassVar[tuple[str, ...]] = ()  # The options of `OwnOptions` that it reads.
 
-    def __init__(self, options: "ResolvedSearch", space: Space) -> None:
+    def __init__(self, options: ResolvedSearch, space: Space) -> None:
         self.options, self.space = options, space
 
     def check(self) -> None:
@@ -91,7 +110,7 @@ class Method:
         """Their epochs add up to --epochs."""
         return [Stage(self.options.epochs)]
 
-    def adapt(self, edges: "MixedEdges") -> None:
+    def adapt(self, edges: MixedEdges) -> None:
         """Change the edges that leave one state, as the supernet is built."""
 
     def start(self, shape: tuple[int, int, int]) -> Tensor:
@@ -110,13 +129,13 @@ class Method:
         """Added to the loss of α's step."""
         return 0.0
 
-    def before_epoch(self, judge: "Judge", draws: Draws, progress: Progress) -> None:
+    def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """`judge` has the supernet and α, and scores mixings."""
 
-    def before_step(self, judge: "Judge", draws: Draws, progress: Progress) -> None:
+    def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         pass
 
-    def after_epoch(self, judge: "Judge", draws: Draws, progress: Progress) -> None:
+    def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """After the validation, and before the cell is derived."""
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:

@@ -1,10 +1,11 @@
 """Finding the method that the options name: one of ours, or the one in the user's file."""
 
+import importlib
 from pathlib import Path
 
 from hvdarts.models.ops.user_file import import_file
 from hvdarts.nas.method import Method
-from hvdarts.nas.methods import OWN, built_in
+from hvdarts.nas.methods import METHODS, OWN
 from hvdarts.utils.errors import UsageError, suggestion
 
 EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
@@ -33,7 +34,10 @@ def read_method(path: str) -> tuple[type[Method], dict[str, str]]:
 
 
 def method_class(name: str, file: str | None) -> type[Method]:
-    return read_method(str(file))[0] if name == OWN else built_in(name)
+    if name == OWN:
+        return read_method(str(file))[0]
+    module_name, class_name = METHODS[name].split(".")
+    return getattr(importlib.import_module(f"hvdarts.nas.methods.{module_name}"), class_name)
 
 
 def place_of(method: Method | type[Method], hook: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.nas.learning.hooks import Hooks
-from hvdarts.nas.method import Draws, Progress
+from hvdarts.nas.method import Draws, Progress, SupernetEvaluator
 from hvdarts.nas.spaces.rules import by_node, cells_of, keepable, places, strongest
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.draws import Purpose, derive_seed
@@ -87,7 +87,7 @@ class Architecture(nn.Module):
             restore()
         return found
 
-    def notify(self, hook: str, judge: Any, progress: Progress) -> None:
+    def notify(self, hook: str, judge: SupernetEvaluator, progress: Progress) -> None:
         seed = self.seed(hook, progress)
         with torch.no_grad():
             self.hooks.call(hook, judge, Draws(seed), progress, seed=seed)

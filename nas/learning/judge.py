@@ -9,12 +9,13 @@ from torch import Tensor
 from hvdarts.inference.evaluation import AfterRound
 from hvdarts.nas.learning.hooks import Interrupted
 from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.method import SupernetEvaluator
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runtime.precision import autocast
 from hvdarts.training.data import TrainingData
 
 
-class Judge:
+class Judge(SupernetEvaluator):
     def __init__(
         self,
         learner: Learner,

@@ -1,8 +1,5 @@
 """One file for each paper, and the one table of them. It imports none until it is asked for."""
 
-import importlib
-from typing import Any
-
 DEFAULT, RANDOM, OWN = "gradient", "random", "own"
 METHODS = {
     DEFAULT: "darts.Darts",
@@ -19,8 +16,3 @@ METHODS = {
 # These train nothing. But for the control, each takes the best of some random cells by a proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
 ALIASES = {"darts": DEFAULT, "msr-darts": "stable-rank"}
-
-
-def built_in(name: str) -> Any:
-    module, kind = METHODS[name].split(".")
-    return getattr(importlib.import_module(f"hvdarts.nas.methods.{module}"), kind)

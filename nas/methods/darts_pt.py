@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
 from hvdarts.nas.spaces.rules import keepable
 
 
@@ -32,7 +31,7 @@ class DartsPt(Method):
         """The small terms say what comes next, where a limit rules a choice out."""
         return self._mixed(alpha) + 1e-2 * ~self.struck.unsqueeze(2) + 1e-3 * alpha.softmax(2)
 
-    def before_epoch(self, judge: Judge, draws: Draws, progress: Progress) -> None:
+    def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """The decisions are spread evenly, from the first epoch to the last."""
         edges = len(self.space.edges)
         total = edges + len(self._crowded(torch.zeros(edges, dtype=torch.bool)))
@@ -52,20 +51,20 @@ class DartsPt(Method):
         left = ([edge for edge in self.space.into(node) if not struck[edge]] for node in nodes)
         return [edges for edges in left if len(edges) > 2]
 
-    def _without_each(self, judge: Judge, parts: Sequence[tuple[int, ...]]) -> Tensor:
+    def _without_each(self, judge: SupernetEvaluator, parts: Sequence[tuple[int, ...]]) -> Tensor:
         mixings = [self._mixed(judge.alpha) for _ in parts]
         for mixing, part in zip(mixings, parts, strict=True):
             mixing[part] = 0
         return judge.top1(mixings, training=True)
 
-    def _choose_candidate(self, judge: Judge, draws: Draws, kind: int) -> None:
+    def _choose_candidate(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
         open_edges = (~self.decided[kind].any(1)).nonzero().flatten().tolist()
         edge = open_edges[draws.below(len(open_edges))]
         offered = keepable(self.space, judge.alpha)[kind, edge].isfinite().nonzero().flatten()
         parts = [(kind, edge, place) for place in offered.tolist()]
         self.decided[parts[self._without_each(judge, parts).argmin()]] = True
 
-    def _choose_edges(self, judge: Judge, draws: Draws, kind: int) -> None:
+    def _choose_edges(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
         crowded = self._crowded(self.struck[kind])
         left = crowded[draws.below(len(crowded))][::-1]  # Of equals, the later one goes.
         while len(left) > 2:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.models.ops.operations import OPERATIONS, Separable
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
 from hvdarts.nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm, power_iteration
 from hvdarts.nas.spaces.rules import places
 from hvdarts.nas.supernet.edges import MixedEdges
@@ -44,14 +43,14 @@ class MsrDarts(Method):
         """Each cell's own, which change only as an epoch ends."""
         return {"ranks": torch.zeros(self.options.layers, *self.space.shape[1:])}
 
-    def before_epoch(self, judge: Judge, draws: Draws, progress: Progress) -> None:
+    def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         if progress.epoch == 0:
             self.after_epoch(judge, draws, progress)
 
-    def before_step(self, judge: Judge, draws: Draws, progress: Progress) -> None:
+    def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         power_iteration(judge.supernet, draws.seed)
 
-    def after_epoch(self, judge: Judge, draws: Draws, progress: Progress) -> None:
+    def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """Take Σσᵢ² / σ_max² of each candidate's last convolution, on the map that it reads."""
         for ranks, cell, kind in zip(self.ranks, judge.supernet.cells, self._kinds, strict=True):
             for edges, numbers in zip(cell.leaving, cell.numbers, strict=True):

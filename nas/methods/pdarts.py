@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.method import Draws, Method, Progress, Stage, even_spans
+from hvdarts.nas.method import Draws, Method, Progress, Stage, SupernetEvaluator, even_spans
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import strongest
 from hvdarts.nas.spaces.space import SKIP, Space
@@ -54,7 +53,7 @@ class PDarts(Method):
         if edges.stride == 1 and any(self.options.skip_dropout):
             edges.follow(SKIP, self.dropout)
 
-    def before_step(self, judge: Judge, draws: Draws, progress: Progress) -> None:
+    def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         rates, learnt = self.options.skip_dropout, progress.epoch - self.options.arch_start_epoch
         falling = (progress.epochs - 1 - progress.epoch) / progress.epochs
         share = falling if learnt < 0 else math.exp(-DECAY * learnt)

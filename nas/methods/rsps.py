@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.method import Draws, Method, Progress
+from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
 from hvdarts.nas.spaces.rules import highest, places, strongest
 
 FIRST_BATCHES = 10  # That score every cell.
@@ -27,7 +26,7 @@ class Rsps(Method):
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
         return self.best if progress.purpose == "score" else self._drawn()
 
-    def after_epoch(self, judge: Judge, draws: Draws, progress: Progress) -> None:
+    def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         if progress.epoch < progress.epochs - 1:
             return
         cells = torch.stack([self._drawn() for _ in range(self.options.samples)])
