@@ -1,5 +1,6 @@
 """The loop runs any task: here one with two optimizers and two streams of batches."""
 
+import shutil
 import signal
 
 import pytest
@@ -69,11 +70,11 @@ class Line(Task):
             self.adam.state[self.offset], self.other_place = saved.task["adam"], saved.task["place"]
 
 
-def launch(photos, folder, stop_at=None):
+def launch(photos, folder, stop_at=None, **overrides):
     flags = {"data": str(photos), "save": folder, "epochs": 12, "layers": 1, "cuda": False}
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     with Watchdog(60, 60) as watchdog:
-        start, _, folder, _ = prepare(read_request(flags), Opening(), World(), watchdog)
+        start, _, folder, _ = prepare(read_request(flags | overrides), Opening(), World(), watchdog)
         with Trainer(Line(stop_at), start, folder, World(), watchdog) as trainer:
             for epoch in trainer.epochs():
                 trainer.train(epoch)
@@ -92,3 +93,18 @@ def test_another_task_stops_saves_and_resumes_exactly(photos):
     assert_same_run("run", "unbroken")
     line = checkpoint("run")["state_dict"]
     assert (line["slope"].item(), line["offset"].item()) == pytest.approx((3, 2), abs=0.3)
+
+
+@pytest.mark.parametrize(("max_steps", "best_step"), [(3, 3), (7, 5)])  # An epoch has 5 steps.
+def test_assert_same_run_catches_a_wrong_best_checkpoint_on_a_tie(
+    photos, monkeypatch, max_steps, best_step
+):
+    tie = Score(top1=50, top5=50, loss=1, images=10, damaged=0)
+    monkeypatch.setattr(Line, "evaluate", lambda *_: tie)
+    launch(photos, "unbroken", epochs=2)
+    launch(photos, "run", epochs=2, max_steps=max_steps)
+    launch(photos, "run", epochs=2)
+    assert_same_run("run", "unbroken")
+    shutil.copy("run/checkpoint.pth.tar", "run/model_best.pth.tar")
+    with pytest.raises(AssertionError, match=f"should be from step {best_step}"):
+        assert_same_run("run", "unbroken")
