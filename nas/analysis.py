@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from hvdarts.models.errors import ModelError
 from hvdarts.models.files.loading import code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
 from hvdarts.nas.continuing import read_search
@@ -50,7 +51,21 @@ class Searched(nn.Module):
 def load_supernet(
     run: str | Path, operations: str | Path | None = None, method: str | Path | None = None
 ) -> Searched:
-    """On the CPU, in evaluation mode. `method` is needed only if it changes the supernet."""
+    """Load the supernet of a search, on the CPU and in evaluation mode.
+
+    `run` is the search's run folder or one of its checkpoints. `operations` is the file that the
+    search took as --operations. `method` is the file that it took as --method, and is needed only
+    if that method changes the supernet's layers. Bad input raises a `hvdarts.models.ModelError`.
+    """
+    try:
+        return _load_supernet(run, operations, method)
+    except UsageError as error:
+        raise ModelError(str(error)) from None
+
+
+def _load_supernet(
+    run: str | Path, operations: str | Path | None, method: str | Path | None
+) -> Searched:
     saved = read_search(run)
     known, task = saved.experiment.provenance, saved.state.task or {}
     options, network = cast(ResolvedSearch, saved.experiment.options), saved.experiment.network

@@ -20,6 +20,38 @@ PADDING = -1e4  # The α of a place where an edge has no candidate.
 OCCASIONS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 
 
+class ColumnLayout:
+    """Converts weights from α's shape to the supernet's: cells × edges × columns.
+
+    An edge of α lists only the candidates that the edge offers, while the supernet has a column
+    for every candidate of the space, and one for each of the stage's extra operations.
+    """
+
+    def __init__(self, spec: SupernetSpec) -> None:
+        self.spec, edges = spec, range(len(spec.space.edges))
+        self._columns = torch.tensor(
+            [[self._padded_columns(kind, edge) for edge in edges] for kind in spec.kinds]
+        )
+
+    def _padded_columns(self, kind: int, edge: int) -> list[int]:
+        """Return an edge's columns. Its padding goes to a spare column, which is later dropped."""
+        columns, spare = self.spec.columns_on(kind, edge), len(self.spec.columns)
+        offered = len(columns) - len(self.spec.extras)
+        padding = [spare for _ in range(offered, self.spec.space.shape[2])]
+        return columns[:offered] + padding + columns[offered:]
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        """Return `weights` in the supernet's shape, with 0 in each column that they do not fill.
+
+        `weights` may have a row for each kind of cell, or for each cell.
+        """
+        if len(weights) == len(self.spec.space.kinds):
+            by_kind = weights.unbind()
+            weights = torch.stack([by_kind[kind] for kind in self.spec.kinds])
+        empty = weights.new_zeros(*weights.shape[:2], len(self.spec.columns) + 1)
+        return empty.scatter(2, self._columns[:, :, : weights.shape[2]], weights)[:, :, :-1]
+
+
 class Architecture(nn.Module):
     """It stays on the host. Its state dict is all that it knows."""
 
@@ -28,6 +60,7 @@ class Architecture(nn.Module):
         super().__init__()
         self.hooks, self.method, self.spec, self.space = hooks, hooks.method, spec, spec.space
         shape, options = self.space.shape, self.method.options
+        self.spread = ColumnLayout(spec)
         self.alpha = self.beta = None
         if self.method.learns:
             first = hooks.checked("start", hooks.call("start", shape), shape)
@@ -46,17 +79,6 @@ class Architecture(nn.Module):
             self.register_buffer(name, value.detach().clone())
         hooks.seal(self._buffers)
         self._padding = places(self.space, "")
-        unused = len(spec.columns)  # Padding goes to a column that is then dropped.
-        self._columns = torch.tensor(
-            [
-                [self._padded(spec.columns_on(kind, edge), unused) for edge in range(shape[1])]
-                for kind in spec.kinds
-            ]
-        )
-
-    def _padded(self, columns: list[int], unused: int) -> list[int]:
-        own = len(columns) - len(self.spec.extras)
-        return columns[:own] + [unused] * (self.space.shape[2] - own) + columns[own:]
 
     def current_alpha(self) -> Tensor:
         """As hooks get it."""
@@ -99,14 +121,6 @@ class Architecture(nn.Module):
         shares = torch.cat([node.softmax(1) for node in by_node(self.space, self.beta)], dim=1)
         shares = shares if len(weights) == len(shares) else shares[self.spec.kinds]
         return weights * shares.unsqueeze(2)
-
-    def spread(self, weights: Tensor) -> Tensor:
-        """From α's places to the supernet's columns, for every cell. Extras that lack are 0."""
-        if len(weights) == len(self.space.kinds):
-            of_kinds = weights.unbind()
-            weights = torch.stack([of_kinds[kind] for kind in self.spec.kinds])
-        empty = weights.new_zeros(*weights.shape[:2], len(self.spec.columns) + 1)
-        return empty.scatter(2, self._columns[:, :, : weights.shape[2]], weights)[:, :, :-1]
 
     def mixing(self, progress: Progress) -> Tensor:
         """What the supernet takes."""

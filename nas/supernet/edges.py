@@ -1,6 +1,6 @@
 """All the mixed edges that leave one state, computed together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -22,7 +22,6 @@ Running = Sequence[Sequence[bool]] | None  # Edges × columns: what must run. No
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    operation: Operation
     edges: list[int]  # Those that offer it, counted among the edges that leave the state.
 
 
@@ -45,6 +44,7 @@ class MixedEdges(nn.Module):
     def __init__(
         self,
         candidates: dict[int, Candidate],
+        operations: Mapping[int, Operation],
         count: int,
         channels: int,
         stride: int,
@@ -60,7 +60,8 @@ class MixedEdges(nn.Module):
         self.separate: Any = nn.ModuleDict()
         self.after_relu: set[str] = set()
         for key, own in self.candidates.items():
-            operation, used = own.operation, own.operation.as_used(stride, pool_bn)
+            operation = operations[int(key)]
+            used = operation.as_used(stride, pool_bn)
             if used.after_relu:
                 self.after_relu.add(key)
             if isinstance(operation.form, Separable):

@@ -51,13 +51,13 @@ class SearchCell(nn.Module):
         for state, numbers in enumerate(self.numbers):
             offers = [spec.columns_on(slot.reduction, number) for number in numbers]
             candidates = {
-                column: Candidate(spec.columns[column], operation, edges)
-                for column, operation in operations.items()
+                column: Candidate(spec.columns[column], edges)
+                for column in operations
                 if (edges := [i for i, offered in enumerate(offers) if column in offered])
             }
             stride, side = (1 + slot.reduction, slot.side) if state < 2 else (1, self.side)
             sizes = len(numbers), channels // self.groups, stride, side
-            adapt(own := kind(candidates, *sizes, pool_bn and spec.pool_bn))
+            adapt(own := kind(candidates, operations, *sizes, pool_bn and spec.pool_bn))
             self.leaving.append(own)
 
     def forward(self, *given: Any) -> Tensor:

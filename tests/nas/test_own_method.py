@@ -1,5 +1,6 @@
 """A method in a user's file, and `hvdarts.nas`."""
 
+import pickle
 import re
 import shlex
 import sys
@@ -9,8 +10,13 @@ import pytest
 import torch
 
 from hvdarts import cli, search
+from hvdarts.models import ModelError
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.nas import load_supernet
+from hvdarts.nas import Draws, Progress, Stage, load_supernet
+from hvdarts.nas.methods import METHODS
+from hvdarts.nas.recipes import RECIPES
+from tests.nas.rig import SMALL as SMALL_SUPERNET
+from tests.nas.rig import START, stages_of
 from tests.nas.test_search import FEW, SMALL, search_here
 from tests.support import FIXTURES, ROOT, checkpoint, refusal, rows, run, words
 
@@ -35,6 +41,16 @@ STATEFUL = f"""from helper import HEAT
 """
 
 
+LOOK = """import pickle, utils, models
+{analysis}
+import config, nas, sys
+assert all(sys.modules[name].mine for name in ("utils", "models", "config", "nas"))
+assert type(searched).__module__ == "hvdarts.nas.analysis"
+with open("supernet.pkl", "rb") as file:
+    assert torch.equal(pickle.load(file)(torch.zeros(1, 3, 64, 64)), logits)
+"""
+
+
 def test_the_manuals_method_goes_from_its_file_to_a_trained_cell(photos, capsys):
     page = (ROOT / "docs/search.md").read_text("utf-8").partition("## A method of your own")[2]
     method, commands, analysis = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
@@ -50,14 +66,14 @@ def test_the_manuals_method_goes_from_its_file_to_a_trained_cell(photos, capsys)
     torch.testing.assert_close(weights, alpha.sigmoid(), atol=1e-6, rtol=0)
     assert checkpoint("runs/fair-cell")["cell_origin"]["recipe"] == "fair.py"
 
-    # Another program, with modules of its own under our names.
-    for name in ("utils", "models", "config"):
+    # Run the manual's analysis in a program whose own modules are named like folders of hvdarts.
+    # The program also opens a pickled supernet, which must not need the method's file.
+    for name in ("utils", "models", "config", "nas"):
         Path(f"{name}.py").write_text("mine = True")
-    own = "import utils, models\nassert utils.mine\n"
-    Path("look.py").write_text(f"{own}{analysis}{own}import config\nassert config.mine", "utf-8")
-    Path("site/hvdarts").mkdir(parents=True)
-    for name in ("models", "nas", "genotypes.py"):
-        Path("site/hvdarts", name).symlink_to(ROOT / name)
+    Path("supernet.pkl").write_bytes(pickle.dumps(load_supernet("runs/fair", method="fair.py")))
+    Path("look.py").write_text(LOOK.format(analysis=analysis), "utf-8")
+    Path("site").mkdir()
+    Path("site/hvdarts.py").symlink_to(ROOT / "hvdarts.py")
     output = run([sys.executable, "look.py"], env={"PYTHONPATH": "site"})
     assert resolve_arch("runs/fair").cells.text() in output
 
@@ -136,3 +152,34 @@ def test_an_opened_supernet_mixes_as_its_search_did(photos):
     assert searched.candidates[0][0] == FEW[1:] and searched.classes == ["ant", "bee", "cow"]
     old = load_supernet(FIXTURES / "search-1")
     torch.testing.assert_close(old.mixing.sum((1, 2)), torch.full((3,), 4.0))  # 1 for each node.
+    assert torch.equal(pickled(searched)(images, weights), searched(images, weights))
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def test_the_arguments_of_hooks_can_be_pickled():
+    for value in (Stage(3, keep=2, extras=("skip_connect",)), Progress(1, 2, step=7), Draws(5)):
+        assert pickled(value) == value
+
+
+@pytest.mark.parametrize("name", METHODS)
+@torch.no_grad()
+def test_each_built_in_method_and_its_supernet_can_be_pickled(name):
+    recipe = name if name in RECIPES else {"gradient": "darts", "stable-rank": "msr-darts"}[name]
+    stages = stages_of(recipe, **SMALL_SUPERNET | {"nodes": 1, "init_channels": 12})
+    supernet, architecture = stages.build(0)
+    method, alpha = architecture.method, architecture.current_alpha()
+    assert type(pickled(method)) is type(method)
+    assert torch.equal(pickled(method).scores(alpha, START), method.scores(alpha, START))
+    images = torch.randn(2, 3, 9, 9)
+    assert torch.equal(pickled(supernet).eval()(images), supernet.eval()(images))
+
+
+def test_load_supernet_raises_a_model_error_for_bad_input():
+    Path("damaged.pth.tar").write_text("not a checkpoint")
+    with pytest.raises(ModelError, match=r"damaged\.pth\.tar"):
+        load_supernet("damaged.pth.tar")
+    with pytest.raises(ModelError, match="nowhere holds no supernet"):
+        load_supernet("nowhere")
