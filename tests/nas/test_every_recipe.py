@@ -219,22 +219,74 @@ LEARNING = ["darts", "darts-v2", "beta-darts", "pc-darts", "drnas", "pdarts", "d
 LEARNING += ["fair-darts", "sdarts", "darts-minus"]
 
 
+S4, S4_REVERSED = ["--space", "s4"], ["--candidates", "sep_conv_3x3", "noise"]
+# Both orders are searched, so that no method can pass by the way in which it breaks ties.
+S4_SEARCHES = [(S4, 0), (S4, 1), (S4, 2), (S4_REVERSED, 0)]
+
+
+def convolutions_kept_in_s4(recipe, *extra_flags):
+    """Run each of `S4_SEARCHES`, and return how many of its 16 edges chose the convolution."""
+    counts = []
+    for number, (space, seed) in enumerate(S4_SEARCHES):
+        flags = [*SMALL, "--data", SAMPLE, *space, "--seed", seed, "--network", "imagenet"]
+        flags += ["--init-channels", 8, "--global-batch-size", 32, "--arch-learning-rate", 0.01]
+        flags += ["--image-size", 32, "--epochs", 9, "--train-fraction", 0.2]
+        flags += ["--no-flip", "--crop-scale", 0.8, *extra_flags]
+        if recipe == "darts-pt":
+            search_here(*flags, "--save", f"source{number}")
+            flags += ["--init-from", f"source{number}", "--peak-lr", 0.0025, "--epochs", 2]
+        elif recipe == "fair-darts":
+            flags += ["--derive", "darts"]
+        elif recipe == "drnas":
+            flags += OWN_FLAGS["drnas"]
+        search_here(*flags, "--recipe", recipe, "--save", f"run{number}")
+        cell = json.loads(Path(f"run{number}/genotype.json").read_text())
+        counts.append([name for name, _ in cell["normal"] + cell["reduce"]].count("sep_conv_3x3"))
+    return counts
+
+
+def beats_chance(counts):
+    """Return whether every search kept mostly convolutions, and all kept at least 42 of 64.
+
+    Tossing a coin for each edge reaches 42 of 64 less than once in a hundred.
+    """
+    return min(counts) > 8 and sum(counts) >= 42
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("recipe", LEARNING)
-def test_in_s4_the_useful_operation_beats_noise(recipe, seed):
-    flags = [*SMALL, "--data", SAMPLE, "--space", "s4", "--seed", seed, "--network", "imagenet"]
-    flags += ["--init-channels", 8, "--global-batch-size", 32, "--arch-learning-rate", 0.01]
-    flags += ["--image-size", 32, "--epochs", 9, "--train-fraction", 0.2]
-    flags += ["--no-flip", "--crop-scale", 0.8]
-    if recipe == "darts-pt":
-        search_here(*flags, "--save", "source")
-        flags += ["--init-from", "source", "--peak-lr", 0.0025, "--epochs", 2]
-    flags += ["--derive", "darts"] * (recipe == "fair-darts")
-    search_here(
-        *flags, "--recipe", recipe, *OWN_FLAGS["drnas"] * (recipe == "drnas"), "--save", "run"
-    )
-    cell = json.loads(Path("run/genotype.json").read_text())
-    useful = [name for name, _ in cell["normal"] + cell["reduce"]].count("sep_conv_3x3")
-    # Chance gives 13 of the 16 once in a hundred. DARTS-PT falls short of that, as the manual says.
-    assert useful >= (9 if recipe == "darts-pt" else 13)
+def test_in_s4_the_convolution_beats_noise_in_either_order(recipe):
+    counts = convolutions_kept_in_s4(recipe)
+    assert beats_chance(counts), counts
+    # Chance gives 13 of 16 once in a hundred. DARTS-PT falls short of that, as the manual says.
+    assert recipe == "darts-pt" or min(counts) >= 13, counts
+
+
+@pytest.mark.slow
+def test_s4_check_fails_for_an_alpha_that_is_not_trained():
+    counts = convolutions_kept_in_s4("darts", "--arch-learning-rate", 1e-12, "--epochs", 1)
+    assert not beats_chance(counts), counts
+
+
+TIED = """from hvdarts.nas import Method
+from hvdarts.nas.spaces.rules import strongest
+
+class Tied(Method):
+    def derive(self, scores):
+        return strongest(self.space, scores.clamp(max=0), last={last})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("last", "expected"), [(False, [0, 0, 0, 16]), (True, [16, 16, 16, 0])])
+def test_s4_check_fails_for_a_method_that_only_breaks_ties(last, expected):
+    Path("tied.py").write_text(TIED.format(last=last))
+    counts = convolutions_kept_in_s4("darts", "--method", "tied.py", "--max-steps", 1)
+    assert counts == expected and not beats_chance(counts)
+
+
+@pytest.mark.slow
+def test_s4_check_fails_for_darts_pt_with_random_accuracies(monkeypatch):
+    monkeypatch.setattr(Judge, "top1", lambda _, mixings, **__: torch.rand(len(mixings)))
+    counts = convolutions_kept_in_s4("darts-pt", "--epochs", 1, "--train-fraction", 0.05)
+    assert not beats_chance(counts), counts
