@@ -50,7 +50,5 @@ class NetworkSpec:
     def from_content(cls, content: dict[str, Any]) -> "NetworkSpec":
         values = content["network"]
         cells = values["cells"] and Cells.from_dict(values["cells"])
-        # Files of hvdarts 0.1.0 have no kind.
-        kind = content.get("kind", "darts" if cells else "torchvision")
         file = OperationsFile.from_dict(values["operations"]) if "operations" in values else None
-        return cls(**values | {"kind": kind, "cells": cells, "operations": file})
+        return cls(**values | {"kind": content["kind"], "cells": cells, "operations": file})

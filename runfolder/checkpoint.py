@@ -13,7 +13,6 @@ from hvdarts.config.resuming import FirstStart
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.models.cost import Cost
 from hvdarts.models.files.conventions import read_description
-from hvdarts.models.files.migration import command_of, provenance_of
 from hvdarts.models.files.storage import FORMAT_VERSION, is_ours
 from hvdarts.models.provenance import Data, Provenance
 from hvdarts.models.spec import NetworkSpec
@@ -24,7 +23,10 @@ Content = dict[str, Any]  # As torch.load gives it: only tensors and plain value
 
 @dataclass(frozen=True)
 class RunMark:
-    """Which run a checkpoint belongs to. Those of hvdarts 0.1.0 do not say."""
+    """Identifies the run that wrote a checkpoint, by a random id and the path of its run folder.
+
+    Both are empty if they are unknown.
+    """
 
     id: str = ""
     folder: str = ""
@@ -100,27 +102,29 @@ class Checkpoint:
 
     @classmethod
     def read(cls, content: Content) -> Self | None:
-        """None for an export, or another program's file. What a file lacks takes its default."""
+        """Build a checkpoint from a file's content, as `migration.read_content` returns it.
+
+        Return None for an export, or for another program's file.
+        """
         if not (is_ours(content) and "progress" in content):
             return None
-        network = NetworkSpec.from_content(content)
-        options = Resolved.of_command(command_of(content))
+        options_class = Resolved.of_command(content["command"])
         classes, preprocessing = read_description(content)
-        typed: Content = {
-            "options": options(**_known(options, {"schedule_version": 1} | content["options"])),
-            "network": network,
-            "cost": Cost(**content["cost"]),
-            "classes": classes,
-            "preprocessing": preprocessing,
-            "provenance": provenance_of(content),
-            "first_start": FirstStart(**content["first_start"]),
-            "run": RunMark(**content.get("run", {})),
-        }
-        experiment = Experiment(**_known(Experiment, content) | typed)  # Plain fields need no line.
-        progress = Progress.from_dict(content["progress"])
-        return cls(
-            experiment, State(**_known(State, content)), progress, content["images_per_pass"]
+        experiment = Experiment(
+            # An option that the file does not list takes its default.
+            options=options_class(**_known(options_class, content["options"])),
+            network=NetworkSpec.from_content(content),
+            cost=Cost(**content["cost"]),
+            classes=classes,
+            preprocessing=preprocessing,
+            provenance=Provenance.from_dict(content["provenance"]),
+            first_start=FirstStart(**content["first_start"]),
+            run=RunMark(**content["run"]),
+            kernels_chosen_on=content["kernels_chosen_on"],
         )
+        state = State(**_known(State, content))  # `write` leaves out the fields that are None.
+        progress = Progress.from_dict(content["progress"])
+        return cls(experiment, state, progress, content["images_per_pass"])
 
 
 def _provenance_content(known: Provenance) -> Content:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from hvdarts.config.options import OperatingOptions
 from hvdarts.models.errors import ModelError
-from hvdarts.models.files.storage import DamagedCheckpoint, read_file, serialize
+from hvdarts.models.files.migration import read_content
+from hvdarts.models.files.storage import DamagedCheckpoint, serialize
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runfolder.progress import Progress
 from hvdarts.utils.errors import UsageError, some
@@ -55,7 +56,7 @@ class Recovered:
 
     @classmethod
     def of(cls, path: Path) -> "Recovered":
-        return cls(path, Checkpoint.read(read_file(path)))
+        return cls(path, Checkpoint.read(read_content(path)))
 
 
 def _whole(path: Path) -> Checkpoint | None:
@@ -114,7 +115,10 @@ def find_best(saved: Checkpoint, folder: Path) -> Path | None:
 
 
 def _is_anothers(path: Path, experiment: Experiment) -> bool:
-    """A file of hvdarts 0.1.0 names no run, so only its --save can tell."""
+    """Return whether `path` holds a file that the run of `experiment` did not write.
+
+    A checkpoint whose run id is unknown is attributed by its --save.
+    """
     if not path.exists():
         return False
     try:

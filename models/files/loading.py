@@ -10,10 +10,10 @@ from hvdarts.models.build import build_network
 from hvdarts.models.errors import Caution, ModelError
 from hvdarts.models.files.class_names import imagenet_names, readable_names
 from hvdarts.models.files.conventions import read_description, usual_description
-from hvdarts.models.files.migration import provenance_of
+from hvdarts.models.files.migration import read_content
 from hvdarts.models.files.onnx_network import OnnxNetwork
 from hvdarts.models.files.recognition import first_misfit, recognise
-from hvdarts.models.files.storage import is_ours, read_file
+from hvdarts.models.files.storage import is_ours
 from hvdarts.models.files.weights import State, find_weights, listed_classes
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.networks import Network
@@ -110,7 +110,7 @@ def read_checkpoint(
 ) -> Stored:
     """Of the exports that hold no weights for torch, it `takes` those with these suffixes."""
     path, key = split_key(path)
-    content, exported = read_file(path), path.suffix in (".onnx", ".pt2")
+    content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
     if exported and path.suffix not in takes:
         raise ModelError(
             f"{path} is an export for other programs, and holds no weights that this command can "
@@ -127,7 +127,7 @@ def read_checkpoint(
             f"{path} holds a search's supernet, not a trained network. Train its cell first: "
             "give the search's folder to --arch of train.py."
         )
-    known = provenance_of(content)
+    known = Provenance.from_dict(content["provenance"])
     if operations or "onnx" not in content:
         spec, events = with_operations(spec, state, operations, path, accept_changed_code)
         known = replace(known.after(*events), code=spec.code)

@@ -1,8 +1,14 @@
-"""The provenance of a stored file. One of format 1 gets what its fields give."""
+"""Upgrades the checkpoints and exports of earlier releases to today's format, in memory.
+
+This is the only module that knows what older files lack. Read files with `read_content`, and fill
+in every new key in `upgrade`.
+"""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from hvdarts.models.files.storage import FORMAT_VERSION, is_ours, read_file
 from hvdarts.models.provenance import (
     BY_RANK,
     HELD_OUT,
@@ -18,7 +24,71 @@ from hvdarts.models.provenance import (
 from hvdarts.models.spec import NetworkSpec
 
 
-def _splits(data: dict[str, Any], options: dict[str, Any]) -> Splits:
+def read_content(path: Path) -> dict[str, Any]:
+    """Load a checkpoint or an export, and upgrade it to today's format if hvdarts wrote it."""
+    content = read_file(path)
+    return upgrade(content) if is_ours(content) else content
+
+
+def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of an hvdarts checkpoint or export with every key that today's code reads.
+
+    Keys were also added within a format version, so each one is filled in wherever it is missing.
+    """
+    network = dict(stored["network"])
+    if "operations" in network:
+        network["operations"] = {"modules": {}} | network["operations"]
+    content = {"kind": "darts" if network["cells"] else "torchvision"} | stored
+    content |= {
+        "format_version": FORMAT_VERSION,
+        "network": network,
+        "preprocessing": {"interpolation": "bilinear"} | stored["preprocessing"],
+    }
+    if "progress" in content:  # A checkpoint, not an export.
+        content.setdefault("command", "search" if content["kind"] == "supernet" else "train")
+        content.setdefault("run", {"id": "", "folder": ""})
+        content.setdefault("kernels_chosen_on", "")
+        content.setdefault("exchange", {})
+        content["options"] = {"schedule_version": 1} | stored["options"]
+        tally = {"exchange": {}} | stored["progress"]["tally"]
+        content["progress"] = {"measured_bytes": 0} | stored["progress"] | {"tally": tally}
+    if "provenance" not in content:
+        content["provenance"] = _reconstruct_provenance(content).to_dict()
+    return content
+
+
+def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
+    """Build the provenance of a format 1 file, which stored none, from its other keys."""
+    spec = NetworkSpec.from_content(content)
+    provenance = Provenance(cell=spec.identity, code=spec.code)
+    if "data" not in content:  # An export.
+        classes = content["classes"]
+        if classes == list(map(str, range(1000))):  # Of another program's ImageNet checkpoint.
+            return replace(provenance, guessed=("classes", "preprocessing"))
+        return replace(provenance, trained=Seen(unmarked=(Unmarked(digest_of(classes)),)))
+    data, options, is_search = content["data"], content["options"], spec.kind == "supernet"
+    splits, counts = _reconstruct_splits(data, options), data["counts"]
+    used_subset = splits.classes or options.get("train_fraction", 1) < 1
+    record = Unmarked(
+        classes=digest_of(splits.all_classes or content["classes"]),
+        images=counts["train"] + counts["val"],
+        fingerprint="" if is_search or used_subset else data["fingerprint"],
+        val_fraction=options["val_fraction"] if splits.val_origin in ("", HELD_OUT) else 0.0,
+        held=tuple(held.names for held in (splits.test, splits.val) if held),
+    )
+    provenance = replace(
+        provenance,
+        data=Data(data["fingerprint"], "", data["summary"], counts),
+        splits=splits,
+        cell_origin=content.get("cell_origin") or {},
+        history=_reconstruct_history(content),
+    )
+    used = Seen(unmarked=(record,))
+    return replace(provenance, searched=used) if is_search else replace(provenance, trained=used)
+
+
+def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> Splits:
+    """Describe how a format 1 checkpoint's run split its data, from its `data` and `options`."""
     val, test = (
         None if data.get(key) is None else Held(data[key].numpy())
         for key in ("held_out", "held_for_test")
@@ -26,7 +96,7 @@ def _splits(data: dict[str, Any], options: dict[str, Any]) -> Splits:
     return Splits(
         reading={name: options[name] for name in READING if name in options},
         rule=BY_RANK,
-        val_origin=data.get("val_origin") or HELD_OUT * bool(val),
+        val_origin=data.get("val_origin") or (HELD_OUT if val else ""),
         test_origin=data.get("test_origin", ""),
         val=val,
         test=test,
@@ -35,43 +105,10 @@ def _splits(data: dict[str, Any], options: dict[str, Any]) -> Splits:
     )
 
 
-def _history(content: dict[str, Any]) -> tuple[str, ...]:
-    changes = [f"data changed {change}" for change in content["data"].get("changes", ())]
-    first, now = content["first_start"]["flags"].get("epochs"), content["options"]["epochs"]
-    return (*changes, *[f"extended from {first} to {now} epochs"] * (first not in (None, now)))
-
-
-def command_of(content: dict[str, Any]) -> str:
-    """The one that wrote a checkpoint."""
-    return content.get("command", "search" if content.get("kind") == "supernet" else "train")
-
-
-def provenance_of(content: dict[str, Any]) -> Provenance:
-    """`content` is that of one of our checkpoints or exports."""
-    if "provenance" in content:
-        return Provenance.from_dict(content["provenance"])
-    spec = NetworkSpec.from_content(content)
-    known = Provenance(cell=spec.identity, code=spec.code)
-    if "data" not in content:  # An export.
-        classes = content["classes"]
-        if classes == list(map(str, range(1000))):  # Of another program's ImageNet checkpoint.
-            return replace(known, guessed=("classes", "preprocessing"))
-        return replace(known, trained=Seen(unmarked=(Unmarked(digest_of(classes)),)))
-    data, options, searched = content["data"], content["options"], spec.kind == "supernet"
-    splits, counts = _splits(data, options), data["counts"]
-    narrowed = splits.classes or options.get("train_fraction", 1) < 1
-    outline = Unmarked(
-        classes=digest_of(splits.all_classes or content["classes"]),
-        images=counts["train"] + counts["val"],
-        fingerprint="" if searched or narrowed else data["fingerprint"],
-        val_fraction=options["val_fraction"] * (splits.val_origin in ("", HELD_OUT)),
-        held=tuple(held.names for held in (splits.test, splits.val) if held),
-    )
-    return replace(
-        known,
-        data=Data(data["fingerprint"], "", data["summary"], counts),
-        splits=splits,
-        cell_origin=content.get("cell_origin") or {},
-        history=_history(content),
-        **{"searched" if searched else "trained": Seen(unmarked=(outline,))},  # type: ignore[arg-type]
-    )
+def _reconstruct_history(content: dict[str, Any]) -> tuple[str, ...]:
+    """List the changes of data and of --epochs that a format 1 checkpoint's run went through."""
+    events = [f"data changed {change}" for change in content["data"].get("changes", ())]
+    planned, epochs = content["first_start"]["flags"].get("epochs"), content["options"]["epochs"]
+    if planned not in (None, epochs):
+        events.append(f"extended from {planned} to {epochs} epochs")
+    return tuple(events)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.models.errors import Caution, ModelError
-from hvdarts.models.files.migration import provenance_of
-from hvdarts.models.files.storage import is_ours, read_file
+from hvdarts.models.files.migration import read_content
+from hvdarts.models.files.storage import is_ours
 from hvdarts.models.genotype.parsing.texts import read_text
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance
@@ -23,7 +23,7 @@ _FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": f
 
 
 def _checkpoint_in(folder: Path) -> dict[str, Any]:
-    content = read_file(path) if os.path.isfile(path := folder / CHECKPOINT_FILE) else {}
+    content = read_content(path) if os.path.isfile(path := folder / CHECKPOINT_FILE) else {}
     return content if is_ours(content) else {}
 
 
@@ -51,7 +51,7 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
     except (TypeError, ValueError, KeyError):
         raise ModelError(f"its {path.name} is damaged. Search again.") from None
     if content := _checkpoint_in(path.parent):
-        search = provenance_of(content)
+        search = Provenance.from_dict(content["provenance"])
         facts |= {"search": " ".join(search.facts().values())}
         # One that went on from another search is no more of a repeat than that one was.
         facts |= {key: value for key, value in search.cell_origin.items() if key == "seed"}
@@ -66,12 +66,12 @@ def read_folder(folder: Path) -> tuple[Cells, Provenance]:
     if os.path.isfile(path := folder / GENOTYPE_FILE):
         return _searched(path)
     content, path = _checkpoint_in(folder), folder / CHECKPOINT_FILE
-    if not (content and content["network"].get("cells")):
+    if not (content and content["network"]["cells"]):
         raise ModelError(
             f"the folder has no {GENOTYPE_FILE} and no checkpoint that records a cell. Give the "
             "folder of a search that has finished an epoch, or a file that holds the genotype."
         )
-    network, run = content["network"], provenance_of(content)
+    network, run = content["network"], Provenance.from_dict(content["provenance"])
     own = {"operations": network["operations"]["name"]} if "operations" in network else {}
     origin = run.cell_origin | {"file": str(path)} | own
     known = Provenance(

@@ -17,8 +17,11 @@ from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy
 from hvdarts.models import ModelError, load_network
 from hvdarts.models.build import build_network
+from hvdarts.models.files.migration import read_content, upgrade
+from hvdarts.models.files.storage import read_file
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.start.opening import Opening
@@ -28,6 +31,7 @@ from hvdarts.utils.options import group
 from tests.loaders.test_layouts import Exploit
 from tests.models import golden
 from tests.support import (
+    FIXTURES,
     assert_each_epoch_once,
     checkpoint,
     contents,
@@ -38,6 +42,25 @@ from tests.support import (
     words,
     write_photos,
 )
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.rglob("*.pth.tar")), ids=lambda path: str(path.relative_to(FIXTURES))
+)
+def test_upgraded_checkpoint_has_every_key_that_is_written_today(path):
+    upgraded = read_content(path)
+    today = Checkpoint.read(upgraded).write()
+    assert today.keys() - upgraded.keys() <= {"cell_origin"}  # Written only for users' scripts.
+    for key in ("network", "preprocessing", "progress", "run", "provenance"):
+        assert upgraded[key].keys() == today[key].keys()
+
+
+def test_upgrade_adds_the_modules_of_an_operations_file_and_leaves_its_input_alone():
+    stored = read_file(FIXTURES / "format-1/model.safetensors")
+    operations = {"name": "ops.py", "sha256": "abc", "names": ["mine"]}
+    stored["network"]["operations"] = dict(operations)
+    assert upgrade(stored)["network"]["operations"] == operations | {"modules": {}}
+    assert stored["network"]["operations"] == operations and "provenance" not in stored
 
 
 @pytest.fixture
