@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -46,19 +47,31 @@ def finished(photos, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def unbroken(photos, finished, tmp_path_factory):
+    """Return a function that gives the folder of a recipe's uninterrupted search, run only once."""
+
+    @cache
+    def folder_of(recipe):
+        folder = tmp_path_factory.mktemp(recipe)
+        search_here(*flags_for(recipe, photos, finished), "--save", folder)
+        return folder
+
+    return folder_of
+
+
 def flags_for(recipe, photos, finished):
     source = ["--init-from", finished] * (recipe == "darts-pt")
     return [*TINY, *FEW, "--data", photos, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), *source]
 
 
 @pytest.mark.parametrize("recipe", ["drnas", "pdarts", "darts-pt", "gdas", "sdarts", "rsps"])
-def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finished):
+def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finished, unbroken):
     flags = flags_for(recipe, photos, finished)
-    search_here(*flags, "--save", "unbroken")
     for step in (3, 4):  # The end of the first epoch, and a step into the second.
         search_here(*flags, "--save", "run", "--max-steps", step)
     search_here(*flags, "--save", "run")
-    assert_same_search("run", "unbroken")
+    assert_same_search("run", unbroken(recipe))
     last, stages = rows("run")[-1], {"drnas": 2, "pdarts": 3}.get(recipe, 1)
     assert last["stage"] == stages and last["gap_top1"] == last["val_top1"] - last["cell_top1"]
     assert last["skips"] == str(last["cells"]["normal"]).count("skip_connect")
@@ -70,9 +83,8 @@ def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finish
         assert all(words in page for words in ("A new stage begins", "Gap:", "Skip connections"))
 
 
-def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, monkeypatch):
+def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, unbroken, monkeypatch):
     flags, calls, real = flags_for("darts-pt", photos, finished), [], Judge.top1
-    search_here(*flags, "--save", "unbroken")
     with monkeypatch.context() as patch:
         patch.setattr(Judge, "top1", lambda *a, **k: calls.append(1) or real(*a, **k))
         patch.setattr(StopRequests, "reason", lambda _: "a signal" if len(calls) > 4 else None)
@@ -82,7 +94,7 @@ def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, monkeypatch)
         0,
     )
     search_here(*flags, "--save", "run")
-    assert_same_search("run", "unbroken")
+    assert_same_search("run", unbroken("darts-pt"))
 
 
 def test_scoring_leaves_a_hooks_draws_alone_or_ranks_would_decide_apart(

@@ -15,7 +15,8 @@ NETWORKS = ["darts", "pc_darts", "pc_darts_imagenet"]
 @pytest.mark.parametrize("name", NETWORKS)
 def test_sizes_and_derived_cells_are_the_authors(name):
     flags, figures = golden.flags_of(name), FIGURES[name]
-    rig = Rig(**flags)
+    rig = Rig(plain=False, **flags)
+    golden.fill(rig.architecture)
     assert sum(p.numel() for p in rig.supernet.parameters()) == figures["params"]
     assert rig.cells() == Cells.from_dict(figures["genotype"])
     flags |= {"init_channels": 16, "layers": 8, "classes": 1000 if "imagenet" in name else 10}

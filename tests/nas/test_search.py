@@ -1,8 +1,10 @@
 """Whole searches, through search.py."""
 
 import math
+import os
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -43,6 +45,8 @@ SMALL = [
 ]
 FEW = ["--candidates", "none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"]
 OWN = ["--operations", Path(__file__).with_name("useful_and_noise.py")]
+# Second order, with gradient accumulation and a candidate that uses random numbers.
+SECOND_ORDER = ["--recipe", "darts-v2", "--batch-size", 6, *OWN, "--candidates", "useful", "noise"]
 
 
 def search_here(*flags):
@@ -99,7 +103,7 @@ def test_a_search_leaves_a_cell_that_its_last_line_trains(photos, monkeypatch, c
 @pytest.mark.parametrize(
     "method",
     [
-        ["--recipe", "darts-v2", "--batch-size", 6, *OWN, "--candidates", "useful", "noise"],
+        pytest.param(SECOND_ORDER, marks=pytest.mark.slow),  # The SIGKILL test resumes it too.
         ["--recipe", "pc-darts", "--arch-start-epoch", 1, "--precision", "fp16", *FEW],
         ["--recipe", "msr-darts", "--train-portion", 0.5, "--candidates", "dil_conv_3x3"],
     ],
@@ -110,6 +114,34 @@ def test_each_method_resumes_exactly(photos, method):
     search_here(*flags, "--save", "unbroken", "--eval-steps", 4)
     search_here(*flags, "--save", "run", "--max-steps", 4)
     search_here(*flags, "--save", "run")
+    assert_same_search("run", "unbroken")
+
+
+# DARTS, except that it can be made to hang before its last step, so that no kill comes too late.
+HANGING = """import os, pathlib, time
+from hvdarts.nas import Method
+
+class Hanging(Method):
+    def before_step(self, judge, draws, progress):
+        if progress.step == 6 and "HANG" in os.environ:
+            pathlib.Path("hanging").touch()
+            time.sleep(600)
+"""
+
+
+def test_search_killed_with_sigkill_resumes_to_the_same_bits(photos):
+    Path("hanging.py").write_text(HANGING)
+    flags = [*SMALL, *SECOND_ORDER, "--nodes", 2, "--data", photos, "--method", "hanging.py"]
+    flags += ["--checkpoint-steps", 4, "--save"]
+    command = [sys.executable, ROOT / "search.py", *flags, "run"]
+    with started(command, env=os.environ | {"HANG": "1"}) as job:
+        search_here(*flags, "unbroken")
+        wait_until(lambda: Path("hanging").exists() and status("run")["step"] == 4, job)
+        job.kill()
+        assert job.wait() == -signal.SIGKILL
+    # The checkpoint is from inside the second epoch, and the kill has lost step 5.
+    assert status("run")["state"] == "running" and checkpoint("run")["progress"]["step"] == 4
+    search_here(*flags, "run")
     assert_same_search("run", "unbroken")
 
 

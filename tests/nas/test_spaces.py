@@ -1,3 +1,4 @@
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,8 @@ def test_a_space_of_ones_own_is_searched_and_known_by_its_content(photos, capsys
     assert len(cell.nodes) == 2 and ("sep_conv_3x3", 0) in cell.nodes[0]
 
 
-NAMES = st.lists(st.sampled_from(DARTS[1:]), min_size=1, max_size=4, unique=True)
+# Listing them all is much faster than having Hypothesis build lists without duplicates.
+NAMES = st.sampled_from([list(names) for n in range(1, 5) for names in permutations(DARTS[1:], n)])
 
 
 @given(st.data(), st.integers(1, 3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
