@@ -146,13 +146,23 @@ class Provenance:
         return _typed(values)
 
 
-_TYPES = {kind.__name__: kind for kind in (Data, Held, Splits, Unmarked, Seen, Provenance)}
+# The tag under which each class is stored in files. A tag must never change, even if its class is
+# renamed.
+_TYPE_TAGS: dict[type, str] = {
+    Data: "Data",
+    Held: "Held",
+    Splits: "Splits",
+    Unmarked: "Unmarked",
+    Seen: "Seen",
+    Provenance: "Provenance",
+}
+_TYPES = {tag: cls for cls, tag in _TYPE_TAGS.items()}
 
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
         own = {part.name: _plain(getattr(value, part.name)) for part in fields(value)}
-        return {"type": type(value).__name__} | own
+        return {"type": _TYPE_TAGS[type(value)]} | own
     if isinstance(value, np.ndarray):
         return {"type": "Marks", "base64": base64.b64encode(value.astype("<i8").tobytes()).decode()}
     if isinstance(value, tuple):
