@@ -52,6 +52,7 @@ class Cell(nn.Module):
                 operation = operations[name].as_used(stride, pool_bn)
                 op = operation.build(channels, stride, True)
                 droppable = not operation.is_identity(op)
+                operation = operation.without_builder()
                 edges.append(_Edge(len(self._ops), name, source, stride, operation, droppable))
                 self._ops.append(op)
             # A result that may be overwritten comes first, so that the sum is made in its memory.

@@ -29,6 +29,10 @@ _SEAL_BYTES = len(_SEAL) + 64
 class DamagedCheckpoint(ModelError):
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} is cut short, damaged or not a checkpoint. Use another copy.")
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
 
 
 def serialize(content: dict[str, Any]) -> bytes:

@@ -16,6 +16,10 @@ from torch.nn import functional as F
 from hvdarts.models.kernels.convolutions import Depthwise, Pointwise
 from hvdarts.models.kernels.dense_maps import average_pool, concatenate, interleaved
 
+# Makes an operation's module from its channels, stride and BatchNorm's `affine`. Builders are
+# module-level functions, never lambdas, so that whatever holds one can be pickled.
+Builder = Callable[[int, int, bool], nn.Module]
+
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict((str(i), layer) for i, layer in enumerate(layers, 1)))
@@ -93,6 +97,43 @@ def _separable(form: "Separable", channels: int, stride: int, affine: bool) -> n
     return Chain(after_relu(*layers[1:]))
 
 
+def _zero(channels: int, stride: int, affine: bool) -> nn.Module:
+    return Zero(stride)
+
+
+def _noise(channels: int, stride: int, affine: bool) -> nn.Module:
+    return Gaussian(stride)
+
+
+def _identity(channels: int, stride: int, affine: bool) -> nn.Module:
+    return nn.Identity()
+
+
+def _factorized_reduce(channels: int, stride: int, affine: bool) -> nn.Module:
+    return FactorizedReduce(channels, channels, affine)
+
+
+def _max_pool(channels: int, stride: int, affine: bool) -> nn.Module:
+    return nn.MaxPool2d(3, stride, 1)
+
+
+def _average_pool(channels: int, stride: int, affine: bool) -> nn.Module:
+    return AveragePool(stride)
+
+
+def _same_width_convolution(size: int, channels: int, stride: int, affine: bool) -> nn.Module:
+    return full_convolution(size, channels, channels, stride, affine)
+
+
+def _followed_by_batch_norm(build: Builder, channels: int, stride: int, affine: bool) -> nn.Module:
+    norm = nn.BatchNorm2d(channels, affine=False)
+    return Chain(nn.Sequential(build(channels, stride, affine), norm))
+
+
+def _removed_builder(channels: int, stride: int, affine: bool) -> nn.Module:
+    raise RuntimeError("This operation only describes an edge that has already been built.")
+
+
 def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
     return after_relu(
         nn.Conv2d(channels, channels, (1, kernel), (1, stride), (0, kernel // 2), bias=False),
@@ -154,7 +195,7 @@ class Foreign:
 class Operation:
     """What a cell knows of an operation. One that declares nothing gets the raw input."""
 
-    build: Callable[[int, int, bool], nn.Module]  # From channels, stride and `affine`.
+    build: Builder
     # What it computes, where a cell, the fused kernels or a supernet treat that apart.
     form: Separable | Pool | Identity | Halving | Nothing | Noise | Foreign | None = None
     after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
@@ -182,12 +223,15 @@ class Operation:
             return self.strided
         if not (self.pool and pool_bn):
             return self
+        build = partial(_followed_by_batch_norm, self.build)
+        return replace(self, build=build, stateless=False, ends_in_norm=True)
 
-        def normed(channels: int, stride: int, affine: bool) -> nn.Module:
-            norm = nn.BatchNorm2d(channels, affine=False)
-            return Chain(nn.Sequential(self.build(channels, stride, affine), norm))
+    def without_builder(self) -> "Operation":
+        """Return a copy for a built network to keep, without the function that builds the module.
 
-        return replace(self, build=normed, stateless=False, ends_in_norm=True)
+        The builder of a user-defined operation is often a lambda, which cannot be pickled.
+        """
+        return replace(self, build=_removed_builder)
 
 
 _convolution = partial(Operation, after_relu=True, ends_in_norm=True)
@@ -195,18 +239,16 @@ _stateless = partial(Operation, stateless=True)
 _SEPARABLE = {f"sep_conv_{n}x{n}": Separable(n, 1, 2) for n in (3, 5, 7)}
 _SEPARABLE |= {f"dil_conv_{n}x{n}": Separable(n, 2, 1) for n in (3, 5)}
 OPERATIONS = {
-    "none": _stateless(lambda _, stride, affine: Zero(stride), Nothing()),
+    "none": _stateless(_zero, Nothing()),
     "skip_connect": _stateless(
-        lambda *_: nn.Identity(),
-        Identity(),
-        strided=_convolution(lambda n, _, affine: FactorizedReduce(n, n, affine), Halving()),
+        _identity, Identity(), strided=_convolution(_factorized_reduce, Halving())
     ),
-    "max_pool_3x3": _stateless(lambda _, stride, affine: nn.MaxPool2d(3, stride, 1), Pool(True)),
-    "avg_pool_3x3": _stateless(lambda _, stride, affine: AveragePool(stride), Pool(False)),
+    "max_pool_3x3": _stateless(_max_pool, Pool(True)),
+    "avg_pool_3x3": _stateless(_average_pool, Pool(False)),
     **{name: _convolution(partial(_separable, form), form) for name, form in _SEPARABLE.items()},
     "conv_7x1_1x7": _convolution(partial(_row_then_column, 7)),
     "conv_3x1_1x3": _convolution(partial(_row_then_column, 3)),
-    "nor_conv_1x1": _convolution(lambda n, *more: full_convolution(1, n, n, *more)),
-    "nor_conv_3x3": _convolution(lambda n, *more: full_convolution(3, n, n, *more)),
-    "noise": Operation(lambda _, stride, affine: Gaussian(stride), Noise()),
+    "nor_conv_1x1": _convolution(partial(_same_width_convolution, 1)),
+    "nor_conv_3x3": _convolution(partial(_same_width_convolution, 3)),
+    "noise": Operation(_noise, Noise()),
 }

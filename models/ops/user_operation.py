@@ -8,7 +8,7 @@ import random
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -37,6 +37,11 @@ class Own(nn.Module):
 
     _edge_of_cell: tuple[str, Path, int]  # The operation's name, its file and the stride.
     _checked_inputs: set[tuple[Any, ...]]
+    _user_class: type[nn.Module]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # pickle cannot look up a class that was made at run time, so it stores the user's class.
+        return _new_user_module, (self._user_class,), self.__getstate__()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
@@ -90,6 +95,17 @@ class Own(nn.Module):
         return result
 
 
+def _with_mixin(user_class: type[nn.Module]) -> Any:
+    """Return a subclass of `user_class`, under the same name, that runs the mixin's `forward`."""
+    return type(user_class.__name__, (Own, user_class), {"_user_class": user_class})
+
+
+def _new_user_module(user_class: type[nn.Module]) -> nn.Module:
+    """Create an uninitialised user-defined module, for pickle or deepcopy to fill in."""
+    cls = _with_mixin(user_class)
+    return cls.__new__(cls)
+
+
 def _settle_tensors(module: nn.Module) -> None:
     """Training takes each parameter to be trained, and each tensor to be dense."""
     for layer in module.modules():
@@ -111,7 +127,7 @@ def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) 
                 raise TypeError(f"it gives a {type(module).__name__}")
             _settle_tensors(module)
             if not isinstance(module, Own):
-                module.__class__ = type(type(module).__name__, (Own, type(module)), {})
+                module.__class__ = _with_mixin(type(module))
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
