@@ -1,14 +1,14 @@
-"""Train a DARTS-style network. The same command again resumes it.
+"""Train a DARTS-style network. Run the same command again to resume the training.
 
 horovodrun -np 8 python train.py --data /imagenet
 python train.py --data photos --arch DARTS_V2
 
-A first run needs only these:
-  --data DIR       the images, usually a folder for each class
-  --arch CELL      a published cell's name, or a search's folder
-  --recipe NAME    a paper's settings
-  --save DIR       the run folder
-  --epochs N       the run's length
+A first run needs only these flags:
+  --data DIR       the images, usually with one folder for each class
+  --arch CELL      the name of a published cell, or the run folder of a search
+  --recipe NAME    a named set of training settings, such as a paper's
+  --save DIR       the run folder, for checkpoints and logs
+  --epochs N       the number of epochs to train
   --dry-run        show the plan, and estimate the time and memory
 """
 
@@ -23,6 +23,7 @@ from hvdarts.utils.options import Parser, group
 
 
 def train(flags: Layer, watchdog: Watchdog) -> None:
+    """Train a network as the flags say, resuming if the run folder has a checkpoint."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.loss import SmoothedCrossEntropy
@@ -44,11 +45,11 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     experiment, options = start.experiment, group(ResolvedTraining, start.experiment.options)
     with on_every_rank(world):
         network = initial_network(experiment.network, options.seed, start.weights, machine.device)
-        optimizer = distributed_optimizer(network, options, world)  # Averages, perhaps as fp16.
+        optimizer = distributed_optimizer(network, options, world)  # Averages the gradients.
         data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
         loss, schedule = group(SmoothedCrossEntropy, options), group(Schedule, options)
         task = Classification(network, optimizer, data, loss, schedule, options)
-    test = partial(score_test_split, experiment, folder, machine, world, watchdog)
+    score_on_test_split = partial(score_test_split, experiment, folder, machine, world, watchdog)
 
     if options.dry_run is not None:
         return dry_run(task, start, folder, machine, watchdog)
@@ -57,7 +58,7 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
             trainer.train(epoch)
             trainer.validate()
             trainer.save()  # Rank 0 logs and saves.
-        trainer.finish(test)
+        trainer.finish(score_on_test_split)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,1 +1,1 @@
-"""The loop, and the task of training a classifier."""
+"""The training loop, the start-up steps before it, and the task of training an image classifier."""

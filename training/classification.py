@@ -1,4 +1,4 @@
-"""The task of training a classifier."""
+"""The task that train.py runs: supervised training of an image classifier."""
 
 import shlex
 from collections.abc import Callable, Iterator
@@ -32,12 +32,15 @@ from hvdarts.utils.draws import Purpose, derive_seed, uniform
 
 
 def _on_fused_kernels(network: Any) -> Callable[..., Outputs]:
-    from hvdarts.models.kernels.fused import FusedNetwork  # Which needs Triton.
+    """Return a wrapper that runs the network's forward and backward on the fused Triton kernels."""
+    from hvdarts.models.kernels.fused import FusedNetwork  # Imported here: it needs Triton.
 
     return FusedNetwork(network)
 
 
 class Classification(Task):
+    """The task of training an image classifier, with gradient accumulation over micro-batches."""
+
     def __init__(
         self,
         network: Network,
@@ -51,70 +54,96 @@ class Classification(Task):
         self.network, self.data, self.loss, self.schedule = network, data, loss, schedule
         self.sources, self.precision, flat = data.sources, options.precision, optimizer.flat
         self.weights = Weights(network, optimizer, options.ema)
-        sizes = self.sampler.pass_sizes()[1] if options.compile else []
+        compiled_sizes = self.sampler.pass_sizes()[1] if options.compile else []
         self.fused = options.kernels == "fused"
         forward = _on_fused_kernels(network) if self.fused else network
-        self.compiled = Compiled(forward, flat, sizes, self.warnings.append)
+        self.compiled = Compiled(forward, flat, compiled_sizes, self.warnings.append)
         self.graphs, self.scoring_graphs = (
             CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append, purpose)
             for purpose in ("", " in validation")
         )
-        self.on_sample, file = not (options.data or options.train_dir), options.operations
-        self.own_operations = f" --operations {shlex.quote(file)}" if file else ""
+        self.on_sample, operations_file = (
+            not (options.data or options.train_dir),
+            options.operations,
+        )
+        self.own_operations = (
+            f" --operations {shlex.quote(operations_file)}" if operations_file else ""
+        )
         network.recompute = options.grad_checkpointing
 
-    def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
-        optimizer, size = self.optimizer, self.schedule.image_size_in(epoch)
+    def train(self, epoch: int, cursor: int, contexts: Iterator[Turn]) -> Iterator[Stepped]:
+        optimizer, image_size = self.optimizer, self.schedule.image_size_in(epoch)
 
-        def learn(images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor) -> Tensor:
-            """It takes only tensors, so that a CUDA graph can replay it on new ones."""
+        def forward_backward(
+            images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor
+        ) -> Tensor:
+            """Run forward and backward on one micro-batch, and return its metrics.
+
+            All inputs are tensors, so that a CUDA graph can replay this function on new data.
+            """
             with autocast(images.device, self.precision):
                 outputs = self.compiled.forward(images, keep)
-            loss = self.loss(outputs, labels, own_share=factors[1])
+            loss = self.loss(outputs, labels, label_weight=factors[1])
             optimizer.backward(loss * factors[0])
             return figures(loss, outputs[0], labels)
 
         self.network.train()
-        (run,) = self.graphs.replaying([self.compiled.guarded(learn)], self.examples(epoch))
+        (run_micro_batch,) = self.graphs.replaying(
+            [self.compiled.guarded(forward_backward)], self.examples(epoch)
+        )
         steps, drop_path = self.sampler.steps(epoch, cursor), partial(self.drop_path, epoch)
-        batches = self.data.feed(steps, epoch, size, drop_path)
-        for turn in turns:
+        batches = self.data.feed(steps, epoch, image_size, drop_path)
+        for context in contexts:
             optimizer.begin_step()
-            sums: list[Tensor] = []
-            for _ in turn.step.passes:
+            step_metrics: list[Tensor] = []
+            for _ in context.step.passes:
                 batch = next(batches)
-                turn.note("train", batch.damaged, batch.outage)
+                context.note("train", batch.damaged, batch.outage)
                 self.seed_dropout(epoch, batch.indices)
-                found = run(batch.images, batch.labels, batch.keep, batch.factors)
-                sums += [found] * (not batch.outage)
+                metrics = run_micro_batch(batch.images, batch.labels, batch.keep, batch.factors)
+                if not batch.outage:
+                    step_metrics.append(metrics)
             batches.look_ahead()
-            rates = self.schedule.rates(epoch, turn.step.place, self.sampler.steps_per_epoch)
-            outcome = optimizer.step(rates, *turn.vote())
+            rates = self.schedule.rates(epoch, context.step.place, self.sampler.steps_per_epoch)
+            outcome = optimizer.step(rates, *context.vote())
             if outcome.applied:
-                self.weights.average.update(turn.number)
-            yield Stepped(outcome, rates.rate, sums)
+                self.weights.average.update(context.number)
+            yield Stepped(outcome, rates.rate, step_metrics)
 
     def drop_path(self, epoch: int, indices: np.ndarray) -> Tensor | None:
-        """Edges × samples: 0 where a path is dropped, 1 / (1 - rate) where it is kept."""
+        """Return the drop-path factors for these samples, or None if drop-path is off.
+
+        The shape is edges × samples. A factor is 0 where the path is dropped, and 1 / (1 - rate)
+        where it is kept.
+        """
         rate = self.schedule.drop_path_rate(epoch)
         # The fused kernels were compiled and checked with factors, so they get them at rate 0 too.
-        if not (self.network.edges and (self.schedule.drop_path_prob if self.fused else rate)):
+        enabled = self.schedule.drop_path_prob > 0 if self.fused else rate > 0
+        if not (self.network.edges and enabled):
             return None
-        draws = uniform((self.sampler.seed, Purpose.DROP_PATH, epoch), indices, self.network.edges)
-        keep = np.ascontiguousarray((rate <= draws.T) / (1 - rate), np.float32)
+        samples = uniform(
+            (self.sampler.seed, Purpose.DROP_PATH, epoch), indices, self.network.edges
+        )
+        keep = np.ascontiguousarray((rate <= samples.T) / (1 - rate), np.float32)
         return torch.from_numpy(keep).to(self.data.device, non_blocking=True)
 
     def seed_dropout(self, epoch: int, indices: np.ndarray) -> None:
+        """Seed torch's generator from the epoch and batch, so that dropout resumes exactly."""
         if self.network.draws_at_random:
             seed = derive_seed(self.sampler.seed, Purpose.DROPOUT, epoch, int(indices[0]))
             torch.manual_seed(seed)
 
     def examples(self, epoch: int) -> list[Example]:
-        """Made-up inputs for `learn`, of each shape that this rank meets in the epoch."""
-        side, classes = self.schedule.image_size_in(epoch), self.network.spec.classes
+        """Return a maker of random inputs for each micro-batch size that this rank will see.
+
+        CUDA graphs are captured and checked on these inputs. The largest size comes first.
+        """
+        image_size, classes = self.schedule.image_size_in(epoch), self.network.spec.classes
 
         def example(count: int, seed: int) -> Inputs:
-            images, labels, factors = made_up_batch(side, classes, self.optimizer, count, seed)
+            images, labels, factors = made_up_batch(
+                image_size, classes, self.optimizer, count, seed
+            )
             return images, labels, self.drop_path(epoch, seed * count + np.arange(count)), factors
 
         return [partial(example, n) for n in sorted(self.sampler.own_pass_sizes(), reverse=True)]
@@ -127,7 +156,11 @@ class Classification(Task):
             return evaluator.score(lambda images: (logits(images), None), after_round)
 
     def _scoring_pass(self) -> Pass:
-        """Replayed for whole batches, if training's graphs work."""
+        """Return a function from validation images to their logits, in fp32 and evaluation mode.
+
+        Full batches are replayed as a CUDA graph, unless CUDA graphs are off or have failed in
+        training.
+        """
         network, data = self.network.eval(), self.data
         spec, count = network.spec, min(data.val_batch_size, len(self.sources["val"]))
 

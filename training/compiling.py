@@ -1,4 +1,4 @@
-"""--compile, and going on without it where it fails."""
+"""Support for --compile, with a fallback to eager execution if torch.compile fails."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,29 +12,39 @@ from hvdarts.utils.errors import first_line
 
 
 class Compiled:
+    """Runs a network through torch.compile for the given batch sizes, and eagerly for all others.
+
+    Each input shape takes minutes to compile, so only the usual micro-batch sizes are listed.
+    """
+
     def __init__(
         self, network: Any, flat: FlatNetwork, sizes: list[int], warn: Callable[[str], None]
     ) -> None:
-        """Only passes of these `sizes` are compiled, since each shape takes minutes."""
         self.network, self.flat, self.sizes, self.warn = network, flat, sizes, warn
         self._compiled: Any = torch.compile(network, dynamic=False) if sizes else None
 
-    def forward(self, images: Tensor, *others: Any) -> Any:
-        return (self._compiled if len(images) in self.sizes else self.network)(images, *others)
+    def forward(self, images: Tensor, *other_inputs: Any) -> Any:
+        return (self._compiled if len(images) in self.sizes else self.network)(
+            images, *other_inputs
+        )
 
-    def guarded(self, learn: Pass) -> Pass:
-        """Backward is compiled only when it runs, so the whole pass may have to run again."""
+    def guarded(self, forward_backward: Pass) -> Pass:
+        """Wrap a forward-and-backward function so that it runs again eagerly if compilation fails.
+
+        Backward is compiled only when it first runs, so forward may already have updated the
+        BatchNorm statistics. They are restored before the second attempt.
+        """
 
         def attempt(*inputs: Tensor | None) -> Tensor:
             from torch._dynamo.exc import TorchDynamoException
 
-            before = self.flat.copy_statistics()
+            statistics = self.flat.copy_statistics()
             try:
-                return learn(*inputs)
+                return forward_backward(*inputs)
             except (TorchDynamoException, OSError) as error:
-                self.flat.restore_statistics(before)
+                self.flat.restore_statistics(statistics)
                 self.sizes = []
                 self.warn(f"--compile failed ({first_line(error)}); going on without.")
-                return learn(*inputs)
+                return forward_backward(*inputs)
 
-        return attempt if self.sizes else learn
+        return attempt if self.sizes else forward_backward

@@ -1,7 +1,7 @@
-"""Forward and backward replayed as one CUDA graph, so the host launches one thing, not thousands.
+"""CUDA graphs for a micro-batch's forward and backward, which replace thousands of kernel launches.
 
-The exchange and the optimizer stay outside the graph. No graph is used before its replay has
-been compared with the same pass run eagerly.
+Communication between ranks and the optimizer step stay outside the graph. A graph is used only
+after its replay has been compared with the same function run eagerly.
 """
 
 import gc
@@ -19,11 +19,11 @@ from hvdarts.exchange.world import World
 from hvdarts.utils.errors import first_line
 
 Inputs = Sequence[Tensor | None]
-Pass = Callable[..., Tensor]  # Takes `Inputs`, images first.
-Example = Callable[[int], Inputs]  # Made-up inputs of one shape, from a seed.
-Key = tuple[Any, ...]  # Which pass, and the shapes of its inputs.
-# A replay may differ by this share of a result's norm, plus this many times what two eager runs
-# differ by: cuDNN adds up some gradients in no fixed order.
+Pass = Callable[..., Tensor]  # A function to capture. It takes `GraphInputs`, images first.
+Example = Callable[[int], Inputs]  # Makes random inputs of one shape from a seed.
+Key = tuple[Any, ...]  # The index of a captured function, and the shapes of its inputs.
+# A replay may differ from the eager result by TOLERANCE times the result's norm, plus NOISE_FACTOR
+# times the difference between two eager runs, since cuDNN sums some gradients in no fixed order.
 TOLERANCE, NOISE_FACTOR = 0.02, 4
 
 
@@ -32,19 +32,22 @@ def available(device: torch.device) -> bool:
 
 
 def _has_ended(graph: Any) -> bool:
-    """Whether its capture has. Such a graph frees its own memory."""
+    """Return whether the graph's capture has ended, so that the graph frees its own memory."""
     with suppress(RuntimeError):
         return graph.pool() is not None
     return False
 
 
 def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
-    """A graph of `work`, in the memory of the graph `sibling` if there is one, and its output."""
-    gc.collect()  # Destroying an old graph in the midst of a capture would spoil it.
+    """Capture `work` as a CUDA graph, and return the graph and its output tensor.
+
+    If `sibling` is another graph, the two share a memory pool.
+    """
+    gc.collect()  # Destroying an old graph during a capture would invalidate the capture.
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
     try:
-        # The loader's pinning thread and Horovod's go on calling CUDA meanwhile.
+        # "thread_local" lets the loader's pinning thread and Horovod's thread keep calling CUDA.
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
             return graph, work()
     except RuntimeError:
@@ -52,9 +55,9 @@ def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
         torch.cuda.set_stream(stream)
         generator = torch.cuda.default_generators[stream.device_index]
         generator.graphsafe_set_state(generator.clone_state())
-        with suppress(RuntimeError):  # It may have come far enough to do this itself.
+        with suppress(RuntimeError):  # torch may already have done this before it failed.
             torch._C._cuda_endAllocateToPool(stream.device_index, pool)
-        if torch.__version__ < "2.14" and not _has_ended(graph):  # Then its memory stays taken.
+        if torch.__version__ < "2.14" and not _has_ended(graph):  # These versions leak the pool.
             with suppress(RuntimeError):
                 torch._C._cuda_releasePool(stream.device_index, pool)
         raise
@@ -62,14 +65,16 @@ def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
 
 @dataclass(frozen=True)
 class _Recording:
+    """A captured CUDA graph with its static inputs and output. Calling it replays the graph."""
+
     graph: Any
     inputs: Inputs
     output: Tensor
 
     def __call__(self, *inputs: Tensor | None) -> Tensor:
-        for fixed, tensor in zip(self.inputs, inputs, strict=True):
-            if fixed is not None and tensor is not None:
-                fixed.copy_(tensor)
+        for static, tensor in zip(self.inputs, inputs, strict=True):
+            if static is not None and tensor is not None:
+                static.copy_(tensor)
         self.graph.replay()
         return self.output.clone()
 
@@ -78,12 +83,12 @@ class _CaptureFailed(Exception):
     pass
 
 
-def _key(which: int, inputs: Inputs) -> Key:
-    return which, *(None if tensor is None else tensor.shape for tensor in inputs)
+def _key(index: int, inputs: Inputs) -> Key:
+    return index, *(None if tensor is None else tensor.shape for tensor in inputs)
 
 
 class CudaGraphs:
-    """Replays passes at the shapes that they were checked for, and runs them eagerly at others."""
+    """Replays functions as CUDA graphs at the captured input shapes, and eagerly at others."""
 
     def __init__(
         self,
@@ -93,80 +98,100 @@ class CudaGraphs:
         warn: Callable[[str], None],
         purpose: str = "",
     ) -> None:
-        """A pass may add to the gradients of `flats` and update their statistics."""
+        """Prepare for functions that change the gradients and BatchNorm statistics of `flats`.
+
+        `purpose` is added to the warning about a failure, for example " in validation".
+        """
         self.world, self.flats, self.warn, self.purpose = world, flats, warn, purpose
         self.working = wanted and available(flats[0].weights.device)
         self._recordings: dict[Key, _Recording] = {}
 
-    def replaying(self, passes: Sequence[Pass], examples: Sequence[Example]) -> list[Pass]:
-        """A collective. `examples` has every shape that this rank will meet, largest first."""
-        causes = self.world.gather(self._record(passes, examples)) if self.working else []
-        if failed := [(rank, cause) for rank, cause in enumerate(causes) if cause]:
+    def replaying(self, functions: Sequence[Pass], examples: Sequence[Example]) -> list[Pass]:
+        """Capture each function at each example's shape, and return wrappers that replay them.
+
+        This is a collective. `examples` must cover every shape that this rank will see, largest
+        first. If a capture or its check fails on any rank, all ranks run eagerly from then on.
+        """
+        causes = self.world.gather(self._record(functions, examples)) if self.working else []
+        failed = [(rank, cause) for rank, cause in enumerate(causes) if cause]
+        if failed:
             self._recordings, self.working = {}, False
-            gc.collect()  # So that eager passes get the graphs' memory.
+            gc.collect()  # Free the graphs' memory for eager execution.
             where = "on rank {}, {}".format(*failed[0])
             self.warn(f"Going on without CUDA graphs{self.purpose}, which is slower: {where}.")
 
-        def run(which: int, *inputs: Tensor | None) -> Tensor:
-            return self._recordings.get(_key(which, inputs), passes[which])(*inputs)
+        def run(index: int, *inputs: Tensor | None) -> Tensor:
+            return self._recordings.get(_key(index, inputs), functions[index])(*inputs)
 
-        return [partial(run, which) for which in range(len(passes))]
+        return [partial(run, index) for index in range(len(functions))]
 
-    def _record(self, passes: Sequence[Pass], examples: Sequence[Example]) -> str | None:
-        """Capture and check a graph for each pass and shape. Return why that failed, if it did."""
+    def _record(self, functions: Sequence[Pass], examples: Sequence[Example]) -> str | None:
+        """Capture and check a graph for each function and shape. Return any failure's cause."""
         cases = {
-            _key(which, example(0)): (run, example)
+            _key(index, example(0)): (function, example)
             for example in examples
-            for which, run in enumerate(passes)
+            for index, function in enumerate(functions)
         }
         if cases.keys() == self._recordings.keys():
             return None
         try:
-            # Atomic additions have no fixed order, so in rare cases a right graph fails the check.
+            # Try twice: atomic additions have no fixed order, so a correct graph can fail.
             return self._capture_and_compare(cases) and self._capture_and_compare(cases)
         except _CaptureFailed as error:
             return f"capture failed ({error})"
 
     def _capture_and_compare(self, cases: dict[Key, tuple[Pass, Example]]) -> str | None:
-        """Return how a replay differs from its eager pass, or None if all agree."""
-        self._recordings = {}  # Eager passes need the memory that graphs hold, so they come first.
+        """Capture every case and compare its replay with an eager run. Describe any mismatch."""
+        self._recordings = {}  # The eager runs come first: they need the memory that graphs hold.
         references = {key: (self._trial(*case), self._trial(*case)) for key, case in cases.items()}
         graph = None
-        for key, (run, example) in cases.items():
-            fixed, (eager, again) = example(0), references[key]
+        for key, (function, example) in cases.items():
+            static_inputs, (eager, eager_again) = example(0), references[key]
             try:
                 with self._leaving_no_trace():
-                    graph, output = capture(partial(run, *fixed), graph)
-                self._recordings[key] = _Recording(graph, fixed, output)
+                    graph, output = capture(partial(function, *static_inputs), graph)
+                self._recordings[key] = _Recording(graph, static_inputs, output)
                 replayed = self._trial(self._recordings[key], example)
             except RuntimeError as error:
                 raise _CaptureFailed(first_line(error)) from None
             for name, expected in eager.items():
-                size, noise = expected.norm(), (again[name] - expected).norm()
+                size, noise = expected.norm(), (eager_again[name] - expected).norm()
                 difference = (replayed[name] - expected).norm()
                 if difference > TOLERANCE * size + NOISE_FACTOR * noise:
                     return f"a replay's {name} is {difference / size:.0%} off the eager pass's"
         return None
 
-    def _trial(self, run: Pass, example: Example) -> dict[str, Tensor]:
-        """What two passes in a row give, on other inputs than a graph was captured with."""
+    def _trial(self, function: Pass, example: Example) -> dict[str, Tensor]:
+        """Return the output, gradient and BatchNorm update of `function` on two random inputs.
+
+        The inputs differ from those of the capture, so a graph that ignores its inputs fails the
+        check. The network is left unchanged.
+        """
         with self._leaving_no_trace():
             before = self.flats[0].statistics.clone()
             for flat in self.flats:
                 flat.gradient.zero_()
             torch.manual_seed(0)
-            outputs = torch.stack([run(*example(seed)) for seed in (1, 2)])
-            # Logits; or else a loss with counts of hits, which rounding may tip.
-            found = {"output": outputs} if outputs.ndim > 2 else {"loss": outputs[:, 0]}
-            found |= {
+            outputs = torch.stack([function(*example(seed)) for seed in (1, 2)])
+            # The output is either logits or a metrics vector. Of the metrics, compare only the
+            # loss, since rounding can change the counts of correct predictions.
+            results = {"output": outputs} if outputs.ndim > 2 else {"loss": outputs[:, 0]}
+            results |= {
                 "gradient": torch.cat([flat.gradient for flat in self.flats]),
                 "BatchNorm update": self.flats[0].statistics - before,
             }
-            return {name: x.double().nan_to_num(0, 0, 0).cpu() for name, x in found.items()}
+            return {
+                name: value.double().nan_to_num(0, 0, 0).cpu() for name, value in results.items()
+            }
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        state = [x for flat in self.flats for x in (flat.gradient, flat.statistics, flat.counters)]
+        """Restore the gradients, BatchNorm statistics and random generators when the block ends."""
+        state = [
+            buffer
+            for flat in self.flats
+            for buffer in (flat.gradient, flat.statistics, flat.counters)
+        ]
         before = [tensor.clone() for tensor in state]
         with torch.random.fork_rng([state[0].device] if state[0].is_cuda else []):
             try:

@@ -1,4 +1,4 @@
-"""A task's batches: dealt out, loaded, and augmented on the device one ahead of need."""
+"""The training data pipeline: sample, load and augment micro-batches, one ahead of their use."""
 
 import math
 import time
@@ -26,22 +26,25 @@ from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import group
 
-DropPath = Callable[[np.ndarray], Tensor | None]  # From the indices of a batch.
+DropPath = Callable[[np.ndarray], Tensor | None]  # Maps sample indices to drop-path factors.
 
 
 class Ready(NamedTuple):
-    """A batch on the device, with all else that its pass needs."""
+    """An augmented micro-batch on the device, with all else that forward and backward need."""
 
     images: Tensor
     labels: Tensor
-    keep: Tensor | None  # Drop-path's factors.
-    factors: Tensor  # Each image's share of this rank's loss, and its own share of a mixed image.
+    keep: Tensor | None  # The drop-path factors, edges × samples.
+    # Two numbers: the weight of each image in this rank's loss, and the weight of an image's
+    # original label after Mixup or CutMix.
+    factors: Tensor
     indices: np.ndarray
-    damaged: dict[int, str]
-    outage: str = ""
+    damaged: dict[int, str]  # Why each unreadable image failed, by index.
+    outage: str = ""  # The error, if the storage was unreachable.
 
 
 def require_batch(batch: int, images: int, workers: int) -> None:
+    """Raise a UsageError if the global batch exceeds the data or is too small for the workers."""
     if batch > images:
         raise UsageError(
             f"The global batch of {batch:,} is larger than the {images:,} training images. "
@@ -55,6 +58,8 @@ def require_batch(batch: int, images: int, workers: int) -> None:
 
 
 class TrainingData:
+    """One rank's sampler, loader and augmenter, which together produce its micro-batches."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -63,7 +68,7 @@ class TrainingData:
         machine: Machine,
         optimizer: Exchange,
     ) -> None:
-        """`optimizer` says which ranks take a share of the data."""
+        """Build the pipeline. `optimizer` gives the number of workers and this rank's index."""
         require_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
         self.sources, self.device = dataset.splits, machine.device
         self.sampler = Sampler(
@@ -94,42 +99,50 @@ class TrainingData:
         self._stream = side_stream(self.device)
 
     def load_seconds(self) -> float:
-        """How long this core takes to load this rank's images for one step."""
-        share = np.concatenate(next(self.sampler.steps(0)).passes)
+        """Estimate the seconds that one core needs to load this rank's images for one step."""
+        indices = np.concatenate(next(self.sampler.steps(0)).passes)
         started = time.perf_counter()
-        loaded = self._maker[Order("train", share[:128], epoch=0)]
-        return (time.perf_counter() - started) * len(share) / len(loaded.images)
+        loaded = self._maker[Order("train", indices[:128], epoch=0)]
+        return (time.perf_counter() - started) * len(indices) / len(loaded.images)
 
     def feed(
         self, steps: Iterable[Step], epoch: int, size: int, drop_path: DropPath
     ) -> Feed[Ready]:
-        """A batch for each pass of `steps`, in order."""
+        """Return an iterator over the micro-batches of `steps`, augmented and on the device."""
         # The ranks' gradients are averaged, so this weight makes every image count alike.
-        passes, ahead = tee(
+        micro_batches, to_load = tee(
             (indices, self.sampler.workers / step.samples)
             for step in steps
             for indices in step.passes
         )
-        batches = self.loader.batches(Order("train", own, epoch, size) for own, _ in ahead)
+        batches = self.loader.batches(
+            Order("train", indices, epoch, size) for indices, _ in to_load
+        )
 
-        def ready(batch: Batch, indices: np.ndarray, weight: float) -> Ready:
+        def to_device_batch(batch: Batch, indices: np.ndarray, weight: float) -> Ready:
             seed = derive_seed(self.sampler.seed, Purpose.MIX, epoch, int(indices[0]))
-            images, own_share = mix(self.augmenter(batch.images, batch.plans), *self._mixing, seed)
-            weight = math.nan if batch.outage else weight  # So that the step leaves no trace.
-            factors = torch.tensor([weight, own_share]).to(self.device, non_blocking=True)
+            images, label_weight = mix(
+                self.augmenter(batch.images, batch.plans), *self._mixing, seed
+            )
+            # After a storage outage, a NaN weight makes all ranks skip the step.
+            weight = math.nan if batch.outage else weight
+            factors = torch.tensor([weight, label_weight]).to(self.device, non_blocking=True)
             faults = batch.damaged, batch.outage
             return Ready(images, batch.labels, drop_path(indices), factors, indices, *faults)
 
-        return Feed((ready(next(batches), *own) for own in passes), self._stream)
+        return Feed(
+            (to_device_batch(next(batches), *micro_batch) for micro_batch in micro_batches),
+            self._stream,
+        )
 
 
 def made_up_batch(
-    side: int, classes: int, optimizer: Exchange, count: int, seed: int
+    image_size: int, classes: int, optimizer: Exchange, count: int, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The images, labels and factors of a `Ready`, to try a pass on."""
+    """Return random images, labels and loss factors, for trying out a forward and backward pass."""
     device = optimizer.weights.device
-    draws = torch.Generator(device).manual_seed(seed)
-    images = torch.randn(count, side, side, 3, generator=draws, device=device)
-    labels = torch.randint(classes, (count,), generator=draws, device=device)
-    weight = (1 + seed) / optimizer.scaler.get_scale()  # Or fp16 overflows.
+    generator = torch.Generator(device).manual_seed(seed)
+    images = torch.randn(count, image_size, image_size, 3, generator=generator, device=device)
+    labels = torch.randint(classes, (count,), generator=generator, device=device)
+    weight = (1 + seed) / optimizer.scaler.get_scale()  # Undo loss scaling, or fp16 would overflow.
     return images.permute(0, 3, 1, 2), labels, torch.tensor([weight, 1 / (1 + seed)], device=device)

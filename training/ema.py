@@ -10,7 +10,10 @@ from hvdarts.exchange.world import World
 
 
 class MovingAverage:
-    """With a decay of 0 it does nothing and holds nothing."""
+    """An exponential moving average (EMA) of a network's weights and BatchNorm statistics.
+
+    With a decay of 0 it is switched off, and takes no memory.
+    """
 
     def __init__(self, flat: FlatNetwork, global_weights: Tensor, decay: float) -> None:
         self.flat, self.decay = flat, decay
@@ -19,13 +22,18 @@ class MovingAverage:
         self.vectors = [vector.clone() for vector in self._live]
 
     def update(self, step: int) -> None:
-        # Early on the decay is lower, or the random start would linger for thousands of steps.
+        """Move the average towards the current weights, after step number `step` (from 1)."""
+        # The decay starts lower, or the random initial weights would linger for thousands of steps.
         decay = min(self.decay, step / (step + 9))
         for average, followed in zip(self.vectors, self._followed, strict=True):
             average.lerp_(followed, 1 - decay)
 
     def restart(self, statistics: Tensor | None = None) -> None:
-        """Set the average to the network's present state, but for this rank's `statistics`."""
+        """Reset the average to the network's current weights and BatchNorm statistics.
+
+        If `statistics` is given, it becomes this rank's average of the BatchNorm statistics
+        instead.
+        """
         for average, live in zip(self.vectors, self._live, strict=True):
             average.copy_(live)
         if self.decay and statistics is not None:
@@ -33,17 +41,21 @@ class MovingAverage:
 
     @contextmanager
     def applied(self, world: World) -> Iterator[Tensor | None]:
-        """A collective. The network becomes the average. Yields each rank's own statistics."""
+        """Load the averaged weights into the network for the duration of the block.
+
+        This is a collective. The network gets the mean of all ranks' averaged BatchNorm statistics.
+        The block receives those statistics with one row per rank, or None if the average is off.
+        """
         if not self.decay:
             yield None
             return
         weights, statistics = self._live
-        own = weights.clone(), statistics.clone()
+        backup = weights.clone(), statistics.clone()
         rows = world.stack(self.flat.to_row(self.vectors[1]))
         weights.copy_(self.vectors[0])
         statistics.copy_(self.flat.from_row(rows.double().mean(0)))
         try:
             yield rows
         finally:
-            weights.copy_(own[0])
-            statistics.copy_(own[1])
+            weights.copy_(backup[0])
+            statistics.copy_(backup[1])

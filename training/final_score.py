@@ -1,4 +1,4 @@
-"""The end of a finished run: its best checkpoint is scored on the test split, as infer.py would."""
+"""Scoring a finished run's best checkpoint on the test split, in the same way as infer.py."""
 
 import json
 from dataclasses import asdict, replace
@@ -26,14 +26,19 @@ from hvdarts.utils.options import group
 
 
 def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[str, int]] | None:
-    """With its epoch and step. None if test.json already has its score."""
+    """Load the run's best checkpoint, and return it with its epoch and step.
+
+    Returns None if test.json already holds that checkpoint's score. Any other test.json is deleted.
+    """
     if not (folder / BEST).exists():
         raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
     saved, latest = (Recovered.of(folder / name).checkpoint for name in (BEST, LATEST))
     if saved is None or latest is None or not saved.is_best_of(latest):
-        raise UsageError(f"{folder / BEST} is not this run's. Put the run's own back.")
-    progress, earlier = saved.progress, read_final_score(folder)
-    if earlier and earlier.step == progress.step:
+        raise UsageError(
+            f"{folder / BEST} is not this run's best checkpoint. Restore the original file."
+        )
+    progress, existing_score = saved.progress, read_final_score(folder)
+    if existing_score and existing_score.step == progress.step:
         return None
     (folder / FINAL_SCORE).unlink(missing_ok=True)
     stored = Stored(experiment.network, saved.state.state_dict, {}, experiment.provenance)
@@ -42,9 +47,11 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
 
 
 def _options_for(run: Resolved, checkpoint: Path) -> InferOptions:
-    own = asdict(group(DataOptions, run)) | asdict(group(MachineOptions, run))
-    options = InferOptions(**own, checkpoint=str(checkpoint), split="test")
-    return replace(options, classes=None)  # The checkpoint has them, and their file may be gone.
+    """Return infer.py's options for scoring `checkpoint` on the run's test split and machine."""
+    inherited = asdict(group(DataOptions, run)) | asdict(group(MachineOptions, run))
+    options = InferOptions(**inherited, checkpoint=str(checkpoint), split="test")
+    # The checkpoint stores the class names, and the --classes file may no longer exist.
+    return replace(options, classes=None)
 
 
 def score_test_split(
@@ -55,29 +62,42 @@ def score_test_split(
     watchdog: Watchdog,
     after_round: AfterRound,
 ) -> bool:
-    """A collective. False if `after_round` asked to stop. The split's faults only warn."""
-    if not (origin := experiment.provenance.splits.test_origin):
+    """Score the run's best checkpoint on the test split, if there is one, and write test.json.
+
+    This is a collective. It returns False if `after_round` asked to stop. A problem with the test
+    split only gives a warning, so that it cannot fail a finished run.
+    """
+    origin = experiment.provenance.splits.test_origin
+    if not origin:
         return True
     try:
-        if not (best := from_rank_0(world, lambda: _unscored_best(folder.path, experiment))):
+        best = from_rank_0(world, lambda: _unscored_best(folder.path, experiment))
+        if not best:
             return True
+        trained, position = best
         if any(world.gather(after_round(0, 1))):
             return False
         watchdog.expect("opening the test split", slow=True)
         options = _options_for(experiment.options, folder.path / BEST)
-        session = Session(options, best[0], world, machine, watchdog, folder.log)
-        test = open_scored(session)
-        if (scored := measure(session, test, after_round)) is None:
+        session = Session(options, trained, world, machine, watchdog, folder.log)
+        test_split = open_scored(session)
+        scored = measure(session, test_split, after_round)
+        if scored is None:
             return False
-        found, result = scored
+        score, result = scored
 
         def write() -> None:
             folder.require_lock(to_write=True)
-            about = {"origin": origin, **best[1], "chose_epoch": test.chose_epoch}
-            write_result(folder.path / FINAL_SCORE, json.dumps(result | about, indent=2) + "\n")
-            folder.log.say(f"Test score of the best checkpoint (epoch {about['epoch']}): {found}")
-            if test.chose_epoch:
-                folder.log.warn("The test images are the validation images, which chose the epoch.")
+            metadata = {"origin": origin, **position, "chose_epoch": test_split.chose_epoch}
+            write_result(folder.path / FINAL_SCORE, json.dumps(result | metadata, indent=2) + "\n")
+            folder.log.say(
+                f"Test score of the best checkpoint (epoch {metadata['epoch']}): {score}"
+            )
+            if test_split.chose_epoch:
+                folder.log.warn(
+                    "The test images are the validation images, which chose the epoch, so the test "
+                    "score is optimistic."
+                )
 
         from_rank_0(world, write)
     except SharedError as error:

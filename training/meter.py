@@ -1,4 +1,4 @@
-"""Running figures of training: summed on the device, and pooled over the ranks only when shown."""
+"""Running training metrics, and the progress bar and progress lines that show them."""
 
 import math
 import time
@@ -21,6 +21,12 @@ BAR_SECONDS, ADVICE_SECONDS = 0.5, 10
 
 
 class Meter:
+    """Accumulates training loss, accuracy and speed, and prints them as progress.
+
+    Each rank sums its metrics on its device. The sums are all-reduced only when they are about to
+    be shown or saved, so that most steps need no extra communication.
+    """
+
     def __init__(
         self,
         task: Task,
@@ -36,31 +42,39 @@ class Meter:
         self._sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.weights.device)
         self._pooled_at = self._line_at = time.perf_counter()
         self._waited, self._line_step = self.data_wait(), progress.step
-        self._norms: list[float] = []  # This rank's, since the last pooling.
-        self._since_point = np.zeros(4)  # All ranks' loss and images, and norms and their count.
+        self._norms: list[float] = []  # This rank's gradient norms since the last all-reduce.
+        # Sums over all ranks since the last row of steps.jsonl: loss, images, norms, norm count.
+        self._since_point = np.zeros(4)
 
-    def add(self, passes: list[Tensor]) -> None:
-        if passes and math.isfinite(self.optimizer.gradient_norm):
+    def add(self, step_metrics: list[Tensor]) -> None:
+        """Add one step's metrics, one tensor per micro-batch, ignoring non-finite tensors."""
+        if step_metrics and math.isfinite(self.optimizer.gradient_norm):
             self._norms.append(self.optimizer.gradient_norm)
-        for figures in passes:
-            self._sums += torch.where(figures.isfinite().all(), figures, 0)
+        for metrics in step_metrics:
+            self._sums += torch.where(metrics.isfinite().all(), metrics, 0)
 
     def _line_due(self) -> bool:
+        """Return whether a progress line is due: at step 1, by --report-freq, or by time."""
         step, every = self.progress.step, self.options.report_freq
-        counted = step // every > self._line_step // every or self._line_step == 0 < step
-        return counted or time.perf_counter() - self._line_at > LINE_SECONDS
+        due_by_steps = step // every > self._line_step // every or self._line_step == 0 < step
+        return due_by_steps or time.perf_counter() - self._line_at > LINE_SECONDS
 
     def report_due(self) -> bool:
-        bar = self.log.has_bar and time.perf_counter() - self._pooled_at > BAR_SECONDS
-        return bar or (self.log.speaks and self._line_due()) or bool(self.ledger.pending)
+        """Return whether the bar or a progress line is due, or damaged images await a report."""
+        bar_due = self.log.has_bar and time.perf_counter() - self._pooled_at > BAR_SECONDS
+        return bar_due or (self.log.speaks and self._line_due()) or bool(self.ledger.pending)
 
     def pool(self) -> None:
-        """A collective: move every rank's sums into the run's progress."""
+        """Sum the metrics over all ranks, add them to the run's progress, and reset the local sums.
+
+        This is a collective. It also records the exchange's measurements and any new damaged
+        images.
+        """
         world, tally, now = self.optimizer.world, self.progress.tally, time.perf_counter()
         times = [now - self._pooled_at, self.data_wait() - self._waited]
-        own = [*self._sums.tolist(), *times, len(self.ledger.pending)]
-        own += [sum(self._norms), len(self._norms)]
-        total = world.sum(torch.tensor(own, dtype=torch.float64)).tolist()
+        local = [*self._sums.tolist(), *times, len(self.ledger.pending)]
+        local += [sum(self._norms), len(self._norms)]
+        total = world.sum(torch.tensor(local, dtype=torch.float64)).tolist()
         loss, top1, top5, images, seconds, waited, damaged, *norms = total
         self._since_point += (loss, images, *norms)
         tally.loss += loss
@@ -73,7 +87,8 @@ class Meter:
         self._sums.zero_()
         self._norms.clear()
         self._pooled_at, self._waited = now, self.data_wait()
-        if rows := self.optimizer.take_measurements():
+        rows = self.optimizer.take_measurements()
+        if rows:
             add_rows(tally.exchange, rows)
             size = self.progress.measured_bytes
             self.progress.measured_bytes = write_rows(self.folder.path, rows, size)
@@ -83,29 +98,35 @@ class Meter:
             self.ledger.share(world)
 
     def show(self) -> None:
+        """Update the progress bar, and log a progress line if one is due."""
         progress, sampler, options, log = self.progress, self.sampler, self.options, self.log
         tally = progress.tally
         speed = max(progress.cursor, 1) / tally.seconds
-        left = (options.epochs - progress.epoch) * sampler.images - progress.cursor
+        images_left = (options.epochs - progress.epoch) * sampler.images - progress.cursor
         if options.max_steps:
-            left = min(left, (options.max_steps - progress.step) * sampler.global_batch)
+            images_left = min(
+                images_left, (options.max_steps - progress.step) * sampler.global_batch
+            )
         loss = f"loss {tally.mean(tally.loss):.3f}, top-1 {100 * tally.mean(tally.top1):.1f}%"
-        top5, rate = f"top-5 {100 * tally.mean(tally.top5):.1f}%", f"{speed:,.0f} images/s"
+        top5, throughput = f"top-5 {100 * tally.mean(tally.top5):.1f}%", f"{speed:,.0f} images/s"
         wait = f"data wait {tally.waited / tally.seconds:.0%}"
-        eta = f"ETA {format_duration(left / speed)}"
+        eta = f"ETA {format_duration(images_left / speed)}"
         title = f"epoch {progress.epoch + 1}/{options.epochs}"
-        log.bar(title, progress.cursor, sampler.images, ", ".join([eta, loss, rate, top5, wait]))
-        # Early on, the start of the workers outweighs the rest.
+        log.bar(
+            title, progress.cursor, sampler.images, ", ".join([eta, loss, throughput, top5, wait])
+        )
+        # In the first seconds, starting the loader workers accounts for most of the wait.
         if tally.seconds > ADVICE_SECONDS and tally.waited > HIGH_DATA_WAIT * tally.seconds:
             log.warn_once(data_wait_advice(tally.waited / tally.seconds))
         if self._line_due():
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
-            figures = ", ".join([loss, top5, rate, wait, eta])
-            log.say(f"{title} {step}: lr {progress.rate:.4g}, {figures}", show=not log.has_bar)
+            metrics = ", ".join([loss, top5, throughput, wait, eta])
+            log.say(f"{title} {step}: lr {progress.rate:.4g}, {metrics}", show=not log.has_bar)
             self._line_at, self._line_step = time.perf_counter(), progress.step
             self._add_point()
 
     def _add_point(self) -> None:
+        """Append to steps.jsonl the mean loss and gradient norm since the last progress line."""
         loss, images, norms, steps = self._since_point.tolist()
         self._since_point[:] = 0
         if images and steps:  # Otherwise every step was skipped.

@@ -1,4 +1,4 @@
-"""The optimizer of a network, which shares each update among the ranks."""
+"""Building the distributed optimizer that a run's options describe."""
 
 from torch import Tensor, nn
 
@@ -14,26 +14,37 @@ from hvdarts.utils.options import group
 
 
 def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -> Exchange:
-    """By default Horovod's DistributedOptimizer, which averages gradients, perhaps as fp16."""
-    exchange, freezes = group(ExchangeOptions, options), group(AidOptions, options).freeze_epochs
-    heads = network.head_names() if isinstance(network, Network) and freezes else []
+    """Return an optimizer for `network` that combines the ranks' updates as --exchange says.
+
+    By default it uses Horovod's DistributedOptimizer, which averages the gradients, as fp16 with
+    --fp16-allreduce.
+    """
+    exchange, freeze_epochs = (
+        group(ExchangeOptions, options),
+        group(AidOptions, options).freeze_epochs,
+    )
+    heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
     def group_of(name: str, parameter: Tensor) -> Group:
-        """As few groups as the options need: usually one."""
+        """Return a parameter's optimizer group, by its weight decay and whether it is in the head.
+
+        Parameters are told apart only if an option needs that, so there is usually one group.
+        """
         decayed = options.decay_norms or parameter.ndim > 1
         return Group(decayed, head=name.rpartition(".")[0] in heads)
 
-    rehearsal = options.dry_run is not None  # The other methods need their real ranks.
+    # A dry run uses plain all-reduce, since the other exchange methods need all their real ranks.
+    is_dry_run = options.dry_run is not None
     optimizer = build_exchange(
         world,
         FlatNetwork(network, group_of),
         group(OptimizerSettings, options),
-        ExchangeOptions() if rehearsal else exchange,
+        ExchangeOptions() if is_dry_run else exchange,
         loss_scaling=options.precision == "fp16",
         fp16=options.fp16_allreduce,
         predivide=options.gradient_predivide_factor,
         seed=options.seed,
     )
-    if rehearsal:  # This rank takes its share as one of that many.
+    if is_dry_run:  # Give this rank the share of a batch that it would have in the real run.
         optimizer.workers = max(exchange.workers_among(options.dry_run or world.size), world.size)
     return optimizer

@@ -1,4 +1,4 @@
-"""The learning rate, drop-path and image size, as functions of progress. Epochs count from 0."""
+"""Schedules for the learning rate, the drop-path rate and the image size. Epochs count from 0."""
 
 import math
 from dataclasses import dataclass
@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from hvdarts.config.options import AidOptions
 from hvdarts.exchange.optimizer import Rates
 
-LINEAR_TAIL = 5  # The linear schedule spends this many last epochs on its final step down.
+LINEAR_TAIL = 5  # In its last 5 epochs, the linear schedule falls more slowly towards zero.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(AidOptions):
-    """Its fields are the options of the same names."""
+    """A run's learning rate, drop-path rate and image size, as pure functions of epoch and step.
+
+    Each field holds the command-line option of the same name.
+    """
 
     epochs: int
     peak_lr: float
@@ -27,7 +30,7 @@ class Schedule(AidOptions):
     image_size: int
 
     def _decay(self, epoch: int, start: float) -> float:
-        """The share of the peak in `epoch`, for a decay that counts from epoch `start`."""
+        """Return the decay factor for `epoch`, from 1 down to 0, if decay begins at `start`."""
         if self.scheduler == "multistep":
             return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
         elapsed = max(epoch - start, 0)
@@ -36,44 +39,56 @@ class Schedule(AidOptions):
         if self.scheduler == "cosine":
             span = self.epochs - (self.warmup_epochs if self.warmup == "smooth" else 0)
             if elapsed > span - 1e-9 and self.schedule_version > 1:
-                elapsed = span - min(span, 1) / 2  # The last epoch would run at rate 0.
+                elapsed = span - min(span, 1) / 2  # Otherwise the last epoch's lr would be 0.
             return (1 + math.cos(math.pi * min(elapsed / span, 1))) / 2
         if self.scheduler != "linear":
-            raise ValueError(f"no decay is written for {self.scheduler}")
+            raise ValueError(f"unknown scheduler {self.scheduler}")
         span = self.epochs - start
-        main = span - LINEAR_TAIL
-        if main < 1:
+        main_span = span - LINEAR_TAIL
+        if main_span < 1:
             return (span - elapsed) / span
         return (
-            (main - elapsed) / main if elapsed < main else (span - elapsed) / (LINEAR_TAIL * main)
+            (main_span - elapsed) / main_span
+            if elapsed < main_span
+            else (span - elapsed) / (LINEAR_TAIL * main_span)
         )
 
     def _decayed(self, epoch: int, start: float) -> float:
-        least = self.learning_rate_min
-        return least + (self.peak_lr - least) * self._decay(epoch, start)
+        """Return the learning rate for `epoch` after warm-up, between the peak and the minimum."""
+        minimum = self.learning_rate_min
+        return minimum + (self.peak_lr - minimum) * self._decay(epoch, start)
 
     def rate(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
-        """The rate for a step, counted from 0 within its epoch. Decay moves once an epoch."""
-        peak, warmup, low = self.peak_lr, self.warmup_epochs, self.warmup_from
+        """Return the learning rate for a step, counted from 0 within its epoch.
+
+        Smooth warm-up raises it with every step. Decay lowers it only once per epoch.
+        """
+        peak, warmup, start_factor = self.peak_lr, self.warmup_epochs, self.warmup_from
         if self.warmup == "smooth":
             time = min(epoch + (step + 1) / steps_per_epoch, epoch + 1)
             if time <= warmup:
-                return peak * (low + (1 - low) * time / warmup)
+                return peak * (start_factor + (1 - start_factor) * time / warmup)
             # As in MSR-DARTS, decay counts from the last epoch of warm-up.
             return self._decayed(epoch, start=max(warmup - 1, 0))
         if epoch >= warmup:
             return self._decayed(epoch, start=0)
-        along = self._decay(epoch, start=0) if self.warmup == "decaying-stairs" else 1
-        return peak * along * min((epoch + 1) / warmup, 1)
+        decay = self._decay(epoch, start=0) if self.warmup == "decaying-stairs" else 1
+        return peak * decay * min((epoch + 1) / warmup, 1)
 
     def rates(self, epoch: int, step: int, steps_per_epoch: int) -> Rates:
+        """Return a step's learning rate, and whether only the head trains (--freeze-epochs)."""
         return Rates(self.rate(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs)
 
     def drop_path_rate(self, epoch: int) -> float:
+        """Return the drop-path probability, which rises linearly from 0 to --drop-path-prob."""
         return self.drop_path_prob * epoch / self.epochs
 
     def image_size_in(self, epoch: int) -> int:
-        """Grows in four equal stages over the first 80% of the run, on a grid of 16 px."""
+        """Return the side of the training images in `epoch`, for progressive resizing.
+
+        With --start-size below 1, the size grows in four equal stages over the first 80% of the
+        run, and is rounded to a multiple of 16 px.
+        """
         length = min(self.growth_epochs or self.epochs, self.epochs)
         stage = min(int(epoch / (0.8 * length) * 4), 4) if epoch < length - 1 else 4
         if stage == 4 or self.start_size == 1 or self.network == "cifar":

@@ -1,4 +1,4 @@
-"""What a run is about to do, and how it ended, in words."""
+"""The text that a run prints about itself: its plan, start-up warnings, advice and how it ended."""
 
 import os
 from pathlib import Path
@@ -30,12 +30,17 @@ class LogOnly(str):
 
 
 def sample_notice(options: Resolved) -> list[str]:
-    demo = "This is a demo on the embedded Fashion-MNIST sample."
-    own = options.data or options.train_dir
-    return [] if own else [f"{demo} Pass --data to train on your own images."]
+    """Return a line that says that the run uses the demo images, or nothing if it has --data."""
+    if options.data or options.train_dir:
+        return []
+    return [
+        "This is a demo on the embedded Fashion-MNIST sample. "
+        "Pass --data to train on your own images."
+    ]
 
 
 def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
+    """Return the plan's lines about the network: its cell, shape, parameters and mult-adds."""
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
     if spec.is_baseline:
@@ -96,7 +101,10 @@ def _training_line(start: Start, sampler: Sampler) -> str:
 
 
 def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
-    """Name the recipe. The terminal shows the line only if it says how the run compares."""
+    """Return the plan's line that names the recipe and says how the run differs from its paper.
+
+    A line with only the name goes only to the log.
+    """
     options = experiment.options
     line = f"Recipe: {options.recipe}"
     if options.recipe == "fast":
@@ -112,7 +120,8 @@ def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
 def _resume_lines(
     saved: Checkpoint, source: Path | None, options: Resolved, sampler: Sampler
 ) -> list[str]:
-    progress, before = saved.progress, saved.experiment.options.epochs
+    """Return the plan's lines about a resume: where it starts, and what more --epochs change."""
+    progress, stored_epochs = saved.progress, saved.experiment.options.epochs
     lines = [
         f"Resuming from {source} at step {progress.step:,}, in epoch {progress.epoch + 1}.",
         LogOnly(
@@ -125,113 +134,132 @@ def _resume_lines(
             f"The old run's best top-1 of {progress.best_top1:.2f}% carries over; its weights stay "
             "in the old folder, and model_best.pth.tar appears here once it is beaten."
         )
-    if options.epochs > before:
+    if options.epochs > stored_epochs:
         step = progress.cursor // sampler.global_batch
-        rate = group(Schedule, options).rate(progress.epoch, step, sampler.steps_per_epoch)
+        lr = group(Schedule, options).rate(progress.epoch, step, sampler.steps_per_epoch)
         stretches = options.scheduler in ("cosine", "linear")
+        effect = "is stretched over the new length" if stretches else "carries on"
+        caveat = "; this differs from a run planned at that length" if stretches else ""
         lines.append(
-            f"Extending the run from {before} to {options.epochs} epochs. The {options.scheduler} "
-            f"decay {'is stretched over the new length' if stretches else 'carries on'}, so the "
-            f"learning rate goes from {progress.rate:.4g} to {rate:.4g}"
-            + ("; this differs from a run planned at that length." if stretches else ".")
+            f"Extending the run from {stored_epochs} to {options.epochs} epochs. The "
+            f"{options.scheduler} decay {effect}, so the learning rate goes from "
+            f"{progress.rate:.4g} to {lr:.4g}{caveat}."
         )
     return lines
 
 
 def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
-    """The options that are set and cannot take effect, and why."""
-    options, found = start.experiment.options, {}
+    """Map each option that is set but cannot take effect in this launch to the reason why."""
+    options, reasons = start.experiment.options, {}
     if options.gpu is not None and (ranks > 1 or not on_gpu):
-        found["gpu"] = (
+        reasons["gpu"] = (
             "CUDA_VISIBLE_DEVICES picks the ranks' GPUs" if on_gpu else "no GPU is in use"
         )
     if group(KernelOptions, options).grad_checkpointing and start.experiment.network.is_baseline:
-        found["grad_checkpointing"] = "it applies only to cells"
-    half = options.fp16_allreduce or group(ExchangeOptions, options).codec == "fp16"
-    if options.gradient_predivide_factor != 1 and not half:
-        found["gradient_predivide_factor"] = "it needs --fp16-allreduce"
-    return found
+        reasons["grad_checkpointing"] = "it applies only to cells"
+    sends_fp16 = options.fp16_allreduce or group(ExchangeOptions, options).codec == "fp16"
+    if options.gradient_predivide_factor != 1 and not sends_fp16:
+        reasons["gradient_predivide_factor"] = "it needs --fp16-allreduce"
+    return reasons
 
 
 def warnings_about(
     start: Start, world: World, ranks: int, machine: Machine, folder: Path
 ) -> tuple[str, ...]:
-    """A flag that the command types and that cannot take effect is refused instead."""
+    """Return the warnings to show at start-up, mostly about options that cannot take effect.
+
+    Such an option only gives a warning if it comes from a checkpoint or a config file. If the
+    command line sets it, this raises a SharedError.
+    """
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
     exchange = group(ExchangeOptions, options)
-    found = [*machine.warnings, *rules.warnings_about(exchange, exchange.workers_among(ranks))]
-    idle = _idle_flags(start, ranks, on_gpu)
-    for name, why in idle.items():
+    warnings = [*machine.warnings, *rules.warnings_about(exchange, exchange.workers_among(ranks))]
+    ineffective = _idle_flags(start, ranks, on_gpu)
+    for name, reason in ineffective.items():
         if name in start.flags:
-            raise SharedError(f"{flag_name(name)} has no effect: {why}. Leave it out.")
-        found.append(f"The stored {flag_name(name)} has no effect: {why}.")
+            raise SharedError(f"{flag_name(name)} has no effect: {reason}. Leave it out.")
+        warnings.append(f"The stored {flag_name(name)} has no effect: {reason}.")
     if options.recipe in options.papers and not on_gpu:
-        found.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
-    # One job script may meet machines with and without these, and its result is the same.
+        warnings.append(f"The recipe {options.recipe} is meant for GPUs, and this run is on a CPU.")
+    # These only warn: one job script may run on machines with and without a GPU or NCCL, and the
+    # options do not change its result.
     if options.cuda_graphs and "cuda_graphs" in start.flags and not on_gpu:
-        found.append("--cuda-graphs needs a GPU; going on without.")
+        warnings.append("--cuda-graphs needs a GPU; going on without.")
     if on_gpu and not options.cuda_graphs and "cuda_graphs" not in start.flags:
-        found.append("CUDA graphs are off in this run; --cuda-graphs is several times faster.")
-    if options.gradient_predivide_factor != 1 and "gradient_predivide_factor" not in idle:
+        warnings.append("CUDA graphs are off in this run; --cuda-graphs is several times faster.")
+    if options.gradient_predivide_factor != 1 and "gradient_predivide_factor" not in ineffective:
         if on_gpu and world.has_nccl:
-            found.append("--gradient-predivide-factor does nothing: NCCL's average divides first.")
+            warnings.append(
+                "--gradient-predivide-factor does nothing: NCCL's average divides first."
+            )
         elif ranks == 1:
-            found.append("--gradient-predivide-factor does nothing: one worker sends no sum.")
-    # No error: a requeued script may only now have come to this run. A lock shows lasting storage.
+            warnings.append("--gradient-predivide-factor does nothing: there is only one worker.")
+    # This is not an error, since a requeued script with several runs may be reaching this one for
+    # the first time. A lock file shows that the folder did survive the requeue.
     requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     if requeued and start.checkpoint is None and not os.path.exists(folder / LOCK):
-        found.append(
+        warnings.append(
             f"THIS JOB WAS REQUEUED, BUT {folder.absolute()} HOLDS NO CHECKPOINT: "
             "TRAINING STARTS OVER. If it had trained before, put --save on lasting storage."
         )
-    return tuple(found)
+    return tuple(warnings)
 
 
 def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
-    """A lower --batch-size alone would shrink a global batch that is set per worker."""
+    """Return advice on the flags that halve the micro-batch after an out-of-memory error.
+
+    The flags also fix the global batch and the learning rate, since a lower --batch-size alone
+    would shrink a global batch that is set per worker.
+    """
     options, largest = start.experiment.options, max(sampler.pass_sizes()[1])
     per_worker = [flag_name(name) for name in PER_WORKER if name in start.flags]
-    return (
-        f"To keep the global batch and the rate with smaller passes, add: --global-batch-size "
-        f"{options.global_batch_size} --peak-lr {options.peak_lr:.12g} --batch-size "
-        f"{max(2, largest // 2)} --val-batch-size {max(1, options.val_batch_size // 2)}"
-        + (f" (in place of {' and '.join(per_worker)})" if per_worker else "")
-        + "."
-        + " To keep BatchNorm's batches too, add --grad-checkpointing instead."
-        * isinstance(options, KernelOptions)
+    advice = (
+        "To use smaller micro-batches with the same global batch and learning rate, add: "
+        f"--global-batch-size {options.global_batch_size} --peak-lr {options.peak_lr:.12g} "
+        f"--batch-size {max(2, largest // 2)} "
+        f"--val-batch-size {max(1, options.val_batch_size // 2)}"
     )
+    if per_worker:
+        advice += f" (in place of {' and '.join(per_worker)})"
+    if isinstance(options, KernelOptions):
+        return f"{advice}. To keep BatchNorm's batches too, add --grad-checkpointing instead."
+    return f"{advice}."
 
 
 def not_finite_advice(options: Resolved, ranks: int) -> str:
-    """Only what would change something."""
-    flags = ["--precision fp32"] * (options.precision != "fp32")
-    if ranks > 1:
-        flags += ["--no-fp16-allreduce"] * options.fp16_allreduce
-        flags += ["--codec dense"] * (group(ExchangeOptions, options).codec == "fp16")
-    first = f"Resume with {' '.join(flags)}, or start" if flags else "Start"
-    return f"{first} a run with a lower rate."
+    """Return advice for a run whose loss is NaN or infinite, naming only flags that could help."""
+    flags = []
+    if options.precision != "fp32":
+        flags.append("--precision fp32")
+    if ranks > 1 and options.fp16_allreduce:
+        flags.append("--no-fp16-allreduce")
+    if ranks > 1 and group(ExchangeOptions, options).codec == "fp16":
+        flags.append("--codec dense")
+    opening_words = f"Resume with {' '.join(flags)}, or start" if flags else "Start"
+    return f"{opening_words} a run with a lower learning rate."
 
 
 def ending(
     options: Resolved, progress: Progress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:
-    """The state, its reason, and both as a sentence."""
+    """Return how a launch ended: the state and the reason for status.json, and a line to print."""
     epoch, step = progress.epoch, progress.step
     if stopped_by:
-        words = f"Stopped by {stopped_by} at step {step:,}, and saved. The same command resumes."
-        return "stopped", stopped_by, words
-    whole = epoch >= options.epochs
-    reason = f"{epoch} epochs done" if whole else f"--max-steps reached at step {step:,}"
+        line = f"Stopped by {stopped_by} at step {step:,}, and saved. The same command resumes."
+        return "stopped", stopped_by, line
+    all_epochs = epoch >= options.epochs
+    reason = f"{epoch} epochs done" if all_epochs else f"--max-steps reached at step {step:,}"
     if not was_finished:
         return "finished", reason, f"Finished: {reason}."
-    flag = "--epochs" if whole else "--max-steps"
+    flag = "--epochs" if all_epochs else "--max-steps"
     return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}."
 
 
 def doubt(experiment: Experiment, progress: Progress) -> str | None:
-    last = progress.history[-1] if progress.epoch >= experiment.options.epochs else {}
-    if "val_images" not in last:
+    """Return a warning if a finished run's best top-1 is near chance or its loss is not finite."""
+    last_row = progress.history[-1] if progress.epoch >= experiment.options.epochs else {}
+    if "val_images" not in last_row:
         return None
-    scores = progress.best_top1 or 0, last["val_loss"], last["val_images"]
-    uneven = (progress.best_row.get(key) for key in ("val_balanced_top1", "val_commonest_share"))
-    return doubt_about(*scores, len(experiment.classes), *uneven)
+    scores = progress.best_top1 or 0, last_row["val_loss"], last_row["val_images"]
+    imbalance = (progress.best_row.get(key) for key in ("val_balanced_top1", "val_commonest_share"))
+    return doubt_about(*scores, len(experiment.classes), *imbalance)

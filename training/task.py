@@ -1,4 +1,4 @@
-"""What the trainer runs. It never learns which task that is."""
+"""The interface between the trainer and what it trains, such as a classifier or a supernet."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -18,81 +18,118 @@ from hvdarts.runfolder.progress import Progress, Row
 
 
 class Turn(NamedTuple):
-    """The trainer's leave to take one step."""
+    """The inputs that the trainer gives a task for one optimizer step."""
 
     step: Step
-    number: int  # In the run, from 1.
-    note: Callable[[str, Mapping[int, str], str], None]  # A batch's split, damage and outage.
-    vote: Callable[[], tuple[Votes, Place]]  # Call it once, for the optimizer's `step`.
+    number: int  # The step's number in the run, from 1.
+    # Reports a batch's split, its unreadable images and any storage outage to the trainer.
+    note: Callable[[str, Mapping[int, str], str], None]
+    # Counts the step, and returns this rank's control flags and position. Call it exactly once,
+    # and pass its result to the optimizer's `step`.
+    vote: Callable[[], tuple[Votes, Place]]
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """The result of one optimizer step, which a task hands back to the trainer."""
+
     outcome: Outcome
     rate: float
-    figures: list[Tensor]  # For each pass: the loss, top-1 hits, top-5 hits and images.
+    figures: list[Tensor]  # Per micro-batch: summed loss, top-1 hits, top-5 hits, image count.
 
 
 class Task(ABC):
-    """It may have further optimizers and streams of batches, whose state is then its own."""
+    """Base class for what a Trainer runs: a task steps, evaluates, and saves and loads its state.
+
+    The trainer decides when to validate, save and stop. A task may have extra optimizers and data
+    streams, and must then include them in its `state_dict`. A method marked as a collective must be
+    called by all ranks together.
+    """
 
     def __init__(self, optimizer: Exchange, sampler: Sampler) -> None:
-        self.optimizer = optimizer  # Its steps carry the ranks' votes.
-        self.sampler = sampler  # Its epochs are the run's.
-        self.sources: Mapping[str, Source] = {}  # By split, to name damaged images.
-        self.warnings: list[str] = []  # For the trainer to show.
+        self.optimizer = optimizer  # Each of its steps also combines the ranks' control flags.
+        self.sampler = sampler  # Defines the run's epochs and steps.
+        self.sources: Mapping[str, Source] = {}  # The images of each split, to name damaged ones.
+        self.warnings: list[str] = []  # The trainer shows these and empties the list.
 
     @abstractmethod
     def take_state(self, saved: State | None) -> None:
-        """A collective. Afterwards all ranks hold the saved state, or else rank 0's."""
+        """Load the saved state on every rank, or copy rank 0's initial state if `saved` is None.
+
+        This is a collective.
+        """
 
     @abstractmethod
     def give_state(self) -> State | None:
-        """A collective. Only rank 0's result counts."""
+        """Return a copy of the task's state for a checkpoint.
+
+        This is a collective, and only rank 0's result is used.
+        """
 
     @abstractmethod
-    def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
-        """Take a step in each turn. All ranks get to the first turn together."""
+    def train(self, epoch: int, cursor: int, contexts: Iterator[Turn]) -> Iterator[Stepped]:
+        """Take one optimizer step for each context that the trainer supplies, and yield its result.
+
+        `cursor` is the number of samples of this epoch that are already done. All ranks must reach
+        their first step together.
+        """
 
     @abstractmethod
     def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
-        """A collective. Score what `give_state` would give; None if `after_round` ends it."""
+        """Score the weights that a checkpoint would now hold on the validation images.
+
+        This is a collective. It returns None if `after_round` asks to stop.
+        """
 
     def begin_epoch(self, epoch: int, ledger: DamageLedger, after_round: AfterRound) -> bool:
-        """A collective, before an epoch's first step; after a stop there, it comes again.
+        """Prepare for an epoch's first step. Return False if `after_round` asks to stop.
 
-        It may begin a stage, with another `optimizer`. False if `after_round` ends it.
+        This is a collective. A run that stops before that step calls it again when it resumes. The
+        task may replace its `optimizer` here, as a search does when it begins a new stage.
         """
         return True
 
     def describe(self, experiment: Experiment) -> list[str]:
-        """Lines for the plan."""
+        """Return the lines that describe this task in the plan that a run prints at its start."""
         return []
 
     def row_fields(
         self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
     ) -> Row | None:
-        """A collective: further fields for a validation's row. None if `after_round` ends it."""
+        """Return extra fields to record in the metrics row of a validation.
+
+        This is a collective. It returns None if `after_round` asks to stop.
+        """
         return {}
 
     def results(self, progress: Progress) -> dict[str, str]:
-        """Further files for the run folder. They follow from the rows alone, as all records do."""
+        """Return extra files to write into the run folder, as a map from file name to text.
+
+        Their content must depend only on the metrics rows in `progress`, so that a resume can
+        rebuild them.
+        """
         return {}
 
     def closing(self, progress: Progress, folder: Path) -> list[str]:
-        """The last lines of a run that has finished."""
+        """Return the lines to print at the end of a finished run, such as the next command."""
         return []
 
     def data_wait(self) -> float:
-        """Seconds spent waiting for batches, so far."""
+        """Return the total number of seconds that this rank has spent waiting for batches."""
         return 0.0
 
     def workload(self, epoch: int) -> Hashable:
-        """For a dry run: equal for epochs whose steps cost the same."""
+        """Return a key that is equal for epochs whose steps take equally long.
+
+        A dry run times only one epoch for each key.
+        """
         return None
 
     def load_seconds(self) -> float:
-        """For a dry run: how long one core takes to load this rank's images for a step."""
+        """Return the seconds that one core needs to load this rank's images for one step.
+
+        Only a dry run uses this.
+        """
         return 0.0
 
     def close(self) -> None:

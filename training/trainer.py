@@ -1,4 +1,4 @@
-"""The loop: when to step, validate, save and stop."""
+"""The training loop, which decides when a task steps, validates, saves and stops."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -27,11 +27,15 @@ from hvdarts.training.meter import Meter
 from hvdarts.training.start.opening import Start
 from hvdarts.training.task import Task, Turn
 
-MOST_FAILURES = 5  # Steps in a row that are not finite.
+MOST_FAILURES = 5  # The run fails after this many consecutive steps with a non-finite result.
 
 
 class Trainer:
-    """Runs a task on every rank. Its `with` block records in the run folder how it ends."""
+    """Runs a task's training loop on every rank, with logging, checkpoints and clean stops.
+
+    Use it as a context manager. Entering opens the run folder, and leaving records there whether
+    the run finished, stopped or failed.
+    """
 
     def __init__(
         self, task: Task, start: Start, folder: RunFolder, world: World, watchdog: Watchdog
@@ -40,30 +44,32 @@ class Trainer:
         self.world, self.watchdog, self.log = world, watchdog, folder.log
         self.sampler = task.sampler
         options = self.options = start.experiment.options
-        listing = folder.path / "damaged.tsv" if world.leads else None
-        self.ledger = DamageLedger(task.sources, options.max_damaged, self.log, listing)
+        damage_file = folder.path / "damaged.tsv" if world.leads else None
+        self.ledger = DamageLedger(task.sources, options.max_damaged, self.log, damage_file)
         deadline = find_deadline(options.time_limit, watchdog.started) if world.leads else None
         self.stop = StopRequests(folder.stop_file if world.leads else None, deadline)
         self.stopping = False  # All ranks have agreed to stop.
-        self._pausing = False  # Or to validate.
+        self._pausing = False  # All ranks have agreed to stop stepping, to validate or to stop.
         self._trace = folder.path / "trace.json" if options.profile and world.leads else None
-        self._best = False  # The network has just scored its best, and is not saved yet.
-        self._spoilt = False  # A step that lacked images has left a trace on this rank.
-        self._work_left = False  # A stop has cut short what follows the last epoch.
+        self._best = False  # The last validation set a new best score, which is not saved yet.
+        # A step that lacked images, because storage was down, has changed this rank's state.
+        self._spoilt = False
+        self._work_left = False  # A stop interrupted the work after the last epoch.
 
         saved = start.checkpoint
         task.take_state(saved.state if saved else None)
         self.progress = deepcopy(saved.progress) if saved else Progress()
-        drift = self.optimizer.drift  # A checkpoint has the slowest worker's step.
-        self._first_pause = self.progress.step + drift.first_gap  # No worker is past this one.
+        drift = self.optimizer.drift  # A checkpoint records the slowest worker's step.
+        # The fastest worker is at this step already, so the ranks cannot pause at an earlier one.
+        self._first_pause = self.progress.step + drift.first_gap
         self.progress = self._at_step(self.progress.step + drift.lead)
         self._was_finished = self.finished
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for part in (self.stop, closing(self.folder), closing(self.task)):
-                stack.enter_context(part)  # type: ignore[arg-type]
+            for resource in (self.stop, closing(self.folder), closing(self.task)):
+                stack.enter_context(resource)  # type: ignore[arg-type]
             self._derive_again()
             with on_every_rank(self.world):
                 if self.world.leads:
@@ -79,7 +85,7 @@ class Trainer:
                 if error is not None:
                     raise error
                 self._conclude()
-            except BaseException as failure:  # No collectives here: the others may be gone.
+            except BaseException as failure:  # No collectives here: other ranks may be dead.
                 if is_out_of_memory(failure):
                     failure.add_note(summary.out_of_memory_advice(self.start, self.sampler))
                 self.watchdog.expect("the last save", slow=True)
@@ -87,16 +93,23 @@ class Trainer:
                 raise
 
     def _derive_again(self) -> None:
-        """A finished run's last row follows the options that no step reads."""
+        """Recompute a finished run's last metrics row if options that only affect that row changed.
+
+        For example, a finished search can derive its cell by another rule without training again.
+        """
         row = self.progress.last_row
         if row and self.finished and self._changed(*self.options.rederived):
             fields = self.task.row_fields(self.progress, False, self.ledger, self._after_round)
             if fields is None:
-                raise SharedError("Stopped before the run was changed. Give the command again.")
+                raise SharedError(
+                    "Stopped before the changed options were applied. Run the same command again."
+                )
             row |= fields
 
     def _open_folder(self) -> None:
-        # A history with no checkpoint beside it would look like a lost run.
+        """Open the run folder, then print the plan, the notes and the warnings. For rank 0 only."""
+        # A run that resumes from another folder writes its metrics files only with its first
+        # checkpoint here. Metrics without a checkpoint would look like a run that lost it.
         self.folder.open(
             self.options,
             self.progress,
@@ -115,6 +128,7 @@ class Trainer:
 
     @property
     def _moved_in(self) -> bool:
+        """Whether this launch resumes from a checkpoint that lies outside its run folder."""
         return self.start.source is not None and self.start.source.parent != self.folder.path
 
     @property
@@ -122,8 +136,9 @@ class Trainer:
         return self.task.optimizer
 
     def _changed(self, *names: str) -> bool:
-        then = self.start.checkpoint.experiment.options if self.start.checkpoint else self.options
-        return any(getattr(then, name) != getattr(self.options, name) for name in names)
+        """Return whether any named option differs from its value in the resumed checkpoint."""
+        stored = self.start.checkpoint.experiment.options if self.start.checkpoint else self.options
+        return any(getattr(stored, name) != getattr(self.options, name) for name in names)
 
     @property
     def _epoch_over(self) -> bool:
@@ -131,36 +146,44 @@ class Trainer:
 
     @property
     def _trial_over(self) -> bool:
+        """Whether the run has reached --max-steps."""
         step, limit = self.progress.step, self.options.max_steps
         return limit is not None and step >= max(limit, self._first_pause)
 
     @property
     def _validation_due(self) -> bool:
+        """Whether to validate now: at the end of an epoch, at --eval-steps or at --max-steps."""
         step, every = self.progress.step, self.options.eval_steps
-        asked = every is not None and step % every == 0 and step >= self._first_pause
+        periodic = every is not None and step % every == 0 and step >= self._first_pause
         return self._epoch_over or (
-            (asked or self._trial_over) and step != self.progress.validated_step
+            (periodic or self._trial_over) and step != self.progress.validated_step
         )
 
     @property
     def finished(self) -> bool:
+        """Whether all epochs are done, or --max-steps is reached and that step is validated."""
         all_epochs = self.progress.epoch >= self.options.epochs
         return all_epochs or (self._trial_over and not self._validation_due)
 
     def epochs(self) -> Iterator[int]:
-        """From 0. After a validation inside an epoch, that epoch comes again."""
-        # A restart with other workers must find the global batch and the rate of the first start.
+        """Yield the epoch to train next, counted from 0, until the run finishes or is stopped.
+
+        An epoch is yielded again after a validation in its middle. Before the first epoch, this
+        saves a checkpoint if the run folder needs one.
+        """
+        # A launcher may restart the job with another number of workers. That launch needs a
+        # checkpoint from which to read the first launch's global batch and learning rate.
         if self._moved_in or (not self.start.checkpoint and self.world.broadcast(may_restart())):
             self.save()
         elif self._changed("name", *self.options.rederived):
-            self.save()  # A finished run has no other save to carry these.
+            self.save()  # A finished run would otherwise never store the changed options.
         if self.start.best and self.world.leads:
             self.folder.restore_best(self.start.best)
         while not (self.finished or self.stopping):
             yield self.progress.epoch
 
     def train(self, epoch: int) -> None:
-        """Until it is time to validate, or the ranks agree to stop."""
+        """Take training steps until a validation is due or the ranks agree to stop."""
         if self._validation_due and not self.optimizer.drift.lead:
             return
         if not self.progress.cursor:
@@ -173,15 +196,20 @@ class Trainer:
         self._pausing, trace, self._trace = False, self._trace, None
         self.watchdog.expect("the start of the epoch", slow=True)
         with tracing(trace, self.log.say) as trace_step:
-            for stepped in self.task.train(epoch, self.progress.cursor, self._turns(meter)):
+            for result in self.task.train(epoch, self.progress.cursor, self._turns(meter)):
                 trace_step()
-                self.progress.rate = stepped.rate
-                meter.add(stepped.figures * stepped.outcome.applied)
-                self._act_on(stepped.outcome, meter)
+                self.progress.rate = result.rate
+                if result.outcome.applied:
+                    meter.add(result.figures)
+                self._act_on(result.outcome, meter)
         self.log.close_bar()
 
     def _turns(self, meter: Meter) -> Iterator[Turn]:
-        progress, first = self.progress, self.progress.step
+        """Yield a StepContext for each step, until the ranks agree to validate or to stop.
+
+        A rank that is ahead of the others waits here, and keeps exchanging control flags with them.
+        """
+        progress, first_step = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
         while not self._pausing:
             if self._validation_due or self.optimizer.drift.held_back:
@@ -190,26 +218,37 @@ class Trainer:
                 continue
             step = next(steps)
             # The first batches start the loader, and a new shape may be tuned or compiled.
-            new = progress.step < first + 2 or step.samples < self.sampler.global_batch
-            self.watchdog.expect(f"step {progress.step + 1}", slow=new)
+            may_be_slow = progress.step < first_step + 2 or step.samples < self.sampler.global_batch
+            self.watchdog.expect(f"step {progress.step + 1}", slow=may_be_slow)
             yield Turn(
                 step, progress.step + 1, self.ledger.note, partial(self._vote, meter, step.samples)
             )
 
     def _vote(self, meter: Meter, samples: int = 0) -> tuple[Votes, Place]:
-        """Count a step of `samples`, then say what this rank wishes for and where it is."""
+        """Advance the progress by one step, and return this rank's control flags and position.
+
+        The flags request a stop, a save or a progress report. With `samples` 0 the rank is only
+        waiting, and no step is counted.
+        """
         progress, options = self.progress, self.options
         progress.cursor += samples
-        progress.step += bool(samples)
-        # By rank 0's clock. A slow disk postpones a timed save instead of holding up training.
+        if samples:
+            progress.step += 1
+        # Rank 0's clock decides. A slow disk postpones a timed save instead of blocking training.
         minutes, every = options.checkpoint_minutes, options.checkpoint_steps
-        timed = not self.folder.saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
-        counted = every is not None and progress.step // every > self._saved_step // every
-        save = self.world.leads and (timed or counted)
-        wishes = Votes(self._wants_to_stop(), save, meter.report_due())
-        return wishes, Place(progress.epoch, progress.step, self._validation_due)
+        due_by_time = (
+            not self.folder.saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
+        )
+        due_by_steps = every is not None and progress.step // every > self._saved_step // every
+        save = self.world.leads and (due_by_time or due_by_steps)
+        flags = Votes(self._wants_to_stop(), save, meter.report_due())
+        return flags, Place(progress.epoch, progress.step, self._validation_due)
 
     def _wants_to_stop(self) -> bool:
+        """Return whether a request, a storage outage or damaged images make this rank stop.
+
+        This also checks that the job still holds the run folder's lock.
+        """
         self.folder.require_lock()
         return bool(self.stop.reason() or self.ledger.outage or self.ledger.excess)
 
@@ -218,38 +257,43 @@ class Trainer:
             self.log.warn(self.task.warnings.pop(0))
 
     def _act_on(self, outcome: Outcome, meter: Meter) -> None:
-        (applied, votes, done), failures = outcome, self.optimizer.failures
+        """Handle a skipped step, then report progress, save or stop, as the ranks have agreed."""
+        (applied, flags, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
         if self.ledger.outage and (applied or self.optimizer.scaler.is_enabled()):
             self._spoilt = True
-        if votes.stop and not applied and any(self.world.gather(self.ledger.outage)):
-            again = self._at_step(self.progress.step - 1)  # The step lacked images.
-            self.progress.step, self.progress.cursor, failures = again.step, again.cursor, 0
+        if flags.stop and not applied and any(self.world.gather(self.ledger.outage)):
+            previous = self._at_step(self.progress.step - 1)  # The step lacked images: repeat it.
+            self.progress.step, self.progress.cursor, failures = previous.step, previous.cursor, 0
         if failures >= MOST_FAILURES and not self._spoilt:
             raise SharedError(
                 f"The loss or gradient was not finite {failures} steps in a row, up to step "
-                f"{self.progress.step:,}; the checkpoints hold none of that. "
+                f"{self.progress.step:,}. Those steps were skipped, so no checkpoint is affected. "
                 + summary.not_finite_advice(self.options, self.world.size)
             )
         if failures and not applied:
             self.log.warn(
                 f"Step {self.progress.step:,} was not finite, and was skipped on all ranks."
             )
-        self.stopping, self._pausing = votes.stop, done or votes.stop
-        if done or any(votes):
+        self.stopping, self._pausing = flags.stop, done or flags.stop
+        if done or any(flags):
             meter.pool()
             meter.show()
-        if votes.save and not self._pausing:
+        if flags.save and not self._pausing:
             self.save()
 
     def _after_round(self, done: int, total: int) -> bool:
+        """Show the progress of a validation after each batch. Return True to ask for a stop."""
         self.watchdog.expect("validation", slow=done == total)
         self.log.bar("validation", done, total)
         return self._wants_to_stop()
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        """For a task's work between steps."""
+        """Add the block's duration to the run's device time, and show the task's warnings.
+
+        This wraps a task's work between steps, such as validation.
+        """
         started = time.perf_counter()
         yield
         self.log.close_bar()
@@ -257,28 +301,38 @@ class Trainer:
         self.progress.device_seconds += (time.perf_counter() - started) * self.world.size
 
     def validate(self) -> None:
-        """Score what the next checkpoint will hold, unless the ranks agree to stop."""
+        """Score the weights that the next checkpoint will hold, and record and print the result.
+
+        This is a collective. It records nothing if the ranks agree to stop before the score is
+        complete.
+        """
         if self.stopping:
             return
-        progress, work = self.progress, (self.ledger, self._after_round)
+        progress, callbacks = self.progress, (self.ledger, self._after_round)
         with self._timed():
             self.watchdog.expect("the first validation batch", slow=True)
-            if ends_epoch := self._epoch_over:
+            ends_epoch = self._epoch_over
+            if ends_epoch:
                 self.optimizer.finish_epoch()
-            score = self.task.evaluate(*work)
-            more = self.task.row_fields(progress, ends_epoch, *work) if score else None
+            score = self.task.evaluate(*callbacks)
+            extra_fields = self.task.row_fields(progress, ends_epoch, *callbacks) if score else None
             self.stopping = any(self.world.gather(self._wants_to_stop()))
-        if score is not None and more is not None:
-            self._best = progress.enter(score.fields("val_") | more, ends_epoch)
+        if score is not None and extra_fields is not None:
+            self._best = progress.enter(score.fields("val_") | extra_fields, ends_epoch)
             if ends_epoch:
                 self.log.say(epoch_line(progress.history[-1], self.options.epochs))
             else:
                 self.log.say(f"Validation at step {progress.step:,}: {score}")
 
     def save(self) -> None:
-        """A collective. Rank 0 waits for the copy to host memory, not for the write."""
+        """Save a checkpoint, and copy it to model_best.pth.tar if it has the best score so far.
+
+        This is a collective. Rank 0 waits only for the copy to host memory, and the file is written
+        in the background.
+        """
         self.watchdog.expect("a save", slow=True)
-        if any(self.world.gather(self._spoilt)):  # The last checkpoint resumes exactly.
+        # After a step that lacked images, keep the last checkpoint, which still resumes exactly.
+        if any(self.world.gather(self._spoilt)):
             self._spoilt = True
             return
         state = self.task.give_state()
@@ -289,42 +343,58 @@ class Trainer:
         self.world.barrier()
         self._best, self._saved_at, self._saved_step = False, time.monotonic(), self.progress.step
 
-    def finish(self, work: Callable[[AfterRound], bool]) -> None:
-        """Run a collective once all epochs are done and on disk. It gives False if it stopped."""
+    def finish(self, final_work: Callable[[AfterRound], bool]) -> None:
+        """Run `final_work`, such as scoring the test split, if all epochs are done and saved.
+
+        `final_work` is a collective. It receives a callback that tells it when to stop, and returns
+        False if it stopped early.
+        """
         if self.progress.epoch < self.options.epochs:
             return
         self.watchdog.expect("the last save", slow=True)
         with on_every_rank(self.world):
             self.folder.wait_for_saves()
-        self._work_left = not work(lambda done, total: self._wants_to_stop())
+        self._work_left = not final_work(lambda done, total: self._wants_to_stop())
 
     def _at_step(self, step: int) -> Progress:
+        """Return a copy of the progress, moved forwards or back to `step` of the same epoch."""
         steps, cursor = step - self.progress.step, self.progress.cursor
         cursor = self.sampler.moved(cursor, steps) if steps else cursor
         return replace(self.progress, cursor=cursor, step=step)
 
     def _conclude(self) -> None:
+        """Wait for pending saves, then record and print whether the run finished or was stopped.
+
+        Raises a SharedError if a storage outage or too many damaged images ended the run.
+        """
         self.watchdog.expect("the last save", slow=True)
         reasons = self.world.gather(self.stop.reason())
         with on_every_rank(self.world):
             self.folder.wait_for_saves()
-        halt = self.ledger.halt(self.world)
+        data_error = self.ledger.halt(self.world)
         done = self.finished and not self._work_left
         if not (done or self.ledger.excess):
             note_stop(reasons)
-        if halt:
+        if data_error:
             if self._spoilt:
                 self.progress = replace(self.progress, step=self._saved_step)
             step = self.progress.step
-            kept = f"The run is saved at step {step:,}." if step else "The run will start over."
+            saved_note = (
+                f"The run is saved at step {step:,}." if step else "The run will start over."
+            )
             if self.world.leads and not self.ledger.excess:  # A scheduler may try again.
-                self.folder.end("stopped", halt, f"Stopped. {kept}", [], self.progress)
-            raise SharedError(f"{halt} {kept}")
+                self.folder.end("stopped", data_error, f"Stopped. {saved_note}", [], self.progress)
+            raise SharedError(f"{data_error} {saved_note}")
         if self.world.leads:
             stopped_by = None if done else next(filter(None, reasons), "a request")
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
-            if doubt := summary.doubt(self.start.experiment, self.progress):
-                self.log.warn(doubt)
-            more = self.task.closing(self.progress, self.folder.path) if self.finished else []
-            self.folder.end(*ending, [*summary.sample_notice(self.options), *more], self.progress)
+            warning = summary.doubt(self.start.experiment, self.progress)
+            if warning:
+                self.log.warn(warning)
+            final_lines = (
+                self.task.closing(self.progress, self.folder.path) if self.finished else []
+            )
+            self.folder.end(
+                *ending, [*summary.sample_notice(self.options), *final_lines], self.progress
+            )
         self.world.barrier()

@@ -1,4 +1,4 @@
-"""A network's weights, their average and their optimizer: into a checkpoint, and out of one."""
+"""Saving and loading a network's weights together with their moving average and optimizer state."""
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,18 @@ from hvdarts.training.ema import MovingAverage
 
 
 class Weights:
+    """Saves and loads a network's weights, their moving average and the optimizer state."""
+
     def __init__(self, network: nn.Module, optimizer: Exchange, ema: float = 0.0) -> None:
         self.network, self.optimizer, self.world = network, optimizer, optimizer.world
         self.average = MovingAverage(optimizer.flat, optimizer.weights, ema)
 
     def take(self, saved: State | None) -> None:
-        """Horovod's broadcast_optimizer_state is not used: it moves the weights of new ranks."""
+        """Load the saved state on every rank, or without one broadcast rank 0's initial weights.
+
+        This is a collective. It avoids Horovod's broadcast_optimizer_state, which changes the
+        weights of ranks that have no optimizer state yet.
+        """
         if saved is None:
             weights = self.optimizer.flat.weights
             weights.copy_(self.world.broadcast(weights.cpu()))
@@ -29,12 +35,16 @@ class Weights:
         self.optimizer.start(saved.exchange, saved.optimizer)
 
     def give(self) -> State | None:
+        """Return a host copy of the state for a checkpoint on rank 0, and None on the other ranks.
+
+        This is a collective. It raises a SharedError if the weights are not finite.
+        """
         shared = self.optimizer.state_dict()
         with self.optimizer.consensus() as per_worker:
             if not self.world.broadcast(self.optimizer.is_finite()):
                 raise SharedError(
                     "The weights are no longer finite, so they were not saved. Start a run with "
-                    "a lower rate or a --grad-clip."
+                    "a lower learning rate, or with --grad-clip."
                 )
             trained = self._copy() if self.world.leads and self.average.decay else None
             with self.average.applied(self.world) as rows:
@@ -44,6 +54,7 @@ class Weights:
                 return State(self._copy(), moments, shared | per_worker, trained, rows)
 
     def _copy(self) -> dict[str, Tensor]:
+        """Return a contiguous CPU copy of the network's state dict."""
         return {
             key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for key, value in self.network.state_dict().items()

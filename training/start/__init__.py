@@ -1,1 +1,1 @@
-"""How a launch starts: afresh, fine-tuned, resumed, or from another program's run."""
+"""Working out whether a launch starts a new run, fine-tunes, or resumes an earlier run."""

@@ -1,4 +1,4 @@
-"""The run folder of a request, and what earlier jobs have left for it."""
+"""Choosing a command's run folder, and finding the checkpoint from which it should resume."""
 
 import hashlib
 import os
@@ -16,64 +16,75 @@ from hvdarts.utils.errors import UsageError
 
 
 def _own_run_folder(source: Path) -> Path | None:
+    """Return the hvdarts run folder that `source` is, or whose latest checkpoint it is, or None."""
     folder = source.parent if source.name == LATEST else source
     return folder if (folder / "config.toml").exists() and (folder / ".lock").exists() else None
 
 
-def choose_folder(request: Request, opening: Opening) -> Path:
+def choose_folder(request: Request, setup: Opening) -> Path:
+    """Return the run folder: --save, the folder that is being resumed, or a default under runs/."""
     stated = request.stated
     if stated.save:
         return Path(stated.save)
-    if source := request.resume_from:
+    source = request.resume_from
+    if source:
         path = Path(source).resolve()
-        # Any other file is continued in a folder of its own, which the same command finds again.
-        mark = hashlib.sha256(os.fsencode(path)).hexdigest()[:6]
+        # An hvdarts run resumes in place. Any other checkpoint continues in a new folder, which is
+        # named by a hash of the path so that the same command finds it again.
+        path_hash = hashlib.sha256(os.fsencode(path)).hexdigest()[:6]
         name = path.name if path.is_dir() else path.parent.name
-        return _own_run_folder(Path(source)) or Path("runs", f"{name}-continued-{mark}")
-    return Path("runs", f"{opening.name(request)}-{request.recipe}-seed{stated.seed}")
+        return _own_run_folder(Path(source)) or Path("runs", f"{name}-continued-{path_hash}")
+    return Path("runs", f"{setup.name(request)}-{request.recipe}-seed{stated.seed}")
 
 
 def earlier_work(request: Request, folder: RunFolder, may_hold_cell: bool = False) -> Recovered:
-    """The run folder's own checkpoint comes first, so that one command serves every restart."""
+    """Find the checkpoint to resume from, if any: first in the run folder, then at --resume.
+
+    The run folder comes first so that one command serves for every restart. Raises a UsageError if
+    the run would overwrite other work, or if --resume finds no checkpoint.
+    """
     stated, source = request.stated, request.resume_from
     if stated.dry_run is None:
         folder.lock_if_used()
     else:
         folder.require_idle()
-    found = recover(folder.path, stated.checkpoint_format, stated.save)
-    if found.path and not found.checkpoint:
+    recovered = recover(folder.path, stated.checkpoint_format, stated.save)
+    if recovered.path and not recovered.checkpoint:
         raise UsageError(
-            f"{found.path} was written by another program and would be overwritten. To continue "
-            f"it, pass --resume-dir {folder.path} and another --save."
+            f"{recovered.path} was written by another program and would be overwritten. To "
+            f"continue it, pass --resume-dir {folder.path} and another --save."
         )
-    if found.path is None:
+    if recovered.path is None:
         require_free(folder.path)
         if (folder.path / GENOTYPE_FILE).exists() and not may_hold_cell:
             raise UsageError(
                 f"{folder.path} holds a cell. To train it, give that folder to --arch of "
                 "train.py; in any case, choose another --save."
             )
-    if found.path is None and source:
+    if recovered.path is None and source:
         path = Path(source)
         if path.is_dir():
-            # Horovod's example names its files like this.
-            found = recover(path, "{exp}/checkpoint-{epoch}.pth.tar")
-            found = replace(found, damaged=[], in_place=False)
+            # Horovod's ImageNet example names its checkpoints like this.
+            recovered = recover(path, "{exp}/checkpoint-{epoch}.pth.tar")
+            recovered = replace(recovered, damaged=[], in_place=False)
         else:
-            found = Recovered.of(path)
-        if found.path and found.path.parent.resolve() == folder.path.resolve():
+            recovered = Recovered.of(path)
+        if recovered.path and recovered.path.parent.resolve() == folder.path.resolve():
             raise UsageError(f"--save {folder.path} is the old run's own folder. Choose a new one.")
-    if found.path is None and source is not None:
+    if recovered.path is None and source is not None:
         raise UsageError(
             f"There is no checkpoint to resume in {source or folder.path}. Name the run with "
             "--resume-dir, or leave out --resume to start one."
         )
-    if found.path and found.checkpoint:
-        command, place = found.checkpoint.experiment.options.command, str(found.path.parent)
+    if recovered.path and recovered.checkpoint:
+        command = recovered.checkpoint.experiment.options.command
+        run_folder = recovered.path.parent
         if command != stated.command:
-            cell = f" To train its cell, pass --arch {shlex.quote(place)}."
-            raise UsageError(
-                f"{place} holds a run of another command than {stated.command}.py. Choose another "
-                f"--save.{cell * Path(place, GENOTYPE_FILE).exists()}"
+            message = (
+                f"{run_folder} holds a run of another command than {stated.command}.py. Choose "
+                "another --save."
             )
-    return found
+            if (run_folder / GENOTYPE_FILE).exists():
+                message += f" To train its cell, pass --arch {shlex.quote(str(run_folder))}."
+            raise UsageError(message)
+    return recovered

@@ -1,4 +1,4 @@
-"""Starting a new run from a checkpoint's weights."""
+"""Starting a new run from existing weights, with --init-from or --pretrained."""
 
 import hashlib
 import re
@@ -25,7 +25,10 @@ _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
 
 
 def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Layer:
-    """The source's network and preprocessing, which flags may override."""
+    """Return the options that a fine-tune inherits from its source: the network and preprocessing.
+
+    Flags on the command line override them.
+    """
     return network_layer(spec) | {
         "arch": Arch(spec.name, spec.cells).text(),
         "network": spec.network,
@@ -36,38 +39,52 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Layer:
 
 
 def with_its_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
-    """No option holds the source's share of the crop, or its way to resize."""
-    own, small = experiment.preprocessing, experiment.network.network == "cifar"
+    """Return the experiment with the crop ratio and interpolation of the model that it starts from.
+
+    No option holds these two settings, so they are copied here. This applies only to timm and
+    torchvision networks.
+    """
+    current, is_cifar = experiment.preprocessing, experiment.network.network == "cifar"
     if not experiment.network.is_baseline:
         return experiment
-    resize = source.at_size(own.image_size, small).resize
-    settings = replace(own, resize=resize, interpolation=source.interpolation)
+    resize = source.at_size(current.image_size, is_cifar).resize
+    settings = replace(current, resize=resize, interpolation=source.interpolation)
     return replace(experiment, preprocessing=settings)
 
 
 def weights_digest(state: dict[str, Tensor]) -> str:
+    """Return the SHA-256 hash of a state dict, to record which weights a run started from."""
     return hashlib.sha256(save({k: v.contiguous().clone() for k, v in state.items()})).hexdigest()
 
 
 def require_not_from_imagenet(val: Source) -> None:
-    """Public weights have all but surely trained on ImageNet, whose files' names tell."""
-    if found := [name for name in map(val.name, val.spread(256)) if _IMAGENET_TRAIN.search(name)]:
+    """Raise a UsageError if validation file names look like those of ImageNet's training images.
+
+    Public pretrained weights have almost certainly been trained on those images. Only a sample of
+    the names is checked.
+    """
+    names = [name for name in map(val.name, val.spread(256)) if _IMAGENET_TRAIN.search(name)]
+    if names:
         raise UsageError(
-            f"The validation images include ImageNet's training images ({some(found, 2)}), which "
+            f"The validation images include ImageNet's training images ({some(names, 2)}), which "
             "--pretrained weights have learnt, so their score would be false. Validate on "
             "ImageNet's own validation images, or leave out --pretrained."
         )
 
 
-def descended(own: Provenance, source: Stored) -> Provenance:
-    """What the source has seen, and what is known of its cell, holds for the new run too."""
-    then = source.provenance
+def descended(provenance: Provenance, source: Stored) -> Provenance:
+    """Return a fine-tune's provenance, extended with that of the checkpoint that it starts from.
+
+    The images that the source was trained or searched on count as seen by the new run too. The
+    origin of the source's cell and its search warnings also carry over.
+    """
+    inherited = source.provenance
     return replace(
-        own,
-        trained=own.trained | then.trained,
-        searched=own.searched | then.searched,
-        cell_origin=own.cell_origin or then.cell_origin,
-        doubts=tuple(dict.fromkeys(own.doubts + then.doubts)),
+        provenance,
+        trained=provenance.trained | inherited.trained,
+        searched=provenance.searched | inherited.searched,
+        cell_origin=provenance.cell_origin or inherited.cell_origin,
+        doubts=tuple(dict.fromkeys(provenance.doubts + inherited.doubts)),
         started_from=weights_digest(source.state),
     )
 
@@ -75,21 +92,25 @@ def descended(own: Provenance, source: Stored) -> Provenance:
 def kept_weights(
     trained: Trained, network: Network, classes: list[str], path: str
 ) -> tuple[dict[str, Tensor], str]:
-    """The tensors to start from, and a line that says which they are."""
-    own, state = network.state_dict(), trained.stored.state
+    """Select the tensors of `trained` that a fine-tune starts from, and describe them in one line.
+
+    The classifier is kept only if the classes are the same. Raises a UsageError if any other tensor
+    of `network`, apart from the auxiliary head's, is missing or has another shape.
+    """
+    target, state = network.state_dict(), trained.stored.state
     heads = tuple(f"{name}." for name in network.head_names())
-    named = trained.stored.described
-    unnamed_imagenet = not named and len(trained.classes) == len(classes) == 1000
-    keeps_head = unnamed_imagenet or (named and same_classes(trained.classes, classes))
+    has_class_names = trained.stored.described
+    unnamed_imagenet = not has_class_names and len(trained.classes) == len(classes) == 1000
+    keeps_head = unnamed_imagenet or (has_class_names and same_classes(trained.classes, classes))
     kept = {
         key: value
         for key, value in state.items()
-        if key in own
-        and own[key].shape == value.shape
+        if key in target
+        and target[key].shape == value.shape
         and (keeps_head or not key.startswith(heads))
     }
     optional = (*heads, "auxiliary_head.")
-    for key in own.keys() - kept.keys():
+    for key in target.keys() - kept.keys():
         if not (key.startswith(optional) or key.endswith("num_batches_tracked")):
             raise UsageError(
                 f"--init-from {path} has no weights for this network's {key}. Leave out the flags "
@@ -100,8 +121,7 @@ def kept_weights(
         if keeps_head
         else f"the classifier is new, for {len(classes):,} classes"
     )
-    fresh_auxiliary = network.spec.auxiliary and not trained.stored.spec.auxiliary
-    return kept, (
-        f"Starting from {path}: kept {len(kept):,} of its {len(state):,} tensors; {head}"
-        + "; the auxiliary head is new" * fresh_auxiliary
-    )
+    note = f"Starting from {path}: kept {len(kept):,} of its {len(state):,} tensors; {head}"
+    if network.spec.auxiliary and not trained.stored.spec.auxiliary:
+        note += "; the auxiliary head is new"
+    return kept, note

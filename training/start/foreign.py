@@ -1,4 +1,7 @@
-"""Continuing a run that another program began. Its own folder is only ever read."""
+"""Continuing a run from another program's checkpoint, such as one written by the DARTS scripts.
+
+The other program's folder is only read, never written.
+"""
 
 import math
 import re
@@ -20,16 +23,17 @@ from hvdarts.training.schedules import Schedule
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name, group
 
-MOST_WORKERS = 512
+MOST_WORKERS = 512  # The largest job that is tried when guessing an old run's learning rate flags.
 
 
 def network_layer(spec: NetworkSpec) -> Layer:
-    """The options that a checkpoint's tensors fix."""
+    """Return the options that a checkpoint's tensors determine, such as the width and the depth."""
     names = ("network", "init_channels", "layers", "auxiliary", "variant")
     return {name: getattr(spec, name) for name in names} if spec.kind == "darts" else {}
 
 
 def require_fit(path: Path, stored: Stored, request: Request, classes: int) -> None:
+    """Raise a UsageError if the flags or the number of classes contradict the checkpoint."""
     for name, value in network_layer(stored.spec).items():
         if request.given.get(name, value) != value and name != "variant":
             raise UsageError(
@@ -43,6 +47,7 @@ def require_fit(path: Path, stored: Stored, request: Request, classes: int) -> N
 
 
 def _optimizer(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Return the optimizer state in another program's checkpoint, or raise a UsageError."""
     state = content.get("optimizer", content.get("optimizer_state_dict"))
     if not (isinstance(state, dict) and state.get("param_groups") and "state" in state):
         raise UsageError(
@@ -53,26 +58,33 @@ def _optimizer(path: Path, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _epochs_done(path: Path, content: dict[str, Any]) -> int:
-    """Horovod's example keeps the epoch only in the file name."""
-    named = re.search(r"(\d{1,6})\.pth?(\.tar)?$", path.name)
-    if "epoch" not in content and not named:
+    """Return the number of epochs that a checkpoint has finished, from its content or file name.
+
+    Horovod's ImageNet example records the epoch only in the file name.
+    """
+    in_name = re.search(r"(\d{1,6})\.pth?(\.tar)?$", path.name)
+    if "epoch" not in content and not in_name:
         raise UsageError(
             f"{path} does not record its epoch. Copy it to checkpoint-N.pth.tar, where N is the "
             "number of epochs that it has finished."
         )
-    return int(content["epoch"] if "epoch" in content or not named else named[1])
+    return int(content["epoch"] if "epoch" in content or not in_name else in_name[1])
 
 
-def _gives(schedule: Schedule, epoch: int, rate: float) -> bool:
-    """Scripts store the rate of the last finished epoch, or move on to the next one first."""
-    near = (e for e in (epoch - 1, epoch) if 0 <= e < schedule.epochs)
+def _gives(schedule: Schedule, epoch: int, lr: float) -> bool:
+    """Return whether `schedule` gives the learning rate stored after `epoch` epochs.
+
+    Some scripts store the learning rate of the last finished epoch and others that of the next, so
+    both are accepted.
+    """
+    neighbours = (e for e in (epoch - 1, epoch) if 0 <= e < schedule.epochs)
     return epoch <= schedule.epochs and any(
-        math.isclose(schedule.rate(e), rate, rel_tol=1e-6) for e in near
+        math.isclose(schedule.rate(e), lr, rel_tol=1e-6) for e in neighbours
     )
 
 
 def _candidates() -> Iterator[tuple[str, Schedule]]:
-    """The published set-ups, each with the flags that select it."""
+    """Yield the learning rate schedules of published runs, each with the flags that select it."""
     for recipe in PUBLISHED:
         if recipe != "msr-darts":
             yield f"--recipe {recipe}", group(Schedule, resolve(Request(recipe, {}, {}), 1))
@@ -89,24 +101,29 @@ def _candidates() -> Iterator[tuple[str, Schedule]]:
             )
 
 
-def _require_schedule(path: Path, schedule: Schedule, epoch: int, rate: float) -> None:
-    if _gives(schedule, epoch, rate):
+def _require_schedule(path: Path, schedule: Schedule, epoch: int, lr: float) -> None:
+    """Raise a UsageError if `schedule` does not give the learning rate stored in the checkpoint.
+
+    The error suggests flags whose schedule does give it.
+    """
+    if _gives(schedule, epoch, lr):
         return
-    fitting = [flags for flags, candidate in _candidates() if _gives(candidate, epoch, rate)][:3]
-    ours = schedule.rate(min(max(epoch - 1, 0), schedule.epochs - 1))
-    if ours and epoch <= schedule.epochs and not fitting:
-        fitting = [
-            f"--peak-lr {schedule.peak_lr * rate / ours:.8g}, if the schedule's shape is right"
-        ]
+    fitting = [flags for flags, candidate in _candidates() if _gives(candidate, epoch, lr)][:3]
+    scheduled_lr = schedule.rate(min(max(epoch - 1, 0), schedule.epochs - 1))
+    if scheduled_lr and epoch <= schedule.epochs and not fitting:
+        peak_lr = schedule.peak_lr * lr / scheduled_lr
+        fitting = [f"--peak-lr {peak_lr:.8g}, if the schedule's shape is right"]
     raise UsageError(
-        f"{path} stopped after epoch {epoch} at the rate {rate:.6g}, but these flags give "
-        f"{ours:.6g} there, in a run of {schedule.epochs} epochs. Old scripts record neither their "
-        "workers nor their schedule, so give --epochs (with warm-up), --global-batch-size and "
-        "--peak-lr." + "".join(f"\n  This fits: {flags}" for flags in fitting)
+        f"{path} stopped after epoch {epoch} at the learning rate {lr:.6g}, but these flags give "
+        f"{scheduled_lr:.6g} there, in a run of {schedule.epochs} epochs. Old scripts record "
+        "neither their number of workers nor their schedule, so give --epochs (including "
+        "warm-up), --global-batch-size and --peak-lr."
+        + "".join(f"\n  This fits: {flags}" for flags in fitting)
     )
 
 
 def _history(folder: Path, epochs: int) -> list[Row]:
+    """Rebuild one metrics row per epoch from an old run's text files. Missing values are None."""
     rows: list[Row] = [{"epoch": n, "imported": True} for n in range(1, epochs + 1)]
     for name, key in TEXT_FILES.items():
         values: list[float] = []
@@ -118,25 +135,29 @@ def _history(folder: Path, epochs: int) -> list[Row]:
 
 
 def as_checkpoint(path: Path, stored: Stored, experiment: Experiment) -> Checkpoint:
+    """Convert another program's checkpoint into an hvdarts Checkpoint to resume from.
+
+    Raises a UsageError if its optimizer or learning rate does not match the experiment's options.
+    """
     content, options = stored.content, experiment.options
     optimizer, epoch = _optimizer(path, content), _epochs_done(path, content)
-    first = optimizer["param_groups"][0]
-    count = sum(len(own["params"]) for own in optimizer["param_groups"])
+    first_group = optimizer["param_groups"][0]
+    count = sum(len(param_group["params"]) for param_group in optimizer["param_groups"])
     trainable = sum(key.endswith((".weight", ".bias")) for key in stored.state)
     if stored.spec.kind == "darts" and count != trainable:
         raise UsageError(f"The optimizer in {path} does not match its weights. Use --init-from.")
-    if ("betas" in first) != (options.optimizer != "sgd"):
+    if ("betas" in first_group) != (options.optimizer != "sgd"):
         raise UsageError(
             f"{path} was not trained with {options.optimizer}. Set --optimizer to match."
         )
-    _require_schedule(path, group(Schedule, options), epoch, float(first["lr"]))
+    _require_schedule(path, group(Schedule, options), epoch, float(first_group["lr"]))
     step = epoch * math.ceil(experiment.data.counts["train"] / options.global_batch_size)
     best = content.get("best_acc_top1")
     progress = Progress(
         epoch=epoch,
         step=step,
         validated_step=step,
-        rate=float(first["lr"]),
+        rate=float(first_group["lr"]),
         best_top1=None if best is None else float(best),
         history=_history(path.parent, epoch),
     )

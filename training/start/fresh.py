@@ -1,4 +1,4 @@
-"""The experiment that a request and its data amount to."""
+"""Building a new run's Experiment (options, network, preprocessing) from its flags and data."""
 
 from dataclasses import replace
 
@@ -24,6 +24,7 @@ from hvdarts.utils.options import group
 
 
 def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
+    """Return the specification of the network that the options and the parsed --arch describe."""
     cell = group(CellOptions, options)
     return NetworkSpec(
         kind=arch.kind,
@@ -58,23 +59,36 @@ def experiment_of(
     cost: Cost,
     dataset: Dataset,
     workers: int,
-    of_cell: Provenance = Provenance(),
+    cell_provenance: Provenance = Provenance(),
 ) -> Experiment:
-    settings, first = preprocessing_for(options), FirstStart.of(request, workers)
-    known = going_on_with(replace(of_cell, cell=spec.identity, code=spec.code), dataset)
-    fraction = dataset.reading.get("val_fraction", options.val_fraction)  # A pack has its own.
+    """Assemble a new run's Experiment from its resolved options, network and data set.
+
+    `cell_provenance` records the search that found the cell, if there was one.
+    """
+    settings, first_launch = preprocessing_for(options), FirstStart.of(request, workers)
+    provenance = going_on_with(
+        replace(cell_provenance, cell=spec.identity, code=spec.code), dataset
+    )
+    # A pack fixes the validation fraction when it is made.
+    fraction = dataset.reading.get("val_fraction", options.val_fraction)
     options = replace(options, val_fraction=fraction)
-    return Experiment(options, spec, cost, list(dataset.classes), settings, known, first)
+    return Experiment(
+        options, spec, cost, list(dataset.classes), settings, provenance, first_launch
+    )
 
 
 def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
-    """Also returns the choices that were made in reading --arch."""
+    """Resolve a request into the Experiment of a new training run.
+
+    Also returns notes for the user on how --arch was interpreted.
+    """
     stated, classes = group(CellOptions, request.stated), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
     if stated.max_mult_adds:
         if "init_channels" in request.flags or "init_channels" in request.inherited:
             raise UsageError(
-                "--max-mult-adds picks the width, but that is already set. Leave one out."
+                "--max-mult-adds picks the width, but --init-channels or a checkpoint already sets "
+                "it. Leave one of them out."
             )
         spec = network_spec(resolve(request, workers, traits_of(dataset)), arch, classes)
         width = widest_within(spec, stated.max_mult_adds)
@@ -84,18 +98,18 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
     spec = network_spec(options, arch, classes)
     try_own_operations(spec)
     cost = measure_cost(build_network(spec))
-    return experiment_of(
-        request, options, spec, cost, dataset, workers, arch.provenance
-    ), arch.notes
+    experiment = experiment_of(request, options, spec, cost, dataset, workers, arch.provenance)
+    return experiment, arch.notes
 
 
 def recipe_of(spec: NetworkSpec) -> str | None:
-    """The recipe of the paper that the cell comes from, for this kind of network."""
+    """Return the recipe with which the cell's paper trained this kind of network, or None."""
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
     if spec.cells and spec.cells.skeleton == "nb201":
         return "nb201"
     for name, published in PUBLISHED.items():
-        own = paper_of(read_recipe(name)["arch"])
-        if paper and own and paper.title == own.title and cifar == (published.data == "CIFAR-10"):
+        recipe_paper = paper_of(read_recipe(name)["arch"])
+        same_paper = paper and recipe_paper and paper.title == recipe_paper.title
+        if same_paper and cifar == (published.data == "CIFAR-10"):
             return name
     return None

@@ -1,4 +1,4 @@
-"""Where a launch starts, and the part of finding that out which depends on the task."""
+"""The starting point of a launch, and the task-specific steps that work it out."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -42,18 +42,21 @@ from hvdarts.utils.options import group
 
 @dataclass(frozen=True)
 class Start:
-    """Where this launch starts. Rank 0 broadcasts it, so no other needs to see the run folder."""
+    """Everything that a launch starts from: the experiment, and any checkpoint or initial weights.
+
+    Rank 0 works it out and broadcasts it, so the other ranks need no access to the run folder.
+    """
 
     experiment: Experiment
-    notes: tuple[str, ...] = ()
-    weights: dict[str, Tensor] = field(default_factory=dict)  # To fine-tune from.
-    task: dict[str, Any] | None = None  # What else a new task starts from.
-    checkpoint: Checkpoint | None = None  # To go on from.
-    source: Path | None = None  # Its file.
-    damaged: list[Path] = field(default_factory=list)  # Checkpoints to set aside.
-    best: Path | None = None  # A file from which to make a missing model_best.
-    flags: frozenset[str] = frozenset()  # The options that the command itself sets.
-    layout: str = ""  # Of the data.
+    notes: tuple[str, ...] = ()  # Shown after the plan.
+    weights: dict[str, Tensor] = field(default_factory=dict)  # Initial weights for a fine-tune.
+    task: dict[str, Any] | None = None  # Any other initial state of a new task.
+    checkpoint: Checkpoint | None = None  # The checkpoint to resume from.
+    source: Path | None = None  # The file that `checkpoint` was read from.
+    damaged: list[Path] = field(default_factory=list)  # Unreadable checkpoints, to be set aside.
+    best: Path | None = None  # The file from which to restore a missing model_best.pth.tar.
+    flags: frozenset[str] = frozenset()  # The names of the options on the command line.
+    layout: str = ""  # How the data set is laid out on disk, for the plan.
     on_gpu: bool = False
     findings: tuple[str, ...] = ()  # What the start-up checks found, for the log.
     plan_notes: tuple[str, ...] = ()  # Shown in the plan: the kernels chosen, and any advice.
@@ -61,11 +64,13 @@ class Start:
 
 
 def _source(request: Request) -> Trained:
+    """Read the checkpoint or export that --init-from names."""
     path, accepted = str(request.stated.init_from), request.stated.accept_changed_code
     return read_trained(path, request.given.get("arch"), request.operations, accepted)
 
 
 def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
+    """Return the starting point of a run that fine-tunes the weights given by --init-from."""
     path, trained = str(request.stated.init_from), _source(request)
     request = replace(
         request, inherited=inherited_options(trained.stored.spec, trained.preprocessing)
@@ -79,6 +84,7 @@ def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
 
 
 def _pretrained(request: Request, dataset: Dataset, workers: int) -> Start:
+    """Return the starting point of a run that fine-tunes weights downloaded through timm."""
     arch = resolve_arch(group(CellOptions, request.stated).arch, request.operations)
     if arch.kind != "timm" or request.stated.init_from:
         raise UsageError(
@@ -86,21 +92,24 @@ def _pretrained(request: Request, dataset: Dataset, workers: int) -> Start:
             "timm/resnet18.a1_in1k. For a file of weights, give only --init-from FILE."
         )
     require_not_from_imagenet(dataset.val)
-    settings, bare = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
-    request = replace(request, inherited=inherited_options(bare, settings))
+    settings, spec = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
+    request = replace(request, inherited=inherited_options(spec, settings))
     experiment, notes = fresh(request, dataset, workers)
     weights = fetch_weights(experiment.network)
-    known = replace(experiment.provenance, started_from=weights_digest(weights))
-    experiment = with_its_crop(replace(experiment, provenance=known), settings)
+    provenance = replace(experiment.provenance, started_from=weights_digest(weights))
+    experiment = with_its_crop(replace(experiment, provenance=provenance), settings)
     note = f"Starting from the pretrained {arch.name}, with its preprocessing."
     return Start(experiment, (*notes, note), weights)
 
 
 class Opening:
-    """As for training a classifier. Another task overrides it."""
+    """The start-up steps that depend on the task, implemented here for training a classifier.
+
+    Another task, such as a search, subclasses this and overrides the steps that differ.
+    """
 
     def name(self, request: Request) -> str:
-        """The first word of the run folder's default name."""
+        """Return the first part of the default run folder's name, here the name of the cell."""
         stated = request.stated
         if stated.init_from and "arch" not in request.given:
             cell = _source(request).stored.spec.name
@@ -110,14 +119,21 @@ class Opening:
 
     @staticmethod
     def as_name(text: str) -> str:
+        """Return `text` with an underscore for each character that is unsafe in a folder name."""
         return re.sub(r"[^0-9A-Za-z_-]", "_", text)
 
     def use(self, request: Request, stored: Resolved | None = None) -> Use | None:
-        """For a task that makes its own two parts of the training images, and reads no others."""
+        """Return a function that re-splits the data set, or None to use its splits as they are.
+
+        A search uses this to divide the training images into two parts, and reads no other images.
+        """
         return None
 
     def seen(self, request: Request) -> Seen:
-        """The images that went into the cell and the weights from which a new run starts."""
+        """Return the images used to find a new run's cell or to train its initial weights.
+
+        These images must not appear in the new run's validation or test split.
+        """
         stated, seen = request.stated, Seen()
         if stated.init_from:
             seen = _source(request).stored.provenance.seen
@@ -127,6 +143,7 @@ class Opening:
         return seen
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
+        """Return the starting point of a new run: from scratch, --init-from or --pretrained."""
         if request.given.get("pretrained"):
             return _pretrained(request, dataset, workers)
         if request.stated.init_from:
@@ -136,7 +153,7 @@ class Opening:
         return Start(experiment, (*notes, *(f"Notice: {text}" for text in advice)))
 
     def foreign(self, request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
-        """Go on from a checkpoint that another program wrote."""
+        """Return the starting point of a run that continues from another program's checkpoint."""
         stored = read_checkpoint(path, request.given.get("arch"), request.operations)
         require_fit(path, stored, request, len(dataset.classes))
         if dataset.val_origin == HELD_OUT:
@@ -146,39 +163,55 @@ class Opening:
             )
         request = replace(request, inherited=network_layer(stored.spec))
         experiment, notes = fresh(request, dataset, workers)
-        if misfit := first_misfit(experiment.network, stored.state):
+        misfit = first_misfit(experiment.network, stored.state)
+        if misfit:
             raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
         order = request.stated.class_order
         outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
-        known = experiment.provenance.after("continued from another program's run")
-        experiment = replace(experiment, provenance=known)
+        provenance = experiment.provenance.after("continued from another program's run")
+        experiment = replace(experiment, provenance=provenance)
         return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
     def going_on(
-        self, request: Request, options: Resolved, saved: Checkpoint, where: str
+        self, request: Request, options: Resolved, saved: Checkpoint, run_folder: str
     ) -> tuple[Experiment, list[str]]:
-        """Refuse a request for another network. Returns the stored run, and changes of its code."""
-        then, insists = saved.experiment, request.resume_from is not None
-        file = read_operations(request.operations)
-        if file and not then.network.operations and file.used_by(then.network.cells):
-            raise other_settings(where, f"--operations (the built-in ones there, {file.name} here)")
+        """Check that a resume asks for the checkpoint's network, and return the stored experiment.
+
+        Also returns a description of each accepted change to the user's --operations code. Raises a
+        UsageError if the cell or its operations differ.
+        """
+        stored, explicit_resume = saved.experiment, request.resume_from is not None
+        operations_file = read_operations(request.operations)
+        if (
+            operations_file
+            and not stored.network.operations
+            and operations_file.used_by(stored.network.cells)
+        ):
+            raise other_settings(
+                run_folder, f"--operations (the built-in ones there, {operations_file.name} here)"
+            )
         state, accepted = saved.state.state_dict, request.stated.accept_changed_code
-        network, changed = with_operations(then.network, state, request.operations, where, accepted)
-        if not insists or "arch" in request.given:
-            stated = replace(request, inherited=then.first_start.inherited).stated
+        network, code_changes = with_operations(
+            stored.network, state, request.operations, run_folder, accepted
+        )
+        if not explicit_resume or "arch" in request.given:
+            stated = replace(request, inherited=stored.first_start.inherited).stated
             arch = resolve_arch(group(CellOptions, stated).arch, request.operations)
             if not arch.builds(network):
-                wired = ", wired differently" * (arch.name == then.network.name)
+                wired = ", wired differently" if arch.name == stored.network.name else ""
                 raise other_settings(
-                    where, f"--arch ({then.network.name} there, {arch.name} here{wired})"
+                    run_folder, f"--arch ({stored.network.name} there, {arch.name} here{wired})"
                 )
-        return replace(then, network=network), changed
+        return replace(stored, network=network), code_changes
 
     def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
-        """Lines for the plan of a new run."""
+        """Return any advice for the plan of a new run, such as a lighter command for a CPU."""
         return first_run_advice(request, experiment, device)
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """For the self-test, whose `spec` may be smaller than the experiment's."""
+        """Build the network whose operations the start-up self-test checks against float64.
+
+        `spec` may have smaller images and fewer classes than the experiment's network.
+        """
         return build_network(spec).placed(torch.device("cpu"))

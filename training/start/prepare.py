@@ -1,4 +1,4 @@
-"""The steps with which every launch begins, on all ranks together. None changes a run."""
+"""The start-up steps that all ranks take before training or searching. None alters a stored run."""
 
 import math
 from dataclasses import replace
@@ -32,16 +32,17 @@ from hvdarts.utils.options import group
 def _kernels(
     start: Start, world: World, ranks: int, machine: Machine, folder: RunFolder, watchdog: Watchdog
 ) -> Choice:
+    """Choose between the fused Triton kernels and torch's layers, on all ranks together."""
     options = start.experiment.options
     if not isinstance(options, ResolvedTraining) or options.compile:
         return Choice("auto")
-    share = math.ceil(options.global_batch_size / options.workers_among(ranks))
-    sizes = group(Schedule, options).image_sizes() - {start.experiment.network.image_size}
+    worker_batch = math.ceil(options.global_batch_size / options.workers_among(ranks))
+    smaller_sizes = group(Schedule, options).image_sizes() - {start.experiment.network.image_size}
     work = Work(
         spec=start.experiment.network,
-        batch=max(math.ceil(share / math.ceil(share / options.batch_size)), 2),
+        batch=max(math.ceil(worker_batch / math.ceil(worker_batch / options.batch_size)), 2),
         precision=options.precision,
-        smaller_sizes=tuple(sorted(sizes)),
+        smaller_sizes=tuple(sorted(smaller_sizes)),
         drop_path=options.drop_path_prob > 0,
         recompute=options.grad_checkpointing,
         graphs=options.cuda_graphs,
@@ -64,47 +65,62 @@ def _kernels(
 
 
 def prepare(
-    request: Request, opening: Opening, world: World, watchdog: Watchdog
+    request: Request, setup: Opening, world: World, watchdog: Watchdog
 ) -> tuple[Start, Dataset, RunFolder, Machine]:
+    """Find the run folder, check the machines, open the data set and work out where the run starts.
+
+    This is a collective. Rank 0 reads any checkpoint and resolves the options, and every rank
+    receives the result.
+    """
     watchdog.set_limits(request.stated.timeout, request.stated.start_timeout)
-    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request, opening)), world)
+    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request, setup)), world)
     with on_every_rank(world):  # The checkpoint reaches the other ranks later, inside `start`.
-        found = earlier_work(request, folder) if world.leads else Recovered()
-    then = world.broadcast(found.checkpoint.experiment if found.checkpoint else None)
-    if then and request.resume_from is not None:
-        request = with_stored_settings(request, then.options)
+        recovered = earlier_work(request, folder) if world.leads else Recovered()
+    stored_experiment = world.broadcast(
+        recovered.checkpoint.experiment if recovered.checkpoint else None
+    )
+    if stored_experiment and request.resume_from is not None:
+        request = with_stored_settings(request, stored_experiment.options)
     stated = request.stated
     watchdog.set_limits(stated.timeout, stated.start_timeout)
     if stated.dry_run and world.size not in (1, stated.dry_run):
         raise SharedError(f"--dry-run {stated.dry_run} needs no launcher. Run it as one process.")
     machine = claim_machine(stated, world)
-    findings = check_ranks(world, machine, stated.allow_no_nccl)
-    run, stored = (then.provenance, then.options) if then else (None, None)
-    use = from_rank_0(world, lambda: opening.use(request, stored))
-    seen = from_rank_0(world, lambda: Seen() if found.path else opening.seen(request))
-    dataset = open_shared_dataset(world, stated, run, seen, use)
+    check_results = check_ranks(world, machine, stated.allow_no_nccl)
+    stored_provenance, stored_options = (
+        (stored_experiment.provenance, stored_experiment.options)
+        if stored_experiment
+        else (None, None)
+    )
+    resplit = from_rank_0(world, lambda: setup.use(request, stored_options))
+    seen = from_rank_0(world, lambda: Seen() if recovered.path else setup.seen(request))
+    dataset = open_shared_dataset(world, stated, stored_provenance, seen, resplit)
     ranks = stated.dry_run or world.size
     start = from_rank_0(
         world,
-        lambda: settle(request, opening, dataset, folder.path, found, ranks, machine.device),
+        lambda: settle(request, setup, dataset, folder.path, recovered, ranks, machine.device),
     )
     experiment = start.experiment
-    if machine.device.type == "cuda" if stated.self_test is None else stated.self_test:
+    on_gpu = machine.device.type == "cuda"
+    wants_self_test = on_gpu if stated.self_test is None else stated.self_test
+    if wants_self_test:
         with on_every_rank(world):
             precision = experiment.options.precision
-            build = partial(opening.network_to_test, experiment)
-            findings.append(check_operations(experiment.network, machine.device, precision, build))
+            build = partial(setup.network_to_test, experiment)
+            check_results.append(
+                check_operations(experiment.network, machine.device, precision, build)
+            )
     choice = _kernels(start, world, ranks, machine, folder, watchdog)
-    if isinstance(options := experiment.options, ResolvedTraining):
-        options = replace(options, kernels=choice.kernels)
+    if isinstance(experiment.options, ResolvedTraining):
+        options = replace(experiment.options, kernels=choice.kernels)
         experiment = replace(experiment, options=options, kernels_chosen_on=choice.gpus)
-    start = replace(start, experiment=experiment, on_gpu=machine.device.type == "cuda")
+    start = replace(start, experiment=experiment, on_gpu=on_gpu)
     plan_notes = list(choice.lines)
     with on_every_rank(world):
         if world.leads and start.checkpoint is None:
-            plan_notes += opening.advice(request, experiment, machine.device)
+            plan_notes += setup.advice(request, experiment, machine.device)
     warnings = (*choice.warnings, *warnings_about(start, world, ranks, machine, folder.path))
     start = replace(
-        start, findings=tuple(findings), plan_notes=tuple(plan_notes), warnings=warnings
+        start, findings=tuple(check_results), plan_notes=tuple(plan_notes), warnings=warnings
     )
     return start, dataset, folder, machine

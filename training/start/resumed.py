@@ -1,4 +1,4 @@
-"""Going on with a stored run, and recording what makes it differ from one that was planned so."""
+"""Resuming a stored run, and recording the changes that set it apart from an uninterrupted run."""
 
 import math
 from dataclasses import replace
@@ -21,84 +21,111 @@ from hvdarts.utils.errors import UsageError, some
 from hvdarts.utils.options import group
 
 
-def _traits(then: Experiment, dataset: Dataset) -> DataTraits:
-    """Runs that held out by rank also took only square images for small ones."""
+def _traits(stored: Experiment, dataset: Dataset) -> DataTraits:
+    """Return the properties of the data set from which a resume derives its default options.
+
+    Runs with the legacy hold-out rule counted only square images as small. They keep that
+    behaviour, so that their defaults do not change.
+    """
     traits, size = traits_of(dataset), small_image_size(dataset.train)
-    oblong = size and size[0] != size[1] and then.provenance.splits.rule == BY_RANK
-    return replace(traits, small_size=None) if oblong else traits
+    legacy_oblong = size and size[0] != size[1] and stored.provenance.splits.rule == BY_RANK
+    return replace(traits, small_size=None) if legacy_oblong else traits
 
 
-def _data_events(then: Experiment, dataset: Dataset, accepted: bool, where: str) -> list[str]:
-    before, shrunk = then.data, (dataset.pack and dataset.pack.shrunk) or "no"
+def _data_events(
+    stored: Experiment, dataset: Dataset, accepted: bool, run_folder: str
+) -> list[str]:
+    """Return a history entry for each way in which the data has changed since the checkpoint.
+
+    Raises a UsageError if the classes differ, or if the images differ and that is not `accepted`.
+    """
+    before, shrunk = stored.data, (dataset.pack and dataset.pack.shrunk) or "no"
     sizes = f"{before.summary} there, {dataset.summary} here"
-    if then.classes != list(dataset.classes):
-        odd = some(sorted(set(then.classes) ^ set(dataset.classes))) or "their order"
-        raise other_settings(where, f"--data has other classes: {odd} ({sizes})")
-    if (changes := data_changes(before, dataset)) and not accepted:
+    if stored.classes != list(dataset.classes):
+        differing = some(sorted(set(stored.classes) ^ set(dataset.classes))) or "their order"
+        raise other_settings(run_folder, f"--data has other classes: {differing} ({sizes})")
+    changes = data_changes(before, dataset)
+    if changes and not accepted:
         raise UsageError(
-            f"--data has other {changes} than the run in {where} ({sizes}). To go on with it, add "
-            "--accept-changed-data; for a new run, choose another --save."
+            f"--data has other {changes} than the run in {run_folder} ({sizes}). To go on with it, "
+            "add --accept-changed-data; for a new run, choose another --save."
         )
-    events = {
-        f"data changed: other {changes} ({before.summary} before, {dataset.summary} now)": changes,
-        f"moved from images shrunk: {before.shrunk}, to: {shrunk}": before.shrunk
-        not in ("", shrunk),
-    }
-    return [event for event, happened in events.items() if happened]
+    events = []
+    if changes:
+        events.append(
+            f"data changed: other {changes} ({before.summary} before, {dataset.summary} now)"
+        )
+    if before.shrunk not in ("", shrunk):
+        events.append(f"moved from images shrunk: {before.shrunk}, to: {shrunk}")
+    return events
 
 
 def resumed(
     request: Request,
-    opening: Opening,
+    setup: Opening,
     dataset: Dataset,
     workers: int,
     saved: Checkpoint,
-    where: str,
+    run_folder: str,
 ) -> Start:
-    then, insists = saved.experiment, request.resume_from is not None
-    if dataset.pack and "val_fraction" not in request.given:  # The pack has settled it.
+    """Return the starting point of a run that resumes from the checkpoint `saved`.
+
+    Raises a UsageError if the request changes anything that a resume must keep. Accepted changes to
+    the data or the code are recorded in the run's provenance.
+    """
+    stored, explicit_resume = saved.experiment, request.resume_from is not None
+    if dataset.pack and "val_fraction" not in request.given:  # A pack fixes this fraction.
         request = replace(
-            request, config=request.config | {"val_fraction": then.options.val_fraction}
+            request, config=request.config | {"val_fraction": stored.options.val_fraction}
         )
-    traits = _traits(then, dataset)
-    options = resumed_options(request, then.options, then.first_start, workers, traits, where)
-    now, events = opening.going_on(request, options, saved, where)
-    exchanges = group(ExchangeOptions, then.options), group(ExchangeOptions, options)
-    notes = check_resume(*exchanges, workers, saved.state.exchange, insists)
-    events += _data_events(then, dataset, request.stated.accept_changed_data, where)
+    traits = _traits(stored, dataset)
+    options = resumed_options(
+        request, stored.options, stored.first_start, workers, traits, run_folder
+    )
+    experiment, events = setup.going_on(request, options, saved, run_folder)
+    exchanges = group(ExchangeOptions, stored.options), group(ExchangeOptions, options)
+    notes = check_resume(*exchanges, workers, saved.state.exchange, explicit_resume)
+    events += _data_events(stored, dataset, request.stated.accept_changed_data, run_folder)
     events = [f"at step {saved.progress.step:,}, {event}" for event in events]
-    known = replace(going_on_with(now.provenance, dataset), code=now.network.code).after(*events)
+    provenance = replace(
+        going_on_with(experiment.provenance, dataset), code=experiment.network.code
+    ).after(*events)
     return Start(
-        replace(now, options=options, provenance=known),
-        (*notes, *(Caution(f"{remark}.") for remark in known.remarks())),
+        replace(experiment, options=options, provenance=provenance),
+        (*notes, *(Caution(f"{remark}.") for remark in provenance.remarks())),
         checkpoint=saved,
     )
 
 
 def _largest_pass(options: Resolved, workers: int) -> int:
-    share = math.ceil(options.global_batch_size / workers)
-    return math.ceil(share / math.ceil(share / options.batch_size))
+    """Return the number of images in the largest micro-batch of a full step."""
+    worker_batch = math.ceil(options.global_batch_size / workers)
+    return math.ceil(worker_batch / math.ceil(worker_batch / options.batch_size))
 
 
 def departures_since(saved: Checkpoint, options: Resolved, workers: int) -> list[str]:
-    """Options that a resume may change, although the run then ends with other weights."""
-    then, progress = saved.experiment.options, saved.progress
+    """Return a history entry for each option that a resume changed and that alters the result.
+
+    Examples are more epochs, another precision and another micro-batch size. The entries are stored
+    in the run's provenance and compared between runs, so their wording must not change.
+    """
+    stored, progress = saved.experiment.options, saved.progress
     if progress.epoch >= options.epochs or not progress.step:
         return []
     largest = _largest_pass(options, workers)
-    methods = [method_flags(group(ExchangeOptions, o)) or "default" for o in (then, options)]
+    methods = [method_flags(group(ExchangeOptions, o)) or "default" for o in (stored, options)]
     reset = group(ExchangeOptions, options).reset_exchange_state
     pairs = {
         "the images in a pass": (max(saved.images_per_pass, default=largest), largest),
-        "the precision": (then.precision, options.precision),
-        "--fp16-allreduce": (then.fp16_allreduce, options.fp16_allreduce),
+        "the precision": (stored.precision, options.precision),
+        "--fp16-allreduce": (stored.fp16_allreduce, options.fp16_allreduce),
         "the exchange": tuple(methods),
         "the exchange's state": ("kept", "reset" if reset else "kept"),
     }
-    return [f"extended from {then.epochs} to {options.epochs} epochs"] * (
-        options.epochs > then.epochs
-    ) + [
-        f"at step {progress.step:,}, {name} went from {before} to {now}"
-        for name, (before, now) in pairs.items()
-        if before != now
-    ]
+    events = []
+    if options.epochs > stored.epochs:
+        events.append(f"extended from {stored.epochs} to {options.epochs} epochs")
+    for name, (before, now) in pairs.items():
+        if before != now:
+            events.append(f"at step {progress.step:,}, {name} went from {before} to {now}")
+    return events

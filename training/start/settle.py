@@ -1,4 +1,4 @@
-"""Rank 0 settles what this run is, from the request, the data and what an earlier job left."""
+"""Resolving on rank 0 what a launch will run, from its options, its data and any checkpoint."""
 
 import shlex
 from dataclasses import replace
@@ -22,79 +22,100 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import group
 
 
-def _new(request: Request, opening: Opening, dataset: Dataset, workers: int) -> Start:
-    if not (stale := staleness(dataset)):
-        return opening.new(request, dataset, workers)
+def _new(request: Request, setup: Opening, dataset: Dataset, workers: int) -> Start:
+    """Return the starting point of a new run, after checking that any pack is up to date."""
+    stale = staleness(dataset)
+    if not stale:
+        return setup.new(request, dataset, workers)
     if not request.stated.accept_changed_data:
         raise UsageError(
             f"The pack {request.stated.data} is out of date: {stale}. Pack the data again; to use "
             "the pack as it is, add --accept-changed-data."
         )
-    start = opening.new(request, dataset, workers)
+    start = setup.new(request, dataset, workers)
     return replace(start, notes=(*start.notes, f"The pack is used as it is, although {stale}."))
 
 
-def _which_checkpoint(request: Request, found: Recovered, folder: Path) -> list[str]:
+def _which_checkpoint(request: Request, recovered: Recovered, folder: Path) -> list[str]:
+    """Return a note if --resume is ignored because the run folder already has a checkpoint."""
     named = request.resume_from and Path(request.resume_from).resolve()
-    if not (named and found.path) or named in (found.path.resolve(), found.path.parent.resolve()):
+    if not (named and recovered.path) or named in (
+        recovered.path.resolve(),
+        recovered.path.parent.resolve(),
+    ):
         return []
     return [
-        f"--resume {request.resume_from} is not used: {folder} has a checkpoint of its own, which "
-        "comes first so that one command serves every restart. To go on from the other, choose "
-        "a new --save."
+        f"--resume {request.resume_from} is not used: {folder} already has a checkpoint, which "
+        "comes first so that one command serves every restart. To continue from the --resume "
+        "path instead, choose a new --save."
     ]
 
 
 def settle(
     request: Request,
-    opening: Opening,
+    setup: Opening,
     dataset: Dataset,
     folder: Path,
-    found: Recovered,
+    recovered: Recovered,
     ranks: int,
     device: torch.device,
 ) -> Start:
+    """Decide whether the launch starts a new run or resumes one, and resolve all of its options.
+
+    `recovered` holds the checkpoint that was found, if any. This writes nothing, and raises a
+    UsageError if the options, the data and the checkpoint do not fit together.
+    """
     if dataset.needs_pack:
         data = str(request.stated.data)
         raise UsageError(
             f"{data} can only be read in order, and training shuffles. Pack it once, then train "
             f"on the pack: {shlex.join(['hvdarts', 'pack', data, data.rstrip('/') + '-pack'])}"
         )
-    stored = found.checkpoint.experiment.options if found.checkpoint else None
+    stored = recovered.checkpoint.experiment.options if recovered.checkpoint else None
     keeps_method = stored and request.resume_from is not None and "exchange" not in request.given
     exchange = group(ExchangeOptions, stored if keeps_method else request.stated)
     workers = require_workers(exchange, ranks)
-    if found.path and found.checkpoint:
+    if recovered.path and recovered.checkpoint:
         start = resumed(
-            request, opening, dataset, workers, found.checkpoint, str(found.path.parent)
+            request, setup, dataset, workers, recovered.checkpoint, str(recovered.path.parent)
         )
-    elif found.path:
-        start = opening.foreign(request, dataset, workers, found.path)
+    elif recovered.path:
+        start = setup.foreign(request, dataset, workers, recovered.path)
     else:
-        start = _new(request, opening, dataset, workers)
+        start = _new(request, setup, dataset, workers)
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
     experiment = replace(start.experiment, options=replace(options, precision=precision))
-    if found.checkpoint:
-        events = departures_since(found.checkpoint, experiment.options, workers)
+    if recovered.checkpoint:
+        events = departures_since(recovered.checkpoint, experiment.options, workers)
         experiment = replace(experiment, provenance=experiment.provenance.after(*events))
-    if not (found.in_place and experiment.run.id):
+    if not (recovered.in_place and experiment.run.id):
         experiment = replace(experiment, run=RunMark.new(folder))
-    done = start.checkpoint.progress.epoch if start.checkpoint else 0
-    require_own_epoch_files(experiment, folder, done, found.in_place)
-    notes, best = [*start.notes, *dataset.notes, *_which_checkpoint(request, found, folder)], None
-    lacks_best = folder / BEST in found.damaged or not (folder / BEST).exists()
-    if lacks_best and found.path and found.checkpoint and found.checkpoint.progress.best_step:
-        best = find_best(found.checkpoint, found.path.parent)
-        lost = Caution(f"No checkpoint holds the best score; {BEST} appears once it is beaten.")
-        notes.append(f"Making {BEST} from {best}." if best else lost)
+    epochs_done = start.checkpoint.progress.epoch if start.checkpoint else 0
+    require_own_epoch_files(experiment, folder, epochs_done, recovered.in_place)
+    notes, best = (
+        [*start.notes, *dataset.notes, *_which_checkpoint(request, recovered, folder)],
+        None,
+    )
+    lacks_best = folder / BEST in recovered.damaged or not (folder / BEST).exists()
+    if (
+        lacks_best
+        and recovered.path
+        and recovered.checkpoint
+        and recovered.checkpoint.progress.best_step
+    ):
+        best = find_best(recovered.checkpoint, recovered.path.parent)
+        lost_warning = Caution(
+            f"No checkpoint holds the best score; {BEST} appears once it is beaten."
+        )
+        notes.append(f"Making {BEST} from {best}." if best else lost_warning)
     return replace(
         start,
         experiment=experiment,
         notes=tuple(notes),
-        source=found.path,
-        damaged=found.damaged,
+        source=recovered.path,
+        damaged=recovered.damaged,
         best=best,
         flags=frozenset(request.flags),
         layout=dataset.layout,
