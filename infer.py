@@ -1,4 +1,4 @@
-"""Score a checkpoint, or label images with it; alone or under horovodrun.
+"""Score a checkpoint on labelled data, or label images with it. It also runs under horovodrun.
 
 python infer.py --checkpoint runs/x/model_best.pth.tar --data /imagenet --output score.json
 python infer.py --checkpoint runs/x/model_best.pth.tar cat.jpg album/ --output labels.csv
@@ -15,6 +15,7 @@ from hvdarts.utils.options import Parser
 
 
 def check_task(options: InferOptions, images: list[str]) -> None:
+    """Raise a SharedError if the flags mix scoring with labelling, or a file suffix is wrong."""
     labelled = options.data or options.val_dir
     if images and (labelled or options.per_class):
         raise SharedError("Give images to label, or --data (and --per-class) to score; not both.")
@@ -32,6 +33,7 @@ def check_task(options: InferOptions, images: list[str]) -> None:
 
 
 def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
+    """Label `images` with the checkpoint, or score it if there are none. Return the exit code."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.predicting import predict
@@ -45,9 +47,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     trained = from_rank_0(world, lambda: read_for_inference(options))
     if not (images or options.data or options.val_dir):
         # A run on the embedded sample is scored on it.
-        on_sample = trained.stored_option("recipe", "") == "demo" and not trained.stored_option(
-            "data", ""
-        )
+        is_demo = trained.stored_option("recipe", "") == "demo"
+        on_sample = is_demo and not trained.stored_option("data", "")
         options = replace(options, data=None if on_sample else os.environ.get("HVDARTS_DATA"))
         if not (on_sample or options.data):
             raise SharedError("Give --data to score the checkpoint, or images to label.")

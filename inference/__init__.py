@@ -1,1 +1,1 @@
-"""Using a trained checkpoint: scoring it, and predicting with it."""
+"""Scoring and predicting with a trained network, and the loss and metrics that training shares."""

@@ -1,4 +1,4 @@
-"""Exact validation: every image once, in fp32, at any number of ranks."""
+"""Distributed evaluation that scores every image exactly once, in fp32, at any number of ranks."""
 
 import math
 from collections.abc import Callable
@@ -17,20 +17,26 @@ from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runfolder.progress import balanced_words
 from hvdarts.runtime.machine import exact_fp32
 
-AfterRound = Callable[[int, int], bool]  # Gets the rounds done and in all; True asks to stop.
+# Called after each round of evaluation, in which every rank scores at most one batch. It receives
+# the number of rounds done and their total, and returns True to ask for a stop.
+AfterRound = Callable[[int, int], bool]
 
 
 @dataclass(frozen=True)
 class Score:
+    """The accuracy and mean loss of a network on one split of a data set."""
+
     top1: float  # Percent.
     top5: float
     loss: float
     images: int
-    damaged: int  # Images left out.
-    balanced_top1: float | None = None  # The mean of the classes' own top-1.
-    commonest_share: float | None = None  # Percent of the images. None if the classes are even.
+    damaged: int  # The number of unreadable images, which were left out.
+    balanced_top1: float | None = None  # The mean of the per-class top-1 accuracies.
+    # The percentage of images in the largest class. None if all classes have the same size.
+    commonest_share: float | None = None
 
     def fields(self, prefix: str) -> dict[str, float]:
+        """Return the metrics that are not None as a dict, with `prefix` before each key."""
         names = ("loss", "top1", "top5", "images", "damaged", "balanced_top1", "commonest_share")
         return {prefix + n: getattr(self, n) for n in names if getattr(self, n) is not None}
 
@@ -42,15 +48,21 @@ class Score:
         )
 
     def doubt(self, classes: int) -> str | None:
-        uneven = self.balanced_top1, self.commonest_share
-        return doubt_about(self.top1, self.loss, self.images, classes, *uneven)
+        """Return a warning if this score is near chance or the loss is not finite, or else None."""
+        imbalance = self.balanced_top1, self.commonest_share
+        return doubt_about(self.top1, self.loss, self.images, classes, *imbalance)
 
 
 def _near(score: float, chance: float, images: int) -> bool:
-    """Both are percent."""
-    share = chance / 100
-    margin = 2 * math.sqrt(share * (1 - share) / max(images, 1)) + min(2 * share, 0.02)
-    return score / 100 <= share + min(margin, (1 - share) / 2)
+    """Return whether an accuracy on `images` images is too close to chance to show any learning.
+
+    `score` and `chance` are percentages. The margin is two standard errors plus at most two points.
+    """
+    chance_fraction = chance / 100
+    margin = 2 * math.sqrt(chance_fraction * (1 - chance_fraction) / max(images, 1)) + min(
+        2 * chance_fraction, 0.02
+    )
+    return score / 100 <= chance_fraction + min(margin, (1 - chance_fraction) / 2)
 
 
 def doubt_about(
@@ -61,7 +73,12 @@ def doubt_about(
     balanced: float | None = None,
     commonest: float | None = None,
 ) -> str | None:
-    """The last net under a false score: a trained network should do better than guessing."""
+    """Return a warning if a top-1 accuracy is near chance or the loss is not finite, or else None.
+
+    Such a score usually means wrong labels or preprocessing that no earlier check could detect.
+    `balanced` is the mean per-class top-1, and `commonest` the percentage of images in the largest
+    class.
+    """
     if loss is None or not math.isfinite(loss):
         return "The network's outputs are not finite, so its top-1 and top-5 mean nothing."
     if classes == 1:
@@ -79,25 +96,31 @@ def doubt_about(
         f"A top-1 of {top1:.2f}% is near chance ({chance:.2f}%). The usual causes: labels "
         "that belong to other images; another order of classes (--class-order) or other --mean, "
         "--std or --image-size than in training; another --arch; too little training, or too "
-        "high a rate."
+        "high a learning rate."
     )
 
 
 def _count_by_class(counts: Tensor, logits: Tensor, labels: Tensor) -> None:
-    """Add each class's hits and images to the two rows, with no wait for the device."""
-    guesses = logits.topk(min(5, logits.shape[1])).indices[:, 0]  # Ties fall as in `figures`.
-    found = torch.stack([guesses == labels, labels != DAMAGED])
-    counts.index_add_(1, labels.clamp_min(0), found.to(counts.dtype))
+    """Add each class's correct predictions to `counts[0]` and its images to `counts[1]`.
+
+    This does not synchronise with the device.
+    """
+    # topk rather than argmax, so that ties break as they do in `batch_metrics`.
+    predictions = logits.topk(min(5, logits.shape[1])).indices[:, 0]
+    increments = torch.stack([predictions == labels, labels != DAMAGED])
+    counts.index_add_(1, labels.clamp_min(0), increments.to(counts.dtype))
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Scores a network on one split, with whole batches divided among the ranks."""
+
     world: World
     loader: Loader
     augmenter: Augmenter
     ledger: DamageLedger
     batch_size: int
-    split: str = "val"  # Its name in the loader and the ledger.
+    split: str = "val"  # The split's key in the loader and the ledger.
 
     @torch.no_grad()
     def score(
@@ -106,7 +129,11 @@ class Evaluator:
         after_round: AfterRound = lambda done, total: False,
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
-        """Of a network in evaluation mode. None if any rank's `after_round` or `ledger` ends it."""
+        """Return the score of `network`, which must be in evaluation mode, on the whole split.
+
+        This is a collective. It returns None if any rank's `after_round` asks to stop, if storage
+        fails, or if too many images are damaged. `observe` receives each batch's logits and labels.
+        """
         world, split = self.world, self.split
         images, classes = len(self.ledger.sources[split]), len(self.ledger.sources[split].classes)
         rounds = list(evaluation_rounds(images, self.batch_size, world.rank, world.size))
@@ -117,31 +144,32 @@ class Evaluator:
             if len(indices):
                 batch = next(batches)
                 self.ledger.note(split, batch.damaged, batch.outage)
-                torch.manual_seed(int(indices[0]))  # For a network that draws, as noise does.
+                torch.manual_seed(int(indices[0]))  # For random operations, such as `noise`.
                 with exact_fp32():
                     logits, _ = network(self.augmenter(batch.images))
                 sums += figures(summed_loss(logits, batch.labels), logits, batch.labels)
                 _count_by_class(by_class, logits, batch.labels)
                 observe(logits, batch.labels)
-            wishes = [
+            flags = [
                 after_round(done, len(rounds)),
                 len(self.ledger.pending),
                 bool(self.ledger.outage),
             ]
-            stop, damaged, outage = world.sum(torch.tensor(wishes, dtype=torch.int32)).tolist()
+            stop, damaged, outage = world.sum(torch.tensor(flags, dtype=torch.int32)).tolist()
             if damaged:
                 self.ledger.share(world)
             if outage or self.ledger.excess or (stop and done < len(rounds)):
                 return None
         loss, top1, top5, count = world.sum(sums.cpu()).tolist()
         hits, totals = world.sum(by_class.cpu())
-        counted, shares = max(count, 1), (hits / totals)[totals > 0]
+        denominator, class_accuracies = max(count, 1), (hits / totals)[totals > 0]
+        is_imbalanced = len(totals[totals > 0].unique()) > 1
         return Score(
-            100 * top1 / counted,
-            100 * top5 / counted,
-            loss / counted,
+            100 * top1 / denominator,
+            100 * top5 / denominator,
+            loss / denominator,
             int(count),
             images - int(count),
-            100 * shares.sum().item() / max(len(shares), 1),
-            100 * totals.max().item() / counted if len(totals[totals > 0].unique()) > 1 else None,
+            100 * class_accuracies.sum().item() / max(len(class_accuracies), 1),
+            100 * totals.max().item() / denominator if is_imbalanced else None,
         )

@@ -1,4 +1,4 @@
-"""The training loss and the accuracy counts, as sums that ignore damaged images."""
+"""The training loss and the accuracy counts, summed over the undamaged images of a batch."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,11 @@ from torch.nn import functional as F
 
 from hvdarts.loaders.batches.worker import DAMAGED
 
-Outputs = tuple[Tensor, Tensor | None]  # The logits, and the auxiliary head's.
+Outputs = tuple[Tensor, Tensor | None]  # The main logits, and the auxiliary head's logits if any.
 
 
 def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Return the cross-entropy summed over the batch, in at least fp32, ignoring damaged images."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(
         logits, labels, ignore_index=DAMAGED, reduction="sum", label_smoothing=smoothing
@@ -20,21 +21,29 @@ def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tenso
 
 @dataclass(frozen=True)
 class SmoothedCrossEntropy:
-    """The training loss. Its fields are the options of the same names."""
+    """The training loss: label-smoothed cross-entropy, with an auxiliary head, Mixup and CutMix.
+
+    Each field holds the command-line option of the same name.
+    """
 
     label_smooth: float
     auxiliary_weight: float = 0.0
     mixup: float = 0.0
     cutmix: float = 0.0
 
-    def __call__(self, outputs: Outputs, labels: Tensor, own_share: Tensor) -> Tensor:
-        """A mixed image has `own_share` of its own label; the rest is the opposite image's."""
+    def __call__(self, outputs: Outputs, labels: Tensor, label_weight: Tensor) -> Tensor:
+        """Return the loss summed over the batch.
+
+        With Mixup or CutMix, each image's original label has the weight `label_weight`. The
+        remaining weight goes to the label at the same position in the reversed batch.
+        """
         loss = self.unmixed(outputs, labels)
         if self.mixup or self.cutmix:
-            loss = torch.lerp(self.unmixed(outputs, labels.flip(0)), loss, own_share)
+            loss = torch.lerp(self.unmixed(outputs, labels.flip(0)), loss, label_weight)
         return loss
 
     def unmixed(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        """Return the summed loss of the main and auxiliary heads, for one label per image."""
         logits, auxiliary = outputs
         loss = summed_loss(logits, labels, self.label_smooth)
         if auxiliary is not None:
@@ -43,7 +52,10 @@ class SmoothedCrossEntropy:
 
 
 def figures(loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-    """The loss, top-1 hits, top-5 hits and images, with no wait for the device."""
+    """Return a batch's loss, top-1 hits, top-5 hits and image count as one float64 tensor.
+
+    This does not synchronise with the device.
+    """
     hits = logits.detach().topk(min(5, logits.shape[1])).indices == labels[:, None]
     sums = (loss.detach(), hits[:, 0].sum(), hits.sum(), (labels != DAMAGED).sum())
     return torch.stack([value.double() for value in sums])

@@ -1,4 +1,4 @@
-"""The options of infer.py."""
+"""The command-line options of infer.py."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from hvdarts.utils.options import option
 
 @dataclass(frozen=True, kw_only=True)
 class OwnOptions:
+    """The options that only infer.py has: which network to load, and which results to write."""
+
     checkpoint: str | None = option(
         None,
         "A checkpoint, or a .safetensors or .onnx export.",
@@ -15,40 +17,61 @@ class OwnOptions:
         aliases=("model_path",),
         metavar="FILE",
     )
-    arch: str | None = option(None, "The cell, for a checkpoint from another program.")
-    operations: str | None = option(None, "The network's own operations.", metavar="FILE.py")
-    accept_changed_code: bool = option(False, "Use --operations although it has changed.")
-    image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
-    mean: tuple[float, ...] = option((), "Of red, green and blue. Default: the checkpoint's.")
-    std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)
+    arch: str | None = option(
+        None, "The network's cell. Needed only for a checkpoint from another program."
+    )
+    operations: str | None = option(
+        None, "The Python file with the network's user-defined operations.", metavar="FILE.py"
+    )
+    accept_changed_code: bool = option(
+        False, "Use the --operations file although it has changed since training."
+    )
+    image_size: int | None = option(
+        None,
+        "The side of the input images in pixels. Default: the checkpoint's.",
+        least=28,
+        most=4096,
+    )
+    mean: tuple[float, ...] = option(
+        (), "The red, green and blue means for normalisation. Default: the checkpoint's."
+    )
+    std: tuple[float, ...] = option(
+        (), "The standard deviations for normalisation. Default: the checkpoint's.", above=0
+    )
     batch_size: int | None = option(
-        None, "Default: the run's, which repeats its score exactly.",
+        None, "Images per batch. Default: as in the run's validation, to repeat its score exactly.",
         aliases=("val_batch_size",), least=1,
     )  # fmt: skip
     fold: bool | None = option(
         None,
-        "Fold BatchNorm: faster, and equal to rounding. Default: on for images, off for --data.",
+        "Fold BatchNorm into the convolutions, which is faster and differs only by rounding. "
+        "Default: on for labelling images, off for scoring --data.",
     )
     output: str | None = option(
-        None, "A .json file for a score; .csv or .jsonl for predictions.",
+        None, "The file to write: .json for a score, .csv or .jsonl for predictions.",
         section="results", metavar="FILE",
     )  # fmt: skip
-    split: str = option("val", "The images of --data to score.", choices=("train", "val", "test"))
-    top_k: int = option(5, "Labels to give for each image.", least=1)
+    split: str = option("val", "The split of --data to score.", choices=("train", "val", "test"))
+    top_k: int = option(5, "The number of labels to predict for each image.", least=1)
     features: str | None = option(None, "Save each image's pooled features.", metavar="FILE.npy")
-    per_class: bool = option(False, "Add each class's accuracy, and the most confused pairs.")
+    per_class: bool = option(
+        False, "Also report each class's accuracy, and the pairs of classes most often confused."
+    )
     outputs: str = option(
-        "all", "Score over all outputs, or those of the classes in the data.",
+        "all", "Let the network predict all of its classes, or only those present in the data.",
         choices=("all", "present"),
     )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferOptions(MachineOptions, DataOptions, OwnOptions):
-    """Fields come in the reverse order of the bases, which is the order of --help."""
+    """All options of infer.py.
+
+    --help lists the fields in the reverse order of the base classes.
+    """
 
 
-# Flags of the DARTS family's test scripts.
+# Flags of the original DARTS test scripts that infer.py rejects, each with what to do instead.
 RETIRED = {
     **dict.fromkeys(
         ("--auxiliary", "--layers", "--init-channels"),

@@ -1,4 +1,4 @@
-"""Labels for files, folders and lists of images, in input order, without holding the results."""
+"""Predicting labels for image files, folders and lists. Results are streamed out in input order."""
 
 import os
 from collections.abc import Iterator
@@ -29,6 +29,10 @@ LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
 def _listed(path: Path) -> Iterator[str]:
+    """Yield the image paths in a list file, one per line.
+
+    A relative path is looked up beside the list file first, and otherwise in the working directory.
+    """
     for _, line in numbered_lines(path):
         name = line[1:-1] if line[0] == line[-1] == '"' else line
         beside = os.path.join(path.parent, name)
@@ -36,6 +40,7 @@ def _listed(path: Path) -> Iterator[str]:
 
 
 def expand(inputs: list[str]) -> Names:
+    """Return the paths of all images that `inputs` name: image files, folders, and list files."""
     blocks = []
     for text in inputs:
         if os.path.isdir(text):
@@ -56,12 +61,11 @@ def expand(inputs: list[str]) -> Names:
 
 
 class Predictor:
+    """Computes the top-k labels of each image in a batch, and optionally its pooled features."""
+
     def __init__(self, session: Session, network: Network) -> None:
-        self.network, self.augmenter, self.labels = (
-            network,
-            session.augmenter,
-            session.trained.labels,
-        )
+        self.network, self.augmenter = network, session.augmenter
+        self.labels = session.trained.labels
         self.ranks = min(session.options.top_k, len(self.labels))
         self.wants_features = session.options.features is not None
         self._pooled = torch.empty(0)
@@ -69,22 +73,24 @@ class Predictor:
         classifier.register_forward_pre_hook(lambda _, inputs: self._keep(inputs[0]))
 
     def _keep(self, features: Tensor) -> None:
+        """Store the classifier's input as the batch's features, after global average pooling."""
         self._pooled = features if features.ndim == 2 else features.mean((2, 3))
 
     @torch.no_grad()
     def __call__(
         self, batch: Batch, indices: list[int], source: Source
     ) -> tuple[list[writers.Prediction], np.ndarray | None]:
-        torch.manual_seed(indices[0])  # For a network that draws, as noise does.
+        """Return each image's prediction, and any features (NaN for unreadable images)."""
+        torch.manual_seed(indices[0])  # For random operations, such as `noise`.
         with exact_fp32():
             logits, _ = self.network(self.augmenter(batch.images))
-        best = logits.softmax(1).topk(self.ranks)
+        top = logits.softmax(1).topk(self.ranks)
         rows = []
-        for index, places, probabilities in zip(
-            indices, best.indices.tolist(), best.values.tolist(), strict=True
+        for index, class_indices, probabilities in zip(
+            indices, top.indices.tolist(), top.values.tolist(), strict=True
         ):
             error = batch.damaged.get(index, "")
-            labels = [] if error else [self.labels[place] for place in places]
+            labels = [] if error else [self.labels[class_index] for class_index in class_indices]
             rows.append(
                 writers.Prediction(source.name(index), labels, probabilities[: len(labels)], error)
             )
@@ -96,8 +102,13 @@ class Predictor:
 
 
 def _open_outputs(
-    session: Session, ranks: int, files: ExitStack
+    session: Session, top_k: int, files: ExitStack
 ) -> tuple[writers.Writer, BinaryIO | None]:
+    """Return a writer for the predictions and the open --features file, if there is one.
+
+    The files replace their targets only when `files` closes without an error.
+    """
+
     def opened(name: str) -> BinaryIO:
         files.enter_context(writing(Path(name)))
         return files.enter_context(replacing(Path(name)))
@@ -107,12 +118,15 @@ def _open_outputs(
     if output is None:
         return writers.to_terminal(session.log), feature_file
     if output.lower().endswith(".csv"):
-        return writers.to_csv(opened(output), ranks), feature_file
+        return writers.to_csv(opened(output), top_k), feature_file
     return writers.to_json_lines(opened(output)), feature_file
 
 
 def predict(session: Session, inputs: list[str]) -> int:
-    """The exit code: 1 if no image could be read."""
+    """Label the images that `inputs` name, and print the results or write them to --output.
+
+    This is a collective. It returns the exit code: 1 if no image could be read, and otherwise 0.
+    """
     world, log = session.world, session.log
     with encoded_as(session.options.encoding):
         names = from_rank_0(world, lambda: expand(inputs))
@@ -131,8 +145,10 @@ def predict(session: Session, inputs: list[str]) -> int:
             _open_outputs(session, predictor.ranks, files) if world.leads else (None, None)
         )
         for indices in rounds():
-            own = predictor(next(batches), indices.tolist(), source) if len(indices) else ([], None)
-            for rows, features in world.gather(own):
+            local_results = (
+                predictor(next(batches), indices.tolist(), source) if len(indices) else ([], None)
+            )
+            for rows, features in world.gather(local_results):
                 done, failed = done + len(rows), failed + sum(bool(row.error) for row in rows)
                 if write is not None:
                     for row in rows:

@@ -31,18 +31,22 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import flag_name, shown
 
-MOST_PAIRS = 10
+MOST_PAIRS = 10  # --per-class lists this many pairs of confused classes.
 
 
 def _paths(session: Session) -> DataPaths:
-    """The data is divided as the network's run divided it."""
+    """Return the data's paths, with the settings that split it exactly as the checkpoint's run did.
+
+    Raises a SharedError if a flag asks for a different split.
+    """
     paths, stored = data_paths(session.options), session.trained.stored.provenance.splits.reading
     for name in ("val_fraction", "train_fraction", "val_from_train"):
         given = getattr(paths, name)
         if given not in (stored.get(name, given), getattr(DataPaths, name)):
             raise SharedError(
                 f"{flag_name(name)} was {shown(stored[name])} in the run of "
-                f"{session.options.checkpoint}, which settles its splits. Leave the flag out."
+                f"{session.options.checkpoint}, and the data must be split the same way. Leave the "
+                "flag out."
             )
     names = ("val_fraction", "classes", "train_fraction", "val_from_train")
     kept = {name: stored.get(name, getattr(paths, name)) for name in names}
@@ -50,8 +54,12 @@ def _paths(session: Session) -> DataPaths:
 
 
 def open_scored(session: Session) -> Scored:
+    """Open the split to be scored on every rank, with its labels mapped to the network's outputs.
+
+    This is a collective.
+    """
     options, trained, paths = session.options, session.trained, _paths(session)
-    run = trained.stored.provenance
+    provenance = trained.stored.provenance
 
     def labelled(source: Source) -> Source:
         if options.classes is not None:
@@ -66,19 +74,23 @@ def open_scored(session: Session) -> Scored:
         return match_outputs(source, len(trained.classes), listed, order, name)
 
     def matched(paths: DataPaths, index: Index) -> Scored:
-        scored = open_split(options.split, paths, index, run)
+        scored = open_split(options.split, paths, index, provenance)
         return replace(scored, source=labelled(scored.source))
 
     def read(paths: DataPaths, index: Index) -> Scored:
         try:
             return matched(paths, index)
         except UsageError:
-            # The run's classes may come from another reading of the data.
-            own: dict[str, Any] = {
-                name: run.splits.reading.get(name) for name in ("class_folders", "encoding")
+            if not trained.stored.described:
+                raise
+            # The run may have read its classes with other settings, so try those too.
+            run_settings: dict[str, Any] = {
+                name: provenance.splits.reading.get(name) for name in ("class_folders", "encoding")
             }
-            others = [replace(paths, **own), *other_readings(paths) * (run.splits.rule == BY_RANK)]
-            for other in others * trained.stored.described:
+            alternatives = [replace(paths, **run_settings)]
+            if provenance.splits.rule == BY_RANK:
+                alternatives += other_readings(paths)
+            for other in alternatives:
                 with suppress(UsageError):
                     return matched(other, index)
             raise
@@ -90,13 +102,20 @@ def open_scored(session: Session) -> Scored:
 
 
 def _keep_outputs(network: torch.nn.Module, source: Source, device: torch.device) -> None:
-    """The outputs of classes that the data lacks never win, and add nothing to the loss."""
+    """Mask the network's logits for the classes that have no image in `source`.
+
+    Those classes are then never predicted, and add nothing to the loss.
+    """
     counts = np.bincount(source.labels, minlength=len(source.classes))
     absent = torch.from_numpy(counts == 0).to(device)
     network.register_forward_hook(lambda _, __, out: (out[0].masked_fill(absent, -1e30), out[1]))
 
 
 def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, Any]:
+    """Return the per-class accuracies and the most confused pairs of classes.
+
+    `pairs` counts the images for each pair of true and predicted class.
+    """
     totals: Counter[int] = Counter()
     for (truth, _), count in pairs.items():
         totals[truth] += count
@@ -116,7 +135,10 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
 def measure(
     session: Session, scored: Scored, after_round: AfterRound
 ) -> tuple[Score, dict[str, Any]] | None:
-    """The score, and the content of --output. None if `after_round` asked to stop."""
+    """Score the session's network on a split, and return the score and the content for --output.
+
+    This is a collective. It returns None if `after_round` asked to stop.
+    """
     options, world, log, source = session.options, session.world, session.log, scored.source
     with on_every_rank(world):
         network, loader = (session.network(False), session.loader(source, patient=True))
@@ -140,22 +162,25 @@ def measure(
         world, loader, session.augmenter, ledger, session.batch_size, options.split
     )
     with closing(loader):
-        found = evaluator.score(network, after_batch, observe)
+        split_score = evaluator.score(network, after_batch, observe)
     log.close_bar()
-    if found is None:
-        if halt := ledger.halt(world):
-            raise SharedError(halt)
+    if split_score is None:
+        data_error = ledger.halt(world)
+        if data_error:
+            raise SharedError(data_error)
         return None
     outputs = len(source.used_classes() if options.outputs == "present" else source.classes)
-    if doubt := doubt_about(found.top1, found.loss, found.images, outputs):
-        log.warn(doubt)
-    result: dict[str, Any] = asdict(found) | {"split": options.split}
-    result["loss"] = found.loss if math.isfinite(found.loss) else None
+    warning = doubt_about(split_score.top1, split_score.loss, split_score.images, outputs)
+    if warning:
+        log.warn(warning)
+    result: dict[str, Any] = asdict(split_score) | {"split": options.split}
+    result["loss"] = split_score.loss if math.isfinite(split_score.loss) else None
     if len(source.used_classes()) < len(source.classes):
         result["outputs"] = options.outputs
     if scored.changed:
         result["data_changed"] = True
-    if notes := [*session.trained.notes, *source.notes]:
+    notes = [*session.trained.notes, *source.notes]
+    if notes:
         result["notes"] = notes
     if options.per_class:
         names = session.trained.labels if session.trained.stored.described else source.classes
@@ -164,17 +189,22 @@ def measure(
             log.say(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
         for row in result["confused"]:
             log.say(f"{row['images']:,} × {row['label']} taken for {row['taken_for']}")
-    if found.balanced_top1 is not None and abs(found.balanced_top1 - found.top1) >= 0.005:
-        log.say(f"Balanced top-1, where each class counts alike: {found.balanced_top1:.2f}%")
-    return found, result
+    if (
+        split_score.balanced_top1 is not None
+        and abs(split_score.balanced_top1 - split_score.top1) >= 0.005
+    ):
+        log.say(f"Balanced top-1, where each class counts alike: {split_score.balanced_top1:.2f}%")
+    return split_score, result
 
 
 def score(session: Session) -> None:
+    """Score the checkpoint on the chosen split, print the result and write it to any --output."""
     options, world = session.options, session.world
     scored = measure(session, open_scored(session), lambda done, total: False)
     assert scored, "nothing asks it to stop"
-    found, result = scored
-    of_split = f" of the {SPLIT_NAMES[options.split]} split" * (options.split != "val")
-    session.log.say(f"{options.checkpoint}: {found}{of_split}")
-    if output := options.output:
+    split_score, result = scored
+    of_split = f" of the {SPLIT_NAMES[options.split]} split" if options.split != "val" else ""
+    session.log.say(f"{options.checkpoint}: {split_score}{of_split}")
+    output = options.output
+    if output:
         from_rank_0(world, lambda: write_result(Path(output), json.dumps(result, indent=2) + "\n"))

@@ -1,4 +1,4 @@
-"""What scoring and predicting share: the network on its device, and a loader for a source."""
+"""The set-up that scoring and predicting share: the checkpoint, its network and an image loader."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -23,21 +23,26 @@ from hvdarts.utils.errors import UsageError
 
 
 def read_for_inference(options: InferOptions) -> Trained:
+    """Read --checkpoint and apply the flags that override its preprocessing.
+
+    This first checks that --output and --features can be written, and raises a UsageError if not.
+    """
     if options.checkpoint is None:
         raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")
     inputs = (options.checkpoint, options.arch, options.data, options.val_labels)
     for flag, path in (("--output", options.output), ("--features", options.features)):
         if path:
             require_output(Path(path), flag, inputs)
-    code = options.operations, options.accept_changed_code
-    trained = read_trained(options.checkpoint, options.arch, *code, takes=(".onnx",))
-    own_size = options.image_size in (None, trained.preprocessing.image_size)
-    if trained.stored.onnx and (options.features or options.fold is False or not own_size):
+    operations_options = options.operations, options.accept_changed_code
+    trained = read_trained(options.checkpoint, options.arch, *operations_options, takes=(".onnx",))
+    same_size = options.image_size in (None, trained.preprocessing.image_size)
+    if trained.stored.onnx and (options.features or options.fold is False or not same_size):
         raise UsageError(
-            f"{options.checkpoint} is folded, has one image size and gives only logits. For "
-            "--no-fold, --image-size or --features, give the checkpoint."
+            f"{options.checkpoint} is an ONNX export, which has BatchNorm folded, takes one image "
+            "size and gives only logits. For --no-fold, --image-size or --features, use the "
+            "checkpoint that it was exported from."
         )
-    # The other ranks need neither the optimizer nor the run's history.
+    # The result is broadcast, so drop the optimizer state and the history, which no rank needs.
     trained = replace(trained, stored=replace(trained.stored, content={}))
     if options.class_order == "text" and not trained.stored.described:
         trained = replace(trained, classes=sorted(trained.classes))
@@ -47,6 +52,8 @@ def read_for_inference(options: InferOptions) -> Trained:
 
 @dataclass(frozen=True)
 class Session:
+    """A loaded checkpoint with the options, ranks and device for scoring or labelling images."""
+
     options: InferOptions
     trained: Trained
     world: World
@@ -67,6 +74,7 @@ class Session:
         return Augmenter(self.trained.preprocessing, self.machine.device)
 
     def network(self, fold_by_default: bool) -> Network:
+        """Build the network on its device, folding BatchNorm as --fold or the default says."""
         network = self.trained.stored.network()
         folds = fold_by_default if self.options.fold is None else self.options.fold
         if folds and not self.trained.stored.onnx:
@@ -74,6 +82,10 @@ class Session:
         return network.placed(self.machine.device)
 
     def loader(self, source: Source, patient: bool = False) -> Loader:
+        """Return a loader of unaugmented batches from `source`.
+
+        With `wait_for_storage`, reads are retried for a while if the storage is unreachable.
+        """
         settings, batch = self.trained.preprocessing, min(self.batch_size, len(source))
         check_shared_memory(self.machine, self.world.local_size, batch, settings.image_size)
         timeout = self.options.timeout if patient else None

@@ -1,4 +1,4 @@
-"""A checkpoint together with its class names and preprocessing, stored or conventional."""
+"""Reading a trained network together with its class names and preprocessing."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,12 @@ from hvdarts.utils.options import shown
 
 @dataclass(frozen=True)
 class Trained:
+    """A checkpoint or export together with its class names and preprocessing.
+
+    If the file records neither, they are numbered classes and the usual preprocessing for its
+    network.
+    """
+
     stored: Stored
     classes: list[str]  # Numbers, if the file does not name them.
     preprocessing: Preprocessing
@@ -23,34 +29,43 @@ class Trained:
 
     @property
     def notes(self) -> list[str]:
-        """What had to be assumed about another program's file."""
+        """Notes for the user about the file, such as preprocessing that had to be assumed."""
+        if "preprocessing" not in self.stored.provenance.guessed:
+            return list(self.stored.notes)
         settings = self.preprocessing
         assumed = (
             f"The checkpoint records no preprocessing. Using --image-size {settings.image_size} "
             f"--mean {shown(settings.mean)} --std {shown(settings.std)}; pass those that it was "
             "trained with."
         )
-        return [
-            *self.stored.notes,
-            *[assumed] * ("preprocessing" in self.stored.provenance.guessed),
-        ]
+        return [*self.stored.notes, assumed]
 
     def normalised(self, **given: tuple[float, ...]) -> "Trained":
-        """With another `mean` or `std`, where they are not empty."""
+        """Return a copy that normalises images with the given `mean` and `std`.
+
+        An empty tuple keeps the current value. If both are given, the preprocessing no longer
+        counts as guessed.
+        """
         changes: dict[str, Any] = {name: values for name, values in given.items() if values}
         for name, values in changes.items():
             if len(values) != 3:
                 raise UsageError(f"--{name} takes three numbers: red, green and blue.")
-        known = self.stored.provenance
+        provenance = self.stored.provenance
         if len(changes) == 2:
-            known = replace(known, guessed=tuple(set(known.guessed) - {"preprocessing"}))
+            provenance = replace(
+                provenance, guessed=tuple(set(provenance.guessed) - {"preprocessing"})
+            )
         settings = replace(self.preprocessing, **changes)
-        return replace(self, preprocessing=settings, stored=replace(self.stored, provenance=known))
+        return replace(
+            self, preprocessing=settings, stored=replace(self.stored, provenance=provenance)
+        )
 
     def stored_option(self, name: str, default: Any) -> Any:
+        """Return an option of the network's training run, or `default` if none is stored."""
         return getattr(self.experiment.options, name) if self.experiment else default
 
     def changed(self, image_size: int | None, exif: bool | None) -> "Trained":
+        """Return a copy with another image size or EXIF rotation, unless these are None."""
         settings = self.preprocessing
         if image_size is not None and image_size != settings.image_size:
             settings = settings.at_size(image_size, self.stored.spec.network == "cifar")
@@ -66,7 +81,10 @@ def read_trained(
     accept_changed_code: bool = False,
     takes: tuple[str, ...] = (),
 ) -> Trained:
-    """As `read_checkpoint`."""
+    """Read a checkpoint or an export, with its class names and preprocessing.
+
+    The arguments are passed on to `read_checkpoint`.
+    """
     stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
     saved = Checkpoint.read(stored.content)
     return Trained(stored, *stored.description(), saved.experiment if saved else None)

@@ -1,4 +1,4 @@
-"""Predictions as they stream out: to the terminal, CSV or JSON Lines, and features to .npy."""
+"""Writers that stream predictions to the terminal, CSV or JSON Lines, and features to .npy."""
 
 import csv
 import io
@@ -14,6 +14,8 @@ from hvdarts.utils.tables import as_text
 
 
 class Prediction(NamedTuple):
+    """The most probable labels of one image, best first, or the reason why it could not be read."""
+
     path: str
     labels: list[str]  # Empty for an image that could not be read.
     probabilities: list[float]
@@ -24,6 +26,8 @@ Writer = Callable[[Prediction], object]
 
 
 def to_terminal(log: Log) -> Writer:
+    """Return a writer that prints one line for each prediction."""
+
     def write(row: Prediction) -> None:
         ranked = ", ".join(
             f"{label} {p:.1%}" for label, p in zip(row.labels, row.probabilities, strict=True)
@@ -34,6 +38,8 @@ def to_terminal(log: Log) -> Writer:
 
 
 def to_json_lines(file: BinaryIO) -> Writer:
+    """Return a writer that appends one JSON object for each prediction to `file`."""
+
     def write(row: Prediction) -> None:
         top = [
             {"label": label, "probability": p}
@@ -46,7 +52,9 @@ def to_json_lines(file: BinaryIO) -> Writer:
     return write
 
 
-def to_csv(file: BinaryIO, ranks: int) -> Writer:
+def to_csv(file: BinaryIO, top_k: int) -> Writer:
+    """Write a CSV header for `top_k` labels, and return a writer of one row per prediction."""
+
     def write_cells(cells: list[str]) -> None:
         line = io.StringIO()
         csv.writer(line).writerow(cells)
@@ -55,16 +63,17 @@ def to_csv(file: BinaryIO, ranks: int) -> Writer:
     def write(row: Prediction) -> None:
         pairs = zip(row.labels, row.probabilities, strict=True)
         cells = [cell for label, p in pairs for cell in (as_text(label), f"{p:.6g}")]
-        # With ./ in front, a path that looks like a formula is text, and still the same path.
+        # A leading ./ stops a spreadsheet from reading the path as a formula, and keeps it valid.
         path = row.path if as_text(row.path) == row.path else f"./{row.path}"
-        write_cells([path, *(cells or [""] * 2 * ranks), as_text(printable(row.error))])
+        write_cells([path, *(cells or [""] * 2 * top_k), as_text(printable(row.error))])
 
-    suffixes = ["", *(f"_{rank}" for rank in range(2, ranks + 1))]
+    suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
     write_cells(["path", *(f"{c}{s}" for s in suffixes for c in ("label", "probability")), "error"])
     return write
 
 
 def append_features(file: BinaryIO, rows: np.ndarray, total: int) -> None:
+    """Append feature rows to a .npy file. The first call writes a header for `total` rows."""
     if not file.tell():
         header = {"descr": "<f4", "fortran_order": False, "shape": (total, rows.shape[1])}
         np.lib.format.write_array_header_1_0(file, header)
