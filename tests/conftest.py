@@ -1,3 +1,5 @@
+"""Fixtures and pytest hooks that all tests share."""
+
 import faulthandler
 import os
 import signal
@@ -13,7 +15,7 @@ from tests.support import TINY, TwoRanks, train_here, write_photos
 GPU_TEST_SECONDS = 90
 SHARED_RANKS = TwoRanks()
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Read as Triton and the kernels are imported.
+    os.environ["TRITON_INTERPRET"] = "1"  # Must be set before Triton is imported.
 
 settings.register_profile(
     "seeded",
@@ -30,15 +32,19 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "two_ranks" not in item.fixturenames)  # In a row, and first.
+    # Tests that use `two_ranks` run first and one after another, so that they share one launch.
+    items.sort(key=lambda item: "two_ranks" not in item.fixturenames)
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_environment(tmp_path_factory):
-    """One thread everywhere, so that results can be compared bit for bit between processes."""
+def isolated_environment(tmp_path_factory):
+    """Clear the user's hvdarts and Slurm variables, and make every process use one thread.
+
+    With one thread, results can be compared bit for bit between processes.
+    """
     for name in [name for name in os.environ if name.startswith(("HVDARTS_DATA", "SLURM_"))]:
         del os.environ[name]
     os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1")
@@ -48,8 +54,11 @@ def own_environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def short_limit_on_a_gpu(request):
-    """A hang dumps its stacks and ends pytest. faulthandler's own timer is the watchdog's."""
+def gpu_test_timeout(request):
+    """Dump all stacks and end pytest if a GPU test that is not marked slow hangs.
+
+    This uses SIGALRM, since hvdarts's watchdog already uses faulthandler's timer.
+    """
     if "gpu" in request.keywords and "slow" not in request.keywords:
         faulthandler.register(signal.SIGALRM, file=request.config.real_stderr, chain=True)
         signal.alarm(GPU_TEST_SECONDS)
@@ -59,30 +68,32 @@ def short_limit_on_a_gpu(request):
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
+    """Run each test with its temporary folder as the working directory."""
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def two_ranks():
+    """Yield a function that runs a list of hvdarts commands on two Horovod ranks."""
     with closing(SHARED_RANKS):
         yield SHARED_RANKS
 
 
 def pytest_runtest_teardown(nextitem):
-    """Idle ranks would take time from the other tests."""
+    """End the two shared ranks unless the next test needs them, since idle ranks use CPU time."""
     if not (nextitem and "two_ranks" in nextitem.fixturenames):
         SHARED_RANKS.close()
 
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    """63 training and 21 validation JPEGs in three classes."""
+    """Return a folder with 63 training and 21 validation JPEGs in three classes."""
     return write_photos(tmp_path_factory.mktemp("photos"))
 
 
 @pytest.fixture(scope="session")
 def trained(photos, tmp_path_factory):
-    """A checkpoint that has learnt `photos`."""
+    """Return the path of a small checkpoint that was trained on the `photos` fixture."""
     folder = tmp_path_factory.mktemp("trained")
     train_here(
         *TINY, "--data", photos, "--epochs", 8, "--color-jitter", 0, "--auxiliary", "--save", folder

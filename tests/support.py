@@ -1,4 +1,4 @@
-"""Small data sets, and ways to start the program."""
+"""Shared test helpers: tiny data sets, ways to launch the commands, and checks on run folders."""
 
 import json
 import os
@@ -26,6 +26,7 @@ LAUNCHERS = ("horovodrun", "torchrun")
 LOOPBACK = ["--local-addr", "127.0.0.1"]
 TRAIN, INFER = ROOT / "train.py", ROOT / "infer.py"
 WRAPPER = [sys.executable, ROOT / "scripts" / "launch.py"]
+# Flags for a network and a batch so small that an epoch on the `photos` fixture takes six steps.
 TINY = [
     *("--arch", "DARTS_V2", "--init-channels", 4, "--layers", 3, "--no-auxiliary"),
     *("--image-size", 32, "--global-batch-size", 12, "--peak-lr", 0.05, "--drop-path-prob", 0.3),
@@ -35,32 +36,39 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is not 
 
 
 def shared_json(name):
+    """Return the content of a JSON file in the shared data folder, or {} without that folder."""
     return json.loads((SHARED / name).read_text()) if SHARED.is_dir() else {}
 
 
 def write_photos(folder, classes=("ant", "bee", "cow"), counts=(21, 7)):
-    """Noise with a tint for each class, so that there is something to learn."""
-    draws = np.random.default_rng(0)
+    """Write train/ and val/ folders of small JPEGs under `folder`, and return `folder`.
+
+    `counts` gives the images per class in each split. They are noise with a tint for each class, so
+    that there is something to learn.
+    """
+    rng = np.random.default_rng(0)
     for split, count in zip(("train", "val"), counts, strict=True):
         for label, name in enumerate(classes):
             (folder / split / name).mkdir(parents=True)
             for i in range(count):
-                pixels = draws.integers(0, 160, (40 + i % 3, 48, 3), np.uint8)
+                pixels = rng.integers(0, 160, (40 + i % 3, 48, 3), np.uint8)
                 pixels[..., label % 3] += 90
                 Image.fromarray(pixels).save(folder / split / name / f"{i:02}.jpg")
     return folder
 
 
 def words(*arguments):
+    """Return the arguments as a list of strings, for use as a command line."""
     return [str(argument) for argument in arguments]
 
 
 def train_here(*flags):
+    """Run train.py in this process, and assert that it succeeds."""
     assert train.main(words(*flags)) == 0
 
 
 def refusal(capsys, main, *flags, code=2):
-    """The one message with which a command turns bad input away, or fails."""
+    """Run a command's `main`, assert that it fails with one clean error, and return its stderr."""
     capsys.readouterr()
     assert main(words(*flags)) == code
     message = capsys.readouterr().err
@@ -74,6 +82,7 @@ def free_port():
 
 
 def on_ranks(count, *command, launcher="horovodrun"):
+    """Return the command line that runs a Python script on `count` ranks under `launcher`."""
     if launcher == "torchrun":
         return words(TORCHRUN, "--standalone", *LOOPBACK, "--nproc-per-node", count, *command)
     return words(
@@ -83,7 +92,7 @@ def on_ranks(count, *command, launcher="horovodrun"):
 
 @contextmanager
 def started(command, log="output.txt", **settings):
-    """A process that, with all that it has started, does not outlive the block."""
+    """Start a process whose output goes to `log`. Kill it and its children when the block ends."""
     with open(log, "w") as output:
         process = psutil.Popen(
             words(*command), stdout=output, stderr=output, stdin=subprocess.DEVNULL, **settings
@@ -99,6 +108,7 @@ def started(command, log="output.txt", **settings):
 
 
 def run(command, expect=0, seconds=1200, **settings):
+    """Run a command as a subprocess, assert that it exits with `expect`, and return its output."""
     with started(command, **settings) as process:
         code = process.wait(seconds)
     output = Path("output.txt").read_text(errors="replace")
@@ -107,7 +117,10 @@ def run(command, expect=0, seconds=1200, **settings):
 
 
 def run_many(count, commands, launcher="horovodrun", **settings):
-    """Several commands in one launch. Returns each one's refusal, or None, and the output."""
+    """Run several hvdarts commands one after another, in a single launch of `count` ranks.
+
+    Returns each command's error message, or None if it succeeded, and the output of the launch.
+    """
     Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
     script = ROOT / "tests/ranks/commands.py"
     output = run(on_ranks(count, script, Path.cwd(), launcher=launcher), **settings)
@@ -115,13 +128,17 @@ def run_many(count, commands, launcher="horovodrun", **settings):
 
 
 def _ends(count):
+    """Return each command's error message or None, after asserting that all ranks agree on them."""
     ends = [json.loads(Path(f"ends{rank}.json").read_text()) for rank in range(count)]
-    assert all(own == ends[0] for own in ends), "the ranks ended differently"
+    assert all(rank_ends == ends[0] for rank_ends in ends), "the ranks ended differently"
     return ends[0]
 
 
 class TwoRanks:
-    """`run_many` on one launch of horovodrun, which serves test after test."""
+    """Runs hvdarts commands on two ranks, reusing one horovodrun launch across tests to save time.
+
+    Calling it with a list of commands returns each one's error message, or None, and the output.
+    """
 
     def __init__(self):
         self._stack, self._last = ExitStack(), None
@@ -132,15 +149,15 @@ class TwoRanks:
         if last:
             (last / "next").symlink_to(here)
         else:
-            self.close()  # A test that failed may have left them anywhere.
+            self.close()  # A failed test may have left the old ranks in any state.
             command = on_ranks(2, ROOT / "tests/ranks/commands.py", here, "--stay")
             self._job, self._log = self._stack.enter_context(started(command)), here / "output.txt"
-        mark = f"End of the commands in {here}."
+        end_marker = f"End of the commands in {here}."
 
         def output():
             text = self._log.read_text(errors="replace").rpartition(f"commands in {last}.")[2]
             assert self._job.poll() is None, text
-            return text.count(mark) == 2 and Path("ends1.json").exists() and text
+            return text.count(end_marker) == 2 and Path("ends1.json").exists() and text
 
         text = wait_until(output, seconds=1200, every=0.1)
         wait_until(Path("ends0.json").exists)
@@ -153,28 +170,36 @@ class TwoRanks:
 
 
 def wait_until(condition, process=None, seconds=300, every=0.005):
+    """Poll `condition` until it returns a true value, and return that value.
+
+    The test fails after `seconds`, or as soon as `process` exits.
+    """
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert process is None or process.poll() is None, Path("output.txt").read_text()
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"the condition was not met within {seconds} s"
         time.sleep(every)
     return result
 
 
 def status(folder):
+    """Return the content of a run folder's status.json, or {} if it does not exist yet."""
     path = Path(folder, "status.json")
     return json.loads(path.read_text()) if path.exists() else {}
 
 
 def rows(folder, name="metrics.jsonl"):
+    """Return the rows of a JSON Lines file in a run folder."""
     return [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
 
 
 def checkpoint(folder, name="checkpoint.pth.tar"):
+    """Load a checkpoint file of a run folder as a plain dict."""
     return torch.load(Path(folder, name), weights_only=True)
 
 
 def contents(folder):
+    """Return the bytes of each file in `folder`, by name."""
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
@@ -214,15 +239,16 @@ def assert_same_run(folder, unbroken):
     """Assert that a run ended with the same bits and metrics as the run in `unbroken`."""
     _assert_same_checkpoint(folder, unbroken, "checkpoint.pth.tar")
     _assert_same_best(folder, unbroken)
-    timed = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
-    for own, other in zip(rows(folder), rows(unbroken), strict=True):
-        for key, value in (other | timed).items():
-            close = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
-            assert (own | timed)[key] == close, key
+    timing_fields = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
+    for row, expected_row in zip(rows(folder), rows(unbroken), strict=True):
+        for key, value in (expected_row | timing_fields).items():
+            expected = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
+            assert (row | timing_fields)[key] == expected, key
     assert_each_epoch_once(folder, len(rows(unbroken)))
 
 
 def assert_each_epoch_once(folder, epochs):
+    """Assert that metrics.jsonl, test_acc_1.txt, log.txt and TensorBoard list each epoch once."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
     numbers = list(range(1, epochs + 1))

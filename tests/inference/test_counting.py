@@ -1,4 +1,4 @@
-"""Scores and labels, against values worked out by hand or with NumPy."""
+"""Tests of the loss, the accuracy counts and class matching, against hand-computed values."""
 
 import numpy as np
 import pytest
@@ -11,22 +11,23 @@ from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.utils.errors import UsageError
 
 
-def test_top_1_and_top_5_count_the_labels_place_among_the_logits():
+def test_top_1_and_top_5_hits_follow_the_rank_of_the_labels_logit():
     logits = torch.tensor([[7.0, 6, 5, 4, 3, 2, 1, 0]] * 6).roll(3, 1)
-    labels = torch.tensor([3, 4, 7, 0, 2, DAMAGED])  # First, second, fifth, sixth and last.
+    labels = torch.tensor([3, 4, 7, 0, 2, DAMAGED])  # Ranked 1st, 2nd, 5th, 6th and last.
     assert figures(torch.tensor(9.0), logits, labels).tolist() == [9, 1, 3, 5]
 
 
-def test_a_mixed_images_loss_weighs_both_labels_by_their_shares():
+def test_mixup_loss_weights_both_labels_by_their_shares():
     logits = np.array([[2.0, 0, -1], [0, 1, 3]])
-    surprise = np.log(np.exp(logits).sum(1, keepdims=True)) - logits
+    negative_log_probs = np.log(np.exp(logits).sum(1, keepdims=True)) - logits
     targets = 0.9 * np.array([[0.7, 0.3, 0], [0.3, 0.7, 0]]) + 0.1 / 3
     loss = SmoothedCrossEntropy(label_smooth=0.1, auxiliary_weight=0.4, mixup=1)
-    found = loss((torch.tensor(logits),) * 2, torch.tensor([0, 1]), torch.tensor(0.7))
-    assert found.item() == pytest.approx(1.4 * (targets * surprise).sum())
+    actual = loss((torch.tensor(logits),) * 2, torch.tensor([0, 1]), torch.tensor(0.7))
+    assert actual.item() == pytest.approx(1.4 * (targets * negative_log_probs).sum())
 
 
 def source_of(*labels):
+    """Return an image source with one dummy image for each label."""
     return labelled(Names.of(labels), labels, ArrayStore(np.zeros(0)))
 
 
@@ -42,6 +43,6 @@ def test_classes_are_matched_by_name_or_else_by_number(labels, classes, expected
 
 
 @pytest.mark.parametrize("labels", [["cat", "owl"], ["0", "3"]])
-def test_a_class_that_the_network_lacks_is_refused(labels):
+def test_class_unknown_to_the_network_is_refused(labels):
     with pytest.raises(UsageError, match=labels[1]):
         match_classes(source_of(*labels), ["cat", "dog", "fox"], "")

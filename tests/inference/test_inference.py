@@ -1,4 +1,4 @@
-"""Predicting, scoring by class, and fine-tuning."""
+"""Tests of prediction and per-class scores in infer.py, and of fine-tuning and EMA in train.py."""
 
 import csv
 import json
@@ -41,10 +41,11 @@ PREPARE = transforms.Compose(
 
 
 def logits_for(network, paths):
+    """Return the network's logits for these image files, preprocessed by torchvision."""
     return network(torch.stack([PREPARE(Image.open(path)) for path in paths]))[0].detach()
 
 
-def test_predictions_come_in_input_order_alone_and_on_ranks(two_ranks, trained, photos, capsys):
+def test_predictions_keep_input_order_on_one_and_two_ranks(two_ranks, trained, photos, capsys):
     shutil.copy(photos / "val/cow/00.jpg", "=1+1.jpg")
     Path("broken.jpg").write_text("no")
     listed = [photos / "val/bee/03.jpg", photos / "val/ant/01.jpg"]
@@ -93,7 +94,7 @@ def test_predictions_come_in_input_order_alone_and_on_ranks(two_ranks, trained, 
     assert capsys.readouterr().out == "broken.jpg: error: not an image\n"
 
 
-def test_a_val_set_with_some_of_the_classes_is_scored_by_class(trained, photos):
+def test_per_class_score_works_on_a_subset_of_the_classes(trained, photos):
     for name, source in (("bee", "bee"), ("cow", "ant")):
         shutil.copytree(photos / "val" / source, Path("some", name))
     assert (
@@ -103,22 +104,22 @@ def test_a_val_set_with_some_of_the_classes_is_scored_by_class(trained, photos):
         == 0
     )
     score, network = json.loads(Path("s.json").read_text()), load_network(trained)
-    guesses = {
+    predictions = {
         name: logits_for(network, Path("some", name).iterdir()).argmax(1).tolist()
         for name in ("bee", "cow")
     }
     assert score["per_class"] == [
-        {"label": name, "top1": pytest.approx(100 * guesses[name].count(i) / 7), "images": 7}
+        {"label": name, "top1": pytest.approx(100 * predictions[name].count(i) / 7), "images": 7}
         for i, name in ((1, "bee"), (2, "cow"))
     ]
     assert score["confused"][0] == {
         "label": "cow",
         "taken_for": "ant",
-        "images": guesses["cow"].count(0),
+        "images": predictions["cow"].count(0),
     }
 
 
-def test_bad_input_to_infer(trained, photos, capsys):
+def test_infer_refuses_bad_input_with_one_clear_error(trained, photos, capsys):
     for expected, flags in {
         "--checkpoint": ["--data", photos],
         "Cannot read gone.pt": ["--checkpoint", "gone.pt", "--data", photos],
@@ -136,7 +137,7 @@ def test_bad_input_to_infer(trained, photos, capsys):
         assert expected in refusal(capsys, infer.main, *flags)
 
 
-def test_a_thousand_unnamed_classes_get_imagenets_names(photos, capsys):
+def test_1000_unnamed_classes_get_imagenet_names(photos, capsys):
     network = torchvision.models.squeezenet1_1()
     network.classifier[1].bias.data[1] = 1000
     save_file(network.state_dict(), "w.safetensors")
@@ -155,7 +156,7 @@ def test_a_thousand_unnamed_classes_get_imagenets_names(photos, capsys):
     assert "goldfish 100.0%" in capsys.readouterr().out
 
 
-def test_fine_tuning_keeps_the_body_and_freezes_it_at_first(trained, capsys):
+def test_fine_tuning_keeps_the_backbone_and_freezes_it_at_first(trained, capsys):
     data = write_photos(Path("data"), "wxyz")
     start = shutil.copy(trained, "start.pth.tar")
     flags = ["--init-from", start, "--data", data, "--epochs", 2, "--save", "run", "--no-cuda"]
@@ -164,15 +165,15 @@ def test_fine_tuning_keeps_the_body_and_freezes_it_at_first(trained, capsys):
     assert "the classifier is new, for 4 classes" in capsys.readouterr().out
     before, frozen = load_network(start), checkpoint("run")
     assert (frozen["options"]["recipe"], frozen["preprocessing"]["image_size"]) == ("finetune", 32)
-    body = [name for name, _ in before.named_parameters() if "classifier" not in name]
-    assert all(frozen["state_dict"][name].equal(before.get_parameter(name)) for name in body)
-    assert frozen["optimizer"]["state"][len(body)]["momentum_buffer"].any()
+    backbone = [name for name, _ in before.named_parameters() if "classifier" not in name]
+    assert all(frozen["state_dict"][name].equal(before.get_parameter(name)) for name in backbone)
+    assert frozen["optimizer"]["state"][len(backbone)]["momentum_buffer"].any()
     Path(start).unlink()
     train_here(*flags)
-    assert not checkpoint("run")["state_dict"][body[0]].equal(before.get_parameter(body[0]))
+    assert not checkpoint("run")["state_dict"][backbone[0]].equal(before.get_parameter(backbone[0]))
 
 
-def test_the_moving_average_follows_its_formula(photos):
+def test_ema_weights_follow_the_formula_across_resumes(photos):
     flags = [*TINY, "--data", photos, "--save", "run", "--ema", 0.2, "--max-steps"]
     average = None
     for step in (1, 2, 3, 4):
@@ -186,7 +187,7 @@ def test_the_moving_average_follows_its_formula(photos):
 
 @needs_shared
 @pytest.mark.slow
-def test_a_pretrained_resnet_is_fine_tuned_on_the_flowers():
+def test_pretrained_resnet_fine_tunes_to_88_percent_on_flowers():
     from huggingface_hub import hf_hub_download
 
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", cache_dir="hub")

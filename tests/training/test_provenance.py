@@ -1,4 +1,7 @@
-"""What a number depends on travels with the network, and no seen image is ever scored."""
+"""Tests that a network's provenance follows it everywhere, and that no training image is scored.
+
+The provenance records what a score depends on: the data, its splits, the code and the history.
+"""
 
 import io
 import json
@@ -37,33 +40,39 @@ OLD = FIXTURES / "no-split"
 
 
 def photo(path, seed, size=(32, 32)):
+    """Write an image of seeded random noise to `path`."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     pixels = np.random.default_rng(seed).integers(0, 255, (*size, 3), np.uint8)
     Image.fromarray(pixels).save(path)
 
 
 def album(folder, count=16, seed=0, size=(32, 32), classes=("ant", "bee")):
+    """Write `count` noise images into a subfolder of `folder` per class, and return `folder`."""
     for label, name in enumerate(classes):
         for i in range(count):
             photo(f"{folder}/{name}/{i}.png", [seed, label, i], size)
     return folder
 
 
-def with_split(folder, **more):
-    album(f"{folder}/train", 9, 0, **more), album(f"{folder}/val", 3, 1, **more)
+def with_split(folder, **options):
+    """Write a data set with train/ and val/ folders of noise images, and return `folder`."""
+    album(f"{folder}/train", 9, 0, **options), album(f"{folder}/val", 3, 1, **options)
     return folder
 
 
 def run(folder, data, *flags):
+    """Train a tiny network for one epoch, and return the path of its best checkpoint."""
     train_here(*SMALL, "--data", data, "--epochs", 1, "--save", folder, *flags)
     return f"{folder}/model_best.pth.tar"
 
 
 def scoring(file, *flags):
+    """Return infer.py's arguments for scoring `file` on the CPU."""
     return words("--checkpoint", file, "--num-workers", 0, "--no-cuda", *flags)
 
 
 def score(file, *flags):
+    """Score `file` with infer.py, and return the JSON result."""
     assert infer.main(scoring(file, "--output", "score.json", *flags)) == 0
     return json.loads(Path("score.json").read_text())
 
@@ -79,66 +88,76 @@ def packed(data, out, *flags):
 
 
 def table(capsys, *runs, columns="run,seeds,best_top1"):
+    """Return the table that `hvdarts report` prints for these runs."""
     capsys.readouterr()
     assert report.main(words(*runs, "--columns", columns)) == 0
     return capsys.readouterr().out
 
 
 def pixels_of(source):
-    """Known by the test's own means: the decoded image, which is noise."""
+    """Return every image's decoded pixels, which identify it independently of hvdarts's hashes."""
     payloads = map(source.read, range(len(source)))
-    return {np.asarray(Image.open(io.BytesIO(own))).tobytes() for own in payloads}
+    return {np.asarray(Image.open(io.BytesIO(payload))).tobytes() for payload in payloads}
 
 
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))]
 )
-def test_no_change_of_the_data_brings_a_seen_image_into_a_score(seed, monkeypatch):
-    draws, learnt, scored = random.Random(seed), set(), []
-    loading, scoring_ = TrainingData.__init__, Evaluator.score
+def test_random_changes_to_the_data_never_leak_a_training_image_into_a_score(seed, monkeypatch):
+    rng, trained_on, scored = random.Random(seed), set(), []
+    real_init, real_score = TrainingData.__init__, Evaluator.score
 
-    def load(self, dataset, *rest):
-        learnt.update(pixels_of(dataset.train), pixels_of(dataset.val) if searching else ())
-        loading(self, dataset, *rest)
+    def recording_init(self, dataset, *rest):
+        trained_on.update(pixels_of(dataset.train), pixels_of(dataset.val) if searching else ())
+        real_init(self, dataset, *rest)
 
-    def note(self, *rest):
+    def checking_score(self, *rest):
         if not searching:
             images = pixels_of(self.ledger.sources[self.split])
             scored.append(len(images))
-            assert not images & learnt
-        return scoring_(self, *rest)
+            assert not images & trained_on
+        return real_score(self, *rest)
 
-    def changed():
-        for _ in range(draws.randrange(1, 5)):
-            file, new = draws.choice(sorted(Path("d").glob("*/*"))), f"{draws.random()}.png"
-            draws.choice(
+    def change_data():
+        for _ in range(rng.randrange(1, 5)):
+            file, new = rng.choice(sorted(Path("d").glob("*/*"))), f"{rng.random()}.png"
+            rng.choice(
                 [
-                    lambda old, new: photo(new, draws.getrandbits(60)),
+                    lambda old, new: photo(new, rng.getrandbits(60)),
                     lambda old, new: old.unlink(),
                     Path.rename,
                     shutil.copy,
                 ]
             )(file, file.with_name(new))
-        return packed("d", f"p{draws.random()}", "--original", *share[:2]) if pick() else "d"
+        return (
+            packed("d", f"p{rng.random()}", "--original", *split_flags[:2])
+            if should_pack()
+            else "d"
+        )
 
-    def pick():
-        return draws.random() < 0.4
+    def should_pack():
+        return rng.random() < 0.4
 
-    monkeypatch.setattr(TrainingData, "__init__", load)
-    monkeypatch.setattr(Evaluator, "score", note)
-    share = ["--val-fraction", 0.3, *["--val-from-train", 0.3] * (seed % 2)]
+    monkeypatch.setattr(TrainingData, "__init__", recording_init)
+    monkeypatch.setattr(Evaluator, "score", checking_score)
+    split_flags = ["--val-fraction", 0.3]
+    if seed % 2:
+        split_flags += ["--val-from-train", 0.3]
     album("d", 24, seed)
     searching = True
     assert (
-        search.main(words(*SEARCH, *share, "--data", changed(), "--epochs", 1, "--save", "s")) == 0
+        search.main(
+            words(*SEARCH, *split_flags, "--data", change_data(), "--epochs", 1, "--save", "s")
+        )
+        == 0
     )
-    searching, common = False, [*share, "--epochs", 1, "--data"]
-    train_here(*SHAPE, "--no-auxiliary", "--arch", "s", "--save", "a", *common, changed())
+    searching, common = False, [*split_flags, "--epochs", 1, "--data"]
+    train_here(*SHAPE, "--no-auxiliary", "--arch", "s", "--save", "a", *common, change_data())
     tuned = ["--init-from", "a/model_best.pth.tar", "--freeze-epochs", 0, "--save", "b"]
-    train_here(*STEPS, *tuned, *common, changed())
+    train_here(*STEPS, *tuned, *common, change_data())
     file = exported("b/model_best.pth.tar")
     for split in ["val", "test"][: 1 + seed % 2]:
-        score(file, "--data", changed(), "--split", split)
+        score(file, "--data", change_data(), "--split", split)
     assert len(scored) >= 3 and min(scored) > 2
 
 
@@ -147,7 +166,7 @@ def opened(data, **flags):
     return open_dataset(paths, paths.index())
 
 
-def test_an_image_is_held_out_whatever_its_neighbours_are():
+def test_holding_out_an_image_does_not_depend_on_the_other_images():
     def held():
         val = opened("d", val_fraction=0.3).val
         return set(map(val.name, range(len(val))))
@@ -161,21 +180,21 @@ def test_an_image_is_held_out_whatever_its_neighbours_are():
     assert held() - {"ant/00a.png"} == {name for name in before if os.path.exists(f"d/{name}")}
 
 
-def test_a_set_too_large_to_read_is_known_by_a_sample(monkeypatch):
+def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
     for module in (marks, unseen):
         monkeypatch.setattr(module, "MOST_READ", 10)
         monkeypatch.setattr(module, "ONE_IN", 4)
     album("d/train", 40), album("d/val", 20, 1)
-    known = going_on_with(Provenance(), opened("d"))
-    assert not len(known.trained.contents) and 5 < len(known.trained.sample) < 40
+    provenance = going_on_with(Provenance(), opened("d"))
+    assert not len(provenance.trained.contents) and 5 < len(provenance.trained.sample) < 40
     for file in Path("d/train").glob("*/*"):
         Path("other", file.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, f"other/{file.parent.name}/renamed-{file.name}")
     paths = DataPaths(val_dir="other")
     with pytest.raises(UsageError, match="trained this network"):
-        open_split("val", paths, paths.index(), known)
+        open_split("val", paths, paths.index(), provenance)
     album("d/train", 40, seed=2)
-    assert "pixels" in going_on_with(Provenance(), opened("d")).differences(known)
+    assert "pixels" in going_on_with(Provenance(), opened("d")).differences(provenance)
 
 
 def test_splits_that_share_images_are_refused_and_a_stray_copy_is_left_out(capsys):
@@ -183,8 +202,8 @@ def test_splits_that_share_images_are_refused_and_a_stray_copy_is_left_out(capsy
     shutil.copy("d/train/ant/0.png", "d/val/ant/copy.png")
     shutil.copytree("d/train", "d/test")
     file = run("r", "d")
-    said = capsys.readouterr().err
-    assert "1 of the validation images of d are left out" in said and "not scored" in said
+    stderr = capsys.readouterr().err
+    assert "1 of the validation images of d are left out" in stderr and "not scored" in stderr
     assert rows("r")[0]["val_images"] == score(file, "--data", "d")["images"] == 6
     assert "trained this" in refusal(capsys, infer.main, *scoring(file, "--val-dir", "d/train"))
     assert check.main(words("--data", "d", "--no-cuda", "--no-self-test")) == 1
@@ -193,14 +212,14 @@ def test_splits_that_share_images_are_refused_and_a_stray_copy_is_left_out(capsy
     assert "share files" in refusal(capsys, train.main, *SMALL, "--data", "d")
 
 
-def test_a_search_and_its_training_must_leave_out_the_same_images(capsys):
+def test_training_refuses_a_cell_that_was_searched_on_its_validation_images(capsys):
     assert search.main(words(*SEARCH, "--data", with_split("d"), "--epochs", 1, "--save", "s")) == 0
     flags = [*SHAPE, "--data", "d", "--val-from-train", 0.3, "--arch"]
     for cell in ("s", "s/genotype.json", "s/log.txt"):
         assert "to search.py too" in refusal(capsys, train.main, *flags, cell)
 
 
-def test_every_form_of_a_network_is_scored_and_described_alike(capsys):
+def test_checkpoint_and_exports_are_scored_and_described_alike(capsys):
     data = album("d", classes=("ant", "bee", "cow"))
     Path("secret-list.txt").write_text("ant\ncow\n")
     file = run("r", packed(data, "p", "--val-fraction", 0.3), "--classes", "secret-list.txt")
@@ -209,16 +228,16 @@ def test_every_form_of_a_network_is_scored_and_described_alike(capsys):
     forms = [file, exported(file), exported(file, "model.onnx")]
     assert b"secret" not in Path(forms[1]).read_bytes()
     for form in forms:
-        found = score(form, "--data", data)
-        assert found["images"] == rows("r")[0]["val_images"]
-        assert found["loss"] == pytest.approx(rows("r")[0]["val_loss"], abs=1e-4)
+        result = score(form, "--data", data)
+        assert result["images"] == rows("r")[0]["val_images"]
+        assert result["loss"] == pytest.approx(rows("r")[0]["val_loss"], abs=1e-4)
     for form in ("r", *forms):
         capsys.readouterr()
         assert describe.main([form]) == 0
         assert f"Parameters: {checkpoint('r')['cost']['parameters']:,}" in capsys.readouterr().out
 
 
-def test_a_guess_stays_a_guess_in_an_export(capsys):
+def test_guessed_preprocessing_stays_marked_as_guessed_in_an_export(capsys):
     state = torch.load(run("r", with_split("d")))["state_dict"]
     torch.save({"state_dict": state, "ema": state, "class_to_idx": {"bee": 0, "ant": 1}}, "old.pt")
     before = score("old.pt:state_dict", "--arch", CELL, "--data", "d")
@@ -232,7 +251,7 @@ def test_a_guess_stays_a_guess_in_an_export(capsys):
     assert "belongs to" in refusal(capsys, export.main, "r/model_best.pth.tar", "--output", index)
 
 
-def test_other_pixels_and_another_history_are_other_experiments(capsys):
+def test_report_separates_runs_with_other_pixels_or_another_resume_history(capsys):
     data = with_split("d", size=(48, 48))
     for seed in (0, 1):
         run(f"plain{seed}", data, "--seed", seed, "--epochs", 2)
@@ -260,15 +279,15 @@ def test_changed_code_is_refused_until_it_is_accepted_and_then_remembered(capsys
     text = "from torch import nn\n"
     text += "conv = lambda C, s, a: nn.Sequential(nn.ReLU(), nn.Conv2d(C, C, 1, s))"
     Path("blocks.py").write_text(text)
-    own = ["--operations", "ops.py"]
-    flags = [*SMALL, *own, "--arch", CELL.replace("dil_conv_3x3", "conv"), "--epochs", 1]
+    operations = ["--operations", "ops.py"]
+    flags = [*SMALL, *operations, "--arch", CELL.replace("dil_conv_3x3", "conv"), "--epochs", 1]
     flags += ["--data", with_split("d"), "--save"]
     train_here(*flags, "a", "--max-steps", 1)
     Path("blocks.py").write_text(text.replace("ReLU", "Tanh"))
     for main, given in (
         (train.main, [*flags, "a"]),
-        (infer.main, scoring("a/checkpoint.pth.tar", "--data", "d", *own)),
-        (export.main, ["a/checkpoint.pth.tar", "--output", "m.safetensors", *own]),
+        (infer.main, scoring("a/checkpoint.pth.tar", "--data", "d", *operations)),
+        (export.main, ["a/checkpoint.pth.tar", "--output", "m.safetensors", *operations]),
     ):
         assert "blocks.py (was #" in refusal(capsys, main, *given)
     train_here(*flags, "a", "--accept-changed-code")
@@ -277,7 +296,7 @@ def test_changed_code_is_refused_until_it_is_accepted_and_then_remembered(capsys
     assert "a, b" not in text and "at step 1, code changed" in text
 
 
-def test_a_pack_that_is_stale_damaged_or_split_otherwise_is_refused(capsys):
+def test_stale_damaged_or_differently_split_pack_is_detected(capsys):
     flags = [*SMALL, "--epochs", 1, "--data", packed(album("d"), "p", "--raw")]
     assert "is fixed" in refusal(capsys, train.main, *flags, "--val-fraction", 0.5)
     photo("d/ant/0.png", 1000)
@@ -298,36 +317,49 @@ def test_small_oblong_images_get_the_cifar_network():
 
 
 @pytest.mark.parametrize("name", ["run-83d4d58", "run-649adfb"])
-def test_a_stored_run_keeps_its_own_split(name, capsys):
-    """The figures are those that its release gave."""
+def test_run_from_an_old_release_keeps_its_validation_split(name, capsys):
+    """Resume an old run folder, and expect the losses that the release which wrote it gave."""
     data, folder = shutil.copytree(OLD / "photos", "photos"), shutil.copytree(OLD / name, "r")
-    file, share = "r/checkpoint.pth.tar", ["--data", data, "--val-fraction", 0.25]
-    found = score(file, "--data", data)
-    assert (found["images"], found["loss"]) == (6, pytest.approx(0.6720, abs=1e-3))
-    tuned = [*STEPS, *share, "--init-from", file, "--epochs", 1, "--freeze-epochs", 0, "--save"]
+    file, data_flags = "r/checkpoint.pth.tar", ["--data", data, "--val-fraction", 0.25]
+    result = score(file, "--data", data)
+    assert (result["images"], result["loss"]) == (6, pytest.approx(0.6720, abs=1e-3))
+    tuned = [
+        *STEPS,
+        *data_flags,
+        "--init-from",
+        file,
+        "--epochs",
+        1,
+        "--freeze-epochs",
+        0,
+        "--save",
+    ]
     train_here(*tuned, "tuned", "--max-steps", 1)
     train_here(*tuned, "tuned")
-    flags = [*SMALL, *share, "--epochs", 2, "--keep-checkpoints", 1, "--save", folder]
+    flags = [*SMALL, *data_flags, "--epochs", 2, "--keep-checkpoints", 1, "--save", folder]
     train_here(*flags, "--max-steps", 5)
     train_here(*flags)
     last = rows("r")[-1]
     assert (last["train_loss"], last["val_loss"]) == pytest.approx((0.5037, 0.6659), abs=1e-3)
-    held = (checkpoint(own)["data"]["held_out"].tolist() for own in ("r", "tuned"))
+    held = (checkpoint(path)["data"]["held_out"].tolist() for path in ("r", "tuned"))
     assert next(held) == next(held) and score(exported(file), "--data", data)["images"] == 6
 
 
-def test_a_stored_search_pack_and_export_keep_theirs(capsys):
+def test_search_pack_and_export_from_an_old_release_keep_their_validation_split(capsys):
     old = shutil.copytree(OLD, "old")
-    share, held = ["--val-fraction", 0.25], checkpoint(OLD / "run-649adfb")["data"]["held_out"]
+    split_flags, held = (
+        ["--val-fraction", 0.25],
+        checkpoint(OLD / "run-649adfb")["data"]["held_out"],
+    )
     for name, data in (("a", "old/photos"), ("b", "old/pack-649adfb")):
-        run(name, data, *share, "--arch", "old/search-649adfb")
+        run(name, data, *split_flags, "--arch", "old/search-649adfb")
         assert checkpoint(name)["data"]["held_out"].tolist() == held.tolist()
-    flags = [*SEARCH, *share, "--data", "old/photos", "--epochs", 2, "--keep-checkpoints", 1]
+    flags = [*SEARCH, *split_flags, "--data", "old/photos", "--epochs", 2, "--keep-checkpoints", 1]
     assert search.main(words(*flags, "--save", "old/search-649adfb")) == 0
-    packed("old/photos", "old/pack-649adfb", "--original", *share)
+    packed("old/photos", "old/pack-649adfb", "--original", *split_flags)
     file = f"{old}/export-649adfb.safetensors"
     assert score(file, "--data", "old/pack-649adfb")["loss"] == pytest.approx(0.6720, abs=1e-3)
     assert "too old" in refusal(capsys, infer.main, *scoring(file, "--data", "old/photos"))
     photo("old/photos/ant/new.png", 1000)
-    flags = [*SMALL, *share, "--data", "old/photos", "--arch", OLD / "search-649adfb"]
+    flags = [*SMALL, *split_flags, "--data", "old/photos", "--arch", OLD / "search-649adfb"]
     assert "too old" in refusal(capsys, train.main, *flags)

@@ -1,4 +1,4 @@
-"""Whole runs, alone and on ranks."""
+"""End-to-end tests of train.py, in one process and on several ranks."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def score_of(path):
     return json.loads(Path(path).read_text())
 
 
-def test_a_run_fills_its_folder_and_its_score_is_what_torchvision_gives(photos, capsys):
+def test_run_writes_its_files_and_its_score_matches_torchvision(photos, capsys):
     pattern = "{exp}/e-{epoch:02d}.pt"
     train_here(
         *TINY,
@@ -108,7 +108,9 @@ def test_details_go_only_to_the_log_and_a_dry_run_shows_them(photos, capsys):
         assert detail in log and detail in dry_output and detail not in output
 
 
-def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(two_ranks, photos):
+def test_two_ranks_resume_with_the_folder_on_rank_0_and_any_rank_count_scores_alike(
+    two_ranks, photos
+):
     for rank in (0, 1):
         Path(f"rank{rank}").mkdir()
     flags = ["train", *TINY, "--data", photos, "--epochs", 2, "--fp16-allreduce", "--ema", 0.9]
@@ -121,7 +123,7 @@ def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(t
         "--no-cuda",
         "--output",
     ]
-    ends, output = two_ranks(
+    errors, output = two_ranks(
         [
             [*flags, "--save", "unbroken"],
             [*flags, "--save", "run", "--max-steps", 3],
@@ -131,19 +133,19 @@ def test_two_ranks_with_the_folder_on_rank_0_only_and_scores_at_any_rank_count(t
             ["check", "--data", photos, "--no-cuda"],
         ],
     )
-    assert ends == [None] * 6 and not os.listdir("rank1")
+    assert errors == [None] * 6 and not os.listdir("rank1")
     assert "All checks passed" in output and "[1]<stdout>" not in output
-    own, other = (checkpoint(f"rank0/{name}") for name in ("run", "unbroken"))
+    resumed, unbroken = (checkpoint(f"rank0/{name}") for name in ("run", "unbroken"))
     for key in ("state_dict", "training_state_dict", "average_statistics"):
-        torch.testing.assert_close(own[key], other[key], rtol=0, atol=0)
+        torch.testing.assert_close(resumed[key], unbroken[key], rtol=0, atol=0)
     os.chdir("rank0")
     assert infer.main(words(*scoring[1:], "one.json")) == 0
     run(on_ranks(3, INFER, *scoring[1:], "three.json"))
     last = rows("run")[-1]
     for name in ("one", "two", "three"):
-        found = score_of(f"{name}.json")
-        assert (found["top1"], found["images"]) == (last["val_top1"], 21)
-        assert found["loss"] == pytest.approx(last["val_loss"], rel=1e-12)
+        score = score_of(f"{name}.json")
+        assert (score["top1"], score["images"]) == (last["val_top1"], 21)
+        assert score["loss"] == pytest.approx(last["val_loss"], rel=1e-12)
 
 
 def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(two_ranks, photos):
@@ -168,15 +170,15 @@ def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(two_rank
         "it may only grow": ["--save", "run", "--epochs", 1],
         "other file names": ["--save", "run", "--val-dir", "fewer"],
     }
-    ends, _ = two_ranks(
+    errors, _ = two_ranks(
         [["train", *TINY, "--data", photos, "--epochs", 2, *flags] for flags in cases.values()]
     )
-    for expected, message in zip(cases, ends, strict=True):
+    for expected, message in zip(cases, errors, strict=True):
         assert expected in message
     assert contents("run") == before and not Path("runs").exists()
 
 
-def test_a_refusal_under_the_launcher_is_one_line_from_rank_0(photos):
+def test_error_under_the_launcher_is_one_line_from_rank_0(photos):
     for rank in (0, 1):
         shutil.copytree(photos, f"data{rank}/set")
     Path("data1/set/train/bee/03.jpg").unlink()
@@ -204,12 +206,12 @@ def test_a_refusal_under_the_launcher_is_one_line_from_rank_0(photos):
     assert "Traceback" not in output
 
 
-def test_tasks_that_each_believe_they_are_alone_are_refused():
+def test_srun_tasks_that_horovod_does_not_join_are_refused():
     output = run([sys.executable, TRAIN], expect=1, env=os.environ | {"SLURM_STEP_NUM_TASKS": "4"})
     assert "srun started 4 tasks, but Horovod sees 1" in output
 
 
-def test_without_horovod_a_lone_run_works_and_a_launched_one_is_refused():
+def test_without_horovod_one_process_trains_and_a_multi_rank_launch_is_refused():
     Path("hidden/horovod").mkdir(parents=True)
     Path("hidden/horovod/__init__.py").write_text("raise ImportError('not installed')")
     env = os.environ | {"PYTHONPATH": "hidden"}
@@ -220,7 +222,7 @@ def test_without_horovod_a_lone_run_works_and_a_launched_one_is_refused():
     )
 
 
-def test_a_finished_run_says_so_and_can_be_extended(photos, capsys):
+def test_finished_run_reports_it_and_can_be_extended(photos, capsys):
     flags = ["--data", photos, "--save", "run", *TINY]
     train_here(*flags, "--epochs", 2)
     weights = Path("run/checkpoint.pth.tar").read_bytes()
@@ -263,7 +265,7 @@ def test_every_feature_resumes_exactly(photos, extras):
     assert [row["step"] for row in rows("run", "evaluations.jsonl")] == [4, 8]
 
 
-def test_recomputation_changes_nothing_and_options_for_gpus_fall_back(photos, capsys):
+def test_gradient_checkpointing_keeps_the_result_and_gpu_options_fall_back_on_a_cpu(photos, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 2]
     train_here(*flags, "--save", "plain")
     train_here(*flags, "--save", "run", "--grad-checkpointing", "--cuda-graphs", "--profile")
@@ -273,7 +275,7 @@ def test_recomputation_changes_nothing_and_options_for_gpus_fall_back(photos, ca
     assert "aten::convolution" in Path("run/trace.json").read_text()
 
 
-def test_a_terminal_gets_a_bar_whose_main_figures_fit_80_columns(photos, capsys, monkeypatch):
+def test_progress_bar_shows_the_main_metrics_within_80_columns(photos, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     train_here(*TINY, "--data", photos, "--epochs", 1, "--save", "run")
     bars = [bar[:80] for bar in capsys.readouterr().err.split("\r")]
@@ -296,17 +298,17 @@ def test_compile_falls_back_without_a_compiler(photos):
 def test_damaged_images_are_named_once_and_left_out_on_ranks(two_ranks):
     data = write_photos(Path("data"))
     (data / "train/ant/00.jpg").write_bytes(b"")
-    cut = data / os.fsdecode(b"val/bee/\xff.jpg")
-    cut.write_bytes((data / "val/bee/00.jpg").read_bytes()[:900])
+    truncated = data / os.fsdecode(b"val/bee/\xff.jpg")
+    truncated.write_bytes((data / "val/bee/00.jpg").read_bytes()[:900])
     flags = ["train", *TINY, "--data", data, "--max-damaged", 5, "--save"]
-    ends, output = two_ranks(
+    errors, output = two_ranks(
         [
             [*flags, "run", "--epochs", 2],
             [*flags, "run", "--epochs", 3],
             [*flags, "strict", "--max-damaged", 1],
         ],
     )
-    assert ends[:2] == [None, None] and "--max-damaged 1" in ends[2]
+    assert errors[:2] == [None, None] and "--max-damaged 1" in errors[2]
     listed = sorted(
         line.split("\t")[:2] for line in Path("run/damaged.tsv").read_text().splitlines()
     )
@@ -315,7 +317,7 @@ def test_damaged_images_are_named_once_and_left_out_on_ranks(two_ranks):
     assert "on 21 images (1 damaged left out)" in output
 
 
-def test_a_run_folder_of_format_1_still_resumes_and_scores():
+def test_format_1_run_folder_still_resumes_and_scores():
     shutil.copytree(FIXTURES / "format-1", "stored")
     logged = rows("stored/run")[0]
     flags = ["--data", "stored/pack", "--no-cuda"]
@@ -334,10 +336,11 @@ def test_a_run_folder_of_format_1_still_resumes_and_scores():
 @needs_shared
 @pytest.mark.slow
 @pytest.mark.parametrize("raw", [False, True], ids=["folders", "raw pack"])
-def test_two_ranks_learn_the_flowers(raw):
+def test_two_ranks_reach_50_percent_on_flowers(raw):
     data = SHARED / "data/flowers"
     if raw:
-        pack(str(data), data := Path("pack"), PackOptions(raw=True))
+        pack(str(data), Path("pack"), PackOptions(raw=True))
+        data = Path("pack")
     flags = (
         "--arch DARTS_V2 --init-channels 16 --layers 5 --image-size 96 --epochs 15 --batch-size 16"
     )
@@ -354,7 +357,7 @@ def test_two_ranks_learn_the_flowers(raw):
 
 @needs_shared
 @pytest.mark.slow
-def test_the_full_size_network_takes_real_steps():
+def test_full_size_network_trains_for_three_steps():
     flags = [
         "--batch-size",
         4,

@@ -1,4 +1,4 @@
-"""The loop runs any task: here one with two optimizers and two streams of batches."""
+"""Tests that the Trainer runs any Task, using a toy task with two optimizers and two samplers."""
 
 import shutil
 import signal
@@ -26,7 +26,10 @@ XS = torch.linspace(-1, 1, 10)
 
 
 class Line(Task):
-    """Fits 3x + 2: the slope with SGD on one stream, the offset with Adam on a shorter one."""
+    """A toy task that fits the line 3x + 2, and raises SIGUSR1 at step `stop_at`.
+
+    SGD learns the slope from one stream of batches, and Adam the offset from a second, shorter one.
+    """
 
     def __init__(self, stop_at):
         self.slope, self.offset = torch.nn.ParameterList([torch.zeros(1)]), torch.zeros(1)
@@ -39,17 +42,17 @@ class Line(Task):
     def loss(self, indices):
         return (self.slope[0] * XS[indices] + self.offset - 3 * XS[indices] - 2).square().mean()
 
-    def train(self, epoch, cursor, turns):
-        for turn in turns:
-            other = next(self.others.steps(*divmod(self.other_place, 6)))
-            self.other_place += other.samples
-            (self.offset.grad,) = torch.autograd.grad(self.loss(other.passes[0]), self.offset)
+    def train(self, epoch, cursor, contexts):
+        for context in contexts:
+            offset_step = next(self.others.steps(*divmod(self.other_place, 6)))
+            self.other_place += offset_step.samples
+            (self.offset.grad,) = torch.autograd.grad(self.loss(offset_step.passes[0]), self.offset)
             self.adam.step()
             self.optimizer.begin_step()
-            self.optimizer.backward(loss := self.loss(turn.step.passes[0]))
-            if turn.number == self.stop_at:
+            self.optimizer.backward(loss := self.loss(context.step.passes[0]))
+            if context.number == self.stop_at:
                 signal.raise_signal(signal.SIGUSR1)
-            outcome = self.optimizer.step(Rates(0.05), *turn.vote())
+            outcome = self.optimizer.step(Rates(0.05), *context.vote())
             yield Stepped(outcome, 0.05, [torch.tensor([loss.item(), 0, 0, 1])])
 
     def evaluate(self, ledger, after_round):
@@ -59,8 +62,8 @@ class Line(Task):
     def give_state(self):
         weights = {"slope": self.slope[0].detach().clone(), "offset": self.offset.detach().clone()}
         moments = {key: value.clone() for key, value in self.adam.state[self.offset].items()}
-        own = {"adam": moments, "place": self.other_place}
-        return State(weights, self.optimizer.moments(), task=own)
+        extra_state = {"adam": moments, "place": self.other_place}
+        return State(weights, self.optimizer.moments(), task=extra_state)
 
     def take_state(self, saved):
         if saved:
@@ -71,6 +74,7 @@ class Line(Task):
 
 
 def launch(photos, folder, stop_at=None, **overrides):
+    """Run the toy task through the Trainer in this process, as train.py runs a classifier."""
     flags = {"data": str(photos), "save": folder, "epochs": 12, "layers": 1, "cuda": False}
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     with Watchdog(60, 60) as watchdog:
@@ -84,7 +88,7 @@ def launch(photos, folder, stop_at=None, **overrides):
         signal.signal(number, handler)
 
 
-def test_another_task_stops_saves_and_resumes_exactly(photos):
+def test_custom_task_stops_saves_and_resumes_exactly(photos):
     launch(photos, "unbroken")
     for step in (7, 10, 23):
         launch(photos, "run", stop_at=step)
