@@ -49,7 +49,8 @@ class Line(Task):
             (self.offset.grad,) = torch.autograd.grad(self.loss(offset_step.passes[0]), self.offset)
             self.adam.step()
             self.optimizer.begin_step()
-            self.optimizer.backward(loss := self.loss(context.step.passes[0]))
+            loss = self.loss(context.step.passes[0])
+            self.optimizer.backward(loss)
             if context.number == self.stop_at:
                 signal.raise_signal(signal.SIGUSR1)
             outcome = self.optimizer.step(Rates(0.05), *context.vote())
