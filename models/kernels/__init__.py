@@ -1,1 +1,1 @@
-"""Faster forms of a network's layers. Their results are those of torch's own."""
+"""Faster implementations of the network's layers, which compute the same results as torch's."""

@@ -1,7 +1,8 @@
-"""The fused layers' weights, gradients and batch statistics, each as one buffer for a pass.
+"""Flat buffers that hold the weights, gradients and batch statistics of all fused layers.
 
-The modules keep their own tensors, so a state dict does not change. To autograd the arena is one
-function of the parameters, which gives their gradients once every kernel has added to them.
+The modules keep their parameters, so the state dict does not change. Each forward pass copies the
+parameters into one buffer with a single autograd function. That function's backward returns the
+parameters' gradients, once every kernel has added to the gradient buffer.
 """
 
 from collections.abc import Sequence
@@ -12,23 +13,36 @@ from torch import Tensor, nn
 
 from hvdarts.models.kernels.launching import KernelLauncher
 
-ALIGN_ELEMENTS = 8  # Every layer starts on a multiple of 16 bytes, in any precision.
-STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")  # As `finish_norm` stores them.
+ALIGN_ELEMENTS = 8  # Makes every layer start on a multiple of 16 bytes, in any precision.
+# A BatchNorm's rows in the statistics buffer, in the order that `finish_norm` stores them.
+STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")
 
 
 class ParameterArena:
+    """The layout of the flat buffers: where each layer's weights and batch statistics are stored.
+
+    `gather_index` builds the weight buffer from the concatenated parameters and constants.
+    `gradient_index` extracts the concatenated parameters' gradients from the gradient buffer.
+    """
+
     def __init__(self, layers: Sequence[Any], device: torch.device) -> None:
-        """`layers` are BatchNorms, depthwise convolutions, and tuples of 1×1s to be stacked."""
+        """Assign each layer an aligned offset in the buffers.
+
+        Each item of `layers` is a BatchNorm, a depthwise convolution, or a tuple of 1×1
+        convolutions whose weights are stacked into one matrix.
+        """
         self.parameters: list[Tensor] = []
         self.offsets: dict[nn.Module, int] = {}
         self.statistics_offsets: dict[nn.Module, int] = {}
         self.size = self.statistics_size = self._parameter_elements = 0
+        # The index -1 stands for constants[0], -2 for constants[1], and so on.
         constants, sources = [0.0, 1.0], []
         for layer in layers:
             first = layer[0] if isinstance(layer, tuple) else layer
             if isinstance(first, nn.BatchNorm2d):
                 width, eps = first.num_features, -1 - len(constants)
                 constants.append(first.eps)
+                # Rows for the weight, bias and epsilon. Without `affine`, these are 1, 0 and eps.
                 rows = [torch.full([width], value) for value in (-2, -1, eps)]
                 if first.affine:
                     rows[:2] = self._register(first.weight), self._register(first.bias)
@@ -36,30 +50,30 @@ class ParameterArena:
                 self.statistics_size += len(STATISTICS) * (width + -width % ALIGN_ELEMENTS)
             elif isinstance(layer, tuple):
                 rows = [self._register(part.weight) for part in layer]
-            else:  # A depthwise has a row for each tap.
+            else:  # A depthwise convolution has a row of channels for each position in its kernel.
                 rows = [self._register(layer.weight).view(len(layer.weight), -1).T.flatten()]
             self.offsets[first], length = self.size, sum(map(len, rows))
             sources += [*rows, torch.full([-length % ALIGN_ELEMENTS], -1)]
             self.size += length + -length % ALIGN_ELEMENTS
         indices = torch.cat(sources)
         self.constants = torch.tensor(constants, device=device)
-        self.gather_index = (
-            torch.where(indices < 0, self._parameter_elements - 1 - indices, indices)
-            .int()
-            .to(device)
-        )
-        self.gradient_index = (
-            indices.argsort()[len(indices) - self._parameter_elements :].int().to(device)
-        )
+        total = self._parameter_elements
+        self.gather_index = torch.where(indices < 0, total - 1 - indices, indices).int().to(device)
+        self.gradient_index = indices.argsort()[len(indices) - total :].int().to(device)
 
     def _register(self, parameter: Tensor) -> Tensor:
-        """Its places, when all parameters lie end to end. Constants count down from -1."""
+        """Add a parameter, and return its elements' indices among all concatenated parameters."""
         self.parameters.append(parameter)
         self._parameter_elements += parameter.numel()
         return torch.arange(self._parameter_elements - parameter.numel(), self._parameter_elements)
 
 
 class _GatherWeights(torch.autograd.Function):
+    """An autograd function that copies the parameters into the flat weight buffer.
+
+    Its backward ignores the incoming gradient, and splits the buffer that the kernels have filled.
+    """
+
     @staticmethod
     def forward(
         context: Any, arena: ParameterArena, gradient: Tensor, *parameters: Tensor
@@ -74,32 +88,37 @@ class _GatherWeights(torch.autograd.Function):
         parameters = context.arena.parameters
         flat = context.gradient.index_select(0, context.arena.gradient_index)
         pieces = zip(flat.split([p.numel() for p in parameters]), parameters, strict=True)
-        # With its parameter's own strides, each can be added up with the others in a few kernels.
+        # Gradients that have their parameters' strides can all be accumulated in a few kernels.
         return None, None, *(piece.as_strided(p.shape, p.stride()) for piece, p in pieces)
 
 
 class FusedPass:
-    """The arena during one forward and its backward."""
+    """The flat buffers and the kernel launcher for one forward pass and its backward pass."""
 
     def __init__(self, arena: ParameterArena, dtype: torch.dtype, launch: KernelLauncher) -> None:
         self.arena, self.dtype, self.launch = arena, dtype, launch
         self._gradient = arena.constants.new_zeros(arena.size)
-        # Whatever adds to the gradient takes this as an input, so that autograd waits for it.
+        # Every function that adds to the gradient buffer takes this tensor as an input, so that
+        # autograd runs them all before it reads the buffer.
         self.autograd_link = _GatherWeights.apply(arena, self._gradient, *arena.parameters)
         self._weights = self.autograd_link.detach()
         self._cast_weights = self._weights.to(dtype)
         self._statistics = arena.constants.new_empty(arena.statistics_size)
-        self.normalised_rows: dict[Any, int] = {}  # For each BatchNorm that has run.
-        self.torch_gradients: dict[Tensor, Tensor] = {}  # Of the modules that a cell runs in torch.
+        # For each BatchNorm that has run, the number of values per channel that it normalised.
+        self.normalised_rows: dict[Any, int] = {}
+        # The gradients of parameters whose modules have no fused kernel, and so run in torch.
+        self.torch_gradients: dict[Tensor, Tensor] = {}
 
     def weights(self, layer: nn.Module, cast: bool = False) -> Tensor:
+        """Return the weight buffer from a layer's offset on, in the pass's precision if `cast`."""
         return (self._cast_weights if cast else self._weights)[self.arena.offsets[layer] :]
 
     def gradient(self, layer: nn.Module) -> Tensor:
+        """Return the gradient buffer from a layer's offset on."""
         return self._gradient[self.arena.offsets[layer] :]
 
     def norm_buffers(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
-        """Return a BatchNorm as the kernels take it: its statistics and its gradients."""
+        """Return the statistics and gradient buffers, each from a BatchNorm's offset on."""
         return self._statistics[self.arena.statistics_offsets[layer] :], self.gradient(layer)
 
     @torch.no_grad()

@@ -1,8 +1,9 @@
-"""A cell's forward and backward pass on the kernels, as one autograd function.
+"""Runs a cell's forward and backward pass on the fused kernels, as one autograd function.
 
-Unlike torch's cell, it rectifies its inputs itself. A cell's output is read by two 1×1
-convolutions, one in each of the next two cells. Where they can share a launch, the first of those
-cells runs both, and hands the second its state 0 ready-made.
+Unlike the torch implementation, a fused cell applies ReLU to its inputs itself. Each cell's output
+is read by two 1×1 preprocessing convolutions, one in each of the next two cells. Where one kernel
+launch can compute both, the first of those cells does so, and passes the second cell its state 0
+(its preprocessed older input).
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,18 +23,20 @@ from hvdarts.models.kernels.tiles import MAX_TILE_OUTPUTS
 from hvdarts.models.ops.operations import FactorizedReduce
 from hvdarts.models.ops.user_operation import Own
 
-# From the gradients of a cell's outputs to those of its two inputs.
+# Takes the gradients of a cell's outputs, and returns the gradients of its two inputs.
 CellBackward = Callable[[Sequence[FeatureMap]], list[FeatureMap | None]]
-# For each state: its terms that have a BatchNorm, and each edge's source and backward function.
+# What the backward pass needs for each state: the terms that have a BatchNorm, and each incoming
+# edge's source state and backward function.
 Tape = list[tuple[list[NodeTerm], list[tuple[int, Backward]]]]
 
 
 def _width(cell: Cell) -> int:
+    """Return the number of channels in each of a cell's states."""
     return cell.outputs // len(cell.concat)
 
 
 def _used_states(cell: Cell) -> set[int]:
-    """Return the states on which the cell's output depends."""
+    """Return the indices of the states (inputs and nodes) on which the cell's output depends."""
     used = set(cell.concat)
     for state, edges in reversed(list(enumerate(cell.nodes, 2))):
         if state in used:
@@ -42,16 +45,25 @@ def _used_states(cell: Cell) -> set[int]:
 
 
 def _can_share_a_launch(cell: Cell, following: Cell) -> bool:
-    """Return whether one launch can compute state 1 of `cell` and state 0 of the next cell."""
+    """Return whether one kernel launch can compute the preprocessing of two consecutive cells.
+
+    Both `cell.preprocess1` and `following.preprocess0` read the same feature map.
+    """
     if isinstance(following.preprocess0, FactorizedReduce) or _width(cell) != _width(following):
         return False
     return 2 * _width(cell) <= MAX_TILE_OUTPUTS and 1 in _used_states(cell)
 
 
 class FusedCell:
+    """Runs one cell of a network on the fused kernels, with the parameters of the torch module."""
+
     def __init__(self, cell: Cell, gets_state_0: bool, next_preprocess: nn.Module | None) -> None:
-        """With `gets_state_0`, the older input is state 0 itself. With `next_preprocess`, the
-        cell has a second output: that module's result, which is state 0 of the next cell."""
+        """Choose the fused implementation of each edge of `cell`.
+
+        If `gets_state_0` is true, the previous cell has already preprocessed this cell's older
+        input. If `next_preprocess` is given, this cell does the same for the next cell: it applies
+        that module to its newer input, and returns the result as a second output.
+        """
         self.cell, self.gets_state_0, self.next_preprocess = cell, gets_state_0, next_preprocess
         stacked = [cell.preprocess1, next_preprocess] if next_preprocess else [cell.preprocess1]
         self.older_edge = FusedEdge() if gets_state_0 else PointwiseEdge(cell.preprocess0)
@@ -77,7 +89,7 @@ class FusedCell:
     def reference(
         self, older: Tensor, newer: Tensor, keep_mask: Tensor | None
     ) -> tuple[Tensor, ...]:
-        """Compute the same outputs with torch's layers."""
+        """Compute the fused cell's outputs with torch's layers, to check the kernels against."""
         cell, newer = self.cell, newer.relu()
         first = older if self.gets_state_0 else cell.preprocess0(older.relu())
         states = cell.states([first, cell.preprocess1(newer)], keep_mask)
@@ -87,6 +99,11 @@ class FusedCell:
     def run(
         self, fused_pass: FusedPass, inputs: list[FeatureMap], keep_mask: Tensor | None
     ) -> tuple[list[FeatureMap], CellBackward]:
+        """Launch the cell's forward kernels, and return its outputs and its backward function.
+
+        `keep_mask` holds the drop-path factors, with a row for each edge and a column for each
+        image.
+        """
         older, older_backward = self.older_edge(fused_pass, inputs[0], None)
         (newer, *next_terms), newer_backward = self.newer_edge.stacked(fused_pass, inputs[1])
         concat, batch = self.cell.concat, len(newer.y.pixels)
@@ -97,7 +114,7 @@ class FusedCell:
         tape: Tape = []
 
         def add_state(terms: list[NodeTerm], backwards: list[tuple[int, Backward]]) -> None:
-            # A state is written straight into its places in the output, so nothing is concatenated.
+            # A state is written straight into its slices of the output, with no concatenation.
             destinations = [slot for slot, i in zip(slots, concat, strict=True) if i == len(states)]
             sums = [add_terms(fused_pass, terms, destination) for destination in destinations]
             states.append(sums[0] if sums else sum_terms(fused_pass, terms))
@@ -109,11 +126,9 @@ class FusedCell:
         for node in self.cell.nodes:
             terms, backwards = [], []
             for edge in node:
-                factors = (
-                    keep_mask[edge.index, :batch]
-                    if keep_mask is not None and edge.droppable
-                    else None
-                )
+                factors = None
+                if keep_mask is not None and edge.droppable:
+                    factors = keep_mask[edge.index, :batch]
                 term, backward = self.edges[edge.index](fused_pass, states[edge.source], factors)
                 terms.append(term)
                 backwards.append((edge.source, backward))
@@ -137,25 +152,20 @@ class FusedCell:
         older: Tensor,
         newer: Tensor,
         keep_mask: Tensor | None,
-        recompute: bool = False,
+        checkpointing: bool = False,
     ) -> tuple[Tensor, ...]:
-        parameters = self.torch_modules.parameters()
-        return _CellFunction.apply(
-            self,
-            fused_pass,
-            keep_mask,
-            recompute,
-            older,
-            newer,
-            fused_pass.autograd_link,
-            *parameters,
-        )
+        """Run the cell under autograd. With `checkpointing`, the backward pass recomputes it."""
+        tensors = (older, newer, fused_pass.autograd_link, *self.torch_modules.parameters())
+        return _CellFunction.apply(self, fused_pass, keep_mask, checkpointing, *tensors)
 
 
 def _backward_through_nodes(
     fused_pass: FusedPass, tape: Tape, concat: Sequence[int], gradient: FeatureMap
 ) -> list[FeatureMap | None]:
-    """Return the gradients of states 0 and 1, from that of the output. An unused state has none."""
+    """Backpropagate the gradient of a cell's output to its two preprocessed inputs.
+
+    The result for an input that no node uses is None.
+    """
     parts: dict[int, list[FeatureMap]] = {}
     for state, part in zip(concat, gradient.split(len(concat)), strict=True):
         parts.setdefault(state, []).append(part)
@@ -171,57 +181,55 @@ def _backward_through_nodes(
 
 
 def fused_cells(cells: Sequence[Cell]) -> list[FusedCell]:
+    """Wrap each cell in a `FusedCell`. Neighbours share a preprocessing launch where they can."""
     shares_launch = [*map(_can_share_a_launch, cells, cells[1:]), False]
-    return [
-        FusedCell(
-            cell,
-            i > 0 and shares_launch[i - 1],
-            cells[i + 1].preprocess0 if shares_launch[i] else None,
-        )
-        for i, cell in enumerate(cells)
-    ]
+    fused = []
+    for i, cell in enumerate(cells):
+        gets_state_0 = i > 0 and shares_launch[i - 1]
+        next_preprocess = cells[i + 1].preprocess0 if shares_launch[i] else None
+        fused.append(FusedCell(cell, gets_state_0, next_preprocess))
+    return fused
 
 
 @contextmanager
 def _replay_rng(states: list[Tensor], device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] * (len(states) > 1), enabled=bool(states)):
+    """Run a block with saved random generator states, and restore the current states afterwards.
+
+    `states` is empty, or holds the CPU's state and, on a GPU, the device's state.
+    """
+    on_gpu = len(states) > 1
+    with torch.random.fork_rng([device] if on_gpu else [], enabled=bool(states)):
         if states:
             torch.set_rng_state(states[0])
-        if states[1:]:
+        if on_gpu:
             torch.cuda.set_rng_state(states[1], device)
         yield
 
 
 class _CellFunction(torch.autograd.Function):
+    """The autograd function that runs a `FusedCell`, with or without gradient checkpointing."""
+
     @staticmethod
     def forward(
         context: Any,
         cell: FusedCell,
         fused_pass: FusedPass,
         keep_mask: Tensor | None,
-        recompute: bool,
+        checkpointing: bool,
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
-        inputs, rng_states = (
-            [FeatureMap.from_tensor(x.to(fused_pass.dtype)) for x in tensors[:2]],
-            [],
-        )
-        if recompute and any(isinstance(op, Own) for op in cell.torch_modules.modules()):
-            rng_states = [torch.get_rng_state()]
-            rng_states += (
-                [torch.cuda.get_rng_state(tensors[0].device)] if tensors[0].is_cuda else []
-            )
-        # torch's modules take and free memory on the main stream, so their cell stays on it.
+        inputs = [FeatureMap.from_tensor(x.to(fused_pass.dtype)) for x in tensors[:2]]
+        rng_states = []
+        # A user-defined operation may use random numbers, which the recomputation must repeat.
+        if checkpointing and any(isinstance(op, Own) for op in cell.torch_modules.modules()):
+            rng_states.append(torch.get_rng_state())
+            if tensors[0].is_cuda:
+                rng_states.append(torch.cuda.get_rng_state(tensors[0].device))
+        # torch modules allocate and free memory on the main stream, so a cell with any stays there.
         with fused_pass.launch.concurrent_streams(not cell.torch_modules):
             outputs, backward = cell.run(fused_pass, inputs, keep_mask)
-        context.saved = (
-            cell,
-            fused_pass,
-            None if recompute else backward,
-            inputs,
-            keep_mask,
-            rng_states,
-        )
+        saved_backward = None if checkpointing else backward
+        context.saved = cell, fused_pass, saved_backward, inputs, keep_mask, rng_states
         return tuple(output.tensor() for output in outputs)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Compiling kernels into Triton's cache, in processes that need neither torch nor a GPU."""
+"""Compiles kernels into Triton's cache, in subprocesses that need neither torch nor a GPU."""
 
 import importlib
 import json
@@ -20,21 +20,24 @@ _RESULT_PREFIX = "hvdarts compiled: "
 
 
 class CompileJob(NamedTuple):
+    """A JSON-serialisable description of one kernel to compile, with its arguments."""
+
     module: str
     kernel: str
-    arguments: list[Any]  # As `launching.described` gives them.
+    arguments: list[Any]  # In the form that `launching.describe_argument` returns.
     keywords: dict[str, int]
-    deadline: float | None = None  # After this time, by the wall clock, it is left out.
+    deadline: float | None = None  # The job is skipped once `time.time()` has passed this.
 
 
 def _mock_argument(value: Any) -> Any:
+    """Replace each tensor description in a kernel argument with a mock tensor for Triton."""
     if isinstance(value, dict):
         return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])
     return tuple(map(_mock_argument, value)) if isinstance(value, list) else value
 
 
 def set_compile_target(capability: int) -> None:
-    """Have this process compile for a GPU, such as 90, that it never opens."""
+    """Make Triton compile for a compute capability, such as 90, without opening a GPU."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -47,12 +50,16 @@ def set_compile_target(capability: int) -> None:
 
 
 def compile_job(job: CompileJob) -> Any:
+    """Compile a job's kernel in this process without launching it, and return the result."""
     kernel = getattr(importlib.import_module(job.module), job.kernel)
     return kernel.warmup(*_mock_argument(job.arguments), grid=(1,), **job.keywords)
 
 
 def root_cause(error: BaseException) -> str:
-    """In one line. Triton wraps it in an error for each function, each with its source."""
+    """Return the first line of the innermost error in a chain of exceptions.
+
+    Triton wraps a compile error once for each calling function, and adds that function's source.
+    """
     while error.__cause__:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error).strip() or repr(error)
@@ -60,8 +67,9 @@ def root_cause(error: BaseException) -> str:
 
 
 def _try_compile(job: CompileJob) -> str | None:
+    """Compile a job's kernel. Return None on success, or else an error message."""
     if job.deadline is not None and time.time() > job.deadline:
-        return "there was no time for it"
+        return "skipped because its deadline had passed"
     try:
         compile_job(job)
     except Exception as error:
@@ -70,7 +78,7 @@ def _try_compile(job: CompileJob) -> str | None:
 
 
 def subprocess_environment() -> dict[str, str]:
-    """Return the environment for a child `python -P -m` to find hvdarts and our Triton cache.
+    """Return environment variables with which a subprocess finds hvdarts and the Triton cache.
 
     A checkout may not be installed, so its root goes on PYTHONPATH. An installed package's folder
     must not, because its `utils/` and `models/` would shadow the user's.
@@ -88,6 +96,7 @@ def subprocess_environment() -> dict[str, str]:
 def _compile_in_subprocess(
     capability: int, progress: Callable[[], None], jobs: Sequence[CompileJob]
 ) -> list[str | None]:
+    """Compile jobs in one subprocess, and return an error message or None for each job."""
     env, outcomes = subprocess_environment(), []
     env.pop("TRITON_INTERPRET", None)
     command, pipe = [sys.executable, "-P", "-m", __name__, str(capability)], subprocess.PIPE
@@ -97,7 +106,7 @@ def _compile_in_subprocess(
     with process:
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(json.dumps(jobs).encode())
-        last_line = b"no word"
+        last_line = b"no output"
         for last_line in process.stdout:
             if last_line.startswith(_RESULT_PREFIX.encode()):
                 outcomes.append(json.loads(last_line[len(_RESULT_PREFIX) :]))
@@ -113,7 +122,10 @@ def compile_all(
     processes: int,
     progress: Callable[[], None] = lambda: None,
 ) -> list[str | None]:
-    """For each job, why it is not in the cache now, or None. Earlier jobs come first."""
+    """Compile jobs in parallel subprocesses, and return an error message or None for each job.
+
+    Earlier jobs are compiled first. `progress` is called after each job.
+    """
     shares = [jobs[i::processes] for i in range(min(processes, len(jobs)))]
     with ThreadPoolExecutor(processes) as pool:
         outcomes = list(pool.map(partial(_compile_in_subprocess, capability, progress), shares))

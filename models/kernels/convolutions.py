@@ -1,7 +1,8 @@
-"""The two convolutions that take most of a step, in the forms that a CPU runs fastest.
+"""Depthwise and pointwise (1×1) convolutions that train faster on a CPU than torch's.
 
-Their tensors and results are those of `nn.Conv2d`, and on a GPU they are just that. The form
-follows from the machine and never from a timing, so that a resumed run repeats its bits.
+These two take most of a training step. They have the parameters and results of `nn.Conv2d`, and on
+a GPU they simply call `F.conv2d`. The implementation is chosen from the CPU's features and never by
+timing, so that a resumed run gives the same bits.
 """
 
 import math
@@ -13,13 +14,15 @@ from torch.nn import functional as F
 
 from hvdarts.models.kernels.dense_maps import dense
 
-# oneDNN's fast kernel for a depthwise weight's gradient takes no dilation, and this many columns.
+# oneDNN's fast path for a depthwise weight gradient needs an undilated kernel at most this wide.
 MAX_KERNEL_COLUMNS = 3
-# With wider registers oneDNN's convolution is ahead, since MKL does not use them on every CPU.
+# With AVX2, a matrix product beats oneDNN's 1×1 convolution. With wider registers oneDNN wins,
+# since MKL does not use them on every CPU.
 _PRODUCTS_ARE_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_eager_cpu_training(x: Tensor) -> bool:
+    """Return whether `x` needs a gradient on the CPU, outside autocast and `torch.compile`."""
     eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
     return x.is_cpu and x.requires_grad and torch.is_grad_enabled() and eager
 
@@ -27,16 +30,21 @@ def _is_eager_cpu_training(x: Tensor) -> bool:
 def _torch_gradient(
     gradient: Tensor, x: Tensor, weight: Tensor, stride: int, pad: int, argument: int
 ) -> Tensor:
-    """torch's own gradient of an undilated depthwise convolution: of `x` (0) or `weight` (1)."""
+    """Return one gradient of an undilated depthwise convolution, as computed by torch.
+
+    `argument` is 0 for the gradient of `x`, and 1 for the gradient of `weight`.
+    """
     geometry = ([stride] * 2, [pad] * 2, [1, 1], False, [0, 0], len(weight))
     output_mask = [argument == 0, argument == 1, False]
-    return torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, output_mask)[
-        argument
-    ]
+    backward = torch.ops.aten.convolution_backward
+    return backward(gradient, x, weight, None, *geometry, output_mask)[argument]
 
 
 def _pair_columns(x: Tensor) -> Tensor:
-    """Odd columns become further channels, so that pixels two columns apart are neighbours."""
+    """Move a feature map's odd columns into extra channels, which halves its width.
+
+    Pixels two columns apart become neighbours, so a dilation of 2 disappears along the width.
+    """
     x = F.pad(x, (0, 1)) if x.shape[3] % 2 else x
     batch, channels, height, width = x.shape
     pixels = x.permute(0, 2, 3, 1).reshape(batch, height, width // 2, 2 * channels)
@@ -44,7 +52,11 @@ def _pair_columns(x: Tensor) -> Tensor:
 
 
 def _weight_gradient(gradient: Tensor, x: Tensor, size: int, stride: int, dilation: int) -> Tensor:
-    """Put together from strips of an undilated kernel. With dilation, the stride must be 1."""
+    """Return a depthwise convolution's weight gradient, computed a few kernel columns at a time.
+
+    Each strip of columns is narrow and undilated, so it takes oneDNN's fast path. With dilation,
+    the stride must be 1.
+    """
     if dilation == 2:
         gradient, x = _pair_columns(gradient), _pair_columns(x)
     rows, strips = dilation * (size - 1) + 1, []
@@ -58,6 +70,8 @@ def _weight_gradient(gradient: Tensor, x: Tensor, size: int, stride: int, dilati
 
 
 class _DepthwiseFunction(torch.autograd.Function):
+    """A depthwise convolution with a faster CPU backward pass for large or dilated kernels."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
         context.save_for_backward(x, weight)
@@ -69,7 +83,7 @@ class _DepthwiseFunction(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (full_x, weight), (stride, dilation) = context.saved_tensors, context.geometry
         x, size, weight_gradient = full_x, weight.shape[2], None
-        if stride == dilation == 2:  # Only the even pixels are read, and as neighbours.
+        if stride == dilation == 2:  # This equals an undilated convolution of the even pixels.
             x, stride, dilation = full_x[:, :, ::2, ::2], 1, 1
         if context.needs_input_grad[1]:
             weight_gradient = _weight_gradient(gradient, x, size, stride, dilation)
@@ -85,7 +99,10 @@ class _DepthwiseFunction(torch.autograd.Function):
 
 
 def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
-    """One square kernel for each channel, padded to keep the size. Stride and dilation: 1 or 2."""
+    """Apply a depthwise convolution with a square kernel and "same" padding.
+
+    The stride and the dilation must each be 1 or 2.
+    """
     size = weight.shape[2]
     if (size > MAX_KERNEL_COLUMNS or dilation > 1) and _is_eager_cpu_training(x):
         return _DepthwiseFunction.apply(x, weight, stride, dilation)
@@ -93,11 +110,14 @@ def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
 
 
 def _pixels(x: Tensor) -> Tensor:
-    """A row for each pixel; of a channels_last map, this is a view."""
+    """Reshape a feature map into a matrix with a row for each pixel: a view, if it is
+    channels_last.
+    """
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def _matmul_pixels(pixels: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
+    """Return `pixels @ matrix` as a channels_last feature map with the batch and size of `like`."""
     shape = (len(like), matrix.shape[1], *like.shape[2:])
     result = torch.empty(shape, dtype=like.dtype, memory_format=torch.channels_last)
     torch.mm(pixels, matrix, out=_pixels(result))
@@ -105,6 +125,8 @@ def _matmul_pixels(pixels: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
 
 
 class _PointwiseFunction(torch.autograd.Function):
+    """A 1×1 convolution on the CPU, computed as a matrix product in both directions."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(x, weight)
@@ -122,12 +144,15 @@ class _PointwiseFunction(torch.autograd.Function):
 
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
+    """Apply a 1×1 convolution without bias, as a matrix product on CPUs where that is faster."""
     if _PRODUCTS_ARE_FASTER and _is_eager_cpu_training(x):
         return _PointwiseFunction.apply(x, weight)
     return F.conv2d(x, weight)
 
 
 class Depthwise(nn.Conv2d):
+    """A depthwise `nn.Conv2d` with "same" padding and no bias, which trains faster on a CPU."""
+
     def __init__(self, channels: int, size: int, stride: int, dilation: int) -> None:
         pad = dilation * (size // 2)
         super().__init__(channels, channels, size, stride, pad, dilation, channels, bias=False)
@@ -137,9 +162,11 @@ class Depthwise(nn.Conv2d):
 
 
 class Pointwise(nn.Conv2d):
+    """A 1×1 `nn.Conv2d` without bias, which trains faster on some CPUs."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Folding a BatchNorm into it gives it a bias.
+        # The layer has a bias only after a BatchNorm has been folded into it.
         return pointwise(x, self.weight) if self.bias is None else super().forward(x)

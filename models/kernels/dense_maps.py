@@ -1,7 +1,7 @@
-"""Joining, slicing and pooling maps so that their gradients are dense, channels_last and right.
+"""Concatenation, slicing and pooling of feature maps, with contiguous channels_last gradients.
 
-Autograd's own gradients for these are strided or NCHW. The BatchNorm and ReLU kernels that
-receive them then run many times slower.
+Autograd's built-in gradients for these operations are strided or NCHW, which makes the BatchNorm
+and ReLU kernels that receive them many times slower.
 """
 
 from typing import Any
@@ -12,11 +12,13 @@ from torch.nn import functional as F
 
 
 def dense(x: Tensor) -> Tensor:
+    """Return a feature map in contiguous channels_last memory, copying it only if necessary."""
     return x.contiguous(memory_format=torch.channels_last)
 
 
 def _needs_custom_backward(x: Tensor) -> bool:
-    return x.requires_grad and not torch.compiler.is_compiling()  # A compiler picks its own.
+    # torch.compile chooses the gradients' memory layout itself.
+    return x.requires_grad and not torch.compiler.is_compiling()
 
 
 class _Concatenate(torch.autograd.Function):
@@ -31,6 +33,7 @@ class _Concatenate(torch.autograd.Function):
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
+    """Concatenate feature maps by channel. Each part gets a contiguous channels_last gradient."""
     return (
         _Concatenate.apply(*parts) if _needs_custom_backward(parts[0]) else torch.cat(parts, dim=1)
     )
@@ -55,7 +58,7 @@ class _Interleaved(torch.autograd.Function):
 
 
 def interleaved(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The pixels whose row and column are both even, and those where both are odd."""
+    """Return two subsampled feature maps: `x[:, :, ::2, ::2]` and `x[:, :, 1::2, 1::2]`."""
     return _Interleaved.apply(x) if _needs_custom_backward(x) else _even_and_odd(x)
 
 
@@ -64,7 +67,10 @@ def _torch_average_pool(x: Tensor, stride: int) -> Tensor:
 
 
 class _AveragePool(torch.autograd.Function):
-    """torch 2.11's CUDA backward for channels_last ignores the padding, so this one uses NCHW."""
+    """A 3×3 average pool whose backward pass runs in NCHW, to avoid a bug in torch.
+
+    In torch 2.11, the CUDA backward pass for channels_last ignores the padding.
+    """
 
     @staticmethod
     def forward(context: Any, x: Tensor, stride: int) -> Tensor:
@@ -79,6 +85,6 @@ class _AveragePool(torch.autograd.Function):
 
 
 def average_pool(x: Tensor, stride: int) -> Tensor:
-    """Over 3×3 pixels, not counting the padding."""
+    """Apply a 3×3 average pool with a padding of 1. The averages do not count the padding."""
     custom = x.is_cuda and _needs_custom_backward(x)
     return _AveragePool.apply(x, stride) if custom else _torch_average_pool(x, stride)

@@ -1,4 +1,7 @@
-"""A network's training pass on the kernels. It shares the network's modules, and changes none."""
+"""Runs a network's training pass on the fused Triton kernels.
+
+The fused network uses the original network's modules and parameters, and replaces none of them.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +21,7 @@ SIDE_STREAMS = 4
 
 
 class _NormAndRelu(torch.autograd.Function):
-    """After a stem's convolution."""
+    """An autograd function for the fused BatchNorm and ReLU that follow a stem's convolution."""
 
     @staticmethod
     def forward(
@@ -37,10 +40,14 @@ class _NormAndRelu(torch.autograd.Function):
 
 
 class FusedNetwork:
-    """Called as its network is."""
+    """A callable that replaces a `DartsNetwork`'s forward pass in training, using fused kernels."""
 
     def __init__(self, network: DartsNetwork, progress: Callable[[], None] = lambda: None) -> None:
-        """`progress` is called after each launch. A kernel's first launch may have to compile."""
+        """Lay out the network's weights for the kernels, and create the CUDA side streams.
+
+        `progress` is called after each kernel launch, because a kernel's first launch may spend a
+        long time compiling.
+        """
         self.progress = progress
         self.network, device = network, network.classifier.weight.device
         self.cells = fused_cells(list(network.cells))
@@ -49,9 +56,8 @@ class FusedNetwork:
         self.stems = list(zip(stem_layers[::2], stem_layers[1::2], strict=True))
         layers = [*stem_layers[1::2], *(layer for cell in self.cells for layer in cell.layers)]
         self.arena = ParameterArena(layers, device)
-        self.streams = [
-            torch.cuda.Stream(device) for _ in range(SIDE_STREAMS * (device.type == "cuda"))
-        ]
+        on_gpu = device.type == "cuda"
+        self.streams = [torch.cuda.Stream(device) for _ in range(SIDE_STREAMS)] if on_gpu else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle or copy only the network, and rebuild the rest: CUDA streams cannot be copied."""
@@ -61,14 +67,19 @@ class FusedNetwork:
     def begin_pass(
         self, like: Tensor, record: list[KernelLaunch] | None = None
     ) -> Iterator[FusedPass]:
+        """Yield the buffers for one pass, and update BatchNorm's running statistics when the block
+        ends.
+
+        The pass runs in autocast's precision, or without autocast in the dtype of `like`. If
+        `record` is given, launches are appended to it instead of being run, and the statistics are
+        not updated.
+        """
         device_type = like.device.type
-        mixed = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
-            device_type
-        )
+        has_autocast = torch.amp.is_autocast_available(device_type)
+        mixed = has_autocast and torch.is_autocast_enabled(device_type)
         dtype = torch.get_autocast_dtype(device_type) if mixed else like.dtype
-        fused_pass = FusedPass(
-            self.arena, dtype, KernelLauncher(self.streams, record, self.progress)
-        )
+        launcher = KernelLauncher(self.streams, record, self.progress)
+        fused_pass = FusedPass(self.arena, dtype, launcher)
         yield fused_pass
         if record is None:
             fused_pass.update_statistics()
@@ -79,7 +90,12 @@ class FusedNetwork:
         keep_mask: Tensor | None = None,
         record: list[KernelLaunch] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """With a `record`, the launches are added to it, and the results mean nothing."""
+        """Return the logits and the auxiliary logits (or None), as the network's `forward` does.
+
+        The network's torch layers run instead if any fused BatchNorm is in eval mode or has no
+        momentum. If `record` is given, the kernel launches are appended to it instead of being run,
+        and the returned values are meaningless.
+        """
         network, auxiliary = self.network, None
         if not all(norm.training and norm.momentum for norm in self.arena.statistics_offsets):
             return network(images, keep_mask)
@@ -91,12 +107,9 @@ class FusedNetwork:
         with self.begin_pass(images, record) as fused_pass:
             older = newer = images
             for convolution, norm in self.stems:
-                older, newer = (
-                    newer,
-                    _NormAndRelu.apply(
-                        fused_pass, norm, convolution(newer), fused_pass.autograd_link
-                    ),
-                )
+                y = convolution(newer)
+                older = newer
+                newer = _NormAndRelu.apply(fused_pass, norm, y, fused_pass.autograd_link)
             older = newer if len(self.stems) == 1 else older
             for i, cell in enumerate(self.cells):
                 output, *next_state = cell(
@@ -109,5 +122,8 @@ class FusedNetwork:
 
 
 def align_keep_mask(keep_mask: Tensor) -> Tensor:
-    """Each row starts on a multiple of 16 bytes, so that any batch uses the same compiled code."""
+    """Pad the drop-path mask so that each row starts on a multiple of 16 bytes.
+
+    Triton compiles a kernel again for each alignment. With padding, all batch sizes share the code.
+    """
     return F.pad(keep_mask, (0, -keep_mask.shape[1] % 4)).contiguous()

@@ -1,4 +1,4 @@
-"""Launching kernels, each on a stream that has waited for the maps which it reads."""
+"""Describes and launches Triton kernels, on CUDA streams that wait for each kernel's inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,14 +14,20 @@ from hvdarts.models.kernels.tiles import TUNED_TILES, TileConfig, candidates, ti
 
 @dataclass(eq=False)
 class FeatureMap:
-    pixels: Tensor  # Images × height × width × channels, perhaps a slice of a wider one's channels.
-    ready: Any = None  # The event after which it, and its BatchNorm's sums, may be read.
+    """An NHWC feature map as the fused kernels read it, with the CUDA event that marks it ready."""
+
+    pixels: Tensor  # Images × height × width × channels. May be a channel slice of a wider map.
+    ready: Any = None  # The event after which the map and its BatchNorm's sums may be read.
 
     @classmethod
     def from_tensor(cls, x: Tensor) -> "FeatureMap":
+        """Wrap a detached NCHW-shaped tensor. It is copied unless it is contiguous and
+        channels_last.
+        """
         return cls(x.detach().permute(0, 2, 3, 1).contiguous())
 
     def tensor(self) -> Tensor:
+        """Return the feature map as an NCHW-shaped view."""
         return self.pixels.permute(0, 3, 1, 2)
 
     @property
@@ -34,6 +40,7 @@ class FeatureMap:
 
     @property
     def rows(self) -> int:
+        """Return the number of pixels in the whole batch. The kernels treat each pixel as a row."""
         return len(self.pixels) * self.area
 
     @property
@@ -43,38 +50,56 @@ class FeatureMap:
     def new(
         self, channels: int = 0, stride: int = 1, dtype: torch.dtype | None = None
     ) -> "FeatureMap":
+        """Allocate an uninitialised feature map like this one, with its sides divided by `stride`.
+
+        The number of channels and the dtype stay the same unless they are given.
+        """
         sides = (-(-side // stride) for side in self.size)
         shape = (len(self.pixels), *sides, channels or self.channels)
         return FeatureMap(self.pixels.new_empty(shape, dtype=dtype))
 
     def split(self, count: int) -> list["FeatureMap"]:
+        """Split the feature map along its channels into `count` views."""
         return [FeatureMap(part, self.ready) for part in self.pixels.chunk(count, dim=3)]
 
     @property
     def pitch(self) -> int:
-        """The distance from one pixel to the next, which in a slice is more than its channels."""
+        """Return the number of elements from one pixel to the next in memory.
+
+        This is the number of channels, unless the feature map is a slice of a wider one.
+        """
         # The stride of an axis of length 1 may be anything.
         axis = next((i for i in (2, 1, 0) if self.pixels.shape[i] > 1), None)
         return self.channels if axis is None else self.pixels.stride(axis)
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """The height, width and pitch, which a kernel that reads neighbours is compiled for."""
+        """Return the height, width and pitch. Kernels that read neighbouring pixels compile these
+        in.
+        """
         return *self.size, self.pitch
 
 
 def _triton_argument(value: Any, maps: list[FeatureMap]) -> Any:
-    """As Triton takes it. `maps` collects those in it."""
+    """Replace each feature map in a nested argument with the (tensor, pitch) pair that kernels
+    take.
+
+    The feature maps are also appended to `maps`.
+    """
     if isinstance(value, FeatureMap):
         maps.append(value)
         return value.pixels, value.pitch
-    return (
-        tuple(_triton_argument(item, maps) for item in value) if isinstance(value, tuple) else value
-    )
+    if isinstance(value, tuple):
+        return tuple(_triton_argument(item, maps) for item in value)
+    return value
 
 
 def describe_argument(value: Any) -> Any:
-    """All that Triton may compile into a kernel of such an argument, as plain values."""
+    """Reduce a kernel argument to the properties that Triton specialises on, as JSON values.
+
+    For a tensor these are its dtype and whether it is aligned to 16 bytes. For an integer they are
+    whether it is 1 and whether it is a multiple of 16.
+    """
     if isinstance(value, Tensor):
         misaligned = bool(value.storage_offset() * value.itemsize % 16)
         return {"dtype": str(value.dtype), "address": 16 + misaligned}
@@ -106,60 +131,66 @@ def _zeros_like(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class KernelLaunch(NamedTuple):
+    """One call of a Triton kernel with its arguments, which can be run, tuned or compiled."""
+
     kernel: Any
-    rows: int
+    rows: int  # The rows and channels that are divided into tiles.
     channels: int
-    operands: tuple[Any, ...]
-    sizes: tuple[int, ...]
-    constants: dict[str, int]
+    operands: tuple[Any, ...]  # The kernel's first arguments: tensors, and tuples of them.
+    sizes: tuple[int, ...]  # The integer arguments that follow the operands.
+    constants: dict[str, int]  # Compile-time arguments, by name.
 
     @property
     def tuning_key(self) -> str:
-        """A key for the launches that share their tuned tiles. Their maps may differ in size."""
+        """Return the key under which this launch's tuned tile configuration is stored.
+
+        Launches that differ only in the sizes of their feature maps share a key.
+        """
         return f"{self.kernel.__name__} {self.constants} {describe_argument(self.operands)}"
 
     @property
     def is_reduction(self) -> bool:
+        """Return whether the kernel sums over rows, with each program looping over T tiles."""
         return "T" in self.kernel.arg_names
 
     def with_zero_operands(self, device: torch.device) -> "KernelLaunch":
-        """Return this launch with operands of its own: zeros, or only shapes on the meta device."""
+        """Return a copy of this launch whose tensors are newly allocated zeros on `device`.
+
+        On the meta device, the copy keeps only the shapes and takes no memory.
+        """
         operands = _map_tensors(self.operands, lambda tensor: _zeros_like(tensor, device))
         return self._replace(operands=operands)
 
     def candidates(self) -> list[TileConfig]:
+        """Return the tile configurations that tuning should try. The first is the default."""
         first = next(_tensors_in(self.operands))
         return candidates(self.kernel.__name__, self.channels, self.constants, first.itemsize)
 
     def launch_arguments(
         self, tiles: TileConfig
     ) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, int]]:
-        """The grid, the arguments after the operands, and the named ones."""
+        """Return the kernel's grid, size arguments and keyword arguments for the given tiles."""
         keywords = self.constants | {"BM": tiles.rows, "BC": tiles.channels}
         channel_blocks, output_blocks = -(-self.channels // tiles.channels), 1
-        if outputs := self.constants.get("CO"):
+        outputs = self.constants.get("CO")
+        if outputs:
             keywords["BO"] = tile_outputs(outputs)
-            channel_blocks, output_blocks = (
-                channel_blocks if self.is_reduction else 1,
-                -(-outputs // keywords["BO"]),
-            )
-        row_tiles = -(-self.rows // tiles.rows)
-        tiles_per_program = (
-            min(-(-row_tiles * channel_blocks * output_blocks // tiles.programs), row_tiles)
-            if self.is_reduction
-            else 1
-        )
-        if self.kernel.__name__ == "finish_norm":  # It needs all rows of its channels.
-            tiles_per_program = row_tiles
-        sizes = (
-            (*self.sizes, self.rows, tiles_per_program)
-            if self.is_reduction
-            else (*self.sizes, self.rows)
-        )
+            output_blocks = -(-outputs // keywords["BO"])
+            if not self.is_reduction:  # A forward 1×1 convolution loops over its input channels.
+                channel_blocks = 1
+        row_tiles, tiles_per_program = -(-self.rows // tiles.rows), 1
+        sizes = (*self.sizes, self.rows)
+        if self.is_reduction:
+            all_tiles = row_tiles * channel_blocks * output_blocks
+            tiles_per_program = min(-(-all_tiles // tiles.programs), row_tiles)
+            if self.kernel.__name__ == "finish_norm":  # A program needs all rows of its channels.
+                tiles_per_program = row_tiles
+            sizes = (*sizes, tiles_per_program)
         keywords |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
         return (-(-row_tiles // tiles_per_program), channel_blocks, output_blocks), sizes, keywords
 
     def to_job(self, tiles: TileConfig, deadline: float | None = None) -> CompileJob:
+        """Return a job with which another process can compile this launch for the given tiles."""
         _, sizes, keywords = self.launch_arguments(tiles)
         arguments = [*describe_argument(self.operands), *sizes]
         return CompileJob(
@@ -167,9 +198,13 @@ class KernelLaunch(NamedTuple):
         )
 
     def chosen_tiles(self) -> TileConfig:
+        """Return the tuned tile configuration, or the default one if this launch has not been
+        tuned.
+        """
         return TUNED_TILES.get(self.tuning_key) or self.candidates()[0]
 
     def rows_per_program(self) -> int:
+        """Return how many rows (pixels) each Triton program handles with the chosen tiles."""
         tiles = self.chosen_tiles()
         return tiles.rows * (self.launch_arguments(tiles)[1][-1] if self.is_reduction else 1)
 
@@ -179,9 +214,10 @@ class KernelLaunch(NamedTuple):
 
 
 class KernelLauncher:
-    """Within `side_by_side`, launches that do not depend on each other go to different streams.
+    """Launches the kernels of one pass, and can spread independent launches over CUDA streams.
 
-    A CUDA graph keeps them as parallel branches.
+    Side streams are used only inside `concurrent_streams`. A CUDA graph records them as parallel
+    branches.
     """
 
     def __init__(
@@ -190,17 +226,25 @@ class KernelLauncher:
         record: list[KernelLaunch] | None,
         progress: Callable[[], None],
     ) -> None:
-        """With a `record`, no launch runs. Each is added to it, with its operands' shapes only."""
+        """Create a launcher. If `record` is given, launches are appended to it instead of being
+        run.
+
+        Recorded launches keep only their operands' shapes. `progress` is called after each launch.
+        """
         self.streams, self.record, self.progress = streams, record, progress
-        self._last_events: dict[
-            Any, Any
-        ] = {}  # For each stream in use, the event that ends its work.
-        self._held: list[Any] = []
-        self._start: Any = None
+        # For each stream in use, the event after its latest launch. The longest idle comes first.
+        self._last_events: dict[Any, Any] = {}
+        self._held: list[Any] = []  # Feature maps that must not be freed yet.
+        self._start: Any = None  # The main stream's event at the start of `concurrent_streams`.
 
     @contextmanager
     def concurrent_streams(self, enabled: bool = True) -> Iterator[None]:
-        """All memory comes from the main stream, so none may be freed before the others join it."""
+        """Run the block's launches on side streams, and make the main stream wait for them at the
+        end.
+
+        All memory is allocated on the main stream, so the launches' feature maps are kept alive
+        until the side streams have joined it.
+        """
         if not (enabled and self.streams):
             yield
             return
@@ -216,12 +260,17 @@ class KernelLauncher:
             self._start, self._last_events, self._held = None, {}, []
 
     def _stream_after(self, events: list[Any]) -> Any:
-        """One that has just made an input, or else the one that has rested longest."""
+        """Choose a side stream for the next launch, and make it wait for `events`.
+
+        The first choice is a stream that has just produced an input, then an unused stream, and
+        then the stream that has been idle longest.
+        """
         producers = [stream for stream, last in self._last_events.items() if last in events]
         unused = [stream for stream in self.streams if stream not in self._last_events]
         stream = [*producers, *unused, *self._last_events][0]
         last_event = self._last_events.pop(stream, None)
-        for event in events + [self._start] * (last_event is None):
+        awaited = [*events, self._start] if last_event is None else events
+        for event in awaited:
             if event is not last_event:
                 stream.wait_event(event)
         return stream
@@ -235,7 +284,12 @@ class KernelLauncher:
         writes: Sequence[FeatureMap | None],
         **constants: int,
     ) -> KernelLaunch:
-        """Launch a kernel, or record it. Its programs share out the rows of `over`."""
+        """Launch or record a kernel, and return a description of the launch.
+
+        The kernel's programs divide the rows of the feature map `over` among themselves. `writes`
+        lists the feature maps that the kernel writes, so that later launches wait for it before
+        reading them.
+        """
         maps: list[FeatureMap] = []
         channels = constants.get("C") or constants["CI"]
         launch = KernelLaunch(

@@ -1,4 +1,4 @@
-"""The launches for BatchNorm and for a node's sum, forward and backward."""
+"""Launches the forward and backward kernels for BatchNorm and for the sum of a node's inputs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,23 +12,26 @@ from hvdarts.models.kernels.device import norms
 from hvdarts.models.kernels.launching import FeatureMap
 from hvdarts.models.kernels.tiles import MIN_TILE_ROWS
 
-MAX_TERMS = 4  # In one launch, since each takes registers.
-Backward = Callable[
-    [FeatureMap], FeatureMap
-]  # From the gradient of a term to that of the edge's input.
+MAX_TERMS = 4  # The most terms that one launch sums, since each term takes registers.
+# An edge's backward function: takes the gradient of its term, and returns that of its input.
+Backward = Callable[[FeatureMap], FeatureMap]
 
 
 class NodeTerm(NamedTuple):
-    """A map that has yet to pass its BatchNorm and drop-path. Whoever reads it applies them."""
+    """One summand of a cell's node: an edge's output, before its BatchNorm and drop-path.
+
+    The kernel that reads the term applies both, which saves a pass over the feature map.
+    """
 
     y: FeatureMap
-    norm: tuple[Tensor, ...] | None = None
-    keep_mask: Tensor | None = None
+    norm: tuple[Tensor, ...] | None = None  # From `FusedPass.norm_buffers`.
+    keep_mask: Tensor | None = None  # A drop-path factor for each image.
 
 
 def add_terms(
     fused_pass: FusedPass, terms: Sequence[NodeTerm], out: FeatureMap, relu: bool = False
 ) -> FeatureMap:
+    """Apply each term's BatchNorm and drop-path, write the sum into `out`, and return `out`."""
     if len(terms) > MAX_TERMS:
         terms = [
             NodeTerm(add_terms(fused_pass, terms[MAX_TERMS - 1 :], out.new())),
@@ -40,7 +43,10 @@ def add_terms(
 
 
 def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
-    """Return the sum of the terms. A single plain map needs no launch."""
+    """Return the sum of a node's terms as a feature map, allocating one if necessary.
+
+    A single term without BatchNorm or drop-path is returned as it is, with no launch.
+    """
     y, norm, keep_mask = terms[0]
     if len(terms) == 1 and norm is None and keep_mask is None:
         return y
@@ -50,7 +56,10 @@ def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
 def add_gradients(
     fused_pass: FusedPass, parts: list[FeatureMap], terms: Sequence[NodeTerm], relu: bool = False
 ) -> FeatureMap:
-    """Add up the parts of a node's gradient, and the sums that its terms' BatchNorms need."""
+    """Return the sum of the gradients (`parts`) that flow into a node.
+
+    The same launches accumulate the weight and bias gradients of the BatchNorms in `terms`.
+    """
     with_norm = [term for term in terms if term.norm]
     while len(parts) > 1 or with_norm:
         summed, parts = tuple(parts[: 2 * MAX_TERMS]), parts[2 * MAX_TERMS :]
@@ -64,7 +73,10 @@ def add_gradients(
 
 
 def new_moments(y: FeatureMap) -> list[FeatureMap]:
-    """Allocate room for the means and the squares of each program that handles a part of `y`."""
+    """Allocate the buffers in which a kernel stores partial BatchNorm statistics of `y`.
+
+    Each program gets one row for its means, and one for its sums of squared deviations.
+    """
     shape = (1, 1, math.ceil(y.rows / MIN_TILE_ROWS), y.channels)
     return [FeatureMap(y.pixels.new_empty(shape, dtype=torch.float32)) for _ in range(2)]
 
@@ -77,7 +89,10 @@ def finish_norm(
     rows_each: int,
     keep_mask: Tensor | None,
 ) -> NodeTerm:
-    """Compute a BatchNorm's scale and shift, from the moments of every `each` rows of `y`."""
+    """Combine partial statistics into a BatchNorm's scale and shift, and return `y` as a term.
+
+    Each row of `moments` covers `rows_each` rows of `y`.
+    """
     fused_pass.normalised_rows[layer] = y.rows
     filled = FeatureMap(moments[0].pixels[:, :, : math.ceil(y.rows / rows_each)])
     operands = (tuple(moments), fused_pass.weights(layer), fused_pass.norm_buffers(layer))
@@ -88,7 +103,10 @@ def finish_norm(
 def norm_backward(
     fused_pass: FusedPass, g: FeatureMap, term: NodeTerm, dy: FeatureMap, relu: bool = False
 ) -> FeatureMap:
-    """Write the gradient of `term.y` into `dy`. `g` must come from `add_gradients`."""
+    """Backpropagate the gradient `g` through a term's drop-path and BatchNorm, into `dy`.
+
+    `g` must come from `add_gradients`, which accumulates the sums that BatchNorm's backward needs.
+    """
     fused_pass.launch(
         norms.norm_backward, dy, (g, term, dy), (dy.area,), [dy], C=dy.channels, RELU=relu
     )
@@ -102,7 +120,10 @@ def batch_norm(
     keep_mask: Tensor | None,
     relu: bool = False,
 ) -> tuple[NodeTerm, Backward]:
-    """Apply a BatchNorm after a layer that does not store the moments of its result."""
+    """Compute the batch statistics of `y`, and return `y` as a term, with its backward function.
+
+    This is for layers whose kernels do not store statistics themselves: pools and the stems.
+    """
     moments = new_moments(y)
     launch = fused_pass.launch(norms.moments, y, (y, tuple(moments)), (), moments, C=y.channels)
     term = finish_norm(fused_pass, y, layer, moments, launch.rows_per_program(), keep_mask)

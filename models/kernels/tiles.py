@@ -1,42 +1,55 @@
-"""How a kernel's work is cut up. Tuning tries the candidates; the first serves without it."""
+"""The tile configurations that divide each kernel's work among Triton programs.
+
+Tuning times the candidates on the GPU. Without tuning, a kernel uses its first candidate.
+"""
 
 import os
 from typing import NamedTuple
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-MAX_TILE_OUTPUTS = 256  # Of a 1×1 convolution, in one tile.
-MIN_TILE_ROWS = 16  # In a tile of a kernel that stores moments.
+MAX_TILE_OUTPUTS = 256  # The most output channels of a 1×1 convolution in one tile.
+MIN_TILE_ROWS = 16  # The fewest rows in a tile of a kernel that stores BatchNorm statistics.
 
 
 class TileConfig(NamedTuple):
+    """The tunable settings of a kernel launch: the tile's size, and Triton's warps and stages."""
+
     rows: int
     channels: int
     warps: int = 4
     stages: int = 1
-    programs: int = 512  # For a kernel that adds up, whose programs each take several tiles.
+    programs: int = 512  # The number of programs to aim for. Only reduction kernels use it.
 
 
-TUNED_TILES: dict[str, TileConfig] = {}  # By the kind of launch, for this process's GPU.
+# The best configuration on this process's GPU, for each `KernelLaunch.tuning_key`.
+TUNED_TILES: dict[str, TileConfig] = {}
 
 
 def covering_block_size(channels: int, maximum: int) -> int:
-    """The least power of two for that many; a matrix product takes no fewer than 16."""
+    """Round `channels` up to a power of two between 16 and `maximum`.
+
+    Triton's matrix product needs blocks of at least 16.
+    """
     return min(max(16, 1 << (channels - 1).bit_length()), maximum)
 
 
 def tile_outputs(outputs: int) -> int:
+    """Return how many output channels one tile of a 1×1 convolution computes."""
     return covering_block_size(outputs, MAX_TILE_OUTPUTS)
 
 
 def candidates(
     kernel: str, channels: int, constants: dict[str, int], itemsize: int
 ) -> list[TileConfig]:
-    """Return the tiles worth trying, for a kernel's constants and the bytes in its numbers."""
-    if INTERPRETED:  # Its time goes by the number of programs.
+    """Return the tile configurations worth timing for a kernel, with the default first.
+
+    `constants` are the kernel's compile-time arguments, and `itemsize` is the bytes per element.
+    """
+    if INTERPRETED:  # Triton's interpreter is fastest with few programs.
         return [TileConfig(4096, covering_block_size(channels, 256), programs=1)]
     if "CO" in constants:
         configs = _matmul_candidates(kernel, channels, constants)
-        # fp32 has no tensor cores, and a large tile of it compiles slowly and spills.
+        # fp32 has no tensor cores, and its large tiles compile slowly and spill registers.
         configs = configs[-1:] if itemsize == 4 else configs
     elif kernel == "depthwise_backward":
         configs = _depthwise_backward_candidates(channels, constants["K"])
@@ -44,19 +57,24 @@ def candidates(
         configs = [TileConfig(512, 4)]
     else:
         elements = 2048 if kernel in ("node_forward", "norm_backward") else 1024
-        configs = [
-            TileConfig(elements // _dividing_block_size(channels), _dividing_block_size(channels))
-        ]
+        block = _dividing_block_size(channels)
+        configs = [TileConfig(elements // block, block)]
     return list(dict.fromkeys(configs))
 
 
 def _dividing_block_size(channels: int) -> int:
-    """Return the widest block that divides the channels, or else a narrow one that need not."""
+    """Return the largest block size among 64, 32 and 16 that divides `channels`.
+
+    If none does, the block size is 16 or 32, and the last block is partly empty.
+    """
     return next((n for n in (64, 32, 16) if channels % n == 0), covering_block_size(channels, 32))
 
 
 def _matmul_candidates(kernel: str, channels: int, constants: dict[str, int]) -> list[TileConfig]:
-    """The last candidate is a small one, for a GPU with little shared memory."""
+    """Return the tile configurations for a kernel that computes a 1×1 convolution.
+
+    The last one is small, for GPUs with little shared memory.
+    """
     outputs, block = tile_outputs(constants["CO"]), _dividing_block_size(channels)
     warps = 8 if outputs > 64 else 4
     small = TileConfig(32, min(block, 32), warps)
@@ -78,7 +96,7 @@ def _matmul_candidates(kernel: str, channels: int, constants: dict[str, int]) ->
 
 
 def _depthwise_backward_candidates(channels: int, size: int) -> list[TileConfig]:
-    # For each of its numbers, a thread keeps size² weights and as many sums in registers.
+    # For each of its elements, a thread keeps size² weights and as many sums in registers.
     elements = 128 * {3: 4, 5: 2}.get(size, 1)
     block = _dividing_block_size(channels)
     configs = [

@@ -1,1 +1,1 @@
-"""The Triton kernels. They import no torch, so that a process that compiles them starts quickly."""
+"""The Triton kernels. These modules do not import torch, so compiler processes start quickly."""

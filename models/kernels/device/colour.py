@@ -1,4 +1,8 @@
-"""Colour jitter and normalisation, by the plans of the loaders. Each program takes one image."""
+"""A Triton kernel for colour jitter and normalisation. Each program processes one image.
+
+An image's plan is the row of random choices that the data loader made for it: three weights for
+each of six colour blends, and then the hue rotation. See `loaders/batches/augment.py`.
+"""
 
 import triton
 import triton.language as tl
@@ -13,6 +17,7 @@ def to_grey(rgb: Block) -> Block:
 
 @triton.jit
 def blend(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
+    """Return a·pixel + b·grey + c·mean_grey, clamped to [0, 255]. WEIGHTS points to a, b and c."""
     factor = tl.load(WEIGHTS)
     offset = tl.load(WEIGHTS + 1) * to_grey(rgb) + tl.load(WEIGHTS + 2) * mean_grey
     result = ()
@@ -23,12 +28,16 @@ def blend(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
 
 @triton.jit
 def hue_ramp(hue: Block) -> Block:
-    """0 within a sixth of a turn from 0, and 1 from a third on."""
+    """Return 0 for |hue| ≤ 1/6, 1 for |hue| ≥ 1/3, and a linear ramp in between.
+
+    A hue of 1 is a full turn of the colour circle.
+    """
     return tl.minimum(tl.maximum(6 * tl.abs(hue) - 1, 0.0), 1.0)
 
 
 @triton.jit
 def rotate_hue(rgb: Block, turns: Block) -> Block:
+    """Rotate the hue of RGB pixels by `turns`, where 1 is the full colour circle."""
     red, green, blue = rgb
     low = tl.minimum(tl.minimum(red, green), blue)
     chroma = tl.maximum(tl.maximum(tl.maximum(red, green), blue) - low, 1e-6)
@@ -41,7 +50,10 @@ def rotate_hue(rgb: Block, turns: Block) -> Block:
 
 @triton.jit
 def jitter_pixels(IMAGE: Block, PLAN: Block, m: Block, PIXELS: Block, mean_grey: Block) -> Block:
-    """The pixels `m`, and their grey as the change of contrast meets it."""
+    """Return the pixels `m` of an image after colour jitter, and their grey values.
+
+    The grey values are taken just before the contrast change, which needs their mean.
+    """
     rgb, grey = (), tl.zeros(m.shape, tl.float32)
     for i in tl.static_range(3):
         rgb = rgb + (tl.load(IMAGE + 3 * m + i, m < PIXELS, 0).to(tl.float32),)
@@ -58,6 +70,10 @@ def jitter(
     IMAGES: Block, PLANS: Block, SCALE: Block, SHIFT: Block, OUT: Block, PIXELS: Block,
     COLUMNS: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Apply colour jitter to uint8 NHWC images, and write SCALE·pixel + SHIFT to OUT.
+
+    The first loop finds the image's mean grey for the contrast change, and the second applies it.
+    """
     first = tl.program_id(0).to(tl.int64) * PIXELS * 3
     image, plan = IMAGES + first, PLANS + tl.program_id(0) * COLUMNS
     grey_sums = tl.zeros([BM], tl.float32)

@@ -1,6 +1,7 @@
-"""The depthwise K×K convolution, with the ReLU and perhaps the BatchNorm (NIN) that come before it.
+"""Triton code for a depthwise K×K convolution, fused with the ReLU that comes before it.
 
-Its weights DW have a row of channels for each tap. S is its stride, and DIL its dilation.
+If IN_NORM is given, that BatchNorm is applied before the ReLU. The weights DW have a row of
+channels for each tap (position in the kernel). S is the stride, and DIL is the dilation.
 """
 
 import triton
@@ -29,7 +30,7 @@ def depthwise_tile(
     W: tl.constexpr, PITCH: tl.constexpr, C: tl.constexpr, K: tl.constexpr, DIL: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Return a tile of the depthwise convolution of ReLU(BatchNorm(X)), or of ReLU(X)."""
-    # Padding must be 0 after the BatchNorm. NaN passes through that, and is not above 0.
+    # Padding must be 0 after the BatchNorm. NaN stays NaN there, and the ReLU below makes it 0.
     PADDING: tl.constexpr = 0.0 if IN_NORM is None else float("nan")
     if IN_NORM is not None:
         scale, shift = load_affine(IN_NORM, c, C)
@@ -50,10 +51,11 @@ def _tap_backward(
     DY: tl.constexpr, DX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Add one tap's share to `dx`, the gradient of `x`, and to `total`, that of its weight.
+    """Add one kernel position's contribution to the input gradient `dx` and weight gradient
+    `total`.
 
-    The window that reads `x` with this tap is centred DY and DX input pixels away from the centre
-    of `output`. With a stride, there may be no such window.
+    The window that reads `x` at this position is centred DY and DX input pixels away from the
+    centre of `output`. With a stride, there may be no such window.
     """
     if DY % S == 0 and DX % S == 0:
         dd = as_float32(load_neighbour(DD, output, c, DY // S, DX // S, 0.0, HEIGHT, WIDTH, C, C))
@@ -67,10 +69,12 @@ def depthwise_backward(
     W: tl.constexpr, PITCH: tl.constexpr, M: Block, T: Block, C: tl.constexpr, K: tl.constexpr,
     S: tl.constexpr, DIL: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute the gradients of the weights and of the ReLU's input, from DD, that of the result.
+    """Backpropagate through a depthwise convolution and the ReLU before it.
 
-    Each of the M output pixels stands for the S × S input pixels from its centre on. If a
-    BatchNorm came before the ReLU, this also adds up the gradients of its weight and bias.
+    DD is the gradient of the convolution's output. The input's gradient is written to DX, and the
+    weights' gradient is added to DDW. For each of the M output pixels, a program handles the S × S
+    input pixels that start at its window's centre. If a BatchNorm came before the ReLU, its weight
+    and bias gradients are accumulated too.
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
@@ -79,7 +83,7 @@ def depthwise_backward(
         scale, shift = load_affine(IN_NORM, c, C)
         mean = load_mean(IN_NORM, c, C)
     g_sum, g_centred_sum = tl.zeros([BM, BC], tl.float32), tl.zeros([BM, BC], tl.float32)
-    weights, sums = (), ()  # Each thread keeps its own sums, and they are joined once.
+    weights, sums = (), ()  # Each thread keeps partial sums, which are reduced once at the end.
     for tap in tl.static_range(K * K):
         weights = weights + (load_row(DW + tap * C, c, C)[None, :],)
         sums = sums + (tl.zeros([BM, BC], tl.float32),)

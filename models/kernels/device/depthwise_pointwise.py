@@ -1,7 +1,9 @@
-"""A unit: [BatchNorm], ReLU, [depthwise K×K], 1×1, and the moments for its own BatchNorm.
+"""Triton kernels for a depthwise-pointwise unit: ReLU, depthwise K×K and 1×1 convolution.
 
-With K = 0 there is no depthwise. At a stride S of 2 that is a factorised reduction: the first half
-of the outputs reads the even pixels, and the rest the odd ones. A program makes BO of CO outputs.
+The forward kernel can apply a preceding BatchNorm, and it stores the statistics for the following
+one. With K = 0 there is no depthwise convolution. At a stride S of 2 that makes a factorised
+reduction: the first half of the output channels reads the even pixels, and the rest the odd ones.
+The 1×1 convolution has CI input and CO output channels, and a program computes BO of the outputs.
 """
 
 import triton
@@ -32,13 +34,18 @@ from hvdarts.models.kernels.device.norms import (
 
 @triton.jit
 def load_weights(PW: Block, o: Block, c: Block, CI: tl.constexpr, CO: tl.constexpr) -> Block:
+    """Load a 1×1 convolution's weights for output channels `o` and input channels `c`."""
     mask = channel_mask(o, CO)[:, None] & channel_mask(c, CI)[None, :]
     return tl.load(PW + o[:, None] * CI + c[None, :], mask, 0.0)
 
 
 @triton.jit
 def mask_other_corner(values: Block, o: Block, CORNER: tl.constexpr, CO: tl.constexpr) -> Block:
-    """Zero the outputs that read the other corner of a factorised reduction."""
+    """Zero the output channels of a factorised reduction that do not read the given corner.
+
+    In each 2×2 block of pixels, the first half of the channels reads the top left (CORNER 0), and
+    the second half reads the bottom right (CORNER 1).
+    """
     reads_corner = o < CO // 2 if CORNER == 0 else o >= CO // 2
     return tl.where(reads_corner, values, 0.0).to(values.dtype)
 
@@ -50,10 +57,13 @@ def unit_forward(
     CO: tl.constexpr, K: tl.constexpr, S: tl.constexpr, DIL: tl.constexpr, BM: tl.constexpr,
     BC: tl.constexpr, BO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """D keeps the depthwise result for the backward pass.
+    """Compute ReLU, depthwise convolution and 1×1 convolution of X, and write the result to Y.
 
-    The product is transposed, outputs × pixels. With pixels first, Triton sends every tap through
-    shared memory and computes the depthwise convolution several times.
+    D receives the depthwise result for the backward pass, and MOMENTS the partial statistics of Y.
+    DW and PW are the depthwise and pointwise weights.
+
+    The matrix product is transposed, outputs × pixels. With pixels first, Triton sends every tap
+    through shared memory and computes the depthwise convolution several times.
     """
     m, o = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BO)
     if CO > BO:
@@ -86,11 +96,12 @@ def _output_gradient(
     G: MapPtr, Y: MapPtr, KEEP: Block, coefficients: Block, m: Block, o: Block, valid: Block,
     PIXELS: Block, CO: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Return a tile of the gradient of the 1×1's result Y. `line` is its BatchNorm's `slope`."""
-    g, y = (
-        apply_drop_path(load_float32(G, m, o, valid, CO), KEEP, m, valid, PIXELS),
-        load_float32(Y, m, o, valid, CO),
-    )
+    """Backpropagate a tile of G through drop-path and BatchNorm, to the 1×1 convolution's output Y.
+
+    `coefficients` is the result of `backward_coefficients` for that BatchNorm.
+    """
+    g = apply_drop_path(load_float32(G, m, o, valid, CO), KEEP, m, valid, PIXELS)
+    y = load_float32(Y, m, o, valid, CO)
     dy = tl.where(
         valid[:, None],
         coefficients[0] * g + coefficients[1] * (y - coefficients[2]) + coefficients[3],
@@ -106,10 +117,11 @@ def pointwise_backward(
     CI: tl.constexpr, CO: tl.constexpr, S: tl.constexpr, RELU: tl.constexpr,
     BM: tl.constexpr, BC: tl.constexpr, BO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute the gradients of a 1×1's weights (DPW) and of its input D, or of D before a ReLU.
+    """Backpropagate through a 1×1 convolution with input D, weights PW and output Y.
 
-    G is the gradient of the 1×1's result Y: after its NORM and drop-path, if those are given.
-    Each program adds its share to DPW. Those that have the first outputs also write DD.
+    G is the gradient of Y or, if NORM is given, of Y after that BatchNorm and drop-path. With RELU,
+    the convolution read ReLU(D). Each program adds its share of the weights' gradient to DPW. The
+    programs that have the first block of outputs also write the input's gradient to DD.
     """
     c, o = tl.program_id(1) * BC + tl.arange(0, BC), tl.program_id(2) * BO + tl.arange(0, BO)
     coefficients = 0 if NORM is None else backward_coefficients(NORM, o, M, CO)

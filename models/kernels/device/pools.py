@@ -1,4 +1,7 @@
-"""Pools over 3×3 pixels. WHICH keeps the place of each maximum; without it, they average."""
+"""Triton kernels for 3×3 max and average pooling, forward and backward.
+
+For max pooling, ARGMAX stores each maximum's position in its window. If it is None, they average.
+"""
 
 import triton
 import triton.language as tl
@@ -19,7 +22,7 @@ from hvdarts.models.kernels.device.feature_maps import (
 
 @triton.jit
 def inverse_window_size(y: Block, x: Block, H: tl.constexpr, W: tl.constexpr) -> Block:
-    """Return one over the number of pixels, in the window around (y, x), that are in the image."""
+    """Return 1 / n, where n is how many pixels of the 3×3 window around (y, x) are in the image."""
     rows = 1 + (y > 0).to(tl.int32) + (y < H - 1).to(tl.int32)
     columns = 1 + (x > 0).to(tl.int32) + (x < W - 1).to(tl.int32)
     return (1.0 / (rows * columns))[:, None]
@@ -30,6 +33,7 @@ def pool_forward(
     X: MapPtr, Y: MapPtr, ARGMAX: MapPtr, H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr,
     M: Block, C: tl.constexpr, S: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write the 3×3 max pool of X to Y, or the average pool if ARGMAX is None. S is the stride."""
     PADDING: tl.constexpr = 0.0 if ARGMAX is None else -float("inf")
     m, c = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BC + tl.arange(0, BC)
     centre, argmax = window_centres(m, M, H, W, S), tl.full([BM, BC], 4, tl.int32)
@@ -54,9 +58,11 @@ def pool_backward(
     PITCH: tl.constexpr, M: Block,
     C: tl.constexpr, S: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each output pixel, write the gradient of the S × S input pixels from its centre on.
+    """Write the gradient of a 3×3 pool's input to DX, given the gradient G of its output.
 
-    Those pixels are in the windows of 3 × 3 outputs at stride 1, and of 2 × 2 at stride 2.
+    For each output pixel, a program handles the S × S input pixels that start at its window's
+    centre. Those pixels lie in the windows of 3 × 3 outputs at stride 1, and of 2 × 2 outputs at
+    stride 2.
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
