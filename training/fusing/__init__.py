@@ -1,1 +1,1 @@
-"""Whether a run takes the fused kernels: compile and tune them, check them, time them."""
+"""Decides whether a run uses the fused kernels, by a trial that tunes, checks and times them."""

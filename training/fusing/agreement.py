@@ -1,8 +1,9 @@
-"""The fused kernels against torch's layers: a whole pass, then each kind of cell on its own.
+"""Checks that the fused kernels agree with torch's layers, on a whole network and on single cells.
 
-Rounding moves ReLUs' kinks, and over a whole pass in bf16 that builds up until it could hide a
-fault. Within one cell it stays small. Both paths are measured against torch in exact fp32, and
-the fused one may be only a few times as far off as torch's own is.
+Rounding can flip the sign of a ReLU's input. Over a whole network in bf16, the resulting error
+grows until it could hide a fault, but within one cell it stays small. Both the fused kernels and
+torch's layers are compared with torch in exact fp32, and the fused error may be only a few times
+torch's error.
 """
 
 import math
@@ -21,11 +22,13 @@ from hvdarts.models.kernels.fused import FusedNetwork, align_keep_mask
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import DTYPES, autocast
 
-TOLERANCE, NOISE_FACTOR = 0.01, 2  # A share of a result's norm; and times torch's own error.
+TOLERANCE = 0.01  # The error that is always allowed, as a fraction of a tensor's norm.
+NOISE_FACTOR = 2  # The further error that is allowed, as a multiple of the error of torch's layers.
 PassResults = dict[str, Tensor]
 
 
 def random_keep_mask(edges: int, images: Tensor, enabled: bool) -> Tensor | None:
+    """Return random drop-path factors for each edge and image, or None if not `enabled`."""
     return (torch.rand(edges, len(images), device=images.device) > 0.2) / 0.8 if enabled else None
 
 
@@ -35,6 +38,10 @@ def _pass_results(
     inputs: Sequence[Tensor],
     precision: AbstractContextManager[Any],
 ) -> PassResults:
+    """Run a forward and backward pass, and return the output, BatchNorm updates and gradients.
+
+    The module's buffers are restored afterwards. The keys are phrases for use in error messages.
+    """
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     leaves = {f"input {i}": x for i, x in enumerate(inputs) if x.requires_grad}
     leaves |= dict(module.named_parameters())
@@ -45,11 +52,12 @@ def _pass_results(
     changes = [(b - before[name]).flatten() for name, b in module.named_buffers() if b.ndim]
     generator = torch.Generator(output.device).manual_seed(0)
     upstream = torch.randn(output.shape, generator=generator, device=output.device)
-    upstream = (upstream / output.numel() ** 0.25).to(output.dtype)  # So fp16 holds all gradients.
+    # This scale keeps all gradients within the range of fp16.
+    upstream = (upstream / output.numel() ** 0.25).to(output.dtype)
     gradients = torch.autograd.grad(output, list(leaves.values()), upstream, materialize_grads=True)
     for name, buffer in module.named_buffers():
         buffer.copy_(before[name])
-    results = {"output": output.detach(), "BatchNorm's update": torch.cat(changes)}
+    results = {"the output": output.detach(), "the BatchNorm update": torch.cat(changes)}
     return results | {
         f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)
     }
@@ -58,23 +66,32 @@ def _pass_results(
 def _mismatch(
     fused: PassResults, plain: PassResults, exact: PassResults, min_elements: int
 ) -> str | None:
-    """`numbers` is the size of the smallest map, in which one moved kink weighs the most."""
+    """Describe the first fused result that is too far from the exact one, or return None.
+
+    `plain` holds the results of torch's layers in the same precision, whose error widens the
+    tolerance. `min_elements` is the size of the smallest feature map, where one flipped ReLU causes
+    the largest relative error.
+    """
     norms = [
         torch.stack([x.norm(), (plain[name] - x).norm(), (fused[name] - x).norm()])
         for name, x in exact.items()
     ]
     sizes, noises, errors = torch.stack(norms).double().cpu().T
     noises = noises.nan_to_num(0, 0)
-    median_noise = (noises / sizes).nan_to_num(0, 0).median()  # A small tensor's own may be lucky.
+    # A small tensor's error may be low by chance, so the median relative error is a lower bound.
+    median_noise = (noises / sizes).nan_to_num(0, 0).median()
     allowed = (TOLERANCE + 3 / math.sqrt(min_elements)) * sizes
     allowed += NOISE_FACTOR * noises.maximum(median_noise * sizes) + 1e-4 * sizes.median()
     for name, size, error, limit in zip(exact, sizes, errors, allowed, strict=True):
         if not error <= limit:
-            return f"{name} is {error / size:.0%} off torch's"
+            return f"{name} differs from torch's by {error / size:.0%}"
     return None
 
 
 def _merge_gradients(results: PassResults) -> PassResults:
+    """Concatenate all gradients in a pass's results into one entry, so they are compared as a
+    whole.
+    """
     gradients = [results.pop(name).flatten() for name in list(results)[2:]]
     return results | {"the gradient": torch.cat(gradients)}
 
@@ -82,6 +99,10 @@ def _merge_gradients(results: PassResults) -> PassResults:
 def _cell_mismatch(
     fused: FusedNetwork, index: int, like: Sequence[Tensor], precision: str, drop_path: bool
 ) -> str | None:
+    """Compare one fused cell with torch's layers on random inputs that are shaped as `like`.
+
+    Returns a description of the first difference that is too large, or None.
+    """
     device, cell = fused.arena.constants.device, fused.cells[index]
     if cell.gets_state_0:
         like = [like[1][:, : cell.width], like[1]]
@@ -105,12 +126,16 @@ def _cell_mismatch(
     inputs = [x.requires_grad_() for x in inputs]
     plain = _pass_results(modules, run_reference, inputs, autocast(device, precision))
     actual = _pass_results(modules, run_fused, inputs, autocast(device, precision))
-    return _mismatch(actual, plain, exact, exact["output"].numel() // cell.output_states)
+    return _mismatch(actual, plain, exact, exact["the output"].numel() // cell.output_states)
 
 
 def network_mismatch(
     fused: FusedNetwork, images: Tensor, precision: str, drop_path: bool
 ) -> str | None:
+    """Compare the fused network with torch's layers: each distinct cell, then the whole pass.
+
+    Returns a description of the first difference that is too large, or None.
+    """
     network, device, cell_inputs = fused.network, images.device, dict[int, list[Tensor]]()
     keep_mask = random_keep_mask(network.edges, images, drop_path)
 
@@ -127,10 +152,8 @@ def network_mismatch(
     hooks = [
         c.register_forward_pre_hook(partial(record_inputs, i)) for i, c in enumerate(network.cells)
     ]
-    checkpointing, network.recompute = (
-        network.recompute,
-        True,
-    )  # A job that barely fits has no room for fp32.
+    # Without gradient checkpointing, a job that barely fits would have no room for an fp32 pass.
+    checkpointing, network.recompute = network.recompute, True
     plain = run_network(network, precision)
     with exact_fp32():
         exact = run_network(network, "fp32")
@@ -141,7 +164,8 @@ def network_mismatch(
         (repr(fused.cells[i].modules), repr(like)): i for i, like in reversed(cell_inputs.items())
     }
     for index in sorted(distinct_cells.values()):
-        if mismatch := _cell_mismatch(fused, index, cell_inputs[index], precision, drop_path):
+        mismatch = _cell_mismatch(fused, index, cell_inputs[index], precision, drop_path)
+        if mismatch:
             return f"in cell {index}, {mismatch}"
     smallest = min(like[1].numel() for like in cell_inputs.values()) // 8
     mismatch = _mismatch(actual, plain, exact, max(smallest, 1))
@@ -149,6 +173,9 @@ def network_mismatch(
 
 
 def colour_mismatch(size: int, device: torch.device) -> str | None:
+    """Compare the fused colour jitter with torch's. Describe the error if too large, or return
+    None.
+    """
     settings = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2))
     images = torch.randint(256, (8, size, size, 3), dtype=torch.uint8, device=device)
     plans = draw_plans(settings, 0, np.arange(len(images)), size)
@@ -158,4 +185,4 @@ def colour_mismatch(size: int, device: torch.device) -> str | None:
             for fused in (False, True)
         )
     error = float((fused - plain).abs().max())
-    return None if error <= TOLERANCE else f"colour jitter is {error:.2g} off torch's"
+    return None if error <= TOLERANCE else f"colour jitter differs from torch's by {error:.2g}"

@@ -1,6 +1,6 @@
-"""Keeps the results of successful trials, so that a later start needs no trial.
+"""Stores the results of successful kernel trials on disk, so that a later launch needs no trial.
 
-Each result is one zip file, named by a hash of the GPU, the software and the work. Only rank 0
+Each result is one zip file, named by a hash of the GPU, the software and the workload. Only rank 0
 reads or writes it, and it is written atomically.
 """
 
@@ -29,15 +29,15 @@ _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """What a successful trial leaves."""
+    """The result of a successful kernel trial: tuned tiles, compiled kernels and timings."""
 
     tiles: dict[str, TileConfig]
     files: CacheFiles
-    seconds: tuple[float, float] | None = None  # Of a fused pass and of torch's, if timed.
+    seconds: tuple[float, float] | None = None  # Of one pass, if timed: (fused, torch's layers).
 
 
 def trial_key(workload: Work, gpu: str) -> str:
-    """Hash everything that a trial's outcome depends on."""
+    """Return a hash of what a kernel trial depends on: the GPU, the software and the workload."""
     import triton
 
     folders = (Path(models.__file__).parent, Path(__file__).parent)
@@ -45,21 +45,26 @@ def trial_key(workload: Work, gpu: str) -> str:
     driver = _DRIVER_VERSION.read_bytes() if _DRIVER_VERSION.exists() else None
     software = (torch.__version__, triton.__version__, INTERPRETED, driver, sources)
     system = (sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver())
-    settings = workload.to_dict() | {"operations": None}  # The spec has that file's hash.
+    # The path of the user's operations file does not matter, since the spec has the file's hash.
+    settings = workload.to_dict() | {"operations": None}
     return hashlib.sha256(repr((gpu, software, system, settings)).encode()).hexdigest()[:24]
 
 
 def _is_private(folder: Path) -> bool:
-    """The cache holds code that will be run, so nobody else may be able to write to it."""
+    """Return whether this user owns a folder and nobody else can write to it.
+
+    The cache holds code that will be run, so it is not trusted in any other folder.
+    """
     status = folder.lstat()
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 class KernelCache:
-    """It lies in $TRITON_CACHE_DIR, or else beside the run folder, or else inside it.
+    """Loads and saves the results of kernel trials, including the compiled kernels.
 
-    A run folder is writable and outlasts a container, and a home folder may be neither. A cache
-    that cannot be read or written only costs another trial.
+    The cache is in $TRITON_CACHE_DIR if that is set. Otherwise it is beside the run folder or,
+    failing that, inside it. A run folder is writable and outlives a container, whereas a home
+    folder may do neither. A cache that cannot be read or written only costs another trial.
     """
 
     def __init__(self, run_folder: Path | None) -> None:
@@ -71,6 +76,7 @@ class KernelCache:
             self._folders = [parent / f".hvdarts-kernels-{os.getuid()}" for parent in parents]
 
     def load(self, key: str) -> TrialRecord | None:
+        """Return the trial result stored under `key`, or None if it is missing or damaged."""
         damaged = (OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError)
         for folder in self._folders:
             with suppress(zipfile.BadZipFile, zlib.error, *damaged):
@@ -79,7 +85,9 @@ class KernelCache:
         return None
 
     def save(self, key: str, record: TrialRecord) -> str | None:
-        """Write a result to the first folder that takes it. Return a warning if none does."""
+        """Write a trial result to the first usable cache folder. Return a warning if none is
+        usable.
+        """
         warning = None
         for folder in self._folders:
             cause: object = "other users can write there"
@@ -91,7 +99,7 @@ class KernelCache:
             except OSError as error:
                 cause = error.strerror
             warning = (
-                f"The compiled kernels cannot be saved in {folder} ({cause}), so the next start "
+                f"The compiled kernels cannot be saved in {folder} ({cause}), so the next launch "
                 "repeats their trial. Set TRITON_CACHE_DIR to a folder that you can write to."
             )
         return warning

@@ -1,4 +1,4 @@
-"""Runs a trial's steps in a child process, so that a crash or a hang cannot end the job.
+"""Runs the fused kernels' trial in a child process, so that a crash or a hang cannot end the job.
 
 After a CUDA fault a process can never use its GPU again, and a stuck kernel cannot be cancelled.
 Killing the child clears both. The two processes exchange JSON over a pipe.
@@ -26,16 +26,19 @@ from hvdarts.training.fusing.trial import KernelTrial, Work
 from hvdarts.utils.machine import die_with_parent
 
 POLL_SECONDS = 1.0  # How often the ranks ask each other whether a child has failed.
-MIN_START_SECONDS = 300.0  # The least limit for the child's start: torch may load from a slow disk.
+MIN_START_SECONDS = 300.0  # The child gets at least this to start: torch may load from a slow disk.
 _KILL_SECONDS = 60
 
 
 class TrialReply(NamedTuple):
+    """The outcome of one step of a kernel trial: its result, or the reason why it failed."""
+
     result: Any = None
     failure: str | None = None
 
 
 def run_step(trial: KernelTrial, step: str, arguments: list[Any]) -> TrialReply:
+    """Call the trial's method named `step`, and return its result or its error as a reply."""
     try:
         return TrialReply(getattr(trial, step)(*arguments))
     except Exception as error:
@@ -43,7 +46,7 @@ def run_step(trial: KernelTrial, step: str, arguments: list[Any]) -> TrialReply:
 
 
 class InProcessRunner:
-    """Runs the steps in this process. It is for a GPU that admits no second one."""
+    """Runs a kernel trial's steps in this process, for a GPU that admits no second process."""
 
     def __init__(self, workload: Work, device: torch.device, progress: Callable[[], None]) -> None:
         self._trial, self._device = KernelTrial(workload, device, progress), device
@@ -60,7 +63,10 @@ class InProcessRunner:
 
 
 class ChildProcessRunner:
-    """Runs the steps in a child process, which fails after `limit` seconds without progress."""
+    """Runs a kernel trial's steps in a child process.
+
+    A step fails if the child crashes, or reports no progress for `timeout` seconds.
+    """
 
     def __init__(self, workload: Work, device: torch.device, timeout: float) -> None:
         self._setup_message = [workload.to_dict(), str(device), torch.get_num_threads()]
@@ -68,6 +74,7 @@ class ChildProcessRunner:
         self._reply: TrialReply | None = None
 
     def launch(self) -> None:
+        """Start the child process, and send it the workload, the device and the thread count."""
         self._output = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._pipe, other_end = Pipe()
         self._cleanup.callback(self._pipe.close)
@@ -86,13 +93,16 @@ class ChildProcessRunner:
         self._send(self._setup_message)
 
     def start(self, step: str, *arguments: Any) -> None:
-        if self._reply is not None:
+        """Ask the child to run the trial's method named `step`. Call `poll` for the reply."""
+        if self._reply is not None:  # The first step keeps the longer deadline of the launch.
             self._set_deadline(self._timeout)
         self._reply = None
         self._send([step, arguments])
 
     def poll(self) -> TrialReply | None:
-        """Wait briefly for the current step. Return None if it is still running."""
+        """Wait briefly for the child's reply to the current step. Return None if it is still
+        running.
+        """
         until = time.monotonic() + POLL_SECONDS
         while self._reply is None and time.monotonic() < until:
             self._reply = self._receive()
@@ -105,7 +115,7 @@ class ChildProcessRunner:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_KILL_SECONDS)  # Its GPU memory is free once it has gone.
+            self._process.wait(_KILL_SECONDS)  # The child's GPU memory is free once it has exited.
 
     def _set_deadline(self, seconds: float) -> None:
         self._allowed_seconds, self._deadline = seconds, time.monotonic() + seconds
@@ -115,7 +125,11 @@ class ChildProcessRunner:
             self._pipe.send_bytes(json.dumps(message).encode())
 
     def _receive(self) -> TrialReply | None:
-        """Read one message, if any comes. A message that is not a reply reports progress."""
+        """Read one message from the child, and return the step's reply if the step has ended.
+
+        Any message postpones the deadline. If the child has exited or the deadline has passed, the
+        reply is a failure.
+        """
         if self._pipe.poll(POLL_SECONDS / 4):
             try:
                 message = json.loads(self._pipe.recv_bytes())
@@ -125,12 +139,15 @@ class ChildProcessRunner:
             return message and TrialReply(*message)
         if time.monotonic() > self._deadline:
             return TrialReply(
-                failure=f"their trial made no progress for {self._allowed_seconds:g} s. If it was "
+                failure=f"the trial made no progress for {self._allowed_seconds:g} s. If it was "
                 "only slow, raise --timeout"
             )
         return None
 
     def _describe_exit(self) -> str:
+        """Return a message with the crashed child's signal or exit code, and its last line of
+        output.
+        """
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
         code = self._process.returncode
@@ -140,11 +157,11 @@ class ChildProcessRunner:
         self._output.seek(0)
         lines = self._output.read().decode(errors="replace").strip().splitlines()
         last_output = f'; its last output was "{textwrap.shorten(lines[-1], 200)}"' if lines else ""
-        return f"their trial crashed ({cause}){last_output}"
+        return f"the trial crashed ({cause}){last_output}"
 
 
 def _serve(pipe: Connection) -> None:
-    """In the child: run each step that the parent asks for, and report progress meanwhile."""
+    """Run the child's main loop: execute each step that the parent sends, and report progress."""
     lock, last_report = threading.Lock(), 0.0
 
     def send(message: TrialReply | None) -> None:

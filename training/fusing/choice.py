@@ -1,4 +1,4 @@
-"""Decides whether a run takes the fused kernels or torch's layers, alike on all ranks."""
+"""Decides whether a run uses the fused kernels or torch's layers. All ranks get the same answer."""
 
 import time
 from collections.abc import Callable
@@ -20,19 +20,24 @@ MIN_CAPABILITY = 80  # On older GPUs the kernels get no tensor cores, and spill 
 
 
 class Gpu(NamedTuple):
+    """A GPU's model name and compute capability, such as 90."""
+
     name: str
     capability: int
 
 
 @dataclass(frozen=True)
 class Choice:
-    kernels: str  # "auto" leaves the question open for the next launch, and runs torch's layers.
-    gpus: str = ""  # The GPU models for which this choice holds, unless it holds for all.
+    """The decision between fused kernels and torch's layers, with the messages to print."""
+
+    kernels: str  # "fused" or "torch"; "auto" runs torch's layers and decides at the next launch.
+    gpus: str = ""  # The GPU models for which this choice holds. Empty if it holds for all.
     lines: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
+    """Return the model and compute capability of a CUDA device, or None for any other device."""
     if device.type != "cuda":
         return None
     return Gpu(torch.cuda.get_device_name(device), compute_capability(device))
@@ -50,11 +55,12 @@ def choose_kernels(
     timeout: float = MachineOptions.timeout,
     progress: Callable[[], None] = lambda: None,
 ) -> Choice:
-    """Answer `--kernels`, with a trial where one is needed. This is a collective.
+    """Resolve `--kernels` to the fused kernels or torch's layers, running a trial if one is needed.
 
-    `before` is a resumed run's choice, which `auto` keeps on the same GPU models. Otherwise `auto`
-    takes the faster path, or without `timed` the fused one. A trial fails after `timeout` seconds
-    without progress, and calls `progress` while it waits.
+    All ranks must call this together. `previous` is a resumed run's choice, which `auto` keeps on
+    the same GPU models. Otherwise `auto` takes the faster path or, if `timed` is false, the fused
+    one. A trial fails after `timeout` seconds without progress, and calls `progress` while it
+    waits.
     """
     rank_gpus = world.gather(gpu_of(device))
     gpus = [gpu for gpu in rank_gpus if gpu]
@@ -64,7 +70,7 @@ def choose_kernels(
     obstacle = _obstacle(workload, on_gpus)
     if requested == "auto":
         if before.kernels == "torch" and before.gpus in ("", models):
-            line = "Kernels: torch, as before; --kernels fused changes that"
+            line = "Kernels: torch, as in the previous launch; pass --kernels fused to switch"
             return Choice("torch", before.gpus, (line,) if on_gpus else ())
         if obstacle or not on_gpus:
             return Choice("auto")
@@ -87,26 +93,26 @@ def choose_kernels(
             return Choice(kernels, models, (f"Kernels: {kernels}{details}",), outcome.warnings)
     if requested == "fused":
         raise SharedError(f"The fused kernels cannot be used: {obstacle}. Pass --kernels torch.")
-    warning = f"Going on with torch's layers, since the fused kernels cannot be used: {obstacle}."
+    warning = f"Using torch's layers, since the fused kernels cannot be used: {obstacle}."
     return Choice("auto", lines=("Kernels: torch",), warnings=(warning,))
 
 
 def _obstacle(workload: Work, on_gpus: bool) -> str | None:
-    """Return why the fused kernels cannot run this work at all, or None if they may."""
+    """Return why the fused kernels cannot run this workload at all, or None if they may."""
     if workload.spec.kind != "darts":
-        return f"they are for cells, and {workload.spec.name} has none"
-    if workload.spec.cells and (
-        not workload.spec.cells.reduce or "noise" in workload.spec.cells.operations
-    ):
-        return "they are for DARTS's cells, without noise"
+        return f"they support only cell-based networks, and {workload.spec.name} has no cells"
+    cells = workload.spec.cells
+    if cells and (not cells.reduce or "noise" in cells.operations):
+        return "they support only DARTS cells without the noise operation"
     if not (on_gpus or INTERPRETED):
         return "they need a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
     if INTERPRETED and workload.precision == "bf16":
-        return "Triton's interpreter has no bf16"
+        return "Triton's interpreter does not support bf16"
     return None
 
 
 def _describe(outcome: TrialOutcome, checked: bool, seconds: float) -> str:
+    """Return the end of the "Kernels:" line: the trial's result, and how long the trial took."""
     when = "in an earlier trial" if outcome.cached else f"{seconds:.0f} s"
     if outcome.seconds is None:
         details = "checked against torch's layers" if checked else "not checked"

@@ -1,4 +1,4 @@
-"""Sets Triton up in a private folder on this node, and copies finished files in and out of it.
+"""Gives Triton a private cache folder on this node, and copies compiled files in and out of it.
 
 Triton's cache is known to fail with several writers on NFS, so Triton never sees a shared folder.
 """
@@ -16,26 +16,32 @@ from typing import IO
 
 from hvdarts.utils.errors import UsageError
 
-CacheFiles = dict[str, bytes]  # By "entry/name", as they lie in Triton's cache.
+CacheFiles = dict[str, bytes]  # File contents, by their path "entry/name" in Triton's cache.
 _NEEDED_TO_LAUNCH = (".cubin", ".json", ".so")
 
 
 class LocalTriton:
-    """Creating one points Triton's cache, in this process and its children, at a new folder."""
+    """A temporary Triton cache folder on this node, which is removed when the process exits.
+
+    Creating an instance makes Triton use the folder, in this process and in its children.
+    """
 
     def __init__(self) -> None:
         from triton import knobs
 
         self.folder = Path(tempfile.mkdtemp(prefix="hvdarts-kernels-"))
         atexit.register(self.remove)
-        knobs.propagate_env = False  # $TRITON_CACHE_DIR goes on naming the lasting cache.
+        knobs.propagate_env = False  # Leaves $TRITON_CACHE_DIR, the persistent cache, unchanged.
         knobs.cache.dir = str(self.folder)
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def files(self) -> CacheFiles:
-        """Return the compiled kernels and launchers. No process may be compiling meanwhile."""
+        """Return the contents of the compiled kernels and launchers in this Triton cache.
+
+        No process may be compiling into the cache meanwhile.
+        """
         paths = (path for path in self.folder.glob("*/*") if path.suffix in _NEEDED_TO_LAUNCH)
         return {
             f"{path.parent.name}/{path.name}": path.read_bytes()
@@ -44,6 +50,7 @@ class LocalTriton:
         }
 
     def add(self, files: CacheFiles) -> None:
+        """Insert compiled files from another rank or an earlier trial into this Triton cache."""
         from triton.runtime.cache import FileCacheManager
 
         entries: dict[str, CacheFiles] = {}
@@ -58,7 +65,9 @@ class LocalTriton:
                     cache.put_group(name, group)
 
     def link_to_driver(self) -> None:
-        """Build and load Triton's link to the CUDA driver, or raise an error that says why not."""
+        """Build and load Triton's C extension for the CUDA driver, or raise a UsageError with the
+        fix.
+        """
         from triton.backends.nvidia import driver
 
         # Triton 3.5 links with -lcuda, but a container often has only libcuda.so.1.
@@ -88,7 +97,7 @@ class LocalTriton:
 
 @contextmanager
 def _stderr_to(file: IO[str]) -> Iterator[None]:
-    """Send the standard error of subprocesses to a file."""
+    """Temporarily redirect the standard error of this process and its subprocesses to a file."""
     saved = os.dup(2)
     try:
         os.dup2(file.fileno(), 2)

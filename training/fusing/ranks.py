@@ -1,4 +1,4 @@
-"""Runs the trial on all ranks together, or takes its result from the cache."""
+"""Runs the fused kernels' trial on all ranks together, or loads its result from the cache."""
 
 import gc
 import importlib.util
@@ -21,27 +21,33 @@ from hvdarts.training.fusing.trial import Work, wait_for_gpu
 from hvdarts.utils.errors import UsageError, first_line
 from hvdarts.utils.machine import usable_cores
 
-MAX_COMPILERS = 16  # For each rank. They take host memory from the job's allowance.
+MAX_COMPILERS = 16  # Compiler processes per rank. They count against the job's host memory.
 TrialRunner = ChildProcessRunner | InProcessRunner
 
 
 class TrialFailed(Exception):
-    """Raised on all ranks, with the same cause."""
+    """The fused kernels' trial failed on some rank. All ranks raise this, with the same message."""
 
 
 @dataclass(frozen=True)
 class TrialOutcome:
-    seconds: tuple[float, float] | None  # Of a fused pass and of torch's, on the slowest rank.
+    """The result of a kernel trial that passed: its timings, and whether it came from the cache."""
+
+    seconds: tuple[float, float] | None  # Of one pass on the slowest rank: (fused, torch).
     cached: bool
     warnings: tuple[str, ...] = ()  # Only rank 0 has any.
 
     @property
     def fused_wins(self) -> bool:
+        """Return whether the fused kernels were faster than torch's layers, or were not timed."""
         return self.seconds is None or self.seconds[0] < self.seconds[1]
 
 
 class DistributedTrial:
-    """Every method is a collective. Ranks with the same GPU and software share the tuning."""
+    """Coordinates the fused kernels' trial across ranks. All ranks must call each method together.
+
+    Ranks with the same GPU model and software are peers, and divide the tuning among themselves.
+    """
 
     def __init__(
         self,
@@ -59,9 +65,10 @@ class DistributedTrial:
         self.peers = [rank for rank, key in enumerate(self.keys) if key == self.key]
 
     def run(self, cache: KernelCache | None, timed: bool, forced: bool) -> TrialOutcome:
-        """Make this process ready to launch the kernels, or raise `TrialFailed`.
+        """Prepare this process to launch the fused kernels, by a trial or from the cache.
 
-        With `insist`, a GPU that admits no second process gets its trial in this one.
+        Raises `TrialFailed` if the trial fails on any rank. With `forced`, the trial runs in this
+        process if the GPU admits no second one.
         """
         record = self._load(cache, timed) if cache else None
         cached = record is not None
@@ -74,12 +81,13 @@ class DistributedTrial:
         times = [pair for pair in self.world.gather(record.seconds) if pair and timed]
         slowest = (max(t[0] for t in times), max(t[1] for t in times)) if times else None
         outcome = TrialOutcome(slowest, cached)
-        # A loss is not kept, since a GPU that was busy at that moment may have caused it.
+        # A slower result is not cached, since the GPU may only have been busy at that moment.
         if cache and not cached and outcome.fused_wins:
             return replace(outcome, warnings=self._save(cache, record))
         return outcome
 
     def _set_up(self, gpu: str) -> str:
+        """Give Triton a private cache folder, and return this rank's key in the kernel cache."""
         if not importlib.util.find_spec("triton"):
             raise UsageError("Triton is not installed; it comes with torch's CUDA builds")
         self.triton = LocalTriton()
@@ -92,16 +100,18 @@ class DistributedTrial:
             self.triton.link_to_driver()
 
     def _load(self, cache: KernelCache, timed: bool) -> TrialRecord | None:
-        """Return this rank's recorded success, if every rank has one that serves."""
+        """Return this rank's cached trial result, or None unless every rank has a usable one."""
         records = {key: cache.load(key) for key in set(self.keys)} if self.world.leads else {}
         complete = all(entry and (entry.seconds or not timed) for entry in records.values())
         return self.world.broadcast(records if complete else {}).get(self.key)
 
     def _save(self, cache: KernelCache, record: TrialRecord) -> tuple[str, ...]:
-        """Have rank 0 save one result for each kind of machine. Return its warnings."""
+        """Have rank 0 cache one trial result for each type of machine, and return rank 0's
+        warnings.
+        """
         local_record = None
         if self.world.rank == self.peers[0]:
-            with suppress(OSError):  # With nothing saved, the next start runs another trial.
+            with suppress(OSError):  # With nothing saved, the next launch runs another trial.
                 local_record = replace(record, files=self.triton.files())
         collected = self.world.collect(local_record)
         if not self.world.leads:
@@ -112,6 +122,11 @@ class DistributedTrial:
 
     @contextmanager
     def _runner(self, forced: bool) -> Iterator[TrialRunner]:
+        """Yield a runner for the trial's steps, which is a child process if that can open the GPU.
+
+        Otherwise the steps run in this process if `forced` is true, and `TrialFailed` is raised if
+        not.
+        """
         _release_memory()
         with closing(ChildProcessRunner(self.workload, self.device, self.timeout)) as child:
             self._call_on_all_ranks(child.launch)
@@ -121,8 +136,8 @@ class DistributedTrial:
                 return
         if not forced:
             raise TrialFailed(
-                f"their trial cannot open the GPU in a second process ({refusal}). If the GPU is "
-                "in exclusive mode, --kernels fused tries them in the training process"
+                f"the trial cannot open the GPU in a second process ({refusal}). If the GPU is "
+                "in exclusive mode, --kernels fused runs the trial in the training process"
             )
         try:
             with closing(InProcessRunner(self.workload, self.device, self.progress)) as runner:
@@ -131,6 +146,9 @@ class DistributedTrial:
             _release_memory()
 
     def _run_steps(self, runner: TrialRunner, timed: bool) -> TrialRecord:
+        """Tune the kernels, share the compiled files among peers, check them, and time them if
+        asked.
+        """
         world, peers = self.world, self.peers
         processes = min(max(usable_cores() // ranks_sharing_cores(world), 1), MAX_COMPILERS)
         shares = self._run_on_all_ranks(
@@ -141,17 +159,16 @@ class DistributedTrial:
         peer_files = {name: content for peer in peers for name, content in files[peer].items()}
         self._call_on_all_ranks(lambda: self.triton.add(peer_files))
         self._run_on_all_ranks(runner, "check", tiles)
-        return TrialRecord(
-            tiles, {}, tuple(self._run_on_all_ranks(runner, "time")[world.rank]) if timed else None
-        )
+        seconds = tuple(self._run_on_all_ranks(runner, "time")[world.rank]) if timed else None
+        return TrialRecord(tiles, {}, seconds)
 
     def _run_on_all_ranks(self, runner: TrialRunner, step: str, *arguments: Any) -> list[Any]:
-        """Run a step of the trial, and return every rank's result. One failure ends it for all."""
+        """Run a step of the trial on every rank, and return the list of all ranks' results."""
         runner.start(step, *arguments)
         return self._wait(runner.poll)
 
     def _call_on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
-        """Call a function in this process, and return every rank's result."""
+        """Call `action` in every rank's own process, and return the list of all ranks' results."""
         try:
             reply = TrialReply(action())
         except Exception as error:
@@ -159,6 +176,10 @@ class DistributedTrial:
         return self._wait(lambda: reply)
 
     def _wait(self, poll: Callable[[], TrialReply | None]) -> list[Any]:
+        """Poll until every rank has a reply, and return their results.
+
+        All ranks raise `TrialFailed` as soon as any rank reports a failure.
+        """
         while True:
             self.progress()
             replies = self.world.gather(poll())
@@ -171,6 +192,7 @@ class DistributedTrial:
 
 
 def _release_memory() -> None:
+    """Free this process's cached GPU memory. Raise a UsageError if the GPU has faulted."""
     gc.collect()
     try:
         wait_for_gpu()

@@ -1,7 +1,7 @@
-"""The steps of one rank's trial of the fused kernels: tune them, check them and time them.
+"""The steps of one rank's trial of the fused kernels, which tune, check and time them.
 
-The steps use no collectives, and their arguments and results are plain values, so they can run in
-a child process.
+The steps use no collectives, and their arguments and results are JSON values, so they can run in a
+child process.
 """
 
 import math
@@ -32,7 +32,7 @@ WARMUP_PASSES, TIMED_PASSES = 2, 7
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """The network and the training settings that the kernels are tried with."""
+    """The network and the training settings with which the fused kernels are tried."""
 
     spec: NetworkSpec
     batch: int
@@ -48,6 +48,7 @@ class Work:
         return self.spec.image_size, *self.smaller_sizes
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the workload as JSON values, for the child process and for the cache key."""
         file = self.spec.operations
         return vars(self) | {"spec": self.spec.to_content(), "operations": file and file.path}
 
@@ -62,7 +63,11 @@ class Work:
 
 
 class KernelTrial:
-    """Each public method is a step. `progress` is called whenever a step gets further."""
+    """Tunes, checks and times the fused kernels on one device, with random weights and images.
+
+    Each public method is a step that a runner calls by name. A long step calls `progress`
+    regularly.
+    """
 
     def __init__(self, workload: Work, device: torch.device, progress: Callable[[], None]) -> None:
         self.workload, self.device, self.progress = workload, device, progress
@@ -78,7 +83,12 @@ class KernelTrial:
         return None
 
     def tune(self, share: int, shares: int, processes: int) -> dict[str, TileConfig]:
-        """Compile one share of the kinds of launch, and return the fastest tiles for each."""
+        """Tune this rank's share of the kernel launches, and return the fastest tiles by tuning
+        key.
+
+        The launches are split into `shares` parts, and `share` is the index of this rank's part.
+        `processes` is the number of compiler processes.
+        """
         if INTERPRETED:
             return {}
         launches: list[KernelLaunch] = []
@@ -90,7 +100,10 @@ class KernelTrial:
         return TileTuner(self.device, processes, self.progress).tune(launches, share, shares)
 
     def check(self, tiles: dict[str, list[int]]) -> None:
-        """Run the kernels with these tiles at every image size, and compare them with torch's."""
+        """Run the fused kernels with the given tiles at every image size, and raise if they fail.
+
+        If `workload.check` is set, a result that differs from torch's is an error too.
+        """
         from hvdarts.training.fusing.agreement import colour_mismatch, network_mismatch
 
         TUNED_TILES.update({key: TileConfig(*values) for key, values in tiles.items()})
@@ -110,7 +123,9 @@ class KernelTrial:
                     raise RuntimeError(mismatch or colour)
 
     def time(self) -> tuple[float, float]:
-        """Return the seconds of a pass on the fused kernels, and of one on torch's layers."""
+        """Return the seconds that one training pass takes on the fused kernels and on torch's
+        layers.
+        """
         torch.backends.cudnn.benchmark = True  # As in training.
         images = self._images(self.workload.spec.image_size)
         return self._time_pass(self._fused, images), self._time_pass(self._fused.network, images)
@@ -122,7 +137,7 @@ class KernelTrial:
         torch.manual_seed(0)
         network = DartsNetwork(self.workload.spec).placed(self.device)
         for parameter in network.parameters():
-            if parameter.ndim == 1:  # Gains of 1 and biases of 0 would hide a fault.
+            if parameter.ndim == 1:  # BatchNorm weights of 1 and biases of 0 could hide a fault.
                 parameter.data += 0.2 * torch.randn_like(parameter)
         network.recompute = self.workload.recompute
         return FusedNetwork(network, self.progress)
@@ -134,6 +149,7 @@ class KernelTrial:
         return random_keep_mask(self._fused.network.edges, self._images(1), self.workload.drop_path)
 
     def _images(self, size: int) -> Tensor:
+        """Return a batch of seeded random channels_last images with sides of `size` pixels."""
         generator = torch.Generator(self.device).manual_seed(size)
         pixels = torch.randn(
             self.workload.batch, size, size, 3, device=self.device, generator=generator
@@ -141,7 +157,7 @@ class KernelTrial:
         return pixels.permute(0, 3, 1, 2)
 
     def _run_pass(self, forward: Callable[..., Any], images: Tensor) -> Tensor:
-        """Run forward and backward, and return the loss."""
+        """Run one forward and backward pass with a dummy loss, and return that loss."""
         with autocast(self.device, self.workload.precision):
             outputs = forward(images, self._keep_mask)
         loss = torch.stack([x.float().mean() for x in outputs if x is not None]).sum()
@@ -150,17 +166,17 @@ class KernelTrial:
         return loss.detach()
 
     def _training_pass(self, forward: Callable[..., Any], images: Tensor) -> Callable[[], object]:
-        """Return a pass as training would run it: the replay of a CUDA graph, where that works."""
+        """Return a function that runs one pass as training would: as a CUDA graph, if possible."""
         one_pass = partial(self._run_pass, forward, images)
         if self.workload.graphs and cuda_graphs.available(self.device):
             for _ in range(WARMUP_PASSES):
                 one_pass()
-            with suppress(RuntimeError):  # The run will say that it goes on without graphs.
+            with suppress(RuntimeError):  # Training will warn that it runs without graphs.
                 return cuda_graphs.capture(one_pass, None)[0].replay
         return one_pass
 
     def _time_pass(self, forward: Callable[..., Any], images: Tensor) -> float:
-        """Return the shortest time of a pass, or infinity if it does not fit in memory."""
+        """Return the seconds of the fastest of several passes, or infinity if memory runs out."""
         times = []
         try:
             run = self._training_pass(forward, images)

@@ -1,4 +1,4 @@
-"""Compiles the kernels' candidate tiles, and times them to choose the fastest."""
+"""Compiles each kernel's candidate tile configurations, and times them to choose the fastest."""
 
 import time
 from collections.abc import Callable
@@ -10,10 +10,9 @@ from hvdarts.models.kernels.compiling import CompileJob, compile_all
 from hvdarts.models.kernels.launching import KernelLaunch
 from hvdarts.models.kernels.tiles import TileConfig
 
-EXTRA_COMPILE_SECONDS = (
-    30  # The time for compiling further candidates, once every kind has its first one.
-)
-PROGRAM_COUNTS, REPEATS = (128, 256, 512, 1024, 2048), 8
+EXTRA_COMPILE_SECONDS = 30  # The time limit for compiling candidates other than the defaults.
+PROGRAM_COUNTS = (128, 256, 512, 1024, 2048)  # The numbers of programs tried for reduction kernels.
+REPEATS = 8  # Launches per timing.
 
 
 def compute_capability(device: torch.device) -> int:
@@ -23,9 +22,11 @@ def compute_capability(device: torch.device) -> int:
 
 
 def time_launch(launch: KernelLaunch, tiles: TileConfig) -> float:
+    """Return the mean GPU time of a kernel launch with the given tiles, in seconds."""
     launch.run(tiles)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(3_000_000)  # Cycles in which the host gets ahead, so that it is not timed.
+    # The GPU idles for this many cycles while the host queues the launches, so only they are timed.
+    torch.cuda._sleep(3_000_000)
     start.record()
     for _ in range(REPEATS):
         launch.run(tiles)
@@ -40,18 +41,21 @@ def first_launch_per_key(launches: list[KernelLaunch]) -> dict[str, KernelLaunch
 
 
 def distinct_variants(launches: list[KernelLaunch]) -> list[KernelLaunch]:
-    """Return one launch for each pair of tuning key and sizes, since each is compiled apart."""
+    """Return one launch for each distinct tuning key and sizes, since sizes may be compiled in."""
     return list({(launch.tuning_key, launch.sizes): launch for launch in launches}.values())
 
 
 class TileTuner:
+    """Finds the fastest tile configuration for kernel launches, by timing them on one GPU."""
+
     def __init__(self, device: torch.device, processes: int, progress: Callable[[], None]) -> None:
         self.device, self.processes, self.progress = device, processes, progress
 
     def tune(self, launches: list[KernelLaunch], share: int, shares: int) -> dict[str, TileConfig]:
-        """Return the fastest tiles for one share of the kinds, and leave their code in the cache.
+        """Return the fastest tiles for each tuning key in part `share` of `shares` equal parts.
 
-        A kind is timed on its first launch. Its tiles are then compiled for all its image sizes.
+        Each key is timed on its first launch. The winning tiles are then compiled into Triton's
+        cache for all of the key's image sizes.
         """
         first_launches = first_launch_per_key(launches)
         assigned = [first_launches[key] for key in sorted(first_launches)[share::shares]]
@@ -73,7 +77,11 @@ class TileTuner:
                 raise RuntimeError(cause)
 
     def _compile_candidates(self, launches: list[KernelLaunch]) -> dict[str, list[TileConfig]]:
-        """Return each kind's candidates that are worth timing. The first one must compile."""
+        """Compile each launch's candidate tiles, and return those that compiled in time, by tuning
+        key.
+
+        Raises an error if a launch's default candidate does not compile.
+        """
         self._compile_or_raise([launch.to_job(launch.candidates()[0]) for launch in launches])
         deadline = time.time() + EXTRA_COMPILE_SECONDS
         usable = {launch.tuning_key: launch.candidates()[:1] for launch in launches}
@@ -85,15 +93,17 @@ class TileTuner:
         return usable
 
     def _fastest(self, recorded: KernelLaunch, compiled: list[TileConfig]) -> TileConfig:
-        """Time a launch with each of these tiles. Only this launch's operands are allocated."""
+        """Time a recorded launch with each compiled tile configuration, and return the fastest.
+
+        Only this launch's operands are allocated, so that tuning needs little memory.
+        """
         from triton.runtime.errors import OutOfResources
 
         launch, times = recorded.with_zero_operands(self.device), dict[TileConfig, float]()
         uncompiled = [tiles for tiles in launch.candidates() if tiles not in compiled]
         for tiles in compiled + uncompiled:
-            if (
-                times and tiles in uncompiled
-            ):  # These serve only if none of the others fits the GPU.
+            # An uncompiled candidate is tried only if none of the compiled ones fits the GPU.
+            if times and tiles in uncompiled:
                 break
             for programs in PROGRAM_COUNTS if launch.is_reduction else [tiles.programs]:
                 with suppress(OutOfResources):
@@ -101,5 +111,7 @@ class TileTuner:
                     times[tried] = time_launch(launch, tried)
             self.progress()
         if not times:
-            raise RuntimeError(f"{launch.kernel.__name__} needs more than this GPU has")
+            raise RuntimeError(
+                f"no tile size of {launch.kernel.__name__} fits this GPU's resources"
+            )
         return min(times, key=times.__getitem__)
