@@ -1,1 +1,1 @@
-"""Ratios with their baselines. Start at run.py."""
+"""Benchmarks that compare hvdarts with plain PyTorch baselines. The main script is run.py."""

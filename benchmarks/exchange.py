@@ -1,6 +1,9 @@
-"""Accuracy, bytes and time of each exchange method, beside the default. 30 to 45 minutes.
+"""Compare the exchange methods by accuracy, bytes sent and time. It takes 30 to 45 minutes.
 
-python benchmarks/exchange.py --data /usr/share/datasets/fashion-mnist --json exchange.json
+    python benchmarks/exchange.py --data /usr/share/datasets/fashion-mnist --json exchange.json
+
+An exchange method is a way in which ranks combine their gradients or weights. The baseline,
+"dense", is the default: an all-reduce of the whole gradient at every step.
 """
 
 import json
@@ -15,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 
-from hvdarts.benchmarks.launching import ROOT, horovodrun, json_rows, print_table, processor
+from hvdarts.benchmarks.launching import ROOT, describe_cpu, horovodrun, json_rows, print_table
 from hvdarts.benchmarks.link import measure_link
 from hvdarts.loaders.files.decode import decode
 from hvdarts.loaders.sets.datasets import open_dataset
@@ -28,7 +31,7 @@ Table = dict[str, dict[str, Any]]
 PARTS = ("methods", "faults", "straggler", "link")
 TRAIN_IMAGES, VAL_IMAGES = 12_000, 4000
 # Low momentum, since it amplifies the delays of error feedback and stale weights.
-SMALL = "--recipe demo --layers 3 --momentum 0.5 --peak-lr 0.15 --num-workers 0 --no-cuda"
+SMALL_RUN_FLAGS = "--recipe demo --layers 3 --momentum 0.5 --peak-lr 0.15 --num-workers 0 --no-cuda"
 METHODS = {
     "dense": "",
     "fp16": "--codec fp16",
@@ -48,14 +51,17 @@ COMBINERS = ("mean", "median", "trimmed", "faba", "krum")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    data: str | None = option(None, "Fashion-MNIST. Default: the embedded sample.", metavar="DIR")
+class ExchangeBenchmarkOptions:
+    data: str | None = option(
+        None, "The Fashion-MNIST folder. Default: the built-in sample.", metavar="DIR"
+    )
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
-    seed: int = option(0, "Of every run.", least=0)
+    seed: int = option(0, "The seed of every run.", least=0)
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 
 def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Path:
+    """Write a data set's first `counts` training and validation images as MNIST-style files."""
     paths = DataPaths(data or str(SAMPLE))
     dataset = open_dataset(paths, paths.index())
     folder.mkdir()
@@ -64,21 +70,28 @@ def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Pat
         pictures = (decode(source.read(i), exif=False).convert("L") for i in indices)
         images = np.stack([np.asarray(picture) for picture in pictures])
         labels = source.labels[: len(indices)].astype(np.uint8)
-        for kind, array in (("images", images), ("labels", labels)):
+        for content, array in (("images", images), ("labels", labels)):
             header = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape)
-            (folder / f"{name}-{kind}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+            (folder / f"{name}-{content}-idx{array.ndim}-ubyte").write_bytes(
+                header + array.tobytes()
+            )
     return folder
 
 
-class Bench:
-    def __init__(self, settings: Settings, work: Path) -> None:
-        self.work, self.seed = work, settings.seed
-        self.data = write_subset(settings.data, work / "data", (TRAIN_IMAGES, VAL_IMAGES))
+class ExchangeBenchmark:
+    """Runs the benchmark's parts. Each part is a method that returns a table of results."""
+
+    def __init__(self, settings: ExchangeBenchmarkOptions, scratch: Path) -> None:
+        self.scratch, self.seed = scratch, settings.seed
+        self.data = write_subset(settings.data, scratch / "data", (TRAIN_IMAGES, VAL_IMAGES))
 
     def train(self, workers: int, runs: dict[str, str]) -> dict[str, Path]:
-        """Runs with the same number of processes share a launch."""
-        folders = {name: Path(tempfile.mkdtemp(dir=self.work)) for name in runs}
-        common = [*SMALL.split(), "--data", str(self.data), f"--seed={self.seed}"]
+        """Train once with each named string of flags, and return each run's folder by its name.
+
+        Runs that need the same number of processes share one horovodrun launch.
+        """
+        folders = {name: Path(tempfile.mkdtemp(dir=self.scratch)) for name in runs}
+        common = [*SMALL_RUN_FLAGS.split(), "--data", str(self.data), f"--seed={self.seed}"]
         for server in (False, True):
             commands = [
                 [*common, *flags.split(), "--measure-exchange", "--save", str(folders[name])]
@@ -86,19 +99,18 @@ class Bench:
                 if ("server" in flags) == server
             ]
             if commands:
-                horovodrun(
-                    workers + server, ROOT / "benchmarks/ranks/commands.py", json.dumps(commands)
-                )
+                processes = workers + 1 if server else workers
+                horovodrun(processes, ROOT / "benchmarks/ranks/commands.py", json.dumps(commands))
         return folders
 
     def methods(self) -> Table:
-        """Two workers."""
-        found = {}
+        """Return the accuracy, traffic and time of each exchange method, with two workers."""
+        measured = {}
         for name, folder in self.train(2, METHODS).items():
             rows = json_rows(folder / "metrics.jsonl")
             sent = np.mean([row["exchange"]["bytes_sent"] for row in rows])
-            found[name] = rows[-1]["val_top1"], sent, sum(1 / r["images_per_s"] for r in rows)
-        _, dense_sent, dense_time = found["dense"]
+            measured[name] = rows[-1]["val_top1"], sent, sum(1 / r["images_per_s"] for r in rows)
+        _, dense_sent, dense_time = measured["dense"]
         return {
             name: {
                 "top-1": top1,
@@ -106,11 +118,15 @@ class Bench:
                 "dense bytes ÷ these": dense_sent / sent,
                 "time ÷ dense": time / dense_time,
             }
-            for name, (top1, sent, time) in found.items()
+            for name, (top1, sent, time) in measured.items()
         }
 
     def faults(self) -> Table:
-        """Five workers, of which one may add Gaussian noise."""
+        """Return each gradient combiner's accuracy with five workers, with and without a faulty
+        one.
+
+        The faulty worker adds Gaussian noise to what it sends.
+        """
         shorter = "--global-batch-size 160 --peak-lr 0.3 --epochs 3"
         runs = {
             f"{name} {faulty}": f"{shorter} --combiner {name} --faulty {faulty}"
@@ -127,11 +143,11 @@ class Bench:
         }
 
     def straggler(self) -> Table:
-        """Two workers for one epoch; the second is three times slower."""
-        runs = {
-            name: f"{METHODS[name]} --epochs 1 --straggler {1 + ('server' in METHODS[name])}:3"
-            for name in ("dense", "bsp", "asp", "ssp", "adaptive overlap")
-        }
+        """Return the waiting times in an epoch with two workers, one of them three times slower."""
+        runs = {}
+        for name in ("dense", "bsp", "asp", "ssp", "adaptive overlap"):
+            slow_rank = 2 if "server" in METHODS[name] else 1  # A parameter server is rank 0.
+            runs[name] = f"{METHODS[name]} --epochs 1 --straggler {slow_rank}:3"
         rows = {
             name: json_rows(folder / "metrics.jsonl")[0]
             for name, folder in self.train(2, runs).items()
@@ -152,10 +168,12 @@ class Bench:
 
 
 def main() -> None:
-    settings = Settings(**parse_flags(Parser(Settings, "benchmarks/exchange.py", __doc__), None))
-    results: dict[str, Any] = {"hardware": processor()}
-    with tempfile.TemporaryDirectory() as work:
-        bench = Bench(settings, Path(work))
+    settings = ExchangeBenchmarkOptions(
+        **parse_flags(Parser(ExchangeBenchmarkOptions, "benchmarks/exchange.py", __doc__), None)
+    )
+    results: dict[str, Any] = {"hardware": describe_cpu()}
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = ExchangeBenchmark(settings, Path(scratch))
         for part in settings.only:
             results[part] = getattr(bench, part)()
             print_table(part, results[part])

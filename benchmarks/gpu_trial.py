@@ -1,9 +1,9 @@
-"""Try this machine's GPUs before a long job: offline, and within 8 minutes.
+"""Test this machine's GPUs before a long job. It needs no network, and takes at most 8 minutes.
 
     scripts/gpu_trial.sh out.json
 
-The stages run one after another. One that passes its limit has its stacks dumped into its log,
-beside OUT.json, and the next one begins. The exit code is 1 if any stage failed.
+The stages run one after another. If a stage exceeds its time limit, its stack traces are written to
+its log beside OUT.json, and the next stage begins. The exit code is 1 if any stage failed.
 """
 
 import importlib.util
@@ -30,126 +30,146 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import require_writable, write_result
 from hvdarts.utils.options import Parser, option
 
-MOST_SECONDS = 470
-LEAST_TOP1 = 50  # After one epoch of the demo, where chance is 10%.
+MAX_SECONDS = 470
+MIN_TOP1 = 50  # After one epoch of the demo, where chance is 10%.
 TEST_PACKAGES = ("pytest", "hypothesis", "psutil", "tensorboard")
-Found = dict[str, Any]
+StageReport = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    cpu: bool = option(False, "Rehearse on the CPU, at small sizes.")
+class GpuTrialOptions:
+    cpu: bool = option(False, "Run the stages on the CPU, at small sizes, to test this script.")
 
 
 class StageFailed(Exception):
-    pass
+    """A stage of the GPU trial failed or ran out of time."""
 
 
-def _family(pid: int) -> list[int]:
-    """A process and all below it. A launcher's ranks leave its process group."""
+def _process_tree(pid: int) -> list[int]:
+    """Return the ids of a process and all its descendants.
+
+    A process group would not do, because a launcher's ranks leave the launcher's group.
+    """
     children: list[str] = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             children += listing.read_text().split()
-    return [pid, *(member for child in children for member in _family(int(child)))]
+    return [pid, *(member for child in children for member in _process_tree(int(child)))]
 
 
 def run_until(deadline: float, log: Path, command: list[str]) -> str:
-    """Returns the log so far."""
+    """Run a command with its output appended to `log`, and return the whole log.
+
+    Raises `StageFailed` if the command fails or is still running at `deadline`. A late command and
+    its children are aborted, so that Python writes their stack traces to the log.
+    """
     env = os.environ | {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
     with log.open("a") as file:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env, cwd=ROOT
         )
     try:
-        if code := process.wait(max(deadline - time.monotonic(), 0)):
-            raise StageFailed(f"a command ended with {code}")
+        code = process.wait(max(deadline - time.monotonic(), 0))
+        if code:
+            raise StageFailed(f"a command exited with code {code}")
     except subprocess.TimeoutExpired:
-        raise StageFailed("it passed its limit; the log has the stacks") from None
+        raise StageFailed("the stage exceeded its time limit; the log has stack traces") from None
     finally:
-        members = _family(process.pid) if process.poll() is None else []
-        for number in (signal.SIGABRT, signal.SIGKILL):  # Python dumps its stacks on the first.
-            for pid in reversed(members):
+        processes = _process_tree(process.pid) if process.poll() is None else []
+        for signal_number in (signal.SIGABRT, signal.SIGKILL):  # SIGABRT dumps Python's stacks.
+            for pid in reversed(processes):
                 with suppress(ProcessLookupError):
-                    os.kill(pid, number)
-                    time.sleep(0.02)  # So that the launcher passes each dump on, whole.
+                    os.kill(pid, signal_number)
+                    time.sleep(0.02)  # Gives the launcher time to forward each whole dump.
         process.wait()
     return log.read_text(errors="replace")
 
 
 @dataclass(frozen=True)
-class Trial:
+class GpuTrialStages:
+    """The stages of the GPU trial. Each is a method that runs commands and returns its report.
+
+    `gpus` is 0 for a trial on the CPU.
+    """
+
     gpus: int
-    work: Path
+    scratch: Path
 
-    def _on_all(self, *command: object) -> list[str]:
-        return on_ranks(self.gpus or 2, *command, *["--no-cuda"] * (not self.gpus))
+    def _on_all_gpus(self, *command: object) -> list[str]:
+        """Return a command line that runs on one rank per GPU, or on two CPU ranks."""
+        if self.gpus:
+            return on_ranks(self.gpus, *command)
+        return on_ranks(2, *command, "--no-cuda")
 
-    def self_test(self, run: Callable[[list[str]], str]) -> Found:
+    def self_test(self, run: Callable[[list[str]], str]) -> StageReport:
+        """Run `hvdarts check` on all GPUs, with torch's layers."""
         output = run(
-            self._on_all(ROOT / "cli.py", "check", "--save", self.work, "--kernels", "torch")
+            self._on_all_gpus(
+                ROOT / "cli.py", "check", "--save", self.scratch, "--kernels", "torch"
+            )
         )
         return {"output": output.splitlines()}
 
-    def tests(self, run: Callable[[list[str]], str]) -> Found:
-        if missing := [name for name in TEST_PACKAGES if not importlib.util.find_spec(name)]:
-            return {"ok": None, "skipped": f"it needs: pip install {' '.join(missing)}"}
-        chosen = ["-m", "gpu and not slow"] if self.gpus else ["-k", "graph or self_test"]
+    def tests(self, run: Callable[[list[str]], str]) -> StageReport:
+        """Run the project's quick GPU tests, or skip them if the test packages are missing."""
+        missing = [name for name in TEST_PACKAGES if not importlib.util.find_spec(name)]
+        if missing:
+            return {"ok": None, "skipped": f"skipped; to run it: pip install {' '.join(missing)}"}
+        selection = ["-m", "gpu and not slow"] if self.gpus else ["-k", "graph or self_test"]
         files = [*sorted(ROOT.glob("tests/**/test_cuda*.py")), ROOT / "tests/kernels"]
-        output = run(python("-m", "pytest", "-v", "-p", "no:cacheprovider", *chosen, *files))
+        output = run(python("-m", "pytest", "-v", "-p", "no:cacheprovider", *selection, *files))
         return {"output": output.splitlines()[-1:]}
 
-    def learn_and_resume(self, run: Callable[[list[str]], str]) -> Found:
-        flags = (
-            "--recipe",
-            "demo",
-            "--epochs",
-            1,
-            "--kernels",
-            "torch",
-            "--save",
-            self.work / "run",
-        )
-        run(self._on_all(ROOT / "train.py", *flags, "--max-steps", 20))
-        output = run(self._on_all(ROOT / "train.py", *flags))
-        top1 = json.loads((self.work / "run" / "status.json").read_text())["best_top1"]
-        if "Resuming from" not in output or top1 < LEAST_TOP1:
+    def learn_and_resume(self, run: Callable[[list[str]], str]) -> StageReport:
+        """Train the demo for one epoch with a stop and a resume, and check that it learns."""
+        flags: list[object] = ["--recipe", "demo", "--epochs", 1, "--kernels", "torch"]
+        flags += ["--save", self.scratch / "run"]
+        run(self._on_all_gpus(ROOT / "train.py", *flags, "--max-steps", 20))
+        output = run(self._on_all_gpus(ROOT / "train.py", *flags))
+        top1 = json.loads((self.scratch / "run" / "status.json").read_text())["best_top1"]
+        if "Resuming from" not in output or top1 < MIN_TOP1:
             raise StageFailed(f"the run did not resume, or reached only {top1:.1f}%")
         if "without CUDA graphs" in output:
-            raise StageFailed("the run fell back from CUDA graphs")
+            raise StageFailed("the run could not use CUDA graphs")
         return {"top1": top1}
 
-    def benchmark(self, part: str, run: Callable[[list[str]], str]) -> Found:
-        results = self.work / f"{part}.json"
+    def benchmark(self, part: str, run: Callable[[list[str]], str]) -> StageReport:
+        """Run one part of benchmarks/run.py in its brief form, and report the results."""
+        results = self.scratch / f"{part}.json"
         flags = ["--only", part, "--brief", "--json", results]
-        small = ["--no-cuda", "--batch-size", 2] * (not self.gpus)
+        small = [] if self.gpus else ["--no-cuda", "--batch-size", 2]
         run(python(ROOT / "benchmarks" / "run.py", *flags, *small))
         return {"results": json.loads(results.read_text())}
 
 
 def count_gpus() -> int:
-    """In a process of its own, so that this one holds no GPU and cannot hang on one."""
-    ask = python("-c", "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())")
+    """Return the number of usable GPUs, or raise a UsageError if there is none.
+
+    A subprocess asks torch, so that this process holds no GPU and cannot hang on a broken one.
+    """
+    code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     with suppress(subprocess.SubprocessError, ValueError):
-        if gpus := int(subprocess.run(ask, capture_output=True, timeout=60).stdout):
+        gpus = int(subprocess.run(python("-c", code), capture_output=True, timeout=60).stdout)
+        if gpus:
             return gpus
-    raise UsageError("torch can use no GPU here; hvdarts check says more. To rehearse, pass --cpu.")
+    raise UsageError("torch finds no usable GPU. Run hvdarts check for details, or pass --cpu.")
 
 
 def main() -> int:
     deadline = time.monotonic()
-    flags = parse_flags(Parser(Settings, "gpu_trial.sh", __doc__, words="OUT.json"), None)
-    if len(words := flags.pop("words")) != 1:
+    flags = parse_flags(Parser(GpuTrialOptions, "gpu_trial.sh", __doc__, words="OUT.json"), None)
+    paths = flags.pop("words")
+    if len(paths) != 1:
         raise UsageError("Name the file for the results: scripts/gpu_trial.sh OUT.json")
-    out = Path(words[0]).absolute()
+    out = Path(paths[0]).absolute()
     require_writable(out, "OUT.json")
-    gpus = 0 if Settings(**flags).cpu else count_gpus()
-    stages: list[Found] = []
+    gpus = 0 if GpuTrialOptions(**flags).cpu else count_gpus()
+    stages: list[StageReport] = []
     write_result(out, json.dumps({"gpus": gpus, "stages": stages}))
-    with tempfile.TemporaryDirectory() as work:
-        trial = Trial(gpus, Path(work))
-        os.environ.setdefault("TRITON_CACHE_DIR", f"{work}/kernels")  # The stages share it.
-        # Each stage has its share of the time, and what the stages before it have left.
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = GpuTrialStages(gpus, Path(scratch))
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{scratch}/kernels")  # The stages share it.
+        # Each stage gets its share of the time, plus whatever the earlier stages did not use.
         for name, share, stage in (
             ("self-test", 0.09, trial.self_test),
             ("step", 0.33, partial(trial.benchmark, "step")),  # It checks the fused kernels too.
@@ -159,15 +179,15 @@ def main() -> int:
         ):
             log, started = out.with_name(f"{out.stem}.{name}.log"), time.monotonic()
             log.write_text("")
-            deadline += share * MOST_SECONDS
+            deadline += share * MAX_SECONDS
             try:
-                found = {"ok": True} | stage(partial(run_until, deadline, log))
+                report = {"ok": True} | stage(partial(run_until, deadline, log))
             except StageFailed as error:
-                found = {"ok": False, "error": str(error)}
+                report = {"ok": False, "error": str(error)}
             seconds = round(time.monotonic() - started, 1)
-            stages.append({"name": name, **found, "seconds": seconds, "log": log.name})
+            stages.append({"name": name, **report, "seconds": seconds, "log": log.name})
             write_result(out, json.dumps({"gpus": gpus, "stages": stages}, indent=2) + "\n")
-            verdict = found.get("error") or found.get("skipped") or "ok"
+            verdict = report.get("error") or report.get("skipped") or "ok"
             print(f"{name}: {verdict} ({seconds:g} s; see {log})", flush=True)
     return int(any(stage["ok"] is False for stage in stages))
 

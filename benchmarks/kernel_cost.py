@@ -5,7 +5,7 @@
 A CELL is a DARTS cell, named as for train.py's --arch.
 
 The step's launches are compiled for sm_90, at 224 px, a batch of 128 and bf16, and disassembled.
-An instruction counts once for each warp, times the turns of its loop. Where a GPU would time a
+An instruction counts once for each warp, times its loop's iterations. Where a GPU would time a
 launch's candidate tiles, a rough model of an H100 chooses among them.
 """
 
@@ -41,17 +41,18 @@ CAPABILITY, BATCH = 90, 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class KernelCostOptions:
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 
-def specs_of(cells: list[str]) -> dict[str, NetworkSpec]:
+def network_specs(cells: list[str]) -> dict[str, NetworkSpec]:
+    """Return the ImageNet network of each named cell, or raise a UsageError if none is named."""
     if not cells:
         raise UsageError("Name at least one cell, such as DARTS_V2.")
-    return {cell: _spec_of(cell) for cell in cells}
+    return {cell: _network_spec(cell) for cell in cells}
 
 
-def _spec_of(cell: str) -> NetworkSpec:
+def _network_spec(cell: str) -> NetworkSpec:
     """Return the ImageNet network of a cell: width 48, 14 cells, 224 px."""
     arch = resolve_arch(cell)
     if not (arch.cells and arch.cells.reduce):
@@ -72,6 +73,7 @@ def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
 
 
 def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
+    """Compile a launch with each candidate's tiles, and return the one modelled as fastest."""
     options = [
         CompiledLaunch(launch, tiles._replace(programs=programs))
         for tiles in launch.candidates()
@@ -81,15 +83,18 @@ def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
 
 
 def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
+    """Compile every kernel launch of a network's training step, each with its best tiles."""
     launches = step_launches(spec)
     jobs = [launch.to_job(tiles) for launch in launches for tiles in launch.candidates()]
     jobs = list({repr(job): job for job in jobs}.values())
-    if causes := set(compile_all(jobs, CAPABILITY, usable_cores())) - {None}:
+    causes = set(compile_all(jobs, CAPABILITY, usable_cores())) - {None}
+    if causes:
         raise RuntimeError(causes)
     return [_with_best_tiles(launch) for launch in launches]
 
 
 def totals(step: list[CompiledLaunch]) -> dict[str, int]:
+    """Add up the launches, warp instructions and register spills of some compiled launches."""
     return {
         "launches": len(step),
         "warp_instructions": sum(launch.warp_instructions for launch in step),
@@ -99,7 +104,7 @@ def totals(step: list[CompiledLaunch]) -> dict[str, int]:
 
 
 def measure(spec: NetworkSpec) -> dict[str, Any]:
-    """Return the totals of a step, and under `kernels` those of each kernel."""
+    """Return the instruction counts of a network's training step, in total and for each kernel."""
     step, by_kernel = compiled_step(spec), dict[str, list[CompiledLaunch]]()
     for compiled in step:
         by_kernel.setdefault(compiled.launch.kernel.__name__, []).append(compiled)
@@ -108,7 +113,7 @@ def measure(spec: NetworkSpec) -> dict[str, Any]:
     return totals(step) | {"kernels": dict(largest_first)}
 
 
-def table(cell: str, result: dict[str, Any]) -> str:
+def format_table(cell: str, result: dict[str, Any]) -> str:
     headers = [cell, "Launches", "Warp instructions, G", "Launches that spill", "Most bytes"]
     spills = itemgetter("launches_that_spill", "most_spilled_bytes")
     rows = [
@@ -119,9 +124,9 @@ def table(cell: str, result: dict[str, Any]) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = parse_flags(Parser(Settings, "kernel_cost.py", __doc__, words="CELL..."), argv)
-    specs = specs_of(flags.pop("words"))
-    settings, results = Settings(**flags), {}
+    flags = parse_flags(Parser(KernelCostOptions, "kernel_cost.py", __doc__, words="CELL..."), argv)
+    specs = network_specs(flags.pop("words"))
+    settings, results = KernelCostOptions(**flags), {}
     if settings.json:
         require_writable(Path(settings.json), "--json")
     set_compile_target(CAPABILITY)
@@ -129,7 +134,7 @@ def main(argv: list[str] | None = None) -> None:
         os.environ.setdefault("TRITON_CACHE_DIR", cache)
         for cell, spec in specs.items():
             results[cell] = measure(spec)
-            print(table(cell, results[cell]), end="\n\n", flush=True)
+            print(format_table(cell, results[cell]), end="\n\n", flush=True)
     if settings.json:
         write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
 

@@ -1,4 +1,4 @@
-"""What the fused kernels cost at a start, and keep for backward. It needs Triton, but no GPU.
+"""Measure the fused kernels' compile time and activation memory. It needs Triton, but no GPU.
 
 python benchmarks/kernel_start.py DARTS_V2 MSRDARTS
 """
@@ -18,7 +18,7 @@ import torch
 import triton
 from torch import Tensor
 
-from hvdarts.benchmarks.kernel_cost import specs_of
+from hvdarts.benchmarks.kernel_cost import network_specs
 from hvdarts.models.kernels.compiling import compile_all, set_compile_target
 from hvdarts.models.kernels.fused import FusedNetwork
 from hvdarts.models.kernels.launching import KernelLaunch
@@ -29,16 +29,16 @@ from hvdarts.training.fusing.tuning import distinct_variants, first_launch_per_k
 from hvdarts.utils.machine import usable_cores
 from hvdarts.utils.options import Parser
 
-BATCHES = (2, 6)  # Their difference leaves out the buffers whose size is fixed.
+BATCHES = (2, 6)  # Subtracting the memory at two batch sizes cancels the fixed-size buffers.
 
 
 @dataclass(frozen=True)
-class Settings:
-    """This benchmark has no flags."""
+class KernelStartOptions:
+    """The options of kernel_start.py, which has no flags."""
 
 
-def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
-    """What a forward pass in bf16 has allocated and not freed."""
+def retained_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
+    """Return the megabytes that a bf16 forward pass on the CPU keeps for its backward pass."""
     with (
         torch.profiler.profile(profile_memory=True) as trace,
         torch.autocast("cpu", cache_enabled=False),
@@ -49,17 +49,22 @@ def kept_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
 
 
 def measure(spec: NetworkSpec, cache: Path) -> str:
+    """Return one line on a network's fused kernels: their compile time, load time and memory.
+
+    `cache` is Triton's cache folder, which must be empty.
+    """
     network = DartsNetwork(spec)
     fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[KernelLaunch]()
     images = torch.randn(BATCHES[1], 224, 224, 3).permute(0, 3, 1, 2)
     with torch.autocast("cpu"):
         fused(images[:2], None, launches)[0].sum().backward()
-    # As in tuning: all candidates for a kind's first launch, and one for its other map sizes.
-    kinds, variants = first_launch_per_key(launches).values(), distinct_variants(launches)
-    jobs = [launch.to_job(tiles) for launch in kinds for tiles in launch.candidates()]
+    # As in tuning: all candidates for each key's first launch, and one for its other sizes.
+    first_launches, variants = first_launch_per_key(launches).values(), distinct_variants(launches)
+    jobs = [launch.to_job(tiles) for launch in first_launches for tiles in launch.candidates()]
     jobs += [launch.to_job(launch.candidates()[0]) for launch in variants]
     before = sum(os.times()[2:4])
-    if causes := set(compile_all(jobs, 90, usable_cores())) - {None}:
+    causes = set(compile_all(jobs, 90, usable_cores())) - {None}
+    if causes:
         raise RuntimeError(causes)
     cold, compiled, started = sum(os.times()[2:4]) - before, set(cache.iterdir()), time.time()
     for launch in variants:
@@ -68,21 +73,23 @@ def measure(spec: NetworkSpec, cache: Path) -> str:
             *launch.with_zero_operands(torch.device("cpu")).operands, *sizes, grid=grid, **keywords
         )
     warm, missed = time.time() - started, len(set(cache.iterdir()) - compiled)
-    own, plain = (
-        (kept_megabytes(run, images) - kept_megabytes(run, images[: BATCHES[0]]))
+    fused_megabytes, torch_megabytes = (
+        (retained_megabytes(run, images) - retained_megabytes(run, images[: BATCHES[0]]))
         / (BATCHES[1] - BATCHES[0])
-        for run in (lambda own: fused(own, None, []), network)
+        for run in (lambda batch: fused(batch, None, []), network)
     )
     return (
-        f"{len(launches)} launches of {len(kinds)} kinds; {len(compiled)} kernels compile "
+        f"{len(launches)} launches of {len(first_launches)} kinds; {len(compiled)} kernels compile "
         f"in {cold:.0f} s of one core, and load in {warm:.1f} s with {missed} compiled again; "
-        f"{own:.1f} MB kept for an image, against {plain:.1f}"
+        f"{fused_megabytes:.1f} MB kept for an image, against {torch_megabytes:.1f} in torch"
     )
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = parse_flags(Parser(Settings, "kernel_start.py", __doc__, words="CELL..."), argv)
-    specs = specs_of(flags["words"])
+    flags = parse_flags(
+        Parser(KernelStartOptions, "kernel_start.py", __doc__, words="CELL..."), argv
+    )
+    specs = network_specs(flags["words"])
     set_compile_target(90)
     print(f"Triton {triton.__version__}")
     for cell, spec in specs.items():

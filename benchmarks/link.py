@@ -1,7 +1,7 @@
-"""The bandwidth below which each method beats --fp16-allreduce, for the full-size network.
+"""Finds the network bandwidth below which each exchange method beats --fp16-allreduce.
 
-Two ranks in network namespaces step on tiny inputs over a link that `tc` slows down. Without
-root, they use loopback and the link's time is computed from their bytes.
+Two ranks in network namespaces train the full-size network on tiny inputs, over a link that `tc`
+slows down. Without root, they use loopback, and the link's time is computed from the bytes sent.
 """
 
 import json
@@ -35,23 +35,27 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def _step_times(limits: list[int], interface: str) -> None:
-    """One rank's part. Prints each method's seconds for a step at each limit, and its bytes."""
-    from hvdarts.benchmarks.ours import make_task, stepper
+def _print_step_times(limits: list[int], interface: str) -> None:
+    """Time a step with each exchange method at each bandwidth limit. Runs on each of two ranks.
+
+    `limits` are in Mbit/s, and are applied only if `interface` is given. Rank 0 prints the times
+    and the bytes sent per step as JSON.
+    """
+    from hvdarts.benchmarks.ours import make_step, make_task
     from hvdarts.exchange.joining import join_world
 
-    world, found = join_world(), {}
+    world, measured = join_world(), {}
     for name, flags in METHODS.items():
         # At 32 px, BatchNorm sees two values a channel, and the gradient overflows fp16.
         task = make_task(
             "DARTS_V2", 2, world, image_size=64, cuda=False, measure_exchange=True, **flags
         )
-        step, seconds = stepper(task, 2), []
+        step, seconds = make_step(task, 2), []
         rounds, steps = (2, 8) if "local_steps" in flags else (5, 1)
         for megabits in limits:
             if interface:
                 limit = f"root tbf rate {megabits}mbit burst {max(megabits // 2, 256)}kb limit 32mb"
-                _sh(f"tc qdisc replace dev {interface} {limit}")
+                _run_command_line(f"tc qdisc replace dev {interface} {limit}")
             times = []
             for _ in range(1 + rounds):
                 started = time.perf_counter()
@@ -62,39 +66,49 @@ def _step_times(limits: list[int], interface: str) -> None:
         step(last=True)
         rows = world.broadcast(task.optimizer.take_measurements())
         whole_rounds = [row for row in rows if steps < row["step"] < rows[-1]["step"]]
-        found[name] = seconds, np.mean([row["bytes_sent"] for row in whole_rounds])
+        measured[name] = seconds, np.mean([row["bytes_sent"] for row in whole_rounds])
     if world.leads:
-        print("RESULT", json.dumps(found))
+        print("RESULT", json.dumps(measured))
 
 
-def _sh(command: str) -> None:
+def _run_command_line(command: str) -> None:
     subprocess.run(command.split(), check=True, capture_output=True)
 
 
 @contextmanager
-def _two_hosts() -> Iterator[list[str]]:
-    """The namespaces' names, or none where they cannot be made."""
-    names, made = [f"hvdarts{os.getpid()}-{host}" for host in range(2)], []
+def _network_namespaces() -> Iterator[list[str]]:
+    """Create two linked network namespaces for the block, and yield their names.
+
+    The list is empty if they cannot be created, as happens without root.
+    """
+    names, created = [f"hvdarts{os.getpid()}-{host}" for host in range(2)], []
     with suppress(OSError, subprocess.CalledProcessError):
         for name in names:
-            _sh(f"ip netns add {name}")
-        _sh(f"ip link add name wire netns {names[0]} type veth peer name wire netns {names[1]}")
+            _run_command_line(f"ip netns add {name}")
+        _run_command_line(
+            f"ip link add name wire netns {names[0]} type veth peer name wire netns {names[1]}"
+        )
         for host, name in enumerate(names):
-            _sh(f"ip -n {name} address add 10.77.0.{host + 1}/24 dev wire")
-            _sh(f"ip -n {name} link set wire up")
-            _sh(f"ip -n {name} link set lo up")
-            _sh(f"tc -n {name} qdisc add dev wire root tbf rate 1gbit burst 256kb limit 32mb")
-        made = names
+            _run_command_line(f"ip -n {name} address add 10.77.0.{host + 1}/24 dev wire")
+            _run_command_line(f"ip -n {name} link set wire up")
+            _run_command_line(f"ip -n {name} link set lo up")
+            _run_command_line(
+                f"tc -n {name} qdisc add dev wire root tbf rate 1gbit burst 256kb limit 32mb"
+            )
+        created = names
     try:
-        yield made
+        yield created
     finally:
         for name in names:
             with suppress(OSError, subprocess.CalledProcessError):
-                _sh(f"ip netns del {name}")
+                _run_command_line(f"ip netns del {name}")
 
 
-def _across(hosts: list[str]) -> str:
-    """The ranks meet as the tasks of a Slurm job do."""
+def _run_in_namespaces(hosts: list[str]) -> str:
+    """Run this file as one rank in each network namespace, and return rank 0's output.
+
+    The ranks find each other through the same environment variables as the tasks of a Slurm job.
+    """
     job = {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
     job["HVDARTS_RENDEZVOUS"] = "10.77.0.1:29400"
     ranks = [
@@ -112,9 +126,13 @@ def _across(hosts: list[str]) -> str:
     return outputs[0]
 
 
-def _break_even(own: list[float], theirs: list[float]) -> float | str:
-    """Between two measured limits, a step's time is taken to be linear in 1 / bandwidth."""
-    gaps = np.subtract(own, theirs)
+def _break_even_bandwidth(method_times: list[float], baseline_times: list[float]) -> float | str:
+    """Return the bandwidth in Mbit/s below which a method's step is faster than the baseline's.
+
+    Between two measured limits, a step's time is taken to be linear in 1 / bandwidth. If the result
+    lies outside the measured range, a phrase that says so is returned.
+    """
+    gaps = np.subtract(method_times, baseline_times)
     if gaps[-1] >= 0:
         return f"not down to {MEGABITS[-1]}"
     if gaps.max() < 0:
@@ -124,26 +142,29 @@ def _break_even(own: list[float], theirs: list[float]) -> float | str:
 
 
 def measure_link() -> dict[str, dict[str, Any]]:
-    with _two_hosts() as hosts:
-        output = _across(hosts) if hosts else horovodrun(2, __file__, "")
-    found = json.loads(output.rpartition("RESULT")[2])
+    """Return a table of each exchange method's bytes, step times and break-even bandwidth."""
+    with _network_namespaces() as hosts:
+        output = _run_in_namespaces(hosts) if hosts else horovodrun(2, __file__, "")
+    measured = json.loads(output.rpartition("RESULT")[2])
     times = {
         name: seconds if hosts else [seconds[0] + 8 * sent / (1e6 * limit) for limit in MEGABITS]
-        for name, (seconds, sent) in found.items()
+        for name, (seconds, sent) in measured.items()
     }
     how = "measured" if hosts else "computed from bytes"
     return {
         name: {
-            "MB sent a step": found[name][1] / 1e6,
-            **{f"ms at {n:,} Mbit/s": 1000 * s for n, s in zip(MEGABITS, own, strict=True)},
+            "MB sent a step": measured[name][1] / 1e6,
+            **{
+                f"ms at {n:,} Mbit/s": 1000 * s for n, s in zip(MEGABITS, method_times, strict=True)
+            },
             f"beats fp16 below, Mbit/s ({how})": (
-                None if name == "fp16" else _break_even(own, times["fp16"])
+                None if name == "fp16" else _break_even_bandwidth(method_times, times["fp16"])
             ),
         }
-        for name, own in times.items()
+        for name, method_times in times.items()
     }
 
 
 if __name__ == "__main__":
-    card = "".join(sys.argv[1:])
-    _step_times(list(MEGABITS if card else MEGABITS[:1]), card)
+    network_interface = "".join(sys.argv[1:])
+    _print_step_times(list(MEGABITS if network_interface else MEGABITS[:1]), network_interface)

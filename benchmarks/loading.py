@@ -1,4 +1,7 @@
-"""The host's work to load one image, on one core; and the device's share beside it."""
+"""Benchmark contenders for data loading: hvdarts's loader, torchvision's and timm's.
+
+Each one loads batches on one CPU core. hvdarts's augmentation on the device is timed separately.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -23,23 +26,29 @@ from hvdarts.utils.machine import keep_freed_memory
 BATCH = 32
 
 
-def _batches(count: int) -> Any:
+def _index_batches(count: int) -> Any:
+    """Return an endless iterator over full batches of the shuffled indices below `count`."""
     return itertools.cycle(
         np.random.default_rng(0).permutation(count)[: count // BATCH * BATCH].reshape(-1, BATCH)
     )
 
 
-def _per_image(dataset: Any, collate: Callable[..., Any]) -> Callable[[], float]:
-    batches = _batches(len(dataset))
+def _per_image_loader(dataset: Any, collate: Callable[..., Any]) -> Callable[[], float]:
+    """Return a function that loads one batch from a torch data set, and returns its size."""
+    batches = _index_batches(len(dataset))
     return lambda: len(collate([dataset[i] for i in next(batches)])[0])
 
 
 def plain_loader(folder: Path, jitter: bool) -> Callable[[], float]:
-    return _per_image(plain.image_folder(folder / "train", jitter), default_collate)
+    """Return a function that loads one batch with torchvision's ImageFolder and transforms."""
+    return _per_image_loader(plain.image_folder(folder / "train", jitter), default_collate)
 
 
 def timm_loader(folder: Path, jitter: bool) -> Callable[[], float]:
-    """With its prefetcher, timm also leaves normalisation to the device."""
+    """Return a function that loads one batch with timm's training transform.
+
+    The transform is set up for timm's prefetcher, which leaves normalisation to the device.
+    """
     from timm.data import create_transform
     from timm.data.loader import fast_collate
 
@@ -51,10 +60,10 @@ def timm_loader(folder: Path, jitter: bool) -> Callable[[], float]:
         interpolation="bilinear",
         use_prefetcher=True,
     )
-    return _per_image(ImageFolder(folder / "train", transform), fast_collate)
+    return _per_image_loader(ImageFolder(folder / "train", transform), fast_collate)
 
 
-def _maker(data: Path, jitter: bool) -> BatchMaker:
+def _batch_maker(data: Path, jitter: bool) -> BatchMaker:
     keep_freed_memory()
     paths = DataPaths(str(data))
     augmentation = Augmentation(jitter=plain.JITTER if jitter else (0, 0, 0, 0))
@@ -62,8 +71,9 @@ def _maker(data: Path, jitter: bool) -> BatchMaker:
 
 
 def our_loader(data: Path, jitter: bool) -> Callable[[], float]:
-    maker, epochs = _maker(data, jitter), itertools.count()
-    batches = _batches(len(maker.sources["train"]))
+    """Return a function that decodes and crops one batch with hvdarts's loader."""
+    maker, epochs = _batch_maker(data, jitter), itertools.count()
+    batches = _index_batches(len(maker.sources["train"]))
 
     def load() -> float:
         batch = maker[Order("train", next(batches), next(epochs))]
@@ -72,8 +82,11 @@ def our_loader(data: Path, jitter: bool) -> Callable[[], float]:
     return load
 
 
-def device_share(data: Path, jitter: bool, device: torch.device, size: int) -> Callable[[], float]:
-    maker = _maker(data, jitter)
+def device_augmenter(
+    data: Path, jitter: bool, device: torch.device, size: int
+) -> Callable[[], float]:
+    """Return a function that runs hvdarts's on-device augmentation on a batch of `size` images."""
+    maker = _batch_maker(data, jitter)
     batch = maker[Order("train", np.arange(size), 0)]
     assert batch.plans is not None
     images, plans = batch.images.to(device), batch.plans
@@ -84,12 +97,15 @@ def device_share(data: Path, jitter: bool, device: torch.device, size: int) -> C
 def contenders(
     folder: Path, pack: Path, raw: Path, device: torch.device, batch: int
 ) -> dict[str, Contender]:
-    found: dict[str, Contender] = {}
+    """Return all loading contenders by name, each with and without colour jitter."""
+    by_name: dict[str, Contender] = {}
     for jitter, suffix in ((True, ""), (False, "_no_jitter")):
-        found[f"load/plain{suffix}"] = partial(plain_loader, folder, jitter)
-        found[f"load/timm{suffix}"] = partial(timm_loader, folder, jitter)
-        found[f"load/folder{suffix}"] = partial(our_loader, folder, jitter)
-        found[f"load/pack{suffix}"] = partial(our_loader, pack, jitter)
-        found[f"load/raw{suffix}"] = partial(our_loader, raw, jitter)
-        found[f"load/device_share{suffix}"] = partial(device_share, folder, jitter, device, batch)
-    return found
+        by_name[f"load/plain{suffix}"] = partial(plain_loader, folder, jitter)
+        by_name[f"load/timm{suffix}"] = partial(timm_loader, folder, jitter)
+        by_name[f"load/folder{suffix}"] = partial(our_loader, folder, jitter)
+        by_name[f"load/pack{suffix}"] = partial(our_loader, pack, jitter)
+        by_name[f"load/raw{suffix}"] = partial(our_loader, raw, jitter)
+        by_name[f"load/device_share{suffix}"] = partial(
+            device_augmenter, folder, jitter, device, batch
+        )
+    return by_name

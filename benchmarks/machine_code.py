@@ -18,8 +18,8 @@ from hvdarts.models.kernels.tiles import TileConfig
 # A rough model of an H100 SXM. It only ranks a launch's tiles, as tuning does on a real GPU.
 MULTIPROCESSORS, SHARED_BYTES, BYTES_PER_CYCLE = 132, 233_472, 2.8e6 / 1755
 INSTRUCTION_CYCLES, LOAD_CYCLES, ATOMIC_CYCLES = 4, 600, 16
-# The instructions that share an execution unit, and the cycles that each one occupies it.
-UNITS = {
+# For each execution unit: a pattern of its opcodes, and the cycles that one instruction takes.
+EXECUTION_UNITS = {
     ".": 0.25,
     "FMNMX|FSEL|SEL|PRMT|LOP3|SHF$|[IF]SETP|IADD3|LEA|F2FP|IMNMX|VIMNMX": 0.5,
     "SHFL|LDS|STS|LDG|STG|LDL|STL|RED": 1,
@@ -30,9 +30,11 @@ _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)([^;
 
 @dataclass(frozen=True)
 class MachineCode:
+    """A summary of a compiled kernel: its registers, spills and the counts of its opcodes."""
+
     registers: int
     spilled_bytes: int  # For each thread.
-    once: Counter[str]  # The opcodes outside any loop.
+    unlooped: Counter[str]  # The opcodes outside any loop.
     looped: Counter[str]
 
 
@@ -47,20 +49,28 @@ def disassemble(cubin: bytes) -> MachineCode:
 
 
 def parse_listing(text: str) -> MachineCode:
-    """Read cuobjdump's output. A loop is the code between a backward branch and its target."""
-    lines = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(text)]
-    end = max(at for at, opcode, _ in lines if opcode == "EXIT")
+    """Summarise the disassembly that cuobjdump prints for one kernel.
+
+    A loop is the code between a backward branch and its target.
+    """
+    lines = [
+        (int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(text)
+    ]
+    end = max(address for address, opcode, _ in lines if opcode == "EXIT")
     lines = [line for line in lines if line[0] <= end]
-    branches = [(int(rest.split()[-1], 16), at) for at, op, rest in lines if op.startswith("BRA")]
-    once, looped = Counter[str](), Counter[str]()
-    for at, opcode, _ in lines:
-        in_loop = any(target <= at <= branch for target, branch in branches)
-        (looped if in_loop else once)[opcode] += 1
+    branches = [
+        (int(rest.split()[-1], 16), address) for address, op, rest in lines if op.startswith("BRA")
+    ]
+    unlooped, looped = Counter[str](), Counter[str]()
+    for address, opcode, _ in lines:
+        in_loop = any(target <= address <= branch for target, branch in branches)
+        (looped if in_loop else unlooped)[opcode] += 1
     registers, spilled_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
-    return MachineCode(int(registers), int(spilled_bytes), once, looped)
+    return MachineCode(int(registers), int(spilled_bytes), unlooped, looped)
 
 
 def _feature_map_bytes(operand: Any) -> int:
+    """Return the total bytes of the feature maps among a kernel's nested operands."""
     if not isinstance(operand, tuple):
         return 0
     is_feature_map = len(operand) == 2 and isinstance(operand[1], int)
@@ -68,7 +78,10 @@ def _feature_map_bytes(operand: Any) -> int:
 
 
 class CompiledLaunch:
-    """A launch with one choice of tiles. Call `aim_at` first, to say which GPU it is for."""
+    """A kernel launch compiled with one tile configuration, for counting its instructions.
+
+    Call `set_compile_target` first, to choose the GPU to compile for.
+    """
 
     def __init__(self, launch: KernelLaunch, tiles: TileConfig) -> None:
         self.launch, self.tiles = launch, tiles
@@ -76,31 +89,37 @@ class CompiledLaunch:
         self.code, self.shared_bytes = disassemble(compiled.asm["cubin"]), compiled.metadata.shared
         self.grid, sizes, _ = launch.launch_arguments(tiles)
         # A kernel loops either over its tiles of rows or over its blocks of input channels.
-        self.turns = (
+        self.iterations = (
             sizes[-1] if launch.is_reduction else math.ceil(launch.channels / tiles.channels)
         )
 
     def per_warp(self, opcodes: str = ".") -> int:
-        """Count the instructions that one warp executes, among those that match a pattern."""
+        """Count the instructions that one warp executes and whose opcode matches a pattern."""
         return sum(
             count * repeats
-            for part, repeats in ((self.code.once, 1), (self.code.looped, self.turns))
+            for part, repeats in ((self.code.unlooped, 1), (self.code.looped, self.iterations))
             for opcode, count in part.items()
             if re.match(opcodes, opcode.partition(".")[0])
         )
 
     @property
     def warp_instructions(self) -> int:
+        """Return the number of instructions that all of the launch's warps execute together."""
         return math.prod(self.grid) * self.tiles.warps * self.per_warp()
 
     def modelled_cycles(self) -> float:
-        """Combine four limits: the busiest unit, memory, latency, and the queue of atomics."""
+        """Estimate how many clock cycles the launch takes on an H100.
+
+        The estimate combines four limits: the busiest execution unit, memory bandwidth, latency,
+        and the queue of atomic additions.
+        """
         warps, programs = self.tiles.warps, math.ceil(math.prod(self.grid) / MULTIPROCESSORS)
         by_registers = 4 * (512 // (8 * math.ceil(self.code.registers / 8))) // warps
         resident = min(by_registers, SHARED_BYTES // (self.shared_bytes + 1024), 64 // warps, 32)
-        busy = programs * warps * max(self.per_warp(ops) * cycles for ops, cycles in UNITS.items())
+        unit_cycles = max(self.per_warp(ops) * cycles for ops, cycles in EXECUTION_UNITS.items())
+        busy = programs * warps * unit_cycles
         memory = _feature_map_bytes(self.launch.operands) / BYTES_PER_CYCLE
-        waits = 2 + (self.turns if self.code.looped else 0)
+        waits = 2 + (self.iterations if self.code.looped else 0)
         one_program = self.per_warp() * INSTRUCTION_CYCLES + waits * LOAD_CYCLES
         latency = math.ceil(programs / resident) * one_program
         queue = self.grid[0] * ATOMIC_CYCLES if self.per_warp("RED") else 0

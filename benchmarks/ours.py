@@ -1,4 +1,4 @@
-"""The product's own objects, built the way train.py builds them."""
+"""Builds hvdarts's training task for the benchmarks, in the same way as train.py does."""
 
 import itertools
 from collections.abc import Callable
@@ -33,14 +33,18 @@ from hvdarts.utils.options import group
 
 
 def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -> Classification:
-    """Width 48, 14 cells, 1,000 classes and the auxiliary head."""
+    """Return a classification task for the ImageNet network of `arch`, on a dummy data set.
+
+    The network has width 48, 14 cells, 1,000 classes and the auxiliary head. `flags` override
+    options.
+    """
     world = world or World()
     count = batch * world.size
     store = ArrayStore(np.zeros((count, 1, 2), np.uint8))
     source = Source(Names.of(["-"] * count), list(map(str, range(1000))), np.zeros(count), store)
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
-    flags |= {"network": "imagenet"}  # The stand-ins for its images are small.
+    flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.
     experiment, _ = fresh(Request("msr-darts", {}, flags), dataset, world.size)
     options = group(ResolvedTraining, experiment.options)
     machine = claim_machine(options, world)
@@ -64,8 +68,11 @@ def random_batch(batch: int, size: int, device: torch.device) -> tuple[Tensor, T
     return images, torch.randint(1000, (batch,), device=device)
 
 
-def stepper(task: Classification, batch: int) -> Callable[..., float]:
-    """One whole step, from normalised images on the device to updated weights."""
+def make_step(task: Classification, batch: int) -> Callable[..., float]:
+    """Return a function that runs one training step on a fixed batch, and returns the batch size.
+
+    The step starts from normalised images on the device, and ends with updated weights.
+    """
     device, indices, place = task.data.device, np.arange(batch), Place()
     images, labels = random_batch(batch, task.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""Image sets for the benchmarks, at ImageNet's usual size and weight."""
+"""Writes image folders for the benchmarks, with JPEGs of ImageNet's typical size and bytes."""
 
 import io
 import os
@@ -14,42 +14,47 @@ from hvdarts.loaders.sets.finding import DataPaths
 SIZE, BYTES = (500, 375), 110_000
 
 
-def _encoded(image: Image.Image, quality: int) -> bytes:
+def _encode_jpeg(image: Image.Image, quality: int) -> bytes:
     output = io.BytesIO()
     image.save(output, "JPEG", quality=quality)
     return output.getvalue()
 
 
-def like_imagenet(image: Image.Image) -> bytes:
+def encode_like_imagenet(image: Image.Image) -> bytes:
+    """Resize an image to 500×375, and encode it as a JPEG of as near 110 kB as possible."""
     image = image.resize(SIZE, Image.Resampling.LANCZOS)
-    best = _encoded(image, 100)
+    best = _encode_jpeg(image, 100)
     for quality in range(99, 50, -1):
-        raw = _encoded(image, quality)
+        raw = _encode_jpeg(image, quality)
         if abs(len(raw) - BYTES) > abs(len(best) - BYTES):
             break
         best = raw
     return best
 
 
-def _drawn(seed: int) -> Image.Image:
+def _noise_image(seed: int) -> Image.Image:
     noise = np.random.default_rng(seed).integers(0, 256, (60, 80, 3), np.uint8)
     return Image.fromarray(noise)
 
 
 def write_photos(data: str | None, folder: Path, distinct: int, total: int) -> float:
-    """Class folders of `total` files that repeat `distinct` images. Returns their mean bytes."""
+    """Write class folders of `total` training JPEGs, and return the files' mean size in bytes.
+
+    The files repeat `distinct` images, which come from the data set `data`, or are noise if that is
+    None.
+    """
     if data is None:
-        images = map(_drawn, range(distinct))
+        images = map(_noise_image, range(distinct))
     else:
         source = open_dataset(DataPaths(data), DataPaths(data).index()).train
         images = map(lambda i: decode(source.read(i), exif=True), source.spread(distinct))  # noqa: C417
-    files = list(map(like_imagenet, images))
+    files = list(map(encode_like_imagenet, images))
     for label in range(4):
         for split in ("train", "val"):
             (folder / split / f"class{label}").mkdir(parents=True)
-        (folder / "val" / f"class{label}" / "0.jpg").write_bytes(
-            like_imagenet(_drawn(distinct + label))  # A run refuses copies of its training images.
-        )
+        # Validation images must be new, since a run refuses copies of its training images.
+        val_image = encode_like_imagenet(_noise_image(distinct + label))
+        (folder / "val" / f"class{label}" / "0.jpg").write_bytes(val_image)
     paths = [folder / "train" / f"class{i % 4}" / f"{i}.jpg" for i in range(total)]
     for i, path in enumerate(paths):
         if i < len(files):

@@ -1,7 +1,7 @@
-"""The plain baseline: what the published training scripts do, with nothing saved or shared.
+"""The plain PyTorch baseline, which trains as the published DARTS scripts do, unoptimised.
 
-ImageFolder and Pillow with all augmentation on the host; an eager fp32 NCHW network; `.item()`
-at every step; and, under Horovod, DistributedOptimizer with its default settings.
+It uses ImageFolder and Pillow with all augmentation on the host, an eager fp32 NCHW network,
+`.item()` at every step and, under Horovod, DistributedOptimizer with its default settings.
 """
 
 from pathlib import Path
@@ -20,7 +20,8 @@ JITTER = (0.4, 0.4, 0.4, 0.2)
 
 def image_folder(folder: Path, jitter: bool) -> datasets.ImageFolder:
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-    steps += [transforms.ColorJitter(*JITTER)] * jitter
+    if jitter:
+        steps.append(transforms.ColorJitter(*JITTER))
     steps += [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
     return datasets.ImageFolder(folder, transforms.Compose(steps))
 
@@ -31,6 +32,8 @@ def conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.
 
 
 class Halve(nn.Module):
+    """The baseline's factorised reduction: ReLU, two strided 1×1 convolutions and BatchNorm."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.halves = nn.ModuleList(nn.Conv2d(inputs, outputs // 2, 1, 2, bias=False) for _ in "ab")
@@ -42,6 +45,8 @@ class Halve(nn.Module):
 
 
 def operation(name: str, width: int, stride: int) -> nn.Module:
+    """Build the baseline's module for a DARTS operation, such as "sep_conv_3x3"."""
+
     def separable(stride: int, dilation: int) -> list[nn.Module]:
         kernel = int(name[-1])
         pad = dilation * (kernel // 2)
@@ -63,6 +68,8 @@ def operation(name: str, width: int, stride: int) -> nn.Module:
 
 
 class PlainCell(nn.Module):
+    """A DARTS cell in plain torch layers. With `halve`, it downsamples its older input."""
+
     def __init__(
         self, wiring: Wiring, inputs: tuple[int, int], width: int, reduces: bool, halve: bool
     ) -> None:
@@ -75,7 +82,7 @@ class PlainCell(nn.Module):
         )
         self.newer = nn.Sequential(nn.ReLU(), *conv_bn(inputs[1], width, 1))
         self.ops = nn.ModuleList(
-            operation(name, width, 1 + (reduces and i < 2)) for name, i in wiring.edges
+            operation(name, width, 2 if reduces and i < 2 else 1) for name, i in wiring.edges
         )
 
     def forward(self, older: Tensor, newer: Tensor) -> Tensor:
@@ -86,7 +93,10 @@ class PlainCell(nn.Module):
 
 
 class PlainNetwork(nn.Module):
-    """Width 48, 14 cells, 1,000 classes and the auxiliary head."""
+    """The DARTS ImageNet network in plain torch layers.
+
+    It has width 48, 14 cells, 1,000 classes and the auxiliary head.
+    """
 
     def __init__(self, cells: Cells) -> None:
         super().__init__()
@@ -120,16 +130,19 @@ def make_optimizer(network: nn.Module) -> torch.optim.Optimizer:
 
 
 def loss_of(network: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the baseline's forward pass, and return the loss (with the auxiliary term) and logits."""
     logits, auxiliary = network(images)
     main, extra = (F.cross_entropy(x, labels, label_smoothing=0.1) for x in (logits, auxiliary))
     return main + 0.4 * extra, logits
 
 
 def step(network: nn.Module, optimizer: Any, images: Tensor, labels: Tensor) -> None:
+    """Run one baseline training step: backward pass, gradient clipping, update and metrics."""
     optimizer.zero_grad()
     loss, logits = loss_of(network, images, labels)
     loss.backward()
-    if distributed := hasattr(optimizer, "synchronize"):
+    distributed = hasattr(optimizer, "synchronize")
+    if distributed:
         optimizer.synchronize()
     nn.utils.clip_grad_norm_(network.parameters(), 5)
     if distributed:
@@ -138,4 +151,5 @@ def step(network: nn.Module, optimizer: Any, images: Tensor, labels: Tensor) -> 
     else:
         optimizer.step()
     hits = logits.topk(5).indices == labels[:, None]
+    # The published scripts read these values at every step, which makes the host wait for the GPU.
     loss.item(), hits[:, 0].sum().item(), hits.sum().item()

@@ -1,7 +1,8 @@
-"""The plain supernet: every candidate of every edge on its own, as the published searches run it.
+"""The baseline supernet, which runs each candidate operation separately, as published code does.
 
-It is eager, fp32 and NCHW, and every backward takes the gradients of both the weights and α. Its
-state dict has the published keys. It shares no layer with `nas/`, so tests use it as a reference.
+It is eager, fp32 and NCHW, and every backward pass computes the gradients of both the weights and
+the architecture parameters (α). Its state dict has the published keys. It shares no layer with
+`nas/`, so tests use it as a reference.
 """
 
 from collections import OrderedDict
@@ -13,10 +14,12 @@ from torch.nn import functional as F
 
 from hvdarts.nas.supernet.spec import SupernetSpec
 
-Own = Mapping[str, Callable[[int, int, bool], nn.Module]]  # From channels, stride and `affine`.
+# Factories for user-defined operations, by name. Each takes the channels, the stride and `affine`.
+UserOperations = Mapping[str, Callable[[int, int, bool], nn.Module]]
 
 
-def under_op(*layers: nn.Module) -> nn.Module:
+def wrap_in_op(*layers: nn.Module) -> nn.Module:
+    """Wrap layers in a child module named `op`, so that their state-dict keys match DARTS's."""
     return nn.Sequential(OrderedDict(op=nn.Sequential(*layers)))
 
 
@@ -28,7 +31,9 @@ def stem_layers(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)]
 
 
-class Halve(nn.Module):
+class PlainSearchReduce(nn.Module):
+    """The baseline supernet's factorised reduction, which halves the height and width."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.conv_1, self.conv_2 = (nn.Conv2d(inputs, outputs // 2, 1, 2, bias=False) for _ in "ab")
@@ -40,7 +45,9 @@ class Halve(nn.Module):
         return self.bn(torch.cat([self.conv_1(x), self.conv_2(shifted)], 1))
 
 
-class Nothing(nn.Module):
+class PlainZero(nn.Module):
+    """The "none" operation of the baseline supernet, which outputs zeros."""
+
     def __init__(self, stride: int) -> None:
         super().__init__()
         self.stride = stride
@@ -50,6 +57,8 @@ class Nothing(nn.Module):
 
 
 def candidate(name: str, width: int, stride: int, pool_bn: bool = True) -> nn.Module:
+    """Build the baseline supernet's module for a candidate operation, such as "sep_conv_3x3"."""
+
     def separable(stride: int, dilation: int) -> list[nn.Module]:
         kernel = int(name[-1])
         pad = dilation * (kernel // 2)
@@ -59,40 +68,50 @@ def candidate(name: str, width: int, stride: int, pool_bn: bool = True) -> nn.Mo
     norm = nn.BatchNorm2d(width, affine=False) if pool_bn else nn.Identity()
     match name[:3]:
         case "non":
-            return Nothing(stride)
+            return PlainZero(stride)
         case "max":
             return nn.Sequential(nn.MaxPool2d(3, stride, 1), norm)
         case "avg":
             return nn.Sequential(nn.AvgPool2d(3, stride, 1, count_include_pad=False), norm)
         case "ski":
-            return nn.Identity() if stride == 1 else Halve(width, width)
+            return nn.Identity() if stride == 1 else PlainSearchReduce(width, width)
         case "sep":
-            return under_op(*separable(stride, 1), *separable(1, 1))
+            return wrap_in_op(*separable(stride, 1), *separable(1, 1))
         case "nor":
             size = int(name[-1])
             convolution = nn.Conv2d(width, width, size, stride, size // 2, bias=False)
-            return under_op(nn.ReLU(), convolution, nn.BatchNorm2d(width, affine=False))
+            return wrap_in_op(nn.ReLU(), convolution, nn.BatchNorm2d(width, affine=False))
         case "dil":
-            return under_op(*separable(stride, 2))
+            return wrap_in_op(*separable(stride, 2))
     raise ValueError(f"the baseline has no {name}")
 
 
 class PlainEdge(nn.Module):
+    """An edge of the baseline supernet: a weighted sum of its candidate operations.
+
+    With partial channels, as in PC-DARTS, only the first group of channels goes through them.
+    """
+
     def __init__(
-        self, spec: SupernetSpec, names: Sequence[str], own: Own, width: int, stride: int
+        self,
+        spec: SupernetSpec,
+        names: Sequence[str],
+        user_operations: UserOperations,
+        width: int,
+        stride: int,
     ) -> None:
         super().__init__()
         self.groups, self.stride, self.names = spec.partial_channels, stride, [*names, *spec.extras]
         width, pool_bn = width // self.groups, spec.pool_bn and spec.space.skeleton == "darts"
         self._ops = nn.ModuleList(
-            own[name](width, stride, False)
-            if name in own
+            user_operations[name](width, stride, False)
+            if name in user_operations
             else candidate(name, width, stride, pool_bn)
             for name in self.names
         )
 
     def mixed(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Weights beyond the edge's own candidates are not used."""
+        """Return the weighted sum of the candidates' outputs. Surplus weights are ignored."""
         terms = [weight * op(x) for weight, op in zip(weights, self._ops, strict=False)]
         return sum(terms[1:], terms[0])
 
@@ -106,10 +125,12 @@ class PlainEdge(nn.Module):
 
 
 class PlainSearchCell(nn.Module):
+    """A cell of the baseline supernet, whose nodes each sum edges from all earlier states."""
+
     def __init__(
         self,
         spec: SupernetSpec,
-        own: Own,
+        user_operations: UserOperations,
         inputs: tuple[int, int],
         width: int,
         reduces: bool,
@@ -117,10 +138,11 @@ class PlainSearchCell(nn.Module):
     ) -> None:
         super().__init__()
         self.nodes, self.reduces = spec.space.nodes, reduces
-        older, newer = (under_op(nn.ReLU(), *pointwise_bn(count, width)) for count in inputs)
-        self.preprocess0, self.preprocess1 = Halve(inputs[0], width) if halve else older, newer
+        older, newer = (wrap_in_op(nn.ReLU(), *pointwise_bn(count, width)) for count in inputs)
+        self.preprocess0 = PlainSearchReduce(inputs[0], width) if halve else older
+        self.preprocess1 = newer
         self._ops = nn.ModuleList(
-            PlainEdge(spec, names, own, width, 1 + (reduces and source < 2))
+            PlainEdge(spec, names, user_operations, width, 2 if reduces and source < 2 else 1)
             for names, (_, source) in zip(
                 spec.space.offered[reduces], spec.space.edges, strict=True
             )
@@ -139,7 +161,9 @@ class PlainSearchCell(nn.Module):
 
 
 class PlainSupernet(nn.Module):
-    def __init__(self, spec: SupernetSpec, own: Own | None = None) -> None:
+    """The DARTS supernet in plain torch layers. The caller holds the architecture parameters."""
+
+    def __init__(self, spec: SupernetSpec, user_operations: UserOperations | None = None) -> None:
         super().__init__()
         self.cifar, width = spec.network == "cifar", spec.init_channels
         stem = 3 * width
@@ -152,22 +176,32 @@ class PlainSupernet(nn.Module):
         self.cells, inputs, halve = nn.ModuleList(), (stem, stem), not self.cifar
         for i in range(spec.layers):
             reduces = i in (spec.layers // 3, 2 * spec.layers // 3)
-            width *= 1 + reduces
-            self.cells.append(PlainSearchCell(spec, own or {}, inputs, width, reduces, halve))
+            if reduces:
+                width *= 2
+            self.cells.append(
+                PlainSearchCell(spec, user_operations or {}, inputs, width, reduces, halve)
+            )
             inputs, halve = (inputs[1], spec.space.nodes * width), reduces
         self.last_norm = nn.BatchNorm2d(inputs[1]) if spec.last_norm else None
         self.classifier = nn.Linear(inputs[1], spec.classes)
 
     def forward(self, images: Tensor, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
-        """`alpha` and `beta` have the normal cells' row, then the reduction cells'."""
+        """Return the logits, with each edge's candidates mixed by softmax(`alpha`).
+
+        Index 0 of `alpha` and of the edge weights `beta` is for normal cells, and index 1 for
+        reduction cells.
+        """
         return self.weighted(images, alpha.softmax(2), beta)
 
     def weighted(self, images: Tensor, weights: Tensor, beta: Tensor | None = None) -> Tensor:
+        """Return the logits, with each edge's candidates mixed by `weights` as they are."""
         older = self.stem(images) if self.cifar else self.stem0(images)
         newer = older if self.cifar else self.stem1(older)
         for cell in self.cells:
-            kind = 1 if cell.reduces else 0
-            output = cell(older, newer, weights[kind], None if beta is None else beta[kind])
+            cell_type = 1 if cell.reduces else 0
+            output = cell(
+                older, newer, weights[cell_type], None if beta is None else beta[cell_type]
+            )
             older, newer = newer, output
         newer = self.last_norm(newer).relu() if self.last_norm else newer
         return self.classifier(newer.mean((2, 3)))

@@ -1,8 +1,9 @@
-"""Measure hvdarts beside the plain baseline and its peers, in turns, in one run.
+"""Compare the speed and memory of hvdarts with plain PyTorch and other libraries.
 
     python benchmarks/run.py --data photos --json results.json
 
-The network is DARTS_V2 at width 48, 14 cells and 224 px. docs/performance.md explains the keys.
+The contenders (the implementations being compared) are timed in turns, over several rounds. The
+network is DARTS_V2 at width 48, 14 cells and 224 px. docs/performance.md explains the results.
 """
 
 import json
@@ -23,9 +24,16 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 import torch
 
 from hvdarts.benchmarks import loading, search, steps
-from hvdarts.benchmarks.launching import HAS_HOROVOD, horovodrun, json_rows, processor, torchrun
+from hvdarts.benchmarks.launching import HAS_HOROVOD, describe_cpu, horovodrun, json_rows, torchrun
 from hvdarts.benchmarks.photos import write_photos
-from hvdarts.benchmarks.timing import Contender, Samples, in_child, race, ratios, spread
+from hvdarts.benchmarks.timing import (
+    Contender,
+    Samples,
+    call_in_child,
+    median_and_range,
+    ratios,
+    time_in_turns,
+)
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.pack import PackOptions, pack
 from hvdarts.utils.files import write_result
@@ -35,14 +43,17 @@ from hvdarts.utils.options import Parser, option
 ARCH = "DARTS_V2"
 CONTENDERS = ROOT / "benchmarks/ranks/contenders.py"
 PARTS = ("load", "step", "cells", "memory", "infer", "search", "exchange", "torchrun", "end_to_end")
-PATHS: dict[str, dict[str, Any]] = {"torch": {"kernels": "torch"}, "fused": {"kernels": "fused"}}
-GPU_FORMS: dict[str, dict[str, Any]] = {
+KERNEL_VARIANTS: dict[str, dict[str, Any]] = {
+    "torch": {"kernels": "torch"},
+    "fused": {"kernels": "fused"},
+}
+GPU_VARIANTS: dict[str, dict[str, Any]] = {
     "fp32_eager": {"kernels": "torch", "precision": "fp32", "cuda_graphs": False},
     "eager": {"kernels": "torch", "cuda_graphs": False},
     "fp16_graphs": {"precision": "fp16"},
     "fp32_graphs": {"precision": "fp32"},
 }
-# Each key, and the two measurements that it divides.
+# Each reported ratio, with the measurements that are its numerator and denominator.
 RATIOS = {
     "load_folder": ("load/folder", "load/plain"),
     "load_pack": ("load/pack", "load/plain"),
@@ -54,7 +65,10 @@ RATIOS = {
     "load_vs_timm_no_jitter": ("load/folder_no_jitter", "load/timm_no_jitter"),
     "step": ("step/ours", "step/plain"),
     "step_of_matmul_limit": ("step/ours", "step/matmul_limit"),
-    **{f"step_{form}": (f"step/{form}", "step/plain") for form in (*PATHS, *GPU_FORMS, "compile")},
+    **{
+        f"step_{variant}": (f"step/{variant}", "step/plain")
+        for variant in (*KERNEL_VARIANTS, *GPU_VARIANTS, "compile")
+    },
     "fused_vs_torch": ("step/fused", "step/torch"),
     **{f"step_{cell}": (f"{cell}/ours", f"{cell}/plain") for cell in ("pdarts", "msrdarts")},
     "end_to_end": ("end_to_end/ours", "end_to_end/plain"),
@@ -73,77 +87,100 @@ RATIOS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    data: str | None = option(None, "Photos to encode again. Default: drawn noise.", metavar="DIR")
+class BenchmarkOptions:
+    data: str | None = option(None, "Photos to make the JPEGs from. Default: noise.", metavar="DIR")
     json: str | None = option(None, "Write all results here.", metavar="FILE")
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
-    rounds: int = option(5, "Turns for each contender; at most 3 under a launcher.", least=1)
-    seconds: float = option(2.0, "Least length of a turn.", above=0)
-    batch_size: int | None = option(None, "Default: 16 on a CPU, 128 on a GPU.", least=2)
+    rounds: int = option(
+        5, "How often each contender is timed; at most 3 for multi-rank parts.", least=1
+    )
+    seconds: float = option(2.0, "The minimum duration of each timing.", above=0)
+    batch_size: int | None = option(
+        None, "Images per step. Default: 16 on a CPU, 128 on a GPU.", least=2
+    )
     cuda: bool = option(True, "Use GPUs when there are any.")
     compile: bool = option(False, "Also measure --compile, which takes minutes.")
-    brief: bool = option(False, "One round, short epochs, and of the step only its two paths.")
+    brief: bool = option(
+        False, "Run one round and short epochs, and skip the step's variants other than --kernels."
+    )
 
 
-class Bench:
-    def __init__(self, settings: Settings, work: Path) -> None:
-        self.settings, self.work = settings, work
+class BenchmarkSuite:
+    """Runs the benchmark's parts. Each name in `PARTS` is a method that returns measurements."""
+
+    def __init__(self, settings: BenchmarkOptions, scratch: Path) -> None:
+        self.settings, self.scratch = settings, scratch
         self.gpus = torch.cuda.device_count() if settings.cuda else 0
         self.device = torch.device("cuda" if self.gpus else "cpu")
         self.batch = settings.batch_size or (128 if self.gpus else 16)
 
-    def race(self, contenders: dict[str, Contender], threads: int | None = None) -> Samples:
-        return race(
+    def time_in_turns(
+        self, contenders: dict[str, Contender], threads: int | None = None
+    ) -> Samples:
+        return time_in_turns(
             contenders, self.settings.rounds, self.settings.seconds, threads or usable_cores(), 3
         )
 
     def photos(self, name: str, total: int) -> Path:
-        mean = write_photos(self.settings.data, self.work / name, min(total, 320), total)
+        """Write an image folder of `total` training JPEGs, and return its path."""
+        mean = write_photos(self.settings.data, self.scratch / name, min(total, 320), total)
         print(f"  {total:,} JPEGs of 500×375, {mean / 1000:.0f} KB on average", flush=True)
-        return self.work / name
+        return self.scratch / name
 
-    def ranks(self, count: int, name: str, kind: str, *arguments: object) -> dict[str, float]:
-        output = horovodrun(count, CONTENDERS, name, kind, *arguments)
+    def run_contender(
+        self, count: int, name: str, device_type: str, *arguments: object
+    ) -> dict[str, float]:
+        """Run a benchmark from ranks/contenders.py on `count` ranks, and return its results."""
+        output = horovodrun(count, CONTENDERS, name, device_type, *arguments)
         return json.loads(re.findall("RESULT (.*)", output)[0])
 
     def load(self) -> Samples:
+        """Measure data loading from a folder and from packs, on one core."""
         folder = self.photos("load", 320)
-        packs = (self.work / "pack", self.work / "raw")
+        packs = (self.scratch / "pack", self.scratch / "raw")
         for out, raw in zip(packs, (False, True), strict=True):
             pack(str(folder), out, PackOptions(raw=raw, workers=1))
-        return self.race(loading.contenders(folder, *packs, self.device, self.batch), 1)
+        return self.time_in_turns(loading.contenders(folder, *packs, self.device, self.batch), 1)
 
     def _steps(
-        self, arch: str, prefix: str, forms: dict[str, dict[str, Any]]
+        self, arch: str, prefix: str, variants: dict[str, dict[str, Any]]
     ) -> dict[str, Contender]:
+        """Return the training steps to compare: the baseline's, and ours in each variant."""
         arguments = (arch, self.batch, self.device)
-        own = {
+        our_steps = {
             f"{prefix}/{name}": partial(steps.our_step, *arguments, **flags)
-            for name, flags in forms.items()
+            for name, flags in variants.items()
         }
-        return {f"{prefix}/plain": partial(steps.plain_step, *arguments), **own}
+        return {f"{prefix}/plain": partial(steps.plain_step, *arguments), **our_steps}
 
     def step(self) -> Samples:
-        forms: dict[str, dict[str, Any]] = {"ours": {}} | (PATHS if self.gpus else {})
+        """Measure a training step in one process, without data loading."""
+        variants: dict[str, dict[str, Any]] = {"ours": {}} | (KERNEL_VARIANTS if self.gpus else {})
         if self.settings.brief:
-            return self.race(self._steps(ARCH, "step", forms))
+            return self.time_in_turns(self._steps(ARCH, "step", variants))
         if self.gpus:
-            forms |= GPU_FORMS
+            variants |= GPU_VARIANTS
         if self.settings.compile:
-            forms["compile"] = {"compile": True}
+            variants["compile"] = {"compile": True}
         limit = partial(steps.matmul_limit, ARCH, self.device)
-        return self.race(self._steps(ARCH, "step", forms) | {"step/matmul_limit": limit})
+        return self.time_in_turns(
+            self._steps(ARCH, "step", variants) | {"step/matmul_limit": limit}
+        )
 
     def cells(self) -> Samples:
+        """Measure a training step with the P-DARTS and MSR-DARTS cells."""
         races = (
-            self.race(self._steps(arch, arch, {"ours": {}})) for arch in ("pdarts", "msrdarts")
+            self.time_in_turns(self._steps(arch, arch, {"ours": {}}))
+            for arch in ("pdarts", "msrdarts")
         )
         return {name: values for samples in races for name, values in samples.items()}
 
     def memory(self) -> Samples:
-        return in_child(partial(steps.saved_megabytes, ARCH))
+        """Measure the activation memory that a training step saves for its backward pass."""
+        return call_in_child(partial(steps.saved_megabytes, ARCH))
 
     def infer(self) -> Samples:
+        """Measure inference in torch and, on a CPU, in ONNX Runtime."""
         arguments = (ARCH, self.batch, self.device)
         contenders: dict[str, Contender] = {
             "infer/plain": partial(steps.plain_inference, *arguments),
@@ -151,44 +188,49 @@ class Bench:
         }
         if not self.gpus:
             contenders["infer/onnxruntime"] = partial(steps.onnx_inference, ARCH, self.batch)
-        return self.race(contenders)
+        return self.time_in_turns(contenders)
 
     def search(self) -> Samples:
+        """Measure the time and the activation memory of an architecture search's step."""
         contenders = search.contenders(self.batch, self.device)
-        return self.race(contenders) | in_child(search.saved_megabytes)
+        return self.time_in_turns(contenders) | call_in_child(search.saved_megabytes)
 
     def exchange(self) -> Samples:
+        """Measure a two-rank step under horovodrun, with hvdarts, default Horovod and DDP."""
         samples: Samples = defaultdict(list)
         for _ in range(min(self.settings.rounds, 3)):
             for name in ("default", "ours", "ddp"):
-                found = self.ranks(
-                    2, name, "cuda" if self.gpus > 1 else "cpu", tempfile.mkdtemp(dir=self.work)
+                result = self.run_contender(
+                    2, name, "cuda" if self.gpus > 1 else "cpu", tempfile.mkdtemp(dir=self.scratch)
                 )
-                samples[f"exchange_ms/{name}_step"].append(1000 * found["with"])
-                if "without" in found:
+                samples[f"exchange_ms/{name}_step"].append(1000 * result["with"])
+                if "without" in result:
                     samples[f"exchange_ms/{name}_adds"].append(
-                        1000 * (found["with"] - found["without"])
+                        1000 * (result["with"] - result["without"])
                     )
         return samples
 
     def torchrun(self) -> Samples:
+        """Measure a two-rank step under torchrun, with hvdarts and DDP."""
         samples: Samples = defaultdict(list)
-        kind = "cuda" if self.gpus > 1 else "cpu"
+        device_type = "cuda" if self.gpus > 1 else "cpu"
         for _ in range(min(self.settings.rounds, 3)):
-            output = torchrun(2, CONTENDERS, "ours_and_ddp", kind, self.work)
+            output = torchrun(2, CONTENDERS, "ours_and_ddp", device_type, self.scratch)
             for name, seconds in json.loads(re.findall("RESULT (.*)", output)[0]).items():
                 samples[f"torchrun_ms/{name}_step"].append(1000 * seconds)
         return samples
 
     def end_to_end(self) -> Samples:
-        count = (min(self.gpus, 2) or 2) if HAS_HOROVOD else 1
-        steps = (40 if self.settings.brief else 150) if self.gpus else 4
+        """Measure whole epochs, from JPEG files to updated weights, on up to two ranks."""
+        count = 2 if HAS_HOROVOD and self.gpus != 1 else 1
+        gpu_steps = 40 if self.settings.brief else 150
+        steps = gpu_steps if self.gpus else 4
         data = self.photos("epochs", count * self.batch * steps)
         samples: Samples = defaultdict(list)
         for _ in range(min(self.settings.rounds, 3)):
-            found = self.ranks(count, "plain_epochs", self.device.type, data, self.batch)
-            samples["end_to_end/plain"].append(found["images_per_s"])
-            save = Path(tempfile.mkdtemp(dir=self.work))
+            result = self.run_contender(count, "plain_epochs", self.device.type, data, self.batch)
+            samples["end_to_end/plain"].append(result["images_per_s"])
+            save = Path(tempfile.mkdtemp(dir=self.scratch))
             flags = ["--arch", ARCH, "--batch-size", self.batch, "--base-lr", 0.005, "--epochs", 2]
             flags += ["--data", data, "--save", save, "--cuda" if self.gpus else "--no-cuda"]
             horovodrun(count, ROOT / "train.py", *flags)
@@ -198,46 +240,49 @@ class Bench:
         return samples
 
     def hardware(self) -> str:
-        gpu = f", {self.gpus} × {in_child(torch.cuda.get_device_name)}" if self.gpus else ""
-        return processor() + gpu
+        gpu = f", {self.gpus} × {call_in_child(torch.cuda.get_device_name)}" if self.gpus else ""
+        return describe_cpu() + gpu
 
 
 def summarise(samples: Samples) -> dict[str, Any]:
-    found = {
-        key: spread(ratios(samples, *pair))
+    """Print the median and range of each measurement and ratio, and return them as a dict."""
+    ratio_summaries = {
+        key: median_and_range(ratios(samples, *pair))
         for key, pair in RATIOS.items()
         if set(pair) <= set(samples)
     }
-    measured = {name: spread(values) for name, values in samples.items()}
-    for name, values in (measured | found).items():
+    measured = {name: median_and_range(values) for name, values in samples.items()}
+    for name, values in (measured | ratio_summaries).items():
         print(
             f"{name:32}{values['median']:10.2f}   ({values['least']:.2f} to {values['most']:.2f})"
         )
-    return {key: values["median"] for key, values in found.items()} | {
-        "spread": found,
+    return {key: values["median"] for key, values in ratio_summaries.items()} | {
+        "spread": ratio_summaries,
         "measured": measured,
     }
 
 
 def main() -> None:
-    settings = Settings(**parse_flags(Parser(Settings, "benchmarks/run.py", __doc__), None))
+    settings = BenchmarkOptions(
+        **parse_flags(Parser(BenchmarkOptions, "benchmarks/run.py", __doc__), None)
+    )
     settings = replace(settings, rounds=1) if settings.brief else settings
     torch.set_num_threads(1)
     samples: Samples = {}
-    with tempfile.TemporaryDirectory() as work:
-        os.environ["XDG_CACHE_HOME"] = work
-        os.environ.setdefault("TRITON_CACHE_DIR", f"{work}/kernels")  # Contenders share it.
-        bench = Bench(settings, Path(work))
-        about = {
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{scratch}/kernels")  # Contenders share it.
+        bench = BenchmarkSuite(settings, Path(scratch))
+        environment = {
             "hardware": bench.hardware(),
             "torch": str(torch.__version__),
             "batch": bench.batch,
         }
-        print(about)
+        print(environment)
         for part in settings.only:
             print(part, flush=True)
             samples |= getattr(bench, part)()
-    results = summarise(samples) | about
+    results = summarise(samples) | environment
     if settings.json:
         write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
 

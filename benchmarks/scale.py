@@ -1,4 +1,4 @@
-"""How start-up and memory grow with the number of files, in training and in prediction.
+"""Measure how start-up time and memory grow with the number of files, to train and to predict.
 
 python benchmarks/scale.py --json scale.json
 """
@@ -19,15 +19,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import psutil
 from PIL import Image
 
-from hvdarts.benchmarks.launching import ONE_THREAD, ROOT, print_table, processor, python
+from hvdarts.benchmarks.launching import ONE_THREAD, ROOT, describe_cpu, print_table, python
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import Parser, option
 
 CLASSES = 1000
-# So little network that the files are what is measured.
-SMALL = [
+# A tiny network, so that handling the files dominates the measurement.
+SMALL_RUN_FLAGS = [
     *("--arch", "DARTS_V2", "--network", "imagenet", "--init-channels", 2, "--layers", 1),
     *("--image-size", 28, "--color-jitter", 0, "--no-auxiliary", "--epochs", 1),
     *("--global-batch-size", 500, "--batch-size", 500, "--no-cuda", "--num-workers", 2),
@@ -35,13 +35,16 @@ SMALL = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ScaleOptions:
     files: int = option(1_280_000, "Training files in the largest set.", least=20 * CLASSES)
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 
 def write_files(folder: Path, count: int) -> Path:
-    """Hard links to one tiny JPEG in each class, named as ImageNet's files are."""
+    """Write an ImageNet-style folder of `count` training files, and return its path.
+
+    Each class's files are hard links to one tiny JPEG.
+    """
     for label in range(CLASSES):
         name = f"n{label:08}"
         for split in ("train", "val"):
@@ -55,19 +58,22 @@ def write_files(folder: Path, count: int) -> Path:
 
 
 def megabytes(process: psutil.Process) -> float:
-    """Of a process and its workers. A page that they share counts once."""
+    """Return the memory of a process and its children in MB, counting shared pages once."""
     members = [process, *process.children(recursive=True)]
     return sum(member.memory_full_info().pss for member in members) / 1e6
 
 
-def watch(command: list[str], work: Path, mark: str) -> tuple[float, list[float]]:
-    """Seconds until `mark` is printed, and the memory every half second from then on."""
-    log, started, reached, memory = work / "output.txt", time.perf_counter(), 0.0, []
+def run_and_watch(command: list[str], scratch: Path, marker: str) -> tuple[float, list[float]]:
+    """Run a command, and return the seconds until it prints `marker`, and its memory from then on.
+
+    The memory is sampled every half second, in megabytes.
+    """
+    log, started, reached, memory = scratch / "output.txt", time.perf_counter(), 0.0, []
     with log.open("w") as output:
-        env = ONE_THREAD | {"XDG_CACHE_HOME": str(work)}
+        env = ONE_THREAD | {"XDG_CACHE_HOME": str(scratch)}
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
     while process.poll() is None:
-        if not reached and mark in log.read_text():
+        if not reached and marker in log.read_text():
             reached = time.perf_counter() - started
         if reached:
             with suppress(psutil.Error):
@@ -78,12 +84,15 @@ def watch(command: list[str], work: Path, mark: str) -> tuple[float, list[float]
     return reached, memory
 
 
-def training(work: Path, count: int) -> dict[str, Any]:
-    data = write_files(work / f"data{count}", count)
-    time.sleep(3)  # A folder that has only just changed is not trusted to the cache.
-    command = python(ROOT / "train.py", *SMALL, "--data", data, "--save")
-    first, _ = watch([*command, str(data) + "-trial", "--max-steps", "1"], work, " step 1/")
-    second, memory = watch([*command, str(data) + "-run"], work, " step 1/")
+def training(scratch: Path, count: int) -> dict[str, Any]:
+    """Measure the start-up time and the memory of training on `count` files."""
+    data = write_files(scratch / f"data{count}", count)
+    time.sleep(3)  # The file index of a folder that has only just changed is not cached.
+    command = python(ROOT / "train.py", *SMALL_RUN_FLAGS, "--data", data, "--save")
+    first, _ = run_and_watch(
+        [*command, str(data) + "-trial", "--max-steps", "1"], scratch, " step 1/"
+    )
+    second, memory = run_and_watch([*command, str(data) + "-run"], scratch, " step 1/")
     tenth = len(memory) // 10
     return {
         "first start, s": first,
@@ -94,24 +103,29 @@ def training(work: Path, count: int) -> dict[str, Any]:
     }
 
 
-def prediction(work: Path, count: int, checkpoint: Path) -> dict[str, Any]:
-    folder = write_files(work / f"predict{count}", count) / "train"
-    flags = ["--checkpoint", checkpoint, "--output", work / "out.csv", "--no-cuda"]
-    _, memory = watch(python(ROOT / "infer.py", folder, *flags, "--num-workers", 2), work, "")
+def prediction(scratch: Path, count: int, checkpoint: Path) -> dict[str, Any]:
+    """Measure the peak memory of predicting labels for `count` files with infer.py."""
+    folder = write_files(scratch / f"predict{count}", count) / "train"
+    flags = ["--checkpoint", checkpoint, "--output", scratch / "out.csv", "--no-cuda"]
+    _, memory = run_and_watch(
+        python(ROOT / "infer.py", folder, *flags, "--num-workers", 2), scratch, ""
+    )
     return {"most memory, MB": max(memory)}
 
 
 def main() -> None:
-    settings = Settings(**parse_flags(Parser(Settings, "benchmarks/scale.py", __doc__), None))
+    settings = ScaleOptions(
+        **parse_flags(Parser(ScaleOptions, "benchmarks/scale.py", __doc__), None)
+    )
     with tempfile.TemporaryDirectory() as name:
-        work, counts = Path(name), (CLASSES, settings.files // 10, settings.files)
-        trained = {f"{count:,}": training(work, count) for count in counts}
+        scratch, counts = Path(name), (CLASSES, settings.files // 10, settings.files)
+        trained = {f"{count:,}": training(scratch, count) for count in counts}
         print_table("Training files", trained)
-        checkpoint = work / f"data{CLASSES}-run" / "checkpoint.pth.tar"
-        predicted = {f"{n:,}": prediction(work, n, checkpoint) for n in (10_000, 100_000)}
+        checkpoint = scratch / f"data{CLASSES}-run" / "checkpoint.pth.tar"
+        predicted = {f"{n:,}": prediction(scratch, n, checkpoint) for n in (10_000, 100_000)}
         print_table("Files to predict", predicted)
     if settings.json:
-        results = {"hardware": processor(), "training": trained, "prediction": predicted}
+        results = {"hardware": describe_cpu(), "training": trained, "prediction": predicted}
         write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
 
 

@@ -1,4 +1,7 @@
-"""A search's step and saved memory: width 16, 8 cells, 32 px, 10 classes, unless it says else."""
+"""Benchmark contenders for an architecture search's step, and its activation memory.
+
+By default the supernet has width 16, 8 cells, 32 px images and 10 classes.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hvdarts.benchmarks.plain_supernet import PlainSupernet
-from hvdarts.benchmarks.steps import _bytes_saved
+from hvdarts.benchmarks.steps import bytes_saved_for_backward
 from hvdarts.benchmarks.timing import Contender
 from hvdarts.config.request import Request
 from hvdarts.config.resolve import DataTraits, resolve
@@ -33,27 +36,30 @@ from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.utils.machine import keep_freed_memory
 
 SPEC = SupernetSpec()
-RATE, ARCHITECTURE_RATE = 0.025, 3e-4
+LR, ARCHITECTURE_LR = 0.025, 3e-4
 
 
-def _three() -> Space:
-    """Three candidates on each edge, as in P-DARTS's last stage. Call it only in a contender:
-    it starts torch's threads, after which a fork hangs."""
+def _pruned_space() -> Space:
+    """Return a search space with three candidates on each edge, as in P-DARTS's last stage.
+
+    Call this only in a contender's process: it starts torch's threads, after which a fork hangs.
+    """
     return pruned(SPEC.space, random_scores(SPEC.space, 0), 3)
 
 
-def _batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _random_batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     images = torch.randn(size, 3, SPEC.image_size, SPEC.image_size, device=device)
     return images, torch.randint(SPEC.classes, (size,), device=device)
 
 
 def plain_step(batch: int, device: torch.device, spec: SupernetSpec = SPEC) -> Callable[[], float]:
+    """Return a function that runs one first-order DARTS step on the baseline supernet."""
     torch.backends.cudnn.benchmark = True
     supernet = PlainSupernet(spec).to(device)
     alpha = nn.Parameter(1e-3 * torch.randn(spec.space.shape, device=device))
-    adam = torch.optim.Adam([alpha], ARCHITECTURE_RATE, (0.5, 0.999), weight_decay=1e-3)
-    sgd = torch.optim.SGD(supernet.parameters(), RATE, momentum=0.9, weight_decay=3e-4)
-    batches = [_batch(batch, device) for _ in range(2)]
+    adam = torch.optim.Adam([alpha], ARCHITECTURE_LR, (0.5, 0.999), weight_decay=1e-3)
+    sgd = torch.optim.SGD(supernet.parameters(), LR, momentum=0.9, weight_decay=3e-4)
+    batches = [_random_batch(batch, device) for _ in range(2)]
 
     def step() -> float:
         for optimizer, (images, labels) in zip((adam, sgd), batches, strict=True):
@@ -76,7 +82,10 @@ def our_step(
     space: Space | None = None,
     **flags: Any,
 ) -> Callable[[], float]:
-    """Of the recipe's last stage. Eager and in fp32, on any device."""
+    """Return a function that runs one step of hvdarts's search, in the recipe's last stage.
+
+    The step is eager and in fp32, on any device.
+    """
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     flags = {"layers": SPEC.layers, "arch_start_epoch": 0, "precision": "fp32", **flags}
@@ -87,17 +96,19 @@ def our_step(
     stages = Stages(options, network)
     supernet, architecture = stages.build(len(stages.all) - 1, space)
     optimizer = distributed_optimizer(supernet.placed(device), options, World())
-    learner, numbers = Learner(supernet, architecture, optimizer), count(1)
+    learner, step_numbers = Learner(supernet, architecture, optimizer), count(1)
     factors = torch.tensor([1 / batch, 1], device=device)
     batches = [
         [Ready(dense(images), labels, None, factors, np.zeros(0), {})]
-        for images, labels in (_batch(batch, device) for _ in range(2))
+        for images, labels in (_random_batch(batch, device) for _ in range(2))
     ]
 
     def step() -> float:
-        now, rates = stages.progress(options.epochs - 1, next(numbers)), Rates(RATE)
+        progress, rates = stages.progress(options.epochs - 1, next(step_numbers)), Rates(LR)
         optimizer.begin_step()
-        learner.step(batches[0], batches[1], rates, now, partial(optimizer.step, rates, Votes()))
+        learner.step(
+            batches[0], batches[1], rates, progress, partial(optimizer.step, rates, Votes())
+        )
         return batch
 
     return step
@@ -108,21 +119,32 @@ def contenders(batch: int, device: torch.device) -> dict[str, Contender]:
         "search/plain": partial(plain_step, batch, device),
         "search/ours": partial(our_step, batch, device),
         "search/gdas": partial(our_step, batch, device, "gdas"),
-        "search/pruned": lambda: our_step(batch, device, "pdarts", _three()),
-        "search/pruned_plain": lambda: plain_step(batch, device, replace(SPEC, space=_three())),
+        "search/pruned": lambda: our_step(batch, device, "pdarts", _pruned_space()),
+        "search/pruned_plain": lambda: plain_step(
+            batch, device, replace(SPEC, space=_pruned_space())
+        ),
     }
 
 
 def saved_megabytes(batch: int = 4) -> dict[str, list[float]]:
-    """What autograd keeps for each image, in fp32, in the larger of a step's two passes."""
+    """Return the megabytes per image that autograd saves in fp32, for our supernet and the
+    baseline.
+
+    Our figure is the larger of two passes: the architecture step's and the weight step's.
+    """
     cpu = torch.device("cpu")
-    images, _ = _batch(batch, cpu)
+    images, _ = _random_batch(batch, cpu)
     baseline, supernet = PlainSupernet(SPEC), Supernet(SPEC).placed(cpu)
     alpha = torch.zeros(SPEC.space.shape, requires_grad=True)
-    theirs = _bytes_saved(lambda: baseline(images, alpha), baseline)
-    own, mixing = 0, alpha.detach().softmax(2)[SPEC.kinds]
+    baseline_bytes = bytes_saved_for_backward(lambda: baseline(images, alpha), baseline)
+    our_bytes, mixing = 0, alpha.detach().softmax(2)[SPEC.kinds]
     for learning_alpha in (True, False):
         mixing.requires_grad_(learning_alpha)
         supernet.requires_grad_(not learning_alpha)
-        own = max(own, _bytes_saved(lambda: supernet(dense(images), mixing), supernet))
-    return {"search_mb/plain": [theirs / batch / 1e6], "search_mb/ours": [own / batch / 1e6]}
+        our_bytes = max(
+            our_bytes, bytes_saved_for_backward(lambda: supernet(dense(images), mixing), supernet)
+        )
+    return {
+        "search_mb/plain": [baseline_bytes / batch / 1e6],
+        "search_mb/ours": [our_bytes / batch / 1e6],
+    }

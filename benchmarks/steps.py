@@ -1,4 +1,4 @@
-"""The training step, inference and saved memory of one process."""
+"""Benchmark contenders for a single process: the training step, inference and saved memory."""
 
 import tempfile
 from collections.abc import Callable
@@ -23,6 +23,7 @@ def plain_network(arch: str, device: torch.device) -> plain.PlainNetwork:
 
 
 def plain_step(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
+    """Return a function that runs one baseline training step, and returns the batch size."""
     network = plain_network(arch, device)
     optimizer, inputs = plain.make_optimizer(network), ours.random_batch(batch, 224, device)
 
@@ -34,11 +35,16 @@ def plain_step(arch: str, batch: int, device: torch.device) -> Callable[[], floa
 
 
 def our_step(arch: str, batch: int, device: torch.device, **flags: Any) -> Callable[[], float]:
-    return ours.stepper(ours.make_task(arch, batch, cuda=device.type == "cuda", **flags), batch)
+    """Return a function that runs one hvdarts training step, and returns the batch size."""
+    return ours.make_step(ours.make_task(arch, batch, cuda=device.type == "cuda", **flags), batch)
 
 
 def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
-    """Images per second if a step ran at the speed of a large fp32 matrix product."""
+    """Return a contender that shows how fast training would be at the speed of an fp32 matmul.
+
+    Each call multiplies two large matrices, and returns the number of images whose training step
+    takes as many multiply-adds.
+    """
     network = ours.make_task(arch, 2, cuda=False).network
     mult_adds = 3 * measure_cost(network).mult_adds  # Backward counts twice.
     side = 8192 if device.type == "cuda" else 1024
@@ -46,38 +52,50 @@ def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
     return lambda: (matrix @ matrix)[0, 0].item() * 0 + side**3 / mult_adds
 
 
-def _bytes_saved(forward: Callable[[], Any], network: torch.nn.Module) -> int:
-    own = {tensor.untyped_storage().data_ptr() for tensor in network.state_dict().values()}
-    kept: dict[int, int] = {}
+def bytes_saved_for_backward(forward: Callable[[], Any], network: torch.nn.Module) -> int:
+    """Run `forward`, and return the bytes that autograd saves, apart from the weights."""
+    weight_storages = {
+        tensor.untyped_storage().data_ptr() for tensor in network.state_dict().values()
+    }
+    saved: dict[int, int] = {}
 
-    def note(tensor: Tensor) -> Tensor:
+    def record(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        if storage.data_ptr() not in own:
-            kept[storage.data_ptr()] = storage.nbytes()
+        if storage.data_ptr() not in weight_storages:
+            saved[storage.data_ptr()] = storage.nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         forward()
-    return sum(kept.values())
+    return sum(saved.values())
 
 
 def saved_megabytes(arch: str, batch: int = 4) -> dict[str, list[float]]:
-    """What autograd keeps for each image, in fp32."""
+    """Return the megabytes per image that autograd saves in fp32, for hvdarts and the baseline."""
     cpu = torch.device("cpu")
     images, labels = ours.random_batch(batch, 224, cpu)
     baseline, task = plain_network(arch, cpu), ours.make_task(arch, batch, cuda=False)
-    last = images.contiguous(memory_format=torch.channels_last)
-    theirs = _bytes_saved(lambda: plain.loss_of(baseline, images, labels), baseline)
-    own = _bytes_saved(lambda: task.loss.unmixed(task.network(last), labels), task.network)
-    return {"saved_mb/plain": [theirs / batch / 1e6], "saved_mb/ours": [own / batch / 1e6]}
+    channels_last = images.contiguous(memory_format=torch.channels_last)
+    baseline_bytes = bytes_saved_for_backward(
+        lambda: plain.loss_of(baseline, images, labels), baseline
+    )
+    our_bytes = bytes_saved_for_backward(
+        lambda: task.loss.unmixed(task.network(channels_last), labels), task.network
+    )
+    return {
+        "saved_mb/plain": [baseline_bytes / batch / 1e6],
+        "saved_mb/ours": [our_bytes / batch / 1e6],
+    }
 
 
 def plain_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
+    """Return a function that classifies one batch with the baseline network."""
     network, images = plain_network(arch, device).eval(), ours.random_batch(batch, 224, device)[0]
     return torch.no_grad()(lambda: len(network(images)[0].cpu()))
 
 
 def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
+    """Return a function that classifies one batch with our network, its BatchNorms folded."""
     task = ours.make_task(arch, batch, cuda=device.type == "cuda", kernels="torch")
     network = fold(task.network).placed(device)
     images = ours.random_batch(batch, 224, device)[0].contiguous(memory_format=torch.channels_last)
@@ -85,6 +103,7 @@ def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], f
 
 
 def onnx_inference(arch: str, batch: int) -> Callable[[], float]:
+    """Return a function that classifies one batch with our exported network in ONNX Runtime."""
     from hvdarts.tools.export import onnx_session, write_onnx
 
     network = ours.make_task(arch, batch, cuda=False).network

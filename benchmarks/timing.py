@@ -1,4 +1,4 @@
-"""Timing contenders in turn, each in a process of its own, and summarising the rounds."""
+"""Times benchmark contenders in turns, each in a separate process, and summarises the rounds."""
 
 import multiprocessing
 import statistics
@@ -11,12 +11,14 @@ import torch
 
 from hvdarts.training.fusing.trial import wait_for_gpu
 
-# Sets a contender up. Each call of the result does some work and returns the number of images.
+# A contender is one of the implementations being compared. Calling it sets it up, and returns a
+# function that does some work and returns the number of images processed.
 Contender = Callable[[], Callable[[], float]]
-Samples = dict[str, list[float]]
+Samples = dict[str, list[float]]  # Each measurement's value in each round.
 
 
-def rate(work: Callable[[], float], seconds: float) -> float:
+def images_per_second(work: Callable[[], float], seconds: float) -> float:
+    """Call `work` repeatedly for at least `seconds`, and return the images processed per second."""
     started, images = time.perf_counter(), 0.0
     while time.perf_counter() - started < seconds:
         images += work()
@@ -25,6 +27,7 @@ def rate(work: Callable[[], float], seconds: float) -> float:
 
 
 def _serve(contender: Contender, threads: int, warm_ups: int, pipe: Connection) -> None:
+    """Set a contender up in this child process, and time it whenever the parent asks."""
     torch.set_num_threads(threads)
     started = time.perf_counter()
     work = contender()
@@ -32,17 +35,20 @@ def _serve(contender: Contender, threads: int, warm_ups: int, pipe: Connection) 
         work()
     pipe.send(time.perf_counter() - started)
     while seconds := pipe.recv():
-        pipe.send(rate(work, seconds))
+        pipe.send(images_per_second(work, seconds))
 
 
-def race(
+def time_in_turns(
     contenders: Mapping[str, Contender],
     rounds: int,
     seconds: float,
     threads: int,
     warm_ups: int = 2,
 ) -> Samples:
-    """Images per second in each round. Separate processes keep their tuning apart."""
+    """Time the contenders in turns, and return each one's images per second in each round.
+
+    Each contender has a separate process, so that its tuning and settings do not affect the others.
+    """
     context, pipes, processes = multiprocessing.get_context("fork"), {}, []
     for name, contender in contenders.items():
         pipes[name], other = context.Pipe()
@@ -63,22 +69,28 @@ def race(
     return samples
 
 
-def in_child(action: Callable[[], Any]) -> Any:
-    """The parent must stay free of threads and CUDA, or it could not fork again."""
+def call_in_child(action: Callable[[], Any]) -> Any:
+    """Call `action` in a forked process, and return its result.
+
+    This keeps the parent free of threads and CUDA, which would stop it from forking again.
+    """
     context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=lambda: theirs.send(action()))
+    parent_end, child_end = context.Pipe()
+    process = context.Process(target=lambda: child_end.send(action()))
     process.start()
-    theirs.close()
-    result = ours.recv()
+    child_end.close()
+    result = parent_end.recv()
     process.join()
     return result
 
 
-def spread(values: list[float]) -> dict[str, float]:
+def median_and_range(values: list[float]) -> dict[str, float]:
     return {"median": statistics.median(values), "least": min(values), "most": max(values)}
 
 
-def ratios(samples: Samples, ours: str, theirs: str) -> list[float]:
-    """Round by round, so that a slow moment of the machine cancels."""
-    return [a / b for a, b in zip(samples[ours], samples[theirs], strict=True)]
+def ratios(samples: Samples, numerator: str, denominator: str) -> list[float]:
+    """Return the ratio of two measurements in each round.
+
+    Dividing within a round cancels out periods in which the whole machine was slow.
+    """
+    return [a / b for a, b in zip(samples[numerator], samples[denominator], strict=True)]

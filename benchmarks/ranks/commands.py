@@ -1,4 +1,4 @@
-"""Run under horovodrun: several train.py commands, given as JSON, in one launch."""
+"""Runs several train.py commands, given as a JSON list, in one horovodrun launch."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The contenders that run under a launcher. Rank 0 prints what it measured as JSON."""
+"""The multi-rank benchmarks, run under horovodrun or torchrun. Rank 0 prints results as JSON."""
 
 import json
 import os
@@ -27,18 +27,23 @@ RANK, RANKS = launched_rank(), max(1, launched_tasks()[1])
 
 
 def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """The steps take turns in short bursts; the first of each burst only lines the ranks up."""
+    """Time several step functions in alternating bursts, and return each one's median seconds.
+
+    The first burst is a warm-up, and the first step of each burst only synchronises the ranks.
+    """
     times: dict[str, list[float]] = {name: [] for name in steps}
     for burst in range(1 + TINY_STEPS // 5):
         for name, step in steps.items():
             for i in range(6):
                 started = time.perf_counter()
                 step()
-                times[name] += [time.perf_counter() - started] * bool(burst and i)
+                if burst > 0 and i > 0:
+                    times[name].append(time.perf_counter() - started)
     return {name: statistics.median(values) for name, values in times.items()}
 
 
 def tiny_task(world: World, device: torch.device) -> Any:
+    """Return an hvdarts task with the full-size network and tiny inputs, so communication shows."""
     task = ours.make_task(
         ARCH,
         TINY_BATCH,
@@ -54,14 +59,17 @@ def tiny_task(world: World, device: torch.device) -> Any:
 
 
 def tiny_plain_step(
-    device: torch.device, wrap: Callable[[Any, Any], tuple[Any, Any]], last: bool
+    device: torch.device, wrap: Callable[[Any, Any], tuple[Any, Any]], channels_last: bool
 ) -> Callable[[], Any]:
-    """Our network and kernels, with its gradients in separate tensors."""
+    """Return a baseline training step for hvdarts's network, without flat gradient buffers.
+
+    `wrap` takes the network and the optimizer, and returns their distributed versions.
+    """
     from hvdarts.models.build import build_network
 
     network = build_network(tiny_task(World(), device).network.spec).to(device)
     images, labels = ours.random_batch(TINY_BATCH, TINY_SIZE, device)
-    if last:  # Horovod refuses channels_last weights.
+    if channels_last:  # Horovod refuses channels_last weights.
         network, images = (
             network.placed(device),
             images.contiguous(memory_format=torch.channels_last),
@@ -84,35 +92,41 @@ def with_ddp(network: Any, optimizer: Any, group: Any = None) -> tuple[Any, Any]
 
 
 def exchange_ours(device: torch.device, _: Path) -> dict[str, float]:
+    """Time hvdarts's training step with and without communication between the ranks."""
     tasks = {"with": tiny_task(join_world(), device), "without": tiny_task(World(), device)}
-    return median_seconds({name: ours.stepper(own, TINY_BATCH) for name, own in tasks.items()})
+    return median_seconds({name: ours.make_step(task, TINY_BATCH) for name, task in tasks.items()})
 
 
 def exchange_default(device: torch.device, _: Path) -> dict[str, float]:
+    """Time the baseline's training step with and without Horovod's default DistributedOptimizer."""
     wraps = {"with": with_horovod, "without": lambda *both: both}
     return median_seconds(
-        {name: tiny_plain_step(device, wrap, last=False) for name, wrap in wraps.items()}
+        {name: tiny_plain_step(device, wrap, channels_last=False) for name, wrap in wraps.items()}
     )
 
 
-def exchange_ddp(device: torch.device, work: Path) -> dict[str, float]:
-    backend, meeting = "nccl" if device.type == "cuda" else "gloo", f"file://{work}/ddp"
-    torch.distributed.init_process_group(backend, meeting, rank=RANK, world_size=RANKS)
-    found = median_seconds({"with": tiny_plain_step(device, with_ddp, last=True)})
+def exchange_ddp(device: torch.device, scratch: Path) -> dict[str, float]:
+    """Time the baseline's training step under torch's DistributedDataParallel."""
+    backend, rendezvous = "nccl" if device.type == "cuda" else "gloo", f"file://{scratch}/ddp"
+    torch.distributed.init_process_group(backend, rendezvous, rank=RANK, world_size=RANKS)
+    result = median_seconds({"with": tiny_plain_step(device, with_ddp, channels_last=True)})
     torch.distributed.destroy_process_group()
-    return found
+    return result
 
 
 def ours_and_ddp(device: torch.device, _: Path) -> dict[str, float]:
-    """Under torchrun both can live in one process, and so take turns."""
+    """Time hvdarts's training step and DistributedDataParallel's, alternating in one process.
+
+    The two can share a process only under torchrun.
+    """
     task = tiny_task(join_world(), device)
     group = torch.distributed.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    ddp = tiny_plain_step(device, partial(with_ddp, group=group), last=True)
-    return median_seconds({"ours": ours.stepper(task, TINY_BATCH), "ddp": ddp})
+    ddp = tiny_plain_step(device, partial(with_ddp, group=group), channels_last=True)
+    return median_seconds({"ours": ours.make_step(task, TINY_BATCH), "ddp": ddp})
 
 
 def plain_epochs(device: torch.device, data: Path, batch: int) -> dict[str, float]:
-    """Two epochs from JPEGs to updated weights. The second is timed."""
+    """Train the baseline from JPEGs for two epochs, and return the second's images per second."""
     share = max(1, usable_cores() // RANKS)
     torch.set_num_threads(share)
     network = plain_network(ARCH, device)
@@ -136,9 +150,9 @@ def plain_epochs(device: torch.device, data: Path, batch: int) -> dict[str, floa
     return {"images_per_s": len(dataset) / (time.perf_counter() - started)}
 
 
-def main(name: str, kind: str, folder: str, *batch: str) -> None:
-    device = torch.device("cuda", RANK) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
+def main(name: str, device_type: str, folder: str, *batch: str) -> None:
+    device = torch.device("cuda", RANK) if device_type == "cuda" else torch.device("cpu")
+    if device_type == "cuda":
         torch.cuda.set_device(device)
     contenders: dict[str, Callable[..., dict[str, float]]] = {
         "ours": exchange_ours,
@@ -147,9 +161,9 @@ def main(name: str, kind: str, folder: str, *batch: str) -> None:
         "ours_and_ddp": ours_and_ddp,
         "plain_epochs": plain_epochs,
     }
-    found = contenders[name](device, Path(folder), *map(int, batch))
+    result = contenders[name](device, Path(folder), *map(int, batch))
     if RANK == 0:
-        print("RESULT", json.dumps(found))
+        print("RESULT", json.dumps(result))
 
 
 if __name__ == "__main__":
