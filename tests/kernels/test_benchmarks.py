@@ -1,4 +1,4 @@
-"""The benchmarks that compile the kernels, and count their instructions, without a GPU."""
+"""Tests of the benchmarks that compile the kernels and count their instructions without a GPU."""
 
 import json
 import sys
@@ -27,11 +27,11 @@ LISTING = """
 """
 
 
-def test_a_listing_is_split_into_the_loop_and_the_rest():
+def test_parse_listing_separates_looped_from_unlooped_opcodes():
     code = parse_listing(LISTING)
     assert (code.registers, code.spilled_bytes) == (40, 8)
     assert code.looped == {"LDG.E.128": 1, "FFMA": 1, "BRA": 1}
-    assert code.once == {"LDC": 1, "BRA": 1, "FFMA": 1, "EXIT": 1}
+    assert code.unlooped == {"LDC": 1, "BRA": 1, "FFMA": 1, "EXIT": 1}
 
 
 @pytest.mark.parametrize("benchmark", [kernel_cost, kernel_start])
@@ -39,17 +39,17 @@ def test_bad_arguments_are_refused_before_any_compiling(capsys, benchmark):
     def main(argv):
         return run_command(lambda: benchmark.main(argv))
 
-    for words, cause in (
+    for arguments, cause in (
         ([], "at least one cell"),
         (["DARTS_V2", "NOPE"], "NOPE is neither a known cell"),
         (["resnet18"], "not a DARTS cell"),
         (["DARTS_V2", "--nope"], "--nope"),
     ):
-        assert cause in refusal(capsys, main, *words)
+        assert cause in refusal(capsys, main, *arguments)
 
 
 @pytest.mark.slow
-def test_a_step_of_darts_stays_within_its_budget_and_does_not_spill(monkeypatch):
+def test_darts_step_stays_within_its_instruction_budget_and_does_not_spill(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     script = ROOT / "benchmarks/kernel_cost.py"
     run([sys.executable, script, "DARTS_V2", "--json", "cost.json"], seconds=1200)

@@ -1,4 +1,4 @@
-"""Triton's folder on the node, and the lasting cache of trials."""
+"""Tests of the node-local Triton cache, and of the persistent cache of kernel trials."""
 
 import os
 import shutil
@@ -14,15 +14,15 @@ from hvdarts.models.kernels.compiling import compile_all, subprocess_environment
 from hvdarts.models.kernels.tiles import TileConfig
 from hvdarts.training.fusing.cache import KernelCache, TrialRecord
 from hvdarts.training.fusing.local_triton import LocalTriton
-from tests.kernels.cases import colour_job
+from tests.kernels.support import colour_job
 
-SUCCESS = TrialRecord(
+RECORD = TrialRecord(
     {"kind": TileConfig(64, 32)}, {"ENTRY/kernel.cubin": b"code" * 50}, (0.01, 0.02)
 )
-NAME = f".hvdarts-kernels-{os.getuid()}"
+FOLDER_NAME = f".hvdarts-kernels-{os.getuid()}"
 
 
-def test_a_kernel_from_the_cache_is_not_compiled_again_on_another_node(monkeypatch):
+def test_cached_kernel_is_not_compiled_again_on_another_node(monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "shared")
     first = LocalTriton()
     assert compile_all([colour_job()], 90, 1) == [None] and not Path("shared").exists()
@@ -35,39 +35,44 @@ def test_a_kernel_from_the_cache_is_not_compiled_again_on_another_node(monkeypat
     assert os.listdir("shared") == ["trial-key.zip"]
 
 
-def test_the_cache_lies_beside_the_run_and_is_this_users_alone(monkeypatch):
+def test_cache_is_beside_the_run_and_ignored_if_others_can_write_to_it(monkeypatch):
     monkeypatch.setenv("HOME", "/proc/no-home")
     assert KernelCache(Path("runs/a")).load("key") is None and not Path("runs").exists()
-    KernelCache(Path("runs/a")).save("key", SUCCESS)
-    assert KernelCache(Path("runs/b")).load("key") == SUCCESS
-    Path("runs", NAME).chmod(0o777)
+    KernelCache(Path("runs/a")).save("key", RECORD)
+    assert KernelCache(Path("runs/b")).load("key") == RECORD
+    Path("runs", FOLDER_NAME).chmod(0o777)
     assert KernelCache(Path("runs/a")).load("key") is None
-    KernelCache(Path("runs/a")).save("key", SUCCESS)
-    assert Path("runs/a", NAME).is_dir() and KernelCache(Path("runs/a")).load("key") == SUCCESS
+    KernelCache(Path("runs/a")).save("key", RECORD)
+    assert (
+        Path("runs/a", FOLDER_NAME).is_dir() and KernelCache(Path("runs/a")).load("key") == RECORD
+    )
 
 
-def test_a_damaged_record_never_gives_other_code():
-    cache, path = KernelCache(Path("run")), Path(NAME, "trial-key.zip")
-    cache.save("key", SUCCESS)
-    whole = path.read_bytes()
-    for place in range(len(whole)):
-        flipped = whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :]
-        for damaged in (whole[:place], flipped):
+def test_damaged_cache_file_never_yields_altered_code():
+    cache, path = KernelCache(Path("run")), Path(FOLDER_NAME, "trial-key.zip")
+    cache.save("key", RECORD)
+    intact = path.read_bytes()
+    for position in range(len(intact)):
+        flipped = intact[:position] + bytes([intact[position] ^ 0xFF]) + intact[position + 1 :]
+        for damaged in (intact[:position], flipped):
             path.write_bytes(damaged)
-            found = cache.load("key")
+            loaded = cache.load("key")
             # A file that is missing is compiled again.
-            assert found in (None, SUCCESS, TrialRecord(SUCCESS.tiles, {}, SUCCESS.seconds))
+            assert loaded in (None, RECORD, TrialRecord(RECORD.tiles, {}, RECORD.seconds))
 
 
-def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch):
+def test_unwritable_cache_raises_no_error(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", "file/cache")
-    KernelCache(None).save("key", SUCCESS)
+    KernelCache(None).save("key", RECORD)
     assert KernelCache(None).load("key") is None
 
 
 def link_to_a_stub_driver(**variables):
-    """Return the output of `link_to_driver`, in a container that has only libcuda.so.1."""
+    """Run `link_to_driver` in a subprocess against a stub libcuda.so.1, and return its output.
+
+    As in many containers, there is no libcuda.so. `variables` are added to the environment.
+    """
     Path("driver").mkdir(exist_ok=True)
     names = ["GetErrorString", "GetProcAddress_v2", "Init"]
     Path("stub.c").write_text("".join(f"int cu{name}() {{ return 0; }}\n" for name in names))
@@ -92,7 +97,7 @@ except UsageError as error:
     return done.stdout + done.stderr
 
 
-def test_a_failed_build_gives_the_compilers_message_and_the_fix():
+def test_failed_launcher_build_reports_the_compiler_error_and_the_fix():
     Path("cc").write_text("#!/bin/sh\necho 'fatal error: Python.h: No such file' >&2; exit 1")
     Path("cc").chmod(0o755)
     (line,) = link_to_a_stub_driver(CC=str(Path("cc").resolve())).splitlines()

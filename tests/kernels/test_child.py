@@ -1,4 +1,4 @@
-"""A trial that crashes or hangs in its child process does not end the job."""
+"""Tests that a kernel trial which crashes or hangs in its child process does not end the job."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 from tests.support import TINY, checkpoint
 
 CELL = "Genotype(normal=[('mine', 0), ('max_pool_3x3', 1)], reduce=[('mine', 0), ('mine', 1)])"
-# Only in the trial of rank 1, this operation does what its file's name says.
+# In the trial process of rank 1, this operation aborts if its file is aborts.py, and else hangs.
 OPERATIONS = """
 import os, sys, time
 from pathlib import Path
@@ -32,7 +32,7 @@ OPS = {"mine": lambda C, stride, affine: Mine(3, stride, 1)}
 """
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it is for the interpreter")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it tests Triton's interpreter")
 def test_two_ranks_finish_on_torch_after_a_trial_aborts_or_hangs(two_ranks, photos):
     flags = ["train", *TINY, "--arch", CELL, "--layers", 1, "--data", photos, "--epochs", 1]
     for name in ("aborts", "hangs"):
@@ -47,14 +47,14 @@ def test_two_ranks_finish_on_torch_after_a_trial_aborts_or_hangs(two_ranks, phot
     )
     assert ends == [None] * 3
     crash, hang = (line for line in output.splitlines() if "cannot be used" in line)
-    assert "on rank 1, their trial crashed (Aborted)" in crash and "illegal memory access" in crash
-    assert "on rank 1, their trial made no progress for 15 s" in hang and "--timeout" in hang
+    assert "on rank 1, the trial crashed (Aborted)" in crash and "illegal memory access" in crash
+    assert "on rank 1, the trial made no progress for 15 s" in hang and "--timeout" in hang
     for name in ("aborted", "hung"):
         assert (
             checkpoint(name)["epoch"] == 1 and "finished" in Path(name, "status.json").read_text()
         )
-        found, expected = (checkpoint(folder)["state_dict"] for folder in (name, "plain"))
-        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+        actual, expected = (checkpoint(folder)["state_dict"] for folder in (name, "plain"))
+        torch.testing.assert_close(actual, expected, atol=0, rtol=0)
     first, second = map(int, Path("children.txt").read_text().split())
     for child in (first, second):
         with pytest.raises(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""--kernels: the check at the start, the choice, and a run on the fused path."""
+"""Tests of --kernels: the start-up trial, the resulting choice, and training on fused kernels."""
 
 import importlib.util
 import os
@@ -20,22 +20,27 @@ from hvdarts.training.fusing import child, choice, ranks, trial, tuning
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import Choice, Gpu, choose_kernels
 from hvdarts.training.fusing.trial import KernelTrial, Work
-from tests.kernels.cases import DEVICE, spec_of
+from tests.kernels.support import DEVICE, make_spec
 from tests.support import TINY, checkpoint, refusal, rows, train_here
 
 CELL = "Genotype(normal=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)], reduce=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)])"  # noqa: E501
 SMALL = [*TINY, "--arch", CELL, "--layers", 1, "--num-workers", 0, "--report-freq", 1]
-WORK = Work(
-    spec=spec_of(((((("dil_conv_3x3", 0), ("max_pool_3x3", 1)),)), (2,)), layers=1, image_size=20),
+WORKLOAD = Work(
+    spec=make_spec(
+        ((((("dil_conv_3x3", 0), ("max_pool_3x3", 1)),)), (2,)), layers=1, image_size=20
+    ),
     batch=8,
     precision="fp16",
     drop_path=True,
 )
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="it is for the interpreter")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="it tests Triton's interpreter")
 
 
-def plant(monkeypatch, kernel, operand, height=None):
-    """That kernel's result comes out a quarter too large."""
+def plant_wrong_kernel(monkeypatch, kernel, operand, height=None):
+    """Make a kernel's output 25% too large, at every image height or only at `height`.
+
+    `operand` is the index of that output among the kernel's operands.
+    """
     run = launching.KernelLaunch.run
 
     def wrong(launch, tiles=None):
@@ -48,7 +53,10 @@ def plant(monkeypatch, kernel, operand, height=None):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """`auto` makes its trial in this process, on this GPU, and measures these times."""
+    """Fake a GPU and the trial's timings, and run the trial in this process.
+
+    Returns an object on which a test can change the GPU and the timings, and count the trials.
+    """
     machine = SimpleNamespace(gpu=Gpu("A100", 80), fused=0.010, plain=0.025, trials=0)
 
     class NoChild(child.InProcessRunner):
@@ -57,25 +65,27 @@ def as_on_a_gpu(monkeypatch):
 
     monkeypatch.setattr(choice, "gpu_of", lambda device: machine.gpu)
     monkeypatch.setattr(
-        ranks, "ChildProcessRunner", lambda workload, on, _: NoChild(workload, on, lambda: None)
+        ranks,
+        "ChildProcessRunner",
+        lambda workload, device, _: NoChild(workload, device, lambda: None),
     )
     monkeypatch.setattr(KernelTrial, "time", lambda trial: (machine.fused, machine.plain))
     return machine
 
 
 @pytest.fixture
-def passing(monkeypatch):
-    """The kernels pass their check without being run."""
+def skip_check(monkeypatch):
+    """Make the trial's correctness check pass without running the kernels."""
     monkeypatch.setattr(KernelTrial, "check", lambda trial, tiles: None)
 
 
-def choose(asked="auto", workload=WORK, **named):
-    return choose_kernels(asked, workload, World(), DEVICE, **named)
+def choose(requested="auto", workload=WORKLOAD, **keywords):
+    return choose_kernels(requested, workload, World(), DEVICE, **keywords)
 
 
-def test_auto_takes_the_faster_path(as_on_a_gpu, passing):
-    found = choose()
-    assert found.kernels == "fused" and "10.0 ms fused and 25.0 ms" in found.lines[0]
+def test_auto_chooses_the_faster_implementation(as_on_a_gpu, skip_check):
+    chosen = choose()
+    assert chosen.kernels == "fused" and "10.0 ms fused and 25.0 ms" in chosen.lines[0]
     as_on_a_gpu.fused = 0.03
     assert (choose().kernels, choose("fused").kernels) == ("torch", "fused")
 
@@ -91,16 +101,18 @@ def test_auto_takes_the_faster_path(as_on_a_gpu, passing):
         (Choice("torch"), "fused", "torch"),  # The user asked for it.
     ],
 )
-def test_a_resume_keeps_its_choice_only_on_the_same_gpu_model(
-    as_on_a_gpu, passing, before, faster, expected
+def test_resume_keeps_its_kernels_only_on_the_same_gpu_model(
+    as_on_a_gpu, skip_check, before, faster, expected
 ):
     as_on_a_gpu.fused = 0.01 if faster == "fused" else 0.03
-    found = choose(before=before)
-    assert (found.kernels, found.warnings) == (expected, ())
+    chosen = choose(before=before)
+    assert (chosen.kernels, chosen.warnings) == (expected, ())
 
 
 @interpreted
-def test_a_checkpoint_names_the_gpu_of_its_choice(photos, as_on_a_gpu, passing, capsys):
+def test_checkpoint_records_the_gpu_on_which_kernels_were_chosen(
+    photos, as_on_a_gpu, skip_check, capsys
+):
     flags = [*SMALL, "--data", photos, "--save", "run", "--max-steps"]
     as_on_a_gpu.fused = 0.03
     train_here(*flags, 1)
@@ -113,71 +125,74 @@ def test_a_checkpoint_names_the_gpu_of_its_choice(photos, as_on_a_gpu, passing, 
     assert (stored["options"]["kernels"], stored["kernels_chosen_on"]) == ("fused", "H100")
 
 
-def test_auto_makes_no_trial_below_ampere(as_on_a_gpu, passing):
+def test_auto_runs_no_trial_on_gpus_older_than_ampere(as_on_a_gpu, skip_check):
     as_on_a_gpu.gpu = Gpu("T4", 75)
-    found = choose()
-    assert (found.kernels, found.warnings, as_on_a_gpu.trials) == ("auto", (), 0)
-    assert "Ampere" in found.lines[0] and choose("fused").kernels == "fused"
+    chosen = choose()
+    assert (chosen.kernels, chosen.warnings, as_on_a_gpu.trials) == ("auto", (), 0)
+    assert "Ampere" in chosen.lines[0] and choose("fused").kernels == "fused"
 
 
-def test_a_recorded_success_skips_the_trial_for_the_same_gpu_and_work(as_on_a_gpu, passing):
-    def makes_a_trial(asked="auto", **changes):
+def test_cached_result_skips_the_trial_for_the_same_gpu_and_workload(as_on_a_gpu, skip_check):
+    def runs_a_trial(requested="auto", **changes):
         before = as_on_a_gpu.trials
-        choose(asked, replace(WORK, **changes), cache=KernelCache(Path("runs/a")))
+        choose(requested, replace(WORKLOAD, **changes), cache=KernelCache(Path("runs/a")))
         return as_on_a_gpu.trials > before
 
-    assert makes_a_trial("fused") and not makes_a_trial("fused")
-    assert makes_a_trial() and not makes_a_trial()  # The first record had no times.
-    found = choose(cache=KernelCache(Path("runs/b")))
-    assert "10.0 ms fused and 25.0 ms in torch's layers (in an earlier trial)" in found.lines[0]
-    assert makes_a_trial(batch=9) and makes_a_trial(smaller_sizes=(16,))
-    assert makes_a_trial(spec=replace(WORK.spec, init_channels=5))
+    assert runs_a_trial("fused") and not runs_a_trial("fused")
+    assert runs_a_trial() and not runs_a_trial()  # The first record had no times.
+    chosen = choose(cache=KernelCache(Path("runs/b")))
+    assert "10.0 ms fused and 25.0 ms in torch's layers (in an earlier trial)" in chosen.lines[0]
+    assert runs_a_trial(batch=9) and runs_a_trial(smaller_sizes=(16,))
+    assert runs_a_trial(spec=replace(WORKLOAD.spec, init_channels=5))
     as_on_a_gpu.gpu, as_on_a_gpu.fused = Gpu("L4", 89), 0.03
-    assert makes_a_trial() and makes_a_trial()  # A loss is not recorded.
+    assert runs_a_trial() and runs_a_trial()  # A slower result is not cached.
 
 
-def test_a_cache_that_cannot_be_written_gives_one_warning(as_on_a_gpu, passing, monkeypatch):
+def test_unwritable_cache_gives_one_warning(as_on_a_gpu, skip_check, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", "file/cache")
-    found = choose(cache=KernelCache(None))
-    (warning,) = found.warnings
-    assert found.kernels == "fused" and "file/cache (Not a directory)" in warning
+    chosen = choose(cache=KernelCache(None))
+    (warning,) = chosen.warnings
+    assert chosen.kernels == "fused" and "file/cache (Not a directory)" in warning
 
 
 @pytest.mark.parametrize(("kernel", "operand"), [("depthwise_backward", 4), ("pool_forward", 1)])
-def test_a_planted_wrong_kernel_is_caught(as_on_a_gpu, monkeypatch, kernel, operand):
-    plant(monkeypatch, kernel, operand)
-    found = choose(cache=KernelCache(Path("runs/a")))
-    (warning,) = found.warnings
-    assert found.lines == ("Kernels: torch",) and not Path("runs").exists()
-    assert "in cell 0" in warning and "off torch's" in warning
+def test_trial_catches_a_wrong_kernel(as_on_a_gpu, monkeypatch, kernel, operand):
+    plant_wrong_kernel(monkeypatch, kernel, operand)
+    chosen = choose(cache=KernelCache(Path("runs/a")))
+    (warning,) = chosen.warnings
+    assert chosen.lines == ("Kernels: torch",) and not Path("runs").exists()
+    assert "in cell 0" in warning and "differs from torch's by" in warning
 
 
 @pytest.mark.slow
-def test_a_kernel_that_is_wrong_only_at_an_early_image_size_is_caught(as_on_a_gpu, monkeypatch):
-    plant(monkeypatch, "pool_forward", 1, height=12)
-    assert "off torch's" in choose(workload=replace(WORK, smaller_sizes=(12,))).warnings[0]
+def test_trial_catches_a_kernel_that_is_wrong_only_at_an_early_image_size(as_on_a_gpu, monkeypatch):
+    plant_wrong_kernel(monkeypatch, "pool_forward", 1, height=12)
+    assert (
+        "differs from torch's by"
+        in choose(workload=replace(WORKLOAD, smaller_sizes=(12,))).warnings[0]
+    )
 
 
-def test_right_kernels_pass_their_check_after_tuning(as_on_a_gpu, monkeypatch):
+def test_correct_kernels_pass_the_check_after_tuning(as_on_a_gpu, monkeypatch):
     """Tuning records a pass without running it, so the auxiliary head reads unwritten memory."""
     monkeypatch.setattr(trial, "INTERPRETED", False)
     monkeypatch.setattr(tuning.TileTuner, "tune", lambda *_: {})
     new_map = launching.FeatureMap.new
 
-    def dirty(*arguments, **named):
-        found = new_map(*arguments, **named)
-        found.pixels.fill_(torch.nan if found.pixels.is_floating_point() else 0)
-        return found
+    def dirty(*arguments, **keywords):
+        feature_map = new_map(*arguments, **keywords)
+        feature_map.pixels.fill_(torch.nan if feature_map.pixels.is_floating_point() else 0)
+        return feature_map
 
     monkeypatch.setattr(launching.FeatureMap, "new", dirty)
     cell = (((("skip_connect", 0), ("max_pool_3x3", 1)),), (2,))
-    spec = spec_of(cell, layers=3, init_channels=4, image_size=16, auxiliary=True)
-    found = choose(workload=Work(spec=spec, batch=4, precision="fp32"))
-    assert (found.kernels, found.warnings) == ("fused", ())
+    spec = make_spec(cell, layers=3, init_channels=4, image_size=16, auxiliary=True)
+    chosen = choose(workload=Work(spec=spec, batch=4, precision="fp32"))
+    assert (chosen.kernels, chosen.warnings) == ("fused", ())
 
 
-def test_a_trial_that_is_not_timed_still_replays_a_cuda_graph(as_on_a_gpu, monkeypatch):
+def test_untimed_trial_still_replays_a_cuda_graph(as_on_a_gpu, monkeypatch):
     def fault():
         raise RuntimeError("an illegal memory access in a replay")
 
@@ -188,18 +203,20 @@ def test_a_trial_that_is_not_timed_still_replays_a_cuda_graph(as_on_a_gpu, monke
 
 
 @pytest.mark.parametrize(("cores", "sharing", "compilers"), [(12, 1, 12), (12, 8, 1), (128, 1, 16)])
-def test_a_rank_compiles_on_its_share_of_the_cores(
-    as_on_a_gpu, passing, monkeypatch, cores, sharing, compilers
+def test_rank_compiles_on_its_share_of_the_cores(
+    as_on_a_gpu, skip_check, monkeypatch, cores, sharing, compilers
 ):
-    asked = []
+    process_counts = []
     monkeypatch.setattr(ranks, "usable_cores", lambda: cores)
     monkeypatch.setattr(ranks, "ranks_sharing_cores", lambda world: sharing)
-    monkeypatch.setattr(KernelTrial, "tune", lambda *arguments: asked.append(arguments[-1]) or {})
-    assert choose().kernels == "fused" and asked == [compilers]
+    monkeypatch.setattr(
+        KernelTrial, "tune", lambda *arguments: process_counts.append(arguments[-1]) or {}
+    )
+    assert choose().kernels == "fused" and process_counts == [compilers]
 
 
-def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(
-    as_on_a_gpu, passing, monkeypatch
+def test_exclusive_gpu_makes_auto_warn_and_fused_run_its_trial_in_process(
+    as_on_a_gpu, skip_check, monkeypatch
 ):
     def busy(device):
         raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
@@ -207,15 +224,15 @@ def test_in_exclusive_mode_auto_explains_and_fused_needs_no_child(
     real = KernelTrial.open_device
     monkeypatch.setattr(torch.cuda, "set_device", busy)
     monkeypatch.setattr(
-        KernelTrial, "open_device", lambda _: real(KernelTrial(WORK, torch.device("cuda"), 0))
+        KernelTrial, "open_device", lambda _: real(KernelTrial(WORKLOAD, torch.device("cuda"), 0))
     )
     (warning,) = choose().warnings
     assert "busy or unavailable" in warning and "exclusive mode, --kernels fused" in warning
     assert choose("fused").kernels == "fused"
 
 
-def test_fused_does_not_move_its_trial_into_the_job_when_the_child_cannot_start(
-    as_on_a_gpu, passing, monkeypatch
+def test_fused_fails_if_the_trial_process_crashes_at_its_start(
+    as_on_a_gpu, skip_check, monkeypatch
 ):
     def crash(trial):
         raise ImportError("no torch in the child")
@@ -226,17 +243,19 @@ def test_fused_does_not_move_its_trial_into_the_job_when_the_child_cannot_start(
 
 
 @interpreted
-def test_auto_goes_on_with_one_warning_and_fused_refuses(photos, as_on_a_gpu, monkeypatch, capsys):
+def test_unusable_kernels_make_auto_warn_once_and_fused_fail(
+    photos, as_on_a_gpu, monkeypatch, capsys
+):
     flags, find = [*SMALL, "--data", photos, "--max-steps", 1], importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n, *a: n != "triton" and find(n, *a))
     train_here(*flags, "--save", "run")
     assert capsys.readouterr().err.count("Triton is not installed") == 1
-    for more, cause in (
+    for extra_flags, cause in (
         ([], "Triton is not installed"),
-        (["--arch", "resnet18"], "resnet18 has none"),
+        (["--arch", "resnet18"], "resnet18 has no cells"),
         (["--compile"], "--compile works on torch's layers"),
     ):
-        assert cause in refusal(capsys, train.main, *flags, "--kernels", "fused", *more)
+        assert cause in refusal(capsys, train.main, *flags, "--kernels", "fused", *extra_flags)
     monkeypatch.setattr(choice, "INTERPRETED", False)
     as_on_a_gpu.gpu = None
     assert "TRITON_INTERPRET=1" in refusal(capsys, train.main, *flags, "--kernels", "fused")
@@ -244,7 +263,7 @@ def test_auto_goes_on_with_one_warning_and_fused_refuses(photos, as_on_a_gpu, mo
 
 
 @interpreted
-def test_check_tries_kernels_that_were_asked_for_even_without_the_self_test(monkeypatch, capsys):
+def test_check_command_tries_fused_kernels_even_with_no_self_test(monkeypatch, capsys):
     monkeypatch.setattr(choice, "INTERPRETED", False)
     flags = ["check", "--kernels", "fused", "--no-self-test"]
     assert "TRITON_INTERPRET=1" in refusal(capsys, cli.main, *flags)
@@ -255,7 +274,7 @@ def losses(folder):
 
 
 @interpreted
-def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(two_ranks, photos):
+def test_two_ranks_train_and_resume_on_fused_kernels_with_torchs_losses(two_ranks, photos):
     flags = ["train", *SMALL, "--data", photos, "--epochs", 2, "--global-batch-size", 32]
     flags += ["--batch-size", 8, "--drop-path-prob", 0.8]
     fused = [*flags, "--kernels", "fused", "--save", "fused"]
@@ -265,14 +284,14 @@ def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(two_ranks, pho
     assert ends == [None] * 4 and output.count("Kernels: fused, checked") == 2
     assert output.count("(in an earlier trial)") == output.count("Trying the fused kernels") == 1
     assert losses("fused") == pytest.approx(losses("plain"), abs=1e-4) and len(losses("plain")) == 4
-    found, expected = (checkpoint(name)["state_dict"] for name in ("fused", "plain"))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    actual, expected = (checkpoint(name)["state_dict"] for name in ("fused", "plain"))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 @interpreted
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "more",
+    "extra_flags",
     [
         "--precision fp16 --freeze-epochs 1",
         "--grad-checkpointing --start-size 0.5 --image-size 64 --ema",
@@ -281,15 +300,24 @@ def test_two_ranks_train_save_and_resume_with_the_losses_of_torch(two_ranks, pho
         "--exchange pull --codec topk",
     ],
 )
-def test_other_ways_to_train_take_the_same_steps(photos, more):
-    flags = [*SMALL, "--data", photos, "--epochs", 2, "--global-batch-size", 32, *more.split()]
+def test_fused_losses_match_torchs_with_other_training_options(photos, extra_flags):
+    flags = [
+        *SMALL,
+        "--data",
+        photos,
+        "--epochs",
+        2,
+        "--global-batch-size",
+        32,
+        *extra_flags.split(),
+    ]
     for kernels in ("fused", "torch"):
         train_here(*flags, "--kernels", kernels, "--save", kernels)
     assert losses("fused") == pytest.approx(losses("torch"), abs=5e-3) and losses("torch")
 
 
 @pytest.mark.gpu
-def test_the_gpu_proves_the_fused_path_and_learns_on_it(photos, capsys):
+def test_fused_kernels_pass_their_trial_and_learn_on_a_gpu(photos, capsys):
     flags = [word for word in SMALL if word != "--no-cuda"]
     flags += ["--data", photos, "--save", "run", "--epochs", 12, "--color-jitter", 0.2, 0.2, 0.2, 0]
     train_here(*flags, "--kernels", "fused", "--max-steps", 8)

@@ -1,4 +1,4 @@
-"""Tuning, with made-up times in place of a GPU's."""
+"""Tests of kernel tuning, with fake timings in place of a GPU's."""
 
 from dataclasses import replace
 
@@ -12,16 +12,19 @@ from triton.runtime.errors import OutOfResources
 from hvdarts.models.kernels import tiles
 from hvdarts.training.fusing import trial, tuning
 from hvdarts.training.fusing.trial import KernelTrial, Work
-from tests.kernels.cases import launches_of, spec_of
+from tests.kernels.support import make_spec, record_launches
 
 CPU = torch.device("cpu")
 CELL = (((("sep_conv_3x3", 0), ("max_pool_3x3", 1), ("avg_pool_3x3", 0)),), (2,))
-SPEC = spec_of(CELL, layers=1, init_channels=24, image_size=16)
+SPEC = make_spec(CELL, layers=1, init_channels=24, image_size=16)
 
 
 @pytest.fixture(autouse=True)
 def compiled(monkeypatch):
-    """The jobs that would have been compiled. Fewer rows and 256 programs are fastest."""
+    """Replace compiling and timing with fakes, and return the list that collects the compile jobs.
+
+    The fake timings favour tiles with fewer rows, and 256 programs.
+    """
     jobs = []
     for module in (tiles, trial):
         monkeypatch.setattr(module, "INTERPRETED", False)
@@ -35,8 +38,8 @@ def tune(launches, share=0, shares=1):
     return tuning.TileTuner(CPU, 1, lambda: None).tune(launches, share, shares)
 
 
-def test_ranks_share_the_kinds_and_compile_the_best_tiles_for_every_image_size(compiled):
-    launches = launches_of(SPEC) + launches_of(replace(SPEC, image_size=12))
+def test_ranks_divide_the_tuning_and_compile_the_best_tiles_for_every_image_size(compiled):
+    launches = record_launches(SPEC) + record_launches(replace(SPEC, image_size=12))
     first, second = (tune(launches, rank, 2) for rank in (0, 1))
     assert sorted([*first, *second]) == sorted({launch.tuning_key for launch in launches})
     assert abs(len(first) - len(second)) <= 1
@@ -49,8 +52,8 @@ def test_ranks_share_the_kinds_and_compile_the_best_tiles_for_every_image_size(c
         assert (job.kernel, job.arguments[:-2], job.keywords) in code
 
 
-def test_a_small_gpu_gets_tiles_that_there_was_no_time_to_compile(monkeypatch):
-    launch = next(x for x in launches_of(SPEC) if x.kernel.__name__ == "pointwise_backward")
+def test_tuner_falls_back_to_uncompiled_tiles_if_no_compiled_ones_fit_the_gpu(monkeypatch):
+    launch = next(x for x in record_launches(SPEC) if x.kernel.__name__ == "pointwise_backward")
     smallest = launch.candidates()[-1]
 
     def time_launch(launch, tried):
@@ -64,6 +67,7 @@ def test_a_small_gpu_gets_tiles_that_there_was_no_time_to_compile(monkeypatch):
 
 
 def peak_bytes(action):
+    """Return the peak CPU memory that torch allocates while `action` runs."""
     with torch.profiler.profile(profile_memory=True) as trace:
         action()
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -73,13 +77,12 @@ def peak_bytes(action):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_tuning_needs_no_more_memory_than_a_step(monkeypatch, recompute):
-    monkeypatch.setattr(
-        tuning.KernelLaunch, "run", lambda launch: None
-    )  # A kernel allocates nothing.
+    # A kernel allocates no memory, so it need not run.
+    monkeypatch.setattr(tuning.KernelLaunch, "run", lambda launch: None)
     spec = replace(SPEC, layers=5, image_size=32)
-    own = KernelTrial(
+    kernel_trial = KernelTrial(
         Work(spec=spec, batch=16, precision="bf16", recompute=recompute), CPU, lambda: None
     )
-    own._run_pass(own._fused, own._images(32))  # Builds the network.
-    step = peak_bytes(lambda: own._run_pass(own._fused, own._images(32)))
-    assert peak_bytes(lambda: own.tune(0, 1, 1)) <= step
+    kernel_trial._run_pass(kernel_trial._fused, kernel_trial._images(32))  # Builds the network.
+    step = peak_bytes(lambda: kernel_trial._run_pass(kernel_trial._fused, kernel_trial._images(32)))
+    assert peak_bytes(lambda: kernel_trial.tune(0, 1, 1)) <= step

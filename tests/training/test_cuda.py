@@ -1,4 +1,4 @@
-"""The CUDA branch: on tensors that only pretend, and on a real GPU where there is one."""
+"""Tests of the CUDA code paths: on meta and fake tensors, and on a real GPU where there is one."""
 
 import gc
 from dataclasses import replace
@@ -41,7 +41,7 @@ AUGMENTATION = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2), cutout=8)
 ON_GPU = [word for word in TINY if word != "--no-cuda"] + ["--kernels", "torch"]
 
 
-def test_a_whole_step_stays_on_the_meta_device():
+def test_training_step_stays_on_the_meta_device():
     device = torch.device("meta")
     network = build_network(SPEC).placed(device)
     exchange = AllReduce(World(), FlatNetwork(network), OptimizerSettings(grad_clip=5))
@@ -85,15 +85,18 @@ def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
             outputs = network(inputs, keep)
         finally:
             torch.set_autocast_enabled("cuda", False)
-        found = figures(SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, labels), outputs[0], labels)
-    assert (outputs[0].dtype, found.device.type) == (torch.float16, "cuda")
+        metrics = figures(
+            SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, labels), outputs[0], labels
+        )
+    assert (outputs[0].dtype, metrics.device.type) == (torch.float16, "cuda")
 
 
 @pytest.mark.parametrize("method", [[], ["--exchange", "pull", "--codec", "topk"]], ids=" ".join)
-def test_the_gpus_padded_layout_takes_over_a_run_and_hands_it_back(photos, method, monkeypatch):
+def test_run_resumes_across_cpu_and_gpu_buffer_alignments(photos, method, monkeypatch):
     flags = [*TINY, "--data", photos, "--epochs", 1, "--num-workers", 0, "--ema", 0.5, *method]
     flags += ["--init-channels", 3, "--no-decay-norms", "--peak-lr", 1e-4]
-    flags += ["--topk-ratio", 1] * bool(method)
+    if method:
+        flags += ["--topk-ratio", 1]
     train_here(*flags, "--save", "plain")
     train_here(*flags, "--save", "mixed", "--max-steps", 2)
     with monkeypatch.context() as patch:
@@ -108,17 +111,18 @@ def test_the_gpus_padded_layout_takes_over_a_run_and_hands_it_back(photos, metho
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_the_gpus_average_pool_has_the_numerical_gradient(stride):
+def test_gpu_average_pool_passes_gradcheck(stride):
     x = torch.randn(2, 3, 5, 4).double().contiguous(memory_format=torch.channels_last)
     assert torch.autograd.gradcheck(_AveragePool.apply, (x.requires_grad_(), stride))
 
 
-def world_of(**places):
-    return type("Ranks", (World,), places)()
+def make_world(**attributes):
+    """Return a fake `World` with the given attributes, such as `size` and `local_rank`."""
+    return type("Ranks", (World,), attributes)()
 
 
-def test_each_local_rank_takes_its_own_gpu():
-    ranks = world_of(size=16, local_size=8, local_rank=5)
+def test_each_local_rank_uses_a_different_gpu():
+    ranks = make_world(size=16, local_size=8, local_rank=5)
     assert gpu_index(MachineOptions(gpu=1), ranks, gpus=8) == 5
     assert gpu_index(MachineOptions(gpu=1), World(), gpus=8) == 1
     assert gpu_index(MachineOptions(cuda=False), ranks, gpus=8) is None
@@ -126,10 +130,10 @@ def test_each_local_rank_takes_its_own_gpu():
         gpu_index(MachineOptions(), ranks, gpus=4)
 
 
-def test_several_gpus_need_nccl_unless_the_user_insists():
+def test_several_gpus_need_nccl_unless_the_user_overrides():
     with pytest.raises(UsageError, match=r"install_horovod\.py --nccl"):
-        check_nccl(world_of(size=2), torch.device("cuda"), insists=False)
-    check_nccl(world_of(size=2), torch.device("cuda"), insists=True)
+        check_nccl(make_world(size=2), torch.device("cuda"), insists=False)
+    check_nccl(make_world(size=2), torch.device("cuda"), insists=True)
 
 
 def test_cores_are_shared_among_local_ranks():
@@ -139,7 +143,7 @@ def test_cores_are_shared_among_local_ranks():
 
 
 @pytest.mark.gpu
-def test_augmentation_on_the_gpu_equals_the_cpus():
+def test_gpu_augmentation_matches_the_cpu():
     images = torch.randint(256, (32, 24, 24, 3), dtype=torch.uint8)
     plans = draw_plans(AUGMENTATION, 0, np.arange(32), 24)
     cpu, gpu = (
@@ -151,20 +155,10 @@ def test_augmentation_on_the_gpu_equals_the_cpus():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "fp16"])
-def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys):
+def test_gpu_run_learns_and_resumes_and_infer_repeats_its_score(photos, precision, capsys):
     flags = [*ON_GPU, "--data", photos, "--save", "run", "--epochs", 12, "--precision", precision]
-    flags += [
-        "--num-workers",
-        2,
-        "--color-jitter",
-        0.2,
-        0.2,
-        0.2,
-        0.02,
-        "--auxiliary",
-        "--ema",
-        0.5,
-    ]
+    flags += ["--num-workers", 2, "--color-jitter", 0.2, 0.2, 0.2, 0.02]
+    flags += ["--auxiliary", "--ema", 0.5]
     train_here(*flags, "--max-steps", 8)
     train_here(*flags)
     assert "without" not in capsys.readouterr().err
@@ -179,7 +173,7 @@ def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "form",
+    "variant",
     [
         [],
         ["--grad-checkpointing"],
@@ -188,14 +182,15 @@ def test_the_gpu_learns_resumes_and_repeats_its_score(photos, precision, capsys)
     ],
     ids=" ".join,
 )
-def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
+def test_training_variants_and_the_cpu_match_eager_gpu_training(photos, variant, capsys):
     flags = [*ON_GPU, "--data", photos, "--epochs", 2, "--precision", "fp32", "--peak-lr", 1e-4]
     flags += ["--image-size", 96, "--batch-size", 6, "--cutmix", "--num-workers", 2]
     flags += ["--arch", "PDARTS"]
-    flags += ["--drop-path-prob", 0] * ("--compile" in form)  # One shape to compile.
+    if "--compile" in variant:
+        flags += ["--drop-path-prob", 0]  # Leaves one shape to compile.
     with exact_fp32():
         train_here(*flags, "--save", "eager", "--no-cuda-graphs")
-        train_here(*flags, "--save", "other", *form)
+        train_here(*flags, "--save", "other", *variant)
     assert "without" not in capsys.readouterr().err
     eager, other = checkpoint("eager"), checkpoint("other")
     torch.testing.assert_close(other["state_dict"], eager["state_dict"], atol=2e-3, rtol=2e-3)
@@ -209,20 +204,20 @@ def test_faster_forms_and_the_cpu_take_the_same_steps(photos, form, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "noise"])
-def test_each_operation_has_the_cpus_gradient(name, stride):
+def test_each_operations_gpu_gradient_matches_the_cpu(name, stride):
     operation = OPERATIONS[name].as_used(stride, False).build(6, stride, True).double()
     images = torch.randn(3, 6, 9, 8).double()
-    weights, found = torch.randn_like(operation(images)), []
+    weights, gradients = torch.randn_like(operation(images)), []
     for device, layout in (("cpu", torch.contiguous_format), ("cuda", torch.channels_last)):
         x = images.to(device, memory_format=layout, copy=True).requires_grad_()
         loss = (operation.to(device, memory_format=layout)(x) * weights.to(device)).sum()
-        found.append(torch.autograd.grad(loss, [x, *operation.parameters()]))
-    torch.testing.assert_close(*found, check_device=False)
+        gradients.append(torch.autograd.grad(loss, [x, *operation.parameters()]))
+    torch.testing.assert_close(*gradients, check_device=False)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", ["resnet18", "mobilenet_v3_small"])
-def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
+def test_baseline_networks_train_the_same_with_and_without_cuda_graphs(photos, arch, capsys):
     flags = ["--arch", arch, "--data", photos, "--image-size", 64, "--max-steps", 4]
     flags += ["--global-batch-size", 12, "--peak-lr", 1e-4, "--num-workers", 2]
     with exact_fp32():
@@ -235,7 +230,7 @@ def test_baselines_take_the_same_steps_in_a_graph(photos, arch, capsys):
 
 
 @pytest.mark.gpu
-def test_a_failed_capture_gives_its_memory_back():
+def test_failed_capture_frees_its_gpu_memory():
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved()
     with pytest.raises(RuntimeError):
@@ -246,7 +241,7 @@ def test_a_failed_capture_gives_its_memory_back():
 
 
 @pytest.mark.gpu
-def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
+def test_failed_graph_capture_falls_back_to_eager_with_a_warning():
     warnings, flat = [], FlatNetwork(torch.nn.BatchNorm1d(2).cuda())
     graphs = CudaGraphs(World(), [flat], True, warnings.append)
     examples = [lambda seed: [torch.ones(2, device="cuda")]]
@@ -261,7 +256,7 @@ def test_a_graph_that_cannot_be_recorded_falls_back_with_a_warning():
 
 
 @pytest.mark.gpu
-def test_horovod_drives_the_gpus(photos):
+def test_horovod_trains_on_gpus(photos):
     pytest.importorskip("horovod.torch")
     ranks = min(torch.cuda.device_count(), 2)
     assert "all checks ran" in run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", "--cuda"))
@@ -281,7 +276,7 @@ def test_horovod_drives_the_gpus(photos):
         "--codec change --change-threshold 0.1 --combiner median --tolerate 0",
     ],
 )
-def test_the_exchange_methods_learn_and_resume_on_the_gpu(photos, method):
+def test_exchange_methods_learn_and_resume_on_a_gpu(photos, method):
     flags = [*ON_GPU, "--data", photos, "--save", "run", "--epochs", 12, "--precision", "fp16"]
     flags += ["--color-jitter", 0, "--num-workers", 2, *method.split()]
     train_here(*flags, "--max-steps", 8)
