@@ -33,19 +33,19 @@ def genotype(*names):
 CELL = genotype("careless", "skip_connect", "noisy", "blur", "sep_conv_3x3", "careless")
 
 
-def spec_of(cell, file, **shape):
+def network_spec(cell, file, **shape):
     arch = resolve_arch(cell, file)
     shape = {"init_channels": 4, "layers": 3, "image_size": 32, "classes": 3} | shape
     return NetworkSpec(name="", cells=arch.cells, operations=arch.operations, **shape)
 
 
-def written(text, name="ops.py"):
-    Path(name).parent.mkdir(exist_ok=True)
+def write_module(text, name="ops.py"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(HEAD + text)
     return name
 
 
-def with_forward(body):
+def operation_with_forward(body):
     return (
         "class Op(nn.Module):\n"
         "    def __init__(self, C, stride, affine):\n"
@@ -65,34 +65,36 @@ def test_logits_and_gradients_are_those_of_plain_pytorch(monkeypatch):
 
     monkeypatch.setattr(plain, "operation", operation)
     cell = genotype("careless", "skip_connect", "sep_conv_3x3", "blur", "skip_connect", "careless")
-    spec = spec_of(cell, OPS, init_channels=48, layers=14, image_size=224, classes=1000)
+    spec = network_spec(cell, OPS, init_channels=48, layers=14, image_size=224, classes=1000)
     theirs, ours = plain.PlainNetwork(spec.cells).double(), build_network(spec).double()
     theirs.auxiliary = torch.nn.Identity()
     pairs = list(
         zip(ours.parameters(), (p for p in theirs.parameters() if p.requires_grad), strict=True)
     )
-    for own, other in pairs:
-        own.data.copy_(other)
+    for parameter, reference in pairs:
+        parameter.data.copy_(reference)
     monkeypatch.setattr(plain.F, "avg_pool2d", last_pool_is_global())
     images = torch.randn(3, 3, 64, 64, dtype=torch.float64)
     logits, expected = ours.placed(CPU)(images)[0], theirs(images)[0]
     torch.testing.assert_close(logits, expected)
     (logits.square().sum() + expected.square().sum()).backward()
-    for own, other in pairs:
-        torch.testing.assert_close(own.grad, other.grad)
+    for parameter, reference in pairs:
+        torch.testing.assert_close(parameter.grad, reference.grad)
     torch.testing.assert_close(fold(ours).placed(CPU)(images)[0], theirs.eval()(images)[0])
 
 
 def last_pool_is_global(pool=torch.nn.functional.avg_pool2d):
-    """The plain network's is 7 × 7, and small images are quicker."""
+    """Return an avg_pool2d whose 7 × 7 pool is global, so that the plain network takes small
+    images.
+    """
     return lambda x, size, *rest: pool(x, x.shape[2] if size == 7 else size, *rest)
 
 
-def test_drop_path_spares_a_files_identity_and_recomputing_repeats_draws():
-    cell = build_network(spec_of(genotype("skip_connect", "blur"), OPS)).cells[0]
+def test_drop_path_skips_a_user_identity_and_checkpointing_repeats_random_numbers():
+    cell = build_network(network_spec(genotype("skip_connect", "blur"), OPS)).cells[0]
     older, newer = torch.rand(2, 4, 8, 8), torch.rand(2, 4, 4, 4)
     assert torch.equal(cell(older, newer, torch.zeros(2, 2)), cell.preprocess0(older))
-    network, gradients = build_network(spec_of(CELL, OPS)), []
+    network, gradients = build_network(network_spec(CELL, OPS)), []
     for network.recompute in (False, True):
         torch.manual_seed(0)
         logits, _ = network(torch.randn(4, 3, 32, 32))
@@ -101,7 +103,7 @@ def test_drop_path_spares_a_files_identity_and_recomputing_repeats_draws():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("1 / 0", r"cannot be imported: ZeroDivisionError.*\(line 3\)"),
         ("raise SystemExit(1)", "cannot be imported: SystemExit"),
@@ -113,53 +115,66 @@ def test_drop_path_spares_a_files_identity_and_recomputing_repeats_draws():
         ("OPS = {'mine': lambda C, stride: 0}", r"must take \(C, stride, affine\)"),
         ("OPS = {'mine': lambda *_: torch.relu}", "give an nn.Module"),
         ("OPS = {'mine': lambda C, s, a: nn.LazyConv2d(C, 1, s)}", "lazy layer"),
-        (with_forward("return x"), r"stride 2 .* gives \[2, 8, 4, 4\], not .* \[2, 8, 2, 2\]"),
-        (with_forward("return x, x"), "gives tuple"),
-        (with_forward("return x.nothing"), r"raises AttributeError.*\(line 6\)"),
-        (with_forward("return x[..., ::s, ::s] * random.random()"), "Draw with torch"),
-        (with_forward("self.b = self.b + 1; return x[..., ::s, ::s]"), "replaces its buffer b"),
-        (with_forward("return x[..., ::s, ::s].exp().add_(1)"), "the gradient of mine fails"),
+        (
+            operation_with_forward("return x"),
+            r"stride 2 .* gives \[2, 8, 4, 4\], not .* \[2, 8, 2, 2\]",
+        ),
+        (operation_with_forward("return x, x"), "gives tuple"),
+        (operation_with_forward("return x.nothing"), r"raises AttributeError.*\(line 6\)"),
+        (operation_with_forward("return x[..., ::s, ::s] * random.random()"), "Draw with torch"),
+        (
+            operation_with_forward("self.b = self.b + 1; return x[..., ::s, ::s]"),
+            "replaces its buffer b",
+        ),
+        (
+            operation_with_forward("return x[..., ::s, ::s].exp().add_(1)"),
+            "the gradient of mine fails",
+        ),
     ],
 )
-def test_a_faulty_file_is_named_with_its_fault(text, words):
-    with pytest.raises(ModelError, match=f"(?=.*--operations).*{words}"):
-        try_own_operations(spec_of(genotype("mine", "mine"), written(text)))
+def test_a_faulty_operations_file_raises_an_error_that_names_the_fault(text, message):
+    with pytest.raises(ModelError, match=f"(?=.*--operations).*{message}"):
+        try_own_operations(network_spec(genotype("mine", "mine"), write_module(text)))
 
 
-def test_only_sizes_and_widths_that_the_network_has_are_asked_of_an_operation():
-    file = written("OPS = {'mine': lambda C, s, a: nn.Conv2d(C, C, s, s, groups=4)}")
+def test_an_operation_is_checked_only_at_the_networks_sizes_and_widths():
+    file = write_module("OPS = {'mine': lambda C, s, a: nn.Conv2d(C, C, s, s, groups=4)}")
     cell = genotype("mine", "mine")
     with pytest.raises(ModelError, match=r"input of \[1, 8, 7, 7\].*rounding up"):
-        measure_cost(build_network(spec_of(cell, file, image_size=56)))
-    budget = measure_cost(build_network(spec_of(cell, file, init_channels=24))).mult_adds
-    assert [widest_within(spec_of(cell, file), str(budget - n)) for n in (0, 1)] == [24, 20]
+        measure_cost(build_network(network_spec(cell, file, image_size=56)))
+    budget = measure_cost(build_network(network_spec(cell, file, init_channels=24))).mult_adds
+    assert [widest_within(network_spec(cell, file), str(budget - n)) for n in (0, 1)] == [24, 20]
 
 
-def test_files_keep_their_own_siblings_and_leave_nothing_behind():
-    ours, path, networks = sys.modules["utils"], list(sys.path), []
+def test_each_file_imports_its_own_utils_and_models_and_unloads_them():
+    path, networks = list(sys.path), []
     for name, layer in (("a", "nn.MaxPool2d"), ("b", "nn.AvgPool2d")):
-        written(f"Pool = {layer}", f"{name}/utils.py")
-        written("from utils import Pool", f"{name}/pools.py")
-        ops = "from pools import Pool\nOPS = {'dua_sepc_3x3': lambda C, s, a: Pool(3, s, 1)}"
-        spec = spec_of(genotype("dua_sepc_3x3", "none"), written(ops, f"{name}/ops.py"))
+        write_module(f"Pool = {layer}", f"{name}/utils.py")
+        write_module("from utils import Pool", f"{name}/models/pools.py")  # With no __init__.py.
+        ops = "from models.pools import Pool\n"
+        ops += "OPS = {'dua_sepc_3x3': lambda C, s, a: Pool(3, s, 1)}"
+        spec = network_spec(genotype("dua_sepc_3x3", "none"), write_module(ops, f"{name}/ops.py"))
         networks.append(build_network(spec))
     assert isinstance(networks[0].cells[0]._ops[0], torch.nn.MaxPool2d)
     assert isinstance(networks[1].cells[0]._ops[0], torch.nn.AvgPool2d)
-    assert sys.modules["utils"] is ours and "pools" not in sys.modules and sys.path == path
+    assert set(spec.operations.code) == {"ops.py", "utils.py", "models/pools.py"}
+    assert not {"utils", "models", "models.pools"} & set(sys.modules) and sys.path == path
     with pytest.raises(ModelError, match="unknown operation"):
         resolve_arch(genotype("mine", "none"))
 
 
 def test_a_rank_with_another_file_is_refused(monkeypatch):
-    sent = pickle.dumps(spec_of(genotype("mine", "mine"), written(with_forward("return x"))))
-    written(with_forward("return -x"), "elsewhere/ops.py")
+    sent = pickle.dumps(
+        network_spec(genotype("mine", "mine"), write_module(operation_with_forward("return x")))
+    )
+    write_module(operation_with_forward("return -x"), "elsewhere/ops.py")
     monkeypatch.chdir("elsewhere")
     with pytest.raises(ModelError, match="differs from the file that rank 0 read"):
         build_network(pickle.loads(sent))
 
 
 def test_another_programs_checkpoint_opens_with_its_file():
-    file = written(
+    file = write_module(
         "class Op(nn.Module):\n"
         "    def __init__(self, C, s, a):\n"
         "        super().__init__()\n"
@@ -168,23 +183,23 @@ def test_another_programs_checkpoint_opens_with_its_file():
         "OPS = {'mine': Op}"
     )
     cell, images = genotype("mine", "max_pool_3x3"), torch.randn(2, 3, 32, 32)
-    network = build_network(spec_of(cell, file)).eval()
+    network = build_network(network_spec(cell, file)).eval()
     assert "cells.0._ops.0.op.1.running_mean" in network.state_dict()
     torch.save(network.state_dict(), "old.pt")
     assert torch.equal(load_network("old.pt", cell, file)(images)[0], network(images)[0])
 
 
 @pytest.fixture(scope="module")
-def own_run(photos, tmp_path_factory):
-    """Its folder and its flags, without --operations."""
+def user_run(photos, tmp_path_factory):
+    """A finished run with user-defined operations: its folder and its other flags."""
     folder = tmp_path_factory.mktemp("own")
     flags = [*TINY, "--arch", CELL, "--data", photos, "--epochs", 1]
     train_here(*flags, "--operations", OPS, "--self-test", "--save", folder)
     return folder, flags
 
 
-def test_a_run_resumes_exactly_and_only_with_the_flag(own_run, capsys):
-    whole, flags = own_run[0], [*own_run[1], "--save", "run"]
+def test_a_run_resumes_exactly_and_only_with_the_flag(user_run, capsys):
+    whole, flags = user_run[0], [*user_run[1], "--save", "run"]
     shutil.copy(OPS, "own_ops.py")
     train_here(*flags, "--operations", "own_ops.py", "--max-steps", 2)
     plan = capsys.readouterr().out
@@ -218,7 +233,7 @@ def test_a_run_resumes_exactly_and_only_with_the_flag(own_run, capsys):
         load_network(file, operations="own_ops.py")
 
 
-def test_a_file_never_changes_a_network_that_began_without_it(trained, photos, capsys):
+def test_operations_flag_is_refused_for_a_run_that_started_without_it(trained, photos, capsys):
     assert "operations" not in checkpoint(trained.parent)["network"]
     with pytest.raises(ModelError, match="has the built-in operations"):
         load_network(trained, operations=OPS)
@@ -227,11 +242,13 @@ def test_a_file_never_changes_a_network_that_began_without_it(trained, photos, c
     assert "--operations" in refusal(capsys, train.main, *flags)
 
 
-def test_it_is_scored_described_fine_tuned_and_exported(own_run, photos, capsys):
-    file, flag = own_run[0] / "checkpoint.pth.tar", ["--operations", OPS]
+def test_a_network_with_user_operations_is_scored_described_fine_tuned_and_exported(
+    user_run, photos, capsys
+):
+    file, flag = user_run[0] / "checkpoint.pth.tar", ["--operations", OPS]
     scoring = ["--checkpoint", file, "--data", photos, "--fold", "--output", "score.json"]
     assert infer.main(words(*scoring, *flag)) == 0
-    logged = checkpoint(own_run[0])["progress"]["history"][-1]["val_loss"]
+    logged = checkpoint(user_run[0])["progress"]["history"][-1]["val_loss"]
     assert json.loads(Path("score.json").read_text())["loss"] == pytest.approx(logged, rel=1e-4)
     assert describe.main(words(file, *flag)) == 0
     assert "Operations: careless, noisy" in capsys.readouterr().out
@@ -245,8 +262,8 @@ def test_it_is_scored_described_fine_tuned_and_exported(own_run, photos, capsys)
 
 
 @pytest.mark.slow
-def test_it_is_exported_as_onnx_and_pt2(own_run):
-    file, images = own_run[0] / "checkpoint.pth.tar", torch.randn(5, 3, 32, 32)
+def test_a_network_with_user_operations_is_exported_as_onnx_and_pt2(user_run):
+    file, images = user_run[0] / "checkpoint.pth.tar", torch.randn(5, 3, 32, 32)
     for name in ("x.onnx", "x.pt2"):
         assert export.main(words(file, "--output", name, "--operations", OPS)) == 0
     expected = load_network(file, operations=OPS)(images)[0]
@@ -256,8 +273,8 @@ def test_it_is_exported_as_onnx_and_pt2(own_run):
 
 
 @pytest.mark.slow
-def test_two_ranks_resume_exactly(own_run):
-    command = on_ranks(2, TRAIN, *own_run[1], "--operations", OPS, "--save")
+def test_two_ranks_resume_exactly(user_run):
+    command = on_ranks(2, TRAIN, *user_run[1], "--operations", OPS, "--save")
     for ending in (["whole"], ["run", "--max-steps", 2], ["run"]):
         run([*command, *ending])
     states = (checkpoint(name)["state_dict"] for name in ("run", "whole"))

@@ -1,0 +1,150 @@
+"""Imports the Python files that a user names with --operations or --method, and hashes them.
+
+This is the only place where hvdarts runs a user's code.
+"""
+
+import hashlib
+import importlib.abc
+import importlib.util
+import os
+import pkgutil
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hvdarts.models.errors import ModelError
+from hvdarts.models.ops.user_operation import failure
+
+PACKAGE_FOLDER = Path(__file__).resolve().parents[2]
+# For each imported file: the hashes of the user's other files that it imported.
+_HELPER_HASHES: dict[Path, dict[Path, str]] = {}
+
+
+def changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
+    """Return the stored files whose hash no current file has. Moving a file is not a change."""
+    return [
+        f"{name} (was #{sha256[:8]})"
+        for name, sha256 in stored.items()
+        if sha256 not in current.values()
+    ]
+
+
+class _BytesLoader(importlib.abc.SourceLoader):
+    """A module loader that runs exactly the bytes that were hashed, and caches no bytecode."""
+
+    def __init__(self, path: Path, source: bytes) -> None:
+        self.path, self.source = path, source
+
+    def get_filename(self, name: str | None = None) -> str:
+        return str(self.path)
+
+    def get_data(self, path: str) -> bytes:
+        return self.source
+
+
+def _is_in_folder(module_name: str, folder: Path) -> bool:
+    """Return whether an imported module or package lies directly in `folder`."""
+    attributes = getattr(sys.modules[module_name], "__dict__", {})
+    locations = attributes.get("__path__") or [attributes.get("__file__")]
+    return any(location and Path(location).resolve().parent == folder for location in locations)
+
+
+def _unload(is_chosen: Callable[[str], bool]) -> dict[str, ModuleType]:
+    """Remove the chosen top-level modules and their submodules from `sys.modules`; return them."""
+    roots = {name for name in list(sys.modules) if "." not in name and is_chosen(name)}
+    names = [name for name in sys.modules if name.partition(".")[0] in roots]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+
+
+def _hash_user_modules(module_names: set[str]) -> dict[Path, str]:
+    """Hash the files of those modules that are not part of Python, hvdarts or a library."""
+    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    library_folders = [Path(folder).resolve() for folder in libraries]
+    modules = (sys.modules[name] for name in module_names if name.partition(".")[0] != "hvdarts")
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    paths = sorted(Path(file).resolve() for file in files if isinstance(file, str))
+    return {
+        path: _hash(path)
+        for path in paths
+        if path.is_file() and not any(map(path.is_relative_to, library_folders))
+    }
+
+
+@contextmanager
+def _importing_from(folder: Path, hashes: dict[Path, str]) -> Iterator[None]:
+    """Make imports in the block behave as in a script that lies in `folder`.
+
+    The hashes of the user's files that the block imports are added to `hashes`. Afterwards the
+    folder's modules are unloaded, so that two folders can each have their own `utils.py`.
+    """
+    importlib.invalidate_caches()
+    siblings = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    siblings -= {*sys.stdlib_module_names, "__main__", "hvdarts"}
+    shadowed = _unload(lambda name: name in siblings and not _is_in_folder(name, folder))
+    loaded, search_path, bytecode_setting = set(sys.modules), sys.path[:], sys.dont_write_bytecode
+    # `python train.py` puts the package's folder on the path. There, our `models/` would take
+    # precedence over a user's `models/` that has no __init__.py.
+    others = [entry for entry in search_path if Path(entry).resolve() != PACKAGE_FOLDER]
+    sys.path[:] = [str(folder), *others]
+    sys.dont_write_bytecode = True  # Cached bytecode would hide an edit within the same second.
+    try:
+        yield
+        hashes |= _hash_user_modules(set(sys.modules) - loaded)
+    finally:
+        sys.dont_write_bytecode = bytecode_setting
+        _unload(lambda name: name not in loaded and _is_in_folder(name, folder))
+        added_by_user = [entry for entry in sys.path if entry not in (str(folder), *others)]
+        sys.path[:] = search_path + added_by_user
+        sys.modules.update(shadowed)
+
+
+def _read(path: str, flag: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {flag} {path}: {error.strerror}. Every rank needs the file there."
+        ) from None
+
+
+def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dict[str, str]]:
+    """Import a user's file. Return the module, and the hashes of the file and of its helper files.
+
+    If `sha256` is given, the file must have that hash. `flag` names the file's flag in errors. A
+    file is imported again only if it or a helper file has changed.
+    """
+    file = Path(path).resolve()
+    sha256 = sha256 or hashlib.sha256(_read(path, flag)).hexdigest()
+    name = f"hvdarts_file_{hashlib.sha256(bytes(file) + sha256.encode()).hexdigest()[:16]}"
+    helpers = _HELPER_HASHES.setdefault(file, {})
+    if name not in sys.modules or any(_hash(helper) != sha for helper, sha in helpers.items()):
+        helpers.clear()
+        source = _read(path, flag)
+        if hashlib.sha256(source).hexdigest() != sha256:
+            raise ModelError(
+                f"{flag} {path} differs from the file that rank 0 read. Put the same file on "
+                "every machine, and do not edit it while a job starts."
+            )
+        loader = _BytesLoader(file, source)
+        spec: Any = importlib.util.spec_from_loader(name, loader)
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            with _importing_from(file.parent, helpers):
+                loader.exec_module(module)
+        except (Exception, SystemExit) as error:
+            del sys.modules[name]
+            raise ModelError(
+                f"{flag} {path} cannot be imported: {failure(error, file)}. Correct the file, or "
+                "install what it needs."
+            ) from None
+    helper_hashes = {os.path.relpath(helper, file.parent): sha for helper, sha in helpers.items()}
+    return sys.modules[name], {Path(path).name: sha256} | helper_hashes
