@@ -1,9 +1,12 @@
 #!/usr/bin/env python3
-"""The installed `hvdarts COMMAND`."""
+"""The `hvdarts` command, which runs one of the subcommands in `COMMANDS`."""
 
 import importlib
 import sys
 
+from hvdarts import __version__
+
+# Each subcommand's module, and its line in --help.
 COMMANDS = {
     "train": ("train", "Train a network, or resume its training"),
     "search": ("search", "Search for a cell, or resume a search"),
@@ -20,16 +23,21 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    if words and words[0] in COMMANDS:
-        sys.argv[0] = f"hvdarts {words[0]}"
-        return importlib.import_module(f"hvdarts.{COMMANDS[words[0]][0]}").main(words[1:])
-    if words and words[0] not in ("-h", "--help"):
-        print(f"error: Unknown command {words[0]!r}. Use: {', '.join(COMMANDS)}.", file=sys.stderr)
+    arguments = sys.argv[1:] if argv is None else argv
+    if arguments and arguments[0] in COMMANDS:
+        sys.argv[0] = f"hvdarts {arguments[0]}"
+        return importlib.import_module(f"hvdarts.{COMMANDS[arguments[0]][0]}").main(arguments[1:])
+    if arguments[:1] == ["--version"]:
+        print(f"hvdarts {__version__}")
+        return 0
+    if arguments and arguments[0] not in ("-h", "--help"):
+        print(
+            f"error: Unknown command {arguments[0]!r}. Use: {', '.join(COMMANDS)}.", file=sys.stderr
+        )
         return 2
-    print("usage: hvdarts COMMAND [flags]\n")
+    print("usage: hvdarts COMMAND [flags]\n       hvdarts --version\n")
     print("\n".join(f"  {name:<17}{purpose}" for name, (_, purpose) in COMMANDS.items()))
-    return 0 if words else 2
+    return 0 if arguments else 2
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Make .venv (or $HVDARTS_VENV) with everything that hvdarts needs. Quick when nothing is to do.
+# Create .venv (or $HVDARTS_VENV) with everything that hvdarts needs. Returns at once if the
+# environment is up to date.
 # Usage: scripts/setup.sh [--dev] [flags for install_horovod.py, such as --nccl]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -16,8 +17,16 @@ fail() { echo "error: $*" >&2; exit 2; }
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
+package_contents() {
+    local path
+    for path in "$root"/*/__init__.py; do
+        [[ $path == "$root/tests/__init__.py" ]] || echo "${path%/*}"
+    done
+    printf '%s\n' "$root"/{cli.py,genotypes.py,infer.py,search.py,train.py,py.typed}
+}
+
 fingerprint() {
-    echo "$root"
+    package_contents
     cat "${lists[@]}" "$root/scripts/install_horovod.py" "$root/scripts/setup.sh"
     find "$venv"/lib/python*/site-packages -maxdepth 1 \( -name 'torch-*' -o -name 'horovod-*' \) | sort
     if has_gpu; then echo gpu; fi
@@ -52,7 +61,7 @@ if ! compgen -G "$venv/lib/python*/site-packages/torch-*" >/dev/null; then
     tested=(torch==2.14.1 torchvision==0.29.1)
     driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null |
         sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p' || true)
-    driver=${driver:-${HVDARTS_DRIVER:-580}} # A login node has none: name that of the GPU nodes.
+    driver=${driver:-${HVDARTS_DRIVER:-580}} # On a login node, set it to the GPU nodes' driver.
     driver=${driver%%.*}
     [[ $driver =~ ^[0-9]+$ ]] || fail "HVDARTS_DRIVER must be a driver's version, such as 550."
     if [[ $(uname -m) == aarch64 ]] && ! has_gpu; then
@@ -74,9 +83,12 @@ fi
 # The `hvdarts` command for this checkout, with no build step between an edit and its effect.
 printf '#!/usr/bin/env bash\nexec %q %q "$@"\n' "$(cd "$venv" && pwd)/bin/python" "$root/cli.py" >"$venv/bin/hvdarts"
 chmod +x "$venv/bin/hvdarts"
-# `hvdarts.models` and `hvdarts.nas` for other programs. An installed hvdarts comes first, and is kept apart.
+# Other programs, mypy and editors need a folder named hvdarts on the path, so lay the checkout out
+# as a wheel does. An hvdarts that pip installed into this environment takes precedence.
+rm -rf "$venv/checkout"
 mkdir -p "$venv/checkout/hvdarts"
-ln -sfn "$root/models" "$root/nas" "$root/genotypes.py" "$venv/checkout/hvdarts/"
+package_contents | xargs -d '\n' ln -s -t "$venv/checkout/hvdarts"
+ln -s "$root/hvdarts.py" "$venv/checkout/hvdarts/__init__.py"
 packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 (cd "$venv/checkout" && pwd) >"$packages/hvdarts-checkout.pth"
 fingerprint | cksum >"$stamp"

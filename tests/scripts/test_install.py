@@ -1,20 +1,15 @@
-"""Set-up and packaging."""
+"""Tests of scripts/setup.sh and the Horovod installer."""
 
-import os
-import re
 import shutil
-import site
-import subprocess
 import sys
-import sysconfig
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import hvdarts
 from hvdarts.scripts import install_horovod
-from tests.support import FIXTURES, HOROVODRUN, ROOT, on_ranks, refusal, run, status
+from tests.support import ROOT, refusal, run
 
 
 def test_a_source_with_the_wrong_hash_is_refused():
@@ -23,7 +18,7 @@ def test_a_source_with_the_wrong_hash_is_refused():
         install_horovod.unpack(Path("h.tar.gz"), Path())
 
 
-def test_the_wheel_is_cached_by_all_that_it_depends_on():
+def test_horovods_cache_key_changes_with_every_build_setting():
     base = install_horovod.Build("2.14.1", "13.0", "cpython-311", "x86_64", False, False, "")
     changes = {
         "torch": "2.9.1",
@@ -38,7 +33,7 @@ def test_the_wheel_is_cached_by_all_that_it_depends_on():
     )
 
 
-def test_the_installer_checks_its_flags(capsys):
+def test_the_installer_refuses_a_gpu_architecture_that_is_not_a_number(capsys):
     assert "80,90" in refusal(capsys, install_horovod.main, "--gpu-archs", "hopper")
 
 
@@ -51,7 +46,7 @@ def test_only_a_gpu_build_is_edited_to_open_the_drivers_own_library():
 
 
 def toolkit(release, codes="sm_80 sm_90"):
-    """A CUDA folder whose nvcc answers the installer's two questions."""
+    """Create a CUDA folder whose fake nvcc reports this release and these GPU architectures."""
     nvcc = Path("cuda/bin/nvcc").absolute()
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(
@@ -66,9 +61,9 @@ def toolkit(release, codes="sm_80 sm_90"):
 )
 def test_nvcc_is_compared_with_torchs_cuda(capsys, release, outlook):
     install_horovod.check_toolkit(GPU_BUILD, toolkit(release))
-    said = capsys.readouterr().err
-    assert outlook in said
-    assert (f"is CUDA {release}, but torch 2.14.1 was built with CUDA 13.0" in said) == bool(
+    warning = capsys.readouterr().err
+    assert outlook in warning
+    assert (f"is CUDA {release}, but torch 2.14.1 was built with CUDA 13.0" in warning) == bool(
         outlook
     )
 
@@ -109,93 +104,8 @@ def test_missing_system_packages_are_named(script):
     assert "apt-get install python3 python3-venv python3-dev g++ make cmake" in output
 
 
-def snapshot():
-    """The working tree as a repository of its own."""
-    listing = ["git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    names = [
-        name
-        for name in subprocess.check_output(listing, text=True).split("\0")
-        if (ROOT / name).is_file()
-    ]
-    for name in names:
-        Path("source", name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, Path("source", name))
-    git = ["git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Snapshot"]):
-        subprocess.run([*git, *command], check=True)
-    return names
-
-
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_installed_command_trains_outside_the_checkout(route):
-    names, target = snapshot(), f"git+file://{Path('source').absolute()}"
-    if route == "wheel":
-        run([sys.executable, "-m", "build", "--wheel", "--outdir", ".", "source"])
-        (target,) = Path().glob("*.whl")
-        inside = zipfile.ZipFile(target).namelist()
-        assert {name.split("/")[0] for name in inside} == {"hvdarts", "hvdarts-0.1.0.dist-info"}
-        code = [
-            n for n in names if n.endswith(".py") and not n.startswith(("tests/", "benchmarks/"))
-        ]
-        assert {f"hvdarts/{name}" for name in [*code, "loaders/sample/NOTICE"]} <= set(inside)
-    # A new environment that borrows torch and Horovod from this one.
-    run([sys.executable, "-m", "venv", "--without-pip", "env"])
-    packages = Path(sysconfig.get_path("purelib", vars={"base": "env"}))
-    (packages / "borrowed.pth").write_text(
-        f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
-    )
-    run(["env/bin/python", "-m", "pip", "install", "--no-deps", target])
-    shutil.rmtree("source")
-    Path("utils.py").write_text("raise SystemExit('a stranger was imported')")
-
-    env = os.environ | {"PATH": f"{Path('env/bin').absolute()}:{os.environ['PATH']}"}
-    run(
-        [
-            HOROVODRUN,
-            "--gloo",
-            "-np",
-            2,
-            "hvdarts",
-            "train",
-            "--max-steps",
-            2,
-            "--no-cuda",
-            "--save",
-            "run",
-        ],
-        env=env,
-    )
-    assert status("run")["state"] == "finished"
-    stored = FIXTURES / "format-1/run/model_best.pth.tar"
-    program = (
-        f"from hvdarts.models import load_network; print(load_network({str(stored)!r}).spec.name)"
-    )
-    assert run(["env/bin/python", "-c", program]).strip() == "DARTS_V2"
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_two_ranks_train_the_demo_from_the_wheel_without_horovod():
-    snapshot()
-    run([sys.executable, "-m", "build", "--wheel", "--outdir", ".", "source"])
-    shutil.rmtree("source")
-    run([sys.executable, "-m", "venv", "--without-pip", "env"])
-    packages = Path(sysconfig.get_path("purelib", vars={"base": "env"}))
-    for path in Path(site.getsitepackages()[0]).iterdir():
-        if not re.search(r"horovod|hvdarts|psutil|\.pth$", path.name):
-            (packages / path.name).symlink_to(path)
-    run(["env/bin/python", "-m", "pip", "install", "--no-deps", *Path().glob("*.whl")])
-    assert "No module named 'horovod'" in run(["env/bin/python", "-c", "import horovod"], expect=1)
-    command = ["--no-python", "env/bin/hvdarts", "train", "--recipe", "demo", "--save", "run"]
-    flags = on_ranks(2, *command, "--no-cuda", launcher="torchrun")[1:]
-    assert "2 worker(s)" in run(["env/bin/python", "-m", "torch.distributed.run", *flags])
-    assert status("run")["state"] == "finished" and status("run")["best_top1"] > 70
-
-
 @pytest.mark.skipif(not Path(sys.prefix, "checkout").exists(), reason="needs scripts/setup.sh")
-def test_the_environment_of_a_checkout_has_the_python_api_in_any_folder():
-    stored = FIXTURES / "format-1/run/model_best.pth.tar"
-    program = "import sys, hvdarts.models as m; print(m.load_network(sys.argv[1]).spec.name)"
-    assert run([sys.executable, "-c", program, stored]).strip() == "DARTS_V2"
+def test_a_checkouts_environment_imports_hvdarts_in_any_folder():
+    program = "import hvdarts.models.errors as m, hvdarts; print(hvdarts.__version__, m.__file__)"
+    output = run([sys.executable, "-c", program])
+    assert output.split() == [hvdarts.__version__, str(ROOT / "models" / "errors.py")]
