@@ -1,1 +1,1 @@
-"""Options, recipes, and what a resume may change. Imports no torch."""
+"""Options and recipes, and how they are resolved for a new or resumed run. Imports no torch."""

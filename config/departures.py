@@ -1,4 +1,4 @@
-"""How a run differs from the paper of its recipe."""
+"""Lists the ways in which a run differs from the paper that its recipe follows."""
 
 import math
 from dataclasses import asdict
@@ -7,44 +7,62 @@ from hvdarts.config.options import Resolved
 from hvdarts.config.papers import DATA
 from hvdarts.config.request import Request
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.config.resuming import MAY_CHANGE
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import method_flags
-from hvdarts.utils.options import flag_name, group, shown
+from hvdarts.utils.option_rules import Compare, Trait
+from hvdarts.utils.options import flag_name, group, options_with, shown
 
-_BATCH_AND_RATE = {"global_batch_size", "peak_lr", "warmup_from"}
 
-
-def departures(options: Resolved, per_pass: list[int], counts: dict[str, int]) -> list[str]:
-    """`counts` has the numbers of classes, and of images in each split."""
-    paper, own = options.papers[options.recipe], asdict(options)
-    batch = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
+def _paper_options(options: Resolved) -> Resolved:
+    """Return the options with which the run's recipe reproduces its paper."""
+    paper = options.papers[options.recipe]
+    flags = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
     traits = DataTraits(imagenet=True) if paper.data == "ImageNet" else DataTraits(small_size=32)
-    published = resolve(Request(options.recipe, {}, batch, asks=options.asked_type), 1, traits)
-    theirs, exchange = asdict(published), method_flags(group(ExchangeOptions, options))
-    pairs = [
-        *options.own_departures(published),
-        ("global batch", options.global_batch_size, paper.global_batch),
-        *[("images per BatchNorm pass", either(per_pass), str(n)) for n in [paper.per_pass] if n],
-        ("peak rate", options.peak_lr, paper.peak_lr),
-        ("epochs", options.epochs, theirs["epochs"]),
-        ("precision", options.precision, "fp32"),
-        ("gradients sent as", "fp16" if options.fp16_allreduce else "fp32", "fp32"),
-        ("exchange", exchange or "all-reduce", "all-reduce"),
-    ]
+    return resolve(Request(options.recipe, {}, flags, asks=options.asked_type), 1, traits)
+
+
+def departures(
+    options: Resolved, micro_batch_sizes: list[int], counts: dict[str, int]
+) -> list[str]:
+    """Return a phrase such as "epochs 9 (paper: 250)" for each difference from the paper.
+
+    `counts` holds the number of classes, and the number of images in each split.
+    """
+    paper, published = options.papers[options.recipe], _paper_options(options)
+    sizes = either(micro_batch_sizes)
+    gradient_type = "fp16" if options.fp16_allreduce else "fp32"
+    exchange = method_flags(group(ExchangeOptions, options)) or "all-reduce"
+    # The options that are described in words: a label, the run's value and the paper's value.
+    described = {
+        "global_batch_size": ("global batch", options.global_batch_size, paper.global_batch),
+        "batch_size": ("micro-batch", sizes, str(paper.per_pass or sizes)),
+        "peak_lr": ("peak learning rate", options.peak_lr, paper.peak_lr),
+        "epochs": ("epochs", options.epochs, published.epochs),
+        "precision": ("precision", options.precision, "fp32"),
+        "fp16_allreduce": ("gradients sent as", gradient_type, "fp32"),
+        "exchange": ("exchange", exchange, "all-reduce"),
+    }
+    comparisons = [*options.own_departures(published), *described.values()]
     if not options.whole_data(counts, DATA[paper.data]):
         size = "{classes:,} classes, {train:,} + {val:,} images".format(**counts)
-        pairs.append(("data", size, paper.data))
-    skipped = MAY_CHANGE | _BATCH_AND_RATE | {"seed", "schedule_version", "recipe_version"}
-    skipped |= set(options.known_by_content)
-    if options.epochs != theirs["epochs"]:  # The warm-up is then expected to scale with it.
-        scaled = theirs["warmup_epochs"] * options.epochs / theirs["epochs"]
-        skipped |= {"warmup_epochs"} if math.isclose(options.warmup_epochs, scaled) else set()
-    pairs += [(flag_name(name), own[name], theirs[name]) for name in own if name not in skipped]
+        comparisons.append(("data", size, paper.data))
+
+    cls = type(options)
+    others = options_with(cls, Compare.BY_VALUE) - options_with(cls, Trait.NOT_IN_PAPERS)
+    others -= set(described)
+    # In a longer or shorter run, a warm-up in the paper's proportion is no further departure.
+    scaled_warmup = published.warmup_epochs * options.epochs / published.epochs
+    if math.isclose(options.warmup_epochs, scaled_warmup):
+        others -= {"warmup_epochs"}
+    comparisons += [
+        (flag_name(name), value, getattr(published, name))
+        for name, value in asdict(options).items()
+        if name in others
+    ]
     return [
-        f"{what} {shown(here)} (paper: {shown(there)})"
-        for what, here, there in pairs
-        if here != there
+        f"{label} {shown(ours)} (paper: {shown(theirs)})"
+        for label, ours, theirs in comparisons
+        if ours != theirs
     ]
 
 

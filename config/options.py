@@ -1,4 +1,8 @@
-"""Every option of a training run. Flags, --help, recipes and config.toml derive from this."""
+"""Declares every option of a training run. Flags, --help, recipes and config.toml derive from it.
+
+An option's field also says whether a resume may change it (`Resume`) and whether runs that differ
+in it are different experiments (`Compare`).
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +12,7 @@ from typing import Any, ClassVar
 from hvdarts.config.papers import PUBLISHED, Published, Superseded
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.errors import UsageError
+from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.options import option
 
 RECIPES = (
@@ -27,15 +32,16 @@ RECIPES = (
 CLASS_FOLDERS, CLASS_ORDERS = ("outer", "inner", "both", "none", "literal"), ("number", "text")
 PRECISIONS, KERNELS = ("auto", "fp32", "bf16", "fp16"), ("auto", "fused", "torch")
 
+# Flags of other training scripts that hvdarts refuses, and what to do instead.
 RETIRED = {
     "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
     "--tmp-data-dir": "Pass --data with the folder that holds train/ and val/.",
-    "--lr": "Pass --peak-lr for the global rate, or --learning-rate for one worker's.",
+    "--lr": "Pass --peak-lr for the global learning rate, or --learning-rate for one worker's.",
     "--cutout-length": "Give the length to --cutout, as in --cutout 16.",
     **dict.fromkeys(
         ("--cifar100", "--set", "--dataset"),
-        "The files decide: give their folder to --data. The papers train CIFAR-100 with --recipe "
-        "cifar10 --mean 0.5071 0.4867 0.4408 --std 0.2675 0.2565 0.2761.",
+        "Give the data set's folder to --data. The papers train CIFAR-100 with --recipe cifar10 "
+        "--mean 0.5071 0.4867 0.4408 --std 0.2675 0.2565 0.2761.",
     ),
     **dict.fromkeys(
         ("--model-path", "--evaluate"),
@@ -43,9 +49,9 @@ RETIRED = {
     ),
     **dict.fromkeys(
         ("--gpus", "--world-size", "--local-rank", "--dist-url", "--multiprocessing-distributed"),
-        "The launcher decides that: horovodrun -np N python train.py",
+        "The launcher sets up the processes: horovodrun -np N python train.py",
     ),
-    "--amp": "That is the default on a GPU; see --precision.",
+    "--amp": "Mixed precision is the default on a GPU; see --precision.",
     "--start-epoch": "The same command resumes; for another program's run, pass --resume FILE.",
     "--use-adasum": (
         "Adasum leaves no averaged gradient to clip. For large batches, use --warmup-epochs."
@@ -55,278 +61,460 @@ RETIRED = {
 
 @dataclass(frozen=True, kw_only=True)
 class MachineOptions:
-    """Shared by every command that runs a network."""
+    """Options for devices, loader processes and timeouts, shared by every command that runs a
+    network.
+    """
 
-    cuda: bool = option(True, "Use GPUs when there are any.", section="machine")
-    gpu: int | None = option(None, "The GPU of a lone process.", least=0)
+    cuda: bool = option(
+        True, "Use GPUs when there are any.", Resume.PER_LAUNCH, Compare.NEVER, section="machine"
+    )
+    gpu: int | None = option(
+        None, "The index of the GPU to use in a single-process run.",
+        Resume.PER_LAUNCH, Compare.NEVER, least=0,
+    )  # fmt: skip
     num_workers: int | None = option(
-        None, "Loader processes for each rank. Default: a share of the cores.", least=0, most=1024
-    )
+        None, "Data loader processes for each rank. Default: the rank's share of the cores.",
+        Resume.PER_LAUNCH, Compare.NEVER, least=0, most=1024,
+    )  # fmt: skip
     workers: int | None = option(
-        None, "Loader processes on each machine, in all.", least=0, most=4096
-    )
+        None, "Data loader processes on each machine, divided among its ranks.",
+        Resume.PER_LAUNCH, Compare.NEVER, least=0, most=4096,
+    )  # fmt: skip
     timeout: float = option(
-        600.0, "Seconds without progress before the job, or a trial of the fused kernels, fails.",
-        above=0, most=1e9,
+        600.0,
+        "Fail the job, or the trial of the fused kernels, after this many seconds without "
+        "progress.",
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, above=0, most=1e9,
     )  # fmt: skip
     start_timeout: float = option(
-        3600.0, "The same for start-up, a first batch and a wait for the disk.", above=0, most=1e9
-    )
+        3600.0, "As --timeout, for start-up, the first batch and waiting for the disk.",
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, above=0, most=1e9,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    data: str | None = option(None, "The data set. Default: $HVDARTS_DATA.", section="data")
-    train_dir: str | None = option(None, "Class folders to train on.", metavar="DIR")
-    val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
-    val_labels: str | None = option(None, "Labels for a flat validation folder.", metavar="FILE")
-    val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
+    """Options that say where the images are and how they are split."""
+
+    data: str | None = option(
+        None, "The data set. Default: $HVDARTS_DATA.",
+        Resume.DATA_PATH, Compare.BY_CONTENT, Trait.NEEDED_AT_START, section="data",
+    )  # fmt: skip
+    train_dir: str | None = option(
+        None, "Training images, in a folder for each class.",
+        Resume.DATA_PATH, Compare.BY_CONTENT, Trait.NEEDED_AT_START, metavar="DIR",
+    )  # fmt: skip
+    val_dir: str | None = option(
+        None, "Validation images, in a folder for each class.",
+        Resume.DATA_PATH, Compare.BY_CONTENT, Trait.NEEDED_AT_START, metavar="DIR",
+    )  # fmt: skip
+    val_labels: str | None = option(
+        None, "Labels for a validation folder that has no class folders.",
+        Resume.DATA_PATH, Compare.BY_CONTENT, Trait.NEEDED_AT_START, metavar="FILE",
+    )  # fmt: skip
+    val_fraction: float = option(
+        0.1, "Fraction of the images to hold out if the data has no validation split.",
+        Trait.NEEDED_AT_START, above=0, below=1,
+    )  # fmt: skip
     val_from_train: float | None = option(
-        None, "Validate on this share of the training images; the validation set is then the test.",
-        above=0, below=1,
+        None,
+        "Validate on this fraction of the training images, and keep the data's validation split "
+        "as the test set.",
+        Trait.NEEDED_AT_START, above=0, below=1,
     )  # fmt: skip
     classes: str | None = option(
-        None, "Use only this many classes, or those that a file lists.", metavar="N|FILE"
+        None, "Use only this many classes, or those that a file lists.",
+        Trait.NEEDED_AT_START, metavar="N|FILE",
+    )  # fmt: skip
+    train_fraction: float = option(
+        1.0, "Train on this fraction of each class.", Trait.NEEDED_AT_START, above=0, most=1
     )
-    train_fraction: float = option(1.0, "Train on this share of each class.", above=0, most=1)
     class_folders: str | None = option(
-        None, "Which folders are the classes, where they nest; see docs/data.md.",
-        choices=CLASS_FOLDERS,
+        None, "Which level of nested folders gives the classes; see docs/data.md.",
+        Trait.NEEDED_AT_START, choices=CLASS_FOLDERS,
     )  # fmt: skip
     class_order: str | None = option(
-        None, "Of numbered classes: 0 1 2 (the default), or 0 1 10 as ImageFolder has them.",
-        choices=CLASS_ORDERS,
+        None,
+        "How to sort numbered classes: by number (0 1 2, the default), or as text (0 1 10, as "
+        "ImageFolder does).",
+        Trait.NEEDED_AT_START, choices=CLASS_ORDERS,
     )  # fmt: skip
     encoding: str | None = option(
-        None, "Of label files that are neither UTF-8 nor UTF-16, such as cp1252.", metavar="NAME"
-    )
-    exif: bool | None = option(None, "Turn photos upright. Default: on, except for ImageNet.")
+        None, "The encoding of label files that are neither UTF-8 nor UTF-16, such as cp1252.",
+        Resume.KEPT_UNLESS_NAMED, Compare.BY_CONTENT, Trait.NEEDED_AT_START, metavar="NAME",
+    )  # fmt: skip
+    exif: bool | None = option(
+        None, "Rotate photos as their EXIF tags say. Default: on, except for ImageNet.",
+        Trait.DEFINES_SUPERNET,
+    )  # fmt: skip
     max_damaged: float = option(
-        1.0, "Stop when over this percentage of the images cannot be read.", least=0, most=100
-    )
+        1.0, "Stop when more than this percentage of the images cannot be read.",
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, least=0, most=100,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions:
+    """Options for the network around the cells, shared by training and search."""
+
     operations: str | None = option(
-        None, "Import operations of your own from this file's OPS.", section="network",
-        metavar="FILE.py",
+        None, "Import user-defined operations from this file's OPS dictionary.",
+        Resume.PER_LAUNCH, Compare.BY_CONTENT, section="network", metavar="FILE.py",
     )  # fmt: skip
     network: str | None = option(
-        None, "Default: cifar for files of 64 px or less.", choices=("imagenet", "cifar")
+        None,
+        "The stem and head around the cells. Default: cifar for images of 64 px or less, "
+        "otherwise imagenet.",
+        Trait.DEFINES_SUPERNET, choices=("imagenet", "cifar"),
+    )  # fmt: skip
+    init_channels: int = option(
+        48, "Number of channels in the first cells.",
+        Trait.CELL_NETWORKS_ONLY, Trait.DEFINES_SUPERNET, least=2, most=4096,
+    )  # fmt: skip
+    layers: int = option(
+        14, "Number of cells.", Trait.CELL_NETWORKS_ONLY, Trait.DEFINES_SUPERNET, least=1, most=1000
     )
-    init_channels: int = option(48, "Width of the first cells.", least=2, most=4096)
-    layers: int = option(14, "Number of cells.", least=1, most=1000)
     image_size: int | None = option(
-        None, "Default: 224, or the size of small images.", least=28, most=4096
-    )
+        None, "The network's input size in pixels. Default: 224, or the size of small images.",
+        Trait.DEFINES_SUPERNET, least=28, most=4096,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellOptions:
+    """Options that choose the cell or baseline network to train."""
+
     arch: str = option(
         "MSRDARTS",
-        "A name from genotypes.py, Genotype(...) or NAS-Bench-201 text, a log, FILE.py:NAME, "
-        "JSON, a search's folder, resnet50, or timm/NAME.",
-    )
+        "The cell or network to train: a name from genotypes.py, Genotype(...) or NAS-Bench-201 "
+        "text, a log, FILE.py:NAME, JSON, a search's folder, resnet50, or timm/NAME.",
+        Resume.SAME_CONTENT, Compare.BY_CONTENT,
+    )  # fmt: skip
     pretrained: bool = option(
         False, "Download the weights of --arch timm/NAME, and fine-tune with their preprocessing."
     )
     max_mult_adds: str | None = option(
-        None, "Take the widest network within this budget, such as 600M.", metavar="N"
-    )
-    auxiliary: bool = option(True, "Train with the auxiliary head.")
+        None, "Choose the widest network with at most this many multiply-adds, such as 600M.",
+        Trait.CELL_NETWORKS_ONLY, metavar="N",
+    )  # fmt: skip
+    auxiliary: bool = option(True, "Train with the auxiliary head.", Trait.CELL_NETWORKS_ONLY)
     variant: str = option(
-        "plain", "Where a paper adds BatchNorm.", choices=("plain", "aux_bn", "pool_bn")
-    )
+        "plain", "Add BatchNorm to the auxiliary head or after pooling, as some papers do.",
+        Trait.CELL_NETWORKS_ONLY, choices=("plain", "aux_bn", "pool_bn"),
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
+    """Options for a run's recipe, folder, seed and length."""
+
     recipe: str | None = option(
-        None, "Default: msr-darts, or demo when there is no data.", section="run", choices=RECIPES
-    )
-    config: str | None = option(None, "Options as TOML; flags override it.", metavar="FILE")
+        None, "A named set of defaults. Default: msr-darts, or demo when there is no data.",
+        section="run", choices=RECIPES,
+    )  # fmt: skip
+    config: str | None = option(
+        None, "Read options from this TOML file. Flags override the file.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER, metavar="FILE",
+    )  # fmt: skip
     save: str | None = option(
-        None, "The run folder. Default: runs/CELL-RECIPE-seedN.", metavar="DIR"
-    )
+        None, "The run folder. Default: runs/CELL-RECIPE-seedN.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER, metavar="DIR",
+    )  # fmt: skip
     resume: str | None = option(
         None,
-        "Insist on resuming, with the stored settings: the run folder, or this file or folder.",
-        bare="",
-        metavar="PATH",
+        "Resume with the stored settings, and fail if there is no checkpoint. PATH is a "
+        "checkpoint or a run folder, by default that of --save.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER, bare="", metavar="PATH",
+    )  # fmt: skip
+    resume_dir: str | None = option(
+        None, "The same as --resume DIR.", Resume.COMMAND_LINE_ONLY, Compare.NEVER, metavar="DIR"
     )
-    resume_dir: str | None = option(None, "The same as --resume DIR.", metavar="DIR")
     init_from: str | None = option(
         None, "Fine-tune: start from these weights, with the finetune recipe.", metavar="FILE"
     )
-    name: str | None = option(None, "The run's label in reports.", metavar="TEXT")
-    note: str | None = option(None, "A label for the log.", metavar="TEXT")
-    seed: int = option(0, "Seeds the weights, the order and all augmentation.", least=0)
-    epochs: int = option(300, "Length of the whole run, warm-up included.", least=1)
+    name: str | None = option(
+        None, "The run's label in reports.", Resume.KEPT_UNLESS_NAMED, Compare.NEVER, metavar="TEXT"
+    )
+    note: str | None = option(
+        None, "A note to write into the log.", Resume.MAY_CHANGE, Compare.NEVER, metavar="TEXT"
+    )
+    seed: int = option(
+        0, "Seed for the initial weights, the data order and the augmentation.",
+        Resume.FIXED, Compare.NEVER, least=0,
+    )  # fmt: skip
+    epochs: int = option(
+        300, "Number of epochs, including warm-up.",
+        Resume.MAY_CHANGE, Compare.BY_VALUE, Trait.SETS_OTHER_OPTIONS, least=1,
+    )  # fmt: skip
     dry_run: int | None = option(
-        None, "Write nothing: show the plan for N workers, and estimate time, memory and disk.",
-        least=0, most=100_000, bare="0",
+        None,
+        "Show the plan for N workers and estimate time, memory and disk, without writing "
+        "anything.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER, least=0, most=100_000, bare="0",
     )  # fmt: skip
     max_steps: int | None = option(
-        None, "End a trial at this step: validate and save. That score can be the best.", least=1
-    )
+        None,
+        "Validate, save and stop at this step, to try a command out. That validation counts "
+        "towards the best checkpoint.",
+        Resume.PER_LAUNCH, Compare.NEVER, least=1,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearningOptions:
+    """Options for the batch size, learning-rate schedule, optimizer and augmentation."""
+
     batch_size: int = option(
-        128, "Images in one pass of one worker.", section="batch and rate, per worker", least=2
-    )
+        128, "Images in one micro-batch of one worker.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, Trait.SETS_OTHER_OPTIONS,
+        section="batch and learning rate, per worker", least=2,
+    )  # fmt: skip
     learning_rate: float | None = option(
-        None, "Rate for one such pass; multiplied by workers and passes.",
+        None,
+        "Learning rate for one micro-batch. It is multiplied by the number of workers and by "
+        "--batches-per-allreduce.",
         aliases=("base_lr",), above=0,
     )  # fmt: skip
-    batches_per_allreduce: int | None = option(None, "Passes in each step.", least=1)
+    batches_per_allreduce: int | None = option(
+        None, "Micro-batches whose gradients are accumulated in each step.",
+        Trait.SETS_OTHER_OPTIONS, least=1,
+    )  # fmt: skip
 
     global_batch_size: int | None = option(
-        None,
-        "Images in a step; --batch-size is then the most that one pass may hold.",
-        section="batch and rate, global",
-        least=2,
-    )
-    peak_lr: float | None = option(None, "The rate after warm-up.", above=0)
+        None, "Images in one step, over all workers. --batch-size is then the largest micro-batch.",
+        section="batch and learning rate, global", least=2,
+    )  # fmt: skip
+    peak_lr: float | None = option(None, "The learning rate after warm-up.", above=0)
 
     scheduler: str = option(
-        "cosine",
-        "How the rate decays.",
-        section="schedule",
-        choices=("cosine", "linear", "step", "multistep"),
+        "cosine", "How the learning rate decays.",
+        section="schedule", choices=("cosine", "linear", "step", "multistep"),
         aliases=("lr_scheduler",),
+    )  # fmt: skip
+    warmup_epochs: float = option(
+        0.0,
+        "Epochs of learning-rate warm-up. The recipe's value is scaled if you change --epochs.",
+        least=0,
     )
-    warmup_epochs: float = option(0.0, "Changing --epochs alone scales the recipe's.", least=0)
     warmup: str = option(
         "smooth",
-        "Rise at every step, once an epoch, or once an epoch along the decay.",
+        "Whether the learning rate rises at every step (smooth), once an epoch (stairs), or once "
+        "an epoch while the decay already applies (decaying-stairs).",
         choices=("smooth", "stairs", "decaying-stairs"),
     )
     warmup_from: float | None = option(
-        None, "Share of the peak at which smooth starts. Default: 1/workers.", least=0, most=1
-    )
+        None,
+        "Fraction of the peak learning rate at which a smooth warm-up starts. Default: 1/workers.",
+        Trait.NOT_IN_PAPERS, least=0, most=1,
+    )  # fmt: skip
     gamma: float | None = option(
-        None, "Factor of each drop. Default: 0.97 for step, 0.1 for multistep.", above=0, most=1
+        None,
+        "Factor of each drop in the learning rate. Default: 0.97 for step, 0.1 for multistep.",
+        above=0, most=1,
+    )  # fmt: skip
+    learning_rate_min: float = option(0.0, "The learning rate at the end of the decay.", least=0)
+    decay_period: int = option(1, "Epochs between two drops of --scheduler step.", least=1)
+    milestones: tuple[int, ...] = option(
+        (30, 60, 80), "The epochs at which --scheduler multistep drops the learning rate.", least=1
     )
-    learning_rate_min: float = option(0.0, "The rate that the decay heads for.", least=0)
-    decay_period: int = option(1, "Epochs between the drops of step.", least=1)
-    milestones: tuple[int, ...] = option((30, 60, 80), "Epochs before multistep drops.", least=1)
 
     optimizer: str = option(
-        "sgd", "The update rule.", section="optimizer and loss", choices=("sgd", "adam", "adamw")
-    )
+        "sgd", "The optimizer of the weights.",
+        section="optimizer and loss", choices=("sgd", "adam", "adamw"),
+    )  # fmt: skip
     momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", least=0, below=1)
     nesterov: bool = option(False, "Nesterov momentum, for SGD.")
     weight_decay: float = option(3e-5, "Weight decay.", aliases=("wd",), least=0)
-    decay_norms: bool = option(True, "Apply weight decay to norms and biases too.")
-    grad_clip: float = option(5.0, "Limit on the averaged gradient's norm; 0 for none.", least=0)
-    label_smooth: float = option(
-        0.1, "Target mass spread over all classes.", aliases=("label_smoothing",), least=0, below=1
+    decay_norms: bool = option(True, "Apply weight decay to BatchNorm parameters and biases too.")
+    grad_clip: float = option(
+        5.0, "Clip the averaged gradient to this norm; 0 turns clipping off.", least=0
     )
+    label_smooth: float = option(
+        0.1, "Label smoothing: the probability mass that is spread over all classes.",
+        aliases=("label_smoothing",), least=0, below=1,
+    )  # fmt: skip
 
     crop_scale: float = option(
-        0.08, "Least share of the area in a random crop.", section="augmentation", above=0, most=1
+        0.08, "Smallest fraction of the image's area in a random crop.",
+        section="augmentation", above=0, most=1,
+    )  # fmt: skip
+    pad: int = option(
+        4, "Padding before the random crop of the CIFAR network.",
+        Trait.DEFINES_SUPERNET, least=0, most=64,
+    )  # fmt: skip
+    flip: bool | None = option(
+        None, "Flip half the images horizontally. Default: on, except for idx files."
     )
-    pad: int = option(4, "Padding before the random crop of the CIFAR network.", least=0, most=64)
-    flip: bool | None = option(None, "Mirror half the images. Default: on, except for idx files.")
     color_jitter: tuple[float, ...] = option(
-        (0.4, 0.4, 0.4, 0.2), "Brightness, contrast, saturation and hue; 0 for none.", least=0
-    )
+        (0.4, 0.4, 0.4, 0.2), "Jitter of brightness, contrast, saturation and hue; 0 turns it off.",
+        least=0,
+    )  # fmt: skip
     auto_augment: str | None = option(
         None, "RandAugment, TrivialAugment, or an AutoAugment policy.",
         choices=("rand", "trivial", "imagenet", "cifar10"),
     )  # fmt: skip
-    balance: bool = option(False, "Draw every class equally often.")
-    cutout: int = option(0, "Side of a square to blank out.", least=0, bare="16")
-    mixup: float = option(0.0, "Mixup's alpha; 0 for none.", least=0, bare="0.2")
-    cutmix: float = option(0.0, "CutMix's alpha; 0 for none.", least=0, bare="1")
-    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "Of red, green and blue.")
-    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "Of red, green and blue.", above=0)
+    balance: bool = option(False, "Sample every class equally often.")
+    cutout: int = option(
+        0, "Cutout: blank out a random square with this side in pixels.", least=0, bare="16"
+    )
+    mixup: float = option(0.0, "Mixup's alpha; 0 turns it off.", least=0, bare="0.2")
+    cutmix: float = option(0.0, "CutMix's alpha; 0 turns it off.", least=0, bare="1")
+    mean: tuple[float, ...] = option(
+        (0.485, 0.456, 0.406), "Mean of red, green and blue, for normalisation.",
+        Trait.DEFINES_SUPERNET,
+    )  # fmt: skip
+    std: tuple[float, ...] = option(
+        (0.229, 0.224, 0.225), "Standard deviation of red, green and blue, for normalisation.",
+        Trait.DEFINES_SUPERNET, above=0,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class AidOptions:
+    """Options for training techniques that a search does not use, such as EMA and drop-path."""
+
     freeze_epochs: int = option(
-        0, "Train only the classifier for the first epochs.", section="training aids", least=0
-    )
+        0, "Train only the classifier for this many epochs at the start.",
+        section="training aids", least=0,
+    )  # fmt: skip
     ema: float = option(
-        0.0, "Score and save a moving average with this decay.", least=0, below=1, bare="0.9998"
-    )
+        0.0, "Validate and save an exponential moving average of the weights, with this decay.",
+        least=0, below=1, bare="0.9998",
+    )  # fmt: skip
     auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", least=0)
-    drop_path_prob: float = option(0.0, "Drop-path rises towards this.", least=0, below=1)
+    drop_path_prob: float = option(
+        0.0, "The drop-path probability rises linearly from 0 towards this value.", least=0, below=1
+    )
     start_size: float = option(
-        1.0, "Start on this share of the image size, and grow to all of it.", above=0, most=1
+        1.0, "Progressive resizing: start at this fraction of --image-size.", above=0, most=1
     )
     growth_epochs: int | None = option(
-        None, "Grow them as in a run of this length. Default: the run's first --epochs.", least=1
-    )
+        None,
+        "Grow the images as in a run of this many epochs. Default: the --epochs of the first "
+        "launch.",
+        Resume.INHERITED, least=1,
+    )  # fmt: skip
     schedule_version: int = option(
-        2, "1 repeats hvdarts 0.1.0, whose cosine could end on an epoch at rate 0.", choices=(1, 2)
-    )
+        2,
+        "Version 1 repeats the schedule of hvdarts 0.1.0, whose last epoch could have a learning "
+        "rate of 0.",
+        Resume.INHERITED, Trait.NOT_IN_PAPERS, choices=(1, 2),
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class OperatingOptions:
-    """How a run is carried out, logged and saved. A resumed run may change any of these."""
+    """Options for a run's precision, logging and saving."""
 
     precision: str = option(
-        "auto", "Validation is always fp32.", section="speed", choices=PRECISIONS
-    )
-    cuda_graphs: bool = option(True, "On a GPU, replay forward and backward as one CUDA graph.")
+        "auto", "The precision of training. Validation is always fp32.",
+        Resume.MAY_CHANGE, Compare.BY_VALUE, section="speed", choices=PRECISIONS,
+    )  # fmt: skip
+    cuda_graphs: bool = option(
+        True, "On a GPU, replay forward and backward as one CUDA graph.",
+        Resume.KEPT_UNLESS_NAMED, Compare.NEVER,
+    )  # fmt: skip
     self_test: bool | None = option(
-        None, "Test each kind of operation against float64 at the start. Default: on a GPU."
+        None, "Test each kind of operation against float64 at the start. Default: on a GPU.",
+        Resume.PER_LAUNCH, Compare.NEVER,
+    )  # fmt: skip
+    profile: bool = option(
+        False, "Write a PyTorch trace of a few steps to the run folder.",
+        Resume.PER_LAUNCH, Compare.NEVER,
+    )  # fmt: skip
+    fp16_allreduce: bool = option(
+        False, "Send gradients as fp16.", Resume.MAY_CHANGE, Compare.BY_VALUE
     )
-    profile: bool = option(False, "Write a PyTorch trace of a few steps to the run folder.")
-    fp16_allreduce: bool = option(False, "Send gradients as fp16.")
     gradient_predivide_factor: float = option(
-        1.0, "Divide by this before an fp16 sum. NCCL already divides first.", above=0
+        1.0,
+        "Divide gradients by this before an fp16 sum, against overflow. NCCL already divides "
+        "first.",
+        Resume.MAY_CHANGE, Compare.BY_VALUE, above=0,
+    )  # fmt: skip
+    allow_no_nccl: bool = option(
+        False, "Allow several GPUs without NCCL, which is slow.",
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START,
+    )  # fmt: skip
+    val_batch_size: int = option(
+        128, "Images in one validation batch.", Resume.MAY_CHANGE, Compare.NEVER, least=1
     )
-    allow_no_nccl: bool = option(False, "Use several GPUs even without NCCL, slowly.")
-    val_batch_size: int = option(128, "Images in one validation pass.", least=1)
 
     report_freq: int = option(
-        100, "Steps between progress lines, at most.", section="logging and saving", least=1
+        100, "Print a progress line at least every N steps.",
+        Resume.MAY_CHANGE, Compare.NEVER, section="logging and saving", least=1,
+    )  # fmt: skip
+    log_dir: str | None = option(
+        None, "The folder for TensorBoard events. Default: the run folder.",
+        Resume.MAY_CHANGE, Compare.NEVER,
+    )  # fmt: skip
+    wandb: str | None = option(
+        None, "Also log to Weights & Biases.", Resume.MAY_CHANGE, Compare.NEVER, metavar="PROJECT"
     )
-    log_dir: str | None = option(None, "TensorBoard events. Default: the run folder.")
-    wandb: str | None = option(None, "Also log to Weights & Biases.", metavar="PROJECT")
-    eval_steps: int | None = option(None, "Also validate every N steps.", least=1)
-    checkpoint_steps: int | None = option(None, "Also save every N steps.", least=1)
-    checkpoint_minutes: float = option(15.0, "Also save this often; 0 for never.", least=0)
-    keep_checkpoints: int = option(2, "Recent checkpoints to keep.", least=1, most=1000)
+    eval_steps: int | None = option(
+        None, "Also validate every N steps.", Resume.MAY_CHANGE, Compare.BY_VALUE, least=1
+    )
+    checkpoint_steps: int | None = option(
+        None, "Also save every N steps.", Resume.MAY_CHANGE, Compare.NEVER, least=1
+    )
+    checkpoint_minutes: float = option(
+        15.0, "Also save every N minutes; 0 turns this off.",
+        Resume.MAY_CHANGE, Compare.NEVER, least=0,
+    )  # fmt: skip
+    keep_checkpoints: int = option(
+        2, "Number of recent checkpoints to keep.",
+        Resume.MAY_CHANGE, Compare.NEVER, least=1, most=1000,
+    )  # fmt: skip
     checkpoint_format: str | None = option(
-        None, "Also keep every epoch, as in {exp}/epoch-{epoch}.pth.tar.", metavar="PATTERN"
-    )
+        None,
+        "Also keep every epoch's checkpoint, under a name such as {exp}/epoch-{epoch}.pth.tar.",
+        Resume.MAY_CHANGE, Compare.NEVER, metavar="PATTERN",
+    )  # fmt: skip
     accept_changed_data: bool = option(
-        False, "Resume although the images have changed, or start on a pack whose source has."
-    )
-    accept_changed_code: bool = option(False, "Go on although a file of your code has changed.")
+        False,
+        "Resume although the images have changed, or use a pack whose source images have changed.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER,
+    )  # fmt: skip
+    accept_changed_code: bool = option(
+        False, "Continue although a file of --operations or --method has changed.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER,
+    )  # fmt: skip
     time_limit: str | None = option(
         None,
-        "Save and stop in time: 90s, 30m, 12h or D-HH:MM:SS. Default: Slurm's.",
-        metavar="TIME",
-    )
+        "Save and stop before this much time has passed: 90s, 30m, 12h or D-HH:MM:SS. Default: "
+        "the Slurm job's limit.",
+        Resume.PER_LAUNCH, Compare.NEVER, metavar="TIME",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelOptions:
-    """A resumed run may change these too."""
+    """Options that choose how train.py computes the cells."""
 
     kernels: str = option(
-        "auto", "On a GPU, auto takes the fused kernels if they prove right and faster.",
-        section="kernels", choices=KERNELS,
+        "auto",
+        "On a GPU, auto uses the fused kernels if a trial shows that they are correct and faster "
+        "than torch's layers.",
+        Resume.PER_LAUNCH, Compare.NEVER, section="kernels", choices=KERNELS,
     )  # fmt: skip
-    compile: bool = option(False, "Use torch.compile; it costs minutes at every start.")
-    grad_checkpointing: bool = option(False, "Save memory by running each cell twice.")
+    compile: bool = option(
+        False, "Use torch.compile; it costs minutes at every start.",
+        Resume.MAY_CHANGE, Compare.NEVER,
+    )  # fmt: skip
+    grad_checkpointing: bool = option(
+        False, "Save memory by recomputing each cell in the backward pass.",
+        Resume.MAY_CHANGE, Compare.NEVER,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class SharedOptions(
     MachineOptions, OperatingOptions, LearningOptions, NetworkOptions, DataOptions, RunOptions
 ):
-    """Those of every command that trains. Each adds its own, and says what its recipes are."""
+    """The options that train.py and search.py share.
+
+    Each command subclasses this class, adds its options, and describes its recipes in the class
+    variables.
+    """
 
     command: ClassVar[str] = "another command"
     default_recipe: ClassVar[str]
@@ -335,39 +523,45 @@ class SharedOptions(
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
     papers: ClassVar[Mapping[str, Published]]
     superseded: ClassVar[Mapping[tuple[str, int | None], Superseded]] = {}
-    scaled_epochs: ClassVar[tuple[str, ...]] = ()  # Whole numbers that follow --epochs.
-    once_stored: ClassVar[Mapping[str, Any]] = {}  # Idle values in an earlier config.toml.
-    divides_data: ClassVar[tuple[str, ...]] = ()  # Further options that say which images train.
-    per_launch: ClassVar[tuple[str, ...]] = ()  # Further ones that a resume never takes over.
-    rederived: ClassVar[tuple[str, ...]] = ()  # A resume may change these: no step reads them.
-    known_by_content: ClassVar[tuple[str, ...]] = ()  # The provenance stands in for these.
-    curves: ClassVar[tuple[tuple[str, str, float], ...]] = ()  # A tag, a row's key and a factor.
+    rederived: ClassVar[tuple[str, ...]] = ()  # TEMPORARY
+    known_by_content: ClassVar[tuple[str, ...]] = ()  # TEMPORARY
+    # Further TensorBoard curves: each has a tag, a key of the epoch's metrics, and a scale factor.
+    curves: ClassVar[tuple[tuple[str, str, float], ...]] = ()
 
     @staticmethod
     def resolved_type() -> type["Resolved"]:
         raise NotImplementedError
 
     @staticmethod
-    def spelled_out(layer: dict[str, Any]) -> dict[str, Any]:
-        """Flags, or a config file's values, with any that stands for several replaced by them."""
-        return layer
+    def spelled_out(overrides: dict[str, Any]) -> dict[str, Any]:
+        """Expand shorthand values in the flags or in a config file, such as `--method FILE.py`."""
+        return overrides
 
     @staticmethod
     def variant(recipe: str, given: dict[str, Any], large: bool) -> str:
-        """The form of a recipe for what is `given`, on a `large` set of photos or another."""
+        """Return the name of the recipe's variant that suits the given options and the data set.
+
+        `large` says whether the data set is the size of ImageNet.
+        """
         return recipe
 
     @staticmethod
     def completed(
         values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
     ) -> dict[str, Any]:
-        """With those that follow from others. What is not `stated` is only the recipe's."""
+        """Return `values` with the options added that follow from other options.
+
+        `stated` holds the values that do not come from the recipe, and `flags` those from the
+        command line.
+        """
         return values
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resolved(SharedOptions):
-    """The options of a run, with nothing left open. The others are those that were asked for."""
+    """A run's options after resolving, when every default that depends on the data or workers is
+    set.
+    """
 
     recipe: str = field()
     network: str = field()
@@ -378,22 +572,30 @@ class Resolved(SharedOptions):
     gamma: float = field()
     flip: bool = field()
     exif: bool = field()
-    asked_type: ClassVar[type[SharedOptions]]
+    asked_type: ClassVar[type[SharedOptions]]  # The class of these options before resolving.
 
     @staticmethod
     def of_command(command: str) -> type["Resolved"]:
-        """Where that command's are not imported, this class, with the shared ones."""
-        return next((own for own in Resolved.__subclasses__() if own.command == command), Resolved)
+        """Return the subclass for a command's options, or this base class if that one is not
+        imported.
+        """
+        return next(
+            (subclass for subclass in Resolved.__subclasses__() if subclass.command == command),
+            Resolved,
+        )
 
     def check(self) -> None:
-        """Refuse those of the command's own options that do not go together."""
+        """Raise a UsageError if options that are particular to this command conflict."""
 
     def whole_data(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Whether a run with these numbers of classes and images has all of its paper's data."""
+        """Return whether the run has as many classes and images as the paper's data set."""
         return counts == paper
 
     def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
-        """What else to compare with the `paper`'s options: a name, the value here and there."""
+        """Return this command's further comparisons with the paper's options.
+
+        Each is a label, the run's value and the paper's value.
+        """
         return []
 
 
@@ -409,7 +611,7 @@ class Options(
     CellOptions,
     NetworkOptions,
 ):
-    """Those of train.py. Fields come in the reverse order of the bases, as in --help."""
+    """The options of train.py. --help lists the fields in the reverse order of the base classes."""
 
     command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PUBLISHED
 
@@ -420,6 +622,8 @@ class Options(
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedTraining(Resolved, Options):
+    """The resolved options of train.py."""
+
     asked_type = Options
 
     def check(self) -> None:

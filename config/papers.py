@@ -1,4 +1,4 @@
-"""What the papers behind the recipes ran."""
+"""The batch sizes, learning rates and data sets of the papers that the recipes follow."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Published:
+    """The settings of a paper's training run that its recipe file does not fix."""
+
     global_batch: int
     peak_lr: float
-    per_pass: int | None  # Images that one BatchNorm pass saw, where the GPU count is known.
-    warms_up_above: int = 0  # The paper's script skips warm-up at this batch or less.
+    per_pass: int | None  # The images that BatchNorm saw at once, if the GPU count is known.
+    warms_up_above: int = 0  # The paper's script skips warm-up at this batch size or less.
     data: str = "ImageNet"
 
 
@@ -30,7 +32,7 @@ PUBLISHED = {
 
 @dataclass(frozen=True)
 class Superseded:
-    """An earlier `recipe_version`. A stored run resumes with the version that it began with."""
+    """An earlier version of a recipe, with which the runs that started on it still resume."""
 
-    values: dict[str, Any]  # Those that were different.
+    values: dict[str, Any]  # The options that differ from today's recipe.
     warms_up_above: int

@@ -1,49 +1,52 @@
-"""What the user asked for: a recipe, a config file and flags, in rising order of precedence."""
+"""Collects what the user asked for: a recipe, a config file and flags, in rising order of
+precedence.
+"""
 
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hvdarts.config.migration import read_config
 from hvdarts.config.options import Options, SharedOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import read_toml
+from hvdarts.utils.option_rules import Resume
+from hvdarts.utils.options import options_with
 
-Layer = dict[str, Any]
-# These describe one launch or place one run, so a config file never passes them on.
-NOT_INHERITED = (
-    *("config", "save", "resume", "resume_dir", "dry_run"),
-    *("accept_changed_data", "accept_changed_code"),
-)
+Layer = dict[str, Any]  # Option values by name, which override those of a lower precedence.
+NOT_INHERITED = options_with(Options, Resume.COMMAND_LINE_ONLY)  # TEMPORARY
 
 
 @dataclass(frozen=True)
 class Request:
+    """The options that a command asks for, kept apart by their source and not yet resolved."""
+
     recipe: str
     config: Layer
     flags: Layer
-    inherited: Layer = field(default_factory=dict)  # From a checkpoint; just above the recipe.
+    inherited: Layer = field(default_factory=dict)  # From a checkpoint. Overrides the recipe.
     asks: type[SharedOptions] = Options
 
     @property
     def given(self) -> Layer:
+        """The values that the user set, in the config file or with flags."""
         return self.config | self.flags
 
     @property
     def stated(self) -> SharedOptions:
-        """The options as written, before anything is derived from the data or the workers."""
+        """The merged options, before any default is derived from the data or the workers."""
         values = read_recipe(self.recipe, self.asks) | self.inherited | self.given
         return replace(self.asks(**values), recipe=self.recipe)
 
     @property
     def resume_from(self) -> str | None:
-        """None: resume if there is a run. Empty: there must be one. Else: where it is."""
+        """The path that --resume names. It is empty for a bare --resume, and None without it."""
         return self.flags.get("resume_dir", self.flags.get("resume"))
 
     @property
     def operations(self) -> str | None:
-        """The file to import: only ever one that this command names, and never a stored one."""
+        """The --operations file of this command. A path from a checkpoint is never imported."""
         return self.given.get("operations")
 
     @property
@@ -51,24 +54,24 @@ class Request:
         return any(self.given.get(name) for name in ("data", "train_dir", "val_dir"))
 
     def with_flags(self, flags: Layer) -> "Request":
-        """None takes a flag away."""
+        """Return a copy with these flags added or replaced. A value of None removes the flag."""
         return replace(self, flags={k: v for k, v in (self.flags | flags).items() if v is not None})
 
 
 def read_request(flags: Layer, asks: type[SharedOptions] = Options) -> Request:
+    """Read the config file that the flags name, and choose the recipe."""
     config: Layer = {}
     flags = asks.spelled_out(flags)
     if "config" in flags:
-        config = asks.spelled_out(read_toml(asks, Path(flags["config"])))
-        skipped = (*NOT_INHERITED, "recipe_version")  # Only a recipe or a checkpoint sets that.
-        config = {key: value for key, value in config.items() if key not in skipped}
-    if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
-        config = {
-            k: v for k, v in config.items() if k not in ("train_dir", "val_dir", "val_labels")
-        }
+        # Only a recipe or a checkpoint sets the recipe's version.
+        ignored = options_with(asks, Resume.COMMAND_LINE_ONLY) | {"recipe_version"}
+        if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
+            ignored |= options_with(asks, Resume.DATA_PATH) - {"data"}
+        config = asks.spelled_out(read_config(asks, Path(flags["config"])))
+        config = {key: value for key, value in config.items() if key not in ignored}
     request = Request("demo", config, flags, asks=asks)
-    tunes = request.given.get("init_from") or request.given.get("pretrained")
-    recipe = request.given.get("recipe") or (asks.init_recipe if tunes else None)
+    is_finetuning = request.given.get("init_from") or request.given.get("pretrained")
+    recipe = request.given.get("recipe") or (asks.init_recipe if is_finetuning else None)
     if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
         request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
     if request.has_data or recipe in asks.recipes_without_data:
@@ -79,11 +82,14 @@ def read_request(flags: Layer, asks: type[SharedOptions] = Options) -> Request:
 
 
 def _refuse_sample(recipe: str | None, request: Request) -> None:
-    """An unset variable in a job script must not turn days of training into a demo."""
-    if recipe:
-        reason = f"--recipe {recipe} needs it" + " to repeat its paper" * (
-            recipe in request.asks.papers
-        )
+    """Raise a UsageError if a command without data was probably not meant to run the demo.
+
+    An unset variable in a job script must not turn days of training into a demo.
+    """
+    if recipe in request.asks.papers:
+        reason = f"--recipe {recipe} needs it to repeat its paper"
+    elif recipe:
+        reason = f"--recipe {recipe} needs it"
     elif request.resume_from is not None:
         reason = "--resume needs it"
     elif "SLURM_JOB_ID" in os.environ:

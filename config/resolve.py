@@ -1,4 +1,6 @@
-"""From a request to options with nothing left open. Imports no torch."""
+"""Resolves a request into final options: merges recipe, config file and flags, and fills in
+defaults.
+"""
 
 import re
 import string
@@ -11,7 +13,10 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from hvdarts.utils.durations import parse_duration
 from hvdarts.utils.errors import UsageError, require_extra
-from hvdarts.utils.options import flag_name, group
+from hvdarts.utils.option_rules import Trait
+from hvdarts.utils.options import flag_name, group, options_with
+
+# Each per-worker option, and the global option that replaces it.
 
 PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
 LARGEST_CIFAR_INPUT = 64
@@ -19,21 +24,25 @@ LARGEST_CIFAR_INPUT = 64
 
 @dataclass(frozen=True)
 class DataTraits:
-    small_size: int | None = None  # The side of the images, if all are small and alike.
-    mirror: bool = True
+    """The properties of a data set on which defaults depend."""
+
+    small_size: int | None = None  # The side of the images, if all are small and of one size.
+    mirror: bool = True  # Whether a horizontal flip keeps an image's class.
     imagenet: bool = False  # Published scores ignore its EXIF tags.
     classes: int = 0
 
 
-def _refuse_mixed_styles(below: Layer, layer: Layer, origin: str) -> None:
-    if "global_batch_size" in below:
-        cause = f"{origin} sets a global batch and rate"
-    elif own := [name for name in PER_WORKER.values() if name in layer]:
-        cause = f"{flag_name(own[0])} is global"
+def _refuse_mixed_styles(base: Layer, overrides: Layer, origin: str) -> None:
+    """Raise a UsageError if per-worker and global batch options are combined."""
+    global_names = [name for name in PER_WORKER.values() if name in overrides]
+    if "global_batch_size" in base:
+        cause = f"{origin} sets a global batch size and learning rate"
+    elif global_names:
+        cause = f"{flag_name(global_names[0])} is global"
     else:
         return
     for name, instead in PER_WORKER.items():
-        if name in layer:
+        if name in overrides:
             raise UsageError(
                 f"{flag_name(name)} is per worker, but {cause}, and the two styles do not mix. "
                 f"Use {flag_name(instead)} instead."
@@ -41,85 +50,98 @@ def _refuse_mixed_styles(below: Layer, layer: Layer, origin: str) -> None:
 
 
 def _made_global(values: Layer, workers: int) -> Layer:
+    """Convert a per-worker batch size and learning rate to the global ones."""
     if "learning_rate" not in values:
         return values
-    passes = workers * values.get("batches_per_allreduce", 1)
+    micro_batches = workers * values.get("batches_per_allreduce", 1)
     return {key: value for key, value in values.items() if key not in PER_WORKER} | {
-        "global_batch_size": values["batch_size"] * passes,
-        "peak_lr": values["learning_rate"] * passes,
+        "global_batch_size": values["batch_size"] * micro_batches,
+        "peak_lr": values["learning_rate"] * micro_batches,
     }
 
 
 def _override(
-    below: Layer, layer: Layer, workers: int, origin: str, scaled_epochs: tuple[str, ...]
+    base: Layer, overrides: Layer, workers: int, origin: str, scaled_counts: frozenset[str]
 ) -> Layer:
-    """Apply one layer. A batch changed alone scales the rate; a length, the warm-up."""
-    _refuse_mixed_styles(below, layer, origin)
-    # Version 1 forgot to, where --peak-lr came alone. Horovod's example never does.
-    forgets = below.get("schedule_version") == 1 and "learning_rate" in below and "peak_lr" in layer
-    fixed = below["recipe"] == "horovod" or (forgets and "global_batch_size" not in layer)
-    if "epochs" in layer and "warmup_epochs" in below and not fixed:
-        scaled = below["warmup_epochs"] * layer["epochs"] / below["epochs"]
-        below = below | {"warmup_epochs": scaled}
-    if "epochs" in layer:
-        counts = (name for name in scaled_epochs if name in below)
-        below = below | {name: below[name] * layer["epochs"] // below["epochs"] for name in counts}
-    if "global_batch_size" in layer:
-        below = _made_global(below, workers)
-        scale = layer["global_batch_size"] / below["global_batch_size"]
-        below = below | {"peak_lr": below["peak_lr"] * scale}
-    elif "peak_lr" in layer:
-        below = _made_global(below | layer, workers)
-    return below | layer
+    """Apply `overrides` to `base`, and scale the values of `base` that depend on them.
+
+    A new global batch size scales the learning rate. A new number of epochs scales the warm-up and
+    the options in `scaled_counts`. `origin` names the source of `base` in errors.
+    """
+    _refuse_mixed_styles(base, overrides, origin)
+    if "epochs" in overrides:
+        epochs = overrides["epochs"]
+        if "warmup_epochs" in base and _scales_warmup(base, overrides):
+            base = base | {"warmup_epochs": base["warmup_epochs"] * epochs / base["epochs"]}
+        counts = scaled_counts & base.keys()
+        base = base | {name: base[name] * epochs // base["epochs"] for name in counts}
+    if "global_batch_size" in overrides:
+        base = _made_global(base, workers)
+        scale = overrides["global_batch_size"] / base["global_batch_size"]
+        base = base | {"peak_lr": base["peak_lr"] * scale}
+    elif "peak_lr" in overrides:
+        base = _made_global(base | overrides, workers)
+    return base | overrides
+
+
+def _scales_warmup(base: Layer, overrides: Layer) -> bool:
+    """Return whether a change of --epochs also scales the warm-up."""
+    if base["recipe"] == "horovod":  # Horovod's example keeps its warm-up at any length.
+        return False
+    only_peak_lr = "peak_lr" in overrides and "global_batch_size" not in overrides
+    # So does --schedule-version 1, if --peak-lr alone replaces a per-worker learning rate.
+    return not (base.get("schedule_version") == 1 and "learning_rate" in base and only_peak_lr)
 
 
 def _tidy(number: float) -> float:
-    """0.1 × 3 workers is 0.3 in logs and comparisons."""
+    """Round to 12 significant digits, so that 0.1 × 3 workers is 0.3 in logs and comparisons."""
     return float(f"{number:.12g}")
 
 
 def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
-    asks, large = request.asks, traits.classes >= 1000 and not traits.small_size
-    asked = request.inherited | request.given
-    request = replace(request, recipe=asks.variant(request.recipe, asked, large))
-    values = read_recipe(request.recipe, asks) | request.inherited
-    superseded = asks.superseded.get((request.recipe, values.get("recipe_version")))
+    """Return the final options of a request, for this number of workers and this kind of data."""
+    options_type, is_large = request.asks, traits.classes >= 1000 and not traits.small_size
+    requested = request.inherited | request.given
+    request = replace(request, recipe=options_type.variant(request.recipe, requested, is_large))
+    values = read_recipe(request.recipe, options_type) | request.inherited
+    superseded = options_type.superseded.get((request.recipe, values.get("recipe_version")))
     values |= superseded.values if superseded else {}
     origin = f"--recipe {request.recipe}"
     values |= {"recipe": request.recipe}
     values |= {name: value for name, value in request.given.items() if name == "schedule_version"}
-    values = _override(values, request.config, workers, origin, asks.scaled_epochs)
+    scaled_counts = options_with(options_type, Trait.SCALES_WITH_EPOCHS)
+    values = _override(values, request.config, workers, origin, scaled_counts)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
-    values = _override(values, request.flags, workers, origin, asks.scaled_epochs)
-    values = asks.completed(_made_global(values, workers), asked, request.flags)
-    paper = superseded or asks.papers.get(request.recipe)
+    values = _override(values, request.flags, workers, origin, scaled_counts)
+    values = options_type.completed(_made_global(values, workers), requested, request.flags)
+    paper = superseded or options_type.papers.get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:
         values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
 
-    stated = asks(**values)
-    small = traits.small_size and (stated.image_size or 0) <= LARGEST_CIFAR_INPUT
-    network = stated.network or ("cifar" if small else "imagenet")
+    merged = options_type(**values)
+    is_small = traits.small_size and (merged.image_size or 0) <= LARGEST_CIFAR_INPUT
+    network = merged.network or ("cifar" if is_small else "imagenet")
     usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
     derived: Layer = dict(  # noqa: C408
         recipe=request.recipe,
         network=network,
-        image_size=stated.image_size or usual_size,
-        flip=traits.mirror if stated.flip is None else stated.flip,
-        exif=not traits.imagenet if stated.exif is None else stated.exif,
+        image_size=merged.image_size or usual_size,
+        flip=traits.mirror if merged.flip is None else merged.flip,
+        exif=not traits.imagenet if merged.exif is None else merged.exif,
         peak_lr=_tidy(values["peak_lr"]),
-        warmup_epochs=_tidy(stated.warmup_epochs),
-        warmup_from=1 / workers if stated.warmup_from is None else stated.warmup_from,
-        gamma=stated.gamma or (0.1 if stated.scheduler == "multistep" else 0.97),
-        color_jitter=(0.0,) * 4 if stated.color_jitter == (0,) else stated.color_jitter,
+        warmup_epochs=_tidy(merged.warmup_epochs),
+        warmup_from=1 / workers if merged.warmup_from is None else merged.warmup_from,
+        gamma=merged.gamma or (0.1 if merged.scheduler == "multistep" else 0.97),
+        color_jitter=(0.0,) * 4 if merged.color_jitter == (0,) else merged.color_jitter,
     )
-    options = asks.resolved_type()(**vars(stated) | derived)
+    options = options_type.resolved_type()(**vars(merged) | derived)
     check_options(options)
     return options
 
 
 def check_options(options: Resolved) -> None:
-    """What no single flag's own limits can catch."""
+    """Raise a UsageError for invalid values that the limits of a single flag cannot catch."""
     if options.warmup_epochs > options.epochs and options.recipe != "horovod":
         raise UsageError(
             f"--warmup-epochs {options.warmup_epochs:g} is longer than the whole run of "
@@ -127,7 +149,7 @@ def check_options(options: Resolved) -> None:
         )
     if options.learning_rate_min > (options.peak_lr or 0):
         raise UsageError(
-            "--learning-rate-min is above the peak rate. Lower it, or raise --peak-lr."
+            "--learning-rate-min is above the peak learning rate. Lower it, or raise --peak-lr."
         )
     options.check()
     if options.nesterov and not options.momentum:
@@ -156,6 +178,9 @@ def check_options(options: Resolved) -> None:
 
 
 def _is_epoch_pattern(pattern: str) -> bool:
+    """Return whether a --checkpoint-format has {epoch} in its file name, and no field but {exp}
+    beside.
+    """
     try:
         fields = [(f, spec, how) for _, f, spec, how in string.Formatter().parse(pattern)]
     except ValueError:
@@ -168,13 +193,20 @@ def _is_epoch_pattern(pattern: str) -> bool:
 
 
 def _asked_for(request: Request) -> set[str]:
-    """A run's config.toml lists every option, and flags may pick another method than it did."""
-    flags, plain = request.flags.keys() & set(NAMES), ExchangeOptions()
-    changed = {n for n in NAMES if request.config.get(n, getattr(plain, n)) != getattr(plain, n)}
+    """Return the names of the exchange options that the user chose.
+
+    These are the flags, if there are any. Otherwise they are the config file's values that differ
+    from the defaults, since a run's config.toml lists every option.
+    """
+    flags, defaults = request.flags.keys() & set(NAMES), ExchangeOptions()
+    changed = {
+        n for n in NAMES if request.config.get(n, getattr(defaults, n)) != getattr(defaults, n)
+    }
     return flags or changed
 
 
 def check_exchange(options: Resolved, request: Request, workers: int) -> None:
+    """Raise a UsageError if the exchange options conflict with each other or with other options."""
     exchange = group(ExchangeOptions, options)
     check_method(exchange, workers, _asked_for(request))
     if options.fp16_allreduce and exchange.codec not in ("dense", "fp16"):
@@ -187,6 +219,6 @@ def check_exchange(options: Resolved, request: Request, workers: int) -> None:
         raise UsageError(f"--gradient-predivide-factor has no effect with {flags}. Leave it out.")
     if group(AidOptions, options).ema and not shares_each_step(exchange):
         raise UsageError(
-            f"--ema does not go with {method_flags(exchange)}: the ranks would each average other "
-            "weights. Leave one out."
+            f"--ema does not go with {method_flags(exchange)}: each rank would average "
+            "different weights. Leave one out."
         )

@@ -1,7 +1,10 @@
-"""The options behind --help-exchange. Imports no torch."""
+"""The options that choose how ranks exchange updates, which --help-exchange lists. Imports no
+torch.
+"""
 
 from dataclasses import dataclass
 
+from hvdarts.utils.option_rules import Compare, Resume
 from hvdarts.utils.options import option
 
 _BY_EPOCH = {"by_epoch": True, "metavar": "[EPOCH:]X"}
@@ -9,77 +12,142 @@ _BY_EPOCH = {"by_epoch": True, "metavar": "[EPOCH:]X"}
 
 @dataclass(frozen=True, kw_only=True)
 class ExchangeOptions:
-    """Other ways to exchange updates, for slow links, slow workers and bad workers.
+    """Other ways to exchange updates, for slow links, slow workers and faulty workers.
 
     On a fast, healthy cluster the default is best. docs/exchange.md says what to pick when.
-    `0.25 3:0.01` means 0.25 at first, and 0.01 once three epochs are done.
+    Some options take a schedule: `0.25 3:0.01` means 0.25 at first, and 0.01 after three epochs.
     """
 
     exchange: str = option(
-        "sync",
-        "When to exchange.",
-        section="schedule",
+        "sync", "When the workers exchange updates.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, section="schedule",
         choices=("sync", "local", "overlap", "pull", "server"),
-    )
-    local_steps: int = option(4, "Steps in a round of local or overlap.", least=1)
+    )  # fmt: skip
+    local_steps: int = option(
+        4, "Steps between two exchanges of local or overlap.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1,
+    )  # fmt: skip
     compensation: tuple[str, ...] = option(
-        ("0.5",), "Share of its own last round that overlap keeps.", least=0, most=1, **_BY_EPOCH
-    )
-    adaptive_steps: bool = option(False, "End a round of overlap as soon as the link is free.")
-    pull_prob: float = option(0.5, "Chance that a worker pulls, each step.", above=0, most=1)
-    consistency: str = option("bsp", "The server's rule.", choices=("bsp", "asp", "ssp"))
-    staleness: int = option(3, "Steps that ssp lets a worker lead the slowest.", least=0)
-    server_timeout: float = option(300.0, "Seconds to wait for a message.", above=0, most=1e6)
+        ("0.5",), "Fraction of a worker's latest local update that overlap keeps.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, most=1, **_BY_EPOCH,
+    )  # fmt: skip
+    adaptive_steps: bool = option(
+        False, "End a round of overlap as soon as the previous exchange has finished.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT,
+    )  # fmt: skip
+    pull_prob: float = option(
+        0.5, "Probability that a worker of --exchange pull fetches the shared weights in a step.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, most=1,
+    )  # fmt: skip
+    consistency: str = option(
+        "bsp",
+        "Whether the parameter server is synchronous (bsp), asynchronous (asp) or "
+        "stale-synchronous (ssp).",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, choices=("bsp", "asp", "ssp"),
+    )  # fmt: skip
+    staleness: int = option(
+        3, "Steps that ssp lets a worker run ahead of the slowest worker.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0,
+    )  # fmt: skip
+    server_timeout: float = option(
+        300.0, "Seconds to wait for a message to or from the parameter server.",
+        Resume.MAY_CHANGE, Compare.NEVER, above=0, most=1e6,
+    )  # fmt: skip
 
     codec: str = option(
-        "dense",
-        "What is sent.",
-        section="codec",
+        "dense", "How each message is compressed.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, section="codec",
         choices=("dense", "fp16", "topk", "change", "qsgd", "powersgd"),
-    )
+    )  # fmt: skip
     topk_ratio: tuple[str, ...] = option(
-        ("0.01",), "Share of the entries that topk sends.", above=0, most=1, **_BY_EPOCH
-    )
+        ("0.01",), "Fraction of the entries that topk sends.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, most=1, **_BY_EPOCH,
+    )  # fmt: skip
     change_threshold: tuple[str, ...] = option(
-        ("2",), "Least change to send, in typical entries. Experimental.", least=0, **_BY_EPOCH
-    )
+        ("2",),
+        "Smallest change that --codec change sends, as a multiple of a typical entry. "
+        "Experimental.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, **_BY_EPOCH,
+    )  # fmt: skip
     change_topk: tuple[str, ...] = option(
-        (), "Send this share of the changes, with no threshold.", above=0, most=1, **_BY_EPOCH
+        (), "Send this fraction of the changes instead of using a threshold.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, most=1, **_BY_EPOCH,
+    )  # fmt: skip
+    change_window: int = option(
+        1, "Messages to average before looking for changes.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1,
+    )  # fmt: skip
+    change_alpha: float = option(
+        0.0, "Weight of the trend in unsent changes.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, most=1,
+    )  # fmt: skip
+    change_beta: float = option(
+        0.9, "Decay of the sum of unsent changes.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, below=1,
+    )  # fmt: skip
+    change_sign: int = option(
+        -1, "Sign of the sum of unsent changes.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, choices=(-1, 1),
+    )  # fmt: skip
+    quant_bits: int = option(
+        8, "Bits for each entry of qsgd.", Resume.MAY_CHANGE, Compare.BY_EFFECT, choices=(2, 4, 8)
     )
-    change_window: int = option(1, "Messages to average before looking for changes.", least=1)
-    change_alpha: float = option(0.0, "Weight of the trend in unsent changes.", least=0, most=1)
-    change_beta: float = option(0.9, "Decay of the sum of unsent changes.", least=0, below=1)
-    change_sign: int = option(-1, "Sign of that sum.", choices=(-1, 1))
-    quant_bits: int = option(8, "Bits for each entry of qsgd.", choices=(2, 4, 8))
-    quant_bucket: int = option(512, "Entries that share a scale in qsgd.", least=1)
-    power_rank: int = option(4, "Rank of powersgd's factors.", least=1)
+    quant_bucket: int = option(
+        512, "Entries that share a scale in qsgd.", Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1
+    )
+    power_rank: int = option(
+        4, "Rank of powersgd's factors.", Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1
+    )
 
     combiner: str = option(
-        "mean",
-        "How messages are merged.",
-        section="combiner",
+        "mean", "How the workers' messages are aggregated.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, section="combiner",
         choices=("mean", "median", "trimmed", "faba", "krum"),
-    )
-    tolerate: int = option(1, "Workers that may be bad.", least=0)
+    )  # fmt: skip
+    tolerate: int = option(
+        1, "Number of faulty workers that the combiner must tolerate.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0,
+    )  # fmt: skip
 
-    faulty: int = option(0, "The first N workers corrupt messages.", section="experiments", least=0)
-    fault: str = option("gaussian", "How they do it.", choices=("gaussian", "flatten", "collude"))
-    fault_scale: float = option(100.0, "Standard deviation of the gaussian fault.", above=0)
-    straggler: tuple[str, ...] = option((), "Slow a rank down, as in 1:3.", metavar="RANK:FACTOR")
-    measure_exchange: bool = option(False, "Write exchange.jsonl for the default method too.")
-    reset_exchange_state: bool = option(
-        False, "Resume with other workers or another method, discarding per-worker state."
+    faulty: int = option(
+        0, "The first N workers corrupt their messages.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, section="experiments", least=0,
+    )  # fmt: skip
+    fault: str = option(
+        "gaussian", "How the faulty workers corrupt their messages.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, choices=("gaussian", "flatten", "collude"),
+    )  # fmt: skip
+    fault_scale: float = option(
+        100.0, "Standard deviation of the gaussian fault.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0,
+    )  # fmt: skip
+    straggler: tuple[str, ...] = option(
+        (), "Slow a rank down: 1:3 makes rank 1 three times slower.",
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, metavar="RANK:FACTOR",
+    )  # fmt: skip
+    measure_exchange: bool = option(
+        False, "Write exchange.jsonl for the default method too.", Resume.MAY_CHANGE, Compare.NEVER
     )
+    reset_exchange_state: bool = option(
+        False,
+        "Resume with another number of workers or another method, and discard each worker's "
+        "exchange state.",
+        Resume.PER_LAUNCH, Compare.NEVER,
+    )  # fmt: skip
 
     @property
     def plain_all_reduce(self) -> bool:
-        """Whether this is the default path, through Horovod's DistributedOptimizer."""
+        """Whether these options select the default all-reduce, through Horovod's
+        DistributedOptimizer.
+        """
         plain = (self.exchange, self.combiner, self.faulty) == ("sync", "mean", 0)
         return plain and self.codec in ("dense", "fp16")
 
     @property
     def instrumented(self) -> bool:
+        """Whether the run measures its exchange and writes exchange.jsonl."""
         return not self.plain_all_reduce or bool(self.straggler) or self.measure_exchange
 
     def workers_among(self, ranks: int) -> int:
+        """Return how many of the ranks train. A parameter server takes one rank."""
         return ranks - (self.exchange == "server")

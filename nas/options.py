@@ -1,7 +1,9 @@
-"""The options of a search: those that all commands share, and its own. No torch."""
+"""Declares the options of search.py, on top of those that it shares with train.py. Imports no
+torch.
+"""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,45 +13,75 @@ from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Layer
 from hvdarts.nas import recipes
 from hvdarts.nas.methods import ALIASES, DEFAULT, DRAWN, METHODS, OWN, RANDOM
-from hvdarts.nas.methods.options import DERIVING, OwnOptions
+from hvdarts.nas.methods.options import OwnOptions
 from hvdarts.nas.spaces.catalog import DARTS, MOST_NODES, SPACES, space_options
 from hvdarts.nas.spaces.space import NONE, Space, edges_of
 from hvdarts.utils.errors import UsageError, suggestion
-from hvdarts.utils.options import flag_name, option
+from hvdarts.utils.option_rules import Compare, Resume, Trait
+from hvdarts.utils.options import flag_name, option, options_with
 
 NB201_CELLS = 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpaceOptions:
+    """Options that define the search space."""
+
     space: str = option(
-        "darts", "What may be chosen.", section="space", metavar="|".join([*SPACES, "FILE.toml"])
+        "darts", "The search space.",
+        Trait.DEFINES_SUPERNET, section="space", metavar="|".join([*SPACES, "FILE.toml"]),
+    )  # fmt: skip
+    candidates: tuple[str, ...] = option(
+        DARTS, "The candidate operations of each edge.", Trait.DEFINES_SUPERNET, metavar="NAME"
     )
-    candidates: tuple[str, ...] = option(DARTS, "Operations to choose from.", metavar="NAME")
-    nodes: int = option(4, "Nodes in a cell.", least=1, most=MOST_NODES)
-    edges: tuple[str, ...] = option((), "Each edge's candidates, where they differ.")
-    max_skips: int | None = option(None, "Most skip connections in the normal cell.", least=0)
+    nodes: int = option(
+        4, "Intermediate nodes in a cell.", Trait.DEFINES_SUPERNET, least=1, most=MOST_NODES
+    )
+    edges: tuple[str, ...] = option(
+        (), "The candidates of each edge, if the edges differ.",
+        Resume.FIXED, Compare.BY_EFFECT, Trait.DEFINES_SUPERNET,
+    )  # fmt: skip
+    max_skips: int | None = option(
+        None, "Allow at most this many skip connections in the normal cell.",
+        Resume.REDERIVES_CELL, Compare.BY_VALUE, least=0,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetOptions:
+    """Options that limit the size or latency of the network that will be trained from the cell."""
+
     max_params: str | None = option(
-        None, "Of the final network, such as 3.3M.", section="budget", metavar="N"
-    )
-    max_mult_adds: str | None = option(None, "Of the final network, such as 600M.", metavar="N")
-    max_latency: float | None = option(
-        None, "Of the final network, in onnxruntime on one core here.", above=0, metavar="MS"
-    )
-    budget_weight: float = option(1.0, "Of the penalty that steers α within a budget.", least=0)
-    final_network: str | None = option(
-        None, "The network that will be trained from the cell. Default: the search's.",
-        choices=("imagenet", "cifar"),
+        None, "Limit on the final network's parameters, such as 3.3M.",
+        section="budget", metavar="N",
     )  # fmt: skip
-    final_image_size: int | None = option(None, "Default: the search's.", least=28, most=4096)
-    final_init_channels: int | None = option(
-        None, "Default: that of the advised recipe.", least=2, most=4096
+    max_mult_adds: str | None = option(
+        None, "Limit on the final network's multiply-adds, such as 600M.", metavar="N"
     )
-    final_layers: int | None = option(None, "The same.", least=3, most=1000)
+    max_latency: float | None = option(
+        None, "Limit on the final network's latency, in onnxruntime on one core of this machine.",
+        above=0, metavar="MS",
+    )  # fmt: skip
+    budget_weight: float = option(
+        1.0, "Weight of the penalty that steers α towards cells within the budget.", least=0
+    )
+    final_network: str | None = option(
+        None,
+        "--network of the final network, which will be trained from the cell. Default: the "
+        "search's.",
+        choices=("imagenet", "cifar"),
+    )
+    final_image_size: int | None = option(
+        None, "--image-size of the final network. Default: the search's.", least=28, most=4096
+    )
+    final_init_channels: int | None = option(
+        None, "--init-channels of the final network. Default: that of its training recipe.",
+        least=2, most=4096,
+    )  # fmt: skip
+    final_layers: int | None = option(
+        None, "--layers of the final network. Default: that of its training recipe.",
+        least=3, most=1000,
+    )  # fmt: skip
 
     @property
     def has_budget(self) -> bool:
@@ -58,52 +90,74 @@ class BudgetOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class AlphaOptions:
-    """For the methods that learn α."""
+    """Options for the methods that learn architecture parameters (α) by gradient descent."""
 
-    unrolled: bool = option(False, "Use the second-order gradient.", section="architecture")
-    arch_learning_rate: float = option(3e-4, "Adam's rate for the architecture.", above=0)
-    arch_momentum: float = option(0.5, "Its first beta.", least=0, below=1)
-    arch_weight_decay: float = option(1e-3, "Its L2 weight decay.", least=0)
-    arch_grad_clip: float = option(0.0, "Limit on its gradient's norm; 0 for none.", least=0)
+    unrolled: bool = option(
+        False, "Use DARTS's second-order gradient for α.", section="architecture"
+    )
+    arch_learning_rate: float = option(3e-4, "Adam's learning rate for α.", above=0)
+    arch_momentum: float = option(0.5, "Adam's first beta for α.", least=0, below=1)
+    arch_weight_decay: float = option(1e-3, "L2 weight decay for α.", least=0)
+    arch_grad_clip: float = option(
+        0.0, "Clip α's gradient to this norm; 0 turns clipping off.", least=0
+    )
     arch_start_epoch: int = option(
-        0, "Epochs of a stage in which only the weights learn; --epochs alone scales the recipe's.",
-        least=0,
+        0,
+        "Train only the weights for this many epochs of each stage. The recipe's value is scaled "
+        "if you change --epochs.",
+        Trait.SCALES_WITH_EPOCHS, least=0,
     )  # fmt: skip
-    edge_normalisation: bool = option(False, "Also learn a weight for each edge.")
+    edge_normalisation: bool = option(
+        False, "Also learn a weight for each edge, as PC-DARTS does.", Trait.DEFINES_SUPERNET
+    )
 
 
 def unread_by(learns: bool, takes: tuple[str, ...]) -> list[str]:
-    """The options that mean nothing to such a method."""
-    others = fields(OwnOptions) + fields(AlphaOptions) * (not learns)
-    return [own.name for own in others if own.name not in takes]
+    """Return the names of the options that a search method ignores.
+
+    `learns` and `takes` are the method's attributes of those names.
+    """
+    optional = fields(OwnOptions) if learns else fields(OwnOptions) + fields(AlphaOptions)
+    return [field.name for field in optional if field.name not in takes]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions:
+    """Options that choose the search method and split the images between the weights and α."""
+
     method: str = option(
-        DEFAULT, "The recipe sets it. A file holds one subclass of hvdarts.nas.Method.",
+        DEFAULT,
+        "The search method, or a file with one subclass of hvdarts.nas.Method. The recipe sets "
+        "it.",
         section="search", metavar="NAME|FILE.py",
     )  # fmt: skip
-    method_file: str | None = option(None, "The file that --method names.")
+    method_file: str | None = option(
+        None, "The file that --method names.", Resume.PER_LAUNCH, Compare.BY_CONTENT
+    )
     train_portion: float = option(
-        0.5, "Share of each training class that trains the weights.", above=0, below=1
-    )
+        0.5, "Fraction of each class's training images that trains the weights.",
+        Trait.NEEDED_AT_START, Trait.DEFINES_SUPERNET, above=0, below=1,
+    )  # fmt: skip
     arch_portion: float | None = option(
-        None, "Share that judges the architecture. Default: the rest.", above=0, below=1
-    )
-    partial_channels: int = option(1, "One channel in N passes through the candidates.", least=1)
+        None, "Fraction of the training images that trains α and scores cells. Default: the rest.",
+        Trait.NEEDED_AT_START, Trait.DEFINES_SUPERNET, above=0, below=1,
+    )  # fmt: skip
+    partial_channels: int = option(
+        1, "Send one channel in N through the candidates, as PC-DARTS does.",
+        Trait.DEFINES_SUPERNET, least=1,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(
     OwnOptions, BudgetOptions, AlphaOptions, SpaceOptions, MethodOptions, SharedOptions
 ):
+    """The options of search.py."""
+
     command, default_recipe, init_recipe = "search", recipes.DEFAULT_RECIPE, recipes.INIT_RECIPE
     recipe_folder, papers, superseded = recipes.FOLDER, recipes.PAPERS, recipes.SUPERSEDED
-    recipes_without_data, once_stored = (RANDOM,), asdict(Options())
-    scaled_epochs = ("arch_start_epoch", "samples")
-    divides_data = ("train_portion", "arch_portion")
-    per_launch, rederived = ("method_file",), ("max_skips", *DERIVING)
+    recipes_without_data = (RANDOM,)
+    rederived = ("max_skips", "derive", "threshold")  # TEMPORARY
     known_by_content = ("method_file", "init_from", "edges")
     curves = (
         ("Architecture/Entropy_normal", "entropy_normal", 1),
@@ -113,76 +167,89 @@ class SearchOptions(
     )
 
     recipe: str | None = option(
-        None, f"Default: {default_recipe}, or demo when there is no data.", section="run",
-        choices=recipes.RECIPES,
+        None, f"Default: {default_recipe}, or demo when there is no data.",
+        section="run", choices=recipes.RECIPES,
     )  # fmt: skip
-    recipe_version: int | None = option(None, "Set by a recipe that has been revised.", least=2)
+    recipe_version: int | None = option(
+        None, "Set by a recipe that has been revised.",
+        Resume.INHERITED, Trait.NOT_IN_PAPERS, least=2,
+    )  # fmt: skip
     save: str | None = option(
-        None, "The run folder. Default: runs/search-RECIPE-seedN.", metavar="DIR"
-    )
+        None, "The run folder. Default: runs/search-RECIPE-seedN.",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER, metavar="DIR",
+    )  # fmt: skip
     init_from: str | None = option(
-        None, f"Go on from this finished search; by default with {init_recipe}.", metavar="RUN"
-    )
+        None, f"Start from this finished search. The default recipe is then {init_recipe}.",
+        Resume.FIXED, Compare.BY_CONTENT, metavar="RUN",
+    )  # fmt: skip
     val_from_train: float | None = option(
-        None, "Leave out the images on which train.py validates with this flag.", above=0, below=1
-    )
+        None, "Leave out the images on which train.py validates when it gets the same flag.",
+        Trait.NEEDED_AT_START, above=0, below=1,
+    )  # fmt: skip
 
     @staticmethod
     def resolved_type() -> type[Resolved]:
         return ResolvedSearch
 
     @staticmethod
-    def spelled_out(layer: Layer) -> Layer:
-        name = layer.get("method", DEFAULT)
+    def spelled_out(overrides: Layer) -> Layer:
+        name = overrides.get("method", DEFAULT)
         if name.endswith(".py"):
-            return layer | {"method": OWN, "method_file": name}
+            return overrides | {"method": OWN, "method_file": name}
         known = [*METHODS, *DRAWN]
-        if name not in (*known, *ALIASES, *[OWN] * ("method_file" in layer)):
+        is_user_method = name == OWN and "method_file" in overrides  # As a config.toml stores it.
+        if name not in (*known, *ALIASES) and not is_user_method:
             raise UsageError(
                 f"--method cannot be {name!r}. Give FILE.py, or choose from: {', '.join(known)}."
                 + suggestion(name, known)
             )
-        return layer | {"method": ALIASES[name]} if name in ALIASES else layer
+        return overrides | {"method": ALIASES[name]} if name in ALIASES else overrides
 
     @staticmethod
     def variant(recipe: str, given: Layer, large: bool) -> str:
-        suffix = "nb201" if given.get("space", "").lower() == "nb201" else "imagenet" * large
-        return f"{recipe}-{suffix}" if f"{recipe}-{suffix}" in recipes.RECIPES else recipe
+        if given.get("space", "").lower() == "nb201":
+            variant = f"{recipe}-nb201"
+        else:
+            variant = f"{recipe}-imagenet" if large else recipe
+        return variant if variant in recipes.RECIPES else recipe
 
     @staticmethod
     def completed(values: Layer, stated: Layer, flags: Layer) -> Layer:
-        """A space's own candidates and nodes take the place of the recipe's."""
+        """Return `values` with the candidates and nodes of --space in place of the recipe's."""
         values = values | {"method_file": None} if values.get("method") != OWN else values
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
             return values
-        name, asked = values.get("space", "darts"), flags if "space" in flags else stated
-        own = {"edges": ()} | space_options(name, values.get("nodes", SpaceOptions.nodes))
-        if own["space"] == "nb201":
-            own |= {"layers": stated.get("layers", NB201_CELLS)}
-            own |= {"candidates": asked.get("candidates", own["candidates"])}
+        name, requested = values.get("space", "darts"), flags if "space" in flags else stated
+        space = {"edges": ()} | space_options(name, values.get("nodes", SpaceOptions.nodes))
+        if space["space"] == "nb201":
+            space |= {"layers": stated.get("layers", NB201_CELLS)}
+            space |= {"candidates": requested.get("candidates", space["candidates"])}
         for key in ("candidates", "nodes"):
-            if key in own and asked.get(key, own[key]) != own[key]:
+            if key in space and requested.get(key, space[key]) != space[key]:
                 raise UsageError(f"--space {name} has its own {key}. Leave out {flag_name(key)}.")
-        return values | own
+        return values | space
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedSearch(Resolved, SearchOptions):
+    """The resolved options of search.py."""
+
     asked_type = SearchOptions
 
     @property
     def first_space(self) -> Space:
+        """The search space of the first stage, before any candidate is pruned."""
         skeleton = "nb201" if self.space == "nb201" else "darts"
-        alike = Space.alike(self.candidates, self.nodes, skeleton)
+        uniform = Space.alike(self.candidates, self.nodes, skeleton)
         if not self.edges:
-            return alike
-        names, count = [tuple(edge.split()) for edge in self.edges], len(alike.edges)
+            return uniform
+        names, count = [tuple(edge.split()) for edge in self.edges], len(uniform.edges)
         offered = (tuple(names[i : i + count]) for i in range(0, len(names), count))
         return Space(self.candidates, tuple(offered), self.nodes, skeleton)
 
     @property
     def label(self) -> str:
-        """The method's name in a table: its recipe's, unless --method has chosen another."""
+        """The method's name in tables: the recipe's name, unless --method chose another."""
         if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT):
             return self.recipe
         names = {method: name for name, method in ALIASES.items()}
@@ -212,7 +279,7 @@ class ResolvedSearch(Resolved, SearchOptions):
             )
 
     def require_read(self, learns: bool, takes: tuple[str, ...]) -> None:
-        """Refuse an option that the method would ignore."""
+        """Raise a UsageError if an option is set that the search method would ignore."""
         for name in unread_by(learns, takes):
             if getattr(self, name) != getattr(SearchOptions, name):
                 needs = "another method" if hasattr(OwnOptions, name) else "a method that learns α"
@@ -222,12 +289,14 @@ class ResolvedSearch(Resolved, SearchOptions):
                 )
 
     def require_derivable(self, takes: tuple[str, ...]) -> None:
-        """The same for those that a resume may change."""
-        others = (own.name for own in fields(OwnOptions) if own.name not in DERIVING)
-        self.require_read(True, (*takes, *others))
+        """Raise a UsageError if a resume sets an option for deriving that the method ignores."""
+        fixed = options_with(OwnOptions, Resume.FIXED)
+        self.require_read(True, (*takes, *fixed))
 
     def whole_data(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Its two parts stand in for the training images."""
+        """Return whether the images for the weights and for α come from the paper's whole training
+        set.
+        """
         share = self.train_portion + (self.arch_portion or 1 - self.train_portion)
         whole = math.isclose(
             (counts["train"] + counts["val"]) / share, paper["train"], rel_tol=0.01
@@ -238,11 +307,11 @@ class ResolvedSearch(Resolved, SearchOptions):
         return [*self.own_departures_of(self.unrolled)]
 
 
-_OF_TRAINING = {f.name for f in fields(Options)} - {f.name for f in fields(SearchOptions)}
+_TRAINING_ONLY = {f.name for f in fields(Options)} - {f.name for f in fields(SearchOptions)}
 RETIRED = options.RETIRED | {
     **{
         flag_name(no + name): "Only train.py takes it."
-        for name in _OF_TRAINING
+        for name in _TRAINING_ONLY
         for no in ("", "no_")
     },
     "--recipe-version": "Only a recipe sets it.",

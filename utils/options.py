@@ -1,7 +1,8 @@
-"""Flags, `--help` and TOML files, all derived from one dataclass."""
+"""Derives command-line flags, `--help` and TOML files from a dataclass of options."""
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import json
 import math
@@ -13,19 +14,22 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from hvdarts.utils.errors import UsageError, suggestion
+from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.text import read_text
 
 T = TypeVar("T")
-LARGEST_NUMBER = 3e38  # What float32 holds.
+Rule = Resume | Compare | Trait
+LARGEST_NUMBER = 3e38  # About the largest float32.
 MOST_CONFIG_BYTES = 1 << 20
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Flag:
-    """What `option` records about a field."""
+    """An option's help text, rules and limits, as `option` records them in its field."""
 
     help: str
+    rules: frozenset[Rule] = frozenset()  # One `Resume`, one `Compare`, and any traits.
     section: str | None = None  # Starts a section of --help; later fields stay in it.
     choices: tuple[Any, ...] = ()
     aliases: tuple[str, ...] = ()
@@ -35,15 +39,41 @@ class Flag:
     below: float | None = None
     bare: str | None = None  # The value when the flag is given without one.
     metavar: str | None = None
-    by_epoch: bool = False  # A tuple of texts: a number, then EPOCH:NUMBER for each change.
+    by_epoch: bool = False  # The value is a schedule: a number, then EPOCH:NUMBER for each change.
 
 
-def option(default: T, help: str, **details: Any) -> T:
-    return dataclasses.field(default=default, metadata={"flag": Flag(help, **details)})
+def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
+    """Declare a dataclass field that is also a flag. `details` are further fields of `Flag`.
+
+    Unless `rules` say otherwise, a resume cannot change the option, and runs that differ in it are
+    different experiments.
+    """
+    one_of_each = {type(rule): rule for rule in (Resume.FIXED, Compare.BY_VALUE, *rules)}
+    traits = [rule for rule in rules if isinstance(rule, Trait)]
+    flag = Flag(help, frozenset([*one_of_each.values(), *traits]), **details)
+    return dataclasses.field(default=default, metadata={"flag": flag})
+
+
+@functools.cache
+def options_with(cls: type, *rules: Rule) -> frozenset[str]:
+    """Return the names of the options of `cls` that declare any of `rules`."""
+    # A subclass may narrow a field's type without declaring the option again.
+    flags = {
+        name: field.metadata["flag"]
+        for base in reversed(cls.__mro__)
+        if dataclasses.is_dataclass(base)
+        for name, field in _fields(base).items()
+        if name in inspect.get_annotations(base) and "flag" in field.metadata
+    }
+    return frozenset(name for name, flag in flags.items() if flag.rules.intersection(rules))
 
 
 def group(cls: type[T], options: object) -> T:
-    """The dataclass `cls`, filled with the options that have its fields' names, or its defaults."""
+    """Return an instance of the dataclass `cls`, filled from the same-named attributes of
+    `options`.
+
+    A field that `options` lacks keeps its default.
+    """
     return cls(**{name: getattr(options, name) for name in _fields(cls) if hasattr(options, name)})
 
 
@@ -52,7 +82,7 @@ def flag_name(name: str) -> str:
 
 
 def shown(value: object) -> str:
-    """An option's value as one would type it."""
+    """Format an option's value as a user would type it."""
     if isinstance(value, tuple):
         return " ".join(map(shown, value))
     if value is None or isinstance(value, bool):
@@ -65,49 +95,53 @@ def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
 
 
 def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
-    """A field's scalar type, and whether the field is a tuple of those."""
-    kind: Any = field.type
-    if isinstance(kind, types.UnionType):
-        kind = typing.get_args(kind)[0]
-    many = typing.get_origin(kind) is tuple
-    return (typing.get_args(kind)[0] if many else kind), many
+    """Return a field's scalar type, and whether the field is a tuple of such scalars."""
+    annotation: Any = field.type
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    is_tuple = typing.get_origin(annotation) is tuple
+    return (typing.get_args(annotation)[0] if is_tuple else annotation), is_tuple
 
 
 def _scalar(value: Any, kind: type, flag: Flag, where: str) -> Any:
-    wrong = UsageError(f"{where} takes {_KINDS[kind]}, not {str(value)[:80]!r}.")
+    """Convert `value` to the type `kind` and check the flag's limits. `where` names the flag in
+    errors.
+    """
+    wrong_type = UsageError(f"{where} takes {_KINDS[kind]}, not {str(value)[:80]!r}.")
     if kind in (int, float) and type(value) in (str, int, float):
         try:
             number = float(value)
         except (ValueError, OverflowError):
-            raise wrong from None
+            raise wrong_type from None
         if math.isfinite(number) and abs(number) > LARGEST_NUMBER:
             raise UsageError(f"{where} is over the limit of {LARGEST_NUMBER:g}. Lower it.")
         if not math.isfinite(number) or (kind is int and (number % 1 or abs(number) >= 2**53)):
-            raise wrong
+            raise wrong_type
         value = kind(number)
     if kind is str and type(value) in (int, float) and value % 1 == 0:
         value = str(value)  # A file may give a count with no quotes: max_mult_adds = 600e6.
     if type(value) is not kind or (kind is str and "\0" in str(value)):
-        raise wrong
+        raise wrong_type
     if flag.choices and value not in flag.choices:
         listed = ", ".join(map(str, flag.choices))
-        close = suggestion(str(value), map(str, flag.choices))
-        raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.{close}")
-    for bound, words, holds in (
+        hint = suggestion(str(value), map(str, flag.choices))
+        raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.{hint}")
+    for bound, wording, holds in (
         (flag.least, "at least", lambda bound: value >= bound),
         (flag.above, "above", lambda bound: value > bound),
         (flag.most, "at most", lambda bound: value <= bound),
         (flag.below, "below", lambda bound: value < bound),
     ):
         if bound is not None and not holds(bound):
-            raise UsageError(f"{where} must be {words} {bound:g}, not {value:g}.")
+            raise UsageError(f"{where} must be {wording} {bound:g}, not {value:g}.")
     return value
 
 
 def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
-    kind, many = _element_type(field)
+    """Convert and check the value of a field, splitting a tuple's items at commas."""
+    kind, is_tuple = _element_type(field)
     flag = field.metadata["flag"]
-    if not many:
+    if not is_tuple:
         return _scalar(value, kind, flag, where)
     items = value if isinstance(value, list | tuple) else [value]
     parts = [p for item in items for p in (item.split(",") if isinstance(item, str) else [item])]
@@ -117,6 +151,9 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
 
 
 def _changes(parts: list[Any], flag: Flag, where: str) -> tuple[str, ...]:
+    """Check a per-epoch schedule such as `0.25 3:0.01`, and return its entries in a standard
+    spelling.
+    """
     pairs = []
     for part in parts:
         epoch, colon, value = part.rpartition(":") if isinstance(part, str) else ("", "", part)
@@ -125,17 +162,22 @@ def _changes(parts: list[Any], flag: Flag, where: str) -> tuple[str, ...]:
     epochs = [epoch for epoch, _ in pairs]
     if epochs[:1] != [0] or epochs != sorted(set(epochs)):
         raise UsageError(f"{where} takes a first value, then EPOCH:VALUE in rising order: 1 5:0.5")
-    return tuple(f"{epoch}:" * bool(epoch) + f"{value:.12g}" for epoch, value in pairs)
+    return tuple(f"{epoch}:{value:.12g}" if epoch else f"{value:.12g}" for epoch, value in pairs)
 
 
-def value_at(changes: tuple[str, ...], epoch: int) -> float:
-    """The value of a `by_epoch` option once `epoch` epochs are done."""
-    parts = [change.rpartition(":") for change in changes]
+def value_at(schedule: tuple[str, ...], epoch: int) -> float:
+    """Return the value of a per-epoch schedule such as `0.25 3:0.01` after `epoch` completed
+    epochs.
+    """
+    parts = [entry.rpartition(":") for entry in schedule]
     return [float(value) for start, _, value in parts if int(start or 0) <= epoch][-1]
 
 
 class Parser(argparse.ArgumentParser):
-    """Parses the flags of `cls`. `--a-b` and `--a_b` are one flag; nothing is abbreviated."""
+    """An argument parser with a flag for each field of a dataclass of options.
+
+    `--a-b` and `--a_b` are the same flag. Abbreviations are not accepted.
+    """
 
     def __init__(
         self,
@@ -147,10 +189,12 @@ class Parser(argparse.ArgumentParser):
         apart: Mapping[str, type] = {},
         defaults: Mapping[str, Any] = {},
     ) -> None:
-        """With `words`, their name in --help, other arguments are returned under that key.
+        """Add a flag for each field of `cls`.
 
-        `apart` maps further help flags to the bases of `cls` that they alone describe.
-        --help shows `defaults` in place of those of `cls`.
+        - `refused` maps flags that are refused to advice on what to pass instead.
+        - `positional` is the name of the positional arguments in --help, if there are any.
+        - `help_pages` maps a further help flag to the base class of `cls` whose options it lists.
+        - `defaults` are shown in --help in place of the defaults of `cls`.
         """
         super().__init__(
             prog=prog,
@@ -201,18 +245,23 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
-        """The checked value of everything that `argv` sets, and nothing else."""
+        """Return the checked value of each option that `argv` sets. Defaults are left out.
+
+        Positional arguments are returned under the key "words".
+        """
         words = []
-        for word in argv:
-            name, equals, value = word.partition("=")
-            words.append(name.replace("_", "-") + equals + value if word[:2] == "--" else word)
+        for argument in argv:
+            name, equals, value = argument.partition("=")
+            words.append(
+                name.replace("_", "-") + equals + value if argument[:2] == "--" else argument
+            )
         known, unknown = self.parse_known_args(words)
         if base := self.apart.get(vars(known).get("help_on", "")):
             Parser(base, self.prog, inspect.getdoc(base)).print_help()
             self.exit()
         if self.takes_words:
-            known.words = [word for word in unknown if not word.startswith("-")]
-            unknown = [word for word in unknown if word.startswith("-")]
+            known.words = [argument for argument in unknown if not argument.startswith("-")]
+            unknown = [argument for argument in unknown if argument.startswith("-")]
         if unknown:
             name = unknown[0].partition("=")[0]
             if name in self.retired:
@@ -239,23 +288,27 @@ def load_toml(path: Path) -> dict[str, Any]:
 
 
 def spellings(cls: type) -> dict[str, str]:
-    """The option that each name or alias means."""
+    """Map each option's name and aliases to the option's name."""
     fields = _fields(cls).items()
     return {alias: n for n, f in fields for alias in (n, *f.metadata["flag"].aliases)}
 
 
 def checked(cls: type, name: str, value: Any, where: str) -> Any:
+    """Convert and check a value for one option of `cls`. `where` names its source in errors."""
     return _convert(_fields(cls)[name], value, where)
 
 
 def read_toml(cls: type, path: Path) -> dict[str, Any]:
-    """The checked options of `cls` that the file sets. Keys are spelled as flags are."""
-    names, idle = spellings(cls), getattr(cls, "once_stored", {})
+    """Return the checked options of `cls` that a TOML file sets."""
+    return check_table(cls, load_toml(path), path)
+
+
+def check_table(cls: type, table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Check a TOML table from `path` against the options of `cls`, and return them by name."""
+    names = spellings(cls)
     values: dict[str, Any] = {}
-    for key, value in load_toml(path).items():
+    for key, value in table.items():
         name = names.get(key.replace("-", "_"))
-        if name is None and key in idle and json.dumps(idle[key]) == json.dumps(value, default=str):
-            continue
         if name is None:
             hint = suggestion(key, names) or " Keys are flag names, with no [sections]."
             raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
@@ -266,7 +319,7 @@ def read_toml(cls: type, path: Path) -> dict[str, Any]:
 
 
 def to_toml(values: Mapping[str, Any]) -> str:
-    """One line per value. TOML has no null, so an unset option becomes a comment."""
+    """Format options as TOML. TOML has no null, so an unset option becomes a comment."""
     lines = [
         f"# {key} is not set"
         if value is None

@@ -1,4 +1,4 @@
-"""Training's recipes, and reading those of any command."""
+"""The training recipes, as TOML files, and the function that reads any command's recipe."""
 
 from typing import Any
 

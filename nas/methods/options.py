@@ -1,18 +1,21 @@
-"""The options that only some methods read. Each method names its own in `takes`."""
+"""The options that only some search methods read. A method lists its options in `takes`."""
 
 from dataclasses import dataclass
 
+from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
 class OwnOptions:
     beta_decay: float = option(
-        0.0, "Rise in each epoch of β-DARTS's regulariser.", section="some methods only", least=0
-    )
+        0.0, "How much the weight of β-DARTS's regulariser rises in each epoch.",
+        section="some methods only", least=0,
+    )  # fmt: skip
     stage_candidates: tuple[int, ...] = option(
-        (), "drnas, pdarts: the candidates that an edge keeps in each later stage.", least=2
-    )
+        (), "drnas, pdarts: the number of candidates that an edge keeps in each later stage.",
+        least=2,
+    )  # fmt: skip
     stage_partial_channels: tuple[int, ...] = option(
         (), "drnas: --partial-channels in each later stage.", least=1
     )
@@ -21,21 +24,26 @@ class OwnOptions:
     )
     derive: str = option(
         "sparse",
-        "fair-darts: a node's two best edges over the threshold, an edge's two best candidates "
-        "over it, or DARTS's rule.",
-        choices=("sparse", "edge", "darts"),
-    )
-    threshold: float = option(0.85, "fair-darts: the least weight that is kept.", least=0, below=1)
-    samples: int = option(100, "rsps and the proxies: random cells to score.", least=1, most=10**5)
+        "fair-darts: keep a node's two best edges above the threshold (sparse), an edge's two "
+        "best candidates above it (edge), or use DARTS's rule (darts).",
+        Resume.REDERIVES_CELL, Compare.BY_VALUE, choices=("sparse", "edge", "darts"),
+    )  # fmt: skip
+    threshold: float = option(
+        0.85, "fair-darts: the smallest architecture weight that is kept.",
+        Resume.REDERIVES_CELL, Compare.BY_VALUE, least=0, below=1,
+    )  # fmt: skip
+    samples: int = option(
+        100, "rsps and the zero-cost proxies: the number of random cells to score.",
+        Trait.SCALES_WITH_EPOCHS, least=1, most=10**5,
+    )  # fmt: skip
 
     def remedies(self, partial_channels: int) -> list[str]:
-        """Against a collapse: the recipes whose means this search has not used."""
+        """Suggest the recipes against a collapsed cell whose techniques this search did not use."""
         unused = {"beta-darts": not self.beta_decay, "pc-darts": partial_channels == 1}
         return [f"with --recipe {name}" for name in unused if unused[name]]
 
     def own_departures_of(self, unrolled: bool) -> list[tuple[str, str, str]]:
-        both = bool(self.beta_decay and unrolled)
-        return [("β-decay in", "second order", "first order only")] * both
-
-
-DERIVING = ("derive", "threshold")  # They change only how the cell is derived.
+        """Return the departure from β-DARTS's paper if its regulariser is used with --unrolled."""
+        if self.beta_decay and unrolled:
+            return [("β-decay in", "second order", "first order only")]
+        return []

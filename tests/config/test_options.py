@@ -45,7 +45,9 @@ def options_for(line, workers=1, traits=DataTraits(imagenet=True)):
         (3, "--batch_size 32 --base-lr 0.1", 96, 0.3, [1], [32]),
     ],
 )
-def test_batch_and_rate(workers, line, batch, peak, passes, images):
+def test_batch_flags_give_the_global_batch_learning_rate_and_micro_batches(
+    workers, line, batch, peak, passes, images
+):
     options = options_for(line, workers)
     assert (options.global_batch_size, options.peak_lr) == (batch, peak)
     sampler = Sampler(
@@ -81,12 +83,12 @@ def test_batch_and_rate(workers, line, batch, peak, passes, images):
         ("--checkpoint-format {exp}/same.pt", "--checkpoint-format"),
     ],
 )
-def test_bad_flags_are_named(line, named):
+def test_a_bad_flag_raises_an_error_that_names_it(line, named):
     with pytest.raises(UsageError, match=named):
         options_for(line)
 
 
-def test_the_old_scripts_flags_still_parse():
+def test_flags_of_the_darts_and_horovod_scripts_are_accepted():
     options = options_for(
         "--batch_size 8 --learning_rate 0.1 --weight_decay 0 --warmup_epochs 2 --lr_scheduler step "
         "--gamma 0.9 --decay_period 2 --init_channels 8 --auxiliary --auxiliary_weight 0.3 "
@@ -139,7 +141,7 @@ def msr(e, i, steps):
         ),
     ],
 )
-def test_recipes_build_their_papers_network_and_follow_its_rate(
+def test_each_recipe_has_its_papers_network_size_and_learning_rates(
     recipe, epochs, parameters, with_head, formula
 ):
     options = options_for(f"--recipe {recipe}", workers=32)
@@ -153,7 +155,7 @@ def test_recipes_build_their_papers_network_and_follow_its_rate(
             assert learning_rate(options, epoch, step, 7) == pytest.approx(formula(epoch, step, 7))
 
 
-def test_other_schedules():
+def test_step_multistep_drop_path_and_resizing_schedules_have_the_expected_values():
     step = options_for("--scheduler step --gamma 0.5 --decay-period 2")
     assert [learning_rate(step, e, 0, 9) for e in (10, 11, 13)] == [0.1, 0.05, 0.025]
     multi = options_for("--scheduler multistep --epochs 90")
@@ -180,7 +182,7 @@ def test_other_schedules():
     st.integers(1, 40),
     st.floats(0, 1),
 )
-def test_the_rate_stays_above_zero_and_never_rises_after_warm_up(scheduler, warmup, epochs, share):
+def test_learning_rate_is_positive_and_never_rises_after_warm_up(scheduler, warmup, epochs, share):
     base = options_for(f"--scheduler {scheduler} --warmup {warmup} --epochs {epochs}", workers=4)
     options = replace(base, warmup_epochs=round(share * epochs, 3))
     rates = [learning_rate(options, e, i, 3) for e in range(epochs) for i in range(3)]
@@ -206,7 +208,7 @@ def test_the_plan_lists_departures_from_the_paper():
     assert departures(
         options_for("--recipe darts --precision bf16 --epochs 9 --wd 0"), [64], IMAGENET
     ) == [
-        "images per BatchNorm pass 64 (paper: 128)",
+        "micro-batch 64 (paper: 128)",
         "epochs 9 (paper: 250)",
         "precision bf16 (paper: fp32)",
         "--weight-decay 0 (paper: 3e-05)",

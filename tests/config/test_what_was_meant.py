@@ -1,4 +1,4 @@
-"""Flags give the experiment that was meant, or a notice with the flags that do."""
+"""Flags give the experiment that the user meant, or else a notice names the flags that would."""
 
 import math
 import re
@@ -35,20 +35,20 @@ def notices_for(line, workers=8, traits=DataTraits()):
     return " ".join(notices(request_for(line), options, recipe_of(spec)))
 
 
-def resumed(first, then, **stored):
+def resumed(first, second, **stored):
     options = replace(resolve(request_for(first), 1), **stored)
     start = FirstStart.of(request_for(first), 1)
-    return resumed_options(request_for(then), options, start, 1, DataTraits(), "run")
+    return resumed_options(request_for(second), options, start, 1, DataTraits(), "run")
 
 
-def test_warm_up_scales_with_the_epochs_whatever_sets_the_rate():
+def test_warm_up_scales_with_the_epochs_however_the_learning_rate_is_set():
     for rate in ("", "--peak-lr 0.05", "--learning-rate 0.05", "--global-batch-size 64"):
         assert options_for(f"--epochs 3 {rate}").warmup_epochs == 0.1
     line = "--epochs 20 --peak-lr 0.05"
     assert resumed(line, line, warmup_epochs=10, schedule_version=1).warmup_epochs == 10
 
 
-def test_no_epoch_runs_at_rate_0_but_in_a_stored_run():
+def test_only_schedule_version_1_has_an_epoch_at_learning_rate_0():
     line = "--epochs 2 --warmup-epochs 1"
     assert learning_rate(options_for(line), 1) == pytest.approx(0.05)
     assert learning_rate(resumed(line, line, schedule_version=1), 1) == 0
@@ -60,8 +60,8 @@ def test_images_never_shrink_when_a_run_is_extended():
     assert sizes == [112, 160, 224, 224, 224]
 
 
-def test_adam_counts_the_bodys_steps_from_its_thaw():
-    def made():
+def test_adam_counts_a_frozen_parameters_steps_from_when_it_is_unfrozen():
+    def build():
         flat = FlatNetwork(network, lambda name, _: Group(head=name == "1"))
         settings = OptimizerSettings(optimizer="adam", weight_decay=0.01)
         return flat, FlatOptimizer(flat, settings, flat.weights, flat.gradient)
@@ -71,15 +71,15 @@ def test_adam_counts_the_bodys_steps_from_its_thaw():
         optimizer.step(Rates(0.1, frozen), optimizer.norm(Rates(0.1, frozen)))
 
     network = torch.nn.ParameterList([torch.ones(1), torch.ones(1)])
-    flat, optimizer = made()
+    flat, optimizer = build()
     for _ in range(50):
         step(frozen=True)
     state = optimizer.state_dict()
-    flat, optimizer = made()
+    flat, optimizer = build()
     optimizer.load_state_dict(state)
     step(frozen=False)
     assert network[0].item() == pytest.approx(0.9)  # Adam's first step is as long as the rate.
-    assert [own["step"] for own in optimizer.state_dict()["state"].values()] == [1, 51]
+    assert [entry["step"] for entry in optimizer.state_dict()["state"].values()] == [1, 51]
 
 
 def test_the_horovod_recipe_follows_its_example():
@@ -100,7 +100,7 @@ def test_the_horovod_recipe_follows_its_example():
         ("--recipe darts --batch_size 256", 256, 0.1),
     ],
 )
-def test_a_global_batch_from_another_script_gets_the_flags_that_give_it(line, batch, rate):
+def test_notice_for_a_global_batch_size_advises_flags_that_give_it(line, batch, rate):
     advised = re.search(r"--global-batch-size \S+ --peak-lr [\d.]+", notices_for(line))[0]
     options = options_for(advised, workers=8)
     assert (options.global_batch_size, options.peak_lr) == (batch, rate)
@@ -121,7 +121,7 @@ def test_notices_name_the_recipe_that_was_meant(line, advice):
 
 
 @pytest.mark.parametrize("line", ["", "--batch_size 128 --learning_rate 0.1", "--recipe pdarts"])
-def test_a_command_that_means_what_it_says_gets_no_notice(line):
+def test_an_unambiguous_command_gets_no_notice(line):
     assert notices_for(line) == ""
 
 
@@ -132,11 +132,11 @@ def test_other_data_is_a_departure_from_the_paper():
     ]
 
 
-def test_the_test_scripts_flags_are_answered_with_ours(capsys):
+def test_infer_refuses_network_flags_and_points_to_the_checkpoint(capsys):
     assert "--checkpoint gives" in refusal(capsys, infer.main, "--auxiliary", "--layers", 14)
 
 
-def test_a_score_near_chance_is_doubted(photos, capsys):
+def test_a_score_near_chance_gets_a_warning(photos, capsys):
     cases = [(16.7, 24, 12), (0.2, 50_000, 1000), (51, 1000, 2), (60, 1000, 2), (1, 50_000, 1000)]
     found = [bool(doubt_about(top1, 1, images, classes)) for top1, images, classes in cases]
     assert found == [True, True, True, False, False]

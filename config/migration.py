@@ -1,0 +1,29 @@
+"""Reads config files, including the config.toml files that earlier releases wrote."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hvdarts.config.options import Options
+from hvdarts.utils.options import check_table, load_toml, spellings
+
+
+def read_config(options_type: type, path: Path) -> dict[str, Any]:
+    """Return the checked options that a config file sets.
+
+    The first release with a search also wrote train.py's options into a search's config.toml. The
+    search never read them, so those that still have their default value are dropped.
+    """
+    known = spellings(options_type)
+    obsolete = {
+        name: json.dumps(default)
+        for name, default in asdict(Options()).items()
+        if name not in known
+    }
+    table = {
+        key: value
+        for key, value in load_toml(path).items()
+        if obsolete.get(key) != json.dumps(value, default=str)
+    }
+    return check_table(options_type, table, path)
