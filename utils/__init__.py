@@ -1,1 +1,1 @@
-"""Small pieces that know nothing of training."""
+"""General helpers for errors, files, flags and random numbers. Nothing here depends on training."""

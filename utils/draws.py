@@ -1,6 +1,8 @@
-"""Random numbers as pure functions of their keys, so there is no stream to save or replay.
+"""Counter-based random numbers: each is a pure function of its keys, so no generator state is
+saved.
 
-The mixer is SplitMix64. Unlike a library's generator, its output cannot change with a version.
+The hash function is SplitMix64. Unlike a library's generator, its output cannot change with a
+library version.
 """
 
 from enum import IntEnum
@@ -11,7 +13,10 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Purpose(IntEnum):
-    """Keeps the draws for one use apart from all others. Stored runs depend on the values."""
+    """A key that gives each use of random numbers an independent stream.
+
+    Stored runs depend on these values, so they must never change.
+    """
 
     ORDER = 1
     CROP = 2
@@ -38,6 +43,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 def derive_seed(*keys: int) -> int:
+    """Hash any integers into one non-negative 63-bit seed."""
     state = np.zeros(1, np.uint64)
     for key in keys:
         state = _mix(state + _GOLDEN + np.uint64(key % 2**64))
@@ -49,12 +55,16 @@ def _hashes(keys: tuple[int, ...], items: np.ndarray) -> np.ndarray:
 
 
 def uniform(keys: tuple[int, ...], items: np.ndarray, count: int) -> np.ndarray:
-    """Draw `count` numbers in [0, 1) for each item. A row depends on its item and `keys` alone."""
+    """Return `count` uniform random numbers in [0, 1) for each item, as one row per item.
+
+    A row depends only on `keys` and its item.
+    """
     columns = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
     bits = _mix(_hashes(keys, items)[:, None] + columns)
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
 def permutation(keys: tuple[int, ...], length: int) -> np.ndarray:
-    # The mixer is one-to-one, so there are no ties for a sort to break in its own way.
+    """Return a random permutation of `range(length)` that depends only on `keys`."""
+    # The hash is one-to-one, so there are no ties that sort algorithms could break differently.
     return np.argsort(_hashes(keys, np.arange(length)))

@@ -1,4 +1,4 @@
-"""Reading and writing lengths of time."""
+"""Parses and formats durations."""
 
 import re
 
@@ -6,15 +6,18 @@ _UNITS = {"s": 1, "m": 60, "": 60, "h": 3600, "d": 86400}
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `30m`, `12h`, `2d` or any of Slurm's forms (a bare number is minutes)."""
-    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", text.strip()):
-        return float(found[1]) * _UNITS[found[2]]
-    found = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text.strip())
-    if not found:
+    """Convert `90s`, `30m`, `12h`, `2d` or any of Slurm's time formats to seconds.
+
+    A bare number means minutes, as in Slurm.
+    """
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", text.strip()):
+        return float(match[1]) * _UNITS[match[2]]
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text.strip())
+    if not match:
         raise ValueError(text)
-    parts = [int(part) for part in found[2].split(":")]
-    units = (60, 1) if found[1] is None and len(parts) == 2 else (3600, 60, 1)
-    return int(found[1] or 0) * 86400 + sum(p * u for p, u in zip(parts, units, strict=False))
+    parts = [int(part) for part in match[2].split(":")]
+    units = (60, 1) if match[1] is None and len(parts) == 2 else (3600, 60, 1)
+    return int(match[1] or 0) * 86400 + sum(p * u for p, u in zip(parts, units, strict=False))
 
 
 def format_duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""The error that users see as one message, and helpers to word it."""
+"""The exceptions that users see as a single message, and helpers that word such messages."""
 
 import difflib
 import importlib.util
@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
-# Naming the packages spares a checkout's environment a second copy of hvdarts.
+# The packages of each extra. Advising `pip install hvdarts[extra]` instead would install a second
+# copy of hvdarts into a checkout's environment.
 EXTRAS = {
     "onnx": "onnx onnxruntime onnxscript",
     "parquet": "pyarrow",
@@ -19,7 +20,7 @@ class UsageError(Exception):
 
 
 class RankLost(Exception):
-    """A collective cannot finish. The text is that of the library which gave up on it."""
+    """Raised when a collective cannot finish, with Horovod's or torch.distributed's message."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -29,7 +30,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
-    """List the first few names, and count the rest."""
+    """Join the first few names with commas, and say how many more there are."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
@@ -40,9 +41,11 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters and stray bytes: one bad byte stalls horovodrun's output."""
+    """Escape control characters and undecodable bytes, since one bad byte stalls horovodrun's
+    output.
+    """
     return re.sub(
-        "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
+        "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
     )
 
 
@@ -54,12 +57,14 @@ def _missing(module: str, extra: str, purpose: str) -> UsageError:
 
 
 def require_extra(package: str, purpose: str) -> None:
-    """Without importing it. A mere folder of its name has no origin."""
+    """Raise a UsageError if an optional package is not installed, without importing the package."""
+    # A plain folder of that name is found as a namespace package, which has no origin.
     if not getattr(importlib.util.find_spec(package), "origin", None):
         raise _missing(package, package, purpose)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional module, or raise a UsageError that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:

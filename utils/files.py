@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, and a lock that a crash cannot leave behind."""
+"""Atomic file writes and file locks, both safe against crashes."""
 
 import errno
 import fcntl
@@ -13,7 +13,9 @@ from hvdarts.utils.errors import UsageError
 
 
 def sync_folder(folder: Path) -> None:
-    """Make renames in `folder` durable, where its file system can."""
+    """Flush a folder's entries to disk so that renames survive a crash, if the file system allows
+    it.
+    """
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -24,7 +26,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    """Open a temporary file, and rename it to `path` once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -45,16 +47,20 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear what killed writers left. Call it only while holding the folder's lock."""
+    """Delete the temporary files that killed writers left in `folder`.
+
+    Call it only while holding the folder's lock.
+    """
     for partial in folder.glob(".*.partial"):
-        if partial.suffixes[-2:-1] and partial.suffixes[-2][1:].isdigit():  # A process's id.
+        if partial.suffixes[-2:-1] and partial.suffixes[-2][1:].isdigit():  # The writer's pid.
             partial.unlink(missing_ok=True)
 
 
 def try_lock(file: BinaryIO) -> bool | None:
-    """Lock `file` until it is closed. False: another process has it. None: no locks here.
+    """Try to lock `file` until it is closed, and return whether that succeeded.
 
-    A POSIX record lock works over NFS, ends with its process and is not passed to children.
+    Return None if the file system has no locks. This is a POSIX record lock, which works over NFS,
+    ends with its process and is not passed to child processes.
     """
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,7 +70,7 @@ def try_lock(file: BinaryIO) -> bool | None:
 
 
 def is_locked(path: Path) -> bool:
-    """By another process. Asking takes no lock."""
+    """Return whether another process holds the lock on `path`, without taking the lock."""
     with path.open("r+b") as file:
         try:
             os.lockf(file.fileno(), os.F_TEST, 0)
@@ -79,7 +85,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Make the folder for a result, and turn a failure to write it into the user's error."""
+    """Create the parent folder of `path`, and turn an OSError in the block into a UsageError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -91,12 +97,16 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_result(path: Path, content: bytes | str) -> None:
+    """Write an output file atomically, and raise a UsageError if that fails."""
     with writing(path):
         write_atomically(path, content)
 
 
 def require_writable(path: Path, flag: str) -> None:
-    """Fail now rather than after the work. This leaves nothing behind."""
+    """Raise a UsageError if `path` cannot be written, so that a command fails before its work.
+
+    The check leaves no file behind.
+    """
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if os.path.isdir(path):
         raise UsageError(f"{flag} {path} is a folder. Give a file name.")

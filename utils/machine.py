@@ -1,4 +1,4 @@
-"""What this process may use of its machine."""
+"""Operating-system helpers: available cores, child processes and the memory allocator."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ def allowed_cores() -> set[int]:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
+    """Return the number of cores that this process may use, within its container's quota."""
     cores = len(allowed_cores())
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -32,16 +32,22 @@ def die_with_parent() -> None:
 
 
 def settle_before_fork() -> None:
-    """Horovod's thread enters Python just after each collective, through a lock that is not the
-    interpreter's. A process forked while that is held hangs before its first line."""
+    """Wait until it is safe to fork after a Horovod collective.
+
+    Just after each collective, Horovod's thread enters Python and briefly holds an internal lock
+    other than the GIL. A child that is forked at that moment hangs before it runs any code.
+    """
     time.sleep(0.05)
     sys._current_frames()  # Waits for that lock.
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it hands them back to the kernel at once, and
-    every activation and image then pays for fresh, zeroed pages."""
+    """Tell glibc to keep large freed blocks for reuse.
+
+    By default it returns them to the kernel at once, and every activation and image then pays for
+    new, zeroed pages.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        trim_threshold, most_mappings = -1, -4
+        trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)

@@ -1,4 +1,4 @@
-"""Spreading work over forked processes."""
+"""A parallel `map` over forked processes."""
 
 import multiprocessing
 import signal
@@ -10,26 +10,31 @@ from hvdarts.utils.machine import die_with_parent, settle_before_fork
 
 T = TypeVar("T")
 R = TypeVar("R")
-_work: list[Callable[[Any], Any]] = []
+_functions: list[Callable[[Any], Any]] = []
 
 
-def _start(work: Callable[[Any], Any]) -> None:
+def _init_worker(function: Callable[[Any], Any]) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C then ends it with no traceback.
-    _work.append(work)
+    _functions.append(function)
 
 
 def _call(item: Any) -> Any:
-    return _work[-1](item)
+    return _functions[-1](item)
 
 
-def forked_map(work: Callable[[T], R], items: Iterable[T], processes: int) -> Iterator[R]:
-    """Results in order. `work` is inherited, so it may hold large or unpicklable things."""
+def forked_map(function: Callable[[T], R], items: Iterable[T], processes: int) -> Iterator[R]:
+    """Apply `function` to the items in forked processes, and yield the results in order.
+
+    The processes inherit `function`, so it may refer to large or unpicklable objects.
+    """
     if processes <= 1:
-        yield from map(work, items)
+        yield from map(function, items)
         return
     settle_before_fork()
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (work,))
+    pool = ProcessPoolExecutor(
+        processes, multiprocessing.get_context("fork"), _init_worker, (function,)
+    )
     try:
         yield from pool.map(_call, items)
     finally:

@@ -1,4 +1,4 @@
-"""Keeping users' text as text in the tables that we write."""
+"""Escapes users' text for the CSV, Markdown and LaTeX tables that we write."""
 
 import re
 import unicodedata
@@ -10,11 +10,11 @@ _LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
 _MATH = {"±": "pm", "×": "times", "→": "rightarrow", "≤": "leq", "≥": "geq", "λ": "lambda"}
 _MATH |= {c: unicodedata.name(c).split()[-1].lower() for c in "αβγδεζηθικμνξπρστυφχψω"}
 _MATH |= {c: unicodedata.name(c).split()[-1].title() for c in "ΓΔΘΞΠΣΦΨΩ"} | {"Λ": "Lambda"}
-_LATEX |= {sign: f"$\\{name}$" for sign, name in _MATH.items()}  # pdflatex has no text for most.
+_LATEX |= {sign: f"$\\{name}$" for sign, name in _MATH.items()}  # pdflatex needs math mode.
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Prefix a CSV cell with an apostrophe if a spreadsheet would run it as a formula."""
     return (
         f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else cell
     )
@@ -25,5 +25,5 @@ def markdown_text(cell: str) -> str:
 
 
 def latex_text(cell: str) -> str:
-    """A hyphen is special only before another, since two make a dash."""
+    """Escape text for LaTeX. A hyphen is escaped only before another, since two make a dash."""
     return re.sub("[^-]|-(?=-)", lambda sign: _LATEX.get(sign[0], sign[0]), " ".join(cell.split()))

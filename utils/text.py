@@ -1,4 +1,4 @@
-"""Reading text files as editors and spreadsheets save them. No encoding is guessed at."""
+"""Reads text files as users save them: in UTF-8, UTF-16, or the encoding that --encoding names."""
 
 import codecs
 import json
@@ -10,20 +10,23 @@ from typing import NamedTuple
 
 from hvdarts.utils.errors import UsageError
 
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
 class NotText(UsageError):
-    """The file may well hold what is looked for, so this is no sign of another layout."""
+    """Raised when a file cannot be decoded.
+
+    Code that tries several data layouts must not skip such a file, since it may hold the labels.
+    """
 
 
-class _Choice(NamedTuple):
+class _EncodingChoice(NamedTuple):
     encoding: str | None
     lenient: bool
 
 
-_CHOICE: ContextVar[_Choice | None] = ContextVar("encoding", default=None)
+_CHOICE: ContextVar[_EncodingChoice | None] = ContextVar("encoding", default=None)
 
 
 def _is_text_encoding(name: str) -> bool:
@@ -34,16 +37,17 @@ def _is_text_encoding(name: str) -> bool:
 
 @contextmanager
 def encoded_as(encoding: str | None, lenient: bool = False) -> Iterator[None]:
-    """The files that are read in this block have the user's --encoding, unless a mark says theirs.
+    """Decode the files that are read in this block with `encoding`, the user's --encoding.
 
-    Outside one, all are UTF-8 or UTF-16. A stored run may have ignored UTF-8's mark: `lenient`.
+    A byte order mark takes precedence. With `lenient`, UTF-8's mark does not, which is how some
+    stored runs read their labels. Outside this block, files must be UTF-8 or UTF-16.
     """
     if encoding is not None and not _is_text_encoding(encoding):
         raise UsageError(
             f"--encoding {encoding} is not an encoding of text files. Give one such as cp1252, "
             "cp1251, shift_jis or gbk."
         )
-    token = _CHOICE.set(_Choice(encoding, lenient))
+    token = _CHOICE.set(_EncodingChoice(encoding, lenient))
     try:
         yield
     finally:
@@ -59,22 +63,22 @@ def _read(path: Path, count: int) -> bytes:
 
 
 def _decode(raw: bytes, errors: str) -> str:
-    named, lenient = _CHOICE.get() or (None, False)
-    if named is None or raw.startswith(_MARKS[1:] if lenient else _MARKS):
-        named = json.detect_encoding(raw)
-    return raw.decode(named, errors).replace("\r\n", "\n").replace("\r", "\n")
+    encoding, lenient = _CHOICE.get() or (None, False)
+    if encoding is None or raw.startswith(_BYTE_ORDER_MARKS[1:] if lenient else _BYTE_ORDER_MARKS):
+        encoding = json.detect_encoding(raw)
+    return raw.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_start(path: Path, most_bytes: int) -> str:
-    """To tell what kind of file it is, for which only the ASCII matters."""
-    return _decode(_read(path, most_bytes), "replace")
+def read_start(path: Path, max_bytes: int) -> str:
+    """Decode the start of a file, replacing bad bytes, so that its type can be recognised."""
+    return _decode(_read(path, max_bytes), "replace")
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """With a line feed at the end of every line."""
-    if len(raw := _read(path, most_bytes + 1)) > most_bytes:
+def read_text(path: Path, max_bytes: int) -> str:
+    """Read and decode a text file, and convert all its line endings to line feeds."""
+    if len(raw := _read(path, max_bytes + 1)) > max_bytes:
         raise UsageError(
-            f"{path} is over the limit of {most_bytes >> 20} MB for such a file. Check the path."
+            f"{path} is over the limit of {max_bytes >> 20} MB for such a file. Check the path."
         )
     try:
         return _decode(raw, "strict")
@@ -82,7 +86,7 @@ def read_text(path: Path, most_bytes: int) -> str:
         line = _decode(error.object[: error.start], "replace").count("\n") + 1
         kind = error.encoding.upper()
     problem, fix = f"is not {kind} text", "Save it as UTF-8"
-    if (choice := _CHOICE.get()) and not raw.startswith(_MARKS):
+    if (choice := _CHOICE.get()) and not raw.startswith(_BYTE_ORDER_MARKS):
         fix += ", or name its encoding with --encoding, such as cp1252, shift_jis or gbk"
         problem = f"is not {choice.encoding or kind} text"
     raise NotText(f"{path}, line {line}: this {problem}. {fix}.")
