@@ -1,4 +1,4 @@
-"""What `hvdarts pack` writes: tar shards, an index of arrays, and pack.json."""
+"""Reads a pack, the output of `hvdarts pack`: tar shards, index files and pack.json."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from hvdarts.loaders.sets.layouts.base import Found, Place
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.utils.errors import UsageError
 
-# A pack carries the lowest version that reads it rightly.
+# A pack is written with the lowest format version that can represent it.
 ENCODED_VERSION, RAW_VERSION = 1, 2
 PACK_VERSION = RAW_VERSION
 DESCRIPTION = "pack.json"
@@ -29,26 +29,47 @@ def index_file(folder: Path, split: str) -> Path:
     return folder / f"{split}.index.safetensors"
 
 
-def _is_table(value: Any, kind: type) -> bool:
-    return isinstance(value, dict) and all(isinstance(item, kind) for item in value.values())
+def _is_table(value: Any, item_type: type) -> bool:
+    return isinstance(value, dict) and all(isinstance(item, item_type) for item in value.values())
+
+
+def _migrate(description: dict[str, Any]) -> dict[str, Any]:
+    """Convert the content of any release's pack.json to today's form, by adding missing keys.
+
+    No other code knows which keys a release wrote. An empty value means unknown.
+    """
+    defaults = {
+        "raw": False,
+        "quality": None,
+        "val_origin": "val",
+        "rule": BY_RANK,
+        "content": "",
+        "shrunk_before": "",
+        "source": {},
+        "sources": {},
+        "sha256": {},
+    }
+    return defaults | description
 
 
 def _is_whole(description: dict[str, Any]) -> bool:
-    shards = description.get("shards", {"train": {}, "val": {}})
+    """Return whether a pack's description has the required keys, with values of the right types."""
+    shards = description.get("shards", {"train": {}, "val": {}})  # An unfinished pack has none.
     texts = ("val_origin", "content", "shrunk_before")
     return (
         {"fingerprint", "mirror", "long_side"} <= description.keys()
         and isinstance(description.get("classes"), list)
-        and all(_is_table(description.get(key, {}), str) for key in ("sha256", "sources"))
+        and all(_is_table(description[key], str) for key in ("sha256", "sources"))
         and isinstance(shards, dict)
         and all(_is_table(shards.get(split), int) for split in ("train", "val"))
         and _is_table(shards.get("test", {}), int)
-        and all(isinstance(description.get(key, ""), str) for key in texts)
-        and isinstance(description.get("source", {}), dict)
+        and all(isinstance(description[key], str) for key in texts)
+        and isinstance(description["source"], dict)
     )
 
 
 def read_description(folder: Path) -> dict[str, Any]:
+    """Read and validate the pack.json in `folder`, and return its content in today's form."""
     path = folder / DESCRIPTION
     damaged = UsageError(f"{path} is damaged. Make the pack again in an empty folder.")
     try:
@@ -60,12 +81,14 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has version {version}; this hvdarts reads up to {PACK_VERSION}. Upgrade it."
         )
+    description = _migrate(description)
     if not _is_whole(description):
         raise damaged
     return description
 
 
 def _read_index(path: Path, sha256: str | None) -> dict[str, Any]:
+    """Load the arrays of a split's index file, after verifying its SHA-256 if that is known."""
     content = path.read_bytes()
     with suppress(SafetensorError):
         if sha256 in (None, hashlib.sha256(content).hexdigest()):
@@ -74,29 +97,31 @@ def _read_index(path: Path, sha256: str | None) -> dict[str, Any]:
 
 
 def _source(folder: Path, description: dict[str, Any], split: str) -> Source:
+    """Open one split of a pack, after checking that its shards exist and have the right size."""
     files = [folder / Path(name).name for name in description["shards"][split]]
     for file, size in zip(files, description["shards"][split].values(), strict=True):
         if not file.is_file() or file.stat().st_size != size:
             raise UsageError(f"{file} is missing or cut short. {REPAIR}")
-    known, index = description.get("sha256", {}), index_file(folder, split)
-    arrays = _read_index(index, known.get(index.name))
-    # A check of the pack covers its test shards, although a data set does not open them.
+    sha256_of, index = description["sha256"], index_file(folder, split)
+    arrays = _read_index(index, sha256_of.get(index.name))
+    # Include the test shards, so that `hvdarts check` verifies them although they are not opened.
     checked = files + [folder / Path(name).name for name in description["shards"].get("test", ())]
-    checksums = {file: known[file.name] for file in checked if file.name in known}
-    raw = description.get("raw") and split == "train"
+    checksums = {file: sha256_of[file.name] for file in checked if file.name in sha256_of}
+    raw = description["raw"] and split == "train"
     store = (PixelStore if raw else RangeStore)(files, arrays["ranges"], checksums)
     store.sums, store.marks = arrays.get("sums"), arrays.get("marks")
     return Source(Names(arrays["names"].tobytes()), description["classes"], arrays["labels"], store)
 
 
 def shard_checksums(dataset: Dataset) -> dict[Path, str] | None:
-    """None if no split is from a pack."""
+    """Return the known SHA-256 of each pack shard in `dataset`, or None if it is not a pack."""
     stores = [s.store for s in dataset.splits.values() if isinstance(s.store, RangeStore)]
-    known = [store.checksums for store in stores if store.checksums is not None]
-    return {path: sha256 for own in known for path, sha256 in own.items()} if known else None
+    tables = [store.checksums for store in stores if store.checksums is not None]
+    return {path: sha256 for table in tables for path, sha256 in table.items()} if tables else None
 
 
 def shard_fault(checksums: Mapping[Path, str], path: Path) -> str | None:
+    """Return an error message if a shard is unreadable or fails its checksum, or else None."""
     try:
         if checksum(path) == checksums[path]:
             return None
@@ -106,35 +131,41 @@ def shard_fault(checksums: Mapping[Path, str], path: Path) -> str | None:
 
 
 def pack_facts(description: dict[str, Any]) -> PackFacts:
-    side, quality = description["long_side"], description.get("quality")
-    own = [f"to {side} px" + f" at quality {quality}" * bool(quality)] * bool(side)
+    """Return what a pack's description says about its original data, and how that was shrunk."""
+    side, quality = description["long_side"], description["quality"]
+    # This text is stored in provenance and compared, so its wording must not change.
+    shrink_steps = [description["shrunk_before"]] if description["shrunk_before"] else []
+    if side:
+        shrink_steps.append(f"to {side} px at quality {quality}" if quality else f"to {side} px")
     return PackFacts(
         fingerprint=description["fingerprint"],
-        content=description.get("content", ""),
-        shrunk=", then ".join(filter(None, [description.get("shrunk_before"), *own])),
-        copied=not (side or description.get("raw") or description.get("shrunk_before")),
-        rule=description.get("rule", BY_RANK),
-        source=description.get("source", {}),
+        content=description["content"],
+        shrunk=", then ".join(shrink_steps),
+        copied=not (shrink_steps or description["raw"]),
+        rule=description["rule"],
+        source=description["source"],
     )
 
 
-def find_pack(place: Place) -> Found | None:
-    if not place.child(DESCRIPTION):
+def find_pack(location: Place) -> Found | None:
+    """Detect a pack by its pack.json, and raise a UsageError if the pack is unfinished."""
+    if not location.child(DESCRIPTION):
         return None
-    description = read_description(place.path)
+    description = read_description(location.path)
     if "shards" not in description:
         raise UsageError(
-            f"The pack in {place.path} is unfinished. Run the same hvdarts pack again."
+            f"The pack in {location.path} is unfinished. Run the same hvdarts pack again."
         )
-    side, kind = description["long_side"], "a raw pack" if description.get("raw") else "a pack"
-    test = partial(_source, place.path, description, "test")
+    side, pack_type = description["long_side"], "a raw pack" if description["raw"] else "a pack"
+    test = partial(_source, location.path, description, "test")
     return Found(
-        kind + (f" with training images of about {side} px" if side else " of original images"),
-        partial(_source, place.path, description, "train"),
-        partial(_source, place.path, description, "val"),
+        pack_type
+        + (f" with training images of about {side} px" if side else " of original images"),
+        partial(_source, location.path, description, "train"),
+        partial(_source, location.path, description, "val"),
         description["mirror"],
         description["fingerprint"],
         test=test if "test" in description["shards"] else None,
-        val_origin=description.get("val_origin", "val"),
+        val_origin=description["val_origin"],
         pack=pack_facts(description),
     )
