@@ -1,1 +1,1 @@
-"""Images where they are stored: finding them, remembering them, reading and decoding one."""
+"""Low-level image access: list image files, cache the listings, and read and decode images."""

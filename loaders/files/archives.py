@@ -1,4 +1,7 @@
-"""Images inside tar files, read in place. Member names are only ever labels, never paths."""
+"""Reads images straight from tar files, by byte offset, without unpacking them.
+
+Member names serve only to identify and label images. They are never used as paths on disk.
+"""
 
 import errno
 import hashlib
@@ -22,7 +25,11 @@ MOST_OPEN = 4096
 
 
 def most_open_archives() -> int:
-    """For each split. Half of the process's limit stays free for sockets, pipes and batches."""
+    """Return how many archive files one split may keep open at a time.
+
+    Two splits together use at most half of the process's limit on open files. The rest stays free
+    for sockets, pipes and batches in shared memory.
+    """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return MOST_OPEN if limit == resource.RLIM_INFINITY else max(1, min(limit // 4, MOST_OPEN))
 
@@ -33,54 +40,72 @@ def checksum(path: Path) -> str:
 
 
 def quick_sum(content: bytes | memoryview) -> int:
-    """Finds lost and flipped bytes, at a tenth of the cost of a CRC."""
+    """Return a 64-bit checksum that detects lost or flipped bytes, at a tenth of a CRC's cost."""
     words = np.frombuffer(content, "<i8", len(content) // 8)
     return int(words.sum()) ^ sum(content[8 * len(words) :])
 
 
-def _open_listed(files: Sequence[Path], listed: Sequence[os.stat_result], number: int) -> FileIO:
-    """Offsets hold only for the file that they came from. One that was touched is still that."""
-    file, then = FileIO(files[number]), listed[number]
+def _open_listed(
+    files: Sequence[Path], listed_stats: Sequence[os.stat_result], number: int
+) -> FileIO:
+    """Open archive `number`, and raise an OSError if the file was replaced since it was listed.
+
+    Byte offsets are valid only for the file that they were read from. A file whose modification
+    time alone has changed counts as the same file.
+    """
+    file, before = FileIO(files[number]), listed_stats[number]
     now = os.fstat(file.fileno())
-    another = now.st_ino != then.st_ino and now.st_mtime_ns != then.st_mtime_ns
-    if another or now.st_size != then.st_size:
+    is_other_file = now.st_ino != before.st_ino and now.st_mtime_ns != before.st_mtime_ns
+    if is_other_file or now.st_size != before.st_size:
         file.close()
         raise OSError(errno.ESTALE, f"{files[number]} was replaced after this command started")
     return file
 
 
 class RangeStore:
-    """Each row of `ranges` is a file's number, an offset and a size."""
+    """An image store that reads each image as a byte range of an archive file.
+
+    Each row of `ranges` describes one image: the index of its file in `files`, its offset and its
+    size. `checksums` has the known SHA-256 of a pack's shards. It is empty for a pack that records
+    none, and None if the files are not a pack.
+    """
 
     def __init__(
         self, files: Sequence[Path], ranges: np.ndarray, checksums: Mapping[Path, str] | None = None
     ) -> None:
-        """Only a pack has `checksums`, and those of the first release are empty."""
         self.files, self.ranges, self.checksums = files, ranges, checksums
-        # Opening is the slow part on a network file system. pread shares no position.
+        # Files stay open, since opening is slow on a network file system. Forked workers can share
+        # them, because pread does not move the file position.
         opener = partial(_open_listed, files, [file.stat() for file in files])
         self._open = lru_cache(most_open_archives())(opener)
-        self.sums: np.ndarray | None = None  # A pack's `quick_sum` of each image,
-        self.marks: np.ndarray | None = None  # and the mark of the content that it was made from.
+        # For each image of a pack: the `fast_checksum` of its stored bytes, and the content hash of
+        # the original image. None means unknown.
+        self.sums: np.ndarray | None = None
+        self.marks: np.ndarray | None = None
 
     def pieces(self, row: int) -> tuple[int, Callable[[int, int], bytes]]:
-        """An image's size, and a function that reads so many of its bytes from an offset."""
+        """Return an image's size in bytes, and a function `read(count, start)` for its bytes."""
         number, offset, size = self.ranges[row].tolist()
         file = self._open(number)
-        return size, lambda count, at: os.pread(file.fileno(), count, offset + at)
+        return size, lambda count, start: os.pread(file.fileno(), count, offset + start)
 
     def read(self, row: int, name: str) -> Payload:
         size, read = self.pieces(row)
-        self.require_whole(row, payload := read(size, 0))
+        payload = read(size, 0)
+        self.require_whole(row, payload)
         return payload
 
     def require_whole(self, row: int, content: bytes | memoryview) -> None:
+        """Raise a ValueError if `content` does not match the checksum stored for image `row`."""
         if self.sums is not None and quick_sum(content) != self.sums[row]:
             raise ValueError("it does not match its checksum, so the pack is damaged")
 
     @classmethod
     def of(cls, files: Sequence[Path], spans: Iterable[bytes]) -> "RangeStore":
-        """`spans` holds, for each file, the second block of `as_blocks`."""
+        """Build a store from the offsets and sizes of the images in each file.
+
+        `spans` has one item for each file: the second block that `encode_members` returns.
+        """
         parts = [np.frombuffer(block, "<i8").reshape(-1, 2) for block in spans]
         numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         return cls(files, np.column_stack([numbers, np.concatenate(parts)]))
@@ -88,6 +113,7 @@ class RangeStore:
 
 @contextmanager
 def open_tar(path: Path, mode: str = "r:") -> Iterator[tarfile.TarFile]:
+    """Open a tar file for reading, and report a damaged or compressed file as a UsageError."""
     try:
         with tarfile.open(path, mode) as tar:  # type: ignore[call-overload]
             yield tar
@@ -99,28 +125,37 @@ def open_tar(path: Path, mode: str = "r:") -> Iterator[tarfile.TarFile]:
 
 
 def files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Yield the regular files in a tar archive, skipping hidden and system files.
+
+    Raises a tarfile.ReadError at the end if the archive is truncated.
+    """
     for member in tar:
         parts = [part for part in member.name.split("/") if part not in (".", "..")]
         if member.isfile() and not any(map(is_clutter, parts)):
             yield member
-    # tarfile takes a file that ends between two members for a whole one.
+    # tarfile does not notice a truncation between two members, so check for the end marker.
     assert tar.fileobj is not None
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("no end marker")
 
 
-def content_of(tar: tarfile.TarFile, member: tarfile.TarInfo, most: int) -> bytes:
+def content_of(tar: tarfile.TarFile, member: tarfile.TarInfo, max_bytes: int) -> bytes:
+    """Return the content of a tar member, up to `max_bytes` bytes."""
     file = tar.extractfile(member)
-    return file.read(most) if file else b""
+    return file.read(max_bytes) if file else b""
 
 
-def images_in(tar: tarfile.TarFile, base: int = 0) -> list[Member]:
+def images_in(tar: tarfile.TarFile, base_offset: int = 0) -> list[Member]:
+    """Return the file name, byte offset and size of each image in a tar archive.
+
+    If the archive is nested in another one, `base_offset` is where it starts in the outer file.
+    """
     images = [(m.name.rpartition("/")[2], m) for m in files_in(tar)]
-    return [(name, base + m.offset_data, m.size) for name, m in images if is_image(name)]
+    return [(name, base_offset + m.offset_data, m.size) for name, m in images if is_image(name)]
 
 
 def as_blocks(members: Sequence[Member]) -> list[bytes]:
-    """The form in which the index keeps members: their names, and their offsets and sizes."""
+    """Serialise tar members for the listing index, as two blocks: names, and offsets with sizes."""
     spans = np.array([member[1:] for member in members], "<i8")
     return [Names.of(member[0] for member in members).block, spans.tobytes()]

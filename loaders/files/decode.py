@@ -1,4 +1,4 @@
-"""From stored bytes to an upright RGB image, the same way for training and inference."""
+"""Decodes stored bytes into an upright RGB image, the same way for training and inference."""
 
 import io
 import warnings
@@ -15,11 +15,14 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
 
 
 class DamagedImage(Exception):
-    """One image cannot be used; the text says why."""
+    """Raised when a single image cannot be decoded. The message gives the reason."""
 
 
 class TaggedPixels(np.ndarray):
-    """Pixels as they were stored, with the EXIF orientation that a run may apply."""
+    """An array of unrotated pixels that carries the image's EXIF orientation.
+
+    The run decides whether to apply the orientation.
+    """
 
     orientation = 1
 
@@ -31,6 +34,7 @@ class TaggedPixels(np.ndarray):
 
 
 def exif_with(orientation: int) -> bytes:
+    """Return an EXIF block that holds only `orientation`, or no bytes if the image is upright."""
     tags = Image.Exif()
     tags[ORIENTATION_TAG] = orientation
     return b"" if orientation == 1 else tags.tobytes()
@@ -38,7 +42,7 @@ def exif_with(orientation: int) -> bytes:
 
 @cache
 def readable_formats() -> tuple[str, ...]:
-    """Set Pillow up once, and name the formats that it may try."""
+    """Configure Pillow on the first call, and return the image formats that it may decode."""
     Image.MAX_IMAGE_PIXELS = None  # `open_image` has its own limit.
     warnings.filterwarnings("ignore", module=r"PIL\.")  # Corrupt EXIF warns on every read.
     try:
@@ -52,7 +56,11 @@ def readable_formats() -> tuple[str, ...]:
 
 
 def open_image(payload: Payload) -> Image.Image:
-    """Read the header only. The format is judged by content, never by name."""
+    """Open a stored image with Pillow, reading only its header.
+
+    The format is detected from the content, never from the file name. Raises DamagedImage if the
+    format is unknown or the image has too many pixels.
+    """
     if isinstance(payload, np.ndarray):
         image = Image.fromarray(payload)
         if isinstance(payload, TaggedPixels):
@@ -72,9 +80,10 @@ def open_image(payload: Payload) -> Image.Image:
 
 
 def decode(payload: Payload, exif: bool) -> Image.Image:
+    """Decode a stored image to RGB, applying its EXIF orientation if `exif` is true."""
     return finish(open_image(payload), exif)
 
 
 def damage(error: Exception) -> str:
-    """Why reading or decoding an image failed, in a few words."""
+    """Return a short reason, taken from `error`, why an image could not be read or decoded."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

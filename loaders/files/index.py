@@ -1,8 +1,8 @@
-"""Remembers what folders and archives hold, so that a second start does not list them again.
+"""Caches the listings of folders and archives, so that a later launch need not list them again.
 
-An entry is trusted while the stamp of its folder or file is unchanged; adding or removing a file
-changes its folder's. The cache lies outside the data, which may be read-only, and losing it costs
-only time.
+A cached listing is trusted while the stat signature of its folder or file is unchanged. Adding or
+removing a file changes its folder's signature. The cache is kept outside the data, which may be
+read-only, and deleting it costs only time.
 """
 
 import hashlib
@@ -16,59 +16,85 @@ from hvdarts.loaders.files.stamps import lasts, settle, stamp_of
 from hvdarts.utils.files import cache_folder, write_atomically
 
 VERSION = 3  # Raise it whenever a reader would list the same folder or archive differently.
-Entries = dict[str, tuple[list[int], list[bytes]]]  # Path: its stamp, and what was read from it.
+# Maps a path to its stat signature and its listing, which is a list of byte blocks.
+Entries = dict[str, tuple[list[int], list[bytes]]]
 
 
 def _follows_links(folder: Path, images: bytes) -> bool:
-    """What a link leads to can come and go with no trace in the folder that holds the link."""
+    """Return whether `folder` has a symbolic link that is not among the image names in `images`.
+
+    Such a folder's listing must not be cached: the link's target can appear or vanish without any
+    change to the folder's stat signature.
+    """
     with os.scandir(os.fsencode(folder)) as entries:
         links = {entry.name for entry in entries if entry.is_symlink()}
     return bool(links and links.difference(images.split(b"\0")))
 
 
 class Index:
-    lenient: bool = False  # The data of a stored run is being read as it was then.
+    """The cache of a data set's folder and archive listings, kept on disk and shared by ranks."""
+
+    # Set while trying to reproduce a stored run's data set. The layout readers then skip the checks
+    # and the merging of look-alike labels that a new run gets.
+    lenient: bool = False
 
     def __init__(self, name: str, shared: Entries | None = None) -> None:
-        """`name` identifies the data set; `shared` is what another rank has just read."""
-        digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
-        self.path = cache_folder() / f"index-v{VERSION}" / digest
+        """Load the cache of the data set that `name` identifies.
+
+        `shared` holds the entries that another rank has just read.
+        """
+        name_hash = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+        self.path = cache_folder() / f"index-v{VERSION}" / name_hash
         self.shared = shared or {}
         self.stored = self._load()
         self.entries: Entries = {}
         self.changed = False
 
     def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
-        """For a folder, the first block that `read` returns has the names of its images."""
+        """Return the cached listing of `path` if it is still valid, or else call `read(path)`.
+
+        For a folder, the first block that `read` returns must hold the names of the folder's
+        images.
+        """
         key, status = os.path.abspath(path), path.stat()
-        stamp, lasting = stamp_of(path, status), lasts(status)
-        for known in (self.entries, self.shared, self.stored if lasting else {}):
-            if key in known and known[key][0] == stamp:
-                self.entries[key] = known[key]
-                return known[key][1]
-        settled = settle(status)
-        parts = read(path)
-        if settled and not (path.is_dir() and _follows_links(path, parts[0])):
-            self.entries[key] = (stamp, parts)
-            self.changed |= lasting
-        return parts
+        signature, reliable = stamp_of(path, status), lasts(status)
+        for cache in (self.entries, self.shared, self.stored if reliable else {}):
+            if key in cache and cache[key][0] == signature:
+                self.entries[key] = cache[key]
+                return cache[key][1]
+        cacheable = settle(status)
+        blocks = read(path)
+        if cacheable and not (path.is_dir() and _follows_links(path, blocks[0])):
+            self.entries[key] = (signature, blocks)
+            self.changed |= reliable
+        return blocks
 
     def once(self, key: str, read: Callable[[], bytes]) -> bytes:
-        """For this start alone: what one rank has read, the others take from it."""
+        """Return the value that another rank has shared under `key`, or else call `read`.
+
+        The value is kept in `entries` for the other ranks of this launch, and is never saved to
+        disk.
+        """
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]
 
     def forget(self) -> None:
-        """For commands that read every image anyway, and so have no need to trust a stamp."""
+        """Delete the cache on disk, so that everything is listed afresh.
+
+        Commands that read every image anyway call this, since they gain little from the cache.
+        """
         self.stored = {}
         with suppress(OSError):
             self.path.unlink()
 
     def save(self) -> None:
+        """Write new listings to the cache on disk. A cache that cannot be written is ignored."""
         if not self.changed:
             return
-        entries = self.stored | {key: own for key, own in self.entries.items() if own[0]}
-        header = {key: [stamp, list(map(len, parts))] for key, (stamp, parts) in entries.items()}
+        entries = self.stored | {key: entry for key, entry in self.entries.items() if entry[0]}
+        header = {
+            key: [signature, list(map(len, parts))] for key, (signature, parts) in entries.items()
+        }
         blocks = (part for _, parts in entries.values() for part in parts)
         body = b"".join([json.dumps(header).encode(), b"\n", *blocks])
         with suppress(OSError):
@@ -76,6 +102,7 @@ class Index:
             write_atomically(self.path, hashlib.sha256(body).digest() + body)
 
     def _load(self) -> Entries:
+        """Return the entries cached on disk, or none if the cache file is missing or damaged."""
         try:
             raw = self.path.read_bytes()
         except OSError:
@@ -84,8 +111,8 @@ class Index:
             return {}
         position = raw.index(b"\n", 32) + 1
         entries: Entries = {}
-        for key, (stamp, lengths) in json.loads(raw[32:position]).items():
-            entries[key] = (stamp, [])
+        for key, (signature, lengths) in json.loads(raw[32:position]).items():
+            entries[key] = (signature, [])
             for length in lengths:
                 entries[key][1].append(raw[position : position + length])
                 position += length

@@ -1,4 +1,4 @@
-"""Finding image files."""
+"""Lists the image files in folders."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ SUFFIXES = (
 
 
 def is_clutter(name: str) -> bool:
-    """What operating systems and notebooks leave in folders."""
+    """Return whether `name` is a hidden file or a system folder, such as .DS_Store or __MACOSX."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
@@ -24,23 +24,28 @@ def is_image(name: str) -> bool:
 
 
 def list_folder(folder: Path) -> list[bytes]:
-    """Blocks of sorted names: the images, the subfolders, and the images that are no files."""
-    images, folders, odd = [], [], []
+    """List one folder, and return three blocks of sorted, zero-terminated names.
+
+    The blocks hold the images, the subfolders, and those images that are special files, such as
+    named pipes.
+    """
+    images, folders, special = [], [], []
     with os.scandir(folder) as entries:
         for entry in entries:
-            named = is_image(entry.name)
+            has_image_name = is_image(entry.name)
             # Judging links by name alone saves a look-up for each file of a linked data set.
-            if named and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+            if has_image_name and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
                 images.append(entry.name)
-            elif named and not entry.is_dir():
+            elif has_image_name and not entry.is_dir():
                 images.append(entry.name)
-                odd.append(entry.name)
+                special.append(entry.name)
             elif not is_clutter(entry.name) and entry.is_dir():
                 folders.append(entry.name)
-    return [Names.of(sorted(names)).block for names in (images, folders, odd)]
+    return [Names.of(sorted(names)).block for names in (images, folders, special)]
 
 
 def split_block(block: bytes) -> list[str]:
+    """Return the names in a block of zero-terminated names."""
     return os.fsdecode(block).split("\0")[:-1]
 
 
@@ -53,31 +58,39 @@ def images_below(
     prefix: str,
     index: Index,
     left_out: list[Path] | None = None,
-    above: tuple[str, ...] = (),
+    ancestors: tuple[str, ...] = (),
 ) -> bytes:
-    """A block with the name of every image at any depth, each after `prefix`.
+    """Return the relative paths of all images below `folder`, as a block of zero-terminated names.
 
-    Named pipes and devices go into `left_out` if that is given; otherwise reading them fails.
+    Each path starts with `prefix`. If `left_out` is given, named pipes and devices are appended to
+    it and not listed. Otherwise they are listed, and reading them fails later.
     """
     images, folders, *rest = index.lookup(folder, list_folder)
-    if left_out is not None and (odd := set(split_block(b"".join(rest)))):
-        left_out += [folder / name for name in odd]
-        images = Names.of(name for name in split_block(images) if name not in odd).block
+    special = set(split_block(b"".join(rest)))
+    if left_out is not None and special:
+        left_out += [folder / name for name in special]
+        images = Names.of(name for name in split_block(images) if name not in special).block
     start = os.fsencode(prefix)
     blocks = [start + images[:-1].replace(b"\0", b"\0" + start) + b"\0"] if images else []
     if folders:
-        above = (*above, os.path.realpath(folder))
+        ancestors = (*ancestors, os.path.realpath(folder))
     for name in split_block(folders):
-        if os.path.realpath(folder / name) not in above:  # A link back up would never end.
-            blocks.append(images_below(folder / name, f"{prefix}{name}/", index, left_out, above))
+        if os.path.realpath(folder / name) not in ancestors:  # Skip links that form a cycle.
+            blocks.append(
+                images_below(folder / name, f"{prefix}{name}/", index, left_out, ancestors)
+            )
     return b"".join(blocks)
 
 
 def left_out_notes(left_out: list[Path]) -> list[str]:
-    return [Caution(f"left out, as not regular files: {some(sorted(left_out))}")] * bool(left_out)
+    """Return a warning that names the skipped special files, or an empty list if there are none."""
+    if not left_out:
+        return []
+    return [Caution(f"these are not regular files, and are left out: {some(sorted(left_out))}")]
 
 
 def has_images(folder: Path, index: Index, depth: int = 6) -> bool:
+    """Return whether there is an image in `folder`, or up to `depth` levels below it."""
     images, folders = index.lookup(folder, list_folder)[:2]
     inner = split_block(folders) if depth else []
     return bool(images) or any(has_images(folder / name, index, depth - 1) for name in inner)

@@ -1,4 +1,4 @@
-"""Decoded images as a raw pack stores them: PPM files, whose pixels are mapped and not read."""
+"""Reads the decoded images of a raw pack, which are stored as PPM files, by memory-mapping them."""
 
 import math
 import mmap
@@ -14,15 +14,18 @@ _HEADER = re.compile(rb"P([56])\n# orientation ([1-8])\n(\d{1,9}) (\d{1,9})\n255
 
 
 def ppm_header(size: tuple[int, int], grey: bool, orientation: int) -> bytes:
+    """Return the header of a binary PPM or PGM file, with the EXIF orientation in a comment."""
     return b"P%d\n# orientation %d\n%d %d\n255\n" % (5 if grey else 6, orientation, *size)
 
 
 class PixelStore(RangeStore):
-    def read(self, row: int, name: str) -> Payload:
-        """Each image gets a map of its own, which ends with its array.
+    """An image store for a raw pack, which returns arrays of pixels instead of encoded bytes."""
 
-        Maps of whole shards would leave every worker with page tables for all of the pack: a
-        gigabyte each for ImageNet.
+    def read(self, row: int, name: str) -> Payload:
+        """Memory-map image `row` and return its pixels, or its bytes if it is not a valid PPM file.
+
+        Each image gets a separate mapping, which is released with the array. Mapping whole shards
+        would leave every worker with page tables for the entire pack: a gigabyte each for ImageNet.
         """
         number, offset, size = self.ranges[row].tolist()
         if not size:
@@ -33,10 +36,11 @@ class PixelStore(RangeStore):
         descriptor = self._open(number).fileno()
         mapped = mmap.mmap(descriptor, start + size, flags, mmap.PROT_READ, offset=offset - start)
         self.require_whole(row, memoryview(mapped)[start:])
-        if header := _HEADER.match(mapped, start):
-            kind, orientation, width, height = map(int, header.groups())
-            shape = (height, width) if kind == 5 else (height, width, 3)
+        header = _HEADER.match(mapped, start)
+        if header:
+            magic, orientation, width, height = map(int, header.groups())
+            shape = (height, width) if magic == 5 else (height, width, 3)
             if header.end() + math.prod(shape) == len(mapped):
                 pixels = np.frombuffer(mapped, np.uint8, offset=header.end()).reshape(shape)
                 return pixels if orientation == 1 else TaggedPixels.of(pixels, orientation)
-        return mapped[start:]  # A damaged image keeps its bytes.
+        return mapped[start:]  # A pack stores an image that it could not decode as it was.

@@ -1,6 +1,7 @@
-"""What every layout becomes: images and labels by index, held as arrays.
+"""The in-memory form of a data set, whatever its layout: image names and labels, by index.
 
-Python lists would be copied page by page into every loader worker as it touches them.
+Names and labels are held in arrays. Python lists would be copied page by page into every forked
+loader worker that reads them.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 class Names:
-    """Relative file names in one block of bytes, each ended by a zero."""
+    """A compact list of relative file names, held in one block of zero-terminated byte strings."""
 
     def __init__(self, block: bytes) -> None:
         self.block = block
@@ -39,18 +40,20 @@ class Names:
 
 
 class Store(Protocol):
-    """Where the images of a source lie."""
+    """The storage that holds a split's images: files, archives or arrays."""
 
     def read(self, row: int, name: str) -> Payload: ...
 
 
 @dataclass(frozen=True)
 class FileStore:
+    """An image store in which each image is a separate file below `root`."""
+
     root: Path
 
     def read(self, row: int, name: str) -> Payload:
         path = os.path.join(self.root, name)
-        if name.startswith(("/dev/stdin", "/dev/fd/")):  # A pipe that the user means.
+        if name.startswith(("/dev/stdin", "/dev/fd/")):  # The user passed a pipe on purpose.
             return Path(path).read_bytes()
         with open(path, "rb", buffering=0, opener=_without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -59,12 +62,14 @@ class FileStore:
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would wait for a writer."""
+    """Open a file in non-blocking mode, so that a named pipe does not wait for a writer."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
 @dataclass(frozen=True)
 class ArrayStore:
+    """An image store in which the images are the rows of one uint8 array in memory."""
+
     pixels: np.ndarray  # Images × height × width, with or without three channels.
 
     def read(self, row: int, name: str) -> Payload:
@@ -73,20 +78,21 @@ class ArrayStore:
 
 @dataclass(frozen=True)
 class Source:
-    """One split of a data set."""
+    """One split of a data set: its image names, its labels and the store that holds the images."""
 
     names: Names
     classes: Sequence[str]
     labels: np.ndarray
     store: Store
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
-    notes: tuple[str, ...] = ()  # Choices and doubts from reading it, for the user to see.
-    marks: Marks | None = None  # Of the images' contents, where they have been read.
+    notes: tuple[str, ...] = ()  # Notes and warnings from reading the split, shown to the user.
+    marks: Marks | None = None  # Each image's content hash, or 0 if it was not hashed.
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def row(self, i: int) -> int:
+        """Return the row in `names` and `store` of this split's image `i`."""
         return i if self.rows is None else int(self.rows[i])
 
     def name(self, i: int) -> str:
@@ -96,55 +102,66 @@ class Source:
         return self.store.read(self.row(i), self.name(i))
 
     def select(self, indices: np.ndarray) -> "Source":
+        """Return a split that has only the images at `indices`."""
         rows = indices if self.rows is None else self.rows[indices]
-        marks = None if self.marks is None else self.marks[indices]
-        return replace(self, labels=self.labels[indices], rows=rows, marks=marks)
+        hashes = None if self.marks is None else self.marks[indices]
+        return replace(self, labels=self.labels[indices], rows=rows, marks=hashes)
 
     def noting(self, *notes: str) -> "Source":
+        """Return a copy of this split with `notes` added to its messages for the user."""
         return replace(self, notes=(*self.notes, *notes))
 
     def used_classes(self) -> list[str]:
+        """Return the names of the classes that have at least one image in this split."""
         return [self.classes[label] for label in np.unique(self.labels)]
 
     def relabel(self, classes: Sequence[str]) -> "Source":
-        """Match labels to `classes` by name. It must hold every class in use."""
-        places = {name: place for place, name in enumerate(classes)}
-        mapping = np.array([places.get(name, -1) for name in self.classes], np.int32)
+        """Return a copy whose labels index into `classes`, matching the classes by name.
+
+        An image whose class is not in `classes` gets the label -1.
+        """
+        label_of = {name: label for label, name in enumerate(classes)}
+        mapping = np.array([label_of.get(name, -1) for name in self.classes], np.int32)
         return replace(self, classes=classes, labels=mapping[self.labels])
 
     def spread(self, count: int) -> list[int]:
-        """Up to `count` indices from all over the source."""
+        """Return up to `count` evenly spaced image indices, from the first image to the last."""
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int)).tolist()
 
 
 @dataclass(frozen=True)
 class PackFacts:
-    fingerprint: str
-    content: str  # Of its source. Older packs have none, and no marks.
-    shrunk: str  # How its training images differ from their source's, if they do.
-    copied: bool  # They have their source's bytes.
-    rule: int
-    source: dict[str, Any]  # The paths and options that it was made from, if it says.
+    """What a pack's pack.json records about the data that the pack was made from."""
+
+    fingerprint: str  # The hash of the original data's classes, file names and labels.
+    content: str  # The hash of the original images. Empty if unknown.
+    shrunk: str  # How the training images were shrunk, in words. Empty if they were not.
+    copied: bool  # Whether the training images have exactly the bytes of the originals.
+    rule: int  # The rule by which images were held out: BY_NAME or BY_RANK.
+    source: dict[str, Any]  # The paths and options that the pack was made with. Empty if unknown.
 
 
 @dataclass(frozen=True)
 class Dataset:
-    layout: str  # What was found, in words.
+    """The training and validation splits of a data set, with a record of how they were made."""
+
+    layout: str  # A description of the detected layout, for the user.
     train: Source
     val: Source
-    mirror: bool = True  # False where a flip may change the meaning, as with digits.
-    identity: str | None = None  # The fingerprint of the data that this is a copy of.
-    needs_pack: bool = False  # The training images can only be read in order.
-    held_out: bool = False  # We have chosen the validation images among the training images.
-    val_origin: str = "val"  # What they are in the data: "val", "test" or HELD_OUT.
+    mirror: bool = True  # False where a horizontal flip may change the class, as with digits.
+    identity: str | None = None  # Replaces the computed fingerprint. A pack has its original's.
+    needs_pack: bool = False  # The training images can only be read in order, so must be packed.
+    held_out: bool = False  # `val` was held out of the training images while opening the data.
+    val_origin: str = "val"  # Which split of the data `val` is: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if any. They are read only at the end.
-    held_for_test: Held | None = None  # They, if they are HELD_OUT.
-    held_for_val: Held | None = None  # The same for the validation images, once they are marked.
-    all_learnt: bool = False  # A task learns from both splits, which are parts of the training set.
-    all_classes: Sequence[str] | None = None  # Those of the data, if `classes` are some of them.
-    rule: int = BY_NAME  # By which images were held out.
-    reading: dict[str, Any] = field(default_factory=dict)  # The options that gave it.
-    content: str = ""  # A digest of its images, once they are marked.
+    held_for_test: Held | None = None  # Hashes of the test images, if those are HELD_OUT.
+    held_for_val: Held | None = None  # The same for the validation images, once they are hashed.
+    # True if both splits are parts of the training set, and a task learns on both.
+    all_learnt: bool = False
+    all_classes: Sequence[str] | None = None  # All the data's classes, if --classes chose some.
+    rule: int = BY_NAME  # The rule by which images were held out.
+    reading: dict[str, Any] = field(default_factory=dict)  # The options that it was read with.
+    content: str = ""  # One hash of the images' contents. Empty if unknown or not yet computed.
     pack: PackFacts | None = None
 
     @property
@@ -168,26 +185,32 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the data by its classes, relative file names and labels, wherever it lies."""
-        digest = hashlib.sha256(Names.of(self.classes).block)
+        """Return a hash of the classes, relative file names and labels, which identifies the data
+        set.
+
+        The hash does not change when the data is moved, and does not cover the pixels.
+        """
+        hasher = hashlib.sha256(Names.of(self.classes).block)
         for source in self.splits.values():
-            digest.update(source.names.block)
+            hasher.update(source.names.block)
             for numbers in (source.labels, source.rows):
-                digest.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
-        return self.identity or digest.hexdigest()[:32]
+                hasher.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
+        return self.identity or hasher.hexdigest()[:32]
 
 
 def order_classes(names: Iterable[str]) -> list[str]:
-    """Sorted by text, or by value when every name is a number."""
+    """Return the distinct class names, sorted by value if all are numbers and otherwise as text."""
     ordered = sorted(set(names))
     return sorted(ordered, key=int) if all(is_number(name) for name in ordered) else ordered
 
 
 def is_number(name: str) -> bool:
+    """Return whether `name` consists of ASCII digits, and is short enough to fit in an int64."""
     return name.isascii() and name.isdigit() and len(name) < 19
 
 
 def labelled(names: Names, labels: Sequence[str], store: Store) -> Source:
+    """Build a split from each image's class name. The classes are the sorted distinct names."""
     classes = order_classes(labels)
-    places = {name: place for place, name in enumerate(classes)}
-    return Source(names, classes, np.array([places[label] for label in labels], np.int32), store)
+    index_of = {name: index for index, name in enumerate(classes)}
+    return Source(names, classes, np.array([index_of[label] for label in labels], np.int32), store)

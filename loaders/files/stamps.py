@@ -1,4 +1,4 @@
-"""Telling, without reading all of it, whether a folder or file is still what it was."""
+"""Stat signatures: a cheap way to tell whether a folder or file has changed, without reading it."""
 
 import os
 import stat
@@ -12,40 +12,54 @@ from pathlib import Path
 SETTLE_SECONDS, FINE_TICK_SECONDS = 2, 0.02
 SAMPLE_BYTES = 1 << 16
 MOUNTS = Path("/proc/self/mountinfo")
-# Mounted buckets, images, and the file systems of Windows: a folder's times may stay as they are
-# when its content changes, and inode numbers are made up at each mount.
+# Mounted buckets, disk images and Windows file systems. On these, a folder's time stamps may stay
+# the same when its content changes, and inode numbers are made up at each mount.
 VAGUE = ("fuse", "squashfs", "erofs", "iso9660", "vfat", "exfat", "ntfs", "cifs", "smb", "9p")
 
 
 @cache
 def _vague_devices() -> set[int]:
+    """Return the device numbers of the mounted file systems whose metadata cannot be trusted."""
     devices = set()
     with suppress(OSError):
         for line in MOUNTS.read_text(errors="replace").split("\n"):
-            mount, _, kind = line.partition(" - ")
-            if kind.startswith(VAGUE):
+            mount, _, file_system = line.partition(" - ")
+            if file_system.startswith(VAGUE):
                 devices.add(os.makedev(*map(int, mount.split(" ")[2].split(":"))))
     return devices
 
 
 def stamp_of(path: Path, status: os.stat_result) -> list[int]:
-    """cp -p, rsync and tar restore the modification time, but not the time of the last change."""
-    stamp = [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
+    """Return a list of numbers that changes whenever the file or folder at `path` changes.
+
+    The list includes the ctime, because cp -p, rsync and tar restore the mtime but cannot restore
+    the ctime. For a file on an unreliable file system, a CRC of its start and end replaces the
+    inode number.
+    """
+    signature = [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
     if status.st_dev not in _vague_devices() or not stat.S_ISREG(status.st_mode):
-        return [*stamp, status.st_ino]
+        return [*signature, status.st_ino]
     with path.open("rb") as file:
         start = file.read(SAMPLE_BYTES)
         file.seek(max(0, status.st_size - SAMPLE_BYTES))
-        return [*stamp, zlib.crc32(start + file.read())]
+        return [*signature, zlib.crc32(start + file.read())]
 
 
 def lasts(status: os.stat_result) -> bool:
-    """Whether an equal stamp on another day would mean an equal content."""
+    """Return whether an unchanged stat signature at a later launch would prove unchanged content.
+
+    This is false for a folder on an unreliable file system, such as a mounted bucket.
+    """
     return not (stat.S_ISDIR(status.st_mode) and status.st_dev in _vague_devices())
 
 
 def settle(status: os.stat_result) -> bool:
-    """Whether a change from now on would show in the stamp. Waits out a tick that is short."""
+    """Return whether any further change to a file or folder would alter its stat signature.
+
+    A change within the same clock tick as the last one would go unnoticed, so the result is false
+    for anything just modified. On a file system with a fine clock, the function sleeps through the
+    current tick.
+    """
     age = abs(time.time() - status.st_ctime)
     if abs(time.time() - status.st_mtime) <= SETTLE_SECONDS:
         return False
