@@ -1,1 +1,1 @@
-"""Labels and classes, from the tables and lists in which users keep them."""
+"""Reads labels and class names from users' tables and lists, and matches one set to another."""

@@ -1,4 +1,7 @@
-"""Reading a list of classes: the data's own names, or ImageNet's as wnids or in words."""
+"""Reads the file given to --classes, which lists the classes to train on.
+
+An entry may be one of the data's class names or, for ImageNet, a WordNet id (wnid) or English name.
+"""
 
 import re
 from collections import defaultdict
@@ -20,14 +23,17 @@ _HEADER = re.compile(r"((class(es)?|label|name|wnid|synset|id|index|word)s? ?)+"
 
 
 def _loose(name: str) -> str:
+    """Return a name in lower case, without surrounding quotes and with spaces as separators."""
     return " ".join(re.split(r"[\s_,-]+", name_key(name).strip(_AROUND).casefold()))
 
 
 def _is_header(line: str) -> bool:
+    """Return whether a line of a class list looks like a table header, such as "wnid,name"."""
     return any(_HEADER.fullmatch(_loose(cell)) for cell in _CELLS.split(line))
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Group (key, name) pairs into a dict from each key to its names."""
     groups = defaultdict(list)
     for key, name in pairs:
         groups[key].append(name)
@@ -35,6 +41,8 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 class _Lookup:
+    """Finds the classes of a data set that an entry in a user's class list refers to."""
+
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.exact = classes, set(classes)
         self.alike = _grouped((look_of(name), name) for name in classes)
@@ -42,26 +50,36 @@ class _Lookup:
 
     @cached_property
     def by_wnid(self) -> dict[str, str]:
-        own = {ids[0]: name for name in self.classes if (ids := _WNID.findall(name))}
-        return own or dict(zip(as_wnids(self.classes) or (), self.classes, strict=False))
+        """Return a map from WordNet id to class name, which is empty if the classes have no such
+        ids.
+        """
+        named_by_id = {ids[0]: name for name in self.classes if (ids := _WNID.findall(name))}
+        return named_by_id or dict(zip(as_wnids(self.classes) or (), self.classes, strict=False))
 
     @cached_property
     def wnids_by_words(self) -> dict[str, list[str]]:
+        """Return a map from each normalised English ImageNet class name to its WordNet ids."""
         names = imagenet_names() if self.by_wnid else []
         pairs = [(_loose(name), wnid) for name, wnid in zip(names, WNIDS, strict=False)]
         # Most lists call both the bird and the machine a crane.
         return _grouped(pairs + [("crane", wnid) for name, wnid in pairs if name == "crane bird"])
 
     def meanings(self, entry: str) -> list[list[str]]:
-        """For each class that `entry` lists, those of the data that it may mean."""
+        """Return, for each class that `entry` mentions, the data's class names that could be meant.
+
+        An inner list is empty if the class is unknown, and has several names if the entry is
+        ambiguous.
+        """
         if entry in self.exact:
             return [[entry]]
-        if names := self.loose.get(_loose(entry)) or self.alike.get(look_of(entry)):
+        names = self.loose.get(_loose(entry)) or self.alike.get(look_of(entry))
+        if names:
             return [names]
-        if wnids := _WNID.findall(entry.lower()):
+        wnids = _WNID.findall(entry.lower())
+        if wnids:
             return [self._of([wnid]) for wnid in wnids]
         words = self.wnids_by_words
-        first = _loose(entry.strip(_AROUND).partition(",")[0])  # Of "tench, Tinca tinca".
+        first = _loose(entry.strip(_AROUND).partition(",")[0])  # "tench" of "tench, Tinca tinca".
         return [self._of(words.get(_loose(entry)) or words.get(first, []))]
 
     def _of(self, wnids: list[str]) -> list[str]:
@@ -69,7 +87,11 @@ class _Lookup:
 
 
 def _entries(path: Path) -> list[tuple[int, str]]:
-    """One class is no subset, so a lone line is a list in itself."""
+    """Return the entries of a class list, each with its line number.
+
+    A file with a single line is split at its separators, since one class alone is never a valid
+    subset.
+    """
     lines = [(number, text) for number, text in numbered_lines(path) if text.strip(_AROUND)]
     if len(lines) != 1 or _WNID.search(lines[0][1]):
         return lines
@@ -78,13 +100,17 @@ def _entries(path: Path) -> list[tuple[int, str]]:
 
 
 def listed_classes(path: Path, classes: Sequence[str]) -> set[str]:
+    """Return those of `classes` that the file at `path` lists.
+
+    Raises a UsageError for an entry that is unknown or ambiguous.
+    """
     lookup, listed = _Lookup(classes), set()
-    for place, (line, entry) in enumerate(_entries(path)):
+    for position, (line, entry) in enumerate(_entries(path)):
         for names in lookup.meanings(entry):
             where = f"--classes {path}, line {line}: {entry[:80]!r}"
             if len(names) > 1:
                 raise UsageError(f"{where} may be {' or '.join(names)}. Write the one you mean.")
-            if not (names or (place == 0 and _is_header(entry))):
+            if not (names or (position == 0 and _is_header(entry))):
                 raise UsageError(
                     f"{where} is not among the data's classes ({some(classes, 3)})."
                     + (suggestion(entry, classes) or " List one class on each line, and no more.")

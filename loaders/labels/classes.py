@@ -1,4 +1,4 @@
-"""Class names: matching two sets of them, and recognising ImageNet's."""
+"""Matches one list of class names to another, and recognises ImageNet's classes."""
 
 import re
 from collections import Counter
@@ -20,39 +20,52 @@ _ARRAY_ROW = re.compile(r"(train|val|test)/\d+")
 
 
 def are_indices(classes: Sequence[str]) -> bool:
+    """Return whether every class name is a whole number."""
     return all(map(is_number, classes))
 
 
 def numbered_classes(labels: np.ndarray, folder: Path) -> list[str]:
-    """Names for labels that are indices: from `classes.txt` in `folder`, or the numbers."""
-    count, listed = int(labels.max(initial=0)) + 1, folder / "classes.txt"
+    """Return class names for integer labels: the lines of classes.txt in `folder`, or else the
+    numbers.
+    """
+    count, names_file = int(labels.max(initial=0)) + 1, folder / "classes.txt"
     if count > MOST_CLASSES:
         raise UsageError(
             f"{folder} has the label {count - 1:,}, over the limit of {MOST_CLASSES:,}."
         )
-    if not listed.exists():
+    if not names_file.exists():
         return [str(label) for label in range(count)]
-    names = [name for _, name in numbered_lines(listed)]
+    names = [name for _, name in numbered_lines(names_file)]
     if len(names) < count or len(set(names)) < len(names):
-        raise UsageError(f"{listed} must name {count} different classes, one on each line.")
+        raise UsageError(f"{names_file} must name {count} different classes, one on each line.")
     return names
 
 
-def _first_name(words: str) -> str:
-    """ImageNet's first class is "tench" to some and "tench, Tinca tinca" to others."""
-    return re.sub(r"[\W_]", "", words.partition(",")[0].lower())
+def _first_name(description: str) -> str:
+    """Return the first synonym in a class description, in lower case and without punctuation.
+
+    Lists call ImageNet's first class either "tench" or "tench, Tinca tinca". Both give "tench".
+    """
+    return re.sub(r"[\W_]", "", description.partition(",")[0].lower())
 
 
 def _in_imagenet_order(classes: Sequence[str]) -> bool:
-    """All of ImageNet's classes in words. Lists differ in a few, such as the two cranes."""
+    """Return whether `classes` are the English names of ImageNet's 1,000 classes, in standard
+    order.
+
+    Up to ten names may differ, since published lists disagree on a few, such as the two cranes.
+    """
     if len(classes) != len(WNIDS) or _first_name(classes[0]) != "tench":
         return False
     pairs = zip(classes, imagenet_names(), strict=True)
-    return sum(_first_name(own) != _first_name(usual) for own, usual in pairs) <= 10
+    return sum(_first_name(name) != _first_name(usual) for name, usual in pairs) <= 10
 
 
 def as_wnids(classes: Sequence[str]) -> Sequence[str] | None:
-    """The wnid of each class, if all are ImageNet's, as wnids or in words."""
+    """Return the WordNet id of each class, or None unless all are ImageNet classes.
+
+    The classes may be named by id or in English.
+    """
     if set(classes) <= set(WNIDS):
         return classes
     if _in_imagenet_order(classes):
@@ -62,30 +75,46 @@ def as_wnids(classes: Sequence[str]) -> Sequence[str] | None:
     words = [_first_name(name.removesuffix(" bird")) for name in imagenet_names()]
     counts = Counter(words)
     ids = {word: wnid for word, wnid in zip(words, WNIDS, strict=True) if counts[word] == 1}
-    found = [ids.get(_first_name(name), "") for name in classes]
-    return found if all(found) and len(set(found)) == len(found) else None
+    wnids = [ids.get(_first_name(name), "") for name in classes]
+    return wnids if all(wnids) and len(set(wnids)) == len(wnids) else None
 
 
 def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
-    """In the same order, though one may call ImageNet's by wnid and the other in words."""
+    """Return whether two lists hold the same classes in the same order.
+
+    For ImageNet, one list may use WordNet ids and the other English names.
+    """
     return list(first) == list(second) or all(
         list(classes) == WNIDS or _in_imagenet_order(classes) for classes in (first, second)
     )
 
 
 def _as_imagenet(source: Source, classes: Sequence[str]) -> Source | None:
-    if (known := as_wnids(classes)) is None or (own := as_wnids(source.classes)) is None:
+    """Relabel `source` with `classes` by translating between ImageNet's ids and English names.
+
+    Returns None unless both sides are ImageNet classes, one side uses ids, and `classes` covers
+    `source`.
+    """
+    target_ids = as_wnids(classes)
+    if target_ids is None:
         return None
-    renamed = replace(source, classes=own)
-    if not set(renamed.used_classes()) <= set(known) or set(WNIDS).isdisjoint(
-        {*classes, *source.classes}
-    ):
+    source_ids = as_wnids(source.classes)
+    if source_ids is None:
         return None
-    return replace(renamed.relabel(known), classes=classes)
+    renamed = replace(source, classes=source_ids)
+    is_covered = set(renamed.used_classes()) <= set(target_ids)
+    uses_ids = not set(WNIDS).isdisjoint({*classes, *source.classes})
+    if not (is_covered and uses_ids):
+        return None
+    return replace(renamed.relabel(target_ids), classes=classes)
 
 
 def require_usual_numbers(source: Source, meaning: str) -> None:
-    """Labels are places among other classes only if they surely count as those do."""
+    """Raise a UsageError if numeric labels may not be zero-based indices in the standard order.
+
+    The labels may count from 1, or follow the order of ImageNet's devkit. `meaning` is a phrase for
+    the message that states the assumed mapping, such as "0 is cat".
+    """
     if len(source.classes) == len(WNIDS) and _ARRAY_ROW.fullmatch(source.name(0)):
         raise UsageError(
             "These arrays may number their 1,000 classes in the order of ImageNet's devkit, as "
@@ -102,7 +131,10 @@ def require_usual_numbers(source: Source, meaning: str) -> None:
 
 
 def in_imagenet_words(classes: Sequence[str]) -> bool:
-    """Nearly all are ImageNet's, but not in its order."""
+    """Return whether `classes` are ImageNet's English class names, but not in the standard order.
+
+    A few names may be unknown.
+    """
     if len(classes) != len(WNIDS) or set(classes) <= set(WNIDS) or _in_imagenet_order(classes):
         return False
     words = set(map(_first_name, imagenet_names()))
@@ -112,24 +144,28 @@ def in_imagenet_words(classes: Sequence[str]) -> bool:
 def match_classes(
     source: Source,
     classes: Sequence[str],
-    owner: str,
+    lacking_phrase: str,
     split: str = "validation",
     order: str | None = None,
 ) -> Source:
-    """Label `source` with `classes`: by name, or by place where one side has only numbers.
+    """Return `source` relabelled so that its labels index into `classes`.
 
-    Where the places are in doubt, the user vouches for them with the `order` "number".
+    Classes are matched by name, or by position if one side has only numbers. Where matching by
+    position could be wrong, the user must confirm it with --class-order number (`order`).
+    `lacking_phrase` completes the error message "The images have classes that ...".
     """
     if lost_in_merging(source, classes):
         raise UsageError(
-            f"The {split} labels that look alike are one class, but the network tells such labels "
-            "apart. Score folders that are named as its classes, with --class-folders literal."
+            f"Some {split} labels look alike and were merged into one class, but the network has "
+            "separate classes for such labels. Score folders that are named exactly as the "
+            "network's classes, with --class-folders literal."
         )
     if set(source.used_classes()) <= set(classes):
         return source.relabel(classes)
     respelled = spelled_as(source, classes)
     used = set(source.used_classes())
-    if not (unknown := sorted(set(respelled.used_classes()) - set(classes))):
+    unknown = sorted(set(respelled.used_classes()) - set(classes))
+    if not unknown:
         return respelled.relabel(classes)
     if are_indices(list(used)) and not any(map(is_number, classes)):
         numbers = set(map(int, used))
@@ -143,22 +179,32 @@ def match_classes(
             pairs = some((f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True)), 3)
             if order != "number":
                 raise UsageError(
-                    f"The {split} classes have names, but those that they must match have only "
-                    f"numbers. If they are in the same order ({pairs}), pass --class-order number; "
-                    "if not, name each by its number."
+                    f"The {split} classes have names, but the classes that they must match have "
+                    f"only numbers. If both are in the same order ({pairs}), pass --class-order "
+                    "number; if not, rename each class to its number."
                 )
             note = f"The {split} classes are matched by their order: {pairs}."
             return replace(source, classes=classes).noting(note)
-    elif renamed := _as_imagenet(source, classes):
-        return renamed
+    else:
+        renamed = _as_imagenet(source, classes)
+        if renamed:
+            return renamed
     raise UsageError(
-        f"The {split} images have classes that {owner}: {some(unknown)}. Classes are matched "
-        "by name, and numbers count from 0; rename or remove them."
+        f"The {split} images have classes that {lacking_phrase}: {some(unknown)}. Classes are "
+        "matched by name, and numbers count from 0; rename or remove them."
     )
 
 
 def is_imagenet(val: Source) -> bool:
-    """By its classes; or, where a layout has lost those, by its file names or exact size."""
-    ids = all(re.fullmatch(r"n\d{8}", name) for name in val.classes)
-    whole = (len(val.classes), len(val)) == (1000, 50_000)
-    return ids or whole or "ILSVRC2012_val_" in val.name(0) or _in_imagenet_order(val.classes)
+    """Return whether a validation split looks like ImageNet's.
+
+    The class names decide. For a layout that has lost them, the file names or the exact size do.
+    """
+    has_wnids = all(re.fullmatch(r"n\d{8}", name) for name in val.classes)
+    has_exact_size = (len(val.classes), len(val)) == (1000, 50_000)
+    return (
+        has_wnids
+        or has_exact_size
+        or "ILSVRC2012_val_" in val.name(0)
+        or _in_imagenet_order(val.classes)
+    )

@@ -1,4 +1,4 @@
-"""Images that a table or list names: finding their files, and labelling them."""
+"""Finds the image files that a label table or list names, and builds a labelled split from them."""
 
 import os
 import posixpath
@@ -22,17 +22,21 @@ from hvdarts.loaders.labels.tables import (
 )
 from hvdarts.utils.errors import UsageError
 
-# Hugging Face's and Roboflow's, which lie among the images that they label.
+# The label tables that Hugging Face and Roboflow put in the same folder as the images.
 FOLDER_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")
 
 
 def finder(
-    path: Path, index: Index, root: Path, more: Sequence[str] = ()
+    path: Path, index: Index, root: Path, extra_folders: Sequence[str] = ()
 ) -> Callable[[Entry], str]:
-    """An entry's image, relative to `root`: as written, or in a usual folder or one of `more`."""
+    """Return a function that maps an entry of the table at `path` to its image's path below `root`.
+
+    The function tries the name as written, then in conventional folders such as images/, then in
+    `extra_folders`. It raises a UsageError if no single image matches.
+    """
 
     @cache
-    def images_in(folder: str) -> dict[str, str | None]:
+    def files_by_name(folder: str) -> dict[str, str | None]:
         if not os.path.isdir(root / folder):
             return {}
         names = split_block(index.lookup(root / folder, list_folder)[0])
@@ -42,14 +46,21 @@ def finder(
             stems[stem] = None if stem in stems else name
         return stems | {name_key(name): name for name in names} | {name: name for name in names}
 
-    own = path.stem
-    usual = ("images", f"{own}_images", f"{own}/{own}", "Images", *more)
+    table_name = path.stem
+    usual_folders = (
+        "images",
+        f"{table_name}_images",
+        f"{table_name}/{table_name}",
+        "Images",
+        *extra_folders,
+    )
 
     def find(entry: Entry) -> str:
-        for base in dict.fromkeys(("", own, entry.split, *usual)):
+        for base in dict.fromkeys(("", table_name, entry.split, *usual_folders)):
             folder, name = posixpath.split(posixpath.normpath(posixpath.join(base, entry.name)))
-            if found := images_in(folder).get(name) or images_in(folder).get(name_key(name)):
-                return posixpath.join(folder, found)
+            file_name = files_by_name(folder).get(name) or files_by_name(folder).get(name_key(name))
+            if file_name:
+                return posixpath.join(folder, file_name)
         if os.path.isfile(root / entry.name):
             return entry.name
         raise bad_line(
@@ -60,26 +71,40 @@ def finder(
 
 
 def locate(
-    path: Path, entries: list[Entry], index: Index, root: Path, more: Sequence[str] = ()
+    path: Path, entries: list[Entry], index: Index, root: Path, extra_folders: Sequence[str] = ()
 ) -> Names:
-    find = finder(path, index, root, more)
+    """Return the image path of every entry, and raise a UsageError if an image is listed twice."""
+    find = finder(path, index, root, extra_folders)
     lines: dict[str, int] = {}
     for entry in entries:
-        if (first := lines.setdefault(find(entry), entry.line)) != entry.line:
+        first = lines.setdefault(find(entry), entry.line)
+        if first != entry.line:
             raise bad_line(path, entry.line, f"{entry.name} is on line {first} too. Keep one.")
     return Names.of(lines)
 
 
 def entries_of(path: Path) -> list[Entry]:
-    if not (entries := read_table(path)):
-        raise UsageError(f"{path} is no table of images. Give it rows under the header path,label.")
+    """Return the rows of a label table, and raise a UsageError if the file has no such rows."""
+    entries = read_table(path)
+    if not entries:
+        raise UsageError(
+            f"{path} is not a table of images. Give it rows under the header path,label."
+        )
     return entries
 
 
 def table_source(
-    path: Path, entries: list[Entry], index: Index, more: Sequence[str] = (), scored: bool = True
+    path: Path,
+    entries: list[Entry],
+    index: Index,
+    extra_folders: Sequence[str] = (),
+    scored: bool = True,
 ) -> Source:
-    """A network's predictions will do as labels, where the images are not `scored`."""
+    """Build a labelled split from the rows of the table at `path`.
+
+    A table of a network's predictions is accepted for training, but refused if the split will be
+    `scored`.
+    """
     if not index.lenient:
         require_classes(path, entries)
         if scored and sign_of_predictions(path):
@@ -90,17 +115,24 @@ def table_source(
     ]
     composed: dict[str, str] = {}  # An accent may be typed in two ways that look the same.
     labels = [composed.setdefault(name_key(label), label) for label in labels]
-    names = locate(path, entries, index, path.parent, (*more, *where_predicted(path)))
+    names = locate(path, entries, index, path.parent, (*extra_folders, *where_predicted(path)))
     source = merge_alike(labelled(names, labels, FileStore(path.parent)), index.lenient)
     return source.noting(*predictions_note(path))
 
 
 def where_predicted(path: Path) -> list[str]:
-    """The paths of predictions start at the folder that they were made in."""
+    """Return the working directory as an extra folder to search, if the table holds predictions.
+
+    Image paths in predictions are relative to the folder in which the command ran, not to the
+    table.
+    """
     here = os.path.relpath(".", os.path.realpath(path.parent))
     return [here] if sign_of_predictions(path) else []
 
 
 def table_in(folder: Path, names: Sequence[str] = FOLDER_TABLES) -> Path | None:
+    """Return the first file in `folder` that has one of `names` and is not infer.py's output, or
+    None.
+    """
     paths = (folder / name for name in names)
     return next((path for path in paths if path.is_file() and not is_predictions(path)), None)

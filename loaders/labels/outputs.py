@@ -1,4 +1,4 @@
-"""Which output of a trained network each class of a data set belongs to."""
+"""Maps the classes of a data set to the outputs of a network that another program trained."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,13 +16,21 @@ from hvdarts.utils.errors import UsageError, some
 
 
 def _labelled_by_folder(source: Source) -> bool:
-    """Only then may the training script have sorted numbers as text."""
+    """Return whether the images are in folders named after their classes, judging by a few of them.
+
+    Only then can a training script have sorted numeric class names as text, as ImageFolder does.
+    """
     return all(
         source.classes[source.labels[i]] in source.name(i).split("/")[:-1] for i in source.spread(8)
     )
 
 
 def _numbered(source: Source, count: int, order: str | None, checkpoint: str) -> Source | None:
+    """Map numerically named classes to a network's `count` outputs, or return None if they do not
+    fit.
+
+    Raises a UsageError if the mapping is ambiguous and `order` (--class-order) does not decide it.
+    """
     classes = list(source.classes)
     numbers = sorted(set(map(int, classes)))
     first = min(map(int, source.used_classes()), default=0)
@@ -58,29 +66,31 @@ def _numbered(source: Source, count: int, order: str | None, checkpoint: str) ->
 def match_outputs(
     source: Source, count: int, listed: Sequence[str] | None, order: str | None, checkpoint: str
 ) -> Source:
-    """For another program's network, which at most has `listed` its `count` classes in passing."""
-    if (
-        listed
-        and order is None
-        and (set(source.classes) <= set(listed) or not are_indices(source.classes))
-    ):
+    """Return `source` relabelled with the output indices of a network that another program trained.
+
+    The network has `count` outputs. `listed` holds its class names, if its checkpoint has any.
+    `order` is the value of --class-order, and `checkpoint` is the file's name, for messages.
+    """
+    can_match_by_name = set(source.classes) <= set(listed or ()) or not are_indices(source.classes)
+    if listed and order is None and can_match_by_name:
         try:
             matched = match_classes(source, listed, f"{checkpoint} does not list")
         except UsageError as error:
             if len(source.classes) != count or "--class-order" in str(error):
                 raise
-            ignore = "To take its outputs in their sorted order instead, pass --class-order text."
-            raise UsageError(f"{error} {ignore}") from None
+            hint = "To take its outputs in their sorted order instead, pass --class-order text."
+            raise UsageError(f"{error} {hint}") from None
         return matched.noting(f"Classes are matched to those in {checkpoint}.")
     if are_indices(source.classes):
-        if numbered := _numbered(source, count, order, checkpoint):
+        numbered = _numbered(source, count, order, checkpoint)
+        if numbered:
             return numbered
     elif len(source.classes) == count:
         if order is None and in_imagenet_words(source.classes):
             raise UsageError(
-                f"The classes are ImageNet's in words, which sort otherwise than the outputs of "
-                f"an ImageNet network. Name them by wnid (n01440764); or if {checkpoint} was "
-                "trained on these very folders, pass --class-order text."
+                "The classes have ImageNet's English names, whose sorted order differs from the "
+                "outputs of an ImageNet network. Name them by wnid (n01440764); or if "
+                f"{checkpoint} was trained on these very folders, pass --class-order text."
             )
         source = source.relabel(sorted(source.classes)) if order == "text" else source
         return source.noting(
@@ -99,13 +109,13 @@ def match_outputs(
 
 
 def describe_outputs(source: Source, only_present: bool) -> list[str]:
-    """What a score is taken over, where the data lacks some of the network's classes."""
+    """Return a note on which outputs are scored, if the data lacks some network classes."""
     present, count = len(source.used_classes()), len(source.classes)
     if present == count:
         return []
-    how = (
+    scope = (
         "those outputs only"
         if only_present
         else "all outputs; --outputs present scores over those only, as for ImageNet-A and -R"
     )
-    return [f"The data has {present:,} of the {count:,} classes. It is scored over {how}."]
+    return [f"The data has {present:,} of the {count:,} classes. It is scored over {scope}."]

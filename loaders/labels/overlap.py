@@ -1,4 +1,4 @@
-"""The tables or lists of a data set's splits never name one file twice."""
+"""Checks that the label tables or lists of different splits do not name the same image file."""
 
 import os
 from collections import Counter
@@ -16,11 +16,13 @@ from hvdarts.loaders.labels.spellings import name_key
 from hvdarts.loaders.labels.tables import Entry
 from hvdarts.utils.errors import UsageError
 
-MOST_LOOKED_UP = 100_000  # Beyond that, a link to a file is known only if it has the file's name.
+# With more entries than this, files are compared by real folder and name, and not by inode. That
+# saves a stat call for each file, but misses links to single files.
+MOST_LOOKED_UP = 100_000
 
 
 class Listed(NamedTuple):
-    """One split, with what `finder` needs."""
+    """A split that is defined by a table or list: its file, its rows, and where its images are."""
 
     path: Path
     entries: Callable[[], list[Entry]]
@@ -35,45 +37,55 @@ def _stem(entry: Entry) -> str:
 
 
 def _files(
-    listed: Listed, entries: list[Entry], index: Index, look_up: bool
+    split: Listed, entries: list[Entry], index: Index, use_inodes: bool
 ) -> Iterator[tuple[Hashable, Entry]]:
-    find, real = finder(listed.path, index, listed.root, listed.more), cache(os.path.realpath)
+    """Yield each entry with a key that identifies its image file, skipping images that are missing.
+
+    The key is the device and inode if `use_inodes` is true, and otherwise the real folder and file
+    name.
+    """
+    find, real_path = finder(split.path, index, split.root, split.more), cache(os.path.realpath)
     for entry in entries:
         with suppress(UsageError, OSError):  # Reading that split reports it.
-            path = os.path.join(listed.root, find(entry))
-            if look_up and (status := os.stat(path)).st_ino:
+            path = os.path.join(split.root, find(entry))
+            status = os.stat(path) if use_inodes else None
+            if status and status.st_ino:
                 yield (status.st_dev, status.st_ino), entry
             else:
-                yield (real(os.path.dirname(path)), os.path.basename(path)), entry
+                yield (real_path(os.path.dirname(path)), os.path.basename(path)), entry
 
 
 def _require_apart(splits: Mapping[str, Listed], index: Index) -> None:
+    """Raise a UsageError if two splits list the same image file."""
     entries: dict[str, list[Entry]] = {}
     for split, listed in splits.items():
         with suppress(UsageError):
             entries[split] = listed.entries()
-    if not (look_up := sum(map(len, entries.values())) <= MOST_LOOKED_UP):
-        stems = Counter(stem for own in entries.values() for stem in set(map(_stem, own)))
-        entries = {s: [e for e in own if stems[_stem(e)] > 1] for s, own in entries.items()}
+    use_inodes = sum(map(len, entries.values())) <= MOST_LOOKED_UP
+    if not use_inodes:
+        stems = Counter(stem for rows in entries.values() for stem in set(map(_stem, rows)))
+        entries = {s: [e for e in rows if stems[_stem(e)] > 1] for s, rows in entries.items()}
     seen: dict[Hashable, tuple[str, Entry]] = {}
     shared = []
-    for split, own in entries.items():
-        for file, entry in _files(splits[split], own, index, look_up):
-            if (first := seen.setdefault(file, (split, entry)))[0] != split:
+    for split, rows in entries.items():
+        for file, entry in _files(splits[split], rows, index, use_inodes):
+            first = seen.setdefault(file, (split, entry))
+            if first[0] != split:
                 shared.append((*first, split, entry))
     if shared:
-        one, earlier, other, entry = shared[0]
-        where = f" of {splits[one].path}" * (splits[one].path != splits[other].path)
-        more = f", like {len(shared) - 1:,} more" * (len(shared) > 1)
+        first_split, first_entry, split, entry = shared[0]
+        first_path, path = splits[first_split].path, splits[split].path
+        where = f" of {first_path}" if first_path != path else ""
+        more = f", like {len(shared) - 1:,} more" if len(shared) > 1 else ""
         raise UsageError(
-            f"{splits[other].path}, line {entry.line}: the {SPLIT_NAMES[other]} image "
-            f"{entry.name} is the {SPLIT_NAMES[one]} image on line {earlier.line}{where}{more}. "
+            f"{path}, line {entry.line}: the {SPLIT_NAMES[split]} image {entry.name} is the "
+            f"{SPLIT_NAMES[first_split]} image on line {first_entry.line}{where}{more}. "
             "Keep each file in one split."
         )
 
 
 def kept_apart(splits: Mapping[str, Listed], index: Index) -> dict[str, Callable[[], Source]]:
-    """A reader for each split. Whichever is called first checks them all."""
+    """Wrap each split's reader so that the first read checks that the splits share no file."""
     check = cache(lambda: _require_apart(splits, index))
 
     def checked(listed: Listed) -> Callable[[], Source]:

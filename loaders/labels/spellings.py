@@ -1,4 +1,4 @@
-"""Labels as they are written: which stand for no class, and which for the same one."""
+"""Cleans up label text: detects missing values such as NaN, and merges labels that look alike."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ import numpy as np
 from hvdarts.loaders.files.source import Source, order_classes
 from hvdarts.utils.errors import UsageError, some
 
-# Letter case counts where another spelling is a usual class: none, or the syllable na.
+# The first line is case-sensitive, because "none" and "na" are plausible class names.
 _MISSING = re.compile(
     r"NA|None|NaT|\\N|[-+]?(nan|NaN|NAN|inf|Inf)|-?Infinity"
     r"|(?i:null|\(null\)|\(blank\)|undefined|<na>|n/a|n\.a\.|-?1\.#\w+|Err:\d+"
@@ -27,7 +27,10 @@ _FILLERS = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0]")
 
 
 def name_key(name: str) -> str:
-    """The same however a name's accents are composed, and whatever the locale made of them."""
+    """Return a name in a canonical Unicode form (NFC), so that equal-looking names compare equal.
+
+    Bytes that the locale could not decode are decoded as UTF-8 first.
+    """
     if name.isascii():
         return name
     text = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
@@ -35,30 +38,42 @@ def name_key(name: str) -> str:
 
 
 def _visible(label: str) -> str:
+    """Return a label without invisible characters, and with its whitespace collapsed."""
     shown = (c for c in label if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf"))
     return " ".join(_FILLERS.sub("", "".join(shown)).split())
 
 
 def _plain(label: str) -> str:
+    """Return a label's visible text, with wide letters, curly quotes and dashes made plain."""
     return _visible(unicodedata.normalize("NFKC", _visible(name_key(label)))).translate(_AS_TYPED)
 
 
 def look_of(label: str) -> str:
-    """The same for labels that look alike. A lone letter keeps its case, as in handwriting."""
-    if whole := _WHOLE.fullmatch(plain := _plain(label)):
-        return whole[1]
+    """Return a key that is equal for labels that look alike, such as "Cat" and "cat", or "3" and
+    "03".
+
+    A single letter keeps its case, since "A" and "a" are different classes in handwriting data.
+    """
+    plain = _plain(label)
+    integer = _WHOLE.fullmatch(plain)
+    if integer:
+        return integer[1]
     return plain.lower() if len(plain) > 1 else plain
 
 
 def missing_among(labels: Collection[str]) -> set[str]:
-    """What programs write for a missing value or an error. Among signs, a dash is a class."""
+    """Return the labels that stand for a missing value or an error, such as NaN or #REF!.
+
+    A dash or question mark counts as missing, unless other punctuation marks are classes too.
+    """
     plain = {label: _plain(label) for label in labels}
     missing = {label for label, text in plain.items() if not text or _MISSING.fullmatch(text)}
-    signs = {label for label, text in plain.items() if text and not any(map(str.isalnum, text))}
-    return missing | (signs if all(plain[sign] in _BLANKS for sign in signs) else set())
+    symbols = {label for label, text in plain.items() if text and not any(map(str.isalnum, text))}
+    return missing | (symbols if all(plain[symbol] in _BLANKS for symbol in symbols) else set())
 
 
 def not_a_class(label: str) -> str:
+    """Return the error message for a label that stands for a missing value."""
     return (
         f"the label {label!r} stands for a missing value or an error. Give the image its class, "
         "or remove it; if that is a class, rename it."
@@ -66,8 +81,13 @@ def not_a_class(label: str) -> str:
 
 
 def written_labels(source: Source, path: Path, lenient: bool) -> Source:
-    """Checked and merged, for labels in words that stand in a file with no lines."""
-    if not lenient and (missing := missing_among(source.classes)):
+    """Refuse text labels that stand for a missing value, and merge those that look alike.
+
+    This serves binary files such as parquet, so an error names the image and not a line. With
+    `lenient`, `source` is returned unchanged.
+    """
+    missing = set() if lenient else missing_among(source.classes)
+    if missing:
         row = np.isin(source.labels, [source.classes.index(name) for name in missing]).argmax()
         label = source.classes[source.labels[row]]
         raise UsageError(f"{path}, image {source.name(int(row))}: {not_a_class(label)}")
@@ -75,23 +95,31 @@ def written_labels(source: Source, path: Path, lenient: bool) -> Source:
 
 
 def _alike(classes: Sequence[str]) -> dict[str, list[str]]:
+    """Group the class names that look alike, by their `appearance_key`."""
     groups = defaultdict(list)
     for name in classes:
-        dog = name == "Cardigan" and len(classes) >= 1000  # ImageNet has the jacket too.
-        groups[name if dog else look_of(name)].append(name)
+        # ImageNet has both the dog "Cardigan" and the garment "cardigan".
+        keep_exact = name == "Cardigan" and len(classes) >= 1000
+        groups[name if keep_exact else look_of(name)].append(name)
     return groups
 
 
 def spelled_as(source: Source, classes: Sequence[str]) -> Source:
-    """With the spelling of `classes` for each of its own that looks like just one of them."""
+    """Rename each class of `source` that looks like exactly one of `classes` to that spelling."""
     exact, alike = set(classes), _alike(classes)
-    found = ([name] if name in exact else alike[look_of(name)] for name in source.classes)
-    pairs = zip(source.classes, found, strict=True)
-    return replace(source, classes=[names[0] if len(names) == 1 else own for own, names in pairs])
+    candidates = ([name] if name in exact else alike[look_of(name)] for name in source.classes)
+    pairs = zip(source.classes, candidates, strict=True)
+    return replace(
+        source, classes=[names[0] if len(names) == 1 else original for original, names in pairs]
+    )
 
 
 def merge_alike(source: Source, lenient: bool) -> Source:
-    """Classes that look alike become one, under the commonest spelling with nothing unseen."""
+    """Merge the classes whose names look alike, and add a note that says so. `lenient` turns this
+    off.
+
+    The merged class takes the commonest spelling, preferring one without invisible characters.
+    """
     if lenient:
         return source
     counts = np.bincount(source.labels, minlength=len(source.classes))
@@ -111,6 +139,8 @@ def merge_alike(source: Source, lenient: bool) -> Source:
 
 
 def lost_in_merging(source: Source, classes: Sequence[str]) -> bool:
-    """`classes` tell apart labels that may be one class in `source`."""
+    """Return whether `source` had look-alike labels merged, while `classes` keeps such labels
+    apart.
+    """
     merged = any(note.startswith(_MERGED) for note in source.notes)
     return merged and len(_alike(classes)) < len(classes)

@@ -1,4 +1,4 @@
-"""CSV files and plain lists of images and labels, as people and spreadsheets save them."""
+"""Parses label files: CSV tables, JSON lines and plain lists of images and labels."""
 
 import csv
 import io
@@ -15,8 +15,9 @@ from hvdarts.utils.text import read_start, read_text
 
 MOST_BYTES = 1 << 30
 PREDICTIONS = "seems to hold a network's predictions, not true labels."
-HEADER_WITHIN = 20  # Lines; titles may come first.
-# Headers in order of preference, without case, spaces or underscores.
+HEADER_WITHIN = 20  # The header must be within this many lines. A title may precede it.
+# The accepted headings of the image, label and split columns, in order of preference. They are
+# compared without case, spaces or underscores.
 _COLUMNS = (
     "path filepath imagepath imgpath filename file imagename image img imageid name id filepaths",
     "label class classname labels category target predictionstring wnid classid y",
@@ -33,6 +34,8 @@ _JUNK = re.compile(r"\0|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One row of a label file: a line number, an image name, a label and perhaps a split."""
+
     line: int
     name: str
     label: str
@@ -40,14 +43,18 @@ class Entry:
 
 
 def bad_line(path: Path, line: int, problem: str) -> UsageError:
+    """Return a UsageError that reports `problem` at a line of the file at `path`."""
     return UsageError(f"{path}, line {line}: {problem}")
 
 
 def require_classes(path: Path, entries: list[Entry]) -> None:
-    if missing := missing_among({entry.label for entry in entries}):
+    """Raise a UsageError if an entry's label stands for a missing value, or spans several lines."""
+    missing = missing_among({entry.label for entry in entries})
+    if missing:
         first = next(entry for entry in entries if entry.label in missing)
         raise bad_line(path, first.line, not_a_class(first.label))
-    if broken := next((entry for entry in entries if "\n" in entry.label), None):
+    broken = next((entry for entry in entries if "\n" in entry.label), None)
+    if broken:
         problem = f"the label {broken.label[:60]!r} spans lines. Check its quotes."
         raise bad_line(path, broken.line, problem)
 
@@ -61,30 +68,38 @@ def _clean(cell: str) -> str:
 
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
+    """Return a text file's stripped lines with their numbers, skipping blank lines and comments."""
     lines = enumerate(map(_clean, _text_of(path).split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("# ")]
 
 
 def _keys(row: list[str]) -> list[str]:
+    """Return a row's cells as lower-case letters and digits, to compare them as headings."""
     return [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
 
 
 def _columns(row: list[str]) -> list[int | None]:
+    """Return the indices of the image, label and split columns in a header row, with None if
+    absent.
+    """
     keys = _keys(row)
     return [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
 
 
 def _header(row: list[str]) -> list[int | None] | None:
-    found = _columns(row)
-    return found if found[0] is not None and found[1:] != [None, None] else None
+    """Return the image, label and split column indices if `row` is a header, or else None."""
+    columns = _columns(row)
+    return columns if columns[0] is not None and columns[1:] != [None, None] else None
 
 
 class _Layout(NamedTuple):
+    """The format of a CSV label table: its delimiter, its header, and which column holds what."""
+
     delimiter: str
-    skipped: int  # The lines before the data.
-    columns: list[int | None]  # Those of the image, the label and the split.
+    skipped: int  # The number of lines before the first data row.
+    columns: list[int | None]  # The indices of the image, label and split columns.
     header: list[str]
-    one_hot: tuple[int, ...] = ()  # A column for each class, in place of the label's.
+    one_hot: tuple[int, ...] = ()  # The indices of the class columns, if labels are one-hot.
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -92,12 +107,18 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [_clean(cell) for cell in next(reader, [])]
 
 
-def _one_hot(path: Path, header: list[str], below: list[str], delimiter: str) -> _Layout | None:
-    """Roboflow's file is always one-hot, even if a class is called `y` or `target`."""
+def _one_hot(
+    path: Path, header: list[str], later_lines: list[str], delimiter: str
+) -> _Layout | None:
+    """Return the table's format if it has a 0/1 column for each class, or else None.
+
+    Roboflow's _classes.csv is one-hot even if a class is named like a label column, as `y` or
+    `target`.
+    """
     image, label, split = _columns(header)
     if image is None or (label is not None and not path.name.endswith("_classes.csv")):
         return None
-    rows = (_cells(line, delimiter) for line in below if not line.startswith("# "))
+    rows = (_cells(line, delimiter) for line in later_lines if not line.startswith("# "))
     first = next((row for row in rows if any(row) and row != header), [])
     pairs = enumerate(zip(header, first, strict=False))
     flags = tuple(i for i, (name, cell) in pairs if name and i != image and cell.lower() in _FLAGS)
@@ -106,16 +127,19 @@ def _one_hot(path: Path, header: list[str], below: list[str], delimiter: str) ->
 
 
 def _layout(path: Path, text: str) -> _Layout | None:
+    """Detect a CSV table's delimiter, header and columns. Return None if `text` is not a table."""
     lines = text[: 1 << 16].split("\n")
     for number, line in enumerate(lines[:HEADER_WITHIN]):
         for delimiter in ",;\t|":
             row = _cells(line, delimiter)
-            if found := _one_hot(path, row, lines[number + 1 :], delimiter):
-                return found._replace(skipped=number + 1)
-            if columns := _header(row):
+            one_hot = _one_hot(path, row, lines[number + 1 :], delimiter)
+            if one_hot:
+                return one_hot._replace(skipped=number + 1)
+            columns = _header(row)
+            if columns:
                 return _Layout(delimiter, number + 1, columns, row)
             if len(row) in (2, 3) and is_image(row[0]):
-                # With no header of ours, the first column is the image and the second its label.
+                # Without a known header, the first column is the image and the second its label.
                 return _Layout(delimiter, number, [0, 1, 2 if len(row) == 3 else None], [])
     return None
 
@@ -135,29 +159,41 @@ def _json_row(path: Path, line: int, text: str) -> dict[str, object]:
 
 
 def _start_of(path: Path) -> str:
-    """Several layouts ask what a table is, and it may be large."""
+    """Return the first 128 KB of a table, which is enough to detect its format.
+
+    Several layout detectors inspect the same table, and the file may be large.
+    """
     return _JUNK.sub("", read_start(path, 1 << 17))
 
 
 def _headings(path: Path) -> list[str]:
-    """Those of the columns, even if none is a usual one."""
+    """Return a table's normalised column headings, including unknown ones, or none without a
+    header.
+    """
     text = _start_of(path)
     if _is_json_lines(path):
         first = next((line for line in text.split("\n") if "{" in line), "")
         return _keys(re.findall(r'"([^"]+)"\s*:', first))
-    if (layout := _layout(path, text)) is None or not layout.skipped:
+    table_format = _layout(path, text)
+    if table_format is None or not table_format.skipped:
         return []
-    return _keys(layout.header or _cells(text.split("\n")[layout.skipped - 1], layout.delimiter))
+    return _keys(
+        table_format.header
+        or _cells(text.split("\n")[table_format.skipped - 1], table_format.delimiter)
+    )
 
 
 def is_predictions(path: Path) -> bool:
-    """It has the columns that infer.py writes."""
+    """Return whether a file is a table with the columns that infer.py writes for predictions."""
     is_table = path.suffix.lower() in (".csv", ".jsonl")
     return is_table and {"path", "label", "probability", "error"} <= set(_headings(path))
 
 
 def sign_of_predictions(path: Path) -> str | None:
-    """The column by which the labels seem to be a network's, unless those stand beside them."""
+    """Return the heading that suggests a table's labels are a network's predictions, or None.
+
+    A table that has a column of true labels beside its column of predictions gives None.
+    """
     headings = _headings(path)
     predicted = next(filter(_PREDICTED.fullmatch, headings), None)
     if predicted and len(headings) > 2 and _columns(headings)[1] is not None:
@@ -168,10 +204,12 @@ def sign_of_predictions(path: Path) -> str | None:
 
 
 def predictions_note(path: Path) -> list[str]:
+    """Return a note for the user if a table seems to hold predictions, or else an empty list."""
     return [f"{path} {PREDICTIONS}"] if sign_of_predictions(path) else []
 
 
 def predictions_refused(path: Path) -> UsageError:
+    """Return the UsageError for an attempt to score against a table of predictions."""
     return UsageError(
         f"{path} has the column {sign_of_predictions(path)}, so it {PREDICTIONS} A score on them "
         "would only measure agreement with that network. Give true labels with --val-dir; if "
@@ -180,28 +218,29 @@ def predictions_refused(path: Path) -> UsageError:
 
 
 def holds_labels(path: Path) -> bool:
-    """Beside class folders, a table may hold captions, or anything else."""
+    """Return whether a table holds class labels, as opposed to captions or other metadata."""
     headings = _headings(path)
     if _columns(headings)[1] is not None:
         return True
-    layout = None if _is_json_lines(path) else _layout(path, _start_of(path))
-    if layout is None or _CAPTIONS.intersection(headings):
+    table_format = None if _is_json_lines(path) else _layout(path, _start_of(path))
+    if table_format is None or _CAPTIONS.intersection(headings):
         return False
-    return layout.columns[1] is not None or path.name.endswith("_classes.csv")
+    return table_format.columns[1] is not None or path.name.endswith("_classes.csv")
 
 
 def has_label_column(path: Path) -> bool:
-    layout = _layout(path, _start_of(path))
-    return layout is not None and layout.columns[1] is not None
+    table_format = _layout(path, _start_of(path))
+    return table_format is not None and table_format.columns[1] is not None
 
 
-def _hot_class(path: Path, line: int, row: list[str], layout: _Layout) -> str:
-    flags = [_FLAGS.get(row[i].lower()) if i < len(row) else None for i in layout.one_hot]
+def _hot_class(path: Path, line: int, row: list[str], table_format: _Layout) -> str:
+    """Return the class whose column holds the 1 in a row of a one-hot table."""
+    flags = [_FLAGS.get(row[i].lower()) if i < len(row) else None for i in table_format.one_hot]
     if flags.count(1) != 1 or None in flags:
         raise bad_line(
             path, line, "an image needs exactly one 1, and 0 for the other classes. Fix the row."
         )
-    return layout.header[layout.one_hot[flags.index(1)]]
+    return table_format.header[table_format.one_hot[flags.index(1)]]
 
 
 def _entry(path: Path, line: int, name: str, label: str, split: str) -> Entry:
@@ -211,7 +250,7 @@ def _entry(path: Path, line: int, name: str, label: str, split: str) -> Entry:
 
 
 def _read_json_lines(path: Path) -> list[Entry]:
-    entries, guessed = [], is_predictions(path)
+    entries, has_predictions = [], is_predictions(path)
     for line, text in numbered_lines(path):
         if text.startswith("//"):
             continue
@@ -219,36 +258,42 @@ def _read_json_lines(path: Path) -> list[Entry]:
         texts = (str(v) if isinstance(v, str | int | float) else "" for v in row.values())
         cells = [_clean(_JUNK.sub("", cell)) for cell in texts]
         name, label, split = ("" if i is None else cells[i] for i in _columns(list(row)))
-        if label or not guessed:
+        if label or not has_predictions:
             entries.append(_entry(path, line, name, label, split))
     return entries
 
 
 def read_table(path: Path) -> list[Entry] | None:
-    """None if the file is not a table of images and labels."""
+    """Return the rows of a CSV or JSON-lines label table, or None for any other file."""
     if _is_json_lines(path):
         return _read_json_lines(path)
     text = _text_of(path)
-    if (layout := _layout(path, text)) is None:
+    table_format = _layout(path, text)
+    if table_format is None:
         return None
-    delimiter, skipped, columns = layout[:3]
-    if columns[1] is None and not layout.one_hot:
+    delimiter, skipped, columns = table_format[:3]
+    if columns[1] is None and not table_format.one_hot:
         raise bad_line(path, skipped, "no column of labels was found. Name it label.")
-    stream, guessed = io.StringIO(text), is_predictions(path)
+    stream, has_predictions = io.StringIO(text), is_predictions(path)
     header = [stream.readline() for _ in range(skipped)][-1:]
     width = len(next(csv.reader(header, delimiter=delimiter), [])) or 3
     reader, entries = csv.reader(stream, delimiter=delimiter, skipinitialspace=True), []
     try:
         for row in ([_clean(cell) for cell in cells] for cells in reader):
             line = skipped + reader.line_num
-            if not any(row) or row[0].startswith("# ") or row == layout.header or _header(row):
+            if (
+                not any(row)
+                or row[0].startswith("# ")
+                or row == table_format.header
+                or _header(row)
+            ):
                 continue
             name, label, split = (row[i] if i is not None and i < len(row) else "" for i in columns)
             if any(row[max(width, 2) :]):
                 raise bad_line(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
-            if layout.one_hot:
-                label = _hot_class(path, line, row, layout)
-            if label or not guessed:  # A damaged image has no prediction.
+            if table_format.one_hot:
+                label = _hot_class(path, line, row, table_format)
+            if label or not has_predictions:  # A damaged image has no prediction.
                 entries.append(_entry(path, line, name, label, split))
     except csv.Error as error:
         raise bad_line(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
@@ -256,7 +301,9 @@ def read_table(path: Path) -> list[Entry] | None:
 
 
 def read_paths(path: Path) -> list[Entry]:
-    """The images of a list that has no labels. Empty if most of its lines have one."""
+    """Read a list of image paths without labels. Return nothing if at least half the lines have
+    labels.
+    """
     lines = numbered_lines(path)
     if 2 * sum(bool(_LABELLED.fullmatch(text)) for _, text in lines) >= len(lines):
         return []
@@ -264,12 +311,15 @@ def read_paths(path: Path) -> list[Entry]:
 
 
 def read_list(path: Path) -> list[Entry]:
-    """Caffe's form. A name may hold spaces, so the label is what follows the last one."""
+    """Read a Caffe-style list, in which each line has an image path and a label.
+
+    A path may contain spaces, so the label is whatever follows the last space.
+    """
     entries = []
     for line, text in numbered_lines(path):
-        found = _LABELLED.fullmatch(text)
-        if not found:
+        match = _LABELLED.fullmatch(text)
+        if not match:
             raise bad_line(path, line, f"{text[:60]!r} is not an image and a label, like a.jpg 7.")
-        label = str(int(found[2])) if found[2].isdigit() else found[2]
-        entries.append(Entry(line, _clean(found[1]).replace("\\", "/"), label))
+        label = str(int(match[2])) if match[2].isdigit() else match[2]
+        entries.append(Entry(line, _clean(match[1]).replace("\\", "/"), label))
     return entries
