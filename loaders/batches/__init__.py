@@ -1,1 +1,1 @@
-"""From indices to a batch on the device."""
+"""Turns image indices into batches on the device: sampling, cropping, loading and augmentation."""

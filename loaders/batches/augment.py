@@ -1,9 +1,12 @@
-"""The device's share of the work: colour jitter, normalisation and cutout, on whole batches.
+"""Augmentation on the device, for whole batches: colour jitter, normalisation and cutout.
 
-torchvision's ColorJitter applies four changes in a random order. Brightness, contrast and
-saturation are all `clamp(a·pixel + b·grey + c·mean grey)`, so any order fits one fixed
-program: three such blends, the hue turn, and three more. With a batch sorted by the hue turn's
-place, the images that use a blend lie together, and each image is blended just three times.
+torchvision's ColorJitter applies four adjustments in a random order. Brightness, contrast and
+saturation are all blends of the form `clamp(a·pixel + b·grey + c·mean grey)`, so every order fits
+one fixed sequence: three blends, the hue rotation, and three more blends. When a batch is sorted by
+the position of the hue rotation in each image's order, the images that need a given blend are
+adjacent, and each image is blended only three times.
+
+An image's "plan" is the row of random parameters for these steps.
 """
 
 import numpy as np
@@ -13,27 +16,37 @@ from torch import Tensor
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.utils.draws import Purpose, uniform
 
-# The columns of a plan: (a, b, c) for each of six blends, then these.
+# A plan has (a, b, c) for each of the six blends. Its other columns are the hue shift, the position
+# of the hue rotation among the four adjustments, and the centre of the cutout.
 BLENDS, HUE, HUE_PLACE, CUT_Y, CUT_X = 6, 18, 19, 20, 21
 _GREY = (0.2989, 0.587, 0.114)
 
 
 def draw_plans(settings: Augmentation, epoch: int, indices: np.ndarray, size: int) -> np.ndarray:
-    """One row of random choices for each image."""
+    """Return the random colour-jitter and cutout parameters for a batch, one row for each image.
+
+    A row depends only on the settings, the epoch and the sample's index. `size` is the image's
+    side.
+    """
     count = len(indices)
-    draws = uniform((settings.seed, Purpose.COLOUR, epoch), indices, 10)
-    places = draws[:, :4].argsort(1).argsort(1)
+    randoms = uniform((settings.seed, Purpose.COLOUR, epoch), indices, 10)
+    positions = randoms[:, :4].argsort(1).argsort(1)
     blends = np.tile([1.0, 0.0, 0.0], (count, BLENDS, 1))
-    for change, partner in enumerate((None, 2, 1)):  # Towards black, mean grey and grey.
-        low, high = max(0, 1 - settings.jitter[change]), 1 + settings.jitter[change]
-        factor = low + (high - low) * draws[:, 4 + change]
-        slot = np.where(places[:, change] < places[:, 3], places[:, change], places[:, change] + 2)
+    # Brightness blends towards black, contrast towards the mean grey, and saturation towards grey.
+    for adjustment, target_column in enumerate((None, 2, 1)):
+        low, high = max(0, 1 - settings.jitter[adjustment]), 1 + settings.jitter[adjustment]
+        factor = low + (high - low) * randoms[:, 4 + adjustment]
+        slot = np.where(
+            positions[:, adjustment] < positions[:, 3],
+            positions[:, adjustment],
+            positions[:, adjustment] + 2,
+        )
         blends[np.arange(count), slot, 0] = factor
-        if partner:
-            blends[np.arange(count), slot, partner] = 1 - factor
-    hue = settings.jitter[3] * (2 * draws[:, 7] - 1)
-    centres = np.floor(draws[:, 8:] * size)
-    columns = [blends.reshape(count, -1), hue, places[:, 3], centres]
+        if target_column:
+            blends[np.arange(count), slot, target_column] = 1 - factor
+    hue = settings.jitter[3] * (2 * randoms[:, 7] - 1)
+    centres = np.floor(randoms[:, 8:] * size)
+    columns = [blends.reshape(count, -1), hue, positions[:, 3], centres]
     return np.column_stack(columns).astype(np.float32)
 
 
@@ -42,9 +55,9 @@ def _on(device: torch.device, values: np.ndarray) -> Tensor:
 
 
 class Augmenter:
-    """Turns uint8 images (N × H × W × 3) into the network's channels_last input.
+    """Augments and normalises uint8 images (N × H × W × 3) into the network's channels_last input.
 
-    In between, an image is three rows of pixels, which are changed in place.
+    During colour jitter, each image is held as one row of pixels per channel, and changed in place.
     """
 
     def __init__(
@@ -64,16 +77,19 @@ class Augmenter:
         self.augmentation, self.fused = augmentation or Augmentation(), fused
 
     def __call__(self, images: Tensor, plans: np.ndarray | None = None) -> Tensor:
-        """`plans` stay on the host, so that choosing by them never waits for the device."""
+        """Return the normalised batch, augmented according to `plans` if they are given.
+
+        `plans` stay on the host, so that branching on their values never waits for the device.
+        """
         out = torch.empty_like(images, dtype=torch.float32, memory_format=torch.contiguous_format)
         if plans is not None and self.fused:
             self._in_one_kernel(images.contiguous(), _on(out.device, plans), out)
         elif plans is None or not any(self.augmentation.jitter):
-            # Whole lines at a time: a CPU is slow to repeat three numbers.
+            # Scale whole image rows at a time: a CPU is slow to broadcast just three numbers.
             scale, shift = (v.flatten().repeat(out.shape[2]) for v in (self.scale, self.shift))
             out.copy_(images).flatten(2).mul_(scale).add_(shift)
         elif images.is_cpu:
-            for i in range(len(images)):  # One image stays in the cache.
+            for i in range(len(images)):  # One image at a time fits in the CPU's cache.
                 out[i].flatten(0, 1).T.copy_(self._jitter(images[i : i + 1], plans[i : i + 1])[0])
         else:
             self.jitter_together(images, plans, out)
@@ -83,54 +99,74 @@ class Augmenter:
         return out
 
     def _in_one_kernel(self, images: Tensor, plans: Tensor, out: Tensor) -> None:
+        """Apply colour jitter and normalisation with one Triton kernel, writing into `out`."""
         from hvdarts.models.kernels.device.colour import jitter
 
         operands = (images, plans, self.scale, self.shift, out, images[0, ..., 0].numel())
         jitter[(len(images),)](*operands, COLUMNS=plans.shape[1], BM=2048, num_warps=16)
 
     def jitter_together(self, images: Tensor, plans: np.ndarray, out: Tensor) -> None:
+        """Apply colour jitter and normalisation to the whole batch at once, writing into `out`."""
         order = plans[:, HUE_PLACE].argsort(kind="stable")
-        places = _on(images.device, order)
-        out.flatten(1, 2).index_copy_(0, places, self._jitter(images[places], plans[order]).mT)
+        device_order = _on(images.device, order)
+        out.flatten(1, 2).index_copy_(
+            0, device_order, self._jitter(images[device_order], plans[order]).mT
+        )
 
-    @torch.inference_mode()  # Spares each of the many small calls its bookkeeping.
+    @torch.inference_mode()  # Saves autograd's overhead on the many small operations.
     def _jitter(self, images: Tensor, plans: np.ndarray) -> Tensor:
-        """Jitter and normalise images that are sorted by the hue turn's place."""
+        """Apply colour jitter and normalisation, and return the images as N × 3 × pixels.
+
+        The images must be sorted by the position of the hue rotation in their plans.
+        """
         x = images.flatten(1, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
-        numbers = _on(x.device, plans).T[:, :, None, None]
+        device_plans = _on(x.device, plans).T[:, :, None, None]
         ends = plans[:, HUE_PLACE].searchsorted((0, 1, 2), side="right").tolist()
-        for slot, users in enumerate([slice(n, None) for n in ends] + [slice(n) for n in ends]):
+        for slot, selected in enumerate([slice(n, None) for n in ends] + [slice(n) for n in ends]):
             if slot == BLENDS // 2 and self.augmentation.jitter[3]:
-                self._turn_hue(x, numbers[HUE])
-            weights = slice(3 * slot, 3 * slot + 3)
-            if len(known := plans[users, weights]):
-                self._blend(x[users], numbers[weights, users], known)
+                self._turn_hue(x, device_plans[HUE])
+            columns = slice(3 * slot, 3 * slot + 3)
+            host_weights = plans[selected, columns]
+            if len(host_weights):
+                self._blend(x[selected], device_plans[columns, selected], host_weights)
         return x.mul_(self.scale).add_(self.shift)
 
-    def _blend(self, x: Tensor, weights: Tensor, known: np.ndarray) -> None:
-        """`known` is the host's copy of `weights`, and says which terms can be left out."""
-        (own, grey_share, mean_share), used = weights.unbind(), np.count_nonzero(known, axis=0)
+    def _blend(self, x: Tensor, weights: Tensor, host_weights: np.ndarray) -> None:
+        """Replace `x` in place by `clamp(a·x + b·grey + c·mean grey)`, with (a, b, c) from
+        `weights`.
+
+        `host_weights` is the host's copy of `weights`, used to skip terms that are zero for all
+        images.
+        """
+        (pixel_share, grey_share, mean_share), used = (
+            weights.unbind(),
+            np.count_nonzero(host_weights, axis=0),
+        )
         offset = (x.sum(2, keepdim=True) * self.grey).sum(1, keepdim=True) if used[2] else None
         if offset is not None:
             offset *= mean_share / x.shape[2]
         if used[1]:
             grey = torch.bmm((self.grey * grey_share).mT, x)
-            torch.addcmul(grey if offset is None else grey.add_(offset), own, x, out=x)
+            torch.addcmul(grey if offset is None else grey.add_(offset), pixel_share, x, out=x)
         else:
-            x.mul_(own)
+            x.mul_(pixel_share)
             if offset is not None:
                 x.add_(offset)
-        if known[:, 0].max() > 1:
+        if host_weights[:, 0].max() > 1:
             x.clamp_(0, 255)
 
     def _turn_hue(self, x: Tensor, turns: Tensor) -> None:
-        """Move each pixel round the colour hexagon; its largest and smallest values stay."""
+        """Rotate the hue of each image in place, by `turns` of the colour circle.
+
+        Each pixel moves round the colour hexagon, and keeps its largest and smallest channel
+        values.
+        """
         red, green, blue = x.split(1, dim=1)
         low = torch.minimum(red, green).clamp_max_(blue)
         chroma = torch.maximum(red, green).clamp_min_(blue).sub_(low).clamp_min_(1e-6)
-        # The hue is the way travelled from red, signed by its direction, in turns from -½ to ½.
-        way = (green + blue).sub_(red).sub_(low).div_(chroma).add_(1)
-        hue = way.copysign_(green.sub_(blue)).mul_(1 / 6).add_(turns)
+        # The hue is the signed distance from red round the hexagon, in turns from -½ to ½.
+        distance = (green + blue).sub_(red).sub_(low).div_(chroma).add_(1)
+        hue = distance.copysign_(green.sub_(blue)).mul_(1 / 6).add_(turns)
         hue.sub_(torch.round(hue, out=blue))
         # Between a sixth and a third of a turn from its phase, green or blue rises and red falls.
         torch.sub(hue, self.phases, out=x).abs_().clamp_(1 / 6, 1 / 3)
@@ -138,6 +174,7 @@ class Augmenter:
         torch.addcmul(low.sub_(chroma), chroma, x, value=6, out=x)
 
     def _cut_out(self, x: Tensor, plans: Tensor) -> None:
+        """Set a square of each image to zero in place, centred where the image's plan says."""
         length = self.augmentation.cutout
         pixels = torch.arange(x.shape[2], device=x.device) + length // 2
         rows, columns = (pixels - plans[:, axis, None] for axis in (CUT_Y, CUT_X))

@@ -1,4 +1,4 @@
-"""torchvision's automatic augmentations, with draws that depend on nothing but the sample."""
+"""Applies torchvision's RandAugment, TrivialAugment or AutoAugment reproducibly for each sample."""
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ from hvdarts.utils.draws import Purpose, derive_seed
 
 
 class AutoAugment:
+    """One of torchvision's automatic augmentations, seeded by the run's seed, epoch and sample."""
+
     def __init__(self, name: str, seed: int) -> None:
         from torchvision import transforms  # It takes a second to load, and few runs need it.
 
@@ -20,7 +22,10 @@ class AutoAugment:
             self.transform = transforms.AutoAugment(transforms.AutoAugmentPolicy(name))
 
     def apply(self, pixels: np.ndarray, epoch: int, samples: np.ndarray) -> None:
-        """In place. torchvision draws from the global generator, which is left as it was."""
+        """Augment a batch of uint8 images in place.
+
+        torchvision uses torch's global random generator, whose state is restored afterwards.
+        """
         with torch.random.fork_rng(devices=[]):
             for image, sample in zip(pixels, samples.tolist(), strict=True):
                 seed = derive_seed(self.seed, Purpose.AUTO_AUGMENT, epoch, sample)

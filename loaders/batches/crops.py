@@ -1,4 +1,4 @@
-"""The host's share of the work: decode, crop and resize, all as uint8."""
+"""Decodes, crops and resizes single images on the host, as uint8."""
 
 import math
 from collections.abc import Sequence
@@ -14,23 +14,28 @@ from hvdarts.loaders.files.source import Payload
 from hvdarts.models.photos import exif_turn, finish
 
 TRIES = 10
-DRAWS = 3 + 2 * TRIES  # The flip, the position, and an area and a shape for each try.
+# Random numbers per image: the flip, the two offsets, and an area and aspect ratio for each try.
+DRAWS = 3 + 2 * TRIES
 MOST_STRETCH = 4 / 3
 Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 
 def centre_crop(payload: Payload, settings: Preprocessing) -> np.ndarray:
+    """Decode an image, then resize and centre-crop it as for evaluation."""
     return settings.centre(decode(payload, settings.exif))
 
 
-def random_box(width: int, height: int, least_area: float, draws: Sequence[float]) -> Box:
-    """A box distributed as in torchvision's RandomResizedCrop."""
+def random_box(width: int, height: int, min_area: float, randoms: Sequence[float]) -> Box:
+    """Return a random crop box, with the distribution of torchvision's RandomResizedCrop.
+
+    `min_area` is a fraction of the image, and `randoms` are uniform random numbers in [0, 1).
+    """
     for i in range(3, DRAWS, 2):
-        area = width * height * (least_area + (1 - least_area) * draws[i])
-        stretch = MOST_STRETCH ** (2 * draws[i + 1] - 1)
-        w, h = round(math.sqrt(area * stretch)), round(math.sqrt(area / stretch))
+        area = width * height * (min_area + (1 - min_area) * randoms[i])
+        aspect = MOST_STRETCH ** (2 * randoms[i + 1] - 1)
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
-            left, top = int(draws[1] * (width - w + 1)), int(draws[2] * (height - h + 1))
+            left, top = int(randoms[1] * (width - w + 1)), int(randoms[2] * (height - h + 1))
             break
     else:
         w, h = min(width, round(height * MOST_STRETCH)), min(height, round(width * MOST_STRETCH))
@@ -39,26 +44,24 @@ def random_box(width: int, height: int, least_area: float, draws: Sequence[float
 
 
 def _decode_box(
-    payload: Payload, exif: bool, least_area: float, draws: Sequence[float]
+    payload: Payload, exif: bool, min_area: float, randoms: Sequence[float]
 ) -> Image.Image | np.ndarray:
-    turned = exif and isinstance(payload, TaggedPixels)
-    if isinstance(payload, np.ndarray) and payload.shape[2:] == (3,) and not turned:
-        left, top, right, bottom = random_box(payload.shape[1], len(payload), least_area, draws)
+    """Return a random crop of an image, not yet resized, decoding as little as possible."""
+    needs_rotation = exif and isinstance(payload, TaggedPixels)
+    if isinstance(payload, np.ndarray) and payload.shape[2:] == (3,) and not needs_rotation:
+        left, top, right, bottom = random_box(payload.shape[1], len(payload), min_area, randoms)
         return payload[top:bottom, left:right]
-    if (
-        isinstance(payload, bytes)
-        and (size := frame_size(payload))
-        and math.prod(size) <= MOST_PIXELS
-    ):
-        box = random_box(*size, least_area, draws)
+    size = frame_size(payload) if isinstance(payload, bytes) else None
+    if isinstance(payload, bytes) and size and math.prod(size) <= MOST_PIXELS:
+        box = random_box(*size, min_area, randoms)
         image = open_image(top_rows(payload, box[3]) or payload)
         if not exif or exif_turn(image) is None:
             return finish(image, exif=False).crop(box)
     image = open_image(payload)
     if exif and exif_turn(image) is not None:
         image = finish(image, exif)
-        return image.crop(random_box(*image.size, least_area, draws))
-    box = random_box(*image.size, least_area, draws)
+        return image.crop(random_box(*image.size, min_area, randoms))
+    box = random_box(*image.size, min_area, randoms)
     return finish(image, exif=False).crop(box)
 
 
@@ -69,11 +72,12 @@ def _resize(image: Image.Image | np.ndarray, size: int, flip: bool) -> np.ndarra
     return (resized.flip(3) if flip else resized)[0].permute(1, 2, 0).numpy()
 
 
-def _padded_crop(pixels: np.ndarray, pad: int, draws: Sequence[float]) -> np.ndarray:
+def _padded_crop(pixels: np.ndarray, pad: int, randoms: Sequence[float]) -> np.ndarray:
+    """Pad a square image with `pad` black pixels, and randomly crop it to its former size."""
     size = len(pixels)
     padded = np.zeros((size + 2 * pad, size + 2 * pad, 3), np.uint8)
     padded[pad : pad + size, pad : pad + size] = pixels
-    left, top = int(draws[1] * (2 * pad + 1)), int(draws[2] * (2 * pad + 1))
+    left, top = int(randoms[1] * (2 * pad + 1)), int(randoms[2] * (2 * pad + 1))
     return padded[top : top + size, left : left + size]
 
 
@@ -82,11 +86,15 @@ def random_crop(
     settings: Preprocessing,
     augmentation: Augmentation,
     size: int,
-    draws: Sequence[float],
+    randoms: Sequence[float],
 ) -> np.ndarray:
-    flip = augmentation.flip and draws[0] < 0.5
+    """Decode an image, and return a randomly cropped and flipped version of it for training.
+
+    The crop is a padded crop if `augmentation.pad` is set, and otherwise a random resized crop.
+    """
+    flip = augmentation.flip and randoms[0] < 0.5
     if augmentation.pad is None:
-        image = _decode_box(payload, settings.exif, augmentation.crop_scale, draws)
+        image = _decode_box(payload, settings.exif, augmentation.crop_scale, randoms)
         return _resize(image, size, flip)
-    pixels = _padded_crop(centre_crop(payload, settings), augmentation.pad, draws)
+    pixels = _padded_crop(centre_crop(payload, settings), augmentation.pad, randoms)
     return pixels[:, ::-1] if flip else pixels

@@ -1,4 +1,4 @@
-"""Copying and augmenting the next batch on a side stream, while the device runs this step."""
+"""Prefetches the next batch on a separate CUDA stream, while the device runs the current step."""
 
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
@@ -10,19 +10,26 @@ T = TypeVar("T", bound=tuple[Any, ...])
 
 
 def side_stream(device: torch.device) -> torch.cuda.Stream | None:
-    """Keep it for the whole run: torch holds memory apart for every stream that it has seen."""
+    """Return a new CUDA stream for prefetching, or None if `device` is not a CUDA device.
+
+    Keep one stream for the whole run: torch reserves a separate memory pool for every stream that
+    it has seen.
+    """
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
 class Feed(Generic[T]):
-    """An iterator over tuples of tensors, whose next one can be begun early."""
+    """An iterator over tuples of tensors that can prepare its next item early, on a CUDA stream."""
 
     def __init__(self, items: Iterator[T], stream: torch.cuda.Stream | None) -> None:
         self._items, self._stream = items, stream
         self._next: T | None = None
 
     def look_ahead(self) -> None:
-        """Call this once a step's work is queued, and before the host waits for it."""
+        """Start preparing the next item, unless one is already waiting.
+
+        Call this after a step's GPU work is queued, and before the host waits for that work.
+        """
         if self._next is None and self._stream is None:
             self._next = next(self._items, None)
         elif self._next is None:

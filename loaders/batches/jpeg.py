@@ -1,37 +1,50 @@
-"""Spare the decoder the rows of a JPEG that lie below a crop."""
+"""Speeds up cropping a JPEG by editing its header, so that rows below the crop are not decoded."""
 
 START, END = b"\xff\xd8", b"\xff\xd9"
 BASELINE_FRAME = 0xC0
-# Tables, the restart interval, comments, and application data such as EXIF with its thumbnail.
+# Segments that may precede the frame header: tables, the restart interval, comments, and
+# application data such as EXIF with its thumbnail.
 SKIPPED = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}
-CONTEXT_ROWS = 2  # Colour is stored at half size, and a row's is blended with the next one's.
-LEAST_SAVING = 16  # Fewer rows do not pay for copying the file.
+CONTEXT_ROWS = 2  # Chroma is stored at half size, and is interpolated from the rows below.
+LEAST_SAVING = 16  # Skipping fewer rows would not pay for copying the file.
 
 
 def _frame_at(jpeg: bytes) -> int | None:
-    """None for all but a whole baseline JPEG, so that a cut one is found whatever the crop."""
+    """Return the offset of the frame header in a complete baseline JPEG, or None for any other
+    file.
+
+    A truncated file gives None, so it is decoded in full and reported as damaged whatever the crop.
+    """
     if not (jpeg.startswith(START) and jpeg.endswith(END)):
         return None
-    at = len(START)
-    while at + 9 < len(jpeg) and jpeg[at] == 0xFF:
-        if jpeg[at + 1] == BASELINE_FRAME:
-            return at
-        if jpeg[at + 1] not in SKIPPED:
+    offset = len(START)
+    while offset + 9 < len(jpeg) and jpeg[offset] == 0xFF:
+        if jpeg[offset + 1] == BASELINE_FRAME:
+            return offset
+        if jpeg[offset + 1] not in SKIPPED:
             return None
-        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+        offset += 2 + int.from_bytes(jpeg[offset + 2 : offset + 4])
     return None
 
 
 def frame_size(jpeg: bytes) -> tuple[int, int] | None:
-    """The width and height, for far less than Pillow takes to parse the header."""
-    if (at := _frame_at(jpeg)) is None:
+    """Return the width and height of a baseline JPEG, or None for any other file.
+
+    This is much faster than letting Pillow parse the header.
+    """
+    start = _frame_at(jpeg)
+    if start is None:
         return None
-    return int.from_bytes(jpeg[at + 7 : at + 9]), int.from_bytes(jpeg[at + 5 : at + 7])
+    return int.from_bytes(jpeg[start + 7 : start + 9]), int.from_bytes(jpeg[start + 5 : start + 7])
 
 
 def top_rows(jpeg: bytes, rows: int) -> bytes | None:
-    """The file with a lower height in its header; its first `rows` rows decode as before."""
-    at, height = _frame_at(jpeg), rows + CONTEXT_ROWS
-    if at is None or height + LEAST_SAVING > int.from_bytes(jpeg[at + 5 : at + 7]):
+    """Return a copy of a JPEG whose header claims a smaller height, so that decoding stops early.
+
+    The first `rows` rows decode to the same pixels as before. Returns None if the file is not a
+    baseline JPEG, or if too few rows would be skipped.
+    """
+    start, height = _frame_at(jpeg), rows + CONTEXT_ROWS
+    if start is None or height + LEAST_SAVING > int.from_bytes(jpeg[start + 5 : start + 7]):
         return None
-    return b"".join((jpeg[: at + 5], height.to_bytes(2), memoryview(jpeg)[at + 7 :]))
+    return b"".join((jpeg[: start + 5], height.to_bytes(2), memoryview(jpeg)[start + 7 :]))

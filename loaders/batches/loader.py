@@ -1,4 +1,4 @@
-"""One pool of persistent workers that serves training and validation, ahead of need."""
+"""Loads training and validation batches ahead of time, with one pool of persistent workers."""
 
 import gc
 import os
@@ -22,16 +22,21 @@ _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
 def _pass_signals_up(rank_pid: int) -> None:
-    """A worker that died of a scheduler's signal would take its rank down before it could save."""
+    """Forward the stop signals that a loader worker receives to the rank that started the worker.
+
+    If a scheduler's signal killed the worker, the rank would crash before it could save a
+    checkpoint. The worker exits only on a signal from its rank.
+    """
     while True:
         received = signal.sigwaitinfo(_SIGNALS)
         if received.si_pid == rank_pid:
             os._exit(0)
-        if received.si_signo != signal.SIGINT:  # A terminal sends that one to the rank itself.
+        if received.si_signo != signal.SIGINT:  # A terminal sends SIGINT to the rank too.
             os.kill(rank_pid, received.si_signo)
 
 
 def _start_worker(_: int) -> None:
+    """Set up a new loader worker to exit with its rank and to forward stop signals to it."""
     die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=_pass_signals_up, args=(os.getppid(),), daemon=True).start()
@@ -44,7 +49,10 @@ def _as_is(batch: Any) -> Any:
 
 
 class Loader:
-    """Starting a new series of `batches` abandons the one before."""
+    """Wraps a torch DataLoader, so that the same workers can serve any sequence of batch requests.
+
+    Each call of `batches` abandons the sequence from the call before.
+    """
 
     def __init__(self, maker: BatchMaker, workers: int, device: torch.device) -> None:
         self.device = device
@@ -58,7 +66,7 @@ class Loader:
             "multiprocessing_context": "fork",  # Shares the index, and imports nothing again.
             "worker_init_fn": _start_worker,
         }
-        with warnings.catch_warnings(action="ignore"):  # Its advice on worker counts.
+        with warnings.catch_warnings(action="ignore"):  # Silence torch's advice on worker counts.
             self._loader: DataLoader[Batch] = DataLoader(
                 maker,
                 batch_size=None,
@@ -71,12 +79,16 @@ class Loader:
             )
 
     def __iter__(self) -> Iterator[Order]:
-        """The DataLoader's sampler. It is lazy, since the first start asks for it twice."""
+        """Yield the current batch requests. This makes the loader its own DataLoader's sampler.
+
+        The method is a lazy generator, because the DataLoader calls it twice when it starts its
+        workers.
+        """
         yield from self._orders
 
-    def batches(self, orders: Iterable[Order]) -> Iterator[Batch]:
-        """The orders' batches, in order and on the device."""
-        self._orders = orders
+    def batches(self, requests: Iterable[Order]) -> Iterator[Batch]:
+        """Yield one batch for each request, in order, with its tensors on the device."""
+        self._orders = requests
         started = time.perf_counter()
         if self._will_fork:
             settle_before_fork()
@@ -96,7 +108,7 @@ class Loader:
             started = time.perf_counter()
 
     def close(self) -> None:
-        """End the workers now. Left to the garbage collector, each would take seconds."""
+        """Shut the workers down now. If left to the garbage collector, each would take seconds."""
         del self._loader
 
     def _to_device(self, batch: Batch) -> Batch:

@@ -1,4 +1,4 @@
-"""Mixup and CutMix: each image is blended with the one opposite it in the batch."""
+"""Mixup and CutMix. Image i of a batch is mixed with image i of the reversed batch."""
 
 import math
 import random
@@ -8,18 +8,23 @@ from torch import Tensor
 
 
 def mix(images: Tensor, mixup: float, cutmix: float, seed: int) -> tuple[Tensor, float]:
-    """The mixed images, and the share of each that is its own. With both on, a coin decides."""
+    """Apply Mixup or CutMix to a batch, and return it with the weight of each image's original
+    label.
+
+    `mixup` and `cutmix` are the α of the Beta distribution, and 0 turns a method off. If both are
+    on, one is chosen at random. CutMix changes `images` in place.
+    """
     if not (mixup or cutmix):
         return images, 1.0
-    draw = random.Random(seed)
-    if not cutmix or (mixup and draw.random() < 0.5):
-        share = draw.betavariate(mixup, mixup)
+    rng = random.Random(seed)
+    if not cutmix or (mixup and rng.random() < 0.5):
+        share = rng.betavariate(mixup, mixup)
         return torch.lerp(images, images.flip(0), 1 - share), share
     size = images.shape[2]
-    half = size * math.sqrt(1 - draw.betavariate(cutmix, cutmix)) / 2
+    half = size * math.sqrt(1 - rng.betavariate(cutmix, cutmix)) / 2
     rows, columns = (
         slice(max(0, round(centre - half)), min(size, round(centre + half)))
-        for centre in (size * draw.random(), size * draw.random())
+        for centre in (size * rng.random(), size * rng.random())
     )
     images[:, :, rows, columns] = images[:, :, rows, columns].flip(0)
     return images, 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / size**2

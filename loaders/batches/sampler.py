@@ -1,4 +1,8 @@
-"""An epoch is one seeded permutation and a cursor, the same on every rank."""
+"""Decides which images each rank trains on at each step, and which it evaluates.
+
+An epoch is one seeded permutation of the images, the same on every rank. A cursor counts how many
+of them have been used, so training can resume at any step with any number of ranks.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,37 +17,49 @@ LEAST_PER_PASS = 2  # BatchNorm cannot train on one image.
 
 @dataclass(frozen=True)
 class Step:
-    place: int  # In its epoch, from 0.
-    samples: int  # In the whole global batch.
-    passes: list[np.ndarray]  # This worker's samples, for each forward and backward pass.
+    """The samples that one rank trains on in one optimizer step, split into micro-batches."""
+
+    place: int  # The step's index in its epoch, from 0.
+    samples: int  # The size of the global batch, over all ranks.
+    passes: list[np.ndarray]  # This rank's sample indices, one array for each micro-batch.
 
 
 def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
-    """As many samples as images, from the classes in turn. A class repeats only once it is spent.
+    """Return one epoch of sample indices in which all classes occur equally often.
 
-    An image's k-th repeat is the sample `index + k × images`, so that it gets draws of its own.
+    There are as many samples as images, taken from the classes in turn. A class repeats an image
+    only after all its images have been used. An image's k-th repeat has the index `index + k ×
+    images`, so that it is augmented differently. `keys` seed the shuffling.
     """
     images, shuffled = len(labels), permutation((*keys, 0), len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
-    turns, places = np.divmod(np.arange(images), len(counts))
-    classes = permutation((*keys, 1), len(counts))[places]  # The last turn may be cut short.
-    repeats, members = np.divmod(turns, counts[classes])
+    rounds, positions = np.divmod(np.arange(images), len(counts))
+    classes = permutation((*keys, 1), len(counts))[positions]  # The last round may be partial.
+    repeats, members = np.divmod(rounds, counts[classes])
     return by_class[starts[classes] + members] + repeats * images
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
+    """Divides each epoch into global batches, and gives one rank its share as micro-batches.
+
+    A "worker" here is a rank that trains, and not a loader process.
+    """
+
     images: int
     global_batch: int
-    most_per_pass: int
+    most_per_pass: int  # The largest micro-batch wanted. No micro-batch is cut below two images.
     workers: int = 1
-    worker: int | None = 0  # None: a rank that keeps count of the steps, but takes no images.
+    worker: int | None = 0  # None for a rank that counts the steps but takes no images.
     seed: int = 0
-    balance: np.ndarray | None = field(default=None, compare=False)  # The labels to even out.
+    balance: np.ndarray | None = field(default=None, compare=False)  # All labels, for --balance.
 
     def samples_at(self, cursor: int) -> int:
-        """The size of the step that starts at `cursor`; 0 when the epoch is over."""
+        """Return the size of the global batch that starts at `cursor`, or 0 if the epoch is over.
+
+        A last batch with fewer than two images for each worker is dropped.
+        """
         samples = min(self.global_batch, self.images - cursor)
         return samples if samples >= LEAST_PER_PASS * self.workers else 0
 
@@ -52,23 +68,31 @@ class Sampler:
         full = self.images // self.global_batch
         return full + bool(self.samples_at(full * self.global_batch))
 
-    def passes_for(self, share: int) -> int:
-        return min(math.ceil(share / self.most_per_pass), share // LEAST_PER_PASS)
+    def passes_for(self, local_batch: int) -> int:
+        """Return the number of micro-batches into which a rank splits its `local_batch` images."""
+        return min(math.ceil(local_batch / self.most_per_pass), local_batch // LEAST_PER_PASS)
 
     def pass_sizes(self) -> tuple[list[int], list[int]]:
-        """The numbers of passes, and of images in a pass, that occur in a full step."""
+        """Return the micro-batch counts and the micro-batch sizes that occur on any rank in a full
+        step.
+        """
         shares = {self.global_batch // self.workers, -(-self.global_batch // self.workers)}
         counts = {share: self.passes_for(share) for share in shares}
         sizes = {size for share, n in counts.items() for size in (share // n, -(-share // n))}
         return sorted(set(counts.values())), sorted(sizes)
 
     def own_pass_sizes(self) -> set[int]:
-        """All that this worker meets in an epoch, those of a short last step included."""
+        """Return every micro-batch size that this rank gets in an epoch, including a short last
+        step.
+        """
         last = self.samples_at(self.images // self.global_batch * self.global_batch)
         steps = (np.arange(samples) for samples in (self.global_batch, last) if samples)
         return {len(indices) for step in steps for indices in self._own_passes(step)}
 
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
+        """Yield this rank's samples for each remaining step of `epoch`, starting at sample
+        `cursor`.
+        """
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
         if self.balance is not None:
             order = balanced_samples(self.balance, (self.seed, Purpose.BALANCE, epoch))[order]
@@ -78,20 +102,23 @@ class Sampler:
             cursor += samples
 
     def _own_passes(self, batch: np.ndarray) -> list[np.ndarray]:
+        """Return this rank's share of a global batch, split into micro-batches."""
         if self.worker is None:
             return []
         share = batch[self.worker :: self.workers].copy()
         return np.array_split(share, self.passes_for(len(share)))
 
     def moved(self, cursor: int, steps: int) -> int:
-        """The cursor some steps later, or earlier, in the same epoch."""
+        """Return the cursor `steps` steps after `cursor` in the same epoch. `steps` may be
+        negative.
+        """
         return min((-(-cursor // self.global_batch) + steps) * self.global_batch, self.images)
 
 
 def evaluation_rounds(images: int, batch: int, rank: int, ranks: int) -> Iterator[np.ndarray]:
-    """This rank's batch in each round, which may be empty in the last.
+    """Yield the image indices that `rank` evaluates in each round. The last batch may be empty.
 
-    Whole batches are dealt out, so an image has the same neighbours at any number of ranks.
+    Whole batches are assigned to ranks, so an image is in the same batch at any number of ranks.
     """
     for start in range(0, images, batch * ranks):
         first = start + rank * batch

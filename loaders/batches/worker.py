@@ -1,4 +1,4 @@
-"""What a loader worker does: turn an order into a batch of uint8 images."""
+"""The work of a loader process: turn a batch request into a batch of cropped uint8 images."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,27 +18,39 @@ from hvdarts.loaders.files.source import Source
 from hvdarts.utils.draws import Purpose, uniform
 
 DAMAGED = -1  # The label of an image that could not be read.
-MOST_PATIENCE = 120  # Seconds.
+MOST_PATIENCE = 120  # The longest wait for storage that is down.
 
 
 class Order(NamedTuple):
-    """Carries its epoch and size, since persistent workers never hear of a new epoch."""
+    """A request to a loader worker for one batch: which images, and how to prepare them.
+
+    The epoch and the image size travel with each request, because persistent workers are never told
+    that a new epoch has begun.
+    """
 
     split: str
-    indices: np.ndarray  # Beyond the split's length they start over, with other draws.
+    indices: np.ndarray  # An index past the split's end wraps round, and is augmented differently.
     epoch: int | None = None  # None: prepare the images for evaluation.
     size: int | None = None
 
 
 class Batch(NamedTuple):
+    """A batch of cropped uint8 images from a loader worker, before augmentation on the device."""
+
     images: Tensor
     labels: Tensor
-    plans: np.ndarray | None  # The random choices of the device's augmentation.
-    damaged: dict[int, str]  # Index in the source: the reason.
-    outage: str = ""  # Why the storage gave out. The batch is then of no use.
+    plans: np.ndarray | None  # The random parameters of the augmentation on the device.
+    damaged: dict[int, str]  # Maps the index of each unreadable image in its split to the reason.
+    outage: str = ""  # The error, if the storage was down. The batch is then unusable.
 
 
 class BatchMaker(TorchDataset[Batch]):
+    """A torch Dataset that is indexed by batch requests, and reads, decodes and crops their images.
+
+    If the job's `timeout` is given, a read is retried for part of that time while the storage is
+    down. Without it, any failed read counts as a damaged image.
+    """
+
     def __init__(
         self,
         sources: Mapping[str, Source],
@@ -46,31 +58,30 @@ class BatchMaker(TorchDataset[Batch]):
         augmentation: Augmentation,
         timeout: float | None = None,
     ) -> None:
-        """With the job's `timeout`, it waits for storage that fails; without, that is damage."""
         self._read = PatientReader(min(timeout / 4, MOST_PATIENCE)) if timeout else Source.read
         self.sources, self.settings, self.augmentation = sources, settings, augmentation
         self._auto = (
             AutoAugment(augmentation.auto, augmentation.seed) if augmentation.auto else None
         )
 
-    def __getitem__(self, order: Order) -> Batch:
-        source, size = self.sources[order.split], order.size or self.settings.image_size
-        images = torch.empty(len(order.indices), size, size, 3, dtype=torch.uint8)
-        rows = order.indices % len(source)
+    def __getitem__(self, request: Order) -> Batch:
+        source, size = self.sources[request.split], request.size or self.settings.image_size
+        images = torch.empty(len(request.indices), size, size, 3, dtype=torch.uint8)
+        rows = request.indices % len(source)
         pixels, labels = images.numpy(), source.labels[rows].astype(np.int64)
-        plans, draws, damaged = None, None, {}
-        if order.epoch is not None:
-            keys = (self.augmentation.seed, Purpose.CROP, order.epoch)
-            draws = uniform(keys, order.indices, crops.DRAWS).tolist()
-            plans = draw_plans(self.augmentation, order.epoch, order.indices, size)
+        plans, randoms, damaged = None, None, {}
+        if request.epoch is not None:
+            keys = (self.augmentation.seed, Purpose.CROP, request.epoch)
+            randoms = uniform(keys, request.indices, crops.DRAWS).tolist()
+            plans = draw_plans(self.augmentation, request.epoch, request.indices, size)
         for i, index in enumerate(rows.tolist()):
             try:
                 payload = self._read(source, index)
                 pixels[i] = (
                     crops.centre_crop(payload, self.settings)
-                    if draws is None
+                    if randoms is None
                     else crops.random_crop(
-                        payload, self.settings, self.augmentation, size, draws[i]
+                        payload, self.settings, self.augmentation, size, randoms[i]
                     )
                 )
             except Outage as error:
@@ -80,9 +91,9 @@ class BatchMaker(TorchDataset[Batch]):
             except Exception as error:  # Decoders raise many kinds of error on bad bytes.
                 labels[i], damaged[index] = DAMAGED, damage(error)
         if damaged:
-            # A stand-in keeps the batch's shape, and BatchNorm's statistics sane.
+            # Substitute a good image, to keep the batch's shape and BatchNorm's statistics sane.
             good = np.flatnonzero(labels != DAMAGED)
             pixels[labels == DAMAGED] = pixels[good[0]] if len(good) else 0
-        if self._auto and order.epoch is not None:
-            self._auto.apply(pixels, order.epoch, order.indices)
+        if self._auto and request.epoch is not None:
+            self._auto.apply(pixels, request.epoch, request.indices)
         return Batch(images, torch.from_numpy(labels), plans, damaged)
