@@ -1,1 +1,1 @@
-"""Which images there are, and which of them train, validate and test."""
+"""Finds a data set's images, and divides them into training, validation and test splits."""

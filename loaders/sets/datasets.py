@@ -1,4 +1,4 @@
-"""From the splits that were found to the images that a run trains and validates on."""
+"""Opens a data set: turns the detected layout into the training and validation splits of a run."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,103 +29,131 @@ from hvdarts.utils.errors import UsageError, some
 from hvdarts.utils.text import encoded_as
 
 LARGEST_SMALL_IMAGE = 64
-Use = Callable[[Dataset], Dataset]  # Makes a task's own two parts of the training images.
+# Lets a task, such as a search, replace both splits by two parts of the training images.
+Use = Callable[[Dataset], Dataset]
 
 
 @dataclass(frozen=True)
 class Division:
-    """How the data is divided: by a rule, or as was done before."""
+    """How to split a data set: by a hold-out rule, or by repeating an earlier run's choices."""
 
     rule: int = BY_NAME
-    seen: Seen = Seen()  # By the search of the cell, and the run that is fine-tuned.
-    val: Held | None = None
-    test: Held | None = None
-    classes: list[str] | None = None
+    seen: Seen = Seen()  # The images used by the cell's search and by the run being fine-tuned.
+    val: Held | None = None  # The validation images that the earlier run held out.
+    test: Held | None = None  # The test images that it held out.
+    classes: list[str] | None = None  # The classes that its --classes chose.
     use: Use | None = None
 
 
 def _held_out(
-    source: Source, share: float, level: int, held: Held | None, how: Division, index: Index
+    source: Source, fraction: float, level: int, held: Held | None, plan: Division, index: Index
 ) -> Parts:
-    if held and (again := hold_out_again(source, held, index)):
-        return again
-    if how.rule == BY_RANK:
-        return hold_out_by_rank(source, share)
-    return as_held_before(source, level, how.seen, "The data") or hold_out(source, share, level)
+    """Hold images out of `source`, and return the remaining and the held-out images.
+
+    The images in `held` are used if they can be found. Otherwise about `fraction` of the images are
+    chosen by the plan's rule.
+    """
+    restored = hold_out_again(source, held, index) if held else None
+    if restored:
+        return restored
+    if plan.rule == BY_RANK:
+        return hold_out_by_rank(source, fraction)
+    return as_held_before(source, level, plan.seen, "The data") or hold_out(source, fraction, level)
 
 
 def _as_it_lies(
-    found: Found, train: Source, paths: DataPaths, split: Callable[[Source, float], Parts]
+    detected: Found, train: Source, paths: DataPaths, split: Callable[[Source, float], Parts]
 ) -> Dataset:
-    layout, origin = found.layout, found.val_origin if found.val else HELD_OUT
-    if found.val is None:
+    """Build a data set that validates on the data's validation split, or else on held-out images.
+
+    `split` is the function that holds images out of `train`.
+    """
+    layout, origin = detected.layout, detected.val_origin if detected.val else HELD_OUT
+    if detected.val is None:
         train, val = split(train, paths.val_fraction)
         layout += f", with about {100 * paths.val_fraction:g}% held out"
     else:
-        val = train if paths.training_only else found.val()
-    test = "test" if found.test else ""
-    return Dataset(layout, train, val, held_out=not found.val, val_origin=origin, test_origin=test)
+        val = train if paths.training_only else detected.val()
+    test = "test" if detected.test else ""
+    return Dataset(
+        layout, train, val, held_out=not detected.val, val_origin=origin, test_origin=test
+    )
 
 
-def _divided(found: Found, train: Source, paths: DataPaths, how: Division, index: Index) -> Dataset:
-    held = how.test if paths.val_from_train else how.val
+def _divided(
+    detected: Found, train: Source, paths: DataPaths, plan: Division, index: Index
+) -> Dataset:
+    """Build the training and validation splits, applying --val-from-train if it is given.
 
-    def first(source: Source, share: float) -> Parts:
-        return _held_out(source, share, 0, held, how, index)
+    With that flag, the run validates on held-out training images, and the usual validation images
+    become its test images.
+    """
+    held = plan.test if paths.val_from_train else plan.val
+
+    def hold_out_first(source: Source, fraction: float) -> Parts:
+        return _held_out(source, fraction, 0, held, plan, index)
 
     if not paths.val_from_train:
-        return _as_it_lies(found, train, paths, first)
-    # A validation split that the data came with is not even listed.
-    layout, origin, test = found.layout, found.val_origin, None
-    if found.val is None or origin == HELD_OUT:
-        usual = _as_it_lies(found, train, replace(paths, training_only=False), first)
+        return _as_it_lies(detected, train, paths, hold_out_first)
+    # If the data has a validation split, it is not listed until the test at the end of the run.
+    layout, origin, test = detected.layout, detected.val_origin, None
+    if detected.val is None or origin == HELD_OUT:
+        usual = _as_it_lies(detected, train, replace(paths, training_only=False), hold_out_first)
         layout, train, origin = usual.layout, usual.train, HELD_OUT
-        small = len(train) <= MOST_READ
-        contents = known(marked(usual.val, "test", index, True).marks) if small else None
+        is_small_set = len(train) <= MOST_READ
+        contents = known(marked(usual.val, "test", index, True).marks) if is_small_set else None
         test = Held(name_marks(usual.val), contents)
-    train, val = _held_out(train, paths.val_from_train, int(bool(test)), how.val, how, index)
+    train, val = _held_out(train, paths.val_from_train, int(bool(test)), plan.val, plan, index)
     layout = layout.replace("validating on", "testing on")
     layout += f", validating on about {100 * paths.val_from_train:g}% of the training images"
-    note = "With --val-from-train, the usual validation images are the test" + (
-        f", and the test split of {paths} is not used." if found.test else "."
-    )
+    note = "With --val-from-train, the usual validation images serve as the test split"
+    note += f", and the test split of {paths} is not used." if detected.test else "."
     dataset = Dataset(layout, train, val.noting(note), held_out=True, val_origin=HELD_OUT)
     return replace(dataset, test_origin=origin, held_for_test=test)
 
 
-def _require_sense(found: Found, train: Source, paths: DataPaths) -> None:
-    """What a new run refuses."""
+def _require_sense(detected: Found, train: Source, paths: DataPaths) -> None:
+    """Raise a UsageError if the data or its flags are unsuitable for a new run.
+
+    That is the case for a single class, for a validation folder that was not recognised, and for a
+    --val-fraction that would have no effect.
+    """
     if len(train.classes) == 1:
         raise UsageError(
             f"{paths} has one class, {train.classes[0]}, so every score would be 100%. Give the "
             "folder that holds a folder for each class."
         )
-    if found.val is None:
+    if detected.val is None:
         require_no_stray_split(paths, train)
-    fixed = found.pack.source.get("val_fraction") if found.pack else None
-    if found.val and paths.val_fraction not in (DataPaths.val_fraction, fixed):
+    packed_fraction = detected.pack.source.get("val_fraction") if detected.pack else None
+    if detected.val and paths.val_fraction not in (DataPaths.val_fraction, packed_fraction):
         fix = (
-            "Pack the data again with it"
-            if found.val_origin == HELD_OUT
+            "Pack the data again with this flag"
+            if detected.val_origin == HELD_OUT
             else "Use --val-from-train"
         )
-        if not (found.pack and found.pack.rule == BY_RANK and found.val_origin == HELD_OUT):
+        packed_by_rank = detected.pack and detected.pack.rule == BY_RANK
+        if not (packed_by_rank and detected.val_origin == HELD_OUT):
             raise UsageError(
-                f"--val-fraction is for data with no split, and that of {paths} is fixed. {fix}, "
-                "or leave the flag out."
+                f"--val-fraction is for data with no validation split, but the split of {paths} "
+                f"is fixed. {fix}, or leave the flag out."
             )
 
 
-def divide(paths: DataPaths, index: Index, how: Division = Division()) -> Dataset:
-    """By names and labels alone. No image is read, unless some must be found again."""
-    with reading(paths, index) as found:
-        train = training_images(found, paths)
-        if found.pack and not found.pack.content:
-            how = replace(how, seen=how.seen.within(found.pack.fingerprint))
+def divide(paths: DataPaths, index: Index, plan: Division = Division()) -> Dataset:
+    """Detect the layout of the data, and return its training and validation splits.
+
+    Only names and labels are used. No image is read, except to hash held-out images so that they
+    can be found again.
+    """
+    with reading(paths, index) as detected:
+        train = training_images(detected, paths)
+        if detected.pack and not detected.pack.content:
+            plan = replace(plan, seen=plan.seen.within(detected.pack.fingerprint))
         if not index.lenient:
-            _require_sense(found, train, paths)
+            _require_sense(detected, train, paths)
         dataset = _divided(
-            found, train.noting(*unused_predictions(paths, train)), paths, how, index
+            detected, train.noting(*unused_predictions(paths, train)), paths, plan, index
         )
     train, val = dataset.train, dataset.val
     if not len(train) or not len(val):
@@ -137,49 +165,55 @@ def divide(paths: DataPaths, index: Index, how: Division = Division()) -> Datase
         )
     for source in (train, val):
         require_decoders(source, paths)
-    owner = f"the training images in {paths} lack"
+    lacking_phrase = f"the training images in {paths} lack"
     dataset = replace(
         dataset,
-        val=match_classes(val, train.classes, owner, order=paths.class_order),
-        mirror=found.mirror,
-        identity=found.identity if paths.class_order != "text" else None,
-        needs_pack=found.needs_pack,
+        val=match_classes(val, train.classes, lacking_phrase, order=paths.class_order),
+        mirror=detected.mirror,
+        identity=detected.identity if paths.class_order != "text" else None,
+        needs_pack=detected.needs_pack,
     )
     if paths.classes is not None:
         with encoded_as(paths.encoding):
-            dataset = with_classes(dataset, paths.classes, how.classes)
+            dataset = with_classes(dataset, paths.classes, plan.classes)
     if paths.train_fraction < 1:
         dataset = with_share(dataset, paths.train_fraction)
     dataset = known_by_its_images(dataset) if paths.narrowed else dataset
     options = {name: getattr(paths, name) for name in READING}
-    if found.pack and (fixed := found.pack.source.get("val_fraction")):
-        options["val_fraction"] = fixed
-    dataset = replace(how.use(dataset), all_learnt=True) if how.use else dataset
-    return replace(dataset, rule=how.rule, reading=options, pack=found.pack)
+    packed_fraction = detected.pack.source.get("val_fraction") if detected.pack else None
+    if packed_fraction:
+        options["val_fraction"] = packed_fraction
+    dataset = replace(plan.use(dataset), all_learnt=True) if plan.use else dataset
+    return replace(dataset, rule=plan.rule, reading=options, pack=detected.pack)
 
 
 def divide_as(
     run: Provenance, paths: DataPaths, index: Index, use: Use | None = None
 ) -> Dataset | None:
-    """The very names and labels of a stored run, if some reading of the data gives them."""
+    """Return the data split exactly as a stored run had it, or None if that cannot be reproduced.
+
+    The function tries each way in which the run may have read and split the data, until the
+    fingerprint of the names and labels equals the run's.
+    """
     splits = run.splits
     by_rule = Division(splits.rule, classes=splits.classes, use=use)
     val, test = (held and Held(held.names) for held in (splits.val, splits.test))
-    ways = [by_rule, *[replace(by_rule, val=val, test=test)] * bool(val)]
-    # Since the rule of names, a run records its reading, and reads nothing leniently.
+    plans = [by_rule, replace(by_rule, val=val, test=test)] if val else [by_rule]
+    # A run that split BY_NAME has recorded how it read the data. For BY_RANK that is unknown.
     stored: dict[str, Any] = {
         name: splits.reading.get(name) for name in ("class_folders", "encoding")
     }
     others = other_readings(paths) if splits.rule == BY_RANK else [replace(paths, **stored)]
+    note = f"{paths} is read as it was when this run started. A new run would read it differently."
     try:
-        for own in dict.fromkeys([paths, *others]):
+        for candidate in dict.fromkeys([paths, *others]):
             for index.lenient in (False, True):
-                for how in ways:
+                for plan in plans:
                     with suppress(UsageError):
-                        if (found := divide(own, index, how)).fingerprint == run.data.fingerprint:
-                            note = f"This run keeps its reading of {paths}; a new run would differ."
-                            kept = [note] * (own != paths or index.lenient)
-                            return replace(found, train=found.train.noting(*kept))
+                        dataset = divide(candidate, index, plan)
+                        if dataset.fingerprint == run.data.fingerprint:
+                            notes = [note] if candidate != paths or index.lenient else []
+                            return replace(dataset, train=dataset.train.noting(*notes))
     finally:
         index.lenient = False
     return None
@@ -188,10 +222,15 @@ def divide_as(
 def divide_again(
     run: Provenance, paths: DataPaths, index: Index, use: Use | None = None
 ) -> Dataset:
-    """For data that has changed. A rule that goes by ranks would hold out what has trained."""
+    """Split data that has changed since a stored run, keeping the run's held-out images if
+    possible.
+
+    Any new hold-out uses the BY_NAME rule. On changed data, BY_RANK would hold out images that the
+    run has trained on.
+    """
     splits = run.splits
-    how = Division(BY_NAME, run.seen, splits.val, splits.test, splits.classes, use)
-    return divide(paths, index, how)
+    plan = Division(BY_NAME, run.seen, splits.val, splits.test, splits.classes, use)
+    return divide(paths, index, plan)
 
 
 def open_dataset(
@@ -201,7 +240,12 @@ def open_dataset(
     seen: Seen = Seen(),
     use: Use | None = None,
 ) -> Dataset:
-    """For a new run, none of whose validation images may be `seen`; or as a stored `run` had it."""
+    """Return the training and validation splits for a run, hashed and checked for leakage.
+
+    For a new run, `used` has the images that earlier training or search has learnt from, which must
+    not be validated on. To resume, pass the stored provenance as `run`, and its split is
+    reproduced.
+    """
     if run is None:
         dataset = divide(paths, index, Division(seen=seen, use=use))
     else:
@@ -210,12 +254,14 @@ def open_dataset(
     if dataset.needs_pack:
         return dataset
     dataset = with_marks(dataset, index)
-    kept_all = run and not data_changes(run.data, dataset) and run.data.summary == dataset.summary
-    return dataset if use or kept_all else kept_apart(dataset, index, seen, str(paths))
+    unchanged = run and not data_changes(run.data, dataset) and run.data.summary == dataset.summary
+    return dataset if use or unchanged else kept_apart(dataset, index, seen, str(paths))
 
 
 def small_image_size(source: Source) -> tuple[int, int] | None:
-    """The size of the images, if a sample of them is all of one small size."""
+    """Return the images' width and height if a sample of them all have one small size, or else
+    None.
+    """
     sizes = set()
     for i in source.spread(32):
         with suppress(Exception):  # Damaged images are reported when they are loaded.

@@ -1,4 +1,4 @@
-"""From what the user points at to the splits that lie there."""
+"""Detects the layout of the data that --data, --train-dir and --val-dir point to."""
 
 import os
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ from hvdarts.utils.errors import UsageError, some
 from hvdarts.utils.text import encoded_as
 
 SAMPLE = Path(__file__).parents[1] / "sample"
-# The more particular a layout's files, the earlier it is tried.
+# The layout detectors, in the order in which they are tried: the most specific first.
 LAYOUTS = (
     pack.find_pack,
     idx.find_idx,
@@ -53,6 +53,8 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar")
 
 @dataclass(frozen=True)
 class DataPaths:
+    """Where a data set is, and the options that say how to read and split it."""
+
     data: str | None = None
     train_dir: str | None = None
     val_dir: str | None = None
@@ -64,56 +66,69 @@ class DataPaths:
     train_fraction: float = 1.0
     val_from_train: float | None = None
     encoding: str | None = None
-    training_only: bool = False  # A validation split is not even opened.
-    remember: bool = True  # Keep the listing for the next start.
+    training_only: bool = False  # Do not open the data's validation split.
+    remember: bool = True  # Save the listing index for the next launch.
 
     @property
     def narrowed(self) -> bool:
-        """Some of the training or validation images are left out."""
+        """Return whether the options leave out some of the training or validation images."""
         return self.classes is not None or self.train_fraction < 1 or bool(self.val_from_train)
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
 
     def index(self, shared: Entries | None = None) -> Index:
+        """Return the listing cache for these paths. `shared` holds the entries that another rank
+        read.
+        """
         paths = filter(None, (self.data, self.train_dir, self.val_dir))
         return Index("\0".join(map(os.path.abspath, paths)), shared)
 
 
 def _existing(flag: str, text: str) -> Path:
+    """Return `text` as a path, or raise a UsageError that names `flag` if it does not exist."""
     if not os.path.exists(text):
         raise UsageError(f"{flag} {text} does not exist. Check the path, and that it is mounted.")
     return Path(text)
 
 
-def _recognise_file(place: Place) -> Found | None:
-    suffix = place.path.suffix.lower()
+def _recognise_file(location: Place) -> Found | None:
+    """Detect the layout when --data is a single file: a zip, .npz or parquet file, or a label
+    table.
+    """
+    suffix = location.path.suffix.lower()
     if suffix == ".zip":
-        return zips.read_zip(place)
+        return zips.read_zip(location)
     if suffix == ".npz":
-        return arrays.read_npz(place.path)
+        return arrays.read_npz(location.path)
     if suffix == ".parquet":
-        return parquet.find_parquet(place)
+        return parquet.find_parquet(location)
     if suffix in ARCHIVES:
         raise UsageError(
-            f"--data {place.path} is an archive. Unpack it; for shards or idx files, give their "
+            f"--data {location.path} is an archive. Unpack it; for shards or idx files, give their "
             "folder."
         )
     if suffix in (".mat", ".bin"):
-        raise UsageError(f"--data {place.path} is one file of a set. Give its folder.")
-    return manifests.read_manifest(place.path, place)
+        raise UsageError(f"--data {location.path} is one file of a set. Give its folder.")
+    return manifests.read_manifest(location.path, location)
 
 
-def _recognise(place: Place, depth: int = 0) -> Found | None:
-    for layout in [_recognise_file] if place.path.is_file() else LAYOUTS:
-        if found := layout(place):
-            return found
+def _recognise(location: Place, depth: int = 0) -> Found | None:
+    """Return the first layout that fits a path or, failing that, the data folder inside it, or
+    None.
+    """
+    for detect in [_recognise_file] if location.path.is_file() else LAYOUTS:
+        detected = detect(location)
+        if detected:
+            return detected
     # Archives often unpack into one folder, such as tiny-imagenet-200/ or MNIST/raw/.
-    inner = folders.image_folder(place) if depth < 3 else None
-    found = _recognise(replace(place, path=place.path / inner), depth + 1) if inner else None
-    if found and len(subfolders(place.path, place.index)) > 1:
-        return replace(found, layout=f"{found.layout}, from {inner}/ only")
-    return found
+    inner = folders.image_folder(location) if depth < 3 else None
+    detected = (
+        _recognise(replace(location, path=location.path / inner), depth + 1) if inner else None
+    )
+    if detected and len(subfolders(location.path, location.index)) > 1:
+        return replace(detected, layout=f"{detected.layout}, from {inner}/ only")
+    return detected
 
 
 def _names_in(data: str | None) -> list[str]:
@@ -122,16 +137,21 @@ def _names_in(data: str | None) -> list[str]:
 
 
 def _predictions_in(data: str | None) -> list[Path]:
+    """Return the files in the `data` folder that have label-table names but hold predictions."""
     paths = (Path(data, name) for name in manifests.USUAL_NAMES) if data else ()
     return [path for path in paths if path.is_file() and is_predictions(path)]
 
 
 def _no_images(data: str | None) -> UsageError:
+    """Return the UsageError for a --data path that fits no layout, with a hint on what to do."""
     hint = "docs/data.md lists the other layouts."
-    if guesses := _predictions_in(data):
-        hint = f"{guesses[0]} holds predictions, which are used only if that file is the --data."
-    elif archives := [name for name in _names_in(data) if name.endswith(ARCHIVES)]:
-        hint = f"if the images are in {some(archives)}, unpack that."
+    predictions = _predictions_in(data)
+    if predictions:
+        hint = f"{predictions[0]} holds predictions, which are used only if you pass it as --data."
+    else:
+        archives = [name for name in _names_in(data) if name.endswith(ARCHIVES)]
+        if archives:
+            hint = f"if the images are in {some(archives)}, unpack that."
     return UsageError(
         f"--data {data} holds no labelled images. Give it a folder for each class, with or "
         f"without train/ and val/ above them; {hint}"
@@ -139,29 +159,38 @@ def _no_images(data: str | None) -> UsageError:
 
 
 def _find(paths: DataPaths, index: Index) -> Found:
+    """Detect the layout of --data, and replace its splits by --train-dir and --val-dir if given."""
     labels = _existing("--val-labels", paths.val_labels) if paths.val_labels else None
-    place = partial(Place, index=index, val_labels=labels, class_folders=paths.class_folders)
-    found: Found | None = Found("class folders", None, None)
+    location_of = partial(Place, index=index, val_labels=labels, class_folders=paths.class_folders)
+    detected: Found | None = Found("class folders", None, None)
     if paths.data and not (paths.train_dir and paths.val_dir):
-        found = _recognise(place(_existing("--data", paths.data)))
-    if found is None:
+        detected = _recognise(location_of(_existing("--data", paths.data)))
+    if detected is None:
         raise _no_images(paths.data)
     if paths.train_dir:
         folder = _existing("--train-dir", paths.train_dir)
-        read = partial(folders.labelled_folder, folder, place(folder.parent))
-        found = replace(found, train=read, identity=None, needs_pack=False, pack=None)
+        read = partial(folders.labelled_folder, folder, location_of(folder.parent))
+        detected = replace(detected, train=read, identity=None, needs_pack=False, pack=None)
     if paths.val_dir:
         folder = _existing("--val-dir", paths.val_dir)
-        read = partial(folders.validation_folder, folder, place(folder.parent))
+        read = partial(folders.validation_folder, folder, location_of(folder.parent))
         origin = "test" if split_of(folder.name) == "test" else "val"
-        if (found.val_origin, origin) == ("test", "val"):  # The test split is free again.
-            found = replace(found, test=found.val)
-        found = replace(found, val=read, identity=None, val_origin=origin)
-    return found
+        if (detected.val_origin, origin) == (
+            "test",
+            "val",
+        ):  # The test split is not needed to validate.
+            detected = replace(detected, test=detected.val)
+        detected = replace(detected, val=read, identity=None, val_origin=origin)
+    return detected
 
 
 @contextmanager
 def reading(paths: DataPaths, index: Index) -> Iterator[Found]:
+    """Detect the data's layout, and yield it to a block that reads the splits.
+
+    Inside the block, --encoding applies to text files, and an OSError becomes a UsageError. The
+    listing index is saved afterwards.
+    """
     try:
         with encoded_as(paths.encoding):
             yield _find(paths, index)
@@ -175,6 +204,7 @@ def reading(paths: DataPaths, index: Index) -> Iterator[Found]:
 
 
 def require_decoders(source: Source, paths: DataPaths) -> None:
+    """Raise a UsageError if `source` has HEIC images and the plug-in for them is not installed."""
     block = source.names.block.lower()
     count = block.count(b".heic\0") + block.count(b".heif\0")
     if count and "HEIF" not in readable_formats():
@@ -184,22 +214,31 @@ def require_decoders(source: Source, paths: DataPaths) -> None:
         )
 
 
-def training_images(found: Found, paths: DataPaths) -> Source:
-    if found.train is None:
+def training_images(detected: Found, paths: DataPaths) -> Source:
+    """Read the training split of a detected layout, with classes ordered by --class-order."""
+    if detected.train is None:
         raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
-    source = found.train()
+    source = detected.train()
     return source.relabel(sorted(source.classes)) if paths.class_order == "text" else source
 
 
 def unused_predictions(paths: DataPaths, train: Source) -> list[str]:
+    """Return a note for each table in the data folder that was ignored because it holds
+    predictions.
+    """
     unread = (p for p in _predictions_in(paths.data) if not any(str(p) in n for n in train.notes))
     return [f"{path} holds predictions, so it is not read as labels." for path in unread]
 
 
 def require_no_stray_split(paths: DataPaths, train: Source) -> None:
-    """For data in which no validation split was found."""
+    """Raise a UsageError if the data folder has an unused entry that is named like a validation
+    split.
+
+    Call this only when no validation split was detected.
+    """
     names = (name for name in _names_in(paths.data) if name not in train.classes)
-    if unused := [name for name in names if split_of(name) == "val"]:
+    unused = [name for name in names if split_of(name) == "val"]
+    if unused:
         raise UsageError(
             f"{some(unused)} in {paths.data} looks like a validation split, but is not read as "
             "one. Pass it as --val-dir; to hold out training images instead, move it away."
@@ -207,13 +246,19 @@ def require_no_stray_split(paths: DataPaths, train: Source) -> None:
 
 
 def other_readings(paths: DataPaths) -> list[DataPaths]:
-    """What the same flags may have meant to a stored run."""
-    folders = dict.fromkeys((paths.class_folders, "literal", "outer"))
+    """Return variants of `paths` with other settings for class folders, class order and encoding.
+
+    They are tried for a stored run whose record does not say how it read the data.
+    """
+    folder_modes = dict.fromkeys((paths.class_folders, "literal", "outer"))
     tables = [(str(path), "literal") for path in _predictions_in(paths.data)]
     others = (
-        replace(paths, data=data, class_folders=own, class_order=order, encoding=encoding)
+        replace(paths, data=data, class_folders=class_folders, class_order=order, encoding=encoding)
         for encoding in dict.fromkeys((paths.encoding, "cp1252"))
         for order in dict.fromkeys((paths.class_order, paths.class_order or "number"))
-        for data, own in [*((paths.data, own) for own in folders), *tables]
+        for data, class_folders in [
+            *((paths.data, class_folders) for class_folders in folder_modes),
+            *tables,
+        ]
     )
     return [other for other in others if other != paths]

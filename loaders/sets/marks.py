@@ -1,7 +1,9 @@
-"""Numbers by which images are known again: one for a name, and one for a content.
+"""Computes 64-bit hashes of images' names and contents, to recognise the same images later.
 
-A content's mark stays when its file is renamed, moved, copied or packed. It is read afresh at each
-start, since no time stamp shows that a file was overwritten; so a large set has only a sample's.
+A content hash stays the same when the file is renamed, moved, copied or packed. For a large file it
+is a partial hash, of the size and three 4 KB pieces. Contents are hashed again at each launch,
+because the listing cache does not notice that a file was overwritten. In a large set, only a sample
+of the images is therefore hashed.
 """
 
 import hashlib
@@ -18,10 +20,10 @@ from hvdarts.loaders.files.index import Index
 from hvdarts.loaders.files.source import FileStore, Source
 from hvdarts.models.provenance import Marks
 
-MOST_READ = 100_000  # Images. Above this, one in ONE_IN is read.
+MOST_READ = 100_000  # In a set with more images than this, only a sample is hashed.
 ONE_IN, MOST_IN_SAMPLE = 512, 4096
-PIECE = 4096  # Bytes from the start, the middle and the end of a long file.
-UNKNOWN = 0
+PIECE = 4096  # The bytes hashed at each of the start, middle and end of a large file.
+UNKNOWN = 0  # The hash of an image that was not read, is empty or is unreadable.
 THREADS, CHUNK = 16, 64  # Network file systems answer many requests at once.
 
 
@@ -35,16 +37,22 @@ def _names(source: Source) -> list[bytes]:
 
 
 def name_marks(source: Source) -> Marks:
+    """Return a 64-bit hash of each image's relative file name."""
     return np.frombuffer(b"".join(map(_number, _names(source))), "<i8").copy()
 
 
 def _of_pieces(size: int, read: Callable[[int, int], bytes]) -> bytes:
+    """Hash a file's size and its start, middle and end, or all its bytes if the file is small.
+
+    `read(count, start)` returns bytes of the file.
+    """
     starts = (0, size // 2, size - PIECE)
     pieces = [read(size, 0)] if size <= 4 * PIECE else [read(PIECE, start) for start in starts]
     return _number(b"%d " % size + b"".join(pieces)) if size else bytes(8)
 
 
 def _content_mark(source: Source, i: int) -> bytes:
+    """Return the 8-byte content hash of image `i`, or zeros if the image cannot be read."""
     store = source.store
     try:
         if isinstance(store, FileStore):
@@ -55,14 +63,16 @@ def _content_mark(source: Source, i: int) -> bytes:
                 os.close(file)
         if isinstance(store, RangeStore):
             return _of_pieces(*store.pieces(source.row(i)))
-        if isinstance(payload := source.read(i), bytes):
+        payload = source.read(i)
+        if isinstance(payload, bytes):
             return _of_pieces(len(payload), lambda n, at: payload[at : at + n])
         return _number(payload.tobytes())
-    except Exception:  # Loading names what cannot be read.
+    except Exception:  # An unreadable image is reported when it is loaded.
         return bytes(8)
 
 
 def content_marks(source: Source, indices: list[int]) -> Marks:
+    """Return the content hashes of the images at `indices`. A pack's come from its index."""
     if isinstance(source.store, RangeStore) and source.store.marks is not None:
         return source.store.marks[indices if source.rows is None else source.rows[indices]]
 
@@ -74,29 +84,42 @@ def content_marks(source: Source, indices: list[int]) -> Marks:
 
 
 def sample_of(source: Source) -> list[int]:
-    """By the last part of the name, so that a file is in the sample of any set that has it."""
-    own = (zlib.crc32(name.rpartition(b"/")[2]) for name in _names(source))
-    return [i for i, number in enumerate(own) if number % ONE_IN == 0][:MOST_IN_SAMPLE]
+    """Return the indices of the images that are hashed when a set is too large to hash in full.
+
+    The choice depends on the file name without its folders, so the same files are sampled in any
+    set that has them.
+    """
+    name_crcs = (zlib.crc32(name.rpartition(b"/")[2]) for name in _names(source))
+    return [i for i, crc in enumerate(name_crcs) if crc % ONE_IN == 0][:MOST_IN_SAMPLE]
 
 
 def marked(source: Source, role: str, index: Index, whole: bool) -> Source:
-    """With the marks of its `whole`, or of its sample. Only the first rank reads them."""
+    """Return `source` with content hashes: for all images if `hash_all` is true, or else for a
+    sample.
+
+    Rank 0 reads the images, and the other ranks get the hashes through `index`. `role`
+    distinguishes the splits there.
+    """
 
     def read() -> bytes:
-        marks = np.zeros(len(source), "<i8")
+        hashes = np.zeros(len(source), "<i8")
         chosen = list(range(len(source))) if whole else sample_of(source)
-        marks[chosen] = content_marks(source, chosen)
-        return marks.tobytes()
+        hashes[chosen] = content_marks(source, chosen)
+        return hashes.tobytes()
 
     rows = b"" if source.rows is None else source.rows.tobytes()
     key = f"{role} {whole} {zlib.crc32(source.names.block)} {zlib.crc32(rows)}"
     return replace(source, marks=np.frombuffer(index.once(key, read), "<i8"))
 
 
-def known(marks: Marks | None) -> Marks:
-    return np.zeros(0, np.int64) if marks is None else np.unique(marks[marks != UNKNOWN])
+def known(hashes: Marks | None) -> Marks:
+    """Return the distinct hashes in sorted order, without the zeros of unhashed images."""
+    return np.zeros(0, np.int64) if hashes is None else np.unique(hashes[hashes != UNKNOWN])
 
 
 def glimpse(source: Source) -> str:
-    """Of a few images, as this very rank reads them."""
+    """Return a hash of 16 images spread over `source`, to check that all ranks see the same pixels.
+
+    Each rank computes this itself, unlike the content hashes that rank 0 shares.
+    """
     return _number(content_marks(source, source.spread(16)).tobytes()).hex()

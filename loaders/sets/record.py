@@ -1,4 +1,4 @@
-"""A data set's part of a run's provenance."""
+"""Records a data set in a run's provenance, and compares a data set with such a record."""
 
 from dataclasses import replace
 
@@ -9,38 +9,51 @@ from hvdarts.models.provenance import Data, Provenance, Seen, Splits, Unmarked, 
 
 
 def _data(dataset: Dataset) -> Data:
+    """Return the provenance record of a data set: its hashes, its summary and its sizes."""
     counts = {"classes": len(dataset.classes)}
     counts |= {split: len(source) for split, source in dataset.splits.items()}
     shrunk = (dataset.pack and dataset.pack.shrunk) or "no"
     return Data(dataset.fingerprint, dataset.content, dataset.summary, counts, shrunk)
 
 
-def data_changes(then: Data, dataset: Dataset) -> str | None:
-    """In what the images differ from a stored run's. A pack has those of its source."""
-    changed = Provenance(then).differences(Provenance(_data(dataset)))
-    return (
-        "file names or labels" if "data" in changed else "pixels" if "pixels" in changed else None
-    )
+def data_changes(stored: Data, dataset: Dataset) -> str | None:
+    """Return what differs between a stored run's data and `dataset`, in words, or None if nothing
+    does.
+
+    A pack counts as the same data as the images that it was made from.
+    """
+    changed = Provenance(stored).differences(Provenance(_data(dataset)))
+    if "data" in changed:
+        return "file names or labels"
+    return "pixels" if "pixels" in changed else None
 
 
 def _learnt(dataset: Dataset) -> Seen:
+    """Return a record of the images that a run on `dataset` learns from, for later leakage checks.
+
+    If `dataset` is a pack whose original images are unknown, the record also describes the split by
+    its classes, size and fingerprint.
+    """
     sources = dataset.splits.values() if dataset.all_learnt else [dataset.train]
-    seen = seen_in(*sources, whole=is_small(dataset))
+    used = seen_in(*sources, whole=is_small(dataset))
     if dataset.content or not dataset.pack:
-        return seen
-    outline = Unmarked(
+        return used
+    split_record = Unmarked(
         classes=digest_of(dataset.all_classes or dataset.classes),
         images=len(dataset.train) + len(dataset.val),
         fingerprint=dataset.pack.fingerprint,
         val_fraction=dataset.reading["val_fraction"],
         packed=True,
     )
-    return replace(seen, unmarked=(outline,))
+    return replace(used, unmarked=(split_record,))
 
 
 def going_on_with(before: Provenance, dataset: Dataset) -> Provenance:
-    """That of a run which now learns from this marked set."""
-    whole = dataset.all_classes
+    """Return the provenance `before`, updated for a run that now trains or searches on `dataset`.
+
+    The data set's images must already be hashed.
+    """
+    all_classes = dataset.all_classes
     splits = Splits(
         reading=dataset.reading,
         rule=dataset.rule,
@@ -49,10 +62,10 @@ def going_on_with(before: Provenance, dataset: Dataset) -> Provenance:
         val=dataset.held_for_val,
         test=dataset.held_for_test,
         chose=known(dataset.val.marks),
-        classes=list(dataset.classes) if whole else None,
-        all_classes=list(whole) if whole else None,
+        classes=list(dataset.classes) if all_classes else None,
+        all_classes=list(all_classes) if all_classes else None,
     )
-    now = replace(before, data=_data(dataset), splits=splits)
+    updated = replace(before, data=_data(dataset), splits=splits)
     if dataset.all_learnt:
-        return replace(now, searched=before.searched | _learnt(dataset))
-    return replace(now, trained=before.trained | _learnt(dataset))
+        return replace(updated, searched=before.searched | _learnt(dataset))
+    return replace(updated, trained=before.trained | _learnt(dataset))

@@ -1,4 +1,7 @@
-"""Which images a network is scored on: a split as its run had it, and none that it has seen."""
+"""Opens the split on which a trained network is scored.
+
+The split is reproduced as the network's run had it, without any image that the network learnt from.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,93 +25,134 @@ from hvdarts.utils.errors import UsageError, first_line
 
 @dataclass(frozen=True)
 class Scored:
+    """The images to score a network on, and how they relate to the run that trained it."""
+
     source: Source
-    changed: bool = False  # It is the run's own data, which has changed since.
-    held_out: bool = False  # We chose the images.
-    chose_epoch: bool = False  # Of test images: they are the run's validation images too.
+    changed: bool = False  # The images are from the run's data, which has changed since the run.
+    held_out: bool = False  # hvdarts held the images out of the training split.
+    chose_epoch: bool = False  # They are the validation images, which selected the best epoch.
 
 
-def _changed(source: Source, paths: DataPaths, what: str) -> Scored:
-    return Scored(source.noting(Caution(f"{paths} has changed since the run. {what}")), True, True)
+def _changed(source: Source, paths: DataPaths, consequence: str) -> Scored:
+    """Return `source` as a split to score, with a warning that the run's data has changed."""
+    return Scored(
+        source.noting(Caution(f"{paths} has changed since the run. {consequence}")), True, True
+    )
 
 
 def _training(paths: DataPaths, index: Index, run: Provenance) -> Scored:
+    """Return the training images, split as the run split them if that can be reproduced."""
     if not run.data.fingerprint:
-        with reading(paths, index) as found:
-            whole = None if paths.narrowed else training_images(found, paths)
-        return Scored(whole or divide(paths, index).train)
-    if dataset := divide_as(run, paths, index):
+        with reading(paths, index) as detected:
+            all_images = None if paths.narrowed else training_images(detected, paths)
+        return Scored(all_images or divide(paths, index).train)
+    dataset = divide_as(run, paths, index)
+    if dataset:
         return Scored(dataset.train)
-    return _changed(divide_again(run, paths, index).train, paths, "It trained on other images.")
+    train = divide_again(run, paths, index).train
+    return _changed(train, paths, "The run trained on other images.")
 
 
-def _held_out(found: Found, paths: DataPaths, index: Index, run: Provenance) -> Scored | None:
-    """The images that the run held out of its training split, if this data has them."""
-    if dataset := divide_as(run, paths, index):
+def _held_out(detected: Found, paths: DataPaths, index: Index, run: Provenance) -> Scored | None:
+    """Return the validation images that the run held out of training, or None if the data lacks
+    them.
+    """
+    dataset = divide_as(run, paths, index)
+    if dataset:
         return Scored(dataset.val, held_out=dataset.val_origin == HELD_OUT)
-    drawn_here = found.val is None or paths.val_from_train
-    if run.splits.val and (drawn_here or found.val_origin == HELD_OUT):
+    from_train = detected.val is None or paths.val_from_train
+    if run.splits.val and (from_train or detected.val_origin == HELD_OUT):
         with suppress(UsageError):  # Other data need have no training images.
-            source = training_images(found, paths) if drawn_here else found.val()  # type: ignore[misc]
-            alike = (
+            if from_train:
+                source = training_images(detected, paths)
+            else:
+                assert detected.val is not None
+                source = detected.val()
+            could_be_same_data = (
                 run.splits.val.contents is not None or 2 * len(source) > run.data.counts["train"]
             )
-            again = hold_out_again(source, run.splits.val, index)
-            if again and (alike or not drawn_here):
-                scored = f"Only the {len(again[1]):,} images that the run held out are scored."
-                return _changed(again[1], paths, scored)
+            restored = hold_out_again(source, run.splits.val, index)
+            if restored and (could_be_same_data or not from_train):
+                consequence = (
+                    f"Only the {len(restored[1]):,} images that the run held out are scored."
+                )
+                return _changed(restored[1], paths, consequence)
     return None
 
 
 def _validation(paths: DataPaths, index: Index, run: Provenance) -> Scored:
+    """Return the validation images: those that the run held out, or else the data's validation
+    split.
+
+    Data that has no validation split and is not the run's is scored in full.
+    """
     splits = run.splits
     if paths.val_from_train and not run.data.fingerprint:
         return Scored(divide(paths, index).val, held_out=True)
-    with reading(paths, index) as found:
-        # The first release did not record whether it had held images out.
-        drew = splits.val_origin == HELD_OUT or (splits.rule == BY_RANK and not splits.val_origin)
-        own_split = found.train and (paths.val_from_train or not paths.val_dir)
-        if drew and own_split and (own := _held_out(found, paths, index, run)):
-            return own
-        if found.val is None:
-            source = training_images(found, paths)
+    with reading(paths, index) as detected:
+        # If the origin is unknown, a run that split BY_RANK may have held images out.
+        origin_unknown = splits.rule == BY_RANK and not splits.val_origin
+        may_have_held_out = splits.val_origin == HELD_OUT or origin_unknown
+        can_hold_out = detected.train and (paths.val_from_train or not paths.val_dir)
+        if may_have_held_out and can_hold_out:
+            scored = _held_out(detected, paths, index, run)
+            if scored:
+                return scored
+        if detected.val is None:
+            source = training_images(detected, paths)
             if len(source) != run.data.counts.get("val"):
                 require_other_data(source, run.seen, str(paths))
             return Scored(source)
-        source, held = found.val(), found.val_origin == HELD_OUT
-        if found.pack and found.train and held:
-            pack = Dataset("", found.train(), source, val_origin=HELD_OUT, pack=found.pack)
+        source, is_held_out = detected.val(), detected.val_origin == HELD_OUT
+        if detected.pack and detected.train and is_held_out:
+            pack = Dataset("", detected.train(), source, val_origin=HELD_OUT, pack=detected.pack)
             source = as_packed_before(pack, run.seen, str(paths))
-    note = f"The run validated on held-out training images, which {paths} lacks; these are others."
-    return Scored(source.noting(*[note] * bool(paths.val_from_train)), held_out=held)
+    if paths.val_from_train:
+        source = source.noting(
+            f"The run validated on held-out training images, which {paths} lacks. Its validation "
+            "split is scored instead."
+        )
+    return Scored(source, held_out=is_held_out)
 
 
-def _test_images(found: Found, paths: DataPaths, index: Index, run: Provenance) -> Scored:
-    if held := run.splits.test:
-        source = found.val() if found.val else training_images(found, paths)
-        if again := hold_out_again(source, held, index):
-            if len(again[1]) < len(held.names):
-                return _changed(again[1], paths, "It lacks some of the run's test images.")
-            return Scored(again[1], held_out=True)
+def _test_images(detected: Found, paths: DataPaths, index: Index, run: Provenance) -> Scored:
+    """Return the test images: those that the run set aside, or else the data's test split."""
+    held = run.splits.test
+    if held:
+        source = detected.val() if detected.val else training_images(detected, paths)
+        restored = hold_out_again(source, held, index)
+        if restored:
+            if len(restored[1]) < len(held.names):
+                return _changed(restored[1], paths, "Some of the run's test images are missing.")
+            return Scored(restored[1], held_out=True)
     elif paths.val_from_train:
-        if found.val:
-            return Scored(found.val())
+        if detected.val:
+            return Scored(detected.val())
         if not run.data.fingerprint:
-            return Scored(hold_out(training_images(found, paths), paths.val_fraction)[1])
-    elif found.test:
-        return Scored(found.test())
-    elif found.val and found.val_origin == "test":
-        note = f"The test split of {paths} is its validation set too, on which an epoch is chosen."
-        return Scored(found.val().noting(note))
-    lack = "lacks the run's test images" if paths.val_from_train else "has no labelled test split"
-    raise UsageError(f"{paths} {lack}. To score a folder of labelled images, pass it as --val-dir.")
+            return Scored(hold_out(training_images(detected, paths), paths.val_fraction)[1])
+    elif detected.test:
+        return Scored(detected.test())
+    elif detected.val and detected.val_origin == "test":
+        note = (
+            f"The test split of {paths} is also its validation split, which is used to select "
+            "the best epoch."
+        )
+        return Scored(detected.val().noting(note))
+    problem = (
+        "lacks the run's test images" if paths.val_from_train else "has no labelled test split"
+    )
+    raise UsageError(
+        f"{paths} {problem}. To score a folder of labelled images, pass it as --val-dir."
+    )
 
 
 def open_test(paths: DataPaths, index: Index, run: Provenance = Provenance()) -> Scored:
-    """Whatever is wrong with the split is a UsageError."""
+    """Return the labelled test split, and raise a UsageError if it is missing, unlabelled or
+    damaged.
+    """
     try:
-        with reading(paths, index) as found:
-            test = _test_images(found, paths, index, run)
+        with reading(paths, index) as detected:
+            test = _test_images(detected, paths, index, run)
     except UsageError:
         raise
     except Exception as error:  # Libraries raise many kinds of error on bad bytes.
@@ -125,40 +169,57 @@ def open_test(paths: DataPaths, index: Index, run: Provenance = Provenance()) ->
 
 
 def _of_its_classes(source: Source, split: str, paths: DataPaths, run: Provenance) -> Source:
-    classes, whole = run.splits.classes, run.splits.all_classes
-    if not (classes and whole):
+    """Restrict `source` to the classes that the run trained on, if the run used --classes."""
+    classes, all_classes = run.splits.classes, run.splits.all_classes
+    if not (classes and all_classes):
         return source
-    # Numbers count the classes of the whole data, unless there are just as many as the run has.
-    numbered = are_indices(source.classes) and not are_indices(whole)
+    # Numeric labels index all the data's classes, unless there are exactly as many as the run has.
+    numbered = are_indices(source.classes) and not are_indices(all_classes)
     if list(source.classes) == classes or (numbered and len(source.classes) == len(classes)):
         return source
-    source = match_classes(source, whole, "the run's data lacked", SPLIT_NAMES[split])
-    if not len(kept := of_classes(source, classes)):
+    source = match_classes(source, all_classes, "the run's data lacked", SPLIT_NAMES[split])
+    kept = of_classes(source, classes)
+    if not len(kept):
         raise UsageError(f"{paths} has no images of the run's classes. Give data that has some.")
     return kept
 
 
 def _unseen(scored: Scored, split: str, paths: DataPaths, index: Index, run: Provenance) -> Scored:
-    where, chose = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
+    """Apply the leakage check to a validation or test split, and compare it with the run's
+    validation set.
+
+    Images that the network learnt from are removed, or refused if there are many. A test split also
+    loses any validation images, unless it is essentially the validation split.
+    """
+    description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
     source = marked(scored.source, split, index, whole=True)
-    source = without_seen(source, run.seen, scored.held_out, where)
-    validated = np.isin(source.marks, chose)  # type: ignore[arg-type]
-    same = 2 * validated.sum() > min(len(chose), len(source))
+    source = without_seen(source, run.seen, scored.held_out, description)
+    assert source.marks is not None
+    validated = np.isin(source.marks, val_hashes)
+    is_val_split = 2 * validated.sum() > min(len(val_hashes), len(source))
     if split == "val":
-        whole = len(source) == run.data.counts["val"] and np.isin(chose, source.marks).all()  # type: ignore[arg-type]
-        if same and not (whole or scored.changed):
-            return _changed(source, paths, "These are not just the images that it validated on.")
-    elif validated.any() and not same:
-        left_out = Caution(f"{validated.sum():,} of the {where} chose the epoch, and are left out.")
+        same_size = len(source) == run.data.counts["val"]
+        is_identical = same_size and np.isin(val_hashes, source.marks).all()
+        if is_val_split and not (is_identical or scored.changed):
+            return _changed(source, paths, "The run validated on a different set of images.")
+    elif validated.any() and not is_val_split:
+        left_out = Caution(
+            f"{validated.sum():,} of the {description} are left out, as they are validation "
+            "images that were used to select the best epoch."
+        )
         source = parts(source, validated)[0].noting(left_out)
-    return replace(scored, source=source, chose_epoch=bool(same))
+    return replace(scored, source=source, chose_epoch=bool(is_val_split))
 
 
 def open_split(
     split: str, paths: DataPaths, index: Index, run: Provenance = Provenance()
 ) -> Scored:
+    """Return the "train", "val" or "test" images to score for a network with the provenance `run`.
+
+    Validation and test images go through the leakage check, if the run recorded content hashes.
+    """
     scored = {"train": _training, "val": _validation, "test": open_test}[split](paths, index, run)
     scored = replace(scored, source=_of_its_classes(scored.source, split, paths, run))
     require_decoders(scored.source, paths)
-    has_marks = len(run.splits.chose) or len(run.seen.contents) or len(run.seen.sample)
-    return _unseen(scored, split, paths, index, run) if has_marks and split != "train" else scored
+    has_hashes = len(run.splits.chose) or len(run.seen.contents) or len(run.seen.sample)
+    return _unseen(scored, split, paths, index, run) if has_hashes and split != "train" else scored

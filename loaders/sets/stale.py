@@ -1,4 +1,4 @@
-"""Whether a pack still holds what its source does."""
+"""Detects a stale pack: one whose source data has changed since it was packed."""
 
 import os
 from contextlib import suppress
@@ -13,14 +13,20 @@ from hvdarts.utils.errors import UsageError
 
 
 def staleness(dataset: Dataset) -> str | None:
-    """In words. A source that is gone, or cannot be read from here, says nothing."""
+    """Return a description of how a pack's source data has changed since packing, or None.
+
+    The result is also None if `dataset` is not a pack, or if its source is gone or unreadable.
+    """
     pack = dataset.pack
     if not (pack and os.path.exists(pack.source.get("data", ""))):
         return None
     with suppress(UsageError, TypeError):
         paths = DataPaths(**pack.source, remember=False)
-        now = divide(paths, index := paths.index(), Division(pack.rule))
-        now = now if now.needs_pack else with_marks(now, index)
-        if changes := data_changes(Data(pack.fingerprint, pack.content), now):
+        index = paths.index()
+        current = divide(paths, index, Division(pack.rule))
+        if not current.needs_pack:
+            current = with_marks(current, index)
+        changes = data_changes(Data(pack.fingerprint, pack.content), current)
+        if changes:
             return f"its source, {paths}, has changed in its {changes} since it was packed"
     return None

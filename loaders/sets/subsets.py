@@ -1,4 +1,4 @@
-"""Some of a data set's classes, and a share of its training images. --seed plays no part."""
+"""Selects subsets of a data set for --classes and --train-fraction, independently of --seed."""
 
 import hashlib
 import os
@@ -19,7 +19,11 @@ from hvdarts.utils.errors import UsageError, some
 
 
 def choose_classes(wanted: str, source: Source) -> list[str]:
-    """Those that --classes means, in the data's order. A lower number gives some of a higher's."""
+    """Return the classes that --classes selects, in the data's order.
+
+    `wanted` is a number of classes or the path of a list. The classes for a smaller number are a
+    subset of those for a larger number.
+    """
     classes, used = source.classes, set(source.used_classes())
     if is_number(wanted):
         if not 2 <= int(wanted) <= len(used):
@@ -27,65 +31,87 @@ def choose_classes(wanted: str, source: Source) -> list[str]:
                 f"--classes {wanted} must be from 2 to {len(used):,}, the number of classes in "
                 "the data."
             )
-        drawn = (classes[i] for i in permutation((Purpose.CLASSES,), len(classes)))
-        chosen = set([name for name in drawn if name in used][: int(wanted)])
+        shuffled = (classes[i] for i in permutation((Purpose.CLASSES,), len(classes)))
+        chosen = set([name for name in shuffled if name in used][: int(wanted)])
     elif not os.path.exists(wanted):
         raise UsageError(
-            f"--classes {wanted} is no whole number, and no such file exists. Give a number of "
-            "classes, or a file with a class on each line."
+            f"--classes {wanted} is not a whole number, and no such file exists. Give a number "
+            "of classes, or a file with a class on each line."
         )
-    elif len(chosen := listed_classes(Path(wanted), classes)) < 2:
-        raise UsageError(f"--classes {wanted} lists fewer than 2 classes. Put one on each line.")
+    else:
+        chosen = listed_classes(Path(wanted), classes)
+        if len(chosen) < 2:
+            raise UsageError(
+                f"--classes {wanted} lists fewer than 2 classes. Put one on each line."
+            )
     return [name for name in classes if name in chosen]
 
 
 def of_classes(source: Source, classes: Sequence[str]) -> Source:
+    """Return only the images of `classes`, relabelled so that their labels index into `classes`."""
     source = source.relabel(classes)
     return source.select(np.flatnonzero(source.labels >= 0))
 
 
 def share_of(source: Source, fraction: float) -> Source:
-    """Of each class, and at least one image. A lower share gives some of a higher's images."""
+    """Return `fraction` of the images of each class, and at least one image of each.
+
+    The images for a smaller fraction are a subset of those for a larger fraction.
+    """
     groups = by_class(source, np.argsort(name_marks(source), kind="stable"))
     kept = [members[: max(1, round(fraction * len(members)))] for members in groups]
     return source.select(np.sort(np.concatenate(kept)))
 
 
 def _as_in_the_run(train: Source, wanted: str, stored: Sequence[str]) -> Source:
+    """Select a resumed run's `stored` classes, and warn if the --classes file now lists others."""
     with suppress(UsageError):
         if not is_number(wanted) and choose_classes(wanted, train) != list(stored):
             train = train.noting(
-                Caution(f"--classes {wanted} now lists other classes. The run keeps its own.")
+                Caution(
+                    f"--classes {wanted} now lists other classes. The run keeps the classes that "
+                    "it started with."
+                )
             )
     return of_classes(train, stored)
 
 
 def with_classes(dataset: Dataset, wanted: str, stored: Sequence[str] | None) -> Dataset:
-    """The classes that a run has `stored` stay, whatever has become of its file."""
+    """Restrict both splits of a data set to the classes that --classes (`wanted`) selects.
+
+    A resumed run passes its `stored` classes, which apply even if the file has changed or is gone.
+    """
     if stored:
         train = _as_in_the_run(dataset.train, wanted, stored)
     else:
         train = of_classes(dataset.train, choose_classes(wanted, dataset.train))
-    if empty := sorted(set(train.classes) - set(train.used_classes())):
+    empty = sorted(set(train.classes) - set(train.used_classes()))
+    if empty:
         raise UsageError(
-            f"--classes {wanted} takes {some(empty)}, of which the data has no training images. "
-            "Add some, or start a run with other classes."
+            f"--classes {wanted} includes {some(empty)}, for which the data has no training "
+            "images. Add some, or start a run with other classes."
         )
-    if not len(val := of_classes(dataset.val, train.classes)):
+    val = of_classes(dataset.val, train.classes)
+    if not len(val):
         raise UsageError(f"--classes {wanted} leaves no validation images. Choose other classes.")
     layout = f"{dataset.layout}, {len(train.classes):,} of its {len(dataset.classes):,} classes"
     return replace(dataset, layout=layout, train=train, val=val, all_classes=dataset.classes)
 
 
 def with_share(dataset: Dataset, fraction: float) -> Dataset:
+    """Restrict the training split to `fraction` of each class, as --train-fraction asks."""
     layout = f"{dataset.layout}, training on {100 * fraction:g}% of each class"
     return replace(dataset, layout=layout, train=share_of(dataset.train, fraction))
 
 
 def known_by_its_images(dataset: Dataset) -> Dataset:
-    """With a fingerprint of the images in use alone, which a pack of the whole data gives too."""
-    digest = hashlib.sha256(Names.of(dataset.classes).block)
+    """Return `dataset` with a fingerprint computed from only the images that it uses.
+
+    The same subset then has the same fingerprint whether it comes from the original data or from a
+    pack.
+    """
+    hasher = hashlib.sha256(Names.of(dataset.classes).block)
     for source in dataset.splits.values():
-        digest.update(Names.of(map(source.name, range(len(source)))).block)
-        digest.update(source.labels.astype("<i8").tobytes())
-    return replace(dataset, identity=digest.hexdigest()[:32])
+        hasher.update(Names.of(map(source.name, range(len(source)))).block)
+        hasher.update(source.labels.astype("<i8").tobytes())
+    return replace(dataset, identity=hasher.hexdigest()[:32])

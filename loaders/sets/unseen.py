@@ -1,4 +1,8 @@
-"""Keeping an image that has trained a network, or guided its search, out of its scores."""
+"""The leakage check: an image that trained a network or guided its search must not score it.
+
+Images are compared by content hash. Where an earlier run's hashes are unknown, its split is
+reconstructed from a `LegacySplitRecord`.
+"""
 
 import hashlib
 import os
@@ -15,88 +19,119 @@ from hvdarts.models.errors import Caution
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
 from hvdarts.utils.errors import UsageError, some
 
-# Public sets have a few copies across their splits. Of our own share, more may be lost.
+# The largest share of a split that is dropped for leakage. Beyond it, the split is refused. Public
+# data sets have a few duplicates across their splits. A split that hvdarts held out may lose more.
 MOST_COPIES, MOST_OF_HELD = 0.05, 0.34
-PLACEHOLDER_COPIES = 5
+PLACEHOLDER_COPIES = 5  # So many copies of an image, in several classes, make it a placeholder.
 
 
 def seen_in(*sources: Source, whole: bool) -> Seen:
-    """Of marked sources. A blank that stands in several classes is no image of any."""
-    if not (sources := tuple(own for own in sources if own.marks is not None)):
+    """Return a record of the images in `sources`, by their content hashes, for the leakage check.
+
+    `hash_all` says whether all images were hashed, or only a sample. A placeholder that is repeated
+    in several classes, such as a blank image, is not recorded.
+    """
+    sources = tuple(source for source in sources if source.marks is not None)
+    if not sources:
         return Seen()
-    marks = np.concatenate([own.marks for own in sources])  # type: ignore[misc]
-    labels = np.concatenate([own.labels for own in sources])[marks != 0]
-    values, places, counts = np.unique(marks[marks != 0], return_inverse=True, return_counts=True)
+    hashes = np.concatenate([source.marks for source in sources])  # type: ignore[misc]
+    labels = np.concatenate([source.labels for source in sources])[hashes != 0]
+    values, inverse, counts = np.unique(
+        hashes[hashes != 0], return_inverse=True, return_counts=True
+    )
     one_label = np.zeros(len(values), labels.dtype)
-    one_label[places] = labels
-    mixed = np.bincount(places, labels != one_label[places], len(values)) > 0
+    one_label[inverse] = labels
+    mixed = np.bincount(inverse, labels != one_label[inverse], len(values)) > 0
     values = values[~(mixed & (counts >= PLACEHOLDER_COPIES))]
     return Seen(contents=values) if whole else Seen(sample=values)
 
 
-def _leak(where: str, source: Source, found: list[int], held_out: bool) -> UsageError:
+def _leak(description: str, source: Source, indices: list[int], held_out: bool) -> UsageError:
+    """Return the UsageError for a split whose images at `indices` were learnt from."""
     fix = (
-        "Give the same --val-fraction and --val-from-train as then (to search.py too), or other "
-        "images as --val-dir."
+        "Give the same --val-fraction and --val-from-train as in that training or search (to "
+        "search.py too), or give other images as --val-dir."
         if held_out
         else "Keep each image in one split (hvdarts check lists them), or give other images as "
         "--val-dir. To score training images, pass --split train to infer.py."
     )
+    examples = some([source.name(i) for i in indices[:1000]], 3)
     return UsageError(
-        f"The {where} include some that trained this network or guided its search "
-        f"({some([source.name(i) for i in found[:1000]], 3)}), so their score would be false. {fix}"
+        f"The {description} include some that trained this network or guided its search "
+        f"({examples}), so their score would be false. {fix}"
     )
 
 
-def without_seen(source: Source, seen: Seen, held_out: bool, where: str) -> Source:
-    """`source` is marked. A few seen images are left out, and many are refused."""
+def without_seen(source: Source, used: Seen, held_out: bool, description: str) -> Source:
+    """Return `source` without the images that are in `used`, and raise a UsageError if there are
+    many.
+
+    `source` must have content hashes. If `used` is only a sample of a large set, matches are
+    counted but not removed. `description` names the split in messages.
+    """
     assert source.marks is not None
-    if len(seen.sample) and (sample := sample_of(source)):
-        found = [i for i in sample if source.marks[i] in seen.sample]
-        if len(found) > MOST_COPIES * len(sample):
-            raise _leak(where, source, found, held_out)
-    found = np.flatnonzero(np.isin(source.marks, seen.sample)).tolist()  # Even if renamed.
-    if len(found) > max(MOST_OF_HELD * len(source) / ONE_IN, 2):
-        raise _leak(where, source, found, held_out)
-    rest, copies = parts(source, mask := np.isin(source.marks, seen.contents))
+    sample = sample_of(source) if len(used.sample) else []
+    if sample:
+        leaked = [i for i in sample if source.marks[i] in used.sample]
+        if len(leaked) > MOST_COPIES * len(sample):
+            raise _leak(description, source, leaked, held_out)
+    # Renamed copies are not in the sample, so compare all the hashes too.
+    leaked = np.flatnonzero(np.isin(source.marks, used.sample)).tolist()
+    if len(leaked) > max(MOST_OF_HELD * len(source) / ONE_IN, 2):
+        raise _leak(description, source, leaked, held_out)
+    mask = np.isin(source.marks, used.contents)
+    rest, copies = parts(source, mask)
     if not len(copies):
         return source
-    if len(copies) > max((MOST_OF_HELD if held_out else MOST_COPIES) * len(source), len(rest) > 0):
-        raise _leak(where, source, np.flatnonzero(mask).tolist(), held_out)
+    max_share = MOST_OF_HELD if held_out else MOST_COPIES
+    always_allowed = 1 if len(rest) else 0  # One copy is only dropped, if any image remains.
+    if len(copies) > max(max_share * len(source), always_allowed):
+        raise _leak(description, source, np.flatnonzero(mask).tolist(), held_out)
     return rest.noting(
         Caution(
-            f"{len(copies):,} of the {where} are left out, as they or their copies trained "
+            f"{len(copies):,} of the {description} are left out, as they or their copies trained "
             f"this network or guided its search: {some(map(copies.name, range(len(copies))), 3)}."
         )
     )
 
 
-def require_other_data(source: Source, seen: Seen, where: str) -> None:
-    """For images with no split, of which none may be a stored run's."""
-    if any(_alike(own, digest_of(source.classes), len(source)) for own in seen.unmarked):
-        raise _unknown_split(where)
+def require_other_data(source: Source, used: Seen, description: str) -> None:
+    """Raise a UsageError if unsplit data may be the data of an earlier run whose hashes are
+    unknown.
+    """
+    if any(_alike(record, digest_of(source.classes), len(source)) for record in used.unmarked):
+        raise _unknown_split(description)
 
 
-def _alike(earlier: Unmarked, classes: str, images: int) -> bool:
-    """A separate test set may well have the same classes, but seldom the size too."""
-    return earlier.classes == classes and 2 * images > earlier.images
+def _alike(earlier: Unmarked, classes_hash: str, image_count: int) -> bool:
+    """Return whether data with this class hash and image count may be what an `earlier` run used.
+
+    A separate test set often has the same classes, but seldom more than half as many images.
+    """
+    return earlier.classes == classes_hash and 2 * image_count > earlier.images
 
 
-def _unknown_split(where: str) -> UsageError:
+def _unknown_split(description: str) -> UsageError:
+    """Return the UsageError for data that cannot be checked, as an earlier split is unknown."""
     return UsageError(
-        f"{where} may hold images that trained this network or guided its search, and its file is "
-        "too old to say which. Give the data and --val-fraction as they were, or other images as "
-        "--val-dir; for an old export, give the run's checkpoint."
+        f"{description} may hold images that trained this network or guided its search, and the "
+        "file of that network or search is too old to record which. Give the same data and "
+        "--val-fraction as before, or other images as --val-dir. For an old export, give the run's "
+        "checkpoint."
     )
 
 
-def as_held_before(source: Source, level: int, seen: Seen, where: str) -> Parts | None:
-    """What an unmarked run or search left out of `source`. None if none of them read it."""
-    for earlier in seen.unmarked:
+def as_held_before(source: Source, level: int, used: Seen, description: str) -> Parts | None:
+    """Reconstruct the hold-out of an earlier run or search for which no content hashes are known.
+
+    Returns the remaining and the held-out images, or None if no such run used this data. Raises a
+    UsageError if one may have, but its split cannot be reconstructed.
+    """
+    for earlier in used.unmarked:
         if earlier.held[level:]:
-            named = np.isin(name_marks(source), earlier.held[level])
-            if 2 * named.sum() > len(earlier.held[level]) and 2 * len(source) > earlier.images:
-                return parts(source, named)
+            is_held = np.isin(name_marks(source), earlier.held[level])
+            if 2 * is_held.sum() > len(earlier.held[level]) and 2 * len(source) > earlier.images:
+                return parts(source, is_held)
         if not _alike(earlier, digest_of(source.classes), len(source)):
             continue
         if earlier.val_fraction and not (level or earlier.held):
@@ -105,71 +140,92 @@ def as_held_before(source: Source, level: int, seen: Seen, where: str) -> Parts 
                 return rest, held
             if not earlier.fingerprint and len(rest) == earlier.images:
                 return rest, held
-        raise _unknown_split(where)
+        raise _unknown_split(description)
     return None
 
 
-def as_packed_before(pack: Dataset, seen: Seen, where: str) -> Source:
-    """The same for the validation images of a pack, which cannot be drawn again."""
+def as_packed_before(pack: Dataset, used: Seen, description: str) -> Source:
+    """Return a pack's validation images that are safe for earlier runs with unknown content hashes.
+
+    A pack's split is fixed, so the images can only be narrowed to those that such a run also held
+    out. Raises a UsageError if the run may have trained on them.
+    """
     assert pack.pack
     val, by_rank = pack.val, pack.pack.rule == BY_RANK
-    for earlier in seen.unmarked:
-        drew_alike = by_rank and not earlier.fingerprint and earlier.images in (0, len(pack.train))
-        if drew_alike or earlier.fingerprint in (pack.fingerprint, pack.pack.fingerprint):
+    for earlier in used.unmarked:
+        same_hold_out = (
+            by_rank and not earlier.fingerprint and earlier.images in (0, len(pack.train))
+        )
+        if same_hold_out or earlier.fingerprint in (pack.fingerprint, pack.pack.fingerprint):
             continue
-        named = np.isin(name_marks(val), earlier.held[0] if earlier.held else [])
-        alike = _alike(earlier, digest_of(pack.classes), len(pack.train) + len(val))
-        if 2 * named.sum() > len(val):
-            val = val.select(np.flatnonzero(named))
-        elif alike and pack.val_origin == HELD_OUT:
-            raise _unknown_split(where)
+        is_held = np.isin(name_marks(val), earlier.held[0] if earlier.held else [])
+        similar = _alike(earlier, digest_of(pack.classes), len(pack.train) + len(val))
+        if 2 * is_held.sum() > len(val):
+            val = val.select(np.flatnonzero(is_held))
+        elif similar and pack.val_origin == HELD_OUT:
+            raise _unknown_split(description)
     return val
 
 
-def _require_other_files(train: Source, val: Source, where: str) -> None:
-    """Links, lists and nested folders can lead two splits to one file."""
+def _require_other_files(train: Source, val: Source, description: str) -> None:
+    """Raise a UsageError if a validation image is the very same file as a training image.
+
+    Links, lists and nested folders can all lead two splits to one file.
+    """
     if not (isinstance(train.store, FileStore) and isinstance(val.store, FileStore)):
         return
     assert train.marks is not None and val.marks is not None
     shared = np.intersect1d(known(val.marks), seen_in(train, whole=True).contents)
-    for mark in shared[:1000]:
-        for j in np.flatnonzero(train.marks == mark)[:PLACEHOLDER_COPIES].tolist():
-            one = os.path.join(val.store.root, val.name(int(np.argmax(val.marks == mark))))
-            other = os.path.join(train.store.root, train.name(j))
+    for content_hash in shared[:1000]:
+        for j in np.flatnonzero(train.marks == content_hash)[:PLACEHOLDER_COPIES].tolist():
+            val_path = os.path.join(
+                val.store.root, val.name(int(np.argmax(val.marks == content_hash)))
+            )
+            train_path = os.path.join(train.store.root, train.name(j))
             with suppress(OSError):
-                if os.path.samefile(one, other):
+                if os.path.samefile(val_path, train_path):
                     raise UsageError(
-                        f"The splits of {where} share files: {one} is the training image {other}. "
-                        "Keep each file in one split."
+                        f"The splits of {description} share files: {val_path} is the training "
+                        f"image {train_path}. Keep each file in one split."
                     )
 
 
 def is_small(dataset: Dataset) -> bool:
+    """Return whether the training split is small enough to hash every image at each launch."""
     return len(dataset.train) <= MOST_READ
 
 
 def with_marks(dataset: Dataset, index: Index) -> Dataset:
+    """Return `dataset` with the content hashes of its images, and one combined hash of them all.
+
+    In a large set, only a sample is hashed. The combined hash stays unknown for a pack that has
+    neither the hashes nor the bytes of its original images.
+    """
     whole, pack = is_small(dataset), dataset.pack
     train, val = (marked(source, role, index, whole) for role, source in dataset.splits.items())
-    marks = np.concatenate([train.marks, val.marks])  # type: ignore[list-item]
-    content = hashlib.sha256(marks[marks != 0].tobytes()).hexdigest()[:32]
-    held = dataset.val_origin == HELD_OUT and not dataset.all_learnt
-    return replace(
-        dataset,
-        train=train,
-        val=val,
-        content="" if pack and not (pack.content or pack.copied) else content,
-        held_for_val=Held(name_marks(val), known(val.marks) if whole else None) if held else None,
-    )
+    hashes = np.concatenate([train.marks, val.marks])  # type: ignore[list-item]
+    combined = hashlib.sha256(hashes[hashes != 0].tobytes()).hexdigest()[:32]
+    is_held_out = dataset.val_origin == HELD_OUT and not dataset.all_learnt
+    if pack and not (pack.content or pack.copied):
+        combined = ""
+    held_out_val = None
+    if is_held_out:
+        held_out_val = Held(name_marks(val), known(val.marks) if whole else None)
+    return replace(dataset, train=train, val=val, content=combined, held_for_val=held_out_val)
 
 
-def kept_apart(dataset: Dataset, index: Index, seen: Seen, where: str) -> Dataset:
-    """Of a marked set: with no validation image that it trains on or that was `seen` before."""
-    if len(seen.contents) and not is_small(dataset):
+def kept_apart(dataset: Dataset, index: Index, used: Seen, description: str) -> Dataset:
+    """Return `dataset` without validation images that are in its training split or in `used`.
+
+    The data set must have content hashes. If many images leak, a UsageError is raised instead.
+    """
+    if len(used.contents) and not is_small(dataset):
         dataset = replace(dataset, val=marked(dataset.val, "val", index, whole=True))
-    _require_other_files(dataset.train, dataset.val, where)
-    drawn_here = dataset.held_out or not dataset.pack
-    val = dataset.val if drawn_here else as_packed_before(dataset, seen, where)
-    seen |= seen_in(dataset.train, whole=is_small(dataset))
-    val = without_seen(val, seen, dataset.val_origin == HELD_OUT, f"validation images of {where}")
+    _require_other_files(dataset.train, dataset.val, description)
+    split_here = dataset.held_out or not dataset.pack
+    val = dataset.val if split_here else as_packed_before(dataset, used, description)
+    used |= seen_in(dataset.train, whole=is_small(dataset))
+    val = without_seen(
+        val, used, dataset.val_origin == HELD_OUT, f"validation images of {description}"
+    )
     return replace(dataset, val=val, identity=dataset.fingerprint)

@@ -1,1 +1,1 @@
-"""The ways in which users hold data sets. Each module recognises one family."""
+"""Detectors and readers for the ways in which data sets are stored, with one family per module."""

@@ -1,4 +1,4 @@
-"""Images kept as arrays: NumPy's .npz, SVHN's .mat files, STL-10 and downsampled ImageNet."""
+"""Reads data sets stored as arrays: .npz files, SVHN, STL-10 and downsampled ImageNet."""
 
 import math
 import re
@@ -24,6 +24,7 @@ _DOWNSAMPLED = re.compile(r"(?:train_data_batch_(\d{1,4})|val_data)(?:\.npz)?")
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn any error from parsing an array file into a UsageError that names the file."""
     try:
         yield
     except (PermissionError, FileNotFoundError, MemoryError, UsageError):
@@ -36,6 +37,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _pixels(images: np.ndarray, path: Path) -> np.ndarray:
+    """Return an array of uint8 images in the shape N×H×W or N×H×W×3, moving the channels last."""
     if images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
     if images.ndim == 4 and images.shape[3] == 1:
@@ -51,6 +53,7 @@ def _pixels(images: np.ndarray, path: Path) -> np.ndarray:
 def _source(
     path: Path, split: str, images: np.ndarray, labels: np.ndarray, lenient: bool = False
 ) -> Source:
+    """Build a split from an array of images and an array of integer, text or one-hot labels."""
     store, names = (
         ArrayStore(_pixels(images, path)),
         Names.of(f"{split}/{i}" for i in range(len(images))),
@@ -62,10 +65,13 @@ def _source(
             f"{path} has {len(images):,} {split} images, but labels of shape {labels.shape}. Give "
             "each image one class."
         )
-    if (labels := labels.ravel()).dtype.kind == "U":
+    labels = labels.ravel()
+    if labels.dtype.kind == "U":
         return written_labels(labelled(names, labels.tolist(), store), path, lenient)
     if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels % 1 == 0)).all():
-        raise UsageError(f"{path} has {split} labels that are no classes. Number them from 0.")
+        raise UsageError(
+            f"{path} has {split} labels that are not class numbers. Number the classes from 0."
+        )
     return Source(names, numbered_classes(labels, path.parent), labels.astype(np.int32), store)
 
 
@@ -75,7 +81,10 @@ def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool)
 
 
 def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
-    """The split is in the key, as in train_images and x_test, or else in the file's name."""
+    """Detect the splits in .npz files, from array names such as train_images and x_test.
+
+    If an array's name mentions no split, the file's name decides, and the default is training.
+    """
     readers: dict[str, Callable[[], Source]] = {}
     for path in paths:
         with _reading(path), np.load(path, allow_pickle=False) as arrays:
@@ -89,11 +98,13 @@ def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
                 f"{path} holds {some(keys)}. Name its arrays train_images, train_labels, "
                 "val_images and val_labels."
             )
-        for own in images.keys() & labels.keys():
-            split = own or split_of(path.stem) or "train"
+        for key_split in images.keys() & labels.keys():
+            split = key_split or split_of(path.stem) or "train"
             if split in readers:
                 raise UsageError(f"{path.parent} holds several .npz sets. Give one as --data.")
-            readers[split] = partial(_npz_source, path, split, images[own], labels[own], lenient)
+            readers[split] = partial(
+                _npz_source, path, split, images[key_split], labels[key_split], lenient
+            )
     digits = re.search("mnist|svhn|digit", paths[0].name, re.IGNORECASE)
     return from_splits("NumPy arrays", readers, mirror=not digits)
 
@@ -115,6 +126,7 @@ def _stl_source(path: Path, split: str) -> Source:
 
 
 def _downsampled_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Return the N×H×W×3 images and zero-based labels in one batch file of downsampled ImageNet."""
     with _reading(path):
         if path.suffix == ".npz":
             with np.load(path, allow_pickle=False) as arrays:
@@ -134,36 +146,44 @@ def _downsampled_source(files: dict[int, Path], split: str) -> Source:
     return _source(paths[0], split, images, labels)
 
 
-def _find_downsampled(place: Place) -> Found | None:
+def _find_downsampled(location: Place) -> Found | None:
+    """Detect downsampled ImageNet, by its files train_data_batch_N and val_data."""
     files: dict[str, dict[int, Path]] = {}
     for pattern in ("[tv]*_data*", "[Ii]mage[Nn]et*/[tv]*_data*"):
-        for path in sorted(place.path.glob(pattern)):
-            if (found := _DOWNSAMPLED.fullmatch(path.name)) and path.is_file():
-                own = files.setdefault("train" if found[1] else "val", {})
-                if own.setdefault(int(found[1] or 1), path).parent != path.parent:
-                    raise UsageError(f"{place.path} has {path.name} twice. Keep one size in it.")
-    readers = {split: partial(_downsampled_source, own, split) for split, own in files.items()}
+        for path in sorted(location.path.glob(pattern)):
+            match = _DOWNSAMPLED.fullmatch(path.name)
+            if match and path.is_file():
+                batches = files.setdefault("train" if match[1] else "val", {})
+                if batches.setdefault(int(match[1] or 1), path).parent != path.parent:
+                    raise UsageError(
+                        f"{location.path} has {path.name} twice. Keep only one image size there."
+                    )
+    readers = {
+        split: partial(_downsampled_source, batches, split) for split, batches in files.items()
+    }
     return from_splits("downsampled ImageNet", readers)
 
 
-def _find_files(place: Place) -> Found | None:
+def _find_files(location: Place) -> Found | None:
+    """Detect SVHN, STL-10 or downsampled ImageNet by their standard file names."""
     for layout, name, read, mirror in (
         ("SVHN's .mat files", "{}_32x32.mat", _svhn_source, False),
         ("STL-10", "{}_X.bin", _stl_source, True),
     ):
-        paths = {split: place.child(name.format(split)) for split in ("train", "test")}
+        paths = {split: location.child(name.format(split)) for split in ("train", "test")}
         readers = {split: partial(read, path, split) for split, path in paths.items() if path}
         if readers:
             return from_splits(layout, readers, mirror=mirror)
-    return _find_downsampled(place)
+    return _find_downsampled(location)
 
 
-def find_arrays(place: Place) -> Found | None:
-    found = _find_files(place)
-    archives = sorted(place.path.glob("[!.]*.npz"))
-    # Arrays are often left beside the images that came out of them.
-    if not (found or archives) or has_images(place.path, place.index):
+def find_arrays(location: Place) -> Found | None:
+    """Detect a data set stored as arrays, unless the folder also holds image files."""
+    detected = _find_files(location)
+    archives = sorted(location.path.glob("[!.]*.npz"))
+    # Array files are often left beside the images that were extracted from them.
+    if not (detected or archives) or has_images(location.path, location.index):
         return None
-    if found or subfolders(place.path, place.index):
-        return found
-    return read_npz(*archives, lenient=place.index.lenient)
+    if detected or subfolders(location.path, location.index):
+        return detected
+    return read_npz(*archives, lenient=location.index.lenient)

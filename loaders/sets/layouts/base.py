@@ -1,4 +1,4 @@
-"""What a layout is asked, and what it answers."""
+"""What all layout detectors share: their input and result types, and helpers for split names."""
 
 import os
 import re
@@ -24,81 +24,105 @@ _WRAPPERS = ("images", "image", "imgs", "img", "jpg", "jpegimages", "data", "dat
 
 
 def exact_split(name: str) -> str | None:
+    """Return "train", "val" or "test" if `name` is exactly a word for that split, or else None."""
     return _SPLITS.get(name.lower())
 
 
 def words_of(name: str) -> list[str]:
-    """Those of seg_train, TrainImages, trainset and val2017 alike."""
+    """Split a file or folder name into lower-case words, without the endings "set", "data",
+    "images".
+
+    Each of seg_train, TrainImages, trainset and train2017 yields the word "train".
+    """
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)
     return [re.sub(r"(?<=.)(set|data|images)$", "", word.lower()) for word in words]
 
 
 def split_of(name: str) -> str | None:
-    """The one split that a name mentions."""
-    found = {_SPLITS[word] for word in words_of(name) if word in _SPLITS}
-    return found.pop() if len(found) == 1 else None
+    """Return the split that a name such as seg_train mentions, or None if zero or several."""
+    splits = {_SPLITS[word] for word in words_of(name) if word in _SPLITS}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def shared_depth(paths: Iterable[list[str]]) -> int:
-    """The number of leading folders that all have in common."""
+    """Return the number of leading folders that all `paths` have in common."""
     levels = zip(*paths, strict=False)
     return sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def is_wrapper(name: str) -> bool:
-    """A folder's name that says nothing about its images."""
+    """Return whether a folder has a generic name, such as images/ or data/, that is not a class."""
     return name.lower() in _WRAPPERS
 
 
 @dataclass(frozen=True)
 class Place:
+    """The input of a layout detector: a path to inspect, with the listing cache and the user's
+    flags.
+    """
+
     path: Path
     index: Index
     val_labels: Path | None = None
-    class_folders: str | None = None  # The user's answer to which folders are the classes.
+    class_folders: str | None = None  # --class-folders: which folders are the classes.
 
     @property
     def literal(self) -> bool:
-        """Only train/, val/ and test/ are splits, and every other folder is a class."""
+        """Return whether only train/, val/ and test/ count as splits, and every other folder as a
+        class.
+        """
         return self.class_folders == "literal"
 
     def child(self, *names: str) -> Path | None:
-        """The first of these names that exists here."""
+        """Return the path of the first of `names` that exists in this folder, or None."""
         return next((self.path / name for name in names if os.path.exists(self.path / name)), None)
 
     def files_by_split(self, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
-        """Shards here or in a usual subfolder, by the split that their path names."""
+        """Return the files with these suffixes, here or in a conventional subfolder, grouped by
+        split.
+
+        The split is read from each file's path. Files whose path names no split have the key "".
+        """
         inner = ("", "data", "plain_text", *(w for words in SPLIT_WORDS.values() for w in words))
-        found: dict[str, list[Path]] = {}
+        files: dict[str, list[Path]] = {}
         for folder in filter(Path.is_dir, (self.path / name for name in inner)):
             for name in sorted(os.listdir(folder)):
                 if name.endswith(suffixes) and not is_clutter(name):
                     words = set(
                         re.split(r"[^a-z]+", str((folder / name).relative_to(self.path)).lower())
                     )
-                    split = next((s for s, own in SPLIT_WORDS.items() if words & set(own)), "")
-                    found.setdefault(split, []).append(folder / name)
-        return found
+                    split = next(
+                        (s for s, synonyms in SPLIT_WORDS.items() if words & set(synonyms)), ""
+                    )
+                    files.setdefault(split, []).append(folder / name)
+        return files
 
 
 @dataclass(frozen=True)
 class Found:
-    """The splits are read on demand: scoring a checkpoint never lists the training images."""
+    """A detected data layout, with a function to read each of its splits.
 
-    layout: str
+    Splits are read on demand, so that scoring a validation split need not list the training images.
+    """
+
+    layout: str  # A description for the user.
     train: Callable[[], Source] | None
     val: Callable[[], Source] | None
-    mirror: bool = True
-    identity: str | None = None  # The fingerprint of the data that this is a copy of.
-    needs_pack: bool = False  # The training images can only be read in order.
-    test: Callable[[], Source] | None = None  # None too where it already serves as `val`.
-    val_origin: str = "val"  # What `val` is in the data; see `Dataset`.
+    mirror: bool = True  # False where a horizontal flip may change the class, as with digits.
+    identity: str | None = None  # For a pack, the fingerprint of the original data.
+    needs_pack: bool = False  # The training images can only be read in order, so must be packed.
+    test: Callable[[], Source] | None = None  # Also None if the test split serves as `val`.
+    val_origin: str = "val"  # Which split of the data `val` is: "val", "test" or HELD_OUT.
     pack: PackFacts | None = None
 
 
 def from_splits(
     layout: str, readers: Mapping[str, Callable[[], Source]], mirror: bool = True
 ) -> Found | None:
+    """Build a detected layout from a reader for each split, or return None if there are no readers.
+
+    If the data has a test split but no validation split, the test split is used for validation.
+    """
     if not readers:
         return None
     train, val, test = map(readers.get, SPLIT_WORDS)
@@ -111,20 +135,26 @@ def from_splits(
 def from_shards(
     layout: str, shards: dict[str, list[Path]], read: Callable[[list[Path]], Source]
 ) -> Found | None:
-    """Shards that name no split are for training, unless others say that they are."""
+    """Build a detected layout from the shard files of each split, which `read` turns into images.
+
+    Shards whose names mention no split are the training split, unless other shards are named for
+    it.
+    """
     named = {split or "train": shards[split] for split in sorted(shards)}
     return from_splits(layout, {split: partial(read, files) for split, files in named.items()})
 
 
 def require_all_shards(files: list[Path]) -> None:
-    """Shards are numbered without gaps, and some say how many there are."""
-    numbers = [
+    """Raise a UsageError if numbered shards have a gap, or are fewer than their "-of-N" suffix
+    says.
+    """
+    matches = [
         re.search(r"(\d{1,9})(?:-of-(\d{1,9}))?(?:-[0-9a-f]{16})?\.\w+$", f.name) for f in files
     ]
-    if not all(numbers):
+    if not all(matches):
         return
-    present = {int(found[1]) for found in numbers if found}
-    total = max(int(found[2] or 0) for found in numbers if found)
+    present = {int(match[1]) for match in matches if match}
+    total = max(int(match[2] or 0) for match in matches if match)
     expected = total or max(present) - min(present) + 1
     if len(present) < expected:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100, in their Python and binary forms."""
+"""Reads CIFAR-10 and CIFAR-100, in both their Python (pickle) and binary formats."""
 
 import io
 import pickle
@@ -19,7 +19,7 @@ FOLDERS = ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "c
 
 
 class _Raw:
-    """Stands in for NumPy's constructors, and keeps only an array's bytes."""
+    """A stand-in for NumPy's constructors during unpickling, which keeps only the array's bytes."""
 
     def __init__(self, *arguments: Any) -> None:
         self.data = arguments[0] if arguments else b""
@@ -30,7 +30,9 @@ class _Raw:
 
 
 class _DataOnly(pickle.Unpickler):
-    """Builds plain containers. No function that the file names is ever called."""
+    """An unpickler that builds only plain containers, and never calls a function that the file
+    names.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("numpy") and name in (
@@ -51,6 +53,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
 
 def python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Return the flattened uint8 images and the labels in a pickled CIFAR-style batch file."""
     table = _unpickle(path)
     data, labels = table["data"].data, table.get("fine_labels") or table["labels"]
     pixels = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
@@ -64,7 +67,10 @@ def _cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _binary_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """CIFAR-100 has a coarse label before the fine one."""
+    """Return the flattened images and the labels in a binary CIFAR batch file.
+
+    Each CIFAR-100 record has a coarse label before the fine label. Only the fine label is used.
+    """
     label_bytes = 1 if "batch" in path.name else 2
     rows = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, label_bytes + PIXELS)
     return rows[:, label_bytes:], rows[:, label_bytes - 1]
@@ -79,34 +85,38 @@ def _class_names(path: Path | None) -> list[str]:
 
 
 def _checked(read: Any, path: Path | None) -> Any:
+    """Return `read(path)`, turning any parsing error into a UsageError that names the file."""
     try:
         return read(path)
     except (OSError, UsageError):
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise UsageError(f"{path} is not a whole CIFAR file ({error}). Fetch it again.") from None
+        raise UsageError(
+            f"{path} is damaged or not a CIFAR file ({error}). Fetch it again."
+        ) from None
 
 
-def _source(place: Place, split: str, files: list[str]) -> Source:
+def _source(location: Place, split: str, files: list[str]) -> Source:
     read = _binary_batch if files[0].endswith(".bin") else _cifar_batch
-    batches = [_checked(read, place.path / file) for file in files]
+    batches = [_checked(read, location.path / file) for file in files]
     pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
-    meta = place.child("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
+    meta = location.child("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
     classes = _checked(_class_names, meta)
     if len(set(classes)) < len(classes) or len(classes) <= labels.max(initial=0):
-        classes = numbered_classes(labels, place.path)
+        classes = numbered_classes(labels, location.path)
     images = np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
     names = Names.of(f"{split}/{i}" for i in range(len(labels)))
     return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
 
 
-def find_cifar(place: Place) -> Found | None:
-    inner = [name for name in FOLDERS if place.child(name)]
+def find_cifar(location: Place) -> Found | None:
+    """Detect CIFAR-10 or CIFAR-100, in the data folder or in its standard subfolder."""
+    inner = [name for name in FOLDERS if location.child(name)]
     if len({name[:9] for name in inner}) > 1:
         raise UsageError(
-            f"{place.path} holds both CIFAR sets. Point --data at one: {', '.join(inner)}."
+            f"{location.path} holds both CIFAR sets. Point --data at one: {', '.join(inner)}."
         )
-    place = Place(place.path / inner[0], place.index) if inner else place
+    location = Place(location.path / inner[0], location.index) if inner else location
     batches = [f"data_batch_{number}" for number in range(1, 6)]
     for layout, train, test in (
         ("CIFAR-10", batches, "test_batch"),
@@ -114,8 +124,8 @@ def find_cifar(place: Place) -> Found | None:
         ("CIFAR-100", ["train"], "test"),
         ("CIFAR-100, binary", ["train.bin"], "test.bin"),
     ):
-        if (place.path / test).is_file():
-            read = partial(_source, place)
+        if (location.path / test).is_file():
+            read = partial(_source, location)
             readers = partial(read, "train", train), partial(read, "test", [test])
             return Found(layout, *readers, val_origin="test")
     return None

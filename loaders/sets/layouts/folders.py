@@ -1,4 +1,4 @@
-"""One folder of labelled images: a folder for each class, or flat with a file of labels."""
+"""Reads a folder of labelled images, with either a subfolder for each class or a file of labels."""
 
 import os
 import posixpath
@@ -36,31 +36,39 @@ from hvdarts.utils.text import NotText
 NOTES_FOLDERS = ("meta", "metadata", "annotation", "annotations", "labels", "docs", "logs", "runs")
 
 
-def read_folders(root: Path, folders: dict[str, str], place: Place) -> Source:
-    """`folders` gives the class of each folder below `root`."""
+def read_folders(root: Path, folders: dict[str, str], location: Place) -> Source:
+    """Build a split from class folders. `folders` maps each folder below `root` to its class."""
     classes = order_classes(folders.values())
-    places = {name: label for label, name in enumerate(classes)}
-    ordered = sorted(folders, key=lambda folder: places[folders[folder]])
-    odd: list[Path] = []
+    label_of = {name: label for label, name in enumerate(classes)}
+    ordered = sorted(folders, key=lambda folder: label_of[folders[folder]])
+    special_files: list[Path] = []
     with ThreadPoolExecutor(SCAN_THREADS) as pool:
         blocks = list(
-            pool.map(lambda f: images_below(root / f, f"{f}/", place.index, odd), ordered)
+            pool.map(
+                lambda f: images_below(root / f, f"{f}/", location.index, special_files), ordered
+            )
         )
     if not any(blocks):
         raise UsageError(
             f"{root} has no class folders with images. Put each image in {root}/CLASS/; images "
             "with no labels are for prediction only (infer.py --checkpoint C FOLDER)."
         )
-    own = np.array([places[folders[folder]] for folder in ordered], np.int32)
-    labels = np.repeat(own, [block.count(0) for block in blocks])
+    folder_labels = np.array([label_of[folders[folder]] for folder in ordered], np.int32)
+    labels = np.repeat(folder_labels, [block.count(0) for block in blocks])
     source = Source(Names(b"".join(blocks)), classes, labels, FileStore(root))
-    return merge_alike(source, place.index.lenient or place.literal).noting(*left_out_notes(odd))
+    return merge_alike(source, location.index.lenient or location.literal).noting(
+        *left_out_notes(special_files)
+    )
 
 
-def unwrapped(root: Path, place: Place) -> Path:
-    """Archives often unpack into train/train/ or train/images/."""
-    for _ in range(0 if place.literal else 2):
-        inner = subfolders(root, place.index)
+def unwrapped(root: Path, location: Place) -> Path:
+    """Return the folder that holds the classes, skipping wrappers as in train/train/ or
+    train/images/.
+
+    Archives often unpack into such folders.
+    """
+    for _ in range(0 if location.literal else 2):
+        inner = subfolders(root, location.index)
         if len(inner) != 1 or table_in(root):
             break
         same_split = split_of(inner[0]) and split_of(inner[0]) == split_of(root.name)
@@ -69,121 +77,144 @@ def unwrapped(root: Path, place: Place) -> Path:
     return root
 
 
-def is_flat(root: Path, place: Place) -> bool:
-    return subfolders(root, place.index) in ([], ["images"])
+def is_flat(root: Path, location: Place) -> bool:
+    """Return whether `root` has no class folders: no subfolders at all, or only images/."""
+    return subfolders(root, location.index) in ([], ["images"])
 
 
-def _class_folders(root: Path, place: Place) -> Source:
+def _class_folders(root: Path, location: Place) -> Source:
+    """Build a split in which each subfolder of `root` is a class, skipping folders of metadata."""
     names = [
         name
-        for name in subfolders(root, place.index)
-        if name.lower() not in NOTES_FOLDERS or has_images(root / name, place.index)
+        for name in subfolders(root, location.index)
+        if name.lower() not in NOTES_FOLDERS or has_images(root / name, location.index)
     ]
-    return read_folders(root, {name: name for name in names}, place)
+    return read_folders(root, {name: name for name in names}, location)
 
 
 def _require_agreement(table: Path, source: Source) -> None:
-    """The table may have other names for the folders' classes, but no other grouping."""
+    """Raise a UsageError if a label table contradicts the class folders beside it.
+
+    The table may use other names for the classes, but must group the images in the same way.
+    """
     choice = "Pass --class-folders none for its labels, or --class-folders outer for the folders."
     try:
         entries = entries_of(table)
     except UsageError as error:
-        raise UsageError(f"{error} Or pass --class-folders outer to go by the folders.") from None
-    classes: dict[str, str | None] = {}
+        raise UsageError(f"{error} Or pass --class-folders outer to use the folders.") from None
+    class_of_image: dict[str, str | None] = {}
     for i, label in enumerate(source.labels.tolist()):
-        name, own = name_key(source.name(i)), source.classes[label]
+        name, class_name = name_key(source.name(i)), source.classes[label]
         last = name.rpartition("/")[2]
         for key in (name, name.rpartition(".")[0], last, last.rpartition(".")[0]):
-            classes[key] = own if classes.get(key, own) == own else None
-    look = cache(look_of)
-    folders = set(map(look, source.classes))
-    labels: dict[str, str] = {}
-    owners: dict[str, str] = {}
+            class_of_image[key] = (
+                class_name if class_of_image.get(key, class_name) == class_name else None
+            )
+    key_of = cache(look_of)
+    folders = set(map(key_of, source.classes))
+    label_of_folder: dict[str, str] = {}
+    folder_of_label: dict[str, str] = {}
     for entry in entries:
-        if folder := classes.get(name_key(posixpath.normpath(entry.name))):
-            own, given = look(folder), look(entry.label)
-            agreed = (labels.setdefault(own, given), owners.setdefault(given, own)) == (given, own)
-            if not agreed or (given != own and given in folders):
-                problem = f"the label {entry.label!r} does not go with the folder {folder}."
+        folder = class_of_image.get(name_key(posixpath.normpath(entry.name)))
+        if folder:
+            folder_key, label_key = key_of(folder), key_of(entry.label)
+            one_label_per_folder = label_of_folder.setdefault(folder_key, label_key) == label_key
+            one_folder_per_label = folder_of_label.setdefault(label_key, folder_key) == folder_key
+            names_other_folder = label_key != folder_key and label_key in folders
+            if not (one_label_per_folder and one_folder_per_label) or names_other_folder:
+                problem = f"the label {entry.label!r} contradicts the folder {folder}."
                 raise bad_line(table, entry.line, f"{problem} {choice}")
 
 
-def labelled_folder(root: Path, place: Place) -> Source:
-    root = unwrapped(root, place)
-    table = None if place.literal else table_in(root)
-    if table and (is_flat(root, place) or place.class_folders == "none"):
-        return table_source(table, entries_of(table), place.index)
-    source = regroup(_class_folders(root, place), place, root)
-    if table and not (place.class_folders or place.index.lenient) and holds_labels(table):
+def labelled_folder(root: Path, location: Place) -> Source:
+    """Read a folder of images as one split, labelled by its class folders or by a table in it."""
+    root = unwrapped(root, location)
+    table = None if location.literal else table_in(root)
+    if table and (is_flat(root, location) or location.class_folders == "none"):
+        return table_source(table, entries_of(table), location.index)
+    source = regroup(_class_folders(root, location), location, root)
+    if table and not (location.class_folders or location.index.lenient) and holds_labels(table):
         _require_agreement(table, source)
     return source
 
 
-def has_labels(root: Path, place: Place) -> bool:
-    root = unwrapped(root, place)
-    if not is_flat(root, place):
+def has_labels(root: Path, location: Place) -> bool:
+    """Return whether a folder's images are labelled, by class folders or by a table in it."""
+    root = unwrapped(root, location)
+    if not is_flat(root, location):
         return True
     try:
-        return bool(not place.literal and (table := table_in(root)) and entries_of(table))
+        table = None if location.literal else table_in(root)
+        return bool(table and entries_of(table))
     except UsageError as error:
-        return isinstance(error, NotText)  # Reading the split then says so.
+        # A table in an unknown encoding counts, so that reading the split reports the problem.
+        return isinstance(error, NotText)
 
 
-def labels_for(root: Path, place: Place) -> Path | None:
-    """The file that labels a flat validation folder."""
-    flat = is_flat(root, place) or is_flat(unwrapped(root, place), place)
-    return place.val_labels or (usual_file(root, place.path) if flat else None)
+def labels_for(root: Path, location: Place) -> Path | None:
+    """Return the label file for a validation folder: --val-labels, or a well-known file if it is
+    flat.
+    """
+    flat = is_flat(root, location) or is_flat(unwrapped(root, location), location)
+    return location.val_labels or (usual_file(root, location.path) if flat else None)
 
 
-def validation_folder(root: Path, place: Place) -> Source:
-    labels, inner = labels_for(root, place), unwrapped(root, place)
-    if labels is None and (table_in(inner) or not is_flat(inner, place)):
-        return labelled_folder(root, place)
-    odd: list[Path] = []
-    names = Names(images_below(root, "", place.index, odd))
-    source = label_flat(names, FileStore(root), root, labels, place.index.lenient)
-    return source.noting(*left_out_notes(odd))
+def validation_folder(root: Path, location: Place) -> Source:
+    """Read a validation folder, labelled by class folders, a table in it or a separate file."""
+    labels, inner = labels_for(root, location), unwrapped(root, location)
+    if labels is None and (table_in(inner) or not is_flat(inner, location)):
+        return labelled_folder(root, location)
+    special_files: list[Path] = []
+    names = Names(images_below(root, "", location.index, special_files))
+    source = label_flat(names, FileStore(root), root, labels, location.index.lenient)
+    return source.noting(*left_out_notes(special_files))
 
 
-def _splits_in_classes(place: Place, classes: list[str]) -> Found | None:
-    """As in cat/train/ and cat/val/."""
+def _splits_in_classes(location: Place, classes: list[str]) -> Found | None:
+    """Detect class folders that each hold the splits, as in cat/train/ and cat/val/."""
     present: set[str | None] = set()
     for name in classes:
-        own = set(map(exact_split, subfolders(place.path / name, place.index)))
-        if "train" not in own or None in own:
+        inner_splits = set(map(exact_split, subfolders(location.path / name, location.index)))
+        if "train" not in inner_splits or None in inner_splits:
             return None
-        present |= own
-    whole = cache(partial(_class_folders, place.path, place))
+        present |= inner_splits
+    all_images = cache(partial(_class_folders, location.path, location))
 
     def read(split: str) -> Source:
-        names = split_block(whole().names.block)
-        own = [(exact_split(name.split("/")[1]) or "train") == split for name in names]
-        return whole().select(np.flatnonzero(own))
+        names = split_block(all_images().names.block)
+        in_split = [(exact_split(name.split("/")[1]) or "train") == split for name in names]
+        return all_images().select(np.flatnonzero(in_split))
 
     readers = {split: partial(read, split) for split in present if split}
     return from_splits("class folders that hold the splits", readers) if len(readers) > 1 else None
 
 
-def image_folder(place: Place) -> str | None:
-    """The one folder that holds the data, where the others hold notes or masks."""
-    folders = subfolders(place.path, place.index)
-    if place.literal or len(folders) < 2:
+def image_folder(location: Place) -> str | None:
+    """Return the name of the one subfolder that holds the data, or None if there is no such folder.
+
+    Any other subfolders must hold only notes, masks or the like.
+    """
+    folders = subfolders(location.path, location.index)
+    if location.literal or len(folders) < 2:
         return folders[0] if len(folders) == 1 else None
-    filled = (name for name in folders if has_images(place.path / name, place.index))
+    with_images = (name for name in folders if has_images(location.path / name, location.index))
     named = [name for name in folders if name.lower() == "images"]
-    only = named[0] if named else next(filled, None)
-    if only is None or len(subfolders(place.path / only, place.index)) < 2:
+    candidate = named[0] if named else next(with_images, None)
+    if candidate is None or len(subfolders(location.path / candidate, location.index)) < 2:
         return None
     # An empty folder stands for a class that has no images here.
-    alone = named or (
-        next(filled, None) is None and all(os.listdir(place.path / f) for f in folders)
+    is_only_one = named or (
+        next(with_images, None) is None and all(os.listdir(location.path / f) for f in folders)
     )
-    return only if alone else None
+    return candidate if is_only_one else None
 
 
-def find_unsplit_folders(place: Place) -> Found | None:
-    folders = subfolders(place.path, place.index)
-    if len(folders) < 2 or image_folder(place):
+def find_unsplit_folders(location: Place) -> Found | None:
+    """Detect class folders directly in the data folder, with no train/ or val/ above them."""
+    folders = subfolders(location.path, location.index)
+    if len(folders) < 2 or image_folder(location):
         return None
-    found = None if place.literal else _splits_in_classes(place, folders)
-    return found or Found("class folders", partial(labelled_folder, place.path, place), None)
+    detected = None if location.literal else _splits_in_classes(location, folders)
+    return detected or Found(
+        "class folders", partial(labelled_folder, location.path, location), None
+    )

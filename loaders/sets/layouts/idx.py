@@ -1,4 +1,4 @@
-"""MNIST-style idx files, plain or gzipped, with class names from `classes.txt` if it is there."""
+"""Reads MNIST-style idx files, plain or gzipped, with class names from any classes.txt."""
 
 import gzip
 import math
@@ -28,14 +28,15 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(raw, np.uint8, offset=start).reshape(shape)
 
 
-def _file(place: Place, split: str, kind: str, dimensions: int) -> Path | None:
-    stems = (f"{split}-{kind}{joint}idx{dimensions}-ubyte" for joint in "-.")
-    paths = (place.path / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
+def _file(location: Place, split: str, content: str, dimensions: int) -> Path | None:
+    """Return the idx file of a split's "images" or "labels" under any usual spelling, or None."""
+    stems = (f"{split}-{content}{separator}idx{dimensions}-ubyte" for separator in "-.")
+    paths = (location.path / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
     return next((path for path in paths if path.is_file()), None)
 
 
-def _source(place: Place, split: str, images_path: Path) -> Source:
-    labels_path = _file(place, split, "labels", 1)
+def _source(location: Place, split: str, images_path: Path) -> Source:
+    labels_path = _file(location, split, "labels", 1)
     if labels_path is None:
         raise UsageError(f"{images_path} has no labels. Put {split}-labels-idx1-ubyte beside it.")
     images, labels = _read_idx(images_path, 3), _read_idx(labels_path, 1)
@@ -44,19 +45,20 @@ def _source(place: Place, split: str, images_path: Path) -> Source:
             f"{images_path} has {len(images):,} images but {labels_path} has {len(labels):,} "
             "labels. Use files from the same set."
         )
-    classes = numbered_classes(labels, place.path)
+    classes = numbered_classes(labels, location.path)
     names = Names.of(f"{split}/{i}" for i in range(len(labels)))
     return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
 
 
-def find_idx(place: Place) -> Found | None:
-    train, val = (_file(place, split, "images", 3) for split in ("train", "t10k"))
+def find_idx(location: Place) -> Found | None:
+    """Detect MNIST-style idx files. Their test split, t10k, is used for validation."""
+    train, val = (_file(location, split, "images", 3) for split in ("train", "t10k"))
     if train is None and val is None:
         return None
     return Found(
         "idx files",
-        partial(_source, place, "train", train) if train else None,
-        partial(_source, place, "t10k", val) if val else None,
+        partial(_source, location, "train", train) if train else None,
+        partial(_source, location, "t10k", val) if val else None,
         mirror=False,
         val_origin="test",
     )

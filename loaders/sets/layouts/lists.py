@@ -1,4 +1,7 @@
-"""A list for each split: of images and labels, as Caffe's, or of images in class folders."""
+"""Reads data sets whose splits are text files with one image on each line.
+
+A line has either a path and a label, as in Caffe, or only the path of an image in a class folder.
+"""
 
 import posixpath
 from collections.abc import Callable
@@ -27,82 +30,93 @@ from hvdarts.loaders.sets.layouts.folders import image_folder, validation_folder
 from hvdarts.loaders.sets.layouts.nesting import by_letter, levels_of
 from hvdarts.utils.errors import UsageError
 
-# Beside a folder of class folders: Food-101's, MIT Indoor's, DTD's first, and plain ones.
+# Names of split lists that lie beside an images/ folder: those of Food-101, MIT Indoor and DTD's
+# first fold, and two generic ones.
 _LIST_NAMES = ("meta/{}.txt", "{}Images.txt", "labels/{}1.txt", "{}_list.txt", "splits/{}.txt")
 
 
-def _by_folder(path: Path, entries: list[Entry], place: Place) -> Source:
-    """The class is what tells an image's folder from those of the others."""
-    names = locate(path, entries, place.index, place.path)
-    above = [posixpath.dirname(name) for name in split_block(names.block)]
-    shared = shared_depth(folder.split("/")[:-1] for folder in set(above))
-    levels = {folder: levels_of(folder.split("/", shared)[-1]) for folder in set(above)}
+def _by_folder(path: Path, entries: list[Entry], location: Place) -> Source:
+    """Build a split from a list without labels, taking each image's class from its folder.
+
+    Leading folders that all the images share are not part of the class name.
+    """
+    names = locate(path, entries, location.index, location.path)
+    parents = [posixpath.dirname(name) for name in split_block(names.block)]
+    shared = shared_depth(folder.split("/")[:-1] for folder in set(parents))
+    levels = {folder: levels_of(folder.split("/", shared)[-1]) for folder in set(parents)}
     grouped = by_letter(levels.values())
-    classes = {
-        folder: "/".join(own[bool(grouped or (own[1:] and exact_split(own[0]))) :])
-        for folder, own in levels.items()
-    }
-    for entry, name in zip(entries, map(classes.__getitem__, above), strict=True):
+    classes = {}
+    for folder, path_parts in levels.items():
+        skip_first = grouped or (len(path_parts) > 1 and exact_split(path_parts[0]))
+        classes[folder] = "/".join(path_parts[1:] if skip_first else path_parts)
+    for entry, name in zip(entries, map(classes.__getitem__, parents), strict=True):
         if not name or is_wrapper(name) or (len(classes) == 1 and exact_split(name)):
             problem = f"{entry.name!r} has no label and is in no class folder. Write: a.jpg 7"
             raise bad_line(path, entry.line, problem)
-    source = labelled(names, [classes[folder] for folder in above], FileStore(place.path))
-    return merge_alike(source, place.index.lenient)
+    source = labelled(names, [classes[folder] for folder in parents], FileStore(location.path))
+    return merge_alike(source, location.index.lenient)
 
 
-def _source(path: Path, entries: list[Entry], place: Place) -> Source:
+def _source(path: Path, entries: list[Entry], location: Place) -> Source:
+    """Build a split from the entries of a list, labelled by the list itself or by the images'
+    folders.
+    """
     if not entries:
         raise UsageError(f"{path} is empty. List an image on each line, or remove the file.")
     if not entries[0].label:
-        return _by_folder(path, entries, place)
-    names, store = locate(path, entries, place.index, place.path), FileStore(place.path)
+        return _by_folder(path, entries, location)
+    names, store = locate(path, entries, location.index, location.path), FileStore(location.path)
     if not all(is_number(entry.label) for entry in entries):
         return labelled(names, [entry.label for entry in entries], store)
     labels = np.array([int(entry.label) for entry in entries], np.int32)
     source = Source(names, numbered_classes(labels, path.parent), labels, store)
-    # Where each label has a folder of its own, that is its name.
+    # If labels and folders correspond one to one, name each class after its folder.
     pairs = {(int(e.label), posixpath.basename(posixpath.dirname(e.name))) for e in entries}
     folders = [folder for _, folder in sorted(pairs)]
-    named = (
+    one_to_one = (
         len(folders)
         == len(set(folders))
         == len({label for label, _ in pairs})
         == len(source.classes)
     )
-    return (
-        replace(source, classes=folders)
-        if named and all(folders) and not any(map(is_number, folders))
-        else source
-    )
+    if one_to_one and all(folders) and not any(map(is_number, folders)):
+        return replace(source, classes=folders)
+    return source
 
 
-def _listed(path: Path, place: Place, read: Callable[[], list[Entry]] | None = None) -> Listed:
+def _listed(path: Path, location: Place, read: Callable[[], list[Entry]] | None = None) -> Listed:
+    """Describe the split that the list at `path` defines. `read` replaces the default parser."""
     entries = cache(read or (lambda: read_paths(path) or read_list(path)))
-    return Listed(path, entries, place.path, lambda: _source(path, entries(), place))
+    return Listed(path, entries, location.path, lambda: _source(path, entries(), location))
 
 
 def _test_list(path: Path | None) -> Path | None:
-    """A test list often has no labels, and no class folders either."""
+    """Return `path`, or None if the test list has neither labels nor class folders."""
     unlabelled = read_paths(path) if path else None
     folders = {posixpath.dirname(entry.name) for entry in unlabelled or ()}
     return None if len(folders) == 1 else path
 
 
-def find_lists(place: Place) -> Found | None:
-    train, val, folder = place.child("train.txt"), place.child("val.txt"), place.child("val")
+def find_lists(location: Place) -> Found | None:
+    """Detect a data set that is split by train.txt, and optionally by val.txt and test.txt."""
+    train, val, folder = (
+        location.child("train.txt"),
+        location.child("val.txt"),
+        location.child("val"),
+    )
     if train is None:
         return None
     unlabelled = read_paths(train)
-    splits = {"train": _listed(train, place, lambda: unlabelled or read_list(train))}
-    val = None if place.val_labels else val
+    splits = {"train": _listed(train, location, lambda: unlabelled or read_list(train))}
+    val = None if location.val_labels else val
     if unlabelled and not (val or folder):
-        val = place.child("valid.txt", "validation.txt")
-    for split, path in (("val", val), ("test", _test_list(place.child("test.txt")))):
+        val = location.child("valid.txt", "validation.txt")
+    for split, path in (("val", val), ("test", _test_list(location.child("test.txt")))):
         if path:
-            splits[split] = _listed(path, place)
-    readers = kept_apart(splits, place.index)
+            splits[split] = _listed(path, location)
+    readers = kept_apart(splits, location.index)
     if folder and not val:
-        readers["val"] = partial(validation_folder, folder, place)
+        readers["val"] = partial(validation_folder, folder, location)
     if not unlabelled:
         return Found(
             "Caffe's lists", readers["train"], readers.get("val"), test=readers.get("test")
@@ -110,43 +124,50 @@ def find_lists(place: Place) -> Found | None:
     return from_splits("lists of images in class folders", readers)
 
 
-def _cub_entries(place: Place, flag: str) -> list[Entry]:
-    """CUB-200 numbers its images in one file, and flags those for training in another."""
-    path, flags_path = place.path / "images.txt", place.path / "train_test_split.txt"
-    flags = {words[0]: words[-1] for words in (t.split() for _, t in numbered_lines(flags_path))}
+def _cub_entries(location: Place, flag: str) -> list[Entry]:
+    """Return CUB-200's training images if `flag` is "1", or its test images if `flag` is "0".
+
+    The data set numbers its images in images.txt, and flags each number in train_test_split.txt.
+    """
+    path, flags_path = location.path / "images.txt", location.path / "train_test_split.txt"
+    flags = {fields[0]: fields[-1] for fields in (t.split() for _, t in numbered_lines(flags_path))}
     entries = []
     for line, text in numbered_lines(path):
         number, *name = text.split(maxsplit=1)
         if not name or flags.get(number) not in ("0", "1"):
             raise bad_line(path, line, f"{flags_path.name} has no 0 or 1 for {text[:60]!r}.")
-        entries += [Entry(line, name[0], "")] * (flags[number] == flag)
+        if flags[number] == flag:
+            entries.append(Entry(line, name[0], ""))
     if not entries:
         raise UsageError(
-            f"{path} has no image that {flags_path.name} flags {flag}. Fetch both again."
+            f"{path} has no image with the flag {flag} in {flags_path.name}. Fetch both again."
         )
     return entries
 
 
-def find_lists_beside_images(place: Place) -> Found | None:
-    if place.literal or (image_folder(place) or "").lower() != "images":
+def find_lists_beside_images(location: Place) -> Found | None:
+    """Detect class folders in images/ with split lists beside them, as in CUB-200 and Food-101."""
+    if location.literal or (image_folder(location) or "").lower() != "images":
         return None
-    if place.child("images.txt") and place.child("train_test_split.txt"):
+    if location.child("images.txt") and location.child("train_test_split.txt"):
         flags = {"train": "1", "test": "0"}
         splits = {
-            split: _listed(place.path / "images.txt", place, partial(_cub_entries, place, flag))
+            split: _listed(
+                location.path / "images.txt", location, partial(_cub_entries, location, flag)
+            )
             for split, flag in flags.items()
         }
-        readers = kept_apart(splits, place.index)
+        readers = kept_apart(splits, location.index)
         return from_splits("class folders, split by train_test_split.txt", readers)
     for pattern in _LIST_NAMES:
-        lists = {
-            split: path
+        candidates = {
+            split: location.child(pattern.format(split), pattern.format(split.title()))
             for split in ("train", "val", "test")
-            if (path := place.child(pattern.format(split), pattern.format(split.title())))
         }
+        lists = {split: path for split, path in candidates.items() if path}
         if "train" in lists and len(lists) > 1:
-            splits = {split: _listed(path, place) for split, path in lists.items()}
-            readers = kept_apart(splits, place.index)
-            named = lists["train"].relative_to(place.path)
-            return from_splits(f"class folders, split by {named} and its fellows", readers)
+            splits = {split: _listed(path, location) for split, path in lists.items()}
+            readers = kept_apart(splits, location.index)
+            train_list = lists["train"].relative_to(location.path)
+            return from_splits(f"class folders, split by {train_list} and the other lists", readers)
     return None

@@ -1,4 +1,4 @@
-"""Images listed with their labels in a table."""
+"""Reads data sets defined by a manifest: a CSV or JSON-lines table of image paths and labels."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -38,7 +38,11 @@ _VALIDATION_NAMES = ("val.csv", "valid.csv", "validation.csv")
 
 
 def _by_split(path: Path, entries: list[Entry], by_folder: bool) -> dict[str, list[Entry]]:
-    """By the column of splits; without one, by the folder that each path starts with."""
+    """Group a manifest's rows by split, using the table's split column.
+
+    Without that column, and if `by_folder` is true, a leading train/, val/ or test/ in each path
+    decides. Otherwise all rows are for training.
+    """
     splits: dict[str, list[Entry]] = {}
     if not any(entry.split for entry in entries):
         for entry in entries if by_folder else ():
@@ -47,7 +51,8 @@ def _by_split(path: Path, entries: list[Entry], by_folder: bool) -> dict[str, li
         usable = len(splits) > 1 and "train" in splits and "" not in splits
         return splits if usable else {"train": entries}
     for entry in entries:
-        if (split := exact_split(entry.split)) is None:
+        split = exact_split(entry.split)
+        if split is None:
             raise bad_line(
                 path, entry.line, f"the split {entry.split!r} is not train, val or test."
             )
@@ -55,56 +60,71 @@ def _by_split(path: Path, entries: list[Entry], by_folder: bool) -> dict[str, li
     return splits
 
 
-def _rows(path: Path, entries: list[Entry], place: Place, split: str) -> Listed:
-    more = (split, f"{split}/{split}")
-    read = partial(table_source, path, entries, place.index, more, scored=split != "train")
-    return Listed(path, lambda: entries, path.parent, read, (*more, *where_predicted(path)))
+def _rows(path: Path, entries: list[Entry], location: Place, split: str) -> Listed:
+    """Describe the split that consists of some of a manifest's rows."""
+    extra_folders = (split, f"{split}/{split}")
+    read = partial(
+        table_source, path, entries, location.index, extra_folders, scored=split != "train"
+    )
+    return Listed(
+        path, lambda: entries, path.parent, read, (*extra_folders, *where_predicted(path))
+    )
 
 
-def _whole(path: Path, place: Place) -> Listed:
+def _whole(path: Path, location: Place) -> Listed:
+    """Describe the split that consists of all the rows of a table, which is read on demand."""
     entries = cache(partial(entries_of, path))
-    return Listed(path, entries, path.parent, lambda: table_source(path, entries(), place.index))
+    return Listed(path, entries, path.parent, lambda: table_source(path, entries(), location.index))
 
 
 def _no_true_labels(path: Path) -> Source:
+    """Raise the UsageError for validating on a table of predictions. Stands in for a split's
+    reader.
+    """
     raise predictions_refused(path)
 
 
-def read_manifest(path: Path, place: Place) -> Found | None:
-    beside, lenient = path != place.path, place.index.lenient
-    val = table_in(place.path, _VALIDATION_NAMES) if beside else None
-    rows = _by_split(path, entries_of(path), by_folder=not (place.literal or val))
+def read_manifest(path: Path, location: Place) -> Found | None:
+    """Return the splits that the manifest at `path` defines.
+
+    If the manifest was found in the --data folder, a val.csv or test.csv beside it adds that split.
+    """
+    in_data_folder, lenient = path != location.path, location.index.lenient
+    val = table_in(location.path, _VALIDATION_NAMES) if in_data_folder else None
+    rows = _by_split(path, entries_of(path), by_folder=not (location.literal or val))
     if not lenient and len({entry.label for entry in rows.get("test", ())}) > 1:
         require_classes(path, rows["test"])  # Now, and not after the last epoch.
-    splits = {split: _rows(path, entries, place, split) for split, entries in rows.items()}
+    splits = {split: _rows(path, entries, location, split) for split, entries in rows.items()}
     if val:
-        splits["val"] = _whole(val, place)
-    test = table_in(place.path, ("test.csv",)) if beside and "test" not in rows else None
+        splits["val"] = _whole(val, location)
+    test = table_in(location.path, ("test.csv",)) if in_data_folder and "test" not in rows else None
     if test and has_label_column(test):
-        splits["test"] = _whole(test, place)
-    readers = kept_apart(splits, place.index)
-    apart = readers.pop("test", None) if test else None  # It never stands in for validation.
+        splits["test"] = _whole(test, location)
+    readers = kept_apart(splits, location.index)
+    # A separate test.csv is never used for validation.
+    test_reader = readers.pop("test", None) if test else None
     if list(readers) == ["train"] and not lenient and sign_of_predictions(path):
         readers["val"] = partial(_no_true_labels, path)  # Unless --val-dir takes its place.
-    found = from_splits(f"the manifest {path.name}", readers)
-    return replace(found, test=apart) if found and apart else found
+    detected = from_splits(f"the manifest {path.name}", readers)
+    return replace(detected, test=test_reader) if detected and test_reader else detected
 
 
-def find_manifest(place: Place) -> Found | None:
+def find_manifest(location: Place) -> Found | None:
+    """Detect a manifest with a common name, such as train.csv or labels.csv, in the data folder."""
     # Predictions may be trained on, if the score comes from other labels.
-    scored = table_in(place.path, _VALIDATION_NAMES)
-    path = place.child(*USUAL_NAMES) if scored else table_in(place.path, USUAL_NAMES)
-    return read_manifest(path, place) if path and has_label_column(path) else None
+    val_table = table_in(location.path, _VALIDATION_NAMES)
+    path = location.child(*USUAL_NAMES) if val_table else table_in(location.path, USUAL_NAMES)
+    return read_manifest(path, location) if path and has_label_column(path) else None
 
 
-def find_table_of_flat_folders(place: Place) -> Found | None:
-    """Less usual tables, which count only where there are no class folders."""
-    path = None if place.literal else table_in(place.path, _OTHER_NAMES)
+def find_table_of_flat_folders(location: Place) -> Found | None:
+    """Detect a label table with a less common name, provided that the data has no class folders."""
+    path = None if location.literal else table_in(location.path, _OTHER_NAMES)
     if path is None:
         return None
-    for folder in (place.path / name for name in subfolders(place.path, place.index)):
+    for folder in (location.path / name for name in subfolders(location.path, location.index)):
         neutral = split_of(folder.name) or is_wrapper(folder.name)
-        flat = neutral and is_flat(unwrapped(folder, place), place)
-        if not (flat or place.class_folders == "none") and has_images(folder, place.index):
+        flat = neutral and is_flat(unwrapped(folder, location), location)
+        if not (flat or location.class_folders == "none") and has_images(folder, location.index):
             return None
-    return read_manifest(path, place)
+    return read_manifest(path, location)

@@ -1,4 +1,4 @@
-"""Class folders that hold folders: which level is the class."""
+"""Decides which level of folders gives the class, when class folders have subfolders."""
 
 import re
 from collections import Counter
@@ -25,22 +25,25 @@ _CLASS_OF: dict[str, Callable[[Levels], str]] = {
 
 
 def levels_of(folder: str) -> Levels:
-    """Without the levels that say nothing, as in cat/cat and cat/images."""
+    """Split a folder path into its levels, dropping redundant ones as in cat/cat and cat/images."""
     first, *rest = (name for name, _ in groupby(folder.split("/")))
     return (first, *(name for name in rest if not is_wrapper(name)))
 
 
 def by_letter(folders: Collection[Levels]) -> bool:
+    """Return whether class folders are grouped by their first letter, as in Places365's a/attic."""
     return all(
         len(f) > 1 and len(f[0]) == 1 and f[1][0].lower() == f[0].lower() for f in folders
     ) and 2 * sum(f[1][:3].isalpha() for f in folders) > len(folders)
 
 
 def _in_parts(folders: Collection[Levels]) -> bool:
+    """Return whether the outer folders are numbered parts of the data, such as part1/."""
     return all(len(f) > 1 and _PART.fullmatch(f[0]) and not _PART.fullmatch(f[1]) for f in folders)
 
 
 def _require_one_level(folders: Collection[Levels], root: Path) -> None:
+    """Raise a UsageError if either the outer or the inner folders could be the classes."""
     outer, direct = {f[0] for f in folders}, {f[0] for f in folders if len(f) == 1}
     pairs = sorted({f[:2] for f in folders if len(f) > 1})
     groups = [name for name, count in Counter(p[0] for p in pairs).items() if count > 1]
@@ -55,51 +58,67 @@ def _require_one_level(folders: Collection[Levels], root: Path) -> None:
 
 
 def _require_class_names(classes: Collection[str], root: Path) -> None:
-    settle = "If they are classes, pass --class-folders outer."
-    if missing := [name for name in classes if name.lower() in ("nan", "<na>", "null")]:
+    """Raise a UsageError if folder names suggest splits, parts or missing labels."""
+    hint = "If they are classes, pass --class-folders outer."
+    missing = [name for name in classes if name.lower() in ("nan", "<na>", "null")]
+    if missing:
         raise UsageError(
             f"{root / missing[0]} seems to hold the images whose label was missing. Move them to "
-            f"their classes, or remove the folder. {settle}"
+            f"their classes, or remove the folder. {hint}"
         )
-    faces = sum("mask" in name.lower() for name in classes) > 1  # As mask/ and no_mask/.
-    odd = [
+    # With both mask/ and no_mask/, the folders are classes and not segmentation masks.
+    masks_are_classes = sum("mask" in name.lower() for name in classes) > 1
+    suspicious = [
         name
         for name in classes
         if split_of(name)
         or is_wrapper(name)
         or _PART.fullmatch(name)
-        or (_NO_CLASS.fullmatch(name) and not faces)
+        or (_NO_CLASS.fullmatch(name) and not masks_are_classes)
     ]
-    if 2 * len(odd) >= len(classes):
+    if 2 * len(suspicious) >= len(classes):
         raise UsageError(
-            f"{some(odd)} in {root} sound like splits or parts of a data set, not classes. If "
-            f"they are, give --train-dir and --val-dir, or a table of labels as --data. {settle}"
+            f"{some(suspicious)} in {root} sound like splits or parts of a data set, not classes. "
+            f"If they are, give --train-dir and --val-dir, or a table of labels as --data. {hint}"
         )
 
 
-def regroup(source: Source, place: Place, root: Path, skipped: int = 0) -> Source:
-    """`source` is labelled by its outer folders, which follow `skipped` others in its names."""
-    reading, lenient = place.class_folders, place.index.lenient
-    if reading in ("outer", "literal"):
+def regroup(source: Source, location: Place, root: Path, skipped: int = 0) -> Source:
+    """Relabel `source` by the level of folders that holds the classes, if its class folders are
+    nested.
+
+    `source` comes labelled by its outer folders, which follow `skipped` leading folders in each
+    name. --class-folders chooses the level. Without it, only clear cases are relabelled, and
+    ambiguous ones raise a UsageError.
+    """
+    requested, lenient = location.class_folders, location.index.lenient
+    if requested in ("outer", "literal"):
         return source
     if source.names.block.count(b"/") == (1 + skipped) * len(source):
-        if not (reading or lenient):
+        if not (requested or lenient):
             _require_class_names(source.classes, root)
         return source
-    above = [name.rpartition("/")[0] for name in split_block(source.names.block)]
-    levels = {folder: levels_of(folder.split("/", skipped)[-1]) for folder in set(above)}
+    parents = [name.rpartition("/")[0] for name in split_block(source.names.block)]
+    levels = {folder: levels_of(folder.split("/", skipped)[-1]) for folder in set(parents)}
     folders = set(levels.values())
-    sure = "letters" if by_letter(folders) else "inner" if _in_parts(folders) else None
-    chosen = sure if reading is None or (reading, sure) == ("inner", "letters") else reading
+    evident = None
+    if by_letter(folders):
+        evident = "letters"
+    elif _in_parts(folders):
+        evident = "inner"
+    chosen = (
+        evident if requested is None or (requested, evident) == ("inner", "letters") else requested
+    )
     if chosen not in _CLASS_OF:
         if not lenient:
             _require_one_level(folders, root)
             _require_class_names(source.classes, root)
         return source
-    classes = {folder: _CLASS_OF[chosen](own) for folder, own in levels.items()}
-    found = labelled(source.names, [classes[folder] for folder in above], source.store)
+    classes = {folder: _CLASS_OF[chosen](path_parts) for folder, path_parts in levels.items()}
+    relabelled = labelled(source.names, [classes[folder] for folder in parents], source.store)
     note = (
         f"The folders in {root} ({some(source.classes)}) only group the classes. If they are the "
         "classes, pass --class-folders outer."
     )
-    return merge_alike(found, lenient).noting(*source.notes, *[note] * (reading is None))
+    notes = (*source.notes, note) if requested is None else source.notes
+    return merge_alike(relabelled, lenient).noting(*notes)

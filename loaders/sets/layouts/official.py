@@ -1,4 +1,4 @@
-"""ImageNet's official tar files, read in place."""
+"""Reads ImageNet's official tar files without unpacking them."""
 
 import tarfile
 from functools import partial
@@ -19,14 +19,16 @@ from hvdarts.loaders.sets.layouts.base import Found, Place
 
 
 def _list_train(path: Path) -> list[bytes]:
-    """It holds one tar file for each class."""
+    """List the images in ImageNet's training archive, which holds one inner tar file for each
+    class.
+    """
     members: list[Member] = []
     with open_tar(path) as outer:
         for entry in (entry for entry in files_in(outer) if entry.name.endswith(".tar")):
             wnid = PurePosixPath(entry.name).stem
             with tarfile.open(fileobj=outer.extractfile(entry), mode="r:") as inner:
-                found = images_in(inner, entry.offset_data)
-            members += [(f"{wnid}/{name}", offset, size) for name, offset, size in found]
+                images = images_in(inner, entry.offset_data)
+            members += [(f"{wnid}/{name}", offset, size) for name, offset, size in images]
     return as_blocks(sorted(members))
 
 
@@ -35,27 +37,31 @@ def _list_val(path: Path) -> list[bytes]:
         return as_blocks(sorted(images_in(tar)))
 
 
-def _train(path: Path, place: Place) -> Source:
-    names, spans = place.index.lookup(path, _list_train)
+def _train(path: Path, location: Place) -> Source:
+    names, spans = location.index.lookup(path, _list_train)
     labels = [name.partition("/")[0] for name in split_block(names)]
     return labelled(Names(names), labels, RangeStore.of([path], [spans]))
 
 
-def _val(path: Path, place: Place) -> Source:
-    names, spans = place.index.lookup(path, _list_val)
-    labels = place.val_labels or usual_file(place.path)
+def _val(path: Path, location: Place) -> Source:
+    names, spans = location.index.lookup(path, _list_val)
+    labels = location.val_labels or usual_file(location.path)
     return label_flat(
-        Names(names), RangeStore.of([path], [spans]), path, labels, place.index.lenient
+        Names(names), RangeStore.of([path], [spans]), path, labels, location.index.lenient
     )
 
 
-def find_official_tars(place: Place) -> Found | None:
-    train, val = place.child("ILSVRC2012_img_train.tar"), place.child("ILSVRC2012_img_val.tar")
-    unpacked = place.child("train")  # Archives are often left beside what came out of them.
+def find_official_tars(location: Place) -> Found | None:
+    """Detect ImageNet's official tar files, unless an unpacked train/ exists beside them."""
+    train, val = (
+        location.child("ILSVRC2012_img_train.tar"),
+        location.child("ILSVRC2012_img_val.tar"),
+    )
+    unpacked = location.child("train")  # Archives are often left in place after unpacking.
     if (train is None and val is None) or unpacked:
         return None
     return Found(
         "ImageNet's official tar files",
-        partial(_train, train, place) if train else None,
-        partial(_val, val, place) if val else None,
+        partial(_train, train, location) if train else None,
+        partial(_val, val, location) if val else None,
     )

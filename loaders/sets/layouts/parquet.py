@@ -1,4 +1,4 @@
-"""Hugging Face parquet files: an image column of bytes, and a column of classes."""
+"""Reads Hugging Face parquet files, with a column of encoded images and one of labels."""
 
 import json
 from collections import Counter
@@ -35,11 +35,20 @@ def _fits_in_memory(files: list[Path]) -> bool:
 
 
 class ParquetStore:
-    def __init__(self, groups: list[tuple[Path, int, str]], sizes: list[int], keep: bool) -> None:
+    """An image store that reads parquet files one row group at a time.
+
+    `groups` has each row group's file, index and image column, and `sizes` its number of rows. With
+    `preload`, all groups are held in memory. Otherwise only the last two are.
+    """
+
+    def __init__(
+        self, groups: list[tuple[Path, int, str]], sizes: list[int], preload: bool
+    ) -> None:
         self.groups, self.starts = groups, np.cumsum([0, *sizes])
-        self._images = lru_cache(maxsize=None if keep else 2)(self._read_group)
-        for number in range(len(groups) if keep else 0):  # Before the workers fork, to share them.
-            self._images(number)
+        self._images = lru_cache(maxsize=None if preload else 2)(self._read_group)
+        if preload:  # Load before the workers fork, so that they share the memory.
+            for number in range(len(groups)):
+                self._images(number)
 
     def _read_group(self, number: int) -> Any:
         path, group, column = self.groups[number]
@@ -52,6 +61,7 @@ class ParquetStore:
 
 
 def _column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
+    """Return the first of the `wanted` column names that is `present`, or raise a UsageError."""
     for name in wanted:
         if name in present:
             return name
@@ -59,6 +69,7 @@ def _column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
 
 
 def _class_names(schema: Any, column: str) -> list[str] | None:
+    """Return the class names in a parquet file's Hugging Face metadata, or None if it has none."""
     with suppress(KeyError, TypeError, ValueError):
         names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
         counts = Counter(names)  # ImageNet has two classes called crane.
@@ -67,7 +78,10 @@ def _class_names(schema: Any, column: str) -> list[str] | None:
 
 
 def _numbers(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | None]:
-    """The labels, with -1 for none; and the classes, if the labels are text."""
+    """Convert label columns to integers, with -1 for a missing label.
+
+    Also returns the class names if the labels are text, and otherwise None.
+    """
     with suppress(ValueError, NotImplementedError):
         return np.concatenate([c.cast("int64").fill_null(-1).to_numpy() for c in columns]), None
     texts = [text for column in columns for text in column.to_pylist()]
@@ -77,13 +91,14 @@ def _numbers(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | No
             "number or as text."
         )
     classes = order_classes(filter(None, texts))
-    places = {name: place for place, name in enumerate(classes)}
-    return np.array([places.get(text, -1) for text in texts]), classes
+    label_of = {name: label for label, name in enumerate(classes)}
+    return np.array([label_of.get(text, -1) for text in texts]), classes
 
 
-def _source(place: Place, files: list[Path]) -> Source:
+def _source(location: Place, files: list[Path]) -> Source:
+    """Build a split from parquet shards, leaving out the rows that have no label."""
     require_all_shards(files)
-    groups, sizes, names, parts = [], [], [], []
+    groups, sizes, names, label_columns = [], [], [], []
     try:
         for path in files:
             file = _open(path)
@@ -92,33 +107,37 @@ def _source(place: Place, files: list[Path]) -> Source:
                 _column(path, schema.names, c) for c in (_IMAGE_COLUMNS, _LABEL_COLUMNS)
             )
             column = file.read([label], use_threads=False).column(0)
-            parts.append(column)
+            label_columns.append(column)
             groups += [(path, group, image) for group in range(count)]
             sizes += [file.metadata.row_group(group).num_rows for group in range(count)]
             names.append(Names.of(f"{path.name}/{row}" for row in range(len(column))).block)
         store = ParquetStore(groups, sizes, _fits_in_memory(files))
     except (ValueError, NotImplementedError) as error:
         raise UsageError(f"{path} is damaged ({error}). Fetch it again.") from None
-    labels, texts = _numbers(parts, files[0])
+    labels, texts = _numbers(label_columns, files[0])
     if not (labels >= 0).any():
-        raise UsageError(f"{files[0]} and its fellows have no labels. Use a labelled split.")
+        raise UsageError(f"The shards like {files[0]} have no labels. Use a labelled split.")
     classes = texts or _class_names(schema, label) or []
     if len(classes) <= labels.max():
-        classes = numbered_classes(labels, place.path)
+        classes = numbered_classes(labels, location.path)
     source = Source(Names(b"".join(names)), classes, labels.astype(np.int32), store)
-    if missing := int((labels < 0).sum()):
+    missing = int((labels < 0).sum())
+    if missing:
         source = source.noting(
             Caution(
-                f"{missing:,} of the {len(labels):,} rows in {files[0]} and its fellows have "
+                f"{missing:,} of the {len(labels):,} rows in the shards like {files[0]} have "
                 "no label, and are left out."
             )
         )
     source = source.select(np.flatnonzero(labels >= 0))
-    return written_labels(source, files[0].parent, place.index.lenient) if texts else source
+    return written_labels(source, files[0].parent, location.index.lenient) if texts else source
 
 
-def find_parquet(place: Place) -> Found | None:
-    shards = {"": [place.path]} if place.path.is_file() else place.files_by_split((".parquet",))
-    found = from_shards("parquet files", shards, partial(_source, place))
+def find_parquet(location: Place) -> Found | None:
+    """Detect parquet shards, and flag training shards that are too large to use unpacked."""
+    shards = (
+        {"": [location.path]} if location.path.is_file() else location.files_by_split((".parquet",))
+    )
+    detected = from_shards("parquet files", shards, partial(_source, location))
     train = shards.get("train") or shards.get("") or []
-    return found and replace(found, needs_pack=not _fits_in_memory(train))
+    return detected and replace(detected, needs_pack=not _fits_in_memory(train))

@@ -1,4 +1,6 @@
-"""A folder for each split: train/ and val/, or names such as seg_train/ and seg_test/."""
+"""Reads data sets with a folder for each split, such as train/ and val/, or seg_train/ and
+seg_test/.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -26,98 +28,118 @@ from hvdarts.loaders.sets.layouts.folders import (
 )
 from hvdarts.utils.errors import UsageError, some
 
-Folders = dict[str, list[Path]]  # Those of each split.
+Folders = dict[str, list[Path]]  # The folders of each split.
 
 
-def _plainly_named(place: Place) -> Folders:
-    found: Folders = {}
+def _plainly_named(location: Place) -> Folders:
+    """Return the subfolder of each split that has a standard name, such as train/ or Valid/."""
+    folders: Folders = {}
     for split, words in SPLIT_WORDS.items():
-        paths = (place.path / spelled for word in words for spelled in (word, word.title()))
-        found[split] = list(filter(Path.is_dir, paths))[:1]
-    return found
+        paths = (location.path / spelled for word in words for spelled in (word, word.title()))
+        folders[split] = list(filter(Path.is_dir, paths))[:1]
+    return folders
 
 
 def _rest_of(folder: Path) -> list[str]:
+    """Return the words in a folder's name other than splits and numbers: "seg" for seg_train2."""
     return [word for word in words_of(folder.name) if not (split_of(word) or word.isdigit())]
 
 
-def _classes(folder: Path, place: Place) -> list[str]:
-    return subfolders(unwrapped(folder, place), place.index)
+def _classes(folder: Path, location: Place) -> list[str]:
+    return subfolders(unwrapped(folder, location), location.index)
 
 
-def _otherwise_named(place: Place) -> Folders | None:
-    """A class may be called freight_train, so the names must pair up, or the classes agree."""
-    names = subfolders(place.path, place.index)
-    found = {s: [place.path / n for n in names if split_of(n) == s] for s in SPLIT_WORDS}
-    found["train"] = [folder for folder in found["train"] if has_labels(folder, place)]
-    if not found["train"]:
+def _otherwise_named(location: Place) -> Folders | None:
+    """Return the split folders with names such as seg_train/ and seg_test/, or None if there are
+    none.
+
+    A class may be called freight_train. So a validation or test folder must also exist, whose name
+    matches the training folder's or which shares a class with it.
+    """
+    names = subfolders(location.path, location.index)
+    folders = {s: [location.path / n for n in names if split_of(n) == s] for s in SPLIT_WORDS}
+    folders["train"] = [folder for folder in folders["train"] if has_labels(folder, location)]
+    if not folders["train"]:
         return None
-    first, mostly = found["train"][0], 2 * sum(map(len, found.values())) >= len(names)
-    classes = set(_classes(first, place))
+    first, mostly_splits = folders["train"][0], 2 * sum(map(len, folders.values())) >= len(names)
+    classes = set(_classes(first, location))
     for split in ("val", "test"):
-        paired = [f for f in found[split] if _rest_of(f) in ([], _rest_of(first))]
-        alike = (f for f in found[split] if mostly and classes & set(_classes(f, place)))
-        found[split] = paired or list(alike)
-    return found if found["val"] or found["test"] else None
+        paired = [f for f in folders[split] if _rest_of(f) in ([], _rest_of(first))]
+        sharing_classes = (
+            f for f in folders[split] if mostly_splits and classes & set(_classes(f, location))
+        )
+        folders[split] = paired or list(sharing_classes)
+    return folders if folders["val"] or folders["test"] else None
 
 
-def _train_is_a_class(place: Place, train: Path) -> bool:
-    """As in bus/, car/ and train/."""
-    others = [name for name in subfolders(place.path, place.index) if name != train.name]
-    plain = others and not any(split_of(name) or is_wrapper(name) for name in others)
-    return bool(plain) and not has_labels(train, place)
+def _train_is_a_class(location: Place, train: Path) -> bool:
+    """Return whether the folder train/ is a class and not a split, as beside bus/ and car/."""
+    others = [name for name in subfolders(location.path, location.index) if name != train.name]
+    others_are_classes = others and not any(split_of(name) or is_wrapper(name) for name in others)
+    return bool(others_are_classes) and not has_labels(train, location)
 
 
-def _read(folders: list[Path], place: Place, split: str) -> Source:
-    """Several folders are parts of the split if each has classes of its own."""
+def _read(folders: list[Path], location: Place, split: str) -> Source:
+    """Read a split from its folders. Several folders are merged if they share no class."""
     if len(folders) == 1:
-        return (validation_folder if split == "val" else labelled_folder)(folders[0], place)
+        return (validation_folder if split == "val" else labelled_folder)(folders[0], location)
     inner = [
-        unwrapped(folder, place) / name for folder in folders for name in _classes(folder, place)
+        unwrapped(folder, location) / name
+        for folder in folders
+        for name in _classes(folder, location)
     ]
-    parts = {str(path.relative_to(place.path)): path.name for path in inner}
-    if len(set(parts.values())) < len(parts):
+    class_of_folder = {str(path.relative_to(location.path)): path.name for path in inner}
+    if len(set(class_of_folder.values())) < len(class_of_folder):
         raise UsageError(
-            f"{place.path} has several folders for one split: {some(f.name for f in folders)}. "
+            f"{location.path} has several folders for one split: {some(f.name for f in folders)}. "
             "Pick with --train-dir and --val-dir, or move their classes into one folder."
         )
-    return read_folders(place.path, parts, place)
+    return read_folders(location.path, class_of_folder, location)
 
 
-def find_split_folders(place: Place) -> Found | None:
-    folders, layout = _plainly_named(place), "class folders"
-    if not place.literal:
-        if not folders["train"] and (others := _otherwise_named(place)):
-            folders = others | {split: own for split, own in folders.items() if own}
+def find_split_folders(location: Place) -> Found | None:
+    """Detect a data set with a folder for each split. Without val/, a labelled test/ is used to
+    validate.
+    """
+    folders, layout = _plainly_named(location), "class folders"
+    if not location.literal:
+        others = None if folders["train"] else _otherwise_named(location)
+        if others:
+            folders = others | {split: paths for split, paths in folders.items() if paths}
             layout += f", training on {some(f'{f.name}/' for f in folders['train'])}"
-        elif folders["train"] and _train_is_a_class(place, folders["train"][0]):
+        elif folders["train"] and _train_is_a_class(location, folders["train"][0]):
             return None
     train, val, test = folders.values()
     if not train and not val:
         return None
-    test = [folder for folder in test if has_labels(folder, place)]
+    test = [folder for folder in test if has_labels(folder, location)]
     origin = "val" if val else "test"
     if not val and test:
         val, test = test, []
         layout += f", validating on {some(f'{folder.name}/' for folder in val)}"
-    elif val and is_flat(val[0], place) and (labels := labels_for(val[0], place)):
-        layout += f", with validation labels from {labels.name}"
-    elif val and is_flat(val[0], place) and has_labels(val[0], place):
-        layout = "a table of labels in each split's folder"
+    elif val and is_flat(val[0], location):
+        labels = labels_for(val[0], location)
+        if labels:
+            layout += f", with validation labels from {labels.name}"
+        elif has_labels(val[0], location):
+            layout = "a table of labels in each split's folder"
     return Found(
         layout,
-        partial(_read, train, place, "train") if train else None,
-        partial(_read, val, place, "val") if val else None,
-        test=partial(_read, test, place, "test") if test else None,
+        partial(_read, train, location, "train") if train else None,
+        partial(_read, val, location, "val") if val else None,
+        test=partial(_read, test, location, "test") if test else None,
         val_origin=origin,
     )
 
 
-def find_kaggle(place: Place) -> Found | None:
-    inner = place.child("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
+def find_kaggle(location: Place) -> Found | None:
+    """Detect Kaggle's copy of ImageNet, whose split folders are in ILSVRC/Data/CLS-LOC."""
+    inner = location.child("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
     if inner is None:
         return None
-    labels = place.val_labels or usual_file(place.path, inner, inner.parents[2])
-    flat = is_flat(inner / "val", place)
-    found = find_split_folders(replace(place, path=inner, val_labels=labels if flat else None))
-    return found and replace(found, layout=f"Kaggle's {found.layout}")
+    labels = location.val_labels or usual_file(location.path, inner, inner.parents[2])
+    flat = is_flat(inner / "val", location)
+    detected = find_split_folders(
+        replace(location, path=inner, val_labels=labels if flat else None)
+    )
+    return detected and replace(detected, layout=f"Kaggle's {detected.layout}")

@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files of KEY.jpg with KEY.cls, or with a label in KEY.json."""
+"""Reads WebDataset shards: tar files in which KEY.jpg has its label in KEY.cls or KEY.json."""
 
 import json
 import re
@@ -35,10 +35,11 @@ from hvdarts.utils.errors import UsageError
 
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "category", "target")
 _MOST_JSON_BYTES = 1 << 20
-Sample = dict[str, tarfile.TarInfo]  # Its members, by name.
+Sample = dict[str, tarfile.TarInfo]  # The tar members of one sample, by name.
 
 
 def _key(name: str) -> str:
+    """Return a member's WebDataset key: its path up to the first dot of the file name."""
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
 
@@ -48,7 +49,7 @@ def _stem(name: str) -> str:
 
 
 def _samples(members: list[tarfile.TarInfo]) -> Iterator[Sample]:
-    """A sample is a run of neighbours with one key, in which no name comes twice."""
+    """Group tar members into samples: consecutive members with the same key and distinct names."""
     sample: Sample = {}
     for member in members:
         if sample and (member.name in sample or _key(member.name) != _key(next(iter(sample)))):
@@ -58,13 +59,19 @@ def _samples(members: list[tarfile.TarInfo]) -> Iterator[Sample]:
     yield sample
 
 
-def _label(tar: tarfile.TarFile, stem: str, *places: Sample) -> str | None:
-    for members in places:
-        if member := members.get(f"{stem}.cls"):
+def _label(tar: tarfile.TarFile, stem: str, *candidates: Sample) -> str | None:
+    """Return the label in `stem`.cls, or else in `stem`.json, or None if there is no valid label.
+
+    Each of `candidates` is a set of members to search, in order.
+    """
+    for members in candidates:
+        member = members.get(f"{stem}.cls")
+        if member:
             text = content_of(tar, member, 64).decode(errors="replace").strip()
             return text if is_number(text) else None
-    for members in places:
-        if member := members.get(f"{stem}.json"):
+    for members in candidates:
+        member = members.get(f"{stem}.json")
+        if member:
             with suppress(ValueError, TypeError, RecursionError, StopIteration):
                 fields = json.loads(content_of(tar, member, _MOST_JSON_BYTES))
                 label = next(fields[key] for key in _LABEL_KEYS if key in fields)
@@ -74,22 +81,25 @@ def _label(tar: tarfile.TarFile, stem: str, *places: Sample) -> str | None:
 
 
 def list_shard(path: Path) -> list[bytes]:
-    """The names, spans and labels of a shard's images. Labels in words are a fourth block."""
+    """List a WebDataset shard, and return its images' names, byte ranges and labels as byte blocks.
+
+    Integer labels are in the third block. Text labels leave that block empty, and are in a fourth.
+    """
     images: list[Member] = []
     labels: list[str] = []
     with open_tar(path) as tar:
         members = list(files_in(tar))
         counts = Counter(member.name for member in members)
-        # tar does not keep a folder's files in order, which is harmless if their names differ.
-        anywhere = {member.name: member for member in members if counts[member.name] == 1}
+        # tar may separate a sample's files. A member with a unique name can still be matched.
+        unique = {member.name: member for member in members if counts[member.name] == 1}
         for sample in _samples(members):
-            own = [name for name in sample if is_image(f"image.{name.rpartition('.')[2]}")]
-            for name in own:
-                label = _label(tar, _stem(name), sample, anywhere if name in anywhere else {})
+            image_names = [name for name in sample if is_image(f"image.{name.rpartition('.')[2]}")]
+            for name in image_names:
+                label = _label(tar, _stem(name), sample, unique if name in unique else {})
                 if label is None and _stem(name) != _key(name):
-                    if _key(name) in map(_stem, own):  # As KEY.mask.png beside KEY.jpg.
+                    if _key(name) in map(_stem, image_names):  # As KEY.mask.png beside KEY.jpg.
                         continue
-                    label = _label(tar, _key(name), sample) if len(own) == 1 else None
+                    label = _label(tar, _key(name), sample) if len(image_names) == 1 else None
                 if not label:
                     raise UsageError(
                         f"{name} in {path} has no .cls member with a class number, and no label "
@@ -103,6 +113,7 @@ def list_shard(path: Path) -> list[bytes]:
 
 
 def _check_against_info(files: list[Path], count: int) -> None:
+    """Raise a UsageError if the shards' _info.json gives an image count other than `count`."""
     info, expected = files[0].parent / "_info.json", count
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         for split in json.loads(info.read_bytes())["splits"].values():
@@ -115,33 +126,35 @@ def _check_against_info(files: list[Path], count: int) -> None:
         )
 
 
-def _source(place: Place, files: list[Path]) -> Source:
+def _source(location: Place, files: list[Path]) -> Source:
+    """Build a split from WebDataset shards, after checking that no shard is missing."""
     require_all_shards(files)
     with ThreadPoolExecutor(SCAN_THREADS) as pool:
-        shards = list(pool.map(lambda file: place.index.lookup(file, list_shard), files))
+        shards = list(pool.map(lambda file: location.index.lookup(file, list_shard), files))
     names = Names(b"".join(shard[0] for shard in shards))
     store = RangeStore.of(files, [shard[1] for shard in shards])
     _check_against_info(files, len(names))
     numbers = [np.frombuffer(shard[2], "<i8") for shard in shards]
     if any(shard[3:] for shard in shards):
         texts = (
-            split_block(shard[3]) if shard[3:] else map(str, own)
-            for shard, own in zip(shards, numbers, strict=True)
+            split_block(shard[3]) if shard[3:] else map(str, shard_labels)
+            for shard, shard_labels in zip(shards, numbers, strict=True)
         )
-        source = labelled(names, [text for own in texts for text in own], store)
-        return written_labels(source, files[0].parent, place.index.lenient)
+        source = labelled(names, [text for shard_labels in texts for text in shard_labels], store)
+        return written_labels(source, files[0].parent, location.index.lenient)
     labels = np.concatenate(numbers)
-    return Source(names, numbered_classes(labels, place.path), labels.astype(np.int32), store)
+    return Source(names, numbered_classes(labels, location.path), labels.astype(np.int32), store)
 
 
-def find_webdataset(place: Place) -> Found | None:
-    shards = place.files_by_split((".tar",))
-    # A lone archive is more likely what the class folders beside it came from.
+def find_webdataset(location: Place) -> Found | None:
+    """Detect WebDataset shards: numbered tar files whose paths name a split."""
+    shards = location.files_by_split((".tar",))
+    # An unnumbered or per-class tar file is more likely the archive of the folders beside it.
     numbered = {
         s: [f for f in files if f.stem[-1:].isdigit() and not re.fullmatch(r"n\d{8}", f.stem)]
         for s, files in shards.items()
         if s
     }
     return from_shards(
-        "WebDataset shards", {s: f for s, f in numbered.items() if f}, partial(_source, place)
+        "WebDataset shards", {s: f for s, f in numbered.items() if f}, partial(_source, location)
     )

@@ -1,4 +1,4 @@
-"""A zip file of class folders, read in place."""
+"""Reads class folders from a zip file without unpacking it."""
 
 import mmap
 import zipfile
@@ -23,13 +23,17 @@ MOST_IMAGE_BYTES = 1 << 30
 
 
 class _Mapped(mmap.mmap):
-    """Unlike an open file, it shares no position with forked workers."""
+    """A memory map that ZipFile can read. Unlike an open file, forked workers do not share its
+    position.
+    """
 
     def seekable(self) -> bool:
         return True
 
 
 class ZipStore:
+    """An image store that reads the members of a zip file by name."""
+
     def __init__(self, path: Path) -> None:
         try:
             with path.open("rb") as file:
@@ -42,42 +46,57 @@ class ZipStore:
             return file.read(MOST_IMAGE_BYTES)
 
 
-def _source(place: Place, store: ZipStore, images: list[list[str]], unpack: UsageError) -> Source:
-    """Folders above the classes are those that all images share, but for the last."""
-    skipped = shared_depth(parts[:-2] for parts in images)
-    if any(len(parts) < skipped + 2 for parts in images):
-        raise unpack
-    names = Names.of("/".join(parts) for parts in images)
-    source = labelled(names, [parts[skipped] for parts in images], store)
-    hides_more = len(source.classes) == 1 and any(parts[skipped + 2 :] for parts in images)
-    if hides_more or all(split_of(name) or is_wrapper(name) for name in source.classes):
-        raise unpack
-    source = merge_alike(source, place.index.lenient or place.literal)
-    return regroup(source, place, place.path, skipped)
+def _source(
+    location: Place, store: ZipStore, images: list[list[str]], unpack_error: UsageError
+) -> Source:
+    """Build a split from the path components of zip members, labelled by their class folders.
+
+    Leading folders that all the images share are skipped, except for the images' parent folder.
+    `unpack_error` is raised if the members do not form plain class folders.
+    """
+    skipped = shared_depth(components[:-2] for components in images)
+    if any(len(components) < skipped + 2 for components in images):
+        raise unpack_error
+    names = Names.of("/".join(components) for components in images)
+    source = labelled(names, [components[skipped] for components in images], store)
+    has_deeper_classes = len(source.classes) == 1 and any(
+        components[skipped + 2 :] for components in images
+    )
+    if has_deeper_classes or all(split_of(name) or is_wrapper(name) for name in source.classes):
+        raise unpack_error
+    source = merge_alike(source, location.index.lenient or location.literal)
+    return regroup(source, location, location.path, skipped)
 
 
-def read_zip(place: Place) -> Found | None:
-    store = ZipStore(place.path)
+def read_zip(location: Place) -> Found | None:
+    """Return the splits in a zip file of class folders, and raise a UsageError for any other zip
+    file.
+    """
+    store = ZipStore(location.path)
     members = [name.split("/") for name in sorted(set(store.archive.namelist()))]
-    members = [parts for parts in members if not any(map(is_clutter, parts))]
-    images = [parts for parts in members if is_image(parts[-1])]
-    unpack = UsageError(
-        f"{place.path} is a zip file, and only plain class folders are read in place. Unpack it, "
-        "and give the folder as --data."
+    members = [components for components in members if not any(map(is_clutter, components))]
+    images = [components for components in members if is_image(components[-1])]
+    unpack_error = UsageError(
+        f"{location.path} is a zip file, and only plain class folders are read in place. Unpack "
+        "it, and give the folder as --data."
     )
     lists = (p[-1] for p in members if p[-1].endswith((".csv", ".jsonl", ".txt")))
-    locked = any(member.flag_bits & 1 for member in store.archive.infolist())
-    if not images or locked or any(split_of(name) or "metadata" in name for name in lists):
-        raise unpack
-    top = shared_depth(parts[:-3] for parts in images)
+    encrypted = any(member.flag_bits & 1 for member in store.archive.infolist())
+    if not images or encrypted or any(split_of(name) or "metadata" in name for name in lists):
+        raise unpack_error
+    top = shared_depth(components[:-3] for components in images)
     folders: dict[str, list[list[str]]] = {}
-    for parts in images:
-        folders.setdefault(parts[min(top, len(parts) - 1)], []).append(parts)
-    named = [(split, name) for name in folders if (split := split_of(name))]
+    for components in images:
+        folders.setdefault(components[min(top, len(components) - 1)], []).append(components)
+    folder_splits = ((split_of(name), name) for name in folders)
+    named = [(split, name) for split, name in folder_splits if split]
     splits = {split: folders[name] for split, name in named}
     if 2 * len(named) <= len(folders):
         splits = {"train": images}
     elif len(splits) < len(named):
-        raise unpack
-    readers = {split: partial(_source, place, store, own, unpack) for split, own in splits.items()}
+        raise unpack_error
+    readers = {
+        split: partial(_source, location, store, paths, unpack_error)
+        for split, paths in splits.items()
+    }
     return from_splits("class folders in a zip file", readers)
