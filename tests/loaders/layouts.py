@@ -1,4 +1,7 @@
-"""One small labelled set, written in every layout. Each writer returns the flags that open it."""
+"""Writers that save one small labelled data set in every supported layout.
+
+A writer returns the `DataPaths` arguments that open its layout, or None if --data is enough.
+"""
 
 import gzip
 import io
@@ -18,10 +21,10 @@ DEVKIT_ORDER = [5, 0, 11, 3, 8, 1, 10, 2, 7, 4, 9, 6]  # The class that has the 
 
 
 def _split(seed, count):
-    """Grey, so that idx files can hold the very same pixels."""
-    draws = np.random.default_rng(seed)
-    grey = draws.integers(0, 256, (count, 32, 32, 1), np.uint8)
-    return list(zip(grey.repeat(3, axis=3), (draws.permutation(count) % 12).tolist(), strict=True))
+    """Return `count` random (pixels, label) pairs, in grey so that idx files can hold them too."""
+    rng = np.random.default_rng(seed)
+    grey = rng.integers(0, 256, (count, 32, 32, 1), np.uint8)
+    return list(zip(grey.repeat(3, axis=3), (rng.permutation(count) % 12).tolist(), strict=True))
 
 
 TRAIN, VAL = _split(0, 36), _split(1, 14)
@@ -53,6 +56,7 @@ def val_name(i):
 
 
 def class_tree(root, images, names=WNIDS, inner=""):
+    """Write `images` into one folder for each class, optionally inside the subfolder `inner`."""
     for i, (pixels, label) in enumerate(images):
         put(root / names[label] / inner / f"a b{i}.JPEG", png(pixels))
 
@@ -63,15 +67,17 @@ def flat_val(root):
 
 
 def val_lines(line):
+    """Return the text of a label file, with `line(name, label)` for each validation image."""
     return "".join(line(val_name(i), label) + "\n" for i, (_, label) in enumerate(VAL))
 
 
 def devkit():
-    kinds = [("ILSVRC2012_ID", "O"), ("WNID", "O"), ("words", "O"), ("num_children", "O")]
+    """Return the names and contents of the two files that matter in ImageNet's devkit."""
+    dtype = [("ILSVRC2012_ID", "O"), ("WNID", "O"), ("words", "O"), ("num_children", "O")]
     rows = [(i, WNIDS[label], "crane", 0) for i, label in enumerate(DEVKIT_ORDER, 1)]
     meta = io.BytesIO()
     scipy.io.savemat(
-        meta, {"synsets": np.array([*rows, (13, "n00000001", "entity", 12)], kinds)[:, None]}
+        meta, {"synsets": np.array([*rows, (13, "n00000001", "entity", 12)], dtype)[:, None]}
     )
     truth = val_lines(lambda _, label: str(DEVKIT_ORDER.index(label) + 1))
     return [
@@ -204,6 +210,7 @@ def parquet(root):
 
 
 def planes(images):
+    """Return each image as one row of channel-first pixels, as CIFAR stores it."""
     return np.stack([pixels.transpose(2, 0, 1).ravel() for pixels, _ in images])
 
 
@@ -289,4 +296,5 @@ WITHOUT_NAMES = (numbered_folders, webdataset, idx)
 
 
 def write(writer, root):
+    """Write a layout into `root`, and return the `DataPaths` arguments that open it."""
     return {"data": str(root)} | (writer(root) or {})

@@ -1,4 +1,4 @@
-"""The cached listing is never older than the data, however the data came to change."""
+"""Tests that the listing cache never returns a stale listing, however the data was changed."""
 
 import io
 import os
@@ -33,7 +33,7 @@ def shard_of(path, label):
 
 
 def listed(path, read=list_folder):
-    """As one start of the program would list it."""
+    """List `path` through a new listing cache and save the cache, as one launch would."""
     index = Index("set")
     parts = index.lookup(Path(path), read)
     index.save()
@@ -41,13 +41,13 @@ def listed(path, read=list_folder):
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def temporary_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture
 def bucket(monkeypatch):
-    """This folder as a mounted bucket, in which no time stamp or inode tells of a change."""
+    """Make the working directory act like a mounted bucket, where stat results never change."""
     device, real, first = os.stat(".").st_dev, Path.stat, {}
     Path("mounts").write_text(
         f"51 2 {os.major(device)}:{os.minor(device)} / /mnt rw shared:1 - fuse.gcsfuse bucket rw\n"
@@ -59,7 +59,7 @@ def bucket(monkeypatch):
     stamps._vague_devices.cache_clear()
 
 
-def test_a_folder_whose_time_was_restored():
+def test_changed_folder_is_listed_again_although_its_mtime_was_restored():
     folder_of("a", "1.jpg")
     listed("a")
     assert listed("a", read=None)[0] == b"1.jpg\0"
@@ -67,7 +67,7 @@ def test_a_folder_whose_time_was_restored():
     assert listed("a")[0] == b"1.jpg\x002.jpg\0"
 
 
-def test_a_link_that_points_elsewhere_and_a_folder_that_was_swapped():
+def test_retargeted_link_and_swapped_folder_are_listed_again():
     for name in "abc":
         folder_of(name, f"{name}.jpg")
     Path("current").symlink_to("a")
@@ -80,7 +80,7 @@ def test_a_link_that_points_elsewhere_and_a_folder_that_was_swapped():
     assert listed("current")[0] == b"c.jpg\0"
 
 
-def test_a_linked_class_whose_disk_was_not_mounted():
+def test_linked_class_folder_appears_once_its_target_exists():
     folder_of("train")
     Path("train/cat").symlink_to("../disk")
     folder_of("train")
@@ -90,7 +90,7 @@ def test_a_linked_class_whose_disk_was_not_mounted():
 
 
 @pytest.mark.parametrize("on_bucket", [False, True])
-def test_an_archive_of_equal_size_and_time_with_another_label(on_bucket, request):
+def test_rewritten_archive_of_equal_size_and_mtime_is_listed_again(on_bucket, request):
     if on_bucket:
         request.getfixturevalue("bucket")
     for label in (3, 5):
@@ -99,7 +99,7 @@ def test_an_archive_of_equal_size_and_time_with_another_label(on_bucket, request
         assert listed("train-0.tar", read=None)[2][0] == label
 
 
-def test_another_ranks_listing_holds_only_for_the_very_same_folder():
+def test_listing_from_another_rank_is_used_only_for_the_same_folder():
     folder_of("a", "1.jpg")
     first = Index("set")
     first.lookup(Path("a"), list_folder)
@@ -109,7 +109,7 @@ def test_another_ranks_listing_holds_only_for_the_very_same_folder():
     assert Index("set", first.entries).lookup(Path("a"), list_folder)[0] == b"2.jpg\0"
 
 
-def test_a_buckets_folders_are_listed_at_each_start_but_once_for_all_ranks(bucket):
+def test_bucket_folders_are_listed_at_each_launch_but_shared_among_ranks(bucket):
     folder_of("a", "1.jpg")
     shard_of("train-0.tar", 0)
     first = Index("set")
@@ -121,7 +121,7 @@ def test_a_buckets_folders_are_listed_at_each_start_but_once_for_all_ranks(bucke
     assert listed("a")[0] == b"1.jpg\x002.jpg\0"
 
 
-def test_a_listing_can_be_forgotten():
+def test_clearing_the_cache_discards_a_wrong_listing():
     folder_of("a", "1.jpg")
     listed("a", lambda _: [b"wrong\0", b""])
     Index("set").forget()

@@ -1,4 +1,4 @@
-"""Decoding only down to a crop gives the pixels that Pillow's whole decode gives."""
+"""Tests that decoding only the top rows of a JPEG gives the same pixels as a full decode."""
 
 import io
 
@@ -29,7 +29,7 @@ def pixels_of(jpeg):
     subsampling=st.sampled_from(["4:4:4", "4:2:2", "4:2:0"]),
     restart=st.integers(0, 3),
 )
-def test_the_top_rows_are_unchanged(width, rows, below, mode, subsampling, restart):
+def test_shortened_jpeg_has_the_same_top_rows(width, rows, below, mode, subsampling, restart):
     settings = {"subsampling": subsampling, "restart_marker_blocks": restart}
     # A thumbnail has a frame header too, and comes first.
     jpeg = noise_jpeg(width, rows + below, mode, comment=noise_jpeg(8, 200), **settings)
@@ -39,7 +39,7 @@ def test_the_top_rows_are_unchanged(width, rows, below, mode, subsampling, resta
     assert np.array_equal(short[:rows], pixels_of(jpeg)[:rows])
 
 
-def test_other_files_are_decoded_whole():
+def test_truncated_and_progressive_jpegs_and_small_savings_are_not_shortened():
     jpeg = noise_jpeg(64, 64)
     assert top_rows(jpeg, 8) and top_rows(jpeg, 60) is None
     assert top_rows(jpeg[:-100], 8) is None
@@ -47,7 +47,7 @@ def test_other_files_are_decoded_whole():
 
 
 @given(st.binary(max_size=40))
-def test_any_header_is_left_alone_or_changed_in_its_height_only(middle):
+def test_shortening_changes_at_most_the_two_height_bytes(middle):
     broken = b"\xff\xd8\xff" + middle + b"\xff\xd9"
     short = top_rows(broken, 1) or broken
     assert sum(a != b for a, b in zip(short, broken, strict=True)) <= 2

@@ -1,4 +1,4 @@
-"""Files of labels: their encodings, their spellings, and the files that they name twice."""
+"""Tests of label files: text encodings, label spellings, and images listed in two splits."""
 
 import os
 from pathlib import Path
@@ -25,6 +25,7 @@ def image(name):
 
 
 def manifest(train, val, encoding="utf-8", header="path,label,split"):
+    """Write set/manifest.csv and its images, with one row for each label in `train` and `val`."""
     rows = [(label, "train") for label in train] + [(label, "val") for label in val]
     for i in range(len(rows)):
         image(f"img/{i}.png")
@@ -45,7 +46,7 @@ def found(lenient=False, **flags):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-def test_unicode_needs_no_flag(encoding):
+def test_unicode_tables_are_read_without_an_encoding_flag(encoding):
     manifest("猫犬" * 20, "猫犬", encoding)
     assert list(opened().classes) == ["犬", "猫"]
 
@@ -54,7 +55,7 @@ def test_unicode_needs_no_flag(encoding):
     ("encoding", "names"),
     [("shift_jis", ["犬", "鳥"]), ("cp1251", ["кот", "пёс"]), ("cp1252", ["été", "über"])],
 )
-def test_any_other_encoding_is_refused_until_it_is_named(encoding, names):
+def test_other_encodings_are_refused_unless_the_flag_names_them(encoding, names):
     manifest(names, names, encoding)
     with pytest.raises(UsageError, match=r"manifest.csv, line 2.*UTF-8.*--encoding"):
         opened()
@@ -62,13 +63,13 @@ def test_any_other_encoding_is_refused_until_it_is_named(encoding, names):
 
 
 @pytest.mark.parametrize("name", ["utf-9", "base64", "rot13", "idna", "undefined", "", "a\0"])
-def test_a_name_that_is_no_encoding(name):
+def test_invalid_encoding_name_is_refused(name):
     manifest("ab", "ab")
     with pytest.raises(UsageError, match="is not an encoding of text"):
         opened(encoding=name)
 
 
-def test_a_mark_outweighs_the_flag_except_for_a_stored_run():
+def test_byte_order_mark_overrides_the_encoding_flag_unless_lenient():
     Path("t").write_bytes("é".encode("utf-8-sig"))
     with encoded_as("cp1252"):
         assert read_text(Path("t"), 99) == "é"
@@ -76,7 +77,7 @@ def test_a_mark_outweighs_the_flag_except_for_a_stored_run():
         assert read_text(Path("t"), 99) == "ï»¿Ã©"
 
 
-def test_a_config_is_always_unicode():
+def test_config_file_must_be_unicode():
     Path("c.toml").write_bytes('data = "é"'.encode("utf-16"))
     assert read_toml(DataOptions, Path("c.toml")) == {"data": "é"}
     Path("c.toml").write_bytes('data = "é"'.encode("cp1252"))
@@ -84,7 +85,7 @@ def test_a_config_is_always_unicode():
         read_toml(DataOptions, Path("c.toml"))
 
 
-def test_stray_quotes_hide_no_rows():
+def test_stray_quote_that_would_swallow_rows_is_refused():
     manifest("ab" * 3, "ab")
     put(Path("set/manifest.csv"), b'path,label\nimg/0.png,"a\nimg/1.png,b\nimg/2.png,a"\n')
     with pytest.raises(UsageError, match=r"line 4: the label .* spans lines"):
@@ -114,7 +115,7 @@ def test_stray_quotes_hide_no_rows():
         "\u2060",
     ],
 )
-def test_a_missing_value_is_refused_by_line(value):
+def test_missing_value_label_is_refused_with_its_line(value):
     manifest(["cat", "dog", value], ["cat", "dog"])
     with pytest.raises(UsageError, match=r"line 4: the label .* missing value"):
         opened()
@@ -122,7 +123,7 @@ def test_a_missing_value_is_refused_by_line(value):
 
 
 @pytest.mark.parametrize("names", ["na none", "+ - ?", "A a", "1.1 1.10", "#1 C#", "1 1,000"])
-def test_classes_that_only_seem_missing_or_alike_stay(names):
+def test_classes_that_only_resemble_missing_values_or_each_other_are_kept(names):
     manifest(names.split(), names.split())
     assert list(opened().classes) == names.split()
 
@@ -141,14 +142,14 @@ def test_classes_that_only_seem_missing_or_alike_stay(names):
         ("3", "03"),
     ],
 )
-def test_labels_that_look_alike_are_one_class_in_every_split(usual, other):
+def test_look_alike_labels_are_merged_in_every_split(usual, other):
     manifest([usual, usual, other, "0"], [other, "0"])
     dataset = opened()
     assert list(dataset.classes) == ["0", usual]
     assert (dataset.train.labels.tolist(), dataset.val.labels.tolist()) == ([1, 1, 1, 0], [1, 0])
 
 
-def test_folders_that_look_alike_are_one_class_unless_a_stored_run_had_two():
+def test_look_alike_folders_are_merged_unless_lenient():
     for name in ("cat/0", "cat/1", "Cat /2", "dog/3"):
         image(f"train/{name}.png")
     merged, stored = found().train(), found(lenient=True).train()
@@ -158,7 +159,7 @@ def test_folders_that_look_alike_are_one_class_unless_a_stored_run_had_two():
         match_classes(merged, stored.classes, "")
 
 
-def test_text_in_parquet_is_checked_alike():
+def test_missing_value_label_in_parquet_is_refused():
     Path("set").mkdir()
     table = pa.table({"image": [b""] * 3, "label": ["cat", "dog", "nan"]})
     pq.write_table(table, "set/train-0.parquet")
@@ -170,7 +171,7 @@ def test_text_in_parquet_is_checked_alike():
     ("header", "refused"),
     [("path,prediction", True), ("path,label,confidence", True), ("path,label,prediction", False)],
 )
-def test_a_flat_folder_is_not_scored_on_predictions(header, refused):
+def test_flat_folder_is_not_scored_against_predictions(header, refused):
     image("val/0.png")
     put(Path("labels.csv"), f"{header}\n0.png,cat" + ",1" * (header.count(",") - 1))
     if refused:
@@ -205,12 +206,14 @@ def test_one_file_in_two_splits_is_refused_however_it_is_spelled(split, spelling
     assert len(found(lenient=True).train()) == 2
 
 
-@pytest.mark.parametrize("most", [0, 100])
+@pytest.mark.parametrize("max_entries", [0, 100])
 @pytest.mark.parametrize(
     ("suffix", "label"), [("txt", " {}"), ("txt", ""), ("csv", ",{}")], ids=["caffe", "bare", "csv"]
 )
-def test_lists_that_share_a_file_are_refused_at_the_start(suffix, label, most, monkeypatch):
-    monkeypatch.setattr(overlap, "MOST_LOOKED_UP", most)
+def test_lists_that_share_a_file_are_refused_when_the_data_is_opened(
+    suffix, label, max_entries, monkeypatch
+):
+    monkeypatch.setattr(overlap, "MOST_LOOKED_UP", max_entries)
     for split, names in {"train": "a/0 b/0", "val": "a/1 b/1", "test": "a/2 b/1"}.items():
         lines = [f"{name}.png{label.format(i)}" for i, name in enumerate(names.split())]
         put(Path(f"set/{split}.{suffix}"), "\n".join(lines))

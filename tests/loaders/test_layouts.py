@@ -1,3 +1,5 @@
+"""Tests that every supported layout gives the same data set, and that broken ones are refused."""
+
 import os
 import pickle
 import shutil
@@ -31,16 +33,18 @@ def opened(**paths):
 
 
 def held(source):
+    """Return a split's decoded images and labels as sorted (bytes, label) pairs."""
     images = (np.asarray(decode.decode(source.read(i), exif=True)) for i in range(len(source)))
     return sorted(zip((image.tobytes() for image in images), source.labels.tolist(), strict=True))
 
 
 def written(images):
+    """Return (pixels, label) pairs in the form of `decoded_pairs`, for comparison with it."""
     return sorted((pixels.tobytes(), label) for pixels, label in images)
 
 
 @pytest.mark.parametrize("writer", layouts.WRITERS)
-def test_every_layout_and_its_pack_hold_the_same_set(writer):
+def test_every_layout_and_its_pack_give_the_same_data_set(writer):
     paths = layouts.write(writer, Path("set"))
     datasets = [opened(**paths)]
     if paths["data"]:
@@ -84,7 +88,7 @@ def test_every_layout_trains_on_two_ranks(two_ranks):
         assert [(row["step"], row["val_images"]) for row in rows(f"run{i}")] == [(3, 14)]
 
 
-def test_a_folder_with_no_split_holds_out_about_that_share(photos):
+def test_unsplit_folder_holds_out_about_the_val_fraction(photos):
     dataset = opened(data=str(photos / "train"), val_fraction=0.2)
     assert abs(len(dataset.val) - 0.2 * 63) < 2 * (0.2 * 0.8 * 63) ** 0.5
     names = [[source.name(i) for i in range(len(source))] for source in dataset.splits.values()]
@@ -95,7 +99,7 @@ def test_a_folder_with_no_split_holds_out_about_that_share(photos):
     assert len(open_split("val", moved, moved.index()).source) == 63
 
 
-def test_val_may_lack_classes():
+def test_validation_split_may_lack_classes():
     layouts.folders(Path("set"))
     shutil.rmtree(Path("set/val", WNIDS[0]))
     assert held(opened(data="set").val) == written(pair for pair in VAL if pair[1])
@@ -106,6 +110,8 @@ def cut(path, size):
 
 
 class Exploit:
+    """An object whose unpickling creates the folder "ran", which shows that a pickle ran code."""
+
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
@@ -146,7 +152,7 @@ class Exploit:
         (layouts.folders, lambda: Path("set/train/empty").mkdir(), "no training images for empty"),
     ],
 )
-def test_a_broken_layout_is_refused_with_its_cause(writer, spoil, message):
+def test_broken_layout_is_refused_with_its_cause(writer, spoil, message):
     paths = layouts.write(writer, Path("set"))
     spoil()
     with pytest.raises(UsageError, match=message):
@@ -154,7 +160,7 @@ def test_a_broken_layout_is_refused_with_its_cause(writer, spoil, message):
     assert os.listdir() == ["set"]
 
 
-def test_large_parquet_asks_for_a_pack(monkeypatch, capsys):
+def test_large_parquet_files_are_refused_until_packed(monkeypatch, capsys):
     monkeypatch.setattr(parquet, "MOST_BYTES_IN_MEMORY", 0)
     layouts.parquet(Path("my set"))
     assert "hvdarts pack 'my set' 'my set-pack'" in refusal(
@@ -164,7 +170,7 @@ def test_large_parquet_asks_for_a_pack(monkeypatch, capsys):
     train_here(*TINY, "--data", "my set-pack", "--max-steps", 1)
 
 
-def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
+def test_heic_images_without_the_plug_in_are_refused_with_their_count(monkeypatch):
     layouts.folders(Path("set"))
     put(Path("set/train", WNIDS[0], "a.HEIC"), "")
     monkeypatch.setattr("hvdarts.loaders.sets.finding.readable_formats", lambda: ("JPEG",))
@@ -172,7 +178,7 @@ def test_heic_without_its_plug_in_gives_the_count(monkeypatch):
         opened(data="set")
 
 
-def test_the_index_lists_only_folders_that_have_changed(monkeypatch):
+def test_listing_cache_lists_only_changed_folders_again(monkeypatch):
     layouts.folders(Path("set"))
     Path("set/train", WNIDS[1], "loop").symlink_to("..")
     for folder, _, _ in os.walk("set"):
@@ -205,7 +211,7 @@ def test_the_index_lists_only_folders_that_have_changed(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_tables_as_people_save_them(text, encoding):
+def test_tables_are_read_whatever_their_delimiter_title_and_encoding(text, encoding):
     Path("t.csv").write_bytes(text.encode(encoding))
     assert [(e.name, e.label) for e in read_table(Path("t.csv"))] == [
         ("a.jpg", "cat"),
@@ -216,7 +222,7 @@ def test_tables_as_people_save_them(text, encoding):
 @given(
     st.sampled_from(["", "path,label\n", "a.jpg 1\n"]), st.text('a.jpg1,; "\n\r\0\t#é') | st.text()
 )
-def test_any_text_gives_entries_or_our_error(start, text):
+def test_arbitrary_text_gives_entries_or_a_usage_error(start, text):
     Path("t.csv").write_bytes((start + text).encode())
     for read in (read_table, read_list):
         try:
@@ -225,7 +231,7 @@ def test_any_text_gives_entries_or_our_error(start, text):
             assert "t.csv, line" in str(error)
 
 
-def test_a_manifest_finds_files_however_their_accents_are_composed():
+def test_manifest_finds_files_in_any_unicode_normalisation():
     Path("set").mkdir()
     for width, name in enumerate(("e\u0301.jpg", "\xf1.jpg", "c.jpg"), 8):
         Image.new("RGB", (width, 8)).save(f"set/{name}")
@@ -236,7 +242,7 @@ def test_a_manifest_finds_files_however_their_accents_are_composed():
     assert (list(dataset.classes), len(dataset.train)) == (["cat", "dog"], 2)
 
 
-def test_splits_are_never_taken_for_labels():
+def test_split_column_is_not_mistaken_for_labels():
     Path("m.csv").write_text("path,split\na.jpg,train\nb.jpg,val\n")
     with pytest.raises(UsageError, match="line 1: no column of labels"):
         read_table(Path("m.csv"))

@@ -1,4 +1,4 @@
-"""Which output of a network each class is scored against."""
+"""Tests of matching a data set's classes to the outputs of a trained network."""
 
 import json
 import math
@@ -22,11 +22,12 @@ from tests.support import words, write_photos
 
 
 def folders(classes):
+    """Return a split with one image in a folder for each of `classes`."""
     classes = [str(name) for name in classes]
     return labelled(Names.of(f"{name}/a.jpg" for name in classes), classes, FileStore(Path()))
 
 
-def test_imagenet_in_words_is_imagenet():
+def test_imagenet_english_names_match_its_wnids():
     info = ImageNetInfo()
     assert info.label_names() == WNIDS
     names = [info.index_to_description(i) for i in range(1000)]
@@ -40,7 +41,7 @@ def test_imagenet_in_words_is_imagenet():
         match_classes(folders(["crane"]), WNIDS, "")
 
 
-def test_numbered_folders_have_two_orders():
+def test_numbered_folders_need_class_order_where_text_and_number_order_differ():
     source = folders(range(12))
     with pytest.raises(UsageError, match=r"--class-order text.*--class-order number"):
         match_outputs(source, 12, None, None, "c.pt")
@@ -51,13 +52,16 @@ def test_numbered_folders_have_two_orders():
     assert match_outputs(folders(range(10)), 10, None, None, "c.pt").notes == ()
 
 
-def test_numbers_from_one_may_be_the_devkits():
+def test_imagenet_classes_numbered_from_one_need_class_order():
     with pytest.raises(UsageError, match=r"devkit.*wnid.*from 0"):
         match_outputs(folders(range(1, 1001)), 1000, None, None, "c.pt")
     assert match_outputs(folders(range(1, 1001)), 1000, None, "number", "c.pt").labels[0] == 0
 
 
 def arrays(count):
+    """Return a split like one read from arrays, with one image for each of `count` numbered
+    classes.
+    """
     names = Names.of(f"val/{i}" for i in range(count))
     return Source(names, [str(i) for i in range(count)], np.arange(count), FileStore(Path()))
 
@@ -71,7 +75,7 @@ def arrays(count):
         (arrays(1000), WNIDS, list(range(1000))),  # As downsampled ImageNet.
     ],
 )
-def test_places_that_are_in_doubt_need_the_users_word(source, classes, expected):
+def test_ambiguous_matching_by_position_needs_class_order(source, classes, expected):
     listed = classes if classes[0] == "0" else None
     for match in (
         lambda order: match_classes(source, classes, "", order=order),
@@ -82,27 +86,27 @@ def test_places_that_are_in_doubt_need_the_users_word(source, classes, expected)
         assert match("number").labels.tolist() == expected
 
 
-def test_classes_that_a_checkpoint_lists_are_never_passed_over():
-    found = match_outputs(folders(["Dog", "cat"]), 2, ["cat", "dog"], None, "c.pt")
-    assert found.labels.tolist() == [1, 0]
+def test_class_names_in_a_checkpoint_are_used_and_a_mismatch_is_refused():
+    matched = match_outputs(folders(["Dog", "cat"]), 2, ["cat", "dog"], None, "c.pt")
+    assert matched.labels.tolist() == [1, 0]
     with pytest.raises(UsageError, match=r"ant.*--class-order text"):
         match_outputs(folders(["ant", "cat"]), 2, ["cat", "dog"], None, "c.pt")
 
 
-def test_imagenet_sorted_by_its_words_is_not_taken_for_its_outputs():
+def test_imagenet_folders_sorted_by_english_name_are_refused():
     info = ImageNetInfo()
     source = folders(f"{info.index_to_description(i)}, {i}" for i in range(1000))
     with pytest.raises(UsageError, match=r"wnid.*--class-order text"):
         match_outputs(source, 1000, None, None, "c.pt")
 
 
-def test_two_spellings_of_a_number_never_merge():
+def test_two_spellings_of_a_number_are_not_mapped_to_one_output():
     with pytest.raises(UsageError):
         match_classes(folders(["1", "01"]), ["cat", "dog"], "")
 
 
 def score(biases, classes, *flags, **more):
-    """Of a network whose outputs are `biases`, whatever the image."""
+    """Run infer.py on a network whose logits are always `biases`, and return its JSON result."""
     shape = {"classes": len(biases), "init_channels": 2, "layers": 1, "network": "cifar"}
     state = build_network(
         NetworkSpec(name="", cells=resolve_arch("DARTS").cells, **shape)
@@ -116,19 +120,19 @@ def score(biases, classes, *flags, **more):
     return json.loads(Path("s.json").read_text())
 
 
-def test_some_of_imagenets_classes_are_scored_over_all_outputs_or_their_own():
+def test_imagenet_subset_is_scored_over_all_or_only_present_outputs():
     biases, classes = torch.zeros(1000), ["n01440764", "n02102040"]
     biases[217], biases[1] = math.log(3), math.log(999)  # In all, the exponentials sum to 2,000.
-    found = score(biases, classes)
-    assert (found["top1"], found["outputs"]) == (0, "all")
-    assert found["loss"] == pytest.approx((math.log(2000) + math.log(2000 / 3)) / 2)
-    found = score(biases, classes, "--outputs", "present")
-    assert (found["top1"], found["outputs"]) == (50, "present")
-    assert found["loss"] == pytest.approx((math.log(4) + math.log(4 / 3)) / 2)
+    result = score(biases, classes)
+    assert (result["top1"], result["outputs"]) == (0, "all")
+    assert result["loss"] == pytest.approx((math.log(2000) + math.log(2000 / 3)) / 2)
+    result = score(biases, classes, "--outputs", "present")
+    assert (result["top1"], result["outputs"]) == (50, "present")
+    assert result["loss"] == pytest.approx((math.log(4) + math.log(4 / 3)) / 2)
 
 
 def test_assumed_preprocessing_is_printed_and_stored_classes_are_used(capsys):
-    places = {f"c{i}": 99 - i for i in range(100)}
-    found = score(torch.arange(100.0), ["c0"], "--std", "1,2,3", class_to_idx=places)
-    assert found["top1"] == 100
+    class_to_idx = {f"c{i}": 99 - i for i in range(100)}
+    result = score(torch.arange(100.0), ["c0"], "--std", "1,2,3", class_to_idx=class_to_idx)
+    assert result["top1"] == 100
     assert "--mean 0.5071 0.4867 0.4408 --std 1 2 3" in capsys.readouterr().err

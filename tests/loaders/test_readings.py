@@ -1,4 +1,4 @@
-"""Folders, tables and archives as public data sets have them, and what each is taken to mean."""
+"""Tests that the folders, tables and archives of public data sets are interpreted correctly."""
 
 import os
 import pickle
@@ -26,12 +26,12 @@ DRAWS = np.random.default_rng(1)
 
 
 def image():
-    """Each is another, since copies in two splits are refused."""
+    """Return a new random PNG. Images must differ, since copies in two splits are refused."""
     return png(DRAWS.integers(0, 256, (8, 8, 3), np.uint8))
 
 
 def tree(folders, files=()):
-    """Two images in each folder."""
+    """Write two images into each of the space-separated `folders` of set/, and then `files`."""
     for folder in folders.split():
         for name in ("0.jpg", "1.jpg"):
             put(Path("set", folder, name), image())
@@ -40,10 +40,12 @@ def tree(folders, files=()):
 
 
 def pets(*folders):
+    """Return a space-separated list with cat/ and dog/ inside each of `folders`."""
     return " ".join(f"{folder}/{name}" for folder in folders for name in ("cat", "dog"))
 
 
 def first_release(fingerprint):
+    """Return the provenance of a run from the first release, which recorded only a fingerprint."""
     return Provenance(Data(fingerprint), Splits(rule=BY_RANK))
 
 
@@ -53,7 +55,7 @@ def opened(data="set", trained_on=None, **flags):
 
 
 def read_literally():
-    """As the first release read every set."""
+    """Open set/ as the first release did, with every folder a class and no checks."""
     paths = DataPaths("set", class_folders="literal")
     index = paths.index()
     index.lenient = True
@@ -95,7 +97,7 @@ def figures(dataset):
         ("mask no_mask", ("mask no_mask", 2, 2)),
     ],
 )
-def test_folders_that_are_no_classes_are_seen_through(folders, expected):
+def test_split_wrapper_and_grouping_folders_are_not_taken_for_classes(folders, expected):
     tree(folders)
     dataset = opened()
     if dataset.held_out:
@@ -107,16 +109,16 @@ def test_folders_that_are_no_classes_are_seen_through(folders, expected):
         assert all(f"{name}/" in source.name(i) for i, name in enumerate(classes_of(source)))
 
 
-def test_where_it_is_unclear_the_user_is_asked():
+def test_ambiguous_nested_folders_need_class_folders():
     tree(pets("photo", "sketch"))
     with pytest.raises(UsageError, match=r"outer \(photo\), inner \(cat\) or both \(photo/cat\)"):
         opened()
-    for reading, classes in {
+    for level, classes in {
         "outer": "photo sketch",
         "inner": "cat dog",
         "both": "photo/cat photo/dog sketch/cat sketch/dog",
     }.items():
-        dataset = opened(class_folders=reading)
+        dataset = opened(class_folders=level)
         assert (figures(dataset)[0], dataset.notes) == (classes, [])
 
 
@@ -132,7 +134,7 @@ def test_where_it_is_unclear_the_user_is_asked():
         ("a b", "a/0.jpg,x a/1.jpg,", "line 3.*missing"),
     ],
 )
-def test_a_doubtful_reading_is_refused_until_the_flag_settles_it(folders, rows, message):
+def test_suspicious_class_folders_are_refused_until_confirmed(folders, rows, message):
     tree(folders, {"metadata.csv": "\n".join(["file_name,label", *rows.split()])} if rows else {})
     with pytest.raises(UsageError, match=f"{message}.*--class-folders outer"):
         opened()
@@ -140,13 +142,13 @@ def test_a_doubtful_reading_is_refused_until_the_flag_settles_it(folders, rows, 
 
 
 @pytest.mark.parametrize("column", ["label\na/0.jpg,x\nb/0.jpg,y", "text\na/0.jpg,x\na/1.jpg,y"])
-def test_a_table_that_does_not_contradict_the_folders_is_left_alone(column):
+def test_table_that_does_not_contradict_the_folders_is_ignored(column):
     tree("a b", {"metadata.csv": f"file_name,{column}"})
     assert list(opened().classes) == ["a", "b"]
 
 
 @pytest.mark.parametrize("folders", [pets("set_train", "set_val"), "a/attic a/aviary b/barn"])
-def test_a_stored_run_keeps_its_reading(folders):
+def test_stored_run_keeps_its_interpretation_of_the_folders(folders):
     tree(folders)
     stored = read_literally()
     assert list(stored.classes) == sorted(os.listdir("set"))
@@ -154,7 +156,7 @@ def test_a_stored_run_keeps_its_reading(folders):
     assert opened(trained_on="other data").fingerprint == opened().fingerprint != stored.fingerprint
 
 
-def test_a_stored_hold_out_is_scored_although_the_table_has_splits():
+def test_stored_run_is_scored_on_its_held_out_images_despite_splits_in_the_table():
     rows = [
         f"{s}/{i}.jpg,{name}" for s in ("train", "val") for i, name in enumerate(("cat", "dog"))
     ]
@@ -178,7 +180,7 @@ def test_a_stored_hold_out_is_scored_although_the_table_has_splits():
         },
     ],
 )
-def test_lists_without_labels_give_the_split(files):
+def test_lists_without_labels_define_the_splits(files):
     tree(pets("images"), files)
     dataset = opened()
     assert figures(dataset) == ("cat dog", 2, 1)
@@ -194,7 +196,7 @@ def test_lists_without_labels_give_the_split(files):
         ("_classes.csv", "filename, x, y\n0.jpg, 0, 1\n1.jpg, 1, 0\n"),
     ],
 )
-def test_a_table_in_each_split(name, text):
+def test_table_in_each_split_folder_gives_the_labels(name, text):
     tree("train valid test", {f"{split}/{name}": text for split in ("train", "valid", "test")})
     test = _find(DataPaths("set"), DataPaths("set").index()).test()
     for source in (*opened().splits.values(), test):
@@ -213,13 +215,13 @@ def test_a_table_in_each_split(name, text):
         ("", {"a.npz": "PK"}, "a.npz is damaged"),
     ],
 )
-def test_what_cannot_be_read_is_refused_with_its_cause(folders, files, message):
+def test_unreadable_layout_is_refused_with_its_cause(folders, files, message):
     tree(folders, files)
     with pytest.raises(UsageError, match=message):
         opened()
 
 
-def test_labels_merge_only_if_they_are_the_same_text():
+def test_labels_merge_only_if_equal_after_unicode_normalisation():
     labels = ["\xe9t\xe9", "e\u0301te\u0301", "猫", "犬"]
     rows = [f"{'ab'[i // 2]}/{i % 2}.jpg,{label}" for i, label in enumerate(labels)]
     tree("a b", {"labels.csv": "\n".join(["path,label", *rows])})
@@ -238,7 +240,7 @@ def test_predictions_are_trained_on_only_when_named_and_never_scored_on():
     assert figures(named) == ("cat dog", 4, 2) and "predictions" in named.notes[0]
 
 
-def test_a_named_pipe_is_named_and_never_waited_for():
+def test_named_pipe_is_reported_and_never_blocks():
     tree("cat dog")
     os.mkfifo("set/cat/x.png")
     assert figures(opened()) == ("cat dog", 2, 2) and "set/cat/x.png" in opened().notes[0]
@@ -259,7 +261,7 @@ def test_a_named_pipe_is_named_and_never_waited_for():
         ('a.jpg a.json={"label":"dog"} b.jpg b.json={"label":"cat"}', "dog cat"),
     ],
 )
-def test_a_shard_labels_each_image_by_its_own_sample(members, expected):
+def test_webdataset_images_get_the_label_of_their_sample(members, expected):
     parts = (member.partition("=") for member in members.split())
     put(Path("set/val-0.tar"), tar_of((name, text.encode() or image()) for name, _, text in parts))
     paths = DataPaths("set")
@@ -276,7 +278,7 @@ def test_parquet_labels_may_be_text():
     assert "1 of the 3 rows" in dataset.notes[0]
 
 
-def test_a_zip_is_read_in_place_by_forked_workers():
+def test_zip_file_is_read_in_place_by_forked_workers():
     with zipfile.ZipFile("set.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for folder, pixels in zip(pets("pets/train", "pets/val").split(), PIXELS, strict=True):
             archive.writestr(f"{folder}/0.png", png(pixels))
@@ -319,7 +321,7 @@ def downsampled():
 
 
 @pytest.mark.parametrize("write", [medmnist, keras, svhn, stl, downsampled])
-def test_arrays_keep_their_axes_and_labels(write):
+def test_array_formats_keep_their_axes_and_labels(write):
     Path("set").mkdir()
     write()
     dataset = opened()

@@ -1,4 +1,4 @@
-"""Subsets, lists of classes, balancing and automatic augmentation."""
+"""Tests of subsets, class lists, class balancing and automatic augmentation."""
 
 import json
 from pathlib import Path
@@ -22,7 +22,7 @@ from hvdarts.models.files.class_names import imagenet_names
 from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
 
-COUNTS = st.lists(st.integers(0, 30), min_size=2, max_size=7).filter(lambda own: sum(own) >= 8)
+COUNTS = st.lists(st.integers(0, 30), min_size=2, max_size=7).filter(lambda sizes: sum(sizes) >= 8)
 
 
 def source_of(counts):
@@ -34,10 +34,10 @@ def source_of(counts):
 
 @settings(max_examples=40)
 @given(COUNTS, st.floats(0.01, 1), st.floats(0.01, 1))
-def test_subsets_are_even_and_nested(counts, one, other):
+def test_subsets_are_stratified_and_smaller_ones_nest_in_larger(counts, one, other):
     source, low = source_of(counts), min(one, other)
     few, more = share_of(source, low), share_of(source, max(one, other))
-    expected = [max(1, round(low * count)) * bool(count) for count in counts]
+    expected = [max(1, round(low * count)) if count else 0 for count in counts]
     assert np.bincount(few.labels, minlength=len(counts)).tolist() == expected
     assert set(few.rows) <= set(more.rows)
     before = set()
@@ -50,22 +50,30 @@ def test_subsets_are_even_and_nested(counts, one, other):
 
 @settings(max_examples=40)
 @given(COUNTS, st.integers(0, 99), st.integers(1, 2), st.integers(0, 5))
-def test_a_balanced_epoch_is_even_and_one_order_at_any_rank_count(counts, seed, workers, done):
+def test_balanced_epoch_evens_out_classes_and_is_the_same_at_any_rank_count(
+    counts, seed, workers, done
+):
     labels = source_of(counts).labels
-    images, common = len(labels), {"most_per_pass": 3, "seed": seed, "balance": labels}
+    images = len(labels)
 
     def samples(batch, workers=1, worker=0, cursor=0):
         sampler = Sampler(
-            images=images, global_batch=batch, workers=workers, worker=worker, **common
+            images=images,
+            global_batch=batch,
+            most_per_pass=3,
+            workers=workers,
+            worker=worker,
+            seed=seed,
+            balance=labels,
         )
         return [np.concatenate(step.passes) for step in sampler.steps(3, cursor)]
 
     (order,) = samples(images)
-    assert len(set(order)) == images, "a repeat is a sample of its own"
-    times = np.bincount(order % images, minlength=images)
-    drawn = [times[labels == label] for label in np.flatnonzero(counts)]
-    assert np.ptp([own.sum() for own in drawn]) <= 1
-    assert all(np.ptp(own) <= 1 for own in drawn)
+    assert len(set(order)) == images, "each repeat must have a distinct sample index"
+    uses = np.bincount(order % images, minlength=images)
+    uses_by_class = [uses[labels == label] for label in np.flatnonzero(counts)]
+    assert np.ptp([class_uses.sum() for class_uses in uses_by_class]) <= 1
+    assert all(np.ptp(class_uses) <= 1 for class_uses in uses_by_class)
     cursor = min(4 * done, images // 4 * 4 - 4)
     shares = [samples(4, workers, worker, cursor)[0] for worker in range(workers)]
     assert sorted(np.concatenate(shares)) == sorted(order[cursor : cursor + 4])
@@ -87,7 +95,7 @@ def test_balancing_reaches_all_of_a_large_class_over_the_epochs():
         ("cifar10", transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10)),
     ],
 )
-def test_automatic_augmentation_is_torchvisions_and_depends_on_the_sample_alone(name, transform):
+def test_auto_augment_matches_torchvision_and_depends_only_on_the_sample(name, transform):
     source, samples = source_of([2, 2]), np.array([3, 1, 5, 9, 13, 17, 21, 25])
     augmentation = Augmentation(seed=7, pad=0, flip=False, auto=name)
     maker = BatchMaker({"x": source}, Preprocessing(image_size=32, resize=32), augmentation)
@@ -114,7 +122,7 @@ def test_automatic_augmentation_is_torchvisions_and_depends_on_the_sample_alone(
         "['tench', 'goldfish', 'projectile']",
     ],
 )
-def test_lists_of_imagenets_classes(text):
+def test_imagenet_class_lists_are_read_in_common_formats(text):
     Path("list").write_text(text, encoding="utf-8")
     assert listed_classes(Path("list"), WNIDS) == {"n01440764", "n01443537", "n04008634"}
     assert listed_classes(Path("list"), imagenet_names()) == {"tench", "goldfish", "projectile"}
@@ -131,7 +139,7 @@ def test_lists_of_imagenets_classes(text):
         ("a, b\nc", ["a", "b", "c"], "one class on each line"),
     ],
 )
-def test_a_list_is_never_guessed_at(text, classes, message):
+def test_ambiguous_or_unknown_class_list_entry_is_refused(text, classes, message):
     Path("list").write_text(text)
     with pytest.raises(UsageError, match=message):
         listed_classes(Path("list"), classes)

@@ -1,4 +1,4 @@
-"""Whole runs on subsets, and their test scores."""
+"""End-to-end tests of training on subsets of the data, and of the final test score."""
 
 import json
 import shutil
@@ -40,7 +40,7 @@ ALL_ON = ["--classes", 3, "--train-fraction", 0.8, "--auto-augment", "rand", "--
 
 @pytest.fixture
 def data():
-    """Uneven classes in train/, val/ and test/."""
+    """Write a data set with classes of unequal size in train/, val/ and test/."""
     folder = write_photos(Path("data"), ("ant", "bee", "cow", "dog"), (12, 7))
     for name, count in (("ant", 1), ("bee", 2), ("cow", 4), ("dog", 5)):
         (folder / "test" / name).mkdir(parents=True)
@@ -52,6 +52,7 @@ def data():
 
 
 def scored(data, *flags, run="run"):
+    """Score a run's best checkpoint with infer.py, and return the JSON result."""
     given = ["--checkpoint", f"{run}/model_best.pth.tar", "--data", data, "--num-workers", 0]
     assert infer.main(words(*given, "--no-cuda", "--output", "score.json", *flags)) == 0
     return json.loads(Path("score.json").read_text())
@@ -62,35 +63,40 @@ def final(folder="run"):
 
 
 def by_torchvision(folder, run="run"):
+    """Return the metrics of a run's best checkpoint on `folder`, computed with torchvision."""
     classes = checkpoint(run)["classes"]
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     steps = [transforms.Resize(37), transforms.CenterCrop(32), transforms.ToTensor(), normalise]
-    whole = datasets.ImageFolder(folder, transforms.Compose(steps))
-    own = [(x, classes.index(whole.classes[y])) for x, y in whole if whole.classes[y] in classes]
-    images, labels = torch.utils.data.default_collate(own)
+    image_folder = datasets.ImageFolder(folder, transforms.Compose(steps))
+    samples = [
+        (x, classes.index(image_folder.classes[y]))
+        for x, y in image_folder
+        if image_folder.classes[y] in classes
+    ]
+    images, labels = torch.utils.data.default_collate(samples)
     logits = load_network(f"{run}/model_best.pth.tar")(images)[0]
     hits = (logits.argmax(1) == labels).numpy()
-    figures = {
-        "images": len(own),
+    expected = {
+        "images": len(samples),
         "top1": 100 * hits.mean(),
         "balanced_top1": 100 * np.mean([hits[labels == n].mean() for n in labels.unique()]),
         "loss": torch.nn.functional.cross_entropy(logits, labels).item(),
     }
-    return pytest.approx(figures, rel=1e-4)
+    return pytest.approx(expected, rel=1e-4)
 
 
 def figures(result):
     return {key: result[key] for key in ("images", "top1", "balanced_top1", "loss")}
 
 
-def test_the_best_checkpoint_is_scored_once_at_the_end_on_the_runs_classes(data, capsys):
+def test_best_checkpoint_is_tested_once_at_the_end_on_the_runs_classes(data, capsys):
     Path("list.txt").write_text("dog\nAnt\ncow\n")
     flags = [*ALONE, "--data", data, "--classes", "list.txt", "--save", "run", "--epochs"]
     train_here(*flags, 2, "--max-steps", 3)
     assert read_final_score(Path("run")) is None
     Path("list.txt").write_text("ant\nbee\n")
     train_here(*flags, 2)
-    assert "The run keeps its own" in capsys.readouterr().err
+    assert "The run keeps the classes that it started with" in capsys.readouterr().err
     Path("list.txt").unlink()
     assert checkpoint("run")["classes"] == ["ant", "cow", "dog"]
     assert figures(final()) == by_torchvision(data / "test")
@@ -111,7 +117,7 @@ def test_the_best_checkpoint_is_scored_once_at_the_end_on_the_runs_classes(data,
     assert figures(final()) == by_torchvision(data / "test")
 
 
-def test_a_stop_during_the_test_leaves_it_to_the_same_command(data, monkeypatch):
+def test_run_stopped_during_the_test_completes_it_on_resume(data, monkeypatch):
     def stopping(session, *rest):
         Path("run/STOP").touch()
         return measure(session, *rest)
@@ -126,7 +132,7 @@ def test_a_stop_during_the_test_leaves_it_to_the_same_command(data, monkeypatch)
     assert status("run")["state"] == "finished" and final()["images"] == 12
 
 
-def test_test_images_change_nothing_else_and_never_fail_a_run(data, capsys):
+def test_test_images_never_affect_training_or_fail_the_run(data, capsys):
     flags = [*ALONE, *ALL_ON, "--data", data, "--epochs", 2, "--save"]
     train_here(*flags, "unbroken")
     for path in (data / "test").glob("*/*"):
@@ -155,7 +161,7 @@ def test_test_images_change_nothing_else_and_never_fail_a_run(data, capsys):
 def test_val_from_train_keeps_the_validation_split_for_the_test(data, capsys):
     flags = [*ALONE, "--data", data, "--val-from-train", 0.25, "--epochs", 2, "--save", "run"]
     train_here(*flags, "--max-steps", 1)
-    (data / "val/ant/06.jpg").unlink()  # No change of the run's data.
+    (data / "val/ant/06.jpg").unlink()  # A test image is not part of the run's data.
     train_here(*flags)
     record = checkpoint("run")["data"]
     assert (record["val_origin"], final()["origin"]) == ("held out of train", "val")
@@ -168,7 +174,7 @@ def test_val_from_train_keeps_the_validation_split_for_the_test(data, capsys):
     assert "was 0.25 in the run" in refusal(capsys, infer.main, *given)
 
 
-def test_test_images_held_out_of_one_folder_stay_untrained_on_when_it_changes(data):
+def test_held_out_test_images_stay_the_same_when_the_folder_changes(data):
     folder = data / "train"
     flags = [*ALONE, "--data", folder, "--val-from-train", 0.2, "--val-fraction", 0.3]
     train_here(*flags, "--epochs", 1, "--save", "run")
@@ -180,7 +186,7 @@ def test_test_images_held_out_of_one_folder_stay_untrained_on_when_it_changes(da
     assert scored(folder, "--split", "test") == before
 
 
-def test_a_pack_has_the_test_split_and_the_same_subsets(data, capsys):
+def test_pack_keeps_the_test_split_and_gives_the_same_subsets(data, capsys):
     packing = words(data, "pack", "--original", "--workers", 1)
     (data / "test").rename("aside")
     assert pack.main(packing) == 0
@@ -207,13 +213,13 @@ def test_a_pack_has_the_test_split_and_the_same_subsets(data, capsys):
     ("classes", "message"),
     [(1, "from 2 to 3"), (4, "from 2 to 3"), ("gone.txt", "no such file"), ("one", "fewer than 2")],
 )
-def test_classes_that_cannot_be_had(photos, capsys, classes, message):
+def test_invalid_classes_flag_is_refused(photos, capsys, classes, message):
     Path("one").write_text("ant\n")
     assert message in refusal(capsys, train.main, *ALONE, "--data", photos, "--classes", classes)
 
 
 @pytest.mark.slow
-def test_a_killed_run_on_two_ranks_is_bit_identical_and_tested(data):
+def test_killed_two_rank_run_resumes_bit_identically_and_is_tested(data):
     flags = [*TINY, *ALL_ON, "--data", data, "--epochs", 3, "--checkpoint-steps", 1, "--save"]
     ends, _ = run_many(2, [["train", *flags, "unbroken", "--num-workers", 0]])
     faulty = on_ranks(2, ROOT / "tests/ranks/faulty.py", "die", 5, 5, *flags, "run")
@@ -223,6 +229,6 @@ def test_a_killed_run_on_two_ranks_is_bit_identical_and_tested(data):
     assert_same_run("run", "unbroken")
     assert final() == final("unbroken") and figures(final()) == by_torchvision(data / "test")
 
-    Path("run/test.json").unlink()  # As a kill after the last save leaves it.
+    Path("run/test.json").unlink()  # Simulate a kill between the last save and the test.
     run([sys.executable, ROOT / "train.py", *flags, "run"])
     assert figures(final()) == pytest.approx(figures(final("unbroken")))
