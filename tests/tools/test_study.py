@@ -1,4 +1,4 @@
-"""hvdarts study. Where a test is about the study itself, its runs start in this process."""
+"""Tests of `hvdarts study`. For speed, most of them run the study's jobs in the test's process."""
 
 import csv
 import json
@@ -74,7 +74,7 @@ FLAGS = ["study.toml", "--save", "study"]
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The folders of the runs that were started."""
+    """Run the study's jobs in this process, and return a list of the started runs' folders."""
     folders = []
 
     def run_in_this_process(words, variables, *_):
@@ -95,7 +95,7 @@ def table(folder="study"):
     return list(csv.DictReader(Path(folder, "table.csv").read_text().splitlines()))
 
 
-def test_it_runs_to_a_table_and_then_only_what_is_new(photos, launched, capsys):
+def test_study_writes_its_tables_and_later_runs_only_new_jobs(photos, launched, capsys):
     Path("study.toml").write_text(TOP.format(photos) + ROWS)
     assert command.main([*FLAGS, "--job", "2"]) == 0
     assert launched == ["Random/search-0", "Random/train-0-0"]
@@ -125,7 +125,7 @@ def test_it_runs_to_a_table_and_then_only_what_is_new(photos, launched, capsys):
     assert "train.weight_decay (unset then, 0.1 now)" in refusal(capsys, command.main, *FLAGS)
 
 
-def test_a_stored_study_goes_on_from_the_second_stage_of_a_search(launched):
+def test_study_of_an_earlier_release_resumes_in_the_second_stage_of_a_search(launched):
     shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
     stored = [rows(f"study/Staged/{name}")[0] for name in ("search-1", "train-0-0")]
     assert command.main(FLAGS) == 0 and launched == ["Staged/search-1", "Staged/train-1-0"]
@@ -147,7 +147,7 @@ def test_small_images_get_the_recipe_that_a_search_advises():
     assert [job.trainings[0].settings["recipe"] for job in plan.jobs[:2]] == ["nb201", "cifar10"]
 
 
-def test_a_failed_job_is_named_while_the_others_go_on(photos, launched, capsys):
+def test_failed_job_is_named_and_the_other_jobs_still_run(photos, launched, capsys):
     bad = '[rows.Bad]\nsearch = { peak_lr = 1e12, grad_clip = 0, space = "darts" }\nseeds = 1\n'
     Path("study.toml").write_text(TOP.format(photos) + bad + GIVEN)
     message = refusal(capsys, command.main, *FLAGS, code=1)
@@ -155,13 +155,13 @@ def test_a_failed_job_is_named_while_the_others_go_on(photos, launched, capsys):
     assert launched == ["Bad/search-0", "Given/train-0-0"] and len(table()) == 1
 
 
-def test_a_dry_run_adds_up_its_jobs_and_writes_nothing(photos, launched, capsys):
+def test_dry_run_adds_up_the_estimates_and_writes_nothing(photos, launched, capsys):
     Path("study.toml").write_text(TOP.format(photos) + ROWS)
     assert command.main([*FLAGS, "--dry-run"]) == 0 and os.listdir() == ["study.toml"]
     output = capsys.readouterr().out
     *parts, total = (float(size) for size in re.findall(r"([\d.]+) MiB", output))
     assert "Job 4 of 4" in output and len(parts) == 8 and total == pytest.approx(sum(parts))
-    assert total > 0 and len(launched) == 3  # Alike runs are measured once.
+    assert total > 0 and len(launched) == 3  # Similar runs are measured once.
 
 
 def fake_runs(monkeypatch, run_body):
@@ -205,7 +205,8 @@ def test_stop_file_ends_one_run_and_a_time_limit_ends_the_study(
         record_state("stopped", reason)
         return 75
 
-    fake_runs(monkeypatch, run_body := mock.Mock(side_effect=stopped_run))
+    run_body = mock.Mock(side_effect=stopped_run)
+    fake_runs(monkeypatch, run_body)
     Path("study.toml").write_text(TOP.format(photos) + GIVEN + "retrain_seeds = 2\n")
     assert command.main(FLAGS) == exit_code and run_body.call_count == runs
     output = "".join(capsys.readouterr())
@@ -213,7 +214,7 @@ def test_stop_file_ends_one_run_and_a_time_limit_ends_the_study(
     assert output.count("the same each time") == 1
 
 
-def test_all_mistakes_come_in_one_message_before_any_job(photos, launched, capsys):
+def test_all_errors_come_in_one_message_before_any_job_starts(photos, launched, capsys):
     rows = """[rows.A]
 search = { recipe = "pc-dart" }
 train = { epoch = 3, global_batch_size = 999 }
@@ -234,14 +235,14 @@ search = { init_from = "one" }
     for named in (
         *("Did you mean pc-darts", "Did you mean epochs", "batch of 999", "Did you mean DARTS_V2"),
         *("a setting of search.py", "launcher cannot be set", "guided its search", "one thing to"),
-        *("The least that would do", "rows.E has no network", "are no repeats"),
+        *("The least that would do", "rows.E has no network", "are not independent"),
     ):
         assert named in message
     assert not launched and os.listdir() == ["study.toml"]
 
 
 @given(st.text(st.characters(exclude_characters="\0"), max_size=20), st.booleans())
-def test_a_setting_reaches_its_run_as_the_text_that_it_is(name, flip):
+def test_any_setting_survives_the_command_line_unchanged(name, flip):
     given = {"name": name, "flip": flip, "mean": (0.1, 0.2, 0.3)}
     _, _, *flags = command_of(Run("train", given, Path("-x")), [])
     assert Parser(Options, "", None).given(flags) == given | {"save": "-x"}
@@ -259,10 +260,11 @@ KEYS = st.sampled_from(["rows", "search", "train", "A", "seeds", "epochs", "reci
         )
     )
 )
-def test_any_file_gives_rows_or_a_message(lines):
+def test_any_study_file_gives_rows_or_a_usage_error(lines):
     Path("s.toml").write_text("\n".join(f"{'.'.join(keys)} = {value}" for keys, value in lines))
     try:
-        rows = read_rows(Path("s.toml"), errors := StudyErrors("s.toml"))
+        errors = StudyErrors("s.toml")
+        rows = read_rows(Path("s.toml"), errors)
         errors.refuse_any()
     except UsageError as error:
         assert str(error).startswith("s.toml")
@@ -271,16 +273,16 @@ def test_any_file_gives_rows_or_a_message(lines):
 
 
 @pytest.mark.slow
-def test_killed_at_random_moments_under_a_launcher_it_ends_with_the_same_scores(photos):
+def test_study_killed_at_random_moments_under_a_launcher_ends_with_the_same_scores(photos):
     Path("study.toml").write_text(TOP.format(photos).replace("epochs = 1", "epochs = 6") + ROWS)
     launcher = ["--launcher", f"{HOROVODRUN} --gloo -np 2"]
     study = words(sys.executable, ROOT / "cli.py", "study", "study.toml", *launcher, "--save")
-    began, draws = time.monotonic(), random.Random(0)
+    began, rng = time.monotonic(), random.Random(0)
     run([*study, "unbroken"])
     length = time.monotonic() - began
-    for kill in range(6):  # In turn all its processes, only its own, and a scheduler's signal.
+    for kill in range(6):  # In turn: kill all processes, kill only the study, send SIGTERM.
         with started([*study, "study"]) as job:
-            time.sleep(draws.uniform(0.1, 0.25) * length)
+            time.sleep(rng.uniform(0.1, 0.25) * length)
             if kill % 3 and job.poll() is None:
                 job.send_signal((signal.SIGKILL, signal.SIGTERM)[kill % 3 - 1])
                 assert job.wait(120) in (-signal.SIGKILL, -signal.SIGTERM, 75, 0)
@@ -291,7 +293,7 @@ def test_killed_at_random_moments_under_a_launcher_it_ends_with_the_same_scores(
 
 @pytest.mark.slow
 @needs_shared
-def test_the_manuals_study():
+def test_study_in_the_manual_runs_and_the_pretrained_network_wins():
     page = (ROOT / "docs/study.md").read_text("utf-8")
     Path("study.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0])
     Path("flowers").symlink_to(SHARED / "data/flowers")

@@ -1,1 +1,1 @@
-"""`hvdarts study`: from a file of rows, through their searches and trainings, to a table."""
+"""`hvdarts study` runs the searches and trainings that a TOML file lists, and tabulates them."""

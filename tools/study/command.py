@@ -5,9 +5,9 @@ hvdarts study study.toml --save runs/study --launcher "horovodrun -np 8"
 
 The same command resumes, and runs only what is new. A study file:
 
-  data = "flowers"        # Settings out here go to every run that takes them.
+  data = "flowers"        # Top-level settings go to every run that has such a flag.
   val_from_train = 0.2
-  seeds = 3               # Searches for each row; retrain_seeds (1) are runs for each cell.
+  seeds = 3               # Searches per row. retrain_seeds (default 1) sets trainings per cell.
   [search]
   epochs = 6
   [train]
@@ -33,7 +33,8 @@ from hvdarts.utils.options import Parser
 def main(argv: list[str] | None = None) -> int:
     def command() -> int | None:
         flags = parse_flags(Parser(StudyOptions, "hvdarts study", __doc__, words="FILE"), argv)
-        if len(files := flags.pop("words")) != 1:
+        files = flags.pop("words")
+        if len(files) != 1:
             raise SharedError("Give one study file: hvdarts study study.toml --save runs/study")
         if under_launcher():
             raise SharedError("Start hvdarts study alone, and give the launcher to its --launcher.")

@@ -1,4 +1,4 @@
-"""Gathering the errors of a study, so that one message has them all."""
+"""Collects the errors in a study file, so that the user sees them all in one message."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,25 +10,38 @@ MOST_SHOWN = 50
 
 
 class StudyErrors:
+    """The errors found so far in one study file, each with the tables in which it occurs."""
+
     def __init__(self, file: str) -> None:
         self._file = file
         self._places: dict[str, list[str]] = {}
 
-    def add(self, text: str, place: str = "") -> None:
-        """One that several places share is told once."""
-        self._places.setdefault(text, []).extend([place] * bool(place))
+    def add(self, text: str, location: str = "") -> None:
+        """Record an error, and optionally its location, such as "rows.A.train".
+
+        An error that occurs in several locations is reported once.
+        """
+        locations = self._places.setdefault(text, [])
+        if location:
+            locations.append(location)
 
     @contextmanager
-    def noted(self, place: str = "") -> Iterator[None]:
-        """A user's error ends the block, and is kept for later."""
+    def noted(self, location: str = "") -> Iterator[None]:
+        """Catch a user's error that the block raises, and record it under `location`."""
         try:
             yield
         except USER_ERRORS as error:
-            self.add(str(error), place)
+            self.add(str(error), location)
 
     def refuse_any(self) -> None:
-        lines = [f"{some(at)}: " * bool(at) + text for text, at in self._places.items()]
-        if lines:
-            count = f"{len(lines):,} mistake{'s' * (len(lines) > 1)}"
-            shown = [*lines[:MOST_SHOWN], *["…"] * (len(lines) > MOST_SHOWN)]
-            raise UsageError("\n  ".join([f"{self._file} has {count}:", *shown]))
+        """Raise one UsageError that lists the recorded errors, if there are any."""
+        lines = [
+            f"{some(locations)}: {text}" if locations else text
+            for text, locations in self._places.items()
+        ]
+        if not lines:
+            return
+        count = "1 mistake" if len(lines) == 1 else f"{len(lines):,} mistakes"
+        if len(lines) > MOST_SHOWN:
+            lines = [*lines[:MOST_SHOWN], "…"]
+        raise UsageError("\n  ".join([f"{self._file} has {count}:", *lines]))

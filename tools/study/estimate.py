@@ -1,4 +1,4 @@
-"""`hvdarts study --dry-run`: list the jobs, and add up the estimates of their runs' dry runs."""
+"""Implements `hvdarts study --dry-run`, which lists the runs and adds up their estimated cost."""
 
 import shlex
 import tempfile
@@ -59,6 +59,11 @@ class _Estimator:
         return next(path for path in (folder, *folder.parents) if path.exists())
 
     def _measure(self, run: Run) -> Estimate | None:
+        """Start the dry run `run`, and return its estimate, or None if it reported no estimate.
+
+        Raise a UsageError if the dry run fails.
+        """
+
         def show_progress() -> None:
             self.log.bar(f"Measuring {run}", 0, 1)
 
@@ -111,4 +116,4 @@ def dry_run(plan: Plan, jobs: list[Job], launcher: list[str], workers: int) -> N
         f"Dry run; nothing was written. {len(estimates):,} run(s) are left. {_total(estimates)}"
     )
     if any(job.search for job in jobs):
-        log.say("A random cell stood in for each searched one.")
+        log.say("Trainings that have not begun were measured on a random cell, not a searched one.")

@@ -1,4 +1,4 @@
-"""Starting one run, and following it to its end."""
+"""Starts one search or training of a study as a child process, and waits for its outcome."""
 
 import os
 import shlex
@@ -40,22 +40,24 @@ class Ending:
 
 
 def launcher_words(text: str | None) -> list[str]:
+    """Split --launcher's text into arguments. Raise a UsageError if it names no known program."""
     try:
-        words = shlex.split(text or "")
+        arguments = shlex.split(text or "")
     except ValueError as error:
-        raise UsageError(f"--launcher cannot be split into words: {error}. Fix that.") from None
-    if text is not None and not (words and shutil.which(words[0])):
+        raise UsageError(f"--launcher cannot be parsed: {error}. Check its quotes.") from None
+    if text is not None and not (arguments and shutil.which(arguments[0])):
         raise UsageError(
             f"--launcher {text!r} does not start with a program on the PATH. Give one such as "
-            '"horovodrun -np 8"; no shell reads it.'
+            '"horovodrun -np 8"; it is not run through a shell.'
         )
-    return words
+    return arguments
 
 
 def command_of(run: Run, launcher: list[str]) -> list[str]:
-    """torchrun starts Python itself."""
-    own_python = launcher and launch.is_torchrun(launcher) and "--no-python" not in launcher
-    python = [] if own_python else [sys.executable]
+    """Return the full command that starts `run`, behind the launcher if there is one."""
+    # torchrun starts Python itself.
+    starts_python = launcher and launch.is_torchrun(launcher) and "--no-python" not in launcher
+    python = [] if starts_python else [sys.executable]
     return [*launcher, *python, str(ROOT / f"{run.command}.py"), *run.words]
 
 

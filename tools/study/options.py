@@ -9,9 +9,11 @@ from hvdarts.utils.options import option
 class StudyOptions:
     save: str | None = option(None, "The study's folder. Default: runs/FILE.", metavar="DIR")
     launcher: str | None = option(
-        None, 'Words that go before each run, such as "horovodrun -np 8".', metavar="TEXT"
+        None, 'The command that starts each run, such as "horovodrun -np 8".', metavar="TEXT"
     )
-    job: int | None = option(None, "Run only this search and its retraining.", least=1)
+    job: int | None = option(
+        None, "Run only this job: one search and the trainings of its cell.", least=1
+    )
     dry_run: int | None = option(
         None, "Write nothing: list the jobs, and add up their time and disk for N workers.",
         least=0, most=100_000, bare="0",

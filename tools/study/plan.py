@@ -1,4 +1,4 @@
-"""A study, checked whole before any job starts."""
+"""Builds a study's plan: checks the whole study file before any job starts, and lists the jobs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,39 +13,53 @@ from hvdarts.tools.study.rows import read_rows
 
 @dataclass(frozen=True)
 class Plan:
+    """The jobs of a study that passed its checks, with methods that tell which runs are done."""
+
     folder: Path
     jobs: list[Job]
     rows: dict[str, CheckedRow]  # By name, in the file's order.
 
     def checked_run(self, job: Job, run: Run) -> CheckedRun:
+        """Return what the preflight found out about `run`, such as its number of epochs."""
         return self.rows[job.row.name].runs[run.command]
 
     def is_tested(self, job: Job, run: Run) -> bool:
+        """Return whether `run` is a training whose data has a test split to score."""
         return run.command == "train" and bool(
             self.checked_run(job, run).provenance.splits.test_origin
         )
 
     def is_done(self, job: Job, run: Run) -> bool:
-        """A test split that could not be scored is tried again."""
+        """Return whether `run` has finished all its epochs, and has its test score if it needs one.
+
+        A training whose test split could not be scored is thus started again.
+        """
         status = run.status()
-        drawn = run.command == "search" and not status.get("step")
-        whole = drawn or status.get("epoch", 0) >= self.checked_run(job, run).epochs
+        is_sampled = run.command == "search" and not status.get("step")  # It trains nothing.
+        is_complete = is_sampled or status.get("epoch", 0) >= self.checked_run(job, run).epochs
         unscored = self.is_tested(job, run) and read_final_score(run.folder) is None
-        return status.get("state") == "finished" and whole and not unscored
+        return status.get("state") == "finished" and is_complete and not unscored
 
     def left(self, job: Job) -> list[Run]:
-        """A search's folder may be cleared away once its cell is trained."""
+        """Return the runs of `job` that still have to be started or resumed.
+
+        Once all trainings are done, the search is not repeated, so the user may delete its folder.
+        """
         runs = [run for run in job.runs if not self.is_done(job, run)]
         return [] if runs == [job.search] else runs
 
 
 def make_plan(file: Path, folder: Path, ranks: int | None, dry: bool) -> Plan:
+    """Read and check a study file, and return its plan. Raise one UsageError with all its errors.
+
+    `ranks` is the number of ranks of each run, or None if a launcher decides that.
+    """
     errors = StudyErrors(str(file))
     preflight, rows = Preflight(folder, ranks, dry, errors), {}
     for row in read_rows(file, errors):
-        own = rows[row.name] = preflight.of(row)
-        if own.runs.keys() == row.settings.keys():
+        checked = rows[row.name] = preflight.of(row)
+        if checked.runs.keys() == row.settings.keys():
             with errors.noted(f"rows.{row.name}"):
-                require_unchanged(folder / row.folder, record_of(own))
+                require_unchanged(folder / row.folder, record_of(checked))
     errors.refuse_any()
-    return Plan(folder, plan_jobs([own.row for own in rows.values()], folder), rows)
+    return Plan(folder, plan_jobs([checked.row for checked in rows.values()], folder), rows)

@@ -1,4 +1,4 @@
-"""Starting a row's search and training in this process, as far as they go with no step."""
+"""Checks every row of a study before any job starts, by setting up its runs with no training."""
 
 import os
 from dataclasses import dataclass, replace
@@ -36,137 +36,166 @@ from hvdarts.training.start.settle import settle
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import Parser
 
-STAND_IN = "DARTS_V2"  # For a cell whose search cannot even be resolved.
-_ENOUGH_RANKS = 1024  # For any exchange method.
+STAND_IN = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
+_ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method accepts it.
 
 
 @dataclass(frozen=True)
 class CheckedRun:
+    """What the preflight learnt about one search or training by setting it up."""
+
     epochs: int
     provenance: Provenance
-    edges: tuple[str, ...] = ()  # Of a search's space, where they differ.
+    edges: tuple[str, ...] = ()  # Each edge's candidate operations, if the edges differ in them.
 
 
 @dataclass(frozen=True)
 class CheckedRow:
+    """A row of the study file after the preflight, with what was learnt about its runs."""
+
     row: Row  # With the settings that its runs really get.
-    runs: dict[str, CheckedRun]  # By command. One that has a mistake is left out.
-    stand_in: str  # A cell of its space.
+    runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
+    stand_in: str  # A random cell of the row's search space, to set up trainings with.
 
 
 @dataclass(frozen=True)
 class Preflight:
-    """It writes nothing in the study's folder."""
+    """Checks a study's rows by setting up their searches and trainings in this process.
+
+    It takes no training step, and writes nothing in the study's folder.
+    """
 
     folder: Path
-    ranks: int | None  # None: a launcher's, whose number each run checks for itself.
+    ranks: int | None  # None if a launcher decides; each run then checks the number itself.
     dry: bool
     errors: StudyErrors
 
     def _request(self, command: str, settings: Layer) -> Request:
-        run, asks = Run(command, settings, self.folder / ".preflight"), COMMANDS[command]
-        flags = Parser(asks, command, None).given([*run.words, *["--dry-run"] * self.dry])
-        given = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
-        if not (given or flags.get("recipe") == "demo"):
+        """Parse `settings` exactly as search.py or train.py would parse them as flags."""
+        run, options_type = Run(command, settings, self.folder / ".preflight"), COMMANDS[command]
+        arguments = [*run.words, "--dry-run"] if self.dry else run.words
+        flags = Parser(options_type, command, None).given(arguments)
+        data = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
+        if not (data or flags.get("recipe") == "demo"):
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
-        return read_request(flags, asks)
+        return read_request(flags, options_type)
 
     def _data(self, request: Request, seen: Seen, use: Use | None = None) -> Dataset:
         return open_shared_dataset(World(), request.stated, None, seen, use)
 
-    def _started(self, request: Request, opening: Opening) -> Experiment:
-        dataset, cpu = (
-            self._data(request, opening.seen(request), opening.use(request)),
-            torch.device("cpu"),
-        )
-        where, ranks = Path(str(request.stated.save)), self.ranks or _ENOUGH_RANKS
-        experiment = settle(request, opening, dataset, where, Recovered(), ranks, cpu).experiment
-        least = resolve(request, self.ranks or 1, traits_of(dataset)).global_batch_size
-        require_batch(least, len(dataset.train), self.ranks or 1)
+    def _started(self, request: Request, setup: Opening) -> Experiment:
+        """Open a run's data and resolve its options as a fresh launch would; return the result."""
+        dataset = self._data(request, setup.seen(request), setup.use(request))
+        cpu = torch.device("cpu")
+        folder, ranks = Path(str(request.stated.save)), self.ranks or _ENOUGH_RANKS
+        experiment = settle(request, setup, dataset, folder, Recovered(), ranks, cpu).experiment
+        min_batch = resolve(request, self.ranks or 1, traits_of(dataset)).global_batch_size
+        require_batch(min_batch, len(dataset.train), self.ranks or 1)
         return experiment
 
     def _search(self, settings: Layer) -> CheckedRun:
+        """Set up a row's search with seed 0, and return its epochs, provenance and search space."""
         request = self._request("search", for_seed(settings, 0))
         if cast(SearchOptions, request.stated).method not in DRAWN:
             experiment = self._started(request, SearchOpening())
             options = cast(ResolvedSearch, experiment.options)
             return CheckedRun(options.epochs, experiment.provenance, options.edges)
-        draw = Draw(request, World(), Watchdog(1, 1))
-        if draw.dataset and (
-            budget := budget_of(draw.options, traits_of(draw.dataset), draw.network, {})
-        ):
-            budget.prepare(draw.options.first_space)
-        reads = draw.dataset and draw.proxy and draw.proxy.reads_images
-        known = (
-            going_on_with(Provenance(), draw.dataset) if draw.dataset and reads else Provenance()
+        random_search = Draw(request, World(), Watchdog(1, 1))
+        provenance = Provenance()
+        if random_search.dataset:
+            budget = budget_of(
+                random_search.options, traits_of(random_search.dataset), random_search.network, {}
+            )
+            if budget:
+                budget.prepare(random_search.options.first_space)
+            if random_search.proxy and random_search.proxy.reads_images:
+                provenance = going_on_with(provenance, random_search.dataset)
+        return CheckedRun(
+            1, replace(provenance, code=random_search.network.code), random_search.options.edges
         )
-        return CheckedRun(1, replace(known, code=draw.network.code), draw.options.edges)
 
     def _taken(self, row: Row) -> tuple[Layer, ResolvedSearch]:
-        """A shared setting goes only to the methods that read it."""
+        """Return the settings that apply to a row's search, and the options resolved from them.
+
+        A setting that all rows share is dropped if this row's search method does not use it.
+        """
         settings = row.settings["search"]
         if row.repeats.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
             raise UsageError(
-                "Seeds that go on from one search are no repeats. Set seeds = 1, or put {seed} "
-                "into init_from, as in runs/base/DARTS/search-{seed}."
+                "Seeds that all continue the same search are not independent. Set seeds = 1, or "
+                "put {seed} into init_from, as in runs/base/DARTS/search-{seed}."
             )
         stated = cast(SearchOptions, self._request("search", settings).stated)
         if stated.method in DRAWN:
-            unread = unread_by(False, ("samples",) * (stated.method != RANDOM))
+            unused = unread_by(False, () if stated.method == RANDOM else ("samples",))
         else:
-            kind = method_class(stated.method, stated.method_file)
-            unread = unread_by(kind.learns, kind.takes)
-        taken = {k: v for k, v in settings.items() if k not in unread or k in row.own["search"]}
-        return taken, cast(ResolvedSearch, resolve(self._request("search", taken), 1))
+            method = method_class(stated.method, stated.method_file)
+            unused = unread_by(method.learns, method.takes)
+        applicable = {
+            k: v for k, v in settings.items() if k not in unused or k in row.own["search"]
+        }
+        return applicable, cast(ResolvedSearch, resolve(self._request("search", applicable), 1))
 
     def of(self, row: Row) -> CheckedRow:
-        settings, runs, stand_in = dict(row.settings), dict[str, CheckedRun](), STAND_IN
-        search = trained = None
+        """Set up the search and the training of `row`, and add any errors to `self.errors`."""
+        settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), STAND_IN
+        search = training = None
         if "search" in settings:
             with self.errors.noted(f"rows.{row.name}.search"):
                 settings["search"], search = self._taken(row)
-                scores = random_scores(space := search.first_space, 0)
-                stand_in = cells_of(space, strongest(space, scores), scores).text()
+                space = search.first_space
+                scores = random_scores(space, 0)
+                placeholder = cells_of(space, strongest(space, scores), scores).text()
         with self.errors.noted(f"rows.{row.name}.train"):
-            cell = {"arch": stand_in} if "search" in settings else {}
+            cell = {"arch": placeholder} if "search" in settings else {}
             request = self._request("train", settings["train"] | cell)
-            trained = self._started(request, Opening())
-            if advised := _advised_recipe(request, trained):
+            training = self._started(request, Opening())
+            advised = _advised_recipe(request, training)
+            if advised:
                 settings["train"] = settings["train"] | {"recipe": advised}
                 request = self._request("train", settings["train"] | cell)
-                trained = self._started(request, Opening())
+                training = self._started(request, Opening())
             if row.repeats.latency:
                 require_onnx("latency = true")
-            runs["train"] = CheckedRun(trained.options.epochs, trained.provenance)
+            runs["train"] = CheckedRun(training.options.epochs, training.provenance)
         if search is None:
-            return CheckedRow(replace(row, settings=settings), runs, stand_in)
+            return CheckedRow(replace(row, settings=settings), runs, placeholder)
         with self.errors.noted(f"rows.{row.name}.search"):
-            if trained and search.has_budget:
-                settings["search"] = _for_network(settings["search"], trained)
+            if training and search.has_budget:
+                settings["search"] = _for_network(settings["search"], training)
             runs["search"] = self._search(settings["search"])
-            if trained:  # Refuses a training that would validate on what the search reads.
+            if training:  # Refuses a training that would validate on what the search reads.
                 self._data(request, runs["search"].provenance.seen)
-        return CheckedRow(replace(row, settings=settings), runs, stand_in)
+        return CheckedRow(replace(row, settings=settings), runs, placeholder)
 
 
-def _advised_recipe(request: Request, trained: Experiment) -> str | None:
-    """As a search advises it for its cell: the default is one for ImageNet."""
-    spec, chosen = (
-        trained.network,
-        "recipe" in request.given or request.recipe != Options.default_recipe,
-    )
-    if chosen or spec.network != "cifar" or not spec.cells:
+def _advised_recipe(request: Request, training: Experiment) -> str | None:
+    """Return the small-image recipe for a training of the CIFAR network that names no recipe.
+
+    The default recipe is meant for ImageNet. A finished search gives the same advice for its cell.
+    Return None if the training should keep its recipe.
+    """
+    spec = training.network
+    has_recipe = "recipe" in request.given or request.recipe != Options.default_recipe
+    if has_recipe or spec.network != "cifar" or not spec.cells:
         return None
     return recipe_for_small_images(spec.cells.skeleton)
 
 
-def _for_network(settings: Layer, trained: Experiment) -> Layer:
-    """A budget is for the network that the row trains."""
-    sizes = {f"final_{name}": getattr(trained.options, name) for name in SIZES}
-    if other := [name for name, size in sizes.items() if settings.get(name, size) != size]:
-        raise UsageError(f"{other[0]} is not that of the row's training. Leave it out.")
-    if getattr(trained.options, "max_mult_adds", None):
+def _for_network(settings: Layer, training: Experiment) -> Layer:
+    """Return a search's settings with its size budget applied to the network that the row trains.
+
+    Raise a UsageError if the row's settings describe another network.
+    """
+    sizes = {f"final_{name}": getattr(training.options, name) for name in SIZES}
+    conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]
+    if conflicts:
         raise UsageError(
-            "max_mult_adds of its training would move the budget's network. Leave it out."
+            f"{conflicts[0]} differs from the network that the row trains. Leave it out."
+        )
+    if getattr(training.options, "max_mult_adds", None):
+        raise UsageError(
+            "max_mult_adds in the row's training would resize the network that the search's "
+            "budget is for. Leave it out."
         )
     return settings | sizes

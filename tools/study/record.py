@@ -1,4 +1,4 @@
-"""settings.json: what a row's runs were started with, so that no other run joins them."""
+"""Stores each row's settings in settings.json, and refuses to add runs once they have changed."""
 
 import json
 from dataclasses import fields
@@ -24,25 +24,35 @@ _FREE |= {"kernels", "grad_checkpointing"}
 _FREE |= {"note", "data", "train_dir", "val_dir", "val_labels", "encoding", "arch", "operations"}
 
 
-def _inputs(run: CheckedRun, stand_in: bool) -> dict[str, str]:
-    """Of a training on a `stand_in` cell, only the data is the real one's."""
+def _inputs(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
+    """Return what identifies a run's inputs by content, such as hashes of its data and code.
+
+    If the run was set up with a placeholder cell, only the entries about its data are meaningful.
+    """
     facts = run.provenance.facts() | {"space": f"#{digest_of([str(run.edges)])[:8]}"}
-    return {k: v for k, v in facts.items() if k in ("data", "pixels", "shrunk") or not stand_in}
+    if has_placeholder:
+        return {key: value for key, value in facts.items() if key in ("data", "pixels", "shrunk")}
+    return facts
 
 
-def record_of(own: CheckedRow) -> Record:
+def record_of(checked: CheckedRow) -> Record:
+    """Return the settings and inputs that decide a row's scores, in the form of settings.json."""
     record = {
         command: {
             "settings": {key: value for key, value in settings.items() if key not in _FREE},
-            "inputs": _inputs(own.runs[command], command == "train" and "search" in own.runs),
+            "inputs": _inputs(
+                checked.runs[command], command == "train" and "search" in checked.runs
+            ),
         }
-        for command, settings in own.row.settings.items()
+        for command, settings in checked.row.settings.items()
     }
     return json.loads(json.dumps(record))  # As it will be read back.
 
 
-def _read(home: Path) -> Record | None:
-    if not (path := home / RECORD_FILE).exists():
+def _read(row_folder: Path) -> Record | None:
+    """Return the record in a row's settings.json, or None if the file does not exist."""
+    path = row_folder / RECORD_FILE
+    if not path.exists():
         return None
     try:
         stored = json.loads(path.read_bytes())
@@ -55,30 +65,38 @@ def _read(home: Path) -> Record | None:
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         pass
     raise UsageError(
-        f"{path} is not a study's record, or is that of a newer hvdarts. Choose another --save."
+        f"{path} was not written by a study, or is from a newer hvdarts. Choose another --save."
     )
 
 
-def _bound(home: Path) -> list[str]:
-    """The commands whose settings have left a result, or are about to."""
+def _bound(row_folder: Path) -> list[str]:
+    """Return which of "search" and "train" have begun in a row, so that their settings are fixed.
+
+    A command has begun if one of its runs has saved a result or is running.
+    """
 
     def has_begun(run: Path) -> bool:
-        kept = (run / GENOTYPE_FILE).exists() or any(run.glob("*.pth.tar"))
-        return kept or ((run / LOCK).exists() and is_locked(run / LOCK))
+        has_result = (run / GENOTYPE_FILE).exists() or any(run.glob("*.pth.tar"))
+        return has_result or ((run / LOCK).exists() and is_locked(run / LOCK))
 
-    if any(map(has_begun, home.glob("train-*-*/"))) or any(map(is_locked, home.glob(".job-*"))):
+    if any(map(has_begun, row_folder.glob("train-*-*/"))) or any(
+        map(is_locked, row_folder.glob(".job-*"))
+    ):
         return list(COMMANDS)
-    return ["search"] * any(map(has_begun, home.glob("search-*/")))
+    return ["search"] if any(map(has_begun, row_folder.glob("search-*/"))) else []
 
 
-def _changes(command: str, then: Record, now: Record) -> list[str]:
-    if command not in then or command not in now:
-        return [f"whether it has a {command}"] * ((command in then) != (command in now))
+def _changes(command: str, stored: Record, current: Record) -> list[str]:
+    """Return a phrase for each setting or input of `command` that differs between two records."""
+    if (command in stored) != (command in current):
+        return [f"whether it has a {command}"]
+    if command not in current:
+        return []
 
     def text(value: object) -> str:
         return shown(tuple(value) if isinstance(value, list) else value)
 
-    old, new = then[command], now[command]
+    old, new = stored[command], current[command]
     keys = [("settings", key) for key in old["settings"] | new["settings"]]
     keys += [("inputs", key) for key in old["inputs"] if key in new["inputs"]]
     return [
@@ -88,19 +106,23 @@ def _changes(command: str, then: Record, now: Record) -> list[str]:
     ]
 
 
-def require_unchanged(home: Path, now: Record) -> None:
-    """Call it while this process holds no job's lock: asking would give that up."""
-    then, bound = _read(home), _bound(home)
-    if then is None and bound:
-        raise UsageError(f"{home} holds runs that no study made. Choose another --save.")
-    if changes := [text for command in bound for text in _changes(command, then or {}, now)]:
-        only_training = not _changes("search", then or {}, now) and "search" in now
+def require_unchanged(row_folder: Path, current: Record) -> None:
+    """Raise a UsageError if a row's settings or inputs have changed since its runs began.
+
+    The caller must hold no job's lock: testing a POSIX lock closes its file, which releases it.
+    """
+    stored, begun = _read(row_folder), _bound(row_folder)
+    if stored is None and begun:
+        raise UsageError(f"{row_folder} holds runs that no study made. Choose another --save.")
+    changes = [text for command in begun for text in _changes(command, stored or {}, current)]
+    if changes:
+        only_training = not _changes("search", stored or {}, current) and "search" in current
         raise UsageError(
-            f"it has changed since its runs began: {some(changes)}. Undo that, give the row "
-            f"another name, or remove {home / 'train-*' if only_training else home}."
+            f"the row has changed since its runs began: {some(changes)}. Undo that, give it "
+            f"another name, or remove {row_folder / 'train-*' if only_training else row_folder}."
         )
 
 
-def write_record(home: Path, record: Record) -> None:
+def write_record(row_folder: Path, record: Record) -> None:
     text = json.dumps({"version": RECORD_VERSION} | record, indent=2)
-    write_result(home / RECORD_FILE, text + "\n")
+    write_result(row_folder / RECORD_FILE, text + "\n")

@@ -1,4 +1,4 @@
-"""Reading a study file: which settings each row's search and training get."""
+"""Reads a study's TOML file, and works out the settings of each row's search and training."""
 
 import re
 import unicodedata
@@ -20,20 +20,23 @@ _RESUMES = "The same command resumes the study."
 # Keys that a study cannot pass on, and what to do instead.
 _REFUSED = {
     "seed": "Set seeds, the number of searches for each row.",
-    "name": "A row has the name in [rows.NAME].",
+    "name": "A row is named by its heading, [rows.NAME].",
     "config": "Write that file's settings into this one.",
-    "max_steps": "A trial gives no score. Lower epochs or train_fraction.",
+    "max_steps": "A run that is cut short gets no test score. Lower epochs or train_fraction.",
     "time_limit": "A study stops cleanly at a signal, and before Slurm's limit.",
     "accept_changed_data": "A row's runs must share their data.",
     "accept_changed_code": "A row's runs must share their code.",
     **dict.fromkeys(("resume", "resume_dir", "reset_exchange_state"), _RESUMES),
     **dict.fromkeys(("save", "dry_run", "launcher", "job"), "It is a flag of hvdarts study."),
 }
+# Keys that mean different things to search.py and train.py, and so cannot be shared.
 _TWO_MEANINGS = ("max_mult_adds", "init_from")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Repeats:
+    """The settings of a row that the study itself reads, instead of passing them to a run."""
+
     seeds: int = option(3, "Searches for each row.", least=1, most=MOST_SEEDS)
     retrain_seeds: int = option(1, "Trainings of each cell.", least=1, most=MOST_SEEDS)
     latency: bool = option(False, "Time each network for the table.")
@@ -41,99 +44,121 @@ class Repeats:
 
 @dataclass(frozen=True)
 class Row:
+    """One [rows.NAME] table of a study file: a method or network, and one row of the results."""
+
     name: str
     repeats: Repeats
-    settings: dict[str, Layer]  # By command. A row that is given its network has no "search".
-    own: dict[str, Layer]  # Those that the row itself sets.
+    settings: dict[str, Layer]  # By command. A row that names its network has no "search".
+    own: dict[str, Layer]  # The settings that the row sets itself, without the shared ones.
 
     @property
     def folder(self) -> str:
+        """The name of the row's folder, with underscores in place of unsafe characters."""
         return re.sub(r"^-|[^\w-]+", "_", unicodedata.normalize("NFC", self.name))
 
 
-# What the top of the file, or a row, sets for each of these.
+# The option classes to which a key can belong.
 _TAKERS = COMMANDS | {"repeats": Repeats}
-_Level = dict[str, Layer]
+_Level = dict[str, Layer]  # What the top of the file, or one row, sets for each of those targets.
 
 
-def _option_of(taker: str, key: str) -> str | None:
-    cls = _TAKERS[taker]
+def _option_of(target: str, key: str) -> str | None:
+    """Return the name of the option of `target` that `key` spells, or None if it has none."""
+    cls = _TAKERS[target]
     name = spellings(cls).get(key.replace("-", "_"))
-    hidden = taker == "search" and flag_name(name or "") in RETIRED
-    return None if hidden else name
+    is_retired = target == "search" and flag_name(name or "") in RETIRED
+    return None if is_retired else name
 
 
-def _unknown(key: str, where: str, takers: list[str]) -> UsageError:
-    if other := next((taker for taker in _TAKERS if _option_of(taker, key)), None):
+def _unknown(key: str, location: str, targets: list[str]) -> UsageError:
+    """Return the error for a key that none of `targets` accepts, with a hint at what was meant."""
+    other = next((target for target in _TAKERS if _option_of(target, key)), None)
+    if other:
         owner = "a row or of the whole study" if other == "repeats" else f"{other}.py"
-        return UsageError(f"{where} has no effect there: it is a setting of {owner}. Move it.")
-    known = [n for taker in takers for n in spellings(_TAKERS[taker]) if _option_of(taker, n)]
+        return UsageError(f"{location} has no effect there: it is a setting of {owner}. Move it.")
+    known = [
+        name
+        for target in targets
+        for name in spellings(_TAKERS[target])
+        if _option_of(target, name)
+    ]
     hint = suggestion(key.lower(), [*known, *COMMANDS, "rows"])
-    return UsageError(f"{where} is unknown.{hint or ' Keys are flags of search.py and train.py.'}")
+    return UsageError(
+        f"{location} is unknown.{hint or ' Keys are flags of search.py and train.py.'}"
+    )
 
 
-def _settings(table: Layer, prefix: str, takers: list[str], errors: StudyErrors) -> _Level:
-    """Each key goes to all of `takers` that have such an option."""
-    level: _Level = {taker: {} for taker in _TAKERS}
+def _settings(table: Layer, prefix: str, targets: list[str], errors: StudyErrors) -> _Level:
+    """Validate the keys of a TOML table, and give each to every target that has such an option.
+
+    The targets are "search", "train" and "repeats". `prefix` locates the table in error messages.
+    """
+    settings: _Level = {target: {} for target in _TAKERS}
     for key, value in table.items():
-        where = prefix + key[:LONGEST_NAME]
-        names = {taker: name for taker in takers if (name := _option_of(taker, key))}
-        if advice := _REFUSED.get(key.replace("-", "_")):
-            errors.add(f"{where} cannot be set in a study file. {advice}")
+        location = prefix + key[:LONGEST_NAME]
+        names = {target: name for target in targets if (name := _option_of(target, key))}
+        advice = _REFUSED.get(key.replace("-", "_"))
+        if advice:
+            errors.add(f"{location} cannot be set in a study file. {advice}")
             continue
         with errors.noted():
             if len(names) > 1 and names["train"] in _TWO_MEANINGS:
                 raise UsageError(
-                    f"{where} means one thing to search.py and another to train.py. Move it into "
-                    "the search or the train table."
+                    f"{location} means one thing to search.py and another to train.py. Move it "
+                    "into the search or the train table."
                 )
             if not names:
-                raise _unknown(key, where, takers)
-            for taker, name in names.items():
-                if name in level[taker]:
-                    raise UsageError(f"{where} sets {name} a second time. Remove one of them.")
-                level[taker][name] = checked(_TAKERS[taker], name, value, where)
-    return level
+                raise _unknown(key, location, targets)
+            for target, name in names.items():
+                if name in settings[target]:
+                    raise UsageError(f"{location} sets {name} a second time. Remove one of them.")
+                settings[target][name] = checked(_TAKERS[target], name, value, location)
+    return settings
 
 
-def _table(value: Any, where: str, errors: StudyErrors) -> Layer:
+def _table(value: Any, location: str, errors: StudyErrors) -> Layer:
+    """Return `value` if it is a TOML table. Otherwise record an error and return an empty table."""
     if isinstance(value, dict):
         return value
-    errors.add(f"{where} must be a table. Write [{where}], with key = value lines below it.")
+    errors.add(f"{location} must be a table. Write [{location}], with key = value lines below it.")
     return {}
 
 
 def _level(table: Layer, prefix: str, commands: list[str], errors: StudyErrors) -> _Level:
-    """Its loose keys, and above them those of its tables `search` and `train`."""
-    loose = {key: value for key, value in table.items() if key not in COMMANDS}
-    level = _settings(loose, prefix, [*commands, "repeats"], errors)
+    """Return the settings that the top of the file, or one row, gives to each command.
+
+    Keys in the sub-tables `search` and `train` override the keys that stand directly in `table`.
+    """
+    direct = {key: value for key, value in table.items() if key not in COMMANDS}
+    settings = _settings(direct, prefix, [*commands, "repeats"], errors)
     for command in commands:
-        own = _table(table.get(command, {}), prefix + command, errors)
-        level[command] |= _settings(own, f"{prefix}{command}.", [command], errors)[command]
-    return level
+        sub_table = _table(table.get(command, {}), prefix + command, errors)
+        settings[command] |= _settings(sub_table, f"{prefix}{command}.", [command], errors)[command]
+    return settings
 
 
 def _row(name: str, table: Layer, shared: _Level, errors: StudyErrors) -> Row:
-    where, searches = f"rows.{name[:LONGEST_NAME]}", "search" in table
-    commands = list(COMMANDS) if searches else ["train"]
-    own = _level(table, f"{where}.", commands, errors)
-    settings = {command: shared[command] | own[command] for command in commands}
+    """Build a row from its TOML table and the settings that all rows share."""
+    location, has_search = f"rows.{name[:LONGEST_NAME]}", "search" in table
+    commands = list(COMMANDS) if has_search else ["train"]
+    row_settings = _level(table, f"{location}.", commands, errors)
+    settings = {command: shared[command] | row_settings[command] for command in commands}
     if not (name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
-        errors.add(f"{where} needs a name of 1 to {LONGEST_NAME} visible characters.")
-    if searches and "arch" in own["train"]:
-        errors.add(f"{where} has both a search and an arch to train. Remove one of them.")
-    if searches:
+        errors.add(f"{location} needs a name of 1 to {LONGEST_NAME} visible characters.")
+    if has_search and "arch" in row_settings["train"]:
+        errors.add(f"{location} has both a search and an arch to train. Remove one of them.")
+    if has_search:
         settings["train"].pop("arch", None)
     elif not {"arch", "init_from"} & settings["train"].keys():
         errors.add(
-            f'{where} has no network. Add search = {{ recipe = "darts" }} or '
+            f'{location} has no network. Add search = {{ recipe = "darts" }} or '
             'train = { arch = "DARTS_V2" }.'
         )
-    return Row(name, Repeats(**shared["repeats"] | own["repeats"]), settings, own)
+    return Row(name, Repeats(**shared["repeats"] | row_settings["repeats"]), settings, row_settings)
 
 
 def read_rows(path: Path, errors: StudyErrors) -> list[Row]:
-    """What is noted as a mistake is left out of them."""
+    """Return the rows of a study file. Invalid keys are left out, and recorded in `errors`."""
     top = load_toml(path)
     tables = _table(top.pop("rows", {}), "rows", errors)
     shared = _level(top, "", list(COMMANDS), errors)

@@ -1,4 +1,4 @@
-"""A study from its file to its table."""
+"""Runs a study from start to end: checks its file, runs its jobs, and writes its tables."""
 
 import time
 from pathlib import Path
@@ -18,12 +18,18 @@ from hvdarts.utils.errors import UsageError
 
 
 def _chosen(plan: Plan, number: int | None) -> list[Job]:
+    """Return the job that --job selects, or all jobs if `number` is None."""
     if number is not None and number > len(plan.jobs):
         raise UsageError(f"--job {number} does not exist. Choose from 1 to {len(plan.jobs)}.")
     return plan.jobs if number is None else [plan.jobs[number - 1]]
 
 
 def study(file: Path, options: StudyOptions) -> int | None:
+    """Run the unfinished jobs of the study in `file`, and write its tables.
+
+    Return exit code 75 if the study was stopped and can be resumed, and otherwise None. Failed runs
+    are raised as one UsageError after all the other jobs have run.
+    """
     launcher, folder = launcher_words(options.launcher), Path(options.save or f"runs/{file.stem}")
     ranks = options.dry_run or (None if launcher else 1)
     plan = make_plan(file, folder, ranks, options.dry_run is not None)
@@ -34,10 +40,10 @@ def study(file: Path, options: StudyOptions) -> int | None:
         return None
 
     note_change()
-    log, left = Log(), sum(bool(plan.left(job)) for job in plan.jobs)
+    log, remaining = Log(), sum(bool(plan.left(job)) for job in plan.jobs)
     with sole_writer(plan):
         log.attach(folder / "study.log", [])
-    log.say(f"{left} of the {len(plan.jobs)} job(s) of {file} are left. Folder: {folder}")
+    log.say(f"{remaining} of the {len(plan.jobs)} job(s) of {file} are left. Folder: {folder}")
     if not all(plan.is_tested(job, job.trainings[0]) for job in plan.jobs):
         log.say("With no test split, the table has validation scores. val_from_train makes one.")
     with StopRequests(None, find_deadline(None, time.monotonic())) as stop:
@@ -49,9 +55,10 @@ def study(file: Path, options: StudyOptions) -> int | None:
             log.say(f"Stopped by {reason}, and saved. The same command resumes.")
             return STOPPED
         with sole_writer(plan):
-            if table := write_tables(plan):
+            table = write_tables(plan)
+            if table:
                 log.say(f"\n{table}\nWrote {', '.join(FILES)} in {folder}.")
     if worker.failures:
-        first = f"{len(worker.failures)} run(s) failed; the same command tries them again."
-        raise UsageError("\n  ".join([first, *worker.failures]))
+        heading = f"{len(worker.failures)} run(s) failed; the same command tries them again."
+        raise UsageError("\n  ".join([heading, *worker.failures]))
     return None

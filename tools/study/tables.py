@@ -1,4 +1,4 @@
-"""A study's three files of results, from the runs that have finished."""
+"""Writes a study's report.html, table.tex and table.csv from the trainings that have finished."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,14 +19,15 @@ PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
 
 
 def require_outputs(folder: Path) -> None:
+    """Raise a UsageError if writing the study's results would fail or replace a user's file."""
     for name in FILES:
         require_output(folder / name, "--save", kind=REPORT)
 
 
-def _for_a_paper(whole: Table) -> str:
-    """The names of its few columns. What a reader must know stays in its notes."""
-    names = [column.name for column in whole.columns]
-    score = "test" if all(map(is_tested, whole.groups)) else "best"
+def _for_a_paper(full: Table) -> str:
+    """Return the comma-separated names of the few columns that a paper's table needs."""
+    names = [column.name for column in full.columns]
+    score = "test" if all(map(is_tested, full.groups)) else "best"
     wanted = (
         *("name", "method", "seeds", f"{score}_top1", f"{score}_balanced_top1", "test_interval"),
         *("search_sd", "retrain_sd", "vs_random", "parameters_m", "mult_adds_m", LATENCY),
@@ -36,26 +37,31 @@ def _for_a_paper(whole: Table) -> str:
 
 
 def write_tables(plan: Plan) -> str | None:
-    """Returns the table for a terminal, if any run has finished."""
+    """Write the study's result files, and return the short table as text for a terminal.
+
+    Write nothing and return None if no training has finished.
+    """
     order = list(plan.rows)
     jobs = sorted(plan.jobs, key=lambda job: order.index(job.row.name))
     done = [run for job in jobs for run in job.trainings if plan.is_done(job, run)]
     if not done:
         return None
-    rows = [own.row for own in plan.rows.values()]
-    timed = any(
+    rows = [checked.row for checked in plan.rows.values()]
+    with_latency = any(
         row.repeats.latency or "max_latency" in row.settings.get("search", ()) for row in rows
     )
     groups = group_seeds([read_run(str(run.folder)) for run in done])
     missing = sum(len(job.trainings) for job in jobs) - len(done)
-    timed = timed and not missing  # Only once, and while no other job of it runs.
-    whole = make_table(groups, latency=timed)
-    short = make_table(groups, _for_a_paper(whole))
+    with_latency = with_latency and not missing  # Running jobs would spoil the timing.
+    full = make_table(groups, latency=with_latency)
+    short = make_table(groups, _for_a_paper(full))
     if missing:
         line = f"The study is not finished: {missing:,} of its trainings are not in this table."
-        whole, short = (replace(table, remarks=(line,)) for table in (whole, short))
+        full, short = (replace(table, remarks=(line,)) for table in (full, short))
     require_outputs(plan.folder)
-    write_result(plan.folder / PAGE, to_html(whole, short))
+    write_result(plan.folder / PAGE, to_html(full, short))
     write_result(plan.folder / LATEX, to_latex(short))
-    write_result(plan.folder / CSV, to_csv(make_table(groups, for_program=True, latency=timed)))
+    write_result(
+        plan.folder / CSV, to_csv(make_table(groups, for_program=True, latency=with_latency))
+    )
     return to_text(short)

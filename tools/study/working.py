@@ -1,4 +1,4 @@
-"""Working through the jobs. Any number of processes may do so at once."""
+"""Runs a study's jobs one after another. Several processes may share a study, through locks."""
 
 import fcntl
 import time
@@ -24,13 +24,14 @@ STOP_FILE_REASON = "the STOP file"
 
 
 class Stopped(Exception):
-    """All is saved, and the same command goes on. The text says by what."""
+    """Raised when the study has saved and must stop. The text names the cause, such as SIGTERM."""
 
 
 @contextmanager
 def sole_writer(plan: Plan) -> Iterator[None]:
-    """Wait for the turn to write the study's own files."""
-    with writing(path := plan.folder / ".study.lock"):
+    """Hold the lock that lets one process at a time write the files that the study's jobs share."""
+    path = plan.folder / ".study.lock"
+    with writing(path):
         lock = path.open("ab")
     with lock:
         with suppress(OSError):  # Each run warns of a file system with no locks.
@@ -39,26 +40,30 @@ def sole_writer(plan: Plan) -> Iterator[None]:
 
 
 def _result(run: Run) -> str:
-    if test := read_final_score(run.folder):
+    """Return a finished run's score as the end of a log line, or "" if it has no score to show."""
+    test = read_final_score(run.folder)
+    if test:
         return f", test top-1 {test.top1:.2f}%"
     best = run.status().get("best_top1")
     return f", best top-1 {best:.2f}%" if best is not None and run.command == "train" else ""
 
 
-def _cause(ending: Ending) -> str:
+def _cause(outcome: Ending) -> str:
     """Return the sentence that says why a launch left its run unfinished."""
-    report = ending.report
-    if ending.code not in (0, STOPPED):
-        return ending.failure
+    report = outcome.report
+    if outcome.code not in (0, STOPPED):
+        return outcome.failure
     if report.state == "stopped":
         return f"it was stopped by {report.reason}."
-    if ending.code == STOPPED:
+    if outcome.code == STOPPED:
         return "it was stopped, and did not report why."
     return "it has no test score." if report.state == "finished" else "it ended with no result."
 
 
 @dataclass
 class Worker:
+    """Runs a study's jobs in child processes, one at a time, and keeps a list of the failures."""
+
     plan: Plan
     launcher: list[str]
     stop: StopRequests
@@ -67,50 +72,66 @@ class Worker:
     _warned: set[str] = field(default_factory=set)
 
     def work(self, job: Job) -> None:
-        """A failure is noted, and costs only the runs that need the failed one."""
+        """Run the unfinished runs of `job`, unless another process is running the job.
+
+        A failed run is added to `failures`. If the search fails, the job's trainings are skipped.
+        """
         if not self.plan.left(job):
             return
         title = f"Job {job.number} of {len(self.plan.jobs)}"
-        with ExitStack() as held:
-            if not self._claim(job, held):
-                return self.log.say(f"{title} is left to the process that is running it.")
+        with ExitStack() as locks:
+            if not self._claim(job, locks):
+                return self.log.say(f"{title} is skipped: another process is running it.")
             for run in self.plan.left(job):
                 if not self._run(job, run, f"{title}, {run}") and run is job.search:
                     break
 
-    def _claim(self, job: Job, held: ExitStack) -> bool:
-        """Another process may have begun the row since this one read the file."""
-        home, record = job.lock.parent, record_of(self.plan.rows[job.row.name])
+    def _claim(self, job: Job, locks: ExitStack) -> bool:
+        """Lock `job` until `locks` is closed. Return False if another process has the lock.
+
+        The row's settings are compared again, since another process may have begun the row after
+        this one read the study file.
+        """
+        row_folder, record = job.lock.parent, record_of(self.plan.rows[job.row.name])
         with sole_writer(self.plan):
             try:
-                require_unchanged(home, record)
+                require_unchanged(row_folder, record)
             except UsageError as error:
                 raise UsageError(f"rows.{job.row.name}: {error}") from None
-            write_record(home, record)
-            return try_lock(held.enter_context(job.lock.open("ab"))) is not False
+            write_record(row_folder, record)
+            return try_lock(locks.enter_context(job.lock.open("ab"))) is not False
 
     def _wait_for(self, run: Run, title: str) -> None:
-        """The run of a study that was killed outlives it for as long as a save takes."""
+        """Wait until no other process uses the folder of `run`, or until the study must stop.
+
+        When a study is killed, its current run lives on for as long as it takes to save.
+        """
         lock = run.folder / LOCK
         while not self.stop.reason() and lock.exists() and is_locked(lock):
             self.log.warn_once(f"{title} is in use: waiting for that process to end.")
             time.sleep(LOOK_SECONDS)
-        if reason := self.stop.reason():
+        reason = self.stop.reason()
+        if reason:
             raise Stopped(reason)
 
     def _run(self, job: Job, run: Run, title: str) -> bool:
+        """Start or resume `run`, log its warnings and result, and return whether it is done.
+
+        Raise StudyStopped if the whole study must stop.
+        """
         self._wait_for(run, title)
         epochs, started = self.plan.checked_run(job, run).epochs, time.monotonic()
 
-        def look() -> None:
+        def show_progress() -> None:
             done = min(run.status().get("epoch", 0), epochs)
             self.log.progress(title, done, epochs, f"{done} of {epochs} epochs done")
 
-        with writing(path := run.folder / OUTPUT_FILE), path.open("ab") as output:
+        path = run.folder / OUTPUT_FILE
+        with writing(path), path.open("ab") as output:
             command = command_of(run, self.launcher)
-            ending = follow(command, output, run.folder.parent, self.stop, look)
+            outcome = follow(command, output, run.folder.parent, self.stop, show_progress)
         self.log.close_bar()
-        report = ending.report
+        report = outcome.report
         for warning in report.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -121,11 +142,11 @@ class Worker:
             took = format_duration(time.monotonic() - started)
             self.log.say(f"{title}: done in {took}{_result(run)}.")
             return True
-        stop_reason = report.reason if ending.code == STOPPED else None
+        stop_reason = report.reason if outcome.code == STOPPED else None
         # A run's STOP file stops that run alone. Any other reason, such as a time limit, would
         # stop the next run too.
         if self.stop.reason() or stop_reason not in (None, STOP_FILE_REASON):
             raise Stopped(self.stop.reason() or stop_reason or "a signal")
-        self.failures.append(f"{title}: {_cause(ending)} See {path}.")
-        self.log.warn(f"{title} failed: {_cause(ending)} Going on with the others.")
+        self.failures.append(f"{title}: {_cause(outcome)} See {path}.")
+        self.log.warn(f"{title} failed: {_cause(outcome)} Going on with the others.")
         return False
