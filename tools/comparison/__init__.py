@@ -1,1 +1,1 @@
-"""The parts of `hvdarts report`."""
+"""Builds the tables and the HTML page that compare runs, for `hvdarts report` and studies."""

@@ -1,4 +1,4 @@
-"""Every column that a report can have."""
+"""Declares every column that a report's table can have, and how its value is computed."""
 
 import statistics
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from hvdarts.tools.comparison.notes import cautions, remarks, val_origin
 from hvdarts.tools.comparison.runs import RunSummary
 
 Reader = Callable[[RunSummary], float | None]
-# The exchange's figures for each worker and step: a title, its field and the factor between them.
+# Metrics of the gradient exchange, per worker and step: the title, the key, and a unit factor.
 EXCHANGE_COLUMNS = (
     ("Step ms", "step_s", 1e3),
     ("Compute ms", "compute_s", 1e3),
@@ -49,6 +49,8 @@ NOTHING, LATENCY = "–", "latency_ms"
 
 @dataclass(frozen=True)
 class Figure:
+    """A number in the table: a mean over runs, with its standard deviation if it has one."""
+
     mean: float | None
     deviation: float | None = None  # The sample standard deviation over seeds.
     digits: int = 2
@@ -58,31 +60,32 @@ class Figure:
         return NOTHING if self.mean is None else f"{self.mean:.{self.digits}f}{spread}"
 
     def as_error(self) -> "Figure":
+        """Return this accuracy as an error rate, which is 100 minus the accuracy."""
         return self if self.mean is None else replace(self, mean=100 - self.mean)
 
 
 @dataclass(frozen=True)
 class Estimate(Figure):
-    """With its 95% interval, where there is one."""
+    """A score or a difference of scores in the table, with its 95% confidence interval if known."""
 
     interval: Interval | None = None
     is_difference: bool = False
 
     def __str__(self) -> str:
-        sign = "+" * self.is_difference
+        sign = "+" if self.is_difference else ""
         if self.mean is None:
             return NOTHING
-        bounds = " to ".join(f"{x:{sign}.{self.digits}f}" for x in self.interval or ())
+        bounds = " to ".join(f"{bound:{sign}.{self.digits}f}" for bound in self.interval or ())
         if not self.is_difference:
             return bounds
         return f"{self.mean:+.{self.digits}f} ({bounds or 'no interval'})"
 
     def as_error(self) -> "Estimate":
-        whole, bounds = 0 if self.is_difference else 100, self.interval
+        total, bounds = 0 if self.is_difference else 100, self.interval
         if self.mean is None:
             return self
-        interval = (whole - bounds[1], whole - bounds[0]) if bounds else None
-        return replace(self, mean=whole - self.mean, interval=interval)
+        interval = (total - bounds[1], total - bounds[0]) if bounds else None
+        return replace(self, mean=total - self.mean, interval=interval)
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,8 @@ class Column:
     explanation: str = ""  # A line for the legend below the table.
 
     def as_error(self) -> "Column":
+        """Return a copy of this accuracy column that shows error rates."""
+
         def read(group: Group) -> str | Figure:
             value = self.read(group)
             return value if isinstance(value, str) else value.as_error()
@@ -111,54 +116,67 @@ class Column:
 
 
 def _over_seeds(read: Reader, digits: int = 2, exact: bool = False) -> Callable[[Group], Figure]:
-    """An `exact` figure has a deviation only where the runs differ in it."""
+    """Return a function that gives the mean and standard deviation of `read` over a row's runs.
 
-    def figure(group: Group) -> Figure:
+    The value is missing unless every run has it. An `exact` quantity, such as a parameter count,
+    gets a deviation only if the runs differ in it.
+    """
+
+    def summarise(group: Group) -> Figure:
         values = [value for value in map(read, group) if value is not None]
         if len(values) < len(group):
             return Figure(None)
-        spread = len(set(values) if exact else values) > 1
+        has_spread = len(set(values) if exact else values) > 1
         # Each search counts once, however often its cell was trained.
         mean = statistics.mean(statistics.mean(map(read, runs)) for runs in by_search(group))  # type: ignore[type-var]
-        return Figure(mean, statistics.stdev(values) if spread else None, digits)
+        return Figure(mean, statistics.stdev(values) if has_spread else None, digits)
 
-    return figure
+    return summarise
 
 
 def _mean(read: Reader, factor: float) -> Callable[[Group], Figure]:
-    def figure(group: Group) -> Figure:
+    """Return a function that averages `read` over the runs that have a value, times `factor`."""
+
+    def summarise(group: Group) -> Figure:
         values = [value for value in map(read, group) if value is not None]
         return Figure(factor * statistics.fmean(values) if values else None)
 
-    return figure
+    return summarise
 
 
-def _score(which: str, measure: str) -> Column:
-    """All that is called best is of the validation with the best top-1, which model_best holds."""
+def _score(source: str, metric: str) -> Column:
+    """Return the column of one accuracy metric from one source: Best, Last, Test or Supernet.
+
+    Every Best column is read from the validation with the best top-1, which is the network in
+    model_best.pth.tar.
+    """
 
     def read(run: RunSummary) -> float | None:
-        if not (run.scores and (run.searched if which == "Supernet" else run.trained)):
+        applies = run.searched if source == "Supernet" else run.trained
+        if not (applies and run.scores):
             return None
-        if which == "Test":
-            return getattr(run.test, measure, None)
+        if source == "Test":
+            return getattr(run.test, metric, None)
         best = max(run.scores, key=lambda row: row["val_top1"])
-        return (best if which == "Best" else run.scores[-1]).get(f"val_{measure}")
+        return (best if source == "Best" else run.scores[-1]).get(f"val_{metric}")
 
-    name, title = f"{which.lower()}_{measure}", f"{which} {MEASURES[measure]}"
-    is_balanced = measure == "balanced_top1"
-    optional = which in ("Test", "Supernet") or is_balanced
+    name, title = f"{source.lower()}_{metric}", f"{source} {MEASURES[metric]}"
+    is_balanced = metric == "balanced_top1"
+    optional = source in ("Test", "Supernet") or is_balanced
     return Column(
         name,
         title,
         _over_seeds(read),
-        accuracy=which,
+        accuracy=source,
         optional=optional,
         csv_order=1 if optional else 0,
-        repeats=f"{which.lower()}_top1" if is_balanced else "",  # As when the classes are even.
+        repeats=f"{source.lower()}_top1" if is_balanced else "",  # As when the classes are even.
     )
 
 
 def _millions(key: str, digits: int) -> Callable[[Group], Figure]:
+    """Return a function that gives a row's "parameters" or "mult_adds", in millions."""
+
     def read(run: RunSummary) -> float | None:
         return getattr(run.trained.cost, key) / 1e6 if run.trained else None
 
@@ -171,27 +189,35 @@ def _exchange(title: str, key: str, factor: float) -> Column:
 
 
 def _each(read: Callable[[RunSummary], str]) -> Callable[[Group], str]:
+    """Return a function that joins the distinct, non-empty texts of a row's runs with commas."""
     return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
 
 
 def _cells(group: Group) -> str:
+    """Return the name of a row's cell, or the number of cells if its runs have several."""
     names = {run.cell_name for run in group}
     return names.pop() if len(names) == 1 else f"{len(names)} cells"
 
 
 def _test_interval(group: Group) -> Estimate:
-    """Of a single score. Several runs have their spread."""
-    if len(group) > 1 or not (test := group[0].test):
+    """Return the binomial confidence interval of the test top-1 of a row with exactly one run.
+
+    A row of several runs shows their standard deviation instead.
+    """
+    test = group[0].test
+    if len(group) > 1 or not test:
         return Estimate(None)
     return Estimate(test.top1, interval=binomial_interval(test.top1, test.images))
 
 
-def _spread(measure: Callable[[list[list[float]]], float | None]) -> Callable[[Group], Figure]:
-    def figure(group: Group) -> Figure:
-        scored = all(run.trained and run.scores for run in group)
-        return Figure(measure(top1_by_search(group, is_tested(group))) if scored else None)
+def _spread(deviation: Callable[[list[list[float]]], float | None]) -> Callable[[Group], Figure]:
+    """Return a function that applies `deviation` to a row's top-1 scores, grouped by search."""
 
-    return figure
+    def summarise(group: Group) -> Figure:
+        scored = all(run.trained and run.scores for run in group)
+        return Figure(deviation(top1_by_search(group, is_tested(group))) if scored else None)
+
+    return summarise
 
 
 def _searches(group: Group) -> Figure:
@@ -199,12 +225,14 @@ def _searches(group: Group) -> Figure:
 
 
 def _search_hours(group: Group) -> Figure:
-    """Of one search, however often its cell was trained."""
+    """Return the mean device-hours of a row's searches, counting each search once."""
     seconds = [runs[0].search_seconds for runs in by_search(group)]
     if None in seconds:
         return Figure(None)
     hours = statistics.fmean(cast(list[float], seconds)) / 3600
-    return Figure(hours, digits=0 if not hours else 4 if hours < 0.1 else 2)
+    if not hours:
+        return Figure(hours, digits=0)
+    return Figure(hours, digits=4 if hours < 0.1 else 2)
 
 
 @cache
@@ -216,22 +244,34 @@ def _latency_of(spec: NetworkSpec) -> float | None:
 
 
 def _latency(run: RunSummary) -> float | None:
-    """A report imports no user's code, so it cannot build a network that has some."""
+    """Return the latency of a run's network in milliseconds, or None if it cannot be measured.
+
+    A report imports no user code, so it cannot build a network with user-defined operations.
+    """
     spec = run.trained.network if run.trained else None
     return _latency_of(spec) if spec and not spec.operations else None
 
 
 def all_columns(groups: list[Group]) -> list[Column]:
+    """Return every column that a table can have, in the order in which people see them.
+
+    `groups` are all the table's rows, which the notes and the comparison with random cells refer
+    to. To add a column, declare it here and nowhere else.
+    """
+
     def notes(group: Group) -> str:
         return "; ".join(cautions(group, groups) + remarks(group, groups))
 
-    def chose(run: RunSummary) -> str:
-        return ("no", "yes")[run.test.chose_epoch] if run.test else ""
+    def test_chose_epoch(run: RunSummary) -> str:
+        if not run.test:
+            return ""
+        return "yes" if run.test.chose_epoch else "no"
 
     def against_control(group: Group) -> Estimate:
-        if not (found := difference(group, groups)):
+        gap = difference(group, groups)
+        if not gap:
             return Estimate(None)
-        return Estimate(found.mean, interval=found.interval, is_difference=True)
+        return Estimate(gap.mean, interval=gap.interval, is_difference=True)
 
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
     paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
@@ -315,5 +355,11 @@ def all_columns(groups: list[Group]) -> list[Column]:
             csv_order=1,
             csv_only=True,
         ),
-        Column("test_chose_epoch", "Test chose epoch", _each(chose), csv_order=1, csv_only=True),
+        Column(
+            "test_chose_epoch",
+            "Test chose epoch",
+            _each(test_chose_epoch),
+            csv_order=1,
+            csv_only=True,
+        ),
     ]

@@ -1,4 +1,4 @@
-"""Each row against the random control."""
+"""Compares each row of a report with the control: the row of randomly sampled cells."""
 
 import statistics
 from dataclasses import dataclass
@@ -8,16 +8,20 @@ from hvdarts.tools.comparison.groups import Group, by_search, label
 from hvdarts.tools.comparison.intervals import Interval, difference_interval
 from hvdarts.tools.comparison.runs import RunSummary
 
-# These say what a network is, not how it was trained.
+# These options describe the network, not how it was trained.
 _OF_THE_NETWORK = {"max_mult_adds", "init_channels", "layers", "auxiliary", "variant"}
 
 
 def is_tested(group: Group) -> bool:
+    """Return whether every run of a row has a test score."""
     return all(run.test for run in group)
 
 
 def top1_by_search(group: Group, tested: bool) -> list[list[float]]:
-    """The test scores, or else the best validations."""
+    """Return the top-1 scores of a row's runs, as one list for each search.
+
+    They are test scores if `tested` is true, and otherwise the best validation scores.
+    """
 
     def top1(run: RunSummary) -> float:
         return run.test.top1 if run.test and tested else run.progress.best_top1 or 0
@@ -26,65 +30,80 @@ def top1_by_search(group: Group, tested: bool) -> list[list[float]]:
 
 
 def _repeats(group: Group, tested: bool) -> list[float]:
-    """What varies on its own: a search, with its retrainings; or a run of a given network."""
+    """Return a row's statistically independent top-1 scores.
+
+    Each search gives one score, the mean over the trainings of its cell. If the network was not
+    searched, each run gives one.
+    """
     cells = top1_by_search(group, tested)
     return list(map(statistics.fmean, cells)) if group[0].origin else cells[0]
 
 
 def _is_result(group: Group) -> bool:
+    """Return whether all runs of a row are finished trainings with validation scores."""
     return all(run.trained and run.finished and run.scores for run in group)
 
 
 def control_of(group: Group, groups: list[Group]) -> Group | None:
-    """On the same images. Of several: that of its space and budget, then of its settings."""
+    """Return the row of random cells to compare `group` with, or None if there is none.
+
+    The control must be trained on the same images. Among several, prefer the same search space and
+    budget, then the same training settings, then more runs.
+    """
     run = group[0]
     if not _is_result(group) or run.origin.get("recipe") == RANDOM:
         return None
     controls = [
-        own
-        for own in groups
-        if _is_result(own)
-        and own[0].origin.get("recipe") == RANDOM
-        and not {"data", "pixels"} & set(run.provenance.differences(own[0].provenance))
+        other
+        for other in groups
+        if _is_result(other)
+        and other[0].origin.get("recipe") == RANDOM
+        and not {"data", "pixels"} & set(run.provenance.differences(other[0].provenance))
     ]
 
-    def likeness(control: Group) -> tuple[bool, bool, int]:
+    def similarity(control: Group) -> tuple[bool, bool, int]:
         same_scope = control[0].origin.get("scope") == run.origin.get("scope")
         return same_scope, control[0].settings == run.settings, len(control)
 
-    return max(controls, key=likeness, default=None)
+    return max(controls, key=similarity, default=None)
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A row's mean top-1 minus that of the random control, with its 95% confidence interval."""
+
     mean: float
     interval: Interval | None
-    words: list[str]  # What a reader must know of it.
+    words: list[str]  # Notes on what limits the comparison.
 
 
 def difference(group: Group, groups: list[Group]) -> Difference | None:
-    if not (control := control_of(group, groups)):
+    """Return how much better a row scores than the random control, or None if it has no control."""
+    control = control_of(group, groups)
+    if not control:
         return None
     images = {run.test.images for run in group + control if run.test}
     tested = is_tested(group + control) and len(images) == 1
-    own, other = _repeats(group, tested), _repeats(control, tested)
-    interval, name = difference_interval(own, other), label(control, groups)
-    run, drawn = group[0], control[0]
-    scopes = {found for found in (run.origin.get("scope"), drawn.origin.get("scope")) if found}
+    scores, control_scores = _repeats(group, tested), _repeats(control, tested)
+    interval, name = difference_interval(scores, control_scores), label(control, groups)
+    run, control_run = group[0], control[0]
+    scopes = {
+        scope for scope in (run.origin.get("scope"), control_run.origin.get("scope")) if scope
+    }
     keys = run.settings.keys() - (_OF_THE_NETWORK if run.cells is None else set())
-    few = min(len(own), len(other)) < 2
+    too_few = min(len(scores), len(control_scores)) < 2
     covers_zero = interval is not None and interval[0] <= 0 <= interval[1]
-    words = {
-        f"too few seeds to compare with {name}: an interval needs two of each": few,
-        f"no seed scores otherwise than another, so nothing gauges chance against {name}": not (
-            few or interval
+    caveats = {
+        f"too few seeds to compare with {name}: an interval needs two of each": too_few,
+        f"no interval against {name}, since all seeds have the same score": not (
+            too_few or interval
         ),
-        f"{len(own)} and {len(other)} seeds cannot tell it from {name}": covers_zero,
+        f"{len(scores)} and {len(control_scores)} seeds cannot tell it from {name}": covers_zero,
         f"compared with {name} on validation scores": not tested and bool(images),
         f"trained with other settings than {name}": any(
-            run.settings[key] != drawn.settings[key] for key in keys
+            run.settings[key] != control_run.settings[key] for key in keys
         ),
         f"from other candidates, limits or budget than {name}": len(scopes) > 1,
     }
-    mean = statistics.fmean(own) - statistics.fmean(other)
-    return Difference(mean, interval, [text for text, applies in words.items() if applies])
+    mean = statistics.fmean(scores) - statistics.fmean(control_scores)
+    return Difference(mean, interval, [text for text, applies in caveats.items() if applies])

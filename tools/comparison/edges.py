@@ -1,4 +1,4 @@
-"""A search's part of the page: its cell, and how the weights on each edge moved."""
+"""Draws a search's section of the HTML report: its cell, and each edge's architecture weights."""
 
 import math
 from html import escape
@@ -17,70 +17,82 @@ from hvdarts.utils.errors import printable
 EDGE_SIZE = (236, 170)
 
 
-def _kept(kind: str, cells: Cells, space: Space, edge: tuple[int, int]) -> str:
-    """A cell that has lost nodes numbers the others anew, so only its picture can show it."""
-    nodes, (node, source) = cells.kinds[kind].nodes, edge
-    names = (
-        [name for name, read in nodes[node] if read == source] if len(nodes) == space.nodes else []
-    )
-    return f": {', '.join(names)}" * bool(names)
+def _kept(cell_type: str, cells: Cells, space: Space, edge: tuple[int, int]) -> str:
+    """Return ": NAME" for the operation that the derived cell keeps on `edge`, or "" if none.
+
+    The result is also empty for a cell that has lost nodes, since its nodes are renumbered.
+    """
+    nodes, (node, source) = cells.kinds[cell_type].nodes, edge
+    if len(nodes) != space.nodes:
+        return ""
+    names = [name for name, input_state in nodes[node] if input_state == source]
+    return f": {', '.join(names)}" if names else ""
 
 
 def _edges(
-    kind: str, cells: Cells, space: Space, rows: list[tuple[float, Row]], marks: list[int]
+    cell_type: str, cells: Cells, space: Space, rows: list[tuple[float, Row]], stage_ends: list[int]
 ) -> list[str]:
+    """Return HTML with a chart for each edge of a cell: its operations' weights by epoch.
+
+    `rows` pairs each validation's metrics with its position in epochs.
+    """
+
     def points(edge: int, column: int) -> list[tuple[float, float]]:
-        pairs = ((epoch, row["weights"][kind][edge][column]) for epoch, row in rows)
-        return [(epoch, x) for epoch, x in pairs if x is not None and math.isfinite(x)]
+        pairs = ((epoch, row["weights"][cell_type][edge][column]) for epoch, row in rows)
+        return [
+            (epoch, weight)
+            for epoch, weight in pairs
+            if weight is not None and math.isfinite(weight)
+        ]
 
     curves = [
-        [
-            Curve(i, printable(name), own)
-            for i, name in enumerate(space.candidates)
-            if (own := points(edge, i))
-        ]
+        [Curve(i, printable(name), points(edge, i)) for i, name in enumerate(space.candidates)]
         for edge in range(len(space.edges))
     ]
-    every = [x for own in curves for curve in own for _, x in curve.points]
-    covering = (min(every, default=0), max(every, default=1))
-    parts, inputs = [f"<h3>{TITLES[kind].capitalize()}</h3>"], INPUT_NAMES[-space.inputs :]
+    curves = [[curve for curve in lines if curve.points] for lines in curves]
+    weights = [weight for lines in curves for curve in lines for _, weight in curve.points]
+    y_range = (min(weights, default=0), max(weights, default=1))
+    parts, inputs = [f"<h3>{TITLES[cell_type].capitalize()}</h3>"], INPUT_NAMES[-space.inputs :]
     for (node, source), lines in zip(space.edges, curves, strict=True):
         title = f"{inputs[source] if source < space.inputs else source} → {node + space.inputs}"
-        title += _kept(kind, cells, space, (node, source))
-        parts += ["<br>"] * (node > 0 == source) + [chart(title, lines, EDGE_SIZE, covering, marks)]
+        title += _kept(cell_type, cells, space, (node, source))
+        if node > 0 and source == 0:  # Each node's edges start a new line.
+            parts.append("<br>")
+        parts.append(chart(title, lines, EDGE_SIZE, y_range, stage_ends))
     return parts
 
 
 def search_section(run: RunSummary) -> list[str]:
+    """Return the HTML for a search's cell and architecture weights; nothing for other runs."""
     options, cells = run.options, run.cells
     if not (cells and run.experiment and isinstance(options, ResolvedSearch)):
         return []
     steps = math.ceil(run.experiment.data.counts["train"] / options.global_batch_size)
     rows = [(min(row["step"] / steps, row["epoch"]), row) for row in run.scores]
     space = options.first_space
-    key = (
+    legend = (
         f"<span>{swatch(i)} {escape(printable(name))}</span>"
         for i, name in enumerate(space.candidates)
     )
-    about = "The weights of each edge's candidates. A title names what the cell keeps."
+    caption = "The weights of each edge's candidates. A title names what the cell keeps."
     if run.stage_ends:
-        about += " A dashed line begins a stage, and a candidate's curve ends where it is pruned."
+        caption += " A dashed line begins a stage, and a candidate's curve ends where it is pruned."
     if options.edge_normalisation:
-        about += " An edge's strength includes its own weight, which is not drawn."
+        caption += " An edge's strength includes its own weight, which is not drawn."
     if options.max_skips is not None:
-        about += f" The normal cell keeps at most {options.max_skips} skip connections."
+        caption += f" The normal cell keeps at most {options.max_skips} skip connections."
     if options.has_budget:
-        about += " The budget may have ruled a stronger candidate out."
+        caption += " The budget may have ruled a stronger candidate out."
     warning = f"The cell has collapsed. {against_collapse(cells, options)}"
     return [
         f"<h2>Search {escape(printable(run.folder))}</h2>",
-        *[f"<p><b>{escape(warning)}</b></p>"] * has_collapsed(cells),
+        *([f"<p><b>{escape(warning)}</b></p>"] if has_collapsed(cells) else []),
         cell_picture(run.cell_name, cells),
-        f"<p>{about}</p>",
-        f'<p class="key">{" ".join(key)}</p>',
+        f"<p>{caption}</p>",
+        f'<p class="key">{" ".join(legend)}</p>',
         *(
             part
-            for kind in space.kinds
-            for part in _edges(kind, cells, space, rows, run.stage_ends)
+            for cell_type in space.kinds
+            for part in _edges(cell_type, cells, space, rows, run.stage_ends)
         ),
     ]

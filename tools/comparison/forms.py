@@ -1,4 +1,4 @@
-"""The table as plain text, Markdown, CSV and LaTeX."""
+"""Renders a report's table as plain text, Markdown, CSV or LaTeX."""
 
 import csv
 import io
@@ -17,16 +17,17 @@ _LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide tabl
 """
 
 
-def _laid_out(table: Table, form: str, text: Callable[[str], str]) -> str:
+def _laid_out(table: Table, table_format: str, escape: Callable[[str], str]) -> str:
+    """Render the table's body in one of tabulate's formats, passing every text through `escape`."""
     rows = list(map(table.cells, table.groups))
-    sides = ["right" if isinstance(value, Figure) else "left" for value in rows[0]]
-    titles = [text(column.title) for column in table.columns]
-    cells = [[text(str(value)) for value in row] for row in rows]
-    return tabulate(cells, titles, form, disable_numparse=True, colalign=sides)
+    alignments = ["right" if isinstance(value, Figure) else "left" for value in rows[0]]
+    titles = [escape(column.title) for column in table.columns]
+    cells = [[escape(str(value)) for value in row] for row in rows]
+    return tabulate(cells, titles, table_format, disable_numparse=True, colalign=alignments)
 
 
 def to_text(table: Table) -> str:
-    """For a terminal: aligned columns, and the notes below them."""
+    """Render the table for a terminal, with aligned columns and the notes below them."""
     body = _laid_out(table.without_notes(), "plain", lambda text: " ".join(text.split()))
     return "\n\n".join([body, *table.footnotes, *table.legend]) + "\n"
 
@@ -37,7 +38,7 @@ def to_markdown(table: Table) -> str:
 
 
 def to_csv(table: Table) -> str:
-    """Numbers stay numbers, so a deviation, or a bound, has a column of its own."""
+    """Render the table as CSV, with extra columns for standard deviations and interval bounds."""
     rows, cells = [], list(map(table.cells, table.groups))
     spread = [
         column.accuracy not in ("", "Paper") or any(getattr(v, "deviation", None) for v in values)
@@ -61,6 +62,7 @@ def to_csv(table: Table) -> str:
 
 
 def to_latex(table: Table) -> str:
+    """Render the table as a LaTeX fragment that uses booktabs, with the notes below it."""
     # tabulate's booktabs form would escape our escapes, so its raw form gets the rules.
     body = _laid_out(table.without_notes(), "latex_raw", latex_text)
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):

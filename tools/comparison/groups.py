@@ -1,44 +1,58 @@
-"""Which runs share a row."""
+"""Decides which runs are repeats of one experiment, and so share a row of the report."""
 
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.utils.options import flag_name
 
-Group = list[RunSummary]
+Group = list[RunSummary]  # The runs that one row of the table averages.
 
 
 def namesakes(group: Group, groups: list[Group]) -> list[Group]:
+    """Return the other rows in `groups` whose runs have the same --name as those of `group`."""
     name = group[0].options.name
-    return [own for own in groups if name and own is not group and own[0].options.name == name]
+    return [
+        other for other in groups if name and other is not group and other[0].options.name == name
+    ]
 
 
 def label(group: Group, among: list[Group] | None = None) -> str:
-    """With its folders, if its name does not tell it from those that it is `among`."""
+    """Return the text that identifies a row: its --name, or else its run folders.
+
+    If another row in `among` has the same name, the folders follow the name in brackets.
+    """
     name, folders = group[0].options.name, ", ".join(run.folder for run in group)
     return f"{name} ({folders})" if namesakes(group, among or []) else name or folders
 
 
 def by_search(group: Group) -> list[Group]:
-    """The runs of each search's cell. Those of a given network are all one."""
+    """Split a row's runs by the search that found their cell.
+
+    The runs of a network that was not searched form a single group.
+    """
     seeds = dict.fromkeys(run.origin.get("seed") for run in group)
     return [[run for run in group if run.origin.get("seed") == seed] for seed in seeds]
 
 
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
-    """Whether one way of searching or drawing gave both. A name must say that they belong."""
-    own = dict.fromkeys(("file", "seed", "device_seconds"))
-    first, second = (run.origin | own for run in (one, other))
+    """Return whether two runs train cells from searches that differ only in their seed.
+
+    This also needs a --name, by which the user says that the runs belong together.
+    """
+    ignored = dict.fromkeys(("file", "seed", "device_seconds"))
+    first, second = (run.origin | ignored for run in (one, other))
     named = bool(one.options.name and one.origin)
     return named and first == second and one.origin["seed"] != other.origin["seed"]
 
 
 def kept_apart(one: RunSummary, other: RunSummary) -> str | None:
-    """Why two runs of one name may not be averaged. Each of these would bend the mean."""
+    """Return the reason why two runs must not be averaged in one row, or None if they may be."""
     if (one.options.command, one.searched) != (other.options.command, other.searched):
         return "they are not the same kind of run"
     differing = [key for key, value in one.settings.items() if other.settings[key] != value]
     differing += one.provenance.differences(other.provenance)
     seeded_cells = _cells_differ_in_seed(one, other)
-    if differing := [key for key in differing if not (key == "arch" and seeded_cells)]:
+    if seeded_cells:
+        differing = [key for key in differing if key != "arch"]
+    if differing:
         return f"they differ in {', '.join(flag_name(key)[2:] for key in differing)}"
     if not (one.finished and other.finished):
         return "one is unfinished"
@@ -48,6 +62,7 @@ def kept_apart(one: RunSummary, other: RunSummary) -> str | None:
 
 
 def group_seeds(runs: list[RunSummary]) -> list[Group]:
+    """Group runs into rows, so that finished runs which differ only in their seed share a row."""
     groups: list[Group] = []
     for run in runs:
         for group in groups:

@@ -1,4 +1,4 @@
-"""What chance does to a score: spreads, and 95% intervals. Scores are in percent."""
+"""Computes standard deviations and 95% confidence intervals of scores, which are in percent."""
 
 import math
 import statistics
@@ -10,31 +10,42 @@ Interval = tuple[float, float]
 
 
 def binomial_interval(top1: float, images: int) -> Interval:
-    """Clopper and Pearson's, for the chance in which images were drawn."""
+    """Return the 95% Clopper-Pearson interval of an accuracy measured on `images` images."""
     from scipy import stats  # Slow to import.
 
-    found = stats.binomtest(round(top1 * images / 100), images).proportion_ci(CONFIDENCE)
-    return 100 * float(found.low), 100 * float(found.high)
+    interval = stats.binomtest(round(top1 * images / 100), images).proportion_ci(CONFIDENCE)
+    return 100 * float(interval.low), 100 * float(interval.high)
 
 
-def difference_interval(own: Sequence[float], other: Sequence[float]) -> Interval | None:
-    """Welch's, for the difference of two means. None where the spread cannot be told."""
+def difference_interval(scores: Sequence[float], baseline: Sequence[float]) -> Interval | None:
+    """Return Welch's 95% confidence interval for the mean of `scores` minus the mean of `baseline`.
+
+    Return None if either side has fewer than two values, or if neither side varies.
+    """
     from scipy import stats
 
-    if min(len(own), len(other)) < 2 or len(set(own)) == len(set(other)) == 1:
+    if min(len(scores), len(baseline)) < 2 or len(set(scores)) == len(set(baseline)) == 1:
         return None
-    with warnings.catch_warnings(action="ignore"):  # Of one side with no spread.
-        found = stats.ttest_ind(own, other, equal_var=False).confidence_interval(CONFIDENCE)
-    return float(found.low), float(found.high)
+    with warnings.catch_warnings(action="ignore"):  # scipy warns if one side does not vary.
+        interval = stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval(
+            CONFIDENCE
+        )
+    return float(interval.low), float(interval.high)
 
 
 def spread_between(cells: Sequence[Sequence[float]]) -> float | None:
-    """The sample deviation of the cells' means."""
+    """Return the sample standard deviation of the cells' mean scores, or None for a single cell.
+
+    `cells` holds the scores of each cell's trainings.
+    """
     return statistics.stdev(map(statistics.fmean, cells)) if len(cells) > 1 else None
 
 
 def spread_within(cells: Sequence[Sequence[float]]) -> float | None:
-    """The pooled deviation of each cell's scores from its own mean."""
-    freedom = sum(len(scores) - 1 for scores in cells)
+    """Return the pooled standard deviation of repeated trainings of the same cell.
+
+    `cells` holds the scores of each cell's trainings. Return None if no cell has two scores.
+    """
+    degrees_of_freedom = sum(len(scores) - 1 for scores in cells)
     squares = sum(statistics.pvariance(scores) * len(scores) for scores in cells)
-    return math.sqrt(squares / freedom) if freedom else None
+    return math.sqrt(squares / degrees_of_freedom) if degrees_of_freedom else None

@@ -1,4 +1,4 @@
-"""What a reader must know beside the numbers."""
+"""Writes the notes and the legend that say how to read the numbers in a report's table."""
 
 from collections.abc import Iterable
 
@@ -18,71 +18,85 @@ SPLITS = {
 
 
 def _once(texts: Iterable[str | None]) -> list[str]:
+    """Return the non-empty texts without duplicates, in their first order."""
     return [text for text in dict.fromkeys(texts) if text]
 
 
 def val_origin(run: RunSummary) -> str:
+    """Return which part of the data set a run was validated on, as a key of `SPLITS`."""
     return HELD_OUT if run.searched else run.provenance.splits.val_origin
 
 
 def _other_data(run: RunSummary, groups: list[Group]) -> list[str]:
-    """Rows that were not trained and scored on the same images are not rivals."""
-    known, peers = run.provenance, [own.provenance for own, *_ in groups if own.trained]
-    differing = {key for peer in peers for key in known.differences(peer)} if run.trained else set()
-    mark = known.facts().get("data" if "data" in differing else "pixels", "")[:7]
-    notes = {
-        f"the rows differ in their data: {known.data.summary} {mark}": differing
-        & {"data", "pixels"},
-        f"trained on a pack shrunk {known.data.shrunk}": "shrunk" in differing
-        and known.data.shrunk != "no",
-    }
-    return [note for note, applies in notes.items() if applies]
+    """Return notes for a run whose images differ from those of the table's other rows."""
+    provenance, peers = run.provenance, [first.provenance for first, *_ in groups if first.trained]
+    differing = (
+        {key for peer in peers for key in provenance.differences(peer)} if run.trained else set()
+    )
+    short_hash = provenance.facts().get("data" if "data" in differing else "pixels", "")[:7]
+    notes = []
+    if differing & {"data", "pixels"}:
+        notes.append(f"the rows differ in their data: {provenance.data.summary} {short_hash}")
+    if "shrunk" in differing and provenance.data.shrunk != "no":
+        notes.append(f"trained on a pack shrunk {provenance.data.shrunk}")
+    return notes
 
 
 def _known(group: Group) -> list[str]:
-    """In a row of several searches, a doubt says which cells it is about."""
-    firsts = [own[0] for own in by_search(group)]
-    if len(firsts) == 1:
+    """Return the search warnings and history that the provenance of a row's runs records.
+
+    In a row of several searches, each warning names the seeds to which it applies.
+    """
+    one_per_search = [runs[0] for runs in by_search(group)]
+    if len(one_per_search) == 1:
         return _once(remark for run in group for remark in run.provenance.remarks())
     seeds: dict[str, list[str]] = {}
-    for run in firsts:
-        for doubt in run.provenance.doubts:
-            seeds.setdefault(doubt, []).append(str(run.origin["seed"]))
+    for run in one_per_search:
+        for warning in run.provenance.doubts:
+            seeds.setdefault(warning, []).append(str(run.origin["seed"]))
     return [
-        f"at seed{'s' * (len(own) > 1)} {', '.join(own)} the cell is doubtful: {doubt}"
-        for doubt, own in seeds.items()
+        f"with search {'seeds' if len(affected) > 1 else 'seed'} {', '.join(affected)}: {warning}"
+        for warning, affected in seeds.items()
     ] + _once(event for run in group for event in run.provenance.history)
 
 
 def cautions(group: Group, groups: list[Group]) -> list[str]:
-    """Without these, a row could be taken for what it is not."""
+    """Return the notes without which a row could mislead, such as that it is unfinished.
+
+    These are shown whichever columns the user selects.
+    """
     run, notes = group[0], []
     if not run.finished:
         notes.append(f"unfinished: {run.progress.epoch} of {run.options.epochs} epochs")
+    cells = {member.cell_name for member in group}
     if not run.trained:
         notes.append("a search, not a trained network" if run.searched else "drawn, not trained")
-    elif len(cells := {own.cell_name for own in group}) > 1:
-        seeds = ", ".join(map(str, sorted({own.origin["seed"] for own in group if own.origin})))
+    elif len(cells) > 1:
+        seeds = sorted({member.origin["seed"] for member in group if member.origin})
         notes.append(
             f"the mean of {len(group)} runs of {len(cells)} different cells, from the recipe "
-            f"{run.origin['recipe']} with seeds {seeds}"
+            f"{run.origin['recipe']} with seeds {', '.join(map(str, seeds))}"
         )
-    pairs = ((one, other) for own in namesakes(group, groups) for other in own for one in group)
-    if reasons := _once(kept_apart(*pair) for pair in pairs):
+    others = [other for row in namesakes(group, groups) for other in row]
+    reasons = _once(kept_apart(member, other) for other in others for member in group)
+    if reasons:
         notes.append(f"not averaged with other runs of this name ({'; '.join(reasons)})")
-    tests = [own.test for own in group if own.test]
+    tests = [member.test for member in group if member.test]
     if 0 < len(tests) < len(group):
         notes.append(f"only {len(tests)} of {len(group)} runs have a test score")
-    if len(sizes := _once(f"{test.images:,}" for test in tests)) > 1:
+    sizes = _once(f"{test.images:,}" for test in tests)
+    if len(sizes) > 1:
         notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
-    against = found.words if (found := difference(group, groups)) else []
-    return [*notes, *_other_data(run, groups), *against, *_known(group)]
+    gap = difference(group, groups)
+    return [*notes, *_other_data(run, groups), *(gap.words if gap else []), *_known(group)]
 
 
 def remarks(group: Group, groups: list[Group]) -> list[str]:
-    """How the row differs from others of its kind, and from the paper."""
-    run, kind = group[0], (group[0].options.command, group[0].searched)
-    peers = [own for own, *_ in groups if (own.options.command, own.searched) == kind]
+    """Return notes on the settings in which a row differs from similar rows, and from its paper."""
+    run, run_type = group[0], (group[0].options.command, group[0].searched)
+    peers = [
+        member for member, *_ in groups if (member.options.command, member.searched) == run_type
+    ]
     code = {key for peer in peers for key in run.provenance.differences(peer.provenance)} & _CODE
     varying = (
         f"{flag_name(key)[2:]}={shown(value)}"
@@ -91,7 +105,7 @@ def remarks(group: Group, groups: list[Group]) -> list[str]:
     )
     facts = (f"{key}={run.provenance.facts()[key]}" for key in sorted(code))
     notes = [", ".join([*varying, *facts])]
-    if all(own.paper_top1 for own in group):
+    if all(member.paper_top1 for member in group):
         if run.departures:
             notes.append(f"unlike the paper: {', '.join(run.departures)}")
         if run.paper_top1 and not run.paper_top1[1]:
@@ -99,27 +113,34 @@ def remarks(group: Group, groups: list[Group]) -> list[str]:
     return _once(notes)
 
 
-def _splits(run: RunSummary, scores: list[str]) -> Iterable[str]:
-    if run.trained and (which := " and ".join(w for w in ("Best", "Last") if w in scores)):
-        yield f"{which}: scored on {SPLITS.get(val_origin(run))}, which also chose the best epoch"
-    if run.test and "Test" in scores:
+def _splits(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
+    """Yield the name of each score that `run` shows, and a text on which images it comes from."""
+    validated = " and ".join(source for source in ("Best", "Last") if source in sources)
+    if run.trained and validated:
+        yield validated, f"scored on {SPLITS.get(val_origin(run))}, which also chose the best epoch"
+    if run.test and "Test" in sources:
         chose = "also chose it" if run.test.chose_epoch else "had no part in choosing it"
-        yield f"Test: the best checkpoint, scored on {SPLITS.get(run.test.origin)}, which {chose}"
-    if run.searched and "Supernet" in scores:
-        yield (
-            "Supernet: the last score on the training images that judged the architecture. It "
+        yield "Test", f"the best checkpoint, scored on {SPLITS.get(run.test.origin)}, which {chose}"
+    if run.searched and "Supernet" in sources:
+        text = (
+            "the last score on the training images that were held out for the architecture. It "
             "does not say what the cell scores once it is trained"
         )
+        yield "Supernet", text
 
 
-def legend(groups: list[Group], scores: list[str]) -> list[str]:
-    """Which split each of `scores` is from. Where rows differ in that, they are named."""
-    rows: dict[str, list[str]] = {}
+def legend(groups: list[Group], sources: list[str]) -> list[str]:
+    """Return the legend's lines on which images each kind of score was measured.
+
+    `sources` are the kinds in the table, such as "Best" and "Test". Where the rows differ, a line
+    lists the rows to which it applies.
+    """
+    rows: dict[tuple[str, str], list[str]] = {}
     for group in groups:
-        for line in _once(line for run in group for line in _splits(run, scores)):
-            rows.setdefault(line, []).append(label(group, groups))
-    topics = [line.partition(":")[0] for line in rows]
+        for entry in dict.fromkeys(entry for run in group for entry in _splits(run, sources)):
+            rows.setdefault(entry, []).append(label(group, groups))
+    names = [name for name, _ in rows]
     return [
-        line + f" ({'; '.join(labels)})" * (topics.count(topic) > 1) + "."
-        for topic, (line, labels) in zip(topics, rows.items(), strict=True)
+        f"{name}: {text} ({'; '.join(labels)})." if names.count(name) > 1 else f"{name}: {text}."
+        for (name, text), labels in rows.items()
     ]

@@ -1,4 +1,4 @@
-"""The comparison as one HTML page that needs no other file, and no script."""
+"""Renders a report as one HTML page that needs no other file and no JavaScript."""
 
 import math
 from html import escape
@@ -43,34 +43,41 @@ p { color: #555; }
 
 
 def _curves(heading: str, titles: dict[str, str], groups: list[Group], searched: bool) -> list[str]:
-    """A supernet's curves never share a chart with a trained network's."""
+    """Return a heading and a chart per metric in `titles`, for the searches or the trainings.
+
+    A supernet's curves never share a chart with those of a trained network.
+    """
     runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
     runs = [(i, run) for i, run in runs if run.searched == searched]
-    parts = [f"<h2>{heading}</h2>"] * bool(runs)
+    parts = [f"<h2>{heading}</h2>"] if runs else []
+    stage_ends = {end for _, run in runs for end in run.stage_ends}
     for key, title in titles.items():
         curves = []
         for i, run in runs:
             rows = (row for row in run.progress.history if row.get(key) is not None)
             points = [(row["epoch"], row[key]) for row in rows if math.isfinite(row[key])]
             curves.append(Curve(i, printable(run.folder), points))
-        parts.append(chart(title, curves, marks={end for _, run in runs for end in run.stage_ends}))
+        parts.append(chart(title, curves, stage_ends=stage_ends))
     return parts
 
 
-def _cell(tag: str, text: object, like: str | Figure) -> str:
-    kind = ' class="figure"' * isinstance(like, Figure)
-    return f"<{tag}{kind}>{escape(str(text))}</{tag}>"
+def _cell(tag: str, text: object, sample: str | Figure) -> str:
+    """Return one HTML table cell, right-aligned if its column's value `sample` is a number."""
+    css_class = ' class="figure"' if isinstance(sample, Figure) else ""
+    return f"<{tag}{css_class}>{escape(str(text))}</{tag}>"
 
 
 def _rows(table: Table) -> list[str]:
-    """Notes can be long, so they get a line of their own under each run."""
+    """Return the table's HTML rows, with each result's notes in a separate row below it."""
     body = table.without_notes()
     titles = zip(body.columns, body.cells(table.groups[0]), strict=True)
-    rows = [f"<tr><th></th>{''.join(_cell('th', c.title, like) for c, like in titles)}</tr>"]
+    headings = "".join(_cell("th", column.title, sample) for column, sample in titles)
+    rows = [f"<tr><th></th>{headings}</tr>"]
     for i, group in enumerate(table.groups):
         cells = "".join(_cell("td", value, value) for value in body.cells(group))
         rows.append(f"<tr><td>{swatch(i)}</td>{cells}</tr>")
-        if notes := escape(table.notes(group)):
+        notes = escape(table.notes(group))
+        if notes:
             span = len(body.columns)
             rows.append(f'<tr class="notes"><td></td><td colspan="{span}">{notes}</td></tr>')
     return rows
@@ -88,20 +95,26 @@ def _table(table: Table) -> list[str]:
 
 
 def _whose(run: RunSummary) -> str:
-    """A searched cell's own name is a digest, which says nothing of its row."""
+    """Return the caption of a run's cell picture.
+
+    A searched cell is named by its hash, so the caption adds the row's name and the search's seed.
+    """
     if run.options.name and run.origin:
         return f"{printable(run.options.name)}, seed {run.origin['seed']} ({run.cell_name})"
     return run.cell_name
 
 
 def to_html(table: Table, short: Table | None = None) -> str:
-    """With `short`, the page opens on that, and the whole table unfolds below it."""
+    """Return the HTML page with the table, the training curves, and pictures of the cells.
+
+    If a `short` table is given, the page shows it first and folds the full table below it.
+    """
     runs = [run for group in table.groups for run in group]
-    tables = [*_table(table), "<p>Under a run stand the settings that differ between runs.</p>"]
+    tables = [*_table(table), "<p>Settings that differ between runs are below each row.</p>"]
     if short:
         tables = [*_table(short), "<details><summary>All columns</summary>", *tables, "</details>"]
-    cells = {(_whose(run), run.cells): None for run in runs if not run.searched}
-    pictures = [cell_picture(name, own) for name, own in cells if own]
+    captioned = {(_whose(run), run.cells): None for run in runs if not run.searched}
+    pictures = [cell_picture(name, cells) for name, cells in captioned if cells]
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',

@@ -1,7 +1,7 @@
-"""Reading run folders: trainings, searches and random cells."""
+"""Reads what a report needs from the run folder of a training, a search or a sampled cell."""
 
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -34,17 +34,19 @@ _COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
 
 @dataclass(frozen=True)
 class RunSummary:
+    """The options, scores and cell of one run folder, as a report uses them."""
+
     folder: str
     options: Resolved
-    cells: Cells | None  # A search's latest.
-    experiment: Experiment | None = None  # A random cell has none.
+    cells: Cells | None  # For a search, the cells that it derived last.
+    experiment: Experiment | None = None  # None for a cell that was sampled without training.
     progress: Progress = field(default_factory=Progress)
     per_pass: list[int] = field(default_factory=list)
     test: FinalScore | None = None
 
     @property
     def trained(self) -> Experiment | None:
-        """Only if its figures are those of a trained network."""
+        """The run's experiment if the run is a training, and None if it is a search."""
         return self.experiment if self.options.command == "train" else None
 
     @property
@@ -53,34 +55,37 @@ class RunSummary:
 
     @property
     def searched(self) -> bool:
+        """Whether the run is a search that trained a supernet."""
         return self.experiment is not None and self.trained is None
 
     @property
     def cell_name(self) -> str:
         if self.trained:
             return self.trained.network.name
-        return name_of(self.cells) or f"cell-{self.cells.digest()}" if self.cells else "none yet"
+        if not self.cells:
+            return "none yet"
+        return name_of(self.cells) or f"cell-{self.cells.digest()}"
 
     @property
     def origin(self) -> dict[str, Any]:
-        """Of the search or draw that gave the cell which it trains."""
+        """The recipe, seed and cost of the search that found this run's cell, if any."""
         origin = self.provenance.cell_origin
         return origin if {"recipe", "seed"} <= origin.keys() else {}
 
     @property
     def method(self) -> str:
-        """How its cell or its weights were come by; empty if the cell was simply given."""
+        """The run's search method, or "pretrained", or "" for a cell that the user named."""
         if isinstance(self.options, ResolvedSearch):
             return self.options.label
-        return (
-            self.origin.get("recipe") or "pretrained" * group(CellOptions, self.options).pretrained
-        )
+        if self.origin.get("recipe"):
+            return self.origin["recipe"]
+        return "pretrained" if group(CellOptions, self.options).pretrained else ""
 
     @property
     def search_seconds(self) -> float | None:
-        """Of all its search's devices. None where that was not recorded."""
-        drawn = 0.0 if self.origin.get("recipe") == RANDOM else None
-        return self.origin.get("device_seconds", drawn)
+        """The device-seconds of the search that found this run's cell, or None if not recorded."""
+        default = 0.0 if self.origin.get("recipe") == RANDOM else None
+        return self.origin.get("device_seconds", default)
 
     @property
     def finished(self) -> bool:
@@ -88,13 +93,18 @@ class RunSummary:
 
     @cached_property
     def scores(self) -> list[Row]:
+        """The metrics of every validation of the run, including those inside an epoch, in order."""
         rows = self.progress.history + self.progress.evaluations
         scored = (row for row in rows if row.get("val_top1") is not None)
         return sorted(scored, key=lambda row: (row["epoch"], row.get("step", 0)))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """With its provenance, all that makes it the experiment that it is, except the seed."""
+        """The options that must be equal for two runs to count as repeats of one experiment.
+
+        The seed is left out. So are files such as the data, which the provenance compares by
+        content.
+        """
         skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed", *self.options.known_by_content}
         own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
         if self.experiment is None:
@@ -105,19 +115,26 @@ class RunSummary:
 
     @property
     def stage_ends(self) -> list[int]:
-        """The epochs after which a search began another stage."""
+        """The epochs after which a multi-stage search began its next stage."""
         pairs = pairwise(self.progress.history)
-        return [row["epoch"] for row, then in pairs if then.get("stage", 1) > row.get("stage", 1)]
+        return [
+            row["epoch"]
+            for row, following in pairs
+            if following.get("stage", 1) > row.get("stage", 1)
+        ]
 
     def exchange_mean(self, key: str) -> float | None:
-        """Over the epochs that measured it."""
+        """Return a gradient-exchange metric's mean over the epochs that measured it, or None."""
         rows = (row.get("exchange", {}) for row in self.progress.history or self.scores)
         values = [row[key] for row in rows if key in row]
         return statistics.fmean(values) if values else None
 
     @property
     def paper_top1(self) -> tuple[float, bool] | None:
-        """The paper's top-1, and whether it was confirmed; if cell, data and recipe are its own."""
+        """The ImageNet top-1 that the cell's paper reports, and whether that figure was confirmed.
+
+        It is None unless the run uses the paper's cell, data and recipe.
+        """
         recipe, paper = self.options.recipe, paper_of(self.cell_name)
         if not self.trained or self.trained.data.counts != DATA["ImageNet"]:
             return None
@@ -130,11 +147,16 @@ class RunSummary:
 
     @property
     def departures(self) -> list[str]:
-        found = departures(self.options, self.per_pass, DATA["ImageNet"]) if self.paper_top1 else []
-        return [line for line in found if not line.startswith("cell ")]
+        """The ways in which the run's settings differ from its paper's, if it has a paper score."""
+        if not self.paper_top1:
+            return []
+        # The cell is known to be the paper's, however --arch spelt it.
+        options = replace(self.options, arch=read_recipe(self.options.recipe)["arch"])
+        return departures(options, self.per_pass, DATA["ImageNet"])
 
 
 def _random_cell(folder: Path) -> RunSummary | None:
+    """Return the summary of a folder that holds a sampled cell and no checkpoint, or else None."""
     config = folder / "config.toml"
     if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
         return None
@@ -144,24 +166,28 @@ def _random_cell(folder: Path) -> RunSummary | None:
     try:
         return RunSummary(str(folder), ResolvedSearch(**values), read_folder(folder)[0])
     except TypeError:
-        raise UsageError(f"{config} lacks some options. Draw the cell again.") from None
+        raise UsageError(f"{config} lacks some options. Run its search again.") from None
     except ModelError as error:
         raise UsageError(f"{folder}: {error} Or leave the folder out.") from None
 
 
 def read_run(text: str) -> RunSummary:
+    """Read the run folder at the path `text`. Raise a UsageError if it is not a run folder."""
     folder = Path(text)
     if not folder.exists():
         raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
     saved = recover(folder).checkpoint if folder.is_dir() else None
     if saved is None:
-        if drawn := _random_cell(folder):
-            return drawn
+        sampled = _random_cell(folder)
+        if sampled:
+            return sampled
         raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")
-    run, progress = saved.experiment, saved.progress
+    experiment, progress = saved.experiment, saved.progress
     derived = (progress.last_row or {}).get("cells")
-    cells = Cells.from_dict(derived) if derived else run.network.cells
+    cells = Cells.from_dict(derived) if derived else experiment.network.cells
     test = read_final_score(folder)
-    if test and (test.step != progress.best_step or progress.epoch < run.options.epochs):
-        test = None  # It is of an earlier best.
-    return RunSummary(str(folder), run.options, cells, run, progress, saved.images_per_pass, test)
+    if test and (test.step != progress.best_step or progress.epoch < experiment.options.epochs):
+        test = None  # It belongs to an earlier best checkpoint.
+    return RunSummary(
+        str(folder), experiment.options, cells, experiment, progress, saved.images_per_pass, test
+    )

@@ -1,4 +1,4 @@
-"""The comparison as rows: which columns it has, and in which order the rows come."""
+"""Builds a report's table: selects its columns and sorts its rows."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,11 @@ from hvdarts.utils.errors import UsageError, printable, suggestion
 
 @dataclass(frozen=True)
 class Table:
+    """The columns and rows of a report, ready to be rendered in any format."""
+
     columns: list[Column]
     groups: list[Group]
-    remarks: tuple[str, ...] = ()  # On the whole table.
+    remarks: tuple[str, ...] = ()  # Notes on the whole table, which open the legend.
 
     def cells(self, group: Group) -> list[str | Figure]:
         values = (column.read(group) for column in self.columns)
@@ -26,38 +28,44 @@ class Table:
 
     @property
     def footnotes(self) -> list[str]:
-        """For forms in which the notes stand below the table."""
+        """The rows' notes, each with its row's label, for printing below the table."""
         notes = ((printable(label(group, self.groups)), self.notes(group)) for group in self.groups)
         return [f"{name}: {text}" for name, text in notes if text]
 
     @property
     def legend(self) -> list[str]:
+        """The lines below the table that explain its columns."""
         lines = [*self.remarks, *legend(self.groups, [column.accuracy for column in self.columns])]
         lines += [column.explanation for column in self.columns if column.explanation]
         return list(map(printable, lines))
 
 
 def _named(text: str, flag: str, columns: list[Column]) -> list[Column]:
+    """Return the columns that the comma-separated `text` names, or raise a UsageError."""
     known = {column.name: column for column in columns}
     known |= {f"{column.name}_error": column for column in columns if column.accuracy}
     names = [name.strip() for name in text.split(",")]
     for name in names:
         if name not in known:
-            listed = f" Join some with commas: {', '.join(column.name for column in columns)}."
+            listed = f" The columns are: {', '.join(column.name for column in columns)}."
             raise UsageError(f"{flag} has no column {name!r}.{suggestion(name, known) or listed}")
     return list(dict.fromkeys(known[name] for name in names))
 
 
-def _defaults(columns: list[Column], groups: list[Group], for_program: bool) -> list[Column]:
-    """People get a name in place of the folders, and the splits in words below the table."""
+def _defaults(columns: list[Column], groups: list[Group], for_csv: bool) -> list[Column]:
+    """Return the columns to show when the user gives no --columns.
+
+    Optional columns with no values are dropped. A table for people also drops the folders where
+    names identify the rows, and the split columns, which its legend explains.
+    """
     named = any(group[0].options.name for group in groups)
     values = {column.name: [str(column.read(group)) for group in groups] for column in columns}
     left_out = {c.name for c in columns if c.optional and set(values[c.name]) <= {NOTHING, ""}}
-    if "search_sd" in left_out:  # Then ± is that of the retrainings.
+    if "search_sd" in left_out:  # Then the ± after the score already shows retrain_sd.
         left_out.add("retrain_sd")
     if not named:
         left_out.add("name")
-    if not for_program:
+    if not for_csv:
         left_out |= {column.name for column in columns if column.csv_only}
         if named and not any(namesakes(group, groups) for group in groups):
             left_out.add("run")
@@ -67,11 +75,11 @@ def _defaults(columns: list[Column], groups: list[Group], for_program: bool) -> 
                 if all(value in (other, NOTHING) for value, other in pairs):
                     left_out.add(column.name)
     shown = [column for column in columns if column.name not in left_out]
-    return sorted(shown, key=lambda column: column.csv_order) if for_program else shown
+    return sorted(shown, key=lambda column: column.csv_order) if for_csv else shown
 
 
 def _rank(column: Column, group: Group) -> tuple[bool, str | float]:
-    """The best score first, and otherwise the least. Rows that lack it come last."""
+    """Return a row's sort key: highest first for an accuracy, else lowest; missing values last."""
     value = column.read(group)
     if isinstance(value, str):
         return not value, value.casefold()
@@ -86,18 +94,25 @@ def make_table(
     for_program: bool = False,
     latency: bool = False,
 ) -> Table:
+    """Build the table that has one row for each group of runs.
+
+    `names` and `sort` are comma-separated column names, as in --columns and --sort. `error` shows
+    error rates instead of accuracies, and `for_csv` selects the default columns of a CSV file.
+    Notes that change a row's meaning are added even if `names` leaves them out.
+    """
     known = all_columns(groups)
     columns = _defaults([c for c in known if latency or c.name != LATENCY], groups, for_program)
     if names is not None:
-        columns = _named(names + f",{LATENCY}" * latency, "--columns", known)
+        columns = _named(f"{names},{LATENCY}" if latency else names, "--columns", known)
         if not error and "_error" in names:
-            raise UsageError("--columns names an error, which needs --error. Add that.")
+            raise UsageError(
+                "--columns names an _error column, which needs --error. Add that flag."
+            )
         if [column.name for column in columns] == ["notes"]:
             raise UsageError("--columns has only the notes. Add name, to say whose they are.")
-        if "notes" not in [c.name for c in columns] and any(
-            cautions(own, groups) for own in groups
-        ):
-            columns.append(Column("notes", "Notes", lambda own: "; ".join(cautions(own, groups))))
+        has_notes = any(column.name == "notes" for column in columns)
+        if not has_notes and any(cautions(group, groups) for group in groups):
+            columns.append(Column("notes", "Notes", lambda row: "; ".join(cautions(row, groups))))
     keys = [] if sort is None else _named(sort, "--sort", known)
     return Table(
         [column.as_error() if error and column.accuracy else column for column in columns],
