@@ -1,1 +1,1 @@
-"""Small commands around a run, a file each."""
+"""The hvdarts commands that support a run: check, describe, export, pack, report and study."""

@@ -1,33 +1,38 @@
-"""The cells of a genotype as one SVG picture.
+"""Draws the cells of a genotype as one SVG picture.
 
-Every edge has a row of its own and every state a vertical line, so no label is ever covered.
+Every edge has a separate row and every state a vertical line, so no label is ever covered.
 """
 
 from html import escape
 
 from hvdarts.models.genotype.wiring import Cells, Wiring
 
+# In pixels: a row's height; the widths of an operation's box, a node's and an input's; the gap
+# between vertical lines; the margin.
 ROW, PILL, NODE, INPUT, LANE, MARGIN = 28, 104, 28, 56, 9, 12
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 INPUT_NAMES = ("c[k-2]", "c[k-1]")
 TITLES = {"normal": "normal cell", "reduce": "reduction cell"}
 
 
-def _box(x: float, y: float, width: float, height: float, label: str, fill: str, ink: str) -> str:
+def _box(
+    x: float, y: float, width: float, height: float, label: str, fill: str, text_colour: str
+) -> str:
+    """Return the SVG of a labelled box with its left edge at `x` and its centre at height `y`."""
     return (
         f'<rect x="{x:g}" y="{y - height / 2:g}" width="{width:g}" height="{height:g}" rx="5" '
-        f'fill="{fill}" stroke="#444"/><text x="{x + width / 2:g}" y="{y + 4:g}" fill="{ink}" '
-        f'text-anchor="middle">{escape(label)}</text>'
+        f'fill="{fill}" stroke="#444"/><text x="{x + width / 2:g}" y="{y + 4:g}" '
+        f'fill="{text_colour}" text-anchor="middle">{escape(label)}</text>'
     )
 
 
 def _line(path: str, colour: str, dashed: bool = False) -> str:
-    dashes = ' stroke-dasharray="4 3"' * dashed
+    dashes = ' stroke-dasharray="4 3"' if dashed else ""
     return f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="1.6"{dashes}/>'
 
 
 def _draw(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
-    """The drawing, and its right and bottom edges."""
+    """Draw one cell below the height `top`, and return its SVG and its right and bottom edges."""
     depths = [0] * wiring.inputs
     for node in wiring.nodes:
         depths.append(1 + max(depths[source] for _, source in node))
@@ -51,24 +56,26 @@ def _draw(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
                 left, heights[state], NODE, ROW * len(node) - 6, str(state), colours[state], "#fff"
             )
         )
-    out = max(lanes) + 2 * LANE
+    output_x = max(lanes) + 2 * LANE
     lines += [
-        _line(f"M{rights[i]} {heights[i]:g}H{out}", colours[i], dashed=True) for i in wiring.concat
+        _line(f"M{rights[i]} {heights[i]:g}H{output_x}", colours[i], dashed=True)
+        for i in wiring.concat
     ]
     low, high = (pick(heights[i] for i in wiring.concat) for pick in (min, max))
-    boxes.append(_box(out, (low + high) / 2, INPUT, high - low + 22, "c[k]", "#eee", "#111"))
+    boxes.append(_box(output_x, (low + high) / 2, INPUT, high - low + 22, "c[k]", "#eee", "#111"))
     boxes += [
         _box(MARGIN, heights[i], INPUT, 22, name, colours[i], "#fff")
         for i, name in enumerate(INPUT_NAMES[-wiring.inputs :])
     ]
     heading = f'<text x="{MARGIN}" y="{top + 16:g}" font-weight="bold">{escape(title)}</text>'
-    return "\n".join([heading, *lines, *boxes]), out + INPUT + MARGIN, y
+    return "\n".join([heading, *lines, *boxes]), output_x + INPUT + MARGIN, y
 
 
 def cell_picture(name: str, cells: Cells) -> str:
+    """Return an SVG document that shows the normal and reduction cells, one above the other."""
     drawings, width, bottom = "", 0.0, 0.0
-    for kind, wiring in cells.kinds.items():
-        drawing, right, bottom = _draw(f"{name}: {TITLES[kind]}", wiring, bottom)
+    for cell_type, wiring in cells.kinds.items():
+        drawing, right, bottom = _draw(f"{name}: {TITLES[cell_type]}", wiring, bottom)
         drawings, width = f"{drawings}{drawing}\n", max(width, right)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{bottom:g}" '

@@ -23,15 +23,16 @@ class CheckOptions(MachineOptions, DataOptions):
     save: str = option(
         "runs", "A run folder that must be writable.", section="the job", metavar="DIR"
     )
-    batch_size: int = option(128, "Images in a pass, to size shared memory.", least=1)
-    image_size: int = option(224, "Their side.", least=1)
+    batch_size: int = option(128, "Images per micro-batch, for the shared-memory check.", least=1)
+    image_size: int = option(224, "The images' side in pixels, for the same check.", least=1)
     self_test: bool = option(True, "Test each kind of operation against float64.")
-    precision: str = option("auto", "That of the self-test.", choices=PRECISIONS)
+    precision: str = option("auto", "The precision of the self-test.", choices=PRECISIONS)
     kernels: str = option("auto", "On a GPU, auto also tries the fused kernels.", choices=KERNELS)
     allow_no_nccl: bool = option(False, "Accept several GPUs without NCCL.")
 
 
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
+    """Run all the checks of `hvdarts check`, print their results, and return the exit code."""
     from hvdarts.exchange.joining import installed_horovod, join_world
     from hvdarts.models.build import with_every_operation
     from hvdarts.runfolder.log import Log
@@ -83,16 +84,16 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     log.say("Shared memory: enough")
     from_rank_0(world, lambda: require_writable(Path(options.save, "log.txt"), "--save"))
     log.say(f"Run folder: {options.save} is writable")
-    problems = (
-        check_data(options, world, machine, watchdog, log)
-        if options.data or options.train_dir
-        else 0
-    )
-    failures = [f"Found {problems:,} problem(s) in the data."] * bool(problems)
-    failures += ["No GPU can be used."] * bool(machine.warnings)
+    failures = []
+    if options.data or options.train_dir:
+        problems = check_data(options, world, machine, watchdog, log)
+        if problems:
+            failures.append(f"Found {problems:,} problem(s) in the data.")
+    if machine.warnings:
+        failures.append("No GPU can be used.")
     log.say(" ".join(failures) or "All checks passed.")
     world.barrier()
-    return int(bool(failures))
+    return 1 if failures else 0
 
 
 def main(argv: list[str] | None = None) -> int:

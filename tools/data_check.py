@@ -1,4 +1,4 @@
-"""The part of `hvdarts check` that decodes every image."""
+"""Checks a data set for `hvdarts check`: decodes every image, and finds damage and duplicates."""
 
 import hashlib
 from collections.abc import Iterator
@@ -29,7 +29,11 @@ MOST_CLASSES_SHOWN = 30
 
 
 def _inspect(source: Source, start: int) -> tuple[int, list[int], dict[int, str]]:
-    """A hash of each image's pixels, so that a copy under another name or format is found."""
+    """Decode the chunk of images that begins at index `start`.
+
+    Return `start`, a hash of each image's pixels (0 if it is damaged), and the error of each
+    damaged image by index. Hashing the pixels finds a copy that has another name or format.
+    """
     hashes, damaged = [], {}
     for i in range(start, min(start + CHUNK, len(source))):
         try:
@@ -44,7 +48,10 @@ def _inspect(source: Source, start: int) -> tuple[int, list[int], dict[int, str]
 def _check_shards(
     dataset: Dataset, world: World, processes: int, watchdog: Watchdog, log: Log
 ) -> int:
-    """Every machine reads all of a pack, since each may have a copy of its own."""
+    """Verify a pack's shards against their checksums, and return the number of damaged shards.
+
+    Every machine reads the whole pack, since each may have a local copy.
+    """
     checksums = shard_checksums(dataset)
     paths, faults = list(checksums or ())[world.local_rank :: world.local_size], []
     for fault in forked_map(partial(shard_fault, checksums or {}), paths, processes):
@@ -53,11 +60,11 @@ def _check_shards(
         log.progress("checksums", len(faults), len(paths), f"{len(faults) / len(paths):.0%}")
     log.close_bar()
     ranks: dict[str, list[int]] = {}
-    for rank, found in enumerate(world.gather(faults)):
-        for fault in filter(None, found):
+    for rank, rank_faults in enumerate(world.gather(faults)):
+        for fault in filter(None, rank_faults):
             ranks.setdefault(fault, []).append(rank)
-    for fault, own in ranks.items():
-        where = f" (seen by rank {some(own)})" if world.size > world.local_size else ""
+    for fault, seen_by in ranks.items():
+        where = f" (seen by rank {some(seen_by)})" if world.size > world.local_size else ""
         log.say(f"Damaged{where}: {fault}")
     if checksums == {}:
         log.warn("This pack has no checksums, so damage may go unseen. Rerun hvdarts pack.")
@@ -67,6 +74,7 @@ def _check_shards(
 
 
 def _test_split(dataset: Dataset, paths: DataPaths, world: World, log: Log) -> dict[str, Source]:
+    """Return {"test": images} if the data has a readable test split, or else an empty dict."""
     if dataset.test_origin:
         try:
             return {"test": open_everywhere(world, paths, open_test).source}
@@ -76,18 +84,22 @@ def _test_split(dataset: Dataset, paths: DataPaths, world: World, log: Log) -> d
 
 
 def _twins(splits: dict[str, Source], hashes: dict[str, np.ndarray]) -> Iterator[str]:
+    """Yield a message for each image whose pixels also occur in another split."""
     for first, second in combinations(splits, 2):
-        places = {value: i for i, value in enumerate(hashes[second].tolist()) if value}
+        index_of_hash = {value: i for i, value in enumerate(hashes[second].tolist()) if value}
         for i, value in enumerate(hashes[first].tolist()):
-            if value in places:
-                names = splits[first].name(i), splits[second].name(places[value])
+            if value in index_of_hash:
+                names = splits[first].name(i), splits[second].name(index_of_hash[value])
                 yield f"In both splits: {first} {names[0]} is {second} {names[1]}"
 
 
 def check_data(
     options: DataOptions, world: World, machine: Machine, watchdog: Watchdog, log: Log
 ) -> int:
-    """Report on the data, and return the number of problems."""
+    """Decode every image of the data set, print what is wrong, and return the number of problems.
+
+    All ranks must call this, and share the work.
+    """
     paths = data_paths(options)
     paths.index().forget()
     dataset = open_everywhere(world, paths, divide)  # A run would leave out or refuse copies.
@@ -105,24 +117,29 @@ def check_data(
 
     processes = max(machine.threads, machine.loader_workers)
     hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
-    if world.broadcast(stale := staleness(dataset) if world.leads else None):
+    stale = world.broadcast(staleness(dataset) if world.leads else None)
+    if stale:
         log.say(f"The pack is out of date: {stale}.")
         problems += 1
     splits = dataset.splits | _test_split(dataset, paths, world, log)
     for split, source in splits.items():
         starts = range(0, len(source), CHUNK)[world.rank :: world.size]
-        own = []
+        local_parts = []
         for part in forked_map(partial(_inspect, source), starts, processes):
-            own.append(part)
+            local_parts.append(part)
             watchdog.expect("decoding", slow=True)
             log.progress(
-                f"decoding {split}", len(own), len(starts), f"{len(own) / len(starts):.0%}"
+                f"decoding {split}",
+                len(local_parts),
+                len(starts),
+                f"{len(local_parts) / len(starts):.0%}",
             )
         log.close_bar()
-        parts = sorted(part for found in world.gather(own) for part in found)
+        parts = sorted(part for rank_parts in world.gather(local_parts) for part in rank_parts)
         hashes[split] = np.array([value for _, values, _ in parts for value in values], np.int64)
-        for i, why in (item for _, _, damaged in parts for item in damaged.items()):
-            log.say(f"Damaged: {split} image {source.name(i)}: {why}")
+        for i, reason in (item for _, _, damaged in parts for item in damaged.items()):
+            log.say(f"Damaged: {split} image {source.name(i)}: {reason}")
             problems += 1
-    log.notes(twins := list(_twins(splits, hashes)))
-    return problems + len(twins)
+    duplicates = list(_twins(splits, hashes))
+    log.notes(duplicates)
+    return problems + len(duplicates)

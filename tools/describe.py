@@ -3,7 +3,7 @@
     hvdarts describe DARTS_V2 --output cells.svg
     hvdarts describe search.log --max-mult-adds 600M --latency
 
-ARCH is anything that --arch takes, or one of our runs, checkpoints or exports.
+ARCH is anything that --arch takes, or a run folder, checkpoint or export of hvdarts.
 """
 
 import os
@@ -39,7 +39,7 @@ from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import Parser, option
 
-RETIRED = {"--pretrained": "Weights change nothing that it shows."}
+RETIRED = {"--pretrained": "Weights do not change what hvdarts describe shows."}
 EXPORTS = (".onnx", ".pt2")
 CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
 NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxiliary": False}
@@ -48,13 +48,17 @@ NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxilia
 @dataclass(frozen=True, kw_only=True)
 class DescribeOptions(CellOptions, NetworkOptions):
     classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
-    output: str | None = option(None, "Draw the cells.", metavar="FILE.svg")
+    output: str | None = option(None, "Draw the cells in this file.", metavar="FILE.svg")
     latency: bool = option(False, "Time one image in onnxruntime, on one core of this machine.")
     proxies: bool = option(False, "Score the untrained network by synflow, NASWOT and its size.")
     data: str | None = option(None, "Images for --proxies. Default: noise.", metavar="DIR")
 
 
 def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
+    """Return the description of the network that `arch` names, with the size `flags` applied.
+
+    `arch` is a cell, a run folder, a checkpoint or an export. Any notes on it are printed.
+    """
     operations = flags.pop("operations", None)
     if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):
         arch = os.path.join(arch, LATEST)
@@ -63,22 +67,25 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
         for note in stored.notes:
             print(printable(note))
         return replace(stored.spec, **flags)
-    found = resolve_arch(arch, operations)
-    for note in found.notes:
+    resolved = resolve_arch(arch, operations)
+    for note in resolved.notes:
         print(printable(note))
-    usual: dict[str, Any] = {"auxiliary": True} | (CIFAR if flags.get("network") == "cifar" else {})
-    if found.cells and found.cells.skeleton == "nb201" and flags.get("network") != "imagenet":
-        usual = NB201
+    defaults: dict[str, Any] = {"auxiliary": True}
+    if flags.get("network") == "cifar":
+        defaults |= CIFAR
+    if resolved.cells and resolved.cells.skeleton == "nb201" and flags.get("network") != "imagenet":
+        defaults = NB201
     return NetworkSpec(
-        kind=found.kind,
-        name=found.name,
-        cells=found.cells,
-        operations=found.operations,
-        **usual | flags,
+        kind=resolved.kind,
+        name=resolved.name,
+        cells=resolved.cells,
+        operations=resolved.operations,
+        **defaults | flags,
     )
 
 
 def _cell_table(title: str, wiring: Wiring) -> list[str]:
+    """Return the lines of a text table that lists each edge of a cell, and the cell's output."""
     names = {i: f"{i} ({name})" for i, name in enumerate(INPUT_NAMES[-wiring.inputs :])}
     nodes = enumerate(wiring.nodes, wiring.inputs)
     rows = [(state, op, names.get(source, source)) for state, node in nodes for op, source in node]
@@ -89,20 +96,25 @@ def _cell_table(title: str, wiring: Wiring) -> list[str]:
 
 
 def _short(count: int) -> str:
-    unit, name = (1e6, "M") if count >= 999_500 else (1e3, "K")
-    return f"{count / unit:,.0f}{name}" if count >= 99.95 * unit else f"{count / unit:.3g}{name}"
+    """Return a count in thousands or millions, such as "582M" or "12.3K"."""
+    unit, suffix = (1e6, "M") if count >= 999_500 else (1e3, "K")
+    return (
+        f"{count / unit:,.0f}{suffix}" if count >= 99.95 * unit else f"{count / unit:.3g}{suffix}"
+    )
 
 
 def _about_counting(spec: NetworkSpec) -> Iterator[str]:
-    """Why a paper's figure may be another one."""
+    """Yield lines that say how mult-adds are counted, and give the paper's count if it is known."""
     yield "Counted for one image, in convolutions and linear layers, without the auxiliary head."
-    usual = NetworkSpec(name=spec.name, cells=spec.cells, auxiliary=spec.auxiliary)
-    if spec == usual and (paper := paper_of(spec.name)) and paper.imagenet_mult_adds:
-        why = "for a network of its own" if paper.own_network else "by its own way of counting"
-        yield f"The paper has {paper.imagenet_mult_adds}M, {why}."
+    default_spec = NetworkSpec(name=spec.name, cells=spec.cells, auxiliary=spec.auxiliary)
+    paper = paper_of(spec.name)
+    if spec == default_spec and paper and paper.imagenet_mult_adds:
+        reason = "for a network of its own" if paper.own_network else "by its own way of counting"
+        yield f"The paper has {paper.imagenet_mult_adds}M, {reason}."
 
 
 def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
+    """Yield lines with the untrained network's zero-cost proxy scores, on `data` or on noise."""
     torch.manual_seed(0)
     network, size = build_network(replace(spec, auxiliary=False)), spec.image_size
     images, source = torch.randn(IMAGES, 3, size, size), "noise (--data gives images)"
@@ -112,7 +124,7 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
             image_size=size, resize=Preprocessing.resize_for(size, spec.network == "cifar")
         )
         images, _ = some_images(
-            open_dataset(paths, paths.index(), use=lambda own: own).train, settings, 0
+            open_dataset(paths, paths.index(), use=lambda dataset: dataset).train, settings, 0
         )
         source = f"training images of {data}"
     scores = (f"{name} {proxy.score(network, images):.8g}" for name, proxy in PROXIES.items())
@@ -123,13 +135,14 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
 def describe(
     spec: NetworkSpec, latency: bool = False, proxies: bool = False, data: str | None = None
 ) -> str:
+    """Return the text that `hvdarts describe` prints: a network's size, cost and cells."""
     network = build_network(spec).eval()
     cost, paper = measure_cost(network), paper_of(spec.name)
     lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
     shape = f"{spec.outline}, {spec.variant}"
-    head = f", and {cost.auxiliary_parameters:,} in the auxiliary head" * bool(
-        cost.auxiliary_parameters
-    )
+    head = ""
+    if cost.auxiliary_parameters:
+        head = f", and {cost.auxiliary_parameters:,} in the auxiliary head"
     lines += [
         f"Network: {shape if spec.kind == 'darts' else spec.kind}, "
         f"{spec.image_size} px, {spec.classes:,} classes",
@@ -142,8 +155,8 @@ def describe(
     ]
     if spec.cells and spec.cells.skeleton == "nb201":
         lines.append(f"Cell: {spec.cells.text()}")
-    for kind, wiring in spec.cells.kinds.items() if spec.cells else ():
-        lines += _cell_table(TITLES[kind].capitalize(), wiring)
+    for cell_type, wiring in spec.cells.kinds.items() if spec.cells else ():
+        lines += _cell_table(TITLES[cell_type].capitalize(), wiring)
     return "\n".join(lines)
 
 
@@ -154,8 +167,8 @@ def main(argv: list[str] | None = None) -> int:
         )
         archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
         output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)
-        asked = {name: flags.pop(name) for name in ("latency", "proxies", "data") if name in flags}
-        if "data" in asked and not asked.get("proxies"):
+        extras = {name: flags.pop(name) for name in ("latency", "proxies", "data") if name in flags}
+        if "data" in extras and not extras.get("proxies"):
             raise UsageError("--data is only for --proxies. Add that, or leave it out.")
         if len(archs) != 1:
             raise UsageError("Give one cell, as in: hvdarts describe DARTS_V2")
@@ -169,7 +182,7 @@ def main(argv: list[str] | None = None) -> int:
         if budget:
             spec = replace(spec, init_channels=widest_within(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
-        print(printable(describe(spec, **asked)))
+        print(printable(describe(spec, **extras)))
         if output and spec.cells:
             write_result(Path(output), cell_picture(spec.name, spec.cells))
             print(printable(f"\nWrote {output}."))

@@ -40,14 +40,20 @@ Runner = Callable[[Tensor], Tensor]
 class ExportOptions:
     output: str | None = option(None, "Ends in .onnx, .pt2 or .safetensors.", metavar="FILE")
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
-    operations: str | None = option(None, "The network's own operations.", metavar="FILE.py")
+    operations: str | None = option(
+        None, "The network's user-defined operations.", metavar="FILE.py"
+    )
     accept_changed_code: bool = option(False, "Use --operations although it has changed.")
     image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
-    mean: tuple[float, ...] = option((), "Of red, green and blue. Default: the checkpoint's.")
-    std: tuple[float, ...] = option((), "The same for the standard deviation.", above=0)
+    mean: tuple[float, ...] = option((), "The RGB mean for normalising. Default: the checkpoint's.")
+    std: tuple[float, ...] = option((), "The RGB standard deviation, likewise.", above=0)
 
 
 def write_onnx(network: Network, description: str, path: Path) -> Runner:
+    """Write `network` as ONNX with a dynamic batch size; return a function that runs the file.
+
+    `description` is JSON that is stored in the file's metadata.
+    """
     require_onnx("ONNX export")
     exported = as_onnx(program_of(network), ["images"], ["logits"])
     model: Any = exported.model
@@ -62,6 +68,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
 
 
 def write_pt2(network: Network, description: str, path: Path) -> Runner:
+    """Write `network` as a torch.export program, and return the module loaded back from it."""
     program = program_of(network)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -70,26 +77,34 @@ def write_pt2(network: Network, description: str, path: Path) -> Runner:
 
 
 def write_safetensors(network: Network, description: str, path: Path) -> Runner:
-    """BatchNorm stays as it is, so that the file also serves for fine-tuning."""
+    """Write the weights as a safetensors file, and return the network loaded back from the file.
+
+    BatchNorm is not folded into the convolutions, so that the file can also be fine-tuned.
+    """
     state = without_auxiliary_head(network).state_dict()
     save_file(
         {key: value.contiguous() for key, value in state.items()}, path, {METADATA_KEY: description}
     )
-    own = network.spec.operations
-    return LogitsOnly(load_network(path, None, own.path if own else None))
+    operations = network.spec.operations
+    return LogitsOnly(load_network(path, None, operations.path if operations else None))
 
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safetensors}
 
 
 def describe(trained: Trained) -> str:
-    """With none of this machine's paths, since an export is handed on."""
-    known = trained.stored.provenance
-    reading = known.splits.reading | {"classes": known.splits.classes and str(len(trained.classes))}
-    known = replace(
-        known,
-        cell_origin={key: value for key, value in known.cell_origin.items() if key != "file"},
-        splits=replace(known.splits, reading=known.splits.reading and reading),
+    """Return the JSON metadata of an export: its network, classes, preprocessing and provenance.
+
+    Paths of this machine are removed, since an export is given to other people.
+    """
+    provenance = trained.stored.provenance
+    reading = provenance.splits.reading | {
+        "classes": provenance.splits.classes and str(len(trained.classes))
+    }
+    provenance = replace(
+        provenance,
+        cell_origin={key: value for key, value in provenance.cell_origin.items() if key != "file"},
+        splits=replace(provenance.splits, reading=provenance.splits.reading and reading),
     )
     return json.dumps(
         {
@@ -99,18 +114,23 @@ def describe(trained: Trained) -> str:
             "labels": trained.labels,
             "preprocessing": asdict(trained.preprocessing),
             "listed_classes": trained.stored.listed_classes,
-            "provenance": known.to_dict(),
+            "provenance": provenance.to_dict(),
         }
     )
 
 
 @torch.no_grad()
 def largest_difference(network: Network, exported: Runner) -> float:
-    size, draws = network.spec.image_size, torch.Generator().manual_seed(0)
+    """Return the largest difference between the logits of `network` and of its export.
+
+    It is measured on random batches of 1 and 3 images, relative to the largest logit if that is
+    above 1.
+    """
+    size, generator = network.spec.image_size, torch.Generator().manual_seed(0)
     differences = []
     for batch in (1, 3):
-        images = torch.randn(batch, 3, size, size, generator=draws)
-        torch.manual_seed(0)  # Both get the same draws, where the network has noise.
+        images = torch.randn(batch, 3, size, size, generator=generator)
+        torch.manual_seed(0)  # A network that adds noise must get the same noise both times.
         expected = network(images)[0]
         torch.manual_seed(0)
         differences.append(
@@ -120,20 +140,26 @@ def largest_difference(network: Network, exported: Runner) -> float:
 
 
 def _write(network: Network, description: str, path: Path) -> Runner:
+    """Write the export in the format of the path's suffix, and return a function that runs it.
+
+    If torch cannot trace a user-defined operation, raise a UsageError that says what to change.
+    """
     try:
         return WRITERS[path.suffix](network, description, path)
     except Exception as error:
-        if not (own := network.spec.operations) or isinstance(error, OSError) or explain(error):
+        operations = network.spec.operations
+        if not operations or isinstance(error, OSError) or explain(error):
             raise
         raise UsageError(
-            f"torch cannot export the operations of --operations {own.path} as {path.suffix}: "
-            f"{failure(error, Path(str(own.path)))}. They must not branch on a tensor's values "
-            "or fix the batch size (write x.size(0), not len(x)). A .safetensors file takes any "
-            "operation."
+            f"torch cannot export the operations of --operations {operations.path} as "
+            f"{path.suffix}: {failure(error, Path(str(operations.path)))}. They must not branch on "
+            "a tensor's values or fix the batch size (write x.size(0), not len(x)). A .safetensors "
+            "file takes any operation."
         ) from None
 
 
 def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
+    """Export a checkpoint to `output`, and keep the file only if its logits are the same."""
     require_output(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
     trained = read_trained(
         checkpoint, options.arch, options.operations, options.accept_changed_code
@@ -150,13 +176,15 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     with writing(output), warnings.catch_warnings(action="ignore"):
         try:
             exported = _write(network, describe(trained), partial)
-            if not (difference := largest_difference(network, exported)) <= TOLERANCE:
-                raise UsageError(
+            difference = largest_difference(network, exported)
+            if not difference <= TOLERANCE:  # Also true for NaN.
+                message = (
                     f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
                     "so it was not kept. Check that the weights are finite, or try another format."
-                    + " ONNX cannot repeat an operation that draws at random in evaluation."
-                    * network.draws_at_random
                 )
+                if network.draws_at_random:
+                    message += " ONNX cannot repeat an operation that is random in evaluation."
+                raise UsageError(message)
             partial.replace(output)
         finally:
             partial.unlink(missing_ok=True)
@@ -170,11 +198,11 @@ def main(argv: list[str] | None = None) -> int:
         flags = parse_flags(
             Parser(ExportOptions, "hvdarts export", __doc__, words="CHECKPOINT"), argv
         )
-        words, options = flags.pop("words"), ExportOptions(**flags)
-        if len(words) != 1:
+        checkpoints, options = flags.pop("words"), ExportOptions(**flags)
+        if len(checkpoints) != 1:
             raise UsageError("Give one checkpoint: hvdarts export CHECKPOINT --output model.onnx")
         if options.output is None or Path(options.output).suffix not in WRITERS:
             raise UsageError(f"--output must name a file that ends in {', '.join(WRITERS)}.")
-        export(words[0], Path(options.output), options)
+        export(checkpoints[0], Path(options.output), options)
 
     return run_command(command)

@@ -60,20 +60,21 @@ Planner = Callable[[dict[str, Source]], dict[str, list[Shard]]]
 @dataclass(frozen=True, kw_only=True)
 class PackOptions:
     raw: bool = option(False, "Store the training images as decoded pixels.")
-    original: bool = option(False, "Keep the training images whole: their bytes, or their pixels.")
-    long_side: int = option(400, "Shrink larger training images to this.", least=32)
+    original: bool = option(False, "Do not shrink or re-encode the training images.")
+    long_side: int = option(400, "Shrink training images to this long side, in pixels.", least=32)
     quality: int = option(90, "JPEG quality of the shrunk images.", least=1, most=100)
     shard_images: int = option(10_000, "Images in each tar file.", least=1)
     workers: int | None = option(None, "Processes. Default: one for each core.", least=1)
     val_dir: str | None = option(None, "Class folders to validate on.", metavar="DIR")
     val_labels: str | None = option(None, "Labels for a flat validation folder.", metavar="FILE")
     val_fraction: float = option(0.1, "Held out when the data has no split.", above=0, below=1)
-    class_folders: str | None = option(None, "As in training.", choices=CLASS_FOLDERS)
-    class_order: str | None = option(None, "As in training.", choices=CLASS_ORDERS)
-    encoding: str | None = option(None, "As in training.", metavar="NAME")
+    class_folders: str | None = option(None, "As for train.py.", choices=CLASS_FOLDERS)
+    class_order: str | None = option(None, "As for train.py.", choices=CLASS_ORDERS)
+    encoding: str | None = option(None, "As for train.py.", metavar="NAME")
 
     @property
     def stored_as(self) -> Encoding:
+        """How the training images are encoded in the pack."""
         if self.original:
             return Encoding(raw=self.raw)
         return Encoding(self.long_side, None if self.raw else self.quality, self.raw)
@@ -84,9 +85,10 @@ def _amount(size: int) -> str:
 
 
 def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[str, Any]:
+    """Return the part of pack.json that describes the pack's source data and its settings."""
     source = {name: getattr(paths, name) for name in ("class_folders", "class_order", "encoding")}
-    places = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
-    source |= {name: os.path.abspath(text) for name, text in places.items() if text}
+    locations = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
+    source |= {name: os.path.abspath(text) for name, text in locations.items() if text}
     if dataset.val_origin == HELD_OUT:
         source["val_fraction"] = dataset.reading["val_fraction"]
     return {
@@ -107,6 +109,8 @@ def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[
 
 
 class _Workers:
+    """Runs a function on each shard in forked processes, and shows the progress."""
+
     def __init__(self, count: int, log: Log) -> None:
         self.count, self.log = count, log
 
@@ -122,7 +126,10 @@ class _Workers:
 def _test_split(
     paths: DataPaths, index: Index, dataset: Dataset, plan: Planner, workers: _Workers
 ) -> dict[str, list[Shard]]:
-    """Training needs none, so one that cannot be read does not stop the packing."""
+    """Return {"test": shards} for the data's test split, or an empty dict if it has none.
+
+    Training needs no test split, so an unreadable one gives a warning and is left out.
+    """
     if not dataset.test_origin:
         return {}
     try:
@@ -140,61 +147,72 @@ def _test_split(
 
 
 def _require_apart(out: Path, paths: DataPaths, sources: list[Source]) -> None:
-    """Links count: the data may reach the pack's folder or its files through one."""
-    place, stores = out.resolve(), [source.store for source in sources]
+    """Raise a UsageError if the pack's folder is inside the data, or holds some of its files.
+
+    Symbolic links are followed, since the data may reach the folder or its files through one.
+    """
+    target, stores = out.resolve(), [source.store for source in sources]
     folders = [Path(text) for text in (paths.data, paths.val_dir) if text]
     if folders[0].is_dir():  # A manifest takes only what it names from the folder around it.
         folders += [store.root for store in stores if isinstance(store, FileStore)]
     for folder in folders:
-        if place.is_relative_to(folder.resolve()):
+        if target.is_relative_to(folder.resolve()):
             raise UsageError(
                 f"{out} lies inside {folder}, and would become part of it. Choose a folder outside."
             )
     for file in (f for store in stores if isinstance(store, RangeStore) for f in store.files):
-        if file.resolve().parent == place:
+        if file.resolve().parent == target:
             raise UsageError(f"{out} holds {file}, which is being packed. Choose a new folder.")
 
 
 def _require_room(out: Path, shards: list[Shard], workers: _Workers) -> None:
-    # A shard that is packed again stays until its successor is whole.
+    """Print the disk space that a raw pack needs, or raise a UsageError if too little is free."""
+    # A shard that is packed again stays on disk until its replacement is complete.
     freed = sorted((shard.present_size for shard in shards), reverse=True)[workers.count :]
     needed = max(0, sum(workers.map("measuring", Shard.size, shards)) - sum(freed))
     free = shutil.disk_usage(next(filter(Path.exists, (out, *out.absolute().parents)))).free
-    figures = f"needs {_amount(needed)} of disk, and {_amount(free)} are free"
+    space = f"needs {_amount(needed)} of disk, and {_amount(free)} are free"
     if needed > free:
         raise UsageError(
-            f"The raw pack in {out} {figures}. Free some space, choose another disk or a lower "
+            f"The raw pack in {out} {space}. Free some space, choose another disk or a lower "
             "--long-side, or pack without --raw."
         )
-    workers.log.say(f"The raw pack {figures}.")
+    workers.log.say(f"The raw pack {space}.")
 
 
 def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> list[Shard]:
+    """Return the shards that must be written: those that are missing, damaged or out of date."""
     present = [shard for shard in shards if shard.path.exists()]
-    good = workers.map("comparing", lambda s: s.matches(folder.records.get(s.path.name)), present)
-    kept = {shard.path for shard, matches in zip(present, good, strict=True) if matches}
-    if again := [shard.path.name for shard in present if shard.path not in kept]:
+    is_current = workers.map(
+        "comparing", lambda s: s.matches(folder.records.get(s.path.name)), present
+    )
+    kept = {shard.path for shard, matches in zip(present, is_current, strict=True) if matches}
+    repacked = [shard.path.name for shard in present if shard.path not in kept]
+    if repacked:
         workers.log.say(
-            f"Packing {some(again)} again: damaged, changed in the source, or of unknown content."
+            f"Packing {some(repacked)} again: damaged, changed in the source, or of unknown "
+            "content."
         )
     return [shard for shard in shards if shard.path not in kept]
 
 
 def _index(shards: list[Shard], listings: list[Listing]) -> bytes:
-    source, (spans, sums, marks) = shards[0].source, zip(*listings, strict=True)
+    """Return the bytes of a split's index: each image's name, label, position and hashes."""
+    source, (spans, sums, hashes) = shards[0].source, zip(*listings, strict=True)
     names = Names.of(map(source.name, range(len(source))))
     arrays: dict[str, np.ndarray] = {
         "names": np.frombuffer(names.block, np.uint8),
         "labels": source.labels.astype(np.int32),
         "ranges": RangeStore.of([shard.path for shard in shards], spans).ranges,
         "sums": np.concatenate(sums),
-        "marks": np.concatenate(marks),
+        "marks": np.concatenate(hashes),
     }
     return save(arrays)
 
 
 @contextmanager
 def _failing_in_words(out: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a UsageError that says how to continue the pack."""
     try:
         yield
     except OSError as error:
@@ -207,6 +225,7 @@ def _failing_in_words(out: Path) -> Iterator[None]:
 def _write(
     folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _Workers
 ) -> int:
+    """Write the outdated shards, the indices and pack.json, and return the pack's size in bytes."""
     if outdated:
         folder.start()
     for shard, record in zip(outdated, workers.map("packing", folder.write, outdated), strict=True):
@@ -218,6 +237,7 @@ def _write(
 
 
 def pack(data: str, out: Path, options: PackOptions) -> None:
+    """Pack the data set at `data` into the folder `out`, or finish or update the pack there."""
     shared = (field.name for field in fields(DataPaths) if hasattr(options, field.name))
     paths = DataPaths(data, **{name: getattr(options, name) for name in shared})
     index, log = paths.index(), Log(kept=False)
@@ -231,20 +251,24 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
     splits = plan(dataset.splits) | _test_split(paths, index, dataset, plan, workers)
     _require_apart(out, paths, [shards[0].source for shards in splits.values()])
     require_writable(out / DESCRIPTION, "OUT")
-    shards = [shard for own in splits.values() for shard in own]
-    if known := shard_checksums(dataset):  # New checksums must not vouch for old damage.
-        faults = workers.map("checksums", partial(shard_fault, known), list(known))
-        if fault := next(filter(None, faults), None):
+    shards = [shard for split_shards in splits.values() for shard in split_shards]
+    # If the source is itself a pack, verify it: the new checksums would hide its damage.
+    checksums = shard_checksums(dataset)
+    if checksums:
+        faults = workers.map("checksums", partial(shard_fault, checksums), list(checksums))
+        fault = next(filter(None, faults), None)
+        if fault:
             raise UsageError(fault)
-    with _failing_in_words(out), ExitStack() as held:
+    with _failing_in_words(out), ExitStack() as locks:
         folder = PackFolder(out, _describe(dataset, paths, options), shards)
-        if begun := (out / DESCRIPTION).exists():
-            held.enter_context(folder.locked())
+        begun = (out / DESCRIPTION).exists()
+        if begun:
+            locks.enter_context(folder.locked())
         outdated = _outdated(folder, shards, workers)
         if options.raw and outdated:
             _require_room(out, outdated, workers)
         if not begun:  # Only now, so that a refusal leaves nothing behind.
-            held.enter_context(folder.locked())
+            locks.enter_context(folder.locked())
         note_change()
         total = _write(folder, splits, outdated, workers)
     log.say(f"Packed {dataset.summary} ({dataset.layout}) into {out}: {_amount(total)}.")
@@ -259,10 +283,11 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
         flags = parse_flags(Parser(PackOptions, "hvdarts pack", __doc__, words="DATA OUT"), argv)
-        if len(words := flags.pop("words")) != 2:
+        paths = flags.pop("words")
+        if len(paths) != 2:
             raise UsageError("Give the data and a new folder: hvdarts pack DATA OUT")
         if flags.get("raw") and "quality" in flags:
             raise UsageError("--quality is for JPEG, and --raw stores pixels. Drop one of them.")
-        pack(words[0], Path(words[1]), PackOptions(**flags))
+        pack(paths[0], Path(paths[1]), PackOptions(**flags))
 
     return run_command(command)

@@ -1,4 +1,7 @@
-"""What a pack stores for one image. EXIF's turn travels unapplied: --exif is each run's choice."""
+"""Encodes one image for a pack: unchanged, as a smaller JPEG, or as raw pixels.
+
+The EXIF orientation is stored but not applied, since each run chooses that with --exif.
+"""
 
 import io
 from dataclasses import dataclass
@@ -12,7 +15,10 @@ from hvdarts.models.photos import finish, orientation_of
 
 
 def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:
-    """A panorama stays longer, so that its short side keeps 256 px of every 400."""
+    """Return an image's size after shrinking its longer side to `long_side`. Nothing is enlarged.
+
+    A panorama stays longer, so that its short side keeps at least 64% of `long_side`.
+    """
     scale = max(long_side / max(size), 0.64 * long_side / min(size)) if long_side else 1
     return size if scale >= 1 else (round(size[0] * scale), round(size[1] * scale))
 
@@ -23,21 +29,22 @@ def _is_grey(image: Image.Image) -> bool:
 
 @dataclass(frozen=True)
 class Encoding:
-    """The default keeps an image's bytes."""
+    """The settings with which a pack stores images. The default keeps each image's bytes."""
 
     long_side: int | None = None
     quality: int | None = None
     raw: bool = False
 
     def stored(self, payload: Payload) -> tuple[str, bytes]:
-        """A suffix, and the content of a file."""
+        """Return the file suffix and the bytes under which the pack stores an image."""
         if self.raw or self.long_side:
             try:
-                if encoded := self._encode(open_image(payload)):
+                encoded = self._encode(open_image(payload))
+                if encoded:
                     return encoded
             except MemoryError:
                 raise
-            except Exception:  # A damaged image stays so, and training names it as it would have.
+            except Exception:  # A damaged image is stored as it is, and training reports it.
                 pass
         if isinstance(payload, bytes):
             return "png" if payload.startswith(b"\x89PNG") else "jpg", payload
@@ -46,7 +53,10 @@ class Encoding:
         return "png", output.getvalue()
 
     def stored_size(self, payload: Payload) -> int:
-        """The length of that file. For pixels, the image's header tells it."""
+        """Return the number of bytes that an image takes in the pack.
+
+        For raw pixels this is computed from the image's header, without decoding.
+        """
         if self.raw:
             try:
                 image = open_image(payload)
@@ -57,6 +67,7 @@ class Encoding:
         return len(self.stored(payload)[1])
 
     def _encode(self, image: Image.Image) -> tuple[str, bytes] | None:
+        """Return the suffix and bytes of the shrunk or raw image, or None to keep the original."""
         size, orientation = shrunk_size(image.size, self.long_side), orientation_of(image)
         if size == image.size and not self.raw:
             return None

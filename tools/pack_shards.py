@@ -1,4 +1,4 @@
-"""One tar file of a pack: which images it holds, whether it still does, and writing it."""
+"""Plans, writes and verifies the shards of a pack. A shard is one tar file of images and labels."""
 
 import hashlib
 import io
@@ -19,7 +19,8 @@ from hvdarts.tools.pack_images import Encoding
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import replacing
 
-INDEX_BYTES = 45  # For each image, beside its name: a zero, a label, a range, a sum and a mark.
+# What the index holds for an image besides its name: a terminator, label, range, checksum and hash.
+INDEX_BYTES = 45
 
 
 def _padded(size: int, unit: int) -> int:
@@ -27,21 +28,25 @@ def _padded(size: int, unit: int) -> int:
 
 
 class Record(NamedTuple):
-    """What went into a shard and what came out. Both go by content, since time stamps can lie."""
+    """The SHA-256 of a shard's source images and labels, and the SHA-256 of its tar file.
+
+    Both are hashes of content, since modification times are unreliable.
+    """
 
     source: str
     sha256: str
 
 
 class Listing(NamedTuple):
-    """A shard's part of the index."""
+    """The entries that one shard contributes to its split's index file."""
 
-    spans: bytes
-    sums: np.ndarray  # Of what is stored.
-    marks: np.ndarray  # Of what it was made from.
+    spans: bytes  # Where each image lies in the tar file.
+    sums: np.ndarray  # A checksum of each stored image.
+    marks: np.ndarray  # A content hash of each source image.
 
 
 def _digest(payload: Payload, label: int) -> bytes:
+    """Return the bytes that one image and its label add to the hash of a shard's source."""
     if not isinstance(payload, bytes):
         orientation = payload.orientation if isinstance(payload, TaggedPixels) else 1
         payload = f"{payload.shape} {orientation}".encode() + payload.tobytes()
@@ -50,6 +55,8 @@ def _digest(payload: Payload, label: int) -> bytes:
 
 @dataclass(frozen=True)
 class Shard:
+    """One tar file of a pack, and the range of source images that it holds."""
+
     path: Path
     source: Source
     images: range
@@ -57,9 +64,11 @@ class Shard:
 
     @property
     def present_size(self) -> int:
+        """The current size of the shard's file in bytes, or 0 if it does not exist."""
         return self.path.stat().st_size if self.path.exists() else 0
 
     def _payloads(self) -> Iterator[tuple[int, Payload]]:
+        """Yield the index and the undecoded content of each of the shard's source images."""
         for i in self.images:
             try:
                 payload = self.source.read(i)
@@ -71,16 +80,16 @@ class Shard:
             yield i, payload
 
     def fault(self) -> str | None:
-        """Why its images cannot all be read, if they cannot."""
+        """Read all of the shard's source images, and return the first error's text, or None."""
         try:
             for _ in self._payloads():
                 pass
-        except Exception as error:  # Archives and tables raise errors of their own.
+        except Exception as error:  # Archives and tables raise many kinds of error.
             return str(error)
         return None
 
     def matches(self, record: Record | None) -> bool:
-        """Whether both the file and its images in the source are as they were when recorded."""
+        """Return whether the tar file and its source images both still have the recorded hashes."""
         if record is None or not self.path.is_file() or checksum(self.path) != record.sha256:
             return False
         source = hashlib.sha256()
@@ -89,14 +98,14 @@ class Shard:
         return source.hexdigest() == record.source
 
     def looks_written(self) -> bool:
-        """Whether the file starts as `write` starts it."""
+        """Return whether the file at the shard's path begins like a shard of hvdarts pack."""
         if not self.path.is_file():
             return False
         with self.path.open("rb") as file:
             return file.read(10) == b"%09d." % self.images.start
 
     def size(self) -> int:
-        """The bytes that it will take, with its part of the index."""
+        """Return the bytes that the shard will take on disk, including its part of the index."""
         block = tarfile.BLOCKSIZE  # Two headers and a label take one each, and the end takes two.
         sizes = (self.encoding.stored_size(payload) for _, payload in self._payloads())
         members = sum(_padded(size, block) + 3 * block for size in sizes)
@@ -104,6 +113,7 @@ class Shard:
         return _padded(members + 2 * block, tarfile.RECORDSIZE) + index
 
     def listing(self) -> Listing:
+        """Read the written tar file, and return its images' entries for the index."""
         spans = list_shard(self.path)[1]
         store = RangeStore.of([self.path], [spans])
         pieces = map(store.pieces, range(len(self.images)))
@@ -111,6 +121,7 @@ class Shard:
         return Listing(spans, sums, content_marks(self.source, list(self.images)))
 
     def write(self) -> Record:
+        """Write the tar file atomically, and return the hashes of its source and of the file."""
         source = hashlib.sha256()
         with replacing(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for i, payload in self._payloads():
@@ -126,7 +137,11 @@ class Shard:
 def plan_shards(
     sources: Mapping[str, Source], out: Path, images: int, encoding: Encoding
 ) -> dict[str, list[Shard]]:
-    """Validation and test images keep their bytes, so that they score as the source's do."""
+    """Divide each split into shards of at most `images` images, without writing anything.
+
+    Only training images get `encoding`. Validation and test images keep their bytes, so that they
+    score exactly as the originals do.
+    """
     return {
         split: [
             Shard(

@@ -32,15 +32,18 @@ class ReportOptions:
         metavar="FILE",
     )
     group: bool = option(True, "Put the seeds of one experiment in one row.")
-    columns: str | None = option(None, "These columns, as the CSV names them.", metavar="A,B")
+    columns: str | None = option(
+        None, "Show only these columns, by their CSV names.", metavar="A,B"
+    )
     sort: str | None = option(
-        None, "Order the rows: the best score first, otherwise the least.", metavar="A,B"
+        None, "Sort by these columns: scores descending, others ascending.", metavar="A,B"
     )
     error: bool = option(False, "Show error in place of accuracy.")
     latency: bool = option(False, "Time each network in onnxruntime, on one core of this machine.")
 
 
 def report(folders: list[str], options: ReportOptions) -> None:
+    """Compare the runs in `folders`, and print the table or write it to --output."""
     suffix = ".md" if options.output is None else Path(options.output).suffix.lower()
     if suffix not in FORMS:
         raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")
@@ -50,8 +53,14 @@ def report(folders: list[str], options: ReportOptions) -> None:
         require_output(Path(options.output), "--output", kind=REPORT)
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
-    chosen = options.columns, options.sort, options.error
-    table = make_table(groups, *chosen, for_program=suffix == ".csv", latency=options.latency)
+    table = make_table(
+        groups,
+        options.columns,
+        options.sort,
+        options.error,
+        for_program=suffix == ".csv",
+        latency=options.latency,
+    )
     text = FORMS[suffix](table)
     if options.output is None:
         print(to_text(table) if sys.stdout.isatty() else text, end="")

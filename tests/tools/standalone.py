@@ -1,4 +1,4 @@
-"""Uses exports as a stranger would: standalone.py FOLDER JPEG. It must not import hvdarts."""
+"""Runs exported networks without importing hvdarts. Usage: standalone.py FOLDER... JPEG"""
 
 import importlib.util
 import json
@@ -21,10 +21,10 @@ for folder in folders:
             np.abs(session.run(None, {"images": images.numpy()})[0] - logits.numpy()).max() < 1e-4
         )
         assert (program(images) - logits).abs().max() < 1e-4
-    about = json.loads(session.get_modelmeta().custom_metadata_map["hvdarts"])
-    assert about == json.loads(extra["hvdarts"])
+    metadata = json.loads(session.get_modelmeta().custom_metadata_map["hvdarts"])
+    assert metadata == json.loads(extra["hvdarts"])
 
-    settings, image = about["preprocessing"], Image.open(jpeg).convert("RGB")
+    settings, image = metadata["preprocessing"], Image.open(jpeg).convert("RGB")
     size = settings["image_size"]
     image = image.resize(
         [int(settings["resize"] * side / min(image.size)) for side in image.size], Image.BILINEAR
@@ -34,4 +34,4 @@ for folder in folders:
         np.asarray(image.crop((left, top, left + size, top + size))) / 255 - settings["mean"]
     ) / settings["std"]
     logits = session.run(None, {"images": pixels.transpose(2, 0, 1)[None].astype(np.float32)})[0][0]
-    print(f"{about['labels'][logits.argmax()]} {1 / np.exp(logits - logits.max()).sum():.1%}")
+    print(f"{metadata['labels'][logits.argmax()]} {1 / np.exp(logits - logits.max()).sum():.1%}")

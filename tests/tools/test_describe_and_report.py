@@ -1,3 +1,5 @@
+"""Tests of `hvdarts describe`, and of the basic output of `hvdarts report`."""
+
 import csv
 import statistics
 from pathlib import Path
@@ -13,7 +15,7 @@ from tests.support import TINY, checkpoint, refusal, rows, train_here, words
 HOSTILE = "=<script>_x&50%|"
 
 
-def test_describe_counts_lists_and_draws(capsys):
+def test_describe_prints_counts_and_edges_and_draws_the_cells(capsys):
     assert describe.main(["nasnet", "--output", "cells.svg"]) == 0
     output = capsys.readouterr().out
     assert "5,564,320" in output and "604,031,616" in output and "nodes 4, 5, 6" in output
@@ -24,7 +26,7 @@ def test_describe_counts_lists_and_draws(capsys):
     assert "--output" in refusal(capsys, describe.main, "resnet18", "--output", "x.svg")
 
 
-def test_a_budget_sets_the_width_of_a_run(photos, capsys):
+def test_max_mult_adds_gives_describe_and_training_the_same_width(photos, capsys):
     shape = ["--layers", 3, "--image-size", 32, "--max-mult-adds", "1M"]
     assert describe.main(words("MSRDARTS", "--classes", 3, *shape)) == 0
     for steps in (1, 2):
@@ -36,7 +38,7 @@ def test_a_budget_sets_the_width_of_a_run(photos, capsys):
     assert 0.7e6 < saved["cost"]["mult_adds"] <= 1e6
 
 
-def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, capsys, monkeypatch):
+def test_report_groups_seeds_notes_differences_and_escapes_names(photos, capsys, monkeypatch):
     flags = [*TINY, "--data", photos, "--epochs", 2]
     for seed in (0, 1):
         train_here(*flags, "--seed", seed, "--save", f"s{seed}")
@@ -71,7 +73,7 @@ def test_report_groups_seeds_marks_differences_and_keeps_names_as_text(photos, c
     assert len(set(map(len, lines[:3]))) == 1 and lines[2].startswith(HOSTILE)
 
 
-def test_the_papers_figure_needs_its_cell_data_and_recipe(photos, capsys):
+def test_report_shows_the_paper_score_only_for_the_papers_cell_data_and_recipe(photos, capsys):
     train_here(*TINY, "--data", photos, "--recipe", "darts", "--epochs", 1, "--save", "run")
     content = checkpoint("run")
     content["provenance"]["data"]["counts"] = {"classes": 1000, "train": 1_281_167, "val": 50_000}
@@ -82,3 +84,4 @@ def test_the_papers_figure_needs_its_cell_data_and_recipe(photos, capsys):
         assert report.main(["run"]) == 0
         row = capsys.readouterr().out
         assert (" 73.3 |" in row) == ("global batch 12 (paper" in row) == shown
+        assert "(paper: DARTS_V2)" not in row  # The same cell under another spelling.

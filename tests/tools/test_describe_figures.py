@@ -1,3 +1,5 @@
+"""Tests of the mult-add counts and the latency that `hvdarts describe` prints."""
+
 import itertools
 from types import SimpleNamespace
 
@@ -6,13 +8,13 @@ from hvdarts.tools import describe
 from tests.support import words
 
 
-def test_it_gives_the_papers_count_beside_its_own(capsys):
+def test_describe_prints_the_papers_mult_adds_beside_the_measured_count(capsys):
     assert describe.main(["PC_DARTS_image"]) == 0
     output = capsys.readouterr().out
     assert "(582M)" in output and "The paper has 597M" in output
 
 
-def test_a_tiny_network_gets_its_count_and_its_latency(capsys, monkeypatch):
+def test_describe_prints_a_tiny_networks_count_in_thousands_and_its_latency(capsys, monkeypatch):
     clock = SimpleNamespace(perf_counter=itertools.count(step=0.125).__next__)
     monkeypatch.setattr(latency, "time", clock)
     shape = ["--layers", 1, "--init-channels", 2, "--image-size", 28, "--classes", 2]

@@ -1,3 +1,5 @@
+"""Tests of `hvdarts export`."""
+
 import os
 import sys
 from pathlib import Path
@@ -44,7 +46,7 @@ def test_exports_work_without_hvdarts(trained, photos, capsys):
     assert output.splitlines()[-2:] == labels
 
 
-def test_an_export_that_differs_is_not_kept(trained, capsys):
+def test_export_whose_logits_differ_is_not_kept(trained, capsys):
     content = checkpoint(trained.parent)
     content["state_dict"]["classifier.bias"][0] = float("nan")
     torch.save(content, "c.pt")
@@ -53,7 +55,7 @@ def test_an_export_that_differs_is_not_kept(trained, capsys):
     assert os.listdir() == ["c.pt"]
 
 
-def test_an_export_of_format_1_still_loads():
+def test_export_in_format_1_still_loads():
     paths = (
         FIXTURES / "format-1" / name for name in ("model.safetensors", "run/model_best.pth.tar")
     )

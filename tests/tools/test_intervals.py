@@ -1,4 +1,4 @@
-"""Spreads and intervals in the table, against figures worked by hand."""
+"""Tests of the report's standard deviations and confidence intervals against hand arithmetic."""
 
 import math
 import shutil
@@ -12,6 +12,9 @@ from tests.tools.test_report_table import edit_test, made, runs, table, written 
 
 
 def trained(name, recipe, search, seed, top1, seconds=None):
+    """Make a run folder with the given test top-1, whose cell came from a search with seed
+    `search`.
+    """
     folder = shutil.copytree("control0", f"{name}-{search}-{seed}")
     content = checkpoint(folder)
     content["options"] |= {"name": name, "seed": seed}
@@ -23,7 +26,7 @@ def trained(name, recipe, search, seed, top1, seconds=None):
     return folder
 
 
-def test_a_binomial_interval_leaves_two_and_a_half_percent_in_each_tail():
+def test_binomial_interval_leaves_two_and_a_half_percent_in_each_tail():
     assert binomial_interval(0, 10) == pytest.approx((0, 100 - 100 * 0.025**0.1))
     low, high = (x / 100 for x in binomial_interval(80, 250))
     for p, counts in ((low, range(200, 251)), (high, range(201))):
@@ -31,14 +34,14 @@ def test_a_binomial_interval_leaves_two_and_a_half_percent_in_each_tail():
         assert tail == pytest.approx(0.025)
 
 
-def test_welchs_interval_on_unequal_spreads():
+def test_welch_interval_handles_unequal_and_zero_variances():
     # Only one side varies, so there are 2 degrees of freedom, whose t is 4.3027.
     half = 4.302653 * 2 / math.sqrt(3)
     assert difference_interval([68, 70, 72], [60, 60]) == pytest.approx((10 - half, 10 + half))
     assert difference_interval([70], [60, 61]) is difference_interval([7, 7], [6, 6]) is None
 
 
-def test_a_row_has_its_method_its_cost_both_spreads_and_its_difference_from_the_control():
+def test_row_shows_its_method_search_cost_deviations_and_difference_from_random():
     # The cells' means are 70, 72 and 74, and each pair of runs is 2 apart.
     ours = [
         trained(
@@ -85,4 +88,4 @@ def test_a_row_has_its_method_its_cost_both_spreads_and_its_difference_from_the_
     assert (
         "-10.00 (-14.53 to -5.47)" in text and "2.52 to 55.61" in text and "too few seeds" in text
     )
-    assert written("md", *folders) != text  # It may be replaced.
+    assert written("md", *folders) != text  # A report with these columns may be overwritten.

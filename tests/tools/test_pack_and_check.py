@@ -1,3 +1,5 @@
+"""Tests of `hvdarts pack`, and of the data checks in `hvdarts check`."""
+
 import io
 import itertools
 import json
@@ -17,7 +19,9 @@ from tests.support import TINY, assert_same_run, contents, refusal, train_here, 
 
 
 @pytest.mark.parametrize(("kind", "suffix"), [("--no-raw", "jpg"), ("--raw", "ppm")])
-def test_a_pack_shrinks_only_training_images_and_scores_exactly(photos, trained, kind, suffix):
+def test_pack_shrinks_only_training_images_and_scores_like_its_source(
+    photos, trained, kind, suffix
+):
     flags = [kind, "--long-side", 32, "--shard-images", 20, "--workers", 2]
     assert pack.main(words(photos, "pack", *flags)) == 0
     dataset = opened(data="pack")
@@ -30,7 +34,7 @@ def test_a_pack_shrinks_only_training_images_and_scores_exactly(photos, trained,
     assert Path("a.json").read_text() == Path("b.json").read_text()
 
 
-def test_a_run_moves_to_a_pack_of_originals_unchanged(photos):
+def test_run_resumes_exactly_on_a_pack_of_original_images(photos):
     assert pack.main(words(photos, "pack", "--original")) == 0
     assert pack.main(words(photos, "raw", "--original", "--raw")) == 0
     flags = [*TINY, "--epochs", 1]
@@ -54,6 +58,7 @@ def test_shrinking_keeps_the_orientation_and_a_panoramas_height():
 
 
 def interrupted_pack(monkeypatch, *flags, after=25):
+    """Run `hvdarts pack`, and interrupt it once it has stored `after` training images."""
     real, count = Encoding.stored, itertools.count()
 
     def stored(encoding, payload):
@@ -67,7 +72,7 @@ def interrupted_pack(monkeypatch, *flags, after=25):
 
 
 @pytest.mark.parametrize("kind", ["--no-raw", "--raw"])
-def test_an_interrupted_pack_goes_on_where_it_stopped(photos, kind, monkeypatch, capsys):
+def test_interrupted_pack_continues_where_it_stopped(photos, kind, monkeypatch, capsys):
     flags = words(kind, "--shard-images", 10, "--workers", 1)
     assert pack.main([str(photos), "whole", *flags]) == 0
     interrupted_pack(monkeypatch, photos, "pack", *flags)

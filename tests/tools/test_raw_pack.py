@@ -1,4 +1,4 @@
-"""A pack of decoded pixels gives what Pillow gives for the files that it came from."""
+"""Tests that a raw pack gives the same pixels that Pillow decodes from the source files."""
 
 import json
 import os
@@ -43,8 +43,8 @@ def noise(width, height):
 
 
 @pytest.fixture
-def odd(photos):
-    """Beside the photos: every orientation, other modes, a single pixel, and damage."""
+def unusual_images(photos):
+    """A copy of `photos` plus images in every orientation and several modes, and damaged files."""
     folder = shutil.copytree(photos, Path("odd")) / "train/ant"
     for orientation in range(1, 9):
         tags = Image.Exif()
@@ -60,8 +60,8 @@ def odd(photos):
     return "odd"
 
 
-def test_whole_pixels_give_the_batches_and_the_damage_of_the_folders(odd):
-    datasets = opened(data=odd), packed(odd, "raw", "--raw", "--original")
+def test_unshrunk_raw_pack_gives_the_same_batches_and_damage_as_its_source(unusual_images):
+    datasets = opened(data=unusual_images), packed(unusual_images, "raw", "--raw", "--original")
     datasets += (packed("raw", "again", "--original"),)
     order = Order("train", np.arange(len(datasets[0].train)), epoch=3)
     for exif, pad in ((True, None), (False, None), (True, 4)):
@@ -72,8 +72,8 @@ def test_whole_pixels_give_the_batches_and_the_damage_of_the_folders(odd):
             assert batch.images.equal(plain.images) and batch.damaged == plain.damaged
 
 
-def test_shrunk_pixels_are_pillows_and_turn_only_if_the_run_says_so(odd):
-    source = packed(odd, "raw", "--raw", "--long-side", 40).train
+def test_shrunk_pixels_match_pillow_and_are_rotated_only_with_exif(unusual_images):
+    source = packed(unusual_images, "raw", "--raw", "--long-side", 40).train
     turned = [i for i in range(len(source)) if "turned" in source.name(i)]
     assert len(turned) == 16
     for i in turned:
@@ -101,7 +101,9 @@ def test_only_a_raw_pack_has_a_version_that_the_first_release_refuses(photos, ca
     assert "--quality" in refusal(capsys, pack.main, photos, "x", "--raw", "--quality", 50)
 
 
-def test_the_disk_is_stated_first_and_too_little_leaves_nothing(photos, monkeypatch, capsys):
+def test_raw_pack_states_its_size_first_and_writes_nothing_if_the_disk_is_too_small(
+    photos, monkeypatch, capsys
+):
     data = shutil.copytree(photos, Path("data"))
     noise(1600, 1200).save(data / "train/ant/large.jpg")
     packed(data, "raw", "--raw", "--original")
@@ -114,7 +116,7 @@ def test_the_disk_is_stated_first_and_too_little_leaves_nothing(photos, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["--no-raw", "--raw"])
-def test_open_shards_stay_within_the_limit_on_files(photos, kind):
+def test_open_shards_stay_within_the_open_file_limit(photos, kind):
     packed(photos, "pack", kind, "--shard-images", 1)
     limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), psutil.Process().num_fds()
     limit = 2 * before + 16
@@ -128,7 +130,7 @@ def test_open_shards_stay_within_the_limit_on_files(photos, kind):
 
 
 @pytest.mark.slow
-def test_a_run_from_a_raw_pack_survives_a_kill(photos):
+def test_killed_run_on_a_raw_pack_resumes_exactly(photos):
     packed(photos, "raw", "--raw", "--long-side", 40)
     flags = [*TINY, "--data", "raw", "--epochs", 12, "--num-workers", 1]
     train_here(*flags, "--save", "unbroken")

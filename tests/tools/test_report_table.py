@@ -1,4 +1,4 @@
-"""Names, columns, splits and searches in `hvdarts report`."""
+"""Tests of how `hvdarts report` groups runs, selects columns, names splits and shows searches."""
 
 import csv
 import json
@@ -22,13 +22,16 @@ CANDIDATES = ["none", "skip_connect", "dil_conv_3x3"]
 
 
 def trial(photos):
+    """Return the flags of a one-epoch training that has a test split."""
     flags = ["--layers", 1, "--epochs", 1, "--num-workers", 0, "--val-batch-size", 32]
     return [*TINY, *flags, "--data", photos, "--val-from-train", 0.3]
 
 
 @pytest.fixture(scope="module")
 def made(photos, tmp_path_factory):
-    with chdir(folder := tmp_path_factory.mktemp("runs")):
+    """A folder with three random cells, a training of each, and one search."""
+    folder = tmp_path_factory.mktemp("runs")
+    with chdir(folder):
         for seed, more in ((0, []), (1, []), (2, ["--max-skips", 0])):
             flags = ["--recipe", "random", "--seed", seed, *more, "--save", f"drawn{seed}"]
             assert search.main(words(*flags)) == 0
@@ -43,11 +46,12 @@ def made(photos, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def runs(made, own_folder):
+    """Copy the example runs into the test's working directory."""
     shutil.copytree(made, ".", dirs_exist_ok=True)
 
 
 def variant(folder, top1=50.0, **options):
-    """A copy of control0 with other options and another test score."""
+    """Copy the run control0 to `folder`, with other options and another test score."""
     shutil.copytree("control0", folder)
     content = checkpoint(folder)
     content["options"] |= {"name": OURS} | options
@@ -62,15 +66,17 @@ def edit_test(folder, **values):
 
 
 def written(suffix, *flags):
+    """Run `hvdarts report`, and return the text of the file that it writes with this suffix."""
     assert report.main([*flags, "--output", f"r.{suffix}"]) == 0
     return Path(f"r.{suffix}").read_text()
 
 
 def table(*flags):
+    """Run `hvdarts report`, and return the rows of its CSV as dicts."""
     return list(csv.DictReader(written("csv", *flags).splitlines()))
 
 
-def test_cells_of_one_name_share_a_row_only_if_drawn_alike(capsys):
+def test_cells_of_one_name_share_a_row_only_if_sampled_with_the_same_settings(capsys):
     both, other = table("control0", "control1", "control2")
     assert (both["run"], both["cell"], both["seeds"]) == ("control0, control1", "2 cells", "2")
     assert "2 different cells, from the recipe random with seeds 0, 1" in both["notes"]
@@ -86,16 +92,16 @@ def test_cells_of_one_name_share_a_row_only_if_drawn_alike(capsys):
     assert len(table(variant("nameless", name=None), "control1")) == 2
 
 
-def test_a_doubt_names_its_cell_in_a_row_of_several():
+def test_search_warning_names_its_seed_in_a_row_of_several_searches():
     content = checkpoint("control1")
     content["provenance"]["doubts"] = ["it has collapsed"]
     torch.save(content, "control1/checkpoint.pth.tar")
     (both,), (one,) = table("control0", "control1"), table("control1")
-    assert "at seed 1 the cell is doubtful: it has collapsed" in both["notes"]
+    assert "with search seed 1: it has collapsed" in both["notes"]
     assert "this cell is doubtful" in one["notes"]
 
 
-def test_columns_sorting_and_errors(capsys):
+def test_report_selects_columns_sorts_rows_and_shows_error_rates(capsys):
     folders = [variant("a", 60.0), variant("b", 70.0, seed=1), variant("c", 90.0, weight_decay=1.0)]
     flags = ["--columns", "name,test_top1,notes", "--sort", "test_top1", "--error"]
     first, second, last = table("drawn0", *folders, *flags)
@@ -107,7 +113,7 @@ def test_columns_sorting_and_errors(capsys):
     assert "--error" in refusal(capsys, report.main, "a", "--columns", "test_top1_error")
 
 
-def test_a_finished_run_takes_a_new_name_and_keeps_it(photos):
+def test_finished_run_can_be_renamed_and_keeps_the_new_name(photos):
     for flags in (["--name", OURS], []):
         train_here(*trial(photos), "--arch", "drawn0", "--save", "control0", *flags)
         (row,) = table("control0")
@@ -124,7 +130,7 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     text = written("md", "control0", str(FIXTURES / "format-1/run"))
     assert "held out of the training split, which also chose the best epoch (random)" in text
     assert "validation split, which had no part in choosing" in text and "not recorded" in text
-    assert "Test balanced" not in text  # Its classes are even.
+    assert "Test balanced" not in text  # The classes are the same size.
     edit_test("control0", balanced_top1=12.34)
     assert " 12.34 " in written("md", "control0")
     edit_test("control0", step=test["step"] - 1)
@@ -133,7 +139,7 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     assert row["test_top1"] == "" and "only 1 of 2 runs have a test score" in row["notes"]
 
 
-def test_a_search_shows_its_edges_and_passes_for_no_trained_network():
+def test_search_report_charts_its_edges_and_shows_no_trained_scores():
     searched, drawn, trained = table("searched", "drawn0", "drawn1", "control0")
     history = rows("searched")
     assert float(searched["supernet_top1"]) == pytest.approx(history[-1]["val_top1"])

@@ -1,4 +1,4 @@
-"""A pack follows its source, shows its own damage, and touches nobody else's files."""
+"""Tests that packing again picks up changed images, repairs damage, and spares the user's files."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ def pack_here(*arguments):
 
 
 def overwrite(path, offset, content):
-    """Change bytes, but not the size or the modification time."""
+    """Change bytes in a file, but keep its size and modification time."""
     before = os.stat(path)
     with open(path, "r+b") as file:
         file.seek(offset)
@@ -40,7 +40,8 @@ def overwrite(path, offset, content):
 
 
 def repaint(path):
-    overwrite(path, 30, b"\x63" * 8)  # In its table of quantisation.
+    """Change a JPEG's pixels in place, but keep its size and modification time."""
+    overwrite(path, 30, b"\x63" * 8)  # This offset is in the quantisation table.
 
 
 def assert_holds_the_source(out):
@@ -51,7 +52,7 @@ def assert_holds_the_source(out):
 
 
 def drop_records(out):
-    """Leave what the first release wrote."""
+    """Remove a pack's hashes, so that it looks like a pack of the first release."""
     path = Path(out, "pack.json")
     new = ("raw", "sha256", "sources")
     path.write_text(
@@ -99,7 +100,9 @@ def test_only_shards_whose_images_changed_are_packed_again(data, kind, capsys):
 
 
 @pytest.mark.parametrize(("finished", "old"), [(False, False), (False, True), (True, True)])
-def test_half_finished_packs_and_those_with_no_record_follow_too(data, finished, old, monkeypatch):
+def test_unfinished_packs_and_packs_without_hashes_pick_up_changed_images(
+    data, finished, old, monkeypatch
+):
     if finished:
         pack_here(data, "pack")
     else:
@@ -111,7 +114,7 @@ def test_half_finished_packs_and_those_with_no_record_follow_too(data, finished,
     assert_holds_the_source("pack")
 
 
-def test_no_run_opens_a_pack_that_is_half_packed_again(data, monkeypatch, capsys):
+def test_training_refuses_a_pack_whose_update_was_interrupted(data, monkeypatch, capsys):
     pack_here(data, "pack")
     for name in ("ant/00.jpg", "cow/00.jpg"):
         repaint(data / "train" / name)
@@ -123,15 +126,15 @@ def test_no_run_opens_a_pack_that_is_half_packed_again(data, monkeypatch, capsys
     assert "other data" in refusal(capsys, pack.main, data, "pack", *FLAGS)
 
 
-def test_other_peoples_files_and_the_input_are_left_alone(data, monkeypatch, capsys):
+def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, capsys):
     interrupted_pack(monkeypatch, data, "pack", *FLAGS)
-    own = ["mine.tar", "train-00099.tar", ".download.partial", "val-00000.tar"]
-    for name in [*own, ".train-00001.tar.77.partial"]:
+    user_files = ["mine.tar", "train-00099.tar", ".download.partial", "val-00000.tar"]
+    for name in [*user_files, ".train-00001.tar.77.partial"]:
         Path("pack", name).write_text("mine")
     assert "val-00000.tar is not from hvdarts" in refusal(capsys, pack.main, data, "pack", *FLAGS)
-    assert Path("pack", own.pop()).rename("kept").read_text() == "mine"
+    assert Path("pack", user_files.pop()).rename("kept").read_text() == "mine"
     pack_here(data.rename("pack/data"), "pack")
-    assert {p.name for p in Path("pack").iterdir() if p.stat().st_size == 4} == set(own)
+    assert {p.name for p in Path("pack").iterdir() if p.stat().st_size == 4} == set(user_files)
     assert len(opened(data="pack/data").train) == 63
 
     Path("links").mkdir()
@@ -146,7 +149,7 @@ def test_other_peoples_files_and_the_input_are_left_alone(data, monkeypatch, cap
     assert "kept" in refusal(capsys, pack.main, "linked", "kept")
 
 
-def test_a_file_that_cannot_be_read_is_named(data, capsys):
+def test_pack_names_a_source_file_that_it_cannot_read(data, capsys):
     (data / "train/ant/gone.jpg").symlink_to("nowhere")
     assert "Cannot read data/train/ant/gone.jpg" in refusal(
         capsys, pack.main, data, "pack", *FLAGS, code=1
@@ -154,13 +157,13 @@ def test_a_file_that_cannot_be_read_is_named(data, capsys):
 
 
 @pytest.mark.parametrize("change", [{"shards": {"train": 3}}, {"sha256": []}, {"classes": None}])
-def test_a_broken_description_is_named(change, capsys):
+def test_check_names_a_malformed_pack_json(change, capsys):
     path = shutil.copytree(FIXTURES / "pack-2", Path("pack")) / "pack.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert "pack.json is damaged" in refusal(capsys, check.main, "--data", "pack")
 
 
-def test_stored_packs_open(capsys):
+def test_packs_of_earlier_releases_still_open(capsys):
     check.main(words("--data", FIXTURES / "format-1/pack", "--num-workers", 0))
     assert "has no checksums" in capsys.readouterr().err
     assert check.main(words("--data", FIXTURES / "pack-2", "--num-workers", 0)) == 1
