@@ -1,4 +1,4 @@
-"""What the user reads: whole lines on the terminal and in log.txt, and a bar where one fits."""
+"""Writes a command's messages to the terminal and to log.txt, and draws its progress bar."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ from hvdarts.runtime import job_report
 from hvdarts.utils.errors import printable
 from hvdarts.utils.files import write_atomically
 
-LINE_SECONDS = 30
+LINE_SECONDS = 30  # Between progress lines, where there is no bar.
 _EPOCH_LINE = re.compile(r"^\S+ \S+ Epoch (\d+)/\d+ done:")
 
 
@@ -24,10 +24,17 @@ def _stamped(text: str) -> str:
 
 
 class Log:
-    """Silent on all ranks but the first. If it is kept, lost output on the terminal is no error."""
+    """Prints messages and a progress bar on rank 0, and copies the messages to a log file.
+
+    On other ranks it does nothing. Warnings are also reported to the study that started the run.
+    """
 
     def __init__(self, speaks: bool = True, launched: bool = False, kept: bool = True) -> None:
-        """`kept`: hold the lines until there is a file to `attach`."""
+        """Create a log that prints only if `is_main`, and draws no bar under a launcher.
+
+        With `has_file`, lines are buffered until `attach` names the file, and a failure to print is
+        ignored since the file has every line.
+        """
         self.speaks, self.kept = speaks, kept
         self.has_bar = speaks and not launched and sys.stderr.isatty()
         self._path: Path | None = None
@@ -37,21 +44,28 @@ class Log:
         self._line_at = time.monotonic()
 
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
-        """Start writing to `path`, and make its epoch summaries those of the checkpoint."""
+        """Start appending to the log file at `path`, beginning with the buffered lines.
+
+        `epoch_lines` are the summaries of the epochs in the checkpoint. Summaries of later epochs
+        are removed from the file and missing ones are added, so that a resumed run lists each epoch
+        once.
+        """
         lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
-        numbers = [int(found[1]) if (found := _EPOCH_LINE.match(line)) else 0 for line in lines]
+        numbers = [int(match[1]) if match else 0 for match in map(_EPOCH_LINE.match, lines)]
         kept = [line for line, n in zip(lines, numbers, strict=True) if n <= len(epoch_lines)]
         missing = [_stamped(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)]
-        if len(kept) < len(lines):  # Otherwise it stays the very file, which may be the user's.
+        if len(kept) < len(lines):  # Replace the file only if needed: it may be the user's.
             write_atomically(path, "".join(line + "\n" for line in kept))
         with path.open("a", encoding="utf-8") as file:
             file.write("".join([*missing, self._unwritten]))
         self._path, self._unwritten = path, ""
 
     def detach(self) -> None:
+        """Stop writing to the log file."""
         self._path = None
 
     def say(self, text: str, *, show: bool = True, stream: Any = None) -> None:
+        """Append `text` to the log file with a time stamp, and print it if `show` is true."""
         if not self.speaks:
             return
         if isinstance(text, Caution):
@@ -62,7 +76,8 @@ class Log:
             with suppress(*harmless), tqdm.external_write_mode(nolock=True):
                 print(text, file=stream or sys.stdout, flush=True)
         if self._path is None:
-            self._unwritten += _stamped(text) * self.kept
+            if self.kept:
+                self._unwritten += _stamped(text)
         else:
             with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
                 file.write(_stamped(text))
@@ -71,30 +86,34 @@ class Log:
         self.say(Caution(text), stream=sys.stderr)
 
     def notes(self, lines: Iterable[str]) -> None:
-        """What readers of users' files have to say; those that are cautions go to stderr."""
+        """Print and log each line, sending warnings to stderr and the other lines to stdout."""
         for line in lines:
             self.say(line, stream=sys.stderr if isinstance(line, Caution) else None)
 
     def warn_once(self, text: str) -> None:
-        """Warnings count as the same if they agree up to the first colon."""
-        if (topic := text.partition(":")[0]) not in self._warned:
+        """Give a warning, unless an earlier one had the same text up to its first colon."""
+        topic = text.partition(":")[0]
+        if topic not in self._warned:
             self._warned.add(topic)
             self.warn(text)
 
-    def bar(self, title: str, done: int, total: int, figures: str = "") -> None:
-        """A narrow terminal cuts off the last figures."""
+    def bar(self, title: str, done: int, total: int, details: str = "") -> None:
+        """Draw or update the progress bar, if the output is a terminal.
+
+        A narrow terminal cuts off the end of `details`, so put the most important values first.
+        """
         if not self.has_bar:
             return
         if self._bar is None:
             self._bar = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True)
         meter = tqdm.format_meter(done, total, 0, bar_format="{percentage:3.0f}%|{bar:10}|")
-        self._bar.set_description_str(f"{title} {meter} {figures}")
+        self._bar.set_description_str(f"{title} {meter} {details}")
 
-    def progress(self, title: str, done: int, total: int, figures: str) -> None:
-        """A bar on a terminal; elsewhere, a line now and then."""
-        self.bar(title, done, total, figures)
+    def progress(self, title: str, done: int, total: int, details: str) -> None:
+        """Show progress as a bar on a terminal, and otherwise as a line every 30 seconds."""
+        self.bar(title, done, total, details)
         if not self.has_bar and time.monotonic() - self._line_at > LINE_SECONDS:
-            self.say(f"{title}: {figures}")
+            self.say(f"{title}: {details}")
             self._line_at = time.monotonic()
 
     def close_bar(self) -> None:

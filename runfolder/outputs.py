@@ -1,4 +1,7 @@
-"""Telling a command's earlier output, of any release, from a file of the user's. No torch."""
+"""Recognises files that an hvdarts command wrote earlier, so that no user's file is overwritten.
+
+Outputs of earlier releases are recognised too. This module does not import torch.
+"""
 
 import csv
 import json
@@ -25,13 +28,17 @@ class Kind:
         return self.name
 
 
-def read_head(path: Path, most: int = _MOST_BYTES) -> str:
+def read_head(path: Path, max_bytes: int = _MOST_BYTES) -> str:
+    """Return the text of up to the first `max_bytes` bytes of a file."""
     with path.open("rb") as file:
-        return file.read(most).decode(errors="replace")
+        return file.read(max_bytes).decode(errors="replace")
 
 
 def _predictions_table(path: Path) -> bool:
-    """A label that was corrected by hand mostly shows: it stands twice in its row."""
+    """Return whether a CSV file holds predictions as infer.py wrote them, with no edits by hand.
+
+    A label that the user has corrected usually gives itself away by occurring twice in its row.
+    """
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
         header = next(rows)
@@ -40,15 +47,18 @@ def _predictions_table(path: Path) -> bool:
         ):
             return False
         for row in rows:
-            labels, shares = row[1:-1:2], row[2:-1:2]
+            labels, probabilities = row[1:-1:2], row[2:-1:2]
             if len(row) != len(header) or (row[-1] and any(labels)):
                 return False
-            if not row[-1] and (len(set(labels)) < len(labels) or sum(map(float, shares)) > 1.01):
+            if not row[-1] and (
+                len(set(labels)) < len(labels) or sum(map(float, probabilities)) > 1.01
+            ):
                 return False
     return True
 
 
 def _predictions_lines(path: Path) -> bool:
+    """Return whether a JSON-lines file holds predictions as infer.py wrote them."""
     with path.open("rb") as file:
         return all(
             set(row) == {"path", "label", "probability", "top", "error"}
@@ -62,11 +72,14 @@ def _score(path: Path) -> bool:
 
 
 def _features(path: Path) -> bool:
-    """The format has no room for a mark, so any float32 matrix passes."""
+    """Return whether a .npy file holds a float32 matrix, as the files of --features do.
+
+    The format has no room for metadata, so any such matrix is accepted.
+    """
     with path.open("rb") as file:
         np.lib.format.read_magic(file)
-        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
-    return len(shape) == 2 and not by_column and dtype == "<f4"
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    return len(shape) == 2 and not fortran_order and dtype == "<f4"
 
 
 def _safetensors(path: Path) -> bool:
@@ -81,7 +94,7 @@ def _pt2(path: Path) -> bool:
 
 
 def _onnx(path: Path) -> bool:
-    key = b"\x0a\x07hvdarts\x12"  # Of a metadata entry, as protobuf writes it.
+    key = b"\x0a\x07hvdarts\x12"  # The metadata key "hvdarts", as protobuf encodes it.
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
         return raw.rfind(key) >= 0
 
@@ -95,7 +108,7 @@ SCORE = Kind("score", {".json": _score})
 FEATURES = Kind("features", {".npy": _features})
 EXPORT = Kind("export", {".safetensors": _safetensors, ".pt2": _pt2, ".onnx": _onnx})
 PICTURE = Kind("picture", {".svg": _picture})
-# What reading a file of some other form can raise.
+# What a recogniser can raise when it reads a file of another format.
 _MISFITS = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
     *(csv.Error, zipfile.BadZipFile),
@@ -103,7 +116,10 @@ _MISFITS = (
 
 
 def is_earlier_output(path: Path, kind: Kind | None) -> bool:
-    """Return whether hvdarts wrote `path` as a file of `kind`, or by default of any kind above."""
+    """Return whether `path` is a file of the given kind that hvdarts wrote.
+
+    Without a `kind`, every kind that this module defines is accepted.
+    """
     for candidate in [kind] if kind else [PREDICTIONS, SCORE, FEATURES, EXPORT, PICTURE]:
         try:
             if candidate.recognisers[path.suffix.lower()](path):

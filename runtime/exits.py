@@ -1,4 +1,7 @@
-"""How a command ends: one message and an exit code, with no traceback for the user's errors."""
+"""Turns the way a command ends into one message and an exit code.
+
+An error that the user can fix is printed without a traceback.
+"""
 
 import io
 import os
@@ -24,17 +27,18 @@ MORE_SHARED_MEMORY = (
     "Give Docker --ipc=host or a larger --shm-size, give a Kubernetes pod an emptyDir with "
     "medium: Memory at /dev/shm, or lower --num-workers."
 )
-HEAD_START_SECONDS = 2  # The first rank to exit has the launcher end the others.
+# A launcher kills all ranks when one exits, so the others give rank 0 this long to print an error.
+HEAD_START_SECONDS = 2
 
 
 _changed = threading.Event()
 
 
 class SharedError(UsageError):
-    """Every rank has this error, so only rank 0 prints it."""
+    """A user's error that every rank raises at the same point, so that only rank 0 prints it."""
 
 
-# Where a library gives only words: those words, then the cause and the fix in ours.
+# Errors of libraries that can be recognised only by their text: a pattern, the cause and the fix.
 _OUT_OF_MEMORY = "out of memory|allocate memory|^MemoryError"
 _BY_WORDS = (
     ("shared memory|bus error", "Out of shared memory", MORE_SHARED_MEMORY),
@@ -48,19 +52,24 @@ _BY_WORDS = (
 
 
 def note_change() -> None:
-    """From here on, no error is a refusal: that promises that nothing was changed."""
+    """Record that the command has begun to change files, so that a later error exits with 1.
+
+    Exit code 2 means bad input, and promises that nothing was changed.
+    """
     _changed.set()
 
 
 def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
+    """Return the flags that were given on the command line. Bad flags raise a SharedError."""
     try:
         return parser.given(without_local_rank(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         raise SharedError(str(error)) from None
 
 
-def _says(error: BaseException, words: str) -> bool:
-    return bool(re.search(words, f"{type(error).__name__} {error}", re.IGNORECASE))
+def _says(error: BaseException, pattern: str) -> bool:
+    """Return whether the error's type name or text matches the regular expression `pattern`."""
+    return bool(re.search(pattern, f"{type(error).__name__} {error}", re.IGNORECASE))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -68,7 +77,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain(error: BaseException) -> str | None:
-    """The message for an error that is no bug of ours. A note on it replaces the usual fix."""
+    """Return the message to show for `error`, or None if it is a bug that needs a traceback.
+
+    For a lack of memory, a note that was added to the exception replaces the general advice.
+    """
     if isinstance(error, USER_ERRORS):
         return str(error)
     if isinstance(error, RankLost):
@@ -78,8 +90,8 @@ def explain(error: BaseException) -> str | None:
         )
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
-    for words, cause, fix in _BY_WORDS:
-        if _says(error, words):
+    for pattern, cause, fix in _BY_WORDS:
+        if _says(error, pattern):
             return f"{cause} ({first_line(error)}). {getattr(error, '__notes__', [fix])[-1]}"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename or 'Reading or writing failed'}: {error.strerror}. Fix that first."
@@ -87,6 +99,10 @@ def explain(error: BaseException) -> str | None:
 
 
 def run_command(body: Callable[[], int | None]) -> int:
+    """Run a command's `body`, print any error that it raises, and return the exit code.
+
+    Under a launcher, a failure ends the process at once instead of returning.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
     _changed.clear()
@@ -95,7 +111,8 @@ def run_command(body: Callable[[], int | None]) -> int:
         try:
             return body() or restarts.clean_exit_code()
         finally:
-            if sys.stdout and not _changed.is_set():  # A run has its log; others have only this.
+            # Lost output is an error only for a command that has no log file or other result.
+            if sys.stdout and not _changed.is_set():
                 sys.stdout.flush()
             _drop_unwritable_output()
     except BrokenPipeError:  # As after `| head`.
@@ -103,10 +120,11 @@ def run_command(body: Callable[[], int | None]) -> int:
     except (Exception, KeyboardInterrupt) as error:
         code = _report(error)
     _drop_unwritable_output()
-    if code == REFUSED and (control := control_folder()):
-        with suppress(OSError):  # horovodrun turns every exit code into 1.
-            (control / "refused").touch()
     if code == REFUSED:
+        control = control_folder()
+        if control:
+            with suppress(OSError):  # horovodrun turns every exit code into 1.
+                (control / "refused").touch()
         restarts.call_off_restarts()
     if under_launcher():
         # A normal exit waits for Horovod's shutdown, which a lost rank would never join.
@@ -115,7 +133,10 @@ def run_command(body: Callable[[], int | None]) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try again as it exits, and print a traceback."""
+    """Flush stdout and stderr, and redirect either to /dev/null if it cannot be written.
+
+    Otherwise Python would try to flush it again at exit, and print a traceback.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -124,6 +145,7 @@ def _drop_unwritable_output() -> None:
 
 
 def _report(error: BaseException) -> int:
+    """Print an error or its traceback, add it to the job's report, and return the exit code."""
     message, shared = explain(error), isinstance(error, SharedError)
     text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"
     if shared and not restarts.speaks_for_job():

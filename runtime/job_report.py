@@ -40,7 +40,8 @@ class JobReport:
 
 
 def _append(event: str, **values: object) -> None:
-    if not (folder := os.environ.get(REPORT_VARIABLE)):
+    folder = os.environ.get(REPORT_VARIABLE)
+    if not folder:
         return
     path = Path(folder, f"{socket.gethostname()}-{os.getpid()}.jsonl")
     # A report that cannot be written must not end the job. The study says that it is missing.

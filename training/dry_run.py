@@ -1,4 +1,7 @@
-"""--dry-run: the plan, a few real steps, and what they say of the whole run. It writes nothing."""
+"""Implements --dry-run: prints the plan, times a few real steps, and estimates the whole run.
+
+It writes no run folder.
+"""
 
 import multiprocessing
 import re
@@ -33,60 +36,74 @@ from hvdarts.training.task import Task, Turn
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.machine import usable_cores
 
+# Timing ends after this many seconds or steps of training, and this many validation batches.
 SECONDS, MOST_STEPS, VALIDATION_ROUNDS = 8, 40, 3
 
 
 def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> float:
-    """For a full step of this epoch. The first two also tune and allocate, so they do not count."""
-    sampler, ends = task.sampler, list[float]()
+    """Train briefly, and return the mean time of a full-sized step of `epoch` in seconds.
 
-    def turns() -> Iterator[Turn]:
+    The first two steps also tune kernels and allocate memory, so they are not counted.
+    """
+    sampler, end_times = task.sampler, list[float]()
+
+    def step_contexts() -> Iterator[Turn]:
         for step in sampler.steps(epoch):
             if step.samples == sampler.global_batch and not enough:
                 watchdog.expect("a step of the dry run", slow=True)
-                yield Turn(step, len(ends) + 1, lambda *_: None, lambda: (Votes(), Place(epoch)))
+                yield Turn(
+                    step, len(end_times) + 1, lambda *_: None, lambda: (Votes(), Place(epoch))
+                )
 
     enough, started = False, time.perf_counter()
     while not enough:
-        for _ in task.train(epoch, 0, turns()):
-            ends.append(time.perf_counter())
-            # Where one step takes long, the second is as good as any.
-            skipped = 1 if ends[0] - started > 4 * SECONDS else 2
-            counted = ends[skipped - 1 :]
-            long = len(counted) > 1 and counted[-1] - counted[0] > SECONDS
-            enough = world.broadcast(long or len(counted) > MOST_STEPS)
+        for _ in task.train(epoch, 0, step_contexts()):
+            end_times.append(time.perf_counter())
+            # If a step is very slow, skip only the first, to keep the dry run short.
+            skipped = 1 if end_times[0] - started > 4 * SECONDS else 2
+            counted = end_times[skipped - 1 :]
+            long_enough = len(counted) > 1 and counted[-1] - counted[0] > SECONDS
+            enough = world.broadcast(long_enough or len(counted) > MOST_STEPS)
     return (counted[-1] - counted[0]) / (len(counted) - 1)
 
 
 def _validation_seconds(task: Task, ledger: DamageLedger) -> float:
-    """For all its images, on the ranks that are here."""
-    ends, rounds = [time.perf_counter()], 1
+    """Time a few validation batches, and return the estimated seconds of a whole validation.
+
+    The estimate is for the ranks that are running now.
+    """
+    end_times, rounds = [time.perf_counter()], 1
 
     def after_round(done: int, total: int) -> bool:
         nonlocal rounds
-        ends.append(time.perf_counter())
+        end_times.append(time.perf_counter())
         rounds = total
         return done >= VALIDATION_ROUNDS
 
     task.evaluate(ledger, after_round)
     if rounds <= VALIDATION_ROUNDS:
-        return ends[-1] - ends[0]
-    return rounds * (ends[-1] - ends[1]) / (len(ends) - 2)
+        return end_times[-1] - end_times[0]
+    return rounds * (end_times[-1] - end_times[1]) / (len(end_times) - 2)
 
 
 def _memory(device: torch.device) -> str:
-    own, loaders = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
+    """Return a text with the peak memory of this process, its loader processes and its GPU."""
+    worker_kib, loader_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
     for child in multiprocessing.active_children():
-        with suppress(OSError):  # Only what it does not share with this process.
-            figures = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
-            loaders += sum(map(int, re.findall(r"Private_\w+: +(\d+)", figures)))
-    text = f"{own / 1024:,.0f} MiB for each worker, and {loaders / 1024:,.0f} MiB for its loaders"
+        with suppress(OSError):  # Count only the pages that the child does not share.
+            smaps = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
+            loader_kib += sum(map(int, re.findall(r"Private_\w+: +(\d+)", smaps)))
+    text = (
+        f"{worker_kib / 1024:,.0f} MiB for each worker, and {loader_kib / 1024:,.0f} MiB for its "
+        "loaders"
+    )
     if device.type == "cuda":
         text += f"; {torch.cuda.max_memory_reserved() >> 20:,} MiB of its GPU"
     return text
 
 
 def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
+    """Return a text that says whether the data loader has enough cores to keep up with training."""
     on_gpu = machine.device.type == "cuda"
     sharing = min(workers, torch.cuda.device_count()) if on_gpu else 1
     cores = max(min(machine.loader_workers, usable_cores() // sharing - 1), 1)
@@ -97,56 +114,63 @@ def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
 
 
 def _steps_left(options: Resolved, progress: Progress, sampler: Sampler) -> dict[int, int]:
-    """In each epoch that this command would train in."""
-    found, step = {}, progress.step
+    """Return the number of steps that this launch would take in each epoch, by epoch."""
+    steps_by_epoch, step = {}, progress.step
     for epoch in range(progress.epoch, options.epochs):
-        taken = -(-progress.cursor // sampler.global_batch) * (epoch == progress.epoch)
+        taken = -(-progress.cursor // sampler.global_batch) if epoch == progress.epoch else 0
         count = max(sampler.steps_per_epoch - taken, 0)
         if options.max_steps is not None:
             if step >= options.max_steps:
                 break
             count = min(count, options.max_steps - step)
-        found[epoch], step = count, step + count
-    return found
+        steps_by_epoch[epoch], step = count, step + count
+    return steps_by_epoch
 
 
 def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -> dict[str, str]:
+    """Measure the task, and return texts on the run's time, memory, disk and loading, by heading.
+
+    The time and disk space are also reported to the study that started this run, if there is one.
+    """
     options, sampler, world = start.experiment.options, task.sampler, task.optimizer.world
     progress = start.checkpoint.progress if start.checkpoint else Progress()
     epochs, start_up = _steps_left(options, progress, sampler), time.monotonic() - watchdog.started
     # Epochs whose steps cost the same are measured once.
-    first = {task.workload(epoch): epoch for epoch in epochs}
+    epoch_of_workload = {task.workload(epoch): epoch for epoch in epochs}
     measure = partial(_step_seconds, task, world=world, watchdog=watchdog)
-    steps = {kind: measure(epoch) for kind, epoch in first.items()}
+    step_seconds = {workload: measure(epoch) for workload, epoch in epoch_of_workload.items()}
     validation = _validation_seconds(task, DamageLedger(task.sources, 100, Log(False)))
     validation *= world.size / sampler.workers
-    loading, size = task.load_seconds(), 0
-    if (state := task.give_state()) is not None:
-        size = len(serialize(Checkpoint(start.experiment, state, progress, []).write()))
+    loading, checkpoint_bytes = task.load_seconds(), 0
+    state = task.give_state()
+    if state is not None:
+        checkpoint_bytes = len(serialize(Checkpoint(start.experiment, state, progress, []).write()))
 
-    count, fed = sum(epochs.values()), loading / max(machine.loader_workers, 1)
-    training = sum(n * max(steps[task.workload(epoch)], fed) for epoch, n in epochs.items())
+    count, loader_seconds = sum(epochs.values()), loading / max(machine.loader_workers, 1)
+    training = sum(
+        n * max(step_seconds[task.workload(epoch)], loader_seconds) for epoch, n in epochs.items()
+    )
     validations = len(epochs) + (count // options.eval_steps if options.eval_steps else 0)
     total = start_up + training + validations * validation
-    trial = progress.step + count == options.max_steps
-    length = f"{count:,} step(s)" if trial else f"{len(epochs):,} epoch(s)"
-    files = options.keep_checkpoints + 1 + len(epochs) * bool(options.checkpoint_format)
+    ends_at_max_steps = progress.step + count == options.max_steps
+    length = f"{count:,} step(s)" if ends_at_max_steps else f"{len(epochs):,} epoch(s)"
+    files = options.keep_checkpoints + 1 + (len(epochs) if options.checkpoint_format else 0)
+    caveat = ", without the exchange between workers" if sampler.workers > world.size else ""
     if world.leads:
-        job_report.record_estimate(total, files * size)
+        job_report.record_estimate(total, files * checkpoint_bytes)
     return {
         "Time": f"{format_duration(total)} for {length}, at "
-        f"{count * sampler.global_batch / training:,.0f} images/s"
-        + ", without the exchange between workers"
-        * (sampler.workers > world.size),
+        f"{count * sampler.global_batch / training:,.0f} images/s{caveat}",
         "Peak memory": _memory(machine.device),
-        "Disk": f"{files * size / 2**20:,.1f} MiB, in {files:,} checkpoints",
-        "Loading": _loading(loading / min(steps.values()), machine, sampler.workers),
+        "Disk": f"{files * checkpoint_bytes / 2**20:,.1f} MiB, in {files:,} checkpoints",
+        "Loading": _loading(loading / min(step_seconds.values()), machine, sampler.workers),
     }
 
 
 def dry_run(
     task: Task, start: Start, folder: RunFolder, machine: Machine, watchdog: Watchdog
 ) -> None:
+    """Print a run's plan and estimates of its time, memory and disk, instead of training."""
     log, options = Log(task.optimizer.world.leads, kept=False), start.experiment.options
     from_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
     log.say(
@@ -161,7 +185,7 @@ def dry_run(
     with closing(task):
         try:
             task.take_state(None)
-            found = _estimates(task, start, machine, watchdog)
+            estimates = _estimates(task, start, machine, watchdog)
         except Exception as error:
             if is_out_of_memory(error):
                 error.add_note(summary.out_of_memory_advice(start, task.sampler))
@@ -171,4 +195,4 @@ def dry_run(
         f"Dry run; nothing was written. Estimates for {task.sampler.workers} worker(s), each as "
         "fast as this one:"
     )
-    log.say("\n".join(f"  {name}: {text}" for name, text in found.items()))
+    log.say("\n".join(f"  {name}: {text}" for name, text in estimates.items()))

@@ -1,4 +1,4 @@
-"""No output replaces a file that is not an earlier output of its kind."""
+"""Tests that a command overwrites only its own earlier outputs, and never a user's file."""
 
 import shutil
 from pathlib import Path
@@ -19,7 +19,7 @@ from hvdarts.utils.errors import UsageError
 from tests.support import TINY, contents, refusal, status, train_here, words
 
 HEADER = "path,label,probability,label_2,probability_2,error\n"
-USERS_OWN = {
+USER_FILES = {
     "labels.csv": "path,label\na.jpg,ant\n",
     "names.csv": "name,label\na.jpg,ant\n",
     "corrected.csv": HEADER + "a.jpg,bee,0.6,bee,0.4,\n",
@@ -35,13 +35,13 @@ USERS_OWN = {
 }
 
 
-def test_a_users_file_is_refused_and_an_empty_one_is_not():
-    for name, text in USERS_OWN.items():
+def test_output_refuses_a_users_file_and_accepts_an_empty_one():
+    for name, text in USER_FILES.items():
         Path(name).write_text(text)
     np.save("labels.npy", np.arange(3))
     save_file({"a": torch.ones(1)}, "train.index.safetensors")
     torch.save({}, "weights.pt2")
-    for name in (*USERS_OWN, "labels.npy", "train.index.safetensors", "weights.pt2"):
+    for name in (*USER_FILES, "labels.npy", "train.index.safetensors", "weights.pt2"):
         for kind in (None, REPORT):
             with pytest.raises(UsageError, match=f"--output {name} exists, and is not"):
                 require_output(Path(name), "--output", kind=kind)
@@ -49,7 +49,7 @@ def test_a_users_file_is_refused_and_an_empty_one_is_not():
         require_output(Path(name), "--output")
 
 
-def test_each_command_may_replace_its_own_kind_alone(photos):
+def test_each_command_may_replace_only_its_own_kind_of_output(photos):
     train_here(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
     best = "run/model_best.pth.tar"
     model = ["--checkpoint", best, "--no-cuda", "--num-workers", 0]
@@ -72,15 +72,15 @@ def test_each_command_may_replace_its_own_kind_alone(photos):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
-def test_a_traced_export_is_known_again(photos, name):
+def test_onnx_and_pt2_exports_are_recognised_as_earlier_outputs(photos, name):
     train_here(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
     assert export.main(["run/model_best.pth.tar", "--output", name]) == 0
     require_output(Path(name), "--output", kind=EXPORT)
 
 
-def test_a_report_of_any_columns_is_known_again():
+def test_report_with_any_declared_column_is_recognised_as_an_earlier_output():
     for column in all_columns([]):
-        for shown in [column, *[column.as_error()] * bool(column.accuracy)]:
+        for shown in [column, column.as_error()] if column.accuracy else [column]:
             Path("r.csv").write_text(f"{shown.name},{shown.name}_std\n1,2\n")
             Path("r.md").write_text(f"| {shown.title} |\n|---|\n| 1 |\n")
             for name in ("r.csv", "r.md"):
@@ -92,26 +92,26 @@ def test_a_report_of_any_columns_is_known_again():
         require_output(Path("r.csv"), "--output", kind=REPORT)
 
 
-def test_epoch_files_may_not_take_the_names_of_recent_checkpoints(photos, capsys):
+def test_checkpoint_format_may_not_collide_with_rotated_checkpoints(photos, capsys):
     flags = [*TINY, "--data", photos, "--save", "run", "--checkpoint-format"]
     for pattern in ("{exp}/checkpoint.{epoch}.pth.tar", "./run/../run/checkpoint.{epoch}.pth.tar"):
         assert "keeps a recent checkpoint" in refusal(capsys, train.main, *flags, pattern)
     assert not Path("run").exists()
 
 
-def test_a_job_does_not_train_over_one_that_came_and_went_as_it_started(
+def test_run_refuses_a_folder_that_another_job_used_during_its_start_up(
     photos, capsys, monkeypatch
 ):
     flags = [*TINY, "--data", photos, "--max-steps", 1]
     train_here(*flags, "--save", "first")
-    make = trainer.Trainer.__init__
+    real_init = trainer.Trainer.__init__
 
-    def overtaken(*arguments):
+    def init_after_another_job(*arguments):
         shutil.copytree("first", "run")
-        make(*arguments)
+        real_init(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer.Trainer, "__init__", overtaken)
+        patch.setattr(trainer.Trainer, "__init__", init_after_another_job)
         assert "while this one started" in refusal(capsys, train.main, *flags, "--save", "run")
     assert contents("run") == contents("first")
     train_here(*flags, "--save", "run", "--max-steps", 2)

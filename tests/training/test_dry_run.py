@@ -1,4 +1,4 @@
-"""Sizing a job before it runs. How close the times come is for a benchmark to say."""
+"""Tests of --dry-run. The accuracy of its time estimates is left to the benchmarks."""
 
 import os
 import re
@@ -16,7 +16,9 @@ def few_steps(monkeypatch):
     monkeypatch.setattr("hvdarts.training.dry_run.MOST_STEPS", 2)
 
 
-def test_a_dry_run_plans_for_other_workers_and_writes_nothing(tmp_path, monkeypatch, capsys):
+def test_dry_run_estimates_for_other_worker_counts_and_writes_nothing(
+    tmp_path, monkeypatch, capsys
+):
     data = write_photos(Path("data"))
     for folder, _, _ in os.walk(data):
         os.utime(folder, (0, 0))
@@ -41,14 +43,14 @@ def test_a_dry_run_plans_for_other_workers_and_writes_nothing(tmp_path, monkeypa
     assert "for 2 epoch(s)" in capsys.readouterr().out and contents("run") == before
 
 
-def test_a_search_has_a_dry_run_too(photos, capsys):
+def test_search_dry_run_estimates_all_epochs_and_writes_nothing(photos, capsys):
     flags = ["--data", photos, "--layers", 3, "--init-channels", 4, "--image-size", 28]
     flags += ["--global-batch-size", 12, "--peak-lr", 0.1, "--candidates", "skip_connect"]
     assert search.main(words(*flags, "--recipe", "pc-darts", "--no-cuda", "--dry-run", 2)) == 0
     assert "for 50 epoch(s)" in capsys.readouterr().out and not os.listdir()
 
 
-def test_a_first_run_on_a_few_photos_names_a_command_that_works(photos, capsys):
+def test_command_suggested_for_a_small_data_set_runs(photos, capsys):
     flags = ["--data", photos, "--batch-size", 2, "--image-size", 32, "--no-cuda"]
     assert train.main(words(*flags, "--time-limit", "0s")) == 0
     lines = capsys.readouterr().out.splitlines()
