@@ -47,11 +47,11 @@ class Schedule(AidOptions):
         main_span = span - LINEAR_TAIL
         if main_span < 1:
             return (span - elapsed) / span
-        return (
-            (main_span - elapsed) / main_span
-            if elapsed < main_span
-            else (span - elapsed) / (LINEAR_TAIL * main_span)
-        )
+        # Compare whole epochs. With a fractional warm-up, `elapsed` may round to just below
+        # `main_span`, and that epoch would run at a learning rate of 0.
+        if epoch < self.epochs - LINEAR_TAIL:
+            return (main_span - elapsed) / main_span
+        return (span - elapsed) / (LINEAR_TAIL * main_span)
 
     def _decayed(self, epoch: int, start: float) -> float:
         """Return the learning rate for `epoch` after warm-up, between the peak and the minimum."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hvdarts.config.departures import departures
@@ -182,6 +182,7 @@ def test_step_multistep_drop_path_and_resizing_schedules_have_the_expected_value
     st.integers(1, 40),
     st.floats(0, 1),
 )
+@example("linear", "smooth", 14, 6.185 / 14)
 def test_learning_rate_is_positive_and_never_rises_after_warm_up(scheduler, warmup, epochs, share):
     base = options_for(f"--scheduler {scheduler} --warmup {warmup} --epochs {epochs}", workers=4)
     options = replace(base, warmup_epochs=round(share * epochs, 3))
