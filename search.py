@@ -1,14 +1,14 @@
-"""Search for a cell. The same command again resumes the search.
+"""Search for a cell. Run the same command again to resume the search.
 
 python search.py --data /cifar10 --recipe pc-darts
 horovodrun -np 8 python search.py --data /imagenet --recipe pc-darts
 
 A first search needs only these:
-  --data DIR       the images; without it, a demo of about two minutes
+  --data DIR       the data set; without it, a demo of about two minutes runs
   --recipe NAME    the method, such as darts, pc-darts, drnas, pdarts, gdas or random
-  --method FILE.py a method of your own
+  --method FILE.py a search method that you wrote
   --save DIR       the run folder, which train.py then takes as --arch
-  --epochs N       the search's length
+  --epochs N       the number of epochs to search for
   --dry-run        show the plan, and estimate the time and memory
 
 The defaults below are those of the default recipe, darts.
@@ -25,6 +25,7 @@ from hvdarts.utils.options import Parser, group
 
 
 def search(flags: Layer, watchdog: Watchdog) -> None:
+    """Run a search on this rank, from its parsed flags to its final cell."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
     from hvdarts.nas.control import Draw
@@ -48,7 +49,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
     with Trainer(task, start, folder, world, watchdog) as trainer:
         for epoch in trainer.epochs():
             trainer.train(epoch)  # Each step updates the architecture and the weights.
-            trainer.validate()  # On the architecture's images; then the cell is derived.
+            trainer.validate()  # Scores the held-out images, then derives the cell.
             trainer.save()
         if trainer.finished:
             task.require_result(trainer.progress)

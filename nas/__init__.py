@@ -1,4 +1,4 @@
-"""Architecture search. The names in `__all__` are the public Python API."""
+"""Neural architecture search. The names in `__all__` are the public Python API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""A stored search, opened for analysis."""
+"""Loads the supernet of a stored search, so that a user can analyse it in Python."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,25 +25,33 @@ from hvdarts.utils.errors import UsageError
 
 
 class Searched(nn.Module):
-    """`searched(images)` gives the logits of the mixture that the search last validated."""
+    """A trained supernet together with its architecture parameters (α) and derived genotype.
+
+    Calling it on images returns logits, under the mixing weights stored in the checkpoint.
+    """
 
     mixing: Tensor  # Cells × edges × the supernet's columns.
 
     def __init__(
-        self, supernet: Supernet, architecture: Architecture, mixing: Tensor, saved: Checkpoint
+        self, supernet: Supernet, architecture: Architecture, mixing: Tensor, checkpoint: Checkpoint
     ) -> None:
         super().__init__()
         self.supernet, self._spread, space = supernet, architecture.spread, architecture.space
         self.register_buffer("mixing", mixing)
-        learnt = (saved.state.task or {})["architecture"]
-        self.alpha: Tensor | None = learnt.get("alpha")
-        self.state = {name: value for name, value in learnt.items() if name != "alpha"}
+        arch_state = (checkpoint.state.task or {})["architecture"]
+        self.alpha: Tensor | None = arch_state.get("alpha")
+        self.state = {name: value for name, value in arch_state.items() if name != "alpha"}
         self.candidates, self.edges = space.names, space.edges
-        self.genotype: str | None = (saved.progress.last_row or {}).get("genotype")
-        self.classes, self.preprocess = saved.experiment.classes, saved.experiment.preprocessing
+        self.genotype: str | None = (checkpoint.progress.last_row or {}).get("genotype")
+        self.classes, self.preprocess = (
+            checkpoint.experiment.classes,
+            checkpoint.experiment.preprocessing,
+        )
 
     def forward(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
-        """`weights`, in α's shape, take the place of the search's own."""
+        """Return the logits for `images`. `weights`, in α's shape, replace the stored mixing
+        weights.
+        """
         mixing = self.mixing if weights is None else self._spread(weights.cpu()).to(self.mixing)
         return self.supernet(images.contiguous(memory_format=torch.channels_last), mixing)
 
@@ -66,18 +74,22 @@ def load_supernet(
 def _load_supernet(
     run: str | Path, operations: str | Path | None, method: str | Path | None
 ) -> Searched:
-    saved = read_search(run)
-    known, task = saved.experiment.provenance, saved.state.task or {}
-    options, network = cast(ResolvedSearch, saved.experiment.options), saved.experiment.network
+    """Rebuild a search's supernet from its checkpoint, and load the stored weights into it."""
+    checkpoint = read_search(run)
+    provenance, task = checkpoint.experiment.provenance, checkpoint.state.task or {}
+    options, network = (
+        cast(ResolvedSearch, checkpoint.experiment.options),
+        checkpoint.experiment.network,
+    )
     if network.operations:
-        if not (file := read_operations(operations)):
+        file = read_operations(operations)
+        if not file:
             raise network.operations.missing(run)
         code_change(file.changes_since(network.operations), str(operations), run, False)
         network = replace(network, operations=replace(file, names=network.operations.names))
     if options.method == OWN and method:
-        code_change(
-            changed_files(known.method, read_method(str(method))[1]), str(method), run, False
-        )
+        _, hashes = read_method(str(method))
+        code_change(changed_files(provenance.method, hashes), str(method), run, False)
         options = replace(options, method_file=str(method))
     elif options.method == OWN:
         options = replace(options, method=DEFAULT, method_file=None)
@@ -87,10 +99,14 @@ def _load_supernet(
         hooks, known_operations = Hooks(options, spec.space), all_operations(network.operations)
         supernet = Supernet(spec, known_operations, lambda edges: hooks.call("adapt", edges))
         architecture = Architecture(hooks, spec)
-    if shapes(supernet.state_dict()) != shapes(saved.state.state_dict):
-        raise UsageError(f"The method of {run} changes the supernet. Name its file with method=.")
-    supernet.load_state_dict(saved.state.state_dict)
-    if (mixing := task.get("mixing")) is None:  # From before it was stored.
+    if shapes(supernet.state_dict()) != shapes(checkpoint.state.state_dict):
+        raise UsageError(
+            f"{run} was searched with a method that changes the supernet's layers. Pass that "
+            "method's file as method=."
+        )
+    supernet.load_state_dict(checkpoint.state.state_dict)
+    mixing = task.get("mixing")
+    if mixing is None:  # Older checkpoints do not store the mixing weights.
         architecture.load_state_dict(task["architecture"])
         mixing = architecture.mixing(Progress(0, options.epochs)).detach()
-    return Searched(supernet.placed(torch.device("cpu")), architecture, mixing, saved).eval()
+    return Searched(supernet.placed(torch.device("cpu")), architecture, mixing, checkpoint).eval()

@@ -1,4 +1,4 @@
-"""--init-from: a search that starts from the supernet, α and Adam of a finished one."""
+"""Starts a search from the supernet, α and Adam state of a finished search (--init-from)."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,26 +25,33 @@ INHERITED = (
 
 
 def read_search(name: str | Path, flag: str = "") -> Checkpoint:
-    """From a search's folder, or one of its checkpoints."""
+    """Read a search's checkpoint, given its run folder or the file itself.
+
+    `flag` names the option that gave the path, for the error message.
+    """
     path = Path(name)
-    saved = (Recovered.of(path) if path.is_file() else recover(path)).checkpoint
-    if saved is None or not isinstance(saved.experiment.options, ResolvedSearch):
-        fix = "Give the folder of a search that has trained one."
+    checkpoint = (Recovered.of(path) if path.is_file() else recover(path)).checkpoint
+    if checkpoint is None or not isinstance(checkpoint.experiment.options, ResolvedSearch):
+        fix = "Give the run folder or checkpoint of a search that trained a supernet."
         raise UsageError(f"{flag} {name} holds no supernet. {fix}".strip())
-    return saved
+    return checkpoint
 
 
 def with_inherited(request: Request) -> Request:
-    if not (name := request.given.get("init_from")):
+    """Return `request` with the supernet and data options of the --init-from search as defaults."""
+    name = request.given.get("init_from")
+    if not name:
         return request
-    saved = read_search(name, "--init-from")
-    options, row = cast(ResolvedSearch, saved.experiment.options), saved.progress.last_row
-    if saved.progress.epoch < options.epochs or not (row and is_finite(row)):
+    checkpoint = read_search(name, "--init-from")
+    options, row = cast(ResolvedSearch, checkpoint.experiment.options), checkpoint.progress.last_row
+    if checkpoint.progress.epoch < options.epochs or not (row and is_finite(row)):
         raise UsageError(
-            f"--init-from {name} has not finished, or has diverged. Finish it, or give another."
+            f"--init-from {name} has not finished, or has diverged. Finish that search, or give "
+            "another one."
         )
     values = {key: getattr(options, key) for key in INHERITED}
-    if (task := saved.state.task or {}).get("stage"):  # Its last stage has a supernet of its own.
+    task = checkpoint.state.task or {}
+    if task.get("stage"):  # A later stage's supernet differs from what the options describe.
         spec = SupernetSpec.from_dict(task["supernet"])
         edges = tuple(" ".join(edge) for kind in spec.space.offered for edge in kind)
         values |= {"edges": edges, "layers": spec.layers, "partial_channels": spec.partial_channels}
@@ -52,51 +59,68 @@ def with_inherited(request: Request) -> Request:
 
 
 def continued(start: Start, stages: Stages) -> Start:
-    name, own = str(stages.options.init_from), start.experiment.provenance
-    saved = read_search(name)
-    then, state, task = saved.experiment.provenance, saved.state.state_dict, saved.state.task or {}
-    if differing := {"data", "pixels", "operations"} & set(own.differences(then)):
+    """Return `start` with the weights, α and Adam state of the search that --init-from names.
+
+    Raises a UsageError if that search used other data, or does not fit this search's supernet.
+    """
+    name, provenance = str(stages.options.init_from), start.experiment.provenance
+    checkpoint = read_search(name)
+    source_provenance, weights, task = (
+        checkpoint.experiment.provenance,
+        checkpoint.state.state_dict,
+        checkpoint.state.task or {},
+    )
+    differing = {"data", "pixels", "operations"} & set(provenance.differences(source_provenance))
+    if differing:
         raise UsageError(
             f"--init-from {name} was searched with other {' and '.join(sorted(differing))} "
-            f"({then.data.summary} there, {own.data.summary} here). Give its --data and "
-            "--operations, with the flags that divide the data; they are in its config.toml."
+            f"({source_provenance.data.summary} there, {provenance.data.summary} here). Give the "
+            "same --data, --operations and flags that split the data; they are in its config.toml."
         )
     supernet, architecture = stages.build(0)
-    searched = cast(ResolvedSearch, saved.experiment.options)
-    learnt = {key: x for key, x in task["architecture"].items() if key in ("alpha", "beta")}
-    same_space = stages.options.first_space == stored_space(task, searched)
-    fits = shapes(supernet.state_dict()) == shapes(state) and same_space
-    if not (fits and learnt and shapes(dict(architecture.named_parameters())) == shapes(learnt)):
+    source_options = cast(ResolvedSearch, checkpoint.experiment.options)
+    arch_parameters = {
+        key: tensor for key, tensor in task["architecture"].items() if key in ("alpha", "beta")
+    }
+    same_space = stages.options.first_space == stored_space(task, source_options)
+    same_supernet = shapes(supernet.state_dict()) == shapes(weights)
+    same_alpha = arch_parameters and shapes(dict(architecture.named_parameters())) == shapes(
+        arch_parameters
+    )
+    if not (same_space and same_supernet and same_alpha):
         raise UsageError(
-            f"--init-from {name} has another supernet or α than {stages.options.label} builds with "
-            "these flags. Leave out those that shape the supernet, or give a search by the "
-            "default recipe."
+            f"--init-from {name} has a different supernet or α from the one that "
+            f"{stages.options.label} builds with these flags. Leave out the flags that shape the "
+            "supernet, or give a search that used the default recipe."
         )
-    if stages.hooks.kind.continues and "mixing" in task:  # It judges the supernet as it is.
-        architecture.load_state_dict(learnt, strict=False)
+    # A method such as DARTS-PT scores the trained supernet, so it must mix candidates the same way.
+    if stages.hooks.kind.continues and "mixing" in task:
+        architecture.load_state_dict(arch_parameters, strict=False)
         totals = architecture.mixing(stages.progress(0)).sum(2), task["mixing"].sum(2)
         if not torch.allclose(*totals, atol=1e-3):
             raise UsageError(
-                f"--init-from {name} weighted its candidates in another way than "
-                f"{stages.options.label} does. Give a search by the default recipe."
+                f"--init-from {name} mixed its candidate operations differently from "
+                f"{stages.options.label}. Give a search that used the default recipe."
             )
-    seconds = saved.progress.device_seconds + then.cell_origin.get("device_seconds", 0)
-    known = replace(
-        own.after(*then.history),
-        searched=own.searched | then.searched,
+    seconds = checkpoint.progress.device_seconds + source_provenance.cell_origin.get(
+        "device_seconds", 0
+    )
+    combined = replace(
+        provenance.after(*source_provenance.history),
+        searched=provenance.searched | source_provenance.searched,
         started_from=digest_of(
             [
-                settings_digest(searched),
-                str(searched.epochs),
-                then.started_from,
-                *then.method.values(),
+                settings_digest(source_options),
+                str(source_options.epochs),
+                source_provenance.started_from,
+                *source_provenance.method.values(),
             ]
         ),
         cell_origin={
             "device_seconds": seconds,
-            "seed": then.cell_origin.get("seed", searched.seed),
+            "seed": source_provenance.cell_origin.get("seed", source_options.seed),
         },
     )
-    experiment = replace(start.experiment, provenance=known)
-    moments = {"architecture": learnt, "optimizer": task["optimizer"]}
-    return replace(start, experiment=experiment, weights=state, task=moments)
+    experiment = replace(start.experiment, provenance=combined)
+    task_state = {"architecture": arch_parameters, "optimizer": task["optimizer"]}
+    return replace(start, experiment=experiment, weights=weights, task=task_state)

@@ -1,4 +1,4 @@
-"""Cells with no training behind them: a random one, or the best of some by a proxy."""
+"""Random search without training: one random cell, or the best of several by a zero-cost proxy."""
 
 import json
 import math
@@ -46,22 +46,32 @@ from hvdarts.training.start.fresh import preprocessing_for
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 
-MOST_TRIES = 2000  # For a cell within the budget. Then the first of them is cut down to it.
+# How many random cells are tried for one that fits the budget. If none fits, the first one is
+# made cheaper until it does.
+MOST_TRIES = 2000
 
 
 def _draws(deriver: Deriver, seed: int) -> Iterator[Tensor]:
-    """The scores of random cells. Those over the budget are passed by, so that none is favoured."""
+    """Yield random candidate scores without end, each of which defines one random cell.
+
+    Samples whose cell exceeds the budget are rejected instead of being made cheaper, so that no
+    cell within the budget is favoured.
+    """
     space = deriver.space
-    scores = (random_scores(space, seed, draw) for draw in count())
+    scores = (random_scores(space, seed, index) for index in count())
     fits = deriver.budget.fits(space) if deriver.budget else lambda kept: True
     for tries in chain([MOST_TRIES], repeat(MOST_TRIES // 10)):
         first = next(scores)
-        every = chain([first], islice(scores, tries - 1))
-        yield next((own for own in every if fits(deriver.limited(own))), first)
+        attempts = chain([first], islice(scores, tries - 1))
+        yield next((sample for sample in attempts if fits(deriver.limited(sample))), first)
 
 
 def _traits(request: Request) -> DataTraits:
-    """They only choose the advised recipe. A mere draw needs no data, so it may lie elsewhere."""
+    """Return the data set's traits, or the default traits if the data set cannot be opened.
+
+    The traits only choose the recipe in the suggested training command. Sampling a cell needs no
+    data, so --data may name a folder on another machine.
+    """
     if request.has_data:
         with suppress(UsageError):
             paths = data_paths(request.stated)
@@ -70,7 +80,11 @@ def _traits(request: Request) -> DataTraits:
 
 
 class Draw:
-    """All ranks take part, and rank 0 writes."""
+    """A search that trains nothing: it samples random cells, and may rank them by a zero-cost
+    proxy.
+
+    All ranks take part in the scoring, and rank 0 writes the run folder.
+    """
 
     def __init__(self, request: Request, world: World, watchdog: Watchdog) -> None:
         self.request, self.world, self.watchdog = request, world, watchdog
@@ -90,113 +104,130 @@ class Draw:
             spec = SupernetSpec(space=options.first_space, layers=options.layers)
             spec.look_up(all_operations(self.network.operations))
         if self.dataset:
-            known = going_on_with(Provenance(code=self.network.code), self.dataset)
-            self.facts["search"] = " ".join(known.facts().values())
+            provenance = going_on_with(Provenance(code=self.network.code), self.dataset)
+            self.facts["search"] = " ".join(provenance.facts().values())
 
     def _check(self, options: ResolvedSearch) -> None:
-        # Flags of training are idle here, so that one file of settings serves every recipe.
-        idle = ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip", "arch_momentum")
-        options.require_read(False, (*idle, *["samples"] * bool(self.proxy)))
+        """Raise a UsageError if the options make no sense for a search that trains nothing."""
+        # Training flags are accepted and ignored, so that one config file serves every recipe.
+        ignored = ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip", "arch_momentum")
+        options.require_read(False, (*ignored, "samples") if self.proxy else ignored)
         require_few_skips(options)
         if options.init_from:
             raise UsageError(f"{options.label} trains no supernet. Leave out --init-from.")
         if (self.proxy or options.has_budget) and not self.request.has_data:
-            raise UsageError("A network's size depends on its classes and images. Pass --data.")
+            raise UsageError(
+                "A proxy or a budget needs the data set, since a network's size depends on its "
+                "classes and images. Pass --data."
+            )
 
     def _earlier(self, folder: RunFolder) -> tuple[Cells, Row] | None:
-        """What the same command has drawn before."""
-        other = UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
+        """Return the cell and metadata that the same command already wrote to `folder`, if any.
+
+        Raises a UsageError if the folder holds a different run or cell.
+        """
+        conflict = UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
         if earlier_work(self.request, folder, may_hold_cell=True).path:
-            raise other
+            raise conflict
         if not (folder.path / GENOTYPE_FILE).exists():
             return None
-        cells, own = read_folder(folder.path)[0], results.identity(self.options) | self.facts
+        cells, expected = read_folder(folder.path)[0], results.identity(self.options) | self.facts
         stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
-        if any(stored.get(key) != value for key, value in own.items()):
-            raise other
+        if any(stored.get(key) != value for key, value in expected.items()):
+            raise conflict
         return cells, stored
 
     def _best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, Row]:
-        """The ranks share out the cells. Each has the same first weights on any rank."""
+        """Score `cells` with the proxy, and return the best one's index and metadata.
+
+        The ranks divide the cells among them. A cell gets the same initial weights on any rank.
+        """
         assert self.proxy
         options, world = self.options, self.world
-        device, found = claim_machine(options, world).device, list[float]()
+        device, all_scores = claim_machine(options, world).device, list[float]()
         with on_every_rank(world):
-            images, seen = some_images(dataset.train, preprocessing_for(options), options.seed)
+            images, seen_images = some_images(
+                dataset.train, preprocessing_for(options), options.seed
+            )
         for first in range(0, len(cells), world.size):
             self.watchdog.expect("the scoring of a cell", slow=True)
-            own = []
+            local_scores = []
             with on_every_rank(world):
                 for cell in cells[first + world.rank :][:1]:
                     torch.manual_seed(options.seed)
                     spec: NetworkSpec = replace(self.network, kind="darts", cells=cell)
                     network = build_network(spec).placed(device)
-                    own.append(self.proxy.score(network, images.to(device)))
-            found += [score for scores in world.gather(own) for score in scores]
-        best = int(torch.tensor(found, dtype=torch.float64).nan_to_num(-torch.inf).argmax())
-        facts: Row = {"score": found[best] if math.isfinite(found[best]) else None}
-        if facts["score"] is None:
-            facts["doubts"] = [f"no cell had a finite {options.label} score"]
+                    local_scores.append(self.proxy.score(network, images.to(device)))
+            all_scores += [score for scores in world.gather(local_scores) for score in scores]
+        best = int(torch.tensor(all_scores, dtype=torch.float64).nan_to_num(-torch.inf).argmax())
+        metadata: Row = {"score": all_scores[best] if math.isfinite(all_scores[best]) else None}
+        if metadata["score"] is None:
+            metadata["doubts"] = [f"no cell had a finite {options.label} score"]
         if self.proxy.reads_images:
-            facts["provenance"] = Provenance(searched=seen).to_dict()
-        return best, facts
+            metadata["provenance"] = Provenance(searched=seen_images).to_dict()
+        return best, metadata
 
     def _drawn(self) -> tuple[Cells, Row]:
+        """Sample the cells, and return the chosen one with its metadata for genotype.json."""
         options, world, started = self.options, self.world, time.perf_counter()
         space, traits = options.first_space, self.dataset and traits_of(self.dataset)
         budget = budget_of(options, traits or DataTraits(), self.network, {})
         deriver = Deriver(space, partial(strongest, space), options.max_skips, budget)
 
-        def draw() -> tuple[list[Tensor], list[Cells]]:
+        def sample_cells() -> tuple[list[Tensor], list[Cells]]:
             if budget:
                 budget.prepare(space)
-            scores = list(
-                islice(_draws(deriver, options.seed), options.samples if self.proxy else 1)
-            )
-            return scores, [deriver.derive(own, final=False).cells for own in scores]
+            samples = options.samples if self.proxy else 1
+            scores = list(islice(_draws(deriver, options.seed), samples))
+            return scores, [deriver.derive(sample, final=False).cells for sample in scores]
 
-        scores, cells = from_rank_0(world, draw)
-        best, facts = self._best(cells, self.dataset) if self.proxy and self.dataset else (0, {})
+        scores, cells = from_rank_0(world, sample_cells)
+        best, metadata = self._best(cells, self.dataset) if self.proxy and self.dataset else (0, {})
         self.watchdog.expect("measuring the cell", slow=True)
         derived = from_rank_0(world, lambda: deriver.derive(scores[best], final=True))
-        facts = {
+        metadata = {
             "costs": derived.costs,
-            **facts,
-            "doubts": facts.get("doubts", []) + derived.doubts,
+            **metadata,
+            "doubts": metadata.get("doubts", []) + derived.doubts,
         }
         if self.proxy:
-            facts["device_seconds"] = round((time.perf_counter() - started) * world.size, 1)
-        return derived.cells, self.facts | facts
+            metadata["device_seconds"] = round((time.perf_counter() - started) * world.size, 1)
+        return derived.cells, self.facts | metadata
 
-    def _write(self, folder: RunFolder, cells: Cells, facts: Row) -> None:
+    def _write(self, folder: RunFolder, cells: Cells, metadata: Row) -> None:
+        """Write the chosen cell to the run folder and print the summary. A dry run only prints."""
         options, request = self.options, self.request
         if options.dry_run is not None:
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
         traits = traits_of(self.dataset) if self.dataset else _traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
         lines: list[str] = [
-            Caution(f"this cell is doubtful: {doubt}.") for doubt in facts.get("doubts", ())
+            Caution(f"this cell is doubtful: {warning}.") for warning in metadata.get("doubts", ())
         ]
-        lines += results.cost_lines(facts.get("costs", {}))
+        lines += results.cost_lines(metadata.get("costs", {}))
         lines += results.closing_lines(cells, as_searched, traits, folder.path)
-        files = results.genotype_file(cells, options, facts)
+        files = results.genotype_file(cells, options, metadata)
         folder.open(options, Progress(), [], publish=True, results=lambda _: files)
         note_change()
-        what = f"the best of {options.samples:,} cells by {options.label}"
-        words = f"Drew {what if self.proxy else 'a random cell'} from --seed {options.seed}."
-        folder.end("finished", "a random cell was drawn", words, lines, Progress())
+        description = "a random cell"
+        if self.proxy:
+            description = f"the best of {options.samples:,} cells by {options.label}"
+        summary = f"Drew {description} from --seed {options.seed}."
+        folder.end("finished", "a random cell was drawn", summary, lines, Progress())
 
     def run(self) -> None:
+        """Choose a cell and write the run folder. A repeated command reuses the stored cell."""
         world = self.world
         path = from_rank_0(world, lambda: choose_folder(self.request, SearchOpening()))
         with closing(RunFolder(path, world)) as folder:
-            earlier = from_rank_0(world, lambda: self._earlier(folder))
-            if self.options.dry_run is not None and self.proxy and not earlier:
+            stored = from_rank_0(world, lambda: self._earlier(folder))
+            if self.options.dry_run is not None and self.proxy and not stored:
                 return self._estimate(folder)
-            found = earlier or self._drawn()
-            from_rank_0(world, lambda: self._write(folder, *found))
+            result = stored or self._drawn()
+            from_rank_0(world, lambda: self._write(folder, *result))
 
     def _estimate(self, folder: RunFolder) -> None:
+        """Print a dry run's estimate of the search time, from scoring one cell on each rank."""
         samples, self.options = self.options.samples, replace(self.options, samples=self.world.size)
         seconds = self._drawn()[1]["device_seconds"] / self.world.size**2
         total = format_duration(seconds * samples)

@@ -1,4 +1,4 @@
-"""From scores to the cell: a method's rule, within the limit on skips and the budget."""
+"""Derives (discretizes) a cell from its candidates' scores, within --max-skips and the budget."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,23 +17,28 @@ from hvdarts.utils.options import flag_name
 
 @dataclass(frozen=True)
 class Derived:
-    kept: Tensor
+    """A derived cell, with its measured costs and any search warnings about it."""
+
+    kept: Tensor  # A mask in α's shape, True for the cell's operations.
     cells: Cells
-    costs: dict[str, float] = field(default_factory=dict)  # Of a final cell, for each budget.
+    costs: dict[str, float] = field(default_factory=dict)  # By budget; only for a final cell.
     doubts: list[str] = field(default_factory=list)
 
 
 def require_few_skips(options: ResolvedSearch) -> None:
-    most, least = options.max_skips, least_skips(options.first_space)
-    if most is not None and most < least:
+    """Raise a UsageError if no cell of the search space can meet --max-skips."""
+    limit, unavoidable = options.max_skips, least_skips(options.first_space)
+    if limit is not None and limit < unavoidable:
         raise UsageError(
-            f"--max-skips {most} cannot be met, since {least} edges have nothing but {SKIP} to "
-            "choose from. Add to --candidates or --space, or raise the limit."
+            f"--max-skips {limit} cannot be met, since {unavoidable} edges offer nothing but "
+            f"{SKIP}. Add to --candidates or --space, or raise the limit."
         )
 
 
 @dataclass(frozen=True)
 class Deriver:
+    """Turns candidate scores into a discrete cell, by a method's rule and the user's limits."""
+
     space: Space
     rule: Rule
     max_skips: int | None = None
@@ -42,24 +47,33 @@ class Deriver:
 
     @property
     def limited(self) -> Rule:
-        """All but the budget."""
+        """Return the method's rule with --max-skips applied, but not the budget."""
         return with_few_skips(self.space, self.rule, self.max_skips)
 
     def derive(self, scores: Tensor, final: bool) -> Derived:
-        """Only a `final` cell is measured as a whole."""
-        cells: Callable[[Tensor], Cells]
-        cells = partial(cells_of, self.space, scores=scores, by_source=self.by_source)
-        if not (budget := self.budget):
-            return Derived(kept := self.limited(scores), cells(kept))
-        found = budget.bounded(self.space, self.limited, scores, cells if final else None)
-        kept = budget.cheapest(self.space) if found is None else found
-        costs = {measure: budget.cost(measure, cells(kept)) for measure in budget.limits if final}
-        doubts = [
+        """Derive the cell for `scores`, which have α's shape.
+
+        The budget is normally checked against an estimate. For the search's `final` cell, the whole
+        network is also built and measured.
+        """
+        build_cells: Callable[[Tensor], Cells]
+        build_cells = partial(cells_of, self.space, scores=scores, by_source=self.by_source)
+        budget = self.budget
+        if not budget:
+            kept = self.limited(scores)
+            return Derived(kept, build_cells(kept))
+        within_budget = budget.bounded(
+            self.space, self.limited, scores, build_cells if final else None
+        )
+        kept = budget.cheapest(self.space) if within_budget is None else within_budget
+        costs = {
+            measure: budget.cost(measure, build_cells(kept)) for measure in budget.limits if final
+        }
+        warnings = [
             f"no cell that was tried meets {flag_name(measure)}"
             for measure, cost in costs.items()
             if cost > budget.limits[measure]
         ]
-        doubts += ["the budget left nothing to choose, so it is the cheapest cell"] * (
-            found is None
-        )
-        return Derived(kept, cells(kept), costs, doubts)
+        if within_budget is None:
+            warnings.append("the budget left nothing to choose, so it is the cheapest cell")
+        return Derived(kept, build_cells(kept), costs, warnings)

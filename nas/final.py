@@ -1,4 +1,4 @@
-"""The network that will be trained from a search's cell, and its budget."""
+"""Describes the final network, which is trained from a searched cell, and builds its budget."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,10 +13,16 @@ from hvdarts.nas.spaces.budget import Budget
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.utils.options import flag_name
 
-SIZES = ("network", "image_size", "init_channels", "layers")  # Each may depend on those before.
+SIZES = (
+    "network",
+    "image_size",
+    "init_channels",
+    "layers",
+)  # A default may depend on earlier ones.
 
 
 def _as_trained(flags: Layer, traits: DataTraits) -> Any:
+    """Return the options that train.py would resolve from `flags` on this data set."""
     return resolve(Request(flags.get("recipe", Options.default_recipe), {}, flags), 1, traits)
 
 
@@ -25,11 +31,15 @@ def recipe_for_small_images(skeleton: str) -> str:
 
 
 def training_flags(options: ResolvedSearch, traits: DataTraits) -> Layer:
-    """The recipe that fits the network, and what that recipe would choose otherwise."""
+    """Return the train.py flags that build the final network.
+
+    These are the recipe that suits the network, and each size in which the network differs from
+    that recipe's default.
+    """
     wanted = {name: getattr(options, f"final_{name}") for name in SIZES}
     wanted |= {name: wanted[name] or getattr(options, name) for name in SIZES[:2]}
-    small = recipe_for_small_images(options.first_space.skeleton)
-    recipe = small if wanted["network"] == "cifar" else Options.default_recipe
+    small_image_recipe = recipe_for_small_images(options.first_space.skeleton)
+    recipe = small_image_recipe if wanted["network"] == "cifar" else Options.default_recipe
     recipe = "demo" if options.recipe == "demo" else recipe
     flags: Layer = {} if recipe == Options.default_recipe else {"recipe": recipe}
     for name, value in wanted.items():
@@ -41,12 +51,19 @@ def training_flags(options: ResolvedSearch, traits: DataTraits) -> Layer:
 def budget_of(
     options: ResolvedSearch, traits: DataTraits, searched: NetworkSpec, measured: dict[str, Any]
 ) -> Budget | None:
-    """`measured` is what an earlier `Budget` has found, if any."""
+    """Return the budget that the options set for the final network, or None if they set none.
+
+    `measured` holds the measurements that a checkpoint stored, and is empty for a new search.
+    """
     if not options.has_budget:
         return None
-    counts = {name: text for name in (PARAMETERS, MULT_ADDS) if (text := getattr(options, name))}
-    limits: dict[str, float] = {n: parse_budget(text, flag_name(n)) for n, text in counts.items()}
-    limits |= {LATENCY: options.max_latency} if options.max_latency else {}
+    limits: dict[str, float] = {
+        name: parse_budget(getattr(options, name), flag_name(name))
+        for name in (PARAMETERS, MULT_ADDS)
+        if getattr(options, name)
+    }
+    if options.max_latency:
+        limits[LATENCY] = options.max_latency
     trained = _as_trained(training_flags(options, traits), traits)
     sizes = {name: getattr(trained, name) for name in SIZES}
     network = replace(searched, kind="darts", name="the cell", **sizes)

@@ -1,7 +1,8 @@
-"""What a search method may decide. Every hook's default is first-order DARTS.
+"""The base class of all search methods, and the arguments that its hooks receive.
 
-α is on the host, and its shape is kinds of cell × edges × candidates. Hooks run outside CUDA
-graphs, and alike on every rank, so they may be any Python.
+Every hook's default is first-order DARTS. The architecture parameters (α) are on the CPU, with the
+shape kinds of cell × edges × candidates. Hooks run outside CUDA graphs and identically on every
+rank, so they may contain any Python code.
 """
 
 from collections.abc import Sequence
@@ -22,46 +23,60 @@ Purpose = Literal["weights", "alpha", "score"]
 
 @dataclass(frozen=True)
 class Progress:
-    epoch: int  # In the stage, from 0.
-    epochs: int  # Of the stage.
+    """The current stage, epoch and step of a search, as passed to a method's hooks."""
+
+    epoch: int  # Counted from 0 within the stage.
+    epochs: int  # The length of the stage.
     stage: int = 0
-    step: int = 0  # In the whole search, from 1.
-    purpose: Purpose = "score"  # Of the pass: what it updates, or that it only scores.
+    step: int = 0  # Counted from 1 over the whole search.
+    purpose: Purpose = "score"  # What this forward pass updates, or "score" for an evaluation.
 
 
 @dataclass(frozen=True)
 class Draws:
-    """They follow the seed, the step and the purpose. So does torch's own generator in a hook."""
+    """The source of random numbers for a method's hooks.
+
+    The numbers depend only on --seed, the step and the purpose, so all ranks get the same ones, and
+    so does a resumed search. Inside a hook, the same holds for torch's global generator.
+    """
 
     seed: int
 
     def uniform(self, like: Tensor) -> Tensor:
+        """Sample uniformly from [0, 1), in the shape of `like`."""
         return torch.rand_like(like)
 
     def normal(self, like: Tensor) -> Tensor:
+        """Sample from the standard normal distribution, in the shape of `like`."""
         return torch.randn_like(like)
 
     def gumbel(self, like: Tensor) -> Tensor:
+        """Sample from the standard Gumbel distribution, in the shape of `like`."""
         return -torch.empty_like(like).exponential_().clamp(min=1e-20).log()
 
     def dirichlet(self, concentration: Tensor) -> Tensor:
-        """Over the last dimension, with a gradient."""
+        """Sample differentiably from a Dirichlet distribution over the last dimension."""
         return torch.distributions.Dirichlet(concentration.clamp(min=1e-6)).rsample()
 
     def below(self, count: int) -> int:
+        """Sample an integer from 0 to `count` - 1."""
         return int(torch.randint(count, ()))
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A span of epochs with one supernet."""
+    """A span of a search's epochs during which the supernet keeps the same structure."""
 
     epochs: int
-    keep: int | None = None  # Each edge keeps this many candidates, by their scores so far.
-    afresh: bool = False  # New weights, α, optimizers and decay of the rate. Else all carry on.
-    layers: int | None = None  # Default: --layers. Only a stage that starts afresh changes it.
-    partial_channels: int | None = None  # Default: --partial-channels. Fewer widen the candidates.
-    extras: tuple[str, ...] = ()  # On every edge, with no α. `mixing` adds a column for each.
+    keep: int | None = None  # Prune each edge to this many candidates, by their scores so far.
+    # Restart the weights, α, both optimizers and the learning rate's decay. Otherwise the stage
+    # inherits all of them from the previous stage.
+    afresh: bool = False
+    layers: int | None = None  # Default: --layers. Only a stage that starts afresh can change it.
+    # Default: --partial-channels. A smaller number makes the candidates wider.
+    partial_channels: int | None = None
+    # Operations added to every edge that have no α. `mixing` must append a column for each.
+    extras: tuple[str, ...] = ()
     pool_bn: bool = True  # A BatchNorm follows each pool.
     last_norm: bool = False  # A BatchNorm and a ReLU follow the last cell.
 
@@ -87,79 +102,105 @@ class SupernetEvaluator(Protocol):
 
 
 def even_spans(epochs: int, count: int) -> list[int]:
+    """Divide `epochs` into `count` stage lengths that differ by at most one."""
     return [epochs * (i + 1) // count - epochs * i // count for i in range(count)]
 
 
 class Method:
-    """Each stage has an instance. What changes during a search must be in `state`."""
+    """A search method. Subclass it, and override the hooks in which your method differs from DARTS.
 
-    learns: ClassVar[bool] = True  # Whether α takes steps.
-    sparse: ClassVar[bool] = False  # Only weights that are not 0 run. No CUDA graph can hold that.
-    weights_first: ClassVar[bool] = False  # In a step, α comes after the weights.
-    by_source: ClassVar[bool] = False  # A node lists its edges by source, not best first.
-    continues: ClassVar[bool] = False  # It needs a finished search, by --init-from.
-    takes: ClassVar[tuple[str, ...]] = ()  # The options of `OwnOptions` that it reads.
+    Each stage gets a new instance. Any value that changes during the search must be declared in
+    `state`, so that checkpoints hold it.
+    """
+
+    learns: ClassVar[bool] = True  # Whether α is trained by gradient descent.
+    # Skip the candidates whose mixing weight is 0. This rules out CUDA graphs.
+    sparse: ClassVar[bool] = False
+    weights_first: ClassVar[bool] = False  # Each step updates the weights before α.
+    by_source: ClassVar[bool] = False  # A node lists its edges by source state, not best first.
+    continues: ClassVar[bool] = False  # The method needs a finished search, from --init-from.
+    takes: ClassVar[tuple[str, ...]] = ()  # The options of methods/options.py that it reads.
 
     def __init__(self, options: ResolvedSearch, space: Space) -> None:
         self.options, self.space = options, space
 
     def check(self) -> None:
-        """Refuse a space or options that make no sense for it, with a UsageError."""
+        """Raise a UsageError if the method cannot work with `self.space` or `self.options`."""
 
     def stages(self) -> list[Stage]:
-        """Their epochs add up to --epochs."""
+        """Return the search's stages, whose epochs must add up to --epochs."""
         return [Stage(self.options.epochs)]
 
     def adapt(self, edges: MixedEdges) -> None:
-        """Change the edges that leave one state, as the supernet is built."""
+        """Modify the supernet as it is built. `edges` are those leaving one state of a cell."""
 
     def start(self, shape: tuple[int, int, int]) -> Tensor:
-        """The first α."""
+        """Return the initial architecture parameters (α)."""
         return 1e-3 * torch.randn(shape)
 
     def state(self) -> dict[str, Tensor]:
-        """Further tensors, which become attributes. They are saved, and restored on a resume."""
+        """Return the initial values of any tensors that the method changes during the search.
+
+        Each becomes an attribute of the method, is saved in checkpoints, and is restored on a
+        resume.
+        """
         return {}
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        """Each candidate's weight in a pass: in α's shape, or with a row for each cell."""
+        """Return each candidate's mixing weight for one forward pass.
+
+        The result has α's shape, or has one row for each cell instead of each kind of cell.
+        """
         return alpha.softmax(-1)
 
     def penalty(self, alpha: Tensor, progress: Progress) -> Tensor | float:
-        """Added to the loss of α's step."""
+        """Return a regularisation term that is added to the loss of the architecture step."""
         return 0.0
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """`judge` has the supernet and α, and scores mixings."""
+        """Run before each epoch. `judge` holds the supernet and α, and can score mixing weights."""
 
     def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        pass
+        """Run before each training step. `judge.top1` is not available here."""
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """After the validation, and before the cell is derived."""
+        """Run at the end of each epoch, after validation and before the cell is derived."""
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """For the records: `mixing`, or the softmax where that draws or differs between cells."""
-        before = torch.get_rng_state()
+        """Return the candidates' weights that metrics.jsonl and the report show.
+
+        The default is `mixing`. If `mixing` uses random numbers or has a row for each cell, the
+        default is softmax(α).
+        """
+        rng_state = torch.get_rng_state()
         mixing = self.mixing(alpha, Draws(0), progress)
-        fixed = torch.equal(before, torch.get_rng_state()) and len(mixing) == len(alpha)
-        return mixing[..., : alpha.shape[-1]] if fixed else alpha.softmax(-1)
+        is_deterministic = torch.equal(rng_state, torch.get_rng_state())
+        if is_deterministic and len(mixing) == len(alpha):
+            return mixing[..., : alpha.shape[-1]]
+        return alpha.softmax(-1)
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """By which candidates are pruned and chosen: the higher, the better."""
+        """Return the scores by which candidates are pruned and chosen. Higher is better."""
         return self.weights(alpha, progress)
 
     def derive(self, scores: Tensor) -> Tensor:
-        """True for what the cell keeps. A limit rules a candidate out by a score of -∞."""
+        """Discretize `scores`: return a mask that is True for each candidate that the cell keeps.
+
+        A candidate that --max-skips or a budget has ruled out has a score of -∞.
+        """
         return strongest(self.space, scores)
 
     def __getattr__(self, name: str) -> Any:
-        if name in (state := vars(self).get("_state", {})):
+        """Look up the tensors that `state` declared as if they were attributes."""
+        state = vars(self).get("_state", {})
+        if name in state:
             return state[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (state := vars(self).get("_state")) is None:
+        """Copy `value` into the state tensor `name`. Once set up, a method may set nothing else."""
+        state = vars(self).get("_state")
+        if state is None:
             super().__setattr__(name, value)
         elif name in state:
             state[name].copy_(torch.as_tensor(value).detach())

@@ -1,4 +1,4 @@
-"""How a search starts: its two parts of the training set, its method, and its supernet."""
+"""Sets up a new or resumed search: splits the training set, and checks the method and supernet."""
 
 from dataclasses import replace
 from functools import partial
@@ -38,10 +38,12 @@ from hvdarts.utils.errors import UsageError
 
 
 def search_options(experiment: Experiment) -> ResolvedSearch:
+    """Return the experiment's options, typed as those of a search."""
     return cast(ResolvedSearch, experiment.options)
 
 
 def network_spec(request: Request, options: ResolvedSearch, classes: int) -> NetworkSpec:
+    """Return the supernet's sizes and the user-defined operations that are among its candidates."""
     file = read_operations(request.operations)
     used = tuple(name for name in (file.names if file else ()) if name in options.candidates)
     if file and not used:
@@ -50,7 +52,7 @@ def network_spec(request: Request, options: ResolvedSearch, classes: int) -> Net
         )
     return NetworkSpec(
         kind="supernet",
-        name="supernet" + f" #{digest_of([str(options.edges)])[:8]}" * bool(options.edges),
+        name=f"supernet #{digest_of([str(options.edges)])[:8]}" if options.edges else "supernet",
         classes=classes,
         network=options.network,
         init_channels=options.init_channels,
@@ -61,46 +63,56 @@ def network_spec(request: Request, options: ResolvedSearch, classes: int) -> Net
 
 
 def _two_parts(request: Request, stored: Resolved | None, dataset: Dataset) -> Dataset:
-    """Each class is split, and no --seed changes the parts."""
+    """Split the training set into images that train the weights and held-out images that train α.
+
+    The held-out images become the result's validation split. Each class is split separately, and
+    the split does not depend on --seed.
+    """
     options = cast(ResolvedSearch, stored or resolve(request, 1, traits_of(dataset)))
-    weights, rest = hold_out_by_rank(dataset.train, 1 - options.train_portion)
+    weight_split, held_out = hold_out_by_rank(dataset.train, 1 - options.train_portion)
     if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
-        rest = hold_out_by_rank(rest, options.arch_portion / (1 - options.train_portion))[1]
-    if len(rest) < 2:
+        held_out = hold_out_by_rank(held_out, options.arch_portion / (1 - options.train_portion))[1]
+    if len(held_out) < 2:
         raise UsageError("Too few images are left for the architecture. Raise --arch-portion.")
     layout = f"two parts of the training images of {dataset.layout}"
-    parts = Dataset(layout, weights, rest, dataset.mirror, needs_pack=dataset.needs_pack)
-    parts = replace(parts, val_origin=HELD_OUT, all_classes=dataset.all_classes)
-    return known_by_its_images(parts)  # The same from a pack as from its folders.
+    splits = Dataset(layout, weight_split, held_out, dataset.mirror, needs_pack=dataset.needs_pack)
+    splits = replace(splits, val_origin=HELD_OUT, all_classes=dataset.all_classes)
+    return known_by_its_images(splits)  # So a pack and its source folders count as one data set.
 
 
 def _method_code(options: ResolvedSearch) -> dict[str, str]:
+    """Return the hashes of a user-defined method's files by name, or {} for a built-in method."""
     return read_method(options.method_file)[1] if options.method_file else {}
 
 
 def _check(options: ResolvedSearch, stages: Stages) -> None:
-    kind = stages.hooks.kind
+    """Raise a UsageError if the options do not suit the search method."""
+    method_class = stages.hooks.kind
     if read_recipe(options.recipe, options.asked_type).get("method") in DRAWN:
         raise UsageError(
             f"--recipe {options.recipe} learns nothing, so it does not go with --method "
             f"{options.label}. Choose another --recipe."
         )
-    options.require_read(kind.learns, kind.takes)
+    options.require_read(method_class.learns, method_class.takes)
     require_few_skips(options)
     stages.hooks.call("check")
-    if kind.learns and options.arch_start_epoch >= min(stage.epochs for stage in stages.all):
+    if method_class.learns and options.arch_start_epoch >= min(
+        stage.epochs for stage in stages.all
+    ):
         raise UsageError(
             "--arch-start-epoch leaves the architecture no epoch to learn in. Lower it, or "
             "raise --epochs."
         )
-    if kind.continues and not options.init_from:
-        raise UsageError(f"{options.label} goes on from a finished search. Add --init-from RUN.")
+    if method_class.continues and not options.init_from:
+        raise UsageError(f"{options.label} starts from a finished search. Add --init-from RUN.")
 
 
 class SearchOpening(Opening):
+    """The task setup of search.py: it decides what a new or resumed search starts from."""
+
     def name(self, request: Request) -> str:
         file = request.given.get("method_file")
-        return "search" + f"-{self.as_name(Path(file or '').stem)}" * bool(file)
+        return f"search-{self.as_name(Path(file).stem)}" if file else "search"
 
     def use(self, request: Request, stored: Resolved | None = None) -> Use:
         return partial(_two_parts, request if stored else with_inherited(request), stored)
@@ -109,6 +121,7 @@ class SearchOpening(Opening):
         return Seen()
 
     def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
+        """Resolve and check the options of a new search, and return its starting state."""
         request, traits = with_inherited(request), traits_of(dataset)
         options = cast(ResolvedSearch, resolve(request, workers, traits))
         spec = network_spec(request, options, len(dataset.classes))
@@ -117,60 +130,82 @@ class SearchOpening(Opening):
         supernet = stages.rehearsed()
         cost = Cost(sum(parameter.numel() for parameter in supernet.parameters()), 0, 0)
         experiment = experiment_of(request, options, spec, cost, dataset, workers)
-        known = replace(experiment.provenance, method=_method_code(options))
+        provenance = replace(experiment.provenance, method=_method_code(options))
         notes = tuple(f"Notice: {text}" for text in notices(request, options))
-        start = Start(replace(experiment, provenance=known), notes)
+        start = Start(replace(experiment, provenance=provenance), notes)
         start = continued(start, stages) if options.init_from else start
-        if budget := budget_of(options, traits, spec, {}):
+        budget = budget_of(options, traits, spec, {})
+        if budget:
             budget.prepare(options.first_space)
             start = replace(start, task=(start.task or {}) | {"budget": budget.measured()})
         return start
 
     def foreign(self, request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
+        """Raise a UsageError, since a search cannot resume from another program's checkpoint."""
         raise UsageError(
-            f"{path} is no checkpoint of search.py, and other scripts' searches save too little "
-            "to go on from. Leave out --resume, and choose a new --save."
+            f"{path} is not a checkpoint of search.py, and other programs' searches save too "
+            "little to be resumed. Leave out --resume, and choose a new --save."
         )
 
     def going_on(
         self, request: Request, options: Resolved, saved: Checkpoint, where: str
     ) -> tuple[Experiment, list[str]]:
-        then, options = saved.experiment, cast(ResolvedSearch, options)
-        if then.network.operations and not request.operations:
-            raise then.network.operations.missing(where)
+        """Check that this command can resume the stored search.
+
+        Returns the stored experiment, and a note for each accepted change to the user's code.
+        """
+        stored, options = saved.experiment, cast(ResolvedSearch, options)
+        if stored.network.operations and not request.operations:
+            raise stored.network.operations.missing(where)
         if options.method == OWN and not options.method_file:
-            name = next(iter(then.provenance.method))
+            name = next(iter(stored.provenance.method))
             raise UsageError(
-                f"{where} was searched with the method in {name}, and only a file that you name "
-                f"is imported. Add --method {name}, with its folder."
+                f"{where} was searched with the method in {name}, and hvdarts imports only files "
+                f"that the command names. Add --method {name}, with its folder."
             )
-        now, code = network_spec(request, options, then.network.classes), _method_code(options)
+        network, method_hashes = (
+            network_spec(request, options, stored.network.classes),
+            _method_code(options),
+        )
         accepted = request.stated.accept_changed_code
         flag = f"--method {options.method_file}"
-        changes = code_change(changed_files(then.provenance.method, code), flag, where, accepted)
-        stages = Stages(options, now)
+        changes = code_change(
+            changed_files(stored.provenance.method, method_hashes), flag, where, accepted
+        )
+        stages = Stages(options, network)
         options.require_derivable(stages.hooks.kind.takes)
         require_few_skips(options)
         stages.hooks.call("check")
-        if len(stages.all) > 1 and options.epochs != then.options.epochs:
-            epochs = f"{then.options.epochs} there, {options.epochs} here"
+        if len(stages.all) > 1 and options.epochs != stored.options.epochs:
+            epochs = f"{stored.options.epochs} there, {options.epochs} here"
             raise other_settings(where, f"--epochs ({epochs}; that would move its stages)")
         if not stages.fit(saved.state):
             raise UsageError(
-                f"--operations or --method builds other layers or state than the search in {where} "
-                "has. Give the files that it began with, or choose another --save."
+                f"--operations or --method builds layers or state that the search in {where} does "
+                "not have. Give the files that the search started with, or choose another --save."
             )
-        others = changed_files(then.network.code, now.code) if then.network.code else list(now.code)
-        changes += code_change(others, f"--operations {request.operations}", where, accepted)
-        return replace(then, network=now, provenance=replace(then.provenance, method=code)), changes
+        changed_operations = (
+            changed_files(stored.network.code, network.code)
+            if stored.network.code
+            else list(network.code)
+        )
+        changes += code_change(
+            changed_operations, f"--operations {request.operations}", where, accepted
+        )
+        return replace(
+            stored, network=network, provenance=replace(stored.provenance, method=method_hashes)
+        ), changes
 
     def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
         options = experiment.options
-        slow = device.type == "cpu" and options.recipe != "demo" and options.dry_run is None
-        return ["A search is slow on a CPU; --dry-run estimates its time."] * slow
+        is_slow = device.type == "cpu" and options.recipe != "demo" and options.dry_run is None
+        return ["A search is slow on a CPU; --dry-run estimates its time."] if is_slow else []
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Without the method's own changes, its layers can be tested one by one."""
+        """Return a supernet for the self-test, without the method's changes to its layers.
+
+        Leaving those changes out lets the self-test check the layers one by one.
+        """
         stages = Stages(search_options(experiment), spec)
-        first = stages.spec(0, stages.options.first_space)
-        return Supernet(first, all_operations(spec.operations)).placed(torch.device("cpu"))
+        first_spec = stages.spec(0, stages.options.first_space)
+        return Supernet(first_spec, all_operations(spec.operations)).placed(torch.device("cpu"))

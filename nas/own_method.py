@@ -1,4 +1,4 @@
-"""Finding the method that the options name: one of ours, or the one in the user's file."""
+"""Finds the class of the search method that --method names: a built-in one, or a user's."""
 
 import importlib
 from pathlib import Path
@@ -12,28 +12,38 @@ EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
 
 
 def read_method(path: str) -> tuple[type[Method], dict[str, str]]:
-    """Import the file. Also returns its hash, and those of the user's files that it imports."""
-    module, code = import_file(path, "--method")
-    kinds = [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, Method)]
-    own = [kind for kind in dict.fromkeys(kinds) if kind.__module__ == module.__name__]
-    last = [kind for kind in own if not any(kind in other.__mro__[1:] for other in own)]
-    if len(last) != 1:
-        found = " and ".join(kind.__name__ for kind in last) or "none"
+    """Import a user's method file, and return its `Method` subclass and the hashes of its code.
+
+    The hashes are keyed by file name, and cover the user's other files that it imports. Raises a
+    UsageError unless the file has exactly one method, with no misspelt hook.
+    """
+    module, hashes = import_file(path, "--method")
+    subclasses = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Method)
+    ]
+    defined = [cls for cls in dict.fromkeys(subclasses) if cls.__module__ == module.__name__]
+    leaves = [cls for cls in defined if not any(cls in other.__mro__[1:] for other in defined)]
+    if len(leaves) != 1:
+        names = " and ".join(cls.__name__ for cls in leaves) or "none"
         raise UsageError(
-            f"--method {path} must hold one subclass of Method, and has {found}. Write {EXAMPLE}"
+            f"--method {path} must hold one subclass of Method, and has {names}. Write {EXAMPLE}"
         )
+    (user_class,) = leaves
     hooks = [name for name in vars(Method) if not name.startswith("_")]
-    for name in vars(last[0]).keys() - hooks:
-        close = suggestion(name, hooks) if not name.startswith("_") else ""
-        if close and close.split()[-1].rstrip("?") not in vars(last[0]):
+    for name in vars(user_class).keys() - hooks:
+        hint = "" if name.startswith("_") else suggestion(name, hooks)
+        if hint and hint.split()[-1].rstrip("?") not in vars(user_class):
             raise UsageError(
-                f"--method {path}: {name}{place_of(last[0], name)} is no hook, and would never be "
-                f"called.{close} A helper's name may start with _."
+                f"--method {path}: {name}{place_of(user_class, name)} is not a hook, so it would "
+                f"never be called.{hint} If it is a helper, start its name with _."
             )
-    return last[0], code
+    return user_class, hashes
 
 
 def method_class(name: str, file: str | None) -> type[Method]:
+    """Return the built-in method class called `name`, or the user-defined one in `file`."""
     if name == OWN:
         return read_method(str(file))[0]
     module_name, class_name = METHODS[name].split(".")
@@ -41,7 +51,8 @@ def method_class(name: str, file: str | None) -> type[Method]:
 
 
 def place_of(method: Method | type[Method], hook: str) -> str:
-    """Its line, for a message."""
+    """Return " (line N)" for a hook that the user wrote, or "" for a built-in one."""
     code = getattr(getattr(method, hook), "__code__", None)
-    ours = code is None or Path(code.co_filename).is_relative_to(Path(__file__).parent)
-    return "" if code is None or ours else f" (line {code.co_firstlineno})"
+    if code is None or Path(code.co_filename).is_relative_to(Path(__file__).parent):
+        return ""
+    return f" (line {code.co_firstlineno})"

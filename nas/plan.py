@@ -1,4 +1,4 @@
-"""A search's lines in the plan."""
+"""Writes the lines that describe a search in the plan, which is printed when a run starts."""
 
 from hvdarts.nas.learning.stages import Stages
 from hvdarts.nas.method import Method
@@ -10,42 +10,54 @@ LEFT_OUT = "The estimate leaves out the method's own work between epochs."
 
 
 def _stage_lines(stages: Stages) -> list[str]:
+    """Return one line describing each stage, or none if the search has only one stage."""
+    if len(stages.all) == 1:
+        return []
     lines = []
     for number, stage in enumerate(stages.all):
         spec = stages.spec(number, stages.options.first_space)
-        words = [f"{stage.epochs} epoch(s)", f"{spec.layers} cells"]
-        words += [f"one channel in {spec.partial_channels}"] * (spec.partial_channels > 1)
-        words += [f"at most {stage.keep} candidates on an edge"] * bool(stage.keep)
-        words += ["from new weights"] * bool(number and stage.afresh)
-        lines.append(f"  Stage {number + 1}: {', '.join(words)}")
-    return lines * (len(lines) > 1)
+        details = [f"{stage.epochs} epoch(s)", f"{spec.layers} cells"]
+        if spec.partial_channels > 1:
+            details.append(f"one channel in {spec.partial_channels}")
+        if stage.keep:
+            details.append(f"at most {stage.keep} candidates on an edge")
+        if number and stage.afresh:
+            details.append("from new weights")
+        lines.append(f"  Stage {number + 1}: {', '.join(details)}")
+    return lines
 
 
 def plan_lines(experiment: Experiment, stages: Stages, budget: Budget | None) -> list[str]:
-    options, spec, kind = stages.options, experiment.network, stages.hooks.kind
-    space, how = options.first_space, "with no α"
-    if kind.learns:
-        how = f"{'second' if options.unrolled else 'first'} order, from epoch "
-        how += f"{options.arch_start_epoch + 1}, Adam at {options.arch_learning_rate:g}"
-    code = "".join(f" (#{sha[:8]})" for sha in list(experiment.provenance.method.values())[:1])
+    """Return the plan's lines about the supernet, the method, the search space and the budget."""
+    options, spec, method_class = stages.options, experiment.network, stages.hooks.kind
+    space, alpha_training = options.first_space, "with no α"
+    if method_class.learns:
+        alpha_training = f"{'second' if options.unrolled else 'first'} order, from epoch "
+        alpha_training += f"{options.arch_start_epoch + 1}, Adam at {options.arch_learning_rate:g}"
+    code_hash = "".join(f" (#{sha[:8]})" for sha in list(experiment.provenance.method.values())[:1])
     lines = [
         f"Supernet: {spec.network}, width {spec.init_channels}, "
         f"{stages.spec(0, space).layers} cells, {spec.image_size} px, "
         f"{experiment.cost.parameters:,} parameters",
-        f"Search: {options.label}{code}, {how}",
+        f"Search: {options.label}{code_hash}, {alpha_training}",
         *_stage_lines(stages),
         f"Space: {options.space}, {space.nodes} nodes; candidates {' '.join(space.candidates)}"
-        + ", not all on every edge" * bool(options.edges),
-        "Its validation images are a part of the training set, and judge the architecture.",
+        + (", not all on every edge" if options.edges else ""),
+        "The search's validation images are held out from the training set.",
     ]
     if budget:
-        limits = ", ".join(f"{flag_name(name)} {x:,.10g}" for name, x in budget.limits.items())
+        limits = ", ".join(
+            f"{flag_name(name)} {limit:,.10g}" for name, limit in budget.limits.items()
+        )
         lines.append(f"Budget: {limits}, for the final network ({budget.outline})")
-    if kind.sparse:
-        lines.append("Its passes run only some candidates, so no CUDA graph can replay them.")
-    hooks = (
-        getattr(kind, name) != getattr(Method, name) for name in ("before_epoch", "after_epoch")
+    if method_class.sparse:
+        lines.append(
+            "CUDA graphs are off, since this method runs different candidates in each step."
+        )
+    overridden = (
+        getattr(method_class, name) != getattr(Method, name)
+        for name in ("before_epoch", "after_epoch")
     )
-    if options.dry_run is not None and any(hooks):
+    if options.dry_run is not None and any(overridden):
         lines.append(LEFT_OUT)
     return lines

@@ -1,4 +1,4 @@
-"""What a search leaves: its cell in each row and in genotype.json, and the command to train it."""
+"""Builds a search's results: fields of metrics.jsonl, genotype.json, warnings and closing text."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from hvdarts.models.genotype.wiring import Cells
 from hvdarts.nas.final import training_flags
 from hvdarts.nas.options import BudgetOptions, ResolvedSearch
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
-from hvdarts.nas.spaces.rules import count_skips, has_collapsed
+from hvdarts.nas.spaces.rules import count_skips, count_weightless_edges, has_collapsed
 from hvdarts.nas.spaces.space import NONE, Space
 from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runtime.exits import SharedError
@@ -26,10 +26,15 @@ from hvdarts.runtime.shared_data import data_flags
 from hvdarts.utils.options import flag_name, group
 
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
+# Search warnings are stored in genotype.json, and reports group runs by their exact text.
+COLLAPSED = "it has collapsed, with no weights on over half of its normal edges"
 
 
 def cell_row(space: Space, cells: Cells, weights: Tensor) -> Row:
-    """Its weights have a column for each of the space's candidates; None where an edge lacks it."""
+    """Return the fields that a search adds to a row of metrics.jsonl: cell, entropies and weights.
+
+    The weights have a column for each candidate of the space, with None where an edge lacks it.
+    """
     totals = weights.sum(2, keepdim=True)
     shares = torch.where((totals - 1).abs() < 1e-5, weights, weights / totals).nan_to_num()
     entropies = torch.special.entr(shares.clamp(min=0)).sum(2).mean(1).tolist()
@@ -42,7 +47,9 @@ def cell_row(space: Space, cells: Cells, weights: Tensor) -> Row:
         "genotype": cells.text(),
         "cells": cells.to_dict(),
         "skips": count_skips(cells),
-        **{f"entropy_{kind}": x for kind, x in zip(space.kinds, entropies, strict=True)},
+        **{
+            f"entropy_{kind}": entropy for kind, entropy in zip(space.kinds, entropies, strict=True)
+        },
         "weights": {
             kind: [list(map(edge.get, space.candidates)) for edge in edges]
             for kind, edges in zip(space.kinds, by_name, strict=True)
@@ -51,30 +58,35 @@ def cell_row(space: Space, cells: Cells, weights: Tensor) -> Row:
 
 
 def is_finite(row: Row) -> bool:
-    """Whether the supernet's outputs were."""
+    """Return whether the validation loss in a row of metrics is finite."""
     return row["val_loss"] is not None and math.isfinite(row["val_loss"])
 
 
 def _took_a_step(row: Row) -> bool:
-    """A skipped step adds nothing to the training figures."""
+    """Return whether any training step behind a row of metrics was applied instead of skipped.
+
+    A skipped step adds nothing to the training metrics, so they stay 0 if all were skipped.
+    """
     return bool(row["train_loss"] or row["train_top1"])
 
 
 def _unlearnt(options: ResolvedSearch, progress: Progress, learns: bool) -> str | None:
-    # A method with no α judges only as an epoch ends.
-    rows = progress.history + progress.evaluations * learns
+    """Return a warning if the architecture has not been updated yet, so that the cell is random."""
+    # A method without α scores its candidates only at the end of an epoch.
+    rows = progress.history + progress.evaluations if learns else progress.history
     rows = [row for row in rows if row["epoch"] > options.arch_start_epoch]
     if any(map(_took_a_step, rows)):
         return None
-    why = f"the architecture learns only from epoch {options.arch_start_epoch + 1}"
+    reason = f"the architecture learns only from epoch {options.arch_start_epoch + 1}"
     if rows:
-        why = "every step of the architecture was skipped"
+        reason = "every step of the architecture was skipped"
     elif not learns:
-        why = "no epoch of its search has ended"
-    return f"it is only the random start, as {why}"
+        reason = "no epoch of its search has ended"
+    return f"it is only the random start, as {reason}"
 
 
 def _diverged(progress: Progress, row: Row) -> str | None:
+    """Return a warning if the search has diverged, judging by its latest `row` of metrics."""
     if not is_finite(row):
         return "its search diverged, and the supernet's outputs are not finite"
     if progress.history and not _took_a_step(progress.history[-1]):
@@ -85,93 +97,132 @@ def _diverged(progress: Progress, row: Row) -> str | None:
 
 
 def doubts(options: ResolvedSearch, progress: Progress, learns: bool) -> list[str]:
-    """Why the latest cell is no result. Each phrase can follow "this cell is doubtful: "."""
-    if not (row := progress.last_row):
+    """Return the search warnings: the reasons why the latest derived cell should not be trusted.
+
+    Each is a phrase that can follow "this cell is doubtful: ".
+    """
+    row = progress.last_row
+    if not row:
         return []
-    found = [_unlearnt(options, progress, learns), _diverged(progress, row), *row.get("doubts", ())]
+    warnings = [
+        _unlearnt(options, progress, learns),
+        _diverged(progress, row),
+        *row.get("doubts", ()),
+    ]
     if has_collapsed(Cells.from_dict(row["cells"])):
-        found.append("it has collapsed, with no weights on over half of its normal edges")
-    return list(filter(None, found))
+        warnings.append(COLLAPSED)
+    return list(filter(None, warnings))
 
 
 def settings_digest(options: ResolvedSearch) -> str:
-    """Equal for searches that differ only in seed. Defaults are left out, as versions add some."""
+    """Return a short hash of the search's options, equal for searches that differ only in seed.
+
+    Options at their default are left out, so that adding an option does not change the hash.
+    """
     skipped = MAY_CHANGE | {"seed", "method_file", "init_from"}
-    own = sorted(item for item in asdict(options).items() if item[0] not in skipped)
-    chosen = [(key, value) for key, value in own if value != getattr(ResolvedSearch, key, None)]
+    items = sorted(item for item in asdict(options).items() if item[0] not in skipped)
+    chosen = [(key, value) for key, value in items if value != getattr(ResolvedSearch, key, None)]
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
 
 
 def identity(options: ResolvedSearch) -> Row:
-    """What genotype.json says of any search."""
-    facts = {"version": GENOTYPE_VERSION, "recipe": options.label, "seed": options.seed}
-    return facts | {"settings": settings_digest(options)}
+    """Return the version, recipe, seed and settings that identify a search in genotype.json."""
+    metadata = {"version": GENOTYPE_VERSION, "recipe": options.label, "seed": options.seed}
+    return metadata | {"settings": settings_digest(options)}
 
 
 def _scope(options: ResolvedSearch) -> str:
-    """A digest of which cells it could have given. Its fairest control has the same."""
+    """Return a short hash of the set of cells that the search could have chosen.
+
+    A random search with the same hash has the same space and limits, so it is the fairest baseline.
+    """
     space, limits = options.first_space, asdict(group(BudgetOptions, options))
-    idle = {NONE} if space.skeleton == "darts" else set()
-    edges = [[sorted(set(edge) - idle) for edge in kind] for kind in space.offered]
+    never_kept = {NONE} if space.skeleton == "darts" else set()
+    edges = [[sorted(set(edge) - never_kept) for edge in kind] for kind in space.offered]
     limits = limits | {"budget_weight": None} if options.has_budget else {}
     return hashlib.sha256(json.dumps([edges, options.max_skips, limits]).encode()).hexdigest()[:8]
 
 
-def genotype_file(cells: Cells, options: ResolvedSearch, more: Row) -> dict[str, str]:
-    facts = identity(options) | {"scope": _scope(options)}
-    facts |= {key: value for key, value in more.items() if value not in ([], {})}
+def genotype_file(cells: Cells, options: ResolvedSearch, extra_fields: Row) -> dict[str, str]:
+    """Return the text of genotype.json, keyed by that file name. Empty fields are left out."""
+    metadata = identity(options) | {"scope": _scope(options)}
+    metadata |= {key: value for key, value in extra_fields.items() if value not in ([], {})}
     if options.operations:
-        facts["operations"] = Path(options.operations).name
-    lines = (f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in (cells.to_dict() | facts).items())
+        metadata["operations"] = Path(options.operations).name
+    lines = (
+        f"  {json.dumps(name)}: {json.dumps(content)}"
+        for name, content in (cells.to_dict() | metadata).items()
+    )
     return {GENOTYPE_FILE: "{\n" + ",\n".join(lines) + "\n}\n"}
 
 
 def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
-    """Only the remedies that this search has not used, and that would change its cell."""
-    remedies = (
-        options.remedies(options.partial_channels) + ["in a wider budget"] * options.has_budget
-    )
+    """Return advice on how to avoid a collapsed cell.
+
+    It lists only the remedies that this search has not used, and that would change its cell.
+    """
+    remedies = options.remedies(options.partial_channels)
+    if options.has_budget:
+        remedies.append("with a larger budget")
     if count_skips(cells) > 2:
         remedies += ["with --max-skips 2, which needs no training", "for fewer --epochs"]
     else:
-        remedies.append("with more --epochs before --arch-start-epoch, as pools lead early on")
+        remedies.append("with more --epochs before --arch-start-epoch, since pooling wins early on")
     return f"Such cells train badly. Search {', or '.join(remedies)}."
 
 
-def doubt_lines(cells: Cells, options: ResolvedSearch, found: list[str]) -> list[str]:
-    alone = len(found) == 1 and has_collapsed(cells)  # Otherwise the collapse is only a symptom.
-    remedy = f" {against_collapse(cells, options)}" if alone else ""
-    return [Caution(f"this cell is doubtful: {doubt}.{remedy}") for doubt in found]
+def doubt_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) -> list[str]:
+    """Turn search warnings into the lines that the user sees."""
+    # Beside another warning, a collapse is only a symptom, so its remedies would not help.
+    only_collapsed = len(warnings) == 1 and has_collapsed(cells)
+    remedy = f" {against_collapse(cells, options)}" if only_collapsed else ""
+    collapse = (
+        f"the search collapsed: {count_weightless_edges(cells)} of the normal cell's "
+        f"{len(cells.normal.edges)} edges are skip connections, pooling or other operations "
+        "without weights"
+    )
+    texts = (
+        collapse if text == COLLAPSED else f"this cell is doubtful: {text}" for text in warnings
+    )
+    return [Caution(f"{text}.{remedy}") for text in texts]
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:
+    """Return a line stating the final network's measured costs, or no line if there are none."""
     units = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
-    words = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())
-    return [f"Its final network has {' and '.join(words)}."] * bool(costs)
+    amounts = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())
+    return [f"The final network has {' and '.join(amounts)}."] if costs else []
 
 
 def closing_lines(
     cells: Cells, options: ResolvedSearch, traits: DataTraits, folder: Path
 ) -> list[str]:
-    """The last one is a command."""
-    words = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
+    """Return the last lines that a search prints: its genotype, and the command that trains it."""
+    command = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
     for name, value in training_flags(options, traits).items():
-        words += [flag_name(name), str(value)]
-    return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(words)]
+        command += [flag_name(name), str(value)]
+    return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(command)]
 
 
 def files_of(options: ResolvedSearch, progress: Progress, learns: bool) -> dict[str, str]:
-    if not (row := progress.last_row):
+    """Return genotype.json for the latest derived cell, or no file before the first validation."""
+    row = progress.last_row
+    if not row:
         return {}
-    facts = {"epoch": len(progress.history), "epochs": options.epochs}
-    more = facts | {"doubts": doubts(options, progress, learns), "costs": row.get("costs", {})}
-    return genotype_file(Cells.from_dict(row["cells"]), options, more)
+    epochs = {"epoch": len(progress.history), "epochs": options.epochs}
+    extra_fields = epochs | {
+        "doubts": doubts(options, progress, learns),
+        "costs": row.get("costs", {}),
+    }
+    return genotype_file(Cells.from_dict(row["cells"]), options, extra_fields)
 
 
 def ending(
     options: ResolvedSearch, progress: Progress, learns: bool, traits: DataTraits, folder: Path
 ) -> list[str]:
-    if not (row := progress.last_row):
+    """Return the lines that a finished search prints: warnings, costs, cell and next command."""
+    row = progress.last_row
+    if not row:
         return []
     cells = Cells.from_dict(row["cells"])
     return [
@@ -183,9 +234,13 @@ def ending(
 
 
 def require_result(options: ResolvedSearch, progress: Progress, limits: dict[str, float]) -> None:
-    """For the end of a search. All ranks have the same rows."""
-    if (row := progress.last_row) and not is_finite(row):
-        clip = ", or a --grad-clip above 0" * (not options.grad_clip)
+    """Raise an error if a finished search diverged, or if its cell exceeds the budget.
+
+    All ranks have the same metrics, so they all raise it.
+    """
+    row = progress.last_row
+    if row and not is_finite(row):
+        clip = "" if options.grad_clip else ", or a --grad-clip above 0"
         raise SharedError(
             "The search diverged: the supernet's outputs are not finite, so its cell means "
             f"nothing. Search again in another --save, with a lower --peak-lr{clip}."
@@ -193,6 +248,6 @@ def require_result(options: ResolvedSearch, progress: Progress, limits: dict[str
     for name, cost in (row or {}).get("costs", {}).items():
         if cost > limits[name]:
             raise SharedError(
-                f"No cell of its last stage meets {flag_name(name)}; the best has {cost:,.10g}. "
-                "Search again in another --save, with a higher limit."
+                f"No cell of the search's last stage meets {flag_name(name)}; the best has "
+                f"{cost:,.10g}. Search again in another --save, with a higher limit."
             )

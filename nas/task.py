@@ -1,4 +1,4 @@
-"""The task of searching: a learner for each stage, and each validation's cell."""
+"""The search task, which the trainer runs: it trains each stage's supernet and derives the cell."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -44,27 +44,33 @@ T = TypeVar("T")
 
 
 class Search(Task):
-    def __init__(self, start: Start, parts: Dataset, machine: Machine, world: World) -> None:
-        experiment, saved = start.experiment, start.checkpoint
+    """Trains a supernet and its architecture parameters (α), deriving a cell at each validation."""
+
+    def __init__(self, start: Start, splits: Dataset, machine: Machine, world: World) -> None:
+        experiment, checkpoint = start.experiment, start.checkpoint
         self.options = options = search_options(experiment)
         self.start, self.world, self.device = start, world, machine.device
-        self.traits = traits_of(parts)
+        self.traits = traits_of(splits)
         self.stages = Stages(options, experiment.network)
-        own = (saved.state.task if saved else start.task) or {}
-        self.budget = budget_of(options, self.traits, experiment.network, own.get("budget", {}))
-        self.epoch, self.step = own.get("epoch", 0), own.get("step", 0)  # The last that began.
-        self.begun = own.get("begun", -1)  # The last epoch whose `before_epoch` has run.
-        self._mixture_top1: float | None = None  # Of this launch's last validation.
-        self._enter(*self.stages.stored(own))
-        self.streams = Streams(parts, experiment.preprocessing, options, machine, self.optimizer)
+        task_state = (checkpoint.state.task if checkpoint else start.task) or {}
+        self.budget = budget_of(
+            options, self.traits, experiment.network, task_state.get("budget", {})
+        )
+        # The latest epoch and step that were started.
+        self.epoch, self.step = task_state.get("epoch", 0), task_state.get("step", 0)
+        self.begun = task_state.get("begun", -1)  # The last epoch whose `before_epoch` has run.
+        self._mixture_top1: float | None = None  # The supernet's latest top-1 in this launch.
+        self._enter(*self.stages.stored(task_state))
+        self.streams = Streams(splits, experiment.preprocessing, options, machine, self.optimizer)
         super().__init__(self.optimizer, self.streams.weights.sampler)
         self.sources = self.streams.weights.sources
 
     def _enter(self, stage: int, space: Space) -> None:
+        """Build the supernet, the architecture parameters and the optimizers for a stage."""
         self.stage, options, budget = stage, self.options, self.budget
         self.supernet, self.architecture = self.stages.build(stage, space)
         self.supernet.placed(self.device)
-        self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Not α's.
+        self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Weights only.
         self.weights, self.method = Weights(self.supernet, self.optimizer), self.architecture.method
         penalty = budget and budget.penalty(space)
         self.learner = Learner(
@@ -76,31 +82,44 @@ class Search(Task):
         )
 
     def _reach(self, epoch: int) -> None:
-        """A collective: begin the stage of this epoch, unless that is under way."""
+        """Move on to the stage that contains `epoch`, pruning the candidates as the stage asks.
+
+        All ranks must call this together.
+        """
         while self.stage < self.stages.progress(epoch).stage:
-            old, stage = self.learner, self.stages.all[self.stage + 1]
+            previous, stage = self.learner, self.stages.all[self.stage + 1]
             scores = self.architecture.scores(self._now)
-            space = pruned_within(old.architecture.space, scores, stage.keep, self.budget)
+            space = pruned_within(previous.architecture.space, scores, stage.keep, self.budget)
             with on_every_rank(self.world):
                 self._enter(self.stage + 1, space)
-            new = self.supernet, self.architecture, self.stages.seed(self.stage)
-            self._take(None if stage.afresh else handed_on(old, *new))
+            next_stage = self.supernet, self.architecture, self.stages.seed(self.stage)
+            self._take(None if stage.afresh else handed_on(previous, *next_stage))
         self.epoch = epoch
 
     @property
     def _now(self) -> method.Progress:
+        """Return the current stage, epoch and step, as the method's hooks receive them."""
         return self.stages.progress(self.epoch, self.step)
 
     def _whole_or_not_at_all(self, work: Callable[[], T | None]) -> T | None:
-        """What a stop cuts short comes again after the resume, so it must leave no trace."""
-        before = self.architecture.copied()
+        """Run `work`. If a stop interrupts it, undo its changes to α and the method's state.
+
+        Interrupted work returns None, and runs again after the resume.
+        """
+        snapshot = self.architecture.copied()
         with suppress(Interrupted):
-            if (result := work()) is not None:
+            result = work()
+            if result is not None:
                 return result
-        self.architecture.load_state_dict(before)
+        self.architecture.load_state_dict(snapshot)
         return None
 
     def _notify(self, hook: str, *scoring: Any) -> bool:
+        """Call the method's `before_epoch`, `before_step` or `after_epoch` hook, and return True.
+
+        `scoring` is the damage ledger and the progress callback, without which the hook cannot
+        score.
+        """
         seed = self.architecture.seed(hook, self._now)
         self.architecture.notify(
             hook, Judge(self.learner, self.streams.alpha, seed, *scoring), self._now
@@ -108,6 +127,7 @@ class Search(Task):
         return True
 
     def begin_epoch(self, epoch: int, ledger: DamageLedger, after_round: AfterRound) -> bool:
+        """Enter the epoch's stage and run `before_epoch` once. Return False if interrupted."""
         self._reach(epoch)
         work = partial(self._notify, "before_epoch", ledger, after_round)
         if self.begun < epoch and self._whole_or_not_at_all(work):
@@ -115,10 +135,11 @@ class Search(Task):
         return self.begun == epoch
 
     def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
+        """Train for the rest of an epoch, and yield the result of each bilevel step."""
         self._reach(epoch)
         optimizer, sampler, learner = self.optimizer, self.sampler, self.learner
-        learns, decay = learner.learns_in(self._now.epoch), self.stages.decay_of(self.stage)
-        schedule = replace(group(Schedule, self.options), epochs=len(decay))
+        learns, decay_epochs = learner.learns_in(self._now.epoch), self.stages.decay_of(self.stage)
+        schedule = replace(group(Schedule, self.options), epochs=len(decay_epochs))
         self.supernet.train()
         learner.record(self._now.epoch, self.streams.pass_sizes(learns))
 
@@ -133,24 +154,32 @@ class Search(Task):
             restore = self.architecture.state_restorer()
             self._notify("before_step")
             seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
-            torch.manual_seed(seed + self.world.rank)  # A candidate may draw.
-            rates = schedule.rates(epoch - decay.start, turn.step.place, sampler.steps_per_epoch)
-            outcome, sums = learner.step(*batches, rates, self._now, partial(update, rates, turn))
+            torch.manual_seed(seed + self.world.rank)  # A candidate may use random numbers.
+            rates = schedule.rates(
+                epoch - decay_epochs.start, turn.step.place, sampler.steps_per_epoch
+            )
+            outcome, metrics = learner.step(
+                *batches, rates, self._now, partial(update, rates, turn)
+            )
             if not outcome.applied:
                 restore()
-            yield Stepped(outcome, rates.rate, sums)
+            yield Stepped(outcome, rates.rate, metrics)
 
     @torch.no_grad()
     def _score(
         self, mixing: Tensor, sparse: bool, ledger: DamageLedger, after_round: AfterRound
     ) -> Score | None:
+        """Evaluate the supernet on the held-out images, with the given mixing weights.
+
+        With `sparse`, candidates of weight 0 are not run. Returns None if a stop interrupts it.
+        """
         data = self.streams.weights
         evaluator = Evaluator(self.world, data.loader, data.augmenter, ledger, data.val_batch_size)
-        given = mixing.to(self.optimizer.weights), (mixing != 0).tolist() if sparse else None
+        inputs = mixing.to(self.optimizer.weights), (mixing != 0).tolist() if sparse else None
         self.supernet.eval()
         with self.optimizer.consensus():
             return evaluator.score(
-                lambda images: (self.supernet(images, *given), None), after_round
+                lambda images: (self.supernet(images, *inputs), None), after_round
             )
 
     def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
@@ -160,41 +189,57 @@ class Search(Task):
         return score
 
     def _derived(self, final: bool) -> Derived:
-        """A collective. Only rank 0 derives, since a timing is its own."""
+        """Derive the current cell on rank 0, and return it on every rank.
+
+        All ranks must call this together. Only rank 0 derives, because latency measurements would
+        differ between ranks.
+        """
         architecture, scores = self.architecture, self.architecture.scores(self._now)
         limits = self.options.max_skips, self.budget, self.method.by_source
         deriver = Deriver(architecture.space, architecture.rule, *limits)
         derived = from_rank_0(self.world, lambda: deriver.derive(scores, final))
         empty = [architecture.space.kinds[kind] for kind in architecture.empty_kinds(scores)]
-        stand_in = f"its method keeps no {' or '.join(empty)} cell, so the strongest edges stand in"
-        return replace(derived, doubts=derived.doubts + [stand_in] * bool(empty))
+        if not empty:
+            return derived
+        warning = f"its method keeps no {' or '.join(empty)} cell, so the strongest edges stand in"
+        return replace(derived, doubts=[*derived.doubts, warning])
 
     def row_fields(
         self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
     ) -> Row | None:
+        """Derive and score the current cell, and return the search's fields for a row of metrics.
+
+        At the end of an epoch, `after_epoch` runs first. Returns None if a stop interrupts the
+        work.
+        """
+
         def work() -> Row | None:
-            validated, again = self.architecture.mixing(self._now), {}
+            validated_mixing, new_val_fields = self.architecture.mixing(self._now), {}
             if ends_epoch:
                 self._notify("after_epoch", ledger, after_round)
             if self.method.sparse and not torch.equal(
-                validated, self.architecture.mixing(self._now)
+                validated_mixing, self.architecture.mixing(self._now)
             ):
-                # The method has picked other candidates, and the row must be theirs.
-                if (picked := self.evaluate(ledger, after_round)) is None:
+                # `after_epoch` has picked other candidates, so the row needs their validation.
+                new_score = self.evaluate(ledger, after_round)
+                if new_score is None:
                     return None
-                again = picked.fields("val_")
+                new_val_fields = new_score.fields("val_")
             derived = self._derived(final=progress.epoch + ends_epoch >= self.options.epochs)
-            alone = self.architecture.spread(derived.kept.float())
-            if (score := self._score(alone, True, ledger, after_round)) is None:
+            cell_mixing = self.architecture.spread(derived.kept.float())
+            cell_score = self._score(cell_mixing, True, ledger, after_round)
+            if cell_score is None:
                 return None
             weights = self.architecture.weights(self._now)
-            mixture = self._mixture_top1
-            mixture = (progress.last_row or {})["val_top1"] if mixture is None else mixture
+            mixture_top1 = self._mixture_top1
+            mixture_top1 = (
+                (progress.last_row or {})["val_top1"] if mixture_top1 is None else mixture_top1
+            )
             return results.cell_row(self.architecture.space, derived.cells, weights) | {
-                **again,
+                **new_val_fields,
                 "stage": self.stage + 1,
-                "cell_top1": score.top1,
-                "gap_top1": mixture - score.top1,
+                "cell_top1": cell_score.top1,
+                "gap_top1": mixture_top1 - cell_score.top1,
                 "costs": derived.costs,
                 "doubts": derived.doubts,
             }
@@ -208,28 +253,30 @@ class Search(Task):
         return results.ending(self.options, progress, self.method.learns, self.traits, folder)
 
     def require_result(self, progress: Progress) -> None:
+        """Raise an error if the finished search diverged, or if its cell exceeds the budget."""
         results.require_result(self.options, progress, self.budget.limits if self.budget else {})
 
     def describe(self, experiment: Experiment) -> list[str]:
         return plan_lines(experiment, self.stages, self.budget)
 
     def _take(self, saved: State | None) -> None:
+        """Load the weights, α and both optimizers from `saved`, or copy rank 0's if it is None."""
         self.weights.take(saved)
-        own = (saved.task if saved else None) or {}
-        state = own.get("architecture") or self.world.broadcast(self.architecture.copied())
+        task_state = (saved.task if saved else None) or {}
+        state = task_state.get("architecture") or self.world.broadcast(self.architecture.copied())
         self.architecture.load_state_dict(state)
-        if own.get("optimizer") and self.learner.adam:
-            self.learner.adam.load_state_dict(own["optimizer"])
+        if task_state.get("optimizer") and self.learner.adam:
+            self.learner.adam.load_state_dict(task_state["optimizer"])
 
     def take_state(self, saved: State | None) -> None:
-        if saved is None and self.start.weights:  # Of the search that this one goes on from.
-            own = self.start.task or {}
-            state = self.architecture.copied() | own["architecture"]
-            saved = State(self.start.weights, {}, task=own | {"architecture": state})
+        if saved is None and self.start.weights:  # The weights of the --init-from search.
+            task_state = self.start.task or {}
+            state = self.architecture.copied() | task_state["architecture"]
+            saved = State(self.start.weights, {}, task=task_state | {"architecture": state})
         self._take(saved)
 
     def give_state(self) -> State | None:
-        own = {
+        task_state = {
             "architecture": self.architecture.copied(),
             "optimizer": self.learner.adam.state_dict() if self.learner.adam else {},
             "supernet": self.supernet.spec.to_dict(),
@@ -237,17 +284,19 @@ class Search(Task):
             "budget": self.budget.measured() if self.budget else {},
             **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
         }
-        return replace(state, task=own) if (state := self.weights.give()) else None
+        state = self.weights.give()
+        return replace(state, task=task_state) if state else None
 
     def data_wait(self) -> float:
         return self.streams.waited
 
     def workload(self, epoch: int) -> tuple[int, bool]:
-        now = self.stages.progress(epoch)
-        return now.stage, self.learner.learns_in(now.epoch)
+        progress = self.stages.progress(epoch)
+        return progress.stage, self.learner.learns_in(progress.epoch)
 
     def load_seconds(self) -> float:
-        return self.streams.weights.load_seconds() * (1 + self.method.learns)
+        batches_per_step = 2 if self.method.learns else 1
+        return self.streams.weights.load_seconds() * batches_per_step
 
     def close(self) -> None:
         super().close()

@@ -1,1 +1,1 @@
-"""How a supernet and its architecture learn, in one stage and from one to the next."""
+"""Trains a supernet and its architecture parameters (α), within a stage and across stages."""

@@ -1,4 +1,4 @@
-"""All that a search learns beside the supernet's weights: α, β and the method's own state."""
+"""Holds all that a search learns besides the supernet's weights: α, β and the method's state."""
 
 import math
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from hvdarts.nas.spaces.rules import by_node, cells_of, keepable, places, strong
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.draws import Purpose, derive_seed
 
-PADDING = -1e4  # The α of a place where an edge has no candidate.
-# Each has draws of its own.
+PADDING = -1e4  # Fills the unused slots of α, on edges that offer fewer candidates than others.
+# Within one step, each of these purposes and hooks gets different random numbers.
 OCCASIONS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 
 
@@ -53,18 +53,24 @@ class ColumnLayout:
 
 
 class Architecture(nn.Module):
-    """It stays on the host. Its state dict is all that it knows."""
+    """The architecture parameters (α, and β for edge normalisation) and the method's state tensors.
+
+    Its methods call the search method's hooks and check what they return. The module stays on the
+    CPU, and its state dict is its complete state.
+    """
 
     def __init__(self, hooks: Hooks, spec: SupernetSpec) -> None:
-        """α and β are drawn from torch's global generator."""
+        """Initialise α, β and the method's state, using torch's global random generator."""
         super().__init__()
         self.hooks, self.method, self.spec, self.space = hooks, hooks.method, spec, spec.space
         shape, options = self.space.shape, self.method.options
         self.spread = ColumnLayout(spec)
         self.alpha = self.beta = None
         if self.method.learns:
-            first = hooks.checked("start", hooks.call("start", shape), shape)
-            self.alpha = nn.Parameter(first.detach().to(torch.get_default_dtype(), copy=True))
+            initial_alpha = hooks.checked("start", hooks.call("start", shape), shape)
+            self.alpha = nn.Parameter(
+                initial_alpha.detach().to(torch.get_default_dtype(), copy=True)
+            )
         if options.edge_normalisation:
             self.beta = nn.Parameter(1e-3 * torch.randn(shape[:2]))
         state = hooks.call("state")
@@ -72,50 +78,58 @@ class Architecture(nn.Module):
             isinstance(name, str) and name.isidentifier() and isinstance(value, Tensor)
             for name, value in state.items()
         ):
-            raise hooks.error("state", "must give a dict from names to tensors")
+            raise hooks.error("state", "must return a dict from names to tensors")
         for name, value in state.items():
             if hasattr(self, name) or hasattr(self.method, name):
-                raise hooks.error("state", f"has the name {name}, which is taken")
+                raise hooks.error("state", f"uses the name {name}, which is already taken")
             self.register_buffer(name, value.detach().clone())
         hooks.seal(self._buffers)
         self._padding = places(self.space, "")
 
     def current_alpha(self) -> Tensor:
-        """As hooks get it."""
+        """Return α as hooks receive it: padding is masked, and a method without α gets zeros."""
         alpha = torch.zeros(self.space.shape) if self.alpha is None else self.alpha
         return alpha.masked_fill(self._padding, PADDING)
 
-    def seed(self, occasion: str, progress: Progress) -> int:
-        """`before_step` has the step's own."""
-        keys = [OCCASIONS.index(occasion)] if occasion in OCCASIONS else []
+    def seed(self, stream: str, progress: Progress) -> int:
+        """Return the random seed for one purpose or hook in the current step.
+
+        `before_step` is not in `SEED_STREAMS`, and gets the step's base seed.
+        """
+        keys = [OCCASIONS.index(stream)] if stream in OCCASIONS else []
         return derive_seed(self.method.options.seed, Purpose.SEARCH, progress.step, *keys)
 
     def state_restorer(self) -> Callable[[], None]:
-        """Calling it gives the method's state the values that it has now."""
+        """Return a function that resets the method's state tensors to their current values."""
         pairs = [(tensor, tensor.clone()) for tensor in self.buffers()]
 
         def restore() -> None:
-            for tensor, before in pairs:
-                tensor.copy_(before)
+            for tensor, snapshot in pairs:
+                tensor.copy_(snapshot)
 
         return restore
 
-    def _asked(self, hook: str, progress: Progress, *given: Any, seed: int) -> Any:
-        """How often a search is scored or saved must not change it."""
-        restore = self.state_restorer()
-        found = self.hooks.call(hook, self.current_alpha(), *given, progress, seed=seed)
-        if progress.purpose == "score":
-            found = found.clone() if isinstance(found, Tensor) else found
-            restore()
-        return found
+    def _asked(self, hook: str, progress: Progress, *args: Any, seed: int) -> Any:
+        """Call a hook that takes α as its first argument, and return its result.
 
-    def notify(self, hook: str, judge: SupernetEvaluator, progress: Progress) -> None:
+        If the call is only for scoring, its changes to the method's state are undone, so that a
+        search does not depend on how often it is validated or saved.
+        """
+        restore = self.state_restorer()
+        result = self.hooks.call(hook, self.current_alpha(), *args, progress, seed=seed)
+        if progress.purpose == "score":
+            result = result.clone() if isinstance(result, Tensor) else result
+            restore()
+        return result
+
+    def notify(self, hook: str, evaluator: SupernetEvaluator, progress: Progress) -> None:
+        """Call `before_epoch`, `before_step` or `after_epoch`, seeded and without gradients."""
         seed = self.seed(hook, progress)
         with torch.no_grad():
-            self.hooks.call(hook, judge, Draws(seed), progress, seed=seed)
+            self.hooks.call(hook, evaluator, Draws(seed), progress, seed=seed)
 
     def with_beta(self, weights: Tensor) -> Tensor:
-        """Edge normalisation: a node's edges share a softmax of β."""
+        """Apply PC-DARTS's edge normalisation: scale a node's edges by the softmax of their β."""
         if self.beta is None:
             return weights
         shares = torch.cat([node.softmax(1) for node in by_node(self.space, self.beta)], dim=1)
@@ -123,60 +137,76 @@ class Architecture(nn.Module):
         return weights * shares.unsqueeze(2)
 
     def mixing(self, progress: Progress) -> Tensor:
-        """What the supernet takes."""
-        seed, (kinds, edges, most) = self.seed(progress.purpose, progress), self.space.shape
-        found = self._asked("mixing", progress, Draws(seed), seed=seed)
-        shapes = [(n, edges, most + len(self.spec.extras)) for n in (kinds, self.spec.layers)]
-        found = self.hooks.checked("mixing", found, *shapes)
-        if progress.purpose == "alpha" and self.hooks.file and not found.requires_grad:
+        """Return the mixing weights for the supernet's forward pass, as cells × edges × columns."""
+        seed, (kinds, edges, slots) = self.seed(progress.purpose, progress), self.space.shape
+        weights = self._asked("mixing", progress, Draws(seed), seed=seed)
+        shapes = [(n, edges, slots + len(self.spec.extras)) for n in (kinds, self.spec.layers)]
+        weights = self.hooks.checked("mixing", weights, *shapes)
+        if progress.purpose == "alpha" and self.hooks.file and not weights.requires_grad:
             raise self.hooks.error("mixing", "passes no gradient to alpha, so nothing is learnt")
-        return self.spread(self.with_beta(found if found.is_floating_point() else found.float()))
+        return self.spread(
+            self.with_beta(weights if weights.is_floating_point() else weights.float())
+        )
 
     def penalty(self, progress: Progress) -> Tensor:
+        """Return the method's regularisation term for the architecture step, as a scalar tensor."""
         seed = self.seed("alpha", progress) + 1
-        found = self.hooks.call("penalty", self.current_alpha(), progress, seed=seed)
-        found = torch.tensor(float(found)) if isinstance(found, int | float) else found
-        return self.hooks.checked("penalty", found, (), (1,)).sum()
+        value = self.hooks.call("penalty", self.current_alpha(), progress, seed=seed)
+        value = torch.tensor(float(value)) if isinstance(value, int | float) else value
+        return self.hooks.checked("penalty", value, (), (1,)).sum()
 
     @torch.no_grad()
     def _summary(self, hook: str, progress: Progress) -> Tensor:
+        """Call the `weights` or `scores` hook, and return its result as floats in α's shape."""
         progress = replace(progress, purpose="score")
         seed = self.seed("score", progress)
-        found = self._asked(hook, progress, seed=seed)
-        found = self.hooks.checked(hook, found, self.space.shape)
-        return found if found.is_floating_point() else found.float()
+        values = self._asked(hook, progress, seed=seed)
+        values = self.hooks.checked(hook, values, self.space.shape)
+        return values if values.is_floating_point() else values.float()
 
     def weights(self, progress: Progress) -> Tensor:
+        """Return the candidates' weights for the run's records, with 0 in the padding."""
         return self._summary("weights", progress).masked_fill(self._padding, 0)
 
     @torch.no_grad()
     def scores(self, progress: Progress) -> Tensor:
-        found = self.with_beta(self._summary("scores", progress))
-        return found.masked_fill(self._padding, -math.inf)
+        """Return the candidates' scores for pruning and deriving, with -∞ in the padding."""
+        scores = self.with_beta(self._summary("scores", progress))
+        return scores.masked_fill(self._padding, -math.inf)
 
     def chosen(self, scores: Tensor) -> Tensor:
-        """By the method's rule alone, which may leave a cell empty."""
+        """Return the mask of candidates that the method's `derive` keeps, which may leave a cell
+        empty.
+        """
         kept = self.hooks.call("derive", scores.clone(), seed=0)
         kept = self.hooks.checked("derive", kept, self.space.shape).bool() & (scores != -math.inf)
         if self.space.skeleton == "nb201" and kept.sum(2).max() > 1:
-            raise self.hooks.error("derive", "keeps two candidates on an edge of NAS-Bench-201")
+            raise self.hooks.error(
+                "derive", "keeps two candidates on one edge, but NAS-Bench-201 allows only one"
+            )
         return kept
 
     def empty_kinds(self, scores: Tensor) -> list[int]:
-        """Those of whose edges the method's rule keeps none that reads an input."""
+        """Return the kinds of cell in which the method keeps no edge that reads an input of the
+        cell.
+        """
         kept = self.chosen(scores) & (keepable(self.space, scores) != -math.inf)
-        first = [source < self.space.inputs for _, source in self.space.edges]
-        return [kind for kind, own in enumerate(kept) if not own[first].any()]
+        reads_input = [source < self.space.inputs for _, source in self.space.edges]
+        return [kind for kind, cell_mask in enumerate(kept) if not cell_mask[reads_input].any()]
 
     def rule(self, scores: Tensor) -> Tensor:
-        """DARTS's rule stands in where the method's leaves a cell empty."""
+        """Return the mask of candidates to keep: by the method's rule, or DARTS's if a cell is
+        empty.
+        """
         kept = self.chosen(scores)
         for kind in self.empty_kinds(scores):
             kept[kind] = strongest(self.space, scores)[kind]
         return kept
 
     def cells(self, kept: Tensor, scores: Tensor) -> Cells:
+        """Build the cells whose operations are marked in `kept`."""
         return cells_of(self.space, kept, scores, self.method.by_source)
 
     def copied(self) -> dict[str, Tensor]:
+        """Return a copy of the state dict that later updates do not change."""
         return {key: value.clone() for key, value in self.state_dict().items()}

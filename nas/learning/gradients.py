@@ -1,6 +1,7 @@
-"""The two gradients of the validation loss with respect to the architecture.
+"""Computes DARTS's first-order and second-order gradients of the validation loss with respect to α.
 
-"Validation" is the papers' word for the part of the training set that the weights never see.
+"Validation" is the papers' word for the held-out part of the training set, on which the weights are
+never trained.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,23 +13,26 @@ from torch import Tensor
 
 from hvdarts.nas.learning.passes import Wanted
 
-RADIUS = 0.01  # Of the finite difference: ε‖v‖.
+RADIUS = 0.01  # How far the finite difference moves the weights: ε‖v‖ in the DARTS paper.
 
 
 class Gradients(NamedTuple):
-    """Flat vectors. One that was not wanted may hold anything; the next call may overwrite both."""
+    """The gradients of the weights and of the architecture parameters, each as one flat vector.
+
+    A gradient that was not requested may hold anything, and the next call may overwrite both.
+    """
 
     weights: Tensor
     architecture: Tensor
 
 
-# Runs all of this rank's passes over one batch, and gives the gradients of its mean loss.
+# Runs this rank's micro-batches of one batch, and returns the gradients of the mean loss.
 Passes = Callable[[Wanted], Gradients]
-Average = Callable[[Tensor], Tensor]  # The mean over the ranks. It may work in place.
+Average = Callable[[Tensor], Tensor]  # Averages a tensor over the ranks, possibly in place.
 
 
 class VirtualStep(NamedTuple):
-    """The state of the weights' SGD."""
+    """The settings and state of the weights' SGD, from which second order simulates one step."""
 
     rate: float
     momentum: float
@@ -37,12 +41,13 @@ class VirtualStep(NamedTuple):
 
 
 def first_order(validation: Passes, average: Average) -> Tensor:
-    """∇α L_val(w, α), the same on every rank."""
+    """Return the first-order gradient ∇α L_val(w, α), averaged over the ranks."""
     return average(validation(Wanted.ARCHITECTURE).architecture.clone())
 
 
 @torch.no_grad()
 def _virtual_weights(weights: Tensor, gradient: Tensor, step: VirtualStep) -> Tensor:
+    """Return the weights as they would be after one SGD step with `gradient`."""
     direction = gradient + step.weight_decay * weights
     if step.velocity is not None:
         direction += step.momentum * step.velocity
@@ -51,6 +56,7 @@ def _virtual_weights(weights: Tensor, gradient: Tensor, step: VirtualStep) -> Te
 
 @contextmanager
 def _restoring(*tensors: Tensor) -> Iterator[None]:
+    """Restore the values of `tensors` when the block ends."""
     copies = [tensor.clone() for tensor in tensors]
     try:
         yield
@@ -67,26 +73,27 @@ def second_order(
     statistics: Sequence[Tensor],
     step: VirtualStep,
 ) -> Tensor:
-    """∇α L_val(w′, α), where w′ is one unclipped step ahead of w; the same on every rank.
+    """Return the second-order gradient ∇α L_val(w′, α), averaged over the ranks.
 
-    `weights` is the flat vector that the passes read, and ends as it began. The running
-    `statistics` keep the three passes over the training batch, and not the one at w′.
-    The finite difference is far below what fp16 and bf16 resolve, so its passes need fp32.
+    w′ is one unclipped SGD step ahead of w. `weights` is the flat vector that the supernet reads;
+    it is changed temporarily and then restored. BatchNorm's running `statistics` keep the updates
+    from the three passes over the training batch, but not from the pass at w′. The finite
+    difference is far below what fp16 and bf16 resolve, so its passes need fp32.
     """
-    ahead = _virtual_weights(weights, average(training(Wanted.WEIGHTS).weights), step)
+    virtual_weights = _virtual_weights(weights, average(training(Wanted.WEIGHTS).weights), step)
     with _restoring(weights, *statistics):
-        weights.copy_(ahead)
+        weights.copy_(virtual_weights)
         v, direct = (gradient.clone() for gradient in validation(Wanted.BOTH))
     v = average(v)
     epsilon = RADIUS / v.norm().clamp(min=1e-12)
 
-    def at(distance: Tensor) -> Tensor:
+    def gradient_at(distance: Tensor) -> Tensor:
         with _restoring(weights):
             weights.add_(distance * v)
             return training(Wanted.ARCHITECTURE).architecture.clone()
 
-    # A candidate that draws at random must draw the same on both sides of the difference.
+    # A stochastic candidate must get the same random numbers on both sides of the difference.
     with torch.random.fork_rng([weights.device] if weights.is_cuda else []):
-        above = at(epsilon)
-    below = at(-epsilon)
+        above = gradient_at(epsilon)
+    below = gradient_at(-epsilon)
     return average(direct - step.rate * (above - below) / (2 * epsilon.to(direct.device)))

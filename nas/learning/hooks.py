@@ -1,4 +1,4 @@
-"""Calling a method's hooks: with seeded draws, and with one clear error for a fault in them."""
+"""Calls a search method's hooks with seeded random numbers, and reports their faults clearly."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -17,79 +17,114 @@ from hvdarts.runtime.exits import SharedError, explain
 
 
 class Interrupted(Exception):
-    """The ranks have agreed to stop, in the midst of a hook's scoring."""
+    """Raised when the ranks agree to stop while a hook is scoring the supernet."""
 
 
 class Hooks:
+    """Creates an instance of the search method, and calls its hooks with error checking."""
+
     def __init__(self, options: ResolvedSearch, space: Space) -> None:
         self.name, self.file = options.method_file or options.method, options.method_file
         self._sealed: dict[str, str] = {}
         self.kind = method_class(options.method, self.file)
         self.method: Method = self.kind.__new__(self.kind)
-        vars(self.method).update(options=options, space=space)  # Even if it forgets super().
+        # Set here in case a user's __init__ does not call super().__init__.
+        vars(self.method).update(options=options, space=space)
         self.call("__init__", options, space)
 
     def error(self, hook: str, problem: str) -> SharedError:
+        """Return an error that names the method, the hook and its line, followed by `problem`."""
         where = f"--method {self.name}: {hook}{place_of(self.kind, hook)}"
         return SharedError(f"{where} {problem}. Correct the method.")
 
-    def call(self, hook: str, *given: Any, seed: int | None = None) -> Any:
-        """Without a `seed`, it goes on with the draws that build the supernet."""
+    def call(self, hook: str, *args: Any, seed: int | None = None) -> Any:
+        """Call a hook and return its result. An exception in a user's hook becomes one clear error.
+
+        With a `seed`, torch's CPU generator is seeded for the call and restored afterwards. Without
+        one, the hook continues the random stream that initialises the supernet.
+        """
         try:
             with torch.random.fork_rng([], enabled=seed is not None):
                 if seed is not None:
                     torch.default_generator.manual_seed(seed)
-                found = getattr(self.method, hook)(*given)
+                result = getattr(self.method, hook)(*args)
         except (Exception, SystemExit) as error:
             if not self.file or isinstance(error, Interrupted) or explain(error):
                 raise
             raise self.error(hook, f"fails with {failure(error, Path(self.file))}") from None
-        if self._sealed and (changed := self._sealed.items() - self._attributes().items()):
+        changed = self._sealed.items() - self._attributes().items() if self._sealed else set()
+        if changed:
             name = min(changed)[0]
             raise self.error(hook, f"changes self.{name}, which a resume would lose. Use state()")
-        return found
+        return result
 
     def _attributes(self) -> dict[str, str]:
-        """A mark of each that can be changed in place."""
-        own = {name: x for name, x in vars(self.method).items() if name != "_state"}
-        plain = {name: repr(x) for name, x in own.items() if isinstance(x, list | dict | set)}
-        return plain | {name: str(x._version) for name, x in own.items() if isinstance(x, Tensor)}
+        """Return a string for each mutable attribute of the method, to detect changes made in
+        place.
+        """
+        versions = {}
+        for name, value in vars(self.method).items():
+            if isinstance(value, Tensor):
+                versions[name] = str(value._version)
+            elif isinstance(value, list | dict | set) and name != "_state":
+                versions[name] = repr(value)
+        return versions
 
     def seal(self, state: Mapping[str, Tensor | None]) -> None:
-        """From here on, the method may change only these."""
+        """Give the method its `state` tensors, and forbid changes to all its other attributes."""
         vars(self.method)["_state"], self._sealed = state, self._attributes()
 
     def checked(self, hook: str, value: Any, *shapes: tuple[int, ...]) -> Tensor:
+        """Return a hook's result, or raise an error unless it is finite and has one of `shapes`."""
         if not isinstance(value, Tensor) or tuple(value.shape) not in shapes:
-            found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else None
-            wanted = " or ".join(map(str, shapes))
-            raise self.error(
-                hook, f"gives {found or type(value).__name__}, not a tensor of the shape {wanted}"
-            )
+            actual = type(value).__name__
+            if isinstance(value, Tensor):
+                actual = f"the shape {tuple(value.shape)}"
+            expected = " or ".join(map(str, shapes))
+            raise self.error(hook, f"returns {actual}, not a tensor of the shape {expected}")
         if not value.isfinite().all():
-            raise self.error(hook, "gives a value that is not finite")
+            raise self.error(hook, "returns a value that is not finite")
         return value
 
     def stages(self) -> list[Stage]:
+        """Return the method's stages, after checking that they fit --epochs and each other."""
         stages, options = self.call("stages"), self.method.options
-        if not (isinstance(stages, list | tuple) and all(isinstance(x, Stage) for x in stages)):
-            raise self.error("stages", "must give a list of Stage")
+        if not (
+            isinstance(stages, list | tuple) and all(isinstance(item, Stage) for item in stages)
+        ):
+            raise self.error("stages", "must return a list of Stage")
         if options.epochs < len(stages):
             raise SharedError(
                 f"--method {self.name} has {len(stages)} stages, so --epochs {options.epochs} is "
                 "too few. Raise it."
             )
-        spans = [stage.epochs for stage in stages]
-        if sum(spans) != options.epochs or not all(type(n) is int and n > 0 for n in spans):
-            raise self.error("stages", f"gives {spans} epochs, where --epochs is {options.epochs}")
+        lengths = [stage.epochs for stage in stages]
+        if sum(lengths) != options.epochs or not all(type(n) is int and n > 0 for n in lengths):
+            raise self.error(
+                "stages",
+                f"returns stages of {lengths} epochs, but they must be positive integers that add "
+                f"up to --epochs {options.epochs}",
+            )
         if any(stage.keep is not None and stage.keep < 1 for stage in stages):
-            raise self.error("stages", "keeps no candidate")
-        for before, stage in pairwise(stages):
-            groups = [own.partial_channels or options.partial_channels for own in (before, stage)]
-            forms = {
-                (own.layers or options.layers, tuple(own.extras), own.pool_bn, own.last_norm)
-                for own in (before, stage)
+            raise self.error("stages", "returns a stage whose keep is below 1")
+        for previous, stage in pairwise(stages):
+            groups = [
+                neighbour.partial_channels or options.partial_channels
+                for neighbour in (previous, stage)
+            ]
+            structures = {
+                (
+                    neighbour.layers or options.layers,
+                    tuple(neighbour.extras),
+                    neighbour.pool_bn,
+                    neighbour.last_norm,
+                )
+                for neighbour in (previous, stage)
             }
-            if not stage.afresh and (len(forms) > 1 or groups[1] > groups[0]):
-                raise self.error("stages", "carries weights on to a supernet that cannot take them")
+            if not stage.afresh and (len(structures) > 1 or groups[1] > groups[0]):
+                raise self.error(
+                    "stages",
+                    "returns a stage that cannot inherit the previous stage's weights, as it has "
+                    "other layers or narrower candidates, and so needs afresh=True",
+                )
         return list(stages)

@@ -1,4 +1,4 @@
-"""What a method's hooks may look at, and their way to score mixings on the architecture's part."""
+"""Lets a method's hooks inspect the supernet, and score mixing weights on the held-out images."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -16,6 +16,8 @@ from hvdarts.training.data import TrainingData
 
 
 class Judge(SupernetEvaluator):
+    """The supernet evaluator that hooks receive as `judge`. It scores on the held-out images."""
+
     def __init__(
         self,
         learner: Learner,
@@ -24,53 +26,60 @@ class Judge(SupernetEvaluator):
         ledger: DamageLedger | None = None,
         after_round: AfterRound = lambda done, total: False,
     ) -> None:
-        """Without a `ledger` it is in the midst of an epoch, and cannot score."""
+        """Create an evaluator. In the middle of an epoch there is no `ledger`, so `top1` fails."""
         self.supernet, self._learner = learner.supernet, learner
         self._data, self._seed, self._ledger, self._after_round = data, seed, ledger, after_round
 
     @property
     def alpha(self) -> Tensor:
-        """A copy."""
+        """Return a detached copy of the architecture parameters (α)."""
         return self._learner.architecture.current_alpha().detach()
 
+    # Scoring seeds each batch, and the ranks have different batches. Forking the generator keeps
+    # the hook's later random numbers equal on all ranks.
     @torch.no_grad()
-    @torch.random.fork_rng(
-        []
-    )  # Each rank seeds its own batches, but a hook must draw alike on all.
+    @torch.random.fork_rng([])
     def top1(
         self, mixings: Sequence[Tensor], batches: int | None = None, training: bool = False
     ) -> Tensor:
-        """Percent, for each of `mixings` in α's shape. All meet the same augmented batches.
+        """Return the supernet's top-1 accuracy, in percent, under each of `mixings`.
 
-        By default that is the whole part. With `training`, BatchNorm takes each batch's statistics.
+        All ranks must call this together. BatchNorm's running statistics are left unchanged.
+        `SupernetEvaluator.top1` describes the arguments.
         """
         if self._ledger is None:
-            raise RuntimeError("top1 is for before_epoch and after_epoch")
-        learner, data, epoch = self._learner, self._data, self._seed % 2**31
-        flat, world, options = learner.optimizer.flat, learner.optimizer.world, learner.options
+            raise RuntimeError("judge.top1 can be called only in before_epoch and after_epoch")
+        architect, data, epoch = self._learner, self._data, self._seed % 2**31
+        flat, world, options = (
+            architect.optimizer.flat,
+            architect.optimizer.world,
+            architect.options,
+        )
         steps = list(islice(data.sampler.steps(epoch), batches))
         feed = data.feed(steps, epoch, options.image_size, lambda _: None)
-        hits = flat.weights.new_zeros(len(mixings) + 1, dtype=torch.float64)  # Then the images.
-        architecture, statistics = learner.architecture, flat.copy_statistics()
+        # The correct predictions under each mixing, followed by the number of images.
+        hits = flat.weights.new_zeros(len(mixings) + 1, dtype=torch.float64)
+        architecture, statistics = architect.architecture, flat.copy_statistics()
         self.supernet.train(training)
         try:
             for done, step in enumerate(steps):
-                ready = [next(feed) for _ in step.passes]
-                for batch in ready:
+                micro_batches = [next(feed) for _ in step.passes]
+                for batch in micro_batches:
                     self._ledger.note("val", batch.damaged, batch.outage)
                     hits[-1] += (batch.labels >= 0).sum()
                 for i, weights in enumerate(mixings):
                     mixing = architecture.spread(
                         architecture.with_beta(weights.to(flat.weights.dtype))
                     )
-                    given = mixing.to(data.device), (mixing != 0).tolist()
-                    for batch in ready:
-                        torch.manual_seed(epoch + int(batch.indices[0]))  # A candidate may draw.
+                    inputs = mixing.to(data.device), (mixing != 0).tolist()
+                    for batch in micro_batches:
+                        # A candidate may use random numbers.
+                        torch.manual_seed(epoch + int(batch.indices[0]))
                         with autocast(data.device, options.precision):
-                            logits = self.supernet(batch.images, *given)
+                            logits = self.supernet(batch.images, *inputs)
                         hits[i] += (logits.argmax(1) == batch.labels).sum()
-                    wish = self._after_round(done * len(mixings) + i + 1, len(steps) * len(mixings))
-                    if world.sum(torch.tensor([wish], dtype=torch.int32)).item():
+                    stop = self._after_round(done * len(mixings) + i + 1, len(steps) * len(mixings))
+                    if world.sum(torch.tensor([stop], dtype=torch.int32)).item():
                         raise Interrupted
         finally:
             flat.restore_statistics(statistics)

@@ -1,4 +1,4 @@
-"""One stage's supernet and architecture, their two optimizers, and a step of both."""
+"""The bilevel step of DARTS, which updates the architecture (α) and the weights in turn."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,11 +25,15 @@ from hvdarts.training.cuda_graphs import CudaGraphs, Pass
 from hvdarts.training.data import Ready, made_up_batch
 from hvdarts.utils.options import group
 
-KINDS = (Wanted.WEIGHTS, Wanted.ARCHITECTURE, Wanted.BOTH)  # Only second order needs the last.
+KINDS = (Wanted.WEIGHTS, Wanted.ARCHITECTURE, Wanted.BOTH)  # Only second order needs BOTH.
 
 
 class Learner:
-    """A pass ends at the mixing weights. The way from there to α runs on the host."""
+    """Runs the bilevel steps of one stage: α learns on held-out images, the weights on the others.
+
+    On the device, the backward pass stops at the mixing weights. Their gradient is carried on to α
+    on the CPU, so that the method's hooks stay outside CUDA graphs.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,11 @@ class Learner:
         warn: Callable[[str], None] = print,
         cost: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`optimizer` is the weights'. `cost` is a further penalty on α."""
+        """Create α's Adam optimizer and the buffer for the mixing weights.
+
+        `optimizer` updates the supernet's weights. `budget_penalty` maps α to an extra term of its
+        loss.
+        """
         self.supernet, self.architecture, self.optimizer = supernet, architecture, optimizer
         self.method, self.cost = architecture.method, cost
         self.options = options = self.method.options
@@ -49,10 +57,12 @@ class Learner:
         self._running: list[list[list[bool]]] | None = None
         flats = [optimizer.flat, FlatNetwork(nn.ParameterList([self._mixing]))]
         self._mixing_gradient = flats[1].gradient
-        replays = options.cuda_graphs and not self.method.sparse
-        self.graphs = CudaGraphs(optimizer.world, flats, replays, warn)
-        self._passes: dict[Wanted, Pass] = {kind: partial(self._learn, kind) for kind in KINDS}
-        self.adam = None  # It is outside the weights' update, clip and state dict.
+        use_graphs = options.cuda_graphs and not self.method.sparse
+        self.graphs = CudaGraphs(optimizer.world, flats, use_graphs, warn)
+        self._passes: dict[Wanted, Pass] = {
+            target: partial(self._learn, target) for target in KINDS
+        }
+        self.adam = None  # α's optimizer, with a clip and a state dict apart from the weights'.
         if self.method.learns:
             flat = FlatNetwork(architecture)
             settings = OptimizerSettings(
@@ -64,17 +74,25 @@ class Learner:
             self.adam = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
 
     def learns_in(self, epoch: int) -> bool:
-        """Whether α does, in this epoch of the stage."""
+        """Return whether α is trained in this epoch, counted from the start of the stage."""
         return self.adam is not None and epoch >= self.options.arch_start_epoch
 
     def record(self, epoch: int, sizes: set[int]) -> None:
-        """A collective: make CUDA graphs of this epoch's passes, for batches of these sizes."""
-        kinds = KINDS[: 2 + self.options.unrolled if self.learns_in(epoch) else 1]
+        """Capture CUDA graphs of this epoch's forward and backward passes, for these micro-batch
+        sizes.
+
+        All ranks must call this together.
+        """
+        targets: Sequence[Wanted] = KINDS[:1]
+        if self.learns_in(epoch):
+            targets = KINDS if self.options.unrolled else KINDS[:2]
         spec = self.supernet.spec
         example = partial(made_up_batch, spec.image_size, spec.classes, self.optimizer)
         examples = [partial(example, size) for size in sorted(sizes, reverse=True)]
-        replays = self.graphs.replaying([partial(self._learn, kind) for kind in kinds], examples)
-        self._passes |= dict(zip(kinds, replays, strict=True))
+        replays = self.graphs.replaying(
+            [partial(self._learn, target) for target in targets], examples
+        )
+        self._passes |= dict(zip(targets, replays, strict=True))
 
     def step(
         self,
@@ -84,37 +102,47 @@ class Learner:
         progress: Progress,
         update: Callable[[], Outcome],
     ) -> tuple[Outcome, list[Tensor]]:
-        """A collective. `update` is the weights' own. Also returns the training passes' figures."""
+        """Run one bilevel step: update α on the `validation` batch and the weights on `training`.
+
+        `update` applies the weights' optimizer step. Returns its outcome, and the metrics of each
+        training micro-batch. All ranks must call this together.
+        """
         learns, flat = self.learns_in(progress.epoch), self.optimizer.flat
-        learn = partial(self._learn_architecture, training, validation, rates.rate, progress)
-        finite = not learns or self.method.weights_first or learn()
-        sums: list[Tensor] = []
+        architecture_step = partial(
+            self._learn_architecture, training, validation, rates.rate, progress
+        )
+        finite = True
+        if learns and not self.method.weights_first:
+            finite = architecture_step()
+        metrics: list[Tensor] = []
         with torch.no_grad():
             mixing = self._mix(replace(progress, purpose="weights"))
-        self._gradients(training, mixing, sums, Wanted.WEIGHTS)
-        if not finite:  # So that this counts, and is skipped, as any step that is not finite.
+        self._gradients(training, mixing, metrics, Wanted.WEIGHTS)
+        if not finite:  # Make the weights' optimizer skip this step, and count it as non-finite.
             flat.gradient.fill_(math.nan)
         outcome = update()
         if learns and self.method.weights_first and outcome.applied:
             statistics = flat.copy_statistics()
-            if not learn():
+            if not architecture_step():
                 flat.restore_statistics(statistics)
-        return outcome, sums
+        return outcome, metrics
 
     def _mix(self, progress: Progress) -> Tensor:
+        """Compute the mixing weights, copy them to the supernet's device, and return them."""
         mixing = self.architecture.mixing(progress)
         self._mixing.data.copy_(mixing.detach())
         self._running = (mixing != 0).tolist() if self.method.sparse else None
         return mixing
 
-    def _learn(self, wanted: Wanted, images: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+    def _learn(self, target: Wanted, images: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+        """Run forward and backward on one micro-batch, and return its loss and accuracy counts."""
         # Second order's finite difference is far below what half precision and TF32 resolve.
-        exact = self.options.unrolled and wanted == Wanted.ARCHITECTURE
+        exact = self.options.unrolled and target == Wanted.ARCHITECTURE
         with exact_fp32() if exact else nullcontext():
             loss, logits = run_pass(
                 self.supernet,
                 self._mixing,
-                wanted,
+                target,
                 images,
                 labels,
                 self.optimizer.scaler.scale(factors[0]),
@@ -127,65 +155,78 @@ class Learner:
         return figures(loss, logits, labels)
 
     def _gradients(
-        self, batches: Sequence[Ready], mixing: Tensor, sums: list[Tensor], wanted: Wanted
+        self, batches: Sequence[Ready], mixing: Tensor, metrics: list[Tensor], target: Wanted
     ) -> Gradients:
-        of_weights = self.optimizer.flat.gradient.zero_()
-        of_architecture = self.adam.gradient if self.adam else of_weights
-        if Wanted.ARCHITECTURE in wanted:
-            of_architecture.zero_()
+        """Accumulate the `target` gradients over the micro-batches, and collect their metrics."""
+        weight_gradient = self.optimizer.flat.gradient.zero_()
+        arch_gradient = self.adam.gradient if self.adam else weight_gradient
+        if Wanted.ARCHITECTURE in target:
+            arch_gradient.zero_()
         for batch in batches:
             self._mixing_gradient.zero_()
-            sums.append(self._passes[wanted](batch.images, batch.labels, batch.factors))
-            if Wanted.ARCHITECTURE in wanted:
+            metrics.append(self._passes[target](batch.images, batch.labels, batch.factors))
+            if Wanted.ARCHITECTURE in target:
                 self._add_gradient("mixing", mixing, cast(Tensor, self._mixing.grad).to(mixing))
-        return Gradients(of_weights, of_architecture)
+        return Gradients(weight_gradient, arch_gradient)
 
     def _add_gradient(self, hook: str, value: Tensor, upstream: Tensor | None = None) -> None:
-        """To the architecture's."""
+        """Backpropagate from `value`, which `hook` returned, and add the result to α's gradient."""
         if not (self.adam and value.requires_grad):
             return
         flat, hooks = self.adam.flat, self.architecture.hooks
-        found = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             value, flat.parameters, upstream, retain_graph=True, materialize_grads=True
         )
-        torch._foreach_add_(flat.views(flat.gradient), found)
-        # A pass's gradient may be to blame itself, and differs between ranks.
-        if upstream is None and hooks.file and not all(own.isfinite().all() for own in found):
+        torch._foreach_add_(flat.views(flat.gradient), gradients)
+        # With an upstream gradient the hook may be innocent, and the ranks might not all raise.
+        if (
+            upstream is None
+            and hooks.file
+            and not all(gradient.isfinite().all() for gradient in gradients)
+        ):
             raise hooks.error(hook, "has a gradient that is not finite")
 
     def _learn_architecture(
-        self, training: Sequence[Ready], validation: Sequence[Ready], rate: float, now: Progress
+        self, training: Sequence[Ready], validation: Sequence[Ready], lr: float, progress: Progress
     ) -> bool:
-        """False, on all ranks: the gradient was not finite, and nothing moved."""
-        adam, now = cast(FlatOptimizer, self.adam), replace(now, purpose="alpha")
-        flat, sgd, mixing = self.optimizer.flat, self.optimizer.optimizer, self._mix(now)
+        """Take one Adam step on the architecture parameters, with a first- or second-order
+        gradient.
+
+        If the gradient is not finite, nothing is updated and all ranks return False.
+        """
+        adam, progress = cast(FlatOptimizer, self.adam), replace(progress, purpose="alpha")
+        flat, sgd, mixing = self.optimizer.flat, self.optimizer.optimizer, self._mix(progress)
         on_training, on_validation = (
             self._unscaled(partial(self._gradients, batches, mixing, []))
             for batches in (training, validation)
         )
         if self.options.unrolled:
-            ahead = VirtualStep(
-                rate, sgd.settings.momentum, sgd.settings.weight_decay, sgd.velocity
+            virtual_step = VirtualStep(
+                lr, sgd.settings.momentum, sgd.settings.weight_decay, sgd.velocity
             )
             state = flat.weights, (flat.statistics, flat.counters)
-            gradient = second_order(on_training, on_validation, self._average, *state, ahead)
+            gradient = second_order(on_training, on_validation, self._average, *state, virtual_step)
         else:
             gradient = first_order(on_validation, self._average)
         adam.gradient.copy_(gradient)
-        self._add_gradient("penalty", self.architecture.penalty(now))
+        self._add_gradient("penalty", self.architecture.penalty(progress))
         if self.cost:
             self._add_gradient("penalty", self.cost(self.architecture.current_alpha()))
         rates = Rates(self.options.arch_learning_rate)
-        if finite := bool((norm := adam.norm(rates)).isfinite()):
+        norm = adam.norm(rates)
+        finite = bool(norm.isfinite())
+        if finite:
             adam.step(rates, norm)
-        else:  # Raises if the method is to blame.
+        else:  # This raises an error if a user's `mixing` hook caused the non-finite gradient.
             self._add_gradient("mixing", mixing.square().sum())
         return finite
 
-    def _unscaled(self, passes: Passes) -> Passes:
-        if (scale := self.optimizer.scaler.get_scale()) == 1:
-            return passes
-        return lambda wanted: Gradients(*(vector / scale for vector in passes(wanted)))
+    def _unscaled(self, gradient_fn: Passes) -> Passes:
+        """Wrap `gradient_fn` so that its gradients are divided by the fp16 loss scale."""
+        scale = self.optimizer.scaler.get_scale()
+        if scale == 1:
+            return gradient_fn
+        return lambda target: Gradients(*(vector / scale for vector in gradient_fn(target)))
 
     def _average(self, vector: Tensor) -> Tensor:
         return self.optimizer.world.sum(vector) / self.optimizer.world.size

@@ -1,4 +1,4 @@
-"""Forward and backward for one batch, with only the gradients that are wanted."""
+"""Runs the supernet forward and backward on a micro-batch, computing only the gradients needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +14,8 @@ from hvdarts.nas.supernet.network import Supernet
 
 
 class Wanted(Flag):
+    """Selects the gradients that a backward pass computes: of the weights, of α, or both."""
+
     WEIGHTS = auto()
     ARCHITECTURE = auto()
     BOTH = WEIGHTS | ARCHITECTURE
@@ -21,7 +23,11 @@ class Wanted(Flag):
 
 @contextmanager
 def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Leaving them out of `autograd.grad` is not enough: our own backwards would not know."""
+    """Turn off `requires_grad` for `parameters` inside the block.
+
+    Leaving them out of `autograd.grad` is not enough, since our custom backward functions would
+    still compute their gradients.
+    """
     for parameter in parameters:
         parameter.requires_grad_(False)
     try:
@@ -34,7 +40,7 @@ def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
 def run_pass(
     supernet: Supernet,
     mixing: nn.Parameter,
-    wanted: Wanted,
+    target: Wanted,
     images: Tensor,
     labels: Tensor,
     factor: Tensor,
@@ -43,22 +49,28 @@ def run_pass(
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     summed_loss: Callable[[Tensor, Tensor], Tensor] = partial(F.cross_entropy, reduction="sum"),
 ) -> tuple[Tensor, Tensor]:
-    """Add the gradient of `factor` × the summed loss to each wanted `.grad`, which must exist.
+    """Run forward and backward on one micro-batch, and return the summed loss and the logits.
 
-    The architecture's goes as far as `mixing`.
-    Returns the summed loss and the logits. The host never waits, so a CUDA graph can hold it.
+    The gradient of `factor` × the summed loss is added to the `.grad` of each tensor that `target`
+    selects, which must already exist. The architecture's gradient stops at `mixing`. The CPU never
+    waits for the device here, so a CUDA graph can capture the call.
     """
     weights = [parameter for parameter in supernet.parameters() if parameter.requires_grad]
-    chosen: list[Any] = []
-    others: list[nn.Parameter] = []
-    for kind, own in ((Wanted.WEIGHTS, weights), (Wanted.ARCHITECTURE, [mixing])):
-        (chosen if kind in wanted else others).extend(own)
-    with _frozen(others):
+    trained: list[Any] = []
+    frozen: list[nn.Parameter] = []
+    for part, parameters in ((Wanted.WEIGHTS, weights), (Wanted.ARCHITECTURE, [mixing])):
+        if part in target:
+            trained += parameters
+        else:
+            frozen += parameters
+    with _frozen(frozen):
         with autocast():
             logits = supernet(images, mixing, running)
         loss = summed_loss(logits.to(mixing.dtype), labels)
-        if loss.requires_grad:  # It does not where α's pass runs no candidate.
-            gradients = torch.autograd.grad(loss * factor, chosen, allow_unused=True)
-            pairs = [(x.grad, g) for x, g in zip(chosen, gradients, strict=True) if g is not None]
+        if loss.requires_grad:  # False in an architecture step in which no candidate ran.
+            gradients = torch.autograd.grad(loss * factor, trained, allow_unused=True)
+            pairs = [
+                (leaf.grad, g) for leaf, g in zip(trained, gradients, strict=True) if g is not None
+            ]
             torch._foreach_add_(*map(list, zip(*pairs, strict=True)))
     return loss.detach(), logits.detach()

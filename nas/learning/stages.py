@@ -1,4 +1,4 @@
-"""A search's stages: the supernet of each, and what one hands on to the next."""
+"""Builds the supernet of each search stage, and passes weights and α from one stage to the next."""
 
 import math
 from collections.abc import Mapping
@@ -30,13 +30,15 @@ def shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 
 
 class Stages:
+    """The stages of a search: finds the stage of an epoch, and builds each stage's supernet."""
+
     def __init__(self, options: ResolvedSearch, network: NetworkSpec) -> None:
         self.options, self.network = options, network
         self.hooks = Hooks(options, options.first_space)
         self.all = self.hooks.stages()
 
     def progress(self, epoch: int, step: int = 0) -> Progress:
-        """Of an epoch of the whole search, from 0."""
+        """Convert an epoch of the whole search, from 0, to a stage and an epoch within it."""
         for number, stage in enumerate(self.all):
             if epoch < stage.epochs or number == len(self.all) - 1:
                 break
@@ -44,13 +46,17 @@ class Stages:
         return Progress(epoch, stage.epochs, number, step)
 
     def decay_of(self, number: int) -> range:
-        """The epochs of the whole search that share this stage's decay of the rate."""
+        """Return the epochs over which the learning rate decays, for the stage with this number.
+
+        The decay restarts at each stage that starts afresh, and continues through all others.
+        """
         starts = [sum(stage.epochs for stage in self.all[:i]) for i in range(len(self.all) + 1)]
-        fresh = [i for i, stage in enumerate(self.all) if stage.afresh]
-        first = max((i for i in fresh if i <= number), default=0)
-        return range(starts[first], starts[min((i for i in fresh if i > number), default=-1)])
+        restarts = [i for i, stage in enumerate(self.all) if stage.afresh]
+        first = max((i for i in restarts if i <= number), default=0)
+        return range(starts[first], starts[min((i for i in restarts if i > number), default=-1)])
 
     def spec(self, number: int, space: Space) -> SupernetSpec:
+        """Return the description of the supernet for stage `number` in the given search space."""
         stage, network = self.all[number], self.network
         return SupernetSpec(
             space=space,
@@ -66,11 +72,12 @@ class Stages:
         )
 
     def seed(self, number: int) -> int:
+        """Return the seed that initialises the stage with this number."""
         seed = self.options.seed
         return derive_seed(seed, Purpose.STAGE, number) if number else seed
 
     def build(self, number: int, space: Space | None = None) -> tuple[Supernet, Architecture]:
-        """On the host, and drawn from the seed."""
+        """Build a stage's supernet and architecture parameters on the CPU, seeded by the stage."""
         space = space or self.options.first_space
         hooks, spec = Hooks(self.options, space), self.spec(number, space)
         torch.manual_seed(self.seed(number))
@@ -79,41 +86,53 @@ class Stages:
         return supernet, Architecture(hooks, spec)
 
     def rehearsed(self) -> Supernet:
-        """Try each stage, so that a fault in a user's code shows at once. Returns the first's."""
+        """Build every stage and try its hooks, so that a fault in a user's code shows before
+        training.
+
+        Returns the first stage's supernet, after one forward pass.
+        """
         for number in reversed(range(len(self.all))):
             supernet, architecture = self.build(number)
-            now = Progress(0, self.all[number].epochs, number, 1)
-            for purpose in ("alpha", "weights")[not architecture.method.learns :]:
-                architecture.mixing(replace(now, purpose=purpose))  # type: ignore[arg-type]
-            architecture.penalty(now)
-            architecture.rule(architecture.scores(now))
+            progress = Progress(0, self.all[number].epochs, number, 1)
+            for purpose in ("alpha", "weights") if architecture.method.learns else ("weights",):
+                architecture.mixing(replace(progress, purpose=purpose))  # type: ignore[arg-type]
+            architecture.penalty(progress)
+            architecture.rule(architecture.scores(progress))
         side = self.network.image_size
-        supernet(torch.randn(2, 3, side, side), architecture.mixing(now).detach().float())
+        supernet(torch.randn(2, 3, side, side), architecture.mixing(progress).detach().float())
         return supernet
 
     def fit(self, saved: State) -> bool:
-        """Whether a checkpoint has the tensors of its stage."""
+        """Return whether a checkpoint's tensors have the names and shapes that its stage builds
+        now.
+        """
         number, space = self.stored(saved.task)
         if number >= len(self.all):
             return False
         stored = saved.state_dict, (saved.task or {})["architecture"]
         pairs = zip(self.build(number, space), stored, strict=True)
-        return all(shapes(built.state_dict()) == shapes(own) for built, own in pairs)
+        return all(shapes(built.state_dict()) == shapes(tensors) for built, tensors in pairs)
 
     def stored(self, task: dict[str, Any] | None) -> tuple[int, Space]:
-        """The stage that a checkpoint is in, and its space."""
+        """Return the stage number and the search space stored in a checkpoint's task state."""
         return (task or {}).get("stage", 0), stored_space(task or {}, self.options)
 
 
 def stored_space(task: dict[str, Any], options: ResolvedSearch) -> Space:
-    """A checkpoint from before there were stages has its options'."""
+    """Return the search space stored in a checkpoint's task state.
+
+    Checkpoints from before there were stages store none, and get the space that their options give.
+    """
     if "supernet" not in task:
         return options.first_space
     return SupernetSpec.from_dict(task["supernet"]).space
 
 
 def pruned(space: Space, scores: Tensor, keep: int | None) -> Space:
-    """Each edge keeps its best candidates, in their order. Of equals, the first is dropped."""
+    """Return `space` with only the `keep` best-scoring candidates on each edge.
+
+    The candidates keep their order. In a tie, the earlier one is dropped.
+    """
     if keep is None:
         return space
     kept = highest(keepable(space, scores) if keep == 1 else scores, keep, last=True).tolist()
@@ -128,14 +147,19 @@ def pruned(space: Space, scores: Tensor, keep: int | None) -> Space:
 
 
 def pruned_within(space: Space, scores: Tensor, keep: int | None, budget: Budget | None) -> Space:
-    """Where that would leave no cell within the budget, the cheapest cell's candidates stay."""
-    usual = pruned(space, scores, keep)
-    if budget is None or budget.fits(usual)(budget.cheapest(usual)):
-        return usual
+    """Prune each edge to its `keep` best candidates, but leave at least one cell that fits
+    `budget`.
+
+    If plain pruning would leave no such cell, the candidates of the cheapest cell are kept.
+    """
+    unconstrained = pruned(space, scores, keep)
+    if budget is None or budget.fits(unconstrained)(budget.cheapest(unconstrained)):
+        return unconstrained
     return pruned(space, scores.masked_fill(budget.cheapest(space), math.inf), keep)
 
 
 def _moments_carried(moments: dict[str, Any], states: list[dict[str, Tensor]]) -> dict[str, Any]:
+    """Return an optimizer state dict with the settings of `moments` and per-parameter `states`."""
     return {
         "state": dict(enumerate(states)),
         "param_groups": [moments["param_groups"][0] | {"params": list(range(len(states)))}],
@@ -143,43 +167,52 @@ def _moments_carried(moments: dict[str, Any], states: list[dict[str, Tensor]]) -
 
 
 def _weights_carried(old: Learner, new: Supernet, seed: int) -> State:
-    """With their moments, which grow by the same channels."""
-    host = {key: x.cpu() for key, x in old.supernet.state_dict().items()}
+    """Return the weights and optimizer state that supernet `new` inherits from the previous stage.
+
+    Where a layer grows wider, its optimizer moments grow by copies of the same channels.
+    """
+    cpu_state = {key: tensor.cpu() for key, tensor in old.supernet.state_dict().items()}
     names, moments = [name for name, _ in old.supernet.named_parameters()], old.optimizer.moments()
     states: dict[str, dict[str, Tensor]] = {name: {} for name, _ in new.named_parameters()}
     for moment, sample in moments["state"].get(0, {}).items():
-        own = {name: moments["state"][i][moment] for i, name in enumerate(names)}
-        found = {} if moment == "step" else carried(old.supernet, new, host | own, seed)
+        old_moments = {name: moments["state"][i][moment] for i, name in enumerate(names)}
+        inherited = (
+            {} if moment == "step" else carried(old.supernet, new, cpu_state | old_moments, seed)
+        )
         for name, state in states.items():
-            state[moment] = found.get(name, sample)
-    weights = carried(old.supernet, new, host, seed)
+            state[moment] = inherited.get(name, sample)
+    weights = carried(old.supernet, new, cpu_state, seed)
     return State(
         weights, _moments_carried(moments, list(states.values())), old.optimizer.state_dict()
     )
 
 
 def handed_on(old: Learner, supernet: Supernet, architecture: Architecture, seed: int) -> State:
-    """What a stage that does not start afresh takes from the one before it."""
-    before, now = old.architecture.space, architecture.space
+    """Return the state that a new stage inherits from the previous one, unless it starts afresh.
+
+    That is the weights, α, the method's state and both optimizers, without the pruned candidates.
+    """
+    old_space, new_space = old.architecture.space, architecture.space
+    # For each candidate that stays, the slot of α that it had in the previous stage.
     index = torch.tensor(
         [
             [
-                [then.index(name) if name else 0 for name in own]
-                for then, own in zip(*kind, strict=True)
+                [old_names.index(name) if name else 0 for name in entry]
+                for old_names, entry in zip(*kind, strict=True)
             ]
-            for kind in zip(before.names, now.names, strict=True)
+            for kind in zip(old_space.names, new_space.names, strict=True)
         ]
     )
 
-    def narrowed(x: Tensor) -> Tensor:
-        return x.gather(2, index) if x.shape == before.shape else x
+    def drop_pruned(tensor: Tensor) -> Tensor:
+        return tensor.gather(2, index) if tensor.shape == old_space.shape else tensor
 
     state = architecture.copied()
     for key, value in old.architecture.copied().items():
-        if key in state and narrowed(value).shape == state[key].shape:
-            state[key] = narrowed(value)
+        if key in state and drop_pruned(value).shape == state[key].shape:
+            state[key] = drop_pruned(value)
     moments = old.adam.state_dict() if old.adam else {}
-    for own in moments.get("state", {}).values():
-        own.update({name: narrowed(value) for name, value in own.items()})
+    for entry in moments.get("state", {}).values():
+        entry.update({name: drop_pruned(value) for name, value in entry.items()})
     task = {"architecture": state, "optimizer": moments}
     return replace(_weights_carried(old, supernet, seed), task=task)

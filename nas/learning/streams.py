@@ -1,4 +1,4 @@
-"""A search's two streams of batches: the weights', whose epochs are the run's, and α's."""
+"""Loads a search's two streams of batches: one trains the weights, the other trains α."""
 
 import math
 from collections.abc import Iterator
@@ -16,28 +16,41 @@ from hvdarts.utils.draws import Purpose, derive_seed
 
 
 class Streams:
+    """Supplies each search step with a training batch for the weights and a held-out batch for α.
+
+    The run's epochs are those of the weights' stream. α's stream cycles through the held-out images
+    at its own pace.
+    """
+
     def __init__(
         self,
-        parts: Dataset,
+        splits: Dataset,
         settings: Preprocessing,
         options: ResolvedSearch,
         machine: Machine,
         optimizer: Exchange,
     ) -> None:
-        """`parts.val` is the architecture's part of the training set."""
-        batch = min(options.global_batch_size, len(parts.val))
+        """Create both loaders. `splits.val` is the held-out part of the training set."""
+        alpha_batch_size = min(options.global_batch_size, len(splits.val))
         seed = derive_seed(options.seed, Purpose.SEARCH)
-        own, self._size = replace(options, global_batch_size=batch, seed=seed), options.image_size
-        self.weights = TrainingData(parts, settings, options, machine, optimizer)
+        alpha_options, self._size = (
+            replace(options, global_batch_size=alpha_batch_size, seed=seed),
+            options.image_size,
+        )
+        self.weights = TrainingData(splits, settings, options, machine, optimizer)
         self.alpha = TrainingData(
-            replace(parts, train=parts.val), settings, own, machine, optimizer
+            replace(splits, train=splits.val), settings, alpha_options, machine, optimizer
         )
 
     def pass_sizes(self, learns: bool) -> set[int]:
-        others = self.alpha.sampler.pass_sizes()[1] if learns else []
-        return self.weights.sampler.own_pass_sizes() | set(others)
+        """Return the sizes of this rank's micro-batches, including those of α's stream if α
+        `learns`.
+        """
+        alpha_sizes = self.alpha.sampler.pass_sizes()[1] if learns else []
+        return self.weights.sampler.own_pass_sizes() | set(alpha_sizes)
 
     def start(self, epoch: int, cursor: int) -> None:
+        """Position both streams at `cursor` images into `epoch`."""
         sampler = self.weights.sampler
         self.feed = self.weights.feed(
             sampler.steps(epoch, cursor), epoch, self._size, lambda _: None
@@ -47,30 +60,38 @@ class Streams:
         )
 
     def _alpha_steps(self, first: int) -> Iterator[list[Ready]]:
-        """This rank's passes in each step from `first`. The stream has epochs of its own."""
+        """Yield this rank's held-out micro-batches for each step, starting at step `first` of the
+        run.
+        """
         sampler = self.alpha.sampler
-        length = sampler.images // sampler.global_batch  # A short last batch is left out.
-        for epoch in count(first // length):
-            place = max(first - epoch * length, 0)
-            steps = list(islice(sampler.steps(epoch, place * sampler.global_batch), length - place))
+        steps_per_epoch = sampler.images // sampler.global_batch  # A short last batch is left out.
+        for epoch in count(first // steps_per_epoch):
+            offset = max(first - epoch * steps_per_epoch, 0)
+            steps = list(
+                islice(
+                    sampler.steps(epoch, offset * sampler.global_batch), steps_per_epoch - offset
+                )
+            )
             feed = self.alpha.feed(steps, epoch, self._size, lambda _: None)
             for step in steps:
                 yield [next(feed) for _ in step.passes]
 
     def batches(self, turn: Turn, learns: bool) -> tuple[list[Ready], list[Ready]]:
-        """The weights' for this step, and α's if it `learns`."""
+        """Return this step's training micro-batches, and its held-out ones if α `learns`."""
         training = [next(self.feed) for _ in turn.step.passes]
         validation = next(self._steps) if learns else []
         for split, batches in (("train", training), ("val", validation)):
             for batch in batches:
                 turn.note(split, batch.damaged, batch.outage)
-        if any(batch.outage for batch in training):  # Then the architecture must not move either.
+        # A storage outage skips the weights' update, so α's update must be skipped too.
+        if any(batch.outage for batch in training):
             for batch in validation:
                 batch.factors.fill_(math.nan)
         return training, validation
 
     @property
     def waited(self) -> float:
+        """Return the seconds spent so far waiting for batches of either stream."""
         return self.weights.loader.waited + self.alpha.loader.waited
 
     def close(self) -> None:

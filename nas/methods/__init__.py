@@ -1,4 +1,7 @@
-"""One file for each paper, and the one table of them. It imports none until it is asked for."""
+"""The table of built-in search methods, each of which has a file in this folder.
+
+The table names its classes as text, so that reading it does not import torch.
+"""
 
 DEFAULT, RANDOM, OWN = "gradient", "random", "own"
 METHODS = {
@@ -13,6 +16,6 @@ METHODS = {
     "darts-minus": "darts_minus.DartsMinus",
     "rsps": "rsps.Rsps",
 }
-# These train nothing. But for the control, each takes the best of some random cells by a proxy.
+# These train nothing. "random" samples one cell; the others rank several by a zero-cost proxy.
 DRAWN = (RANDOM, "synflow", "naswot", "params")
 ALIASES = {"darts": DEFAULT, "msr-darts": "stable-rank"}

@@ -1,4 +1,4 @@
-"""DARTS− (Chu et al. 2021): every edge has a further skip connection, which fades out."""
+"""DARTS− (Chu et al. 2021), which gives every edge an auxiliary skip connection that fades out."""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,4 +12,5 @@ class DartsMinus(Method):
         return [Stage(self.options.epochs, extras=(SKIP,))]
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
+        """Return softmax(α), then the auxiliary skip's weight, which falls linearly from 1."""
         return F.pad(alpha.softmax(-1), (0, 1), value=1 - progress.epoch / progress.epochs)

@@ -1,4 +1,7 @@
-"""DARTS-PT (Wang et al. 2021): keep what a finished supernet misses most when it is taken away."""
+"""DARTS-PT (Wang et al. 2021), which discretizes a trained supernet by perturbation.
+
+It keeps the operations and edges whose removal lowers the supernet's accuracy the most.
+"""
 
 from collections.abc import Sequence
 
@@ -15,12 +18,13 @@ class DartsPt(Method):
 
     def state(self) -> dict[str, Tensor]:
         return {
-            "decided": torch.zeros(self.space.shape, dtype=torch.bool),  # An edge's one candidate.
-            "struck": torch.zeros(self.space.shape[:2], dtype=torch.bool),  # Edges.
+            "decided": torch.zeros(self.space.shape, dtype=torch.bool),  # The chosen candidates.
+            "struck": torch.zeros(self.space.shape[:2], dtype=torch.bool),  # The removed edges.
             "decisions": torch.tensor(0),
         }
 
     def _mixed(self, alpha: Tensor) -> Tensor:
+        """Return softmax(α), but one-hot on edges already decided and 0 on removed edges."""
         settled = self.decided.any(2, keepdim=True)
         return torch.where(settled, self.decided, alpha.softmax(2)) * ~self.struck.unsqueeze(2)
 
@@ -28,45 +32,59 @@ class DartsPt(Method):
         return self._mixed(alpha)
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """The small terms say what comes next, where a limit rules a choice out."""
+        """Score the decided candidates highest.
+
+        The two small terms rank the runners-up, in case --max-skips or a budget rules out a
+        decision.
+        """
         return self._mixed(alpha) + 1e-2 * ~self.struck.unsqueeze(2) + 1e-3 * alpha.softmax(2)
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """The decisions are spread evenly, from the first epoch to the last."""
+        """Make this epoch's discretization decisions.
+
+        First each edge gets its operation, then each node its two edges. The decisions are spread
+        evenly from the first epoch to the last.
+        """
         edges = len(self.space.edges)
         total = edges + len(self._crowded(torch.zeros(edges, dtype=torch.bool)))
         due = (
             i for i in range(total) if i * (progress.epochs - 1) // (total - 1) <= progress.epoch
         )
         for number in range(int(self.decisions), max(due) + 1):
+            decide = self._choose_candidate if number < edges else self._choose_edges
             for kind in range(len(self.space.kinds)):
-                (self._choose_candidate if number < edges else self._choose_edges)(
-                    judge, draws, kind
-                )
+                decide(judge, draws, kind)
             self.decisions += 1
 
-    def _crowded(self, struck: Tensor) -> list[list[int]]:
-        """The edges left, for each node that has more than it may keep."""
-        nodes = range(self.space.nodes * (self.space.skeleton == "darts"))
-        left = ([edge for edge in self.space.into(node) if not struck[edge]] for node in nodes)
-        return [edges for edges in left if len(edges) > 2]
+    def _crowded(self, removed: Tensor) -> list[list[int]]:
+        """Return the remaining edges of each node that still has more than the two it may keep."""
+        if self.space.skeleton != "darts":
+            return []
+        nodes = range(self.space.nodes)
+        remaining = (
+            [edge for edge in self.space.into(node) if not removed[edge]] for node in nodes
+        )
+        return [edges for edges in remaining if len(edges) > 2]
 
-    def _without_each(self, judge: SupernetEvaluator, parts: Sequence[tuple[int, ...]]) -> Tensor:
-        mixings = [self._mixed(judge.alpha) for _ in parts]
-        for mixing, part in zip(mixings, parts, strict=True):
-            mixing[part] = 0
+    def _without_each(self, judge: SupernetEvaluator, indices: Sequence[tuple[int, ...]]) -> Tensor:
+        """Return the supernet's top-1 accuracy with each of `indices` masked out in turn."""
+        mixings = [self._mixed(judge.alpha) for _ in indices]
+        for mixing, index in zip(mixings, indices, strict=True):
+            mixing[index] = 0
         return judge.top1(mixings, training=True)
 
     def _choose_candidate(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
+        """On a random undecided edge, keep the operation whose removal costs the most accuracy."""
         open_edges = (~self.decided[kind].any(1)).nonzero().flatten().tolist()
         edge = open_edges[draws.below(len(open_edges))]
         offered = keepable(self.space, judge.alpha)[kind, edge].isfinite().nonzero().flatten()
-        parts = [(kind, edge, place) for place in offered.tolist()]
-        self.decided[parts[self._without_each(judge, parts).argmin()]] = True
+        indices = [(kind, edge, slot) for slot in offered.tolist()]
+        self.decided[indices[self._without_each(judge, indices).argmin()]] = True
 
     def _choose_edges(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
+        """At a random node with over two edges, remove the least useful edges until two remain."""
         crowded = self._crowded(self.struck[kind])
-        left = crowded[draws.below(len(crowded))][::-1]  # Of equals, the later one goes.
-        while len(left) > 2:
-            scores = self._without_each(judge, [(kind, edge) for edge in left])
-            self.struck[kind, left.pop(int(scores.argmax()))] = True
+        remaining = crowded[draws.below(len(crowded))][::-1]  # In a tie, the later edge is removed.
+        while len(remaining) > 2:
+            scores = self._without_each(judge, [(kind, edge) for edge in remaining])
+            self.struck[kind, remaining.pop(int(scores.argmax()))] = True

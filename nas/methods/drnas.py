@@ -1,4 +1,7 @@
-"""DrNAS (Chen et al. 2021): weights drawn from a Dirichlet, on fewer and wider candidates."""
+"""DrNAS (Chen et al. 2021), which samples the mixing weights from a Dirichlet distribution.
+
+Each later stage has fewer candidates on an edge, and makes those wider.
+"""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -27,7 +30,7 @@ class DrNas(Method):
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
         concentration = F.elu(alpha) + 1
-        if progress.purpose == "score":  # The mean, so that a score does not hang on one draw.
+        if progress.purpose == "score":  # Evaluate the mean, which does not depend on a sample.
             return concentration / concentration.sum(-1, keepdim=True)
         return draws.dirichlet(concentration)
 

@@ -1,4 +1,4 @@
-"""FairDARTS (Chu et al. 2020): each candidate has a sigmoid of its own, pushed towards 0 or 1."""
+"""FairDARTS (Chu et al. 2020), which weights each candidate by a sigmoid instead of a softmax."""
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ class FairDarts(Method):
             )
         if self.options.edge_normalisation and self.options.derive != "darts":
             raise UsageError(
-                "--edge-normalisation scales the weights that --threshold judges. Leave it out, "
-                "or use --derive darts."
+                "--edge-normalisation scales down the weights that are compared with --threshold. "
+                "Leave it out, or use --derive darts."
             )
 
     def start(self, shape: tuple[int, int, int]) -> Tensor:
@@ -30,9 +30,13 @@ class FairDarts(Method):
         return alpha.sigmoid()
 
     def penalty(self, alpha: Tensor, progress: Progress) -> Tensor:
+        """Return the zero-one loss, which pushes each sigmoid towards 0 or 1."""
         return -10 * (alpha.sigmoid() - 0.5)[~places(self.space, "")].square().mean()
 
     def derive(self, scores: Tensor) -> Tensor:
+        """Keep the candidates that --derive selects. Except with "darts", they must reach
+        --threshold.
+        """
         rule = self.options.derive
         kept = (
             highest(keepable(self.space, scores), 2) if rule == "edge" else super().derive(scores)

@@ -1,4 +1,4 @@
-"""GDAS (Dong and Yang 2019): each edge runs one candidate, drawn by the Gumbel trick."""
+"""GDAS (Dong and Yang 2019), which runs one candidate on each edge, sampled by Gumbel-softmax."""
 
 import torch
 from torch import Tensor
@@ -16,18 +16,19 @@ class Gdas(Method):
         return [Stage(self.options.epochs, pool_bn=False, last_norm=True)]
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        if progress.purpose == "score":  # The likeliest draw.
+        if progress.purpose == "score":  # Evaluate the most likely sample.
             return highest(alpha, 1).to(alpha.dtype)
-        heat = HOTTEST - (HOTTEST - COLDEST) * progress.epoch / max(progress.epochs - 1, 1)
+        temperature = HOTTEST - (HOTTEST - COLDEST) * progress.epoch / max(progress.epochs - 1, 1)
         noisy = alpha.log_softmax(-1) + draws.gumbel(alpha)
-        soft = (noisy / heat).softmax(-1)
-        return highest(noisy, 1) + (soft - soft.detach())  # One's value, the other's gradient.
+        soft = (noisy / temperature).softmax(-1)
+        # The straight-through estimator: a one-hot value with the gradient of the softmax.
+        return highest(noisy, 1) + (soft - soft.detach())
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
         return alpha.softmax(-1)
 
     def derive(self, scores: Tensor) -> Tensor:
-        """A node's two best pairs of a source and a candidate, so both may have one source."""
+        """Keep each node's two best (source, candidate) pairs, even if they share a source."""
         if self.space.skeleton != "darts":
             return super().derive(scores)
         nodes = by_node(self.space, keepable(self.space, scores))

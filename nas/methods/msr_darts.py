@@ -1,4 +1,4 @@
-"""MSR-DARTS (Machida et al. 2020): no α, but the convolution of the lowest stable rank."""
+"""MSR-DARTS (Machida et al. 2020), which has no α and picks convolutions of low stable rank."""
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ class MsrDarts(Method):
     learns = False
 
     def check(self) -> None:
-        if others := [name for name in self.space.candidates if name not in SEPARABLE]:
-            raise self._cannot_rank(others[0])
+        unsupported = [name for name in self.space.candidates if name not in SEPARABLE]
+        if unsupported:
+            raise self._cannot_rank(unsupported[0])
 
     def _cannot_rank(self, name: str) -> UsageError:
         flag = "--candidates" if self.options.space == "darts" else "--space"
@@ -29,18 +30,21 @@ class MsrDarts(Method):
         )
 
     def adapt(self, edges: MixedEdges) -> None:
+        """Add spectral normalisation to every convolution of the candidates."""
         for key, candidate in edges.candidates.items():
-            if key not in edges.joined:  # A user's has taken its name.
+            if key not in edges.joined:  # A user-defined operation has replaced the built-in one.
                 raise self._cannot_rank(candidate.name)
             side = edges.side
-            for spread, mix, _ in edges.joined[key].blocks:
-                shape = (spread.kernel_size[0], spread.stride[0], spread.dilation[0])
-                spread.norm = DepthwiseNorm(spread.weight, Geometry(edges.channels, side, *shape))
-                mix.norm = PointwiseNorm(mix.weight, mix.groups)
-                side = -(-side // spread.stride[0])
+            for depthwise, pointwise, _ in edges.joined[key].blocks:
+                shape = (depthwise.kernel_size[0], depthwise.stride[0], depthwise.dilation[0])
+                depthwise.norm = DepthwiseNorm(
+                    depthwise.weight, Geometry(edges.channels, side, *shape)
+                )
+                pointwise.norm = PointwiseNorm(pointwise.weight, pointwise.groups)
+                side = -(-side // depthwise.stride[0])
 
     def state(self) -> dict[str, Tensor]:
-        """Each cell's own, which change only as an epoch ends."""
+        """Declare the stable rank of each candidate in each cell, updated between epochs."""
         return {"ranks": torch.zeros(self.options.layers, *self.space.shape[1:])}
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
@@ -51,25 +55,32 @@ class MsrDarts(Method):
         power_iteration(judge.supernet, draws.seed)
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Take Σσᵢ² / σ_max² of each candidate's last convolution, on the map that it reads."""
+        """Update each candidate's stable rank: Σσᵢ² / σ_max² of its last convolution.
+
+        The σᵢ are the singular values of the convolution as a linear map on the whole feature map.
+        """
         for ranks, cell, kind in zip(self.ranks, judge.supernet.cells, self._kinds, strict=True):
             for edges, numbers in zip(cell.leaving, cell.numbers, strict=True):
                 for key, op in edges.joined.items():
-                    own, mix = edges.candidates[key], op.blocks[-1][1]
-                    matrices = mix.weight.view(mix.groups, edges.channels, -1)
+                    candidate, pointwise = edges.candidates[key], op.blocks[-1][1]
+                    matrices = pointwise.weight.view(pointwise.groups, edges.channels, -1)
                     squares = torch.linalg.svdvals(matrices.cpu().double()).square()
-                    # The map has each of the matrix's singular values once for each pixel.
-                    found = cell.side**2 * squares.sum(1) / squares[:, 0]
-                    for number, rank in zip((numbers[i] for i in own.edges), found, strict=True):
-                        ranks[number, self.space.offered[kind][number].index(own.name)] = rank
+                    # A 1×1 convolution has each singular value of its matrix once per pixel.
+                    stable_ranks = cell.side**2 * squares.sum(1) / squares[:, 0]
+                    for number, rank in zip(
+                        (numbers[i] for i in candidate.edges), stable_ranks, strict=True
+                    ):
+                        ranks[number, self.space.offered[kind][number].index(candidate.name)] = rank
 
     @property
     def _kinds(self) -> list[int]:
+        """Return 0 for each normal cell of the supernet, and 1 for each reduction cell."""
         return SupernetSpec(space=self.space, layers=self.options.layers).kinds
 
-    def _by_kind(self, of_cells: Tensor) -> Tensor:
+    def _by_kind(self, per_cell: Tensor) -> Tensor:
+        """Average per-cell values separately over the normal cells and the reduction cells."""
         kinds = torch.tensor(self._kinds)
-        return torch.stack([of_cells[kinds == i].mean(0) for i in range(len(self.space.kinds))])
+        return torch.stack([per_cell[kinds == i].mean(0) for i in range(len(self.space.kinds))])
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
         return (-self.ranks).masked_fill(places(self.space, "")[self._kinds], -torch.inf).softmax(2)

@@ -1,4 +1,4 @@
-"""P-DARTS (Chen et al. 2019): each stage starts afresh, deeper and with fewer candidates."""
+"""P-DARTS (Chen et al. 2019): each stage trains a new, deeper supernet with fewer candidates."""
 
 import math
 
@@ -12,12 +12,12 @@ from hvdarts.nas.spaces.space import SKIP, Space
 from hvdarts.nas.supernet.edges import MixedEdges
 from hvdarts.utils.errors import UsageError
 
-GROWTH = 6 / 17  # From stage to stage, as a share of the last one's cells: 5, 11, 17.
-DECAY = 0.2  # Of the dropout, in each epoch in which α learns.
+GROWTH = 6 / 17  # Cells added per stage, as a share of the last stage's. The paper has 5, 11, 17.
+DECAY = 0.2  # The skip dropout falls by a factor of exp(-0.2) in each epoch in which α learns.
 
 
 class Dropout(nn.Module):
-    """Its rate is a tensor, so that a CUDA graph follows it."""
+    """Dropout whose rate is a tensor, so that a captured CUDA graph sees changes to the rate."""
 
     rate: Tensor
 
@@ -50,13 +50,21 @@ class PDarts(Method):
         ]
 
     def adapt(self, edges: MixedEdges) -> None:
+        """Add dropout after the identity skip connections."""
         if edges.stride == 1 and any(self.options.skip_dropout):
             edges.follow(SKIP, self.dropout)
 
     def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        rates, learnt = self.options.skip_dropout, progress.epoch - self.options.arch_start_epoch
-        falling = (progress.epochs - 1 - progress.epoch) / progress.epochs
-        share = falling if learnt < 0 else math.exp(-DECAY * learnt)
+        """Set the dropout rate of the skip connections for this epoch.
+
+        The rate falls linearly until α starts to learn. Then it restarts, and decays exponentially.
+        """
+        rates, alpha_epochs = (
+            self.options.skip_dropout,
+            progress.epoch - self.options.arch_start_epoch,
+        )
+        linear_share = (progress.epochs - 1 - progress.epoch) / progress.epochs
+        share = linear_share if alpha_epochs < 0 else math.exp(-DECAY * alpha_epochs)
         self.dropout.rate.fill_(rates[progress.stage] * share if rates else 0)
 
     def derive(self, scores: Tensor) -> Tensor:

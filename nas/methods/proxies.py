@@ -1,4 +1,4 @@
-"""Scores of an untrained network. Higher is better."""
+"""Zero-cost proxies, which score a network without training it. Higher scores are better."""
 
 import copy
 from collections.abc import Callable
@@ -25,7 +25,7 @@ IMAGES = 128
 
 
 def some_images(source: Source, settings: Preprocessing, seed: int) -> tuple[Tensor, Seen]:
-    """Normalised but not augmented, and which they are."""
+    """Return a seeded batch of normalised, unaugmented images, and their hashes."""
     chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:IMAGES])
     batch = BatchMaker({"train": source}, settings, Augmentation())[Order("train", chosen)]
     images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED])
@@ -33,11 +33,16 @@ def some_images(source: Source, settings: Preprocessing, seed: int) -> tuple[Ten
 
 
 def parameters(network: Network, images: Tensor) -> float:
+    """Return the network's number of parameters, as a baseline proxy."""
     return sum(parameter.numel() for parameter in network.parameters())
 
 
 def synflow(network: Network, images: Tensor) -> float:
-    """Tanaka et al. 2020: Σ|w·∂R/∂w|, with R the summed logits of |weights| on an image of ones."""
+    """Return the network's SynFlow score (Tanaka et al. 2020).
+
+    The score is Σ|w·∂R/∂w|, where R is the sum of the logits for an image of ones, with all weights
+    made positive and BatchNorm removed.
+    """
     network = copy.deepcopy(network).double().eval()
     for module in list(network.modules()):
         for name, child in module.named_children():
@@ -52,23 +57,31 @@ def synflow(network: Network, images: Tensor) -> float:
 
 
 def _rectifying(network: Any) -> list[nn.Module]:
-    """The ReLUs, and the layers whose own ReLU is shared with other readers of their input."""
-    found = [network.stem1] if hasattr(network, "stem1") else []
+    """Return the modules whose inputs NASWOT reads, to see which ReLUs are active.
+
+    These are the ReLU modules, and the layers that have none because the cell applies one shared
+    ReLU to their input.
+    """
+    modules = [network.stem1] if hasattr(network, "stem1") else []
     for module in network.modules():
         if isinstance(module, nn.ReLU):
-            found.append(module)
+            modules.append(module)
         elif isinstance(module, ResidualBlock):
-            found += [module.first, module.second]
+            modules += [module.first, module.second]
         elif isinstance(module, Cell):
             edges = (edge for node in module.nodes for edge in node)
-            found += [module._ops[edge.index] for edge in edges if edge.operation.after_relu]
-            found += [own for name, own in module.named_children() if name != "_ops"]
-    return found
+            modules += [module._ops[edge.index] for edge in edges if edge.operation.after_relu]
+            modules += [child for name, child in module.named_children() if name != "_ops"]
+    return modules
 
 
 @torch.no_grad()
 def naswot(network: Network, images: Tensor) -> float:
-    """Mellor et al. 2021: ln|det K|, where K counts the ReLUs on which two images agree."""
+    """Return the network's NASWOT score (Mellor et al. 2021).
+
+    The score is ln|det K|, where K[i, j] counts the ReLUs that are in the same state for images i
+    and j.
+    """
     network = copy.deepcopy(network).train()
     agree = images.new_zeros(len(images), len(images), dtype=torch.float64)
 
@@ -77,9 +90,10 @@ def naswot(network: Network, images: Tensor) -> float:
         agree.add_((signs @ signs.T).double() + signs.shape[1], alpha=0.5)
 
     for module in _rectifying(network):
-        module.register_forward_pre_hook(lambda _, given: count(given[0]))
-    if last := getattr(network, "last_norm", None):
-        last.register_forward_hook(lambda _, given, result: count(result))
+        module.register_forward_pre_hook(lambda _, inputs: count(inputs[0]))
+    last_norm = getattr(network, "last_norm", None)
+    if last_norm:
+        last_norm.register_forward_hook(lambda _, inputs, result: count(result))
     with exact_fp32():
         network(images)
     return torch.linalg.slogdet(agree).logabsdet.item()
@@ -87,8 +101,10 @@ def naswot(network: Network, images: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Proxy:
-    score: Callable[[Network, Tensor], float]  # Of a network with no auxiliary head.
-    reads_images: bool = False  # Otherwise only their size counts.
+    """A zero-cost proxy: its scoring function, and whether that looks at the images' content."""
+
+    score: Callable[[Network, Tensor], float]  # The network must have no auxiliary head.
+    reads_images: bool = False  # If False, the score depends at most on the images' size.
 
 
 PROXIES = {"synflow": Proxy(synflow), "naswot": Proxy(naswot, True), "params": Proxy(parameters)}

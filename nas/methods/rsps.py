@@ -1,4 +1,7 @@
-"""Random search with weight sharing (Li and Talwalkar 2019): train on random cells, then pick."""
+"""Random search with weight sharing (Li and Talwalkar 2019).
+
+Each step trains a random cell of the supernet. At the end, the best of many random cells is kept.
+"""
 
 import torch
 from torch import Tensor
@@ -6,37 +9,44 @@ from torch import Tensor
 from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
 from hvdarts.nas.spaces.rules import highest, places, strongest
 
-FIRST_BATCHES = 10  # That score every cell.
-ONE_IN = 100  # Of the cells, the best are scored on the whole part.
+FIRST_BATCHES = 10  # Every sampled cell is first scored on this many batches.
+ONE_IN = 100  # Then the best one in this many, but at least ten, are scored on all held-out images.
 
 
 class Rsps(Method):
     learns, sparse, by_source, takes = False, True, True, ("samples",)
 
     def _drawn(self) -> Tensor:
-        """A candidate for each edge, and apart from that, two edges for each node."""
+        """Sample a random cell as a 0/1 mask: two edges for each node, one candidate on each."""
         kinds, edges, _ = shape = self.space.shape
         chances = torch.rand(shape).masked_fill(places(self.space, ""), -torch.inf)
         return self.derive(highest(chances, 1) * (1 + torch.rand(kinds, edges, 1))).float()
 
     def state(self) -> dict[str, Tensor]:
-        """`merit` is the mean top-1 of the cells that hold a candidate."""
+        """Declare the `best` cell's mask, and each candidate's `merit`.
+
+        A candidate's merit is the mean top-1 accuracy of the sampled cells that contain it.
+        """
         return {"best": self._drawn(), "merit": torch.zeros(self.space.shape)}
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
         return self.best if progress.purpose == "score" else self._drawn()
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
+        """After the last epoch, score --samples random cells and keep the most accurate one."""
         if progress.epoch < progress.epochs - 1:
             return
         cells = torch.stack([self._drawn() for _ in range(self.options.samples)])
-        first = judge.top1(cells.unbind(), FIRST_BATCHES)
-        self.merit = (cells * first.view(-1, 1, 1, 1)).sum(0) / cells.sum(0).clamp(min=1)
-        finalists = cells[highest(first, max(len(cells) // ONE_IN, min(len(cells), 10)))]
+        screening_top1 = judge.top1(cells.unbind(), FIRST_BATCHES)
+        self.merit = (cells * screening_top1.view(-1, 1, 1, 1)).sum(0) / cells.sum(0).clamp(min=1)
+        finalists = cells[highest(screening_top1, max(len(cells) // ONE_IN, min(len(cells), 10)))]
         self.best = finalists[judge.top1(finalists.unbind()).argmax()]
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """The small term says what comes next, where a limit rules a choice out."""
+        """Score the best cell's candidates highest.
+
+        The small term ranks the runners-up, in case --max-skips or a budget rules out a candidate.
+        """
         return self.best + 1e-4 * self.merit
 
     def derive(self, scores: Tensor) -> Tensor:

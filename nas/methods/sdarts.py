@@ -1,4 +1,4 @@
-"""SDARTS-RS (Chen and Hsieh 2020): the weights learn under a mixture that is shaken at random."""
+"""SDARTS-RS (Chen and Hsieh 2020), which trains the supernet under noisy mixing weights."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ class SDarts(Method):
         if progress.purpose != "weights":
             return weights
         radius = 0.03 + 0.27 * progress.epoch / progress.epochs
-        shaken = weights + radius * (2 * draws.uniform(weights) - 1)
-        shaken = shaken.masked_fill(places(self.space, ""), -1)
-        clamped = shaken.clamp(0, 1)
-        clamped = torch.where(clamped.any(-1, keepdim=True), clamped, highest(shaken, 1))
+        perturbed = weights + radius * (2 * draws.uniform(weights) - 1)
+        perturbed = perturbed.masked_fill(places(self.space, ""), -1)
+        clamped = perturbed.clamp(0, 1)
+        clamped = torch.where(clamped.any(-1, keepdim=True), clamped, highest(perturbed, 1))
         return clamped / clamped.sum(-1, keepdim=True)

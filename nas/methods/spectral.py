@@ -1,8 +1,8 @@
-"""MSR-DARTS's spectral normalisation, of joined convolutions: each edge has its own σ.
+"""Spectral normalisation for MSR-DARTS, with a separate σ for each edge of a joined convolution.
 
-σ is a convolution's largest singular value as a map on a whole feature map. Power iteration finds
-that value's vectors u and v, between passes. A pass only takes σ = u·conv(v), so it draws nothing
-and fits in a CUDA graph.
+σ is the convolution's largest singular value as a linear map on a whole feature map. Power
+iteration finds its singular vectors u and v between steps. The forward pass only computes σ =
+u·conv(v), so it needs no random numbers and fits in a CUDA graph.
 """
 
 from collections import defaultdict
@@ -19,8 +19,10 @@ ITERATIONS, EPSILON = 5, 1e-5
 
 
 class SpectralNorm(nn.Module):
+    """Divides each edge's part of a convolution weight by that part's largest singular value, σ."""
+
     def sigma(self, weight: Tensor) -> Tensor:
-        """One value for each edge."""
+        """Return the estimated largest singular value of each edge's convolution."""
         raise NotImplementedError
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -29,7 +31,10 @@ class SpectralNorm(nn.Module):
 
 
 class PointwiseNorm(SpectralNorm):
-    """Every pixel meets the same matrix, so u and v need only one pixel."""
+    """Spectral normalisation of a 1×1 convolution.
+
+    The convolution applies the same matrix to every pixel, so u and v need only one pixel.
+    """
 
     u: Tensor
     v: Tensor
@@ -47,15 +52,21 @@ class PointwiseNorm(SpectralNorm):
 
 
 class Geometry(NamedTuple):
-    channels: int  # Of one edge.
-    side: int  # Of the map that it reads.
-    size: int
+    """The sizes of a depthwise convolution and its input, which affect its singular values."""
+
+    channels: int  # Per edge.
+    side: int  # The height and width of the input feature map.
+    size: int  # The height and width of the kernel.
     stride: int
     dilation: int
 
 
 class DepthwiseNorm(SpectralNorm):
-    """u·conv(v) is linear in the weight, so its slope stands in for the two whole maps."""
+    """Spectral normalisation of a depthwise convolution.
+
+    σ = u·conv(v) is linear in the weight, so the module stores only its gradient (`slope`) instead
+    of the two feature maps u and v.
+    """
 
     slope: Tensor
 
@@ -71,6 +82,7 @@ class DepthwiseNorm(SpectralNorm):
 
 
 def _iterate_matrices(matrices: Tensor, u: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """Run power iteration on a batch of matrices from `u`, and return the vectors u and v."""
     for _ in range(iterations):
         v = F.normalize(matrices.mT @ u)
         u = F.normalize(matrices @ v)
@@ -78,30 +90,31 @@ def _iterate_matrices(matrices: Tensor, u: Tensor, iterations: int) -> tuple[Ten
 
 
 def _iterate_kernels(
-    weight: Tensor, geometry: Geometry, draws: torch.Generator, iterations: int
+    weight: Tensor, geometry: Geometry, generator: torch.Generator, iterations: int
 ) -> Tensor:
-    """The slope of u·conv(v), after iterating from a random u."""
+    """Run power iteration on depthwise kernels from a random u, and return ∂(u·conv(v))/∂weight."""
     channels, side, size, stride, dilation = geometry
     settings = (stride, dilation * (size // 2), dilation, len(weight))
 
-    def unit(x: Tensor) -> Tensor:
+    def normalise(x: Tensor) -> Tensor:
         norms = x.square().sum((0, 2, 3)).view(-1, channels).sum(1).sqrt().clamp(min=1e-12)
         return x / norms.repeat_interleave(channels).view(-1, 1, 1)
 
     result_side = -(-side // stride)
-    u = weight.new_empty(1, result_side, result_side, len(weight)).normal_(generator=draws)
+    u = weight.new_empty(1, result_side, result_side, len(weight)).normal_(generator=generator)
     u = u.permute(0, 3, 1, 2)
     for _ in range(iterations):
-        v = unit(dense(conv2d_input((1, len(weight), side, side), weight, u, *settings)))
-        u = unit(F.conv2d(v, weight, None, *settings))
+        v = normalise(dense(conv2d_input((1, len(weight), side, side), weight, u, *settings)))
+        u = normalise(F.conv2d(v, weight, None, *settings))
     return conv2d_weight(v, weight.shape, u, *settings).reshape(-1, channels * size * size)
 
 
 @torch.no_grad()
 def power_iteration(supernet: nn.Module, seed: int, iterations: int = ITERATIONS) -> None:
-    """Bring each σ up to date with its weight. Call it before a pass, outside autocast.
+    """Update the estimate of σ for every spectrally normalised convolution in the supernet.
 
-    Pointwise convolutions go on from their last u. Depthwise ones start from one that `seed` draws.
+    Call this before a forward pass, outside autocast. Pointwise convolutions continue from their
+    last u. Depthwise ones start from a random u, sampled from `seed`.
     """
     matrices: dict[int, list[tuple[Tensor, PointwiseNorm]]] = defaultdict(list)
     kernels: dict[Geometry, list[tuple[Tensor, DepthwiseNorm]]] = defaultdict(list)
@@ -113,18 +126,19 @@ def power_iteration(supernet: nn.Module, seed: int, iterations: int = ITERATIONS
             kernels[norm.geometry].append((conv.weight, norm))
 
     # Convolutions of one shape are iterated together, in a few large calls.
-    for width, alike in matrices.items():
-        joined = torch.cat([weight.view(-1, width, width) for weight, _ in alike])
-        left, right = [norm.u for _, norm in alike], [norm.v for _, norm in alike]
+    for width, same_width in matrices.items():
+        joined = torch.cat([weight.view(-1, width, width) for weight, _ in same_width])
+        left, right = [norm.u for _, norm in same_width], [norm.v for _, norm in same_width]
         u, v = _iterate_matrices(joined, torch.cat(left), iterations)
         _share_out(u, left)
         _share_out(v, right)
-    draws = torch.Generator(next(supernet.parameters()).device).manual_seed(seed)
-    for geometry, same in kernels.items():
-        joined = torch.cat([weight for weight, _ in same])
-        slopes = _iterate_kernels(joined, geometry, draws, iterations)
-        _share_out(slopes, [norm.slope for _, norm in same])
+    generator = torch.Generator(next(supernet.parameters()).device).manual_seed(seed)
+    for geometry, same_geometry in kernels.items():
+        joined = torch.cat([weight for weight, _ in same_geometry])
+        slopes = _iterate_kernels(joined, geometry, generator, iterations)
+        _share_out(slopes, [norm.slope for _, norm in same_geometry])
 
 
 def _share_out(joined: Tensor, buffers: list[Tensor]) -> None:
+    """Split `joined` along its first dimension, and copy the pieces into `buffers`."""
     torch._foreach_copy_(buffers, joined.split([len(buffer) for buffer in buffers]))

@@ -1,4 +1,7 @@
-"""A search's recipes, and what their papers ran. RECIPE-imagenet and RECIPE-nb201 are variants."""
+"""Lists the search recipes, with the batch size and learning rate that each one's paper used.
+
+RECIPE-imagenet and RECIPE-nb201 are the variants of RECIPE for ImageNet and NAS-Bench-201.
+"""
 
 from pathlib import Path
 
@@ -9,8 +12,9 @@ RECIPES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
 DEFAULT_RECIPE, INIT_RECIPE = "darts", "darts-pt"
 
 
-def _on_cifar(batch: int, rate: float) -> Published:
-    return Published(batch, rate, batch, data="CIFAR-10")
+def _on_cifar(batch: int, lr: float) -> Published:
+    """Return the settings of a paper that searched on CIFAR-10, on a single device."""
+    return Published(batch, lr, batch, data="CIFAR-10")
 
 
 _LIKE_DARTS = ("darts", "darts-v2", "beta-darts", "sdarts", "darts-minus", "rsps")

@@ -1,4 +1,7 @@
-"""A limit on the network that will be trained: a penalty that steers α, and a bound on the cell."""
+"""Keeps a search within limits on the final network's parameters, mult-adds and latency.
+
+A penalty steers α towards cheaper cells, and a hard bound is applied when the cell is derived.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,26 +27,32 @@ from hvdarts.nas.spaces.space import NONE, SKIP, Space
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name
 
-MARGIN = 0.95  # A timing must be this far within its limit, so that the next one is within it too.
-MOST_TIMINGS = 5  # For one derivation. Then the cheapest cell stands in.
+MARGIN = 0.95  # A latency must be below this share of its limit, since timings are noisy.
+MOST_TIMINGS = 5  # After timing this many cells in one derivation, the cheapest cell is used.
 
 
 @dataclass
 class Budget:
-    """A cell is estimated from its edges, and counts are then exact. Timings are checked."""
+    """The user's limits on the final network, and the measurements that estimate a cell's cost.
 
-    limits: dict[str, float]  # By the option's name.
-    network: NetworkSpec  # Without its cells.
+    A cell's cost is estimated as a fixed part plus the sum of its edges. That is exact for
+    parameters and mult-adds. A latency estimate is checked by timing the whole network.
+    """
+
+    limits: dict[str, float]  # Keyed by the option's name, such as "max_params".
+    network: NetworkSpec  # The final network, without its cells.
     max_skips: int | None = None
-    # What it has measured, which a checkpoint stores:
+    # The measurements so far. Checkpoints store them under these field names.
     tables: dict[str, Table] = field(default_factory=dict)
-    fixed: dict[str, float] = field(default_factory=dict)  # What a network costs beside its edges.
-    timed: dict[str, float] = field(default_factory=dict)  # By the text of the cells.
+    fixed: dict[str, float] = field(default_factory=dict)  # The cost of all but the cells' edges.
+    timed: dict[str, float] = field(default_factory=dict)  # Latencies, keyed by genotype text.
 
     def measured(self) -> dict[str, Any]:
+        """Return the measurements so far, for a checkpoint to store."""
         return {"tables": self.tables, "fixed": self.fixed, "timed": dict(self.timed)}
 
     def cost(self, measure: str, cells: Cells) -> float:
+        """Measure the whole final network built from `cells`. Each genotype is timed only once."""
         if measure != LATENCY:
             return cost_of(measure, cells, self.network)
         if cells.text() not in self.timed:
@@ -51,32 +60,40 @@ class Budget:
         return self.timed[cells.text()]
 
     def prepare(self, space: Space) -> None:
-        """Measure the candidates, and refuse limits that not even the cheapest cell meets."""
+        """Measure every candidate, and raise a UsageError if no cell can meet the limits."""
         self.tables = {measure: table_of(measure, space, self.network) for measure in self.limits}
         self.fixed = dict.fromkeys(self.limits, 0.0)
         kept = self.cheapest(space)
-        cells, edges = cells_of(space, kept, kept.float(), True), self._costs(space)[:, kept].sum(1)
-        least = {measure: self.cost(measure, cells) for measure in self.limits}
-        self.fixed = {m: least[m] - own for m, own in zip(least, edges.tolist(), strict=True)}
+        cells, edge_costs = (
+            cells_of(space, kept, kept.float(), True),
+            self._costs(space)[:, kept].sum(1),
+        )
+        lowest = {measure: self.cost(measure, cells) for measure in self.limits}
+        self.fixed = {
+            m: lowest[m] - edge_cost
+            for m, edge_cost in zip(lowest, edge_costs.tolist(), strict=True)
+        }
         for measure, limit in self.limits.items():
-            if least[measure] > limit * (MARGIN if measure == LATENCY else 1):
-                need = (
-                    f"{least[measure] * 1.15:.3g}"
+            if lowest[measure] > limit * (MARGIN if measure == LATENCY else 1):
+                lowest_limit = (
+                    f"{lowest[measure] * 1.15:.3g}"
                     if measure == LATENCY
-                    else f"{least[measure]:.0f}"
+                    else f"{lowest[measure]:.0f}"
                 )
                 raise UsageError(
                     f"No cell of this space meets {flag_name(measure)} {limit:.10g} in the final "
-                    f"network ({self.outline}). The least that would do is {need}. Raise it, or "
-                    "lower --final-init-channels, --final-layers or --final-image-size."
+                    f"network ({self.outline}). The lowest possible limit is {lowest_limit}. "
+                    "Raise the limit, or lower --final-init-channels, --final-layers or "
+                    "--final-image-size."
                 )
 
     @property
     def outline(self) -> str:
+        """Return a short description of the final network's size, for messages."""
         return f"{self.network.outline}, {self.network.image_size} px"
 
     def _costs(self, space: Space) -> Tensor:
-        """Measures × α's shape."""
+        """Return what each candidate adds to each limited measure, shaped measures × α's shape."""
 
         def of_kind(table: Table, kind: int) -> list[list[float]]:
             return [
@@ -85,85 +102,112 @@ class Budget:
             ]
 
         kinds = range(len(space.kinds))
-        found = [[of_kind(self.tables[m], kind) for kind in kinds] for m in self.limits]
-        return torch.tensor(found, dtype=torch.float64)
+        costs = [[of_kind(self.tables[m], kind) for kind in kinds] for m in self.limits]
+        return torch.tensor(costs, dtype=torch.float64)
 
     def _vectors(self) -> tuple[Tensor, Tensor]:
-        """Each measure's limit, and its fixed part."""
+        """Return two vectors: each measure's limit, and its cost apart from the cells' edges."""
         rows = [[limit, self.fixed[measure]] for measure, limit in self.limits.items()]
         limits, fixed = torch.tensor(rows, dtype=torch.float64).T
         return limits, fixed
 
     def _prices(self, space: Space) -> Tensor:
-        """In α's shape: each candidate's shares of all the limits, summed."""
+        """Return each candidate's cost as a share of the limit, summed over all the limits."""
         return (self._costs(space) / self._vectors()[0].view(-1, 1, 1, 1)).sum(0)
 
     def cheapest(self, space: Space) -> Tensor:
+        """Return the mask of the cheapest cell that meets --max-skips."""
         scores = (-self._prices(space)).masked_fill(places(space, "", NONE), -math.inf)
-        return with_few_skips(space, lambda own: strongest(space, own), self.max_skips)(scores)
+        return with_few_skips(
+            space, lambda allowed_scores: strongest(space, allowed_scores), self.max_skips
+        )(scores)
 
     def penalty(self, space: Space) -> Callable[[Tensor], Tensor]:
-        """From α to the shares by which a cell that is drawn from it would pass its limits.
+        """Return a function of α that says by what share the expected cell would exceed the limits.
 
-        `none` would lower the mixture's cost but not the cell's, so it is left out; and a node
-        keeps only two of its edges.
+        `none` is left out, since it would lower the supernet's cost but not the derived cell's.
+        Each edge counts in proportion to its chance of being one of the two that its node keeps.
         """
         costs, (limits, fixed) = self._costs(space), self._vectors()
         if space.skeleton == "darts":
             costs *= torch.tensor([2 / (node + 2) for node, _ in space.edges]).view(-1, 1)
 
         def penalty(alpha: Tensor) -> Tensor:
-            chances = keepable(space, alpha).softmax(2).nan_to_num()
-            return ((fixed + (costs * chances).sum((1, 2, 3))) / limits - 1).relu().sum()
+            probabilities = keepable(space, alpha).softmax(2).nan_to_num()
+            return ((fixed + (costs * probabilities).sum((1, 2, 3))) / limits - 1).relu().sum()
 
         return penalty
 
     def fits(self, space: Space) -> Callable[[Tensor], bool]:
-        """Whether a choice does, by its estimate."""
-        costs, room = self._costs(space), self._room()
-        return lambda kept: bool((costs[:, kept].sum(1) <= room).all())
+        """Return a function that estimates whether a mask of kept candidates fits the limits."""
+        costs, allowance = self._costs(space), self._room()
+        return lambda kept: bool((costs[:, kept].sum(1) <= allowance).all())
 
     def _room(self) -> Tensor:
-        """For the edges."""
+        """Return how much of each limit is left for the cells' edges."""
         limits, fixed = self._vectors()
         return limits * torch.tensor([MARGIN if m == LATENCY else 1 for m in self.limits]) - fixed
 
     def _ever_cheaper(self, space: Space, rule: Rule, scores: Tensor) -> Iterator[Tensor]:
-        """The rule's choice; then again without the candidate that costs most for its score."""
+        """Yield the cell that `rule` chooses, followed by ever cheaper cells.
+
+        Each round rules out the kept candidate that costs the most for its score, and derives
+        again.
+        """
         prices = self._prices(space)
         # Each edge keeps its cheapest candidate that no other limit can rule out.
-        unsafe = places(space, "", NONE, *[SKIP] * (self.max_skips is not None))
-        spared = highest((-prices).masked_fill(unsafe, -math.inf), 1) | (prices == 0)
+        excludable = places(space, "", NONE)
+        if self.max_skips is not None:
+            excludable |= places(space, SKIP)
+        protected = highest((-prices).masked_fill(excludable, -math.inf), 1) | (prices == 0)
         worth, kept = scores.double() - scores[scores.isfinite()].min(), rule(scores)
         while True:
             yield kept
             trials = []
-            for kind, edge, place in (kept & ~spared).nonzero().tolist():
-                struck, dearer = scores.clone(), prices[kind, edge] >= prices[kind, edge, place]
-                struck[kind, edge, dearer & ~spared[kind, edge]] = -math.inf
-                other = rule(struck)
-                saved, lost = (x[kept].sum() - x[other].sum() for x in (prices, worth))
-                trials.append((float(saved / (lost.clamp(min=0) + 1e-9)), struck, other))
+            for kind, edge, slot in (kept & ~protected).nonzero().tolist():
+                reduced_scores, as_costly = (
+                    scores.clone(),
+                    prices[kind, edge] >= prices[kind, edge, slot],
+                )
+                reduced_scores[kind, edge, as_costly & ~protected[kind, edge]] = -math.inf
+                alternative = rule(reduced_scores)
+                saved, lost = (
+                    values[kept].sum() - values[alternative].sum() for values in (prices, worth)
+                )
+                trials.append(
+                    (float(saved / (lost.clamp(min=0) + 1e-9)), reduced_scores, alternative)
+                )
             if not trials:
                 return
             _, scores, kept = max(trials, key=lambda trial: trial[0])
 
     def bounded(
-        self, space: Space, rule: Rule, scores: Tensor, cells: Callable[[Tensor], Cells] | None
+        self,
+        space: Space,
+        rule: Rule,
+        scores: Tensor,
+        build_cells: Callable[[Tensor], Cells] | None,
     ) -> Tensor | None:
-        """A choice within the limits, if the rule has one. With `cells` to build, it is timed."""
-        costs, room, timings = self._costs(space), self._room(), 0
+        """Make the cell that `rule` chooses cheaper until it fits the limits, and return its mask.
+
+        Returns None if no such cell is found. With `build_cells`, a latency limit is checked by
+        timing the network, not only by its estimate.
+        """
+        costs, allowance, timings = self._costs(space), self._room(), 0
         for kept in self._ever_cheaper(space, rule, scores):
-            if ((estimate := costs[:, kept].sum(1)) > room).any():
+            estimate = costs[:, kept].sum(1)
+            if (estimate > allowance).any():
                 continue
-            if not cells or LATENCY not in self.limits:
+            if not build_cells or LATENCY not in self.limits:
                 return kept
-            taken, aim = self.cost(LATENCY, cells(kept)), MARGIN * self.limits[LATENCY]
-            if taken <= aim:
+            latency, target = self.cost(LATENCY, build_cells(kept)), MARGIN * self.limits[LATENCY]
+            if latency <= target:
                 return kept
-            if (timings := timings + 1) == MOST_TIMINGS or aim <= self.fixed[LATENCY]:
+            timings += 1
+            if timings == MOST_TIMINGS or target <= self.fixed[LATENCY]:
                 break
-            share = (aim - self.fixed[LATENCY]) / (taken - self.fixed[LATENCY])
-            which = list(self.limits).index(LATENCY)
-            room[which] = share * estimate[which]
+            # The estimate was too low, so shrink the edges' allowance in proportion.
+            share = (target - self.fixed[LATENCY]) / (latency - self.fixed[LATENCY])
+            latency_index = list(self.limits).index(LATENCY)
+            allowance[latency_index] = share * estimate[latency_index]
         return None

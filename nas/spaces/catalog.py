@@ -1,4 +1,4 @@
-"""The published spaces, and a user's own as a TOML file."""
+"""Defines the published search spaces, and reads a user-defined space from a TOML file."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ MOST_NODES = 12
 MAX, AVG, SEP3, SEP5 = "max_pool_3x3", "avg_pool_3x3", "sep_conv_3x3", "sep_conv_5x5"
 DIL3, DIL5 = "dil_conv_3x3", "dil_conv_5x5"
 DARTS = (NONE, MAX, AVG, SKIP, SEP3, SEP5, DIL3, DIL5)
-_S1 = (  # Zela et al. 2020. A line for each node.
+_S1 = (  # RobustDARTS's S1 (Zela et al. 2020). Each line holds the edges into one node.
     *((SKIP, DIL3), (SKIP, DIL5)),
     *((SKIP, DIL5), (SKIP, SEP3), (SKIP, DIL3)),
     *((MAX, SKIP), (SKIP, SEP3), (SKIP, SEP3), (SKIP, DIL3)),
@@ -25,12 +25,15 @@ _S1 = (  # Zela et al. 2020. A line for each node.
 
 
 def as_options(edges: tuple[Names, ...], nodes: int) -> dict[str, Any]:
-    """`edges` are the normal cell's, then the reduction cell's."""
+    """Return the option values for a space in which each edge has its own candidates.
+
+    `edges` lists the normal cell's edges, followed by the reduction cell's.
+    """
     candidates = tuple(dict.fromkeys(name for edge in edges for name in edge))
     return {"candidates": candidates, "edges": tuple(map(" ".join, edges)), "nodes": nodes}
 
 
-# The options that each sets. `darts` takes the recipe's candidates.
+# The options that each named space sets. `darts` uses the recipe's candidates.
 SPACES: dict[str, dict[str, Any]] = {
     "darts": {},
     "s1": as_options(_S1, 4),
@@ -42,6 +45,7 @@ SPACES: dict[str, dict[str, Any]] = {
 
 
 def _names(value: Any, where: str) -> Names:
+    """Parse a TOML value as distinct operation names. `where` locates the value in errors."""
     listed = [value] if isinstance(value, str) else value
     if not (isinstance(listed, list) and all(isinstance(item, str) for item in listed)):
         raise UsageError(f'{where} must be a list of operations, such as ["{SKIP}", "{SEP3}"].')
@@ -54,24 +58,26 @@ def _names(value: Any, where: str) -> Names:
 
 
 def _listed(table: Any, nodes: int, where: str) -> dict[tuple[int, int], Names]:
+    """Parse a [normal] or [reduce] TOML table into the candidates of each edge that it lists."""
     if not isinstance(table, dict):
         raise UsageError(f'{where} must be a table of lines such as 0-2 = ["{SEP3}"].')
-    found: dict[tuple[int, int], Names] = {}
+    candidates_by_edge: dict[tuple[int, int], Names] = {}
     for key, value in table.items():
         ends = re.fullmatch(r"\s*(\d{1,3})\s*(?:-|_|->|→)\s*(\d{1,3})\s*", key)
         edge = (int(ends[2]) - 2, int(ends[1])) if ends else None
         if edge is None or edge not in edges_of(nodes):
             raise UsageError(
-                f"{where} has the key {key!r}, which is no edge. Write FROM-TO, as in 0-2: the "
+                f"{where} has the key {key!r}, which is not an edge. Write FROM-TO, as in 0-2: the "
                 f"inputs are 0 and 1, and the nodes 2 to {nodes + 1}."
             )
-        if edge in found:
+        if edge in candidates_by_edge:
             raise UsageError(f"{where} lists the edge {key} twice. Remove one of them.")
-        found[edge] = _names(value, f"{key} in {where}")
-    return found
+        candidates_by_edge[edge] = _names(value, f"{key} in {where}")
+    return candidates_by_edge
 
 
 def _read(path: Path, nodes: int) -> dict[str, Any]:
+    """Read a search space from a TOML file, and return the option values that it sets."""
     content, keys = load_toml(path), ("nodes", "candidates", *KINDS)
     values = {key.lower(): value for key, value in content.items()}
     if len(values) < len(content):
@@ -80,14 +86,17 @@ def _read(path: Path, nodes: int) -> dict[str, Any]:
         hint = suggestion(key, keys) or f" It may have: {', '.join(keys)}."
         raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
     counts = {str(count): count for count in range(1, MOST_NODES + 1)}
-    if not (nodes := counts.get(str(values.get("nodes", nodes)).strip(), 0)):
+    nodes = counts.get(str(values.get("nodes", nodes)).strip(), 0)
+    if not nodes:
         raise UsageError(f"nodes in {path} must be a whole number from 1 to {MOST_NODES}.")
-    usual = _names(values["candidates"], f"candidates in {path}") if "candidates" in values else ()
+    default_candidates = (
+        _names(values["candidates"], f"candidates in {path}") if "candidates" in values else ()
+    )
     edges = []
     for kind in KINDS:
         listed = _listed(values.get(kind, {}), nodes, f"[{kind}] of {path}")
         for node, source in edges_of(nodes):
-            edges.append(listed.get((node, source), usual))
+            edges.append(listed.get((node, source), default_candidates))
             if not edges[-1]:
                 raise UsageError(
                     f"{path} gives the {kind} edge {source}-{node + 2} no candidates. List it, "
@@ -97,7 +106,10 @@ def _read(path: Path, nodes: int) -> dict[str, Any]:
 
 
 def space_options(space: str, nodes: int) -> dict[str, Any]:
-    """What `--space` sets. `nodes` holds where it does not say."""
+    """Return the option values that --space sets, given a space's name or a TOML file.
+
+    `nodes` is the number of nodes for a file that does not state it.
+    """
     if space.lower() in SPACES:
         return SPACES[space.lower()] | {"space": space.lower()}
     if not space.lower().endswith(".toml"):

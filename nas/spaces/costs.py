@@ -1,4 +1,4 @@
-"""What each candidate adds to the network that will be trained: counted, or timed."""
+"""Measures what each candidate operation adds to the final network's size, work and latency."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,23 +19,29 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.spaces.space import Space
 
 PARAMETERS, MULT_ADDS, LATENCY = "max_params", "max_mult_adds", "max_latency"
-# For each candidate, on one edge of all normal cells; of the reduction cells at a stride of 1;
-# and of those at a stride of 2.
+# Each candidate's cost on one edge, summed over the network's cells, for three classes of edge:
+# in normal cells, in reduction cells at stride 1, and in reduction cells at stride 2.
 Table = dict[str, list[float]]
 
 
 def edge_class(space: Space, kind: int, edge: int) -> int:
-    """Its place in a row of a `Table`."""
-    return kind and 1 + (space.edges[edge][1] < 2)
+    """Return an edge's index in a row of a `CostTable`.
+
+    It is 0 in a normal cell. In a reduction cell, it is 1 at stride 1 and 2 at stride 2.
+    """
+    if kind == 0:
+        return 0
+    reads_cell_input = space.edges[edge][1] < 2
+    return 2 if reads_cell_input else 1
 
 
 def _places(space: Space, network: NetworkSpec) -> Counter[tuple[int, int, int]]:
-    """How often each class of edge occurs at each width, and side of its input."""
-    found: Counter[tuple[int, int, int]] = Counter()
+    """Count the network's cells for each combination of edge class, channels and input size."""
+    counts: Counter[tuple[int, int, int]] = Counter()
 
-    def note(slot: Slot) -> nn.Module:
+    def count_cell(slot: Slot) -> nn.Module:
         width, side = slot.channels, slot.side
-        found.update(
+        counts.update(
             [(1, width, halved(side)), (2, width, side)] if slot.reduction else [(0, width, side)]
         )
         cell = nn.Module()
@@ -43,19 +49,24 @@ def _places(space: Space, network: NetworkSpec) -> Counter[tuple[int, int, int]]
         return cell
 
     sizes = network.init_channels, network.layers, network.classes, network.image_size
-    Skeleton(Shape(network.network, *sizes, skeleton=space.skeleton), note)
-    return found
+    Skeleton(Shape(network.network, *sizes, skeleton=space.skeleton), count_cell)
+    return counts
 
 
 def _parts(space: Space, network: NetworkSpec) -> Iterator[tuple[str, int, int, nn.Module, Tensor]]:
-    """A candidate, its class of edge, how often that occurs, its layers and their input."""
+    """Build each candidate at every size at which the network could use it.
+
+    Yields the candidate's name, the edge class, the number of cells with that size, the layers and
+    an input for them. Operations that cost nothing are skipped.
+    """
     operations = all_operations(network.operations)
-    for (place, width, side), count in _places(space, network).items():
+    for (class_index, width, side), count in _places(space, network).items():
+        stride = 2 if class_index == 2 else 1
         for name in space.candidates:
-            used = operations[name].as_used(stride := 1 + (place == 2), pool_bn=False)
-            if not isinstance(used.form, Identity | Nothing | Noise):
-                layers = used.build(width, stride, True).eval()
-                yield name, place, count, layers, torch.zeros(1, width, side, side)
+            operation = operations[name].as_used(stride, pool_bn=False)
+            if not isinstance(operation.form, Identity | Nothing | Noise):
+                layers = operation.build(width, stride, True).eval()
+                yield name, class_index, count, layers, torch.zeros(1, width, side, side)
 
 
 @torch.no_grad()
@@ -66,6 +77,7 @@ def _mult_adds(layers: nn.Module, x: Tensor) -> int:
 
 
 def table_of(measure: str, space: Space, network: NetworkSpec) -> Table:
+    """Measure each candidate's parameters, mult-adds or latency on each class of edge."""
     parts = list(_parts(space, network))
     pairs = [(layers, x) for *_, layers, x in parts]
     if measure == LATENCY:
@@ -73,15 +85,15 @@ def table_of(measure: str, space: Space, network: NetworkSpec) -> Table:
     elif measure == MULT_ADDS:
         costs = [_mult_adds(*pair) for pair in pairs]
     else:
-        costs = [sum(own.numel() for own in layers.parameters()) for layers, _ in pairs]
+        costs = [sum(parameter.numel() for parameter in layers.parameters()) for layers, _ in pairs]
     table = {name: [0.0] * 3 for name in space.candidates}
-    for (name, place, count, *_), cost in zip(parts, costs, strict=True):
-        table[name][place] += count * cost
+    for (name, class_index, count, *_), cost in zip(parts, costs, strict=True):
+        table[name][class_index] += count * cost
     return table
 
 
 def cost_of(measure: str, cells: Cells, network: NetworkSpec) -> float:
-    """Of the whole network, as `hvdarts describe` gives it."""
+    """Measure the whole network's parameters, mult-adds or latency, as `hvdarts describe` does."""
     built = build_network(replace(network, cells=cells))
     if measure == LATENCY:
         return measure_latency(built)

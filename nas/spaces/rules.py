@@ -1,6 +1,6 @@
-"""From the candidates' scores to a cell.
+"""Rules that derive (discretize) a cell from the scores of its candidate operations.
 
-Scores, and the choices made from them, have α's shape. A score of -∞ rules its candidate out.
+Scores, and the masks of kept candidates, have α's shape. A score of -∞ rules a candidate out.
 """
 
 import math
@@ -15,22 +15,25 @@ from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.nas.spaces.space import NONE, SKIP, Space
 from hvdarts.utils.draws import uniform
 
-Rule = Callable[[Tensor], Tensor]  # From scores to what is kept.
+Rule = Callable[[Tensor], Tensor]  # Maps scores to a mask of the candidates that are kept.
 
 
 def places(space: Space, *names: str) -> Tensor:
-    """Where in α these candidates stand. The name "" stands for padding."""
+    """Return a mask in α's shape that is True for the named candidates. "" selects the padding."""
     return torch.tensor(space.places_of(*names))
 
 
 def keepable(space: Space, scores: Tensor) -> Tensor:
-    """Only NAS-Bench-201 may keep `none`."""
+    """Return `scores` with -∞ for what a cell cannot keep: padding and, in DARTS cells, `none`."""
     never = ("", NONE) if space.skeleton == "darts" else ("",)
     return scores.masked_fill(places(space, *never), -math.inf)
 
 
 def highest(scores: Tensor, count: int, last: bool = False) -> Tensor:
-    """A mask of the highest along the last dimension. Ties go to the first, or to the `last`."""
+    """Return a mask of the `count` highest scores along the last dimension, leaving out any -∞.
+
+    A tie goes to the earlier entry, or with `last` to the later one.
+    """
     if last:
         return highest(scores.flip(-1), count).flip(-1)
     order = scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
@@ -40,14 +43,18 @@ def highest(scores: Tensor, count: int, last: bool = False) -> Tensor:
 
 
 def by_node(space: Space, values: Tensor) -> tuple[Tensor, ...]:
-    """Split the edges, which are the second dimension."""
+    """Split `values` along their edge dimension (the second) into one tensor for each node."""
     return values.split([len(space.into(node)) for node in range(space.nodes)], dim=1)
 
 
 def strongest(space: Space, scores: Tensor, last: bool = False, with_none: bool = False) -> Tensor:
-    """Each edge's best candidate. In DARTS's skeleton, only on each node's two best edges."""
-    padless = scores.masked_fill(places(space, ""), -math.inf)
-    scores = padless if with_none else keepable(space, scores)
+    """Apply DARTS's rule: keep the best candidate on each of a node's two best edges.
+
+    NAS-Bench-201 keeps every edge. `last` gives ties to the later entry, and `with_none` lets
+    `none` be kept.
+    """
+    unpadded = scores.masked_fill(places(space, ""), -math.inf)
+    scores = unpadded if with_none else keepable(space, scores)
     best = highest(scores, 1, last)
     if space.skeleton != "darts":
         return best
@@ -55,13 +62,19 @@ def strongest(space: Space, scores: Tensor, last: bool = False, with_none: bool 
     return best & torch.cat(edges, dim=1).unsqueeze(2)
 
 
-def with_few_skips(space: Space, rule: Rule, most: int | None) -> Rule:
-    """Strike out the normal cell's weakest chosen skip and derive again, until few are left."""
+def with_few_skips(space: Space, rule: Rule, max_skips: int | None) -> Rule:
+    """Wrap `rule` so that the normal cell keeps at most `max_skips` skip connections.
+
+    The wrapper rules out the weakest kept skip and derives again, until the limit is met.
+    """
     skips = places(space, SKIP)[0]
 
     def limited(scores: Tensor) -> Tensor:
         scores = scores.clone()
-        while most is not None and (chosen := rule(scores)[0] & skips).sum() > most:
+        while max_skips is not None:
+            chosen = rule(scores)[0] & skips
+            if chosen.sum() <= max_skips:
+                break
             scores[0].view(-1)[scores[0].masked_fill(~chosen, math.inf).argmin()] = -math.inf
         return rule(scores)
 
@@ -69,44 +82,56 @@ def with_few_skips(space: Space, rule: Rule, most: int | None) -> Rule:
 
 
 def least_skips(space: Space) -> int:
-    """That a normal cell must have, where edges offer nothing else."""
-    others = {SKIP, NONE} if space.skeleton == "darts" else {SKIP}
-    free = [bool(set(names) - others) for names in space.offered[0]]
+    """Return the fewest skip connections that a normal cell of this space can have."""
+    not_alternatives = {SKIP, NONE} if space.skeleton == "darts" else {SKIP}
+    has_alternative = [bool(set(names) - not_alternatives) for names in space.offered[0]]
     if space.skeleton != "darts":
-        return free.count(False)
-    return sum(max(2 - sum(free[i] for i in space.into(node)), 0) for node in range(space.nodes))
+        return has_alternative.count(False)
+    return sum(
+        max(2 - sum(has_alternative[i] for i in space.into(node)), 0) for node in range(space.nodes)
+    )
 
 
 def cells_of(space: Space, kept: Tensor, scores: Tensor, by_source: bool = False) -> Cells:
-    """A node lists its edges best first, or by source. One that keeps none is left out."""
+    """Build the cells whose operations are marked in `kept`.
+
+    A node lists its edges best first, or with `by_source` by their source. A node with no edge is
+    left out.
+    """
     chosen = list(zip(kept.nonzero().tolist(), scores[kept].tolist(), strict=True))
     if space.skeleton != "darts":
-        names = {edge: space.names[0][edge][place] for (_, edge, place), _ in chosen}
+        names = {edge: space.names[0][edge][slot] for (_, edge, slot), _ in chosen}
         return nb201_cells(names.get(edge, NONE) for edge in range(len(space.edges)))
     nodes: list[list[list[Edge]]] = [[[] for _ in range(space.nodes)] for _ in space.kinds]
-    for (kind, edge, place), _ in sorted(chosen, key=lambda item: 0 if by_source else -item[1]):
+    for (kind, edge, slot), _ in sorted(chosen, key=lambda item: 0 if by_source else -item[1]):
         node, source = space.edges[edge]
-        nodes[kind][node].append((space.names[kind][edge][place], source))
+        nodes[kind][node].append((space.names[kind][edge][slot], source))
     return Cells(*map(pruned_wiring, nodes))
 
 
 def random_scores(space: Space, seed: int, draw: int = 0) -> Tensor:
-    """The softmax of an α from N(0, 1). It depends on these numbers alone."""
-    kinds, edges, most = space.shape
-    draws = uniform((seed, draw) if draw else (seed,), np.arange(kinds * edges), most)
-    alpha = torch.special.ndtri(torch.from_numpy(draws)).view(space.shape)
+    """Return the softmax of a random α from N(0, 1), which depends only on the arguments."""
+    kinds, edges, slots = space.shape
+    samples = uniform((seed, draw) if draw else (seed,), np.arange(kinds * edges), slots)
+    alpha = torch.special.ndtri(torch.from_numpy(samples)).view(space.shape)
     return alpha.masked_fill(places(space, ""), -math.inf).softmax(2)
 
 
 def count_skips(cells: Cells) -> int:
+    """Count the skip connections in the normal cell."""
     return sum(name == SKIP for name, _ in cells.normal.edges)
 
 
-def has_collapsed(cells: Cells) -> bool:
-    """Whether more than half of the normal cell's edges have no weights.
-
-    DARTS_V1 has exactly half. Good reduction cells often have nothing else, so they do not count.
-    """
+def count_weightless_edges(cells: Cells) -> int:
+    """Count the normal cell's edges that have no weights, such as skip connections and pooling."""
     weightless = {name for name, op in OPERATIONS.items() if op.stateless or op.may_draw}
-    edges = cells.normal.edges
-    return 2 * sum(name in weightless for name, _ in edges) > len(edges)
+    return sum(name in weightless for name, _ in cells.normal.edges)
+
+
+def has_collapsed(cells: Cells) -> bool:
+    """Return whether more than half of the normal cell's edges have no weights.
+
+    DARTS_V1 has exactly half. The reduction cell is not counted, since good ones often have no
+    weights at all.
+    """
+    return 2 * count_weightless_edges(cells) > len(cells.normal.edges)

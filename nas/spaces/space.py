@@ -1,4 +1,4 @@
-"""What may be chosen, as plain data."""
+"""Describes a search space as plain data: a cell's nodes and the candidates on each edge."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,51 +9,63 @@ Names = tuple[str, ...]
 
 
 def edges_of(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
-    """Each edge's node, from 0, and the state that it reads. A cell's inputs are states too."""
+    """Return (node, source) for every possible edge of a cell.
+
+    Nodes count from 0. Sources count the cell's inputs first, then its nodes.
+    """
     return [(node, source) for node in range(nodes) for source in range(node + inputs)]
 
 
 @dataclass(frozen=True)
 class Space:
-    candidates: Names  # All that any edge offers, or has offered in an earlier stage.
-    offered: tuple[tuple[Names, ...], ...]  # For each kind of cell and each of its edges.
+    """A search space: the layout of a cell, and the candidate operations that each edge offers."""
+
+    candidates: Names  # Every operation that some edge offers, or offered in an earlier stage.
+    offered: tuple[tuple[Names, ...], ...]  # The candidates of each edge, by kind of cell and edge.
     nodes: int
     skeleton: str = "darts"  # Or "nb201", which has one kind of cell, with one input.
 
     @classmethod
     def alike(cls, candidates: Names, nodes: int = 4, skeleton: str = "darts") -> "Space":
-        """With the same candidates on every edge."""
+        """Return a space that offers the same candidates on every edge."""
         count = 2 if skeleton == "darts" else 1
         offered = ((candidates,) * len(edges_of(nodes, count)),) * count
         return cls(candidates, offered, nodes, skeleton)
 
     @property
     def kinds(self) -> Names:
+        """Return the names of the kinds of cell: "normal", and in a DARTS space also "reduce"."""
         return KINDS[: len(self.offered)]
 
     @property
     def inputs(self) -> int:
+        """Return how many inputs a cell has."""
         return 2 if self.skeleton == "darts" else 1
 
     @cached_property
     def edges(self) -> list[tuple[int, int]]:
+        """Return (node, source) for each edge, in the order of α's second dimension."""
         return edges_of(self.nodes, self.inputs)
 
     def into(self, node: int) -> list[int]:
-        """The numbers of the edges that end in it."""
+        """Return the indices of the edges that end in `node`."""
         return [number for number, (end, _) in enumerate(self.edges) if end == node]
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """That of α: kinds × edges × the most candidates that an edge offers."""
-        most = max(len(names) for edges in self.offered for names in edges)
-        return len(self.offered), len(self.edges), most
+        """Return α's shape: kinds of cell × edges × the most candidates that any edge offers."""
+        max_candidates = max(len(names) for edges in self.offered for names in edges)
+        return len(self.offered), len(self.edges), max_candidates
 
     @cached_property
     def names(self) -> list[list[list[str]]]:
-        """The candidate at each place of α. An edge that has fewer than others is padded."""
-        most = self.shape[2]
-        return [[[*own, *[""] * (most - len(own))] for own in edges] for edges in self.offered]
+        """Return the candidate's name for each entry of α. Shorter edges are padded with ""."""
+        slots = self.shape[2]
+        return [
+            [[*offered, *[""] * (slots - len(offered))] for offered in edges]
+            for edges in self.offered
+        ]
 
     def places_of(self, *wanted: str) -> list[list[list[bool]]]:
+        """Return nested lists in α's shape that are True for the `wanted` candidates."""
         return [[[name in wanted for name in edge] for edge in kind] for kind in self.names]

@@ -1,6 +1,7 @@
-"""A supernet's tensors, carried over to the next stage's: fewer candidates, perhaps wider ones.
+"""Weight inheritance: copies a supernet's tensors into the next stage's supernet.
 
-A candidate grows by copies of channels that are drawn at random, with nothing rescaled.
+The next supernet has fewer candidates, which may be wider. A candidate is widened with copies of
+randomly chosen channels, and nothing is rescaled.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,67 +12,86 @@ from torch import Tensor
 from hvdarts.nas.supernet.network import Supernet
 
 Tensors = dict[str, Tensor]
-Place = tuple[int, int, str]  # A cell, one of its states, and a candidate's column.
+Place = tuple[int, int, str]  # A cell's index, one of its states, and a candidate's column.
 
 
 def _candidates(supernet: Supernet) -> Iterator[tuple[Place, str, list[int], str]]:
-    """Each one's place, the way in which it runs, its edges, and the prefix of its keys."""
+    """Yield each candidate's location, mode, edges and state-dict prefix.
+
+    The mode is "joined", "shared" or "separate", as `MixedEdges` describes.
+    """
     for i, cell in enumerate(supernet.cells):
         for state, edges in enumerate(cell.leaving):
-            for way in ("joined", "shared", "separate"):
-                for key in getattr(edges, way):
-                    prefix = f"cells.{i}.leaving.{state}.{way}.{key}."
-                    yield (i, state, key), way, edges.candidates[key].edges, prefix
+            for mode in ("joined", "shared", "separate"):
+                for key in getattr(edges, mode):
+                    prefix = f"cells.{i}.leaving.{state}.{mode}.{key}."
+                    yield (i, state, key), mode, edges.candidates[key].edges, prefix
 
 
 def _below(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
-    return {key[len(prefix) :]: x for key, x in tensors.items() if key.startswith(prefix)}
+    """Return the tensors whose keys start with `prefix`, with the prefix removed."""
+    return {key[len(prefix) :]: tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def _of_edge(own: Tensors, way: str, edges: list[int], edge: int) -> Tensors:
-    if way == "joined":
-        return {key: x.chunk(len(edges))[edges.index(edge)] for key, x in own.items()}
-    return _below(own, f"{edges.index(edge)}.") if way == "separate" else own
+def _of_edge(tensors: Tensors, mode: str, edges: list[int], edge: int) -> Tensors:
+    """Return one edge's part of a candidate's tensors, given all `edges` with that candidate."""
+    if mode == "joined":
+        return {key: tensor.chunk(len(edges))[edges.index(edge)] for key, tensor in tensors.items()}
+    return _below(tensors, f"{edges.index(edge)}.") if mode == "separate" else tensors
 
 
-def _widened(old: Tensors, like: Tensors, draws: torch.Generator) -> Tensors:
-    """A layer's tensors follow its outputs, and a BatchNorm those of the layer before it.
+def _widened(old: Tensors, template: Tensors, generator: torch.Generator) -> Tensors:
+    """Widen one candidate's tensors to the shapes in `template`, by copying random channels.
 
-    The convolution after a depthwise one takes that one's channels as its inputs.
+    A layer's bias and the BatchNorm after it copy the same channels as the layer's outputs. The
+    convolution after a depthwise one copies the same channels for its inputs.
     """
 
     def grown(size: int, to: int) -> Tensor:
-        return torch.cat([torch.arange(size), torch.randint(size, (to - size,), generator=draws)])
+        return torch.cat(
+            [torch.arange(size), torch.randint(size, (to - size,), generator=generator)]
+        )
 
-    found, rows, depthwise = {}, torch.arange(0), False
-    for key, x in old.items():
-        shape = like[key].shape
-        if x.ndim > 1:
-            follows = depthwise and len(rows) == shape[1]
-            x = x[:, rows if follows else grown(x.shape[1], shape[1])]
-            depthwise = x.ndim == 4 and shape[1] == 1 < shape[2]
-        if x.ndim > 1 or (x.ndim and len(rows) != shape[0]):
-            rows = grown(len(x), shape[0])
-        found[key] = x[rows] if x.ndim else x
-    return found
+    widened, rows, depthwise = {}, torch.arange(0), False
+    for key, tensor in old.items():
+        shape = template[key].shape
+        if tensor.ndim > 1:
+            after_depthwise = depthwise and len(rows) == shape[1]
+            tensor = tensor[:, rows if after_depthwise else grown(tensor.shape[1], shape[1])]
+            depthwise = tensor.ndim == 4 and shape[1] == 1 < shape[2]
+        if tensor.ndim > 1 or (tensor.ndim and len(rows) != shape[0]):
+            rows = grown(len(tensor), shape[0])
+        widened[key] = tensor[rows] if tensor.ndim else tensor
+    return widened
 
 
 def carried(old: Supernet, new: Supernet, tensors: Tensors, seed: int) -> Tensors:
-    """`tensors` are laid out as `old`'s state dict. One `seed` always copies the same channels."""
-    draws, like = torch.Generator().manual_seed(seed), new.state_dict()
-    found = {key: x for key, x in tensors.items() if ".leaving." not in key}
-    before = {place: rest for place, *rest in _candidates(old)}
-    for place, way, edges, prefix in _candidates(new):
-        _, old_edges, _ = before[place]
-        own, shapes = _below(tensors, prefix), _below(like, prefix)
+    """Convert `tensors` from the layout of supernet `old`'s state dict to that of `new`.
+
+    The same `seed` always copies the same channels, so weights and optimizer moments stay aligned.
+    """
+    generator, template = torch.Generator().manual_seed(seed), new.state_dict()
+    inherited = {key: tensor for key, tensor in tensors.items() if ".leaving." not in key}
+    old_candidates = {key_in_cell: rest for key_in_cell, *rest in _candidates(old)}
+    for key_in_cell, mode, edges, prefix in _candidates(new):
+        _, old_edges, _ = old_candidates[key_in_cell]
+        old_tensors, shapes = _below(tensors, prefix), _below(template, prefix)
         pieces = [
-            _widened(_of_edge(own, way, old_edges, i), _of_edge(shapes, way, edges, i), draws)  # type: ignore[arg-type]
-            for i in (edges[:1] if way == "shared" else edges)
+            _widened(
+                _of_edge(old_tensors, mode, old_edges, i),
+                _of_edge(shapes, mode, edges, i),
+                generator,
+            )  # type: ignore[arg-type]
+            for i in (edges[:1] if mode == "shared" else edges)
         ]
-        if way == "separate":
-            found |= {f"{prefix}{i}.{k}": x for i, op in enumerate(pieces) for k, x in op.items()}
+        if mode == "separate":
+            inherited |= {
+                f"{prefix}{i}.{name}": tensor
+                for i, op in enumerate(pieces)
+                for name, tensor in op.items()
+            }
         else:
             for key, first in pieces[0].items():
-                joined = way == "joined"
-                found[prefix + key] = torch.cat([op[key] for op in pieces]) if joined else first
-    return found
+                joined = mode == "joined"
+                inherited[prefix + key] = torch.cat([op[key] for op in pieces]) if joined else first
+    return inherited

@@ -1,7 +1,8 @@
-"""A separable convolution on several edges at once, with the edges side by side as channels.
+"""Runs one separable convolution on several edges at once, with the edges stacked along the
+channels.
 
-Each layer is then one call, however many edges there are. No channel of one edge meets another's,
-so some of the edges can run alone, on their `part` of the channels.
+Each layer is then a single call, however many edges there are. Channels of different edges never
+mix, so a subset of the edges can run alone, on their slice (`part`) of the channels.
 """
 
 from typing import Any
@@ -15,12 +16,14 @@ from hvdarts.models.ops.operations import Separable
 
 
 def _weight(layer: Any, part: slice | None) -> Tensor:
-    """A layer's `norm` is a module from its weight to the one that is used."""
+    """Return a layer's weight, after its spectral `norm` if it has one, and sliced to `part`."""
     weight = layer.norm(layer.weight) if layer.norm else layer.weight
     return weight[part] if part else weight
 
 
 class JoinedDepthwise(Depthwise):
+    """The depthwise convolutions of several edges, stacked along the channels."""
+
     def __init__(self, edges: int, channels: int, form: Separable, stride: int) -> None:
         super().__init__(edges * channels, form.size, stride, form.dilation)
         self.norm: nn.Module | None = None
@@ -30,6 +33,8 @@ class JoinedDepthwise(Depthwise):
 
 
 class JoinedPointwise(nn.Conv2d):
+    """The 1×1 convolutions of several edges, as one grouped convolution."""
+
     def __init__(self, edges: int, channels: int) -> None:
         super().__init__(edges * channels, edges * channels, 1, groups=edges, bias=False)
         self.norm: nn.Module | None = None
@@ -41,7 +46,10 @@ class JoinedPointwise(nn.Conv2d):
 
 
 class ScaledNorm(nn.Module):
-    """A BatchNorm that is handed its scale, so that weighting its result costs nothing."""
+    """A BatchNorm without parameters that takes a per-channel scale as an argument.
+
+    Passing the mixing weights as the scale saves a separate multiplication.
+    """
 
     running_mean: Tensor
     running_var: Tensor
@@ -57,7 +65,11 @@ class ScaledNorm(nn.Module):
 
 
 class JoinedSeparable(nn.Module):
-    """Takes a rectified state once for each edge, and each channel's mixing weight."""
+    """A separable convolution that runs on several edges at once.
+
+    Its input is the state after ReLU, repeated once for each edge. `scale` holds the mixing weight
+    of each output channel.
+    """
 
     def __init__(self, form: Separable, edges: int, channels: int, stride: int) -> None:
         super().__init__()
@@ -72,7 +84,7 @@ class JoinedSeparable(nn.Module):
 
     def forward(self, x: Tensor, scale: Tensor, part: slice | None = None) -> Tensor:
         *earlier, last = self.blocks
-        for spread, mix, bn in earlier:
-            x = bn(mix(spread(x, part), part), None, part).relu_()
-        spread, mix, bn = last
-        return bn(mix(spread(x, part), part), scale, part)
+        for depthwise_conv, pointwise_conv, bn in earlier:
+            x = bn(pointwise_conv(depthwise_conv(x, part), part), None, part).relu_()
+        depthwise_conv, pointwise_conv, bn = last
+        return bn(pointwise_conv(depthwise_conv(x, part), part), scale, part)

@@ -1,4 +1,4 @@
-"""The network that holds every candidate on every edge."""
+"""The supernet: a network whose cells hold every candidate operation on every edge."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -20,11 +20,11 @@ from hvdarts.nas.supernet.edges import Candidate, MixedEdges, PartialEdges, Runn
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.errors import UsageError
 
-Adapt = Callable[[MixedEdges], None]  # May change each state's edges, as they are built.
+Adapt = Callable[[MixedEdges], None]  # Called on each state's edges once they are built.
 
 
 class SearchCell(nn.Module):
-    """Takes what a `Skeleton` gives it, then its mixing weights with what must run."""
+    """A cell of the supernet, in which each node sums mixed edges from all earlier states."""
 
     def __init__(
         self, spec: SupernetSpec, operations: dict[int, Operation], slot: Slot, adapt: Adapt
@@ -32,7 +32,9 @@ class SearchCell(nn.Module):
         super().__init__()
         space, inputs, channels = spec.space, slot.inputs, slot.channels
         self.groups, self.inputs = spec.partial_channels, len(inputs)
-        self.side = halved(slot.side) if slot.reduction else slot.side  # Of its nodes.
+        self.side = (
+            halved(slot.side) if slot.reduction else slot.side
+        )  # The nodes' height and width.
         self.outputs = channels * (space.nodes if self.inputs == 2 else 1)
         if self.inputs == 2:
             self.preprocess0 = (
@@ -41,13 +43,13 @@ class SearchCell(nn.Module):
                 else after_relu(*pointwise_bn(inputs[0], channels, affine=False))
             )
             self.preprocess1 = after_relu(*pointwise_bn(inputs[1], channels, affine=False))
-        # For each state that is read: the numbers of the edges that leave it, and their module.
+        # For each source state: the indices of the edges that leave it, and their module.
         self.numbers = [
             [number for number, (_, source) in enumerate(space.edges) if source == state]
             for state in range(space.nodes + self.inputs - 1)
         ]
         self.leaving: Any = nn.ModuleList()
-        kind, pool_bn = PartialEdges if self.groups > 1 else MixedEdges, self.inputs == 2
+        edges_class, pool_bn = PartialEdges if self.groups > 1 else MixedEdges, self.inputs == 2
         for state, numbers in enumerate(self.numbers):
             offers = [spec.columns_on(slot.reduction, number) for number in numbers]
             candidates = {
@@ -55,20 +57,30 @@ class SearchCell(nn.Module):
                 for column in operations
                 if (edges := [i for i, offered in enumerate(offers) if column in offered])
             }
-            stride, side = (1 + slot.reduction, slot.side) if state < 2 else (1, self.side)
+            stride = 2 if slot.reduction and state < 2 else 1
+            side = slot.side if state < 2 else self.side
             sizes = len(numbers), channels // self.groups, stride, side
-            adapt(own := kind(candidates, operations, *sizes, pool_bn and spec.pool_bn))
-            self.leaving.append(own)
+            mixed_edges = edges_class(candidates, operations, *sizes, pool_bn and spec.pool_bn)
+            adapt(mixed_edges)
+            self.leaving.append(mixed_edges)
 
-    def forward(self, *given: Any) -> Tensor:
-        *states, (weights, running) = given
+    def forward(self, *args: Any) -> Tensor:
+        """Return the cell's output.
+
+        The arguments are the cell's one or two input states, followed by a pair: the mixing weights
+        (edges × columns), and a mask of the candidates to run or None.
+        """
+        *states, (weights, running) = args
         if self.inputs == 2:
             states = [self.preprocess0(states[0]), self.preprocess1(states[1])]
         rows = weights.unbind()
-        sums: list[Tensor | None] = [None] * len(self.numbers[0])  # Of the nodes still to come.
+        # The partial sum of each node that is not complete yet.
+        sums: list[Tensor | None] = [None] * len(self.numbers[0])
         for state, (edges, numbers) in enumerate(zip(self.leaving, self.numbers, strict=True)):
-            own: Running = running and [running[number] for number in numbers]
-            terms = edges(states[state], torch.stack([rows[number] for number in numbers]), own)
+            active_here: Running = running and [running[number] for number in numbers]
+            terms = edges(
+                states[state], torch.stack([rows[number] for number in numbers]), active_here
+            )
             sums = list(map(added, sums, terms))
             if state >= self.inputs - 1:
                 node = sums.pop(0)
@@ -79,7 +91,11 @@ class SearchCell(nn.Module):
 
 
 class Supernet(Skeleton):
-    """`supernet(images, mixing)` gives logits. The architecture's parameters are not in here."""
+    """A network that mixes all candidate operations on every edge.
+
+    `supernet(images, mixing)` returns logits. The module holds only the operations' weights, not
+    the architecture parameters (α).
+    """
 
     def __init__(
         self,
@@ -100,6 +116,7 @@ class Supernet(Skeleton):
         self.spec = spec
 
     def placed(self, device: torch.device) -> Self:
+        """Move the supernet to `device`, in the memory layout that it needs, and return it."""
         place(self, device)
         return self
 
@@ -109,13 +126,14 @@ class Supernet(Skeleton):
         mixing: Tensor | None = None,
         running: list[list[list[bool]]] | None = None,
     ) -> Tensor:
-        """`mixing` is cells × edges × columns; by default all count the same.
+        """Return the logits for `images`.
 
-        `running` has that shape too, and says which candidates must run. By default all do.
+        `mixing` has the shape cells × edges × columns, and is uniform by default. `active` has the
+        same shape and marks the candidates to run; by default all run.
         """
         spec = self.spec
         if mixing is None:
             shape = (spec.layers, len(spec.space.edges), len(spec.columns))
             mixing = self.classifier.weight.new_full(shape, 1 / len(spec.columns))
-        given = [(weights, running and running[i]) for i, weights in enumerate(mixing)]
-        return self.through(images, given)[0]
+        cell_args = [(weights, running and running[i]) for i, weights in enumerate(mixing)]
+        return self.through(images, cell_args)[0]

@@ -1,4 +1,4 @@
-"""Everything needed to build a supernet again, as plain values."""
+"""Describes a supernet in plain values, so that it can be stored in a checkpoint and rebuilt."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -12,6 +12,8 @@ from hvdarts.utils.errors import UsageError, suggestion
 
 @dataclass(frozen=True, kw_only=True)
 class SupernetSpec:
+    """The search space and the sizes from which a supernet is built."""
+
     space: Space = Space.alike(DARTS)
     init_channels: int = 16
     layers: int = 8
@@ -20,8 +22,8 @@ class SupernetSpec:
     image_size: int = 32
     partial_channels: int = 1  # One channel in this many passes through the candidates.
     extras: Names = ()  # Operations on every edge that are mixed in, but never chosen.
-    pool_bn: bool = True  # In DARTS's skeleton: a BatchNorm follows each pool,
-    last_norm: bool = False  # and one with a ReLU follows the last cell.
+    pool_bn: bool = True  # In a DARTS space, a BatchNorm follows each pooling candidate.
+    last_norm: bool = False  # A BatchNorm and a ReLU follow the last cell.
 
     def __post_init__(self) -> None:
         if self.layers < 3:
@@ -32,22 +34,26 @@ class SupernetSpec:
 
     @property
     def columns(self) -> Names:
-        """Of the weights that a supernet is given."""
+        """Return the operation that each column of the supernet's mixing weights belongs to."""
         return (*self.space.candidates, *self.extras)
 
     @property
     def kinds(self) -> list[int]:
-        """For each cell: 0 if it is normal, and 1 if it is a reduction cell."""
-        reductions = (self.layers // 3, 2 * self.layers // 3) * (self.space.skeleton == "darts")
+        """Return 0 for each normal cell of the supernet, and 1 for each reduction cell."""
+        is_darts = self.space.skeleton == "darts"
+        reductions = (self.layers // 3, 2 * self.layers // 3) if is_darts else ()
         return [int(i in reductions) for i in range(self.layers)]
 
     def columns_on(self, kind: int, edge: int) -> list[int]:
-        """In the order of the edge's own candidates; then the extras."""
-        own = map(self.space.candidates.index, self.space.offered[kind][edge])
-        return [*own, *range(len(self.space.candidates), len(self.columns))]
+        """Return the columns of mixing weights that an edge uses: its candidates, then extras."""
+        offered = map(self.space.candidates.index, self.space.offered[kind][edge])
+        return [*offered, *range(len(self.space.candidates), len(self.columns))]
 
     def look_up(self, operations: Mapping[str, Operation]) -> dict[int, Operation]:
-        """By column, those that compute something: all but `none`."""
+        """Return the operation of each column, leaving out `none`, which computes nothing.
+
+        Raises a UsageError if a column names an operation that is not in `operations`.
+        """
         for name in self.columns:
             if name != NONE and name not in operations:
                 hint = suggestion(name, operations) or f" Choose from: {', '.join(operations)}."
