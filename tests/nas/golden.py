@@ -1,4 +1,4 @@
-"""The authors' figures, and the formula for the weights and images that gave them."""
+"""Reference values from the authors' search code, and the weights and images that produced them."""
 
 import json
 import math
@@ -21,38 +21,42 @@ SETTINGS = {
 
 
 def z(name, *shape):
+    """Return standard normal values in float64 that depend only on `name` and the shape."""
     return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
 
 
 def flags_of(name):
+    """Return the search options under which the reference values called `name` were recorded."""
     sizes = {key: FIGURES[name][key] for key in ("init_channels", "layers", "image_size")}
     return sizes | SETTINGS[name]
 
 
-def plain_supernet(spec, own=None):
-    plain = PlainSupernet(spec, own).double()
+def plain_supernet(spec, user_operations=None):
+    """Build the plain reference supernet in float64, with the weights of the reference runs."""
+    plain = PlainSupernet(spec, user_operations).double()
     for key, tensor in plain.state_dict().items():
         if not tensor.is_floating_point():
             continue
-        draws = z(key, *tensor.shape)
+        values = z(key, *tensor.shape)
         if tensor.ndim > 1:
-            tensor.copy_(draws / math.sqrt(tensor[0].numel()))
+            tensor.copy_(values / math.sqrt(tensor[0].numel()))
         elif key.endswith("running_var"):
-            tensor.copy_(1 + 0.2 * draws.abs())
+            tensor.copy_(1 + 0.2 * values.abs())
         else:
-            tensor.copy_(key.endswith("weight") + 0.1 * draws)
+            tensor.copy_(key.endswith("weight") + 0.1 * values)
     return plain
 
 
 @torch.no_grad()
 def fill(architecture):
+    """Set α and β to the values that the authors' code got."""
     for name, tensor in architecture.named_parameters():
         for kind, row in zip(("normal", "reduce"), tensor, strict=False):
             row.copy_(z(f"{name}s_{kind}", *row.shape))
 
 
 def batches(spec):
-    """For the weights, and for the architecture."""
+    """Return a fixed training batch for the weights, and a fixed held-out batch for α."""
     shape = (4, 3, spec.image_size, spec.image_size)
     return (
         (z("images", *shape), torch.tensor([3, 0, 7, 9])),
@@ -60,6 +64,6 @@ def batches(spec):
     )
 
 
-def assert_matches(found, figures):
-    expected = torch.tensor(figures, dtype=torch.float64)
-    torch.testing.assert_close(found.detach(), expected, atol=1e-6, rtol=1e-6)
+def assert_matches(actual, reference):
+    expected = torch.tensor(reference, dtype=torch.float64)
+    torch.testing.assert_close(actual.detach(), expected, atol=1e-6, rtol=1e-6)

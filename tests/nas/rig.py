@@ -1,4 +1,4 @@
-"""A search's real learner in float64, beside a plain supernet with the same weights."""
+"""A test rig that runs the real search step in float64, beside a plain reference supernet."""
 
 import re
 from dataclasses import replace
@@ -35,21 +35,25 @@ _EDGES = re.compile(r"cells\.(\d+)\.leaving\.(\d+)\.(\w+)\.(\d+)\.(.*)")
 
 
 def as_lean(published, spec, keys):
-    """The tensors for the lean supernet's `keys`. A shared pool takes its first edge's."""
+    """Convert the plain supernet's tensors to the state-dict `keys` of our optimised supernet.
+
+    A pool that several edges share takes the tensors of its first edge.
+    """
 
     def find(key):
-        if not (match := _EDGES.fullmatch(key)):
+        match = _EDGES.fullmatch(key)
+        if not match:
             return published[re.sub(r"(preprocess\d)\.(\d)", r"\1.op.\2", key)]
-        cell, state, kind, column, rest = match.groups()
+        cell, state, mode, column, rest = match.groups()
         prefixes = [
             f"cells.{cell}._ops.{number}._ops.{offered.index(int(column))}."
             for number, (_, source) in enumerate(spec.space.edges)
             if source == int(state)
             and int(column) in (offered := spec.columns_on(spec.kinds[int(cell)], number))
         ]
-        if kind == "shared":
+        if mode == "shared":
             return published[prefixes[0] + rest.removeprefix("op.")]
-        if kind == "separate":
+        if mode == "separate":
             edge, rest = rest.split(".", 1)
             return published[prefixes[int(edge)] + rest]
         _, block, layer, name = rest.split(".")
@@ -60,6 +64,7 @@ def as_lean(published, spec, keys):
 
 
 def stages_of(recipe="darts", classes=10, **flags):
+    """Return the stages of a search with this recipe and these flags, on 32-pixel images."""
     flags = {"precision": "fp32", "arch_start_epoch": 0} | SearchOptions.spelled_out(flags)
     options = resolve(Request(recipe, {}, flags, asks=SearchOptions), 1, DataTraits(32))
     sizes = ("network", "init_channels", "layers", "image_size")
@@ -68,16 +73,23 @@ def stages_of(recipe="darts", classes=10, **flags):
 
 
 def ready(batch):
+    """Wrap (images, labels) as the list of one micro-batch that a search step takes."""
     images, labels = batch
     factors = images.new_tensor([1 / len(labels), 1])
     return [Ready(dense(images), labels, None, factors, np.zeros(1), {})]
 
 
 class Rig:
+    """One stage of a search on a single rank, with its supernet, α and optimizers exposed."""
+
     def __init__(
         self, recipe="darts", stage=0, of=None, own=None, plain=True, dtype=torch.float64, **flags
     ):
-        """`of` is the stage's space. With `plain`, its weights and α follow `golden`'s formula."""
+        """Build the stage, in the given search space or else the recipe's.
+
+        With `plain`, a reference supernet is built too, and the weights and α are set as in
+        `golden`.
+        """
         self.stages = stages_of(recipe, **flags)
         options = self.options = self.stages.options
         hooks = Hooks(options, of or options.first_space)
@@ -95,31 +107,35 @@ class Rig:
         self.learner = Learner(supernet, self.architecture, self.optimizer)
 
     def copy_plain(self):
-        own = as_lean(self.plain.state_dict(), self.spec, self.supernet.state_dict())
-        self.supernet.load_state_dict(own)
+        """Copy the plain supernet's weights into our supernet."""
+        state = as_lean(self.plain.state_dict(), self.spec, self.supernet.state_dict())
+        self.supernet.load_state_dict(state)
 
-    def notify(self, hook, now=START):
-        self.architecture.notify(hook, Judge(self.learner, None, 0), now)
+    def notify(self, hook, progress=START):
+        self.architecture.notify(hook, Judge(self.learner, None, 0), progress)
 
     def mixing(self, purpose="score"):
         return self.architecture.mixing(replace(START, purpose=purpose))
 
-    def gradients(self, batch, wanted):
-        """Sets `loss` too."""
-        sums, mixing = [], self.learner._mix(replace(START, purpose="alpha"))
-        found = self.learner._gradients(ready(batch), mixing, sums, wanted)
-        self.loss = sums[0][0] / len(batch[1])
-        return found
+    def gradients(self, batch, target):
+        """Return the `target` gradients on `batch`, and store the mean loss in `self.loss`."""
+        metrics, mixing = [], self.learner._mix(replace(START, purpose="alpha"))
+        gradients = self.learner._gradients(ready(batch), mixing, metrics, target)
+        self.loss = metrics[0][0] / len(batch[1])
+        return gradients
 
-    def step(self, training, validation, now=START):
-        """Returns the training loss."""
+    def step(self, training, validation, progress=START):
+        """Take one bilevel step, and return the training loss."""
         self.optimizer.begin_step()
-        self.notify("before_step", now)
+        self.notify("before_step", progress)
         update = partial(self.optimizer.step, Rates(RATE), Votes())
-        _, sums = self.learner.step(ready(training), ready(validation), Rates(RATE), now, update)
-        return sums[0][0] / len(training[1])
+        _, metrics = self.learner.step(
+            ready(training), ready(validation), Rates(RATE), progress, update
+        )
+        return metrics[0][0] / len(training[1])
 
     def cells(self, scores=None):
+        """Derive the cell from `scores`, or by default from the current α."""
         architecture, limit = self.architecture, self.options.max_skips
         deriver = Deriver(architecture.space, architecture.rule, limit, None, self.method.by_source)
         return deriver.derive(architecture.scores(START) if scores is None else scores, False).cells

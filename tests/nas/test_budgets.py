@@ -1,4 +1,4 @@
-"""Budgets, by counts that share no code with theirs."""
+"""Tests of search budgets, against parameter and mult-add counts made by independent code."""
 
 import json
 import re
@@ -30,21 +30,26 @@ FLAGS = [*SMALL, "--final-init-channels", 6, "--final-layers", 4, "--final-image
 
 
 def counted(cells, network="cifar"):
+    """Build the final network for `cells`, and count its parameters and mult-adds with hooks."""
     sizes = {"init_channels": 6, "layers": 4, "image_size": 32, "classes": 3, "network": network}
-    built, work = build_network(NetworkSpec(name="", cells=cells, **sizes)).eval(), []
+    built, mult_adds = build_network(NetworkSpec(name="", cells=cells, **sizes)).eval(), []
     for layer in built.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.register_forward_hook(
-                lambda own, _, y: work.append(y.numel() * own.weight[0].numel())
+                lambda module, _, y: mult_adds.append(y.numel() * module.weight[0].numel())
             )
     built(torch.zeros(1, 3, 32, 32))
-    return {"max_params": sum(x.numel() for x in built.parameters()), "max_mult_adds": sum(work)}
+    return {
+        "max_params": sum(x.numel() for x in built.parameters()),
+        "max_mult_adds": sum(mult_adds),
+    }
 
 
 def deriver_for(**flags):
     options = options_for(**FINAL, **flags)
     budget = budget_of(options, DataTraits(32), NetworkSpec(name="", classes=3), {})
-    budget.prepare(space := options.first_space)
+    space = options.first_space
+    budget.prepare(space)
     return Deriver(space, partial(strongest, space), options.max_skips, budget)
 
 
@@ -61,28 +66,31 @@ def deriver_for(**flags):
 )
 def test_every_derived_cell_is_within_its_budget(flags):
     deriver = deriver_for(**flags)
-    limits, free, cut = (
+    limits, unconstrained, constrained_count = (
         deriver.budget.limits,
         Deriver(deriver.space, deriver.rule, deriver.max_skips),
         0,
     )
     for seed in range(3):
         scores = random_scores(deriver.space, seed)
-        derived, unlimited = deriver.derive(scores, final=True), free.derive(scores, False).cells
-        found = counted(derived.cells)
-        assert derived.costs == {key: found[key] for key in limits}
-        assert all(found[key] <= limit for key, limit in limits.items())
+        derived, unlimited = (
+            deriver.derive(scores, final=True),
+            unconstrained.derive(scores, False).cells,
+        )
+        counts = counted(derived.cells)
+        assert derived.costs == {key: counts[key] for key in limits}
+        assert all(counts[key] <= limit for key, limit in limits.items())
         assert count_skips(derived.cells) <= flags.get("max_skips", 8)
         fitted = all(counted(unlimited)[key] <= limit for key, limit in limits.items())
         assert (derived.cells == unlimited) == fitted
-        cut += not fitted
-        assert fitted or max(found[key] / limit for key, limit in limits.items()) > 0.6
-    assert cut
+        constrained_count += not fitted
+        assert fitted or max(counts[key] / limit for key, limit in limits.items()) > 0.6
+    assert constrained_count
 
 
 def test_pruning_leaves_a_cell_within_the_budget():
     deriver = deriver_for(max_params="10K")
-    scores = torch.arange(8.0).expand(2, 14, 8)  # The convolutions lead.
+    scores = torch.arange(8.0).expand(2, 14, 8)  # The convolutions score highest.
     space = pruned_within(deriver.space, scores, 3, deriver.budget)
     later = Deriver(space, partial(strongest, space), None, deriver.budget)
     assert counted(later.derive(random_scores(space, 0), True).cells)["max_params"] <= 10_000
@@ -92,30 +100,30 @@ def test_pruning_leaves_a_cell_within_the_budget():
     }
 
 
-def test_the_penalty_is_the_share_by_which_a_drawn_cell_would_be_over():
+def test_penalty_is_the_share_by_which_the_expected_cell_exceeds_the_budget():
     deriver = deriver_for(max_params="10K", candidates=("none", "max_pool_3x3", "dil_conv_3x3"))
     space, alpha = deriver.space, torch.zeros(2, 14, 3)
-    least, most = (
+    cheapest, dearest = (
         counted(Deriver(space, deriver.rule).derive(alpha + torch.eye(3)[i], False).cells)[
             "max_params"
         ]
         for i in (1, 2)
     )
     penalty = deriver.budget.penalty(space)
-    assert penalty(alpha).item() == pytest.approx((least + most) / 2 / 10_000 - 1)
+    assert penalty(alpha).item() == pytest.approx((cheapest + dearest) / 2 / 10_000 - 1)
     assert penalty(alpha + torch.tensor([9, 0, 0])) == pytest.approx(penalty(alpha).item())
     assert penalty(alpha + torch.tensor([0, 20, 0])) == 0
 
 
-def test_a_search_is_steered_and_says_how_to_train_that_very_network(photos, capsys):
+def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_network(photos, capsys):
     flags = [*FLAGS, "--data", photos, "--candidates", "max_pool_3x3", "sep_conv_5x5"]
     message = refusal(capsys, search.main, *flags, "--max-params", "1K")
-    least = int(re.search(r"least that would do is (\d+)", message)[1])
-    assert "meets --max-params" in refusal(capsys, search.main, *flags, "--max-params", least - 1)
-    search_here(*flags, "--recipe", "random", "--max-params", least, "--save", "drawn")
-    assert counted(resolve_arch("drawn").cells, "imagenet")["max_params"] == least
+    lowest = int(re.search(r"lowest possible limit is (\d+)", message)[1])
+    assert "meets --max-params" in refusal(capsys, search.main, *flags, "--max-params", lowest - 1)
+    search_here(*flags, "--recipe", "random", "--max-params", lowest, "--save", "drawn")
+    assert counted(resolve_arch("drawn").cells, "imagenet")["max_params"] == lowest
 
-    search_here(*flags, "--max-params", least + 3000, "--budget-weight", 100, "--save", "run")
+    search_here(*flags, "--max-params", lowest + 3000, "--budget-weight", 100, "--save", "run")
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     alpha = checkpoint("run")["task"]["architecture"]["alpha"]
     assert (alpha[..., 0] - alpha[..., 1]).mean() > 0.003  # Six steps of 3e-4, each way.
@@ -130,17 +138,17 @@ def test_a_search_is_steered_and_says_how_to_train_that_very_network(photos, cap
         "--save",
         "cell",
     )
-    found = json.loads(Path("run/genotype.json").read_text())["costs"]["max_params"]
-    assert found == checkpoint("cell")["cost"]["parameters"] <= least + 3000
-    assert f"Its final network has {found:,} parameters." in Path("run/log.txt").read_text()
+    parameters = json.loads(Path("run/genotype.json").read_text())["costs"]["max_params"]
+    assert parameters == checkpoint("cell")["cost"]["parameters"] <= lowest + 3000
+    assert f"The final network has {parameters:,} parameters." in Path("run/log.txt").read_text()
 
 
-def test_a_cell_that_is_slower_than_its_estimate_gives_way_and_no_timing_is_repeated(monkeypatch):
+def test_cell_slower_than_its_estimate_is_replaced_and_no_cell_is_timed_twice(monkeypatch):
     timed = []
 
     def clock(measure, cells, network):
         timed.append(cells)
-        return 1 + 0.3 * cells.text().count("_conv_")  # Thrice what the table says.
+        return 1 + 0.3 * cells.text().count("_conv_")  # Three times the table's estimate.
 
     def table(measure, space, network):
         return {name: [0.1 * ("_conv_" in name)] * 3 for name in space.candidates}
@@ -154,19 +162,19 @@ def test_a_cell_that_is_slower_than_its_estimate_gives_way_and_no_timing_is_repe
 
 
 @pytest.mark.slow
-def test_a_search_stores_its_timings_and_so_resumes_exactly(photos, capsys):
+def test_search_with_a_latency_budget_stores_its_timings_and_resumes_exactly(photos, capsys):
     flags = [*FLAGS, "--data", photos, "--space", "s2", "--final-init-channels", 16]
     message = refusal(capsys, search.main, *flags, "--max-latency", 0.001)
-    limit = 2 * float(re.search(r"least that would do is ([\d.]+\d)", message)[1])
+    limit = 2 * float(re.search(r"lowest possible limit is ([\d.]+\d)", message)[1])
     flags += ["--max-latency", limit, "--save"]
     search_here(*flags, "run", "--max-steps", 2)
     shutil.copytree("run", "copy")
     search_here(*flags, "run"), search_here(*flags, "copy")
-    own, other = (checkpoint(name)["task"] for name in ("run", "copy"))
-    assert torch.equal(own["architecture"]["alpha"], other["architecture"]["alpha"])
-    assert own["budget"]["tables"] == other["budget"]["tables"]
+    resumed, copied = (checkpoint(name)["task"] for name in ("run", "copy"))
+    assert torch.equal(resumed["architecture"]["alpha"], copied["architecture"]["alpha"])
+    assert resumed["budget"]["tables"] == copied["budget"]["tables"]
     assert (
-        own["budget"]["timed"][rows("run")[-1]["genotype"]]
+        resumed["budget"]["timed"][rows("run")[-1]["genotype"]]
         == rows("run")[-1]["costs"]["max_latency"]
         <= limit
     )
@@ -180,7 +188,7 @@ def test_a_search_stores_its_timings_and_so_resumes_exactly(photos, capsys):
     "limit", ["--max-params=13000", "--max-params=18000", "--max-mult-adds=150000"]
 )
 @pytest.mark.parametrize("recipe", ["darts", "random"])
-def test_searches_at_three_budgets_and_seeds(recipe, limit, seed, photos):
+def test_searched_cell_meets_each_budget_at_each_seed(recipe, limit, seed, photos):
     search_here(
         *FLAGS, "--data", photos, "--recipe", recipe, limit, "--seed", seed, "--save", "run"
     )

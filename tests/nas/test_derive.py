@@ -1,3 +1,5 @@
+"""Tests of the rules that derive (discretize) a cell from its candidates' scores."""
+
 from collections import Counter
 from functools import partial
 
@@ -28,10 +30,11 @@ def derived(alpha, max_skips=None):
 
 
 def random_cells(space, seed):
-    return cells_of(space, strongest(space, scores := random_scores(space, seed)), scores)
+    scores = random_scores(space, seed)
+    return cells_of(space, strongest(space, scores), scores)
 
 
-def test_edges_are_ranked_by_their_softmax_with_none_in_it():
+def test_edges_are_ranked_by_a_softmax_that_includes_none():
     # Into the second node, edge 0 has the highest α, but `none` takes nearly all its weight.
     cells = derived([[0, 1, 0], [0, 0, 2], [20, 0, 10], [0, 1, 0], [-9, -9, -7]])
     assert cells.normal.nodes == (((CONV, 1), (SKIP, 0)), ((CONV, 2), (SKIP, 1)))
@@ -43,7 +46,7 @@ def test_ties_go_to_the_lower_index():
 
 
 @pytest.mark.parametrize(
-    ("most", "expected"),
+    ("max_skips", "expected"),
     [
         (4, [(SKIP, 0), (SKIP, 1), (SKIP, 0), (SKIP, 1)]),
         (3, [(SKIP, 0), (SKIP, 1), (SKIP, 0), (CONV, 2)]),  # Another edge takes its place.
@@ -51,9 +54,9 @@ def test_ties_go_to_the_lower_index():
         (0, [(CONV, 1), (CONV, 0), (CONV, 2), (CONV, 1)]),
     ],
 )
-def test_the_weakest_skips_give_way_in_the_normal_cell(most, expected):
+def test_max_skips_replaces_the_weakest_skips_of_the_normal_cell_only(max_skips, expected):
     percents = [[5, 90, 5], [10, 70, 20], [10, 80, 10], [10, 60, 30], [30, 20, 50]]
-    cells = derived(torch.tensor(percents).log(), most)
+    cells = derived(torch.tensor(percents).log(), max_skips)
     assert cells.normal.edges == expected
     assert cells.reduce.edges == [(SKIP, 0), (SKIP, 1)] * 2
 

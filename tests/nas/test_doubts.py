@@ -1,4 +1,4 @@
-"""A cell that is no result says so."""
+"""Tests of search warnings, which flag a cell that is untrained, diverged or collapsed."""
 
 import json
 import math
@@ -19,12 +19,12 @@ SKIPPED = {"train_loss": 0.0, "train_top1": 0.0}
 
 
 def row(epoch, **changes):
-    figures = {"train_loss": 1.0, "train_top1": 50.0, "val_loss": 1.0}
-    return {"epoch": epoch, "step": 10 * epoch, "cells": SOUND, **figures, **changes}
+    metrics = {"train_loss": 1.0, "train_top1": 50.0, "val_loss": 1.0}
+    return {"epoch": epoch, "step": 10 * epoch, "cells": SOUND, **metrics, **changes}
 
 
 @pytest.mark.parametrize(
-    ("recipe", "history", "inside", "expected"),
+    ("recipe", "history", "mid_epoch", "expected"),
     [
         ("darts", [row(1)], [], []),
         ("darts", [], [row(1)], []),
@@ -41,10 +41,10 @@ def row(epoch, **changes):
         ("random", [], [], []),
     ],
 )
-def test_doubts_follow_from_the_rows(recipe, history, inside, expected):
-    progress = Progress(history=history, evaluations=inside)
-    found = doubts(options_for(recipe=recipe), progress, learns=recipe != "msr-darts")
-    assert all(word in doubt for word, doubt in zip(expected, found, strict=True))
+def test_search_warnings_follow_from_the_recorded_metrics(recipe, history, mid_epoch, expected):
+    progress = Progress(history=history, evaluations=mid_epoch)
+    warnings = doubts(options_for(recipe=recipe), progress, learns=recipe != "msr-darts")
+    assert all(word in warning for word, warning in zip(expected, warnings, strict=True))
 
 
 def stored_doubts(folder):
@@ -54,13 +54,13 @@ def stored_doubts(folder):
 def test_a_cell_is_marked_as_random_until_the_architecture_learns(photos, capsys):
     flags = [*SMALL, "--data", photos, "--candidates", "dil_conv_3x3", "--arch-start-epoch", 1]
     search_here(*flags, "--save", "run", "--max-steps", 3)
-    (doubt,) = stored_doubts("run")
-    assert "random" in doubt and f"this cell is doubtful: {doubt}" in capsys.readouterr().err
+    (warning,) = stored_doubts("run")
+    assert "random" in warning and f"this cell is doubtful: {warning}" in capsys.readouterr().err
     search_here(*flags, "--save", "run", "--max-steps", 4)
     assert stored_doubts("run") is None and "doubtful" not in capsys.readouterr().err
 
 
-def test_a_search_that_ends_not_finite_fails_every_time(photos, capsys):
+def test_diverged_search_fails_and_fails_again_when_rerun(photos, capsys):
     flags = [*SMALL, *FEW, "--data", photos, "--epochs", 1, "--peak-lr", 1e12, "--grad-clip", 0]
     for _ in range(2):
         assert search.main(words(*flags, "--save", "run")) == 1
@@ -69,7 +69,7 @@ def test_a_search_that_ends_not_finite_fails_every_time(photos, capsys):
         assert status("run")["state"] == "failed" and "diverged" in stored_doubts("run")[0]
 
 
-def test_a_random_control_is_not_doubted():
+def test_random_search_gets_no_collapse_warning():
     search_here("--recipe", "random", "--candidates", "max_pool_3x3", "--save", "run")
     search_here("--recipe", "darts", "--method", "random", "--data", "elsewhere", "--save", "other")
     assert json.loads(Path("other/genotype.json").read_text())["recipe"] == "random"

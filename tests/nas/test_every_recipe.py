@@ -1,4 +1,4 @@
-"""Every method from its flags to its cell: in each space, across stops, and against noise."""
+"""End-to-end tests of every search recipe: in each space, across stops, and against noise."""
 
 import json
 import sys
@@ -42,6 +42,7 @@ OWN_FLAGS = {
 
 @pytest.fixture(scope="module")
 def finished(photos, tmp_path_factory):
+    """Return the folder of a finished DARTS search, from which DARTS-PT can start."""
     folder = tmp_path_factory.mktemp("searched")
     search_here(*TINY, *FEW, "--data", photos, "--save", folder)
     return folder
@@ -61,12 +62,12 @@ def unbroken(photos, finished, tmp_path_factory):
 
 
 def flags_for(recipe, photos, finished):
-    source = ["--init-from", finished] * (recipe == "darts-pt")
+    source = ["--init-from", finished] if recipe == "darts-pt" else []
     return [*TINY, *FEW, "--data", photos, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), *source]
 
 
 @pytest.mark.parametrize("recipe", ["drnas", "pdarts", "darts-pt", "gdas", "sdarts", "rsps"])
-def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finished, unbroken):
+def test_recipe_resumes_exactly_inside_and_between_stages(recipe, photos, finished, unbroken):
     flags = flags_for(recipe, photos, finished)
     for step in (3, 4):  # The end of the first epoch, and a step into the second.
         search_here(*flags, "--save", "run", "--max-steps", step)
@@ -80,10 +81,12 @@ def test_it_resumes_exactly_inside_and_between_its_stages(recipe, photos, finish
         assert all(edge.count(None) == 2 for edge in last["weights"]["normal"])
         assert report.main(["run", "--output", "run.html"]) == 0
         page = Path("run.html").read_text()
-        assert all(words in page for words in ("A new stage begins", "Gap:", "Skip connections"))
+        assert all(text in page for text in ("A new stage begins", "Gap:", "Skip connections"))
 
 
-def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, unbroken, monkeypatch):
+def test_darts_pt_stopped_during_a_decision_resumes_exactly(
+    photos, finished, unbroken, monkeypatch
+):
     flags, calls, real = flags_for("darts-pt", photos, finished), [], Judge.top1
     with monkeypatch.context() as patch:
         patch.setattr(Judge, "top1", lambda *a, **k: calls.append(1) or real(*a, **k))
@@ -97,45 +100,46 @@ def test_a_stop_inside_a_decision_leaves_no_trace(photos, finished, unbroken, mo
     assert_same_search("run", unbroken("darts-pt"))
 
 
-def test_scoring_leaves_a_hooks_draws_alone_or_ranks_would_decide_apart(
-    photos, finished, monkeypatch
-):
-    kept, real = [], Judge.top1
+def test_top1_leaves_the_random_state_unchanged_so_that_ranks_agree(photos, finished, monkeypatch):
+    unchanged, real = [], Judge.top1
 
-    def top1(*given, **named):
-        before, scores = torch.get_rng_state(), real(*given, **named)
-        kept.append(torch.equal(before, torch.get_rng_state()))
+    def top1(*args, **kwargs):
+        before, scores = torch.get_rng_state(), real(*args, **kwargs)
+        unchanged.append(torch.equal(before, torch.get_rng_state()))
         return scores
 
     monkeypatch.setattr(Judge, "top1", top1)
     search_here(*flags_for("darts-pt", photos, finished), "--max-steps", 1)
-    assert kept and all(kept)
+    assert unchanged and all(unchanged)
 
 
-def test_a_search_goes_on_from_a_finished_one_and_counts_its_cost(photos, finished, capsys):
+def test_init_from_continues_a_finished_search_and_adds_its_device_time(photos, finished, capsys):
     flags = ["--init-from", finished, "--global-batch-size", 12, "--num-workers", 0, "--no-cuda"]
     search_here(
         *flags, "--data", photos, "--epochs", 1, "--arch-learning-rate", 1e-9, "--save", "run"
     )
-    then, now = checkpoint(finished), checkpoint("run")
+    source, continued = checkpoint(finished), checkpoint("run")
     assert (
-        now["options"]["recipe"] == "darts-pt" and now["task"]["optimizer"]["state"][0]["step"] == 9
+        continued["options"]["recipe"] == "darts-pt"
+        and continued["task"]["optimizer"]["state"][0]["step"] == 9
     )
-    torch.testing.assert_close(*(own["task"]["architecture"]["alpha"] for own in (then, now)))
-    seconds = sum(own["progress"]["device_seconds"] for own in (then, now))
+    torch.testing.assert_close(
+        *(saved["task"]["architecture"]["alpha"] for saved in (source, continued))
+    )
+    seconds = sum(saved["progress"]["device_seconds"] for saved in (source, continued))
     assert resolve_arch("run").provenance.cell_origin["device_seconds"] == seconds
-    assert "no CUDA graph can replay" in Path("run/log.txt").read_text()
+    assert "CUDA graphs are off" in Path("run/log.txt").read_text()
     fair = ["--recipe", "fair-darts", "--epochs", 1, "--save", "fair"]
     search_here(*TINY, *FEW, "--data", photos, *fair)
-    for more, named in (
-        (["--data", photos, "--init-from", "fair"], "in another way"),
+    for extra_flags, expected in (
+        (["--data", photos, "--init-from", "fair"], "mixed its candidate operations differently"),
         (["--data", photos, "--val-from-train", 0.3], "other data"),
-        (["--data", photos, "--init-channels", 8], "another supernet"),
+        (["--data", photos, "--init-channels", 8], "a different supernet"),
     ):
-        assert named in refusal(capsys, search.main, *flags, *more, "--save", "other")
+        assert expected in refusal(capsys, search.main, *flags, *extra_flags, "--save", "other")
 
 
-def test_flags_of_deriving_apply_to_a_finished_search_with_no_training(photos, capsys):
+def test_derivation_flags_rederive_a_finished_search_without_training(photos, capsys):
     flags = [*TINY, "--data", photos, "--recipe", "fair-darts", "--space", "s2", "--save", "run"]
     search_here(*flags)
     before, first = checkpoint("run"), Path("run/genotype.json").read_text()
@@ -152,13 +156,13 @@ def test_flags_of_deriving_apply_to_a_finished_search_with_no_training(photos, c
     assert Path("run/genotype.json").read_text() == first
 
 
-def test_a_search_with_stages_is_not_extended(photos, capsys):
+def test_search_with_stages_refuses_more_epochs(photos, capsys):
     flags = [*flags_for("drnas", photos, None), "--save", "run"]
     search_here(*flags, "--max-steps", 1)
     assert "would move its stages" in refusal(capsys, search.main, *flags, "--epochs", 4)
 
 
-def test_a_search_in_nb201_gives_a_string_that_trains(photos, capsys):
+def test_nb201_search_gives_an_architecture_string_that_trains(photos, capsys):
     search_here(*SMALL, "--data", photos, "--recipe", "gdas", "--space", "nb201", "--save", "run")
     text = rows("run")[-1]["genotype"]
     assert text.count("~") == 6 and checkpoint("run")["options"]["recipe"] == "gdas-nb201"
@@ -190,9 +194,10 @@ def test_any_method_works_in_any_space_or_says_why_not(recipe, space, photos, ca
     if recipe == "darts-pt":
         search_here(*flags, "--save", "source")
         flags += ["--init-from", "source"]
-    flags += ["--samples", 3] * (recipe in DRAWN[1:]) + ["--train-portion", 0.5] * (
-        recipe == "demo"
-    )
+    if recipe in DRAWN[1:]:
+        flags += ["--samples", 3]
+    if recipe == "demo":
+        flags += ["--train-portion", 0.5]
     search_here(*flags, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), "--save", "run")
     train_here(*SMALL, "--data", photos, "--arch", "run", "--max-steps", 1)
 
@@ -200,22 +205,19 @@ def test_any_method_works_in_any_space_or_says_why_not(recipe, space, photos, ca
 @pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_on_two_ranks_it_is_killed_and_resumes_with_the_same_bits(recipe):
+def test_recipe_killed_on_two_ranks_resumes_to_the_same_bits(recipe):
     data = ["--data", SHARED / "data/flowers", "--train-fraction", 0.06, "--val-from-train", 0.2]
     flags = [*SMALL, *data, "--epochs", 3, "--checkpoint-steps", 1, "--train-portion", 0.5]
     method = recipe.removesuffix("-imagenet").removesuffix("-nb201")
     if recipe == "darts-pt":
         search_here(*flags, *FEW, "--save", "source")
         flags += ["--init-from", "source"]
-    flags += [
-        "--recipe",
-        recipe,
-        *OWN_FLAGS.get(method, ()),
-        *["--samples", 9] * (recipe in DRAWN[1:]),
-    ]
+    flags += ["--recipe", recipe, *OWN_FLAGS.get(method, ())]
+    if recipe in DRAWN[1:]:
+        flags += ["--samples", 9]
     command = [*on_ranks(2, ROOT / "search.py", *flags), "--save"]
     run([*command, "unbroken"])
-    if recipe in DRAWN:  # Nothing is saved before the end. One rank gives the same.
+    if recipe in DRAWN:  # These save no checkpoint, so compare with a run on one rank instead.
         run([sys.executable, ROOT / "search.py", *flags, "--save", "run"])
         assert resolve_arch("run").cells == resolve_arch("unbroken").cells
     else:

@@ -1,4 +1,4 @@
-"""Against the figures of the authors' own supernets, in float64."""
+"""Tests against reference values from the authors' own supernets, in float64."""
 
 import pytest
 import torch
@@ -13,16 +13,16 @@ NETWORKS = ["darts", "pc_darts", "pc_darts_imagenet"]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_sizes_and_derived_cells_are_the_authors(name):
-    flags, figures = golden.flags_of(name), FIGURES[name]
+def test_parameter_counts_and_derived_cells_match_the_authors(name):
+    flags, reference = golden.flags_of(name), FIGURES[name]
     rig = Rig(plain=False, **flags)
     golden.fill(rig.architecture)
-    assert sum(p.numel() for p in rig.supernet.parameters()) == figures["params"]
-    assert rig.cells() == Cells.from_dict(figures["genotype"])
+    assert sum(p.numel() for p in rig.supernet.parameters()) == reference["params"]
+    assert rig.cells() == Cells.from_dict(reference["genotype"])
     flags |= {"init_channels": 16, "layers": 8, "classes": 1000 if "imagenet" in name else 10}
     with torch.device("meta"):
         full = Supernet(stages_of(**flags).spec(0, rig.spec.space))
-    assert sum(p.numel() for p in full.parameters()) == figures["full_size_params"]
+    assert sum(p.numel() for p in full.parameters()) == reference["full_size_params"]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -33,8 +33,8 @@ def test_evaluation_gives_the_authors_logits(name):
     images, edges = golden.batches(rig.spec)[0][0], rig.spec.space.edges
     assert_matches(plain(images, *learnt), FIGURES[name]["eval_logits"])
 
-    # The formula gives one state's pools other running statistics on each edge, which training
-    # never does. The lean supernet keeps one set, so the plain one is given just those.
+    # The reference weights give a state's pools different running statistics on each edge, which
+    # training never does. Our supernet keeps one set, so the plain one is given that same set.
     for cell in plain.cells:
         for edge, (_, source) in zip(cell._ops, edges, strict=True):
             first = cell._ops[edges.index((max(source - 1, 0), source))]
@@ -53,15 +53,16 @@ def test_evaluation_gives_the_authors_logits(name):
     ],
 )
 def test_steps_give_the_authors_gradients_losses_and_logits(name):
-    rig, figures = Rig(**golden.flags_of(name)), FIGURES[name]
+    rig, reference = Rig(**golden.flags_of(name)), FIGURES[name]
     (training, validation), alphas = golden.batches(rig.spec), rig.learner.adam.flat
-    for step in figures["steps"][:2]:
+    for step in reference["steps"][:2]:
         assert_matches(rig.step(training, validation), step["loss"])
         assert rig.optimizer.gradient_norm == pytest.approx(step["grad_norm"], rel=1e-6)
-        kinds = rig.architecture.state_dict()
-        for kind, found in zip(kinds, alphas.views(alphas.gradient), strict=True):
+        names = rig.architecture.state_dict()
+        for parameter, gradient in zip(names, alphas.views(alphas.gradient), strict=True):
             assert_matches(
-                found, [step["gradients"][f"{kind}s_{own}"] for own in ("normal", "reduce")]
+                gradient,
+                [step["gradients"][f"{parameter}s_{cell}"] for cell in ("normal", "reduce")],
             )
-    assert_matches(rig.architecture.alpha[0], figures["alphas_normal_after"])
-    assert_matches(rig.supernet(training[0], rig.mixing()), figures["train_logits_after"])
+    assert_matches(rig.architecture.alpha[0], reference["alphas_normal_after"])
+    assert_matches(rig.supernet(training[0], rig.mixing()), reference["train_logits_after"])

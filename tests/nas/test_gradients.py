@@ -1,3 +1,5 @@
+"""Tests of the first- and second-order gradients of the architecture parameters (α)."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,15 +16,19 @@ STEP = VirtualStep(rate=0.1, momentum=0.9, weight_decay=0.01, velocity=golden.z(
 
 
 def alone(tensor):
+    """Average a tensor over a single rank, which leaves it unchanged."""
     return tensor
 
 
 class Toy:
-    """The loss ½‖w ⊙ α − target‖². Its α gradient is quadratic in w, so differences are exact."""
+    """A toy problem with the loss ½‖w ⊙ α − target‖².
+
+    Its gradient with respect to α is quadratic in w, so central finite differences are exact.
+    """
 
     def __init__(self):
         self.weights, self.alpha = golden.z("w", 3), golden.z("alpha", 3)
-        self.seen = torch.zeros((), dtype=torch.float64)  # Stands for running statistics.
+        self.seen = torch.zeros((), dtype=torch.float64)  # Stands in for BatchNorm's statistics.
 
     def passes(self, target, noise=0.0):
         def run(wanted):
@@ -39,7 +45,7 @@ class Toy:
 
 
 def through_the_step(trainings, validations):
-    """Autograd's own derivative through one step of SGD, on the mean of the ranks' losses."""
+    """Return autograd's gradient of α through one SGD step, on the mean of the ranks' losses."""
     weights, alpha = Toy().weights.requires_grad_(), Toy().alpha.requires_grad_()
 
     def loss(w, targets):
@@ -51,6 +57,7 @@ def through_the_step(trainings, validations):
 
 
 def on_ranks(count, work):
+    """Run `work(rank, average)` on `count` threads that act as ranks, and return the results."""
     barrier, offered = threading.Barrier(count, timeout=20), [None] * count
 
     def run(rank):
@@ -76,13 +83,15 @@ def test_all_ranks_get_the_gradient_of_the_whole_batch(ranks):
     by_hand = (toy.weights * toy.alpha - validations.mean(0)) * toy.weights
     torch.testing.assert_close(first[0], by_hand)
     torch.testing.assert_close(second[0], through_the_step(trainings, validations))
-    assert all(torch.equal(found, each[0]) for each in (first, second) for found in each)
+    assert all(
+        torch.equal(gradient, results[0]) for results in (first, second) for gradient in results
+    )
 
 
-def test_random_draws_cancel_in_the_finite_difference():
+def test_random_numbers_cancel_in_the_finite_difference():
     training, validation = golden.z("train", 1, 3), golden.z("val", 1, 3)
-    found = Toy().second_order(training[0], validation[0], noise=1.0)
-    torch.testing.assert_close(found, through_the_step(training, validation))
+    gradient = Toy().second_order(training[0], validation[0], noise=1.0)
+    torch.testing.assert_close(gradient, through_the_step(training, validation))
 
 
 def test_statistics_keep_the_three_training_passes_and_not_the_virtual_one():
@@ -100,6 +109,8 @@ def test_second_order_restores_the_weights_bit_for_bit(spoilt):
 
 
 class WeightGradients(TorchDispatchMode):
+    """Counts the convolution backward calls that compute a weight gradient."""
+
     count = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -108,17 +119,17 @@ class WeightGradients(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def test_each_pass_takes_only_its_own_gradients():
+def test_backward_pass_computes_only_the_requested_gradients():
     search = Rig(**SMALL)
     batch, _ = golden.batches(search.spec)
     both = [gradient.clone() for gradient in search.gradients(batch, Wanted.BOTH)]
     with WeightGradients() as in_weight_pass:
-        found = search.gradients(batch, Wanted.WEIGHTS)
-    torch.testing.assert_close(found.weights, both[0])
-    assert torch.equal(found.architecture, both[1])
+        gradients = search.gradients(batch, Wanted.WEIGHTS)
+    torch.testing.assert_close(gradients.weights, both[0])
+    assert torch.equal(gradients.architecture, both[1])
     with WeightGradients() as in_alpha_pass:
-        found = search.gradients(batch, Wanted.ARCHITECTURE)
-    torch.testing.assert_close(found.architecture, both[1])
-    assert not found.weights.any()
-    # What is left is the mixing of the shared candidates: at most once for each cell and state.
+        gradients = search.gradients(batch, Wanted.ARCHITECTURE)
+    torch.testing.assert_close(gradients.architecture, both[1])
+    assert not gradients.weights.any()
+    # Only the convolution that mixes the shared candidates remains: once per cell and state.
     assert in_alpha_pass.count <= 3 * 3 < in_weight_pass.count

@@ -1,4 +1,4 @@
-"""Each method's step against a plain, slow one, in float64; and the rules that give its cell."""
+"""Tests each search method's step against a plain float64 version, and its rule for the cell."""
 
 import math
 from dataclasses import replace
@@ -31,7 +31,7 @@ def gumbel(alpha, purpose):
     noise = -torch.empty_like(alpha).exponential_().log()
     soft = ((alpha.log_softmax(2) + noise) / (10 - 9.9 * 3 / 9)).softmax(2)
     hard = F.one_hot(soft.argmax(2), alpha.shape[2])
-    return hard * (1 - soft.detach() + soft)  # Only the drawn candidate runs, so only it counts.
+    return hard * (1 - soft.detach() + soft)  # Only the sampled candidate gets a gradient.
 
 
 def shaken(alpha, purpose):
@@ -60,7 +60,7 @@ def beta_decay(alpha):
     return 0.5 * 3 * sum(kind.exp().sum(1).log().mean() for kind in alpha)
 
 
-# The mixing, and how the step differs from that of DARTS.
+# For each recipe: a plain version of its mixing weights, and how its step differs from DARTS's.
 PLAIN = {
     "darts": (softmax, {}),
     "beta-darts": (softmax, {"penalty": beta_decay}),
@@ -82,13 +82,13 @@ class PlainDropout(nn.Module):
 
 
 @pytest.mark.parametrize("recipe", PLAIN)
-def test_two_steps_are_those_of_a_plain_search(recipe, monkeypatch):
-    (mix, own), stage = PLAIN[recipe], int(recipe == "pdarts")
+def test_two_steps_match_a_plain_implementation(recipe, monkeypatch):
+    (mix, differences), stage = PLAIN[recipe], int(recipe == "pdarts")
     flags = TINY | {"partial_channels": 2 if recipe == "drnas" else 1}
     space = stages_of(recipe, **TINY).options.first_space
     rig = Rig(recipe, stage, pruned(space, random_scores(space, 0), 3) if stage else space, **flags)
     plain, learns = rig.plain, recipe != "rsps"
-    if recipe == "pdarts":  # Both sides get the same mask for a map of one shape.
+    if recipe == "pdarts":  # Give both supernets the same dropout mask for each shape.
         monkeypatch.setattr(torch, "rand_like", lambda x, **_: golden.z("u", *x.shape).sigmoid())
         for edge in (edge for cell in plain.cells for edge in cell._ops if edge.stride == 1):
             if "skip_connect" in edge.names:
@@ -97,42 +97,52 @@ def test_two_steps_are_those_of_a_plain_search(recipe, monkeypatch):
         rig.method.decided[0, 1, 3] = rig.method.struck[1, 3] = True
     alpha = nn.Parameter(rig.architecture.current_alpha().detach().double())
     adam = torch.optim.Adam(
-        [alpha], own.get("rate", 3e-4), (own.get("b", 0.5), 0.999), weight_decay=1e-3
+        [alpha],
+        differences.get("rate", 3e-4),
+        (differences.get("b", 0.5), 0.999),
+        weight_decay=1e-3,
     )
-    settings = {"weight_decay": own.get("decay", 3e-4), "nesterov": own.get("nesterov", False)}
+    settings = {
+        "weight_decay": differences.get("decay", 3e-4),
+        "nesterov": differences.get("nesterov", False),
+    }
     sgd = torch.optim.SGD(plain.parameters(), RATE, 0.9, **settings)
     batches = dict(zip(("weights", "alpha"), golden.batches(rig.spec), strict=True))
 
-    def half(purpose, now):
-        torch.manual_seed(rig.architecture.seed(purpose, now))
+    def half_step(purpose, progress):
+        torch.manual_seed(rig.architecture.seed(purpose, progress))
         weights = mix(alpha, purpose) if mix else rig.method._drawn()
         images, labels = batches[purpose]
         plain.zero_grad(), adam.zero_grad()
         loss = F.cross_entropy(plain.weighted(images, weights), labels)
-        (loss + own.get("penalty", lambda _: 0)(alpha)).backward()
+        (loss + differences.get("penalty", lambda _: 0)(alpha)).backward()
         if purpose == "alpha":
-            nn.utils.clip_grad_norm_([alpha], own.get("arch_clip", math.inf))
+            nn.utils.clip_grad_norm_([alpha], differences.get("arch_clip", math.inf))
             return adam.step() or alpha.grad.clone()
-        nn.utils.clip_grad_norm_(plain.parameters(), own.get("clip", 5))
+        nn.utils.clip_grad_norm_(plain.parameters(), differences.get("clip", 5))
         sgd.step()
         return loss.detach()
 
-    order = ["weights", "alpha"] if "weights_first" in own else ["alpha", "weights"][not learns :]
+    order = ["alpha", "weights"] if learns else ["weights"]
+    if "weights_first" in differences:
+        order.reverse()
     for step in (1, 2):
-        now = replace(NOW, step=step, stage=stage)
-        losses = {purpose: half(purpose, now) for purpose in order}
-        torch.testing.assert_close(rig.step(*batches.values(), now), losses["weights"])
+        progress = replace(NOW, step=step, stage=stage)
+        losses = {purpose: half_step(purpose, progress) for purpose in order}
+        torch.testing.assert_close(rig.step(*batches.values(), progress), losses["weights"])
     if learns:
         torch.testing.assert_close(rig.architecture.alpha, alpha, atol=1e-9, rtol=0)
         torch.testing.assert_close(rig.learner.adam.gradient.view_as(alpha), losses["alpha"])
-    found = dict(rig.supernet.named_parameters())
-    torch.testing.assert_close(found, as_lean(dict(plain.named_parameters()), rig.spec, found))
+    parameters = dict(rig.supernet.named_parameters())
+    torch.testing.assert_close(
+        parameters, as_lean(dict(plain.named_parameters()), rig.spec, parameters)
+    )
 
 
-def test_the_stages_are_the_papers():
+def test_pdarts_and_drnas_stages_match_their_papers():
     pdarts, drnas = (stages_of(recipe) for recipe in ("pdarts", "drnas"))
     assert pdarts.all == [
-        Stage(25, *own) for own in ((None, True, 5), (5, True, 11), (3, True, 17))
+        Stage(25, *fields) for fields in ((None, True, 5), (5, True, 11), (3, True, 17))
     ]
     assert list(map(pdarts.decay_of, range(3))) == [range(25), range(25, 50), range(50, 75)]
     assert drnas.all == [Stage(25), Stage(25, keep=4, partial_channels=4)]
@@ -145,7 +155,7 @@ def test_the_stages_are_the_papers():
         assert rig.method.dropout.rate.item() == pytest.approx(rate)
 
 
-def test_a_later_stage_takes_alpha_and_both_optimizers_moments_of_the_candidates_that_stay():
+def test_later_stage_inherits_alpha_and_optimizer_moments_of_the_kept_candidates():
     flags = TINY | {"partial_channels": 4, "stage_candidates": (2,), "stage_partial_channels": (2,)}
     old = Rig("drnas", **flags)
     old.step(*golden.batches(old.spec))
@@ -153,15 +163,17 @@ def test_a_later_stage_takes_alpha_and_both_optimizers_moments_of_the_candidates
     new = Rig("drnas", 1, space, **flags)
     state = handed_on(old.learner, new.supernet, new.architecture, seed=0)
     alpha, moments = old.architecture.alpha.detach(), old.learner.adam.state_dict()["state"][0]
-    places = alpha.topk(2).indices.sort().values
-    assert list(space.offered[1][4]) == [FEW[place] for place in places[1, 4]]
-    assert torch.equal(state.task["architecture"]["alpha"], alpha.gather(2, places))
-    found = state.task["optimizer"]["state"][0]
+    slots = alpha.topk(2).indices.sort().values
+    assert list(space.offered[1][4]) == [FEW[slot] for slot in slots[1, 4]]
+    assert torch.equal(state.task["architecture"]["alpha"], alpha.gather(2, slots))
+    inherited = state.task["optimizer"]["state"][0]
     assert (
-        torch.equal(found["exp_avg"], moments["exp_avg"].gather(2, places)) and found["step"] == 1
+        torch.equal(inherited["exp_avg"], moments["exp_avg"].gather(2, slots))
+        and inherited["step"] == 1
     )
 
-    # After one step from rest, a weight's momentum is what it has moved by; a copy's is too.
+    # After the first step, a weight's momentum equals its change divided by the learning rate.
+    # The same must hold for the channels that widening has copied.
     start = Rig("drnas", **flags)
     before = handed_on(start.learner, new.supernet, new.architecture, seed=0).state_dict
     for i, (name, _) in enumerate(new.supernet.named_parameters()):
@@ -192,14 +204,14 @@ SCORES = [
         ("fair-darts", {"threshold": 0.98}, [[(SKIP, 0), (POOL, 1)], [(POOL, 0), (SKIP, 1)]]),
     ],
 )
-def test_each_rule_gives_its_cell(recipe, flags, nodes):
+def test_each_method_derives_the_expected_cell_from_fixed_scores(recipe, flags, nodes):
     cells = Rig(recipe, plain=False, **TINY | flags).cells(torch.tensor([SCORES] * 2))
     assert list(map(list, cells.normal.nodes)) == nodes
     assert cells.normal.concat == tuple(range(2, 2 + len(nodes)))
 
 
 class Oracle:
-    """A supernet whose top-1 is the weights' sum, each times its candidate's worth."""
+    """A fake supernet evaluator, whose top-1 sums each mixing weight times a fixed worth."""
 
     def __init__(self, alpha, worth):
         self.alpha, self.worth, self.passes = alpha, worth, 0
@@ -209,7 +221,7 @@ class Oracle:
         return torch.stack([(mixing * self.worth).sum() for mixing in mixings])
 
 
-def test_darts_pt_keeps_what_is_missed_most_in_240_passes_at_every_fifth_epoch():
+def test_darts_pt_decides_every_fifth_epoch_and_keeps_the_most_useful_operations():
     torch.manual_seed(0)
     rig = Rig("darts-pt", plain=False, dtype=torch.float32, init_channels=2, layers=3)
     judge, decided = Oracle(torch.zeros(2, 14, 7), torch.rand(2, 14, 7)), []
@@ -225,14 +237,14 @@ def test_darts_pt_keeps_what_is_missed_most_in_240_passes_at_every_fifth_epoch()
             assert list(cell.nodes[node]) == list(zip(names, sources, strict=True))
 
 
-def test_rsps_draws_evenly_and_keeps_the_best_that_it_has_scored():
+def test_rsps_samples_cells_uniformly_and_keeps_the_best_scoring_one():
     torch.manual_seed(0)
     rig = Rig("rsps", plain=False, dtype=torch.float32, **TINY, samples=300)
-    drawn = torch.stack([rig.method._drawn() for _ in range(3000)])
-    assert (drawn[:, :, :2].sum((2, 3)) == 2).all() and (drawn[:, :, 2:].sum((2, 3)) == 2).all()
-    assert drawn.sum(3).max() == 1
+    samples = torch.stack([rig.method._drawn() for _ in range(3000)])
+    assert (samples[:, :, :2].sum((2, 3)) == 2).all() and (samples[:, :, 2:].sum((2, 3)) == 2).all()
+    assert samples.sum(3).max() == 1
     even = torch.tensor([1, 1, 2 / 3, 2 / 3, 2 / 3]).view(1, 5, 1).expand(2, 5, 4) / 4
-    torch.testing.assert_close(drawn.mean(0), even, atol=0.035, rtol=0)
+    torch.testing.assert_close(samples.mean(0), even, atol=0.035, rtol=0)
 
     judge = Oracle(None, torch.rand(2, 5, 4) * torch.tensor([0, 1, 1, 1]))
     rig.method.after_epoch(judge, Draws(0), Progress(0, 2))

@@ -1,4 +1,4 @@
-"""A method in a user's file, and `hvdarts.nas`."""
+"""Tests of user-defined search methods, and of the public API in `hvdarts.nas`."""
 
 import pickle
 import re
@@ -51,7 +51,7 @@ with open("supernet.pkl", "rb") as file:
 """
 
 
-def test_the_manuals_method_goes_from_its_file_to_a_trained_cell(photos, capsys):
+def test_manuals_example_method_is_searched_trained_and_loaded_in_another_program(photos, capsys):
     page = (ROOT / "docs/search.md").read_text("utf-8").partition("## A method of your own")[2]
     method, commands, analysis = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
     assert len(method.splitlines()) < 15
@@ -78,7 +78,7 @@ def test_the_manuals_method_goes_from_its_file_to_a_trained_cell(photos, capsys)
     assert resolve_arch("runs/fair").cells.text() in output
 
 
-def test_it_resumes_exactly_is_named_on_each_command_and_is_known_by_its_code(photos, capsys):
+def test_user_method_resumes_exactly_and_only_from_a_named_file_with_the_same_code(photos, capsys):
     Path("mine.py").write_text(STATEFUL)
     Path("helper.py").write_text("HEAT = 0.1")
     flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "mine.py", "--save"]
@@ -102,48 +102,52 @@ LISTING = "    def __init__(self, *_):\n        self.seen = []\n"
 
 
 def hook(name, result):
+    """Return the source of a hook called `name` that returns the expression `result`."""
     return f"    def {name}(self, alpha, *_):\n        return {result}\n"
 
 
 @pytest.mark.parametrize(
-    ("body", "named"),
+    ("body", "expected"),
     [
-        (hook("mixing", "alpha[0]"), "mixing (line 4) gives the shape (5, 4), not"),
-        (hook("mixing", "alpha.log()"), "mixing (line 4) gives a value that is not finite"),
+        (hook("mixing", "alpha[0]"), "mixing (line 4) returns the shape (5, 4), not"),
+        (hook("mixing", "alpha.log()"), "mixing (line 4) returns a value that is not finite"),
         (hook("mixing", "1 / 0"), "ZeroDivisionError: division by zero (line 5)"),
         (hook("mixing", "alpha.detach()"), "no gradient to alpha"),
-        (hook("penalty", "alpha"), "penalty (line 4) gives the shape (2, 5, 4)"),
-        (hook("derive", "None"), "derive (line 4) gives NoneType"),
+        (hook("penalty", "alpha"), "penalty (line 4) returns the shape (2, 5, 4)"),
+        (hook("derive", "None"), "derive (line 4) returns NoneType"),
         (hook("mixing", "setattr(self, 'n', 1)"), "a resume would lose self.n"),
         (f"{LISTING}{hook('mixing', 'self.seen.append(1) or alpha')}", "changes self.seen"),
         (hook("mixng", "alpha"), "Did you mean mixing"),
-        ("    def stages(self):\n        return [Stage(7)]", "gives [7] epochs"),
+        ("    def stages(self):\n        return [Stage(7)]", "returns stages of [7] epochs"),
         ("    pass\nclass Other(Method): pass", "has Mine and Other"),
         ("    def (", "cannot be imported: SyntaxError"),
     ],
 )
-def test_a_fault_gives_one_error_with_its_file_and_line(body, named, photos, capsys):
+def test_faulty_hook_is_refused_with_its_file_and_line(body, expected, photos, capsys):
     Path("bad.py").write_text(HEAD + body)
     flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py", "--save", "run"]
     message = refusal(capsys, search.main, *flags)
-    assert "--method bad.py" in message and named in message and not Path("run").exists()
+    assert "--method bad.py" in message and expected in message and not Path("run").exists()
 
 
 @pytest.mark.parametrize(
-    ("body", "named"),
+    ("body", "expected"),
     [
-        (hook("mixing", "alpha.softmax(-1) / (_[1].step < 3)"), "gives a value that is not finite"),
+        (
+            hook("mixing", "alpha.softmax(-1) / (_[1].step < 3)"),
+            "returns a value that is not finite",
+        ),
         (hook("penalty", "(alpha - alpha).sqrt().sum()"), "has a gradient that is not finite"),
         (hook("mixing", "(alpha - alpha).sqrt() + 1"), "has a gradient that is not finite"),
     ],
 )
-def test_so_does_one_that_shows_later(body, named, photos, capsys):
+def test_hook_that_fails_during_the_search_gives_one_error(body, expected, photos, capsys):
     Path("bad.py").write_text(HEAD + body)
     flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py"]
-    assert named in refusal(capsys, search.main, *flags, code=1)
+    assert expected in refusal(capsys, search.main, *flags, code=1)
 
 
-def test_an_opened_supernet_mixes_as_its_search_did(photos):
+def test_loaded_supernet_mixes_as_its_search_did_and_can_be_pickled(photos):
     search_here(*SMALL, *FEW, "--data", photos, "--recipe", "pc-darts", "--save", "run")
     searched, images = load_supernet("run"), torch.randn(2, 3, 28, 28)
     shares = searched.state["beta"].split([2, 3, 4, 5], 1)

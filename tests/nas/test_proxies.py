@@ -1,4 +1,4 @@
-"""The proxies, against plain layers that share nothing with ours."""
+"""Tests of the zero-cost proxies, against a plain network that shares no layer with ours."""
 
 import json
 from pathlib import Path
@@ -34,8 +34,8 @@ class Plain(nn.Module):
             ]
         )
         self.classifier = nn.Linear(64, 3)
-        for own, theirs in zip(self.parameters(), ours.parameters(), strict=True):
-            own.data.copy_(theirs)
+        for parameter, source in zip(self.parameters(), ours.parameters(), strict=True):
+            parameter.data.copy_(source)
 
     def forward(self, images):
         older = newer = self.stem(images)
@@ -47,10 +47,11 @@ class Plain(nn.Module):
 @pytest.fixture
 def networks():
     torch.manual_seed(0)
-    return (ours := build_network(NetworkSpec(name="", cells=CELLS, **SIZES))), Plain(ours)
+    ours = build_network(NetworkSpec(name="", cells=CELLS, **SIZES))
+    return ours, Plain(ours)
 
 
-def test_synflow(networks):
+def test_synflow_matches_a_plain_implementation(networks):
     ours, plain = networks[0], networks[1].double()
     for layer in plain.modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -62,10 +63,10 @@ def test_synflow(networks):
     assert synflow(ours, torch.randn(5, 3, 8, 8)) == pytest.approx(expected, rel=1e-9)
 
 
-def test_naswot(networks):
+def test_naswot_matches_a_plain_implementation(networks):
     (ours, plain), images, codes = networks, torch.randn(6, 3, 8, 8), []
     for layer in plain.modules():
-        if isinstance(layer, nn.ReLU | Halve):  # That begins with a ReLU.
+        if isinstance(layer, nn.ReLU | Halve):  # Halve begins with a ReLU.
             layer.register_forward_pre_hook(
                 lambda _, x: codes.append((x[0] > 0).flatten(1).numpy())
             )
@@ -75,25 +76,25 @@ def test_naswot(networks):
     assert naswot(ours, images) == pytest.approx(np.linalg.slogdet(agree)[1], abs=1e-3)
 
 
-def test_the_best_of_some_random_cells_is_kept(photos, capsys):
+def test_proxy_search_keeps_the_best_of_its_random_cells(photos, capsys):
     flags = [*SMALL, "--data", photos, "--seed", 3]
-    found = []
+    scores = []
     for samples in (1, 2, 6):
         search_here(*flags, "--recipe", "params", "--samples", samples, "--save", f"of{samples}")
-        found.append(json.loads(Path(f"of{samples}/genotype.json").read_text())["score"])
+        scores.append(json.loads(Path(f"of{samples}/genotype.json").read_text())["score"])
     search_here(*flags, "--recipe", "random", "--save", "first")
     assert resolve_arch("first").cells == resolve_arch("of1").cells
-    assert found == sorted(found) and found[0] < found[2]
+    assert scores == sorted(scores) and scores[0] < scores[2]
     capsys.readouterr()
     sizes = ["--init-channels", "4", "--layers", "3", "--image-size", "28", "--classes", "3"]
     assert describe.main(["of6", *sizes, "--proxies", "--data", str(photos)]) == 0
-    assert f"params {found[2]:.0f}" in capsys.readouterr().out
+    assert f"params {scores[2]:.0f}" in capsys.readouterr().out
     assert "another run or cell" in refusal(
         capsys, search.main, *flags, "--recipe", "params", "--save", "of6"
     )
 
 
-def test_the_images_that_chose_a_cell_never_score_it(photos, capsys):
+def test_training_refuses_to_validate_on_images_that_naswot_scored(photos, capsys):
     search_here(*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 2, "--save", "run")
     flags = [*SMALL, "--data", photos, "--arch", "run", "--val-from-train", 0.5]
     assert "guided its search" in refusal(capsys, train.main, *flags)

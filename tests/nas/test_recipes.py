@@ -1,4 +1,4 @@
-"""What a search's recipes set, and the recipe that it advises for its cell."""
+"""Tests of the options that search recipes set, and of the training command that is suggested."""
 
 import shlex
 from dataclasses import replace
@@ -24,7 +24,7 @@ from tests.support import checkpoint, train_here
 PHOTOS, IMAGENET = DataTraits(), DataTraits(classes=1000, imagenet=True)
 
 
-def test_the_imagenet_search_is_its_authors():
+def test_pc_darts_imagenet_recipe_matches_the_authors_settings():
     for batch, warmup in ((1024, 5), (257, 5), (256, 0)):
         options = options_for(IMAGENET, recipe="pc-darts", global_batch_size=batch)
         assert (options.warmup_epochs, options.arch_grad_clip) == (warmup, 5)
@@ -34,7 +34,7 @@ def test_the_imagenet_search_is_its_authors():
 
 @pytest.mark.parametrize("recipe", ["pc-darts", "pc-darts-imagenet"])
 @pytest.mark.parametrize("more", [{}, {"resume": ""}])
-def test_a_stored_imagenet_search_keeps_its_own_settings(recipe, more):
+def test_resumed_imagenet_search_keeps_its_stored_settings(recipe, more):
     flags = {"data": "x", "recipe": recipe, "global_batch_size": 64, "epochs": 10}
     request = read_request(flags | more, SearchOptions)
     new = resolve(request, 1, IMAGENET)
@@ -44,7 +44,7 @@ def test_a_stored_imagenet_search_keeps_its_own_settings(recipe, more):
         assert resumed_options(request, stored, start, 1, IMAGENET, "run") == stored
 
 
-def test_a_revised_recipes_config_resumes_its_search(photos):
+def test_config_file_of_a_revised_recipe_resumes_its_search(photos):
     flags = [*SMALL, *FEW[:3], "--data", photos, "--recipe", "pc-darts-imagenet"]
     search_here(*flags, "--train-portion", 0.5, "--save", "run", "--max-steps", 1)
     search_here("--config", "run/config.toml", "--save", "run", "--max-steps", 2)
@@ -59,22 +59,22 @@ def test_the_clip_limits_the_norm_of_alpha_and_beta_together(photos):
     assert moments.norm().item() == pytest.approx(0.5e-4, rel=1e-3)  # Adam takes half.
 
 
-def test_beta_decay_in_second_order_is_a_departure():
+def test_beta_decay_with_second_order_is_listed_as_a_departure_from_the_paper():
     counts = {"classes": 10, "train": 25_000, "val": 25_000}
     for flags, listed in (
         ({"recipe": "beta-darts"}, False),
         ({"recipe": "beta-darts", "unrolled": True}, True),
         ({"recipe": "darts-v2", "beta_decay": 0.5}, True),
     ):
-        found = departures(options_for(**flags), [64], counts)
-        assert ("β-decay in second order (paper: first order only)" in found) == listed
+        lines = departures(options_for(**flags), [64], counts)
+        assert ("β-decay in second order (paper: first order only)" in lines) == listed
 
 
 def test_help_shows_the_default_recipes_values(capsys):
     with pytest.raises(SystemExit):
         search.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    for ending in ("included. Default: 50.", "cells. Default: 16.", "augmentation. Default: 2."):
+    for ending in ("warm-up. Default: 50.", "cells. Default: 16.", "augmentation. Default: 2."):
         assert ending in text
     assert "over all classes. Default: 0." in text and "--val-from-train" in text
 
@@ -92,13 +92,13 @@ def test_help_shows_the_default_recipes_values(capsys):
         (PHOTOS, {"network": "cifar"}, "--recipe cifar10"),
     ],
 )
-def test_the_advised_command_fits_the_search(traits, flags, expected):
+def test_suggested_training_command_fits_the_searched_network(traits, flags, expected):
     cells, options = resolve_arch("DARTS_V2").cells, options_for(traits, **flags)
     command = closing_lines(cells, options, traits, Path("run"))[-1]
     assert command == f"python train.py --arch run --data x {expected}".strip()
 
 
-def test_a_random_control_is_advised_the_recipe_of_its_data(capsys):
+def test_random_search_suggests_the_training_recipe_for_its_data(capsys):
     search_here("--recipe", "random", "--data", SAMPLE)
     assert capsys.readouterr().out.endswith("--recipe cifar10\n")
 

@@ -1,4 +1,4 @@
-"""Whole searches, through search.py."""
+"""End-to-end tests that run whole searches through search.py."""
 
 import math
 import os
@@ -50,19 +50,21 @@ SECOND_ORDER = ["--recipe", "darts-v2", "--batch-size", 6, *OWN, "--candidates",
 
 
 def search_here(*flags):
+    """Run search.py in this process, and assert that it succeeds."""
     assert search.main(words(*flags)) == 0
 
 
 def assert_same_search(folder, unbroken):
+    """Assert that a search ended with the same weights, α, optimizers and cell as `unbroken`."""
     assert_same_run(folder, unbroken)
-    own, other = (checkpoint(name)["task"] for name in (folder, unbroken))
-    torch.testing.assert_close(own["architecture"], other["architecture"], rtol=0, atol=0)
-    moments = (task["optimizer"].get("state", {}) for task in (own, other))
+    actual, expected = (checkpoint(name)["task"] for name in (folder, unbroken))
+    torch.testing.assert_close(actual["architecture"], expected["architecture"], rtol=0, atol=0)
+    moments = (task["optimizer"].get("state", {}) for task in (actual, expected))
     torch.testing.assert_close(*moments, rtol=0, atol=0)
     assert Path(folder, "genotype.json").read_text() == Path(unbroken, "genotype.json").read_text()
 
 
-def test_a_search_leaves_a_cell_that_its_last_line_trains(photos, monkeypatch, capsys):
+def test_search_writes_a_cell_and_prints_the_command_that_trains_it(photos, monkeypatch, capsys):
     read, real = set(), FileStore.read
 
     def watched(store, row, name):
@@ -155,7 +157,7 @@ def test_ranks_end_with_one_architecture_and_resume_exactly(two_ranks, photos):
 
 
 @pytest.mark.slow
-def test_either_launcher_gives_the_same_search_and_takes_over_the_others(photos):
+def test_horovodrun_and_torchrun_give_the_same_search_and_resume_each_other(photos):
     flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW, "--save"]
     first, _ = run_many(2, [[*flags, "horovod"], ["stop-at", 3, *flags, "moved"]])
     assert 0 < checkpoint("moved")["progress"]["cursor"] < 33
@@ -169,7 +171,7 @@ def test_either_launcher_gives_the_same_search_and_takes_over_the_others(photos)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_a_killed_search_ends_bit_identical(photos, ranks):
+def test_search_killed_twice_ends_bit_identical(photos, ranks):
     flags = [ROOT / "search.py", *SMALL, "--data", photos, "--recipe", "darts-v2", "--epochs", 3]
     command = on_ranks(ranks, *flags) if ranks > 1 else [sys.executable, *flags]
     command += ["--checkpoint-steps", 1, "--save"]
@@ -190,7 +192,7 @@ def test_a_search_of_format_1_still_resumes_and_gives_its_cell():
     assert [row["epoch"] for row in rows("run")] == [1, 2] and rows("run")[0] == first
 
 
-def test_a_search_keeps_its_subset_when_the_list_is_gone(photos):
+def test_resumed_search_keeps_its_classes_when_the_class_list_is_deleted(photos):
     Path("list.txt").write_text("cow\nant\n")
     flags = [*SMALL, "--data", photos, "--candidates", "skip_connect", "max_pool_3x3", "--balance"]
     flags += ["--classes", "list.txt", "--train-fraction", 0.6, "--save", "run"]
@@ -208,7 +210,7 @@ def test_beta_decay_pulls_the_architecture_down_from_the_second_epoch(photos):
     search_here(*flags, "--save", "run", "--max-steps", 4)
     moment = checkpoint("run")["task"]["optimizer"]["state"][0]["exp_avg"]
     assert first["optimizer"]["state"][0]["exp_avg"].abs().max() < 1
-    # The slope of a mean of 14 log-sum-exps is the softmax over 14; Adam takes half of it.
+    # The gradient of a mean of 14 log-sum-exps is softmax / 14, and Adam's first beta is 0.5.
     expected = 0.5 * 1e6 * first["architecture"]["alpha"].softmax(2) / 14
     torch.testing.assert_close(moment, expected, rtol=1e-3, atol=0)
 
@@ -218,7 +220,7 @@ def test_the_architecture_and_the_weights_learn_from_different_images(photos, mo
 
     def feed(data, steps, *others):
         steps = list(steps)
-        indices = np.concatenate([own for step in steps for own in step.passes])
+        indices = np.concatenate([micro_batch for step in steps for micro_batch in step.passes])
         names.setdefault(data, set()).update(map(data.sources["train"].name, indices))
         return real(data, steps, *others)
 
@@ -239,6 +241,7 @@ def test_a_collapsed_cell_gets_a_warning_with_the_remedies_that_fit(photos, caps
     flags = [*SMALL, "--data", photos, "--max-steps", 1]
     search_here(*flags, *FEW[:3])
     warning = capsys.readouterr().err
+    assert "the search collapsed: 8 of the normal cell's 8 edges are skip connections" in warning
     assert "--max-skips 2" in warning and "--recipe pc-darts" in warning
     search_here(*flags, "--candidates", "max_pool_3x3", "--recipe", "pc-darts")
     warning = capsys.readouterr().err
@@ -258,10 +261,11 @@ def test_a_random_cell_needs_no_data_and_follows_the_seed(capsys):
 
 
 def options_for(traits=DataTraits(32), **flags):
+    """Return the resolved options of a search with these flags, on eight ranks."""
     return resolve(read_request({"data": "x"} | flags, SearchOptions), 8, traits)
 
 
-def test_recipes_follow_their_papers_rates():
+def test_recipes_use_their_papers_learning_rates():
     darts = group(Schedule, options_for())
     expected = [0.001 + 0.012 * (1 + math.cos(math.pi * epoch / 50)) for epoch in range(50)]
     assert list(map(darts.rate, range(50))) == pytest.approx(expected)
@@ -273,7 +277,7 @@ def test_recipes_follow_their_papers_rates():
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"),
+    ("flags", "expected"),
     [
         ("--arch DARTS", "--arch does not apply"),
         ("--exchange local", "--exchange does not apply"),
@@ -306,6 +310,6 @@ def test_recipes_follow_their_papers_rates():
         ("--learning_rate 0.1", "--peak-lr"),
     ],
 )
-def test_bad_flags_are_named(photos, flags, named, capsys):
-    assert named in refusal(capsys, search.main, *SMALL, "--data", photos, *flags.split())
+def test_bad_flags_are_refused_with_a_message_that_names_the_fault(photos, flags, expected, capsys):
+    assert expected in refusal(capsys, search.main, *SMALL, "--data", photos, *flags.split())
     assert not Path("runs").exists()

@@ -1,3 +1,5 @@
+"""Tests of the published search spaces, and of user-defined spaces in TOML files."""
+
 from itertools import permutations
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from tests.nas.test_search import SMALL, options_for, search_here
 from tests.support import refusal, rows
 
 
-def test_the_published_spaces():
+def test_published_spaces_have_their_papers_edges_and_candidates():
     s1 = options_for(space="S1").first_space
     assert s1.shape == (2, 14, 2) and s1.offered[0][12] == ("dil_conv_3x3", "dil_conv_5x5")
     assert s1.offered[1][6] == ("max_pool_3x3", "sep_conv_3x3")
@@ -29,7 +31,7 @@ def test_the_published_spaces():
     assert options_for(nodes=6, space="s2").first_space.shape == (2, 27, 2)
 
 
-def test_a_space_of_ones_own_is_searched_and_known_by_its_content(photos, capsys):
+def test_user_defined_space_is_searched_and_identified_by_its_content(photos, capsys):
     Path("own.toml").write_text(SPACE)
     flags = [*SMALL, "--data", photos, "--space", "own.toml", "--save", "run"]
     search_here(*flags, "--max-steps", 1)
@@ -51,32 +53,33 @@ NAMES = st.sampled_from([list(names) for n in range(1, 5) for names in permutati
 
 
 @given(st.data(), st.integers(1, 3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
-def test_a_file_gives_each_edge_what_it_lists(data, nodes, encoding):
-    usual, expected = data.draw(NAMES), []
-    lines = [f"Nodes = {nodes}", f"candidates = {usual}"]
+def test_space_file_gives_each_edge_the_candidates_that_it_lists(data, nodes, encoding):
+    default, expected = data.draw(NAMES), []
+    lines = [f"Nodes = {nodes}", f"candidates = {default}"]
     for kind in ("normal", "REDUCE"):
         lines += ["", f"[{kind}]"]
         for node, source in edges_of(nodes):
-            own = data.draw(st.none() | NAMES)
-            lines += [f"{source}-{node + 2} = {own}"] * bool(own)
-            expected.append(" ".join(own or usual))
+            listed = data.draw(st.none() | NAMES)
+            if listed:
+                lines.append(f"{source}-{node + 2} = {listed}")
+            expected.append(" ".join(listed or default))
     Path("s.toml").write_bytes("\r\n".join(lines).encode(encoding))
     assert space_options("s.toml", 4)["edges"] == tuple(expected)
 
 
 @pytest.mark.parametrize(
-    ("text", "named"),
+    ("text", "expected"),
     [
         ("", "normal edge 0-2 no candidates"),
         ("candidate = []", "Did you mean candidates"),
         ("candidates = ['none']", "no operation that a cell can keep"),
         ("candidates = [1]", "list of operations"),
         ("nodes = 400", "from 1 to 12"),
-        ("[normal]\n2-2 = ['a']", "is no edge"),
+        ("[normal]\n2-2 = ['a']", "is not an edge"),
         ("[normal]\n0-2 = ['a']\n0_2 = ['b']", "twice"),
     ],
 )
-def test_a_bad_file_is_named_with_its_fault(text, named):
+def test_bad_space_file_is_refused_with_its_fault(text, expected):
     Path("s.toml").write_text(text)
-    with pytest.raises(UsageError, match=named):
+    with pytest.raises(UsageError, match=expected):
         space_options("s.toml", 4)

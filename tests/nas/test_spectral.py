@@ -1,4 +1,4 @@
-"""MSR-DARTS, against the SVD of each convolution written out as a matrix."""
+"""Tests of MSR-DARTS, against the SVD of each convolution written out as a matrix."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def build(seed=0, dtype=torch.float64):
 
 
 def sides_read(supernet):
-    """Each convolution inside a candidate, and the side of the map that a pass gives it."""
+    """Return the input height of every convolution inside a candidate, keyed by the convolution."""
     sides = {}
     for conv in supernet.modules():
         if isinstance(conv, JoinedDepthwise | JoinedPointwise):
@@ -30,7 +30,7 @@ def sides_read(supernet):
 
 
 def singular_values(conv, weight, side):
-    """Of one edge's convolution, from its response to each pixel of each channel."""
+    """Return the exact singular values of one edge's convolution, from its impulse responses."""
     channels, weight = len(weight), weight.double()
     basis = torch.eye(channels * side**2, dtype=torch.float64).view(-1, channels, side, side)
     settings = (conv.stride, conv.padding, conv.dilation, channels // weight.shape[1])
@@ -38,6 +38,7 @@ def singular_values(conv, weight, side):
 
 
 def largest(conv, side):
+    """Return the exact largest singular value of each edge in a joined convolution."""
     parts = conv.weight.chunk(len(conv.norm.sigma(conv.weight)))
     return torch.stack([singular_values(conv, part, side)[0] for part in parts])
 
@@ -68,33 +69,34 @@ def test_the_gradient_passes_through_sigma(layer):
     x = torch.randn(2, len(conv.weight), side, side, dtype=torch.float64)
     divisors = (largest(conv, side) + 1e-5).repeat_interleave(len(conv.weight) // 2)
     expected = conv._conv_forward(x, conv.weight / divisors.view(-1, 1, 1, 1), None)
-    found = conv(x)
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
-    gradients = (torch.autograd.grad(y.square().sum(), conv.weight) for y in (found, expected))
+    actual = conv(x)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+    gradients = (torch.autograd.grad(y.square().sum(), conv.weight) for y in (actual, expected))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
 
 
-def test_the_seed_and_the_state_dict_decide_everything():
+def test_power_iteration_depends_only_on_its_seed_and_the_state_dict():
     first, resumed, other = (build(seed, torch.float32) for seed in range(3))
     power_iteration(first, 1)
     images, results = torch.randn(2, 3, 5, 5), []
     for supernet in (resumed, other):
         supernet.load_state_dict(first.state_dict())
-    draws = torch.get_rng_state()
+    rng_state = torch.get_rng_state()
     for supernet, seed in ((first, 2), (resumed, 2), (other, 3)):
         power_iteration(supernet, seed)
         results.append(supernet(images))
     assert torch.equal(results[0], results[1])
     assert not torch.equal(results[0], results[2])
-    assert torch.equal(draws, torch.get_rng_state())
+    assert torch.equal(rng_state, torch.get_rng_state())
 
 
 @torch.no_grad()
-def test_stable_ranks_are_those_of_the_last_convolution_on_the_map_that_it_reads():
-    (rig := search()).notify("after_epoch")
+def test_stable_ranks_match_the_svd_of_each_candidates_last_convolution():
+    rig = search()
+    rig.notify("after_epoch")
     supernet, architecture = rig.supernet, rig.architecture
     sides, expected = sides_read(supernet), torch.zeros(3, 5, 4, dtype=torch.float64)
-    # Each edge's state, and its place among the edges that leave that state.
+    # Each edge's source state, and its index among the edges that leave that state.
     places = [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0)]
     for i, cell in enumerate(supernet.cells):
         for number, (state, place) in enumerate(places):
@@ -106,8 +108,9 @@ def test_stable_ranks_are_those_of_the_last_convolution_on_the_map_that_it_reads
     torch.testing.assert_close(rig.mixing(), torch.softmax(-expected, 2))
 
 
-def test_the_cell_has_the_lowest_mean_ranks():
-    ranks = (rig := search()).architecture.ranks.fill_(100)
+def test_derived_cell_keeps_the_candidates_of_lowest_mean_stable_rank():
+    rig = search()
+    ranks = rig.architecture.ranks.fill_(100)
     ranks[0, 1, 2], ranks[0, 0, 1], ranks[0, 4, 3], ranks[0, 2, 0] = 10, 20, 30, 40
     # On the reduction cells' first edge, the means are 55 and 50.
     ranks[1, 0, 0], ranks[1:, 0, 3] = 10, 50

@@ -1,3 +1,5 @@
+"""Tests of our optimised supernet, mostly against a plain one that runs every edge separately."""
+
 import math
 from dataclasses import replace
 from functools import partial
@@ -30,13 +32,13 @@ RECIPES = ["darts", "pc-darts", "msr-darts", "pdarts", "darts-minus"]
 
 
 def own_operation(channels, stride, affine):
-    """Its tanh tells the raw input from a rectified one."""
+    """Build a user-defined operation, whose tanh reveals if it wrongly gets a ReLU's output."""
     conv = nn.Conv2d(channels, channels, 3, stride, 1)
     return nn.Sequential(nn.Tanh(), conv, nn.BatchNorm2d(channels, affine=affine))
 
 
 @pytest.mark.parametrize(
-    ("own", "changes"),
+    ("name", "changes"),
     [
         ("mine", {"candidates": (*SPEC.space.candidates, "mine"), "nodes": 3}),
         ("mine", {"candidates": ("mine",), "image_size": 8}),
@@ -46,8 +48,8 @@ def own_operation(channels, stride, affine):
         ("mine", {"space": "s1", "nodes": 4, "init_channels": 2}),
     ],
 )
-def test_the_lean_supernet_is_the_plain_one_with_a_users_operation(own, changes):
-    rig = Rig(own={own: own_operation}, **SMALL | changes)
+def test_supernet_matches_the_plain_one_including_a_user_defined_operation(name, changes):
+    rig = Rig(own={name: own_operation}, **SMALL | changes)
     plain, lean, spec, (images, labels) = (
         rig.plain,
         rig.supernet,
@@ -57,14 +59,14 @@ def test_the_lean_supernet_is_the_plain_one_with_a_users_operation(own, changes)
 
     loss = F.cross_entropy(plain(images, rig.architecture.alpha, rig.architecture.beta), labels)
     loss.backward()
-    of_architecture = rig.learner.adam.gradient.clone()
+    arch_gradient = rig.learner.adam.gradient.clone()
     rig.gradients((images, labels), Wanted.BOTH)
 
     torch.testing.assert_close(rig.loss, loss.detach())
-    torch.testing.assert_close(rig.learner.adam.gradient, of_architecture)
-    found = {key: parameter.grad for key, parameter in lean.named_parameters()}
+    torch.testing.assert_close(rig.learner.adam.gradient, arch_gradient)
+    gradients = {key: parameter.grad for key, parameter in lean.named_parameters()}
     published = {key: parameter.grad for key, parameter in plain.named_parameters()}
-    torch.testing.assert_close(found, as_lean(published, spec, found))
+    torch.testing.assert_close(gradients, as_lean(published, spec, gradients))
     state = lean.state_dict()
     torch.testing.assert_close(dict(state), as_lean(plain.state_dict(), spec, state))
 
@@ -76,54 +78,57 @@ def test_every_built_in_operation_is_a_candidate_at_any_image_size():
         assert supernet(torch.randn(2, 3, *size)).shape == (2, 10)
 
 
-def convolutions(network, *given):
-    """Mult-adds, but for those that mix the shared candidates."""
+def convolutions(network, *inputs):
+    """Count the FLOPs of the candidates' convolutions, without those that mix shared candidates."""
     with FlopCounterMode(display=False) as counter:
-        network(*given)
-    own = counter.get_flop_counts()
+        network(*inputs)
+    counts = counter.get_flop_counts()
     parts = (".joined.", ".separate.", "._ops.")
-    leaves = [name for name in own if not any(other.startswith(f"{name}.") for other in own)]
-    return sum(sum(own[name].values()) for name in leaves if any(part in name for part in parts))
+    leaves = [name for name in counts if not any(other.startswith(f"{name}.") for other in counts)]
+    return sum(sum(counts[name].values()) for name in leaves if any(part in name for part in parts))
 
 
 @pytest.mark.parametrize("groups", [1, 2])
 @torch.no_grad()
-def test_candidates_that_are_not_drawn_or_are_pruned_change_nothing_and_cost_nothing(groups):
+def test_skipped_or_pruned_candidates_change_nothing_and_cost_nothing(groups):
     torch.manual_seed(0)
     rig = Rig(**SMALL | {"nodes": 4, "partial_channels": groups})
     images, space = golden.batches(rig.spec)[0][0], rig.spec.space
     weights = torch.rand(space.shape, dtype=torch.float64) * (torch.rand(space.shape) < 0.4)
-    weights[:, 2:5] = 0  # A node that gets nothing.
+    weights[:, 2:5] = 0  # No candidate runs on any edge into the second node.
     mixing = rig.architecture.spread(weights)
-    whole, part = (rig.supernet(images, mixing, own) for own in (None, (mixing != 0).tolist()))
+    whole, part = (
+        rig.supernet(images, mixing, active) for active in (None, (mixing != 0).tolist())
+    )
     torch.testing.assert_close(part, whole)
 
-    three = pruned(space, scores := random_scores(space, 1), 3)
+    scores = random_scores(space, 1)
+    three = pruned(space, scores, 3)
     small = Rig(of=three, **SMALL | {"nodes": 4, "partial_channels": groups})
     expected = convolutions(small.plain, images, small.architecture.alpha)
     assert 0 < convolutions(small.supernet, images, small.mixing()) == expected
-    drawn = rig.architecture.spread((scores >= scores.topk(3).values[..., 2:]).double())
-    assert convolutions(rig.supernet, images, drawn, (drawn != 0).tolist()) == expected
+    sampled = rig.architecture.spread((scores >= scores.topk(3).values[..., 2:]).double())
+    assert convolutions(rig.supernet, images, sampled, (sampled != 0).tolist()) == expected
 
 
-def test_the_nb201_supernet_with_one_candidate_on_each_edge_is_that_cells_network():
+def test_nb201_supernet_with_one_candidate_per_edge_equals_that_cells_network():
     rig = Rig(plain=False, space="nb201", init_channels=4, layers=3, image_size=9)
     space = rig.spec.space
     kept = strongest(space, random_scores(space, 3))
-    names = [space.candidates[place] for place in kept[0].nonzero()[:, 1]]
+    names = [space.candidates[slot] for slot in kept[0].nonzero()[:, 1]]
     assert {"nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"} <= set(names)
     sizes = {"network": "cifar", "init_channels": 4, "layers": 3, "classes": 10}
     network = build_network(NetworkSpec(name="", cells=nb201_cells(names), **sizes)).double()
     state = {key: x for key, x in rig.supernet.state_dict().items() if "cells." not in key}
     network.load_state_dict(state, strict=False)
-    for cell, own in zip(network.cells, rig.supernet.cells, strict=True):
+    for cell, search_cell in zip(network.cells, rig.supernet.cells, strict=True):
         for op, name, (node, source) in zip(cell._ops, names, space.edges, strict=True):
             if "conv" in name:
-                theirs = own.leaving[source].separate[str(space.candidates.index(name))]
-                op.load_state_dict(theirs[node - source].state_dict(), strict=False)
+                candidates = search_cell.leaving[source].separate[str(space.candidates.index(name))]
+                op.load_state_dict(candidates[node - source].state_dict(), strict=False)
     images = golden.batches(rig.spec)[0][0]
-    found = rig.supernet(images, rig.architecture.spread(kept.double()))
-    torch.testing.assert_close(found, network(images)[0])
+    logits = rig.supernet(images, rig.architecture.spread(kept.double()))
+    torch.testing.assert_close(logits, network(images)[0])
 
 
 @torch.no_grad()
@@ -159,6 +164,7 @@ def test_a_pruned_supernet_keeps_its_function_and_a_wider_one_copies_whole_chann
 
 
 def lean_pass(recipe, device):
+    """Return a function that runs a supernet forward and backward, and its gradient tensors."""
     stages = stages_of(recipe, **SMALL | {"partial_channels": 2} if "pc" in recipe else SMALL)
     supernet, architecture = stages.build(0)
     mixing = nn.Parameter(architecture.mixing(START).detach().to(device))
@@ -170,8 +176,8 @@ def lean_pass(recipe, device):
 
 
 @pytest.mark.parametrize("recipe", RECIPES[1:])
-def test_a_pass_reads_no_value_on_the_host(recipe):
-    """Tensors on `meta` have none to read."""
+def test_forward_and_backward_never_read_a_value_on_the_host(recipe):
+    """Tensors on the `meta` device have no values, so reading one would raise an error."""
     assert lean_pass(recipe, "meta")[0]()[1].shape == (8, 10)
 
 
@@ -181,12 +187,15 @@ def test_a_pass_reads_no_value_on_the_host(recipe):
 def test_mixed_precision_stays_close_to_fp32(recipe, dtype, device):
     run, gradients = lean_pass(recipe, device)
     _, exact = run()
-    gradient = torch.cat([own.flatten() for own in gradients])
+    gradient = torch.cat([tensor.flatten() for tensor in gradients])
     torch._foreach_zero_(gradients)
     _, logits = run(autocast=partial(torch.autocast, device, dtype))
     assert logits.dtype == dtype
     torch.testing.assert_close(logits.float(), exact, atol=0.05, rtol=0)
-    assert F.cosine_similarity(torch.cat([own.flatten() for own in gradients]), gradient, 0) > 0.9
+    assert (
+        F.cosine_similarity(torch.cat([tensor.flatten() for tensor in gradients]), gradient, 0)
+        > 0.9
+    )
 
 
 def test_an_edge_mixes_by_the_softmax_of_alpha_times_that_of_beta():

@@ -1,7 +1,6 @@
-"""Two candidates for --operations: one that passes its input on, and one that gives noise.
+"""An --operations file with two candidates: `useful` passes its input on, `noise` replaces it.
 
-The noise is louder than the signal. Where it is not, and PC-DARTS's bypass already carries all
-that is needed, an even mixture disturbs the network least and neither candidate is the better.
+The resume tests use it as a user-defined operation that consumes random numbers.
 """
 
 import torch
