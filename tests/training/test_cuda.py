@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,7 +262,8 @@ def test_horovod_trains_on_gpus(photos):
     ranks = min(torch.cuda.device_count(), 2)
     assert "all checks ran" in run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", "--cuda"))
     flags = ["--data", photos, "--save", "run", "--epochs", 2, "--fp16-allreduce"]
-    assert "Horovod" in run(on_ranks(ranks, TRAIN, *ON_GPU, *flags, "--allow-no-nccl"))
+    run(on_ranks(ranks, TRAIN, *ON_GPU, *flags, "--allow-no-nccl"))
+    assert "Horovod" in Path("run/log.txt").read_text()
     assert len(rows("run")) == 2
 
 
