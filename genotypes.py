@@ -1,7 +1,8 @@
-"""Published cells, as plain data. Add yours here and train it with `--arch NAME`.
+"""The genotypes of published cells. Add yours here and train it with `--arch NAME`.
 
-An edge is (operation, input). Inputs 0 and 1 are the two previous cells. Each line below is
-one node: the sum of two edges, numbered from 2. The cell's output joins the `concat` nodes.
+An edge is a pair (operation, input). Inputs 0 and 1 are the outputs of the two previous cells, and
+the cell's nodes are numbered from 2. Each line below is one node, the sum of two edges. The cell's
+output is the concatenation of the `concat` nodes.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 
 class Genotype(NamedTuple):
+    """The edges and output nodes of a normal cell and a reduction cell, as in the DARTS code."""
+
     normal: Sequence[tuple[str, int]]
     normal_concat: Sequence[int]
     reduce: Sequence[tuple[str, int]]
@@ -16,13 +19,15 @@ class Genotype(NamedTuple):
 
 
 class Paper(NamedTuple):
+    """The paper that published a cell, with the ImageNet results that it reports."""
+
     authors: str
     year: int
     title: str
     imagenet_top1_error: float | None = None
     error_confirmed: bool = True  # False: the figure was not checked against the paper.
     own_network: bool = False  # The paper builds another network around this cell.
-    imagenet_mult_adds: int | None = None  # In millions, as its authors count.
+    imagenet_mult_adds: int | None = None  # In millions, as the paper counts them.
 
 
 # fmt: off

@@ -1,4 +1,7 @@
-"""DARTS networks. `load_network` and `ModelError` are the public Python API."""
+"""DARTS networks, their genotypes and their files.
+
+`load_network` and `ModelError` are the public Python API.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +14,10 @@ __all__ = ["ModelError", "load_network"]
 
 
 def __getattr__(name: str) -> Any:
-    """torch takes seconds to import, and the loaders use `photos` without it."""
+    """Import `load_network` on first use, so that importing this package does not import torch.
+
+    torch takes seconds to import, and the data loaders use `preprocessing.py` without it.
+    """
     if name != "load_network":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from hvdarts.models.files.loading import load_network

@@ -1,4 +1,4 @@
-"""torchvision's and timm's classifiers behind the interface of our own networks."""
+"""Wraps torchvision and timm classifiers in the same interface as the DARTS networks."""
 
 from typing import Any, Self
 
@@ -10,12 +10,14 @@ from hvdarts.models.networks import Network
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.models.timm_models import build_timm, timm_heads
 
-# These pool with padding, whose channels_last gradient is wrong on CUDA in torch 2.11.
+# These models stay in NCHW layout. They use padded pooling, whose channels_last gradient is wrong
+# on CUDA in torch 2.11.
 _NCHW = ("inception_v3", "maxvit_t")
 
 
 def baseline_names() -> list[str]:
-    import torchvision  # Slow to import, and cells do not need it.
+    """Return the names of torchvision's classification models."""
+    import torchvision  # Slow to import, and DARTS networks do not need it.
 
     return torchvision.models.list_models(torchvision.models)
 
@@ -23,16 +25,20 @@ def baseline_names() -> list[str]:
 def _from_torchvision(spec: NetworkSpec) -> nn.Module:
     import torchvision
 
-    settings: dict[str, Any] = {"num_classes": spec.classes}
+    arguments: dict[str, Any] = {"num_classes": spec.classes}
     if spec.name in ("googlenet", "inception_v3"):
-        settings |= {"aux_logits": False, "init_weights": True}
+        arguments |= {"aux_logits": False, "init_weights": True}
     elif spec.name.startswith("vit_"):
-        settings["image_size"] = spec.image_size
-    return torchvision.models.get_model(spec.name, **settings)
+        arguments["image_size"] = spec.image_size
+    return torchvision.models.get_model(spec.name, **arguments)
 
 
 class Baseline(Network):
-    """Shares the classifier's layers, so that state-dict keys stay its library's."""
+    """A torchvision or timm classifier, wrapped as a `Network`.
+
+    The wrapper shares the classifier's layers instead of nesting them, so its state-dict keys are
+    the same as in the original library.
+    """
 
     draws_at_random = True
 
@@ -51,7 +57,7 @@ class Baseline(Network):
         self._modules, self._parameters = model._modules, model._parameters
         self._buffers = model._buffers
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
-        self._hidden = [model]  # In a list, it is not registered under a prefix.
+        self._hidden = [model]  # The list keeps torch from registering it as a submodule.
 
     def train(self, mode: bool = True) -> Self:
         self._hidden[0].train(mode)
@@ -63,8 +69,10 @@ class Baseline(Network):
     def head_names(self) -> list[str]:
         if self.spec.kind == "timm":
             return timm_heads(self.spec.name)
-        layers = [n for n, m in self.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+        layers = [
+            name for name, layer in self.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
+        ]
         return layers[-1:]
 
-    def forward(self, images: Tensor, keep: Tensor | None = None) -> tuple[Tensor, None]:
+    def forward(self, images: Tensor, keep_mask: Tensor | None = None) -> tuple[Tensor, None]:
         return self._hidden[0](images.contiguous() if self.spec.name in _NCHW else images), None

@@ -1,4 +1,4 @@
-"""From a specification to a network."""
+"""Builds a network from a `NetworkSpec`."""
 
 from pathlib import Path
 
@@ -20,7 +20,10 @@ def build_network(spec: NetworkSpec) -> Network:
 def initial_network(
     spec: NetworkSpec, seed: int, weights: dict[str, torch.Tensor], device: torch.device
 ) -> Network:
-    """Drawn from `seed`, but for the `weights` that are given."""
+    """Build a network on `device`, initialised from `seed`, and load the given `weights` into it.
+
+    `weights` may be empty, or cover only some of the layers.
+    """
     torch.manual_seed(seed)
     network = build_network(spec)
     network.load_state_dict(weights, strict=False)
@@ -28,7 +31,11 @@ def initial_network(
 
 
 def try_own_operations(spec: NetworkSpec) -> None:
-    """One pass of training, so that a fault in a user's operation shows before a run starts."""
+    """Raise a ModelError if a user-defined operation fails in one forward and backward pass.
+
+    This shows the fault before a run starts. It does nothing for a network with only built-in
+    operations.
+    """
     if spec.operations is None:
         return
     file, size = Path(str(spec.operations.path)), spec.image_size
@@ -43,7 +50,10 @@ def try_own_operations(spec: NetworkSpec) -> None:
 
 
 def with_every_operation() -> NetworkSpec:
-    """A small network that has each operation at both strides, but for the one that draws."""
+    """Return the spec of a small network that has every built-in operation at both strides.
+
+    The `noise` operation is left out, because its output is random.
+    """
     cell = Wiring(tuple(((name, 0),) for name in OPERATIONS if name != "noise"), concat=(2,))
     cells = Cells(cell, cell)
     return NetworkSpec(name="all", cells=cells, init_channels=16, layers=3, auxiliary=True)

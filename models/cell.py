@@ -1,4 +1,4 @@
-"""One cell of a network."""
+"""The cell of a network with a fixed genotype, in its DARTS and NAS-Bench-201 forms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,16 +20,18 @@ from hvdarts.models.skeleton import Slot
 
 @dataclass(frozen=True)
 class _Edge:
-    index: int
+    """One edge of a built cell: the operation, the state that it reads and its stride."""
+
+    index: int  # Into the cell's `_ops`, and into the rows of the drop-path mask.
     name: str
     source: int
     stride: int
     operation: Operation
-    droppable: bool
+    droppable: bool  # Drop-path applies to every edge except an identity.
 
 
 class Cell(nn.Module):
-    """Takes what a `Skeleton` gives it, and drop-path's factor for each edge and sample."""
+    """A DARTS cell: a small graph of operations on the outputs of the two previous cells."""
 
     def __init__(
         self, wiring: Wiring, slot: Slot, operations: Mapping[str, Operation], pool_bn: bool
@@ -55,41 +57,55 @@ class Cell(nn.Module):
                 operation = operation.without_builder()
                 edges.append(_Edge(len(self._ops), name, source, stride, operation, droppable))
                 self._ops.append(op)
-            # A result that may be overwritten comes first, so that the sum is made in its memory.
+            # An edge whose output may be overwritten comes first, so the sum is made in place.
             self.nodes.append(sorted(edges, key=lambda edge: not edge.operation.ends_in_norm))
         self.concat = wiring.concat
         self.outputs = len(wiring.concat) * channels
 
-    def forward(self, older: Tensor, newer: Tensor, keep: Tensor | None = None) -> Tensor:
-        states = self.states([self.preprocess0(older), self.preprocess1(newer)], keep)
+    def forward(self, older: Tensor, newer: Tensor, keep_mask: Tensor | None = None) -> Tensor:
+        """Compute the cell's output from the two previous outputs, both already passed through
+        ReLU.
+
+        `keep_mask` (edges × samples) holds the drop-path factors.
+        """
+        states = self.states([self.preprocess0(older), self.preprocess1(newer)], keep_mask)
         return concatenate([states[i] for i in self.concat])
 
-    def states(self, states: list[Tensor], keep: Tensor | None) -> list[Tensor]:
-        known: dict[tuple[str, int], Tensor] = {}
+    def states(self, states: list[Tensor], keep_mask: Tensor | None) -> list[Tensor]:
+        """Compute every node, append it to the input `states`, and return that list."""
+        cache: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:
             total: Any = None
-            ours = False
+            can_overwrite = False
             for edge in edges:
-                term = self._follow(edge, states[edge.source], known)
-                if keep is not None and edge.droppable:
-                    term = term * keep[edge.index].to(term.dtype).view(-1, 1, 1, 1)
+                term = self._follow(edge, states[edge.source], cache)
+                if keep_mask is not None and edge.droppable:
+                    term = term * keep_mask[edge.index].to(term.dtype).view(-1, 1, 1, 1)
                 if total is None:
-                    total, ours = term, edge.operation.ends_in_norm
+                    total, can_overwrite = term, edge.operation.ends_in_norm
                 else:
-                    total, ours = total.add_(term) if ours else total + term, True
+                    total = total.add_(term) if can_overwrite else total + term
+                    can_overwrite = True
             states.append(total)
         return states
 
-    def _follow(self, edge: _Edge, x: Tensor, known: dict[tuple[str, int], Tensor]) -> Tensor:
-        op, rectified = self._ops[edge.index], edge.operation.after_relu
-        if not (rectified or edge.operation.stateless):
+    def _follow(self, edge: _Edge, x: Tensor, cache: dict[tuple[str, int], Tensor]) -> Tensor:
+        """Apply an edge's operation to `x`.
+
+        `cache` lets edges with the same source share its ReLU, or the output of a stateless
+        operation.
+        """
+        op, needs_relu = self._ops[edge.index], edge.operation.after_relu
+        if not (needs_relu or edge.operation.stateless):
             return op(x)
-        key = ("relu" if rectified else edge.name, edge.source)
-        if key not in known:
-            known[key] = x.relu() if rectified else op(x)
-        return op(known[key]) if rectified else known[key]
+        key = ("relu" if needs_relu else edge.name, edge.source)
+        if key not in cache:
+            cache[key] = x.relu() if needs_relu else op(x)
+        return op(cache[key]) if needs_relu else cache[key]
 
 
 class Nb201Cell(Cell):
-    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return self.states([x], keep)[-1]
+    """A NAS-Bench-201 cell, which reads one input and returns its last node."""
+
+    def forward(self, x: Tensor, keep_mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return self.states([x], keep_mask)[-1]

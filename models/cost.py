@@ -1,4 +1,4 @@
-"""Parameters and mult-adds."""
+"""Counts a network's parameters and mult-adds, and finds the width that fits a budget."""
 
 import re
 from collections.abc import Callable
@@ -15,12 +15,15 @@ from hvdarts.models.spec import NetworkSpec
 
 @dataclass(frozen=True)
 class Cost:
+    """A network's size and compute: its parameter counts and its mult-adds for one image."""
+
     parameters: int  # Without the auxiliary head, as papers count.
     auxiliary_parameters: int
-    mult_adds: int  # Convolutions and matrix products for one image, without that head.
+    mult_adds: int  # Of convolutions and matrix products, without the auxiliary head.
 
 
 def measure_cost(network: Network) -> Cost:
+    """Count a network's parameters, and its mult-adds by running one image through it."""
     spec, training = network.spec, network.training
     sizes = {name: parameter.numel() for name, parameter in network.named_parameters()}
     auxiliary = sum(size for name, size in sizes.items() if name.startswith("auxiliary_head."))
@@ -42,41 +45,47 @@ def measure_cost(network: Network) -> Cost:
 
 
 def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:E\+?\d{1,2})?) ?([KMGB]?)", text.strip().upper())
-    if not found:
+    """Convert a count such as "600M" or "1.2G" to an integer. `flag` is named in the error."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:E\+?\d{1,2})?) ?([KMGB]?)", text.strip().upper())
+    if not match:
         raise ModelError(f"{flag} {text} is not a count. Write it like 3.3M, 600M or 1.2G.")
-    return round(float(found[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}[found[2]])
+    return round(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}[match[2]])
 
 
-def _widest_by_trial(mult_adds: Callable[[int], int], most: int, budget: str) -> int:
-    """A user's operation may cost anything, and refuse some widths, as groups of channels do."""
-    refusals = []
+def _widest_by_trial(mult_adds: Callable[[int], int], limit: int, budget: str) -> int:
+    """Search for the largest even width within `limit` mult-adds, by building candidate networks.
+
+    This is for user-defined operations, whose cost follows no known formula. They may also reject
+    some widths, as grouped convolutions do.
+    """
+    errors = []
 
     def first_built(widths: range) -> tuple[int, int] | None:
+        """Return the first width that can be built, and its mult-adds. At most 16 are tried."""
         for width in widths[:16]:
             try:
                 return width, mult_adds(width)
             except ModelError as error:
-                refusals.append(error)
+                errors.append(error)
         return None
 
     best, low, high = None, 2, 4096
     while low <= high:
         start = min(2 * low, (low + high) // 4 * 2)
-        found = first_built(range(start, high + 1, 2))
-        if found and found[1] <= most:
-            best, low = found[0], found[0] + 2
+        built = first_built(range(start, high + 1, 2))
+        if built and built[1] <= limit:
+            best, low = built[0], built[0] + 2
         else:
             high = start - 2
     if best is None:
         too_little = f"--max-mult-adds {budget} is too little for any width. Raise it."
-        raise ModelError(f"{too_little} {refusals[0]}" if refusals else too_little)
+        raise ModelError(f"{too_little} {errors[0]}" if errors else too_little)
     return best
 
 
 def widest_within(spec: NetworkSpec, budget: str) -> int:
-    """The largest even width whose mult-adds do not pass the budget."""
-    most = parse_budget(budget)
+    """Return the largest even initial width at which the network's mult-adds fit the budget."""
+    limit = parse_budget(budget)
     if spec.is_baseline:
         raise ModelError(f"--max-mult-adds sets a cell's width, and {spec.name} has none to set.")
 
@@ -84,13 +93,17 @@ def widest_within(spec: NetworkSpec, budget: str) -> int:
         return measure_cost(build_network(replace(spec, init_channels=width))).mult_adds
 
     if spec.operations:
-        return _widest_by_trial(mult_adds, most, budget)
-    # The count is a quadratic in the width, so three small networks give it for all.
+        return _widest_by_trial(mult_adds, limit, budget)
+    # Mult-adds are quadratic in the width, so three small networks determine them for all widths.
     at_2, at_4, at_6 = map(mult_adds, (2, 4, 6))
-    if at_2 > most:
+    if at_2 > limit:
         raise ModelError(
             f"--max-mult-adds {budget} is too little: at width 2 the network needs {at_2:,}. "
             "Raise it, or lower --layers or --image-size."
         )
-    rise, bend = at_4 - at_2, at_6 - 2 * at_4 + at_2
-    return max(2 * n + 2 for n in range(2048) if at_2 + n * rise + n * (n - 1) // 2 * bend <= most)
+    first_difference, second_difference = at_4 - at_2, at_6 - 2 * at_4 + at_2
+    return max(
+        2 * n + 2
+        for n in range(2048)
+        if at_2 + n * first_difference + n * (n - 1) // 2 * second_difference <= limit
+    )

@@ -1,19 +1,22 @@
-"""What this package tells a user. It imports nothing from the rest of the program."""
+"""The error and warning types of `models`, which imports nothing from the rest of hvdarts."""
 
 
 class ModelError(ValueError):
-    """A cell, network or checkpoint that cannot be used. The text gives the cause and the fix."""
+    """Raised for a cell, network or checkpoint that cannot be used.
+
+    The message gives the cause and the fix.
+    """
 
 
 class Caution(str):
-    """A note that is a warning, as it is shown and stored."""
+    """A string that starts with "warning: ". Its type marks it as a warning in a list of notes."""
 
-    words: str
+    words: str  # Without the prefix.
 
-    def __new__(cls, words: str) -> "Caution":
-        caution = super().__new__(cls, f"warning: {words}")
-        caution.words = words
-        return caution
+    def __new__(cls, text: str) -> "Caution":
+        warning = super().__new__(cls, f"warning: {text}")
+        warning.words = text
+        return warning
 
     def __getnewargs__(self) -> tuple[str]:
         return (self.words,)

@@ -1,4 +1,4 @@
-"""A network as a torch.export program, and as ONNX."""
+"""Converts a network to a torch.export program, and that program to ONNX."""
 
 import logging
 import warnings
@@ -13,6 +13,8 @@ from hvdarts.models.networks import Network
 
 
 class LogitsOnly(nn.Module):
+    """Wraps a network so that it returns only its logits, not the (logits, auxiliary) pair."""
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
@@ -22,7 +24,7 @@ class LogitsOnly(nn.Module):
 
 
 def program_of(network: Network) -> torch.export.ExportedProgram:
-    """With BatchNorm folded, for any batch size."""
+    """Export a network with torch.export, with BatchNorm folded and a dynamic batch size."""
     size = network.spec.image_size
     module = LogitsOnly(fold(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
     shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
@@ -30,6 +32,7 @@ def program_of(network: Network) -> torch.export.ExportedProgram:
 
 
 def require_onnx(purpose: str) -> None:
+    """Raise a ModelError, which names `purpose`, unless the ONNX packages are installed."""
     try:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401
@@ -42,6 +45,7 @@ def require_onnx(purpose: str) -> None:
 
 
 def as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> Any:
+    """Convert a torch.export program to an ONNX program with the given input and output names."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         return torch.onnx.export(

@@ -1,4 +1,4 @@
-"""A copy of a network for inference only: BatchNorm folded away, and no auxiliary head."""
+"""Makes an inference-only copy of a network, with BatchNorm folded into the convolutions."""
 
 import copy
 import re
@@ -14,42 +14,56 @@ from hvdarts.models.ops.operations import FactorizedReduce
 from hvdarts.models.ops.user_operation import own_modules
 
 
-def _channels(norm: nn.BatchNorm2d, part: slice) -> nn.BatchNorm2d:
-    piece = nn.BatchNorm2d(len(norm.weight[part]), eps=norm.eps).to(norm.weight).eval()
-    piece.load_state_dict({k: v[part] if v.ndim else v for k, v in norm.state_dict().items()})
-    return piece
+def _channels(norm: nn.BatchNorm2d, channels: slice) -> nn.BatchNorm2d:
+    """Return a new BatchNorm layer that holds a slice of the channels of `norm`."""
+    sliced = nn.BatchNorm2d(len(norm.weight[channels]), eps=norm.eps).to(norm.weight).eval()
+    sliced.load_state_dict({k: v[channels] if v.ndim else v for k, v in norm.state_dict().items()})
+    return sliced
 
 
 def _fold_children(module: nn.Module) -> None:
+    """Fold each BatchNorm among a module's direct children into the convolution before it, in
+    place.
+    """
     if isinstance(module, FactorizedReduce):
         half = module.conv_1.out_channels
         module.conv_1 = fuse_conv_bn_eval(module.conv_1, _channels(module.bn, slice(half)))
         module.conv_2 = fuse_conv_bn_eval(module.conv_2, _channels(module.bn, slice(half, None)))
         module.add_module("bn", nn.Identity())
         return
-    for (first, conv), (second, norm) in pairwise(list(module.named_children())):
-        # Outside a Sequential only the names, conv1 and bn1, say that one follows the other.
-        follows = isinstance(module, nn.Sequential) or re.sub("^conv", "bn", first) == second
+    for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
+        # Outside a Sequential only names such as conv1 and bn1 show that the norm follows the conv.
+        follows = isinstance(module, nn.Sequential) or re.sub("^conv", "bn", conv_name) == norm_name
         if follows and isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-            module.add_module(first, fuse_conv_bn_eval(conv, norm))
-            module.add_module(second, nn.Identity())
+            module.add_module(conv_name, fuse_conv_bn_eval(conv, norm))
+            module.add_module(norm_name, nn.Identity())
 
 
 def without_auxiliary_head(network: Network) -> Network:
-    # A user's layer may keep a computed tensor, as weight_norm does, and deepcopy refuses those.
-    kept = (value for layer in own_modules(network) for value in vars(layer).values())
-    computed = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
-    bare = copy.deepcopy(network, computed).eval()
-    if bare.spec.auxiliary:
-        bare.auxiliary_head, bare.spec = None, replace(bare.spec, auxiliary=False)  # type: ignore[assignment]
-    return bare
+    """Return a copy of a network in evaluation mode, with its auxiliary head removed."""
+    # A user-defined layer may hold a non-leaf tensor, as weight_norm does, which deepcopy rejects.
+    attributes = (value for layer in own_modules(network) for value in vars(layer).values())
+    memo = {
+        id(tensor): tensor.detach().clone()
+        for tensor in attributes
+        if isinstance(tensor, Tensor) and not tensor.is_leaf
+    }
+    copied = copy.deepcopy(network, memo).eval()
+    if copied.spec.auxiliary:
+        copied.auxiliary_head, copied.spec = None, replace(copied.spec, auxiliary=False)  # type: ignore[assignment]
+    return copied
 
 
 @torch.no_grad()
 def fold(network: Network) -> Network:
+    """Return a frozen copy of a network with BatchNorm folded and no auxiliary head.
+
+    timm models and user-defined operations keep their BatchNorm layers.
+    """
     folded = without_auxiliary_head(network)
-    # Only their own `forward` knows which layer follows which, and timm's norms may do more.
-    own = set(folded.modules()) if folded.spec.kind == "timm" else own_modules(folded)
-    for module in [module for module in folded.modules() if module not in own]:
+    # In these modules only `forward` knows the order of the layers, and timm's norm layers may also
+    # apply an activation.
+    skipped = set(folded.modules()) if folded.spec.kind == "timm" else own_modules(folded)
+    for module in [module for module in folded.modules() if module not in skipped]:
         _fold_children(module)
     return folded.requires_grad_(False)

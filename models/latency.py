@@ -1,4 +1,4 @@
-"""How long a network takes where networks are deployed: one image, onnxruntime, one CPU core."""
+"""Measures inference latency as in deployment: one image, in onnxruntime, on one CPU core."""
 
 import statistics
 import time
@@ -19,10 +19,14 @@ ROUNDS, LEAST_PASSES = 5, 3
 
 
 def _milliseconds(model: Any, seconds: float) -> float:
-    """The median pass of the quietest round, since other work can only slow a pass down."""
-    session, draws = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
+    """Time an ONNX model for about `seconds`, and return its latency in milliseconds.
+
+    The result is the median of the fastest round, since other work on the machine can only add
+    time.
+    """
+    session, rng = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
     shapes = {x.name: [n if type(n) is int else 1 for n in x.shape] for x in session.get_inputs()}
-    inputs = {name: draws.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
     def one_round() -> float:
         times: list[float] = []
@@ -36,6 +40,7 @@ def _milliseconds(model: Any, seconds: float) -> float:
 
 
 def _exported(name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]) -> Any:
+    """Return the ONNX model of the program that `program()` exports, or raise a ModelError."""
     require_onnx("Measuring latency")
     try:
         return as_onnx(program(), inputs, outputs).model_proto
@@ -48,27 +53,32 @@ def _exported(name: str, program: Callable[[], Any], inputs: list[str], outputs:
 
 
 def measure_latency(network: Network) -> float:
-    """In milliseconds, of the very graph that `hvdarts export` writes."""
+    """Return a network's latency in milliseconds, on the graph that `hvdarts export` writes."""
     model = _exported(network.spec.name, lambda: program_of(network), ["images"], ["logits"])
     return _milliseconds(model, seconds=1.0)
 
 
 class _SideBySide(nn.ModuleList):
+    """Applies each module to its own input, so that many modules can be exported as one graph."""
+
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return [module(x) for module, x in zip(self, inputs, strict=True)]
 
 
 def measure_parts(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[float]:
-    """The same for single layers, each with an input. One export serves them all."""
+    """Return the latency in milliseconds of each (module, example input) pair.
+
+    All modules are exported together once, and each is then cut out of the graph and timed.
+    """
     if not parts:
         return []
     modules, examples = zip(*parts, strict=True)
     inputs, outputs = ([f"{side}{i}" for i in range(len(parts))] for side in ("in", "out"))
-    together = _SideBySide(modules).eval().requires_grad_(False)
+    combined = _SideBySide(modules).eval().requires_grad_(False)
     model = _exported(
-        "the candidates", lambda: torch.export.export(together, (list(examples),)), inputs, outputs
+        "the candidates", lambda: torch.export.export(combined, (list(examples),)), inputs, outputs
     )
     from onnx.utils import Extractor
 
-    pairs, cut = zip(inputs, outputs, strict=True), Extractor(model).extract_model
-    return [_milliseconds(cut([x], [y]), seconds=0.05) for x, y in pairs]
+    pairs, extract = zip(inputs, outputs, strict=True), Extractor(model).extract_model
+    return [_milliseconds(extract([x], [y]), seconds=0.05) for x, y in pairs]

@@ -1,4 +1,4 @@
-"""The networks of the DARTS papers and of NAS-Bench-201."""
+"""The interface of all networks, and the evaluation networks of DARTS and NAS-Bench-201."""
 
 from functools import partial
 from typing import Any, Self, cast
@@ -19,7 +19,10 @@ from hvdarts.models.spec import NetworkSpec
 
 
 def place(network: nn.Module, device: torch.device) -> None:
-    """Move it to `device`, as channels_last but for a user's operations."""
+    """Move a network to `device` and make its weights channels_last, in place.
+
+    User-defined operations keep contiguous weights.
+    """
     for layer in set(network.to(device).modules()) - own_modules(network):
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
             if tensor.ndim == 4:
@@ -27,26 +30,38 @@ def place(network: nn.Module, device: torch.device) -> None:
 
 
 class Network(nn.Module):
-    """`network(images)` gives (logits, auxiliary logits); the second is None unless training."""
+    """The base class of all classifiers that hvdarts trains or scores.
+
+    `network(images)` returns (logits, auxiliary logits). The second is None unless the network is
+    in training mode and has an auxiliary head.
+    """
 
     spec: NetworkSpec
-    edges = 0  # Rows of the drop-path tensor that `forward` takes.
-    draws_at_random = False  # From torch's global generator, as dropout does.
-    recompute = False  # Keep only each cell's inputs, and run it again during backward.
-    classes: list[str]  # `load_network` sets these two: a label for each output,
-    preprocess: Preprocessing  # and the function from a photo to an input.
+    edges = 0  # The number of rows in the drop-path mask that `forward` takes.
+    draws_at_random = False  # Whether it uses torch's global random generator, as dropout does.
+    recompute = False  # Gradient checkpointing: rerun each cell during backward to save memory.
+    classes: list[str]  # A label for each output. Set by `load_network`.
+    preprocess: Preprocessing  # Turns an image into an input tensor. Set by `load_network`.
 
     def placed(self, device: torch.device) -> Self:
+        """Move the network to `device`, in the memory layout that it trains in, and return it."""
         place(self, device)
         return self
 
     def head_names(self) -> list[str]:
-        """The layers whose size follows the class count; the main classifier is last."""
+        """Return the names of the layers whose size depends on the number of classes.
+
+        The main classifier comes last.
+        """
         raise NotImplementedError
 
 
 class AuxiliaryPool(nn.Module):
-    """Pool to 2×2: with the published window at the published map size, evenly at any other."""
+    """Pools a feature map to 2×2 for the auxiliary head.
+
+    At the feature-map size of the DARTS papers it uses their 5×5 window, and otherwise adaptive
+    pooling.
+    """
 
     def __init__(self, stride: int) -> None:
         super().__init__()
@@ -59,32 +74,37 @@ class AuxiliaryPool(nn.Module):
 
 
 class AuxiliaryHead(nn.Module):
+    """The auxiliary classifier of DARTS, attached after the second reduction during training."""
+
     def __init__(self, inputs: int, spec: NetworkSpec) -> None:
         super().__init__()
         cifar = spec.network == "cifar"
+        has_last_norm = cifar or spec.variant == "aux_bn"
         self.features = after_relu(
             AuxiliaryPool(3 if cifar else 2),
             *pointwise_bn(inputs, 128),
             nn.ReLU(inplace=True),
             nn.Conv2d(128, 768, 2, bias=False),
-            *([nn.BatchNorm2d(768)] if cifar or spec.variant == "aux_bn" else []),
+            *([nn.BatchNorm2d(768)] if has_last_norm else []),
             nn.ReLU(inplace=True),
         )
         self.classifier = nn.Linear(768, spec.classes)
 
-    def forward(self, rectified: Tensor) -> Tensor:
-        return self.classifier(self.features(rectified).flatten(1))
+    def forward(self, relu_output: Tensor) -> Tensor:
+        return self.classifier(self.features(relu_output).flatten(1))
 
 
 class DartsNetwork(Skeleton, Network):
+    """A network that stacks the cells of one genotype, on the DARTS or NAS-Bench-201 skeleton."""
+
     def __init__(self, spec: NetworkSpec) -> None:
         cells, operations = cast(Cells, spec.cells), all_operations(spec.operations)
         cells.require_operations(operations)
 
         def make_cell(slot: Slot) -> Cell:
             wiring = cells.kinds["reduce" if slot.reduction else "normal"]
-            kind = Cell if cells.reduce else Nb201Cell
-            return kind(wiring, slot, operations, pool_bn=spec.variant == "pool_bn")
+            cell_class = Cell if cells.reduce else Nb201Cell
+            return cell_class(wiring, slot, operations, pool_bn=spec.variant == "pool_bn")
 
         sizes = (spec.init_channels, spec.layers, spec.classes, spec.image_size)
         shape = Shape(spec.network, *sizes, skeleton=cells.skeleton)
@@ -96,15 +116,26 @@ class DartsNetwork(Skeleton, Network):
         self.edges = sum(self.edge_counts)
 
     def head_names(self) -> list[str]:
-        return ["auxiliary_head.classifier"] * self.spec.auxiliary + ["classifier"]
+        return (
+            ["auxiliary_head.classifier", "classifier"] if self.spec.auxiliary else ["classifier"]
+        )
 
     def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
         if not (self.recompute and torch.is_grad_enabled()):
             return cell(*inputs)
-        same_draws = self.draws_at_random
-        return checkpoint(cell, *inputs, use_reentrant=False, preserve_rng_state=same_draws)
+        return checkpoint(
+            cell, *inputs, use_reentrant=False, preserve_rng_state=self.draws_at_random
+        )
 
-    def forward(self, images: Tensor, keep: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """`keep` (edges × samples) holds drop-path's factors: 0, or 1 / (1 - p)."""
-        keeps = [None] * len(self.cells) if keep is None else keep.split(self.edge_counts)
-        return self.through(images, keeps)
+    def forward(
+        self, images: Tensor, keep_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the logits, and the auxiliary logits or None.
+
+        `keep_mask` (edges × samples) holds the drop-path factors: 0 for a dropped edge, else 1 / (1
+        - p).
+        """
+        cell_masks = (
+            [None] * len(self.cells) if keep_mask is None else keep_mask.split(self.edge_counts)
+        )
+        return self.through(images, cell_masks)

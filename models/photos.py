@@ -1,4 +1,4 @@
-"""From an opened photo to a network's input, the same way for the loaders and `load_network`."""
+"""Decodes and preprocesses images for evaluation, for both the data loaders and `load_network`."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +28,7 @@ _TURNS = {
 
 
 def orientation_of(image: Image.Image) -> int:
-    """EXIF's number, from 1 (upright) to 8."""
+    """Return an image's EXIF orientation, from 1 to 8. An upright or untagged image has 1."""
     if "exif" not in image.info:
         return 1
     try:
@@ -39,10 +39,12 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def exif_turn(image: Image.Image) -> Image.Transpose | None:
+    """Return the rotation or flip that makes an image upright, or None if it needs none."""
     return _TURNS.get(orientation_of(image))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
+    """Convert an image to 8-bit RGB, placing any transparent parts on a white background."""
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit grey to white.
         grey = np.asarray(image).clip(0, 65535) / 257
@@ -55,50 +57,62 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def finish(image: Image.Image, exif: bool) -> Image.Image:
-    """Decode an opened image."""
+    """Decode an opened image to RGB. With `exif`, also rotate it upright by its EXIF tag."""
     image.load()
-    turn = exif_turn(image) if exif else None
+    transpose = exif_turn(image) if exif else None
     image = to_rgb(image)
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """All that inference must repeat; checkpoints store it."""
+    """The resize, crop and normalisation that turn an image into a network's input.
+
+    Checkpoints store these settings so that inference can repeat them. Call an instance on an image
+    to apply them.
+    """
 
     image_size: int = 224
     resize: int = 256  # The short side, before the centre crop.
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
-    exif: bool = True
-    interpolation: str = "bilinear"  # Of that resize, by Pillow's name.
+    exif: bool = True  # Whether to rotate images upright by their EXIF tag.
+    interpolation: str = "bilinear"  # Pillow's name of the filter used for resizing.
 
     @staticmethod
     def resize_for(image_size: int, small: bool) -> int:
+        """Return the usual short side to resize to before a centre crop of `image_size`.
+
+        That is 256/224 of the crop, or the crop itself for `small` (CIFAR-sized) images.
+        """
         return image_size if small else round(image_size * 256 / 224)
 
     def at_size(self, image_size: int, small: bool) -> "Preprocessing":
-        """One that crops another share than the usual keeps that."""
-        usual = self.resize == self.resize_for(self.image_size, small)
-        own = image_size * self.resize // self.image_size
-        resize = self.resize_for(image_size, small) if usual else own
+        """Return these settings for another image size, keeping the ratio of crop to resize."""
+        has_usual_ratio = self.resize == self.resize_for(self.image_size, small)
+        scaled = image_size * self.resize // self.image_size
+        resize = self.resize_for(image_size, small) if has_usual_ratio else scaled
         return replace(self, image_size=image_size, resize=resize)
 
     def centre(self, image: Image.Image) -> np.ndarray:
-        """Pixel for pixel torchvision's Resize and CenterCrop, which published scores use."""
+        """Resize an image's short side to `resize`, and return the centre crop as an array.
+
+        The result matches torchvision's Resize and CenterCrop, which published scores use, pixel
+        for pixel. Extremely long images are the exception: only their centre is resized.
+        """
         short, size = min(image.size), self.image_size
-        smooth = Image.Resampling[self.interpolation.upper()]
+        resample = Image.Resampling[self.interpolation.upper()]
         width, height = (int(self.resize * side / short) for side in image.size)
         left, top = round((width - size) / 2), round((height - size) / 2)
-        if max(width, height) > 64 * size:  # A sliver: resizing all of it could take gigabytes.
+        if max(width, height) > 64 * size:  # Resizing so long an image could take gigabytes.
             x, y, side = (value * short / self.resize for value in (left, top, size))
-            return np.asarray(image.resize((size, size), smooth, (x, y, x + side, y + side)))
-        image = image.resize((width, height), smooth)
+            return np.asarray(image.resize((size, size), resample, (x, y, x + side, y + side)))
+        image = image.resize((width, height), resample)
         return np.asarray(image.crop((left, top, left + size, top + size)))
 
     def __call__(self, photo: str | Path | BinaryIO | Image.Image) -> "Tensor":
-        """A file or a Pillow image as 3 × size × size numbers."""
-        import torch  # Packing data imports this module, and needs no torch.
+        """Return an image file or a Pillow image as a normalised 3 × size × size tensor."""
+        import torch  # Not at the top: `hvdarts pack` imports this module and needs no torch.
 
         if not isinstance(photo, Image.Image):
             try:

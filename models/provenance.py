@@ -1,7 +1,8 @@
-"""All that a network's numbers depend on, beside its options.
+"""Provenance: the record of which data, splits, cell and code produced a network.
 
-It travels whole from a search to a run, a fine-tune, an export and a score. An empty value is
-unknown, and differs from nothing. `migration.py` gives older files theirs.
+Together with the run's options, it determines what a score means. It is passed on from a search to
+a training run, a fine-tune, an export and a score. An empty value means "unknown" and never counts
+as a difference. The dataclass fields here are keys in stored files, so they must not be renamed.
 """
 
 import base64
@@ -12,11 +13,11 @@ from typing import Any, Self
 
 import numpy as np
 
-Marks = np.ndarray  # A 64-bit number for each image: of its name, or of its content.
+Marks = np.ndarray  # One 64-bit hash for each image, of its name or of its content.
 NO_MARKS: Marks = np.zeros(0, np.int64)
-HELD_OUT = "held out of train"  # The origin of images that are neither "val" nor "test".
-BY_RANK, BY_NAME = 1, 2  # The rules by which images are held out. New runs take the second.
-# The options that say how the data is read and divided.
+HELD_OUT = "held out of train"  # The origin of a split that was taken from the training images.
+BY_RANK, BY_NAME = 1, 2  # The two rules for choosing held-out images. New runs use BY_NAME.
+# The options that determine how the data set is read and split.
 READING = (
     *("val_fraction", "val_from_train", "classes", "train_fraction"),
     *("class_folders", "class_order", "encoding"),
@@ -24,21 +25,24 @@ READING = (
 
 
 def digest_of(texts: Sequence[str]) -> str:
+    """Return a short hash of a list of strings that does not depend on their order."""
     return hashlib.sha256(ascii(sorted(texts)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Data:
-    fingerprint: str = ""  # Of the classes, file names and labels.
-    content: str = ""  # Of the images themselves.
+    """Identifies the data set that a run used, by its hashes and its sizes."""
+
+    fingerprint: str = ""  # A hash of the classes, file names and labels.
+    content: str = ""  # A hash of the images' contents.
     summary: str = ""
     counts: dict[str, int] = field(default_factory=dict)  # Of "classes", "train" and "val".
-    shrunk: str = ""  # How a pack has changed the training images: "no", if none has.
+    shrunk: str = ""  # How a pack shrank the training images, or "no".
 
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """Images that were held out of the training split."""
+    """The name hashes and content hashes of the images that were held out of the training split."""
 
     names: Marks
     contents: Marks | None = None
@@ -46,69 +50,92 @@ class Held:
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    reading: dict[str, Any] = field(default_factory=dict)  # Those of READING.
+    """Records how a run divided its data set into training, validation and test images."""
+
+    reading: dict[str, Any] = field(default_factory=dict)  # The values of the SPLIT_OPTIONS.
     rule: int = BY_NAME
-    val_origin: str = ""  # What the validation images are in the data: "val", "test" or HELD_OUT.
+    val_origin: str = ""  # Where the validation images came from: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if there are any.
     val: Held | None = None
     test: Held | None = None
-    chose: Marks = field(default_factory=NO_MARKS.copy)  # The validation images' contents.
-    classes: list[str] | None = None  # Those that --classes chose,
-    all_classes: list[str] | None = None  # and those that it chose from.
+    # The content hashes of the validation images, which chose the best epoch.
+    chose: Marks = field(default_factory=NO_MARKS.copy)
+    classes: list[str] | None = None  # The classes that --classes selected, if it was given.
+    all_classes: list[str] | None = None  # The classes that it selected from.
 
 
 @dataclass(frozen=True, eq=False)
 class Unmarked:
-    """A run, search or pack from before contents were marked. It is known by its outline."""
+    """Describes the data of an older run, search or pack that stored no content hashes.
 
-    classes: str  # Their `digest_of`.
-    images: int = 0  # That it read, if that is known.
-    fingerprint: str = ""  # Only of a run that read all of its data.
-    val_fraction: float = 0.0  # Only if it may have held images out BY_RANK.
-    held: tuple[Marks, ...] = ()  # The names that it held out, and then out of the rest.
-    packed: bool = False  # The marks beside it are of a pack's own copies, and hold only there.
+    The leakage check recognises that data by its classes, its size and its held-out names instead.
+    """
+
+    classes: str  # A hash of the class names.
+    images: int = 0  # How many images it read, or 0 if that is unknown.
+    fingerprint: str = ""  # The data set's fingerprint, only if the run read all of the data.
+    val_fraction: float = 0.0  # Set only if it may have held images out BY_RANK.
+    held: tuple[Marks, ...] = ()  # Name hashes of each held-out split, in the order of splitting.
+    packed: bool = False  # The accompanying hashes are of a pack's copies, and match only there.
 
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """Images that have trained a network or guided a search, and so may never score it."""
+    """The hashes of images that trained a network or guided a search, and so must not score it.
+
+    `a | b` is the union of two such records.
+    """
 
     contents: Marks = field(default_factory=NO_MARKS.copy)
-    sample: Marks = field(default_factory=NO_MARKS.copy)  # Of sets too large to read at a start.
+    sample: Marks = field(default_factory=NO_MARKS.copy)  # For data too large to hash in full.
     unmarked: tuple[Unmarked, ...] = ()
 
     def __or__(self, other: "Seen") -> "Seen":
-        marks = np.union1d(self.contents, other.contents), np.union1d(self.sample, other.sample)
-        outlines = {repr(own): own for own in self.unmarked + other.unmarked}
-        return Seen(*marks, tuple(outlines.values()))
+        hashes = np.union1d(self.contents, other.contents), np.union1d(self.sample, other.sample)
+        unique_records = {repr(record): record for record in self.unmarked + other.unmarked}
+        return Seen(*hashes, tuple(unique_records.values()))
 
     def within(self, pack: str | None) -> "Seen":
-        """For use on the unmarked pack with this fingerprint."""
-        others = (own for own in self.unmarked if not (own.packed and own.fingerprint == pack))
+        """Return a copy for use on the pack with fingerprint `pack`, without that pack's legacy
+        record.
+
+        On that pack the stored hashes match, so its legacy record is not needed.
+        """
+        others = (
+            record for record in self.unmarked if not (record.packed and record.fingerprint == pack)
+        )
         return replace(self, unmarked=tuple(others))
 
 
 @dataclass(frozen=True, eq=False)
 class Provenance:
+    """Records which data, splits, cell and code produced a network, and what changed on the way."""
+
     data: Data = Data()
     splits: Splits = Splits()
-    trained: Seen = Seen()  # By this run, and those that it was fine-tuned from.
-    searched: Seen = Seen()  # By the search of its cell.
-    cell: str = ""  # The name and the wiring's digest.
-    cell_origin: dict[str, Any] = field(default_factory=dict)  # The "file", and facts of a search.
+    trained: Seen = Seen()  # Used by this run, and by the runs that it was fine-tuned from.
+    searched: Seen = Seen()  # Used by the search that found the cell.
+    cell: str = ""  # The cell's name and the hash of its wiring.
+    # The "file" that the cell was read from, and details of its search such as recipe and seed.
+    cell_origin: dict[str, Any] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each --operations file.
-    method: dict[str, str] = field(default_factory=dict)  # The same for a --method of one's own.
-    started_from: str = ""  # A digest of the weights that were fine-tuned.
-    guessed: tuple[str, ...] = ()  # Of "classes" and "preprocessing": those that nobody stated.
-    history: tuple[str, ...] = ()  # What made the run differ from one that was planned so.
-    doubts: tuple[str, ...] = ()  # Why the cell is no search's result.
+    method: dict[str, str] = field(default_factory=dict)  # The same for a user-defined --method.
+    started_from: str = ""  # A hash of the weights that fine-tuning started from.
+    guessed: tuple[str, ...] = ()  # Which of "classes" and "preprocessing" had to be assumed.
+    history: tuple[str, ...] = ()  # Changes made during the run, such as new data or more epochs.
+    doubts: tuple[str, ...] = ()  # Search warnings: reasons not to trust the cell as a result.
 
     @property
     def seen(self) -> Seen:
+        """All images that were used in training or in the search."""
         return self.trained | self.searched
 
     def facts(self) -> dict[str, str]:
-        """What two experiments must share to be one, as short texts. None is unknown."""
+        """Return, as short strings, the properties that two runs must share to be the same
+        experiment.
+
+        Unknown properties are left out.
+        """
         data = self.data
         code, method = (
             ", ".join(f"#{sha[:8]}" for sha in files.values()) for files in (self.code, self.method)
@@ -126,19 +153,22 @@ class Provenance:
         return {key: text for key, text in facts.items() if text}
 
     def differences(self, other: "Provenance") -> list[str]:
-        """The `facts` that both know, and in which they differ."""
-        theirs = other.facts()
-        return [key for key, text in self.facts().items() if theirs.get(key, text) != text]
+        """Return the keys of the `facts` that both provenances know, but with different values."""
+        other_facts = other.facts()
+        return [key for key, text in self.facts().items() if other_facts.get(key, text) != text]
 
     def remarks(self) -> list[str]:
-        """What whoever uses its numbers must be told."""
+        """Return the warnings to show with this network's scores: search warnings and mid-run
+        changes.
+        """
         return [*(f"this cell is doubtful: {doubt}" for doubt in self.doubts), *self.history]
 
     def after(self, *events: str) -> Self:
+        """Return a copy with `events` appended to its history, without repeats."""
         return replace(self, history=tuple(dict.fromkeys((*self.history, *events))))
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON can hold it."""
+        """Return the provenance as JSON-compatible values, which `from_dict` reads back."""
         return _plain(self)
 
     @classmethod
@@ -160,9 +190,10 @@ _TYPES = {tag: cls for cls, tag in _TYPE_TAGS.items()}
 
 
 def _plain(value: Any) -> Any:
+    """Convert dataclasses, hash arrays and tuples to JSON-compatible dicts with a "type" tag."""
     if is_dataclass(value):
-        own = {part.name: _plain(getattr(value, part.name)) for part in fields(value)}
-        return {"type": _TYPE_TAGS[type(value)]} | own
+        encoded = {entry.name: _plain(getattr(value, entry.name)) for entry in fields(value)}
+        return {"type": _TYPE_TAGS[type(value)]} | encoded
     if isinstance(value, np.ndarray):
         return {"type": "Marks", "base64": base64.b64encode(value.astype("<i8").tobytes()).decode()}
     if isinstance(value, tuple):
@@ -171,11 +202,12 @@ def _plain(value: Any) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    kind = value.get("type") if isinstance(value, dict) else None
-    if kind == "Marks":
+    """Rebuild a dataclass, hash array or tuple from its tagged dict. Other values pass through."""
+    tag = value.get("type") if isinstance(value, dict) else None
+    if tag == "Marks":
         return np.frombuffer(base64.b64decode(value["base64"]), "<i8")
-    if kind == "tuple":
+    if tag == "tuple":
         return tuple(map(_typed, value["items"]))
-    if kind in _TYPES:
-        return _TYPES[kind](**{key: _typed(own) for key, own in value.items() if key != "type"})
+    if tag in _TYPES:
+        return _TYPES[tag](**{key: _typed(item) for key, item in value.items() if key != "type"})
     return value

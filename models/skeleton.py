@@ -1,4 +1,4 @@
-"""Stems, cells and a head. A network and a supernet differ only in the cells that they put in."""
+"""The outer structure that networks and supernets share: stem, stack of cells and classifier."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,34 +13,37 @@ from hvdarts.models.ops.operations import after_relu, full_convolution
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes and layout of a skeleton, which do not depend on the cells that fill it."""
+
     network: str  # The stem: "cifar" keeps the image's size, and "imagenet" divides it by 8.
     init_channels: int
     layers: int
     classes: int
     image_size: int
-    stem_width: int | None = None  # Default: the first cell's; thrice that in DARTS's "cifar".
+    stem_width: int | None = None  # Default: `init_channels`, tripled for DARTS's "cifar" stem.
     skeleton: str = "darts"  # Or "nb201".
     last_norm: bool = False  # BatchNorm and ReLU before the pool, as "nb201" always has.
 
     @property
     def reductions(self) -> tuple[int, int]:
-        """The cells at which the map is halved and the width doubled."""
+        """The indices of the two cells at which the feature map is halved and the width doubled."""
         return self.layers // 3, 2 * self.layers // 3
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a cell stands."""
+    """A cell's position in the skeleton, with its channels and feature-map size there."""
 
     index: int
     inputs: tuple[int, ...]  # The channels of each state that it reads, the older first.
     channels: int
-    side: int  # Of its newer input.
+    side: int  # The height and width of its newer input.
     reduction: bool
     after_reduction: bool
 
 
 def halved(side: int) -> int:
+    """Return a feature map's side length after a stride of 2, which rounds up."""
     return (side + 1) // 2
 
 
@@ -49,7 +52,7 @@ def _conv_bn(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
 
 
 class ResidualBlock(nn.Module):
-    """NAS-Bench-201's way to halve the map and double the width."""
+    """NAS-Bench-201's reduction block, which halves the feature map and doubles the channels."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -63,10 +66,12 @@ class ResidualBlock(nn.Module):
 
 
 class Skeleton(nn.Module):
-    """A cell says in `outputs` how many channels it gives.
+    """A stem, a stack of cells and a classifier. `make_cell` builds the cell for each position.
 
-    In DARTS's skeleton it takes the two previous outputs, rectified, and may be a reduction. In
-    NAS-Bench-201's it takes one output as it is, and residual blocks between the cells reduce.
+    Each cell must have an attribute `outputs`, its number of output channels. In the DARTS skeleton
+    a cell gets the two previous outputs, after ReLU, and may be a reduction cell. In the
+    NAS-Bench-201 skeleton it gets the previous output unchanged, and residual blocks between the
+    cells do the reductions.
     """
 
     def __init__(
@@ -78,30 +83,37 @@ class Skeleton(nn.Module):
         super().__init__()
         self.shape, width, side = shape, shape.init_channels, shape.image_size
         cifar, darts = shape.network == "cifar", shape.skeleton == "darts"
-        stem = (shape.stem_width or (3 * width if cifar else width)) if darts else width
+        stem_width = width
+        if darts:
+            stem_width = shape.stem_width or (3 * width if cifar else width)
         if cifar:
-            self.stem = nn.Sequential(*_conv_bn(3, stem, 1))
+            self.stem = nn.Sequential(*_conv_bn(3, stem_width, 1))
         else:
-            first, second = _conv_bn(3, stem // 2, 2), _conv_bn(stem // 2, stem, 2)
+            first, second = (
+                _conv_bn(3, stem_width // 2, 2),
+                _conv_bn(stem_width // 2, stem_width, 2),
+            )
             self.stem0 = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
-            self.stem1 = after_relu(*_conv_bn(stem, stem, 2))
+            self.stem1 = after_relu(*_conv_bn(stem_width, stem_width, 2))
             side = halved(halved(halved(side)))
 
         self.cells = cast(Any, nn.ModuleList())
         if darts:
-            self._add_darts_cells(make_cell, stem, side)
+            self._add_darts_cells(make_cell, stem_width, side)
         else:
             self._add_nb201_cells(make_cell, side)
-        normed = shape.last_norm or not darts
-        self.last_norm = nn.BatchNorm2d(self.cells[-1].outputs) if normed else None
+        has_last_norm = shape.last_norm or not darts
+        self.last_norm = nn.BatchNorm2d(self.cells[-1].outputs) if has_last_norm else None
         self.auxiliary_cell = shape.reductions[1]
-        read = self.cells[self.auxiliary_cell].outputs
-        self.auxiliary_head = make_auxiliary(read) if make_auxiliary else None
+        auxiliary_channels = self.cells[self.auxiliary_cell].outputs
+        self.auxiliary_head = make_auxiliary(auxiliary_channels) if make_auxiliary else None
         self.classifier = nn.Linear(self.cells[-1].outputs, shape.classes)
 
-    def _add_darts_cells(self, make_cell: Callable[[Slot], Any], stem: int, side: int) -> None:
+    def _add_darts_cells(
+        self, make_cell: Callable[[Slot], Any], stem_width: int, side: int
+    ) -> None:
         width, after_reduction = self.shape.init_channels, self.shape.network != "cifar"
-        inputs = (stem, stem)
+        inputs = (stem_width, stem_width)
         for i in range(self.shape.layers):
             reduction = i in self.shape.reductions
             width *= 2 if reduction else 1
@@ -118,23 +130,29 @@ class Skeleton(nn.Module):
             self.cells.append(make_cell(Slot(i, (width,), width, side, False, False)))
 
     def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
+        """Call one cell. Subclasses override this to add gradient checkpointing."""
         return cell(*inputs)
 
-    def through(self, images: Tensor, given: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
-        """The logits, and in training the auxiliary head's. Cell `i` also gets `given[i]`."""
+    def through(
+        self, images: Tensor, cell_arguments: Sequence[Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run the stem, the cells and the heads, and return (logits, auxiliary logits or None).
+
+        Cell `i` gets `cell_arguments[i]` as its last argument.
+        """
         if self.shape.network == "cifar":
             older = newer = self.stem(images)
         else:
             older = self.stem0(images).relu_()
             newer = self.stem1(older)
         auxiliary, darts = None, self.shape.skeleton == "darts"
-        for i, (cell, own) in enumerate(zip(self.cells, given, strict=True)):
-            if darts:  # All readers of an output rectify it, except the classifier.
+        for i, (cell, argument) in enumerate(zip(self.cells, cell_arguments, strict=True)):
+            if darts:  # Every consumer but the classifier starts with a ReLU, so apply it once.
                 newer.relu_()
-                older, newer = newer, self.run_cell(cell, older, newer, own)
+                older, newer = newer, self.run_cell(cell, older, newer, argument)
             else:
                 newer = self.blocks[str(i)](newer) if str(i) in self.blocks else newer
-                newer = self.run_cell(cell, newer, own)
+                newer = self.run_cell(cell, newer, argument)
             if i == self.auxiliary_cell and self.auxiliary_head is not None and self.training:
                 auxiliary = self.auxiliary_head(newer.relu())
         features = self.last_norm(newer).relu_() if self.last_norm else newer

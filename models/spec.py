@@ -1,4 +1,4 @@
-"""Everything needed to build a network again, as plain values."""
+"""`NetworkSpec`, the description from which a network is built and which checkpoints store."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,11 @@ from hvdarts.models.ops.user_file import OperationsFile
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
+    """Everything needed to build a network, as plain values.
+
+    The fields are keys in stored files.
+    """
+
     kind: str = "darts"  # Or "supernet"; or "torchvision" or "timm", with a classifier as `name`.
     name: str
     cells: Cells | None = None
@@ -19,7 +24,7 @@ class NetworkSpec:
     auxiliary: bool = False
     variant: str = "plain"
     image_size: int = 224
-    operations: OperationsFile | None = None  # The user's own, where the cells have any.
+    operations: OperationsFile | None = None  # Set if the cells use user-defined operations.
 
     @property
     def is_baseline(self) -> bool:
@@ -27,14 +32,18 @@ class NetworkSpec:
 
     @property
     def identity(self) -> str:
+        """The network's name, followed by the hash of its cells if it has any."""
         return f"{self.name} #{self.cells.digest()}" if self.cells else self.name
 
     @property
     def code(self) -> dict[str, str]:
+        """The SHA-256 of each file behind the network's user-defined operations, by file name."""
         return self.operations.code if self.operations else {}
 
     def to_content(self) -> dict[str, Any]:
-        """Its share of a checkpoint or an export."""
+        """Return the "kind" and "network" entries that describe this spec in a checkpoint or
+        export.
+        """
         values = vars(self) | {"cells": self.cells and self.cells.to_dict()}
         del values["operations"]
         if self.operations:
@@ -43,11 +52,13 @@ class NetworkSpec:
 
     @property
     def outline(self) -> str:
-        nb201 = "NAS-Bench-201's, " * bool(self.cells and self.cells.skeleton == "nb201")
-        return f"{nb201}{self.network}, width {self.init_channels}, {self.layers} cells"
+        """A short description for messages, such as "imagenet, width 48, 14 cells"."""
+        prefix = "NAS-Bench-201's, " if self.cells and self.cells.skeleton == "nb201" else ""
+        return f"{prefix}{self.network}, width {self.init_channels}, {self.layers} cells"
 
     @classmethod
     def from_content(cls, content: dict[str, Any]) -> "NetworkSpec":
+        """Read the spec from the "kind" and "network" entries of a checkpoint or export."""
         values = content["network"]
         cells = values["cells"] and Cells.from_dict(values["cells"])
         file = OperationsFile.from_dict(values["operations"]) if "operations" in values else None

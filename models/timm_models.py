@@ -1,4 +1,4 @@
-"""timm's classifiers: their names, their layers and, only on request, their weights."""
+"""Looks up and builds timm classifiers. Pretrained weights are downloaded only on request."""
 
 import difflib
 import math
@@ -16,7 +16,7 @@ PREFIX = "timm/"
 
 def _timm() -> Any:
     try:
-        import timm  # Slow to import, and an extra.
+        import timm  # Slow to import, and an optional dependency.
     except ImportError:
         raise ModelError(
             f"{PREFIX}NAME needs the package timm, which is not installed. Add the extra timm "
@@ -26,58 +26,71 @@ def _timm() -> Any:
 
 
 def about(name: str) -> Any:
-    """What timm knows of a model, with no download. A name can never point to a hub or a folder."""
-    timm, own = _timm(), name.removeprefix(PREFIX)
-    if not (re.fullmatch(r"[\w.-]+", own) and timm.is_model(own)):
-        close = difflib.get_close_matches(own.partition(".")[0][:80], timm.list_models())
-        hint = f" Did you mean {' or '.join(PREFIX + found for found in close)}?" if close else ""
-        raise ModelError(f"--arch {name[:200]} is no model of timm {timm.__version__}.{hint}")
+    """Return timm's pretrained configuration for "timm/NAME", without downloading anything.
+
+    Raise a ModelError unless NAME is in timm's registry, so that a stored name can never point to a
+    hub repository or a folder.
+    """
+    timm, model_name = _timm(), name.removeprefix(PREFIX)
+    if not (re.fullmatch(r"[\w.-]+", model_name) and timm.is_model(model_name)):
+        close = difflib.get_close_matches(model_name.partition(".")[0][:80], timm.list_models())
+        hint = (
+            f" Did you mean {' or '.join(PREFIX + similar for similar in close)}?" if close else ""
+        )
+        raise ModelError(f"--arch {name[:200]} is not a model of timm {timm.__version__}.{hint}")
     try:
-        return timm.models.get_pretrained_cfg(own) or timm.models.PretrainedCfg()
+        return timm.models.get_pretrained_cfg(model_name) or timm.models.PretrainedCfg()
     except RuntimeError:
-        known = timm.list_pretrained(f"{own.partition('.')[0]}.*")
+        tagged_names = timm.list_pretrained(f"{model_name.partition('.')[0]}.*")
         raise ModelError(
-            f"--arch {name} has an unknown tag. timm has: {', '.join(known)}."
+            f"--arch {name} has an unknown tag. timm has: {', '.join(tagged_names)}."
         ) from None
 
 
 def build_timm(spec: NetworkSpec, pretrained: bool = False) -> nn.Module:
     size = {"img_size": spec.image_size} if about(spec.name).fixed_input_size else {}
-    own = spec.name.removeprefix(PREFIX)
-    return _timm().create_model(own, pretrained=pretrained, num_classes=spec.classes, **size)
+    model_name = spec.name.removeprefix(PREFIX)
+    return _timm().create_model(model_name, pretrained=pretrained, num_classes=spec.classes, **size)
 
 
 def timm_heads(name: str) -> list[str]:
+    """Return the names of a timm model's classifier layers, with the main classifier last."""
     heads = about(name).classifier
     return [heads] if isinstance(heads, str) else list(heads or ())[::-1]
 
 
 def timm_preprocessing(name: str) -> Preprocessing:
-    """That of its pretrained weights."""
-    known = about(name)
-    size = known.input_size[-1]
+    """Return the preprocessing that a timm model's pretrained weights expect."""
+    config = about(name)
+    size = config.input_size[-1]
     return Preprocessing(
         image_size=size,
-        resize=math.floor(size / known.crop_pct),
-        mean=tuple(map(float, known.mean)),
-        std=tuple(map(float, known.std)),
-        interpolation=known.interpolation,
+        resize=math.floor(size / config.crop_pct),
+        mean=tuple(map(float, config.mean)),
+        std=tuple(map(float, config.std)),
+        interpolation=config.interpolation,
     )
 
 
 def fetch_weights(spec: NetworkSpec) -> dict[str, Tensor]:
-    """From timm's hub or its cache. The classifier's are left out if its size is another."""
-    if not (known := about(spec.name)).has_weights:
+    """Return a timm model's pretrained weights, from the Hugging Face hub or its local cache.
+
+    The classifier's weights are left out if `spec` has a different number of classes.
+    """
+    config = about(spec.name)
+    if not config.has_weights:
         raise ModelError(
             f"timm has no weights for {spec.name}. Change --arch, or leave out --pretrained."
         )
     try:
         state = build_timm(spec, pretrained=True).state_dict()
-    except Exception as error:  # The hub's client raises many kinds.
+    except Exception as error:  # The hub's client raises many types of error.
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(
             f"--pretrained cannot get the weights of {spec.name} ({type(error).__name__}: "
             f"{cause}). Fetch them where the hub can be reached, and point HF_HOME at that cache."
         ) from None
-    heads = tuple(f"{head}." for head in timm_heads(spec.name) if known.num_classes != spec.classes)
+    if config.num_classes == spec.classes:
+        return dict(state)
+    heads = tuple(f"{head}." for head in timm_heads(spec.name))
     return {key: value for key, value in state.items() if not key.startswith(heads)}

@@ -1,1 +1,1 @@
-"""From a stored file to weights and their meaning."""
+"""Reads checkpoints and exports, whether hvdarts or another program wrote them."""

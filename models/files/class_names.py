@@ -1,9 +1,10 @@
-"""ImageNet's classes in words."""
+"""Human-readable names for the 1,000 ImageNet classes."""
 
 from collections.abc import Sequence
 
 
 def readable_names(classes: Sequence[str]) -> Sequence[str]:
+    """Return English names if `classes` are ImageNet's WordNet ids, else `classes` unchanged."""
     if len(classes) == 1000 and (classes[0], classes[-1]) == ("n01440764", "n15075141"):
         return imagenet_names()
     return classes

@@ -1,4 +1,4 @@
-"""What a stored network's inputs and outputs mean: as its file says, or by convention."""
+"""Finds a stored network's class names and preprocessing, in its file or by convention."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,19 +7,24 @@ from hvdarts.models.photos import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.models.timm_models import timm_preprocessing
 
+# The mean and standard deviation of each colour channel.
 _CIFAR_10 = (0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)
 _CIFAR_100 = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 
 
 def read_description(content: dict[str, Any]) -> tuple[list[str], Preprocessing]:
-    """The classes and the preprocessing, which our checkpoints and exports hold."""
+    """Return the class names and preprocessing stored in an hvdarts checkpoint or export."""
     settings = content["preprocessing"]
     tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
     return content["classes"], Preprocessing(**settings | tuples)
 
 
 def usual_description(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
-    """Numbers for the classes, and the preprocessing of the DARTS scripts and torchvision."""
+    """Return default class names and preprocessing for a file that stores neither.
+
+    The classes are numbered. The preprocessing is timm's for a timm model, and otherwise that of
+    the DARTS scripts and torchvision.
+    """
     numbers = [str(i) for i in range(spec.classes)]
     if spec.kind == "timm":
         return numbers, replace(timm_preprocessing(spec.name), exif=spec.classes != 1000)

@@ -1,4 +1,4 @@
-"""From a checkpoint file, ours or another program's, to a network."""
+"""Loads a network from a checkpoint or export, written by hvdarts or by another program."""
 
 import os
 import warnings
@@ -26,20 +26,23 @@ from hvdarts.models.spec import NetworkSpec
 
 @dataclass(frozen=True)
 class Stored:
+    """A network's spec, weights and provenance as read from a file, before it is built."""
+
     spec: NetworkSpec
     state: State
     content: dict[str, Any]  # The whole file.
     provenance: Provenance
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
-    listed_classes: list[str] | None = None  # Those that another program's file happens to name.
-    onnx: bytes | None = None  # In place of the `state`.
+    listed_classes: list[str] | None = None  # Class names found in another program's file.
+    onnx: bytes | None = None  # The model of an ONNX export, whose `state` is empty.
 
     @property
     def described(self) -> bool:
-        """It names its classes."""
+        """Whether the file stores real class names, so that they did not have to be guessed."""
         return "classes" not in self.provenance.guessed
 
     def network(self) -> Network:
+        """Build the network with the stored weights, in evaluation mode."""
         if self.onnx:
             return OnnxNetwork(self.spec, self.onnx).eval()
         network = build_network(self.spec)
@@ -47,11 +50,16 @@ class Stored:
         return network.eval()
 
     def description(self) -> tuple[list[str], Preprocessing]:
-        ours = is_ours(self.content)
-        return read_description(self.content) if ours else usual_description(self.spec)
+        """Return the class names and preprocessing: the stored ones, or else conventional ones."""
+        if is_ours(self.content):
+            return read_description(self.content)
+        return usual_description(self.spec)
 
     def labels(self, classes: list[str]) -> list[str]:
-        """Its `classes` as people would call them. A thousand unnamed ones are ImageNet's."""
+        """Return a human-readable label for each of `classes`.
+
+        A network with 1,000 unnamed classes is assumed to be an ImageNet classifier.
+        """
         if self.listed_classes:
             return list(readable_names(self.listed_classes))
         unnamed = not self.described and len(classes) == 1000
@@ -61,9 +69,13 @@ class Stored:
 def with_operations(
     spec: NetworkSpec, state: State, operations: str | Path | None, source: object, accepted: bool
 ) -> tuple[NetworkSpec, list[str]]:
-    """A stored network, tied to the file that the user names now; and how that has changed."""
-    then, file = spec.operations, read_operations(operations)
-    if then is None:
+    """Attach the user's --operations file to a stored spec, and check that the two fit.
+
+    Return the new spec, and a history entry if the code has changed since `source` was written.
+    Changed code raises a ModelError unless the change is `accepted`.
+    """
+    stored_file, file = spec.operations, read_operations(operations)
+    if stored_file is None:
         if file and file.used_by(spec.cells):
             raise ModelError(
                 f"{source} has the built-in operations, not those of {operations}. Leave out "
@@ -71,34 +83,48 @@ def with_operations(
             )
         return spec, []
     if file is None:
-        raise then.missing(source)
+        raise stored_file.missing(source)
     spec = replace(spec, operations=file.used_by(spec.cells))
-    if not (changes := file.changes_since(then)):
+    changes = file.changes_since(stored_file)
+    if not changes:
         return spec, []
-    lacking = [name for name in then.names if name not in (*file.names, *OPERATIONS)]
-    if misfit := f"OPS has no {lacking[0]}" if lacking else state and first_misfit(spec, state):
+    missing = [name for name in stored_file.names if name not in (*file.names, *OPERATIONS)]
+    mismatch = None
+    if missing:
+        mismatch = f"OPS has no {missing[0]}"
+    elif state:
+        mismatch = first_misfit(spec, state)
+    if mismatch:
         raise ModelError(
-            f"{source} does not fit --operations {operations}: {misfit}. Give the {then.name} "
-            f"that it was trained with, whose SHA-256 starts with {then.sha256[:8]}."
+            f"{source} does not fit --operations {operations}: {mismatch}. Give the "
+            f"{stored_file.name} that it was trained with, whose SHA-256 starts with "
+            f"{stored_file.sha256[:8]}."
         )
     return spec, code_change(changes, f"--operations {operations}", source, accepted)
 
 
 def code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
-    """The event for a run's history."""
+    """Return the history entry for changed user code, or an empty list if nothing has changed.
+
+    Raise a ModelError if there are `changes` and the user has not `accepted` them.
+    """
     if changes and not accepted:
         raise ModelError(
             f"{flag} is not the code that {source} was made with: {', '.join(changes)} changed. "
-            "Put that back. If the change is meant, add --accept-changed-code, which records it."
+            "Restore the earlier code. If the change is meant, add --accept-changed-code, which "
+            "records it."
         )
-    return [f"code changed: {', '.join(changes)}"] * bool(changes)
+    return [f"code changed: {', '.join(changes)}"] if changes else []
 
 
 def split_key(name: str | Path) -> tuple[Path, str | None]:
-    """FILE:KEY picks one of several networks in another program's file."""
+    """Split "FILE:KEY" into the path and the key, which picks one of several networks in the file.
+
+    The key is None if `name` has none, or is itself an existing path.
+    """
     file, _, key = str(name).rpartition(":")
-    picks = not os.path.exists(name) and os.path.isfile(file)
-    return (Path(file), key) if picks else (Path(name), None)
+    has_key = not os.path.exists(name) and os.path.isfile(file)
+    return (Path(file), key) if has_key else (Path(name), None)
 
 
 def read_checkpoint(
@@ -108,7 +134,11 @@ def read_checkpoint(
     accept_changed_code: bool = False,
     takes: tuple[str, ...] = (),
 ) -> Stored:
-    """Of the exports that hold no weights for torch, it `takes` those with these suffixes."""
+    """Read a checkpoint or export, and return its spec, weights and provenance.
+
+    Another program's file needs `arch`, because it does not record its cell. .onnx and .pt2 exports
+    hold no state dict, so they are refused unless their suffix is in `allowed_exports`.
+    """
     path, key = split_key(path)
     content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
     if exported and path.suffix not in takes:
@@ -118,24 +148,31 @@ def read_checkpoint(
         )
     state, notes = ({}, ()) if exported else find_weights(path, content, key)
     if not is_ours(content):
-        found = None if arch is None else resolve_arch(arch, operations)
-        spec, state = recognise(path, state, found)
-        known = Provenance(cell=spec.identity, code=spec.code, guessed=("classes", "preprocessing"))
-        return Stored(spec, state, content, known, notes, listed_classes(content, spec.classes))
-    if (spec := NetworkSpec.from_content(content)).kind == "supernet":
+        resolved = None if arch is None else resolve_arch(arch, operations)
+        spec, state = recognise(path, state, resolved)
+        provenance = Provenance(
+            cell=spec.identity, code=spec.code, guessed=("classes", "preprocessing")
+        )
+        return Stored(
+            spec, state, content, provenance, notes, listed_classes(content, spec.classes)
+        )
+    spec = NetworkSpec.from_content(content)
+    if spec.kind == "supernet":
         raise ModelError(
             f"{path} holds a search's supernet, not a trained network. Train its cell first: "
             "give the search's folder to --arch of train.py."
         )
-    known = Provenance.from_dict(content["provenance"])
+    provenance = Provenance.from_dict(content["provenance"])
     if operations or "onnx" not in content:
         spec, events = with_operations(spec, state, operations, path, accept_changed_code)
-        known = replace(known.after(*events), code=spec.code)
-    if arch is not None and not (asked := resolve_arch(arch, operations)).builds(spec):
-        raise ModelError(f"{path} holds {spec.name}, not {asked.name}. Leave out --arch.")
-    notes = tuple(Caution(f"{path}: {remark}.") for remark in known.remarks())
+        provenance = replace(provenance.after(*events), code=spec.code)
+    if arch is not None:
+        requested = resolve_arch(arch, operations)
+        if not requested.builds(spec):
+            raise ModelError(f"{path} holds {spec.name}, not {requested.name}. Leave out --arch.")
+    notes = tuple(Caution(f"{path}: {remark}.") for remark in provenance.remarks())
     listed = content.get("listed_classes")
-    return Stored(spec, state, content, known, notes, listed, content.get("onnx"))
+    return Stored(spec, state, content, provenance, notes, listed, content.get("onnx"))
 
 
 def load_network(
@@ -144,12 +181,15 @@ def load_network(
     operations: str | Path | None = None,
     accept_changed_code: bool = False,
 ) -> Network:
-    """The network in a checkpoint, on the CPU and in evaluation mode.
+    """Load the network in a checkpoint or .safetensors export, on the CPU and in evaluation mode.
 
-    `network.preprocess(photo)` gives one input, and `network.classes` labels the outputs.
+    `network.preprocess(photo)` turns an image into an input tensor, and `network.classes` labels
+    the outputs.
 
-    `arch` takes what `--arch` does. Only files from other programs need it. `operations` is the
-    Python file of a network that has operations of your own, and is imported.
+    `arch` takes the same values as `--arch`, and is needed only for files from other programs.
+    `operations` is the Python file that defines the network's user-defined operations, and is
+    imported. If that file has changed since training, loading fails unless `accept_changed_code` is
+    set.
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code)
     for note in stored.notes:

@@ -1,4 +1,4 @@
-"""An ONNX export, run by onnxruntime behind the interface of our own networks."""
+"""Runs an ONNX export through the same interface as the PyTorch networks."""
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from hvdarts.models.spec import NetworkSpec
 
 
 class OnnxNetwork(Network):
+    """An ONNX export wrapped as a `Network`. onnxruntime runs it on the CPU."""
+
     def __init__(self, spec: NetworkSpec, model: bytes) -> None:
         super().__init__()
         self.spec = spec

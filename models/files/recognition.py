@@ -1,4 +1,4 @@
-"""Reading a network's shape from the tensors of a checkpoint that does not describe itself."""
+"""Infers a network's spec from the tensors of a checkpoint that another program wrote."""
 
 import re
 from dataclasses import replace
@@ -19,10 +19,13 @@ _BY_NODE = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
 
 
 def _darts_shape(state: State) -> NetworkSpec | None:
-    """All but the wiring."""
+    """Infer a DARTS network's stem, sizes and variant from a state dict, leaving its cells unset.
+
+    Return None if the state dict is not that of a DARTS network.
+    """
     cifar = "stem.0.weight" in state
     stem = state.get("stem.0.weight" if cifar else "stem0.3.weight")
-    cells = {found[1] for key in state if (found := re.match(r"cells\.(\d+)\.", key))}
+    cells = {match[1] for key in state if (match := re.match(r"cells\.(\d+)\.", key))}
     if stem is None or not cells or "classifier.weight" not in state:
         return None
     variant = "plain"
@@ -44,10 +47,11 @@ def _darts_shape(state: State) -> NetworkSpec | None:
 
 
 def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpec:
+    """Combine the cell or model named by --arch with the sizes inferred from a state dict."""
     if arch.cells is not None:
         shape = shape or NetworkSpec(name="", cells=None)
         spec = replace(shape, name=arch.name, cells=arch.cells, operations=arch.operations)
-        if arch.operations and spec.variant == "pool_bn":  # A user's BatchNorm may look the same.
+        if arch.operations and spec.variant == "pool_bn":  # It may be a user-defined BatchNorm.
             fitting = (replace(spec, variant=variant) for variant in ("plain", "aux_bn"))
             return next((other for other in fitting if not first_misfit(other, state)), spec)
         return spec
@@ -57,32 +61,36 @@ def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpe
 
 
 def _wanted(spec: NetworkSpec) -> State:
+    """Return the state dict of a new network built from `spec`, to compare keys and shapes with."""
     with torch.device("meta" if spec.kind == "darts" and not spec.operations else "cpu"):
         return build_network(spec).state_dict()
 
 
 def _numbered_by_edge(spec: NetworkSpec, state: State) -> State:
-    """FairDARTS keys an edge as _ops.TO.FROM.N. Keys that do not fit the wiring stay as they are.
+    """Convert FairDARTS's edge keys, `_ops.TO.FROM.N`, to the flat numbering `_ops.INDEX`.
 
-    It may skip the number of a node, so edges are matched by their order.
+    FairDARTS may skip a node's number, so edges are matched by their order. If the keys do not fit
+    the wiring, the state dict is returned unchanged.
     """
-    keys = [found for key in state if (found := _BY_NODE.fullmatch(key))]
+    keys = [match for key in state if (match := _BY_NODE.fullmatch(key))]
     if not keys or spec.cells is None or spec.cells.reduce is None:
         return state
-    weighted = {tuple(key.split(".")[1:4:2]) for key in _wanted(spec) if "._ops." in key}
-    theirs, ours = sorted({tuple(map(int, found.groups()[:4])) for found in keys}), []
+    edges_with_weights = {tuple(key.split(".")[1:4:2]) for key in _wanted(spec) if "._ops." in key}
+    stored_edges, spec_edges = sorted({tuple(map(int, match.groups()[:4])) for match in keys}), []
     reductions = (spec.layers // 3, 2 * spec.layers // 3)
     for cell in range(spec.layers):
         wiring = spec.cells.reduce if cell in reductions else spec.cells.normal
         ends = [(to, source) for to, node in enumerate(wiring.nodes, 2) for _, source in node]
-        ours += sorted(
-            (cell, *pair, i) for i, pair in enumerate(ends) if (str(cell), str(i)) in weighted
+        spec_edges += sorted(
+            (cell, *pair, i)
+            for i, pair in enumerate(ends)
+            if (str(cell), str(i)) in edges_with_weights
         )
-    pairs = dict(zip(theirs, ours, strict=False))
+    pairs = dict(zip(stored_edges, spec_edges, strict=False))
     numbers = {(a[0], a[end], b[0], b[end]) for a, b in pairs.items() for end in (1, 2)}
     one_to_one = len(numbers) == len({n[:2] for n in numbers}) == len({n[2:] for n in numbers})
     in_order = all(n[0] == n[2] and (n[1] == n[3] or n[1] > n[3] > 1) for n in numbers)
-    if not (len(theirs) == len(ours) and one_to_one and in_order):
+    if not (len(stored_edges) == len(spec_edges) and one_to_one and in_order):
         return state
     names = {
         key[0]: f"cells.{key[1]}._ops.{pairs[tuple(map(int, key.groups()[:4]))][3]}.{key[5]}"
@@ -92,19 +100,23 @@ def _numbered_by_edge(spec: NetworkSpec, state: State) -> State:
 
 
 def first_misfit(spec: NetworkSpec, state: State) -> str | None:
-    """Old versions of torch kept no batch counters, so those are not compared."""
-    wanted = _wanted(spec)
-    for key in (key for key in {**wanted, **state} if not key.endswith("num_batches_tracked")):
+    """Describe the first key or shape in which a state dict differs from `spec`, or return None.
+
+    `num_batches_tracked` is ignored, because old versions of torch did not store it.
+    """
+    expected = _wanted(spec)
+    for key in (key for key in {**expected, **state} if not key.endswith("num_batches_tracked")):
         if key not in state:
             return f"it lacks {key}"
-        if key not in wanted:
+        if key not in expected:
             return f"it has an extra {key}"
-        if state[key].shape != wanted[key].shape:
-            return f"its {key} is {list(state[key].shape)}, not {list(wanted[key].shape)}"
+        if state[key].shape != expected[key].shape:
+            return f"its {key} is {list(state[key].shape)}, not {list(expected[key].shape)}"
     return None
 
 
 def _advice(shape: NetworkSpec | None, state: State) -> str:
+    """Return a sentence that suggests what to pass as --arch for this state dict."""
     if shape is None:
         return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
     if any(
@@ -121,7 +133,11 @@ def _advice(shape: NetworkSpec | None, state: State) -> str:
 
 
 def recognise(path: Path, state: State, arch: Arch | None) -> tuple[NetworkSpec, State]:
-    """The network, and the tensors under its names."""
+    """Return the spec of another program's network, and its state dict under hvdarts's keys.
+
+    Raise a ModelError if `arch` is missing or does not fit the tensors. The wiring is never
+    guessed.
+    """
     state = from_pt_darts(path, state)
     shape = _darts_shape(state)
     if arch is None:
@@ -130,8 +146,9 @@ def recognise(path: Path, state: State, arch: Arch | None) -> tuple[NetworkSpec,
         )
     spec = _spec_for(arch, shape, state)
     renamed = _numbered_by_edge(spec, state)
-    if misfit := first_misfit(spec, renamed):
+    mismatch = first_misfit(spec, renamed)
+    if mismatch:
         raise ModelError(
-            f"{path} does not fit --arch {spec.name}: {misfit}. {_advice(shape, state)}"
+            f"{path} does not fit --arch {spec.name}: {mismatch}. {_advice(shape, state)}"
         )
     return spec, renamed

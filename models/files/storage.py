@@ -1,6 +1,7 @@
-"""Checkpoint files: torch's own format, with a SHA-256 seal in the zip comment.
+"""Serialises checkpoints, and reads checkpoint and export files without running code from them.
 
-torch.load checks no checksum, so a flipped bit would otherwise load as a wrong weight.
+A checkpoint is a torch.save file with its SHA-256 in the zip comment. torch.load verifies no
+checksum, so a flipped bit would otherwise load as a wrong weight.
 """
 
 import hashlib
@@ -27,6 +28,8 @@ _SEAL_BYTES = len(_SEAL) + 64
 
 
 class DamagedCheckpoint(ModelError):
+    """Raised for a file that is truncated, corrupted or not a checkpoint at all."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} is cut short, damaged or not a checkpoint. Use another copy.")
         self.path = path
@@ -36,6 +39,7 @@ class DamagedCheckpoint(ModelError):
 
 
 def serialize(content: dict[str, Any]) -> bytes:
+    """Return the bytes of a checkpoint file: torch.save's output, with a checksum appended."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     # A zip file ends with the length of its comment, which torch leaves at zero.
@@ -44,6 +48,9 @@ def serialize(content: dict[str, Any]) -> bytes:
 
 
 def _is_intact(raw: bytes) -> bool:
+    """Return whether a torch file passes its checksum: the appended SHA-256, or else the zip's
+    CRCs.
+    """
     if raw[-_SEAL_BYTES:].startswith(_SEAL):
         return hashlib.sha256(raw[:-_SEAL_BYTES]).hexdigest().encode() == raw[-64:]
     if not raw.startswith(b"PK"):
@@ -55,11 +62,12 @@ def _is_intact(raw: bytes) -> bool:
 
 
 def _load_torch(path: Path, raw: bytes) -> Any:
+    """Load a torch.save file as plain data. Raise a ModelError if it is damaged or needs code."""
     if not _is_intact(raw):
         raise DamagedCheckpoint(path)
     try:
         with warnings.catch_warnings(action="ignore"):
-            with suppress(Exception):  # Most files hold only what torch reads by itself.
+            with suppress(Exception):  # Most files load with `weights_only` as they are.
                 return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
             return load_as_data(raw)
     except Unreadable as error:
@@ -72,6 +80,7 @@ def _load_torch(path: Path, raw: bytes) -> Any:
 
 
 def _load_safetensors(path: Path) -> dict[str, Any]:
+    """Return a safetensors file's hvdarts metadata, with its tensors under "state_dict"."""
     try:
         with safe_open(path, framework="pt") as file:
             description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
@@ -82,6 +91,7 @@ def _load_safetensors(path: Path) -> dict[str, Any]:
 
 
 def onnx_session(model: bytes, threads: int | None = None) -> Any:
+    """Open an ONNX model in onnxruntime on the CPU. `threads` defaults to torch's count."""
     try:
         import onnxruntime
     except ImportError:
@@ -95,35 +105,44 @@ def onnx_session(model: bytes, threads: int | None = None) -> Any:
 
 
 def _load_onnx(path: Path, raw: bytes) -> dict[str, Any]:
+    """Return an ONNX export's hvdarts metadata, with the model's bytes under "onnx"."""
     try:
-        about = onnx_session(raw).get_modelmeta().custom_metadata_map
+        metadata = onnx_session(raw).get_modelmeta().custom_metadata_map
     except ModelError:
         raise
     except Exception:  # onnxruntime has its own kinds of error.
         raise DamagedCheckpoint(path) from None
-    if METADATA_KEY not in about:
+    if METADATA_KEY not in metadata:
         raise ModelError(f"{path} is not from hvdarts export. Give the network's checkpoint.")
-    return json.loads(about[METADATA_KEY]) | {"onnx": raw}
+    return json.loads(metadata[METADATA_KEY]) | {"onnx": raw}
 
 
 def _load_pt2(path: Path, raw: bytes) -> dict[str, Any]:
-    """Only its description: torch's loader of programs may unpickle anything."""
+    """Return a .pt2 export's hvdarts metadata, without loading the program.
+
+    torch.export.load may unpickle arbitrary objects, so it is not called.
+    """
     try:
         archive = zipfile.ZipFile(io.BytesIO(raw))
         (name,) = (name for name in archive.namelist() if name.endswith(f"/{METADATA_KEY}"))
         return json.loads(archive.read(name))
     except (zipfile.BadZipFile, ValueError):
-        raise ModelError(f"{path} is no whole export of hvdarts. Give the checkpoint.") from None
+        raise ModelError(
+            f"{path} is damaged, or is not from hvdarts export. Give the checkpoint."
+        ) from None
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """Load tensors and plain values onto the CPU. No code in the file is ever run."""
+    """Load a checkpoint or export onto the CPU, exactly as stored. No code in the file is ever run.
+
+    Most callers want `migration.read_content`, which also upgrades older files.
+    """
     try:
         raw = path.read_bytes()
     except OSError as error:
         best = path / "model_best.pth.tar"
-        wanted = best if os.path.isfile(best) else "a checkpoint file"
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Give {wanted}.") from None
+        suggestion = best if os.path.isfile(best) else "a checkpoint file"
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Give {suggestion}.") from None
     load = {".onnx": _load_onnx, ".pt2": _load_pt2}.get(path.suffix, _load_torch)
     content = _load_safetensors(path) if raw[8:9] == b"{" else load(path, raw)
     if not isinstance(content, dict):
@@ -137,4 +156,5 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def is_ours(content: dict[str, Any]) -> bool:
+    """Return whether a loaded file is a checkpoint or export that hvdarts wrote."""
     return type(content.get("format_version")) is int and "network" in content

@@ -1,7 +1,8 @@
-"""Reading a torch file that holds Python values beside its tensors, such as its script's `args`.
+"""Safely loads a torch file that holds Python objects, such as a script's `args`, beside its
+tensors.
 
-torch's `weights_only` reader does the work. Each class or function that the file names is
-replaced by a stand-in from here, so nothing is imported and none of the file's code is run.
+torch's `weights_only` loader does the work. Each class or function that the file names is replaced
+by a harmless stand-in, so nothing is imported and none of the file's code is run.
 """
 
 import io
@@ -33,34 +34,41 @@ _VALUES = re.compile(
     r"|builtins\.(range|slice|frozenset|bytes)|numpy\.[\w.]+\._reconstruct"
     r"|[\w.]+\.(InterpolationMode|RunningStage|TrainerFn|TorchVersion)"
 )
-_LEGACY_PICKLES = 4  # Before torch 1.6: a magic number, a version, the system, the content.
+_LEGACY_PICKLES = 4  # A file from before torch 1.6 has: magic number, version, system, content.
 
 
 class Unreadable(Exception):
-    """The file is whole, but cannot be read as data; the text says why."""
+    """Raised for a file that is intact but cannot be loaded without the risk of running code."""
 
 
 class _Mapping:
-    """Becomes a dict, which takes the object's items and attributes."""
+    """Stands in for a dict-like class, and unpickles as a dict with its items and attributes."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
 class _List:
-    """Becomes a list of the object's items: torch 2.9 appends to no subclass of one."""
+    """Stands in for a list-like class, and unpickles as a plain list.
+
+    It cannot subclass `list`, because torch 2.9's loader refuses to append to a subclass.
+    """
 
     def __new__(cls, items: Any = (), *_: Any) -> Any:
         return list(items)
 
 
 class _NeverCalled(type):
+    """The metaclass of stand-ins for unknown names. Calling such a stand-in raises an error."""
+
     def __call__(cls, *_: Any) -> Any:
         raise Unreadable(f"it calls {cls.__name__}, and loading that could run code")
 
 
 class _Value(list[Any]):
-    """Holds the arguments that the value was made from."""
+    """Stands in for a harmless value such as a path or a date, as a list of its constructor
+    arguments.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(arguments)
@@ -70,13 +78,17 @@ class _Value(list[Any]):
 
 
 def _numpy_scalar(dtype: _Value, raw: bytes | str) -> Any:
-    """Old scripts store a rate or a score as one."""
+    """Decode a pickled NumPy scalar to a Python number, or to None if it is not numeric.
+
+    Old scripts often store a learning rate or an accuracy as a NumPy scalar.
+    """
     if not re.fullmatch(r"[biuf]\d", dtype[0]):
         return None
     return np.frombuffer(raw.encode("latin1") if isinstance(raw, str) else raw, dtype[0]).item()
 
 
 def _stand_in(name: str) -> Any:
+    """Return the harmless replacement for a class or function that a pickle refers to by `name`."""
     if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", name):
         return _numpy_scalar
     if _MAPPINGS.fullmatch(name):
@@ -89,6 +101,7 @@ def _stand_in(name: str) -> Any:
 
 
 def _names_in(raw: bytes) -> set[str]:
+    """Return the dotted names of all classes and functions that a torch file's pickles refer to."""
     stream, count = io.BytesIO(raw), _LEGACY_PICKLES
     if raw.startswith(b"PK"):
         archive = zipfile.ZipFile(stream)
@@ -106,15 +119,17 @@ def _names_in(raw: bytes) -> set[str]:
 
 
 def load_as_data(raw: bytes) -> Any:
+    """Load a torch file's bytes, with a stand-in for every class and function that it names."""
     names = _names_in(raw)
     for name in sorted(names):
-        if name.partition(".")[0] in ("os", "posix", "nt", "sys"):  # torch takes no stand-in.
+        if name.partition(".")[0] in ("os", "posix", "nt", "sys"):  # torch blocks these.
             raise Unreadable(f"it refers to {name}, and loading that could run code")
     try:
         with safe_globals([_Value, *((_stand_in(name), name) for name in names)]):
             return torch.load(io.BytesIO(raw), "cpu", weights_only=True, encoding="latin1")
     except (pickle.UnpicklingError, TypeError, ValueError):
-        # The old format has no checksum to rule out damage, and torch reads no modules in it.
+        # A file from before torch 1.6 has no checksum, so it counts as damaged, unless it holds
+        # whole modules, which torch cannot load safely from that format.
         if not (raw.startswith(b"PK") or any(name.startswith("torch.nn.") for name in names)):
             raise
         raise Unreadable("it holds Python objects, and loading those could run code") from None

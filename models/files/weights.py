@@ -1,4 +1,4 @@
-"""Finding a network's tensors in what another program saved, under the published names."""
+"""Finds the state dict inside a checkpoint, however the program that saved it has wrapped it."""
 
 import re
 from pathlib import Path
@@ -18,47 +18,58 @@ _COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher)(?![a-z])",
 _OWNER = re.compile(r"(.*?)(?<![^.])cells\.0\.|((?:\w*(?:model|net|network)\w*\.)+)")
 
 
-def _tensors_of(module: Any, seen: set[int], depth: int = 0) -> State:
-    """Of a module that was saved whole, and has been read as its attributes."""
-    if id(module) in seen or depth > _MOST_DEPTH:
+def _tensors_of(module: Any, visited: set[int], depth: int = 0) -> State:
+    """Collect the state dict of a module that was pickled whole and loaded as plain attributes."""
+    if id(module) in visited or depth > _MOST_DEPTH:
         return {}
-    seen.add(id(module))
+    visited.add(id(module))
     fields = getattr(module, "__dict__", {})
-    own = fields.get("_parameters", {}) | fields.get("_buffers", {})
-    state = {key: value.detach() for key, value in own.items() if isinstance(value, Tensor)}
+    tensors = fields.get("_parameters", {}) | fields.get("_buffers", {})
+    state = {key: value.detach() for key, value in tensors.items() if isinstance(value, Tensor)}
     for name, child in fields.get("_modules", {}).items():
-        state |= {f"{name}.{k}": v for k, v in _tensors_of(child, seen, depth + 1).items()}
+        state |= {f"{name}.{k}": v for k, v in _tensors_of(child, visited, depth + 1).items()}
     return state
 
 
 def _state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, State]:
-    """Every table of weights, by the keys that lead to it."""
+    """Return every state dict nested in `value`, by the dotted path of keys that leads to it."""
     if not isinstance(value, dict) or depth > 2:
         return {}
     value = _tensors_of(value, set()) or value
     tensors = {k: v for k, v in value.items() if type(k) is str and isinstance(v, Tensor)}
-    found = {name: tensors} if any(key.endswith(".weight") for key in tensors) else {}
+    state_dicts = {name: tensors} if any(key.endswith(".weight") for key in tensors) else {}
     for key, inner in value.items():
-        found |= _state_dicts(inner, f"{name}.{key}".lstrip("."), depth + 1)
-    return found
+        state_dicts |= _state_dicts(inner, f"{name}.{key}".lstrip("."), depth + 1)
+    return state_dicts
 
 
 def _networks(content: dict[str, Any]) -> dict[str, State]:
-    """A table may hold its network under a prefix, as Lightning's does, or hold several."""
+    """Return the state dict of each network in a checkpoint, by name, with wrapper prefixes
+    removed.
+
+    One state dict may hold its network under a prefix, as Lightning's do, or hold several networks.
+    """
     networks = {}
-    for name, table in _state_dicts(content).items():
-        state = {_WRAPPERS.sub("", k): v for k, v in table.items() if not _COUNTERS.search(k)}
-        owners = (found[1] or found[2] or "" for key in state if (found := _OWNER.match(key)))
-        for prefix in dict.fromkeys(owners) or [""]:
-            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            networks[f"{name}.{prefix}".strip(".")] = own
+    for name, state_dict in _state_dicts(content).items():
+        state = {_WRAPPERS.sub("", k): v for k, v in state_dict.items() if not _COUNTERS.search(k)}
+        prefixes = (match[1] or match[2] or "" for key in state if (match := _OWNER.match(key)))
+        for prefix in dict.fromkeys(prefixes) or [""]:
+            unprefixed = {
+                k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)
+            }
+            networks[f"{name}.{prefix}".strip(".")] = unprefixed
     return networks
 
 
 def find_weights(
     path: Path, content: dict[str, Any], pick: str | None
 ) -> tuple[State, tuple[str, ...]]:
-    """The tensors, and what the user should know of the choice."""
+    """Return the state dict to load from a checkpoint, and a note if the file holds others too.
+
+    `pick` names the network to take. Without it, averaged copies such as an EMA are passed over and
+    common keys such as "state_dict" are preferred. Raise a ModelError if that leaves no single
+    choice.
+    """
     networks = _networks(content)
     if not networks:
         raise ModelError(f"{path} holds no weights. Give a checkpoint or a bare state dict.")
@@ -78,15 +89,19 @@ def find_weights(
         f"Took the weights under {names[0] or 'no key'}. For the others in {path}, add "
         f"{' or '.join(f':{name}' for name in others)} to the file name."
     )
-    return networks[names[0]], (note,) * bool(others)
+    return networks[names[0]], (note,) if others else ()
 
 
 def listed_classes(content: dict[str, Any], count: int) -> list[str] | None:
-    """The classes in the order of the outputs, where a script kept those of its ImageFolder."""
-    places = content.get("class_to_idx")
+    """Return the class names that another program's checkpoint lists, in output order.
+
+    They come from `class_to_idx`, `classes` or `class_names`. Return None unless there are exactly
+    `count` distinct names.
+    """
+    indices = content.get("class_to_idx")
     names = content.get("classes", content.get("class_names"))
-    if isinstance(places, dict) and all(type(place) is int for place in places.values()):
-        names = sorted(places, key=places.__getitem__)
+    if isinstance(indices, dict) and all(type(index) is int for index in indices.values()):
+        names = sorted(indices, key=indices.__getitem__)
     if not isinstance(names, list | tuple) or not all(type(name) is str for name in names):
         return None
     return list(names) if len(set(names)) == len(names) == count else None

@@ -1,1 +1,1 @@
-"""From a name, a text or a folder to checked wiring."""
+"""Resolves a cell's name, genotype text, file or run folder to a validated genotype."""

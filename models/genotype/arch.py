@@ -1,4 +1,4 @@
-"""What `--arch` means: a name, pasted text, a file, or a run's folder."""
+"""Resolves the value of `--arch`: a name, pasted genotype text, a file or a run folder."""
 
 import difflib
 import os
@@ -22,67 +22,83 @@ from hvdarts.models.timm_models import PREFIX, about
 
 @dataclass(frozen=True)
 class Arch:
+    """The result of resolving `--arch`: a genotype, or the name of a torchvision or timm model."""
+
     name: str
     cells: Cells | None  # None for a classifier of torchvision or timm.
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
-    operations: OperationsFile | None = None  # The user's own, where the cells have any.
-    provenance: Provenance = Provenance()  # Of a cell from a search or a run.
+    operations: OperationsFile | None = None  # Set if the cells use user-defined operations.
+    provenance: Provenance = Provenance()  # Filled in if the cell comes from a search or a run.
 
     @property
     def kind(self) -> str:
-        return "darts" if self.cells else "timm" if self.name.startswith(PREFIX) else "torchvision"
+        if self.cells:
+            return "darts"
+        return "timm" if self.name.startswith(PREFIX) else "torchvision"
 
     def builds(self, spec: NetworkSpec) -> bool:
+        """Return whether `spec` has the same cells, or names the same torchvision or timm model."""
         return (self.cells or self.name) == (spec.cells or spec.name)
 
     def text(self) -> str:
-        """An `--arch` value that needs no other file."""
+        """Return an `--arch` value that needs no file: a known name, or else the genotype."""
         return self.name if self.cells is None or self.name in cell_names() else self.cells.text()
 
 
 def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
-    """`operations` is the file that the user has named with --operations."""
+    """Resolve a value of `--arch` to a genotype or a baseline model, or raise a ModelError.
+
+    `operations` is the file given with --operations. It is imported, so that the genotype may use
+    its operations.
+    """
     file = read_operations(operations)
-    own = file.names if file else ()
-    arch = _find(text, own)
+    user_operations = file.names if file else ()
+    arch = _find(text, user_operations)
     if arch.cells:
         try:
-            arch.cells.require_operations(dict.fromkeys([*OPERATIONS, *own]))
+            arch.cells.require_operations(dict.fromkeys([*OPERATIONS, *user_operations]))
         except ModelError as error:
             pasted = re.search(r"[({\[|]", text)
             raise ModelError(f"--arch{'' if pasted else f' {text}'}: {error}") from None
-    known, used = arch.provenance, file.used_by(arch.cells) if file else None
-    if used and known.code and not set(known.code.values()) <= set(used.code.values()):
-        known = replace(known, doubts=(*known.doubts, "it was searched with other code"))
-    if (name := known.cell_origin.get("operations")) and not file:
-        lacking = f"it came with the operations of {name}. Add --operations {name}"
-        known = replace(known, doubts=(*known.doubts, lacking))
-    arch = replace(arch, notes=(*arch.notes, *notes_about(known)), provenance=known)
+    provenance, used = arch.provenance, file.used_by(arch.cells) if file else None
+    if used and provenance.code and not set(provenance.code.values()) <= set(used.code.values()):
+        provenance = replace(
+            provenance, doubts=(*provenance.doubts, "it was searched with other code")
+        )
+    name = provenance.cell_origin.get("operations")
+    if name and not file:
+        warning = f"it came with the operations of {name}. Add --operations {name}"
+        provenance = replace(provenance, doubts=(*provenance.doubts, warning))
+    arch = replace(arch, notes=(*arch.notes, *notes_about(provenance)), provenance=provenance)
     if file is None or used:
         return replace(arch, operations=used)
     unused = Caution(f"{arch.name} has none of the operations in --operations {operations}.")
     return replace(arch, notes=(*arch.notes, unused))
 
 
-def _find(text: str, own: tuple[str, ...]) -> Arch:
+def _find(text: str, user_operations: tuple[str, ...]) -> Arch:
+    """Work out whether `text` is a cell name, a file, a model name, a genotype or a folder, and
+    read it.
+    """
     names = {name.lower(): name for name in cell_names()}
-    if found := text if text in cell_names() else names.get(text.strip().lower()):
-        return Arch(first_name(found), named_cells(found))
+    cell_name = text if text in cell_names() else names.get(text.strip().lower())
+    if cell_name:
+        return Arch(first_name(cell_name), named_cells(cell_name))
     file, _, pick = text.rpartition(":")
     if os.path.isfile(text):
-        return _parsed(text, Path(text), None, own)
+        return _parsed(text, Path(text), None, user_operations)
     if os.path.isfile(file):
-        return _parsed(text, Path(file), pick, own)
+        return _parsed(text, Path(file), pick, user_operations)
     if text.lower().startswith(PREFIX) and not os.path.isdir(text):
         about(text.lower())
         return Arch(text.lower(), None)
     if re.search(r"[({\[|]", text) and not os.path.isdir(text):
-        return _parsed(text, None, None, own)
+        return _parsed(text, None, None, user_operations)
     names |= {name: name for name in baseline_names()}
     if text.lower() in names:
         return Arch(text.lower(), None)
     if os.path.isdir(text):
-        return _from_folder(text, own)
+        return _from_folder(text, user_operations)
     close = [names[name] for name in difflib.get_close_matches(text[:80].lower(), names)]
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise ModelError(
@@ -92,21 +108,28 @@ def _find(text: str, own: tuple[str, ...]) -> Arch:
     )
 
 
-def _from_folder(text: str, own: tuple[str, ...]) -> Arch:
+def _from_folder(text: str, user_operations: tuple[str, ...]) -> Arch:
+    """Read the cell from the folder of a search or a training run."""
     try:
-        cells, known = read_folder(Path(text))
+        cells, provenance = read_folder(Path(text))
     except ModelError as error:
         raise ModelError(f"--arch {text}: {error}") from None
-    file = known.cell_origin.get("operations")
-    if file and not own and not cells.operations <= set(OPERATIONS):
+    file = provenance.cell_origin.get("operations")
+    if file and not user_operations and not cells.operations <= set(OPERATIONS):
         raise ModelError(
             f"--arch {text}: that run took its operations from {file}. Add --operations {file}, "
             "with its folder."
         )
-    return Arch(name_of(cells) or f"cell-{cells.digest()}", cells, provenance=known)
+    return Arch(name_of(cells) or f"cell-{cells.digest()}", cells, provenance=provenance)
 
 
-def _parsed(text: str, path: Path | None, pick: str | None, own: tuple[str, ...]) -> Arch:
+def _parsed(
+    text: str, path: Path | None, pick: str | None, user_operations: tuple[str, ...]
+) -> Arch:
+    """Parse the genotype in the file at `path`, or in `text` itself if `path` is None.
+
+    `pick` selects one of several genotypes in the file.
+    """
     notes: list[str] = []
     try:
         content = text if path is None else read_text(path)
@@ -114,9 +137,9 @@ def _parsed(text: str, path: Path | None, pick: str | None, own: tuple[str, ...]
     except ModelError as error:
         raise ModelError(f"--arch{f' {text}' if path else ''}: {error}") from None
     cells = cells.renamed(
-        {theirs: op for theirs, op in AUTODL_OPERATIONS.items() if theirs not in own}
+        {alias: op for alias, op in AUTODL_OPERATIONS.items() if alias not in user_operations}
     )
-    if name is None or name in cell_names():  # A published name stands for its wiring only.
+    if name is None or name in cell_names():  # Only the published wiring may use a published name.
         name = f"cell-{cells.digest()}"
-    known = origin_of_file(path, cells) if path else Provenance()
-    return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)), provenance=known)
+    provenance = origin_of_file(path, cells) if path else Provenance()
+    return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)), provenance=provenance)

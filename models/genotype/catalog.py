@@ -1,4 +1,4 @@
-"""The named cells of `genotypes.py`."""
+"""Looks up the named cells that `genotypes.py` defines."""
 
 from typing import Any
 
@@ -14,16 +14,17 @@ _named = {
 
 
 def cell_names() -> list[str]:
-    """Every name, aliases included."""
+    """Return the name of every cell in genotypes.py, including aliases."""
     return list(_named)
 
 
 def first_name(name: str) -> str:
-    """The name under which an alias was first defined."""
+    """Resolve an alias to the name under which genotypes.py first defines that cell."""
     return next(other for other, value in _named.items() if value is _named[name])
 
 
 def named_cells(name: str) -> Cells:
+    """Return the validated cells of the genotype that genotypes.py defines as `name`."""
     genotype: Any = _named[name]
     try:
         return Cells.from_dict(genotype._asdict())
@@ -32,6 +33,7 @@ def named_cells(name: str) -> Cells:
 
 
 def name_of(cells: Cells) -> str | None:
+    """Return the name of the genotype in genotypes.py that equals `cells`, or None."""
     for name in _named:
         try:
             if named_cells(name) == cells:
@@ -42,5 +44,5 @@ def name_of(cells: Cells) -> str | None:
 
 
 def paper_of(name: str) -> Any:
-    """The `genotypes.Paper` behind a name, or None."""
+    """Return the `genotypes.Paper` that published the cell `name`, or None."""
     return genotypes.PAPERS.get(name)

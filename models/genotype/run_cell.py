@@ -1,4 +1,4 @@
-"""The cell that a run's folder holds: the result of a search, or the cell of a training run."""
+"""Reads the cell in a run folder: the result of a search, or the cell that a run trained."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from hvdarts.models.provenance import Provenance
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
+# The entries of genotype.json that are copied into the provenance's `cell_origin`, and their types.
 _FACTS: dict[str, type] = dict.fromkeys(
     ("recipe", "operations", "settings", "search", "scope"), str
 )
@@ -23,11 +24,18 @@ _FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": f
 
 
 def _checkpoint_in(folder: Path) -> dict[str, Any]:
-    content = read_content(path) if os.path.isfile(path := folder / CHECKPOINT_FILE) else {}
+    """Return the content of a folder's latest checkpoint, or {} if hvdarts wrote none there."""
+    path = folder / CHECKPOINT_FILE
+    content = read_content(path) if os.path.isfile(path) else {}
     return content if is_ours(content) else {}
 
 
 def _searched(path: Path) -> tuple[Cells, Provenance]:
+    """Read a search's genotype.json, and return its cells and their provenance.
+
+    If the search's checkpoint lies beside the file, it adds the images, code and time that the
+    search used.
+    """
     try:
         values = json.loads(read_text(path))
     except (ValueError, RecursionError):
@@ -36,34 +44,46 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
         raise ModelError(f"its {path.name} is damaged. Give the search's log.txt instead.")
     if values.get("version", GENOTYPE_VERSION) != GENOTYPE_VERSION:
         raise ModelError(f"its {path.name} has a format of another version. Upgrade hvdarts.")
-    facts = {key: values[key] for key, kind in _FACTS.items() if type(values.get(key)) is kind}
-    doubts = list(map(str, found)) if isinstance(found := values.get("doubts"), list) else []
-    if facts.keys() >= {"epoch", "epochs"} and facts["epoch"] < facts["epochs"]:
-        doubts.append(
-            f"its search has done {facts['epoch']} of its {facts['epochs']} epochs, so it may "
+    origin = {
+        key: values[key]
+        for key, value_type in _FACTS.items()
+        if type(values.get(key)) is value_type
+    }
+    stored_warnings = values.get("doubts")
+    warnings = list(map(str, stored_warnings)) if isinstance(stored_warnings, list) else []
+    if origin.keys() >= {"epoch", "epochs"} and origin["epoch"] < origin["epochs"]:
+        warnings.append(
+            f"its search has done {origin['epoch']} of its {origin['epochs']} epochs, so it may "
             "still change"
         )
     try:
-        known = (
+        provenance = (
             Provenance.from_dict(values["provenance"]) if "provenance" in values else Provenance()
         )
-        known = replace(known, doubts=tuple(doubts))
+        provenance = replace(provenance, doubts=tuple(warnings))
     except (TypeError, ValueError, KeyError):
         raise ModelError(f"its {path.name} is damaged. Search again.") from None
-    if content := _checkpoint_in(path.parent):
+    content = _checkpoint_in(path.parent)
+    if content:
         search = Provenance.from_dict(content["provenance"])
-        facts |= {"search": " ".join(search.facts().values())}
-        # One that went on from another search is no more of a repeat than that one was.
-        facts |= {key: value for key, value in search.cell_origin.items() if key == "seed"}
-        earlier = search.cell_origin.get("device_seconds", 0)
-        facts |= {"device_seconds": content["progress"]["device_seconds"] + earlier}
-        known = replace(known, searched=search.searched, code=search.code, method=search.method)
-    return Cells.from_dict(values), replace(known, cell_origin={"file": str(path)} | facts)
+        origin |= {"search": " ".join(search.facts().values())}
+        # A search that continued another is not an independent repeat, so it keeps the first seed.
+        origin |= {key: value for key, value in search.cell_origin.items() if key == "seed"}
+        earlier_seconds = search.cell_origin.get("device_seconds", 0)
+        origin |= {"device_seconds": content["progress"]["device_seconds"] + earlier_seconds}
+        provenance = replace(
+            provenance, searched=search.searched, code=search.code, method=search.method
+        )
+    return Cells.from_dict(values), replace(provenance, cell_origin={"file": str(path)} | origin)
 
 
 def read_folder(folder: Path) -> tuple[Cells, Provenance]:
-    """With what is known of the cell alone."""
-    if os.path.isfile(path := folder / GENOTYPE_FILE):
+    """Return the cells in a search's or training run's folder, and their provenance.
+
+    The provenance covers only where the cell came from, not how that run trained it.
+    """
+    path = folder / GENOTYPE_FILE
+    if os.path.isfile(path):
         return _searched(path)
     content, path = _checkpoint_in(folder), folder / CHECKPOINT_FILE
     if not (content and content["network"]["cells"]):
@@ -72,30 +92,38 @@ def read_folder(folder: Path) -> tuple[Cells, Provenance]:
             "folder of a search that has finished an epoch, or a file that holds the genotype."
         )
     network, run = content["network"], Provenance.from_dict(content["provenance"])
-    own = {"operations": network["operations"]["name"]} if "operations" in network else {}
-    origin = run.cell_origin | {"file": str(path)} | own
-    known = Provenance(
+    operations = {"operations": network["operations"]["name"]} if "operations" in network else {}
+    origin = run.cell_origin | {"file": str(path)} | operations
+    provenance = Provenance(
         searched=run.searched, cell_origin=origin, method=run.method, doubts=run.doubts
     )
-    return Cells.from_dict(network["cells"]), known
+    return Cells.from_dict(network["cells"]), provenance
 
 
 def origin_of_file(path: Path, cells: Cells) -> Provenance:
-    """For a copy of a genotype.json, or a file in a search's folder such as its log."""
+    """Return the provenance of cells that were read from `path`, if a search wrote that file.
+
+    This recognises a copy of a genotype.json, and a file in a search's folder such as its log. For
+    any other file the provenance is empty.
+    """
     for file in (path, path.with_name(GENOTYPE_FILE)):
         with suppress(ModelError):
-            found, known = _searched(file)
-            if found == cells and "recipe" in known.cell_origin:
-                return known
-            if file != path and path.name == "log.txt":  # An earlier epoch's.
-                return Provenance(searched=known.searched, code=known.code)
+            searched_cells, provenance = _searched(file)
+            if searched_cells == cells and "recipe" in provenance.cell_origin:
+                return provenance
+            if file != path and path.name == "log.txt":  # The cell of an earlier epoch.
+                return Provenance(searched=provenance.searched, code=provenance.code)
     return Provenance()
 
 
-def notes_about(known: Provenance) -> list[str]:
-    origin, warnings = known.cell_origin, [Caution(f"{remark}.") for remark in known.remarks()]
-    facts = ", ".join(
+def notes_about(provenance: Provenance) -> list[str]:
+    """Return the lines that tell the user where a cell came from, and any warnings about it."""
+    origin = provenance.cell_origin
+    warnings: list[str] = [Caution(f"{remark}.") for remark in provenance.remarks()]
+    if not origin:
+        return warnings
+    details = ", ".join(
         f"{key} {origin[key]}" for key in ("recipe", "seed", "epoch") if key in origin
     )
-    source = f"The cell is from {origin.get('file')}" + f" ({facts})" * bool(facts) + "."
-    return [source] * bool(origin) + warnings
+    suffix = f" ({details})" if details else ""
+    return [f"The cell is from {origin.get('file')}{suffix}.", *warnings]

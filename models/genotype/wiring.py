@@ -1,4 +1,4 @@
-"""A checked genotype: the one form that the rest of the package works with."""
+"""The validated form of a genotype, which the rest of hvdarts works with."""
 
 import difflib
 import hashlib
@@ -16,11 +16,15 @@ NB201_EXAMPLE = "|a~0|+|b~0|c~1|+|d~0|e~1|f~2|"
 
 @dataclass(frozen=True)
 class Wiring:
-    """One cell. State `inputs + i` is the sum of the edges in `nodes[i]`."""
+    """The graph of one cell: the edges into each node, and the nodes that form the output.
+
+    States are numbered with the inputs first, so state `inputs + i` is the sum of the edges in
+    `nodes[i]`.
+    """
 
     nodes: tuple[tuple[Edge, ...], ...]
     concat: tuple[int, ...]
-    inputs: int = 2  # The previous cells that it reads.
+    inputs: int = 2  # The number of previous cells that it reads.
 
     @property
     def edges(self) -> list[Edge]:
@@ -29,8 +33,10 @@ class Wiring:
 
 @dataclass(frozen=True)
 class Cells:
+    """A validated genotype: the wiring of the normal cell and, for DARTS, of the reduction cell."""
+
     normal: Wiring
-    reduce: Wiring | None = None  # NAS-Bench-201 has fixed blocks in its place.
+    reduce: Wiring | None = None  # None for NAS-Bench-201, which reduces with fixed blocks.
 
     @property
     def skeleton(self) -> str:
@@ -38,6 +44,7 @@ class Cells:
 
     @property
     def kinds(self) -> dict[str, Wiring]:
+        """The wirings by cell type: "normal" and, if there is a reduction cell, "reduce"."""
         return {"normal": self.normal} | ({"reduce": self.reduce} if self.reduce else {})
 
     @property
@@ -45,6 +52,7 @@ class Cells:
         return {name for cell in self.kinds.values() for name, _ in cell.edges}
 
     def require_operations(self, known: Collection[str]) -> None:
+        """Raise a ModelError if an edge uses an operation that is not in `known`."""
         for kind, cell in self.kinds.items():
             for number, edge in enumerate(cell.edges):
                 if edge[0] in known:
@@ -53,11 +61,11 @@ class Cells:
                 hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
                 raise ModelError(
                     f"{kind} edge {number}, {str(edge)[:60]}, has an unknown operation. {hint} "
-                    "One of your own must be in the OPS of --operations FILE.py."
+                    "A user-defined operation must be in the OPS of --operations FILE.py."
                 )
 
     def renamed(self, names: dict[str, str]) -> "Cells":
-        """With other names for some operations."""
+        """Return a copy whose operations are renamed by the mapping `names`."""
 
         def rename(cell: Wiring) -> Wiring:
             nodes = (tuple((names.get(op, op), i) for op, i in node) for node in cell.nodes)
@@ -66,7 +74,11 @@ class Cells:
         return Cells(*map(rename, self.kinds.values()))
 
     def to_dict(self) -> dict[str, Any]:
-        """The genotype's four fields as plain lists: flat where every node has two edges."""
+        """Return the genotype as plain lists under the four field names of `Genotype`.
+
+        A cell's edges are one flat list if every node has two, and otherwise a list for each node.
+        A NAS-Bench-201 cell is returned as {"nb201": its string}.
+        """
         if not self.reduce:
             return {"nb201": self.text()}
         fields: dict[str, Any] = {}
@@ -78,6 +90,7 @@ class Cells:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Cells":
+        """Validate a genotype in the form that `to_dict` returns, and build its `Cells`."""
         if "nb201" in fields:
             return read_nb201(str(fields["nb201"]))
         for key in ("normal", "reduce"):
@@ -90,47 +103,57 @@ class Cells:
         return cls(normal, reduce)
 
     def text(self) -> str:
+        """Return the genotype as `Genotype(...)` text, or as a NAS-Bench-201 string."""
         if not self.reduce:
             nodes = ("|".join(f"{op}~{i}" for op, i in node) for node in self.normal.nodes)
             return f"|{'|+|'.join(nodes)}|"
         return f"Genotype({', '.join(f'{k}={v}' for k, v in self.to_dict().items())})"
 
     def digest(self) -> str:
+        """Return an 8-digit hash of the genotype's text."""
         return hashlib.sha256(self.text().encode()).hexdigest()[:8]
 
 
 def nb201_cells(names: Iterable[str]) -> Cells:
-    """From the operations on the edges 1←0, 2←0, 2←1, 3←0, 3←1 and 3←2."""
+    """Build a NAS-Bench-201 cell from the operations on edges 1←0, 2←0, 2←1, 3←0, 3←1 and 3←2."""
     edges = tuple(zip(names, (0, 0, 1, 0, 1, 2), strict=True))
     return Cells(Wiring((edges[:1], edges[1:3], edges[3:]), concat=(3,), inputs=1))
 
 
 def read_nb201(text: str) -> Cells:
-    bare = "".join(text.split())
-    found = re.fullmatch(re.sub("[a-f]", "([^|~]+)", re.escape(NB201_EXAMPLE)), bare)
-    if not found:
+    """Parse a NAS-Bench-201 architecture string, or raise a ModelError."""
+    compact = "".join(text.split())
+    match = re.fullmatch(re.sub("[a-f]", "([^|~]+)", re.escape(NB201_EXAMPLE)), compact)
+    if not match:
         raise ModelError(
-            f"{bare[:200]} is no whole cell of NAS-Bench-201, in which each of three nodes reads "
-            f"every earlier state in turn. Write it as {NB201_EXAMPLE}"
+            f"{compact[:200]} is not a complete NAS-Bench-201 cell, in which each of three nodes "
+            f"reads every earlier state in turn. Write it as {NB201_EXAMPLE}"
         )
-    return nb201_cells(found.groups())
+    return nb201_cells(match.groups())
 
 
 def pruned_wiring(nodes: Iterable[Iterable[Edge]]) -> Wiring:
-    """A node with no edge is left out, with the edges that read it. The others are the output."""
+    """Build a cell from the edges of each node, leaving out the nodes that have no edges.
+
+    Edges that read a removed node are removed too. The remaining nodes are renumbered, and all of
+    them form the output.
+    """
     states, kept = {0: 0, 1: 1}, []
     for state, node in enumerate(nodes, 2):
-        if edges := tuple((name, states[source]) for name, source in node if source in states):
+        edges = tuple((name, states[source]) for name, source in node if source in states)
+        if edges:
             states[state] = len(states)
             kept.append(edges)
     return Wiring(tuple(kept), tuple(range(2, len(states))))
 
 
 def is_list(value: object) -> bool:
+    """Return whether `value` is a list, a tuple or a range."""
     return isinstance(value, list | tuple | range)
 
 
 def _group_into_nodes(kind: str, items: Any) -> list[Any]:
+    """Group a flat list of edges into nodes of two. A list that is already grouped stays so."""
     if not is_list(items) or not items or not all(is_list(item) and item for item in items):
         raise ModelError(f"{kind} must be a list of edges such as ('sep_conv_3x3', 0).")
     if all(is_list(item[0]) for item in items):
@@ -143,6 +166,7 @@ def _group_into_nodes(kind: str, items: Any) -> list[Any]:
 
 
 def _edge(where: str, edge: Any, state: int) -> Edge:
+    """Validate an (operation, input) pair of the node `state`. `where` names it in errors."""
     where = f"{where}, {str(edge)[:60]},"
     if not (is_list(edge) and len(edge) == 2 and type(edge[0]) is str and type(edge[1]) is int):
         raise ModelError(f"{where} is not an (operation, input) pair such as ('sep_conv_3x3', 0).")
@@ -156,6 +180,7 @@ def _edge(where: str, edge: Any, state: int) -> Edge:
 
 
 def _wiring(kind: str, items: Any, concat: Sequence[int] | None) -> Wiring:
+    """Validate the edges and the concat list of one cell, and build its `Wiring`."""
     nodes, count = [], 0
     for state, node in enumerate(_group_into_nodes(kind, items), 2):
         if count + len(node) > MOST_EDGES:

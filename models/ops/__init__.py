@@ -1,1 +1,1 @@
-"""What an operation is, and a user's own."""
+"""The operations on a cell's edges, both built-in and user-defined."""

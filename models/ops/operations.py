@@ -1,7 +1,7 @@
-"""The operations on a cell's edges, numbered as in published state dicts.
+"""The built-in operations of a cell's edges, with the state-dict keys of the published DARTS code.
 
-An operation that starts with a ReLU says so and leaves it out (index 0 stays empty). The cell
-applies it, so that all readers of one state share a single rectified copy.
+An operation that starts with a ReLU declares that and omits the layer, so index 0 of its Sequential
+is unused. The cell applies the ReLU instead, once for all edges that read the same state.
 """
 
 from collections import OrderedDict
@@ -22,11 +22,15 @@ Builder = Callable[[int, int, bool], nn.Module]
 
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:
+    """Return a Sequential whose layers are numbered from 1, for an input that has passed a ReLU.
+
+    Published state dicts have that ReLU at index 0, so the keys still match.
+    """
     return nn.Sequential(OrderedDict((str(i), layer) for i, layer in enumerate(layers, 1)))
 
 
 class Chain(nn.Module):
-    """Layers under the key prefix `op`."""
+    """Wraps a Sequential so that its state-dict keys start with `op.`, as in the DARTS code."""
 
     def __init__(self, op: nn.Sequential) -> None:
         super().__init__()
@@ -37,7 +41,7 @@ class Chain(nn.Module):
 
 
 class FactorizedReduce(nn.Module):
-    """Halve the map with two 1×1 convolutions that read interleaved pixels."""
+    """Halves a feature map's height and width with two 1×1 convolutions on interleaved pixels."""
 
     def __init__(self, inputs: int, outputs: int, affine: bool = True) -> None:
         super().__init__()
@@ -46,8 +50,8 @@ class FactorizedReduce(nn.Module):
         self.bn = nn.BatchNorm2d(outputs, affine=affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Not a stride of 2: with few channels, oneDNN's channels_last backward for that corrupts
-        # memory on AVX-512.
+        # Slice instead of using a stride of 2: with few channels, oneDNN's channels_last backward
+        # for a strided 1×1 convolution corrupts memory on AVX-512.
         even, odd = interleaved(x)
         if even.shape[2:] != odd.shape[2:]:
             odd = F.pad(odd, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
@@ -55,6 +59,8 @@ class FactorizedReduce(nn.Module):
 
 
 class Zero(nn.Module):
+    """The `none` operation, which returns zeros of the output's shape."""
+
     def __init__(self, stride: int) -> None:
         super().__init__()
         self.stride = stride
@@ -64,7 +70,10 @@ class Zero(nn.Module):
 
 
 class Gaussian(Zero):
-    """Fresh values from torch's generator, in evaluation too. Whoever runs it seeds that."""
+    """The `noise` operation, which ignores its input's values and returns standard normal noise.
+
+    It samples from torch's global generator, in evaluation too, so the caller must seed that.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x[:, :, :: self.stride, :: self.stride].shape
@@ -74,6 +83,8 @@ class Gaussian(Zero):
 
 
 class AveragePool(nn.Module):
+    """3×3 average pooling that does not count the padding."""
+
     def __init__(self, stride: int) -> None:
         super().__init__()
         self.stride = stride
@@ -86,14 +97,16 @@ class AveragePool(nn.Module):
 
 
 def pointwise_bn(inputs: int, outputs: int, affine: bool = True) -> list[nn.Module]:
+    """Return the two layers of a 1×1 convolution followed by BatchNorm."""
     return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs, affine=affine)]
 
 
 def _separable(form: "Separable", channels: int, stride: int, affine: bool) -> nn.Module:
+    """Build a separable convolution: depthwise, pointwise and BatchNorm, once or twice."""
     layers: list[nn.Module] = []
-    for step in (stride, 1)[: form.repeats]:
-        spread = Depthwise(channels, form.size, step, form.dilation)
-        layers += [nn.ReLU(inplace=True), spread, *pointwise_bn(channels, channels, affine)]
+    for layer_stride in (stride, 1)[: form.repeats]:
+        depthwise = Depthwise(channels, form.size, layer_stride, form.dilation)
+        layers += [nn.ReLU(inplace=True), depthwise, *pointwise_bn(channels, channels, affine)]
     return Chain(after_relu(*layers[1:]))
 
 
@@ -135,6 +148,7 @@ def _removed_builder(channels: int, stride: int, affine: bool) -> nn.Module:
 
 
 def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> nn.Module:
+    """Build a 1×k convolution, a k×1 convolution and BatchNorm, for a kernel size k."""
     return after_relu(
         nn.Conv2d(channels, channels, (1, kernel), (1, stride), (0, kernel // 2), bias=False),
         nn.Conv2d(channels, channels, (kernel, 1), (stride, 1), (kernel // 2, 0), bias=False),
@@ -143,15 +157,18 @@ def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> n
 
 
 def full_convolution(size: int, inputs: int, outputs: int, stride: int, affine: bool) -> nn.Module:
-    if size == 1:  # Not a stride of 2, for the reason in FactorizedReduce.
-        every_other = [nn.AvgPool2d(1, stride)] * (stride > 1)
-        return Chain(after_relu(*every_other, *pointwise_bn(inputs, outputs, affine)))
+    """Build an ordinary convolution followed by BatchNorm, for an input that has passed a ReLU."""
+    if size == 1:  # Subsample instead of using a stride, for the reason given in FactorizedReduce.
+        subsample = [nn.AvgPool2d(1, stride)] if stride > 1 else []
+        return Chain(after_relu(*subsample, *pointwise_bn(inputs, outputs, affine)))
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return Chain(after_relu(convolution, nn.BatchNorm2d(outputs, affine=affine)))
 
 
 @dataclass(frozen=True)
 class Separable:
+    """Marks an operation as a depthwise-separable convolution, and gives its geometry."""
+
     size: int
     dilation: int
     repeats: int  # Of ReLU, depthwise, pointwise and BatchNorm.
@@ -159,66 +176,78 @@ class Separable:
 
 @dataclass(frozen=True)
 class Pool:
-    """Over 3×3 pixels."""
+    """Marks an operation as 3×3 max pooling or average pooling."""
 
     maximum: bool
 
 
 @dataclass(frozen=True)
 class Identity:
-    pass
+    """Marks an operation as the identity: a skip connection at stride 1."""
 
 
 @dataclass(frozen=True)
 class Halving:
-    """A factorised reduction."""
+    """Marks an operation as a factorised reduction: a skip connection at stride 2."""
 
 
 @dataclass(frozen=True)
 class Nothing:
-    """Zeros, so a supernet need not run it."""
+    """Marks an operation as returning zeros, so that a supernet need not run it."""
 
 
 @dataclass(frozen=True)
 class Noise:
-    """It draws at random, and passes no gradient to its input."""
+    """Marks an operation as returning random noise, with no gradient to its input."""
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """A user's module."""
+    """Marks an operation as user-defined, so that nothing is assumed about what it computes."""
 
-    pool: bool = False  # It stands in for a built-in pool.
+    pool: bool = False  # Whether it replaces a built-in pooling operation.
 
 
 @dataclass(frozen=True)
 class Operation:
-    """What a cell knows of an operation. One that declares nothing gets the raw input."""
+    """An edge operation: how to build its module, and which optimisations a cell may apply to it.
+
+    With the defaults, the module simply gets the edge's input and nothing is shared.
+    """
 
     build: Builder
-    # What it computes, where a cell, the fused kernels or a supernet treat that apart.
+    # What it computes, for operations that a cell, the fused kernels or a supernet treat specially.
     form: Separable | Pool | Identity | Halving | Nothing | Noise | Foreign | None = None
     after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
-    stateless: bool = False  # Equal edges give one result, which is computed once.
-    ends_in_norm: bool = False  # Backward never reads its result, so a sum may overwrite it.
-    strided: "Operation | None" = None  # What takes its place at a stride of 2.
+    stateless: bool = False  # It has no weights, so edges with the same input share its output.
+    ends_in_norm: bool = False  # Backward never reads its output, so a sum may overwrite that.
+    strided: "Operation | None" = None  # The operation that replaces it at a stride of 2.
 
     @property
     def pool(self) -> bool:
+        """Whether the operation is a built-in pooling, or a user-defined replacement for one."""
         return isinstance(self.form, Pool) or self.form == Foreign(pool=True)
 
     @property
     def may_draw(self) -> bool:
-        """From torch's global generator."""
+        """Whether the operation may sample from torch's global random generator."""
         return isinstance(self.form, Noise | Foreign)
 
-    def is_identity(self, built: nn.Module) -> bool:
-        """A user's module says so as those of DARTS's file do: by the name of its class."""
-        foreign = isinstance(self.form, Foreign)
-        return type(built).__name__ == "Identity" if foreign else self.form == Identity()
+    def is_identity(self, module: nn.Module) -> bool:
+        """Return whether `module`, built from this operation, is an identity, which drop-path
+        skips.
+
+        A user-defined module counts as one if its class is named `Identity`, as in the DARTS code.
+        """
+        if isinstance(self.form, Foreign):
+            return type(module).__name__ == "Identity"
+        return self.form == Identity()
 
     def as_used(self, stride: int, pool_bn: bool) -> "Operation":
-        """On an edge of this stride, in a network that may put BatchNorm after each pool."""
+        """Return the variant of this operation for an edge with this stride.
+
+        With `pool_bn`, a pooling operation is followed by BatchNorm.
+        """
         if self.strided and stride == 2:
             return self.strided
         if not (self.pool and pool_bn):

@@ -1,7 +1,7 @@
-"""A user's operation, made to run in a cell as it does in plain PyTorch.
+"""Adapts a user-defined operation so that it behaves in a cell as it does in plain PyTorch.
 
-It gets a contiguous copy of its input and keeps contiguous weights. So it may work in place or
-call `view`, and it meets none of the channels_last faults that the built-in operations avoid.
+The operation gets a contiguous copy of its input and keeps contiguous weights. So it may work in
+place or call `view`, and it avoids the channels_last bugs that the built-in operations work around.
 """
 
 import random
@@ -20,7 +20,7 @@ from hvdarts.models.ops.operations import OPERATIONS, Foreign, Operation
 
 
 def failure(error: BaseException, file: Path) -> str:
-    """An exception in one line, with the last line of `file` that led to it."""
+    """Describe an exception in one line, with the last line number in `file` on its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename) == file.resolve()]
     text = str(error).strip().partition("\n")[0].rstrip(".")
@@ -28,12 +28,16 @@ def failure(error: BaseException, file: Path) -> str:
 
 
 def _host_draws() -> tuple[Any, ...]:
+    """Return the states of Python's and NumPy's global random generators, in a comparable form."""
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
 class Own(nn.Module):
-    """Mixed into the module's class, since a wrapper would change the state dict's keys."""
+    """A mixin for user-defined modules that converts memory layouts and validates their output.
+
+    It is mixed into the module's class, because a wrapper module would change the state-dict keys.
+    """
 
     _edge_of_cell: tuple[str, Path, int]  # The operation's name, its file and the stride.
     _checked_inputs: set[tuple[Any, ...]]
@@ -50,11 +54,17 @@ class Own(nn.Module):
         return dense(self._checked_forward(x))
 
     def _checked_forward(self, x: Tensor) -> Tensor:
-        """On the first input of each size: only those that the network has are asked of it."""
+        """Run the user's `forward`, and raise a ModelError if it breaks a rule that training relies
+        on.
+
+        This checks the output's shape, dtype and device, the use of random generators, and the
+        buffers. It runs on the first real input of each size, so the operation need not support
+        other sizes.
+        """
         (name, file, stride), shape = self._edge_of_cell, list(x.shape)
-        wanted = [*shape[:2], *(-(-side // stride) for side in shape[2:])]
+        expected = [*shape[:2], *(-(-side // stride) for side in shape[2:])]
         where = f"--operations {file}: {name}, at stride {stride} on an input of {shape},"
-        draws, buffers = _host_draws(), dict(self.named_buffers())
+        random_state, buffers = _host_draws(), dict(self.named_buffers())
         try:
             result = super().forward(x)
         except (torch.OutOfMemoryError, MemoryError):
@@ -63,23 +73,26 @@ class Own(nn.Module):
             odd = stride == 2 and shape[2] % 2
             fix = ", or choose an --image-size that keeps the maps even" if odd else ""
             raise ModelError(f"{where} raises {failure(error, file)}. Correct it{fix}.") from None
-        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        if found != wanted:
+        actual = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        if actual != expected:
             raise ModelError(
-                f"{where} gives {found}, not a tensor of {wanted}. It must keep the channels, and "
-                "divide height and width by the stride, rounding up."
+                f"{where} gives {actual}, not a tensor of {expected}. It must keep the channels, "
+                "and divide height and width by the stride, rounding up."
             )
-        device, kinds = x.device.type, {x.dtype, torch.float32}
+        device, allowed_dtypes = x.device.type, {x.dtype, torch.float32}
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            kinds.add(torch.get_autocast_dtype(device))
-        if result.dtype not in kinds or (result.device, result.layout) != (x.device, x.layout):
-            sparse = "sparse " * (result.layout != x.layout)
+            allowed_dtypes.add(torch.get_autocast_dtype(device))
+        if result.dtype not in allowed_dtypes or (result.device, result.layout) != (
+            x.device,
+            x.layout,
+        ):
+            sparse = "sparse " if result.layout != x.layout else ""
             raise ModelError(
                 f"{where} gives {sparse}{result.dtype} on {result.device} for {x.dtype} on "
                 f"{x.device}. It must give a tensor like its input: end it with "
-                f"{'.to_dense()' * bool(sparse)}.to(x)."
+                f"{'.to_dense()' if sparse else ''}.to(x)."
             )
-        if draws != _host_draws():
+        if random_state != _host_draws():
             raise ModelError(
                 f"{where} draws from the generator of Python or NumPy, which neither a resumed "
                 "run nor a CUDA graph repeats. Draw with torch, on the input's device."
@@ -107,7 +120,11 @@ def _new_user_module(user_class: type[nn.Module]) -> nn.Module:
 
 
 def _settle_tensors(module: nn.Module) -> None:
-    """Training takes each parameter to be trained, and each tensor to be dense."""
+    """Turn a module's frozen parameters into buffers and make all its tensors contiguous, in place.
+
+    The optimizer assumes that every parameter is trainable and every tensor is dense. Lazy layers
+    are rejected.
+    """
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
             if isinstance(parameter, nn.UninitializedParameter):
@@ -120,6 +137,8 @@ def _settle_tensors(module: nn.Module) -> None:
 
 
 def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) -> Operation:
+    """Wrap the entry `OPS[name]` of a user's --operations file as an `Operation`."""
+
     def build(channels: int, stride: int, affine: bool) -> nn.Module:
         try:
             module = make(channels, stride, affine)
@@ -138,11 +157,11 @@ def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) 
         vars(module).update(_edge_of_cell=(name, file, stride), _checked_inputs=set())
         return module
 
-    # A file's copy of a built-in pool gets BatchNorm where that would, unless it brings its own.
+    # A replacement for a built-in pool gets the same BatchNorm after it, unless it has any state.
     pool = name in OPERATIONS and OPERATIONS[name].pool and not build(2, 1, True).state_dict()
     return Operation(build, Foreign(pool))
 
 
 def own_modules(network: nn.Module) -> set[nn.Module]:
-    """Users' operations, and all the layers in them."""
+    """Return the user-defined operations in a network, together with all of their submodules."""
     return {layer for op in network.modules() if isinstance(op, Own) for layer in op.modules()}

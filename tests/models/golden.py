@@ -1,4 +1,4 @@
-"""The golden checkpoints' input and expected results."""
+"""Inputs and expected outputs of the golden checkpoints, recorded from the authors' networks."""
 
 import torch
 
@@ -14,11 +14,15 @@ def path_of(name):
 
 
 def arch_of(name):
+    """Return the --arch value for a golden checkpoint."""
     cell = FILES[name]["genotype"]
     return str(EXPECTED["genotypes"].get(cell, cell))
 
 
 def input_for(name):
+    """Return the batch of four synthetic images on which a golden checkpoint's logits were
+    recorded.
+    """
     size = 32 if FILES[name]["network"] == "cifar" else 224
     axes = (torch.arange(length, dtype=torch.float64) for length in (4, 3, size, size))
     n, c, h, w = torch.meshgrid(*axes, indexing="ij")
@@ -26,6 +30,6 @@ def input_for(name):
     return (x + 0.5 * torch.cos(0.013 * (n + c + 1) * h * w)).float()
 
 
-def assert_logits(found, name, key, tolerance=1e-4):
+def assert_logits(logits, name, key, tolerance=1e-4):
     expected = torch.tensor(FILES[name][key])
-    torch.testing.assert_close(found.detach().cpu(), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logits.detach().cpu(), expected, atol=tolerance, rtol=0)

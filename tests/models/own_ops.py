@@ -1,4 +1,4 @@
-"""A user's --operations file, with the habits that such files have."""
+"""An example --operations file, written with the habits that users' files often have."""
 
 import torch
 from torch import nn
@@ -12,7 +12,10 @@ class Identity(nn.Module):
 
 
 class Careless(nn.Module):
-    """Works in place, calls `view`, has its BatchNorm before its convolution, and ends in ReLU."""
+    """An awkward operation: it works in place, calls `view`, and has unused and frozen parameters.
+
+    Its BatchNorm comes before its convolution, and it ends in a ReLU.
+    """
 
     def __init__(self, C, stride, affine):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Checkpoints and cells as other programs write them."""
+"""Tests of reading checkpoints and genotypes in the forms that other programs write."""
 
 import argparse
 import collections
@@ -34,6 +34,9 @@ def state():
 
 
 def assert_holds(content, state, arch="DARTS_V2", pick="", **settings):
+    """Save `content`, read it back as a checkpoint, and assert that exactly `state` was found in
+    it.
+    """
     torch.save(content, "c.pt", **settings)
     stored = read_checkpoint(f"c.pt{pick}", arch)
     torch.testing.assert_close(stored.state, dict(state), rtol=0, atol=0)
@@ -49,6 +52,8 @@ class Settings(dict):
 
 
 class Meter:
+    """A class whose unpickling would create the folder `ran`, if its code were run."""
+
     def __init__(self):
         self.values = [1.5]
 
@@ -57,7 +62,7 @@ class Meter:
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_python_values_beside_the_weights_are_only_data(state, zipped):
+def test_python_objects_beside_the_weights_load_without_running_code(state, zipped):
     content = {
         "state_dict": state,
         "args": argparse.Namespace(data=Path("/data"), device=torch.device("cpu")),
@@ -82,7 +87,7 @@ def test_python_values_beside_the_weights_are_only_data(state, zipped):
 @pytest.mark.parametrize(
     "call", [(exec, ("open('ran', 'w')",)), (subprocess.Popen, (["touch", "ran"],))]
 )
-def test_a_call_is_refused_by_name(state, call):
+def test_pickled_call_is_refused_and_named_in_the_error(state, call):
     class Call:
         def __reduce__(self):
             return call
@@ -107,13 +112,13 @@ def test_weights_are_found_however_they_are_wrapped(state, wrap):
     assert assert_holds(wrap(state), state).notes == ()
 
 
-def test_a_module_that_was_saved_whole_gives_its_tensors():
+def test_weights_are_read_from_a_module_that_was_pickled_whole():
     network = torchvision.models.squeezenet1_1(num_classes=3)
     assert_holds(network, network.state_dict(), "squeezenet1_1")
     assert_holds(under("model.", network.state_dict()), network.state_dict(), "squeezenet1_1")
 
 
-def test_of_several_networks_one_is_picked_by_its_key(state):
+def test_key_suffix_picks_one_of_several_networks_in_a_file(state):
     other = {key: value + 1 for key, value in state.items()}
     both = {"state_dict_ema": other, "state_dict": state}
     assert ":state_dict_ema" in assert_holds(both, state).notes[0]
@@ -123,26 +128,28 @@ def test_of_several_networks_one_is_picked_by_its_key(state):
         assert_holds(under("a.", state) | under("b.", other), state)
 
 
-def test_keys_by_node_become_edges():
+def test_fairdarts_keys_are_converted_to_flat_edge_numbers():
     edges = [("sep_conv_3x3", 2, 1), ("sep_conv_3x3", 2, 0), ("max_pool_3x3", 4, 0)]
     edges += [("dil_conv_3x3", 4, 2), ("dil_conv_3x3", 4, 2)]
     arch = f"Genotype(normal={edges}, reduce={edges})"
     state, keys = network_of(arch).state_dict(), ["2.1.0", "2.0.0", "", "4.2.0", "4.2.1"]
-    theirs = {
-        re.sub(r"_ops\.(\d)", lambda found: f"_ops.{keys[int(found[1])]}", key): value
+    fairdarts_state = {
+        re.sub(r"_ops\.(\d)", lambda match: f"_ops.{keys[int(match[1])]}", key): value
         for key, value in state.items()
     }
-    assert_holds(theirs, state, arch)
+    assert_holds(fairdarts_state, state, arch)
     with pytest.raises(ModelError, match="does not fit"):
         read_checkpoint("c.pt", arch.replace("4, 2)", "4, 1)"))
 
 
 def fields(operation="sep_conv_3x3", wrap=lambda edges: edges):
+    """Return the fields of a one-node genotype, with `wrap` applied to its edges."""
     edges = wrap([(operation, 0), ("skip_connect", 1)])
     return {"normal": edges, "normal_concat": [2], "reduce": edges, "reduce_concat": [2]}
 
 
 def call(operation="sep_conv_3x3", **settings):
+    """Return the `Genotype(...)` text of a one-node genotype."""
     return str(genotypes.Genotype(**fields(operation, **settings)))
 
 
@@ -173,12 +180,12 @@ PARTS = ("sep_conv_3x3", "dil_conv_5x5", "max_pool_3x3")
     ],
     ids=range(8),
 )
-def test_other_spellings_of_a_cell(text, note):
+def test_genotype_is_parsed_from_scored_nested_and_aliased_forms(text, note):
     arch = from_file(text)
     assert arch.cells.to_dict() == fields() and note in "".join(arch.notes)
 
 
-def test_a_part_that_would_be_dropped_is_refused():
+def test_genotype_with_extra_cells_or_stages_is_refused():
     with pytest.raises(ModelError, match="normal2 cannot be built"):
         from_file(json.dumps(fields() | {"normal2": [["none", 0]]}))
     with pytest.raises(ModelError, match="several stages"):
@@ -196,7 +203,7 @@ def test_a_part_that_would_be_dropped_is_refused():
     ],
     ids=range(5),
 )
-def test_cells_for_parts_of_a_network_are_listed(text):
+def test_log_with_one_cell_per_network_part_lists_the_choices(text):
     with pytest.raises(ModelError, match=r"parts of one network.*:1, :2, :3\."):
         from_file(text)
     assert from_file(text, ":2").cells.to_dict() == fields("dil_conv_5x5")

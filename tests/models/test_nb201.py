@@ -1,4 +1,6 @@
-"""NAS-Bench-201's cells and network, the noise operation, and cells of any number of edges."""
+"""Tests of NAS-Bench-201 cells and networks, the noise operation, and nodes with any number of
+edges.
+"""
 
 import json
 from pathlib import Path
@@ -33,6 +35,7 @@ SMALL = ["--init-channels", 4, "--layers", 3, "--global-batch-size", 21, "--num-
 
 
 def cells_of(letters):
+    """Build a NAS-Bench-201 cell from six characters, one key of `SHORT` for each edge."""
     return nb201_cells(SHORT[letter] for letter in letters)
 
 
@@ -47,13 +50,15 @@ def spec_of(cells, **changes):
         *(("310300", 587_386), ("ssssss", 73_306), ("000000", 73_306)),
     ],
 )
-def test_the_benchmarks_cells_have_its_parameters(letters, parameters):
+def test_nb201_parameter_counts_match_the_benchmark(letters, parameters):
     cells = resolve_arch(cells_of(letters).text()).cells
     assert measure_cost(build_network(spec_of(cells))).parameters == parameters
 
 
 def plain_logits(names, network, x):
-    """The benchmark's network in torch's functions, on the tensors of `network`."""
+    """Compute the logits of a NAS-Bench-201 network with torch.nn.functional, from `network`'s
+    weights.
+    """
     cells = [iter(cell.parameters()) for cell in network.cells]
 
     def norm(x, tensors):
@@ -84,7 +89,7 @@ def plain_logits(names, network, x):
 
 
 @pytest.mark.parametrize("letters", ["333s31", "sa1a03", "ssssss"])
-def test_the_network_is_the_plain_one(letters):
+def test_nb201_network_matches_a_plain_torch_implementation(letters):
     torch.manual_seed(0)
     network = build_network(spec_of(cells_of(letters), init_channels=4, layers=6)).double()
     images, tensors = torch.randn(3, 3, 12, 12).double(), list(network.parameters())
@@ -94,7 +99,7 @@ def test_the_network_is_the_plain_one(letters):
 
 
 @pytest.mark.parametrize(("network", "layers"), [("imagenet", 1), ("cifar", 2), ("cifar", 4)])
-def test_it_takes_any_stem_depth_size_and_aid(network, layers):
+def test_nb201_network_trains_with_any_stem_depth_and_training_aid(network, layers):
     changes = {"init_channels": 3, "auxiliary": True, "variant": "pool_bn"}
     built = build_network(spec_of(cells_of("3a1s03"), network=network, layers=layers, **changes))
     built.recompute = True
@@ -103,14 +108,14 @@ def test_it_takes_any_stem_depth_size_and_aid(network, layers):
     assert all(parameter.grad is not None for parameter in built.parameters())
 
 
-def test_a_budget_picks_its_width():
+def test_mult_add_budget_picks_the_width_of_an_nb201_network():
     spec = spec_of(cells_of("333s31"), layers=3)
     exactly = measure_cost(build_network(spec)).mult_adds
     assert [widest_within(spec, str(exactly - n)) for n in (0, 1)] == [16, 14]
 
 
 @given(st.lists(st.sampled_from(NAMES), min_size=6, max_size=6))
-def test_a_cell_survives_its_text_and_json(names):
+def test_nb201_cell_round_trips_through_text_and_json(names):
     cells = nb201_cells(names)
     assert cells.text() == "|{}~0|+|{}~0|{}~1|+|{}~0|{}~1|{}~2|".format(*names)
     for text in (cells.text(), json.dumps(cells.to_dict())):
@@ -127,7 +132,7 @@ def test_a_cell_survives_its_text_and_json(names):
         json.dumps({"arch": BEST, "weights": {"normal": [1]}}),
     ],
 )
-def test_a_file_gives_its_cell(content):
+def test_nb201_cell_is_read_from_text_logs_and_json_files(content):
     Path("cell.txt").write_text(content, "utf-16")
     assert resolve_arch("cell.txt").cells == cells_of("333s31")
 
@@ -135,27 +140,27 @@ def test_a_file_gives_its_cell(content):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (BEST.rpartition("+")[0], "no whole cell"),
-        (BEST.replace("1x1~2", "1x1~1"), "no whole cell"),
-        (f"{BEST}+|none~0|", "no whole cell"),
+        (BEST.rpartition("+")[0], "not a complete NAS-Bench-201 cell"),
+        (BEST.replace("1x1~2", "1x1~1"), "not a complete NAS-Bench-201 cell"),
+        (f"{BEST}+|none~0|", "not a complete NAS-Bench-201 cell"),
         (BEST.replace("nor_conv_1x1", "nor_conv_1x2"), "Did you mean nor_conv_1x1"),
         (f"{BEST}\n{cells_of('ssssss').text()}", "several candidates"),
         ("|none|", r"no \|a~0"),
     ],
 )
-def test_a_faulty_or_unclear_string_is_refused(text, cause):
+def test_malformed_or_ambiguous_nb201_string_is_refused(text, cause):
     with pytest.raises(ModelError, match=cause):
         resolve_arch(text)
 
 
-def test_describe_takes_the_benchmarks_network_and_draws_one_cell(capsys):
+def test_describe_counts_an_nb201_network_and_draws_its_one_cell(capsys):
     assert describe.main([BEST, "--output", "cell.svg"]) == 0
     output, picture = capsys.readouterr().out, Path("cell.svg").read_text()
     assert "Parameters: 1,073,466\n" in output and BEST in output and "Reduction" not in output
     assert picture.count("nor_conv_3x3") == 4 and "c[k-2]" not in picture
 
 
-def test_a_searchs_cell_trains_by_the_recipe_and_is_scored_exported_and_loaded(photos, capsys):
+def test_searched_nb201_cell_is_trained_scored_exported_and_loaded(photos, capsys):
     Path("search").mkdir()
     Path("search/genotype.json").write_text(json.dumps({"nb201": BEST, "version": 1}))
     flags = ["--recipe", "nb201", "--arch", "search", "--data", photos, *SMALL, "--peak-lr", 0.05]
@@ -170,12 +175,12 @@ def test_a_searchs_cell_trains_by_the_recipe_and_is_scored_exported_and_loaded(p
     assert export.main([file, "--output", "net.safetensors"]) == 0
     assert torch.equal(load_network("net.safetensors")(images)[0], load_network(file)(images)[0])
     fused = (*flags, "--kernels", "fused", "--save", "other")
-    assert "DARTS's cells" in refusal(capsys, train.main, *fused)
+    assert "support only DARTS cells" in refusal(capsys, train.main, *fused)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
-def test_it_exports_at_an_odd_size(suffix):
+def test_nb201_network_exports_at_an_odd_image_size(suffix):
     network = build_network(spec_of(cells_of("3a1s03"), layers=3, image_size=29)).eval()
     exported = export.WRITERS[suffix](network, "{}", Path(f"net{suffix}"))
     assert export.largest_difference(network, exported) < 1e-4

@@ -1,3 +1,5 @@
+"""Tests of the networks' sizes, state-dict keys, outputs and gradients against published values."""
+
 from dataclasses import replace
 
 import pytest
@@ -23,26 +25,26 @@ CIFAR = {"network": "cifar", "init_channels": 36, "layers": 20, "classes": 10, "
 
 
 def spec(arch, **changes):
-    found = resolve_arch(arch)
-    return NetworkSpec(kind=found.kind, name=arch, cells=found.cells, **changes)
+    resolved = resolve_arch(arch)
+    return NetworkSpec(kind=resolved.kind, name=arch, cells=resolved.cells, **changes)
 
 
 @needs_shared
 @pytest.mark.parametrize("name", CELLS)
 def test_published_cells_have_their_published_sizes(name):
-    facts = CELLS[name]
-    for alias in facts["repo_names"]:
+    published = CELLS[name]
+    for alias in published["repo_names"]:
         assert resolve_arch(alias).name == name
-    assert getattr(genotypes, name).normal == [tuple(edge) for edge in facts["normal"]]
-    assert getattr(genotypes, name).reduce == [tuple(edge) for edge in facts["reduce"]]
-    assert genotypes.PAPERS[name].title == facts["paper"]["title"]
-    assert genotypes.PAPERS[name].imagenet_top1_error == facts["paper_imagenet_top1_error"]
+    assert getattr(genotypes, name).normal == [tuple(edge) for edge in published["normal"]]
+    assert getattr(genotypes, name).reduce == [tuple(edge) for edge in published["reduce"]]
+    assert genotypes.PAPERS[name].title == published["paper"]["title"]
+    assert genotypes.PAPERS[name].imagenet_top1_error == published["paper_imagenet_top1_error"]
     cost = measure_cost(build_network(spec(name, auxiliary=True)))
-    assert cost.parameters == facts["imagenet_params"]
-    assert cost.parameters + cost.auxiliary_parameters == facts["imagenet_params_aux"]
-    assert cost.mult_adds == facts["imagenet_mult_adds"]
+    assert cost.parameters == published["imagenet_params"]
+    assert cost.parameters + cost.auxiliary_parameters == published["imagenet_params_aux"]
+    assert cost.mult_adds == published["imagenet_mult_adds"]
     cifar = build_network(spec(name, **CIFAR))
-    assert sum(parameter.numel() for parameter in cifar.parameters()) == facts["cifar_params"]
+    assert sum(parameter.numel() for parameter in cifar.parameters()) == published["cifar_params"]
 
 
 @needs_shared
@@ -67,15 +69,15 @@ def test_state_dicts_have_the_published_keys_in_order(file, arch, changes):
 @needs_shared
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", golden.FILES)
-def test_golden_logits_loss_and_gradient(name, device):
-    facts = golden.FILES[name]
+def test_golden_checkpoints_give_their_recorded_logits_loss_and_gradient(name, device):
+    expected = golden.FILES[name]
     network = load_network(golden.path_of(name), arch=golden.arch_of(name)).placed(
         torch.device(device)
     )
     images = golden.input_for(name).to(device, memory_format=torch.channels_last)
     for key in ("network", "init_channels", "layers", "auxiliary", "variant"):
-        assert getattr(network.spec, key) == facts[key]
-    assert sum(parameter.numel() for parameter in network.parameters()) == facts["params"]
+        assert getattr(network.spec, key) == expected[key]
+    assert sum(parameter.numel() for parameter in network.parameters()) == expected["params"]
     with exact_fp32():
         golden.assert_logits(network(images)[0], name, "eval_logits")
         golden.assert_logits(fold(network)(images)[0], name, "eval_logits")
@@ -83,16 +85,16 @@ def test_golden_logits_loss_and_gradient(name, device):
         loss = SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, golden.TARGETS.to(device)) / 4
         loss.backward()
     golden.assert_logits(outputs[0], name, "train_logits")
-    if facts["auxiliary"]:
+    if expected["auxiliary"]:
         golden.assert_logits(outputs[1], name, "train_aux_logits")
-    assert loss.item() == pytest.approx(facts["loss"], abs=1e-4)
+    assert loss.item() == pytest.approx(expected["loss"], abs=1e-4)
     norm = torch.nn.utils.clip_grad_norm_(network.parameters(), 5)
-    assert norm.item() == pytest.approx(facts["grad_norm"], rel=1e-3)
+    assert norm.item() == pytest.approx(expected["grad_norm"], rel=1e-3)
 
 
 @pytest.mark.parametrize("network", ["imagenet", "cifar"])
 @pytest.mark.parametrize("size", [28, 29, 33, 50, 97])
-def test_any_image_size_and_odd_width_trains(network, size):
+def test_network_trains_at_any_image_size_and_an_odd_width(network, size):
     built = build_network(
         spec(
             "PC_DARTS_image", network=network, init_channels=3, layers=4, classes=2, auxiliary=True
@@ -111,12 +113,12 @@ def test_drop_path_scales_every_edge_but_the_identity():
     cell = build_network(spec(text, network="cifar", init_channels=2, layers=3)).cells[0].eval()
     x = torch.rand(2, 6, 5, 5)
     skip, pool = cell.preprocess0(x), torch.nn.functional.max_pool2d(cell.preprocess1(x), 3, 1, 1)
-    found = cell(x, x, torch.tensor([[0.0, 0.0], [0.0, 2.0]]))
-    torch.testing.assert_close(found, torch.stack([skip[0], skip[1] + 2 * pool[1]]))
+    output = cell(x, x, torch.tensor([[0.0, 0.0], [0.0, 2.0]]))
+    torch.testing.assert_close(output, torch.stack([skip[0], skip[1] + 2 * pool[1]]))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "alexnet", "mobilenet_v2"])
-def test_baselines_are_torchvisions_own(name):
+def test_baselines_match_torchvision_with_and_without_folding(name):
     ours, theirs = (
         build_network(spec(name, classes=7)),
         torchvision.models.get_model(name, num_classes=7),
@@ -128,7 +130,7 @@ def test_baselines_are_torchvisions_own(name):
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in fold(ours).modules())
 
 
-def test_a_baseline_that_cannot_take_the_image_size_says_so():
+def test_too_small_an_image_for_a_baseline_names_the_image_size_flag():
     with pytest.raises(ModelError, match="--image-size"):
         measure_cost(build_network(spec("alexnet", image_size=28)))
 
@@ -147,19 +149,19 @@ def test_the_budget_gives_the_widest_network_that_fits():
 
 @pytest.mark.parametrize(("size", "dilation"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (1, 1)])
 @pytest.mark.parametrize("stride", [1, 2])
-def test_our_convolutions_have_torchs_gradients(size, dilation, stride, monkeypatch):
+def test_custom_convolutions_match_torch_outputs_and_gradients(size, dilation, stride, monkeypatch):
     monkeypatch.setattr(convolutions, "_PRODUCTS_ARE_FASTER", True)
     torch.manual_seed(0)
     for channels, height, width in [(1, 1, 1), (3, 2, 5), (4, 7, 7), (16, 8, 6), (19, 13, 14)]:
-        ours = convolutions.Depthwise(channels, size, stride, dilation)
-        ours = convolutions.Pointwise(channels, 5) if size == 1 else ours
+        layer = convolutions.Depthwise(channels, size, stride, dilation)
+        layer = convolutions.Pointwise(channels, 5) if size == 1 else layer
         x = torch.randn(3, channels, height, width).contiguous(memory_format=torch.channels_last)
-        exact = x.double().requires_grad_(), ours.weight.detach().double().requires_grad_()
-        geometry = (ours.stride, ours.padding, ours.dilation, ours.groups)
-        found, expected = ours(x.requires_grad_()), torch.conv2d(*exact, None, *geometry)
-        upstream = torch.randn_like(found)
+        exact = x.double().requires_grad_(), layer.weight.detach().double().requires_grad_()
+        geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
+        actual, expected = layer(x.requires_grad_()), torch.conv2d(*exact, None, *geometry)
+        upstream = torch.randn_like(actual)
         torch.testing.assert_close(
-            (found, *torch.autograd.grad(found, (x, ours.weight), upstream)),
+            (actual, *torch.autograd.grad(actual, (x, layer.weight), upstream)),
             (expected, *torch.autograd.grad(expected, exact, upstream.double())),
             check_dtype=False,
             atol=1e-4,

@@ -1,4 +1,4 @@
-"""pt.darts's weights, and an operation that gives another dtype."""
+"""Tests of pt.darts checkpoints, and of user-defined operations that return a wrong dtype."""
 
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from hvdarts.models.ops.user_operation import own_operation
 CELL = [[("sep_conv_3x3", 0), ("max_pool_3x3", 1)], [("skip_connect", 0), ("dil_conv_3x3", 2)]]
 
 
-def by_formula(x):
-    """The logits of a random network, and its tensors under pt.darts's names."""
+def reference_pt_darts(x):
+    """Return the logits of a random pt.darts network for `x`, and its state dict under pt.darts's
+    keys.
+    """
     state = {}
 
     def conv(x, name, outputs, size=1, groups=1, **settings):
@@ -30,12 +32,21 @@ def by_formula(x):
             state[f"{name}.{key}"] = value.clone()
         return F.batch_norm(x, *values)
 
-    def block(x, name, stride, gap):
+    def block(x, name, stride, dilation_rate):
         n = x.shape[1]
-        x = conv(x.relu(), f"{name}.net.1", n, 3, n, stride=stride, padding=gap, dilation=gap)
+        x = conv(
+            x.relu(),
+            f"{name}.net.1",
+            n,
+            3,
+            n,
+            stride=stride,
+            padding=dilation_rate,
+            dilation=dilation_rate,
+        )
         return norm(conv(x, f"{name}.net.2", n), f"{name}.net.3")
 
-    def narrowed(x, name, width, halve):
+    def preprocess(x, name, width, halve):
         if not halve:
             return norm(conv(x.relu(), f"{name}.net.1", width), f"{name}.net.2")
         parts = enumerate((x.relu(), x.relu()[:, :, 1:, 1:]), 1)
@@ -49,13 +60,13 @@ def by_formula(x):
             return norm(F.max_pool2d(x, 3, stride, 1), f"{name}.bn")
         if op == "dil_conv_3x3":
             return block(x, name, stride, 2)
-        return narrowed(x, name, x.shape[1], True) if stride == 2 else x
+        return preprocess(x, name, x.shape[1], True) if stride == 2 else x
 
     older = newer = norm(conv(x, "stem.0", 12, 3, padding=1), "stem.1")
     for i, width in enumerate((4, 8, 16)):
         at = f"cells.{i}"
-        nodes = [narrowed(older, f"{at}.preproc0", width, i == 2)]
-        nodes += [narrowed(newer, f"{at}.preproc1", width, False)]
+        nodes = [preprocess(older, f"{at}.preproc0", width, i == 2)]
+        nodes += [preprocess(newer, f"{at}.preproc1", width, False)]
         for n, edges in enumerate(CELL):
             first, second = (
                 edge(op, nodes[source], f"{at}.dag.{n}.{k}.0", 1 + (i > 0 and source < 2))
@@ -71,14 +82,14 @@ def by_formula(x):
     return logits, state
 
 
-def test_the_weights_of_pt_darts_give_its_logits():
+def test_pt_darts_checkpoint_loads_and_gives_the_same_logits():
     torch.manual_seed(0)
     images = torch.randn(2, 3, 16, 16)
-    logits, state = by_formula(images)
+    logits, state = reference_pt_darts(images)
     arch = f"Genotype(normal={CELL}, normal_concat=[2, 3], reduce={CELL}, reduce_concat=[2, 3])"
     torch.save(state, "best.pth.tar")
-    found = load_network("best.pth.tar", arch)(images)[0]
-    torch.testing.assert_close(found, logits, rtol=1e-4, atol=1e-3)
+    loaded_logits = load_network("best.pth.tar", arch)(images)[0]
+    torch.testing.assert_close(loaded_logits, logits, rtol=1e-4, atol=1e-3)
     state["cells.0.dag.0.1.0.bn.weight"][0] = -1
     torch.save(state, "best.pth.tar")
     with pytest.raises(ModelError, match=r"pt\.darts, whose pool"):
@@ -86,7 +97,7 @@ def test_the_weights_of_pt_darts_give_its_logits():
 
 
 @pytest.mark.parametrize("change", ["double", "long", "half", "to_sparse"])
-def test_an_operation_must_give_a_tensor_like_its_input(change):
+def test_user_operation_that_changes_dtype_or_layout_is_refused(change):
     class Changing(nn.Module):
         def forward(self, x):
             return getattr(x, change)()

@@ -1,3 +1,5 @@
+"""Tests of parsing genotypes from names, pasted text, logs, JSON and Python files."""
+
 import json
 import os
 from pathlib import Path
@@ -46,7 +48,7 @@ def test_a_search_log_gives_its_last_genotype_and_says_so():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk"])
-def test_only_the_ascii_of_a_log_matters(encoding):
+def test_log_is_read_in_any_encoding(encoding):
     Path("log.txt").write_bytes(f"12:00 猫\ngenotype = {SMALL}\n".encode(encoding))
     assert resolve_arch("log.txt").cells.to_dict() == SMALL_FIELDS
 
@@ -71,7 +73,7 @@ def test_a_python_file_is_read_by_name_and_never_run():
 
 
 @pytest.mark.parametrize("switch", [[0, 1], ["KIND_n2_p0", "KIND_n2_p1"], [True, True]])
-def test_nnis_older_example(switch):
+def test_export_of_nnis_older_example_is_parsed(switch):
     export = {
         "normal_n2_p0": "sepconv3x3",
         "normal_n2_p1": 2,
@@ -90,7 +92,7 @@ def test_nnis_older_example(switch):
     assert from_file(json.dumps(export)).cells.normal.nodes[1] == (("max_pool_3x3", 2),)
 
 
-def test_fairdarts_keeps_only_the_nodes_that_are_there():
+def test_fairdarts_nodes_without_edges_are_dropped():
     edges = [
         ("sep_conv_3x3", 2, 1),
         ("dil_conv_3x3", 4, 0),
@@ -129,7 +131,7 @@ def test_fairdarts_keeps_only_the_nodes_that_are_there():
     ],
     ids=lambda text: text[-24:],
 )
-def test_what_cannot_be_built_is_refused_with_the_reason(text, message):
+def test_invalid_genotype_is_refused_with_the_reason(text, message):
     with pytest.raises(ModelError, match=message):
         from_file(text)
     assert os.listdir() == ["cell.txt"]
@@ -147,7 +149,9 @@ def valid_cells(draw):
 
 
 def forms(fields):
-    """Each text, and whether it can say which nodes are concatenated."""
+    """Return a genotype's text in every supported form, with whether that form keeps the concat
+    lists.
+    """
     kinds = {kind: fields[kind] for kind in ("normal", "reduce")}
 
     def call(**changes):
@@ -170,7 +174,7 @@ def forms(fields):
         kind: [(name, j // 2 + 2, source) for j, (name, source) in enumerate(edges)]
         for kind, edges in kinds.items()
     }
-    whole = [
+    with_concat = [
         call(),
         f"01:02 genotype = {call()}\r\n",
         f"X = {call()}",
@@ -179,7 +183,7 @@ def forms(fields):
         json.dumps({"genotype": list(fields.values())}),
         call(**nested, connectN=None),
     ]
-    return [(text, True) for text in whole] + [
+    return [(text, True) for text in with_concat] + [
         (text, False) for text in (json.dumps(nni(int)), str([nni(lambda n: [n])]), call(**fair))
     ]
 
@@ -240,7 +244,7 @@ EDITED = st.builds(
     | EDITED
     | st.dictionaries(KEYS, VALUES, max_size=3).map(lambda fields: str(SMALL_FIELDS | fields))
 )
-def test_any_other_text_gives_our_error_and_nothing_else(text):
+def test_arbitrary_text_parses_or_raises_only_model_error(text):
     for read in (resolve_arch, from_file, lambda text: from_file(f"A = {text}", "g.py")):
         try:
             assert read(text).cells.normal.nodes

@@ -1,3 +1,5 @@
+"""Tests of giving a search's or a training run's folder to --arch."""
+
 import json
 from pathlib import Path
 
@@ -12,13 +14,14 @@ FACTS = {"recipe": "darts", "seed": 3, "epoch": 2, "epochs": 50}
 
 
 def search(folder="search (1)", **changes):
+    """Write a search folder that holds only a genotype.json, and return its name."""
     Path(folder).mkdir(exist_ok=True)
     cell = {key: list(value) for key, value in genotypes.PDARTS._asdict().items()}
     Path(folder, "genotype.json").write_text(json.dumps(cell | {"version": 1} | FACTS | changes))
     return folder
 
 
-def test_a_run_trains_a_searchs_cell_and_records_where_it_is_from(photos, capsys):
+def test_run_trains_the_cell_of_a_search_folder_and_records_its_origin(photos, capsys):
     for steps in (1, 2):
         train_here(*TINY, "--arch", search(), "--data", photos, "--max-steps", steps, "--save", "r")
     output, saved = "".join(capsys.readouterr()), checkpoint("r")
@@ -29,7 +32,7 @@ def test_a_run_trains_a_searchs_cell_and_records_where_it_is_from(photos, capsys
     assert resolve_arch("r").name == "PDARTS"
 
 
-def test_only_an_unfinished_search_or_a_missing_file_gets_a_warning():
+def test_finished_search_warns_only_if_its_operations_file_is_not_given():
     assert "warning" not in str(resolve_arch(search(epoch=50)).notes)
     assert "Add --operations o.py" in resolve_arch(search(epoch=50, operations="o.py")).notes[-1]
 

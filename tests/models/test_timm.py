@@ -1,4 +1,4 @@
-"""--arch timm/NAME. Only the tests with `weights` reach the hub."""
+"""Tests of `--arch timm/NAME`. Only those that use the `weights` fixture download anything."""
 
 import json
 import shutil
@@ -36,7 +36,9 @@ def no_download(monkeypatch):
     monkeypatch.setattr("timm.models._builder.load_pretrained", refuse)
 
 
-def test_it_trains_resumes_scores_and_exports_with_no_download(photos, monkeypatch, capsys):
+def test_timm_model_trains_resumes_scores_and_exports_without_downloads(
+    photos, monkeypatch, capsys
+):
     no_download(monkeypatch)
     flags = [*QUICK, "--data", photos, "--arch", "timm/test_efficientnet", "--save"]
     train_here(*flags, "unbroken")
@@ -63,7 +65,7 @@ def test_it_trains_resumes_scores_and_exports_with_no_download(photos, monkeypat
 
 
 def test_a_stored_name_cannot_point_to_a_hub():
-    with pytest.raises(ModelError, match="no model of timm"):
+    with pytest.raises(ModelError, match="not a model of timm"):
         about("timm/hf-hub:timm/resnet18.a1_in1k")
 
 

@@ -1,3 +1,5 @@
+"""Tests of loading and resuming checkpoints from earlier releases and from other programs."""
+
 import json
 import math
 import os
@@ -65,7 +67,10 @@ def test_upgrade_adds_the_modules_of_an_operations_file_and_leaves_its_input_alo
 
 @pytest.fixture
 def float64():
-    """As the golden results were. After a step, float32's rounding moves them by up to 0.06."""
+    """Make float64 the default dtype, in which the golden results were computed.
+
+    In float32, rounding moves the logits after one step by up to 0.06.
+    """
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
@@ -109,7 +114,7 @@ def network():
     ).eval()
 
 
-def test_the_wiring_is_never_guessed(network):
+def test_bare_state_dict_needs_a_matching_arch(network):
     save_file(network.state_dict(), "w.safetensors")
     images = torch.randn(1, 3, 64, 64)
     torch.testing.assert_close(
@@ -131,11 +136,10 @@ def test_a_file_that_would_run_code_is_refused(zipped):
     assert os.listdir() == ["c.pt"]
 
 
-def test_an_old_msr_darts_run_is_continued_elsewhere_with_the_flags_that_fit(network, capsys):
-    rate = (
-        0.1 * (1 + math.cos(math.pi * (287 - 10 + 1) / (290 - 10))) / 2
-    )  # Its formula, one worker.
-    optimizer = torch.optim.SGD(network.parameters(), rate, 0.9)
+def test_msr_darts_run_resumes_in_a_new_folder_with_the_suggested_flags(network, capsys):
+    # The learning rate by MSR-DARTS's formula, for one worker.
+    lr = 0.1 * (1 + math.cos(math.pi * (287 - 10 + 1) / (290 - 10))) / 2
+    optimizer = torch.optim.SGD(network.parameters(), lr, 0.9)
     Path("old").mkdir()
     old = {
         "epoch": 288,

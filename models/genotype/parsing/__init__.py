@@ -1,1 +1,1 @@
-"""Genotypes as users hold them. Text is parsed and never executed."""
+"""Parses genotypes from pasted text, logs, JSON and Python files. Nothing is ever executed."""

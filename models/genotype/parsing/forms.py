@@ -1,4 +1,4 @@
-"""From the data of DARTS, AutoDL, FairDARTS and NNI to checked cells."""
+"""Converts the genotype formats of DARTS, AutoDL, FairDARTS and NNI to validated `Cells`."""
 
 import re
 from typing import Any
@@ -18,7 +18,7 @@ _NNI_OPERATIONS = {
     "dilconv3x3": "dil_conv_3x3",
     "dilconv5x5": "dil_conv_5x5",
 }
-# AutoDL's names for the very same layers.
+# AutoDL's names for operations that are identical to built-in ones.
 AUTODL_OPERATIONS = {
     "dua_sepc_3x3": "sep_conv_3x3",
     "dua_sepc_5x5": "sep_conv_5x5",
@@ -28,7 +28,11 @@ AUTODL_OPERATIONS = {
 
 
 def _unlisted(value: Any) -> Any:
-    """NNI exports a list of its best models, and JSON makes a list of a Genotype's fields."""
+    """Unwrap a genotype that is stored as a list, so that it becomes a dict of its fields.
+
+    NNI exports a list of its best models, and JSON turns a `Genotype` into a list of its four
+    fields.
+    """
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, dict) and is_list(value.get("genotype")):
         value = value["genotype"]
@@ -42,10 +46,16 @@ def _holds_edges(items: Any) -> bool:
 
 
 def is_genotype(value: Any) -> bool:
-    return isinstance(value := _unlisted(value), dict) and any(k.startswith(KINDS) for k in value)
+    """Return whether parsed data looks like a genotype, with keys for a normal or a reduce cell."""
+    value = _unlisted(value)
+    return isinstance(value, dict) and any(key.startswith(KINDS) for key in value)
 
 
 def cells_from(value: Any, notes: list[str]) -> Cells:
+    """Convert parsed data in any supported genotype format to `Cells`.
+
+    A note for the user is appended to `notes` for each part of the data that is ignored.
+    """
     value = _unlisted(value)
     if not isinstance(value, dict):
         raise ModelError("it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...).")
@@ -61,9 +71,10 @@ def cells_from(value: Any, notes: list[str]) -> Cells:
         fields = dict(value)
         for kind in KINDS:
             _spell_out_range(fields, f"{kind}_concat")
-            if isinstance(concat := fields.get(f"{kind}_concat"), list):
+            concat, edges = fields.get(f"{kind}_concat"), fields.get(kind)
+            if isinstance(concat, list):
                 fields[f"{kind}_concat"] = list(map(_state_number, concat))
-            if is_list(edges := fields.get(kind)):
+            if is_list(edges):
                 fields[kind] = edges = _plain_edges(edges, notes)
             if is_list(edges) and edges and all(map(_is_fair_edge, edges)):
                 fields[kind], fields[f"{kind}_concat"] = _fair_nodes(kind, edges, notes), None
@@ -79,9 +90,9 @@ def cells_from(value: Any, notes: list[str]) -> Cells:
 
 
 def _state_number(value: Any) -> Any:
-    """Some writers of JSON make 2.0 or "2" of 2."""
-    found = type(value) in (str, float) and re.fullmatch(r"(\d{1,3})(\.0)?", str(value))
-    return int(found[1]) if found else value
+    """Convert a state index written as 2.0 or "2" to the integer 2. Other values pass through."""
+    match = type(value) in (str, float) and re.fullmatch(r"(\d{1,3})(\.0)?", str(value))
+    return int(match[1]) if match else value
 
 
 def _is_edge(item: Any) -> bool:
@@ -89,9 +100,9 @@ def _is_edge(item: Any) -> bool:
 
 
 def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
-    """Edges, or nodes of them, without scores.
+    """Remove the scores from (operation, input, score) edges, in a flat list or a list of nodes.
 
-    A float in third place tells a score from FairDARTS's (operation, to, from).
+    A float in third place is what distinguishes a score from FairDARTS's (operation, to, from).
     """
     inner = (edge for item in items if is_list(item) for edge in (item, *item))
     triples = [edge for edge in inner if _is_edge(edge) and len(edge) == 3]
@@ -99,7 +110,9 @@ def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
     scored = float in map(type, scores) and all(type(score) in (int, float) for score in scores)
     scored = scored and not all(type(e[1]) is float and e[2] % 1 == 0 for e in triples)
     if scored:
-        shown = ", ".join(f"{score:.4g}" for score in scores[:4]) + ", …" * (len(scores) > 4)
+        shown = ", ".join(f"{score:.4g}" for score in scores[:4])
+        if len(scores) > 4:
+            shown += ", …"
         notes.append(f"The numbers on the edges ({shown}) are not used: edges count equally.")
 
     def plain(item: Any) -> Any:
@@ -112,10 +125,14 @@ def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
 
 
 def _spell_out_range(fields: dict[str, Any], key: str) -> None:
-    """JSON has no ranges, so some programs store their text."""
+    """Replace the text "range(a, b)" in `fields[key]` by that range.
+
+    JSON has no ranges, so some programs store them as text.
+    """
     text = fields.get(key)
-    if isinstance(text, str) and (found := re.fullmatch(r"range\((\d{1,3}), ?(\d{1,3})\)", text)):
-        fields[key] = range(int(found[1]), int(found[2]))
+    match = isinstance(text, str) and re.fullmatch(r"range\((\d{1,3}), ?(\d{1,3})\)", text)
+    if match:
+        fields[key] = range(int(match[1]), int(match[2]))
 
 
 def _is_fair_edge(edge: Any) -> bool:
@@ -123,7 +140,10 @@ def _is_fair_edge(edge: Any) -> bool:
 
 
 def _fair_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str, int]]]:
-    """FairDARTS lists (operation, to, from), and leaves out the nodes that have no edge."""
+    """Group FairDARTS's (operation, to, from) edges into nodes.
+
+    FairDARTS leaves out nodes that have no edges, so the remaining nodes are renumbered.
+    """
     states, nodes = {0: 0, 1: 1}, []
     for target in sorted({to for _, to, _ in edges}):
         node = []
@@ -146,50 +166,64 @@ def _fair_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str,
     return nodes
 
 
-def _entry(value: dict[str, Any], key: str) -> Any:
-    if key not in value:
+def _entry(export: dict[str, Any], key: str) -> Any:
+    """Return `export[key]`, or raise a ModelError if the NNI export lacks that key."""
+    if key not in export:
         raise ModelError(f"the NNI export has no {key!r}. Export the whole architecture again.")
-    return value[key]
+    return export[key]
 
 
 def _chosen(choice: Any) -> list[Any]:
-    """NNI writes a choice as a value, a list of values, or a list of true and false."""
+    """Return the selected values of an NNI choice as a list.
+
+    NNI writes a choice as one value, a list of values, or a boolean mask, which gives indices here.
+    """
     items = list(choice) if is_list(choice) else [choice]
     if all(type(item) is bool for item in items):
         return [i for i, item in enumerate(items) if item]
     return items
 
 
-def _single(value: dict[str, Any], key: str) -> Any:
-    choices = _chosen(_entry(value, key))
+def _single(export: dict[str, Any], key: str) -> Any:
+    """Return the one selected value of the NNI choice `export[key]`, or raise a ModelError."""
+    choices = _chosen(_entry(export, key))
     if len(choices) != 1:
         raise ModelError(f"{key!r} must hold one choice, not {len(choices)}.")
     return choices[0]
 
 
-def _node_numbers(value: dict[str, Any], pattern: str) -> range:
-    numbers = [int(found[1]) for key in value if (found := re.fullmatch(pattern, key))]
+def _node_numbers(export: dict[str, Any], pattern: str) -> range:
+    """Return the node numbers from 2 up to the highest that `pattern` captures in an NNI export's
+    keys.
+    """
+    numbers = [int(match[1]) for key in export if (match := re.fullmatch(pattern, key))]
     return range(2, max(numbers, default=2) + 1)
 
 
-def _nni_space(value: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
+def _nni_space(export: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
+    """Read one cell's edges from an export of NNI's DARTS search space, with keys like
+    normal/op_2_0.
+    """
     return [
-        (_single(value, f"{kind}/op_{node}_{i}"), _single(value, f"{kind}/input_{node}_{i}"))
-        for node in _node_numbers(value, kind + r"/(?:op|input)_(\d{1,3})_\d")
+        (_single(export, f"{kind}/op_{node}_{i}"), _single(export, f"{kind}/input_{node}_{i}"))
+        for node in _node_numbers(export, kind + r"/(?:op|input)_(\d{1,3})_\d")
         for i in (0, 1)
     ]
 
 
-def _nni_example(value: dict[str, Any], kind: str) -> list[list[tuple[Any, Any]]]:
+def _nni_example(export: dict[str, Any], kind: str) -> list[list[tuple[Any, Any]]]:
+    """Read one cell's nodes from NNI's older export format, with keys like normal_n2_switch."""
     nodes = []
-    for node in _node_numbers(value, kind + r"_n(\d{1,3})_\w+"):
+    for node in _node_numbers(export, kind + r"_n(\d{1,3})_\w+"):
         edges, prefix = [], f"{kind}_n{node}_p"
-        for source in _chosen(_entry(value, f"{kind}_n{node}_switch")):
+        for source in _chosen(_entry(export, f"{kind}_n{node}_switch")):
             number = str(source).removeprefix(prefix)
-            name = _single(value, prefix + number)
+            name = _single(export, prefix + number)
             if type(name) is int and 0 <= name < len(_NNI_OPERATIONS):
                 name = list(_NNI_OPERATIONS)[name]
-            known = number.isdecimal() and len(number) < 4
-            edges.append((_NNI_OPERATIONS.get(str(name), name), int(number) if known else number))
+            is_index = number.isdecimal() and len(number) < 4
+            edges.append(
+                (_NNI_OPERATIONS.get(str(name), name), int(number) if is_index else number)
+            )
         nodes.append(edges)
     return nodes

@@ -1,4 +1,4 @@
-"""The values of Python source that holds only data, read from its syntax tree."""
+"""Evaluates Python source that holds only data, from its syntax tree and without running it."""
 
 import ast
 import warnings
@@ -8,12 +8,14 @@ from hvdarts.models.errors import ModelError
 
 MOST_DEPTH, MOST_VALUES = 20, 100_000
 FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
+# Calls that are read as their argument.
 # NumPy 2 prints its integers as np.int64(1), and torch its numbers as tensor(0.3).
 _CONVERSIONS = ("list", "tuple", "array", "tensor", "int32", "int64", "float32", "float64", "str_")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 def parse(text: str, mode: str) -> Any:
+    """Return the syntax tree of `text`, or raise a ModelError if it is not valid Python."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text, mode=mode)
@@ -29,12 +31,17 @@ def is_genotype_call(node: ast.AST) -> bool:
 
 
 class Reader:
-    """`Genotype(...)` becomes a dict of its fields. `names` holds the assignments so far."""
+    """Evaluates literal expressions, like `ast.literal_eval` but with `Genotype(...)` and `range`.
+
+    `Genotype(...)` evaluates to a dict of its fields. `names` maps each variable to its expression
+    and to the variables that were visible where it was assigned.
+    """
 
     def __init__(self, names: dict[str, tuple[ast.expr, Any]] | None = None) -> None:
         self.names, self.count = names or {}, 0
 
     def value(self, node: ast.expr | None, depth: int = 0) -> Any:
+        """Return the value of an expression, or raise a ModelError if it is not plain data."""
         self.count += 1
         if depth > MOST_DEPTH or self.count > MOST_VALUES:
             raise ModelError(
@@ -67,14 +74,19 @@ class Reader:
         raise _not_data(node)
 
     def _call(self, node: ast.Call, depth: int) -> Any:
+        """Evaluate a call of `Genotype`, `range` or a conversion such as `np.int64`. Refuse any
+        other.
+        """
         name = getattr(node.func, "id", getattr(node.func, "attr", None))
         if name not in ("Genotype", "range", *_CONVERSIONS):
             raise _not_data(node)
         arguments = [self.value(argument, depth) for argument in node.args]
         if name == "Genotype":
-            named = {str(word.arg): self.value(word.value, depth) for word in node.keywords}
-            more = (f"field {place + 1}" for place in range(len(FIELDS), len(arguments)))
-            return dict(zip((*FIELDS, *more), arguments, strict=False)) | named
+            named = {
+                str(keyword.arg): self.value(keyword.value, depth) for keyword in node.keywords
+            }
+            extra_fields = (f"field {index + 1}" for index in range(len(FIELDS), len(arguments)))
+            return dict(zip((*FIELDS, *extra_fields), arguments, strict=False)) | named
         if name == "range":
             if 1 <= len(arguments) <= 2 and all(
                 type(n) is int and 0 <= n < 1000 for n in arguments

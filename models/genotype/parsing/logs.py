@@ -1,4 +1,4 @@
-"""Finding genotypes among other text, and picking one of them."""
+"""Finds the genotypes in a search log or other free text, and picks one of them."""
 
 import re
 
@@ -13,7 +13,7 @@ CALL = re.compile(r"\bGenotype\s{0,9}\(")
 DICT = re.compile(r"""\{\s{0,99}['"](normal|reduce)(_concat|_n\d\w{1,20}|/\w{1,20})?['"]\s?:""")
 NB201 = re.compile(r"\|(?:\s{0,9}[\w.+-]{1,60} ?~ ?\d{1,3} ?\|(?:\s{0,99}\+\s{0,99}\|)?)++")
 _BRACKET = re.compile(r"#[^\n]*|[(){}]")
-# What stands before the cell of one part of a network: "stage 2", or a key such as "2":
+# A label that ties a genotype to one part of a network: "stage 2", or a key such as "2":
 _PART = re.compile(
     r"""(?<![a-z])(?:part|stage|cell|layer|block|group)[ _:#=\[(-]{0,3}(\d+)"""
     r"""|[{,]\s*['"]?(\d+)['"]?\s*:\s*['"]?$""",
@@ -23,9 +23,12 @@ _NEXT_IN_LIST = re.compile(r"""['"]?\s*,\s*['"]?""")
 
 
 def _end_of(text: str, start: int) -> int | None:
-    """Just after the genotype's closing bracket; None if it is cut short."""
-    if whole := NB201.match(text, start):
-        return whole.end()
+    """Return the position just after the genotype that begins at `start`, or None if it is
+    truncated.
+    """
+    nb201_match = NB201.match(text, start)
+    if nb201_match:
+        return nb201_match.end()
     depth = 0
     for bracket in _BRACKET.finditer(text, start, start + MOST_GENOTYPE):
         depth += {"(": 1, "{": 1, ")": -1, "}": -1}.get(bracket[0], 0)
@@ -35,17 +38,19 @@ def _end_of(text: str, start: int) -> int | None:
 
 
 class _Log:
-    """Genotypes are numbered from 1."""
+    """The text of a log and the positions of the genotypes in it, which are numbered from 1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         pattern = next((form for form in (CALL, NB201) if form.search(text)), DICT)
-        self.starts = [found.start() for found in pattern.finditer(text)]
+        self.starts = [match.start() for match in pattern.finditer(text)]
 
     def read(self, number: int, notes: list[str]) -> Cells:
+        """Parse the log's genotype with this number. Notes for the user are added to `notes`."""
         text, start = self.text, self.starts[number - 1]
         where = f"the genotype on line {text.count(chr(10), 0, start) + 1}"
-        if (end := _end_of(text, start)) is None:
+        end = _end_of(text, start)
+        if end is None:
             earlier = f", or add :{number - 1} for the one before" if number > 1 else ""
             raise ModelError(f"{where} is cut short or too long. Give all of it{earlier}.")
         try:
@@ -57,34 +62,44 @@ class _Log:
             raise ModelError(f"in {where}, {error}" if several else str(error)) from None
 
     def lead(self, number: int) -> str:
-        """What introduces a genotype, on its own line and the one before."""
+        """Return the text just before a genotype: at most its last two non-empty lines."""
         start = self.starts[number - 1]
         after = (_end_of(self.text, self.starts[number - 2]) or 0) if number > 1 else 0
         lines = self.text[max(after, start - MOST_LEAD) : start].split("\n")
         return "\n".join([line for line in lines if line.strip()][-2:])
 
     def part(self, number: int) -> str | None:
-        marks = _PART.findall(self.lead(number))
-        return "".join(marks[-1]) if marks else None
+        """Return the number of the stage or block that a genotype is labelled with, or None."""
+        labels = _PART.findall(self.lead(number))
+        return "".join(labels[-1]) if labels else None
 
     def last_parts(self) -> range:
-        """The genotypes at the end that are a list, or that each name another part."""
+        """Return the numbers of the last genotypes in the log that may be parts of one network.
+
+        These are the items of one list, or genotypes that are each labelled with a different stage
+        or block.
+        """
         first = last = len(self.starts)
-        least = max(1, last - MOST_OFFERED + 1)
-        while first > least and _NEXT_IN_LIST.fullmatch(self.lead(first)):
+        earliest = max(1, last - MOST_OFFERED + 1)
+        while first > earliest and _NEXT_IN_LIST.fullmatch(self.lead(first)):
             first -= 1
-        seen = [self.part(first)]
-        while first > least and seen[0] and self.part(first - 1) not in (None, *seen):
+        labels = [self.part(first)]
+        while first > earliest and labels[0] and self.part(first - 1) not in (None, *labels):
             first -= 1
-            seen.append(self.part(first))
+            labels.append(self.part(first))
         return range(first, last + 1)
 
 
 def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
+    """Return the genotype with the number `pick` in a log, or by default the last one.
+
+    Raise a ModelError that lists the choices if the log has no single final genotype.
+    """
     if max(map(len, text.split("\n"))) > MOST_LINE:
         raise ModelError(f"it has a line over the limit of {MOST_LINE:,} characters.")
     log = _Log(text)
-    if not (count := len(log.starts)):
+    count = len(log.starts)
+    if not count:
         raise ModelError(f"it holds no Genotype(...), no {NB201_EXAMPLE}, and is not JSON.")
     if pick is not None:
         if not (pick.isdecimal() and len(pick) < 10 and 1 <= int(pick) <= count):
@@ -98,14 +113,17 @@ def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
         )
     # P-DARTS ends with variants of ever fewer skip connections, and does not label them.
     if not re.search(r"(?i)genotype\W*$|epoch.*$", log.lead(count)):
-        offers = {log.read(n, []): n for n in range(max(1, count - MOST_OFFERED + 1), count + 1)}
-        if len(offers) > 1:
-            listed = ", ".join(f":{n} ({_skips(cells)} skip)" for cells, n in offers.items())
+        candidates = {
+            log.read(n, []): n for n in range(max(1, count - MOST_OFFERED + 1), count + 1)
+        }
+        if len(candidates) > 1:
+            listed = ", ".join(f":{n} ({_skips(cells)} skip)" for cells, n in candidates.items())
             raise ModelError(
                 "it ends with several candidates, as a P-DARTS log does. Add one of these to the "
                 f"file name, shown with the normal cell's skip connections: {listed}."
             )
-    if len(parts) == 1 and None not in (ends := {log.part(1), log.part(count)}) and len(ends) > 1:
+    first_and_last_part = {log.part(1), log.part(count)}
+    if len(parts) == 1 and None not in first_and_last_part and len(first_and_last_part) > 1:
         raise ModelError(
             "it has genotypes for several stages or parts, and hvdarts builds a whole network "
             f"from one. Add :N to the file name to pick the Nth, such as :{count} for the last."

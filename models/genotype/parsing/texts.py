@@ -1,4 +1,4 @@
-"""Finding the genotype in pasted text, a Python file, JSON or a search log."""
+"""Finds the genotype in pasted text, a Python file, JSON or a search log."""
 
 import ast
 import json
@@ -14,11 +14,13 @@ from hvdarts.models.genotype.parsing.logs import CALL, DICT, NB201, from_log
 from hvdarts.models.genotype.wiring import Cells
 
 MOST_SOURCE, MOST_LOG = 1 << 20, 1 << 28
+# Undoes what editors do to pasted text: curly quotes, non-breaking spaces, invisible characters.
 _AS_TYPED = str.maketrans("‘’“”\xa0", "''\"\" ", "\ufeff\u200b\x1a")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def read_text(path: Path) -> str:
+    """Read a genotype file or log as UTF-8, UTF-16 or UTF-32, replacing any undecodable bytes."""
     try:
         if path.stat().st_size > MOST_LOG:
             raise ModelError(f"it is over the limit of {MOST_LOG >> 20} MB. Give only its end.")
@@ -32,7 +34,10 @@ def read_text(path: Path) -> str:
 def find_cells(
     text: str, pick: str | None, is_python: bool, notes: list[str]
 ) -> tuple[Cells, str | None]:
-    """The cells, and their name if the text gives one. `pick` is a name, or a number in a log."""
+    """Return the genotype in `text`, and its variable name if the text assigns it to one.
+
+    `pick` selects among several genotypes: by name in Python source, or by number in a log.
+    """
     text = _COLOUR.sub("", text).translate(_AS_TYPED).replace("\r\n", "\n").replace("\r", "\n")
     text = textwrap.dedent(text) if len(text) <= MOST_SOURCE else text
     if NB201.search(text) and not CALL.search(text):
@@ -42,25 +47,30 @@ def find_cells(
         return _from_python(_within_limit(text), pick, notes)
     if not CALL.search(text) and text.lstrip().startswith(("{", "[", "([")):
         # A log may start with a bracket too, and JSON may hold genotypes further in.
-        holds_some = DICT.search(text, len(text) - len(text.lstrip()) + 1)
+        has_inner_genotype = DICT.search(text, len(text) - len(text.lstrip()) + 1)
         try:
             value = Reader().value(parse(_within_limit(text).strip(), "eval").body)
         except ModelError:
-            if not holds_some:
+            if not has_inner_genotype:
                 raise
         else:
-            if is_genotype(value) or not holds_some:
+            if is_genotype(value) or not has_inner_genotype:
                 return cells_from(value, notes), None
     return from_log(text, pick, notes), None
 
 
 def _within_limit(text: str) -> str:
+    """Return `text`, or raise a ModelError if it is too long to parse as a genotype file."""
     if len(text) > MOST_SOURCE:
         raise ModelError(f"it is over the limit of {MOST_SOURCE >> 20} MB for a genotype file.")
     return text
 
 
 def _from_python(text: str, pick: str | None, notes: list[str]) -> tuple[Cells, str]:
+    """Return the genotype that Python source assigns to a variable, and that variable's name.
+
+    `pick` names the variable if there are several. The source is parsed, not run.
+    """
     names: dict[str, tuple[ast.expr, Any]] = {}
     genotypes: dict[str, ast.expr] = {}  # Each name, and the call that it stands for.
     for statement in parse(text, "exec").body:
@@ -69,19 +79,19 @@ def _from_python(text: str, pick: str | None, notes: list[str]) -> tuple[Cells, 
         value = statement.value
         call = value if is_genotype_call(value) else genotypes.get(getattr(value, "id", ""))
         used = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
-        seen = {name: names[name] for name in used if name in names}
+        visible = {name: names[name] for name in used if name in names}
         for target in (
             statement.targets if isinstance(statement, ast.Assign) else [statement.target]
         ):
             if isinstance(target, ast.Name):
-                names[target.id] = (value, seen)
+                names[target.id] = (value, visible)
                 genotypes.pop(target.id, None)
                 if call is not None:
                     genotypes[target.id] = call
     if not genotypes:
         raise ModelError("it has no line such as NAME = Genotype(...).")
-    alike = [name for name in genotypes if pick is None or name.lower() == pick.lower()]
-    matches = [pick] if pick in genotypes else alike
+    similar_names = [name for name in genotypes if pick is None or name.lower() == pick.lower()]
+    matches = [pick] if pick in genotypes else similar_names
     if len({genotypes[name] for name in matches}) != 1:
         problem = "it holds several genotypes" if pick is None else f"it has no genotype {pick}"
         raise ModelError(f"{problem}. Add :NAME to the file name, from: {', '.join(genotypes)}.")
