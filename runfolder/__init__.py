@@ -1,1 +1,1 @@
-"""All that a run writes: checkpoints, records, the log, the status and the lock."""
+"""Writes a run folder: checkpoints, metrics files, the log, status.json and the lock."""

@@ -1,4 +1,8 @@
-"""What a checkpoint holds. No other module knows its keys, but for the network's in `models`."""
+"""Defines the content of a checkpoint, and converts it to and from the dict that is stored.
+
+The fields of `Experiment` and `TrainingState` are keys in the file. A new key also needs a value
+for older files, in `models/files/migration.py`.
+"""
 
 import uuid
 from dataclasses import asdict, dataclass, field, fields
@@ -18,7 +22,7 @@ from hvdarts.models.provenance import Data, Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.progress import Progress
 
-Content = dict[str, Any]  # As torch.load gives it: only tensors and plain values.
+Content = dict[str, Any]  # A stored dict, with only tensors and plain values.
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,10 @@ class RunMark:
 
 @dataclass(frozen=True)
 class Experiment:
-    """What a run is. Training changes none of it."""
+    """The fixed description of a run: its options, network, classes and provenance.
+
+    Training steps change none of it.
+    """
 
     options: Resolved
     network: NetworkSpec
@@ -57,34 +64,40 @@ class Experiment:
 
 @dataclass(frozen=True)
 class State:
-    """What a task has learnt, as a copy on the host. The fields are keys of the file."""
+    """A CPU copy of everything that training updates: weights, optimizer state and task state.
+
+    The fields are keys in the checkpoint file.
+    """
 
     state_dict: dict[str, Tensor]  # The weights that are scored; with --ema, the average.
     optimizer: Content
     exchange: Content = field(default_factory=dict)
-    training_state_dict: dict[str, Tensor] | None = None  # With --ema: those that are trained.
-    average_statistics: Tensor | None = None  # With --ema: a row for each rank.
-    task: Content | None = None  # All else that it needs: further optimizers, further cursors.
+    training_state_dict: dict[str, Tensor] | None = None  # With --ema: the unaveraged weights.
+    average_statistics: Tensor | None = None  # With --ema: BatchNorm statistics, a row per rank.
+    task: Content | None = None  # Any other state of the task, such as more optimizers or cursors.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Everything needed to resume a run: its description, its training state and its progress."""
+
     experiment: Experiment
     state: State
     progress: Progress
     images_per_pass: list[int]
 
     def is_best_of(self, later: "Checkpoint") -> bool:
-        """Whether this is the very state that gave `later`'s best score."""
-        own, step = self.progress, later.progress.best_step
-        scored = (own.step, own.validated_step, own.best_top1) == (
-            step,
-            step,
-            later.progress.best_top1,
-        )
-        return scored and self.experiment.options.seed == later.experiment.options.seed
+        """Return whether this checkpoint holds the weights that gave the best score recorded in
+        `later`.
+        """
+        progress, best_step = self.progress, later.progress.best_step
+        is_at_best_step = progress.step == progress.validated_step == best_step
+        has_best_score = progress.best_top1 == later.progress.best_top1
+        has_same_seed = self.experiment.options.seed == later.experiment.options.seed
+        return is_at_best_step and has_best_score and has_same_seed
 
     def write(self) -> Content:
+        """Return the dict to store in the checkpoint file."""
         experiment = self.experiment
         return {
             # With state_dict and optimizer, these two are what the DARTS scripts read.
@@ -122,18 +135,30 @@ class Checkpoint:
             run=RunMark(**content["run"]),
             kernels_chosen_on=content["kernels_chosen_on"],
         )
-        state = State(**_known(State, content))  # `write` leaves out the fields that are None.
+        state = State(**_known(State, content))  # Fields that are None are not stored.
         progress = Progress.from_dict(content["progress"])
         return cls(experiment, state, progress, content["images_per_pass"])
 
 
-def _provenance_content(known: Provenance) -> Content:
-    """Beside the whole, which alone is read again, stands a digest for users' own scripts."""
-    splits = known.splits
-    data = asdict(known.data) | {"val_origin": splits.val_origin, "test_origin": splits.test_origin}
+def _provenance_content(provenance: Provenance) -> Content:
+    """Return the checkpoint entries that hold the provenance.
+
+    hvdarts reads back only "provenance". "data" and "cell_origin" are a plain summary for users'
+    scripts.
+    """
+    splits = provenance.splits
+    data = asdict(provenance.data) | {
+        "val_origin": splits.val_origin,
+        "test_origin": splits.test_origin,
+    }
     data["held_out"] = splits.val and torch.tensor(splits.val.names)
-    return {"provenance": known.to_dict(), "data": data, "cell_origin": known.cell_origin or None}
+    return {
+        "provenance": provenance.to_dict(),
+        "data": data,
+        "cell_origin": provenance.cell_origin or None,
+    }
 
 
 def _known(cls: type, values: Content) -> Content:
-    return {own.name: values[own.name] for own in fields(cls) if own.name in values}
+    """Return the entries of `values` whose keys are fields of the dataclass `cls`."""
+    return {entry.name: values[entry.name] for entry in fields(cls) if entry.name in values}

@@ -1,4 +1,4 @@
-"""test.json: what the best checkpoint of a finished run scored on the test split."""
+"""Defines and reads test.json, the test-split score of a finished run's best checkpoint."""
 
 import json
 from dataclasses import dataclass, fields
@@ -9,24 +9,28 @@ FINAL_SCORE = "test.json"
 
 @dataclass(frozen=True)
 class FinalScore:
+    """The test-split metrics of a run's best checkpoint. The fields are the keys of test.json."""
+
     top1: float  # Percent.
     top5: float
     balanced_top1: float
     loss: float | None  # None if it was not finite.
     images: int
     damaged: int
-    origin: str  # What the images are in the data: "test", "val" or "held out of train".
-    epoch: int  # From 1, of the checkpoint that was scored.
+    origin: str  # Where the images came from: "test", "val" or "held out of train".
+    epoch: int  # The epoch of the checkpoint that was scored, counted from 1.
     step: int
-    chose_epoch: bool  # They are the validation images too.
+    chose_epoch: bool  # Whether these are also the validation images, which chose the best epoch.
 
 
 def read_final_score(folder: Path) -> FinalScore | None:
-    """None if the run has none, or if the file is not as a run writes it."""
+    """Return the score in a run folder's test.json, or None if the file is missing or malformed."""
     try:
         values = json.loads((folder / FINAL_SCORE).read_bytes())
-        own = {field.name: values[field.name] for field in fields(FinalScore)}
+        entries = {field.name: values[field.name] for field in fields(FinalScore)}
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
-    typed = all(isinstance(own[field.name], field.type) for field in fields(FinalScore))  # type: ignore[arg-type]
-    return FinalScore(**own) if typed else None
+    has_right_types = all(
+        isinstance(entries[field.name], field.type) for field in fields(FinalScore)
+    )  # type: ignore[arg-type]
+    return FinalScore(**entries) if has_right_types else None

@@ -1,4 +1,4 @@
-"""The run folder: its lock, its status, and the way to its log, records and checkpoints."""
+"""Manages a run folder: its lock, status.json, log, metrics files and checkpoints."""
 
 import json
 import os
@@ -38,11 +38,14 @@ from hvdarts.utils.files import (
 from hvdarts.utils.options import to_toml
 
 STATUS_VERSION = 1
-LOOK_SECONDS = 0.2  # A network file system makes each look at the lock slow.
+LOOK_SECONDS = 0.2  # Time between checks of the lock file, which are slow on network storage.
 
 
 class RunFolder:
-    """Rank 0 writes it, and nothing in it changes before `open`."""
+    """The folder that a run writes to, with its lock, log, status file and checkpoint writer.
+
+    Rank 0 does the writing, and changes nothing in the folder before `open`.
+    """
 
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._rank, self.log = path, world.rank, Log(world.leads, world.launched)
@@ -56,13 +59,16 @@ class RunFolder:
         self._status_turn, self._ended = threading.Lock(), False
 
     def lock_if_used(self) -> None:
-        """Take the lock before reading what an earlier job left."""
+        """Lock the folder if an earlier job has used it, so that its files are safe to read."""
         self._seemed_unused = not (self.path / LOCK).exists()
         if not self._seemed_unused:
             self._take_lock()
 
     def require_idle(self) -> None:
-        """For a dry run, which must not keep a real one from the lock."""
+        """Raise a UsageError if another job has locked the folder, without keeping the lock.
+
+        A dry run uses this, so that it does not block a real run.
+        """
         try:
             if (self.path / LOCK).exists() and is_locked(self.path / LOCK):
                 raise self._in_use()
@@ -70,9 +76,14 @@ class RunFolder:
             raise unwritable(self.path, error) from None
 
     def require_usable(self, options: Resolved) -> None:
-        """What `open` asks of the places that a run writes to. This leaves nothing behind."""
-        if pattern := options.checkpoint_format:
-            require_writable(epoch_file(pattern, self.path, 1), "--checkpoint-format")
+        """Raise a UsageError unless the run can write its folder, its --log-dir and its epoch
+        files.
+
+        The check leaves no files behind.
+        """
+        if options.checkpoint_format:
+            first_file = epoch_file(options.checkpoint_format, self.path, 1)
+            require_writable(first_file, "--checkpoint-format")
         if options.log_dir:
             require_writable(Path(options.log_dir, "events"), "--log-dir")
         for name in ("config.toml", "log.txt"):
@@ -85,6 +96,10 @@ class RunFolder:
         )
 
     def _take_lock(self) -> None:
+        """Create and lock the folder, or raise a UsageError if another job is using it.
+
+        After an elastic restart, this waits a while for the previous rank 0 to release the lock.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             mode: Literal["xb", "ab"] = "xb" if self._seemed_unused else "ab"
@@ -118,7 +133,11 @@ class RunFolder:
         results: Results,
         experiment: Experiment | None = None,
     ) -> None:
-        """Make the log agree with `progress`; with `publish`, the records too."""
+        """Lock the folder and prepare its files for a run that starts or resumes at `progress`.
+
+        This writes config.toml, drops log lines and measurements from after `progress`, and sets
+        the `damaged` checkpoints aside. With `publish`, it also rewrites the metrics files at once.
+        """
         self.require_usable(options)
         self._take_lock()
         self._writer = CheckpointWriter(
@@ -153,19 +172,27 @@ class RunFolder:
             )
 
     def restore_best(self, source: Path) -> None:
-        self.wait_for_saves()  # Alone in the folder, it would pass for the latest.
+        """Copy the checkpoint at `source` to model_best.pth.tar."""
+        # If the best checkpoint were the only one in the folder, a resume would start from it.
+        self.wait_for_saves()
         write_atomically(self.path / BEST, source.read_bytes())
 
     def require_lock(self, to_write: bool = False) -> None:
-        """The path may have come to mean another folder. Storage that is away may come back."""
+        """Raise a UsageError if the folder was moved, removed or replaced since this job locked it.
+
+        With `to_write`, the check always runs and an unreachable lock file fails it. Otherwise it
+        runs only now and then, and tolerates an unreachable file, since the storage may come back.
+        """
         if self._lock is None or not (to_write or time.monotonic() > self._next_look):
             return
         self._next_look = time.monotonic() + LOOK_SECONDS
         try:
-            ours = os.path.samestat(os.stat(self.path / LOCK), os.fstat(self._lock.fileno()))
+            is_same_file = os.path.samestat(
+                os.stat(self.path / LOCK), os.fstat(self._lock.fileno())
+            )
         except OSError:
-            ours = not to_write
-        if not ours:
+            is_same_file = not to_write
+        if not is_same_file:
             self._lost = True
             self.log.detach()
             raise UsageError(
@@ -174,17 +201,21 @@ class RunFolder:
             )
 
     def _publish(self, saved: Progress) -> None:
+        """Update the metrics files and status.json, once a checkpoint is safely on disk."""
         self._records.write(saved)
         self._set_status("running", "", saved)
 
-    def add_point(self, point: Row) -> None:
+    def add_point(self, row: Row) -> None:
+        """Log one row of step metrics to steps.jsonl, TensorBoard and, with --wandb, Weights &
+        Biases.
+        """
         if self._writer:
-            self._records.add_point(point)
+            self._records.add_point(row)
         if self._tracker:
-            self._tracker.send([point])
+            self._tracker.send([row])
 
     def save(self, checkpoint: Checkpoint, best: bool) -> None:
-        """In the background."""
+        """Write a checkpoint in the background, and with `best` also as model_best.pth.tar."""
         if self._writer:
             self._writer.submit(checkpoint, best)
         if self._tracker:
@@ -192,42 +223,54 @@ class RunFolder:
 
     @property
     def saving(self) -> bool:
+        """Whether a checkpoint is still being written."""
         return self._writer is not None and self._writer.busy
 
     def wait_for_saves(self) -> None:
         if self._writer:
             self._writer.wait()
 
-    def end(self, state: str, reason: str, words: str, more: list[str], progress: Progress) -> None:
+    def end(
+        self, state: str, reason: str, message: str, notes: list[str], progress: Progress
+    ) -> None:
+        """Log the run's closing `message` and `notes`, and write its final state to status.json."""
         self.require_lock(to_write=True)
         top1, balanced = progress.best_top1, balanced_words(progress.best_row)
         best = "" if top1 is None else f" Best top-1: {top1:.2f}%{balanced}."
-        self.log.notes([f"{words}{best} Run folder: {self.path}", *more])
+        self.log.notes([f"{message}{best} Run folder: {self.path}", *notes])
         self._set_status(state, reason, progress)
         with suppress(OSError):
             self.stop_file.unlink(missing_ok=True)
 
     def fail_with(self, error: BaseException, progress: Progress) -> None:
+        """Record that `error` ended the run, and wait for the checkpoints that are still being
+        written.
+
+        If another rank was lost, the reason that it left in failure.txt is included.
+        """
         reason = explain(error) or f"{type(error).__name__}: {error}"
         self._failed = True
         self.log.close_bar()
         if isinstance(error, RankLost):
             with suppress(OSError):
-                word = (self.path / "failure.txt").read_text("utf-8", "replace")
-                reason = f"{word} Rank 0 then saw: {error}"
+                other_ranks_error = (self.path / "failure.txt").read_text("utf-8", "replace")
+                reason = f"{other_ranks_error} Rank 0 then saw: {error}"
         if self._rank == 0 or not isinstance(error, RankLost | SharedError):
             self.fail(reason, progress)
         with suppress(Exception):
-            self.wait_for_saves()  # What was already copied is good, and worth having.
+            self.wait_for_saves()  # Queued checkpoints were copied before the error, so are valid.
 
     def fail(self, reason: str, progress: Progress) -> None:
+        """Record a failure: in the log and status.json on rank 0, and in failure.txt on other
+        ranks.
+        """
         if self._rank == 0:
             self.log.say(f"error: {reason}", show=False)
             self._set_status("failed", reason, progress)
             return
         with suppress(OSError):  # Tell rank 0 why, if it sees the same folder.
-            word = f"On rank {self._rank}: {reason}"
-            (self.path / "failure.txt").write_text(word, "utf-8", "replace")
+            message = f"On rank {self._rank}: {reason}"
+            (self.path / "failure.txt").write_text(message, "utf-8", "replace")
 
     def close(self) -> None:
         if self._lock:
@@ -236,13 +279,19 @@ class RunFolder:
             self._tracker.close(self._failed)
 
     def _set_status(self, state: str, reason: str, progress: Progress) -> None:
-        """Any thread may call this. The first state that is not "running" stays."""
+        """Write status.json, unless a final state (anything but "running") was already written.
+
+        Any thread may call this.
+        """
         with self._status_turn:
             if not self._ended:
                 self._ended = state != "running"
                 self._write_status(state, reason, progress)
 
     def _write_status(self, state: str, reason: str, progress: Progress) -> None:
+        """Write status.json to the run folder, and to the launcher's control folder if there is
+        one.
+        """
         status = {
             "version": STATUS_VERSION,
             "state": state,
@@ -261,13 +310,14 @@ class RunFolder:
             try:
                 write_atomically(folder / "status.json", text)
             except OSError:
-                # A full disk has no room for a second file, but the old one's block will do.
+                # A full disk has no room for a second file, but the old one can be overwritten.
                 with suppress(OSError), (folder / "status.json").open("r+") as file:
                     file.write(text)
                     file.truncate()
 
 
 def unwritable(path: Path, error: OSError) -> UsageError:
+    """Return the UsageError that explains why a file of the run could not be written."""
     return UsageError(
         f"Cannot write to {error.filename or path}: {error.strerror}. Free some space, fix its "
         "permissions, or choose another place (--save, --log-dir, --checkpoint-format)."

@@ -1,4 +1,4 @@
-"""exchange.jsonl, with a row for each worker and step, and the epoch means of those rows."""
+"""Writes and averages exchange.jsonl, the communication measurements of each worker and step."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from hvdarts.exchange.base import Measurement
 
 FILE = "exchange.jsonl"
 _LABELS = ("epoch", "step", "rank", "time")
-# These are summed over all rows and divided by the workers' steps, so that methods compare.
-# The others are averaged over the rows that have them.
+# These fields are summed and divided by the total number of worker steps, so that exchange methods
+# can be compared. The other fields are averaged over the rows that have them.
 _PER_STEP = (
     *("step_s", "compute_s", "codec_s", "comm_s", "idle_s", "push_s", "pull_s"),
     *("bytes_sent", "bytes_received", "nonfinite"),
@@ -19,15 +19,17 @@ Sums = dict[str, list[float]]  # For each field: its total, its count and its la
 
 
 def add_rows(sums: Sums, rows: list[Measurement]) -> None:
+    """Add measurement rows to the running `sums`, in place. A list counts as its length."""
     for row in rows:
         for key, value in row.items():
             if value is not None and key not in _LABELS:
                 number = len(value) if isinstance(value, list) else value
-                total, count, most = sums.get(key, (0, 0, number))
-                sums[key] = [total + number, count + 1, max(most, number)]
+                total, count, largest = sums.get(key, (0, 0, number))
+                sums[key] = [total + number, count + 1, max(largest, number)]
 
 
 def epoch_means(sums: Sums) -> dict[str, float]:
+    """Return the mean of each measured field, and the maximum of `staleness` and `lead`."""
     steps = sums["step_s"][1]
     means = {
         key: total / (steps if key in _PER_STEP else count)
@@ -37,7 +39,10 @@ def epoch_means(sums: Sums) -> dict[str, float]:
 
 
 def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
-    """Returns the new size. A full disk loses rows here; it is for the next save to report."""
+    """Append rows to exchange.jsonl after its first `size` bytes, and return the new size.
+
+    A full disk silently loses the rows. The next checkpoint save reports that problem.
+    """
     with suppress(OSError), (folder / FILE).open("ab") as file:
         file.truncate(size)
         file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
@@ -46,10 +51,13 @@ def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
     return size
 
 
-def rewind(folder: Path, saved: int) -> int:
-    """Drop the rows of steps that the checkpoint lacks, since they will be taken again."""
+def rewind(folder: Path, saved_size: int) -> int:
+    """Truncate exchange.jsonl to the size that the checkpoint recorded, and return its new size.
+
+    The steps after the checkpoint will be run again, so their rows must go.
+    """
     path = folder / FILE
     size = path.stat().st_size if path.exists() else 0
-    if size > saved:
-        os.truncate(path, saved)
-    return min(saved, size)
+    if size > saved_size:
+        os.truncate(path, saved_size)
+    return min(saved_size, size)

@@ -1,4 +1,4 @@
-"""Whose a file is. A run replaces only its own, and a command only an earlier output."""
+"""Checks that keep a run or a command from overwriting files that hvdarts did not write."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,8 @@ from hvdarts.utils.errors import UsageError, some
 from hvdarts.utils.files import require_writable
 
 LOCK = ".lock"  # Run folders and packs have one.
-# What a run rewrites. It only adds to log.txt, and checkpoints are known by their content.
+# The files that a run overwrites. log.txt is only appended to, and checkpoints are recognised by
+# their content.
 RUN_FILES = (
     *("config.toml", "status.json", "metrics.jsonl", "evaluations.jsonl", "exchange.jsonl"),
     *("damaged.tsv", "failure.txt", "trace.json", "genotype.json", FINAL_SCORE, POINTS),
@@ -22,7 +23,11 @@ _PACK_FILES = ("pack.json", *(f"{split}.index.safetensors" for split in ("train"
 
 
 def require_free(folder: Path) -> None:
-    """For a folder that holds no checkpoint."""
+    """Raise a UsageError if a new run in `folder` would overwrite files that belong to the user.
+
+    Call this for a folder that holds no checkpoint. A folder with a lock file is a run folder, and
+    passes.
+    """
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
     if taken and not (folder / LOCK).exists():
         raise UsageError(
@@ -34,7 +39,11 @@ def require_free(folder: Path) -> None:
 def require_output(
     path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: Kind | None = None
 ) -> None:
-    """For a file that the user has named as a command's output."""
+    """Raise a UsageError unless a command may write its output file to `path`.
+
+    The path must be writable. An existing file may be replaced only if it is empty or an earlier
+    output of this `kind`, and is neither one of the `inputs` nor part of a run or a pack.
+    """
     require_writable(path, flag)
     if not path.exists():
         return

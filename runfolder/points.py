@@ -1,6 +1,7 @@
-"""steps.jsonl: the figures of training within an epoch, one point for each progress line.
+"""Writes steps.jsonl, which has a row of training metrics for each progress line.
 
-They are many, so they stay out of the checkpoint, whose step says which of them count.
+These rows are too many to store in the checkpoint, so a resume drops those after the checkpoint's
+step.
 """
 
 import json
@@ -14,18 +15,23 @@ POINTS = "steps.jsonl"
 
 
 def add_point(folder: Path, line: str) -> None:
+    """Append one line of JSON to steps.jsonl."""
     with (folder / POINTS).open("a", encoding="utf-8") as file:
         file.write(line)
 
 
 def rewind_points(folder: Path, step: int) -> list[Row]:
-    """Drop those after `step`, which will be made again, and any that a kill has cut short."""
-    path, points = folder / POINTS, []
+    """Remove the rows after `step` from steps.jsonl, and return the remaining rows.
+
+    The later steps will be run again. A row that a kill left incomplete is removed too.
+    """
+    path, rows = folder / POINTS, []
     if not path.exists():
         return []
     for line in path.read_bytes().splitlines():
         with suppress(ValueError, TypeError, KeyError):
-            if (point := json.loads(line))["step"] <= step:
-                points.append(point)
-    write_atomically(path, "".join(json.dumps(point) + "\n" for point in points))
-    return points
+            row = json.loads(line)
+            if row["step"] <= step:
+                rows.append(row)
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
+    return rows

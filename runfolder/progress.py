@@ -1,4 +1,4 @@
-"""How far a run has come. Each checkpoint stores this whole."""
+"""Tracks how far a run has come and the metrics of its epochs. Every checkpoint stores this."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -10,36 +10,46 @@ Row = dict[str, Any]
 
 
 def balanced_words(row: Row) -> str:
-    """What follows a score on uneven classes. Older rows show that only by their scores."""
-    if (balanced := row.get("val_balanced_top1")) is None:
+    """Return the suffix " (balanced top-1 …%)" for a score on imbalanced classes, or else "".
+
+    The classes count as imbalanced if the row says so, or if its balanced and plain top-1 differ.
+    """
+    balanced = row.get("val_balanced_top1")
+    if balanced is None:
         return ""
-    uneven = "val_commonest_share" in row or abs(balanced - row["val_top1"]) >= 0.005
-    return f" (balanced top-1 {balanced:.2f}%)" * uneven
+    is_imbalanced = "val_commonest_share" in row or abs(balanced - row["val_top1"]) >= 0.005
+    return f" (balanced top-1 {balanced:.2f}%)" if is_imbalanced else ""
 
 
 @dataclass
 class Tally:
-    """Sums over the epoch so far."""
+    """Running sums of the training metrics and timings in the current epoch."""
 
     loss: float = 0.0
     top1: float = 0.0
     top5: float = 0.0
     images: float = 0.0
     seconds: float = 0.0
-    waited: float = 0.0  # For data; the mean over the ranks.
-    exchange: dict[str, list[float]] = field(default_factory=dict)  # Of its measurements.
+    waited: float = 0.0  # Seconds spent waiting for data, averaged over the ranks.
+    exchange: dict[str, list[float]] = field(default_factory=dict)  # Sums of exchange measurements.
 
     def mean(self, total: float) -> float:
+        """Divide one of the sums by the number of images seen in the epoch."""
         return total / max(self.images, 1)
 
 
 @dataclass
 class Progress:
+    """A run's position (epoch, step and sample) and the metrics of all its validations so far.
+
+    The fields are keys in the checkpoint file.
+    """
+
     epoch: int = 0  # Epochs finished.
     cursor: int = 0  # Samples taken from the current epoch.
     step: int = 0
     validated_step: int = 0
-    rate: float = 0.0
+    rate: float = 0.0  # The latest learning rate.
     best_top1: float | None = None
     device_seconds: float = 0.0
     measured_bytes: int = 0  # The length of exchange.jsonl.
@@ -49,12 +59,17 @@ class Progress:
 
     @property
     def last_row(self) -> Row | None:
+        """The metrics of the latest validation, or None if there has been none."""
         rows = self.evaluations[-1:] + self.history[-1:]
         return max(rows, key=lambda row: row.get("step", 0), default=None)
 
     @property
     def best_row(self) -> Row:
-        """Empty if there is none, or if another program scored it."""
+        """The metrics of the first validation that reached the best top-1.
+
+        The dict is empty if there was no validation, or if the best score was imported from another
+        program's run.
+        """
         rows = (row for row in self.history + self.evaluations if "step" in row)
         best = (row for row in rows if row["val_top1"] == self.best_top1)
         return min(best, key=lambda row: row["step"], default={})
@@ -64,7 +79,11 @@ class Progress:
         return self.best_row.get("step")
 
     def enter(self, score: Row, ends_epoch: bool) -> bool:
-        """Make a row of a validation's fields and the training before it. True for a new best."""
+        """Record a validation's `score` with the epoch's training metrics, and return True for a
+        new best.
+
+        With `ends_epoch`, this also moves on to the next epoch.
+        """
         tally = self.tally
         row: Row = {
             "epoch": self.epoch + 1,
@@ -84,9 +103,10 @@ class Progress:
         (self.history if ends_epoch else self.evaluations).append(row)
         if ends_epoch:
             self.epoch, self.cursor, self.tally = self.epoch + 1, 0, Tally()
-        if best := self.best_top1 is None or row["val_top1"] > self.best_top1:
+        is_best = self.best_top1 is None or row["val_top1"] > self.best_top1
+        if is_best:
             self.best_top1 = row["val_top1"]
-        return best
+        return is_best
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Progress":

@@ -1,5 +1,8 @@
-"""The files of per-epoch figures. They are always written from the checkpoint's own history,
-so no crash can double an epoch or lose one."""
+"""Writes a run's metrics to metrics.jsonl, the per-metric text files and TensorBoard.
+
+The epoch metrics are always written from the checkpoint's history, so no crash can repeat an epoch
+or lose one.
+"""
 
 import hashlib
 import json
@@ -17,7 +20,7 @@ from hvdarts.runfolder.points import add_point
 from hvdarts.runfolder.progress import Progress, Row, balanced_words
 from hvdarts.utils.files import write_atomically
 
-Results = Callable[[Progress], dict[str, str]]  # A task's own files: their names and text.
+Results = Callable[[Progress], dict[str, str]]  # Returns a task's extra files, as name to text.
 TEXT_FILES = {
     "learning_rate.txt": "lr",
     "train_acc.txt": "train_top1",
@@ -26,7 +29,7 @@ TEXT_FILES = {
     "test_acc_5.txt": "val_top5",
     "test_loss.txt": "val_loss",
 }
-# A tag, its key in a row, and the factor between them.
+# Each TensorBoard tag, its key in a metrics row, and the factor to multiply the value by.
 TAGS = (
     ("learning_rate", "lr", 1),
     ("Train/Avg_Loss", "train_loss", 1),
@@ -43,17 +46,19 @@ POINT_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_no
 
 
 def row_scalars(row: Row, options: Resolved) -> dict[str, float]:
+    """Return the TensorBoard scalars of a validation's metrics row, by tag."""
     tags = (*TAGS, *options.curves)
-    values = {tag: row[key] * by for tag, key, by in tags if row.get(key) is not None}
+    values = {tag: row[key] * factor for tag, key, factor in tags if row.get(key) is not None}
     return values | {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
 
 
-def point_scalars(point: Row) -> dict[str, float]:
-    return {tag: point[key] for tag, key in POINT_TAGS.items() if point.get(key) is not None}
+def point_scalars(row: Row) -> dict[str, float]:
+    """Return the TensorBoard scalars of a row of step metrics, by tag."""
+    return {tag: row[key] for tag, key in POINT_TAGS.items() if row.get(key) is not None}
 
 
 def json_line(row: Row) -> str:
-    """JSON has no NaN, so a figure that is not finite becomes null."""
+    """Return a row as one line of JSON, with null for NaN and infinity, which JSON cannot hold."""
     clean = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
     }
@@ -61,36 +66,47 @@ def json_line(row: Row) -> str:
 
 
 def epoch_line(row: Row, epochs: int) -> str:
-    def shown(key: str, form: str) -> str:
-        return "?" if row.get(key) is None else format(row[key], form)
+    """Return the line that summarises a finished epoch in the log."""
+
+    def formatted(key: str, format_spec: str) -> str:
+        return "?" if row.get(key) is None else format(row[key], format_spec)
 
     left_out = f" ({row['val_damaged']:,} damaged left out)" if row.get("val_damaged") else ""
     return (
-        f"Epoch {row['epoch']}/{epochs} done: train loss {shown('train_loss', '.4f')}, "
-        f"top-1 {shown('train_top1', '.2f')}% | val loss {shown('val_loss', '.4f')}, "
-        f"top-1 {shown('val_top1', '.2f')}%, top-5 {shown('val_top5', '.2f')}% "
-        f"on {shown('val_images', ',')} images{left_out}{balanced_words(row)} | "
-        f"{shown('images_per_s', ',.0f')} images/s"
+        f"Epoch {row['epoch']}/{epochs} done: train loss {formatted('train_loss', '.4f')}, "
+        f"top-1 {formatted('train_top1', '.2f')}% | val loss {formatted('val_loss', '.4f')}, "
+        f"top-1 {formatted('val_top1', '.2f')}%, top-5 {formatted('val_top5', '.2f')}% "
+        f"on {formatted('val_images', ',')} images{left_out}{balanced_words(row)} | "
+        f"{formatted('images_per_s', ',.0f')} images/s"
         + (f" | genotype = {row['genotype']}" if "genotype" in row else "")
     )
 
 
 class Records:
+    """Writes a run's metrics files and TensorBoard events."""
+
     def __init__(
-        self, folder: Path, options: Resolved, results: Results, points: list[Row]
+        self, folder: Path, options: Resolved, results: Results, earlier_rows: list[Row]
     ) -> None:
-        """`points` are those of earlier launches."""
+        """Set up the writer. `earlier_rows` are the step metrics of earlier launches.
+
+        They are written to TensorBoard again, because each launch replaces the run's event file.
+        """
         self.folder, self.options, self.results = folder, options, results
         self.log_dir = log_dir = Path(options.log_dir or folder)
         # Runs may share a --log-dir; each replaces only its own events.
-        own = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
-        self._suffix = f".hvdarts-{own}"
+        folder_hash = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
+        self._suffix = f".hvdarts-{folder_hash}"
         self._events: Any = None
-        self._unwritten_points = list(points)
+        self._unwritten_points = list(earlier_rows)
         self._events_turn = threading.Lock()  # Rows come from the thread that saves.
         self._written: tuple[int, int] | None = None
 
     def write(self, progress: Progress) -> None:
+        """Rewrite the metrics files from `progress`, and add its new epochs to TensorBoard.
+
+        Nothing is written if there has been no validation since the last call.
+        """
         history = progress.history
         if self._written == (len(history), len(progress.evaluations)):
             return
@@ -100,27 +116,35 @@ class Records:
             write_atomically(self.folder / name, "".join(f"{value}\n" for value in values))
         for name, text in self.results(progress).items():
             write_atomically(self.folder / name, text)
-        between = self.folder / "evaluations.jsonl"
-        if progress.evaluations or between.exists():
-            write_atomically(between, "".join(map(json_line, progress.evaluations)))
+        evaluations_file = self.folder / "evaluations.jsonl"
+        if progress.evaluations or evaluations_file.exists():
+            write_atomically(evaluations_file, "".join(map(json_line, progress.evaluations)))
         self._write_events(history[self._written[0] if self._written else 0 :])
         self._written = (len(history), len(progress.evaluations))
 
-    def add_point(self, point: Row) -> None:
-        """A full disk loses it here; it is for the next save to report."""
-        with suppress(OSError):
-            add_point(self.folder, json_line(point))
-            self._write_events([], point)
+    def add_point(self, row: Row) -> None:
+        """Append a row of step metrics to steps.jsonl and to TensorBoard.
 
-    def _write_events(self, rows: list[Row], *points: Row) -> None:
-        # The plain writer has no thread of its own that a full disk could kill unseen.
+        A full disk silently loses the row. The next checkpoint save reports that problem.
+        """
+        with suppress(OSError):
+            add_point(self.folder, json_line(row))
+            self._write_events([], row)
+
+    def _write_events(self, epoch_rows: list[Row], *step_rows: Row) -> None:
+        """Write epoch metrics and step metrics to TensorBoard. The first call replaces older event
+        files.
+        """
+        # Unlike SummaryWriter, EventsWriter has no background thread that could die unnoticed.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.summary import scalar
 
-        def write(values: dict[str, float], step: int, when: float | None) -> None:
+        def write(values: dict[str, float], step: int, wall_time: float | None) -> None:
             for tag, value in values.items():
-                event = Event(summary=scalar(tag, value), step=step, wall_time=when or time.time())
+                event = Event(
+                    summary=scalar(tag, value), step=step, wall_time=wall_time or time.time()
+                )
                 self._events.write_event(event)
 
         with self._events_turn:
@@ -129,9 +153,9 @@ class Records:
                 for earlier in self.log_dir.glob(f"events.out.tfevents.*{self._suffix}"):
                     earlier.unlink()
                 self._events = EventsWriter(str(self.log_dir.absolute() / "events"), self._suffix)
-            earlier_points, self._unwritten_points = self._unwritten_points, []
-            for point in (*earlier_points, *points):
-                write(point_scalars(point), point["step"], point.get("time"))
-            for row in rows:
+            earlier_rows, self._unwritten_points = self._unwritten_points, []
+            for step_row in (*earlier_rows, *step_rows):
+                write(point_scalars(step_row), step_row["step"], step_row.get("time"))
+            for row in epoch_rows:
                 write(row_scalars(row, self.options), row["epoch"], row.get("time"))
             self._events.flush()

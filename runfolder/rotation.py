@@ -1,4 +1,4 @@
-"""A run's checkpoint files: finding the last good one, and writing new ones in the background."""
+"""Finds a run's latest intact checkpoint, and writes and rotates new ones in the background."""
 
 import glob
 import os
@@ -23,11 +23,16 @@ MOST_QUEUED = 3  # Each holds a copy of the state in memory.
 
 
 def older(folder: Path, age: int) -> Path:
+    """Return the path of the checkpoint that is `age` saves old. Age 0 is the latest."""
     return folder / (f"checkpoint.{age}.pth.tar" if age else LATEST)
 
 
 def _ages(folder: Path) -> list[int]:
-    """A kill can leave one gap. Beyond a wider one are copies that somebody made by hand."""
+    """Return the ages of the rotated checkpoints in `folder`, from 1 upwards.
+
+    A kill during rotation can leave a gap of one. Files beyond a wider gap are the user's copies,
+    and are ignored.
+    """
     ages: list[int] = []
     while nearest := [n for n in (1, 2) if older(folder, max(ages, default=0) + n).exists()]:
         ages.append(max(ages, default=0) + nearest[0])
@@ -35,37 +40,46 @@ def _ages(folder: Path) -> list[int]:
 
 
 def epoch_file(pattern: str, folder: Path, epoch: int) -> Path:
+    """Return the path that a --checkpoint-format `pattern` gives for an epoch."""
     return Path(pattern.format(exp=folder, epoch=epoch))
 
 
 def _epoch_files(pattern: str, folder: Path) -> dict[int, Path]:
-    """The files that `pattern` has made, by epoch, newest first."""
-    marked = re.sub(r"\{epoch[^}]*\}", "\1", pattern).format(exp=folder)
-    parts = os.path.normpath(marked).split("\1")
-    shape = re.compile(r"(\d+)".join(map(re.escape, parts)))
-    found = filter(None, map(shape.fullmatch, glob.glob("*".join(map(glob.escape, parts)))))
-    return dict(sorted(((int(match[1]), Path(match[0])) for match in found), reverse=True))
+    """Return the existing files that match a --checkpoint-format, by epoch, newest first."""
+    with_placeholder = re.sub(r"\{epoch[^}]*\}", "\1", pattern).format(exp=folder)
+    parts = os.path.normpath(with_placeholder).split("\1")
+    regex = re.compile(r"(\d+)".join(map(re.escape, parts)))
+    matches = filter(None, map(regex.fullmatch, glob.glob("*".join(map(glob.escape, parts)))))
+    return dict(sorted(((int(match[1]), Path(match[0])) for match in matches), reverse=True))
 
 
 @dataclass
 class Recovered:
+    """The checkpoint that a launch can resume from, if any, and the damaged files beside it."""
+
     path: Path | None = None
     checkpoint: Checkpoint | None = None  # None with a `path`: another program wrote it.
     damaged: list[Path] = field(default_factory=list)
-    in_place: bool = False  # It is the folder's own run.
+    in_place: bool = False  # Whether it continues the run folder's own run.
 
     @classmethod
     def of(cls, path: Path) -> "Recovered":
+        """Read the checkpoint at `path`."""
         return cls(path, Checkpoint.read(read_content(path)))
 
 
 def _whole(path: Path) -> Checkpoint | None:
+    """Return the checkpoint at `path`, or None if it is damaged or not an hvdarts checkpoint."""
     with suppress(ModelError):
         return Recovered.of(path).checkpoint
     return None
 
 
 def _of_this_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
+    """Return whether a checkpoint was written by the run in `folder`.
+
+    A checkpoint whose run id is unknown is attributed by its --save.
+    """
     if saved is None:
         return False
     run, options = saved.experiment.run, saved.experiment.options
@@ -73,43 +87,55 @@ def _of_this_folder(saved: Checkpoint | None, folder: Path, save: str | None) ->
 
 
 def recover(folder: Path, pattern: str | None = None, save: str | None = None) -> Recovered:
-    """The newest checkpoint that is whole. `save` is the flag that named the folder."""
+    """Find the newest intact checkpoint of the run in `folder`.
+
+    `pattern` is the value of --checkpoint-format and `save` that of --save. Raise a UsageError if
+    the folder holds a run but no usable checkpoint.
+    """
     recent = [folder / LATEST, *(older(folder, age) for age in _ages(folder))]
     others = [*(_epoch_files(pattern, folder).values() if pattern else []), folder / BEST]
-    found = Recovered()
+    result = Recovered()
     for path in filter(Path.exists, recent + others):
-        if found.path is not None and path.name != BEST:
+        if result.path is not None and path.name != BEST:
             continue
-        inside = path.resolve().parent.is_relative_to(folder.resolve()) or path.parent == folder
+        is_inside = path.resolve().parent.is_relative_to(folder.resolve()) or path.parent == folder
         try:
-            whole = Recovered.of(path)
+            candidate = Recovered.of(path)
         except DamagedCheckpoint:
-            found.damaged += [path] * inside
+            if is_inside:
+                result.damaged.append(path)
             continue
-        if found.path is None and (inside or _of_this_folder(whole.checkpoint, folder, save)):
-            found.path, found.checkpoint, found.in_place = path, whole.checkpoint, True
+        if result.path is None and (
+            is_inside or _of_this_folder(candidate.checkpoint, folder, save)
+        ):
+            result.path, result.checkpoint, result.in_place = path, candidate.checkpoint, True
     metrics = folder / "metrics.jsonl"
-    if found.path is None and (found.damaged or (metrics.exists() and metrics.stat().st_size)):
+    if result.path is None and (result.damaged or (metrics.exists() and metrics.stat().st_size)):
         cause = (
-            f"damaged: {some(p.name for p in found.damaged)}"
-            if found.damaged
+            f"damaged: {some(p.name for p in result.damaged)}"
+            if result.damaged
             else "only metrics.jsonl"
         )
         raise UsageError(
             f"{folder} holds a run, but no usable checkpoint ({cause}). Restore a copy; to start "
             "over, choose another --save."
         )
-    return found
+    return result
 
 
 def find_best(saved: Checkpoint, folder: Path) -> Path | None:
-    """A whole checkpoint in or of `folder`, from the very step at which `saved` scored its best."""
+    """Find the checkpoint file of the run in `folder` from the step at which `saved` scored its
+    best.
+
+    Return None if no such file is intact.
+    """
     step, pattern = saved.progress.best_step, saved.experiment.options.checkpoint_format
     epochs = [row["epoch"] for row in saved.progress.history if row.get("step") == step]
     files = [folder / BEST, *(older(folder, age) for age in (0, *_ages(folder)))]
     files += [epoch_file(pattern, folder, epoch) for epoch in epochs if pattern]
     for path in filter(Path.exists, files):
-        if (other := _whole(path)) and other.is_best_of(saved):
+        candidate = _whole(path)
+        if candidate and candidate.is_best_of(saved):
             return path
     return None
 
@@ -125,7 +151,7 @@ def _is_anothers(path: Path, experiment: Experiment) -> bool:
         saved = Recovered.of(path).checkpoint
     except DamagedCheckpoint:
         with path.open("rb") as file:
-            return file.read(2) not in (b"PK", b"")  # Otherwise one of ours, cut short.
+            return file.read(2) not in (b"PK", b"")  # Otherwise it is a truncated checkpoint.
     except ModelError:
         return True
     if saved and not saved.experiment.run.id:
@@ -133,11 +159,18 @@ def _is_anothers(path: Path, experiment: Experiment) -> bool:
     return saved is None or saved.experiment.run.id != experiment.run.id
 
 
-def require_own_epoch_files(experiment: Experiment, folder: Path, done: int, resumed: bool) -> None:
-    """Refuse a --checkpoint-format that would overwrite another's file after `done` epochs."""
-    if not (pattern := experiment.options.checkpoint_format):
+def require_own_epoch_files(
+    experiment: Experiment, folder: Path, epochs_done: int, resumed: bool
+) -> None:
+    """Raise a UsageError if --checkpoint-format would overwrite a file that it must not.
+
+    That is one of the run's rotated checkpoints, or another run's file for an epoch that is still
+    to come after `epochs_done`.
+    """
+    pattern = experiment.options.checkpoint_format
+    if not pattern:
         return
-    ages = range(1, experiment.options.keep_checkpoints + 2)  # All that `_ages` can reach.
+    ages = range(1, experiment.options.keep_checkpoints + 2)  # Every age that rotation can see.
     rotated = {os.path.realpath(older(folder, age)) for age in ages}
     for path in (epoch_file(pattern, folder, epoch) for epoch in ages):
         if os.path.realpath(path) in rotated:
@@ -146,7 +179,8 @@ def require_own_epoch_files(experiment: Experiment, folder: Path, done: int, res
                 "checkpoint. Choose other names, as in {exp}/epoch-{epoch}.pth.tar."
             )
     files = _epoch_files(pattern, folder)
-    ahead = [path for epoch, path in files.items() if epoch >= done + resumed]
+    first_epoch = epochs_done + 1 if resumed else epochs_done
+    ahead = [path for epoch, path in files.items() if epoch >= first_epoch]
     for path in ahead[:1] + ahead[-1:]:
         if _is_anothers(path, experiment):
             raise UsageError(
@@ -156,11 +190,16 @@ def require_own_epoch_files(experiment: Experiment, folder: Path, done: int, res
 
 
 def set_aside(path: Path) -> Path:
+    """Rename a damaged checkpoint to an unused name that ends in .damaged or .damagedN, and return
+    it.
+    """
     names = (path.with_name(f"{path.name}.damaged{n or ''}") for n in range(1 << 30))
     return path.rename(next(name for name in names if not name.exists()))
 
 
 class CheckpointWriter:
+    """Writes checkpoints in order on a background thread, and rotates the older ones."""
+
     def __init__(
         self,
         folder: Path,
@@ -176,16 +215,23 @@ class CheckpointWriter:
 
     @property
     def busy(self) -> bool:
-        """Also raises the error of a write that has failed."""
+        """Whether any write is pending. Reading this also raises the error of a write that has
+        failed.
+        """
         while self._queue and self._queue[0].done():
             self._queue.pop(0).result()
         return bool(self._queue)
 
     def submit(self, checkpoint: Checkpoint, best: bool) -> None:
-        """It must be a copy that training does not touch."""
+        """Queue a checkpoint for writing, and block if the queue is full.
+
+        The checkpoint must be a copy that training no longer changes. With `best`, it is also
+        written as model_best.pth.tar.
+        """
         if self.busy and len(self._queue) >= MOST_QUEUED:
             self._queue.pop(0).result()
-        copies, progress = [self.folder / BEST] * best, checkpoint.progress
+        copies = [self.folder / BEST] if best else []
+        progress = checkpoint.progress
         if progress.cursor == 0 < progress.epoch and self.options.checkpoint_format:
             copies.append(epoch_file(self.options.checkpoint_format, self.folder, progress.epoch))
         self._queue.append(self._pool.submit(self._write, checkpoint, copies, self._queue[-1:]))
@@ -195,19 +241,23 @@ class CheckpointWriter:
             self._queue.pop(0).result()
 
     def _write(
-        self, checkpoint: Checkpoint, copies: list[Path], before: list[Future[None]]
+        self, checkpoint: Checkpoint, copies: list[Path], earlier_writes: list[Future[None]]
     ) -> None:
-        for write in before:
+        """Write a checkpoint to each path in `copies` and then as the latest, unless an earlier
+        write failed.
+        """
+        for write in earlier_writes:
             write.result()  # After a failed write, a later one could claim a best that was lost.
-        before.clear()
+        earlier_writes.clear()
         raw = serialize(checkpoint.write())
         self.before_write()
         try:
-            # Copies come first: once the latest checkpoint counts an epoch, nothing repeats it.
+            # Copies come first: a resume from the new latest checkpoint would never write them.
             for path in copies:
                 if path != self.folder / BEST and _is_anothers(path, checkpoint.experiment):
                     self.warn(
-                        f"--checkpoint-format meets another's files: {path} is left as it is."
+                        "--checkpoint-format names a file that this run did not write: "
+                        f"{path} is left as it is."
                     )
                     continue
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -221,6 +271,9 @@ class CheckpointWriter:
             ) from None
 
     def _write_latest(self, raw: bytes) -> None:
+        """Atomically replace the latest checkpoint, and keep as many as --keep-checkpoints asks
+        for.
+        """
         keep = self.options.keep_checkpoints
         with replacing(self.folder / LATEST) as file:
             file.write(raw)
@@ -238,6 +291,7 @@ class CheckpointWriter:
 
 
 def _keep_as(latest: Path, previous: Path) -> None:
+    """Keep the latest checkpoint as `previous`, by a hard link or else by renaming it."""
     previous.unlink(missing_ok=True)
     try:
         os.link(latest, previous)  # Readers never find the latest one missing.

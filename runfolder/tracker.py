@@ -1,4 +1,7 @@
-"""--wandb. The client has a process of its own, so nothing that it does can hold training up."""
+"""Sends a run's metrics to Weights & Biases for --wandb.
+
+The wandb client runs in a separate process, so that it can never block or crash training.
+"""
 
 import json
 import os
@@ -24,15 +27,21 @@ LAST_SECONDS = 30.0  # The longest wait for the client, once the run is saved.
 
 
 def _message(row: Row, options: Resolved) -> Row:
-    """Its place orders a step's point before its validation, and tells what a restart repeats."""
-    validated = "epoch" in row
-    figures = (
-        row_scalars(row, options) | {"epoch": row["epoch"]} if validated else point_scalars(row)
-    )
-    return {"place": 2 * row["step"] + validated, "figures": figures | {"step": row["step"]}}
+    """Convert a row of step or validation metrics to a message for the wandb client.
+
+    The message's "position" increases through the run, with a step's metrics before its validation.
+    The client uses it to skip what an earlier launch has sent.
+    """
+    if "epoch" in row:
+        position, metrics = 2 * row["step"] + 1, row_scalars(row, options) | {"epoch": row["epoch"]}
+    else:
+        position, metrics = 2 * row["step"], point_scalars(row)
+    return {"position": position, "metrics": metrics | {"step": row["step"]}}
 
 
 class Tracker:
+    """Starts the wandb client process and feeds it metrics. If the client fails, it warns once."""
+
     def __init__(self, folder: Path, experiment: Experiment, warn: Callable[[str], None]) -> None:
         self._folder, self._warn, self._output = folder, warn, folder / "wandb" / "client.log"
         self._messages: SimpleQueue[Row] = SimpleQueue()
@@ -54,7 +63,7 @@ class Tracker:
         try:
             self._output.parent.mkdir(exist_ok=True)
             with self._output.open("wb") as output:
-                # In a session of its own it has no terminal to ask at, and gets no Ctrl-C.
+                # In a new session the client has no terminal to prompt on, and gets no Ctrl-C.
                 self._client = subprocess.Popen(
                     [sys.executable, "-P", CLIENT],
                     stdin=subprocess.PIPE,
@@ -68,6 +77,9 @@ class Tracker:
             threading.Thread(target=self._feed, args=(self._client.stdin,), daemon=True).start()
 
     def _feed(self, pipe: IO[bytes]) -> None:
+        """Write queued messages to the client's stdin, up to the one with the exit code. Runs on a
+        thread.
+        """
         message: Row = {}
         with suppress(OSError), pipe:
             while "exit_code" not in message:
@@ -75,23 +87,27 @@ class Tracker:
                 pipe.write(json.dumps(message).encode() + b"\n")
                 pipe.flush()
 
-    def send(self, points: list[Row], progress: Progress | None = None) -> None:
-        """Those of the points, and of the validations in `progress`, that are new."""
+    def send(self, step_rows: list[Row], progress: Progress | None = None) -> None:
+        """Queue the step metrics and the validations in `progress` that are not yet sent."""
         if self._client and self._client.poll() is not None:
             self._give_up(self._last_words())
-        rows = points + (progress.history + progress.evaluations if progress else [])
+        rows = step_rows + (progress.history + progress.evaluations if progress else [])
         # An imported epoch has no step.
         messages = (_message(row, self._options) for row in rows if "step" in row)
-        for message in sorted(messages, key=lambda message: message["place"]):
-            if self._client and message["place"] > self._place:
-                self._place = message["place"]
+        for message in sorted(messages, key=lambda message: message["position"]):
+            if self._client and message["position"] > self._place:
+                self._place = message["position"]
                 self._messages.put(message)
 
     def close(self, failed: bool) -> None:
+        """Send the test score and the exit code, and wait for the client. Kill it if it takes too
+        long.
+        """
         test = read_final_score(self._folder)
         summary = {f"Test/{key}": value for key, value in (asdict(test) if test else {}).items()}
         self._messages.put({"exit_code": int(failed), "summary": summary})
-        if (client := self._client) is None:
+        client = self._client
+        if client is None:
             return
         try:
             if client.wait(LAST_SECONDS):
@@ -104,11 +120,13 @@ class Tracker:
                 client.wait()
 
     def _last_words(self) -> str:
+        """Return the last line that the client printed, which says why it stopped."""
         with suppress(OSError, IndexError):
             return self._output.read_text("utf-8", "replace").splitlines()[-1]
-        return "it ended without a word"
+        return "it exited with no output"
 
     def _give_up(self, reason: str) -> None:
+        """Stop sending metrics, and warn the user with the reason."""
         self._client = None
         self._warn(
             f"--wandb has stopped ({reason}); see {self._output}. The run is unharmed, and the "

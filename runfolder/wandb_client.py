@@ -1,6 +1,7 @@
-"""The program that talks to Weights & Biases. `tracker.py` starts it, and it imports none of ours.
+"""The child process that logs a run to Weights & Biases. `tracker.py` starts it.
 
-It reads lines of JSON: the arguments of `wandb.init`, then figures, and last an exit code.
+It imports nothing from hvdarts. It reads JSON lines from stdin: first the arguments of
+`wandb.init`, then metrics, and last an exit code.
 """
 
 import json
@@ -15,10 +16,13 @@ ORPHAN_SECONDS = 60
 
 
 def _read(messages: "queue.SimpleQueue[Any]") -> None:
+    """Put each JSON line from stdin on the queue. Once stdin closes, limit how long this process
+    lives.
+    """
     for line in sys.stdin:
         if line.endswith("\n"):
             messages.put(json.loads(line))
-    messages.put({"exit_code": 1})  # The run was killed, unless it has sent its own.
+    messages.put({"exit_code": 1})  # Used only if the run was killed before sending an exit code.
     signal.alarm(ORPHAN_SECONDS)  # Nobody is left to end a client that hangs.
 
 
@@ -27,14 +31,14 @@ def main() -> None:
     threading.Thread(target=_read, args=(messages,), daemon=True).start()
     import wandb
 
-    # The console and the command line would be this program's, not the run's.
+    # wandb would record this process's console and command line, not those of the run.
     settings = wandb.Settings(console="off", x_disable_meta=True, save_code=False)
     run = wandb.init(**messages.get(), resume="allow", allow_val_change=True, settings=settings)
     run.define_metric("*", step_metric="step")
-    first = run.step  # The server has those before it.
+    first_position = run.step  # The server already has the messages before this one.
     while "exit_code" not in (message := messages.get()):
-        if message["place"] >= first:
-            run.log(message["figures"], step=message["place"], commit=True)
+        if message["position"] >= first_position:
+            run.log(message["metrics"], step=message["position"], commit=True)
     run.summary.update(message.get("summary", {}))
     run.finish(message["exit_code"])
 
@@ -45,4 +49,4 @@ if __name__ == "__main__":
     except Exception as error:
         print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)
         os._exit(1)
-    os._exit(0)  # The reader may still wait for a line.
+    os._exit(0)  # The reader thread may still be blocked on stdin.

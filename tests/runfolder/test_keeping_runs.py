@@ -1,4 +1,4 @@
-"""No file of another is lost, and a run that could be saved is saved."""
+"""Tests that a run never overwrites other files, and stays resumable when data or storage fails."""
 
 import json
 import os
@@ -32,16 +32,18 @@ QUICK = [*TINY, "--layers", 1, "--num-workers", 0, "--epochs", 2]
 
 
 @pytest.fixture(autouse=True)
-def own_signals():
+def restore_signal_handlers():
+    """Restore the signal handlers that a run in this process installs."""
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
 
-def at_pass(monkeypatch, number, action):
-    passes = iter(range(1, 999))
-    watch = before_each_pass(lambda *_: next(passes) == number and action())
+def before_micro_batch(monkeypatch, number, action):
+    """Call `action` just before the training micro-batch with this number, counted from 1."""
+    counter = iter(range(1, 999))
+    watch = before_each_pass(lambda *_: next(counter) == number and action())
     monkeypatch.setattr(TrainingData, "feed", watch)
 
 
@@ -53,21 +55,21 @@ def test_a_folder_with_the_users_own_files_is_refused_untouched(photos, name, ca
     assert contents("job") == {name: b"mine"}
 
 
-def test_a_jobs_script_output_and_copies_survive_a_run(photos):
+def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
     Path("job").mkdir()
-    own = {"job.sh": b"#!/bin/sh", ".notes.partial": b"x", "slurm-1.out": b""}
-    for name, content in own.items():
+    user_files = {"job.sh": b"#!/bin/sh", ".notes.partial": b"x", "slurm-1.out": b""}
+    for name, content in user_files.items():
         Path("job", name).write_bytes(content)
     with open("job/log.txt", "a") as shell_output:
         train_here(*QUICK, "--data", photos, "--save", "job")
         assert os.path.samestat(os.fstat(shell_output.fileno()), os.stat("job/log.txt"))
     shutil.copy("job/checkpoint.pth.tar", "job/checkpoint.100.pth.tar")
     train_here(*QUICK, "--data", photos, "--save", "job", "--epochs", 3)
-    assert own.items() <= contents("job").items()
+    assert user_files.items() <= contents("job").items()
     assert checkpoint("job", "checkpoint.100.pth.tar")["epoch"] == 2
 
 
-def test_no_output_replaces_an_input_or_a_runs_file(trained, photos, capsys):
+def test_output_flag_never_replaces_an_input_or_a_run_file(trained, photos, capsys):
     shutil.copytree(trained.parent, "run")
     flags = ["--checkpoint", "run/checkpoint.pth.tar", "--no-cuda"]
     before = contents("run")
@@ -82,7 +84,7 @@ def test_no_output_replaces_an_input_or_a_runs_file(trained, photos, capsys):
     assert "is an input" in refusal(capsys, infer.main, *flags, *more)
 
 
-def test_a_checkpoint_knows_its_run(photos, capsys):
+def test_epoch_checkpoints_are_resumed_by_their_run_and_protected_from_others(photos, capsys):
     flags = [*QUICK, "--data", photos, "--checkpoint-format", "kept/epoch-{epoch}.pth.tar"]
     train_here(*flags, "--save", "first")
     before = contents("kept")
@@ -102,13 +104,13 @@ def test_a_job_whose_folder_is_replaced_leaves_the_new_one_alone(photos, monkeyp
         Path("run/.lock").touch()
 
     monkeypatch.setattr("hvdarts.runfolder.folder.LOOK_SECONDS", 0)
-    at_pass(monkeypatch, 3, replace_folder)
+    before_micro_batch(monkeypatch, 3, replace_folder)
     flags = [*QUICK, "--data", photos, "--save", "run"]
     assert "replaced while this job ran" in refusal(capsys, train.main, *flags, code=1)
     assert contents("run") == {".lock": b""}
 
 
-def test_a_split_that_is_mostly_gone_stops_the_run_and_the_advice_saves_it(capsys):
+def test_too_many_damaged_images_stop_the_run_and_the_suggested_fix_resumes_it(capsys):
     data = write_photos(Path("data"), counts=(21, 4))
     broken = sorted(data.glob("val/*/00.jpg"))
     for path in broken:
@@ -128,11 +130,11 @@ def test_a_split_that_is_mostly_gone_stops_the_run_and_the_advice_saves_it(capsy
     assert [row["val_images"] for row in rows("run")] == [9, 9]
 
 
-def test_storage_that_is_away_is_waited_for_and_then_stops_the_run_exactly(monkeypatch, capsys):
+def test_storage_outage_is_waited_for_or_stops_the_run_with_exact_resume(monkeypatch, capsys):
     flags = [*QUICK, "--data", write_photos(Path("data")), "--timeout", 8]
     train_here(*flags, "--save", "unbroken")
     with monkeypatch.context() as patch:
-        at_pass(patch, 3, lambda: os.rename("data", "away"))
+        before_micro_batch(patch, 3, lambda: os.rename("data", "away"))
         patch.setattr(reading, "time", type("Clock", (), {"monotonic": float}))
         reading.time.sleep = lambda _: os.rename("away", "data")
         train_here(*flags, "--save", "patient")
@@ -141,7 +143,7 @@ def test_storage_that_is_away_is_waited_for_and_then_stops_the_run_exactly(monke
     monkeypatch.setattr("hvdarts.loaders.batches.worker.MOST_PATIENCE", 0.01)
     for folder, number in (("training", 3), ("validating", 6)):
         with monkeypatch.context() as patch:
-            at_pass(patch, number, lambda: os.rename("data", "away"))
+            before_micro_batch(patch, number, lambda: os.rename("data", "away"))
             assert "is saved" in refusal(capsys, train.main, *flags, "--save", folder, code=1)
         assert (status(folder)["state"], status(folder)["step"]) == ("stopped", number)
         os.rename("away", "data")
@@ -150,7 +152,7 @@ def test_storage_that_is_away_is_waited_for_and_then_stops_the_run_exactly(monke
     assert not list(Path().glob("*/damaged.tsv"))
 
 
-def test_one_missing_file_is_damage_and_a_failing_disk_is_not(photos, monkeypatch, capsys):
+def test_missing_file_counts_as_damaged_but_an_io_error_stops_the_run(photos, monkeypatch, capsys):
     data = shutil.copytree(photos, "data")
     os.symlink("nowhere.jpg", "data/train/ant/link.jpg")
     flags = [*QUICK, "--data", data, "--max-damaged", 5, "--timeout", 8]
@@ -169,7 +171,7 @@ def test_one_missing_file_is_damage_and_a_failing_disk_is_not(photos, monkeypatc
     assert "bee/03.jpg: Input/output error" in message
 
 
-def test_a_lost_best_is_made_again_and_follows_a_run_into_a_new_folder(photos, capsys):
+def test_damaged_best_checkpoint_is_restored_and_copied_to_a_new_run_folder(photos, capsys):
     flags = [*QUICK, "--data", photos, "--checkpoint-format", "{exp}/e{epoch}.pt", "--epochs", 4]
     train_here(*flags, "--save", "run")
     best = checkpoint("run", "model_best.pth.tar")
@@ -177,11 +179,11 @@ def test_a_lost_best_is_made_again_and_follows_a_run_into_a_new_folder(photos, c
     train_here(*flags, "--save", "run")
     train_here("--data", photos, "--resume", "run/checkpoint.pth.tar", "--save", "new", "--no-cuda")
     for folder in ("run", "new"):
-        found = checkpoint(folder, "model_best.pth.tar")
-        torch.testing.assert_close(found["state_dict"], best["state_dict"], rtol=0, atol=0)
+        restored = checkpoint(folder, "model_best.pth.tar")
+        torch.testing.assert_close(restored["state_dict"], best["state_dict"], rtol=0, atol=0)
     capsys.readouterr()
     train_here("--data", photos, "--resume", "run/e1.pt", "--save", "new", "--no-cuda")
-    assert "--resume run/e1.pt is not used: new has a checkpoint" in capsys.readouterr().out
+    assert "--resume run/e1.pt is not used: new already has a checkpoint" in capsys.readouterr().out
 
 
 def score(*flags):

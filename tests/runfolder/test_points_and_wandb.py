@@ -1,4 +1,4 @@
-"""Figures within an epoch, in TensorBoard and in Weights & Biases."""
+"""Tests of the per-step metrics in steps.jsonl and TensorBoard, and of --wandb."""
 
 import json
 import os
@@ -20,6 +20,7 @@ SMALL = [*TINY, "--layers", 1, "--num-workers", 0, "--save", "run"]
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
+    """Keep wandb offline, with all of its folders inside the test's temporary folder."""
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -28,27 +29,30 @@ def offline(monkeypatch, tmp_path):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
 
 
-def points(tag):
+def tensorboard_scalars(tag):
+    """Return the (step, value) pairs of a tag in the run's TensorBoard files."""
     events = [e for f in Path("run").glob("events.*") for e in LegacyEventFileLoader(str(f)).Load()]
     return [(e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == tag]
 
 
-def test_points_are_true_and_come_once_after_a_kill(photos):
+def test_step_metrics_are_correct_and_not_repeated_after_a_kill(photos):
     flags = [*SMALL, "--data", photos, "--epochs", 1, "--report-freq", 1]
     flags += ["--momentum", 0, "--wd", 0, "--grad-clip", 0]
     train_here(*flags, "--max-steps", 2)
     shutil.copy("run/checkpoint.pth.tar", "early")
     train_here(*flags, "--max-steps", 3)
     before, after = checkpoint(".", "early")["state_dict"], checkpoint("run")["state_dict"]
-    # As after a kill: a point and a half are ahead of the checkpoint.
+    # Imitate a kill: steps.jsonl is one and a half rows ahead of the checkpoint.
     shutil.copy("early", "run/checkpoint.pth.tar")
     with open("run/steps.jsonl", "a") as file:
         file.write('{"step": 1')
     train_here(*flags)
-    losses, rates, norms = (points(f"Step/{t}") for t in ("Loss", "Learning_rate", "Gradient_norm"))
+    losses, rates, norms = (
+        tensorboard_scalars(f"Step/{t}") for t in ("Loss", "Learning_rate", "Gradient_norm")
+    )
     assert [step for step, _ in losses] == [p["step"] for p in rows("run", "steps.jsonl")]
     assert [step for step, _ in norms] == [1, 2, 3, 4, 5, 6]
-    # Plain SGD moves the weights by the rate times the gradient.
+    # Plain SGD moves the weights by the learning rate times the gradient.
     moves = [(after[k] - v).flatten() for k, v in before.items() if k.endswith(("weight", "bias"))]
     assert norms[2][1] * rates[2][1] == pytest.approx(torch.cat(moves).norm().item(), rel=1e-3)
     total = sum(loss * images for (_, loss), images in zip(losses, [12] * 5 + [3], strict=True))
@@ -56,28 +60,33 @@ def test_points_are_true_and_come_once_after_a_kill(photos):
 
 
 def offline_runs():
-    """Each launch's run, history and exit code. The files have LevelDB's log format."""
+    """Yield the run record, logged rows and exit code of each launch, from wandb's offline files.
+
+    The files are in LevelDB's log format.
+    """
     from wandb.proto.wandb_internal_pb2 import Record
 
     for path in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")):
-        raw, at, piece, records = path.read_bytes(), 7, b"", []
-        while at < len(raw):
-            size, kind = int.from_bytes(raw[at + 4 : at + 6], "little"), raw[at + 6]
-            piece, at = piece + raw[at + 7 : at + 7 + size], at + 7 + size
-            at += -at % 32768 if -at % 32768 < 7 else 0
+        raw, offset, piece, records = path.read_bytes(), 7, b"", []
+        while offset < len(raw):
+            size, kind = int.from_bytes(raw[offset + 4 : offset + 6], "little"), raw[offset + 6]
+            piece, offset = piece + raw[offset + 7 : offset + 7 + size], offset + 7 + size
+            offset += -offset % 32768 if -offset % 32768 < 7 else 0
             if kind in (1, 4):
                 records, piece = [*records, Record.FromString(piece)], b""
-        of = {kind: [r for r in records if r.HasField(kind)] for kind in ("run", "history", "exit")}
+        by_type = {
+            kind: [r for r in records if r.HasField(kind)] for kind in ("run", "history", "exit")
+        }
         history = [
             {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
-            for items in (record.history.item for record in of["history"])
+            for items in (record.history.item for record in by_type["history"])
         ]
-        yield of["run"][0].run, history, of["exit"][0].exit.exit_code
+        yield by_type["run"][0].run, history, by_type["exit"][0].exit.exit_code
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("main", [train.main, search.main], ids=["train", "search"])
-def test_the_real_client_gets_one_run_across_restarts(photos, main, capsys, monkeypatch):
+def test_wandb_logs_one_run_across_restarts(photos, main, capsys, monkeypatch):
     pytest.importorskip("wandb")
     monkeypatch.setattr(tracker, "LAST_SECONDS", 300)
     flags = ["--data", photos, "--epochs", 2, "--report-freq", 2, "--wandb", "cells", "--name", "a"]
@@ -105,7 +114,9 @@ def test_the_real_client_gets_one_run_across_restarts(photos, main, capsys, monk
     ],
     ids=["hangs", "asks"],
 )
-def test_a_bad_client_is_one_warning(photos, client, seconds, reason, capsys, monkeypatch):
+def test_wandb_failure_warns_once_and_training_continues(
+    photos, client, seconds, reason, capsys, monkeypatch
+):
     Path("wandb.py").write_text(client)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
@@ -114,11 +125,13 @@ def test_a_bad_client_is_one_warning(photos, client, seconds, reason, capsys, mo
     warnings = capsys.readouterr().err
     assert warnings.count("--wandb has stopped") == 1 and reason in warnings
     assert status("run")["state"] == "finished"
-    alive = (own for own in psutil.Process().children() if own.status() != psutil.STATUS_ZOMBIE)
-    assert not [own for own in alive if str(tracker.CLIENT) in own.cmdline()]
+    alive = (
+        child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE
+    )
+    assert not [child for child in alive if str(tracker.CLIENT) in child.cmdline()]
 
 
-def test_a_missing_package_is_refused_at_the_start(photos, capsys, monkeypatch):
+def test_missing_wandb_package_is_refused_before_the_run_starts(photos, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     message = refusal(capsys, train.main, *SMALL, "--data", photos, "--wandb", "cells")
     assert "pip install wandb" in message and not Path("run").exists()
