@@ -1,4 +1,4 @@
-"""The methods as users run them: through train.py, stopped and resumed."""
+"""Tests of the exchange methods through train.py, including stopping and resuming."""
 
 import itertools
 import shutil
@@ -47,7 +47,7 @@ SCHEDULES = {
 }
 CODECS = ("dense", "fp16", "qsgd", "topk", "change", "powersgd")
 COMBINERS = ("mean", "median", "trimmed", "faba", "krum")
-# For each codec above: any combiner, mean only, or refused.
+# One letter for each codec above: A allows any combiner, M only the mean, and - is refused.
 ALLOWED = {
     "sync": "AAAMAM",
     "pull": "AAAMAM",
@@ -59,6 +59,7 @@ ALLOWED = {
     "ssp": "MMMM--",
 }
 ALL = list(itertools.product(SCHEDULES, CODECS, COMBINERS))
+# The schedules whose workers can be at different steps.
 UNEVEN = ("adaptive", "asp", "ssp")
 
 
@@ -75,7 +76,7 @@ def parsed(*flags):
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
-def test_worked_examples_and_equivalences_on_real_ranks(ranks):
+def test_methods_match_worked_examples_and_synchronous_sgd_under_horovodrun(ranks):
     assert run(on_ranks(ranks, ROOT / "tests/ranks/methods.py")).count("all checks ran") == ranks
 
 
@@ -90,7 +91,7 @@ def test_exactly_the_listed_combinations_are_accepted():
 
 
 @given(st.dictionaries(st.integers(1, 30), st.floats(0.001, 1)), st.integers(0, 31))
-def test_values_change_at_their_epochs(changes, epoch):
+def test_scheduled_option_values_change_at_their_epochs(changes, epoch):
     texts = [f"{start}:{value}" for start, value in sorted(changes.items())]
     ratios = parsed("--topk-ratio", ",".join(["0.5", *texts]))["topk_ratio"]
     latest = max((start for start in changes if start <= epoch), default=0)
@@ -113,15 +114,21 @@ def test_values_change_at_their_epochs(changes, epoch):
         ("--exchange overlap --adaptive-steps --ema", "--ema does not go with"),
     ],
 )
-def test_what_cannot_work_is_refused_before_anything_is_written(photos, capsys, flags, message):
+def test_invalid_exchange_flags_are_refused_before_anything_is_written(
+    photos, capsys, flags, message
+):
     given = [*TINY, "--data", photos, "--save", "run", *flags.split()]
     assert message in refusal(capsys, train.main, *given)
     assert not Path("run").exists()
 
 
 def test_the_default_run_neither_shows_nor_imports_the_methods(photos):
-    usual, apart = (run([sys.executable, TRAIN, flag]) for flag in ("--help", "--help-exchange"))
-    assert "--help-exchange" in usual and "--codec" not in usual and "--codec" in apart
+    main_help, exchange_help = (
+        run([sys.executable, TRAIN, flag]) for flag in ("--help", "--help-exchange")
+    )
+    assert (
+        "--help-exchange" in main_help and "--codec" not in main_help and "--codec" in exchange_help
+    )
     flags = words(*TINY, "--data", photos, "--max-steps", 1, "--save", Path.cwd() / "run")
     code = "import sys; from hvdarts import train; train.main()\n"
     code += "sys.exit('hvdarts.exchange.methods' in sys.modules)"
@@ -130,18 +137,24 @@ def test_the_default_run_neither_shows_nor_imports_the_methods(photos):
 
 
 def stop_and_resume(ranks, photos, cases, epochs):
-    """Each case is a schedule and its flags. Returns the launch's output."""
+    """Stop and resume a run for each case, check the results, and return the launch's output.
+
+    A case is a schedule's name and its flags.
+    """
     commands = []
     for i, (schedule, flags) in enumerate(cases):
-        own = ["train", *TINY, "--data", photos, "--epochs", epochs, "--num-workers", 0, *flags]
-        own += ["--global-batch-size", 8, "--straggler", "1:4"] * (schedule in UNEVEN)
-        commands += [["stop-at", 1 + (schedule != "overlap"), *own, "--save", f"run{i}"]]
-        # A worker may already be past a validation that the second start asks for.
-        commands += [[*own, "--save", f"run{i}", *["--eval-steps", 3] * (schedule in UNEVEN)]]
+        command = ["train", *TINY, "--data", photos, "--epochs", epochs, "--num-workers", 0, *flags]
+        if schedule in UNEVEN:
+            command += ["--global-batch-size", 8, "--straggler", "1:4"]
+        stop_at = 1 if schedule == "overlap" else 2
+        commands += [["stop-at", stop_at, *command, "--save", f"run{i}"]]
+        # A worker may already be past a validation that the resume asks for.
+        validation = ["--eval-steps", 3] if schedule in UNEVEN else []
+        commands += [[*command, "--save", f"run{i}", *validation]]
         if schedule not in (*UNEVEN, "overlap"):
-            commands += [[*own, "--save", f"unbroken{i}"]]
-    ends, output = run_many(ranks, commands)
-    assert ends == [None] * len(commands)
+            commands += [[*command, "--save", f"unbroken{i}"]]
+    errors, output = run_many(ranks, commands)
+    assert errors == [None] * len(commands)
     assert output.count("Stopped by SIGUSR1") == output.count("Resuming from") == len(cases)
     seen = Counter(line for f in Path().glob("seen*") for line in f.read_text().splitlines())
     assert set(seen.values()) == {1}
@@ -180,18 +193,18 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_allowed_combination_stops_and_resumes(photos, schedule):
-    """All of them with a loss scaler and with accumulation."""
+    """Every case uses fp16 loss scaling and gradient accumulation."""
     cases = [
-        (schedule, [*method(*case), *["--tolerate", 0] * (case[2] == "krum")])
+        (schedule, [*method(*case), *(["--tolerate", 0] if case[2] == "krum" else [])])
         for case in ALL
         if case[0] == schedule and allowed(*case)
     ]
     extra = ["--measure-exchange", "--precision", "fp16", "--batch-size", 2]
-    ranks = 3 + (schedule == "bsp")
-    stop_and_resume(ranks, photos, [(name, own + extra) for name, own in cases], epochs=1)
+    ranks = 4 if schedule == "bsp" else 3
+    stop_and_resume(ranks, photos, [(name, flags + extra) for name, flags in cases], epochs=1)
 
 
-def test_state_of_each_worker_is_never_dropped_unasked(photos, capsys):
+def test_resume_discards_per_worker_state_only_with_reset_exchange_state(photos, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 2, "--save", "run"]
     train_here(*flags, "--codec", "qsgd", "--max-steps", 1)
     assert "holds a run with --codec qsgd, but" in refusal(capsys, train.main, *flags)

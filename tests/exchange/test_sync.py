@@ -1,3 +1,5 @@
+"""Tests of the default all-reduce exchange and the flat optimizer."""
+
 import pytest
 import torch
 
@@ -69,7 +71,7 @@ def test_flat_optimizer_matches_torch_across_a_save(name, reference):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_bad_statistics_skip_a_step_with_a_frozen_body():
+def test_nonfinite_batch_norm_statistics_skip_a_step_even_with_a_frozen_backbone():
     flat = FlatNetwork(small_network(), lambda name, _: Group(head=name.startswith("2.")))
     exchange = AllReduce(World(), flat, OptimizerSettings())
     exchange.begin_step()
@@ -78,7 +80,7 @@ def test_bad_statistics_skip_a_step_with_a_frozen_body():
     assert flat.statistics.isfinite().all()
 
 
-def test_slurm_tasks_get_the_places_that_horovodrun_would_give():
+def test_slurm_tasks_get_the_rank_variables_that_horovodrun_would_set():
     env = {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1,2", "SLURM_NODEID": "3"}
     assert slurm.placement(env | {"SLURM_LOCALID": "1", "SLURM_PROCID": "6"}) == {
         "HOROVOD_RANK": 6,

@@ -1,4 +1,4 @@
-"""The world on torch.distributed, against Horovod's."""
+"""Tests that the torch.distributed backend (torchrun) gives the same results as Horovod."""
 
 import json
 from functools import partial
@@ -17,7 +17,7 @@ from tests.support import (
     run_many,
 )
 
-FORMS = {
+VARIANTS = {
     "plain": [],
     "passes": ["--batch-size", 4, "--fp16-allreduce", "--max-steps", 2],
     "sparse": ["--exchange", "overlap", "--codec", "topk", "--local-steps", 1, "--max-steps", 3],
@@ -37,20 +37,24 @@ def assert_launchers_agree(photos, runners):
 
     def launch(name, moved):
         model = ["--checkpoint", f"{name}-plain/checkpoint.pth.tar", "--data", photos, "--no-cuda"]
-        commands = [train(f"{name}-{form}", *flags) for form, flags in FORMS.items()]
+        commands = [train(f"{name}-{variant}", *flags) for variant, flags in VARIANTS.items()]
         commands += [["infer", *model, "--output", f"{name}.json"], moved]
-        commands += [["check", "--no-cuda", "--no-self-test"]] * (name == "torchrun")
-        (*ends, adasum), output = runners[name]([*commands, train("never", "--use-adasum")])
-        assert not any(ends) and "--use-adasum" in adasum
-        said = ("under torchrun" in output, "All checks passed" in output, "Horovod" not in output)
-        assert set(said) == {name == "torchrun"}
+        if name == "torchrun":
+            commands += [["check", "--no-cuda", "--no-self-test"]]
+        (*errors, adasum_error), output = runners[name]([*commands, train("never", "--use-adasum")])
+        assert not any(errors) and "--use-adasum" in adasum_error
+        signs = ("under torchrun" in output, "All checks passed" in output, "Horovod" not in output)
+        assert set(signs) == {name == "torchrun"}
         return json.loads(Path(f"{name}.json").read_text())
 
     scores = launch(first, ["stop-at", 2, *train("moved")])
     assert checkpoint("moved")["progress"]["cursor"] == 2 * 12
     again = launch(second, train("moved"))
     assert (again["top1"], again["loss"]) == pytest.approx((scores["top1"], scores["loss"]))
-    for pair in [("moved", f"{first}-plain"), *((f"{first}-{f}", f"{second}-{f}") for f in FORMS)]:
+    for pair in [
+        ("moved", f"{first}-plain"),
+        *((f"{first}-{f}", f"{second}-{f}") for f in VARIANTS),
+    ]:
         torch.testing.assert_close(*(checkpoint(name)["state_dict"] for name in pair))
     assert_each_epoch_once("moved", 1)
 
@@ -68,7 +72,7 @@ def test_torchrun_matches_horovodrun_and_resumes_its_run(photos):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_the_methods_give_their_worked_examples(ranks):
+def test_methods_match_worked_examples_and_synchronous_sgd_under_torchrun(ranks):
     output = run(on_ranks(ranks, ROOT / "tests/ranks/methods.py", launcher="torchrun"))
     assert output.count("all checks ran") == ranks
 

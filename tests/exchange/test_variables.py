@@ -1,4 +1,4 @@
-"""Ranks that only torch's environment variables describe."""
+"""Tests of ranks that connect through RANK, WORLD_SIZE and MASTER_ADDR, without torchrun."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from hvdarts import train
 from hvdarts.exchange import launcher
 from tests.support import TINY, TRAIN, free_port, refusal, run, started, status
 
-MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
 
 
@@ -24,41 +24,41 @@ def env(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "place"),
+    ("given", "rank_and_size"),
     [
-        ({"RANK": "1", "WORLD_SIZE": "2", **MEETING}, ("1", "2")),
-        ({**SRUN, **MEETING}, ("3", "4")),
-        ({**SRUN, **MEETING, "WORLD_SIZE": "4", "RANK": "0"}, ("3", "4")),
-        ({**SRUN, **MEETING, "WORLD_SIZE": "32", "RANK": "25"}, ("25", "32")),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1", **MEETING}, ("1", "2")),
-        ({**SRUN, **MEETING, "HVDARTS_RENDEZVOUS": "127.0.0.1:1"}, None),
-        ({"HOROVOD_SIZE": "2", "RANK": "1", "WORLD_SIZE": "2", **MEETING}, None),
-        ({"RANK": "0", "WORLD_SIZE": "1", **MEETING}, None),
+        ({"RANK": "1", "WORLD_SIZE": "2", **MASTER}, ("1", "2")),
+        ({**SRUN, **MASTER}, ("3", "4")),
+        ({**SRUN, **MASTER, "WORLD_SIZE": "4", "RANK": "0"}, ("3", "4")),
+        ({**SRUN, **MASTER, "WORLD_SIZE": "32", "RANK": "25"}, ("25", "32")),
+        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1", **MASTER}, ("1", "2")),
+        ({**SRUN, **MASTER, "HVDARTS_RENDEZVOUS": "127.0.0.1:1"}, None),
+        ({"HOROVOD_SIZE": "2", "RANK": "1", "WORLD_SIZE": "2", **MASTER}, None),
+        ({"RANK": "0", "WORLD_SIZE": "1", **MASTER}, None),
         (SRUN, None),
     ],
 )
-def test_who_meets_at_master_addr(env, given, place):
+def test_environment_decides_whether_ranks_connect_at_master_addr(env, given, rank_and_size):
     env.update(given)
     joins = launcher.adopt_torch_variables()
-    assert ((env["RANK"], env["WORLD_SIZE"]) if joins else None) == place
+    assert ((env["RANK"], env["WORLD_SIZE"]) if joins else None) == rank_and_size
 
 
 @pytest.mark.parametrize(
     ("given", "fault"),
     [
-        ({"WORLD_SIZE": "2", **MEETING}, "lacks RANK"),
-        ({"RANK": "1", **MEETING}, "lacks WORLD_SIZE"),
+        ({"WORLD_SIZE": "2", **MASTER}, "lacks RANK"),
+        ({"RANK": "1", **MASTER}, "lacks WORLD_SIZE"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "lacks MASTER_ADDR and MASTER_PORT"),
-        ({"RANK": "2", "WORLD_SIZE": "2", **MEETING}, "below WORLD_SIZE"),
-        ({"RANK": "0", "WORLD_SIZE": "two", **MEETING}, "WORLD_SIZE is no whole number"),
+        ({"RANK": "2", "WORLD_SIZE": "2", **MASTER}, "below WORLD_SIZE"),
+        ({"RANK": "0", "WORLD_SIZE": "two", **MASTER}, "WORLD_SIZE is not a whole number"),
     ],
 )
-def test_a_rank_that_cannot_join_does_not_train_alone(env, capsys, given, fault):
+def test_incomplete_rank_variables_are_refused_instead_of_training_alone(env, capsys, given, fault):
     env.update(given)
     assert fault in refusal(capsys, train.main, *TINY)
 
 
-def test_the_flag_for_the_local_rank_becomes_the_variable(env):
+def test_local_rank_flag_is_moved_into_the_environment(env):
     assert launcher.without_local_rank(["--local-rank=1"]) == ["--local-rank=1"]
     env["RANK"] = "3"
     for flag in (["--local-rank=1"], ["--local_rank", "1"]):
@@ -66,9 +66,9 @@ def test_the_flag_for_the_local_rank_becomes_the_variable(env):
     assert env["LOCAL_RANK"] == "1"
 
 
-def test_plain_processes_join(photos):
+def test_processes_with_only_rank_variables_train_together(photos):
     flags = [*TINY, "--data", photos, "--max-steps", 2, "--num-workers", 0]
-    shared = os.environ | MEETING | {"MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    shared = os.environ | MASTER | {"MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(
@@ -86,7 +86,7 @@ def test_plain_processes_join(photos):
 
 
 @pytest.mark.slow
-def test_the_older_launcher_of_torch_joins(photos):
+def test_torch_distributed_launch_starts_a_two_rank_run(photos):
     launch = [sys.executable, "-m", "torch.distributed.launch", "--nproc-per-node", 2]
     flags = [*TINY, "--data", photos, "--max-steps", 1]
     assert "= 2 worker(s)" in run([*launch, "--master-port", free_port(), TRAIN, *flags])

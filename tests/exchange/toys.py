@@ -1,4 +1,4 @@
-"""Tiny problems to run an exchange on, and the loop that does it."""
+"""Tiny networks and a minimal training loop for testing exchanges."""
 
 import torch
 
@@ -14,18 +14,23 @@ FULL = OptimizerSettings(momentum=0.9, weight_decay=0.01, grad_clip=0.5)
 
 
 def holding(*shapes):
+    """Return a module that holds zero-filled parameters of the given shapes."""
     return torch.nn.ParameterList([torch.zeros(shape) for shape in shapes])
 
 
 def started(network, world=None, settings=PLAIN, loss_scaling=False, **options):
+    """Build and start an exchange for `network`, with measurements on and the given options."""
     flat, options = FlatNetwork(network), ExchangeOptions(measure_exchange=True, **options)
     exchange = build_exchange(world or World(), flat, settings, options, loss_scaling=loss_scaling)
     exchange.start({})
     return exchange
 
 
-def epoch(exchange, backward, steps, rate):
-    """Yields after each step. `backward` takes the worker and the step."""
+def epoch(exchange, backward, steps, lr):
+    """Run an epoch of `steps` steps, and yield each step's number after it is taken.
+
+    `backward(worker, step)` must fill the gradient.
+    """
     step, done = 0, False
     while not done:
         if step == steps or exchange.drift.held_back:
@@ -35,7 +40,7 @@ def epoch(exchange, backward, steps, rate):
         step += 1
         if exchange.worker is not None:
             backward(exchange.worker, step)
-        done = exchange.step(Rates(rate), Votes(), Place(0, step, step == steps)).done
+        done = exchange.step(Rates(lr), Votes(), Place(0, step, step == steps)).done
         yield step
 
 
@@ -46,16 +51,16 @@ def small_network():
 
 
 def loss_of(network, worker, step):
-    draws = torch.Generator().manual_seed(100 * worker + step)
-    images = torch.randn(4, 3, 4, 4, generator=draws)
-    return (network(images) - torch.randn(4, 5, 1, 1, generator=draws)).square().mean()
+    generator = torch.Generator().manual_seed(100 * worker + step)
+    images = torch.randn(4, 3, 4, 4, generator=generator)
+    return (network(images) - torch.randn(4, 5, 1, 1, generator=generator)).square().mean()
 
 
-def plain_sync(workers, settings, steps=7, rate=0.1):
-    """One process, and torch's own optimizer."""
+def plain_sync(workers, settings, steps=7, lr=0.1):
+    """Return reference weights from one process that runs torch's SGD on the mean loss."""
     network = small_network()
     optimizer = torch.optim.SGD(
-        network.parameters(), rate, settings.momentum, weight_decay=settings.weight_decay
+        network.parameters(), lr, settings.momentum, weight_decay=settings.weight_decay
     )
     for step in range(1, steps + 1):
         optimizer.zero_grad()
@@ -66,6 +71,7 @@ def plain_sync(workers, settings, steps=7, rate=0.1):
 
 
 def trained(world=None, settings=FULL, loss_scaling=False, **options):
+    """Train the small network for seven steps, and return it with its exchange."""
     network = small_network()
     exchange = started(network, world, settings, loss_scaling, **options)
 
@@ -79,6 +85,7 @@ def trained(world=None, settings=FULL, loss_scaling=False, **options):
 
 
 def assert_equals_sync(world=None, settings=FULL, **options):
+    """Check that an exchange with these options gives the weights of plain synchronous SGD."""
     network, exchange = trained(world, settings, **options)
     expected = plain_sync(exchange.workers, settings)
     torch.testing.assert_close(list(network.parameters()), expected, atol=2e-6, rtol=1e-5)

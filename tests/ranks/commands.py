@@ -29,19 +29,21 @@ from hvdarts.training.fusing import choice
 from hvdarts.utils.files import write_atomically
 from tests.ranks.watching import IS_LAST, RANK, before_each_pass, frozen_batch_norm
 
-folder, rank, ends = Path(sys.argv[1]), RANK, []
+folder, rank, errors = Path(sys.argv[1]), RANK, []
 real_gpu_of = choice.gpu_of
 
 
-def keep_going(body):
+def run_and_record(body):
+    """Run a command and record its shared error, or None, instead of exiting."""
     try:
         body()
-        ends.append(None)
+        errors.append(None)
     except exits.SharedError as error:
-        ends.append(str(error))
+        errors.append(str(error))
 
 
 def watch(batch, epoch):
+    """Log a micro-batch's samples, and raise the signal that `stop-at` asks for."""
     global until_stop
     with open(folder / f"seen{rank}.txt", "a") as seen:
         seen.write("".join(f"{save} {epoch} {index}\n" for index in batch.indices))
@@ -50,13 +52,13 @@ def watch(batch, epoch):
         signal.raise_signal(signal.SIGUSR1)
 
 
-TrainingData.feed, exits.run_command = before_each_pass(watch), keep_going
+TrainingData.feed, exits.run_command = before_each_pass(watch), run_and_record
 while True:
     for command in json.loads((folder / "commands.json").read_text()):
         until_stop, patch = 0, nullcontext()
         if command[0] == "script":
             runpy.run_path(command[1])
-            ends.append(None)
+            errors.append(None)
             continue
         if command[0] == "frozen-batch-norm":
             patch, command = frozen_batch_norm(), command[1:]
@@ -70,11 +72,12 @@ while True:
         os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)
         with patch:
             cli.main(command)
-    for stream in (sys.stdout, sys.stderr) * (rank == 0):
-        print(f"End of the commands in {folder}.", flush=True, file=stream)
-    write_atomically(folder / f"ends{rank}.json", json.dumps(ends))
+    if rank == 0:
+        for stream in (sys.stdout, sys.stderr):
+            print(f"End of the commands in {folder}.", flush=True, file=stream)
+    write_atomically(folder / f"ends{rank}.json", json.dumps(errors))
     if "--stay" not in sys.argv:
         break
     while not (folder / "next").exists():
         time.sleep(0.05)
-    folder, ends = (folder / "next").readlink(), []
+    folder, errors = (folder / "next").readlink(), []

@@ -24,7 +24,7 @@ def enter(self):
     return real_enter(self)
 
 
-def note(batch, epoch):
+def log_micro_batch(batch, epoch):
     row = [attempt, trainer.world.size, trainer.progress.step + 1, epoch, batch.indices.tolist()]
     with open(f"passes{RANK}.jsonl", "a") as file:
         file.write(json.dumps(row) + "\n")
@@ -33,5 +33,5 @@ def note(batch, epoch):
         time.sleep(0.05)
 
 
-Trainer.__enter__, TrainingData.feed = enter, before_each_pass(note)
+Trainer.__enter__, TrainingData.feed = enter, before_each_pass(log_micro_batch)
 sys.exit(train.main())

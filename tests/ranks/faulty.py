@@ -1,4 +1,7 @@
-"""train.py with a fault on the last rank: faulty.py FAULT FIRST_PASS LAST_PASS [flags]."""
+"""Run train.py with a fault injected into the last rank: faulty.py FAULT FIRST LAST [flags].
+
+The fault occurs in micro-batches FIRST to LAST, counted from 1.
+"""
 
 import itertools
 import os
@@ -22,7 +25,7 @@ fault, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 count = itertools.count(1)
 
 
-def spoil(batch, epoch):
+def inject_fault(batch, epoch):
     with open(f"seen{RANK}.txt", "a") as seen:
         seen.write("".join(f"{epoch} {index}\n" for index in batch.indices))
     if first <= next(count) <= last and IS_LAST:
@@ -45,16 +48,18 @@ def spoil(batch, epoch):
                 time.sleep(5)
 
 
-def slowly(real, seconds):
+def slowly(function, seconds):
+    """Wrap `function` so that it creates slow.txt and sleeps before each call."""
+
     def call(*arguments):
         Path("slow.txt").touch()
         time.sleep(seconds)
-        return real(*arguments)
+        return function(*arguments)
 
     return call
 
 
-TrainingData.feed = before_each_pass(spoil)
+TrainingData.feed = before_each_pass(inject_fault)
 if fault == "slow":
     rotation.serialize = slowly(rotation.serialize, 5)
 if fault == "slow-validation":

@@ -1,4 +1,4 @@
-"""Run under a launcher: checks the default exchange against NumPy and a single process."""
+"""Check the default exchange against NumPy on real ranks. Run this under a launcher."""
 
 import sys
 from pathlib import Path
@@ -27,7 +27,7 @@ device = torch.device("cuda", world.local_rank) if "--cuda" in sys.argv else tor
 SPEC = NetworkSpec(
     name="", cells=resolve_arch("PDARTS").cells, classes=3, init_channels=4, layers=3
 )
-RATE, DECAY, MOMENTUM = 0.05, 0.01, 0.9
+LR, DECAY, MOMENTUM = 0.05, 0.01, 0.9
 
 
 def make(clip, state=None, **settings):
@@ -39,8 +39,8 @@ def make(clip, state=None, **settings):
     if under_torchrun():
         assert "horovod" not in sys.modules
     else:
-        horovods = sys.modules["horovod.torch.optimizer"]._DistributedOptimizer
-        assert type(exchange.optimizer.inner).synchronize is horovods.synchronize
+        horovod_class = sys.modules["horovod.torch.optimizer"]._DistributedOptimizer
+        assert type(exchange.optimizer.inner).synchronize is horovod_class.synchronize
     if state:
         network.load_state_dict(state[0])
         exchange.optimizer.load_state_dict(state[1])
@@ -48,10 +48,10 @@ def make(clip, state=None, **settings):
 
 
 def backward(network, exchange, step):
-    draws = torch.Generator().manual_seed(100 * step + world.rank)
+    generator = torch.Generator().manual_seed(100 * step + world.rank)
     images, labels = (
-        torch.randn(4, 3, 64, 64, generator=draws),
-        torch.randint(3, (4,), generator=draws),
+        torch.randn(4, 3, 64, 64, generator=generator),
+        torch.randint(3, (4,), generator=generator),
     )
     exchange.begin_step()
     loss = torch.nn.functional.cross_entropy(network(images.to(device))[0], labels.to(device))
@@ -70,17 +70,17 @@ def check_against_numpy(clip, tolerance, **settings):
             state = world.leads and (network.state_dict(), exchange.optimizer.state_dict())
             network, exchange = make(clip, world.broadcast(state), **settings)
         backward(network, exchange, step)
-        own = vector(p.grad for p in network.parameters()) / exchange.scaler.get_scale()
-        mean = np.mean(world.gather(own), axis=0)
+        local_gradient = vector(p.grad for p in network.parameters()) / exchange.scaler.get_scale()
+        mean = np.mean(world.gather(local_gradient), axis=0)
         if clip:
             assert np.linalg.norm(mean) > clip
             mean *= clip / np.linalg.norm(mean)
-        outcome = exchange.step(Rates(RATE), Votes(stop=world.rank == world.size - 1))
-        assert (outcome.applied, outcome.votes) == (True, Votes(stop=True))
+        result = exchange.step(Rates(LR), Votes(stop=world.rank == world.size - 1))
+        assert (result.applied, result.votes) == (True, Votes(stop=True))
         error = np.abs(vector(p.grad for p in network.parameters()) - mean).max()
         assert error <= tolerance * max(1, np.abs(mean).max()), (settings, error)
         momentum = MOMENTUM * momentum + mean + DECAY * weights
-        weights = weights - RATE * momentum
+        weights = weights - LR * momentum
         np.testing.assert_allclose(vector(network.parameters()), weights, atol=10 * tolerance)
         copies = world.gather(vector(network.parameters()))
         assert all((copy == copies[0]).all() for copy in copies)
@@ -93,7 +93,7 @@ def check_overflow_on_one_rank_skips_all():
     scale = exchange.scaler.get_scale()
     if world.rank == world.size - 1:
         network.classifier.weight.grad[0, 0] = float("inf")
-    assert not exchange.step(Rates(RATE), Votes()).applied
+    assert not exchange.step(Rates(LR), Votes()).applied
     torch.testing.assert_close(dict(network.state_dict()), before, rtol=0, atol=0)
     assert (exchange.scaler.get_scale(), exchange.failures) == (scale / 2, 0)
 
@@ -108,9 +108,9 @@ def check_statistics_are_averaged():
 def check_all_ranks_learn_one_architecture_from_the_mean_gradient():
     supernet, architecture = stages_of(**SMALL, arch_weight_decay=0).build(0)
     learner = Learner(supernet, architecture, make(0)[1])
-    own = Gradients(None, torch.full_like(learner.adam.gradient, 3.0 * world.rank - 1))
-    learner._gradients = lambda *_: own
-    assert learner._learn_architecture([], [], RATE, Progress(0, 1))
+    local_gradients = Gradients(None, torch.full_like(learner.adam.gradient, 3.0 * world.rank - 1))
+    learner._gradients = lambda *_: local_gradients
+    assert learner._learn_architecture([], [], LR, Progress(0, 1))
     moment = learner.adam.state_dict()["state"][0]["exp_avg"]
     np.testing.assert_allclose(moment, 0.5 * np.mean(3 * np.arange(world.size) - 1), rtol=1e-6)
     copies = world.gather(vector(learner.architecture.parameters()))

@@ -1,4 +1,7 @@
-"""Run under torchrun: rank 0 waits for work that never ends, as NCCL's does, and rank 1 dies."""
+"""Check that a waiting rank notices a dead peer. Run this on two ranks under torchrun.
+
+Rank 0 waits for work that never ends, as it would under NCCL, and rank 1 exits.
+"""
 
 import os
 import sys
@@ -15,7 +18,7 @@ from hvdarts.utils.errors import RankLost
 
 torch_world.PROBE_SECONDS = 0.05
 world = torch_world.TorchWorld(60, 60)
-world.watched(ThreadPoolExecutor().submit(time.sleep, 0.3))  # Peers that live are left alone.
+world.watched(ThreadPoolExecutor().submit(time.sleep, 0.3))  # Live peers raise no error.
 assert world.sum(torch.ones(1)) == 2
 if world.rank:
     time.sleep(0.3)

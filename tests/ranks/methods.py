@@ -1,4 +1,4 @@
-"""Run under a launcher on 2 and on 3 ranks: the schedules' worked examples and equivalences."""
+"""Check the exchange methods against worked examples and synchronous SGD, on 2 or 3 real ranks."""
 
 import sys
 import time
@@ -24,7 +24,10 @@ torch.set_num_threads(1)
 
 
 def example(steps, prepare=lambda exchange: None, **options):
-    """One weight from 0, with gradients x - 4 and 2(x - 8). Returns w and x after each step."""
+    """Train one weight from 0, with the gradients x - 4 on worker 0 and 2(x - 8) on worker 1.
+
+    Returns the global weight w and the local weight x after each step.
+    """
     exchange = started(holding(1), world, **options)
     prepare(exchange)
     flat = exchange.flat
@@ -40,7 +43,7 @@ def example(steps, prepare=lambda exchange: None, **options):
     return [w for w, _ in states], [x for _, x in states]
 
 
-def worked_examples():
+def check_worked_examples():
     assert example(2)[0] == [2.5, 4.0625]
     assert example(2, combiner="median", tolerate=0)[0] == [2.5, 4.0625]
     assert example(4, exchange="local", local_steps=2)[0] == [0, 3.875, 3.875, 5.44921875]
@@ -51,13 +54,13 @@ def worked_examples():
     assert example(2, exchange="overlap", local_steps=1, compensation=("0",))[0][-1] == 5
 
     def only_worker_0_pulls(exchange):
-        exchange.pulls = lambda place: world.leads
+        exchange.pulls = lambda position: world.leads
 
     w, x = example(2, only_worker_0_pulls, exchange="pull")
     assert w == [2.5, 3.6875] and x[0] == [2.5, 4][world.rank]
 
 
-def equivalences():
+def check_equivalences():
     assert_equals_sync(world, replace(FULL, grad_clip=0), exchange="local", local_steps=1)
     assert_equals_sync(world, exchange="pull", pull_prob=1)
     assert_equals_sync(world, codec="topk", topk_ratio=("1",))
@@ -76,7 +79,7 @@ def equivalences():
         assert_equals_sync(world, exchange="overlap", local_steps=1, compensation=("1",))
 
 
-def all_copies_agree():
+def check_all_copies_agree():
     for options in (
         {"codec": "qsgd", "quant_bits": 2, "exchange": "pull"},
         {"codec": "powersgd", "power_rank": 1, "exchange": "local"},
@@ -90,23 +93,23 @@ def all_copies_agree():
         assert network[1].num_batches_tracked == 7
 
 
-def powersgd_feeds_back_its_errors():
+def check_powersgd_feeds_back_its_errors():
     channel = started(holding((8, 9), 5), world, codec="powersgd", power_rank=2).channel
     messages = torch.randn(4, 77, generator=torch.Generator().manual_seed(world.rank))
     results = [channel.exchange(message, Turn()) for message in messages]
-    own = torch.stack([result.own for result in results])
-    torch.testing.assert_close(own.sum(0) + channel.codec.residual, messages.sum(0))
-    torch.testing.assert_close(world.sum(own[-1]) / world.size, results[-1].combined)
+    local_parts = torch.stack([result.own for result in results])
+    torch.testing.assert_close(local_parts.sum(0) + channel.codec.residual, messages.sum(0))
+    torch.testing.assert_close(world.sum(local_parts[-1]) / world.size, results[-1].combined)
 
 
-def colluders_flatten_the_honest_mean():
+def check_colluders_flatten_the_honest_mean():
     messages = torch.tensor([[9.0, 9, 9, 9], [6, -3, 0, 3], [2, 1, 0, 3]])
     options = ExchangeOptions(faulty=1, fault="collude")
     sent = corrupt(messages[world.rank], options, world, Turn(worker=world.rank))
     assert sent.tolist() == ([2, 0, 2, 2] if world.leads else messages[world.rank].tolist())
 
 
-def a_gradient_that_is_not_finite_counts_as_zeros():
+def check_a_gradient_that_is_not_finite_counts_as_zeros():
     exchange = started(holding(1), world, codec="topk")
     for bad_ranks, failures in ((1, 0), (world.size, 1)):
         exchange.begin_step()
@@ -121,7 +124,7 @@ def a_gradient_that_is_not_finite_counts_as_zeros():
     assert (exchange.weights.item(), exchange.failures) == (0, 3)
 
 
-def ssp_holds_its_bound_by_the_workers_own_clocks():
+def check_ssp_bounds_the_lead_in_wall_clock_time():
     exchange = started(holding(1), world, exchange="server", consistency="ssp", staleness=2)
     began = {}
 
@@ -137,7 +140,7 @@ def ssp_holds_its_bound_by_the_workers_own_clocks():
     exchange.close()
 
 
-def the_server_names_a_silent_worker():
+def check_the_server_names_a_silent_worker():
     exchange = started(holding(1), world, exchange="server", server_timeout=1)
     exchange.begin_step()
     if world.leads:
@@ -149,15 +152,15 @@ def the_server_names_a_silent_worker():
     exchange.close()
 
 
-equivalences()
-all_copies_agree()
-powersgd_feeds_back_its_errors()
-a_gradient_that_is_not_finite_counts_as_zeros()
+check_equivalences()
+check_all_copies_agree()
+check_powersgd_feeds_back_its_errors()
+check_a_gradient_that_is_not_finite_counts_as_zeros()
 if world.size == 2:
-    worked_examples()
+    check_worked_examples()
 else:
     assert example(2, exchange="server")[0] == [2.5, 4.0625]
-    colluders_flatten_the_honest_mean()
-    ssp_holds_its_bound_by_the_workers_own_clocks()
-    the_server_names_a_silent_worker()
+    check_colluders_flatten_the_honest_mean()
+    check_ssp_bounds_the_lead_in_wall_clock_time()
+    check_the_server_names_a_silent_worker()
 print("all checks ran")

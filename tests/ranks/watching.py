@@ -1,4 +1,4 @@
-"""A way into each training pass, for scripts that watch or spoil it."""
+"""Patches with which tests observe or alter the micro-batches of a training run."""
 
 import os
 from unittest import mock
@@ -23,7 +23,10 @@ def frozen_batch_norm():
 
 
 def before_each_pass(action):
-    """`action` gets the batch and the epoch, just before the task uses them."""
+    """Return a replacement for `TrainingData.feed` that calls `action(batch, epoch)` on each batch.
+
+    The call comes just before the task uses the micro-batch.
+    """
     real_feed = TrainingData.feed
 
     def feed(self, steps, epoch, *others):
@@ -33,7 +36,8 @@ def before_each_pass(action):
             look_ahead = batches.look_ahead
 
             def __next__(self):
-                action(batch := next(batches), epoch)
+                batch = next(batches)
+                action(batch, epoch)
                 return batch
 
         return Watched()

@@ -1,4 +1,4 @@
-"""The checks with which the GPU path proves itself, provoked on a CPU."""
+"""Tests of the checks that guard GPU training, with their failures simulated on a CPU."""
 
 from types import SimpleNamespace
 
@@ -25,29 +25,34 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a workin
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Graphs whose replay runs the captured work again; `fault` makes them go wrong."""
-    seen = SimpleNamespace(count=0, captures=0, fault=None)
+    """Replace CUDA graphs by fakes that run the captured function again, and count their use.
+
+    Setting `fault` on the returned object makes the fakes fail or give wrong results.
+    """
+    graphs = SimpleNamespace(count=0, captures=0, fault=None)
 
     def capture(work, sibling):
-        seen.captures += 1
+        graphs.captures += 1
         output = work()
-        if seen.fault == "capture":
+        if graphs.fault == "capture":
             raise RuntimeError("operation not permitted when stream is capturing\nand so on")
 
         def replay():
-            seen.count += 1
-            first_wrong = 2 if seen.captures == 1 else 1
-            for _ in range({None: 1, "idle": 0, "twice": 2, "first": first_wrong}[seen.fault]):
+            graphs.count += 1
+            first_wrong = 2 if graphs.captures == 1 else 1
+            for _ in range({None: 1, "idle": 0, "twice": 2, "first": first_wrong}[graphs.fault]):
                 output.copy_(work())
 
         return SimpleNamespace(replay=replay), output
 
     monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "capture", capture)
-    return seen
+    return graphs
 
 
-def test_a_graph_that_fails_or_differs_is_dropped_and_leaves_no_trace(photos, replays, capsys):
+def test_a_cuda_graph_that_fails_or_differs_is_dropped_without_changing_the_run(
+    photos, replays, capsys
+):
     flags = [*TINY, "--data", photos, "--epochs", 2, "--batch-size", 6, "--num-workers", 0]
     train_here(*flags, "--save", "eager", "--no-cuda-graphs")
     assert replays.captures == 0
@@ -77,15 +82,17 @@ def test_a_graph_that_differs_only_once_is_captured_again_and_used(photos, repla
     assert_same_run("run", "clean")
 
 
-def test_graphs_serve_short_batches_growing_images_and_dropout(photos, replays, capsys):
+def test_cuda_graphs_match_eager_with_short_batches_growing_images_and_dropout(
+    photos, replays, capsys
+):
     flags = ["--arch", "squeezenet1_1", "--data", photos, "--epochs", 2, "--image-size", 64]
     flags += ["--start-size", 0.5, "--global-batch-size", 30, "--batch-size", 15, "--cutmix"]
     flags += ["--peak-lr", 1e-3, "--num-workers", 0, "--no-cuda"]
     train_here(*flags, "--save", "eager", "--no-cuda-graphs")
     train_here(*flags, "--save", "run")
     assert_same_run("run", "eager")
-    # Each epoch has two sizes of pass, each tried twice, and five passes. Validation has one
-    # graph, tried twice, and one batch in each epoch.
+    # Each epoch has two micro-batch sizes, each checked with two replays, and five micro-batches.
+    # Validation has one graph, checked with two replays, and one batch in each epoch.
     assert (replays.captures, replays.count) == (4 + 1, 2 * (4 + 5) + 2 + 2)
     assert "without" not in capsys.readouterr().err
 
@@ -147,20 +154,22 @@ def test_a_fault_between_the_layers_stops_the_self_test(monkeypatch):
         ({"CUDA_VISIBLE_DEVICES": "-1", "SLURM_GPUS_ON_NODE": "0"}, [], None),
     ],
 )
-def test_gpus_that_torch_cannot_use(photos, variables, files, outcome, monkeypatch, capsys):
+def test_unusable_gpus_give_an_error_or_a_warning_depending_on_the_environment(
+    photos, variables, files, outcome, monkeypatch, capsys
+):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(machine, "gpu_device_files", lambda: files)
     flags = [*ANY_DEVICE, "--data", photos, "--max-steps", 1, "--num-workers", 0]
-    assert train.main(words(*flags)) == 2 * (outcome == "error")
-    told = [line for line in capsys.readouterr().err.splitlines() if "pass --no-cuda" in line]
-    assert [line.partition(":")[0] for line in told] == [outcome] * bool(outcome)
+    assert train.main(words(*flags)) == (2 if outcome == "error" else 0)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "pass --no-cuda" in line]
+    assert [line.partition(":")[0] for line in lines] == ([outcome] if outcome else [])
     assert check.main(["--no-self-test"]) == {"error": 2, "warning": 1, None: 0}[outcome]
     assert check.main(["--no-self-test", "--no-cuda"]) == 0
 
 
-def test_flags_and_recipes_that_cannot_do_their_job_here_say_so(photos, capsys):
+def test_gpu_recipe_and_useless_predivide_factor_warn_on_a_cpu(photos, capsys):
     fp16 = ["--fp16-allreduce", "--gradient-predivide-factor", 2]
     train_here(*TINY, "--data", photos, "--max-steps", 1, *fp16)
     message = capsys.readouterr().err

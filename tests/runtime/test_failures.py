@@ -1,4 +1,4 @@
-"""Each way to fail, provoked for real."""
+"""Tests that provoke real failures: dead or stuck ranks, NaNs, damaged files and full disks."""
 
 import os
 import random
@@ -53,7 +53,7 @@ def flags(photos):
     [
         ("horovodrun", "raise", PLANTED),
         pytest.param("horovodrun", "deadlock", STALLED, marks=pytest.mark.slow),
-        # torch matches collectives by order, so a stray one is no deadlock: Gloo aborts.
+        # torch matches collectives by order, so a mismatched one makes Gloo abort instead of hang.
         ("torchrun", "hang", STALLED),
         pytest.param("torchrun", "deadlock", "", marks=pytest.mark.slow),
         pytest.param("torchrun", "raise", PLANTED, marks=pytest.mark.slow),
@@ -71,32 +71,32 @@ def flags(photos):
 def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, launcher, fault, reason):
     flags += ["--timeout", 3, "--num-workers", 1]
     command = on_ranks(2, FAULTY, fault, 9, 9, *flags, launcher=launcher)
-    with started([*WRAPPER, *command]) as top:
-        wait_until(Path("seen1.txt").exists, top)
-        members = top.children(recursive=True)
-        assert top.wait(120) == 1
+    with started([*WRAPPER, *command]) as wrapper:
+        wait_until(Path("seen1.txt").exists, wrapper)
+        members = wrapper.children(recursive=True)
+        assert wrapper.wait(120) == 1
         assert_all_gone(members)
     assert status("run")["state"] == "failed" and reason in status("run")["reason"]
     assert checkpoint("run")["epoch"] == 1
-    if fault in ("raise", "die"):  # Gloo's or Horovod's own words.
+    if fault in ("raise", "die"):  # The reason quotes Gloo's or Horovod's error.
         for text in (status("run")["reason"], Path("run/log.txt").read_text()):
             assert re.search("gloo|Horovod has been shut down", text)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_a_slow_first_batch_and_a_slow_disk_are_no_stall(flags, launcher):
+def test_a_slow_first_batch_and_a_slow_disk_do_not_trip_the_watchdog(flags, launcher):
     flags += ["--epochs", 1, "--timeout", 3, "--checkpoint-steps", 1]
     command = on_ranks(2, FAULTY, "slow", 1, 1, *flags, launcher=launcher)
-    with started([*WRAPPER, *command]) as top:
-        wait_until(Path("slow.txt").exists, top)
+    with started([*WRAPPER, *command]) as wrapper:
+        wait_until(Path("slow.txt").exists, wrapper)
         # Training goes on while the first checkpoint is still being written.
-        wait_until(lambda: len(Path("seen0.txt").read_text().splitlines()) > 12, top)
+        wait_until(lambda: len(Path("seen0.txt").read_text().splitlines()) > 12, wrapper)
         assert not Path("run/checkpoint.pth.tar").exists()
-        assert top.wait(120) == 0
+        assert wrapper.wait(120) == 0
 
 
-def test_a_step_that_is_not_finite_is_skipped_everywhere_and_many_stop_the_run(flags):
+def test_a_nonfinite_step_is_skipped_on_all_ranks_and_five_in_a_row_fail_the_run(flags):
     output = run(
         [*WRAPPER, *on_ranks(2, FAULTY, "nan", 9, 99, *flags, "--checkpoint-steps", 1)], expect=1
     )
@@ -116,7 +116,7 @@ def test_weights_that_overflow_are_never_saved(flags, capsys):
     assert "no longer finite" in message and not Path("run/checkpoint.pth.tar").exists()
 
 
-def test_the_advice_for_lack_of_memory_keeps_the_experiment(photos, monkeypatch, capsys):
+def test_out_of_memory_advice_keeps_the_global_batch_and_learning_rate(photos, monkeypatch, capsys):
     flags = ["--data", photos, "--layers", 1, "--init-channels", 2, "--image-size", 32, "--no-cuda"]
     flags += ["--batch-size", 12, "--save", "run", "--max-steps", 1]
 
@@ -136,32 +136,32 @@ def flip(raw, position):
     return raw[:position] + bytes([raw[position] ^ 4]) + raw[position + 1 :]
 
 
-def test_no_flipped_bit_changes_what_is_loaded():
+def test_a_flipped_bit_in_a_checkpoint_is_detected_or_harmless():
     content = {"weights": torch.arange(50.0), "epoch": 3}
     raw = serialize(content)
     for position in range(len(raw)):
         Path("c.pt").write_bytes(flip(raw, position))
         try:
             torch.testing.assert_close(read_file(Path("c.pt")), content, rtol=0, atol=0)
-            assert position >= len(raw) - 79  # Only the seal itself was hit.
+            assert position >= len(raw) - 79  # The flipped bit was in the trailing checksum.
         except DamagedCheckpoint:
             pass
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda raw: raw[:9999], lambda raw: flip(raw, random.Random(0).randrange(len(raw)))]
+    "damage", [lambda raw: raw[:9999], lambda raw: flip(raw, random.Random(0).randrange(len(raw)))]
 )
-def test_a_damaged_checkpoint_is_set_aside_for_the_last_good_one(flags, spoil, capsys):
+def test_a_damaged_checkpoint_is_set_aside_for_the_last_good_one(flags, damage, capsys):
     train_here(*flags)
     shutil.copytree("run", "unbroken")
     latest = Path("run/checkpoint.pth.tar")
-    latest.write_bytes(spoil(latest.read_bytes()))
+    latest.write_bytes(damage(latest.read_bytes()))
     train_here(*flags)
     assert "set aside as checkpoint.pth.tar.damaged" in capsys.readouterr().err
     assert_same_run("run", "unbroken")
 
     for path in Path("run").glob("*.pth.tar"):
-        path.write_bytes(spoil(path.read_bytes()))
+        path.write_bytes(damage(path.read_bytes()))
     before = contents("run")
     assert "no usable checkpoint" in refusal(capsys, train.main, *flags)
     assert contents("run") == before
@@ -217,7 +217,7 @@ def test_too_little_shared_memory_names_dockers_flag():
         checks.check_shared_memory(Machine(torch.device("cpu"), 1, 16), 8, 10**6, 224)
 
 
-def test_a_slow_loader_gets_one_piece_of_advice(flags, monkeypatch, capsys):
+def test_advice_about_a_slow_loader_is_printed_once(flags, monkeypatch, capsys):
     monkeypatch.setattr(meter, "ADVICE_SECONDS", 0)
     monkeypatch.setattr(meter, "HIGH_DATA_WAIT", 0)
     train_here(*flags)

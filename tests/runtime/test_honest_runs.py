@@ -1,4 +1,4 @@
-"""A run is the one that was asked for, and what it says of itself is true."""
+"""Tests that a run does what its flags ask for, and reports its results truthfully."""
 
 import shutil
 from dataclasses import replace
@@ -15,7 +15,7 @@ from hvdarts.training.trainer import Trainer
 from tests.support import TINY, assert_same_run, refusal, status, train_here
 
 
-def test_always_answering_the_commonest_class_shows(capsys):
+def test_a_network_that_always_predicts_the_commonest_class_is_reported(capsys):
     for split in ("train", "val"):
         for name, count in (("a", 36), ("b", 4)):
             Path("data", split, name).mkdir(parents=True)
@@ -30,11 +30,12 @@ def test_always_answering_the_commonest_class_shows(capsys):
     assert status("run")["best_balanced_top1"] == 50
 
 
-def test_only_a_score_on_uneven_classes_has_the_balanced_one():
+def test_balanced_top1_is_shown_only_for_imbalanced_classes():
     even = Score(85, 100, 0.3, 1000, 0, 85)
     uneven = replace(even, commonest_share=90)
     assert "balanced" not in str(even) and str(uneven).endswith("(balanced top-1 85.00%)")
-    assert uneven.doubt(2) is None  # Below the commonest's share, but it tells the classes apart.
+    # Top-1 is below the commonest class's share, but the balanced score shows real learning.
+    assert uneven.doubt(2) is None
     assert "commonest" in replace(uneven, balanced_top1=51).doubt(2)
 
 
@@ -46,13 +47,13 @@ def test_only_a_score_on_uneven_classes_has_the_balanced_one():
         ["--grad-checkpointing", "--arch", "squeezenet1_1"],
     ],
 )
-def test_a_typed_flag_that_cannot_take_effect_is_refused(photos, capsys, flags):
+def test_an_explicit_flag_without_effect_is_refused(photos, capsys, flags):
     common = ["--data", photos, "--image-size", 32, "--no-cuda", "--max-steps", 1]
     message = refusal(capsys, train.main, *common, *flags, "--save", "run")
     assert f"{flags[0]} has no effect" in message and not Path("run").exists()
 
 
-def test_the_advice_after_a_step_that_is_not_finite_would_change_something():
+def test_nonfinite_step_advice_names_only_flags_that_would_change_the_run():
     half = Options(precision="fp16", fp16_allreduce=True)
     assert "with --precision fp32 --no-fp16-allreduce, or" in not_finite_advice(half, 2)
     assert "allreduce" not in not_finite_advice(half, 1)
@@ -67,7 +68,7 @@ def test_the_advice_after_a_step_that_is_not_finite_would_change_something():
         pytest.param(["--exchange", "overlap", "--local-steps", 1], marks=pytest.mark.slow),
     ],
 )
-def test_the_resume_after_an_outage_is_exact(photos, capsys, monkeypatch, method):
+def test_resume_after_a_storage_outage_is_exact(photos, capsys, monkeypatch, method):
     shutil.copytree(photos, "data")
     flags = [*TINY, *method, "--data", "data", "--epochs", 2, "--checkpoint-steps", 1]
     flags += ["--num-workers", 0, "--timeout", 8]
@@ -89,18 +90,20 @@ def test_the_resume_after_an_outage_is_exact(photos, capsys, monkeypatch, method
     assert_same_run("run", "unbroken")
 
 
-def test_a_dry_run_refuses_what_the_real_one_does_and_times_a_trial(photos, capsys):
+def test_a_dry_run_refuses_the_same_output_paths_as_a_real_run_and_honours_max_steps(
+    photos, capsys
+):
     flags = [*TINY, "--data", photos, "--num-workers", 0]
     Path("file").touch()
-    for place in (
+    for output_flag in (
         ["--save", "file"],
         ["--log-dir", "file"],
         ["--checkpoint-format", "file/{epoch}"],
     ):
         errors = {
-            refusal(capsys, train.main, *flags, *place, *dry).partition("error: ")[2]
+            refusal(capsys, train.main, *flags, *output_flag, *dry).partition("error: ")[2]
             for dry in ([], ["--dry-run"])
         }
-        assert len(errors) == 1 and place[0] in errors.pop()
+        assert len(errors) == 1 and output_flag[0] in errors.pop()
     train_here(*flags, "--epochs", 600, "--max-steps", 8, "--dry-run")
     assert " for 8 step(s)" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Kills, signals and other stops, with real processes. Each must end as an unbroken run does."""
+"""Tests that kill, signal or stop real processes. A resumed run must equal an uninterrupted one."""
 
 import multiprocessing
 import os
@@ -35,7 +35,7 @@ FAULTY = ROOT / "tests/ranks/faulty.py"
 
 
 def family(process):
-    """The ranks, in order, and every process of the job."""
+    """Return the job's rank processes in rank order, and a list of all its processes."""
     members, ranks = [process, *process.children(recursive=True)], {}
     for member in members:
         with suppress(psutil.Error):
@@ -59,41 +59,43 @@ def assert_all_gone(members):
     wait_until(lambda: not any(map(alive, members)), seconds=30)
 
 
-# Each takes the job's first process, its ranks and all its processes.
+# Each function takes the wrapper process, the rank processes and all processes of the job.
 STOPS = {
-    "SIGTERM to the wrapper": lambda top, ranks, every: send([top], signal.SIGTERM),
-    "SIGINT to the wrapper": lambda top, ranks, every: send([top], signal.SIGINT),
-    "SIGTERM to the launcher": lambda top, ranks, every: send(every[1:2], signal.SIGTERM),
-    "SIGINT to the launcher": lambda top, ranks, every: send(every[1:2], signal.SIGINT),
-    "SIGTERM to a rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGTERM),
-    "SIGINT to a rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGINT),
-    "SIGUSR1 to a rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGUSR1),
-    "SIGTERM to all": lambda top, ranks, every: send(every, signal.SIGTERM),
-    "SIGINT to all": lambda top, ranks, every: send(every, signal.SIGINT),
-    "the STOP file": lambda top, ranks, every: Path("run/STOP").touch(),
+    "SIGTERM to the wrapper": lambda wrapper, ranks, everyone: send([wrapper], signal.SIGTERM),
+    "SIGINT to the wrapper": lambda wrapper, ranks, everyone: send([wrapper], signal.SIGINT),
+    "SIGTERM to the launcher": lambda wrapper, ranks, everyone: send(everyone[1:2], signal.SIGTERM),
+    "SIGINT to the launcher": lambda wrapper, ranks, everyone: send(everyone[1:2], signal.SIGINT),
+    "SIGTERM to a rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGTERM),
+    "SIGINT to a rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGINT),
+    "SIGUSR1 to a rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGUSR1),
+    "SIGTERM to all": lambda wrapper, ranks, everyone: send(everyone, signal.SIGTERM),
+    "SIGINT to all": lambda wrapper, ranks, everyone: send(everyone, signal.SIGINT),
+    "the STOP file": lambda wrapper, ranks, everyone: Path("run/STOP").touch(),
 }
 KILLS = {
-    "all": lambda top, ranks, every: send(every, signal.SIGKILL),
-    "rank 0": lambda top, ranks, every: send(ranks[:1], signal.SIGKILL),
-    "the last rank": lambda top, ranks, every: send(ranks[-1:], signal.SIGKILL),
+    "all": lambda wrapper, ranks, everyone: send(everyone, signal.SIGKILL),
+    "rank 0": lambda wrapper, ranks, everyone: send(ranks[:1], signal.SIGKILL),
+    "the last rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGKILL),
 }
 
 
 def interrupt(command, action, delay):
-    """Start the job, let it save once, then act. Returns its exit code."""
+    """Start the job, wait for a save, call `action` after `delay` s, and return the exit
+    code.
+    """
     before = status("run")
-    with started([*WRAPPER, *command]) as top:
+    with started([*WRAPPER, *command]) as wrapper:
 
         def has_saved():
             now = status("run")
             return now.get("pid") != before.get("pid") and now["step"] > before.get("step", 0)
 
-        wait_until(has_saved, top)
-        ranks, every = family(top)
+        wait_until(has_saved, wrapper)
+        ranks, everyone = family(wrapper)
         time.sleep(delay)
-        action(top, ranks, every)
-        code = top.wait(120)
-        assert_all_gone(every)
+        action(wrapper, ranks, everyone)
+        code = wrapper.wait(120)
+        assert_all_gone(everyone)
     return code
 
 
@@ -138,7 +140,7 @@ def test_a_run_resumed_after_every_kind_of_kill_and_signal_is_bit_identical(phot
 
 
 @pytest.mark.slow
-def test_fifty_kills_some_during_saves(photos):
+def test_a_run_killed_fifty_times_even_during_saves_is_bit_identical(photos):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
@@ -150,7 +152,7 @@ def test_fifty_kills_some_during_saves(photos):
     )
     flags = words(*TINY, "--data", photos, "--epochs", 40, "--checkpoint-steps", 1)
     train_here(*flags, "--save", "unbroken")
-    draws, during_saves = random.Random(0), 0
+    rng, during_saves = random.Random(0), 0
     for kill in range(50):
         process = context.Process(
             target=train_here, args=(*flags, "--save", Path("run").absolute())
@@ -159,7 +161,7 @@ def test_fifty_kills_some_during_saves(photos):
         wait_until(lambda: status("run").get("pid") == process.pid)  # noqa: B023
         if kill % 10 == 8:  # On a slow host, the short waits alone never outlast a validation.
             wait_until(lambda: status("run")["step"] >= kill)  # noqa: B023
-        time.sleep(draws.uniform(0, 0.25))
+        time.sleep(rng.uniform(0, 0.25))
         deadline = time.monotonic() + 5
         while kill % 2 and time.monotonic() < deadline:
             if any(name.endswith(f"pth.tar.{process.pid}.partial") for name in os.listdir("run")):
@@ -175,7 +177,7 @@ def test_fifty_kills_some_during_saves(photos):
 
 
 @pytest.mark.slow
-def test_two_then_three_then_one_worker_see_each_sample_once(photos):
+def test_resuming_with_other_worker_counts_sees_each_sample_once(photos):
     flags = [word for word in TINY if word not in ("--global-batch-size", 12, "--peak-lr", 0.05)]
     flags += [
         "--data",
@@ -205,21 +207,21 @@ def test_two_then_three_then_one_worker_see_each_sample_once(photos):
     assert_each_epoch_once("run", 2)
 
 
-def test_a_stop_during_validation_is_taken_up_there(photos):
+def test_a_run_stopped_during_validation_resumes_with_that_validation(photos):
     flags = [*TINY, "--data", photos, "--epochs", 1]
     train_here(*flags, "--save", "unbroken")
     with started(
         [*WRAPPER, sys.executable, FAULTY, "slow-validation", 0, 0, *flags, "--save", "run"]
-    ) as top:
-        wait_until(Path("slow.txt").exists, top)
-        top.terminate()
-        assert top.wait(60) == 75
+    ) as wrapper:
+        wait_until(Path("slow.txt").exists, wrapper)
+        wrapper.terminate()
+        assert wrapper.wait(60) == 75
     assert rows("run") == [] and checkpoint("run")["progress"]["cursor"] == 63
     train_here(*flags, "--save", "run")
     assert_same_run("run", "unbroken")
 
 
-def test_time_limits_stop_and_the_clock_saves(photos, monkeypatch, capsys):
+def test_time_limits_stop_the_run_and_checkpoint_minutes_saves_it(photos, monkeypatch, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 10**4, "--save", "run"]
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     train_here(*flags, "--time-limit", "0s")

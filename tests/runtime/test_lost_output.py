@@ -1,4 +1,4 @@
-"""A command whose only result is its output does not claim success when that is lost."""
+"""Tests that a command whose only result is its output fails if that output cannot be written."""
 
 import os
 import subprocess
@@ -8,11 +8,12 @@ from tests.support import ROOT, words
 
 
 def ending(command, output):
-    done = subprocess.run(words(sys.executable, *command), stdout=output, stderr=subprocess.PIPE)
-    return done.returncode, done.stderr.decode().splitlines()
+    """Run a Python command with stdout on `output`, and return its exit code and stderr lines."""
+    result = subprocess.run(words(sys.executable, *command), stdout=output, stderr=subprocess.PIPE)
+    return result.returncode, result.stderr.decode().splitlines()
 
 
-def test_a_full_disk_is_one_line_and_a_closed_pipe_is_none(trained, photos):
+def test_a_full_disk_gives_one_error_line_and_a_closed_pipe_exits_silently(trained, photos):
     labelling = [ROOT / "infer.py", "--checkpoint", trained, photos / "val/ant", "--no-cuda"]
     describing = [ROOT / "cli.py", "describe", "DARTS_V2", "--layers", 1]
     with open("/dev/full", "w") as full:

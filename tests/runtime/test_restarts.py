@@ -1,4 +1,4 @@
-"""torchrun's agents, for real: restarts, nodes that come and go, and bad input."""
+"""Tests with real torchrun agents: restarts, nodes that join and leave, and bad input."""
 
 import json
 import os
@@ -47,15 +47,15 @@ def restarting(*command, times=3):
         pytest.param(WRAPPER, "--data", 2, marks=pytest.mark.slow),
     ],
 )
-def test_bad_input_is_one_line_and_no_restart(wrapper, flag, code):
+def test_bad_input_prints_one_error_and_is_not_restarted(wrapper, flag, code):
     output = run([*wrapper, *restarting(TRAIN, flag, "absent", "--no-cuda")], expect=code)
     assert output.count("error: ") == 1 and "Traceback" not in output
     assert "absent" in output.splitlines()[-1]
 
 
 @pytest.mark.slow
-def test_restarts_outwait_a_lock_and_end_as_an_unbroken_run(photos):
-    """Without the wrapper, each restart finds the keys of the one before in the agent's store."""
+def test_restarts_wait_for_the_folder_lock_and_equal_an_uninterrupted_run(photos):
+    """Without launch.py, the agent's store still holds the previous attempt's keys at a restart."""
     flags = [*TINY, "--data", photos, "--epochs", 3]
     run(on_ranks(2, TRAIN, *flags, "--save", "unbroken", launcher="torchrun"))
     Path("run").mkdir()
@@ -70,10 +70,10 @@ def test_restarts_outwait_a_lock_and_end_as_an_unbroken_run(photos):
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_in_its_first_steps_keeps_its_batch_and_rate(photos):
+def test_a_run_that_fails_in_its_first_steps_keeps_its_global_batch_and_learning_rate(photos):
     flags = [*PER_WORKER, "--data", photos, "--epochs", 1, "--save", "run"]
     output = run([*WRAPPER, *restarting(FAULTY, "raise", 3, 3, *flags, times=1)], expect=1)
-    assert output.count("ZeroDivisionError: a planted bug") == 2  # The ranks' own tracebacks stay.
+    assert output.count("ZeroDivisionError: a planted bug") == 2  # A rank's traceback is shown.
     assert "ChildFailedError" not in output
     run(on_ranks(1, TRAIN, *flags, launcher="torchrun"))
     options = checkpoint("run")["options"]
@@ -81,13 +81,13 @@ def test_a_run_that_is_killed_in_its_first_steps_keeps_its_batch_and_rate(photos
 
 
 def attempts():
-    """For each start of the ranks, in order: their number, and what each step saw."""
-    found = defaultdict(lambda: defaultdict(list))
+    """Return, for each start of the ranks in order, the number of ranks and each step's samples."""
+    samples = defaultdict(lambda: defaultdict(list))
     for path in Path().glob("passes*.jsonl"):
         for line in path.read_text().split("\n")[:-1]:
             attempt, size, step, epoch, indices = json.loads(line)
-            found[attempt, size][step] += [(epoch, index) for index in indices]
-    return [(size, found[attempt, size]) for attempt, size in sorted(found)]
+            samples[attempt, size][step] += [(epoch, index) for index in indices]
+    return [(size, samples[attempt, size]) for attempt, size in sorted(samples)]
 
 
 def elastic_node(address, port, flags, *, is_host, node_range, last_call):
@@ -184,7 +184,7 @@ def test_the_trainjobs_command_gives_each_node_the_same_exit_code(photos):
     command = [w.replace("/opt/hvdarts", str(ROOT)) for w in job["spec"]["trainer"]["command"]]
     command += [*TINY, "--data", photos, "--epochs", 10**4, "--save", "run"]
 
-    def codes(*flags, then=None):
+    def codes(*flags, action=None):
         # What Kubeflow gives each pod.
         env = os.environ | {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1"}
         env |= {"PET_MASTER_ADDR": LOOPBACK[1], "PET_MASTER_PORT": str(free_port())}
@@ -193,15 +193,15 @@ def test_the_trainjobs_command_gives_each_node_the_same_exit_code(photos):
             started([*command, *flags], env=env | {"PET_NODE_RANK": "0"}) as first,
             started([*command, *flags], "second.txt", env=env | {"PET_NODE_RANK": "1"}) as second,
         ):
-            if then:
+            if action:
                 wait_until(lambda: status("run").get("state") == "running", first)
-                then(second)
+                action(second)
             return first.wait(240), second.wait(120)
 
     assert codes("--val-dir", "absent") == (2, 2)
     for log in ("output.txt", "second.txt"):
         (line,) = Path(log).read_text().splitlines()
         assert line.startswith("error: ") and "absent" in line
-    assert codes(then=lambda pod: pod.terminate()) == (75, 75)
+    assert codes(action=lambda pod: pod.terminate()) == (75, 75)
     assert codes("--time-limit", "0s") == (75, 75)
     assert codes("--max-steps", status("run")["step"] + 1) == (0, 0)

@@ -1,4 +1,7 @@
-"""The wrapper. HVDARTS_HOST_PYTHON names another interpreter to run it with, such as a 3.6."""
+"""Tests of the wrapper scripts/launch.py.
+
+Set HVDARTS_HOST_PYTHON to run the wrapper with another interpreter, such as Python 3.6.
+"""
 
 import ast
 import builtins
@@ -27,7 +30,7 @@ touch typing with_name write write_text
 """
 
 
-def test_the_wrapper_keeps_to_python_3_6():
+def test_the_wrapper_uses_only_features_of_python_3_6():
     tree = ast.parse(Path(launch.__file__).read_text(), feature_version=(3, 6))
     used = set()
     for node in ast.walk(tree):
@@ -45,7 +48,7 @@ def test_the_wrapper_keeps_to_python_3_6():
     assert used - set(SEEN_ON_3_6.split()) == set()
 
 
-def test_horovodrun_gets_gloo_unless_the_user_chose():
+def test_horovodrun_gets_gloo_unless_the_user_chose_a_controller():
     assert launch.with_launcher_defaults(["bin/horovodrun", "-np", "2"])[1:3] == [
         "--gloo",
         "--start-timeout",
@@ -54,7 +57,7 @@ def test_horovodrun_gets_gloo_unless_the_user_chose():
     assert launch.with_launcher_defaults(["python", "x"]) == ["python", "x"]
 
 
-def test_the_wrapper_passes_on_other_commands_codes_and_signals():
+def test_the_wrapper_forwards_exit_codes_and_signals_of_other_commands():
     run([*WRAPPER, "sh", "-c", "exit 7"], expect=7)
     assert "no-such-program" in run([*WRAPPER, "no-such-program"], expect=2)
     with started([*WRAPPER, "sh", "-c", "touch up; exec sleep 600"]) as wrapper:
@@ -76,7 +79,7 @@ def test_a_signal_asks_a_running_job_to_save(number):
     assert not list(Path().glob(".launch-*"))
 
 
-def test_a_job_that_dies_without_a_word_is_recorded_as_failed():
+def test_a_killed_job_is_recorded_as_failed():
     Path("status.json").write_text(json.dumps({"state": "running", "pid": 1, "folder": "."}))
     run([*WRAPPER, "sh", "-c", 'cp status.json "$HVDARTS_CONTROL"; exit 137'], expect=1)
     assert status(".")["state"] == "failed" and "137" in status(".")["reason"]

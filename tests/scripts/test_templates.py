@@ -1,4 +1,4 @@
-"""The job templates, as far as they can be checked without a cluster."""
+"""Tests of the Kubernetes, Docker and Slurm job templates that need no cluster."""
 
 import os
 import sys
@@ -11,8 +11,8 @@ import yaml
 from hvdarts.utils.durations import parse_duration
 from tests.support import ROOT, run, started, wait_until
 
-# A typed list of the fields of the MPI Operator's v2beta1 API. It catches slips, but only a cluster
-# has the schema itself: kubectl apply --dry-run=server --validate=strict -f scripts/mpijob.yaml
+# A typed list of the fields of the MPI Operator's v2beta1 API. It catches typos, but only a cluster
+# has the real schema: kubectl apply --dry-run=server --validate=strict -f scripts/mpijob.yaml
 MPIJOB_SPEC = {
     "launcherCreationPolicy": str,
     "mpiImplementation": str,
@@ -81,10 +81,10 @@ def test_the_trainjob_makes_a_valid_job_that_ends_on_bad_input():
         "name": runtime["metadata"]["name"],
     }
     (node,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
-    made = {"apiVersion": "batch/v1", "kind": "Job", **node["template"]}
-    made["metadata"]["name"] = node["name"]
-    kubernetes_validate.validate(made, "1.33", strict=True)
-    assert made["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"] == [2]
+    batch_job = {"apiVersion": "batch/v1", "kind": "Job", **node["template"]}
+    batch_job["metadata"]["name"] = node["name"]
+    kubernetes_validate.validate(batch_job, "1.33", strict=True)
+    assert batch_job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"] == [2]
     trainer = job["spec"]["trainer"]
     resources = trainer["resourcesPerNode"]
     assert resources["requests"] == resources["limits"]
@@ -92,7 +92,7 @@ def test_the_trainjob_makes_a_valid_job_that_ends_on_bad_input():
 
 
 def stand_in(name, script):
-    """Puts a program first on the PATH of the environment that it returns."""
+    """Write a fake program that runs `script`, and return an environment with it first on PATH."""
     Path(name).write_text(f"#!/bin/sh\n{script}\n")
     Path(name).chmod(0o755)
     return os.environ | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
@@ -133,7 +133,7 @@ def docker_node(*arguments, expect=0, **variables):
     return run([ROOT / "scripts/docker_node.sh", *arguments], expect, env=env)
 
 
-def test_the_docker_template_keeps_odd_paths_whole():
+def test_the_docker_template_preserves_spaces_and_shell_characters_in_arguments():
     Path("my data").mkdir()
     lines = docker_node("my data", "run", "--note", "$(a b)").splitlines()
     assert f"{Path('my data').resolve()}:/data:ro" in lines and lines[-1] == "$(a b)"
@@ -145,7 +145,7 @@ def test_the_docker_template_keeps_the_users_groups():
 
 
 @pytest.mark.parametrize("target", ["{}/all $(x)/ant", "../all $(x)/ant", "{}/all $(x)/ant/1.jpg"])
-def test_the_docker_template_names_links_that_leave_the_data(target):
+def test_the_docker_template_warns_of_symlinks_that_leave_the_data_folder(target):
     data, outside = Path("data").resolve(), Path("all $(x)").resolve()
     for folder in (data / "bee", outside / "ant"):
         folder.mkdir(parents=True)
@@ -161,7 +161,7 @@ def test_the_docker_template_names_links_that_leave_the_data(target):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-def test_the_slurm_template_passes_on_its_environment_and_all_the_locked_memory(nodes):
+def test_the_slurm_template_exports_its_environment_and_raises_the_memlock_limit(nodes):
     stand_in("squeue", "true")
     env = stand_in("srun", 'echo "srun $* with $(ulimit -l)"') | {
         "HVDARTS_ROOT": str(ROOT),
@@ -197,8 +197,8 @@ def test_the_slurm_template_gives_each_node_one_torchrun_with_its_tasks_cores():
     assert "horovod or torchrun" in run(command, expect=2, env=env | {"HVDARTS_LAUNCHER": "mpi"})
 
 
-def test_the_slurm_template_requeues_from_the_run_folder_alone():
-    """As in a container that mounts nothing else."""
+def test_the_slurm_template_requeues_a_job_that_sees_only_the_run_folder():
+    """The job can write only to the run folder, as in a container that mounts nothing else."""
     stand_in("squeue", "echo RUNNING")
     stand_in("scontrol", 'echo "scontrol $*"')
     stopped = """case $HVDARTS_CONTROL in "$PWD"/runs/x/*)
@@ -213,15 +213,15 @@ def test_the_slurm_template_requeues_from_the_run_folder_alone():
 
 
 @pytest.mark.parametrize(
-    ("driver", "code", "words"),
+    ("driver", "code", "message"),
     [("580.65", 2, "torch==2.14.1"), ("550.54", 2, "torch==2.9.1"), ("470.1", 2, "470 is too old")],
 )
-def test_set_up_picks_a_torch_that_the_driver_can_run(driver, code, words):
+def test_set_up_picks_a_torch_that_the_driver_can_run(driver, code, message):
     Path("venv/bin").mkdir(parents=True)
     stand_in("venv/bin/pip", "true")
     stand_in("venv/bin/python", f'[ "$1" = -m ] || exec {sys.executable} "$@"; echo "$@"; exit 1')
     env = stand_in("nvidia-smi", f"echo {driver}") | {"HVDARTS_VENV": "venv"}
-    assert words in run([ROOT / "scripts/setup.sh"], code, env=env)
+    assert message in run([ROOT / "scripts/setup.sh"], code, env=env)
 
 
 @pytest.mark.slow
@@ -244,5 +244,5 @@ def test_the_multi_node_template_trains_on_this_host():
         ("1-0:02", 86520),
     ],
 )
-def test_times_in_our_forms_and_slurms(text, seconds):
+def test_durations_parse_in_unit_and_slurm_formats(text, seconds):
     assert parse_duration(text) == seconds

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # On a private one-node Slurm, the template's two-task job must hit its time limit, requeue
 # itself and finish; a pre-empted job must save and come back; a cancelled one must save and stay
-# cancelled. A study's array must end with its table.
+# cancelled. A study run as an array must produce its table.
 # Needs root and Debian's slurm-wlm and munge. Takes about ten minutes.
 # HVDARTS_LAUNCHER=torchrun tests that launcher.
 set -euo pipefail

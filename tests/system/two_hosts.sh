@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Two hosts made of network namespaces train, stop and finish a run whose folder only rank 0 can
-# see. They meet as srun's tasks do, through Horovod's rendezvous server. Needs root and iproute2.
+# Two hosts, simulated by network namespaces, must train, stop and finish a run whose folder only
+# rank 0 can see. They connect as srun's tasks do, through Horovod's rendezvous server.
+# Needs root and iproute2.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 "$root/scripts/setup.sh"
