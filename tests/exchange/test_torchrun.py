@@ -43,6 +43,7 @@ def assert_launchers_agree(photos, runners):
             commands += [["check", "--no-cuda", "--no-self-test"]]
         (*errors, adasum_error), output = runners[name]([*commands, train("never", "--use-adasum")])
         assert not any(errors) and "--use-adasum" in adasum_error
+        output += Path(f"{name}-plain/log.txt").read_text()  # Only the log names the backend.
         signs = ("under torchrun" in output, "All checks passed" in output, "Horovod" not in output)
         assert set(signs) == {name == "torchrun"}
         return json.loads(Path(f"{name}.json").read_text())
