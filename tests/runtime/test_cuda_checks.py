@@ -106,8 +106,14 @@ def test_a_resumed_run_keeps_its_choice_of_graphs(photos):
     assert choices == [True, False, False, True]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "device"),
+    [
+        ("bf16", "cpu"),  # The precision with the largest rounding errors.
+        *(pytest.param(name, "cpu", marks=pytest.mark.slow) for name in ("fp32", "fp16")),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("fp32", "bf16", "fp16")),
+    ],
+)
 def test_rounding_does_not_trip_the_self_test(precision, device):
     baseline = NetworkSpec(kind="torchvision", name="mobilenet_v3_small", classes=3, image_size=32)
     for spec in (with_every_operation(), baseline):
