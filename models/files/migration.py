@@ -23,6 +23,10 @@ from hvdarts.models.provenance import (
 )
 from hvdarts.models.spec import NetworkSpec
 
+# The release before 0.4.0 recorded one of hvdarts's own modules, with this hash, among the files
+# of a user's --method. Left in, it would look like a change of the user's code.
+_MISRECORDED_MODULE = "c58c5da90b71c4e6fb06dbe41311afc8d91b8ddadd12770c8f4bc41fadba30ba"
+
 
 def read_content(path: Path) -> dict[str, Any]:
     """Load a checkpoint or an export, and upgrade it to today's format if hvdarts wrote it."""
@@ -38,7 +42,7 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     network = dict(stored["network"])
     if "operations" in network:
         network["operations"] = {"modules": {}} | network["operations"]
-    content = {"kind": "darts" if network["cells"] else "torchvision"} | stored
+    content: dict[str, Any] = {"kind": "darts" if network["cells"] else "torchvision"} | stored
     content |= {
         "format_version": FORMAT_VERSION,
         "network": network,
@@ -54,7 +58,18 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         content["progress"] = {"measured_bytes": 0} | stored["progress"] | {"tally": tally}
     if "provenance" not in content:
         content["provenance"] = _reconstruct_provenance(content).to_dict()
+    method_files = content["provenance"]["method"].items()
+    method = {name: sha256 for name, sha256 in method_files if sha256 != _MISRECORDED_MODULE}
+    content["provenance"] = content["provenance"] | {"method": method}
     return content
+
+
+def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
+    """Return the hashes of a study row's inputs as today's code would record them."""
+    if "method_file" not in inputs:
+        return inputs
+    method_files = str(inputs["method_file"]).replace(f", #{_MISRECORDED_MODULE[:8]}", "")
+    return inputs | {"method_file": method_files}
 
 
 def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:

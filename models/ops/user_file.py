@@ -36,7 +36,7 @@ class OperationsFile:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        modules = tuple(values.get("modules", {}).items())
+        modules = tuple(values["modules"].items())
         return cls(values["name"], values["sha256"], tuple(values["names"]), modules)
 
     @property

@@ -140,6 +140,18 @@ def test_study_of_an_earlier_release_resumes_in_the_second_stage_of_a_search(lau
         assert score["loss"] == pytest.approx(stored[1]["val_loss"], rel=1e-4)
 
 
+def test_study_of_an_earlier_release_with_a_users_method_is_not_taken_for_changed(launched):
+    """That release stored max_damaged, and hashed a file of hvdarts along with the method."""
+    shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
+    folder = "user-study/Fair/search-0"
+    assert len(checkpoint(folder)["provenance"]["method"]) == 2
+    assert command.main(["user-study.toml", "--save", "user-study"]) == 0
+    assert [row["method"] for row in table("user-study")] == ["fair.py"]
+    flags = ["--resume", folder, "--data", "pack", "--method", "fair.py", "--no-cuda"]
+    assert cli.main(words("search", *flags, "--epochs", 2, "--num-workers", 0)) == 0
+    assert list(checkpoint(folder)["provenance"]["method"]) == ["fair.py"]
+
+
 def test_small_images_get_the_recipe_that_a_search_advises():
     rows = '[rows.A]\nsearch = { recipe = "random", space = "nb201", nodes = 3 }\n'
     Path("study.toml").write_text(TOP.format(SAMPLE) + rows + GIVEN)
