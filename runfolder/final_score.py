@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import get_type_hints
 
 FINAL_SCORE = "test.json"
 
@@ -30,7 +31,6 @@ def read_final_score(folder: Path) -> FinalScore | None:
         entries = {field.name: values[field.name] for field in fields(FinalScore)}
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
-    has_right_types = all(
-        isinstance(entries[field.name], field.type) for field in fields(FinalScore)
-    )  # type: ignore[arg-type]
+    types = get_type_hints(FinalScore)
+    has_right_types = all(isinstance(value, types[name]) for name, value in entries.items())
     return FinalScore(**entries) if has_right_types else None

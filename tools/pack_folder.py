@@ -58,7 +58,7 @@ class PackFolder:
             if self.path.exists() and any(name[0] != "." for name in os.listdir(self.path)):
                 raise UsageError(f"{self.path} is not empty, and not a pack. Choose a new folder.")
             return {}
-        earlier: dict[str, Any] = {"raw": False} | read_description(self.path)
+        earlier: dict[str, Any] = read_description(self.path)
         compared = [key for key in self.description if key not in _MAY_DIFFER]
         differing = [key for key in compared if earlier.get(key) != self.description[key]]
         if differing:

@@ -38,7 +38,7 @@ def _migrate(description: dict[str, Any]) -> dict[str, Any]:
 
     No other code knows which keys a release wrote. An empty value means unknown.
     """
-    defaults = {
+    defaults: dict[str, Any] = {
         "raw": False,
         "quality": None,
         "val_origin": "val",
