@@ -523,8 +523,6 @@ class SharedOptions(
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
     papers: ClassVar[Mapping[str, Published]]
     superseded: ClassVar[Mapping[tuple[str, int | None], Superseded]] = {}
-    rederived: ClassVar[tuple[str, ...]] = ()  # TEMPORARY
-    known_by_content: ClassVar[tuple[str, ...]] = ()  # TEMPORARY
     # Further TensorBoard curves: each has a tag, a key of the epoch's metrics, and a scale factor.
     curves: ClassVar[tuple[tuple[str, str, float], ...]] = ()
 

@@ -15,7 +15,6 @@ from hvdarts.utils.option_rules import Resume
 from hvdarts.utils.options import options_with
 
 Layer = dict[str, Any]  # Option values by name, which override those of a lower precedence.
-NOT_INHERITED = options_with(Options, Resume.COMMAND_LINE_ONLY)  # TEMPORARY
 
 
 @dataclass(frozen=True)

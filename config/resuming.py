@@ -2,14 +2,12 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from hvdarts.config.options import AidOptions, Options, Resolved
+from hvdarts.config.options import AidOptions, Resolved
 from hvdarts.config.request import Layer, Request
 from hvdarts.config.resolve import DataTraits, check_options, resolve
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import NOT_CARRIED_OVER, UNCHANGEABLE, Resume, Trait
 from hvdarts.utils.options import flag_name, group, options_with, shown
-
-MAY_CHANGE = options_with(Options, *set(Resume) - set(UNCHANGEABLE))  # TEMPORARY
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,8 @@ from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runfolder.rotation import Recovered, recover
 from hvdarts.training.start.opening import Start
 from hvdarts.utils.errors import UsageError
-
-INHERITED = (
-    *("space", "candidates", "nodes", "edges", "network", "init_channels", "layers", "image_size"),
-    *("partial_channels", "edge_normalisation", "train_portion", "arch_portion"),
-    *("mean", "std", "exif", "pad"),
-)
+from hvdarts.utils.option_rules import Trait
+from hvdarts.utils.options import options_with
 
 
 def read_search(name: str | Path, flag: str = "") -> Checkpoint:
@@ -49,7 +45,8 @@ def with_inherited(request: Request) -> Request:
             f"--init-from {name} has not finished, or has diverged. Finish that search, or give "
             "another one."
         )
-    values = {key: getattr(options, key) for key in INHERITED}
+    names = sorted(options_with(ResolvedSearch, Trait.DEFINES_SUPERNET))
+    values = {key: getattr(options, key) for key in names}
     task = checkpoint.state.task or {}
     if task.get("stage"):  # A later stage's supernet differs from what the options describe.
         spec = SupernetSpec.from_dict(task["supernet"])

@@ -157,8 +157,6 @@ class SearchOptions(
     command, default_recipe, init_recipe = "search", recipes.DEFAULT_RECIPE, recipes.INIT_RECIPE
     recipe_folder, papers, superseded = recipes.FOLDER, recipes.PAPERS, recipes.SUPERSEDED
     recipes_without_data = (RANDOM,)
-    rederived = ("max_skips", "derive", "threshold")  # TEMPORARY
-    known_by_content = ("method_file", "init_from", "edges")
     curves = (
         ("Architecture/Entropy_normal", "entropy_normal", 1),
         ("Architecture/Entropy_reduce", "entropy_reduce", 1),

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from hvdarts.config.resolve import DataTraits
-from hvdarts.config.resuming import MAY_CHANGE
 from hvdarts.models.errors import Caution
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from hvdarts.models.genotype.wiring import Cells
@@ -23,7 +22,8 @@ from hvdarts.nas.spaces.space import NONE, Space
 from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.shared_data import data_flags
-from hvdarts.utils.options import flag_name, group
+from hvdarts.utils.option_rules import UNCHANGEABLE, Compare, Resume
+from hvdarts.utils.options import options_with, flag_name, group
 
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 # Search warnings are stored in genotype.json, and reports group runs by their exact text.
@@ -117,10 +117,12 @@ def doubts(options: ResolvedSearch, progress: Progress, learns: bool) -> list[st
 def settings_digest(options: ResolvedSearch) -> str:
     """Return a short hash of the search's options, equal for searches that differ only in seed.
 
-    Options at their default are left out, so that adding an option does not change the hash.
+    Options that a resume may freely change, such as --epochs, are left out. So are options at their
+    default, so that adding an option does not change the hash.
     """
-    skipped = MAY_CHANGE | {"seed", "method_file", "init_from"}
-    items = sorted(item for item in asdict(options).items() if item[0] not in skipped)
+    names = options_with(ResolvedSearch, Compare.BY_VALUE, Compare.BY_EFFECT)
+    names &= options_with(ResolvedSearch, *UNCHANGEABLE, Resume.REDERIVES_CELL)
+    items = sorted(item for item in asdict(options).items() if item[0] in names)
     chosen = [(key, value) for key, value in items if value != getattr(ResolvedSearch, key, None)]
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from hvdarts.config.options import Resolved
-from hvdarts.config.request import NOT_INHERITED
 from hvdarts.exchange.world import World
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runfolder.final_score import FINAL_SCORE
@@ -35,7 +34,8 @@ from hvdarts.utils.files import (
     try_lock,
     write_atomically,
 )
-from hvdarts.utils.options import to_toml
+from hvdarts.utils.option_rules import Resume
+from hvdarts.utils.options import options_with, to_toml
 
 STATUS_VERSION = 1
 LOOK_SECONDS = 0.2  # Time between checks of the lock file, which are slow on network storage.
@@ -143,7 +143,8 @@ class RunFolder:
         self._writer = CheckpointWriter(
             self.path, options, self._publish, partial(self.require_lock, True), self.log.warn_once
         )
-        values = {k: v for k, v in asdict(options).items() if k not in NOT_INHERITED}
+        omitted = options_with(type(options), Resume.COMMAND_LINE_ONLY)
+        values = {name: value for name, value in asdict(options).items() if name not in omitted}
         try:
             remove_partial_files(self.path)
             self.stop_file.unlink(missing_ok=True)

@@ -26,6 +26,8 @@ from hvdarts.training import summary
 from hvdarts.training.meter import Meter
 from hvdarts.training.start.opening import Start
 from hvdarts.training.task import Task, Turn
+from hvdarts.utils.option_rules import Resume
+from hvdarts.utils.options import options_with
 
 MOST_FAILURES = 5  # The run fails after this many consecutive steps with a non-finite result.
 
@@ -98,7 +100,7 @@ class Trainer:
         For example, a finished search can derive its cell by another rule without training again.
         """
         row = self.progress.last_row
-        if row and self.finished and self._changed(*self.options.rederived):
+        if row and self.finished and self._changed(*self._derive_options):
             fields = self.task.row_fields(self.progress, False, self.ledger, self._after_round)
             if fields is None:
                 raise SharedError(
@@ -134,6 +136,10 @@ class Trainer:
     @property
     def optimizer(self) -> Exchange:
         return self.task.optimizer
+
+    @property
+    def _derive_options(self) -> frozenset[str]:
+        return options_with(type(self.options), Resume.REDERIVES_CELL)
 
     def _changed(self, *names: str) -> bool:
         """Return whether any named option differs from its value in the resumed checkpoint."""
@@ -175,7 +181,7 @@ class Trainer:
         # checkpoint from which to read the first launch's global batch and learning rate.
         if self._moved_in or (not self.start.checkpoint and self.world.broadcast(may_restart())):
             self.save()
-        elif self._changed("name", *self.options.rederived):
+        elif self._changed("name", *self._derive_options):
             self.save()  # A finished run would otherwise never store the changed options.
         if self.start.best and self.world.leads:
             self.folder.restore_best(self.start.best)

@@ -55,17 +55,21 @@ def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
 
 
 @functools.cache
-def options_with(cls: type, *rules: Rule) -> frozenset[str]:
-    """Return the names of the options of `cls` that declare any of `rules`."""
-    # A subclass may narrow a field's type without declaring the option again.
-    flags = {
+def _declarations(cls: type) -> dict[str, Flag]:
+    """Return each option's declaration. A subclass that only narrows a field's type keeps it."""
+    return {
         name: field.metadata["flag"]
         for base in reversed(cls.__mro__)
         if dataclasses.is_dataclass(base)
         for name, field in _fields(base).items()
         if name in inspect.get_annotations(base) and "flag" in field.metadata
     }
-    return frozenset(name for name, flag in flags.items() if flag.rules.intersection(rules))
+
+
+def options_with(cls: type, *rules: Rule) -> frozenset[str]:
+    """Return the names of the options of `cls` that declare any of `rules`."""
+    declarations = _declarations(cls).items()
+    return frozenset(name for name, flag in declarations if flag.rules.intersection(rules))
 
 
 def group(cls: type[T], options: object) -> T:

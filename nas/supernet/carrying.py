@@ -72,16 +72,15 @@ def carried(old: Supernet, new: Supernet, tensors: Tensors, seed: int) -> Tensor
     """
     generator, template = torch.Generator().manual_seed(seed), new.state_dict()
     inherited = {key: tensor for key, tensor in tensors.items() if ".leaving." not in key}
-    old_candidates = {key_in_cell: rest for key_in_cell, *rest in _candidates(old)}
+    old_edges = {key_in_cell: edges for key_in_cell, _, edges, _ in _candidates(old)}
     for key_in_cell, mode, edges, prefix in _candidates(new):
-        _, old_edges, _ = old_candidates[key_in_cell]
         old_tensors, shapes = _below(tensors, prefix), _below(template, prefix)
         pieces = [
             _widened(
-                _of_edge(old_tensors, mode, old_edges, i),
+                _of_edge(old_tensors, mode, old_edges[key_in_cell], i),
                 _of_edge(shapes, mode, edges, i),
                 generator,
-            )  # type: ignore[arg-type]
+            )
             for i in (edges[:1] if mode == "shared" else edges)
         ]
         if mode == "separate":

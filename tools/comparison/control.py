@@ -7,9 +7,8 @@ from hvdarts.nas.methods import RANDOM
 from hvdarts.tools.comparison.groups import Group, by_search, label
 from hvdarts.tools.comparison.intervals import Interval, difference_interval
 from hvdarts.tools.comparison.runs import RunSummary
-
-# These options describe the network, not how it was trained.
-_OF_THE_NETWORK = {"max_mult_adds", "init_channels", "layers", "auxiliary", "variant"}
+from hvdarts.utils.option_rules import Trait
+from hvdarts.utils.options import options_with
 
 
 def is_tested(group: Group) -> bool:
@@ -90,7 +89,9 @@ def difference(group: Group, groups: list[Group]) -> Difference | None:
     scopes = {
         scope for scope in (run.origin.get("scope"), control_run.origin.get("scope")) if scope
     }
-    keys = run.settings.keys() - (_OF_THE_NETWORK if run.cells is None else set())
+    keys = set(run.settings)
+    if run.cells is None:  # A baseline such as resnet50 ignores the options that shape cells.
+        keys -= options_with(type(run.options), Trait.CELL_NETWORKS_ONLY)
     too_few = min(len(scores), len(control_scores)) < 2
     covers_zero = interval is not None and interval[0] <= 0 <= interval[1]
     caveats = {

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config.departures import departures
+from hvdarts.config.migration import read_config
 from hvdarts.config.options import CellOptions, Resolved
 from hvdarts.config.papers import DATA, PUBLISHED
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.resuming import MAY_CHANGE
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import method_flags
 from hvdarts.models.errors import ModelError
@@ -26,10 +26,8 @@ from hvdarts.runfolder.final_score import FinalScore, read_final_score
 from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runfolder.rotation import recover
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import group, read_toml
-
-# These may change on a resume, but still make two runs different experiments.
-_COMPARED_ANYWAY = {"epochs", "precision", "fp16_allreduce"}
+from hvdarts.utils.option_rules import Compare
+from hvdarts.utils.options import group, options_with
 
 
 @dataclass(frozen=True)
@@ -105,13 +103,13 @@ class RunSummary:
         The seed is left out. So are files such as the data, which the provenance compares by
         content.
         """
-        skipped = (MAY_CHANGE - _COMPARED_ANYWAY) | {"seed", *self.options.known_by_content}
-        own = {key: value for key, value in asdict(self.options).items() if key not in skipped}
+        compared = options_with(type(self.options), Compare.BY_VALUE)
+        values = {key: value for key, value in asdict(self.options).items() if key in compared}
         if self.experiment is None:
-            return own
+            return values
         sizes = "/".join(map(str, self.per_pass))
         method = method_flags(group(ExchangeOptions, self.options)) or "default"
-        return own | {"batch_size": sizes, "exchange": method}
+        return values | {"batch_size": sizes, "exchange": method}
 
     @property
     def stage_ends(self) -> list[int]:
@@ -151,7 +149,8 @@ class RunSummary:
         if not self.paper_top1:
             return []
         # The cell is known to be the paper's, however --arch spelt it.
-        options = replace(self.options, arch=read_recipe(self.options.recipe)["arch"])
+        same_cell = {"arch": read_recipe(self.options.recipe)["arch"]}
+        options = replace(self.options, **same_cell)
         return departures(options, self.per_pass, DATA["ImageNet"])
 
 
@@ -160,7 +159,7 @@ def _random_cell(folder: Path) -> RunSummary | None:
     config = folder / "config.toml"
     if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
         return None
-    values = read_toml(SearchOptions, config)
+    values = read_config(SearchOptions, config)
     if values.get("method") not in DRAWN:
         return None
     try:

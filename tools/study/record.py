@@ -1,11 +1,10 @@
 """Stores each row's settings in settings.json, and refuses to add runs once they have changed."""
 
 import json
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.options import MachineOptions, OperatingOptions
+from hvdarts.models.files.migration import upgrade_study_inputs
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.models.provenance import digest_of
 from hvdarts.runfolder.ownership import LOCK
@@ -13,15 +12,17 @@ from hvdarts.tools.study.preflight import CheckedRow, CheckedRun
 from hvdarts.tools.study.rows import COMMANDS
 from hvdarts.utils.errors import UsageError, some
 from hvdarts.utils.files import is_locked, write_result
-from hvdarts.utils.options import shown
+from hvdarts.utils.option_rules import Compare
+from hvdarts.utils.options import options_with, shown
 
 RECORD_FILE, RECORD_VERSION = "settings.json", 1
 Record = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" and its "inputs".
-# These leave the scores as they are, or name a file whose content is among the inputs.
-_FREE = {field.name for group in (MachineOptions, OperatingOptions) for field in fields(group)}
-_FREE -= {"precision", "fp16_allreduce", "eval_steps", "gradient_predivide_factor"}
-_FREE |= {"kernels", "grad_checkpointing"}
-_FREE |= {"note", "data", "train_dir", "val_dir", "val_labels", "encoding", "arch", "operations"}
+
+
+def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that affect scores, except paths, whose content `_inputs` records."""
+    ignored = options_with(COMMANDS[command], Compare.NEVER, Compare.BY_CONTENT)
+    return {key: value for key, value in settings.items() if key not in ignored}
 
 
 def _inputs(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
@@ -39,7 +40,7 @@ def record_of(checked: CheckedRow) -> Record:
     """Return the settings and inputs that decide a row's scores, in the form of settings.json."""
     record = {
         command: {
-            "settings": {key: value for key, value in settings.items() if key not in _FREE},
+            "settings": _compared(command, settings),
             "inputs": _inputs(
                 checked.runs[command], command == "train" and "search" in checked.runs
             ),
@@ -58,7 +59,10 @@ def _read(row_folder: Path) -> Record | None:
         stored = json.loads(path.read_bytes())
         if stored["version"] == RECORD_VERSION:
             return {
-                command: {part: dict(stored[command][part]) for part in ("settings", "inputs")}
+                command: {
+                    "settings": _compared(command, dict(stored[command]["settings"])),
+                    "inputs": upgrade_study_inputs(dict(stored[command]["inputs"])),
+                }
                 for command in COMMANDS
                 if command in stored
             }
