@@ -36,6 +36,7 @@ from hvdarts.nas.spaces.rules import random_scores, strongest
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import note_change
 from hvdarts.runtime.machine import claim_machine
 from hvdarts.runtime.shared_data import data_paths, open_shared_dataset, traits_of
@@ -198,6 +199,7 @@ class Draw:
         """Write the chosen cell to the run folder and print the summary. A dry run only prints."""
         options, request = self.options, self.request
         if options.dry_run is not None:
+            job_report.record_estimate(seconds=0, disk_bytes=0)  # Nothing is left to compute.
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
         traits = traits_of(self.dataset) if self.dataset else _traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
@@ -230,5 +232,6 @@ class Draw:
         """Print a dry run's estimate of the search time, from scoring one cell on each rank."""
         samples, self.options = self.options.samples, replace(self.options, samples=self.world.size)
         seconds = self._drawn()[1]["device_seconds"] / self.world.size**2
+        job_report.record_estimate(seconds * samples, disk_bytes=0)  # It writes no checkpoint.
         total = format_duration(seconds * samples)
         folder.log.say(f"Dry run; nothing was written.\n  Time: {total} for {samples:,} cells")

@@ -4,6 +4,7 @@ from hvdarts.nas.learning.stages import Stages
 from hvdarts.nas.method import Method
 from hvdarts.nas.spaces.budget import Budget
 from hvdarts.runfolder.checkpoint import Experiment
+from hvdarts.runtime import job_report
 from hvdarts.utils.options import flag_name
 
 LEFT_OUT = "The estimate leaves out the method's own work between epochs."
@@ -60,4 +61,5 @@ def plan_lines(experiment: Experiment, stages: Stages, budget: Budget | None) ->
     )
     if options.dry_run is not None and any(overridden):
         lines.append(LEFT_OUT)
+        job_report.record_caveat(LEFT_OUT)
     return lines

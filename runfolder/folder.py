@@ -23,6 +23,7 @@ from hvdarts.runfolder.progress import Progress, Row, balanced_words
 from hvdarts.runfolder.records import Records, Results, epoch_line
 from hvdarts.runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from hvdarts.runfolder.tracker import Tracker
+from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import SharedError, explain
 from hvdarts.runtime.restarts import LOCK_SECONDS, may_restart
 from hvdarts.runtime.stopping import control_folder
@@ -288,6 +289,7 @@ class RunFolder:
             if not self._ended:
                 self._ended = state != "running"
                 self._write_status(state, reason, progress)
+                job_report.record_state(state, reason)
 
     def _write_status(self, state: str, reason: str, progress: Progress) -> None:
         """Write status.json to the run folder, and to the launcher's control folder if there is

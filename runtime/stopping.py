@@ -11,6 +11,8 @@ from typing import Any
 
 from hvdarts.utils.durations import parse_duration
 
+# Stored as the reason in status.json, where scripts/slurm.sbatch looks for this text.
+STOP_FILE_REASON = "the STOP file"
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 MOST_MARGIN_SECONDS = 120
 _FILE_POLL_SECONDS = 0.2  # A network file system makes each check slow.
@@ -59,7 +61,7 @@ class StopRequests:
 
     def __init__(self, stop_file: Path | None, deadline: float | None) -> None:
         control = control_folder()
-        self._files = {stop_file: "the STOP file"} if stop_file else {}
+        self._files = {stop_file: STOP_FILE_REASON} if stop_file else {}
         if stop_file and control:
             self._files[control / "STOP"] = "a signal to the launcher"
         self._deadline, self._looked = deadline, 0.0

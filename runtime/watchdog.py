@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdarts.config.options import MachineOptions
-from hvdarts.exchange.launcher import under_launcher
-from hvdarts.runtime import exits
+from hvdarts.exchange.launcher import launched_rank, under_launcher
+from hvdarts.runtime import exits, job_report
 from hvdarts.utils.options import Parser
 
 _BACKSTOP_SECONDS = 10
@@ -76,6 +76,7 @@ class Watchdog:
         try:
             print(f"error: {reason} This rank was at:", file=sys.stderr, flush=True)
             faulthandler.dump_traceback(file=2)
+            job_report.record_error(reason, launched_rank())
             self.on_stall(reason)
         finally:
             os._exit(exits.FAILED)

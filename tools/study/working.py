@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.runfolder.log import Log
 from hvdarts.runfolder.ownership import LOCK
-from hvdarts.runtime.stopping import StopRequests
+from hvdarts.runtime.stopping import STOP_FILE_REASON, StopRequests
 from hvdarts.scripts.launch import STOPPED
 from hvdarts.tools.study.jobs import Job, Run
 from hvdarts.tools.study.launching import LOOK_SECONDS, Ending, command_of, follow
@@ -20,7 +20,6 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import is_locked, try_lock, writing
 
 OUTPUT_FILE = "output.txt"
-STOP_FILE_REASON = "the STOP file"
 
 
 class Stopped(Exception):
