@@ -186,7 +186,7 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
     output = stop_and_resume(3, photos, flags, epochs=2)
     assert "the first 1 worker(s) corrupt every message" in output
     assert "rank 1 is made 4 times slower" in output
-    assert "global batch 12 = 2 worker(s)" in output
+    assert "on 2 workers (CPU), global batch 12" in output
     assert max(row["lead"] or 0 for row in rows("run7", "exchange.jsonl")) <= 1
 
 

@@ -1,5 +1,7 @@
 """Tests of the default all-reduce exchange and the flat optimizer."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -32,10 +34,10 @@ def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos, two_ranks
     with frozen_batch_norm():
         train_here(*flags, "--save", "one")
     split = ["frozen-batch-norm", "train", *flags, "--batch-size", 3]
-    errors, output = two_ranks(
+    errors, _ = two_ranks(
         [[*split, "--save", "passes"], [*split, "--save", "half", "--fp16-allreduce"]]
     )
-    assert errors == [None, None] and "2 or 3 pass(es)" in output
+    assert errors == [None, None] and "2 or 3 micro-batch(es)" in Path("passes/log.txt").read_text()
     whole = checkpoint("one")["state_dict"]
     assert rows("one")[1]["train_loss"] != rows("one")[0]["train_loss"]
     torch.testing.assert_close(checkpoint("passes")["state_dict"], whole, atol=1e-6, rtol=1e-5)

@@ -81,7 +81,7 @@ def test_processes_with_only_rank_variables_train_together(photos):
             for rank in (0, 1)
         ]
         assert [rank.wait(300) for rank in ranks] == [0, 0]
-    assert "= 2 worker(s)" in Path("output0.txt").read_text()
+    assert "= 2 worker(s)" in Path("run0/log.txt").read_text()
     assert status("run0")["step"] == 2 and not Path("run1").exists()
 
 
@@ -89,4 +89,4 @@ def test_processes_with_only_rank_variables_train_together(photos):
 def test_torch_distributed_launch_starts_a_two_rank_run(photos):
     launch = [sys.executable, "-m", "torch.distributed.launch", "--nproc-per-node", 2]
     flags = [*TINY, "--data", photos, "--max-steps", 1]
-    assert "= 2 worker(s)" in run([*launch, "--master-port", free_port(), TRAIN, *flags])
+    assert "on 2 workers" in run([*launch, "--master-port", free_port(), TRAIN, *flags])

@@ -227,7 +227,7 @@ def test_set_up_picks_a_torch_that_the_driver_can_run(driver, code, message):
 @pytest.mark.slow
 def test_the_multi_node_template_trains_on_this_host():
     env = os.environ | {"HVDARTS_VENV": sys.prefix}
-    assert "2 worker(s)" in run(
+    assert "on 2 workers" in run(
         [ROOT / "scripts/multi_node.sh", "localhost:2", "--max-steps", 1, "--no-cuda"], env=env
     )
 

@@ -247,7 +247,7 @@ search = { init_from = "one" }
     for named in (
         *("Did you mean pc-darts", "Did you mean epochs", "batch of 999", "Did you mean DARTS_V2"),
         *("a setting of search.py", "launcher cannot be set", "guided its search", "one thing to"),
-        *("The least that would do", "rows.E has no network", "are not independent"),
+        *("The lowest possible limit", "rows.E has no network", "are not independent"),
     ):
         assert named in message
     assert not launched and os.listdir() == ["study.toml"]

@@ -26,7 +26,7 @@ def test_dry_run_estimates_for_other_worker_counts_and_writes_nothing(
     flags = [*TINY, "--data", data, "--epochs", 3, "--save", "run", "--num-workers", 1]
     flags += ["--checkpoint-format", "{exp}/e{epoch}.pt"]
     train_here(*flags, "--dry-run", 3, "--exchange", "server")
-    assert "global batch 12 = 2 worker(s) × 1 pass(es) × 6 images" in capsys.readouterr().out
+    assert "global batch 12 = 2 worker(s) × 1 micro-batch(es) × 6 images" in capsys.readouterr().out
     train_here(*flags, "--dry-run")
     output = capsys.readouterr().out
     assert os.listdir() == ["data"]
