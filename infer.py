@@ -11,7 +11,7 @@ from dataclasses import replace
 from hvdarts.inference.options import RETIRED, InferOptions
 from hvdarts.runtime.exits import SharedError, parse_flags, run_command
 from hvdarts.runtime.watchdog import Watchdog
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 
 
 def check_task(options: InferOptions, images: list[str]) -> None:
@@ -64,8 +64,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> int:
-        parser = Parser(
-            InferOptions, "infer.py", __doc__, RETIRED, words="IMAGE|FOLDER|LIST.txt ..."
+        parser = OptionParser(
+            InferOptions, "infer.py", __doc__, RETIRED, positional="IMAGE|FOLDER|LIST.txt ..."
         )
         flags = parse_flags(parser, argv)
         images, options = flags.pop("words"), InferOptions(**flags)

@@ -17,14 +17,14 @@ The defaults below are those of the default recipe, darts.
 import sys
 
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import Layer, read_request
+from hvdarts.config.request import Overrides, read_request
 from hvdarts.nas.methods import DRAWN
-from hvdarts.nas.options import RETIRED, SearchOptions
+from hvdarts.nas.options import REFUSED_FLAGS, SearchOptions
 from hvdarts.runtime.watchdog import Watchdog, run_watched
-from hvdarts.utils.options import Parser, group
+from hvdarts.utils.options import OptionParser, extract_options
 
 
-def search(flags: Layer, watchdog: Watchdog) -> None:
+def search(flags: Overrides, watchdog: Watchdog) -> None:
     """Run a search on this rank, from its parsed flags to its final cell."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
@@ -38,7 +38,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
 
     world = join_world(*watchdog.limits)
     request = from_rank_0(world, lambda: read_request(flags, SearchOptions))
-    if group(SearchOptions, request.stated).method in DRAWN:  # Nothing is trained.
+    if extract_options(SearchOptions, request.merged).method in DRAWN:  # Nothing is trained.
         return Draw(request, world, watchdog).run()
     start, dataset, folder, machine = prepare(request, SearchOpening(), world, watchdog)
     with on_every_rank(world):
@@ -57,7 +57,7 @@ def search(flags: Layer, watchdog: Watchdog) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     defaults = read_recipe(SearchOptions.default_recipe, SearchOptions)
-    parser = Parser(SearchOptions, "search.py", __doc__, RETIRED, defaults=defaults)
+    parser = OptionParser(SearchOptions, "search.py", __doc__, REFUSED_FLAGS, defaults=defaults)
     return run_watched(search, parser, argv)
 
 

@@ -15,14 +15,14 @@ A first run needs only these flags:
 import sys
 from functools import partial
 
-from hvdarts.config.options import RETIRED, Options, ResolvedTraining
-from hvdarts.config.request import Layer, read_request
+from hvdarts.config.options import REFUSED_FLAGS, ResolvedTraining, TrainOptions
+from hvdarts.config.request import Overrides, read_request
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.runtime.watchdog import Watchdog, run_watched
-from hvdarts.utils.options import Parser, group
+from hvdarts.utils.options import OptionParser, extract_options
 
 
-def train(flags: Layer, watchdog: Watchdog) -> None:
+def train(flags: Overrides, watchdog: Watchdog) -> None:
     """Train a network as the flags say, resuming if the run folder has a checkpoint."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
@@ -42,12 +42,18 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
     world = join_world(*watchdog.limits)
     request = from_rank_0(world, lambda: read_request(flags))
     start, dataset, folder, machine = prepare(request, Opening(), world, watchdog)  # May resume.
-    experiment, options = start.experiment, group(ResolvedTraining, start.experiment.options)
+    experiment, options = (
+        start.experiment,
+        extract_options(ResolvedTraining, start.experiment.options),
+    )
     with on_every_rank(world):
         network = initial_network(experiment.network, options.seed, start.weights, machine.device)
         optimizer = distributed_optimizer(network, options, world)  # Averages the gradients.
         data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
-        loss, schedule = group(SmoothedCrossEntropy, options), group(Schedule, options)
+        loss, schedule = (
+            extract_options(SmoothedCrossEntropy, options),
+            extract_options(Schedule, options),
+        )
         task = Classification(network, optimizer, data, loss, schedule, options)
     score_on_test_split = partial(score_test_split, experiment, folder, machine, world, watchdog)
 
@@ -62,8 +68,12 @@ def train(flags: Layer, watchdog: Watchdog) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = Parser(
-        Options, "train.py", __doc__, RETIRED, apart={"--help-exchange": ExchangeOptions}
+    parser = OptionParser(
+        TrainOptions,
+        "train.py",
+        __doc__,
+        REFUSED_FLAGS,
+        help_pages={"--help-exchange": ExchangeOptions},
     )
     return run_watched(train, parser, argv)
 

@@ -25,7 +25,7 @@ from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.files import write_result
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 Table = dict[str, dict[str, Any]]
 PARTS = ("methods", "faults", "straggler", "link")
@@ -169,7 +169,9 @@ class ExchangeBenchmark:
 
 def main() -> None:
     settings = ExchangeBenchmarkOptions(
-        **parse_flags(Parser(ExchangeBenchmarkOptions, "benchmarks/exchange.py", __doc__), None)
+        **parse_flags(
+            OptionParser(ExchangeBenchmarkOptions, "benchmarks/exchange.py", __doc__), None
+        )
     )
     results: dict[str, Any] = {"hardware": describe_cpu()}
     with tempfile.TemporaryDirectory() as scratch:

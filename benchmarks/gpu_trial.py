@@ -28,7 +28,7 @@ from hvdarts.benchmarks.launching import on_ranks, python
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import require_writable, write_result
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 MAX_SECONDS = 470
 MIN_TOP1 = 50  # After one epoch of the demo, where chance is 10%.
@@ -157,7 +157,9 @@ def count_gpus() -> int:
 
 def main() -> int:
     deadline = time.monotonic()
-    flags = parse_flags(Parser(GpuTrialOptions, "gpu_trial.sh", __doc__, words="OUT.json"), None)
+    flags = parse_flags(
+        OptionParser(GpuTrialOptions, "gpu_trial.sh", __doc__, positional="OUT.json"), None
+    )
     paths = flags.pop("words")
     if len(paths) != 1:
         raise UsageError("Name the file for the results: scripts/gpu_trial.sh OUT.json")

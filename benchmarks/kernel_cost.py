@@ -35,7 +35,7 @@ from hvdarts.training.fusing.tuning import PROGRAM_COUNTS
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import require_writable, write_result
 from hvdarts.utils.machine import usable_cores
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 CAPABILITY, BATCH = 90, 128
 
@@ -124,7 +124,9 @@ def format_table(cell: str, result: dict[str, Any]) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = parse_flags(Parser(KernelCostOptions, "kernel_cost.py", __doc__, words="CELL..."), argv)
+    flags = parse_flags(
+        OptionParser(KernelCostOptions, "kernel_cost.py", __doc__, positional="CELL..."), argv
+    )
     specs = network_specs(flags.pop("words"))
     settings, results = KernelCostOptions(**flags), {}
     if settings.json:

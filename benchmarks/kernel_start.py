@@ -27,7 +27,7 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.training.fusing.tuning import distinct_variants, first_launch_per_key
 from hvdarts.utils.machine import usable_cores
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 
 BATCHES = (2, 6)  # Subtracting the memory at two batch sizes cancels the fixed-size buffers.
 
@@ -87,7 +87,7 @@ def measure(spec: NetworkSpec, cache: Path) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(
-        Parser(KernelStartOptions, "kernel_start.py", __doc__, words="CELL..."), argv
+        OptionParser(KernelStartOptions, "kernel_start.py", __doc__, positional="CELL..."), argv
     )
     specs = network_specs(flags["words"])
     set_compile_target(90)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.config.options import ResolvedTraining
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.exchange.base import Place, Votes
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy
@@ -29,7 +29,7 @@ from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.fresh import fresh
 from hvdarts.training.task import Turn
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
 def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -> Classification:
@@ -45,8 +45,8 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
     flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.
-    experiment, _ = fresh(Request("msr-darts", {}, flags), dataset, world.size)
-    options = group(ResolvedTraining, experiment.options)
+    experiment, _ = fresh(RunRequest("msr-darts", {}, flags), dataset, world.size)
+    options = extract_options(ResolvedTraining, experiment.options)
     machine = claim_machine(options, world)
     precision = choose_precision(options.precision, None, machine.device)
     work = Work(spec=experiment.network, batch=batch, precision=precision)
@@ -57,7 +57,10 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     network = initial_network(experiment.network, 0, {}, machine.device)
     optimizer = distributed_optimizer(network, options, world)
     data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
-    loss, schedule = group(SmoothedCrossEntropy, options), group(Schedule, options)
+    loss, schedule = (
+        extract_options(SmoothedCrossEntropy, options),
+        extract_options(Schedule, options),
+    )
     task = Classification(network, optimizer, data, loss, schedule, options)
     task.take_state(None)
     return task

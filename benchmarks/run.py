@@ -38,7 +38,7 @@ from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.pack import PackOptions, pack
 from hvdarts.utils.files import write_result
 from hvdarts.utils.machine import usable_cores
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 ARCH = "DARTS_V2"
 CONTENDERS = ROOT / "benchmarks/ranks/contenders.py"
@@ -264,7 +264,7 @@ def summarise(samples: Samples) -> dict[str, Any]:
 
 def main() -> None:
     settings = BenchmarkOptions(
-        **parse_flags(Parser(BenchmarkOptions, "benchmarks/run.py", __doc__), None)
+        **parse_flags(OptionParser(BenchmarkOptions, "benchmarks/run.py", __doc__), None)
     )
     settings = replace(settings, rounds=1) if settings.brief else settings
     torch.set_num_threads(1)

@@ -23,7 +23,7 @@ from hvdarts.benchmarks.launching import ONE_THREAD, ROOT, describe_cpu, print_t
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 CLASSES = 1000
 # A tiny network, so that handling the files dominates the measurement.
@@ -115,7 +115,7 @@ def prediction(scratch: Path, count: int, checkpoint: Path) -> dict[str, Any]:
 
 def main() -> None:
     settings = ScaleOptions(
-        **parse_flags(Parser(ScaleOptions, "benchmarks/scale.py", __doc__), None)
+        **parse_flags(OptionParser(ScaleOptions, "benchmarks/scale.py", __doc__), None)
     )
     with tempfile.TemporaryDirectory() as name:
         scratch, counts = Path(name), (CLASSES, settings.files // 10, settings.files)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from hvdarts.benchmarks.plain_supernet import PlainSupernet
 from hvdarts.benchmarks.steps import bytes_saved_for_backward
 from hvdarts.benchmarks.timing import Contender
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.base import Votes
 from hvdarts.exchange.optimizer import Rates
@@ -89,7 +89,7 @@ def our_step(
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     flags = {"layers": SPEC.layers, "arch_start_epoch": 0, "precision": "fp32", **flags}
-    request = Request(recipe, {}, flags, asks=SearchOptions)
+    request = RunRequest(recipe, {}, flags, options_type=SearchOptions)
     options = cast(ResolvedSearch, resolve(request, 1, DataTraits(SPEC.image_size)))
     sizes = {name: getattr(options, name) for name in ("network", "init_channels", "layers")}
     network = NetworkSpec(name="", classes=SPEC.classes, image_size=SPEC.image_size, **sizes)

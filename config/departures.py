@@ -3,47 +3,49 @@
 import math
 from dataclasses import asdict
 
-from hvdarts.config.options import Resolved
-from hvdarts.config.papers import DATA
-from hvdarts.config.request import Request
+from hvdarts.config.options import ResolvedOptions
+from hvdarts.config.papers import DATASET_SIZES
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import method_flags
 from hvdarts.utils.option_rules import Compare, Trait
-from hvdarts.utils.options import flag_name, group, options_with, shown
+from hvdarts.utils.options import extract_options, flag_name, format_value, options_with
 
 
-def _paper_options(options: Resolved) -> Resolved:
+def _paper_options(options: ResolvedOptions) -> ResolvedOptions:
     """Return the options with which the run's recipe reproduces its paper."""
     paper = options.papers[options.recipe]
     flags = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
-    traits = DataTraits(imagenet=True) if paper.data == "ImageNet" else DataTraits(small_size=32)
-    return resolve(Request(options.recipe, {}, flags, asks=options.asked_type), 1, traits)
+    traits = DataTraits(is_imagenet=True) if paper.data == "ImageNet" else DataTraits(small_size=32)
+    return resolve(
+        RunRequest(options.recipe, {}, flags, options_type=options.unresolved_type), 1, traits
+    )
 
 
 def departures(
-    options: Resolved, micro_batch_sizes: list[int], counts: dict[str, int]
+    options: ResolvedOptions, micro_batch_sizes: list[int], counts: dict[str, int]
 ) -> list[str]:
     """Return a phrase such as "epochs 9 (paper: 250)" for each difference from the paper.
 
     `counts` holds the number of classes, and the number of images in each split.
     """
     paper, published = options.papers[options.recipe], _paper_options(options)
-    sizes = either(micro_batch_sizes)
+    sizes = join_with_or(micro_batch_sizes)
     gradient_type = "fp16" if options.fp16_allreduce else "fp32"
-    exchange = method_flags(group(ExchangeOptions, options)) or "all-reduce"
+    exchange = method_flags(extract_options(ExchangeOptions, options)) or "all-reduce"
     # The options that are described in words: a label, the run's value and the paper's value.
     described = {
         "global_batch_size": ("global batch", options.global_batch_size, paper.global_batch),
-        "batch_size": ("micro-batch", sizes, str(paper.per_pass or sizes)),
+        "batch_size": ("micro-batch", sizes, str(paper.micro_batch or sizes)),
         "peak_lr": ("peak learning rate", options.peak_lr, paper.peak_lr),
         "epochs": ("epochs", options.epochs, published.epochs),
         "precision": ("precision", options.precision, "fp32"),
         "fp16_allreduce": ("gradients sent as", gradient_type, "fp32"),
         "exchange": ("exchange", exchange, "all-reduce"),
     }
-    comparisons = [*options.own_departures(published), *described.values()]
-    if not options.whole_data(counts, DATA[paper.data]):
+    comparisons = [*options.extra_departures(published), *described.values()]
+    if not options.has_paper_dataset(counts, DATASET_SIZES[paper.data]):
         size = "{classes:,} classes, {train:,} + {val:,} images".format(**counts)
         comparisons.append(("data", size, paper.data))
 
@@ -60,11 +62,11 @@ def departures(
         if name in others
     ]
     return [
-        f"{label} {shown(ours)} (paper: {shown(theirs)})"
+        f"{label} {format_value(ours)} (paper: {format_value(theirs)})"
         for label, ours, theirs in comparisons
         if ours != theirs
     ]
 
 
-def either(numbers: list[int]) -> str:
+def join_with_or(numbers: list[int]) -> str:
     return " or ".join(map(str, numbers))

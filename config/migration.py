@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.options import Options
-from hvdarts.utils.options import check_table, load_toml, spellings
+from hvdarts.config.options import TrainOptions
+from hvdarts.utils.options import check_table, load_toml, option_aliases
 
 
 def read_config(options_type: type, path: Path) -> dict[str, Any]:
@@ -15,10 +15,10 @@ def read_config(options_type: type, path: Path) -> dict[str, Any]:
     The first release with a search also wrote train.py's options into a search's config.toml. The
     search never read them, so those that still have their default value are dropped.
     """
-    known = spellings(options_type)
+    known = option_aliases(options_type)
     obsolete = {
         name: json.dumps(default)
-        for name, default in asdict(Options()).items()
+        for name, default in asdict(TrainOptions()).items()
         if name not in known
     }
     table = {

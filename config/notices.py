@@ -1,28 +1,28 @@
 """Notices for flags that mean something else here than in the DARTS or Horovod scripts."""
 
-from hvdarts.config.options import Options, Resolved
+from hvdarts.config.options import ResolvedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 
 MSR_SCRIPT_EPOCHS = 290
 
 
-def _batch_and_rate(request: Request, options: Resolved) -> list[str]:
+def _per_worker_notice(request: RunRequest, options: ResolvedOptions) -> list[str]:
     """Return a notice if --batch-size or --learning-rate may have been meant as global values."""
-    flags, recipe = request.flags, read_recipe(options.recipe, request.asks)
-    batch, lr = options.batch_size, request.stated.learning_rate or options.peak_lr
+    flags, recipe = request.flags, read_recipe(options.recipe, request.options_type)
+    batch, lr = options.batch_size, request.merged.learning_rate or options.peak_lr
     named = {"batch_size", "learning_rate"} & flags.keys()
     if (
-        options.recipe not in request.asks.papers
+        options.recipe not in request.options_type.papers
         or not named
-        or "global_batch_size" in request.given
+        or "global_batch_size" in request.user_values
     ):
         return []
     if (batch, lr) == (recipe.get("batch_size"), recipe.get("learning_rate")):
         return []
     matching_recipes = [
         f"--recipe {name}"
-        for name, paper in request.asks.papers.items()
+        for name, paper in request.options_type.papers.items()
         if (paper.global_batch, paper.peak_lr) == (batch, lr) and name != options.recipe
     ]
     if (batch, lr) == (options.global_batch_size, options.peak_lr):
@@ -41,19 +41,21 @@ def _batch_and_rate(request: Request, options: Resolved) -> list[str]:
     ]
 
 
-def notices(request: Request, options: Resolved, recipe_of_cell: str | None = None) -> list[str]:
+def notices(
+    request: RunRequest, options: ResolvedOptions, recipe_of_cell: str | None = None
+) -> list[str]:
     """Return advice for a new run whose flags may not give the experiment that the user meant.
 
     `recipe_of_cell` is the recipe of the paper that published the run's cell.
     """
-    flags, lines = request.flags, _batch_and_rate(request, options)
+    flags, lines = request.flags, _per_worker_notice(request, options)
     if options.recipe != request.recipe:
         lines.append(
             f"For this data and these flags, --recipe {request.recipe} is {options.recipe}."
         )
-    if not isinstance(options, Options) or options.recipe != "msr-darts":
+    if not isinstance(options, TrainOptions) or options.recipe != "msr-darts":
         return lines
-    if "recipe" not in request.given:
+    if "recipe" not in request.user_values:
         if recipe_of_cell not in (None, options.recipe):
             lines.append(
                 f"{options.arch} is trained by the default recipe, msr-darts. To train it as its "

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hvdarts.config.papers import PUBLISHED, Published, Superseded
+from hvdarts.config.papers import PAPER_SETTINGS, PaperSettings, SupersededRecipe
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Compare, Resume, Trait
@@ -33,7 +33,7 @@ CLASS_FOLDERS, CLASS_ORDERS = ("outer", "inner", "both", "none", "literal"), ("n
 PRECISIONS, KERNELS = ("auto", "fp32", "bf16", "fp16"), ("auto", "fused", "torch")
 
 # Flags of other training scripts that hvdarts refuses, and what to do instead.
-RETIRED = {
+REFUSED_FLAGS = {
     "--parallel": "For several GPUs, run: horovodrun -np N python train.py",
     "--tmp-data-dir": "Pass --data with the folder that holds train/ and val/.",
     "--lr": "Pass --peak-lr for the global learning rate, or --learning-rate for one worker's.",
@@ -370,7 +370,7 @@ class LearningOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AidOptions:
+class TechniqueOptions:
     """Options for training techniques that a search does not use, such as EMA and drop-path."""
 
     freeze_epochs: int = option(
@@ -521,17 +521,17 @@ class SharedOptions(
     init_recipe: ClassVar[str | None] = None  # The default with --init-from or --pretrained.
     recipe_folder: ClassVar[Path] = Path(__file__).with_name("recipes")
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
-    papers: ClassVar[Mapping[str, Published]]
-    superseded: ClassVar[Mapping[tuple[str, int | None], Superseded]] = {}
+    papers: ClassVar[Mapping[str, PaperSettings]]
+    superseded: ClassVar[Mapping[tuple[str, int | None], SupersededRecipe]] = {}
     # Further TensorBoard curves: each has a tag, a key of the epoch's metrics, and a scale factor.
     curves: ClassVar[tuple[tuple[str, str, float], ...]] = ()
 
     @staticmethod
-    def resolved_type() -> type["Resolved"]:
+    def resolved_type() -> type["ResolvedOptions"]:
         raise NotImplementedError
 
     @staticmethod
-    def spelled_out(overrides: dict[str, Any]) -> dict[str, Any]:
+    def expand_shorthands(overrides: dict[str, Any]) -> dict[str, Any]:
         """Expand shorthand values in the flags or in a config file, such as `--method FILE.py`."""
         return overrides
 
@@ -544,7 +544,7 @@ class SharedOptions(
         return recipe
 
     @staticmethod
-    def completed(
+    def add_implied_values(
         values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
     ) -> dict[str, Any]:
         """Return `values` with the options added that follow from other options.
@@ -556,7 +556,7 @@ class SharedOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resolved(SharedOptions):
+class ResolvedOptions(SharedOptions):
     """A run's options after resolving, when every default that depends on the data or workers is
     set.
     """
@@ -570,26 +570,30 @@ class Resolved(SharedOptions):
     gamma: float = field()
     flip: bool = field()
     exif: bool = field()
-    asked_type: ClassVar[type[SharedOptions]]  # The class of these options before resolving.
+    unresolved_type: ClassVar[type[SharedOptions]]  # The class of these options before resolving.
 
     @staticmethod
-    def of_command(command: str) -> type["Resolved"]:
+    def for_command(command: str) -> type["ResolvedOptions"]:
         """Return the subclass for a command's options, or this base class if that one is not
         imported.
         """
         return next(
-            (subclass for subclass in Resolved.__subclasses__() if subclass.command == command),
-            Resolved,
+            (
+                subclass
+                for subclass in ResolvedOptions.__subclasses__()
+                if subclass.command == command
+            ),
+            ResolvedOptions,
         )
 
     def check(self) -> None:
         """Raise a UsageError if options that are particular to this command conflict."""
 
-    def whole_data(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
+    def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
         """Return whether the run has as many classes and images as the paper's data set."""
         return counts == paper
 
-    def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
+    def extra_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
         """Return this command's further comparisons with the paper's options.
 
         Each is a label, the run's value and the paper's value.
@@ -598,31 +602,31 @@ class Resolved(SharedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(
+class TrainOptions(
     ExchangeOptions,
     SharedOptions,
     MachineOptions,
     KernelOptions,
     OperatingOptions,
-    AidOptions,
+    TechniqueOptions,
     LearningOptions,
     CellOptions,
     NetworkOptions,
 ):
     """The options of train.py. --help lists the fields in the reverse order of the base classes."""
 
-    command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PUBLISHED
+    command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PAPER_SETTINGS
 
     @staticmethod
-    def resolved_type() -> type[Resolved]:
+    def resolved_type() -> type[ResolvedOptions]:
         return ResolvedTraining
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResolvedTraining(Resolved, Options):
+class ResolvedTraining(ResolvedOptions, TrainOptions):
     """The resolved options of train.py."""
 
-    asked_type = Options
+    unresolved_type = TrainOptions
 
     def check(self) -> None:
         if self.freeze_epochs > self.epochs:
@@ -634,5 +638,5 @@ class ResolvedTraining(Resolved, Options):
                 "--compile works on torch's layers, not on --kernels fused. Leave one out."
             )
 
-    def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
+    def extra_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
         return [("cell", self.arch if "(" not in self.arch else "custom", paper.arch)]

@@ -5,33 +5,33 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Published:
+class PaperSettings:
     """The settings of a paper's training run that its recipe file does not fix."""
 
     global_batch: int
     peak_lr: float
-    per_pass: int | None  # The images that BatchNorm saw at once, if the GPU count is known.
+    micro_batch: int | None  # The images that BatchNorm saw at once, if the GPU count is known.
     warms_up_above: int = 0  # The paper's script skips warm-up at this batch size or less.
     data: str = "ImageNet"
 
 
-DATA = {
+DATASET_SIZES = {
     "ImageNet": {"classes": 1000, "train": 1_281_167, "val": 50_000},
     "CIFAR-10": {"classes": 10, "train": 50_000, "val": 10_000},
 }
-PUBLISHED = {
-    "msr-darts": Published(4096, 3.2, 128),
-    "darts": Published(128, 0.1, 128),
-    "pdarts": Published(1024, 0.5, 128, warms_up_above=256),
-    "pc-darts": Published(1024, 0.5, 128, warms_up_above=256),
-    "drnas": Published(768, 0.5, None, warms_up_above=256),
-    "cifar10": Published(96, 0.025, 96, data="CIFAR-10"),
-    "nb201": Published(256, 0.1, 256, data="CIFAR-10"),
+PAPER_SETTINGS = {
+    "msr-darts": PaperSettings(4096, 3.2, 128),
+    "darts": PaperSettings(128, 0.1, 128),
+    "pdarts": PaperSettings(1024, 0.5, 128, warms_up_above=256),
+    "pc-darts": PaperSettings(1024, 0.5, 128, warms_up_above=256),
+    "drnas": PaperSettings(768, 0.5, None, warms_up_above=256),
+    "cifar10": PaperSettings(96, 0.025, 96, data="CIFAR-10"),
+    "nb201": PaperSettings(256, 0.1, 256, data="CIFAR-10"),
 }
 
 
 @dataclass(frozen=True)
-class Superseded:
+class SupersededRecipe:
     """An earlier version of a recipe, with which the runs that started on it still resume."""
 
     values: dict[str, Any]  # The options that differ from today's recipe.

@@ -8,35 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config.migration import read_config
-from hvdarts.config.options import Options, SharedOptions
+from hvdarts.config.options import SharedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Resume
 from hvdarts.utils.options import options_with
 
-Layer = dict[str, Any]  # Option values by name, which override those of a lower precedence.
+Overrides = dict[str, Any]  # Option values by name, which override those of a lower precedence.
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """The options that a command asks for, kept apart by their source and not yet resolved."""
 
     recipe: str
-    config: Layer
-    flags: Layer
-    inherited: Layer = field(default_factory=dict)  # From a checkpoint. Overrides the recipe.
-    asks: type[SharedOptions] = Options
+    config: Overrides
+    flags: Overrides
+    inherited: Overrides = field(default_factory=dict)  # From a checkpoint. Overrides the recipe.
+    options_type: type[SharedOptions] = TrainOptions
 
     @property
-    def given(self) -> Layer:
+    def user_values(self) -> Overrides:
         """The values that the user set, in the config file or with flags."""
         return self.config | self.flags
 
     @property
-    def stated(self) -> SharedOptions:
+    def merged(self) -> SharedOptions:
         """The merged options, before any default is derived from the data or the workers."""
-        values = read_recipe(self.recipe, self.asks) | self.inherited | self.given
-        return replace(self.asks(**values), recipe=self.recipe)
+        values = read_recipe(self.recipe, self.options_type) | self.inherited | self.user_values
+        return replace(self.options_type(**values), recipe=self.recipe)
 
     @property
     def resume_from(self) -> str | None:
@@ -46,46 +46,48 @@ class Request:
     @property
     def operations(self) -> str | None:
         """The --operations file of this command. A path from a checkpoint is never imported."""
-        return self.given.get("operations")
+        return self.user_values.get("operations")
 
     @property
     def has_data(self) -> bool:
-        return any(self.given.get(name) for name in ("data", "train_dir", "val_dir"))
+        return any(self.user_values.get(name) for name in ("data", "train_dir", "val_dir"))
 
-    def with_flags(self, flags: Layer) -> "Request":
+    def with_flags(self, flags: Overrides) -> "RunRequest":
         """Return a copy with these flags added or replaced. A value of None removes the flag."""
         return replace(self, flags={k: v for k, v in (self.flags | flags).items() if v is not None})
 
 
-def read_request(flags: Layer, asks: type[SharedOptions] = Options) -> Request:
+def read_request(flags: Overrides, options_type: type[SharedOptions] = TrainOptions) -> RunRequest:
     """Read the config file that the flags name, and choose the recipe."""
-    config: Layer = {}
-    flags = asks.spelled_out(flags)
+    config: Overrides = {}
+    flags = options_type.expand_shorthands(flags)
     if "config" in flags:
         # Only a recipe or a checkpoint sets the recipe's version.
-        ignored = options_with(asks, Resume.COMMAND_LINE_ONLY) | {"recipe_version"}
+        ignored = options_with(options_type, Resume.COMMAND_LINE_ONLY) | {"recipe_version"}
         if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
-            ignored |= options_with(asks, Resume.DATA_PATH) - {"data"}
-        config = asks.spelled_out(read_config(asks, Path(flags["config"])))
+            ignored |= options_with(options_type, Resume.DATA_PATH) - {"data"}
+        config = options_type.expand_shorthands(read_config(options_type, Path(flags["config"])))
         config = {key: value for key, value in config.items() if key not in ignored}
-    request = Request("demo", config, flags, asks=asks)
-    is_finetuning = request.given.get("init_from") or request.given.get("pretrained")
-    recipe = request.given.get("recipe") or (asks.init_recipe if is_finetuning else None)
+    request = RunRequest("demo", config, flags, options_type=options_type)
+    is_finetuning = request.user_values.get("init_from") or request.user_values.get("pretrained")
+    recipe = request.user_values.get("recipe") or (
+        options_type.init_recipe if is_finetuning else None
+    )
     if not request.has_data and recipe != "demo" and os.environ.get("HVDARTS_DATA"):
         request = request.with_flags({"data": os.environ["HVDARTS_DATA"]})
-    if request.has_data or recipe in asks.recipes_without_data:
-        return replace(request, recipe=recipe or asks.default_recipe)
+    if request.has_data or recipe in options_type.recipes_without_data:
+        return replace(request, recipe=recipe or options_type.default_recipe)
     if recipe != "demo":
         _refuse_sample(recipe, request)
     return request
 
 
-def _refuse_sample(recipe: str | None, request: Request) -> None:
+def _refuse_sample(recipe: str | None, request: RunRequest) -> None:
     """Raise a UsageError if a command without data was probably not meant to run the demo.
 
     An unset variable in a job script must not turn days of training into a demo.
     """
-    if recipe in request.asks.papers:
+    if recipe in request.options_type.papers:
         reason = f"--recipe {recipe} needs it to repeat its paper"
     elif recipe:
         reason = f"--recipe {recipe} needs it"

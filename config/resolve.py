@@ -6,20 +6,20 @@ import re
 import string
 from dataclasses import dataclass, replace
 
-from hvdarts.config.options import AidOptions, Resolved
+from hvdarts.config.options import ResolvedOptions, TechniqueOptions
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import Layer, Request
+from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import NAMES, check_method, method_flags, shares_each_step
 from hvdarts.utils.durations import parse_duration
 from hvdarts.utils.errors import UsageError, require_extra
 from hvdarts.utils.option_rules import Trait
-from hvdarts.utils.options import flag_name, group, options_with
+from hvdarts.utils.options import extract_options, flag_name, options_with
 
 # Each per-worker option, and the global option that replaces it.
 
 PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
-LARGEST_CIFAR_INPUT = 64
+MAX_CIFAR_IMAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class DataTraits:
     """The properties of a data set on which defaults depend."""
 
     small_size: int | None = None  # The side of the images, if all are small and of one size.
-    mirror: bool = True  # Whether a horizontal flip keeps an image's class.
-    imagenet: bool = False  # Published scores ignore its EXIF tags.
+    can_flip: bool = True  # Whether a horizontal flip keeps an image's class.
+    is_imagenet: bool = False  # Published scores ignore its EXIF tags.
     classes: int = 0
 
 
-def _refuse_mixed_styles(base: Layer, overrides: Layer, origin: str) -> None:
+def _refuse_mixed_styles(base: Overrides, overrides: Overrides, origin: str) -> None:
     """Raise a UsageError if per-worker and global batch options are combined."""
     global_names = [name for name in PER_WORKER.values() if name in overrides]
     if "global_batch_size" in base:
@@ -49,7 +49,7 @@ def _refuse_mixed_styles(base: Layer, overrides: Layer, origin: str) -> None:
             )
 
 
-def _made_global(values: Layer, workers: int) -> Layer:
+def _to_global(values: Overrides, workers: int) -> Overrides:
     """Convert a per-worker batch size and learning rate to the global ones."""
     if "learning_rate" not in values:
         return values
@@ -61,8 +61,8 @@ def _made_global(values: Layer, workers: int) -> Layer:
 
 
 def _override(
-    base: Layer, overrides: Layer, workers: int, origin: str, scaled_counts: frozenset[str]
-) -> Layer:
+    base: Overrides, overrides: Overrides, workers: int, origin: str, scaled_counts: frozenset[str]
+) -> Overrides:
     """Apply `overrides` to `base`, and scale the values of `base` that depend on them.
 
     A new global batch size scales the learning rate. A new number of epochs scales the warm-up and
@@ -76,15 +76,15 @@ def _override(
         counts = scaled_counts & base.keys()
         base = base | {name: base[name] * epochs // base["epochs"] for name in counts}
     if "global_batch_size" in overrides:
-        base = _made_global(base, workers)
+        base = _to_global(base, workers)
         scale = overrides["global_batch_size"] / base["global_batch_size"]
         base = base | {"peak_lr": base["peak_lr"] * scale}
     elif "peak_lr" in overrides:
-        base = _made_global(base | overrides, workers)
+        base = _to_global(base | overrides, workers)
     return base | overrides
 
 
-def _scales_warmup(base: Layer, overrides: Layer) -> bool:
+def _scales_warmup(base: Overrides, overrides: Overrides) -> bool:
     """Return whether a change of --epochs also scales the warm-up."""
     if base["recipe"] == "horovod":  # Horovod's example keeps its warm-up at any length.
         return False
@@ -93,44 +93,48 @@ def _scales_warmup(base: Layer, overrides: Layer) -> bool:
     return not (base.get("schedule_version") == 1 and "learning_rate" in base and only_peak_lr)
 
 
-def _tidy(number: float) -> float:
+def _round_significant(number: float) -> float:
     """Round to 12 significant digits, so that 0.1 × 3 workers is 0.3 in logs and comparisons."""
     return float(f"{number:.12g}")
 
 
-def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -> Resolved:
+def resolve(
+    request: RunRequest, workers: int, traits: DataTraits = DataTraits()
+) -> ResolvedOptions:
     """Return the final options of a request, for this number of workers and this kind of data."""
-    options_type, is_large = request.asks, traits.classes >= 1000 and not traits.small_size
-    requested = request.inherited | request.given
+    options_type, is_large = request.options_type, traits.classes >= 1000 and not traits.small_size
+    requested = request.inherited | request.user_values
     request = replace(request, recipe=options_type.variant(request.recipe, requested, is_large))
     values = read_recipe(request.recipe, options_type) | request.inherited
     superseded = options_type.superseded.get((request.recipe, values.get("recipe_version")))
     values |= superseded.values if superseded else {}
     origin = f"--recipe {request.recipe}"
     values |= {"recipe": request.recipe}
-    values |= {name: value for name, value in request.given.items() if name == "schedule_version"}
+    values |= {
+        name: value for name, value in request.user_values.items() if name == "schedule_version"
+    }
     scaled_counts = options_with(options_type, Trait.SCALES_WITH_EPOCHS)
     values = _override(values, request.config, workers, origin, scaled_counts)
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
     values = _override(values, request.flags, workers, origin, scaled_counts)
-    values = options_type.completed(_made_global(values, workers), requested, request.flags)
+    values = options_type.add_implied_values(_to_global(values, workers), requested, request.flags)
     paper = superseded or options_type.papers.get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:
-        values["warmup_epochs"] = request.given.get("warmup_epochs", 0.0)
+        values["warmup_epochs"] = request.user_values.get("warmup_epochs", 0.0)
 
     merged = options_type(**values)
-    is_small = traits.small_size and (merged.image_size or 0) <= LARGEST_CIFAR_INPUT
+    is_small = traits.small_size and (merged.image_size or 0) <= MAX_CIFAR_IMAGE_SIZE
     network = merged.network or ("cifar" if is_small else "imagenet")
     usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
-    derived: Layer = dict(  # noqa: C408
+    derived: Overrides = dict(  # noqa: C408
         recipe=request.recipe,
         network=network,
         image_size=merged.image_size or usual_size,
-        flip=traits.mirror if merged.flip is None else merged.flip,
-        exif=not traits.imagenet if merged.exif is None else merged.exif,
-        peak_lr=_tidy(values["peak_lr"]),
-        warmup_epochs=_tidy(merged.warmup_epochs),
+        flip=traits.can_flip if merged.flip is None else merged.flip,
+        exif=not traits.is_imagenet if merged.exif is None else merged.exif,
+        peak_lr=_round_significant(values["peak_lr"]),
+        warmup_epochs=_round_significant(merged.warmup_epochs),
         warmup_from=1 / workers if merged.warmup_from is None else merged.warmup_from,
         gamma=merged.gamma or (0.1 if merged.scheduler == "multistep" else 0.97),
         color_jitter=(0.0,) * 4 if merged.color_jitter == (0,) else merged.color_jitter,
@@ -140,7 +144,7 @@ def resolve(request: Request, workers: int, traits: DataTraits = DataTraits()) -
     return options
 
 
-def check_options(options: Resolved) -> None:
+def check_options(options: ResolvedOptions) -> None:
     """Raise a UsageError for invalid values that the limits of a single flag cannot catch."""
     if options.warmup_epochs > options.epochs and options.recipe != "horovod":
         raise UsageError(
@@ -192,7 +196,7 @@ def _is_epoch_pattern(pattern: str) -> bool:
     )
 
 
-def _asked_for(request: Request) -> set[str]:
+def _chosen_exchange_options(request: RunRequest) -> set[str]:
     """Return the names of the exchange options that the user chose.
 
     These are the flags, if there are any. Otherwise they are the config file's values that differ
@@ -205,19 +209,19 @@ def _asked_for(request: Request) -> set[str]:
     return flags or changed
 
 
-def check_exchange(options: Resolved, request: Request, workers: int) -> None:
+def check_exchange(options: ResolvedOptions, request: RunRequest, workers: int) -> None:
     """Raise a UsageError if the exchange options conflict with each other or with other options."""
-    exchange = group(ExchangeOptions, options)
-    check_method(exchange, workers, _asked_for(request))
+    exchange = extract_options(ExchangeOptions, options)
+    check_method(exchange, workers, _chosen_exchange_options(request))
     if options.fp16_allreduce and exchange.codec not in ("dense", "fp16"):
         raise UsageError(
             f"--fp16-allreduce is the same as --codec fp16, so it does not go with --codec "
             f"{exchange.codec}. Leave one out."
         )
-    if options.gradient_predivide_factor != 1 and not exchange.plain_all_reduce:
+    if options.gradient_predivide_factor != 1 and not exchange.is_plain_all_reduce:
         flags = method_flags(exchange)
         raise UsageError(f"--gradient-predivide-factor has no effect with {flags}. Leave it out.")
-    if group(AidOptions, options).ema and not shares_each_step(exchange):
+    if extract_options(TechniqueOptions, options).ema and not shares_each_step(exchange):
         raise UsageError(
             f"--ema does not go with {method_flags(exchange)}: each rank would average "
             "different weights. Leave one out."

@@ -2,69 +2,73 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from hvdarts.config.options import AidOptions, Resolved
-from hvdarts.config.request import Layer, Request
+from hvdarts.config.options import ResolvedOptions, TechniqueOptions
+from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, check_options, resolve
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import NOT_CARRIED_OVER, UNCHANGEABLE, Resume, Trait
-from hvdarts.utils.options import flag_name, group, options_with, shown
+from hvdarts.utils.options import extract_options, flag_name, format_value, options_with
 
 
 @dataclass(frozen=True)
-class FirstStart:
+class FirstLaunch:
     """Facts of a run's first launch that the checkpoint keeps to recognise the same command.
 
     With another number of workers, the same flags may resolve to another global batch size.
     """
 
     workers: int
-    flags: Layer  # Those from which fixed options were derived.
-    inherited: Layer
+    flags: Overrides  # Those from which fixed options were derived.
+    inherited: Overrides
 
     @classmethod
-    def of(cls, request: Request, workers: int) -> "FirstStart":
-        names = sorted(options_with(request.asks, Trait.SETS_OTHER_OPTIONS))
+    def of(cls, request: RunRequest, workers: int) -> "FirstLaunch":
+        names = sorted(options_with(request.options_type, Trait.SETS_OTHER_OPTIONS))
         return cls(workers, {name: request.flags.get(name) for name in names}, request.inherited)
 
 
-def with_stored_settings(request: Request, stored: Resolved) -> Request:
+def with_stored_settings(request: RunRequest, stored: ResolvedOptions) -> RunRequest:
     """Add the stored options that start-up needs, such as the data's, to a --resume request.
 
     Start-up opens the data before `resumed_options` can restore the other options.
     """
     names = options_with(type(stored), Trait.NEEDED_AT_START)
-    if request.stated.data != stored.data:
+    if request.merged.data != stored.data:
         names -= options_with(type(stored), Resume.DATA_PATH)
     restored = {name: getattr(stored, name) for name in names}
     config = {name: value for name, value in restored.items() if value is not None} | request.config
-    return replace(request, config=config, recipe=request.given.get("recipe", stored.recipe))
+    return replace(request, config=config, recipe=request.user_values.get("recipe", stored.recipe))
 
 
 def resumed_options(
-    request: Request,
-    stored: Resolved,
-    start: FirstStart,
+    request: RunRequest,
+    stored: ResolvedOptions,
+    first_launch: FirstLaunch,
     workers: int,
     traits: DataTraits,
     where: str,
-) -> Resolved:
+) -> ResolvedOptions:
     """Return the stored options, updated with the changes that the request may make.
 
     Raise a UsageError that names the folder `where` if the request changes a fixed option.
     """
     cls = type(stored)
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
-    request = replace(request, inherited=start.inherited | inherited)
+    request = replace(request, inherited=first_launch.inherited | inherited)
     current = asdict(resolve(request, workers, traits))
-    original = asdict(resolve(_as_first_launched(request, start.flags), start.workers, traits))
-    named = set(request.given) | ({"peak_lr"} if "learning_rate" in request.given else set())
+    original = asdict(
+        resolve(_as_first_launched(request, first_launch.flags), first_launch.workers, traits)
+    )
+    named = set(request.user_values) | (
+        {"peak_lr"} if "learning_rate" in request.user_values else set()
+    )
     # With --resume, the options that the command leaves out keep their stored values.
     requested = set(current) if request.resume_from is None else named
 
     # A command matches if it gives the stored value now, or would have at the first launch.
     fixed = options_with(cls, *UNCHANGEABLE)
     differing = [
-        f"{_flag_for(name, request)} ({shown(value)} there, {shown(original[name])} here)"
+        f"{_flag_for(name, request)} ({format_value(value)} there, {format_value(original[name])} here)"
         for name, value in asdict(stored).items()
         if name in requested & fixed and value not in (current[name], original[name])
     ]
@@ -73,15 +77,15 @@ def resumed_options(
             f"--epochs ({stored.epochs} there, {current['epochs']} here; it may only grow)"
         )
     if differing:
-        raise other_settings(where, ", ".join(differing))
+        raise settings_mismatch(where, ", ".join(differing))
 
     replaced = (
         options_with(cls, *NOT_CARRIED_OVER)
         | (options_with(cls, Resume.MAY_CHANGE, Resume.REDERIVES_CELL) & requested)
         | (options_with(cls, Resume.KEPT_UNLESS_NAMED) & named)
     )
-    changes: Layer = {name: current[name] for name in replaced}
-    aids = group(AidOptions, stored)
+    changes: Overrides = {name: current[name] for name in replaced}
+    aids = extract_options(TechniqueOptions, stored)
     if changes.get("epochs", 0) > stored.epochs and aids.start_size < 1:
         # Progressive resizing keeps its pace, or the images would shrink in the longer run.
         changes["growth_epochs"] = aids.growth_epochs or stored.epochs
@@ -90,23 +94,23 @@ def resumed_options(
     return options
 
 
-def _as_first_launched(request: Request, first_flags: Layer) -> Request:
+def _as_first_launched(request: RunRequest, first_flags: Overrides) -> RunRequest:
     """Return the request with the first launch's flags, except those that conflict with it."""
     first = request.with_flags(first_flags)
-    if first.stated.global_batch_size or first.stated.peak_lr:
+    if first.merged.global_batch_size or first.merged.peak_lr:
         first = first.with_flags({"batches_per_allreduce": None})
-    if first.stated.warmup_epochs > first.stated.epochs and "warmup_epochs" in first.given:
-        first = first.with_flags({"epochs": request.stated.epochs})
+    if first.merged.warmup_epochs > first.merged.epochs and "warmup_epochs" in first.user_values:
+        first = first.with_flags({"epochs": request.merged.epochs})
     return first
 
 
-def _flag_for(name: str, request: Request) -> str:
+def _flag_for(name: str, request: RunRequest) -> str:
     """Return the flag by which the user set the option `name`, for an error message."""
-    per_worker = name == "peak_lr" and "learning_rate" in request.given
+    per_worker = name == "peak_lr" and "learning_rate" in request.user_values
     return "--learning-rate, as the peak learning rate" if per_worker else flag_name(name)
 
 
-def other_settings(where: str, what: str) -> UsageError:
+def settings_mismatch(where: str, what: str) -> UsageError:
     """Return the error for a command whose settings differ from those of the stored run."""
     return UsageError(
         f"{where} holds a run with other settings: {what}. To continue it, give its settings "

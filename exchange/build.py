@@ -27,17 +27,17 @@ def build_exchange(
     `fp16` sends gradients in half precision. `predivide` is Horovod's `gradient_predivide_factor`.
     """
     options = replace(options, codec="fp16") if fp16 else options
-    if not options.instrumented:
+    if not options.is_measured:
         fp16 = options.codec == "fp16"
         return AllReduce(world, flat, settings, loss_scaling, fp16=fp16, predivide=predivide)
 
     from hvdarts.exchange.methods import base, local, measured, server, stepwise
     from hvdarts.exchange.methods.gauge import Gauge
 
-    slowdown = stragglers(options, options.workers_among(world.size)).get(world.rank, 1.0)
+    slowdown = stragglers(options, options.count_workers(world.size)).get(world.rank, 1.0)
     profiler = Gauge(world, flat.weights.device, slowdown)
     parts = base.Parts(world, flat, settings, loss_scaling, options, seed, profiler)
-    if options.plain_all_reduce:
+    if options.is_plain_all_reduce:
         return measured.MeasuredAllReduce(parts, predivide)
     methods: dict[str, type[base.Method]] = {
         "sync": stepwise.Sync,

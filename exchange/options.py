@@ -136,7 +136,7 @@ class ExchangeOptions:
     )  # fmt: skip
 
     @property
-    def plain_all_reduce(self) -> bool:
+    def is_plain_all_reduce(self) -> bool:
         """Whether these options select the default all-reduce, through Horovod's
         DistributedOptimizer.
         """
@@ -144,10 +144,10 @@ class ExchangeOptions:
         return plain and self.codec in ("dense", "fp16")
 
     @property
-    def instrumented(self) -> bool:
+    def is_measured(self) -> bool:
         """Whether the run measures its exchange and writes exchange.jsonl."""
-        return not self.plain_all_reduce or bool(self.straggler) or self.measure_exchange
+        return not self.is_plain_all_reduce or bool(self.straggler) or self.measure_exchange
 
-    def workers_among(self, ranks: int) -> int:
+    def count_workers(self, ranks: int) -> int:
         """Return how many of the ranks train. A parameter server takes one rank."""
         return ranks - (self.exchange == "server")

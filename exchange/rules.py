@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import flag_name, shown
+from hvdarts.utils.options import flag_name, format_value
 
 NAMES = tuple(field.name for field in fields(ExchangeOptions))
 MOST_SLOWDOWN = 1000
@@ -85,12 +85,12 @@ def stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]:
 
 def require_workers(options: ExchangeOptions, ranks: int) -> int:
     """Return how many of `ranks` train on data, or raise a UsageError if none would."""
-    if not options.workers_among(ranks):
+    if not options.count_workers(ranks):
         raise UsageError(
             "--exchange server keeps rank 0 for itself, which leaves no worker. Start two or "
             "more processes with horovodrun or torchrun."
         )
-    return options.workers_among(ranks)
+    return options.count_workers(ranks)
 
 
 def check_method(options: ExchangeOptions, workers: int, given: Collection[str]) -> None:
@@ -149,7 +149,7 @@ def method_flags(options: ExchangeOptions) -> str:
     return " ".join(
         flag_name(name)
         if name == "adaptive_steps"
-        else f"{flag_name(name)} {shown(getattr(options, name))}"
+        else f"{flag_name(name)} {format_value(getattr(options, name))}"
         for name in changed
     )
 

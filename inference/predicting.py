@@ -22,7 +22,7 @@ from hvdarts.models.networks import Network
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.together import from_rank_0, on_every_rank
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import replacing, writing
+from hvdarts.utils.files import open_atomically, reporting_write_errors
 from hvdarts.utils.text import encoded_as
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -110,8 +110,8 @@ def _open_outputs(
     """
 
     def opened(name: str) -> BinaryIO:
-        files.enter_context(writing(Path(name)))
-        return files.enter_context(replacing(Path(name)))
+        files.enter_context(reporting_write_errors(Path(name)))
+        return files.enter_context(open_atomically(Path(name)))
 
     output, features = session.options.output, session.options.features
     feature_file = opened(features) if features else None

@@ -29,7 +29,7 @@ from hvdarts.runtime.shared_data import data_paths, open_everywhere, require_sam
 from hvdarts.runtime.together import from_rank_0, on_every_rank
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
-from hvdarts.utils.options import flag_name, shown
+from hvdarts.utils.options import flag_name, format_value
 
 MOST_PAIRS = 10  # --per-class lists this many pairs of confused classes.
 
@@ -44,7 +44,7 @@ def _paths(session: Session) -> DataPaths:
         given = getattr(paths, name)
         if given not in (stored.get(name, given), getattr(DataPaths, name)):
             raise SharedError(
-                f"{flag_name(name)} was {shown(stored[name])} in the run of "
+                f"{flag_name(name)} was {format_value(stored[name])} in the run of "
                 f"{session.options.checkpoint}, and the data must be split the same way. Leave the "
                 "flag out."
             )

@@ -7,7 +7,7 @@ from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.models.files.loading import Stored, read_checkpoint
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import shown
+from hvdarts.utils.options import format_value
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Trained:
         settings = self.preprocessing
         assumed = (
             f"The checkpoint records no preprocessing. Using --image-size {settings.image_size} "
-            f"--mean {shown(settings.mean)} --std {shown(settings.std)}; pass those that it was "
+            f"--mean {format_value(settings.mean)} --std {format_value(settings.std)}; pass those that it was "
             "trained with."
         )
         return [*self.stored.notes, assumed]

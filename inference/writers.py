@@ -10,7 +10,7 @@ import numpy as np
 
 from hvdarts.runfolder.log import Log
 from hvdarts.utils.errors import printable
-from hvdarts.utils.tables import as_text
+from hvdarts.utils.tables import escape_formula
 
 
 class Prediction(NamedTuple):
@@ -62,10 +62,10 @@ def to_csv(file: BinaryIO, top_k: int) -> Writer:
 
     def write(row: Prediction) -> None:
         pairs = zip(row.labels, row.probabilities, strict=True)
-        cells = [cell for label, p in pairs for cell in (as_text(label), f"{p:.6g}")]
+        cells = [cell for label, p in pairs for cell in (escape_formula(label), f"{p:.6g}")]
         # A leading ./ stops a spreadsheet from reading the path as a formula, and keeps it valid.
-        path = row.path if as_text(row.path) == row.path else f"./{row.path}"
-        write_cells([path, *(cells or [""] * 2 * top_k), as_text(printable(row.error))])
+        path = row.path if escape_formula(row.path) == row.path else f"./{row.path}"
+        write_cells([path, *(cells or [""] * 2 * top_k), escape_formula(printable(row.error))])
 
     suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
     write_cells(["path", *(f"{c}{s}" for s in suffixes for c in ("label", "probability")), "error"])

@@ -84,7 +84,7 @@ def _load_supernet(
     if network.operations:
         file = read_operations(operations)
         if not file:
-            raise network.operations.missing(run)
+            raise network.operations.missing_error(run)
         code_change(file.changes_since(network.operations), str(operations), run, False)
         network = replace(network, operations=replace(file, names=network.operations.names))
     if options.method == OWN and method:

@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.models.provenance import digest_of
 from hvdarts.nas.learning.stages import Stages, shapes, stored_space
 from hvdarts.nas.options import ResolvedSearch
@@ -33,9 +33,9 @@ def read_search(name: str | Path, flag: str = "") -> Checkpoint:
     return checkpoint
 
 
-def with_inherited(request: Request) -> Request:
+def with_inherited(request: RunRequest) -> RunRequest:
     """Return `request` with the supernet and data options of the --init-from search as defaults."""
-    name = request.given.get("init_from")
+    name = request.user_values.get("init_from")
     if not name:
         return request
     checkpoint = read_search(name, "--init-from")

@@ -13,7 +13,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
@@ -67,7 +67,7 @@ def _draws(deriver: Deriver, seed: int) -> Iterator[Tensor]:
         yield next((sample for sample in attempts if fits(deriver.limited(sample))), first)
 
 
-def _traits(request: Request) -> DataTraits:
+def _traits(request: RunRequest) -> DataTraits:
     """Return the data set's traits, or the default traits if the data set cannot be opened.
 
     The traits only choose the recipe in the suggested training command. Sampling a cell needs no
@@ -75,7 +75,7 @@ def _traits(request: Request) -> DataTraits:
     """
     if request.has_data:
         with suppress(UsageError):
-            paths = data_paths(request.stated)
+            paths = data_paths(request.merged)
             return traits_of(open_dataset(paths, paths.index()))
     return DataTraits()
 
@@ -87,7 +87,7 @@ class Draw:
     All ranks take part in the scoring, and rank 0 writes the run folder.
     """
 
-    def __init__(self, request: Request, world: World, watchdog: Watchdog) -> None:
+    def __init__(self, request: RunRequest, world: World, watchdog: Watchdog) -> None:
         self.request, self.world, self.watchdog = request, world, watchdog
         with on_every_rank(world):
             options = cast(ResolvedSearch, resolve(request, world.size))
@@ -97,7 +97,7 @@ class Draw:
         self.facts: Row = {}
         if self.proxy or options.has_budget:
             use = SearchOpening().use(request)
-            self.dataset = dataset = open_shared_dataset(world, request.stated, use=use)
+            self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
             options = cast(ResolvedSearch, resolve(request, world.size, traits_of(dataset)))
         with on_every_rank(world):
             self.options, classes = options, len(self.dataset.classes) if self.dataset else 1
@@ -112,7 +112,7 @@ class Draw:
         """Raise a UsageError if the options make no sense for a search that trains nothing."""
         # Training flags are accepted and ignored, so that one config file serves every recipe.
         ignored = ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip", "arch_momentum")
-        options.require_read(False, (*ignored, "samples") if self.proxy else ignored)
+        options.refuse_ignored_options(False, (*ignored, "samples") if self.proxy else ignored)
         require_few_skips(options)
         if options.init_from:
             raise UsageError(f"{options.label} trains no supernet. Leave out --init-from.")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from hvdarts.config.options import Options
-from hvdarts.config.request import Layer, Request
+from hvdarts.config.options import TrainOptions
+from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.models.cost import parse_budget
 from hvdarts.models.spec import NetworkSpec
@@ -21,16 +21,18 @@ SIZES = (
 )  # A default may depend on earlier ones.
 
 
-def _as_trained(flags: Layer, traits: DataTraits) -> Any:
+def _as_trained(flags: Overrides, traits: DataTraits) -> Any:
     """Return the options that train.py would resolve from `flags` on this data set."""
-    return resolve(Request(flags.get("recipe", Options.default_recipe), {}, flags), 1, traits)
+    return resolve(
+        RunRequest(flags.get("recipe", TrainOptions.default_recipe), {}, flags), 1, traits
+    )
 
 
 def recipe_for_small_images(skeleton: str) -> str:
     return "nb201" if skeleton == "nb201" else "cifar10"
 
 
-def training_flags(options: ResolvedSearch, traits: DataTraits) -> Layer:
+def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
     """Return the train.py flags that build the final network.
 
     These are the recipe that suits the network, and each size in which the network differs from
@@ -39,9 +41,9 @@ def training_flags(options: ResolvedSearch, traits: DataTraits) -> Layer:
     wanted = {name: getattr(options, f"final_{name}") for name in SIZES}
     wanted |= {name: wanted[name] or getattr(options, name) for name in SIZES[:2]}
     small_image_recipe = recipe_for_small_images(options.first_space.skeleton)
-    recipe = small_image_recipe if wanted["network"] == "cifar" else Options.default_recipe
+    recipe = small_image_recipe if wanted["network"] == "cifar" else TrainOptions.default_recipe
     recipe = "demo" if options.recipe == "demo" else recipe
-    flags: Layer = {} if recipe == Options.default_recipe else {"recipe": recipe}
+    flags: Overrides = {} if recipe == TrainOptions.default_recipe else {"recipe": recipe}
     for name, value in wanted.items():
         if value not in (None, getattr(_as_trained(flags, traits), name)):
             flags[name] = value

@@ -8,11 +8,11 @@ from typing import cast
 import torch
 
 from hvdarts.config.notices import notices
-from hvdarts.config.options import Resolved
+from hvdarts.config.options import ResolvedOptions
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import resolve
-from hvdarts.config.resuming import other_settings
+from hvdarts.config.resuming import settings_mismatch
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import Use
 from hvdarts.loaders.sets.held_out import hold_out_by_rank
@@ -42,7 +42,7 @@ def search_options(experiment: Experiment) -> ResolvedSearch:
     return cast(ResolvedSearch, experiment.options)
 
 
-def network_spec(request: Request, options: ResolvedSearch, classes: int) -> NetworkSpec:
+def network_spec(request: RunRequest, options: ResolvedSearch, classes: int) -> NetworkSpec:
     """Return the supernet's sizes and the user-defined operations that are among its candidates."""
     file = read_operations(request.operations)
     used = tuple(name for name in (file.names if file else ()) if name in options.candidates)
@@ -62,7 +62,7 @@ def network_spec(request: Request, options: ResolvedSearch, classes: int) -> Net
     )
 
 
-def _two_parts(request: Request, stored: Resolved | None, dataset: Dataset) -> Dataset:
+def _two_parts(request: RunRequest, stored: ResolvedOptions | None, dataset: Dataset) -> Dataset:
     """Split the training set into images that train the weights and held-out images that train α.
 
     The held-out images become the result's validation split. Each class is split separately, and
@@ -88,12 +88,12 @@ def _method_code(options: ResolvedSearch) -> dict[str, str]:
 def _check(options: ResolvedSearch, stages: Stages) -> None:
     """Raise a UsageError if the options do not suit the search method."""
     method_class = stages.hooks.kind
-    if read_recipe(options.recipe, options.asked_type).get("method") in DRAWN:
+    if read_recipe(options.recipe, options.unresolved_type).get("method") in DRAWN:
         raise UsageError(
             f"--recipe {options.recipe} learns nothing, so it does not go with --method "
             f"{options.label}. Choose another --recipe."
         )
-    options.require_read(method_class.learns, method_class.takes)
+    options.refuse_ignored_options(method_class.learns, method_class.takes)
     require_few_skips(options)
     stages.hooks.call("check")
     if method_class.learns and options.arch_start_epoch >= min(
@@ -110,17 +110,17 @@ def _check(options: ResolvedSearch, stages: Stages) -> None:
 class SearchOpening(Opening):
     """The task setup of search.py: it decides what a new or resumed search starts from."""
 
-    def name(self, request: Request) -> str:
-        file = request.given.get("method_file")
+    def name(self, request: RunRequest) -> str:
+        file = request.user_values.get("method_file")
         return f"search-{self.as_name(Path(file).stem)}" if file else "search"
 
-    def use(self, request: Request, stored: Resolved | None = None) -> Use:
+    def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> Use:
         return partial(_two_parts, request if stored else with_inherited(request), stored)
 
-    def seen(self, request: Request) -> Seen:
+    def seen(self, request: RunRequest) -> Seen:
         return Seen()
 
-    def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
+    def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
         """Resolve and check the options of a new search, and return its starting state."""
         request, traits = with_inherited(request), traits_of(dataset)
         options = cast(ResolvedSearch, resolve(request, workers, traits))
@@ -140,7 +140,7 @@ class SearchOpening(Opening):
             start = replace(start, task=(start.task or {}) | {"budget": budget.measured()})
         return start
 
-    def foreign(self, request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
+    def foreign(self, request: RunRequest, dataset: Dataset, workers: int, path: Path) -> Start:
         """Raise a UsageError, since a search cannot resume from another program's checkpoint."""
         raise UsageError(
             f"{path} is not a checkpoint of search.py, and other programs' searches save too "
@@ -148,7 +148,7 @@ class SearchOpening(Opening):
         )
 
     def going_on(
-        self, request: Request, options: Resolved, saved: Checkpoint, where: str
+        self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, where: str
     ) -> tuple[Experiment, list[str]]:
         """Check that this command can resume the stored search.
 
@@ -156,7 +156,7 @@ class SearchOpening(Opening):
         """
         stored, options = saved.experiment, cast(ResolvedSearch, options)
         if stored.network.operations and not request.operations:
-            raise stored.network.operations.missing(where)
+            raise stored.network.operations.missing_error(where)
         if options.method == OWN and not options.method_file:
             name = next(iter(stored.provenance.method))
             raise UsageError(
@@ -167,18 +167,18 @@ class SearchOpening(Opening):
             network_spec(request, options, stored.network.classes),
             _method_code(options),
         )
-        accepted = request.stated.accept_changed_code
+        accepted = request.merged.accept_changed_code
         flag = f"--method {options.method_file}"
         changes = code_change(
             changed_files(stored.provenance.method, method_hashes), flag, where, accepted
         )
         stages = Stages(options, network)
-        options.require_derivable(stages.hooks.kind.takes)
+        options.refuse_ignored_derive_options(stages.hooks.kind.takes)
         require_few_skips(options)
         stages.hooks.call("check")
         if len(stages.all) > 1 and options.epochs != stored.options.epochs:
             epochs = f"{stored.options.epochs} there, {options.epochs} here"
-            raise other_settings(where, f"--epochs ({epochs}; that would move its stages)")
+            raise settings_mismatch(where, f"--epochs ({epochs}; that would move its stages)")
         if not stages.fit(saved.state):
             raise UsageError(
                 f"--operations or --method builds layers or state that the search in {where} does "
@@ -196,7 +196,9 @@ class SearchOpening(Opening):
             stored, network=network, provenance=replace(stored.provenance, method=method_hashes)
         ), changes
 
-    def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
+    def advice(
+        self, request: RunRequest, experiment: Experiment, device: torch.device
+    ) -> list[str]:
         options = experiment.options
         is_slow = device.type == "cpu" and options.recipe != "demo" and options.dry_run is None
         return ["A search is slow on a CPU; --dry-run estimates its time."] if is_slow else []

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config import options
-from hvdarts.config.options import Options, Resolved, SharedOptions
+from hvdarts.config.options import ResolvedOptions, SharedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import Layer
+from hvdarts.config.request import Overrides
 from hvdarts.nas import recipes
 from hvdarts.nas.methods import ALIASES, DEFAULT, DRAWN, METHODS, OWN, RANDOM
-from hvdarts.nas.methods.options import OwnOptions
+from hvdarts.nas.methods.options import MethodSpecificOptions
 from hvdarts.nas.spaces.catalog import DARTS, MOST_NODES, SPACES, space_options
 from hvdarts.nas.spaces.space import NONE, Space, edges_of
 from hvdarts.utils.errors import UsageError, suggestion
@@ -112,12 +112,16 @@ class AlphaOptions:
     )
 
 
-def unread_by(learns: bool, takes: tuple[str, ...]) -> list[str]:
+def options_ignored_by(learns: bool, takes: tuple[str, ...]) -> list[str]:
     """Return the names of the options that a search method ignores.
 
     `learns` and `takes` are the method's attributes of those names.
     """
-    optional = fields(OwnOptions) if learns else fields(OwnOptions) + fields(AlphaOptions)
+    optional = (
+        fields(MethodSpecificOptions)
+        if learns
+        else fields(MethodSpecificOptions) + fields(AlphaOptions)
+    )
     return [field.name for field in optional if field.name not in takes]
 
 
@@ -150,7 +154,7 @@ class MethodOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(
-    OwnOptions, BudgetOptions, AlphaOptions, SpaceOptions, MethodOptions, SharedOptions
+    MethodSpecificOptions, BudgetOptions, AlphaOptions, SpaceOptions, MethodOptions, SharedOptions
 ):
     """The options of search.py."""
 
@@ -186,11 +190,11 @@ class SearchOptions(
     )  # fmt: skip
 
     @staticmethod
-    def resolved_type() -> type[Resolved]:
+    def resolved_type() -> type[ResolvedOptions]:
         return ResolvedSearch
 
     @staticmethod
-    def spelled_out(overrides: Layer) -> Layer:
+    def expand_shorthands(overrides: Overrides) -> Overrides:
         name = overrides.get("method", DEFAULT)
         if name.endswith(".py"):
             return overrides | {"method": OWN, "method_file": name}
@@ -204,7 +208,7 @@ class SearchOptions(
         return overrides | {"method": ALIASES[name]} if name in ALIASES else overrides
 
     @staticmethod
-    def variant(recipe: str, given: Layer, large: bool) -> str:
+    def variant(recipe: str, given: Overrides, large: bool) -> str:
         if given.get("space", "").lower() == "nb201":
             variant = f"{recipe}-nb201"
         else:
@@ -212,7 +216,7 @@ class SearchOptions(
         return variant if variant in recipes.RECIPES else recipe
 
     @staticmethod
-    def completed(values: Layer, stated: Layer, flags: Layer) -> Layer:
+    def add_implied_values(values: Overrides, stated: Overrides, flags: Overrides) -> Overrides:
         """Return `values` with the candidates and nodes of --space in place of the recipe's."""
         values = values | {"method_file": None} if values.get("method") != OWN else values
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
@@ -229,10 +233,10 @@ class SearchOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResolvedSearch(Resolved, SearchOptions):
+class ResolvedSearch(ResolvedOptions, SearchOptions):
     """The resolved options of search.py."""
 
-    asked_type = SearchOptions
+    unresolved_type = SearchOptions
 
     @property
     def first_space(self) -> Space:
@@ -276,22 +280,26 @@ class ResolvedSearch(Resolved, SearchOptions):
                 "--no-decay-norms, and pass --no-nesterov."
             )
 
-    def require_read(self, learns: bool, takes: tuple[str, ...]) -> None:
+    def refuse_ignored_options(self, learns: bool, takes: tuple[str, ...]) -> None:
         """Raise a UsageError if an option is set that the search method would ignore."""
-        for name in unread_by(learns, takes):
+        for name in options_ignored_by(learns, takes):
             if getattr(self, name) != getattr(SearchOptions, name):
-                needs = "another method" if hasattr(OwnOptions, name) else "a method that learns α"
+                needs = (
+                    "another method"
+                    if hasattr(MethodSpecificOptions, name)
+                    else "a method that learns α"
+                )
                 raise UsageError(
                     f"{flag_name(name)} needs {needs}: {self.label} does not read it. Leave "
                     "it out, or choose a --recipe that does not set it."
                 )
 
-    def require_derivable(self, takes: tuple[str, ...]) -> None:
+    def refuse_ignored_derive_options(self, takes: tuple[str, ...]) -> None:
         """Raise a UsageError if a resume sets an option for deriving that the method ignores."""
-        fixed = options_with(OwnOptions, Resume.FIXED)
-        self.require_read(True, (*takes, *fixed))
+        fixed = options_with(MethodSpecificOptions, Resume.FIXED)
+        self.refuse_ignored_options(True, (*takes, *fixed))
 
-    def whole_data(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
+    def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
         """Return whether the images for the weights and for α come from the paper's whole training
         set.
         """
@@ -301,12 +309,12 @@ class ResolvedSearch(Resolved, SearchOptions):
         )
         return whole and counts["classes"] == paper["classes"]
 
-    def own_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
-        return [*self.own_departures_of(self.unrolled)]
+    def extra_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
+        return [*self.method_departures(self.unrolled)]
 
 
-_TRAINING_ONLY = {f.name for f in fields(Options)} - {f.name for f in fields(SearchOptions)}
-RETIRED = options.RETIRED | {
+_TRAINING_ONLY = {f.name for f in fields(TrainOptions)} - {f.name for f in fields(SearchOptions)}
+REFUSED_FLAGS = options.REFUSED_FLAGS | {
     **{
         flag_name(no + name): "Only train.py takes it."
         for name in _TRAINING_ONLY

@@ -23,7 +23,7 @@ from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.shared_data import data_flags
 from hvdarts.utils.option_rules import UNCHANGEABLE, Compare, Resume
-from hvdarts.utils.options import options_with, flag_name, group
+from hvdarts.utils.options import extract_options, flag_name, options_with
 
 DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 # Search warnings are stored in genotype.json, and reports group runs by their exact text.
@@ -138,7 +138,7 @@ def _scope(options: ResolvedSearch) -> str:
 
     A random search with the same hash has the same space and limits, so it is the fairest baseline.
     """
-    space, limits = options.first_space, asdict(group(BudgetOptions, options))
+    space, limits = options.first_space, asdict(extract_options(BudgetOptions, options))
     never_kept = {NONE} if space.skeleton == "darts" else set()
     edges = [[sorted(set(edge) - never_kept) for edge in kind] for kind in space.offered]
     limits = limits | {"budget_weight": None} if options.has_budget else {}
@@ -163,7 +163,7 @@ def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
 
     It lists only the remedies that this search has not used, and that would change its cell.
     """
-    remedies = options.remedies(options.partial_channels)
+    remedies = options.collapse_remedies(options.partial_channels)
     if options.has_budget:
         remedies.append("with a larger budget")
     if count_skips(cells) > 2:

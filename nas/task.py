@@ -38,7 +38,7 @@ from hvdarts.training.start.opening import Start
 from hvdarts.training.task import Stepped, Task, Turn
 from hvdarts.training.weights import Weights
 from hvdarts.utils.draws import Purpose, derive_seed
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class Search(Task):
         self._reach(epoch)
         optimizer, sampler, learner = self.optimizer, self.sampler, self.learner
         learns, decay_epochs = learner.learns_in(self._now.epoch), self.stages.decay_of(self.stage)
-        schedule = replace(group(Schedule, self.options), epochs=len(decay_epochs))
+        schedule = replace(extract_options(Schedule, self.options), epochs=len(decay_epochs))
         self.supernet.train()
         learner.record(self._now.epoch, self.streams.pass_sizes(learns))
 

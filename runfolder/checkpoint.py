@@ -12,8 +12,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hvdarts.config.options import Resolved
-from hvdarts.config.resuming import FirstStart
+from hvdarts.config.options import ResolvedOptions
+from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.models.cost import Cost
 from hvdarts.models.files.conventions import read_description
@@ -47,13 +47,13 @@ class Experiment:
     Training steps change none of it.
     """
 
-    options: Resolved
+    options: ResolvedOptions
     network: NetworkSpec
     cost: Cost
     classes: list[str]
     preprocessing: Preprocessing
     provenance: Provenance
-    first_start: FirstStart
+    first_start: FirstLaunch
     run: RunMark = RunMark()
     kernels_chosen_on: str = ""  # The GPU models for which `options.kernels` was chosen.
 
@@ -121,7 +121,7 @@ class Checkpoint:
         """
         if not (is_ours(content) and "progress" in content):
             return None
-        options_class = Resolved.of_command(content["command"])
+        options_class = ResolvedOptions.for_command(content["command"])
         classes, preprocessing = read_description(content)
         experiment = Experiment(
             # An option that the file does not list takes its default.
@@ -131,7 +131,7 @@ class Checkpoint:
             classes=classes,
             preprocessing=preprocessing,
             provenance=Provenance.from_dict(content["provenance"]),
-            first_start=FirstStart(**content["first_start"]),
+            first_start=FirstLaunch(**content["first_start"]),
             run=RunMark(**content["run"]),
             kernels_chosen_on=content["kernels_chosen_on"],
         )

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from hvdarts.config.options import Resolved
+from hvdarts.config.options import ResolvedOptions
 from hvdarts.exchange.world import World
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runfolder.final_score import FINAL_SCORE
@@ -76,7 +76,7 @@ class RunFolder:
         except OSError as error:
             raise unwritable(self.path, error) from None
 
-    def require_usable(self, options: Resolved) -> None:
+    def require_usable(self, options: ResolvedOptions) -> None:
         """Raise a UsageError unless the run can write its folder, its --log-dir and its epoch
         files.
 
@@ -127,7 +127,7 @@ class RunFolder:
 
     def open(
         self,
-        options: Resolved,
+        options: ResolvedOptions,
         progress: Progress,
         damaged: list[Path],
         publish: bool,

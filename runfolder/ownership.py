@@ -8,7 +8,7 @@ from hvdarts.runfolder.final_score import FINAL_SCORE
 from hvdarts.runfolder.outputs import Kind, is_earlier_output
 from hvdarts.runfolder.points import POINTS
 from hvdarts.runfolder.records import TEXT_FILES
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import require_writable
 
 LOCK = ".lock"  # Run folders and packs have one.
@@ -31,7 +31,7 @@ def require_free(folder: Path) -> None:
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
     if taken and not (folder / LOCK).exists():
         raise UsageError(
-            f"{folder} is not a run folder, and a run there would overwrite your {some(taken)}. "
+            f"{folder} is not a run folder, and a run there would overwrite your {join_first(taken)}. "
             "Choose another --save, such as a folder inside it."
         )
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.options import Resolved
+from hvdarts.config.options import ResolvedOptions
 from hvdarts.runfolder.points import add_point
 from hvdarts.runfolder.progress import Progress, Row, balanced_words
 from hvdarts.utils.files import write_atomically
@@ -45,7 +45,7 @@ TAGS = (
 POINT_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_norm": "grad_norm"}
 
 
-def row_scalars(row: Row, options: Resolved) -> dict[str, float]:
+def row_scalars(row: Row, options: ResolvedOptions) -> dict[str, float]:
     """Return the TensorBoard scalars of a validation's metrics row, by tag."""
     tags = (*TAGS, *options.curves)
     values = {tag: row[key] * factor for tag, key, factor in tags if row.get(key) is not None}
@@ -86,7 +86,7 @@ class Records:
     """Writes a run's metrics files and TensorBoard events."""
 
     def __init__(
-        self, folder: Path, options: Resolved, results: Results, earlier_rows: list[Row]
+        self, folder: Path, options: ResolvedOptions, results: Results, earlier_rows: list[Row]
     ) -> None:
         """Set up the writer. `earlier_rows` are the step metrics of earlier launches.
 

@@ -15,8 +15,8 @@ from hvdarts.models.files.migration import read_content
 from hvdarts.models.files.storage import DamagedCheckpoint, serialize
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runfolder.progress import Progress
-from hvdarts.utils.errors import UsageError, some
-from hvdarts.utils.files import replacing, sync_folder, write_atomically
+from hvdarts.utils.errors import UsageError, join_first
+from hvdarts.utils.files import open_atomically, sync_folder, write_atomically
 
 LATEST, BEST = "checkpoint.pth.tar", "model_best.pth.tar"
 MOST_QUEUED = 3  # Each holds a copy of the state in memory.
@@ -112,7 +112,7 @@ def recover(folder: Path, pattern: str | None = None, save: str | None = None) -
     metrics = folder / "metrics.jsonl"
     if result.path is None and (result.damaged or (metrics.exists() and metrics.stat().st_size)):
         cause = (
-            f"damaged: {some(p.name for p in result.damaged)}"
+            f"damaged: {join_first(p.name for p in result.damaged)}"
             if result.damaged
             else "only metrics.jsonl"
         )
@@ -275,7 +275,7 @@ class CheckpointWriter:
         for.
         """
         keep = self.options.keep_checkpoints
-        with replacing(self.folder / LATEST) as file:
+        with open_atomically(self.folder / LATEST) as file:
             file.write(raw)
             file.flush()
             os.fsync(file.fileno())

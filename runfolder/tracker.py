@@ -16,7 +16,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO
 
-from hvdarts.config.options import Resolved
+from hvdarts.config.options import ResolvedOptions
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.runfolder.progress import Progress, Row
@@ -26,7 +26,7 @@ CLIENT = Path(__file__).with_name("wandb_client.py")
 LAST_SECONDS = 30.0  # The longest wait for the client, once the run is saved.
 
 
-def _message(row: Row, options: Resolved) -> Row:
+def _message(row: Row, options: ResolvedOptions) -> Row:
     """Convert a row of step or validation metrics to a message for the wandb client.
 
     The message's "position" increases through the run, with a step's metrics before its validation.

@@ -19,7 +19,7 @@ from hvdarts.models.errors import ModelError
 from hvdarts.runtime import job_report, restarts
 from hvdarts.runtime.stopping import control_folder
 from hvdarts.utils.errors import RankLost, UsageError, first_line, printable
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 
 FAILED, REFUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 USER_ERRORS = (UsageError, ModelError)
@@ -59,10 +59,10 @@ def note_change() -> None:
     _changed.set()
 
 
-def parse_flags(parser: Parser, argv: list[str] | None) -> dict[str, Any]:
+def parse_flags(parser: OptionParser, argv: list[str] | None) -> dict[str, Any]:
     """Return the flags that were given on the command line. Bad flags raise a SharedError."""
     try:
-        return parser.given(without_local_rank(sys.argv[1:] if argv is None else argv))
+        return parser.parse_options(without_local_rank(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         raise SharedError(str(error)) from None
 

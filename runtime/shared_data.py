@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import TypeVar, cast
 
-from hvdarts.config.options import DataOptions, Options, SharedOptions
+from hvdarts.config.options import DataOptions, SharedOptions, TrainOptions
 from hvdarts.config.resolve import DataTraits
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.index import Index
@@ -17,7 +17,7 @@ from hvdarts.loaders.sets.marks import glimpse
 from hvdarts.models.provenance import Provenance, Seen
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.together import on_every_rank
-from hvdarts.utils.options import flag_name, shown
+from hvdarts.utils.options import flag_name, format_value
 
 T = TypeVar("T")
 
@@ -47,9 +47,13 @@ def data_flags(options: SharedOptions) -> list[str]:
     """Return the flags that give another command the same data and user-defined operations."""
     names = [field.name for field in fields(DataPaths) if hasattr(options, field.name)]
     chosen = {name: getattr(options, name) for name in (*names, "operations")}
-    changed = {name: value for name, value in chosen.items() if value != getattr(Options, name)}
+    changed = {
+        name: value for name, value in chosen.items() if value != getattr(TrainOptions, name)
+    }
     return [
-        argument for name, value in changed.items() for argument in (flag_name(name), shown(value))
+        argument
+        for name, value in changed.items()
+        for argument in (flag_name(name), format_value(value))
     ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from hvdarts.config.options import MachineOptions
 from hvdarts.exchange.launcher import launched_rank, under_launcher
 from hvdarts.runtime import exits, job_report
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 
 _BACKSTOP_SECONDS = 10
 _NETWORK_ADVICE = (
@@ -83,7 +83,9 @@ class Watchdog:
 
 
 def run_watched(
-    command: Callable[[dict[str, Any], Watchdog], None], parser: Parser, argv: list[str] | None
+    command: Callable[[dict[str, Any], Watchdog], None],
+    parser: OptionParser,
+    argv: list[str] | None,
 ) -> int:
     """Parse the command line, run `command` under a watchdog, and return the exit code."""
 

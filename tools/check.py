@@ -15,7 +15,7 @@ from hvdarts.models.errors import Caution
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.files import require_writable
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +98,9 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> int:
-        options = CheckOptions(**parse_flags(Parser(CheckOptions, "hvdarts check", __doc__), argv))
+        options = CheckOptions(
+            **parse_flags(OptionParser(CheckOptions, "hvdarts check", __doc__), argv)
+        )
         with Watchdog(options.timeout, options.start_timeout) as watchdog:
             return check(options, watchdog)
 

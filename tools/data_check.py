@@ -21,7 +21,7 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.shared_data import data_paths, open_everywhere, require_same
 from hvdarts.runtime.watchdog import Watchdog
-from hvdarts.utils.errors import some
+from hvdarts.utils.errors import join_first
 from hvdarts.utils.parallel import forked_map
 
 CHUNK = 256
@@ -64,7 +64,7 @@ def _check_shards(
         for fault in filter(None, rank_faults):
             ranks.setdefault(fault, []).append(rank)
     for fault, seen_by in ranks.items():
-        where = f" (seen by rank {some(seen_by)})" if world.size > world.local_size else ""
+        where = f" (seen by rank {join_first(seen_by)})" if world.size > world.local_size else ""
         log.say(f"Damaged{where}: {fault}")
     if checksums == {}:
         log.warn("This pack has no checksums, so damage may go unseen. Rerun hvdarts pack.")

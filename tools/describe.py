@@ -37,7 +37,7 @@ from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import write_result
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 RETIRED = {"--pretrained": "Weights do not change what hvdarts describe shows."}
 EXPORTS = (".onnx", ".pt2")
@@ -146,7 +146,7 @@ def describe(
     lines += [
         f"Network: {shape if spec.kind == 'darts' else spec.kind}, "
         f"{spec.image_size} px, {spec.classes:,} classes",
-        *(spec.operations.lines() if spec.operations else ()),
+        *(spec.operations.plan_lines() if spec.operations else ()),
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
         *(f"  {line}" for line in _about_counting(spec)),
@@ -163,7 +163,8 @@ def describe(
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
         flags = parse_flags(
-            Parser(DescribeOptions, "hvdarts describe", __doc__, RETIRED, words="ARCH"), argv
+            OptionParser(DescribeOptions, "hvdarts describe", __doc__, RETIRED, positional="ARCH"),
+            argv,
         )
         archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
         output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)

@@ -29,8 +29,8 @@ from hvdarts.runfolder.outputs import EXPORT
 from hvdarts.runfolder.ownership import require_output
 from hvdarts.runtime.exits import explain, parse_flags, run_command
 from hvdarts.utils.errors import UsageError, printable
-from hvdarts.utils.files import writing
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.files import reporting_write_errors
+from hvdarts.utils.options import OptionParser, option
 
 TOLERANCE = 1e-4  # On logits, relative to their size where that is above 1.
 Runner = Callable[[Tensor], Tensor]
@@ -173,7 +173,7 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
         print(printable(note))
     network = trained.stored.network()
     partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
-    with writing(output), warnings.catch_warnings(action="ignore"):
+    with reporting_write_errors(output), warnings.catch_warnings(action="ignore"):
         try:
             exported = _write(network, describe(trained), partial)
             difference = largest_difference(network, exported)
@@ -196,7 +196,7 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
         flags = parse_flags(
-            Parser(ExportOptions, "hvdarts export", __doc__, words="CHECKPOINT"), argv
+            OptionParser(ExportOptions, "hvdarts export", __doc__, positional="CHECKPOINT"), argv
         )
         checkpoints, options = flags.pop("words"), ExportOptions(**flags)
         if len(checkpoints) != 1:

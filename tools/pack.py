@@ -46,10 +46,10 @@ from hvdarts.runtime.exits import note_change, parse_flags, run_command
 from hvdarts.tools.pack_folder import PackFolder
 from hvdarts.tools.pack_images import Encoding
 from hvdarts.tools.pack_shards import Listing, Shard, plan_shards
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import require_writable, write_atomically
 from hvdarts.utils.machine import usable_cores
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 from hvdarts.utils.parallel import forked_map
 
 T = TypeVar("T")
@@ -190,7 +190,7 @@ def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> lis
     repacked = [shard.path.name for shard in present if shard.path not in kept]
     if repacked:
         workers.log.say(
-            f"Packing {some(repacked)} again: damaged, changed in the source, or of unknown "
+            f"Packing {join_first(repacked)} again: damaged, changed in the source, or of unknown "
             "content."
         )
     return [shard for shard in shards if shard.path not in kept]
@@ -282,7 +282,9 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
-        flags = parse_flags(Parser(PackOptions, "hvdarts pack", __doc__, words="DATA OUT"), argv)
+        flags = parse_flags(
+            OptionParser(PackOptions, "hvdarts pack", __doc__, positional="DATA OUT"), argv
+        )
         paths = flags.pop("words")
         if len(paths) != 2:
             raise UsageError("Give the data and a new folder: hvdarts pack DATA OUT")

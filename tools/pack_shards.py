@@ -17,7 +17,7 @@ from hvdarts.loaders.sets.layouts.webdataset import list_shard
 from hvdarts.loaders.sets.marks import content_marks
 from hvdarts.tools.pack_images import Encoding
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import replacing
+from hvdarts.utils.files import open_atomically
 
 # What the index holds for an image besides its name: a terminator, label, range, checksum and hash.
 INDEX_BYTES = 45
@@ -123,7 +123,7 @@ class Shard:
     def write(self) -> Record:
         """Write the tar file atomically, and return the hashes of its source and of the file."""
         source = hashlib.sha256()
-        with replacing(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
+        with open_atomically(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for i, payload in self._payloads():
                 source.update(_digest(payload, self.source.labels[i]))
                 label = ("cls", b"%d" % self.source.labels[i])

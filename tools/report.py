@@ -19,7 +19,7 @@ from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import make_table
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import write_result
-from hvdarts.utils.options import Parser, option
+from hvdarts.utils.options import OptionParser, option
 
 FORMS = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex, ".html": to_html}
 
@@ -71,7 +71,9 @@ def report(folders: list[str], options: ReportOptions) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> None:
-        flags = parse_flags(Parser(ReportOptions, "hvdarts report", __doc__, words="RUN ..."), argv)
+        flags = parse_flags(
+            OptionParser(ReportOptions, "hvdarts report", __doc__, positional="RUN ..."), argv
+        )
         report(flags.pop("words"), ReportOptions(**flags))
 
     return run_command(command)

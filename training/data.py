@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdarts.config.options import KernelOptions, Resolved
+from hvdarts.config.options import KernelOptions, ResolvedOptions
 from hvdarts.exchange.base import Exchange
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.feed import Feed, side_stream
@@ -24,7 +24,7 @@ from hvdarts.runtime.checks import check_shared_memory
 from hvdarts.runtime.machine import Machine
 from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 DropPath = Callable[[np.ndarray], Tensor | None]  # Maps sample indices to drop-path factors.
 
@@ -64,7 +64,7 @@ class TrainingData:
         self,
         dataset: Dataset,
         settings: Preprocessing,
-        options: Resolved,
+        options: ResolvedOptions,
         machine: Machine,
         optimizer: Exchange,
     ) -> None:
@@ -94,7 +94,7 @@ class TrainingData:
         )
         maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
         self._maker, self.loader = maker, Loader(maker, machine.loader_workers, self.device)
-        fused = group(KernelOptions, options).kernels == "fused"
+        fused = extract_options(KernelOptions, options).kernels == "fused"
         self.augmenter = Augmenter(settings, self.device, augmentation, fused)
         self._stream = side_stream(self.device)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from hvdarts.config.options import Resolved
+from hvdarts.config.options import ResolvedOptions
 from hvdarts.exchange.base import Place, Votes
 from hvdarts.exchange.world import World
 from hvdarts.loaders.batches.sampler import Sampler
@@ -113,7 +113,7 @@ def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
     return f"{verdict}: each worker needs {cores_needed:.1f} core(s) for it, and has {cores}"
 
 
-def _steps_left(options: Resolved, progress: Progress, sampler: Sampler) -> dict[int, int]:
+def _steps_left(options: ResolvedOptions, progress: Progress, sampler: Sampler) -> dict[int, int]:
     """Return the number of steps that this launch would take in each epoch, by epoch."""
     steps_by_epoch, step = {}, progress.step
     for epoch in range(progress.epoch, options.epochs):

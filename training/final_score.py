@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from hvdarts.config.options import DataOptions, MachineOptions, Resolved
+from hvdarts.config.options import DataOptions, MachineOptions, ResolvedOptions
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound
 from hvdarts.inference.options import InferOptions
@@ -22,7 +22,7 @@ from hvdarts.runtime.together import from_rank_0
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
 def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[str, int]] | None:
@@ -46,9 +46,11 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
     return trained, {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
 
 
-def _options_for(run: Resolved, checkpoint: Path) -> InferOptions:
+def _options_for(run: ResolvedOptions, checkpoint: Path) -> InferOptions:
     """Return infer.py's options for scoring `checkpoint` on the run's test split and machine."""
-    inherited = asdict(group(DataOptions, run)) | asdict(group(MachineOptions, run))
+    inherited = asdict(extract_options(DataOptions, run)) | asdict(
+        extract_options(MachineOptions, run)
+    )
     options = InferOptions(**inherited, checkpoint=str(checkpoint), split="test")
     # The checkpoint stores the class names, and the --classes file may no longer exist.
     return replace(options, classes=None)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdarts.config.options import Resolved
+from hvdarts.config.options import ResolvedOptions
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.log import LINE_SECONDS
@@ -33,7 +33,7 @@ class Meter:
         progress: Progress,
         ledger: DamageLedger,
         folder: RunFolder,
-        options: Resolved,
+        options: ResolvedOptions,
     ) -> None:
         self.optimizer, self.sampler, self.data_wait = task.optimizer, task.sampler, task.data_wait
         self.progress, self.ledger, self.options = progress, ledger, options

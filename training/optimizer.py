@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from hvdarts.config.options import AidOptions, Resolved
+from hvdarts.config.options import ResolvedOptions, TechniqueOptions
 from hvdarts.exchange.base import Exchange
 from hvdarts.exchange.build import build_exchange
 from hvdarts.exchange.flat import FlatNetwork, Group
@@ -10,18 +10,18 @@ from hvdarts.exchange.optimizer import OptimizerSettings
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
 from hvdarts.models.networks import Network
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
-def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -> Exchange:
+def distributed_optimizer(network: nn.Module, options: ResolvedOptions, world: World) -> Exchange:
     """Return an optimizer for `network` that combines the ranks' updates as --exchange says.
 
     By default it uses Horovod's DistributedOptimizer, which averages the gradients, as fp16 with
     --fp16-allreduce.
     """
     exchange, freeze_epochs = (
-        group(ExchangeOptions, options),
-        group(AidOptions, options).freeze_epochs,
+        extract_options(ExchangeOptions, options),
+        extract_options(TechniqueOptions, options).freeze_epochs,
     )
     heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
@@ -38,7 +38,7 @@ def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -
     optimizer = build_exchange(
         world,
         FlatNetwork(network, group_of),
-        group(OptimizerSettings, options),
+        extract_options(OptimizerSettings, options),
         ExchangeOptions() if is_dry_run else exchange,
         loss_scaling=options.precision == "fp16",
         fp16=options.fp16_allreduce,
@@ -46,5 +46,5 @@ def distributed_optimizer(network: nn.Module, options: Resolved, world: World) -
         seed=options.seed,
     )
     if is_dry_run:  # Give this rank the share of a batch that it would have in the real run.
-        optimizer.workers = max(exchange.workers_among(options.dry_run or world.size), world.size)
+        optimizer.workers = max(exchange.count_workers(options.dry_run or world.size), world.size)
     return optimizer

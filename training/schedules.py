@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from hvdarts.config.options import AidOptions
+from hvdarts.config.options import TechniqueOptions
 from hvdarts.exchange.optimizer import Rates
 
 LINEAR_TAIL = 5  # In its last 5 epochs, the linear schedule falls more slowly towards zero.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule(AidOptions):
+class Schedule(TechniqueOptions):
     """A run's learning rate, drop-path rate and image size, as pure functions of epoch and step.
 
     Each field holds the command-line option of the same name.

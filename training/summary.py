@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from hvdarts.config.departures import departures, either
-from hvdarts.config.options import KernelOptions, Resolved
+from hvdarts.config.departures import departures, join_with_or
+from hvdarts.config.options import KernelOptions, ResolvedOptions
 from hvdarts.config.resolve import PER_WORKER
 from hvdarts.exchange import rules
 from hvdarts.exchange.options import ExchangeOptions
@@ -22,14 +22,14 @@ from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.shared_data import data_paths
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.opening import Start
-from hvdarts.utils.options import flag_name, group
+from hvdarts.utils.options import extract_options, flag_name
 
 
 class LogOnly(str):
     """A line of the plan that a run writes to log.txt but not to the terminal."""
 
 
-def sample_notice(options: Resolved) -> list[str]:
+def sample_notice(options: ResolvedOptions) -> list[str]:
     """Return a line that says that the run uses the demo images, or nothing if it has --data."""
     if options.data or options.train_dir:
         return []
@@ -52,7 +52,7 @@ def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     return [
         f"Cell: {spec.name}" + (f" ({paper.authors} {paper.year})" if paper else ""),
         f"Network: {spec.outline}, variant {spec.variant}, {spec.image_size} px",
-        *(spec.operations.lines() if spec.operations else ()),
+        *(spec.operations.plan_lines() if spec.operations else ()),
         size,
     ]
 
@@ -61,10 +61,10 @@ def plan(start: Start, sampler: Sampler, task_lines: list[str], folder: Path) ->
     """Return the lines that say what a run will do. The details among them are `LogOnly`."""
     experiment, options = start.experiment, start.experiment.options
     (counts, sizes), steps = sampler.pass_sizes(), sampler.steps_per_epoch
-    method = rules.method_flags(group(ExchangeOptions, options))
+    method = rules.method_flags(extract_options(ExchangeOptions, options))
     details = [
         f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
-        f"{either(counts)} micro-batch(es) × {either(sizes)} images, {options.precision}",
+        f"{join_with_or(counts)} micro-batch(es) × {join_with_or(sizes)} images, {options.precision}",
         f"Learning rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
         f"{options.scheduler} decay, {options.optimizer}",
         f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps",
@@ -118,7 +118,7 @@ def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
 
 
 def _resume_lines(
-    saved: Checkpoint, source: Path | None, options: Resolved, sampler: Sampler
+    saved: Checkpoint, source: Path | None, options: ResolvedOptions, sampler: Sampler
 ) -> list[str]:
     """Return the plan's lines about a resume: where it starts, and what more --epochs change."""
     progress, stored_epochs = saved.progress, saved.experiment.options.epochs
@@ -136,7 +136,7 @@ def _resume_lines(
         )
     if options.epochs > stored_epochs:
         step = progress.cursor // sampler.global_batch
-        lr = group(Schedule, options).rate(progress.epoch, step, sampler.steps_per_epoch)
+        lr = extract_options(Schedule, options).rate(progress.epoch, step, sampler.steps_per_epoch)
         stretches = options.scheduler in ("cosine", "linear")
         effect = "is stretched over the new length" if stretches else "carries on"
         caveat = "; this differs from a run planned at that length" if stretches else ""
@@ -155,9 +155,12 @@ def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
         reasons["gpu"] = (
             "CUDA_VISIBLE_DEVICES picks the ranks' GPUs" if on_gpu else "no GPU is in use"
         )
-    if group(KernelOptions, options).grad_checkpointing and start.experiment.network.is_baseline:
+    if (
+        extract_options(KernelOptions, options).grad_checkpointing
+        and start.experiment.network.is_baseline
+    ):
         reasons["grad_checkpointing"] = "it applies only to cells"
-    sends_fp16 = options.fp16_allreduce or group(ExchangeOptions, options).codec == "fp16"
+    sends_fp16 = options.fp16_allreduce or extract_options(ExchangeOptions, options).codec == "fp16"
     if options.gradient_predivide_factor != 1 and not sends_fp16:
         reasons["gradient_predivide_factor"] = "it needs --fp16-allreduce"
     return reasons
@@ -172,8 +175,8 @@ def warnings_about(
     command line sets it, this raises a SharedError.
     """
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
-    exchange = group(ExchangeOptions, options)
-    warnings = [*machine.warnings, *rules.warnings_about(exchange, exchange.workers_among(ranks))]
+    exchange = extract_options(ExchangeOptions, options)
+    warnings = [*machine.warnings, *rules.warnings_about(exchange, exchange.count_workers(ranks))]
     ineffective = _idle_flags(start, ranks, on_gpu)
     for name, reason in ineffective.items():
         if name in start.flags:
@@ -226,21 +229,21 @@ def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
     return f"{advice}."
 
 
-def not_finite_advice(options: Resolved, ranks: int) -> str:
+def not_finite_advice(options: ResolvedOptions, ranks: int) -> str:
     """Return advice for a run whose loss is NaN or infinite, naming only flags that could help."""
     flags = []
     if options.precision != "fp32":
         flags.append("--precision fp32")
     if ranks > 1 and options.fp16_allreduce:
         flags.append("--no-fp16-allreduce")
-    if ranks > 1 and group(ExchangeOptions, options).codec == "fp16":
+    if ranks > 1 and extract_options(ExchangeOptions, options).codec == "fp16":
         flags.append("--codec dense")
     opening_words = f"Resume with {' '.join(flags)}, or start" if flags else "Start"
     return f"{opening_words} a run with a lower learning rate."
 
 
 def ending(
-    options: Resolved, progress: Progress, stopped_by: str | None, was_finished: bool
+    options: ResolvedOptions, progress: Progress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:
     """Return how a launch ended: the state and the reason for status.json, and a line to print."""
     epoch, step = progress.epoch, progress.step

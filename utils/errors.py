@@ -29,11 +29,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def join_first(names: Iterable[object], limit: int = 5) -> str:
     """Join the first few names with commas, and say how many more there are."""
     listed = [str(name) for name in names]
-    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
 
 
 def first_line(error: BaseException) -> str:
@@ -49,7 +49,7 @@ def printable(text: str) -> str:
     )
 
 
-def _missing(module: str, extra: str, purpose: str) -> UsageError:
+def _missing_extra(module: str, extra: str, purpose: str) -> UsageError:
     return UsageError(
         f"{purpose} needs the package {module.partition('.')[0]}, which is not installed. "
         f"Add the extra {extra} with: pip install {EXTRAS[extra]}"
@@ -60,7 +60,7 @@ def require_extra(package: str, purpose: str) -> None:
     """Raise a UsageError if an optional package is not installed, without importing the package."""
     # A plain folder of that name is found as a namespace package, which has no origin.
     if not getattr(importlib.util.find_spec(package), "origin", None):
-        raise _missing(package, package, purpose)
+        raise _missing_extra(package, package, purpose)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -68,4 +68,4 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise _missing(module, extra, purpose) from None
+        raise _missing_extra(module, extra, purpose) from None

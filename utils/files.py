@@ -25,7 +25,7 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
     """Open a temporary file, and rename it to `path` once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -40,7 +40,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    with replacing(path) as file:
+    with open_atomically(path) as file:
         file.write(
             content.encode(errors="backslashreplace") if isinstance(content, str) else content
         )
@@ -84,7 +84,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Create the parent folder of `path`, and turn an OSError in the block into a UsageError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_result(path: Path, content: bytes | str) -> None:
     """Write an output file atomically, and raise a UsageError if that fails."""
-    with writing(path):
+    with reporting_write_errors(path):
         write_atomically(path, content)
 
 

@@ -31,7 +31,7 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, int(signal.SIGKILL))
 
 
-def settle_before_fork() -> None:
+def wait_until_fork_is_safe() -> None:
     """Wait until it is safe to fork after a Horovod collective.
 
     Just after each collective, Horovod's thread enters Python and briefly holds an internal lock

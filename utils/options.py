@@ -19,13 +19,13 @@ from hvdarts.utils.text import read_text
 
 T = TypeVar("T")
 Rule = Resume | Compare | Trait
-LARGEST_NUMBER = 3e38  # About the largest float32.
-MOST_CONFIG_BYTES = 1 << 20
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+MAX_NUMBER = 3e38  # About the largest float32.
+MAX_CONFIG_BYTES = 1 << 20
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Flag:
+class OptionSpec:
     """An option's help text, rules and limits, as `option` records them in its field."""
 
     help: str
@@ -50,12 +50,12 @@ def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
     """
     one_of_each = {type(rule): rule for rule in (Resume.FIXED, Compare.BY_VALUE, *rules)}
     traits = [rule for rule in rules if isinstance(rule, Trait)]
-    flag = Flag(help, frozenset([*one_of_each.values(), *traits]), **details)
+    flag = OptionSpec(help, frozenset([*one_of_each.values(), *traits]), **details)
     return dataclasses.field(default=default, metadata={"flag": flag})
 
 
 @functools.cache
-def _declarations(cls: type) -> dict[str, Flag]:
+def _declarations(cls: type) -> dict[str, OptionSpec]:
     """Return each option's declaration. A subclass that only narrows a field's type keeps it."""
     return {
         name: field.metadata["flag"]
@@ -72,7 +72,7 @@ def options_with(cls: type, *rules: Rule) -> frozenset[str]:
     return frozenset(name for name, flag in declarations if flag.rules.intersection(rules))
 
 
-def group(cls: type[T], options: object) -> T:
+def extract_options(cls: type[T], options: object) -> T:
     """Return an instance of the dataclass `cls`, filled from the same-named attributes of
     `options`.
 
@@ -85,10 +85,10 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def shown(value: object) -> str:
+def format_value(value: object) -> str:
     """Format an option's value as a user would type it."""
     if isinstance(value, tuple):
-        return " ".join(map(shown, value))
+        return " ".join(map(format_value, value))
     if value is None or isinstance(value, bool):
         return {None: "unset", True: "on", False: "off"}[value]
     return f"{value:.8g}" if isinstance(value, float) else str(value)
@@ -107,18 +107,18 @@ def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
     return (typing.get_args(annotation)[0] if is_tuple else annotation), is_tuple
 
 
-def _scalar(value: Any, kind: type, flag: Flag, where: str) -> Any:
+def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
     """Convert `value` to the type `kind` and check the flag's limits. `where` names the flag in
     errors.
     """
-    wrong_type = UsageError(f"{where} takes {_KINDS[kind]}, not {str(value)[:80]!r}.")
+    wrong_type = UsageError(f"{where} takes {_TYPE_NAMES[kind]}, not {str(value)[:80]!r}.")
     if kind in (int, float) and type(value) in (str, int, float):
         try:
             number = float(value)
         except (ValueError, OverflowError):
             raise wrong_type from None
-        if math.isfinite(number) and abs(number) > LARGEST_NUMBER:
-            raise UsageError(f"{where} is over the limit of {LARGEST_NUMBER:g}. Lower it.")
+        if math.isfinite(number) and abs(number) > MAX_NUMBER:
+            raise UsageError(f"{where} is over the limit of {MAX_NUMBER:g}. Lower it.")
         if not math.isfinite(number) or (kind is int and (number % 1 or abs(number) >= 2**53)):
             raise wrong_type
         value = kind(number)
@@ -146,23 +146,23 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
     kind, is_tuple = _element_type(field)
     flag = field.metadata["flag"]
     if not is_tuple:
-        return _scalar(value, kind, flag, where)
+        return _check_scalar(value, kind, flag, where)
     items = value if isinstance(value, list | tuple) else [value]
     parts = [p for item in items for p in (item.split(",") if isinstance(item, str) else [item])]
     if flag.by_epoch and (parts or field.default):
-        return _changes(parts, flag, where)
-    return tuple(_scalar(part, kind, flag, where) for part in parts)
+        return _check_schedule(parts, flag, where)
+    return tuple(_check_scalar(part, kind, flag, where) for part in parts)
 
 
-def _changes(parts: list[Any], flag: Flag, where: str) -> tuple[str, ...]:
+def _check_schedule(parts: list[Any], flag: OptionSpec, where: str) -> tuple[str, ...]:
     """Check a per-epoch schedule such as `0.25 3:0.01`, and return its entries in a standard
     spelling.
     """
     pairs = []
     for part in parts:
         epoch, colon, value = part.rpartition(":") if isinstance(part, str) else ("", "", part)
-        start = _scalar(epoch, int, Flag(""), f"An epoch of {where}") if colon else 0
-        pairs.append((start, _scalar(value, float, flag, where)))
+        start = _check_scalar(epoch, int, OptionSpec(""), f"An epoch of {where}") if colon else 0
+        pairs.append((start, _check_scalar(value, float, flag, where)))
     epochs = [epoch for epoch, _ in pairs]
     if epochs[:1] != [0] or epochs != sorted(set(epochs)):
         raise UsageError(f"{where} takes a first value, then EPOCH:VALUE in rising order: 1 5:0.5")
@@ -177,7 +177,7 @@ def value_at(schedule: tuple[str, ...], epoch: int) -> float:
     return [float(value) for start, _, value in parts if int(start or 0) <= epoch][-1]
 
 
-class Parser(argparse.ArgumentParser):
+class OptionParser(argparse.ArgumentParser):
     """An argument parser with a flag for each field of a dataclass of options.
 
     `--a-b` and `--a_b` are the same flag. Abbreviations are not accepted.
@@ -188,9 +188,9 @@ class Parser(argparse.ArgumentParser):
         cls: type,
         prog: str,
         description: str | None,
-        retired: Mapping[str, str] = {},
-        words: str = "",
-        apart: Mapping[str, type] = {},
+        refused: Mapping[str, str] = {},
+        positional: str = "",
+        help_pages: Mapping[str, type] = {},
         defaults: Mapping[str, Any] = {},
     ) -> None:
         """Add a flag for each field of `cls`.
@@ -202,30 +202,33 @@ class Parser(argparse.ArgumentParser):
         """
         super().__init__(
             prog=prog,
-            usage=f"%(prog)s [flags] {words}",
+            usage=f"%(prog)s [flags] {positional}",
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.fields = _fields(cls)
-        self.retired, self.takes_words = retired, bool(words)
-        self.apart, hidden = apart, {name for base in apart.values() for name in _fields(base)}
-        for name, base in apart.items():
+        self.refused, self.takes_positional = refused, bool(positional)
+        self.help_pages, hidden = (
+            help_pages,
+            {name for base in help_pages.values() for name in _fields(base)},
+        )
+        for name, base in help_pages.items():
             summary = (base.__doc__ or "").partition("\n")[0]
             self.add_argument(name, dest="help_on", action="store_const", const=name, help=summary)
         section: Any = self
         for field in self.fields.values():
             if title := field.metadata["flag"].section:
                 section = self.add_argument_group(title)
-            if flag_name(field.name) not in retired:
+            if flag_name(field.name) not in refused:
                 self._add(section, field, field.name in hidden, defaults)
 
     @staticmethod
     def _add(
         section: Any, field: dataclasses.Field[Any], hidden: bool, defaults: Mapping[str, Any]
     ) -> None:
-        flag: Flag = field.metadata["flag"]
+        flag: OptionSpec = field.metadata["flag"]
         kind, many = _element_type(field)
         settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:
@@ -237,7 +240,7 @@ class Parser(argparse.ArgumentParser):
                 settings |= {"nargs": "?", "const": flag.bare}
         text = flag.help
         if field.default or field.name in defaults:
-            text += f" Default: {shown(defaults.get(field.name, field.default))}."
+            text += f" Default: {format_value(defaults.get(field.name, field.default))}."
         names = [flag_name(name) for name in (field.name, *flag.aliases)]
         text = argparse.SUPPRESS if hidden else text.replace("%", "%%")
         section.add_argument(*names, dest=field.name, help=text, **settings)
@@ -248,7 +251,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
 
-    def given(self, argv: Sequence[str]) -> dict[str, Any]:
+    def parse_options(self, argv: Sequence[str]) -> dict[str, Any]:
         """Return the checked value of each option that `argv` sets. Defaults are left out.
 
         Positional arguments are returned under the key "words".
@@ -260,16 +263,16 @@ class Parser(argparse.ArgumentParser):
                 name.replace("_", "-") + equals + value if argument[:2] == "--" else argument
             )
         known, unknown = self.parse_known_args(words)
-        if base := self.apart.get(vars(known).get("help_on", "")):
-            Parser(base, self.prog, inspect.getdoc(base)).print_help()
+        if base := self.help_pages.get(vars(known).get("help_on", "")):
+            OptionParser(base, self.prog, inspect.getdoc(base)).print_help()
             self.exit()
-        if self.takes_words:
+        if self.takes_positional:
             known.words = [argument for argument in unknown if not argument.startswith("-")]
             unknown = [argument for argument in unknown if argument.startswith("-")]
         if unknown:
             name = unknown[0].partition("=")[0]
-            if name in self.retired:
-                raise UsageError(f"{name} does not apply here. {self.retired[name]}")
+            if name in self.refused:
+                raise UsageError(f"{name} does not apply here. {self.refused[name]}")
             hint = suggestion(name, self._option_string_actions)
             kind = "flag" if name.startswith("-") else "argument"
             raise UsageError(f"Unknown {kind} {name}.{hint} See --help.")
@@ -283,7 +286,7 @@ class Parser(argparse.ArgumentParser):
 
 def load_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, MOST_CONFIG_BYTES))
+        return tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise UsageError(
@@ -291,13 +294,13 @@ def load_toml(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def spellings(cls: type) -> dict[str, str]:
+def option_aliases(cls: type) -> dict[str, str]:
     """Map each option's name and aliases to the option's name."""
     fields = _fields(cls).items()
     return {alias: n for n, f in fields for alias in (n, *f.metadata["flag"].aliases)}
 
 
-def checked(cls: type, name: str, value: Any, where: str) -> Any:
+def check_value(cls: type, name: str, value: Any, where: str) -> Any:
     """Convert and check a value for one option of `cls`. `where` names its source in errors."""
     return _convert(_fields(cls)[name], value, where)
 
@@ -309,7 +312,7 @@ def read_toml(cls: type, path: Path) -> dict[str, Any]:
 
 def check_table(cls: type, table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Check a TOML table from `path` against the options of `cls`, and return them by name."""
-    names = spellings(cls)
+    names = option_aliases(cls)
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = names.get(key.replace("-", "_"))
@@ -318,7 +321,7 @@ def check_table(cls: type, table: Mapping[str, Any], path: Path) -> dict[str, An
             raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
         if name in values:
             raise UsageError(f"{path} sets {name} twice. Remove one of them.")
-        values[name] = checked(cls, name, value, f"{key} in {path}")
+        values[name] = check_value(cls, name, value, f"{key} in {path}")
     return values
 
 

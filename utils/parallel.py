@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from hvdarts.utils.machine import die_with_parent, settle_before_fork
+from hvdarts.utils.machine import die_with_parent, wait_until_fork_is_safe
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,7 +31,7 @@ def forked_map(function: Callable[[T], R], items: Iterable[T], processes: int) -
     if processes <= 1:
         yield from map(function, items)
         return
-    settle_before_fork()
+    wait_until_fork_is_safe()
     pool = ProcessPoolExecutor(
         processes, multiprocessing.get_context("fork"), _init_worker, (function,)
     )

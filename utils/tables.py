@@ -13,17 +13,17 @@ _MATH |= {c: unicodedata.name(c).split()[-1].title() for c in "ΓΔΘΞΠΣΦΨ�
 _LATEX |= {sign: f"$\\{name}$" for sign, name in _MATH.items()}  # pdflatex needs math mode.
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Prefix a CSV cell with an apostrophe if a spreadsheet would run it as a formula."""
     return (
         f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else cell
     )
 
 
-def markdown_text(cell: str) -> str:
+def escape_markdown(cell: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$!#:@]", r"\\\g<0>", " ".join(cell.split()))
 
 
-def latex_text(cell: str) -> str:
+def escape_latex(cell: str) -> str:
     """Escape text for LaTeX. A hyphen is escaped only before another, since two make a dash."""
     return re.sub("[^-]|-(?=-)", lambda sign: _LATEX.get(sign[0], sign[0]), " ".join(cell.split()))

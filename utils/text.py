@@ -14,7 +14,7 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
-class NotText(UsageError):
+class UndecodableFile(UsageError):
     """Raised when a file cannot be decoded.
 
     Code that tries several data layouts must not skip such a file, since it may hold the labels.
@@ -89,4 +89,4 @@ def read_text(path: Path, max_bytes: int) -> str:
     if (choice := _CHOICE.get()) and not raw.startswith(_BYTE_ORDER_MARKS):
         fix += ", or name its encoding with --encoding, such as cp1252, shift_jis or gbk"
         problem = f"is not {choice.encoding or kind} text"
-    raise NotText(f"{path}, line {line}: this {problem}. {fix}.")
+    raise UndecodableFile(f"{path}, line {line}: this {problem}. {fix}.")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hvdarts.config.options import Options, SharedOptions
+from hvdarts.config.options import SharedOptions, TrainOptions
 from hvdarts.utils.options import read_toml
 
 
-def read_recipe(name: str, asks: type[SharedOptions] = Options) -> dict[str, Any]:
-    return read_toml(asks, asks.recipe_folder / f"{name}.toml")
+def read_recipe(name: str, options_type: type[SharedOptions] = TrainOptions) -> dict[str, Any]:
+    return read_toml(options_type, options_type.recipe_folder / f"{name}.toml")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hvdarts.exchange.torch_world import TorchWorld
 from hvdarts.exchange.world import World
-from hvdarts.utils.errors import RankLost, UsageError, first_line, some
+from hvdarts.utils.errors import RankLost, UsageError, first_line, join_first
 
 HEADER, BODY = 0, 1  # torch.distributed message tags.
 SETUP_SECONDS = 300
@@ -85,7 +85,7 @@ class Wire:
             if time.monotonic() - started < 0.99 * self.patience:
                 raise RankLost(str(error)) from None
             raise UsageError(
-                f"No message came from rank(s) {some(ranks, 20)} for {self.patience:g} s. If "
+                f"No message came from rank(s) {join_first(ranks, 20)} for {self.patience:g} s. If "
                 "they were only slow, raise --server-timeout."
             ) from None
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from hvdarts.loaders.batches.feed import side_stream
 from hvdarts.loaders.batches.worker import Batch, BatchMaker, Order
-from hvdarts.utils.machine import die_with_parent, settle_before_fork
+from hvdarts.utils.machine import die_with_parent, wait_until_fork_is_safe
 
 PREFETCH = 2  # Batches in flight for each worker.
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
@@ -91,7 +91,7 @@ class Loader:
         self._orders = requests
         started = time.perf_counter()
         if self._will_fork:
-            settle_before_fork()
+            wait_until_fork_is_safe()
             self._will_fork = False
         # Workers inherit the mask, so no signal can reach one before it is set up.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)

@@ -6,7 +6,7 @@ from pathlib import Path
 from hvdarts.loaders.files.index import Index
 from hvdarts.loaders.files.source import Names
 from hvdarts.models.errors import Caution
-from hvdarts.utils.errors import some
+from hvdarts.utils.errors import join_first
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -86,7 +86,9 @@ def left_out_notes(left_out: list[Path]) -> list[str]:
     """Return a warning that names the skipped special files, or an empty list if there are none."""
     if not left_out:
         return []
-    return [Caution(f"these are not regular files, and are left out: {some(sorted(left_out))}")]
+    return [
+        Caution(f"these are not regular files, and are left out: {join_first(sorted(left_out))}")
+    ]
 
 
 def has_images(folder: Path, index: Index, depth: int = 6) -> bool:

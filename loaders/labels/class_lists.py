@@ -14,7 +14,7 @@ from hvdarts.loaders.labels.spellings import look_of, name_key
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.models.files.class_names import imagenet_names
-from hvdarts.utils.errors import UsageError, some, suggestion
+from hvdarts.utils.errors import UsageError, join_first, suggestion
 
 _WNID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
 _CELLS = re.compile(r"[,;\t]")
@@ -112,7 +112,7 @@ def listed_classes(path: Path, classes: Sequence[str]) -> set[str]:
                 raise UsageError(f"{where} may be {' or '.join(names)}. Write the one you mean.")
             if not (names or (position == 0 and _is_header(entry))):
                 raise UsageError(
-                    f"{where} is not among the data's classes ({some(classes, 3)})."
+                    f"{where} is not among the data's classes ({join_first(classes, 3)})."
                     + (suggestion(entry, classes) or " List one class on each line, and no more.")
                 )
             listed.update(names)

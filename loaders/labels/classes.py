@@ -13,7 +13,7 @@ from hvdarts.loaders.labels.spellings import lost_in_merging, spelled_as
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.models.files.class_names import imagenet_names
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 MOST_CLASSES = 1_000_000
 _ARRAY_ROW = re.compile(r"(train|val|test)/\d+")
@@ -124,7 +124,7 @@ def require_usual_numbers(source: Source, meaning: str) -> None:
         )
     if min(map(int, source.used_classes()), default=0):
         raise UsageError(
-            f"The labels ({some(source.used_classes(), 3)}) are numbers with no 0, so they may "
+            f"The labels ({join_first(source.used_classes(), 3)}) are numbers with no 0, so they may "
             f"count from 1. If they do, number them from 0 or name them; if {meaning}, pass "
             "--class-order number."
         )
@@ -176,7 +176,9 @@ def match_classes(
             return replace(source, classes=named).relabel(classes)
     elif are_indices(classes) and not are_indices(list(used)):
         if len(source.classes) == len(classes):
-            pairs = some((f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True)), 3)
+            pairs = join_first(
+                (f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True)), 3
+            )
             if order != "number":
                 raise UsageError(
                     f"The {split} classes have names, but the classes that they must match have "
@@ -190,7 +192,7 @@ def match_classes(
         if renamed:
             return renamed
     raise UsageError(
-        f"The {split} images have classes that {lacking_phrase}: {some(unknown)}. Classes are "
+        f"The {split} images have classes that {lacking_phrase}: {join_first(unknown)}. Classes are "
         "matched by name, and numbers count from 0; rename or remove them."
     )
 

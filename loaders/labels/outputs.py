@@ -12,7 +12,7 @@ from hvdarts.loaders.labels.classes import (
     require_usual_numbers,
 )
 from hvdarts.loaders.labels.wnids import WNIDS
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 
 def _labelled_by_folder(source: Source) -> bool:
@@ -95,7 +95,7 @@ def match_outputs(
         source = source.relabel(sorted(source.classes)) if order == "text" else source
         return source.noting(
             f"{checkpoint} does not name its classes. Its outputs are taken to be, in order: "
-            f"{some(source.classes)}."
+            f"{join_first(source.classes)}."
         )
     elif count == len(WNIDS) and as_wnids(source.classes):
         return match_classes(source, WNIDS, "ImageNet lacks").noting(
@@ -103,7 +103,7 @@ def match_outputs(
         )
     raise UsageError(
         f"{checkpoint} has {count:,} unnamed classes, and the data has {len(source.classes):,} "
-        f"({some(source.classes)}). Add the missing class folders, even if empty, or name each "
+        f"({join_first(source.classes)}). Add the missing class folders, even if empty, or name each "
         "folder by its output, from 0."
     )
 

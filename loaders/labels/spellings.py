@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hvdarts.loaders.files.source import Source, order_classes
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 # The first line is case-sensitive, because "none" and "na" are plausible class names.
 _MISSING = re.compile(
@@ -133,7 +133,7 @@ def merge_alike(source: Source, lenient: bool) -> Source:
         return source
     chosen = {name: group[0] for group in groups for name in group}
     classes = [chosen.get(name, name) for name in source.classes]
-    listed = some(" and ".join(map(repr, group)) for group in groups)
+    listed = join_first(" and ".join(map(repr, group)) for group in groups)
     merged = replace(source, classes=classes).relabel(order_classes(classes))
     return merged.noting(f"{_MERGED}: {listed}.")
 

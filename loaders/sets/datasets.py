@@ -25,7 +25,7 @@ from hvdarts.loaders.sets.record import data_changes
 from hvdarts.loaders.sets.subsets import known_by_its_images, with_classes, with_share
 from hvdarts.loaders.sets.unseen import as_held_before, kept_apart, with_marks
 from hvdarts.models.provenance import BY_NAME, BY_RANK, HELD_OUT, READING, Held, Provenance, Seen
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.text import encoded_as
 
 LARGEST_SMALL_IMAGE = 64
@@ -161,7 +161,7 @@ def divide(paths: DataPaths, index: Index, plan: Division = Division()) -> Datas
     empty = sorted(set(train.classes) - set(train.used_classes()))
     if empty and not are_indices(empty) and isinstance(train.store, FileStore):
         raise UsageError(
-            f"{paths} has no training images for {some(empty)}. Add some, or remove the class."
+            f"{paths} has no training images for {join_first(empty)}. Add some, or remove the class."
         )
     for source in (train, val):
         require_decoders(source, paths)

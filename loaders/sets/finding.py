@@ -27,7 +27,7 @@ from hvdarts.loaders.sets.layouts import (
     zips,
 )
 from hvdarts.loaders.sets.layouts.base import Found, Place, split_of
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.text import encoded_as
 
 SAMPLE = Path(__file__).parents[1] / "sample"
@@ -151,7 +151,7 @@ def _no_images(data: str | None) -> UsageError:
     else:
         archives = [name for name in _names_in(data) if name.endswith(ARCHIVES)]
         if archives:
-            hint = f"if the images are in {some(archives)}, unpack that."
+            hint = f"if the images are in {join_first(archives)}, unpack that."
     return UsageError(
         f"--data {data} holds no labelled images. Give it a folder for each class, with or "
         f"without train/ and val/ above them; {hint}"
@@ -240,7 +240,7 @@ def require_no_stray_split(paths: DataPaths, train: Source) -> None:
     unused = [name for name in names if split_of(name) == "val"]
     if unused:
         raise UsageError(
-            f"{some(unused)} in {paths.data} looks like a validation split, but is not read as "
+            f"{join_first(unused)} in {paths.data} looks like a validation split, but is not read as "
             "one. Pass it as --val-dir; to hold out training images instead, move it away."
         )
 

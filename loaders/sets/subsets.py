@@ -15,7 +15,7 @@ from hvdarts.loaders.sets.held_out import by_class
 from hvdarts.loaders.sets.marks import name_marks
 from hvdarts.models.errors import Caution
 from hvdarts.utils.draws import Purpose, permutation
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 
 def choose_classes(wanted: str, source: Source) -> list[str]:
@@ -88,7 +88,7 @@ def with_classes(dataset: Dataset, wanted: str, stored: Sequence[str] | None) ->
     empty = sorted(set(train.classes) - set(train.used_classes()))
     if empty:
         raise UsageError(
-            f"--classes {wanted} includes {some(empty)}, for which the data has no training "
+            f"--classes {wanted} includes {join_first(empty)}, for which the data has no training "
             "images. Add some, or start a run with other classes."
         )
     val = of_classes(dataset.val, train.classes)

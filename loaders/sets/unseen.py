@@ -17,7 +17,7 @@ from hvdarts.loaders.sets.held_out import Parts, hold_out_by_rank, parts
 from hvdarts.loaders.sets.marks import MOST_READ, ONE_IN, known, marked, name_marks, sample_of
 from hvdarts.models.errors import Caution
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 # The largest share of a split that is dropped for leakage. Beyond it, the split is refused. Public
 # data sets have a few duplicates across their splits. A split that hvdarts held out may lose more.
@@ -55,7 +55,7 @@ def _leak(description: str, source: Source, indices: list[int], held_out: bool) 
         else "Keep each image in one split (hvdarts check lists them), or give other images as "
         "--val-dir. To score training images, pass --split train to infer.py."
     )
-    examples = some([source.name(i) for i in indices[:1000]], 3)
+    examples = join_first([source.name(i) for i in indices[:1000]], 3)
     return UsageError(
         f"The {description} include some that trained this network or guided its search "
         f"({examples}), so their score would be false. {fix}"
@@ -90,7 +90,7 @@ def without_seen(source: Source, used: Seen, held_out: bool, description: str) -
     return rest.noting(
         Caution(
             f"{len(copies):,} of the {description} are left out, as they or their copies trained "
-            f"this network or guided its search: {some(map(copies.name, range(len(copies))), 3)}."
+            f"this network or guided its search: {join_first(map(copies.name, range(len(copies))), 3)}."
         )
     )
 

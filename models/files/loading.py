@@ -83,7 +83,7 @@ def with_operations(
             )
         return spec, []
     if file is None:
-        raise stored_file.missing(source)
+        raise stored_file.missing_error(source)
     spec = replace(spec, operations=file.used_by(spec.cells))
     changes = file.changes_since(stored_file)
     if not changes:

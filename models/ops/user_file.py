@@ -53,7 +53,7 @@ class OperationsFile:
         names = tuple(name for name in self.names if cells and name in cells.operations)
         return replace(self, names=names) if names else None
 
-    def lines(self) -> list[str]:
+    def plan_lines(self) -> list[str]:
         """Return the lines that describe this file in a run's plan."""
         lines = [f"Operations: {', '.join(self.names)}, from {self.name} (#{self.sha256[:8]})"]
         replaced = [name for name in self.names if name in OPERATIONS]
@@ -64,7 +64,7 @@ class OperationsFile:
             )
         return lines
 
-    def missing(self, user: object) -> ModelError:
+    def missing_error(self, user: object) -> ModelError:
         """Return the error for a network that needs this file when --operations was not given."""
         return ModelError(
             f"{user} uses operations from {self.name} ({', '.join(self.names)}), and only a file "
@@ -104,7 +104,7 @@ def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
     if file is None:
         return dict(OPERATIONS)
     if file.path is None:
-        raise file.missing("The network")
+        raise file.missing_error("The network")
     module, _ = import_file(file.path, "--operations", file.sha256)
     ops, path = _ops(file.path, module), Path(file.path)
     return OPERATIONS | {name: own_operation(name, ops[name], path) for name in file.names}

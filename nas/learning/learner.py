@@ -23,7 +23,7 @@ from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import autocast
 from hvdarts.training.cuda_graphs import CudaGraphs, Pass
 from hvdarts.training.data import Ready, made_up_batch
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 KINDS = (Wanted.WEIGHTS, Wanted.ARCHITECTURE, Wanted.BOTH)  # Only second order needs BOTH.
 
@@ -51,7 +51,7 @@ class Learner:
         self.supernet, self.architecture, self.optimizer = supernet, architecture, optimizer
         self.method, self.cost = architecture.method, cost
         self.options = options = self.method.options
-        self.loss, spec = group(SmoothedCrossEntropy, options), supernet.spec
+        self.loss, spec = extract_options(SmoothedCrossEntropy, options), supernet.spec
         shape = (spec.layers, len(spec.space.edges), len(spec.columns))
         self._mixing = nn.Parameter(optimizer.weights.new_full(shape, 1 / shape[2]))
         self._running: list[list[list[bool]]] | None = None

@@ -7,7 +7,7 @@ from hvdarts.utils.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnOptions:
+class MethodSpecificOptions:
     beta_decay: float = option(
         0.0, "How much the weight of β-DARTS's regulariser rises in each epoch.",
         section="some methods only", least=0,
@@ -37,12 +37,12 @@ class OwnOptions:
         Trait.SCALES_WITH_EPOCHS, least=1, most=10**5,
     )  # fmt: skip
 
-    def remedies(self, partial_channels: int) -> list[str]:
+    def collapse_remedies(self, partial_channels: int) -> list[str]:
         """Suggest the recipes against a collapsed cell whose techniques this search did not use."""
         unused = {"beta-darts": not self.beta_decay, "pc-darts": partial_channels == 1}
         return [f"with --recipe {name}" for name in unused if unused[name]]
 
-    def own_departures_of(self, unrolled: bool) -> list[tuple[str, str, str]]:
+    def method_departures(self, unrolled: bool) -> list[tuple[str, str, str]]:
         """Return the departure from β-DARTS's paper if its regulariser is used with --unrolled."""
         if self.beta_decay and unrolled:
             return [("β-decay in", "second order", "first order only")]

@@ -5,16 +5,16 @@ RECIPE-imagenet and RECIPE-nb201 are the variants of RECIPE for ImageNet and NAS
 
 from pathlib import Path
 
-from hvdarts.config.papers import Published, Superseded
+from hvdarts.config.papers import PaperSettings, SupersededRecipe
 
 FOLDER = Path(__file__).parent
 RECIPES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
 DEFAULT_RECIPE, INIT_RECIPE = "darts", "darts-pt"
 
 
-def _on_cifar(batch: int, lr: float) -> Published:
+def _on_cifar(batch: int, lr: float) -> PaperSettings:
     """Return the settings of a paper that searched on CIFAR-10, on a single device."""
-    return Published(batch, lr, batch, data="CIFAR-10")
+    return PaperSettings(batch, lr, batch, data="CIFAR-10")
 
 
 _LIKE_DARTS = ("darts", "darts-v2", "beta-darts", "sdarts", "darts-minus", "rsps")
@@ -22,17 +22,17 @@ _IN_NB201 = ("drnas-nb201", "gdas-nb201", "rsps-nb201")
 PAPERS = {
     **dict.fromkeys((*_LIKE_DARTS, *_IN_NB201), _on_cifar(64, 0.025)),
     "pc-darts": _on_cifar(256, 0.1),
-    "pc-darts-imagenet": Published(1024, 0.5, 128, warms_up_above=256),
+    "pc-darts-imagenet": PaperSettings(1024, 0.5, 128, warms_up_above=256),
     "msr-darts": _on_cifar(128, 0.025),
     "drnas": _on_cifar(64, 0.1),
-    "drnas-imagenet": Published(512, 0.5, None, warms_up_above=256),
+    "drnas-imagenet": PaperSettings(512, 0.5, None, warms_up_above=256),
     "pdarts": _on_cifar(96, 0.025),
     "darts-pt": _on_cifar(64, 0.0025),
     "gdas": _on_cifar(256, 0.025),
     "fair-darts": _on_cifar(128, 0.005),
 }
-SUPERSEDED: dict[tuple[str, int | None], Superseded] = {  # By recipe and `recipe_version`.
-    ("pc-darts-imagenet", None): Superseded(
+SUPERSEDED: dict[tuple[str, int | None], SupersededRecipe] = {  # By recipe and `recipe_version`.
+    ("pc-darts-imagenet", None): SupersededRecipe(
         {"color_jitter": (0.4, 0.4, 0.4, 0.2), "arch_grad_clip": 0.0}, warms_up_above=0
     ),
 }

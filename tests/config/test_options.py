@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hvdarts.config.departures import departures
-from hvdarts.config.options import RECIPES, RETIRED, Options
+from hvdarts.config.options import RECIPES, REFUSED_FLAGS, TrainOptions
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.loaders.batches.sampler import Sampler
@@ -21,14 +21,16 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.fresh import network_spec
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import Parser, group, to_toml
+from hvdarts.utils.options import OptionParser, extract_options, to_toml
 from tests.support import ROOT
 
 IMAGENET = {"classes": 1000, "train": 1_281_167, "val": 50_000}
 
 
-def options_for(line, workers=1, traits=DataTraits(imagenet=True)):
-    flags = Parser(Options, "", "", RETIRED).given(["--data", "x", *line.split()])
+def options_for(line, workers=1, traits=DataTraits(is_imagenet=True)):
+    flags = OptionParser(TrainOptions, "", "", REFUSED_FLAGS).parse_options(
+        ["--data", "x", *line.split()]
+    )
     return resolve(read_request(flags), workers, traits)
 
 
@@ -99,7 +101,7 @@ def test_flags_of_the_darts_and_horovod_scripts_are_accepted():
 
 
 def learning_rate(options, *place):
-    return group(Schedule, options).rate(*place)
+    return extract_options(Schedule, options).rate(*place)
 
 
 def linear(e):
@@ -162,10 +164,10 @@ def test_step_multistep_drop_path_and_resizing_schedules_have_the_expected_value
     assert [learning_rate(multi, e, 0, 9) for e in (29, 30, 80)] == pytest.approx([0.1, 0.01, 1e-4])
     assert options_for("--recipe pdarts --global-batch-size 256").warmup_epochs == 0
     assert options_for("--epochs 15").warmup_epochs == 0.5
-    assert group(Schedule, options_for("--recipe cifar10")).drop_path_rate(150) == pytest.approx(
-        0.05
-    )
-    fast = group(Schedule, options_for("--recipe fast"))
+    assert extract_options(Schedule, options_for("--recipe cifar10")).drop_path_rate(
+        150
+    ) == pytest.approx(0.05)
+    fast = extract_options(Schedule, options_for("--recipe fast"))
     assert [fast.image_size_in(e) for e in (0, 18, 36, 54, 72, 89)] == [
         112,
         144,
@@ -193,7 +195,7 @@ def test_learning_rate_is_positive_and_never_rises_after_warm_up(scheduler, warm
 
 
 def test_small_images_get_the_cifar_network():
-    small = options_for("", traits=DataTraits(64, mirror=False))
+    small = options_for("", traits=DataTraits(64, can_flip=False))
     assert (small.network, small.image_size, small.flip, small.exif) == ("cifar", 64, False, True)
     large = options_for("")
     assert (large.network, large.image_size, large.flip, large.exif) == (
@@ -256,7 +258,7 @@ def test_no_data_means_the_demo_unless_that_would_waste_a_job(monkeypatch):
     with pytest.raises(UsageError, match="Slurm"):
         read_request({})
     monkeypatch.setenv("HVDARTS_DATA", "/d")
-    assert (read_request({}).recipe, read_request({}).stated.data) == ("msr-darts", "/d")
+    assert (read_request({}).recipe, read_request({}).merged.data) == ("msr-darts", "/d")
     assert not read_request({"recipe": "demo"}).has_data
 
 

@@ -10,23 +10,27 @@ import torch
 from hvdarts import infer, train
 from hvdarts.config.departures import departures
 from hvdarts.config.notices import notices
-from hvdarts.config.options import RETIRED, Options
+from hvdarts.config.options import REFUSED_FLAGS, TrainOptions
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.config.resuming import FirstStart, resumed_options
+from hvdarts.config.resuming import FirstLaunch, resumed_options
 from hvdarts.exchange.flat import FlatNetwork, Group
 from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
 from hvdarts.inference.evaluation import doubt_about
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.fresh import network_spec, recipe_of
-from hvdarts.utils.options import Parser, group
+from hvdarts.utils.options import OptionParser, extract_options
 from tests.config.test_options import learning_rate, options_for
 from tests.support import TINY, refusal, train_here
 
 
 def request_for(line):
-    return read_request(Parser(Options, "", "", RETIRED).given(["--data", "x", *line.split()]))
+    return read_request(
+        OptionParser(TrainOptions, "", "", REFUSED_FLAGS).parse_options(
+            ["--data", "x", *line.split()]
+        )
+    )
 
 
 def notices_for(line, workers=8, traits=DataTraits()):
@@ -37,7 +41,7 @@ def notices_for(line, workers=8, traits=DataTraits()):
 
 def resumed(first, second, **stored):
     options = replace(resolve(request_for(first), 1), **stored)
-    start = FirstStart.of(request_for(first), 1)
+    start = FirstLaunch.of(request_for(first), 1)
     return resumed_options(request_for(second), options, start, 1, DataTraits(), "run")
 
 
@@ -56,7 +60,9 @@ def test_only_schedule_version_1_has_an_epoch_at_learning_rate_0():
 
 def test_images_never_shrink_when_a_run_is_extended():
     options = resumed("--recipe fast", "--recipe fast --epochs 300")
-    sizes = [group(Schedule, options).image_size_in(epoch) for epoch in (0, 36, 72, 90, 299)]
+    sizes = [
+        extract_options(Schedule, options).image_size_in(epoch) for epoch in (0, 36, 72, 90, 299)
+    ]
     assert sizes == [112, 160, 224, 224, 224]
 
 

@@ -16,7 +16,7 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import check_method
 from hvdarts.tools import report
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import Parser, value_at
+from hvdarts.utils.options import OptionParser, value_at
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -72,7 +72,7 @@ def method(schedule, codec="dense", combiner="mean"):
 
 
 def parsed(*flags):
-    return Parser(ExchangeOptions, "", "").given(words(*flags))
+    return OptionParser(ExchangeOptions, "", "").parse_options(words(*flags))
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])

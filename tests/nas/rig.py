@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.base import Votes
 from hvdarts.exchange.optimizer import Rates
@@ -65,8 +65,8 @@ def as_lean(published, spec, keys):
 
 def stages_of(recipe="darts", classes=10, **flags):
     """Return the stages of a search with this recipe and these flags, on 32-pixel images."""
-    flags = {"precision": "fp32", "arch_start_epoch": 0} | SearchOptions.spelled_out(flags)
-    options = resolve(Request(recipe, {}, flags, asks=SearchOptions), 1, DataTraits(32))
+    flags = {"precision": "fp32", "arch_start_epoch": 0} | SearchOptions.expand_shorthands(flags)
+    options = resolve(RunRequest(recipe, {}, flags, options_type=SearchOptions), 1, DataTraits(32))
     sizes = ("network", "init_channels", "layers", "image_size")
     sizes = {name: getattr(options, name) for name in sizes}
     return Stages(options, NetworkSpec(name="", classes=classes, **sizes))

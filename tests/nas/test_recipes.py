@@ -11,7 +11,7 @@ from hvdarts import search
 from hvdarts.config.departures import departures
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.config.resuming import FirstStart, resumed_options
+from hvdarts.config.resuming import FirstLaunch, resumed_options
 from hvdarts.loaders.files.source import FileStore
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
@@ -21,7 +21,7 @@ from hvdarts.nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
 from tests.support import checkpoint, train_here
 
-PHOTOS, IMAGENET = DataTraits(), DataTraits(classes=1000, imagenet=True)
+PHOTOS, IMAGENET = DataTraits(), DataTraits(classes=1000, is_imagenet=True)
 
 
 def test_pc_darts_imagenet_recipe_matches_the_authors_settings():
@@ -40,7 +40,7 @@ def test_resumed_imagenet_search_keeps_its_stored_settings(recipe, more):
     new = resolve(request, 1, IMAGENET)
     old = replace(new, recipe_version=None, arch_grad_clip=0.0, warmup_epochs=1.0)
     for stored in (new, replace(old, color_jitter=(0.4, 0.4, 0.4, 0.2))):
-        start = FirstStart.of(request, 1)
+        start = FirstLaunch.of(request, 1)
         assert resumed_options(request, stored, start, 1, IMAGENET, "run") == stored
 
 

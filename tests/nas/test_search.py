@@ -21,7 +21,7 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.training.data import TrainingData
 from hvdarts.training.schedules import Schedule
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -266,13 +266,13 @@ def options_for(traits=DataTraits(32), **flags):
 
 
 def test_recipes_use_their_papers_learning_rates():
-    darts = group(Schedule, options_for())
+    darts = extract_options(Schedule, options_for())
     expected = [0.001 + 0.012 * (1 + math.cos(math.pi * epoch / 50)) for epoch in range(50)]
     assert list(map(darts.rate, range(50))) == pytest.approx(expected)
     large = options_for(DataTraits(classes=1000), recipe="pc-darts")
     assert (large.partial_channels, large.arch_start_epoch, large.train_portion) == (2, 35, 0.1)
-    assert group(Schedule, large).rate(1) == pytest.approx(0.2)
-    assert options_for(DataTraits(64, imagenet=True), recipe="pc-darts").partial_channels == 4
+    assert extract_options(Schedule, large).rate(1) == pytest.approx(0.2)
+    assert options_for(DataTraits(64, is_imagenet=True), recipe="pc-darts").partial_channels == 4
     assert options_for(recipe="pc-darts", epochs=10).arch_start_epoch == 3
 
 

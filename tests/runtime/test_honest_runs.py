@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from hvdarts import train
-from hvdarts.config.options import Options
+from hvdarts.config.options import TrainOptions
 from hvdarts.inference.evaluation import Score
 from hvdarts.training.summary import not_finite_advice
 from hvdarts.training.trainer import Trainer
@@ -54,10 +54,10 @@ def test_an_explicit_flag_without_effect_is_refused(photos, capsys, flags):
 
 
 def test_nonfinite_step_advice_names_only_flags_that_would_change_the_run():
-    half = Options(precision="fp16", fp16_allreduce=True)
+    half = TrainOptions(precision="fp16", fp16_allreduce=True)
     assert "with --precision fp32 --no-fp16-allreduce, or" in not_finite_advice(half, 2)
     assert "allreduce" not in not_finite_advice(half, 1)
-    assert "--" not in not_finite_advice(Options(precision="fp32", fp16_allreduce=False), 2)
+    assert "--" not in not_finite_advice(TrainOptions(precision="fp32", fp16_allreduce=False), 2)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdarts import cli
-from hvdarts.config.options import Options
+from hvdarts.config.options import TrainOptions
 from hvdarts.loaders.sets.finding import SAMPLE
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.runtime.job_report import record_state, record_warning
@@ -30,7 +30,7 @@ from hvdarts.tools.study.launching import command_of
 from hvdarts.tools.study.plan import make_plan
 from hvdarts.tools.study.rows import read_rows
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 from tests.support import (
     FIXTURES,
     HOROVODRUN,
@@ -257,7 +257,7 @@ search = { init_from = "one" }
 def test_any_setting_survives_the_command_line_unchanged(name, flip):
     given = {"name": name, "flip": flip, "mean": (0.1, 0.2, 0.3)}
     _, _, *flags = command_of(Run("train", given, Path("-x")), [])
-    assert Parser(Options, "", None).given(flags) == given | {"save": "-x"}
+    assert OptionParser(TrainOptions, "", None).parse_options(flags) == given | {"save": "-x"}
 
 
 KEYS = st.sampled_from(["rows", "search", "train", "A", "seeds", "epochs", "recipe", "arch", "x"])

@@ -29,7 +29,7 @@ from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.start.opening import Opening
 from hvdarts.training.start.prepare import prepare
 from hvdarts.training.weights import Weights
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 from tests.loaders.test_layouts import Exploit
 from tests.models import golden
 from tests.support import (
@@ -99,7 +99,10 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
     optimizer = distributed_optimizer(network, experiment.options, World())
     Weights(network, optimizer).take(saved.state)
 
-    images, loss = golden.input_for(name).double(), group(SmoothedCrossEntropy, experiment.options)
+    images, loss = (
+        golden.input_for(name).double(),
+        extract_options(SmoothedCrossEntropy, experiment.options),
+    )
     optimizer.begin_step()
     optimizer.backward(loss.unmixed(network(images), golden.TARGETS) / 4)
     optimizer.step(Rates(0.1), Votes())

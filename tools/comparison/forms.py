@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from hvdarts.tools.comparison.columns import Estimate, Figure
 from hvdarts.tools.comparison.table import Table
-from hvdarts.utils.tables import as_text, latex_text, markdown_text
+from hvdarts.utils.tables import escape_formula, escape_latex, escape_markdown
 
 # A table that is too wide shrinks to the line, if the document has graphicx.
 _LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.
@@ -33,8 +33,8 @@ def to_text(table: Table) -> str:
 
 
 def to_markdown(table: Table) -> str:
-    legend = map(markdown_text, table.legend)
-    return "\n\n".join([_laid_out(table, "pipe", markdown_text), *legend]) + "\n"
+    legend = map(escape_markdown, table.legend)
+    return "\n\n".join([_laid_out(table, "pipe", escape_markdown), *legend]) + "\n"
 
 
 def to_csv(table: Table) -> str:
@@ -47,7 +47,7 @@ def to_csv(table: Table) -> str:
     for values in cells:
         row: dict[str, object] = {}
         for column, value, has_spread in zip(table.columns, values, spread, strict=True):
-            row[column.name] = value.mean if isinstance(value, Figure) else as_text(value)
+            row[column.name] = value.mean if isinstance(value, Figure) else escape_formula(value)
             if isinstance(value, Estimate):
                 low, high = value.interval or (None, None)
                 row |= {f"{column.name}_low": low, f"{column.name}_high": high}
@@ -64,9 +64,11 @@ def to_csv(table: Table) -> str:
 def to_latex(table: Table) -> str:
     """Render the table as a LaTeX fragment that uses booktabs, with the notes below it."""
     # tabulate's booktabs form would escape our escapes, so its raw form gets the rules.
-    body = _laid_out(table.without_notes(), "latex_raw", latex_text)
+    body = _laid_out(table.without_notes(), "latex_raw", escape_latex)
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
         body = body.replace(r"\hline", rule, 1)
-    notes = "".join(rf"\noindent {latex_text(n)}\par" "\n" for n in table.footnotes + table.legend)
+    notes = "".join(
+        rf"\noindent {escape_latex(n)}\par" "\n" for n in table.footnotes + table.legend
+    )
     below = r"\par\smallskip\footnotesize\raggedright" f"\n{notes}" if notes else ""
     return f"{_LATEX_START}{body}}}%\n{below}\\endgroup\n"

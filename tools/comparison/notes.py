@@ -6,7 +6,7 @@ from hvdarts.models.provenance import HELD_OUT
 from hvdarts.tools.comparison.control import difference
 from hvdarts.tools.comparison.groups import Group, by_search, kept_apart, label, namesakes
 from hvdarts.tools.comparison.runs import RunSummary
-from hvdarts.utils.options import flag_name, shown
+from hvdarts.utils.options import flag_name, format_value
 
 _CODE = {"operations", "method_file", "weights"}
 SPLITS = {
@@ -99,7 +99,7 @@ def remarks(group: Group, groups: list[Group]) -> list[str]:
     ]
     code = {key for peer in peers for key in run.provenance.differences(peer.provenance)} & _CODE
     varying = (
-        f"{flag_name(key)[2:]}={shown(value)}"
+        f"{flag_name(key)[2:]}={format_value(value)}"
         for key, value in run.settings.items()
         if key != "recipe" and any(other.settings[key] != value for other in peers)
     )

@@ -9,8 +9,8 @@ from typing import Any
 
 from hvdarts.config.departures import departures
 from hvdarts.config.migration import read_config
-from hvdarts.config.options import CellOptions, Resolved
-from hvdarts.config.papers import DATA, PUBLISHED
+from hvdarts.config.options import CellOptions, ResolvedOptions
+from hvdarts.config.papers import DATASET_SIZES, PAPER_SETTINGS
 from hvdarts.config.recipes import read_recipe
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import method_flags
@@ -27,7 +27,7 @@ from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runfolder.rotation import recover
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Compare
-from hvdarts.utils.options import group, options_with
+from hvdarts.utils.options import extract_options, options_with
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class RunSummary:
     """The options, scores and cell of one run folder, as a report uses them."""
 
     folder: str
-    options: Resolved
+    options: ResolvedOptions
     cells: Cells | None  # For a search, the cells that it derived last.
     experiment: Experiment | None = None  # None for a cell that was sampled without training.
     progress: Progress = field(default_factory=Progress)
@@ -77,7 +77,7 @@ class RunSummary:
             return self.options.label
         if self.origin.get("recipe"):
             return self.origin["recipe"]
-        return "pretrained" if group(CellOptions, self.options).pretrained else ""
+        return "pretrained" if extract_options(CellOptions, self.options).pretrained else ""
 
     @property
     def search_seconds(self) -> float | None:
@@ -108,7 +108,7 @@ class RunSummary:
         if self.experiment is None:
             return values
         sizes = "/".join(map(str, self.per_pass))
-        method = method_flags(group(ExchangeOptions, self.options)) or "default"
+        method = method_flags(extract_options(ExchangeOptions, self.options)) or "default"
         return values | {"batch_size": sizes, "exchange": method}
 
     @property
@@ -134,9 +134,9 @@ class RunSummary:
         It is None unless the run uses the paper's cell, data and recipe.
         """
         recipe, paper = self.options.recipe, paper_of(self.cell_name)
-        if not self.trained or self.trained.data.counts != DATA["ImageNet"]:
+        if not self.trained or self.trained.data.counts != DATASET_SIZES["ImageNet"]:
             return None
-        if recipe not in PUBLISHED or PUBLISHED[recipe].data != "ImageNet":
+        if recipe not in PAPER_SETTINGS or PAPER_SETTINGS[recipe].data != "ImageNet":
             return None
         if not paper or paper.title != paper_of(read_recipe(recipe)["arch"]).title:
             return None
@@ -151,7 +151,7 @@ class RunSummary:
         # The cell is known to be the paper's, however --arch spelt it.
         same_cell = {"arch": read_recipe(self.options.recipe)["arch"]}
         options = replace(self.options, **same_cell)
-        return departures(options, self.per_pass, DATA["ImageNet"])
+        return departures(options, self.per_pass, DATASET_SIZES["ImageNet"])
 
 
 def _random_cell(folder: Path) -> RunSummary | None:

@@ -27,12 +27,14 @@ from pathlib import Path
 from hvdarts.exchange.launcher import under_launcher
 from hvdarts.runtime.exits import SharedError, parse_flags, run_command
 from hvdarts.tools.study.options import StudyOptions
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 
 
 def main(argv: list[str] | None = None) -> int:
     def command() -> int | None:
-        flags = parse_flags(Parser(StudyOptions, "hvdarts study", __doc__, words="FILE"), argv)
+        flags = parse_flags(
+            OptionParser(StudyOptions, "hvdarts study", __doc__, positional="FILE"), argv
+        )
         files = flags.pop("words")
         if len(files) != 1:
             raise SharedError("Give one study file: hvdarts study study.toml --save runs/study")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hvdarts.runtime.exits import USER_ERRORS
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 MOST_SHOWN = 50
 
@@ -36,7 +36,7 @@ class StudyErrors:
     def refuse_any(self) -> None:
         """Raise one UsageError that lists the recorded errors, if there are any."""
         lines = [
-            f"{some(locations)}: {text}" if locations else text
+            f"{join_first(locations)}: {text}" if locations else text
             for text, locations in self._places.items()
         ]
         if not lines:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.request import Layer
+from hvdarts.config.request import Overrides
 from hvdarts.tools.study.rows import MOST_SEEDS, Row
 from hvdarts.utils.options import flag_name
 
@@ -26,7 +26,7 @@ class Run:
     """One search or training of a study: an ordinary run of search.py or train.py."""
 
     command: str  # "search" or "train".
-    settings: Layer
+    settings: Overrides
     folder: Path
 
     def __str__(self) -> str:
@@ -66,7 +66,7 @@ class Job:
         return [self.search, *self.trainings] if self.search else self.trainings
 
 
-def for_seed(search: Layer, seed: int) -> Layer:
+def for_seed(search: Overrides, seed: int) -> Overrides:
     """Return a search's settings with `seed` set, and substituted for "{seed}" in init_from."""
     source = {
         name: value.replace("{seed}", str(seed))

@@ -7,8 +7,8 @@ from typing import cast
 
 import torch
 
-from hvdarts.config.options import Options
-from hvdarts.config.request import Layer, Request, read_request
+from hvdarts.config.options import TrainOptions
+from hvdarts.config.request import Overrides, RunRequest, read_request
 from hvdarts.config.resolve import resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
@@ -20,7 +20,7 @@ from hvdarts.nas.control import Draw
 from hvdarts.nas.final import SIZES, budget_of, recipe_for_small_images
 from hvdarts.nas.methods import DRAWN, RANDOM
 from hvdarts.nas.opening import SearchOpening
-from hvdarts.nas.options import ResolvedSearch, SearchOptions, unread_by
+from hvdarts.nas.options import ResolvedSearch, SearchOptions, options_ignored_by
 from hvdarts.nas.own_method import method_class
 from hvdarts.nas.spaces.rules import cells_of, random_scores, strongest
 from hvdarts.runfolder.checkpoint import Experiment
@@ -34,7 +34,7 @@ from hvdarts.training.data import require_batch
 from hvdarts.training.start.opening import Opening
 from hvdarts.training.start.settle import settle
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import Parser
+from hvdarts.utils.options import OptionParser
 
 STAND_IN = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
 _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method accepts it.
@@ -70,33 +70,33 @@ class Preflight:
     dry: bool
     errors: StudyErrors
 
-    def _request(self, command: str, settings: Layer) -> Request:
+    def _request(self, command: str, settings: Overrides) -> RunRequest:
         """Parse `settings` exactly as search.py or train.py would parse them as flags."""
         run, options_type = Run(command, settings, self.folder / ".preflight"), COMMANDS[command]
         arguments = [*run.words, "--dry-run"] if self.dry else run.words
-        flags = Parser(options_type, command, None).given(arguments)
+        flags = OptionParser(options_type, command, None).parse_options(arguments)
         data = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
         if not (data or flags.get("recipe") == "demo"):
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
         return read_request(flags, options_type)
 
-    def _data(self, request: Request, seen: Seen, use: Use | None = None) -> Dataset:
-        return open_shared_dataset(World(), request.stated, None, seen, use)
+    def _data(self, request: RunRequest, seen: Seen, use: Use | None = None) -> Dataset:
+        return open_shared_dataset(World(), request.merged, None, seen, use)
 
-    def _started(self, request: Request, setup: Opening) -> Experiment:
+    def _started(self, request: RunRequest, setup: Opening) -> Experiment:
         """Open a run's data and resolve its options as a fresh launch would; return the result."""
         dataset = self._data(request, setup.seen(request), setup.use(request))
         cpu = torch.device("cpu")
-        folder, ranks = Path(str(request.stated.save)), self.ranks or _ENOUGH_RANKS
+        folder, ranks = Path(str(request.merged.save)), self.ranks or _ENOUGH_RANKS
         experiment = settle(request, setup, dataset, folder, Recovered(), ranks, cpu).experiment
         min_batch = resolve(request, self.ranks or 1, traits_of(dataset)).global_batch_size
         require_batch(min_batch, len(dataset.train), self.ranks or 1)
         return experiment
 
-    def _search(self, settings: Layer) -> CheckedRun:
+    def _search(self, settings: Overrides) -> CheckedRun:
         """Set up a row's search with seed 0, and return its epochs, provenance and search space."""
         request = self._request("search", for_seed(settings, 0))
-        if cast(SearchOptions, request.stated).method not in DRAWN:
+        if cast(SearchOptions, request.merged).method not in DRAWN:
             experiment = self._started(request, SearchOpening())
             options = cast(ResolvedSearch, experiment.options)
             return CheckedRun(options.epochs, experiment.provenance, options.edges)
@@ -114,7 +114,7 @@ class Preflight:
             1, replace(provenance, code=random_search.network.code), random_search.options.edges
         )
 
-    def _taken(self, row: Row) -> tuple[Layer, ResolvedSearch]:
+    def _taken(self, row: Row) -> tuple[Overrides, ResolvedSearch]:
         """Return the settings that apply to a row's search, and the options resolved from them.
 
         A setting that all rows share is dropped if this row's search method does not use it.
@@ -125,12 +125,12 @@ class Preflight:
                 "Seeds that all continue the same search are not independent. Set seeds = 1, or "
                 "put {seed} into init_from, as in runs/base/DARTS/search-{seed}."
             )
-        stated = cast(SearchOptions, self._request("search", settings).stated)
+        stated = cast(SearchOptions, self._request("search", settings).merged)
         if stated.method in DRAWN:
-            unused = unread_by(False, () if stated.method == RANDOM else ("samples",))
+            unused = options_ignored_by(False, () if stated.method == RANDOM else ("samples",))
         else:
             method = method_class(stated.method, stated.method_file)
-            unused = unread_by(method.learns, method.takes)
+            unused = options_ignored_by(method.learns, method.takes)
         applicable = {
             k: v for k, v in settings.items() if k not in unused or k in row.own["search"]
         }
@@ -169,20 +169,20 @@ class Preflight:
         return CheckedRow(replace(row, settings=settings), runs, placeholder)
 
 
-def _advised_recipe(request: Request, training: Experiment) -> str | None:
+def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
     """Return the small-image recipe for a training of the CIFAR network that names no recipe.
 
     The default recipe is meant for ImageNet. A finished search gives the same advice for its cell.
     Return None if the training should keep its recipe.
     """
     spec = training.network
-    has_recipe = "recipe" in request.given or request.recipe != Options.default_recipe
+    has_recipe = "recipe" in request.user_values or request.recipe != TrainOptions.default_recipe
     if has_recipe or spec.network != "cifar" or not spec.cells:
         return None
     return recipe_for_small_images(spec.cells.skeleton)
 
 
-def _for_network(settings: Layer, training: Experiment) -> Layer:
+def _for_network(settings: Overrides, training: Experiment) -> Overrides:
     """Return a search's settings with its size budget applied to the network that the row trains.
 
     Raise a UsageError if the row's settings describe another network.

@@ -10,10 +10,10 @@ from hvdarts.models.provenance import digest_of
 from hvdarts.runfolder.ownership import LOCK
 from hvdarts.tools.study.preflight import CheckedRow, CheckedRun
 from hvdarts.tools.study.rows import COMMANDS
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import is_locked, write_result
 from hvdarts.utils.option_rules import Compare
-from hvdarts.utils.options import options_with, shown
+from hvdarts.utils.options import format_value, options_with
 
 RECORD_FILE, RECORD_VERSION = "settings.json", 1
 Record = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" and its "inputs".
@@ -98,7 +98,7 @@ def _changes(command: str, stored: Record, current: Record) -> list[str]:
         return []
 
     def text(value: object) -> str:
-        return shown(tuple(value) if isinstance(value, list) else value)
+        return format_value(tuple(value) if isinstance(value, list) else value)
 
     old, new = stored[command], current[command]
     keys = [("settings", key) for key in old["settings"] | new["settings"]]
@@ -122,7 +122,7 @@ def require_unchanged(row_folder: Path, current: Record) -> None:
     if changes:
         only_training = not _changes("search", stored or {}, current) and "search" in current
         raise UsageError(
-            f"the row has changed since its runs began: {some(changes)}. Undo that, give it "
+            f"the row has changed since its runs began: {join_first(changes)}. Undo that, give it "
             f"another name, or remove {row_folder / 'train-*' if only_training else row_folder}."
         )
 

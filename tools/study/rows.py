@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.options import Options
-from hvdarts.config.request import Layer
-from hvdarts.nas.options import RETIRED, SearchOptions
+from hvdarts.config.options import TrainOptions
+from hvdarts.config.request import Overrides
+from hvdarts.nas.options import REFUSED_FLAGS, SearchOptions
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.utils.errors import UsageError, suggestion
-from hvdarts.utils.options import checked, flag_name, load_toml, option, spellings
+from hvdarts.utils.options import check_value, flag_name, load_toml, option, option_aliases
 
-COMMANDS: dict[str, type] = {"search": SearchOptions, "train": Options}
+COMMANDS: dict[str, type] = {"search": SearchOptions, "train": TrainOptions}
 MOST_SEEDS, MOST_RUNS, LONGEST_NAME = 1000, 10_000, 60
 _RESUMES = "The same command resumes the study."
 # Keys that a study cannot pass on, and what to do instead.
@@ -48,8 +48,8 @@ class Row:
 
     name: str
     repeats: Repeats
-    settings: dict[str, Layer]  # By command. A row that names its network has no "search".
-    own: dict[str, Layer]  # The settings that the row sets itself, without the shared ones.
+    settings: dict[str, Overrides]  # By command. A row that names its network has no "search".
+    own: dict[str, Overrides]  # The settings that the row sets itself, without the shared ones.
 
     @property
     def folder(self) -> str:
@@ -59,14 +59,16 @@ class Row:
 
 # The option classes to which a key can belong.
 _TAKERS = COMMANDS | {"repeats": Repeats}
-_Level = dict[str, Layer]  # What the top of the file, or one row, sets for each of those targets.
+_Level = dict[
+    str, Overrides
+]  # What the top of the file, or one row, sets for each of those targets.
 
 
 def _option_of(target: str, key: str) -> str | None:
     """Return the name of the option of `target` that `key` spells, or None if it has none."""
     cls = _TAKERS[target]
-    name = spellings(cls).get(key.replace("-", "_"))
-    is_retired = target == "search" and flag_name(name or "") in RETIRED
+    name = option_aliases(cls).get(key.replace("-", "_"))
+    is_retired = target == "search" and flag_name(name or "") in REFUSED_FLAGS
     return None if is_retired else name
 
 
@@ -79,7 +81,7 @@ def _unknown(key: str, location: str, targets: list[str]) -> UsageError:
     known = [
         name
         for target in targets
-        for name in spellings(_TAKERS[target])
+        for name in option_aliases(_TAKERS[target])
         if _option_of(target, name)
     ]
     hint = suggestion(key.lower(), [*known, *COMMANDS, "rows"])
@@ -88,7 +90,7 @@ def _unknown(key: str, location: str, targets: list[str]) -> UsageError:
     )
 
 
-def _settings(table: Layer, prefix: str, targets: list[str], errors: StudyErrors) -> _Level:
+def _settings(table: Overrides, prefix: str, targets: list[str], errors: StudyErrors) -> _Level:
     """Validate the keys of a TOML table, and give each to every target that has such an option.
 
     The targets are "search", "train" and "repeats". `prefix` locates the table in error messages.
@@ -112,11 +114,11 @@ def _settings(table: Layer, prefix: str, targets: list[str], errors: StudyErrors
             for target, name in names.items():
                 if name in settings[target]:
                     raise UsageError(f"{location} sets {name} a second time. Remove one of them.")
-                settings[target][name] = checked(_TAKERS[target], name, value, location)
+                settings[target][name] = check_value(_TAKERS[target], name, value, location)
     return settings
 
 
-def _table(value: Any, location: str, errors: StudyErrors) -> Layer:
+def _table(value: Any, location: str, errors: StudyErrors) -> Overrides:
     """Return `value` if it is a TOML table. Otherwise record an error and return an empty table."""
     if isinstance(value, dict):
         return value
@@ -124,7 +126,7 @@ def _table(value: Any, location: str, errors: StudyErrors) -> Layer:
     return {}
 
 
-def _level(table: Layer, prefix: str, commands: list[str], errors: StudyErrors) -> _Level:
+def _level(table: Overrides, prefix: str, commands: list[str], errors: StudyErrors) -> _Level:
     """Return the settings that the top of the file, or one row, gives to each command.
 
     Keys in the sub-tables `search` and `train` override the keys that stand directly in `table`.
@@ -137,7 +139,7 @@ def _level(table: Layer, prefix: str, commands: list[str], errors: StudyErrors) 
     return settings
 
 
-def _row(name: str, table: Layer, shared: _Level, errors: StudyErrors) -> Row:
+def _row(name: str, table: Overrides, shared: _Level, errors: StudyErrors) -> Row:
     """Build a row from its TOML table and the settings that all rows share."""
     location, has_search = f"rows.{name[:LONGEST_NAME]}", "search" in table
     commands = list(COMMANDS) if has_search else ["train"]

@@ -17,7 +17,7 @@ from hvdarts.tools.study.plan import Plan
 from hvdarts.tools.study.record import record_of, require_unchanged, write_record
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import is_locked, try_lock, writing
+from hvdarts.utils.files import is_locked, reporting_write_errors, try_lock
 
 OUTPUT_FILE = "output.txt"
 
@@ -30,7 +30,7 @@ class Stopped(Exception):
 def sole_writer(plan: Plan) -> Iterator[None]:
     """Hold the lock that lets one process at a time write the files that the study's jobs share."""
     path = plan.folder / ".study.lock"
-    with writing(path):
+    with reporting_write_errors(path):
         lock = path.open("ab")
     with lock:
         with suppress(OSError):  # Each run warns of a file system with no locks.
@@ -126,7 +126,7 @@ class Worker:
             self.log.progress(title, done, epochs, f"{done} of {epochs} epochs done")
 
         path = run.folder / OUTPUT_FILE
-        with writing(path), path.open("ab") as output:
+        with reporting_write_errors(path), path.open("ab") as output:
             command = command_of(run, self.launcher)
             outcome = follow(command, output, run.folder.parent, self.stop, show_progress)
         self.log.close_bar()

@@ -21,7 +21,7 @@ from hvdarts import models
 from hvdarts.models.kernels.tiles import INTERPRETED, TileConfig
 from hvdarts.training.fusing.local_triton import CacheFiles
 from hvdarts.training.fusing.trial import Work
-from hvdarts.utils.files import replacing
+from hvdarts.utils.files import open_atomically
 
 _RECORD_NAME = "record.json"
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
@@ -114,7 +114,7 @@ def _read(path: Path) -> TrialRecord:
 
 
 def _write(path: Path, record: TrialRecord) -> None:
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+    with open_atomically(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(
             _RECORD_NAME, json.dumps({"tiles": record.tiles, "seconds": record.seconds})
         )

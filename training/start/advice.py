@@ -4,8 +4,8 @@ import shlex
 
 import torch
 
-from hvdarts.config.papers import PUBLISHED
-from hvdarts.config.request import Request
+from hvdarts.config.papers import PAPER_SETTINGS
+from hvdarts.config.request import RunRequest
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runtime.shared_data import data_flags
 
@@ -13,11 +13,17 @@ FEW_IMAGES = 20_000
 SMALL_RUN_IMAGES = 5000  # A CPU trains the small network on this many in well under an hour.
 
 
-def _small_command(request: Request, experiment: Experiment, on_cpu: bool) -> str:
+def _small_command(request: RunRequest, experiment: Experiment, on_cpu: bool) -> str:
     """Return a train.py command that trains a small network on the user's data."""
     options, images = experiment.options, experiment.data.counts["train"]
     command = ["python", "train.py", *data_flags(options), "--arch"]
-    command += [request.given.get("arch", "DARTS_V2"), "--init-channels", "16", "--layers", "5"]
+    command += [
+        request.user_values.get("arch", "DARTS_V2"),
+        "--init-channels",
+        "16",
+        "--layers",
+        "5",
+    ]
     if options.network == "imagenet":
         command += ["--image-size", "96"]
     if on_cpu and images > FEW_IMAGES and options.train_fraction == 1:
@@ -26,14 +32,16 @@ def _small_command(request: Request, experiment: Experiment, on_cpu: bool) -> st
     return shlex.join([*command, "--save", "runs/small"])
 
 
-def first_run_advice(request: Request, experiment: Experiment, device: torch.device) -> list[str]:
+def first_run_advice(
+    request: RunRequest, experiment: Experiment, device: torch.device
+) -> list[str]:
     """Return lines that suggest a lighter run, if a paper's recipe meets few images or a CPU.
 
     There is no advice if the user chose the network's size, or gave --max-steps or --dry-run.
     """
     options, images = experiment.options, experiment.data.counts["train"]
-    paper, on_cpu = PUBLISHED.get(options.recipe), device.type == "cpu"
-    size_options = {"init_channels", "layers"} & request.given.keys()
+    paper, on_cpu = PAPER_SETTINGS.get(options.recipe), device.type == "cpu"
+    size_options = {"init_channels", "layers"} & request.user_values.keys()
     if paper is None or size_options or options.max_steps or options.dry_run is not None:
         return []
     too_few_images = paper.data == "ImageNet" and images < FEW_IMAGES

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.ownership import require_free
@@ -21,9 +21,9 @@ def _own_run_folder(source: Path) -> Path | None:
     return folder if (folder / "config.toml").exists() and (folder / ".lock").exists() else None
 
 
-def choose_folder(request: Request, setup: Opening) -> Path:
+def choose_folder(request: RunRequest, setup: Opening) -> Path:
     """Return the run folder: --save, the folder that is being resumed, or a default under runs/."""
-    stated = request.stated
+    stated = request.merged
     if stated.save:
         return Path(stated.save)
     source = request.resume_from
@@ -37,13 +37,13 @@ def choose_folder(request: Request, setup: Opening) -> Path:
     return Path("runs", f"{setup.name(request)}-{request.recipe}-seed{stated.seed}")
 
 
-def earlier_work(request: Request, folder: RunFolder, may_hold_cell: bool = False) -> Recovered:
+def earlier_work(request: RunRequest, folder: RunFolder, may_hold_cell: bool = False) -> Recovered:
     """Find the checkpoint to resume from, if any: first in the run folder, then at --resume.
 
     The run folder comes first so that one command serves for every restart. Raises a UsageError if
     the run would overwrite other work, or if --resume finds no checkpoint.
     """
-    stated, source = request.stated, request.resume_from
+    stated, source = request.merged, request.resume_from
     if stated.dry_run is None:
         folder.lock_if_used()
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from safetensors.torch import save
 from torch import Tensor
 
-from hvdarts.config.request import Layer
+from hvdarts.config.request import Overrides
 from hvdarts.inference.trained import Trained
 from hvdarts.loaders.files.source import Source
 from hvdarts.loaders.labels.classes import same_classes
@@ -19,12 +19,12 @@ from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.training.start.foreign import network_layer
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
 
 
-def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Layer:
+def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
     """Return the options that a fine-tune inherits from its source: the network and preprocessing.
 
     Flags on the command line override them.
@@ -66,7 +66,7 @@ def require_not_from_imagenet(val: Source) -> None:
     names = [name for name in map(val.name, val.spread(256)) if _IMAGENET_TRAIN.search(name)]
     if names:
         raise UsageError(
-            f"The validation images include ImageNet's training images ({some(names, 2)}), which "
+            f"The validation images include ImageNet's training images ({join_first(names, 2)}), which "
             "--pretrained weights have learnt, so their score would be false. Validate on "
             "ImageNet's own validation images, or leave out --pretrained."
         )

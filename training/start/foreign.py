@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.papers import PUBLISHED
-from hvdarts.config.request import Layer, Request
+from hvdarts.config.papers import PAPER_SETTINGS
+from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import resolve
 from hvdarts.models.files.loading import Stored
 from hvdarts.models.spec import NetworkSpec
@@ -21,21 +21,21 @@ from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runfolder.records import TEXT_FILES
 from hvdarts.training.schedules import Schedule
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import flag_name, group
+from hvdarts.utils.options import extract_options, flag_name
 
 MOST_WORKERS = 512  # The largest job that is tried when guessing an old run's learning rate flags.
 
 
-def network_layer(spec: NetworkSpec) -> Layer:
+def network_layer(spec: NetworkSpec) -> Overrides:
     """Return the options that a checkpoint's tensors determine, such as the width and the depth."""
     names = ("network", "init_channels", "layers", "auxiliary", "variant")
     return {name: getattr(spec, name) for name in names} if spec.kind == "darts" else {}
 
 
-def require_fit(path: Path, stored: Stored, request: Request, classes: int) -> None:
+def require_fit(path: Path, stored: Stored, request: RunRequest, classes: int) -> None:
     """Raise a UsageError if the flags or the number of classes contradict the checkpoint."""
     for name, value in network_layer(stored.spec).items():
-        if request.given.get(name, value) != value and name != "variant":
+        if request.user_values.get(name, value) != value and name != "variant":
             raise UsageError(
                 f"{path} was trained with {flag_name(name)} {value}. Leave that flag out."
             )
@@ -85,13 +85,16 @@ def _gives(schedule: Schedule, epoch: int, lr: float) -> bool:
 
 def _candidates() -> Iterator[tuple[str, Schedule]]:
     """Yield the learning rate schedules of published runs, each with the flags that select it."""
-    for recipe in PUBLISHED:
+    for recipe in PAPER_SETTINGS:
         if recipe != "msr-darts":
-            yield f"--recipe {recipe}", group(Schedule, resolve(Request(recipe, {}, {}), 1))
+            yield (
+                f"--recipe {recipe}",
+                extract_options(Schedule, resolve(RunRequest(recipe, {}, {}), 1)),
+            )
     # MSR-DARTS's script adds its warm-up to --epochs 290, but ends its cosine at 290.
     for scheduler, epochs in (("cosine", 290), ("cosine", 300), ("step", 300)):
         flags = {"scheduler": scheduler, "epochs": epochs, "warmup_epochs": 10.0}
-        base = group(Schedule, resolve(Request("msr-darts", {}, flags), 1))
+        base = extract_options(Schedule, resolve(RunRequest("msr-darts", {}, flags), 1))
         for workers in range(1, MOST_WORKERS + 1):
             yield (
                 f"--recipe msr-darts --scheduler {scheduler} --epochs {epochs} --warmup-epochs 10 "
@@ -150,7 +153,7 @@ def as_checkpoint(path: Path, stored: Stored, experiment: Experiment) -> Checkpo
         raise UsageError(
             f"{path} was not trained with {options.optimizer}. Set --optimizer to match."
         )
-    _require_schedule(path, group(Schedule, options), epoch, float(first_group["lr"]))
+    _require_schedule(path, extract_options(Schedule, options), epoch, float(first_group["lr"]))
     step = epoch * math.ceil(experiment.data.counts["train"] / options.global_batch_size)
     best = content.get("best_acc_top1")
     progress = Progress(

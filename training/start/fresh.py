@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from hvdarts.config.options import CellOptions, Resolved, ResolvedTraining
-from hvdarts.config.papers import PUBLISHED
+from hvdarts.config.options import CellOptions, ResolvedOptions, ResolvedTraining
+from hvdarts.config.papers import PAPER_SETTINGS
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import resolve
-from hvdarts.config.resuming import FirstStart
+from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.record import going_on_with
@@ -20,12 +20,12 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runtime.shared_data import traits_of
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
-def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
+def network_spec(options: ResolvedOptions, arch: Arch, classes: int) -> NetworkSpec:
     """Return the specification of the network that the options and the parsed --arch describe."""
-    cell = group(CellOptions, options)
+    cell = extract_options(CellOptions, options)
     return NetworkSpec(
         kind=arch.kind,
         name=arch.name,
@@ -41,7 +41,7 @@ def network_spec(options: Resolved, arch: Arch, classes: int) -> NetworkSpec:
     )
 
 
-def preprocessing_for(options: Resolved) -> Preprocessing:
+def preprocessing_for(options: ResolvedOptions) -> Preprocessing:
     size, resize = options.image_size, Preprocessing.resize_for
     return Preprocessing(
         image_size=size,
@@ -53,8 +53,8 @@ def preprocessing_for(options: Resolved) -> Preprocessing:
 
 
 def experiment_of(
-    request: Request,
-    options: Resolved,
+    request: RunRequest,
+    options: ResolvedOptions,
     spec: NetworkSpec,
     cost: Cost,
     dataset: Dataset,
@@ -65,7 +65,7 @@ def experiment_of(
 
     `cell_provenance` records the search that found the cell, if there was one.
     """
-    settings, first_launch = preprocessing_for(options), FirstStart.of(request, workers)
+    settings, first_launch = preprocessing_for(options), FirstLaunch.of(request, workers)
     provenance = going_on_with(
         replace(cell_provenance, cell=spec.identity, code=spec.code), dataset
     )
@@ -77,12 +77,14 @@ def experiment_of(
     )
 
 
-def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment, tuple[str, ...]]:
+def fresh(
+    request: RunRequest, dataset: Dataset, workers: int
+) -> tuple[Experiment, tuple[str, ...]]:
     """Resolve a request into the Experiment of a new training run.
 
     Also returns notes for the user on how --arch was interpreted.
     """
-    stated, classes = group(CellOptions, request.stated), len(dataset.classes)
+    stated, classes = extract_options(CellOptions, request.merged), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
     if stated.max_mult_adds:
         if "init_channels" in request.flags or "init_channels" in request.inherited:
@@ -93,7 +95,7 @@ def fresh(request: Request, dataset: Dataset, workers: int) -> tuple[Experiment,
         spec = network_spec(resolve(request, workers, traits_of(dataset)), arch, classes)
         width = widest_within(spec, stated.max_mult_adds)
         request = replace(request, inherited=request.inherited | {"init_channels": width})
-    options = group(ResolvedTraining, resolve(request, workers, traits_of(dataset)))
+    options = extract_options(ResolvedTraining, resolve(request, workers, traits_of(dataset)))
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
     try_own_operations(spec)
@@ -107,7 +109,7 @@ def recipe_of(spec: NetworkSpec) -> str | None:
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
     if spec.cells and spec.cells.skeleton == "nb201":
         return "nb201"
-    for name, published in PUBLISHED.items():
+    for name, published in PAPER_SETTINGS.items():
         recipe_paper = paper_of(read_recipe(name)["arch"])
         same_paper = paper and recipe_paper and paper.title == recipe_paper.title
         if same_paper and cifar == (published.data == "CIFAR-10"):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hvdarts.config.notices import notices
-from hvdarts.config.options import CellOptions, Resolved
-from hvdarts.config.request import Request
-from hvdarts.config.resuming import other_settings
+from hvdarts.config.options import CellOptions, ResolvedOptions
+from hvdarts.config.request import RunRequest
+from hvdarts.config.resuming import settings_mismatch
 from hvdarts.inference.trained import Trained, read_trained
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.outputs import match_outputs
@@ -37,7 +37,7 @@ from hvdarts.training.start.finetuned import (
 from hvdarts.training.start.foreign import as_checkpoint, network_layer, require_fit
 from hvdarts.training.start.fresh import fresh, recipe_of
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
 @dataclass(frozen=True)
@@ -63,15 +63,15 @@ class Start:
     warnings: tuple[str, ...] = ()
 
 
-def _source(request: Request) -> Trained:
+def _source(request: RunRequest) -> Trained:
     """Read the checkpoint or export that --init-from names."""
-    path, accepted = str(request.stated.init_from), request.stated.accept_changed_code
-    return read_trained(path, request.given.get("arch"), request.operations, accepted)
+    path, accepted = str(request.merged.init_from), request.merged.accept_changed_code
+    return read_trained(path, request.user_values.get("arch"), request.operations, accepted)
 
 
-def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
+def _fine_tuned(request: RunRequest, dataset: Dataset, workers: int) -> Start:
     """Return the starting point of a run that fine-tunes the weights given by --init-from."""
-    path, trained = str(request.stated.init_from), _source(request)
+    path, trained = str(request.merged.init_from), _source(request)
     request = replace(
         request, inherited=inherited_options(trained.stored.spec, trained.preprocessing)
     )
@@ -83,10 +83,10 @@ def _fine_tuned(request: Request, dataset: Dataset, workers: int) -> Start:
     return Start(experiment, (*trained.stored.notes, *notes, note), weights)
 
 
-def _pretrained(request: Request, dataset: Dataset, workers: int) -> Start:
+def _pretrained(request: RunRequest, dataset: Dataset, workers: int) -> Start:
     """Return the starting point of a run that fine-tunes weights downloaded through timm."""
-    arch = resolve_arch(group(CellOptions, request.stated).arch, request.operations)
-    if arch.kind != "timm" or request.stated.init_from:
+    arch = resolve_arch(extract_options(CellOptions, request.merged).arch, request.operations)
+    if arch.kind != "timm" or request.merged.init_from:
         raise UsageError(
             "--pretrained downloads the weights of --arch timm/NAME, such as "
             "timm/resnet18.a1_in1k. For a file of weights, give only --init-from FILE."
@@ -108,13 +108,13 @@ class Opening:
     Another task, such as a search, subclasses this and overrides the steps that differ.
     """
 
-    def name(self, request: Request) -> str:
+    def name(self, request: RunRequest) -> str:
         """Return the first part of the default run folder's name, here the name of the cell."""
-        stated = request.stated
-        if stated.init_from and "arch" not in request.given:
+        stated = request.merged
+        if stated.init_from and "arch" not in request.user_values:
             cell = _source(request).stored.spec.name
         else:
-            cell = resolve_arch(group(CellOptions, stated).arch, request.operations).name
+            cell = resolve_arch(extract_options(CellOptions, stated).arch, request.operations).name
         return self.as_name(cell)
 
     @staticmethod
@@ -122,39 +122,39 @@ class Opening:
         """Return `text` with an underscore for each character that is unsafe in a folder name."""
         return re.sub(r"[^0-9A-Za-z_-]", "_", text)
 
-    def use(self, request: Request, stored: Resolved | None = None) -> Use | None:
+    def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> Use | None:
         """Return a function that re-splits the data set, or None to use its splits as they are.
 
         A search uses this to divide the training images into two parts, and reads no other images.
         """
         return None
 
-    def seen(self, request: Request) -> Seen:
+    def seen(self, request: RunRequest) -> Seen:
         """Return the images used to find a new run's cell or to train its initial weights.
 
         These images must not appear in the new run's validation or test split.
         """
-        stated, seen = request.stated, Seen()
+        stated, seen = request.merged, Seen()
         if stated.init_from:
             seen = _source(request).stored.provenance.seen
-        if "arch" in request.given or not stated.init_from:
-            arch = group(CellOptions, stated).arch
+        if "arch" in request.user_values or not stated.init_from:
+            arch = extract_options(CellOptions, stated).arch
             seen |= resolve_arch(arch, request.operations).provenance.seen
         return seen
 
-    def new(self, request: Request, dataset: Dataset, workers: int) -> Start:
+    def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
         """Return the starting point of a new run: from scratch, --init-from or --pretrained."""
-        if request.given.get("pretrained"):
+        if request.user_values.get("pretrained"):
             return _pretrained(request, dataset, workers)
-        if request.stated.init_from:
+        if request.merged.init_from:
             return _fine_tuned(request, dataset, workers)
         experiment, notes = fresh(request, dataset, workers)
         advice = notices(request, experiment.options, recipe_of(experiment.network))
         return Start(experiment, (*notes, *(f"Notice: {text}" for text in advice)))
 
-    def foreign(self, request: Request, dataset: Dataset, workers: int, path: Path) -> Start:
+    def foreign(self, request: RunRequest, dataset: Dataset, workers: int, path: Path) -> Start:
         """Return the starting point of a run that continues from another program's checkpoint."""
-        stored = read_checkpoint(path, request.given.get("arch"), request.operations)
+        stored = read_checkpoint(path, request.user_values.get("arch"), request.operations)
         require_fit(path, stored, request, len(dataset.classes))
         if dataset.val_origin == HELD_OUT:
             raise UsageError(
@@ -166,7 +166,7 @@ class Opening:
         misfit = first_misfit(experiment.network, stored.state)
         if misfit:
             raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
-        order = request.stated.class_order
+        order = request.merged.class_order
         outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
         provenance = experiment.provenance.after("continued from another program's run")
@@ -174,7 +174,7 @@ class Opening:
         return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
     def going_on(
-        self, request: Request, options: Resolved, saved: Checkpoint, run_folder: str
+        self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, run_folder: str
     ) -> tuple[Experiment, list[str]]:
         """Check that a resume asks for the checkpoint's network, and return the stored experiment.
 
@@ -188,24 +188,26 @@ class Opening:
             and not stored.network.operations
             and operations_file.used_by(stored.network.cells)
         ):
-            raise other_settings(
+            raise settings_mismatch(
                 run_folder, f"--operations (the built-in ones there, {operations_file.name} here)"
             )
-        state, accepted = saved.state.state_dict, request.stated.accept_changed_code
+        state, accepted = saved.state.state_dict, request.merged.accept_changed_code
         network, code_changes = with_operations(
             stored.network, state, request.operations, run_folder, accepted
         )
-        if not explicit_resume or "arch" in request.given:
-            stated = replace(request, inherited=stored.first_start.inherited).stated
-            arch = resolve_arch(group(CellOptions, stated).arch, request.operations)
+        if not explicit_resume or "arch" in request.user_values:
+            stated = replace(request, inherited=stored.first_start.inherited).merged
+            arch = resolve_arch(extract_options(CellOptions, stated).arch, request.operations)
             if not arch.builds(network):
                 wired = ", wired differently" if arch.name == stored.network.name else ""
-                raise other_settings(
+                raise settings_mismatch(
                     run_folder, f"--arch ({stored.network.name} there, {arch.name} here{wired})"
                 )
         return replace(stored, network=network), code_changes
 
-    def advice(self, request: Request, experiment: Experiment, device: torch.device) -> list[str]:
+    def advice(
+        self, request: RunRequest, experiment: Experiment, device: torch.device
+    ) -> list[str]:
         """Return any advice for the plan of a new run, such as a lighter command for a CPU."""
         return first_run_advice(request, experiment, device)
 

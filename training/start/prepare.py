@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from hvdarts.config.options import KernelOptions, ResolvedTraining
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resuming import with_stored_settings
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
@@ -26,7 +26,7 @@ from hvdarts.training.start.earlier import choose_folder, earlier_work
 from hvdarts.training.start.opening import Opening, Start
 from hvdarts.training.start.settle import settle
 from hvdarts.training.summary import warnings_about
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
 def _kernels(
@@ -36,8 +36,10 @@ def _kernels(
     options = start.experiment.options
     if not isinstance(options, ResolvedTraining) or options.compile:
         return Choice("auto")
-    worker_batch = math.ceil(options.global_batch_size / options.workers_among(ranks))
-    smaller_sizes = group(Schedule, options).image_sizes() - {start.experiment.network.image_size}
+    worker_batch = math.ceil(options.global_batch_size / options.count_workers(ranks))
+    smaller_sizes = extract_options(Schedule, options).image_sizes() - {
+        start.experiment.network.image_size
+    }
     work = Work(
         spec=start.experiment.network,
         batch=max(math.ceil(worker_batch / math.ceil(worker_batch / options.batch_size)), 2),
@@ -51,7 +53,9 @@ def _kernels(
     before = Choice("auto")
     if start.checkpoint:
         stored = start.checkpoint.experiment
-        before = Choice(group(KernelOptions, stored.options).kernels, stored.kernels_chosen_on)
+        before = Choice(
+            extract_options(KernelOptions, stored.options).kernels, stored.kernels_chosen_on
+        )
     return choose_kernels(
         options.kernels,
         work,
@@ -65,14 +69,14 @@ def _kernels(
 
 
 def prepare(
-    request: Request, setup: Opening, world: World, watchdog: Watchdog
+    request: RunRequest, setup: Opening, world: World, watchdog: Watchdog
 ) -> tuple[Start, Dataset, RunFolder, Machine]:
     """Find the run folder, check the machines, open the data set and work out where the run starts.
 
     This is a collective. Rank 0 reads any checkpoint and resolves the options, and every rank
     receives the result.
     """
-    watchdog.set_limits(request.stated.timeout, request.stated.start_timeout)
+    watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
     folder = RunFolder(from_rank_0(world, lambda: choose_folder(request, setup)), world)
     with on_every_rank(world):  # The checkpoint reaches the other ranks later, inside `start`.
         recovered = earlier_work(request, folder) if world.leads else Recovered()
@@ -81,7 +85,7 @@ def prepare(
     )
     if stored_experiment and request.resume_from is not None:
         request = with_stored_settings(request, stored_experiment.options)
-    stated = request.stated
+    stated = request.merged
     watchdog.set_limits(stated.timeout, stated.start_timeout)
     if stated.dry_run and world.size not in (1, stated.dry_run):
         raise SharedError(f"--dry-run {stated.dry_run} needs no launcher. Run it as one process.")

@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from hvdarts.config.options import Resolved
-from hvdarts.config.request import Request
+from hvdarts.config.options import ResolvedOptions
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits
-from hvdarts.config.resuming import other_settings, resumed_options
+from hvdarts.config.resuming import resumed_options, settings_mismatch
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import check_resume, method_flags
 from hvdarts.loaders.files.source import Dataset
@@ -17,8 +17,8 @@ from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import traits_of
 from hvdarts.training.start.opening import Opening, Start
-from hvdarts.utils.errors import UsageError, some
-from hvdarts.utils.options import group
+from hvdarts.utils.errors import UsageError, join_first
+from hvdarts.utils.options import extract_options
 
 
 def _traits(stored: Experiment, dataset: Dataset) -> DataTraits:
@@ -42,8 +42,8 @@ def _data_events(
     before, shrunk = stored.data, (dataset.pack and dataset.pack.shrunk) or "no"
     sizes = f"{before.summary} there, {dataset.summary} here"
     if stored.classes != list(dataset.classes):
-        differing = some(sorted(set(stored.classes) ^ set(dataset.classes))) or "their order"
-        raise other_settings(run_folder, f"--data has other classes: {differing} ({sizes})")
+        differing = join_first(sorted(set(stored.classes) ^ set(dataset.classes))) or "their order"
+        raise settings_mismatch(run_folder, f"--data has other classes: {differing} ({sizes})")
     changes = data_changes(before, dataset)
     if changes and not accepted:
         raise UsageError(
@@ -61,7 +61,7 @@ def _data_events(
 
 
 def resumed(
-    request: Request,
+    request: RunRequest,
     setup: Opening,
     dataset: Dataset,
     workers: int,
@@ -74,7 +74,7 @@ def resumed(
     the data or the code are recorded in the run's provenance.
     """
     stored, explicit_resume = saved.experiment, request.resume_from is not None
-    if dataset.pack and "val_fraction" not in request.given:  # A pack fixes this fraction.
+    if dataset.pack and "val_fraction" not in request.user_values:  # A pack fixes this fraction.
         request = replace(
             request, config=request.config | {"val_fraction": stored.options.val_fraction}
         )
@@ -83,9 +83,12 @@ def resumed(
         request, stored.options, stored.first_start, workers, traits, run_folder
     )
     experiment, events = setup.going_on(request, options, saved, run_folder)
-    exchanges = group(ExchangeOptions, stored.options), group(ExchangeOptions, options)
+    exchanges = (
+        extract_options(ExchangeOptions, stored.options),
+        extract_options(ExchangeOptions, options),
+    )
     notes = check_resume(*exchanges, workers, saved.state.exchange, explicit_resume)
-    events += _data_events(stored, dataset, request.stated.accept_changed_data, run_folder)
+    events += _data_events(stored, dataset, request.merged.accept_changed_data, run_folder)
     events = [f"at step {saved.progress.step:,}, {event}" for event in events]
     provenance = replace(
         going_on_with(experiment.provenance, dataset), code=experiment.network.code
@@ -97,13 +100,13 @@ def resumed(
     )
 
 
-def _largest_pass(options: Resolved, workers: int) -> int:
+def _largest_pass(options: ResolvedOptions, workers: int) -> int:
     """Return the number of images in the largest micro-batch of a full step."""
     worker_batch = math.ceil(options.global_batch_size / workers)
     return math.ceil(worker_batch / math.ceil(worker_batch / options.batch_size))
 
 
-def departures_since(saved: Checkpoint, options: Resolved, workers: int) -> list[str]:
+def departures_since(saved: Checkpoint, options: ResolvedOptions, workers: int) -> list[str]:
     """Return a history entry for each option that a resume changed and that alters the result.
 
     Examples are more epochs, another precision and another micro-batch size. The entries are stored
@@ -113,8 +116,10 @@ def departures_since(saved: Checkpoint, options: Resolved, workers: int) -> list
     if progress.epoch >= options.epochs or not progress.step:
         return []
     largest = _largest_pass(options, workers)
-    methods = [method_flags(group(ExchangeOptions, o)) or "default" for o in (stored, options)]
-    reset = group(ExchangeOptions, options).reset_exchange_state
+    methods = [
+        method_flags(extract_options(ExchangeOptions, o)) or "default" for o in (stored, options)
+    ]
+    reset = extract_options(ExchangeOptions, options).reset_exchange_state
     pairs = {
         "the images in a pass": (max(saved.images_per_pass, default=largest), largest),
         "the precision": (stored.precision, options.precision),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from hvdarts.config.request import Request
+from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import check_exchange
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
@@ -19,24 +19,24 @@ from hvdarts.runtime.precision import choose_precision
 from hvdarts.training.start.opening import Opening, Start
 from hvdarts.training.start.resumed import departures_since, resumed
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import group
+from hvdarts.utils.options import extract_options
 
 
-def _new(request: Request, setup: Opening, dataset: Dataset, workers: int) -> Start:
+def _new(request: RunRequest, setup: Opening, dataset: Dataset, workers: int) -> Start:
     """Return the starting point of a new run, after checking that any pack is up to date."""
     stale = staleness(dataset)
     if not stale:
         return setup.new(request, dataset, workers)
-    if not request.stated.accept_changed_data:
+    if not request.merged.accept_changed_data:
         raise UsageError(
-            f"The pack {request.stated.data} is out of date: {stale}. Pack the data again; to use "
+            f"The pack {request.merged.data} is out of date: {stale}. Pack the data again; to use "
             "the pack as it is, add --accept-changed-data."
         )
     start = setup.new(request, dataset, workers)
     return replace(start, notes=(*start.notes, f"The pack is used as it is, although {stale}."))
 
 
-def _which_checkpoint(request: Request, recovered: Recovered, folder: Path) -> list[str]:
+def _which_checkpoint(request: RunRequest, recovered: Recovered, folder: Path) -> list[str]:
     """Return a note if --resume is ignored because the run folder already has a checkpoint."""
     named = request.resume_from and Path(request.resume_from).resolve()
     if not (named and recovered.path) or named in (
@@ -52,7 +52,7 @@ def _which_checkpoint(request: Request, recovered: Recovered, folder: Path) -> l
 
 
 def settle(
-    request: Request,
+    request: RunRequest,
     setup: Opening,
     dataset: Dataset,
     folder: Path,
@@ -66,14 +66,16 @@ def settle(
     UsageError if the options, the data and the checkpoint do not fit together.
     """
     if dataset.needs_pack:
-        data = str(request.stated.data)
+        data = str(request.merged.data)
         raise UsageError(
             f"{data} can only be read in order, and training shuffles. Pack it once, then train "
             f"on the pack: {shlex.join(['hvdarts', 'pack', data, data.rstrip('/') + '-pack'])}"
         )
     stored = recovered.checkpoint.experiment.options if recovered.checkpoint else None
-    keeps_method = stored and request.resume_from is not None and "exchange" not in request.given
-    exchange = group(ExchangeOptions, stored if keeps_method else request.stated)
+    keeps_method = (
+        stored and request.resume_from is not None and "exchange" not in request.user_values
+    )
+    exchange = extract_options(ExchangeOptions, stored if keeps_method else request.merged)
     workers = require_workers(exchange, ranks)
     if recovered.path and recovered.checkpoint:
         start = resumed(

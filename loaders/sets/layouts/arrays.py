@@ -15,7 +15,7 @@ from hvdarts.loaders.labels.classes import numbered_classes
 from hvdarts.loaders.labels.spellings import written_labels
 from hvdarts.loaders.sets.layouts.base import Found, Place, from_splits, split_of, words_of
 from hvdarts.loaders.sets.layouts.cifar import python_batch
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets"}
@@ -95,7 +95,7 @@ def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
         )
         if not images.keys() & labels.keys():
             raise UsageError(
-                f"{path} holds {some(keys)}. Name its arrays train_images, train_labels, "
+                f"{path} holds {join_first(keys)}. Name its arrays train_images, train_labels, "
                 "val_images and val_labels."
             )
         for key_split in images.keys() & labels.keys():

@@ -31,7 +31,7 @@ from hvdarts.loaders.sets.layouts.base import (
 )
 from hvdarts.loaders.sets.layouts.nesting import regroup
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.text import NotText
+from hvdarts.utils.text import UndecodableFile
 
 NOTES_FOLDERS = ("meta", "metadata", "annotation", "annotations", "labels", "docs", "logs", "runs")
 
@@ -148,7 +148,7 @@ def has_labels(root: Path, location: Place) -> bool:
         return bool(table and entries_of(table))
     except UsageError as error:
         # A table in an unknown encoding counts, so that reading the split reports the problem.
-        return isinstance(error, NotText)
+        return isinstance(error, UndecodableFile)
 
 
 def labels_for(root: Path, location: Place) -> Path | None:

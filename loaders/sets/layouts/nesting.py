@@ -10,7 +10,7 @@ from hvdarts.loaders.files.listing import split_block
 from hvdarts.loaders.files.source import Source, labelled
 from hvdarts.loaders.labels.spellings import merge_alike
 from hvdarts.loaders.sets.layouts.base import Place, is_wrapper, split_of
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 Levels = tuple[str, ...]  # The folders above an image, from the outermost.
 _PART = re.compile(
@@ -51,7 +51,7 @@ def _require_one_level(folders: Collection[Levels], root: Path) -> None:
     if copies or (groups and 2 * len(direct) <= len(outer)):
         first = (copies or pairs)[0]
         raise UsageError(
-            f"The folders in {root} ({some(sorted(outer))}) hold folders, such as "
+            f"The folders in {root} ({join_first(sorted(outer))}) hold folders, such as "
             f"{'/'.join(first)}. Say which is the class with --class-folders: outer ({first[0]}), "
             f"inner ({first[1]}) or both ({'/'.join(first)})."
         )
@@ -78,7 +78,7 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
     ]
     if 2 * len(suspicious) >= len(classes):
         raise UsageError(
-            f"{some(suspicious)} in {root} sound like splits or parts of a data set, not classes. "
+            f"{join_first(suspicious)} in {root} sound like splits or parts of a data set, not classes. "
             f"If they are, give --train-dir and --val-dir, or a table of labels as --data. {hint}"
         )
 
@@ -117,7 +117,7 @@ def regroup(source: Source, location: Place, root: Path, skipped: int = 0) -> So
     classes = {folder: _CLASS_OF[chosen](path_parts) for folder, path_parts in levels.items()}
     relabelled = labelled(source.names, [classes[folder] for folder in parents], source.store)
     note = (
-        f"The folders in {root} ({some(source.classes)}) only group the classes. If they are the "
+        f"The folders in {root} ({join_first(source.classes)}) only group the classes. If they are the "
         "classes, pass --class-folders outer."
     )
     notes = (*source.notes, note) if requested is None else source.notes

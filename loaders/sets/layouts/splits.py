@@ -26,7 +26,7 @@ from hvdarts.loaders.sets.layouts.folders import (
     unwrapped,
     validation_folder,
 )
-from hvdarts.utils.errors import UsageError, some
+from hvdarts.utils.errors import UsageError, join_first
 
 Folders = dict[str, list[Path]]  # The folders of each split.
 
@@ -91,7 +91,7 @@ def _read(folders: list[Path], location: Place, split: str) -> Source:
     class_of_folder = {str(path.relative_to(location.path)): path.name for path in inner}
     if len(set(class_of_folder.values())) < len(class_of_folder):
         raise UsageError(
-            f"{location.path} has several folders for one split: {some(f.name for f in folders)}. "
+            f"{location.path} has several folders for one split: {join_first(f.name for f in folders)}. "
             "Pick with --train-dir and --val-dir, or move their classes into one folder."
         )
     return read_folders(location.path, class_of_folder, location)
@@ -106,7 +106,7 @@ def find_split_folders(location: Place) -> Found | None:
         others = None if folders["train"] else _otherwise_named(location)
         if others:
             folders = others | {split: paths for split, paths in folders.items() if paths}
-            layout += f", training on {some(f'{f.name}/' for f in folders['train'])}"
+            layout += f", training on {join_first(f'{f.name}/' for f in folders['train'])}"
         elif folders["train"] and _train_is_a_class(location, folders["train"][0]):
             return None
     train, val, test = folders.values()
@@ -116,7 +116,7 @@ def find_split_folders(location: Place) -> Found | None:
     origin = "val" if val else "test"
     if not val and test:
         val, test = test, []
-        layout += f", validating on {some(f'{folder.name}/' for folder in val)}"
+        layout += f", validating on {join_first(f'{folder.name}/' for folder in val)}"
     elif val and is_flat(val[0], location):
         labels = labels_for(val[0], location)
         if labels:
