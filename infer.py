@@ -40,11 +40,11 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     from hvdarts.inference.scoring import score
     from hvdarts.inference.session import Session, read_for_inference
     from hvdarts.runfolder.log import Log
-    from hvdarts.runtime.machine import claim_machine
-    from hvdarts.runtime.together import from_rank_0
+    from hvdarts.runtime.machine import configure_machine
+    from hvdarts.runtime.together import run_on_rank_0
 
     world = join_world(*watchdog.limits)
-    trained = from_rank_0(world, lambda: read_for_inference(options))
+    trained = run_on_rank_0(world, lambda: read_for_inference(options))
     if not (images or options.data or options.val_dir):
         # A run on the embedded sample is scored on it.
         is_demo = trained.stored_option("recipe", "") == "demo"
@@ -52,8 +52,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
         options = replace(options, data=None if on_sample else os.environ.get("HVDARTS_DATA"))
         if not (on_sample or options.data):
             raise SharedError("Give --data to score the checkpoint, or images to label.")
-    log = Log(world.leads, world.launched, kept=False)
-    session = Session(options, trained, world, claim_machine(options, world), watchdog, log)
+    log = Log(world.is_main, world.launched, kept=False)
+    session = Session(options, trained, world, configure_machine(options, world), watchdog, log)
     for warning in session.machine.warnings:
         log.warn(warning)
     if images:

@@ -28,7 +28,7 @@ def train(flags: Overrides, watchdog: Watchdog) -> None:
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.loss import SmoothedCrossEntropy
     from hvdarts.models.build import initial_network
-    from hvdarts.runtime.together import from_rank_0, on_every_rank
+    from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
     from hvdarts.training.classification import Classification
     from hvdarts.training.data import TrainingData
     from hvdarts.training.dry_run import dry_run
@@ -40,13 +40,13 @@ def train(flags: Overrides, watchdog: Watchdog) -> None:
     from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
-    request = from_rank_0(world, lambda: read_request(flags))
+    request = run_on_rank_0(world, lambda: read_request(flags))
     start, dataset, folder, machine = prepare(request, Opening(), world, watchdog)  # May resume.
     experiment, options = (
         start.experiment,
         extract_options(ResolvedTraining, start.experiment.options),
     )
-    with on_every_rank(world):
+    with synchronised_errors(world):
         network = initial_network(experiment.network, options.seed, start.weights, machine.device)
         optimizer = distributed_optimizer(network, options, world)  # Averages the gradients.
         data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)

@@ -67,7 +67,7 @@ def _print_step_times(limits: list[int], interface: str) -> None:
         rows = world.broadcast(task.optimizer.take_measurements())
         whole_rounds = [row for row in rows if steps < row["step"] < rows[-1]["step"]]
         measured[name] = seconds, np.mean([row["bytes_sent"] for row in whole_rounds])
-    if world.leads:
+    if world.is_main:
         print("RESULT", json.dumps(measured))
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from hvdarts.config.options import ResolvedTraining
 from hvdarts.config.request import RunRequest
-from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy
 from hvdarts.loaders.batches.feed import Feed
 from hvdarts.loaders.batches.sampler import Step
 from hvdarts.loaders.files.source import ArrayStore, Dataset, Names, Source
 from hvdarts.models.build import initial_network
-from hvdarts.runtime.machine import claim_machine
+from hvdarts.runtime.machine import configure_machine
 from hvdarts.runtime.precision import choose_precision
 from hvdarts.training.classification import Classification
 from hvdarts.training.data import Ready, TrainingData
@@ -47,7 +47,7 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.
     experiment, _ = fresh(RunRequest("msr-darts", {}, flags), dataset, world.size)
     options = extract_options(ResolvedTraining, experiment.options)
-    machine = claim_machine(options, world)
+    machine = configure_machine(options, world)
     precision = choose_precision(options.precision, None, machine.device)
     work = Work(spec=experiment.network, batch=batch, precision=precision)
     choice = choose_kernels(options.kernels, work, world, machine.device, cache=KernelCache(None))
@@ -76,17 +76,17 @@ def make_step(task: Classification, batch: int) -> Callable[..., float]:
 
     The step starts from normalised images on the device, and ends with updated weights.
     """
-    device, indices, place = task.data.device, np.arange(batch), Place()
+    device, indices, place = task.data.device, np.arange(batch), WorkerPosition()
     images, labels = random_batch(batch, task.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)
     ready = Ready(images, labels, None, torch.tensor([1 / batch, 1], device=device), indices, {})
     task.data.feed = lambda *_: Feed(itertools.repeat(ready), None)  # type: ignore[method-assign]
-    turn = Turn(Step(0, batch, [indices]), 1, lambda *_: None, lambda: (Votes(), place))
+    turn = Turn(Step(0, batch, [indices]), 1, lambda *_: None, lambda: (ControlFlags(), place))
     steps = task.train(0, 0, itertools.repeat(turn))
 
     def step(last: bool = False) -> float:
         nonlocal place
-        place = Place(0, place.step + 1, last)
+        place = WorkerPosition(0, place.step + 1, last)
         applied = next(steps).outcome.applied
         if task.warnings or (not applied and task.optimizer.failures):
             raise RuntimeError(task.warnings or "the step was not finite")

@@ -19,8 +19,8 @@ from hvdarts.benchmarks.steps import bytes_saved_for_backward
 from hvdarts.benchmarks.timing import Contender
 from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.exchange.base import Votes
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.base import ControlFlags
+from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
 from hvdarts.models.kernels.dense_maps import dense
 from hvdarts.models.spec import NetworkSpec
@@ -104,10 +104,10 @@ def our_step(
     ]
 
     def step() -> float:
-        progress, rates = stages.progress(options.epochs - 1, next(step_numbers)), Rates(LR)
+        progress, rates = stages.progress(options.epochs - 1, next(step_numbers)), LrSetting(LR)
         optimizer.begin_step()
         learner.step(
-            batches[0], batches[1], rates, progress, partial(optimizer.step, rates, Votes())
+            batches[0], batches[1], rates, progress, partial(optimizer.step, rates, ControlFlags())
         )
         return batch
 

@@ -10,7 +10,12 @@ from hvdarts.config.options import ResolvedOptions, TechniqueOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.exchange.rules import NAMES, check_method, method_flags, shares_each_step
+from hvdarts.exchange.rules import (
+    NAMES,
+    check_exchange_options,
+    has_synchronous_weights,
+    method_flags,
+)
 from hvdarts.utils.durations import parse_duration
 from hvdarts.utils.errors import UsageError, require_extra
 from hvdarts.utils.option_rules import Trait
@@ -212,7 +217,7 @@ def _chosen_exchange_options(request: RunRequest) -> set[str]:
 def check_exchange(options: ResolvedOptions, request: RunRequest, workers: int) -> None:
     """Raise a UsageError if the exchange options conflict with each other or with other options."""
     exchange = extract_options(ExchangeOptions, options)
-    check_method(exchange, workers, _chosen_exchange_options(request))
+    check_exchange_options(exchange, workers, _chosen_exchange_options(request))
     if options.fp16_allreduce and exchange.codec not in ("dense", "fp16"):
         raise UsageError(
             f"--fp16-allreduce is the same as --codec fp16, so it does not go with --codec "
@@ -221,7 +226,7 @@ def check_exchange(options: ResolvedOptions, request: RunRequest, workers: int) 
     if options.gradient_predivide_factor != 1 and not exchange.is_plain_all_reduce:
         flags = method_flags(exchange)
         raise UsageError(f"--gradient-predivide-factor has no effect with {flags}. Leave it out.")
-    if extract_options(TechniqueOptions, options).ema and not shares_each_step(exchange):
+    if extract_options(TechniqueOptions, options).ema and not has_synchronous_weights(exchange):
         raise UsageError(
             f"--ema does not go with {method_flags(exchange)}: each rank would average "
             "different weights. Leave one out."

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.exchange.world import World
 
 
-class Votes(NamedTuple):
+class ControlFlags(NamedTuple):
     """Requests to stop, save or report progress, which all ranks must act on at the same step.
 
     The flags are combined across ranks with a logical OR, so one rank's request is enough.
@@ -26,40 +26,42 @@ class Votes(NamedTuple):
     save: bool = False
     report: bool = False
 
-    def tensor(self) -> Tensor:
+    def to_tensor(self) -> Tensor:
         return torch.tensor(self, dtype=torch.int32)
 
     @classmethod
-    def counted(cls, total: Tensor) -> "Votes":
+    def from_sum(cls, total: Tensor) -> "ControlFlags":
         """Return the flags that any rank set, given the sum of all ranks' flag tensors."""
         return cls(*map(bool, total.tolist()))
 
-    def __or__(self, other: "Votes") -> "Votes":
-        return Votes(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
+    def __or__(self, other: "ControlFlags") -> "ControlFlags":
+        return ControlFlags(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
 
 
-class Place(NamedTuple):
+class WorkerPosition(NamedTuple):
     """A worker's position in the run, counting the step that it is taking now."""
 
     epoch: int = 0  # Epochs finished.
     step: int = 0
-    last: bool = False  # The worker has no further step before the next validation.
+    is_last: bool = False  # The worker has no further step before the next validation.
 
 
-class Outcome(NamedTuple):
+class UpdateResult(NamedTuple):
     """The result of an optimizer step: whether it was applied, and what the ranks agreed to do."""
 
     applied: bool  # False if a value was not finite, so that the step was skipped.
-    votes: Votes  # The agreed flags. A rank repeats its request until it appears here.
+    control: ControlFlags  # The agreed flags. A rank repeats its request until it appears here.
     done: bool  # All workers have taken their last step.
 
 
-class Drift(NamedTuple):
+class WorkerDrift(NamedTuple):
     """How many steps this worker is ahead of the slowest worker. Most exchanges keep this at 0."""
 
     lead: int = 0  # As of the last time that the ranks communicated.
-    first_gap: int = 0  # The largest lead of any worker in the checkpoint that the launch resumed.
-    held_back: bool = False  # The worker is too far ahead, and must call `wait` instead of `step`.
+    initial_gap: int = (
+        0  # The largest lead of any worker in the checkpoint that the launch resumed.
+    )
+    must_wait: bool = False  # The worker is too far ahead, and must call `wait` instead of `step`.
 
 
 Measurement = dict[str, Any]  # A row of exchange.jsonl.
@@ -83,32 +85,37 @@ class Exchange(ABC):
         self.scaler = torch.amp.GradScaler(flat.weights.device.type, enabled=loss_scaling)
         self.failures = 0  # Non-finite steps in a row that a lower loss scale does not explain.
         self.gradient_norm = 0.0  # Of the last step, before the clip.
-        self._statistics = flat.copy_statistics()
-        self._gradients = flat.views(flat.gradient)
+        self._statistics_backup = flat.copy_statistics()
+        self._gradient_views = flat.views(flat.gradient)
 
     def begin_step(self) -> None:
         """Zero the gradient, and copy the BatchNorm statistics in case the step is skipped."""
         self.flat.gradient.zero_()
-        self._statistics = self.flat.copy_statistics()
+        self._statistics_backup = self.flat.copy_statistics()
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of `loss` to the flat gradient of the current step."""
         statistics, scaled = self.flat.copy_statistics(), self.scaler.scale(loss)
         gradients = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
         # A few kernels, where backward() would launch one for each of hundreds of parameters.
-        torch._foreach_add_(self._gradients, gradients)
+        torch._foreach_add_(self._gradient_views, gradients)
         # Gradient checkpointing runs cells again, which updates their statistics a second time.
         self.flat.restore_statistics(statistics)
 
     @abstractmethod
-    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
+    def step(
+        self,
+        lr_setting: LrSetting,
+        control: ControlFlags,
+        position: WorkerPosition = WorkerPosition(),
+    ) -> UpdateResult:
         """Update the weights from the accumulated gradient, and combine the control flags."""
 
     @property
-    def drift(self) -> Drift:
-        return Drift()
+    def drift(self) -> WorkerDrift:
+        return WorkerDrift()
 
-    def wait(self, control: Votes, position: Place) -> Outcome:
+    def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
         """Communicate with the other ranks without taking a step, while slower workers catch up."""
         raise RuntimeError("This exchange is synchronous, so no worker ever waits for the others.")
 
@@ -119,20 +126,20 @@ class Exchange(ABC):
         """
         return []
 
-    def discount(self, data_wait: Callable[[], float]) -> None:  # noqa: B027
+    def exclude_data_wait(self, data_wait: Callable[[], float]) -> None:  # noqa: B027
         """Exclude time spent waiting for data from the measured compute time.
 
         `data_wait` returns the total seconds waited so far.
         """
 
-    def warnings_about(self, rows: list[Measurement]) -> list[str]:
+    def measurement_warnings(self, rows: list[Measurement]) -> list[str]:
         """Return warnings for the user about problems that the measurement rows show."""
         return []
 
     def close(self) -> None:  # noqa: B027
         """Close any connections that `start` opened."""
 
-    def _flag_bad_statistics(self) -> None:
+    def _propagate_nonfinite_statistics(self) -> None:
         """Put NaN into the gradient if any BatchNorm running statistic is not finite.
 
         The statistics can overflow while the gradient does not, and such a step must be skipped
@@ -142,26 +149,26 @@ class Exchange(ABC):
         for span in self.flat.spans.values():  # Every group: a frozen one's gradient is zeroed.
             self.flat.gradient[span.start].add_(zero_or_nan)
 
-    def _conclude(self, finite: bool, failures: int) -> int:
+    def _update_scaler(self, finite: bool, failures: int) -> int:
         """Update the loss scale, and return the new number of consecutive non-finite steps.
 
         After a non-finite step, the BatchNorm statistics are restored. Such a step is not counted
         while the loss scale can still be lowered.
         """
         if not finite:
-            self.flat.restore_statistics(self._statistics)
+            self.flat.restore_statistics(self._statistics_backup)
             failures += self.scaler.get_scale() <= 1
         self.scaler.update()
         return 0 if finite else failures
 
     def finish_epoch(self) -> None:
         """Give every rank the same weights and BatchNorm statistics."""
-        self._share_statistics()
+        self._average_statistics()
 
-    def _share_statistics(self) -> Tensor:
+    def _average_statistics(self) -> Tensor:
         """Average the BatchNorm statistics over the workers, and return each one's old values."""
-        rows = self.world.stack(self.flat.to_row(self.flat.statistics))[-self.workers :]
-        self.flat.statistics.copy_(self.flat.from_row(rows.double().mean(0)))
+        rows = self.world.stack(self.flat.unpad_statistics(self.flat.statistics))[-self.workers :]
+        self.flat.statistics.copy_(self.flat.pad_statistics(rows.double().mean(0)))
         return rows
 
     @contextmanager
@@ -173,7 +180,7 @@ class Exchange(ABC):
         values are restored.
         """
         local_statistics = self.flat.copy_statistics()
-        rows = self._share_statistics()
+        rows = self._average_statistics()
         try:
             yield {} if (rows == rows[0]).all() else {"statistics": rows}
         finally:
@@ -190,7 +197,7 @@ class Exchange(ABC):
         if state.get("scaler") and self.scaler.is_enabled():
             self.scaler.load_state_dict(state["scaler"])
 
-    def moments(self) -> dict[str, Any]:
+    def optimizer_state_dict(self) -> dict[str, Any]:
         """Return the optimizer's state in the format of `torch.optim.Optimizer.state_dict`."""
         return self.optimizer.state_dict()
 
@@ -216,4 +223,4 @@ class Exchange(ABC):
         self._load_scaler(state)
         self.failures = state.get("failures", 0)
         if self.worker is not None and len(state.get("statistics", ())) == self.workers:
-            self.flat.statistics.copy_(self.flat.from_row(state["statistics"][self.worker]))
+            self.flat.statistics.copy_(self.flat.pad_statistics(state["statistics"][self.worker]))

@@ -6,7 +6,7 @@ from hvdarts.exchange.base import Exchange
 from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.optimizer import OptimizerSettings
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.exchange.rules import stragglers
+from hvdarts.exchange.rules import parse_stragglers
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 
@@ -32,18 +32,18 @@ def build_exchange(
         return AllReduce(world, flat, settings, loss_scaling, fp16=fp16, predivide=predivide)
 
     from hvdarts.exchange.methods import base, local, measured, server, stepwise
-    from hvdarts.exchange.methods.gauge import Gauge
+    from hvdarts.exchange.methods.gauge import ExchangeProfiler
 
-    slowdown = stragglers(options, options.count_workers(world.size)).get(world.rank, 1.0)
-    profiler = Gauge(world, flat.weights.device, slowdown)
-    parts = base.Parts(world, flat, settings, loss_scaling, options, seed, profiler)
+    slowdown = parse_stragglers(options, options.count_workers(world.size)).get(world.rank, 1.0)
+    profiler = ExchangeProfiler(world, flat.weights.device, slowdown)
+    parts = base.ExchangeParts(world, flat, settings, loss_scaling, options, seed, profiler)
     if options.is_plain_all_reduce:
         return measured.MeasuredAllReduce(parts, predivide)
-    methods: dict[str, type[base.Method]] = {
-        "sync": stepwise.Sync,
-        "pull": stepwise.Pull,
-        "local": local.Local,
-        "overlap": local.Overlap,
-        "server": server.Server if world.leads else server.Client,
+    methods: dict[str, type[base.ExchangeMethod]] = {
+        "sync": stepwise.SyncExchange,
+        "pull": stepwise.PullExchange,
+        "local": local.LocalSGD,
+        "overlap": local.OverlappedLocalSGD,
+        "server": server.ParameterServer if world.is_main else server.ParameterServerWorker,
     }
     return methods[options.exchange](parts)

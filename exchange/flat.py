@@ -16,27 +16,29 @@ ALIGNMENT = {"cuda": 4}
 
 
 @dataclass(frozen=True, order=True)
-class Group:
+class ParameterGroup:
     """The key of an optimizer parameter group: has weight decay, and belongs to the classifier."""
 
-    decayed: bool = True
-    head: bool = False
+    has_decay: bool = True
+    is_head: bool = False
 
 
-def _room(tensor: Tensor) -> int:
+def _padded_size(tensor: Tensor) -> int:
     """Return the number of elements that `tensor` takes in a flat buffer, including padding."""
     alignment = ALIGNMENT.get(tensor.device.type, 1) if tensor.is_floating_point() else 1
     return tensor.numel() + -tensor.numel() % alignment
 
 
-def _adopt(tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _move_into_buffer(
+    tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Make `tensors` views of one new flat buffer, and return it. Values and strides are kept."""
-    buffer = torch.zeros(sum(map(_room, tensors)), dtype=dtype, device=device)
+    buffer = torch.zeros(sum(map(_padded_size, tensors)), dtype=dtype, device=device)
     offset = 0
     for tensor in tensors:
         view = buffer.as_strided(tensor.shape, tensor.stride(), offset)
         tensor.data = view.copy_(tensor.detach())
-        offset += _room(tensor)
+        offset += _padded_size(tensor)
     return buffer
 
 
@@ -48,22 +50,24 @@ class FlatNetwork:
     """
 
     def __init__(
-        self, network: nn.Module, group_of: Callable[[str, Tensor], Group] = lambda *_: Group()
+        self,
+        network: nn.Module,
+        group_of: Callable[[str, Tensor], ParameterGroup] = lambda *_: ParameterGroup(),
     ) -> None:
         named = list(network.named_parameters())
         self.parameters = [parameter for _, parameter in named]
         self.group_of = [group_of(name, parameter) for name, parameter in named]
         order = sorted(range(len(named)), key=self.group_of.__getitem__)
         dtype, device = self.parameters[0].dtype, self.parameters[0].device
-        self.weights = _adopt([self.parameters[i] for i in order], dtype, device)
+        self.weights = _move_into_buffer([self.parameters[i] for i in order], dtype, device)
         self.gradient = torch.zeros_like(self.weights)
 
         self.offsets = [0] * len(named)
-        self.spans: dict[Group, slice] = {}
+        self.spans: dict[ParameterGroup, slice] = {}
         offset = 0
         for i in order:
             self.offsets[i], group = offset, self.group_of[i]
-            offset += _room(self.parameters[i])
+            offset += _padded_size(self.parameters[i])
             start = self.spans[group].start if group in self.spans else self.offsets[i]
             self.spans[group] = slice(start, offset)
         for parameter, gradient in zip(self.parameters, self.views(self.gradient), strict=True):
@@ -74,10 +78,10 @@ class FlatNetwork:
         state = [buffer for name, buffer in network.named_buffers() if name in stored]
         buffers = [buffer for buffer in state if buffer.dtype == dtype]
         counters = [buffer for buffer in state if buffer.dtype == torch.int64 and not buffer.ndim]
-        self.statistics = _adopt(buffers, dtype, device)
-        self.counters = _adopt(counters, torch.int64, device)
+        self.statistics = _move_into_buffer(buffers, dtype, device)
+        self.counters = _move_into_buffer(counters, torch.int64, device)
         indices = [b.storage_offset() + i for b in buffers for i in range(b.numel())]
-        self._statistic_places = torch.tensor(indices, dtype=torch.int64)
+        self._statistic_indices = torch.tensor(indices, dtype=torch.int64)
 
     def views(self, vector: Tensor) -> list[Tensor]:
         """Split a flat vector into views shaped like the parameters, in the network's order."""
@@ -101,13 +105,13 @@ class FlatNetwork:
             view.copy_(piece.view(view.shape))
         return vector.to(self.weights.device)
 
-    def to_row(self, statistics: Tensor) -> Tensor:
+    def unpad_statistics(self, statistics: Tensor) -> Tensor:
         """Return a CPU copy of a flat vector of BatchNorm statistics, without its padding."""
-        return statistics.cpu()[self._statistic_places]
+        return statistics.cpu()[self._statistic_indices]
 
-    def from_row(self, row: Tensor) -> Tensor:
+    def pad_statistics(self, row: Tensor) -> Tensor:
         """Put the alignment padding back into a vector of BatchNorm statistics."""
-        return row.new_zeros(len(self.statistics)).index_copy(0, self._statistic_places, row)
+        return row.new_zeros(len(self.statistics)).index_copy(0, self._statistic_indices, row)
 
     def copy_statistics(self) -> tuple[Tensor, Tensor]:
         """Return copies of the BatchNorm running statistics and batch counters."""

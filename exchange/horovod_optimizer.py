@@ -7,11 +7,11 @@ import horovod.torch as hvd
 import torch
 from torch import Tensor
 
-from hvdarts.exchange.horovod_world import HorovodWorld, collective, rest_until_done
+from hvdarts.exchange.horovod_world import HorovodWorld, sleep_until_done, translate_horovod_errors
 
 
 @dataclass(frozen=True)
-class _InPlace:
+class _InPlaceCompression:
     """A Horovod gradient compressor that decompresses into the original tensor.
 
     Horovod's built-in compressor allocates a new gradient, which would detach the flat buffer from
@@ -19,10 +19,10 @@ class _InPlace:
     """
 
     fp16: bool
-    staged: Callable[[Tensor], Tensor]
+    stage: Callable[[Tensor], Tensor]
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        return self.staged(tensor.half() if self.fp16 else tensor), tensor
+        return self.stage(tensor.half() if self.fp16 else tensor), tensor
 
     @staticmethod
     def decompress(tensor: Tensor, original: Tensor) -> Tensor:
@@ -42,20 +42,20 @@ class HorovodOptimizer:
         self.inner = hvd.DistributedOptimizer(
             optimizer,
             named_parameters=[(f"gradients.{i}.{len(b)}", b) for i, b in enumerate(self.buffers)],
-            compression=_InPlace(fp16, world.staged),
+            compression=_InPlaceCompression(fp16, world.stage),
             gradient_predivide_factor=predivide,
         )
 
     def average_gradients(self) -> None:
         """Replace the flat gradient, in place, by its mean over the ranks."""
         addresses = [buffer.grad.data_ptr() for buffer in self.buffers]
-        with collective():
+        with translate_horovod_errors():
             # No autograd hook fires for a flat buffer. `synchronize` would start the all-reduce,
             # but then busy-wait, and there is no public way to start it and sleep until it ends.
             for buffer in self.buffers:
                 self.inner._handles[buffer] = self.inner._allreduce_grad_async(buffer)
             for buffer in self.buffers:
-                rest_until_done(self.inner._handles[buffer][0])
+                sleep_until_done(self.inner._handles[buffer][0])
             self.inner.synchronize()
         if addresses != [buffer.grad.data_ptr() for buffer in self.buffers]:
             raise RuntimeError("Horovod reallocated the flat gradient, which must stay in place.")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdarts.exchange import slurm
 from hvdarts.exchange.launcher import launched_tasks
-from hvdarts.exchange.world import Pending, World
+from hvdarts.exchange.world import PendingCollective, World
 from hvdarts.utils.errors import RankLost, UsageError
 
 try:
@@ -46,7 +46,7 @@ def _from_bytes(raw: Tensor) -> Any:
 
 
 @contextmanager
-def collective() -> Iterator[None]:
+def translate_horovod_errors() -> Iterator[None]:
     """Turn Horovod's errors about a failed collective into RankLost."""
     try:
         yield
@@ -56,7 +56,7 @@ def collective() -> Iterator[None]:
         raise RankLost(str(error)) from None
 
 
-def rest_until_done(handle: int) -> None:
+def sleep_until_done(handle: int) -> None:
     """Sleep until an asynchronous Horovod operation has finished.
 
     Horovod itself busy-waits, which takes a core from the data loader and from its background
@@ -67,14 +67,14 @@ def rest_until_done(handle: int) -> None:
         time.sleep(min(POLL_SECONDS + (time.perf_counter() - started) / 50, 0.02))
 
 
-def _result(handle: int) -> Tensor:
-    with collective():
-        rest_until_done(handle)
+def _wait_for_result(handle: int) -> Tensor:
+    with translate_horovod_errors():
+        sleep_until_done(handle)
         return hvd.synchronize(handle)
 
 
-def _pending(handle: int, device: torch.device) -> Pending:
-    return Pending(lambda: _result(handle).to(device), lambda: hvd.poll(handle))
+def _pending(handle: int, device: torch.device) -> PendingCollective:
+    return PendingCollective(lambda: _wait_for_result(handle).to(device), lambda: hvd.poll(handle))
 
 
 def describe_build() -> str:
@@ -83,7 +83,7 @@ def describe_build() -> str:
     return f"Horovod {horovod_version} built with {', '.join(n for n in built if built[n])}"
 
 
-def _configure(stall_seconds: float, start_seconds: float) -> None:
+def _set_environment_defaults(stall_seconds: float, start_seconds: float) -> None:
     """Set Horovod's and NCCL's environment variables, unless the user has already set them."""
     defaults = {
         "HOROVOD_GLOO_TIMEOUT_SECONDS": round(max(stall_seconds, start_seconds)),
@@ -103,8 +103,8 @@ class HorovodWorld(World):
     launched = True
 
     def __init__(self, stall_seconds: float, start_seconds: float) -> None:
-        _configure(stall_seconds, start_seconds)
-        slurm.meet_if_asked(start_seconds)
+        _set_environment_defaults(stall_seconds, start_seconds)
+        slurm.prepare_horovod_rendezvous(start_seconds)
         hvd.init()
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
@@ -119,46 +119,46 @@ class HorovodWorld(World):
         self.backend = f"{describe_build()}, using {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
 
     @staticmethod
-    def _name(operation: str, tensor: Tensor) -> str:
+    def _operation_name(operation: str, tensor: Tensor) -> str:
         """Return a Horovod operation name that includes the tensor's device, dtype and row shape.
 
         Ranks that call different collectives then stall, and Horovod's warning names the calls.
         """
         return f"{operation}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
-    def staged(self, tensor: Tensor) -> Tensor:
+    def stage(self, tensor: Tensor) -> Tensor:
         """Return `tensor` in a form that Horovod accepts: contiguous, and on the CPU without NCCL.
 
         A Horovod without NCCL is also built without CUDA.
         """
         return (tensor if self.has_nccl else tensor.cpu()).contiguous()
 
-    def start_sum(self, values: Tensor) -> Pending:
-        name = f"{self._name('sum', values)}.{len(values)}"
-        with collective():
-            handle = hvd.allreduce_async(self.staged(values), name=name, op=hvd.Sum)
+    def start_sum(self, values: Tensor) -> PendingCollective:
+        name = f"{self._operation_name('sum', values)}.{len(values)}"
+        with translate_horovod_errors():
+            handle = hvd.allreduce_async(self.stage(values), name=name, op=hvd.Sum)
         return _pending(handle, values.device)
 
-    def start_concatenate(self, rows: Tensor) -> Pending:
-        with collective():
-            handle = hvd.allgather_async(self.staged(rows), name=self._name("join", rows))
+    def start_concatenate(self, rows: Tensor) -> PendingCollective:
+        with translate_horovod_errors():
+            handle = hvd.allgather_async(self.stage(rows), name=self._operation_name("join", rows))
         return _pending(handle, rows.device)
 
     def broadcast(self, value: T) -> T:
-        payload = _as_bytes(value) if self.leads else torch.empty(0, dtype=torch.uint8)
+        payload = _as_bytes(value) if self.is_main else torch.empty(0, dtype=torch.uint8)
         length = int(self.sum(torch.tensor([len(payload)])))
-        with collective():
-            raw = payload if self.leads else payload.new_empty(length)
-            return _from_bytes(_result(hvd.broadcast_async_(raw, 0, name="broadcast")))
+        with translate_horovod_errors():
+            raw = payload if self.is_main else payload.new_empty(length)
+            return _from_bytes(_wait_for_result(hvd.broadcast_async_(raw, 0, name="broadcast")))
 
     def collect(self, value: T) -> list[T]:
         payload = _as_bytes(value)
         splits = torch.tensor([len(payload)] + [0] * (self.size - 1), dtype=torch.int32)
-        with collective():
-            joined, lengths = _result(hvd.alltoall_async(payload, splits, name="collect"))
-        return list(map(_from_bytes, joined.split(lengths.tolist()))) if self.leads else []
+        with translate_horovod_errors():
+            joined, lengths = _wait_for_result(hvd.alltoall_async(payload, splits, name="collect"))
+        return list(map(_from_bytes, joined.split(lengths.tolist()))) if self.is_main else []
 
     def gather(self, value: T) -> list[T]:
         self.barrier()
-        with collective():
+        with translate_horovod_errors():
             return hvd.allgather_object(value, name="gather")

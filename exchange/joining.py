@@ -1,6 +1,6 @@
 """Connects this process to the other ranks, using the backend that suits its launcher."""
 
-from hvdarts.exchange.launcher import adopt_torch_variables, under_launcher
+from hvdarts.exchange.launcher import adopt_torch_variables, is_under_launcher
 from hvdarts.exchange.world import World
 from hvdarts.utils.errors import UsageError
 
@@ -14,14 +14,14 @@ def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World
         from hvdarts.exchange.torch_world import TorchWorld
 
         return TorchWorld(stall_seconds, start_seconds)
-    if not under_launcher():
+    if not is_under_launcher():
         return World()
     from hvdarts.exchange.horovod_world import HorovodWorld
 
     return HorovodWorld(stall_seconds, start_seconds)
 
 
-def installed_horovod() -> str:
+def describe_installed_horovod() -> str:
     """Describe the installed Horovod build, or say that none works, without initialising it."""
     try:
         from hvdarts.exchange.horovod_world import describe_build

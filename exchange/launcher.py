@@ -13,14 +13,14 @@ _LAUNCHERS = (
     ("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
     ("torchrun", "LOCAL_WORLD_SIZE", "RANK"),
 )
-_MEETING = ("MASTER_ADDR", "MASTER_PORT")
+_MASTER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
 
 # Set once this process has joined other ranks through RANK and WORLD_SIZE. The variables alone do
 # not show that: a job system sets them for every command, even one that runs as a single process.
-_adopted = threading.Event()
+_uses_torch_variables = threading.Event()
 
 
-def _number(name: str) -> int:
+def _env_int(name: str) -> int:
     """Return an environment variable as an integer, or 0 if it is unset or not a number."""
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else 0
@@ -31,17 +31,17 @@ def launched_tasks() -> tuple[str, int]:
 
     If the variables of several launchers are set, the launcher with the most processes is chosen.
     """
-    return max(((name, _number(size)) for name, size, _ in _LAUNCHERS), key=lambda pair: pair[1])
+    return max(((name, _env_int(size)) for name, size, _ in _LAUNCHERS), key=lambda pair: pair[1])
 
 
-def under_torchrun() -> bool:
+def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and "HOROVOD_SIZE" not in os.environ
 
 
-def under_launcher() -> bool:
+def is_under_launcher() -> bool:
     """Return whether this process is a rank started by horovodrun, torchrun or the like."""
-    has_launcher = "HOROVOD_SIZE" in os.environ or under_torchrun() or launched_tasks()[1] > 1
-    return has_launcher or _adopted.is_set()
+    has_launcher = "HOROVOD_SIZE" in os.environ or is_under_torchrun() or launched_tasks()[1] > 1
+    return has_launcher or _uses_torch_variables.is_set()
 
 
 def launched_rank() -> int:
@@ -50,9 +50,9 @@ def launched_rank() -> int:
     It decides which rank prints an early error. Processes that only RANK identifies each have a
     separate log, so they all get 0.
     """
-    if under_torchrun():  # srun or mpirun may have started torchrun itself.
-        return _number("RANK")
-    return next((_number(rank) for _, size, rank in _LAUNCHERS if size in os.environ), 0)
+    if is_under_torchrun():  # srun or mpirun may have started torchrun itself.
+        return _env_int("RANK")
+    return next((_env_int(rank) for _, size, rank in _LAUNCHERS if size in os.environ), 0)
 
 
 def adopt_torch_variables() -> bool:
@@ -62,23 +62,23 @@ def adopt_torch_variables() -> bool:
     launcher's variables.
     """
     env = os.environ
-    if under_torchrun() or "HOROVOD_SIZE" in env:
-        return under_torchrun()
-    tasks, rank = max((_number(size), _number(rank)) for _, size, rank in _LAUNCHERS[:-1])
-    if tasks > 1 and _number("WORLD_SIZE") <= tasks:  # Each task of srun or mpirun is a rank.
-        if "HVDARTS_RENDEZVOUS" in env or not all(map(env.get, _MEETING)):
+    if is_under_torchrun() or "HOROVOD_SIZE" in env:
+        return is_under_torchrun()
+    tasks, rank = max((_env_int(size), _env_int(rank)) for _, size, rank in _LAUNCHERS[:-1])
+    if tasks > 1 and _env_int("WORLD_SIZE") <= tasks:  # Each task of srun or mpirun is a rank.
+        if "HVDARTS_RENDEZVOUS" in env or not all(map(env.get, _MASTER_VARIABLES)):
             return False
         env.update(RANK=str(rank), WORLD_SIZE=str(tasks))
-    if env.get("WORLD_SIZE", "") in ("", "1") and not _number("RANK"):
+    if env.get("WORLD_SIZE", "") in ("", "1") and not _env_int("RANK"):
         return False
     _require_torch_variables()
-    _adopted.set()
+    _uses_torch_variables.set()
     return True
 
 
 def _require_torch_variables() -> None:
     """Raise a UsageError if RANK, WORLD_SIZE or a related variable is missing or invalid."""
-    env, names = os.environ, ("RANK", "WORLD_SIZE", *_MEETING)
+    env, names = os.environ, ("RANK", "WORLD_SIZE", *_MASTER_VARIABLES)
     numeric_names = ("RANK", "WORLD_SIZE", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     missing = [name for name in names if not env.get(name)]
     malformed = [name for name in numeric_names if not env.get(name, "0").isdecimal()]
@@ -86,9 +86,9 @@ def _require_torch_variables() -> None:
         problem = f"it lacks {' and '.join(missing)}"
     elif malformed:
         problem = f"{malformed[0]} is not a whole number"
-    elif _number("RANK") >= _number("WORLD_SIZE"):
+    elif _env_int("RANK") >= _env_int("WORLD_SIZE"):
         problem = "RANK counts from 0, and must be below WORLD_SIZE"
-    elif not 0 < _number("MASTER_PORT") < 65536:
+    elif not 0 < _env_int("MASTER_PORT") < 65536:
         problem = "MASTER_PORT must be from 1 to 65535"
     else:
         return
@@ -99,7 +99,7 @@ def _require_torch_variables() -> None:
     )
 
 
-def without_local_rank(argv: list[str]) -> list[str]:
+def strip_local_rank_flag(argv: list[str]) -> list[str]:
     """Return `argv` without a --local-rank flag, and store the flag's value in LOCAL_RANK.
 
     torch.distributed.launch and similar launchers pass the local rank as a flag.

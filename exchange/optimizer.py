@@ -20,10 +20,10 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True)
-class Rates:
+class LrSetting:
     """The learning rate of one step, and whether only the classifier is trained in that step."""
 
-    rate: float
+    lr: float
     head_only: bool = False
 
 
@@ -56,7 +56,7 @@ class FlatOptimizer:
         for group, buffer in self.buffers.items():
             buffer.grad = gradient[flat.spans[group]]
         groups = [
-            {"params": [buffer], "weight_decay": settings.weight_decay if group.decayed else 0.0}
+            {"params": [buffer], "weight_decay": settings.weight_decay if group.has_decay else 0.0}
             for group, buffer in self.buffers.items()
         ]
         fused = not weights.is_meta
@@ -64,7 +64,7 @@ class FlatOptimizer:
         self.update: Callable[[], object] = self.inner.step
 
     @property
-    def velocity(self) -> Tensor | None:
+    def momentum_buffer(self) -> Tensor | None:
         """Return SGD's flat momentum buffer, or None before the first step.
 
         The optimizer must have exactly one parameter group.
@@ -72,28 +72,28 @@ class FlatOptimizer:
         (buffer,) = self.buffers.values()
         return self.inner.state.get(buffer, {}).get("momentum_buffer")
 
-    def norm(self, lr_setting: Rates) -> Tensor:
+    def compute_gradient_norm(self, lr_setting: LrSetting) -> Tensor:
         """Zero the gradient of any frozen parameters, and return the gradient's L2 norm."""
         if lr_setting.head_only:
             for group, span in self.flat.spans.items():
-                if not group.head:
+                if not group.is_head:
                     self.gradient[span].zero_()
         # On a CPU, one float32 sum over millions of entries is off in the fourth digit.
         row_end = len(self.gradient) // 1024 * 1024
         rows = self.gradient[:row_end].view(-1, 1024).norm(dim=1)
         return torch.cat([rows, self.gradient[row_end:]]).norm()
 
-    def step(self, lr_setting: Rates, norm: Tensor) -> None:
+    def step(self, lr_setting: LrSetting, norm: Tensor) -> None:
         """Clip the gradient, whose current L2 norm is `norm`, and update the weights."""
         if self.settings.grad_clip:
             self.gradient.mul_((self.settings.grad_clip / (norm + 1e-6)).clamp(max=1))
         for group, torch_group in zip(self.buffers, self.inner.param_groups, strict=True):
-            torch_group["lr"] = 0.0 if lr_setting.head_only and not group.head else lr_setting.rate
+            torch_group["lr"] = 0.0 if lr_setting.head_only and not group.is_head else lr_setting.lr
         self.update()
         if lr_setting.head_only and self.settings.optimizer != "sgd":
             # Adam's bias correction must count from the step at which the backbone is unfrozen.
             for group, buffer in self.buffers.items():
-                if not group.head:
+                if not group.is_head:
                     for value in self.inner.state[buffer].values():
                         value.zero_()
 

@@ -10,10 +10,10 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name, format_value
 
 NAMES = tuple(field.name for field in fields(ExchangeOptions))
-MOST_SLOWDOWN = 1000
+MAX_SLOWDOWN = 1000
 
 
-def unused(options: ExchangeOptions) -> dict[str, str]:
+def unused_options(options: ExchangeOptions) -> dict[str, str]:
     """Map each option that has no effect under `options` to the flags that would enable it."""
     schedule, change = options.exchange, options.codec == "change"
     server = schedule == "server"
@@ -40,7 +40,7 @@ def unused(options: ExchangeOptions) -> dict[str, str]:
     return {name: needs for names, used, needs in groups if not used for name in names.split()}
 
 
-def _clash(options: ExchangeOptions) -> tuple[str, str, str] | None:
+def _find_conflict(options: ExchangeOptions) -> tuple[str, str, str] | None:
     """Return two of the chosen flags that cannot work together and the reason, or None."""
     schedule, codec = f"--exchange {options.exchange}", f"--codec {options.codec}"
     server = options.exchange == "server"
@@ -64,15 +64,15 @@ def _clash(options: ExchangeOptions) -> tuple[str, str, str] | None:
     return None
 
 
-def stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]:
+def parse_stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]:
     """Parse and check --straggler, and return the slowdown factor of each rank that it names."""
     first_rank, factors = int(options.exchange == "server"), {}
     for text in options.straggler:
         match = re.fullmatch(r"([0-9]{1,9}):([0-9]+\.?[0-9]*)", text)
-        if not match or not 1 <= float(match[2]) <= MOST_SLOWDOWN:
+        if not match or not 1 <= float(match[2]) <= MAX_SLOWDOWN:
             raise UsageError(
                 f"--straggler {text} must be RANK:FACTOR, with a factor from 1 to "
-                f"{MOST_SLOWDOWN}. Example: 1:3"
+                f"{MAX_SLOWDOWN}. Example: 1:3"
             )
         if not first_rank <= int(match[1]) < first_rank + workers:
             raise UsageError(
@@ -93,15 +93,15 @@ def require_workers(options: ExchangeOptions, ranks: int) -> int:
     return options.count_workers(ranks)
 
 
-def check_method(options: ExchangeOptions, workers: int, given: Collection[str]) -> None:
+def check_exchange_options(options: ExchangeOptions, workers: int, given: Collection[str]) -> None:
     """Raise a UsageError if the exchange options conflict, have no effect or need more workers.
 
     `given` holds the names of the options that the user set explicitly.
     """
-    clash = _clash(options)
+    clash = _find_conflict(options)
     if clash:
         raise UsageError("{} does not go with {}: {}. Leave one out.".format(*clash))
-    for name, needs in unused(options).items():
+    for name, needs in unused_options(options).items():
         if name in given:
             raise UsageError(f"{flag_name(name)} has no effect: it needs {needs}. Leave it out.")
     min_workers = 2 * options.tolerate + (3 if options.combiner == "krum" else 1)
@@ -114,16 +114,16 @@ def check_method(options: ExchangeOptions, workers: int, given: Collection[str])
         raise UsageError(
             f"--faulty {options.faulty} leaves none of the {workers} worker(s) honest. Lower it."
         )
-    stragglers(options, workers)
+    parse_stragglers(options, workers)
 
 
-def shares_each_step(options: ExchangeOptions) -> bool:
+def has_synchronous_weights(options: ExchangeOptions) -> bool:
     """Return whether all ranks hold the same global weights after the same number of steps."""
     adaptive = options.exchange == "overlap" and options.adaptive_steps
     return options.exchange != "server" and not adaptive
 
 
-def signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
+def state_signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
     """Return the worker count, schedule and codec, which must match to restore per-worker state."""
     schedule, codec = options.exchange, options.codec
     if schedule == "server":
@@ -139,7 +139,7 @@ def signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
 
 def method_flags(options: ExchangeOptions) -> str:
     """Return, as command-line text, the exchange options that are in effect and not the default."""
-    idle = {*unused(options), "server_timeout", "measure_exchange", "reset_exchange_state"}
+    idle = {*unused_options(options), "server_timeout", "measure_exchange", "reset_exchange_state"}
     defaults = ExchangeOptions()
     changed = (
         name
@@ -154,7 +154,7 @@ def method_flags(options: ExchangeOptions) -> str:
     )
 
 
-def _method(options: ExchangeOptions) -> str:
+def _describe_method(options: ExchangeOptions) -> str:
     """Return the exchange options that affect the trained weights, as text for a message."""
     codec = "dense" if options.codec == "fp16" else options.codec
     return method_flags(replace(options, codec=codec, straggler=())) or "the default exchange"
@@ -173,7 +173,7 @@ def check_resume(
     entry, and `explicit_resume` says whether --resume was given.
     """
     notes, states = [], state.get("private", ())
-    saved, current = state.get("signature", {}), signature(options, workers)
+    saved, current = state.get("signature", {}), state_signature(options, workers)
     if any(states) and saved != current:
         changes = ", ".join(
             f"{key} {saved[key]} → {current[key]}" for key in current if saved[key] != current[key]
@@ -188,22 +188,22 @@ def check_resume(
         ahead = sum(worker_state.get("lead", 0) for worker_state in states)
         if ahead:
             notes.append(f"The images of {ahead:,} step(s) of faster workers will be seen again.")
-    if _method(stored) != _method(options):
+    if _describe_method(stored) != _describe_method(options):
         if not (explicit_resume or options.reset_exchange_state):
             raise UsageError(
-                f"The run folder holds a run with {_method(stored)}, but this job asks for "
-                f"{_method(options)}. For a new run, choose another --save; to change the method "
+                f"The run folder holds a run with {_describe_method(stored)}, but this job asks for "
+                f"{_describe_method(options)}. For a new run, choose another --save; to change the method "
                 "of this one, add --resume."
             )
-        notes.append(f"Changing from {_method(stored)} to {_method(options)}.")
+        notes.append(f"Changing from {_describe_method(stored)} to {_describe_method(options)}.")
     return notes
 
 
-def warnings_about(options: ExchangeOptions, workers: int) -> list[str]:
+def experiment_warnings(options: ExchangeOptions, workers: int) -> list[str]:
     """Return warnings about experimental exchange options and simulated slow or faulty workers."""
     warnings = [
         f"Experiment: rank {rank} is made {factor:g} times slower."
-        for rank, factor in stragglers(options, workers).items()
+        for rank, factor in parse_stragglers(options, workers).items()
     ]
     if options.faulty:
         warnings.append(

@@ -24,7 +24,7 @@ def tasks_per_node(text: str) -> list[int]:
     return [int(tasks) for tasks, times in parts for _ in range(int(times or 1))]
 
 
-def placement(env: Mapping[str, str]) -> dict[str, int]:
+def horovod_rank_variables(env: Mapping[str, str]) -> dict[str, int]:
     """Return Horovod's rank and size variables for this task, computed from Slurm's variables."""
     counts = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
     node, local = int(env["SLURM_NODEID"]), int(env["SLURM_LOCALID"])
@@ -38,7 +38,7 @@ def placement(env: Mapping[str, str]) -> dict[str, int]:
     }
 
 
-def _serve(port: int) -> None:
+def _start_rendezvous_server(port: int) -> None:
     """Start Horovod's rendezvous server on `port`, in a background thread."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
@@ -52,7 +52,7 @@ def _serve(port: int) -> None:
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
-def _own_address(host: str, port: int, timeout: float) -> str:
+def _local_address(host: str, port: int, timeout: float) -> str:
     """Wait for task 0's server, and return the local IP address from which this task reaches it."""
     deadline = time.monotonic() + timeout
     while True:
@@ -77,7 +77,7 @@ def _address_of(interface: str) -> str | None:
     return None
 
 
-def _interface(address: str, nodes: int) -> str:
+def _find_interface(address: str, nodes: int) -> str:
     """Return the name of the network interface that has `address`.
 
     In a job of several nodes, the default route's interface replaces a loopback or unknown address.
@@ -91,7 +91,7 @@ def _interface(address: str, nodes: int) -> str:
     return matches[0] if matches else "lo"
 
 
-def _rendezvous() -> tuple[str, int] | None:
+def _rendezvous_endpoint() -> tuple[str, int] | None:
     """Return the host and port in $HVDARTS_RENDEZVOUS, or None if unset or not under srun."""
     if not {"HVDARTS_RENDEZVOUS", "SLURM_STEP_TASKS_PER_NODE"} <= set(os.environ):
         return None
@@ -106,25 +106,25 @@ def choose_interface(variable: str, timeout: float) -> None:
 
     `variable` is the environment variable from which Gloo reads the interface's name.
     """
-    endpoint = _rendezvous()
+    endpoint = _rendezvous_endpoint()
     if endpoint:
         nodes = len(tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"]))
-        interface = _interface(_own_address(*endpoint, timeout), nodes)
+        interface = _find_interface(_local_address(*endpoint, timeout), nodes)
         chosen = os.environ.setdefault(variable, interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", chosen)
 
 
-def meet_if_asked(timeout: float) -> None:
+def prepare_horovod_rendezvous(timeout: float) -> None:
     """Prepare Horovod's rendezvous as horovodrun would, under srun with $HVDARTS_RENDEZVOUS."""
     env = os.environ
-    endpoint = None if "HOROVOD_SIZE" in env else _rendezvous()
+    endpoint = None if "HOROVOD_SIZE" in env else _rendezvous_endpoint()
     if not endpoint:
         return
     host, port = endpoint
     if env["SLURM_PROCID"] == "0":
-        _serve(port)
+        _start_rendezvous_server(port)
     choose_interface("HOROVOD_GLOO_IFACE", timeout)
-    env.update({name: str(value) for name, value in placement(env).items()})
+    env.update({name: str(value) for name, value in horovod_rank_variables(env).items()})
     env.update(
         HOROVOD_HOSTNAME=f"node{env['SLURM_NODEID']}",
         HOROVOD_CONTROLLER="gloo",

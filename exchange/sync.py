@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from hvdarts.exchange.base import Exchange, Outcome, Place, Votes
+from hvdarts.exchange.base import ControlFlags, Exchange, UpdateResult, WorkerPosition
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.torch_world import TorchWorld
-from hvdarts.exchange.world import Pending, World
+from hvdarts.exchange.world import PendingCollective, World
 
 
 class AllReduce(Exchange):
@@ -44,20 +44,25 @@ class AllReduce(Exchange):
     def _average(self) -> None:
         self._average_gradients()
 
-    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
-        self._flag_bad_statistics()
-        pending_flags = self.world.start_sum(control.tensor())
+    def step(
+        self,
+        lr_setting: LrSetting,
+        control: ControlFlags,
+        position: WorkerPosition = WorkerPosition(),
+    ) -> UpdateResult:
+        self._propagate_nonfinite_statistics()
+        pending_flags = self.world.start_sum(control.to_tensor())
         if self.flat.gradient.is_cuda:
             # Finish this CPU collective first: it fails at once on a dead rank, where NCCL hangs.
             flag_sum = pending_flags()
-            pending_flags = Pending(lambda: flag_sum)
+            pending_flags = PendingCollective(lambda: flag_sum)
         self._average()
         # All ranks now hold the same gradient, so they unscale, skip and clip alike.
         self.scaler.unscale_(self.optimizer.inner)
-        norm = self.optimizer.norm(lr_setting)
+        norm = self.optimizer.compute_gradient_norm(lr_setting)
         self.gradient_norm = norm.item()  # The step's one wait for the device.
         finite = math.isfinite(self.gradient_norm)
         if finite:
             self.optimizer.step(lr_setting, norm)
-        self.failures = self._conclude(finite, self.failures)
-        return Outcome(finite, Votes.counted(pending_flags()), position.last)
+        self.failures = self._update_scaler(finite, self.failures)
+        return UpdateResult(finite, ControlFlags.from_sum(pending_flags()), position.is_last)

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvdarts.exchange import slurm
-from hvdarts.exchange.launcher import under_torchrun
-from hvdarts.exchange.world import Pending, World
+from hvdarts.exchange.launcher import is_under_torchrun
+from hvdarts.exchange.world import PendingCollective, World
 from hvdarts.utils.errors import RankLost, UsageError, first_line
 
 T = TypeVar("T")
@@ -28,11 +28,11 @@ POLL_SECONDS, PROBE_SECONDS, PROBE_TAG = 0.02, 2, 1
 
 # torch matches collectives by their order, and gathering an unknown number of rows takes two of
 # them. One background thread runs them all in order, so starting one never waits for another rank.
-_IN_TURN = ThreadPoolExecutor(1, "collectives")
+_COLLECTIVE_THREAD = ThreadPoolExecutor(1, "collectives")
 
 
 @contextmanager
-def _collective() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     """Turn the RuntimeError of a failed torch.distributed call into RankLost."""
     try:
         yield
@@ -40,20 +40,20 @@ def _collective() -> Iterator[None]:
         raise RankLost(str(error)) from None
 
 
-def _run(collective: Callable[..., Any], *tensors: Any, group: Any) -> None:
+def _run_collective(collective: Callable[..., Any], *tensors: Any, group: Any) -> None:
     """Run a collective on `group`, and block until it has really finished.
 
     NCCL's `wait` only queues work on a stream, and reports an error only after the work has ended,
     so NCCL's work is polled first.
     """
-    with _collective():
+    with _translate_errors():
         work = collective(*tensors, group=group, async_op=True)
         while group is not None and not work.is_completed():
             time.sleep(1e-4)
         work.wait()
 
 
-def _unused_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
+def _fresh_prefix_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
     """Return a view of `store` under a key prefix that no earlier restart of the job has used.
 
     torchrun's store can outlive a restart, and then still holds the addresses of the dead ranks.
@@ -75,12 +75,12 @@ def _unused_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dis
     return dist.PrefixStore(prefix, store)
 
 
-def _meet(timeout: timedelta) -> None:
+def _init_process_group(timeout: timedelta) -> None:
     """Connect to the other ranks at MASTER_ADDR, and create the default Gloo process group."""
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore("hvdarts", store)
-        store = _unused_keys(store, rank, size, timeout.total_seconds())
+        store = _fresh_prefix_store(store, rank, size, timeout.total_seconds())
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     except (RuntimeError, ValueError) as error:
         raise UsageError(
@@ -98,18 +98,18 @@ class TorchWorld(World):
 
     def __init__(self, stall_seconds: float, start_seconds: float) -> None:
         os.environ.setdefault("NCCL_DEBUG", "WARN")
-        self._limit = timedelta(seconds=max(stall_seconds, start_seconds))
+        self._timeout = timedelta(seconds=max(stall_seconds, start_seconds))
         if not dist.is_initialized():
             slurm.choose_interface("GLOO_SOCKET_IFNAME", start_seconds)
-            _meet(self._limit)
+            _init_process_group(self._timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.local_rank, self.local_size = self._local_place()
+        self.local_rank, self.local_size = self._local_rank_and_size()
         self.has_nccl = dist.is_nccl_available()
         on_gpus = ", and NCCL on GPUs" if self.has_nccl and torch.cuda.is_available() else ""
-        started = "under torchrun" if under_torchrun() else "by RANK and WORLD_SIZE"
+        started = "under torchrun" if is_under_torchrun() else "by RANK and WORLD_SIZE"
         self.backend = f"torch.distributed {started}, using Gloo{on_gpus}"
 
-    def _local_place(self) -> tuple[int, int]:
+    def _local_rank_and_size(self) -> tuple[int, int]:
         """Return this rank's index among the ranks on its machine, and the number of those ranks.
 
         Without LOCAL_RANK and LOCAL_WORLD_SIZE, the ranks that share a host name and
@@ -123,11 +123,11 @@ class TorchWorld(World):
         return local_ranks[self.rank], max(size, local_ranks[self.rank] + 1)
 
     @cached_property
-    def _nccl(self) -> Any:
+    def _nccl_group(self) -> Any:
         # Under torchrun, NCCL's watchdog would end the process before we could report an error.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        with _collective():
-            return dist.new_group(backend="nccl", timeout=self._limit)
+        with _translate_errors():
+            return dist.new_group(backend="nccl", timeout=self._timeout)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -145,21 +145,21 @@ class TorchWorld(World):
             except RuntimeError as error:
                 raise RankLost(f"Rank {peer} is gone ({first_line(error)}).") from None
 
-    def watched(self, future: Future[T]) -> T:
+    def wait_checking_peers(self, future: Future[T]) -> T:
         """Wait for `future` and return its result, or raise RankLost if another rank dies."""
         while not wait([future], PROBE_SECONDS).done:
             self._require_peers()
         return future.result()
 
-    def _start(self, action: Callable[[Tensor, Any], Tensor], tensor: Tensor) -> Pending:
+    def _start(self, action: Callable[[Tensor, Any], Tensor], tensor: Tensor) -> PendingCollective:
         """Start a collective in the background thread, and return a handle to its result.
 
         `action` gets the tensor, which it may overwrite, and the process group to use.
         """
         if not (tensor.is_cuda and self.has_nccl):
-            future = _IN_TURN.submit(action, tensor.cpu(), None)
-            return Pending(lambda: future.result().to(tensor.device), future.done)
-        group, stream = self._nccl, self._stream
+            future = _COLLECTIVE_THREAD.submit(action, tensor.cpu(), None)
+            return PendingCollective(lambda: future.result().to(tensor.device), future.done)
+        group, stream = self._nccl_group, self._stream
         tensor_ready = torch.cuda.current_stream().record_event()
 
         def run_on_stream() -> Tensor:
@@ -170,21 +170,21 @@ class TorchWorld(World):
             return result
 
         def result() -> Tensor:
-            output = self.watched(future)
+            output = self.wait_checking_peers(future)
             output.record_stream(torch.cuda.current_stream())
             return output
 
-        future = _IN_TURN.submit(run_on_stream)
-        return Pending(result, future.done)
+        future = _COLLECTIVE_THREAD.submit(run_on_stream)
+        return PendingCollective(result, future.done)
 
     @staticmethod
-    def _add_up(values: Tensor, group: Any) -> Tensor:
-        _run(dist.all_reduce, values, group=group)
+    def _all_reduce(values: Tensor, group: Any) -> Tensor:
+        _run_collective(dist.all_reduce, values, group=group)
         return values
 
-    def start_sum(self, values: Tensor) -> Pending:
+    def start_sum(self, values: Tensor) -> PendingCollective:
         copy = values.detach().clone(memory_format=torch.contiguous_format)
-        return self._start(self._add_up, copy)
+        return self._start(self._all_reduce, copy)
 
     def average_in_place(self, gradient: Tensor, fp16: bool, predivide: float) -> None:
         """Replace `gradient` by its mean over the ranks, with the same rounding as Horovod's.
@@ -195,46 +195,46 @@ class TorchWorld(World):
         divisor = self.size if gradient.is_cuda and self.has_nccl else predivide
         if divisor != 1:
             sent.div_(divisor)
-        total = self._start(self._add_up, sent)()
+        total = self._start(self._all_reduce, sent)()
         if divisor != self.size:
             total.mul_(divisor / self.size)
         if total is not gradient:
             gradient.copy_(total)
 
-    def _join(self, rows: Tensor, group: Any) -> Tensor:
+    def _all_gather_rows(self, rows: Tensor, group: Any) -> Tensor:
         """Concatenate every rank's rows in rank order. The ranks may have different numbers of
         rows.
         """
         counts = torch.zeros(self.size, dtype=torch.int64)
         counts[self.rank] = len(rows)
-        lengths = self._add_up(counts, None).tolist()
+        lengths = self._all_reduce(counts, None).tolist()
         padded = rows.new_zeros(self.size, max(*lengths, 1), *rows.shape[1:])
         padded[self.rank, : len(rows)] = rows
-        _run(dist.all_gather, list(padded), padded[self.rank].clone(), group=group)
+        _run_collective(dist.all_gather, list(padded), padded[self.rank].clone(), group=group)
         return torch.cat(
             [rank_rows[:length] for rank_rows, length in zip(padded, lengths, strict=True)]
         )
 
-    def start_concatenate(self, rows: Tensor) -> Pending:
-        return self._start(self._join, rows.detach().clone())
+    def start_concatenate(self, rows: Tensor) -> PendingCollective:
+        return self._start(self._all_gather_rows, rows.detach().clone())
 
     @staticmethod
-    def _pickled(collective: Callable[..., object], *arguments: object) -> None:
+    def _run_object_collective(collective: Callable[..., object], *arguments: object) -> None:
         """Run one of torch's collectives for Python objects in the background thread, and wait."""
-        with _collective():
-            _IN_TURN.submit(collective, *arguments).result()
+        with _translate_errors():
+            _COLLECTIVE_THREAD.submit(collective, *arguments).result()
 
     def broadcast(self, value: T) -> T:
         values = [value]
-        self._pickled(dist.broadcast_object_list, values, 0)
+        self._run_object_collective(dist.broadcast_object_list, values, 0)
         return values[0]
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
-        self._pickled(dist.all_gather_object, values, value)
+        self._run_object_collective(dist.all_gather_object, values, value)
         return values
 
     def collect(self, value: T) -> list[T]:
-        values = [value] * self.size if self.leads else None
-        self._pickled(dist.gather_object, value, values, 0)
+        values = [value] * self.size if self.is_main else None
+        self._run_object_collective(dist.gather_object, value, values, 0)
         return values or []

@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingCollective:
     """A handle to a collective that is running. Calling the handle waits for the result."""
 
     result: Callable[[], Tensor]
-    ready: Callable[[], bool] = lambda: True
+    is_ready: Callable[[], bool] = lambda: True
 
     def __call__(self) -> Tensor:
         return self.result()
@@ -34,12 +34,12 @@ class World:
     backend = "no Horovod"
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def start_sum(self, values: Tensor) -> Pending:
+    def start_sum(self, values: Tensor) -> PendingCollective:
         """Start summing `values` over all ranks, without waiting for the result."""
-        return Pending(lambda: values)
+        return PendingCollective(lambda: values)
 
     def sum(self, values: Tensor) -> Tensor:
         return self.start_sum(values)()
@@ -47,9 +47,9 @@ class World:
     def barrier(self) -> None:
         self.sum(torch.zeros(1, dtype=torch.int32))
 
-    def start_concatenate(self, rows: Tensor) -> Pending:
+    def start_concatenate(self, rows: Tensor) -> PendingCollective:
         """Start concatenating every rank's rows in rank order. The ranks' row counts may differ."""
-        return Pending(lambda: rows)
+        return PendingCollective(lambda: rows)
 
     def concatenate(self, rows: Tensor) -> Tensor:
         return self.start_concatenate(rows)()

@@ -20,7 +20,7 @@ from hvdarts.loaders.files.source import FileStore, Names, Source
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.models.networks import Network
 from hvdarts.runtime.machine import exact_fp32
-from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import open_atomically, reporting_write_errors
 from hvdarts.utils.text import encoded_as
@@ -129,9 +129,9 @@ def predict(session: Session, inputs: list[str]) -> int:
     """
     world, log = session.world, session.log
     with encoded_as(session.options.encoding):
-        names = from_rank_0(world, lambda: expand(inputs))
+        names = run_on_rank_0(world, lambda: expand(inputs))
     source = Source(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
-    with on_every_rank(world):
+    with synchronised_errors(world):
         network, loader = (session.network(True), session.loader(source))
     predictor = Predictor(session, network)
 
@@ -142,7 +142,7 @@ def predict(session: Session, inputs: list[str]) -> int:
     done = failed = 0
     with ExitStack() as files:
         write, feature_file = (
-            _open_outputs(session, predictor.ranks, files) if world.leads else (None, None)
+            _open_outputs(session, predictor.ranks, files) if world.is_main else (None, None)
         )
         for indices in rounds():
             local_results = (

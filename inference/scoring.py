@@ -25,8 +25,8 @@ from hvdarts.loaders.sets.subsets import choose_classes, of_classes
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runtime.exits import SharedError
-from hvdarts.runtime.shared_data import data_paths, open_everywhere, require_same
-from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.shared_data import data_paths, open_on_all_ranks, require_same_data
+from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import flag_name, format_value
@@ -95,9 +95,9 @@ def open_scored(session: Session) -> Scored:
                     return matched(other, index)
             raise
 
-    scored = open_everywhere(session.world, paths, read)
+    scored = open_on_all_ranks(session.world, paths, read)
     source = scored.source
-    require_same(session.world, paths, Dataset("", source, source), f"{len(source):,} images")
+    require_same_data(session.world, paths, Dataset("", source, source), f"{len(source):,} images")
     return scored
 
 
@@ -140,7 +140,7 @@ def measure(
     This is a collective. It returns None if `after_round` asked to stop.
     """
     options, world, log, source = session.options, session.world, session.log, scored.source
-    with on_every_rank(world):
+    with synchronised_errors(world):
         network, loader = (session.network(False), session.loader(source, patient=True))
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
@@ -207,4 +207,6 @@ def score(session: Session) -> None:
     session.log.say(f"{options.checkpoint}: {split_score}{of_split}")
     output = options.output
     if output:
-        from_rank_0(world, lambda: write_result(Path(output), json.dumps(result, indent=2) + "\n"))
+        run_on_rank_0(
+            world, lambda: write_result(Path(output), json.dumps(result, indent=2) + "\n")
+        )

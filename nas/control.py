@@ -38,9 +38,9 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import note_change
-from hvdarts.runtime.machine import claim_machine
-from hvdarts.runtime.shared_data import data_paths, open_shared_dataset, traits_of
-from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.machine import configure_machine
+from hvdarts.runtime.shared_data import data_paths, dataset_traits, open_shared_dataset
+from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.start.earlier import choose_folder, earlier_work
 from hvdarts.training.start.fresh import preprocessing_for
@@ -76,7 +76,7 @@ def _traits(request: RunRequest) -> DataTraits:
     if request.has_data:
         with suppress(UsageError):
             paths = data_paths(request.merged)
-            return traits_of(open_dataset(paths, paths.index()))
+            return dataset_traits(open_dataset(paths, paths.index()))
     return DataTraits()
 
 
@@ -89,7 +89,7 @@ class Draw:
 
     def __init__(self, request: RunRequest, world: World, watchdog: Watchdog) -> None:
         self.request, self.world, self.watchdog = request, world, watchdog
-        with on_every_rank(world):
+        with synchronised_errors(world):
             options = cast(ResolvedSearch, resolve(request, world.size))
             self.proxy = PROXIES.get(options.method)
             self._check(options)
@@ -98,8 +98,8 @@ class Draw:
         if self.proxy or options.has_budget:
             use = SearchOpening().use(request)
             self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
-            options = cast(ResolvedSearch, resolve(request, world.size, traits_of(dataset)))
-        with on_every_rank(world):
+            options = cast(ResolvedSearch, resolve(request, world.size, dataset_traits(dataset)))
+        with synchronised_errors(world):
             self.options, classes = options, len(self.dataset.classes) if self.dataset else 1
             self.network = network_spec(request, options, classes)
             spec = SupernetSpec(space=options.first_space, layers=options.layers)
@@ -145,15 +145,15 @@ class Draw:
         """
         assert self.proxy
         options, world = self.options, self.world
-        device, all_scores = claim_machine(options, world).device, list[float]()
-        with on_every_rank(world):
+        device, all_scores = configure_machine(options, world).device, list[float]()
+        with synchronised_errors(world):
             images, seen_images = some_images(
                 dataset.train, preprocessing_for(options), options.seed
             )
         for first in range(0, len(cells), world.size):
             self.watchdog.expect("the scoring of a cell", slow=True)
             local_scores = []
-            with on_every_rank(world):
+            with synchronised_errors(world):
                 for cell in cells[first + world.rank :][:1]:
                     torch.manual_seed(options.seed)
                     spec: NetworkSpec = replace(self.network, kind="darts", cells=cell)
@@ -171,7 +171,7 @@ class Draw:
     def _drawn(self) -> tuple[Cells, Row]:
         """Sample the cells, and return the chosen one with its metadata for genotype.json."""
         options, world, started = self.options, self.world, time.perf_counter()
-        space, traits = options.first_space, self.dataset and traits_of(self.dataset)
+        space, traits = options.first_space, self.dataset and dataset_traits(self.dataset)
         budget = budget_of(options, traits or DataTraits(), self.network, {})
         deriver = Deriver(space, partial(strongest, space), options.max_skips, budget)
 
@@ -182,10 +182,10 @@ class Draw:
             scores = list(islice(_draws(deriver, options.seed), samples))
             return scores, [deriver.derive(sample, final=False).cells for sample in scores]
 
-        scores, cells = from_rank_0(world, sample_cells)
+        scores, cells = run_on_rank_0(world, sample_cells)
         best, metadata = self._best(cells, self.dataset) if self.proxy and self.dataset else (0, {})
         self.watchdog.expect("measuring the cell", slow=True)
-        derived = from_rank_0(world, lambda: deriver.derive(scores[best], final=True))
+        derived = run_on_rank_0(world, lambda: deriver.derive(scores[best], final=True))
         metadata = {
             "costs": derived.costs,
             **metadata,
@@ -201,7 +201,7 @@ class Draw:
         if options.dry_run is not None:
             job_report.record_estimate(seconds=0, disk_bytes=0)  # Nothing is left to compute.
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
-        traits = traits_of(self.dataset) if self.dataset else _traits(request)
+        traits = dataset_traits(self.dataset) if self.dataset else _traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
         lines: list[str] = [
             Caution(f"this cell is doubtful: {warning}.") for warning in metadata.get("doubts", ())
@@ -220,13 +220,13 @@ class Draw:
     def run(self) -> None:
         """Choose a cell and write the run folder. A repeated command reuses the stored cell."""
         world = self.world
-        path = from_rank_0(world, lambda: choose_folder(self.request, SearchOpening()))
+        path = run_on_rank_0(world, lambda: choose_folder(self.request, SearchOpening()))
         with closing(RunFolder(path, world)) as folder:
-            stored = from_rank_0(world, lambda: self._earlier(folder))
+            stored = run_on_rank_0(world, lambda: self._earlier(folder))
             if self.options.dry_run is not None and self.proxy and not stored:
                 return self._estimate(folder)
             result = stored or self._drawn()
-            from_rank_0(world, lambda: self._write(folder, *result))
+            run_on_rank_0(world, lambda: self._write(folder, *result))
 
     def _estimate(self, folder: RunFolder) -> None:
         """Print a dry run's estimate of the search time, from scoring one cell on each rank."""

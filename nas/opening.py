@@ -31,7 +31,7 @@ from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.own_method import read_method
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
-from hvdarts.runtime.shared_data import traits_of
+from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.training.start.fresh import experiment_of
 from hvdarts.training.start.opening import Opening, Start
 from hvdarts.utils.errors import UsageError
@@ -68,7 +68,7 @@ def _two_parts(request: RunRequest, stored: ResolvedOptions | None, dataset: Dat
     The held-out images become the result's validation split. Each class is split separately, and
     the split does not depend on --seed.
     """
-    options = cast(ResolvedSearch, stored or resolve(request, 1, traits_of(dataset)))
+    options = cast(ResolvedSearch, stored or resolve(request, 1, dataset_traits(dataset)))
     weight_split, held_out = hold_out_by_rank(dataset.train, 1 - options.train_portion)
     if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
         held_out = hold_out_by_rank(held_out, options.arch_portion / (1 - options.train_portion))[1]
@@ -122,7 +122,7 @@ class SearchOpening(Opening):
 
     def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
         """Resolve and check the options of a new search, and return its starting state."""
-        request, traits = with_inherited(request), traits_of(dataset)
+        request, traits = with_inherited(request), dataset_traits(dataset)
         options = cast(ResolvedSearch, resolve(request, workers, traits))
         spec = network_spec(request, options, len(dataset.classes))
         stages = Stages(options, spec)

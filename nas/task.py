@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hvdarts.exchange.base import Outcome
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.base import UpdateResult
+from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.loaders.files.source import Dataset
@@ -30,8 +30,8 @@ from hvdarts.runfolder.checkpoint import Experiment, State
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runfolder.progress import Progress, Row
 from hvdarts.runtime.machine import Machine
-from hvdarts.runtime.shared_data import traits_of
-from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.shared_data import dataset_traits
+from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.opening import Start
@@ -50,7 +50,7 @@ class Search(Task):
         experiment, checkpoint = start.experiment, start.checkpoint
         self.options = options = search_options(experiment)
         self.start, self.world, self.device = start, world, machine.device
-        self.traits = traits_of(splits)
+        self.traits = dataset_traits(splits)
         self.stages = Stages(options, experiment.network)
         task_state = (checkpoint.state.task if checkpoint else start.task) or {}
         self.budget = budget_of(
@@ -90,7 +90,7 @@ class Search(Task):
             previous, stage = self.learner, self.stages.all[self.stage + 1]
             scores = self.architecture.scores(self._now)
             space = pruned_within(previous.architecture.space, scores, stage.keep, self.budget)
-            with on_every_rank(self.world):
+            with synchronised_errors(self.world):
                 self._enter(self.stage + 1, space)
             next_stage = self.supernet, self.architecture, self.stages.seed(self.stage)
             self._take(None if stage.afresh else handed_on(previous, *next_stage))
@@ -143,7 +143,7 @@ class Search(Task):
         self.supernet.train()
         learner.record(self._now.epoch, self.streams.pass_sizes(learns))
 
-        def update(rates: Rates, turn: Turn) -> Outcome:
+        def update(rates: LrSetting, turn: Turn) -> UpdateResult:
             self.streams.feed.look_ahead()
             return optimizer.step(rates, *turn.vote())
 
@@ -163,7 +163,7 @@ class Search(Task):
             )
             if not outcome.applied:
                 restore()
-            yield Stepped(outcome, rates.rate, metrics)
+            yield Stepped(outcome, rates.lr, metrics)
 
     @torch.no_grad()
     def _score(
@@ -197,7 +197,7 @@ class Search(Task):
         architecture, scores = self.architecture, self.architecture.scores(self._now)
         limits = self.options.max_skips, self.budget, self.method.by_source
         deriver = Deriver(architecture.space, architecture.rule, *limits)
-        derived = from_rank_0(self.world, lambda: deriver.derive(scores, final))
+        derived = run_on_rank_0(self.world, lambda: deriver.derive(scores, final))
         empty = [architecture.space.kinds[kind] for kind in architecture.empty_kinds(scores)]
         if not empty:
             return derived

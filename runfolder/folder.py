@@ -49,7 +49,7 @@ class RunFolder:
     """
 
     def __init__(self, path: Path, world: World) -> None:
-        self.path, self._rank, self.log = path, world.rank, Log(world.leads, world.launched)
+        self.path, self._rank, self.log = path, world.rank, Log(world.is_main, world.launched)
         self._writer: CheckpointWriter | None = None
         self._tracker: Tracker | None = None
         self._failed = False

@@ -18,13 +18,13 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import MORE_SHARED_MEMORY, SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.self_test import self_test
-from hvdarts.runtime.together import on_every_rank
+from hvdarts.runtime.together import synchronised_errors
 from hvdarts.utils.errors import UsageError, first_line
 
 SHARED_MEMORY = Path("/dev/shm")
 
 
-def versions(world: World) -> str:
+def describe_versions(world: World) -> str:
     """Describe the versions of Python, torch and CUDA and the communication backend."""
     cuda = f", CUDA {torch.version.cuda}" if torch.cuda.is_available() else ""
     return f"Python {platform.python_version()}, torch {torch.__version__}{cuda}, {world.backend}"
@@ -46,16 +46,16 @@ def check_device(device: torch.device) -> None:
         ) from None
 
 
-def check_nccl(world: World, device: torch.device, insists: bool) -> None:
+def check_nccl(world: World, device: torch.device, allow_no_nccl: bool) -> None:
     """Raise a UsageError if several ranks use GPUs without NCCL, unless the user allowed that."""
-    if device.type == "cuda" and world.size > 1 and not (world.has_nccl or insists):
+    if device.type == "cuda" and world.size > 1 and not (world.has_nccl or allow_no_nccl):
         raise UsageError(
             "Horovod was built without NCCL, so gradients would go through the CPU. Rebuild it: "
             "python scripts/install_horovod.py --nccl (or pass --allow-no-nccl)."
         )
 
 
-def check_own_gpus(gpu_of_rank: list[str]) -> None:
+def check_distinct_gpus(gpu_of_rank: list[str]) -> None:
     """Raise an error if two ranks use the same GPU. `gpu_of_rank` holds each rank's GPU UUID."""
     first_rank: dict[str, int] = {}
     for rank, gpu in enumerate(gpu_of_rank):
@@ -117,9 +117,11 @@ def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> 
 
     Returns lines for the log that describe the software and hardware. All ranks must call this.
     """
-    with on_every_rank(world):
+    with synchronised_errors(world):
         check_device(machine.device)
-    ranks = world.gather((versions(world), machine.device.type, socket.gethostname(), str(machine)))
+    ranks = world.gather(
+        (describe_versions(world), machine.device.type, socket.gethostname(), str(machine))
+    )
     main_software, main_device = ranks[0][:2]
     for rank, (software, device_type, _, _) in enumerate(ranks):
         if (software, device_type) != (main_software, main_device):
@@ -128,8 +130,10 @@ def check_ranks(world: World, machine: Machine, allow_no_nccl: bool = False) -> 
                 f"{main_device}. Use the same environment and kind of device on every machine."
             )
     if machine.device.type == "cuda":
-        check_own_gpus(world.gather(str(torch.cuda.get_device_properties(machine.device).uuid)))
-    with on_every_rank(world):
+        check_distinct_gpus(
+            world.gather(str(torch.cuda.get_device_properties(machine.device).uuid))
+        )
+    with synchronised_errors(world):
         check_nccl(world, machine.device, allow_no_nccl)
     counts = Counter(description for _, _, _, description in ranks)
     hardware = "; ".join(f"{count} × ({description})" for description, count in counts.items())

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hvdarts.exchange.launcher import launched_rank, under_launcher, without_local_rank
+from hvdarts.exchange.launcher import is_under_launcher, launched_rank, strip_local_rank_flag
 from hvdarts.models.errors import ModelError
 from hvdarts.runtime import job_report, restarts
 from hvdarts.runtime.stopping import control_folder
@@ -62,7 +62,7 @@ def note_change() -> None:
 def parse_flags(parser: OptionParser, argv: list[str] | None) -> dict[str, Any]:
     """Return the flags that were given on the command line. Bad flags raise a SharedError."""
     try:
-        return parser.parse_options(without_local_rank(sys.argv[1:] if argv is None else argv))
+        return parser.parse_options(strip_local_rank_flag(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         raise SharedError(str(error)) from None
 
@@ -125,8 +125,8 @@ def run_command(body: Callable[[], int | None]) -> int:
         if control:
             with suppress(OSError):  # horovodrun turns every exit code into 1.
                 (control / "refused").touch()
-        restarts.call_off_restarts()
-    if under_launcher():
+        restarts.cancel_restarts()
+    if is_under_launcher():
         # A normal exit waits for Horovod's shutdown, which a lost rank would never join.
         os._exit(code)
     return code
@@ -148,7 +148,7 @@ def _report(error: BaseException) -> int:
     """Print an error or its traceback, add it to the job's report, and return the exit code."""
     message, shared = explain(error), isinstance(error, SharedError)
     text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"
-    if shared and not restarts.speaks_for_job():
+    if shared and not restarts.should_print_shared_error():
         time.sleep(HEAD_START_SECONDS)
     else:
         job_report.record_error(
@@ -160,5 +160,5 @@ def _report(error: BaseException) -> int:
             print(printable(text), end="", file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
-    refused = shared or (not under_launcher() and isinstance(error, USER_ERRORS))
+    refused = shared or (not is_under_launcher() and isinstance(error, USER_ERRORS))
     return REFUSED if refused and not _changed.is_set() else FAILED

@@ -13,11 +13,11 @@ import torch
 
 from hvdarts.config.options import MachineOptions
 from hvdarts.exchange.world import World
-from hvdarts.runtime.together import on_every_rank
+from hvdarts.runtime.together import synchronised_errors
 from hvdarts.utils.errors import UsageError, first_line
 from hvdarts.utils.machine import allowed_cores, keep_freed_memory, usable_cores
 
-MOST_LOADER_WORKERS = 16
+MAX_LOADER_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _why_no_cuda() -> str:
     return "no GPU was found"
 
 
-def unusable_gpus() -> tuple[str, ...]:
+def check_unusable_gpus() -> tuple[str, ...]:
     """Report that torch cannot use a GPU although the environment suggests that the job has one.
 
     Raises a UsageError if the job was certainly given a GPU. Returns a warning if it may have been,
@@ -99,7 +99,7 @@ def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> t
     share = max(1, cores // ranks)
     # A GPU needs one core to feed it and all the others to decode. A CPU is slow enough that
     # one loader keeps up with several cores.
-    workers = min(max(1, share - 1), MOST_LOADER_WORKERS) if gpu else (share + 2) // 4
+    workers = min(max(1, share - 1), MAX_LOADER_WORKERS) if gpu else (share + 2) // 4
     if options.workers is not None:
         workers = -(-options.workers // ranks)
     if options.num_workers is not None:
@@ -116,17 +116,17 @@ def ranks_sharing_cores(world: World) -> int:
     return bindings.count(bindings[world.rank])
 
 
-def claim_machine(options: MachineOptions, world: World) -> Machine:
+def configure_machine(options: MachineOptions, world: World) -> Machine:
     """Choose this rank's device, threads and loader workers, and configure torch to use them.
 
     All ranks must call this.
     """
     sharing_ranks = ranks_sharing_cores(world)
-    with on_every_rank(world):
-        return _claim(options, world, sharing_ranks)
+    with synchronised_errors(world):
+        return _configure_machine(options, world, sharing_ranks)
 
 
-def _claim(options: MachineOptions, world: World, sharing_ranks: int) -> Machine:
+def _configure_machine(options: MachineOptions, world: World, sharing_ranks: int) -> Machine:
     index = gpu_index(options, world, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     device = torch.device("cpu") if index is None else torch.device("cuda", index)
     if index is not None:
@@ -136,7 +136,7 @@ def _claim(options: MachineOptions, world: World, sharing_ranks: int) -> Machine
     keep_freed_memory()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
-    gpu_warnings = unusable_gpus() if options.cuda and index is None else ()
+    gpu_warnings = check_unusable_gpus() if options.cuda and index is None else ()
     return Machine(device, torch.get_num_threads(), workers, gpu_warnings)
 
 

@@ -11,7 +11,7 @@ HIGH_DATA_WAIT = 0.2
 
 
 @contextmanager
-def tracing(path: Path | None, log: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+def trace_steps(path: Path | None, log: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     """Profile a few training steps and write a Chrome trace to `path`, unless `path` is None.
 
     Yields a function that the loop must call after each step.

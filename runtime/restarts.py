@@ -7,20 +7,20 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from hvdarts.exchange.launcher import launched_rank, under_torchrun
+from hvdarts.exchange.launcher import is_under_torchrun, launched_rank
 from hvdarts.runtime.stopping import SIGNALS, control_folder
 from hvdarts.utils.machine import die_with_parent
 
 STOPPED = 75
 LOCK_SECONDS = 120  # An NFS server keeps the lock of a lost machine for 90 s.
-_LAST_WORD_SECONDS = 1
+_ERROR_OUTPUT_SECONDS = 1
 
 _signalled = threading.Event()
 
 
 def may_restart() -> bool:
     """Return whether torchrun started this process and will restart it after a failure."""
-    return under_torchrun() and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    return is_under_torchrun() and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
 def _parent_is_agent() -> bool:
@@ -28,16 +28,16 @@ def _parent_is_agent() -> bool:
 
     The agent makes each rank a session leader. A rank's child processes only inherit its variables.
     """
-    return under_torchrun() and os.getsid(0) == os.getpid()
+    return is_under_torchrun() and os.getsid(0) == os.getpid()
 
 
-def speaks_for_job() -> bool:
+def should_print_shared_error() -> bool:
     """Return whether this rank should print an error that all ranks share.
 
     That is rank 0. Under torchrun it is each node's first rank, since each agent has a separate
     terminal or log, unless srun merges them.
     """
-    if under_torchrun() and "SLURM_STEP_NUM_TASKS" not in os.environ:
+    if is_under_torchrun() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         return os.environ.get("LOCAL_RANK") == "0"
     return not launched_rank()
 
@@ -59,13 +59,13 @@ def begin_attempt() -> None:
                 (control / name).unlink()
 
 
-def note_stop(reasons: Iterable[str | None]) -> None:
+def record_stop(reasons: Iterable[str | None]) -> None:
     """Under torchrun, record that the run has stopped and saved, and whether signals caused that.
 
     Every rank calls this, since each node may have a separate scripts/launch.py. `reasons` holds
     each rank's reason to stop, or None.
     """
-    if not under_torchrun():
+    if not is_under_torchrun():
         return
     control = control_folder()
     if control:
@@ -84,7 +84,7 @@ def clean_exit_code() -> int:
     return STOPPED if _signalled.is_set() else 0
 
 
-def call_off_restarts() -> None:
+def cancel_restarts() -> None:
     """Terminate torchrun's agent, so that it does not restart a job that was given bad input.
 
     No exit code stops the agent from retrying and then printing a traceback. It has no handler for
@@ -92,6 +92,6 @@ def call_off_restarts() -> None:
     that it handles, so it gets SIGTERM instead.
     """
     if _parent_is_agent():
-        time.sleep(_LAST_WORD_SECONDS)  # Other agents end when this one's store does.
+        time.sleep(_ERROR_OUTPUT_SECONDS)  # Other agents end when this one's store does.
         agent = os.getppid()
         os.kill(agent, signal.SIGTERM if agent == 1 else signal.SIGUSR1)

@@ -27,11 +27,11 @@ from hvdarts.utils.errors import UsageError, first_line
 # Limits on the mean error, relative to the mean magnitude. Rounding gives about a tenth of these:
 # bf16 has 8 significant bits, and fp16 and a GPU's TF32 have 11.
 TOLERANCES = {"fp32": 0.01, "fp16": 0.01, "bf16": 0.04}
-WHOLE_TOLERANCE = 0.1  # One flipped ReLU in a small feature map gives a few percent.
-LEAST_PER_CHANNEL = 64  # BatchNorm over fewer values magnifies rounding.
+NETWORK_TOLERANCE = 0.1  # One flipped ReLU in a small feature map gives a few percent.
+MIN_VALUES_PER_CHANNEL = 64  # BatchNorm over fewer values magnifies rounding.
 
 
-class _Function(nn.Module):
+class _FunctionModule(nn.Module):
     """A module that wraps a plain function of one tensor."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
@@ -56,7 +56,7 @@ def _loss(logits: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Case:
+class _OperationCase:
     """One operation to test, with the shape and memory format of its input."""
 
     name: str
@@ -66,30 +66,38 @@ class _Case:
 
 
 # The operations that networks and supernets call as functions, outside any leaf module.
-_BETWEEN_LAYERS = (
-    _Case("concatenate", _Function(lambda x: concatenate([x, x + x])), (8, 7, 7)),
-    _Case("interleaved", _Function(lambda x: concatenate(list(interleaved(x)))), (8, 8, 8)),
-    _Case("global average pool", _Function(lambda x: F.adaptive_avg_pool2d(x, 1)), (8, 7, 7)),
-    _Case("max_pool2d of 2×2", _Function(lambda x: F.max_pool2d(x, 2, ceil_mode=True)), (8, 7, 7)),
-    _Case("batch_norm with no bias", _ScaleOnlyNorm(8), (8, 7, 7)),
-    _Case("relu", _Function(F.relu), (8, 7, 7)),
-    _Case("cross_entropy", _Function(_loss), (10,), channels_last=False),
+_FUNCTIONAL_CASES = (
+    _OperationCase("concatenate", _FunctionModule(lambda x: concatenate([x, x + x])), (8, 7, 7)),
+    _OperationCase(
+        "interleaved", _FunctionModule(lambda x: concatenate(list(interleaved(x)))), (8, 8, 8)
+    ),
+    _OperationCase(
+        "global average pool", _FunctionModule(lambda x: F.adaptive_avg_pool2d(x, 1)), (8, 7, 7)
+    ),
+    _OperationCase(
+        "max_pool2d of 2×2",
+        _FunctionModule(lambda x: F.max_pool2d(x, 2, ceil_mode=True)),
+        (8, 7, 7),
+    ),
+    _OperationCase("batch_norm with no bias", _ScaleOnlyNorm(8), (8, 7, 7)),
+    _OperationCase("relu", _FunctionModule(F.relu), (8, 7, 7)),
+    _OperationCase("cross_entropy", _FunctionModule(_loss), (10,), channels_last=False),
 )
 
 
-def _cases(network: nn.Module, images: Tensor) -> list[_Case]:
+def _collect_cases(network: nn.Module, images: Tensor) -> list[_OperationCase]:
     """Return a test case for each distinct layer of `network`, and for the functional operations.
 
     A layer's input shape is that of the first input which such a layer gets from `images`.
     """
-    cases: dict[str, _Case] = {}
+    cases: dict[str, _OperationCase] = {}
 
     def record(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         x = inputs[0] if len(inputs) == 1 else None
         if isinstance(x, Tensor) and x.is_floating_point():
             channels_last = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
             name = repr(layer)
-            cases.setdefault(name, _Case(name, layer, tuple(x.shape[1:]), channels_last))
+            cases.setdefault(name, _OperationCase(name, layer, tuple(x.shape[1:]), channels_last))
 
     leaves = (layer for layer in network.modules() if not list(layer.children()))
     # Inside user-defined operations, only torch's layers are known to work in float64.
@@ -103,7 +111,7 @@ def _cases(network: nn.Module, images: Tensor) -> list[_Case]:
         network.train()(images)
     for hook in hooks:
         hook.remove()
-    return [*cases.values(), *_BETWEEN_LAYERS]
+    return [*cases.values(), *_FUNCTIONAL_CASES]
 
 
 def _exact_input(shape: tuple[int, ...]) -> Tensor:
@@ -112,14 +120,14 @@ def _exact_input(shape: tuple[int, ...]) -> Tensor:
     The values are odd multiples of 1/32. No two are equal in any 8 × 8 window, so max pooling has
     no ties.
     """
-    batch = max(2, math.ceil(LEAST_PER_CHANNEL / math.prod(shape[1:])))
+    batch = max(2, math.ceil(MIN_VALUES_PER_CHANNEL / math.prod(shape[1:])))
     if len(shape) != 3:
         return (torch.randint(64, (batch, *shape)) - 31.5) / 16
     tile = (torch.rand(batch, shape[0], 64).argsort().view(batch, -1, 8, 8) - 31.5) / 16
     return tile.repeat(1, 1, shape[1] // 8 + 1, shape[2] // 8 + 1)[:, :, : shape[1], : shape[2]]
 
 
-def _results(operation: nn.Module, x: Tensor, context: Any) -> list[Tensor]:
+def _forward_backward(operation: nn.Module, x: Tensor, context: Any) -> list[Tensor]:
     """Run `operation` forward and backward, and return the output and all gradients in float64.
 
     The input's gradient comes first, followed by the parameters' gradients.
@@ -136,7 +144,7 @@ def _results(operation: nn.Module, x: Tensor, context: Any) -> list[Tensor]:
     return [result.detach().double().cpu() for result in (output, *gradients)]
 
 
-def _fault(case: _Case, device: torch.device, precision: str) -> str | None:
+def _operation_mismatch(case: _OperationCase, device: torch.device, precision: str) -> str | None:
     """Run one operation on `device` and in float64, and describe any mismatch, or return None."""
     operation, dtype = copy.deepcopy(case.operation), DTYPES[precision]
     for parameter in operation.parameters():
@@ -145,13 +153,13 @@ def _fault(case: _Case, device: torch.device, precision: str) -> str | None:
     x = _exact_input(case.shape)
     reference = copy.deepcopy(operation).double().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     rng_state = torch.get_rng_state()
-    expected = _results(reference, x.double().contiguous(), nullcontext())
+    expected = _forward_backward(reference, x.double().contiguous(), nullcontext())
     if not torch.equal(rng_state, torch.get_rng_state()):
         return None  # The operation uses random numbers, like dropout, so no two runs agree.
     layout = torch.channels_last if case.channels_last else torch.contiguous_format
     try:
         x = x.to(device, dtype, memory_format=layout, copy=True)
-        actual = _results(operation.to(device), x, autocast(device, precision))
+        actual = _forward_backward(operation.to(device), x, autocast(device, precision))
     except RuntimeError as error:
         return f"fails ({first_line(error)})"
     for i, (result, exact) in enumerate(zip(actual, expected, strict=True)):
@@ -162,7 +170,7 @@ def _fault(case: _Case, device: torch.device, precision: str) -> str | None:
     return None
 
 
-def _whole_pass_fault(network: nn.Module, images: Tensor, device: torch.device) -> str | None:
+def _network_mismatch(network: nn.Module, images: Tensor, device: torch.device) -> str | None:
     """Compare a whole network's fp32 gradient with float64, and describe a mismatch or return None.
 
     `network` must start on the CPU, and is moved to `device`.
@@ -178,7 +186,7 @@ def _whole_pass_fault(network: nn.Module, images: Tensor, device: torch.device) 
     expected = flat_gradient(reference, images.double().contiguous())
     actual = flat_gradient(network.to(device), images.to(device))
     relative_error = (actual - expected).abs().sum() / expected.abs().sum().clamp(min=1e-6)
-    if relative_error <= WHOLE_TOLERANCE:
+    if relative_error <= NETWORK_TOLERANCE:
         return None
     return f"its gradient is {relative_error:.0%} off"
 
@@ -209,14 +217,16 @@ def self_test(
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(0)
-            cases = _cases(build(spec), images(2, spec.image_size))
+            cases = _collect_cases(build(spec), images(2, spec.image_size))
             for case in cases:
-                raise_on_fault(_fault(case, device, precision), f"{precision}, {case.name}")
+                raise_on_fault(
+                    _operation_mismatch(case, device, precision), f"{precision}, {case.name}"
+                )
             # User-defined operations may not support float64, and `noise` differs on every pass.
             if spec.cells and not spec.operations and "noise" not in spec.cells.operations:
                 small = replace(spec, layers=3, init_channels=8, auxiliary=False)
                 pixels = images(4, 16 if spec.network == "cifar" else 128)
-                raise_on_fault(_whole_pass_fault(build(small), pixels, device), "a whole pass,")
+                raise_on_fault(_network_mismatch(build(small), pixels, device), "a whole pass,")
     finally:
         torch.backends.cudnn.benchmark = was_benchmarking
     return len(cases)

@@ -16,7 +16,7 @@ from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
 from hvdarts.loaders.sets.marks import glimpse
 from hvdarts.models.provenance import Provenance, Seen
 from hvdarts.runtime.exits import SharedError
-from hvdarts.runtime.together import on_every_rank
+from hvdarts.runtime.together import synchronised_errors
 from hvdarts.utils.options import flag_name, format_value
 
 T = TypeVar("T")
@@ -57,20 +57,20 @@ def data_flags(options: SharedOptions) -> list[str]:
     ]
 
 
-def open_everywhere(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
+def open_on_all_ranks(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
     """Call `read` on every rank, scanning the data folders only on rank 0 where possible.
 
     Rank 0 reads first. The other ranks reuse its file listing wherever their folders match it.
     """
-    index = paths.index() if world.leads else None
-    with on_every_rank(world):
+    index = paths.index() if world.is_main else None
+    with synchronised_errors(world):
         main_result = index and read(paths, index)
     entries = world.broadcast(index.entries if index else None)
-    with on_every_rank(world):
-        return cast(T, main_result) if world.leads else read(paths, paths.index(entries))
+    with synchronised_errors(world):
+        return cast(T, main_result) if world.is_main else read(paths, paths.index(entries))
 
 
-def require_same(world: World, paths: DataPaths, dataset: Dataset, summary: str) -> None:
+def require_same_data(world: World, paths: DataPaths, dataset: Dataset, summary: str) -> None:
     """Raise an error on every rank if the ranks see different file names, labels or pixels."""
     pixel_hash = world.size > 1 and not dataset.needs_pack and glimpse(dataset.train)
     ranks = world.gather(((dataset.fingerprint, pixel_hash), summary))
@@ -97,12 +97,12 @@ def open_shared_dataset(
     `open_dataset`.
     """
     paths = replace(data_paths(options), training_only=use is not None)
-    dataset = open_everywhere(world, paths, partial(open_dataset, run=run, seen=seen, use=use))
-    require_same(world, paths, dataset, dataset.summary)
+    dataset = open_on_all_ranks(world, paths, partial(open_dataset, run=run, seen=seen, use=use))
+    require_same_data(world, paths, dataset, dataset.summary)
     return dataset
 
 
-def traits_of(dataset: Dataset) -> DataTraits:
+def dataset_traits(dataset: Dataset) -> DataTraits:
     """Return the properties of a data set that option defaults depend on, such as image size."""
     size, imagenet = small_image_size(dataset.train), is_imagenet(dataset.val)
     return DataTraits(size and max(size), dataset.mirror, imagenet, len(dataset.classes))

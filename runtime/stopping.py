@@ -14,7 +14,7 @@ from hvdarts.utils.durations import parse_duration
 # Stored as the reason in status.json, where scripts/slurm.sbatch looks for this text.
 STOP_FILE_REASON = "the STOP file"
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-MOST_MARGIN_SECONDS = 120
+MAX_MARGIN_SECONDS = 120
 _FILE_POLL_SECONDS = 0.2  # A network file system makes each check slow.
 
 
@@ -49,7 +49,7 @@ def find_deadline(time_limit: str | None, started: float) -> float | None:
         ends.append(time.monotonic() + left)
     if not ends:
         return None
-    return min(ends) - min(MOST_MARGIN_SECONDS, (min(ends) - started) / 5)
+    return min(ends) - min(MAX_MARGIN_SECONDS, (min(ends) - started) / 5)
 
 
 class StopRequests:
@@ -64,20 +64,22 @@ class StopRequests:
         self._files = {stop_file: STOP_FILE_REASON} if stop_file else {}
         if stop_file and control:
             self._files[control / "STOP"] = "a signal to the launcher"
-        self._deadline, self._looked = deadline, 0.0
+        self._deadline, self._last_poll = deadline, 0.0
         self._reason: str | None = None
         self._interrupted = False
 
     def __enter__(self) -> "StopRequests":
-        self._before: list[Any] = [signal.signal(number, self._note) for number in SIGNALS]
+        self._previous_handlers: list[Any] = [
+            signal.signal(number, self._handle_signal) for number in SIGNALS
+        ]
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._reason is None:  # Otherwise a repeated signal could spoil a clean exit.
-            for number, handler in zip(SIGNALS, self._before, strict=True):
+            for number, handler in zip(SIGNALS, self._previous_handlers, strict=True):
                 signal.signal(number, handler)
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _handle_signal(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
             if self._interrupted and os.isatty(0):
                 raise KeyboardInterrupt  # A second Ctrl-C will not wait.
@@ -89,8 +91,8 @@ class StopRequests:
         continue.
         """
         now = time.monotonic()
-        if self._reason is None and now - self._looked > _FILE_POLL_SECONDS:
-            self._looked = now
+        if self._reason is None and now - self._last_poll > _FILE_POLL_SECONDS:
+            self._last_poll = now
             for file, description in self._files.items():
                 if os.path.exists(file):
                     self._reason = description

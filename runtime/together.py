@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def on_every_rank(world: World) -> Iterator[None]:
+def synchronised_errors(world: World) -> Iterator[None]:
     """Run a block on every rank, and raise any rank's error on all of them.
 
     The block must not call collectives. Only errors that have a message for the user are shared: a
@@ -30,8 +30,8 @@ def on_every_rank(world: World) -> Iterator[None]:
             raise SharedError(text if rank == 0 or all(messages) else f"On rank {rank}: {text}")
 
 
-def from_rank_0(world: World, action: Callable[[], T]) -> T:
+def run_on_rank_0(world: World, action: Callable[[], T]) -> T:
     """Run `action` on rank 0 only, and return its result, or raise its error, on every rank."""
-    with on_every_rank(world):
-        result = action() if world.leads else None
+    with synchronised_errors(world):
+        result = action() if world.is_main else None
     return cast(T, world.broadcast(result))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdarts.config.options import MachineOptions
-from hvdarts.exchange.launcher import launched_rank, under_launcher
+from hvdarts.exchange.launcher import is_under_launcher, launched_rank
 from hvdarts.runtime import exits, job_report
 from hvdarts.utils.options import OptionParser
 
@@ -71,7 +71,7 @@ class Watchdog:
             f"No progress for {self.limits[slow]:g} s during {activity}: a rank is stuck or gone. "
             f"If it was only slow, raise {flag}."
         )
-        if slow and under_launcher():
+        if slow and is_under_launcher():
             reason += _NETWORK_ADVICE
         try:
             print(f"error: {reason} This rank was at:", file=sys.stderr, flush=True)

@@ -25,7 +25,7 @@ from pathlib import Path
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-BUILD_NEEDS = ("setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi")
+BUILD_REQUIREMENTS = ("setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi")
 
 Edit = tuple[str, str, str]  # File, old text, new text.
 EDITS: tuple[Edit, ...] = (
@@ -54,7 +54,7 @@ CPU_EDIT: Edit = (
 # libcuda.so is a link for developers, which a machine with only the driver may lack.
 GPU_EDIT: Edit = ("horovod/torch/cuda_util.cc", "libcuda.so", "libcuda.so.1")
 
-PROOF = """
+SMOKE_TEST = """
 import horovod.torch as hvd, torch
 hvd.init()
 on_gpus = hvd.nccl_built() and torch.cuda.device_count() >= hvd.size()
@@ -72,7 +72,7 @@ class InstallError(Exception):
 
 
 @dataclass(frozen=True)
-class Build:
+class HorovodBuild:
     """The torch version, platform and options that a compiled Horovod wheel depends on."""
 
     torch: str
@@ -135,7 +135,7 @@ def installed_key() -> str:
         return ""
 
 
-def describe_build(args: argparse.Namespace) -> Build:
+def describe_build(args: argparse.Namespace) -> HorovodBuild:
     """Decide what to build, from the flags, the installed torch and any installed Horovod."""
     if importlib.util.find_spec("torch") is None:
         raise InstallError("torch is not installed. Run: pip install -r requirements.txt")
@@ -153,7 +153,7 @@ def describe_build(args: argparse.Namespace) -> Build:
         raise InstallError(f"--gpu-archs {args.gpu_archs!r} is not a list of numbers like 80,90.")
     flags = (torch._C._cuda_getArchFlags() or "").split() if nccl else []
     torch_archs = ",".join(f[3:] for f in flags if f.startswith("sm_") and f[3:].isdigit())
-    return Build(
+    return HorovodBuild(
         torch=str(torch.__version__),
         cuda=torch.version.cuda,
         python=sys.implementation.cache_tag,
@@ -169,7 +169,7 @@ def search_path() -> str:
     return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
 
 
-def require_system_packages(build: Build) -> None:
+def require_system_packages(build: HorovodBuild) -> None:
     """Raise an InstallError that names any missing compiler, build tool or Python headers."""
     programs = {os.environ.get("CXX", "g++"): "g++", "make": "make", "cmake": "cmake"}
     if build.mpi:
@@ -201,7 +201,7 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
-def ask(nvcc: Path, flag: str) -> str:
+def query_nvcc(nvcc: Path, flag: str) -> str:
     """Run nvcc with one flag, and return what it prints."""
     try:
         return subprocess.run([nvcc, flag], capture_output=True, text=True).stdout
@@ -209,13 +209,13 @@ def ask(nvcc: Path, flag: str) -> str:
         raise InstallError(f"Cannot run {nvcc}: {error.strerror}. Check CUDA_HOME.") from None
 
 
-def check_toolkit(build: Build, nvcc: Path) -> None:
+def check_toolkit(build: HorovodBuild, nvcc: Path) -> None:
     """Check that nvcc matches torch's CUDA version and supports the requested GPU architectures.
 
     An unsupported architecture is an error. A different version is only a warning, because Horovod
     links a separate copy of the CUDA runtime.
     """
-    release = re.search(r"release ((\d+)\.\d+)", ask(nvcc, "--version"))
+    release = re.search(r"release ((\d+)\.\d+)", query_nvcc(nvcc, "--version"))
     fix = f"Set CUDA_HOME to a CUDA {build.cuda} toolkit (on a cluster: module avail cuda)"
     if release and build.cuda and release[1] != build.cuda:
         same_major = release[2] == build.cuda.partition(".")[0]
@@ -224,7 +224,7 @@ def check_toolkit(build: Build, nvcc: Path) -> None:
             f"{nvcc} is CUDA {release[1]}, but torch {build.torch} was built with CUDA "
             f"{build.cuda}. {outlook}. {fix} to make them match."
         )
-    known = {int(arch) for arch in re.findall(r"sm_(\d+)", ask(nvcc, "--list-gpu-code"))}
+    known = {int(arch) for arch in re.findall(r"sm_(\d+)", query_nvcc(nvcc, "--list-gpu-code"))}
     unknown = [arch for arch in build.archs if arch not in known]
     if known and unknown:
         raise InstallError(
@@ -242,7 +242,7 @@ def visible_gpus() -> dict[str, int]:
     return {gpu.name: 10 * gpu.major + gpu.minor for gpu in gpus}
 
 
-def check_gpus(build: Build, gpus: dict[str, int]) -> None:
+def check_gpus(build: HorovodBuild, gpus: dict[str, int]) -> None:
     """Warn if Horovod's kernels will not run on one of this machine's GPUs.
 
     This is not an error, since the build may be meant for other machines.
@@ -275,7 +275,7 @@ def compiler_flags() -> str:
     return " ".join([os.environ.get("CXXFLAGS", ""), *(f"-include {name}" for name in headers)])
 
 
-def gpu_environment(build: Build, scratch: Path) -> dict[str, str]:
+def gpu_environment(build: HorovodBuild, scratch: Path) -> dict[str, str]:
     """Return the extra environment variables for compiling Horovod with CUDA and NCCL."""
     home = cuda_home()
     wheels = nvidia_wheel_folders()
@@ -302,7 +302,7 @@ def gpu_environment(build: Build, scratch: Path) -> dict[str, str]:
     return env
 
 
-def build_environment(build: Build, scratch: Path) -> dict[str, str]:
+def build_environment(build: HorovodBuild, scratch: Path) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return {
         "MAKEFLAGS": f"-j{min(cores, 16)}",
@@ -361,7 +361,7 @@ def unpack(archive: Path, scratch: Path) -> Path:
     return scratch / f"horovod-{VERSION}"
 
 
-def compile_wheel(build: Build, source: Path | None, folder: Path, log: Path) -> None:
+def compile_wheel(build: HorovodBuild, source: Path | None, folder: Path, log: Path) -> None:
     """Fetch, patch and compile Horovod's source, and put the wheel into `folder`."""
     require_system_packages(build)
     if build.nccl:
@@ -380,10 +380,10 @@ def compile_wheel(build: Build, source: Path | None, folder: Path, log: Path) ->
         (folder / "partial").replace(folder / wheel.name)
 
 
-def prove() -> None:
+def run_smoke_test() -> None:
     """Run a two-rank all-reduce with the installed Horovod, and raise InstallError if it fails."""
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--start-timeout", "300"]
-    command = [*launcher, "-np", "2", sys.executable, "-c", PROOF]
+    command = [*launcher, "-np", "2", sys.executable, "-c", SMOKE_TEST]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode or "two ranks summed" not in result.stdout:
         raise InstallError(
@@ -404,14 +404,14 @@ def install(args: argparse.Namespace) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InstallError(f"Cannot make {folder}: {error.strerror}. Pass --cache-dir.") from None
-    pip("install", *BUILD_NEEDS, log=folder / "install.log")
+    pip("install", *BUILD_REQUIREMENTS, log=folder / "install.log")
     if args.force or not any(folder.glob("*.whl")):
         compile_wheel(build, args.source, folder, folder / "build.log")
     wheel = next(folder.glob("*.whl"))
     print(f"Wheel: {wheel}", flush=True)
     if not args.build_only:
         pip("install", "--force-reinstall", "--no-deps", wheel, log=folder / "install.log")
-        prove()
+        run_smoke_test()
 
 
 def main(argv: list[str] | None = None) -> int:

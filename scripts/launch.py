@@ -58,13 +58,13 @@ def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
         held.append(line)
         other_frame = len(held) > 1 and b'torchrun", line' not in held[1]
         if other_frame or not held[0].startswith(b"Traceback (most"):
-            show(b"".join(held))
+            write_stderr(b"".join(held))
             held = []
     if not any(b"ChildFailedError" in line or b"SignalException" in line for line in held):
-        show(b"".join(held))
+        write_stderr(b"".join(held))
 
 
-def relay_errors(lines: Iterable[bytes]) -> None:
+def relay_horovodrun_errors(lines: Iterable[bytes]) -> None:
     """Copy horovodrun's stderr to ours, except for the traceback that it prints when a rank fails.
 
     That traceback would only bury the rank's error message.
@@ -74,12 +74,12 @@ def relay_errors(lines: Iterable[bytes]) -> None:
         if line.startswith(b"Traceback (most") or (held and not line.startswith(b"[")):
             held.append(line)
         else:
-            show(line)
+            write_stderr(line)
     if not any(line.startswith(b"RuntimeError: Horovod detected") for line in held):
-        show(b"".join(held))
+        write_stderr(b"".join(held))
 
 
-def show(raw: bytes) -> None:
+def write_stderr(raw: bytes) -> None:
     with suppress(OSError):
         sys.stderr.buffer.write(raw)
         sys.stderr.buffer.flush()
@@ -98,7 +98,7 @@ def with_launcher_defaults(command: List[str]) -> List[str]:
     return [command[0], *controller, *timeout, *command[1:]]
 
 
-def end_with_wrapper() -> None:
+def terminate_with_wrapper() -> None:
     """Ask Linux to send the calling process SIGTERM when its parent, the wrapper, dies.
 
     Otherwise the job would keep running unnoticed after the wrapper is killed.
@@ -117,7 +117,7 @@ def read_status(folder: Path) -> Dict[str, Any]:
         return {}
 
 
-def record_death(status: Dict[str, Any], code: int) -> None:
+def record_failure(status: Dict[str, Any], code: int) -> None:
     """Mark the run as failed in its status.json, since a killed rank 0 could not do so itself."""
     path = Path(status["folder"], "status.json")
     reason = f"The job ended with exit code {code} and no message: it was killed or out of memory."
@@ -142,10 +142,10 @@ def supervise(command: List[str], control: Path) -> int:
         with_launcher_defaults(command),
         env={**TORCHRUN_DEFAULTS, **os.environ, "HVDARTS_CONTROL": str(control)},
         start_new_session=True,
-        preexec_fn=end_with_wrapper,
+        preexec_fn=terminate_with_wrapper,
         stderr=subprocess.PIPE if torchrun or is_horovodrun(command) else None,
     )
-    relay_function = relay_torchrun_errors if torchrun else relay_errors
+    relay_function = relay_torchrun_errors if torchrun else relay_horovodrun_errors
     relay = threading.Thread(target=relay_function, args=(job.stderr or (),), daemon=True)
     relay.start()
     handled = 0
@@ -171,7 +171,7 @@ def supervise(command: List[str], control: Path) -> int:
     if (control / "stopped").exists() and not status:  # Rank 0 is on another node.
         return STOPPED
     if status.get("state") == "running":
-        record_death(status, code)
+        record_failure(status, code)
     if status:
         return {"finished": FINISHED, "stopped": STOPPED}.get(status["state"], FAILED)
     if received:

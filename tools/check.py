@@ -33,7 +33,7 @@ class CheckOptions(MachineOptions, DataOptions):
 
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
     """Run all the checks of `hvdarts check`, print their results, and return the exit code."""
-    from hvdarts.exchange.joining import installed_horovod, join_world
+    from hvdarts.exchange.joining import describe_installed_horovod, join_world
     from hvdarts.models.build import with_every_operation
     from hvdarts.runfolder.log import Log
     from hvdarts.runtime.checks import (
@@ -42,20 +42,20 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         check_shared_memory,
         time_all_reduce,
     )
-    from hvdarts.runtime.machine import claim_machine
+    from hvdarts.runtime.machine import configure_machine
     from hvdarts.runtime.precision import choose_precision
-    from hvdarts.runtime.together import from_rank_0, on_every_rank
+    from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
     from hvdarts.tools.data_check import check_data
     from hvdarts.training.fusing.choice import choose_kernels
     from hvdarts.training.fusing.trial import Work
 
     world = join_world(*watchdog.limits)
-    log, machine = Log(world.leads, world.launched, kept=False), claim_machine(options, world)
+    log, machine = Log(world.is_main, world.launched, kept=False), configure_machine(options, world)
     log.say("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
     for warning in machine.warnings:
         log.warn(warning)
     if options.self_test or options.kernels == "fused":
-        with on_every_rank(world):
+        with synchronised_errors(world):
             precision = choose_precision(options.precision, None, machine.device)
             if options.self_test:
                 log.say(check_operations(with_every_operation(), machine.device, precision))
@@ -77,12 +77,14 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
         log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
     elif not world.launched:
-        log.say(f"Installed: {installed_horovod()}. To test the ranks, run this under horovodrun.")
+        log.say(
+            f"Installed: {describe_installed_horovod()}. To test the ranks, run this under horovodrun."
+        )
     sizes = (world.local_size, options.batch_size, options.image_size)
-    with on_every_rank(world):
+    with synchronised_errors(world):
         check_shared_memory(machine, *sizes)
     log.say("Shared memory: enough")
-    from_rank_0(world, lambda: require_writable(Path(options.save, "log.txt"), "--save"))
+    run_on_rank_0(world, lambda: require_writable(Path(options.save, "log.txt"), "--save"))
     log.say(f"Run folder: {options.save} is writable")
     failures = []
     if options.data or options.train_dir:

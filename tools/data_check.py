@@ -19,7 +19,7 @@ from hvdarts.loaders.sets.stale import staleness
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
-from hvdarts.runtime.shared_data import data_paths, open_everywhere, require_same
+from hvdarts.runtime.shared_data import data_paths, open_on_all_ranks, require_same_data
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.errors import join_first
 from hvdarts.utils.parallel import forked_map
@@ -77,7 +77,7 @@ def _test_split(dataset: Dataset, paths: DataPaths, world: World, log: Log) -> d
     """Return {"test": images} if the data has a readable test split, or else an empty dict."""
     if dataset.test_origin:
         try:
-            return {"test": open_everywhere(world, paths, open_test).source}
+            return {"test": open_on_all_ranks(world, paths, open_test).source}
         except SharedError as error:
             log.warn(f"A run will get no test score. {error}")
     return {}
@@ -102,8 +102,8 @@ def check_data(
     """
     paths = data_paths(options)
     paths.index().forget()
-    dataset = open_everywhere(world, paths, divide)  # A run would leave out or refuse copies.
-    require_same(world, paths, dataset, dataset.summary)
+    dataset = open_on_all_ranks(world, paths, divide)  # A run would leave out or refuse copies.
+    require_same_data(world, paths, dataset, dataset.summary)
     log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     log.notes(dataset.notes)
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
@@ -117,7 +117,7 @@ def check_data(
 
     processes = max(machine.threads, machine.loader_workers)
     hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
-    stale = world.broadcast(staleness(dataset) if world.leads else None)
+    stale = world.broadcast(staleness(dataset) if world.is_main else None)
     if stale:
         log.say(f"The pack is out of date: {stale}.")
         problems += 1

@@ -108,7 +108,7 @@ class Classification(Task):
             outcome = optimizer.step(rates, *context.vote())
             if outcome.applied:
                 self.weights.average.update(context.number)
-            yield Stepped(outcome, rates.rate, step_metrics)
+            yield Stepped(outcome, rates.lr, step_metrics)
 
     def drop_path(self, epoch: int, indices: np.ndarray) -> Tensor | None:
         """Return the drop-path factors for these samples, or None if drop-path is off.

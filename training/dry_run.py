@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from hvdarts.config.options import ResolvedOptions
-from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.world import World
 from hvdarts.loaders.batches.sampler import Sampler
 from hvdarts.models.errors import Caution
@@ -28,7 +28,7 @@ from hvdarts.runfolder.progress import Progress
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import is_out_of_memory
 from hvdarts.runtime.machine import Machine
-from hvdarts.runtime.together import from_rank_0
+from hvdarts.runtime.together import run_on_rank_0
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training import summary
 from hvdarts.training.start.opening import Start
@@ -52,7 +52,10 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
             if step.samples == sampler.global_batch and not enough:
                 watchdog.expect("a step of the dry run", slow=True)
                 yield Turn(
-                    step, len(end_times) + 1, lambda *_: None, lambda: (Votes(), Place(epoch))
+                    step,
+                    len(end_times) + 1,
+                    lambda *_: None,
+                    lambda: (ControlFlags(), WorkerPosition(epoch)),
                 )
 
     enough, started = False, time.perf_counter()
@@ -156,7 +159,7 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
     length = f"{count:,} step(s)" if ends_at_max_steps else f"{len(epochs):,} epoch(s)"
     files = options.keep_checkpoints + 1 + (len(epochs) if options.checkpoint_format else 0)
     caveat = ", without the exchange between workers" if sampler.workers > world.size else ""
-    if world.leads:
+    if world.is_main:
         job_report.record_estimate(total, files * checkpoint_bytes)
     return {
         "Time": f"{format_duration(total)} for {length}, at "
@@ -171,8 +174,8 @@ def dry_run(
     task: Task, start: Start, folder: RunFolder, machine: Machine, watchdog: Watchdog
 ) -> None:
     """Print a run's plan and estimates of its time, memory and disk, instead of training."""
-    log, options = Log(task.optimizer.world.leads, kept=False), start.experiment.options
-    from_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
+    log, options = Log(task.optimizer.world.is_main, kept=False), start.experiment.options
+    run_on_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
     log.say(
         "\n".join(summary.plan(start, task.sampler, task.describe(start.experiment), folder.path))
     )

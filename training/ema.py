@@ -37,7 +37,7 @@ class MovingAverage:
         for average, live in zip(self.vectors, self._live, strict=True):
             average.copy_(live)
         if self.decay and statistics is not None:
-            self.vectors[1].copy_(self.flat.from_row(statistics))
+            self.vectors[1].copy_(self.flat.pad_statistics(statistics))
 
     @contextmanager
     def applied(self, world: World) -> Iterator[Tensor | None]:
@@ -51,9 +51,9 @@ class MovingAverage:
             return
         weights, statistics = self._live
         backup = weights.clone(), statistics.clone()
-        rows = world.stack(self.flat.to_row(self.vectors[1]))
+        rows = world.stack(self.flat.unpad_statistics(self.vectors[1]))
         weights.copy_(self.vectors[0])
-        statistics.copy_(self.flat.from_row(rows.double().mean(0)))
+        statistics.copy_(self.flat.pad_statistics(rows.double().mean(0)))
         try:
             yield rows
         finally:

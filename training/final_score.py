@@ -18,7 +18,7 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.rotation import BEST, LATEST, Recovered
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
-from hvdarts.runtime.together import from_rank_0
+from hvdarts.runtime.together import run_on_rank_0
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
@@ -73,7 +73,7 @@ def score_test_split(
     if not origin:
         return True
     try:
-        best = from_rank_0(world, lambda: _unscored_best(folder.path, experiment))
+        best = run_on_rank_0(world, lambda: _unscored_best(folder.path, experiment))
         if not best:
             return True
         trained, position = best
@@ -101,7 +101,7 @@ def score_test_split(
                     "score is optimistic."
                 )
 
-        from_rank_0(world, write)
+        run_on_rank_0(world, write)
     except SharedError as error:
         folder.log.warn(f"The test split was not scored; the same command tries again. {error}")
     return True

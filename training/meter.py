@@ -38,7 +38,7 @@ class Meter:
         self.optimizer, self.sampler, self.data_wait = task.optimizer, task.sampler, task.data_wait
         self.progress, self.ledger, self.options = progress, ledger, options
         self.log, self.folder = folder.log, folder
-        self.optimizer.discount(self.data_wait)
+        self.optimizer.exclude_data_wait(self.data_wait)
         self._sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.weights.device)
         self._pooled_at = self._line_at = time.perf_counter()
         self._waited, self._line_step = self.data_wait(), progress.step
@@ -92,7 +92,7 @@ class Meter:
             add_rows(tally.exchange, rows)
             size = self.progress.measured_bytes
             self.progress.measured_bytes = write_rows(self.folder.path, rows, size)
-            for warning in self.optimizer.warnings_about(rows):
+            for warning in self.optimizer.measurement_warnings(rows):
                 self.log.warn_once(warning)
         if damaged:
             self.ledger.share(world)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from hvdarts.config.options import ResolvedOptions, TechniqueOptions
 from hvdarts.exchange.base import Exchange
 from hvdarts.exchange.build import build_exchange
-from hvdarts.exchange.flat import FlatNetwork, Group
+from hvdarts.exchange.flat import FlatNetwork, ParameterGroup
 from hvdarts.exchange.optimizer import OptimizerSettings
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
@@ -25,13 +25,13 @@ def distributed_optimizer(network: nn.Module, options: ResolvedOptions, world: W
     )
     heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
-    def group_of(name: str, parameter: Tensor) -> Group:
+    def group_of(name: str, parameter: Tensor) -> ParameterGroup:
         """Return a parameter's optimizer group, by its weight decay and whether it is in the head.
 
         Parameters are told apart only if an option needs that, so there is usually one group.
         """
         decayed = options.decay_norms or parameter.ndim > 1
-        return Group(decayed, head=name.rpartition(".")[0] in heads)
+        return ParameterGroup(decayed, is_head=name.rpartition(".")[0] in heads)
 
     # A dry run uses plain all-reduce, since the other exchange methods need all their real ranks.
     is_dry_run = options.dry_run is not None

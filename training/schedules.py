@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hvdarts.config.options import TechniqueOptions
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.optimizer import LrSetting
 
 LINEAR_TAIL = 5  # In its last 5 epochs, the linear schedule falls more slowly towards zero.
 
@@ -75,9 +75,11 @@ class Schedule(TechniqueOptions):
         decay = self._decay(epoch, start=0) if self.warmup == "decaying-stairs" else 1
         return peak * decay * min((epoch + 1) / warmup, 1)
 
-    def rates(self, epoch: int, step: int, steps_per_epoch: int) -> Rates:
+    def rates(self, epoch: int, step: int, steps_per_epoch: int) -> LrSetting:
         """Return a step's learning rate, and whether only the head trains (--freeze-epochs)."""
-        return Rates(self.rate(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs)
+        return LrSetting(
+            self.rate(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs
+        )
 
     def drop_path_rate(self, epoch: int) -> float:
         """Return the drop-path probability, which rises linearly from 0 to --drop-path-prob."""

@@ -176,7 +176,10 @@ def warnings_about(
     """
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
     exchange = extract_options(ExchangeOptions, options)
-    warnings = [*machine.warnings, *rules.warnings_about(exchange, exchange.count_workers(ranks))]
+    warnings = [
+        *machine.warnings,
+        *rules.experiment_warnings(exchange, exchange.count_workers(ranks)),
+    ]
     ineffective = _idle_flags(start, ranks, on_gpu)
     for name, reason in ineffective.items():
         if name in start.flags:

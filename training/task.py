@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hvdarts.exchange.base import Exchange, Outcome, Place, Votes
+from hvdarts.exchange.base import ControlFlags, Exchange, UpdateResult, WorkerPosition
 from hvdarts.inference.evaluation import AfterRound, Score
 from hvdarts.loaders.batches.sampler import Sampler, Step
 from hvdarts.loaders.files.source import Source
@@ -26,14 +26,14 @@ class Turn(NamedTuple):
     note: Callable[[str, Mapping[int, str], str], None]
     # Counts the step, and returns this rank's control flags and position. Call it exactly once,
     # and pass its result to the optimizer's `step`.
-    vote: Callable[[], tuple[Votes, Place]]
+    vote: Callable[[], tuple[ControlFlags, WorkerPosition]]
 
 
 @dataclass(frozen=True)
 class Stepped:
     """The result of one optimizer step, which a task hands back to the trainer."""
 
-    outcome: Outcome
+    outcome: UpdateResult
     rate: float
     figures: list[Tensor]  # Per micro-batch: summed loss, top-1 hits, top-5 hits, image count.
 

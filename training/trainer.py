@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from hvdarts.exchange.base import Exchange, Outcome, Place, Votes
+from hvdarts.exchange.base import ControlFlags, Exchange, UpdateResult, WorkerPosition
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound
 from hvdarts.runfolder.checkpoint import Checkpoint
@@ -17,10 +17,10 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import Progress
 from hvdarts.runfolder.records import epoch_line
 from hvdarts.runtime.exits import SharedError, is_out_of_memory, note_change
-from hvdarts.runtime.profiling import tracing
-from hvdarts.runtime.restarts import may_restart, note_stop
+from hvdarts.runtime.profiling import trace_steps
+from hvdarts.runtime.restarts import may_restart, record_stop
 from hvdarts.runtime.stopping import StopRequests, find_deadline
-from hvdarts.runtime.together import on_every_rank
+from hvdarts.runtime.together import synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training import summary
 from hvdarts.training.meter import Meter
@@ -46,13 +46,13 @@ class Trainer:
         self.world, self.watchdog, self.log = world, watchdog, folder.log
         self.sampler = task.sampler
         options = self.options = start.experiment.options
-        damage_file = folder.path / "damaged.tsv" if world.leads else None
+        damage_file = folder.path / "damaged.tsv" if world.is_main else None
         self.ledger = DamageLedger(task.sources, options.max_damaged, self.log, damage_file)
-        deadline = find_deadline(options.time_limit, watchdog.started) if world.leads else None
-        self.stop = StopRequests(folder.stop_file if world.leads else None, deadline)
+        deadline = find_deadline(options.time_limit, watchdog.started) if world.is_main else None
+        self.stop = StopRequests(folder.stop_file if world.is_main else None, deadline)
         self.stopping = False  # All ranks have agreed to stop.
         self._pausing = False  # All ranks have agreed to stop stepping, to validate or to stop.
-        self._trace = folder.path / "trace.json" if options.profile and world.leads else None
+        self._trace = folder.path / "trace.json" if options.profile and world.is_main else None
         self._best = False  # The last validation set a new best score, which is not saved yet.
         # A step that lacked images, because storage was down, has changed this rank's state.
         self._spoilt = False
@@ -63,7 +63,7 @@ class Trainer:
         self.progress = deepcopy(saved.progress) if saved else Progress()
         drift = self.optimizer.drift  # A checkpoint records the slowest worker's step.
         # The fastest worker is at this step already, so the ranks cannot pause at an earlier one.
-        self._first_pause = self.progress.step + drift.first_gap
+        self._first_pause = self.progress.step + drift.initial_gap
         self.progress = self._at_step(self.progress.step + drift.lead)
         self._was_finished = self.finished
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
@@ -73,8 +73,8 @@ class Trainer:
             for resource in (self.stop, closing(self.folder), closing(self.task)):
                 stack.enter_context(resource)  # type: ignore[arg-type]
             self._derive_again()
-            with on_every_rank(self.world):
-                if self.world.leads:
+            with synchronised_errors(self.world):
+                if self.world.is_main:
                     self._open_folder()
             note_change()
             self.watchdog.on_stall = lambda reason: self.folder.fail(reason, self.progress)
@@ -183,7 +183,7 @@ class Trainer:
             self.save()
         elif self._changed("name", *self._derive_options):
             self.save()  # A finished run would otherwise never store the changed options.
-        if self.start.best and self.world.leads:
+        if self.start.best and self.world.is_main:
             self.folder.restore_best(self.start.best)
         while not (self.finished or self.stopping):
             yield self.progress.epoch
@@ -201,7 +201,7 @@ class Trainer:
         meter = Meter(self.task, self.progress, self.ledger, self.folder, self.options)
         self._pausing, trace, self._trace = False, self._trace, None
         self.watchdog.expect("the start of the epoch", slow=True)
-        with tracing(trace, self.log.say) as trace_step:
+        with trace_steps(trace, self.log.say) as trace_step:
             for result in self.task.train(epoch, self.progress.cursor, self._turns(meter)):
                 trace_step()
                 self.progress.rate = result.rate
@@ -218,7 +218,7 @@ class Trainer:
         progress, first_step = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
         while not self._pausing:
-            if self._validation_due or self.optimizer.drift.held_back:
+            if self._validation_due or self.optimizer.drift.must_wait:
                 self.watchdog.expect("the exchange", slow=True)
                 self._act_on(self.optimizer.wait(*self._vote(meter)), meter)
                 continue
@@ -230,7 +230,7 @@ class Trainer:
                 step, progress.step + 1, self.ledger.note, partial(self._vote, meter, step.samples)
             )
 
-    def _vote(self, meter: Meter, samples: int = 0) -> tuple[Votes, Place]:
+    def _vote(self, meter: Meter, samples: int = 0) -> tuple[ControlFlags, WorkerPosition]:
         """Advance the progress by one step, and return this rank's control flags and position.
 
         The flags request a stop, a save or a progress report. With `samples` 0 the rank is only
@@ -246,9 +246,9 @@ class Trainer:
             not self.folder.saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
         )
         due_by_steps = every is not None and progress.step // every > self._saved_step // every
-        save = self.world.leads and (due_by_time or due_by_steps)
-        flags = Votes(self._wants_to_stop(), save, meter.report_due())
-        return flags, Place(progress.epoch, progress.step, self._validation_due)
+        save = self.world.is_main and (due_by_time or due_by_steps)
+        flags = ControlFlags(self._wants_to_stop(), save, meter.report_due())
+        return flags, WorkerPosition(progress.epoch, progress.step, self._validation_due)
 
     def _wants_to_stop(self) -> bool:
         """Return whether a request, a storage outage or damaged images make this rank stop.
@@ -262,7 +262,7 @@ class Trainer:
         while self.task.warnings:
             self.log.warn(self.task.warnings.pop(0))
 
-    def _act_on(self, outcome: Outcome, meter: Meter) -> None:
+    def _act_on(self, outcome: UpdateResult, meter: Meter) -> None:
         """Handle a skipped step, then report progress, save or stop, as the ranks have agreed."""
         (applied, flags, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
@@ -342,7 +342,7 @@ class Trainer:
             self._spoilt = True
             return
         state = self.task.give_state()
-        if self.world.leads and state is not None:
+        if self.world.is_main and state is not None:
             progress = deepcopy(self._at_step(self.progress.step - self.optimizer.drift.lead))
             sizes = self.sampler.pass_sizes()[1]
             self.folder.save(Checkpoint(self.start.experiment, state, progress, sizes), self._best)
@@ -358,7 +358,7 @@ class Trainer:
         if self.progress.epoch < self.options.epochs:
             return
         self.watchdog.expect("the last save", slow=True)
-        with on_every_rank(self.world):
+        with synchronised_errors(self.world):
             self.folder.wait_for_saves()
         self._work_left = not final_work(lambda done, total: self._wants_to_stop())
 
@@ -375,12 +375,12 @@ class Trainer:
         """
         self.watchdog.expect("the last save", slow=True)
         reasons = self.world.gather(self.stop.reason())
-        with on_every_rank(self.world):
+        with synchronised_errors(self.world):
             self.folder.wait_for_saves()
         data_error = self.ledger.halt(self.world)
         done = self.finished and not self._work_left
         if not (done or self.ledger.excess):
-            note_stop(reasons)
+            record_stop(reasons)
         if data_error:
             if self._spoilt:
                 self.progress = replace(self.progress, step=self._saved_step)
@@ -388,10 +388,10 @@ class Trainer:
             saved_note = (
                 f"The run is saved at step {step:,}." if step else "The run will start over."
             )
-            if self.world.leads and not self.ledger.excess:  # A scheduler may try again.
+            if self.world.is_main and not self.ledger.excess:  # A scheduler may try again.
                 self.folder.end("stopped", data_error, f"Stopped. {saved_note}", [], self.progress)
             raise SharedError(f"{data_error} {saved_note}")
-        if self.world.leads:
+        if self.world.is_main:
             stopped_by = None if done else next(filter(None, reasons), "a request")
             ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
             warning = summary.doubt(self.start.experiment, self.progress)

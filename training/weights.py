@@ -46,11 +46,11 @@ class Weights:
                     "The weights are no longer finite, so they were not saved. Start a run with "
                     "a lower learning rate, or with --grad-clip."
                 )
-            trained = self._copy() if self.world.leads and self.average.decay else None
+            trained = self._copy() if self.world.is_main and self.average.decay else None
             with self.average.applied(self.world) as rows:
-                if not self.world.leads:
+                if not self.world.is_main:
                     return None
-                moments = self.optimizer.moments()
+                moments = self.optimizer.optimizer_state_dict()
                 return State(self._copy(), moments, shared | per_worker, trained, rows)
 
     def _copy(self) -> dict[str, Tensor]:

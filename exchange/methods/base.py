@@ -9,19 +9,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdarts.exchange.base import Drift, Exchange, Measurement, Outcome, Place, Votes
+from hvdarts.exchange.base import (
+    ControlFlags,
+    Exchange,
+    Measurement,
+    UpdateResult,
+    WorkerDrift,
+    WorkerPosition,
+)
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.methods.channel import Channel
-from hvdarts.exchange.methods.codecs import State, Turn
+from hvdarts.exchange.methods.channel import MessageChannel
+from hvdarts.exchange.methods.codecs import CodecState, MessageContext
 from hvdarts.exchange.methods.combiners import finite_or_zeros
-from hvdarts.exchange.methods.gauge import Gauge
-from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.methods.gauge import ExchangeProfiler
+from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.exchange.rules import signature
-from hvdarts.exchange.world import Pending, World
+from hvdarts.exchange.rules import state_signature
+from hvdarts.exchange.world import PendingCollective, World
 
 
-class Parts(NamedTuple):
+class ExchangeParts(NamedTuple):
     """The constructor arguments that every exchange method takes."""
 
     world: World
@@ -30,32 +37,32 @@ class Parts(NamedTuple):
     loss_scaling: bool
     options: ExchangeOptions
     seed: int
-    gauge: Gauge
+    profiler: ExchangeProfiler
 
 
-class Method(Exchange):
+class ExchangeMethod(Exchange):
     """Base class for exchanges that encode, send and combine each worker's update themselves.
 
     It unscales the local gradient, replaces a non-finite one by zeros, records measurements and
     saves per-worker state. A subclass implements `_exchange_and_update`.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(*parts[:4])
-        self.options, self.seed, self.gauge = parts.options, parts.seed, parts.gauge
-        self.channel = Channel(self.world, self.flat, self.options, self.seed, self.gauge)
-        self.own_failures = 0  # This worker's count. `failures` uses the workers' minimum.
+        self.options, self.seed, self.profiler = parts.options, parts.seed, parts.profiler
+        self.channel = MessageChannel(self.world, self.flat, self.options, self.seed, self.profiler)
+        self.local_failures = 0  # This worker's count. `failures` uses the workers' minimum.
         self.lead = 0  # Steps ahead of the slowest worker when the ranks last communicated.
-        self._first_gap = 0
+        self._initial_gap = 0
 
     @property
-    def drift(self) -> Drift:
-        return Drift(self.lead, self._first_gap)
+    def drift(self) -> WorkerDrift:
+        return WorkerDrift(self.lead, self._initial_gap)
 
-    def discount(self, data_wait: Callable[[], float]) -> None:
-        self.gauge.data_wait = data_wait
+    def exclude_data_wait(self, data_wait: Callable[[], float]) -> None:
+        self.profiler.data_wait = data_wait
 
-    def warnings_about(self, rows: list[Measurement]) -> list[str]:
+    def measurement_warnings(self, rows: list[Measurement]) -> list[str]:
         return [
             f"Rank {row['rank']} replaced values that are not finite by zeros, first at step "
             f"{row['step']:,}. The field nonfinite in exchange.jsonl lists all cases."
@@ -64,68 +71,81 @@ class Method(Exchange):
         ]
 
     def begin_step(self) -> None:
-        self.gauge.begin()
+        self.profiler.begin()
         super().begin_step()
 
-    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
-        self.gauge.straggle()
-        self._flag_bad_statistics()
+    def step(
+        self,
+        lr_setting: LrSetting,
+        control: ControlFlags,
+        position: WorkerPosition = WorkerPosition(),
+    ) -> UpdateResult:
+        self.profiler.simulate_straggler()
+        self._propagate_nonfinite_statistics()
         self.scaler.unscale_(self.optimizer.inner)
-        self.gradient_norm = self.optimizer.norm(lr_setting).item()
+        self.gradient_norm = self.optimizer.compute_gradient_norm(lr_setting).item()
         finite = math.isfinite(self.gradient_norm)
-        self.own_failures = self._conclude(finite, self.own_failures)
+        self.local_failures = self._update_scaler(finite, self.local_failures)
         if not finite:
             self.flat.gradient.zero_()
-            self.gauge.add(nonfinite=1)
-        result = self._advance(lr_setting, control, position)
-        self.gauge.end(position)
+            self.profiler.add(nonfinite=1)
+        result = self._exchange_and_update(lr_setting, control, position)
+        self.profiler.end(position)
         return result
 
     @abstractmethod
-    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
+    def _exchange_and_update(
+        self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
+    ) -> UpdateResult:
         """Communicate with the other ranks as this method requires, and update the weights.
 
         The flat gradient holds this worker's gradient, which is already unscaled and finite.
         """
 
-    def _turn(self, position: Place) -> Turn:
-        return Turn(self.seed, self.worker or 0, position.epoch, position.step)
+    def _message_context(self, position: WorkerPosition) -> MessageContext:
+        return MessageContext(self.seed, self.worker or 0, position.epoch, position.step)
 
     def _update(
-        self, optimizer: FlatOptimizer, lr_setting: Rates, gradient: Tensor | None = None
+        self, optimizer: FlatOptimizer, lr_setting: LrSetting, gradient: Tensor | None = None
     ) -> None:
         """Take a step of `optimizer`, using `gradient`, if given, instead of the flat gradient."""
         if gradient is not None:
             self.flat.gradient.copy_(finite_or_zeros(gradient))
-        optimizer.step(lr_setting, optimizer.norm(lr_setting))
+        optimizer.step(lr_setting, optimizer.compute_gradient_norm(lr_setting))
 
-    def _start_roll_call(self, control: Votes, position: Place) -> Pending:
+    def _start_status_gather(
+        self, control: ControlFlags, position: WorkerPosition
+    ) -> PendingCollective:
         """Start gathering every worker's control flags, position and count of non-finite steps."""
-        row = torch.tensor([[*control, position.last, position.step, self.own_failures]])
+        row = torch.tensor([[*control, position.is_last, position.step, self.local_failures]])
         return self.world.start_concatenate(row)
 
-    def _read_roll_call(self, pending: Pending, wait_field: str = "comm_s") -> Outcome:
+    def _finish_status_gather(
+        self, pending: PendingCollective, wait_field: str = "comm_s"
+    ) -> UpdateResult:
         """Wait for every worker's control flags and position, and return what they agree on.
 
         The waiting time is added to the measurement field `wait_field`.
         """
-        with self.gauge.timing(wait_field):
+        with self.profiler.timing(wait_field):
             rows = pending()
-        done, steps, failures = rows[:, len(Votes()) :].T.tolist()
+        done, steps, failures = rows[:, len(ControlFlags()) :].T.tolist()
         self.failures = max(min(failures), self.channel.overflows)
         self.lead = steps[self.world.rank] - min(steps)
-        return Outcome(True, Votes.counted(rows[:, : len(Votes())].sum(0)), all(done))
+        return UpdateResult(
+            True, ControlFlags.from_sum(rows[:, : len(ControlFlags())].sum(0)), all(done)
+        )
 
     def take_measurements(self) -> list[Measurement]:
-        return self.gauge.take()
+        return self.profiler.collect_rows()
 
     def finish_epoch(self) -> None:
         self.flat.weights.copy_(self.weights)
         super().finish_epoch()
 
-    def _share_statistics(self) -> Tensor:
+    def _average_statistics(self) -> Tensor:
         self.flat.counters.copy_(self.world.stack(self.flat.counters.cpu())[-self.workers])
-        return super()._share_statistics()
+        return super()._average_statistics()
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, Any]]:
@@ -137,11 +157,11 @@ class Method(Exchange):
         finally:
             self.flat.weights.copy_(local_weights)
 
-    def _private_state(self) -> State:
+    def _private_state(self) -> CodecState:
         """Return this worker's state, which only a run with the same workers and method loads."""
         return {"lead": self.lead} if self.lead else {}
 
-    def _load_private(self, states: list[State]) -> None:
+    def _load_private(self, states: list[CodecState]) -> None:
         """Restore this worker's state from the list of all workers' saved states."""
         self.lead = 0 if self.worker is None else states[self.worker].get("lead", 0)
 
@@ -152,7 +172,7 @@ class Method(Exchange):
             # changes the workers or the method.
             minor = {
                 "scaler": self.scaler.state_dict(),
-                "failures": self.own_failures,
+                "failures": self.local_failures,
                 "counters": self.flat.counters.to("cpu", copy=True),
             }
             worker_state = minor, self._private_state() | codec.private_state(self.worker)
@@ -163,7 +183,7 @@ class Method(Exchange):
         return {
             "scaler": minors[0]["scaler"],
             "failures": self.failures,
-            "signature": signature(self.options, self.workers),
+            "signature": state_signature(self.options, self.workers),
             "shared": codec.shared_state(),
             "minor": list(minors),
             "private": list(privates),
@@ -174,17 +194,17 @@ class Method(Exchange):
         super()._start(state)
         saved_signature, current_signature = (
             state.get("signature", {}),
-            signature(self.options, self.workers),
+            state_signature(self.options, self.workers),
         )
         if saved_signature.get("codec") == current_signature["codec"]:
             self.channel.codec.load_shared(state["shared"])
         if saved_signature != current_signature:
             return
-        self._first_gap = max(worker_state.get("lead", 0) for worker_state in state["private"])
+        self._initial_gap = max(worker_state.get("lead", 0) for worker_state in state["private"])
         self._load_private(state["private"])
         self.channel.codec.load_private(state["private"], self.worker)
         if self.worker is not None:
             minor = state["minor"][self.worker]
             self._load_scaler(minor)
-            self.own_failures = minor["failures"]
+            self.local_failures = minor["failures"]
             self.flat.counters.copy_(minor["counters"])

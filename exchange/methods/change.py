@@ -9,17 +9,17 @@ from torch import Tensor
 from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.methods.codecs import (
     Codec,
-    State,
-    Turn,
-    largest,
+    CodecState,
+    MessageContext,
     pack_entries,
+    topk_indices,
     unpack_entries,
 )
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.options import value_at
 
 
-class Change(Codec):
+class ChangeCodec(Codec):
     """A codec that sends an entry only if it differs enough from the value last sent for it.
 
     Receivers reuse the last value for all other entries.
@@ -37,13 +37,13 @@ class Change(Codec):
         rms = (self.previous_norm or 0) / math.sqrt(len(self.unsent))
         return value_at(self.options.change_threshold, epoch) * rms
 
-    def encode(self, message: Tensor, context: Turn) -> Tensor:
+    def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         options, sent = self.options, self.sent[context.worker]
         self.recent.append(message.clone())
         smooth = torch.stack(list(self.recent)).mean(0)
         target = smooth + options.change_alpha * (self.unsent - self.unsent_before)
         if options.change_topk and self.previous_norm is not None:
-            indices = largest(target - sent, value_at(options.change_topk, context.epoch))
+            indices = topk_indices(target - sent, value_at(options.change_topk, context.epoch))
         else:
             indices = ((target - sent).abs() >= self.threshold(context.epoch)).nonzero()[:, 0]
         sent[indices] = target[indices]
@@ -58,7 +58,7 @@ class Change(Codec):
     def observe(self, combined: Tensor) -> None:
         self.previous_norm = float(combined.double().norm())
 
-    def private_state(self, worker: int) -> State:
+    def private_state(self, worker: int) -> CodecState:
         store = self.flat.to_stored
         return {
             "previous_norm": self.previous_norm,
@@ -67,7 +67,7 @@ class Change(Codec):
             "recent": list(map(store, self.recent)),
         }
 
-    def load_private(self, states: list[State], worker: int | None) -> None:
+    def load_private(self, states: list[CodecState], worker: int | None) -> None:
         load, self.previous_norm = self.flat.from_stored, states[0]["previous_norm"]
         self.sent.update({sender: load(state["sent"]) for sender, state in enumerate(states)})
         if worker is not None:

@@ -8,23 +8,31 @@ import torch
 from torch import Tensor
 
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.methods.change import Change
-from hvdarts.exchange.methods.codecs import Codec, Half, Quantiser, TopK, Turn, pack, unpack
+from hvdarts.exchange.methods.change import ChangeCodec
+from hvdarts.exchange.methods.codecs import (
+    Codec,
+    Fp16Codec,
+    MessageContext,
+    QSGDCodec,
+    TopKCodec,
+    pack,
+    unpack,
+)
 from hvdarts.exchange.methods.combiners import combine_robustly
 from hvdarts.exchange.methods.faults import corrupt
-from hvdarts.exchange.methods.gauge import Gauge
+from hvdarts.exchange.methods.gauge import ExchangeProfiler
 from hvdarts.exchange.methods.powersgd import PowerSGD
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.exchange.world import Pending, World
+from hvdarts.exchange.world import PendingCollective, World
 
-PREFIX = 8  # Each payload is preceded by its length, as an int64.
+LENGTH_PREFIX_BYTES = 8  # Each payload is preceded by its length, as an int64.
 
 
-class Received(NamedTuple):
+class ReceivedMessages(NamedTuple):
     """The result of an exchange: the combined message, and this worker's decoded message."""
 
     combined: Tensor
-    own: Tensor  # This worker's message, as the others decoded it.
+    local: Tensor  # This worker's message, as the others decoded it.
 
 
 def make_codec(options: ExchangeOptions, flat: FlatNetwork, seed: int) -> Codec:
@@ -32,10 +40,10 @@ def make_codec(options: ExchangeOptions, flat: FlatNetwork, seed: int) -> Codec:
         return PowerSGD(options, flat, seed)
     codec_classes = {
         "dense": Codec,
-        "fp16": Half,
-        "topk": TopK,
-        "change": Change,
-        "qsgd": Quantiser,
+        "fp16": Fp16Codec,
+        "topk": TopKCodec,
+        "change": ChangeCodec,
+        "qsgd": QSGDCodec,
     }
     return codec_classes[options.codec](options, flat)
 
@@ -44,62 +52,72 @@ def split_payloads(joined: Tensor) -> list[Tensor]:
     """Split the concatenated, length-prefixed payloads of all workers into one tensor for each."""
     payloads = []
     while len(joined):
-        end = PREFIX + int(unpack(joined[:PREFIX], torch.int64))
-        payloads.append(joined[PREFIX:end])
+        end = LENGTH_PREFIX_BYTES + int(unpack(joined[:LENGTH_PREFIX_BYTES], torch.int64))
+        payloads.append(joined[LENGTH_PREFIX_BYTES:end])
         joined = joined[end:]
     return payloads
 
 
-class Transfer:
+class PendingTransfer:
     """An exchange of messages that has been started and may still be running."""
 
-    def __init__(self, pending: Pending, read: Callable[[Tensor], Received], gauge: Gauge) -> None:
-        self._pending, self._read, self._gauge = pending, read, gauge
+    def __init__(
+        self,
+        pending: PendingCollective,
+        read: Callable[[Tensor], ReceivedMessages],
+        profiler: ExchangeProfiler,
+    ) -> None:
+        self._pending, self._read, self._profiler = pending, read, profiler
         self._started, self._seconds = time.perf_counter(), 0.0
 
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Return whether the messages have arrived, and record how long the transfer took."""
-        if not self._seconds and self._pending.ready():
+        if not self._seconds and self._pending.is_ready():
             self._seconds = time.perf_counter() - self._started
         return bool(self._seconds)
 
-    def finish(self, wait_field: str = "comm_s") -> Received:
+    def finish(self, wait_field: str = "comm_s") -> ReceivedMessages:
         """Wait for the messages, then decode and combine them.
 
         The waiting time is added to the measurement field `wait_field`.
         """
-        with self._gauge.timing(wait_field):
+        with self._profiler.timing(wait_field):
             result = self._pending()
-        self._gauge.note(exchange_s=self._seconds or time.perf_counter() - self._started)
-        with self._gauge.timing("codec_s"):
+        self._profiler.record(exchange_s=self._seconds or time.perf_counter() - self._started)
+        with self._profiler.timing("codec_s"):
             return self._read(result)
 
 
-class Channel:
+class MessageChannel:
     """Exchanges one message (a gradient or weight change) per worker, using the chosen codec."""
 
     def __init__(
-        self, world: World, flat: FlatNetwork, options: ExchangeOptions, seed: int, gauge: Gauge
+        self,
+        world: World,
+        flat: FlatNetwork,
+        options: ExchangeOptions,
+        seed: int,
+        profiler: ExchangeProfiler,
     ) -> None:
-        self.world, self.options, self.gauge = world, options, gauge
+        self.world, self.options, self.profiler = world, options, profiler
         self.codec = make_codec(options, flat, seed)
         self.overflows = 0  # The number of consecutive combined vectors that were not finite.
 
-    def _outgoing(self, message: Tensor, context: Turn) -> Tensor:
+    def _inject_fault(self, message: Tensor, context: MessageContext) -> Tensor:
         """Return `message`, corrupted on purpose if --faulty names this worker."""
-        with self.gauge.timing("comm_s" if self.options.fault == "collude" else "codec_s"):
+        with self.profiler.timing("comm_s" if self.options.fault == "collude" else "codec_s"):
             return corrupt(message, self.options, self.world, context)
 
-    def encode(self, message: Tensor, context: Turn) -> Tensor:
+    def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         """Return the bytes to send for `message`, and record their size."""
-        message = self._outgoing(message, context)
-        with self.gauge.timing("codec_s"):
+        message = self._inject_fault(message, context)
+        with self.profiler.timing("codec_s"):
             payload = self.codec.encode(message, context)
-        self.gauge.add(bytes_sent=len(payload))
-        self.gauge.note(sent_fraction=self.codec.sent_fraction)
+        self.profiler.add(bytes_sent=len(payload))
+        self.profiler.record(sent_fraction=self.codec.sent_fraction)
         return payload
 
-    def start(self, message: Tensor, context: Turn) -> Transfer:
+    def start(self, message: Tensor, context: MessageContext) -> PendingTransfer:
         """Start exchanging `message` with the other workers, without waiting for the result.
 
         All ranks must call this. The caller may modify `message` as soon as this returns.
@@ -108,36 +126,38 @@ class Channel:
         if self.options.codec in ("dense", "fp16") and self.options.combiner == "mean":
             values = payload.view(self.codec.dtype)
 
-            def read(result: Tensor) -> Received:
-                self.gauge.add(bytes_received=len(payload))
-                return Received(self._checked(result.float() / self.world.size), values.float())
+            def read(result: Tensor) -> ReceivedMessages:
+                self.profiler.add(bytes_received=len(payload))
+                return ReceivedMessages(
+                    self._zero_if_overflowed(result.float() / self.world.size), values.float()
+                )
 
-            return Transfer(self.world.start_sum(values), read, self.gauge)
+            return PendingTransfer(self.world.start_sum(values), read, self.profiler)
 
-        def read_all(result: Tensor) -> Received:
+        def read_all(result: Tensor) -> ReceivedMessages:
             payloads = split_payloads(result)
-            self.gauge.add(bytes_received=sum(map(len, payloads)) - len(payload))
+            self.profiler.add(bytes_received=sum(map(len, payloads)) - len(payload))
             messages = [self.codec.decode(packed, sender) for sender, packed in enumerate(payloads)]
-            return Received(self.combine(messages), messages[context.worker])
+            return ReceivedMessages(self.combine(messages), messages[context.worker])
 
         framed = pack(torch.tensor([len(payload)], device=payload.device), payload)
-        return Transfer(self.world.start_concatenate(framed), read_all, self.gauge)
+        return PendingTransfer(self.world.start_concatenate(framed), read_all, self.profiler)
 
-    def exchange(self, message: Tensor, context: Turn) -> Received:
+    def exchange(self, message: Tensor, context: MessageContext) -> ReceivedMessages:
         """Exchange `message` with the other workers, and wait for the combined result."""
         if not isinstance(self.codec, PowerSGD):
             return self.start(message, context).finish()
-        message, started = self._outgoing(message, context), time.perf_counter()
-        with self.gauge.timing("codec_s"):
+        message, started = self._inject_fault(message, context), time.perf_counter()
+        with self.profiler.timing("codec_s"):
             combined, local = self.codec.average(message, self._mean)
-        self.gauge.note(
+        self.profiler.record(
             exchange_s=time.perf_counter() - started, sent_fraction=self.codec.sent_fraction
         )
-        return Received(self._checked(combined), local)
+        return ReceivedMessages(self._zero_if_overflowed(combined), local)
 
     def _mean(self, values: Tensor) -> Tensor:
-        self.gauge.add(bytes_sent=values.nbytes, bytes_received=values.nbytes)
-        with self.gauge.timing("comm_s"):
+        self.profiler.add(bytes_sent=values.nbytes, bytes_received=values.nbytes)
+        with self.profiler.timing("comm_s"):
             return self.world.sum(values) / self.world.size
 
     def combine(self, messages: list[Tensor]) -> Tensor:
@@ -149,12 +169,12 @@ class Channel:
             combined, rejected = combine_robustly(options.combiner, messages, options.tolerate)
             first_rank = self.world.size - len(messages)  # 1 if rank 0 is a parameter server.
             ranks = None if rejected is None else [first_rank + worker for worker in rejected]
-            self.gauge.note(rejected=ranks)
-        combined = self._checked(combined)
+            self.profiler.record(rejected=ranks)
+        combined = self._zero_if_overflowed(combined)
         self.codec.observe(combined)
         return combined
 
-    def _checked(self, combined: Tensor) -> Tensor:
+    def _zero_if_overflowed(self, combined: Tensor) -> Tensor:
         """Return `combined`, or count an overflow and return zeros if it is not finite.
 
         Finite messages can still overflow, in fp16 or in their sum.
@@ -163,5 +183,5 @@ class Channel:
             self.overflows = 0
             return combined
         self.overflows += 1
-        self.gauge.add(nonfinite=1)
+        self.profiler.add(nonfinite=1)
         return torch.zeros_like(combined)

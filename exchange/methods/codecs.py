@@ -15,10 +15,10 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.options import value_at
 
-State = dict[str, Any]
+CodecState = dict[str, Any]
 
 
-class Turn(NamedTuple):
+class MessageContext(NamedTuple):
     """The seed, sending worker, epoch and step of a message, from which its randomness is derived.
 
     A message that covers several local steps carries the number of the last one.
@@ -56,7 +56,7 @@ def unpack_entries(payload: Tensor) -> tuple[Tensor, Tensor]:
     return unpack(payload[:half], torch.int32).long(), unpack(payload[half:], torch.float32)
 
 
-def largest(vector: Tensor, ratio: float) -> Tensor:
+def topk_indices(vector: Tensor, ratio: float) -> Tensor:
     """Return the indices of the largest entries by magnitude: the fraction `ratio`, at least 1."""
     # The rounding keeps 0.29 × 100 from counting as 28.
     count = max(1, math.floor(round(ratio * len(vector), 6)))
@@ -73,7 +73,7 @@ class Codec:
         self.sent_fraction = 1.0  # The fraction of the last message's entries that was sent.
         self.previous_norm: float | None = None  # The last combined vector's, for `change`.
 
-    def encode(self, message: Tensor, context: Turn) -> Tensor:
+    def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         return pack(message.to(self.dtype))
 
     def decode(self, payload: Tensor, sender: int) -> Tensor:
@@ -82,46 +82,46 @@ class Codec:
     def observe(self, combined: Tensor) -> None:
         """Receive the combined message of a finished exchange, for codecs that adapt to it."""
 
-    def shared_state(self) -> State:
+    def shared_state(self) -> CodecState:
         """Return the codec's state that is the same on all workers, for a checkpoint."""
         return {}
 
-    def private_state(self, worker: int) -> State:
+    def private_state(self, worker: int) -> CodecState:
         """Return the codec's state that belongs to `worker` alone, for a checkpoint."""
         return {}
 
-    def load_shared(self, state: State) -> None:
+    def load_shared(self, state: CodecState) -> None:
         """Restore the codec's state that is the same on all workers."""
 
-    def load_private(self, states: list[State], worker: int | None) -> None:
+    def load_private(self, states: list[CodecState], worker: int | None) -> None:
         """Restore the per-worker codec state from the list of all workers' saved states."""
 
 
-class Half(Codec):
+class Fp16Codec(Codec):
     dtype = torch.float16
 
 
-class WithResidual(Codec):
+class ErrorFeedbackCodec(Codec):
     """Base class for codecs with error feedback: what a message leaves out is added to the next."""
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
         self.residual = torch.zeros_like(flat.weights)
 
-    def private_state(self, worker: int) -> State:
+    def private_state(self, worker: int) -> CodecState:
         return {"residual": self.flat.to_stored(self.residual)}
 
-    def load_private(self, states: list[State], worker: int | None) -> None:
+    def load_private(self, states: list[CodecState], worker: int | None) -> None:
         if worker is not None:
             self.residual = self.flat.from_stored(states[worker]["residual"])
 
 
-class TopK(WithResidual):
+class TopKCodec(ErrorFeedbackCodec):
     """A codec that sends only the entries with the largest magnitude, with error feedback."""
 
-    def encode(self, message: Tensor, context: Turn) -> Tensor:
+    def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         self.residual += message
-        indices = largest(self.residual, value_at(self.options.topk_ratio, context.epoch))
+        indices = topk_indices(self.residual, value_at(self.options.topk_ratio, context.epoch))
         payload = pack_entries(self.residual, indices)
         self.residual[indices] = 0
         self.sent_fraction = len(indices) / len(message)
@@ -132,19 +132,22 @@ class TopK(WithResidual):
         return torch.zeros_like(self.residual).index_copy_(0, indices, values)
 
 
-class Quantiser(Codec):
+class QSGDCodec(Codec):
     """The QSGD codec: it sends a scale for each bucket, and a sign and a level for each entry."""
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
         self.length, self.bits = len(flat.weights), options.quant_bits
-        self.bucket, self.top = min(options.quant_bucket, self.length), 2 ** (self.bits - 1) - 1
+        self.bucket, self.max_level = (
+            min(options.quant_bucket, self.length),
+            2 ** (self.bits - 1) - 1,
+        )
         self.shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=flat.weights.device)
 
     def _buckets(self, vector: Tensor) -> Tensor:
         return pad(vector, (0, -self.length % self.bucket)).view(-1, self.bucket)
 
-    def encode(self, message: Tensor, context: Turn) -> Tensor:
+    def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         generator = context.generator(Purpose.QUANTISE, message.device)
         return self.quantise(message, torch.empty_like(message).uniform_(generator=generator))
 
@@ -155,7 +158,7 @@ class Quantiser(Codec):
         magnitudes = self._buckets(message.abs())
         scales = magnitudes.amax(1, keepdim=True)
         fractions = magnitudes.div_(scales).nan_to_num_(0).flatten()[: self.length]
-        levels = fractions.mul_(self.top).add_(uniform).clamp_(max=self.top).byte()
+        levels = fractions.mul_(self.max_level).add_(uniform).clamp_(max=self.max_level).byte()
         codes = levels | (message < 0).byte() << (self.bits - 1)
         columns = pad(codes, (0, -self.length % len(self.shifts))).view(-1, len(self.shifts))
         return pack(scales.flatten(), (columns << self.shifts).sum(1, dtype=torch.uint8))
@@ -164,6 +167,6 @@ class Quantiser(Codec):
         start = 4 * math.ceil(self.length / self.bucket)
         codes = (payload[start:, None] >> self.shifts).flatten()[: self.length]
         signs = 1 - 2 * (codes >> (self.bits - 1) & 1).to(torch.int8)
-        levels = ((codes & self.top).to(torch.int8) * signs).float()
-        steps = unpack(payload[:start], torch.float32)[:, None] / self.top
+        levels = ((codes & self.max_level).to(torch.int8) * signs).float()
+        steps = unpack(payload[:start], torch.float32)[:, None] / self.max_level
         return (self._buckets(levels) * steps).flatten()[: self.length]

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from hvdarts.exchange.methods.codecs import Turn
+from hvdarts.exchange.methods.codecs import MessageContext
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
 from hvdarts.utils.draws import Purpose
 
 
-def flatten(message: Tensor) -> Tensor:
+def flatten_fault(message: Tensor) -> Tensor:
     """Corrupt a message: negative entries become 0, and all others the mean of its non-zero
     entries.
     """
@@ -17,7 +17,9 @@ def flatten(message: Tensor) -> Tensor:
     return torch.where(message >= 0, level, 0)
 
 
-def corrupt(message: Tensor, options: ExchangeOptions, world: World, context: Turn) -> Tensor:
+def corrupt(
+    message: Tensor, options: ExchangeOptions, world: World, context: MessageContext
+) -> Tensor:
     """Return the message that this worker sends: corrupted if it is faulty, and otherwise
     unchanged.
 
@@ -26,10 +28,10 @@ def corrupt(message: Tensor, options: ExchangeOptions, world: World, context: Tu
     faulty = context.worker < options.faulty
     if options.faulty and options.fault == "collude":
         honest = world.sum(torch.zeros_like(message) if faulty else message)
-        return flatten(honest / (world.size - options.faulty)) if faulty else message
+        return flatten_fault(honest / (world.size - options.faulty)) if faulty else message
     if not faulty:
         return message
     if options.fault == "flatten":
-        return flatten(message)
+        return flatten_fault(message)
     generator = context.generator(Purpose.FAULT, message.device)
     return message + torch.empty_like(message).normal_(0, options.fault_scale, generator=generator)

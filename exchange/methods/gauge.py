@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hvdarts.exchange.base import Measurement, Place
+from hvdarts.exchange.base import Measurement, WorkerPosition
 from hvdarts.exchange.world import World
 
 FIELDS = (
@@ -17,7 +17,7 @@ FIELDS = (
 )
 
 
-class Gauge:
+class ExchangeProfiler:
     """Records one row of timings and byte counts for each step of this rank.
 
     It also simulates a slow worker for --straggler, by the factor `slowdown`.
@@ -30,9 +30,9 @@ class Gauge:
         self._rows: list[Measurement] = []
         self._row: Measurement = dict.fromkeys(FIELDS)
         self._spans: list[tuple[str, int, Any, Any]] = []
-        self._open: tuple[str, ...] = ()
+        self._active_keys: tuple[str, ...] = ()
 
-    def mark(self) -> Any:
+    def timestamp(self) -> Any:
         """Return a timestamp. On a GPU it is a CUDA event recorded after the queued work."""
         if self.device.type != "cuda":
             return time.perf_counter()
@@ -40,7 +40,7 @@ class Gauge:
         event.record()
         return event
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def seconds_between(self, start: Any, end: Any) -> float:
         """Return the seconds between two timestamps, waiting for the GPU if necessary."""
         if self.device.type != "cuda":
             return end - start
@@ -50,9 +50,9 @@ class Gauge:
     def begin(self) -> None:
         """Start the measurement row of a new step."""
         self._row, self._spans = {"time": time.time()} | dict.fromkeys(FIELDS), []
-        self._started, self._waited = self.mark(), self.data_wait()
+        self._started, self._waited = self.timestamp(), self.data_wait()
 
-    def note(self, **values: Any) -> None:
+    def record(self, **values: Any) -> None:
         """Set fields of the current step's row."""
         self._row.update(values)
 
@@ -66,37 +66,37 @@ class Gauge:
 
         The time of a nested block does not count towards the outer block.
         """
-        start, outer, self._open = self.mark(), self._open, keys
+        start, outer, self._active_keys = self.timestamp(), self._active_keys, keys
         yield
-        end, self._open = self.mark(), outer
+        end, self._active_keys = self.timestamp(), outer
         self._spans += [(key, 1, start, end) for key in keys]
         self._spans += [(key, -1, start, end) for key in outer]
 
-    def _busy(self) -> tuple[float, float]:
+    def _elapsed_seconds(self) -> tuple[float, float]:
         """Return the seconds since the step began, with and without the time spent waiting for
         data.
         """
-        elapsed = self.seconds(self._started, self.mark())
+        elapsed = self.seconds_between(self._started, self.timestamp())
         return elapsed, max(elapsed - (self.data_wait() - self._waited), 0)
 
-    def straggle(self) -> None:
+    def simulate_straggler(self) -> None:
         """Sleep so that this step's computation takes `slowdown` times as long, for --straggler."""
         if self.slowdown > 1:
-            time.sleep((self.slowdown - 1) * self._busy()[1])
+            time.sleep((self.slowdown - 1) * self._elapsed_seconds()[1])
 
-    def end(self, position: Place, *, stepped: bool = True) -> None:
+    def end(self, position: WorkerPosition, *, stepped: bool = True) -> None:
         """Finish the current measurement row and store it.
 
         `stepped` is False for a parameter server, and for a worker that only waited. Such a row has
         no `step_s`.
         """
-        elapsed, busy = self._busy()
+        elapsed, busy = self._elapsed_seconds()
         for key, sign, start, end in self._spans:
-            self.add(**{key: sign * self.seconds(start, end)})
+            self.add(**{key: sign * self.seconds_between(start, end)})
         row = self._row
         if stepped:
             self.add(comm_s=0, bytes_sent=0, bytes_received=0, nonfinite=0)
-            self.note(
+            self.record(
                 step_s=elapsed, compute_s=max(busy - row["comm_s"] - (row["codec_s"] or 0), 0)
             )
         rounded = {key: round(v, 6) if isinstance(v, float) else v for key, v in row.items()}
@@ -104,7 +104,7 @@ class Gauge:
             {"epoch": position.epoch + 1, "step": position.step, "rank": self.world.rank} | rounded
         )
 
-    def take(self) -> list[Measurement]:
+    def collect_rows(self) -> list[Measurement]:
         """Return all ranks' stored rows on rank 0, and clear them. All ranks must call this."""
         rows, self._rows = self._rows, []
         return [row for rank_rows in self.world.collect(rows) for row in rank_rows]

@@ -6,32 +6,32 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hvdarts.exchange.base import Votes
+from hvdarts.exchange.base import ControlFlags
 from hvdarts.exchange.options import ExchangeOptions
 
 
-class Request(NamedTuple):
+class WorkerRequest(NamedTuple):
     """The header of a worker's message to the parameter server.
 
     Each worker has at most one unanswered request.
     """
 
     worker: int
-    push: bool  # Whether a gradient follows. If not, the worker is only waiting.
+    has_gradient: bool  # Whether a gradient follows. If not, the worker is only waiting.
     version: int = 0  # The version of the weights that the gradient was computed at.
     length: int = 0  # The payload's size in bytes.
-    last: bool = False  # The worker has no further step before the next validation.
+    is_last: bool = False  # The worker has no further step before the next validation.
     failures: int = 0
     stop: bool = False
     save: bool = False
     report: bool = False
 
 
-class Reply(NamedTuple):
+class ServerReply(NamedTuple):
     """The header of the parameter server's answer to a worker."""
 
     version: int
-    weights: bool  # Whether the weights follow this header.
+    has_weights: bool  # Whether the weights follow this header.
     staleness: int
     lead: int
     previous_norm: float  # For the change codec's threshold; negative if there is none.
@@ -47,24 +47,24 @@ def lead_limit(options: ExchangeOptions) -> float:
     return {"bsp": 0, "asp": math.inf, "ssp": options.staleness}[options.consistency]
 
 
-class Hub:
+class ServerScheduler:
     """Decides when the parameter server updates the weights and which workers may continue.
 
     It implements the BSP, ASP and SSP rules, and does no communication itself.
     """
 
     def __init__(self, options: ExchangeOptions, workers: int) -> None:
-        self.together, self.limit = options.consistency == "bsp", lead_limit(options)
+        self.is_bulk_synchronous, self.max_lead = options.consistency == "bsp", lead_limit(options)
         self.version = 0
         self.pushes = [0] * workers  # Gradients sent beyond the steps that all have finished.
         self.staleness, self.failures = [0] * workers, [0] * workers
-        self.open: dict[int, Request] = {}
-        self.votes = Votes()
+        self.unanswered: dict[int, WorkerRequest] = {}
+        self.control = ControlFlags()
         self._messages: dict[int, Tensor] = {}
 
-    def take(
+    def handle_request(
         self,
-        request: Request,
+        request: WorkerRequest,
         message: Tensor | None,
         update: Callable[[list[Tensor], float], None],
     ) -> None:
@@ -73,14 +73,14 @@ class Hub:
         `update` gets the messages to combine, and the fraction of the learning rate to step with.
         """
         worker, workers = request.worker, len(self.pushes)
-        self.open[worker] = request
-        self.votes |= Votes(request.stop, request.save, request.report)
+        self.unanswered[worker] = request
+        self.control |= ControlFlags(request.stop, request.save, request.report)
         if message is None:
             return
         self.pushes[worker] += 1
         self.staleness[worker] = self.version - request.version
         self.failures[worker], self._messages[worker] = request.failures, message
-        if not self.together or len(self._messages) == workers:
+        if not self.is_bulk_synchronous or len(self._messages) == workers:
             messages = [self._messages.pop(sender) for sender in sorted(self._messages)]
             update(messages, len(messages) / workers)
             self.version += 1
@@ -92,14 +92,14 @@ class Hub:
         """
         return self.pushes[worker] - min(self.pushes)
 
-    def free_to_go(self) -> list[int]:
+    def ready_workers(self) -> list[int]:
         """Return the waiting workers that have steps left and are not too far ahead to take one."""
         return [
             worker
-            for worker, request in self.open.items()
-            if not request.last and self.lead(worker) <= self.limit
+            for worker, request in self.unanswered.items()
+            if not request.is_last and self.lead(worker) <= self.max_lead
         ]
 
-    def awaited(self) -> list[int]:
+    def awaited_workers(self) -> list[int]:
         """Return the workers whose next request has not arrived yet."""
-        return [worker for worker in range(len(self.pushes)) if worker not in self.open]
+        return [worker for worker in range(len(self.pushes)) if worker not in self.unanswered]

@@ -4,114 +4,122 @@ from typing import Any
 
 from torch import Tensor
 
-from hvdarts.exchange.base import Outcome, Place, Votes
-from hvdarts.exchange.methods.base import Method, Parts
-from hvdarts.exchange.methods.channel import Transfer
-from hvdarts.exchange.methods.codecs import State
-from hvdarts.exchange.optimizer import Rates
-from hvdarts.exchange.world import Pending
+from hvdarts.exchange.base import ControlFlags, UpdateResult, WorkerPosition
+from hvdarts.exchange.methods.base import ExchangeMethod, ExchangeParts
+from hvdarts.exchange.methods.channel import PendingTransfer
+from hvdarts.exchange.methods.codecs import CodecState
+from hvdarts.exchange.optimizer import LrSetting
+from hvdarts.exchange.world import PendingCollective
 from hvdarts.utils.options import value_at
 
-ALONE = Outcome(True, Votes(), False)  # The result of a step with no communication.
+LOCAL_STEP_RESULT = UpdateResult(
+    True, ControlFlags(), False
+)  # The result of a step with no communication.
 
 
-class Local(Method):
+class LocalSGD(ExchangeMethod):
     """Local SGD (K-AVG): workers combine their weight changes after each round of local steps."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
         self.weights = self.flat.weights.clone()
         self.steps = 0  # Local steps taken in the current round.
 
-    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
+    def _exchange_and_update(
+        self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
+    ) -> UpdateResult:
         self._update(self.optimizer, lr_setting)
         self.steps += 1
-        if not (self._round_over() or position.last):
-            return ALONE
-        self.gauge.note(local_steps=self.steps)
+        if not (self._is_round_over() or position.is_last):
+            return LOCAL_STEP_RESULT
+        self.profiler.record(local_steps=self.steps)
         self.steps = 0
         return self._end_round(control, position)
 
-    def _round_over(self) -> bool:
+    def _is_round_over(self) -> bool:
         return self.steps >= self.options.local_steps
 
-    def _end_round(self, control: Votes, position: Place) -> Outcome:
+    def _end_round(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
         """Combine the workers' weight changes, and continue from the new global weights."""
-        pending_status = self._start_roll_call(control, position)
+        pending_status = self._start_status_gather(control, position)
         change = self.weights - self.flat.weights
-        self.weights -= self.channel.exchange(change, self._turn(position)).combined
+        self.weights -= self.channel.exchange(change, self._message_context(position)).combined
         self.flat.weights.copy_(self.weights)
-        return self._read_roll_call(pending_status)
+        return self._finish_status_gather(pending_status)
 
-    def _private_state(self) -> State:
+    def _private_state(self) -> CodecState:
         return super()._private_state() | {"optimizer": self.optimizer.state_dict()}
 
-    def _load_private(self, states: list[State]) -> None:
+    def _load_private(self, states: list[CodecState]) -> None:
         super()._load_private(states)
         self.optimizer.load_state_dict(states[self.world.rank]["optimizer"])
 
 
-class Overlap(Local):
+class OverlappedLocalSGD(LocalSGD):
     """Local SGD that sends a round's weight changes while the next round runs (OSP and LOSP).
 
     Control flags travel with the changes, so they also arrive one round late.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
         self.round_start = self.flat.weights.clone()
-        self._under_way: tuple[Transfer, Pending] | None = None
-        self._steps_meanwhile = 0
+        self._in_flight: tuple[PendingTransfer, PendingCollective] | None = None
+        self._steps_in_flight = 0
 
     def _start(self, state: dict[str, Any]) -> None:
         super()._start(state)
         self.round_start.copy_(self.weights)
 
-    def _round_over(self) -> bool:
-        arrived = self._under_way is None or self._under_way[0].ready()
-        self._steps_meanwhile += not arrived
-        return super()._round_over() or (self.options.adaptive_steps and arrived)
+    def _is_round_over(self) -> bool:
+        arrived = self._in_flight is None or self._in_flight[0].is_ready()
+        self._steps_in_flight += not arrived
+        return super()._is_round_over() or (self.options.adaptive_steps and arrived)
 
-    def _receive(self, wait_field: str) -> Outcome:
+    def _receive(self, wait_field: str) -> UpdateResult:
         """Wait for the previous round's exchange, if any, and apply it to the global weights."""
-        if self._under_way is None:
-            return ALONE
-        (transfer, pending_status), self._under_way = self._under_way, None
+        if self._in_flight is None:
+            return LOCAL_STEP_RESULT
+        (transfer, pending_status), self._in_flight = self._in_flight, None
         self.weights -= transfer.finish(wait_field).combined
-        return self._read_roll_call(pending_status, wait_field)
+        return self._finish_status_gather(pending_status, wait_field)
 
-    def _restart(self, weights: Tensor) -> None:
+    def _start_round(self, weights: Tensor) -> None:
         """Start the next round of local steps from `weights`."""
         self.flat.weights.copy_(weights)
         self.round_start.copy_(weights)
 
-    def _end_round(self, control: Votes, position: Place, wait_field: str = "comm_s") -> Outcome:
+    def _end_round(
+        self, control: ControlFlags, position: WorkerPosition, wait_field: str = "comm_s"
+    ) -> UpdateResult:
         """Finish the previous round's exchange, and start sending this round's weight change.
 
         Before a stop, a save or a validation, the new exchange is awaited as well.
         """
-        if self._under_way and wait_field == "comm_s":
-            self.gauge.note(staleness=self._steps_meanwhile)
-        change, self._steps_meanwhile = self.round_start - self.flat.weights, 0
+        if self._in_flight and wait_field == "comm_s":
+            self.profiler.record(staleness=self._steps_in_flight)
+        change, self._steps_in_flight = self.round_start - self.flat.weights, 0
         previous = self._receive(wait_field)
         if previous.done:
-            self._restart(self.weights)
+            self._start_round(self.weights)
             return previous
         # A progress report that has just been agreed must not be requested a second time.
-        control = control._replace(report=control.report and not previous.votes.report)
-        transfer = self.channel.start(change, self._turn(position))
-        self._under_way = transfer, self._start_roll_call(control, position)
-        all_at_end = position.last and not self.options.adaptive_steps
-        if previous.votes.stop or previous.votes.save or all_at_end:
+        control = control._replace(report=control.report and not previous.control.report)
+        transfer = self.channel.start(change, self._message_context(position))
+        self._in_flight = transfer, self._start_status_gather(control, position)
+        all_at_end = position.is_last and not self.options.adaptive_steps
+        if previous.control.stop or previous.control.save or all_at_end:
             latest = self._receive(wait_field)
-            self._restart(self.weights)
-            return latest._replace(votes=previous.votes | latest.votes)
-        self._restart(self.weights - value_at(self.options.compensation, position.epoch) * change)
+            self._start_round(self.weights)
+            return latest._replace(control=previous.control | latest.control)
+        self._start_round(
+            self.weights - value_at(self.options.compensation, position.epoch) * change
+        )
         return previous
 
-    def wait(self, control: Votes, position: Place) -> Outcome:
+    def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
         """Take part in the next exchange with a zero weight change, while slower workers finish."""
-        self.gauge.begin()
+        self.profiler.begin()
         result = self._end_round(control, position, "idle_s")
-        self.gauge.end(position, stepped=False)
+        self.profiler.end(position, stepped=False)
         return result

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.methods.codecs import State, Turn, WithResidual
+from hvdarts.exchange.methods.codecs import CodecState, ErrorFeedbackCodec, MessageContext
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.draws import Purpose
 
-Mean = Callable[[Tensor], Tensor]  # Averages a tensor over the workers.
+MeanOverWorkers = Callable[[Tensor], Tensor]  # Averages a tensor over the workers.
 
 
-def _together(mean: Mean, parts: list[Tensor]) -> list[Tensor]:
+def _fused_mean(mean: MeanOverWorkers, parts: list[Tensor]) -> list[Tensor]:
     """Average several tensors over the workers with a single all-reduce."""
     if not parts:
         return []
@@ -23,7 +23,7 @@ def _together(mean: Mean, parts: list[Tensor]) -> list[Tensor]:
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 
-class PowerSGD(WithResidual):
+class PowerSGD(ErrorFeedbackCodec):
     """A codec that sends each weight matrix's update as two low-rank factors, with error feedback.
 
     Matrices of the same shape are stacked, so hundreds of tensors take only a few operations.
@@ -44,7 +44,7 @@ class PowerSGD(WithResidual):
             torch.cat(dense),
             [torch.stack(matrices) for matrices in shapes.values()],
         )
-        generator = Turn(seed).generator(Purpose.POWER, torch.device("cpu"))
+        generator = MessageContext(seed).generator(Purpose.POWER, torch.device("cpu"))
         self.right = [
             torch.randn(len(stack), stack.shape[2], rank, generator=generator).to(device)
             for stack in self.stacks
@@ -52,15 +52,15 @@ class PowerSGD(WithResidual):
         factors = sum(len(stack) * rank * sum(stack.shape[1:]) for stack in self.stacks)
         self.sent_fraction = (len(self.dense) + factors) / len(positions)
 
-    def average(self, message: Tensor, mean: Mean) -> tuple[Tensor, Tensor]:
+    def average(self, message: Tensor, mean: MeanOverWorkers) -> tuple[Tensor, Tensor]:
         """Return the low-rank approximations of the workers' mean message and of this worker's."""
         corrected = message + self.residual
         matrices = [corrected[stack] for stack in self.stacks]
         products = [matrix @ right for matrix, right in zip(matrices, self.right, strict=True)]
-        dense, *products = _together(mean, [corrected[self.dense], *products])
+        dense, *products = _fused_mean(mean, [corrected[self.dense], *products])
         left = [torch.linalg.qr(product).Q for product in products]
         local_right = [matrix.mT @ basis for matrix, basis in zip(matrices, left, strict=True)]
-        self.right = _together(mean, local_right)
+        self.right = _fused_mean(mean, local_right)
 
         combined, local = corrected.index_copy(0, self.dense, dense), corrected.clone()
         for i, stack in enumerate(self.stacks):
@@ -68,8 +68,8 @@ class PowerSGD(WithResidual):
         self.residual = corrected - local
         return combined, local
 
-    def shared_state(self) -> State:
+    def shared_state(self) -> CodecState:
         return {"right": [right.to("cpu", copy=True) for right in self.right]}
 
-    def load_shared(self, state: State) -> None:
+    def load_shared(self, state: CodecState) -> None:
         self.right = [right.to(self.residual.device) for right in state["right"]]

@@ -13,111 +13,122 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdarts.exchange.base import Drift, Outcome, Place, Votes
-from hvdarts.exchange.methods.base import Method, Parts
-from hvdarts.exchange.methods.codecs import State
-from hvdarts.exchange.methods.hub import Hub, Reply, Request, lead_limit
-from hvdarts.exchange.methods.wire import Wire
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.base import ControlFlags, UpdateResult, WorkerDrift, WorkerPosition
+from hvdarts.exchange.methods.base import ExchangeMethod, ExchangeParts
+from hvdarts.exchange.methods.codecs import CodecState
+from hvdarts.exchange.methods.hub import ServerReply, ServerScheduler, WorkerRequest, lead_limit
+from hvdarts.exchange.methods.wire import PointToPoint
+from hvdarts.exchange.optimizer import LrSetting
 
 
-class _End(Method):
+class _ServerEndpoint(ExchangeMethod):
     """What the parameter server and its workers share: worker numbering and the connection."""
 
-    wire: Wire
+    connection: PointToPoint
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
         self.workers = self.world.size - 1
-        self.worker = None if self.world.leads else self.world.rank - 1
+        self.worker = None if self.world.is_main else self.world.rank - 1
 
     def _start(self, state: dict[str, Any]) -> None:
         super()._start(state)
         # The server must time out first, since only it knows which worker is late.
-        self.wire = Wire(self.world, self.options.server_timeout * (1 if self.world.leads else 2))
+        self.connection = PointToPoint(
+            self.world, self.options.server_timeout * (1 if self.world.is_main else 2)
+        )
 
     def close(self) -> None:
-        self.wire.close()
+        self.connection.close()
 
 
-class Server(_End):
+class ParameterServer(_ServerEndpoint):
     """The parameter server on rank 0, which applies workers' gradients and returns weights."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
-        self.hub = Hub(self.options, self.workers)
+        self.scheduler = ServerScheduler(self.options, self.workers)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"version": self.hub.version}
+        return super().state_dict() | {"version": self.scheduler.version}
 
     def _start(self, state: dict[str, Any]) -> None:
         super()._start(state)
-        self.hub.version = state.get("version", 0)
+        self.scheduler.version = state.get("version", 0)
 
-    def _load_private(self, states: list[State]) -> None:
-        self.hub.pushes = [state.get("lead", 0) for state in states]
+    def _load_private(self, states: list[CodecState]) -> None:
+        self.scheduler.pushes = [state.get("lead", 0) for state in states]
 
-    def step(self, lr_setting: Rates, control: Votes, position: Place = Place()) -> Outcome:
-        result = self._advance(lr_setting, control, position)
-        self.gauge.end(position, stepped=False)
+    def step(
+        self,
+        lr_setting: LrSetting,
+        control: ControlFlags,
+        position: WorkerPosition = WorkerPosition(),
+    ) -> UpdateResult:
+        result = self._exchange_and_update(lr_setting, control, position)
+        self.profiler.end(position, stepped=False)
         return result
 
-    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
-        scheduler = self.hub
-        scheduler.votes = control
+    def _exchange_and_update(
+        self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
+    ) -> UpdateResult:
+        scheduler = self.scheduler
+        scheduler.control = control
         while True:
-            self._serve_one(lr_setting)
-            draining = any(scheduler.votes) or (position.last and min(scheduler.pushes) > 0)
-            if min(scheduler.pushes) and not (draining and scheduler.awaited()):
+            self._serve_request(lr_setting)
+            draining = any(scheduler.control) or (position.is_last and min(scheduler.pushes) > 0)
+            if min(scheduler.pushes) and not (draining and scheduler.awaited_workers()):
                 break
             self._answer(
-                [w for w in scheduler.free_to_go() if not (draining and scheduler.pushes[w])]
+                [w for w in scheduler.ready_workers() if not (draining and scheduler.pushes[w])]
             )
         scheduler.pushes = [count - 1 for count in scheduler.pushes]
-        result = Outcome(True, scheduler.votes, position.last)
+        result = UpdateResult(True, scheduler.control, position.is_last)
         if draining:
             self.failures = max(min(scheduler.failures), self.channel.overflows)
-            self._answer(list(scheduler.open), result)
+            self._answer(list(scheduler.unanswered), result)
         else:
             # Workers that are done get an answer at every step, so that they can send control
             # flags and do not time out.
             self._answer(
-                scheduler.free_to_go()
-                + [w for w, request in scheduler.open.items() if request.last]
+                scheduler.ready_workers()
+                + [w for w, request in scheduler.unanswered.items() if request.is_last]
             )
         return result
 
-    def _serve_one(self, lr_setting: Rates) -> None:
+    def _serve_request(self, lr_setting: LrSetting) -> None:
         """Receive one request from any worker, and update the weights if a step is due."""
-        header = self.wire.header(len(Request._fields), [w + 1 for w in self.hub.awaited()])
-        request, message = Request._make(map(int, header)), None
-        if request.push:
-            payload = self.wire.body(request.length, torch.uint8, request.worker + 1)
-            with self.gauge.timing("codec_s"):
+        header = self.connection.receive_header(
+            len(WorkerRequest._fields), [w + 1 for w in self.scheduler.awaited_workers()]
+        )
+        request, message = WorkerRequest._make(map(int, header)), None
+        if request.has_gradient:
+            payload = self.connection.receive_body(request.length, torch.uint8, request.worker + 1)
+            with self.profiler.timing("codec_s"):
                 message = self.channel.codec.decode(payload.to(self.weights.device), request.worker)
 
         def update(messages: list[Tensor], lr_fraction: float) -> None:
-            with self.gauge.timing("codec_s"):
+            with self.profiler.timing("codec_s"):
                 combined = self.channel.combine(messages)
             self._update(
-                self.optimizer, replace(lr_setting, rate=lr_setting.rate * lr_fraction), combined
+                self.optimizer, replace(lr_setting, rate=lr_setting.lr * lr_fraction), combined
             )
 
-        self.hub.take(request, message, update)
+        self.scheduler.handle_request(request, message, update)
 
-    def _answer(self, workers: list[int], agreed: Outcome | None = None) -> None:
+    def _answer(self, workers: list[int], agreed: UpdateResult | None = None) -> None:
         """Reply to `workers`, with the current weights for those that need them.
 
         `agreed` is given when all workers are answered at once, and holds their control flags.
         """
-        scheduler, norm = self.hub, self.channel.codec.previous_norm
-        _, control, done = agreed or Outcome(True, Votes(), False)
+        scheduler, norm = self.scheduler, self.channel.codec.previous_norm
+        _, control, done = agreed or UpdateResult(True, ControlFlags(), False)
         weights = self.weights.cpu() if workers else None
         replies = {}
         for worker in workers:
-            request = scheduler.open.pop(worker)
-            needs_weights = not request.last or agreed is not None
-            reply = Reply(
+            request = scheduler.unanswered.pop(worker)
+            needs_weights = not request.is_last or agreed is not None
+            reply = ServerReply(
                 scheduler.version,
                 needs_weights,
                 scheduler.staleness[worker],
@@ -128,10 +139,10 @@ class Server(_End):
                 *control,
             )
             replies[worker + 1] = (reply, weights if needs_weights else None)
-        self.wire.send(dict(replies))
+        self.connection.send(dict(replies))
 
 
-class Client(_End):
+class ParameterServerWorker(_ServerEndpoint):
     """A worker that sends its gradients to the parameter server and receives the weights."""
 
     version = 0
@@ -141,47 +152,55 @@ class Client(_End):
         self.version = state.get("version", 0)
 
     @property
-    def drift(self) -> Drift:
+    def drift(self) -> WorkerDrift:
         """Return this worker's lead over the slowest worker, and whether it must wait.
 
         Before a save or a report the server answers every worker, even one that SSP would hold
         back, so the worker must check the limit too.
         """
-        return super().drift._replace(held_back=self.lead > lead_limit(self.options))
+        return super().drift._replace(must_wait=self.lead > lead_limit(self.options))
 
-    def _send(self, control: Votes, position: Place, payload: Tensor | None) -> None:
+    def _send(
+        self, control: ControlFlags, position: WorkerPosition, payload: Tensor | None
+    ) -> None:
         """Send the server a request, with an encoded gradient if `payload` is given."""
         length = 0 if payload is None else len(payload)
-        header = (self.world.rank - 1, payload is not None, self.version, length, position.last)
-        self.wire.send({0: (Request(*header, self.own_failures, *control), payload)})
+        header = (self.world.rank - 1, payload is not None, self.version, length, position.is_last)
+        self.connection.send({0: (WorkerRequest(*header, self.local_failures, *control), payload)})
 
-    def _hear(self) -> tuple[Reply, Outcome]:
+    def _receive_reply(self) -> tuple[ServerReply, UpdateResult]:
         """Wait for the server's reply, and load the weights if the reply includes them."""
-        reply = Reply._make(self.wire.header(len(Reply._fields), [0]))
-        if reply.weights:
-            self.weights.copy_(self.wire.body(len(self.weights), self.weights.dtype, 0))
-            self.gauge.add(bytes_received=self.weights.nbytes)
+        reply = ServerReply._make(self.connection.receive_header(len(ServerReply._fields), [0]))
+        if reply.has_weights:
+            self.weights.copy_(
+                self.connection.receive_body(len(self.weights), self.weights.dtype, 0)
+            )
+            self.profiler.add(bytes_received=self.weights.nbytes)
             self.version = int(reply.version)
         self.lead, self.failures = int(reply.lead), int(reply.failures)
         self.channel.codec.previous_norm = None if reply.previous_norm < 0 else reply.previous_norm
-        control = Votes(bool(reply.stop), bool(reply.save), bool(reply.report))
-        return reply, Outcome(True, control, bool(reply.done))
+        control = ControlFlags(bool(reply.stop), bool(reply.save), bool(reply.report))
+        return reply, UpdateResult(True, control, bool(reply.done))
 
-    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
-        self.gauge.note(lead=self.lead)
-        payload = self.channel.encode(self.flat.gradient, self._turn(position)).cpu()
+    def _exchange_and_update(
+        self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
+    ) -> UpdateResult:
+        self.profiler.record(lead=self.lead)
+        payload = self.channel.encode(self.flat.gradient, self._message_context(position)).cpu()
         started = time.perf_counter()
-        with self.gauge.timing("comm_s", "push_s"):
+        with self.profiler.timing("comm_s", "push_s"):
             self._send(control, position, payload)
-        with self.gauge.timing("comm_s", "pull_s"):
-            reply, result = self._hear()
-        self.gauge.note(exchange_s=time.perf_counter() - started, staleness=int(reply.staleness))
+        with self.profiler.timing("comm_s", "pull_s"):
+            reply, result = self._receive_reply()
+        self.profiler.record(
+            exchange_s=time.perf_counter() - started, staleness=int(reply.staleness)
+        )
         return result
 
-    def wait(self, control: Votes, position: Place) -> Outcome:
-        self.gauge.begin()
-        with self.gauge.timing("idle_s" if position.last else "comm_s"):
+    def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
+        self.profiler.begin()
+        with self.profiler.timing("idle_s" if position.is_last else "comm_s"):
             self._send(control, position, None)
-            _, result = self._hear()
-        self.gauge.end(position, stepped=False)
+            _, result = self._receive_reply()
+        self.profiler.end(position, stepped=False)
         return result

@@ -2,67 +2,71 @@
 
 import torch
 
-from hvdarts.exchange.base import Outcome, Place, Votes
-from hvdarts.exchange.methods.base import Method, Parts
-from hvdarts.exchange.methods.codecs import State
-from hvdarts.exchange.optimizer import FlatOptimizer, Rates
+from hvdarts.exchange.base import ControlFlags, UpdateResult, WorkerPosition
+from hvdarts.exchange.methods.base import ExchangeMethod, ExchangeParts
+from hvdarts.exchange.methods.codecs import CodecState
+from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting
 from hvdarts.utils.draws import Purpose
 
 
-class Sync(Method):
+class SyncExchange(ExchangeMethod):
     """Synchronous training that sends gradients through a codec and merges them with a combiner."""
 
-    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
-        pending_status = self._start_roll_call(control, position)
-        received = self.channel.exchange(self.flat.gradient, self._turn(position))
+    def _exchange_and_update(
+        self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
+    ) -> UpdateResult:
+        pending_status = self._start_status_gather(control, position)
+        received = self.channel.exchange(self.flat.gradient, self._message_context(position))
         self._update(self.optimizer, lr_setting, received.combined)
-        return self._read_roll_call(pending_status)
+        return self._finish_status_gather(pending_status)
 
 
-class Pull(Method):
+class PullExchange(ExchangeMethod):
     """Workers step on their local gradients, and copy the global weights at random steps (PRLC).
 
     The global weights are updated from the combined gradient at every step.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
-        self.weights, self.own_optimizer = self.flat.weights.clone(), self.optimizer
+        self.weights, self.local_optimizer = self.flat.weights.clone(), self.optimizer
         self.optimizer = FlatOptimizer(self.flat, parts.settings, self.weights, self.flat.gradient)
         self.since_pull = 0
 
-    def pulls(self, position: Place) -> bool:
+    def should_pull(self, position: WorkerPosition) -> bool:
         """Return whether this worker copies the global weights at this step, a seeded random
         choice.
         """
-        generator = self._turn(position).generator(Purpose.PULL, torch.device("cpu"))
+        generator = self._message_context(position).generator(Purpose.PULL, torch.device("cpu"))
         return bool(torch.rand((), generator=generator) < self.options.pull_prob)
 
-    def _advance(self, lr_setting: Rates, control: Votes, position: Place) -> Outcome:
-        pending_status = self._start_roll_call(control, position)
-        received = self.channel.exchange(self.flat.gradient, self._turn(position))
+    def _exchange_and_update(
+        self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
+    ) -> UpdateResult:
+        pending_status = self._start_status_gather(control, position)
+        received = self.channel.exchange(self.flat.gradient, self._message_context(position))
         self._update(self.optimizer, lr_setting, received.combined)
-        self._update(self.own_optimizer, lr_setting, received.own)
-        pulled = self.pulls(position)
-        self.gauge.note(staleness=self.since_pull, pull_fraction=float(pulled))
+        self._update(self.local_optimizer, lr_setting, received.local)
+        pulled = self.should_pull(position)
+        self.profiler.record(staleness=self.since_pull, pull_fraction=float(pulled))
         self.since_pull = 0 if pulled else self.since_pull + 1
         if pulled:
             self.flat.weights.copy_(self.weights)
-        return self._read_roll_call(pending_status)
+        return self._finish_status_gather(pending_status)
 
     def finish_epoch(self) -> None:
         self.since_pull = 0
         super().finish_epoch()
 
-    def _private_state(self) -> State:
+    def _private_state(self) -> CodecState:
         return {
-            "optimizer": self.own_optimizer.state_dict(),
+            "optimizer": self.local_optimizer.state_dict(),
             "weights": self.flat.to_stored(self.flat.weights),
             "since_pull": self.since_pull,
         }
 
-    def _load_private(self, states: list[State]) -> None:
+    def _load_private(self, states: list[CodecState]) -> None:
         state = states[self.world.rank]
-        self.own_optimizer.load_state_dict(state["optimizer"])
+        self.local_optimizer.load_state_dict(state["optimizer"])
         self.flat.weights.copy_(self.flat.from_stored(state["weights"]))
         self.since_pull = state["since_pull"]

@@ -23,7 +23,7 @@ HEADER, BODY = 0, 1  # torch.distributed message tags.
 SETUP_SECONDS = 300
 
 
-def _own_address() -> str:
+def _local_address() -> str:
     """Return this machine's address on the interface GLOO_SOCKET_IFNAME, or else its host name."""
     import psutil  # Comes with Horovod.
 
@@ -42,12 +42,12 @@ def _connect(world: World) -> Any:
     interface = os.environ.get("HOROVOD_GLOO_IFACE")
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if world.leads:
-        host = _own_address()
+    if world.is_main:
+        host = _local_address()
         store = dist.TCPStore(host, 0, world.size, True, timeout, wait_for_workers=False)
         address = host, store.port
     address = world.broadcast(address)
-    if address and not world.leads:
+    if address and not world.is_main:
         store = dist.TCPStore(*address, world.size, False, timeout)
     dist.init_process_group(
         "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timeout
@@ -55,12 +55,12 @@ def _connect(world: World) -> Any:
     return None  # The default group.
 
 
-class Wire:
+class PointToPoint:
     """A connection that sends a header of numbers, and optionally a tensor, from rank to rank."""
 
     def __init__(self, world: World, timeout: float) -> None:
         """Connect the ranks, which must all call this. A message may take `timeout` seconds."""
-        self.patience = timeout
+        self.timeout = timeout
         try:
             self._group = _connect(world)
         except RuntimeError as error:
@@ -73,25 +73,25 @@ class Wire:
         dist.destroy_process_group(self._group)
 
     @contextmanager
-    def _awaiting(self, ranks: Sequence[int]) -> Iterator[timedelta]:
+    def _translate_errors(self, ranks: Sequence[int]) -> Iterator[timedelta]:
         """Yield the timeout for a message to or from `ranks`, and translate torch's errors.
 
         A timeout becomes a UsageError, and any other failure becomes RankLost.
         """
         started = time.monotonic()
         try:
-            yield timedelta(seconds=max(self.patience, 0.001))  # Zero would mean no limit.
+            yield timedelta(seconds=max(self.timeout, 0.001))  # Zero would mean no limit.
         except RuntimeError as error:
-            if time.monotonic() - started < 0.99 * self.patience:
+            if time.monotonic() - started < 0.99 * self.timeout:
                 raise RankLost(str(error)) from None
             raise UsageError(
-                f"No message came from rank(s) {join_first(ranks, 20)} for {self.patience:g} s. If "
+                f"No message came from rank(s) {join_first(ranks, 20)} for {self.timeout:g} s. If "
                 "they were only slow, raise --server-timeout."
             ) from None
 
     def send(self, messages: dict[int, tuple[Sequence[float], Tensor | None]]) -> None:
         """Send each rank in `messages` its header and optional tensor, and wait for completion."""
-        with self._awaiting(list(messages)) as timeout:
+        with self._translate_errors(list(messages)) as timeout:
             sends = []
             for rank, (header, body) in messages.items():
                 numbers = torch.tensor(header, dtype=torch.float64)
@@ -104,19 +104,19 @@ class Wire:
     def _receive(
         self, tensor: Tensor, rank: int | None, tag: int, awaited: Sequence[int]
     ) -> Tensor:
-        with self._awaiting(awaited) as timeout:
+        with self._translate_errors(awaited) as timeout:
             work = dist.irecv(tensor, rank, self._group, tag) if len(tensor) else None
             if work:
                 work.wait(timeout)
         return tensor
 
-    def header(self, length: int, awaited: Sequence[int]) -> list[float]:
+    def receive_header(self, length: int, awaited: Sequence[int]) -> list[float]:
         """Receive the next header, of `length` numbers, from any of the `awaited` ranks."""
         rank = awaited[0] if len(awaited) == 1 else None
         return self._receive(
             torch.empty(length, dtype=torch.float64), rank, HEADER, awaited
         ).tolist()
 
-    def body(self, length: int, dtype: torch.dtype, rank: int) -> Tensor:
+    def receive_body(self, length: int, dtype: torch.dtype, rank: int) -> Tensor:
         """Receive the tensor of `length` elements that follows a header from `rank`."""
         return self._receive(torch.empty(length, dtype=dtype), rank, BODY, [rank])

@@ -10,9 +10,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from hvdarts.exchange.base import Exchange, Outcome
+from hvdarts.exchange.base import Exchange, UpdateResult
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.inference.loss import SmoothedCrossEntropy, figures
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.gradients import Gradients, Passes, VirtualStep, first_order, second_order
@@ -98,10 +98,10 @@ class Learner:
         self,
         training: Sequence[Ready],
         validation: Sequence[Ready],
-        rates: Rates,
+        rates: LrSetting,
         progress: Progress,
-        update: Callable[[], Outcome],
-    ) -> tuple[Outcome, list[Tensor]]:
+        update: Callable[[], UpdateResult],
+    ) -> tuple[UpdateResult, list[Tensor]]:
         """Run one bilevel step: update α on the `validation` batch and the weights on `training`.
 
         `update` applies the weights' optimizer step. Returns its outcome, and the metrics of each
@@ -109,7 +109,7 @@ class Learner:
         """
         learns, flat = self.learns_in(progress.epoch), self.optimizer.flat
         architecture_step = partial(
-            self._learn_architecture, training, validation, rates.rate, progress
+            self._learn_architecture, training, validation, rates.lr, progress
         )
         finite = True
         if learns and not self.method.weights_first:
@@ -202,7 +202,7 @@ class Learner:
         )
         if self.options.unrolled:
             virtual_step = VirtualStep(
-                lr, sgd.settings.momentum, sgd.settings.weight_decay, sgd.velocity
+                lr, sgd.settings.momentum, sgd.settings.weight_decay, sgd.momentum_buffer
             )
             state = flat.weights, (flat.statistics, flat.counters)
             gradient = second_order(on_training, on_validation, self._average, *state, virtual_step)
@@ -212,8 +212,8 @@ class Learner:
         self._add_gradient("penalty", self.architecture.penalty(progress))
         if self.cost:
             self._add_gradient("penalty", self.cost(self.architecture.current_alpha()))
-        rates = Rates(self.options.arch_learning_rate)
-        norm = adam.norm(rates)
+        rates = LrSetting(self.options.arch_learning_rate)
+        norm = adam.compute_gradient_norm(rates)
         finite = bool(norm.isfinite())
         if finite:
             adam.step(rates, norm)

@@ -14,8 +14,8 @@ from hvdarts.config.options import REFUSED_FLAGS, TrainOptions
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.config.resuming import FirstLaunch, resumed_options
-from hvdarts.exchange.flat import FlatNetwork, Group
-from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.flat import FlatNetwork, ParameterGroup
+from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.inference.evaluation import doubt_about
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.training.schedules import Schedule
@@ -68,13 +68,15 @@ def test_images_never_shrink_when_a_run_is_extended():
 
 def test_adam_counts_a_frozen_parameters_steps_from_when_it_is_unfrozen():
     def build():
-        flat = FlatNetwork(network, lambda name, _: Group(head=name == "1"))
+        flat = FlatNetwork(network, lambda name, _: ParameterGroup(is_head=name == "1"))
         settings = OptimizerSettings(optimizer="adam", weight_decay=0.01)
         return flat, FlatOptimizer(flat, settings, flat.weights, flat.gradient)
 
     def step(frozen):
         flat.gradient.fill_(3)
-        optimizer.step(Rates(0.1, frozen), optimizer.norm(Rates(0.1, frozen)))
+        optimizer.step(
+            LrSetting(0.1, frozen), optimizer.compute_gradient_norm(LrSetting(0.1, frozen))
+        )
 
     network = torch.nn.ParameterList([torch.ones(1), torch.ones(1)])
     flat, optimizer = build()

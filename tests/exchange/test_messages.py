@@ -11,43 +11,49 @@ from torch import tensor
 
 from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.methods.channel import make_codec
-from hvdarts.exchange.methods.codecs import Turn
+from hvdarts.exchange.methods.codecs import MessageContext
 from hvdarts.exchange.methods.combiners import combine_robustly, krum_scores
-from hvdarts.exchange.methods.faults import corrupt, flatten
-from hvdarts.exchange.methods.hub import Hub, Request
+from hvdarts.exchange.methods.faults import corrupt, flatten_fault
+from hvdarts.exchange.methods.hub import ServerScheduler, WorkerRequest
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
-from tests.exchange.toys import assert_equals_sync, holding, small_network, started, trained
+from tests.exchange.toys import (
+    assert_equals_sync,
+    small_network,
+    start_exchange,
+    train_small_network,
+    zero_parameters,
+)
 
 POINTS = [(0, 0), (1, 3), (2, 1), (3, 2), (4, 9), (10, 1), (50, -2)]
 
 
 def codec_for(*shapes, **options):
-    return make_codec(ExchangeOptions(**options), FlatNetwork(holding(*shapes)), seed=0)
+    return make_codec(ExchangeOptions(**options), FlatNetwork(zero_parameters(*shapes)), seed=0)
 
 
-def through(codec, message, **context):
+def round_trip(codec, message, **context):
     """Encode and decode `message`, and return the decoded values and the bytes sent."""
-    payload = codec.encode(torch.as_tensor(message, dtype=torch.float32), Turn(**context))
+    payload = codec.encode(torch.as_tensor(message, dtype=torch.float32), MessageContext(**context))
     assert payload.dtype == torch.uint8
     return codec.decode(payload, 0).tolist(), len(payload)
 
 
 def test_dense_codec_is_exact_and_fp16_codec_rounds_to_half():
-    assert through(codec_for(2), [0.5, 3]) == ([0.5, 3], 8)
-    assert through(codec_for(1, codec="fp16"), [0.1]) == ([0.0999755859375], 2)
+    assert round_trip(codec_for(2), [0.5, 3]) == ([0.5, 3], 8)
+    assert round_trip(codec_for(1, codec="fp16"), [0.1]) == ([0.0999755859375], 2)
 
 
 def test_topk_adds_unsent_entries_to_the_next_message():
     codec = codec_for(4, codec="topk")
-    assert through(codec, [1, -4, 3, 0]) == ([0, -4, 0, 0], 8)
-    assert through(codec, [1, 1, 1, 1]) == ([0, 0, 4, 0], 8)
+    assert round_trip(codec, [1, -4, 3, 0]) == ([0, -4, 0, 0], 8)
+    assert round_trip(codec, [1, 1, 1, 1]) == ([0, 0, 4, 0], 8)
     assert codec.residual.tolist() == [2, 1, 0, 1]
 
 
 def test_topk_sends_exactly_k_among_ties_and_follows_its_ratio_schedule():
     codec = codec_for(100, codec="topk", topk_ratio=("0.29", "2:0.05"))
-    assert [through(codec, [1] * 100, epoch=e)[1] for e in range(4)] == [232, 232, 40, 40]
+    assert [round_trip(codec, [1] * 100, epoch=e)[1] for e in range(4)] == [232, 232, 40, 40]
 
 
 @given(
@@ -55,7 +61,7 @@ def test_topk_sends_exactly_k_among_ties_and_follows_its_ratio_schedule():
 )
 def test_topk_messages_plus_residual_equal_the_input_sum(messages, ratio):
     codec = codec_for(9, codec="topk", topk_ratio=(str(ratio),))
-    arrived = np.sum([through(codec, message)[0] for message in messages], 0)
+    arrived = np.sum([round_trip(codec, message)[0] for message in messages], 0)
     assert (arrived + codec.residual.numpy() == np.sum(messages, 0)).all()
 
 
@@ -63,7 +69,7 @@ def test_change_codec_reuses_the_last_value_of_unsent_entries():
     options = {"change_threshold": ("0.5",), "change_alpha": 0.5, "change_beta": 0.5}
     codec, results = codec_for(4, codec="change", **options), []
     for message in [(2, 2, 2, 2), (4, 2.5, 2, 0), (4, 3, 3.5, 0)]:
-        results.append((round(codec.threshold(0), 4), *through(codec, message)))
+        results.append((round(codec.threshold(0), 4), *round_trip(codec, message)))
         codec.observe(tensor(results[-1][1]))
     assert results == [(0, [2, 2, 2, 2], 32), (1, [4, 2, 2, 0], 16), (1.2247, [4, 2, 3.5, 0], 8)]
     assert codec.unsent.tolist() == [0, -1.25, 0, 0]
@@ -71,10 +77,10 @@ def test_change_codec_reuses_the_last_value_of_unsent_entries():
 
 def test_change_codec_averages_a_window_and_sends_the_largest_changes():
     codec = codec_for(4, codec="change", change_topk=("0.25",), change_window=2)
-    assert through(codec, [2, 2, 2, 2]) == ([2, 2, 2, 2], 32)
+    assert round_trip(codec, [2, 2, 2, 2]) == ([2, 2, 2, 2], 32)
     codec.observe(torch.ones(4))
-    assert through(codec, [4, 8, 2, 0]) == ([2, 5, 2, 2], 8)
-    assert through(codec, [9, 2, 2, 0]) == ([6.5, 5, 2, 2], 8)
+    assert round_trip(codec, [4, 8, 2, 0]) == ([2, 5, 2, 2], 8)
+    assert round_trip(codec, [9, 2, 2, 0]) == ([6.5, 5, 2, 2], 8)
 
 
 def test_qsgd_matches_a_worked_example():
@@ -87,7 +93,7 @@ def test_qsgd_matches_a_worked_example():
 def test_qsgd_packs_its_bits_and_stays_within_one_level(bits, bucket, message):
     length = len(message)
     codec = codec_for(length, codec="qsgd", quant_bits=bits, quant_bucket=bucket)
-    arrived, size = through(codec, message)
+    arrived, size = round_trip(codec, message)
     assert size == math.ceil(length * bits / 8) + 4 * math.ceil(length / bucket)
     for i, value in enumerate(message):
         scale = max(map(abs, message[i - i % bucket :][:bucket]))
@@ -97,19 +103,19 @@ def test_qsgd_packs_its_bits_and_stays_within_one_level(bits, bucket, message):
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_qsgd_is_unbiased(bits):
     codec, message = codec_for(5, codec="qsgd", quant_bits=bits), [1, -0.3, 0.01, 0, 0.77]
-    mean = np.mean([through(codec, message, step=step)[0] for step in range(2000)], 0)
+    mean = np.mean([round_trip(codec, message, step=step)[0] for step in range(2000)], 0)
     assert mean == pytest.approx(message, abs=0.04 / (2 ** (bits - 1) - 1))
 
 
 def test_powersgd_matches_a_worked_example():
-    channel = started(holding((2, 3)), codec="powersgd", power_rank=1).channel
+    channel = start_exchange(zero_parameters((2, 3)), codec="powersgd", power_rank=1).channel
     channel.codec.right = [tensor([[[1.0], [0], [0]]])]
-    combined, _ = channel.exchange(tensor([3.0, 5, 0, 4, 0, 5]), Turn())
+    combined, _ = channel.exchange(tensor([3.0, 5, 0, 4, 0, 5]), MessageContext())
     assert combined.tolist() == pytest.approx([3, 1.8, 2.4, 4, 2.4, 3.2])
 
 
 def test_powersgd_sends_two_factors_for_each_matrix():
-    _, exchange = trained(codec="powersgd", power_rank=2)
+    _, exchange = train_small_network(codec="powersgd", power_rank=2)
     matrices, vectors = 2 * (6 + 27) + 2 * (5 + 24), 6 + 6 + 6 + 5
     assert {row["bytes_sent"] for row in exchange.take_measurements()} == {4 * (matrices + vectors)}
 
@@ -136,7 +142,7 @@ def test_robust_combiners_match_worked_examples_despite_nonfinite_or_huge_messag
 
 
 def test_combiners_compute_mean_krum_score_even_median_and_break_ties_by_rank():
-    channel = started(holding(2), codec="topk").channel
+    channel = start_exchange(zero_parameters(2), codec="topk").channel
     assert channel.combine(list(tensor(POINTS).float())).tolist() == [10, 2]
     assert krum_scores(tensor(POINTS).float(), 2)[2] == 12
     assert combine_robustly("median", list(tensor([[1.0], [9], [2], [4]])), 1)[0] == 3
@@ -146,11 +152,11 @@ def test_combiners_compute_mean_krum_score_even_median_and_break_ties_by_rank():
 
 
 def test_faults_corrupt_only_faulty_workers_reproducibly():
-    assert flatten(tensor([4.0, -1, 0, 3])).tolist() == [2, 0, 2, 2]
-    assert flatten(torch.zeros(2)).tolist() == [0, 0]
+    assert flatten_fault(tensor([4.0, -1, 0, 3])).tolist() == [2, 0, 2, 2]
+    assert flatten_fault(torch.zeros(2)).tolist() == [0, 0]
     options, message = ExchangeOptions(faulty=1, fault_scale=7), torch.ones(40_000)
     first, again, later, honest = (
-        corrupt(message, options, World(), Turn(worker=worker, step=step))
+        corrupt(message, options, World(), MessageContext(worker=worker, step=step))
         for worker, step in ((0, 1), (0, 1), (0, 2), (1, 1))
     )
     assert (first.mean(), first.std()) == pytest.approx((1, 7), abs=0.15)
@@ -158,7 +164,11 @@ def test_faults_corrupt_only_faulty_workers_reproducibly():
 
 
 def test_ssp_scheduler_matches_a_worked_example():
-    scheduler, weight, results = Hub(ExchangeOptions(consistency="ssp", staleness=1), 2), [0.0], []
+    scheduler, weight, results = (
+        ServerScheduler(ExchangeOptions(consistency="ssp", staleness=1), 2),
+        [0.0],
+        [],
+    )
     pulled = {0: (0.0, 0), 1: (0.0, 0)}
 
     def update(messages, lr_fraction):
@@ -166,10 +176,12 @@ def test_ssp_scheduler_matches_a_worked_example():
 
     for worker in (0, 0, 1):
         x, version = pulled.pop(worker)
-        scheduler.take(Request(worker, True, version), 2 * (x - 8) if worker else x - 4, update)
-        results.append((weight[0], scheduler.staleness[worker], scheduler.free_to_go()))
-        for ready_worker in scheduler.free_to_go():
-            del scheduler.open[ready_worker]
+        scheduler.handle_request(
+            WorkerRequest(worker, True, version), 2 * (x - 8) if worker else x - 4, update
+        )
+        results.append((weight[0], scheduler.staleness[worker], scheduler.ready_workers()))
+        for ready_worker in scheduler.ready_workers():
+            del scheduler.unanswered[ready_worker]
             pulled[ready_worker] = weight[0], scheduler.version
     assert results == [(0.5, 0, [0]), (0.9375, 0, []), (2.9375, 2, [0, 1])]
 

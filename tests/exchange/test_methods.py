@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hvdarts import train
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.exchange.rules import check_method
+from hvdarts.exchange.rules import check_exchange_options
 from hvdarts.tools import report
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import OptionParser, value_at
@@ -63,15 +63,15 @@ ALL = list(itertools.product(SCHEDULES, CODECS, COMBINERS))
 UNEVEN = ("adaptive", "asp", "ssp")
 
 
-def allowed(schedule, codec, combiner):
+def is_allowed(schedule, codec, combiner):
     return ALLOWED[schedule][CODECS.index(codec)] in ("AM" if combiner == "mean" else "A")
 
 
-def method(schedule, codec="dense", combiner="mean"):
+def method_arguments(schedule, codec="dense", combiner="mean"):
     return [*SCHEDULES[schedule].split(), "--codec", codec, "--combiner", combiner]
 
 
-def parsed(*flags):
+def parse_exchange_flags(*flags):
     return OptionParser(ExchangeOptions, "", "").parse_options(words(*flags))
 
 
@@ -82,18 +82,18 @@ def test_methods_match_worked_examples_and_synchronous_sgd_under_horovodrun(rank
 
 def test_exactly_the_listed_combinations_are_accepted():
     for combination in ALL:
-        flags = parsed(*method(*combination))
-        if allowed(*combination):
-            check_method(ExchangeOptions(**flags), 5, flags)
+        flags = parse_exchange_flags(*method_arguments(*combination))
+        if is_allowed(*combination):
+            check_exchange_options(ExchangeOptions(**flags), 5, flags)
         else:
             with pytest.raises(UsageError, match=r"^--.* does not go with --.*: "):
-                check_method(ExchangeOptions(**flags), 5, flags)
+                check_exchange_options(ExchangeOptions(**flags), 5, flags)
 
 
 @given(st.dictionaries(st.integers(1, 30), st.floats(0.001, 1)), st.integers(0, 31))
 def test_scheduled_option_values_change_at_their_epochs(changes, epoch):
     texts = [f"{start}:{value}" for start, value in sorted(changes.items())]
-    ratios = parsed("--topk-ratio", ",".join(["0.5", *texts]))["topk_ratio"]
+    ratios = parse_exchange_flags("--topk-ratio", ",".join(["0.5", *texts]))["topk_ratio"]
     latest = max((start for start in changes if start <= epoch), default=0)
     assert value_at(ratios, epoch) == pytest.approx(changes.get(latest, 0.5))
 
@@ -182,7 +182,9 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
         ("asp", "topk", "mean", "--checkpoint-steps 2"),
         ("ssp", "dense", "mean", "--report-freq 1"),
     ]
-    flags = [(case[0], [*method(*case[:3]), *case[3].split(), "--layers", 1]) for case in cases]
+    flags = [
+        (case[0], [*method_arguments(*case[:3]), *case[3].split(), "--layers", 1]) for case in cases
+    ]
     output = stop_and_resume(3, photos, flags, epochs=2)
     assert "the first 1 worker(s) corrupt every message" in output
     assert "rank 1 is made 4 times slower" in output
@@ -195,9 +197,9 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
 def test_every_allowed_combination_stops_and_resumes(photos, schedule):
     """Every case uses fp16 loss scaling and gradient accumulation."""
     cases = [
-        (schedule, [*method(*case), *(["--tolerate", 0] if case[2] == "krum" else [])])
+        (schedule, [*method_arguments(*case), *(["--tolerate", 0] if case[2] == "krum" else [])])
         for case in ALL
-        if case[0] == schedule and allowed(*case)
+        if case[0] == schedule and is_allowed(*case)
     ]
     extra = ["--measure-exchange", "--precision", "fp16", "--batch-size", 2]
     ranks = 4 if schedule == "bsp" else 3

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from hvdarts.exchange import slurm
-from hvdarts.exchange.base import Votes
-from hvdarts.exchange.flat import FlatNetwork, Group
-from hvdarts.exchange.optimizer import FlatOptimizer, OptimizerSettings, Rates
+from hvdarts.exchange.base import ControlFlags
+from hvdarts.exchange.flat import FlatNetwork, ParameterGroup
+from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from tests.exchange.toys import small_network
@@ -55,7 +55,7 @@ def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos, two_ranks
 def test_flat_optimizer_matches_torch_across_a_save(name, reference):
     settings = OptimizerSettings(optimizer=name, nesterov=True, weight_decay=0.1, grad_clip=1)
     ours, theirs = small_network(), small_network()
-    flat = FlatNetwork(ours, lambda _, parameter: Group(decayed=parameter.ndim > 1))
+    flat = FlatNetwork(ours, lambda _, parameter: ParameterGroup(has_decay=parameter.ndim > 1))
     optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
     plain = reference(
         [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in theirs.parameters()]
@@ -65,7 +65,7 @@ def test_flat_optimizer_matches_torch_across_a_save(name, reference):
             b.grad = a.grad.copy_(torch.randn(a.shape)).clone()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
         plain.step()
-        optimizer.step(Rates(0.1), optimizer.norm(Rates(0.1)))
+        optimizer.step(LrSetting(0.1), optimizer.compute_gradient_norm(LrSetting(0.1)))
         saved = optimizer.state_dict()
         torch.testing.assert_close(saved["state"], plain.state_dict()["state"])
         optimizer = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
@@ -74,17 +74,19 @@ def test_flat_optimizer_matches_torch_across_a_save(name, reference):
 
 
 def test_nonfinite_batch_norm_statistics_skip_a_step_even_with_a_frozen_backbone():
-    flat = FlatNetwork(small_network(), lambda name, _: Group(head=name.startswith("2.")))
+    flat = FlatNetwork(
+        small_network(), lambda name, _: ParameterGroup(is_head=name.startswith("2."))
+    )
     exchange = AllReduce(World(), flat, OptimizerSettings())
     exchange.begin_step()
     flat.statistics[0] = float("inf")
-    assert not exchange.step(Rates(0.1, head_only=True), Votes()).applied
+    assert not exchange.step(LrSetting(0.1, head_only=True), ControlFlags()).applied
     assert flat.statistics.isfinite().all()
 
 
 def test_slurm_tasks_get_the_rank_variables_that_horovodrun_would_set():
     env = {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1,2", "SLURM_NODEID": "3"}
-    assert slurm.placement(env | {"SLURM_LOCALID": "1", "SLURM_PROCID": "6"}) == {
+    assert slurm.horovod_rank_variables(env | {"SLURM_LOCALID": "1", "SLURM_PROCID": "6"}) == {
         "HOROVOD_RANK": 6,
         "HOROVOD_SIZE": 7,
         "HOROVOD_LOCAL_RANK": 1,

@@ -19,7 +19,7 @@ SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
 @pytest.fixture
 def env(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(launcher, "_adopted", threading.Event())
+    monkeypatch.setattr(launcher, "_uses_torch_variables", threading.Event())
     return os.environ
 
 
@@ -59,10 +59,10 @@ def test_incomplete_rank_variables_are_refused_instead_of_training_alone(env, ca
 
 
 def test_local_rank_flag_is_moved_into_the_environment(env):
-    assert launcher.without_local_rank(["--local-rank=1"]) == ["--local-rank=1"]
+    assert launcher.strip_local_rank_flag(["--local-rank=1"]) == ["--local-rank=1"]
     env["RANK"] = "3"
     for flag in (["--local-rank=1"], ["--local_rank", "1"]):
-        assert launcher.without_local_rank([*flag, "--seed", "1"]) == ["--seed", "1"]
+        assert launcher.strip_local_rank_flag([*flag, "--seed", "1"]) == ["--seed", "1"]
     assert env["LOCAL_RANK"] == "1"
 
 

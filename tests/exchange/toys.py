@@ -2,23 +2,23 @@
 
 import torch
 
-from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.build import build_exchange
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
 
-PLAIN = OptimizerSettings(momentum=0)
-FULL = OptimizerSettings(momentum=0.9, weight_decay=0.01, grad_clip=0.5)
+PLAIN_SGD = OptimizerSettings(momentum=0)
+FULL_SGD = OptimizerSettings(momentum=0.9, weight_decay=0.01, grad_clip=0.5)
 
 
-def holding(*shapes):
+def zero_parameters(*shapes):
     """Return a module that holds zero-filled parameters of the given shapes."""
     return torch.nn.ParameterList([torch.zeros(shape) for shape in shapes])
 
 
-def started(network, world=None, settings=PLAIN, loss_scaling=False, **options):
+def start_exchange(network, world=None, settings=PLAIN_SGD, loss_scaling=False, **options):
     """Build and start an exchange for `network`, with measurements on and the given options."""
     flat, options = FlatNetwork(network), ExchangeOptions(measure_exchange=True, **options)
     exchange = build_exchange(world or World(), flat, settings, options, loss_scaling=loss_scaling)
@@ -26,21 +26,23 @@ def started(network, world=None, settings=PLAIN, loss_scaling=False, **options):
     return exchange
 
 
-def epoch(exchange, backward, steps, lr):
+def run_epoch(exchange, backward, steps, lr):
     """Run an epoch of `steps` steps, and yield each step's number after it is taken.
 
     `backward(worker, step)` must fill the gradient.
     """
     step, done = 0, False
     while not done:
-        if step == steps or exchange.drift.held_back:
-            done = exchange.wait(Votes(), Place(0, step, step == steps)).done
+        if step == steps or exchange.drift.must_wait:
+            done = exchange.wait(ControlFlags(), WorkerPosition(0, step, step == steps)).done
             continue
         exchange.begin_step()
         step += 1
         if exchange.worker is not None:
             backward(exchange.worker, step)
-        done = exchange.step(Rates(lr), Votes(), Place(0, step, step == steps)).done
+        done = exchange.step(
+            LrSetting(lr), ControlFlags(), WorkerPosition(0, step, step == steps)
+        ).done
         yield step
 
 
@@ -56,7 +58,7 @@ def loss_of(network, worker, step):
     return (network(images) - torch.randn(4, 5, 1, 1, generator=generator)).square().mean()
 
 
-def plain_sync(workers, settings, steps=7, lr=0.1):
+def reference_weights(workers, settings, steps=7, lr=0.1):
     """Return reference weights from one process that runs torch's SGD on the mean loss."""
     network = small_network()
     optimizer = torch.optim.SGD(
@@ -70,22 +72,22 @@ def plain_sync(workers, settings, steps=7, lr=0.1):
     return list(network.parameters())
 
 
-def trained(world=None, settings=FULL, loss_scaling=False, **options):
+def train_small_network(world=None, settings=FULL_SGD, loss_scaling=False, **options):
     """Train the small network for seven steps, and return it with its exchange."""
     network = small_network()
-    exchange = started(network, world, settings, loss_scaling, **options)
+    exchange = start_exchange(network, world, settings, loss_scaling, **options)
 
     def backward(worker, step):
         exchange.scaler.scale(loss_of(network, worker, step)).backward()
 
-    list(epoch(exchange, backward, 7, 0.1))
+    list(run_epoch(exchange, backward, 7, 0.1))
     exchange.finish_epoch()
     exchange.close()
     return network, exchange
 
 
-def assert_equals_sync(world=None, settings=FULL, **options):
+def assert_equals_sync(world=None, settings=FULL_SGD, **options):
     """Check that an exchange with these options gives the weights of plain synchronous SGD."""
-    network, exchange = trained(world, settings, **options)
-    expected = plain_sync(exchange.workers, settings)
+    network, exchange = train_small_network(world, settings, **options)
+    expected = reference_weights(exchange.workers, settings)
     torch.testing.assert_close(list(network.parameters()), expected, atol=2e-6, rtol=1e-5)

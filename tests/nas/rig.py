@@ -9,8 +9,8 @@ import torch
 
 from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.exchange.base import Votes
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.base import ControlFlags
+from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
 from hvdarts.models.kernels.dense_maps import dense
 from hvdarts.models.ops.operations import OPERATIONS, Operation
@@ -128,9 +128,9 @@ class Rig:
         """Take one bilevel step, and return the training loss."""
         self.optimizer.begin_step()
         self.notify("before_step", progress)
-        update = partial(self.optimizer.step, Rates(RATE), Votes())
+        update = partial(self.optimizer.step, LrSetting(RATE), ControlFlags())
         _, metrics = self.learner.step(
-            ready(training), ready(validation), Rates(RATE), progress, update
+            ready(training), ready(validation), LrSetting(RATE), progress, update
         )
         return metrics[0][0] / len(training[1])
 

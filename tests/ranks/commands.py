@@ -27,7 +27,7 @@ from hvdarts.runtime import exits
 from hvdarts.training.data import TrainingData
 from hvdarts.training.fusing import choice
 from hvdarts.utils.files import write_atomically
-from tests.ranks.watching import IS_LAST, RANK, before_each_pass, frozen_batch_norm
+from tests.ranks.watching import IS_LAST, RANK, before_each_micro_batch, frozen_batch_norm
 
 folder, rank, errors = Path(sys.argv[1]), RANK, []
 real_gpu_of = choice.gpu_of
@@ -52,7 +52,7 @@ def watch(batch, epoch):
         signal.raise_signal(signal.SIGUSR1)
 
 
-TrainingData.feed, exits.run_command = before_each_pass(watch), run_and_record
+TrainingData.feed, exits.run_command = before_each_micro_batch(watch), run_and_record
 while True:
     for command in json.loads((folder / "commands.json").read_text()):
         until_stop, patch = 0, nullcontext()

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from hvdarts import train
 from hvdarts.training.data import TrainingData
 from hvdarts.training.trainer import Trainer
-from tests.ranks.watching import RANK, before_each_pass
+from tests.ranks.watching import RANK, before_each_micro_batch
 
 real_enter = Trainer.__enter__
 
@@ -33,5 +33,5 @@ def log_micro_batch(batch, epoch):
         time.sleep(0.05)
 
 
-Trainer.__enter__, TrainingData.feed = enter, before_each_pass(log_micro_batch)
+Trainer.__enter__, TrainingData.feed = enter, before_each_micro_batch(log_micro_batch)
 sys.exit(train.main())

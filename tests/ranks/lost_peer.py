@@ -18,13 +18,15 @@ from hvdarts.utils.errors import RankLost
 
 torch_world.PROBE_SECONDS = 0.05
 world = torch_world.TorchWorld(60, 60)
-world.watched(ThreadPoolExecutor().submit(time.sleep, 0.3))  # Live peers raise no error.
+world.wait_checking_peers(
+    ThreadPoolExecutor().submit(time.sleep, 0.3)
+)  # Live peers raise no error.
 assert world.sum(torch.ones(1)) == 2
 if world.rank:
     time.sleep(0.3)
     os._exit(0)  # With another code, torchrun would end rank 0 itself.
 try:
-    world.watched(Future())
+    world.wait_checking_peers(Future())
 except RankLost as error:
     print(error, flush=True)
     os._exit(0)

@@ -10,14 +10,22 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import pytest
 import torch
 
-from hvdarts.exchange.base import Place, Votes
+from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.joining import join_world
-from hvdarts.exchange.methods.codecs import Turn
+from hvdarts.exchange.methods.codecs import MessageContext
 from hvdarts.exchange.methods.faults import corrupt
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.errors import UsageError
-from tests.exchange.toys import FULL, PLAIN, assert_equals_sync, epoch, holding, started, trained
+from tests.exchange.toys import (
+    FULL_SGD,
+    PLAIN_SGD,
+    assert_equals_sync,
+    run_epoch,
+    start_exchange,
+    train_small_network,
+    zero_parameters,
+)
 
 world = join_world()
 torch.set_num_threads(1)
@@ -28,7 +36,7 @@ def example(steps, prepare=lambda exchange: None, **options):
 
     Returns the global weight w and the local weight x after each step.
     """
-    exchange = started(holding(1), world, **options)
+    exchange = start_exchange(zero_parameters(1), world, **options)
     prepare(exchange)
     flat = exchange.flat
 
@@ -37,7 +45,7 @@ def example(steps, prepare=lambda exchange: None, **options):
 
     states = [
         (exchange.weights.item(), flat.weights.item())
-        for _ in epoch(exchange, backward, steps, 0.25)
+        for _ in run_epoch(exchange, backward, steps, 0.25)
     ]
     exchange.close()
     return [w for w, _ in states], [x for _, x in states]
@@ -54,14 +62,14 @@ def check_worked_examples():
     assert example(2, exchange="overlap", local_steps=1, compensation=("0",))[0][-1] == 5
 
     def only_worker_0_pulls(exchange):
-        exchange.pulls = lambda position: world.leads
+        exchange.should_pull = lambda position: world.is_main
 
     w, x = example(2, only_worker_0_pulls, exchange="pull")
     assert w == [2.5, 3.6875] and x[0] == [2.5, 4][world.rank]
 
 
 def check_equivalences():
-    assert_equals_sync(world, replace(FULL, grad_clip=0), exchange="local", local_steps=1)
+    assert_equals_sync(world, replace(FULL_SGD, grad_clip=0), exchange="local", local_steps=1)
     assert_equals_sync(world, exchange="pull", pull_prob=1)
     assert_equals_sync(world, codec="topk", topk_ratio=("1",))
     assert_equals_sync(world, codec="topk", topk_ratio=("1",), loss_scaling=True)
@@ -71,7 +79,7 @@ def check_equivalences():
     assert_equals_sync(world, combiner="faba", tolerate=0)
     assert_equals_sync(world, exchange="server")
     assert_equals_sync(world, exchange="server", codec="change", change_threshold=("0",))
-    assert_equals_sync(world, PLAIN, exchange="server", consistency="ssp", staleness=0)
+    assert_equals_sync(world, PLAIN_SGD, exchange="server", consistency="ssp", staleness=0)
     if world.size == 2:
         assert_equals_sync(world, combiner="median", tolerate=0)
         assert_equals_sync(world, exchange="server", consistency="asp", loss_scaling=True)
@@ -87,17 +95,19 @@ def check_all_copies_agree():
         {"codec": "fp16", "exchange": "overlap", "adaptive_steps": True, "straggler": ("1:9",)},
         {"codec": "topk", "exchange": "server", "consistency": "asp", "straggler": ("1:9",)},
     ):
-        network, _ = trained(world, **options)
+        network, _ = train_small_network(world, **options)
         states = world.gather(network.state_dict())
         torch.testing.assert_close(states, states[:1] * world.size, atol=0, rtol=0)
         assert network[1].num_batches_tracked == 7
 
 
 def check_powersgd_feeds_back_its_errors():
-    channel = started(holding((8, 9), 5), world, codec="powersgd", power_rank=2).channel
+    channel = start_exchange(
+        zero_parameters((8, 9), 5), world, codec="powersgd", power_rank=2
+    ).channel
     messages = torch.randn(4, 77, generator=torch.Generator().manual_seed(world.rank))
-    results = [channel.exchange(message, Turn()) for message in messages]
-    local_parts = torch.stack([result.own for result in results])
+    results = [channel.exchange(message, MessageContext()) for message in messages]
+    local_parts = torch.stack([result.local for result in results])
     torch.testing.assert_close(local_parts.sum(0) + channel.codec.residual, messages.sum(0))
     torch.testing.assert_close(world.sum(local_parts[-1]) / world.size, results[-1].combined)
 
@@ -105,34 +115,36 @@ def check_powersgd_feeds_back_its_errors():
 def check_colluders_flatten_the_honest_mean():
     messages = torch.tensor([[9.0, 9, 9, 9], [6, -3, 0, 3], [2, 1, 0, 3]])
     options = ExchangeOptions(faulty=1, fault="collude")
-    sent = corrupt(messages[world.rank], options, world, Turn(worker=world.rank))
-    assert sent.tolist() == ([2, 0, 2, 2] if world.leads else messages[world.rank].tolist())
+    sent = corrupt(messages[world.rank], options, world, MessageContext(worker=world.rank))
+    assert sent.tolist() == ([2, 0, 2, 2] if world.is_main else messages[world.rank].tolist())
 
 
 def check_a_gradient_that_is_not_finite_counts_as_zeros():
-    exchange = started(holding(1), world, codec="topk")
+    exchange = start_exchange(zero_parameters(1), world, codec="topk")
     for bad_ranks, failures in ((1, 0), (world.size, 1)):
         exchange.begin_step()
         exchange.flat.gradient.fill_(float("nan") if world.rank < bad_ranks else world.size)
-        exchange.step(Rates(1), Votes())
+        exchange.step(LrSetting(1), ControlFlags())
         assert exchange.weights.item() == 1 - world.size and exchange.failures == failures
     rows = world.broadcast(exchange.take_measurements())
     assert sum(row["nonfinite"] for row in rows) == 1 + world.size
 
-    exchange = started(holding(1), world, exchange="pull", codec="fp16")
-    list(epoch(exchange, lambda *_: exchange.flat.gradient.fill_(4e4), 3, 1))
+    exchange = start_exchange(zero_parameters(1), world, exchange="pull", codec="fp16")
+    list(run_epoch(exchange, lambda *_: exchange.flat.gradient.fill_(4e4), 3, 1))
     assert (exchange.weights.item(), exchange.failures) == (0, 3)
 
 
 def check_ssp_bounds_the_lead_in_wall_clock_time():
-    exchange = started(holding(1), world, exchange="server", consistency="ssp", staleness=2)
+    exchange = start_exchange(
+        zero_parameters(1), world, exchange="server", consistency="ssp", staleness=2
+    )
     began = {}
 
     def backward(worker, step):
         began[step] = time.time()
         time.sleep(0.05 * worker)
 
-    list(epoch(exchange, backward, 10, 0.1))
+    list(run_epoch(exchange, backward, 10, 0.1))
     _, fast, slow = world.gather(began)
     assert all(fast[step] > slow[step - 3] + 0.05 for step in range(4, 11))
     rows = world.broadcast(exchange.take_measurements())
@@ -141,13 +153,13 @@ def check_ssp_bounds_the_lead_in_wall_clock_time():
 
 
 def check_the_server_names_a_silent_worker():
-    exchange = started(holding(1), world, exchange="server", server_timeout=1)
+    exchange = start_exchange(zero_parameters(1), world, exchange="server", server_timeout=1)
     exchange.begin_step()
-    if world.leads:
+    if world.is_main:
         with pytest.raises(UsageError, match=r"from rank\(s\) 2 for 1 s.*--server-timeout"):
-            exchange.step(Rates(1), Votes())
+            exchange.step(LrSetting(1), ControlFlags())
     elif world.rank == 1:
-        exchange._send(Votes(), Place(), torch.zeros(4, dtype=torch.uint8))
+        exchange._send(ControlFlags(), WorkerPosition(), torch.zeros(4, dtype=torch.uint8))
     world.barrier()
     exchange.close()
 

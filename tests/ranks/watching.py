@@ -22,7 +22,7 @@ def frozen_batch_norm():
     )
 
 
-def before_each_pass(action):
+def before_each_micro_batch(action):
     """Return a replacement for `TrainingData.feed` that calls `action(batch, epoch)` on each batch.
 
     The call comes just before the task uses the micro-batch.

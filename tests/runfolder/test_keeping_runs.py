@@ -14,7 +14,7 @@ from hvdarts.loaders.files import reading
 from hvdarts.loaders.files.source import FileStore
 from hvdarts.runtime.stopping import SIGNALS
 from hvdarts.training.data import TrainingData
-from tests.ranks.watching import before_each_pass
+from tests.ranks.watching import before_each_micro_batch
 from tests.support import (
     FIXTURES,
     TINY,
@@ -43,7 +43,7 @@ def restore_signal_handlers():
 def before_micro_batch(monkeypatch, number, action):
     """Call `action` just before the training micro-batch with this number, counted from 1."""
     counter = iter(range(1, 999))
-    watch = before_each_pass(lambda *_: next(counter) == number and action())
+    watch = before_each_micro_batch(lambda *_: next(counter) == number and action())
     monkeypatch.setattr(TrainingData, "feed", watch)
 
 

@@ -13,7 +13,7 @@ from hvdarts.models.kernels import dense_maps as layout
 from hvdarts.models.ops import operations
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime import machine
-from hvdarts.runtime.checks import check_operations, check_own_gpus
+from hvdarts.runtime.checks import check_distinct_gpus, check_operations
 from hvdarts.tools import check
 from hvdarts.training import cuda_graphs
 from hvdarts.utils.errors import UsageError
@@ -184,6 +184,6 @@ def test_gpu_recipe_and_useless_predivide_factor_warn_on_a_cpu(photos, capsys):
 
 
 def test_two_ranks_on_one_gpu_are_refused():
-    check_own_gpus(["a", "b"])
+    check_distinct_gpus(["a", "b"])
     with pytest.raises(UsageError, match="Ranks 1 and 3 are both on GPU b"):
-        check_own_gpus(["a", "b", "c", "b"])
+        check_distinct_gpus(["a", "b", "c", "b"])

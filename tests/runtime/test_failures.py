@@ -19,8 +19,8 @@ from hvdarts.runtime.machine import Machine
 from hvdarts.training import meter
 from hvdarts.training.data import TrainingData
 from hvdarts.utils.errors import UsageError
-from tests.ranks.watching import before_each_pass
-from tests.runtime.test_interruptions import FAULTY, assert_all_gone
+from tests.ranks.watching import before_each_micro_batch
+from tests.runtime.test_interruptions import FAULTY, assert_all_exited
 from tests.support import (
     LAUNCHERS,
     TINY,
@@ -75,7 +75,7 @@ def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, launcher,
         wait_until(Path("seen1.txt").exists, wrapper)
         members = wrapper.children(recursive=True)
         assert wrapper.wait(120) == 1
-        assert_all_gone(members)
+        assert_all_exited(members)
     assert status("run")["state"] == "failed" and reason in status("run")["reason"]
     assert checkpoint("run")["epoch"] == 1
     if fault in ("raise", "die"):  # The reason quotes Gloo's or Horovod's error.
@@ -123,7 +123,7 @@ def test_out_of_memory_advice_keeps_the_global_batch_and_learning_rate(photos, m
     def greedy(batch, epoch):
         torch.empty((len(batch.images) > 6) << 55)
 
-    monkeypatch.setattr(TrainingData, "feed", before_each_pass(greedy))
+    monkeypatch.setattr(TrainingData, "feed", before_each_micro_batch(greedy))
     assert train.main(words(*flags)) == 1
     message = capsys.readouterr().err
     assert "can't allocate memory" in message and "Traceback" not in message

@@ -34,7 +34,7 @@ from tests.support import (
 FAULTY = ROOT / "tests/ranks/faulty.py"
 
 
-def family(process):
+def job_processes(process):
     """Return the job's rank processes in rank order, and a list of all its processes."""
     members, ranks = [process, *process.children(recursive=True)], {}
     for member in members:
@@ -45,13 +45,13 @@ def family(process):
     return [ranks[rank] for rank in sorted(ranks)], members
 
 
-def send(members, number):
+def send_signal(members, number):
     for member in members:
         with suppress(psutil.NoSuchProcess):
             member.send_signal(number)
 
 
-def assert_all_gone(members):
+def assert_all_exited(members):
     def alive(member):
         with suppress(psutil.NoSuchProcess):
             return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
@@ -61,21 +61,27 @@ def assert_all_gone(members):
 
 # Each function takes the wrapper process, the rank processes and all processes of the job.
 STOPS = {
-    "SIGTERM to the wrapper": lambda wrapper, ranks, everyone: send([wrapper], signal.SIGTERM),
-    "SIGINT to the wrapper": lambda wrapper, ranks, everyone: send([wrapper], signal.SIGINT),
-    "SIGTERM to the launcher": lambda wrapper, ranks, everyone: send(everyone[1:2], signal.SIGTERM),
-    "SIGINT to the launcher": lambda wrapper, ranks, everyone: send(everyone[1:2], signal.SIGINT),
-    "SIGTERM to a rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGTERM),
-    "SIGINT to a rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGINT),
-    "SIGUSR1 to a rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGUSR1),
-    "SIGTERM to all": lambda wrapper, ranks, everyone: send(everyone, signal.SIGTERM),
-    "SIGINT to all": lambda wrapper, ranks, everyone: send(everyone, signal.SIGINT),
+    "SIGTERM to the wrapper": lambda wrapper, ranks, everyone: send_signal(
+        [wrapper], signal.SIGTERM
+    ),
+    "SIGINT to the wrapper": lambda wrapper, ranks, everyone: send_signal([wrapper], signal.SIGINT),
+    "SIGTERM to the launcher": lambda wrapper, ranks, everyone: send_signal(
+        everyone[1:2], signal.SIGTERM
+    ),
+    "SIGINT to the launcher": lambda wrapper, ranks, everyone: send_signal(
+        everyone[1:2], signal.SIGINT
+    ),
+    "SIGTERM to a rank": lambda wrapper, ranks, everyone: send_signal(ranks[-1:], signal.SIGTERM),
+    "SIGINT to a rank": lambda wrapper, ranks, everyone: send_signal(ranks[-1:], signal.SIGINT),
+    "SIGUSR1 to a rank": lambda wrapper, ranks, everyone: send_signal(ranks[-1:], signal.SIGUSR1),
+    "SIGTERM to all": lambda wrapper, ranks, everyone: send_signal(everyone, signal.SIGTERM),
+    "SIGINT to all": lambda wrapper, ranks, everyone: send_signal(everyone, signal.SIGINT),
     "the STOP file": lambda wrapper, ranks, everyone: Path("run/STOP").touch(),
 }
 KILLS = {
-    "all": lambda wrapper, ranks, everyone: send(everyone, signal.SIGKILL),
-    "rank 0": lambda wrapper, ranks, everyone: send(ranks[:1], signal.SIGKILL),
-    "the last rank": lambda wrapper, ranks, everyone: send(ranks[-1:], signal.SIGKILL),
+    "all": lambda wrapper, ranks, everyone: send_signal(everyone, signal.SIGKILL),
+    "rank 0": lambda wrapper, ranks, everyone: send_signal(ranks[:1], signal.SIGKILL),
+    "the last rank": lambda wrapper, ranks, everyone: send_signal(ranks[-1:], signal.SIGKILL),
 }
 
 
@@ -91,11 +97,11 @@ def interrupt(command, action, delay):
             return now.get("pid") != before.get("pid") and now["step"] > before.get("step", 0)
 
         wait_until(has_saved, wrapper)
-        ranks, everyone = family(wrapper)
+        ranks, everyone = job_processes(wrapper)
         time.sleep(delay)
         action(wrapper, ranks, everyone)
         code = wrapper.wait(120)
-        assert_all_gone(everyone)
+        assert_all_exited(everyone)
     return code
 
 

@@ -7,7 +7,7 @@ import sys
 from tests.support import ROOT, words
 
 
-def ending(command, output):
+def run_with_stdout(command, output):
     """Run a Python command with stdout on `output`, and return its exit code and stderr lines."""
     result = subprocess.run(words(sys.executable, *command), stdout=output, stderr=subprocess.PIPE)
     return result.returncode, result.stderr.decode().splitlines()
@@ -18,9 +18,9 @@ def test_a_full_disk_gives_one_error_line_and_a_closed_pipe_exits_silently(train
     describing = [ROOT / "cli.py", "describe", "DARTS_V2", "--layers", 1]
     with open("/dev/full", "w") as full:
         for command in (labelling, [ROOT / "train.py", "--help"]):
-            code, lines = ending(command, full)
+            code, lines = run_with_stdout(command, full)
             assert code == 1 and len(lines) == 1 and "No space left" in lines[0]
     reader, writer = os.pipe()
     os.close(reader)
-    assert ending(describing, writer) == (141, [])
+    assert run_with_stdout(describing, writer) == (141, [])
     os.close(writer)

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from hvdarts.utils.files import try_lock
-from tests.runtime.test_interruptions import FAULTY, assert_all_gone
+from tests.runtime.test_interruptions import FAULTY, assert_all_exited
 from tests.support import (
     LOOPBACK,
     ROOT,
@@ -36,7 +36,7 @@ PER_WORKER = [word for word in TINY if word not in ("--global-batch-size", 12, "
 PER_WORKER += ["--batch-size", 7, "--learning-rate", 0.02]
 
 
-def restarting(*command, times=3):
+def torchrun_with_restarts(*command, times=3):
     return on_ranks(2, "--max-restarts", times, *command, launcher="torchrun")
 
 
@@ -48,7 +48,9 @@ def restarting(*command, times=3):
     ],
 )
 def test_bad_input_prints_one_error_and_is_not_restarted(wrapper, flag, code):
-    output = run([*wrapper, *restarting(TRAIN, flag, "absent", "--no-cuda")], expect=code)
+    output = run(
+        [*wrapper, *torchrun_with_restarts(TRAIN, flag, "absent", "--no-cuda")], expect=code
+    )
     assert output.count("error: ") == 1 and "Traceback" not in output
     assert "absent" in output.splitlines()[-1]
 
@@ -59,7 +61,7 @@ def test_restarts_wait_for_the_folder_lock_and_equal_an_uninterrupted_run(photos
     flags = [*TINY, "--data", photos, "--epochs", 3]
     run(on_ranks(2, TRAIN, *flags, "--save", "unbroken", launcher="torchrun"))
     Path("run").mkdir()
-    command = restarting(FAULTY, "die", 9, 9, *flags, "--save", "run", times=2)
+    command = torchrun_with_restarts(FAULTY, "die", 9, 9, *flags, "--save", "run", times=2)
     with Path("run/.lock").open("ab") as lock, started(command) as agent:
         assert try_lock(lock)
         wait_until(lambda: "Waiting up to" in Path("output.txt").read_text(), agent)
@@ -72,7 +74,9 @@ def test_restarts_wait_for_the_folder_lock_and_equal_an_uninterrupted_run(photos
 @pytest.mark.slow
 def test_a_run_that_fails_in_its_first_steps_keeps_its_global_batch_and_learning_rate(photos):
     flags = [*PER_WORKER, "--data", photos, "--epochs", 1, "--save", "run"]
-    output = run([*WRAPPER, *restarting(FAULTY, "raise", 3, 3, *flags, times=1)], expect=1)
+    output = run(
+        [*WRAPPER, *torchrun_with_restarts(FAULTY, "raise", 3, 3, *flags, times=1)], expect=1
+    )
     assert output.count("ZeroDivisionError: a planted bug") == 2  # A rank's traceback is shown.
     assert "ChildFailedError" not in output
     run(on_ranks(1, TRAIN, *flags, launcher="torchrun"))
@@ -80,7 +84,7 @@ def test_a_run_that_fails_in_its_first_steps_keeps_its_global_batch_and_learning
     assert (options["global_batch_size"], options["peak_lr"]) == (14, 0.04)
 
 
-def attempts():
+def read_attempts():
     """Return, for each start of the ranks in order, the number of ranks and each step's samples."""
     samples = defaultdict(lambda: defaultdict(list))
     for path in Path().glob("passes*.jsonl"):
@@ -107,7 +111,7 @@ def wait_for_steps(workers, count, process):
     """Wait until the latest attempt has `workers` ranks and has begun `count` steps."""
 
     def has_stepped():
-        return any(size == workers and len(steps) >= count for size, steps in attempts()[-1:])
+        return any(size == workers and len(steps) >= count for size, steps in read_attempts()[-1:])
 
     wait_until(has_stepped, process)
 
@@ -132,7 +136,7 @@ def test_an_elastic_run_restarts_on_two_nodes_when_one_joins_and_loses_no_step(p
             Path("hurry").touch()
             assert (first.wait(600), second.wait(120)) == (0, 0)
 
-    sizes, steps = zip(*attempts(), strict=True)
+    sizes, steps = zip(*read_attempts(), strict=True)
     assert sizes == (1, 2) and min(steps[1]) == max(steps[0]) + 1
     assert_each_sample_once(steps, epochs)
     options = checkpoint("run")["options"]
@@ -159,7 +163,7 @@ def test_an_elastic_run_continues_while_nodes_join_die_and_are_preempted(photos)
         members = third.children(recursive=True)
         assert status("run")["pid"] in [member.pid for member in members]
         third.children()[0].kill()  # Only the agent.
-        assert_all_gone(members)
+        assert_all_exited(members)
         await_steps_on(2)
         fourth = node(1)
         await_steps_on(3)
@@ -169,7 +173,7 @@ def test_an_elastic_run_continues_while_nodes_join_die_and_are_preempted(photos)
         Path("hurry").touch()
         assert (third.wait(120), first.wait(600), second.wait(120)) == (1, 0, 0)
 
-    sizes, steps = zip(*attempts(), strict=True)
+    sizes, steps = zip(*read_attempts(), strict=True)
     assert sizes == (2, 3, 2, 3, 2)
     lost = [max(before) + 1 - min(after) for before, after in pairwise(steps)]
     assert lost[0] == lost[2] == lost[3] == 0 and lost[1] < 12  # An epoch, and its save.

@@ -19,7 +19,7 @@ def test_a_source_with_the_wrong_hash_is_refused():
 
 
 def test_horovods_cache_key_changes_with_every_build_setting():
-    base = install_horovod.Build("2.14.1", "13.0", "cpython-311", "x86_64", False, False, "")
+    base = install_horovod.HorovodBuild("2.14.1", "13.0", "cpython-311", "x86_64", False, False, "")
     changes = {
         "torch": "2.9.1",
         "cuda": None,
@@ -37,7 +37,9 @@ def test_the_installer_refuses_a_gpu_architecture_that_is_not_a_number(capsys):
     assert "80,90" in refusal(capsys, install_horovod.main, "--gpu-archs", "hopper")
 
 
-GPU_BUILD = install_horovod.Build("2.14.1", "13.0", "cpython-311", "x86_64", True, False, "80,90")
+GPU_BUILD = install_horovod.HorovodBuild(
+    "2.14.1", "13.0", "cpython-311", "x86_64", True, False, "80,90"
+)
 
 
 def test_only_a_gpu_build_is_edited_to_open_the_drivers_own_library():

@@ -91,7 +91,7 @@ def test_the_trainjob_makes_a_valid_job_that_ends_on_bad_input():
     assert int(resources["limits"]["nvidia.com/gpu"]) == trainer["numProcPerNode"]
 
 
-def stand_in(name, script):
+def fake_program(name, script):
     """Write a fake program that runs `script`, and return an environment with it first on PATH."""
     Path(name).write_text(f"#!/bin/sh\n{script}\n")
     Path(name).chmod(0o755)
@@ -100,7 +100,7 @@ def stand_in(name, script):
 
 def mpijob_launcher(command, ssh="true"):
     Path("hostfile").write_text("first slots=8\nsecond slots=8\n")
-    env = stand_in("ssh", ssh) | {"HVDARTS_RETRY_SECONDS": "0"}
+    env = fake_program("ssh", ssh) | {"HVDARTS_RETRY_SECONDS": "0"}
     return [ROOT / "scripts/mpijob_launcher.sh", "hostfile", "sh", "-c", command], env
 
 
@@ -129,7 +129,7 @@ def test_the_mpijob_waits_for_a_worker_and_ends_on_a_signal():
 
 
 def docker_node(*arguments, expect=0, **variables):
-    env = stand_in("docker", "printf '%s\\n' \"$@\"") | {"GPUS": "4", **variables}
+    env = fake_program("docker", "printf '%s\\n' \"$@\"") | {"GPUS": "4", **variables}
     return run([ROOT / "scripts/docker_node.sh", *arguments], expect, env=env)
 
 
@@ -140,7 +140,7 @@ def test_the_docker_template_preserves_spaces_and_shell_characters_in_arguments(
 
 
 def test_the_docker_template_keeps_the_users_groups():
-    stand_in("id", '[ "$1" = -G ] && echo 100 44 7000 || echo 100')
+    fake_program("id", '[ "$1" = -G ] && echo 100 44 7000 || echo 100')
     assert "--group-add\n44\n--group-add\n7000\n" in docker_node(".", "run")
 
 
@@ -162,8 +162,8 @@ def test_the_docker_template_warns_of_symlinks_that_leave_the_data_folder(target
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_slurm_template_exports_its_environment_and_raises_the_memlock_limit(nodes):
-    stand_in("squeue", "true")
-    env = stand_in("srun", 'echo "srun $* with $(ulimit -l)"') | {
+    fake_program("squeue", "true")
+    env = fake_program("srun", 'echo "srun $* with $(ulimit -l)"') | {
         "HVDARTS_ROOT": str(ROOT),
         "HVDARTS_VENV": sys.prefix,
         "HVDARTS_MPI": "pmix",
@@ -177,9 +177,9 @@ def test_the_slurm_template_exports_its_environment_and_raises_the_memlock_limit
 
 
 def test_the_slurm_template_gives_each_node_one_torchrun_with_its_tasks_cores():
-    stand_in("squeue", "true")
-    stand_in("scontrol", "echo first")
-    env = stand_in("srun", 'echo "$*"') | {
+    fake_program("squeue", "true")
+    fake_program("scontrol", "echo first")
+    env = fake_program("srun", 'echo "$*"') | {
         "HVDARTS_ROOT": str(ROOT),
         "HVDARTS_CONTAINER": "apptainer exec x.sif",
         "SLURM_JOB_ID": "1",
@@ -199,12 +199,12 @@ def test_the_slurm_template_gives_each_node_one_torchrun_with_its_tasks_cores():
 
 def test_the_slurm_template_requeues_a_job_that_sees_only_the_run_folder():
     """The job can write only to the run folder, as in a container that mounts nothing else."""
-    stand_in("squeue", "echo RUNNING")
-    stand_in("scontrol", 'echo "scontrol $*"')
+    fake_program("squeue", "echo RUNNING")
+    fake_program("scontrol", 'echo "scontrol $*"')
     stopped = """case $HVDARTS_CONTROL in "$PWD"/runs/x/*)
         echo '{"state": "stopped"}' |
         tee runs/x/status.json >"$HVDARTS_CONTROL/status.json" ;; esac"""
-    env = stand_in("srun", stopped) | {"HVDARTS_ROOT": str(ROOT), "HVDARTS_VENV": sys.prefix}
+    env = fake_program("srun", stopped) | {"HVDARTS_ROOT": str(ROOT), "HVDARTS_VENV": sys.prefix}
     env |= {"HVDARTS_MPI": "pmix", "SLURM_JOB_ID": "7"}
     assert "scontrol requeue 7" in run(
         ["bash", ROOT / "scripts/slurm.sbatch", "runs/x"], 75, env=env
@@ -218,9 +218,11 @@ def test_the_slurm_template_requeues_a_job_that_sees_only_the_run_folder():
 )
 def test_set_up_picks_a_torch_that_the_driver_can_run(driver, code, message):
     Path("venv/bin").mkdir(parents=True)
-    stand_in("venv/bin/pip", "true")
-    stand_in("venv/bin/python", f'[ "$1" = -m ] || exec {sys.executable} "$@"; echo "$@"; exit 1')
-    env = stand_in("nvidia-smi", f"echo {driver}") | {"HVDARTS_VENV": "venv"}
+    fake_program("venv/bin/pip", "true")
+    fake_program(
+        "venv/bin/python", f'[ "$1" = -m ] || exec {sys.executable} "$@"; echo "$@"; exit 1'
+    )
+    env = fake_program("nvidia-smi", f"echo {driver}") | {"HVDARTS_VENV": "venv"}
     assert message in run([ROOT / "scripts/setup.sh"], code, env=env)
 
 

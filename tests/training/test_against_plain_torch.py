@@ -13,14 +13,16 @@ from hvdarts.models.build import initial_network
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.progress import Progress, Tally
 from hvdarts.training.data import TrainingData
-from tests.ranks.watching import before_each_pass
+from tests.ranks.watching import before_each_micro_batch
 from tests.support import TINY, checkpoint, rows, train_here, write_photos
 
 
 @pytest.mark.parametrize("clip", [0.5, 1000])  # Clipping at 0.5 would hide a wrong scale.
 def test_training_matches_a_plain_pytorch_loop(tmp_path, monkeypatch, clip):
     batches = []
-    monkeypatch.setattr(TrainingData, "feed", before_each_pass(lambda *both: batches.append(both)))
+    monkeypatch.setattr(
+        TrainingData, "feed", before_each_micro_batch(lambda *both: batches.append(both))
+    )
     data = write_photos(tmp_path / "data", "abcdefg", (4, 2))
     flags = ["--epochs", 2, "--warmup-epochs", 1, "--warmup-from", 0.5, "--peak-lr", 0.002]
     flags += ["--network", "cifar", "--layers", 1, "--ema", 0.3, "--wd", 0.1, "--grad-clip", clip]

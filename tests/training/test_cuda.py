@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from hvdarts import infer
 from hvdarts.config.options import MachineOptions
 from hvdarts.exchange.flat import ALIGNMENT, FlatNetwork
-from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy, figures
@@ -59,7 +59,9 @@ def test_training_step_stays_on_the_meta_device():
     exchange.begin_step()
     exchange.backward(loss)
     assert figures(loss, outputs[0], labels).device == device
-    exchange.optimizer.step(Rates(0.1), exchange.optimizer.norm(Rates(0.1)))
+    exchange.optimizer.step(
+        LrSetting(0.1), exchange.optimizer.compute_gradient_norm(LrSetting(0.1))
+    )
     assert all(
         state["momentum_buffer"].is_meta for state in exchange.optimizer.inner.state.values()
     )
@@ -133,8 +135,8 @@ def test_each_local_rank_uses_a_different_gpu():
 
 def test_several_gpus_need_nccl_unless_the_user_overrides():
     with pytest.raises(UsageError, match=r"install_horovod\.py --nccl"):
-        check_nccl(make_world(size=2), torch.device("cuda"), insists=False)
-    check_nccl(make_world(size=2), torch.device("cuda"), insists=True)
+        check_nccl(make_world(size=2), torch.device("cuda"), allow_no_nccl=False)
+    check_nccl(make_world(size=2), torch.device("cuda"), allow_no_nccl=True)
 
 
 def test_cores_are_shared_among_local_ranks():

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 from hvdarts import infer, train
 from hvdarts.config.request import read_request
-from hvdarts.exchange.base import Votes
-from hvdarts.exchange.optimizer import Rates
+from hvdarts.exchange.base import ControlFlags
+from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy
 from hvdarts.models import ModelError, load_network
@@ -105,7 +105,7 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
     )
     optimizer.begin_step()
     optimizer.backward(loss.unmixed(network(images), golden.TARGETS) / 4)
-    optimizer.step(Rates(0.1), Votes())
+    optimizer.step(LrSetting(0.1), ControlFlags())
     golden.assert_logits(network.eval()(images)[0], name, "eval_logits_after_step", 1e-5)
 
 

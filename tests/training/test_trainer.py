@@ -8,7 +8,7 @@ import torch
 
 from hvdarts.config.request import read_request
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.exchange.optimizer import OptimizerSettings, Rates
+from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import Score
@@ -53,7 +53,7 @@ class Line(Task):
             self.optimizer.backward(loss)
             if context.number == self.stop_at:
                 signal.raise_signal(signal.SIGUSR1)
-            outcome = self.optimizer.step(Rates(0.05), *context.vote())
+            outcome = self.optimizer.step(LrSetting(0.05), *context.vote())
             yield Stepped(outcome, 0.05, [torch.tensor([loss.item(), 0, 0, 1])])
 
     def evaluate(self, ledger, after_round):
@@ -64,7 +64,7 @@ class Line(Task):
         weights = {"slope": self.slope[0].detach().clone(), "offset": self.offset.detach().clone()}
         moments = {key: value.clone() for key, value in self.adam.state[self.offset].items()}
         extra_state = {"adam": moments, "place": self.other_place}
-        return State(weights, self.optimizer.moments(), task=extra_state)
+        return State(weights, self.optimizer.optimizer_state_dict(), task=extra_state)
 
     def take_state(self, saved):
         if saved:

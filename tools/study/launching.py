@@ -82,7 +82,7 @@ def _run_process(
         stderr=output,
         env=env | variables,
         start_new_session=True,
-        preexec_fn=launch.end_with_wrapper,
+        preexec_fn=launch.terminate_with_wrapper,
     ) as process:
         while process.returncode is None:
             if stop.reason() and not signalled:

@@ -25,7 +25,7 @@ from hvdarts.nas.own_method import method_class
 from hvdarts.nas.spaces.rules import cells_of, random_scores, strongest
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.rotation import Recovered
-from hvdarts.runtime.shared_data import open_shared_dataset, traits_of
+from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import Run, for_seed
@@ -89,7 +89,7 @@ class Preflight:
         cpu = torch.device("cpu")
         folder, ranks = Path(str(request.merged.save)), self.ranks or _ENOUGH_RANKS
         experiment = settle(request, setup, dataset, folder, Recovered(), ranks, cpu).experiment
-        min_batch = resolve(request, self.ranks or 1, traits_of(dataset)).global_batch_size
+        min_batch = resolve(request, self.ranks or 1, dataset_traits(dataset)).global_batch_size
         require_batch(min_batch, len(dataset.train), self.ranks or 1)
         return experiment
 
@@ -104,7 +104,10 @@ class Preflight:
         provenance = Provenance()
         if random_search.dataset:
             budget = budget_of(
-                random_search.options, traits_of(random_search.dataset), random_search.network, {}
+                random_search.options,
+                dataset_traits(random_search.dataset),
+                random_search.network,
+                {},
             )
             if budget:
                 budget.prepare(random_search.options.first_space)

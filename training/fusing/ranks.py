@@ -74,7 +74,7 @@ class DistributedTrial:
         cached = record is not None
         self._call_on_all_ranks(lambda: self._set_up_triton(record))
         if record is None:
-            Log(self.world.leads).say("Trying the fused kernels, which can take a few minutes.")
+            Log(self.world.is_main).say("Trying the fused kernels, which can take a few minutes.")
             with self._runner(forced) as runner:
                 record = self._run_steps(runner, timed)
         TUNED_TILES.update(record.tiles)
@@ -101,7 +101,7 @@ class DistributedTrial:
 
     def _load(self, cache: KernelCache, timed: bool) -> TrialRecord | None:
         """Return this rank's cached trial result, or None unless every rank has a usable one."""
-        records = {key: cache.load(key) for key in set(self.keys)} if self.world.leads else {}
+        records = {key: cache.load(key) for key in set(self.keys)} if self.world.is_main else {}
         complete = all(entry and (entry.seconds or not timed) for entry in records.values())
         return self.world.broadcast(records if complete else {}).get(self.key)
 
@@ -114,7 +114,7 @@ class DistributedTrial:
             with suppress(OSError):  # With nothing saved, the next launch runs another trial.
                 local_record = replace(record, files=self.triton.files())
         collected = self.world.collect(local_record)
-        if not self.world.leads:
+        if not self.world.is_main:
             return ()
         results = zip(self.keys, collected, strict=True)
         warnings = {cache.save(key, entry) for key, entry in results if entry}

@@ -18,7 +18,7 @@ from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
-from hvdarts.runtime.shared_data import traits_of
+from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
@@ -92,10 +92,10 @@ def fresh(
                 "--max-mult-adds picks the width, but --init-channels or a checkpoint already sets "
                 "it. Leave one of them out."
             )
-        spec = network_spec(resolve(request, workers, traits_of(dataset)), arch, classes)
+        spec = network_spec(resolve(request, workers, dataset_traits(dataset)), arch, classes)
         width = widest_within(spec, stated.max_mult_adds)
         request = replace(request, inherited=request.inherited | {"init_channels": width})
-    options = extract_options(ResolvedTraining, resolve(request, workers, traits_of(dataset)))
+    options = extract_options(ResolvedTraining, resolve(request, workers, dataset_traits(dataset)))
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
     try_own_operations(spec)

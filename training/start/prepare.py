@@ -14,9 +14,9 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.rotation import Recovered
 from hvdarts.runtime.checks import check_operations, check_ranks
 from hvdarts.runtime.exits import SharedError
-from hvdarts.runtime.machine import Machine, claim_machine
+from hvdarts.runtime.machine import Machine, configure_machine
 from hvdarts.runtime.shared_data import open_shared_dataset
-from hvdarts.runtime.together import from_rank_0, on_every_rank
+from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import Choice, choose_kernels
@@ -77,9 +77,11 @@ def prepare(
     receives the result.
     """
     watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
-    folder = RunFolder(from_rank_0(world, lambda: choose_folder(request, setup)), world)
-    with on_every_rank(world):  # The checkpoint reaches the other ranks later, inside `start`.
-        recovered = earlier_work(request, folder) if world.leads else Recovered()
+    folder = RunFolder(run_on_rank_0(world, lambda: choose_folder(request, setup)), world)
+    with synchronised_errors(
+        world
+    ):  # The checkpoint reaches the other ranks later, inside `start`.
+        recovered = earlier_work(request, folder) if world.is_main else Recovered()
     stored_experiment = world.broadcast(
         recovered.checkpoint.experiment if recovered.checkpoint else None
     )
@@ -89,18 +91,18 @@ def prepare(
     watchdog.set_limits(stated.timeout, stated.start_timeout)
     if stated.dry_run and world.size not in (1, stated.dry_run):
         raise SharedError(f"--dry-run {stated.dry_run} needs no launcher. Run it as one process.")
-    machine = claim_machine(stated, world)
+    machine = configure_machine(stated, world)
     check_results = check_ranks(world, machine, stated.allow_no_nccl)
     stored_provenance, stored_options = (
         (stored_experiment.provenance, stored_experiment.options)
         if stored_experiment
         else (None, None)
     )
-    resplit = from_rank_0(world, lambda: setup.use(request, stored_options))
-    seen = from_rank_0(world, lambda: Seen() if recovered.path else setup.seen(request))
+    resplit = run_on_rank_0(world, lambda: setup.use(request, stored_options))
+    seen = run_on_rank_0(world, lambda: Seen() if recovered.path else setup.seen(request))
     dataset = open_shared_dataset(world, stated, stored_provenance, seen, resplit)
     ranks = stated.dry_run or world.size
-    start = from_rank_0(
+    start = run_on_rank_0(
         world,
         lambda: settle(request, setup, dataset, folder.path, recovered, ranks, machine.device),
     )
@@ -108,7 +110,7 @@ def prepare(
     on_gpu = machine.device.type == "cuda"
     wants_self_test = on_gpu if stated.self_test is None else stated.self_test
     if wants_self_test:
-        with on_every_rank(world):
+        with synchronised_errors(world):
             precision = experiment.options.precision
             build = partial(setup.network_to_test, experiment)
             check_results.append(
@@ -120,8 +122,8 @@ def prepare(
         experiment = replace(experiment, options=options, kernels_chosen_on=choice.gpus)
     start = replace(start, experiment=experiment, on_gpu=on_gpu)
     plan_notes = list(choice.lines)
-    with on_every_rank(world):
-        if world.leads and start.checkpoint is None:
+    with synchronised_errors(world):
+        if world.is_main and start.checkpoint is None:
             plan_notes += setup.advice(request, experiment, machine.device)
     warnings = (*choice.warnings, *warnings_about(start, world, ranks, machine, folder.path))
     start = replace(

@@ -15,7 +15,7 @@ from hvdarts.loaders.sets.record import data_changes, going_on_with
 from hvdarts.models.errors import Caution
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
-from hvdarts.runtime.shared_data import traits_of
+from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.training.start.opening import Opening, Start
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.options import extract_options
@@ -27,7 +27,7 @@ def _traits(stored: Experiment, dataset: Dataset) -> DataTraits:
     Runs with the legacy hold-out rule counted only square images as small. They keep that
     behaviour, so that their defaults do not change.
     """
-    traits, size = traits_of(dataset), small_image_size(dataset.train)
+    traits, size = dataset_traits(dataset), small_image_size(dataset.train)
     legacy_oblong = size and size[0] != size[1] and stored.provenance.splits.rule == BY_RANK
     return replace(traits, small_size=None) if legacy_oblong else traits
 
