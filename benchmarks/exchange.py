@@ -22,7 +22,7 @@ from hvdarts.benchmarks.launching import ROOT, describe_cpu, horovodrun, json_ro
 from hvdarts.benchmarks.link import measure_link
 from hvdarts.loaders.files.decode import decode
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
+from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import OptionParser, option
@@ -62,7 +62,7 @@ class ExchangeBenchmarkOptions:
 
 def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Path:
     """Write a data set's first `counts` training and validation images as MNIST-style files."""
-    paths = DataPaths(data or str(SAMPLE))
+    paths = DataPaths(data or str(SAMPLE_DATA))
     dataset = open_dataset(paths, paths.index())
     folder.mkdir()
     for name, source, count in zip(("train", "t10k"), dataset.splits.values(), counts, strict=True):

@@ -18,7 +18,7 @@ from hvdarts.benchmarks import plain
 from hvdarts.benchmarks.timing import Contender
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.batches.worker import BatchMaker, Order
+from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.finding import DataPaths
 from hvdarts.utils.machine import keep_freed_memory
@@ -76,7 +76,7 @@ def our_loader(data: Path, jitter: bool) -> Callable[[], float]:
     batches = _index_batches(len(maker.sources["train"]))
 
     def load() -> float:
-        batch = maker[Order("train", next(batches), next(epochs))]
+        batch = maker[BatchRequest("train", next(batches), next(epochs))]
         return len(batch.images) - len(batch.damaged)
 
     return load
@@ -87,7 +87,7 @@ def device_augmenter(
 ) -> Callable[[], float]:
     """Return a function that runs hvdarts's on-device augmentation on a batch of `size` images."""
     maker = _batch_maker(data, jitter)
-    batch = maker[Order("train", np.arange(size), 0)]
+    batch = maker[BatchRequest("train", np.arange(size), 0)]
     assert batch.plans is not None
     images, plans = batch.images.to(device), batch.plans
     augmenter = Augmenter(maker.settings, device, maker.augmentation)

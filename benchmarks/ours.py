@@ -14,9 +14,9 @@ from hvdarts.config.request import RunRequest
 from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy
-from hvdarts.loaders.batches.feed import Feed
-from hvdarts.loaders.batches.sampler import Step
-from hvdarts.loaders.files.source import ArrayStore, Dataset, Names, Source
+from hvdarts.loaders.batches.feed import StreamPrefetcher
+from hvdarts.loaders.batches.sampler import StepSamples
+from hvdarts.loaders.files.source import ArrayStore, Dataset, ImageSource, NameList
 from hvdarts.models.build import initial_network
 from hvdarts.runtime.machine import configure_machine
 from hvdarts.runtime.precision import choose_precision
@@ -41,7 +41,9 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     world = world or World()
     count = batch * world.size
     store = ArrayStore(np.zeros((count, 1, 2), np.uint8))
-    source = Source(Names.of(["-"] * count), list(map(str, range(1000))), np.zeros(count), store)
+    source = ImageSource(
+        NameList.from_strings(["-"] * count), list(map(str, range(1000))), np.zeros(count), store
+    )
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
     flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.
@@ -80,8 +82,10 @@ def make_step(task: Classification, batch: int) -> Callable[..., float]:
     images, labels = random_batch(batch, task.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)
     ready = Ready(images, labels, None, torch.tensor([1 / batch, 1], device=device), indices, {})
-    task.data.feed = lambda *_: Feed(itertools.repeat(ready), None)  # type: ignore[method-assign]
-    turn = Turn(Step(0, batch, [indices]), 1, lambda *_: None, lambda: (ControlFlags(), place))
+    task.data.feed = lambda *_: StreamPrefetcher(itertools.repeat(ready), None)  # type: ignore[method-assign]
+    turn = Turn(
+        StepSamples(0, batch, [indices]), 1, lambda *_: None, lambda: (ControlFlags(), place)
+    )
     steps = task.train(0, 0, itertools.repeat(turn))
 
     def step(last: bool = False) -> float:

@@ -47,7 +47,7 @@ def write_photos(data: str | None, folder: Path, distinct: int, total: int) -> f
         images = map(_noise_image, range(distinct))
     else:
         source = open_dataset(DataPaths(data), DataPaths(data).index()).train
-        images = map(lambda i: decode(source.read(i), exif=True), source.spread(distinct))  # noqa: C417
+        images = map(lambda i: decode(source.read(i), exif=True), source.spaced_indices(distinct))  # noqa: C417
     files = list(map(encode_like_imagenet, images))
     for label in range(4):
         for split in ("train", "val"):

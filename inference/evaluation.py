@@ -10,9 +10,9 @@ from torch import Tensor
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import Outputs, figures, summed_loss
 from hvdarts.loaders.batches.augment import Augmenter
-from hvdarts.loaders.batches.loader import Loader
+from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.sampler import evaluation_rounds
-from hvdarts.loaders.batches.worker import DAMAGED, Order
+from hvdarts.loaders.batches.worker import DAMAGED_LABEL, BatchRequest
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runfolder.progress import balanced_words
 from hvdarts.runtime.machine import exact_fp32
@@ -107,7 +107,7 @@ def _count_by_class(counts: Tensor, logits: Tensor, labels: Tensor) -> None:
     """
     # topk rather than argmax, so that ties break as they do in `batch_metrics`.
     predictions = logits.topk(min(5, logits.shape[1])).indices[:, 0]
-    increments = torch.stack([predictions == labels, labels != DAMAGED])
+    increments = torch.stack([predictions == labels, labels != DAMAGED_LABEL])
     counts.index_add_(1, labels.clamp_min(0), increments.to(counts.dtype))
 
 
@@ -116,7 +116,7 @@ class Evaluator:
     """Scores a network on one split, with whole batches divided among the ranks."""
 
     world: World
-    loader: Loader
+    loader: BatchLoader
     augmenter: Augmenter
     ledger: DamageLedger
     batch_size: int
@@ -137,7 +137,9 @@ class Evaluator:
         world, split = self.world, self.split
         images, classes = len(self.ledger.sources[split]), len(self.ledger.sources[split].classes)
         rounds = list(evaluation_rounds(images, self.batch_size, world.rank, world.size))
-        batches = self.loader.batches([Order(split, indices) for indices in rounds if len(indices)])
+        batches = self.loader.batches(
+            [BatchRequest(split, indices) for indices in rounds if len(indices)]
+        )
         sums = torch.zeros(4, dtype=torch.float64, device=self.loader.device)
         by_class = sums.new_zeros(2, classes)
         for done, indices in enumerate(rounds, 1):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hvdarts.loaders.batches.worker import DAMAGED
+from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 
 Outputs = tuple[Tensor, Tensor | None]  # The main logits, and the auxiliary head's logits if any.
 
@@ -15,7 +15,7 @@ def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tenso
     """Return the cross-entropy summed over the batch, in at least fp32, ignoring damaged images."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(
-        logits, labels, ignore_index=DAMAGED, reduction="sum", label_smoothing=smoothing
+        logits, labels, ignore_index=DAMAGED_LABEL, reduction="sum", label_smoothing=smoothing
     )
 
 
@@ -57,5 +57,5 @@ def figures(loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     This does not synchronise with the device.
     """
     hits = logits.detach().topk(min(5, logits.shape[1])).indices == labels[:, None]
-    sums = (loss.detach(), hits[:, 0].sum(), hits.sum(), (labels != DAMAGED).sum())
+    sums = (loss.detach(), hits[:, 0].sum(), hits.sum(), (labels != DAMAGED_LABEL).sum())
     return torch.stack([value.double() for value in sums])

@@ -13,10 +13,10 @@ from torch import Tensor
 from hvdarts.inference import writers
 from hvdarts.inference.session import Session
 from hvdarts.loaders.batches.sampler import evaluation_rounds
-from hvdarts.loaders.batches.worker import Batch, Order
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.listing import images_below
-from hvdarts.loaders.files.source import FileStore, Names, Source
+from hvdarts.loaders.batches.worker import BatchRequest, RawBatch
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.listing import list_images_recursively
+from hvdarts.loaders.files.source import FileStore, ImageSource, NameList
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.models.networks import Network
 from hvdarts.runtime.machine import exact_fp32
@@ -39,25 +39,27 @@ def _listed(path: Path) -> Iterator[str]:
         yield beside if os.path.exists(beside) else name
 
 
-def expand(inputs: list[str]) -> Names:
+def expand(inputs: list[str]) -> NameList:
     """Return the paths of all images that `inputs` name: image files, folders, and list files."""
     blocks = []
     for text in inputs:
         if os.path.isdir(text):
             try:
-                blocks.append(images_below(Path(text), os.path.join(text, ""), Index(text)))
+                blocks.append(
+                    list_images_recursively(Path(text), os.path.join(text, ""), ListingIndex(text))
+                )
             except OSError as error:
                 raise UsageError(
                     f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
                 ) from None
         else:
             is_list = text.lower().endswith(LIST_SUFFIXES)
-            blocks.append(Names.of(_listed(Path(text)) if is_list else [text]).block)
+            blocks.append(NameList.from_strings(_listed(Path(text)) if is_list else [text]).block)
         if not blocks[-1]:
             raise UsageError(
                 f"{text} holds no images. Give image files, folders or a list of them."
             )
-    return Names(b"".join(blocks))
+    return NameList(b"".join(blocks))
 
 
 class Predictor:
@@ -78,7 +80,7 @@ class Predictor:
 
     @torch.no_grad()
     def __call__(
-        self, batch: Batch, indices: list[int], source: Source
+        self, batch: RawBatch, indices: list[int], source: ImageSource
     ) -> tuple[list[writers.Prediction], np.ndarray | None]:
         """Return each image's prediction, and any features (NaN for unreadable images)."""
         torch.manual_seed(indices[0])  # For random operations, such as `noise`.
@@ -130,7 +132,7 @@ def predict(session: Session, inputs: list[str]) -> int:
     world, log = session.world, session.log
     with encoded_as(session.options.encoding):
         names = run_on_rank_0(world, lambda: expand(inputs))
-    source = Source(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
+    source = ImageSource(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
     with synchronised_errors(world):
         network, loader = (session.network(True), session.loader(source))
     predictor = Predictor(session, network)
@@ -138,7 +140,7 @@ def predict(session: Session, inputs: list[str]) -> int:
     def rounds() -> Iterator[np.ndarray]:
         return evaluation_rounds(len(source), session.batch_size, world.rank, world.size)
 
-    batches = loader.batches(Order("val", indices) for indices in rounds() if len(indices))
+    batches = loader.batches(BatchRequest("val", indices) for indices in rounds() if len(indices))
     done = failed = 0
     with ExitStack() as files:
         write, feature_file = (

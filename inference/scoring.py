@@ -14,14 +14,14 @@ from torch import Tensor
 
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score, doubt_about
 from hvdarts.inference.session import Session
-from hvdarts.loaders.batches.worker import DAMAGED
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, Source
+from hvdarts.loaders.batches.worker import DAMAGED_LABEL
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
 from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.labels.outputs import describe_outputs, match_outputs
-from hvdarts.loaders.sets.finding import DataPaths, other_readings
-from hvdarts.loaders.sets.scored import Scored, open_split
-from hvdarts.loaders.sets.subsets import choose_classes, of_classes
+from hvdarts.loaders.sets.finding import DataPaths, alternative_read_options
+from hvdarts.loaders.sets.scored import ScoringSplit, open_split
+from hvdarts.loaders.sets.subsets import choose_classes, select_classes
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runtime.exits import SharedError
@@ -53,7 +53,7 @@ def _paths(session: Session) -> DataPaths:
     return replace(paths, **kept, class_order=stored.get("class_order"))
 
 
-def open_scored(session: Session) -> Scored:
+def open_scored(session: Session) -> ScoringSplit:
     """Open the split to be scored on every rank, with its labels mapped to the network's outputs.
 
     This is a collective.
@@ -61,9 +61,9 @@ def open_scored(session: Session) -> Scored:
     options, trained, paths = session.options, session.trained, _paths(session)
     provenance = trained.stored.provenance
 
-    def labelled(source: Source) -> Source:
+    def labelled(source: ImageSource) -> ImageSource:
         if options.classes is not None:
-            source = of_classes(source, choose_classes(options.classes, source))
+            source = select_classes(source, choose_classes(options.classes, source))
             if not len(source):
                 raise UsageError(f"--classes {options.classes} leaves no images. Choose others.")
         name, order = str(options.checkpoint), options.class_order
@@ -73,11 +73,11 @@ def open_scored(session: Session) -> Scored:
         listed = trained.stored.listed_classes
         return match_outputs(source, len(trained.classes), listed, order, name)
 
-    def matched(paths: DataPaths, index: Index) -> Scored:
+    def matched(paths: DataPaths, index: ListingIndex) -> ScoringSplit:
         scored = open_split(options.split, paths, index, provenance)
         return replace(scored, source=labelled(scored.source))
 
-    def read(paths: DataPaths, index: Index) -> Scored:
+    def read(paths: DataPaths, index: ListingIndex) -> ScoringSplit:
         try:
             return matched(paths, index)
         except UsageError:
@@ -89,7 +89,7 @@ def open_scored(session: Session) -> Scored:
             }
             alternatives = [replace(paths, **run_settings)]
             if provenance.splits.rule == BY_RANK:
-                alternatives += other_readings(paths)
+                alternatives += alternative_read_options(paths)
             for other in alternatives:
                 with suppress(UsageError):
                     return matched(other, index)
@@ -101,7 +101,7 @@ def open_scored(session: Session) -> Scored:
     return scored
 
 
-def _keep_outputs(network: torch.nn.Module, source: Source, device: torch.device) -> None:
+def _keep_outputs(network: torch.nn.Module, source: ImageSource, device: torch.device) -> None:
     """Mask the network's logits for the classes that have no image in `source`.
 
     Those classes are then never predicted, and add nothing to the loss.
@@ -133,7 +133,7 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
 
 
 def measure(
-    session: Session, scored: Scored, after_round: AfterRound
+    session: Session, scored: ScoringSplit, after_round: AfterRound
 ) -> tuple[Score, dict[str, Any]] | None:
     """Score the session's network on a split, and return the score and the content for --output.
 
@@ -156,7 +156,7 @@ def measure(
     def observe(logits: Tensor, labels: Tensor) -> None:
         if options.per_class:
             guesses = zip(labels.tolist(), logits.argmax(1).tolist(), strict=True)
-            pairs.update(pair for pair in guesses if pair[0] != DAMAGED)
+            pairs.update(pair for pair in guesses if pair[0] != DAMAGED_LABEL)
 
     evaluator = Evaluator(
         world, loader, session.augmenter, ledger, session.batch_size, options.split
@@ -177,7 +177,7 @@ def measure(
     result["loss"] = split_score.loss if math.isfinite(split_score.loss) else None
     if len(source.used_classes()) < len(source.classes):
         result["outputs"] = options.outputs
-    if scored.changed:
+    if scored.data_changed:
         result["data_changed"] = True
     notes = [*session.trained.notes, *source.notes]
     if notes:

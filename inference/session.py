@@ -8,10 +8,10 @@ from hvdarts.exchange.world import World
 from hvdarts.inference.options import InferOptions
 from hvdarts.inference.trained import Trained, read_trained
 from hvdarts.loaders.batches.augment import Augmenter
-from hvdarts.loaders.batches.loader import Loader
+from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.settings import Augmentation
 from hvdarts.loaders.batches.worker import BatchMaker
-from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.files.source import ImageSource
 from hvdarts.models.folding import fold
 from hvdarts.models.networks import Network
 from hvdarts.runfolder.log import Log
@@ -81,7 +81,7 @@ class Session:
             network = fold(network)
         return network.placed(self.machine.device)
 
-    def loader(self, source: Source, patient: bool = False) -> Loader:
+    def loader(self, source: ImageSource, patient: bool = False) -> BatchLoader:
         """Return a loader of unaugmented batches from `source`.
 
         With `wait_for_storage`, reads are retried for a while if the storage is unreachable.
@@ -90,4 +90,4 @@ class Session:
         check_shared_memory(self.machine, self.world.local_size, batch, settings.image_size)
         timeout = self.options.timeout if patient else None
         maker = BatchMaker({self.options.split: source}, settings, Augmentation(), timeout)
-        return Loader(maker, self.machine.loader_workers, self.machine.device)
+        return BatchLoader(maker, self.machine.loader_workers, self.machine.device)

@@ -18,7 +18,7 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import Caution
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_folder
@@ -105,7 +105,7 @@ class Draw:
             spec = SupernetSpec(space=options.first_space, layers=options.layers)
             spec.look_up(all_operations(self.network.operations))
         if self.dataset:
-            provenance = going_on_with(Provenance(code=self.network.code), self.dataset)
+            provenance = record_dataset(Provenance(code=self.network.code), self.dataset)
             self.facts["search"] = " ".join(provenance.facts().values())
 
     def _check(self, options: ResolvedSearch) -> None:

@@ -14,9 +14,9 @@ from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import resolve
 from hvdarts.config.resuming import settings_mismatch
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.datasets import Use
+from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.loaders.sets.held_out import hold_out_by_rank
-from hvdarts.loaders.sets.subsets import known_by_its_images
+from hvdarts.loaders.sets.subsets import with_subset_fingerprint
 from hvdarts.models.cost import Cost
 from hvdarts.models.files.loading import code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
@@ -77,7 +77,9 @@ def _two_parts(request: RunRequest, stored: ResolvedOptions | None, dataset: Dat
     layout = f"two parts of the training images of {dataset.layout}"
     splits = Dataset(layout, weight_split, held_out, dataset.mirror, needs_pack=dataset.needs_pack)
     splits = replace(splits, val_origin=HELD_OUT, all_classes=dataset.all_classes)
-    return known_by_its_images(splits)  # So a pack and its source folders count as one data set.
+    return with_subset_fingerprint(
+        splits
+    )  # So a pack and its source folders count as one data set.
 
 
 def _method_code(options: ResolvedSearch) -> dict[str, str]:
@@ -114,7 +116,7 @@ class SearchOpening(Opening):
         file = request.user_values.get("method_file")
         return f"search-{self.as_name(Path(file).stem)}" if file else "search"
 
-    def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> Use:
+    def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> TaskSplitter:
         return partial(_two_parts, request if stored else with_inherited(request), stored)
 
     def seen(self, request: RunRequest) -> Seen:

@@ -144,7 +144,7 @@ class Search(Task):
         learner.record(self._now.epoch, self.streams.pass_sizes(learns))
 
         def update(rates: LrSetting, turn: Turn) -> UpdateResult:
-            self.streams.feed.look_ahead()
+            self.streams.feed.prefetch()
             return optimizer.step(rates, *turn.vote())
 
         self.streams.start(epoch, cursor)
@@ -156,7 +156,7 @@ class Search(Task):
             seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
             torch.manual_seed(seed + self.world.rank)  # A candidate may use random numbers.
             rates = schedule.rates(
-                epoch - decay_epochs.start, turn.step.place, sampler.steps_per_epoch
+                epoch - decay_epochs.start, turn.step.index_in_epoch, sampler.steps_per_epoch
             )
             outcome, metrics = learner.step(
                 *batches, rates, self._now, partial(update, rates, turn)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvdarts.exchange.world import World
-from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.files.source import ImageSource
 from hvdarts.runfolder.log import Log
 from hvdarts.utils.errors import printable
 
@@ -26,7 +26,11 @@ class DamageLedger:
     """
 
     def __init__(
-        self, sources: Mapping[str, Source], most_percent: float, log: Log, path: Path | None = None
+        self,
+        sources: Mapping[str, ImageSource],
+        most_percent: float,
+        log: Log,
+        path: Path | None = None,
     ) -> None:
         self.sources, self.most_percent, self.log, self.path = sources, most_percent, log, path
         self.pending: dict[tuple[str, int], str] = {}  # Found by this rank, and not yet shared.

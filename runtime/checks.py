@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from hvdarts.exchange.world import World
-from hvdarts.loaders.batches.loader import PREFETCH
+from hvdarts.loaders.batches.loader import PREFETCH_FACTOR
 from hvdarts.models.build import build_network
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import MORE_SHARED_MEMORY, SharedError
@@ -88,7 +88,7 @@ def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: in
     """Raise a UsageError if /dev/shm is too small for the batches that the data loaders queue."""
     if not machine.loader_workers or not SHARED_MEMORY.is_dir():
         return
-    needed = ranks * (machine.loader_workers * PREFETCH + 2) * batch * image_size**2 * 3
+    needed = ranks * (machine.loader_workers * PREFETCH_FACTOR + 2) * batch * image_size**2 * 3
     size = shutil.disk_usage(SHARED_MEMORY).total
     if 0 < size < needed:
         raise UsageError(

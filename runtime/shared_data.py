@@ -8,12 +8,12 @@ from typing import TypeVar, cast
 from hvdarts.config.options import DataOptions, SharedOptions, TrainOptions
 from hvdarts.config.resolve import DataTraits
 from hvdarts.exchange.world import World
-from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.classes import is_imagenet
-from hvdarts.loaders.sets.datasets import Use, open_dataset, small_image_size
-from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
-from hvdarts.loaders.sets.marks import glimpse
+from hvdarts.loaders.sets.datasets import TaskSplitter, open_dataset, small_image_size
+from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
+from hvdarts.loaders.sets.marks import spot_check_hash
 from hvdarts.models.provenance import Provenance, Seen
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.together import synchronised_errors
@@ -36,11 +36,11 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.train_fraction,
         options.val_from_train,
         options.encoding,
-        remember=getattr(options, "dry_run", None) is None,
+        save_index=getattr(options, "dry_run", None) is None,
     )
     if str(paths):
         return paths
-    return replace(paths, data=str(SAMPLE), val_labels=None, class_order=None)
+    return replace(paths, data=str(SAMPLE_DATA), val_labels=None, class_order=None)
 
 
 def data_flags(options: SharedOptions) -> list[str]:
@@ -57,7 +57,9 @@ def data_flags(options: SharedOptions) -> list[str]:
     ]
 
 
-def open_on_all_ranks(world: World, paths: DataPaths, read: Callable[[DataPaths, Index], T]) -> T:
+def open_on_all_ranks(
+    world: World, paths: DataPaths, read: Callable[[DataPaths, ListingIndex], T]
+) -> T:
     """Call `read` on every rank, scanning the data folders only on rank 0 where possible.
 
     Rank 0 reads first. The other ranks reuse its file listing wherever their folders match it.
@@ -72,7 +74,7 @@ def open_on_all_ranks(world: World, paths: DataPaths, read: Callable[[DataPaths,
 
 def require_same_data(world: World, paths: DataPaths, dataset: Dataset, summary: str) -> None:
     """Raise an error on every rank if the ranks see different file names, labels or pixels."""
-    pixel_hash = world.size > 1 and not dataset.needs_pack and glimpse(dataset.train)
+    pixel_hash = world.size > 1 and not dataset.needs_pack and spot_check_hash(dataset.train)
     ranks = world.gather(((dataset.fingerprint, pixel_hash), summary))
     main_hashes, main_summary = ranks[0]
     for rank, (hashes, rank_summary) in enumerate(ranks):
@@ -89,7 +91,7 @@ def open_shared_dataset(
     options: DataOptions,
     run: Provenance | None = None,
     seen: Seen = Seen(),
-    use: Use | None = None,
+    use: TaskSplitter | None = None,
 ) -> Dataset:
     """Open the data set on every rank, and check that all ranks see the same images.
 
@@ -97,7 +99,9 @@ def open_shared_dataset(
     `open_dataset`.
     """
     paths = replace(data_paths(options), training_only=use is not None)
-    dataset = open_on_all_ranks(world, paths, partial(open_dataset, run=run, seen=seen, use=use))
+    dataset = open_on_all_ranks(
+        world, paths, partial(open_dataset, run=run, used=seen, task_splitter=use)
+    )
     require_same_data(world, paths, dataset, dataset.summary)
     return dataset
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from hvdarts.config.options import DataOptions
 from hvdarts.exchange.world import World
-from hvdarts.loaders.files.decode import damage, decode
-from hvdarts.loaders.files.source import Dataset, Source
-from hvdarts.loaders.sets.datasets import divide
+from hvdarts.loaders.files.decode import damage_reason, decode
+from hvdarts.loaders.files.source import Dataset, ImageSource
+from hvdarts.loaders.sets.datasets import split_dataset
 from hvdarts.loaders.sets.finding import DataPaths
-from hvdarts.loaders.sets.layouts.pack import shard_checksums, shard_fault
+from hvdarts.loaders.sets.layouts.pack import shard_checksums, verify_shard
 from hvdarts.loaders.sets.scored import open_test
-from hvdarts.loaders.sets.stale import staleness
+from hvdarts.loaders.sets.stale import describe_staleness
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
@@ -28,7 +28,7 @@ CHUNK = 256
 MOST_CLASSES_SHOWN = 30
 
 
-def _inspect(source: Source, start: int) -> tuple[int, list[int], dict[int, str]]:
+def _inspect(source: ImageSource, start: int) -> tuple[int, list[int], dict[int, str]]:
     """Decode the chunk of images that begins at index `start`.
 
     Return `start`, a hash of each image's pixels (0 if it is damaged), and the error of each
@@ -41,7 +41,7 @@ def _inspect(source: Source, start: int) -> tuple[int, list[int], dict[int, str]
             hashes.append(int.from_bytes(hashlib.sha256(pixels).digest()[:8], signed=True))
         except Exception as error:  # Decoders raise many kinds of error on bad bytes.
             hashes.append(0)
-            damaged[i] = damage(error)
+            damaged[i] = damage_reason(error)
     return start, hashes, damaged
 
 
@@ -54,7 +54,7 @@ def _check_shards(
     """
     checksums = shard_checksums(dataset)
     paths, faults = list(checksums or ())[world.local_rank :: world.local_size], []
-    for fault in forked_map(partial(shard_fault, checksums or {}), paths, processes):
+    for fault in forked_map(partial(verify_shard, checksums or {}), paths, processes):
         faults.append(fault)
         watchdog.expect("checksums", slow=True)
         log.progress("checksums", len(faults), len(paths), f"{len(faults) / len(paths):.0%}")
@@ -73,7 +73,9 @@ def _check_shards(
     return len(ranks)
 
 
-def _test_split(dataset: Dataset, paths: DataPaths, world: World, log: Log) -> dict[str, Source]:
+def _test_split(
+    dataset: Dataset, paths: DataPaths, world: World, log: Log
+) -> dict[str, ImageSource]:
     """Return {"test": images} if the data has a readable test split, or else an empty dict."""
     if dataset.test_origin:
         try:
@@ -83,7 +85,7 @@ def _test_split(dataset: Dataset, paths: DataPaths, world: World, log: Log) -> d
     return {}
 
 
-def _twins(splits: dict[str, Source], hashes: dict[str, np.ndarray]) -> Iterator[str]:
+def _twins(splits: dict[str, ImageSource], hashes: dict[str, np.ndarray]) -> Iterator[str]:
     """Yield a message for each image whose pixels also occur in another split."""
     for first, second in combinations(splits, 2):
         index_of_hash = {value: i for i, value in enumerate(hashes[second].tolist()) if value}
@@ -101,8 +103,10 @@ def check_data(
     All ranks must call this, and share the work.
     """
     paths = data_paths(options)
-    paths.index().forget()
-    dataset = open_on_all_ranks(world, paths, divide)  # A run would leave out or refuse copies.
+    paths.index().clear()
+    dataset = open_on_all_ranks(
+        world, paths, split_dataset
+    )  # A run would leave out or refuse copies.
     require_same_data(world, paths, dataset, dataset.summary)
     log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     log.notes(dataset.notes)
@@ -117,7 +121,7 @@ def check_data(
 
     processes = max(machine.threads, machine.loader_workers)
     hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
-    stale = world.broadcast(staleness(dataset) if world.is_main else None)
+    stale = world.broadcast(describe_staleness(dataset) if world.is_main else None)
     if stale:
         log.say(f"The pack is out of date: {stale}.")
         problems += 1

@@ -124,7 +124,9 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
             image_size=size, resize=Preprocessing.resize_for(size, spec.network == "cifar")
         )
         images, _ = some_images(
-            open_dataset(paths, paths.index(), use=lambda dataset: dataset).train, settings, 0
+            open_dataset(paths, paths.index(), task_splitter=lambda dataset: dataset).train,
+            settings,
+            0,
         )
         source = f"training images of {data}"
     scores = (f"{name} {proxy.score(network, images):.8g}" for name, proxy in PROXIES.items())

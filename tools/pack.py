@@ -23,23 +23,23 @@ from safetensors.numpy import save
 
 from hvdarts.config.options import CLASS_FOLDERS, CLASS_ORDERS
 from hvdarts.loaders.files.archives import RangeStore
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.source import Dataset, FileStore, Names, Source
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource, NameList
 from hvdarts.loaders.labels.classes import match_classes
-from hvdarts.loaders.sets.datasets import Division, divide
+from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
 from hvdarts.loaders.sets.finding import DataPaths
 from hvdarts.loaders.sets.layouts.pack import (
-    DESCRIPTION,
+    DESCRIPTION_FILE,
     ENCODED_VERSION,
     RAW_VERSION,
     index_file,
-    pack_facts,
-    read_description,
+    pack_info,
+    read_pack_description,
     shard_checksums,
-    shard_fault,
+    verify_shard,
 )
 from hvdarts.loaders.sets.scored import open_test
-from hvdarts.loaders.sets.unseen import with_marks
+from hvdarts.loaders.sets.unseen import hash_dataset
 from hvdarts.models.provenance import BY_NAME, HELD_OUT
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import note_change, parse_flags, run_command
@@ -54,7 +54,7 @@ from hvdarts.utils.parallel import forked_map
 
 T = TypeVar("T")
 R = TypeVar("R")
-Planner = Callable[[dict[str, Source]], dict[str, list[Shard]]]
+Planner = Callable[[dict[str, ImageSource]], dict[str, list[Shard]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[
     locations = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
     source |= {name: os.path.abspath(text) for name, text in locations.items() if text}
     if dataset.val_origin == HELD_OUT:
-        source["val_fraction"] = dataset.reading["val_fraction"]
+        source["val_fraction"] = dataset.read_options["val_fraction"]
     return {
         "version": RAW_VERSION if options.raw else ENCODED_VERSION,
         "fingerprint": dataset.fingerprint,
@@ -101,8 +101,10 @@ def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[
         "long_side": options.stored_as.long_side,
         "quality": options.stored_as.quality,
         "shard_images": options.shard_images,
-        "content": dataset.content,
-        "rule": dataset.rule if dataset.held_out or not dataset.pack else dataset.pack.rule,
+        "content": dataset.content_hash,
+        "rule": dataset.split_rule
+        if dataset.held_out or not dataset.pack
+        else dataset.pack.split_rule,
         "shrunk_before": dataset.pack.shrunk if dataset.pack else "",
         "source": source,
     }
@@ -124,7 +126,7 @@ class _Workers:
 
 
 def _test_split(
-    paths: DataPaths, index: Index, dataset: Dataset, plan: Planner, workers: _Workers
+    paths: DataPaths, index: ListingIndex, dataset: Dataset, plan: Planner, workers: _Workers
 ) -> dict[str, list[Shard]]:
     """Return {"test": shards} for the data's test split, or an empty dict if it has none.
 
@@ -146,7 +148,7 @@ def _test_split(
     return planned
 
 
-def _require_apart(out: Path, paths: DataPaths, sources: list[Source]) -> None:
+def _require_apart(out: Path, paths: DataPaths, sources: list[ImageSource]) -> None:
     """Raise a UsageError if the pack's folder is inside the data, or holds some of its files.
 
     Symbolic links are followed, since the data may reach the folder or its files through one.
@@ -199,11 +201,11 @@ def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> lis
 def _index(shards: list[Shard], listings: list[Listing]) -> bytes:
     """Return the bytes of a split's index: each image's name, label, position and hashes."""
     source, (spans, sums, hashes) = shards[0].source, zip(*listings, strict=True)
-    names = Names.of(map(source.name, range(len(source))))
+    names = NameList.from_strings(map(source.name, range(len(source))))
     arrays: dict[str, np.ndarray] = {
         "names": np.frombuffer(names.block, np.uint8),
         "labels": source.labels.astype(np.int32),
-        "ranges": RangeStore.of([shard.path for shard in shards], spans).ranges,
+        "ranges": RangeStore.from_spans([shard.path for shard in shards], spans).ranges,
         "sums": np.concatenate(sums),
         "marks": np.concatenate(hashes),
     }
@@ -241,27 +243,31 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
     shared = (field.name for field in fields(DataPaths) if hasattr(options, field.name))
     paths = DataPaths(data, **{name: getattr(options, name) for name in shared})
     index, log = paths.index(), Log(kept=False)
-    index.forget()
+    index.clear()
     # A pack that is brought up to date keeps its split.
-    rule = pack_facts(read_description(out)).rule if os.path.isfile(out / DESCRIPTION) else BY_NAME
-    dataset = with_marks(divide(paths, index, Division(rule)), index)
+    rule = (
+        pack_info(read_pack_description(out)).split_rule
+        if os.path.isfile(out / DESCRIPTION_FILE)
+        else BY_NAME
+    )
+    dataset = hash_dataset(split_dataset(paths, index, SplitPlan(rule)), index)
     workers = _Workers(options.workers or usable_cores(), log)
     log.notes(dataset.notes)
     plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.stored_as)
     splits = plan(dataset.splits) | _test_split(paths, index, dataset, plan, workers)
     _require_apart(out, paths, [shards[0].source for shards in splits.values()])
-    require_writable(out / DESCRIPTION, "OUT")
+    require_writable(out / DESCRIPTION_FILE, "OUT")
     shards = [shard for split_shards in splits.values() for shard in split_shards]
     # If the source is itself a pack, verify it: the new checksums would hide its damage.
     checksums = shard_checksums(dataset)
     if checksums:
-        faults = workers.map("checksums", partial(shard_fault, checksums), list(checksums))
+        faults = workers.map("checksums", partial(verify_shard, checksums), list(checksums))
         fault = next(filter(None, faults), None)
         if fault:
             raise UsageError(fault)
     with _failing_in_words(out), ExitStack() as locks:
         folder = PackFolder(out, _describe(dataset, paths, options), shards)
-        begun = (out / DESCRIPTION).exists()
+        begun = (out / DESCRIPTION_FILE).exists()
         if begun:
             locks.enter_context(folder.locked())
         outdated = _outdated(folder, shards, workers)

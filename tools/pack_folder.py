@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hvdarts.loaders.files.archives import checksum
-from hvdarts.loaders.sets.layouts.pack import DESCRIPTION, index_file, read_description
+from hvdarts.loaders.files.archives import file_sha256
+from hvdarts.loaders.sets.layouts.pack import DESCRIPTION_FILE, index_file, read_pack_description
 from hvdarts.tools.pack_shards import Record, Shard
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import try_lock, write_atomically
@@ -54,11 +54,11 @@ class PackFolder:
 
         Raise a UsageError if the folder holds other files, or a pack of other data or settings.
         """
-        if not (self.path / DESCRIPTION).exists():
+        if not (self.path / DESCRIPTION_FILE).exists():
             if self.path.exists() and any(name[0] != "." for name in os.listdir(self.path)):
                 raise UsageError(f"{self.path} is not empty, and not a pack. Choose a new folder.")
             return {}
-        earlier: dict[str, Any] = read_description(self.path)
+        earlier: dict[str, Any] = read_pack_description(self.path)
         compared = [key for key in self.description if key not in _MAY_DIFFER]
         differing = [key for key in compared if earlier.get(key) != self.description[key]]
         if differing:
@@ -82,7 +82,9 @@ class PackFolder:
 
     def start(self) -> None:
         """Mark the pack as unfinished, so that no run opens it while it is being rewritten."""
-        write_atomically(self.path / DESCRIPTION, json.dumps(self.description | self._digests()))
+        write_atomically(
+            self.path / DESCRIPTION_FILE, json.dumps(self.description | self._digests())
+        )
 
     def write(self, shard: Shard) -> Record:
         """Write one shard, append its hashes to the journal, and return them.
@@ -98,13 +100,13 @@ class PackFolder:
     def finish(self, splits: dict[str, list[Shard]]) -> int:
         """Write the final pack.json, and return the size of all shards and indices in bytes."""
         hashes, indices = self._digests(), [index_file(self.path, split) for split in splits]
-        hashes["sha256"] |= {index.name: checksum(index) for index in indices}
+        hashes["sha256"] |= {index.name: file_sha256(index) for index in indices}
         sizes = {
             split: {shard.path.name: shard.path.stat().st_size for shard in shards}
             for split, shards in splits.items()
         }
         text = json.dumps(self.description | {"shards": sizes} | hashes, indent=1)
-        write_atomically(self.path / DESCRIPTION, text)
+        write_atomically(self.path / DESCRIPTION_FILE, text)
         (self.path / JOURNAL).unlink(missing_ok=True)
         in_shards = sum(size for split_sizes in sizes.values() for size in split_sizes.values())
         return in_shards + sum(index.stat().st_size for index in indices)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from hvdarts.loaders.files.decode import exif_with, open_image
+from hvdarts.loaders.files.decode import open_image, orientation_exif
 from hvdarts.loaders.files.pixels import ppm_header
-from hvdarts.loaders.files.source import Payload
+from hvdarts.loaders.files.source import ImagePayload
 from hvdarts.models.photos import finish, orientation_of
 
 
@@ -35,7 +35,7 @@ class Encoding:
     quality: int | None = None
     raw: bool = False
 
-    def stored(self, payload: Payload) -> tuple[str, bytes]:
+    def stored(self, payload: ImagePayload) -> tuple[str, bytes]:
         """Return the file suffix and the bytes under which the pack stores an image."""
         if self.raw or self.long_side:
             try:
@@ -49,10 +49,12 @@ class Encoding:
         if isinstance(payload, bytes):
             return "png" if payload.startswith(b"\x89PNG") else "jpg", payload
         output = io.BytesIO()
-        open_image(payload).save(output, "PNG", exif=exif_with(orientation_of(open_image(payload))))
+        open_image(payload).save(
+            output, "PNG", exif=orientation_exif(orientation_of(open_image(payload)))
+        )
         return "png", output.getvalue()
 
-    def stored_size(self, payload: Payload) -> int:
+    def stored_size(self, payload: ImagePayload) -> int:
         """Return the number of bytes that an image takes in the pack.
 
         For raw pixels this is computed from the image's header, without decoding.
@@ -78,5 +80,7 @@ class Encoding:
         if self.raw:
             return "pgm" if grey else "ppm", ppm_header(size, grey, orientation) + image.tobytes()
         output = io.BytesIO()
-        image.save(output, "JPEG", quality=self.quality, exif=exif_with(orientation), comment=b"")
+        image.save(
+            output, "JPEG", quality=self.quality, exif=orientation_exif(orientation), comment=b""
+        )
         return "jpg", output.getvalue()

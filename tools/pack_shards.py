@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdarts.loaders.files.archives import RangeStore, checksum, quick_sum
-from hvdarts.loaders.files.decode import TaggedPixels, damage
-from hvdarts.loaders.files.source import Payload, Source
+from hvdarts.loaders.files.archives import RangeStore, fast_checksum, file_sha256
+from hvdarts.loaders.files.decode import OrientedPixels, damage_reason
+from hvdarts.loaders.files.source import ImagePayload, ImageSource
 from hvdarts.loaders.sets.layouts.webdataset import list_shard
-from hvdarts.loaders.sets.marks import content_marks
+from hvdarts.loaders.sets.marks import hash_contents
 from hvdarts.tools.pack_images import Encoding
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import open_atomically
@@ -45,10 +45,10 @@ class Listing(NamedTuple):
     marks: np.ndarray  # A content hash of each source image.
 
 
-def _digest(payload: Payload, label: int) -> bytes:
+def _digest(payload: ImagePayload, label: int) -> bytes:
     """Return the bytes that one image and its label add to the hash of a shard's source."""
     if not isinstance(payload, bytes):
-        orientation = payload.orientation if isinstance(payload, TaggedPixels) else 1
+        orientation = payload.orientation if isinstance(payload, OrientedPixels) else 1
         payload = f"{payload.shape} {orientation}".encode() + payload.tobytes()
     return b"%d " % label + hashlib.sha256(payload).digest()
 
@@ -58,7 +58,7 @@ class Shard:
     """One tar file of a pack, and the range of source images that it holds."""
 
     path: Path
-    source: Source
+    source: ImageSource
     images: range
     encoding: Encoding
 
@@ -67,14 +67,14 @@ class Shard:
         """The current size of the shard's file in bytes, or 0 if it does not exist."""
         return self.path.stat().st_size if self.path.exists() else 0
 
-    def _payloads(self) -> Iterator[tuple[int, Payload]]:
+    def _payloads(self) -> Iterator[tuple[int, ImagePayload]]:
         """Yield the index and the undecoded content of each of the shard's source images."""
         for i in self.images:
             try:
                 payload = self.source.read(i)
             except OSError as error:  # A file that cannot be read now must not be lost for good.
                 raise UsageError(
-                    f"Cannot read {error.filename or self.source.name(i)}: {damage(error)}. "
+                    f"Cannot read {error.filename or self.source.name(i)}: {damage_reason(error)}. "
                     "Repair or remove it, and run the command again."
                 ) from None
             yield i, payload
@@ -90,7 +90,7 @@ class Shard:
 
     def matches(self, record: Record | None) -> bool:
         """Return whether the tar file and its source images both still have the recorded hashes."""
-        if record is None or not self.path.is_file() or checksum(self.path) != record.sha256:
+        if record is None or not self.path.is_file() or file_sha256(self.path) != record.sha256:
             return False
         source = hashlib.sha256()
         for i, payload in self._payloads():
@@ -115,10 +115,10 @@ class Shard:
     def listing(self) -> Listing:
         """Read the written tar file, and return its images' entries for the index."""
         spans = list_shard(self.path)[1]
-        store = RangeStore.of([self.path], [spans])
-        pieces = map(store.pieces, range(len(self.images)))
-        sums = np.array([quick_sum(read(size, 0)) for size, read in pieces], np.int64)
-        return Listing(spans, sums, content_marks(self.source, list(self.images)))
+        store = RangeStore.from_spans([self.path], [spans])
+        pieces = map(store.byte_reader, range(len(self.images)))
+        sums = np.array([fast_checksum(read(size, 0)) for size, read in pieces], np.int64)
+        return Listing(spans, sums, hash_contents(self.source, list(self.images)))
 
     def write(self) -> Record:
         """Write the tar file atomically, and return the hashes of its source and of the file."""
@@ -131,11 +131,11 @@ class Shard:
                     member = tarfile.TarInfo(f"{i:09}.{suffix}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
-        return Record(source.hexdigest(), checksum(self.path))
+        return Record(source.hexdigest(), file_sha256(self.path))
 
 
 def plan_shards(
-    sources: Mapping[str, Source], out: Path, images: int, encoding: Encoding
+    sources: Mapping[str, ImageSource], out: Path, images: int, encoding: Encoding
 ) -> dict[str, list[Shard]]:
     """Divide each split into shards of at most `images` images, without writing anything.
 

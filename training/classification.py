@@ -54,7 +54,7 @@ class Classification(Task):
         self.network, self.data, self.loss, self.schedule = network, data, loss, schedule
         self.sources, self.precision, flat = data.sources, options.precision, optimizer.flat
         self.weights = Weights(network, optimizer, options.ema)
-        compiled_sizes = self.sampler.pass_sizes()[1] if options.compile else []
+        compiled_sizes = self.sampler.micro_batch_counts_and_sizes()[1] if options.compile else []
         self.fused = options.kernels == "fused"
         forward = _on_fused_kernels(network) if self.fused else network
         self.compiled = Compiled(forward, flat, compiled_sizes, self.warnings.append)
@@ -96,15 +96,17 @@ class Classification(Task):
         for context in contexts:
             optimizer.begin_step()
             step_metrics: list[Tensor] = []
-            for _ in context.step.passes:
+            for _ in context.step.micro_batches:
                 batch = next(batches)
                 context.note("train", batch.damaged, batch.outage)
                 self.seed_dropout(epoch, batch.indices)
                 metrics = run_micro_batch(batch.images, batch.labels, batch.keep, batch.factors)
                 if not batch.outage:
                     step_metrics.append(metrics)
-            batches.look_ahead()
-            rates = self.schedule.rates(epoch, context.step.place, self.sampler.steps_per_epoch)
+            batches.prefetch()
+            rates = self.schedule.rates(
+                epoch, context.step.index_in_epoch, self.sampler.steps_per_epoch
+            )
             outcome = optimizer.step(rates, *context.vote())
             if outcome.applied:
                 self.weights.average.update(context.number)
@@ -146,7 +148,10 @@ class Classification(Task):
             )
             return images, labels, self.drop_path(epoch, seed * count + np.arange(count)), factors
 
-        return [partial(example, n) for n in sorted(self.sampler.own_pass_sizes(), reverse=True)]
+        return [
+            partial(example, n)
+            for n in sorted(self.sampler.local_micro_batch_sizes(), reverse=True)
+        ]
 
     def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
         data, world = self.data, self.optimizer.world
@@ -185,7 +190,7 @@ class Classification(Task):
         return self.weights.give()
 
     def data_wait(self) -> float:
-        return self.data.loader.waited
+        return self.data.loader.wait_seconds
 
     def workload(self, epoch: int) -> tuple[int, bool]:
         return self.schedule.image_size_in(epoch), self.schedule.drop_path_rate(epoch) > 0

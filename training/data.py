@@ -13,12 +13,12 @@ from torch import Tensor
 from hvdarts.config.options import KernelOptions, ResolvedOptions
 from hvdarts.exchange.base import Exchange
 from hvdarts.loaders.batches.augment import Augmenter
-from hvdarts.loaders.batches.feed import Feed, side_stream
-from hvdarts.loaders.batches.loader import Loader
-from hvdarts.loaders.batches.mixing import mix
-from hvdarts.loaders.batches.sampler import LEAST_PER_PASS, Sampler, Step
+from hvdarts.loaders.batches.feed import StreamPrefetcher, make_side_stream
+from hvdarts.loaders.batches.loader import BatchLoader
+from hvdarts.loaders.batches.mixing import mix_batch
+from hvdarts.loaders.batches.sampler import MIN_MICRO_BATCH, EpochSampler, StepSamples
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.batches.worker import Batch, BatchMaker, Order
+from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest, RawBatch
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.runtime.checks import check_shared_memory
 from hvdarts.runtime.machine import Machine
@@ -50,9 +50,9 @@ def require_batch(batch: int, images: int, workers: int) -> None:
             f"The global batch of {batch:,} is larger than the {images:,} training images. "
             "Lower --global-batch-size (or --batch-size, where the batch is set per worker)."
         )
-    if batch < LEAST_PER_PASS * workers:
+    if batch < MIN_MICRO_BATCH * workers:
         raise UsageError(
-            f"The global batch of {batch} leaves fewer than {LEAST_PER_PASS} images for each of "
+            f"The global batch of {batch} leaves fewer than {MIN_MICRO_BATCH} images for each of "
             f"{workers} workers. Use fewer workers, or raise --global-batch-size."
         )
 
@@ -71,17 +71,20 @@ class TrainingData:
         """Build the pipeline. `optimizer` gives the number of workers and this rank's index."""
         require_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
         self.sources, self.device = dataset.splits, machine.device
-        self.sampler = Sampler(
+        self.sampler = EpochSampler(
             images=len(dataset.train),
             global_batch=options.global_batch_size,
-            most_per_pass=options.batch_size,
+            max_micro_batch=options.batch_size,
             workers=optimizer.workers,
             worker=optimizer.worker,
             seed=options.seed,
             balance=dataset.train.labels if options.balance else None,
         )
         self.val_batch_size, self._mixing = options.val_batch_size, (options.mixup, options.cutmix)
-        largest = max(*self.sampler.pass_sizes()[1], min(self.val_batch_size, len(dataset.val)))
+        largest = max(
+            *self.sampler.micro_batch_counts_and_sizes()[1],
+            min(self.val_batch_size, len(dataset.val)),
+        )
         check_shared_memory(machine, optimizer.world.local_size, largest, settings.image_size)
         augmentation = Augmentation(
             seed=options.seed,
@@ -93,35 +96,35 @@ class TrainingData:
             auto=options.auto_augment,
         )
         maker = BatchMaker(self.sources, settings, augmentation, options.timeout)
-        self._maker, self.loader = maker, Loader(maker, machine.loader_workers, self.device)
+        self._maker, self.loader = maker, BatchLoader(maker, machine.loader_workers, self.device)
         fused = extract_options(KernelOptions, options).kernels == "fused"
         self.augmenter = Augmenter(settings, self.device, augmentation, fused)
-        self._stream = side_stream(self.device)
+        self._stream = make_side_stream(self.device)
 
     def load_seconds(self) -> float:
         """Estimate the seconds that one core needs to load this rank's images for one step."""
-        indices = np.concatenate(next(self.sampler.steps(0)).passes)
+        indices = np.concatenate(next(self.sampler.steps(0)).micro_batches)
         started = time.perf_counter()
-        loaded = self._maker[Order("train", indices[:128], epoch=0)]
+        loaded = self._maker[BatchRequest("train", indices[:128], epoch=0)]
         return (time.perf_counter() - started) * len(indices) / len(loaded.images)
 
     def feed(
-        self, steps: Iterable[Step], epoch: int, size: int, drop_path: DropPath
-    ) -> Feed[Ready]:
+        self, steps: Iterable[StepSamples], epoch: int, size: int, drop_path: DropPath
+    ) -> StreamPrefetcher[Ready]:
         """Return an iterator over the micro-batches of `steps`, augmented and on the device."""
         # The ranks' gradients are averaged, so this weight makes every image count alike.
         micro_batches, to_load = tee(
-            (indices, self.sampler.workers / step.samples)
+            (indices, self.sampler.workers / step.global_size)
             for step in steps
-            for indices in step.passes
+            for indices in step.micro_batches
         )
         batches = self.loader.batches(
-            Order("train", indices, epoch, size) for indices, _ in to_load
+            BatchRequest("train", indices, epoch, size) for indices, _ in to_load
         )
 
-        def to_device_batch(batch: Batch, indices: np.ndarray, weight: float) -> Ready:
+        def to_device_batch(batch: RawBatch, indices: np.ndarray, weight: float) -> Ready:
             seed = derive_seed(self.sampler.seed, Purpose.MIX, epoch, int(indices[0]))
-            images, label_weight = mix(
+            images, label_weight = mix_batch(
                 self.augmenter(batch.images, batch.plans), *self._mixing, seed
             )
             # After a storage outage, a NaN weight makes all ranks skip the step.
@@ -130,7 +133,7 @@ class TrainingData:
             faults = batch.damaged, batch.outage
             return Ready(images, batch.labels, drop_path(indices), factors, indices, *faults)
 
-        return Feed(
+        return StreamPrefetcher(
             (to_device_batch(next(batches), *micro_batch) for micro_batch in micro_batches),
             self._stream,
         )

@@ -17,7 +17,7 @@ import torch
 from hvdarts.config.options import ResolvedOptions
 from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.world import World
-from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.models.errors import Caution
 from hvdarts.models.files.storage import serialize
 from hvdarts.runfolder.checkpoint import Checkpoint
@@ -49,7 +49,7 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
 
     def step_contexts() -> Iterator[Turn]:
         for step in sampler.steps(epoch):
-            if step.samples == sampler.global_batch and not enough:
+            if step.global_size == sampler.global_batch and not enough:
                 watchdog.expect("a step of the dry run", slow=True)
                 yield Turn(
                     step,
@@ -116,7 +116,9 @@ def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
     return f"{verdict}: each worker needs {cores_needed:.1f} core(s) for it, and has {cores}"
 
 
-def _steps_left(options: ResolvedOptions, progress: Progress, sampler: Sampler) -> dict[int, int]:
+def _steps_left(
+    options: ResolvedOptions, progress: Progress, sampler: EpochSampler
+) -> dict[int, int]:
     """Return the number of steps that this launch would take in each epoch, by epoch."""
     steps_by_epoch, step = {}, progress.step
     for epoch in range(progress.epoch, options.epochs):

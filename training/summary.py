@@ -10,7 +10,7 @@ from hvdarts.exchange import rules
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import doubt_about
-from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.models.cost import Cost
 from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.spec import NetworkSpec
@@ -57,10 +57,10 @@ def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     ]
 
 
-def plan(start: Start, sampler: Sampler, task_lines: list[str], folder: Path) -> list[str]:
+def plan(start: Start, sampler: EpochSampler, task_lines: list[str], folder: Path) -> list[str]:
     """Return the lines that say what a run will do. The details among them are `LogOnly`."""
     experiment, options = start.experiment, start.experiment.options
-    (counts, sizes), steps = sampler.pass_sizes(), sampler.steps_per_epoch
+    (counts, sizes), steps = sampler.micro_batch_counts_and_sizes(), sampler.steps_per_epoch
     method = rules.method_flags(extract_options(ExchangeOptions, options))
     details = [
         f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
@@ -88,7 +88,7 @@ def plan(start: Start, sampler: Sampler, task_lines: list[str], folder: Path) ->
     return lines
 
 
-def _training_line(start: Start, sampler: Sampler) -> str:
+def _training_line(start: Start, sampler: EpochSampler) -> str:
     """Return the plan's one-line overview: epochs, workers, batch and learning rate."""
     options = start.experiment.options
     epochs = "1 epoch" if options.epochs == 1 else f"{options.epochs:,} epochs"
@@ -118,7 +118,7 @@ def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
 
 
 def _resume_lines(
-    saved: Checkpoint, source: Path | None, options: ResolvedOptions, sampler: Sampler
+    saved: Checkpoint, source: Path | None, options: ResolvedOptions, sampler: EpochSampler
 ) -> list[str]:
     """Return the plan's lines about a resume: where it starts, and what more --epochs change."""
     progress, stored_epochs = saved.progress, saved.experiment.options.epochs
@@ -211,13 +211,13 @@ def warnings_about(
     return tuple(warnings)
 
 
-def out_of_memory_advice(start: Start, sampler: Sampler) -> str:
+def out_of_memory_advice(start: Start, sampler: EpochSampler) -> str:
     """Return advice on the flags that halve the micro-batch after an out-of-memory error.
 
     The flags also fix the global batch and the learning rate, since a lower --batch-size alone
     would shrink a global batch that is set per worker.
     """
-    options, largest = start.experiment.options, max(sampler.pass_sizes()[1])
+    options, largest = start.experiment.options, max(sampler.micro_batch_counts_and_sizes()[1])
     per_worker = [flag_name(name) for name in PER_WORKER if name in start.flags]
     advice = (
         "To use smaller micro-batches with the same global batch and learning rate, add: "

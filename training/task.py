@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hvdarts.exchange.base import ControlFlags, Exchange, UpdateResult, WorkerPosition
 from hvdarts.inference.evaluation import AfterRound, Score
-from hvdarts.loaders.batches.sampler import Sampler, Step
-from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.batches.sampler import EpochSampler, StepSamples
+from hvdarts.loaders.files.source import ImageSource
 from hvdarts.runfolder.checkpoint import Experiment, State
 from hvdarts.runfolder.damage import DamageLedger
 from hvdarts.runfolder.progress import Progress, Row
@@ -20,7 +20,7 @@ from hvdarts.runfolder.progress import Progress, Row
 class Turn(NamedTuple):
     """The inputs that the trainer gives a task for one optimizer step."""
 
-    step: Step
+    step: StepSamples
     number: int  # The step's number in the run, from 1.
     # Reports a batch's split, its unreadable images and any storage outage to the trainer.
     note: Callable[[str, Mapping[int, str], str], None]
@@ -46,10 +46,12 @@ class Task(ABC):
     called by all ranks together.
     """
 
-    def __init__(self, optimizer: Exchange, sampler: Sampler) -> None:
+    def __init__(self, optimizer: Exchange, sampler: EpochSampler) -> None:
         self.optimizer = optimizer  # Each of its steps also combines the ranks' control flags.
         self.sampler = sampler  # Defines the run's epochs and steps.
-        self.sources: Mapping[str, Source] = {}  # The images of each split, to name damaged ones.
+        self.sources: Mapping[
+            str, ImageSource
+        ] = {}  # The images of each split, to name damaged ones.
         self.warnings: list[str] = []  # The trainer shows these and empties the list.
 
     @abstractmethod

@@ -148,7 +148,7 @@ class Trainer:
 
     @property
     def _epoch_over(self) -> bool:
-        return not self.sampler.samples_at(self.progress.cursor)
+        return not self.sampler.batch_size_at(self.progress.cursor)
 
     @property
     def _trial_over(self) -> bool:
@@ -224,10 +224,15 @@ class Trainer:
                 continue
             step = next(steps)
             # The first batches start the loader, and a new shape may be tuned or compiled.
-            may_be_slow = progress.step < first_step + 2 or step.samples < self.sampler.global_batch
+            may_be_slow = (
+                progress.step < first_step + 2 or step.global_size < self.sampler.global_batch
+            )
             self.watchdog.expect(f"step {progress.step + 1}", slow=may_be_slow)
             yield Turn(
-                step, progress.step + 1, self.ledger.note, partial(self._vote, meter, step.samples)
+                step,
+                progress.step + 1,
+                self.ledger.note,
+                partial(self._vote, meter, step.global_size),
             )
 
     def _vote(self, meter: Meter, samples: int = 0) -> tuple[ControlFlags, WorkerPosition]:
@@ -344,7 +349,7 @@ class Trainer:
         state = self.task.give_state()
         if self.world.is_main and state is not None:
             progress = deepcopy(self._at_step(self.progress.step - self.optimizer.drift.lead))
-            sizes = self.sampler.pass_sizes()[1]
+            sizes = self.sampler.micro_batch_counts_and_sizes()[1]
             self.folder.save(Checkpoint(self.start.experiment, state, progress, sizes), self._best)
         self.world.barrier()
         self._best, self._saved_at, self._saved_step = False, time.monotonic(), self.progress.step
@@ -365,7 +370,7 @@ class Trainer:
     def _at_step(self, step: int) -> Progress:
         """Return a copy of the progress, moved forwards or back to `step` of the same epoch."""
         steps, cursor = step - self.progress.step, self.progress.cursor
-        cursor = self.sampler.moved(cursor, steps) if steps else cursor
+        cursor = self.sampler.advance_cursor(cursor, steps) if steps else cursor
         return replace(self.progress, cursor=cursor, step=step)
 
     def _conclude(self) -> None:

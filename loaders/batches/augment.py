@@ -18,11 +18,13 @@ from hvdarts.utils.draws import Purpose, uniform
 
 # A plan has (a, b, c) for each of the six blends. Its other columns are the hue shift, the position
 # of the hue rotation among the four adjustments, and the centre of the cutout.
-BLENDS, HUE, HUE_PLACE, CUT_Y, CUT_X = 6, 18, 19, 20, 21
+BLENDS, HUE, HUE_POSITION, CUT_Y, CUT_X = 6, 18, 19, 20, 21
 _GREY = (0.2989, 0.587, 0.114)
 
 
-def draw_plans(settings: Augmentation, epoch: int, indices: np.ndarray, size: int) -> np.ndarray:
+def sample_augmentation_plans(
+    settings: Augmentation, epoch: int, indices: np.ndarray, size: int
+) -> np.ndarray:
     """Return the random colour-jitter and cutout parameters for a batch, one row for each image.
 
     A row depends only on the settings, the epoch and the sample's index. `size` is the image's
@@ -50,7 +52,7 @@ def draw_plans(settings: Augmentation, epoch: int, indices: np.ndarray, size: in
     return np.column_stack(columns).astype(np.float32)
 
 
-def _on(device: torch.device, values: np.ndarray) -> Tensor:
+def _to_device(device: torch.device, values: np.ndarray) -> Tensor:
     return torch.from_numpy(values).to(device, non_blocking=True)
 
 
@@ -83,7 +85,7 @@ class Augmenter:
         """
         out = torch.empty_like(images, dtype=torch.float32, memory_format=torch.contiguous_format)
         if plans is not None and self.fused:
-            self._in_one_kernel(images.contiguous(), _on(out.device, plans), out)
+            self._jitter_fused(images.contiguous(), _to_device(out.device, plans), out)
         elif plans is None or not any(self.augmentation.jitter):
             # Scale whole image rows at a time: a CPU is slow to broadcast just three numbers.
             scale, shift = (v.flatten().repeat(out.shape[2]) for v in (self.scale, self.shift))
@@ -92,23 +94,23 @@ class Augmenter:
             for i in range(len(images)):  # One image at a time fits in the CPU's cache.
                 out[i].flatten(0, 1).T.copy_(self._jitter(images[i : i + 1], plans[i : i + 1])[0])
         else:
-            self.jitter_together(images, plans, out)
+            self.jitter_batch(images, plans, out)
         out = out.permute(0, 3, 1, 2)
         if plans is not None and self.augmentation.cutout:
-            self._cut_out(out, _on(out.device, plans))
+            self._cut_out(out, _to_device(out.device, plans))
         return out
 
-    def _in_one_kernel(self, images: Tensor, plans: Tensor, out: Tensor) -> None:
+    def _jitter_fused(self, images: Tensor, plans: Tensor, out: Tensor) -> None:
         """Apply colour jitter and normalisation with one Triton kernel, writing into `out`."""
         from hvdarts.models.kernels.device.colour import jitter
 
         operands = (images, plans, self.scale, self.shift, out, images[0, ..., 0].numel())
         jitter[(len(images),)](*operands, COLUMNS=plans.shape[1], BM=2048, num_warps=16)
 
-    def jitter_together(self, images: Tensor, plans: np.ndarray, out: Tensor) -> None:
+    def jitter_batch(self, images: Tensor, plans: np.ndarray, out: Tensor) -> None:
         """Apply colour jitter and normalisation to the whole batch at once, writing into `out`."""
-        order = plans[:, HUE_PLACE].argsort(kind="stable")
-        device_order = _on(images.device, order)
+        order = plans[:, HUE_POSITION].argsort(kind="stable")
+        device_order = _to_device(images.device, order)
         out.flatten(1, 2).index_copy_(
             0, device_order, self._jitter(images[device_order], plans[order]).mT
         )
@@ -120,11 +122,11 @@ class Augmenter:
         The images must be sorted by the position of the hue rotation in their plans.
         """
         x = images.flatten(1, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
-        device_plans = _on(x.device, plans).T[:, :, None, None]
-        ends = plans[:, HUE_PLACE].searchsorted((0, 1, 2), side="right").tolist()
+        device_plans = _to_device(x.device, plans).T[:, :, None, None]
+        ends = plans[:, HUE_POSITION].searchsorted((0, 1, 2), side="right").tolist()
         for slot, selected in enumerate([slice(n, None) for n in ends] + [slice(n) for n in ends]):
             if slot == BLENDS // 2 and self.augmentation.jitter[3]:
-                self._turn_hue(x, device_plans[HUE])
+                self._rotate_hue(x, device_plans[HUE])
             columns = slice(3 * slot, 3 * slot + 3)
             host_weights = plans[selected, columns]
             if len(host_weights):
@@ -155,7 +157,7 @@ class Augmenter:
         if host_weights[:, 0].max() > 1:
             x.clamp_(0, 255)
 
-    def _turn_hue(self, x: Tensor, turns: Tensor) -> None:
+    def _rotate_hue(self, x: Tensor, turns: Tensor) -> None:
         """Rotate the hue of each image in place, by `turns` of the colour circle.
 
         Each pixel moves round the colour hexagon, and keeps its largest and smallest channel

@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hvdarts.loaders.batches.jpeg import frame_size, top_rows
+from hvdarts.loaders.batches.jpeg import frame_size, keep_top_rows
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.files.decode import MOST_PIXELS, TaggedPixels, decode, open_image
-from hvdarts.loaders.files.source import Payload
+from hvdarts.loaders.files.decode import MAX_PIXELS, OrientedPixels, decode, open_image
+from hvdarts.loaders.files.source import ImagePayload
 from hvdarts.models.photos import exif_turn, finish
 
-TRIES = 10
+CROP_TRIES = 10
 # Random numbers per image: the flip, the two offsets, and an area and aspect ratio for each try.
-DRAWS = 3 + 2 * TRIES
-MOST_STRETCH = 4 / 3
+RANDOMS_PER_IMAGE = 3 + 2 * CROP_TRIES
+MAX_ASPECT_RATIO = 4 / 3
 Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 
-def centre_crop(payload: Payload, settings: Preprocessing) -> np.ndarray:
+def centre_crop(payload: ImagePayload, settings: Preprocessing) -> np.ndarray:
     """Decode an image, then resize and centre-crop it as for evaluation."""
     return settings.centre(decode(payload, settings.exif))
 
@@ -30,31 +30,34 @@ def random_box(width: int, height: int, min_area: float, randoms: Sequence[float
 
     `min_area` is a fraction of the image, and `randoms` are uniform random numbers in [0, 1).
     """
-    for i in range(3, DRAWS, 2):
+    for i in range(3, RANDOMS_PER_IMAGE, 2):
         area = width * height * (min_area + (1 - min_area) * randoms[i])
-        aspect = MOST_STRETCH ** (2 * randoms[i + 1] - 1)
+        aspect = MAX_ASPECT_RATIO ** (2 * randoms[i + 1] - 1)
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             left, top = int(randoms[1] * (width - w + 1)), int(randoms[2] * (height - h + 1))
             break
     else:
-        w, h = min(width, round(height * MOST_STRETCH)), min(height, round(width * MOST_STRETCH))
+        w, h = (
+            min(width, round(height * MAX_ASPECT_RATIO)),
+            min(height, round(width * MAX_ASPECT_RATIO)),
+        )
         left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
 
 
 def _decode_box(
-    payload: Payload, exif: bool, min_area: float, randoms: Sequence[float]
+    payload: ImagePayload, exif: bool, min_area: float, randoms: Sequence[float]
 ) -> Image.Image | np.ndarray:
     """Return a random crop of an image, not yet resized, decoding as little as possible."""
-    needs_rotation = exif and isinstance(payload, TaggedPixels)
+    needs_rotation = exif and isinstance(payload, OrientedPixels)
     if isinstance(payload, np.ndarray) and payload.shape[2:] == (3,) and not needs_rotation:
         left, top, right, bottom = random_box(payload.shape[1], len(payload), min_area, randoms)
         return payload[top:bottom, left:right]
     size = frame_size(payload) if isinstance(payload, bytes) else None
-    if isinstance(payload, bytes) and size and math.prod(size) <= MOST_PIXELS:
+    if isinstance(payload, bytes) and size and math.prod(size) <= MAX_PIXELS:
         box = random_box(*size, min_area, randoms)
-        image = open_image(top_rows(payload, box[3]) or payload)
+        image = open_image(keep_top_rows(payload, box[3]) or payload)
         if not exif or exif_turn(image) is None:
             return finish(image, exif=False).crop(box)
     image = open_image(payload)
@@ -82,7 +85,7 @@ def _padded_crop(pixels: np.ndarray, pad: int, randoms: Sequence[float]) -> np.n
 
 
 def random_crop(
-    payload: Payload,
+    payload: ImagePayload,
     settings: Preprocessing,
     augmentation: Augmentation,
     size: int,

@@ -9,7 +9,7 @@ from torch import Tensor
 T = TypeVar("T", bound=tuple[Any, ...])
 
 
-def side_stream(device: torch.device) -> torch.cuda.Stream | None:
+def make_side_stream(device: torch.device) -> torch.cuda.Stream | None:
     """Return a new CUDA stream for prefetching, or None if `device` is not a CUDA device.
 
     Keep one stream for the whole run: torch reserves a separate memory pool for every stream that
@@ -18,14 +18,14 @@ def side_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
-class Feed(Generic[T]):
+class StreamPrefetcher(Generic[T]):
     """An iterator over tuples of tensors that can prepare its next item early, on a CUDA stream."""
 
     def __init__(self, items: Iterator[T], stream: torch.cuda.Stream | None) -> None:
         self._items, self._stream = items, stream
         self._next: T | None = None
 
-    def look_ahead(self) -> None:
+    def prefetch(self) -> None:
         """Start preparing the next item, unless one is already waiting.
 
         Call this after a step's GPU work is queued, and before the host waits for that work.
@@ -37,7 +37,7 @@ class Feed(Generic[T]):
                 self._next = next(self._items, None)
 
     def __next__(self) -> T:
-        self.look_ahead()
+        self.prefetch()
         item, self._next = self._next, None
         if item is None:
             raise StopIteration

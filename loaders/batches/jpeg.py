@@ -4,12 +4,12 @@ START, END = b"\xff\xd8", b"\xff\xd9"
 BASELINE_FRAME = 0xC0
 # Segments that may precede the frame header: tables, the restart interval, comments, and
 # application data such as EXIF with its thumbnail.
-SKIPPED = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+SKIPPED_SEGMENTS = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}
 CONTEXT_ROWS = 2  # Chroma is stored at half size, and is interpolated from the rows below.
-LEAST_SAVING = 16  # Skipping fewer rows would not pay for copying the file.
+MIN_SKIPPED_ROWS = 16  # Skipping fewer rows would not pay for copying the file.
 
 
-def _frame_at(jpeg: bytes) -> int | None:
+def _frame_offset(jpeg: bytes) -> int | None:
     """Return the offset of the frame header in a complete baseline JPEG, or None for any other
     file.
 
@@ -21,7 +21,7 @@ def _frame_at(jpeg: bytes) -> int | None:
     while offset + 9 < len(jpeg) and jpeg[offset] == 0xFF:
         if jpeg[offset + 1] == BASELINE_FRAME:
             return offset
-        if jpeg[offset + 1] not in SKIPPED:
+        if jpeg[offset + 1] not in SKIPPED_SEGMENTS:
             return None
         offset += 2 + int.from_bytes(jpeg[offset + 2 : offset + 4])
     return None
@@ -32,19 +32,19 @@ def frame_size(jpeg: bytes) -> tuple[int, int] | None:
 
     This is much faster than letting Pillow parse the header.
     """
-    start = _frame_at(jpeg)
+    start = _frame_offset(jpeg)
     if start is None:
         return None
     return int.from_bytes(jpeg[start + 7 : start + 9]), int.from_bytes(jpeg[start + 5 : start + 7])
 
 
-def top_rows(jpeg: bytes, rows: int) -> bytes | None:
+def keep_top_rows(jpeg: bytes, rows: int) -> bytes | None:
     """Return a copy of a JPEG whose header claims a smaller height, so that decoding stops early.
 
     The first `rows` rows decode to the same pixels as before. Returns None if the file is not a
     baseline JPEG, or if too few rows would be skipped.
     """
-    start, height = _frame_at(jpeg), rows + CONTEXT_ROWS
-    if start is None or height + LEAST_SAVING > int.from_bytes(jpeg[start + 5 : start + 7]):
+    start, height = _frame_offset(jpeg), rows + CONTEXT_ROWS
+    if start is None or height + MIN_SKIPPED_ROWS > int.from_bytes(jpeg[start + 5 : start + 7]):
         return None
     return b"".join((jpeg[: start + 5], height.to_bytes(2), memoryview(jpeg)[start + 7 :]))

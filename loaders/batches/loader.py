@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from hvdarts.loaders.batches.feed import side_stream
-from hvdarts.loaders.batches.worker import Batch, BatchMaker, Order
+from hvdarts.loaders.batches.feed import make_side_stream
+from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest, RawBatch
 from hvdarts.utils.machine import die_with_parent, wait_until_fork_is_safe
 
-PREFETCH = 2  # Batches in flight for each worker.
+PREFETCH_FACTOR = 2  # Batches in flight for each worker.
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
-def _pass_signals_up(rank_pid: int) -> None:
+def _forward_signals(rank_pid: int) -> None:
     """Forward the stop signals that a loader worker receives to the rank that started the worker.
 
     If a scheduler's signal killed the worker, the rank would crash before it could save a
@@ -35,20 +35,20 @@ def _pass_signals_up(rank_pid: int) -> None:
             os.kill(rank_pid, received.si_signo)
 
 
-def _start_worker(_: int) -> None:
+def _init_worker(_: int) -> None:
     """Set up a new loader worker to exit with its rank and to forward stop signals to it."""
     die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
-        threading.Thread(target=_pass_signals_up, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_forward_signals, args=(os.getppid(),), daemon=True).start()
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
-def _as_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-class Loader:
+class BatchLoader:
     """Wraps a torch DataLoader, so that the same workers can serve any sequence of batch requests.
 
     Each call of `batches` abandons the sequence from the call before.
@@ -56,39 +56,39 @@ class Loader:
 
     def __init__(self, maker: BatchMaker, workers: int, device: torch.device) -> None:
         self.device = device
-        self.waited = 0.0  # Seconds spent waiting for batches, so far.
-        self._orders: Iterable[Order] = ()
+        self.wait_seconds = 0.0  # Seconds spent waiting for batches, so far.
+        self._requests: Iterable[BatchRequest] = ()
         self._will_fork = workers > 0
-        self._stream = side_stream(device)
+        self._stream = make_side_stream(device)
         pool: dict[str, Any] = {
             "persistent_workers": True,
-            "prefetch_factor": PREFETCH,
+            "prefetch_factor": PREFETCH_FACTOR,
             "multiprocessing_context": "fork",  # Shares the index, and imports nothing again.
-            "worker_init_fn": _start_worker,
+            "worker_init_fn": _init_worker,
         }
         with warnings.catch_warnings(action="ignore"):  # Silence torch's advice on worker counts.
-            self._loader: DataLoader[Batch] = DataLoader(
+            self._loader: DataLoader[RawBatch] = DataLoader(
                 maker,
                 batch_size=None,
                 sampler=self,
-                collate_fn=_as_is,
+                collate_fn=_identity,
                 num_workers=workers,
                 pin_memory=device.type == "cuda",
                 generator=torch.Generator(),  # Leaves the global generator untouched.
                 **(pool if workers else {}),
             )
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         """Yield the current batch requests. This makes the loader its own DataLoader's sampler.
 
         The method is a lazy generator, because the DataLoader calls it twice when it starts its
         workers.
         """
-        yield from self._orders
+        yield from self._requests
 
-    def batches(self, requests: Iterable[Order]) -> Iterator[Batch]:
+    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[RawBatch]:
         """Yield one batch for each request, in order, with its tensors on the device."""
-        self._orders = requests
+        self._requests = requests
         started = time.perf_counter()
         if self._will_fork:
             wait_until_fork_is_safe()
@@ -103,7 +103,7 @@ class Loader:
             gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for batch in batches:
-            self.waited += time.perf_counter() - started
+            self.wait_seconds += time.perf_counter() - started
             yield self._to_device(batch)
             started = time.perf_counter()
 
@@ -111,7 +111,7 @@ class Loader:
         """Shut the workers down now. If left to the garbage collector, each would take seconds."""
         del self._loader
 
-    def _to_device(self, batch: Batch) -> Batch:
+    def _to_device(self, batch: RawBatch) -> RawBatch:
         if self._stream is None:
             return batch
         compute = torch.cuda.current_stream(self.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def mix(images: Tensor, mixup: float, cutmix: float, seed: int) -> tuple[Tensor, float]:
+def mix_batch(images: Tensor, mixup: float, cutmix: float, seed: int) -> tuple[Tensor, float]:
     """Apply Mixup or CutMix to a batch, and return it with the weight of each image's original
     label.
 

@@ -12,16 +12,16 @@ import numpy as np
 
 from hvdarts.utils.draws import Purpose, permutation
 
-LEAST_PER_PASS = 2  # BatchNorm cannot train on one image.
+MIN_MICRO_BATCH = 2  # BatchNorm cannot train on one image.
 
 
 @dataclass(frozen=True)
-class Step:
+class StepSamples:
     """The samples that one rank trains on in one optimizer step, split into micro-batches."""
 
-    place: int  # The step's index in its epoch, from 0.
-    samples: int  # The size of the global batch, over all ranks.
-    passes: list[np.ndarray]  # This rank's sample indices, one array for each micro-batch.
+    index_in_epoch: int  # The step's index in its epoch, from 0.
+    global_size: int  # The size of the global batch, over all ranks.
+    micro_batches: list[np.ndarray]  # This rank's sample indices, one array for each micro-batch.
 
 
 def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
@@ -41,7 +41,7 @@ def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampler:
+class EpochSampler:
     """Divides each epoch into global batches, and gives one rank its share as micro-batches.
 
     A "worker" here is a rank that trains, and not a loader process.
@@ -49,66 +49,68 @@ class Sampler:
 
     images: int
     global_batch: int
-    most_per_pass: int  # The largest micro-batch wanted. No micro-batch is cut below two images.
+    max_micro_batch: int  # The largest micro-batch wanted. No micro-batch is cut below two images.
     workers: int = 1
     worker: int | None = 0  # None for a rank that counts the steps but takes no images.
     seed: int = 0
     balance: np.ndarray | None = field(default=None, compare=False)  # All labels, for --balance.
 
-    def samples_at(self, cursor: int) -> int:
+    def batch_size_at(self, cursor: int) -> int:
         """Return the size of the global batch that starts at `cursor`, or 0 if the epoch is over.
 
         A last batch with fewer than two images for each worker is dropped.
         """
         samples = min(self.global_batch, self.images - cursor)
-        return samples if samples >= LEAST_PER_PASS * self.workers else 0
+        return samples if samples >= MIN_MICRO_BATCH * self.workers else 0
 
     @property
     def steps_per_epoch(self) -> int:
         full = self.images // self.global_batch
-        return full + bool(self.samples_at(full * self.global_batch))
+        return full + bool(self.batch_size_at(full * self.global_batch))
 
-    def passes_for(self, local_batch: int) -> int:
+    def micro_batch_count(self, local_batch: int) -> int:
         """Return the number of micro-batches into which a rank splits its `local_batch` images."""
-        return min(math.ceil(local_batch / self.most_per_pass), local_batch // LEAST_PER_PASS)
+        return min(math.ceil(local_batch / self.max_micro_batch), local_batch // MIN_MICRO_BATCH)
 
-    def pass_sizes(self) -> tuple[list[int], list[int]]:
+    def micro_batch_counts_and_sizes(self) -> tuple[list[int], list[int]]:
         """Return the micro-batch counts and the micro-batch sizes that occur on any rank in a full
         step.
         """
         shares = {self.global_batch // self.workers, -(-self.global_batch // self.workers)}
-        counts = {share: self.passes_for(share) for share in shares}
+        counts = {share: self.micro_batch_count(share) for share in shares}
         sizes = {size for share, n in counts.items() for size in (share // n, -(-share // n))}
         return sorted(set(counts.values())), sorted(sizes)
 
-    def own_pass_sizes(self) -> set[int]:
+    def local_micro_batch_sizes(self) -> set[int]:
         """Return every micro-batch size that this rank gets in an epoch, including a short last
         step.
         """
-        last = self.samples_at(self.images // self.global_batch * self.global_batch)
+        last = self.batch_size_at(self.images // self.global_batch * self.global_batch)
         steps = (np.arange(samples) for samples in (self.global_batch, last) if samples)
-        return {len(indices) for step in steps for indices in self._own_passes(step)}
+        return {len(indices) for step in steps for indices in self._local_micro_batches(step)}
 
-    def steps(self, epoch: int, cursor: int = 0) -> Iterator[Step]:
+    def steps(self, epoch: int, cursor: int = 0) -> Iterator[StepSamples]:
         """Yield this rank's samples for each remaining step of `epoch`, starting at sample
         `cursor`.
         """
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
         if self.balance is not None:
             order = balanced_samples(self.balance, (self.seed, Purpose.BALANCE, epoch))[order]
-        while samples := self.samples_at(cursor):
+        while samples := self.batch_size_at(cursor):
             batch = order[cursor : cursor + samples]
-            yield Step(cursor // self.global_batch, samples, self._own_passes(batch))
+            yield StepSamples(
+                cursor // self.global_batch, samples, self._local_micro_batches(batch)
+            )
             cursor += samples
 
-    def _own_passes(self, batch: np.ndarray) -> list[np.ndarray]:
+    def _local_micro_batches(self, batch: np.ndarray) -> list[np.ndarray]:
         """Return this rank's share of a global batch, split into micro-batches."""
         if self.worker is None:
             return []
         share = batch[self.worker :: self.workers].copy()
-        return np.array_split(share, self.passes_for(len(share)))
+        return np.array_split(share, self.micro_batch_count(len(share)))
 
-    def moved(self, cursor: int, steps: int) -> int:
+    def advance_cursor(self, cursor: int, steps: int) -> int:
         """Return the cursor `steps` steps after `cursor` in the same epoch. `steps` may be
         negative.
         """

@@ -9,19 +9,19 @@ from torch import Tensor
 from torch.utils.data import Dataset as TorchDataset
 
 from hvdarts.loaders.batches import crops
-from hvdarts.loaders.batches.augment import draw_plans
+from hvdarts.loaders.batches.augment import sample_augmentation_plans
 from hvdarts.loaders.batches.auto_augment import AutoAugment
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.files.decode import damage
-from hvdarts.loaders.files.reading import Outage, PatientReader
-from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.files.decode import damage_reason
+from hvdarts.loaders.files.reading import RetryingReader, StorageOutage
+from hvdarts.loaders.files.source import ImageSource
 from hvdarts.utils.draws import Purpose, uniform
 
-DAMAGED = -1  # The label of an image that could not be read.
-MOST_PATIENCE = 120  # The longest wait for storage that is down.
+DAMAGED_LABEL = -1  # The label of an image that could not be read.
+MAX_RETRY_SECONDS = 120  # The longest wait for storage that is down.
 
 
-class Order(NamedTuple):
+class BatchRequest(NamedTuple):
     """A request to a loader worker for one batch: which images, and how to prepare them.
 
     The epoch and the image size travel with each request, because persistent workers are never told
@@ -34,7 +34,7 @@ class Order(NamedTuple):
     size: int | None = None
 
 
-class Batch(NamedTuple):
+class RawBatch(NamedTuple):
     """A batch of cropped uint8 images from a loader worker, before augmentation on the device."""
 
     images: Tensor
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     outage: str = ""  # The error, if the storage was down. The batch is then unusable.
 
 
-class BatchMaker(TorchDataset[Batch]):
+class BatchMaker(TorchDataset[RawBatch]):
     """A torch Dataset that is indexed by batch requests, and reads, decodes and crops their images.
 
     If the job's `timeout` is given, a read is retried for part of that time while the storage is
@@ -53,18 +53,20 @@ class BatchMaker(TorchDataset[Batch]):
 
     def __init__(
         self,
-        sources: Mapping[str, Source],
+        sources: Mapping[str, ImageSource],
         settings: Preprocessing,
         augmentation: Augmentation,
         timeout: float | None = None,
     ) -> None:
-        self._read = PatientReader(min(timeout / 4, MOST_PATIENCE)) if timeout else Source.read
+        self._read = (
+            RetryingReader(min(timeout / 4, MAX_RETRY_SECONDS)) if timeout else ImageSource.read
+        )
         self.sources, self.settings, self.augmentation = sources, settings, augmentation
         self._auto = (
             AutoAugment(augmentation.auto, augmentation.seed) if augmentation.auto else None
         )
 
-    def __getitem__(self, request: Order) -> Batch:
+    def __getitem__(self, request: BatchRequest) -> RawBatch:
         source, size = self.sources[request.split], request.size or self.settings.image_size
         images = torch.empty(len(request.indices), size, size, 3, dtype=torch.uint8)
         rows = request.indices % len(source)
@@ -72,8 +74,10 @@ class BatchMaker(TorchDataset[Batch]):
         plans, randoms, damaged = None, None, {}
         if request.epoch is not None:
             keys = (self.augmentation.seed, Purpose.CROP, request.epoch)
-            randoms = uniform(keys, request.indices, crops.DRAWS).tolist()
-            plans = draw_plans(self.augmentation, request.epoch, request.indices, size)
+            randoms = uniform(keys, request.indices, crops.RANDOMS_PER_IMAGE).tolist()
+            plans = sample_augmentation_plans(
+                self.augmentation, request.epoch, request.indices, size
+            )
         for i, index in enumerate(rows.tolist()):
             try:
                 payload = self._read(source, index)
@@ -84,16 +88,16 @@ class BatchMaker(TorchDataset[Batch]):
                         payload, self.settings, self.augmentation, size, randoms[i]
                     )
                 )
-            except Outage as error:
-                return Batch(images.zero_(), torch.from_numpy(labels), plans, {}, str(error))
+            except StorageOutage as error:
+                return RawBatch(images.zero_(), torch.from_numpy(labels), plans, {}, str(error))
             except MemoryError:
                 raise
             except Exception as error:  # Decoders raise many kinds of error on bad bytes.
-                labels[i], damaged[index] = DAMAGED, damage(error)
+                labels[i], damaged[index] = DAMAGED_LABEL, damage_reason(error)
         if damaged:
             # Substitute a good image, to keep the batch's shape and BatchNorm's statistics sane.
-            good = np.flatnonzero(labels != DAMAGED)
-            pixels[labels == DAMAGED] = pixels[good[0]] if len(good) else 0
+            good = np.flatnonzero(labels != DAMAGED_LABEL)
+            pixels[labels == DAMAGED_LABEL] = pixels[good[0]] if len(good) else 0
         if self._auto and request.epoch is not None:
             self._auto.apply(pixels, request.epoch, request.indices)
-        return Batch(images, torch.from_numpy(labels), plans, damaged)
+        return RawBatch(images, torch.from_numpy(labels), plans, damaged)

@@ -17,35 +17,39 @@ from pathlib import Path
 import numpy as np
 
 from hvdarts.loaders.files.listing import is_clutter, is_image
-from hvdarts.loaders.files.source import Names, Payload
+from hvdarts.loaders.files.source import ImagePayload, NameList
 from hvdarts.utils.errors import UsageError
 
-Member = tuple[str, int, int]  # A name, and the offset and size of its bytes.
-MOST_OPEN = 4096
+TarMember = tuple[str, int, int]  # A name, and the offset and size of its bytes.
+MAX_OPEN_ARCHIVES = 4096
 
 
-def most_open_archives() -> int:
+def max_open_archives() -> int:
     """Return how many archive files one split may keep open at a time.
 
     Two splits together use at most half of the process's limit on open files. The rest stays free
     for sockets, pipes and batches in shared memory.
     """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return MOST_OPEN if limit == resource.RLIM_INFINITY else max(1, min(limit // 4, MOST_OPEN))
+    return (
+        MAX_OPEN_ARCHIVES
+        if limit == resource.RLIM_INFINITY
+        else max(1, min(limit // 4, MAX_OPEN_ARCHIVES))
+    )
 
 
-def checksum(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def quick_sum(content: bytes | memoryview) -> int:
+def fast_checksum(content: bytes | memoryview) -> int:
     """Return a 64-bit checksum that detects lost or flipped bytes, at a tenth of a CRC's cost."""
     words = np.frombuffer(content, "<i8", len(content) // 8)
     return int(words.sum()) ^ sum(content[8 * len(words) :])
 
 
-def _open_listed(
+def _open_if_unchanged(
     files: Sequence[Path], listed_stats: Sequence[os.stat_result], number: int
 ) -> FileIO:
     """Open archive `number`, and raise an OSError if the file was replaced since it was listed.
@@ -76,32 +80,32 @@ class RangeStore:
         self.files, self.ranges, self.checksums = files, ranges, checksums
         # Files stay open, since opening is slow on a network file system. Forked workers can share
         # them, because pread does not move the file position.
-        opener = partial(_open_listed, files, [file.stat() for file in files])
-        self._open = lru_cache(most_open_archives())(opener)
+        opener = partial(_open_if_unchanged, files, [file.stat() for file in files])
+        self._open = lru_cache(max_open_archives())(opener)
         # For each image of a pack: the `fast_checksum` of its stored bytes, and the content hash of
         # the original image. None means unknown.
-        self.sums: np.ndarray | None = None
-        self.marks: np.ndarray | None = None
+        self.image_checksums: np.ndarray | None = None
+        self.content_hashes: np.ndarray | None = None
 
-    def pieces(self, row: int) -> tuple[int, Callable[[int, int], bytes]]:
+    def byte_reader(self, row: int) -> tuple[int, Callable[[int, int], bytes]]:
         """Return an image's size in bytes, and a function `read(count, start)` for its bytes."""
         number, offset, size = self.ranges[row].tolist()
         file = self._open(number)
         return size, lambda count, start: os.pread(file.fileno(), count, offset + start)
 
-    def read(self, row: int, name: str) -> Payload:
-        size, read = self.pieces(row)
+    def read(self, row: int, name: str) -> ImagePayload:
+        size, read = self.byte_reader(row)
         payload = read(size, 0)
-        self.require_whole(row, payload)
+        self.verify_checksum(row, payload)
         return payload
 
-    def require_whole(self, row: int, content: bytes | memoryview) -> None:
+    def verify_checksum(self, row: int, content: bytes | memoryview) -> None:
         """Raise a ValueError if `content` does not match the checksum stored for image `row`."""
-        if self.sums is not None and quick_sum(content) != self.sums[row]:
+        if self.image_checksums is not None and fast_checksum(content) != self.image_checksums[row]:
             raise ValueError("it does not match its checksum, so the pack is damaged")
 
     @classmethod
-    def of(cls, files: Sequence[Path], spans: Iterable[bytes]) -> "RangeStore":
+    def from_spans(cls, files: Sequence[Path], spans: Iterable[bytes]) -> "RangeStore":
         """Build a store from the offsets and sizes of the images in each file.
 
         `spans` has one item for each file: the second block that `encode_members` returns.
@@ -124,7 +128,7 @@ def open_tar(path: Path, mode: str = "r:") -> Iterator[tarfile.TarFile]:
         ) from None
 
 
-def files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+def iter_tar_files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     """Yield the regular files in a tar archive, skipping hidden and system files.
 
     Raises a tarfile.ReadError at the end if the archive is truncated.
@@ -140,22 +144,22 @@ def files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         raise tarfile.ReadError("no end marker")
 
 
-def content_of(tar: tarfile.TarFile, member: tarfile.TarInfo, max_bytes: int) -> bytes:
+def read_member(tar: tarfile.TarFile, member: tarfile.TarInfo, max_bytes: int) -> bytes:
     """Return the content of a tar member, up to `max_bytes` bytes."""
     file = tar.extractfile(member)
     return file.read(max_bytes) if file else b""
 
 
-def images_in(tar: tarfile.TarFile, base_offset: int = 0) -> list[Member]:
+def list_tar_images(tar: tarfile.TarFile, base_offset: int = 0) -> list[TarMember]:
     """Return the file name, byte offset and size of each image in a tar archive.
 
     If the archive is nested in another one, `base_offset` is where it starts in the outer file.
     """
-    images = [(m.name.rpartition("/")[2], m) for m in files_in(tar)]
+    images = [(m.name.rpartition("/")[2], m) for m in iter_tar_files(tar)]
     return [(name, base_offset + m.offset_data, m.size) for name, m in images if is_image(name)]
 
 
-def as_blocks(members: Sequence[Member]) -> list[bytes]:
+def encode_members(members: Sequence[TarMember]) -> list[bytes]:
     """Serialise tar members for the listing index, as two blocks: names, and offsets with sizes."""
     spans = np.array([member[1:] for member in members], "<i8")
-    return [Names.of(member[0] for member in members).block, spans.tobytes()]
+    return [NameList.from_strings(member[0] for member in members).block, spans.tobytes()]

@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from hvdarts.loaders.files.source import Payload
+from hvdarts.loaders.files.source import ImagePayload
 from hvdarts.models.photos import ORIENTATION_TAG, finish
 
-MOST_PIXELS = 256_000_000
+MAX_PIXELS = 256_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
 
 
@@ -18,7 +18,7 @@ class DamagedImage(Exception):
     """Raised when a single image cannot be decoded. The message gives the reason."""
 
 
-class TaggedPixels(np.ndarray):
+class OrientedPixels(np.ndarray):
     """An array of unrotated pixels that carries the image's EXIF orientation.
 
     The run decides whether to apply the orientation.
@@ -27,13 +27,13 @@ class TaggedPixels(np.ndarray):
     orientation = 1
 
     @classmethod
-    def of(cls, pixels: np.ndarray, orientation: int) -> "TaggedPixels":
+    def from_array(cls, pixels: np.ndarray, orientation: int) -> "OrientedPixels":
         tagged = pixels.view(cls)
         tagged.orientation = orientation
         return tagged
 
 
-def exif_with(orientation: int) -> bytes:
+def orientation_exif(orientation: int) -> bytes:
     """Return an EXIF block that holds only `orientation`, or no bytes if the image is upright."""
     tags = Image.Exif()
     tags[ORIENTATION_TAG] = orientation
@@ -55,7 +55,7 @@ def readable_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def open_image(payload: Payload) -> Image.Image:
+def open_image(payload: ImagePayload) -> Image.Image:
     """Open a stored image with Pillow, reading only its header.
 
     The format is detected from the content, never from the file name. Raises DamagedImage if the
@@ -63,8 +63,8 @@ def open_image(payload: Payload) -> Image.Image:
     """
     if isinstance(payload, np.ndarray):
         image = Image.fromarray(payload)
-        if isinstance(payload, TaggedPixels):
-            image.info["exif"] = exif_with(payload.orientation)
+        if isinstance(payload, OrientedPixels):
+            image.info["exif"] = orientation_exif(payload.orientation)
         return image
     try:
         image = Image.open(io.BytesIO(payload), formats=readable_formats())
@@ -72,18 +72,18 @@ def open_image(payload: Payload) -> Image.Image:
         if payload[4:10] in (b"ftyphe", b"ftypmi") and "HEIF" not in readable_formats():
             raise DamagedImage("HEIC needs a plug-in: pip install pillow-heif") from None
         raise DamagedImage("not an image" if payload else "empty file") from None
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         raise DamagedImage(
-            f"{image.width}×{image.height} is over the limit of {MOST_PIXELS:,} pixels"
+            f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels"
         )
     return image
 
 
-def decode(payload: Payload, exif: bool) -> Image.Image:
+def decode(payload: ImagePayload, exif: bool) -> Image.Image:
     """Decode a stored image to RGB, applying its EXIF orientation if `exif` is true."""
     return finish(open_image(payload), exif)
 
 
-def damage(error: Exception) -> str:
+def damage_reason(error: Exception) -> str:
     """Return a short reason, taken from `error`, why an image could not be read or decoded."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -12,15 +12,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hvdarts.loaders.files.stamps import lasts, settle, stamp_of
+from hvdarts.loaders.files.stamps import is_signature_reliable, stat_signature, wait_until_stable
 from hvdarts.utils.files import cache_folder, write_atomically
 
 VERSION = 3  # Raise it whenever a reader would list the same folder or archive differently.
 # Maps a path to its stat signature and its listing, which is a list of byte blocks.
-Entries = dict[str, tuple[list[int], list[bytes]]]
+IndexEntries = dict[str, tuple[list[int], list[bytes]]]
 
 
-def _follows_links(folder: Path, images: bytes) -> bool:
+def _has_other_links(folder: Path, images: bytes) -> bool:
     """Return whether `folder` has a symbolic link that is not among the image names in `images`.
 
     Such a folder's listing must not be cached: the link's target can appear or vanish without any
@@ -31,14 +31,14 @@ def _follows_links(folder: Path, images: bytes) -> bool:
     return bool(links and links.difference(images.split(b"\0")))
 
 
-class Index:
+class ListingIndex:
     """The cache of a data set's folder and archive listings, kept on disk and shared by ranks."""
 
     # Set while trying to reproduce a stored run's data set. The layout readers then skip the checks
     # and the merging of look-alike labels that a new run gets.
     lenient: bool = False
 
-    def __init__(self, name: str, shared: Entries | None = None) -> None:
+    def __init__(self, name: str, shared: IndexEntries | None = None) -> None:
         """Load the cache of the data set that `name` identifies.
 
         `shared` holds the entries that another rank has just read.
@@ -47,7 +47,7 @@ class Index:
         self.path = cache_folder() / f"index-v{VERSION}" / name_hash
         self.shared = shared or {}
         self.stored = self._load()
-        self.entries: Entries = {}
+        self.entries: IndexEntries = {}
         self.changed = False
 
     def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
@@ -57,19 +57,19 @@ class Index:
         images.
         """
         key, status = os.path.abspath(path), path.stat()
-        signature, reliable = stamp_of(path, status), lasts(status)
+        signature, reliable = stat_signature(path, status), is_signature_reliable(status)
         for cache in (self.entries, self.shared, self.stored if reliable else {}):
             if key in cache and cache[key][0] == signature:
                 self.entries[key] = cache[key]
                 return cache[key][1]
-        cacheable = settle(status)
+        cacheable = wait_until_stable(status)
         blocks = read(path)
-        if cacheable and not (path.is_dir() and _follows_links(path, blocks[0])):
+        if cacheable and not (path.is_dir() and _has_other_links(path, blocks[0])):
             self.entries[key] = (signature, blocks)
             self.changed |= reliable
         return blocks
 
-    def once(self, key: str, read: Callable[[], bytes]) -> bytes:
+    def read_once(self, key: str, read: Callable[[], bytes]) -> bytes:
         """Return the value that another rank has shared under `key`, or else call `read`.
 
         The value is kept in `entries` for the other ranks of this launch, and is never saved to
@@ -78,7 +78,7 @@ class Index:
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         """Delete the cache on disk, so that everything is listed afresh.
 
         Commands that read every image anyway call this, since they gain little from the cache.
@@ -101,7 +101,7 @@ class Index:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self.path, hashlib.sha256(body).digest() + body)
 
-    def _load(self) -> Entries:
+    def _load(self) -> IndexEntries:
         """Return the entries cached on disk, or none if the cache file is missing or damaged."""
         try:
             raw = self.path.read_bytes()
@@ -110,7 +110,7 @@ class Index:
         if hashlib.sha256(memoryview(raw)[32:]).digest() != raw[:32]:
             return {}
         position = raw.index(b"\n", 32) + 1
-        entries: Entries = {}
+        entries: IndexEntries = {}
         for key, (signature, lengths) in json.loads(raw[32:position]).items():
             entries[key] = (signature, [])
             for length in lengths:

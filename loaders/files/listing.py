@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.source import Names
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import NameList
 from hvdarts.models.errors import Caution
 from hvdarts.utils.errors import join_first
 
-SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".avif", ".heic", ".heif"),
 )
@@ -20,7 +20,7 @@ def is_clutter(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not is_clutter(name)
+    return name.lower().endswith(IMAGE_SUFFIXES) and not is_clutter(name)
 
 
 def list_folder(folder: Path) -> list[bytes]:
@@ -41,22 +41,22 @@ def list_folder(folder: Path) -> list[bytes]:
                 special.append(entry.name)
             elif not is_clutter(entry.name) and entry.is_dir():
                 folders.append(entry.name)
-    return [Names.of(sorted(names)).block for names in (images, folders, special)]
+    return [NameList.from_strings(sorted(names)).block for names in (images, folders, special)]
 
 
-def split_block(block: bytes) -> list[str]:
+def decode_names(block: bytes) -> list[str]:
     """Return the names in a block of zero-terminated names."""
     return os.fsdecode(block).split("\0")[:-1]
 
 
-def subfolders(folder: Path, index: Index) -> list[str]:
-    return split_block(index.lookup(folder, list_folder)[1])
+def subfolders(folder: Path, index: ListingIndex) -> list[str]:
+    return decode_names(index.lookup(folder, list_folder)[1])
 
 
-def images_below(
+def list_images_recursively(
     folder: Path,
     prefix: str,
-    index: Index,
+    index: ListingIndex,
     left_out: list[Path] | None = None,
     ancestors: tuple[str, ...] = (),
 ) -> bytes:
@@ -66,23 +66,27 @@ def images_below(
     it and not listed. Otherwise they are listed, and reading them fails later.
     """
     images, folders, *rest = index.lookup(folder, list_folder)
-    special = set(split_block(b"".join(rest)))
+    special = set(decode_names(b"".join(rest)))
     if left_out is not None and special:
         left_out += [folder / name for name in special]
-        images = Names.of(name for name in split_block(images) if name not in special).block
+        images = NameList.from_strings(
+            name for name in decode_names(images) if name not in special
+        ).block
     start = os.fsencode(prefix)
     blocks = [start + images[:-1].replace(b"\0", b"\0" + start) + b"\0"] if images else []
     if folders:
         ancestors = (*ancestors, os.path.realpath(folder))
-    for name in split_block(folders):
+    for name in decode_names(folders):
         if os.path.realpath(folder / name) not in ancestors:  # Skip links that form a cycle.
             blocks.append(
-                images_below(folder / name, f"{prefix}{name}/", index, left_out, ancestors)
+                list_images_recursively(
+                    folder / name, f"{prefix}{name}/", index, left_out, ancestors
+                )
             )
     return b"".join(blocks)
 
 
-def left_out_notes(left_out: list[Path]) -> list[str]:
+def special_file_warnings(left_out: list[Path]) -> list[str]:
     """Return a warning that names the skipped special files, or an empty list if there are none."""
     if not left_out:
         return []
@@ -91,8 +95,8 @@ def left_out_notes(left_out: list[Path]) -> list[str]:
     ]
 
 
-def has_images(folder: Path, index: Index, depth: int = 6) -> bool:
+def has_images(folder: Path, index: ListingIndex, depth: int = 6) -> bool:
     """Return whether there is an image in `folder`, or up to `depth` levels below it."""
     images, folders = index.lookup(folder, list_folder)[:2]
-    inner = split_block(folders) if depth else []
+    inner = decode_names(folders) if depth else []
     return bool(images) or any(has_images(folder / name, index, depth - 1) for name in inner)

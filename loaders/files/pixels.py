@@ -7,8 +7,8 @@ import re
 import numpy as np
 
 from hvdarts.loaders.files.archives import RangeStore
-from hvdarts.loaders.files.decode import TaggedPixels
-from hvdarts.loaders.files.source import Payload
+from hvdarts.loaders.files.decode import OrientedPixels
+from hvdarts.loaders.files.source import ImagePayload
 
 _HEADER = re.compile(rb"P([56])\n# orientation ([1-8])\n(\d{1,9}) (\d{1,9})\n255\n")
 
@@ -21,7 +21,7 @@ def ppm_header(size: tuple[int, int], grey: bool, orientation: int) -> bytes:
 class PixelStore(RangeStore):
     """An image store for a raw pack, which returns arrays of pixels instead of encoded bytes."""
 
-    def read(self, row: int, name: str) -> Payload:
+    def read(self, row: int, name: str) -> ImagePayload:
         """Memory-map image `row` and return its pixels, or its bytes if it is not a valid PPM file.
 
         Each image gets a separate mapping, which is released with the array. Mapping whole shards
@@ -35,12 +35,14 @@ class PixelStore(RangeStore):
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
         descriptor = self._open(number).fileno()
         mapped = mmap.mmap(descriptor, start + size, flags, mmap.PROT_READ, offset=offset - start)
-        self.require_whole(row, memoryview(mapped)[start:])
+        self.verify_checksum(row, memoryview(mapped)[start:])
         header = _HEADER.match(mapped, start)
         if header:
             magic, orientation, width, height = map(int, header.groups())
             shape = (height, width) if magic == 5 else (height, width, 3)
             if header.end() + math.prod(shape) == len(mapped):
                 pixels = np.frombuffer(mapped, np.uint8, offset=header.end()).reshape(shape)
-                return pixels if orientation == 1 else TaggedPixels.of(pixels, orientation)
+                return (
+                    pixels if orientation == 1 else OrientedPixels.from_array(pixels, orientation)
+                )
         return mapped[start:]  # A pack stores an image that it could not decode as it was.

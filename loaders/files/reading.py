@@ -3,20 +3,20 @@
 import errno
 import time
 
-from hvdarts.loaders.files.source import Payload, Source
+from hvdarts.loaders.files.source import ImagePayload, ImageSource
 
 # These errors are blamed on the one file, and not on the storage, if other files can be read.
-_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
-PROBES, RETRY_SECONDS = 5, 0.5
+_PER_FILE_ERRNOS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
+PROBE_COUNT, RETRY_INTERVAL_SECONDS = 5, 0.5
 
 
-class Outage(Exception):
+class StorageOutage(Exception):
     """Raised when the storage that holds the data is still unreadable after all retries."""
 
 
-def _others_are_there(source: Source) -> bool:
+def _is_storage_up(source: ImageSource) -> bool:
     """Return whether at least half of a few images, spread over `source`, can be read."""
-    probes, failures = source.spread(PROBES), 0
+    probes, failures = source.spaced_indices(PROBE_COUNT), 0
     for i in probes:
         try:
             source.read(i)
@@ -25,25 +25,27 @@ def _others_are_there(source: Source) -> bool:
     return 2 * failures <= len(probes)
 
 
-class PatientReader:
+class RetryingReader:
     """A callable that reads one image, and retries for a limited time while the storage is down."""
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience  # Set to 0 after an outage, so later reads do not wait.
+    def __init__(self, retry_seconds: float) -> None:
+        self.retry_seconds = retry_seconds  # Set to 0 after an outage, so later reads do not wait.
 
-    def __call__(self, source: Source, index: int) -> Payload:
-        deadline, storage_was_up = time.monotonic() + self.patience, False
+    def __call__(self, source: ImageSource, index: int) -> ImagePayload:
+        deadline, storage_was_up = time.monotonic() + self.retry_seconds, False
         while True:
             try:
                 return source.read(index)
             except OSError as error:
-                if error.errno in _OF_ONE_FILE and _others_are_there(source):
+                if error.errno in _PER_FILE_ERRNOS and _is_storage_up(source):
                     # Blame the file only the second time: the storage may just have come back.
                     if storage_was_up:
                         raise
                     storage_was_up = True
                 elif time.monotonic() < deadline:
-                    time.sleep(RETRY_SECONDS)
+                    time.sleep(RETRY_INTERVAL_SECONDS)
                 else:
-                    self.patience = 0
-                    raise Outage(f"{source.name(index)}: {error.strerror or error}") from None
+                    self.retry_seconds = 0
+                    raise StorageOutage(
+                        f"{source.name(index)}: {error.strerror or error}"
+                    ) from None

@@ -17,11 +17,11 @@ import numpy as np
 
 from hvdarts.models.provenance import BY_NAME, Held, Marks
 
-Payload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
+ImagePayload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
-class Names:
+class NameList:
     """A compact list of relative file names, held in one block of zero-terminated byte strings."""
 
     def __init__(self, block: bytes) -> None:
@@ -29,7 +29,7 @@ class Names:
         self.ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 0)
 
     @classmethod
-    def of(cls, names: Iterable[str]) -> "Names":
+    def from_strings(cls, names: Iterable[str]) -> "NameList":
         return cls(b"".join(os.fsencode(name) + b"\0" for name in names))
 
     def __len__(self) -> int:
@@ -39,10 +39,10 @@ class Names:
         return os.fsdecode(self.block[self.ends[i - 1] + 1 if i else 0 : self.ends[i]])
 
 
-class Store(Protocol):
+class ImageStore(Protocol):
     """The storage that holds a split's images: files, archives or arrays."""
 
-    def read(self, row: int, name: str) -> Payload: ...
+    def read(self, row: int, name: str) -> ImagePayload: ...
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class FileStore:
 
     root: Path
 
-    def read(self, row: int, name: str) -> Payload:
+    def read(self, row: int, name: str) -> ImagePayload:
         path = os.path.join(self.root, name)
         if name.startswith(("/dev/stdin", "/dev/fd/")):  # The user passed a pipe on purpose.
             return Path(path).read_bytes()
-        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+        with open(path, "rb", buffering=0, opener=_open_nonblocking) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise ValueError("not a regular file")
             return file.readall()
 
 
-def _without_waiting(path: str, flags: int) -> int:
+def _open_nonblocking(path: str, flags: int) -> int:
     """Open a file in non-blocking mode, so that a named pipe does not wait for a writer."""
     return os.open(path, flags | os.O_NONBLOCK)
 
@@ -72,21 +72,21 @@ class ArrayStore:
 
     pixels: np.ndarray  # Images × height × width, with or without three channels.
 
-    def read(self, row: int, name: str) -> Payload:
+    def read(self, row: int, name: str) -> ImagePayload:
         return self.pixels[row]
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
     """One split of a data set: its image names, its labels and the store that holds the images."""
 
-    names: Names
+    names: NameList
     classes: Sequence[str]
     labels: np.ndarray
-    store: Store
+    store: ImageStore
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
     notes: tuple[str, ...] = ()  # Notes and warnings from reading the split, shown to the user.
-    marks: Marks | None = None  # Each image's content hash, or 0 if it was not hashed.
+    content_hashes: Marks | None = None  # Each image's content hash, or 0 if it was not hashed.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -98,16 +98,16 @@ class Source:
     def name(self, i: int) -> str:
         return self.names[self.row(i)]
 
-    def read(self, i: int) -> Payload:
+    def read(self, i: int) -> ImagePayload:
         return self.store.read(self.row(i), self.name(i))
 
-    def select(self, indices: np.ndarray) -> "Source":
+    def select(self, indices: np.ndarray) -> "ImageSource":
         """Return a split that has only the images at `indices`."""
         rows = indices if self.rows is None else self.rows[indices]
-        hashes = None if self.marks is None else self.marks[indices]
+        hashes = None if self.content_hashes is None else self.content_hashes[indices]
         return replace(self, labels=self.labels[indices], rows=rows, marks=hashes)
 
-    def noting(self, *notes: str) -> "Source":
+    def with_notes(self, *notes: str) -> "ImageSource":
         """Return a copy of this split with `notes` added to its messages for the user."""
         return replace(self, notes=(*self.notes, *notes))
 
@@ -115,7 +115,7 @@ class Source:
         """Return the names of the classes that have at least one image in this split."""
         return [self.classes[label] for label in np.unique(self.labels)]
 
-    def relabel(self, classes: Sequence[str]) -> "Source":
+    def relabel(self, classes: Sequence[str]) -> "ImageSource":
         """Return a copy whose labels index into `classes`, matching the classes by name.
 
         An image whose class is not in `classes` gets the label -1.
@@ -124,21 +124,23 @@ class Source:
         mapping = np.array([label_of.get(name, -1) for name in self.classes], np.int32)
         return replace(self, classes=classes, labels=mapping[self.labels])
 
-    def spread(self, count: int) -> list[int]:
+    def spaced_indices(self, count: int) -> list[int]:
         """Return up to `count` evenly spaced image indices, from the first image to the last."""
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int)).tolist()
 
 
 @dataclass(frozen=True)
-class PackFacts:
+class PackInfo:
     """What a pack's pack.json records about the data that the pack was made from."""
 
     fingerprint: str  # The hash of the original data's classes, file names and labels.
-    content: str  # The hash of the original images. Empty if unknown.
+    content_hash: str  # The hash of the original images. Empty if unknown.
     shrunk: str  # How the training images were shrunk, in words. Empty if they were not.
-    copied: bool  # Whether the training images have exactly the bytes of the originals.
-    rule: int  # The rule by which images were held out: BY_NAME or BY_RANK.
-    source: dict[str, Any]  # The paths and options that the pack was made with. Empty if unknown.
+    is_exact_copy: bool  # Whether the training images have exactly the bytes of the originals.
+    split_rule: int  # The rule by which images were held out: BY_NAME or BY_RANK.
+    source_options: dict[
+        str, Any
+    ]  # The paths and options that the pack was made with. Empty if unknown.
 
 
 @dataclass(frozen=True)
@@ -146,30 +148,34 @@ class Dataset:
     """The training and validation splits of a data set, with a record of how they were made."""
 
     layout: str  # A description of the detected layout, for the user.
-    train: Source
-    val: Source
+    train: ImageSource
+    val: ImageSource
     mirror: bool = True  # False where a horizontal flip may change the class, as with digits.
-    identity: str | None = None  # Replaces the computed fingerprint. A pack has its original's.
+    fixed_fingerprint: str | None = (
+        None  # Replaces the computed fingerprint. A pack has its original's.
+    )
     needs_pack: bool = False  # The training images can only be read in order, so must be packed.
     held_out: bool = False  # `val` was held out of the training images while opening the data.
     val_origin: str = "val"  # Which split of the data `val` is: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if any. They are read only at the end.
-    held_for_test: Held | None = None  # Hashes of the test images, if those are HELD_OUT.
-    held_for_val: Held | None = None  # The same for the validation images, once they are hashed.
+    held_out_test: Held | None = None  # Hashes of the test images, if those are HELD_OUT.
+    held_out_val: Held | None = None  # The same for the validation images, once they are hashed.
     # True if both splits are parts of the training set, and a task learns on both.
-    all_learnt: bool = False
+    learns_on_both_splits: bool = False
     all_classes: Sequence[str] | None = None  # All the data's classes, if --classes chose some.
-    rule: int = BY_NAME  # The rule by which images were held out.
-    reading: dict[str, Any] = field(default_factory=dict)  # The options that it was read with.
-    content: str = ""  # One hash of the images' contents. Empty if unknown or not yet computed.
-    pack: PackFacts | None = None
+    split_rule: int = BY_NAME  # The rule by which images were held out.
+    read_options: dict[str, Any] = field(default_factory=dict)  # The options that it was read with.
+    content_hash: str = (
+        ""  # One hash of the images' contents. Empty if unknown or not yet computed.
+    )
+    pack: PackInfo | None = None
 
     @property
     def classes(self) -> Sequence[str]:
         return self.train.classes
 
     @property
-    def splits(self) -> dict[str, Source]:
+    def splits(self) -> dict[str, ImageSource]:
         return {"train": self.train, "val": self.val}
 
     @property
@@ -190,15 +196,15 @@ class Dataset:
 
         The hash does not change when the data is moved, and does not cover the pixels.
         """
-        hasher = hashlib.sha256(Names.of(self.classes).block)
+        hasher = hashlib.sha256(NameList.from_strings(self.classes).block)
         for source in self.splits.values():
             hasher.update(source.names.block)
             for numbers in (source.labels, source.rows):
                 hasher.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
-        return self.identity or hasher.hexdigest()[:32]
+        return self.fixed_fingerprint or hasher.hexdigest()[:32]
 
 
-def order_classes(names: Iterable[str]) -> list[str]:
+def sort_classes(names: Iterable[str]) -> list[str]:
     """Return the distinct class names, sorted by value if all are numbers and otherwise as text."""
     ordered = sorted(set(names))
     return sorted(ordered, key=int) if all(is_number(name) for name in ordered) else ordered
@@ -209,8 +215,10 @@ def is_number(name: str) -> bool:
     return name.isascii() and name.isdigit() and len(name) < 19
 
 
-def labelled(names: Names, labels: Sequence[str], store: Store) -> Source:
+def source_from_labels(names: NameList, labels: Sequence[str], store: ImageStore) -> ImageSource:
     """Build a split from each image's class name. The classes are the sorted distinct names."""
-    classes = order_classes(labels)
+    classes = sort_classes(labels)
     index_of = {name: index for index, name in enumerate(classes)}
-    return Source(names, classes, np.array([index_of[label] for label in labels], np.int32), store)
+    return ImageSource(
+        names, classes, np.array([index_of[label] for label in labels], np.int32), store
+    )

@@ -14,22 +14,33 @@ SAMPLE_BYTES = 1 << 16
 MOUNTS = Path("/proc/self/mountinfo")
 # Mounted buckets, disk images and Windows file systems. On these, a folder's time stamps may stay
 # the same when its content changes, and inode numbers are made up at each mount.
-VAGUE = ("fuse", "squashfs", "erofs", "iso9660", "vfat", "exfat", "ntfs", "cifs", "smb", "9p")
+UNRELIABLE_FILE_SYSTEMS = (
+    "fuse",
+    "squashfs",
+    "erofs",
+    "iso9660",
+    "vfat",
+    "exfat",
+    "ntfs",
+    "cifs",
+    "smb",
+    "9p",
+)
 
 
 @cache
-def _vague_devices() -> set[int]:
+def _unreliable_devices() -> set[int]:
     """Return the device numbers of the mounted file systems whose metadata cannot be trusted."""
     devices = set()
     with suppress(OSError):
         for line in MOUNTS.read_text(errors="replace").split("\n"):
             mount, _, file_system = line.partition(" - ")
-            if file_system.startswith(VAGUE):
+            if file_system.startswith(UNRELIABLE_FILE_SYSTEMS):
                 devices.add(os.makedev(*map(int, mount.split(" ")[2].split(":"))))
     return devices
 
 
-def stamp_of(path: Path, status: os.stat_result) -> list[int]:
+def stat_signature(path: Path, status: os.stat_result) -> list[int]:
     """Return a list of numbers that changes whenever the file or folder at `path` changes.
 
     The list includes the ctime, because cp -p, rsync and tar restore the mtime but cannot restore
@@ -37,7 +48,7 @@ def stamp_of(path: Path, status: os.stat_result) -> list[int]:
     inode number.
     """
     signature = [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
-    if status.st_dev not in _vague_devices() or not stat.S_ISREG(status.st_mode):
+    if status.st_dev not in _unreliable_devices() or not stat.S_ISREG(status.st_mode):
         return [*signature, status.st_ino]
     with path.open("rb") as file:
         start = file.read(SAMPLE_BYTES)
@@ -45,15 +56,15 @@ def stamp_of(path: Path, status: os.stat_result) -> list[int]:
         return [*signature, zlib.crc32(start + file.read())]
 
 
-def lasts(status: os.stat_result) -> bool:
+def is_signature_reliable(status: os.stat_result) -> bool:
     """Return whether an unchanged stat signature at a later launch would prove unchanged content.
 
     This is false for a folder on an unreliable file system, such as a mounted bucket.
     """
-    return not (stat.S_ISDIR(status.st_mode) and status.st_dev in _vague_devices())
+    return not (stat.S_ISDIR(status.st_mode) and status.st_dev in _unreliable_devices())
 
 
-def settle(status: os.stat_result) -> bool:
+def wait_until_stable(status: os.stat_result) -> bool:
     """Return whether any further change to a file or folder would alter its stat signature.
 
     A change within the same clock tick as the last one would go unnoticed, so the result is false

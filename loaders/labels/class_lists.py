@@ -10,29 +10,31 @@ from functools import cached_property
 from pathlib import Path
 
 from hvdarts.loaders.labels.classes import as_wnids
-from hvdarts.loaders.labels.spellings import look_of, name_key
+from hvdarts.loaders.labels.spellings import appearance_key, normalise_name
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.models.files.class_names import imagenet_names
 from hvdarts.utils.errors import UsageError, join_first, suggestion
 
 _WNID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
-_CELLS = re.compile(r"[,;\t]")
-_AROUND = " \t,;|\"'“”‘’[]{}"  # What spreadsheets, JSON and Python put around a name.
+_SEPARATORS = re.compile(r"[,;\t]")
+_SURROUNDING_CHARS = " \t,;|\"'“”‘’[]{}"  # What spreadsheets, JSON and Python put around a name.
 _HEADER = re.compile(r"((class(es)?|label|name|wnid|synset|id|index|word)s? ?)+")
 
 
-def _loose(name: str) -> str:
+def _normalise(name: str) -> str:
     """Return a name in lower case, without surrounding quotes and with spaces as separators."""
-    return " ".join(re.split(r"[\s_,-]+", name_key(name).strip(_AROUND).casefold()))
+    return " ".join(
+        re.split(r"[\s_,-]+", normalise_name(name).strip(_SURROUNDING_CHARS).casefold())
+    )
 
 
 def _is_header(line: str) -> bool:
     """Return whether a line of a class list looks like a table header, such as "wnid,name"."""
-    return any(_HEADER.fullmatch(_loose(cell)) for cell in _CELLS.split(line))
+    return any(_HEADER.fullmatch(_normalise(cell)) for cell in _SEPARATORS.split(line))
 
 
-def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+def _group_by_key(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     """Group (key, name) pairs into a dict from each key to its names."""
     groups = defaultdict(list)
     for key, name in pairs:
@@ -40,13 +42,13 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return dict(groups)
 
 
-class _Lookup:
+class _ClassLookup:
     """Finds the classes of a data set that an entry in a user's class list refers to."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.exact = classes, set(classes)
-        self.alike = _grouped((look_of(name), name) for name in classes)
-        self.loose = _grouped((_loose(name), name) for name in classes)
+        self.by_appearance = _group_by_key((appearance_key(name), name) for name in classes)
+        self.by_normalised_name = _group_by_key((_normalise(name), name) for name in classes)
 
     @cached_property
     def by_wnid(self) -> dict[str, str]:
@@ -57,14 +59,16 @@ class _Lookup:
         return named_by_id or dict(zip(as_wnids(self.classes) or (), self.classes, strict=False))
 
     @cached_property
-    def wnids_by_words(self) -> dict[str, list[str]]:
+    def wnids_by_english_name(self) -> dict[str, list[str]]:
         """Return a map from each normalised English ImageNet class name to its WordNet ids."""
         names = imagenet_names() if self.by_wnid else []
-        pairs = [(_loose(name), wnid) for name, wnid in zip(names, WNIDS, strict=False)]
+        pairs = [(_normalise(name), wnid) for name, wnid in zip(names, WNIDS, strict=False)]
         # Most lists call both the bird and the machine a crane.
-        return _grouped(pairs + [("crane", wnid) for name, wnid in pairs if name == "crane bird"])
+        return _group_by_key(
+            pairs + [("crane", wnid) for name, wnid in pairs if name == "crane bird"]
+        )
 
-    def meanings(self, entry: str) -> list[list[str]]:
+    def candidates(self, entry: str) -> list[list[str]]:
         """Return, for each class that `entry` mentions, the data's class names that could be meant.
 
         An inner list is empty if the class is unknown, and has several names if the entry is
@@ -72,41 +76,47 @@ class _Lookup:
         """
         if entry in self.exact:
             return [[entry]]
-        names = self.loose.get(_loose(entry)) or self.alike.get(look_of(entry))
+        names = self.by_normalised_name.get(_normalise(entry)) or self.by_appearance.get(
+            appearance_key(entry)
+        )
         if names:
             return [names]
         wnids = _WNID.findall(entry.lower())
         if wnids:
-            return [self._of([wnid]) for wnid in wnids]
-        words = self.wnids_by_words
-        first = _loose(entry.strip(_AROUND).partition(",")[0])  # "tench" of "tench, Tinca tinca".
-        return [self._of(words.get(_loose(entry)) or words.get(first, []))]
+            return [self._classes_of_wnids([wnid]) for wnid in wnids]
+        words = self.wnids_by_english_name
+        first = _normalise(
+            entry.strip(_SURROUNDING_CHARS).partition(",")[0]
+        )  # "tench" of "tench, Tinca tinca".
+        return [self._classes_of_wnids(words.get(_normalise(entry)) or words.get(first, []))]
 
-    def _of(self, wnids: list[str]) -> list[str]:
+    def _classes_of_wnids(self, wnids: list[str]) -> list[str]:
         return [self.by_wnid[wnid] for wnid in wnids if wnid in self.by_wnid]
 
 
-def _entries(path: Path) -> list[tuple[int, str]]:
+def _read_entries(path: Path) -> list[tuple[int, str]]:
     """Return the entries of a class list, each with its line number.
 
     A file with a single line is split at its separators, since one class alone is never a valid
     subset.
     """
-    lines = [(number, text) for number, text in numbered_lines(path) if text.strip(_AROUND)]
+    lines = [
+        (number, text) for number, text in numbered_lines(path) if text.strip(_SURROUNDING_CHARS)
+    ]
     if len(lines) != 1 or _WNID.search(lines[0][1]):
         return lines
-    cells = _CELLS.split(lines[0][1])
-    return [(lines[0][0], cell.strip()) for cell in cells if cell.strip(_AROUND)]
+    cells = _SEPARATORS.split(lines[0][1])
+    return [(lines[0][0], cell.strip()) for cell in cells if cell.strip(_SURROUNDING_CHARS)]
 
 
-def listed_classes(path: Path, classes: Sequence[str]) -> set[str]:
+def read_class_list(path: Path, classes: Sequence[str]) -> set[str]:
     """Return those of `classes` that the file at `path` lists.
 
     Raises a UsageError for an entry that is unknown or ambiguous.
     """
-    lookup, listed = _Lookup(classes), set()
-    for position, (line, entry) in enumerate(_entries(path)):
-        for names in lookup.meanings(entry):
+    lookup, listed = _ClassLookup(classes), set()
+    for position, (line, entry) in enumerate(_read_entries(path)):
+        for names in lookup.candidates(entry):
             where = f"--classes {path}, line {line}: {entry[:80]!r}"
             if len(names) > 1:
                 raise UsageError(f"{where} may be {' or '.join(names)}. Write the one you mean.")

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdarts.loaders.files.source import Source, is_number
-from hvdarts.loaders.labels.spellings import lost_in_merging, spelled_as
+from hvdarts.loaders.files.source import ImageSource, is_number
+from hvdarts.loaders.labels.spellings import has_merge_conflict, respell_classes
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.models.files.class_names import imagenet_names
 from hvdarts.utils.errors import UsageError, join_first
 
-MOST_CLASSES = 1_000_000
+MAX_CLASSES = 1_000_000
 _ARRAY_ROW = re.compile(r"(train|val|test)/\d+")
 
 
-def are_indices(classes: Sequence[str]) -> bool:
+def are_all_numbers(classes: Sequence[str]) -> bool:
     """Return whether every class name is a whole number."""
     return all(map(is_number, classes))
 
@@ -29,9 +29,9 @@ def numbered_classes(labels: np.ndarray, folder: Path) -> list[str]:
     numbers.
     """
     count, names_file = int(labels.max(initial=0)) + 1, folder / "classes.txt"
-    if count > MOST_CLASSES:
+    if count > MAX_CLASSES:
         raise UsageError(
-            f"{folder} has the label {count - 1:,}, over the limit of {MOST_CLASSES:,}."
+            f"{folder} has the label {count - 1:,}, over the limit of {MAX_CLASSES:,}."
         )
     if not names_file.exists():
         return [str(label) for label in range(count)]
@@ -41,7 +41,7 @@ def numbered_classes(labels: np.ndarray, folder: Path) -> list[str]:
     return names
 
 
-def _first_name(description: str) -> str:
+def _first_synonym(description: str) -> str:
     """Return the first synonym in a class description, in lower case and without punctuation.
 
     Lists call ImageNet's first class either "tench" or "tench, Tinca tinca". Both give "tench".
@@ -49,16 +49,16 @@ def _first_name(description: str) -> str:
     return re.sub(r"[\W_]", "", description.partition(",")[0].lower())
 
 
-def _in_imagenet_order(classes: Sequence[str]) -> bool:
+def _is_imagenet_in_english(classes: Sequence[str]) -> bool:
     """Return whether `classes` are the English names of ImageNet's 1,000 classes, in standard
     order.
 
     Up to ten names may differ, since published lists disagree on a few, such as the two cranes.
     """
-    if len(classes) != len(WNIDS) or _first_name(classes[0]) != "tench":
+    if len(classes) != len(WNIDS) or _first_synonym(classes[0]) != "tench":
         return False
     pairs = zip(classes, imagenet_names(), strict=True)
-    return sum(_first_name(name) != _first_name(usual) for name, usual in pairs) <= 10
+    return sum(_first_synonym(name) != _first_synonym(usual) for name, usual in pairs) <= 10
 
 
 def as_wnids(classes: Sequence[str]) -> Sequence[str] | None:
@@ -68,28 +68,28 @@ def as_wnids(classes: Sequence[str]) -> Sequence[str] | None:
     """
     if set(classes) <= set(WNIDS):
         return classes
-    if _in_imagenet_order(classes):
+    if _is_imagenet_in_english(classes):
         return WNIDS
     if len(classes) > len(WNIDS):
         return None
-    words = [_first_name(name.removesuffix(" bird")) for name in imagenet_names()]
+    words = [_first_synonym(name.removesuffix(" bird")) for name in imagenet_names()]
     counts = Counter(words)
     ids = {word: wnid for word, wnid in zip(words, WNIDS, strict=True) if counts[word] == 1}
-    wnids = [ids.get(_first_name(name), "") for name in classes]
+    wnids = [ids.get(_first_synonym(name), "") for name in classes]
     return wnids if all(wnids) and len(set(wnids)) == len(wnids) else None
 
 
-def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
+def are_same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
     """Return whether two lists hold the same classes in the same order.
 
     For ImageNet, one list may use WordNet ids and the other English names.
     """
     return list(first) == list(second) or all(
-        list(classes) == WNIDS or _in_imagenet_order(classes) for classes in (first, second)
+        list(classes) == WNIDS or _is_imagenet_in_english(classes) for classes in (first, second)
     )
 
 
-def _as_imagenet(source: Source, classes: Sequence[str]) -> Source | None:
+def _match_imagenet_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource | None:
     """Relabel `source` with `classes` by translating between ImageNet's ids and English names.
 
     Returns None unless both sides are ImageNet classes, one side uses ids, and `classes` covers
@@ -109,7 +109,7 @@ def _as_imagenet(source: Source, classes: Sequence[str]) -> Source | None:
     return replace(renamed.relabel(target_ids), classes=classes)
 
 
-def require_usual_numbers(source: Source, meaning: str) -> None:
+def require_standard_numbering(source: ImageSource, meaning: str) -> None:
     """Raise a UsageError if numeric labels may not be zero-based indices in the standard order.
 
     The labels may count from 1, or follow the order of ImageNet's devkit. `meaning` is a phrase for
@@ -130,31 +130,31 @@ def require_usual_numbers(source: Source, meaning: str) -> None:
         )
 
 
-def in_imagenet_words(classes: Sequence[str]) -> bool:
+def is_reordered_imagenet(classes: Sequence[str]) -> bool:
     """Return whether `classes` are ImageNet's English class names, but not in the standard order.
 
     A few names may be unknown.
     """
-    if len(classes) != len(WNIDS) or set(classes) <= set(WNIDS) or _in_imagenet_order(classes):
+    if len(classes) != len(WNIDS) or set(classes) <= set(WNIDS) or _is_imagenet_in_english(classes):
         return False
-    words = set(map(_first_name, imagenet_names()))
-    return sum(_first_name(name) in words for name in classes) > 900
+    words = set(map(_first_synonym, imagenet_names()))
+    return sum(_first_synonym(name) in words for name in classes) > 900
 
 
 def match_classes(
-    source: Source,
+    source: ImageSource,
     classes: Sequence[str],
     lacking_phrase: str,
     split: str = "validation",
     order: str | None = None,
-) -> Source:
+) -> ImageSource:
     """Return `source` relabelled so that its labels index into `classes`.
 
     Classes are matched by name, or by position if one side has only numbers. Where matching by
     position could be wrong, the user must confirm it with --class-order number (`order`).
     `lacking_phrase` completes the error message "The images have classes that ...".
     """
-    if lost_in_merging(source, classes):
+    if has_merge_conflict(source, classes):
         raise UsageError(
             f"Some {split} labels look alike and were merged into one class, but the network has "
             "separate classes for such labels. Score folders that are named exactly as the "
@@ -162,19 +162,19 @@ def match_classes(
         )
     if set(source.used_classes()) <= set(classes):
         return source.relabel(classes)
-    respelled = spelled_as(source, classes)
+    respelled = respell_classes(source, classes)
     used = set(source.used_classes())
     unknown = sorted(set(respelled.used_classes()) - set(classes))
     if not unknown:
         return respelled.relabel(classes)
-    if are_indices(list(used)) and not any(map(is_number, classes)):
+    if are_all_numbers(list(used)) and not any(map(is_number, classes)):
         numbers = set(map(int, used))
         if max(numbers) < len(classes) and len(numbers) == len(used):
             if order != "number":
-                require_usual_numbers(source, f"0 is {classes[0]}")
+                require_standard_numbering(source, f"0 is {classes[0]}")
             named = [classes[int(n)] if n in used else n for n in source.classes]
             return replace(source, classes=named).relabel(classes)
-    elif are_indices(classes) and not are_indices(list(used)):
+    elif are_all_numbers(classes) and not are_all_numbers(list(used)):
         if len(source.classes) == len(classes):
             pairs = join_first(
                 (f"{a} is {b}" for a, b in zip(source.classes, classes, strict=True)), 3
@@ -186,9 +186,9 @@ def match_classes(
                     "number; if not, rename each class to its number."
                 )
             note = f"The {split} classes are matched by their order: {pairs}."
-            return replace(source, classes=classes).noting(note)
+            return replace(source, classes=classes).with_notes(note)
     else:
-        renamed = _as_imagenet(source, classes)
+        renamed = _match_imagenet_classes(source, classes)
         if renamed:
             return renamed
     raise UsageError(
@@ -197,7 +197,7 @@ def match_classes(
     )
 
 
-def is_imagenet(val: Source) -> bool:
+def is_imagenet(val: ImageSource) -> bool:
     """Return whether a validation split looks like ImageNet's.
 
     The class names decide. For a layout that has lost them, the file names or the exact size do.
@@ -208,5 +208,5 @@ def is_imagenet(val: Source) -> bool:
         has_wnids
         or has_exact_size
         or "ILSVRC2012_val_" in val.name(0)
-        or _in_imagenet_order(val.classes)
+        or _is_imagenet_in_english(val.classes)
     )

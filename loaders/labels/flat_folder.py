@@ -10,26 +10,32 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from hvdarts.loaders.files.archives import content_of, files_in, open_tar
-from hvdarts.loaders.files.listing import is_image, split_block
-from hvdarts.loaders.files.source import Names, Source, Store, is_number, labelled
-from hvdarts.loaders.labels.spellings import look_of, merge_alike, name_key
+from hvdarts.loaders.files.archives import iter_tar_files, open_tar, read_member
+from hvdarts.loaders.files.listing import decode_names, is_image
+from hvdarts.loaders.files.source import (
+    ImageSource,
+    ImageStore,
+    NameList,
+    is_number,
+    source_from_labels,
+)
+from hvdarts.loaders.labels.spellings import appearance_key, merge_look_alikes, normalise_name
 from hvdarts.loaders.labels.tables import (
-    Entry,
-    bad_line,
+    LabelEntry,
     is_predictions,
+    line_error,
     numbered_lines,
+    prediction_heading,
+    predictions_error,
     predictions_note,
-    predictions_refused,
-    read_list,
+    read_labelled_list,
     read_table,
-    require_classes,
-    sign_of_predictions,
+    require_valid_labels,
 )
 from hvdarts.utils.errors import UsageError
 
 GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
-USUAL_FILES = (
+KNOWN_LABEL_FILES = (
     "val_annotations.txt",
     "LOC_val_solution.csv",
     "imagenet_2012_validation_synset_labels.txt",
@@ -42,8 +48,8 @@ USUAL_FILES = (
     "val_map.txt",
 )
 _WNID = re.compile(r"n\d{8}")
-_BOXED = re.compile(r"(\S+)\s+(\S+)(\s+\d[\d.eE+]*){4}")
-_MOST_DEVKIT_BYTES = 1 << 26
+_BOX_ANNOTATION = re.compile(r"(\S+)\s+(\S+)(\s+\d[\d.eE+]*){4}")
+_MAX_DEVKIT_BYTES = 1 << 26
 
 
 def _devkit_wnids(meta: bytes, ids: list[tuple[int, str]], path: Path) -> list[str]:
@@ -62,18 +68,18 @@ def _devkit_wnids(meta: bytes, ids: list[tuple[int, str]], path: Path) -> list[s
         raise UsageError(f"The meta.mat of {path} is damaged. Fetch the devkit again.") from None
     for line, text in ids:
         if not is_number(text) or int(text) not in wnids:
-            raise bad_line(
+            raise line_error(
                 path, line, f"{text[:40]!r} is not a class in meta.mat. Fetch the devkit again."
             )
     return [wnids[int(text)] for _, text in ids]
 
 
-def _from_devkit_archive(path: Path) -> list[str]:
+def _read_devkit_archive(path: Path) -> list[str]:
     """Return the WordNet id of each validation image, from the tar file of ImageNet's devkit."""
     with open_tar(path, "r:*") as tar:
         contents = {
-            name: content_of(tar, member, _MOST_DEVKIT_BYTES)
-            for member in files_in(tar)
+            name: read_member(tar, member, _MAX_DEVKIT_BYTES)
+            for member in iter_tar_files(tar)
             if (name := PurePosixPath(member.name).name) in ("meta.mat", GROUND_TRUTH)
         }
     if len(contents) < 2:
@@ -84,7 +90,7 @@ def _from_devkit_archive(path: Path) -> list[str]:
     return _devkit_wnids(contents["meta.mat"], ids, path)
 
 
-def _read_labels(path: Path) -> list[str] | list[Entry]:
+def _read_labels(path: Path) -> list[str] | list[LabelEntry]:
     """Read a file of validation labels in any supported format.
 
     Returns plain labels if the file has one per line in image order, or entries if it names each
@@ -93,7 +99,7 @@ def _read_labels(path: Path) -> list[str] | list[Entry]:
     if path.is_dir():
         path = path / "data" / GROUND_TRUTH
     if path.name.endswith((".tar.gz", ".tgz", ".tar")):
-        return _from_devkit_archive(path)
+        return _read_devkit_archive(path)
     lines = numbered_lines(path)
     if not lines:
         raise UsageError(f"{path} is empty. Give a file of labels with --val-labels.")
@@ -108,45 +114,45 @@ def _read_labels(path: Path) -> list[str] | list[Entry]:
     if _WNID.fullmatch(first):
         for line, text in lines:
             if not _WNID.fullmatch(text):
-                raise bad_line(path, line, f"{text[:60]!r} is not a class id like n01440764.")
+                raise line_error(path, line, f"{text[:60]!r} is not a class id like n01440764.")
         return [text for _, text in lines]
-    boxes = [(line, _BOXED.fullmatch(text.replace('"', ""))) for line, text in lines]
+    boxes = [(line, _BOX_ANNOTATION.fullmatch(text.replace('"', ""))) for line, text in lines]
     if boxes[0][1] and is_image(boxes[0][1][1]):  # Tiny-ImageNet: a name, a class and a box.
         broken = [line for line, match in boxes if not match]
         if broken:
-            raise bad_line(path, broken[0], "expected an image, a class and four numbers.")
-        return [Entry(line, match[1], match[2]) for line, match in boxes if match]
+            raise line_error(path, broken[0], "expected an image, a class and four numbers.")
+        return [LabelEntry(line, match[1], match[2]) for line, match in boxes if match]
     table = read_table(path)
-    return read_list(path) if table is None else table
+    return read_labelled_list(path) if table is None else table
 
 
-def _key(name: str) -> str:
+def _image_key(name: str) -> str:
     """Return an image's file name without its folder and extension, for matching it to a label."""
-    last = name_key(name.rpartition("/")[2])
+    last = normalise_name(name.rpartition("/")[2])
     return last.rpartition(".")[0] if is_image(last) else last
 
 
-def _by_name(names: list[str], entries: list[Entry], path: Path) -> list[str]:
+def _labels_by_name(names: list[str], entries: list[LabelEntry], path: Path) -> list[str]:
     """Return the label of each image in `names`, from the entry that has the same file name."""
     labels: dict[str, str] = {}
     for entry in entries:
         # Kaggle gives a class and a box for each object; the first class is the label.
         label = entry.label[:9] if re.match(r"n\d{8}\s", entry.label) else entry.label
-        first = labels.setdefault(_key(entry.name), label)
-        if first != label and look_of(first) != look_of(label):
-            raise bad_line(path, entry.line, f"{entry.name} already has another label. Keep one.")
-    missing = [name for name in names if _key(name) not in labels]
+        first = labels.setdefault(_image_key(entry.name), label)
+        if first != label and appearance_key(first) != appearance_key(label):
+            raise line_error(path, entry.line, f"{entry.name} already has another label. Keep one.")
+    missing = [name for name in names if _image_key(name) not in labels]
     if missing:
         raise UsageError(
             f"{path} has no label for {missing[0]} ({len(missing):,} images lack one). "
             "Give the file that belongs to these images with --val-labels."
         )
-    return [labels[_key(name)] for name in names]
+    return [labels[_image_key(name)] for name in names]
 
 
-def _by_line(names: list[str], labels: list[str], path: Path) -> list[str]:
+def _labels_by_line(names: list[str], labels: list[str], path: Path) -> list[str]:
     """Return the label of each image in `names`: line N labels the image whose name ends in N."""
-    matches = (re.search(r"(\d{1,9})$", _key(name)) for name in names)
+    matches = (re.search(r"(\d{1,9})$", _image_key(name)) for name in names)
     numbers = [int(match[1]) if match else 0 for match in matches]
     if len(set(numbers)) < len(numbers) or not all(1 <= n <= len(labels) for n in numbers):
         raise UsageError(
@@ -156,9 +162,9 @@ def _by_line(names: list[str], labels: list[str], path: Path) -> list[str]:
     return [labels[number - 1] for number in numbers]
 
 
-def label_flat(
-    names: Names, store: Store, location: Path, path: Path | None, lenient: bool
-) -> Source:
+def label_flat_images(
+    names: NameList, store: ImageStore, location: Path, path: Path | None, lenient: bool
+) -> ImageSource:
     """Build a validation split from images without class folders, and the label file at `path`.
 
     `location` is the images' folder or archive, for messages. `lenient` skips the checks of the
@@ -171,19 +177,23 @@ def label_flat(
             f"{location} has images but no class folders, and no file of labels was found. Pass "
             "--val-labels with the devkit, LOC_val_solution.csv or a list of names and labels."
         )
-    image_names, parsed = split_block(names.block), _read_labels(path)
-    entries = [entry for entry in parsed if isinstance(entry, Entry)]
+    image_names, parsed = decode_names(names.block), _read_labels(path)
+    entries = [entry for entry in parsed if isinstance(entry, LabelEntry)]
     lines = [label for label in parsed if isinstance(label, str)]
     if entries and not lenient:
-        require_classes(path, entries)
-        if sign_of_predictions(path):
-            raise predictions_refused(path)
-    labels = _by_line(image_names, lines, path) if lines else _by_name(image_names, entries, path)
-    source = merge_alike(labelled(names, labels, store), lenient)
-    return source.noting(*predictions_note(path)) if entries else source
+        require_valid_labels(path, entries)
+        if prediction_heading(path):
+            raise predictions_error(path)
+    labels = (
+        _labels_by_line(image_names, lines, path)
+        if lines
+        else _labels_by_name(image_names, entries, path)
+    )
+    source = merge_look_alikes(source_from_labels(names, labels, store), lenient)
+    return source.with_notes(*predictions_note(path)) if entries else source
 
 
-def usual_file(*folders: Path) -> Path | None:
+def find_label_file(*folders: Path) -> Path | None:
     """Return the first file of validation labels with a well-known name in `folders`, or None."""
-    paths = (folder / name for name in USUAL_FILES for folder in folders)
+    paths = (folder / name for name in KNOWN_LABEL_FILES for folder in folders)
     return next((path for path in paths if path.exists() and not is_predictions(path)), None)

@@ -6,19 +6,25 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.listing import list_folder, split_block
-from hvdarts.loaders.files.source import FileStore, Names, Source, is_number, labelled
-from hvdarts.loaders.labels.spellings import merge_alike, name_key
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.listing import decode_names, list_folder
+from hvdarts.loaders.files.source import (
+    FileStore,
+    ImageSource,
+    NameList,
+    is_number,
+    source_from_labels,
+)
+from hvdarts.loaders.labels.spellings import merge_look_alikes, normalise_name
 from hvdarts.loaders.labels.tables import (
-    Entry,
-    bad_line,
+    LabelEntry,
     is_predictions,
+    line_error,
+    prediction_heading,
+    predictions_error,
     predictions_note,
-    predictions_refused,
     read_table,
-    require_classes,
-    sign_of_predictions,
+    require_valid_labels,
 )
 from hvdarts.utils.errors import UsageError
 
@@ -26,9 +32,9 @@ from hvdarts.utils.errors import UsageError
 FOLDER_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")
 
 
-def finder(
-    path: Path, index: Index, root: Path, extra_folders: Sequence[str] = ()
-) -> Callable[[Entry], str]:
+def make_image_finder(
+    path: Path, index: ListingIndex, root: Path, extra_folders: Sequence[str] = ()
+) -> Callable[[LabelEntry], str]:
     """Return a function that maps an entry of the table at `path` to its image's path below `root`.
 
     The function tries the name as written, then in conventional folders such as images/, then in
@@ -39,12 +45,14 @@ def finder(
     def files_by_name(folder: str) -> dict[str, str | None]:
         if not os.path.isdir(root / folder):
             return {}
-        names = split_block(index.lookup(root / folder, list_folder)[0])
+        names = decode_names(index.lookup(root / folder, list_folder)[0])
         stems: dict[str, str | None] = {}
         for name in names:  # An id with no extension will do, if only one image has it.
-            stem = name_key(name.rpartition(".")[0])
+            stem = normalise_name(name.rpartition(".")[0])
             stems[stem] = None if stem in stems else name
-        return stems | {name_key(name): name for name in names} | {name: name for name in names}
+        return (
+            stems | {normalise_name(name): name for name in names} | {name: name for name in names}
+        )
 
     table_name = path.stem
     usual_folders = (
@@ -55,35 +63,41 @@ def finder(
         *extra_folders,
     )
 
-    def find(entry: Entry) -> str:
+    def find(entry: LabelEntry) -> str:
         for base in dict.fromkeys(("", table_name, entry.split, *usual_folders)):
             folder, name = posixpath.split(posixpath.normpath(posixpath.join(base, entry.name)))
-            file_name = files_by_name(folder).get(name) or files_by_name(folder).get(name_key(name))
+            file_name = files_by_name(folder).get(name) or files_by_name(folder).get(
+                normalise_name(name)
+            )
             if file_name:
                 return posixpath.join(folder, file_name)
         if os.path.isfile(root / entry.name):
             return entry.name
-        raise bad_line(
+        raise line_error(
             path, entry.line, f"{entry.name!r} matches no single image. Paths start at {root}."
         )
 
     return find
 
 
-def locate(
-    path: Path, entries: list[Entry], index: Index, root: Path, extra_folders: Sequence[str] = ()
-) -> Names:
+def locate_images(
+    path: Path,
+    entries: list[LabelEntry],
+    index: ListingIndex,
+    root: Path,
+    extra_folders: Sequence[str] = (),
+) -> NameList:
     """Return the image path of every entry, and raise a UsageError if an image is listed twice."""
-    find = finder(path, index, root, extra_folders)
+    find = make_image_finder(path, index, root, extra_folders)
     lines: dict[str, int] = {}
     for entry in entries:
         first = lines.setdefault(find(entry), entry.line)
         if first != entry.line:
-            raise bad_line(path, entry.line, f"{entry.name} is on line {first} too. Keep one.")
-    return Names.of(lines)
+            raise line_error(path, entry.line, f"{entry.name} is on line {first} too. Keep one.")
+    return NameList.from_strings(lines)
 
 
-def entries_of(path: Path) -> list[Entry]:
+def read_required_table(path: Path) -> list[LabelEntry]:
     """Return the rows of a label table, and raise a UsageError if the file has no such rows."""
     entries = read_table(path)
     if not entries:
@@ -93,44 +107,48 @@ def entries_of(path: Path) -> list[Entry]:
     return entries
 
 
-def table_source(
+def source_from_table(
     path: Path,
-    entries: list[Entry],
-    index: Index,
+    entries: list[LabelEntry],
+    index: ListingIndex,
     extra_folders: Sequence[str] = (),
     scored: bool = True,
-) -> Source:
+) -> ImageSource:
     """Build a labelled split from the rows of the table at `path`.
 
     A table of a network's predictions is accepted for training, but refused if the split will be
     `scored`.
     """
     if not index.lenient:
-        require_classes(path, entries)
-        if scored and sign_of_predictions(path):
-            raise predictions_refused(path)
+        require_valid_labels(path, entries)
+        if scored and prediction_heading(path):
+            raise predictions_error(path)
     labels = [  # Spreadsheets write 3 as 3.0.
         e.label[:-2] if e.label.endswith(".0") and is_number(e.label[:-2]) else e.label
         for e in entries
     ]
     composed: dict[str, str] = {}  # An accent may be typed in two ways that look the same.
-    labels = [composed.setdefault(name_key(label), label) for label in labels]
-    names = locate(path, entries, index, path.parent, (*extra_folders, *where_predicted(path)))
-    source = merge_alike(labelled(names, labels, FileStore(path.parent)), index.lenient)
-    return source.noting(*predictions_note(path))
+    labels = [composed.setdefault(normalise_name(label), label) for label in labels]
+    names = locate_images(
+        path, entries, index, path.parent, (*extra_folders, *prediction_folders(path))
+    )
+    source = merge_look_alikes(
+        source_from_labels(names, labels, FileStore(path.parent)), index.lenient
+    )
+    return source.with_notes(*predictions_note(path))
 
 
-def where_predicted(path: Path) -> list[str]:
+def prediction_folders(path: Path) -> list[str]:
     """Return the working directory as an extra folder to search, if the table holds predictions.
 
     Image paths in predictions are relative to the folder in which the command ran, not to the
     table.
     """
     here = os.path.relpath(".", os.path.realpath(path.parent))
-    return [here] if sign_of_predictions(path) else []
+    return [here] if prediction_heading(path) else []
 
 
-def table_in(folder: Path, names: Sequence[str] = FOLDER_TABLES) -> Path | None:
+def find_table(folder: Path, names: Sequence[str] = FOLDER_TABLES) -> Path | None:
     """Return the first file in `folder` that has one of `names` and is not infer.py's output, or
     None.
     """

@@ -3,29 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.classes import (
-    are_indices,
+    are_all_numbers,
     as_wnids,
-    in_imagenet_words,
+    is_reordered_imagenet,
     match_classes,
-    require_usual_numbers,
+    require_standard_numbering,
 )
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.utils.errors import UsageError, join_first
 
 
-def _labelled_by_folder(source: Source) -> bool:
+def _is_labelled_by_folder(source: ImageSource) -> bool:
     """Return whether the images are in folders named after their classes, judging by a few of them.
 
     Only then can a training script have sorted numeric class names as text, as ImageFolder does.
     """
     return all(
-        source.classes[source.labels[i]] in source.name(i).split("/")[:-1] for i in source.spread(8)
+        source.classes[source.labels[i]] in source.name(i).split("/")[:-1]
+        for i in source.spaced_indices(8)
     )
 
 
-def _numbered(source: Source, count: int, order: str | None, checkpoint: str) -> Source | None:
+def _match_numbered_classes(
+    source: ImageSource, count: int, order: str | None, checkpoint: str
+) -> ImageSource | None:
     """Map numerically named classes to a network's `count` outputs, or return None if they do not
     fit.
 
@@ -44,19 +47,19 @@ def _numbered(source: Source, count: int, order: str | None, checkpoint: str) ->
     if len(classes) != count and (numbers[-1] >= count or len(numbers) < len(classes)):
         return None
     if order is None and (len(classes) != count or count == len(WNIDS)):
-        require_usual_numbers(source, f"0 is the first output of {checkpoint}")
+        require_standard_numbering(source, f"0 is the first output of {checkpoint}")
     if len(classes) != count:
         source = replace(source, classes=[str(int(name)) for name in classes])
         classes = [str(number) for number in range(count)]
     by_number, by_text = sorted(classes, key=int), sorted(classes)
-    if order is None and by_text != by_number and _labelled_by_folder(source):
+    if order is None and by_text != by_number and _is_labelled_by_folder(source):
         if count != len(WNIDS):
             raise UsageError(
                 f"{checkpoint} does not name its classes, and numbered folders have two orders. "
                 f"Pass --class-order text ({', '.join(by_text[:4])} …) if torchvision's "
                 f"ImageFolder trained it, or --class-order number ({', '.join(by_number[:4])} …)."
             )
-        source = source.noting(
+        source = source.with_notes(
             f"{checkpoint} does not name its classes. Each folder's number is taken as its output, "
             "as for ImageNetV2. If ImageFolder trained it on such folders, pass --class-order text."
         )
@@ -64,14 +67,20 @@ def _numbered(source: Source, count: int, order: str | None, checkpoint: str) ->
 
 
 def match_outputs(
-    source: Source, count: int, listed: Sequence[str] | None, order: str | None, checkpoint: str
-) -> Source:
+    source: ImageSource,
+    count: int,
+    listed: Sequence[str] | None,
+    order: str | None,
+    checkpoint: str,
+) -> ImageSource:
     """Return `source` relabelled with the output indices of a network that another program trained.
 
     The network has `count` outputs. `listed` holds its class names, if its checkpoint has any.
     `order` is the value of --class-order, and `checkpoint` is the file's name, for messages.
     """
-    can_match_by_name = set(source.classes) <= set(listed or ()) or not are_indices(source.classes)
+    can_match_by_name = set(source.classes) <= set(listed or ()) or not are_all_numbers(
+        source.classes
+    )
     if listed and order is None and can_match_by_name:
         try:
             matched = match_classes(source, listed, f"{checkpoint} does not list")
@@ -80,25 +89,25 @@ def match_outputs(
                 raise
             hint = "To take its outputs in their sorted order instead, pass --class-order text."
             raise UsageError(f"{error} {hint}") from None
-        return matched.noting(f"Classes are matched to those in {checkpoint}.")
-    if are_indices(source.classes):
-        numbered = _numbered(source, count, order, checkpoint)
+        return matched.with_notes(f"Classes are matched to those in {checkpoint}.")
+    if are_all_numbers(source.classes):
+        numbered = _match_numbered_classes(source, count, order, checkpoint)
         if numbered:
             return numbered
     elif len(source.classes) == count:
-        if order is None and in_imagenet_words(source.classes):
+        if order is None and is_reordered_imagenet(source.classes):
             raise UsageError(
                 "The classes have ImageNet's English names, whose sorted order differs from the "
                 "outputs of an ImageNet network. Name them by wnid (n01440764); or if "
                 f"{checkpoint} was trained on these very folders, pass --class-order text."
             )
         source = source.relabel(sorted(source.classes)) if order == "text" else source
-        return source.noting(
+        return source.with_notes(
             f"{checkpoint} does not name its classes. Its outputs are taken to be, in order: "
             f"{join_first(source.classes)}."
         )
     elif count == len(WNIDS) and as_wnids(source.classes):
-        return match_classes(source, WNIDS, "ImageNet lacks").noting(
+        return match_classes(source, WNIDS, "ImageNet lacks").with_notes(
             f"{checkpoint} does not name its classes. Its outputs are taken to be ImageNet's."
         )
     raise UsageError(
@@ -108,7 +117,7 @@ def match_outputs(
     )
 
 
-def describe_outputs(source: Source, only_present: bool) -> list[str]:
+def describe_outputs(source: ImageSource, only_present: bool) -> list[str]:
     """Return a note on which outputs are scored, if the data lacks some network classes."""
     present, count = len(source.used_classes()), len(source.classes)
     if present == count:

@@ -8,43 +8,46 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.listing import is_image
-from hvdarts.loaders.files.source import SPLIT_NAMES, Source
-from hvdarts.loaders.labels.named_images import finder
-from hvdarts.loaders.labels.spellings import name_key
-from hvdarts.loaders.labels.tables import Entry
+from hvdarts.loaders.files.source import SPLIT_NAMES, ImageSource
+from hvdarts.loaders.labels.named_images import make_image_finder
+from hvdarts.loaders.labels.spellings import normalise_name
+from hvdarts.loaders.labels.tables import LabelEntry
 from hvdarts.utils.errors import UsageError
 
 # With more entries than this, files are compared by real folder and name, and not by inode. That
 # saves a stat call for each file, but misses links to single files.
-MOST_LOOKED_UP = 100_000
+MAX_STAT_CALLS = 100_000
 
 
-class Listed(NamedTuple):
+class ListedSplit(NamedTuple):
     """A split that is defined by a table or list: its file, its rows, and where its images are."""
 
     path: Path
-    entries: Callable[[], list[Entry]]
+    entries: Callable[[], list[LabelEntry]]
     root: Path
-    read: Callable[[], Source]
-    more: Sequence[str] = ()
+    read: Callable[[], ImageSource]
+    extra_folders: Sequence[str] = ()
 
 
-def _stem(entry: Entry) -> str:
-    name = name_key(entry.name.rpartition("/")[2])
+def _stem(entry: LabelEntry) -> str:
+    name = normalise_name(entry.name.rpartition("/")[2])
     return name.rpartition(".")[0] if is_image(name) else name
 
 
-def _files(
-    split: Listed, entries: list[Entry], index: Index, use_inodes: bool
-) -> Iterator[tuple[Hashable, Entry]]:
+def _file_identities(
+    split: ListedSplit, entries: list[LabelEntry], index: ListingIndex, use_inodes: bool
+) -> Iterator[tuple[Hashable, LabelEntry]]:
     """Yield each entry with a key that identifies its image file, skipping images that are missing.
 
     The key is the device and inode if `use_inodes` is true, and otherwise the real folder and file
     name.
     """
-    find, real_path = finder(split.path, index, split.root, split.more), cache(os.path.realpath)
+    find, real_path = (
+        make_image_finder(split.path, index, split.root, split.extra_folders),
+        cache(os.path.realpath),
+    )
     for entry in entries:
         with suppress(UsageError, OSError):  # Reading that split reports it.
             path = os.path.join(split.root, find(entry))
@@ -55,20 +58,20 @@ def _files(
                 yield (real_path(os.path.dirname(path)), os.path.basename(path)), entry
 
 
-def _require_apart(splits: Mapping[str, Listed], index: Index) -> None:
+def _require_disjoint(splits: Mapping[str, ListedSplit], index: ListingIndex) -> None:
     """Raise a UsageError if two splits list the same image file."""
-    entries: dict[str, list[Entry]] = {}
+    entries: dict[str, list[LabelEntry]] = {}
     for split, listed in splits.items():
         with suppress(UsageError):
             entries[split] = listed.entries()
-    use_inodes = sum(map(len, entries.values())) <= MOST_LOOKED_UP
+    use_inodes = sum(map(len, entries.values())) <= MAX_STAT_CALLS
     if not use_inodes:
         stems = Counter(stem for rows in entries.values() for stem in set(map(_stem, rows)))
         entries = {s: [e for e in rows if stems[_stem(e)] > 1] for s, rows in entries.items()}
-    seen: dict[Hashable, tuple[str, Entry]] = {}
+    seen: dict[Hashable, tuple[str, LabelEntry]] = {}
     shared = []
     for split, rows in entries.items():
-        for file, entry in _files(splits[split], rows, index, use_inodes):
+        for file, entry in _file_identities(splits[split], rows, index, use_inodes):
             first = seen.setdefault(file, (split, entry))
             if first[0] != split:
                 shared.append((*first, split, entry))
@@ -84,12 +87,14 @@ def _require_apart(splits: Mapping[str, Listed], index: Index) -> None:
         )
 
 
-def kept_apart(splits: Mapping[str, Listed], index: Index) -> dict[str, Callable[[], Source]]:
+def with_overlap_check(
+    splits: Mapping[str, ListedSplit], index: ListingIndex
+) -> dict[str, Callable[[], ImageSource]]:
     """Wrap each split's reader so that the first read checks that the splits share no file."""
-    check = cache(lambda: _require_apart(splits, index))
+    check = cache(lambda: _require_disjoint(splits, index))
 
-    def checked(listed: Listed) -> Callable[[], Source]:
-        def read() -> Source:
+    def checked(listed: ListedSplit) -> Callable[[], ImageSource]:
+        def read() -> ImageSource:
             if len(splits) > 1 and not index.lenient:
                 check()
             return listed.read()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdarts.loaders.files.source import Source, order_classes
+from hvdarts.loaders.files.source import ImageSource, sort_classes
 from hvdarts.utils.errors import UsageError, join_first
 
 # The first line is case-sensitive, because "none" and "na" are plausible class names.
@@ -19,14 +19,14 @@ _MISSING = re.compile(
     # The errors of spreadsheets, in any language.
     r"|#(n/?[advb]|н/д|n/a n/a|saknas|brak|yok|getting_data|##+|[¡¿]?[^\W\d][\w/. ]*[!?]))"
 )
-_MERGED = "Labels that look alike are one class"
+_MERGED_NOTE = "Labels that look alike are one class"
 _BLANKS = ("-", "--", "–", "—", "?", "??", "???", ".")
-_WHOLE = re.compile(r"\+?0*([0-9]+)([.,]00?)?")
-_AS_TYPED = str.maketrans("‘’ʼ“”‐‑–−", "'''\"\"----")
+_INTEGER = re.compile(r"\+?0*([0-9]+)([.,]00?)?")
+_PLAIN_PUNCTUATION = str.maketrans("‘’ʼ“”‐‑–−", "'''\"\"----")
 _FILLERS = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0]")
 
 
-def name_key(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Return a name in a canonical Unicode form (NFC), so that equal-looking names compare equal.
 
     Bytes that the locale could not decode are decoded as UTF-8 first.
@@ -37,42 +37,44 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _visible(label: str) -> str:
+def _visible_text(label: str) -> str:
     """Return a label without invisible characters, and with its whitespace collapsed."""
     shown = (c for c in label if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf"))
     return " ".join(_FILLERS.sub("", "".join(shown)).split())
 
 
-def _plain(label: str) -> str:
+def _plain_text(label: str) -> str:
     """Return a label's visible text, with wide letters, curly quotes and dashes made plain."""
-    return _visible(unicodedata.normalize("NFKC", _visible(name_key(label)))).translate(_AS_TYPED)
+    return _visible_text(
+        unicodedata.normalize("NFKC", _visible_text(normalise_name(label)))
+    ).translate(_PLAIN_PUNCTUATION)
 
 
-def look_of(label: str) -> str:
+def appearance_key(label: str) -> str:
     """Return a key that is equal for labels that look alike, such as "Cat" and "cat", or "3" and
     "03".
 
     A single letter keeps its case, since "A" and "a" are different classes in handwriting data.
     """
-    plain = _plain(label)
-    integer = _WHOLE.fullmatch(plain)
+    plain = _plain_text(label)
+    integer = _INTEGER.fullmatch(plain)
     if integer:
         return integer[1]
     return plain.lower() if len(plain) > 1 else plain
 
 
-def missing_among(labels: Collection[str]) -> set[str]:
+def find_missing_values(labels: Collection[str]) -> set[str]:
     """Return the labels that stand for a missing value or an error, such as NaN or #REF!.
 
     A dash or question mark counts as missing, unless other punctuation marks are classes too.
     """
-    plain = {label: _plain(label) for label in labels}
+    plain = {label: _plain_text(label) for label in labels}
     missing = {label for label, text in plain.items() if not text or _MISSING.fullmatch(text)}
     symbols = {label for label, text in plain.items() if text and not any(map(str.isalnum, text))}
     return missing | (symbols if all(plain[symbol] in _BLANKS for symbol in symbols) else set())
 
 
-def not_a_class(label: str) -> str:
+def missing_value_message(label: str) -> str:
     """Return the error message for a label that stands for a missing value."""
     return (
         f"the label {label!r} stands for a missing value or an error. Give the image its class, "
@@ -80,41 +82,43 @@ def not_a_class(label: str) -> str:
     )
 
 
-def written_labels(source: Source, path: Path, lenient: bool) -> Source:
+def clean_text_labels(source: ImageSource, path: Path, lenient: bool) -> ImageSource:
     """Refuse text labels that stand for a missing value, and merge those that look alike.
 
     This serves binary files such as parquet, so an error names the image and not a line. With
     `lenient`, `source` is returned unchanged.
     """
-    missing = set() if lenient else missing_among(source.classes)
+    missing = set() if lenient else find_missing_values(source.classes)
     if missing:
         row = np.isin(source.labels, [source.classes.index(name) for name in missing]).argmax()
         label = source.classes[source.labels[row]]
-        raise UsageError(f"{path}, image {source.name(int(row))}: {not_a_class(label)}")
-    return merge_alike(source, lenient)
+        raise UsageError(f"{path}, image {source.name(int(row))}: {missing_value_message(label)}")
+    return merge_look_alikes(source, lenient)
 
 
-def _alike(classes: Sequence[str]) -> dict[str, list[str]]:
+def _group_look_alikes(classes: Sequence[str]) -> dict[str, list[str]]:
     """Group the class names that look alike, by their `appearance_key`."""
     groups = defaultdict(list)
     for name in classes:
         # ImageNet has both the dog "Cardigan" and the garment "cardigan".
         keep_exact = name == "Cardigan" and len(classes) >= 1000
-        groups[name if keep_exact else look_of(name)].append(name)
+        groups[name if keep_exact else appearance_key(name)].append(name)
     return groups
 
 
-def spelled_as(source: Source, classes: Sequence[str]) -> Source:
+def respell_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource:
     """Rename each class of `source` that looks like exactly one of `classes` to that spelling."""
-    exact, alike = set(classes), _alike(classes)
-    candidates = ([name] if name in exact else alike[look_of(name)] for name in source.classes)
+    exact, alike = set(classes), _group_look_alikes(classes)
+    candidates = (
+        [name] if name in exact else alike[appearance_key(name)] for name in source.classes
+    )
     pairs = zip(source.classes, candidates, strict=True)
     return replace(
         source, classes=[names[0] if len(names) == 1 else original for original, names in pairs]
     )
 
 
-def merge_alike(source: Source, lenient: bool) -> Source:
+def merge_look_alikes(source: ImageSource, lenient: bool) -> ImageSource:
     """Merge the classes whose names look alike, and add a note that says so. `lenient` turns this
     off.
 
@@ -125,8 +129,8 @@ def merge_alike(source: Source, lenient: bool) -> Source:
     counts = np.bincount(source.labels, minlength=len(source.classes))
     images = dict(zip(source.classes, counts.tolist(), strict=True))
     groups = [
-        sorted(group, key=lambda name: (name != _visible(name), -images[name]))
-        for group in _alike(source.classes).values()
+        sorted(group, key=lambda name: (name != _visible_text(name), -images[name]))
+        for group in _group_look_alikes(source.classes).values()
         if len(group) > 1
     ]
     if not groups:
@@ -134,13 +138,13 @@ def merge_alike(source: Source, lenient: bool) -> Source:
     chosen = {name: group[0] for group in groups for name in group}
     classes = [chosen.get(name, name) for name in source.classes]
     listed = join_first(" and ".join(map(repr, group)) for group in groups)
-    merged = replace(source, classes=classes).relabel(order_classes(classes))
-    return merged.noting(f"{_MERGED}: {listed}.")
+    merged = replace(source, classes=classes).relabel(sort_classes(classes))
+    return merged.with_notes(f"{_MERGED_NOTE}: {listed}.")
 
 
-def lost_in_merging(source: Source, classes: Sequence[str]) -> bool:
+def has_merge_conflict(source: ImageSource, classes: Sequence[str]) -> bool:
     """Return whether `source` had look-alike labels merged, while `classes` keeps such labels
     apart.
     """
-    merged = any(note.startswith(_MERGED) for note in source.notes)
-    return merged and len(_alike(classes)) < len(classes)
+    merged = any(note.startswith(_MERGED_NOTE) for note in source.notes)
+    return merged and len(_group_look_alikes(classes)) < len(classes)

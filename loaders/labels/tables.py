@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdarts.loaders.files.listing import is_image
-from hvdarts.loaders.labels.spellings import missing_among, not_a_class
+from hvdarts.loaders.labels.spellings import find_missing_values, missing_value_message
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.text import read_start, read_text
 
-MOST_BYTES = 1 << 30
-PREDICTIONS = "seems to hold a network's predictions, not true labels."
-HEADER_WITHIN = 20  # The header must be within this many lines. A title may precede it.
+MAX_TABLE_BYTES = 1 << 30
+PREDICTIONS_NOTE = "seems to hold a network's predictions, not true labels."
+MAX_HEADER_LINE = 20  # The header must be within this many lines. A title may precede it.
 # The accepted headings of the image, label and split columns, in order of preference. They are
 # compared without case, spaces or underscores.
 _COLUMNS = (
@@ -23,17 +23,17 @@ _COLUMNS = (
     "label class classname labels category target predictionstring wnid classid y",
     "split set subset partition phase",
 )
-_PREDICTED = re.compile(r"(y|top1)?pred(s|ictions?|icted)?(label|class|category)?")
-_CERTAINTY = {"probability", "prob", "confidence"}
-_CAPTIONS = {"text", "caption", "prompt", "description"}
-_FLAGS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
-_LABELLED = re.compile(r"(.*\S)\s+(\d{1,6}|n\d{8})", re.ASCII)
+_PREDICTION_HEADING = re.compile(r"(y|top1)?pred(s|ictions?|icted)?(label|class|category)?")
+_CONFIDENCE_HEADINGS = {"probability", "prob", "confidence"}
+_CAPTION_HEADINGS = {"text", "caption", "prompt", "description"}
+_ONE_HOT_VALUES = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
+_LABELLED_LINE = re.compile(r"(.*\S)\s+(\d{1,6}|n\d{8})", re.ASCII)
 # Padding of fixed-width exports, terminal colours, and Markdown's fences.
 _JUNK = re.compile(r"\0|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class LabelEntry:
     """One row of a label file: a line number, an image name, a label and perhaps a split."""
 
     line: int
@@ -42,25 +42,25 @@ class Entry:
     split: str = ""
 
 
-def bad_line(path: Path, line: int, problem: str) -> UsageError:
+def line_error(path: Path, line: int, problem: str) -> UsageError:
     """Return a UsageError that reports `problem` at a line of the file at `path`."""
     return UsageError(f"{path}, line {line}: {problem}")
 
 
-def require_classes(path: Path, entries: list[Entry]) -> None:
+def require_valid_labels(path: Path, entries: list[LabelEntry]) -> None:
     """Raise a UsageError if an entry's label stands for a missing value, or spans several lines."""
-    missing = missing_among({entry.label for entry in entries})
+    missing = find_missing_values({entry.label for entry in entries})
     if missing:
         first = next(entry for entry in entries if entry.label in missing)
-        raise bad_line(path, first.line, not_a_class(first.label))
+        raise line_error(path, first.line, missing_value_message(first.label))
     broken = next((entry for entry in entries if "\n" in entry.label), None)
     if broken:
         problem = f"the label {broken.label[:60]!r} spans lines. Check its quotes."
-        raise bad_line(path, broken.line, problem)
+        raise line_error(path, broken.line, problem)
 
 
-def _text_of(path: Path) -> str:
-    return _JUNK.sub("", read_text(path, MOST_BYTES))
+def _read_clean_text(path: Path) -> str:
+    return _JUNK.sub("", read_text(path, MAX_TABLE_BYTES))
 
 
 def _clean(cell: str) -> str:
@@ -69,30 +69,30 @@ def _clean(cell: str) -> str:
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
     """Return a text file's stripped lines with their numbers, skipping blank lines and comments."""
-    lines = enumerate(map(_clean, _text_of(path).split("\n")), 1)
+    lines = enumerate(map(_clean, _read_clean_text(path).split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("# ")]
 
 
-def _keys(row: list[str]) -> list[str]:
+def _normalise_headings(row: list[str]) -> list[str]:
     """Return a row's cells as lower-case letters and digits, to compare them as headings."""
     return [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
 
 
-def _columns(row: list[str]) -> list[int | None]:
+def _find_columns(row: list[str]) -> list[int | None]:
     """Return the indices of the image, label and split columns in a header row, with None if
     absent.
     """
-    keys = _keys(row)
+    keys = _normalise_headings(row)
     return [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
 
 
-def _header(row: list[str]) -> list[int | None] | None:
+def _header_columns(row: list[str]) -> list[int | None] | None:
     """Return the image, label and split column indices if `row` is a header, or else None."""
-    columns = _columns(row)
+    columns = _find_columns(row)
     return columns if columns[0] is not None and columns[1:] != [None, None] else None
 
 
-class _Layout(NamedTuple):
+class _TableFormat(NamedTuple):
     """The format of a CSV label table: its delimiter, its header, and which column holds what."""
 
     delimiter: str
@@ -102,45 +102,47 @@ class _Layout(NamedTuple):
     one_hot: tuple[int, ...] = ()  # The indices of the class columns, if labels are one-hot.
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _split_cells(line: str, delimiter: str) -> list[str]:
     reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     return [_clean(cell) for cell in next(reader, [])]
 
 
-def _one_hot(
+def _detect_one_hot(
     path: Path, header: list[str], later_lines: list[str], delimiter: str
-) -> _Layout | None:
+) -> _TableFormat | None:
     """Return the table's format if it has a 0/1 column for each class, or else None.
 
     Roboflow's _classes.csv is one-hot even if a class is named like a label column, as `y` or
     `target`.
     """
-    image, label, split = _columns(header)
+    image, label, split = _find_columns(header)
     if image is None or (label is not None and not path.name.endswith("_classes.csv")):
         return None
-    rows = (_cells(line, delimiter) for line in later_lines if not line.startswith("# "))
+    rows = (_split_cells(line, delimiter) for line in later_lines if not line.startswith("# "))
     first = next((row for row in rows if any(row) and row != header), [])
     pairs = enumerate(zip(header, first, strict=False))
-    flags = tuple(i for i, (name, cell) in pairs if name and i != image and cell.lower() in _FLAGS)
+    flags = tuple(
+        i for i, (name, cell) in pairs if name and i != image and cell.lower() in _ONE_HOT_VALUES
+    )
     columns = [image, None, None if split in flags else split]
-    return _Layout(delimiter, 0, columns, header, flags) if len(flags) > 1 else None
+    return _TableFormat(delimiter, 0, columns, header, flags) if len(flags) > 1 else None
 
 
-def _layout(path: Path, text: str) -> _Layout | None:
+def _detect_format(path: Path, text: str) -> _TableFormat | None:
     """Detect a CSV table's delimiter, header and columns. Return None if `text` is not a table."""
     lines = text[: 1 << 16].split("\n")
-    for number, line in enumerate(lines[:HEADER_WITHIN]):
+    for number, line in enumerate(lines[:MAX_HEADER_LINE]):
         for delimiter in ",;\t|":
-            row = _cells(line, delimiter)
-            one_hot = _one_hot(path, row, lines[number + 1 :], delimiter)
+            row = _split_cells(line, delimiter)
+            one_hot = _detect_one_hot(path, row, lines[number + 1 :], delimiter)
             if one_hot:
                 return one_hot._replace(skipped=number + 1)
-            columns = _header(row)
+            columns = _header_columns(row)
             if columns:
-                return _Layout(delimiter, number + 1, columns, row)
+                return _TableFormat(delimiter, number + 1, columns, row)
             if len(row) in (2, 3) and is_image(row[0]):
                 # Without a known header, the first column is the image and the second its label.
-                return _Layout(delimiter, number, [0, 1, 2 if len(row) == 3 else None], [])
+                return _TableFormat(delimiter, number, [0, 1, 2 if len(row) == 3 else None], [])
     return None
 
 
@@ -154,11 +156,11 @@ def _json_row(path: Path, line: int, text: str) -> dict[str, object]:
     except (ValueError, RecursionError):
         row = None
     if not isinstance(row, dict):
-        raise bad_line(path, line, 'write one object on each line: {"file_name": …, "label": …}')
+        raise line_error(path, line, 'write one object on each line: {"file_name": …, "label": …}')
     return row
 
 
-def _start_of(path: Path) -> str:
+def _read_table_start(path: Path) -> str:
     """Return the first 128 KB of a table, which is enough to detect its format.
 
     Several layout detectors inspect the same table, and the file may be large.
@@ -166,90 +168,98 @@ def _start_of(path: Path) -> str:
     return _JUNK.sub("", read_start(path, 1 << 17))
 
 
-def _headings(path: Path) -> list[str]:
+def _read_headings(path: Path) -> list[str]:
     """Return a table's normalised column headings, including unknown ones, or none without a
     header.
     """
-    text = _start_of(path)
+    text = _read_table_start(path)
     if _is_json_lines(path):
         first = next((line for line in text.split("\n") if "{" in line), "")
-        return _keys(re.findall(r'"([^"]+)"\s*:', first))
-    table_format = _layout(path, text)
+        return _normalise_headings(re.findall(r'"([^"]+)"\s*:', first))
+    table_format = _detect_format(path, text)
     if table_format is None or not table_format.skipped:
         return []
-    return _keys(
+    return _normalise_headings(
         table_format.header
-        or _cells(text.split("\n")[table_format.skipped - 1], table_format.delimiter)
+        or _split_cells(text.split("\n")[table_format.skipped - 1], table_format.delimiter)
     )
 
 
 def is_predictions(path: Path) -> bool:
     """Return whether a file is a table with the columns that infer.py writes for predictions."""
     is_table = path.suffix.lower() in (".csv", ".jsonl")
-    return is_table and {"path", "label", "probability", "error"} <= set(_headings(path))
+    return is_table and {"path", "label", "probability", "error"} <= set(_read_headings(path))
 
 
-def sign_of_predictions(path: Path) -> str | None:
+def prediction_heading(path: Path) -> str | None:
     """Return the heading that suggests a table's labels are a network's predictions, or None.
 
     A table that has a column of true labels beside its column of predictions gives None.
     """
-    headings = _headings(path)
-    predicted = next(filter(_PREDICTED.fullmatch, headings), None)
-    if predicted and len(headings) > 2 and _columns(headings)[1] is not None:
+    headings = _read_headings(path)
+    predicted = next(filter(_PREDICTION_HEADING.fullmatch, headings), None)
+    if predicted and len(headings) > 2 and _find_columns(headings)[1] is not None:
         return None
     if predicted in headings[:2]:
         return predicted
-    return None if predicted else next((name for name in headings if name in _CERTAINTY), None)
+    return (
+        None
+        if predicted
+        else next((name for name in headings if name in _CONFIDENCE_HEADINGS), None)
+    )
 
 
 def predictions_note(path: Path) -> list[str]:
     """Return a note for the user if a table seems to hold predictions, or else an empty list."""
-    return [f"{path} {PREDICTIONS}"] if sign_of_predictions(path) else []
+    return [f"{path} {PREDICTIONS_NOTE}"] if prediction_heading(path) else []
 
 
-def predictions_refused(path: Path) -> UsageError:
+def predictions_error(path: Path) -> UsageError:
     """Return the UsageError for an attempt to score against a table of predictions."""
     return UsageError(
-        f"{path} has the column {sign_of_predictions(path)}, so it {PREDICTIONS} A score on them "
+        f"{path} has the column {prediction_heading(path)}, so it {PREDICTIONS_NOTE} A score on them "
         "would only measure agreement with that network. Give true labels with --val-dir; if "
         "these are true, rename that column."
     )
 
 
-def holds_labels(path: Path) -> bool:
+def is_label_table(path: Path) -> bool:
     """Return whether a table holds class labels, as opposed to captions or other metadata."""
-    headings = _headings(path)
-    if _columns(headings)[1] is not None:
+    headings = _read_headings(path)
+    if _find_columns(headings)[1] is not None:
         return True
-    table_format = None if _is_json_lines(path) else _layout(path, _start_of(path))
-    if table_format is None or _CAPTIONS.intersection(headings):
+    table_format = None if _is_json_lines(path) else _detect_format(path, _read_table_start(path))
+    if table_format is None or _CAPTION_HEADINGS.intersection(headings):
         return False
     return table_format.columns[1] is not None or path.name.endswith("_classes.csv")
 
 
 def has_label_column(path: Path) -> bool:
-    table_format = _layout(path, _start_of(path))
+    table_format = _detect_format(path, _read_table_start(path))
     return table_format is not None and table_format.columns[1] is not None
 
 
-def _hot_class(path: Path, line: int, row: list[str], table_format: _Layout) -> str:
+def _one_hot_class(path: Path, line: int, row: list[str], table_format: _TableFormat) -> str:
     """Return the class whose column holds the 1 in a row of a one-hot table."""
-    flags = [_FLAGS.get(row[i].lower()) if i < len(row) else None for i in table_format.one_hot]
+    flags = [
+        _ONE_HOT_VALUES.get(row[i].lower()) if i < len(row) else None for i in table_format.one_hot
+    ]
     if flags.count(1) != 1 or None in flags:
-        raise bad_line(
+        raise line_error(
             path, line, "an image needs exactly one 1, and 0 for the other classes. Fix the row."
         )
     return table_format.header[table_format.one_hot[flags.index(1)]]
 
 
-def _entry(path: Path, line: int, name: str, label: str, split: str) -> Entry:
+def _make_entry(path: Path, line: int, name: str, label: str, split: str) -> LabelEntry:
     if not name or not label:
-        raise bad_line(path, line, "the image or its label is missing. Add it, or remove the row.")
-    return Entry(line, name.replace("\\", "/"), label, split.lower())
+        raise line_error(
+            path, line, "the image or its label is missing. Add it, or remove the row."
+        )
+    return LabelEntry(line, name.replace("\\", "/"), label, split.lower())
 
 
-def _read_json_lines(path: Path) -> list[Entry]:
+def _read_json_lines(path: Path) -> list[LabelEntry]:
     entries, has_predictions = [], is_predictions(path)
     for line, text in numbered_lines(path):
         if text.startswith("//"):
@@ -257,23 +267,23 @@ def _read_json_lines(path: Path) -> list[Entry]:
         row = _json_row(path, line, text)
         texts = (str(v) if isinstance(v, str | int | float) else "" for v in row.values())
         cells = [_clean(_JUNK.sub("", cell)) for cell in texts]
-        name, label, split = ("" if i is None else cells[i] for i in _columns(list(row)))
+        name, label, split = ("" if i is None else cells[i] for i in _find_columns(list(row)))
         if label or not has_predictions:
-            entries.append(_entry(path, line, name, label, split))
+            entries.append(_make_entry(path, line, name, label, split))
     return entries
 
 
-def read_table(path: Path) -> list[Entry] | None:
+def read_table(path: Path) -> list[LabelEntry] | None:
     """Return the rows of a CSV or JSON-lines label table, or None for any other file."""
     if _is_json_lines(path):
         return _read_json_lines(path)
-    text = _text_of(path)
-    table_format = _layout(path, text)
+    text = _read_clean_text(path)
+    table_format = _detect_format(path, text)
     if table_format is None:
         return None
     delimiter, skipped, columns = table_format[:3]
     if columns[1] is None and not table_format.one_hot:
-        raise bad_line(path, skipped, "no column of labels was found. Name it label.")
+        raise line_error(path, skipped, "no column of labels was found. Name it label.")
     stream, has_predictions = io.StringIO(text), is_predictions(path)
     header = [stream.readline() for _ in range(skipped)][-1:]
     width = len(next(csv.reader(header, delimiter=delimiter), [])) or 3
@@ -285,41 +295,43 @@ def read_table(path: Path) -> list[Entry] | None:
                 not any(row)
                 or row[0].startswith("# ")
                 or row == table_format.header
-                or _header(row)
+                or _header_columns(row)
             ):
                 continue
             name, label, split = (row[i] if i is not None and i < len(row) else "" for i in columns)
             if any(row[max(width, 2) :]):
-                raise bad_line(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
+                raise line_error(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
             if table_format.one_hot:
-                label = _hot_class(path, line, row, table_format)
+                label = _one_hot_class(path, line, row, table_format)
             if label or not has_predictions:  # A damaged image has no prediction.
-                entries.append(_entry(path, line, name, label, split))
+                entries.append(_make_entry(path, line, name, label, split))
     except csv.Error as error:
-        raise bad_line(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
+        raise line_error(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
     return entries
 
 
-def read_paths(path: Path) -> list[Entry]:
+def read_path_list(path: Path) -> list[LabelEntry]:
     """Read a list of image paths without labels. Return nothing if at least half the lines have
     labels.
     """
     lines = numbered_lines(path)
-    if 2 * sum(bool(_LABELLED.fullmatch(text)) for _, text in lines) >= len(lines):
+    if 2 * sum(bool(_LABELLED_LINE.fullmatch(text)) for _, text in lines) >= len(lines):
         return []
-    return [Entry(line, text.strip('"').replace("\\", "/"), "") for line, text in lines]
+    return [LabelEntry(line, text.strip('"').replace("\\", "/"), "") for line, text in lines]
 
 
-def read_list(path: Path) -> list[Entry]:
+def read_labelled_list(path: Path) -> list[LabelEntry]:
     """Read a Caffe-style list, in which each line has an image path and a label.
 
     A path may contain spaces, so the label is whatever follows the last space.
     """
     entries = []
     for line, text in numbered_lines(path):
-        match = _LABELLED.fullmatch(text)
+        match = _LABELLED_LINE.fullmatch(text)
         if not match:
-            raise bad_line(path, line, f"{text[:60]!r} is not an image and a label, like a.jpg 7.")
+            raise line_error(
+                path, line, f"{text[:60]!r} is not an image and a label, like a.jpg 7."
+            )
         label = str(int(match[2])) if match[2].isdigit() else match[2]
-        entries.append(Entry(line, _clean(match[1]).replace("\\", "/"), label))
+        entries.append(LabelEntry(line, _clean(match[1]).replace("\\", "/"), label))
     return entries

@@ -6,63 +6,91 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hvdarts.loaders.files.decode import open_image
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.source import Dataset, FileStore, Source
-from hvdarts.loaders.labels.classes import are_indices, match_classes
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
+from hvdarts.loaders.labels.classes import are_all_numbers, match_classes
 from hvdarts.loaders.sets.finding import (
     DataPaths,
-    other_readings,
-    reading,
+    alternative_read_options,
+    open_layout,
+    read_training_split,
     require_decoders,
     require_no_stray_split,
-    training_images,
-    unused_predictions,
+    unused_prediction_notes,
 )
-from hvdarts.loaders.sets.held_out import Parts, hold_out, hold_out_again, hold_out_by_rank
-from hvdarts.loaders.sets.layouts.base import Found
-from hvdarts.loaders.sets.marks import MOST_READ, known, marked, name_marks
-from hvdarts.loaders.sets.record import data_changes
-from hvdarts.loaders.sets.subsets import known_by_its_images, with_classes, with_share
-from hvdarts.loaders.sets.unseen import as_held_before, kept_apart, with_marks
+from hvdarts.loaders.sets.held_out import (
+    SplitPair,
+    find_held_out,
+    hold_out_by_name,
+    hold_out_by_rank,
+)
+from hvdarts.loaders.sets.layouts.base import DetectedLayout
+from hvdarts.loaders.sets.marks import (
+    MAX_FULLY_HASHED,
+    hash_names,
+    known_hashes,
+    with_content_hashes,
+)
+from hvdarts.loaders.sets.record import describe_data_change
+from hvdarts.loaders.sets.subsets import (
+    with_class_subset,
+    with_subset_fingerprint,
+    with_train_fraction,
+)
+from hvdarts.loaders.sets.unseen import (
+    hash_dataset,
+    reconstruct_legacy_hold_out,
+    remove_leaked_validation,
+)
 from hvdarts.models.provenance import BY_NAME, BY_RANK, HELD_OUT, READING, Held, Provenance, Seen
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.text import encoded_as
 
-LARGEST_SMALL_IMAGE = 64
+MAX_SMALL_IMAGE_SIZE = 64
 # Lets a task, such as a search, replace both splits by two parts of the training images.
-Use = Callable[[Dataset], Dataset]
+TaskSplitter = Callable[[Dataset], Dataset]
 
 
 @dataclass(frozen=True)
-class Division:
+class SplitPlan:
     """How to split a data set: by a hold-out rule, or by repeating an earlier run's choices."""
 
     rule: int = BY_NAME
-    seen: Seen = Seen()  # The images used by the cell's search and by the run being fine-tuned.
+    used: Seen = Seen()  # The images used by the cell's search and by the run being fine-tuned.
     val: Held | None = None  # The validation images that the earlier run held out.
     test: Held | None = None  # The test images that it held out.
     classes: list[str] | None = None  # The classes that its --classes chose.
-    use: Use | None = None
+    task_splitter: TaskSplitter | None = None
 
 
-def _held_out(
-    source: Source, fraction: float, level: int, held: Held | None, plan: Division, index: Index
-) -> Parts:
+def _hold_out_by_plan(
+    source: ImageSource,
+    fraction: float,
+    level: int,
+    held: Held | None,
+    plan: SplitPlan,
+    index: ListingIndex,
+) -> SplitPair:
     """Hold images out of `source`, and return the remaining and the held-out images.
 
     The images in `held` are used if they can be found. Otherwise about `fraction` of the images are
     chosen by the plan's rule.
     """
-    restored = hold_out_again(source, held, index) if held else None
+    restored = find_held_out(source, held, index) if held else None
     if restored:
         return restored
     if plan.rule == BY_RANK:
         return hold_out_by_rank(source, fraction)
-    return as_held_before(source, level, plan.seen, "The data") or hold_out(source, fraction, level)
+    return reconstruct_legacy_hold_out(source, level, plan.used, "The data") or hold_out_by_name(
+        source, fraction, level
+    )
 
 
-def _as_it_lies(
-    detected: Found, train: Source, paths: DataPaths, split: Callable[[Source, float], Parts]
+def _default_splits(
+    detected: DetectedLayout,
+    train: ImageSource,
+    paths: DataPaths,
+    split: Callable[[ImageSource, float], SplitPair],
 ) -> Dataset:
     """Build a data set that validates on the data's validation split, or else on held-out images.
 
@@ -80,8 +108,12 @@ def _as_it_lies(
     )
 
 
-def _divided(
-    detected: Found, train: Source, paths: DataPaths, plan: Division, index: Index
+def _make_splits(
+    detected: DetectedLayout,
+    train: ImageSource,
+    paths: DataPaths,
+    plan: SplitPlan,
+    index: ListingIndex,
 ) -> Dataset:
     """Build the training and validation splits, applying --val-from-train if it is given.
 
@@ -90,29 +122,39 @@ def _divided(
     """
     held = plan.test if paths.val_from_train else plan.val
 
-    def hold_out_first(source: Source, fraction: float) -> Parts:
-        return _held_out(source, fraction, 0, held, plan, index)
+    def hold_out_first(source: ImageSource, fraction: float) -> SplitPair:
+        return _hold_out_by_plan(source, fraction, 0, held, plan, index)
 
     if not paths.val_from_train:
-        return _as_it_lies(detected, train, paths, hold_out_first)
+        return _default_splits(detected, train, paths, hold_out_first)
     # If the data has a validation split, it is not listed until the test at the end of the run.
     layout, origin, test = detected.layout, detected.val_origin, None
     if detected.val is None or origin == HELD_OUT:
-        usual = _as_it_lies(detected, train, replace(paths, training_only=False), hold_out_first)
+        usual = _default_splits(
+            detected, train, replace(paths, training_only=False), hold_out_first
+        )
         layout, train, origin = usual.layout, usual.train, HELD_OUT
-        is_small_set = len(train) <= MOST_READ
-        contents = known(marked(usual.val, "test", index, True).marks) if is_small_set else None
-        test = Held(name_marks(usual.val), contents)
-    train, val = _held_out(train, paths.val_from_train, int(bool(test)), plan.val, plan, index)
+        is_small_set = len(train) <= MAX_FULLY_HASHED
+        contents = (
+            known_hashes(with_content_hashes(usual.val, "test", index, True).content_hashes)
+            if is_small_set
+            else None
+        )
+        test = Held(hash_names(usual.val), contents)
+    train, val = _hold_out_by_plan(
+        train, paths.val_from_train, int(bool(test)), plan.val, plan, index
+    )
     layout = layout.replace("validating on", "testing on")
     layout += f", validating on about {100 * paths.val_from_train:g}% of the training images"
     note = "With --val-from-train, the usual validation images serve as the test split"
     note += f", and the test split of {paths} is not used." if detected.test else "."
-    dataset = Dataset(layout, train, val.noting(note), held_out=True, val_origin=HELD_OUT)
-    return replace(dataset, test_origin=origin, held_for_test=test)
+    dataset = Dataset(layout, train, val.with_notes(note), held_out=True, val_origin=HELD_OUT)
+    return replace(dataset, test_origin=origin, held_out_test=test)
 
 
-def _require_sense(detected: Found, train: Source, paths: DataPaths) -> None:
+def _require_valid_for_new_run(
+    detected: DetectedLayout, train: ImageSource, paths: DataPaths
+) -> None:
     """Raise a UsageError if the data or its flags are unsuitable for a new run.
 
     That is the case for a single class, for a validation folder that was not recognised, and for a
@@ -125,14 +167,14 @@ def _require_sense(detected: Found, train: Source, paths: DataPaths) -> None:
         )
     if detected.val is None:
         require_no_stray_split(paths, train)
-    packed_fraction = detected.pack.source.get("val_fraction") if detected.pack else None
+    packed_fraction = detected.pack.source_options.get("val_fraction") if detected.pack else None
     if detected.val and paths.val_fraction not in (DataPaths.val_fraction, packed_fraction):
         fix = (
             "Pack the data again with this flag"
             if detected.val_origin == HELD_OUT
             else "Use --val-from-train"
         )
-        packed_by_rank = detected.pack and detected.pack.rule == BY_RANK
+        packed_by_rank = detected.pack and detected.pack.split_rule == BY_RANK
         if not (packed_by_rank and detected.val_origin == HELD_OUT):
             raise UsageError(
                 f"--val-fraction is for data with no validation split, but the split of {paths} "
@@ -140,26 +182,26 @@ def _require_sense(detected: Found, train: Source, paths: DataPaths) -> None:
             )
 
 
-def divide(paths: DataPaths, index: Index, plan: Division = Division()) -> Dataset:
+def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = SplitPlan()) -> Dataset:
     """Detect the layout of the data, and return its training and validation splits.
 
     Only names and labels are used. No image is read, except to hash held-out images so that they
     can be found again.
     """
-    with reading(paths, index) as detected:
-        train = training_images(detected, paths)
-        if detected.pack and not detected.pack.content:
-            plan = replace(plan, seen=plan.seen.within(detected.pack.fingerprint))
+    with open_layout(paths, index) as detected:
+        train = read_training_split(detected, paths)
+        if detected.pack and not detected.pack.content_hash:
+            plan = replace(plan, used=plan.used.within(detected.pack.fingerprint))
         if not index.lenient:
-            _require_sense(detected, train, paths)
-        dataset = _divided(
-            detected, train.noting(*unused_predictions(paths, train)), paths, plan, index
+            _require_valid_for_new_run(detected, train, paths)
+        dataset = _make_splits(
+            detected, train.with_notes(*unused_prediction_notes(paths, train)), paths, plan, index
         )
     train, val = dataset.train, dataset.val
     if not len(train) or not len(val):
         raise UsageError(f"{paths} has too few images to train and validate on. Add some.")
     empty = sorted(set(train.classes) - set(train.used_classes()))
-    if empty and not are_indices(empty) and isinstance(train.store, FileStore):
+    if empty and not are_all_numbers(empty) and isinstance(train.store, FileStore):
         raise UsageError(
             f"{paths} has no training images for {join_first(empty)}. Add some, or remove the class."
         )
@@ -170,25 +212,32 @@ def divide(paths: DataPaths, index: Index, plan: Division = Division()) -> Datas
         dataset,
         val=match_classes(val, train.classes, lacking_phrase, order=paths.class_order),
         mirror=detected.mirror,
-        identity=detected.identity if paths.class_order != "text" else None,
+        fixed_fingerprint=detected.fixed_fingerprint if paths.class_order != "text" else None,
         needs_pack=detected.needs_pack,
     )
     if paths.classes is not None:
         with encoded_as(paths.encoding):
-            dataset = with_classes(dataset, paths.classes, plan.classes)
+            dataset = with_class_subset(dataset, paths.classes, plan.classes)
     if paths.train_fraction < 1:
-        dataset = with_share(dataset, paths.train_fraction)
-    dataset = known_by_its_images(dataset) if paths.narrowed else dataset
+        dataset = with_train_fraction(dataset, paths.train_fraction)
+    dataset = with_subset_fingerprint(dataset) if paths.is_subset else dataset
     options = {name: getattr(paths, name) for name in READING}
-    packed_fraction = detected.pack.source.get("val_fraction") if detected.pack else None
+    packed_fraction = detected.pack.source_options.get("val_fraction") if detected.pack else None
     if packed_fraction:
         options["val_fraction"] = packed_fraction
-    dataset = replace(plan.use(dataset), all_learnt=True) if plan.use else dataset
-    return replace(dataset, rule=plan.rule, reading=options, pack=detected.pack)
+    dataset = (
+        replace(plan.task_splitter(dataset), learns_on_both_splits=True)
+        if plan.task_splitter
+        else dataset
+    )
+    return replace(dataset, split_rule=plan.rule, read_options=options, pack=detected.pack)
 
 
-def divide_as(
-    run: Provenance, paths: DataPaths, index: Index, use: Use | None = None
+def reproduce_splits(
+    run: Provenance,
+    paths: DataPaths,
+    index: ListingIndex,
+    task_splitter: TaskSplitter | None = None,
 ) -> Dataset | None:
     """Return the data split exactly as a stored run had it, or None if that cannot be reproduced.
 
@@ -196,31 +245,36 @@ def divide_as(
     fingerprint of the names and labels equals the run's.
     """
     splits = run.splits
-    by_rule = Division(splits.rule, classes=splits.classes, use=use)
+    by_rule = SplitPlan(splits.rule, classes=splits.classes, task_splitter=task_splitter)
     val, test = (held and Held(held.names) for held in (splits.val, splits.test))
     plans = [by_rule, replace(by_rule, val=val, test=test)] if val else [by_rule]
     # A run that split BY_NAME has recorded how it read the data. For BY_RANK that is unknown.
     stored: dict[str, Any] = {
         name: splits.reading.get(name) for name in ("class_folders", "encoding")
     }
-    others = other_readings(paths) if splits.rule == BY_RANK else [replace(paths, **stored)]
+    others = (
+        alternative_read_options(paths) if splits.rule == BY_RANK else [replace(paths, **stored)]
+    )
     note = f"{paths} is read as it was when this run started. A new run would read it differently."
     try:
         for candidate in dict.fromkeys([paths, *others]):
             for index.lenient in (False, True):
                 for plan in plans:
                     with suppress(UsageError):
-                        dataset = divide(candidate, index, plan)
+                        dataset = split_dataset(candidate, index, plan)
                         if dataset.fingerprint == run.data.fingerprint:
                             notes = [note] if candidate != paths or index.lenient else []
-                            return replace(dataset, train=dataset.train.noting(*notes))
+                            return replace(dataset, train=dataset.train.with_notes(*notes))
     finally:
         index.lenient = False
     return None
 
 
-def divide_again(
-    run: Provenance, paths: DataPaths, index: Index, use: Use | None = None
+def split_changed_data(
+    run: Provenance,
+    paths: DataPaths,
+    index: ListingIndex,
+    task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
     """Split data that has changed since a stored run, keeping the run's held-out images if
     possible.
@@ -229,16 +283,16 @@ def divide_again(
     run has trained on.
     """
     splits = run.splits
-    plan = Division(BY_NAME, run.seen, splits.val, splits.test, splits.classes, use)
-    return divide(paths, index, plan)
+    plan = SplitPlan(BY_NAME, run.seen, splits.val, splits.test, splits.classes, task_splitter)
+    return split_dataset(paths, index, plan)
 
 
 def open_dataset(
     paths: DataPaths,
-    index: Index,
+    index: ListingIndex,
     run: Provenance | None = None,
-    seen: Seen = Seen(),
-    use: Use | None = None,
+    used: Seen = Seen(),
+    task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
     """Return the training and validation splits for a run, hashed and checked for leakage.
 
@@ -247,25 +301,33 @@ def open_dataset(
     reproduced.
     """
     if run is None:
-        dataset = divide(paths, index, Division(seen=seen, use=use))
+        dataset = split_dataset(paths, index, SplitPlan(used=used, task_splitter=task_splitter))
     else:
-        seen = run.seen
-        dataset = divide_as(run, paths, index, use) or divide_again(run, paths, index, use)
+        used = run.seen
+        dataset = reproduce_splits(run, paths, index, task_splitter) or split_changed_data(
+            run, paths, index, task_splitter
+        )
     if dataset.needs_pack:
         return dataset
-    dataset = with_marks(dataset, index)
-    unchanged = run and not data_changes(run.data, dataset) and run.data.summary == dataset.summary
-    return dataset if use or unchanged else kept_apart(dataset, index, seen, str(paths))
+    dataset = hash_dataset(dataset, index)
+    unchanged = (
+        run and not describe_data_change(run.data, dataset) and run.data.summary == dataset.summary
+    )
+    return (
+        dataset
+        if task_splitter or unchanged
+        else remove_leaked_validation(dataset, index, used, str(paths))
+    )
 
 
-def small_image_size(source: Source) -> tuple[int, int] | None:
+def small_image_size(source: ImageSource) -> tuple[int, int] | None:
     """Return the images' width and height if a sample of them all have one small size, or else
     None.
     """
     sizes = set()
-    for i in source.spread(32):
+    for i in source.spaced_indices(32):
         with suppress(Exception):  # Damaged images are reported when they are loaded.
             sizes.add(open_image(source.read(i)).size)
         if len(sizes) > 1:
             return None
-    return next((size for size in sizes if max(size) <= LARGEST_SMALL_IMAGE), None)
+    return next((size for size in sizes if max(size) <= MAX_SMALL_IMAGE_SIZE), None)

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from hvdarts.loaders.files.decode import readable_formats
-from hvdarts.loaders.files.index import Entries, Index
+from hvdarts.loaders.files.index import IndexEntries, ListingIndex
 from hvdarts.loaders.files.listing import is_clutter, subfolders
-from hvdarts.loaders.files.source import Source
+from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.tables import is_predictions
 from hvdarts.loaders.sets.layouts import (
     arrays,
@@ -26,13 +26,13 @@ from hvdarts.loaders.sets.layouts import (
     webdataset,
     zips,
 )
-from hvdarts.loaders.sets.layouts.base import Found, Place, split_of
+from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout, split_in_name
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.text import encoded_as
 
-SAMPLE = Path(__file__).parents[1] / "sample"
+SAMPLE_DATA = Path(__file__).parents[1] / "sample"
 # The layout detectors, in the order in which they are tried: the most specific first.
-LAYOUTS = (
+LAYOUT_DETECTORS = (
     pack.find_pack,
     idx.find_idx,
     cifar.find_cifar,
@@ -48,7 +48,7 @@ LAYOUTS = (
     lists.find_lists_beside_images,
     folders.find_unsplit_folders,
 )
-ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar")
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar")
 
 
 @dataclass(frozen=True)
@@ -67,32 +67,32 @@ class DataPaths:
     val_from_train: float | None = None
     encoding: str | None = None
     training_only: bool = False  # Do not open the data's validation split.
-    remember: bool = True  # Save the listing index for the next launch.
+    save_index: bool = True  # Save the listing index for the next launch.
 
     @property
-    def narrowed(self) -> bool:
+    def is_subset(self) -> bool:
         """Return whether the options leave out some of the training or validation images."""
         return self.classes is not None or self.train_fraction < 1 or bool(self.val_from_train)
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
 
-    def index(self, shared: Entries | None = None) -> Index:
+    def index(self, shared: IndexEntries | None = None) -> ListingIndex:
         """Return the listing cache for these paths. `shared` holds the entries that another rank
         read.
         """
         paths = filter(None, (self.data, self.train_dir, self.val_dir))
-        return Index("\0".join(map(os.path.abspath, paths)), shared)
+        return ListingIndex("\0".join(map(os.path.abspath, paths)), shared)
 
 
-def _existing(flag: str, text: str) -> Path:
+def _existing_path(flag: str, text: str) -> Path:
     """Return `text` as a path, or raise a UsageError that names `flag` if it does not exist."""
     if not os.path.exists(text):
         raise UsageError(f"{flag} {text} does not exist. Check the path, and that it is mounted.")
     return Path(text)
 
 
-def _recognise_file(location: Place) -> Found | None:
+def _detect_file_layout(location: DataLocation) -> DetectedLayout | None:
     """Detect the layout when --data is a single file: a zip, .npz or parquet file, or a label
     table.
     """
@@ -103,7 +103,7 @@ def _recognise_file(location: Place) -> Found | None:
         return arrays.read_npz(location.path)
     if suffix == ".parquet":
         return parquet.find_parquet(location)
-    if suffix in ARCHIVES:
+    if suffix in ARCHIVE_SUFFIXES:
         raise UsageError(
             f"--data {location.path} is an archive. Unpack it; for shards or idx files, give their "
             "folder."
@@ -113,43 +113,43 @@ def _recognise_file(location: Place) -> Found | None:
     return manifests.read_manifest(location.path, location)
 
 
-def _recognise(location: Place, depth: int = 0) -> Found | None:
+def _detect_layout(location: DataLocation, depth: int = 0) -> DetectedLayout | None:
     """Return the first layout that fits a path or, failing that, the data folder inside it, or
     None.
     """
-    for detect in [_recognise_file] if location.path.is_file() else LAYOUTS:
+    for detect in [_detect_file_layout] if location.path.is_file() else LAYOUT_DETECTORS:
         detected = detect(location)
         if detected:
             return detected
     # Archives often unpack into one folder, such as tiny-imagenet-200/ or MNIST/raw/.
-    inner = folders.image_folder(location) if depth < 3 else None
+    inner = folders.find_data_subfolder(location) if depth < 3 else None
     detected = (
-        _recognise(replace(location, path=location.path / inner), depth + 1) if inner else None
+        _detect_layout(replace(location, path=location.path / inner), depth + 1) if inner else None
     )
     if detected and len(subfolders(location.path, location.index)) > 1:
         return replace(detected, layout=f"{detected.layout}, from {inner}/ only")
     return detected
 
 
-def _names_in(data: str | None) -> list[str]:
+def _list_names(data: str | None) -> list[str]:
     names = os.listdir(data) if data and os.path.isdir(data) else []
     return sorted(name for name in names if not is_clutter(name))
 
 
-def _predictions_in(data: str | None) -> list[Path]:
+def _prediction_tables(data: str | None) -> list[Path]:
     """Return the files in the `data` folder that have label-table names but hold predictions."""
-    paths = (Path(data, name) for name in manifests.USUAL_NAMES) if data else ()
+    paths = (Path(data, name) for name in manifests.MANIFEST_NAMES) if data else ()
     return [path for path in paths if path.is_file() and is_predictions(path)]
 
 
-def _no_images(data: str | None) -> UsageError:
+def _no_images_error(data: str | None) -> UsageError:
     """Return the UsageError for a --data path that fits no layout, with a hint on what to do."""
     hint = "docs/data.md lists the other layouts."
-    predictions = _predictions_in(data)
+    predictions = _prediction_tables(data)
     if predictions:
         hint = f"{predictions[0]} holds predictions, which are used only if you pass it as --data."
     else:
-        archives = [name for name in _names_in(data) if name.endswith(ARCHIVES)]
+        archives = [name for name in _list_names(data) if name.endswith(ARCHIVE_SUFFIXES)]
         if archives:
             hint = f"if the images are in {join_first(archives)}, unpack that."
     return UsageError(
@@ -158,34 +158,38 @@ def _no_images(data: str | None) -> UsageError:
     )
 
 
-def _find(paths: DataPaths, index: Index) -> Found:
+def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
     """Detect the layout of --data, and replace its splits by --train-dir and --val-dir if given."""
-    labels = _existing("--val-labels", paths.val_labels) if paths.val_labels else None
-    location_of = partial(Place, index=index, val_labels=labels, class_folders=paths.class_folders)
-    detected: Found | None = Found("class folders", None, None)
+    labels = _existing_path("--val-labels", paths.val_labels) if paths.val_labels else None
+    location_of = partial(
+        DataLocation, index=index, val_labels=labels, class_folders=paths.class_folders
+    )
+    detected: DetectedLayout | None = DetectedLayout("class folders", None, None)
     if paths.data and not (paths.train_dir and paths.val_dir):
-        detected = _recognise(location_of(_existing("--data", paths.data)))
+        detected = _detect_layout(location_of(_existing_path("--data", paths.data)))
     if detected is None:
-        raise _no_images(paths.data)
+        raise _no_images_error(paths.data)
     if paths.train_dir:
-        folder = _existing("--train-dir", paths.train_dir)
-        read = partial(folders.labelled_folder, folder, location_of(folder.parent))
-        detected = replace(detected, train=read, identity=None, needs_pack=False, pack=None)
+        folder = _existing_path("--train-dir", paths.train_dir)
+        read = partial(folders.read_labelled_folder, folder, location_of(folder.parent))
+        detected = replace(
+            detected, train=read, fixed_fingerprint=None, needs_pack=False, pack=None
+        )
     if paths.val_dir:
-        folder = _existing("--val-dir", paths.val_dir)
-        read = partial(folders.validation_folder, folder, location_of(folder.parent))
-        origin = "test" if split_of(folder.name) == "test" else "val"
+        folder = _existing_path("--val-dir", paths.val_dir)
+        read = partial(folders.read_validation_folder, folder, location_of(folder.parent))
+        origin = "test" if split_in_name(folder.name) == "test" else "val"
         if (detected.val_origin, origin) == (
             "test",
             "val",
         ):  # The test split is not needed to validate.
             detected = replace(detected, test=detected.val)
-        detected = replace(detected, val=read, identity=None, val_origin=origin)
+        detected = replace(detected, val=read, fixed_fingerprint=None, val_origin=origin)
     return detected
 
 
 @contextmanager
-def reading(paths: DataPaths, index: Index) -> Iterator[Found]:
+def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayout]:
     """Detect the data's layout, and yield it to a block that reads the splits.
 
     Inside the block, --encoding applies to text files, and an OSError becomes a UsageError. The
@@ -193,17 +197,17 @@ def reading(paths: DataPaths, index: Index) -> Iterator[Found]:
     """
     try:
         with encoded_as(paths.encoding):
-            yield _find(paths, index)
+            yield _find_splits(paths, index)
     except OSError as error:
         raise UsageError(
             f"Cannot read {error.filename or paths}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from None
-    if paths.remember:
+    if paths.save_index:
         index.save()
 
 
-def require_decoders(source: Source, paths: DataPaths) -> None:
+def require_decoders(source: ImageSource, paths: DataPaths) -> None:
     """Raise a UsageError if `source` has HEIC images and the plug-in for them is not installed."""
     block = source.names.block.lower()
     count = block.count(b".heic\0") + block.count(b".heif\0")
@@ -214,7 +218,7 @@ def require_decoders(source: Source, paths: DataPaths) -> None:
         )
 
 
-def training_images(detected: Found, paths: DataPaths) -> Source:
+def read_training_split(detected: DetectedLayout, paths: DataPaths) -> ImageSource:
     """Read the training split of a detected layout, with classes ordered by --class-order."""
     if detected.train is None:
         raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
@@ -222,22 +226,24 @@ def training_images(detected: Found, paths: DataPaths) -> Source:
     return source.relabel(sorted(source.classes)) if paths.class_order == "text" else source
 
 
-def unused_predictions(paths: DataPaths, train: Source) -> list[str]:
+def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
     """Return a note for each table in the data folder that was ignored because it holds
     predictions.
     """
-    unread = (p for p in _predictions_in(paths.data) if not any(str(p) in n for n in train.notes))
+    unread = (
+        p for p in _prediction_tables(paths.data) if not any(str(p) in n for n in train.notes)
+    )
     return [f"{path} holds predictions, so it is not read as labels." for path in unread]
 
 
-def require_no_stray_split(paths: DataPaths, train: Source) -> None:
+def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
     """Raise a UsageError if the data folder has an unused entry that is named like a validation
     split.
 
     Call this only when no validation split was detected.
     """
-    names = (name for name in _names_in(paths.data) if name not in train.classes)
-    unused = [name for name in names if split_of(name) == "val"]
+    names = (name for name in _list_names(paths.data) if name not in train.classes)
+    unused = [name for name in names if split_in_name(name) == "val"]
     if unused:
         raise UsageError(
             f"{join_first(unused)} in {paths.data} looks like a validation split, but is not read as "
@@ -245,13 +251,13 @@ def require_no_stray_split(paths: DataPaths, train: Source) -> None:
         )
 
 
-def other_readings(paths: DataPaths) -> list[DataPaths]:
+def alternative_read_options(paths: DataPaths) -> list[DataPaths]:
     """Return variants of `paths` with other settings for class folders, class order and encoding.
 
     They are tried for a stored run whose record does not say how it read the data.
     """
     folder_modes = dict.fromkeys((paths.class_folders, "literal", "outer"))
-    tables = [(str(path), "literal") for path in _predictions_in(paths.data)]
+    tables = [(str(path), "literal") for path in _prediction_tables(paths.data)]
     others = (
         replace(paths, data=data, class_folders=class_folders, class_order=order, encoding=encoding)
         for encoding in dict.fromkeys((paths.encoding, "cp1252"))

@@ -3,69 +3,69 @@
 from dataclasses import replace
 
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.marks import known
-from hvdarts.loaders.sets.unseen import is_small, seen_in
+from hvdarts.loaders.sets.marks import known_hashes
+from hvdarts.loaders.sets.unseen import is_small, used_images_of
 from hvdarts.models.provenance import Data, Provenance, Seen, Splits, Unmarked, digest_of
 
 
-def _data(dataset: Dataset) -> Data:
+def _data_record(dataset: Dataset) -> Data:
     """Return the provenance record of a data set: its hashes, its summary and its sizes."""
     counts = {"classes": len(dataset.classes)}
     counts |= {split: len(source) for split, source in dataset.splits.items()}
     shrunk = (dataset.pack and dataset.pack.shrunk) or "no"
-    return Data(dataset.fingerprint, dataset.content, dataset.summary, counts, shrunk)
+    return Data(dataset.fingerprint, dataset.content_hash, dataset.summary, counts, shrunk)
 
 
-def data_changes(stored: Data, dataset: Dataset) -> str | None:
+def describe_data_change(stored: Data, dataset: Dataset) -> str | None:
     """Return what differs between a stored run's data and `dataset`, in words, or None if nothing
     does.
 
     A pack counts as the same data as the images that it was made from.
     """
-    changed = Provenance(stored).differences(Provenance(_data(dataset)))
+    changed = Provenance(stored).differences(Provenance(_data_record(dataset)))
     if "data" in changed:
         return "file names or labels"
     return "pixels" if "pixels" in changed else None
 
 
-def _learnt(dataset: Dataset) -> Seen:
+def _used_images(dataset: Dataset) -> Seen:
     """Return a record of the images that a run on `dataset` learns from, for later leakage checks.
 
     If `dataset` is a pack whose original images are unknown, the record also describes the split by
     its classes, size and fingerprint.
     """
-    sources = dataset.splits.values() if dataset.all_learnt else [dataset.train]
-    used = seen_in(*sources, whole=is_small(dataset))
-    if dataset.content or not dataset.pack:
+    sources = dataset.splits.values() if dataset.learns_on_both_splits else [dataset.train]
+    used = used_images_of(*sources, hash_all=is_small(dataset))
+    if dataset.content_hash or not dataset.pack:
         return used
     split_record = Unmarked(
         classes=digest_of(dataset.all_classes or dataset.classes),
         images=len(dataset.train) + len(dataset.val),
         fingerprint=dataset.pack.fingerprint,
-        val_fraction=dataset.reading["val_fraction"],
+        val_fraction=dataset.read_options["val_fraction"],
         packed=True,
     )
     return replace(used, unmarked=(split_record,))
 
 
-def going_on_with(before: Provenance, dataset: Dataset) -> Provenance:
+def record_dataset(before: Provenance, dataset: Dataset) -> Provenance:
     """Return the provenance `before`, updated for a run that now trains or searches on `dataset`.
 
     The data set's images must already be hashed.
     """
     all_classes = dataset.all_classes
     splits = Splits(
-        reading=dataset.reading,
-        rule=dataset.rule,
+        reading=dataset.read_options,
+        rule=dataset.split_rule,
         val_origin=dataset.val_origin,
         test_origin=dataset.test_origin,
-        val=dataset.held_for_val,
-        test=dataset.held_for_test,
-        chose=known(dataset.val.marks),
+        val=dataset.held_out_val,
+        test=dataset.held_out_test,
+        chose=known_hashes(dataset.val.content_hashes),
         classes=list(dataset.classes) if all_classes else None,
         all_classes=list(all_classes) if all_classes else None,
     )
-    updated = replace(before, data=_data(dataset), splits=splits)
-    if dataset.all_learnt:
-        return replace(updated, searched=before.searched | _learnt(dataset))
-    return replace(updated, trained=before.trained | _learnt(dataset))
+    updated = replace(before, data=_data_record(dataset), splits=splits)
+    if dataset.learns_on_both_splits:
+        return replace(updated, searched=before.searched | _used_images(dataset))
+    return replace(updated, trained=before.trained | _used_images(dataset))

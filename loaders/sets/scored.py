@@ -8,79 +8,92 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, Source
-from hvdarts.loaders.labels.classes import are_indices, match_classes
-from hvdarts.loaders.sets.datasets import divide, divide_again, divide_as
-from hvdarts.loaders.sets.finding import DataPaths, reading, require_decoders, training_images
-from hvdarts.loaders.sets.held_out import hold_out, hold_out_again, parts
-from hvdarts.loaders.sets.layouts.base import Found
-from hvdarts.loaders.sets.marks import marked
-from hvdarts.loaders.sets.subsets import of_classes
-from hvdarts.loaders.sets.unseen import as_packed_before, require_other_data, without_seen
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
+from hvdarts.loaders.labels.classes import are_all_numbers, match_classes
+from hvdarts.loaders.sets.datasets import reproduce_splits, split_changed_data, split_dataset
+from hvdarts.loaders.sets.finding import (
+    DataPaths,
+    open_layout,
+    read_training_split,
+    require_decoders,
+)
+from hvdarts.loaders.sets.held_out import find_held_out, hold_out_by_name, split_by_mask
+from hvdarts.loaders.sets.layouts.base import DetectedLayout
+from hvdarts.loaders.sets.marks import with_content_hashes
+from hvdarts.loaders.sets.subsets import select_classes
+from hvdarts.loaders.sets.unseen import (
+    legacy_safe_pack_validation,
+    remove_leaked,
+    require_not_legacy_data,
+)
 from hvdarts.models.errors import Caution
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Provenance
 from hvdarts.utils.errors import UsageError, first_line
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoringSplit:
     """The images to score a network on, and how they relate to the run that trained it."""
 
-    source: Source
-    changed: bool = False  # The images are from the run's data, which has changed since the run.
+    source: ImageSource
+    data_changed: bool = (
+        False  # The images are from the run's data, which has changed since the run.
+    )
     held_out: bool = False  # hvdarts held the images out of the training split.
     chose_epoch: bool = False  # They are the validation images, which selected the best epoch.
 
 
-def _changed(source: Source, paths: DataPaths, consequence: str) -> Scored:
+def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
     """Return `source` as a split to score, with a warning that the run's data has changed."""
-    return Scored(
-        source.noting(Caution(f"{paths} has changed since the run. {consequence}")), True, True
+    return ScoringSplit(
+        source.with_notes(Caution(f"{paths} has changed since the run. {consequence}")), True, True
     )
 
 
-def _training(paths: DataPaths, index: Index, run: Provenance) -> Scored:
+def _open_training(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
     """Return the training images, split as the run split them if that can be reproduced."""
     if not run.data.fingerprint:
-        with reading(paths, index) as detected:
-            all_images = None if paths.narrowed else training_images(detected, paths)
-        return Scored(all_images or divide(paths, index).train)
-    dataset = divide_as(run, paths, index)
+        with open_layout(paths, index) as detected:
+            all_images = None if paths.is_subset else read_training_split(detected, paths)
+        return ScoringSplit(all_images or split_dataset(paths, index).train)
+    dataset = reproduce_splits(run, paths, index)
     if dataset:
-        return Scored(dataset.train)
-    train = divide_again(run, paths, index).train
-    return _changed(train, paths, "The run trained on other images.")
+        return ScoringSplit(dataset.train)
+    train = split_changed_data(run, paths, index).train
+    return _with_change_warning(train, paths, "The run trained on other images.")
 
 
-def _held_out(detected: Found, paths: DataPaths, index: Index, run: Provenance) -> Scored | None:
+def _find_run_held_out(
+    detected: DetectedLayout, paths: DataPaths, index: ListingIndex, run: Provenance
+) -> ScoringSplit | None:
     """Return the validation images that the run held out of training, or None if the data lacks
     them.
     """
-    dataset = divide_as(run, paths, index)
+    dataset = reproduce_splits(run, paths, index)
     if dataset:
-        return Scored(dataset.val, held_out=dataset.val_origin == HELD_OUT)
+        return ScoringSplit(dataset.val, held_out=dataset.val_origin == HELD_OUT)
     from_train = detected.val is None or paths.val_from_train
     if run.splits.val and (from_train or detected.val_origin == HELD_OUT):
         with suppress(UsageError):  # Other data need have no training images.
             if from_train:
-                source = training_images(detected, paths)
+                source = read_training_split(detected, paths)
             else:
                 assert detected.val is not None
                 source = detected.val()
             could_be_same_data = (
                 run.splits.val.contents is not None or 2 * len(source) > run.data.counts["train"]
             )
-            restored = hold_out_again(source, run.splits.val, index)
+            restored = find_held_out(source, run.splits.val, index)
             if restored and (could_be_same_data or not from_train):
                 consequence = (
                     f"Only the {len(restored[1]):,} images that the run held out are scored."
                 )
-                return _changed(restored[1], paths, consequence)
+                return _with_change_warning(restored[1], paths, consequence)
     return None
 
 
-def _validation(paths: DataPaths, index: Index, run: Provenance) -> Scored:
+def _open_validation(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
     """Return the validation images: those that the run held out, or else the data's validation
     split.
 
@@ -88,56 +101,62 @@ def _validation(paths: DataPaths, index: Index, run: Provenance) -> Scored:
     """
     splits = run.splits
     if paths.val_from_train and not run.data.fingerprint:
-        return Scored(divide(paths, index).val, held_out=True)
-    with reading(paths, index) as detected:
+        return ScoringSplit(split_dataset(paths, index).val, held_out=True)
+    with open_layout(paths, index) as detected:
         # If the origin is unknown, a run that split BY_RANK may have held images out.
         origin_unknown = splits.rule == BY_RANK and not splits.val_origin
         may_have_held_out = splits.val_origin == HELD_OUT or origin_unknown
         can_hold_out = detected.train and (paths.val_from_train or not paths.val_dir)
         if may_have_held_out and can_hold_out:
-            scored = _held_out(detected, paths, index, run)
+            scored = _find_run_held_out(detected, paths, index, run)
             if scored:
                 return scored
         if detected.val is None:
-            source = training_images(detected, paths)
+            source = read_training_split(detected, paths)
             if len(source) != run.data.counts.get("val"):
-                require_other_data(source, run.seen, str(paths))
-            return Scored(source)
+                require_not_legacy_data(source, run.seen, str(paths))
+            return ScoringSplit(source)
         source, is_held_out = detected.val(), detected.val_origin == HELD_OUT
         if detected.pack and detected.train and is_held_out:
             pack = Dataset("", detected.train(), source, val_origin=HELD_OUT, pack=detected.pack)
-            source = as_packed_before(pack, run.seen, str(paths))
+            source = legacy_safe_pack_validation(pack, run.seen, str(paths))
     if paths.val_from_train:
-        source = source.noting(
+        source = source.with_notes(
             f"The run validated on held-out training images, which {paths} lacks. Its validation "
             "split is scored instead."
         )
-    return Scored(source, held_out=is_held_out)
+    return ScoringSplit(source, held_out=is_held_out)
 
 
-def _test_images(detected: Found, paths: DataPaths, index: Index, run: Provenance) -> Scored:
+def _find_test_images(
+    detected: DetectedLayout, paths: DataPaths, index: ListingIndex, run: Provenance
+) -> ScoringSplit:
     """Return the test images: those that the run set aside, or else the data's test split."""
     held = run.splits.test
     if held:
-        source = detected.val() if detected.val else training_images(detected, paths)
-        restored = hold_out_again(source, held, index)
+        source = detected.val() if detected.val else read_training_split(detected, paths)
+        restored = find_held_out(source, held, index)
         if restored:
             if len(restored[1]) < len(held.names):
-                return _changed(restored[1], paths, "Some of the run's test images are missing.")
-            return Scored(restored[1], held_out=True)
+                return _with_change_warning(
+                    restored[1], paths, "Some of the run's test images are missing."
+                )
+            return ScoringSplit(restored[1], held_out=True)
     elif paths.val_from_train:
         if detected.val:
-            return Scored(detected.val())
+            return ScoringSplit(detected.val())
         if not run.data.fingerprint:
-            return Scored(hold_out(training_images(detected, paths), paths.val_fraction)[1])
+            return ScoringSplit(
+                hold_out_by_name(read_training_split(detected, paths), paths.val_fraction)[1]
+            )
     elif detected.test:
-        return Scored(detected.test())
+        return ScoringSplit(detected.test())
     elif detected.val and detected.val_origin == "test":
         note = (
             f"The test split of {paths} is also its validation split, which is used to select "
             "the best epoch."
         )
-        return Scored(detected.val().noting(note))
+        return ScoringSplit(detected.val().with_notes(note))
     problem = (
         "lacks the run's test images" if paths.val_from_train else "has no labelled test split"
     )
@@ -146,13 +165,15 @@ def _test_images(detected: Found, paths: DataPaths, index: Index, run: Provenanc
     )
 
 
-def open_test(paths: DataPaths, index: Index, run: Provenance = Provenance()) -> Scored:
+def open_test(
+    paths: DataPaths, index: ListingIndex, run: Provenance = Provenance()
+) -> ScoringSplit:
     """Return the labelled test split, and raise a UsageError if it is missing, unlabelled or
     damaged.
     """
     try:
-        with reading(paths, index) as detected:
-            test = _test_images(detected, paths, index, run)
+        with open_layout(paths, index) as detected:
+            test = _find_test_images(detected, paths, index, run)
     except UsageError:
         raise
     except Exception as error:  # Libraries raise many kinds of error on bad bytes.
@@ -168,23 +189,27 @@ def open_test(paths: DataPaths, index: Index, run: Provenance = Provenance()) ->
     return test
 
 
-def _of_its_classes(source: Source, split: str, paths: DataPaths, run: Provenance) -> Source:
+def _restrict_to_run_classes(
+    source: ImageSource, split: str, paths: DataPaths, run: Provenance
+) -> ImageSource:
     """Restrict `source` to the classes that the run trained on, if the run used --classes."""
     classes, all_classes = run.splits.classes, run.splits.all_classes
     if not (classes and all_classes):
         return source
     # Numeric labels index all the data's classes, unless there are exactly as many as the run has.
-    numbered = are_indices(source.classes) and not are_indices(all_classes)
+    numbered = are_all_numbers(source.classes) and not are_all_numbers(all_classes)
     if list(source.classes) == classes or (numbered and len(source.classes) == len(classes)):
         return source
     source = match_classes(source, all_classes, "the run's data lacked", SPLIT_NAMES[split])
-    kept = of_classes(source, classes)
+    kept = select_classes(source, classes)
     if not len(kept):
         raise UsageError(f"{paths} has no images of the run's classes. Give data that has some.")
     return kept
 
 
-def _unseen(scored: Scored, split: str, paths: DataPaths, index: Index, run: Provenance) -> Scored:
+def _check_leakage(
+    scored: ScoringSplit, split: str, paths: DataPaths, index: ListingIndex, run: Provenance
+) -> ScoringSplit:
     """Apply the leakage check to a validation or test split, and compare it with the run's
     validation set.
 
@@ -192,34 +217,42 @@ def _unseen(scored: Scored, split: str, paths: DataPaths, index: Index, run: Pro
     loses any validation images, unless it is essentially the validation split.
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
-    source = marked(scored.source, split, index, whole=True)
-    source = without_seen(source, run.seen, scored.held_out, description)
-    assert source.marks is not None
-    validated = np.isin(source.marks, val_hashes)
+    source = with_content_hashes(scored.source, split, index, hash_all=True)
+    source = remove_leaked(source, run.seen, scored.held_out, description)
+    assert source.content_hashes is not None
+    validated = np.isin(source.content_hashes, val_hashes)
     is_val_split = 2 * validated.sum() > min(len(val_hashes), len(source))
     if split == "val":
         same_size = len(source) == run.data.counts["val"]
-        is_identical = same_size and np.isin(val_hashes, source.marks).all()
-        if is_val_split and not (is_identical or scored.changed):
-            return _changed(source, paths, "The run validated on a different set of images.")
+        is_identical = same_size and np.isin(val_hashes, source.content_hashes).all()
+        if is_val_split and not (is_identical or scored.data_changed):
+            return _with_change_warning(
+                source, paths, "The run validated on a different set of images."
+            )
     elif validated.any() and not is_val_split:
         left_out = Caution(
             f"{validated.sum():,} of the {description} are left out, as they are validation "
             "images that were used to select the best epoch."
         )
-        source = parts(source, validated)[0].noting(left_out)
+        source = split_by_mask(source, validated)[0].with_notes(left_out)
     return replace(scored, source=source, chose_epoch=bool(is_val_split))
 
 
 def open_split(
-    split: str, paths: DataPaths, index: Index, run: Provenance = Provenance()
-) -> Scored:
+    split: str, paths: DataPaths, index: ListingIndex, run: Provenance = Provenance()
+) -> ScoringSplit:
     """Return the "train", "val" or "test" images to score for a network with the provenance `run`.
 
     Validation and test images go through the leakage check, if the run recorded content hashes.
     """
-    scored = {"train": _training, "val": _validation, "test": open_test}[split](paths, index, run)
-    scored = replace(scored, source=_of_its_classes(scored.source, split, paths, run))
+    scored = {"train": _open_training, "val": _open_validation, "test": open_test}[split](
+        paths, index, run
+    )
+    scored = replace(scored, source=_restrict_to_run_classes(scored.source, split, paths, run))
     require_decoders(scored.source, paths)
     has_hashes = len(run.splits.chose) or len(run.seen.contents) or len(run.seen.sample)
-    return _unseen(scored, split, paths, index, run) if has_hashes and split != "train" else scored
+    return (
+        _check_leakage(scored, split, paths, index, run)
+        if has_hashes and split != "train"
+        else scored
+    )

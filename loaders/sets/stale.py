@@ -4,29 +4,29 @@ import os
 from contextlib import suppress
 
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.datasets import Division, divide
+from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
 from hvdarts.loaders.sets.finding import DataPaths
-from hvdarts.loaders.sets.record import data_changes
-from hvdarts.loaders.sets.unseen import with_marks
+from hvdarts.loaders.sets.record import describe_data_change
+from hvdarts.loaders.sets.unseen import hash_dataset
 from hvdarts.models.provenance import Data
 from hvdarts.utils.errors import UsageError
 
 
-def staleness(dataset: Dataset) -> str | None:
+def describe_staleness(dataset: Dataset) -> str | None:
     """Return a description of how a pack's source data has changed since packing, or None.
 
     The result is also None if `dataset` is not a pack, or if its source is gone or unreadable.
     """
     pack = dataset.pack
-    if not (pack and os.path.exists(pack.source.get("data", ""))):
+    if not (pack and os.path.exists(pack.source_options.get("data", ""))):
         return None
     with suppress(UsageError, TypeError):
-        paths = DataPaths(**pack.source, remember=False)
+        paths = DataPaths(**pack.source_options, save_index=False)
         index = paths.index()
-        current = divide(paths, index, Division(pack.rule))
+        current = split_dataset(paths, index, SplitPlan(pack.split_rule))
         if not current.needs_pack:
-            current = with_marks(current, index)
-        changes = data_changes(Data(pack.fingerprint, pack.content), current)
+            current = hash_dataset(current, index)
+        changes = describe_data_change(Data(pack.fingerprint, pack.content_hash), current)
         if changes:
             return f"its source, {paths}, has changed in its {changes} since it was packed"
     return None

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdarts.loaders.files.source import Dataset, Names, Source, is_number
-from hvdarts.loaders.labels.class_lists import listed_classes
-from hvdarts.loaders.sets.held_out import by_class
-from hvdarts.loaders.sets.marks import name_marks
+from hvdarts.loaders.files.source import Dataset, ImageSource, NameList, is_number
+from hvdarts.loaders.labels.class_lists import read_class_list
+from hvdarts.loaders.sets.held_out import indices_by_class
+from hvdarts.loaders.sets.marks import hash_names
 from hvdarts.models.errors import Caution
 from hvdarts.utils.draws import Purpose, permutation
 from hvdarts.utils.errors import UsageError, join_first
 
 
-def choose_classes(wanted: str, source: Source) -> list[str]:
+def choose_classes(wanted: str, source: ImageSource) -> list[str]:
     """Return the classes that --classes selects, in the data's order.
 
     `wanted` is a number of classes or the path of a list. The classes for a smaller number are a
@@ -39,7 +39,7 @@ def choose_classes(wanted: str, source: Source) -> list[str]:
             "of classes, or a file with a class on each line."
         )
     else:
-        chosen = listed_classes(Path(wanted), classes)
+        chosen = read_class_list(Path(wanted), classes)
         if len(chosen) < 2:
             raise UsageError(
                 f"--classes {wanted} lists fewer than 2 classes. Put one on each line."
@@ -47,71 +47,71 @@ def choose_classes(wanted: str, source: Source) -> list[str]:
     return [name for name in classes if name in chosen]
 
 
-def of_classes(source: Source, classes: Sequence[str]) -> Source:
+def select_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource:
     """Return only the images of `classes`, relabelled so that their labels index into `classes`."""
     source = source.relabel(classes)
     return source.select(np.flatnonzero(source.labels >= 0))
 
 
-def share_of(source: Source, fraction: float) -> Source:
+def select_fraction(source: ImageSource, fraction: float) -> ImageSource:
     """Return `fraction` of the images of each class, and at least one image of each.
 
     The images for a smaller fraction are a subset of those for a larger fraction.
     """
-    groups = by_class(source, np.argsort(name_marks(source), kind="stable"))
+    groups = indices_by_class(source, np.argsort(hash_names(source), kind="stable"))
     kept = [members[: max(1, round(fraction * len(members)))] for members in groups]
     return source.select(np.sort(np.concatenate(kept)))
 
 
-def _as_in_the_run(train: Source, wanted: str, stored: Sequence[str]) -> Source:
+def _select_stored_classes(train: ImageSource, wanted: str, stored: Sequence[str]) -> ImageSource:
     """Select a resumed run's `stored` classes, and warn if the --classes file now lists others."""
     with suppress(UsageError):
         if not is_number(wanted) and choose_classes(wanted, train) != list(stored):
-            train = train.noting(
+            train = train.with_notes(
                 Caution(
                     f"--classes {wanted} now lists other classes. The run keeps the classes that "
                     "it started with."
                 )
             )
-    return of_classes(train, stored)
+    return select_classes(train, stored)
 
 
-def with_classes(dataset: Dataset, wanted: str, stored: Sequence[str] | None) -> Dataset:
+def with_class_subset(dataset: Dataset, wanted: str, stored: Sequence[str] | None) -> Dataset:
     """Restrict both splits of a data set to the classes that --classes (`wanted`) selects.
 
     A resumed run passes its `stored` classes, which apply even if the file has changed or is gone.
     """
     if stored:
-        train = _as_in_the_run(dataset.train, wanted, stored)
+        train = _select_stored_classes(dataset.train, wanted, stored)
     else:
-        train = of_classes(dataset.train, choose_classes(wanted, dataset.train))
+        train = select_classes(dataset.train, choose_classes(wanted, dataset.train))
     empty = sorted(set(train.classes) - set(train.used_classes()))
     if empty:
         raise UsageError(
             f"--classes {wanted} includes {join_first(empty)}, for which the data has no training "
             "images. Add some, or start a run with other classes."
         )
-    val = of_classes(dataset.val, train.classes)
+    val = select_classes(dataset.val, train.classes)
     if not len(val):
         raise UsageError(f"--classes {wanted} leaves no validation images. Choose other classes.")
     layout = f"{dataset.layout}, {len(train.classes):,} of its {len(dataset.classes):,} classes"
     return replace(dataset, layout=layout, train=train, val=val, all_classes=dataset.classes)
 
 
-def with_share(dataset: Dataset, fraction: float) -> Dataset:
+def with_train_fraction(dataset: Dataset, fraction: float) -> Dataset:
     """Restrict the training split to `fraction` of each class, as --train-fraction asks."""
     layout = f"{dataset.layout}, training on {100 * fraction:g}% of each class"
-    return replace(dataset, layout=layout, train=share_of(dataset.train, fraction))
+    return replace(dataset, layout=layout, train=select_fraction(dataset.train, fraction))
 
 
-def known_by_its_images(dataset: Dataset) -> Dataset:
+def with_subset_fingerprint(dataset: Dataset) -> Dataset:
     """Return `dataset` with a fingerprint computed from only the images that it uses.
 
     The same subset then has the same fingerprint whether it comes from the original data or from a
     pack.
     """
-    hasher = hashlib.sha256(Names.of(dataset.classes).block)
+    hasher = hashlib.sha256(NameList.from_strings(dataset.classes).block)
     for source in dataset.splits.values():
-        hasher.update(Names.of(map(source.name, range(len(source)))).block)
+        hasher.update(NameList.from_strings(map(source.name, range(len(source)))).block)
         hasher.update(source.labels.astype("<i8").tobytes())
-    return replace(dataset, identity=hasher.hexdigest()[:32])
+    return replace(dataset, fixed_fingerprint=hasher.hexdigest()[:32])

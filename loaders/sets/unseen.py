@@ -11,30 +11,37 @@ from dataclasses import replace
 
 import numpy as np
 
-from hvdarts.loaders.files.index import Index
-from hvdarts.loaders.files.source import Dataset, FileStore, Source
-from hvdarts.loaders.sets.held_out import Parts, hold_out_by_rank, parts
-from hvdarts.loaders.sets.marks import MOST_READ, ONE_IN, known, marked, name_marks, sample_of
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
+from hvdarts.loaders.sets.held_out import SplitPair, hold_out_by_rank, split_by_mask
+from hvdarts.loaders.sets.marks import (
+    MAX_FULLY_HASHED,
+    SAMPLE_ONE_IN,
+    hash_names,
+    known_hashes,
+    sample_indices,
+    with_content_hashes,
+)
 from hvdarts.models.errors import Caution
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
 from hvdarts.utils.errors import UsageError, join_first
 
 # The largest share of a split that is dropped for leakage. Beyond it, the split is refused. Public
 # data sets have a few duplicates across their splits. A split that hvdarts held out may lose more.
-MOST_COPIES, MOST_OF_HELD = 0.05, 0.34
+MAX_LEAKED_SHARE, MAX_LEAKED_SHARE_HELD_OUT = 0.05, 0.34
 PLACEHOLDER_COPIES = 5  # So many copies of an image, in several classes, make it a placeholder.
 
 
-def seen_in(*sources: Source, whole: bool) -> Seen:
+def used_images_of(*sources: ImageSource, hash_all: bool) -> Seen:
     """Return a record of the images in `sources`, by their content hashes, for the leakage check.
 
     `hash_all` says whether all images were hashed, or only a sample. A placeholder that is repeated
     in several classes, such as a blank image, is not recorded.
     """
-    sources = tuple(source for source in sources if source.marks is not None)
+    sources = tuple(source for source in sources if source.content_hashes is not None)
     if not sources:
         return Seen()
-    hashes = np.concatenate([source.marks for source in sources])  # type: ignore[misc]
+    hashes = np.concatenate([source.content_hashes for source in sources])  # type: ignore[misc]
     labels = np.concatenate([source.labels for source in sources])[hashes != 0]
     values, inverse, counts = np.unique(
         hashes[hashes != 0], return_inverse=True, return_counts=True
@@ -43,10 +50,12 @@ def seen_in(*sources: Source, whole: bool) -> Seen:
     one_label[inverse] = labels
     mixed = np.bincount(inverse, labels != one_label[inverse], len(values)) > 0
     values = values[~(mixed & (counts >= PLACEHOLDER_COPIES))]
-    return Seen(contents=values) if whole else Seen(sample=values)
+    return Seen(contents=values) if hash_all else Seen(sample=values)
 
 
-def _leak(description: str, source: Source, indices: list[int], held_out: bool) -> UsageError:
+def _leakage_error(
+    description: str, source: ImageSource, indices: list[int], held_out: bool
+) -> UsageError:
     """Return the UsageError for a split whose images at `indices` were learnt from."""
     fix = (
         "Give the same --val-fraction and --val-from-train as in that training or search (to "
@@ -62,32 +71,32 @@ def _leak(description: str, source: Source, indices: list[int], held_out: bool) 
     )
 
 
-def without_seen(source: Source, used: Seen, held_out: bool, description: str) -> Source:
+def remove_leaked(source: ImageSource, used: Seen, held_out: bool, description: str) -> ImageSource:
     """Return `source` without the images that are in `used`, and raise a UsageError if there are
     many.
 
     `source` must have content hashes. If `used` is only a sample of a large set, matches are
     counted but not removed. `description` names the split in messages.
     """
-    assert source.marks is not None
-    sample = sample_of(source) if len(used.sample) else []
+    assert source.content_hashes is not None
+    sample = sample_indices(source) if len(used.sample) else []
     if sample:
-        leaked = [i for i in sample if source.marks[i] in used.sample]
-        if len(leaked) > MOST_COPIES * len(sample):
-            raise _leak(description, source, leaked, held_out)
+        leaked = [i for i in sample if source.content_hashes[i] in used.sample]
+        if len(leaked) > MAX_LEAKED_SHARE * len(sample):
+            raise _leakage_error(description, source, leaked, held_out)
     # Renamed copies are not in the sample, so compare all the hashes too.
-    leaked = np.flatnonzero(np.isin(source.marks, used.sample)).tolist()
-    if len(leaked) > max(MOST_OF_HELD * len(source) / ONE_IN, 2):
-        raise _leak(description, source, leaked, held_out)
-    mask = np.isin(source.marks, used.contents)
-    rest, copies = parts(source, mask)
+    leaked = np.flatnonzero(np.isin(source.content_hashes, used.sample)).tolist()
+    if len(leaked) > max(MAX_LEAKED_SHARE_HELD_OUT * len(source) / SAMPLE_ONE_IN, 2):
+        raise _leakage_error(description, source, leaked, held_out)
+    mask = np.isin(source.content_hashes, used.contents)
+    rest, copies = split_by_mask(source, mask)
     if not len(copies):
         return source
-    max_share = MOST_OF_HELD if held_out else MOST_COPIES
+    max_share = MAX_LEAKED_SHARE_HELD_OUT if held_out else MAX_LEAKED_SHARE
     always_allowed = 1 if len(rest) else 0  # One copy is only dropped, if any image remains.
     if len(copies) > max(max_share * len(source), always_allowed):
-        raise _leak(description, source, np.flatnonzero(mask).tolist(), held_out)
-    return rest.noting(
+        raise _leakage_error(description, source, np.flatnonzero(mask).tolist(), held_out)
+    return rest.with_notes(
         Caution(
             f"{len(copies):,} of the {description} are left out, as they or their copies trained "
             f"this network or guided its search: {join_first(map(copies.name, range(len(copies))), 3)}."
@@ -95,15 +104,18 @@ def without_seen(source: Source, used: Seen, held_out: bool, description: str) -
     )
 
 
-def require_other_data(source: Source, used: Seen, description: str) -> None:
+def require_not_legacy_data(source: ImageSource, used: Seen, description: str) -> None:
     """Raise a UsageError if unsplit data may be the data of an earlier run whose hashes are
     unknown.
     """
-    if any(_alike(record, digest_of(source.classes), len(source)) for record in used.unmarked):
-        raise _unknown_split(description)
+    if any(
+        _may_be_same_data(record, digest_of(source.classes), len(source))
+        for record in used.unmarked
+    ):
+        raise _unknown_split_error(description)
 
 
-def _alike(earlier: Unmarked, classes_hash: str, image_count: int) -> bool:
+def _may_be_same_data(earlier: Unmarked, classes_hash: str, image_count: int) -> bool:
     """Return whether data with this class hash and image count may be what an `earlier` run used.
 
     A separate test set often has the same classes, but seldom more than half as many images.
@@ -111,7 +123,7 @@ def _alike(earlier: Unmarked, classes_hash: str, image_count: int) -> bool:
     return earlier.classes == classes_hash and 2 * image_count > earlier.images
 
 
-def _unknown_split(description: str) -> UsageError:
+def _unknown_split_error(description: str) -> UsageError:
     """Return the UsageError for data that cannot be checked, as an earlier split is unknown."""
     return UsageError(
         f"{description} may hold images that trained this network or guided its search, and the "
@@ -121,7 +133,9 @@ def _unknown_split(description: str) -> UsageError:
     )
 
 
-def as_held_before(source: Source, level: int, used: Seen, description: str) -> Parts | None:
+def reconstruct_legacy_hold_out(
+    source: ImageSource, level: int, used: Seen, description: str
+) -> SplitPair | None:
     """Reconstruct the hold-out of an earlier run or search for which no content hashes are known.
 
     Returns the remaining and the held-out images, or None if no such run used this data. Raises a
@@ -129,10 +143,10 @@ def as_held_before(source: Source, level: int, used: Seen, description: str) -> 
     """
     for earlier in used.unmarked:
         if earlier.held[level:]:
-            is_held = np.isin(name_marks(source), earlier.held[level])
+            is_held = np.isin(hash_names(source), earlier.held[level])
             if 2 * is_held.sum() > len(earlier.held[level]) and 2 * len(source) > earlier.images:
-                return parts(source, is_held)
-        if not _alike(earlier, digest_of(source.classes), len(source)):
+                return split_by_mask(source, is_held)
+        if not _may_be_same_data(earlier, digest_of(source.classes), len(source)):
             continue
         if earlier.val_fraction and not (level or earlier.held):
             rest, held = hold_out_by_rank(source, earlier.val_fraction)
@@ -140,46 +154,48 @@ def as_held_before(source: Source, level: int, used: Seen, description: str) -> 
                 return rest, held
             if not earlier.fingerprint and len(rest) == earlier.images:
                 return rest, held
-        raise _unknown_split(description)
+        raise _unknown_split_error(description)
     return None
 
 
-def as_packed_before(pack: Dataset, used: Seen, description: str) -> Source:
+def legacy_safe_pack_validation(pack: Dataset, used: Seen, description: str) -> ImageSource:
     """Return a pack's validation images that are safe for earlier runs with unknown content hashes.
 
     A pack's split is fixed, so the images can only be narrowed to those that such a run also held
     out. Raises a UsageError if the run may have trained on them.
     """
     assert pack.pack
-    val, by_rank = pack.val, pack.pack.rule == BY_RANK
+    val, by_rank = pack.val, pack.pack.split_rule == BY_RANK
     for earlier in used.unmarked:
         same_hold_out = (
             by_rank and not earlier.fingerprint and earlier.images in (0, len(pack.train))
         )
         if same_hold_out or earlier.fingerprint in (pack.fingerprint, pack.pack.fingerprint):
             continue
-        is_held = np.isin(name_marks(val), earlier.held[0] if earlier.held else [])
-        similar = _alike(earlier, digest_of(pack.classes), len(pack.train) + len(val))
+        is_held = np.isin(hash_names(val), earlier.held[0] if earlier.held else [])
+        similar = _may_be_same_data(earlier, digest_of(pack.classes), len(pack.train) + len(val))
         if 2 * is_held.sum() > len(val):
             val = val.select(np.flatnonzero(is_held))
         elif similar and pack.val_origin == HELD_OUT:
-            raise _unknown_split(description)
+            raise _unknown_split_error(description)
     return val
 
 
-def _require_other_files(train: Source, val: Source, description: str) -> None:
+def _require_distinct_files(train: ImageSource, val: ImageSource, description: str) -> None:
     """Raise a UsageError if a validation image is the very same file as a training image.
 
     Links, lists and nested folders can all lead two splits to one file.
     """
     if not (isinstance(train.store, FileStore) and isinstance(val.store, FileStore)):
         return
-    assert train.marks is not None and val.marks is not None
-    shared = np.intersect1d(known(val.marks), seen_in(train, whole=True).contents)
+    assert train.content_hashes is not None and val.content_hashes is not None
+    shared = np.intersect1d(
+        known_hashes(val.content_hashes), used_images_of(train, hash_all=True).contents
+    )
     for content_hash in shared[:1000]:
-        for j in np.flatnonzero(train.marks == content_hash)[:PLACEHOLDER_COPIES].tolist():
+        for j in np.flatnonzero(train.content_hashes == content_hash)[:PLACEHOLDER_COPIES].tolist():
             val_path = os.path.join(
-                val.store.root, val.name(int(np.argmax(val.marks == content_hash)))
+                val.store.root, val.name(int(np.argmax(val.content_hashes == content_hash)))
             )
             train_path = os.path.join(train.store.root, train.name(j))
             with suppress(OSError):
@@ -192,40 +208,46 @@ def _require_other_files(train: Source, val: Source, description: str) -> None:
 
 def is_small(dataset: Dataset) -> bool:
     """Return whether the training split is small enough to hash every image at each launch."""
-    return len(dataset.train) <= MOST_READ
+    return len(dataset.train) <= MAX_FULLY_HASHED
 
 
-def with_marks(dataset: Dataset, index: Index) -> Dataset:
+def hash_dataset(dataset: Dataset, index: ListingIndex) -> Dataset:
     """Return `dataset` with the content hashes of its images, and one combined hash of them all.
 
     In a large set, only a sample is hashed. The combined hash stays unknown for a pack that has
     neither the hashes nor the bytes of its original images.
     """
     whole, pack = is_small(dataset), dataset.pack
-    train, val = (marked(source, role, index, whole) for role, source in dataset.splits.items())
-    hashes = np.concatenate([train.marks, val.marks])  # type: ignore[list-item]
+    train, val = (
+        with_content_hashes(source, role, index, whole) for role, source in dataset.splits.items()
+    )
+    hashes = np.concatenate([train.content_hashes, val.content_hashes])  # type: ignore[list-item]
     combined = hashlib.sha256(hashes[hashes != 0].tobytes()).hexdigest()[:32]
-    is_held_out = dataset.val_origin == HELD_OUT and not dataset.all_learnt
-    if pack and not (pack.content or pack.copied):
+    is_held_out = dataset.val_origin == HELD_OUT and not dataset.learns_on_both_splits
+    if pack and not (pack.content_hash or pack.is_exact_copy):
         combined = ""
     held_out_val = None
     if is_held_out:
-        held_out_val = Held(name_marks(val), known(val.marks) if whole else None)
-    return replace(dataset, train=train, val=val, content=combined, held_for_val=held_out_val)
+        held_out_val = Held(hash_names(val), known_hashes(val.content_hashes) if whole else None)
+    return replace(dataset, train=train, val=val, content_hash=combined, held_out_val=held_out_val)
 
 
-def kept_apart(dataset: Dataset, index: Index, used: Seen, description: str) -> Dataset:
+def remove_leaked_validation(
+    dataset: Dataset, index: ListingIndex, used: Seen, description: str
+) -> Dataset:
     """Return `dataset` without validation images that are in its training split or in `used`.
 
     The data set must have content hashes. If many images leak, a UsageError is raised instead.
     """
     if len(used.contents) and not is_small(dataset):
-        dataset = replace(dataset, val=marked(dataset.val, "val", index, whole=True))
-    _require_other_files(dataset.train, dataset.val, description)
+        dataset = replace(
+            dataset, val=with_content_hashes(dataset.val, "val", index, hash_all=True)
+        )
+    _require_distinct_files(dataset.train, dataset.val, description)
     split_here = dataset.held_out or not dataset.pack
-    val = dataset.val if split_here else as_packed_before(dataset, used, description)
-    used |= seen_in(dataset.train, whole=is_small(dataset))
-    val = without_seen(
+    val = dataset.val if split_here else legacy_safe_pack_validation(dataset, used, description)
+    used |= used_images_of(dataset.train, hash_all=is_small(dataset))
+    val = remove_leaked(
         val, used, dataset.val_origin == HELD_OUT, f"validation images of {description}"
     )
-    return replace(dataset, val=val, identity=dataset.fingerprint)
+    return replace(dataset, val=val, fixed_fingerprint=dataset.fingerprint)

@@ -63,7 +63,7 @@ class Judge(SupernetEvaluator):
         self.supernet.train(training)
         try:
             for done, step in enumerate(steps):
-                micro_batches = [next(feed) for _ in step.passes]
+                micro_batches = [next(feed) for _ in step.micro_batches]
                 for batch in micro_batches:
                     self._ledger.note("val", batch.damaged, batch.outage)
                     hits[-1] += (batch.labels >= 0).sum()

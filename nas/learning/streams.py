@@ -46,8 +46,8 @@ class Streams:
         """Return the sizes of this rank's micro-batches, including those of α's stream if α
         `learns`.
         """
-        alpha_sizes = self.alpha.sampler.pass_sizes()[1] if learns else []
-        return self.weights.sampler.own_pass_sizes() | set(alpha_sizes)
+        alpha_sizes = self.alpha.sampler.micro_batch_counts_and_sizes()[1] if learns else []
+        return self.weights.sampler.local_micro_batch_sizes() | set(alpha_sizes)
 
     def start(self, epoch: int, cursor: int) -> None:
         """Position both streams at `cursor` images into `epoch`."""
@@ -74,11 +74,11 @@ class Streams:
             )
             feed = self.alpha.feed(steps, epoch, self._size, lambda _: None)
             for step in steps:
-                yield [next(feed) for _ in step.passes]
+                yield [next(feed) for _ in step.micro_batches]
 
     def batches(self, turn: Turn, learns: bool) -> tuple[list[Ready], list[Ready]]:
         """Return this step's training micro-batches, and its held-out ones if α `learns`."""
-        training = [next(self.feed) for _ in turn.step.passes]
+        training = [next(self.feed) for _ in turn.step.micro_batches]
         validation = next(self._steps) if learns else []
         for split, batches in (("train", training), ("val", validation)):
             for batch in batches:
@@ -92,7 +92,7 @@ class Streams:
     @property
     def waited(self) -> float:
         """Return the seconds spent so far waiting for batches of either stream."""
-        return self.weights.loader.waited + self.alpha.loader.waited
+        return self.weights.loader.wait_seconds + self.alpha.loader.wait_seconds
 
     def close(self) -> None:
         self.weights.loader.close()

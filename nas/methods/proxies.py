@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.batches.worker import DAMAGED, BatchMaker, Order
-from hvdarts.loaders.files.source import Source
-from hvdarts.loaders.sets.marks import content_marks, known
+from hvdarts.loaders.batches.worker import DAMAGED_LABEL, BatchMaker, BatchRequest
+from hvdarts.loaders.files.source import ImageSource
+from hvdarts.loaders.sets.marks import hash_contents, known_hashes
 from hvdarts.models.cell import Cell
 from hvdarts.models.networks import Network
 from hvdarts.models.provenance import Seen
@@ -24,12 +24,12 @@ from hvdarts.utils.draws import Purpose, permutation
 IMAGES = 128
 
 
-def some_images(source: Source, settings: Preprocessing, seed: int) -> tuple[Tensor, Seen]:
+def some_images(source: ImageSource, settings: Preprocessing, seed: int) -> tuple[Tensor, Seen]:
     """Return a seeded batch of normalised, unaugmented images, and their hashes."""
     chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:IMAGES])
-    batch = BatchMaker({"train": source}, settings, Augmentation())[Order("train", chosen)]
-    images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED])
-    return images, Seen(contents=known(content_marks(source, chosen.tolist())))
+    batch = BatchMaker({"train": source}, settings, Augmentation())[BatchRequest("train", chosen)]
+    images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED_LABEL])
+    return images, Seen(contents=known_hashes(hash_contents(source, chosen.tolist())))
 
 
 def parameters(network: Network, images: Tensor) -> float:

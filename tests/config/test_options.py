@@ -14,7 +14,7 @@ from hvdarts.config.departures import departures
 from hvdarts.config.options import RECIPES, REFUSED_FLAGS, TrainOptions
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import measure_cost, parse_budget
 from hvdarts.models.genotype.arch import resolve_arch
@@ -52,10 +52,10 @@ def test_batch_flags_give_the_global_batch_learning_rate_and_micro_batches(
 ):
     options = options_for(line, workers)
     assert (options.global_batch_size, options.peak_lr) == (batch, peak)
-    sampler = Sampler(
-        images=10**6, global_batch=batch, most_per_pass=options.batch_size, workers=workers
+    sampler = EpochSampler(
+        images=10**6, global_batch=batch, max_micro_batch=options.batch_size, workers=workers
     )
-    assert sampler.pass_sizes() == (passes, images)
+    assert sampler.micro_batch_counts_and_sizes() == (passes, images)
 
 
 @pytest.mark.parametrize(

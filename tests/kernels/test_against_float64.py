@@ -14,7 +14,7 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 import triton
 import triton.language as tl
 
-from hvdarts.loaders.batches.augment import Augmenter, draw_plans
+from hvdarts.loaders.batches.augment import Augmenter, sample_augmentation_plans
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.kernels import edges, launching
@@ -245,7 +245,7 @@ def test_colour_kernel_matches_the_torch_augmenter(jitter):
     settings = Augmentation(jitter=jitter, cutout=5)
     images = torch.randint(256, (12, 47, 47, 3), dtype=torch.uint8)
     images[0], images[1] = images[0, ..., :1], 255 * (images[1] > 127)  # Greys, and pure colours.
-    plans = draw_plans(settings, 0, np.arange(12), 47)
+    plans = sample_augmentation_plans(settings, 0, np.arange(12), 47)
     plain = Augmenter(Preprocessing(), torch.device("cpu"), settings)(images, plans)
     fused = Augmenter(Preprocessing(), DEVICE, settings, fused=True)(images.to(DEVICE), plans)
     torch.testing.assert_close(fused.cpu(), plain, atol=1e-4, rtol=0)

@@ -36,7 +36,7 @@ def png(pixels):
     return output.getvalue()
 
 
-def put(path, content):
+def write_file(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
 
@@ -58,12 +58,12 @@ def val_name(i):
 def class_tree(root, images, names=WNIDS, inner=""):
     """Write `images` into one folder for each class, optionally inside the subfolder `inner`."""
     for i, (pixels, label) in enumerate(images):
-        put(root / names[label] / inner / f"a b{i}.JPEG", png(pixels))
+        write_file(root / names[label] / inner / f"a b{i}.JPEG", png(pixels))
 
 
 def flat_val(root):
     for i, (pixels, _) in enumerate(VAL):
-        put(root / f"{val_name(i)}.JPEG", png(pixels))
+        write_file(root / f"{val_name(i)}.JPEG", png(pixels))
 
 
 def val_lines(line):
@@ -96,7 +96,7 @@ def folders(root, names=WNIDS):
         "__MACOSX/a.jpg",
         ".ipynb_checkpoints/a.png",
     ):
-        put(root / "train" / clutter, "not an image")
+        write_file(root / "train" / clutter, "not an image")
 
 
 def numbered_folders(root):
@@ -117,18 +117,20 @@ def official_tars(root):
             if WNIDS[label] == wnid
         )
 
-    put(root / "ILSVRC2012_img_train.tar", tar_of((f"{w}.tar", inner(w)) for w in reversed(WNIDS)))
+    write_file(
+        root / "ILSVRC2012_img_train.tar", tar_of((f"{w}.tar", inner(w)) for w in reversed(WNIDS))
+    )
     val = [(f"{val_name(i)}.JPEG", png(pixels)) for i, (pixels, _) in enumerate(VAL)]
-    put(root / "ILSVRC2012_img_val.tar", tar_of(reversed(val)))
+    write_file(root / "ILSVRC2012_img_val.tar", tar_of(reversed(val)))
     members = [(f"ILSVRC2012_devkit_t12/data/{name}", content) for name, content in devkit()]
-    put(root / "ILSVRC2012_devkit_t12.tar.gz", tar_of(members, "w:gz"))
+    write_file(root / "ILSVRC2012_devkit_t12.tar.gz", tar_of(members, "w:gz"))
 
 
 def unpacked_devkit(root):
     class_tree(root / "train", TRAIN)
     flat_val(root / "val")
     for name, content in devkit():
-        put(root / "kit" / name, content)
+        write_file(root / "kit" / name, content)
     return {"val_labels": str(root / "kit" / name)}
 
 
@@ -138,13 +140,13 @@ def kaggle(root):
     flat_val(inner / "val")
     flat_val(inner / "test")
     lines = val_lines(lambda name, label: f"{name},{WNIDS[label]} 4 9 80 60 {WNIDS[0]} 1 2 3 4 ")
-    put(root / "LOC_val_solution.csv", "ImageId,PredictionString\n" + lines)
+    write_file(root / "LOC_val_solution.csv", "ImageId,PredictionString\n" + lines)
 
 
 def tensorflow_list(root):
     class_tree(root / "train", TRAIN)
     flat_val(root / "val")
-    put(
+    write_file(
         root / "imagenet_2012_validation_synset_labels.txt",
         val_lines(lambda _, label: WNIDS[label]),
     )
@@ -153,12 +155,12 @@ def tensorflow_list(root):
 def caffe_val_list(root):
     class_tree(root / "train", TRAIN)
     flat_val(root / "val")
-    put(root / "val.txt", val_lines(lambda name, label: f"{name}.JPEG {label}"))
+    write_file(root / "val.txt", val_lines(lambda name, label: f"{name}.JPEG {label}"))
 
 
 def caffe(root):
     caffe_val_list(root)
-    put(
+    write_file(
         root / "train.txt",
         "".join(f"{WNIDS[label]}/a b{i}.JPEG {label}\n" for i, (_, label) in enumerate(TRAIN)),
     )
@@ -169,7 +171,7 @@ def tiny_imagenet(root):
     class_tree(root / "train", TRAIN, inner="images")
     flat_val(root / "val/images")
     flat_val(root / "test/images")
-    put(
+    write_file(
         root / "val/val_annotations.txt",
         val_lines(lambda name, label: f"{name}.JPEG\t{WNIDS[label]}\t0\t5\t40\t60"),
     )
@@ -189,8 +191,8 @@ def webdataset(root):
                 ]
                 for i, (pixels, label) in list(enumerate(images))[n::count]
             ]
-            put(root / name, tar_of(member for sample in samples for member in sample))
-    put(root / "_info.json", json.dumps({"splits": info}))
+            write_file(root / name, tar_of(member for sample in samples for member in sample))
+    write_file(root / "_info.json", json.dumps({"splits": info}))
 
 
 def parquet(root):
@@ -221,18 +223,18 @@ def _cifar_python(root, files, key, meta):
             key: [label for _, label in images],
             "coarse_labels": [0] * len(images),
         }
-        put(root / name, pickle.dumps(table, protocol=2))
-    put(root / meta[0], pickle.dumps({meta[1]: WNIDS}, protocol=2))
+        write_file(root / name, pickle.dumps(table, protocol=2))
+    write_file(root / meta[0], pickle.dumps({meta[1]: WNIDS}, protocol=2))
 
 
 def _cifar_binary(root, files, coarse, meta):
     for name, images in files.items():
         rows = zip(images, planes(images), strict=True)
-        put(
+        write_file(
             root / f"{name}.bin",
             b"".join(coarse + bytes([label]) + row.tobytes() for (_, label), row in rows),
         )
-    put(root / meta, "\n".join(WNIDS) + "\n\n")
+    write_file(root / meta, "\n".join(WNIDS) + "\n\n")
 
 
 BATCHES = {f"data_batch_{n + 1}": TRAIN[n::5] for n in range(5)} | {"test_batch": VAL}
@@ -259,11 +261,11 @@ def cifar100_binary(root):
 def idx(root):
     for split, images in (("train", TRAIN), ("t10k", VAL)):
         pixels = b"".join(image[..., 0].tobytes() for image, _ in images)
-        put(
+        write_file(
             root / f"MNIST/raw/{split}-images-idx3-ubyte.gz",
             gzip.compress(struct.pack(">4I", 2051, len(images), 32, 32) + pixels),
         )
-        put(
+        write_file(
             root / f"MNIST/raw/{split}-labels-idx1-ubyte",
             struct.pack(">2I", 2049, len(images)) + bytes(n for _, n in images),
         )
@@ -273,9 +275,9 @@ def manifest(root):
     lines = ["\ufeffFile Name,Split,Class"]
     for split, images in (("train", TRAIN), ("Validation", VAL)):
         for i, (pixels, label) in enumerate(images):
-            put(root / "img" / f"{split},{i}.Png", png(pixels))
+            write_file(root / "img" / f"{split},{i}.Png", png(pixels))
             lines.append(f'"img/{split},{i}{".Png" * (i % 2)}",{split},{WNIDS[label]}')
-    put(root / "set.csv", "\r\n".join(lines))
+    write_file(root / "set.csv", "\r\n".join(lines))
     return {"data": str(root / "set.csv")}
 
 

@@ -15,13 +15,13 @@ from torchvision import transforms
 from torchvision.transforms import functional as reference
 
 from hvdarts.loaders.batches import crops
-from hvdarts.loaders.batches.augment import HUE, Augmenter, draw_plans
-from hvdarts.loaders.batches.mixing import mix
-from hvdarts.loaders.batches.sampler import Sampler, evaluation_rounds
+from hvdarts.loaders.batches.augment import HUE, Augmenter, sample_augmentation_plans
+from hvdarts.loaders.batches.mixing import mix_batch
+from hvdarts.loaders.batches.sampler import EpochSampler, evaluation_rounds
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.batches.worker import DAMAGED, BatchMaker, Order
+from hvdarts.loaders.batches.worker import DAMAGED_LABEL, BatchMaker, BatchRequest
 from hvdarts.loaders.files import decode
-from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList
 from hvdarts.utils.draws import Purpose, uniform
 from tests.support import SHARED, needs_shared
 
@@ -29,7 +29,7 @@ CPU, JITTER = torch.device("cpu"), (0.4, 0.4, 0.4, 0.2)
 RAW = Preprocessing(image_size=32, resize=32, mean=(0, 0, 0), std=(1, 1, 1))
 
 
-def saved(image, image_format, **settings):
+def encode(image, image_format, **settings):
     output = io.BytesIO()
     image.save(output, image_format, **settings)
     return output.getvalue()
@@ -38,13 +38,15 @@ def saved(image, image_format, **settings):
 def batch_of(payloads, epoch=None, settings=RAW, **augmentation):
     """Return the batch that a worker makes of `payloads`, for training if `epoch` is given."""
     count = len(payloads)
-    source = Source(Names.of(["x"] * count), ["a"], np.zeros(count), ArrayStore(payloads))
+    source = ImageSource(
+        NameList.from_strings(["x"] * count), ["a"], np.zeros(count), ArrayStore(payloads)
+    )
     return BatchMaker({"x": source}, settings, Augmentation(**augmentation))[
-        Order("x", np.arange(count), epoch)
+        BatchRequest("x", np.arange(count), epoch)
     ]
 
 
-def plain(mode, colour):
+def solid_image(mode, colour):
     return Image.new(mode, (40, 40), colour)
 
 
@@ -55,28 +57,31 @@ def heic(image):
 
 
 ORANGE = (200, 100, 50)
-ODD_FILES = {
-    "png": (saved(plain("RGB", ORANGE), "PNG"), ORANGE),
-    "webp": (saved(plain("RGB", ORANGE), "WEBP", lossless=True), ORANGE),
-    "cmyk": (saved(plain("CMYK", (55, 155, 205, 0)), "JPEG"), ORANGE),
-    "grey": (saved(plain("L", 77), "JPEG"), (77,) * 3),
-    "progressive": (saved(plain("RGB", ORANGE), "JPEG", progressive=True), ORANGE),
-    "16-bit": (saved(Image.fromarray(np.full((40, 40), 25700, np.uint16)), "PNG"), (100,) * 3),
-    "rgba": (saved(plain("RGBA", (255, 0, 0, 128)), "PNG"), (255, 127, 127)),
-    "hidden colour": (saved(plain("RGB", ORANGE).quantize(), "PNG", transparency=0), (255,) * 3),
+UNUSUAL_FILES = {
+    "png": (encode(solid_image("RGB", ORANGE), "PNG"), ORANGE),
+    "webp": (encode(solid_image("RGB", ORANGE), "WEBP", lossless=True), ORANGE),
+    "cmyk": (encode(solid_image("CMYK", (55, 155, 205, 0)), "JPEG"), ORANGE),
+    "grey": (encode(solid_image("L", 77), "JPEG"), (77,) * 3),
+    "progressive": (encode(solid_image("RGB", ORANGE), "JPEG", progressive=True), ORANGE),
+    "16-bit": (encode(Image.fromarray(np.full((40, 40), 25700, np.uint16)), "PNG"), (100,) * 3),
+    "rgba": (encode(solid_image("RGBA", (255, 0, 0, 128)), "PNG"), (255, 127, 127)),
+    "hidden colour": (
+        encode(solid_image("RGB", ORANGE).quantize(), "PNG", transparency=0),
+        (255,) * 3,
+    ),
     "corrupt exif": (
-        saved(plain("RGB", ORANGE), "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\xff\xff\x01"),
+        encode(solid_image("RGB", ORANGE), "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\xff\xff\x01"),
         ORANGE,
     ),
-    "heic": (heic(plain("RGB", ORANGE)), ORANGE),
-    "sliver": (saved(Image.new("RGB", (9000, 1), ORANGE), "PNG"), ORANGE),
+    "heic": (heic(solid_image("RGB", ORANGE)), ORANGE),
+    "sliver": (encode(Image.new("RGB", (9000, 1), ORANGE), "PNG"), ORANGE),
 }
 
 
 @pytest.mark.parametrize("epoch", [None, 0])
-@pytest.mark.parametrize("name", ODD_FILES)
+@pytest.mark.parametrize("name", UNUSUAL_FILES)
 def test_unusual_image_formats_decode_to_the_right_colour(name, epoch):
-    raw, colour = ODD_FILES[name]
+    raw, colour = UNUSUAL_FILES[name]
     with warnings.catch_warnings(record=True) as caught:
         decode.readable_formats.cache_clear()
         batch = batch_of([raw], epoch)
@@ -86,12 +91,12 @@ def test_unusual_image_formats_decode_to_the_right_colour(name, epoch):
 
 @pytest.mark.parametrize("epoch", [None, *range(5)])
 def test_damaged_files_are_reported_and_replaced_in_the_batch(epoch, monkeypatch):
-    monkeypatch.setattr(decode, "MOST_PIXELS", 10_000)
-    good = saved(Image.effect_noise((90, 90), 50).convert("RGB"), "JPEG")
+    monkeypatch.setattr(decode, "MAX_PIXELS", 10_000)
+    good = encode(Image.effect_noise((90, 90), 50).convert("RGB"), "JPEG")
     batch = batch_of(
-        [good[:-300], good, b"", b"text", saved(Image.new("L", (200, 200)), "PNG")], epoch
+        [good[:-300], good, b"", b"text", encode(Image.new("L", (200, 200)), "PNG")], epoch
     )
-    assert batch.labels.tolist() == [DAMAGED, 0, DAMAGED, DAMAGED, DAMAGED]
+    assert batch.labels.tolist() == [DAMAGED_LABEL, 0, DAMAGED_LABEL, DAMAGED_LABEL, DAMAGED_LABEL]
     for i, reason in ((0, "truncated"), (2, "empty"), (3, "not an image"), (4, "limit")):
         assert reason in batch.damaged[i] and batch.images[i].equal(batch.images[1])
 
@@ -111,7 +116,7 @@ def test_all_eight_exif_orientations_come_out_upright(epoch):
 def test_invalid_exif_orientation_0_does_not_rotate_the_image():
     tags = Image.Exif()
     tags[decode.ORIENTATION_TAG] = 0
-    assert decode.decode(saved(Image.new("RGB", (8, 4)), "JPEG", exif=tags), exif=True).size == (
+    assert decode.decode(encode(Image.new("RGB", (8, 4)), "JPEG", exif=tags), exif=True).size == (
         8,
         4,
     )
@@ -128,8 +133,8 @@ def test_evaluation_crops_match_torchvision(width, height):
 @pytest.mark.parametrize("seed", range(8))
 def test_training_crops_match_torchvision_for_the_same_box(seed, image_format):
     noise = np.random.default_rng(seed).integers(0, 256, (30, 40, 3), np.uint8)
-    raw = saved(Image.fromarray(noise).resize((200, 150)), image_format)
-    randoms = uniform((seed,), np.arange(1), crops.DRAWS)[0].tolist()
+    raw = encode(Image.fromarray(noise).resize((200, 150)), image_format)
+    randoms = uniform((seed,), np.arange(1), crops.RANDOMS_PER_IMAGE)[0].tolist()
     left, top, right, bottom = crops.random_box(200, 150, 0.08, randoms)
     expected = reference.resized_crop(
         Image.open(io.BytesIO(raw)), top, left, bottom - top, right - left, 2 * [96]
@@ -151,7 +156,8 @@ def test_crop_box_distribution_matches_torchvision(size):
         ]
     )
     boxes = [
-        crops.random_box(*size, 0.08, row) for row in uniform((0,), np.arange(count), crops.DRAWS)
+        crops.random_box(*size, 0.08, row)
+        for row in uniform((0,), np.arange(count), crops.RANDOMS_PER_IMAGE)
     ]
     ours = np.array([(top, left, bottom - top, right - left) for left, top, right, bottom in boxes])
     assert ks_2samp(ours, theirs).pvalue.min() > 0.005
@@ -162,7 +168,7 @@ def test_colour_jitter_matches_torchvision_in_all_24_orders():
     count, settings = 200, Augmentation(jitter=JITTER)
     images = torch.randint(256, (count, 6, 6, 3), dtype=torch.uint8)
     images[:, 0] = images[:, 0, :, :1]  # Grey has no hue.
-    plans = draw_plans(settings, 0, np.arange(count), 6)
+    plans = sample_augmentation_plans(settings, 0, np.arange(count), 6)
     actual = Augmenter(RAW, CPU, settings)(images, plans)
     changes = (
         reference.adjust_brightness,
@@ -182,7 +188,7 @@ def test_colour_jitter_matches_torchvision_in_all_24_orders():
         torch.testing.assert_close(actual[i], x, atol=1e-4, rtol=0)
     assert len(orders) == 24 and len(set(plans[:, HUE])) == count
     batched = torch.empty(images.shape)
-    Augmenter(RAW, CPU, settings).jitter_together(images, plans, batched)
+    Augmenter(RAW, CPU, settings).jitter_batch(images, plans, batched)
     torch.testing.assert_close(batched.permute(0, 3, 1, 2), actual, atol=1e-5, rtol=0)
 
 
@@ -190,7 +196,7 @@ def test_colour_jitter_distribution_matches_torchvision():
     torch.manual_seed(0)
     count, settings = 1500, Augmentation(jitter=JITTER)
     image = torch.tensor([[[200, 90, 30], [20, 60, 140]]], dtype=torch.uint8)
-    plans = draw_plans(settings, 0, np.arange(count), 1)
+    plans = sample_augmentation_plans(settings, 0, np.arange(count), 1)
     ours = Augmenter(RAW, CPU, settings)(image.expand(count, 1, 2, 3), plans)
     theirs = torch.stack(
         [transforms.ColorJitter(*JITTER)(image.permute(2, 0, 1) / 255) for _ in range(count)]
@@ -214,7 +220,9 @@ def test_padded_crop_shifts_the_image_and_cutout_zeroes_a_square():
 
 @given(st.sampled_from([(0.4, 0), (0, 1), (0.4, 1)]), st.integers(0, 999))
 def test_mixup_and_cutmix_label_weight_equals_the_pixel_share(alphas, seed):
-    images, share = mix(torch.stack([torch.ones(3, 9, 9), torch.zeros(3, 9, 9)]), *alphas, seed)
+    images, share = mix_batch(
+        torch.stack([torch.ones(3, 9, 9), torch.zeros(3, 9, 9)]), *alphas, seed
+    )
     assert images.mean((1, 2, 3)).tolist() == pytest.approx([share, 1 - share], abs=1e-6)
 
 
@@ -231,10 +239,10 @@ def test_epoch_uses_each_sample_once_when_the_rank_count_changes(
     images, cursor, seen = batch + extra, 0, []
     for workers in rank_counts:
         samplers = [
-            Sampler(
+            EpochSampler(
                 images=images,
                 global_batch=batch,
-                most_per_pass=max_micro_batch,
+                max_micro_batch=max_micro_batch,
                 workers=workers,
                 worker=i,
                 seed=seed,
@@ -245,11 +253,11 @@ def test_epoch_uses_each_sample_once_when_the_rank_count_changes(
         if steps[0] is None:
             assert steps == [None] * workers and images - cursor < 2 * workers
             break
-        micro_batches = [indices for step in steps for indices in step.passes]
+        micro_batches = [indices for step in steps for indices in step.micro_batches]
         assert all(2 <= len(indices) <= max(max_micro_batch, 3) for indices in micro_batches)
-        assert sum(map(len, micro_batches)) == steps[0].samples == min(batch, images - cursor)
+        assert sum(map(len, micro_batches)) == steps[0].global_size == min(batch, images - cursor)
         seen += np.concatenate(micro_batches).tolist()
-        cursor += steps[0].samples
+        cursor += steps[0].global_size
     assert len(set(seen)) == len(seen) == cursor and set(seen) <= set(range(images))
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hvdarts.loaders.batches.jpeg import frame_size, top_rows
+from hvdarts.loaders.batches.jpeg import frame_size, keep_top_rows
 
 
 def noise_jpeg(width, height, mode="RGB", **settings):
@@ -34,20 +34,20 @@ def test_shortened_jpeg_has_the_same_top_rows(width, rows, below, mode, subsampl
     # A thumbnail has a frame header too, and comes first.
     jpeg = noise_jpeg(width, rows + below, mode, comment=noise_jpeg(8, 200), **settings)
     assert frame_size(jpeg) == Image.open(io.BytesIO(jpeg)).size
-    short = pixels_of(top_rows(jpeg, rows))
+    short = pixels_of(keep_top_rows(jpeg, rows))
     assert len(short) < rows + below
     assert np.array_equal(short[:rows], pixels_of(jpeg)[:rows])
 
 
 def test_truncated_and_progressive_jpegs_and_small_savings_are_not_shortened():
     jpeg = noise_jpeg(64, 64)
-    assert top_rows(jpeg, 8) and top_rows(jpeg, 60) is None
-    assert top_rows(jpeg[:-100], 8) is None
-    assert top_rows(noise_jpeg(64, 64, progressive=True), 8) is None
+    assert keep_top_rows(jpeg, 8) and keep_top_rows(jpeg, 60) is None
+    assert keep_top_rows(jpeg[:-100], 8) is None
+    assert keep_top_rows(noise_jpeg(64, 64, progressive=True), 8) is None
 
 
 @given(st.binary(max_size=40))
 def test_shortening_changes_at_most_the_two_height_bytes(middle):
     broken = b"\xff\xd8\xff" + middle + b"\xff\xd9"
-    short = top_rows(broken, 1) or broken
+    short = keep_top_rows(broken, 1) or broken
     assert sum(a != b for a, b in zip(short, broken, strict=True)) <= 2

@@ -12,43 +12,45 @@ from hvdarts.config.options import DataOptions
 from hvdarts.loaders.labels import overlap
 from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths, _find
+from hvdarts.loaders.sets.finding import DataPaths, _find_splits
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import read_toml
 from hvdarts.utils.text import encoded_as, read_text
-from tests.loaders.layouts import png, put
+from tests.loaders.layouts import png, write_file
 
 
-def image(name):
+def write_image(name):
     seed = list(str(name).encode())
-    put(Path("set", name), png(np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)))
+    write_file(
+        Path("set", name), png(np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8))
+    )
 
 
-def manifest(train, val, encoding="utf-8", header="path,label,split"):
+def write_manifest(train, val, encoding="utf-8", header="path,label,split"):
     """Write set/manifest.csv and its images, with one row for each label in `train` and `val`."""
     rows = [(label, "train") for label in train] + [(label, "val") for label in val]
     for i in range(len(rows)):
-        image(f"img/{i}.png")
+        write_image(f"img/{i}.png")
     lines = [f'img/{i}.png,"{label}",{split}' for i, (label, split) in enumerate(rows)]
-    put(Path("set/manifest.csv"), "\r\n".join([header, *lines]).encode(encoding))
+    write_file(Path("set/manifest.csv"), "\r\n".join([header, *lines]).encode(encoding))
 
 
-def opened(**flags):
+def open_data(**flags):
     paths = DataPaths("set", **flags)
     return open_dataset(paths, paths.index())
 
 
-def found(lenient=False, **flags):
+def detect_layout(lenient=False, **flags):
     paths = DataPaths("set", **flags)
     index = paths.index()
     index.lenient = lenient
-    return _find(paths, index)
+    return _find_splits(paths, index)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_unicode_tables_are_read_without_an_encoding_flag(encoding):
-    manifest("猫犬" * 20, "猫犬", encoding)
-    assert list(opened().classes) == ["犬", "猫"]
+    write_manifest("猫犬" * 20, "猫犬", encoding)
+    assert list(open_data().classes) == ["犬", "猫"]
 
 
 @pytest.mark.parametrize(
@@ -56,17 +58,17 @@ def test_unicode_tables_are_read_without_an_encoding_flag(encoding):
     [("shift_jis", ["犬", "鳥"]), ("cp1251", ["кот", "пёс"]), ("cp1252", ["été", "über"])],
 )
 def test_other_encodings_are_refused_unless_the_flag_names_them(encoding, names):
-    manifest(names, names, encoding)
+    write_manifest(names, names, encoding)
     with pytest.raises(UsageError, match=r"manifest.csv, line 2.*UTF-8.*--encoding"):
-        opened()
-    assert list(opened(encoding=encoding).classes) == names
+        open_data()
+    assert list(open_data(encoding=encoding).classes) == names
 
 
 @pytest.mark.parametrize("name", ["utf-9", "base64", "rot13", "idna", "undefined", "", "a\0"])
 def test_invalid_encoding_name_is_refused(name):
-    manifest("ab", "ab")
+    write_manifest("ab", "ab")
     with pytest.raises(UsageError, match="is not an encoding of text"):
-        opened(encoding=name)
+        open_data(encoding=name)
 
 
 def test_byte_order_mark_overrides_the_encoding_flag_unless_lenient():
@@ -86,10 +88,10 @@ def test_config_file_must_be_unicode():
 
 
 def test_stray_quote_that_would_swallow_rows_is_refused():
-    manifest("ab" * 3, "ab")
-    put(Path("set/manifest.csv"), b'path,label\nimg/0.png,"a\nimg/1.png,b\nimg/2.png,a"\n')
+    write_manifest("ab" * 3, "ab")
+    write_file(Path("set/manifest.csv"), b'path,label\nimg/0.png,"a\nimg/1.png,b\nimg/2.png,a"\n')
     with pytest.raises(UsageError, match=r"line 4: the label .* spans lines"):
-        opened()
+        open_data()
 
 
 @pytest.mark.parametrize(
@@ -116,16 +118,16 @@ def test_stray_quote_that_would_swallow_rows_is_refused():
     ],
 )
 def test_missing_value_label_is_refused_with_its_line(value):
-    manifest(["cat", "dog", value], ["cat", "dog"])
+    write_manifest(["cat", "dog", value], ["cat", "dog"])
     with pytest.raises(UsageError, match=r"line 4: the label .* missing value"):
-        opened()
-    assert len(found(lenient=True).train().classes) == 3
+        open_data()
+    assert len(detect_layout(lenient=True).train().classes) == 3
 
 
 @pytest.mark.parametrize("names", ["na none", "+ - ?", "A a", "1.1 1.10", "#1 C#", "1 1,000"])
 def test_classes_that_only_resemble_missing_values_or_each_other_are_kept(names):
-    manifest(names.split(), names.split())
-    assert list(opened().classes) == names.split()
+    write_manifest(names.split(), names.split())
+    assert list(open_data().classes) == names.split()
 
 
 @pytest.mark.parametrize(
@@ -143,16 +145,16 @@ def test_classes_that_only_resemble_missing_values_or_each_other_are_kept(names)
     ],
 )
 def test_look_alike_labels_are_merged_in_every_split(usual, other):
-    manifest([usual, usual, other, "0"], [other, "0"])
-    dataset = opened()
+    write_manifest([usual, usual, other, "0"], [other, "0"])
+    dataset = open_data()
     assert list(dataset.classes) == ["0", usual]
     assert (dataset.train.labels.tolist(), dataset.val.labels.tolist()) == ([1, 1, 1, 0], [1, 0])
 
 
 def test_look_alike_folders_are_merged_unless_lenient():
     for name in ("cat/0", "cat/1", "Cat /2", "dog/3"):
-        image(f"train/{name}.png")
-    merged, stored = found().train(), found(lenient=True).train()
+        write_image(f"train/{name}.png")
+    merged, stored = detect_layout().train(), detect_layout(lenient=True).train()
     assert (merged.classes, merged.labels.tolist()) == (["cat", "dog"], [0, 0, 0, 1])
     assert stored.classes == ["Cat ", "cat", "dog"]
     with pytest.raises(UsageError, match="--class-folders literal"):
@@ -164,7 +166,7 @@ def test_missing_value_label_in_parquet_is_refused():
     table = pa.table({"image": [b""] * 3, "label": ["cat", "dog", "nan"]})
     pq.write_table(table, "set/train-0.parquet")
     with pytest.raises(UsageError, match=r"parquet/2: the label 'nan'"):
-        found().train()
+        detect_layout().train()
 
 
 @pytest.mark.parametrize(
@@ -172,12 +174,12 @@ def test_missing_value_label_in_parquet_is_refused():
     [("path,prediction", True), ("path,label,confidence", True), ("path,label,prediction", False)],
 )
 def test_flat_folder_is_not_scored_against_predictions(header, refused):
-    image("val/0.png")
-    put(Path("labels.csv"), f"{header}\n0.png,cat" + ",1" * (header.count(",") - 1))
+    write_image("val/0.png")
+    write_file(Path("labels.csv"), f"{header}\n0.png,cat" + ",1" * (header.count(",") - 1))
     if refused:
         with pytest.raises(UsageError, match="predictions"):
-            found(val_labels="labels.csv").val()
-    assert found(refused, val_labels="labels.csv").val().classes == ["cat"]
+            detect_layout(val_labels="labels.csv").val()
+    assert detect_layout(refused, val_labels="labels.csv").val().classes == ["cat"]
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
@@ -195,15 +197,15 @@ def test_flat_folder_is_not_scored_against_predictions(header, refused):
     ],
 )
 def test_one_file_in_two_splits_is_refused_however_it_is_spelled(split, spelling):
-    manifest("ab", "ab")
+    write_manifest("ab", "ab")
     os.symlink("img", "set/link")
     os.symlink("img/1.png", "set/soft.png")
     os.link("set/img/1.png", "set/hard.png")
     with open("set/manifest.csv", "a") as file:
         file.write(f"\n{spelling.format(os.getcwd())},b,{split}")
     with pytest.raises(UsageError, match=r"line 6: .* is the training image on line 3"):
-        opened()
-    assert len(found(lenient=True).train()) == 2
+        open_data()
+    assert len(detect_layout(lenient=True).train()) == 2
 
 
 @pytest.mark.parametrize("max_entries", [0, 100])
@@ -213,11 +215,11 @@ def test_one_file_in_two_splits_is_refused_however_it_is_spelled(split, spelling
 def test_lists_that_share_a_file_are_refused_when_the_data_is_opened(
     suffix, label, max_entries, monkeypatch
 ):
-    monkeypatch.setattr(overlap, "MOST_LOOKED_UP", max_entries)
+    monkeypatch.setattr(overlap, "MAX_STAT_CALLS", max_entries)
     for split, names in {"train": "a/0 b/0", "val": "a/1 b/1", "test": "a/2 b/1"}.items():
         lines = [f"{name}.png{label.format(i)}" for i, name in enumerate(names.split())]
-        put(Path(f"set/{split}.{suffix}"), "\n".join(lines))
+        write_file(Path(f"set/{split}.{suffix}"), "\n".join(lines))
         for name in names.split():
-            image(f"{name}.png")
+            write_image(f"{name}.png")
     with pytest.raises(UsageError, match=rf"test.{suffix}, line 2.*line 2 of set/val.{suffix}"):
-        opened()
+        open_data()

@@ -13,32 +13,32 @@ from PIL import Image
 
 from hvdarts import train
 from hvdarts.loaders.files import decode, listing
-from hvdarts.loaders.labels.tables import read_list, read_table
+from hvdarts.loaders.labels.tables import read_labelled_list, read_table
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.finding import DataPaths
 from hvdarts.loaders.sets.layouts import parquet
-from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.loaders.sets.scored import open_split
 from hvdarts.models.provenance import Provenance
 from hvdarts.tools import pack
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name
 from tests.loaders import layouts
-from tests.loaders.layouts import TRAIN, VAL, WNIDS, put
+from tests.loaders.layouts import TRAIN, VAL, WNIDS, write_file
 from tests.support import TINY, refusal, rows, train_here, words
 
 
-def opened(**paths):
+def open_data(**paths):
     return open_dataset(DataPaths(**paths), DataPaths(**paths).index())
 
 
-def held(source):
+def decoded_pairs(source):
     """Return a split's decoded images and labels as sorted (bytes, label) pairs."""
     images = (np.asarray(decode.decode(source.read(i), exif=True)) for i in range(len(source)))
     return sorted(zip((image.tobytes() for image in images), source.labels.tolist(), strict=True))
 
 
-def written(images):
+def expected_pairs(images):
     """Return (pixels, label) pairs in the form of `decoded_pairs`, for comparison with it."""
     return sorted((pixels.tobytes(), label) for pixels, label in images)
 
@@ -46,18 +46,21 @@ def written(images):
 @pytest.mark.parametrize("writer", layouts.WRITERS)
 def test_every_layout_and_its_pack_give_the_same_data_set(writer):
     paths = layouts.write(writer, Path("set"))
-    datasets = [opened(**paths)]
+    datasets = [open_data(**paths)]
     if paths["data"]:
         labels = ["--val-labels", paths["val_labels"]] if "val_labels" in paths else []
         assert (
             pack.main(words(paths["data"], "pack", "--shard-images", 10, "--workers", 1, *labels))
             == 0
         )
-        datasets.append(opened(data="pack"))
+        datasets.append(open_data(data="pack"))
     for dataset in datasets:
         numbers = [str(i) for i in range(12)]
         assert list(dataset.classes) == (numbers if writer in layouts.WITHOUT_NAMES else WNIDS)
-        assert (held(dataset.train), held(dataset.val)) == (written(TRAIN), written(VAL))
+        assert (decoded_pairs(dataset.train), decoded_pairs(dataset.val)) == (
+            expected_pairs(TRAIN),
+            expected_pairs(VAL),
+        )
         assert dataset.mirror == (writer is not layouts.idx)
         assert dataset.fingerprint == datasets[0].fingerprint
 
@@ -89,24 +92,28 @@ def test_every_layout_trains_on_two_ranks(two_ranks):
 
 
 def test_unsplit_folder_holds_out_about_the_val_fraction(photos):
-    dataset = opened(data=str(photos / "train"), val_fraction=0.2)
+    dataset = open_data(data=str(photos / "train"), val_fraction=0.2)
     assert abs(len(dataset.val) - 0.2 * 63) < 2 * (0.2 * 0.8 * 63) ** 0.5
     names = [[source.name(i) for i in range(len(source))] for source in dataset.splits.values()]
     assert len({*names[0], *names[1]}) == len(names[0]) + len(names[1]) == 63
     moved = DataPaths(str(shutil.copytree(photos / "train", "moved")), val_fraction=0.2)
-    run = going_on_with(Provenance(), dataset)
-    assert held(open_split("val", moved, moved.index(), run).source) == held(dataset.val)
+    run = record_dataset(Provenance(), dataset)
+    assert decoded_pairs(open_split("val", moved, moved.index(), run).source) == decoded_pairs(
+        dataset.val
+    )
     assert len(open_split("val", moved, moved.index()).source) == 63
 
 
 def test_validation_split_may_lack_classes():
     layouts.folders(Path("set"))
     shutil.rmtree(Path("set/val", WNIDS[0]))
-    assert held(opened(data="set").val) == written(pair for pair in VAL if pair[1])
+    assert decoded_pairs(open_data(data="set").val) == expected_pairs(
+        pair for pair in VAL if pair[1]
+    )
 
 
-def cut(path, size):
-    put(Path(path), Path(path).read_bytes()[:size])
+def truncate(path, size):
+    write_file(Path(path), Path(path).read_bytes()[:size])
 
 
 class Exploit:
@@ -122,11 +129,15 @@ class Exploit:
         (layouts.tensorflow_list, lambda: next(Path("set").glob("*.txt")).unlink(), "--val-labels"),
         (
             layouts.tensorflow_list,
-            lambda: cut(next(Path("set").glob("*.txt")), 50),
+            lambda: truncate(next(Path("set").glob("*.txt")), 50),
             "images 1 to 5",
         ),
         (layouts.unpacked_devkit, lambda: Path("set/kit/meta.mat").unlink(), "meta.mat"),
-        (layouts.official_tars, lambda: cut("set/ILSVRC2012_img_train.tar", 20480), "cut short"),
+        (
+            layouts.official_tars,
+            lambda: truncate("set/ILSVRC2012_img_train.tar", 20480),
+            "cut short",
+        ),
         (
             layouts.webdataset,
             lambda: Path("set/imagenet1k-train-0001.tar").unlink(),
@@ -142,13 +153,17 @@ class Exploit:
             lambda: Path("set/data/train-00001-of-00002.parquet").unlink(),
             "1 of the 2",
         ),
-        (layouts.parquet, lambda: cut("set/data/train-00001-of-00002.parquet", 99), "damaged"),
-        (layouts.idx, lambda: cut("set/MNIST/raw/t10k-labels-idx1-ubyte", 12), "cut short"),
-        (layouts.cifar10_binary, lambda: cut("set/data_batch_2.bin", 4000), "data_batch_2.bin"),
-        (layouts.cifar100, lambda: put(Path("set/train"), pickle.dumps(Exploit())), "mkdir"),
+        (layouts.parquet, lambda: truncate("set/data/train-00001-of-00002.parquet", 99), "damaged"),
+        (layouts.idx, lambda: truncate("set/MNIST/raw/t10k-labels-idx1-ubyte", 12), "cut short"),
+        (
+            layouts.cifar10_binary,
+            lambda: truncate("set/data_batch_2.bin", 4000),
+            "data_batch_2.bin",
+        ),
+        (layouts.cifar100, lambda: write_file(Path("set/train"), pickle.dumps(Exploit())), "mkdir"),
         (layouts.manifest, lambda: Path("set/img/train,3.Png").unlink(), "line 5"),
-        (layouts.caffe, lambda: put(Path("set/val.txt"), "\n\na.jpg\n"), "line 3"),
-        (layouts.caffe_val_list, lambda: cut("set/val.txt", 31), "no label for"),
+        (layouts.caffe, lambda: write_file(Path("set/val.txt"), "\n\na.jpg\n"), "line 3"),
+        (layouts.caffe_val_list, lambda: truncate("set/val.txt", 31), "no label for"),
         (layouts.folders, lambda: Path("set/train/empty").mkdir(), "no training images for empty"),
     ],
 )
@@ -156,12 +171,12 @@ def test_broken_layout_is_refused_with_its_cause(writer, spoil, message):
     paths = layouts.write(writer, Path("set"))
     spoil()
     with pytest.raises(UsageError, match=message):
-        opened(**paths)
+        open_data(**paths)
     assert os.listdir() == ["set"]
 
 
 def test_large_parquet_files_are_refused_until_packed(monkeypatch, capsys):
-    monkeypatch.setattr(parquet, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(parquet, "MAX_BYTES_IN_MEMORY", 0)
     layouts.parquet(Path("my set"))
     assert "hvdarts pack 'my set' 'my set-pack'" in refusal(
         capsys, train.main, *TINY, "--data", "my set"
@@ -172,10 +187,10 @@ def test_large_parquet_files_are_refused_until_packed(monkeypatch, capsys):
 
 def test_heic_images_without_the_plug_in_are_refused_with_their_count(monkeypatch):
     layouts.folders(Path("set"))
-    put(Path("set/train", WNIDS[0], "a.HEIC"), "")
+    write_file(Path("set/train", WNIDS[0], "a.HEIC"), "")
     monkeypatch.setattr("hvdarts.loaders.sets.finding.readable_formats", lambda: ("JPEG",))
     with pytest.raises(UsageError, match=r"1 HEIC images.*extra heic.*pillow-heif"):
-        opened(data="set")
+        open_data(data="set")
 
 
 def test_listing_cache_lists_only_changed_folders_again(monkeypatch):
@@ -183,22 +198,22 @@ def test_listing_cache_lists_only_changed_folders_again(monkeypatch):
     Path("set/train", WNIDS[1], "loop").symlink_to("..")
     for folder, _, _ in os.walk("set"):
         os.utime(folder, (1e9, 1e9))
-    assert len(opened(data="set").train) > 0
+    assert len(open_data(data="set").train) > 0
     Path("set/train", WNIDS[1], "loop").unlink()
     os.utime(Path("set/train", WNIDS[1]), (2e8, 2e8))
-    first, listed, real = opened(data="set"), [], listing.list_folder
+    first, listed, real = open_data(data="set"), [], listing.list_folder
     monkeypatch.setattr(
         listing, "list_folder", lambda folder: listed.append(folder.name) or real(folder)
     )
-    assert opened(data="set").fingerprint == first.fingerprint and listed == []
-    put(Path("set/train", WNIDS[3], "new.jpg"), "")
+    assert open_data(data="set").fingerprint == first.fingerprint and listed == []
+    write_file(Path("set/train", WNIDS[3], "new.jpg"), "")
     next(Path("set/val", WNIDS[5]).iterdir()).unlink()
-    changed = opened(data="set")
+    changed = open_data(data="set")
     assert (len(changed.train), len(changed.val), listed) == (37, 13, [WNIDS[3], WNIDS[5]])
-    put(DataPaths("set").index().path, "damaged")
-    assert opened(data="set").fingerprint == changed.fingerprint
+    write_file(DataPaths("set").index().path, "damaged")
+    assert open_data(data="set").fingerprint == changed.fingerprint
     monkeypatch.setenv("XDG_CACHE_HOME", "/proc/nowhere")
-    assert opened(data="set").fingerprint == changed.fingerprint
+    assert open_data(data="set").fingerprint == changed.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -224,7 +239,7 @@ def test_tables_are_read_whatever_their_delimiter_title_and_encoding(text, encod
 )
 def test_arbitrary_text_gives_entries_or_a_usage_error(start, text):
     Path("t.csv").write_bytes((start + text).encode())
-    for read in (read_table, read_list):
+    for read in (read_table, read_labelled_list):
         try:
             assert all(entry.name and entry.label for entry in read(Path("t.csv")) or [])
         except UsageError as error:

@@ -10,8 +10,8 @@ import torch
 from timm.data import ImageNetInfo
 
 from hvdarts import infer
-from hvdarts.loaders.files.source import FileStore, Names, Source, labelled
-from hvdarts.loaders.labels.classes import is_imagenet, match_classes, same_classes
+from hvdarts.loaders.files.source import FileStore, ImageSource, NameList, source_from_labels
+from hvdarts.loaders.labels.classes import are_same_classes, is_imagenet, match_classes
 from hvdarts.loaders.labels.outputs import match_outputs
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.models.build import build_network
@@ -24,7 +24,9 @@ from tests.support import words, write_photos
 def folders(classes):
     """Return a split with one image in a folder for each of `classes`."""
     classes = [str(name) for name in classes]
-    return labelled(Names.of(f"{name}/a.jpg" for name in classes), classes, FileStore(Path()))
+    return source_from_labels(
+        NameList.from_strings(f"{name}/a.jpg" for name in classes), classes, FileStore(Path())
+    )
 
 
 def test_imagenet_english_names_match_its_wnids():
@@ -32,11 +34,13 @@ def test_imagenet_english_names_match_its_wnids():
     assert info.label_names() == WNIDS
     names = [info.index_to_description(i) for i in range(1000)]
     names[517] = "crane2"
-    source = Source(Names.of("ab"), names, np.array([217, 517]), FileStore(Path()))
+    source = ImageSource(
+        NameList.from_strings("ab"), names, np.array([217, 517]), FileStore(Path())
+    )
     assert match_classes(source, WNIDS, "").labels.tolist() == [217, 517]
     assert match_classes(folders(["n02102040"]), names, "").labels.tolist() == [217]
     assert match_classes(folders(["English_springer"]), WNIDS, "").labels.tolist() == [217]
-    assert is_imagenet(source) and same_classes(names, WNIDS)
+    assert is_imagenet(source) and are_same_classes(names, WNIDS)
     with pytest.raises(UsageError, match="crane"):
         match_classes(folders(["crane"]), WNIDS, "")
 
@@ -62,8 +66,8 @@ def arrays(count):
     """Return a split like one read from arrays, with one image for each of `count` numbered
     classes.
     """
-    names = Names.of(f"val/{i}" for i in range(count))
-    return Source(names, [str(i) for i in range(count)], np.arange(count), FileStore(Path()))
+    names = NameList.from_strings(f"val/{i}" for i in range(count))
+    return ImageSource(names, [str(i) for i in range(count)], np.arange(count), FileStore(Path()))
 
 
 @pytest.mark.parametrize(

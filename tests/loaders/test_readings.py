@@ -13,30 +13,30 @@ import scipy.io
 
 from hvdarts.loaders.files import decode
 from hvdarts.loaders.files.source import FileStore
-from hvdarts.loaders.sets.datasets import Division, divide, open_dataset
-from hvdarts.loaders.sets.finding import DataPaths, _find
+from hvdarts.loaders.sets.datasets import SplitPlan, open_dataset, split_dataset
+from hvdarts.loaders.sets.finding import DataPaths, _find_splits
 from hvdarts.loaders.sets.scored import open_split
 from hvdarts.models.provenance import BY_RANK, Data, Provenance, Splits
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.parallel import forked_map
-from tests.loaders.layouts import png, put, tar_of
+from tests.loaders.layouts import png, tar_of, write_file
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 96, 96, 3), np.uint8)
-DRAWS = np.random.default_rng(1)
+RNG = np.random.default_rng(1)
 
 
-def image():
+def random_png():
     """Return a new random PNG. Images must differ, since copies in two splits are refused."""
-    return png(DRAWS.integers(0, 256, (8, 8, 3), np.uint8))
+    return png(RNG.integers(0, 256, (8, 8, 3), np.uint8))
 
 
-def tree(folders, files=()):
+def write_tree(folders, files=()):
     """Write two images into each of the space-separated `folders` of set/, and then `files`."""
     for folder in folders.split():
         for name in ("0.jpg", "1.jpg"):
-            put(Path("set", folder, name), image())
+            write_file(Path("set", folder, name), random_png())
     for name, text in dict(files).items():
-        put(Path("set", name), text)
+        write_file(Path("set", name), text)
 
 
 def pets(*folders):
@@ -49,7 +49,7 @@ def first_release(fingerprint):
     return Provenance(Data(fingerprint), Splits(rule=BY_RANK))
 
 
-def opened(data="set", trained_on=None, **flags):
+def open_data(data="set", trained_on=None, **flags):
     paths = DataPaths(data, **flags)
     return open_dataset(paths, paths.index(), trained_on and first_release(trained_on))
 
@@ -59,14 +59,14 @@ def read_literally():
     paths = DataPaths("set", class_folders="literal")
     index = paths.index()
     index.lenient = True
-    return divide(paths, index, Division(BY_RANK))
+    return split_dataset(paths, index, SplitPlan(BY_RANK))
 
 
 def classes_of(source):
     return [source.classes[label] for label in source.labels]
 
 
-def figures(dataset):
+def classes_and_sizes(dataset):
     return " ".join(dataset.classes), len(dataset.train), len(dataset.val)
 
 
@@ -98,28 +98,28 @@ def figures(dataset):
     ],
 )
 def test_split_wrapper_and_grouping_folders_are_not_taken_for_classes(folders, expected):
-    tree(folders)
-    dataset = opened()
+    write_tree(folders)
+    dataset = open_data()
     if dataset.held_out:
-        assert figures(dataset)[0] == expected[0]
+        assert classes_and_sizes(dataset)[0] == expected[0]
         assert len(dataset.train) + len(dataset.val) == sum(expected[1:])
     else:
-        assert figures(dataset) == expected
+        assert classes_and_sizes(dataset) == expected
     for source in dataset.splits.values():
         assert all(f"{name}/" in source.name(i) for i, name in enumerate(classes_of(source)))
 
 
 def test_ambiguous_nested_folders_need_class_folders():
-    tree(pets("photo", "sketch"))
+    write_tree(pets("photo", "sketch"))
     with pytest.raises(UsageError, match=r"outer \(photo\), inner \(cat\) or both \(photo/cat\)"):
-        opened()
+        open_data()
     for level, classes in {
         "outer": "photo sketch",
         "inner": "cat dog",
         "both": "photo/cat photo/dog sketch/cat sketch/dog",
     }.items():
-        dataset = opened(class_folders=level)
-        assert (figures(dataset)[0], dataset.notes) == (classes, [])
+        dataset = open_data(class_folders=level)
+        assert (classes_and_sizes(dataset)[0], dataset.notes) == (classes, [])
 
 
 @pytest.mark.parametrize(
@@ -135,33 +135,39 @@ def test_ambiguous_nested_folders_need_class_folders():
     ],
 )
 def test_suspicious_class_folders_are_refused_until_confirmed(folders, rows, message):
-    tree(folders, {"metadata.csv": "\n".join(["file_name,label", *rows.split()])} if rows else {})
+    write_tree(
+        folders, {"metadata.csv": "\n".join(["file_name,label", *rows.split()])} if rows else {}
+    )
     with pytest.raises(UsageError, match=f"{message}.*--class-folders outer"):
-        opened()
-    assert list(opened(class_folders="outer").classes) == sorted(folders.split())
+        open_data()
+    assert list(open_data(class_folders="outer").classes) == sorted(folders.split())
 
 
 @pytest.mark.parametrize("column", ["label\na/0.jpg,x\nb/0.jpg,y", "text\na/0.jpg,x\na/1.jpg,y"])
 def test_table_that_does_not_contradict_the_folders_is_ignored(column):
-    tree("a b", {"metadata.csv": f"file_name,{column}"})
-    assert list(opened().classes) == ["a", "b"]
+    write_tree("a b", {"metadata.csv": f"file_name,{column}"})
+    assert list(open_data().classes) == ["a", "b"]
 
 
 @pytest.mark.parametrize("folders", [pets("set_train", "set_val"), "a/attic a/aviary b/barn"])
 def test_stored_run_keeps_its_interpretation_of_the_folders(folders):
-    tree(folders)
+    write_tree(folders)
     stored = read_literally()
     assert list(stored.classes) == sorted(os.listdir("set"))
-    assert opened(trained_on=stored.fingerprint).fingerprint == stored.fingerprint
-    assert opened(trained_on="other data").fingerprint == opened().fingerprint != stored.fingerprint
+    assert open_data(trained_on=stored.fingerprint).fingerprint == stored.fingerprint
+    assert (
+        open_data(trained_on="other data").fingerprint
+        == open_data().fingerprint
+        != stored.fingerprint
+    )
 
 
 def test_stored_run_is_scored_on_its_held_out_images_despite_splits_in_the_table():
     rows = [
         f"{s}/{i}.jpg,{name}" for s in ("train", "val") for i, name in enumerate(("cat", "dog"))
     ]
-    tree("train val", {"labels.csv": "\n".join(["path,label", *rows])})
-    assert [opened().val.name(i) for i in (0, 1)] == ["val/0.jpg", "val/1.jpg"]
+    write_tree("train val", {"labels.csv": "\n".join(["path,label", *rows])})
+    assert [open_data().val.name(i) for i in (0, 1)] == ["val/0.jpg", "val/1.jpg"]
     stored, paths = read_literally(), DataPaths("set")
     scored = open_split("val", paths, paths.index(), first_release(stored.fingerprint)).source
     assert scored.rows.tolist() == stored.val.rows.tolist()
@@ -181,9 +187,9 @@ def test_stored_run_is_scored_on_its_held_out_images_despite_splits_in_the_table
     ],
 )
 def test_lists_without_labels_define_the_splits(files):
-    tree(pets("images"), files)
-    dataset = opened()
-    assert figures(dataset) == ("cat dog", 2, 1)
+    write_tree(pets("images"), files)
+    dataset = open_data()
+    assert classes_and_sizes(dataset) == ("cat dog", 2, 1)
     assert (dataset.val.name(0), classes_of(dataset.val)) == ("images/dog/1.jpg", ["dog"])
 
 
@@ -197,9 +203,11 @@ def test_lists_without_labels_define_the_splits(files):
     ],
 )
 def test_table_in_each_split_folder_gives_the_labels(name, text):
-    tree("train valid test", {f"{split}/{name}": text for split in ("train", "valid", "test")})
-    test = _find(DataPaths("set"), DataPaths("set").index()).test()
-    for source in (*opened().splits.values(), test):
+    write_tree(
+        "train valid test", {f"{split}/{name}": text for split in ("train", "valid", "test")}
+    )
+    test = _find_splits(DataPaths("set"), DataPaths("set").index()).test()
+    for source in (*open_data().splits.values(), test):
         assert (source.name(0), classes_of(source)) == ("0.jpg", ["y", "x"])
     assert test.store.root.name == "test"
 
@@ -216,34 +224,39 @@ def test_table_in_each_split_folder_gives_the_labels(name, text):
     ],
 )
 def test_unreadable_layout_is_refused_with_its_cause(folders, files, message):
-    tree(folders, files)
+    write_tree(folders, files)
     with pytest.raises(UsageError, match=message):
-        opened()
+        open_data()
 
 
 def test_labels_merge_only_if_equal_after_unicode_normalisation():
     labels = ["\xe9t\xe9", "e\u0301te\u0301", "猫", "犬"]
     rows = [f"{'ab'[i // 2]}/{i % 2}.jpg,{label}" for i, label in enumerate(labels)]
-    tree("a b", {"labels.csv": "\n".join(["path,label", *rows])})
-    assert list(opened().classes) == ["\xe9t\xe9", "犬", "猫"]
+    write_tree("a b", {"labels.csv": "\n".join(["path,label", *rows])})
+    assert list(open_data().classes) == ["\xe9t\xe9", "犬", "猫"]
 
 
 def test_predictions_are_trained_on_only_when_named_and_never_scored_on():
     rows = "".join(f"set/{name}/{i}.jpg,{name},0.9,\n" for name in ("cat", "dog") for i in (0, 1))
-    tree("cat dog", {"labels.csv": f"path,label,probability,error\n{rows}gone.jpg,,,empty file\n"})
-    assert "not read as labels" in opened().notes[0]
+    write_tree(
+        "cat dog", {"labels.csv": f"path,label,probability,error\n{rows}gone.jpg,,,empty file\n"}
+    )
+    assert "not read as labels" in open_data().notes[0]
     with pytest.raises(UsageError, match=r"predictions.*--val-dir"):
-        opened("set/labels.csv")
+        open_data("set/labels.csv")
     for name in ("cat", "dog"):
-        put(Path("true", name, "0.jpg"), png(PIXELS[1]))
-    named = opened("set/labels.csv", val_dir="true")
-    assert figures(named) == ("cat dog", 4, 2) and "predictions" in named.notes[0]
+        write_file(Path("true", name, "0.jpg"), png(PIXELS[1]))
+    named = open_data("set/labels.csv", val_dir="true")
+    assert classes_and_sizes(named) == ("cat dog", 4, 2) and "predictions" in named.notes[0]
 
 
 def test_named_pipe_is_reported_and_never_blocks():
-    tree("cat dog")
+    write_tree("cat dog")
     os.mkfifo("set/cat/x.png")
-    assert figures(opened()) == ("cat dog", 2, 2) and "set/cat/x.png" in opened().notes[0]
+    assert (
+        classes_and_sizes(open_data()) == ("cat dog", 2, 2)
+        and "set/cat/x.png" in open_data().notes[0]
+    )
     os.symlink("set/cat/x.png", "link.png")
     with pytest.raises(ValueError, match="not a regular file"):
         FileStore(Path()).read(0, "link.png")
@@ -263,7 +276,10 @@ def test_named_pipe_is_reported_and_never_blocks():
 )
 def test_webdataset_images_get_the_label_of_their_sample(members, expected):
     parts = (member.partition("=") for member in members.split())
-    put(Path("set/val-0.tar"), tar_of((name, text.encode() or image()) for name, _, text in parts))
+    write_file(
+        Path("set/val-0.tar"),
+        tar_of((name, text.encode() or random_png()) for name, _, text in parts),
+    )
     paths = DataPaths("set")
     assert classes_of(open_split("val", paths, paths.index()).source) == expected.split()
 
@@ -271,9 +287,9 @@ def test_webdataset_images_get_the_label_of_their_sample(members, expected):
 def test_parquet_labels_may_be_text():
     Path("set").mkdir()
     for split, labels in (("train", ["dog", "cat", None]), ("valid", ["dog"])):
-        table = pa.table({"image": [image() for _ in labels], "label": labels})
+        table = pa.table({"image": [random_png() for _ in labels], "label": labels})
         pq.write_table(table, f"set/{split}-0.parquet")
-    dataset = opened()
+    dataset = open_data()
     assert (dataset.train.labels.tolist(), dataset.val.labels.tolist()) == ([1, 0], [1])
     assert "1 of the 3 rows" in dataset.notes[0]
 
@@ -283,8 +299,8 @@ def test_zip_file_is_read_in_place_by_forked_workers():
         for folder, pixels in zip(pets("pets/train", "pets/val").split(), PIXELS, strict=True):
             archive.writestr(f"{folder}/0.png", png(pixels))
         archive.writestr("__MACOSX/pets/train/cat/._0.png", "")
-    dataset = opened("set.zip")
-    assert figures(dataset) == ("cat dog", 2, 2)
+    dataset = open_data("set.zip")
+    assert classes_and_sizes(dataset) == ("cat dog", 2, 2)
     assert list(forked_map(dataset.val.read, [0, 1], 2)) == [png(PIXELS[2]), png(PIXELS[3])]
 
 
@@ -310,21 +326,23 @@ def svhn():
 
 def stl():
     for split, planes in PLANES.items():
-        put(Path(f"set/{split}_X.bin"), b"".join(p.tobytes("F") for image in planes for p in image))
-        put(Path(f"set/{split}_y.bin"), bytes([2, 3, 1, 2]))
+        write_file(
+            Path(f"set/{split}_X.bin"), b"".join(p.tobytes("F") for image in planes for p in image)
+        )
+        write_file(Path(f"set/{split}_y.bin"), bytes([2, 3, 1, 2]))
 
 
 def downsampled():
     for name, planes in zip(("train_data_batch_1", "val_data"), PLANES.values(), strict=True):
         content = {"data": planes.reshape(4, -1), "labels": [2, 3, 1, 2]}
-        put(Path("set", name), pickle.dumps(content))
+        write_file(Path("set", name), pickle.dumps(content))
 
 
 @pytest.mark.parametrize("write", [medmnist, keras, svhn, stl, downsampled])
 def test_array_formats_keep_their_axes_and_labels(write):
     Path("set").mkdir()
     write()
-    dataset = opened()
+    dataset = open_data()
     for source, pixels in zip(dataset.splits.values(), SPLITS.values(), strict=True):
         assert source.labels.tolist() == [1, 2, 0, 1]
         images = [np.asarray(decode.decode(source.read(i), exif=False)) for i in range(4)]

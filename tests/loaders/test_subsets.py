@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.batches.worker import BatchMaker, Order
-from hvdarts.loaders.files.source import ArrayStore, Names, Source
-from hvdarts.loaders.labels.class_lists import listed_classes
+from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest
+from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList
+from hvdarts.loaders.labels.class_lists import read_class_list
 from hvdarts.loaders.labels.wnids import WNIDS
-from hvdarts.loaders.sets.subsets import choose_classes, share_of
+from hvdarts.loaders.sets.subsets import choose_classes, select_fraction
 from hvdarts.models.files.class_names import imagenet_names
 from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
@@ -28,15 +28,15 @@ COUNTS = st.lists(st.integers(0, 30), min_size=2, max_size=7).filter(lambda size
 def source_of(counts):
     labels = np.repeat(np.arange(len(counts)), counts).astype(np.int32)
     pixels = np.random.default_rng(0).integers(0, 256, (len(labels), 32, 32, 3), np.uint8)
-    names = Names.of(f"{i}.png" for i in range(len(labels)))
-    return Source(names, [f"c{i}" for i in range(len(counts))], labels, ArrayStore(pixels))
+    names = NameList.from_strings(f"{i}.png" for i in range(len(labels)))
+    return ImageSource(names, [f"c{i}" for i in range(len(counts))], labels, ArrayStore(pixels))
 
 
 @settings(max_examples=40)
 @given(COUNTS, st.floats(0.01, 1), st.floats(0.01, 1))
 def test_subsets_are_stratified_and_smaller_ones_nest_in_larger(counts, one, other):
     source, low = source_of(counts), min(one, other)
-    few, more = share_of(source, low), share_of(source, max(one, other))
+    few, more = select_fraction(source, low), select_fraction(source, max(one, other))
     expected = [max(1, round(low * count)) if count else 0 for count in counts]
     assert np.bincount(few.labels, minlength=len(counts)).tolist() == expected
     assert set(few.rows) <= set(more.rows)
@@ -57,16 +57,16 @@ def test_balanced_epoch_evens_out_classes_and_is_the_same_at_any_rank_count(
     images = len(labels)
 
     def samples(batch, workers=1, worker=0, cursor=0):
-        sampler = Sampler(
+        sampler = EpochSampler(
             images=images,
             global_batch=batch,
-            most_per_pass=3,
+            max_micro_batch=3,
             workers=workers,
             worker=worker,
             seed=seed,
             balance=labels,
         )
-        return [np.concatenate(step.passes) for step in sampler.steps(3, cursor)]
+        return [np.concatenate(step.micro_batches) for step in sampler.steps(3, cursor)]
 
     (order,) = samples(images)
     assert len(set(order)) == images, "each repeat must have a distinct sample index"
@@ -81,8 +81,8 @@ def test_balanced_epoch_evens_out_classes_and_is_the_same_at_any_rank_count(
 
 def test_balancing_reaches_all_of_a_large_class_over_the_epochs():
     labels = source_of([20, 2]).labels
-    sampler = Sampler(images=22, global_batch=22, most_per_pass=22, balance=labels)
-    seen = np.concatenate([next(sampler.steps(epoch)).passes[0] % 22 for epoch in range(15)])
+    sampler = EpochSampler(images=22, global_batch=22, max_micro_batch=22, balance=labels)
+    seen = np.concatenate([next(sampler.steps(epoch)).micro_batches[0] % 22 for epoch in range(15)])
     assert set(seen) == set(range(22))
 
 
@@ -100,14 +100,14 @@ def test_auto_augment_matches_torchvision_and_depends_only_on_the_sample(name, t
     augmentation = Augmentation(seed=7, pad=0, flip=False, auto=name)
     maker = BatchMaker({"x": source}, Preprocessing(image_size=32, resize=32), augmentation)
     state = torch.get_rng_state()
-    batch = maker[Order("x", samples, epoch=2)]
+    batch = maker[BatchRequest("x", samples, epoch=2)]
     assert torch.equal(state, torch.get_rng_state())
     for image, sample in zip(batch.images, samples, strict=True):
         torch.manual_seed(derive_seed(7, Purpose.AUTO_AUGMENT, 2, int(sample)))
         assert np.array_equal(image, transform(Image.fromarray(source.read(sample % 4))))
     assert batch.labels.tolist() == [1] + [0] * 7
     assert len(batch.images[1:].unique(dim=0)) > 3, "repeats of one image differ"
-    assert np.array_equal(maker[Order("x", np.arange(4))].images, source.store.pixels)
+    assert np.array_equal(maker[BatchRequest("x", np.arange(4))].images, source.store.pixels)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ def test_auto_augment_matches_torchvision_and_depends_only_on_the_sample(name, t
 )
 def test_imagenet_class_lists_are_read_in_common_formats(text):
     Path("list").write_text(text, encoding="utf-8")
-    assert listed_classes(Path("list"), WNIDS) == {"n01440764", "n01443537", "n04008634"}
-    assert listed_classes(Path("list"), imagenet_names()) == {"tench", "goldfish", "projectile"}
+    assert read_class_list(Path("list"), WNIDS) == {"n01440764", "n01443537", "n04008634"}
+    assert read_class_list(Path("list"), imagenet_names()) == {"tench", "goldfish", "projectile"}
 
 
 @pytest.mark.parametrize(
@@ -142,4 +142,4 @@ def test_imagenet_class_lists_are_read_in_common_formats(text):
 def test_ambiguous_or_unknown_class_list_entry_is_refused(text, classes, message):
     Path("list").write_text(text)
     with pytest.raises(UsageError, match=message):
-        listed_classes(Path("list"), classes)
+        read_class_list(Path("list"), classes)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hvdarts import search
-from hvdarts.loaders.sets.finding import SAMPLE
+from hvdarts.loaders.sets.finding import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.learning.judge import Judge
 from hvdarts.nas.methods import DRAWN
@@ -242,7 +242,7 @@ def convolutions_kept_in_s4(recipe, *extra_flags):
     """Run each of `S4_SEARCHES`, and return how many of its 16 edges chose the convolution."""
     counts = []
     for number, (space, seed) in enumerate(S4_SEARCHES):
-        flags = [*SMALL, "--data", SAMPLE, *space, "--seed", seed, "--network", "imagenet"]
+        flags = [*SMALL, "--data", SAMPLE_DATA, *space, "--seed", seed, "--network", "imagenet"]
         flags += ["--init-channels", 8, "--global-batch-size", 32, "--arch-learning-rate", 0.01]
         flags += ["--image-size", 32, "--epochs", 9, "--train-fraction", 0.2]
         flags += ["--no-flip", "--crop-scale", 0.8, *extra_flags]

@@ -14,7 +14,7 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.config.resuming import FirstLaunch, resumed_options
 from hvdarts.loaders.files.source import FileStore
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import SAMPLE, DataPaths
+from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.results import closing_lines
@@ -99,7 +99,7 @@ def test_suggested_training_command_fits_the_searched_network(traits, flags, exp
 
 
 def test_random_search_suggests_the_training_recipe_for_its_data(capsys):
-    search_here("--recipe", "random", "--data", SAMPLE)
+    search_here("--recipe", "random", "--data", SAMPLE_DATA)
     assert capsys.readouterr().out.endswith("--recipe cifar10\n")
 
 

@@ -16,7 +16,7 @@ from hvdarts import infer, search, train
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.loaders.files.source import FileStore
-from hvdarts.loaders.sets.finding import SAMPLE
+from hvdarts.loaders.sets.finding import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.training.data import TrainingData
@@ -220,7 +220,9 @@ def test_the_architecture_and_the_weights_learn_from_different_images(photos, mo
 
     def feed(data, steps, *others):
         steps = list(steps)
-        indices = np.concatenate([micro_batch for step in steps for micro_batch in step.passes])
+        indices = np.concatenate(
+            [micro_batch for step in steps for micro_batch in step.micro_batches]
+        )
         names.setdefault(data, set()).update(map(data.sources["train"].name, indices))
         return real(data, steps, *others)
 
@@ -231,7 +233,7 @@ def test_the_architecture_and_the_weights_learn_from_different_images(photos, mo
 
 
 def test_a_search_does_not_even_open_the_test_file():
-    data = shutil.copytree(SAMPLE, "data")
+    data = shutil.copytree(SAMPLE_DATA, "data")
     Path("data/t10k-images-idx3-ubyte.gz").write_bytes(b"unreadable")
     search_here(*SMALL, *FEW[:3], "--data", data, "--arch-portion", 0.01, "--max-steps", 1)
     assert checkpoint("runs/search-darts-seed2")["data"]["counts"]["val"] < 50

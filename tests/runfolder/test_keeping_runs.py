@@ -140,7 +140,7 @@ def test_storage_outage_is_waited_for_or_stops_the_run_with_exact_resume(monkeyp
         train_here(*flags, "--save", "patient")
     assert_same_run("patient", "unbroken")
 
-    monkeypatch.setattr("hvdarts.loaders.batches.worker.MOST_PATIENCE", 0.01)
+    monkeypatch.setattr("hvdarts.loaders.batches.worker.MAX_RETRY_SECONDS", 0.01)
     for folder, number in (("training", 3), ("validating", 6)):
         with monkeypatch.context() as patch:
             before_micro_batch(patch, number, lambda: os.rename("data", "away"))
@@ -166,7 +166,7 @@ def test_missing_file_counts_as_damaged_but_an_io_error_stops_the_run(photos, mo
         return real(store, row, name)
 
     monkeypatch.setattr(FileStore, "read", read)
-    monkeypatch.setattr("hvdarts.loaders.batches.worker.MOST_PATIENCE", 0.01)
+    monkeypatch.setattr("hvdarts.loaders.batches.worker.MAX_RETRY_SECONDS", 0.01)
     message = refusal(capsys, train.main, *flags, "--save", "other", code=1)
     assert "bee/03.jpg: Input/output error" in message
 

@@ -14,7 +14,7 @@ from hvdarts import infer, train
 from hvdarts.loaders.files.decode import ORIENTATION_TAG, decode
 from hvdarts.tools import check, pack
 from hvdarts.tools.pack_images import Encoding
-from tests.loaders.test_layouts import opened
+from tests.loaders.test_layouts import open_data
 from tests.support import TINY, assert_same_run, contents, refusal, train_here, words
 
 
@@ -24,7 +24,7 @@ def test_pack_shrinks_only_training_images_and_scores_like_its_source(
 ):
     flags = [kind, "--long-side", 32, "--shard-images", 20, "--workers", 2]
     assert pack.main(words(photos, "pack", *flags)) == 0
-    dataset = opened(data="pack")
+    dataset = open_data(data="pack")
     assert max(decode(dataset.train.read(0), exif=True).size) == 32
     assert dataset.val.read(3) == (photos / "val" / dataset.val.name(3)).read_bytes()
     with tarfile.open("pack/train-00003.tar") as tar:

@@ -16,11 +16,11 @@ import pytest
 from PIL import Image, ImageOps
 
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.loaders.batches.worker import BatchMaker, Order
+from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest
 from hvdarts.loaders.files.decode import ORIENTATION_TAG, decode
 from hvdarts.tools import pack
 from tests.loaders import layouts
-from tests.loaders.test_layouts import held, opened, written
+from tests.loaders.test_layouts import decoded_pairs, expected_pairs, open_data
 from tests.support import (
     TINY,
     TRAIN,
@@ -35,7 +35,7 @@ from tests.support import (
 
 def packed(data, out, *flags):
     assert pack.main(words(data, out, "--workers", 1, *flags)) == 0
-    return opened(data=str(out))
+    return open_data(data=str(out))
 
 
 def noise(width, height):
@@ -61,9 +61,9 @@ def unusual_images(photos):
 
 
 def test_unshrunk_raw_pack_gives_the_same_batches_and_damage_as_its_source(unusual_images):
-    datasets = opened(data=unusual_images), packed(unusual_images, "raw", "--raw", "--original")
+    datasets = open_data(data=unusual_images), packed(unusual_images, "raw", "--raw", "--original")
     datasets += (packed("raw", "again", "--original"),)
-    order = Order("train", np.arange(len(datasets[0].train)), epoch=3)
+    order = BatchRequest("train", np.arange(len(datasets[0].train)), epoch=3)
     for exif, pad in ((True, None), (False, None), (True, 4)):
         settings = Preprocessing(image_size=24, resize=24, exif=exif), Augmentation(pad=pad)
         plain, *others = (BatchMaker(dataset.splits, *settings)[order] for dataset in datasets)
@@ -88,8 +88,8 @@ def test_shrunk_pixels_match_pillow_and_are_rotated_only_with_exif(unusual_image
 
 def test_arrays_of_small_grey_images_pack_unchanged():
     dataset = packed(layouts.write(layouts.idx, Path("set"))["data"], "raw", "--raw")
-    assert held(dataset.train) == written(layouts.TRAIN)
-    assert held(dataset.val) == written(layouts.VAL)
+    assert decoded_pairs(dataset.train) == expected_pairs(layouts.TRAIN)
+    assert decoded_pairs(dataset.val) == expected_pairs(layouts.VAL)
     assert dataset.train.read(0).shape == (32, 32) and not dataset.mirror
 
 
@@ -122,8 +122,8 @@ def test_open_shards_stay_within_the_open_file_limit(photos, kind):
     limit = 2 * before + 16
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
     try:
-        dataset = opened(data="pack")
-        assert len(held(dataset.train) + held(dataset.val)) == 84
+        dataset = open_data(data="pack")
+        assert len(decoded_pairs(dataset.train) + decoded_pairs(dataset.val)) == 84
         assert psutil.Process().num_fds() - before <= limit // 2
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

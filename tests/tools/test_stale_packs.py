@@ -13,7 +13,7 @@ from PIL import Image
 from hvdarts import train
 from hvdarts.loaders.files.decode import decode
 from hvdarts.tools import check, pack
-from tests.loaders.test_layouts import opened
+from tests.loaders.test_layouts import open_data
 from tests.support import FIXTURES, contents, refusal, words
 from tests.tools.test_pack_and_check import interrupted_pack
 
@@ -45,7 +45,7 @@ def repaint(path):
 
 
 def assert_holds_the_source(out):
-    for split, source in opened(data=out).splits.items():
+    for split, source in open_data(data=out).splits.items():
         for i in range(len(source)):
             expected = Image.open(Path("data", split, source.name(i)))
             assert np.array_equal(decode(source.read(i), exif=False), expected)
@@ -84,7 +84,7 @@ def test_check_names_a_damaged_shard_and_packing_repairs_it(data, kind, capsys):
 def test_only_shards_whose_images_changed_are_packed_again(data, kind, capsys):
     pack_here(data, "pack", kind)
     before = {path.name: path.stat().st_ino for path in Path("pack").glob("*.tar")}
-    running = opened(data="pack")
+    running = open_data(data="pack")
     repaint("data/train/bee/05.jpg")
     repaint("data/val/ant/00.jpg")
     pack_here(shutil.copytree(data, "moved", copy_function=shutil.copy), "pack", kind)
@@ -92,7 +92,7 @@ def test_only_shards_whose_images_changed_are_packed_again(data, kind, capsys):
     assert sorted(again) == ["train-00001.tar", "val-00000.tar"]
     assert "train-00001.tar, val-00000.tar again" in capsys.readouterr().out
     assert_holds_the_source("pack")
-    assert opened(data="pack").fingerprint == opened(data="data").fingerprint
+    assert open_data(data="pack").fingerprint == open_data(data="data").fingerprint
     with pytest.raises(OSError, match=r"train-00001\.tar was replaced"):
         running.train.read(25)
     os.utime("pack/train-00000.tar")  # As people do to keep files on a scratch disk.
@@ -135,7 +135,7 @@ def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, cap
     assert Path("pack", user_files.pop()).rename("kept").read_text() == "mine"
     pack_here(data.rename("pack/data"), "pack")
     assert {p.name for p in Path("pack").iterdir() if p.stat().st_size == 4} == set(user_files)
-    assert len(opened(data="pack/data").train) == 63
+    assert len(open_data(data="pack/data").train) == 63
 
     Path("links").mkdir()
     for path in Path("pack").glob("[ptv]*"):
@@ -169,7 +169,7 @@ def test_packs_of_earlier_releases_still_open(capsys):
     assert check.main(words("--data", FIXTURES / "pack-2", "--num-workers", 0)) == 1
     output = capsys.readouterr().out
     assert "all 2 shards match" in output and "b/empty.png: empty file" in output
-    source = opened(data=str(FIXTURES / "pack-2")).train
+    source = open_data(data=str(FIXTURES / "pack-2")).train
     colour, grey = np.arange(72).reshape(4, 6, 3), np.arange(24).reshape(4, 6)
     assert np.array_equal(source.read(0), colour) and np.array_equal(source.read(3), grey)
     assert np.array_equal(decode(source.read(1), exif=True), np.rot90(colour + 100, -1))

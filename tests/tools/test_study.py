@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from hvdarts import cli
 from hvdarts.config.options import TrainOptions
-from hvdarts.loaders.sets.finding import SAMPLE
+from hvdarts.loaders.sets.finding import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.runtime.job_report import record_state, record_warning
 from hvdarts.tools.study import command, launching
@@ -154,7 +154,7 @@ def test_study_of_an_earlier_release_with_a_users_method_is_not_taken_for_change
 
 def test_small_images_get_the_recipe_that_a_search_advises():
     rows = '[rows.A]\nsearch = { recipe = "random", space = "nb201", nodes = 3 }\n'
-    Path("study.toml").write_text(TOP.format(SAMPLE) + rows + GIVEN)
+    Path("study.toml").write_text(TOP.format(SAMPLE_DATA) + rows + GIVEN)
     plan = make_plan(Path("study.toml"), Path("study"), 1, dry=True)
     assert [job.trainings[0].settings["recipe"] for job in plan.jobs[:2]] == ["nb201", "cifar10"]
 

@@ -16,8 +16,8 @@ from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy, figures
-from hvdarts.loaders.batches.augment import Augmenter, draw_plans
-from hvdarts.loaders.batches.mixing import mix
+from hvdarts.loaders.batches.augment import Augmenter, sample_augmentation_plans
+from hvdarts.loaders.batches.mixing import mix_batch
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
@@ -52,8 +52,10 @@ def test_training_step_stays_on_the_meta_device():
         torch.empty(2, 32, 32, 3).to(device),
         Augmenter(Preprocessing(), device, AUGMENTATION),
     )
-    augmenter.jitter_together(images, draw_plans(AUGMENTATION, 0, np.arange(2), 32), inputs)
-    inputs, share = mix(inputs.permute(0, 3, 1, 2), 0.2, 0, seed=0)
+    augmenter.jitter_batch(
+        images, sample_augmentation_plans(AUGMENTATION, 0, np.arange(2), 32), inputs
+    )
+    inputs, share = mix_batch(inputs.permute(0, 3, 1, 2), 0.2, 0, seed=0)
     outputs = network(inputs, torch.empty(network.edges, 2, device=device))
     loss = SmoothedCrossEntropy(0.1, 0.4, mixup=0.2)(outputs, labels, share)
     exchange.begin_step()
@@ -73,7 +75,7 @@ def test_training_step_stays_on_the_meta_device():
 )
 def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
     device = torch.device("cuda")
-    plans = draw_plans(AUGMENTATION, 0, np.arange(2), 32)
+    plans = sample_augmentation_plans(AUGMENTATION, 0, np.arange(2), 32)
     with FakeTensorMode(), torch.no_grad():
         with device:
             network = build_network(SPEC)
@@ -148,7 +150,7 @@ def test_cores_are_shared_among_local_ranks():
 @pytest.mark.gpu
 def test_gpu_augmentation_matches_the_cpu():
     images = torch.randint(256, (32, 24, 24, 3), dtype=torch.uint8)
-    plans = draw_plans(AUGMENTATION, 0, np.arange(32), 24)
+    plans = sample_augmentation_plans(AUGMENTATION, 0, np.arange(32), 24)
     cpu, gpu = (
         Augmenter(Preprocessing(), torch.device(name), AUGMENTATION)(images.to(name), plans)
         for name in ("cpu", "cuda")

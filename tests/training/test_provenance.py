@@ -20,7 +20,7 @@ from hvdarts.inference.evaluation import Evaluator
 from hvdarts.loaders.sets import marks, unseen
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.finding import DataPaths
-from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.loaders.sets.scored import open_split
 from hvdarts.models.provenance import Provenance
 from hvdarts.tools import check, describe, export, pack, report
@@ -182,10 +182,10 @@ def test_holding_out_an_image_does_not_depend_on_the_other_images():
 
 def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
     for module in (marks, unseen):
-        monkeypatch.setattr(module, "MOST_READ", 10)
-        monkeypatch.setattr(module, "ONE_IN", 4)
+        monkeypatch.setattr(module, "MAX_FULLY_HASHED", 10)
+        monkeypatch.setattr(module, "SAMPLE_ONE_IN", 4)
     album("d/train", 40), album("d/val", 20, 1)
-    provenance = going_on_with(Provenance(), opened("d"))
+    provenance = record_dataset(Provenance(), opened("d"))
     assert not len(provenance.trained.contents) and 5 < len(provenance.trained.sample) < 40
     for file in Path("d/train").glob("*/*"):
         Path("other", file.parent.name).mkdir(parents=True, exist_ok=True)
@@ -194,7 +194,7 @@ def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
     with pytest.raises(UsageError, match="trained this network"):
         open_split("val", paths, paths.index(), provenance)
     album("d/train", 40, seed=2)
-    assert "pixels" in going_on_with(Provenance(), opened("d")).differences(provenance)
+    assert "pixels" in record_dataset(Provenance(), opened("d")).differences(provenance)
 
 
 def test_splits_that_share_images_are_refused_and_a_stray_copy_is_left_out(capsys):

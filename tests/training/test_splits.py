@@ -34,8 +34,8 @@ from tests.support import (
     write_photos,
 )
 
-ALONE = [*TINY, "--num-workers", 0]
-ALL_ON = ["--classes", 3, "--train-fraction", 0.8, "--auto-augment", "rand", "--balance"]
+NO_WORKERS = [*TINY, "--num-workers", 0]
+ALL_DATA_FLAGS = ["--classes", 3, "--train-fraction", 0.8, "--auto-augment", "rand", "--balance"]
 
 
 @pytest.fixture
@@ -51,18 +51,18 @@ def data():
     return folder
 
 
-def scored(data, *flags, run="run"):
+def run_infer(data, *flags, run="run"):
     """Score a run's best checkpoint with infer.py, and return the JSON result."""
     given = ["--checkpoint", f"{run}/model_best.pth.tar", "--data", data, "--num-workers", 0]
     assert infer.main(words(*given, "--no-cuda", "--output", "score.json", *flags)) == 0
     return json.loads(Path("score.json").read_text())
 
 
-def final(folder="run"):
+def read_test_result(folder="run"):
     return json.loads(Path(folder, "test.json").read_text())
 
 
-def by_torchvision(folder, run="run"):
+def torchvision_metrics(folder, run="run"):
     """Return the metrics of a run's best checkpoint on `folder`, computed with torchvision."""
     classes = checkpoint(run)["classes"]
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -85,13 +85,13 @@ def by_torchvision(folder, run="run"):
     return pytest.approx(expected, rel=1e-4)
 
 
-def figures(result):
+def main_metrics(result):
     return {key: result[key] for key in ("images", "top1", "balanced_top1", "loss")}
 
 
 def test_best_checkpoint_is_tested_once_at_the_end_on_the_runs_classes(data, capsys):
     Path("list.txt").write_text("dog\nAnt\ncow\n")
-    flags = [*ALONE, "--data", data, "--classes", "list.txt", "--save", "run", "--epochs"]
+    flags = [*NO_WORKERS, "--data", data, "--classes", "list.txt", "--save", "run", "--epochs"]
     train_here(*flags, 2, "--max-steps", 3)
     assert read_final_score(Path("run")) is None
     Path("list.txt").write_text("ant\nbee\n")
@@ -99,14 +99,14 @@ def test_best_checkpoint_is_tested_once_at_the_end_on_the_runs_classes(data, cap
     assert "The run keeps the classes that it started with" in capsys.readouterr().err
     Path("list.txt").unlink()
     assert checkpoint("run")["classes"] == ["ant", "cow", "dog"]
-    assert figures(final()) == by_torchvision(data / "test")
-    assert scored(data, "--split", "test").items() <= final().items()
+    assert main_metrics(read_test_result()) == torchvision_metrics(data / "test")
+    assert run_infer(data, "--split", "test").items() <= read_test_result().items()
     best, score = max(rows("run"), key=lambda row: row["val_top1"]), read_final_score(Path("run"))
     assert (score.epoch, score.step) == (best["epoch"], best["step"])
     assert (score.origin, score.chose_epoch, score.images) == ("test", False, 10)
-    assert figures(scored(data)) == by_torchvision(data / "val")
-    assert scored(data)["balanced_top1"] == best["val_balanced_top1"]
-    assert figures(scored(data, "--split", "train")) == by_torchvision(data / "train")
+    assert main_metrics(run_infer(data)) == torchvision_metrics(data / "val")
+    assert run_infer(data)["balanced_top1"] == best["val_balanced_top1"]
+    assert main_metrics(run_infer(data, "--split", "train")) == torchvision_metrics(data / "train")
 
     capsys.readouterr()
     train_here(*flags, 2)
@@ -114,7 +114,7 @@ def test_best_checkpoint_is_tested_once_at_the_end_on_the_runs_classes(data, cap
     train_here(*flags, 3, "--max-steps", 7)
     assert not Path("run/test.json").exists()
     train_here(*flags, 3)
-    assert figures(final()) == by_torchvision(data / "test")
+    assert main_metrics(read_test_result()) == torchvision_metrics(data / "test")
 
 
 def test_run_stopped_during_the_test_completes_it_on_resume(data, monkeypatch):
@@ -122,18 +122,18 @@ def test_run_stopped_during_the_test_completes_it_on_resume(data, monkeypatch):
         Path("run/STOP").touch()
         return measure(session, *rest)
 
-    flags = [*ALONE, "--data", data, "--save", "run", "--epochs", 1]
+    flags = [*NO_WORKERS, "--data", data, "--save", "run", "--epochs", 1]
     with monkeypatch.context() as patch:
         patch.setattr(final_score, "measure", stopping)
         patch.setattr("hvdarts.runtime.stopping._FILE_POLL_SECONDS", -1)
         train_here(*flags)
     assert status("run")["state"] == "stopped" and not Path("run/test.json").exists()
     train_here(*flags)
-    assert status("run")["state"] == "finished" and final()["images"] == 12
+    assert status("run")["state"] == "finished" and read_test_result()["images"] == 12
 
 
 def test_test_images_never_affect_training_or_fail_the_run(data, capsys):
-    flags = [*ALONE, *ALL_ON, "--data", data, "--epochs", 2, "--save"]
+    flags = [*NO_WORKERS, *ALL_DATA_FLAGS, "--data", data, "--epochs", 2, "--save"]
     train_here(*flags, "unbroken")
     for path in (data / "test").glob("*/*"):
         path.write_bytes(b"no image")
@@ -155,35 +155,38 @@ def test_test_images_never_affect_training_or_fail_the_run(data, capsys):
     shutil.rmtree(data / "test")
     shutil.copytree(data / "val", data / "test")
     train_here(*flags, "run")
-    assert final()["chose_epoch"] is True
+    assert read_test_result()["chose_epoch"] is True
 
 
 def test_val_from_train_keeps_the_validation_split_for_the_test(data, capsys):
-    flags = [*ALONE, "--data", data, "--val-from-train", 0.25, "--epochs", 2, "--save", "run"]
+    flags = [*NO_WORKERS, "--data", data, "--val-from-train", 0.25, "--epochs", 2, "--save", "run"]
     train_here(*flags, "--max-steps", 1)
     (data / "val/ant/06.jpg").unlink()  # A test image is not part of the run's data.
     train_here(*flags)
     record = checkpoint("run")["data"]
-    assert (record["val_origin"], final()["origin"]) == ("held out of train", "val")
+    assert (record["val_origin"], read_test_result()["origin"]) == ("held out of train", "val")
     assert record["counts"] == {"classes": 4, "train": 24, "val": 12}
-    assert figures(final()) == by_torchvision(data / "val")
-    assert scored(data)["top1"] == checkpoint("run")["best_acc_top1"]
+    assert main_metrics(read_test_result()) == torchvision_metrics(data / "val")
+    assert run_infer(data)["top1"] == checkpoint("run")["best_acc_top1"]
     shutil.copy(data / "val/ant/05.jpg", data / "train/ant/00.jpg")
-    assert scored(data).items() >= {"images": 12, "data_changed": True}.items()
+    assert run_infer(data).items() >= {"images": 12, "data_changed": True}.items()
     given = ["--checkpoint", "run/model_best.pth.tar", "--data", data, "--val-from-train", 0.5]
     assert "was 0.25 in the run" in refusal(capsys, infer.main, *given)
 
 
 def test_held_out_test_images_stay_the_same_when_the_folder_changes(data):
     folder = data / "train"
-    flags = [*ALONE, "--data", folder, "--val-from-train", 0.2, "--val-fraction", 0.3]
+    flags = [*NO_WORKERS, "--data", folder, "--val-from-train", 0.2, "--val-fraction", 0.3]
     train_here(*flags, "--epochs", 1, "--save", "run")
-    before = scored(folder, "--split", "test")
-    assert before.items() <= final().items() and final()["origin"] == "held out of train"
+    before = run_infer(folder, "--split", "test")
+    assert (
+        before.items() <= read_test_result().items()
+        and read_test_result()["origin"] == "held out of train"
+    )
     counts = checkpoint("run")["data"]["counts"]
     assert (before["images"], counts["train"] + counts["val"]) == (14, 22)
     shutil.copy(data / "val/ant/05.jpg", folder / "ant/00.jpg")
-    assert scored(folder, "--split", "test") == before
+    assert run_infer(folder, "--split", "test") == before
 
 
 def test_pack_keeps_the_test_split_and_gives_the_same_subsets(data, capsys):
@@ -198,8 +201,8 @@ def test_pack_keeps_the_test_split_and_gives_the_same_subsets(data, capsys):
 
     both = [DataPaths(d, classes="3", train_fraction=0.5, val_from_train=0.2) for d in packing[:2]]
     assert len({open_dataset(paths, paths.index()).fingerprint for paths in both}) == 1
-    train_here(*ALONE, "--data", "pack", "--classes", 3, "--epochs", 1, "--save", "run")
-    assert figures(final()) == by_torchvision(data / "test")
+    train_here(*NO_WORKERS, "--data", "pack", "--classes", 3, "--epochs", 1, "--save", "run")
+    assert main_metrics(read_test_result()) == torchvision_metrics(data / "test")
     Path("pack/test-00000.tar").write_bytes(b"cut")
     assert check.main(words("--data", "pack", "--no-cuda")) == 1
     assert "test-00000.tar does not match" in capsys.readouterr().out
@@ -215,20 +218,36 @@ def test_pack_keeps_the_test_split_and_gives_the_same_subsets(data, capsys):
 )
 def test_invalid_classes_flag_is_refused(photos, capsys, classes, message):
     Path("one").write_text("ant\n")
-    assert message in refusal(capsys, train.main, *ALONE, "--data", photos, "--classes", classes)
+    assert message in refusal(
+        capsys, train.main, *NO_WORKERS, "--data", photos, "--classes", classes
+    )
 
 
 @pytest.mark.slow
 def test_killed_two_rank_run_resumes_bit_identically_and_is_tested(data):
-    flags = [*TINY, *ALL_ON, "--data", data, "--epochs", 3, "--checkpoint-steps", 1, "--save"]
+    flags = [
+        *TINY,
+        *ALL_DATA_FLAGS,
+        "--data",
+        data,
+        "--epochs",
+        3,
+        "--checkpoint-steps",
+        1,
+        "--save",
+    ]
     ends, _ = run_many(2, [["train", *flags, "unbroken", "--num-workers", 0]])
     faulty = on_ranks(2, ROOT / "tests/ranks/faulty.py", "die", 5, 5, *flags, "run")
     run([*faulty, "--num-workers", 1], expect=1)
     assert ends == [None] and 0 < checkpoint("run")["progress"]["step"] < 5
     run(on_ranks(2, ROOT / "train.py", *flags, "run", "--num-workers", 2))
     assert_same_run("run", "unbroken")
-    assert final() == final("unbroken") and figures(final()) == by_torchvision(data / "test")
+    assert read_test_result() == read_test_result("unbroken") and main_metrics(
+        read_test_result()
+    ) == torchvision_metrics(data / "test")
 
     Path("run/test.json").unlink()  # Simulate a kill between the last save and the test.
     run([sys.executable, ROOT / "train.py", *flags, "run"])
-    assert figures(final()) == pytest.approx(figures(final("unbroken")))
+    assert main_metrics(read_test_result()) == pytest.approx(
+        main_metrics(read_test_result("unbroken"))
+    )

@@ -12,7 +12,7 @@ from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import Score
-from hvdarts.loaders.batches.sampler import Sampler
+from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.runfolder.checkpoint import State
 from hvdarts.runtime.stopping import SIGNALS
 from hvdarts.runtime.watchdog import Watchdog
@@ -34,9 +34,9 @@ class Line(Task):
     def __init__(self, stop_at):
         self.slope, self.offset = torch.nn.ParameterList([torch.zeros(1)]), torch.zeros(1)
         optimizer = AllReduce(World(), FlatNetwork(self.slope), OptimizerSettings(momentum=0.5))
-        super().__init__(optimizer, Sampler(images=10, global_batch=2, most_per_pass=2))
+        super().__init__(optimizer, EpochSampler(images=10, global_batch=2, max_micro_batch=2))
         self.adam = torch.optim.Adam([self.offset.requires_grad_()], 0.2, (0.5, 0.9))
-        self.others, self.other_place = Sampler(images=6, global_batch=2, most_per_pass=2), 0
+        self.others, self.other_place = EpochSampler(images=6, global_batch=2, max_micro_batch=2), 0
         self.stop_at = stop_at
 
     def loss(self, indices):
@@ -45,11 +45,13 @@ class Line(Task):
     def train(self, epoch, cursor, contexts):
         for context in contexts:
             offset_step = next(self.others.steps(*divmod(self.other_place, 6)))
-            self.other_place += offset_step.samples
-            (self.offset.grad,) = torch.autograd.grad(self.loss(offset_step.passes[0]), self.offset)
+            self.other_place += offset_step.global_size
+            (self.offset.grad,) = torch.autograd.grad(
+                self.loss(offset_step.micro_batches[0]), self.offset
+            )
             self.adam.step()
             self.optimizer.begin_step()
-            loss = self.loss(context.step.passes[0])
+            loss = self.loss(context.step.micro_batches[0])
             self.optimizer.backward(loss)
             if context.number == self.stop_at:
                 signal.raise_signal(signal.SIGUSR1)

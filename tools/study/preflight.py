@@ -12,8 +12,8 @@ from hvdarts.config.request import Overrides, RunRequest, read_request
 from hvdarts.config.resolve import resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.datasets import Use
-from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.datasets import TaskSplitter
+from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.exporting import require_onnx
 from hvdarts.models.provenance import Provenance, Seen
 from hvdarts.nas.control import Draw
@@ -80,7 +80,7 @@ class Preflight:
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
         return read_request(flags, options_type)
 
-    def _data(self, request: RunRequest, seen: Seen, use: Use | None = None) -> Dataset:
+    def _data(self, request: RunRequest, seen: Seen, use: TaskSplitter | None = None) -> Dataset:
         return open_shared_dataset(World(), request.merged, None, seen, use)
 
     def _started(self, request: RunRequest, setup: Opening) -> Experiment:
@@ -112,7 +112,7 @@ class Preflight:
             if budget:
                 budget.prepare(random_search.options.first_space)
             if random_search.proxy and random_search.proxy.reads_images:
-                provenance = going_on_with(provenance, random_search.dataset)
+                provenance = record_dataset(provenance, random_search.dataset)
         return CheckedRun(
             1, replace(provenance, code=random_search.network.code), random_search.options.edges
         )

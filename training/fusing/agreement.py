@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hvdarts.loaders.batches.augment import Augmenter, draw_plans
+from hvdarts.loaders.batches.augment import Augmenter, sample_augmentation_plans
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.models.kernels.fused import FusedNetwork, align_keep_mask
 from hvdarts.runtime.machine import exact_fp32
@@ -178,7 +178,7 @@ def colour_mismatch(size: int, device: torch.device) -> str | None:
     """
     settings = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2))
     images = torch.randint(256, (8, size, size, 3), dtype=torch.uint8, device=device)
-    plans = draw_plans(settings, 0, np.arange(len(images)), size)
+    plans = sample_augmentation_plans(settings, 0, np.arange(len(images)), size)
     with torch.autocast(device.type, enabled=False):
         plain, fused = (
             Augmenter(Preprocessing(), device, settings, fused)(images, plans)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hvdarts.config.request import Overrides
 from hvdarts.inference.trained import Trained
-from hvdarts.loaders.files.source import Source
-from hvdarts.loaders.labels.classes import same_classes
+from hvdarts.loaders.files.source import ImageSource
+from hvdarts.loaders.labels.classes import are_same_classes
 from hvdarts.models.files.loading import Stored
 from hvdarts.models.genotype.arch import Arch
 from hvdarts.models.networks import Network
@@ -57,13 +57,15 @@ def weights_digest(state: dict[str, Tensor]) -> str:
     return hashlib.sha256(save({k: v.contiguous().clone() for k, v in state.items()})).hexdigest()
 
 
-def require_not_from_imagenet(val: Source) -> None:
+def require_not_from_imagenet(val: ImageSource) -> None:
     """Raise a UsageError if validation file names look like those of ImageNet's training images.
 
     Public pretrained weights have almost certainly been trained on those images. Only a sample of
     the names is checked.
     """
-    names = [name for name in map(val.name, val.spread(256)) if _IMAGENET_TRAIN.search(name)]
+    names = [
+        name for name in map(val.name, val.spaced_indices(256)) if _IMAGENET_TRAIN.search(name)
+    ]
     if names:
         raise UsageError(
             f"The validation images include ImageNet's training images ({join_first(names, 2)}), which "
@@ -101,7 +103,9 @@ def kept_weights(
     heads = tuple(f"{name}." for name in network.head_names())
     has_class_names = trained.stored.described
     unnamed_imagenet = not has_class_names and len(trained.classes) == len(classes) == 1000
-    keeps_head = unnamed_imagenet or (has_class_names and same_classes(trained.classes, classes))
+    keeps_head = unnamed_imagenet or (
+        has_class_names and are_same_classes(trained.classes, classes)
+    )
     kept = {
         key: value
         for key, value in state.items()

@@ -10,7 +10,7 @@ from hvdarts.config.resolve import resolve
 from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.record import going_on_with
+from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.build import build_network, try_own_operations
 from hvdarts.models.cost import Cost, measure_cost, widest_within
 from hvdarts.models.genotype.arch import Arch, resolve_arch
@@ -66,11 +66,11 @@ def experiment_of(
     `cell_provenance` records the search that found the cell, if there was one.
     """
     settings, first_launch = preprocessing_for(options), FirstLaunch.of(request, workers)
-    provenance = going_on_with(
+    provenance = record_dataset(
         replace(cell_provenance, cell=spec.identity, code=spec.code), dataset
     )
     # A pack fixes the validation fraction when it is made.
-    fraction = dataset.reading.get("val_fraction", options.val_fraction)
+    fraction = dataset.read_options.get("val_fraction", options.val_fraction)
     options = replace(options, val_fraction=fraction)
     return Experiment(
         options, spec, cost, list(dataset.classes), settings, provenance, first_launch

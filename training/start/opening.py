@@ -15,7 +15,7 @@ from hvdarts.config.resuming import settings_mismatch
 from hvdarts.inference.trained import Trained, read_trained
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.outputs import match_outputs
-from hvdarts.loaders.sets.datasets import Use
+from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.build import build_network
 from hvdarts.models.files.loading import read_checkpoint, with_operations
 from hvdarts.models.files.recognition import first_misfit
@@ -122,7 +122,9 @@ class Opening:
         """Return `text` with an underscore for each character that is unsafe in a folder name."""
         return re.sub(r"[^0-9A-Za-z_-]", "_", text)
 
-    def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> Use | None:
+    def use(
+        self, request: RunRequest, stored: ResolvedOptions | None = None
+    ) -> TaskSplitter | None:
         """Return a function that re-splits the data set, or None to use its splits as they are.
 
         A search uses this to divide the training images into two parts, and reads no other images.

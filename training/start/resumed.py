@@ -11,7 +11,7 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import check_resume, method_flags
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import small_image_size
-from hvdarts.loaders.sets.record import data_changes, going_on_with
+from hvdarts.loaders.sets.record import describe_data_change, record_dataset
 from hvdarts.models.errors import Caution
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
@@ -44,7 +44,7 @@ def _data_events(
     if stored.classes != list(dataset.classes):
         differing = join_first(sorted(set(stored.classes) ^ set(dataset.classes))) or "their order"
         raise settings_mismatch(run_folder, f"--data has other classes: {differing} ({sizes})")
-    changes = data_changes(before, dataset)
+    changes = describe_data_change(before, dataset)
     if changes and not accepted:
         raise UsageError(
             f"--data has other {changes} than the run in {run_folder} ({sizes}). To go on with it, "
@@ -91,7 +91,7 @@ def resumed(
     events += _data_events(stored, dataset, request.merged.accept_changed_data, run_folder)
     events = [f"at step {saved.progress.step:,}, {event}" for event in events]
     provenance = replace(
-        going_on_with(experiment.provenance, dataset), code=experiment.network.code
+        record_dataset(experiment.provenance, dataset), code=experiment.network.code
     ).after(*events)
     return Start(
         replace(experiment, options=options, provenance=provenance),

@@ -11,7 +11,7 @@ from hvdarts.config.resolve import check_exchange
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.stale import staleness
+from hvdarts.loaders.sets.stale import describe_staleness
 from hvdarts.models.errors import Caution
 from hvdarts.runfolder.checkpoint import RunMark
 from hvdarts.runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
@@ -24,7 +24,7 @@ from hvdarts.utils.options import extract_options
 
 def _new(request: RunRequest, setup: Opening, dataset: Dataset, workers: int) -> Start:
     """Return the starting point of a new run, after checking that any pack is up to date."""
-    stale = staleness(dataset)
+    stale = describe_staleness(dataset)
     if not stale:
         return setup.new(request, dataset, workers)
     if not request.merged.accept_changed_data:

@@ -10,11 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from hvdarts.loaders.files.listing import has_images, subfolders
-from hvdarts.loaders.files.source import ArrayStore, Names, Source, labelled
+from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList, source_from_labels
 from hvdarts.loaders.labels.classes import numbered_classes
-from hvdarts.loaders.labels.spellings import written_labels
-from hvdarts.loaders.sets.layouts.base import Found, Place, from_splits, split_of, words_of
-from hvdarts.loaders.sets.layouts.cifar import python_batch
+from hvdarts.loaders.labels.spellings import clean_text_labels
+from hvdarts.loaders.sets.layouts.base import (
+    DataLocation,
+    DetectedLayout,
+    layout_from_readers,
+    name_words,
+    split_in_name,
+)
+from hvdarts.loaders.sets.layouts.cifar import read_pickled_batch
 from hvdarts.utils.errors import UsageError, join_first
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
@@ -23,7 +29,7 @@ _DOWNSAMPLED = re.compile(r"(?:train_data_batch_(\d{1,4})|val_data)(?:\.npz)?")
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     """Turn any error from parsing an array file into a UsageError that names the file."""
     try:
         yield
@@ -36,7 +42,7 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _pixels(images: np.ndarray, path: Path) -> np.ndarray:
+def _channels_last(images: np.ndarray, path: Path) -> np.ndarray:
     """Return an array of uint8 images in the shape N×H×W or N×H×W×3, moving the channels last."""
     if images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
@@ -50,13 +56,13 @@ def _pixels(images: np.ndarray, path: Path) -> np.ndarray:
     return images
 
 
-def _source(
+def _source_from_arrays(
     path: Path, split: str, images: np.ndarray, labels: np.ndarray, lenient: bool = False
-) -> Source:
+) -> ImageSource:
     """Build a split from an array of images and an array of integer, text or one-hot labels."""
     store, names = (
-        ArrayStore(_pixels(images, path)),
-        Names.of(f"{split}/{i}" for i in range(len(images))),
+        ArrayStore(_channels_last(images, path)),
+        NameList.from_strings(f"{split}/{i}" for i in range(len(images))),
     )
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
         labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels
@@ -67,30 +73,30 @@ def _source(
         )
     labels = labels.ravel()
     if labels.dtype.kind == "U":
-        return written_labels(labelled(names, labels.tolist(), store), path, lenient)
+        return clean_text_labels(source_from_labels(names, labels.tolist(), store), path, lenient)
     if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels % 1 == 0)).all():
         raise UsageError(
             f"{path} has {split} labels that are not class numbers. Number the classes from 0."
         )
-    return Source(names, numbered_classes(labels, path.parent), labels.astype(np.int32), store)
+    return ImageSource(names, numbered_classes(labels, path.parent), labels.astype(np.int32), store)
 
 
-def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool) -> Source:
-    with _reading(path), np.load(path, allow_pickle=False) as arrays:
-        return _source(path, split, arrays[images], arrays[labels], lenient)
+def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool) -> ImageSource:
+    with _reporting_damage(path), np.load(path, allow_pickle=False) as arrays:
+        return _source_from_arrays(path, split, arrays[images], arrays[labels], lenient)
 
 
-def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
+def read_npz(*paths: Path, lenient: bool = False) -> DetectedLayout | None:
     """Detect the splits in .npz files, from array names such as train_images and x_test.
 
     If an array's name mentions no split, the file's name decides, and the default is training.
     """
-    readers: dict[str, Callable[[], Source]] = {}
+    readers: dict[str, Callable[[], ImageSource]] = {}
     for path in paths:
-        with _reading(path), np.load(path, allow_pickle=False) as arrays:
+        with _reporting_damage(path), np.load(path, allow_pickle=False) as arrays:
             keys = arrays.files
         images, labels = (
-            {split_of(key): key for key in keys if wanted & set(words_of(key))}
+            {split_in_name(key): key for key in keys if wanted & set(name_words(key))}
             for wanted in (_IMAGE_WORDS, _LABEL_WORDS)
         )
         if not images.keys() & labels.keys():
@@ -99,54 +105,56 @@ def read_npz(*paths: Path, lenient: bool = False) -> Found | None:
                 "val_images and val_labels."
             )
         for key_split in images.keys() & labels.keys():
-            split = key_split or split_of(path.stem) or "train"
+            split = key_split or split_in_name(path.stem) or "train"
             if split in readers:
                 raise UsageError(f"{path.parent} holds several .npz sets. Give one as --data.")
             readers[split] = partial(
                 _npz_source, path, split, images[key_split], labels[key_split], lenient
             )
     digits = re.search("mnist|svhn|digit", paths[0].name, re.IGNORECASE)
-    return from_splits("NumPy arrays", readers, mirror=not digits)
+    return layout_from_readers("NumPy arrays", readers, mirror=not digits)
 
 
-def _svhn_source(path: Path, split: str) -> Source:
+def _svhn_source(path: Path, split: str) -> ImageSource:
     from scipy import io as scipy_io  # Slow to import.
 
-    with _reading(path):
+    with _reporting_damage(path):
         arrays = scipy_io.loadmat(path)
         labels = np.where(arrays["y"] == 10, 0, arrays["y"])  # The digit 0 is stored as 10.
-        return _source(path, split, np.ascontiguousarray(np.moveaxis(arrays["X"], 3, 0)), labels)
+        return _source_from_arrays(
+            path, split, np.ascontiguousarray(np.moveaxis(arrays["X"], 3, 0)), labels
+        )
 
 
-def _stl_source(path: Path, split: str) -> Source:
-    with _reading(path):
+def _stl_source(path: Path, split: str) -> ImageSource:
+    with _reporting_damage(path):
         images = np.fromfile(path, np.uint8).reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1)
         labels = np.fromfile(path.with_name(f"{split}_y.bin"), np.uint8).astype(int) - 1
-        return _source(path, split, images, labels)
+        return _source_from_arrays(path, split, images, labels)
 
 
 def _downsampled_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Return the N×H×W×3 images and zero-based labels in one batch file of downsampled ImageNet."""
-    with _reading(path):
+    with _reporting_damage(path):
         if path.suffix == ".npz":
             with np.load(path, allow_pickle=False) as arrays:
                 rows, labels = arrays["data"], arrays["labels"]
         else:
-            rows, labels = python_batch(path)
+            rows, labels = read_pickled_batch(path)
         side = math.isqrt(rows.shape[1] // 3)
         return rows.reshape(len(rows), 3, side, side).transpose(0, 2, 3, 1), labels.astype(int) - 1
 
 
-def _downsampled_source(files: dict[int, Path], split: str) -> Source:
+def _downsampled_source(files: dict[int, Path], split: str) -> ImageSource:
     paths = [files[number] for number in sorted(files)]
     if len(files) < max(files):
         raise UsageError(f"{paths[-1]} lacks some of the batches before it. Fetch the rest.")
-    with _reading(paths[0]):
+    with _reporting_damage(paths[0]):
         images, labels = map(np.concatenate, zip(*map(_downsampled_batch, paths), strict=True))
-    return _source(paths[0], split, images, labels)
+    return _source_from_arrays(paths[0], split, images, labels)
 
 
-def _find_downsampled(location: Place) -> Found | None:
+def _find_downsampled(location: DataLocation) -> DetectedLayout | None:
     """Detect downsampled ImageNet, by its files train_data_batch_N and val_data."""
     files: dict[str, dict[int, Path]] = {}
     for pattern in ("[tv]*_data*", "[Ii]mage[Nn]et*/[tv]*_data*"):
@@ -161,25 +169,25 @@ def _find_downsampled(location: Place) -> Found | None:
     readers = {
         split: partial(_downsampled_source, batches, split) for split, batches in files.items()
     }
-    return from_splits("downsampled ImageNet", readers)
+    return layout_from_readers("downsampled ImageNet", readers)
 
 
-def _find_files(location: Place) -> Found | None:
+def _find_known_array_files(location: DataLocation) -> DetectedLayout | None:
     """Detect SVHN, STL-10 or downsampled ImageNet by their standard file names."""
     for layout, name, read, mirror in (
         ("SVHN's .mat files", "{}_32x32.mat", _svhn_source, False),
         ("STL-10", "{}_X.bin", _stl_source, True),
     ):
-        paths = {split: location.child(name.format(split)) for split in ("train", "test")}
+        paths = {split: location.first_existing(name.format(split)) for split in ("train", "test")}
         readers = {split: partial(read, path, split) for split, path in paths.items() if path}
         if readers:
-            return from_splits(layout, readers, mirror=mirror)
+            return layout_from_readers(layout, readers, mirror=mirror)
     return _find_downsampled(location)
 
 
-def find_arrays(location: Place) -> Found | None:
+def find_arrays(location: DataLocation) -> DetectedLayout | None:
     """Detect a data set stored as arrays, unless the folder also holds image files."""
-    detected = _find_files(location)
+    detected = _find_known_array_files(location)
     archives = sorted(location.path.glob("[!.]*.npz"))
     # Array files are often left beside the images that were extracted from them.
     if not (detected or archives) or has_images(location.path, location.index):

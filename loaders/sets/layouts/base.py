@@ -8,9 +8,9 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from hvdarts.loaders.files.index import Index
+from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.listing import is_clutter
-from hvdarts.loaders.files.source import PackFacts, Source
+from hvdarts.loaders.files.source import ImageSource, PackInfo
 from hvdarts.utils.errors import UsageError
 
 SCAN_THREADS = 16  # Network file systems answer many requests at once.
@@ -28,7 +28,7 @@ def exact_split(name: str) -> str | None:
     return _SPLITS.get(name.lower())
 
 
-def words_of(name: str) -> list[str]:
+def name_words(name: str) -> list[str]:
     """Split a file or folder name into lower-case words, without the endings "set", "data",
     "images".
 
@@ -38,9 +38,9 @@ def words_of(name: str) -> list[str]:
     return [re.sub(r"(?<=.)(set|data|images)$", "", word.lower()) for word in words]
 
 
-def split_of(name: str) -> str | None:
+def split_in_name(name: str) -> str | None:
     """Return the split that a name such as seg_train mentions, or None if zero or several."""
-    splits = {_SPLITS[word] for word in words_of(name) if word in _SPLITS}
+    splits = {_SPLITS[word] for word in name_words(name) if word in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -56,24 +56,24 @@ def is_wrapper(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Place:
+class DataLocation:
     """The input of a layout detector: a path to inspect, with the listing cache and the user's
     flags.
     """
 
     path: Path
-    index: Index
+    index: ListingIndex
     val_labels: Path | None = None
     class_folders: str | None = None  # --class-folders: which folders are the classes.
 
     @property
-    def literal(self) -> bool:
+    def is_literal(self) -> bool:
         """Return whether only train/, val/ and test/ count as splits, and every other folder as a
         class.
         """
         return self.class_folders == "literal"
 
-    def child(self, *names: str) -> Path | None:
+    def first_existing(self, *names: str) -> Path | None:
         """Return the path of the first of `names` that exists in this folder, or None."""
         return next((self.path / name for name in names if os.path.exists(self.path / name)), None)
 
@@ -99,26 +99,26 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Found:
+class DetectedLayout:
     """A detected data layout, with a function to read each of its splits.
 
     Splits are read on demand, so that scoring a validation split need not list the training images.
     """
 
     layout: str  # A description for the user.
-    train: Callable[[], Source] | None
-    val: Callable[[], Source] | None
+    train: Callable[[], ImageSource] | None
+    val: Callable[[], ImageSource] | None
     mirror: bool = True  # False where a horizontal flip may change the class, as with digits.
-    identity: str | None = None  # For a pack, the fingerprint of the original data.
+    fixed_fingerprint: str | None = None  # For a pack, the fingerprint of the original data.
     needs_pack: bool = False  # The training images can only be read in order, so must be packed.
-    test: Callable[[], Source] | None = None  # Also None if the test split serves as `val`.
+    test: Callable[[], ImageSource] | None = None  # Also None if the test split serves as `val`.
     val_origin: str = "val"  # Which split of the data `val` is: "val", "test" or HELD_OUT.
-    pack: PackFacts | None = None
+    pack: PackInfo | None = None
 
 
-def from_splits(
-    layout: str, readers: Mapping[str, Callable[[], Source]], mirror: bool = True
-) -> Found | None:
+def layout_from_readers(
+    layout: str, readers: Mapping[str, Callable[[], ImageSource]], mirror: bool = True
+) -> DetectedLayout | None:
     """Build a detected layout from a reader for each split, or return None if there are no readers.
 
     If the data has a test split but no validation split, the test split is used for validation.
@@ -128,20 +128,22 @@ def from_splits(
     train, val, test = map(readers.get, SPLIT_WORDS)
     if test and not val:
         layout += ", validating on the test split"
-        return Found(layout, train, test, mirror, val_origin="test")
-    return Found(layout, train, val, mirror, test=test)
+        return DetectedLayout(layout, train, test, mirror, val_origin="test")
+    return DetectedLayout(layout, train, val, mirror, test=test)
 
 
-def from_shards(
-    layout: str, shards: dict[str, list[Path]], read: Callable[[list[Path]], Source]
-) -> Found | None:
+def layout_from_shards(
+    layout: str, shards: dict[str, list[Path]], read: Callable[[list[Path]], ImageSource]
+) -> DetectedLayout | None:
     """Build a detected layout from the shard files of each split, which `read` turns into images.
 
     Shards whose names mention no split are the training split, unless other shards are named for
     it.
     """
     named = {split or "train": shards[split] for split in sorted(shards)}
-    return from_splits(layout, {split: partial(read, files) for split, files in named.items()})
+    return layout_from_readers(
+        layout, {split: partial(read, files) for split, files in named.items()}
+    )
 
 
 def require_all_shards(files: list[Path]) -> None:

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList
 from hvdarts.loaders.labels.classes import numbered_classes
 from hvdarts.loaders.labels.tables import numbered_lines
-from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout
 from hvdarts.utils.errors import UsageError
 
-PIXELS = 3 * 32 * 32
+IMAGE_BYTES = 3 * 32 * 32
 FOLDERS = ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary")
 
 
-class _Raw:
+class _RawArray:
     """A stand-in for NumPy's constructors during unpickling, which keeps only the array's bytes."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -29,7 +29,7 @@ class _Raw:
         self.by_column, self.data = state[-2] is True, state[-1]
 
 
-class _DataOnly(pickle.Unpickler):
+class _SafeUnpickler(pickle.Unpickler):
     """An unpickler that builds only plain containers, and never calls a function that the file
     names.
     """
@@ -41,18 +41,18 @@ class _DataOnly(pickle.Unpickler):
             "ndarray",
             "dtype",
         ):
-            return _Raw
+            return _RawArray
         if (module, name) == ("_codecs", "encode"):
             return lambda text, _: text
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
 
 def _unpickle(path: Path) -> dict[str, Any]:
-    table = _DataOnly(io.BytesIO(path.read_bytes()), encoding="latin1").load()
+    table = _SafeUnpickler(io.BytesIO(path.read_bytes()), encoding="latin1").load()
     return {key.decode() if isinstance(key, bytes) else key: value for key, value in table.items()}
 
 
-def python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def read_pickled_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Return the flattened uint8 images and the labels in a pickled CIFAR-style batch file."""
     table = _unpickle(path)
     data, labels = table["data"].data, table.get("fine_labels") or table["labels"]
@@ -62,8 +62,8 @@ def python_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    rows, labels = python_batch(path)
-    return rows.reshape(len(labels), PIXELS), labels
+    rows, labels = read_pickled_batch(path)
+    return rows.reshape(len(labels), IMAGE_BYTES), labels
 
 
 def _binary_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +72,7 @@ def _binary_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     Each CIFAR-100 record has a coarse label before the fine label. Only the fine label is used.
     """
     label_bytes = 1 if "batch" in path.name else 2
-    rows = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, label_bytes + PIXELS)
+    rows = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, label_bytes + IMAGE_BYTES)
     return rows[:, label_bytes:], rows[:, label_bytes - 1]
 
 
@@ -84,7 +84,7 @@ def _class_names(path: Path | None) -> list[str]:
     return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
 
-def _checked(read: Any, path: Path | None) -> Any:
+def _read_checked(read: Any, path: Path | None) -> Any:
     """Return `read(path)`, turning any parsing error into a UsageError that names the file."""
     try:
         return read(path)
@@ -96,27 +96,29 @@ def _checked(read: Any, path: Path | None) -> Any:
         ) from None
 
 
-def _source(location: Place, split: str, files: list[str]) -> Source:
+def _read_split(location: DataLocation, split: str, files: list[str]) -> ImageSource:
     read = _binary_batch if files[0].endswith(".bin") else _cifar_batch
-    batches = [_checked(read, location.path / file) for file in files]
+    batches = [_read_checked(read, location.path / file) for file in files]
     pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
-    meta = location.child("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
-    classes = _checked(_class_names, meta)
+    meta = location.first_existing(
+        "batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt"
+    )
+    classes = _read_checked(_class_names, meta)
     if len(set(classes)) < len(classes) or len(classes) <= labels.max(initial=0):
         classes = numbered_classes(labels, location.path)
     images = np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
-    names = Names.of(f"{split}/{i}" for i in range(len(labels)))
-    return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
+    names = NameList.from_strings(f"{split}/{i}" for i in range(len(labels)))
+    return ImageSource(names, classes, labels.astype(np.int32), ArrayStore(images))
 
 
-def find_cifar(location: Place) -> Found | None:
+def find_cifar(location: DataLocation) -> DetectedLayout | None:
     """Detect CIFAR-10 or CIFAR-100, in the data folder or in its standard subfolder."""
-    inner = [name for name in FOLDERS if location.child(name)]
+    inner = [name for name in FOLDERS if location.first_existing(name)]
     if len({name[:9] for name in inner}) > 1:
         raise UsageError(
             f"{location.path} holds both CIFAR sets. Point --data at one: {', '.join(inner)}."
         )
-    location = Place(location.path / inner[0], location.index) if inner else location
+    location = DataLocation(location.path / inner[0], location.index) if inner else location
     batches = [f"data_batch_{number}" for number in range(1, 6)]
     for layout, train, test in (
         ("CIFAR-10", batches, "test_batch"),
@@ -125,7 +127,7 @@ def find_cifar(location: Place) -> Found | None:
         ("CIFAR-100, binary", ["train.bin"], "test.bin"),
     ):
         if (location.path / test).is_file():
-            read = partial(_source, location)
+            read = partial(_read_split, location)
             readers = partial(read, "train", train), partial(read, "test", [test])
-            return Found(layout, *readers, val_origin="test")
+            return DetectedLayout(layout, *readers, val_origin="test")
     return None

@@ -9,43 +9,53 @@ from pathlib import Path
 import numpy as np
 
 from hvdarts.loaders.files.listing import (
+    decode_names,
     has_images,
-    images_below,
-    left_out_notes,
-    split_block,
+    list_images_recursively,
+    special_file_warnings,
     subfolders,
 )
-from hvdarts.loaders.files.source import FileStore, Names, Source, order_classes
-from hvdarts.loaders.labels.flat_folder import label_flat, usual_file
-from hvdarts.loaders.labels.named_images import entries_of, table_in, table_source
-from hvdarts.loaders.labels.spellings import look_of, merge_alike, name_key
-from hvdarts.loaders.labels.tables import bad_line, holds_labels
+from hvdarts.loaders.files.source import FileStore, ImageSource, NameList, sort_classes
+from hvdarts.loaders.labels.flat_folder import find_label_file, label_flat_images
+from hvdarts.loaders.labels.named_images import find_table, read_required_table, source_from_table
+from hvdarts.loaders.labels.spellings import appearance_key, merge_look_alikes, normalise_name
+from hvdarts.loaders.labels.tables import is_label_table, line_error
 from hvdarts.loaders.sets.layouts.base import (
     SCAN_THREADS,
-    Found,
-    Place,
+    DataLocation,
+    DetectedLayout,
     exact_split,
-    from_splits,
     is_wrapper,
-    split_of,
+    layout_from_readers,
+    split_in_name,
 )
-from hvdarts.loaders.sets.layouts.nesting import regroup
+from hvdarts.loaders.sets.layouts.nesting import relabel_nested
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.text import UndecodableFile
 
-NOTES_FOLDERS = ("meta", "metadata", "annotation", "annotations", "labels", "docs", "logs", "runs")
+METADATA_FOLDERS = (
+    "meta",
+    "metadata",
+    "annotation",
+    "annotations",
+    "labels",
+    "docs",
+    "logs",
+    "runs",
+)
 
 
-def read_folders(root: Path, folders: dict[str, str], location: Place) -> Source:
+def read_folders(root: Path, folders: dict[str, str], location: DataLocation) -> ImageSource:
     """Build a split from class folders. `folders` maps each folder below `root` to its class."""
-    classes = order_classes(folders.values())
+    classes = sort_classes(folders.values())
     label_of = {name: label for label, name in enumerate(classes)}
     ordered = sorted(folders, key=lambda folder: label_of[folders[folder]])
     special_files: list[Path] = []
     with ThreadPoolExecutor(SCAN_THREADS) as pool:
         blocks = list(
             pool.map(
-                lambda f: images_below(root / f, f"{f}/", location.index, special_files), ordered
+                lambda f: list_images_recursively(root / f, f"{f}/", location.index, special_files),
+                ordered,
             )
         )
     if not any(blocks):
@@ -55,67 +65,67 @@ def read_folders(root: Path, folders: dict[str, str], location: Place) -> Source
         )
     folder_labels = np.array([label_of[folders[folder]] for folder in ordered], np.int32)
     labels = np.repeat(folder_labels, [block.count(0) for block in blocks])
-    source = Source(Names(b"".join(blocks)), classes, labels, FileStore(root))
-    return merge_alike(source, location.index.lenient or location.literal).noting(
-        *left_out_notes(special_files)
+    source = ImageSource(NameList(b"".join(blocks)), classes, labels, FileStore(root))
+    return merge_look_alikes(source, location.index.lenient or location.is_literal).with_notes(
+        *special_file_warnings(special_files)
     )
 
 
-def unwrapped(root: Path, location: Place) -> Path:
+def skip_wrappers(root: Path, location: DataLocation) -> Path:
     """Return the folder that holds the classes, skipping wrappers as in train/train/ or
     train/images/.
 
     Archives often unpack into such folders.
     """
-    for _ in range(0 if location.literal else 2):
+    for _ in range(0 if location.is_literal else 2):
         inner = subfolders(root, location.index)
-        if len(inner) != 1 or table_in(root):
+        if len(inner) != 1 or find_table(root):
             break
-        same_split = split_of(inner[0]) and split_of(inner[0]) == split_of(root.name)
+        same_split = split_in_name(inner[0]) and split_in_name(inner[0]) == split_in_name(root.name)
         if same_split or is_wrapper(inner[0]) or inner[0] == root.name:
             root /= inner[0]
     return root
 
 
-def is_flat(root: Path, location: Place) -> bool:
+def is_flat(root: Path, location: DataLocation) -> bool:
     """Return whether `root` has no class folders: no subfolders at all, or only images/."""
     return subfolders(root, location.index) in ([], ["images"])
 
 
-def _class_folders(root: Path, location: Place) -> Source:
+def _read_class_folders(root: Path, location: DataLocation) -> ImageSource:
     """Build a split in which each subfolder of `root` is a class, skipping folders of metadata."""
     names = [
         name
         for name in subfolders(root, location.index)
-        if name.lower() not in NOTES_FOLDERS or has_images(root / name, location.index)
+        if name.lower() not in METADATA_FOLDERS or has_images(root / name, location.index)
     ]
     return read_folders(root, {name: name for name in names}, location)
 
 
-def _require_agreement(table: Path, source: Source) -> None:
+def _require_agreement(table: Path, source: ImageSource) -> None:
     """Raise a UsageError if a label table contradicts the class folders beside it.
 
     The table may use other names for the classes, but must group the images in the same way.
     """
     choice = "Pass --class-folders none for its labels, or --class-folders outer for the folders."
     try:
-        entries = entries_of(table)
+        entries = read_required_table(table)
     except UsageError as error:
         raise UsageError(f"{error} Or pass --class-folders outer to use the folders.") from None
     class_of_image: dict[str, str | None] = {}
     for i, label in enumerate(source.labels.tolist()):
-        name, class_name = name_key(source.name(i)), source.classes[label]
+        name, class_name = normalise_name(source.name(i)), source.classes[label]
         last = name.rpartition("/")[2]
         for key in (name, name.rpartition(".")[0], last, last.rpartition(".")[0]):
             class_of_image[key] = (
                 class_name if class_of_image.get(key, class_name) == class_name else None
             )
-    key_of = cache(look_of)
+    key_of = cache(appearance_key)
     folders = set(map(key_of, source.classes))
     label_of_folder: dict[str, str] = {}
     folder_of_label: dict[str, str] = {}
     for entry in entries:
-        folder = class_of_image.get(name_key(posixpath.normpath(entry.name)))
+        folder = class_of_image.get(normalise_name(posixpath.normpath(entry.name)))
         if folder:
             folder_key, label_key = key_of(folder), key_of(entry.label)
             one_label_per_folder = label_of_folder.setdefault(folder_key, label_key) == label_key
@@ -123,54 +133,54 @@ def _require_agreement(table: Path, source: Source) -> None:
             names_other_folder = label_key != folder_key and label_key in folders
             if not (one_label_per_folder and one_folder_per_label) or names_other_folder:
                 problem = f"the label {entry.label!r} contradicts the folder {folder}."
-                raise bad_line(table, entry.line, f"{problem} {choice}")
+                raise line_error(table, entry.line, f"{problem} {choice}")
 
 
-def labelled_folder(root: Path, location: Place) -> Source:
+def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
     """Read a folder of images as one split, labelled by its class folders or by a table in it."""
-    root = unwrapped(root, location)
-    table = None if location.literal else table_in(root)
+    root = skip_wrappers(root, location)
+    table = None if location.is_literal else find_table(root)
     if table and (is_flat(root, location) or location.class_folders == "none"):
-        return table_source(table, entries_of(table), location.index)
-    source = regroup(_class_folders(root, location), location, root)
-    if table and not (location.class_folders or location.index.lenient) and holds_labels(table):
+        return source_from_table(table, read_required_table(table), location.index)
+    source = relabel_nested(_read_class_folders(root, location), location, root)
+    if table and not (location.class_folders or location.index.lenient) and is_label_table(table):
         _require_agreement(table, source)
     return source
 
 
-def has_labels(root: Path, location: Place) -> bool:
+def has_labels(root: Path, location: DataLocation) -> bool:
     """Return whether a folder's images are labelled, by class folders or by a table in it."""
-    root = unwrapped(root, location)
+    root = skip_wrappers(root, location)
     if not is_flat(root, location):
         return True
     try:
-        table = None if location.literal else table_in(root)
-        return bool(table and entries_of(table))
+        table = None if location.is_literal else find_table(root)
+        return bool(table and read_required_table(table))
     except UsageError as error:
         # A table in an unknown encoding counts, so that reading the split reports the problem.
         return isinstance(error, UndecodableFile)
 
 
-def labels_for(root: Path, location: Place) -> Path | None:
+def validation_label_file(root: Path, location: DataLocation) -> Path | None:
     """Return the label file for a validation folder: --val-labels, or a well-known file if it is
     flat.
     """
-    flat = is_flat(root, location) or is_flat(unwrapped(root, location), location)
-    return location.val_labels or (usual_file(root, location.path) if flat else None)
+    flat = is_flat(root, location) or is_flat(skip_wrappers(root, location), location)
+    return location.val_labels or (find_label_file(root, location.path) if flat else None)
 
 
-def validation_folder(root: Path, location: Place) -> Source:
+def read_validation_folder(root: Path, location: DataLocation) -> ImageSource:
     """Read a validation folder, labelled by class folders, a table in it or a separate file."""
-    labels, inner = labels_for(root, location), unwrapped(root, location)
-    if labels is None and (table_in(inner) or not is_flat(inner, location)):
-        return labelled_folder(root, location)
+    labels, inner = validation_label_file(root, location), skip_wrappers(root, location)
+    if labels is None and (find_table(inner) or not is_flat(inner, location)):
+        return read_labelled_folder(root, location)
     special_files: list[Path] = []
-    names = Names(images_below(root, "", location.index, special_files))
-    source = label_flat(names, FileStore(root), root, labels, location.index.lenient)
-    return source.noting(*left_out_notes(special_files))
+    names = NameList(list_images_recursively(root, "", location.index, special_files))
+    source = label_flat_images(names, FileStore(root), root, labels, location.index.lenient)
+    return source.with_notes(*special_file_warnings(special_files))
 
 
-def _splits_in_classes(location: Place, classes: list[str]) -> Found | None:
+def _find_splits_in_classes(location: DataLocation, classes: list[str]) -> DetectedLayout | None:
     """Detect class folders that each hold the splits, as in cat/train/ and cat/val/."""
     present: set[str | None] = set()
     for name in classes:
@@ -178,24 +188,28 @@ def _splits_in_classes(location: Place, classes: list[str]) -> Found | None:
         if "train" not in inner_splits or None in inner_splits:
             return None
         present |= inner_splits
-    all_images = cache(partial(_class_folders, location.path, location))
+    all_images = cache(partial(_read_class_folders, location.path, location))
 
-    def read(split: str) -> Source:
-        names = split_block(all_images().names.block)
+    def read(split: str) -> ImageSource:
+        names = decode_names(all_images().names.block)
         in_split = [(exact_split(name.split("/")[1]) or "train") == split for name in names]
         return all_images().select(np.flatnonzero(in_split))
 
     readers = {split: partial(read, split) for split in present if split}
-    return from_splits("class folders that hold the splits", readers) if len(readers) > 1 else None
+    return (
+        layout_from_readers("class folders that hold the splits", readers)
+        if len(readers) > 1
+        else None
+    )
 
 
-def image_folder(location: Place) -> str | None:
+def find_data_subfolder(location: DataLocation) -> str | None:
     """Return the name of the one subfolder that holds the data, or None if there is no such folder.
 
     Any other subfolders must hold only notes, masks or the like.
     """
     folders = subfolders(location.path, location.index)
-    if location.literal or len(folders) < 2:
+    if location.is_literal or len(folders) < 2:
         return folders[0] if len(folders) == 1 else None
     with_images = (name for name in folders if has_images(location.path / name, location.index))
     named = [name for name in folders if name.lower() == "images"]
@@ -209,12 +223,12 @@ def image_folder(location: Place) -> str | None:
     return candidate if is_only_one else None
 
 
-def find_unsplit_folders(location: Place) -> Found | None:
+def find_unsplit_folders(location: DataLocation) -> DetectedLayout | None:
     """Detect class folders directly in the data folder, with no train/ or val/ above them."""
     folders = subfolders(location.path, location.index)
-    if len(folders) < 2 or image_folder(location):
+    if len(folders) < 2 or find_data_subfolder(location):
         return None
-    detected = None if location.literal else _splits_in_classes(location, folders)
-    return detected or Found(
-        "class folders", partial(labelled_folder, location.path, location), None
+    detected = None if location.is_literal else _find_splits_in_classes(location, folders)
+    return detected or DetectedLayout(
+        "class folders", partial(read_labelled_folder, location.path, location), None
     )

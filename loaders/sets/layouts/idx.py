@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdarts.loaders.files.source import ArrayStore, Names, Source
+from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList
 from hvdarts.loaders.labels.classes import numbered_classes
-from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout
 from hvdarts.utils.errors import UsageError
 
 
@@ -28,15 +28,17 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(raw, np.uint8, offset=start).reshape(shape)
 
 
-def _file(location: Place, split: str, content: str, dimensions: int) -> Path | None:
+def _find_idx_file(
+    location: DataLocation, split: str, content: str, dimensions: int
+) -> Path | None:
     """Return the idx file of a split's "images" or "labels" under any usual spelling, or None."""
     stems = (f"{split}-{content}{separator}idx{dimensions}-ubyte" for separator in "-.")
     paths = (location.path / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
     return next((path for path in paths if path.is_file()), None)
 
 
-def _source(location: Place, split: str, images_path: Path) -> Source:
-    labels_path = _file(location, split, "labels", 1)
+def _read_split(location: DataLocation, split: str, images_path: Path) -> ImageSource:
+    labels_path = _find_idx_file(location, split, "labels", 1)
     if labels_path is None:
         raise UsageError(f"{images_path} has no labels. Put {split}-labels-idx1-ubyte beside it.")
     images, labels = _read_idx(images_path, 3), _read_idx(labels_path, 1)
@@ -46,19 +48,19 @@ def _source(location: Place, split: str, images_path: Path) -> Source:
             "labels. Use files from the same set."
         )
     classes = numbered_classes(labels, location.path)
-    names = Names.of(f"{split}/{i}" for i in range(len(labels)))
-    return Source(names, classes, labels.astype(np.int32), ArrayStore(images))
+    names = NameList.from_strings(f"{split}/{i}" for i in range(len(labels)))
+    return ImageSource(names, classes, labels.astype(np.int32), ArrayStore(images))
 
 
-def find_idx(location: Place) -> Found | None:
+def find_idx(location: DataLocation) -> DetectedLayout | None:
     """Detect MNIST-style idx files. Their test split, t10k, is used for validation."""
-    train, val = (_file(location, split, "images", 3) for split in ("train", "t10k"))
+    train, val = (_find_idx_file(location, split, "images", 3) for split in ("train", "t10k"))
     if train is None and val is None:
         return None
-    return Found(
+    return DetectedLayout(
         "idx files",
-        partial(_source, location, "train", train) if train else None,
-        partial(_source, location, "t10k", val) if val else None,
+        partial(_read_split, location, "train", train) if train else None,
+        partial(_read_split, location, "t10k", val) if val else None,
         mirror=False,
         val_origin="test",
     )

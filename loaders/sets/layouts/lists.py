@@ -11,23 +11,29 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdarts.loaders.files.listing import split_block
-from hvdarts.loaders.files.source import FileStore, Source, is_number, labelled
+from hvdarts.loaders.files.listing import decode_names
+from hvdarts.loaders.files.source import FileStore, ImageSource, is_number, source_from_labels
 from hvdarts.loaders.labels.classes import numbered_classes
-from hvdarts.loaders.labels.named_images import locate
-from hvdarts.loaders.labels.overlap import Listed, kept_apart
-from hvdarts.loaders.labels.spellings import merge_alike
-from hvdarts.loaders.labels.tables import Entry, bad_line, numbered_lines, read_list, read_paths
+from hvdarts.loaders.labels.named_images import locate_images
+from hvdarts.loaders.labels.overlap import ListedSplit, with_overlap_check
+from hvdarts.loaders.labels.spellings import merge_look_alikes
+from hvdarts.loaders.labels.tables import (
+    LabelEntry,
+    line_error,
+    numbered_lines,
+    read_labelled_list,
+    read_path_list,
+)
 from hvdarts.loaders.sets.layouts.base import (
-    Found,
-    Place,
+    DataLocation,
+    DetectedLayout,
     exact_split,
-    from_splits,
     is_wrapper,
+    layout_from_readers,
     shared_depth,
 )
-from hvdarts.loaders.sets.layouts.folders import image_folder, validation_folder
-from hvdarts.loaders.sets.layouts.nesting import by_letter, levels_of
+from hvdarts.loaders.sets.layouts.folders import find_data_subfolder, read_validation_folder
+from hvdarts.loaders.sets.layouts.nesting import folder_levels, is_grouped_by_letter
 from hvdarts.utils.errors import UsageError
 
 # Names of split lists that lie beside an images/ folder: those of Food-101, MIT Indoor and DTD's
@@ -35,16 +41,16 @@ from hvdarts.utils.errors import UsageError
 _LIST_NAMES = ("meta/{}.txt", "{}Images.txt", "labels/{}1.txt", "{}_list.txt", "splits/{}.txt")
 
 
-def _by_folder(path: Path, entries: list[Entry], location: Place) -> Source:
+def _label_by_folder(path: Path, entries: list[LabelEntry], location: DataLocation) -> ImageSource:
     """Build a split from a list without labels, taking each image's class from its folder.
 
     Leading folders that all the images share are not part of the class name.
     """
-    names = locate(path, entries, location.index, location.path)
-    parents = [posixpath.dirname(name) for name in split_block(names.block)]
+    names = locate_images(path, entries, location.index, location.path)
+    parents = [posixpath.dirname(name) for name in decode_names(names.block)]
     shared = shared_depth(folder.split("/")[:-1] for folder in set(parents))
-    levels = {folder: levels_of(folder.split("/", shared)[-1]) for folder in set(parents)}
-    grouped = by_letter(levels.values())
+    levels = {folder: folder_levels(folder.split("/", shared)[-1]) for folder in set(parents)}
+    grouped = is_grouped_by_letter(levels.values())
     classes = {}
     for folder, path_parts in levels.items():
         skip_first = grouped or (len(path_parts) > 1 and exact_split(path_parts[0]))
@@ -52,24 +58,29 @@ def _by_folder(path: Path, entries: list[Entry], location: Place) -> Source:
     for entry, name in zip(entries, map(classes.__getitem__, parents), strict=True):
         if not name or is_wrapper(name) or (len(classes) == 1 and exact_split(name)):
             problem = f"{entry.name!r} has no label and is in no class folder. Write: a.jpg 7"
-            raise bad_line(path, entry.line, problem)
-    source = labelled(names, [classes[folder] for folder in parents], FileStore(location.path))
-    return merge_alike(source, location.index.lenient)
+            raise line_error(path, entry.line, problem)
+    source = source_from_labels(
+        names, [classes[folder] for folder in parents], FileStore(location.path)
+    )
+    return merge_look_alikes(source, location.index.lenient)
 
 
-def _source(path: Path, entries: list[Entry], location: Place) -> Source:
+def _read_split(path: Path, entries: list[LabelEntry], location: DataLocation) -> ImageSource:
     """Build a split from the entries of a list, labelled by the list itself or by the images'
     folders.
     """
     if not entries:
         raise UsageError(f"{path} is empty. List an image on each line, or remove the file.")
     if not entries[0].label:
-        return _by_folder(path, entries, location)
-    names, store = locate(path, entries, location.index, location.path), FileStore(location.path)
+        return _label_by_folder(path, entries, location)
+    names, store = (
+        locate_images(path, entries, location.index, location.path),
+        FileStore(location.path),
+    )
     if not all(is_number(entry.label) for entry in entries):
-        return labelled(names, [entry.label for entry in entries], store)
+        return source_from_labels(names, [entry.label for entry in entries], store)
     labels = np.array([int(entry.label) for entry in entries], np.int32)
-    source = Source(names, numbered_classes(labels, path.parent), labels, store)
+    source = ImageSource(names, numbered_classes(labels, path.parent), labels, store)
     # If labels and folders correspond one to one, name each class after its folder.
     pairs = {(int(e.label), posixpath.basename(posixpath.dirname(e.name))) for e in entries}
     folders = [folder for _, folder in sorted(pairs)]
@@ -84,47 +95,54 @@ def _source(path: Path, entries: list[Entry], location: Place) -> Source:
     return source
 
 
-def _listed(path: Path, location: Place, read: Callable[[], list[Entry]] | None = None) -> Listed:
+def _listed_split(
+    path: Path, location: DataLocation, read: Callable[[], list[LabelEntry]] | None = None
+) -> ListedSplit:
     """Describe the split that the list at `path` defines. `read` replaces the default parser."""
-    entries = cache(read or (lambda: read_paths(path) or read_list(path)))
-    return Listed(path, entries, location.path, lambda: _source(path, entries(), location))
+    entries = cache(read or (lambda: read_path_list(path) or read_labelled_list(path)))
+    return ListedSplit(path, entries, location.path, lambda: _read_split(path, entries(), location))
 
 
-def _test_list(path: Path | None) -> Path | None:
+def _labelled_test_list(path: Path | None) -> Path | None:
     """Return `path`, or None if the test list has neither labels nor class folders."""
-    unlabelled = read_paths(path) if path else None
+    unlabelled = read_path_list(path) if path else None
     folders = {posixpath.dirname(entry.name) for entry in unlabelled or ()}
     return None if len(folders) == 1 else path
 
 
-def find_lists(location: Place) -> Found | None:
+def find_lists(location: DataLocation) -> DetectedLayout | None:
     """Detect a data set that is split by train.txt, and optionally by val.txt and test.txt."""
     train, val, folder = (
-        location.child("train.txt"),
-        location.child("val.txt"),
-        location.child("val"),
+        location.first_existing("train.txt"),
+        location.first_existing("val.txt"),
+        location.first_existing("val"),
     )
     if train is None:
         return None
-    unlabelled = read_paths(train)
-    splits = {"train": _listed(train, location, lambda: unlabelled or read_list(train))}
+    unlabelled = read_path_list(train)
+    splits = {
+        "train": _listed_split(train, location, lambda: unlabelled or read_labelled_list(train))
+    }
     val = None if location.val_labels else val
     if unlabelled and not (val or folder):
-        val = location.child("valid.txt", "validation.txt")
-    for split, path in (("val", val), ("test", _test_list(location.child("test.txt")))):
+        val = location.first_existing("valid.txt", "validation.txt")
+    for split, path in (
+        ("val", val),
+        ("test", _labelled_test_list(location.first_existing("test.txt"))),
+    ):
         if path:
-            splits[split] = _listed(path, location)
-    readers = kept_apart(splits, location.index)
+            splits[split] = _listed_split(path, location)
+    readers = with_overlap_check(splits, location.index)
     if folder and not val:
-        readers["val"] = partial(validation_folder, folder, location)
+        readers["val"] = partial(read_validation_folder, folder, location)
     if not unlabelled:
-        return Found(
+        return DetectedLayout(
             "Caffe's lists", readers["train"], readers.get("val"), test=readers.get("test")
         )
-    return from_splits("lists of images in class folders", readers)
+    return layout_from_readers("lists of images in class folders", readers)
 
 
-def _cub_entries(location: Place, flag: str) -> list[Entry]:
+def _cub_entries(location: DataLocation, flag: str) -> list[LabelEntry]:
     """Return CUB-200's training images if `flag` is "1", or its test images if `flag` is "0".
 
     The data set numbers its images in images.txt, and flags each number in train_test_split.txt.
@@ -135,9 +153,9 @@ def _cub_entries(location: Place, flag: str) -> list[Entry]:
     for line, text in numbered_lines(path):
         number, *name = text.split(maxsplit=1)
         if not name or flags.get(number) not in ("0", "1"):
-            raise bad_line(path, line, f"{flags_path.name} has no 0 or 1 for {text[:60]!r}.")
+            raise line_error(path, line, f"{flags_path.name} has no 0 or 1 for {text[:60]!r}.")
         if flags[number] == flag:
-            entries.append(Entry(line, name[0], ""))
+            entries.append(LabelEntry(line, name[0], ""))
     if not entries:
         raise UsageError(
             f"{path} has no image with the flag {flag} in {flags_path.name}. Fetch both again."
@@ -145,29 +163,31 @@ def _cub_entries(location: Place, flag: str) -> list[Entry]:
     return entries
 
 
-def find_lists_beside_images(location: Place) -> Found | None:
+def find_lists_beside_images(location: DataLocation) -> DetectedLayout | None:
     """Detect class folders in images/ with split lists beside them, as in CUB-200 and Food-101."""
-    if location.literal or (image_folder(location) or "").lower() != "images":
+    if location.is_literal or (find_data_subfolder(location) or "").lower() != "images":
         return None
-    if location.child("images.txt") and location.child("train_test_split.txt"):
+    if location.first_existing("images.txt") and location.first_existing("train_test_split.txt"):
         flags = {"train": "1", "test": "0"}
         splits = {
-            split: _listed(
+            split: _listed_split(
                 location.path / "images.txt", location, partial(_cub_entries, location, flag)
             )
             for split, flag in flags.items()
         }
-        readers = kept_apart(splits, location.index)
-        return from_splits("class folders, split by train_test_split.txt", readers)
+        readers = with_overlap_check(splits, location.index)
+        return layout_from_readers("class folders, split by train_test_split.txt", readers)
     for pattern in _LIST_NAMES:
         candidates = {
-            split: location.child(pattern.format(split), pattern.format(split.title()))
+            split: location.first_existing(pattern.format(split), pattern.format(split.title()))
             for split in ("train", "val", "test")
         }
         lists = {split: path for split, path in candidates.items() if path}
         if "train" in lists and len(lists) > 1:
-            splits = {split: _listed(path, location) for split, path in lists.items()}
-            readers = kept_apart(splits, location.index)
+            splits = {split: _listed_split(path, location) for split, path in lists.items()}
+            readers = with_overlap_check(splits, location.index)
             train_list = lists["train"].relative_to(location.path)
-            return from_splits(f"class folders, split by {train_list} and the other lists", readers)
+            return layout_from_readers(
+                f"class folders, split by {train_list} and the other lists", readers
+            )
     return None

@@ -6,43 +6,43 @@ from collections.abc import Callable, Collection
 from itertools import groupby
 from pathlib import Path
 
-from hvdarts.loaders.files.listing import split_block
-from hvdarts.loaders.files.source import Source, labelled
-from hvdarts.loaders.labels.spellings import merge_alike
-from hvdarts.loaders.sets.layouts.base import Place, is_wrapper, split_of
+from hvdarts.loaders.files.listing import decode_names
+from hvdarts.loaders.files.source import ImageSource, source_from_labels
+from hvdarts.loaders.labels.spellings import merge_look_alikes
+from hvdarts.loaders.sets.layouts.base import DataLocation, is_wrapper, split_in_name
 from hvdarts.utils.errors import UsageError, join_first
 
-Levels = tuple[str, ...]  # The folders above an image, from the outermost.
+FolderLevels = tuple[str, ...]  # The folders above an image, from the outermost.
 _PART = re.compile(
     r"(.*[^a-z])?(part|fold|batch|shard|chunk|split|subset|dis[ck]|images)[^a-z]?\d+", re.IGNORECASE
 )
 _NO_CLASS = re.compile(r"masks?|annotations?|labels|segmentations?|thumbnails", re.IGNORECASE)
-_CLASS_OF: dict[str, Callable[[Levels], str]] = {
+_CLASS_OF: dict[str, Callable[[FolderLevels], str]] = {
     "inner": lambda levels: levels[:2][-1],
     "both": lambda levels: "/".join(levels[:2]),
     "letters": lambda levels: "/".join(levels[1:]),  # As Places365's a/attic and a/arena/hockey.
 }
 
 
-def levels_of(folder: str) -> Levels:
+def folder_levels(folder: str) -> FolderLevels:
     """Split a folder path into its levels, dropping redundant ones as in cat/cat and cat/images."""
     first, *rest = (name for name, _ in groupby(folder.split("/")))
     return (first, *(name for name in rest if not is_wrapper(name)))
 
 
-def by_letter(folders: Collection[Levels]) -> bool:
+def is_grouped_by_letter(folders: Collection[FolderLevels]) -> bool:
     """Return whether class folders are grouped by their first letter, as in Places365's a/attic."""
     return all(
         len(f) > 1 and len(f[0]) == 1 and f[1][0].lower() == f[0].lower() for f in folders
     ) and 2 * sum(f[1][:3].isalpha() for f in folders) > len(folders)
 
 
-def _in_parts(folders: Collection[Levels]) -> bool:
+def _is_grouped_in_parts(folders: Collection[FolderLevels]) -> bool:
     """Return whether the outer folders are numbered parts of the data, such as part1/."""
     return all(len(f) > 1 and _PART.fullmatch(f[0]) and not _PART.fullmatch(f[1]) for f in folders)
 
 
-def _require_one_level(folders: Collection[Levels], root: Path) -> None:
+def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
     """Raise a UsageError if either the outer or the inner folders could be the classes."""
     outer, direct = {f[0] for f in folders}, {f[0] for f in folders if len(f) == 1}
     pairs = sorted({f[:2] for f in folders if len(f) > 1})
@@ -71,7 +71,7 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
     suspicious = [
         name
         for name in classes
-        if split_of(name)
+        if split_in_name(name)
         or is_wrapper(name)
         or _PART.fullmatch(name)
         or (_NO_CLASS.fullmatch(name) and not masks_are_classes)
@@ -83,7 +83,9 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
         )
 
 
-def regroup(source: Source, location: Place, root: Path, skipped: int = 0) -> Source:
+def relabel_nested(
+    source: ImageSource, location: DataLocation, root: Path, skipped: int = 0
+) -> ImageSource:
     """Relabel `source` by the level of folders that holds the classes, if its class folders are
     nested.
 
@@ -98,13 +100,13 @@ def regroup(source: Source, location: Place, root: Path, skipped: int = 0) -> So
         if not (requested or lenient):
             _require_class_names(source.classes, root)
         return source
-    parents = [name.rpartition("/")[0] for name in split_block(source.names.block)]
-    levels = {folder: levels_of(folder.split("/", skipped)[-1]) for folder in set(parents)}
+    parents = [name.rpartition("/")[0] for name in decode_names(source.names.block)]
+    levels = {folder: folder_levels(folder.split("/", skipped)[-1]) for folder in set(parents)}
     folders = set(levels.values())
     evident = None
-    if by_letter(folders):
+    if is_grouped_by_letter(folders):
         evident = "letters"
-    elif _in_parts(folders):
+    elif _is_grouped_in_parts(folders):
         evident = "inner"
     chosen = (
         evident if requested is None or (requested, evident) == ("inner", "letters") else requested
@@ -115,10 +117,12 @@ def regroup(source: Source, location: Place, root: Path, skipped: int = 0) -> So
             _require_class_names(source.classes, root)
         return source
     classes = {folder: _CLASS_OF[chosen](path_parts) for folder, path_parts in levels.items()}
-    relabelled = labelled(source.names, [classes[folder] for folder in parents], source.store)
+    relabelled = source_from_labels(
+        source.names, [classes[folder] for folder in parents], source.store
+    )
     note = (
         f"The folders in {root} ({join_first(source.classes)}) only group the classes. If they are the "
         "classes, pass --class-folders outer."
     )
     notes = (*source.notes, note) if requested is None else source.notes
-    return merge_alike(relabelled, lenient).noting(*notes)
+    return merge_look_alikes(relabelled, lenient).with_notes(*notes)

@@ -5,63 +5,67 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from hvdarts.loaders.files.archives import (
-    Member,
     RangeStore,
-    as_blocks,
-    files_in,
-    images_in,
+    TarMember,
+    encode_members,
+    iter_tar_files,
+    list_tar_images,
     open_tar,
 )
-from hvdarts.loaders.files.listing import split_block
-from hvdarts.loaders.files.source import Names, Source, labelled
-from hvdarts.loaders.labels.flat_folder import label_flat, usual_file
-from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.loaders.files.listing import decode_names
+from hvdarts.loaders.files.source import ImageSource, NameList, source_from_labels
+from hvdarts.loaders.labels.flat_folder import find_label_file, label_flat_images
+from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout
 
 
 def _list_train(path: Path) -> list[bytes]:
     """List the images in ImageNet's training archive, which holds one inner tar file for each
     class.
     """
-    members: list[Member] = []
+    members: list[TarMember] = []
     with open_tar(path) as outer:
-        for entry in (entry for entry in files_in(outer) if entry.name.endswith(".tar")):
+        for entry in (entry for entry in iter_tar_files(outer) if entry.name.endswith(".tar")):
             wnid = PurePosixPath(entry.name).stem
             with tarfile.open(fileobj=outer.extractfile(entry), mode="r:") as inner:
-                images = images_in(inner, entry.offset_data)
+                images = list_tar_images(inner, entry.offset_data)
             members += [(f"{wnid}/{name}", offset, size) for name, offset, size in images]
-    return as_blocks(sorted(members))
+    return encode_members(sorted(members))
 
 
 def _list_val(path: Path) -> list[bytes]:
     with open_tar(path) as tar:
-        return as_blocks(sorted(images_in(tar)))
+        return encode_members(sorted(list_tar_images(tar)))
 
 
-def _train(path: Path, location: Place) -> Source:
+def _read_train(path: Path, location: DataLocation) -> ImageSource:
     names, spans = location.index.lookup(path, _list_train)
-    labels = [name.partition("/")[0] for name in split_block(names)]
-    return labelled(Names(names), labels, RangeStore.of([path], [spans]))
+    labels = [name.partition("/")[0] for name in decode_names(names)]
+    return source_from_labels(NameList(names), labels, RangeStore.from_spans([path], [spans]))
 
 
-def _val(path: Path, location: Place) -> Source:
+def _read_val(path: Path, location: DataLocation) -> ImageSource:
     names, spans = location.index.lookup(path, _list_val)
-    labels = location.val_labels or usual_file(location.path)
-    return label_flat(
-        Names(names), RangeStore.of([path], [spans]), path, labels, location.index.lenient
+    labels = location.val_labels or find_label_file(location.path)
+    return label_flat_images(
+        NameList(names),
+        RangeStore.from_spans([path], [spans]),
+        path,
+        labels,
+        location.index.lenient,
     )
 
 
-def find_official_tars(location: Place) -> Found | None:
+def find_official_tars(location: DataLocation) -> DetectedLayout | None:
     """Detect ImageNet's official tar files, unless an unpacked train/ exists beside them."""
     train, val = (
-        location.child("ILSVRC2012_img_train.tar"),
-        location.child("ILSVRC2012_img_val.tar"),
+        location.first_existing("ILSVRC2012_img_train.tar"),
+        location.first_existing("ILSVRC2012_img_val.tar"),
     )
-    unpacked = location.child("train")  # Archives are often left in place after unpacking.
+    unpacked = location.first_existing("train")  # Archives are often left in place after unpacking.
     if (train is None and val is None) or unpacked:
         return None
-    return Found(
+    return DetectedLayout(
         "ImageNet's official tar files",
-        partial(_train, train, location) if train else None,
-        partial(_val, val, location) if val else None,
+        partial(_read_train, train, location) if train else None,
+        partial(_read_val, val, location) if val else None,
     )

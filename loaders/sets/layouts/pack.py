@@ -11,25 +11,25 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from hvdarts.loaders.files.archives import RangeStore, checksum
+from hvdarts.loaders.files.archives import RangeStore, file_sha256
 from hvdarts.loaders.files.pixels import PixelStore
-from hvdarts.loaders.files.source import Dataset, Names, PackFacts, Source
-from hvdarts.loaders.sets.layouts.base import Found, Place
+from hvdarts.loaders.files.source import Dataset, ImageSource, NameList, PackInfo
+from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.utils.errors import UsageError
 
 # A pack is written with the lowest format version that can represent it.
 ENCODED_VERSION, RAW_VERSION = 1, 2
 PACK_VERSION = RAW_VERSION
-DESCRIPTION = "pack.json"
-REPAIR = "Copy it again, or rerun hvdarts pack."
+DESCRIPTION_FILE = "pack.json"
+REPAIR_HINT = "Copy it again, or rerun hvdarts pack."
 
 
 def index_file(folder: Path, split: str) -> Path:
     return folder / f"{split}.index.safetensors"
 
 
-def _is_table(value: Any, item_type: type) -> bool:
+def _is_dict_of(value: Any, item_type: type) -> bool:
     return isinstance(value, dict) and all(isinstance(item, item_type) for item in value.values())
 
 
@@ -52,25 +52,25 @@ def _migrate(description: dict[str, Any]) -> dict[str, Any]:
     return defaults | description
 
 
-def _is_whole(description: dict[str, Any]) -> bool:
+def _is_valid(description: dict[str, Any]) -> bool:
     """Return whether a pack's description has the required keys, with values of the right types."""
     shards = description.get("shards", {"train": {}, "val": {}})  # An unfinished pack has none.
     texts = ("val_origin", "content", "shrunk_before")
     return (
         {"fingerprint", "mirror", "long_side"} <= description.keys()
         and isinstance(description.get("classes"), list)
-        and all(_is_table(description[key], str) for key in ("sha256", "sources"))
+        and all(_is_dict_of(description[key], str) for key in ("sha256", "sources"))
         and isinstance(shards, dict)
-        and all(_is_table(shards.get(split), int) for split in ("train", "val"))
-        and _is_table(shards.get("test", {}), int)
+        and all(_is_dict_of(shards.get(split), int) for split in ("train", "val"))
+        and _is_dict_of(shards.get("test", {}), int)
         and all(isinstance(description[key], str) for key in texts)
         and isinstance(description["source"], dict)
     )
 
 
-def read_description(folder: Path) -> dict[str, Any]:
+def read_pack_description(folder: Path) -> dict[str, Any]:
     """Read and validate the pack.json in `folder`, and return its content in today's form."""
-    path = folder / DESCRIPTION
+    path = folder / DESCRIPTION_FILE
     damaged = UsageError(f"{path} is damaged. Make the pack again in an empty folder.")
     try:
         description = json.loads(path.read_bytes())
@@ -82,7 +82,7 @@ def read_description(folder: Path) -> dict[str, Any]:
             f"{path} has version {version}; this hvdarts reads up to {PACK_VERSION}. Upgrade it."
         )
     description = _migrate(description)
-    if not _is_whole(description):
+    if not _is_valid(description):
         raise damaged
     return description
 
@@ -93,15 +93,15 @@ def _read_index(path: Path, sha256: str | None) -> dict[str, Any]:
     with suppress(SafetensorError):
         if sha256 in (None, hashlib.sha256(content).hexdigest()):
             return load(content)
-    raise UsageError(f"{path} is damaged or from another pack. {REPAIR}")
+    raise UsageError(f"{path} is damaged or from another pack. {REPAIR_HINT}")
 
 
-def _source(folder: Path, description: dict[str, Any], split: str) -> Source:
+def _read_split(folder: Path, description: dict[str, Any], split: str) -> ImageSource:
     """Open one split of a pack, after checking that its shards exist and have the right size."""
     files = [folder / Path(name).name for name in description["shards"][split]]
     for file, size in zip(files, description["shards"][split].values(), strict=True):
         if not file.is_file() or file.stat().st_size != size:
-            raise UsageError(f"{file} is missing or cut short. {REPAIR}")
+            raise UsageError(f"{file} is missing or cut short. {REPAIR_HINT}")
     sha256_of, index = description["sha256"], index_file(folder, split)
     arrays = _read_index(index, sha256_of.get(index.name))
     # Include the test shards, so that `hvdarts check` verifies them although they are not opened.
@@ -109,8 +109,10 @@ def _source(folder: Path, description: dict[str, Any], split: str) -> Source:
     checksums = {file: sha256_of[file.name] for file in checked if file.name in sha256_of}
     raw = description["raw"] and split == "train"
     store = (PixelStore if raw else RangeStore)(files, arrays["ranges"], checksums)
-    store.sums, store.marks = arrays.get("sums"), arrays.get("marks")
-    return Source(Names(arrays["names"].tobytes()), description["classes"], arrays["labels"], store)
+    store.image_checksums, store.content_hashes = arrays.get("sums"), arrays.get("marks")
+    return ImageSource(
+        NameList(arrays["names"].tobytes()), description["classes"], arrays["labels"], store
+    )
 
 
 def shard_checksums(dataset: Dataset) -> dict[Path, str] | None:
@@ -120,52 +122,52 @@ def shard_checksums(dataset: Dataset) -> dict[Path, str] | None:
     return {path: sha256 for table in tables for path, sha256 in table.items()} if tables else None
 
 
-def shard_fault(checksums: Mapping[Path, str], path: Path) -> str | None:
+def verify_shard(checksums: Mapping[Path, str], path: Path) -> str | None:
     """Return an error message if a shard is unreadable or fails its checksum, or else None."""
     try:
-        if checksum(path) == checksums[path]:
+        if file_sha256(path) == checksums[path]:
             return None
     except OSError as error:
-        return f"{path} cannot be read: {error.strerror}. {REPAIR}"
-    return f"{path} does not match its checksum. {REPAIR}"
+        return f"{path} cannot be read: {error.strerror}. {REPAIR_HINT}"
+    return f"{path} does not match its checksum. {REPAIR_HINT}"
 
 
-def pack_facts(description: dict[str, Any]) -> PackFacts:
+def pack_info(description: dict[str, Any]) -> PackInfo:
     """Return what a pack's description says about its original data, and how that was shrunk."""
     side, quality = description["long_side"], description["quality"]
     # This text is stored in provenance and compared, so its wording must not change.
     shrink_steps = [description["shrunk_before"]] if description["shrunk_before"] else []
     if side:
         shrink_steps.append(f"to {side} px at quality {quality}" if quality else f"to {side} px")
-    return PackFacts(
+    return PackInfo(
         fingerprint=description["fingerprint"],
-        content=description["content"],
+        content_hash=description["content"],
         shrunk=", then ".join(shrink_steps),
-        copied=not (shrink_steps or description["raw"]),
-        rule=description["rule"],
-        source=description["source"],
+        is_exact_copy=not (shrink_steps or description["raw"]),
+        split_rule=description["rule"],
+        source_options=description["source"],
     )
 
 
-def find_pack(location: Place) -> Found | None:
+def find_pack(location: DataLocation) -> DetectedLayout | None:
     """Detect a pack by its pack.json, and raise a UsageError if the pack is unfinished."""
-    if not location.child(DESCRIPTION):
+    if not location.first_existing(DESCRIPTION_FILE):
         return None
-    description = read_description(location.path)
+    description = read_pack_description(location.path)
     if "shards" not in description:
         raise UsageError(
             f"The pack in {location.path} is unfinished. Run the same hvdarts pack again."
         )
     side, pack_type = description["long_side"], "a raw pack" if description["raw"] else "a pack"
-    test = partial(_source, location.path, description, "test")
-    return Found(
+    test = partial(_read_split, location.path, description, "test")
+    return DetectedLayout(
         pack_type
         + (f" with training images of about {side} px" if side else " of original images"),
-        partial(_source, location.path, description, "train"),
-        partial(_source, location.path, description, "val"),
+        partial(_read_split, location.path, description, "train"),
+        partial(_read_split, location.path, description, "val"),
         description["mirror"],
         description["fingerprint"],
         test=test if "test" in description["shards"] else None,
         val_origin=description["val_origin"],
-        pack=pack_facts(description),
+        pack=pack_info(description),
     )

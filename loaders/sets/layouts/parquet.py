@@ -11,15 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from hvdarts.loaders.files.source import Names, Payload, Source, order_classes
+from hvdarts.loaders.files.source import ImagePayload, ImageSource, NameList, sort_classes
 from hvdarts.loaders.labels.classes import numbered_classes
-from hvdarts.loaders.labels.spellings import written_labels
-from hvdarts.loaders.sets.layouts.base import Found, Place, from_shards, require_all_shards
+from hvdarts.loaders.labels.spellings import clean_text_labels
+from hvdarts.loaders.sets.layouts.base import (
+    DataLocation,
+    DetectedLayout,
+    layout_from_shards,
+    require_all_shards,
+)
 from hvdarts.models.errors import Caution
 from hvdarts.utils.errors import UsageError, import_extra
 
 # Reading one image means reading its whole row group, so random access needs them in memory.
-MOST_BYTES_IN_MEMORY = 1 << 30
+MAX_BYTES_IN_MEMORY = 1 << 30
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "cls", "class", "category", "target")
 
@@ -31,7 +36,7 @@ def _open(path: Path) -> Any:
 
 
 def _fits_in_memory(files: list[Path]) -> bool:
-    return sum(file.stat().st_size for file in files) <= MOST_BYTES_IN_MEMORY
+    return sum(file.stat().st_size for file in files) <= MAX_BYTES_IN_MEMORY
 
 
 class ParquetStore:
@@ -54,13 +59,13 @@ class ParquetStore:
         path, group, column = self.groups[number]
         return _open(path).read_row_group(group, [column], use_threads=False).column(0)
 
-    def read(self, row: int, name: str) -> Payload:
+    def read(self, row: int, name: str) -> ImagePayload:
         number = int(np.searchsorted(self.starts, row, side="right")) - 1
         image = self._images(number)[row - int(self.starts[number])].as_py()
         return (image["bytes"] if isinstance(image, dict) else image) or b""
 
 
-def _column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
+def _find_column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
     """Return the first of the `wanted` column names that is `present`, or raise a UsageError."""
     for name in wanted:
         if name in present:
@@ -77,7 +82,7 @@ def _class_names(schema: Any, column: str) -> list[str] | None:
     return None
 
 
-def _numbers(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | None]:
+def _integer_labels(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | None]:
     """Convert label columns to integers, with -1 for a missing label.
 
     Also returns the class names if the labels are text, and otherwise None.
@@ -90,12 +95,12 @@ def _numbers(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | No
             f"{path} has labels of type {columns[0].type}. Give each image one class, as a whole "
             "number or as text."
         )
-    classes = order_classes(filter(None, texts))
+    classes = sort_classes(filter(None, texts))
     label_of = {name: label for label, name in enumerate(classes)}
     return np.array([label_of.get(text, -1) for text in texts]), classes
 
 
-def _source(location: Place, files: list[Path]) -> Source:
+def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
     """Build a split from parquet shards, leaving out the rows that have no label."""
     require_all_shards(files)
     groups, sizes, names, label_columns = [], [], [], []
@@ -104,40 +109,42 @@ def _source(location: Place, files: list[Path]) -> Source:
             file = _open(path)
             schema, count = file.schema_arrow, file.num_row_groups
             image, label = (
-                _column(path, schema.names, c) for c in (_IMAGE_COLUMNS, _LABEL_COLUMNS)
+                _find_column(path, schema.names, c) for c in (_IMAGE_COLUMNS, _LABEL_COLUMNS)
             )
             column = file.read([label], use_threads=False).column(0)
             label_columns.append(column)
             groups += [(path, group, image) for group in range(count)]
             sizes += [file.metadata.row_group(group).num_rows for group in range(count)]
-            names.append(Names.of(f"{path.name}/{row}" for row in range(len(column))).block)
+            names.append(
+                NameList.from_strings(f"{path.name}/{row}" for row in range(len(column))).block
+            )
         store = ParquetStore(groups, sizes, _fits_in_memory(files))
     except (ValueError, NotImplementedError) as error:
         raise UsageError(f"{path} is damaged ({error}). Fetch it again.") from None
-    labels, texts = _numbers(label_columns, files[0])
+    labels, texts = _integer_labels(label_columns, files[0])
     if not (labels >= 0).any():
         raise UsageError(f"The shards like {files[0]} have no labels. Use a labelled split.")
     classes = texts or _class_names(schema, label) or []
     if len(classes) <= labels.max():
         classes = numbered_classes(labels, location.path)
-    source = Source(Names(b"".join(names)), classes, labels.astype(np.int32), store)
+    source = ImageSource(NameList(b"".join(names)), classes, labels.astype(np.int32), store)
     missing = int((labels < 0).sum())
     if missing:
-        source = source.noting(
+        source = source.with_notes(
             Caution(
                 f"{missing:,} of the {len(labels):,} rows in the shards like {files[0]} have "
                 "no label, and are left out."
             )
         )
     source = source.select(np.flatnonzero(labels >= 0))
-    return written_labels(source, files[0].parent, location.index.lenient) if texts else source
+    return clean_text_labels(source, files[0].parent, location.index.lenient) if texts else source
 
 
-def find_parquet(location: Place) -> Found | None:
+def find_parquet(location: DataLocation) -> DetectedLayout | None:
     """Detect parquet shards, and flag training shards that are too large to use unpacked."""
     shards = (
         {"": [location.path]} if location.path.is_file() else location.files_by_split((".parquet",))
     )
-    detected = from_shards("parquet files", shards, partial(_source, location))
+    detected = layout_from_shards("parquet files", shards, partial(_read_split, location))
     train = shards.get("train") or shards.get("") or []
     return detected and replace(detected, needs_pack=not _fits_in_memory(train))

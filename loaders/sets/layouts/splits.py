@@ -7,49 +7,49 @@ from functools import partial
 from pathlib import Path
 
 from hvdarts.loaders.files.listing import subfolders
-from hvdarts.loaders.files.source import Source
-from hvdarts.loaders.labels.flat_folder import usual_file
+from hvdarts.loaders.files.source import ImageSource
+from hvdarts.loaders.labels.flat_folder import find_label_file
 from hvdarts.loaders.sets.layouts.base import (
     SPLIT_WORDS,
-    Found,
-    Place,
+    DataLocation,
+    DetectedLayout,
     is_wrapper,
-    split_of,
-    words_of,
+    name_words,
+    split_in_name,
 )
 from hvdarts.loaders.sets.layouts.folders import (
     has_labels,
     is_flat,
-    labelled_folder,
-    labels_for,
     read_folders,
-    unwrapped,
-    validation_folder,
+    read_labelled_folder,
+    read_validation_folder,
+    skip_wrappers,
+    validation_label_file,
 )
 from hvdarts.utils.errors import UsageError, join_first
 
-Folders = dict[str, list[Path]]  # The folders of each split.
+SplitFolders = dict[str, list[Path]]  # The folders of each split.
 
 
-def _plainly_named(location: Place) -> Folders:
+def _standard_split_folders(location: DataLocation) -> SplitFolders:
     """Return the subfolder of each split that has a standard name, such as train/ or Valid/."""
-    folders: Folders = {}
+    folders: SplitFolders = {}
     for split, words in SPLIT_WORDS.items():
         paths = (location.path / spelled for word in words for spelled in (word, word.title()))
         folders[split] = list(filter(Path.is_dir, paths))[:1]
     return folders
 
 
-def _rest_of(folder: Path) -> list[str]:
+def _other_words(folder: Path) -> list[str]:
     """Return the words in a folder's name other than splits and numbers: "seg" for seg_train2."""
-    return [word for word in words_of(folder.name) if not (split_of(word) or word.isdigit())]
+    return [word for word in name_words(folder.name) if not (split_in_name(word) or word.isdigit())]
 
 
-def _classes(folder: Path, location: Place) -> list[str]:
-    return subfolders(unwrapped(folder, location), location.index)
+def _class_folder_names(folder: Path, location: DataLocation) -> list[str]:
+    return subfolders(skip_wrappers(folder, location), location.index)
 
 
-def _otherwise_named(location: Place) -> Folders | None:
+def _nonstandard_split_folders(location: DataLocation) -> SplitFolders | None:
     """Return the split folders with names such as seg_train/ and seg_test/, or None if there are
     none.
 
@@ -57,36 +57,42 @@ def _otherwise_named(location: Place) -> Folders | None:
     matches the training folder's or which shares a class with it.
     """
     names = subfolders(location.path, location.index)
-    folders = {s: [location.path / n for n in names if split_of(n) == s] for s in SPLIT_WORDS}
+    folders = {s: [location.path / n for n in names if split_in_name(n) == s] for s in SPLIT_WORDS}
     folders["train"] = [folder for folder in folders["train"] if has_labels(folder, location)]
     if not folders["train"]:
         return None
     first, mostly_splits = folders["train"][0], 2 * sum(map(len, folders.values())) >= len(names)
-    classes = set(_classes(first, location))
+    classes = set(_class_folder_names(first, location))
     for split in ("val", "test"):
-        paired = [f for f in folders[split] if _rest_of(f) in ([], _rest_of(first))]
+        paired = [f for f in folders[split] if _other_words(f) in ([], _other_words(first))]
         sharing_classes = (
-            f for f in folders[split] if mostly_splits and classes & set(_classes(f, location))
+            f
+            for f in folders[split]
+            if mostly_splits and classes & set(_class_folder_names(f, location))
         )
         folders[split] = paired or list(sharing_classes)
     return folders if folders["val"] or folders["test"] else None
 
 
-def _train_is_a_class(location: Place, train: Path) -> bool:
+def _is_train_a_class(location: DataLocation, train: Path) -> bool:
     """Return whether the folder train/ is a class and not a split, as beside bus/ and car/."""
     others = [name for name in subfolders(location.path, location.index) if name != train.name]
-    others_are_classes = others and not any(split_of(name) or is_wrapper(name) for name in others)
+    others_are_classes = others and not any(
+        split_in_name(name) or is_wrapper(name) for name in others
+    )
     return bool(others_are_classes) and not has_labels(train, location)
 
 
-def _read(folders: list[Path], location: Place, split: str) -> Source:
+def _read_split(folders: list[Path], location: DataLocation, split: str) -> ImageSource:
     """Read a split from its folders. Several folders are merged if they share no class."""
     if len(folders) == 1:
-        return (validation_folder if split == "val" else labelled_folder)(folders[0], location)
+        return (read_validation_folder if split == "val" else read_labelled_folder)(
+            folders[0], location
+        )
     inner = [
-        unwrapped(folder, location) / name
+        skip_wrappers(folder, location) / name
         for folder in folders
-        for name in _classes(folder, location)
+        for name in _class_folder_names(folder, location)
     ]
     class_of_folder = {str(path.relative_to(location.path)): path.name for path in inner}
     if len(set(class_of_folder.values())) < len(class_of_folder):
@@ -97,17 +103,17 @@ def _read(folders: list[Path], location: Place, split: str) -> Source:
     return read_folders(location.path, class_of_folder, location)
 
 
-def find_split_folders(location: Place) -> Found | None:
+def find_split_folders(location: DataLocation) -> DetectedLayout | None:
     """Detect a data set with a folder for each split. Without val/, a labelled test/ is used to
     validate.
     """
-    folders, layout = _plainly_named(location), "class folders"
-    if not location.literal:
-        others = None if folders["train"] else _otherwise_named(location)
+    folders, layout = _standard_split_folders(location), "class folders"
+    if not location.is_literal:
+        others = None if folders["train"] else _nonstandard_split_folders(location)
         if others:
             folders = others | {split: paths for split, paths in folders.items() if paths}
             layout += f", training on {join_first(f'{f.name}/' for f in folders['train'])}"
-        elif folders["train"] and _train_is_a_class(location, folders["train"][0]):
+        elif folders["train"] and _is_train_a_class(location, folders["train"][0]):
             return None
     train, val, test = folders.values()
     if not train and not val:
@@ -118,26 +124,26 @@ def find_split_folders(location: Place) -> Found | None:
         val, test = test, []
         layout += f", validating on {join_first(f'{folder.name}/' for folder in val)}"
     elif val and is_flat(val[0], location):
-        labels = labels_for(val[0], location)
+        labels = validation_label_file(val[0], location)
         if labels:
             layout += f", with validation labels from {labels.name}"
         elif has_labels(val[0], location):
             layout = "a table of labels in each split's folder"
-    return Found(
+    return DetectedLayout(
         layout,
-        partial(_read, train, location, "train") if train else None,
-        partial(_read, val, location, "val") if val else None,
-        test=partial(_read, test, location, "test") if test else None,
+        partial(_read_split, train, location, "train") if train else None,
+        partial(_read_split, val, location, "val") if val else None,
+        test=partial(_read_split, test, location, "test") if test else None,
         val_origin=origin,
     )
 
 
-def find_kaggle(location: Place) -> Found | None:
+def find_kaggle(location: DataLocation) -> DetectedLayout | None:
     """Detect Kaggle's copy of ImageNet, whose split folders are in ILSVRC/Data/CLS-LOC."""
-    inner = location.child("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
+    inner = location.first_existing("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
     if inner is None:
         return None
-    labels = location.val_labels or usual_file(location.path, inner, inner.parents[2])
+    labels = location.val_labels or find_label_file(location.path, inner, inner.parents[2])
     flat = is_flat(inner / "val", location)
     detected = find_split_folders(
         replace(location, path=inner, val_labels=labels if flat else None)

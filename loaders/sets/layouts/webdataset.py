@@ -13,32 +13,32 @@ from pathlib import Path
 import numpy as np
 
 from hvdarts.loaders.files.archives import (
-    Member,
     RangeStore,
-    as_blocks,
-    content_of,
-    files_in,
+    TarMember,
+    encode_members,
+    iter_tar_files,
     open_tar,
+    read_member,
 )
-from hvdarts.loaders.files.listing import is_image, split_block
-from hvdarts.loaders.files.source import Names, Source, is_number, labelled
+from hvdarts.loaders.files.listing import decode_names, is_image
+from hvdarts.loaders.files.source import ImageSource, NameList, is_number, source_from_labels
 from hvdarts.loaders.labels.classes import numbered_classes
-from hvdarts.loaders.labels.spellings import written_labels
+from hvdarts.loaders.labels.spellings import clean_text_labels
 from hvdarts.loaders.sets.layouts.base import (
     SCAN_THREADS,
-    Found,
-    Place,
-    from_shards,
+    DataLocation,
+    DetectedLayout,
+    layout_from_shards,
     require_all_shards,
 )
 from hvdarts.utils.errors import UsageError
 
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "category", "target")
-_MOST_JSON_BYTES = 1 << 20
-Sample = dict[str, tarfile.TarInfo]  # The tar members of one sample, by name.
+_MAX_JSON_BYTES = 1 << 20
+SampleMembers = dict[str, tarfile.TarInfo]  # The tar members of one sample, by name.
 
 
-def _key(name: str) -> str:
+def _sample_key(name: str) -> str:
     """Return a member's WebDataset key: its path up to the first dot of the file name."""
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
@@ -48,18 +48,20 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _samples(members: list[tarfile.TarInfo]) -> Iterator[Sample]:
+def _group_samples(members: list[tarfile.TarInfo]) -> Iterator[SampleMembers]:
     """Group tar members into samples: consecutive members with the same key and distinct names."""
-    sample: Sample = {}
+    sample: SampleMembers = {}
     for member in members:
-        if sample and (member.name in sample or _key(member.name) != _key(next(iter(sample)))):
+        if sample and (
+            member.name in sample or _sample_key(member.name) != _sample_key(next(iter(sample)))
+        ):
             yield sample
             sample = {}
         sample[member.name] = member
     yield sample
 
 
-def _label(tar: tarfile.TarFile, stem: str, *candidates: Sample) -> str | None:
+def _read_label(tar: tarfile.TarFile, stem: str, *candidates: SampleMembers) -> str | None:
     """Return the label in `stem`.cls, or else in `stem`.json, or None if there is no valid label.
 
     Each of `candidates` is a set of members to search, in order.
@@ -67,13 +69,13 @@ def _label(tar: tarfile.TarFile, stem: str, *candidates: Sample) -> str | None:
     for members in candidates:
         member = members.get(f"{stem}.cls")
         if member:
-            text = content_of(tar, member, 64).decode(errors="replace").strip()
+            text = read_member(tar, member, 64).decode(errors="replace").strip()
             return text if is_number(text) else None
     for members in candidates:
         member = members.get(f"{stem}.json")
         if member:
             with suppress(ValueError, TypeError, RecursionError, StopIteration):
-                fields = json.loads(content_of(tar, member, _MOST_JSON_BYTES))
+                fields = json.loads(read_member(tar, member, _MAX_JSON_BYTES))
                 label = next(fields[key] for key in _LABEL_KEYS if key in fields)
                 if is_number(str(label)) or (isinstance(label, str) and label.isprintable()):
                     return str(label)
@@ -85,21 +87,27 @@ def list_shard(path: Path) -> list[bytes]:
 
     Integer labels are in the third block. Text labels leave that block empty, and are in a fourth.
     """
-    images: list[Member] = []
+    images: list[TarMember] = []
     labels: list[str] = []
     with open_tar(path) as tar:
-        members = list(files_in(tar))
+        members = list(iter_tar_files(tar))
         counts = Counter(member.name for member in members)
         # tar may separate a sample's files. A member with a unique name can still be matched.
         unique = {member.name: member for member in members if counts[member.name] == 1}
-        for sample in _samples(members):
+        for sample in _group_samples(members):
             image_names = [name for name in sample if is_image(f"image.{name.rpartition('.')[2]}")]
             for name in image_names:
-                label = _label(tar, _stem(name), sample, unique if name in unique else {})
-                if label is None and _stem(name) != _key(name):
-                    if _key(name) in map(_stem, image_names):  # As KEY.mask.png beside KEY.jpg.
+                label = _read_label(tar, _stem(name), sample, unique if name in unique else {})
+                if label is None and _stem(name) != _sample_key(name):
+                    if _sample_key(name) in map(
+                        _stem, image_names
+                    ):  # As KEY.mask.png beside KEY.jpg.
                         continue
-                    label = _label(tar, _key(name), sample) if len(image_names) == 1 else None
+                    label = (
+                        _read_label(tar, _sample_key(name), sample)
+                        if len(image_names) == 1
+                        else None
+                    )
                 if not label:
                     raise UsageError(
                         f"{name} in {path} has no .cls member with a class number, and no label "
@@ -108,8 +116,8 @@ def list_shard(path: Path) -> list[bytes]:
                 images.append((name, sample[name].offset_data, sample[name].size))
                 labels.append(label)
     if all(map(is_number, labels)):
-        return [*as_blocks(images), np.array(list(map(int, labels)), "<i8").tobytes()]
-    return [*as_blocks(images), b"", Names.of(labels).block]
+        return [*encode_members(images), np.array(list(map(int, labels)), "<i8").tobytes()]
+    return [*encode_members(images), b"", NameList.from_strings(labels).block]
 
 
 def _check_against_info(files: list[Path], count: int) -> None:
@@ -126,27 +134,31 @@ def _check_against_info(files: list[Path], count: int) -> None:
         )
 
 
-def _source(location: Place, files: list[Path]) -> Source:
+def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
     """Build a split from WebDataset shards, after checking that no shard is missing."""
     require_all_shards(files)
     with ThreadPoolExecutor(SCAN_THREADS) as pool:
         shards = list(pool.map(lambda file: location.index.lookup(file, list_shard), files))
-    names = Names(b"".join(shard[0] for shard in shards))
-    store = RangeStore.of(files, [shard[1] for shard in shards])
+    names = NameList(b"".join(shard[0] for shard in shards))
+    store = RangeStore.from_spans(files, [shard[1] for shard in shards])
     _check_against_info(files, len(names))
     numbers = [np.frombuffer(shard[2], "<i8") for shard in shards]
     if any(shard[3:] for shard in shards):
         texts = (
-            split_block(shard[3]) if shard[3:] else map(str, shard_labels)
+            decode_names(shard[3]) if shard[3:] else map(str, shard_labels)
             for shard, shard_labels in zip(shards, numbers, strict=True)
         )
-        source = labelled(names, [text for shard_labels in texts for text in shard_labels], store)
-        return written_labels(source, files[0].parent, location.index.lenient)
+        source = source_from_labels(
+            names, [text for shard_labels in texts for text in shard_labels], store
+        )
+        return clean_text_labels(source, files[0].parent, location.index.lenient)
     labels = np.concatenate(numbers)
-    return Source(names, numbered_classes(labels, location.path), labels.astype(np.int32), store)
+    return ImageSource(
+        names, numbered_classes(labels, location.path), labels.astype(np.int32), store
+    )
 
 
-def find_webdataset(location: Place) -> Found | None:
+def find_webdataset(location: DataLocation) -> DetectedLayout | None:
     """Detect WebDataset shards: numbered tar files whose paths name a split."""
     shards = location.files_by_split((".tar",))
     # An unnumbered or per-class tar file is more likely the archive of the folders beside it.
@@ -155,6 +167,8 @@ def find_webdataset(location: Place) -> Found | None:
         for s, files in shards.items()
         if s
     }
-    return from_shards(
-        "WebDataset shards", {s: f for s, f in numbered.items() if f}, partial(_source, location)
+    return layout_from_shards(
+        "WebDataset shards",
+        {s: f for s, f in numbered.items() if f},
+        partial(_read_split, location),
     )

@@ -6,23 +6,23 @@ from functools import partial
 from pathlib import Path
 
 from hvdarts.loaders.files.listing import is_clutter, is_image
-from hvdarts.loaders.files.source import Names, Payload, Source, labelled
-from hvdarts.loaders.labels.spellings import merge_alike
+from hvdarts.loaders.files.source import ImagePayload, ImageSource, NameList, source_from_labels
+from hvdarts.loaders.labels.spellings import merge_look_alikes
 from hvdarts.loaders.sets.layouts.base import (
-    Found,
-    Place,
-    from_splits,
+    DataLocation,
+    DetectedLayout,
     is_wrapper,
+    layout_from_readers,
     shared_depth,
-    split_of,
+    split_in_name,
 )
-from hvdarts.loaders.sets.layouts.nesting import regroup
+from hvdarts.loaders.sets.layouts.nesting import relabel_nested
 from hvdarts.utils.errors import UsageError
 
-MOST_IMAGE_BYTES = 1 << 30
+MAX_IMAGE_BYTES = 1 << 30
 
 
-class _Mapped(mmap.mmap):
+class _SeekableMap(mmap.mmap):
     """A memory map that ZipFile can read. Unlike an open file, forked workers do not share its
     position.
     """
@@ -37,18 +37,20 @@ class ZipStore:
     def __init__(self, path: Path) -> None:
         try:
             with path.open("rb") as file:
-                self.archive = zipfile.ZipFile(_Mapped(file.fileno(), 0, access=mmap.ACCESS_READ))  # type: ignore[call-overload]
+                self.archive = zipfile.ZipFile(
+                    _SeekableMap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                )  # type: ignore[call-overload]
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             raise UsageError(f"{path} is cut short or not a zip file. Fetch it again.") from None
 
-    def read(self, row: int, name: str) -> Payload:
+    def read(self, row: int, name: str) -> ImagePayload:
         with self.archive.open(name) as file:
-            return file.read(MOST_IMAGE_BYTES)
+            return file.read(MAX_IMAGE_BYTES)
 
 
-def _source(
-    location: Place, store: ZipStore, images: list[list[str]], unpack_error: UsageError
-) -> Source:
+def _read_split(
+    location: DataLocation, store: ZipStore, images: list[list[str]], unpack_error: UsageError
+) -> ImageSource:
     """Build a split from the path components of zip members, labelled by their class folders.
 
     Leading folders that all the images share are skipped, except for the images' parent folder.
@@ -57,18 +59,20 @@ def _source(
     skipped = shared_depth(components[:-2] for components in images)
     if any(len(components) < skipped + 2 for components in images):
         raise unpack_error
-    names = Names.of("/".join(components) for components in images)
-    source = labelled(names, [components[skipped] for components in images], store)
+    names = NameList.from_strings("/".join(components) for components in images)
+    source = source_from_labels(names, [components[skipped] for components in images], store)
     has_deeper_classes = len(source.classes) == 1 and any(
         components[skipped + 2 :] for components in images
     )
-    if has_deeper_classes or all(split_of(name) or is_wrapper(name) for name in source.classes):
+    if has_deeper_classes or all(
+        split_in_name(name) or is_wrapper(name) for name in source.classes
+    ):
         raise unpack_error
-    source = merge_alike(source, location.index.lenient or location.literal)
-    return regroup(source, location, location.path, skipped)
+    source = merge_look_alikes(source, location.index.lenient or location.is_literal)
+    return relabel_nested(source, location, location.path, skipped)
 
 
-def read_zip(location: Place) -> Found | None:
+def read_zip(location: DataLocation) -> DetectedLayout | None:
     """Return the splits in a zip file of class folders, and raise a UsageError for any other zip
     file.
     """
@@ -82,13 +86,13 @@ def read_zip(location: Place) -> Found | None:
     )
     lists = (p[-1] for p in members if p[-1].endswith((".csv", ".jsonl", ".txt")))
     encrypted = any(member.flag_bits & 1 for member in store.archive.infolist())
-    if not images or encrypted or any(split_of(name) or "metadata" in name for name in lists):
+    if not images or encrypted or any(split_in_name(name) or "metadata" in name for name in lists):
         raise unpack_error
     top = shared_depth(components[:-3] for components in images)
     folders: dict[str, list[list[str]]] = {}
     for components in images:
         folders.setdefault(components[min(top, len(components) - 1)], []).append(components)
-    folder_splits = ((split_of(name), name) for name in folders)
+    folder_splits = ((split_in_name(name), name) for name in folders)
     named = [(split, name) for split, name in folder_splits if split]
     splits = {split: folders[name] for split, name in named}
     if 2 * len(named) <= len(folders):
@@ -96,7 +100,7 @@ def read_zip(location: Place) -> Found | None:
     elif len(splits) < len(named):
         raise unpack_error
     readers = {
-        split: partial(_source, location, store, paths, unpack_error)
+        split: partial(_read_split, location, store, paths, unpack_error)
         for split, paths in splits.items()
     }
-    return from_splits("class folders in a zip file", readers)
+    return layout_from_readers("class folders in a zip file", readers)
