@@ -62,7 +62,7 @@ def _network_spec(cell: str) -> NetworkSpec:
 
 def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
     """Record the launches of one forward and backward pass in bf16, on the meta device."""
-    network = DartsNetwork(spec).placed(torch.device("meta"))
+    network = DartsNetwork(spec).to_device(torch.device("meta"))
     fused, launches = FusedNetwork(network), list[KernelLaunch]()
     for layer in (*(convolution for convolution, _ in fused.stems), network.classifier):
         layer.to(torch.bfloat16)  # The meta device has no autocast.

@@ -54,7 +54,7 @@ def measure(spec: NetworkSpec, cache: Path) -> str:
     `cache` is Triton's cache folder, which must be empty.
     """
     network = DartsNetwork(spec)
-    fused, launches = FusedNetwork(network.placed(torch.device("cpu"))), list[KernelLaunch]()
+    fused, launches = FusedNetwork(network.to_device(torch.device("cpu"))), list[KernelLaunch]()
     images = torch.randn(BATCHES[1], 224, 224, 3).permute(0, 3, 1, 2)
     with torch.autocast("cpu"):
         fused(images[:2], None, launches)[0].sum().backward()

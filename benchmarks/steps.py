@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hvdarts.benchmarks import ours, plain
 from hvdarts.models.cost import measure_cost
-from hvdarts.models.folding import fold
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.runtime.machine import exact_fp32
 
@@ -97,7 +97,7 @@ def plain_inference(arch: str, batch: int, device: torch.device) -> Callable[[],
 def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
     """Return a function that classifies one batch with our network, its BatchNorms folded."""
     task = ours.make_task(arch, batch, cuda=device.type == "cuda", kernels="torch")
-    network = fold(task.network).placed(device)
+    network = fold_batch_norm(task.network).to_device(device)
     images = ours.random_batch(batch, 224, device)[0].contiguous(memory_format=torch.channels_last)
     return exact_fp32()(torch.no_grad()(lambda: len(network(images)[0].cpu())))
 

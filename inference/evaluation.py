@@ -13,8 +13,8 @@ from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.sampler import evaluation_rounds
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL, BatchRequest
-from hvdarts.runfolder.damage import DamageLedger
-from hvdarts.runfolder.progress import balanced_words
+from hvdarts.runfolder.damage import DamagedImageTracker
+from hvdarts.runfolder.progress import balanced_top1_suffix
 from hvdarts.runtime.machine import exact_fp32
 
 # Called after each round of evaluation, in which every rank scores at most one batch. It receives
@@ -44,7 +44,7 @@ class Score:
         left_out = f" ({self.damaged:,} damaged left out)" if self.damaged else ""
         return (
             f"top-1 {self.top1:.2f}%, top-5 {self.top5:.2f}%, loss {self.loss:.4f} "
-            f"on {self.images:,} images{left_out}{balanced_words(self.fields('val_'))}"
+            f"on {self.images:,} images{left_out}{balanced_top1_suffix(self.fields('val_'))}"
         )
 
     def doubt(self, classes: int) -> str | None:
@@ -118,7 +118,7 @@ class Evaluator:
     world: World
     loader: BatchLoader
     augmenter: Augmenter
-    ledger: DamageLedger
+    ledger: DamagedImageTracker
     batch_size: int
     split: str = "val"  # The split's key in the loader and the ledger.
 
@@ -145,7 +145,7 @@ class Evaluator:
         for done, indices in enumerate(rounds, 1):
             if len(indices):
                 batch = next(batches)
-                self.ledger.note(split, batch.damaged, batch.outage)
+                self.ledger.record(split, batch.damaged, batch.outage)
                 torch.manual_seed(int(indices[0]))  # For random operations, such as `noise`.
                 with exact_fp32():
                     logits, _ = network(self.augmenter(batch.images))
@@ -159,8 +159,8 @@ class Evaluator:
             ]
             stop, damaged, outage = world.sum(torch.tensor(flags, dtype=torch.int32)).tolist()
             if damaged:
-                self.ledger.share(world)
-            if outage or self.ledger.excess or (stop and done < len(rounds)):
+                self.ledger.synchronize(world)
+            if outage or self.ledger.limit_error or (stop and done < len(rounds)):
                 return None
         loss, top1, top5, count = world.sum(sums.cpu()).tolist()
         hits, totals = world.sum(by_class.cpu())

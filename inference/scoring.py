@@ -23,7 +23,7 @@ from hvdarts.loaders.sets.finding import DataPaths, alternative_read_options
 from hvdarts.loaders.sets.scored import ScoringSplit, open_split
 from hvdarts.loaders.sets.subsets import choose_classes, select_classes
 from hvdarts.models.provenance import BY_RANK
-from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.shared_data import data_paths, open_on_all_ranks, require_same_data
 from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
@@ -67,7 +67,7 @@ def open_scored(session: Session) -> ScoringSplit:
             if not len(source):
                 raise UsageError(f"--classes {options.classes} leaves no images. Choose others.")
         name, order = str(options.checkpoint), options.class_order
-        if trained.stored.described:
+        if trained.stored.has_class_names:
             owner, split = f"{name} does not know", SPLIT_NAMES[options.split]
             return match_classes(source, trained.classes, owner, split, order or paths.class_order)
         listed = trained.stored.listed_classes
@@ -81,7 +81,7 @@ def open_scored(session: Session) -> ScoringSplit:
         try:
             return matched(paths, index)
         except UsageError:
-            if not trained.stored.described:
+            if not trained.stored.has_class_names:
                 raise
             # The run may have read its classes with other settings, so try those too.
             run_settings: dict[str, Any] = {
@@ -145,7 +145,7 @@ def measure(
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
         _keep_outputs(network, source, session.machine.device)
-    ledger = DamageLedger({options.split: source}, options.max_damaged, log)
+    ledger = DamagedImageTracker({options.split: source}, options.max_damaged, log)
     pairs: Counter[tuple[int, int]] = Counter()
 
     def after_batch(done: int, total: int) -> bool:
@@ -165,7 +165,7 @@ def measure(
         split_score = evaluator.score(network, after_batch, observe)
     log.close_bar()
     if split_score is None:
-        data_error = ledger.halt(world)
+        data_error = ledger.stop_reason(world)
         if data_error:
             raise SharedError(data_error)
         return None
@@ -183,7 +183,7 @@ def measure(
     if notes:
         result["notes"] = notes
     if options.per_class:
-        names = session.trained.labels if session.trained.stored.described else source.classes
+        names = session.trained.labels if session.trained.stored.has_class_names else source.classes
         result |= _by_class(sum(world.gather(pairs), Counter()), list(names))
         for row in result["per_class"]:
             log.say(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")

@@ -12,10 +12,10 @@ from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.settings import Augmentation
 from hvdarts.loaders.batches.worker import BatchMaker
 from hvdarts.loaders.files.source import ImageSource
-from hvdarts.models.folding import fold
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.networks import Network
 from hvdarts.runfolder.log import Log
-from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.runtime.checks import check_shared_memory
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.watchdog import Watchdog
@@ -32,7 +32,7 @@ def read_for_inference(options: InferOptions) -> Trained:
     inputs = (options.checkpoint, options.arch, options.data, options.val_labels)
     for flag, path in (("--output", options.output), ("--features", options.features)):
         if path:
-            require_output(Path(path), flag, inputs)
+            check_output_path(Path(path), flag, inputs)
     operations_options = options.operations, options.accept_changed_code
     trained = read_trained(options.checkpoint, options.arch, *operations_options, takes=(".onnx",))
     same_size = options.image_size in (None, trained.preprocessing.image_size)
@@ -44,7 +44,7 @@ def read_for_inference(options: InferOptions) -> Trained:
         )
     # The result is broadcast, so drop the optimizer state and the history, which no rank needs.
     trained = replace(trained, stored=replace(trained.stored, content={}))
-    if options.class_order == "text" and not trained.stored.described:
+    if options.class_order == "text" and not trained.stored.has_class_names:
         trained = replace(trained, classes=sorted(trained.classes))
     trained = trained.normalised(mean=options.mean, std=options.std)
     return trained.changed(options.image_size, options.exif)
@@ -75,11 +75,11 @@ class Session:
 
     def network(self, fold_by_default: bool) -> Network:
         """Build the network on its device, folding BatchNorm as --fold or the default says."""
-        network = self.trained.stored.network()
+        network = self.trained.stored.build()
         folds = fold_by_default if self.options.fold is None else self.options.fold
         if folds and not self.trained.stored.onnx:
-            network = fold(network)
-        return network.placed(self.machine.device)
+            network = fold_batch_norm(network)
+        return network.to_device(self.machine.device)
 
     def loader(self, source: ImageSource, patient: bool = False) -> BatchLoader:
         """Return a loader of unaugmented batches from `source`.

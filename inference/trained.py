@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hvdarts.loaders.batches.settings import Preprocessing
-from hvdarts.models.files.loading import Stored, read_checkpoint
+from hvdarts.models.files.loading import StoredNetwork, read_checkpoint
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import format_value
@@ -18,7 +18,7 @@ class Trained:
     network.
     """
 
-    stored: Stored
+    stored: StoredNetwork
     classes: list[str]  # Numbers, if the file does not name them.
     preprocessing: Preprocessing
     experiment: Experiment | None = None  # None for an export, or another program's file.
@@ -68,7 +68,7 @@ class Trained:
         """Return a copy with another image size or EXIF rotation, unless these are None."""
         settings = self.preprocessing
         if image_size is not None and image_size != settings.image_size:
-            settings = settings.at_size(image_size, self.stored.spec.network == "cifar")
+            settings = settings.with_image_size(image_size, self.stored.spec.network == "cifar")
         return replace(
             self, preprocessing=settings if exif is None else replace(settings, exif=exif)
         )
@@ -86,5 +86,5 @@ def read_trained(
     The arguments are passed on to `read_checkpoint`.
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
-    saved = Checkpoint.read(stored.content)
-    return Trained(stored, *stored.description(), saved.experiment if saved else None)
+    saved = Checkpoint.from_content(stored.content)
+    return Trained(stored, *stored.classes_and_preprocessing(), saved.experiment if saved else None)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from hvdarts.models.errors import ModelError
 from hvdarts.models.networks import Network
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import build_timm, timm_heads
+from hvdarts.models.timm_models import build_timm, timm_head_names
 
 # These models stay in NCHW layout. They use padded pooling, whose channels_last gradient is wrong
 # on CUDA in torch 2.11.
-_NCHW = ("inception_v3", "maxvit_t")
+_NCHW_ONLY_MODELS = ("inception_v3", "maxvit_t")
 
 
-def baseline_names() -> list[str]:
+def torchvision_model_names() -> list[str]:
     """Return the names of torchvision's classification models."""
     import torchvision  # Slow to import, and DARTS networks do not need it.
 
@@ -40,7 +40,7 @@ class Baseline(Network):
     the same as in the original library.
     """
 
-    draws_at_random = True
+    is_stochastic = True
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
@@ -57,22 +57,24 @@ class Baseline(Network):
         self._modules, self._parameters = model._modules, model._parameters
         self._buffers = model._buffers
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
-        self._hidden = [model]  # The list keeps torch from registering it as a submodule.
+        self._wrapped = [model]  # The list keeps torch from registering it as a submodule.
 
     def train(self, mode: bool = True) -> Self:
-        self._hidden[0].train(mode)
+        self._wrapped[0].train(mode)
         return super().train(mode)
 
-    def placed(self, device: torch.device) -> Self:
-        return self.to(device) if self.spec.name in _NCHW else super().placed(device)
+    def to_device(self, device: torch.device) -> Self:
+        return self.to(device) if self.spec.name in _NCHW_ONLY_MODELS else super().to_device(device)
 
     def head_names(self) -> list[str]:
         if self.spec.kind == "timm":
-            return timm_heads(self.spec.name)
+            return timm_head_names(self.spec.name)
         layers = [
             name for name, layer in self.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
         ]
         return layers[-1:]
 
     def forward(self, images: Tensor, keep_mask: Tensor | None = None) -> tuple[Tensor, None]:
-        return self._hidden[0](images.contiguous() if self.spec.name in _NCHW else images), None
+        return self._wrapped[0](
+            images.contiguous() if self.spec.name in _NCHW_ONLY_MODELS else images
+        ), None

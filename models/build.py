@@ -9,7 +9,7 @@ from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.wiring import Cells, Wiring
 from hvdarts.models.networks import DartsNetwork, Network
 from hvdarts.models.ops.operations import OPERATIONS
-from hvdarts.models.ops.user_operation import failure
+from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.models.spec import NetworkSpec
 
 
@@ -27,10 +27,10 @@ def initial_network(
     torch.manual_seed(seed)
     network = build_network(spec)
     network.load_state_dict(weights, strict=False)
-    return network.placed(device)
+    return network.to_device(device)
 
 
-def try_own_operations(spec: NetworkSpec) -> None:
+def check_user_operations(spec: NetworkSpec) -> None:
     """Raise a ModelError if a user-defined operation fails in one forward and backward pass.
 
     This shows the fault before a run starts. It does nothing for a network with only built-in
@@ -45,11 +45,11 @@ def try_own_operations(spec: NetworkSpec) -> None:
     except Exception as error:
         raise ModelError(
             f"--operations {file}: the gradient of {' or '.join(spec.operations.names)} fails "
-            f"with {failure(error, file)}. Correct the operation."
+            f"with {describe_error(error, file)}. Correct the operation."
         ) from None
 
 
-def with_every_operation() -> NetworkSpec:
+def spec_with_every_operation() -> NetworkSpec:
     """Return the spec of a small network that has every built-in operation at both strides.
 
     The `noise` operation is left out, because its output is random.

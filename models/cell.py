@@ -15,11 +15,11 @@ from hvdarts.models.ops.operations import (
     after_relu,
     pointwise_bn,
 )
-from hvdarts.models.skeleton import Slot
+from hvdarts.models.skeleton import CellSlot
 
 
 @dataclass(frozen=True)
-class _Edge:
+class _CellEdge:
     """One edge of a built cell: the operation, the state that it reads and its stride."""
 
     index: int  # Into the cell's `_ops`, and into the rows of the drop-path mask.
@@ -34,7 +34,7 @@ class Cell(nn.Module):
     """A DARTS cell: a small graph of operations on the outputs of the two previous cells."""
 
     def __init__(
-        self, wiring: Wiring, slot: Slot, operations: Mapping[str, Operation], pool_bn: bool
+        self, wiring: Wiring, slot: CellSlot, operations: Mapping[str, Operation], pool_bn: bool
     ) -> None:
         super().__init__()
         inputs, channels = slot.inputs, slot.channels
@@ -46,16 +46,16 @@ class Cell(nn.Module):
             )
             self.preprocess1 = Chain(after_relu(*pointwise_bn(inputs[1], channels)))
         self._ops = nn.ModuleList()
-        self.nodes: list[list[_Edge]] = []
+        self.nodes: list[list[_CellEdge]] = []
         for node in wiring.nodes:
             edges = []
             for name, source in node:
                 stride = 2 if slot.reduction and source < 2 else 1
-                operation = operations[name].as_used(stride, pool_bn)
+                operation = operations[name].for_edge(stride, pool_bn)
                 op = operation.build(channels, stride, True)
                 droppable = not operation.is_identity(op)
                 operation = operation.without_builder()
-                edges.append(_Edge(len(self._ops), name, source, stride, operation, droppable))
+                edges.append(_CellEdge(len(self._ops), name, source, stride, operation, droppable))
                 self._ops.append(op)
             # An edge whose output may be overwritten comes first, so the sum is made in place.
             self.nodes.append(sorted(edges, key=lambda edge: not edge.operation.ends_in_norm))
@@ -68,17 +68,17 @@ class Cell(nn.Module):
 
         `keep_mask` (edges × samples) holds the drop-path factors.
         """
-        states = self.states([self.preprocess0(older), self.preprocess1(newer)], keep_mask)
+        states = self.compute_states([self.preprocess0(older), self.preprocess1(newer)], keep_mask)
         return concatenate([states[i] for i in self.concat])
 
-    def states(self, states: list[Tensor], keep_mask: Tensor | None) -> list[Tensor]:
+    def compute_states(self, states: list[Tensor], keep_mask: Tensor | None) -> list[Tensor]:
         """Compute every node, append it to the input `states`, and return that list."""
         cache: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:
             total: Any = None
             can_overwrite = False
             for edge in edges:
-                term = self._follow(edge, states[edge.source], cache)
+                term = self._apply_edge(edge, states[edge.source], cache)
                 if keep_mask is not None and edge.droppable:
                     term = term * keep_mask[edge.index].to(term.dtype).view(-1, 1, 1, 1)
                 if total is None:
@@ -89,7 +89,9 @@ class Cell(nn.Module):
             states.append(total)
         return states
 
-    def _follow(self, edge: _Edge, x: Tensor, cache: dict[tuple[str, int], Tensor]) -> Tensor:
+    def _apply_edge(
+        self, edge: _CellEdge, x: Tensor, cache: dict[tuple[str, int], Tensor]
+    ) -> Tensor:
         """Apply an edge's operation to `x`.
 
         `cache` lets edges with the same source share its ReLU, or the output of a stateless
@@ -108,4 +110,4 @@ class Nb201Cell(Cell):
     """A NAS-Bench-201 cell, which reads one input and returns its last node."""
 
     def forward(self, x: Tensor, keep_mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return self.states([x], keep_mask)[-1]
+        return self.compute_states([x], keep_mask)[-1]

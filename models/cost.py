@@ -14,7 +14,7 @@ from hvdarts.models.spec import NetworkSpec
 
 
 @dataclass(frozen=True)
-class Cost:
+class NetworkCost:
     """A network's size and compute: its parameter counts and its mult-adds for one image."""
 
     parameters: int  # Without the auxiliary head, as papers count.
@@ -22,7 +22,7 @@ class Cost:
     mult_adds: int  # Of convolutions and matrix products, without the auxiliary head.
 
 
-def measure_cost(network: Network) -> Cost:
+def measure_cost(network: Network) -> NetworkCost:
     """Count a network's parameters, and its mult-adds by running one image through it."""
     spec, training = network.spec, network.training
     sizes = {name: parameter.numel() for name, parameter in network.named_parameters()}
@@ -41,7 +41,7 @@ def measure_cost(network: Network) -> Cost:
         ) from None
     finally:
         network.train(training)
-    return Cost(sum(sizes.values()) - auxiliary, auxiliary, counter.get_total_flops() // 2)
+    return NetworkCost(sum(sizes.values()) - auxiliary, auxiliary, counter.get_total_flops() // 2)
 
 
 def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
@@ -52,7 +52,7 @@ def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
     return round(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}[match[2]])
 
 
-def _widest_by_trial(mult_adds: Callable[[int], int], limit: int, budget: str) -> int:
+def _search_width(mult_adds: Callable[[int], int], limit: int, budget: str) -> int:
     """Search for the largest even width within `limit` mult-adds, by building candidate networks.
 
     This is for user-defined operations, whose cost follows no known formula. They may also reject
@@ -83,7 +83,7 @@ def _widest_by_trial(mult_adds: Callable[[int], int], limit: int, budget: str) -
     return best
 
 
-def widest_within(spec: NetworkSpec, budget: str) -> int:
+def max_width_for_budget(spec: NetworkSpec, budget: str) -> int:
     """Return the largest even initial width at which the network's mult-adds fit the budget."""
     limit = parse_budget(budget)
     if spec.is_baseline:
@@ -93,7 +93,7 @@ def widest_within(spec: NetworkSpec, budget: str) -> int:
         return measure_cost(build_network(replace(spec, init_channels=width))).mult_adds
 
     if spec.operations:
-        return _widest_by_trial(mult_adds, limit, budget)
+        return _search_width(mult_adds, limit, budget)
     # Mult-adds are quadratic in the width, so three small networks determine them for all widths.
     at_2, at_4, at_6 = map(mult_adds, (2, 4, 6))
     if at_2 > limit:

@@ -8,15 +8,15 @@ class ModelError(ValueError):
     """
 
 
-class Caution(str):
+class WarningText(str):
     """A string that starts with "warning: ". Its type marks it as a warning in a list of notes."""
 
-    words: str  # Without the prefix.
+    text: str  # Without the prefix.
 
-    def __new__(cls, text: str) -> "Caution":
+    def __new__(cls, text: str) -> "WarningText":
         warning = super().__new__(cls, f"warning: {text}")
-        warning.words = text
+        warning.text = text
         return warning
 
     def __getnewargs__(self) -> tuple[str]:
-        return (self.words,)
+        return (self.text,)

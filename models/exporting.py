@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.folding import fold
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.networks import Network
 
 
@@ -23,10 +23,10 @@ class LogitsOnly(nn.Module):
         return self.network(images)[0]
 
 
-def program_of(network: Network) -> torch.export.ExportedProgram:
+def export_program(network: Network) -> torch.export.ExportedProgram:
     """Export a network with torch.export, with BatchNorm folded and a dynamic batch size."""
     size = network.spec.image_size
-    module = LogitsOnly(fold(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+    module = LogitsOnly(fold_batch_norm(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
     shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
     return torch.export.export(module, (torch.zeros(2, 3, size, size),), dynamic_shapes=shapes)
 
@@ -44,7 +44,7 @@ def require_onnx(purpose: str) -> None:
         ) from None
 
 
-def as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> Any:
+def to_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> Any:
     """Convert a torch.export program to an ONNX program with the given input and output names."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):

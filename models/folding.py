@@ -11,10 +11,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from hvdarts.models.networks import Network
 from hvdarts.models.ops.operations import FactorizedReduce
-from hvdarts.models.ops.user_operation import own_modules
+from hvdarts.models.ops.user_operation import user_defined_modules
 
 
-def _channels(norm: nn.BatchNorm2d, channels: slice) -> nn.BatchNorm2d:
+def _slice_batch_norm(norm: nn.BatchNorm2d, channels: slice) -> nn.BatchNorm2d:
     """Return a new BatchNorm layer that holds a slice of the channels of `norm`."""
     sliced = nn.BatchNorm2d(len(norm.weight[channels]), eps=norm.eps).to(norm.weight).eval()
     sliced.load_state_dict({k: v[channels] if v.ndim else v for k, v in norm.state_dict().items()})
@@ -27,8 +27,10 @@ def _fold_children(module: nn.Module) -> None:
     """
     if isinstance(module, FactorizedReduce):
         half = module.conv_1.out_channels
-        module.conv_1 = fuse_conv_bn_eval(module.conv_1, _channels(module.bn, slice(half)))
-        module.conv_2 = fuse_conv_bn_eval(module.conv_2, _channels(module.bn, slice(half, None)))
+        module.conv_1 = fuse_conv_bn_eval(module.conv_1, _slice_batch_norm(module.bn, slice(half)))
+        module.conv_2 = fuse_conv_bn_eval(
+            module.conv_2, _slice_batch_norm(module.bn, slice(half, None))
+        )
         module.add_module("bn", nn.Identity())
         return
     for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
@@ -42,7 +44,9 @@ def _fold_children(module: nn.Module) -> None:
 def without_auxiliary_head(network: Network) -> Network:
     """Return a copy of a network in evaluation mode, with its auxiliary head removed."""
     # A user-defined layer may hold a non-leaf tensor, as weight_norm does, which deepcopy rejects.
-    attributes = (value for layer in own_modules(network) for value in vars(layer).values())
+    attributes = (
+        value for layer in user_defined_modules(network) for value in vars(layer).values()
+    )
     memo = {
         id(tensor): tensor.detach().clone()
         for tensor in attributes
@@ -55,7 +59,7 @@ def without_auxiliary_head(network: Network) -> Network:
 
 
 @torch.no_grad()
-def fold(network: Network) -> Network:
+def fold_batch_norm(network: Network) -> Network:
     """Return a frozen copy of a network with BatchNorm folded and no auxiliary head.
 
     timm models and user-defined operations keep their BatchNorm layers.
@@ -63,7 +67,7 @@ def fold(network: Network) -> Network:
     folded = without_auxiliary_head(network)
     # In these modules only `forward` knows the order of the layers, and timm's norm layers may also
     # apply an activation.
-    skipped = set(folded.modules()) if folded.spec.kind == "timm" else own_modules(folded)
+    skipped = set(folded.modules()) if folded.spec.kind == "timm" else user_defined_modules(folded)
     for module in [module for module in folded.modules() if module not in skipped]:
         _fold_children(module)
     return folded.requires_grad_(False)

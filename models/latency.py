@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.exporting import as_onnx, program_of, require_onnx
+from hvdarts.models.exporting import export_program, require_onnx, to_onnx
 from hvdarts.models.files.storage import onnx_session
 from hvdarts.models.networks import Network
 
-MEASURE = "for one image in fp32, in onnxruntime on one CPU core"
-ROUNDS, LEAST_PASSES = 5, 3
+LATENCY_CONDITIONS = "for one image in fp32, in onnxruntime on one CPU core"
+ROUNDS, MIN_RUNS_PER_ROUND = 5, 3
 
 
-def _milliseconds(model: Any, seconds: float) -> float:
+def _time_model(model: Any, seconds: float) -> float:
     """Time an ONNX model for about `seconds`, and return its latency in milliseconds.
 
     The result is the median of the fastest round, since other work on the machine can only add
@@ -30,7 +30,7 @@ def _milliseconds(model: Any, seconds: float) -> float:
 
     def one_round() -> float:
         times: list[float] = []
-        while len(times) < LEAST_PASSES or sum(times) < seconds / ROUNDS:
+        while len(times) < MIN_RUNS_PER_ROUND or sum(times) < seconds / ROUNDS:
             started = time.perf_counter()
             session.run(None, inputs)
             times.append(time.perf_counter() - started)
@@ -39,11 +39,13 @@ def _milliseconds(model: Any, seconds: float) -> float:
     return 1000 * min(one_round() for _ in range(ROUNDS))
 
 
-def _exported(name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]) -> Any:
+def _export_to_onnx(
+    name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]
+) -> Any:
     """Return the ONNX model of the program that `program()` exports, or raise a ModelError."""
     require_onnx("Measuring latency")
     try:
-        return as_onnx(program(), inputs, outputs).model_proto
+        return to_onnx(program(), inputs, outputs).model_proto
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(
@@ -54,18 +56,20 @@ def _exported(name: str, program: Callable[[], Any], inputs: list[str], outputs:
 
 def measure_latency(network: Network) -> float:
     """Return a network's latency in milliseconds, on the graph that `hvdarts export` writes."""
-    model = _exported(network.spec.name, lambda: program_of(network), ["images"], ["logits"])
-    return _milliseconds(model, seconds=1.0)
+    model = _export_to_onnx(
+        network.spec.name, lambda: export_program(network), ["images"], ["logits"]
+    )
+    return _time_model(model, seconds=1.0)
 
 
-class _SideBySide(nn.ModuleList):
+class _ParallelModules(nn.ModuleList):
     """Applies each module to its own input, so that many modules can be exported as one graph."""
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return [module(x) for module, x in zip(self, inputs, strict=True)]
 
 
-def measure_parts(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[float]:
+def measure_module_latencies(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[float]:
     """Return the latency in milliseconds of each (module, example input) pair.
 
     All modules are exported together once, and each is then cut out of the graph and timed.
@@ -74,11 +78,11 @@ def measure_parts(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[float]:
         return []
     modules, examples = zip(*parts, strict=True)
     inputs, outputs = ([f"{side}{i}" for i in range(len(parts))] for side in ("in", "out"))
-    combined = _SideBySide(modules).eval().requires_grad_(False)
-    model = _exported(
+    combined = _ParallelModules(modules).eval().requires_grad_(False)
+    model = _export_to_onnx(
         "the candidates", lambda: torch.export.export(combined, (list(examples),)), inputs, outputs
     )
     from onnx.utils import Extractor
 
     pairs, extract = zip(inputs, outputs, strict=True), Extractor(model).extract_model
-    return [_milliseconds(extract([x], [y]), seconds=0.05) for x, y in pairs]
+    return [_time_model(extract([x], [y]), seconds=0.05) for x, y in pairs]

@@ -12,18 +12,18 @@ from hvdarts.models.cell import Cell, Nb201Cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.operations import after_relu, pointwise_bn
 from hvdarts.models.ops.user_file import all_operations
-from hvdarts.models.ops.user_operation import own_modules
+from hvdarts.models.ops.user_operation import user_defined_modules
 from hvdarts.models.photos import Preprocessing
-from hvdarts.models.skeleton import Shape, Skeleton, Slot
+from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape
 from hvdarts.models.spec import NetworkSpec
 
 
-def place(network: nn.Module, device: torch.device) -> None:
+def move_to_device(network: nn.Module, device: torch.device) -> None:
     """Move a network to `device` and make its weights channels_last, in place.
 
     User-defined operations keep contiguous weights.
     """
-    for layer in set(network.to(device).modules()) - own_modules(network):
+    for layer in set(network.to(device).modules()) - user_defined_modules(network):
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
             if tensor.ndim == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
@@ -38,14 +38,16 @@ class Network(nn.Module):
 
     spec: NetworkSpec
     edges = 0  # The number of rows in the drop-path mask that `forward` takes.
-    draws_at_random = False  # Whether it uses torch's global random generator, as dropout does.
-    recompute = False  # Gradient checkpointing: rerun each cell during backward to save memory.
+    is_stochastic = False  # Whether it uses torch's global random generator, as dropout does.
+    grad_checkpointing = (
+        False  # Gradient checkpointing: rerun each cell during backward to save memory.
+    )
     classes: list[str]  # A label for each output. Set by `load_network`.
     preprocess: Preprocessing  # Turns an image into an input tensor. Set by `load_network`.
 
-    def placed(self, device: torch.device) -> Self:
+    def to_device(self, device: torch.device) -> Self:
         """Move the network to `device`, in the memory layout that it trains in, and return it."""
-        place(self, device)
+        move_to_device(self, device)
         return self
 
     def head_names(self) -> list[str]:
@@ -101,17 +103,17 @@ class DartsNetwork(Skeleton, Network):
         cells, operations = cast(Cells, spec.cells), all_operations(spec.operations)
         cells.require_operations(operations)
 
-        def make_cell(slot: Slot) -> Cell:
+        def make_cell(slot: CellSlot) -> Cell:
             wiring = cells.kinds["reduce" if slot.reduction else "normal"]
             cell_class = Cell if cells.reduce else Nb201Cell
             return cell_class(wiring, slot, operations, pool_bn=spec.variant == "pool_bn")
 
         sizes = (spec.init_channels, spec.layers, spec.classes, spec.image_size)
-        shape = Shape(spec.network, *sizes, skeleton=cells.skeleton)
+        shape = SkeletonShape(spec.network, *sizes, skeleton=cells.skeleton)
         head = partial(AuxiliaryHead, spec=spec) if spec.auxiliary else None
         super().__init__(shape, make_cell, head)
         self.spec = spec
-        self.draws_at_random = any(operations[name].may_draw for name in cells.operations)
+        self.is_stochastic = any(operations[name].may_be_stochastic for name in cells.operations)
         self.edge_counts = [len(cell._ops) for cell in self.cells]
         self.edges = sum(self.edge_counts)
 
@@ -121,11 +123,9 @@ class DartsNetwork(Skeleton, Network):
         )
 
     def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
-        if not (self.recompute and torch.is_grad_enabled()):
+        if not (self.grad_checkpointing and torch.is_grad_enabled()):
             return cell(*inputs)
-        return checkpoint(
-            cell, *inputs, use_reentrant=False, preserve_rng_state=self.draws_at_random
-        )
+        return checkpoint(cell, *inputs, use_reentrant=False, preserve_rng_state=self.is_stochastic)
 
     def forward(
         self, images: Tensor, keep_mask: Tensor | None = None
@@ -138,4 +138,4 @@ class DartsNetwork(Skeleton, Network):
         cell_masks = (
             [None] * len(self.cells) if keep_mask is None else keep_mask.split(self.edge_counts)
         )
-        return self.through(images, cell_masks)
+        return self.run_layers(images, cell_masks)

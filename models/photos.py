@@ -16,7 +16,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 BACKGROUND = (255, 255, 255, 255)
 ORIENTATION_TAG = 0x0112
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -27,20 +27,20 @@ _TURNS = {
 }
 
 
-def orientation_of(image: Image.Image) -> int:
+def exif_orientation(image: Image.Image) -> int:
     """Return an image's EXIF orientation, from 1 to 8. An upright or untagged image has 1."""
     if "exif" not in image.info:
         return 1
     try:
         value = image.getexif().get(ORIENTATION_TAG, 1)
-        return int(value) if value in _TURNS else 1
+        return int(value) if value in _EXIF_TRANSPOSES else 1
     except Exception:  # However the EXIF block is broken, the pixels are still good.
         return 1
 
 
-def exif_turn(image: Image.Image) -> Image.Transpose | None:
+def exif_transpose_method(image: Image.Image) -> Image.Transpose | None:
     """Return the rotation or flip that makes an image upright, or None if it needs none."""
-    return _TURNS.get(orientation_of(image))
+    return _EXIF_TRANSPOSES.get(exif_orientation(image))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -56,10 +56,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def finish(image: Image.Image, exif: bool) -> Image.Image:
+def decode_to_rgb(image: Image.Image, exif: bool) -> Image.Image:
     """Decode an opened image to RGB. With `exif`, also rotate it upright by its EXIF tag."""
     image.load()
-    transpose = exif_turn(image) if exif else None
+    transpose = exif_transpose_method(image) if exif else None
     image = to_rgb(image)
     return image if transpose is None else image.transpose(transpose)
 
@@ -80,21 +80,21 @@ class Preprocessing:
     interpolation: str = "bilinear"  # Pillow's name of the filter used for resizing.
 
     @staticmethod
-    def resize_for(image_size: int, small: bool) -> int:
+    def default_resize(image_size: int, small: bool) -> int:
         """Return the usual short side to resize to before a centre crop of `image_size`.
 
         That is 256/224 of the crop, or the crop itself for `small` (CIFAR-sized) images.
         """
         return image_size if small else round(image_size * 256 / 224)
 
-    def at_size(self, image_size: int, small: bool) -> "Preprocessing":
+    def with_image_size(self, image_size: int, small: bool) -> "Preprocessing":
         """Return these settings for another image size, keeping the ratio of crop to resize."""
-        has_usual_ratio = self.resize == self.resize_for(self.image_size, small)
+        has_usual_ratio = self.resize == self.default_resize(self.image_size, small)
         scaled = image_size * self.resize // self.image_size
-        resize = self.resize_for(image_size, small) if has_usual_ratio else scaled
+        resize = self.default_resize(image_size, small) if has_usual_ratio else scaled
         return replace(self, image_size=image_size, resize=resize)
 
-    def centre(self, image: Image.Image) -> np.ndarray:
+    def resize_and_crop(self, image: Image.Image) -> np.ndarray:
         """Resize an image's short side to `resize`, and return the centre crop as an array.
 
         The result matches torchvision's Resize and CenterCrop, which published scores use, pixel
@@ -121,6 +121,6 @@ class Preprocessing:
             except (OSError, Image.DecompressionBombError) as error:
                 cause = getattr(error, "strerror", None) or error
                 raise ModelError(f"Cannot read {photo}: {cause}. Give an image file.") from None
-        pixels = torch.tensor(self.centre(finish(photo, self.exif)))
+        pixels = torch.tensor(self.resize_and_crop(decode_to_rgb(photo, self.exif)))
         mean, std = (torch.tensor(values, dtype=torch.float32) for values in (self.mean, self.std))
         return (pixels * (1 / (255 * std)) - mean / std).permute(2, 0, 1)

@@ -13,24 +13,24 @@ from typing import Any, Self
 
 import numpy as np
 
-Marks = np.ndarray  # One 64-bit hash for each image, of its name or of its content.
-NO_MARKS: Marks = np.zeros(0, np.int64)
+ImageHashes = np.ndarray  # One 64-bit hash for each image, of its name or of its content.
+NO_HASHES: ImageHashes = np.zeros(0, np.int64)
 HELD_OUT = "held out of train"  # The origin of a split that was taken from the training images.
 BY_RANK, BY_NAME = 1, 2  # The two rules for choosing held-out images. New runs use BY_NAME.
 # The options that determine how the data set is read and split.
-READING = (
+SPLIT_OPTIONS = (
     *("val_fraction", "val_from_train", "classes", "train_fraction"),
     *("class_folders", "class_order", "encoding"),
 )
 
 
-def digest_of(texts: Sequence[str]) -> str:
+def hash_strings(texts: Sequence[str]) -> str:
     """Return a short hash of a list of strings that does not depend on their order."""
     return hashlib.sha256(ascii(sorted(texts)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
-class Data:
+class DataRecord:
     """Identifies the data set that a run used, by its hashes and its sizes."""
 
     fingerprint: str = ""  # A hash of the classes, file names and labels.
@@ -41,31 +41,31 @@ class Data:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class HeldOutImages:
     """The name hashes and content hashes of the images that were held out of the training split."""
 
-    names: Marks
-    contents: Marks | None = None
+    names: ImageHashes
+    contents: ImageHashes | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Splits:
+class SplitRecord:
     """Records how a run divided its data set into training, validation and test images."""
 
     reading: dict[str, Any] = field(default_factory=dict)  # The values of the SPLIT_OPTIONS.
     rule: int = BY_NAME
     val_origin: str = ""  # Where the validation images came from: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if there are any.
-    val: Held | None = None
-    test: Held | None = None
+    val: HeldOutImages | None = None
+    test: HeldOutImages | None = None
     # The content hashes of the validation images, which chose the best epoch.
-    chose: Marks = field(default_factory=NO_MARKS.copy)
+    chose: ImageHashes = field(default_factory=NO_HASHES.copy)
     classes: list[str] | None = None  # The classes that --classes selected, if it was given.
     all_classes: list[str] | None = None  # The classes that it selected from.
 
 
 @dataclass(frozen=True, eq=False)
-class Unmarked:
+class LegacySplitRecord:
     """Describes the data of an older run, search or pack that stored no content hashes.
 
     The leakage check recognises that data by its classes, its size and its held-out names instead.
@@ -75,27 +75,31 @@ class Unmarked:
     images: int = 0  # How many images it read, or 0 if that is unknown.
     fingerprint: str = ""  # The data set's fingerprint, only if the run read all of the data.
     val_fraction: float = 0.0  # Set only if it may have held images out BY_RANK.
-    held: tuple[Marks, ...] = ()  # Name hashes of each held-out split, in the order of splitting.
+    held: tuple[
+        ImageHashes, ...
+    ] = ()  # Name hashes of each held-out split, in the order of splitting.
     packed: bool = False  # The accompanying hashes are of a pack's copies, and match only there.
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class UsedImages:
     """The hashes of images that trained a network or guided a search, and so must not score it.
 
     `a | b` is the union of two such records.
     """
 
-    contents: Marks = field(default_factory=NO_MARKS.copy)
-    sample: Marks = field(default_factory=NO_MARKS.copy)  # For data too large to hash in full.
-    unmarked: tuple[Unmarked, ...] = ()
+    contents: ImageHashes = field(default_factory=NO_HASHES.copy)
+    sample: ImageHashes = field(
+        default_factory=NO_HASHES.copy
+    )  # For data too large to hash in full.
+    unmarked: tuple[LegacySplitRecord, ...] = ()
 
-    def __or__(self, other: "Seen") -> "Seen":
+    def __or__(self, other: "UsedImages") -> "UsedImages":
         hashes = np.union1d(self.contents, other.contents), np.union1d(self.sample, other.sample)
         unique_records = {repr(record): record for record in self.unmarked + other.unmarked}
-        return Seen(*hashes, tuple(unique_records.values()))
+        return UsedImages(*hashes, tuple(unique_records.values()))
 
-    def within(self, pack: str | None) -> "Seen":
+    def for_pack(self, pack: str | None) -> "UsedImages":
         """Return a copy for use on the pack with fingerprint `pack`, without that pack's legacy
         record.
 
@@ -111,10 +115,12 @@ class Seen:
 class Provenance:
     """Records which data, splits, cell and code produced a network, and what changed on the way."""
 
-    data: Data = Data()
-    splits: Splits = Splits()
-    trained: Seen = Seen()  # Used by this run, and by the runs that it was fine-tuned from.
-    searched: Seen = Seen()  # Used by the search that found the cell.
+    data: DataRecord = DataRecord()
+    splits: SplitRecord = SplitRecord()
+    trained: UsedImages = (
+        UsedImages()
+    )  # Used by this run, and by the runs that it was fine-tuned from.
+    searched: UsedImages = UsedImages()  # Used by the search that found the cell.
     cell: str = ""  # The cell's name and the hash of its wiring.
     # The "file" that the cell was read from, and details of its search such as recipe and seed.
     cell_origin: dict[str, Any] = field(default_factory=dict)
@@ -126,7 +132,7 @@ class Provenance:
     doubts: tuple[str, ...] = ()  # Search warnings: reasons not to trust the cell as a result.
 
     @property
-    def seen(self) -> Seen:
+    def used_images(self) -> UsedImages:
         """All images that were used in training or in the search."""
         return self.trained | self.searched
 
@@ -157,57 +163,57 @@ class Provenance:
         other_facts = other.facts()
         return [key for key, text in self.facts().items() if other_facts.get(key, text) != text]
 
-    def remarks(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return the warnings to show with this network's scores: search warnings and mid-run
         changes.
         """
         return [*(f"this cell is doubtful: {doubt}" for doubt in self.doubts), *self.history]
 
-    def after(self, *events: str) -> Self:
+    def with_events(self, *events: str) -> Self:
         """Return a copy with `events` appended to its history, without repeats."""
         return replace(self, history=tuple(dict.fromkeys((*self.history, *events))))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the provenance as JSON-compatible values, which `from_dict` reads back."""
-        return _plain(self)
+        return _encode(self)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Provenance":
-        return _typed(values)
+        return _decode(values)
 
 
 # The tag under which each class is stored in files. A tag must never change, even if its class is
 # renamed.
 _TYPE_TAGS: dict[type, str] = {
-    Data: "Data",
-    Held: "Held",
-    Splits: "Splits",
-    Unmarked: "Unmarked",
-    Seen: "Seen",
+    DataRecord: "Data",
+    HeldOutImages: "Held",
+    SplitRecord: "Splits",
+    LegacySplitRecord: "Unmarked",
+    UsedImages: "Seen",
     Provenance: "Provenance",
 }
 _TYPES = {tag: cls for cls, tag in _TYPE_TAGS.items()}
 
 
-def _plain(value: Any) -> Any:
+def _encode(value: Any) -> Any:
     """Convert dataclasses, hash arrays and tuples to JSON-compatible dicts with a "type" tag."""
     if is_dataclass(value):
-        encoded = {entry.name: _plain(getattr(value, entry.name)) for entry in fields(value)}
+        encoded = {entry.name: _encode(getattr(value, entry.name)) for entry in fields(value)}
         return {"type": _TYPE_TAGS[type(value)]} | encoded
     if isinstance(value, np.ndarray):
         return {"type": "Marks", "base64": base64.b64encode(value.astype("<i8").tobytes()).decode()}
     if isinstance(value, tuple):
-        return {"type": "tuple", "items": list(map(_plain, value))}
+        return {"type": "tuple", "items": list(map(_encode, value))}
     return value
 
 
-def _typed(value: Any) -> Any:
+def _decode(value: Any) -> Any:
     """Rebuild a dataclass, hash array or tuple from its tagged dict. Other values pass through."""
     tag = value.get("type") if isinstance(value, dict) else None
     if tag == "Marks":
         return np.frombuffer(base64.b64decode(value["base64"]), "<i8")
     if tag == "tuple":
-        return tuple(map(_typed, value["items"]))
+        return tuple(map(_decode, value["items"]))
     if tag in _TYPES:
-        return _TYPES[tag](**{key: _typed(item) for key, item in value.items() if key != "type"})
+        return _TYPES[tag](**{key: _decode(item) for key, item in value.items() if key != "type"})
     return value

@@ -12,7 +12,7 @@ from hvdarts.models.ops.operations import after_relu, full_convolution
 
 
 @dataclass(frozen=True)
-class Shape:
+class SkeletonShape:
     """The sizes and layout of a skeleton, which do not depend on the cells that fill it."""
 
     network: str  # The stem: "cifar" keeps the image's size, and "imagenet" divides it by 8.
@@ -31,7 +31,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Slot:
+class CellSlot:
     """A cell's position in the skeleton, with its channels and feature-map size there."""
 
     index: int
@@ -42,7 +42,7 @@ class Slot:
     after_reduction: bool
 
 
-def halved(side: int) -> int:
+def halve_side(side: int) -> int:
     """Return a feature map's side length after a stride of 2, which rounds up."""
     return (side + 1) // 2
 
@@ -76,8 +76,8 @@ class Skeleton(nn.Module):
 
     def __init__(
         self,
-        shape: Shape,
-        make_cell: Callable[[Slot], Any],
+        shape: SkeletonShape,
+        make_cell: Callable[[CellSlot], Any],
         make_auxiliary: Callable[[int], nn.Module] | None = None,
     ) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class Skeleton(nn.Module):
             )
             self.stem0 = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
             self.stem1 = after_relu(*_conv_bn(stem_width, stem_width, 2))
-            side = halved(halved(halved(side)))
+            side = halve_side(halve_side(halve_side(side)))
 
         self.cells = cast(Any, nn.ModuleList())
         if darts:
@@ -110,30 +110,32 @@ class Skeleton(nn.Module):
         self.classifier = nn.Linear(self.cells[-1].outputs, shape.classes)
 
     def _add_darts_cells(
-        self, make_cell: Callable[[Slot], Any], stem_width: int, side: int
+        self, make_cell: Callable[[CellSlot], Any], stem_width: int, side: int
     ) -> None:
         width, after_reduction = self.shape.init_channels, self.shape.network != "cifar"
         inputs = (stem_width, stem_width)
         for i in range(self.shape.layers):
             reduction = i in self.shape.reductions
             width *= 2 if reduction else 1
-            self.cells.append(make_cell(Slot(i, inputs, width, side, reduction, after_reduction)))
+            self.cells.append(
+                make_cell(CellSlot(i, inputs, width, side, reduction, after_reduction))
+            )
             inputs, after_reduction = (inputs[1], self.cells[i].outputs), reduction
-            side = halved(side) if reduction else side
+            side = halve_side(side) if reduction else side
 
-    def _add_nb201_cells(self, make_cell: Callable[[Slot], Any], side: int) -> None:
+    def _add_nb201_cells(self, make_cell: Callable[[CellSlot], Any], side: int) -> None:
         width, self.blocks = self.shape.init_channels, nn.ModuleDict()
         for i in range(self.shape.layers):
             if i in self.shape.reductions:
                 self.blocks[str(i)] = ResidualBlock(width)
-                width, side = 2 * width, halved(side)
-            self.cells.append(make_cell(Slot(i, (width,), width, side, False, False)))
+                width, side = 2 * width, halve_side(side)
+            self.cells.append(make_cell(CellSlot(i, (width,), width, side, False, False)))
 
     def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
         """Call one cell. Subclasses override this to add gradient checkpointing."""
         return cell(*inputs)
 
-    def through(
+    def run_layers(
         self, images: Tensor, cell_arguments: Sequence[Any]
     ) -> tuple[Tensor, Tensor | None]:
         """Run the stem, the cells and the heads, and return (logits, auxiliary logits or None).

@@ -33,7 +33,7 @@ class NetworkSpec:
     @property
     def identity(self) -> str:
         """The network's name, followed by the hash of its cells if it has any."""
-        return f"{self.name} #{self.cells.digest()}" if self.cells else self.name
+        return f"{self.name} #{self.cells.short_hash()}" if self.cells else self.name
 
     @property
     def code(self) -> dict[str, str]:
@@ -51,7 +51,7 @@ class NetworkSpec:
         return {"kind": values.pop("kind"), "network": values}
 
     @property
-    def outline(self) -> str:
+    def summary(self) -> str:
         """A short description for messages, such as "imagenet, width 48, 14 cells"."""
         prefix = "NAS-Bench-201's, " if self.cells and self.cells.skeleton == "nb201" else ""
         return f"{prefix}{self.network}, width {self.init_channels}, {self.layers} cells"

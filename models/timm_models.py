@@ -11,31 +11,33 @@ from hvdarts.models.errors import ModelError
 from hvdarts.models.photos import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 
-PREFIX = "timm/"
+TIMM_PREFIX = "timm/"
 
 
-def _timm() -> Any:
+def _import_timm() -> Any:
     try:
         import timm  # Slow to import, and an optional dependency.
     except ImportError:
         raise ModelError(
-            f"{PREFIX}NAME needs the package timm, which is not installed. Add the extra timm "
+            f"{TIMM_PREFIX}NAME needs the package timm, which is not installed. Add the extra timm "
             "with: pip install timm"
         ) from None
     return timm
 
 
-def about(name: str) -> Any:
+def timm_config(name: str) -> Any:
     """Return timm's pretrained configuration for "timm/NAME", without downloading anything.
 
     Raise a ModelError unless NAME is in timm's registry, so that a stored name can never point to a
     hub repository or a folder.
     """
-    timm, model_name = _timm(), name.removeprefix(PREFIX)
+    timm, model_name = _import_timm(), name.removeprefix(TIMM_PREFIX)
     if not (re.fullmatch(r"[\w.-]+", model_name) and timm.is_model(model_name)):
         close = difflib.get_close_matches(model_name.partition(".")[0][:80], timm.list_models())
         hint = (
-            f" Did you mean {' or '.join(PREFIX + similar for similar in close)}?" if close else ""
+            f" Did you mean {' or '.join(TIMM_PREFIX + similar for similar in close)}?"
+            if close
+            else ""
         )
         raise ModelError(f"--arch {name[:200]} is not a model of timm {timm.__version__}.{hint}")
     try:
@@ -48,20 +50,22 @@ def about(name: str) -> Any:
 
 
 def build_timm(spec: NetworkSpec, pretrained: bool = False) -> nn.Module:
-    size = {"img_size": spec.image_size} if about(spec.name).fixed_input_size else {}
-    model_name = spec.name.removeprefix(PREFIX)
-    return _timm().create_model(model_name, pretrained=pretrained, num_classes=spec.classes, **size)
+    size = {"img_size": spec.image_size} if timm_config(spec.name).fixed_input_size else {}
+    model_name = spec.name.removeprefix(TIMM_PREFIX)
+    return _import_timm().create_model(
+        model_name, pretrained=pretrained, num_classes=spec.classes, **size
+    )
 
 
-def timm_heads(name: str) -> list[str]:
+def timm_head_names(name: str) -> list[str]:
     """Return the names of a timm model's classifier layers, with the main classifier last."""
-    heads = about(name).classifier
+    heads = timm_config(name).classifier
     return [heads] if isinstance(heads, str) else list(heads or ())[::-1]
 
 
 def timm_preprocessing(name: str) -> Preprocessing:
     """Return the preprocessing that a timm model's pretrained weights expect."""
-    config = about(name)
+    config = timm_config(name)
     size = config.input_size[-1]
     return Preprocessing(
         image_size=size,
@@ -72,12 +76,12 @@ def timm_preprocessing(name: str) -> Preprocessing:
     )
 
 
-def fetch_weights(spec: NetworkSpec) -> dict[str, Tensor]:
+def fetch_pretrained_weights(spec: NetworkSpec) -> dict[str, Tensor]:
     """Return a timm model's pretrained weights, from the Hugging Face hub or its local cache.
 
     The classifier's weights are left out if `spec` has a different number of classes.
     """
-    config = about(spec.name)
+    config = timm_config(spec.name)
     if not config.has_weights:
         raise ModelError(
             f"timm has no weights for {spec.name}. Change --arch, or leave out --pretrained."
@@ -92,5 +96,5 @@ def fetch_weights(spec: NetworkSpec) -> dict[str, Tensor]:
         ) from None
     if config.num_classes == spec.classes:
         return dict(state)
-    heads = tuple(f"{head}." for head in timm_heads(spec.name))
+    heads = tuple(f"{head}." for head in timm_head_names(spec.name))
     return {key: value for key, value in state.items() if not key.startswith(heads)}

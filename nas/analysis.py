@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.files.loading import code_change
+from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
 from hvdarts.nas.continuing import read_search
 from hvdarts.nas.learning.architecture import Architecture
@@ -85,11 +85,11 @@ def _load_supernet(
         file = read_operations(operations)
         if not file:
             raise network.operations.missing_error(run)
-        code_change(file.changes_since(network.operations), str(operations), run, False)
+        check_code_change(file.changes_since(network.operations), str(operations), run, False)
         network = replace(network, operations=replace(file, names=network.operations.names))
     if options.method == OWN and method:
         _, hashes = read_method(str(method))
-        code_change(changed_files(provenance.method, hashes), str(method), run, False)
+        check_code_change(changed_files(provenance.method, hashes), str(method), run, False)
         options = replace(options, method_file=str(method))
     elif options.method == OWN:
         options = replace(options, method=DEFAULT, method_file=None)

@@ -7,13 +7,13 @@ from typing import cast
 import torch
 
 from hvdarts.config.request import RunRequest
-from hvdarts.models.provenance import digest_of
+from hvdarts.models.provenance import hash_strings
 from hvdarts.nas.learning.stages import Stages, shapes, stored_space
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.results import is_finite, settings_digest
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
-from hvdarts.runfolder.rotation import Recovered, recover
+from hvdarts.runfolder.rotation import RecoveredCheckpoint, find_latest_checkpoint
 from hvdarts.training.start.opening import Start
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Trait
@@ -26,7 +26,9 @@ def read_search(name: str | Path, flag: str = "") -> Checkpoint:
     `flag` names the option that gave the path, for the error message.
     """
     path = Path(name)
-    checkpoint = (Recovered.of(path) if path.is_file() else recover(path)).checkpoint
+    checkpoint = (
+        RecoveredCheckpoint.read(path) if path.is_file() else find_latest_checkpoint(path)
+    ).checkpoint
     if checkpoint is None or not isinstance(checkpoint.experiment.options, ResolvedSearch):
         fix = "Give the run folder or checkpoint of a search that trained a supernet."
         raise UsageError(f"{flag} {name} holds no supernet. {fix}".strip())
@@ -103,9 +105,9 @@ def continued(start: Start, stages: Stages) -> Start:
         "device_seconds", 0
     )
     combined = replace(
-        provenance.after(*source_provenance.history),
+        provenance.with_events(*source_provenance.history),
         searched=provenance.searched | source_provenance.searched,
-        started_from=digest_of(
+        started_from=hash_strings(
             [
                 settings_digest(source_options),
                 str(source_options.epochs),

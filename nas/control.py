@@ -20,8 +20,8 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.build import build_network
-from hvdarts.models.errors import Caution
-from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_folder
+from hvdarts.models.errors import WarningText
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.provenance import Provenance
@@ -35,7 +35,7 @@ from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import random_scores, strongest
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.folder import RunFolder
-from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import note_change
 from hvdarts.runtime.machine import configure_machine
@@ -94,7 +94,7 @@ class Draw:
             self.proxy = PROXIES.get(options.method)
             self._check(options)
         self.dataset: Dataset | None = None
-        self.facts: Row = {}
+        self.facts: MetricsRow = {}
         if self.proxy or options.has_budget:
             use = SearchOpening().use(request)
             self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
@@ -122,7 +122,7 @@ class Draw:
                 "classes and images. Pass --data."
             )
 
-    def _earlier(self, folder: RunFolder) -> tuple[Cells, Row] | None:
+    def _earlier(self, folder: RunFolder) -> tuple[Cells, MetricsRow] | None:
         """Return the cell and metadata that the same command already wrote to `folder`, if any.
 
         Raises a UsageError if the folder holds a different run or cell.
@@ -132,13 +132,13 @@ class Draw:
             raise conflict
         if not (folder.path / GENOTYPE_FILE).exists():
             return None
-        cells, expected = read_folder(folder.path)[0], results.identity(self.options) | self.facts
+        cells, expected = read_run_cell(folder.path)[0], results.identity(self.options) | self.facts
         stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
         if any(stored.get(key) != value for key, value in expected.items()):
             raise conflict
         return cells, stored
 
-    def _best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, Row]:
+    def _best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, MetricsRow]:
         """Score `cells` with the proxy, and return the best one's index and metadata.
 
         The ranks divide the cells among them. A cell gets the same initial weights on any rank.
@@ -157,18 +157,20 @@ class Draw:
                 for cell in cells[first + world.rank :][:1]:
                     torch.manual_seed(options.seed)
                     spec: NetworkSpec = replace(self.network, kind="darts", cells=cell)
-                    network = build_network(spec).placed(device)
+                    network = build_network(spec).to_device(device)
                     local_scores.append(self.proxy.score(network, images.to(device)))
             all_scores += [score for scores in world.gather(local_scores) for score in scores]
         best = int(torch.tensor(all_scores, dtype=torch.float64).nan_to_num(-torch.inf).argmax())
-        metadata: Row = {"score": all_scores[best] if math.isfinite(all_scores[best]) else None}
+        metadata: MetricsRow = {
+            "score": all_scores[best] if math.isfinite(all_scores[best]) else None
+        }
         if metadata["score"] is None:
             metadata["doubts"] = [f"no cell had a finite {options.label} score"]
         if self.proxy.reads_images:
             metadata["provenance"] = Provenance(searched=seen_images).to_dict()
         return best, metadata
 
-    def _drawn(self) -> tuple[Cells, Row]:
+    def _drawn(self) -> tuple[Cells, MetricsRow]:
         """Sample the cells, and return the chosen one with its metadata for genotype.json."""
         options, world, started = self.options, self.world, time.perf_counter()
         space, traits = options.first_space, self.dataset and dataset_traits(self.dataset)
@@ -195,7 +197,7 @@ class Draw:
             metadata["device_seconds"] = round((time.perf_counter() - started) * world.size, 1)
         return derived.cells, self.facts | metadata
 
-    def _write(self, folder: RunFolder, cells: Cells, metadata: Row) -> None:
+    def _write(self, folder: RunFolder, cells: Cells, metadata: MetricsRow) -> None:
         """Write the chosen cell to the run folder and print the summary. A dry run only prints."""
         options, request = self.options, self.request
         if options.dry_run is not None:
@@ -204,18 +206,19 @@ class Draw:
         traits = dataset_traits(self.dataset) if self.dataset else _traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
         lines: list[str] = [
-            Caution(f"this cell is doubtful: {warning}.") for warning in metadata.get("doubts", ())
+            WarningText(f"this cell is doubtful: {warning}.")
+            for warning in metadata.get("doubts", ())
         ]
         lines += results.cost_lines(metadata.get("costs", {}))
         lines += results.closing_lines(cells, as_searched, traits, folder.path)
         files = results.genotype_file(cells, options, metadata)
-        folder.open(options, Progress(), [], publish=True, results=lambda _: files)
+        folder.open(options, RunProgress(), [], publish=True, results=lambda _: files)
         note_change()
         description = "a random cell"
         if self.proxy:
             description = f"the best of {options.samples:,} cells by {options.label}"
         summary = f"Drew {description} from --seed {options.seed}."
-        folder.end("finished", "a random cell was drawn", summary, lines, Progress())
+        folder.end("finished", "a random cell was drawn", summary, lines, RunProgress())
 
     def run(self) -> None:
         """Choose a cell and write the run folder. A repeated command reuses the stored cell."""

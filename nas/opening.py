@@ -17,10 +17,10 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.loaders.sets.held_out import hold_out_by_rank
 from hvdarts.loaders.sets.subsets import with_subset_fingerprint
-from hvdarts.models.cost import Cost
-from hvdarts.models.files.loading import code_change
+from hvdarts.models.cost import NetworkCost
+from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
-from hvdarts.models.provenance import HELD_OUT, Seen, digest_of
+from hvdarts.models.provenance import HELD_OUT, UsedImages, hash_strings
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.continuing import continued, with_inherited
 from hvdarts.nas.deriving import require_few_skips
@@ -52,7 +52,7 @@ def network_spec(request: RunRequest, options: ResolvedSearch, classes: int) -> 
         )
     return NetworkSpec(
         kind="supernet",
-        name=f"supernet #{digest_of([str(options.edges)])[:8]}" if options.edges else "supernet",
+        name=f"supernet #{hash_strings([str(options.edges)])[:8]}" if options.edges else "supernet",
         classes=classes,
         network=options.network,
         init_channels=options.init_channels,
@@ -119,8 +119,8 @@ class SearchOpening(Opening):
     def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> TaskSplitter:
         return partial(_two_parts, request if stored else with_inherited(request), stored)
 
-    def seen(self, request: RunRequest) -> Seen:
-        return Seen()
+    def seen(self, request: RunRequest) -> UsedImages:
+        return UsedImages()
 
     def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
         """Resolve and check the options of a new search, and return its starting state."""
@@ -130,7 +130,7 @@ class SearchOpening(Opening):
         stages = Stages(options, spec)
         _check(options, stages)
         supernet = stages.rehearsed()
-        cost = Cost(sum(parameter.numel() for parameter in supernet.parameters()), 0, 0)
+        cost = NetworkCost(sum(parameter.numel() for parameter in supernet.parameters()), 0, 0)
         experiment = experiment_of(request, options, spec, cost, dataset, workers)
         provenance = replace(experiment.provenance, method=_method_code(options))
         notes = tuple(f"Notice: {text}" for text in notices(request, options))
@@ -171,7 +171,7 @@ class SearchOpening(Opening):
         )
         accepted = request.merged.accept_changed_code
         flag = f"--method {options.method_file}"
-        changes = code_change(
+        changes = check_code_change(
             changed_files(stored.provenance.method, method_hashes), flag, where, accepted
         )
         stages = Stages(options, network)
@@ -191,7 +191,7 @@ class SearchOpening(Opening):
             if stored.network.code
             else list(network.code)
         )
-        changes += code_change(
+        changes += check_code_change(
             changed_operations, f"--operations {request.operations}", where, accepted
         )
         return replace(

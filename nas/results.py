@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.config.resolve import DataTraits
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.nas.final import training_flags
@@ -19,7 +19,7 @@ from hvdarts.nas.options import BudgetOptions, ResolvedSearch
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.nas.spaces.rules import count_skips, count_weightless_edges, has_collapsed
 from hvdarts.nas.spaces.space import NONE, Space
-from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.shared_data import data_flags
 from hvdarts.utils.option_rules import UNCHANGEABLE, Compare, Resume
@@ -30,7 +30,7 @@ DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 COLLAPSED = "it has collapsed, with no weights on over half of its normal edges"
 
 
-def cell_row(space: Space, cells: Cells, weights: Tensor) -> Row:
+def cell_row(space: Space, cells: Cells, weights: Tensor) -> MetricsRow:
     """Return the fields that a search adds to a row of metrics.jsonl: cell, entropies and weights.
 
     The weights have a column for each candidate of the space, with None where an edge lacks it.
@@ -57,12 +57,12 @@ def cell_row(space: Space, cells: Cells, weights: Tensor) -> Row:
     }
 
 
-def is_finite(row: Row) -> bool:
+def is_finite(row: MetricsRow) -> bool:
     """Return whether the validation loss in a row of metrics is finite."""
     return row["val_loss"] is not None and math.isfinite(row["val_loss"])
 
 
-def _took_a_step(row: Row) -> bool:
+def _took_a_step(row: MetricsRow) -> bool:
     """Return whether any training step behind a row of metrics was applied instead of skipped.
 
     A skipped step adds nothing to the training metrics, so they stay 0 if all were skipped.
@@ -70,7 +70,7 @@ def _took_a_step(row: Row) -> bool:
     return bool(row["train_loss"] or row["train_top1"])
 
 
-def _unlearnt(options: ResolvedSearch, progress: Progress, learns: bool) -> str | None:
+def _unlearnt(options: ResolvedSearch, progress: RunProgress, learns: bool) -> str | None:
     """Return a warning if the architecture has not been updated yet, so that the cell is random."""
     # A method without α scores its candidates only at the end of an epoch.
     rows = progress.history + progress.evaluations if learns else progress.history
@@ -85,7 +85,7 @@ def _unlearnt(options: ResolvedSearch, progress: Progress, learns: bool) -> str 
     return f"it is only the random start, as {reason}"
 
 
-def _diverged(progress: Progress, row: Row) -> str | None:
+def _diverged(progress: RunProgress, row: MetricsRow) -> str | None:
     """Return a warning if the search has diverged, judging by its latest `row` of metrics."""
     if not is_finite(row):
         return "its search diverged, and the supernet's outputs are not finite"
@@ -96,7 +96,7 @@ def _diverged(progress: Progress, row: Row) -> str | None:
     return None
 
 
-def doubts(options: ResolvedSearch, progress: Progress, learns: bool) -> list[str]:
+def doubts(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list[str]:
     """Return the search warnings: the reasons why the latest derived cell should not be trusted.
 
     Each is a phrase that can follow "this cell is doubtful: ".
@@ -127,7 +127,7 @@ def settings_digest(options: ResolvedSearch) -> str:
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
 
 
-def identity(options: ResolvedSearch) -> Row:
+def identity(options: ResolvedSearch) -> MetricsRow:
     """Return the version, recipe, seed and settings that identify a search in genotype.json."""
     metadata = {"version": GENOTYPE_VERSION, "recipe": options.label, "seed": options.seed}
     return metadata | {"settings": settings_digest(options)}
@@ -145,7 +145,9 @@ def _scope(options: ResolvedSearch) -> str:
     return hashlib.sha256(json.dumps([edges, options.max_skips, limits]).encode()).hexdigest()[:8]
 
 
-def genotype_file(cells: Cells, options: ResolvedSearch, extra_fields: Row) -> dict[str, str]:
+def genotype_file(
+    cells: Cells, options: ResolvedSearch, extra_fields: MetricsRow
+) -> dict[str, str]:
     """Return the text of genotype.json, keyed by that file name. Empty fields are left out."""
     metadata = identity(options) | {"scope": _scope(options)}
     metadata |= {key: value for key, value in extra_fields.items() if value not in ([], {})}
@@ -186,7 +188,7 @@ def doubt_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) -> l
     texts = (
         collapse if text == COLLAPSED else f"this cell is doubtful: {text}" for text in warnings
     )
-    return [Caution(f"{text}.{remedy}") for text in texts]
+    return [WarningText(f"{text}.{remedy}") for text in texts]
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:
@@ -206,7 +208,7 @@ def closing_lines(
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(command)]
 
 
-def files_of(options: ResolvedSearch, progress: Progress, learns: bool) -> dict[str, str]:
+def files_of(options: ResolvedSearch, progress: RunProgress, learns: bool) -> dict[str, str]:
     """Return genotype.json for the latest derived cell, or no file before the first validation."""
     row = progress.last_row
     if not row:
@@ -220,7 +222,7 @@ def files_of(options: ResolvedSearch, progress: Progress, learns: bool) -> dict[
 
 
 def ending(
-    options: ResolvedSearch, progress: Progress, learns: bool, traits: DataTraits, folder: Path
+    options: ResolvedSearch, progress: RunProgress, learns: bool, traits: DataTraits, folder: Path
 ) -> list[str]:
     """Return the lines that a finished search prints: warnings, costs, cell and next command."""
     row = progress.last_row
@@ -235,7 +237,9 @@ def ending(
     ]
 
 
-def require_result(options: ResolvedSearch, progress: Progress, limits: dict[str, float]) -> None:
+def require_result(
+    options: ResolvedSearch, progress: RunProgress, limits: dict[str, float]
+) -> None:
     """Raise an error if a finished search diverged, or if its cell exceeds the budget.
 
     All ranks have the same metrics, so they all raise it.

@@ -26,9 +26,9 @@ from hvdarts.nas.learning.streams import Streams
 from hvdarts.nas.opening import search_options
 from hvdarts.nas.plan import plan_lines
 from hvdarts.nas.spaces.space import Space
-from hvdarts.runfolder.checkpoint import Experiment, State
-from hvdarts.runfolder.damage import DamageLedger
-from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.checkpoint import Experiment, TrainingState
+from hvdarts.runfolder.damage import DamagedImageTracker
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
@@ -126,7 +126,7 @@ class Search(Task):
         )
         return True
 
-    def begin_epoch(self, epoch: int, ledger: DamageLedger, after_round: AfterRound) -> bool:
+    def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
         """Enter the epoch's stage and run `before_epoch` once. Return False if interrupted."""
         self._reach(epoch)
         work = partial(self._notify, "before_epoch", ledger, after_round)
@@ -167,7 +167,7 @@ class Search(Task):
 
     @torch.no_grad()
     def _score(
-        self, mixing: Tensor, sparse: bool, ledger: DamageLedger, after_round: AfterRound
+        self, mixing: Tensor, sparse: bool, ledger: DamagedImageTracker, after_round: AfterRound
     ) -> Score | None:
         """Evaluate the supernet on the held-out images, with the given mixing weights.
 
@@ -182,7 +182,7 @@ class Search(Task):
                 lambda images: (self.supernet(images, *inputs), None), after_round
             )
 
-    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
+    def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
         mixing = self.architecture.mixing(self._now).detach()
         score = self._score(mixing, self.method.sparse, ledger, after_round)
         self._mixture_top1 = score.top1 if score else None
@@ -205,15 +205,19 @@ class Search(Task):
         return replace(derived, doubts=[*derived.doubts, warning])
 
     def row_fields(
-        self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
-    ) -> Row | None:
+        self,
+        progress: RunProgress,
+        ends_epoch: bool,
+        ledger: DamagedImageTracker,
+        after_round: AfterRound,
+    ) -> MetricsRow | None:
         """Derive and score the current cell, and return the search's fields for a row of metrics.
 
         At the end of an epoch, `after_epoch` runs first. Returns None if a stop interrupts the
         work.
         """
 
-        def work() -> Row | None:
+        def work() -> MetricsRow | None:
             validated_mixing, new_val_fields = self.architecture.mixing(self._now), {}
             if ends_epoch:
                 self._notify("after_epoch", ledger, after_round)
@@ -246,20 +250,20 @@ class Search(Task):
 
         return self._whole_or_not_at_all(work)
 
-    def results(self, progress: Progress) -> dict[str, str]:
+    def results(self, progress: RunProgress) -> dict[str, str]:
         return results.files_of(self.options, progress, self.method.learns)
 
-    def closing(self, progress: Progress, folder: Path) -> list[str]:
+    def closing(self, progress: RunProgress, folder: Path) -> list[str]:
         return results.ending(self.options, progress, self.method.learns, self.traits, folder)
 
-    def require_result(self, progress: Progress) -> None:
+    def require_result(self, progress: RunProgress) -> None:
         """Raise an error if the finished search diverged, or if its cell exceeds the budget."""
         results.require_result(self.options, progress, self.budget.limits if self.budget else {})
 
     def describe(self, experiment: Experiment) -> list[str]:
         return plan_lines(experiment, self.stages, self.budget)
 
-    def _take(self, saved: State | None) -> None:
+    def _take(self, saved: TrainingState | None) -> None:
         """Load the weights, α and both optimizers from `saved`, or copy rank 0's if it is None."""
         self.weights.take(saved)
         task_state = (saved.task if saved else None) or {}
@@ -268,14 +272,14 @@ class Search(Task):
         if task_state.get("optimizer") and self.learner.adam:
             self.learner.adam.load_state_dict(task_state["optimizer"])
 
-    def take_state(self, saved: State | None) -> None:
+    def take_state(self, saved: TrainingState | None) -> None:
         if saved is None and self.start.weights:  # The weights of the --init-from search.
             task_state = self.start.task or {}
             state = self.architecture.copied() | task_state["architecture"]
-            saved = State(self.start.weights, {}, task=task_state | {"architecture": state})
+            saved = TrainingState(self.start.weights, {}, task=task_state | {"architecture": state})
         self._take(saved)
 
-    def give_state(self) -> State | None:
+    def give_state(self) -> TrainingState | None:
         task_state = {
             "architecture": self.architecture.copied(),
             "optimizer": self.learner.adam.state_dict() if self.learner.adam else {},

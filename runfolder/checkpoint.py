@@ -15,18 +15,18 @@ from torch import Tensor
 from hvdarts.config.options import ResolvedOptions
 from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
-from hvdarts.models.cost import Cost
-from hvdarts.models.files.conventions import read_description
-from hvdarts.models.files.storage import FORMAT_VERSION, is_ours
-from hvdarts.models.provenance import Data, Provenance
+from hvdarts.models.cost import NetworkCost
+from hvdarts.models.files.conventions import stored_classes_and_preprocessing
+from hvdarts.models.files.storage import FORMAT_VERSION, is_hvdarts_file
+from hvdarts.models.provenance import DataRecord, Provenance
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.progress import RunProgress
 
-Content = dict[str, Any]  # A stored dict, with only tensors and plain values.
+StoredDict = dict[str, Any]  # A stored dict, with only tensors and plain values.
 
 
 @dataclass(frozen=True)
-class RunMark:
+class RunIdentity:
     """Identifies the run that wrote a checkpoint, by a random id and the path of its run folder.
 
     Both are empty if they are unknown.
@@ -49,32 +49,34 @@ class Experiment:
 
     options: ResolvedOptions
     network: NetworkSpec
-    cost: Cost
+    cost: NetworkCost
     classes: list[str]
     preprocessing: Preprocessing
     provenance: Provenance
     first_start: FirstLaunch
-    run: RunMark = RunMark()
+    run: RunIdentity = RunIdentity()
     kernels_chosen_on: str = ""  # The GPU models for which `options.kernels` was chosen.
 
     @property
-    def data(self) -> Data:
+    def data(self) -> DataRecord:
         return self.provenance.data
 
 
 @dataclass(frozen=True)
-class State:
+class TrainingState:
     """A CPU copy of everything that training updates: weights, optimizer state and task state.
 
     The fields are keys in the checkpoint file.
     """
 
     state_dict: dict[str, Tensor]  # The weights that are scored; with --ema, the average.
-    optimizer: Content
-    exchange: Content = field(default_factory=dict)
+    optimizer: StoredDict
+    exchange: StoredDict = field(default_factory=dict)
     training_state_dict: dict[str, Tensor] | None = None  # With --ema: the unaveraged weights.
     average_statistics: Tensor | None = None  # With --ema: BatchNorm statistics, a row per rank.
-    task: Content | None = None  # Any other state of the task, such as more optimizers or cursors.
+    task: StoredDict | None = (
+        None  # Any other state of the task, such as more optimizers or cursors.
+    )
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,9 @@ class Checkpoint:
     """Everything needed to resume a run: its description, its training state and its progress."""
 
     experiment: Experiment
-    state: State
-    progress: Progress
-    images_per_pass: list[int]
+    state: TrainingState
+    progress: RunProgress
+    micro_batch_sizes: list[int]
 
     def is_best_of(self, later: "Checkpoint") -> bool:
         """Return whether this checkpoint holds the weights that gave the best score recorded in
@@ -96,7 +98,7 @@ class Checkpoint:
         has_same_seed = self.experiment.options.seed == later.experiment.options.seed
         return is_at_best_step and has_best_score and has_same_seed
 
-    def write(self) -> Content:
+    def to_content(self) -> StoredDict:
         """Return the dict to store in the checkpoint file."""
         experiment = self.experiment
         return {
@@ -109,38 +111,40 @@ class Checkpoint:
             **asdict(experiment),
             **experiment.network.to_content(),
             **_provenance_content(experiment.provenance),
-            "images_per_pass": self.images_per_pass,
+            "images_per_pass": self.micro_batch_sizes,
             "progress": asdict(self.progress),
         }
 
     @classmethod
-    def read(cls, content: Content) -> Self | None:
+    def from_content(cls, content: StoredDict) -> Self | None:
         """Build a checkpoint from a file's content, as `migration.read_content` returns it.
 
         Return None for an export, or for another program's file.
         """
-        if not (is_ours(content) and "progress" in content):
+        if not (is_hvdarts_file(content) and "progress" in content):
             return None
         options_class = ResolvedOptions.for_command(content["command"])
-        classes, preprocessing = read_description(content)
+        classes, preprocessing = stored_classes_and_preprocessing(content)
         experiment = Experiment(
             # An option that the file does not list takes its default.
-            options=options_class(**_known(options_class, content["options"])),
+            options=options_class(**_select_fields(options_class, content["options"])),
             network=NetworkSpec.from_content(content),
-            cost=Cost(**content["cost"]),
+            cost=NetworkCost(**content["cost"]),
             classes=classes,
             preprocessing=preprocessing,
             provenance=Provenance.from_dict(content["provenance"]),
             first_start=FirstLaunch(**content["first_start"]),
-            run=RunMark(**content["run"]),
+            run=RunIdentity(**content["run"]),
             kernels_chosen_on=content["kernels_chosen_on"],
         )
-        state = State(**_known(State, content))  # Fields that are None are not stored.
-        progress = Progress.from_dict(content["progress"])
+        state = TrainingState(
+            **_select_fields(TrainingState, content)
+        )  # Fields that are None are not stored.
+        progress = RunProgress.from_dict(content["progress"])
         return cls(experiment, state, progress, content["images_per_pass"])
 
 
-def _provenance_content(provenance: Provenance) -> Content:
+def _provenance_content(provenance: Provenance) -> StoredDict:
     """Return the checkpoint entries that hold the provenance.
 
     hvdarts reads back only "provenance". "data" and "cell_origin" are a plain summary for users'
@@ -159,6 +163,6 @@ def _provenance_content(provenance: Provenance) -> Content:
     }
 
 
-def _known(cls: type, values: Content) -> Content:
+def _select_fields(cls: type, values: StoredDict) -> StoredDict:
     """Return the entries of `values` whose keys are fields of the dataclass `cls`."""
     return {entry.name: values[entry.name] for entry in fields(cls) if entry.name in values}

@@ -10,8 +10,8 @@ from hvdarts.loaders.files.source import ImageSource
 from hvdarts.runfolder.log import Log
 from hvdarts.utils.errors import printable
 
-MOST_OF_A_SPLIT = 10  # The limit for a single split, unless --max-damaged is higher.
-MOST_NAMED = 20  # Images named in warnings. damaged.tsv in the run folder lists them all.
+MAX_PERCENT_OF_SPLIT = 10  # The limit for a single split, unless --max-damaged is higher.
+MAX_WARNINGS = 20  # Images named in warnings. damaged.tsv in the run folder lists them all.
 _FIX = (
     "hvdarts check --data lists them all. Repair them, or raise --max-damaged; or remove them, "
     "and resume a run with --accept-changed-data."
@@ -19,7 +19,7 @@ _FIX = (
 _TEST_FIX = "Repair or remove them, or raise --max-damaged."
 
 
-class DamageLedger:
+class DamagedImageTracker:
     """Collects the unreadable images that the ranks find, and reports each of them once.
 
     Each image is also appended to the file at `path`, if one is given.
@@ -28,26 +28,26 @@ class DamageLedger:
     def __init__(
         self,
         sources: Mapping[str, ImageSource],
-        most_percent: float,
+        max_percent: float,
         log: Log,
         path: Path | None = None,
     ) -> None:
-        self.sources, self.most_percent, self.log, self.path = sources, most_percent, log, path
+        self.sources, self.max_percent, self.log, self.path = sources, max_percent, log, path
         self.pending: dict[tuple[str, int], str] = {}  # Found by this rank, and not yet shared.
         self.outage = ""  # Why this rank could not read the data at all.
-        self.excess = ""  # The error if too many images are damaged; the same on all ranks.
+        self.limit_error = ""  # The error if too many images are damaged; the same on all ranks.
         self.known: set[tuple[str, int]] = set()
         lines = path.read_text("utf-8", "replace").split("\n") if path and path.exists() else []
         self._listed = {line.rpartition("\t")[0] for line in lines}
 
-    def note(self, split: str, damaged: Mapping[int, str], outage: str = "") -> None:
+    def record(self, split: str, damaged: Mapping[int, str], outage: str = "") -> None:
         """Record this rank's unreadable images (index to reason), and any storage outage."""
         self.outage = self.outage or outage
         self.pending |= {
             (split, i): reason for i, reason in damaged.items() if (split, i) not in self.known
         }
 
-    def share(self, world: World) -> None:
+    def synchronize(self, world: World) -> None:
         """Gather the damaged images from all ranks, report the new ones, and check --max-damaged.
 
         This is a collective: every rank must call it.
@@ -55,44 +55,44 @@ class DamageLedger:
         for from_rank in world.gather(self.pending):
             for (split, index), reason in from_rank.items():
                 self.known.add((split, index))
-                self._name(split, self.sources[split].name(index), reason)
+                self._report(split, self.sources[split].name(index), reason)
         self.pending = {}
         counts = Counter(split for split, _ in self.known)
-        split_limit = max(self.most_percent, MOST_OF_A_SPLIT)
+        split_limit = max(self.max_percent, MAX_PERCENT_OF_SPLIT)
         total = sum(map(len, self.sources.values()))
-        limits = [(len(self.known), total, "images", self.most_percent)]
+        limits = [(len(self.known), total, "images", self.max_percent)]
         limits += [(n, len(self.sources[s]), f"{s} images", split_limit) for s, n in counts.items()]
         for damaged, images, description, max_percent in limits:
             if 100 * damaged > max_percent * images:
-                self.excess = (
+                self.limit_error = (
                     f"{damaged:,} of {images:,} {description} cannot be read, which is over "
-                    f"{max_percent:g}% (--max-damaged {self.most_percent:g}). "
+                    f"{max_percent:g}% (--max-damaged {self.max_percent:g}). "
                     + (_TEST_FIX if "test" in self.sources else _FIX)
                 )
 
-    def halt(self, world: World) -> str:
+    def stop_reason(self, world: World) -> str:
         """Return the error that should stop the job, for too many damaged images or an outage, or
         "".
 
         This is a collective: every rank must call it.
         """
         outage = next(filter(None, world.gather(self.outage)), None)
-        if self.excess or not outage:
-            return self.excess
+        if self.limit_error or not outage:
+            return self.limit_error
         return (
             f"The data cannot be read, although we waited for it ({outage}). Check its storage, "
             "and run the same command again. If only that file is bad, remove it and add "
             "--accept-changed-data."
         )
 
-    def _name(self, split: str, name: str, reason: str) -> None:
+    def _report(self, split: str, name: str, reason: str) -> None:
         """Warn about a damaged image and add it to the list file, unless it is already there."""
         name, reason = (printable(text).replace("\n", "\\n") for text in (name, reason))
         if f"{split}\t{name}" in self._listed:
             return
-        if len(self.known) <= MOST_NAMED:
+        if len(self.known) <= MAX_WARNINGS:
             self.log.warn(f"Leaving out the damaged {split} image {name}: {reason}")
-        elif len(self.known) == MOST_NAMED + 1:
+        elif len(self.known) == MAX_WARNINGS + 1:
             self.log.warn("More images are damaged" + (f"; see {self.path}" if self.path else ""))
         if self.path:
             with suppress(OSError), self.path.open("a", encoding="utf-8") as file:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import get_type_hints
 
-FINAL_SCORE = "test.json"
+FINAL_SCORE_FILE = "test.json"
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class FinalScore:
 def read_final_score(folder: Path) -> FinalScore | None:
     """Return the score in a run folder's test.json, or None if the file is missing or malformed."""
     try:
-        values = json.loads((folder / FINAL_SCORE).read_bytes())
+        values = json.loads((folder / FINAL_SCORE_FILE).read_bytes())
         entries = {field.name: values[field.name] for field in fields(FinalScore)}
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None

@@ -14,15 +14,15 @@ from typing import BinaryIO, Literal
 from hvdarts.config.options import ResolvedOptions
 from hvdarts.exchange.world import World
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
-from hvdarts.runfolder.final_score import FINAL_SCORE
+from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
 from hvdarts.runfolder.log import Log
-from hvdarts.runfolder.measurements import rewind
-from hvdarts.runfolder.ownership import LOCK
-from hvdarts.runfolder.points import rewind_points
-from hvdarts.runfolder.progress import Progress, Row, balanced_words
-from hvdarts.runfolder.records import Records, Results, epoch_line
+from hvdarts.runfolder.measurements import truncate_measurements
+from hvdarts.runfolder.ownership import LOCK_FILE
+from hvdarts.runfolder.points import truncate_step_rows
+from hvdarts.runfolder.progress import MetricsRow, RunProgress, balanced_top1_suffix
+from hvdarts.runfolder.records import MetricsWriter, ResultFiles, epoch_line
 from hvdarts.runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
-from hvdarts.runfolder.tracker import Tracker
+from hvdarts.runfolder.tracker import WandbTracker
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import SharedError, explain
 from hvdarts.runtime.restarts import LOCK_SECONDS, may_restart
@@ -39,7 +39,7 @@ from hvdarts.utils.option_rules import Resume
 from hvdarts.utils.options import options_with, to_toml
 
 STATUS_VERSION = 1
-LOOK_SECONDS = 0.2  # Time between checks of the lock file, which are slow on network storage.
+LOCK_CHECK_SECONDS = 0.2  # Time between checks of the lock file, which are slow on network storage.
 
 
 class RunFolder:
@@ -51,17 +51,17 @@ class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._rank, self.log = path, world.rank, Log(world.is_main, world.launched)
         self._writer: CheckpointWriter | None = None
-        self._tracker: Tracker | None = None
+        self._tracker: WandbTracker | None = None
         self._failed = False
         self.stop_file = path / "STOP"
-        self._lockable, self._lost, self._next_look = True, False, 0.0
+        self._lockable, self._lost, self._next_lock_check = True, False, 0.0
         self._lock: BinaryIO | None = None
         self._seemed_unused = False
-        self._status_turn, self._ended = threading.Lock(), False
+        self._status_lock, self._ended = threading.Lock(), False
 
     def lock_if_used(self) -> None:
         """Lock the folder if an earlier job has used it, so that its files are safe to read."""
-        self._seemed_unused = not (self.path / LOCK).exists()
+        self._seemed_unused = not (self.path / LOCK_FILE).exists()
         if not self._seemed_unused:
             self._take_lock()
 
@@ -71,10 +71,10 @@ class RunFolder:
         A dry run uses this, so that it does not block a real run.
         """
         try:
-            if (self.path / LOCK).exists() and is_locked(self.path / LOCK):
-                raise self._in_use()
+            if (self.path / LOCK_FILE).exists() and is_locked(self.path / LOCK_FILE):
+                raise self._in_use_error()
         except OSError as error:
-            raise unwritable(self.path, error) from None
+            raise write_error(self.path, error) from None
 
     def require_usable(self, options: ResolvedOptions) -> None:
         """Raise a UsageError unless the run can write its folder, its --log-dir and its epoch
@@ -90,7 +90,7 @@ class RunFolder:
         for name in ("config.toml", "log.txt"):
             require_writable(self.path / name, "--save")
 
-    def _in_use(self) -> UsageError:
+    def _in_use_error(self) -> UsageError:
         return UsageError(
             f"Another job is using {self.path}. Wait for it, stop it (touch {self.stop_file}), "
             "or choose another --save."
@@ -104,15 +104,17 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             mode: Literal["xb", "ab"] = "xb" if self._seemed_unused else "ab"
-            lock = self._lock = self._lock or (self.path / LOCK).open(mode)
+            lock = self._lock = self._lock or (self.path / LOCK_FILE).open(mode)
         except OSError as error:
-            if self._seemed_unused and os.path.exists(self.path / LOCK):  # What we read is stale.
+            if self._seemed_unused and os.path.exists(
+                self.path / LOCK_FILE
+            ):  # What we read is stale.
                 self.require_idle()
                 raise UsageError(
                     f"Another job has used {self.path} while this one started. To resume its run, "
                     "give the same command again; for a new one, choose another --save."
                 ) from None
-            raise unwritable(self.path, error) from None
+            raise write_error(self.path, error) from None
         locked, deadline = try_lock(lock), time.monotonic() + LOCK_SECONDS
         while locked is False and may_restart() and time.monotonic() < deadline:
             self.log.warn_once(
@@ -122,16 +124,16 @@ class RunFolder:
             time.sleep(0.5)
             locked = try_lock(lock)
         if locked is False:
-            raise self._in_use()
+            raise self._in_use_error()
         self._lockable = bool(locked)
 
     def open(
         self,
         options: ResolvedOptions,
-        progress: Progress,
+        progress: RunProgress,
         damaged: list[Path],
         publish: bool,
-        results: Results,
+        results: ResultFiles,
         experiment: Experiment | None = None,
     ) -> None:
         """Lock the folder and prepare its files for a run that starts or resumes at `progress`.
@@ -151,22 +153,22 @@ class RunFolder:
             self.stop_file.unlink(missing_ok=True)
             (self.path / "failure.txt").unlink(missing_ok=True)
             if progress.epoch < options.epochs:  # Another checkpoint may yet be the best.
-                (self.path / FINAL_SCORE).unlink(missing_ok=True)
+                (self.path / FINAL_SCORE_FILE).unlink(missing_ok=True)
             write_atomically(self.path / "config.toml", to_toml(values))
-            points = rewind_points(self.path, progress.step)
-            self._records = Records(self.path, options, results, points)
+            points = truncate_step_rows(self.path, progress.step)
+            self._records = MetricsWriter(self.path, options, results, points)
             if publish:
                 self._records.write(progress)
-            progress.measured_bytes = rewind(self.path, progress.measured_bytes)
+            progress.measured_bytes = truncate_measurements(self.path, progress.measured_bytes)
             lines = [epoch_line(row, options.epochs) for row in progress.history]
             self.log.attach(self.path / "log.txt", lines)
             for path in damaged:
                 self.log.warn(f"{path} is damaged, and was set aside as {set_aside(path).name}.")
         except OSError as error:
-            raise unwritable(self.path, error) from None
+            raise write_error(self.path, error) from None
         self._set_status("running", "", progress)
         if options.wandb and experiment:
-            self._tracker = Tracker(self.path, experiment, self.log.warn)
+            self._tracker = WandbTracker(self.path, experiment, self.log.warn)
             self._tracker.send(points, progress)
         if not self._lockable:
             self.log.warn(
@@ -185,12 +187,12 @@ class RunFolder:
         With `to_write`, the check always runs and an unreachable lock file fails it. Otherwise it
         runs only now and then, and tolerates an unreachable file, since the storage may come back.
         """
-        if self._lock is None or not (to_write or time.monotonic() > self._next_look):
+        if self._lock is None or not (to_write or time.monotonic() > self._next_lock_check):
             return
-        self._next_look = time.monotonic() + LOOK_SECONDS
+        self._next_lock_check = time.monotonic() + LOCK_CHECK_SECONDS
         try:
             is_same_file = os.path.samestat(
-                os.stat(self.path / LOCK), os.fstat(self._lock.fileno())
+                os.stat(self.path / LOCK_FILE), os.fstat(self._lock.fileno())
             )
         except OSError:
             is_same_file = not to_write
@@ -202,17 +204,17 @@ class RunFolder:
                 "nothing more there. To go on, pass the run's present folder as --save."
             )
 
-    def _publish(self, saved: Progress) -> None:
+    def _publish(self, saved: RunProgress) -> None:
         """Update the metrics files and status.json, once a checkpoint is safely on disk."""
         self._records.write(saved)
         self._set_status("running", "", saved)
 
-    def add_point(self, row: Row) -> None:
+    def log_step_metrics(self, row: MetricsRow) -> None:
         """Log one row of step metrics to steps.jsonl, TensorBoard and, with --wandb, Weights &
         Biases.
         """
         if self._writer:
-            self._records.add_point(row)
+            self._records.log_step_metrics(row)
         if self._tracker:
             self._tracker.send([row])
 
@@ -224,27 +226,27 @@ class RunFolder:
             self._tracker.send([], checkpoint.progress)
 
     @property
-    def saving(self) -> bool:
+    def is_saving(self) -> bool:
         """Whether a checkpoint is still being written."""
-        return self._writer is not None and self._writer.busy
+        return self._writer is not None and self._writer.is_busy
 
     def wait_for_saves(self) -> None:
         if self._writer:
             self._writer.wait()
 
     def end(
-        self, state: str, reason: str, message: str, notes: list[str], progress: Progress
+        self, state: str, reason: str, message: str, notes: list[str], progress: RunProgress
     ) -> None:
         """Log the run's closing `message` and `notes`, and write its final state to status.json."""
         self.require_lock(to_write=True)
-        top1, balanced = progress.best_top1, balanced_words(progress.best_row)
+        top1, balanced = progress.best_top1, balanced_top1_suffix(progress.best_row)
         best = "" if top1 is None else f" Best top-1: {top1:.2f}%{balanced}."
         self.log.notes([f"{message}{best} Run folder: {self.path}", *notes])
         self._set_status(state, reason, progress)
         with suppress(OSError):
             self.stop_file.unlink(missing_ok=True)
 
-    def fail_with(self, error: BaseException, progress: Progress) -> None:
+    def fail_with(self, error: BaseException, progress: RunProgress) -> None:
         """Record that `error` ended the run, and wait for the checkpoints that are still being
         written.
 
@@ -262,7 +264,7 @@ class RunFolder:
         with suppress(Exception):
             self.wait_for_saves()  # Queued checkpoints were copied before the error, so are valid.
 
-    def fail(self, reason: str, progress: Progress) -> None:
+    def fail(self, reason: str, progress: RunProgress) -> None:
         """Record a failure: in the log and status.json on rank 0, and in failure.txt on other
         ranks.
         """
@@ -280,18 +282,18 @@ class RunFolder:
         if self._tracker:
             self._tracker.close(self._failed)
 
-    def _set_status(self, state: str, reason: str, progress: Progress) -> None:
+    def _set_status(self, state: str, reason: str, progress: RunProgress) -> None:
         """Write status.json, unless a final state (anything but "running") was already written.
 
         Any thread may call this.
         """
-        with self._status_turn:
+        with self._status_lock:
             if not self._ended:
                 self._ended = state != "running"
                 self._write_status(state, reason, progress)
                 job_report.record_state(state, reason)
 
-    def _write_status(self, state: str, reason: str, progress: Progress) -> None:
+    def _write_status(self, state: str, reason: str, progress: RunProgress) -> None:
         """Write status.json to the run folder, and to the launcher's control folder if there is
         one.
         """
@@ -319,7 +321,7 @@ class RunFolder:
                     file.truncate()
 
 
-def unwritable(path: Path, error: OSError) -> UsageError:
+def write_error(path: Path, error: OSError) -> UsageError:
     """Return the UsageError that explains why a file of the run could not be written."""
     return UsageError(
         f"Cannot write to {error.filename or path}: {error.strerror}. Free some space, fix its "

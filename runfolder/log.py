@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.runtime import job_report
 from hvdarts.utils.errors import printable
 from hvdarts.utils.files import write_atomically
@@ -68,8 +68,8 @@ class Log:
         """Append `text` to the log file with a time stamp, and print it if `show` is true."""
         if not self.speaks:
             return
-        if isinstance(text, Caution):
-            job_report.record_warning(text.words)
+        if isinstance(text, WarningText):
+            job_report.record_warning(text.text)
         text = printable(text)
         if show:
             harmless = (OSError, UnicodeError) if self.kept else (UnicodeError,)
@@ -83,12 +83,12 @@ class Log:
                 file.write(_stamped(text))
 
     def warn(self, text: str) -> None:
-        self.say(Caution(text), stream=sys.stderr)
+        self.say(WarningText(text), stream=sys.stderr)
 
     def notes(self, lines: Iterable[str]) -> None:
         """Print and log each line, sending warnings to stderr and the other lines to stdout."""
         for line in lines:
-            self.say(line, stream=sys.stderr if isinstance(line, Caution) else None)
+            self.say(line, stream=sys.stderr if isinstance(line, WarningText) else None)
 
     def warn_once(self, text: str) -> None:
         """Give a warning, unless an earlier one had the same text up to its first colon."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hvdarts.exchange.base import Measurement
 
-FILE = "exchange.jsonl"
+MEASUREMENTS_FILE = "exchange.jsonl"
 _LABELS = ("epoch", "step", "rank", "time")
 # These fields are summed and divided by the total number of worker steps, so that exchange methods
 # can be compared. The other fields are averaged over the rows that have them.
@@ -15,10 +15,12 @@ _PER_STEP = (
     *("step_s", "compute_s", "codec_s", "comm_s", "idle_s", "push_s", "pull_s"),
     *("bytes_sent", "bytes_received", "nonfinite"),
 )
-Sums = dict[str, list[float]]  # For each field: its total, its count and its largest value.
+MeasurementSums = dict[
+    str, list[float]
+]  # For each field: its total, its count and its largest value.
 
 
-def add_rows(sums: Sums, rows: list[Measurement]) -> None:
+def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:
     """Add measurement rows to the running `sums`, in place. A list counts as its length."""
     for row in rows:
         for key, value in row.items():
@@ -28,7 +30,7 @@ def add_rows(sums: Sums, rows: list[Measurement]) -> None:
                 sums[key] = [total + number, count + 1, max(largest, number)]
 
 
-def epoch_means(sums: Sums) -> dict[str, float]:
+def epoch_means(sums: MeasurementSums) -> dict[str, float]:
     """Return the mean of each measured field, and the maximum of `staleness` and `lead`."""
     steps = sums["step_s"][1]
     means = {
@@ -43,7 +45,7 @@ def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
 
     A full disk silently loses the rows. The next checkpoint save reports that problem.
     """
-    with suppress(OSError), (folder / FILE).open("ab") as file:
+    with suppress(OSError), (folder / MEASUREMENTS_FILE).open("ab") as file:
         file.truncate(size)
         file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
         file.flush()
@@ -51,12 +53,12 @@ def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
     return size
 
 
-def rewind(folder: Path, saved_size: int) -> int:
+def truncate_measurements(folder: Path, saved_size: int) -> int:
     """Truncate exchange.jsonl to the size that the checkpoint recorded, and return its new size.
 
     The steps after the checkpoint will be run again, so their rows must go.
     """
-    path = folder / FILE
+    path = folder / MEASUREMENTS_FILE
     size = path.stat().st_size if path.exists() else 0
     if size > saved_size:
         os.truncate(path, saved_size)

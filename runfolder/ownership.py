@@ -4,39 +4,39 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from hvdarts.runfolder.final_score import FINAL_SCORE
+from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
 from hvdarts.runfolder.outputs import Kind, is_earlier_output
-from hvdarts.runfolder.points import POINTS
+from hvdarts.runfolder.points import STEPS_FILE
 from hvdarts.runfolder.records import TEXT_FILES
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import require_writable
 
-LOCK = ".lock"  # Run folders and packs have one.
+LOCK_FILE = ".lock"  # Run folders and packs have one.
 # The files that a run overwrites. log.txt is only appended to, and checkpoints are recognised by
 # their content.
 RUN_FILES = (
     *("config.toml", "status.json", "metrics.jsonl", "evaluations.jsonl", "exchange.jsonl"),
-    *("damaged.tsv", "failure.txt", "trace.json", "genotype.json", FINAL_SCORE, POINTS),
+    *("damaged.tsv", "failure.txt", "trace.json", "genotype.json", FINAL_SCORE_FILE, STEPS_FILE),
     *TEXT_FILES,
 )
 _PACK_FILES = ("pack.json", *(f"{split}.index.safetensors" for split in ("train", "val", "test")))
 
 
-def require_free(folder: Path) -> None:
+def require_no_user_files(folder: Path) -> None:
     """Raise a UsageError if a new run in `folder` would overwrite files that belong to the user.
 
     Call this for a folder that holds no checkpoint. A folder with a lock file is a run folder, and
     passes.
     """
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
-    if taken and not (folder / LOCK).exists():
+    if taken and not (folder / LOCK_FILE).exists():
         raise UsageError(
             f"{folder} is not a run folder, and a run there would overwrite your {join_first(taken)}. "
             "Choose another --save, such as a folder inside it."
         )
 
 
-def require_output(
+def check_output_path(
     path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: Kind | None = None
 ) -> None:
     """Raise a UsageError unless a command may write its output file to `path`.
@@ -49,7 +49,7 @@ def require_output(
         return
     if any(name and os.path.exists(name) and path.samefile(name) for name in inputs):
         raise UsageError(f"{flag} {path} is an input of this command. Choose another name.")
-    if path.name in (*RUN_FILES, *_PACK_FILES) and (path.parent / LOCK).exists():
+    if path.name in (*RUN_FILES, *_PACK_FILES) and (path.parent / LOCK_FILE).exists():
         raise UsageError(f"{flag} {path} belongs to a run or a pack. Choose another name.")
     if not path.is_file() or (path.stat().st_size and not is_earlier_output(path, kind)):
         what = f"{kind} file" if kind else "output"

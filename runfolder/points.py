@@ -8,24 +8,24 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from hvdarts.runfolder.progress import Row
+from hvdarts.runfolder.progress import MetricsRow
 from hvdarts.utils.files import write_atomically
 
-POINTS = "steps.jsonl"
+STEPS_FILE = "steps.jsonl"
 
 
-def add_point(folder: Path, line: str) -> None:
+def append_step_row(folder: Path, line: str) -> None:
     """Append one line of JSON to steps.jsonl."""
-    with (folder / POINTS).open("a", encoding="utf-8") as file:
+    with (folder / STEPS_FILE).open("a", encoding="utf-8") as file:
         file.write(line)
 
 
-def rewind_points(folder: Path, step: int) -> list[Row]:
+def truncate_step_rows(folder: Path, step: int) -> list[MetricsRow]:
     """Remove the rows after `step` from steps.jsonl, and return the remaining rows.
 
     The later steps will be run again. A row that a kill left incomplete is removed too.
     """
-    path, rows = folder / POINTS, []
+    path, rows = folder / STEPS_FILE, []
     if not path.exists():
         return []
     for line in path.read_bytes().splitlines():

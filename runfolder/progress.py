@@ -6,10 +6,10 @@ from typing import Any
 
 from hvdarts.runfolder.measurements import epoch_means
 
-Row = dict[str, Any]
+MetricsRow = dict[str, Any]
 
 
-def balanced_words(row: Row) -> str:
+def balanced_top1_suffix(row: MetricsRow) -> str:
     """Return the suffix " (balanced top-1 …%)" for a score on imbalanced classes, or else "".
 
     The classes count as imbalanced if the row says so, or if its balanced and plain top-1 differ.
@@ -22,7 +22,7 @@ def balanced_words(row: Row) -> str:
 
 
 @dataclass
-class Tally:
+class EpochTotals:
     """Running sums of the training metrics and timings in the current epoch."""
 
     loss: float = 0.0
@@ -39,7 +39,7 @@ class Tally:
 
 
 @dataclass
-class Progress:
+class RunProgress:
     """A run's position (epoch, step and sample) and the metrics of all its validations so far.
 
     The fields are keys in the checkpoint file.
@@ -53,18 +53,18 @@ class Progress:
     best_top1: float | None = None
     device_seconds: float = 0.0
     measured_bytes: int = 0  # The length of exchange.jsonl.
-    tally: Tally = field(default_factory=Tally)
-    history: list[Row] = field(default_factory=list)  # One row for each finished epoch.
-    evaluations: list[Row] = field(default_factory=list)  # Validations inside epochs.
+    tally: EpochTotals = field(default_factory=EpochTotals)
+    history: list[MetricsRow] = field(default_factory=list)  # One row for each finished epoch.
+    evaluations: list[MetricsRow] = field(default_factory=list)  # Validations inside epochs.
 
     @property
-    def last_row(self) -> Row | None:
+    def last_row(self) -> MetricsRow | None:
         """The metrics of the latest validation, or None if there has been none."""
         rows = self.evaluations[-1:] + self.history[-1:]
         return max(rows, key=lambda row: row.get("step", 0), default=None)
 
     @property
-    def best_row(self) -> Row:
+    def best_row(self) -> MetricsRow:
         """The metrics of the first validation that reached the best top-1.
 
         The dict is empty if there was no validation, or if the best score was imported from another
@@ -78,14 +78,14 @@ class Progress:
     def best_step(self) -> int | None:
         return self.best_row.get("step")
 
-    def enter(self, score: Row, ends_epoch: bool) -> bool:
+    def record_validation(self, score: MetricsRow, ends_epoch: bool) -> bool:
         """Record a validation's `score` with the epoch's training metrics, and return True for a
         new best.
 
         With `ends_epoch`, this also moves on to the next epoch.
         """
         tally = self.tally
-        row: Row = {
+        row: MetricsRow = {
             "epoch": self.epoch + 1,
             "step": self.step,
             "lr": self.rate,
@@ -102,12 +102,12 @@ class Progress:
         self.validated_step = self.step
         (self.history if ends_epoch else self.evaluations).append(row)
         if ends_epoch:
-            self.epoch, self.cursor, self.tally = self.epoch + 1, 0, Tally()
+            self.epoch, self.cursor, self.tally = self.epoch + 1, 0, EpochTotals()
         is_best = self.best_top1 is None or row["val_top1"] > self.best_top1
         if is_best:
             self.best_top1 = row["val_top1"]
         return is_best
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Progress":
-        return replace(cls(**values), tally=Tally(**values["tally"]))
+    def from_dict(cls, values: dict[str, Any]) -> "RunProgress":
+        return replace(cls(**values), tally=EpochTotals(**values["tally"]))

@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config.options import ResolvedOptions
-from hvdarts.runfolder.points import add_point
-from hvdarts.runfolder.progress import Progress, Row, balanced_words
+from hvdarts.runfolder.points import append_step_row
+from hvdarts.runfolder.progress import MetricsRow, RunProgress, balanced_top1_suffix
 from hvdarts.utils.files import write_atomically
 
-Results = Callable[[Progress], dict[str, str]]  # Returns a task's extra files, as name to text.
+ResultFiles = Callable[
+    [RunProgress], dict[str, str]
+]  # Returns a task's extra files, as name to text.
 TEXT_FILES = {
     "learning_rate.txt": "lr",
     "train_acc.txt": "train_top1",
@@ -30,7 +32,7 @@ TEXT_FILES = {
     "test_loss.txt": "val_loss",
 }
 # Each TensorBoard tag, its key in a metrics row, and the factor to multiply the value by.
-TAGS = (
+EPOCH_TAGS = (
     ("learning_rate", "lr", 1),
     ("Train/Avg_Loss", "train_loss", 1),
     ("Train/Avg_Top1", "train_top1", 0.01),
@@ -42,22 +44,22 @@ TAGS = (
     ("Speed/Images_per_s", "images_per_s", 1),
     ("Speed/Data_wait", "data_wait", 1),
 )
-POINT_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_norm": "grad_norm"}
+STEP_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_norm": "grad_norm"}
 
 
-def row_scalars(row: Row, options: ResolvedOptions) -> dict[str, float]:
+def validation_scalars(row: MetricsRow, options: ResolvedOptions) -> dict[str, float]:
     """Return the TensorBoard scalars of a validation's metrics row, by tag."""
-    tags = (*TAGS, *options.curves)
+    tags = (*EPOCH_TAGS, *options.curves)
     values = {tag: row[key] * factor for tag, key, factor in tags if row.get(key) is not None}
     return values | {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
 
 
-def point_scalars(row: Row) -> dict[str, float]:
+def step_scalars(row: MetricsRow) -> dict[str, float]:
     """Return the TensorBoard scalars of a row of step metrics, by tag."""
-    return {tag: row[key] for tag, key in POINT_TAGS.items() if row.get(key) is not None}
+    return {tag: row[key] for tag, key in STEP_TAGS.items() if row.get(key) is not None}
 
 
-def json_line(row: Row) -> str:
+def json_line(row: MetricsRow) -> str:
     """Return a row as one line of JSON, with null for NaN and infinity, which JSON cannot hold."""
     clean = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
@@ -65,7 +67,7 @@ def json_line(row: Row) -> str:
     return json.dumps(clean) + "\n"
 
 
-def epoch_line(row: Row, epochs: int) -> str:
+def epoch_line(row: MetricsRow, epochs: int) -> str:
     """Return the line that summarises a finished epoch in the log."""
 
     def formatted(key: str, format_spec: str) -> str:
@@ -76,17 +78,21 @@ def epoch_line(row: Row, epochs: int) -> str:
         f"Epoch {row['epoch']}/{epochs} done: train loss {formatted('train_loss', '.4f')}, "
         f"top-1 {formatted('train_top1', '.2f')}% | val loss {formatted('val_loss', '.4f')}, "
         f"top-1 {formatted('val_top1', '.2f')}%, top-5 {formatted('val_top5', '.2f')}% "
-        f"on {formatted('val_images', ',')} images{left_out}{balanced_words(row)} | "
+        f"on {formatted('val_images', ',')} images{left_out}{balanced_top1_suffix(row)} | "
         f"{formatted('images_per_s', ',.0f')} images/s"
         + (f" | genotype = {row['genotype']}" if "genotype" in row else "")
     )
 
 
-class Records:
+class MetricsWriter:
     """Writes a run's metrics files and TensorBoard events."""
 
     def __init__(
-        self, folder: Path, options: ResolvedOptions, results: Results, earlier_rows: list[Row]
+        self,
+        folder: Path,
+        options: ResolvedOptions,
+        results: ResultFiles,
+        earlier_rows: list[MetricsRow],
     ) -> None:
         """Set up the writer. `earlier_rows` are the step metrics of earlier launches.
 
@@ -98,11 +104,11 @@ class Records:
         folder_hash = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
         self._suffix = f".hvdarts-{folder_hash}"
         self._events: Any = None
-        self._unwritten_points = list(earlier_rows)
-        self._events_turn = threading.Lock()  # Rows come from the thread that saves.
+        self._unwritten_step_rows = list(earlier_rows)
+        self._events_lock = threading.Lock()  # Rows come from the thread that saves.
         self._written: tuple[int, int] | None = None
 
-    def write(self, progress: Progress) -> None:
+    def write(self, progress: RunProgress) -> None:
         """Rewrite the metrics files from `progress`, and add its new epochs to TensorBoard.
 
         Nothing is written if there has been no validation since the last call.
@@ -122,16 +128,16 @@ class Records:
         self._write_events(history[self._written[0] if self._written else 0 :])
         self._written = (len(history), len(progress.evaluations))
 
-    def add_point(self, row: Row) -> None:
+    def log_step_metrics(self, row: MetricsRow) -> None:
         """Append a row of step metrics to steps.jsonl and to TensorBoard.
 
         A full disk silently loses the row. The next checkpoint save reports that problem.
         """
         with suppress(OSError):
-            add_point(self.folder, json_line(row))
+            append_step_row(self.folder, json_line(row))
             self._write_events([], row)
 
-    def _write_events(self, epoch_rows: list[Row], *step_rows: Row) -> None:
+    def _write_events(self, epoch_rows: list[MetricsRow], *step_rows: MetricsRow) -> None:
         """Write epoch metrics and step metrics to TensorBoard. The first call replaces older event
         files.
         """
@@ -147,15 +153,15 @@ class Records:
                 )
                 self._events.write_event(event)
 
-        with self._events_turn:
+        with self._events_lock:
             if self._events is None:
                 self.log_dir.mkdir(parents=True, exist_ok=True)
                 for earlier in self.log_dir.glob(f"events.out.tfevents.*{self._suffix}"):
                     earlier.unlink()
                 self._events = EventsWriter(str(self.log_dir.absolute() / "events"), self._suffix)
-            earlier_rows, self._unwritten_points = self._unwritten_points, []
+            earlier_rows, self._unwritten_step_rows = self._unwritten_step_rows, []
             for step_row in (*earlier_rows, *step_rows):
-                write(point_scalars(step_row), step_row["step"], step_row.get("time"))
+                write(step_scalars(step_row), step_row["step"], step_row.get("time"))
             for row in epoch_rows:
-                write(row_scalars(row, self.options), row["epoch"], row.get("time"))
+                write(validation_scalars(row, self.options), row["epoch"], row.get("time"))
             self._events.flush()

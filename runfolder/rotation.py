@@ -14,27 +14,27 @@ from hvdarts.models.errors import ModelError
 from hvdarts.models.files.migration import read_content
 from hvdarts.models.files.storage import DamagedCheckpoint, serialize
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.progress import RunProgress
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import open_atomically, sync_folder, write_atomically
 
 LATEST, BEST = "checkpoint.pth.tar", "model_best.pth.tar"
-MOST_QUEUED = 3  # Each holds a copy of the state in memory.
+MAX_QUEUED = 3  # Each holds a copy of the state in memory.
 
 
-def older(folder: Path, age: int) -> Path:
+def rotated_path(folder: Path, age: int) -> Path:
     """Return the path of the checkpoint that is `age` saves old. Age 0 is the latest."""
     return folder / (f"checkpoint.{age}.pth.tar" if age else LATEST)
 
 
-def _ages(folder: Path) -> list[int]:
+def _rotated_ages(folder: Path) -> list[int]:
     """Return the ages of the rotated checkpoints in `folder`, from 1 upwards.
 
     A kill during rotation can leave a gap of one. Files beyond a wider gap are the user's copies,
     and are ignored.
     """
     ages: list[int] = []
-    while nearest := [n for n in (1, 2) if older(folder, max(ages, default=0) + n).exists()]:
+    while nearest := [n for n in (1, 2) if rotated_path(folder, max(ages, default=0) + n).exists()]:
         ages.append(max(ages, default=0) + nearest[0])
     return ages
 
@@ -54,7 +54,7 @@ def _epoch_files(pattern: str, folder: Path) -> dict[int, Path]:
 
 
 @dataclass
-class Recovered:
+class RecoveredCheckpoint:
     """The checkpoint that a launch can resume from, if any, and the damaged files beside it."""
 
     path: Path | None = None
@@ -63,19 +63,19 @@ class Recovered:
     in_place: bool = False  # Whether it continues the run folder's own run.
 
     @classmethod
-    def of(cls, path: Path) -> "Recovered":
+    def read(cls, path: Path) -> "RecoveredCheckpoint":
         """Read the checkpoint at `path`."""
-        return cls(path, Checkpoint.read(read_content(path)))
+        return cls(path, Checkpoint.from_content(read_content(path)))
 
 
-def _whole(path: Path) -> Checkpoint | None:
+def _read_if_intact(path: Path) -> Checkpoint | None:
     """Return the checkpoint at `path`, or None if it is damaged or not an hvdarts checkpoint."""
     with suppress(ModelError):
-        return Recovered.of(path).checkpoint
+        return RecoveredCheckpoint.read(path).checkpoint
     return None
 
 
-def _of_this_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
+def _belongs_to_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
     """Return whether a checkpoint was written by the run in `folder`.
 
     A checkpoint whose run id is unknown is attributed by its --save.
@@ -86,27 +86,29 @@ def _of_this_folder(saved: Checkpoint | None, folder: Path, save: str | None) ->
     return run.folder == str(folder.resolve()) if run.id else options.save == save
 
 
-def recover(folder: Path, pattern: str | None = None, save: str | None = None) -> Recovered:
+def find_latest_checkpoint(
+    folder: Path, pattern: str | None = None, save: str | None = None
+) -> RecoveredCheckpoint:
     """Find the newest intact checkpoint of the run in `folder`.
 
     `pattern` is the value of --checkpoint-format and `save` that of --save. Raise a UsageError if
     the folder holds a run but no usable checkpoint.
     """
-    recent = [folder / LATEST, *(older(folder, age) for age in _ages(folder))]
+    recent = [folder / LATEST, *(rotated_path(folder, age) for age in _rotated_ages(folder))]
     others = [*(_epoch_files(pattern, folder).values() if pattern else []), folder / BEST]
-    result = Recovered()
+    result = RecoveredCheckpoint()
     for path in filter(Path.exists, recent + others):
         if result.path is not None and path.name != BEST:
             continue
         is_inside = path.resolve().parent.is_relative_to(folder.resolve()) or path.parent == folder
         try:
-            candidate = Recovered.of(path)
+            candidate = RecoveredCheckpoint.read(path)
         except DamagedCheckpoint:
             if is_inside:
                 result.damaged.append(path)
             continue
         if result.path is None and (
-            is_inside or _of_this_folder(candidate.checkpoint, folder, save)
+            is_inside or _belongs_to_folder(candidate.checkpoint, folder, save)
         ):
             result.path, result.checkpoint, result.in_place = path, candidate.checkpoint, True
     metrics = folder / "metrics.jsonl"
@@ -123,7 +125,7 @@ def recover(folder: Path, pattern: str | None = None, save: str | None = None) -
     return result
 
 
-def find_best(saved: Checkpoint, folder: Path) -> Path | None:
+def find_best_checkpoint(saved: Checkpoint, folder: Path) -> Path | None:
     """Find the checkpoint file of the run in `folder` from the step at which `saved` scored its
     best.
 
@@ -131,16 +133,16 @@ def find_best(saved: Checkpoint, folder: Path) -> Path | None:
     """
     step, pattern = saved.progress.best_step, saved.experiment.options.checkpoint_format
     epochs = [row["epoch"] for row in saved.progress.history if row.get("step") == step]
-    files = [folder / BEST, *(older(folder, age) for age in (0, *_ages(folder)))]
+    files = [folder / BEST, *(rotated_path(folder, age) for age in (0, *_rotated_ages(folder)))]
     files += [epoch_file(pattern, folder, epoch) for epoch in epochs if pattern]
     for path in filter(Path.exists, files):
-        candidate = _whole(path)
+        candidate = _read_if_intact(path)
         if candidate and candidate.is_best_of(saved):
             return path
     return None
 
 
-def _is_anothers(path: Path, experiment: Experiment) -> bool:
+def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
     """Return whether `path` holds a file that the run of `experiment` did not write.
 
     A checkpoint whose run id is unknown is attributed by its --save.
@@ -148,7 +150,7 @@ def _is_anothers(path: Path, experiment: Experiment) -> bool:
     if not path.exists():
         return False
     try:
-        saved = Recovered.of(path).checkpoint
+        saved = RecoveredCheckpoint.read(path).checkpoint
     except DamagedCheckpoint:
         with path.open("rb") as file:
             return file.read(2) not in (b"PK", b"")  # Otherwise it is a truncated checkpoint.
@@ -159,7 +161,7 @@ def _is_anothers(path: Path, experiment: Experiment) -> bool:
     return saved is None or saved.experiment.run.id != experiment.run.id
 
 
-def require_own_epoch_files(
+def check_epoch_file_paths(
     experiment: Experiment, folder: Path, epochs_done: int, resumed: bool
 ) -> None:
     """Raise a UsageError if --checkpoint-format would overwrite a file that it must not.
@@ -171,7 +173,7 @@ def require_own_epoch_files(
     if not pattern:
         return
     ages = range(1, experiment.options.keep_checkpoints + 2)  # Every age that rotation can see.
-    rotated = {os.path.realpath(older(folder, age)) for age in ages}
+    rotated = {os.path.realpath(rotated_path(folder, age)) for age in ages}
     for path in (epoch_file(pattern, folder, epoch) for epoch in ages):
         if os.path.realpath(path) in rotated:
             raise UsageError(
@@ -182,7 +184,7 @@ def require_own_epoch_files(
     first_epoch = epochs_done + 1 if resumed else epochs_done
     ahead = [path for epoch, path in files.items() if epoch >= first_epoch]
     for path in ahead[:1] + ahead[-1:]:
-        if _is_anothers(path, experiment):
+        if _is_foreign_file(path, experiment):
             raise UsageError(
                 f"--checkpoint-format would overwrite {path}, which is not this run's. Give each "
                 "run a pattern of its own, as in {exp}/epoch-{epoch}.pth.tar."
@@ -204,7 +206,7 @@ class CheckpointWriter:
         self,
         folder: Path,
         options: OperatingOptions,
-        on_saved: Callable[[Progress], None],
+        on_saved: Callable[[RunProgress], None],
         before_write: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
@@ -214,7 +216,7 @@ class CheckpointWriter:
         self._queue: list[Future[None]] = []
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         """Whether any write is pending. Reading this also raises the error of a write that has
         failed.
         """
@@ -228,7 +230,7 @@ class CheckpointWriter:
         The checkpoint must be a copy that training no longer changes. With `best`, it is also
         written as model_best.pth.tar.
         """
-        if self.busy and len(self._queue) >= MOST_QUEUED:
+        if self.is_busy and len(self._queue) >= MAX_QUEUED:
             self._queue.pop(0).result()
         copies = [self.folder / BEST] if best else []
         progress = checkpoint.progress
@@ -249,12 +251,12 @@ class CheckpointWriter:
         for write in earlier_writes:
             write.result()  # After a failed write, a later one could claim a best that was lost.
         earlier_writes.clear()
-        raw = serialize(checkpoint.write())
+        raw = serialize(checkpoint.to_content())
         self.before_write()
         try:
             # Copies come first: a resume from the new latest checkpoint would never write them.
             for path in copies:
-                if path != self.folder / BEST and _is_anothers(path, checkpoint.experiment):
+                if path != self.folder / BEST and _is_foreign_file(path, checkpoint.experiment):
                     self.warn(
                         "--checkpoint-format names a file that this run did not write: "
                         f"{path} is left as it is."
@@ -280,13 +282,13 @@ class CheckpointWriter:
             file.flush()
             os.fsync(file.fileno())
             # The new one is on disk, so the older ones may now move down.
-            for age in reversed([age for age in _ages(self.folder) if age + 1 < keep]):
-                older(self.folder, age).replace(older(self.folder, age + 1))
+            for age in reversed([age for age in _rotated_ages(self.folder) if age + 1 < keep]):
+                rotated_path(self.folder, age).replace(rotated_path(self.folder, age + 1))
             if keep > 1 and (self.folder / LATEST).exists():
-                _keep_as(self.folder / LATEST, older(self.folder, 1))
-        for age in _ages(self.folder):
+                _keep_as(self.folder / LATEST, rotated_path(self.folder, 1))
+        for age in _rotated_ages(self.folder):
             if age >= keep:
-                older(self.folder, age).unlink()
+                rotated_path(self.folder, age).unlink()
         sync_folder(self.folder)
 
 

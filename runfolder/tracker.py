@@ -19,34 +19,37 @@ from typing import IO
 from hvdarts.config.options import ResolvedOptions
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import read_final_score
-from hvdarts.runfolder.progress import Progress, Row
-from hvdarts.runfolder.records import point_scalars, row_scalars
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
+from hvdarts.runfolder.records import step_scalars, validation_scalars
 
-CLIENT = Path(__file__).with_name("wandb_client.py")
-LAST_SECONDS = 30.0  # The longest wait for the client, once the run is saved.
+CLIENT_SCRIPT = Path(__file__).with_name("wandb_client.py")
+CLOSE_TIMEOUT_SECONDS = 30.0  # The longest wait for the client, once the run is saved.
 
 
-def _message(row: Row, options: ResolvedOptions) -> Row:
+def _message(row: MetricsRow, options: ResolvedOptions) -> MetricsRow:
     """Convert a row of step or validation metrics to a message for the wandb client.
 
     The message's "position" increases through the run, with a step's metrics before its validation.
     The client uses it to skip what an earlier launch has sent.
     """
     if "epoch" in row:
-        position, metrics = 2 * row["step"] + 1, row_scalars(row, options) | {"epoch": row["epoch"]}
+        position, metrics = (
+            2 * row["step"] + 1,
+            validation_scalars(row, options) | {"epoch": row["epoch"]},
+        )
     else:
-        position, metrics = 2 * row["step"], point_scalars(row)
+        position, metrics = 2 * row["step"], step_scalars(row)
     return {"position": position, "metrics": metrics | {"step": row["step"]}}
 
 
-class Tracker:
+class WandbTracker:
     """Starts the wandb client process and feeds it metrics. If the client fails, it warns once."""
 
     def __init__(self, folder: Path, experiment: Experiment, warn: Callable[[str], None]) -> None:
         self._folder, self._warn, self._output = folder, warn, folder / "wandb" / "client.log"
-        self._messages: SimpleQueue[Row] = SimpleQueue()
+        self._messages: SimpleQueue[MetricsRow] = SimpleQueue()
         self._client: subprocess.Popen[bytes] | None = None
-        self._place = -1
+        self._position = -1
         options = self._options = experiment.options
         self._messages.put(
             {
@@ -65,7 +68,7 @@ class Tracker:
             with self._output.open("wb") as output:
                 # In a new session the client has no terminal to prompt on, and gets no Ctrl-C.
                 self._client = subprocess.Popen(
-                    [sys.executable, "-P", CLIENT],
+                    [sys.executable, "-P", CLIENT_SCRIPT],
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
@@ -80,23 +83,23 @@ class Tracker:
         """Write queued messages to the client's stdin, up to the one with the exit code. Runs on a
         thread.
         """
-        message: Row = {}
+        message: MetricsRow = {}
         with suppress(OSError), pipe:
             while "exit_code" not in message:
                 message = self._messages.get()
                 pipe.write(json.dumps(message).encode() + b"\n")
                 pipe.flush()
 
-    def send(self, step_rows: list[Row], progress: Progress | None = None) -> None:
+    def send(self, step_rows: list[MetricsRow], progress: RunProgress | None = None) -> None:
         """Queue the step metrics and the validations in `progress` that are not yet sent."""
         if self._client and self._client.poll() is not None:
-            self._give_up(self._last_words())
+            self._give_up(self._last_output_line())
         rows = step_rows + (progress.history + progress.evaluations if progress else [])
         # An imported epoch has no step.
         messages = (_message(row, self._options) for row in rows if "step" in row)
         for message in sorted(messages, key=lambda message: message["position"]):
-            if self._client and message["position"] > self._place:
-                self._place = message["position"]
+            if self._client and message["position"] > self._position:
+                self._position = message["position"]
                 self._messages.put(message)
 
     def close(self, failed: bool) -> None:
@@ -110,16 +113,16 @@ class Tracker:
         if client is None:
             return
         try:
-            if client.wait(LAST_SECONDS):
-                self._give_up(self._last_words())
+            if client.wait(CLOSE_TIMEOUT_SECONDS):
+                self._give_up(self._last_output_line())
         except subprocess.TimeoutExpired:
-            self._give_up(f"it did not finish in {LAST_SECONDS:g} s")
+            self._give_up(f"it did not finish in {CLOSE_TIMEOUT_SECONDS:g} s")
         finally:
             if client.poll() is None:
                 os.killpg(client.pid, signal.SIGKILL)
                 client.wait()
 
-    def _last_words(self) -> str:
+    def _last_output_line(self) -> str:
         """Return the last line that the client printed, which says why it stopped."""
         with suppress(OSError, IndexError):
             return self._output.read_text("utf-8", "replace").splitlines()[-1]

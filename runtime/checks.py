@@ -70,7 +70,7 @@ def check_operations(
     spec: NetworkSpec,
     device: torch.device,
     precision: str,
-    build: Callable[[NetworkSpec], torch.nn.Module] = lambda spec: build_network(spec).placed(
+    build: Callable[[NetworkSpec], torch.nn.Module] = lambda spec: build_network(spec).to_device(
         torch.device("cpu")
     ),
 ) -> str:

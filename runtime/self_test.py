@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hvdarts.models.kernels.dense_maps import concatenate, interleaved
-from hvdarts.models.ops.user_operation import own_modules
+from hvdarts.models.ops.user_operation import user_defined_modules
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import DTYPES, autocast
@@ -101,7 +101,7 @@ def _collect_cases(network: nn.Module, images: Tensor) -> list[_OperationCase]:
 
     leaves = (layer for layer in network.modules() if not list(layer.children()))
     # Inside user-defined operations, only torch's layers are known to work in float64.
-    user_defined = own_modules(network)
+    user_defined = user_defined_modules(network)
     hooks = [
         layer.register_forward_pre_hook(record)
         for layer in leaves

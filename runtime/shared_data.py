@@ -14,7 +14,7 @@ from hvdarts.loaders.labels.classes import is_imagenet
 from hvdarts.loaders.sets.datasets import TaskSplitter, open_dataset, small_image_size
 from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
 from hvdarts.loaders.sets.marks import spot_check_hash
-from hvdarts.models.provenance import Provenance, Seen
+from hvdarts.models.provenance import Provenance, UsedImages
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.together import synchronised_errors
 from hvdarts.utils.options import flag_name, format_value
@@ -90,7 +90,7 @@ def open_shared_dataset(
     world: World,
     options: DataOptions,
     run: Provenance | None = None,
-    seen: Seen = Seen(),
+    seen: UsedImages = UsedImages(),
     use: TaskSplitter | None = None,
 ) -> Dataset:
     """Open the data set on every rank, and check that all ranks see the same images.

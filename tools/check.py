@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from hvdarts.config.options import KERNELS, PRECISIONS, DataOptions, MachineOptions
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.files import require_writable
@@ -34,7 +34,7 @@ class CheckOptions(MachineOptions, DataOptions):
 def check(options: CheckOptions, watchdog: Watchdog) -> int:
     """Run all the checks of `hvdarts check`, print their results, and return the exit code."""
     from hvdarts.exchange.joining import describe_installed_horovod, join_world
-    from hvdarts.models.build import with_every_operation
+    from hvdarts.models.build import spec_with_every_operation
     from hvdarts.runfolder.log import Log
     from hvdarts.runtime.checks import (
         check_operations,
@@ -58,8 +58,8 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         with synchronised_errors(world):
             precision = choose_precision(options.precision, None, machine.device)
             if options.self_test:
-                log.say(check_operations(with_every_operation(), machine.device, precision))
-        spec = replace(with_every_operation(), image_size=64)
+                log.say(check_operations(spec_with_every_operation(), machine.device, precision))
+        spec = replace(spec_with_every_operation(), image_size=64)
         work = Work(
             spec=spec, batch=8, precision=precision, drop_path=True, check=options.self_test
         )
@@ -72,7 +72,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
             timeout=options.timeout,
             progress=partial(watchdog.expect, "the trial of the fused kernels", slow=True),
         )
-        log.notes([*choice.lines, *(Caution(text) for text in choice.warnings)])
+        log.notes([*choice.lines, *(WarningText(text) for text in choice.warnings)])
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
         log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")

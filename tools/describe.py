@@ -20,18 +20,18 @@ from hvdarts.config.options import CellOptions, NetworkOptions
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.finding import DataPaths
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import measure_cost, widest_within
+from hvdarts.models.cost import max_width_for_budget, measure_cost
 from hvdarts.models.files.loading import read_checkpoint
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.models.genotype.wiring import Wiring
-from hvdarts.models.latency import MEASURE, measure_latency
+from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
 from hvdarts.models.photos import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.methods.proxies import IMAGES, PROXIES, some_images
 from hvdarts.runfolder.outputs import PICTURE
-from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.runfolder.rotation import LATEST
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
@@ -63,7 +63,7 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
     if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):
         arch = os.path.join(arch, LATEST)
     if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt", *EXPORTS)):
-        stored = read_checkpoint(arch, None, operations, takes=EXPORTS)
+        stored = read_checkpoint(arch, None, operations, allowed_exports=EXPORTS)
         for note in stored.notes:
             print(printable(note))
         return replace(stored.spec, **flags)
@@ -121,7 +121,7 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
     if data:
         paths = DataPaths(data, training_only=True)
         settings = Preprocessing(
-            image_size=size, resize=Preprocessing.resize_for(size, spec.network == "cifar")
+            image_size=size, resize=Preprocessing.default_resize(size, spec.network == "cifar")
         )
         images, _ = some_images(
             open_dataset(paths, paths.index(), task_splitter=lambda dataset: dataset).train,
@@ -141,7 +141,7 @@ def describe(
     network = build_network(spec).eval()
     cost, paper = measure_cost(network), paper_of(spec.name)
     lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
-    shape = f"{spec.outline}, {spec.variant}"
+    shape = f"{spec.summary}, {spec.variant}"
     head = ""
     if cost.auxiliary_parameters:
         head = f", and {cost.auxiliary_parameters:,} in the auxiliary head"
@@ -152,7 +152,7 @@ def describe(
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
         *(f"  {line}" for line in _about_counting(spec)),
-        *([f"Latency: {measure_latency(network):,.3f} ms {MEASURE}"] if latency else ()),
+        *([f"Latency: {measure_latency(network):,.3f} ms {LATENCY_CONDITIONS}"] if latency else ()),
         *(_proxy_lines(spec, data) if proxies else ()),
     ]
     if spec.cells and spec.cells.skeleton == "nb201":
@@ -181,9 +181,9 @@ def main(argv: list[str] | None = None) -> int:
         if output and not (spec.cells and output.endswith(".svg")):
             raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
         if output:
-            require_output(Path(output), "--output", kind=PICTURE)
+            check_output_path(Path(output), "--output", kind=PICTURE)
         if budget:
-            spec = replace(spec, init_channels=widest_within(spec, budget))
+            spec = replace(spec, init_channels=max_width_for_budget(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
         print(printable(describe(spec, **extras)))
         if output and spec.cells:

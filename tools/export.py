@@ -19,14 +19,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hvdarts.inference.trained import Trained, read_trained
-from hvdarts.models.exporting import LogitsOnly, as_onnx, program_of, require_onnx
+from hvdarts.models.exporting import LogitsOnly, export_program, require_onnx, to_onnx
 from hvdarts.models.files.loading import load_network, split_key
 from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
 from hvdarts.models.folding import without_auxiliary_head
 from hvdarts.models.networks import Network
-from hvdarts.models.ops.user_operation import failure
+from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.runfolder.outputs import EXPORT
-from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.runtime.exits import explain, parse_flags, run_command
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import reporting_write_errors
@@ -55,7 +55,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
     `description` is JSON that is stored in the file's metadata.
     """
     require_onnx("ONNX export")
-    exported = as_onnx(program_of(network), ["images"], ["logits"])
+    exported = to_onnx(export_program(network), ["images"], ["logits"])
     model: Any = exported.model
     model.metadata_props[METADATA_KEY] = description
     for value in (*model.graph.inputs, *model.graph.outputs):
@@ -69,7 +69,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
 
 def write_pt2(network: Network, description: str, path: Path) -> Runner:
     """Write `network` as a torch.export program, and return the module loaded back from it."""
-    program = program_of(network)
+    program = export_program(network)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, path, extra_files={METADATA_KEY: description})
@@ -152,7 +152,7 @@ def _write(network: Network, description: str, path: Path) -> Runner:
             raise
         raise UsageError(
             f"torch cannot export the operations of --operations {operations.path} as "
-            f"{path.suffix}: {failure(error, Path(str(operations.path)))}. They must not branch on "
+            f"{path.suffix}: {describe_error(error, Path(str(operations.path)))}. They must not branch on "
             "a tensor's values or fix the batch size (write x.size(0), not len(x)). A .safetensors "
             "file takes any operation."
         ) from None
@@ -160,7 +160,7 @@ def _write(network: Network, description: str, path: Path) -> Runner:
 
 def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     """Export a checkpoint to `output`, and keep the file only if its logits are the same."""
-    require_output(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
+    check_output_path(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
     trained = read_trained(
         checkpoint, options.arch, options.operations, options.accept_changed_code
     )
@@ -171,7 +171,7 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     trained = replace(trained, stored=replace(trained.stored, spec=spec))
     for note in trained.notes:
         print(printable(note))
-    network = trained.stored.network()
+    network = trained.stored.build()
     partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
     with reporting_write_errors(output), warnings.catch_warnings(action="ignore"):
         try:
@@ -182,7 +182,7 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
                     f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
                     "so it was not kept. Check that the weights are finite, or try another format."
                 )
-                if network.draws_at_random:
+                if network.is_stochastic:
                     message += " ONNX cannot repeat an operation that is random in evaluation."
                 raise UsageError(message)
             partial.replace(output)

@@ -11,7 +11,7 @@ from PIL import Image
 from hvdarts.loaders.files.decode import open_image, orientation_exif
 from hvdarts.loaders.files.pixels import ppm_header
 from hvdarts.loaders.files.source import ImagePayload
-from hvdarts.models.photos import finish, orientation_of
+from hvdarts.models.photos import decode_to_rgb, exif_orientation
 
 
 def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:
@@ -50,7 +50,7 @@ class Encoding:
             return "png" if payload.startswith(b"\x89PNG") else "jpg", payload
         output = io.BytesIO()
         open_image(payload).save(
-            output, "PNG", exif=orientation_exif(orientation_of(open_image(payload)))
+            output, "PNG", exif=orientation_exif(exif_orientation(open_image(payload)))
         )
         return "png", output.getvalue()
 
@@ -70,11 +70,11 @@ class Encoding:
 
     def _encode(self, image: Image.Image) -> tuple[str, bytes] | None:
         """Return the suffix and bytes of the shrunk or raw image, or None to keep the original."""
-        size, orientation = shrunk_size(image.size, self.long_side), orientation_of(image)
+        size, orientation = shrunk_size(image.size, self.long_side), exif_orientation(image)
         if size == image.size and not self.raw:
             return None
         grey = self.raw and _is_grey(image)
-        image = (image if grey else finish(image, exif=False)).resize(
+        image = (image if grey else decode_to_rgb(image, exif=False)).resize(
             size, Image.Resampling.LANCZOS
         )
         if self.raw:

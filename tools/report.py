@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.comparison.forms import to_csv, to_latex, to_markdown, to_text
 from hvdarts.tools.comparison.groups import group_seeds
@@ -50,7 +50,7 @@ def report(folders: list[str], options: ReportOptions) -> None:
     if not folders:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
     if options.output:
-        require_output(Path(options.output), "--output", kind=REPORT)
+        check_output_path(Path(options.output), "--output", kind=REPORT)
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
     table = make_table(

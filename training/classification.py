@@ -15,9 +15,9 @@ from hvdarts.exchange.base import Exchange
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.inference.loss import Outputs, SmoothedCrossEntropy, figures
 from hvdarts.models.networks import Network
-from hvdarts.runfolder.checkpoint import Experiment, State
-from hvdarts.runfolder.damage import DamageLedger
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.checkpoint import Experiment, TrainingState
+from hvdarts.runfolder.damage import DamagedImageTracker
+from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.rotation import BEST
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import autocast
@@ -69,7 +69,7 @@ class Classification(Task):
         self.own_operations = (
             f" --operations {shlex.quote(operations_file)}" if operations_file else ""
         )
-        network.recompute = options.grad_checkpointing
+        network.grad_checkpointing = options.grad_checkpointing
 
     def train(self, epoch: int, cursor: int, contexts: Iterator[Turn]) -> Iterator[Stepped]:
         optimizer, image_size = self.optimizer, self.schedule.image_size_in(epoch)
@@ -131,7 +131,7 @@ class Classification(Task):
 
     def seed_dropout(self, epoch: int, indices: np.ndarray) -> None:
         """Seed torch's generator from the epoch and batch, so that dropout resumes exactly."""
-        if self.network.draws_at_random:
+        if self.network.is_stochastic:
             seed = derive_seed(self.sampler.seed, Purpose.DROPOUT, epoch, int(indices[0]))
             torch.manual_seed(seed)
 
@@ -153,7 +153,7 @@ class Classification(Task):
             for n in sorted(self.sampler.local_micro_batch_sizes(), reverse=True)
         ]
 
-    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
+    def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
         data, world = self.data, self.optimizer.world
         evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
         with self.optimizer.consensus(), self.weights.average.applied(world):
@@ -183,10 +183,10 @@ class Classification(Task):
     def describe(self, experiment: Experiment) -> list[str]:
         return network_lines(experiment.network, experiment.cost)
 
-    def take_state(self, saved: State | None) -> None:
+    def take_state(self, saved: TrainingState | None) -> None:
         self.weights.take(saved)
 
-    def give_state(self) -> State | None:
+    def give_state(self) -> TrainingState | None:
         return self.weights.give()
 
     def data_wait(self) -> float:
@@ -198,7 +198,7 @@ class Classification(Task):
     def load_seconds(self) -> float:
         return self.data.load_seconds()
 
-    def closing(self, progress: Progress, folder: Path) -> list[str]:
+    def closing(self, progress: RunProgress, folder: Path) -> list[str]:
         if self.on_sample or not (folder / BEST).exists():
             return []
         best, run = shlex.quote(str(folder / BEST)), shlex.quote(str(folder))

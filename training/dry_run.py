@@ -18,13 +18,13 @@ from hvdarts.config.options import ResolvedOptions
 from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.world import World
 from hvdarts.loaders.batches.sampler import EpochSampler
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.models.files.storage import serialize
 from hvdarts.runfolder.checkpoint import Checkpoint
-from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.log import Log
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import is_out_of_memory
 from hvdarts.runtime.machine import Machine
@@ -70,7 +70,7 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
     return (counted[-1] - counted[0]) / (len(counted) - 1)
 
 
-def _validation_seconds(task: Task, ledger: DamageLedger) -> float:
+def _validation_seconds(task: Task, ledger: DamagedImageTracker) -> float:
     """Time a few validation batches, and return the estimated seconds of a whole validation.
 
     The estimate is for the ranks that are running now.
@@ -117,7 +117,7 @@ def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
 
 
 def _steps_left(
-    options: ResolvedOptions, progress: Progress, sampler: EpochSampler
+    options: ResolvedOptions, progress: RunProgress, sampler: EpochSampler
 ) -> dict[int, int]:
     """Return the number of steps that this launch would take in each epoch, by epoch."""
     steps_by_epoch, step = {}, progress.step
@@ -138,18 +138,20 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
     The time and disk space are also reported to the study that started this run, if there is one.
     """
     options, sampler, world = start.experiment.options, task.sampler, task.optimizer.world
-    progress = start.checkpoint.progress if start.checkpoint else Progress()
+    progress = start.checkpoint.progress if start.checkpoint else RunProgress()
     epochs, start_up = _steps_left(options, progress, sampler), time.monotonic() - watchdog.started
     # Epochs whose steps cost the same are measured once.
     epoch_of_workload = {task.workload(epoch): epoch for epoch in epochs}
     measure = partial(_step_seconds, task, world=world, watchdog=watchdog)
     step_seconds = {workload: measure(epoch) for workload, epoch in epoch_of_workload.items()}
-    validation = _validation_seconds(task, DamageLedger(task.sources, 100, Log(False)))
+    validation = _validation_seconds(task, DamagedImageTracker(task.sources, 100, Log(False)))
     validation *= world.size / sampler.workers
     loading, checkpoint_bytes = task.load_seconds(), 0
     state = task.give_state()
     if state is not None:
-        checkpoint_bytes = len(serialize(Checkpoint(start.experiment, state, progress, []).write()))
+        checkpoint_bytes = len(
+            serialize(Checkpoint(start.experiment, state, progress, []).to_content())
+        )
 
     count, loader_seconds = sum(epochs.values()), loading / max(machine.loader_workers, 1)
     training = sum(
@@ -181,7 +183,7 @@ def dry_run(
     log.say(
         "\n".join(summary.plan(start, task.sampler, task.describe(start.experiment), folder.path))
     )
-    log.notes([*start.notes, *(Caution(text) for text in start.warnings)])
+    log.notes([*start.notes, *(WarningText(text) for text in start.warnings)])
     saved = start.checkpoint
     if saved and not any(_steps_left(options, saved.progress, task.sampler).values()):
         log.say("Dry run: this run has no steps left, so there is nothing to estimate.")
@@ -195,7 +197,7 @@ def dry_run(
             if is_out_of_memory(error):
                 error.add_note(summary.out_of_memory_advice(start, task.sampler))
             raise
-    log.notes(Caution(text) for text in task.warnings)
+    log.notes(WarningText(text) for text in task.warnings)
     log.say(
         f"Dry run; nothing was written. Estimates for {task.sampler.workers} worker(s), each as "
         "fast as this one:"

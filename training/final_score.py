@@ -11,11 +11,11 @@ from hvdarts.inference.options import InferOptions
 from hvdarts.inference.scoring import measure, open_scored
 from hvdarts.inference.session import Session
 from hvdarts.inference.trained import Trained
-from hvdarts.models.files.loading import Stored
+from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.runfolder.checkpoint import Experiment
-from hvdarts.runfolder.final_score import FINAL_SCORE, read_final_score
+from hvdarts.runfolder.final_score import FINAL_SCORE_FILE, read_final_score
 from hvdarts.runfolder.folder import RunFolder
-from hvdarts.runfolder.rotation import BEST, LATEST, Recovered
+from hvdarts.runfolder.rotation import BEST, LATEST, RecoveredCheckpoint
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.together import run_on_rank_0
@@ -32,7 +32,7 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
     """
     if not (folder / BEST).exists():
         raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
-    saved, latest = (Recovered.of(folder / name).checkpoint for name in (BEST, LATEST))
+    saved, latest = (RecoveredCheckpoint.read(folder / name).checkpoint for name in (BEST, LATEST))
     if saved is None or latest is None or not saved.is_best_of(latest):
         raise UsageError(
             f"{folder / BEST} is not this run's best checkpoint. Restore the original file."
@@ -40,8 +40,8 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
     progress, existing_score = saved.progress, read_final_score(folder)
     if existing_score and existing_score.step == progress.step:
         return None
-    (folder / FINAL_SCORE).unlink(missing_ok=True)
-    stored = Stored(experiment.network, saved.state.state_dict, {}, experiment.provenance)
+    (folder / FINAL_SCORE_FILE).unlink(missing_ok=True)
+    stored = StoredNetwork(experiment.network, saved.state.state_dict, {}, experiment.provenance)
     trained = Trained(stored, experiment.classes, experiment.preprocessing, experiment)
     return trained, {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
 
@@ -91,7 +91,9 @@ def score_test_split(
         def write() -> None:
             folder.require_lock(to_write=True)
             metadata = {"origin": origin, **position, "chose_epoch": test_split.chose_epoch}
-            write_result(folder.path / FINAL_SCORE, json.dumps(result | metadata, indent=2) + "\n")
+            write_result(
+                folder.path / FINAL_SCORE_FILE, json.dumps(result | metadata, indent=2) + "\n"
+            )
             folder.log.say(
                 f"Test score of the best checkpoint (epoch {metadata['epoch']}): {score}"
             )

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from hvdarts.config.options import ResolvedOptions
-from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.log import LINE_SECONDS
 from hvdarts.runfolder.measurements import add_rows, write_rows
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runtime.profiling import HIGH_DATA_WAIT, data_wait_advice
 from hvdarts.training.task import Task
 from hvdarts.utils.durations import format_duration
@@ -30,8 +30,8 @@ class Meter:
     def __init__(
         self,
         task: Task,
-        progress: Progress,
-        ledger: DamageLedger,
+        progress: RunProgress,
+        ledger: DamagedImageTracker,
         folder: RunFolder,
         options: ResolvedOptions,
     ) -> None:
@@ -95,7 +95,7 @@ class Meter:
             for warning in self.optimizer.measurement_warnings(rows):
                 self.log.warn_once(warning)
         if damaged:
-            self.ledger.share(world)
+            self.ledger.synchronize(world)
 
     def show(self) -> None:
         """Update the progress bar, and log a progress line if one is due."""
@@ -131,4 +131,6 @@ class Meter:
         self._since_point[:] = 0
         if images and steps:  # Otherwise every step was skipped.
             means = {"loss": loss / images, "lr": self.progress.rate, "grad_norm": norms / steps}
-            self.folder.add_point({"step": self.progress.step, **means, "time": round(time.time())})
+            self.folder.log_step_metrics(
+                {"step": self.progress.step, **means, "time": round(time.time())}
+            )

@@ -11,12 +11,12 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import doubt_about
 from hvdarts.loaders.batches.sampler import EpochSampler
-from hvdarts.models.cost import Cost
+from hvdarts.models.cost import NetworkCost
 from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
-from hvdarts.runfolder.ownership import LOCK
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.ownership import LOCK_FILE
+from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.shared_data import data_paths
@@ -39,7 +39,7 @@ def sample_notice(options: ResolvedOptions) -> list[str]:
     ]
 
 
-def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
+def network_lines(spec: NetworkSpec, cost: NetworkCost) -> list[str]:
     """Return the plan's lines about the network: its cell, shape, parameters and mult-adds."""
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
@@ -51,7 +51,7 @@ def network_lines(spec: NetworkSpec, cost: Cost) -> list[str]:
     paper = paper_of(spec.name)
     return [
         f"Cell: {spec.name}" + (f" ({paper.authors} {paper.year})" if paper else ""),
-        f"Network: {spec.outline}, variant {spec.variant}, {spec.image_size} px",
+        f"Network: {spec.summary}, variant {spec.variant}, {spec.image_size} px",
         *(spec.operations.plan_lines() if spec.operations else ()),
         size,
     ]
@@ -203,7 +203,7 @@ def warnings_about(
     # This is not an error, since a requeued script with several runs may be reaching this one for
     # the first time. A lock file shows that the folder did survive the requeue.
     requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    if requeued and start.checkpoint is None and not os.path.exists(folder / LOCK):
+    if requeued and start.checkpoint is None and not os.path.exists(folder / LOCK_FILE):
         warnings.append(
             f"THIS JOB WAS REQUEUED, BUT {folder.absolute()} HOLDS NO CHECKPOINT: "
             "TRAINING STARTS OVER. If it had trained before, put --save on lasting storage."
@@ -246,7 +246,7 @@ def not_finite_advice(options: ResolvedOptions, ranks: int) -> str:
 
 
 def ending(
-    options: ResolvedOptions, progress: Progress, stopped_by: str | None, was_finished: bool
+    options: ResolvedOptions, progress: RunProgress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:
     """Return how a launch ended: the state and the reason for status.json, and a line to print."""
     epoch, step = progress.epoch, progress.step
@@ -261,7 +261,7 @@ def ending(
     return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}."
 
 
-def doubt(experiment: Experiment, progress: Progress) -> str | None:
+def doubt(experiment: Experiment, progress: RunProgress) -> str | None:
     """Return a warning if a finished run's best top-1 is near chance or its loss is not finite."""
     last_row = progress.history[-1] if progress.epoch >= experiment.options.epochs else {}
     if "val_images" not in last_row:

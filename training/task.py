@@ -12,9 +12,9 @@ from hvdarts.exchange.base import ControlFlags, Exchange, UpdateResult, WorkerPo
 from hvdarts.inference.evaluation import AfterRound, Score
 from hvdarts.loaders.batches.sampler import EpochSampler, StepSamples
 from hvdarts.loaders.files.source import ImageSource
-from hvdarts.runfolder.checkpoint import Experiment, State
-from hvdarts.runfolder.damage import DamageLedger
-from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.checkpoint import Experiment, TrainingState
+from hvdarts.runfolder.damage import DamagedImageTracker
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
 
 
 class Turn(NamedTuple):
@@ -55,14 +55,14 @@ class Task(ABC):
         self.warnings: list[str] = []  # The trainer shows these and empties the list.
 
     @abstractmethod
-    def take_state(self, saved: State | None) -> None:
+    def take_state(self, saved: TrainingState | None) -> None:
         """Load the saved state on every rank, or copy rank 0's initial state if `saved` is None.
 
         This is a collective.
         """
 
     @abstractmethod
-    def give_state(self) -> State | None:
+    def give_state(self) -> TrainingState | None:
         """Return a copy of the task's state for a checkpoint.
 
         This is a collective, and only rank 0's result is used.
@@ -77,13 +77,13 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def evaluate(self, ledger: DamageLedger, after_round: AfterRound) -> Score | None:
+    def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
         """Score the weights that a checkpoint would now hold on the validation images.
 
         This is a collective. It returns None if `after_round` asks to stop.
         """
 
-    def begin_epoch(self, epoch: int, ledger: DamageLedger, after_round: AfterRound) -> bool:
+    def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
         """Prepare for an epoch's first step. Return False if `after_round` asks to stop.
 
         This is a collective. A run that stops before that step calls it again when it resumes. The
@@ -96,15 +96,19 @@ class Task(ABC):
         return []
 
     def row_fields(
-        self, progress: Progress, ends_epoch: bool, ledger: DamageLedger, after_round: AfterRound
-    ) -> Row | None:
+        self,
+        progress: RunProgress,
+        ends_epoch: bool,
+        ledger: DamagedImageTracker,
+        after_round: AfterRound,
+    ) -> MetricsRow | None:
         """Return extra fields to record in the metrics row of a validation.
 
         This is a collective. It returns None if `after_round` asks to stop.
         """
         return {}
 
-    def results(self, progress: Progress) -> dict[str, str]:
+    def results(self, progress: RunProgress) -> dict[str, str]:
         """Return extra files to write into the run folder, as a map from file name to text.
 
         Their content must depend only on the metrics rows in `progress`, so that a resume can
@@ -112,7 +116,7 @@ class Task(ABC):
         """
         return {}
 
-    def closing(self, progress: Progress, folder: Path) -> list[str]:
+    def closing(self, progress: RunProgress, folder: Path) -> list[str]:
         """Return the lines to print at the end of a finished run, such as the next command."""
         return []
 

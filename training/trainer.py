@@ -12,9 +12,9 @@ from hvdarts.exchange.base import ControlFlags, Exchange, UpdateResult, WorkerPo
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound
 from hvdarts.runfolder.checkpoint import Checkpoint
-from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.folder import RunFolder
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.records import epoch_line
 from hvdarts.runtime.exits import SharedError, is_out_of_memory, note_change
 from hvdarts.runtime.profiling import trace_steps
@@ -47,7 +47,7 @@ class Trainer:
         self.sampler = task.sampler
         options = self.options = start.experiment.options
         damage_file = folder.path / "damaged.tsv" if world.is_main else None
-        self.ledger = DamageLedger(task.sources, options.max_damaged, self.log, damage_file)
+        self.ledger = DamagedImageTracker(task.sources, options.max_damaged, self.log, damage_file)
         deadline = find_deadline(options.time_limit, watchdog.started) if world.is_main else None
         self.stop = StopRequests(folder.stop_file if world.is_main else None, deadline)
         self.stopping = False  # All ranks have agreed to stop.
@@ -60,7 +60,7 @@ class Trainer:
 
         saved = start.checkpoint
         task.take_state(saved.state if saved else None)
-        self.progress = deepcopy(saved.progress) if saved else Progress()
+        self.progress = deepcopy(saved.progress) if saved else RunProgress()
         drift = self.optimizer.drift  # A checkpoint records the slowest worker's step.
         # The fastest worker is at this step already, so the ranks cannot pause at an earlier one.
         self._first_pause = self.progress.step + drift.initial_gap
@@ -231,7 +231,7 @@ class Trainer:
             yield Turn(
                 step,
                 progress.step + 1,
-                self.ledger.note,
+                self.ledger.record,
                 partial(self._vote, meter, step.global_size),
             )
 
@@ -248,7 +248,7 @@ class Trainer:
         # Rank 0's clock decides. A slow disk postpones a timed save instead of blocking training.
         minutes, every = options.checkpoint_minutes, options.checkpoint_steps
         due_by_time = (
-            not self.folder.saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
+            not self.folder.is_saving and time.monotonic() - self._saved_at >= 60 * minutes > 0
         )
         due_by_steps = every is not None and progress.step // every > self._saved_step // every
         save = self.world.is_main and (due_by_time or due_by_steps)
@@ -261,7 +261,7 @@ class Trainer:
         This also checks that the job still holds the run folder's lock.
         """
         self.folder.require_lock()
-        return bool(self.stop.reason() or self.ledger.outage or self.ledger.excess)
+        return bool(self.stop.reason() or self.ledger.outage or self.ledger.limit_error)
 
     def _show_warnings(self) -> None:
         while self.task.warnings:
@@ -329,7 +329,7 @@ class Trainer:
             extra_fields = self.task.row_fields(progress, ends_epoch, *callbacks) if score else None
             self.stopping = any(self.world.gather(self._wants_to_stop()))
         if score is not None and extra_fields is not None:
-            self._best = progress.enter(score.fields("val_") | extra_fields, ends_epoch)
+            self._best = progress.record_validation(score.fields("val_") | extra_fields, ends_epoch)
             if ends_epoch:
                 self.log.say(epoch_line(progress.history[-1], self.options.epochs))
             else:
@@ -367,7 +367,7 @@ class Trainer:
             self.folder.wait_for_saves()
         self._work_left = not final_work(lambda done, total: self._wants_to_stop())
 
-    def _at_step(self, step: int) -> Progress:
+    def _at_step(self, step: int) -> RunProgress:
         """Return a copy of the progress, moved forwards or back to `step` of the same epoch."""
         steps, cursor = step - self.progress.step, self.progress.cursor
         cursor = self.sampler.advance_cursor(cursor, steps) if steps else cursor
@@ -382,9 +382,9 @@ class Trainer:
         reasons = self.world.gather(self.stop.reason())
         with synchronised_errors(self.world):
             self.folder.wait_for_saves()
-        data_error = self.ledger.halt(self.world)
+        data_error = self.ledger.stop_reason(self.world)
         done = self.finished and not self._work_left
-        if not (done or self.ledger.excess):
+        if not (done or self.ledger.limit_error):
             record_stop(reasons)
         if data_error:
             if self._spoilt:
@@ -393,7 +393,7 @@ class Trainer:
             saved_note = (
                 f"The run is saved at step {step:,}." if step else "The run will start over."
             )
-            if self.world.is_main and not self.ledger.excess:  # A scheduler may try again.
+            if self.world.is_main and not self.ledger.limit_error:  # A scheduler may try again.
                 self.folder.end("stopped", data_error, f"Stopped. {saved_note}", [], self.progress)
             raise SharedError(f"{data_error} {saved_note}")
         if self.world.is_main:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.exchange.base import Exchange
-from hvdarts.runfolder.checkpoint import State
+from hvdarts.runfolder.checkpoint import TrainingState
 from hvdarts.runtime.exits import SharedError
 from hvdarts.training.ema import MovingAverage
 
@@ -16,7 +16,7 @@ class Weights:
         self.network, self.optimizer, self.world = network, optimizer, optimizer.world
         self.average = MovingAverage(optimizer.flat, optimizer.weights, ema)
 
-    def take(self, saved: State | None) -> None:
+    def take(self, saved: TrainingState | None) -> None:
         """Load the saved state on every rank, or without one broadcast rank 0's initial weights.
 
         This is a collective. It avoids Horovod's broadcast_optimizer_state, which changes the
@@ -34,7 +34,7 @@ class Weights:
         self.network.load_state_dict(saved.training_state_dict or {}, strict=False)
         self.optimizer.start(saved.exchange, saved.optimizer)
 
-    def give(self) -> State | None:
+    def give(self) -> TrainingState | None:
         """Return a host copy of the state for a checkpoint on rank 0, and None on the other ranks.
 
         This is a collective. It raises a SharedError if the weights are not finite.
@@ -51,7 +51,7 @@ class Weights:
                 if not self.world.is_main:
                     return None
                 moments = self.optimizer.optimizer_state_dict()
-                return State(self._copy(), moments, shared | per_worker, trained, rows)
+                return TrainingState(self._copy(), moments, shared | per_worker, trained, rows)
 
     def _copy(self) -> dict[str, Tensor]:
         """Return a contiguous CPU copy of the network's state dict."""

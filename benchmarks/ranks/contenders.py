@@ -71,7 +71,7 @@ def tiny_plain_step(
     images, labels = ours.random_batch(TINY_BATCH, TINY_SIZE, device)
     if channels_last:  # Horovod refuses channels_last weights.
         network, images = (
-            network.placed(device),
+            network.to_device(device),
             images.contiguous(memory_format=torch.channels_last),
         )
     wrapped, optimizer = wrap(network, plain.make_optimizer(network))

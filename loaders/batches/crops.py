@@ -11,7 +11,7 @@ from hvdarts.loaders.batches.jpeg import frame_size, keep_top_rows
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.files.decode import MAX_PIXELS, OrientedPixels, decode, open_image
 from hvdarts.loaders.files.source import ImagePayload
-from hvdarts.models.photos import exif_turn, finish
+from hvdarts.models.photos import decode_to_rgb, exif_transpose_method
 
 CROP_TRIES = 10
 # Random numbers per image: the flip, the two offsets, and an area and aspect ratio for each try.
@@ -22,7 +22,7 @@ Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 def centre_crop(payload: ImagePayload, settings: Preprocessing) -> np.ndarray:
     """Decode an image, then resize and centre-crop it as for evaluation."""
-    return settings.centre(decode(payload, settings.exif))
+    return settings.resize_and_crop(decode(payload, settings.exif))
 
 
 def random_box(width: int, height: int, min_area: float, randoms: Sequence[float]) -> Box:
@@ -58,14 +58,14 @@ def _decode_box(
     if isinstance(payload, bytes) and size and math.prod(size) <= MAX_PIXELS:
         box = random_box(*size, min_area, randoms)
         image = open_image(keep_top_rows(payload, box[3]) or payload)
-        if not exif or exif_turn(image) is None:
-            return finish(image, exif=False).crop(box)
+        if not exif or exif_transpose_method(image) is None:
+            return decode_to_rgb(image, exif=False).crop(box)
     image = open_image(payload)
-    if exif and exif_turn(image) is not None:
-        image = finish(image, exif)
+    if exif and exif_transpose_method(image) is not None:
+        image = decode_to_rgb(image, exif)
         return image.crop(random_box(*image.size, min_area, randoms))
     box = random_box(*image.size, min_area, randoms)
-    return finish(image, exif=False).crop(box)
+    return decode_to_rgb(image, exif=False).crop(box)
 
 
 def _resize(image: Image.Image | np.ndarray, size: int, flip: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from hvdarts.loaders.files.source import ImagePayload
-from hvdarts.models.photos import ORIENTATION_TAG, finish
+from hvdarts.models.photos import ORIENTATION_TAG, decode_to_rgb
 
 MAX_PIXELS = 256_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
@@ -81,7 +81,7 @@ def open_image(payload: ImagePayload) -> Image.Image:
 
 def decode(payload: ImagePayload, exif: bool) -> Image.Image:
     """Decode a stored image to RGB, applying its EXIF orientation if `exif` is true."""
-    return finish(open_image(payload), exif)
+    return decode_to_rgb(open_image(payload), exif)
 
 
 def damage_reason(error: Exception) -> str:

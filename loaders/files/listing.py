@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import NameList
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.utils.errors import join_first
 
 IMAGE_SUFFIXES = (
@@ -91,7 +91,9 @@ def special_file_warnings(left_out: list[Path]) -> list[str]:
     if not left_out:
         return []
     return [
-        Caution(f"these are not regular files, and are left out: {join_first(sorted(left_out))}")
+        WarningText(
+            f"these are not regular files, and are left out: {join_first(sorted(left_out))}"
+        )
     ]
 
 

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hvdarts.models.provenance import BY_NAME, Held, Marks
+from hvdarts.models.provenance import BY_NAME, HeldOutImages, ImageHashes
 
 ImagePayload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
@@ -86,7 +86,9 @@ class ImageSource:
     store: ImageStore
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
     notes: tuple[str, ...] = ()  # Notes and warnings from reading the split, shown to the user.
-    content_hashes: Marks | None = None  # Each image's content hash, or 0 if it was not hashed.
+    content_hashes: ImageHashes | None = (
+        None  # Each image's content hash, or 0 if it was not hashed.
+    )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -158,8 +160,10 @@ class Dataset:
     held_out: bool = False  # `val` was held out of the training images while opening the data.
     val_origin: str = "val"  # Which split of the data `val` is: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if any. They are read only at the end.
-    held_out_test: Held | None = None  # Hashes of the test images, if those are HELD_OUT.
-    held_out_val: Held | None = None  # The same for the validation images, once they are hashed.
+    held_out_test: HeldOutImages | None = None  # Hashes of the test images, if those are HELD_OUT.
+    held_out_val: HeldOutImages | None = (
+        None  # The same for the validation images, once they are hashed.
+    )
     # True if both splits are parts of the training set, and a task learns on both.
     learns_on_both_splits: bool = False
     all_classes: Sequence[str] | None = None  # All the data's classes, if --classes chose some.

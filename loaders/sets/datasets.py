@@ -42,7 +42,15 @@ from hvdarts.loaders.sets.unseen import (
     reconstruct_legacy_hold_out,
     remove_leaked_validation,
 )
-from hvdarts.models.provenance import BY_NAME, BY_RANK, HELD_OUT, READING, Held, Provenance, Seen
+from hvdarts.models.provenance import (
+    BY_NAME,
+    BY_RANK,
+    HELD_OUT,
+    SPLIT_OPTIONS,
+    HeldOutImages,
+    Provenance,
+    UsedImages,
+)
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.text import encoded_as
 
@@ -56,9 +64,11 @@ class SplitPlan:
     """How to split a data set: by a hold-out rule, or by repeating an earlier run's choices."""
 
     rule: int = BY_NAME
-    used: Seen = Seen()  # The images used by the cell's search and by the run being fine-tuned.
-    val: Held | None = None  # The validation images that the earlier run held out.
-    test: Held | None = None  # The test images that it held out.
+    used: UsedImages = (
+        UsedImages()
+    )  # The images used by the cell's search and by the run being fine-tuned.
+    val: HeldOutImages | None = None  # The validation images that the earlier run held out.
+    test: HeldOutImages | None = None  # The test images that it held out.
     classes: list[str] | None = None  # The classes that its --classes chose.
     task_splitter: TaskSplitter | None = None
 
@@ -67,7 +77,7 @@ def _hold_out_by_plan(
     source: ImageSource,
     fraction: float,
     level: int,
-    held: Held | None,
+    held: HeldOutImages | None,
     plan: SplitPlan,
     index: ListingIndex,
 ) -> SplitPair:
@@ -140,7 +150,7 @@ def _make_splits(
             if is_small_set
             else None
         )
-        test = Held(hash_names(usual.val), contents)
+        test = HeldOutImages(hash_names(usual.val), contents)
     train, val = _hold_out_by_plan(
         train, paths.val_from_train, int(bool(test)), plan.val, plan, index
     )
@@ -191,7 +201,7 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
     with open_layout(paths, index) as detected:
         train = read_training_split(detected, paths)
         if detected.pack and not detected.pack.content_hash:
-            plan = replace(plan, used=plan.used.within(detected.pack.fingerprint))
+            plan = replace(plan, used=plan.used.for_pack(detected.pack.fingerprint))
         if not index.lenient:
             _require_valid_for_new_run(detected, train, paths)
         dataset = _make_splits(
@@ -221,7 +231,7 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
     if paths.train_fraction < 1:
         dataset = with_train_fraction(dataset, paths.train_fraction)
     dataset = with_subset_fingerprint(dataset) if paths.is_subset else dataset
-    options = {name: getattr(paths, name) for name in READING}
+    options = {name: getattr(paths, name) for name in SPLIT_OPTIONS}
     packed_fraction = detected.pack.source_options.get("val_fraction") if detected.pack else None
     if packed_fraction:
         options["val_fraction"] = packed_fraction
@@ -246,7 +256,7 @@ def reproduce_splits(
     """
     splits = run.splits
     by_rule = SplitPlan(splits.rule, classes=splits.classes, task_splitter=task_splitter)
-    val, test = (held and Held(held.names) for held in (splits.val, splits.test))
+    val, test = (held and HeldOutImages(held.names) for held in (splits.val, splits.test))
     plans = [by_rule, replace(by_rule, val=val, test=test)] if val else [by_rule]
     # A run that split BY_NAME has recorded how it read the data. For BY_RANK that is unknown.
     stored: dict[str, Any] = {
@@ -283,7 +293,9 @@ def split_changed_data(
     run has trained on.
     """
     splits = run.splits
-    plan = SplitPlan(BY_NAME, run.seen, splits.val, splits.test, splits.classes, task_splitter)
+    plan = SplitPlan(
+        BY_NAME, run.used_images, splits.val, splits.test, splits.classes, task_splitter
+    )
     return split_dataset(paths, index, plan)
 
 
@@ -291,7 +303,7 @@ def open_dataset(
     paths: DataPaths,
     index: ListingIndex,
     run: Provenance | None = None,
-    used: Seen = Seen(),
+    used: UsedImages = UsedImages(),
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
     """Return the training and validation splits for a run, hashed and checked for leakage.
@@ -303,7 +315,7 @@ def open_dataset(
     if run is None:
         dataset = split_dataset(paths, index, SplitPlan(used=used, task_splitter=task_splitter))
     else:
-        used = run.seen
+        used = run.used_images
         dataset = reproduce_splits(run, paths, index, task_splitter) or split_changed_data(
             run, paths, index, task_splitter
         )

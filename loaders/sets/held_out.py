@@ -10,7 +10,7 @@ from hvdarts.loaders.sets.marks import (
     hash_names,
     with_content_hashes,
 )
-from hvdarts.models.provenance import Held
+from hvdarts.models.provenance import HeldOutImages
 from hvdarts.utils.draws import Purpose, permutation, uniform
 
 SplitPair = tuple[ImageSource, ImageSource]  # The remaining images, and the held-out images.
@@ -56,7 +56,9 @@ def hold_out_by_rank(source: ImageSource, fraction: float) -> SplitPair:
     return split_by_mask(source, held)
 
 
-def find_held_out(source: ImageSource, held: Held, index: ListingIndex) -> SplitPair | None:
+def find_held_out(
+    source: ImageSource, held: HeldOutImages, index: ListingIndex
+) -> SplitPair | None:
     """Find the images that a run held out, and return the remaining and the held-out images.
 
     Images are matched by name or, in a small set, by content if they were renamed or changed.

@@ -18,7 +18,7 @@ import numpy as np
 from hvdarts.loaders.files.archives import RangeStore
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import FileStore, ImageSource
-from hvdarts.models.provenance import Marks
+from hvdarts.models.provenance import ImageHashes
 
 MAX_FULLY_HASHED = 100_000  # In a set with more images than this, only a sample is hashed.
 SAMPLE_ONE_IN, MAX_SAMPLE_SIZE = 512, 4096
@@ -36,7 +36,7 @@ def _encoded_names(source: ImageSource) -> list[bytes]:
     return names if source.rows is None else [names[row] for row in source.rows.tolist()]
 
 
-def hash_names(source: ImageSource) -> Marks:
+def hash_names(source: ImageSource) -> ImageHashes:
     """Return a 64-bit hash of each image's relative file name."""
     return np.frombuffer(b"".join(map(_hash64, _encoded_names(source))), "<i8").copy()
 
@@ -75,7 +75,7 @@ def _hash_image(source: ImageSource, i: int) -> bytes:
         return bytes(8)
 
 
-def hash_contents(source: ImageSource, indices: list[int]) -> Marks:
+def hash_contents(source: ImageSource, indices: list[int]) -> ImageHashes:
     """Return the content hashes of the images at `indices`. A pack's come from its index."""
     if isinstance(source.store, RangeStore) and source.store.content_hashes is not None:
         return source.store.content_hashes[indices if source.rows is None else source.rows[indices]]
@@ -120,7 +120,7 @@ def with_content_hashes(
     return replace(source, marks=np.frombuffer(index.read_once(key, read), "<i8"))
 
 
-def known_hashes(hashes: Marks | None) -> Marks:
+def known_hashes(hashes: ImageHashes | None) -> ImageHashes:
     """Return the distinct hashes in sorted order, without the zeros of unhashed images."""
     return np.zeros(0, np.int64) if hashes is None else np.unique(hashes[hashes != UNKNOWN_HASH])
 

@@ -5,18 +5,25 @@ from dataclasses import replace
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.marks import known_hashes
 from hvdarts.loaders.sets.unseen import is_small, used_images_of
-from hvdarts.models.provenance import Data, Provenance, Seen, Splits, Unmarked, digest_of
+from hvdarts.models.provenance import (
+    DataRecord,
+    LegacySplitRecord,
+    Provenance,
+    SplitRecord,
+    UsedImages,
+    hash_strings,
+)
 
 
-def _data_record(dataset: Dataset) -> Data:
+def _data_record(dataset: Dataset) -> DataRecord:
     """Return the provenance record of a data set: its hashes, its summary and its sizes."""
     counts = {"classes": len(dataset.classes)}
     counts |= {split: len(source) for split, source in dataset.splits.items()}
     shrunk = (dataset.pack and dataset.pack.shrunk) or "no"
-    return Data(dataset.fingerprint, dataset.content_hash, dataset.summary, counts, shrunk)
+    return DataRecord(dataset.fingerprint, dataset.content_hash, dataset.summary, counts, shrunk)
 
 
-def describe_data_change(stored: Data, dataset: Dataset) -> str | None:
+def describe_data_change(stored: DataRecord, dataset: Dataset) -> str | None:
     """Return what differs between a stored run's data and `dataset`, in words, or None if nothing
     does.
 
@@ -28,7 +35,7 @@ def describe_data_change(stored: Data, dataset: Dataset) -> str | None:
     return "pixels" if "pixels" in changed else None
 
 
-def _used_images(dataset: Dataset) -> Seen:
+def _used_images(dataset: Dataset) -> UsedImages:
     """Return a record of the images that a run on `dataset` learns from, for later leakage checks.
 
     If `dataset` is a pack whose original images are unknown, the record also describes the split by
@@ -38,8 +45,8 @@ def _used_images(dataset: Dataset) -> Seen:
     used = used_images_of(*sources, hash_all=is_small(dataset))
     if dataset.content_hash or not dataset.pack:
         return used
-    split_record = Unmarked(
-        classes=digest_of(dataset.all_classes or dataset.classes),
+    split_record = LegacySplitRecord(
+        classes=hash_strings(dataset.all_classes or dataset.classes),
         images=len(dataset.train) + len(dataset.val),
         fingerprint=dataset.pack.fingerprint,
         val_fraction=dataset.read_options["val_fraction"],
@@ -54,7 +61,7 @@ def record_dataset(before: Provenance, dataset: Dataset) -> Provenance:
     The data set's images must already be hashed.
     """
     all_classes = dataset.all_classes
-    splits = Splits(
+    splits = SplitRecord(
         reading=dataset.read_options,
         rule=dataset.split_rule,
         val_origin=dataset.val_origin,

@@ -27,7 +27,7 @@ from hvdarts.loaders.sets.unseen import (
     remove_leaked,
     require_not_legacy_data,
 )
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Provenance
 from hvdarts.utils.errors import UsageError, first_line
 
@@ -47,7 +47,9 @@ class ScoringSplit:
 def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
     """Return `source` as a split to score, with a warning that the run's data has changed."""
     return ScoringSplit(
-        source.with_notes(Caution(f"{paths} has changed since the run. {consequence}")), True, True
+        source.with_notes(WarningText(f"{paths} has changed since the run. {consequence}")),
+        True,
+        True,
     )
 
 
@@ -114,12 +116,12 @@ def _open_validation(paths: DataPaths, index: ListingIndex, run: Provenance) -> 
         if detected.val is None:
             source = read_training_split(detected, paths)
             if len(source) != run.data.counts.get("val"):
-                require_not_legacy_data(source, run.seen, str(paths))
+                require_not_legacy_data(source, run.used_images, str(paths))
             return ScoringSplit(source)
         source, is_held_out = detected.val(), detected.val_origin == HELD_OUT
         if detected.pack and detected.train and is_held_out:
             pack = Dataset("", detected.train(), source, val_origin=HELD_OUT, pack=detected.pack)
-            source = legacy_safe_pack_validation(pack, run.seen, str(paths))
+            source = legacy_safe_pack_validation(pack, run.used_images, str(paths))
     if paths.val_from_train:
         source = source.with_notes(
             f"The run validated on held-out training images, which {paths} lacks. Its validation "
@@ -218,7 +220,7 @@ def _check_leakage(
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
     source = with_content_hashes(scored.source, split, index, hash_all=True)
-    source = remove_leaked(source, run.seen, scored.held_out, description)
+    source = remove_leaked(source, run.used_images, scored.held_out, description)
     assert source.content_hashes is not None
     validated = np.isin(source.content_hashes, val_hashes)
     is_val_split = 2 * validated.sum() > min(len(val_hashes), len(source))
@@ -230,7 +232,7 @@ def _check_leakage(
                 source, paths, "The run validated on a different set of images."
             )
     elif validated.any() and not is_val_split:
-        left_out = Caution(
+        left_out = WarningText(
             f"{validated.sum():,} of the {description} are left out, as they are validation "
             "images that were used to select the best epoch."
         )
@@ -250,7 +252,9 @@ def open_split(
     )
     scored = replace(scored, source=_restrict_to_run_classes(scored.source, split, paths, run))
     require_decoders(scored.source, paths)
-    has_hashes = len(run.splits.chose) or len(run.seen.contents) or len(run.seen.sample)
+    has_hashes = (
+        len(run.splits.chose) or len(run.used_images.contents) or len(run.used_images.sample)
+    )
     return (
         _check_leakage(scored, split, paths, index, run)
         if has_hashes and split != "train"

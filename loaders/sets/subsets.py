@@ -13,7 +13,7 @@ from hvdarts.loaders.files.source import Dataset, ImageSource, NameList, is_numb
 from hvdarts.loaders.labels.class_lists import read_class_list
 from hvdarts.loaders.sets.held_out import indices_by_class
 from hvdarts.loaders.sets.marks import hash_names
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.utils.draws import Purpose, permutation
 from hvdarts.utils.errors import UsageError, join_first
 
@@ -68,7 +68,7 @@ def _select_stored_classes(train: ImageSource, wanted: str, stored: Sequence[str
     with suppress(UsageError):
         if not is_number(wanted) and choose_classes(wanted, train) != list(stored):
             train = train.with_notes(
-                Caution(
+                WarningText(
                     f"--classes {wanted} now lists other classes. The run keeps the classes that "
                     "it started with."
                 )

@@ -22,8 +22,15 @@ from hvdarts.loaders.sets.marks import (
     sample_indices,
     with_content_hashes,
 )
-from hvdarts.models.errors import Caution
-from hvdarts.models.provenance import BY_RANK, HELD_OUT, Held, Seen, Unmarked, digest_of
+from hvdarts.models.errors import WarningText
+from hvdarts.models.provenance import (
+    BY_RANK,
+    HELD_OUT,
+    HeldOutImages,
+    LegacySplitRecord,
+    UsedImages,
+    hash_strings,
+)
 from hvdarts.utils.errors import UsageError, join_first
 
 # The largest share of a split that is dropped for leakage. Beyond it, the split is refused. Public
@@ -32,7 +39,7 @@ MAX_LEAKED_SHARE, MAX_LEAKED_SHARE_HELD_OUT = 0.05, 0.34
 PLACEHOLDER_COPIES = 5  # So many copies of an image, in several classes, make it a placeholder.
 
 
-def used_images_of(*sources: ImageSource, hash_all: bool) -> Seen:
+def used_images_of(*sources: ImageSource, hash_all: bool) -> UsedImages:
     """Return a record of the images in `sources`, by their content hashes, for the leakage check.
 
     `hash_all` says whether all images were hashed, or only a sample. A placeholder that is repeated
@@ -40,7 +47,7 @@ def used_images_of(*sources: ImageSource, hash_all: bool) -> Seen:
     """
     sources = tuple(source for source in sources if source.content_hashes is not None)
     if not sources:
-        return Seen()
+        return UsedImages()
     hashes = np.concatenate([source.content_hashes for source in sources])  # type: ignore[misc]
     labels = np.concatenate([source.labels for source in sources])[hashes != 0]
     values, inverse, counts = np.unique(
@@ -50,7 +57,7 @@ def used_images_of(*sources: ImageSource, hash_all: bool) -> Seen:
     one_label[inverse] = labels
     mixed = np.bincount(inverse, labels != one_label[inverse], len(values)) > 0
     values = values[~(mixed & (counts >= PLACEHOLDER_COPIES))]
-    return Seen(contents=values) if hash_all else Seen(sample=values)
+    return UsedImages(contents=values) if hash_all else UsedImages(sample=values)
 
 
 def _leakage_error(
@@ -71,7 +78,9 @@ def _leakage_error(
     )
 
 
-def remove_leaked(source: ImageSource, used: Seen, held_out: bool, description: str) -> ImageSource:
+def remove_leaked(
+    source: ImageSource, used: UsedImages, held_out: bool, description: str
+) -> ImageSource:
     """Return `source` without the images that are in `used`, and raise a UsageError if there are
     many.
 
@@ -97,25 +106,25 @@ def remove_leaked(source: ImageSource, used: Seen, held_out: bool, description: 
     if len(copies) > max(max_share * len(source), always_allowed):
         raise _leakage_error(description, source, np.flatnonzero(mask).tolist(), held_out)
     return rest.with_notes(
-        Caution(
+        WarningText(
             f"{len(copies):,} of the {description} are left out, as they or their copies trained "
             f"this network or guided its search: {join_first(map(copies.name, range(len(copies))), 3)}."
         )
     )
 
 
-def require_not_legacy_data(source: ImageSource, used: Seen, description: str) -> None:
+def require_not_legacy_data(source: ImageSource, used: UsedImages, description: str) -> None:
     """Raise a UsageError if unsplit data may be the data of an earlier run whose hashes are
     unknown.
     """
     if any(
-        _may_be_same_data(record, digest_of(source.classes), len(source))
+        _may_be_same_data(record, hash_strings(source.classes), len(source))
         for record in used.unmarked
     ):
         raise _unknown_split_error(description)
 
 
-def _may_be_same_data(earlier: Unmarked, classes_hash: str, image_count: int) -> bool:
+def _may_be_same_data(earlier: LegacySplitRecord, classes_hash: str, image_count: int) -> bool:
     """Return whether data with this class hash and image count may be what an `earlier` run used.
 
     A separate test set often has the same classes, but seldom more than half as many images.
@@ -134,7 +143,7 @@ def _unknown_split_error(description: str) -> UsageError:
 
 
 def reconstruct_legacy_hold_out(
-    source: ImageSource, level: int, used: Seen, description: str
+    source: ImageSource, level: int, used: UsedImages, description: str
 ) -> SplitPair | None:
     """Reconstruct the hold-out of an earlier run or search for which no content hashes are known.
 
@@ -146,7 +155,7 @@ def reconstruct_legacy_hold_out(
             is_held = np.isin(hash_names(source), earlier.held[level])
             if 2 * is_held.sum() > len(earlier.held[level]) and 2 * len(source) > earlier.images:
                 return split_by_mask(source, is_held)
-        if not _may_be_same_data(earlier, digest_of(source.classes), len(source)):
+        if not _may_be_same_data(earlier, hash_strings(source.classes), len(source)):
             continue
         if earlier.val_fraction and not (level or earlier.held):
             rest, held = hold_out_by_rank(source, earlier.val_fraction)
@@ -158,7 +167,7 @@ def reconstruct_legacy_hold_out(
     return None
 
 
-def legacy_safe_pack_validation(pack: Dataset, used: Seen, description: str) -> ImageSource:
+def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: str) -> ImageSource:
     """Return a pack's validation images that are safe for earlier runs with unknown content hashes.
 
     A pack's split is fixed, so the images can only be narrowed to those that such a run also held
@@ -173,7 +182,7 @@ def legacy_safe_pack_validation(pack: Dataset, used: Seen, description: str) -> 
         if same_hold_out or earlier.fingerprint in (pack.fingerprint, pack.pack.fingerprint):
             continue
         is_held = np.isin(hash_names(val), earlier.held[0] if earlier.held else [])
-        similar = _may_be_same_data(earlier, digest_of(pack.classes), len(pack.train) + len(val))
+        similar = _may_be_same_data(earlier, hash_strings(pack.classes), len(pack.train) + len(val))
         if 2 * is_held.sum() > len(val):
             val = val.select(np.flatnonzero(is_held))
         elif similar and pack.val_origin == HELD_OUT:
@@ -228,12 +237,14 @@ def hash_dataset(dataset: Dataset, index: ListingIndex) -> Dataset:
         combined = ""
     held_out_val = None
     if is_held_out:
-        held_out_val = Held(hash_names(val), known_hashes(val.content_hashes) if whole else None)
+        held_out_val = HeldOutImages(
+            hash_names(val), known_hashes(val.content_hashes) if whole else None
+        )
     return replace(dataset, train=train, val=val, content_hash=combined, held_out_val=held_out_val)
 
 
 def remove_leaked_validation(
-    dataset: Dataset, index: ListingIndex, used: Seen, description: str
+    dataset: Dataset, index: ListingIndex, used: UsedImages, description: str
 ) -> Dataset:
     """Return `dataset` without validation images that are in its training split or in `used`.
 

@@ -12,14 +12,14 @@ _CIFAR_10 = (0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.261
 _CIFAR_100 = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 
 
-def read_description(content: dict[str, Any]) -> tuple[list[str], Preprocessing]:
+def stored_classes_and_preprocessing(content: dict[str, Any]) -> tuple[list[str], Preprocessing]:
     """Return the class names and preprocessing stored in an hvdarts checkpoint or export."""
     settings = content["preprocessing"]
     tuples = {key: tuple(settings[key]) for key in ("mean", "std")}
     return content["classes"], Preprocessing(**settings | tuples)
 
 
-def usual_description(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
+def default_classes_and_preprocessing(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
     """Return default class names and preprocessing for a file that stores neither.
 
     The classes are numbered. The preprocessing is timm's for a timm model, and otherwise that of

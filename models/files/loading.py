@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.models.build import build_network
-from hvdarts.models.errors import Caution, ModelError
+from hvdarts.models.errors import ModelError, WarningText
 from hvdarts.models.files.class_names import imagenet_names, readable_names
-from hvdarts.models.files.conventions import read_description, usual_description
+from hvdarts.models.files.conventions import (
+    default_classes_and_preprocessing,
+    stored_classes_and_preprocessing,
+)
 from hvdarts.models.files.migration import read_content
 from hvdarts.models.files.onnx_network import OnnxNetwork
-from hvdarts.models.files.recognition import first_misfit, recognise
-from hvdarts.models.files.storage import is_ours
-from hvdarts.models.files.weights import State, find_weights, listed_classes
+from hvdarts.models.files.recognition import first_mismatch, recognise_network
+from hvdarts.models.files.storage import is_hvdarts_file
+from hvdarts.models.files.weights import StateDict, find_weights, listed_classes
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.networks import Network
 from hvdarts.models.ops.operations import OPERATIONS
@@ -25,11 +28,11 @@ from hvdarts.models.spec import NetworkSpec
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredNetwork:
     """A network's spec, weights and provenance as read from a file, before it is built."""
 
     spec: NetworkSpec
-    state: State
+    state: StateDict
     content: dict[str, Any]  # The whole file.
     provenance: Provenance
     notes: tuple[str, ...] = ()  # Choices made while reading, for the user to see.
@@ -37,11 +40,11 @@ class Stored:
     onnx: bytes | None = None  # The model of an ONNX export, whose `state` is empty.
 
     @property
-    def described(self) -> bool:
+    def has_class_names(self) -> bool:
         """Whether the file stores real class names, so that they did not have to be guessed."""
         return "classes" not in self.provenance.guessed
 
-    def network(self) -> Network:
+    def build(self) -> Network:
         """Build the network with the stored weights, in evaluation mode."""
         if self.onnx:
             return OnnxNetwork(self.spec, self.onnx).eval()
@@ -49,11 +52,11 @@ class Stored:
         network.load_state_dict(network.state_dict() | self.state)
         return network.eval()
 
-    def description(self) -> tuple[list[str], Preprocessing]:
+    def classes_and_preprocessing(self) -> tuple[list[str], Preprocessing]:
         """Return the class names and preprocessing: the stored ones, or else conventional ones."""
-        if is_ours(self.content):
-            return read_description(self.content)
-        return usual_description(self.spec)
+        if is_hvdarts_file(self.content):
+            return stored_classes_and_preprocessing(self.content)
+        return default_classes_and_preprocessing(self.spec)
 
     def labels(self, classes: list[str]) -> list[str]:
         """Return a human-readable label for each of `classes`.
@@ -62,12 +65,16 @@ class Stored:
         """
         if self.listed_classes:
             return list(readable_names(self.listed_classes))
-        unnamed = not self.described and len(classes) == 1000
+        unnamed = not self.has_class_names and len(classes) == 1000
         return list(imagenet_names() if unnamed else readable_names(classes))
 
 
-def with_operations(
-    spec: NetworkSpec, state: State, operations: str | Path | None, source: object, accepted: bool
+def attach_operations(
+    spec: NetworkSpec,
+    state: StateDict,
+    operations: str | Path | None,
+    source: object,
+    accepted: bool,
 ) -> tuple[NetworkSpec, list[str]]:
     """Attach the user's --operations file to a stored spec, and check that the two fit.
 
@@ -93,17 +100,17 @@ def with_operations(
     if missing:
         mismatch = f"OPS has no {missing[0]}"
     elif state:
-        mismatch = first_misfit(spec, state)
+        mismatch = first_mismatch(spec, state)
     if mismatch:
         raise ModelError(
             f"{source} does not fit --operations {operations}: {mismatch}. Give the "
             f"{stored_file.name} that it was trained with, whose SHA-256 starts with "
             f"{stored_file.sha256[:8]}."
         )
-    return spec, code_change(changes, f"--operations {operations}", source, accepted)
+    return spec, check_code_change(changes, f"--operations {operations}", source, accepted)
 
 
-def code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
+def check_code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
     """Return the history entry for changed user code, or an empty list if nothing has changed.
 
     Raise a ModelError if there are `changes` and the user has not `accepted` them.
@@ -132,8 +139,8 @@ def read_checkpoint(
     arch: str | None = None,
     operations: str | Path | None = None,
     accept_changed_code: bool = False,
-    takes: tuple[str, ...] = (),
-) -> Stored:
+    allowed_exports: tuple[str, ...] = (),
+) -> StoredNetwork:
     """Read a checkpoint or export, and return its spec, weights and provenance.
 
     Another program's file needs `arch`, because it does not record its cell. .onnx and .pt2 exports
@@ -141,19 +148,19 @@ def read_checkpoint(
     """
     path, key = split_key(path)
     content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
-    if exported and path.suffix not in takes:
+    if exported and path.suffix not in allowed_exports:
         raise ModelError(
             f"{path} is an export for other programs, and holds no weights that this command can "
             "use. Give the run's checkpoint, or a .safetensors export."
         )
     state, notes = ({}, ()) if exported else find_weights(path, content, key)
-    if not is_ours(content):
+    if not is_hvdarts_file(content):
         resolved = None if arch is None else resolve_arch(arch, operations)
-        spec, state = recognise(path, state, resolved)
+        spec, state = recognise_network(path, state, resolved)
         provenance = Provenance(
             cell=spec.identity, code=spec.code, guessed=("classes", "preprocessing")
         )
-        return Stored(
+        return StoredNetwork(
             spec, state, content, provenance, notes, listed_classes(content, spec.classes)
         )
     spec = NetworkSpec.from_content(content)
@@ -164,15 +171,15 @@ def read_checkpoint(
         )
     provenance = Provenance.from_dict(content["provenance"])
     if operations or "onnx" not in content:
-        spec, events = with_operations(spec, state, operations, path, accept_changed_code)
-        provenance = replace(provenance.after(*events), code=spec.code)
+        spec, events = attach_operations(spec, state, operations, path, accept_changed_code)
+        provenance = replace(provenance.with_events(*events), code=spec.code)
     if arch is not None:
         requested = resolve_arch(arch, operations)
-        if not requested.builds(spec):
+        if not requested.matches(spec):
             raise ModelError(f"{path} holds {spec.name}, not {requested.name}. Leave out --arch.")
-    notes = tuple(Caution(f"{path}: {remark}.") for remark in provenance.remarks())
+    notes = tuple(WarningText(f"{path}: {remark}.") for remark in provenance.warnings())
     listed = content.get("listed_classes")
-    return Stored(spec, state, content, provenance, notes, listed, content.get("onnx"))
+    return StoredNetwork(spec, state, content, provenance, notes, listed, content.get("onnx"))
 
 
 def load_network(
@@ -193,9 +200,9 @@ def load_network(
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code)
     for note in stored.notes:
-        if isinstance(note, Caution):
-            warnings.warn(note.words, stacklevel=2)
-    network = stored.network()
-    classes, network.preprocess = stored.description()
+        if isinstance(note, WarningText):
+            warnings.warn(note.text, stacklevel=2)
+    network = stored.build()
+    classes, network.preprocess = stored.classes_and_preprocessing()
     network.classes = stored.labels(classes)
     return network

@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdarts.models.files.storage import FORMAT_VERSION, is_ours, read_file
+from hvdarts.models.files.storage import FORMAT_VERSION, is_hvdarts_file, read_raw_content
 from hvdarts.models.provenance import (
     BY_RANK,
     HELD_OUT,
-    READING,
-    Data,
-    Held,
+    SPLIT_OPTIONS,
+    DataRecord,
+    HeldOutImages,
+    LegacySplitRecord,
     Provenance,
-    Seen,
-    Splits,
-    Unmarked,
-    digest_of,
+    SplitRecord,
+    UsedImages,
+    hash_strings,
 )
 from hvdarts.models.spec import NetworkSpec
 
@@ -30,8 +30,8 @@ _MISRECORDED_MODULE = "c58c5da90b71c4e6fb06dbe41311afc8d91b8ddadd12770c8f4bc41fa
 
 def read_content(path: Path) -> dict[str, Any]:
     """Load a checkpoint or an export, and upgrade it to today's format if hvdarts wrote it."""
-    content = read_file(path)
-    return upgrade(content) if is_ours(content) else content
+    content = read_raw_content(path)
+    return upgrade(content) if is_hvdarts_file(content) else content
 
 
 def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
@@ -80,12 +80,14 @@ def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
         classes = content["classes"]
         if classes == list(map(str, range(1000))):  # Of another program's ImageNet checkpoint.
             return replace(provenance, guessed=("classes", "preprocessing"))
-        return replace(provenance, trained=Seen(unmarked=(Unmarked(digest_of(classes)),)))
+        return replace(
+            provenance, trained=UsedImages(unmarked=(LegacySplitRecord(hash_strings(classes)),))
+        )
     data, options, is_search = content["data"], content["options"], spec.kind == "supernet"
     splits, counts = _reconstruct_splits(data, options), data["counts"]
     used_subset = splits.classes or options.get("train_fraction", 1) < 1
-    record = Unmarked(
-        classes=digest_of(splits.all_classes or content["classes"]),
+    record = LegacySplitRecord(
+        classes=hash_strings(splits.all_classes or content["classes"]),
         images=counts["train"] + counts["val"],
         fingerprint="" if is_search or used_subset else data["fingerprint"],
         val_fraction=options["val_fraction"] if splits.val_origin in ("", HELD_OUT) else 0.0,
@@ -93,23 +95,23 @@ def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
     )
     provenance = replace(
         provenance,
-        data=Data(data["fingerprint"], "", data["summary"], counts),
+        data=DataRecord(data["fingerprint"], "", data["summary"], counts),
         splits=splits,
         cell_origin=content.get("cell_origin") or {},
         history=_reconstruct_history(content),
     )
-    used = Seen(unmarked=(record,))
+    used = UsedImages(unmarked=(record,))
     return replace(provenance, searched=used) if is_search else replace(provenance, trained=used)
 
 
-def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> Splits:
+def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> SplitRecord:
     """Describe how a format 1 checkpoint's run split its data, from its `data` and `options`."""
     val, test = (
-        None if data.get(key) is None else Held(data[key].numpy())
+        None if data.get(key) is None else HeldOutImages(data[key].numpy())
         for key in ("held_out", "held_for_test")
     )
-    return Splits(
-        reading={name: options[name] for name in READING if name in options},
+    return SplitRecord(
+        reading={name: options[name] for name in SPLIT_OPTIONS if name in options},
         rule=BY_RANK,
         val_origin=data.get("val_origin") or (HELD_OUT if val else ""),
         test_origin=data.get("test_origin", ""),

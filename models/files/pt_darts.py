@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.files.weights import State
+from hvdarts.models.files.weights import StateDict
 
 _EPSILON = 1e-5  # BatchNorm's default.
 _EDGE = re.compile(r"(cells\.\d+)\.dag\.(\d+)\.([01])\.0\.")
-_NAMES = (
+_KEY_RENAMES = (
     (r"^aux_head\.net\.", "auxiliary_head.features."),
     (r"^aux_head\.", "auxiliary_head."),
     (r"(?<![^.])linear\.", "classifier."),
@@ -20,15 +20,15 @@ _NAMES = (
 )
 
 
-def _renamed(key: str) -> str:
+def _convert_key(key: str) -> str:
     """Translate a pt.darts state-dict key to the name that hvdarts uses."""
     key = _EDGE.sub(lambda match: f"{match[1]}._ops.{2 * int(match[2]) + int(match[3])}.", key)
-    for pattern, replacement in _NAMES:
+    for pattern, replacement in _KEY_RENAMES:
         key = re.sub(pattern, replacement, key)
     return key
 
 
-def _fold_pool(path: Path, state: State, edge: str) -> None:
+def _fold_pool(path: Path, state: StateDict, edge: str) -> None:
     """Fold the scale and shift of the BatchNorm after a pool into its running statistics, in place.
 
     That BatchNorm is affine in pt.darts, but not in hvdarts.
@@ -51,11 +51,11 @@ def _fold_pool(path: Path, state: State, edge: str) -> None:
         state[f"{edge}.op.1.num_batches_tracked"] = count
 
 
-def from_pt_darts(path: Path, state: State) -> State:
+def from_pt_darts(path: Path, state: StateDict) -> StateDict:
     """Convert a pt.darts state dict to hvdarts's keys. Return any other state dict unchanged."""
     if not any(key.startswith("cells.0.preproc0.") for key in state):
         return state
-    state = {_renamed(key): value for key, value in state.items()}
+    state = {_convert_key(key): value for key, value in state.items()}
     for key in list(state):
         match = re.fullmatch(r"(cells\.\d+\._ops\.\d+)\.bn\.weight", key)
         if match and f"{match[1]}.conv_1.weight" not in state:

@@ -9,16 +9,16 @@ import torch
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.pt_darts import from_pt_darts
-from hvdarts.models.files.weights import State
-from hvdarts.models.genotype.arch import Arch
-from hvdarts.models.genotype.catalog import cell_names, first_name, named_cells
+from hvdarts.models.files.weights import StateDict
+from hvdarts.models.genotype.arch import ResolvedArch
+from hvdarts.models.genotype.catalog import canonical_name, cell_names, named_cells
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
 
-_BY_NODE = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
+_FAIRDARTS_KEY = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
 
 
-def _darts_shape(state: State) -> NetworkSpec | None:
+def _infer_darts_shape(state: StateDict) -> NetworkSpec | None:
     """Infer a DARTS network's stem, sizes and variant from a state dict, leaving its cells unset.
 
     Return None if the state dict is not that of a DARTS network.
@@ -46,36 +46,38 @@ def _darts_shape(state: State) -> NetworkSpec | None:
     )
 
 
-def _spec_for(arch: Arch, shape: NetworkSpec | None, state: State) -> NetworkSpec:
+def _spec_for(arch: ResolvedArch, shape: NetworkSpec | None, state: StateDict) -> NetworkSpec:
     """Combine the cell or model named by --arch with the sizes inferred from a state dict."""
     if arch.cells is not None:
         shape = shape or NetworkSpec(name="", cells=None)
         spec = replace(shape, name=arch.name, cells=arch.cells, operations=arch.operations)
         if arch.operations and spec.variant == "pool_bn":  # It may be a user-defined BatchNorm.
             fitting = (replace(spec, variant=variant) for variant in ("plain", "aux_bn"))
-            return next((other for other in fitting if not first_misfit(other, state)), spec)
+            return next((other for other in fitting if not first_mismatch(other, state)), spec)
         return spec
     spec = NetworkSpec(kind=arch.kind, name=arch.name)
     head = state.get(f"{build_network(spec).head_names()[-1]}.weight")
     return spec if head is None else replace(spec, classes=len(head))
 
 
-def _wanted(spec: NetworkSpec) -> State:
+def _expected_state_dict(spec: NetworkSpec) -> StateDict:
     """Return the state dict of a new network built from `spec`, to compare keys and shapes with."""
     with torch.device("meta" if spec.kind == "darts" and not spec.operations else "cpu"):
         return build_network(spec).state_dict()
 
 
-def _numbered_by_edge(spec: NetworkSpec, state: State) -> State:
+def _convert_fairdarts_keys(spec: NetworkSpec, state: StateDict) -> StateDict:
     """Convert FairDARTS's edge keys, `_ops.TO.FROM.N`, to the flat numbering `_ops.INDEX`.
 
     FairDARTS may skip a node's number, so edges are matched by their order. If the keys do not fit
     the wiring, the state dict is returned unchanged.
     """
-    keys = [match for key in state if (match := _BY_NODE.fullmatch(key))]
+    keys = [match for key in state if (match := _FAIRDARTS_KEY.fullmatch(key))]
     if not keys or spec.cells is None or spec.cells.reduce is None:
         return state
-    edges_with_weights = {tuple(key.split(".")[1:4:2]) for key in _wanted(spec) if "._ops." in key}
+    edges_with_weights = {
+        tuple(key.split(".")[1:4:2]) for key in _expected_state_dict(spec) if "._ops." in key
+    }
     stored_edges, spec_edges = sorted({tuple(map(int, match.groups()[:4])) for match in keys}), []
     reductions = (spec.layers // 3, 2 * spec.layers // 3)
     for cell in range(spec.layers):
@@ -99,12 +101,12 @@ def _numbered_by_edge(spec: NetworkSpec, state: State) -> State:
     return {names.get(key, key): value for key, value in state.items()}
 
 
-def first_misfit(spec: NetworkSpec, state: State) -> str | None:
+def first_mismatch(spec: NetworkSpec, state: StateDict) -> str | None:
     """Describe the first key or shape in which a state dict differs from `spec`, or return None.
 
     `num_batches_tracked` is ignored, because old versions of torch did not store it.
     """
-    expected = _wanted(spec)
+    expected = _expected_state_dict(spec)
     for key in (key for key in {**expected, **state} if not key.endswith("num_batches_tracked")):
         if key not in state:
             return f"it lacks {key}"
@@ -115,7 +117,7 @@ def first_misfit(spec: NetworkSpec, state: State) -> str | None:
     return None
 
 
-def _advice(shape: NetworkSpec | None, state: State) -> str:
+def _arch_hint(shape: NetworkSpec | None, state: StateDict) -> str:
     """Return a sentence that suggests what to pass as --arch for this state dict."""
     if shape is None:
         return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
@@ -123,32 +125,39 @@ def _advice(shape: NetworkSpec | None, state: State) -> str:
         re.search(r"^_?(alpha|arch_param)|\.(_ops|dag\.\d+)\.\d+\._ops\.", key) for key in state
     ):
         return "It is a search's supernet: take the genotype from the search's log, and train that."
-    named = (Arch(name, named_cells(name)) for name in dict.fromkeys(map(first_name, cell_names())))
+    named = (
+        ResolvedArch(name, named_cells(name))
+        for name in dict.fromkeys(map(canonical_name, cell_names()))
+    )
     archs = (arch for arch in named if arch.cells and arch.cells.operations <= set(OPERATIONS))
     specs = (_spec_for(arch, shape, state) for arch in archs)
-    fitting = [s.name for s in specs if first_misfit(s, _numbered_by_edge(s, state)) is None]
+    fitting = [
+        s.name for s in specs if first_mismatch(s, _convert_fairdarts_keys(s, state)) is None
+    ]
     if not fitting:
         return "No known cell fits its tensors; give the genotype that it was trained with."
     return f"Known cells that fit its tensors: {', '.join(fitting)}. Other wirings may fit too."
 
 
-def recognise(path: Path, state: State, arch: Arch | None) -> tuple[NetworkSpec, State]:
+def recognise_network(
+    path: Path, state: StateDict, arch: ResolvedArch | None
+) -> tuple[NetworkSpec, StateDict]:
     """Return the spec of another program's network, and its state dict under hvdarts's keys.
 
     Raise a ModelError if `arch` is missing or does not fit the tensors. The wiring is never
     guessed.
     """
     state = from_pt_darts(path, state)
-    shape = _darts_shape(state)
+    shape = _infer_darts_shape(state)
     if arch is None:
         raise ModelError(
-            f"{path} does not record its cell, so name it with --arch. {_advice(shape, state)}"
+            f"{path} does not record its cell, so name it with --arch. {_arch_hint(shape, state)}"
         )
     spec = _spec_for(arch, shape, state)
-    renamed = _numbered_by_edge(spec, state)
-    mismatch = first_misfit(spec, renamed)
+    renamed = _convert_fairdarts_keys(spec, state)
+    mismatch = first_mismatch(spec, renamed)
     if mismatch:
         raise ModelError(
-            f"{path} does not fit --arch {spec.name}: {mismatch}. {_advice(shape, state)}"
+            f"{path} does not fit --arch {spec.name}: {mismatch}. {_arch_hint(shape, state)}"
         )
     return spec, renamed

@@ -19,12 +19,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.files.unpickling import Unreadable, load_as_data
+from hvdarts.models.files.unpickling import UnsafePickle, load_as_data
 
 FORMAT_VERSION = 2
 METADATA_KEY = "hvdarts"  # Exports describe themselves in JSON under this key.
-_SEAL = b"hvdarts sha256 "
-_SEAL_BYTES = len(_SEAL) + 64
+_CHECKSUM_PREFIX = b"hvdarts sha256 "
+_CHECKSUM_BYTES = len(_CHECKSUM_PREFIX) + 64
 
 
 class DamagedCheckpoint(ModelError):
@@ -43,16 +43,16 @@ def serialize(content: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     # A zip file ends with the length of its comment, which torch leaves at zero.
-    body = buffer.getvalue()[:-2] + struct.pack("<H", _SEAL_BYTES)
-    return body + _SEAL + hashlib.sha256(body).hexdigest().encode()
+    body = buffer.getvalue()[:-2] + struct.pack("<H", _CHECKSUM_BYTES)
+    return body + _CHECKSUM_PREFIX + hashlib.sha256(body).hexdigest().encode()
 
 
 def _is_intact(raw: bytes) -> bool:
     """Return whether a torch file passes its checksum: the appended SHA-256, or else the zip's
     CRCs.
     """
-    if raw[-_SEAL_BYTES:].startswith(_SEAL):
-        return hashlib.sha256(raw[:-_SEAL_BYTES]).hexdigest().encode() == raw[-64:]
+    if raw[-_CHECKSUM_BYTES:].startswith(_CHECKSUM_PREFIX):
+        return hashlib.sha256(raw[:-_CHECKSUM_BYTES]).hexdigest().encode() == raw[-64:]
     if not raw.startswith(b"PK"):
         return raw.startswith(b"\x80")  # Before torch 1.6: a pickle, with nothing to check.
     try:
@@ -70,7 +70,7 @@ def _load_torch(path: Path, raw: bytes) -> Any:
             with suppress(Exception):  # Most files load with `weights_only` as they are.
                 return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
             return load_as_data(raw)
-    except Unreadable as error:
+    except UnsafePickle as error:
         raise ModelError(
             f"{path} is not plain data: {error}. If you trust it, open it in the program that "
             "wrote it and save only its state_dict()."
@@ -132,7 +132,7 @@ def _load_pt2(path: Path, raw: bytes) -> dict[str, Any]:
         ) from None
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_raw_content(path: Path) -> dict[str, Any]:
     """Load a checkpoint or export onto the CPU, exactly as stored. No code in the file is ever run.
 
     Most callers want `migration.read_content`, which also upgrades older files.
@@ -147,7 +147,7 @@ def read_file(path: Path) -> dict[str, Any]:
     content = _load_safetensors(path) if raw[8:9] == b"{" else load(path, raw)
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no state dict. Give a checkpoint file.")
-    if is_ours(content) and content["format_version"] > FORMAT_VERSION:
+    if is_hvdarts_file(content) and content["format_version"] > FORMAT_VERSION:
         raise ModelError(
             f"{path} has format version {content['format_version']}, and this hvdarts reads up to "
             f"{FORMAT_VERSION}. Upgrade hvdarts."
@@ -155,6 +155,6 @@ def read_file(path: Path) -> dict[str, Any]:
     return content
 
 
-def is_ours(content: dict[str, Any]) -> bool:
+def is_hvdarts_file(content: dict[str, Any]) -> bool:
     """Return whether a loaded file is a checkpoint or export that hvdarts wrote."""
     return type(content.get("format_version")) is int and "network" in content

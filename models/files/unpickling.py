@@ -37,18 +37,18 @@ _VALUES = re.compile(
 _LEGACY_PICKLES = 4  # A file from before torch 1.6 has: magic number, version, system, content.
 
 
-class Unreadable(Exception):
+class UnsafePickle(Exception):
     """Raised for a file that is intact but cannot be loaded without the risk of running code."""
 
 
-class _Mapping:
+class _MappingStandIn:
     """Stands in for a dict-like class, and unpickles as a dict with its items and attributes."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
-class _List:
+class _ListStandIn:
     """Stands in for a list-like class, and unpickles as a plain list.
 
     It cannot subclass `list`, because torch 2.9's loader refuses to append to a subclass.
@@ -62,10 +62,10 @@ class _NeverCalled(type):
     """The metaclass of stand-ins for unknown names. Calling such a stand-in raises an error."""
 
     def __call__(cls, *_: Any) -> Any:
-        raise Unreadable(f"it calls {cls.__name__}, and loading that could run code")
+        raise UnsafePickle(f"it calls {cls.__name__}, and loading that could run code")
 
 
-class _Value(list[Any]):
+class _ValueStandIn(list[Any]):
     """Stands in for a harmless value such as a path or a date, as a list of its constructor
     arguments.
     """
@@ -77,7 +77,7 @@ class _Value(list[Any]):
         pass
 
 
-def _numpy_scalar(dtype: _Value, raw: bytes | str) -> Any:
+def _numpy_scalar(dtype: _ValueStandIn, raw: bytes | str) -> Any:
     """Decode a pickled NumPy scalar to a Python number, or to None if it is not numeric.
 
     Old scripts often store a learning rate or an accuracy as a NumPy scalar.
@@ -92,44 +92,46 @@ def _stand_in(name: str) -> Any:
     if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", name):
         return _numpy_scalar
     if _MAPPINGS.fullmatch(name):
-        return _Mapping
+        return _MappingStandIn
     if name in ("collections.deque", "builtins.list"):
-        return _List
+        return _ListStandIn
     if name == "numpy.dtype" or _VALUES.fullmatch(name):
-        return _Value
-    return _NeverCalled(name, (_Mapping,), {})
+        return _ValueStandIn
+    return _NeverCalled(name, (_MappingStandIn,), {})
 
 
-def _names_in(raw: bytes) -> set[str]:
+def _referenced_globals(raw: bytes) -> set[str]:
     """Return the dotted names of all classes and functions that a torch file's pickles refer to."""
     stream, count = io.BytesIO(raw), _LEGACY_PICKLES
     if raw.startswith(b"PK"):
         archive = zipfile.ZipFile(stream)
         inner = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         if inner.replace("data.pkl", "constants.pkl") in archive.namelist():
-            raise Unreadable("it is a TorchScript program, and loading that could run code")
+            raise UnsafePickle("it is a TorchScript program, and loading that could run code")
         stream, count = io.BytesIO(archive.read(inner)), 1
     names = set()
     for code, argument, _ in (step for _ in range(count) for step in pickletools.genops(stream)):
         if code.name == "GLOBAL":
             names.add(".".join(_PYTHON_2.get(part, part) for part in str(argument).split()))
         elif code.name == "FRAME":
-            raise Unreadable("it was saved with a pickle_protocol over 3, which is not read safely")
+            raise UnsafePickle(
+                "it was saved with a pickle_protocol over 3, which is not read safely"
+            )
     return names
 
 
 def load_as_data(raw: bytes) -> Any:
     """Load a torch file's bytes, with a stand-in for every class and function that it names."""
-    names = _names_in(raw)
+    names = _referenced_globals(raw)
     for name in sorted(names):
         if name.partition(".")[0] in ("os", "posix", "nt", "sys"):  # torch blocks these.
-            raise Unreadable(f"it refers to {name}, and loading that could run code")
+            raise UnsafePickle(f"it refers to {name}, and loading that could run code")
     try:
-        with safe_globals([_Value, *((_stand_in(name), name) for name in names)]):
+        with safe_globals([_ValueStandIn, *((_stand_in(name), name) for name in names)]):
             return torch.load(io.BytesIO(raw), "cpu", weights_only=True, encoding="latin1")
     except (pickle.UnpicklingError, TypeError, ValueError):
         # A file from before torch 1.6 has no checksum, so it counts as damaged, unless it holds
         # whole modules, which torch cannot load safely from that format.
         if not (raw.startswith(b"PK") or any(name.startswith("torch.nn.") for name in names)):
             raise
-        raise Unreadable("it holds Python objects, and loading those could run code") from None
+        raise UnsafePickle("it holds Python objects, and loading those could run code") from None

@@ -8,51 +8,57 @@ from torch import Tensor
 
 from hvdarts.models.errors import ModelError
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "network")
-_MOST_DEPTH = 20
+_MAX_DEPTH = 20
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # thop's counts of operations, and AveragedModel's count of updates.
 _COUNTERS = re.compile(r"(?<![^.])(total_ops|total_params|n_averaged)$")
-_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher)(?![a-z])", re.IGNORECASE)
-_OWNER = re.compile(r"(.*?)(?<![^.])cells\.0\.|((?:\w*(?:model|net|network)\w*\.)+)")
+_AVERAGED_COPY = re.compile(
+    r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher)(?![a-z])", re.IGNORECASE
+)
+_NETWORK_PREFIX = re.compile(r"(.*?)(?<![^.])cells\.0\.|((?:\w*(?:model|net|network)\w*\.)+)")
 
 
-def _tensors_of(module: Any, visited: set[int], depth: int = 0) -> State:
+def _module_state_dict(module: Any, visited: set[int], depth: int = 0) -> StateDict:
     """Collect the state dict of a module that was pickled whole and loaded as plain attributes."""
-    if id(module) in visited or depth > _MOST_DEPTH:
+    if id(module) in visited or depth > _MAX_DEPTH:
         return {}
     visited.add(id(module))
     fields = getattr(module, "__dict__", {})
     tensors = fields.get("_parameters", {}) | fields.get("_buffers", {})
     state = {key: value.detach() for key, value in tensors.items() if isinstance(value, Tensor)}
     for name, child in fields.get("_modules", {}).items():
-        state |= {f"{name}.{k}": v for k, v in _tensors_of(child, visited, depth + 1).items()}
+        state |= {
+            f"{name}.{k}": v for k, v in _module_state_dict(child, visited, depth + 1).items()
+        }
     return state
 
 
-def _state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, State]:
+def _find_state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, StateDict]:
     """Return every state dict nested in `value`, by the dotted path of keys that leads to it."""
     if not isinstance(value, dict) or depth > 2:
         return {}
-    value = _tensors_of(value, set()) or value
+    value = _module_state_dict(value, set()) or value
     tensors = {k: v for k, v in value.items() if type(k) is str and isinstance(v, Tensor)}
     state_dicts = {name: tensors} if any(key.endswith(".weight") for key in tensors) else {}
     for key, inner in value.items():
-        state_dicts |= _state_dicts(inner, f"{name}.{key}".lstrip("."), depth + 1)
+        state_dicts |= _find_state_dicts(inner, f"{name}.{key}".lstrip("."), depth + 1)
     return state_dicts
 
 
-def _networks(content: dict[str, Any]) -> dict[str, State]:
+def _find_networks(content: dict[str, Any]) -> dict[str, StateDict]:
     """Return the state dict of each network in a checkpoint, by name, with wrapper prefixes
     removed.
 
     One state dict may hold its network under a prefix, as Lightning's do, or hold several networks.
     """
     networks = {}
-    for name, state_dict in _state_dicts(content).items():
+    for name, state_dict in _find_state_dicts(content).items():
         state = {_WRAPPERS.sub("", k): v for k, v in state_dict.items() if not _COUNTERS.search(k)}
-        prefixes = (match[1] or match[2] or "" for key in state if (match := _OWNER.match(key)))
+        prefixes = (
+            match[1] or match[2] or "" for key in state if (match := _NETWORK_PREFIX.match(key))
+        )
         for prefix in dict.fromkeys(prefixes) or [""]:
             unprefixed = {
                 k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)
@@ -63,18 +69,18 @@ def _networks(content: dict[str, Any]) -> dict[str, State]:
 
 def find_weights(
     path: Path, content: dict[str, Any], pick: str | None
-) -> tuple[State, tuple[str, ...]]:
+) -> tuple[StateDict, tuple[str, ...]]:
     """Return the state dict to load from a checkpoint, and a note if the file holds others too.
 
     `pick` names the network to take. Without it, averaged copies such as an EMA are passed over and
     common keys such as "state_dict" are preferred. Raise a ModelError if that leaves no single
     choice.
     """
-    networks = _networks(content)
+    networks = _find_networks(content)
     if not networks:
         raise ModelError(f"{path} holds no weights. Give a checkpoint or a bare state dict.")
     if pick is None:
-        names = [name for name in networks if not _COPY.search(name)] or list(networks)
+        names = [name for name in networks if not _AVERAGED_COPY.search(name)] or list(networks)
         usual = ([n for n in names if n.partition(".")[0] == key] for key in _USUAL_KEYS)
         names = next(filter(None, usual), names)
     else:

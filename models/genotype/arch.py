@@ -6,22 +6,22 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hvdarts.models.baselines import baseline_names
-from hvdarts.models.errors import Caution, ModelError
-from hvdarts.models.genotype.catalog import cell_names, first_name, name_of, named_cells
+from hvdarts.models.baselines import torchvision_model_names
+from hvdarts.models.errors import ModelError, WarningText
+from hvdarts.models.genotype.catalog import canonical_name, cell_names, find_cell_name, named_cells
 from hvdarts.models.genotype.parsing.forms import AUTODL_OPERATIONS
 from hvdarts.models.genotype.parsing.texts import find_cells, read_text
-from hvdarts.models.genotype.run_cell import notes_about, origin_of_file, read_folder
+from hvdarts.models.genotype.run_cell import cell_origin_notes, provenance_of_file, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.ops.user_file import OperationsFile, read_operations
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import PREFIX, about
+from hvdarts.models.timm_models import TIMM_PREFIX, timm_config
 
 
 @dataclass(frozen=True)
-class Arch:
+class ResolvedArch:
     """The result of resolving `--arch`: a genotype, or the name of a torchvision or timm model."""
 
     name: str
@@ -34,9 +34,9 @@ class Arch:
     def kind(self) -> str:
         if self.cells:
             return "darts"
-        return "timm" if self.name.startswith(PREFIX) else "torchvision"
+        return "timm" if self.name.startswith(TIMM_PREFIX) else "torchvision"
 
-    def builds(self, spec: NetworkSpec) -> bool:
+    def matches(self, spec: NetworkSpec) -> bool:
         """Return whether `spec` has the same cells, or names the same torchvision or timm model."""
         return (self.cells or self.name) == (spec.cells or spec.name)
 
@@ -45,7 +45,7 @@ class Arch:
         return self.name if self.cells is None or self.name in cell_names() else self.cells.text()
 
 
-def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
+def resolve_arch(text: str, operations: str | Path | None = None) -> ResolvedArch:
     """Resolve a value of `--arch` to a genotype or a baseline model, or raise a ModelError.
 
     `operations` is the file given with --operations. It is imported, so that the genotype may use
@@ -53,7 +53,7 @@ def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
     """
     file = read_operations(operations)
     user_operations = file.names if file else ()
-    arch = _find(text, user_operations)
+    arch = _read_arch(text, user_operations)
     if arch.cells:
         try:
             arch.cells.require_operations(dict.fromkeys([*OPERATIONS, *user_operations]))
@@ -69,34 +69,34 @@ def resolve_arch(text: str, operations: str | Path | None = None) -> Arch:
     if name and not file:
         warning = f"it came with the operations of {name}. Add --operations {name}"
         provenance = replace(provenance, doubts=(*provenance.doubts, warning))
-    arch = replace(arch, notes=(*arch.notes, *notes_about(provenance)), provenance=provenance)
+    arch = replace(arch, notes=(*arch.notes, *cell_origin_notes(provenance)), provenance=provenance)
     if file is None or used:
         return replace(arch, operations=used)
-    unused = Caution(f"{arch.name} has none of the operations in --operations {operations}.")
+    unused = WarningText(f"{arch.name} has none of the operations in --operations {operations}.")
     return replace(arch, notes=(*arch.notes, unused))
 
 
-def _find(text: str, user_operations: tuple[str, ...]) -> Arch:
+def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
     """Work out whether `text` is a cell name, a file, a model name, a genotype or a folder, and
     read it.
     """
     names = {name.lower(): name for name in cell_names()}
     cell_name = text if text in cell_names() else names.get(text.strip().lower())
     if cell_name:
-        return Arch(first_name(cell_name), named_cells(cell_name))
+        return ResolvedArch(canonical_name(cell_name), named_cells(cell_name))
     file, _, pick = text.rpartition(":")
     if os.path.isfile(text):
-        return _parsed(text, Path(text), None, user_operations)
+        return _parse_arch(text, Path(text), None, user_operations)
     if os.path.isfile(file):
-        return _parsed(text, Path(file), pick, user_operations)
-    if text.lower().startswith(PREFIX) and not os.path.isdir(text):
-        about(text.lower())
-        return Arch(text.lower(), None)
+        return _parse_arch(text, Path(file), pick, user_operations)
+    if text.lower().startswith(TIMM_PREFIX) and not os.path.isdir(text):
+        timm_config(text.lower())
+        return ResolvedArch(text.lower(), None)
     if re.search(r"[({\[|]", text) and not os.path.isdir(text):
-        return _parsed(text, None, None, user_operations)
-    names |= {name: name for name in baseline_names()}
+        return _parse_arch(text, None, None, user_operations)
+    names |= {name: name for name in torchvision_model_names()}
     if text.lower() in names:
-        return Arch(text.lower(), None)
+        return ResolvedArch(text.lower(), None)
     if os.path.isdir(text):
         return _from_folder(text, user_operations)
     close = [names[name] for name in difflib.get_close_matches(text[:80].lower(), names)]
@@ -108,10 +108,10 @@ def _find(text: str, user_operations: tuple[str, ...]) -> Arch:
     )
 
 
-def _from_folder(text: str, user_operations: tuple[str, ...]) -> Arch:
+def _from_folder(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
     """Read the cell from the folder of a search or a training run."""
     try:
-        cells, provenance = read_folder(Path(text))
+        cells, provenance = read_run_cell(Path(text))
     except ModelError as error:
         raise ModelError(f"--arch {text}: {error}") from None
     file = provenance.cell_origin.get("operations")
@@ -120,12 +120,14 @@ def _from_folder(text: str, user_operations: tuple[str, ...]) -> Arch:
             f"--arch {text}: that run took its operations from {file}. Add --operations {file}, "
             "with its folder."
         )
-    return Arch(name_of(cells) or f"cell-{cells.digest()}", cells, provenance=provenance)
+    return ResolvedArch(
+        find_cell_name(cells) or f"cell-{cells.short_hash()}", cells, provenance=provenance
+    )
 
 
-def _parsed(
+def _parse_arch(
     text: str, path: Path | None, pick: str | None, user_operations: tuple[str, ...]
-) -> Arch:
+) -> ResolvedArch:
     """Parse the genotype in the file at `path`, or in `text` itself if `path` is None.
 
     `pick` selects one of several genotypes in the file.
@@ -140,6 +142,8 @@ def _parsed(
         {alias: op for alias, op in AUTODL_OPERATIONS.items() if alias not in user_operations}
     )
     if name is None or name in cell_names():  # Only the published wiring may use a published name.
-        name = f"cell-{cells.digest()}"
-    provenance = origin_of_file(path, cells) if path else Provenance()
-    return Arch(name_of(cells) or name, cells, tuple(dict.fromkeys(notes)), provenance=provenance)
+        name = f"cell-{cells.short_hash()}"
+    provenance = provenance_of_file(path, cells) if path else Provenance()
+    return ResolvedArch(
+        find_cell_name(cells) or name, cells, tuple(dict.fromkeys(notes)), provenance=provenance
+    )

@@ -6,7 +6,7 @@ from hvdarts import genotypes
 from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.wiring import Cells
 
-_named = {
+_GENOTYPES = {
     name: value
     for name, value in vars(genotypes).items()
     if isinstance(value, tuple) and hasattr(value, "normal")
@@ -15,26 +15,26 @@ _named = {
 
 def cell_names() -> list[str]:
     """Return the name of every cell in genotypes.py, including aliases."""
-    return list(_named)
+    return list(_GENOTYPES)
 
 
-def first_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Resolve an alias to the name under which genotypes.py first defines that cell."""
-    return next(other for other, value in _named.items() if value is _named[name])
+    return next(other for other, value in _GENOTYPES.items() if value is _GENOTYPES[name])
 
 
 def named_cells(name: str) -> Cells:
     """Return the validated cells of the genotype that genotypes.py defines as `name`."""
-    genotype: Any = _named[name]
+    genotype: Any = _GENOTYPES[name]
     try:
         return Cells.from_dict(genotype._asdict())
     except ModelError as error:
         raise ModelError(f"{name} in genotypes.py: {error}") from None
 
 
-def name_of(cells: Cells) -> str | None:
+def find_cell_name(cells: Cells) -> str | None:
     """Return the name of the genotype in genotypes.py that equals `cells`, or None."""
-    for name in _named:
+    for name in _GENOTYPES:
         try:
             if named_cells(name) == cells:
                 return name

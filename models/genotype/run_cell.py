@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdarts.models.errors import Caution, ModelError
+from hvdarts.models.errors import ModelError, WarningText
 from hvdarts.models.files.migration import read_content
-from hvdarts.models.files.storage import is_ours
+from hvdarts.models.files.storage import is_hvdarts_file
 from hvdarts.models.genotype.parsing.texts import read_text
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance
@@ -17,20 +17,20 @@ from hvdarts.models.provenance import Provenance
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
 # The entries of genotype.json that are copied into the provenance's `cell_origin`, and their types.
-_FACTS: dict[str, type] = dict.fromkeys(
+_ORIGIN_FIELDS: dict[str, type] = dict.fromkeys(
     ("recipe", "operations", "settings", "search", "scope"), str
 )
-_FACTS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": float}
+_ORIGIN_FIELDS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": float}
 
 
-def _checkpoint_in(folder: Path) -> dict[str, Any]:
+def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:
     """Return the content of a folder's latest checkpoint, or {} if hvdarts wrote none there."""
     path = folder / CHECKPOINT_FILE
     content = read_content(path) if os.path.isfile(path) else {}
-    return content if is_ours(content) else {}
+    return content if is_hvdarts_file(content) else {}
 
 
-def _searched(path: Path) -> tuple[Cells, Provenance]:
+def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
     """Read a search's genotype.json, and return its cells and their provenance.
 
     If the search's checkpoint lies beside the file, it adds the images, code and time that the
@@ -46,7 +46,7 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
         raise ModelError(f"its {path.name} has a format of another version. Upgrade hvdarts.")
     origin = {
         key: values[key]
-        for key, value_type in _FACTS.items()
+        for key, value_type in _ORIGIN_FIELDS.items()
         if type(values.get(key)) is value_type
     }
     stored_warnings = values.get("doubts")
@@ -63,7 +63,7 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
         provenance = replace(provenance, doubts=tuple(warnings))
     except (TypeError, ValueError, KeyError):
         raise ModelError(f"its {path.name} is damaged. Search again.") from None
-    content = _checkpoint_in(path.parent)
+    content = _read_latest_checkpoint(path.parent)
     if content:
         search = Provenance.from_dict(content["provenance"])
         origin |= {"search": " ".join(search.facts().values())}
@@ -77,15 +77,15 @@ def _searched(path: Path) -> tuple[Cells, Provenance]:
     return Cells.from_dict(values), replace(provenance, cell_origin={"file": str(path)} | origin)
 
 
-def read_folder(folder: Path) -> tuple[Cells, Provenance]:
+def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
     """Return the cells in a search's or training run's folder, and their provenance.
 
     The provenance covers only where the cell came from, not how that run trained it.
     """
     path = folder / GENOTYPE_FILE
     if os.path.isfile(path):
-        return _searched(path)
-    content, path = _checkpoint_in(folder), folder / CHECKPOINT_FILE
+        return _read_genotype_file(path)
+    content, path = _read_latest_checkpoint(folder), folder / CHECKPOINT_FILE
     if not (content and content["network"]["cells"]):
         raise ModelError(
             f"the folder has no {GENOTYPE_FILE} and no checkpoint that records a cell. Give the "
@@ -100,7 +100,7 @@ def read_folder(folder: Path) -> tuple[Cells, Provenance]:
     return Cells.from_dict(network["cells"]), provenance
 
 
-def origin_of_file(path: Path, cells: Cells) -> Provenance:
+def provenance_of_file(path: Path, cells: Cells) -> Provenance:
     """Return the provenance of cells that were read from `path`, if a search wrote that file.
 
     This recognises a copy of a genotype.json, and a file in a search's folder such as its log. For
@@ -108,7 +108,7 @@ def origin_of_file(path: Path, cells: Cells) -> Provenance:
     """
     for file in (path, path.with_name(GENOTYPE_FILE)):
         with suppress(ModelError):
-            searched_cells, provenance = _searched(file)
+            searched_cells, provenance = _read_genotype_file(file)
             if searched_cells == cells and "recipe" in provenance.cell_origin:
                 return provenance
             if file != path and path.name == "log.txt":  # The cell of an earlier epoch.
@@ -116,10 +116,10 @@ def origin_of_file(path: Path, cells: Cells) -> Provenance:
     return Provenance()
 
 
-def notes_about(provenance: Provenance) -> list[str]:
+def cell_origin_notes(provenance: Provenance) -> list[str]:
     """Return the lines that tell the user where a cell came from, and any warnings about it."""
     origin = provenance.cell_origin
-    warnings: list[str] = [Caution(f"{remark}.") for remark in provenance.remarks()]
+    warnings: list[str] = [WarningText(f"{remark}.") for remark in provenance.warnings()]
     if not origin:
         return warnings
     details = ", ".join(

@@ -10,7 +10,7 @@ from typing import Any
 from hvdarts.models.errors import ModelError
 
 Edge = tuple[str, int]  # An operation, and the state that it reads.
-MOST_EDGES = 256
+MAX_EDGES = 256
 NB201_EXAMPLE = "|a~0|+|b~0|c~1|+|d~0|e~1|f~2|"
 
 
@@ -92,12 +92,12 @@ class Cells:
     def from_dict(cls, fields: dict[str, Any]) -> "Cells":
         """Validate a genotype in the form that `to_dict` returns, and build its `Cells`."""
         if "nb201" in fields:
-            return read_nb201(str(fields["nb201"]))
+            return parse_nb201(str(fields["nb201"]))
         for key in ("normal", "reduce"):
             if key not in fields:
                 raise ModelError(f"the genotype has no {key}=[...]. Give both cells.")
         normal, reduce = (
-            _wiring(kind, fields[kind], fields.get(f"{kind}_concat"))
+            _validate_wiring(kind, fields[kind], fields.get(f"{kind}_concat"))
             for kind in ("normal", "reduce")
         )
         return cls(normal, reduce)
@@ -109,7 +109,7 @@ class Cells:
             return f"|{'|+|'.join(nodes)}|"
         return f"Genotype({', '.join(f'{k}={v}' for k, v in self.to_dict().items())})"
 
-    def digest(self) -> str:
+    def short_hash(self) -> str:
         """Return an 8-digit hash of the genotype's text."""
         return hashlib.sha256(self.text().encode()).hexdigest()[:8]
 
@@ -120,7 +120,7 @@ def nb201_cells(names: Iterable[str]) -> Cells:
     return Cells(Wiring((edges[:1], edges[1:3], edges[3:]), concat=(3,), inputs=1))
 
 
-def read_nb201(text: str) -> Cells:
+def parse_nb201(text: str) -> Cells:
     """Parse a NAS-Bench-201 architecture string, or raise a ModelError."""
     compact = "".join(text.split())
     match = re.fullmatch(re.sub("[a-f]", "([^|~]+)", re.escape(NB201_EXAMPLE)), compact)
@@ -165,7 +165,7 @@ def _group_into_nodes(kind: str, items: Any) -> list[Any]:
     return [items[i : i + 2] for i in range(0, len(items), 2)]
 
 
-def _edge(where: str, edge: Any, state: int) -> Edge:
+def _validate_edge(where: str, edge: Any, state: int) -> Edge:
     """Validate an (operation, input) pair of the node `state`. `where` names it in errors."""
     where = f"{where}, {str(edge)[:60]},"
     if not (is_list(edge) and len(edge) == 2 and type(edge[0]) is str and type(edge[1]) is int):
@@ -179,19 +179,21 @@ def _edge(where: str, edge: Any, state: int) -> Edge:
     return name, source
 
 
-def _wiring(kind: str, items: Any, concat: Sequence[int] | None) -> Wiring:
+def _validate_wiring(kind: str, items: Any, concat: Sequence[int] | None) -> Wiring:
     """Validate the edges and the concat list of one cell, and build its `Wiring`."""
     nodes, count = [], 0
     for state, node in enumerate(_group_into_nodes(kind, items), 2):
-        if count + len(node) > MOST_EDGES:
-            raise ModelError(f"{kind} is over the limit of {MOST_EDGES} edges. Use fewer.")
-        nodes.append(tuple(_edge(f"{kind} edge {j}", e, state) for j, e in enumerate(node, count)))
+        if count + len(node) > MAX_EDGES:
+            raise ModelError(f"{kind} is over the limit of {MAX_EDGES} edges. Use fewer.")
+        nodes.append(
+            tuple(_validate_edge(f"{kind} edge {j}", e, state) for j, e in enumerate(node, count))
+        )
         count += len(node)
     inner = range(2, len(nodes) + 2)
     concat = inner if concat is None else concat
     # The two inputs of a reduction cell are twice the size of its nodes.
     allowed = inner if kind == "reduce" else range(inner.stop)
-    if not (is_list(concat) and 0 < len(concat) <= MOST_EDGES) or not all(
+    if not (is_list(concat) and 0 < len(concat) <= MAX_EDGES) or not all(
         type(state) is int and state in allowed for state in concat
     ):
         raise ModelError(

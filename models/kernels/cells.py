@@ -21,7 +21,7 @@ from hvdarts.models.kernels.launching import FeatureMap
 from hvdarts.models.kernels.terms import Backward, NodeTerm, add_gradients, add_terms, sum_terms
 from hvdarts.models.kernels.tiles import MAX_TILE_OUTPUTS
 from hvdarts.models.ops.operations import FactorizedReduce
-from hvdarts.models.ops.user_operation import Own
+from hvdarts.models.ops.user_operation import UserModuleMixin
 
 # Takes the gradients of a cell's outputs, and returns the gradients of its two inputs.
 CellBackward = Callable[[Sequence[FeatureMap]], list[FeatureMap | None]]
@@ -92,7 +92,7 @@ class FusedCell:
         """Compute the fused cell's outputs with torch's layers, to check the kernels against."""
         cell, newer = self.cell, newer.relu()
         first = older if self.gets_state_0 else cell.preprocess0(older.relu())
-        states = cell.states([first, cell.preprocess1(newer)], keep_mask)
+        states = cell.compute_states([first, cell.preprocess1(newer)], keep_mask)
         output = concatenate([states[i] for i in cell.concat])
         return (output, self.next_preprocess(newer)) if self.next_preprocess else (output,)
 
@@ -221,7 +221,9 @@ class _CellFunction(torch.autograd.Function):
         inputs = [FeatureMap.from_tensor(x.to(fused_pass.dtype)) for x in tensors[:2]]
         rng_states = []
         # A user-defined operation may use random numbers, which the recomputation must repeat.
-        if checkpointing and any(isinstance(op, Own) for op in cell.torch_modules.modules()):
+        if checkpointing and any(
+            isinstance(op, UserModuleMixin) for op in cell.torch_modules.modules()
+        ):
             rng_states.append(torch.get_rng_state())
             if tensors[0].is_cuda:
                 rng_states.append(torch.cuda.get_rng_state(tensors[0].device))

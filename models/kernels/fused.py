@@ -113,7 +113,7 @@ class FusedNetwork:
             older = newer if len(self.stems) == 1 else older
             for i, cell in enumerate(self.cells):
                 output, *next_state = cell(
-                    fused_pass, older, newer, cell_masks[i], network.recompute
+                    fused_pass, older, newer, cell_masks[i], network.grad_checkpointing
                 )
                 older, newer = next_state[0] if next_state else newer, output
                 if i == network.auxiliary_cell and network.auxiliary_head is not None:

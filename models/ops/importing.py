@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.ops.user_operation import failure
+from hvdarts.models.ops.user_operation import describe_error
 
 PACKAGE_FOLDER = Path(__file__).resolve().parents[2]
 # For each imported file: the hashes of the user's other files that it imported.
@@ -143,7 +143,7 @@ def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dic
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise ModelError(
-                f"{flag} {path} cannot be imported: {failure(error, file)}. Correct the file, or "
+                f"{flag} {path} cannot be imported: {describe_error(error, file)}. Correct the file, or "
                 "install what it needs."
             ) from None
     helper_hashes = {os.path.relpath(helper, file.parent): sha for helper, sha in helpers.items()}

@@ -69,7 +69,7 @@ class Zero(nn.Module):
         return x[:, :, :: self.stride, :: self.stride] * 0
 
 
-class Gaussian(Zero):
+class GaussianNoise(Zero):
     """The `noise` operation, which ignores its input's values and returns standard normal noise.
 
     It samples from torch's global generator, in evaluation too, so the caller must seed that.
@@ -101,7 +101,7 @@ def pointwise_bn(inputs: int, outputs: int, affine: bool = True) -> list[nn.Modu
     return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs, affine=affine)]
 
 
-def _separable(form: "Separable", channels: int, stride: int, affine: bool) -> nn.Module:
+def _separable(form: "SeparableForm", channels: int, stride: int, affine: bool) -> nn.Module:
     """Build a separable convolution: depthwise, pointwise and BatchNorm, once or twice."""
     layers: list[nn.Module] = []
     for layer_stride in (stride, 1)[: form.repeats]:
@@ -115,7 +115,7 @@ def _zero(channels: int, stride: int, affine: bool) -> nn.Module:
 
 
 def _noise(channels: int, stride: int, affine: bool) -> nn.Module:
-    return Gaussian(stride)
+    return GaussianNoise(stride)
 
 
 def _identity(channels: int, stride: int, affine: bool) -> nn.Module:
@@ -166,7 +166,7 @@ def full_convolution(size: int, inputs: int, outputs: int, stride: int, affine: 
 
 
 @dataclass(frozen=True)
-class Separable:
+class SeparableForm:
     """Marks an operation as a depthwise-separable convolution, and gives its geometry."""
 
     size: int
@@ -175,34 +175,34 @@ class Separable:
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolForm:
     """Marks an operation as 3×3 max pooling or average pooling."""
 
     maximum: bool
 
 
 @dataclass(frozen=True)
-class Identity:
+class IdentityForm:
     """Marks an operation as the identity: a skip connection at stride 1."""
 
 
 @dataclass(frozen=True)
-class Halving:
+class FactorizedReduceForm:
     """Marks an operation as a factorised reduction: a skip connection at stride 2."""
 
 
 @dataclass(frozen=True)
-class Nothing:
+class ZeroForm:
     """Marks an operation as returning zeros, so that a supernet need not run it."""
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseForm:
     """Marks an operation as returning random noise, with no gradient to its input."""
 
 
 @dataclass(frozen=True)
-class Foreign:
+class UserDefinedForm:
     """Marks an operation as user-defined, so that nothing is assumed about what it computes."""
 
     pool: bool = False  # Whether it replaces a built-in pooling operation.
@@ -217,21 +217,30 @@ class Operation:
 
     build: Builder
     # What it computes, for operations that a cell, the fused kernels or a supernet treat specially.
-    form: Separable | Pool | Identity | Halving | Nothing | Noise | Foreign | None = None
+    form: (
+        SeparableForm
+        | PoolForm
+        | IdentityForm
+        | FactorizedReduceForm
+        | ZeroForm
+        | NoiseForm
+        | UserDefinedForm
+        | None
+    ) = None
     after_relu: bool = False  # It reads the ReLU of its input, which the cell applies.
     stateless: bool = False  # It has no weights, so edges with the same input share its output.
     ends_in_norm: bool = False  # Backward never reads its output, so a sum may overwrite that.
     strided: "Operation | None" = None  # The operation that replaces it at a stride of 2.
 
     @property
-    def pool(self) -> bool:
+    def is_pool(self) -> bool:
         """Whether the operation is a built-in pooling, or a user-defined replacement for one."""
-        return isinstance(self.form, Pool) or self.form == Foreign(pool=True)
+        return isinstance(self.form, PoolForm) or self.form == UserDefinedForm(pool=True)
 
     @property
-    def may_draw(self) -> bool:
+    def may_be_stochastic(self) -> bool:
         """Whether the operation may sample from torch's global random generator."""
-        return isinstance(self.form, Noise | Foreign)
+        return isinstance(self.form, NoiseForm | UserDefinedForm)
 
     def is_identity(self, module: nn.Module) -> bool:
         """Return whether `module`, built from this operation, is an identity, which drop-path
@@ -239,18 +248,18 @@ class Operation:
 
         A user-defined module counts as one if its class is named `Identity`, as in the DARTS code.
         """
-        if isinstance(self.form, Foreign):
+        if isinstance(self.form, UserDefinedForm):
             return type(module).__name__ == "Identity"
-        return self.form == Identity()
+        return self.form == IdentityForm()
 
-    def as_used(self, stride: int, pool_bn: bool) -> "Operation":
+    def for_edge(self, stride: int, pool_bn: bool) -> "Operation":
         """Return the variant of this operation for an edge with this stride.
 
         With `pool_bn`, a pooling operation is followed by BatchNorm.
         """
         if self.strided and stride == 2:
             return self.strided
-        if not (self.pool and pool_bn):
+        if not (self.is_pool and pool_bn):
             return self
         build = partial(_followed_by_batch_norm, self.build)
         return replace(self, build=build, stateless=False, ends_in_norm=True)
@@ -265,19 +274,19 @@ class Operation:
 
 _convolution = partial(Operation, after_relu=True, ends_in_norm=True)
 _stateless = partial(Operation, stateless=True)
-_SEPARABLE = {f"sep_conv_{n}x{n}": Separable(n, 1, 2) for n in (3, 5, 7)}
-_SEPARABLE |= {f"dil_conv_{n}x{n}": Separable(n, 2, 1) for n in (3, 5)}
+_SEPARABLE = {f"sep_conv_{n}x{n}": SeparableForm(n, 1, 2) for n in (3, 5, 7)}
+_SEPARABLE |= {f"dil_conv_{n}x{n}": SeparableForm(n, 2, 1) for n in (3, 5)}
 OPERATIONS = {
-    "none": _stateless(_zero, Nothing()),
+    "none": _stateless(_zero, ZeroForm()),
     "skip_connect": _stateless(
-        _identity, Identity(), strided=_convolution(_factorized_reduce, Halving())
+        _identity, IdentityForm(), strided=_convolution(_factorized_reduce, FactorizedReduceForm())
     ),
-    "max_pool_3x3": _stateless(_max_pool, Pool(True)),
-    "avg_pool_3x3": _stateless(_average_pool, Pool(False)),
+    "max_pool_3x3": _stateless(_max_pool, PoolForm(True)),
+    "avg_pool_3x3": _stateless(_average_pool, PoolForm(False)),
     **{name: _convolution(partial(_separable, form), form) for name, form in _SEPARABLE.items()},
     "conv_7x1_1x7": _convolution(partial(_row_then_column, 7)),
     "conv_3x1_1x3": _convolution(partial(_row_then_column, 3)),
     "nor_conv_1x1": _convolution(partial(_same_width_convolution, 1)),
     "nor_conv_3x3": _convolution(partial(_same_width_convolution, 3)),
-    "noise": Operation(_noise, Noise()),
+    "noise": Operation(_noise, NoiseForm()),
 }

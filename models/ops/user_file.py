@@ -10,7 +10,7 @@ from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.importing import changed_files, import_file
 from hvdarts.models.ops.operations import OPERATIONS, Operation
-from hvdarts.models.ops.user_operation import own_operation
+from hvdarts.models.ops.user_operation import wrap_user_operation
 
 EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
 
@@ -107,4 +107,4 @@ def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
         raise file.missing_error("The network")
     module, _ = import_file(file.path, "--operations", file.sha256)
     ops, path = _ops(file.path, module), Path(file.path)
-    return OPERATIONS | {name: own_operation(name, ops[name], path) for name in file.names}
+    return OPERATIONS | {name: wrap_user_operation(name, ops[name], path) for name in file.names}

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
 from hvdarts.models.kernels.dense_maps import dense
-from hvdarts.models.ops.operations import OPERATIONS, Foreign, Operation
+from hvdarts.models.ops.operations import OPERATIONS, Operation, UserDefinedForm
 
 
-def failure(error: BaseException, file: Path) -> str:
+def describe_error(error: BaseException, file: Path) -> str:
     """Describe an exception in one line, with the last line number in `file` on its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename) == file.resolve()]
@@ -27,13 +27,13 @@ def failure(error: BaseException, file: Path) -> str:
     return f"{type(error).__name__}: {text}" + (f" (line {lines[-1]})" if lines else "")
 
 
-def _host_draws() -> tuple[Any, ...]:
+def _host_random_state() -> tuple[Any, ...]:
     """Return the states of Python's and NumPy's global random generators, in a comparable form."""
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
-class Own(nn.Module):
+class UserModuleMixin(nn.Module):
     """A mixin for user-defined modules that converts memory layouts and validates their output.
 
     It is mixed into the module's class, because a wrapper module would change the state-dict keys.
@@ -64,7 +64,7 @@ class Own(nn.Module):
         (name, file, stride), shape = self._edge_of_cell, list(x.shape)
         expected = [*shape[:2], *(-(-side // stride) for side in shape[2:])]
         where = f"--operations {file}: {name}, at stride {stride} on an input of {shape},"
-        random_state, buffers = _host_draws(), dict(self.named_buffers())
+        random_state, buffers = _host_random_state(), dict(self.named_buffers())
         try:
             result = super().forward(x)
         except (torch.OutOfMemoryError, MemoryError):
@@ -72,7 +72,9 @@ class Own(nn.Module):
         except Exception as error:
             odd = stride == 2 and shape[2] % 2
             fix = ", or choose an --image-size that keeps the maps even" if odd else ""
-            raise ModelError(f"{where} raises {failure(error, file)}. Correct it{fix}.") from None
+            raise ModelError(
+                f"{where} raises {describe_error(error, file)}. Correct it{fix}."
+            ) from None
         actual = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
         if actual != expected:
             raise ModelError(
@@ -92,7 +94,7 @@ class Own(nn.Module):
                 f"{x.device}. It must give a tensor like its input: end it with "
                 f"{'.to_dense()' if sparse else ''}.to(x)."
             )
-        if random_state != _host_draws():
+        if random_state != _host_random_state():
             raise ModelError(
                 f"{where} draws from the generator of Python or NumPy, which neither a resumed "
                 "run nor a CUDA graph repeats. Draw with torch, on the input's device."
@@ -110,7 +112,7 @@ class Own(nn.Module):
 
 def _with_mixin(user_class: type[nn.Module]) -> Any:
     """Return a subclass of `user_class`, under the same name, that runs the mixin's `forward`."""
-    return type(user_class.__name__, (Own, user_class), {"_user_class": user_class})
+    return type(user_class.__name__, (UserModuleMixin, user_class), {"_user_class": user_class})
 
 
 def _new_user_module(user_class: type[nn.Module]) -> nn.Module:
@@ -119,7 +121,7 @@ def _new_user_module(user_class: type[nn.Module]) -> nn.Module:
     return cls.__new__(cls)
 
 
-def _settle_tensors(module: nn.Module) -> None:
+def _prepare_tensors(module: nn.Module) -> None:
     """Turn a module's frozen parameters into buffers and make all its tensors contiguous, in place.
 
     The optimizer assumes that every parameter is trainable and every tensor is dense. Lazy layers
@@ -136,7 +138,7 @@ def _settle_tensors(module: nn.Module) -> None:
         tensor.data = tensor.data.contiguous()
 
 
-def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) -> Operation:
+def wrap_user_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) -> Operation:
     """Wrap the entry `OPS[name]` of a user's --operations file as an `Operation`."""
 
     def build(channels: int, stride: int, affine: bool) -> nn.Module:
@@ -144,24 +146,29 @@ def own_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) 
             module = make(channels, stride, affine)
             if not isinstance(module, nn.Module):
                 raise TypeError(f"it gives a {type(module).__name__}")
-            _settle_tensors(module)
-            if not isinstance(module, Own):
+            _prepare_tensors(module)
+            if not isinstance(module, UserModuleMixin):
                 module.__class__ = _with_mixin(type(module))
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
             raise ModelError(
                 f"--operations {file}: OPS[{name!r}]({channels}, {stride}, {affine}) fails with "
-                f"{failure(error, file)}. It must take (C, stride, affine) and give an nn.Module."
+                f"{describe_error(error, file)}. It must take (C, stride, affine) and give an nn.Module."
             ) from None
         vars(module).update(_edge_of_cell=(name, file, stride), _checked_inputs=set())
         return module
 
     # A replacement for a built-in pool gets the same BatchNorm after it, unless it has any state.
-    pool = name in OPERATIONS and OPERATIONS[name].pool and not build(2, 1, True).state_dict()
-    return Operation(build, Foreign(pool))
+    pool = name in OPERATIONS and OPERATIONS[name].is_pool and not build(2, 1, True).state_dict()
+    return Operation(build, UserDefinedForm(pool))
 
 
-def own_modules(network: nn.Module) -> set[nn.Module]:
+def user_defined_modules(network: nn.Module) -> set[nn.Module]:
     """Return the user-defined operations in a network, together with all of their submodules."""
-    return {layer for op in network.modules() if isinstance(op, Own) for layer in op.modules()}
+    return {
+        layer
+        for op in network.modules()
+        if isinstance(op, UserModuleMixin)
+        for layer in op.modules()
+    }

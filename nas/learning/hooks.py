@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdarts.models.ops.user_operation import failure
+from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.nas.method import Method, Stage
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.own_method import method_class, place_of
@@ -51,7 +51,7 @@ class Hooks:
         except (Exception, SystemExit) as error:
             if not self.file or isinstance(error, Interrupted) or explain(error):
                 raise
-            raise self.error(hook, f"fails with {failure(error, Path(self.file))}") from None
+            raise self.error(hook, f"fails with {describe_error(error, Path(self.file))}") from None
         changed = self._sealed.items() - self._attributes().items() if self._sealed else set()
         if changed:
             name = min(changed)[0]

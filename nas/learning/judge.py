@@ -10,7 +10,7 @@ from hvdarts.inference.evaluation import AfterRound
 from hvdarts.nas.learning.hooks import Interrupted
 from hvdarts.nas.learning.learner import Learner
 from hvdarts.nas.method import SupernetEvaluator
-from hvdarts.runfolder.damage import DamageLedger
+from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runtime.precision import autocast
 from hvdarts.training.data import TrainingData
 
@@ -23,7 +23,7 @@ class Judge(SupernetEvaluator):
         learner: Learner,
         data: TrainingData,
         seed: int,
-        ledger: DamageLedger | None = None,
+        ledger: DamagedImageTracker | None = None,
         after_round: AfterRound = lambda done, total: False,
     ) -> None:
         """Create an evaluator. In the middle of an epoch there is no `ledger`, so `top1` fails."""
@@ -65,7 +65,7 @@ class Judge(SupernetEvaluator):
             for done, step in enumerate(steps):
                 micro_batches = [next(feed) for _ in step.micro_batches]
                 for batch in micro_batches:
-                    self._ledger.note("val", batch.damaged, batch.outage)
+                    self._ledger.record("val", batch.damaged, batch.outage)
                     hits[-1] += (batch.labels >= 0).sum()
                 for i, weights in enumerate(mixings):
                     mixing = architecture.spread(

@@ -21,7 +21,7 @@ from hvdarts.nas.spaces.space import Space
 from hvdarts.nas.supernet.carrying import carried
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
-from hvdarts.runfolder.checkpoint import State
+from hvdarts.runfolder.checkpoint import TrainingState
 from hvdarts.utils.draws import Purpose, derive_seed
 
 
@@ -102,7 +102,7 @@ class Stages:
         supernet(torch.randn(2, 3, side, side), architecture.mixing(progress).detach().float())
         return supernet
 
-    def fit(self, saved: State) -> bool:
+    def fit(self, saved: TrainingState) -> bool:
         """Return whether a checkpoint's tensors have the names and shapes that its stage builds
         now.
         """
@@ -166,7 +166,7 @@ def _moments_carried(moments: dict[str, Any], states: list[dict[str, Tensor]]) -
     }
 
 
-def _weights_carried(old: Learner, new: Supernet, seed: int) -> State:
+def _weights_carried(old: Learner, new: Supernet, seed: int) -> TrainingState:
     """Return the weights and optimizer state that supernet `new` inherits from the previous stage.
 
     Where a layer grows wider, its optimizer moments grow by copies of the same channels.
@@ -185,12 +185,14 @@ def _weights_carried(old: Learner, new: Supernet, seed: int) -> State:
         for name, state in states.items():
             state[moment] = inherited.get(name, sample)
     weights = carried(old.supernet, new, cpu_state, seed)
-    return State(
+    return TrainingState(
         weights, _moments_carried(moments, list(states.values())), old.optimizer.state_dict()
     )
 
 
-def handed_on(old: Learner, supernet: Supernet, architecture: Architecture, seed: int) -> State:
+def handed_on(
+    old: Learner, supernet: Supernet, architecture: Architecture, seed: int
+) -> TrainingState:
     """Return the state that a new stage inherits from the previous one, unless it starts afresh.
 
     That is the weights, α, the method's state and both optimizers, without the pruned candidates.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hvdarts.models.ops.operations import OPERATIONS, Separable
+from hvdarts.models.ops.operations import OPERATIONS, SeparableForm
 from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
 from hvdarts.nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm, power_iteration
 from hvdarts.nas.spaces.rules import places
@@ -11,7 +11,7 @@ from hvdarts.nas.supernet.edges import MixedEdges
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.errors import UsageError
 
-SEPARABLE = [name for name, op in OPERATIONS.items() if isinstance(op.form, Separable)]
+SEPARABLE = [name for name, op in OPERATIONS.items() if isinstance(op.form, SeparableForm)]
 
 
 class MsrDarts(Method):

@@ -16,7 +16,7 @@ from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.sets.marks import hash_contents, known_hashes
 from hvdarts.models.cell import Cell
 from hvdarts.models.networks import Network
-from hvdarts.models.provenance import Seen
+from hvdarts.models.provenance import UsedImages
 from hvdarts.models.skeleton import ResidualBlock
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.utils.draws import Purpose, permutation
@@ -24,12 +24,14 @@ from hvdarts.utils.draws import Purpose, permutation
 IMAGES = 128
 
 
-def some_images(source: ImageSource, settings: Preprocessing, seed: int) -> tuple[Tensor, Seen]:
+def some_images(
+    source: ImageSource, settings: Preprocessing, seed: int
+) -> tuple[Tensor, UsedImages]:
     """Return a seeded batch of normalised, unaugmented images, and their hashes."""
     chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:IMAGES])
     batch = BatchMaker({"train": source}, settings, Augmentation())[BatchRequest("train", chosen)]
     images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED_LABEL])
-    return images, Seen(contents=known_hashes(hash_contents(source, chosen.tolist())))
+    return images, UsedImages(contents=known_hashes(hash_contents(source, chosen.tolist())))
 
 
 def parameters(network: Network, images: Tensor) -> float:

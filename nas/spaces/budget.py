@@ -90,7 +90,7 @@ class Budget:
     @property
     def outline(self) -> str:
         """Return a short description of the final network's size, for messages."""
-        return f"{self.network.outline}, {self.network.image_size} px"
+        return f"{self.network.summary}, {self.network.image_size} px"
 
     def _costs(self, space: Space) -> Tensor:
         """Return what each candidate adds to each limited measure, shaped measures × α's shape."""

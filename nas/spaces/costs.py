@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import measure_cost
 from hvdarts.models.genotype.wiring import Cells
-from hvdarts.models.latency import measure_latency, measure_parts
-from hvdarts.models.ops.operations import Identity, Noise, Nothing
+from hvdarts.models.latency import measure_latency, measure_module_latencies
+from hvdarts.models.ops.operations import IdentityForm, NoiseForm, ZeroForm
 from hvdarts.models.ops.user_file import all_operations
-from hvdarts.models.skeleton import Shape, Skeleton, Slot, halved
+from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape, halve_side
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.spaces.space import Space
 
@@ -39,17 +39,19 @@ def _places(space: Space, network: NetworkSpec) -> Counter[tuple[int, int, int]]
     """Count the network's cells for each combination of edge class, channels and input size."""
     counts: Counter[tuple[int, int, int]] = Counter()
 
-    def count_cell(slot: Slot) -> nn.Module:
+    def count_cell(slot: CellSlot) -> nn.Module:
         width, side = slot.channels, slot.side
         counts.update(
-            [(1, width, halved(side)), (2, width, side)] if slot.reduction else [(0, width, side)]
+            [(1, width, halve_side(side)), (2, width, side)]
+            if slot.reduction
+            else [(0, width, side)]
         )
         cell = nn.Module()
         cell.outputs = width  # type: ignore[assignment]
         return cell
 
     sizes = network.init_channels, network.layers, network.classes, network.image_size
-    Skeleton(Shape(network.network, *sizes, skeleton=space.skeleton), count_cell)
+    Skeleton(SkeletonShape(network.network, *sizes, skeleton=space.skeleton), count_cell)
     return counts
 
 
@@ -63,8 +65,8 @@ def _parts(space: Space, network: NetworkSpec) -> Iterator[tuple[str, int, int, 
     for (class_index, width, side), count in _places(space, network).items():
         stride = 2 if class_index == 2 else 1
         for name in space.candidates:
-            operation = operations[name].as_used(stride, pool_bn=False)
-            if not isinstance(operation.form, Identity | Nothing | Noise):
+            operation = operations[name].for_edge(stride, pool_bn=False)
+            if not isinstance(operation.form, IdentityForm | ZeroForm | NoiseForm):
                 layers = operation.build(width, stride, True).eval()
                 yield name, class_index, count, layers, torch.zeros(1, width, side, side)
 
@@ -81,7 +83,7 @@ def table_of(measure: str, space: Space, network: NetworkSpec) -> Table:
     parts = list(_parts(space, network))
     pairs = [(layers, x) for *_, layers, x in parts]
     if measure == LATENCY:
-        costs = measure_parts(pairs)
+        costs = measure_module_latencies(pairs)
     elif measure == MULT_ADDS:
         costs = [_mult_adds(*pair) for pair in pairs]
     else:

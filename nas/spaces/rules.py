@@ -124,7 +124,7 @@ def count_skips(cells: Cells) -> int:
 
 def count_weightless_edges(cells: Cells) -> int:
     """Count the normal cell's edges that have no weights, such as skip connections and pooling."""
-    weightless = {name for name, op in OPERATIONS.items() if op.stateless or op.may_draw}
+    weightless = {name for name, op in OPERATIONS.items() if op.stateless or op.may_be_stochastic}
     return sum(name in weightless for name, _ in cells.normal.edges)
 
 

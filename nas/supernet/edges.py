@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from hvdarts.models.kernels.convolutions import pointwise
 from hvdarts.models.kernels.dense_maps import concatenate, dense
-from hvdarts.models.ops.operations import Operation, Separable
-from hvdarts.models.skeleton import halved
+from hvdarts.models.ops.operations import Operation, SeparableForm
+from hvdarts.models.skeleton import halve_side
 from hvdarts.nas.supernet.joined import JoinedSeparable
 
 Running = Sequence[Sequence[bool]] | None  # Edges × columns: True to run. None runs all.
@@ -72,14 +72,14 @@ class MixedEdges(nn.Module):
         self.after_relu: set[str] = set()
         for key, candidate in self.candidates.items():
             operation = operations[int(key)]
-            used = operation.as_used(stride, pool_bn)
+            used = operation.for_edge(stride, pool_bn)
             if used.after_relu:
                 self.after_relu.add(key)
-            if isinstance(operation.form, Separable):
+            if isinstance(operation.form, SeparableForm):
                 self.joined[key] = JoinedSeparable(
                     operation.form, len(candidate.edges), channels, stride
                 )
-            elif operation.as_used(stride, pool_bn=False).stateless:
+            elif operation.for_edge(stride, pool_bn=False).stateless:
                 self.shared[key] = used.build(channels, stride, False)
             else:
                 modules = (used.build(channels, stride, False) for _ in candidate.edges)
@@ -143,7 +143,7 @@ class MixedEdges(nn.Module):
 
     def zeros(self, x: Tensor, groups: int = 1) -> Tensor:
         """Return zeros shaped like an edge's output for `x`, with `groups` times the channels."""
-        sides = map(halved, x.shape[2:]) if self.stride == 2 else x.shape[2:]
+        sides = map(halve_side, x.shape[2:]) if self.stride == 2 else x.shape[2:]
         return x.new_zeros(len(x), *sides, groups * self.channels).permute(0, 3, 1, 2)
 
     def _part(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hvdarts.models.kernels.convolutions import Depthwise, depthwise, pointwise
-from hvdarts.models.ops.operations import Separable
+from hvdarts.models.ops.operations import SeparableForm
 
 
 def _weight(layer: Any, part: slice | None) -> Tensor:
@@ -24,7 +24,7 @@ def _weight(layer: Any, part: slice | None) -> Tensor:
 class JoinedDepthwise(Depthwise):
     """The depthwise convolutions of several edges, stacked along the channels."""
 
-    def __init__(self, edges: int, channels: int, form: Separable, stride: int) -> None:
+    def __init__(self, edges: int, channels: int, form: SeparableForm, stride: int) -> None:
         super().__init__(edges * channels, form.size, stride, form.dilation)
         self.norm: nn.Module | None = None
 
@@ -71,7 +71,7 @@ class JoinedSeparable(nn.Module):
     of each output channel.
     """
 
-    def __init__(self, form: Separable, edges: int, channels: int, stride: int) -> None:
+    def __init__(self, form: SeparableForm, edges: int, channels: int, stride: int) -> None:
         super().__init__()
         self.blocks: Any = nn.ModuleList(
             nn.Sequential(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.kernels.dense_maps import concatenate
-from hvdarts.models.networks import place
+from hvdarts.models.networks import move_to_device
 from hvdarts.models.ops.operations import (
     OPERATIONS,
     FactorizedReduce,
@@ -15,7 +15,7 @@ from hvdarts.models.ops.operations import (
     after_relu,
     pointwise_bn,
 )
-from hvdarts.models.skeleton import Shape, Skeleton, Slot, halved
+from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape, halve_side
 from hvdarts.nas.supernet.edges import Candidate, MixedEdges, PartialEdges, Running, added, shuffle
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.errors import UsageError
@@ -27,13 +27,13 @@ class SearchCell(nn.Module):
     """A cell of the supernet, in which each node sums mixed edges from all earlier states."""
 
     def __init__(
-        self, spec: SupernetSpec, operations: dict[int, Operation], slot: Slot, adapt: Adapt
+        self, spec: SupernetSpec, operations: dict[int, Operation], slot: CellSlot, adapt: Adapt
     ) -> None:
         super().__init__()
         space, inputs, channels = spec.space, slot.inputs, slot.channels
         self.groups, self.inputs = spec.partial_channels, len(inputs)
         self.side = (
-            halved(slot.side) if slot.reduction else slot.side
+            halve_side(slot.side) if slot.reduction else slot.side
         )  # The nodes' height and width.
         self.outputs = channels * (space.nodes if self.inputs == 2 else 1)
         if self.inputs == 2:
@@ -111,13 +111,13 @@ class Supernet(Skeleton):
             )
         used = spec.look_up(operations)
         sizes = width, spec.layers, spec.classes, spec.image_size
-        shape = Shape(spec.network, *sizes, 3 * width, spec.space.skeleton, spec.last_norm)
+        shape = SkeletonShape(spec.network, *sizes, 3 * width, spec.space.skeleton, spec.last_norm)
         super().__init__(shape, lambda slot: SearchCell(spec, used, slot, adapt))
         self.spec = spec
 
     def placed(self, device: torch.device) -> Self:
         """Move the supernet to `device`, in the memory layout that it needs, and return it."""
-        place(self, device)
+        move_to_device(self, device)
         return self
 
     def forward(
@@ -136,4 +136,4 @@ class Supernet(Skeleton):
             shape = (spec.layers, len(spec.space.edges), len(spec.columns))
             mixing = self.classifier.weight.new_full(shape, 1 / len(spec.columns))
         cell_args = [(weights, running and running[i]) for i, weights in enumerate(mixing)]
-        return self.through(images, cell_args)[0]
+        return self.run_layers(images, cell_args)[0]

@@ -42,7 +42,7 @@ def make_network(spec, seed=0):
         norm.eps, norm.momentum = 10 ** -torch.rand(1).item() / 100, 0.1 + torch.rand(1).item() / 2
         for parameter in norm.parameters():
             parameter.data += 0.3 * torch.randn_like(parameter)
-    return network.placed(DEVICE)
+    return network.to_device(DEVICE)
 
 
 def record_launches(spec, dtype=torch.bfloat16, drop_path=True):
@@ -102,7 +102,7 @@ def assert_matches_float64(network, fused, images=None, drop_path=True, toleranc
     if random_images:
         images = torch.randn(3, side, side + 1, 3, device=DEVICE).permute(0, 3, 1, 2)
     keep_mask = (torch.rand(network.edges, len(images), device=DEVICE) > 0.2) / 0.8
-    keep_mask, reference.recompute = keep_mask if drop_path else None, False
+    keep_mask, reference.grad_checkpointing = keep_mask if drop_path else None, False
     while random_images and has_relu_input_near_zero(reference, images, keep_mask):
         images = torch.randn_like(images)
     plain = pass_results(copied := copy.deepcopy(reference).float(), copied, images, keep_mask)

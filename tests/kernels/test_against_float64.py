@@ -33,7 +33,7 @@ from tests.kernels.support import (
 )
 
 DETERMINISTIC_OPERATIONS = [
-    name for name, operation in OPERATIONS.items() if not operation.may_draw
+    name for name, operation in OPERATIONS.items() if not operation.may_be_stochastic
 ]
 QUICK_OPERATIONS = [
     name
@@ -74,7 +74,7 @@ def test_published_cells_match_float64(arch):
 def test_neighbouring_cells_share_a_preprocessing_launch_when_possible(normal, shared):
     reduce = ((("skip_connect", 0), ("max_pool_3x3", 1)),), (2,)
     network = make_network(make_spec(normal, reduce, layers=6, image_size=5))
-    network.recompute, fused = normal[1] == (2, 0), FusedNetwork(network)
+    network.grad_checkpointing, fused = normal[1] == (2, 0), FusedNetwork(network)
     assert [cell.next_preprocess is not None for cell in fused.cells[:2]] == shared
     assert_matches_float64(network, fused)
 
@@ -145,7 +145,7 @@ def test_checkpointing_with_frozen_layers_and_user_dropout_matches_float64():
     )
     cell = ((("dil_conv_3x3", 0), ("noisy", 1)), (("noisy", 2), ("none", 0))), (2, 3)
     network = make_network(make_spec(cell, layers=1, operations=read_operations("ops.py")))
-    network.recompute = True
+    network.grad_checkpointing = True
     network.cells[0].preprocess0.requires_grad_(False)
     network.cells[0]._ops[1].bias.requires_grad_(False)
     fused = FusedNetwork(network)
@@ -234,7 +234,7 @@ def test_side_streams_wait_for_all_their_inputs(monkeypatch):
     first = (("dil_conv_3x3", 0), ("avg_pool_3x3", 1)), (("dil_conv_3x3", 2), ("skip_connect", 0))
     cell = (*first, (("skip_connect", 2), ("max_pool_3x3", 3))), (3, 4)
     network = make_network(make_spec(cell, layers=2, variant="pool_bn"))
-    network.recompute, fused = True, FusedNetwork(network)
+    network.grad_checkpointing, fused = True, FusedNetwork(network)
     fused.streams = FakeSideStream.all = [FakeSideStream() for _ in range(4)]
     assert_matches_float64(network, fused)
     assert len(used) > 3 and not any(stream.queue for stream in FakeSideStream.all)

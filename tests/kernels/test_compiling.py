@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds")
 
 import hvdarts
-from hvdarts.models.build import with_every_operation
+from hvdarts.models.build import spec_with_every_operation
 from hvdarts.models.kernels import device, tiles
 from hvdarts.models.kernels.compiling import compile_all, subprocess_environment
 from tests.kernels.support import colour_job, make_spec, record_launches
@@ -45,7 +45,7 @@ def test_every_kernel_compiles(capability):
     [(80, torch.float16, 18), (90, torch.bfloat16, 72), (90, None, 5)],
 )
 def test_every_operation_compiles_at_odd_and_large_widths(capability, dtype, width):
-    cells = with_every_operation().cells.normal
+    cells = spec_with_every_operation().cells.normal
     spec = make_spec((cells.nodes, tuple(range(2, 11))), init_channels=width, variant="pool_bn")
     distinct = {launch.tuning_key: launch for launch in record_launches(spec, dtype)}
     jobs = [launch.to_job(launch.candidates()[0]) for launch in distinct.values()]
@@ -55,7 +55,7 @@ def test_every_operation_compiles_at_odd_and_large_widths(capability, dtype, wid
 @pytest.mark.slow
 @pytest.mark.parametrize(("drop_path", "variant"), [(True, "pool_bn"), (False, "plain")])
 def test_every_operation_compiles_on_the_oldest_triton(oldest_triton, drop_path, variant):
-    cells = with_every_operation().cells.normal
+    cells = spec_with_every_operation().cells.normal
     spec = make_spec((cells.nodes, tuple(range(2, 11))), init_channels=36, variant=variant)
     distinct = {launch.tuning_key: launch for launch in record_launches(spec, drop_path=drop_path)}
     jobs = [*(launch.to_job(launch.candidates()[0]) for launch in distinct.values()), colour_job()]

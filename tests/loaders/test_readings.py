@@ -16,7 +16,7 @@ from hvdarts.loaders.files.source import FileStore
 from hvdarts.loaders.sets.datasets import SplitPlan, open_dataset, split_dataset
 from hvdarts.loaders.sets.finding import DataPaths, _find_splits
 from hvdarts.loaders.sets.scored import open_split
-from hvdarts.models.provenance import BY_RANK, Data, Provenance, Splits
+from hvdarts.models.provenance import BY_RANK, DataRecord, Provenance, SplitRecord
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.parallel import forked_map
 from tests.loaders.layouts import png, tar_of, write_file
@@ -46,7 +46,7 @@ def pets(*folders):
 
 def first_release(fingerprint):
     """Return the provenance of a run from the first release, which recorded only a fingerprint."""
-    return Provenance(Data(fingerprint), Splits(rule=BY_RANK))
+    return Provenance(DataRecord(fingerprint), SplitRecord(rule=BY_RANK))
 
 
 def open_data(data="set", trained_on=None, **flags):

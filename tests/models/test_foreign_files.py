@@ -33,7 +33,7 @@ def state():
     return network_of("DARTS_V2").state_dict()
 
 
-def assert_holds(content, state, arch="DARTS_V2", pick="", **settings):
+def assert_loads_state(content, state, arch="DARTS_V2", pick="", **settings):
     """Save `content`, read it back as a checkpoint, and assert that exactly `state` was found in
     it.
     """
@@ -43,15 +43,15 @@ def assert_holds(content, state, arch="DARTS_V2", pick="", **settings):
     return stored
 
 
-def under(prefix, state):
+def with_prefix(prefix, state):
     return {prefix + key: value for key, value in state.items()}
 
 
-class Settings(dict):
+class DictSubclass(dict):
     pass
 
 
-class Meter:
+class RunsCodeOnUnpickle:
     """A class whose unpickling would create the folder `ran`, if its code were run."""
 
     def __init__(self):
@@ -72,14 +72,14 @@ def test_python_objects_beside_the_weights_load_without_running_code(state, zipp
         "best": np.float32(12.5),
         "epoch": np.int32(7),
         "genotype": genotypes.DARTS_V2._replace(normal_concat=range(2, 6)),
-        "config": Settings(
+        "config": DictSubclass(
             a=types.SimpleNamespace(b=torchvision.transforms.InterpolationMode.BICUBIC)
         ),
         "history": collections.defaultdict(list, loss=collections.deque([1.0, 2.0])),
-        "callbacks": {Meter: Meter()},
+        "callbacks": {RunsCodeOnUnpickle: RunsCodeOnUnpickle()},
         "time": datetime.datetime(2020, 1, 2),
     }
-    stored = assert_holds(content, state, _use_new_zipfile_serialization=zipped)
+    stored = assert_loads_state(content, state, _use_new_zipfile_serialization=zipped)
     assert (stored.content["best"], stored.content["epoch"]) == (12.5, 7)
     assert os.listdir() == ["c.pt"]
 
@@ -102,30 +102,32 @@ def test_pickled_call_is_refused_and_named_in_the_error(state, call):
     "wrap",
     [
         lambda s: s | {"total_ops": torch.zeros(1), "cells.0.total_params": torch.zeros(1)},
-        lambda s: {"state_dict": under("model.", s) | {"criterion.weight": torch.ones(3)}},
-        lambda s: {"net": under("learner._orig_mod.module.", s), "acc": 3},
-        lambda s: under("module.", s) | {"n_averaged": torch.tensor(4)},
+        lambda s: {"state_dict": with_prefix("model.", s) | {"criterion.weight": torch.ones(3)}},
+        lambda s: {"net": with_prefix("learner._orig_mod.module.", s), "acc": 3},
+        lambda s: with_prefix("module.", s) | {"n_averaged": torch.tensor(4)},
         lambda s: {"trainer": {"base-model": s}},
     ],
 )
 def test_weights_are_found_however_they_are_wrapped(state, wrap):
-    assert assert_holds(wrap(state), state).notes == ()
+    assert assert_loads_state(wrap(state), state).notes == ()
 
 
 def test_weights_are_read_from_a_module_that_was_pickled_whole():
     network = torchvision.models.squeezenet1_1(num_classes=3)
-    assert_holds(network, network.state_dict(), "squeezenet1_1")
-    assert_holds(under("model.", network.state_dict()), network.state_dict(), "squeezenet1_1")
+    assert_loads_state(network, network.state_dict(), "squeezenet1_1")
+    assert_loads_state(
+        with_prefix("model.", network.state_dict()), network.state_dict(), "squeezenet1_1"
+    )
 
 
 def test_key_suffix_picks_one_of_several_networks_in_a_file(state):
     other = {key: value + 1 for key, value in state.items()}
     both = {"state_dict_ema": other, "state_dict": state}
-    assert ":state_dict_ema" in assert_holds(both, state).notes[0]
-    assert_holds(both, other, pick=":state_dict_ema")
-    assert_holds(under("ema.", other) | under("model.", state), state)
+    assert ":state_dict_ema" in assert_loads_state(both, state).notes[0]
+    assert_loads_state(both, other, pick=":state_dict_ema")
+    assert_loads_state(with_prefix("ema.", other) | with_prefix("model.", state), state)
     with pytest.raises(ModelError, match=r"several networks.*from: a, b"):
-        assert_holds(under("a.", state) | under("b.", other), state)
+        assert_loads_state(with_prefix("a.", state) | with_prefix("b.", other), state)
 
 
 def test_fairdarts_keys_are_converted_to_flat_edge_numbers():
@@ -137,7 +139,7 @@ def test_fairdarts_keys_are_converted_to_flat_edge_numbers():
         re.sub(r"_ops\.(\d)", lambda match: f"_ops.{keys[int(match[1])]}", key): value
         for key, value in state.items()
     }
-    assert_holds(fairdarts_state, state, arch)
+    assert_loads_state(fairdarts_state, state, arch)
     with pytest.raises(ModelError, match="does not fit"):
         read_checkpoint("c.pt", arch.replace("4, 2)", "4, 1)"))
 
@@ -148,7 +150,7 @@ def fields(operation="sep_conv_3x3", wrap=lambda edges: edges):
     return {"normal": edges, "normal_concat": [2], "reduce": edges, "reduce_concat": [2]}
 
 
-def call(operation="sep_conv_3x3", **settings):
+def genotype_text(operation="sep_conv_3x3", **settings):
     """Return the `Genotype(...)` text of a one-node genotype."""
     return str(genotypes.Genotype(**fields(operation, **settings)))
 
@@ -169,14 +171,14 @@ PARTS = ("sep_conv_3x3", "dil_conv_5x5", "max_pool_3x3")
 @pytest.mark.parametrize(
     ("text", "note"),
     [
-        (call(wrap=scored), "(0.7, 1) are not used"),
-        (call(wrap=scored).replace("0.7", "tensor(-0.7, device='cuda:0')"), "(-0.7, 1)"),
+        (genotype_text(wrap=scored), "(0.7, 1) are not used"),
+        (genotype_text(wrap=scored).replace("0.7", "tensor(-0.7, device='cuda:0')"), "(-0.7, 1)"),
         (json.dumps(NESTED), "not used"),
         (f"starts\nepoch 1 gives {NESTED}\nends", "not used"),
         (f"[12:00] epoch 1: {fields('none')}\n[12:01] epoch 2: {fields()}", "last of the 2"),
         (json.dumps({"top1": 97.1, "genotype": fields()}, indent=1), ""),
-        (json.dumps({str(n): call() for n in range(3)}), "last of the 3"),
-        (call("dua_sepc_3x3"), ""),
+        (json.dumps({str(n): genotype_text() for n in range(3)}), "last of the 3"),
+        (genotype_text("dua_sepc_3x3"), ""),
     ],
     ids=range(8),
 )
@@ -189,17 +191,21 @@ def test_genotype_with_extra_cells_or_stages_is_refused():
     with pytest.raises(ModelError, match="normal2 cannot be built"):
         from_file(json.dumps(fields() | {"normal2": [["none", 0]]}))
     with pytest.raises(ModelError, match="several stages"):
-        from_file("".join(f"stage {n} genotype = {call(PARTS[2 - n])}\n" for n in (1, 1, 2, 2)))
+        from_file(
+            "".join(f"stage {n} genotype = {genotype_text(PARTS[2 - n])}\n" for n in (1, 1, 2, 2))
+        )
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "".join(f"part {n} of 3: genotype = {call(op)}\n" for n, op in enumerate(PARTS, 1)),
-        "".join(f"Stage: {n}\ngenotype = {call(op)}\n" for n, op in enumerate(PARTS)),
-        json.dumps({str(n): call(op) for n, op in enumerate(PARTS)}, indent=1),
+        "".join(
+            f"part {n} of 3: genotype = {genotype_text(op)}\n" for n, op in enumerate(PARTS, 1)
+        ),
+        "".join(f"Stage: {n}\ngenotype = {genotype_text(op)}\n" for n, op in enumerate(PARTS)),
+        json.dumps({str(n): genotype_text(op) for n, op in enumerate(PARTS)}, indent=1),
         json.dumps({f"cell_{n}": fields(op) for n, op in enumerate(PARTS)}),
-        f"genotype = [{', '.join(map(call, PARTS))}]",
+        f"genotype = [{', '.join(map(genotype_text, PARTS))}]",
     ],
     ids=range(5),
 )

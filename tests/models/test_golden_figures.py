@@ -24,7 +24,7 @@ def normal(name, shape):
     return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
 
 
-def filled(key, shape):
+def generated_weights(key, shape):
     """Return reproducible values of a plausible scale for the state-dict entry `key`."""
     z = normal(key, shape)
     if len(shape) > 1:
@@ -40,8 +40,10 @@ def test_logits_loss_and_gradient_match_the_authors_code(name):
     shape = {key: expected[key] for key in ("network", "variant", "init_channels", "layers")}
     cells = resolve_arch(str(expected["genotype"])).cells
     network = build_network(NetworkSpec(name="", cells=cells, classes=10, auxiliary=True, **shape))
-    state = network.double().placed(torch.device("cpu")).state_dict()
-    network.load_state_dict({k: filled(k, v.shape) if v.ndim else v for k, v in state.items()})
+    state = network.double().to_device(torch.device("cpu")).state_dict()
+    network.load_state_dict(
+        {k: generated_weights(k, v.shape) if v.ndim else v for k, v in state.items()}
+    )
     side = 32 if expected["network"] == "cifar" else 224
     images = normal("images", (4, 3, side, side))
 

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from hvdarts import infer, train
 from hvdarts.models import ModelError, load_network
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import measure_cost, widest_within
-from hvdarts.models.folding import fold
+from hvdarts.models.cost import max_width_for_budget, measure_cost
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.genotype.wiring import Cells, nb201_cells, pruned_wiring
 from hvdarts.models.ops.operations import OPERATIONS
@@ -95,14 +95,14 @@ def test_nb201_network_matches_a_plain_torch_implementation(letters):
     images, tensors = torch.randn(3, 3, 12, 12).double(), list(network.parameters())
     both = network(images)[0], plain_logits([SHORT[x] for x in letters], network, images)
     torch.testing.assert_close(*((y, torch.autograd.grad(y.square().sum(), tensors)) for y in both))
-    torch.testing.assert_close(fold(network.eval())(images)[0], network(images)[0])
+    torch.testing.assert_close(fold_batch_norm(network.eval())(images)[0], network(images)[0])
 
 
 @pytest.mark.parametrize(("network", "layers"), [("imagenet", 1), ("cifar", 2), ("cifar", 4)])
 def test_nb201_network_trains_with_any_stem_depth_and_training_aid(network, layers):
     changes = {"init_channels": 3, "auxiliary": True, "variant": "pool_bn"}
     built = build_network(spec_of(cells_of("3a1s03"), network=network, layers=layers, **changes))
-    built.recompute = True
+    built.grad_checkpointing = True
     logits, auxiliary = built(torch.randn(2, 3, 29, 29), torch.ones(built.edges, 2))
     (logits.sum() + auxiliary.sum()).backward()
     assert all(parameter.grad is not None for parameter in built.parameters())
@@ -111,7 +111,7 @@ def test_nb201_network_trains_with_any_stem_depth_and_training_aid(network, laye
 def test_mult_add_budget_picks_the_width_of_an_nb201_network():
     spec = spec_of(cells_of("333s31"), layers=3)
     exactly = measure_cost(build_network(spec)).mult_adds
-    assert [widest_within(spec, str(exactly - n)) for n in (0, 1)] == [16, 14]
+    assert [max_width_for_budget(spec, str(exactly - n)) for n in (0, 1)] == [16, 14]
 
 
 @given(st.lists(st.sampled_from(NAMES), min_size=6, max_size=6))

@@ -10,9 +10,9 @@ from hvdarts import genotypes
 from hvdarts.inference.loss import SmoothedCrossEntropy
 from hvdarts.models import load_network
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import measure_cost, widest_within
+from hvdarts.models.cost import max_width_for_budget, measure_cost
 from hvdarts.models.errors import ModelError
-from hvdarts.models.folding import fold
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.kernels import convolutions
 from hvdarts.models.spec import NetworkSpec
@@ -71,7 +71,7 @@ def test_state_dicts_have_the_published_keys_in_order(file, arch, changes):
 @pytest.mark.parametrize("name", golden.FILES)
 def test_golden_checkpoints_give_their_recorded_logits_loss_and_gradient(name, device):
     expected = golden.FILES[name]
-    network = load_network(golden.path_of(name), arch=golden.arch_of(name)).placed(
+    network = load_network(golden.path_of(name), arch=golden.arch_of(name)).to_device(
         torch.device(device)
     )
     images = golden.input_for(name).to(device, memory_format=torch.channels_last)
@@ -80,7 +80,7 @@ def test_golden_checkpoints_give_their_recorded_logits_loss_and_gradient(name, d
     assert sum(parameter.numel() for parameter in network.parameters()) == expected["params"]
     with exact_fp32():
         golden.assert_logits(network(images)[0], name, "eval_logits")
-        golden.assert_logits(fold(network)(images)[0], name, "eval_logits")
+        golden.assert_logits(fold_batch_norm(network)(images)[0], name, "eval_logits")
         outputs = network.train()(images)
         loss = SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, golden.TARGETS.to(device)) / 4
         loss.backward()
@@ -126,8 +126,10 @@ def test_baselines_match_torchvision_with_and_without_folding(name):
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(2, 3, 64, 64)
     torch.testing.assert_close(ours.eval()(images)[0], theirs.eval()(images))
-    torch.testing.assert_close(fold(ours)(images)[0], theirs(images), atol=1e-4, rtol=0)
-    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in fold(ours).modules())
+    torch.testing.assert_close(fold_batch_norm(ours)(images)[0], theirs(images), atol=1e-4, rtol=0)
+    assert not any(
+        isinstance(layer, torch.nn.BatchNorm2d) for layer in fold_batch_norm(ours).modules()
+    )
 
 
 def test_too_small_an_image_for_a_baseline_names_the_image_size_flag():
@@ -137,14 +139,14 @@ def test_too_small_an_image_for_a_baseline_names_the_image_size_flag():
 
 def test_the_budget_gives_the_widest_network_that_fits():
     base = spec("DARTS_V2")
-    width = widest_within(base, "600M")
+    width = max_width_for_budget(base, "600M")
     counts = [
         measure_cost(build_network(replace(base, init_channels=w))).mult_adds
         for w in (width, width + 2)
     ]
     assert counts[0] <= 600e6 < counts[1]
     with pytest.raises(ModelError, match="too little"):
-        widest_within(base, "1k")
+        max_width_for_budget(base, "1k")
 
 
 @pytest.mark.parametrize(("size", "dilation"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (1, 1)])

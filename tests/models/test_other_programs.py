@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.loading import load_network
-from hvdarts.models.ops.user_operation import own_operation
+from hvdarts.models.ops.user_operation import wrap_user_operation
 
 CELL = [[("sep_conv_3x3", 0), ("max_pool_3x3", 1)], [("skip_connect", 0), ("dil_conv_3x3", 2)]]
 
@@ -102,6 +102,6 @@ def test_user_operation_that_changes_dtype_or_layout_is_refused(change):
         def forward(self, x):
             return getattr(x, change)()
 
-    module = own_operation("odd", lambda *_: Changing(), Path("ops.py")).build(2, 1, True)
+    module = wrap_user_operation("odd", lambda *_: Changing(), Path("ops.py")).build(2, 1, True)
     with pytest.raises(ModelError, match=r"ops.py: odd, .* like its input"):
         module(torch.ones(2, 2, 4, 4))

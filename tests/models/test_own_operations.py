@@ -11,9 +11,9 @@ import torch
 from hvdarts import infer, train
 from hvdarts.benchmarks import plain
 from hvdarts.models import ModelError, load_network
-from hvdarts.models.build import build_network, try_own_operations
-from hvdarts.models.cost import measure_cost, widest_within
-from hvdarts.models.folding import fold
+from hvdarts.models.build import build_network, check_user_operations
+from hvdarts.models.cost import max_width_for_budget, measure_cost
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import describe, export, report
@@ -75,12 +75,14 @@ def test_logits_and_gradients_are_those_of_plain_pytorch(monkeypatch):
         parameter.data.copy_(reference)
     monkeypatch.setattr(plain.F, "avg_pool2d", last_pool_is_global())
     images = torch.randn(3, 3, 64, 64, dtype=torch.float64)
-    logits, expected = ours.placed(CPU)(images)[0], theirs(images)[0]
+    logits, expected = ours.to_device(CPU)(images)[0], theirs(images)[0]
     torch.testing.assert_close(logits, expected)
     (logits.square().sum() + expected.square().sum()).backward()
     for parameter, reference in pairs:
         torch.testing.assert_close(parameter.grad, reference.grad)
-    torch.testing.assert_close(fold(ours).placed(CPU)(images)[0], theirs.eval()(images)[0])
+    torch.testing.assert_close(
+        fold_batch_norm(ours).to_device(CPU)(images)[0], theirs.eval()(images)[0]
+    )
 
 
 def last_pool_is_global(pool=torch.nn.functional.avg_pool2d):
@@ -95,7 +97,7 @@ def test_drop_path_skips_a_user_identity_and_checkpointing_repeats_random_number
     older, newer = torch.rand(2, 4, 8, 8), torch.rand(2, 4, 4, 4)
     assert torch.equal(cell(older, newer, torch.zeros(2, 2)), cell.preprocess0(older))
     network, gradients = build_network(network_spec(CELL, OPS)), []
-    for network.recompute in (False, True):
+    for network.grad_checkpointing in (False, True):
         torch.manual_seed(0)
         logits, _ = network(torch.randn(4, 3, 32, 32))
         gradients += torch.autograd.grad(logits.square().sum(), network.stem0[0].weight)
@@ -134,7 +136,7 @@ def test_drop_path_skips_a_user_identity_and_checkpointing_repeats_random_number
 )
 def test_a_faulty_operations_file_raises_an_error_that_names_the_fault(text, message):
     with pytest.raises(ModelError, match=f"(?=.*--operations).*{message}"):
-        try_own_operations(network_spec(genotype("mine", "mine"), write_module(text)))
+        check_user_operations(network_spec(genotype("mine", "mine"), write_module(text)))
 
 
 def test_an_operation_is_checked_only_at_the_networks_sizes_and_widths():
@@ -143,7 +145,10 @@ def test_an_operation_is_checked_only_at_the_networks_sizes_and_widths():
     with pytest.raises(ModelError, match=r"input of \[1, 8, 7, 7\].*rounding up"):
         measure_cost(build_network(network_spec(cell, file, image_size=56)))
     budget = measure_cost(build_network(network_spec(cell, file, init_channels=24))).mult_adds
-    assert [widest_within(network_spec(cell, file), str(budget - n)) for n in (0, 1)] == [24, 20]
+    assert [max_width_for_budget(network_spec(cell, file), str(budget - n)) for n in (0, 1)] == [
+        24,
+        20,
+    ]
 
 
 def test_each_file_imports_its_own_utils_and_models_and_unloads_them():

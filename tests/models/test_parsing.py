@@ -208,7 +208,7 @@ def test_any_valid_genotype_survives_every_form_and_runs(normal, reduce, network
         layers=4,
         classes=3,
     )
-    built = build_network(spec).placed(torch.device("cpu"))
+    built = build_network(spec).to_device(torch.device("cpu"))
     logits = built(torch.randn(2, 3, 29, 29), torch.ones(built.edges, 2))[0]
     logits.sum().backward()
     assert logits.shape == (2, 3) and logits.isfinite().all()
@@ -230,7 +230,7 @@ VALUES = st.recursive(
 KEYS = st.sampled_from(
     [*SMALL_FIELDS, "normal/op_2_0", "normal/input_2_0", "normal_n2_switch", "normal_n2_p0"]
 )
-EDITED = st.builds(
+EDITED = st.matches(
     lambda i, n, text: SMALL[:i] + text + SMALL[i + n :],
     st.integers(0, len(SMALL)),
     st.integers(0, 30),

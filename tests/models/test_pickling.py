@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from hvdarts.models import ModelError, load_network
-from hvdarts.models.build import build_network, with_every_operation
+from hvdarts.models.build import build_network, spec_with_every_operation
 from hvdarts.models.files.storage import DamagedCheckpoint
-from hvdarts.models.folding import fold
+from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
@@ -36,7 +36,7 @@ def assert_copies_give_the_same_logits(network):
         torch.manual_seed(0)  # For the noise operation.
         return model(images)[0]
 
-    for original in (network.eval(), fold(network)):
+    for original in (network.eval(), fold_batch_norm(network)):
         expected = logits(original)
         for copied in copies_of(original):
             assert torch.equal(logits(copied), expected)
@@ -57,7 +57,7 @@ def small_spec(arch, operations=None):
 
 @pytest.mark.parametrize(("stem", "variant"), [("imagenet", "plain"), ("cifar", "pool_bn")])
 def test_network_with_every_operation_can_be_pickled(stem, variant):
-    spec = replace(with_every_operation(), init_channels=2, network=stem, variant=variant)
+    spec = replace(spec_with_every_operation(), init_channels=2, network=stem, variant=variant)
     assert_copies_give_the_same_logits(build_network(spec))
 
 
@@ -83,7 +83,7 @@ def test_loaded_network_keeps_its_classes_and_preprocessing_when_pickled():
 
 def test_built_in_operations_can_be_pickled():
     for operation in OPERATIONS.values():
-        used = operation.as_used(2, pool_bn=True)
+        used = operation.for_edge(2, pool_bn=True)
         copied = pickle.loads(pickle.dumps(used))
         assert repr(copied.build(2, 2, True)) == repr(used.build(2, 2, True))
 

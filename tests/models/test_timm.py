@@ -11,7 +11,7 @@ from PIL import Image
 from hvdarts import infer, train
 from hvdarts.models import load_network
 from hvdarts.models.files.loading import ModelError
-from hvdarts.models.timm_models import about
+from hvdarts.models.timm_models import timm_config
 from hvdarts.tools import export
 from tests.support import assert_same_run, checkpoint, refusal, train_here, words
 
@@ -66,7 +66,7 @@ def test_timm_model_trains_resumes_scores_and_exports_without_downloads(
 
 def test_a_stored_name_cannot_point_to_a_hub():
     with pytest.raises(ModelError, match="not a model of timm"):
-        about("timm/hf-hub:timm/resnet18.a1_in1k")
+        timm_config("timm/hf-hub:timm/resnet18.a1_in1k")
 
 
 def test_pretrained_weights_come_with_their_preprocessing(weights, photos, monkeypatch, capsys):

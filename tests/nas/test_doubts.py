@@ -9,7 +9,7 @@ import pytest
 from hvdarts import search
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.results import doubts
-from hvdarts.runfolder.progress import Progress
+from hvdarts.runfolder.progress import RunProgress
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
 from tests.support import status, words
 
@@ -42,7 +42,7 @@ def row(epoch, **changes):
     ],
 )
 def test_search_warnings_follow_from_the_recorded_metrics(recipe, history, mid_epoch, expected):
-    progress = Progress(history=history, evaluations=mid_epoch)
+    progress = RunProgress(history=history, evaluations=mid_epoch)
     warnings = doubts(options_for(recipe=recipe), progress, learns=recipe != "msr-darts")
     assert all(word in warning for word, warning in zip(expected, warnings, strict=True))
 

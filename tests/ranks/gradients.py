@@ -32,7 +32,7 @@ LR, DECAY, MOMENTUM = 0.05, 0.01, 0.9
 
 def make_exchange(clip, state=None, **settings):
     torch.manual_seed(0)
-    network = build_network(SPEC).placed(device)
+    network = build_network(SPEC).to_device(device)
     flat = FlatNetwork(network, lambda name, _: ParameterGroup(is_head="classifier" in name))
     optimizer = OptimizerSettings(weight_decay=DECAY, grad_clip=clip, momentum=MOMENTUM)
     exchange = AllReduce(world, flat, optimizer, **settings)

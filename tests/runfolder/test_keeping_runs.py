@@ -103,7 +103,7 @@ def test_a_job_whose_folder_is_replaced_leaves_the_new_one_alone(photos, monkeyp
         Path("run").mkdir()
         Path("run/.lock").touch()
 
-    monkeypatch.setattr("hvdarts.runfolder.folder.LOOK_SECONDS", 0)
+    monkeypatch.setattr("hvdarts.runfolder.folder.LOCK_CHECK_SECONDS", 0)
     before_micro_batch(monkeypatch, 3, replace_folder)
     flags = [*QUICK, "--data", photos, "--save", "run"]
     assert "replaced while this job ran" in refusal(capsys, train.main, *flags, code=1)

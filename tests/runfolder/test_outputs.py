@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from hvdarts import infer, train
 from hvdarts.runfolder.outputs import EXPORT, FEATURES, PICTURE, PREDICTIONS, SCORE
-from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.tools import describe, export, report
 from hvdarts.tools.comparison.columns import all_columns
 from hvdarts.tools.comparison.recognition import REPORT
@@ -44,9 +44,9 @@ def test_output_refuses_a_users_file_and_accepts_an_empty_one():
     for name in (*USER_FILES, "labels.npy", "train.index.safetensors", "weights.pt2"):
         for kind in (None, REPORT):
             with pytest.raises(UsageError, match=f"--output {name} exists, and is not"):
-                require_output(Path(name), "--output", kind=kind)
+                check_output_path(Path(name), "--output", kind=kind)
         Path(name).write_text("")
-        require_output(Path(name), "--output")
+        check_output_path(Path(name), "--output")
 
 
 def test_each_command_may_replace_only_its_own_kind_of_output(photos):
@@ -64,10 +64,10 @@ def test_each_command_may_replace_only_its_own_kind_of_output(photos):
     for kind, command, flags, suffixes in commands:
         for path in (Path(kind.name + suffix) for suffix in suffixes.split()):
             assert command.main(words(*flags, "--output", path)) == 0
-            require_output(path, "--output", kind=kind)
+            check_output_path(path, "--output", kind=kind)
             with pytest.raises(UsageError, match="exists, and is not"):
-                require_output(path, "--output", kind=SCORE if kind is REPORT else REPORT)
-    require_output(Path("f.npy"), "--features", kind=FEATURES)
+                check_output_path(path, "--output", kind=SCORE if kind is REPORT else REPORT)
+    check_output_path(Path("f.npy"), "--features", kind=FEATURES)
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_each_command_may_replace_only_its_own_kind_of_output(photos):
 def test_onnx_and_pt2_exports_are_recognised_as_earlier_outputs(photos, name):
     train_here(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
     assert export.main(["run/model_best.pth.tar", "--output", name]) == 0
-    require_output(Path(name), "--output", kind=EXPORT)
+    check_output_path(Path(name), "--output", kind=EXPORT)
 
 
 def test_report_with_any_declared_column_is_recognised_as_an_earlier_output():
@@ -84,12 +84,12 @@ def test_report_with_any_declared_column_is_recognised_as_an_earlier_output():
             Path("r.csv").write_text(f"{shown.name},{shown.name}_std\n1,2\n")
             Path("r.md").write_text(f"| {shown.title} |\n|---|\n| 1 |\n")
             for name in ("r.csv", "r.md"):
-                require_output(Path(name), f"{shown.name} in", kind=REPORT)
+                check_output_path(Path(name), f"{shown.name} in", kind=REPORT)
     Path("r.csv").write_text("vs_random_low,test_interval_error_high\n1,2\n")
-    require_output(Path("r.csv"), "--output", kind=REPORT)
+    check_output_path(Path("r.csv"), "--output", kind=REPORT)
     Path("r.csv").write_text("seeds_low\n1\n")
     with pytest.raises(UsageError, match="is not an earlier report file"):
-        require_output(Path("r.csv"), "--output", kind=REPORT)
+        check_output_path(Path("r.csv"), "--output", kind=REPORT)
 
 
 def test_checkpoint_format_may_not_collide_with_rotated_checkpoints(photos, capsys):

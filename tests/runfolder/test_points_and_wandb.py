@@ -88,7 +88,7 @@ def offline_runs():
 @pytest.mark.parametrize("main", [train.main, search.main], ids=["train", "search"])
 def test_wandb_logs_one_run_across_restarts(photos, main, capsys, monkeypatch):
     pytest.importorskip("wandb")
-    monkeypatch.setattr(tracker, "LAST_SECONDS", 300)
+    monkeypatch.setattr(tracker, "CLOSE_TIMEOUT_SECONDS", 300)
     flags = ["--data", photos, "--epochs", 2, "--report-freq", 2, "--wandb", "cells", "--name", "a"]
     flags += ["--init-channels", 4, "--layers", 3, "--image-size", 28, "--no-cuda", "--save", "run"]
     flags += ["--global-batch-size", 12, "--peak-lr", 0.05, "--num-workers", 1]
@@ -120,7 +120,7 @@ def test_wandb_failure_warns_once_and_training_continues(
     Path("wandb.py").write_text(client)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
-    monkeypatch.setattr(tracker, "LAST_SECONDS", seconds)
+    monkeypatch.setattr(tracker, "CLOSE_TIMEOUT_SECONDS", seconds)
     train_here(*SMALL, "--data", photos, "--epochs", 1, "--wandb", "cells")
     warnings = capsys.readouterr().err
     assert warnings.count("--wandb has stopped") == 1 and reason in warnings
@@ -128,7 +128,7 @@ def test_wandb_failure_warns_once_and_training_continues(
     alive = (
         child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE
     )
-    assert not [child for child in alive if str(tracker.CLIENT) in child.cmdline()]
+    assert not [child for child in alive if str(tracker.CLIENT_SCRIPT) in child.cmdline()]
 
 
 def test_missing_wandb_package_is_refused_before_the_run_starts(photos, capsys, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 
 from hvdarts import train
 from hvdarts.models import cell
-from hvdarts.models.build import with_every_operation
+from hvdarts.models.build import spec_with_every_operation
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.kernels import dense_maps as layout
 from hvdarts.models.ops import operations
@@ -116,7 +116,7 @@ def test_a_resumed_run_keeps_its_choice_of_graphs(photos):
 )
 def test_rounding_does_not_trip_the_self_test(precision, device):
     baseline = NetworkSpec(kind="torchvision", name="mobilenet_v3_small", classes=3, image_size=32)
-    for spec in (with_every_operation(), baseline):
+    for spec in (spec_with_every_operation(), baseline):
         assert "agree with float64" in check_operations(spec, torch.device(device), precision)
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from hvdarts import train
-from hvdarts.models.files.storage import DamagedCheckpoint, read_file, serialize
+from hvdarts.models.files.storage import DamagedCheckpoint, read_raw_content, serialize
 from hvdarts.runtime import checks
 from hvdarts.runtime.machine import Machine
 from hvdarts.training import meter
@@ -142,7 +142,7 @@ def test_a_flipped_bit_in_a_checkpoint_is_detected_or_harmless():
     for position in range(len(raw)):
         Path("c.pt").write_bytes(flip(raw, position))
         try:
-            torch.testing.assert_close(read_file(Path("c.pt")), content, rtol=0, atol=0)
+            torch.testing.assert_close(read_raw_content(Path("c.pt")), content, rtol=0, atol=0)
             assert position >= len(raw) - 79  # The flipped bit was in the trailing checksum.
         except DamagedCheckpoint:
             pass

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from hvdarts.models import load_network
 from hvdarts.models.build import initial_network
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.runfolder.progress import Progress, Tally
+from hvdarts.runfolder.progress import EpochTotals, RunProgress
 from hvdarts.training.data import TrainingData
 from tests.ranks.watching import before_each_micro_batch
 from tests.support import TINY, checkpoint, rows, train_here, write_photos
@@ -77,8 +77,8 @@ def test_training_matches_a_plain_pytorch_loop(tmp_path, monkeypatch, clip):
 
 
 def test_earliest_of_equal_scores_stays_the_best():
-    progress, is_new_best = Progress(), []
+    progress, is_new_best = RunProgress(), []
     for progress.step, top1 in enumerate([40, 50, 50, 45], 1):
-        progress.tally = Tally(seconds=math.inf)
-        is_new_best.append(progress.enter({"val_top1": top1}, ends_epoch=True))
+        progress.tally = EpochTotals(seconds=math.inf)
+        is_new_best.append(progress.record_validation({"val_top1": top1}, ends_epoch=True))
     assert is_new_best == [True, True, False, False] and progress.best_step == 2

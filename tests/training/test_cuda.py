@@ -44,7 +44,7 @@ ON_GPU = [word for word in TINY if word != "--no-cuda"] + ["--kernels", "torch"]
 
 def test_training_step_stays_on_the_meta_device():
     device = torch.device("meta")
-    network = build_network(SPEC).placed(device)
+    network = build_network(SPEC).to_device(device)
     exchange = AllReduce(World(), FlatNetwork(network), OptimizerSettings(grad_clip=5))
     images = torch.empty(2, 32, 32, 3, dtype=torch.uint8, device=device)
     labels = torch.empty(2, dtype=torch.int64, device=device)
@@ -210,7 +210,7 @@ def test_training_variants_and_the_cpu_match_eager_gpu_training(photos, variant,
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "noise"])
 def test_each_operations_gpu_gradient_matches_the_cpu(name, stride):
-    operation = OPERATIONS[name].as_used(stride, False).build(6, stride, True).double()
+    operation = OPERATIONS[name].for_edge(stride, False).build(6, stride, True).double()
     images = torch.randn(3, 6, 9, 8).double()
     weights, gradients = torch.randn_like(operation(images)), []
     for device, layout in (("cpu", torch.contiguous_format), ("cuda", torch.channels_last)):

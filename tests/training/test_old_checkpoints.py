@@ -20,7 +20,7 @@ from hvdarts.inference.loss import SmoothedCrossEntropy
 from hvdarts.models import ModelError, load_network
 from hvdarts.models.build import build_network
 from hvdarts.models.files.migration import read_content, upgrade
-from hvdarts.models.files.storage import read_file
+from hvdarts.models.files.storage import read_raw_content
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
@@ -51,14 +51,14 @@ from tests.support import (
 )
 def test_upgraded_checkpoint_has_every_key_that_is_written_today(path):
     upgraded = read_content(path)
-    today = Checkpoint.read(upgraded).write()
+    today = Checkpoint.from_content(upgraded).to_content()
     assert today.keys() - upgraded.keys() <= {"cell_origin"}  # Written only for users' scripts.
     for key in ("network", "preprocessing", "progress", "run", "provenance"):
         assert upgraded[key].keys() == today[key].keys()
 
 
 def test_upgrade_adds_the_modules_of_an_operations_file_and_leaves_its_input_alone():
-    stored = read_file(FIXTURES / "format-1/model.safetensors")
+    stored = read_raw_content(FIXTURES / "format-1/model.safetensors")
     operations = {"name": "ops.py", "sha256": "abc", "names": ["mine"]}
     stored["network"]["operations"] = dict(operations)
     assert upgrade(stored)["network"]["operations"] == operations | {"modules": {}}
@@ -95,7 +95,7 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
     start, *_ = prepare(read_request(flags), Opening(), World(), Watchdog(60, 60))
     saved, experiment = start.checkpoint, start.experiment
     assert saved.progress.epoch == 1 and saved.progress.best_top1 in (12.5, None)
-    network = build_network(experiment.network).placed(torch.device("cpu"))
+    network = build_network(experiment.network).to_device(torch.device("cpu"))
     optimizer = distributed_optimizer(network, experiment.options, World())
     Weights(network, optimizer).take(saved.state)
 

@@ -13,7 +13,7 @@ from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import Score
 from hvdarts.loaders.batches.sampler import EpochSampler
-from hvdarts.runfolder.checkpoint import State
+from hvdarts.runfolder.checkpoint import TrainingState
 from hvdarts.runtime.stopping import SIGNALS
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.start.opening import Opening
@@ -66,7 +66,7 @@ class Line(Task):
         weights = {"slope": self.slope[0].detach().clone(), "offset": self.offset.detach().clone()}
         moments = {key: value.clone() for key, value in self.adam.state[self.offset].items()}
         extra_state = {"adam": moments, "place": self.other_place}
-        return State(weights, self.optimizer.optimizer_state_dict(), task=extra_state)
+        return TrainingState(weights, self.optimizer.optimizer_state_dict(), task=extra_state)
 
     def take_state(self, saved):
         if saved:

@@ -10,7 +10,7 @@ from typing import cast
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError
 from hvdarts.models.exporting import require_onnx
-from hvdarts.models.latency import MEASURE, measure_latency
+from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools.comparison.control import difference, is_tested, top1_by_search
 from hvdarts.tools.comparison.groups import Group, by_search, label
@@ -333,7 +333,7 @@ def all_columns(groups: list[Group]) -> list[Column]:
             "Latency (ms)",
             _over_seeds(_latency, 3, exact=True),
             csv_order=2,
-            explanation=f"Latency: {MEASURE} of the machine that made this table.",
+            explanation=f"Latency: {LATENCY_CONDITIONS} of the machine that made this table.",
         ),
         Column(
             "search_hours",

@@ -8,7 +8,7 @@ from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.results import against_collapse
 from hvdarts.nas.spaces.rules import has_collapsed
 from hvdarts.nas.spaces.space import Space
-from hvdarts.runfolder.progress import Row
+from hvdarts.runfolder.progress import MetricsRow
 from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
 from hvdarts.tools.comparison.charts import Curve, chart, swatch
 from hvdarts.tools.comparison.runs import RunSummary
@@ -30,7 +30,11 @@ def _kept(cell_type: str, cells: Cells, space: Space, edge: tuple[int, int]) -> 
 
 
 def _edges(
-    cell_type: str, cells: Cells, space: Space, rows: list[tuple[float, Row]], stage_ends: list[int]
+    cell_type: str,
+    cells: Cells,
+    space: Space,
+    rows: list[tuple[float, MetricsRow]],
+    stage_ends: list[int],
 ) -> list[str]:
     """Return HTML with a chart for each edge of a cell: its operations' weights by epoch.
 

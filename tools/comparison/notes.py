@@ -49,7 +49,7 @@ def _known(group: Group) -> list[str]:
     """
     one_per_search = [runs[0] for runs in by_search(group)]
     if len(one_per_search) == 1:
-        return _once(remark for run in group for remark in run.provenance.remarks())
+        return _once(remark for run in group for remark in run.provenance.warnings())
     seeds: dict[str, list[str]] = {}
     for run in one_per_search:
         for warning in run.provenance.doubts:

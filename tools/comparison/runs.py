@@ -15,16 +15,16 @@ from hvdarts.config.recipes import read_recipe
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import method_flags
 from hvdarts.models.errors import ModelError
-from hvdarts.models.genotype.catalog import name_of, paper_of
-from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_folder
+from hvdarts.models.genotype.catalog import find_cell_name, paper_of
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance
 from hvdarts.nas.methods import DRAWN, RANDOM
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import FinalScore, read_final_score
-from hvdarts.runfolder.progress import Progress, Row
-from hvdarts.runfolder.rotation import recover
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
+from hvdarts.runfolder.rotation import find_latest_checkpoint
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Compare
 from hvdarts.utils.options import extract_options, options_with
@@ -38,7 +38,7 @@ class RunSummary:
     options: ResolvedOptions
     cells: Cells | None  # For a search, the cells that it derived last.
     experiment: Experiment | None = None  # None for a cell that was sampled without training.
-    progress: Progress = field(default_factory=Progress)
+    progress: RunProgress = field(default_factory=RunProgress)
     per_pass: list[int] = field(default_factory=list)
     test: FinalScore | None = None
 
@@ -62,7 +62,7 @@ class RunSummary:
             return self.trained.network.name
         if not self.cells:
             return "none yet"
-        return name_of(self.cells) or f"cell-{self.cells.digest()}"
+        return find_cell_name(self.cells) or f"cell-{self.cells.short_hash()}"
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class RunSummary:
         return self.experiment is None or self.progress.epoch >= self.options.epochs
 
     @cached_property
-    def scores(self) -> list[Row]:
+    def scores(self) -> list[MetricsRow]:
         """The metrics of every validation of the run, including those inside an epoch, in order."""
         rows = self.progress.history + self.progress.evaluations
         scored = (row for row in rows if row.get("val_top1") is not None)
@@ -163,7 +163,7 @@ def _random_cell(folder: Path) -> RunSummary | None:
     if values.get("method") not in DRAWN:
         return None
     try:
-        return RunSummary(str(folder), ResolvedSearch(**values), read_folder(folder)[0])
+        return RunSummary(str(folder), ResolvedSearch(**values), read_run_cell(folder)[0])
     except TypeError:
         raise UsageError(f"{config} lacks some options. Run its search again.") from None
     except ModelError as error:
@@ -175,7 +175,7 @@ def read_run(text: str) -> RunSummary:
     folder = Path(text)
     if not folder.exists():
         raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
-    saved = recover(folder).checkpoint if folder.is_dir() else None
+    saved = find_latest_checkpoint(folder).checkpoint if folder.is_dir() else None
     if saved is None:
         sampled = _random_cell(folder)
         if sampled:
@@ -188,5 +188,5 @@ def read_run(text: str) -> RunSummary:
     if test and (test.step != progress.best_step or progress.epoch < experiment.options.epochs):
         test = None  # It belongs to an earlier best checkpoint.
     return RunSummary(
-        str(folder), experiment.options, cells, experiment, progress, saved.images_per_pass, test
+        str(folder), experiment.options, cells, experiment, progress, saved.micro_batch_sizes, test
     )

@@ -15,7 +15,7 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.exporting import require_onnx
-from hvdarts.models.provenance import Provenance, Seen
+from hvdarts.models.provenance import Provenance, UsedImages
 from hvdarts.nas.control import Draw
 from hvdarts.nas.final import SIZES, budget_of, recipe_for_small_images
 from hvdarts.nas.methods import DRAWN, RANDOM
@@ -24,7 +24,7 @@ from hvdarts.nas.options import ResolvedSearch, SearchOptions, options_ignored_b
 from hvdarts.nas.own_method import method_class
 from hvdarts.nas.spaces.rules import cells_of, random_scores, strongest
 from hvdarts.runfolder.checkpoint import Experiment
-from hvdarts.runfolder.rotation import Recovered
+from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
@@ -80,7 +80,9 @@ class Preflight:
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
         return read_request(flags, options_type)
 
-    def _data(self, request: RunRequest, seen: Seen, use: TaskSplitter | None = None) -> Dataset:
+    def _data(
+        self, request: RunRequest, seen: UsedImages, use: TaskSplitter | None = None
+    ) -> Dataset:
         return open_shared_dataset(World(), request.merged, None, seen, use)
 
     def _started(self, request: RunRequest, setup: Opening) -> Experiment:
@@ -88,7 +90,9 @@ class Preflight:
         dataset = self._data(request, setup.seen(request), setup.use(request))
         cpu = torch.device("cpu")
         folder, ranks = Path(str(request.merged.save)), self.ranks or _ENOUGH_RANKS
-        experiment = settle(request, setup, dataset, folder, Recovered(), ranks, cpu).experiment
+        experiment = settle(
+            request, setup, dataset, folder, RecoveredCheckpoint(), ranks, cpu
+        ).experiment
         min_batch = resolve(request, self.ranks or 1, dataset_traits(dataset)).global_batch_size
         require_batch(min_batch, len(dataset.train), self.ranks or 1)
         return experiment
@@ -168,7 +172,7 @@ class Preflight:
                 settings["search"] = _for_network(settings["search"], training)
             runs["search"] = self._search(settings["search"])
             if training:  # Refuses a training that would validate on what the search reads.
-                self._data(request, runs["search"].provenance.seen)
+                self._data(request, runs["search"].provenance.used_images)
         return CheckedRow(replace(row, settings=settings), runs, placeholder)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from hvdarts.models.files.migration import upgrade_study_inputs
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
-from hvdarts.models.provenance import digest_of
-from hvdarts.runfolder.ownership import LOCK
+from hvdarts.models.provenance import hash_strings
+from hvdarts.runfolder.ownership import LOCK_FILE
 from hvdarts.tools.study.preflight import CheckedRow, CheckedRun
 from hvdarts.tools.study.rows import COMMANDS
 from hvdarts.utils.errors import UsageError, join_first
@@ -30,7 +30,7 @@ def _inputs(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
 
     If the run was set up with a placeholder cell, only the entries about its data are meaningful.
     """
-    facts = run.provenance.facts() | {"space": f"#{digest_of([str(run.edges)])[:8]}"}
+    facts = run.provenance.facts() | {"space": f"#{hash_strings([str(run.edges)])[:8]}"}
     if has_placeholder:
         return {key: value for key, value in facts.items() if key in ("data", "pixels", "shrunk")}
     return facts
@@ -81,7 +81,7 @@ def _bound(row_folder: Path) -> list[str]:
 
     def has_begun(run: Path) -> bool:
         has_result = (run / GENOTYPE_FILE).exists() or any(run.glob("*.pth.tar"))
-        return has_result or ((run / LOCK).exists() and is_locked(run / LOCK))
+        return has_result or ((run / LOCK_FILE).exists() and is_locked(run / LOCK_FILE))
 
     if any(map(has_begun, row_folder.glob("train-*-*/"))) or any(
         map(is_locked, row_folder.glob(".job-*"))

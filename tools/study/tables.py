@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from hvdarts.runfolder.ownership import require_output
+from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.tools.comparison.columns import LATENCY
 from hvdarts.tools.comparison.control import is_tested
 from hvdarts.tools.comparison.forms import to_csv, to_latex, to_text
@@ -21,7 +21,7 @@ PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
 def require_outputs(folder: Path) -> None:
     """Raise a UsageError if writing the study's results would fail or replace a user's file."""
     for name in FILES:
-        require_output(folder / name, "--save", kind=REPORT)
+        check_output_path(folder / name, "--save", kind=REPORT)
 
 
 def _for_a_paper(full: Table) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.runfolder.log import Log
-from hvdarts.runfolder.ownership import LOCK
+from hvdarts.runfolder.ownership import LOCK_FILE
 from hvdarts.runtime.stopping import STOP_FILE_REASON, StopRequests
 from hvdarts.scripts.launch import STOPPED
 from hvdarts.tools.study.jobs import Job, Run
@@ -105,7 +105,7 @@ class Worker:
 
         When a study is killed, its current run lives on for as long as it takes to save.
         """
-        lock = run.folder / LOCK
+        lock = run.folder / LOCK_FILE
         while not self.stop.reason() and lock.exists() and is_locked(lock):
             self.log.warn_once(f"{title} is in use: waiting for that process to end.")
             time.sleep(LOOK_SECONDS)

@@ -118,7 +118,7 @@ def _cell_mismatch(
     def run_fused(older: Tensor, newer: Tensor) -> tuple[Tensor, ...]:
         with fused.begin_pass(older) as fused_pass:
             factors = None if keep_mask is None else align_keep_mask(keep_mask)
-            return cell(fused_pass, older, newer, factors, fused.network.recompute)
+            return cell(fused_pass, older, newer, factors, fused.network.grad_checkpointing)
 
     with exact_fp32():
         float_inputs = [x.detach().float().requires_grad_() for x in inputs]
@@ -153,11 +153,11 @@ def network_mismatch(
         c.register_forward_pre_hook(partial(record_inputs, i)) for i, c in enumerate(network.cells)
     ]
     # Without gradient checkpointing, a job that barely fits would have no room for an fp32 pass.
-    checkpointing, network.recompute = network.recompute, True
+    checkpointing, network.grad_checkpointing = network.grad_checkpointing, True
     plain = run_network(network, precision)
     with exact_fp32():
         exact = run_network(network, "fp32")
-    network.recompute = checkpointing
+    network.grad_checkpointing = checkpointing
     for hook in hooks:
         hook.remove()
     distinct_cells = {

@@ -135,11 +135,11 @@ class KernelTrial:
         from hvdarts.models.kernels.fused import FusedNetwork
 
         torch.manual_seed(0)
-        network = DartsNetwork(self.workload.spec).placed(self.device)
+        network = DartsNetwork(self.workload.spec).to_device(self.device)
         for parameter in network.parameters():
             if parameter.ndim == 1:  # BatchNorm weights of 1 and biases of 0 could hide a fault.
                 parameter.data += 0.2 * torch.randn_like(parameter)
-        network.recompute = self.workload.recompute
+        network.grad_checkpointing = self.workload.recompute
         return FusedNetwork(network, self.progress)
 
     @cached_property

@@ -9,8 +9,8 @@ from pathlib import Path
 from hvdarts.config.request import RunRequest
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.folder import RunFolder
-from hvdarts.runfolder.ownership import require_free
-from hvdarts.runfolder.rotation import LATEST, Recovered, recover
+from hvdarts.runfolder.ownership import require_no_user_files
+from hvdarts.runfolder.rotation import LATEST, RecoveredCheckpoint, find_latest_checkpoint
 from hvdarts.training.start.opening import Opening
 from hvdarts.utils.errors import UsageError
 
@@ -37,7 +37,9 @@ def choose_folder(request: RunRequest, setup: Opening) -> Path:
     return Path("runs", f"{setup.name(request)}-{request.recipe}-seed{stated.seed}")
 
 
-def earlier_work(request: RunRequest, folder: RunFolder, may_hold_cell: bool = False) -> Recovered:
+def earlier_work(
+    request: RunRequest, folder: RunFolder, may_hold_cell: bool = False
+) -> RecoveredCheckpoint:
     """Find the checkpoint to resume from, if any: first in the run folder, then at --resume.
 
     The run folder comes first so that one command serves for every restart. Raises a UsageError if
@@ -48,14 +50,14 @@ def earlier_work(request: RunRequest, folder: RunFolder, may_hold_cell: bool = F
         folder.lock_if_used()
     else:
         folder.require_idle()
-    recovered = recover(folder.path, stated.checkpoint_format, stated.save)
+    recovered = find_latest_checkpoint(folder.path, stated.checkpoint_format, stated.save)
     if recovered.path and not recovered.checkpoint:
         raise UsageError(
             f"{recovered.path} was written by another program and would be overwritten. To "
             f"continue it, pass --resume-dir {folder.path} and another --save."
         )
     if recovered.path is None:
-        require_free(folder.path)
+        require_no_user_files(folder.path)
         if (folder.path / GENOTYPE_FILE).exists() and not may_hold_cell:
             raise UsageError(
                 f"{folder.path} holds a cell. To train it, give that folder to --arch of "
@@ -65,10 +67,10 @@ def earlier_work(request: RunRequest, folder: RunFolder, may_hold_cell: bool = F
         path = Path(source)
         if path.is_dir():
             # Horovod's ImageNet example names its checkpoints like this.
-            recovered = recover(path, "{exp}/checkpoint-{epoch}.pth.tar")
+            recovered = find_latest_checkpoint(path, "{exp}/checkpoint-{epoch}.pth.tar")
             recovered = replace(recovered, damaged=[], in_place=False)
         else:
-            recovered = Recovered.of(path)
+            recovered = RecoveredCheckpoint.read(path)
         if recovered.path and recovered.path.parent.resolve() == folder.path.resolve():
             raise UsageError(f"--save {folder.path} is the old run's own folder. Choose a new one.")
     if recovered.path is None and source is not None:

@@ -11,8 +11,8 @@ from hvdarts.config.request import Overrides
 from hvdarts.inference.trained import Trained
 from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.classes import are_same_classes
-from hvdarts.models.files.loading import Stored
-from hvdarts.models.genotype.arch import Arch
+from hvdarts.models.files.loading import StoredNetwork
+from hvdarts.models.genotype.arch import ResolvedArch
 from hvdarts.models.networks import Network
 from hvdarts.models.photos import Preprocessing
 from hvdarts.models.provenance import Provenance
@@ -30,7 +30,7 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
     Flags on the command line override them.
     """
     return network_layer(spec) | {
-        "arch": Arch(spec.name, spec.cells).text(),
+        "arch": ResolvedArch(spec.name, spec.cells).text(),
         "network": spec.network,
         "image_size": settings.image_size,
         "mean": settings.mean,
@@ -47,7 +47,7 @@ def with_its_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
     current, is_cifar = experiment.preprocessing, experiment.network.network == "cifar"
     if not experiment.network.is_baseline:
         return experiment
-    resize = source.at_size(current.image_size, is_cifar).resize
+    resize = source.with_image_size(current.image_size, is_cifar).resize
     settings = replace(current, resize=resize, interpolation=source.interpolation)
     return replace(experiment, preprocessing=settings)
 
@@ -74,7 +74,7 @@ def require_not_from_imagenet(val: ImageSource) -> None:
         )
 
 
-def descended(provenance: Provenance, source: Stored) -> Provenance:
+def descended(provenance: Provenance, source: StoredNetwork) -> Provenance:
     """Return a fine-tune's provenance, extended with that of the checkpoint that it starts from.
 
     The images that the source was trained or searched on count as seen by the new run too. The
@@ -101,7 +101,7 @@ def kept_weights(
     """
     target, state = network.state_dict(), trained.stored.state
     heads = tuple(f"{name}." for name in network.head_names())
-    has_class_names = trained.stored.described
+    has_class_names = trained.stored.has_class_names
     unnamed_imagenet = not has_class_names and len(trained.classes) == len(classes) == 1000
     keeps_head = unnamed_imagenet or (
         has_class_names and are_same_classes(trained.classes, classes)

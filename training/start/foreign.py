@@ -14,10 +14,10 @@ from typing import Any
 from hvdarts.config.papers import PAPER_SETTINGS
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import resolve
-from hvdarts.models.files.loading import Stored
+from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.runfolder.checkpoint import Checkpoint, Experiment, State
-from hvdarts.runfolder.progress import Progress, Row
+from hvdarts.runfolder.checkpoint import Checkpoint, Experiment, TrainingState
+from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runfolder.records import TEXT_FILES
 from hvdarts.training.schedules import Schedule
 from hvdarts.utils.errors import UsageError
@@ -32,7 +32,7 @@ def network_layer(spec: NetworkSpec) -> Overrides:
     return {name: getattr(spec, name) for name in names} if spec.kind == "darts" else {}
 
 
-def require_fit(path: Path, stored: Stored, request: RunRequest, classes: int) -> None:
+def require_fit(path: Path, stored: StoredNetwork, request: RunRequest, classes: int) -> None:
     """Raise a UsageError if the flags or the number of classes contradict the checkpoint."""
     for name, value in network_layer(stored.spec).items():
         if request.user_values.get(name, value) != value and name != "variant":
@@ -125,9 +125,9 @@ def _require_schedule(path: Path, schedule: Schedule, epoch: int, lr: float) -> 
     )
 
 
-def _history(folder: Path, epochs: int) -> list[Row]:
+def _history(folder: Path, epochs: int) -> list[MetricsRow]:
     """Rebuild one metrics row per epoch from an old run's text files. Missing values are None."""
-    rows: list[Row] = [{"epoch": n, "imported": True} for n in range(1, epochs + 1)]
+    rows: list[MetricsRow] = [{"epoch": n, "imported": True} for n in range(1, epochs + 1)]
     for name, key in TEXT_FILES.items():
         values: list[float] = []
         with suppress(OSError, ValueError):
@@ -137,7 +137,7 @@ def _history(folder: Path, epochs: int) -> list[Row]:
     return rows
 
 
-def as_checkpoint(path: Path, stored: Stored, experiment: Experiment) -> Checkpoint:
+def as_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment) -> Checkpoint:
     """Convert another program's checkpoint into an hvdarts Checkpoint to resume from.
 
     Raises a UsageError if its optimizer or learning rate does not match the experiment's options.
@@ -156,7 +156,7 @@ def as_checkpoint(path: Path, stored: Stored, experiment: Experiment) -> Checkpo
     _require_schedule(path, extract_options(Schedule, options), epoch, float(first_group["lr"]))
     step = epoch * math.ceil(experiment.data.counts["train"] / options.global_batch_size)
     best = content.get("best_acc_top1")
-    progress = Progress(
+    progress = RunProgress(
         epoch=epoch,
         step=step,
         validated_step=step,
@@ -164,4 +164,4 @@ def as_checkpoint(path: Path, stored: Stored, experiment: Experiment) -> Checkpo
         best_top1=None if best is None else float(best),
         history=_history(path.parent, epoch),
     )
-    return Checkpoint(experiment, State(stored.state, optimizer), progress, [])
+    return Checkpoint(experiment, TrainingState(stored.state, optimizer), progress, [])

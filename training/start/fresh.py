@@ -11,9 +11,9 @@ from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.record import record_dataset
-from hvdarts.models.build import build_network, try_own_operations
-from hvdarts.models.cost import Cost, measure_cost, widest_within
-from hvdarts.models.genotype.arch import Arch, resolve_arch
+from hvdarts.models.build import build_network, check_user_operations
+from hvdarts.models.cost import NetworkCost, max_width_for_budget, measure_cost
+from hvdarts.models.genotype.arch import ResolvedArch, resolve_arch
 from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
@@ -23,7 +23,7 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
 
-def network_spec(options: ResolvedOptions, arch: Arch, classes: int) -> NetworkSpec:
+def network_spec(options: ResolvedOptions, arch: ResolvedArch, classes: int) -> NetworkSpec:
     """Return the specification of the network that the options and the parsed --arch describe."""
     cell = extract_options(CellOptions, options)
     return NetworkSpec(
@@ -42,7 +42,7 @@ def network_spec(options: ResolvedOptions, arch: Arch, classes: int) -> NetworkS
 
 
 def preprocessing_for(options: ResolvedOptions) -> Preprocessing:
-    size, resize = options.image_size, Preprocessing.resize_for
+    size, resize = options.image_size, Preprocessing.default_resize
     return Preprocessing(
         image_size=size,
         resize=resize(size, options.network == "cifar"),
@@ -56,7 +56,7 @@ def experiment_of(
     request: RunRequest,
     options: ResolvedOptions,
     spec: NetworkSpec,
-    cost: Cost,
+    cost: NetworkCost,
     dataset: Dataset,
     workers: int,
     cell_provenance: Provenance = Provenance(),
@@ -93,12 +93,12 @@ def fresh(
                 "it. Leave one of them out."
             )
         spec = network_spec(resolve(request, workers, dataset_traits(dataset)), arch, classes)
-        width = widest_within(spec, stated.max_mult_adds)
+        width = max_width_for_budget(spec, stated.max_mult_adds)
         request = replace(request, inherited=request.inherited | {"init_channels": width})
     options = extract_options(ResolvedTraining, resolve(request, workers, dataset_traits(dataset)))
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
-    try_own_operations(spec)
+    check_user_operations(spec)
     cost = measure_cost(build_network(spec))
     experiment = experiment_of(request, options, spec, cost, dataset, workers, arch.provenance)
     return experiment, arch.notes

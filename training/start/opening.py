@@ -17,13 +17,13 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.outputs import match_outputs
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.build import build_network
-from hvdarts.models.files.loading import read_checkpoint, with_operations
-from hvdarts.models.files.recognition import first_misfit
+from hvdarts.models.files.loading import attach_operations, read_checkpoint
+from hvdarts.models.files.recognition import first_mismatch
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.ops.user_file import read_operations
-from hvdarts.models.provenance import HELD_OUT, Seen
+from hvdarts.models.provenance import HELD_OUT, UsedImages
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import fetch_weights, timm_preprocessing
+from hvdarts.models.timm_models import fetch_pretrained_weights, timm_preprocessing
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.training.start.advice import first_run_advice
 from hvdarts.training.start.finetuned import (
@@ -95,7 +95,7 @@ def _pretrained(request: RunRequest, dataset: Dataset, workers: int) -> Start:
     settings, spec = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
     request = replace(request, inherited=inherited_options(spec, settings))
     experiment, notes = fresh(request, dataset, workers)
-    weights = fetch_weights(experiment.network)
+    weights = fetch_pretrained_weights(experiment.network)
     provenance = replace(experiment.provenance, started_from=weights_digest(weights))
     experiment = with_its_crop(replace(experiment, provenance=provenance), settings)
     note = f"Starting from the pretrained {arch.name}, with its preprocessing."
@@ -131,17 +131,17 @@ class Opening:
         """
         return None
 
-    def seen(self, request: RunRequest) -> Seen:
+    def seen(self, request: RunRequest) -> UsedImages:
         """Return the images used to find a new run's cell or to train its initial weights.
 
         These images must not appear in the new run's validation or test split.
         """
-        stated, seen = request.merged, Seen()
+        stated, seen = request.merged, UsedImages()
         if stated.init_from:
-            seen = _source(request).stored.provenance.seen
+            seen = _source(request).stored.provenance.used_images
         if "arch" in request.user_values or not stated.init_from:
             arch = extract_options(CellOptions, stated).arch
-            seen |= resolve_arch(arch, request.operations).provenance.seen
+            seen |= resolve_arch(arch, request.operations).provenance.used_images
         return seen
 
     def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
@@ -165,13 +165,13 @@ class Opening:
             )
         request = replace(request, inherited=network_layer(stored.spec))
         experiment, notes = fresh(request, dataset, workers)
-        misfit = first_misfit(experiment.network, stored.state)
+        misfit = first_mismatch(experiment.network, stored.state)
         if misfit:
             raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
         order = request.merged.class_order
         outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
-        provenance = experiment.provenance.after("continued from another program's run")
+        provenance = experiment.provenance.with_events("continued from another program's run")
         experiment = replace(experiment, provenance=provenance)
         return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
 
@@ -194,13 +194,13 @@ class Opening:
                 run_folder, f"--operations (the built-in ones there, {operations_file.name} here)"
             )
         state, accepted = saved.state.state_dict, request.merged.accept_changed_code
-        network, code_changes = with_operations(
+        network, code_changes = attach_operations(
             stored.network, state, request.operations, run_folder, accepted
         )
         if not explicit_resume or "arch" in request.user_values:
             stated = replace(request, inherited=stored.first_start.inherited).merged
             arch = resolve_arch(extract_options(CellOptions, stated).arch, request.operations)
-            if not arch.builds(network):
+            if not arch.matches(network):
                 wired = ", wired differently" if arch.name == stored.network.name else ""
                 raise settings_mismatch(
                     run_folder, f"--arch ({stored.network.name} there, {arch.name} here{wired})"
@@ -218,4 +218,4 @@ class Opening:
 
         `spec` may have smaller images and fewer classes than the experiment's network.
         """
-        return build_network(spec).placed(torch.device("cpu"))
+        return build_network(spec).to_device(torch.device("cpu"))

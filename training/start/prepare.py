@@ -9,9 +9,9 @@ from hvdarts.config.request import RunRequest
 from hvdarts.config.resuming import with_stored_settings
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.models.provenance import Seen
+from hvdarts.models.provenance import UsedImages
 from hvdarts.runfolder.folder import RunFolder
-from hvdarts.runfolder.rotation import Recovered
+from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.checks import check_operations, check_ranks
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine, configure_machine
@@ -81,7 +81,7 @@ def prepare(
     with synchronised_errors(
         world
     ):  # The checkpoint reaches the other ranks later, inside `start`.
-        recovered = earlier_work(request, folder) if world.is_main else Recovered()
+        recovered = earlier_work(request, folder) if world.is_main else RecoveredCheckpoint()
     stored_experiment = world.broadcast(
         recovered.checkpoint.experiment if recovered.checkpoint else None
     )
@@ -99,7 +99,7 @@ def prepare(
         else (None, None)
     )
     resplit = run_on_rank_0(world, lambda: setup.use(request, stored_options))
-    seen = run_on_rank_0(world, lambda: Seen() if recovered.path else setup.seen(request))
+    seen = run_on_rank_0(world, lambda: UsedImages() if recovered.path else setup.seen(request))
     dataset = open_shared_dataset(world, stated, stored_provenance, seen, resplit)
     ranks = stated.dry_run or world.size
     start = run_on_rank_0(

@@ -12,7 +12,7 @@ from hvdarts.exchange.rules import check_resume, method_flags
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import small_image_size
 from hvdarts.loaders.sets.record import describe_data_change, record_dataset
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
@@ -92,10 +92,10 @@ def resumed(
     events = [f"at step {saved.progress.step:,}, {event}" for event in events]
     provenance = replace(
         record_dataset(experiment.provenance, dataset), code=experiment.network.code
-    ).after(*events)
+    ).with_events(*events)
     return Start(
         replace(experiment, options=options, provenance=provenance),
-        (*notes, *(Caution(f"{remark}.") for remark in provenance.remarks())),
+        (*notes, *(WarningText(f"{remark}.") for remark in provenance.warnings())),
         checkpoint=saved,
     )
 
@@ -121,7 +121,7 @@ def departures_since(saved: Checkpoint, options: ResolvedOptions, workers: int) 
     ]
     reset = extract_options(ExchangeOptions, options).reset_exchange_state
     pairs = {
-        "the images in a pass": (max(saved.images_per_pass, default=largest), largest),
+        "the images in a pass": (max(saved.micro_batch_sizes, default=largest), largest),
         "the precision": (stored.precision, options.precision),
         "--fp16-allreduce": (stored.fp16_allreduce, options.fp16_allreduce),
         "the exchange": tuple(methods),

@@ -12,9 +12,14 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.stale import describe_staleness
-from hvdarts.models.errors import Caution
-from hvdarts.runfolder.checkpoint import RunMark
-from hvdarts.runfolder.rotation import BEST, Recovered, find_best, require_own_epoch_files
+from hvdarts.models.errors import WarningText
+from hvdarts.runfolder.checkpoint import RunIdentity
+from hvdarts.runfolder.rotation import (
+    BEST,
+    RecoveredCheckpoint,
+    check_epoch_file_paths,
+    find_best_checkpoint,
+)
 from hvdarts.runtime.precision import choose_precision
 from hvdarts.training.start.opening import Opening, Start
 from hvdarts.training.start.resumed import departures_since, resumed
@@ -36,7 +41,9 @@ def _new(request: RunRequest, setup: Opening, dataset: Dataset, workers: int) ->
     return replace(start, notes=(*start.notes, f"The pack is used as it is, although {stale}."))
 
 
-def _which_checkpoint(request: RunRequest, recovered: Recovered, folder: Path) -> list[str]:
+def _which_checkpoint(
+    request: RunRequest, recovered: RecoveredCheckpoint, folder: Path
+) -> list[str]:
     """Return a note if --resume is ignored because the run folder already has a checkpoint."""
     named = request.resume_from and Path(request.resume_from).resolve()
     if not (named and recovered.path) or named in (
@@ -56,7 +63,7 @@ def settle(
     setup: Opening,
     dataset: Dataset,
     folder: Path,
-    recovered: Recovered,
+    recovered: RecoveredCheckpoint,
     ranks: int,
     device: torch.device,
 ) -> Start:
@@ -91,11 +98,11 @@ def settle(
     experiment = replace(start.experiment, options=replace(options, precision=precision))
     if recovered.checkpoint:
         events = departures_since(recovered.checkpoint, experiment.options, workers)
-        experiment = replace(experiment, provenance=experiment.provenance.after(*events))
+        experiment = replace(experiment, provenance=experiment.provenance.with_events(*events))
     if not (recovered.in_place and experiment.run.id):
-        experiment = replace(experiment, run=RunMark.new(folder))
+        experiment = replace(experiment, run=RunIdentity.new(folder))
     epochs_done = start.checkpoint.progress.epoch if start.checkpoint else 0
-    require_own_epoch_files(experiment, folder, epochs_done, recovered.in_place)
+    check_epoch_file_paths(experiment, folder, epochs_done, recovered.in_place)
     notes, best = (
         [*start.notes, *dataset.notes, *_which_checkpoint(request, recovered, folder)],
         None,
@@ -107,8 +114,8 @@ def settle(
         and recovered.checkpoint
         and recovered.checkpoint.progress.best_step
     ):
-        best = find_best(recovered.checkpoint, recovered.path.parent)
-        lost_warning = Caution(
+        best = find_best_checkpoint(recovered.checkpoint, recovered.path.parent)
+        lost_warning = WarningText(
             f"No checkpoint holds the best score; {BEST} appears once it is beaten."
         )
         notes.append(f"Making {BEST} from {best}." if best else lost_warning)

@@ -20,7 +20,7 @@ from hvdarts.loaders.sets.layouts.base import (
     layout_from_shards,
     require_all_shards,
 )
-from hvdarts.models.errors import Caution
+from hvdarts.models.errors import WarningText
 from hvdarts.utils.errors import UsageError, import_extra
 
 # Reading one image means reading its whole row group, so random access needs them in memory.
@@ -131,7 +131,7 @@ def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
     missing = int((labels < 0).sum())
     if missing:
         source = source.with_notes(
-            Caution(
+            WarningText(
                 f"{missing:,} of the {len(labels):,} rows in the shards like {files[0]} have "
                 "no label, and are left out."
             )

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.genotype.parsing.literals import FIELDS
+from hvdarts.models.genotype.parsing.literals import GENOTYPE_FIELDS
 from hvdarts.models.genotype.wiring import Cells, is_list
 
-KINDS = ("normal", "reduce")
+CELL_TYPES = ("normal", "reduce")
 # NNI's older example numbers its operations in this order.
 _NNI_OPERATIONS = {
     "maxpool": "max_pool_3x3",
@@ -27,7 +27,7 @@ AUTODL_OPERATIONS = {
 }
 
 
-def _unlisted(value: Any) -> Any:
+def _unwrap_genotype(value: Any) -> Any:
     """Unwrap a genotype that is stored as a list, so that it becomes a dict of its fields.
 
     NNI exports a list of its best models, and JSON turns a `Genotype` into a list of its four
@@ -36,55 +36,55 @@ def _unlisted(value: Any) -> Any:
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, dict) and is_list(value.get("genotype")):
         value = value["genotype"]
-    if is_list(value) and len(value) == len(FIELDS) and all(map(_holds_edges, value[::2])):
-        return dict(zip(FIELDS, value, strict=True))
+    if is_list(value) and len(value) == len(GENOTYPE_FIELDS) and all(map(_has_edges, value[::2])):
+        return dict(zip(GENOTYPE_FIELDS, value, strict=True))
     return value
 
 
-def _holds_edges(items: Any) -> bool:
-    return is_list(items) and any(_is_edge(item) or _holds_edges(item) for item in items)
+def _has_edges(items: Any) -> bool:
+    return is_list(items) and any(_is_edge(item) or _has_edges(item) for item in items)
 
 
 def is_genotype(value: Any) -> bool:
     """Return whether parsed data looks like a genotype, with keys for a normal or a reduce cell."""
-    value = _unlisted(value)
-    return isinstance(value, dict) and any(key.startswith(KINDS) for key in value)
+    value = _unwrap_genotype(value)
+    return isinstance(value, dict) and any(key.startswith(CELL_TYPES) for key in value)
 
 
-def cells_from(value: Any, notes: list[str]) -> Cells:
+def cells_from_data(value: Any, notes: list[str]) -> Cells:
     """Convert parsed data in any supported genotype format to `Cells`.
 
     A note for the user is appended to `notes` for each part of the data that is ignored.
     """
-    value = _unlisted(value)
+    value = _unwrap_genotype(value)
     if not isinstance(value, dict):
         raise ModelError("it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...).")
     fields: dict[str, Any]
     if any(key.startswith("normal/op_") for key in value):
-        fields = {kind: _nni_space(value, kind) for kind in KINDS}
+        fields = {kind: _nni_space_edges(value, kind) for kind in CELL_TYPES}
         for key, flag in (("width", "--init-channels"), ("depth", "--layers")):
             if type(value.get(key)) is int:
                 notes.append(f"The export's {key} of {value[key]} is not applied; {flag} sets it.")
     elif any(re.fullmatch(r"normal_n\d+_switch", key) for key in value):
-        fields = {kind: _nni_example(value, kind) for kind in KINDS}
+        fields = {kind: _nni_example_nodes(value, kind) for kind in CELL_TYPES}
     else:
         fields = dict(value)
-        for kind in KINDS:
-            _spell_out_range(fields, f"{kind}_concat")
+        for kind in CELL_TYPES:
+            _parse_range_text(fields, f"{kind}_concat")
             concat, edges = fields.get(f"{kind}_concat"), fields.get(kind)
             if isinstance(concat, list):
                 fields[f"{kind}_concat"] = list(map(_state_number, concat))
             if is_list(edges):
-                fields[kind] = edges = _plain_edges(edges, notes)
-            if is_list(edges) and edges and all(map(_is_fair_edge, edges)):
-                fields[kind], fields[f"{kind}_concat"] = _fair_nodes(kind, edges, notes), None
+                fields[kind] = edges = _strip_scores(edges, notes)
+            if is_list(edges) and edges and all(map(_is_fairdarts_edge, edges)):
+                fields[kind], fields[f"{kind}_concat"] = _fairdarts_nodes(kind, edges, notes), None
         for key, edges in value.items():
-            if key not in KINDS and _holds_edges(edges):
+            if key not in CELL_TYPES and _has_edges(edges):
                 raise ModelError(
                     f"the genotype's {key[:40]} cannot be built: a network has only a normal and "
                     "a reduce cell. To train those two, remove it."
                 )
-            if key not in KINDS and is_list(edges) and any(map(is_list, edges)):
+            if key not in CELL_TYPES and is_list(edges) and any(map(is_list, edges)):
                 notes.append(f"The genotype's {key[:40]} names no operations, and is not used.")
     return Cells.from_dict(fields)
 
@@ -99,7 +99,7 @@ def _is_edge(item: Any) -> bool:
     return is_list(item) and len(item) > 1 and type(item[0]) is str
 
 
-def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
+def _strip_scores(items: Any, notes: list[str]) -> list[Any]:
     """Remove the scores from (operation, input, score) edges, in a flat list or a list of nodes.
 
     A float in third place is what distinguishes a score from FairDARTS's (operation, to, from).
@@ -124,7 +124,7 @@ def _plain_edges(items: Any, notes: list[str]) -> list[Any]:
     return [plain(item) for item in items]
 
 
-def _spell_out_range(fields: dict[str, Any], key: str) -> None:
+def _parse_range_text(fields: dict[str, Any], key: str) -> None:
     """Replace the text "range(a, b)" in `fields[key]` by that range.
 
     JSON has no ranges, so some programs store them as text.
@@ -135,11 +135,11 @@ def _spell_out_range(fields: dict[str, Any], key: str) -> None:
         fields[key] = range(int(match[1]), int(match[2]))
 
 
-def _is_fair_edge(edge: Any) -> bool:
+def _is_fairdarts_edge(edge: Any) -> bool:
     return is_list(edge) and [type(part) for part in edge] == [str, int, int]
 
 
-def _fair_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str, int]]]:
+def _fairdarts_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str, int]]]:
     """Group FairDARTS's (operation, to, from) edges into nodes.
 
     FairDARTS leaves out nodes that have no edges, so the remaining nodes are renumbered.
@@ -166,14 +166,14 @@ def _fair_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str,
     return nodes
 
 
-def _entry(export: dict[str, Any], key: str) -> Any:
+def _nni_entry(export: dict[str, Any], key: str) -> Any:
     """Return `export[key]`, or raise a ModelError if the NNI export lacks that key."""
     if key not in export:
         raise ModelError(f"the NNI export has no {key!r}. Export the whole architecture again.")
     return export[key]
 
 
-def _chosen(choice: Any) -> list[Any]:
+def _nni_choices(choice: Any) -> list[Any]:
     """Return the selected values of an NNI choice as a list.
 
     NNI writes a choice as one value, a list of values, or a boolean mask, which gives indices here.
@@ -184,9 +184,9 @@ def _chosen(choice: Any) -> list[Any]:
     return items
 
 
-def _single(export: dict[str, Any], key: str) -> Any:
+def _nni_single_choice(export: dict[str, Any], key: str) -> Any:
     """Return the one selected value of the NNI choice `export[key]`, or raise a ModelError."""
-    choices = _chosen(_entry(export, key))
+    choices = _nni_choices(_nni_entry(export, key))
     if len(choices) != 1:
         raise ModelError(f"{key!r} must hold one choice, not {len(choices)}.")
     return choices[0]
@@ -200,25 +200,28 @@ def _node_numbers(export: dict[str, Any], pattern: str) -> range:
     return range(2, max(numbers, default=2) + 1)
 
 
-def _nni_space(export: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
+def _nni_space_edges(export: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
     """Read one cell's edges from an export of NNI's DARTS search space, with keys like
     normal/op_2_0.
     """
     return [
-        (_single(export, f"{kind}/op_{node}_{i}"), _single(export, f"{kind}/input_{node}_{i}"))
+        (
+            _nni_single_choice(export, f"{kind}/op_{node}_{i}"),
+            _nni_single_choice(export, f"{kind}/input_{node}_{i}"),
+        )
         for node in _node_numbers(export, kind + r"/(?:op|input)_(\d{1,3})_\d")
         for i in (0, 1)
     ]
 
 
-def _nni_example(export: dict[str, Any], kind: str) -> list[list[tuple[Any, Any]]]:
+def _nni_example_nodes(export: dict[str, Any], kind: str) -> list[list[tuple[Any, Any]]]:
     """Read one cell's nodes from NNI's older export format, with keys like normal_n2_switch."""
     nodes = []
     for node in _node_numbers(export, kind + r"_n(\d{1,3})_\w+"):
         edges, prefix = [], f"{kind}_n{node}_p"
-        for source in _chosen(_entry(export, f"{kind}_n{node}_switch")):
+        for source in _nni_choices(_nni_entry(export, f"{kind}_n{node}_switch")):
             number = str(source).removeprefix(prefix)
-            name = _single(export, prefix + number)
+            name = _nni_single_choice(export, prefix + number)
             if type(name) is int and 0 <= name < len(_NNI_OPERATIONS):
                 name = list(_NNI_OPERATIONS)[name]
             is_index = number.isdecimal() and len(number) < 4

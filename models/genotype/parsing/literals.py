@@ -6,12 +6,12 @@ from typing import Any
 
 from hvdarts.models.errors import ModelError
 
-MOST_DEPTH, MOST_VALUES = 20, 100_000
-FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
+MAX_DEPTH, MAX_VALUES = 20, 100_000
+GENOTYPE_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
 # Calls that are read as their argument.
 # NumPy 2 prints its integers as np.int64(1), and torch its numbers as tensor(0.3).
 _CONVERSIONS = ("list", "tuple", "array", "tensor", "int32", "int64", "float32", "float64", "str_")
-_JSON_WORDS = {"true": True, "false": False, "null": None}
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 def parse(text: str, mode: str) -> Any:
@@ -30,7 +30,7 @@ def is_genotype_call(node: ast.AST) -> bool:
     return getattr(function, "id", getattr(function, "attr", None)) == "Genotype"
 
 
-class Reader:
+class LiteralEvaluator:
     """Evaluates literal expressions, like `ast.literal_eval` but with `Genotype(...)` and `range`.
 
     `Genotype(...)` evaluates to a dict of its fields. `names` maps each variable to its expression
@@ -40,12 +40,12 @@ class Reader:
     def __init__(self, names: dict[str, tuple[ast.expr, Any]] | None = None) -> None:
         self.names, self.count = names or {}, 0
 
-    def value(self, node: ast.expr | None, depth: int = 0) -> Any:
+    def evaluate(self, node: ast.expr | None, depth: int = 0) -> Any:
         """Return the value of an expression, or raise a ModelError if it is not plain data."""
         self.count += 1
-        if depth > MOST_DEPTH or self.count > MOST_VALUES:
+        if depth > MAX_DEPTH or self.count > MAX_VALUES:
             raise ModelError(
-                f"it is over the limit of {MOST_DEPTH} levels of nesting or {MOST_VALUES:,} values."
+                f"it is over the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES:,} values."
             )
         match node:
             case ast.Constant(value=int() as number) if number >= 1 << 63:
@@ -53,25 +53,27 @@ class Reader:
             case ast.Constant(value=value):
                 return value
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
-                return -self.value(node.operand, depth + 1)
+                return -self.evaluate(node.operand, depth + 1)
             case ast.List(elts=items) | ast.Tuple(elts=items):
-                values = [self.value(item, depth + 1) for item in items]
+                values = [self.evaluate(item, depth + 1) for item in items]
                 return tuple(values) if isinstance(node, ast.Tuple) else values
             case ast.Dict(keys=keys, values=items):
                 pairs = zip(keys, items, strict=True)
-                return {str(self.value(k, depth + 1)): self.value(v, depth + 1) for k, v in pairs}
+                return {
+                    str(self.evaluate(k, depth + 1)): self.evaluate(v, depth + 1) for k, v in pairs
+                }
             case ast.Name(id=name) if name in self.names:
                 outer = self.names
                 assigned, self.names = outer[name]
                 try:
-                    return self.value(assigned, depth + 1)
+                    return self.evaluate(assigned, depth + 1)
                 finally:
                     self.names = outer
-            case ast.Name(id=name) if name in _JSON_WORDS:
-                return _JSON_WORDS[name]
+            case ast.Name(id=name) if name in _JSON_CONSTANTS:
+                return _JSON_CONSTANTS[name]
             case ast.Call():
                 return self._call(node, depth + 1)
-        raise _not_data(node)
+        raise _not_data_error(node)
 
     def _call(self, node: ast.Call, depth: int) -> Any:
         """Evaluate a call of `Genotype`, `range` or a conversion such as `np.int64`. Refuse any
@@ -79,14 +81,16 @@ class Reader:
         """
         name = getattr(node.func, "id", getattr(node.func, "attr", None))
         if name not in ("Genotype", "range", *_CONVERSIONS):
-            raise _not_data(node)
-        arguments = [self.value(argument, depth) for argument in node.args]
+            raise _not_data_error(node)
+        arguments = [self.evaluate(argument, depth) for argument in node.args]
         if name == "Genotype":
             named = {
-                str(keyword.arg): self.value(keyword.value, depth) for keyword in node.keywords
+                str(keyword.arg): self.evaluate(keyword.value, depth) for keyword in node.keywords
             }
-            extra_fields = (f"field {index + 1}" for index in range(len(FIELDS), len(arguments)))
-            return dict(zip((*FIELDS, *extra_fields), arguments, strict=False)) | named
+            extra_fields = (
+                f"field {index + 1}" for index in range(len(GENOTYPE_FIELDS), len(arguments))
+            )
+            return dict(zip((*GENOTYPE_FIELDS, *extra_fields), arguments, strict=False)) | named
         if name == "range":
             if 1 <= len(arguments) <= 2 and all(
                 type(n) is int and 0 <= n < 1000 for n in arguments
@@ -94,10 +98,10 @@ class Reader:
                 return list(range(*arguments))
         elif len(arguments) == 1:
             return arguments[0]
-        raise _not_data(node)
+        raise _not_data_error(node)
 
 
-def _not_data(node: ast.expr | None) -> ModelError:
+def _not_data_error(node: ast.expr | None) -> ModelError:
     return ModelError(
         f"line {getattr(node, 'lineno', 1)} has code where plain data is needed, and code is "
         "never run. Write the values out."

@@ -3,15 +3,17 @@
 import re
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.genotype.parsing.forms import cells_from
-from hvdarts.models.genotype.parsing.literals import Reader, parse
-from hvdarts.models.genotype.wiring import NB201_EXAMPLE, Cells, read_nb201
+from hvdarts.models.genotype.parsing.forms import cells_from_data
+from hvdarts.models.genotype.parsing.literals import LiteralEvaluator, parse
+from hvdarts.models.genotype.wiring import NB201_EXAMPLE, Cells, parse_nb201
 
-MOST_LINE, MOST_GENOTYPE, MOST_LEAD = 1 << 20, 1 << 16, 200
-MOST_OFFERED = 12
-CALL = re.compile(r"\bGenotype\s{0,9}\(")
-DICT = re.compile(r"""\{\s{0,99}['"](normal|reduce)(_concat|_n\d\w{1,20}|/\w{1,20})?['"]\s?:""")
-NB201 = re.compile(r"\|(?:\s{0,9}[\w.+-]{1,60} ?~ ?\d{1,3} ?\|(?:\s{0,99}\+\s{0,99}\|)?)++")
+MAX_LINE_LENGTH, MAX_GENOTYPE_LENGTH, MAX_CONTEXT_LENGTH = 1 << 20, 1 << 16, 200
+MAX_CANDIDATES = 12
+CALL_PATTERN = re.compile(r"\bGenotype\s{0,9}\(")
+DICT_PATTERN = re.compile(
+    r"""\{\s{0,99}['"](normal|reduce)(_concat|_n\d\w{1,20}|/\w{1,20})?['"]\s?:"""
+)
+NB201_PATTERN = re.compile(r"\|(?:\s{0,9}[\w.+-]{1,60} ?~ ?\d{1,3} ?\|(?:\s{0,99}\+\s{0,99}\|)?)++")
 _BRACKET = re.compile(r"#[^\n]*|[(){}]")
 # A label that ties a genotype to one part of a network: "stage 2", or a key such as "2":
 _PART = re.compile(
@@ -22,55 +24,59 @@ _PART = re.compile(
 _NEXT_IN_LIST = re.compile(r"""['"]?\s*,\s*['"]?""")
 
 
-def _end_of(text: str, start: int) -> int | None:
+def _genotype_end(text: str, start: int) -> int | None:
     """Return the position just after the genotype that begins at `start`, or None if it is
     truncated.
     """
-    nb201_match = NB201.match(text, start)
+    nb201_match = NB201_PATTERN.match(text, start)
     if nb201_match:
         return nb201_match.end()
     depth = 0
-    for bracket in _BRACKET.finditer(text, start, start + MOST_GENOTYPE):
+    for bracket in _BRACKET.finditer(text, start, start + MAX_GENOTYPE_LENGTH):
         depth += {"(": 1, "{": 1, ")": -1, "}": -1}.get(bracket[0], 0)
         if bracket[0] in ")}" and depth == 0:
             return bracket.end()
     return None
 
 
-class _Log:
+class _GenotypeLog:
     """The text of a log and the positions of the genotypes in it, which are numbered from 1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
-        pattern = next((form for form in (CALL, NB201) if form.search(text)), DICT)
+        pattern = next(
+            (form for form in (CALL_PATTERN, NB201_PATTERN) if form.search(text)), DICT_PATTERN
+        )
         self.starts = [match.start() for match in pattern.finditer(text)]
 
     def read(self, number: int, notes: list[str]) -> Cells:
         """Parse the log's genotype with this number. Notes for the user are added to `notes`."""
         text, start = self.text, self.starts[number - 1]
         where = f"the genotype on line {text.count(chr(10), 0, start) + 1}"
-        end = _end_of(text, start)
+        end = _genotype_end(text, start)
         if end is None:
             earlier = f", or add :{number - 1} for the one before" if number > 1 else ""
             raise ModelError(f"{where} is cut short or too long. Give all of it{earlier}.")
         try:
             if text[start] == "|":
-                return read_nb201(text[start:end])
-            return cells_from(Reader().value(parse(text[start:end], "eval").body), notes)
+                return parse_nb201(text[start:end])
+            return cells_from_data(
+                LiteralEvaluator().evaluate(parse(text[start:end], "eval").body), notes
+            )
         except ModelError as error:
             several = len(self.starts) > 1
             raise ModelError(f"in {where}, {error}" if several else str(error)) from None
 
-    def lead(self, number: int) -> str:
+    def preceding_text(self, number: int) -> str:
         """Return the text just before a genotype: at most its last two non-empty lines."""
         start = self.starts[number - 1]
-        after = (_end_of(self.text, self.starts[number - 2]) or 0) if number > 1 else 0
-        lines = self.text[max(after, start - MOST_LEAD) : start].split("\n")
+        after = (_genotype_end(self.text, self.starts[number - 2]) or 0) if number > 1 else 0
+        lines = self.text[max(after, start - MAX_CONTEXT_LENGTH) : start].split("\n")
         return "\n".join([line for line in lines if line.strip()][-2:])
 
-    def part(self, number: int) -> str | None:
+    def part_label(self, number: int) -> str | None:
         """Return the number of the stage or block that a genotype is labelled with, or None."""
-        labels = _PART.findall(self.lead(number))
+        labels = _PART.findall(self.preceding_text(number))
         return "".join(labels[-1]) if labels else None
 
     def last_parts(self) -> range:
@@ -80,24 +86,24 @@ class _Log:
         or block.
         """
         first = last = len(self.starts)
-        earliest = max(1, last - MOST_OFFERED + 1)
-        while first > earliest and _NEXT_IN_LIST.fullmatch(self.lead(first)):
+        earliest = max(1, last - MAX_CANDIDATES + 1)
+        while first > earliest and _NEXT_IN_LIST.fullmatch(self.preceding_text(first)):
             first -= 1
-        labels = [self.part(first)]
-        while first > earliest and labels[0] and self.part(first - 1) not in (None, *labels):
+        labels = [self.part_label(first)]
+        while first > earliest and labels[0] and self.part_label(first - 1) not in (None, *labels):
             first -= 1
-            labels.append(self.part(first))
+            labels.append(self.part_label(first))
         return range(first, last + 1)
 
 
-def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
+def cells_from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
     """Return the genotype with the number `pick` in a log, or by default the last one.
 
     Raise a ModelError that lists the choices if the log has no single final genotype.
     """
-    if max(map(len, text.split("\n"))) > MOST_LINE:
-        raise ModelError(f"it has a line over the limit of {MOST_LINE:,} characters.")
-    log = _Log(text)
+    if max(map(len, text.split("\n"))) > MAX_LINE_LENGTH:
+        raise ModelError(f"it has a line over the limit of {MAX_LINE_LENGTH:,} characters.")
+    log = _GenotypeLog(text)
     count = len(log.starts)
     if not count:
         raise ModelError(f"it holds no Genotype(...), no {NB201_EXAMPLE}, and is not JSON.")
@@ -112,17 +118,19 @@ def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
             f"one. Add one of these to the file name: {', '.join(f':{n}' for n in parts)}."
         )
     # P-DARTS ends with variants of ever fewer skip connections, and does not label them.
-    if not re.search(r"(?i)genotype\W*$|epoch.*$", log.lead(count)):
+    if not re.search(r"(?i)genotype\W*$|epoch.*$", log.preceding_text(count)):
         candidates = {
-            log.read(n, []): n for n in range(max(1, count - MOST_OFFERED + 1), count + 1)
+            log.read(n, []): n for n in range(max(1, count - MAX_CANDIDATES + 1), count + 1)
         }
         if len(candidates) > 1:
-            listed = ", ".join(f":{n} ({_skips(cells)} skip)" for cells, n in candidates.items())
+            listed = ", ".join(
+                f":{n} ({_count_skips(cells)} skip)" for cells, n in candidates.items()
+            )
             raise ModelError(
                 "it ends with several candidates, as a P-DARTS log does. Add one of these to the "
                 f"file name, shown with the normal cell's skip connections: {listed}."
             )
-    first_and_last_part = {log.part(1), log.part(count)}
+    first_and_last_part = {log.part_label(1), log.part_label(count)}
     if len(parts) == 1 and None not in first_and_last_part and len(first_and_last_part) > 1:
         raise ModelError(
             "it has genotypes for several stages or parts, and hvdarts builds a whole network "
@@ -133,5 +141,5 @@ def from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
     return last
 
 
-def _skips(cells: Cells) -> int:
+def _count_skips(cells: Cells) -> int:
     return sum(name == "skip_connect" for name, _ in cells.normal.edges)

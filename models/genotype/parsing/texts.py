@@ -8,22 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.genotype.parsing.forms import cells_from, is_genotype
-from hvdarts.models.genotype.parsing.literals import Reader, is_genotype_call, parse
-from hvdarts.models.genotype.parsing.logs import CALL, DICT, NB201, from_log
+from hvdarts.models.genotype.parsing.forms import cells_from_data, is_genotype
+from hvdarts.models.genotype.parsing.literals import LiteralEvaluator, is_genotype_call, parse
+from hvdarts.models.genotype.parsing.logs import (
+    CALL_PATTERN,
+    DICT_PATTERN,
+    NB201_PATTERN,
+    cells_from_log,
+)
 from hvdarts.models.genotype.wiring import Cells
 
-MOST_SOURCE, MOST_LOG = 1 << 20, 1 << 28
+MAX_SOURCE_LENGTH, MAX_LOG_BYTES = 1 << 20, 1 << 28
 # Undoes what editors do to pasted text: curly quotes, non-breaking spaces, invisible characters.
-_AS_TYPED = str.maketrans("‘’“”\xa0", "''\"\" ", "\ufeff\u200b\x1a")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_TO_PLAIN_TEXT = str.maketrans("‘’“”\xa0", "''\"\" ", "\ufeff\u200b\x1a")
+_ANSI_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def read_text(path: Path) -> str:
     """Read a genotype file or log as UTF-8, UTF-16 or UTF-32, replacing any undecodable bytes."""
     try:
-        if path.stat().st_size > MOST_LOG:
-            raise ModelError(f"it is over the limit of {MOST_LOG >> 20} MB. Give only its end.")
+        if path.stat().st_size > MAX_LOG_BYTES:
+            raise ModelError(
+                f"it is over the limit of {MAX_LOG_BYTES >> 20} MB. Give only its end."
+            )
         raw = path.read_bytes()
     except OSError as error:
         raise ModelError(f"it cannot be read: {error.strerror}.") from None
@@ -38,31 +45,38 @@ def find_cells(
 
     `pick` selects among several genotypes: by name in Python source, or by number in a log.
     """
-    text = _COLOUR.sub("", text).translate(_AS_TYPED).replace("\r\n", "\n").replace("\r", "\n")
-    text = textwrap.dedent(text) if len(text) <= MOST_SOURCE else text
-    if NB201.search(text) and not CALL.search(text):
-        return from_log(text, pick, notes), None
+    text = (
+        _ANSI_COLOUR.sub("", text)
+        .translate(_TO_PLAIN_TEXT)
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+    )
+    text = textwrap.dedent(text) if len(text) <= MAX_SOURCE_LENGTH else text
+    if NB201_PATTERN.search(text) and not CALL_PATTERN.search(text):
+        return cells_from_log(text, pick, notes), None
     assigns = re.search(r"(?m)^(?!genotype\b)\w+ *= *(\w+\.)?Genotype *\(", text)
     if is_python or assigns:
-        return _from_python(_within_limit(text), pick, notes)
-    if not CALL.search(text) and text.lstrip().startswith(("{", "[", "([")):
+        return _from_python(_check_length(text), pick, notes)
+    if not CALL_PATTERN.search(text) and text.lstrip().startswith(("{", "[", "([")):
         # A log may start with a bracket too, and JSON may hold genotypes further in.
-        has_inner_genotype = DICT.search(text, len(text) - len(text.lstrip()) + 1)
+        has_inner_genotype = DICT_PATTERN.search(text, len(text) - len(text.lstrip()) + 1)
         try:
-            value = Reader().value(parse(_within_limit(text).strip(), "eval").body)
+            value = LiteralEvaluator().evaluate(parse(_check_length(text).strip(), "eval").body)
         except ModelError:
             if not has_inner_genotype:
                 raise
         else:
             if is_genotype(value) or not has_inner_genotype:
-                return cells_from(value, notes), None
-    return from_log(text, pick, notes), None
+                return cells_from_data(value, notes), None
+    return cells_from_log(text, pick, notes), None
 
 
-def _within_limit(text: str) -> str:
+def _check_length(text: str) -> str:
     """Return `text`, or raise a ModelError if it is too long to parse as a genotype file."""
-    if len(text) > MOST_SOURCE:
-        raise ModelError(f"it is over the limit of {MOST_SOURCE >> 20} MB for a genotype file.")
+    if len(text) > MAX_SOURCE_LENGTH:
+        raise ModelError(
+            f"it is over the limit of {MAX_SOURCE_LENGTH >> 20} MB for a genotype file."
+        )
     return text
 
 
@@ -95,4 +109,6 @@ def _from_python(text: str, pick: str | None, notes: list[str]) -> tuple[Cells, 
     if len({genotypes[name] for name in matches}) != 1:
         problem = "it holds several genotypes" if pick is None else f"it has no genotype {pick}"
         raise ModelError(f"{problem}. Add :NAME to the file name, from: {', '.join(genotypes)}.")
-    return cells_from(Reader(names).value(ast.Name(matches[0])), notes), matches[0]
+    return cells_from_data(LiteralEvaluator(names).evaluate(ast.Name(matches[0])), notes), matches[
+        0
+    ]
