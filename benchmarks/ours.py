@@ -24,7 +24,7 @@ from hvdarts.training.classification import Classification
 from hvdarts.training.data import Ready, TrainingData
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import choose_kernels
-from hvdarts.training.fusing.trial import Work
+from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.fresh import fresh
@@ -51,7 +51,7 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     options = extract_options(ResolvedTraining, experiment.options)
     machine = configure_machine(options, world)
     precision = choose_precision(options.precision, None, machine.device)
-    work = Work(spec=experiment.network, batch=batch, precision=precision)
+    work = KernelWorkload(spec=experiment.network, batch=batch, precision=precision)
     choice = choose_kernels(options.kernels, work, world, machine.device, cache=KernelCache(None))
     if choice.lines or choice.warnings:
         print(*choice.lines, *choice.warnings, sep="\n", flush=True)

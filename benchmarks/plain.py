@@ -31,7 +31,7 @@ def conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.
     return [conv, nn.BatchNorm2d(outputs)]
 
 
-class Halve(nn.Module):
+class PlainFactorizedReduce(nn.Module):
     """The baseline's factorised reduction: ReLU, two strided 1×1 convolutions and BatchNorm."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -44,7 +44,7 @@ class Halve(nn.Module):
         return self.norm(torch.cat([self.halves[0](x), self.halves[1](x[:, :, 1:, 1:])], 1))
 
 
-def operation(name: str, width: int, stride: int) -> nn.Module:
+def build_plain_operation(name: str, width: int, stride: int) -> nn.Module:
     """Build the baseline's module for a DARTS operation, such as "sep_conv_3x3"."""
 
     def separable(stride: int, dilation: int) -> list[nn.Module]:
@@ -63,7 +63,7 @@ def operation(name: str, width: int, stride: int) -> nn.Module:
         case "avg":
             return nn.AvgPool2d(3, stride, 1, count_include_pad=False)
         case "ski":
-            return nn.Identity() if stride == 1 else Halve(width, width)
+            return nn.Identity() if stride == 1 else PlainFactorizedReduce(width, width)
     raise ValueError(f"the baseline has no {name}")
 
 
@@ -76,13 +76,14 @@ class PlainCell(nn.Module):
         super().__init__()
         self.wiring = wiring
         self.older = (
-            Halve(inputs[0], width)
+            PlainFactorizedReduce(inputs[0], width)
             if halve
             else nn.Sequential(nn.ReLU(), *conv_bn(inputs[0], width, 1))
         )
         self.newer = nn.Sequential(nn.ReLU(), *conv_bn(inputs[1], width, 1))
         self.ops = nn.ModuleList(
-            operation(name, width, 2 if reduces and i < 2 else 1) for name, i in wiring.edges
+            build_plain_operation(name, width, 2 if reduces and i < 2 else 1)
+            for name, i in wiring.edges
         )
 
     def forward(self, older: Tensor, newer: Tensor) -> Tensor:

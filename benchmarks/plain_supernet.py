@@ -191,9 +191,11 @@ class PlainSupernet(nn.Module):
         Index 0 of `alpha` and of the edge weights `beta` is for normal cells, and index 1 for
         reduction cells.
         """
-        return self.weighted(images, alpha.softmax(2), beta)
+        return self.forward_with_weights(images, alpha.softmax(2), beta)
 
-    def weighted(self, images: Tensor, weights: Tensor, beta: Tensor | None = None) -> Tensor:
+    def forward_with_weights(
+        self, images: Tensor, weights: Tensor, beta: Tensor | None = None
+    ) -> Tensor:
         """Return the logits, with each edge's candidates mixed by `weights` as they are."""
         older = self.stem(images) if self.cifar else self.stem0(images)
         newer = older if self.cifar else self.stem1(older)

@@ -22,7 +22,7 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.base import ControlFlags
 from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
-from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.learning.learner import Learner
 from hvdarts.nas.learning.stages import Stages, pruned
@@ -99,7 +99,7 @@ def our_step(
     learner, step_numbers = Learner(supernet, architecture, optimizer), count(1)
     factors = torch.tensor([1 / batch, 1], device=device)
     batches = [
-        [Ready(dense(images), labels, None, factors, np.zeros(0), {})]
+        [Ready(to_channels_last(images), labels, None, factors, np.zeros(0), {})]
         for images, labels in (_random_batch(batch, device) for _ in range(2))
     ]
 
@@ -142,7 +142,8 @@ def saved_megabytes(batch: int = 4) -> dict[str, list[float]]:
         mixing.requires_grad_(learning_alpha)
         supernet.requires_grad_(not learning_alpha)
         our_bytes = max(
-            our_bytes, bytes_saved_for_backward(lambda: supernet(dense(images), mixing), supernet)
+            our_bytes,
+            bytes_saved_for_backward(lambda: supernet(to_channels_last(images), mixing), supernet),
         )
     return {
         "search_mb/plain": [baseline_bytes / batch / 1e6],

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hvdarts.models.kernels.dense_maps import concatenate, interleaved
+from hvdarts.models.kernels.dense_maps import concatenate, even_and_odd_pixels
 from hvdarts.models.ops.user_operation import user_defined_modules
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.machine import exact_fp32
@@ -69,7 +69,9 @@ class _OperationCase:
 _FUNCTIONAL_CASES = (
     _OperationCase("concatenate", _FunctionModule(lambda x: concatenate([x, x + x])), (8, 7, 7)),
     _OperationCase(
-        "interleaved", _FunctionModule(lambda x: concatenate(list(interleaved(x)))), (8, 8, 8)
+        "interleaved",
+        _FunctionModule(lambda x: concatenate(list(even_and_odd_pixels(x)))),
+        (8, 8, 8),
     ),
     _OperationCase(
         "global average pool", _FunctionModule(lambda x: F.adaptive_avg_pool2d(x, 1)), (8, 7, 7)

@@ -47,7 +47,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
     from hvdarts.tools.data_check import check_data
     from hvdarts.training.fusing.choice import choose_kernels
-    from hvdarts.training.fusing.trial import Work
+    from hvdarts.training.fusing.trial import KernelWorkload
 
     world = join_world(*watchdog.limits)
     log, machine = Log(world.is_main, world.launched, kept=False), configure_machine(options, world)
@@ -60,7 +60,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
             if options.self_test:
                 log.say(check_operations(spec_with_every_operation(), machine.device, precision))
         spec = replace(spec_with_every_operation(), image_size=64)
-        work = Work(
+        work = KernelWorkload(
             spec=spec, batch=8, precision=precision, drop_path=True, check=options.self_test
         )
         choice = choose_kernels(

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.kernels.dense_maps import to_channels_last
 
 # oneDNN's fast path for a depthwise weight gradient needs an undilated kernel at most this wide.
 MAX_KERNEL_COLUMNS = 3
 # With AVX2, a matrix product beats oneDNN's 1×1 convolution. With wider registers oneDNN wins,
 # since MKL does not use them on every CPU.
-_PRODUCTS_ARE_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_MATMUL_IS_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_eager_cpu_training(x: Tensor) -> bool:
@@ -63,7 +63,7 @@ def _weight_gradient(gradient: Tensor, x: Tensor, size: int, stride: int, dilati
     padded = F.pad(x, (size // 2, size // 2, rows // 2, rows // 2))
     for first in range(0, size, MAX_KERNEL_COLUMNS):
         columns = min(MAX_KERNEL_COLUMNS, size - first)
-        window = dense(padded.narrow(3, first, x.shape[3] + columns - 1))
+        window = to_channels_last(padded.narrow(3, first, x.shape[3] + columns - 1))
         strip = x.new_empty(x.shape[1], 1, rows, columns)
         strips.append(_torch_gradient(gradient, window, strip, stride, 0, argument=1))
     return torch.cat(strips, dim=3)[:, :, ::dilation].unflatten(0, (dilation, -1)).sum(0)
@@ -145,7 +145,7 @@ class _PointwiseFunction(torch.autograd.Function):
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
     """Apply a 1×1 convolution without bias, as a matrix product on CPUs where that is faster."""
-    if _PRODUCTS_ARE_FASTER and _is_eager_cpu_training(x):
+    if _MATMUL_IS_FASTER and _is_eager_cpu_training(x):
         return _PointwiseFunction.apply(x, weight)
     return F.conv2d(x, weight)
 

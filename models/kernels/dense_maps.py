@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def dense(x: Tensor) -> Tensor:
+def to_channels_last(x: Tensor) -> Tensor:
     """Return a feature map in contiguous channels_last memory, copying it only if necessary."""
     return x.contiguous(memory_format=torch.channels_last)
 
@@ -29,7 +29,7 @@ class _Concatenate(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(dense, gradient.split(context.widths, dim=1)))
+        return tuple(map(to_channels_last, gradient.split(context.widths, dim=1)))
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
@@ -40,7 +40,7 @@ def concatenate(parts: list[Tensor]) -> Tensor:
 
 
 def _even_and_odd(x: Tensor) -> tuple[Tensor, Tensor]:
-    return dense(x[:, :, ::2, ::2]), dense(x[:, :, 1::2, 1::2])
+    return to_channels_last(x[:, :, ::2, ::2]), to_channels_last(x[:, :, 1::2, 1::2])
 
 
 class _Interleaved(torch.autograd.Function):
@@ -57,7 +57,7 @@ class _Interleaved(torch.autograd.Function):
         return gradient
 
 
-def interleaved(x: Tensor) -> tuple[Tensor, Tensor]:
+def even_and_odd_pixels(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return two subsampled feature maps: `x[:, :, ::2, ::2]` and `x[:, :, 1::2, 1::2]`."""
     return _Interleaved.apply(x) if _needs_custom_backward(x) else _even_and_odd(x)
 
@@ -81,7 +81,9 @@ class _AveragePool(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         like, window = gradient.new_empty(context.shape), ([3, 3], [context.stride] * 2, [1, 1])
         backward = torch.ops.aten.avg_pool2d_backward
-        return dense(backward(gradient.contiguous(), like, *window, False, False, None)), None
+        return to_channels_last(
+            backward(gradient.contiguous(), like, *window, False, False, None)
+        ), None
 
 
 def average_pool(x: Tensor, stride: int) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hvdarts.models.kernels.convolutions import Depthwise, Pointwise
-from hvdarts.models.kernels.dense_maps import average_pool, concatenate, interleaved
+from hvdarts.models.kernels.dense_maps import average_pool, concatenate, even_and_odd_pixels
 
 # Makes an operation's module from its channels, stride and BatchNorm's `affine`. Builders are
 # module-level functions, never lambdas, so that whatever holds one can be pickled.
@@ -52,7 +52,7 @@ class FactorizedReduce(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Slice instead of using a stride of 2: with few channels, oneDNN's channels_last backward
         # for a strided 1×1 convolution corrupts memory on AVX-512.
-        even, odd = interleaved(x)
+        even, odd = even_and_odd_pixels(x)
         if even.shape[2:] != odd.shape[2:]:
             odd = F.pad(odd, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
         return self.bn(concatenate([self.conv_1(even), self.conv_2(odd)]))

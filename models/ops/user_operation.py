@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS, Operation, UserDefinedForm
 
 
@@ -50,8 +50,8 @@ class UserModuleMixin(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
         if torch.compiler.is_compiling() or (self.training, *x.shape[1:]) in self._checked_inputs:
-            return dense(super().forward(x))
-        return dense(self._checked_forward(x))
+            return to_channels_last(super().forward(x))
+        return to_channels_last(self._checked_forward(x))
 
     def _checked_forward(self, x: Tensor) -> Tensor:
         """Run the user's `forward`, and raise a ModelError if it breaks a rule that training relies

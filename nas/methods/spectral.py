@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.kernels.dense_maps import to_channels_last
 
 ITERATIONS, EPSILON = 5, 1e-5
 
@@ -104,7 +104,9 @@ def _iterate_kernels(
     u = weight.new_empty(1, result_side, result_side, len(weight)).normal_(generator=generator)
     u = u.permute(0, 3, 1, 2)
     for _ in range(iterations):
-        v = normalise(dense(conv2d_input((1, len(weight), side, side), weight, u, *settings)))
+        v = normalise(
+            to_channels_last(conv2d_input((1, len(weight), side, side), weight, u, *settings))
+        )
         u = normalise(F.conv2d(v, weight, None, *settings))
     return conv2d_weight(v, weight.shape, u, *settings).reshape(-1, channels * size * size)
 

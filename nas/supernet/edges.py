@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hvdarts.models.kernels.convolutions import pointwise
-from hvdarts.models.kernels.dense_maps import concatenate, dense
+from hvdarts.models.kernels.dense_maps import concatenate, to_channels_last
 from hvdarts.models.ops.operations import Operation, SeparableForm
 from hvdarts.models.skeleton import halve_side
 from hvdarts.nas.supernet.joined import JoinedSeparable
@@ -185,12 +185,14 @@ class PartialEdges(MixedEdges):
 
     def forward(self, x: Tensor, weights: Tensor, running: Running = None) -> list[Tensor | None]:
         parts = x.split([self.channels, x.shape[1] - self.channels], dim=1)
-        selected, bypass = map(dense, parts)
+        selected, bypass = map(to_channels_last, parts)
         if self.stride == 2:
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
         pairs = zip(super().forward(selected, weights, running), weights.sum(1), strict=True)
         return [
-            concatenate([self.zeros(x) if mixed is None else dense(mixed), bypass * share])
+            concatenate(
+                [self.zeros(x) if mixed is None else to_channels_last(mixed), bypass * share]
+            )
             for mixed, share in pairs
         ]
 

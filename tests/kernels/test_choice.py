@@ -18,14 +18,14 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.training import cuda_graphs
 from hvdarts.training.fusing import child, choice, ranks, trial, tuning
 from hvdarts.training.fusing.cache import KernelCache
-from hvdarts.training.fusing.choice import Choice, Gpu, choose_kernels
-from hvdarts.training.fusing.trial import KernelTrial, Work
+from hvdarts.training.fusing.choice import GpuModel, KernelChoice, choose_kernels
+from hvdarts.training.fusing.trial import KernelTrial, KernelWorkload
 from tests.kernels.support import DEVICE, make_spec
 from tests.support import TINY, checkpoint, refusal, rows, train_here
 
 CELL = "Genotype(normal=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)], reduce=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)])"  # noqa: E501
 SMALL = [*TINY, "--arch", CELL, "--layers", 1, "--num-workers", 0, "--report-freq", 1]
-WORKLOAD = Work(
+WORKLOAD = KernelWorkload(
     spec=make_spec(
         ((((("dil_conv_3x3", 0), ("max_pool_3x3", 1)),)), (2,)), layers=1, image_size=20
     ),
@@ -57,13 +57,13 @@ def as_on_a_gpu(monkeypatch):
 
     Returns an object on which a test can change the GPU and the timings, and count the trials.
     """
-    machine = SimpleNamespace(gpu=Gpu("A100", 80), fused=0.010, plain=0.025, trials=0)
+    machine = SimpleNamespace(gpu=GpuModel("A100", 80), fused=0.010, plain=0.025, trials=0)
 
     class NoChild(child.InProcessRunner):
         def launch(self):
             machine.trials += 1
 
-    monkeypatch.setattr(choice, "gpu_of", lambda device: machine.gpu)
+    monkeypatch.setattr(choice, "describe_gpu", lambda device: machine.gpu)
     monkeypatch.setattr(
         ranks,
         "ChildProcessRunner",
@@ -93,19 +93,19 @@ def test_auto_chooses_the_faster_implementation(as_on_a_gpu, skip_check):
 @pytest.mark.parametrize(
     ("before", "faster", "expected"),
     [
-        (Choice("fused", "A100"), "torch", "fused"),
-        (Choice("torch", "A100"), "fused", "torch"),
-        (Choice("fused", "H100"), "torch", "torch"),
-        (Choice("torch", "H100"), "fused", "fused"),
-        (Choice("fused"), "torch", "torch"),  # From a checkpoint that does not name its GPU.
-        (Choice("torch"), "fused", "torch"),  # The user asked for it.
+        (KernelChoice("fused", "A100"), "torch", "fused"),
+        (KernelChoice("torch", "A100"), "fused", "torch"),
+        (KernelChoice("fused", "H100"), "torch", "torch"),
+        (KernelChoice("torch", "H100"), "fused", "fused"),
+        (KernelChoice("fused"), "torch", "torch"),  # From a checkpoint that does not name its GPU.
+        (KernelChoice("torch"), "fused", "torch"),  # The user asked for it.
     ],
 )
 def test_resume_keeps_its_kernels_only_on_the_same_gpu_model(
     as_on_a_gpu, skip_check, before, faster, expected
 ):
     as_on_a_gpu.fused = 0.01 if faster == "fused" else 0.03
-    chosen = choose(before=before)
+    chosen = choose(previous=before)
     assert (chosen.kernels, chosen.warnings) == (expected, ())
 
 
@@ -119,14 +119,14 @@ def test_checkpoint_records_the_gpu_on_which_kernels_were_chosen(
     as_on_a_gpu.fused = 0.01
     train_here(*flags, 2)
     assert (checkpoint("run")["options"]["kernels"], as_on_a_gpu.trials) == ("torch", 1)
-    as_on_a_gpu.gpu = Gpu("H100", 90)
+    as_on_a_gpu.gpu = GpuModel("H100", 90)
     train_here(*flags, 3)
     stored = checkpoint("run")
     assert (stored["options"]["kernels"], stored["kernels_chosen_on"]) == ("fused", "H100")
 
 
 def test_auto_runs_no_trial_on_gpus_older_than_ampere(as_on_a_gpu, skip_check):
-    as_on_a_gpu.gpu = Gpu("T4", 75)
+    as_on_a_gpu.gpu = GpuModel("T4", 75)
     chosen = choose()
     assert (chosen.kernels, chosen.warnings, as_on_a_gpu.trials) == ("auto", (), 0)
     assert "Ampere" in chosen.lines[0] and choose("fused").kernels == "fused"
@@ -144,7 +144,7 @@ def test_cached_result_skips_the_trial_for_the_same_gpu_and_workload(as_on_a_gpu
     assert "10.0 ms fused and 25.0 ms in torch's layers (in an earlier trial)" in chosen.lines[0]
     assert runs_a_trial(batch=9) and runs_a_trial(smaller_sizes=(16,))
     assert runs_a_trial(spec=replace(WORKLOAD.spec, init_channels=5))
-    as_on_a_gpu.gpu, as_on_a_gpu.fused = Gpu("L4", 89), 0.03
+    as_on_a_gpu.gpu, as_on_a_gpu.fused = GpuModel("L4", 89), 0.03
     assert runs_a_trial() and runs_a_trial()  # A slower result is not cached.
 
 
@@ -188,7 +188,7 @@ def test_correct_kernels_pass_the_check_after_tuning(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(launching.FeatureMap, "new", dirty)
     cell = (((("skip_connect", 0), ("max_pool_3x3", 1)),), (2,))
     spec = make_spec(cell, layers=3, init_channels=4, image_size=16, auxiliary=True)
-    chosen = choose(workload=Work(spec=spec, batch=4, precision="fp32"))
+    chosen = choose(workload=KernelWorkload(spec=spec, batch=4, precision="fp32"))
     assert (chosen.kernels, chosen.warnings) == ("fused", ())
 
 
@@ -199,7 +199,7 @@ def test_untimed_trial_still_replays_a_cuda_graph(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(launching.KernelLaunch, "run", lambda launch: None)
     monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "capture", lambda *_: (SimpleNamespace(replay=fault), None))
-    assert "in a replay" in choose(before=Choice("fused", "A100")).warnings[0]
+    assert "in a replay" in choose(previous=KernelChoice("fused", "A100")).warnings[0]
 
 
 @pytest.mark.parametrize(("cores", "sharing", "compilers"), [(12, 1, 12), (12, 8, 1), (128, 1, 16)])

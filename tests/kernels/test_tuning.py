@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from hvdarts.models.kernels import tiles
 from hvdarts.training.fusing import trial, tuning
-from hvdarts.training.fusing.trial import KernelTrial, Work
+from hvdarts.training.fusing.trial import KernelTrial, KernelWorkload
 from tests.kernels.support import make_spec, record_launches
 
 CPU = torch.device("cpu")
@@ -81,7 +81,9 @@ def test_tuning_needs_no_more_memory_than_a_step(monkeypatch, recompute):
     monkeypatch.setattr(tuning.KernelLaunch, "run", lambda launch: None)
     spec = replace(SPEC, layers=5, image_size=32)
     kernel_trial = KernelTrial(
-        Work(spec=spec, batch=16, precision="bf16", recompute=recompute), CPU, lambda: None
+        KernelWorkload(spec=spec, batch=16, precision="bf16", gradient_checkpointing=recompute),
+        CPU,
+        lambda: None,
     )
     kernel_trial._run_pass(kernel_trial._fused, kernel_trial._images(32))  # Builds the network.
     step = peak_bytes(lambda: kernel_trial._run_pass(kernel_trial._fused, kernel_trial._images(32)))

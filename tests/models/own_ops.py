@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from hvdarts.benchmarks.plain import operation
+from hvdarts.benchmarks.plain import build_plain_operation
 
 
 class Identity(nn.Module):
@@ -42,6 +42,6 @@ OPS = {
     "noisy": noisy,
     "blur": lambda C, stride, affine: nn.AvgPool2d(3, stride, 1),
     "skip_connect": lambda C, stride, affine: (
-        Identity() if stride == 1 else operation("skip_connect", C, 2)
+        Identity() if stride == 1 else build_plain_operation("skip_connect", C, 2)
     ),
 }

@@ -152,7 +152,7 @@ def test_the_budget_gives_the_widest_network_that_fits():
 @pytest.mark.parametrize(("size", "dilation"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (1, 1)])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_custom_convolutions_match_torch_outputs_and_gradients(size, dilation, stride, monkeypatch):
-    monkeypatch.setattr(convolutions, "_PRODUCTS_ARE_FASTER", True)
+    monkeypatch.setattr(convolutions, "_MATMUL_IS_FASTER", True)
     torch.manual_seed(0)
     for channels, height, width in [(1, 1, 1), (3, 2, 5), (4, 7, 7), (16, 8, 6), (19, 13, 14)]:
         layer = convolutions.Depthwise(channels, size, stride, dilation)

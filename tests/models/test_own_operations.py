@@ -56,14 +56,14 @@ def operation_with_forward(body):
 
 
 def test_logits_and_gradients_are_those_of_plain_pytorch(monkeypatch):
-    def operation(name, width, stride, built_in=plain.operation):
+    def operation(name, width, stride, built_in=plain.build_plain_operation):
         if name not in own_ops.OPS:
             return built_in(name, width, stride)
         op = own_ops.OPS[name](width, stride, True)
         op.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())
         return op
 
-    monkeypatch.setattr(plain, "operation", operation)
+    monkeypatch.setattr(plain, "build_plain_operation", operation)
     cell = genotype("careless", "skip_connect", "sep_conv_3x3", "blur", "skip_connect", "careless")
     spec = network_spec(cell, OPS, init_channels=48, layers=14, image_size=224, classes=1000)
     theirs, ours = plain.PlainNetwork(spec.cells).double(), build_network(spec).double()

@@ -12,7 +12,7 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.base import ControlFlags
 from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
-from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS, Operation
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.deriving import Deriver
@@ -76,7 +76,7 @@ def ready(batch):
     """Wrap (images, labels) as the list of one micro-batch that a search step takes."""
     images, labels = batch
     factors = images.new_tensor([1 / len(labels), 1])
-    return [Ready(dense(images), labels, None, factors, np.zeros(1), {})]
+    return [Ready(to_channels_last(images), labels, None, factors, np.zeros(1), {})]
 
 
 class Rig:

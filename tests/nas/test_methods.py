@@ -114,7 +114,7 @@ def test_two_steps_match_a_plain_implementation(recipe, monkeypatch):
         weights = mix(alpha, purpose) if mix else rig.method._drawn()
         images, labels = batches[purpose]
         plain.zero_grad(), adam.zero_grad()
-        loss = F.cross_entropy(plain.weighted(images, weights), labels)
+        loss = F.cross_entropy(plain.forward_with_weights(images, weights), labels)
         (loss + differences.get("penalty", lambda _: 0)(alpha)).backward()
         if purpose == "alpha":
             nn.utils.clip_grad_norm_([alpha], differences.get("arch_clip", math.inf))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hvdarts import search, train
-from hvdarts.benchmarks.plain import Halve, PlainCell
+from hvdarts.benchmarks.plain import PlainCell, PlainFactorizedReduce
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
@@ -66,7 +66,7 @@ def test_synflow_matches_a_plain_implementation(networks):
 def test_naswot_matches_a_plain_implementation(networks):
     (ours, plain), images, codes = networks, torch.randn(6, 3, 8, 8), []
     for layer in plain.modules():
-        if isinstance(layer, nn.ReLU | Halve):  # Halve begins with a ReLU.
+        if isinstance(layer, nn.ReLU | PlainFactorizedReduce):  # Halve begins with a ReLU.
             layer.register_forward_pre_hook(
                 lambda _, x: codes.append((x[0] > 0).flatten(1).numpy())
             )

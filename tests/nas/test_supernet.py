@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.wiring import nb201_cells
-from hvdarts.models.kernels.dense_maps import dense
+from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.learning.passes import Wanted, run_pass
@@ -170,7 +170,10 @@ def lean_pass(recipe, device):
     mixing = nn.Parameter(architecture.mixing(START).detach().to(device))
     for parameter in (*supernet.placed(torch.device(device)).parameters(), mixing):
         parameter.grad = torch.zeros_like(parameter)
-    images, labels = dense(torch.randn(8, 3, 9, 9, device=device)), torch.arange(8, device=device)
+    images, labels = (
+        to_channels_last(torch.randn(8, 3, 9, 9, device=device)),
+        torch.arange(8, device=device),
+    )
     run = partial(run_pass, supernet, mixing, Wanted.BOTH, images, labels, torch.ones(()))
     return run, [parameter.grad for parameter in supernet.parameters()]
 

@@ -30,7 +30,7 @@ from hvdarts.utils.files import write_atomically
 from tests.ranks.watching import IS_LAST, RANK, before_each_micro_batch, frozen_batch_norm
 
 folder, rank, errors = Path(sys.argv[1]), RANK, []
-real_gpu_of = choice.gpu_of
+real_gpu_of = choice.describe_gpu
 
 
 def run_and_record(body):
@@ -64,9 +64,12 @@ while True:
             patch, command = frozen_batch_norm(), command[1:]
         if command[0] == "stop-at":
             until_stop, command = int(command[1]), command[2:]
-        choice.gpu_of = real_gpu_of
+        choice.describe_gpu = real_gpu_of
         if command[0] == "as-on-a-gpu":
-            choice.gpu_of, command = lambda device: choice.Gpu("Some GPU", 90), command[1:]
+            choice.describe_gpu, command = (
+                lambda device: choice.GpuModel("Some GPU", 90),
+                command[1:],
+            )
         save = dict(pairwise(command)).get("--save")
         # A folder named rankN stands for what only that rank's machine sees.
         os.chdir(folder / f"rank{rank}" if (folder / f"rank{rank}").exists() else folder)

@@ -20,7 +20,7 @@ import torch
 from hvdarts import models
 from hvdarts.models.kernels.tiles import INTERPRETED, TileConfig
 from hvdarts.training.fusing.local_triton import CacheFiles
-from hvdarts.training.fusing.trial import Work
+from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.utils.files import open_atomically
 
 _RECORD_NAME = "record.json"
@@ -36,7 +36,7 @@ class TrialRecord:
     seconds: tuple[float, float] | None = None  # Of one pass, if timed: (fused, torch's layers).
 
 
-def trial_key(workload: Work, gpu: str) -> str:
+def trial_key(workload: KernelWorkload, gpu: str) -> str:
     """Return a hash of what a kernel trial depends on: the GPU, the software and the workload."""
     import triton
 

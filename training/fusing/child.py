@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hvdarts.models.kernels.compiling import root_cause, subprocess_environment
-from hvdarts.training.fusing.trial import KernelTrial, Work
+from hvdarts.training.fusing.trial import KernelTrial, KernelWorkload
 from hvdarts.utils.machine import die_with_parent
 
 POLL_SECONDS = 1.0  # How often the ranks ask each other whether a child has failed.
@@ -48,7 +48,9 @@ def run_step(trial: KernelTrial, step: str, arguments: list[Any]) -> TrialReply:
 class InProcessRunner:
     """Runs a kernel trial's steps in this process, for a GPU that admits no second process."""
 
-    def __init__(self, workload: Work, device: torch.device, progress: Callable[[], None]) -> None:
+    def __init__(
+        self, workload: KernelWorkload, device: torch.device, progress: Callable[[], None]
+    ) -> None:
         self._trial, self._device = KernelTrial(workload, device, progress), device
 
     def start(self, step: str, *arguments: Any) -> None:
@@ -68,7 +70,7 @@ class ChildProcessRunner:
     A step fails if the child crashes, or reports no progress for `timeout` seconds.
     """
 
-    def __init__(self, workload: Work, device: torch.device, timeout: float) -> None:
+    def __init__(self, workload: KernelWorkload, device: torch.device, timeout: float) -> None:
         self._setup_message = [workload.to_dict(), str(device), torch.get_num_threads()]
         self._timeout, self._cleanup = timeout, ExitStack()
         self._reply: TrialReply | None = None
@@ -176,7 +178,7 @@ def _serve(pipe: Connection) -> None:
 
     workload, device, threads = json.loads(pipe.recv_bytes())
     torch.set_num_threads(threads)
-    trial = KernelTrial(Work.from_dict(workload), torch.device(device), progress)
+    trial = KernelTrial(KernelWorkload.from_dict(workload), torch.device(device), progress)
     while True:
         send(run_step(trial, *json.loads(pipe.recv_bytes())))
 

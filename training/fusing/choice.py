@@ -13,13 +13,13 @@ from hvdarts.models.kernels.tiles import INTERPRETED
 from hvdarts.runtime.exits import SharedError
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.ranks import DistributedTrial, TrialFailed, TrialOutcome
-from hvdarts.training.fusing.trial import Work
+from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.fusing.tuning import compute_capability
 
 MIN_CAPABILITY = 80  # On older GPUs the kernels get no tensor cores, and spill registers.
 
 
-class Gpu(NamedTuple):
+class GpuModel(NamedTuple):
     """A GPU's model name and compute capability, such as 90."""
 
     name: str
@@ -27,7 +27,7 @@ class Gpu(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     """The decision between fused kernels and torch's layers, with the messages to print."""
 
     kernels: str  # "fused" or "torch"; "auto" runs torch's layers and decides at the next launch.
@@ -36,25 +36,25 @@ class Choice:
     warnings: tuple[str, ...] = ()
 
 
-def gpu_of(device: torch.device) -> Gpu | None:
+def describe_gpu(device: torch.device) -> GpuModel | None:
     """Return the model and compute capability of a CUDA device, or None for any other device."""
     if device.type != "cuda":
         return None
-    return Gpu(torch.cuda.get_device_name(device), compute_capability(device))
+    return GpuModel(torch.cuda.get_device_name(device), compute_capability(device))
 
 
 def choose_kernels(
     requested: str,
-    workload: Work,
+    workload: KernelWorkload,
     world: World,
     device: torch.device,
     *,
-    before: Choice = Choice("auto"),
+    previous: KernelChoice = KernelChoice("auto"),
     timed: bool = True,
     cache: KernelCache | None = None,
     timeout: float = MachineOptions.timeout,
     progress: Callable[[], None] = lambda: None,
-) -> Choice:
+) -> KernelChoice:
     """Resolve `--kernels` to the fused kernels or torch's layers, running a trial if one is needed.
 
     All ranks must call this together. `previous` is a resumed run's choice, which `auto` keeps on
@@ -62,22 +62,22 @@ def choose_kernels(
     one. A trial fails after `timeout` seconds without progress, and calls `progress` while it
     waits.
     """
-    rank_gpus = world.gather(gpu_of(device))
+    rank_gpus = world.gather(describe_gpu(device))
     gpus = [gpu for gpu in rank_gpus if gpu]
     models, on_gpus = ", ".join(sorted({gpu.name for gpu in gpus})), len(gpus) == world.size
     if requested == "torch":
-        return Choice("torch", lines=("Kernels: torch",) if on_gpus else ())
+        return KernelChoice("torch", lines=("Kernels: torch",) if on_gpus else ())
     obstacle = _obstacle(workload, on_gpus)
     if requested == "auto":
-        if before.kernels == "torch" and before.gpus in ("", models):
+        if previous.kernels == "torch" and previous.gpus in ("", models):
             line = "Kernels: torch, as in the previous launch; pass --kernels fused to switch"
-            return Choice("torch", before.gpus, (line,) if on_gpus else ())
+            return KernelChoice("torch", previous.gpus, (line,) if on_gpus else ())
         if obstacle or not on_gpus:
-            return Choice("auto")
+            return KernelChoice("auto")
         if min(gpu.capability for gpu in gpus) < MIN_CAPABILITY:
             line = "Kernels: torch, since the fused kernels are made for Ampere and newer GPUs"
-            return Choice("auto", lines=(line,))
-        timed = timed and (before.kernels, before.gpus) != ("fused", models)
+            return KernelChoice("auto", lines=(line,))
+        timed = timed and (previous.kernels, previous.gpus) != ("fused", models)
     if obstacle is None:
         started, forced = time.perf_counter(), requested == "fused"
         try:
@@ -90,14 +90,16 @@ def choose_kernels(
         else:
             kernels = "fused" if outcome.fused_wins else "torch"
             details = _describe(outcome, workload.check, time.perf_counter() - started)
-            return Choice(kernels, models, (f"Kernels: {kernels}{details}",), outcome.warnings)
+            return KernelChoice(
+                kernels, models, (f"Kernels: {kernels}{details}",), outcome.warnings
+            )
     if requested == "fused":
         raise SharedError(f"The fused kernels cannot be used: {obstacle}. Pass --kernels torch.")
     warning = f"Using torch's layers, since the fused kernels cannot be used: {obstacle}."
-    return Choice("auto", lines=("Kernels: torch",), warnings=(warning,))
+    return KernelChoice("auto", lines=("Kernels: torch",), warnings=(warning,))
 
 
-def _obstacle(workload: Work, on_gpus: bool) -> str | None:
+def _obstacle(workload: KernelWorkload, on_gpus: bool) -> str | None:
     """Return why the fused kernels cannot run this workload at all, or None if they may."""
     if workload.spec.kind != "darts":
         return f"they support only cell-based networks, and {workload.spec.name} has no cells"

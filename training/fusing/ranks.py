@@ -17,7 +17,7 @@ from hvdarts.runtime.machine import ranks_sharing_cores
 from hvdarts.training.fusing.cache import KernelCache, TrialRecord, trial_key
 from hvdarts.training.fusing.child import ChildProcessRunner, InProcessRunner, TrialReply
 from hvdarts.training.fusing.local_triton import LocalTriton
-from hvdarts.training.fusing.trial import Work, wait_for_gpu
+from hvdarts.training.fusing.trial import KernelWorkload, wait_for_gpu
 from hvdarts.utils.errors import UsageError, first_line
 from hvdarts.utils.machine import usable_cores
 
@@ -51,7 +51,7 @@ class DistributedTrial:
 
     def __init__(
         self,
-        workload: Work,
+        workload: KernelWorkload,
         world: World,
         device: torch.device,
         gpu: str,

@@ -31,7 +31,7 @@ WARMUP_PASSES, TIMED_PASSES = 2, 7
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class KernelWorkload:
     """The network and the training settings with which the fused kernels are tried."""
 
     spec: NetworkSpec
@@ -39,7 +39,7 @@ class Work:
     precision: str
     smaller_sizes: tuple[int, ...] = ()  # The image sizes of early epochs, with --start-size.
     drop_path: bool = False
-    recompute: bool = False
+    gradient_checkpointing: bool = False
     graphs: bool = True
     check: bool = True
 
@@ -69,7 +69,9 @@ class KernelTrial:
     regularly.
     """
 
-    def __init__(self, workload: Work, device: torch.device, progress: Callable[[], None]) -> None:
+    def __init__(
+        self, workload: KernelWorkload, device: torch.device, progress: Callable[[], None]
+    ) -> None:
         self.workload, self.device, self.progress = workload, device, progress
 
     def open_device(self) -> str | None:
@@ -139,7 +141,7 @@ class KernelTrial:
         for parameter in network.parameters():
             if parameter.ndim == 1:  # BatchNorm weights of 1 and biases of 0 could hide a fault.
                 parameter.data += 0.2 * torch.randn_like(parameter)
-        network.grad_checkpointing = self.workload.recompute
+        network.grad_checkpointing = self.workload.gradient_checkpointing
         return FusedNetwork(network, self.progress)
 
     @cached_property

@@ -19,8 +19,8 @@ from hvdarts.runtime.shared_data import open_shared_dataset
 from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.fusing.cache import KernelCache
-from hvdarts.training.fusing.choice import Choice, choose_kernels
-from hvdarts.training.fusing.trial import Work
+from hvdarts.training.fusing.choice import KernelChoice, choose_kernels
+from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.start.earlier import choose_folder, earlier_work
 from hvdarts.training.start.opening import Opening, Start
@@ -31,29 +31,29 @@ from hvdarts.utils.options import extract_options
 
 def _kernels(
     start: Start, world: World, ranks: int, machine: Machine, folder: RunFolder, watchdog: Watchdog
-) -> Choice:
+) -> KernelChoice:
     """Choose between the fused Triton kernels and torch's layers, on all ranks together."""
     options = start.experiment.options
     if not isinstance(options, ResolvedTraining) or options.compile:
-        return Choice("auto")
+        return KernelChoice("auto")
     worker_batch = math.ceil(options.global_batch_size / options.count_workers(ranks))
     smaller_sizes = extract_options(Schedule, options).image_sizes() - {
         start.experiment.network.image_size
     }
-    work = Work(
+    work = KernelWorkload(
         spec=start.experiment.network,
         batch=max(math.ceil(worker_batch / math.ceil(worker_batch / options.batch_size)), 2),
         precision=options.precision,
         smaller_sizes=tuple(sorted(smaller_sizes)),
         drop_path=options.drop_path_prob > 0,
-        recompute=options.grad_checkpointing,
+        gradient_checkpointing=options.grad_checkpointing,
         graphs=options.cuda_graphs,
         check=options.kernels == "auto" or options.self_test is not False,
     )
-    before = Choice("auto")
+    before = KernelChoice("auto")
     if start.checkpoint:
         stored = start.checkpoint.experiment
-        before = Choice(
+        before = KernelChoice(
             extract_options(KernelOptions, stored.options).kernels, stored.kernels_chosen_on
         )
     return choose_kernels(
@@ -61,7 +61,7 @@ def _kernels(
         work,
         world,
         machine.device,
-        before=before,
+        previous=before,
         cache=KernelCache(folder.path) if options.dry_run is None else None,
         timeout=options.timeout,
         progress=partial(watchdog.expect, "the trial of the fused kernels", slow=True),
