@@ -14,7 +14,7 @@ from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.options import OptionParser
 
 
-def check_task(options: InferOptions, images: list[str]) -> None:
+def check_mode(options: InferOptions, images: list[str]) -> None:
     """Raise a SharedError if the flags mix scoring with labelling, or a file suffix is wrong."""
     labelled = options.data or options.val_dir
     if images and (labelled or options.per_class):
@@ -37,8 +37,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.predicting import predict
-    from hvdarts.inference.scoring import score
-    from hvdarts.inference.session import Session, read_for_inference
+    from hvdarts.inference.scoring import score_checkpoint
+    from hvdarts.inference.session import InferenceContext, read_for_inference
     from hvdarts.runfolder.log import Log
     from hvdarts.runtime.machine import configure_machine
     from hvdarts.runtime.together import run_on_rank_0
@@ -53,12 +53,14 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
         if not (on_sample or options.data):
             raise SharedError("Give --data to score the checkpoint, or images to label.")
     log = Log(world.is_main, world.launched, kept=False)
-    session = Session(options, trained, world, configure_machine(options, world), watchdog, log)
+    session = InferenceContext(
+        options, trained, world, configure_machine(options, world), watchdog, log
+    )
     for warning in session.machine.warnings:
         log.warn(warning)
     if images:
         return predict(session, images)
-    score(session)
+    score_checkpoint(session)
     return 0
 
 
@@ -69,7 +71,7 @@ def main(argv: list[str] | None = None) -> int:
         )
         flags = parse_flags(parser, argv)
         images, options = flags.pop("words"), InferOptions(**flags)
-        check_task(options, images)
+        check_mode(options, images)
         with Watchdog(options.timeout, options.start_timeout) as watchdog:
             return infer(options, images, watchdog)
 

@@ -33,14 +33,14 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
     from hvdarts.nas.task import Search
     from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
     from hvdarts.training.dry_run import dry_run
-    from hvdarts.training.start.prepare import prepare
+    from hvdarts.training.start.prepare import prepare_launch
     from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
     request = run_on_rank_0(world, lambda: read_request(flags, SearchOptions))
     if extract_options(SearchOptions, request.merged).method in DRAWN:  # Nothing is trained.
         return Draw(request, world, watchdog).run()
-    start, dataset, folder, machine = prepare(request, SearchOpening(), world, watchdog)
+    start, dataset, folder, machine = prepare_launch(request, SearchOpening(), world, watchdog)
     with synchronised_errors(world):
         task = Search(start, dataset, machine, world)  # The supernet, α and their optimizers.
 

@@ -29,19 +29,21 @@ def train(flags: Overrides, watchdog: Watchdog) -> None:
     from hvdarts.inference.loss import SmoothedCrossEntropy
     from hvdarts.models.build import initial_network
     from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
-    from hvdarts.training.classification import Classification
+    from hvdarts.training.classification import ClassificationTask
     from hvdarts.training.data import TrainingData
     from hvdarts.training.dry_run import dry_run
     from hvdarts.training.final_score import score_test_split
     from hvdarts.training.optimizer import distributed_optimizer
     from hvdarts.training.schedules import Schedule
-    from hvdarts.training.start.opening import Opening
-    from hvdarts.training.start.prepare import prepare
+    from hvdarts.training.start.opening import TaskSetup
+    from hvdarts.training.start.prepare import prepare_launch
     from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
     request = run_on_rank_0(world, lambda: read_request(flags))
-    start, dataset, folder, machine = prepare(request, Opening(), world, watchdog)  # May resume.
+    start, dataset, folder, machine = prepare_launch(
+        request, TaskSetup(), world, watchdog
+    )  # May resume.
     experiment, options = (
         start.experiment,
         extract_options(ResolvedTraining, start.experiment.options),
@@ -54,7 +56,7 @@ def train(flags: Overrides, watchdog: Watchdog) -> None:
             extract_options(SmoothedCrossEntropy, options),
             extract_options(Schedule, options),
         )
-        task = Classification(network, optimizer, data, loss, schedule, options)
+        task = ClassificationTask(network, optimizer, data, loss, schedule, options)
     score_on_test_split = partial(score_test_split, experiment, folder, machine, world, watchdog)
 
     if options.dry_run is not None:

@@ -20,19 +20,21 @@ from hvdarts.loaders.files.source import ArrayStore, Dataset, ImageSource, NameL
 from hvdarts.models.build import initial_network
 from hvdarts.runtime.machine import configure_machine
 from hvdarts.runtime.precision import choose_precision
-from hvdarts.training.classification import Classification
-from hvdarts.training.data import Ready, TrainingData
+from hvdarts.training.classification import ClassificationTask
+from hvdarts.training.data import DeviceBatch, TrainingData
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import choose_kernels
 from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.fresh import fresh
-from hvdarts.training.task import Turn
+from hvdarts.training.start.fresh import new_experiment
+from hvdarts.training.task import StepContext
 from hvdarts.utils.options import extract_options
 
 
-def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -> Classification:
+def make_task(
+    arch: str, batch: int, world: World | None = None, **flags: Any
+) -> ClassificationTask:
     """Return a classification task for the ImageNet network of `arch`, on a dummy data set.
 
     The network has width 48, 14 cells, 1,000 classes and the auxiliary head. `flags` override
@@ -47,7 +49,7 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
     flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.
-    experiment, _ = fresh(RunRequest("msr-darts", {}, flags), dataset, world.size)
+    experiment, _ = new_experiment(RunRequest("msr-darts", {}, flags), dataset, world.size)
     options = extract_options(ResolvedTraining, experiment.options)
     machine = configure_machine(options, world)
     precision = choose_precision(options.precision, None, machine.device)
@@ -63,8 +65,8 @@ def make_task(arch: str, batch: int, world: World | None = None, **flags: Any) -
         extract_options(SmoothedCrossEntropy, options),
         extract_options(Schedule, options),
     )
-    task = Classification(network, optimizer, data, loss, schedule, options)
-    task.take_state(None)
+    task = ClassificationTask(network, optimizer, data, loss, schedule, options)
+    task.load_state_dict(None)
     return task
 
 
@@ -73,7 +75,7 @@ def random_batch(batch: int, size: int, device: torch.device) -> tuple[Tensor, T
     return images, torch.randint(1000, (batch,), device=device)
 
 
-def make_step(task: Classification, batch: int) -> Callable[..., float]:
+def make_step(task: ClassificationTask, batch: int) -> Callable[..., float]:
     """Return a function that runs one training step on a fixed batch, and returns the batch size.
 
     The step starts from normalised images on the device, and ends with updated weights.
@@ -81,9 +83,11 @@ def make_step(task: Classification, batch: int) -> Callable[..., float]:
     device, indices, place = task.data.device, np.arange(batch), WorkerPosition()
     images, labels = random_batch(batch, task.network.spec.image_size, device)
     images = images.contiguous(memory_format=torch.channels_last)
-    ready = Ready(images, labels, None, torch.tensor([1 / batch, 1], device=device), indices, {})
+    ready = DeviceBatch(
+        images, labels, None, torch.tensor([1 / batch, 1], device=device), indices, {}
+    )
     task.data.feed = lambda *_: StreamPrefetcher(itertools.repeat(ready), None)  # type: ignore[method-assign]
-    turn = Turn(
+    turn = StepContext(
         StepSamples(0, batch, [indices]), 1, lambda *_: None, lambda: (ControlFlags(), place)
     )
     steps = task.train(0, 0, itertools.repeat(turn))

@@ -31,7 +31,7 @@ from hvdarts.nas.spaces.rules import random_scores
 from hvdarts.nas.spaces.space import Space
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
-from hvdarts.training.data import Ready
+from hvdarts.training.data import DeviceBatch
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.utils.machine import keep_freed_memory
 
@@ -99,7 +99,7 @@ def our_step(
     learner, step_numbers = Learner(supernet, architecture, optimizer), count(1)
     factors = torch.tensor([1 / batch, 1], device=device)
     batches = [
-        [Ready(to_channels_last(images), labels, None, factors, np.zeros(0), {})]
+        [DeviceBatch(to_channels_last(images), labels, None, factors, np.zeros(0), {})]
         for images, labels in (_random_batch(batch, device) for _ in range(2))
     ]
 

@@ -80,7 +80,7 @@ def saved_megabytes(arch: str, batch: int = 4) -> dict[str, list[float]]:
         lambda: plain.loss_of(baseline, images, labels), baseline
     )
     our_bytes = bytes_saved_for_backward(
-        lambda: task.loss.unmixed(task.network(channels_last), labels), task.network
+        lambda: task.loss.without_mixing(task.network(channels_last), labels), task.network
     )
     return {
         "saved_mb/plain": [baseline_bytes / batch / 1e6],

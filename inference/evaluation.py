@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.exchange.world import World
-from hvdarts.inference.loss import Outputs, figures, summed_loss
+from hvdarts.inference.loss import NetworkOutputs, batch_metrics, summed_loss
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.sampler import evaluation_rounds
@@ -35,7 +35,7 @@ class Score:
     # The percentage of images in the largest class. None if all classes have the same size.
     commonest_share: float | None = None
 
-    def fields(self, prefix: str) -> dict[str, float]:
+    def as_row(self, prefix: str) -> dict[str, float]:
         """Return the metrics that are not None as a dict, with `prefix` before each key."""
         names = ("loss", "top1", "top5", "images", "damaged", "balanced_top1", "commonest_share")
         return {prefix + n: getattr(self, n) for n in names if getattr(self, n) is not None}
@@ -44,16 +44,16 @@ class Score:
         left_out = f" ({self.damaged:,} damaged left out)" if self.damaged else ""
         return (
             f"top-1 {self.top1:.2f}%, top-5 {self.top5:.2f}%, loss {self.loss:.4f} "
-            f"on {self.images:,} images{left_out}{balanced_top1_suffix(self.fields('val_'))}"
+            f"on {self.images:,} images{left_out}{balanced_top1_suffix(self.as_row('val_'))}"
         )
 
-    def doubt(self, classes: int) -> str | None:
+    def warning(self, classes: int) -> str | None:
         """Return a warning if this score is near chance or the loss is not finite, or else None."""
         imbalance = self.balanced_top1, self.commonest_share
-        return doubt_about(self.top1, self.loss, self.images, classes, *imbalance)
+        return score_warning(self.top1, self.loss, self.images, classes, *imbalance)
 
 
-def _near(score: float, chance: float, images: int) -> bool:
+def _is_near_chance(score: float, chance: float, images: int) -> bool:
     """Return whether an accuracy on `images` images is too close to chance to show any learning.
 
     `score` and `chance` are percentages. The margin is two standard errors plus at most two points.
@@ -65,7 +65,7 @@ def _near(score: float, chance: float, images: int) -> bool:
     return score / 100 <= chance_fraction + min(margin, (1 - chance_fraction) / 2)
 
 
-def doubt_about(
+def score_warning(
     top1: float,
     loss: float | None,
     images: int,
@@ -84,13 +84,18 @@ def doubt_about(
     if classes == 1:
         return None
     chance = 100 / classes
-    if commonest and balanced is not None and top1 > chance and _near(balanced, chance, images):
+    if (
+        commonest
+        and balanced is not None
+        and top1 > chance
+        and _is_near_chance(balanced, chance, images)
+    ):
         return (
             f"A top-1 of {top1:.2f}% is near chance: always answering the commonest class scores "
             f"{commonest:.2f}%, and the balanced top-1 is {balanced:.2f}%. Train for longer, or "
             "with --balance."
         )
-    if not _near(top1, chance, images):
+    if not _is_near_chance(top1, chance, images):
         return None
     return (
         f"A top-1 of {top1:.2f}% is near chance ({chance:.2f}%). The usual causes: labels "
@@ -125,7 +130,7 @@ class Evaluator:
     @torch.no_grad()
     def score(
         self,
-        network: Callable[[Tensor], Outputs],
+        network: Callable[[Tensor], NetworkOutputs],
         after_round: AfterRound = lambda done, total: False,
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
@@ -149,7 +154,7 @@ class Evaluator:
                 torch.manual_seed(int(indices[0]))  # For random operations, such as `noise`.
                 with exact_fp32():
                     logits, _ = network(self.augmenter(batch.images))
-                sums += figures(summed_loss(logits, batch.labels), logits, batch.labels)
+                sums += batch_metrics(summed_loss(logits, batch.labels), logits, batch.labels)
                 _count_by_class(by_class, logits, batch.labels)
                 observe(logits, batch.labels)
             flags = [

@@ -8,7 +8,9 @@ from torch.nn import functional as F
 
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 
-Outputs = tuple[Tensor, Tensor | None]  # The main logits, and the auxiliary head's logits if any.
+NetworkOutputs = tuple[
+    Tensor, Tensor | None
+]  # The main logits, and the auxiliary head's logits if any.
 
 
 def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -31,18 +33,18 @@ class SmoothedCrossEntropy:
     mixup: float = 0.0
     cutmix: float = 0.0
 
-    def __call__(self, outputs: Outputs, labels: Tensor, label_weight: Tensor) -> Tensor:
+    def __call__(self, outputs: NetworkOutputs, labels: Tensor, label_weight: Tensor) -> Tensor:
         """Return the loss summed over the batch.
 
         With Mixup or CutMix, each image's original label has the weight `label_weight`. The
         remaining weight goes to the label at the same position in the reversed batch.
         """
-        loss = self.unmixed(outputs, labels)
+        loss = self.without_mixing(outputs, labels)
         if self.mixup or self.cutmix:
-            loss = torch.lerp(self.unmixed(outputs, labels.flip(0)), loss, label_weight)
+            loss = torch.lerp(self.without_mixing(outputs, labels.flip(0)), loss, label_weight)
         return loss
 
-    def unmixed(self, outputs: Outputs, labels: Tensor) -> Tensor:
+    def without_mixing(self, outputs: NetworkOutputs, labels: Tensor) -> Tensor:
         """Return the summed loss of the main and auxiliary heads, for one label per image."""
         logits, auxiliary = outputs
         loss = summed_loss(logits, labels, self.label_smooth)
@@ -51,7 +53,7 @@ class SmoothedCrossEntropy:
         return loss
 
 
-def figures(loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+def batch_metrics(loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     """Return a batch's loss, top-1 hits, top-5 hits and image count as one float64 tensor.
 
     This does not synchronise with the device.

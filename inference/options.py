@@ -7,7 +7,7 @@ from hvdarts.utils.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnOptions:
+class InferOnlyOptions:
     """The options that only infer.py has: which network to load, and which results to write."""
 
     checkpoint: str | None = option(
@@ -64,7 +64,7 @@ class OwnOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferOptions(MachineOptions, DataOptions, OwnOptions):
+class InferOptions(MachineOptions, DataOptions, InferOnlyOptions):
     """All options of infer.py.
 
     --help lists the fields in the reverse order of the base classes.

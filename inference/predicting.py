@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.inference import writers
-from hvdarts.inference.session import Session
+from hvdarts.inference.session import InferenceContext
 from hvdarts.loaders.batches.sampler import evaluation_rounds
 from hvdarts.loaders.batches.worker import BatchRequest, RawBatch
 from hvdarts.loaders.files.index import ListingIndex
@@ -28,7 +28,7 @@ from hvdarts.utils.text import encoded_as
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
-def _listed(path: Path) -> Iterator[str]:
+def _read_list_file(path: Path) -> Iterator[str]:
     """Yield the image paths in a list file, one per line.
 
     A relative path is looked up beside the list file first, and otherwise in the working directory.
@@ -39,7 +39,7 @@ def _listed(path: Path) -> Iterator[str]:
         yield beside if os.path.exists(beside) else name
 
 
-def expand(inputs: list[str]) -> NameList:
+def expand_inputs(inputs: list[str]) -> NameList:
     """Return the paths of all images that `inputs` name: image files, folders, and list files."""
     blocks = []
     for text in inputs:
@@ -54,7 +54,9 @@ def expand(inputs: list[str]) -> NameList:
                 ) from None
         else:
             is_list = text.lower().endswith(LIST_SUFFIXES)
-            blocks.append(NameList.from_strings(_listed(Path(text)) if is_list else [text]).block)
+            blocks.append(
+                NameList.from_strings(_read_list_file(Path(text)) if is_list else [text]).block
+            )
         if not blocks[-1]:
             raise UsageError(
                 f"{text} holds no images. Give image files, folders or a list of them."
@@ -65,16 +67,16 @@ def expand(inputs: list[str]) -> NameList:
 class Predictor:
     """Computes the top-k labels of each image in a batch, and optionally its pooled features."""
 
-    def __init__(self, session: Session, network: Network) -> None:
+    def __init__(self, session: InferenceContext, network: Network) -> None:
         self.network, self.augmenter = network, session.augmenter
         self.labels = session.trained.labels
-        self.ranks = min(session.options.top_k, len(self.labels))
+        self.top_k = min(session.options.top_k, len(self.labels))
         self.wants_features = session.options.features is not None
         self._pooled = torch.empty(0)
         classifier = network.get_submodule(network.head_names()[-1])
-        classifier.register_forward_pre_hook(lambda _, inputs: self._keep(inputs[0]))
+        classifier.register_forward_pre_hook(lambda _, inputs: self._store_features(inputs[0]))
 
-    def _keep(self, features: Tensor) -> None:
+    def _store_features(self, features: Tensor) -> None:
         """Store the classifier's input as the batch's features, after global average pooling."""
         self._pooled = features if features.ndim == 2 else features.mean((2, 3))
 
@@ -86,7 +88,7 @@ class Predictor:
         torch.manual_seed(indices[0])  # For random operations, such as `noise`.
         with exact_fp32():
             logits, _ = self.network(self.augmenter(batch.images))
-        top = logits.softmax(1).topk(self.ranks)
+        top = logits.softmax(1).topk(self.top_k)
         rows = []
         for index, class_indices, probabilities in zip(
             indices, top.indices.tolist(), top.values.tolist(), strict=True
@@ -104,8 +106,8 @@ class Predictor:
 
 
 def _open_outputs(
-    session: Session, top_k: int, files: ExitStack
-) -> tuple[writers.Writer, BinaryIO | None]:
+    session: InferenceContext, top_k: int, files: ExitStack
+) -> tuple[writers.PredictionWriter, BinaryIO | None]:
     """Return a writer for the predictions and the open --features file, if there is one.
 
     The files replace their targets only when `files` closes without an error.
@@ -124,17 +126,17 @@ def _open_outputs(
     return writers.to_json_lines(opened(output)), feature_file
 
 
-def predict(session: Session, inputs: list[str]) -> int:
+def predict(session: InferenceContext, inputs: list[str]) -> int:
     """Label the images that `inputs` name, and print the results or write them to --output.
 
     This is a collective. It returns the exit code: 1 if no image could be read, and otherwise 0.
     """
     world, log = session.world, session.log
     with encoded_as(session.options.encoding):
-        names = run_on_rank_0(world, lambda: expand(inputs))
+        names = run_on_rank_0(world, lambda: expand_inputs(inputs))
     source = ImageSource(names, [""], np.zeros(len(names), np.int32), FileStore(Path()))
     with synchronised_errors(world):
-        network, loader = (session.network(True), session.loader(source))
+        network, loader = (session.make_network(True), session.make_loader(source))
     predictor = Predictor(session, network)
 
     def rounds() -> Iterator[np.ndarray]:
@@ -144,7 +146,7 @@ def predict(session: Session, inputs: list[str]) -> int:
     done = failed = 0
     with ExitStack() as files:
         write, feature_file = (
-            _open_outputs(session, predictor.ranks, files) if world.is_main else (None, None)
+            _open_outputs(session, predictor.top_k, files) if world.is_main else (None, None)
         )
         for indices in rounds():
             local_results = (

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdarts.inference.evaluation import AfterRound, Evaluator, Score, doubt_about
-from hvdarts.inference.session import Session
+from hvdarts.inference.evaluation import AfterRound, Evaluator, Score, score_warning
+from hvdarts.inference.session import InferenceContext
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
@@ -31,10 +31,10 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import flag_name, format_value
 
-MOST_PAIRS = 10  # --per-class lists this many pairs of confused classes.
+MAX_CONFUSED_PAIRS = 10  # --per-class lists this many pairs of confused classes.
 
 
-def _paths(session: Session) -> DataPaths:
+def _paths_as_in_training(session: InferenceContext) -> DataPaths:
     """Return the data's paths, with the settings that split it exactly as the checkpoint's run did.
 
     Raises a SharedError if a flag asks for a different split.
@@ -53,12 +53,12 @@ def _paths(session: Session) -> DataPaths:
     return replace(paths, **kept, class_order=stored.get("class_order"))
 
 
-def open_scored(session: Session) -> ScoringSplit:
+def open_split_to_score(session: InferenceContext) -> ScoringSplit:
     """Open the split to be scored on every rank, with its labels mapped to the network's outputs.
 
     This is a collective.
     """
-    options, trained, paths = session.options, session.trained, _paths(session)
+    options, trained, paths = session.options, session.trained, _paths_as_in_training(session)
     provenance = trained.stored.provenance
 
     def labelled(source: ImageSource) -> ImageSource:
@@ -101,7 +101,9 @@ def open_scored(session: Session) -> ScoringSplit:
     return scored
 
 
-def _keep_outputs(network: torch.nn.Module, source: ImageSource, device: torch.device) -> None:
+def _mask_absent_classes(
+    network: torch.nn.Module, source: ImageSource, device: torch.device
+) -> None:
     """Mask the network's logits for the classes that have no image in `source`.
 
     Those classes are then never predicted, and add nothing to the loss.
@@ -111,7 +113,7 @@ def _keep_outputs(network: torch.nn.Module, source: ImageSource, device: torch.d
     network.register_forward_hook(lambda _, __, out: (out[0].masked_fill(absent, -1e30), out[1]))
 
 
-def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, Any]:
+def _per_class_report(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, Any]:
     """Return the per-class accuracies and the most confused pairs of classes.
 
     `pairs` counts the images for each pair of true and predicted class.
@@ -127,13 +129,13 @@ def _by_class(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, A
         ],
         "confused": [
             {"label": labels[truth], "taken_for": labels[guess], "images": -count}
-            for count, (truth, guess) in wrong[:MOST_PAIRS]
+            for count, (truth, guess) in wrong[:MAX_CONFUSED_PAIRS]
         ],
     }
 
 
-def measure(
-    session: Session, scored: ScoringSplit, after_round: AfterRound
+def score_split(
+    session: InferenceContext, scored: ScoringSplit, after_round: AfterRound
 ) -> tuple[Score, dict[str, Any]] | None:
     """Score the session's network on a split, and return the score and the content for --output.
 
@@ -141,10 +143,13 @@ def measure(
     """
     options, world, log, source = session.options, session.world, session.log, scored.source
     with synchronised_errors(world):
-        network, loader = (session.network(False), session.loader(source, patient=True))
+        network, loader = (
+            session.make_network(False),
+            session.make_loader(source, wait_for_storage=True),
+        )
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
-        _keep_outputs(network, source, session.machine.device)
+        _mask_absent_classes(network, source, session.machine.device)
     ledger = DamagedImageTracker({options.split: source}, options.max_damaged, log)
     pairs: Counter[tuple[int, int]] = Counter()
 
@@ -170,7 +175,7 @@ def measure(
             raise SharedError(data_error)
         return None
     outputs = len(source.used_classes() if options.outputs == "present" else source.classes)
-    warning = doubt_about(split_score.top1, split_score.loss, split_score.images, outputs)
+    warning = score_warning(split_score.top1, split_score.loss, split_score.images, outputs)
     if warning:
         log.warn(warning)
     result: dict[str, Any] = asdict(split_score) | {"split": options.split}
@@ -184,7 +189,7 @@ def measure(
         result["notes"] = notes
     if options.per_class:
         names = session.trained.labels if session.trained.stored.has_class_names else source.classes
-        result |= _by_class(sum(world.gather(pairs), Counter()), list(names))
+        result |= _per_class_report(sum(world.gather(pairs), Counter()), list(names))
         for row in result["per_class"]:
             log.say(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
         for row in result["confused"]:
@@ -197,10 +202,10 @@ def measure(
     return split_score, result
 
 
-def score(session: Session) -> None:
+def score_checkpoint(session: InferenceContext) -> None:
     """Score the checkpoint on the chosen split, print the result and write it to any --output."""
     options, world = session.options, session.world
-    scored = measure(session, open_scored(session), lambda done, total: False)
+    scored = score_split(session, open_split_to_score(session), lambda done, total: False)
     assert scored, "nothing asks it to stop"
     split_score, result = scored
     of_split = f" of the {SPLIT_NAMES[options.split]} split" if options.split != "val" else ""

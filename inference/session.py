@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvdarts.exchange.world import World
 from hvdarts.inference.options import InferOptions
-from hvdarts.inference.trained import Trained, read_trained
+from hvdarts.inference.trained import TrainedModel, read_trained_model
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.settings import Augmentation
@@ -22,7 +22,7 @@ from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.errors import UsageError
 
 
-def read_for_inference(options: InferOptions) -> Trained:
+def read_for_inference(options: InferOptions) -> TrainedModel:
     """Read --checkpoint and apply the flags that override its preprocessing.
 
     This first checks that --output and --features can be written, and raises a UsageError if not.
@@ -34,7 +34,9 @@ def read_for_inference(options: InferOptions) -> Trained:
         if path:
             check_output_path(Path(path), flag, inputs)
     operations_options = options.operations, options.accept_changed_code
-    trained = read_trained(options.checkpoint, options.arch, *operations_options, takes=(".onnx",))
+    trained = read_trained_model(
+        options.checkpoint, options.arch, *operations_options, takes=(".onnx",)
+    )
     same_size = options.image_size in (None, trained.preprocessing.image_size)
     if trained.stored.onnx and (options.features or options.fold is False or not same_size):
         raise UsageError(
@@ -46,16 +48,16 @@ def read_for_inference(options: InferOptions) -> Trained:
     trained = replace(trained, stored=replace(trained.stored, content={}))
     if options.class_order == "text" and not trained.stored.has_class_names:
         trained = replace(trained, classes=sorted(trained.classes))
-    trained = trained.normalised(mean=options.mean, std=options.std)
-    return trained.changed(options.image_size, options.exif)
+    trained = trained.with_normalisation(mean=options.mean, std=options.std)
+    return trained.with_image_settings(options.image_size, options.exif)
 
 
 @dataclass(frozen=True)
-class Session:
+class InferenceContext:
     """A loaded checkpoint with the options, ranks and device for scoring or labelling images."""
 
     options: InferOptions
-    trained: Trained
+    trained: TrainedModel
     world: World
     machine: Machine
     watchdog: Watchdog
@@ -73,7 +75,7 @@ class Session:
     def augmenter(self) -> Augmenter:
         return Augmenter(self.trained.preprocessing, self.machine.device)
 
-    def network(self, fold_by_default: bool) -> Network:
+    def make_network(self, fold_by_default: bool) -> Network:
         """Build the network on its device, folding BatchNorm as --fold or the default says."""
         network = self.trained.stored.build()
         folds = fold_by_default if self.options.fold is None else self.options.fold
@@ -81,13 +83,13 @@ class Session:
             network = fold_batch_norm(network)
         return network.to_device(self.machine.device)
 
-    def loader(self, source: ImageSource, patient: bool = False) -> BatchLoader:
+    def make_loader(self, source: ImageSource, wait_for_storage: bool = False) -> BatchLoader:
         """Return a loader of unaugmented batches from `source`.
 
         With `wait_for_storage`, reads are retried for a while if the storage is unreachable.
         """
         settings, batch = self.trained.preprocessing, min(self.batch_size, len(source))
         check_shared_memory(self.machine, self.world.local_size, batch, settings.image_size)
-        timeout = self.options.timeout if patient else None
+        timeout = self.options.timeout if wait_for_storage else None
         maker = BatchMaker({self.options.split: source}, settings, Augmentation(), timeout)
         return BatchLoader(maker, self.machine.loader_workers, self.machine.device)

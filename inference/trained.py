@@ -11,7 +11,7 @@ from hvdarts.utils.options import format_value
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     """A checkpoint or export together with its class names and preprocessing.
 
     If the file records neither, they are numbered classes and the usual preprocessing for its
@@ -40,7 +40,7 @@ class Trained:
         )
         return [*self.stored.notes, assumed]
 
-    def normalised(self, **given: tuple[float, ...]) -> "Trained":
+    def with_normalisation(self, **given: tuple[float, ...]) -> "TrainedModel":
         """Return a copy that normalises images with the given `mean` and `std`.
 
         An empty tuple keeps the current value. If both are given, the preprocessing no longer
@@ -64,7 +64,7 @@ class Trained:
         """Return an option of the network's training run, or `default` if none is stored."""
         return getattr(self.experiment.options, name) if self.experiment else default
 
-    def changed(self, image_size: int | None, exif: bool | None) -> "Trained":
+    def with_image_settings(self, image_size: int | None, exif: bool | None) -> "TrainedModel":
         """Return a copy with another image size or EXIF rotation, unless these are None."""
         settings = self.preprocessing
         if image_size is not None and image_size != settings.image_size:
@@ -74,17 +74,19 @@ class Trained:
         )
 
 
-def read_trained(
+def read_trained_model(
     path: str,
     arch: str | None,
     operations: str | None = None,
     accept_changed_code: bool = False,
     takes: tuple[str, ...] = (),
-) -> Trained:
+) -> TrainedModel:
     """Read a checkpoint or an export, with its class names and preprocessing.
 
     The arguments are passed on to `read_checkpoint`.
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
     saved = Checkpoint.from_content(stored.content)
-    return Trained(stored, *stored.classes_and_preprocessing(), saved.experiment if saved else None)
+    return TrainedModel(
+        stored, *stored.classes_and_preprocessing(), saved.experiment if saved else None
+    )

@@ -22,10 +22,10 @@ class Prediction(NamedTuple):
     error: str
 
 
-Writer = Callable[[Prediction], object]
+PredictionWriter = Callable[[Prediction], object]
 
 
-def to_terminal(log: Log) -> Writer:
+def to_terminal(log: Log) -> PredictionWriter:
     """Return a writer that prints one line for each prediction."""
 
     def write(row: Prediction) -> None:
@@ -37,7 +37,7 @@ def to_terminal(log: Log) -> Writer:
     return write
 
 
-def to_json_lines(file: BinaryIO) -> Writer:
+def to_json_lines(file: BinaryIO) -> PredictionWriter:
     """Return a writer that appends one JSON object for each prediction to `file`."""
 
     def write(row: Prediction) -> None:
@@ -52,7 +52,7 @@ def to_json_lines(file: BinaryIO) -> Writer:
     return write
 
 
-def to_csv(file: BinaryIO, top_k: int) -> Writer:
+def to_csv(file: BinaryIO, top_k: int) -> PredictionWriter:
     """Write a CSV header for `top_k` labels, and return a writer of one row per prediction."""
 
     def write_cells(cells: list[str]) -> None:

@@ -14,7 +14,7 @@ from hvdarts.nas.results import is_finite, settings_digest
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runfolder.rotation import RecoveredCheckpoint, find_latest_checkpoint
-from hvdarts.training.start.opening import Start
+from hvdarts.training.start.opening import StartingPoint
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Trait
 from hvdarts.utils.options import options_with
@@ -57,7 +57,7 @@ def with_inherited(request: RunRequest) -> RunRequest:
     return replace(request, inherited=values)
 
 
-def continued(start: Start, stages: Stages) -> Start:
+def continued(start: StartingPoint, stages: Stages) -> StartingPoint:
     """Return `start` with the weights, α and Adam state of the search that --init-from names.
 
     Raises a UsageError if that search used other data, or does not fit this search's supernet.

@@ -42,7 +42,7 @@ from hvdarts.runtime.machine import configure_machine
 from hvdarts.runtime.shared_data import data_paths, dataset_traits, open_shared_dataset
 from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
-from hvdarts.training.start.earlier import choose_folder, earlier_work
+from hvdarts.training.start.earlier import choose_run_folder, find_resume_checkpoint
 from hvdarts.training.start.fresh import preprocessing_for
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
@@ -96,7 +96,7 @@ class Draw:
         self.dataset: Dataset | None = None
         self.facts: MetricsRow = {}
         if self.proxy or options.has_budget:
-            use = SearchOpening().use(request)
+            use = SearchOpening().custom_split(request)
             self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
             options = cast(ResolvedSearch, resolve(request, world.size, dataset_traits(dataset)))
         with synchronised_errors(world):
@@ -128,7 +128,7 @@ class Draw:
         Raises a UsageError if the folder holds a different run or cell.
         """
         conflict = UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
-        if earlier_work(self.request, folder, may_hold_cell=True).path:
+        if find_resume_checkpoint(self.request, folder, may_hold_cell=True).path:
             raise conflict
         if not (folder.path / GENOTYPE_FILE).exists():
             return None
@@ -223,7 +223,7 @@ class Draw:
     def run(self) -> None:
         """Choose a cell and write the run folder. A repeated command reuses the stored cell."""
         world = self.world
-        path = run_on_rank_0(world, lambda: choose_folder(self.request, SearchOpening()))
+        path = run_on_rank_0(world, lambda: choose_run_folder(self.request, SearchOpening()))
         with closing(RunFolder(path, world)) as folder:
             stored = run_on_rank_0(world, lambda: self._earlier(folder))
             if self.options.dry_run is not None and self.proxy and not stored:

@@ -32,8 +32,8 @@ from hvdarts.nas.own_method import read_method
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
-from hvdarts.training.start.fresh import experiment_of
-from hvdarts.training.start.opening import Opening, Start
+from hvdarts.training.start.fresh import assemble_experiment
+from hvdarts.training.start.opening import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError
 
 
@@ -109,20 +109,22 @@ def _check(options: ResolvedSearch, stages: Stages) -> None:
         raise UsageError(f"{options.label} starts from a finished search. Add --init-from RUN.")
 
 
-class SearchOpening(Opening):
+class SearchOpening(TaskSetup):
     """The task setup of search.py: it decides what a new or resumed search starts from."""
 
-    def name(self, request: RunRequest) -> str:
+    def folder_prefix(self, request: RunRequest) -> str:
         file = request.user_values.get("method_file")
-        return f"search-{self.as_name(Path(file).stem)}" if file else "search"
+        return f"search-{self.safe_name(Path(file).stem)}" if file else "search"
 
-    def use(self, request: RunRequest, stored: ResolvedOptions | None = None) -> TaskSplitter:
+    def custom_split(
+        self, request: RunRequest, stored: ResolvedOptions | None = None
+    ) -> TaskSplitter:
         return partial(_two_parts, request if stored else with_inherited(request), stored)
 
-    def seen(self, request: RunRequest) -> UsedImages:
+    def seen_images(self, request: RunRequest) -> UsedImages:
         return UsedImages()
 
-    def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
+    def start_new(self, request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
         """Resolve and check the options of a new search, and return its starting state."""
         request, traits = with_inherited(request), dataset_traits(dataset)
         options = cast(ResolvedSearch, resolve(request, workers, traits))
@@ -131,10 +133,10 @@ class SearchOpening(Opening):
         _check(options, stages)
         supernet = stages.rehearsed()
         cost = NetworkCost(sum(parameter.numel() for parameter in supernet.parameters()), 0, 0)
-        experiment = experiment_of(request, options, spec, cost, dataset, workers)
+        experiment = assemble_experiment(request, options, spec, cost, dataset, workers)
         provenance = replace(experiment.provenance, method=_method_code(options))
         notes = tuple(f"Notice: {text}" for text in notices(request, options))
-        start = Start(replace(experiment, provenance=provenance), notes)
+        start = StartingPoint(replace(experiment, provenance=provenance), notes)
         start = continued(start, stages) if options.init_from else start
         budget = budget_of(options, traits, spec, {})
         if budget:
@@ -142,14 +144,16 @@ class SearchOpening(Opening):
             start = replace(start, task=(start.task or {}) | {"budget": budget.measured()})
         return start
 
-    def foreign(self, request: RunRequest, dataset: Dataset, workers: int, path: Path) -> Start:
+    def start_from_external(
+        self, request: RunRequest, dataset: Dataset, workers: int, path: Path
+    ) -> StartingPoint:
         """Raise a UsageError, since a search cannot resume from another program's checkpoint."""
         raise UsageError(
             f"{path} is not a checkpoint of search.py, and other programs' searches save too "
             "little to be resumed. Leave out --resume, and choose a new --save."
         )
 
-    def going_on(
+    def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, where: str
     ) -> tuple[Experiment, list[str]]:
         """Check that this command can resume the stored search.
@@ -198,7 +202,7 @@ class SearchOpening(Opening):
             stored, network=network, provenance=replace(stored.provenance, method=method_hashes)
         ), changes
 
-    def advice(
+    def new_run_advice(
         self, request: RunRequest, experiment: Experiment, device: torch.device
     ) -> list[str]:
         options = experiment.options

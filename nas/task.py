@@ -34,9 +34,9 @@ from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.opening import Start
-from hvdarts.training.task import Stepped, Task, Turn
-from hvdarts.training.weights import Weights
+from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.task import StepContext, StepResult, Task
+from hvdarts.training.weights import WeightState
 from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.options import extract_options
 
@@ -46,7 +46,9 @@ T = TypeVar("T")
 class Search(Task):
     """Trains a supernet and its architecture parameters (α), deriving a cell at each validation."""
 
-    def __init__(self, start: Start, splits: Dataset, machine: Machine, world: World) -> None:
+    def __init__(
+        self, start: StartingPoint, splits: Dataset, machine: Machine, world: World
+    ) -> None:
         experiment, checkpoint = start.experiment, start.checkpoint
         self.options = options = search_options(experiment)
         self.start, self.world, self.device = start, world, machine.device
@@ -71,7 +73,10 @@ class Search(Task):
         self.supernet, self.architecture = self.stages.build(stage, space)
         self.supernet.placed(self.device)
         self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Weights only.
-        self.weights, self.method = Weights(self.supernet, self.optimizer), self.architecture.method
+        self.weights, self.method = (
+            WeightState(self.supernet, self.optimizer),
+            self.architecture.method,
+        )
         penalty = budget and budget.penalty(space)
         self.learner = Learner(
             self.supernet,
@@ -134,7 +139,7 @@ class Search(Task):
             self.begun = epoch
         return self.begun == epoch
 
-    def train(self, epoch: int, cursor: int, turns: Iterator[Turn]) -> Iterator[Stepped]:
+    def train(self, epoch: int, cursor: int, turns: Iterator[StepContext]) -> Iterator[StepResult]:
         """Train for the rest of an epoch, and yield the result of each bilevel step."""
         self._reach(epoch)
         optimizer, sampler, learner = self.optimizer, self.sampler, self.learner
@@ -143,9 +148,9 @@ class Search(Task):
         self.supernet.train()
         learner.record(self._now.epoch, self.streams.pass_sizes(learns))
 
-        def update(rates: LrSetting, turn: Turn) -> UpdateResult:
+        def update(rates: LrSetting, turn: StepContext) -> UpdateResult:
             self.streams.feed.prefetch()
-            return optimizer.step(rates, *turn.vote())
+            return optimizer.step(rates, *turn.count_step())
 
         self.streams.start(epoch, cursor)
         for turn in turns:
@@ -155,7 +160,7 @@ class Search(Task):
             self._notify("before_step")
             seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
             torch.manual_seed(seed + self.world.rank)  # A candidate may use random numbers.
-            rates = schedule.rates(
+            rates = schedule.step_settings(
                 epoch - decay_epochs.start, turn.step.index_in_epoch, sampler.steps_per_epoch
             )
             outcome, metrics = learner.step(
@@ -163,7 +168,7 @@ class Search(Task):
             )
             if not outcome.applied:
                 restore()
-            yield Stepped(outcome, rates.lr, metrics)
+            yield StepResult(outcome, rates.lr, metrics)
 
     @torch.no_grad()
     def _score(
@@ -204,7 +209,7 @@ class Search(Task):
         warning = f"its method keeps no {' or '.join(empty)} cell, so the strongest edges stand in"
         return replace(derived, doubts=[*derived.doubts, warning])
 
-    def row_fields(
+    def extra_row_fields(
         self,
         progress: RunProgress,
         ends_epoch: bool,
@@ -228,7 +233,7 @@ class Search(Task):
                 new_score = self.evaluate(ledger, after_round)
                 if new_score is None:
                     return None
-                new_val_fields = new_score.fields("val_")
+                new_val_fields = new_score.as_row("val_")
             derived = self._derived(final=progress.epoch + ends_epoch >= self.options.epochs)
             cell_mixing = self.architecture.spread(derived.kept.float())
             cell_score = self._score(cell_mixing, True, ledger, after_round)
@@ -250,10 +255,10 @@ class Search(Task):
 
         return self._whole_or_not_at_all(work)
 
-    def results(self, progress: RunProgress) -> dict[str, str]:
+    def result_files(self, progress: RunProgress) -> dict[str, str]:
         return results.files_of(self.options, progress, self.method.learns)
 
-    def closing(self, progress: RunProgress, folder: Path) -> list[str]:
+    def final_lines(self, progress: RunProgress, folder: Path) -> list[str]:
         return results.ending(self.options, progress, self.method.learns, self.traits, folder)
 
     def require_result(self, progress: RunProgress) -> None:
@@ -265,21 +270,21 @@ class Search(Task):
 
     def _take(self, saved: TrainingState | None) -> None:
         """Load the weights, α and both optimizers from `saved`, or copy rank 0's if it is None."""
-        self.weights.take(saved)
+        self.weights.load_state_dict(saved)
         task_state = (saved.task if saved else None) or {}
         state = task_state.get("architecture") or self.world.broadcast(self.architecture.copied())
         self.architecture.load_state_dict(state)
         if task_state.get("optimizer") and self.learner.adam:
             self.learner.adam.load_state_dict(task_state["optimizer"])
 
-    def take_state(self, saved: TrainingState | None) -> None:
+    def load_state_dict(self, saved: TrainingState | None) -> None:
         if saved is None and self.start.weights:  # The weights of the --init-from search.
             task_state = self.start.task or {}
             state = self.architecture.copied() | task_state["architecture"]
             saved = TrainingState(self.start.weights, {}, task=task_state | {"architecture": state})
         self._take(saved)
 
-    def give_state(self) -> TrainingState | None:
+    def state_dict(self) -> TrainingState | None:
         task_state = {
             "architecture": self.architecture.copied(),
             "optimizer": self.learner.adam.state_dict() if self.learner.adam else {},
@@ -288,13 +293,13 @@ class Search(Task):
             "budget": self.budget.measured() if self.budget else {},
             **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
         }
-        state = self.weights.give()
+        state = self.weights.state_dict()
         return replace(state, task=task_state) if state else None
 
-    def data_wait(self) -> float:
+    def data_wait_seconds(self) -> float:
         return self.streams.waited
 
-    def workload(self, epoch: int) -> tuple[int, bool]:
+    def workload_key(self, epoch: int) -> tuple[int, bool]:
         progress = self.stages.progress(epoch)
         return progress.stage, self.learner.learns_in(progress.epoch)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import TINY, TwoRanks, train_here, write_photos
+from tests.support import TINY, TwoRanks, train_in_process, write_photos
 
 GPU_TEST_SECONDS = 90
 SHARED_RANKS = TwoRanks()
@@ -67,7 +67,7 @@ def gpu_test_timeout(request):
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def temporary_cwd(tmp_path, monkeypatch):
     """Run each test with its temporary folder as the working directory."""
     monkeypatch.chdir(tmp_path)
 
@@ -95,7 +95,7 @@ def photos(tmp_path_factory):
 def trained(photos, tmp_path_factory):
     """Return the path of a small checkpoint that was trained on the `photos` fixture."""
     folder = tmp_path_factory.mktemp("trained")
-    train_here(
+    train_in_process(
         *TINY, "--data", photos, "--epochs", 8, "--color-jitter", 0, "--auxiliary", "--save", folder
     )
     return folder / "checkpoint.pth.tar"

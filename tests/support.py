@@ -57,20 +57,20 @@ def write_photos(folder, classes=("ant", "bee", "cow"), counts=(21, 7)):
     return folder
 
 
-def words(*arguments):
+def as_args(*arguments):
     """Return the arguments as a list of strings, for use as a command line."""
     return [str(argument) for argument in arguments]
 
 
-def train_here(*flags):
+def train_in_process(*flags):
     """Run train.py in this process, and assert that it succeeds."""
-    assert train.main(words(*flags)) == 0
+    assert train.main(as_args(*flags)) == 0
 
 
-def refusal(capsys, main, *flags, code=2):
+def error_message_of(capsys, main, *flags, code=2):
     """Run a command's `main`, assert that it fails with one clean error, and return its stderr."""
     capsys.readouterr()
-    assert main(words(*flags)) == code
+    assert main(as_args(*flags)) == code
     message = capsys.readouterr().err
     assert message.count("error: ") == 1 and "Traceback" not in message
     return message
@@ -81,21 +81,21 @@ def free_port():
         return server.getsockname()[1]
 
 
-def on_ranks(count, *command, launcher="horovodrun"):
+def launch_command(count, *command, launcher="horovodrun"):
     """Return the command line that runs a Python script on `count` ranks under `launcher`."""
     if launcher == "torchrun":
-        return words(TORCHRUN, "--standalone", *LOOPBACK, "--nproc-per-node", count, *command)
-    return words(
+        return as_args(TORCHRUN, "--standalone", *LOOPBACK, "--nproc-per-node", count, *command)
+    return as_args(
         HOROVODRUN, "--gloo", "--start-timeout", 300, "-np", count, sys.executable, *command
     )
 
 
 @contextmanager
-def started(command, log="output.txt", **settings):
+def running_process(command, log="output.txt", **settings):
     """Start a process whose output goes to `log`. Kill it and its children when the block ends."""
     with open(log, "w") as output:
         process = psutil.Popen(
-            words(*command), stdout=output, stderr=output, stdin=subprocess.DEVNULL, **settings
+            as_args(*command), stdout=output, stderr=output, stdin=subprocess.DEVNULL, **settings
         )
     try:
         yield process
@@ -109,7 +109,7 @@ def started(command, log="output.txt", **settings):
 
 def run(command, expect=0, seconds=1200, **settings):
     """Run a command as a subprocess, assert that it exits with `expect`, and return its output."""
-    with started(command, **settings) as process:
+    with running_process(command, **settings) as process:
         code = process.wait(seconds)
     output = Path("output.txt").read_text(errors="replace")
     assert code == expect, output
@@ -121,13 +121,13 @@ def run_many(count, commands, launcher="horovodrun", **settings):
 
     Returns each command's error message, or None if it succeeded, and the output of the launch.
     """
-    Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
+    Path("commands.json").write_text(json.dumps([as_args(*command) for command in commands]))
     script = ROOT / "tests/ranks/commands.py"
-    output = run(on_ranks(count, script, Path.cwd(), launcher=launcher), **settings)
-    return _ends(count), output
+    output = run(launch_command(count, script, Path.cwd(), launcher=launcher), **settings)
+    return _read_errors(count), output
 
 
-def _ends(count):
+def _read_errors(count):
     """Return each command's error message or None, after asserting that all ranks agree on them."""
     ends = [json.loads(Path(f"ends{rank}.json").read_text()) for rank in range(count)]
     assert all(rank_ends == ends[0] for rank_ends in ends), "the ranks ended differently"
@@ -144,14 +144,17 @@ class TwoRanks:
         self._stack, self._last = ExitStack(), None
 
     def __call__(self, commands):
-        Path("commands.json").write_text(json.dumps([words(*command) for command in commands]))
+        Path("commands.json").write_text(json.dumps([as_args(*command) for command in commands]))
         here, last, self._last = Path.cwd(), self._last, None
         if last:
             (last / "next").symlink_to(here)
         else:
             self.close()  # A failed test may have left the old ranks in any state.
-            command = on_ranks(2, ROOT / "tests/ranks/commands.py", here, "--stay")
-            self._job, self._log = self._stack.enter_context(started(command)), here / "output.txt"
+            command = launch_command(2, ROOT / "tests/ranks/commands.py", here, "--stay")
+            self._job, self._log = (
+                self._stack.enter_context(running_process(command)),
+                here / "output.txt",
+            )
         end_marker = f"End of the commands in {here}."
 
         def output():
@@ -162,7 +165,7 @@ class TwoRanks:
         text = wait_until(output, seconds=1200, every=0.1)
         wait_until(Path("ends0.json").exists)
         self._last = here
-        return _ends(2), text
+        return _read_errors(2), text
 
     def close(self):
         self._stack.close()
@@ -188,7 +191,7 @@ def status(folder):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def rows(folder, name="metrics.jsonl"):
+def read_jsonl(folder, name="metrics.jsonl"):
     """Return the rows of a JSON Lines file in a run folder."""
     return [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
 
@@ -198,7 +201,7 @@ def checkpoint(folder, name="checkpoint.pth.tar"):
     return torch.load(Path(folder, name), weights_only=True)
 
 
-def contents(folder):
+def folder_contents(folder):
     """Return the bytes of each file in `folder`, by name."""
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
@@ -240,11 +243,11 @@ def assert_same_run(folder, unbroken):
     _assert_same_checkpoint(folder, unbroken, "checkpoint.pth.tar")
     _assert_same_best(folder, unbroken)
     timing_fields = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
-    for row, expected_row in zip(rows(folder), rows(unbroken), strict=True):
+    for row, expected_row in zip(read_jsonl(folder), read_jsonl(unbroken), strict=True):
         for key, value in (expected_row | timing_fields).items():
             expected = pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
             assert (row | timing_fields)[key] == expected, key
-    assert_each_epoch_once(folder, len(rows(unbroken)))
+    assert_each_epoch_once(folder, len(read_jsonl(unbroken)))
 
 
 def assert_each_epoch_once(folder, epochs):
@@ -252,9 +255,9 @@ def assert_each_epoch_once(folder, epochs):
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
     numbers = list(range(1, epochs + 1))
-    assert [row["epoch"] for row in rows(folder)] == numbers
+    assert [row["epoch"] for row in read_jsonl(folder)] == numbers
     scores = [float(line) for line in Path(folder, "test_acc_1.txt").read_text().split()]
-    assert scores == [row["val_top1"] for row in rows(folder)]
+    assert scores == [row["val_top1"] for row in read_jsonl(folder)]
     lines = [line.split() for line in Path(folder, "log.txt").read_text().splitlines()]
     assert sorted(int(w[3].split("/")[0]) for w in lines if w[2:3] == ["Epoch"]) == numbers
     events = [

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hvdarts.inference.trained import Trained, read_trained
+from hvdarts.inference.trained import TrainedModel, read_trained_model
 from hvdarts.models.exporting import LogitsOnly, export_program, require_onnx, to_onnx
 from hvdarts.models.files.loading import load_network, split_key
 from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
@@ -92,7 +92,7 @@ def write_safetensors(network: Network, description: str, path: Path) -> Runner:
 WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safetensors}
 
 
-def describe(trained: Trained) -> str:
+def describe(trained: TrainedModel) -> str:
     """Return the JSON metadata of an export: its network, classes, preprocessing and provenance.
 
     Paths of this machine are removed, since an export is given to other people.
@@ -161,10 +161,10 @@ def _write(network: Network, description: str, path: Path) -> Runner:
 def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     """Export a checkpoint to `output`, and keep the file only if its logits are the same."""
     check_output_path(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
-    trained = read_trained(
+    trained = read_trained_model(
         checkpoint, options.arch, options.operations, options.accept_changed_code
     )
-    trained = trained.normalised(mean=options.mean, std=options.std).changed(
+    trained = trained.with_normalisation(mean=options.mean, std=options.std).with_image_settings(
         options.image_size, None
     )
     spec = replace(trained.stored.spec, image_size=trained.preprocessing.image_size)

@@ -13,7 +13,7 @@ from torch import Tensor
 from hvdarts.config.options import ResolvedTraining
 from hvdarts.exchange.base import Exchange
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
-from hvdarts.inference.loss import Outputs, SmoothedCrossEntropy, figures
+from hvdarts.inference.loss import NetworkOutputs, SmoothedCrossEntropy, batch_metrics
 from hvdarts.models.networks import Network
 from hvdarts.runfolder.checkpoint import Experiment, TrainingState
 from hvdarts.runfolder.damage import DamagedImageTracker
@@ -21,24 +21,24 @@ from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.rotation import BEST
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import autocast
-from hvdarts.training.compiling import Compiled
-from hvdarts.training.cuda_graphs import CudaGraphs, Example, Inputs, Pass
-from hvdarts.training.data import TrainingData, made_up_batch
+from hvdarts.training.compiling import CompiledNetwork
+from hvdarts.training.cuda_graphs import CudaGraphs, ExampleMaker, GraphFunction, GraphInputs
+from hvdarts.training.data import TrainingData, dummy_batch
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.summary import network_lines
-from hvdarts.training.task import Stepped, Task, Turn
-from hvdarts.training.weights import Weights
+from hvdarts.training.task import StepContext, StepResult, Task
+from hvdarts.training.weights import WeightState
 from hvdarts.utils.draws import Purpose, derive_seed, uniform
 
 
-def _on_fused_kernels(network: Any) -> Callable[..., Outputs]:
+def _with_fused_kernels(network: Any) -> Callable[..., NetworkOutputs]:
     """Return a wrapper that runs the network's forward and backward on the fused Triton kernels."""
     from hvdarts.models.kernels.fused import FusedNetwork  # Imported here: it needs Triton.
 
     return FusedNetwork(network)
 
 
-class Classification(Task):
+class ClassificationTask(Task):
     """The task of training an image classifier, with gradient accumulation over micro-batches."""
 
     def __init__(
@@ -53,25 +53,27 @@ class Classification(Task):
         super().__init__(optimizer, data.sampler)
         self.network, self.data, self.loss, self.schedule = network, data, loss, schedule
         self.sources, self.precision, flat = data.sources, options.precision, optimizer.flat
-        self.weights = Weights(network, optimizer, options.ema)
+        self.weights = WeightState(network, optimizer, options.ema)
         compiled_sizes = self.sampler.micro_batch_counts_and_sizes()[1] if options.compile else []
         self.fused = options.kernels == "fused"
-        forward = _on_fused_kernels(network) if self.fused else network
-        self.compiled = Compiled(forward, flat, compiled_sizes, self.warnings.append)
-        self.graphs, self.scoring_graphs = (
+        forward = _with_fused_kernels(network) if self.fused else network
+        self.compiled = CompiledNetwork(forward, flat, compiled_sizes, self.warnings.append)
+        self.graphs, self.validation_graphs = (
             CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append, purpose)
             for purpose in ("", " in validation")
         )
-        self.on_sample, operations_file = (
+        self.uses_demo_data, operations_file = (
             not (options.data or options.train_dir),
             options.operations,
         )
-        self.own_operations = (
+        self.operations_flag = (
             f" --operations {shlex.quote(operations_file)}" if operations_file else ""
         )
         network.grad_checkpointing = options.grad_checkpointing
 
-    def train(self, epoch: int, cursor: int, contexts: Iterator[Turn]) -> Iterator[Stepped]:
+    def train(
+        self, epoch: int, cursor: int, contexts: Iterator[StepContext]
+    ) -> Iterator[StepResult]:
         optimizer, image_size = self.optimizer, self.schedule.image_size_in(epoch)
 
         def forward_backward(
@@ -85,34 +87,36 @@ class Classification(Task):
                 outputs = self.compiled.forward(images, keep)
             loss = self.loss(outputs, labels, label_weight=factors[1])
             optimizer.backward(loss * factors[0])
-            return figures(loss, outputs[0], labels)
+            return batch_metrics(loss, outputs[0], labels)
 
         self.network.train()
-        (run_micro_batch,) = self.graphs.replaying(
-            [self.compiled.guarded(forward_backward)], self.examples(epoch)
+        (run_micro_batch,) = self.graphs.wrap(
+            [self.compiled.with_eager_fallback(forward_backward)], self.example_inputs(epoch)
         )
-        steps, drop_path = self.sampler.steps(epoch, cursor), partial(self.drop_path, epoch)
+        steps, drop_path = self.sampler.steps(epoch, cursor), partial(self.drop_path_factors, epoch)
         batches = self.data.feed(steps, epoch, image_size, drop_path)
         for context in contexts:
             optimizer.begin_step()
             step_metrics: list[Tensor] = []
             for _ in context.step.micro_batches:
                 batch = next(batches)
-                context.note("train", batch.damaged, batch.outage)
+                context.report_damage("train", batch.damaged, batch.outage)
                 self.seed_dropout(epoch, batch.indices)
-                metrics = run_micro_batch(batch.images, batch.labels, batch.keep, batch.factors)
+                metrics = run_micro_batch(
+                    batch.images, batch.labels, batch.drop_path_factors, batch.loss_factors
+                )
                 if not batch.outage:
                     step_metrics.append(metrics)
             batches.prefetch()
-            rates = self.schedule.rates(
+            rates = self.schedule.step_settings(
                 epoch, context.step.index_in_epoch, self.sampler.steps_per_epoch
             )
-            outcome = optimizer.step(rates, *context.vote())
+            outcome = optimizer.step(rates, *context.count_step())
             if outcome.applied:
                 self.weights.average.update(context.number)
-            yield Stepped(outcome, rates.lr, step_metrics)
+            yield StepResult(outcome, rates.lr, step_metrics)
 
-    def drop_path(self, epoch: int, indices: np.ndarray) -> Tensor | None:
+    def drop_path_factors(self, epoch: int, indices: np.ndarray) -> Tensor | None:
         """Return the drop-path factors for these samples, or None if drop-path is off.
 
         The shape is edges × samples. A factor is 0 where the path is dropped, and 1 / (1 - rate)
@@ -135,18 +139,21 @@ class Classification(Task):
             seed = derive_seed(self.sampler.seed, Purpose.DROPOUT, epoch, int(indices[0]))
             torch.manual_seed(seed)
 
-    def examples(self, epoch: int) -> list[Example]:
+    def example_inputs(self, epoch: int) -> list[ExampleMaker]:
         """Return a maker of random inputs for each micro-batch size that this rank will see.
 
         CUDA graphs are captured and checked on these inputs. The largest size comes first.
         """
         image_size, classes = self.schedule.image_size_in(epoch), self.network.spec.classes
 
-        def example(count: int, seed: int) -> Inputs:
-            images, labels, factors = made_up_batch(
-                image_size, classes, self.optimizer, count, seed
+        def example(count: int, seed: int) -> GraphInputs:
+            images, labels, factors = dummy_batch(image_size, classes, self.optimizer, count, seed)
+            return (
+                images,
+                labels,
+                self.drop_path_factors(epoch, seed * count + np.arange(count)),
+                factors,
             )
-            return images, labels, self.drop_path(epoch, seed * count + np.arange(count)), factors
 
         return [
             partial(example, n)
@@ -157,10 +164,10 @@ class Classification(Task):
         data, world = self.data, self.optimizer.world
         evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
         with self.optimizer.consensus(), self.weights.average.applied(world):
-            logits = self._scoring_pass()
+            logits = self._validation_forward()
             return evaluator.score(lambda images: (logits(images), None), after_round)
 
-    def _scoring_pass(self) -> Pass:
+    def _validation_forward(self) -> GraphFunction:
         """Return a function from validation images to their logits, in fp32 and evaluation mode.
 
         Full batches are replayed as a CUDA graph, unless CUDA graphs are off or have failed in
@@ -174,38 +181,38 @@ class Classification(Task):
         def logits(images: Tensor) -> Tensor:
             return network(images)[0]
 
-        def example(seed: int) -> Inputs:
-            return made_up_batch(spec.image_size, spec.classes, self.optimizer, count, seed)[:1]
+        def example(seed: int) -> GraphInputs:
+            return dummy_batch(spec.image_size, spec.classes, self.optimizer, count, seed)[:1]
 
-        self.scoring_graphs.working &= self.graphs.working
-        return self.scoring_graphs.replaying([logits], [example])[0]
+        self.validation_graphs.enabled &= self.graphs.enabled
+        return self.validation_graphs.wrap([logits], [example])[0]
 
     def describe(self, experiment: Experiment) -> list[str]:
         return network_lines(experiment.network, experiment.cost)
 
-    def take_state(self, saved: TrainingState | None) -> None:
-        self.weights.take(saved)
+    def load_state_dict(self, saved: TrainingState | None) -> None:
+        self.weights.load_state_dict(saved)
 
-    def give_state(self) -> TrainingState | None:
-        return self.weights.give()
+    def state_dict(self) -> TrainingState | None:
+        return self.weights.state_dict()
 
-    def data_wait(self) -> float:
+    def data_wait_seconds(self) -> float:
         return self.data.loader.wait_seconds
 
-    def workload(self, epoch: int) -> tuple[int, bool]:
+    def workload_key(self, epoch: int) -> tuple[int, bool]:
         return self.schedule.image_size_in(epoch), self.schedule.drop_path_rate(epoch) > 0
 
     def load_seconds(self) -> float:
         return self.data.load_seconds()
 
-    def closing(self, progress: RunProgress, folder: Path) -> list[str]:
-        if self.on_sample or not (folder / BEST).exists():
+    def final_lines(self, progress: RunProgress, folder: Path) -> list[str]:
+        if self.uses_demo_data or not (folder / BEST).exists():
             return []
         best, run = shlex.quote(str(folder / BEST)), shlex.quote(str(folder))
         return [
             f"The best network is {folder / BEST}. To see the curves, and to label images:",
             f"  hvdarts report {run} --output report.html",
-            f"  python infer.py --checkpoint {best}{self.own_operations} IMAGE_OR_FOLDER",
+            f"  python infer.py --checkpoint {best}{self.operations_flag} IMAGE_OR_FOLDER",
         ]
 
     def close(self) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from hvdarts.exchange.flat import FlatNetwork
-from hvdarts.training.cuda_graphs import Pass
+from hvdarts.training.cuda_graphs import GraphFunction
 from hvdarts.utils.errors import first_line
 
 
-class Compiled:
+class CompiledNetwork:
     """Runs a network through torch.compile for the given batch sizes, and eagerly for all others.
 
     Each input shape takes minutes to compile, so only the usual micro-batch sizes are listed.
@@ -28,7 +28,7 @@ class Compiled:
             images, *other_inputs
         )
 
-    def guarded(self, forward_backward: Pass) -> Pass:
+    def with_eager_fallback(self, forward_backward: GraphFunction) -> GraphFunction:
         """Wrap a forward-and-backward function so that it runs again eagerly if compilation fails.
 
         Backward is compiled only when it first runs, so forward may already have updated the

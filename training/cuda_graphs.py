@@ -18,20 +18,22 @@ from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.world import World
 from hvdarts.utils.errors import first_line
 
-Inputs = Sequence[Tensor | None]
-Pass = Callable[..., Tensor]  # A function to capture. It takes `GraphInputs`, images first.
-Example = Callable[[int], Inputs]  # Makes random inputs of one shape from a seed.
-Key = tuple[Any, ...]  # The index of a captured function, and the shapes of its inputs.
+GraphInputs = Sequence[Tensor | None]
+GraphFunction = Callable[
+    ..., Tensor
+]  # A function to capture. It takes `GraphInputs`, images first.
+ExampleMaker = Callable[[int], GraphInputs]  # Makes random inputs of one shape from a seed.
+GraphKey = tuple[Any, ...]  # The index of a captured function, and the shapes of its inputs.
 # A replay may differ from the eager result by TOLERANCE times the result's norm, plus NOISE_FACTOR
 # times the difference between two eager runs, since cuDNN sums some gradients in no fixed order.
 TOLERANCE, NOISE_FACTOR = 0.02, 4
 
 
-def available(device: torch.device) -> bool:
+def supports_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _has_ended(graph: Any) -> bool:
+def _capture_has_ended(graph: Any) -> bool:
     """Return whether the graph's capture has ended, so that the graph frees its own memory."""
     with suppress(RuntimeError):
         return graph.pool() is not None
@@ -57,18 +59,20 @@ def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
         generator.graphsafe_set_state(generator.clone_state())
         with suppress(RuntimeError):  # torch may already have done this before it failed.
             torch._C._cuda_endAllocateToPool(stream.device_index, pool)
-        if torch.__version__ < "2.14" and not _has_ended(graph):  # These versions leak the pool.
+        if torch.__version__ < "2.14" and not _capture_has_ended(
+            graph
+        ):  # These versions leak the pool.
             with suppress(RuntimeError):
                 torch._C._cuda_releasePool(stream.device_index, pool)
         raise
 
 
 @dataclass(frozen=True)
-class _Recording:
+class _CapturedGraph:
     """A captured CUDA graph with its static inputs and output. Calling it replays the graph."""
 
     graph: Any
-    inputs: Inputs
+    inputs: GraphInputs
     output: Tensor
 
     def __call__(self, *inputs: Tensor | None) -> Tensor:
@@ -83,7 +87,7 @@ class _CaptureFailed(Exception):
     pass
 
 
-def _key(index: int, inputs: Inputs) -> Key:
+def _graph_key(index: int, inputs: GraphInputs) -> GraphKey:
     return index, *(None if tensor is None else tensor.shape for tensor in inputs)
 
 
@@ -103,36 +107,40 @@ class CudaGraphs:
         `purpose` is added to the warning about a failure, for example " in validation".
         """
         self.world, self.flats, self.warn, self.purpose = world, flats, warn, purpose
-        self.working = wanted and available(flats[0].weights.device)
-        self._recordings: dict[Key, _Recording] = {}
+        self.enabled = wanted and supports_graphs(flats[0].weights.device)
+        self._graphs: dict[GraphKey, _CapturedGraph] = {}
 
-    def replaying(self, functions: Sequence[Pass], examples: Sequence[Example]) -> list[Pass]:
+    def wrap(
+        self, functions: Sequence[GraphFunction], examples: Sequence[ExampleMaker]
+    ) -> list[GraphFunction]:
         """Capture each function at each example's shape, and return wrappers that replay them.
 
         This is a collective. `examples` must cover every shape that this rank will see, largest
         first. If a capture or its check fails on any rank, all ranks run eagerly from then on.
         """
-        causes = self.world.gather(self._record(functions, examples)) if self.working else []
+        causes = self.world.gather(self._capture_all(functions, examples)) if self.enabled else []
         failed = [(rank, cause) for rank, cause in enumerate(causes) if cause]
         if failed:
-            self._recordings, self.working = {}, False
+            self._graphs, self.enabled = {}, False
             gc.collect()  # Free the graphs' memory for eager execution.
             where = "on rank {}, {}".format(*failed[0])
             self.warn(f"Going on without CUDA graphs{self.purpose}, which is slower: {where}.")
 
         def run(index: int, *inputs: Tensor | None) -> Tensor:
-            return self._recordings.get(_key(index, inputs), functions[index])(*inputs)
+            return self._graphs.get(_graph_key(index, inputs), functions[index])(*inputs)
 
         return [partial(run, index) for index in range(len(functions))]
 
-    def _record(self, functions: Sequence[Pass], examples: Sequence[Example]) -> str | None:
+    def _capture_all(
+        self, functions: Sequence[GraphFunction], examples: Sequence[ExampleMaker]
+    ) -> str | None:
         """Capture and check a graph for each function and shape. Return any failure's cause."""
         cases = {
-            _key(index, example(0)): (function, example)
+            _graph_key(index, example(0)): (function, example)
             for example in examples
             for index, function in enumerate(functions)
         }
-        if cases.keys() == self._recordings.keys():
+        if cases.keys() == self._graphs.keys():
             return None
         try:
             # Try twice: atomic additions have no fixed order, so a correct graph can fail.
@@ -140,18 +148,20 @@ class CudaGraphs:
         except _CaptureFailed as error:
             return f"capture failed ({error})"
 
-    def _capture_and_compare(self, cases: dict[Key, tuple[Pass, Example]]) -> str | None:
+    def _capture_and_compare(
+        self, cases: dict[GraphKey, tuple[GraphFunction, ExampleMaker]]
+    ) -> str | None:
         """Capture every case and compare its replay with an eager run. Describe any mismatch."""
-        self._recordings = {}  # The eager runs come first: they need the memory that graphs hold.
-        references = {key: (self._trial(*case), self._trial(*case)) for key, case in cases.items()}
+        self._graphs = {}  # The eager runs come first: they need the memory that graphs hold.
+        references = {key: (self._probe(*case), self._probe(*case)) for key, case in cases.items()}
         graph = None
         for key, (function, example) in cases.items():
             static_inputs, (eager, eager_again) = example(0), references[key]
             try:
-                with self._leaving_no_trace():
+                with self._preserving_state():
                     graph, output = capture(partial(function, *static_inputs), graph)
-                self._recordings[key] = _Recording(graph, static_inputs, output)
-                replayed = self._trial(self._recordings[key], example)
+                self._graphs[key] = _CapturedGraph(graph, static_inputs, output)
+                replayed = self._probe(self._graphs[key], example)
             except RuntimeError as error:
                 raise _CaptureFailed(first_line(error)) from None
             for name, expected in eager.items():
@@ -161,13 +171,13 @@ class CudaGraphs:
                     return f"a replay's {name} is {difference / size:.0%} off the eager pass's"
         return None
 
-    def _trial(self, function: Pass, example: Example) -> dict[str, Tensor]:
+    def _probe(self, function: GraphFunction, example: ExampleMaker) -> dict[str, Tensor]:
         """Return the output, gradient and BatchNorm update of `function` on two random inputs.
 
         The inputs differ from those of the capture, so a graph that ignores its inputs fails the
         check. The network is left unchanged.
         """
-        with self._leaving_no_trace():
+        with self._preserving_state():
             before = self.flats[0].statistics.clone()
             for flat in self.flats:
                 flat.gradient.zero_()
@@ -185,7 +195,7 @@ class CudaGraphs:
             }
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _preserving_state(self) -> Iterator[None]:
         """Restore the gradients, BatchNorm statistics and random generators when the block ends."""
         state = [
             buffer

@@ -26,24 +26,24 @@ from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
-DropPath = Callable[[np.ndarray], Tensor | None]  # Maps sample indices to drop-path factors.
+DropPathSampler = Callable[[np.ndarray], Tensor | None]  # Maps sample indices to drop-path factors.
 
 
-class Ready(NamedTuple):
+class DeviceBatch(NamedTuple):
     """An augmented micro-batch on the device, with all else that forward and backward need."""
 
     images: Tensor
     labels: Tensor
-    keep: Tensor | None  # The drop-path factors, edges × samples.
+    drop_path_factors: Tensor | None  # The drop-path factors, edges × samples.
     # Two numbers: the weight of each image in this rank's loss, and the weight of an image's
     # original label after Mixup or CutMix.
-    factors: Tensor
+    loss_factors: Tensor
     indices: np.ndarray
     damaged: dict[int, str]  # Why each unreadable image failed, by index.
     outage: str = ""  # The error, if the storage was unreachable.
 
 
-def require_batch(batch: int, images: int, workers: int) -> None:
+def require_valid_global_batch(batch: int, images: int, workers: int) -> None:
     """Raise a UsageError if the global batch exceeds the data or is too small for the workers."""
     if batch > images:
         raise UsageError(
@@ -69,7 +69,7 @@ class TrainingData:
         optimizer: Exchange,
     ) -> None:
         """Build the pipeline. `optimizer` gives the number of workers and this rank's index."""
-        require_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
+        require_valid_global_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
         self.sources, self.device = dataset.splits, machine.device
         self.sampler = EpochSampler(
             images=len(dataset.train),
@@ -109,8 +109,8 @@ class TrainingData:
         return (time.perf_counter() - started) * len(indices) / len(loaded.images)
 
     def feed(
-        self, steps: Iterable[StepSamples], epoch: int, size: int, drop_path: DropPath
-    ) -> StreamPrefetcher[Ready]:
+        self, steps: Iterable[StepSamples], epoch: int, size: int, drop_path: DropPathSampler
+    ) -> StreamPrefetcher[DeviceBatch]:
         """Return an iterator over the micro-batches of `steps`, augmented and on the device."""
         # The ranks' gradients are averaged, so this weight makes every image count alike.
         micro_batches, to_load = tee(
@@ -122,7 +122,7 @@ class TrainingData:
             BatchRequest("train", indices, epoch, size) for indices, _ in to_load
         )
 
-        def to_device_batch(batch: RawBatch, indices: np.ndarray, weight: float) -> Ready:
+        def to_device_batch(batch: RawBatch, indices: np.ndarray, weight: float) -> DeviceBatch:
             seed = derive_seed(self.sampler.seed, Purpose.MIX, epoch, int(indices[0]))
             images, label_weight = mix_batch(
                 self.augmenter(batch.images, batch.plans), *self._mixing, seed
@@ -131,7 +131,7 @@ class TrainingData:
             weight = math.nan if batch.outage else weight
             factors = torch.tensor([weight, label_weight]).to(self.device, non_blocking=True)
             faults = batch.damaged, batch.outage
-            return Ready(images, batch.labels, drop_path(indices), factors, indices, *faults)
+            return DeviceBatch(images, batch.labels, drop_path(indices), factors, indices, *faults)
 
         return StreamPrefetcher(
             (to_device_batch(next(batches), *micro_batch) for micro_batch in micro_batches),
@@ -139,7 +139,7 @@ class TrainingData:
         )
 
 
-def made_up_batch(
+def dummy_batch(
     image_size: int, classes: int, optimizer: Exchange, count: int, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return random images, labels and loss factors, for trying out a forward and backward pass."""

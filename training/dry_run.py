@@ -31,8 +31,8 @@ from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.together import run_on_rank_0
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training import summary
-from hvdarts.training.start.opening import Start
-from hvdarts.training.task import Task, Turn
+from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.task import StepContext, Task
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.machine import usable_cores
 
@@ -47,11 +47,11 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
     """
     sampler, end_times = task.sampler, list[float]()
 
-    def step_contexts() -> Iterator[Turn]:
+    def step_contexts() -> Iterator[StepContext]:
         for step in sampler.steps(epoch):
             if step.global_size == sampler.global_batch and not enough:
                 watchdog.expect("a step of the dry run", slow=True)
-                yield Turn(
+                yield StepContext(
                     step,
                     len(end_times) + 1,
                     lambda *_: None,
@@ -132,7 +132,9 @@ def _steps_left(
     return steps_by_epoch
 
 
-def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -> dict[str, str]:
+def _estimates(
+    task: Task, start: StartingPoint, machine: Machine, watchdog: Watchdog
+) -> dict[str, str]:
     """Measure the task, and return texts on the run's time, memory, disk and loading, by heading.
 
     The time and disk space are also reported to the study that started this run, if there is one.
@@ -141,13 +143,13 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
     progress = start.checkpoint.progress if start.checkpoint else RunProgress()
     epochs, start_up = _steps_left(options, progress, sampler), time.monotonic() - watchdog.started
     # Epochs whose steps cost the same are measured once.
-    epoch_of_workload = {task.workload(epoch): epoch for epoch in epochs}
+    epoch_of_workload = {task.workload_key(epoch): epoch for epoch in epochs}
     measure = partial(_step_seconds, task, world=world, watchdog=watchdog)
     step_seconds = {workload: measure(epoch) for workload, epoch in epoch_of_workload.items()}
     validation = _validation_seconds(task, DamagedImageTracker(task.sources, 100, Log(False)))
     validation *= world.size / sampler.workers
     loading, checkpoint_bytes = task.load_seconds(), 0
-    state = task.give_state()
+    state = task.state_dict()
     if state is not None:
         checkpoint_bytes = len(
             serialize(Checkpoint(start.experiment, state, progress, []).to_content())
@@ -155,7 +157,8 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
 
     count, loader_seconds = sum(epochs.values()), loading / max(machine.loader_workers, 1)
     training = sum(
-        n * max(step_seconds[task.workload(epoch)], loader_seconds) for epoch, n in epochs.items()
+        n * max(step_seconds[task.workload_key(epoch)], loader_seconds)
+        for epoch, n in epochs.items()
     )
     validations = len(epochs) + (count // options.eval_steps if options.eval_steps else 0)
     total = start_up + training + validations * validation
@@ -175,13 +178,15 @@ def _estimates(task: Task, start: Start, machine: Machine, watchdog: Watchdog) -
 
 
 def dry_run(
-    task: Task, start: Start, folder: RunFolder, machine: Machine, watchdog: Watchdog
+    task: Task, start: StartingPoint, folder: RunFolder, machine: Machine, watchdog: Watchdog
 ) -> None:
     """Print a run's plan and estimates of its time, memory and disk, instead of training."""
     log, options = Log(task.optimizer.world.is_main, kept=False), start.experiment.options
     run_on_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
     log.say(
-        "\n".join(summary.plan(start, task.sampler, task.describe(start.experiment), folder.path))
+        "\n".join(
+            summary.describe_plan(start, task.sampler, task.describe(start.experiment), folder.path)
+        )
     )
     log.notes([*start.notes, *(WarningText(text) for text in start.warnings)])
     saved = start.checkpoint
@@ -191,7 +196,7 @@ def dry_run(
         return
     with closing(task):
         try:
-            task.take_state(None)
+            task.load_state_dict(None)
             estimates = _estimates(task, start, machine, watchdog)
         except Exception as error:
             if is_out_of_memory(error):

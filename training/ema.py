@@ -17,7 +17,7 @@ class MovingAverage:
 
     def __init__(self, flat: FlatNetwork, global_weights: Tensor, decay: float) -> None:
         self.flat, self.decay = flat, decay
-        self._followed = [global_weights, flat.statistics] if decay else []
+        self._sources = [global_weights, flat.statistics] if decay else []
         self._live = [flat.weights, flat.statistics] if decay else []
         self.vectors = [vector.clone() for vector in self._live]
 
@@ -25,10 +25,10 @@ class MovingAverage:
         """Move the average towards the current weights, after step number `step` (from 1)."""
         # The decay starts lower, or the random initial weights would linger for thousands of steps.
         decay = min(self.decay, step / (step + 9))
-        for average, followed in zip(self.vectors, self._followed, strict=True):
+        for average, followed in zip(self.vectors, self._sources, strict=True):
             average.lerp_(followed, 1 - decay)
 
-    def restart(self, statistics: Tensor | None = None) -> None:
+    def reset(self, statistics: Tensor | None = None) -> None:
         """Reset the average to the network's current weights and BatchNorm statistics.
 
         If `statistics` is given, it becomes this rank's average of the BatchNorm statistics

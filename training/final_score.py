@@ -8,9 +8,9 @@ from hvdarts.config.options import DataOptions, MachineOptions, ResolvedOptions
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound
 from hvdarts.inference.options import InferOptions
-from hvdarts.inference.scoring import measure, open_scored
-from hvdarts.inference.session import Session
-from hvdarts.inference.trained import Trained
+from hvdarts.inference.scoring import open_split_to_score, score_split
+from hvdarts.inference.session import InferenceContext
+from hvdarts.inference.trained import TrainedModel
 from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE, read_final_score
@@ -25,7 +25,9 @@ from hvdarts.utils.files import write_result
 from hvdarts.utils.options import extract_options
 
 
-def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[str, int]] | None:
+def _load_unscored_best(
+    folder: Path, experiment: Experiment
+) -> tuple[TrainedModel, dict[str, int]] | None:
     """Load the run's best checkpoint, and return it with its epoch and step.
 
     Returns None if test.json already holds that checkpoint's score. Any other test.json is deleted.
@@ -42,11 +44,11 @@ def _unscored_best(folder: Path, experiment: Experiment) -> tuple[Trained, dict[
         return None
     (folder / FINAL_SCORE_FILE).unlink(missing_ok=True)
     stored = StoredNetwork(experiment.network, saved.state.state_dict, {}, experiment.provenance)
-    trained = Trained(stored, experiment.classes, experiment.preprocessing, experiment)
+    trained = TrainedModel(stored, experiment.classes, experiment.preprocessing, experiment)
     return trained, {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
 
 
-def _options_for(run: ResolvedOptions, checkpoint: Path) -> InferOptions:
+def _infer_options(run: ResolvedOptions, checkpoint: Path) -> InferOptions:
     """Return infer.py's options for scoring `checkpoint` on the run's test split and machine."""
     inherited = asdict(extract_options(DataOptions, run)) | asdict(
         extract_options(MachineOptions, run)
@@ -73,17 +75,17 @@ def score_test_split(
     if not origin:
         return True
     try:
-        best = run_on_rank_0(world, lambda: _unscored_best(folder.path, experiment))
+        best = run_on_rank_0(world, lambda: _load_unscored_best(folder.path, experiment))
         if not best:
             return True
         trained, position = best
         if any(world.gather(after_round(0, 1))):
             return False
         watchdog.expect("opening the test split", slow=True)
-        options = _options_for(experiment.options, folder.path / BEST)
-        session = Session(options, trained, world, machine, watchdog, folder.log)
-        test_split = open_scored(session)
-        scored = measure(session, test_split, after_round)
+        options = _infer_options(experiment.options, folder.path / BEST)
+        session = InferenceContext(options, trained, world, machine, watchdog, folder.log)
+        test_split = open_split_to_score(session)
+        scored = score_split(session, test_split, after_round)
         if scored is None:
             return False
         score, result = scored

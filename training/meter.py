@@ -20,7 +20,7 @@ from hvdarts.utils.durations import format_duration
 BAR_SECONDS, ADVICE_SECONDS = 0.5, 10
 
 
-class Meter:
+class TrainingMeter:
     """Accumulates training loss, accuracy and speed, and prints them as progress.
 
     Each rank sums its metrics on its device. The sums are all-reduced only when they are about to
@@ -35,16 +35,20 @@ class Meter:
         folder: RunFolder,
         options: ResolvedOptions,
     ) -> None:
-        self.optimizer, self.sampler, self.data_wait = task.optimizer, task.sampler, task.data_wait
+        self.optimizer, self.sampler, self.data_wait = (
+            task.optimizer,
+            task.sampler,
+            task.data_wait_seconds,
+        )
         self.progress, self.ledger, self.options = progress, ledger, options
         self.log, self.folder = folder.log, folder
         self.optimizer.exclude_data_wait(self.data_wait)
         self._sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.weights.device)
-        self._pooled_at = self._line_at = time.perf_counter()
+        self._reduced_at = self._line_at = time.perf_counter()
         self._waited, self._line_step = self.data_wait(), progress.step
         self._norms: list[float] = []  # This rank's gradient norms since the last all-reduce.
         # Sums over all ranks since the last row of steps.jsonl: loss, images, norms, norm count.
-        self._since_point = np.zeros(4)
+        self._sums_since_line = np.zeros(4)
 
     def add(self, step_metrics: list[Tensor]) -> None:
         """Add one step's metrics, one tensor per micro-batch, ignoring non-finite tensors."""
@@ -61,22 +65,22 @@ class Meter:
 
     def report_due(self) -> bool:
         """Return whether the bar or a progress line is due, or damaged images await a report."""
-        bar_due = self.log.has_bar and time.perf_counter() - self._pooled_at > BAR_SECONDS
+        bar_due = self.log.has_bar and time.perf_counter() - self._reduced_at > BAR_SECONDS
         return bar_due or (self.log.speaks and self._line_due()) or bool(self.ledger.pending)
 
-    def pool(self) -> None:
+    def all_reduce(self) -> None:
         """Sum the metrics over all ranks, add them to the run's progress, and reset the local sums.
 
         This is a collective. It also records the exchange's measurements and any new damaged
         images.
         """
         world, tally, now = self.optimizer.world, self.progress.tally, time.perf_counter()
-        times = [now - self._pooled_at, self.data_wait() - self._waited]
+        times = [now - self._reduced_at, self.data_wait() - self._waited]
         local = [*self._sums.tolist(), *times, len(self.ledger.pending)]
         local += [sum(self._norms), len(self._norms)]
         total = world.sum(torch.tensor(local, dtype=torch.float64)).tolist()
         loss, top1, top5, images, seconds, waited, damaged, *norms = total
-        self._since_point += (loss, images, *norms)
+        self._sums_since_line += (loss, images, *norms)
         tally.loss += loss
         tally.top1 += top1
         tally.top5 += top5
@@ -86,7 +90,7 @@ class Meter:
         self.progress.device_seconds += seconds
         self._sums.zero_()
         self._norms.clear()
-        self._pooled_at, self._waited = now, self.data_wait()
+        self._reduced_at, self._waited = now, self.data_wait()
         rows = self.optimizer.take_measurements()
         if rows:
             add_rows(tally.exchange, rows)
@@ -123,12 +127,12 @@ class Meter:
             metrics = ", ".join([loss, top5, throughput, wait, eta])
             log.say(f"{title} {step}: lr {progress.rate:.4g}, {metrics}", show=not log.has_bar)
             self._line_at, self._line_step = time.perf_counter(), progress.step
-            self._add_point()
+            self._record_step_metrics()
 
-    def _add_point(self) -> None:
+    def _record_step_metrics(self) -> None:
         """Append to steps.jsonl the mean loss and gradient norm since the last progress line."""
-        loss, images, norms, steps = self._since_point.tolist()
-        self._since_point[:] = 0
+        loss, images, norms, steps = self._sums_since_line.tolist()
+        self._sums_since_line[:] = 0
         if images and steps:  # Otherwise every step was skipped.
             means = {"loss": loss / images, "lr": self.progress.rate, "grad_norm": norms / steps}
             self.folder.log_step_metrics(

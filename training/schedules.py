@@ -29,7 +29,7 @@ class Schedule(TechniqueOptions):
     network: str
     image_size: int
 
-    def _decay(self, epoch: int, start: float) -> float:
+    def _decay_factor(self, epoch: int, start: float) -> float:
         """Return the decay factor for `epoch`, from 1 down to 0, if decay begins at `start`."""
         if self.scheduler == "multistep":
             return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
@@ -53,12 +53,12 @@ class Schedule(TechniqueOptions):
             return (main_span - elapsed) / main_span
         return (span - elapsed) / (LINEAR_TAIL * main_span)
 
-    def _decayed(self, epoch: int, start: float) -> float:
+    def _decayed_lr(self, epoch: int, start: float) -> float:
         """Return the learning rate for `epoch` after warm-up, between the peak and the minimum."""
         minimum = self.learning_rate_min
-        return minimum + (self.peak_lr - minimum) * self._decay(epoch, start)
+        return minimum + (self.peak_lr - minimum) * self._decay_factor(epoch, start)
 
-    def rate(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
+    def lr_at(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
         """Return the learning rate for a step, counted from 0 within its epoch.
 
         Smooth warm-up raises it with every step. Decay lowers it only once per epoch.
@@ -69,16 +69,16 @@ class Schedule(TechniqueOptions):
             if time <= warmup:
                 return peak * (start_factor + (1 - start_factor) * time / warmup)
             # As in MSR-DARTS, decay counts from the last epoch of warm-up.
-            return self._decayed(epoch, start=max(warmup - 1, 0))
+            return self._decayed_lr(epoch, start=max(warmup - 1, 0))
         if epoch >= warmup:
-            return self._decayed(epoch, start=0)
-        decay = self._decay(epoch, start=0) if self.warmup == "decaying-stairs" else 1
+            return self._decayed_lr(epoch, start=0)
+        decay = self._decay_factor(epoch, start=0) if self.warmup == "decaying-stairs" else 1
         return peak * decay * min((epoch + 1) / warmup, 1)
 
-    def rates(self, epoch: int, step: int, steps_per_epoch: int) -> LrSetting:
+    def step_settings(self, epoch: int, step: int, steps_per_epoch: int) -> LrSetting:
         """Return a step's learning rate, and whether only the head trains (--freeze-epochs)."""
         return LrSetting(
-            self.rate(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs
+            self.lr_at(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs
         )
 
     def drop_path_rate(self, epoch: int) -> float:

@@ -9,7 +9,7 @@ from hvdarts.config.resolve import PER_WORKER
 from hvdarts.exchange import rules
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
-from hvdarts.inference.evaluation import doubt_about
+from hvdarts.inference.evaluation import score_warning
 from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.models.cost import NetworkCost
 from hvdarts.models.genotype.catalog import paper_of
@@ -21,7 +21,7 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.shared_data import data_paths
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.opening import Start
+from hvdarts.training.start.opening import StartingPoint
 from hvdarts.utils.options import extract_options, flag_name
 
 
@@ -29,7 +29,7 @@ class LogOnly(str):
     """A line of the plan that a run writes to log.txt but not to the terminal."""
 
 
-def sample_notice(options: ResolvedOptions) -> list[str]:
+def demo_notice(options: ResolvedOptions) -> list[str]:
     """Return a line that says that the run uses the demo images, or nothing if it has --data."""
     if options.data or options.train_dir:
         return []
@@ -57,7 +57,9 @@ def network_lines(spec: NetworkSpec, cost: NetworkCost) -> list[str]:
     ]
 
 
-def plan(start: Start, sampler: EpochSampler, task_lines: list[str], folder: Path) -> list[str]:
+def describe_plan(
+    start: StartingPoint, sampler: EpochSampler, task_lines: list[str], folder: Path
+) -> list[str]:
     """Return the lines that say what a run will do. The details among them are `LogOnly`."""
     experiment, options = start.experiment, start.experiment.options
     (counts, sizes), steps = sampler.micro_batch_counts_and_sizes(), sampler.steps_per_epoch
@@ -68,11 +70,11 @@ def plan(start: Start, sampler: EpochSampler, task_lines: list[str], folder: Pat
         f"Learning rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
         f"{options.scheduler} decay, {options.optimizer}",
         f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps",
-        *start.findings,
+        *start.check_results,
     ]
     log_hint = " (its log.txt has the details)" if options.dry_run is None else ""
     lines = [
-        *sample_notice(options),
+        *demo_notice(options),
         *([f"Note: {options.note}"] if options.note else []),
         *task_lines,
         f"Data: {experiment.data.summary} ({start.layout} in {data_paths(options)})",
@@ -88,7 +90,7 @@ def plan(start: Start, sampler: EpochSampler, task_lines: list[str], folder: Pat
     return lines
 
 
-def _training_line(start: Start, sampler: EpochSampler) -> str:
+def _training_line(start: StartingPoint, sampler: EpochSampler) -> str:
     """Return the plan's one-line overview: epochs, workers, batch and learning rate."""
     options = start.experiment.options
     epochs = "1 epoch" if options.epochs == 1 else f"{options.epochs:,} epochs"
@@ -136,7 +138,7 @@ def _resume_lines(
         )
     if options.epochs > stored_epochs:
         step = progress.cursor // sampler.global_batch
-        lr = extract_options(Schedule, options).rate(progress.epoch, step, sampler.steps_per_epoch)
+        lr = extract_options(Schedule, options).lr_at(progress.epoch, step, sampler.steps_per_epoch)
         stretches = options.scheduler in ("cosine", "linear")
         effect = "is stretched over the new length" if stretches else "carries on"
         caveat = "; this differs from a run planned at that length" if stretches else ""
@@ -148,7 +150,7 @@ def _resume_lines(
     return lines
 
 
-def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
+def _ineffective_options(start: StartingPoint, ranks: int, on_gpu: bool) -> dict[str, str]:
     """Map each option that is set but cannot take effect in this launch to the reason why."""
     options, reasons = start.experiment.options, {}
     if options.gpu is not None and (ranks > 1 or not on_gpu):
@@ -166,8 +168,8 @@ def _idle_flags(start: Start, ranks: int, on_gpu: bool) -> dict[str, str]:
     return reasons
 
 
-def warnings_about(
-    start: Start, world: World, ranks: int, machine: Machine, folder: Path
+def startup_warnings(
+    start: StartingPoint, world: World, ranks: int, machine: Machine, folder: Path
 ) -> tuple[str, ...]:
     """Return the warnings to show at start-up, mostly about options that cannot take effect.
 
@@ -180,7 +182,7 @@ def warnings_about(
         *machine.warnings,
         *rules.experiment_warnings(exchange, exchange.count_workers(ranks)),
     ]
-    ineffective = _idle_flags(start, ranks, on_gpu)
+    ineffective = _ineffective_options(start, ranks, on_gpu)
     for name, reason in ineffective.items():
         if name in start.flags:
             raise SharedError(f"{flag_name(name)} has no effect: {reason}. Leave it out.")
@@ -211,7 +213,7 @@ def warnings_about(
     return tuple(warnings)
 
 
-def out_of_memory_advice(start: Start, sampler: EpochSampler) -> str:
+def out_of_memory_advice(start: StartingPoint, sampler: EpochSampler) -> str:
     """Return advice on the flags that halve the micro-batch after an out-of-memory error.
 
     The flags also fix the global batch and the learning rate, since a lower --batch-size alone
@@ -245,7 +247,7 @@ def not_finite_advice(options: ResolvedOptions, ranks: int) -> str:
     return f"{opening_words} a run with a lower learning rate."
 
 
-def ending(
+def describe_ending(
     options: ResolvedOptions, progress: RunProgress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:
     """Return how a launch ended: the state and the reason for status.json, and a line to print."""
@@ -261,11 +263,11 @@ def ending(
     return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}."
 
 
-def doubt(experiment: Experiment, progress: RunProgress) -> str | None:
+def finished_run_warning(experiment: Experiment, progress: RunProgress) -> str | None:
     """Return a warning if a finished run's best top-1 is near chance or its loss is not finite."""
     last_row = progress.history[-1] if progress.epoch >= experiment.options.epochs else {}
     if "val_images" not in last_row:
         return None
     scores = progress.best_top1 or 0, last_row["val_loss"], last_row["val_images"]
     imbalance = (progress.best_row.get(key) for key in ("val_balanced_top1", "val_commonest_share"))
-    return doubt_about(*scores, len(experiment.classes), *imbalance)
+    return score_warning(*scores, len(experiment.classes), *imbalance)

@@ -17,25 +17,25 @@ from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 
 
-class Turn(NamedTuple):
+class StepContext(NamedTuple):
     """The inputs that the trainer gives a task for one optimizer step."""
 
     step: StepSamples
     number: int  # The step's number in the run, from 1.
     # Reports a batch's split, its unreadable images and any storage outage to the trainer.
-    note: Callable[[str, Mapping[int, str], str], None]
+    report_damage: Callable[[str, Mapping[int, str], str], None]
     # Counts the step, and returns this rank's control flags and position. Call it exactly once,
     # and pass its result to the optimizer's `step`.
-    vote: Callable[[], tuple[ControlFlags, WorkerPosition]]
+    count_step: Callable[[], tuple[ControlFlags, WorkerPosition]]
 
 
 @dataclass(frozen=True)
-class Stepped:
+class StepResult:
     """The result of one optimizer step, which a task hands back to the trainer."""
 
     outcome: UpdateResult
-    rate: float
-    figures: list[Tensor]  # Per micro-batch: summed loss, top-1 hits, top-5 hits, image count.
+    lr: float
+    metrics: list[Tensor]  # Per micro-batch: summed loss, top-1 hits, top-5 hits, image count.
 
 
 class Task(ABC):
@@ -55,21 +55,23 @@ class Task(ABC):
         self.warnings: list[str] = []  # The trainer shows these and empties the list.
 
     @abstractmethod
-    def take_state(self, saved: TrainingState | None) -> None:
+    def load_state_dict(self, saved: TrainingState | None) -> None:
         """Load the saved state on every rank, or copy rank 0's initial state if `saved` is None.
 
         This is a collective.
         """
 
     @abstractmethod
-    def give_state(self) -> TrainingState | None:
+    def state_dict(self) -> TrainingState | None:
         """Return a copy of the task's state for a checkpoint.
 
         This is a collective, and only rank 0's result is used.
         """
 
     @abstractmethod
-    def train(self, epoch: int, cursor: int, contexts: Iterator[Turn]) -> Iterator[Stepped]:
+    def train(
+        self, epoch: int, cursor: int, contexts: Iterator[StepContext]
+    ) -> Iterator[StepResult]:
         """Take one optimizer step for each context that the trainer supplies, and yield its result.
 
         `cursor` is the number of samples of this epoch that are already done. All ranks must reach
@@ -95,7 +97,7 @@ class Task(ABC):
         """Return the lines that describe this task in the plan that a run prints at its start."""
         return []
 
-    def row_fields(
+    def extra_row_fields(
         self,
         progress: RunProgress,
         ends_epoch: bool,
@@ -108,7 +110,7 @@ class Task(ABC):
         """
         return {}
 
-    def results(self, progress: RunProgress) -> dict[str, str]:
+    def result_files(self, progress: RunProgress) -> dict[str, str]:
         """Return extra files to write into the run folder, as a map from file name to text.
 
         Their content must depend only on the metrics rows in `progress`, so that a resume can
@@ -116,15 +118,15 @@ class Task(ABC):
         """
         return {}
 
-    def closing(self, progress: RunProgress, folder: Path) -> list[str]:
+    def final_lines(self, progress: RunProgress, folder: Path) -> list[str]:
         """Return the lines to print at the end of a finished run, such as the next command."""
         return []
 
-    def data_wait(self) -> float:
+    def data_wait_seconds(self) -> float:
         """Return the total number of seconds that this rank has spent waiting for batches."""
         return 0.0
 
-    def workload(self, epoch: int) -> Hashable:
+    def workload_key(self, epoch: int) -> Hashable:
         """Return a key that is equal for epochs whose steps take equally long.
 
         A dry run times only one epoch for each key.

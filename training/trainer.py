@@ -23,13 +23,13 @@ from hvdarts.runtime.stopping import StopRequests, find_deadline
 from hvdarts.runtime.together import synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training import summary
-from hvdarts.training.meter import Meter
-from hvdarts.training.start.opening import Start
-from hvdarts.training.task import Task, Turn
+from hvdarts.training.meter import TrainingMeter
+from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.task import StepContext, Task
 from hvdarts.utils.option_rules import Resume
 from hvdarts.utils.options import options_with
 
-MOST_FAILURES = 5  # The run fails after this many consecutive steps with a non-finite result.
+MAX_NONFINITE_STEPS = 5  # The run fails after this many consecutive steps with a non-finite result.
 
 
 class Trainer:
@@ -40,7 +40,7 @@ class Trainer:
     """
 
     def __init__(
-        self, task: Task, start: Start, folder: RunFolder, world: World, watchdog: Watchdog
+        self, task: Task, start: StartingPoint, folder: RunFolder, world: World, watchdog: Watchdog
     ) -> None:
         self.task, self.start, self.folder = task, start, folder
         self.world, self.watchdog, self.log = world, watchdog, folder.log
@@ -52,19 +52,21 @@ class Trainer:
         self.stop = StopRequests(folder.stop_file if world.is_main else None, deadline)
         self.stopping = False  # All ranks have agreed to stop.
         self._pausing = False  # All ranks have agreed to stop stepping, to validate or to stop.
-        self._trace = folder.path / "trace.json" if options.profile and world.is_main else None
-        self._best = False  # The last validation set a new best score, which is not saved yet.
+        self._trace_file = folder.path / "trace.json" if options.profile and world.is_main else None
+        self._has_unsaved_best = (
+            False  # The last validation set a new best score, which is not saved yet.
+        )
         # A step that lacked images, because storage was down, has changed this rank's state.
-        self._spoilt = False
-        self._work_left = False  # A stop interrupted the work after the last epoch.
+        self._state_is_tainted = False
+        self._final_work_interrupted = False  # A stop interrupted the work after the last epoch.
 
         saved = start.checkpoint
-        task.take_state(saved.state if saved else None)
+        task.load_state_dict(saved.state if saved else None)
         self.progress = deepcopy(saved.progress) if saved else RunProgress()
         drift = self.optimizer.drift  # A checkpoint records the slowest worker's step.
         # The fastest worker is at this step already, so the ranks cannot pause at an earlier one.
-        self._first_pause = self.progress.step + drift.initial_gap
-        self.progress = self._at_step(self.progress.step + drift.lead)
+        self._earliest_pause_step = self.progress.step + drift.initial_gap
+        self.progress = self._progress_at_step(self.progress.step + drift.lead)
         self._was_finished = self.finished
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
@@ -72,21 +74,21 @@ class Trainer:
         with ExitStack() as stack:
             for resource in (self.stop, closing(self.folder), closing(self.task)):
                 stack.enter_context(resource)  # type: ignore[arg-type]
-            self._derive_again()
+            self._refresh_last_row()
             with synchronised_errors(self.world):
                 if self.world.is_main:
                     self._open_folder()
             note_change()
             self.watchdog.on_stall = lambda reason: self.folder.fail(reason, self.progress)
-            self._exits = stack.pop_all()
+            self._exit_stack = stack.pop_all()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self._exits:
+        with self._exit_stack:
             try:
                 if error is not None:
                     raise error
-                self._conclude()
+                self._record_ending()
             except BaseException as failure:  # No collectives here: other ranks may be dead.
                 if is_out_of_memory(failure):
                     failure.add_note(summary.out_of_memory_advice(self.start, self.sampler))
@@ -94,14 +96,16 @@ class Trainer:
                 self.folder.fail_with(failure, self.progress)
                 raise
 
-    def _derive_again(self) -> None:
+    def _refresh_last_row(self) -> None:
         """Recompute a finished run's last metrics row if options that only affect that row changed.
 
         For example, a finished search can derive its cell by another rule without training again.
         """
         row = self.progress.last_row
-        if row and self.finished and self._changed(*self._derive_options):
-            fields = self.task.row_fields(self.progress, False, self.ledger, self._after_round)
+        if row and self.finished and self._options_changed(*self._derive_options):
+            fields = self.task.extra_row_fields(
+                self.progress, False, self.ledger, self._after_round
+            )
             if fields is None:
                 raise SharedError(
                     "Stopped before the changed options were applied. Run the same command again."
@@ -116,20 +120,22 @@ class Trainer:
             self.options,
             self.progress,
             self.start.damaged,
-            not self._moved_in,
-            self.task.results,
+            not self._resumes_from_elsewhere,
+            self.task.result_files,
             self.start.experiment,
         )
         if not self.finished:
             task_lines = self.task.describe(self.start.experiment)
-            for line in summary.plan(self.start, self.sampler, task_lines, self.folder.path):
+            for line in summary.describe_plan(
+                self.start, self.sampler, task_lines, self.folder.path
+            ):
                 self.log.say(line, show=not isinstance(line, summary.LogOnly))
         self.log.notes(self.start.notes)
         for warning in self.start.warnings:
             self.log.warn(warning)
 
     @property
-    def _moved_in(self) -> bool:
+    def _resumes_from_elsewhere(self) -> bool:
         """Whether this launch resumes from a checkpoint that lies outside its run folder."""
         return self.start.source is not None and self.start.source.parent != self.folder.path
 
@@ -141,7 +147,7 @@ class Trainer:
     def _derive_options(self) -> frozenset[str]:
         return options_with(type(self.options), Resume.REDERIVES_CELL)
 
-    def _changed(self, *names: str) -> bool:
+    def _options_changed(self, *names: str) -> bool:
         """Return whether any named option differs from its value in the resumed checkpoint."""
         stored = self.start.checkpoint.experiment.options if self.start.checkpoint else self.options
         return any(getattr(stored, name) != getattr(self.options, name) for name in names)
@@ -151,25 +157,25 @@ class Trainer:
         return not self.sampler.batch_size_at(self.progress.cursor)
 
     @property
-    def _trial_over(self) -> bool:
+    def _max_steps_reached(self) -> bool:
         """Whether the run has reached --max-steps."""
         step, limit = self.progress.step, self.options.max_steps
-        return limit is not None and step >= max(limit, self._first_pause)
+        return limit is not None and step >= max(limit, self._earliest_pause_step)
 
     @property
     def _validation_due(self) -> bool:
         """Whether to validate now: at the end of an epoch, at --eval-steps or at --max-steps."""
         step, every = self.progress.step, self.options.eval_steps
-        periodic = every is not None and step % every == 0 and step >= self._first_pause
+        periodic = every is not None and step % every == 0 and step >= self._earliest_pause_step
         return self._epoch_over or (
-            (periodic or self._trial_over) and step != self.progress.validated_step
+            (periodic or self._max_steps_reached) and step != self.progress.validated_step
         )
 
     @property
     def finished(self) -> bool:
         """Whether all epochs are done, or --max-steps is reached and that step is validated."""
         all_epochs = self.progress.epoch >= self.options.epochs
-        return all_epochs or (self._trial_over and not self._validation_due)
+        return all_epochs or (self._max_steps_reached and not self._validation_due)
 
     def epochs(self) -> Iterator[int]:
         """Yield the epoch to train next, counted from 0, until the run finishes or is stopped.
@@ -179,9 +185,11 @@ class Trainer:
         """
         # A launcher may restart the job with another number of workers. That launch needs a
         # checkpoint from which to read the first launch's global batch and learning rate.
-        if self._moved_in or (not self.start.checkpoint and self.world.broadcast(may_restart())):
+        if self._resumes_from_elsewhere or (
+            not self.start.checkpoint and self.world.broadcast(may_restart())
+        ):
             self.save()
-        elif self._changed("name", *self._derive_options):
+        elif self._options_changed("name", *self._derive_options):
             self.save()  # A finished run would otherwise never store the changed options.
         if self.start.best and self.world.is_main:
             self.folder.restore_best(self.start.best)
@@ -198,19 +206,19 @@ class Trainer:
                 self.stopping = not self.task.begin_epoch(epoch, self.ledger, self._after_round)
             if self.stopping:
                 return
-        meter = Meter(self.task, self.progress, self.ledger, self.folder, self.options)
-        self._pausing, trace, self._trace = False, self._trace, None
+        meter = TrainingMeter(self.task, self.progress, self.ledger, self.folder, self.options)
+        self._pausing, trace, self._trace_file = False, self._trace_file, None
         self.watchdog.expect("the start of the epoch", slow=True)
         with trace_steps(trace, self.log.say) as trace_step:
-            for result in self.task.train(epoch, self.progress.cursor, self._turns(meter)):
+            for result in self.task.train(epoch, self.progress.cursor, self._step_contexts(meter)):
                 trace_step()
-                self.progress.rate = result.rate
+                self.progress.rate = result.lr
                 if result.outcome.applied:
-                    meter.add(result.figures)
-                self._act_on(result.outcome, meter)
+                    meter.add(result.metrics)
+                self._handle_outcome(result.outcome, meter)
         self.log.close_bar()
 
-    def _turns(self, meter: Meter) -> Iterator[Turn]:
+    def _step_contexts(self, meter: TrainingMeter) -> Iterator[StepContext]:
         """Yield a StepContext for each step, until the ranks agree to validate or to stop.
 
         A rank that is ahead of the others waits here, and keeps exchanging control flags with them.
@@ -220,7 +228,7 @@ class Trainer:
         while not self._pausing:
             if self._validation_due or self.optimizer.drift.must_wait:
                 self.watchdog.expect("the exchange", slow=True)
-                self._act_on(self.optimizer.wait(*self._vote(meter)), meter)
+                self._handle_outcome(self.optimizer.wait(*self._count_step(meter)), meter)
                 continue
             step = next(steps)
             # The first batches start the loader, and a new shape may be tuned or compiled.
@@ -228,14 +236,16 @@ class Trainer:
                 progress.step < first_step + 2 or step.global_size < self.sampler.global_batch
             )
             self.watchdog.expect(f"step {progress.step + 1}", slow=may_be_slow)
-            yield Turn(
+            yield StepContext(
                 step,
                 progress.step + 1,
                 self.ledger.record,
-                partial(self._vote, meter, step.global_size),
+                partial(self._count_step, meter, step.global_size),
             )
 
-    def _vote(self, meter: Meter, samples: int = 0) -> tuple[ControlFlags, WorkerPosition]:
+    def _count_step(
+        self, meter: TrainingMeter, samples: int = 0
+    ) -> tuple[ControlFlags, WorkerPosition]:
         """Advance the progress by one step, and return this rank's control flags and position.
 
         The flags request a stop, a save or a progress report. With `samples` 0 the rank is only
@@ -267,16 +277,18 @@ class Trainer:
         while self.task.warnings:
             self.log.warn(self.task.warnings.pop(0))
 
-    def _act_on(self, outcome: UpdateResult, meter: Meter) -> None:
+    def _handle_outcome(self, outcome: UpdateResult, meter: TrainingMeter) -> None:
         """Handle a skipped step, then report progress, save or stop, as the ranks have agreed."""
         (applied, flags, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
         if self.ledger.outage and (applied or self.optimizer.scaler.is_enabled()):
-            self._spoilt = True
+            self._state_is_tainted = True
         if flags.stop and not applied and any(self.world.gather(self.ledger.outage)):
-            previous = self._at_step(self.progress.step - 1)  # The step lacked images: repeat it.
+            previous = self._progress_at_step(
+                self.progress.step - 1
+            )  # The step lacked images: repeat it.
             self.progress.step, self.progress.cursor, failures = previous.step, previous.cursor, 0
-        if failures >= MOST_FAILURES and not self._spoilt:
+        if failures >= MAX_NONFINITE_STEPS and not self._state_is_tainted:
             raise SharedError(
                 f"The loss or gradient was not finite {failures} steps in a row, up to step "
                 f"{self.progress.step:,}. Those steps were skipped, so no checkpoint is affected. "
@@ -288,7 +300,7 @@ class Trainer:
             )
         self.stopping, self._pausing = flags.stop, done or flags.stop
         if done or any(flags):
-            meter.pool()
+            meter.all_reduce()
             meter.show()
         if flags.save and not self._pausing:
             self.save()
@@ -326,10 +338,14 @@ class Trainer:
             if ends_epoch:
                 self.optimizer.finish_epoch()
             score = self.task.evaluate(*callbacks)
-            extra_fields = self.task.row_fields(progress, ends_epoch, *callbacks) if score else None
+            extra_fields = (
+                self.task.extra_row_fields(progress, ends_epoch, *callbacks) if score else None
+            )
             self.stopping = any(self.world.gather(self._wants_to_stop()))
         if score is not None and extra_fields is not None:
-            self._best = progress.record_validation(score.fields("val_") | extra_fields, ends_epoch)
+            self._has_unsaved_best = progress.record_validation(
+                score.as_row("val_") | extra_fields, ends_epoch
+            )
             if ends_epoch:
                 self.log.say(epoch_line(progress.history[-1], self.options.epochs))
             else:
@@ -343,16 +359,24 @@ class Trainer:
         """
         self.watchdog.expect("a save", slow=True)
         # After a step that lacked images, keep the last checkpoint, which still resumes exactly.
-        if any(self.world.gather(self._spoilt)):
-            self._spoilt = True
+        if any(self.world.gather(self._state_is_tainted)):
+            self._state_is_tainted = True
             return
-        state = self.task.give_state()
+        state = self.task.state_dict()
         if self.world.is_main and state is not None:
-            progress = deepcopy(self._at_step(self.progress.step - self.optimizer.drift.lead))
+            progress = deepcopy(
+                self._progress_at_step(self.progress.step - self.optimizer.drift.lead)
+            )
             sizes = self.sampler.micro_batch_counts_and_sizes()[1]
-            self.folder.save(Checkpoint(self.start.experiment, state, progress, sizes), self._best)
+            self.folder.save(
+                Checkpoint(self.start.experiment, state, progress, sizes), self._has_unsaved_best
+            )
         self.world.barrier()
-        self._best, self._saved_at, self._saved_step = False, time.monotonic(), self.progress.step
+        self._has_unsaved_best, self._saved_at, self._saved_step = (
+            False,
+            time.monotonic(),
+            self.progress.step,
+        )
 
     def finish(self, final_work: Callable[[AfterRound], bool]) -> None:
         """Run `final_work`, such as scoring the test split, if all epochs are done and saved.
@@ -365,15 +389,15 @@ class Trainer:
         self.watchdog.expect("the last save", slow=True)
         with synchronised_errors(self.world):
             self.folder.wait_for_saves()
-        self._work_left = not final_work(lambda done, total: self._wants_to_stop())
+        self._final_work_interrupted = not final_work(lambda done, total: self._wants_to_stop())
 
-    def _at_step(self, step: int) -> RunProgress:
+    def _progress_at_step(self, step: int) -> RunProgress:
         """Return a copy of the progress, moved forwards or back to `step` of the same epoch."""
         steps, cursor = step - self.progress.step, self.progress.cursor
         cursor = self.sampler.advance_cursor(cursor, steps) if steps else cursor
         return replace(self.progress, cursor=cursor, step=step)
 
-    def _conclude(self) -> None:
+    def _record_ending(self) -> None:
         """Wait for pending saves, then record and print whether the run finished or was stopped.
 
         Raises a SharedError if a storage outage or too many damaged images ended the run.
@@ -383,11 +407,11 @@ class Trainer:
         with synchronised_errors(self.world):
             self.folder.wait_for_saves()
         data_error = self.ledger.stop_reason(self.world)
-        done = self.finished and not self._work_left
+        done = self.finished and not self._final_work_interrupted
         if not (done or self.ledger.limit_error):
             record_stop(reasons)
         if data_error:
-            if self._spoilt:
+            if self._state_is_tainted:
                 self.progress = replace(self.progress, step=self._saved_step)
             step = self.progress.step
             saved_note = (
@@ -398,14 +422,16 @@ class Trainer:
             raise SharedError(f"{data_error} {saved_note}")
         if self.world.is_main:
             stopped_by = None if done else next(filter(None, reasons), "a request")
-            ending = summary.ending(self.options, self.progress, stopped_by, self._was_finished)
-            warning = summary.doubt(self.start.experiment, self.progress)
+            ending = summary.describe_ending(
+                self.options, self.progress, stopped_by, self._was_finished
+            )
+            warning = summary.finished_run_warning(self.start.experiment, self.progress)
             if warning:
                 self.log.warn(warning)
             final_lines = (
-                self.task.closing(self.progress, self.folder.path) if self.finished else []
+                self.task.final_lines(self.progress, self.folder.path) if self.finished else []
             )
             self.folder.end(
-                *ending, [*summary.sample_notice(self.options), *final_lines], self.progress
+                *ending, [*summary.demo_notice(self.options), *final_lines], self.progress
             )
         self.world.barrier()

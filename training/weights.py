@@ -9,14 +9,14 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.training.ema import MovingAverage
 
 
-class Weights:
+class WeightState:
     """Saves and loads a network's weights, their moving average and the optimizer state."""
 
     def __init__(self, network: nn.Module, optimizer: Exchange, ema: float = 0.0) -> None:
         self.network, self.optimizer, self.world = network, optimizer, optimizer.world
         self.average = MovingAverage(optimizer.flat, optimizer.weights, ema)
 
-    def take(self, saved: TrainingState | None) -> None:
+    def load_state_dict(self, saved: TrainingState | None) -> None:
         """Load the saved state on every rank, or without one broadcast rank 0's initial weights.
 
         This is a collective. It avoids Horovod's broadcast_optimizer_state, which changes the
@@ -25,16 +25,16 @@ class Weights:
         if saved is None:
             weights = self.optimizer.flat.weights
             weights.copy_(self.world.broadcast(weights.cpu()))
-            self.average.restart()
+            self.average.reset()
             self.optimizer.start({})
             return
         self.network.load_state_dict(self.network.state_dict() | saved.state_dict)
         rows = () if saved.average_statistics is None else saved.average_statistics
-        self.average.restart(rows[self.world.rank] if len(rows) == self.world.size else None)
+        self.average.reset(rows[self.world.rank] if len(rows) == self.world.size else None)
         self.network.load_state_dict(saved.training_state_dict or {}, strict=False)
         self.optimizer.start(saved.exchange, saved.optimizer)
 
-    def give(self) -> TrainingState | None:
+    def state_dict(self) -> TrainingState | None:
         """Return a host copy of the state for a checkpoint on rank 0, and None on the other ranks.
 
         This is a collective. It raises a SharedError if the weights are not finite.
@@ -46,14 +46,16 @@ class Weights:
                     "The weights are no longer finite, so they were not saved. Start a run with "
                     "a lower learning rate, or with --grad-clip."
                 )
-            trained = self._copy() if self.world.is_main and self.average.decay else None
+            trained = self._cpu_state_dict() if self.world.is_main and self.average.decay else None
             with self.average.applied(self.world) as rows:
                 if not self.world.is_main:
                     return None
                 moments = self.optimizer.optimizer_state_dict()
-                return TrainingState(self._copy(), moments, shared | per_worker, trained, rows)
+                return TrainingState(
+                    self._cpu_state_dict(), moments, shared | per_worker, trained, rows
+                )
 
-    def _copy(self) -> dict[str, Tensor]:
+    def _cpu_state_dict(self) -> dict[str, Tensor]:
         """Return a contiguous CPU copy of the network's state dict."""
         return {
             key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)

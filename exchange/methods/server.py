@@ -111,7 +111,7 @@ class ParameterServer(_ServerEndpoint):
             with self.profiler.timing("codec_s"):
                 combined = self.channel.combine(messages)
             self._update(
-                self.optimizer, replace(lr_setting, rate=lr_setting.lr * lr_fraction), combined
+                self.optimizer, replace(lr_setting, lr=lr_setting.lr * lr_fraction), combined
             )
 
         self.scheduler.handle_request(request, message, update)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hvdarts.exchange.base import Exchange, UpdateResult
 from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
-from hvdarts.inference.loss import SmoothedCrossEntropy, figures
+from hvdarts.inference.loss import SmoothedCrossEntropy, batch_metrics
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.gradients import Gradients, Passes, VirtualStep, first_order, second_order
 from hvdarts.nas.learning.passes import Wanted, run_pass
@@ -21,8 +21,8 @@ from hvdarts.nas.method import Progress
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.precision import autocast
-from hvdarts.training.cuda_graphs import CudaGraphs, Pass
-from hvdarts.training.data import Ready, made_up_batch
+from hvdarts.training.cuda_graphs import CudaGraphs, GraphFunction
+from hvdarts.training.data import DeviceBatch, dummy_batch
 from hvdarts.utils.options import extract_options
 
 KINDS = (Wanted.WEIGHTS, Wanted.ARCHITECTURE, Wanted.BOTH)  # Only second order needs BOTH.
@@ -59,7 +59,7 @@ class Learner:
         self._mixing_gradient = flats[1].gradient
         use_graphs = options.cuda_graphs and not self.method.sparse
         self.graphs = CudaGraphs(optimizer.world, flats, use_graphs, warn)
-        self._passes: dict[Wanted, Pass] = {
+        self._passes: dict[Wanted, GraphFunction] = {
             target: partial(self._learn, target) for target in KINDS
         }
         self.adam = None  # α's optimizer, with a clip and a state dict apart from the weights'.
@@ -87,17 +87,15 @@ class Learner:
         if self.learns_in(epoch):
             targets = KINDS if self.options.unrolled else KINDS[:2]
         spec = self.supernet.spec
-        example = partial(made_up_batch, spec.image_size, spec.classes, self.optimizer)
+        example = partial(dummy_batch, spec.image_size, spec.classes, self.optimizer)
         examples = [partial(example, size) for size in sorted(sizes, reverse=True)]
-        replays = self.graphs.replaying(
-            [partial(self._learn, target) for target in targets], examples
-        )
+        replays = self.graphs.wrap([partial(self._learn, target) for target in targets], examples)
         self._passes |= dict(zip(targets, replays, strict=True))
 
     def step(
         self,
-        training: Sequence[Ready],
-        validation: Sequence[Ready],
+        training: Sequence[DeviceBatch],
+        validation: Sequence[DeviceBatch],
         rates: LrSetting,
         progress: Progress,
         update: Callable[[], UpdateResult],
@@ -152,10 +150,10 @@ class Learner:
                 ),
                 summed_loss=lambda logits, labels: self.loss((logits, None), labels, factors[1]),
             )
-        return figures(loss, logits, labels)
+        return batch_metrics(loss, logits, labels)
 
     def _gradients(
-        self, batches: Sequence[Ready], mixing: Tensor, metrics: list[Tensor], target: Wanted
+        self, batches: Sequence[DeviceBatch], mixing: Tensor, metrics: list[Tensor], target: Wanted
     ) -> Gradients:
         """Accumulate the `target` gradients over the micro-batches, and collect their metrics."""
         weight_gradient = self.optimizer.flat.gradient.zero_()
@@ -164,7 +162,7 @@ class Learner:
             arch_gradient.zero_()
         for batch in batches:
             self._mixing_gradient.zero_()
-            metrics.append(self._passes[target](batch.images, batch.labels, batch.factors))
+            metrics.append(self._passes[target](batch.images, batch.labels, batch.loss_factors))
             if Wanted.ARCHITECTURE in target:
                 self._add_gradient("mixing", mixing, cast(Tensor, self._mixing.grad).to(mixing))
         return Gradients(weight_gradient, arch_gradient)
@@ -187,7 +185,11 @@ class Learner:
             raise hooks.error(hook, "has a gradient that is not finite")
 
     def _learn_architecture(
-        self, training: Sequence[Ready], validation: Sequence[Ready], lr: float, progress: Progress
+        self,
+        training: Sequence[DeviceBatch],
+        validation: Sequence[DeviceBatch],
+        lr: float,
+        progress: Progress,
     ) -> bool:
         """Take one Adam step on the architecture parameters, with a first- or second-order
         gradient.

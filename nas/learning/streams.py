@@ -10,8 +10,8 @@ from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.runtime.machine import Machine
-from hvdarts.training.data import Ready, TrainingData
-from hvdarts.training.task import Turn
+from hvdarts.training.data import DeviceBatch, TrainingData
+from hvdarts.training.task import StepContext
 from hvdarts.utils.draws import Purpose, derive_seed
 
 
@@ -59,7 +59,7 @@ class Streams:
             epoch * sampler.steps_per_epoch + cursor // sampler.global_batch
         )
 
-    def _alpha_steps(self, first: int) -> Iterator[list[Ready]]:
+    def _alpha_steps(self, first: int) -> Iterator[list[DeviceBatch]]:
         """Yield this rank's held-out micro-batches for each step, starting at step `first` of the
         run.
         """
@@ -76,17 +76,19 @@ class Streams:
             for step in steps:
                 yield [next(feed) for _ in step.micro_batches]
 
-    def batches(self, turn: Turn, learns: bool) -> tuple[list[Ready], list[Ready]]:
+    def batches(
+        self, turn: StepContext, learns: bool
+    ) -> tuple[list[DeviceBatch], list[DeviceBatch]]:
         """Return this step's training micro-batches, and its held-out ones if α `learns`."""
         training = [next(self.feed) for _ in turn.step.micro_batches]
         validation = next(self._steps) if learns else []
         for split, batches in (("train", training), ("val", validation)):
             for batch in batches:
-                turn.note(split, batch.damaged, batch.outage)
+                turn.report_damage(split, batch.damaged, batch.outage)
         # A storage outage skips the weights' update, so α's update must be skipped too.
         if any(batch.outage for batch in training):
             for batch in validation:
-                batch.factors.fill_(math.nan)
+                batch.loss_factors.fill_(math.nan)
         return training, validation
 
     @property

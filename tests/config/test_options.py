@@ -101,7 +101,7 @@ def test_flags_of_the_darts_and_horovod_scripts_are_accepted():
 
 
 def learning_rate(options, *place):
-    return extract_options(Schedule, options).rate(*place)
+    return extract_options(Schedule, options).lr_at(*place)
 
 
 def linear(e):

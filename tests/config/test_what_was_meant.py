@@ -16,13 +16,13 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.config.resuming import FirstLaunch, resumed_options
 from hvdarts.exchange.flat import FlatNetwork, ParameterGroup
 from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
-from hvdarts.inference.evaluation import doubt_about
+from hvdarts.inference.evaluation import score_warning
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.fresh import network_spec, recipe_of
+from hvdarts.training.start.fresh import network_spec, paper_recipe_for
 from hvdarts.utils.options import OptionParser, extract_options
 from tests.config.test_options import learning_rate, options_for
-from tests.support import TINY, refusal, train_here
+from tests.support import TINY, error_message_of, train_in_process
 
 
 def request_for(line):
@@ -36,7 +36,7 @@ def request_for(line):
 def notices_for(line, workers=8, traits=DataTraits()):
     options = resolve(request_for(line), workers, traits)
     spec = network_spec(options, resolve_arch(options.arch), 10)
-    return " ".join(notices(request_for(line), options, recipe_of(spec)))
+    return " ".join(notices(request_for(line), options, paper_recipe_for(spec)))
 
 
 def resumed(first, second, **stored):
@@ -141,16 +141,18 @@ def test_other_data_is_a_departure_from_the_paper():
 
 
 def test_infer_refuses_network_flags_and_points_to_the_checkpoint(capsys):
-    assert "--checkpoint gives" in refusal(capsys, infer.main, "--auxiliary", "--layers", 14)
+    assert "--checkpoint gives" in error_message_of(
+        capsys, infer.main, "--auxiliary", "--layers", 14
+    )
 
 
 def test_a_score_near_chance_gets_a_warning(photos, capsys):
     cases = [(16.7, 24, 12), (0.2, 50_000, 1000), (51, 1000, 2), (60, 1000, 2), (1, 50_000, 1000)]
-    found = [bool(doubt_about(top1, 1, images, classes)) for top1, images, classes in cases]
+    found = [bool(score_warning(top1, 1, images, classes)) for top1, images, classes in cases]
     assert found == [True, True, True, False, False]
-    assert "not finite" in doubt_about(90, math.nan, 10, 2)
-    train_here(*TINY, "--data", photos, "--epochs", 1, "--peak-lr", 1e-9, "--arch", "PDARTS")
+    assert "not finite" in score_warning(90, math.nan, 10, 2)
+    train_in_process(*TINY, "--data", photos, "--epochs", 1, "--peak-lr", 1e-9, "--arch", "PDARTS")
     output = capsys.readouterr()
     assert "near chance (33.33%)" in output.err and "--recipe cifar10" not in output.out
     assert "Notice: PDARTS is trained by the default recipe" in output.out
-    assert "--lr" in refusal(capsys, train.main, "--lr", 1)
+    assert "--lr" in error_message_of(capsys, train.main, "--lr", 1)

@@ -22,17 +22,17 @@ from tests.support import (
     ROOT,
     TINY,
     TRAIN,
+    as_args,
     assert_each_epoch_once,
     assert_same_run,
     checkpoint,
-    contents,
-    on_ranks,
-    refusal,
-    rows,
+    error_message_of,
+    folder_contents,
+    launch_command,
+    read_jsonl,
     run,
     run_many,
-    train_here,
-    words,
+    train_in_process,
 )
 
 SCHEDULES = {
@@ -72,12 +72,14 @@ def method_arguments(schedule, codec="dense", combiner="mean"):
 
 
 def parse_exchange_flags(*flags):
-    return OptionParser(ExchangeOptions, "", "").parse_options(words(*flags))
+    return OptionParser(ExchangeOptions, "", "").parse_options(as_args(*flags))
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_methods_match_worked_examples_and_synchronous_sgd_under_horovodrun(ranks):
-    assert run(on_ranks(ranks, ROOT / "tests/ranks/methods.py")).count("all checks ran") == ranks
+    assert (
+        run(launch_command(ranks, ROOT / "tests/ranks/methods.py")).count("all checks ran") == ranks
+    )
 
 
 def test_exactly_the_listed_combinations_are_accepted():
@@ -118,7 +120,7 @@ def test_invalid_exchange_flags_are_refused_before_anything_is_written(
     photos, capsys, flags, message
 ):
     given = [*TINY, "--data", photos, "--save", "run", *flags.split()]
-    assert message in refusal(capsys, train.main, *given)
+    assert message in error_message_of(capsys, train.main, *given)
     assert not Path("run").exists()
 
 
@@ -129,11 +131,14 @@ def test_the_default_run_neither_shows_nor_imports_the_methods(photos):
     assert (
         "--help-exchange" in main_help and "--codec" not in main_help and "--codec" in exchange_help
     )
-    flags = words(*TINY, "--data", photos, "--max-steps", 1, "--save", Path.cwd() / "run")
+    flags = as_args(*TINY, "--data", photos, "--max-steps", 1, "--save", Path.cwd() / "run")
     code = "import sys; from hvdarts import train; train.main()\n"
     code += "sys.exit('hvdarts.exchange.methods' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, *flags], cwd=ROOT, check=True)
-    assert "exchange.jsonl" not in contents("run") and checkpoint("run")["progress"]["step"] == 1
+    assert (
+        "exchange.jsonl" not in folder_contents("run")
+        and checkpoint("run")["progress"]["step"] == 1
+    )
 
 
 def stop_and_resume(ranks, photos, cases, epochs):
@@ -163,9 +168,11 @@ def stop_and_resume(ranks, photos, cases, epochs):
             assert_same_run(f"run{i}", f"unbroken{i}")
         assert_each_epoch_once(f"run{i}", epochs)
         assert sum(line.startswith(f"run{i} ") for line in seen) in (60 * epochs, 63 * epochs)
-        steps = [(r["rank"], r["step"]) for r in rows(f"run{i}", "exchange.jsonl") if r["step_s"]]
+        steps = [
+            (r["rank"], r["step"]) for r in read_jsonl(f"run{i}", "exchange.jsonl") if r["step_s"]
+        ]
         workers = range("server" in SCHEDULES[schedule], ranks)
-        last = rows(f"run{i}")[-1]["step"]
+        last = read_jsonl(f"run{i}")[-1]["step"]
         assert sorted(steps) == list(itertools.product(workers, range(1, last + 1)))
     return output
 
@@ -189,7 +196,7 @@ def test_each_schedule_codec_and_combiner_stops_and_resumes(photos):
     assert "the first 1 worker(s) corrupt every message" in output
     assert "rank 1 is made 4 times slower" in output
     assert "on 2 workers (CPU), global batch 12" in output
-    assert max(row["lead"] or 0 for row in rows("run7", "exchange.jsonl")) <= 1
+    assert max(row["lead"] or 0 for row in read_jsonl("run7", "exchange.jsonl")) <= 1
 
 
 @pytest.mark.slow
@@ -208,33 +215,33 @@ def test_every_allowed_combination_stops_and_resumes(photos, schedule):
 
 def test_resume_discards_per_worker_state_only_with_reset_exchange_state(photos, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 2, "--save", "run"]
-    train_here(*flags, "--codec", "qsgd", "--max-steps", 1)
-    assert "holds a run with --codec qsgd, but" in refusal(capsys, train.main, *flags)
-    train_here(*flags, "--codec", "topk", "--precision", "fp16", "--max-steps", 2, "--resume")
+    train_in_process(*flags, "--codec", "qsgd", "--max-steps", 1)
+    assert "holds a run with --codec qsgd, but" in error_message_of(capsys, train.main, *flags)
+    train_in_process(*flags, "--codec", "topk", "--precision", "fp16", "--max-steps", 2, "--resume")
     assert "Changing from --codec qsgd to --codec topk" in capsys.readouterr().out
-    train_here("--resume", "--data", photos, "--save", "run", "--max-steps", 3)
-    before = contents("run")
-    message = refusal(capsys, train.main, *flags)
+    train_in_process("--resume", "--data", photos, "--save", "run", "--max-steps", 3)
+    before = folder_contents("run")
+    message = error_message_of(capsys, train.main, *flags)
     assert "codec topk → dense" in message and "--reset-exchange-state" in message
-    assert contents("run") == before
-    train_here(*flags, "--reset-exchange-state")
-    assert "Discarding" in capsys.readouterr().out and len(rows("run")) == 2
+    assert folder_contents("run") == before
+    train_in_process(*flags, "--reset-exchange-state")
+    assert "Discarding" in capsys.readouterr().out and len(read_jsonl("run")) == 2
 
 
 def test_measurements_reach_the_files_and_the_report(photos, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 1]
-    train_here(*flags, "--save", "dense", "--measure-exchange")
+    train_in_process(*flags, "--save", "dense", "--measure-exchange")
     Path("own.toml").write_text('exchange = "local"\ncodec = "topk"\ntopk_ratio = 0.5\n')
-    train_here(*flags, "--save", "local", "--config", "own.toml", "--max-steps", 4)
+    train_in_process(*flags, "--save", "local", "--config", "own.toml", "--max-steps", 4)
     with open("local/exchange.jsonl", "a") as file:
         file.write('{"from a step that was killed')
-    train_here("--save", "local", "--config", "local/config.toml", "--max-steps", 99)
+    train_in_process("--save", "local", "--config", "local/config.toml", "--max-steps", 99)
 
     size = checkpoint("dense")["cost"]["parameters"]
-    assert {row["bytes_sent"] for row in rows("dense", "exchange.jsonl")} == {4 * size}
-    steps = rows("local", "exchange.jsonl")
+    assert {row["bytes_sent"] for row in read_jsonl("dense", "exchange.jsonl")} == {4 * size}
+    steps = read_jsonl("local", "exchange.jsonl")
     assert [row["local_steps"] for row in steps] == [None, None, None, 4, None, 2]
-    means = rows("local")[0]["exchange"]
+    means = read_jsonl("local")[0]["exchange"]
     assert means["bytes_sent"] == pytest.approx(2 * 8 * (size // 2) / 6)
     assert means["step_s"] == pytest.approx(sum(row["step_s"] for row in steps) / 6)
     assert b"Exchange/bytes_sent" in next(Path("local").glob("events*")).read_bytes()
@@ -248,7 +255,7 @@ def test_a_stored_run_of_format_1_keeps_its_exchange_state():
     shutil.copytree(FIXTURES / "format-1/run-with-exchange-state", "run")
     flags = ["--resume", "--save", "run", "--data", FIXTURES / "format-1/pack", "--no-cuda"]
     stored = checkpoint("run")
-    train_here(*flags, "--max-steps", stored["progress"]["step"] + 1)
+    train_in_process(*flags, "--max-steps", stored["progress"]["step"] + 1)
     before, after = (c["exchange"]["private"][0] for c in (stored, checkpoint("run")))
     assert after["recent"][0].equal(before["recent"][1])
-    assert [row["step"] for row in rows("run", "exchange.jsonl")] == [1, 2, 3]
+    assert [row["step"] for row in read_jsonl("run", "exchange.jsonl")] == [1, 2, 3]

@@ -13,7 +13,16 @@ from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from tests.exchange.toys import small_network
 from tests.ranks.watching import frozen_batch_norm
-from tests.support import LAUNCHERS, ROOT, TINY, checkpoint, on_ranks, rows, run, train_here
+from tests.support import (
+    LAUNCHERS,
+    ROOT,
+    TINY,
+    checkpoint,
+    launch_command,
+    read_jsonl,
+    run,
+    train_in_process,
+)
 
 GRADIENT_CHECKS = ROOT / "tests/ranks/gradients.py"
 
@@ -26,20 +35,20 @@ def test_two_ranks_average_clip_and_resume_as_numpy_does(two_ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_three_ranks_average_clip_and_resume_as_numpy_does(launcher):
-    assert run(on_ranks(3, GRADIENT_CHECKS, launcher=launcher)).count("all checks ran") == 3
+    assert run(launch_command(3, GRADIENT_CHECKS, launcher=launcher)).count("all checks ran") == 3
 
 
 def test_accumulation_and_uneven_shares_equal_the_larger_batch(photos, two_ranks):
     flags = [*TINY, "--data", photos, "--global-batch-size", 13, "--epochs", 2]
     with frozen_batch_norm():
-        train_here(*flags, "--save", "one")
+        train_in_process(*flags, "--save", "one")
     split = ["frozen-batch-norm", "train", *flags, "--batch-size", 3]
     errors, _ = two_ranks(
         [[*split, "--save", "passes"], [*split, "--save", "half", "--fp16-allreduce"]]
     )
     assert errors == [None, None] and "2 or 3 micro-batch(es)" in Path("passes/log.txt").read_text()
     whole = checkpoint("one")["state_dict"]
-    assert rows("one")[1]["train_loss"] != rows("one")[0]["train_loss"]
+    assert read_jsonl("one")[1]["train_loss"] != read_jsonl("one")[0]["train_loss"]
     torch.testing.assert_close(checkpoint("passes")["state_dict"], whole, atol=1e-6, rtol=1e-5)
     torch.testing.assert_close(checkpoint("half")["state_dict"], whole, atol=5e-3, rtol=0)
 

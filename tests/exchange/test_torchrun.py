@@ -12,7 +12,7 @@ from tests.support import (
     TINY,
     assert_each_epoch_once,
     checkpoint,
-    on_ranks,
+    launch_command,
     run,
     run_many,
 )
@@ -74,10 +74,10 @@ def test_torchrun_matches_horovodrun_and_resumes_its_run(photos):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_methods_match_worked_examples_and_synchronous_sgd_under_torchrun(ranks):
-    output = run(on_ranks(ranks, ROOT / "tests/ranks/methods.py", launcher="torchrun"))
+    output = run(launch_command(ranks, ROOT / "tests/ranks/methods.py", launcher="torchrun"))
     assert output.count("all checks ran") == ranks
 
 
 def test_a_rank_that_waits_for_the_device_names_a_dead_peer():
-    command = on_ranks(2, ROOT / "tests/ranks/lost_peer.py", launcher="torchrun")
+    command = launch_command(2, ROOT / "tests/ranks/lost_peer.py", launcher="torchrun")
     assert "Rank 1 is gone" in run(command, seconds=120)

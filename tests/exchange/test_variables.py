@@ -10,7 +10,7 @@ import pytest
 
 from hvdarts import train
 from hvdarts.exchange import launcher
-from tests.support import TINY, TRAIN, free_port, refusal, run, started, status
+from tests.support import TINY, TRAIN, error_message_of, free_port, run, running_process, status
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
@@ -55,7 +55,7 @@ def test_environment_decides_whether_ranks_connect_at_master_addr(env, given, ra
 )
 def test_incomplete_rank_variables_are_refused_instead_of_training_alone(env, capsys, given, fault):
     env.update(given)
-    assert fault in refusal(capsys, train.main, *TINY)
+    assert fault in error_message_of(capsys, train.main, *TINY)
 
 
 def test_local_rank_flag_is_moved_into_the_environment(env):
@@ -72,7 +72,7 @@ def test_processes_with_only_rank_variables_train_together(photos):
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(
-                started(
+                running_process(
                     [sys.executable, TRAIN, *flags, "--save", f"run{rank}"],
                     f"output{rank}.txt",
                     env=shared | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"},

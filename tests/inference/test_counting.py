@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hvdarts.inference.loss import SmoothedCrossEntropy, figures
+from hvdarts.inference.loss import SmoothedCrossEntropy, batch_metrics
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 from hvdarts.loaders.files.source import ArrayStore, NameList, source_from_labels
 from hvdarts.loaders.labels.classes import match_classes
@@ -14,7 +14,7 @@ from hvdarts.utils.errors import UsageError
 def test_top_1_and_top_5_hits_follow_the_rank_of_the_labels_logit():
     logits = torch.tensor([[7.0, 6, 5, 4, 3, 2, 1, 0]] * 6).roll(3, 1)
     labels = torch.tensor([3, 4, 7, 0, 2, DAMAGED_LABEL])  # Ranked 1st, 2nd, 5th, 6th and last.
-    assert figures(torch.tensor(9.0), logits, labels).tolist() == [9, 1, 3, 5]
+    assert batch_metrics(torch.tensor(9.0), logits, labels).tolist() == [9, 1, 3, 5]
 
 
 def test_mixup_loss_weights_both_labels_by_their_shares():

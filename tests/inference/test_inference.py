@@ -19,14 +19,14 @@ from tests.support import (
     SHARED,
     TINY,
     TRAIN,
+    as_args,
     checkpoint,
+    error_message_of,
+    launch_command,
     needs_shared,
-    on_ranks,
-    refusal,
-    rows,
+    read_jsonl,
     run,
-    train_here,
-    words,
+    train_in_process,
     write_photos,
 )
 
@@ -61,13 +61,15 @@ def test_predictions_keep_input_order_on_one_and_two_ranks(two_ranks, trained, p
         "gone.png",
     ]
     good = ["./=1+1.jpg", *sorted((photos / "val/cow").iterdir()), *listed]
-    assert infer.main(words(*flags, "--output", "p.csv", "--top-k", 2, "--features", "f.npy")) == 0
+    assert (
+        infer.main(as_args(*flags, "--output", "p.csv", "--top-k", 2, "--features", "f.npy")) == 0
+    )
 
     network = load_network(trained)
     logits = logits_for(network, good)
     table = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
     assert list(table[0]) == ["path", "label", "probability", "label_2", "probability_2", "error"]
-    assert [row["path"] for row in table] == words(good[0], "broken.jpg", *good[1:], "gone.png")
+    assert [row["path"] for row in table] == as_args(good[0], "broken.jpg", *good[1:], "gone.png")
     assert [row["error"] for row in table if not row["label"]] == [
         "not an image",
         "No such file or directory",
@@ -86,11 +88,11 @@ def test_predictions_keep_input_order_on_one_and_two_ranks(two_ranks, trained, p
         rtol=1e-4,
     )
 
-    assert infer.main(words(*flags, "--output", "one.jsonl")) == 0
+    assert infer.main(as_args(*flags, "--output", "one.jsonl")) == 0
     assert two_ranks([["infer", *flags, "--output", "two.jsonl"]])[0] == [None]
-    assert rows(".", "one.jsonl") == rows(".", "two.jsonl")
+    assert read_jsonl(".", "one.jsonl") == read_jsonl(".", "two.jsonl")
     capsys.readouterr()
-    assert infer.main(words("--checkpoint", trained, "broken.jpg")) == 1
+    assert infer.main(as_args("--checkpoint", trained, "broken.jpg")) == 1
     assert capsys.readouterr().out == "broken.jpg: error: not an image\n"
 
 
@@ -99,7 +101,7 @@ def test_per_class_score_works_on_a_subset_of_the_classes(trained, photos):
         shutil.copytree(photos / "val" / source, Path("some", name))
     assert (
         infer.main(
-            words("--checkpoint", trained, "--data", "some", "--per-class", "--output", "s.json")
+            as_args("--checkpoint", trained, "--data", "some", "--per-class", "--output", "s.json")
         )
         == 0
     )
@@ -134,7 +136,7 @@ def test_infer_refuses_bad_input_with_one_clear_error(trained, photos, capsys):
             write_photos(Path("other"), "xy"),
         ],
     }.items():
-        assert expected in refusal(capsys, infer.main, *flags)
+        assert expected in error_message_of(capsys, infer.main, *flags)
 
 
 def test_1000_unnamed_classes_get_imagenet_names(photos, capsys):
@@ -143,7 +145,7 @@ def test_1000_unnamed_classes_get_imagenet_names(photos, capsys):
     save_file(network.state_dict(), "w.safetensors")
     assert (
         infer.main(
-            words(
+            as_args(
                 "--checkpoint",
                 "w.safetensors",
                 "--arch",
@@ -160,8 +162,8 @@ def test_fine_tuning_keeps_the_backbone_and_freezes_it_at_first(trained, capsys)
     data = write_photos(Path("data"), "wxyz")
     start = shutil.copy(trained, "start.pth.tar")
     flags = ["--init-from", start, "--data", data, "--epochs", 2, "--save", "run", "--no-cuda"]
-    assert "--init-channels" in refusal(capsys, train.main, *flags, "--init-channels", 8)
-    train_here(*flags, "--max-steps", 3)
+    assert "--init-channels" in error_message_of(capsys, train.main, *flags, "--init-channels", 8)
+    train_in_process(*flags, "--max-steps", 3)
     assert "the classifier is new, for 4 classes" in capsys.readouterr().out
     before, frozen = load_network(start), checkpoint("run")
     assert (frozen["options"]["recipe"], frozen["preprocessing"]["image_size"]) == ("finetune", 32)
@@ -169,7 +171,7 @@ def test_fine_tuning_keeps_the_backbone_and_freezes_it_at_first(trained, capsys)
     assert all(frozen["state_dict"][name].equal(before.get_parameter(name)) for name in backbone)
     assert frozen["optimizer"]["state"][len(backbone)]["momentum_buffer"].any()
     Path(start).unlink()
-    train_here(*flags)
+    train_in_process(*flags)
     assert not checkpoint("run")["state_dict"][backbone[0]].equal(before.get_parameter(backbone[0]))
 
 
@@ -177,7 +179,7 @@ def test_ema_weights_follow_the_formula_across_resumes(photos):
     flags = [*TINY, "--data", photos, "--save", "run", "--ema", 0.2, "--max-steps"]
     average = None
     for step in (1, 2, 3, 4):
-        train_here(*flags, step)
+        train_in_process(*flags, step)
         saved, decay = checkpoint("run"), min(0.2, step / (step + 9))
         for key in ("classifier.weight", "stem0.1.running_var") if average else ():
             expected = decay * average[key] + (1 - decay) * saved["training_state_dict"][key]
@@ -192,6 +194,6 @@ def test_pretrained_resnet_fine_tunes_to_88_percent_on_flowers():
 
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", cache_dir="hub")
     flags = ["--arch", "resnet18", "--init-from", weights, "--data", SHARED / "data/flowers"]
-    run(on_ranks(2, TRAIN, *flags, "--save", "run", "--no-cuda"), seconds=3600)
-    print("fine-tuning:", [row["val_top1"] for row in rows("run")])
-    assert rows("run")[-1]["val_top1"] >= 88
+    run(launch_command(2, TRAIN, *flags, "--save", "run", "--no-cuda"), seconds=3600)
+    print("fine-tuning:", [row["val_top1"] for row in read_jsonl("run")])
+    assert read_jsonl("run")[-1]["val_top1"] >= 88

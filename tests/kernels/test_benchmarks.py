@@ -11,7 +11,7 @@ pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds
 from hvdarts.benchmarks import kernel_cost, kernel_start
 from hvdarts.benchmarks.machine_code import parse_listing
 from hvdarts.runtime.exits import run_command
-from tests.support import ROOT, refusal, run
+from tests.support import ROOT, error_message_of, run
 
 LISTING = """
   REG:40 STACK:8 SHARED:0
@@ -45,7 +45,7 @@ def test_bad_arguments_are_refused_before_any_compiling(capsys, benchmark):
         (["resnet18"], "not a DARTS cell"),
         (["DARTS_V2", "--nope"], "--nope"),
     ):
-        assert cause in refusal(capsys, main, *arguments)
+        assert cause in error_message_of(capsys, main, *arguments)
 
 
 @pytest.mark.slow

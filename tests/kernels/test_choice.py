@@ -21,7 +21,7 @@ from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import GpuModel, KernelChoice, choose_kernels
 from hvdarts.training.fusing.trial import KernelTrial, KernelWorkload
 from tests.kernels.support import DEVICE, make_spec
-from tests.support import TINY, checkpoint, refusal, rows, train_here
+from tests.support import TINY, checkpoint, error_message_of, read_jsonl, train_in_process
 
 CELL = "Genotype(normal=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)], reduce=[('dil_conv_3x3', 0), ('max_pool_3x3', 1)])"  # noqa: E501
 SMALL = [*TINY, "--arch", CELL, "--layers", 1, "--num-workers", 0, "--report-freq", 1]
@@ -115,12 +115,12 @@ def test_checkpoint_records_the_gpu_on_which_kernels_were_chosen(
 ):
     flags = [*SMALL, "--data", photos, "--save", "run", "--max-steps"]
     as_on_a_gpu.fused = 0.03
-    train_here(*flags, 1)
+    train_in_process(*flags, 1)
     as_on_a_gpu.fused = 0.01
-    train_here(*flags, 2)
+    train_in_process(*flags, 2)
     assert (checkpoint("run")["options"]["kernels"], as_on_a_gpu.trials) == ("torch", 1)
     as_on_a_gpu.gpu = GpuModel("H100", 90)
-    train_here(*flags, 3)
+    train_in_process(*flags, 3)
     stored = checkpoint("run")
     assert (stored["options"]["kernels"], stored["kernels_chosen_on"]) == ("fused", "H100")
 
@@ -197,7 +197,7 @@ def test_untimed_trial_still_replays_a_cuda_graph(as_on_a_gpu, monkeypatch):
         raise RuntimeError("an illegal memory access in a replay")
 
     monkeypatch.setattr(launching.KernelLaunch, "run", lambda launch: None)
-    monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "supports_graphs", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "capture", lambda *_: (SimpleNamespace(replay=fault), None))
     assert "in a replay" in choose(previous=KernelChoice("fused", "A100")).warnings[0]
 
@@ -248,17 +248,21 @@ def test_unusable_kernels_make_auto_warn_once_and_fused_fail(
 ):
     flags, find = [*SMALL, "--data", photos, "--max-steps", 1], importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n, *a: n != "triton" and find(n, *a))
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     assert capsys.readouterr().err.count("Triton is not installed") == 1
     for extra_flags, cause in (
         ([], "Triton is not installed"),
         (["--arch", "resnet18"], "resnet18 has no cells"),
         (["--compile"], "--compile works on torch's layers"),
     ):
-        assert cause in refusal(capsys, train.main, *flags, "--kernels", "fused", *extra_flags)
+        assert cause in error_message_of(
+            capsys, train.main, *flags, "--kernels", "fused", *extra_flags
+        )
     monkeypatch.setattr(choice, "INTERPRETED", False)
     as_on_a_gpu.gpu = None
-    assert "TRITON_INTERPRET=1" in refusal(capsys, train.main, *flags, "--kernels", "fused")
+    assert "TRITON_INTERPRET=1" in error_message_of(
+        capsys, train.main, *flags, "--kernels", "fused"
+    )
     assert not os.path.exists("runs")
 
 
@@ -266,11 +270,11 @@ def test_unusable_kernels_make_auto_warn_once_and_fused_fail(
 def test_check_command_tries_fused_kernels_even_with_no_self_test(monkeypatch, capsys):
     monkeypatch.setattr(choice, "INTERPRETED", False)
     flags = ["check", "--kernels", "fused", "--no-self-test"]
-    assert "TRITON_INTERPRET=1" in refusal(capsys, cli.main, *flags)
+    assert "TRITON_INTERPRET=1" in error_message_of(capsys, cli.main, *flags)
 
 
 def losses(folder):
-    return [row["loss"] for row in rows(folder, "steps.jsonl")]
+    return [row["loss"] for row in read_jsonl(folder, "steps.jsonl")]
 
 
 @interpreted
@@ -312,7 +316,7 @@ def test_fused_losses_match_torchs_with_other_training_options(photos, extra_fla
         *extra_flags.split(),
     ]
     for kernels in ("fused", "torch"):
-        train_here(*flags, "--kernels", kernels, "--save", kernels)
+        train_in_process(*flags, "--kernels", kernels, "--save", kernels)
     assert losses("fused") == pytest.approx(losses("torch"), abs=5e-3) and losses("torch")
 
 
@@ -320,8 +324,8 @@ def test_fused_losses_match_torchs_with_other_training_options(photos, extra_fla
 def test_fused_kernels_pass_their_trial_and_learn_on_a_gpu(photos, capsys):
     flags = [word for word in SMALL if word != "--no-cuda"]
     flags += ["--data", photos, "--save", "run", "--epochs", 12, "--color-jitter", 0.2, 0.2, 0.2, 0]
-    train_here(*flags, "--kernels", "fused", "--max-steps", 8)
-    train_here(*flags)
+    train_in_process(*flags, "--kernels", "fused", "--max-steps", 8)
+    train_in_process(*flags)
     output = capsys.readouterr()
     assert output.out.count("Kernels: fused, checked") == 2 and "without" not in output.err
     assert checkpoint("run")["best_acc_top1"] > 80

@@ -25,7 +25,7 @@ from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name
 from tests.loaders import layouts
 from tests.loaders.layouts import TRAIN, VAL, WNIDS, write_file
-from tests.support import TINY, refusal, rows, train_here, words
+from tests.support import TINY, as_args, error_message_of, read_jsonl, train_in_process
 
 
 def open_data(**paths):
@@ -50,7 +50,7 @@ def test_every_layout_and_its_pack_give_the_same_data_set(writer):
     if paths["data"]:
         labels = ["--val-labels", paths["val_labels"]] if "val_labels" in paths else []
         assert (
-            pack.main(words(paths["data"], "pack", "--shard-images", 10, "--workers", 1, *labels))
+            pack.main(as_args(paths["data"], "pack", "--shard-images", 10, "--workers", 1, *labels))
             == 0
         )
         datasets.append(open_data(data="pack"))
@@ -88,7 +88,7 @@ def test_every_layout_trains_on_two_ranks(two_ranks):
     ends, output = two_ranks(commands)
     assert ends == [None] * len(commands) and "Network: cifar" in output
     for i in range(len(commands)):
-        assert [(row["step"], row["val_images"]) for row in rows(f"run{i}")] == [(3, 14)]
+        assert [(row["step"], row["val_images"]) for row in read_jsonl(f"run{i}")] == [(3, 14)]
 
 
 def test_unsplit_folder_holds_out_about_the_val_fraction(photos):
@@ -178,11 +178,11 @@ def test_broken_layout_is_refused_with_its_cause(writer, spoil, message):
 def test_large_parquet_files_are_refused_until_packed(monkeypatch, capsys):
     monkeypatch.setattr(parquet, "MAX_BYTES_IN_MEMORY", 0)
     layouts.parquet(Path("my set"))
-    assert "hvdarts pack 'my set' 'my set-pack'" in refusal(
+    assert "hvdarts pack 'my set' 'my set-pack'" in error_message_of(
         capsys, train.main, *TINY, "--data", "my set"
     )
     assert pack.main(["my set", "my set-pack"]) == 0
-    train_here(*TINY, "--data", "my set-pack", "--max-steps", 1)
+    train_in_process(*TINY, "--data", "my set-pack", "--max-steps", 1)
 
 
 def test_heic_images_without_the_plug_in_are_refused_with_their_count(monkeypatch):

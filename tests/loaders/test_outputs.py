@@ -18,7 +18,7 @@ from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.utils.errors import UsageError
-from tests.support import words, write_photos
+from tests.support import as_args, write_photos
 
 
 def folders(classes):
@@ -120,7 +120,7 @@ def score(biases, classes, *flags, **more):
     if not Path("set").exists():
         write_photos(Path("set"), classes, (1, 1))
     usual = ("--checkpoint", "c.pt", "--arch", "DARTS", "--data", "set", "--output", "s.json")
-    assert infer.main(words(*usual, "--num-workers", 0, *flags)) == 0
+    assert infer.main(as_args(*usual, "--num-workers", 0, *flags)) == 0
     return json.loads(Path("s.json").read_text())
 
 

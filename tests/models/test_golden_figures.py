@@ -50,7 +50,7 @@ def test_logits_loss_and_gradient_match_the_authors_code(name):
     actual = {"params": sum(p.numel() for p in network.parameters())}
     actual["eval_logits"] = network.eval()(images)[0]
     outputs = network.train()(images)
-    loss = SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, torch.tensor([3, 0, 7, 9])) / 4
+    loss = SmoothedCrossEntropy(0.1, 0.4).without_mixing(outputs, torch.tensor([3, 0, 7, 9])) / 4
     loss.backward()
     actual |= {"train_logits": outputs[0], "loss": loss}
     actual["grad_norm"] = torch.cat([p.grad.flatten() for p in network.parameters()]).norm()

@@ -16,7 +16,7 @@ from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import export
-from tests.support import words
+from tests.support import as_args
 
 
 @pytest.fixture
@@ -40,10 +40,10 @@ def save_bare_state_dict(**shape):
 
 
 def test_load_network_labels_images_as_infer_does(trained, unusual_images):
-    assert export.main(words(trained, "--output", "x.safetensors")) == 0
+    assert export.main(as_args(trained, "--output", "x.safetensors")) == 0
     for file in (trained, "x.safetensors", save_bare_state_dict(network="cifar", classes=10)):
         flags = ["--checkpoint", file, "--arch", "DARTS_V2", "--output", "labels.jsonl"]
-        assert infer.main(words(*flags, *unusual_images)) == 0
+        assert infer.main(as_args(*flags, *unusual_images)) == 0
         network = load_network(file, "DARTS_V2")
         for photo, line in zip(
             unusual_images, Path("labels.jsonl").read_text().splitlines(), strict=True

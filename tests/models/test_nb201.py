@@ -22,7 +22,7 @@ from hvdarts.models.genotype.wiring import Cells, nb201_cells, pruned_wiring
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import describe, export
-from tests.support import assert_same_run, refusal, rows, train_here, words
+from tests.support import as_args, assert_same_run, error_message_of, read_jsonl, train_in_process
 
 NAMES = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 SHORT = dict(zip("0s13a", NAMES, strict=True))
@@ -164,18 +164,20 @@ def test_searched_nb201_cell_is_trained_scored_exported_and_loaded(photos, capsy
     Path("search").mkdir()
     Path("search/genotype.json").write_text(json.dumps({"nb201": BEST, "version": 1}))
     flags = ["--recipe", "nb201", "--arch", "search", "--data", photos, *SMALL, "--peak-lr", 0.05]
-    train_here(*flags, "--epochs", 8, "--save", "run")
-    assert rows("run")[-1]["val_top1"] > 90 and resolve_arch("run").cells == cells_of("333s31")
+    train_in_process(*flags, "--epochs", 8, "--save", "run")
+    assert read_jsonl("run")[-1]["val_top1"] > 90 and resolve_arch("run").cells == cells_of(
+        "333s31"
+    )
     file, images = "run/checkpoint.pth.tar", torch.randn(2, 3, 32, 32)
-    assert infer.main(words("--checkpoint", file, "--data", photos, "--num-workers", 0)) == 0
+    assert infer.main(as_args("--checkpoint", file, "--data", photos, "--num-workers", 0)) == 0
     assert (
-        f"top-1 {rows('run')[-1]['val_top1']:.2f}%"
+        f"top-1 {read_jsonl('run')[-1]['val_top1']:.2f}%"
         in capsys.readouterr().out.rpartition("\nFin")[2]
     )
     assert export.main([file, "--output", "net.safetensors"]) == 0
     assert torch.equal(load_network("net.safetensors")(images)[0], load_network(file)(images)[0])
     fused = (*flags, "--kernels", "fused", "--save", "other")
-    assert "support only DARTS cells" in refusal(capsys, train.main, *fused)
+    assert "support only DARTS cells" in error_message_of(capsys, train.main, *fused)
 
 
 @pytest.mark.slow
@@ -200,14 +202,14 @@ def test_a_cell_with_noise_resumes_exactly_and_always_scores_the_same(photos, ca
     cell = "Genotype([('noise', 0), ('sep_conv_3x3', 1)], [2], [('noise', 0), ('noise', 1)], [2])"
     flags = ["--recipe", "cifar10", "--arch", cell, "--data", photos, *SMALL, "--epochs", 2]
     flags += ["--grad-checkpointing", "--self-test"]
-    train_here(*flags, "--save", "whole")
-    train_here(*flags, "--save", "broken", "--max-steps", 3)
-    train_here(*flags, "--save", "broken")
+    train_in_process(*flags, "--save", "whole")
+    train_in_process(*flags, "--save", "broken", "--max-steps", 3)
+    train_in_process(*flags, "--save", "broken")
     assert_same_run("broken", "whole")
     capsys.readouterr()
     file = "whole/checkpoint.pth.tar"
-    assert infer.main(words("--checkpoint", file, "--data", photos, "--num-workers", 0)) == 0
-    assert f"loss {rows('whole')[-1]['val_loss']:.4f}" in capsys.readouterr().out
+    assert infer.main(as_args("--checkpoint", file, "--data", photos, "--num-workers", 0)) == 0
+    assert f"loss {read_jsonl('whole')[-1]['val_loss']:.4f}" in capsys.readouterr().out
     assert export.main([file, "--output", "net.safetensors"]) == 0
 
 

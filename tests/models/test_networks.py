@@ -82,7 +82,7 @@ def test_golden_checkpoints_give_their_recorded_logits_loss_and_gradient(name, d
         golden.assert_logits(network(images)[0], name, "eval_logits")
         golden.assert_logits(fold_batch_norm(network)(images)[0], name, "eval_logits")
         outputs = network.train()(images)
-        loss = SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, golden.TARGETS.to(device)) / 4
+        loss = SmoothedCrossEntropy(0.1, 0.4).without_mixing(outputs, golden.TARGETS.to(device)) / 4
         loss.backward()
     golden.assert_logits(outputs[0], name, "train_logits")
     if expected["auxiliary"]:

@@ -18,7 +18,16 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import describe, export, report
 from tests.models import own_ops
-from tests.support import TINY, TRAIN, checkpoint, on_ranks, refusal, run, train_here, words
+from tests.support import (
+    TINY,
+    TRAIN,
+    as_args,
+    checkpoint,
+    error_message_of,
+    launch_command,
+    run,
+    train_in_process,
+)
 
 OPS = own_ops.__file__
 CPU = torch.device("cpu")
@@ -199,14 +208,14 @@ def user_run(photos, tmp_path_factory):
     """A finished run with user-defined operations: its folder and its other flags."""
     folder = tmp_path_factory.mktemp("own")
     flags = [*TINY, "--arch", CELL, "--data", photos, "--epochs", 1]
-    train_here(*flags, "--operations", OPS, "--self-test", "--save", folder)
+    train_in_process(*flags, "--operations", OPS, "--self-test", "--save", folder)
     return folder, flags
 
 
 def test_a_run_resumes_exactly_and_only_with_the_flag(user_run, capsys):
     whole, flags = user_run[0], [*user_run[1], "--save", "run"]
     shutil.copy(OPS, "own_ops.py")
-    train_here(*flags, "--operations", "own_ops.py", "--max-steps", 2)
+    train_in_process(*flags, "--operations", "own_ops.py", "--max-steps", 2)
     plan = capsys.readouterr().out
     assert "from own_ops.py" in plan and "skip_connect replace(s) the built-in" in plan
     digest = hashlib.sha256(Path(OPS).read_bytes()).hexdigest()
@@ -221,13 +230,13 @@ def test_a_run_resumes_exactly_and_only_with_the_flag(user_run, capsys):
         (describe.main, file),
         (export.main, file, "--output", "x.pt2"),
     ):
-        assert "Add --operations own_ops.py" in refusal(capsys, main, *command)
+        assert "Add --operations own_ops.py" in error_message_of(capsys, main, *command)
     assert report.main(["run"]) == 0 and not Path("imported").exists()
 
     with pytest.raises(ModelError, match=r"own_ops.py \(was #.*changed"):
         load_network(file, operations="own_ops.py")
     torch.manual_seed(1)
-    train_here(*flags, "--operations", "own_ops.py", "--accept-changed-code")
+    train_in_process(*flags, "--operations", "own_ops.py", "--accept-changed-code")
     assert "code changed: own_ops.py" in "".join(capsys.readouterr())
     state = checkpoint("run")["state_dict"]
     torch.testing.assert_close(state, checkpoint(whole)["state_dict"], rtol=0, atol=0)
@@ -244,7 +253,7 @@ def test_operations_flag_is_refused_for_a_run_that_started_without_it(trained, p
         load_network(trained, operations=OPS)
     shutil.copytree(trained.parent, "run")
     flags = ["--resume", "run", "--data", photos, "--operations", OPS]
-    assert "--operations" in refusal(capsys, train.main, *flags)
+    assert "--operations" in error_message_of(capsys, train.main, *flags)
 
 
 def test_a_network_with_user_operations_is_scored_described_fine_tuned_and_exported(
@@ -252,17 +261,17 @@ def test_a_network_with_user_operations_is_scored_described_fine_tuned_and_expor
 ):
     file, flag = user_run[0] / "checkpoint.pth.tar", ["--operations", OPS]
     scoring = ["--checkpoint", file, "--data", photos, "--fold", "--output", "score.json"]
-    assert infer.main(words(*scoring, *flag)) == 0
+    assert infer.main(as_args(*scoring, *flag)) == 0
     logged = checkpoint(user_run[0])["progress"]["history"][-1]["val_loss"]
     assert json.loads(Path("score.json").read_text())["loss"] == pytest.approx(logged, rel=1e-4)
-    assert describe.main(words(file, *flag)) == 0
+    assert describe.main(as_args(file, *flag)) == 0
     assert "Operations: careless, noisy" in capsys.readouterr().out
-    train_here("--init-from", file, "--data", photos, "--max-steps", 1, "--no-cuda", *flag)
+    train_in_process("--init-from", file, "--data", photos, "--max-steps", 1, "--no-cuda", *flag)
     assert "its classifier too" in capsys.readouterr().out
 
     images = torch.randn(5, 3, 32, 32)
     expected = load_network(file, operations=OPS)(images)[0]
-    assert export.main(words(file, "--output", "x.safetensors", *flag)) == 0
+    assert export.main(as_args(file, "--output", "x.safetensors", *flag)) == 0
     torch.testing.assert_close(load_network("x.safetensors", operations=OPS)(images)[0], expected)
 
 
@@ -270,7 +279,7 @@ def test_a_network_with_user_operations_is_scored_described_fine_tuned_and_expor
 def test_a_network_with_user_operations_is_exported_as_onnx_and_pt2(user_run):
     file, images = user_run[0] / "checkpoint.pth.tar", torch.randn(5, 3, 32, 32)
     for name in ("x.onnx", "x.pt2"):
-        assert export.main(words(file, "--output", name, "--operations", OPS)) == 0
+        assert export.main(as_args(file, "--output", name, "--operations", OPS)) == 0
     expected = load_network(file, operations=OPS)(images)[0]
     torch.testing.assert_close(torch.export.load("x.pt2").module()(images), expected)
     (logits,) = export.onnx_session(Path("x.onnx")).run(None, {"images": images.numpy()})
@@ -279,7 +288,7 @@ def test_a_network_with_user_operations_is_exported_as_onnx_and_pt2(user_run):
 
 @pytest.mark.slow
 def test_two_ranks_resume_exactly(user_run):
-    command = on_ranks(2, TRAIN, *user_run[1], "--operations", OPS, "--save")
+    command = launch_command(2, TRAIN, *user_run[1], "--operations", OPS, "--save")
     for ending in (["whole"], ["run", "--max-steps", 2], ["run"]):
         run([*command, *ending])
     states = (checkpoint(name)["state_dict"] for name in ("run", "whole"))

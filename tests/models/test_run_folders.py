@@ -8,7 +8,7 @@ import pytest
 from hvdarts import genotypes
 from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.arch import resolve_arch
-from tests.support import TINY, checkpoint, train_here
+from tests.support import TINY, checkpoint, train_in_process
 
 FACTS = {"recipe": "darts", "seed": 3, "epoch": 2, "epochs": 50}
 
@@ -23,7 +23,9 @@ def search(folder="search (1)", **changes):
 
 def test_run_trains_the_cell_of_a_search_folder_and_records_its_origin(photos, capsys):
     for steps in (1, 2):
-        train_here(*TINY, "--arch", search(), "--data", photos, "--max-steps", steps, "--save", "r")
+        train_in_process(
+            *TINY, "--arch", search(), "--data", photos, "--max-steps", steps, "--save", "r"
+        )
     output, saved = "".join(capsys.readouterr()), checkpoint("r")
     assert "from search (1)/genotype.json (recipe darts, seed 3, epoch 2)" in output
     assert "2 of its 50 epochs" in output

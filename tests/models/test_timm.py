@@ -13,7 +13,7 @@ from hvdarts.models import load_network
 from hvdarts.models.files.loading import ModelError
 from hvdarts.models.timm_models import timm_config
 from hvdarts.tools import export
-from tests.support import assert_same_run, checkpoint, refusal, train_here, words
+from tests.support import as_args, assert_same_run, checkpoint, error_message_of, train_in_process
 
 timm = pytest.importorskip("timm")
 NAME = "resnet18.a1_in1k"
@@ -41,15 +41,15 @@ def test_timm_model_trains_resumes_scores_and_exports_without_downloads(
 ):
     no_download(monkeypatch)
     flags = [*QUICK, "--data", photos, "--arch", "timm/test_efficientnet", "--save"]
-    train_here(*flags, "unbroken")
-    train_here(*flags, "run", "--max-steps", 3), train_here(*flags, "run")
+    train_in_process(*flags, "unbroken")
+    train_in_process(*flags, "run", "--max-steps", 3), train_in_process(*flags, "run")
     assert_same_run("run", "unbroken")
     file, theirs = "run/checkpoint.pth.tar", timm.create_model("test_efficientnet", num_classes=3)
     theirs.load_state_dict(checkpoint("run")["state_dict"])
     assert export.main([file, "--output", "m.pt2"]) == 0
     images = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(torch.export.load("m.pt2").module()(images), theirs.eval()(images))
-    assert infer.main(words("--checkpoint", file, "--data", photos, "--output", "s.json")) == 0
+    assert infer.main(as_args("--checkpoint", file, "--data", photos, "--output", "s.json")) == 0
     assert (
         json.loads(Path("s.json").read_text())["top1"]
         == checkpoint("run")["progress"]["history"][-1]["val_top1"]
@@ -61,7 +61,7 @@ def test_timm_model_trains_resumes_scores_and_exports_without_downloads(
         (["--arch", "timm/resnet81"], "Did you mean timm/resnet"),
         (["--arch", "timm/resnet18.a9"], NAME),
     ):
-        assert named in refusal(capsys, train.main, *flags, "other", *more)
+        assert named in error_message_of(capsys, train.main, *flags, "other", *more)
 
 
 def test_a_stored_name_cannot_point_to_a_hub():
@@ -80,7 +80,7 @@ def test_pretrained_weights_come_with_their_preprocessing(weights, photos, monke
         "--save",
         "run",
     ]
-    train_here(*flags, "--max-steps", 1)
+    train_in_process(*flags, "--max-steps", 1)
     saved, network = checkpoint("run"), load_network("run/checkpoint.pth.tar")
     assert saved["options"]["recipe"] == "finetune"
     assert torch.equal(saved["state_dict"]["layer4.1.conv2.weight"], weights.layer4[1].conv2.weight)
@@ -90,12 +90,12 @@ def test_pretrained_weights_come_with_their_preprocessing(weights, photos, monke
 
     shutil.copytree(photos, "nette")
     Path("nette/val/ant/00.jpg").rename("nette/val/ant/n01440764_10026.JPEG")
-    assert "ImageNet's training images" in refusal(
+    assert "ImageNet's training images" in error_message_of(
         capsys, train.main, *flags, "--data", "nette", "--save", "x"
     )
     no_download(monkeypatch)
-    train_here(*flags, "--max-steps", 2)
-    train_here(
+    train_in_process(*flags, "--max-steps", 2)
+    train_in_process(
         *QUICK,
         "--data",
         photos,

@@ -24,7 +24,7 @@ from hvdarts.nas.learning.stages import Stages
 from hvdarts.nas.method import Progress
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.supernet.network import Supernet
-from hvdarts.training.data import Ready
+from hvdarts.training.data import DeviceBatch
 from hvdarts.training.optimizer import distributed_optimizer
 from tests.nas import golden
 
@@ -76,7 +76,7 @@ def ready(batch):
     """Wrap (images, labels) as the list of one micro-batch that a search step takes."""
     images, labels = batch
     factors = images.new_tensor([1 / len(labels), 1])
-    return [Ready(to_channels_last(images), labels, None, factors, np.zeros(1), {})]
+    return [DeviceBatch(to_channels_last(images), labels, None, factors, np.zeros(1), {})]
 
 
 class Rig:

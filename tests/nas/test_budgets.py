@@ -23,7 +23,7 @@ from hvdarts.nas.spaces import budget as budgets
 from hvdarts.nas.spaces.rules import count_skips, random_scores, strongest
 from hvdarts.tools import describe
 from tests.nas.test_search import SMALL, options_for, search_here
-from tests.support import checkpoint, refusal, rows, train_here
+from tests.support import checkpoint, error_message_of, read_jsonl, train_in_process
 
 FINAL = {"final_init_channels": 6, "final_layers": 4, "final_image_size": 32}
 FLAGS = [*SMALL, "--final-init-channels", 6, "--final-layers", 4, "--final-image-size", 32]
@@ -117,9 +117,11 @@ def test_penalty_is_the_share_by_which_the_expected_cell_exceeds_the_budget():
 
 def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_network(photos, capsys):
     flags = [*FLAGS, "--data", photos, "--candidates", "max_pool_3x3", "sep_conv_5x5"]
-    message = refusal(capsys, search.main, *flags, "--max-params", "1K")
+    message = error_message_of(capsys, search.main, *flags, "--max-params", "1K")
     lowest = int(re.search(r"lowest possible limit is (\d+)", message)[1])
-    assert "meets --max-params" in refusal(capsys, search.main, *flags, "--max-params", lowest - 1)
+    assert "meets --max-params" in error_message_of(
+        capsys, search.main, *flags, "--max-params", lowest - 1
+    )
     search_here(*flags, "--recipe", "random", "--max-params", lowest, "--save", "drawn")
     assert counted(resolve_arch("drawn").cells, "imagenet")["max_params"] == lowest
 
@@ -127,7 +129,7 @@ def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_netwo
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     alpha = checkpoint("run")["task"]["architecture"]["alpha"]
     assert (alpha[..., 0] - alpha[..., 1]).mean() > 0.003  # Six steps of 3e-4, each way.
-    train_here(
+    train_in_process(
         *command[2:],
         "--global-batch-size",
         12,
@@ -164,7 +166,7 @@ def test_cell_slower_than_its_estimate_is_replaced_and_no_cell_is_timed_twice(mo
 @pytest.mark.slow
 def test_search_with_a_latency_budget_stores_its_timings_and_resumes_exactly(photos, capsys):
     flags = [*FLAGS, "--data", photos, "--space", "s2", "--final-init-channels", 16]
-    message = refusal(capsys, search.main, *flags, "--max-latency", 0.001)
+    message = error_message_of(capsys, search.main, *flags, "--max-latency", 0.001)
     limit = 2 * float(re.search(r"lowest possible limit is ([\d.]+\d)", message)[1])
     flags += ["--max-latency", limit, "--save"]
     search_here(*flags, "run", "--max-steps", 2)
@@ -174,8 +176,8 @@ def test_search_with_a_latency_budget_stores_its_timings_and_resumes_exactly(pho
     assert torch.equal(resumed["architecture"]["alpha"], copied["architecture"]["alpha"])
     assert resumed["budget"]["tables"] == copied["budget"]["tables"]
     assert (
-        resumed["budget"]["timed"][rows("run")[-1]["genotype"]]
-        == rows("run")[-1]["costs"]["max_latency"]
+        resumed["budget"]["timed"][read_jsonl("run")[-1]["genotype"]]
+        == read_jsonl("run")[-1]["costs"]["max_latency"]
         <= limit
     )
     assert describe.main(["run", "--layers", "3", "--image-size", "32", "--latency"]) == 0

@@ -11,7 +11,7 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.results import doubts
 from hvdarts.runfolder.progress import RunProgress
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
-from tests.support import status, words
+from tests.support import as_args, status
 
 SOUND = resolve_arch("DARTS_V2").cells.to_dict()
 POOLS = SOUND | {"normal": [("max_pool_3x3", 0), ("skip_connect", 1)] * 4}
@@ -63,7 +63,7 @@ def test_a_cell_is_marked_as_random_until_the_architecture_learns(photos, capsys
 def test_diverged_search_fails_and_fails_again_when_rerun(photos, capsys):
     flags = [*SMALL, *FEW, "--data", photos, "--epochs", 1, "--peak-lr", 1e12, "--grad-clip", 0]
     for _ in range(2):
-        assert search.main(words(*flags, "--save", "run")) == 1
+        assert search.main(as_args(*flags, "--save", "run")) == 1
         output = capsys.readouterr()
         assert "diverged" in output.err and "To train" not in output.out
         assert status("run")["state"] == "failed" and "diverged" in stored_doubts("run")[0]

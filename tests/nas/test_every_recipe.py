@@ -21,14 +21,14 @@ from tests.support import (
     ROOT,
     SHARED,
     checkpoint,
+    error_message_of,
+    launch_command,
     needs_shared,
-    on_ranks,
-    refusal,
-    rows,
+    read_jsonl,
     run,
-    started,
+    running_process,
     status,
-    train_here,
+    train_in_process,
     wait_until,
 )
 
@@ -73,7 +73,7 @@ def test_recipe_resumes_exactly_inside_and_between_stages(recipe, photos, finish
         search_here(*flags, "--save", "run", "--max-steps", step)
     search_here(*flags, "--save", "run")
     assert_same_search("run", unbroken(recipe))
-    last, stages = rows("run")[-1], {"drnas": 2, "pdarts": 3}.get(recipe, 1)
+    last, stages = read_jsonl("run")[-1], {"drnas": 2, "pdarts": 3}.get(recipe, 1)
     assert last["stage"] == stages and last["gap_top1"] == last["val_top1"] - last["cell_top1"]
     assert last["skips"] == str(last["cells"]["normal"]).count("skip_connect")
     assert recipe != "rsps" or last["gap_top1"] == 0
@@ -136,7 +136,9 @@ def test_init_from_continues_a_finished_search_and_adds_its_device_time(photos, 
         (["--data", photos, "--val-from-train", 0.3], "other data"),
         (["--data", photos, "--init-channels", 8], "a different supernet"),
     ):
-        assert expected in refusal(capsys, search.main, *flags, *extra_flags, "--save", "other")
+        assert expected in error_message_of(
+            capsys, search.main, *flags, *extra_flags, "--save", "other"
+        )
 
 
 def test_derivation_flags_rederive_a_finished_search_without_training(photos, capsys):
@@ -144,12 +146,12 @@ def test_derivation_flags_rederive_a_finished_search_without_training(photos, ca
     search_here(*flags)
     before, first = checkpoint("run"), Path("run/genotype.json").read_text()
     assert "the strongest edges stand in" in first and "skip_connect" in str(
-        rows("run")[-1]["cells"]["normal"]
+        read_jsonl("run")[-1]["cells"]["normal"]
     )
     search_here("--resume", "run", "--data", photos, "--derive", "darts", "--max-skips", 0)
     after, arch = checkpoint("run"), resolve_arch("run")
     assert {name for name, _ in arch.cells.normal.edges} == {"sep_conv_3x3"}
-    assert not arch.provenance.doubts and rows("run")[-1]["skips"] == 0
+    assert not arch.provenance.doubts and read_jsonl("run")[-1]["skips"] == 0
     torch.testing.assert_close(after["state_dict"], before["state_dict"], rtol=0, atol=0)
     assert after["progress"]["step"] == 6 and after["options"]["max_skips"] == 0
     search_here(*flags)
@@ -159,17 +161,19 @@ def test_derivation_flags_rederive_a_finished_search_without_training(photos, ca
 def test_search_with_stages_refuses_more_epochs(photos, capsys):
     flags = [*flags_for("drnas", photos, None), "--save", "run"]
     search_here(*flags, "--max-steps", 1)
-    assert "would move its stages" in refusal(capsys, search.main, *flags, "--epochs", 4)
+    assert "would move its stages" in error_message_of(capsys, search.main, *flags, "--epochs", 4)
 
 
 def test_nb201_search_gives_an_architecture_string_that_trains(photos, capsys):
     search_here(*SMALL, "--data", photos, "--recipe", "gdas", "--space", "nb201", "--save", "run")
-    text = rows("run")[-1]["genotype"]
+    text = read_jsonl("run")[-1]["genotype"]
     assert text.count("~") == 6 and checkpoint("run")["options"]["recipe"] == "gdas-nb201"
     assert (
         resolve_arch("run").cells == resolve_arch("run/log.txt").cells == resolve_arch(text).cells
     )
-    train_here(*SMALL, "--data", photos, "--arch", "run", "--recipe", "nb201", "--max-steps", 1)
+    train_in_process(
+        *SMALL, "--data", photos, "--arch", "run", "--recipe", "nb201", "--max-steps", 1
+    )
     assert report.main(["run", "--output", "run.html"]) == 0
     assert Path("run.html").read_text().count(" → ") == 6
 
@@ -189,7 +193,7 @@ def test_any_method_works_in_any_space_or_says_why_not(recipe, space, photos, ca
     Path("own.toml").write_text(SPACE)
     flags = [*SMALL, "--data", photos, "--space", space]
     if recipe == "msr-darts":
-        assert "can rank only" in refusal(capsys, search.main, *flags, "--recipe", recipe)
+        assert "can rank only" in error_message_of(capsys, search.main, *flags, "--recipe", recipe)
         return
     if recipe == "darts-pt":
         search_here(*flags, "--save", "source")
@@ -199,7 +203,7 @@ def test_any_method_works_in_any_space_or_says_why_not(recipe, space, photos, ca
     if recipe == "demo":
         flags += ["--train-portion", 0.5]
     search_here(*flags, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), "--save", "run")
-    train_here(*SMALL, "--data", photos, "--arch", "run", "--max-steps", 1)
+    train_in_process(*SMALL, "--data", photos, "--arch", "run", "--max-steps", 1)
 
 
 @pytest.mark.slow
@@ -215,18 +219,18 @@ def test_recipe_killed_on_two_ranks_resumes_to_the_same_bits(recipe):
     flags += ["--recipe", recipe, *OWN_FLAGS.get(method, ())]
     if recipe in DRAWN[1:]:
         flags += ["--samples", 9]
-    command = [*on_ranks(2, ROOT / "search.py", *flags), "--save"]
+    command = [*launch_command(2, ROOT / "search.py", *flags), "--save"]
     run([*command, "unbroken"])
     if recipe in DRAWN:  # These save no checkpoint, so compare with a run on one rank instead.
         run([sys.executable, ROOT / "search.py", *flags, "--save", "run"])
         assert resolve_arch("run").cells == resolve_arch("unbroken").cells
     else:
-        with started([*command, "run"]) as job:
+        with running_process([*command, "run"]) as job:
             wait_until(lambda: status("run").get("epoch", 0) >= 1, job)
         assert status("run")["state"] == "running"
         run([*command, "run"])
         assert_same_search("run", "unbroken")
-    train_here(*SMALL, *data, "--arch", "run", "--max-steps", 1)
+    train_in_process(*SMALL, *data, "--arch", "run", "--max-steps", 1)
 
 
 LEARNING = ["darts", "darts-v2", "beta-darts", "pc-darts", "drnas", "pdarts", "darts-pt", "gdas"]

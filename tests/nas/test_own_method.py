@@ -18,7 +18,7 @@ from hvdarts.nas.recipes import RECIPES
 from tests.nas.rig import SMALL as SMALL_SUPERNET
 from tests.nas.rig import START, stages_of
 from tests.nas.test_search import FEW, SMALL, search_here
-from tests.support import FIXTURES, ROOT, checkpoint, refusal, rows, run, words
+from tests.support import FIXTURES, ROOT, as_args, checkpoint, error_message_of, read_jsonl, run
 
 HEAD = "import torch\nfrom hvdarts.nas import Method, Stage\nclass Mine(Method):\n"
 STATEFUL = f"""from helper import HEAT
@@ -59,10 +59,10 @@ def test_manuals_example_method_is_searched_trained_and_loaded_in_another_progra
     Path("flowers").symlink_to(photos)
     for line in commands.replace("\\\n", "").splitlines():
         _, script, *flags = shlex.split(line)
-        quick = words("--image-size", 28, "--epochs", 1, "--num-workers", 0, "--no-cuda")
+        quick = as_args("--image-size", 28, "--epochs", 1, "--num-workers", 0, "--no-cuda")
         assert cli.main([script.removesuffix(".py"), *flags, *quick]) == 0
     alpha = checkpoint("runs/fair")["task"]["architecture"]["alpha"]
-    weights = torch.tensor(list(rows("runs/fair")[-1]["weights"].values()))
+    weights = torch.tensor(list(read_jsonl("runs/fair")[-1]["weights"].values()))
     torch.testing.assert_close(weights, alpha.sigmoid(), atol=1e-6, rtol=0)
     assert checkpoint("runs/fair-cell")["cell_origin"]["recipe"] == "fair.py"
 
@@ -85,11 +85,11 @@ def test_user_method_resumes_exactly_and_only_from_a_named_file_with_the_same_co
     search_here(*flags, "unbroken")
     search_here(*flags, "run", "--max-steps", 4)
     Path("helper.py").write_text("open('imported', 'w').close()\nHEAT = 0.1")
-    assert "Add --method mine.py" in refusal(
+    assert "Add --method mine.py" in error_message_of(
         capsys, search.main, "--resume", "run", "--data", photos
     )
     assert load_supernet("run").state["steps"] == 4 and not Path("imported").exists()
-    assert "helper.py (was #" in refusal(capsys, search.main, *flags, "run")
+    assert "helper.py (was #" in error_message_of(capsys, search.main, *flags, "run")
     Path("helper.py").write_text("HEAT = 0.1")
     Path("mine.py").rename("moved.py")
     search_here(*flags, "run", "--method", "moved.py")
@@ -126,7 +126,7 @@ def hook(name, result):
 def test_faulty_hook_is_refused_with_its_file_and_line(body, expected, photos, capsys):
     Path("bad.py").write_text(HEAD + body)
     flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py", "--save", "run"]
-    message = refusal(capsys, search.main, *flags)
+    message = error_message_of(capsys, search.main, *flags)
     assert "--method bad.py" in message and expected in message and not Path("run").exists()
 
 
@@ -144,7 +144,7 @@ def test_faulty_hook_is_refused_with_its_file_and_line(body, expected, photos, c
 def test_hook_that_fails_during_the_search_gives_one_error(body, expected, photos, capsys):
     Path("bad.py").write_text(HEAD + body)
     flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py"]
-    assert expected in refusal(capsys, search.main, *flags, code=1)
+    assert expected in error_message_of(capsys, search.main, *flags, code=1)
 
 
 def test_loaded_supernet_mixes_as_its_search_did_and_can_be_pickled(photos):

@@ -16,7 +16,7 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.methods.proxies import naswot, synflow
 from hvdarts.tools import describe
 from tests.nas.test_search import SMALL, search_here
-from tests.support import refusal
+from tests.support import error_message_of
 
 CELLS = resolve_arch("DARTS_V2").cells
 SIZES = {"network": "cifar", "init_channels": 4, "layers": 3, "classes": 3, "image_size": 8}
@@ -89,7 +89,7 @@ def test_proxy_search_keeps_the_best_of_its_random_cells(photos, capsys):
     sizes = ["--init-channels", "4", "--layers", "3", "--image-size", "28", "--classes", "3"]
     assert describe.main(["of6", *sizes, "--proxies", "--data", str(photos)]) == 0
     assert f"params {scores[2]:.0f}" in capsys.readouterr().out
-    assert "another run or cell" in refusal(
+    assert "another run or cell" in error_message_of(
         capsys, search.main, *flags, "--recipe", "params", "--save", "of6"
     )
 
@@ -97,4 +97,4 @@ def test_proxy_search_keeps_the_best_of_its_random_cells(photos, capsys):
 def test_training_refuses_to_validate_on_images_that_naswot_scored(photos, capsys):
     search_here(*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 2, "--save", "run")
     flags = [*SMALL, "--data", photos, "--arch", "run", "--val-from-train", 0.5]
-    assert "guided its search" in refusal(capsys, train.main, *flags)
+    assert "guided its search" in error_message_of(capsys, train.main, *flags)

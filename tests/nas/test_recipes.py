@@ -19,7 +19,7 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.results import closing_lines
 from tests.nas.test_search import FEW, SMALL, options_for, search_here
-from tests.support import checkpoint, train_here
+from tests.support import checkpoint, train_in_process
 
 PHOTOS, IMAGENET = DataTraits(), DataTraits(classes=1000, is_imagenet=True)
 
@@ -115,7 +115,7 @@ def test_a_search_reads_no_image_on_which_its_cell_is_validated(photos, monkeypa
     searched = set(read)
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert "--val-from-train" in command
-    train_here(*command[2:], *SMALL, "--max-steps", 1, "--save", "run")
+    train_in_process(*command[2:], *SMALL, "--max-steps", 1, "--save", "run")
     paths = DataPaths(str(photos), val_from_train=0.25)
     val = open_dataset(paths, paths.index()).val
     assert checkpoint("run")["data"]["counts"]["val"] == len(val)

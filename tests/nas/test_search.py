@@ -25,18 +25,18 @@ from hvdarts.utils.options import extract_options
 from tests.support import (
     FIXTURES,
     ROOT,
+    as_args,
     assert_same_run,
     checkpoint,
-    on_ranks,
-    refusal,
-    rows,
+    error_message_of,
+    launch_command,
+    read_jsonl,
     run,
     run_many,
-    started,
+    running_process,
     status,
-    train_here,
+    train_in_process,
     wait_until,
-    words,
 )
 
 SMALL = [
@@ -51,7 +51,7 @@ SECOND_ORDER = ["--recipe", "darts-v2", "--batch-size", 6, *OWN, "--candidates",
 
 def search_here(*flags):
     """Run search.py in this process, and assert that it succeeds."""
-    assert search.main(words(*flags)) == 0
+    assert search.main(as_args(*flags)) == 0
 
 
 def assert_same_search(folder, unbroken):
@@ -76,7 +76,7 @@ def test_search_writes_a_cell_and_prints_the_command_that_trains_it(photos, monk
         search_here(*SMALL, *FEW, "--data", photos, "--save", "my search", "--max-skips", 0)
     assert read == {"train"}
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
-    last, saved = rows("my search")[-1], checkpoint("my search")
+    last, saved = read_jsonl("my search")[-1], checkpoint("my search")
     alpha = saved["task"]["architecture"]["alpha"].double().numpy()
     shares = np.exp(alpha) / np.exp(alpha).sum(2, keepdims=True)
     np.testing.assert_allclose(last["weights"]["reduce"], shares[1], atol=1e-6)
@@ -90,7 +90,7 @@ def test_search_writes_a_cell_and_prints_the_command_that_trains_it(photos, monk
     assert cells == resolve_arch("my search/log.txt").cells == resolve_arch(last["genotype"]).cells
     assert "skip_connect" not in dict(cells.normal.edges)
     assert command[:2] == ["python", "train.py"]
-    train_here(*command[2:], *SMALL, "--max-steps", 1, "--save", "trained")
+    train_in_process(*command[2:], *SMALL, "--max-steps", 1, "--save", "trained")
     assert checkpoint("trained")["cell_origin"]["file"] == "my search/genotype.json"
 
     for main, flags, advice in (
@@ -99,7 +99,7 @@ def test_search_writes_a_cell_and_prints_the_command_that_trains_it(photos, monk
         (infer.main, ["--checkpoint", "my search/checkpoint.pth.tar", "--data", photos], "--arch"),
         (search.main, [*SMALL, "--data", photos, "--save", "my search"], "--candidates"),
     ):
-        assert advice in refusal(capsys, main, *flags)
+        assert advice in error_message_of(capsys, main, *flags)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_search_killed_with_sigkill_resumes_to_the_same_bits(photos):
     flags = [*SMALL, *SECOND_ORDER, "--nodes", 2, "--data", photos, "--method", "hanging.py"]
     flags += ["--checkpoint-steps", 4, "--save"]
     command = [sys.executable, ROOT / "search.py", *flags, "run"]
-    with started(command, env=os.environ | {"HANG": "1"}) as job:
+    with running_process(command, env=os.environ | {"HANG": "1"}) as job:
         search_here(*flags, "unbroken")
         wait_until(lambda: Path("hanging").exists() and status("run")["step"] == 4, job)
         job.kill()
@@ -173,11 +173,11 @@ def test_horovodrun_and_torchrun_give_the_same_search_and_resume_each_other(phot
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_search_killed_twice_ends_bit_identical(photos, ranks):
     flags = [ROOT / "search.py", *SMALL, "--data", photos, "--recipe", "darts-v2", "--epochs", 3]
-    command = on_ranks(ranks, *flags) if ranks > 1 else [sys.executable, *flags]
+    command = launch_command(ranks, *flags) if ranks > 1 else [sys.executable, *flags]
     command += ["--checkpoint-steps", 1, "--save"]
     run([*command, "unbroken"])
     for step in (2, 5):
-        with started([*command, "run"]) as job:
+        with running_process([*command, "run"]) as job:
             wait_until(lambda: status("run").get("step", 0) >= step, job)  # noqa: B023
         assert status("run")["state"] == "running"
     run([*command, "run"])
@@ -186,10 +186,10 @@ def test_search_killed_twice_ends_bit_identical(photos, ranks):
 
 def test_a_search_of_format_1_still_resumes_and_gives_its_cell():
     shutil.copytree(FIXTURES / "search-1", "run")
-    first = rows("run")[0]
+    first = read_jsonl("run")[0]
     assert resolve_arch("run").cells.normal.edges[:2] == [("skip_connect", 1), ("avg_pool_3x3", 0)]
     search_here("--resume", "--save", "run", "--data", FIXTURES / "format-1/pack", "--epochs", 2)
-    assert [row["epoch"] for row in rows("run")] == [1, 2] and rows("run")[0] == first
+    assert [row["epoch"] for row in read_jsonl("run")] == [1, 2] and read_jsonl("run")[0] == first
 
 
 def test_resumed_search_keeps_its_classes_when_the_class_list_is_deleted(photos):
@@ -257,9 +257,9 @@ def test_a_random_cell_needs_no_data_and_follows_the_seed(capsys):
     a, b, c = (resolve_arch(folder).cells for folder in "abc")
     assert a == b != c and status("a")["state"] == "finished"
     flags = ["--recipe", "random", "--seed", 3, "--save", "a"]
-    assert "another run or cell" in refusal(capsys, search.main, *flags)
+    assert "another run or cell" in error_message_of(capsys, search.main, *flags)
     for main in (search.main, train.main):
-        assert "holds a cell" in refusal(capsys, main, "--save", "a")
+        assert "holds a cell" in error_message_of(capsys, main, "--save", "a")
 
 
 def options_for(traits=DataTraits(32), **flags):
@@ -270,10 +270,10 @@ def options_for(traits=DataTraits(32), **flags):
 def test_recipes_use_their_papers_learning_rates():
     darts = extract_options(Schedule, options_for())
     expected = [0.001 + 0.012 * (1 + math.cos(math.pi * epoch / 50)) for epoch in range(50)]
-    assert list(map(darts.rate, range(50))) == pytest.approx(expected)
+    assert list(map(darts.lr_at, range(50))) == pytest.approx(expected)
     large = options_for(DataTraits(classes=1000), recipe="pc-darts")
     assert (large.partial_channels, large.arch_start_epoch, large.train_portion) == (2, 35, 0.1)
-    assert extract_options(Schedule, large).rate(1) == pytest.approx(0.2)
+    assert extract_options(Schedule, large).lr_at(1) == pytest.approx(0.2)
     assert options_for(DataTraits(64, is_imagenet=True), recipe="pc-darts").partial_channels == 4
     assert options_for(recipe="pc-darts", epochs=10).arch_start_epoch == 3
 
@@ -313,5 +313,7 @@ def test_recipes_use_their_papers_learning_rates():
     ],
 )
 def test_bad_flags_are_refused_with_a_message_that_names_the_fault(photos, flags, expected, capsys):
-    assert expected in refusal(capsys, search.main, *SMALL, "--data", photos, *flags.split())
+    assert expected in error_message_of(
+        capsys, search.main, *SMALL, "--data", photos, *flags.split()
+    )
     assert not Path("runs").exists()

@@ -14,7 +14,7 @@ from hvdarts.nas.spaces.space import edges_of
 from hvdarts.utils.errors import UsageError
 from tests.nas.test_every_recipe import SPACE
 from tests.nas.test_search import SMALL, options_for, search_here
-from tests.support import refusal, rows
+from tests.support import error_message_of, read_jsonl
 
 
 def test_published_spaces_have_their_papers_edges_and_candidates():
@@ -36,11 +36,11 @@ def test_user_defined_space_is_searched_and_identified_by_its_content(photos, ca
     flags = [*SMALL, "--data", photos, "--space", "own.toml", "--save", "run"]
     search_here(*flags, "--max-steps", 1)
     Path("own.toml").write_text(SPACE.replace("sep_conv_3x3", "skip_connect"))
-    assert "other settings" in refusal(capsys, search.main, *flags)
+    assert "other settings" in error_message_of(capsys, search.main, *flags)
     Path("own.toml").unlink()
     search_here("--resume", "run", "--data", photos, "--max-steps", 2)
     search_here("--config", "run/config.toml", "--save", "run", "--max-steps", 3)
-    first, *_, last = rows("run")[-1]["weights"]["normal"]
+    first, *_, last = read_jsonl("run")[-1]["weights"]["normal"]
     assert [x for x in first if x is not None] == [1] and sum(filter(None, last)) == pytest.approx(
         1, abs=1e-5
     )

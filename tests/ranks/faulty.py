@@ -63,5 +63,5 @@ TrainingData.feed = before_each_micro_batch(inject_fault)
 if fault == "slow":
     rotation.serialize = slowly(rotation.serialize, 5)
 if fault == "slow-validation":
-    evaluation.figures = slowly(evaluation.figures, 1)
+    evaluation.batch_metrics = slowly(evaluation.batch_metrics, 1)
 sys.exit(train.main(sys.argv[4:]))

@@ -20,11 +20,11 @@ from tests.support import (
     TINY,
     assert_same_run,
     checkpoint,
-    contents,
-    refusal,
-    rows,
+    error_message_of,
+    folder_contents,
+    read_jsonl,
     status,
-    train_here,
+    train_in_process,
     write_photos,
 )
 
@@ -51,8 +51,8 @@ def before_micro_batch(monkeypatch, number, action):
 def test_a_folder_with_the_users_own_files_is_refused_untouched(photos, name, capsys):
     Path("job").mkdir()
     Path("job", name).write_text("mine")
-    assert name in refusal(capsys, train.main, *QUICK, "--data", photos, "--save", "job")
-    assert contents("job") == {name: b"mine"}
+    assert name in error_message_of(capsys, train.main, *QUICK, "--data", photos, "--save", "job")
+    assert folder_contents("job") == {name: b"mine"}
 
 
 def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
@@ -61,40 +61,42 @@ def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
     for name, content in user_files.items():
         Path("job", name).write_bytes(content)
     with open("job/log.txt", "a") as shell_output:
-        train_here(*QUICK, "--data", photos, "--save", "job")
+        train_in_process(*QUICK, "--data", photos, "--save", "job")
         assert os.path.samestat(os.fstat(shell_output.fileno()), os.stat("job/log.txt"))
     shutil.copy("job/checkpoint.pth.tar", "job/checkpoint.100.pth.tar")
-    train_here(*QUICK, "--data", photos, "--save", "job", "--epochs", 3)
-    assert user_files.items() <= contents("job").items()
+    train_in_process(*QUICK, "--data", photos, "--save", "job", "--epochs", 3)
+    assert user_files.items() <= folder_contents("job").items()
     assert checkpoint("job", "checkpoint.100.pth.tar")["epoch"] == 2
 
 
 def test_output_flag_never_replaces_an_input_or_a_run_file(trained, photos, capsys):
     shutil.copytree(trained.parent, "run")
     flags = ["--checkpoint", "run/checkpoint.pth.tar", "--no-cuda"]
-    before = contents("run")
+    before = folder_contents("run")
     for more in (
         ["--data", photos, "--output", "run/status.json"],
         [photos / "val/ant", "--output", "run/metrics.jsonl"],
     ):
-        assert "belongs to a run" in refusal(capsys, infer.main, *flags, *more)
-    assert contents("run") == before
+        assert "belongs to a run" in error_message_of(capsys, infer.main, *flags, *more)
+    assert folder_contents("run") == before
     Path("cell.json").write_text("{}")
     more = ["--data", photos, "--arch", "cell.json", "--output", "./cell.json"]
-    assert "is an input" in refusal(capsys, infer.main, *flags, *more)
+    assert "is an input" in error_message_of(capsys, infer.main, *flags, *more)
 
 
 def test_epoch_checkpoints_are_resumed_by_their_run_and_protected_from_others(photos, capsys):
     flags = [*QUICK, "--data", photos, "--checkpoint-format", "kept/epoch-{epoch}.pth.tar"]
-    train_here(*flags, "--save", "first")
-    before = contents("kept")
+    train_in_process(*flags, "--save", "first")
+    before = folder_contents("kept")
     for second in ([], ["--resume", "kept/epoch-1.pth.tar"]):
-        assert "not this run's" in refusal(capsys, train.main, *flags, "--save", "second", *second)
-    assert contents("kept") == before and not Path("second").exists()
+        assert "not this run's" in error_message_of(
+            capsys, train.main, *flags, "--save", "second", *second
+        )
+    assert folder_contents("kept") == before and not Path("second").exists()
     shutil.rmtree("first")  # The run itself finds them again.
-    train_here(*flags, "--save", "first", "--epochs", 3)
+    train_in_process(*flags, "--save", "first", "--epochs", 3)
     assert "Resuming from kept/epoch-2" in capsys.readouterr().out
-    assert checkpoint("kept", "epoch-3.pth.tar")["epoch"] == 3 and len(contents("kept")) == 3
+    assert checkpoint("kept", "epoch-3.pth.tar")["epoch"] == 3 and len(folder_contents("kept")) == 3
 
 
 def test_a_job_whose_folder_is_replaced_leaves_the_new_one_alone(photos, monkeypatch, capsys):
@@ -106,8 +108,8 @@ def test_a_job_whose_folder_is_replaced_leaves_the_new_one_alone(photos, monkeyp
     monkeypatch.setattr("hvdarts.runfolder.folder.LOCK_CHECK_SECONDS", 0)
     before_micro_batch(monkeypatch, 3, replace_folder)
     flags = [*QUICK, "--data", photos, "--save", "run"]
-    assert "replaced while this job ran" in refusal(capsys, train.main, *flags, code=1)
-    assert contents("run") == {".lock": b""}
+    assert "replaced while this job ran" in error_message_of(capsys, train.main, *flags, code=1)
+    assert folder_contents("run") == {".lock": b""}
 
 
 def test_too_many_damaged_images_stop_the_run_and_the_suggested_fix_resumes_it(capsys):
@@ -116,38 +118,40 @@ def test_too_many_damaged_images_stop_the_run_and_the_suggested_fix_resumes_it(c
     for path in broken:
         path.write_bytes(b"")
     flags = [*QUICK, "--data", data, "--save", "run", "--max-damaged", 5]
-    message = refusal(capsys, train.main, *flags, code=1)
+    message = error_message_of(capsys, train.main, *flags, code=1)
     assert "of 12 val images" in message and "--accept-changed-data" in message
     assert (status("run")["state"], checkpoint("run")["progress"]["step"]) == ("failed", 6)
     assert not Path("run/model_best.pth.tar").exists()
     for path in broken:
         path.unlink()
-    assert "--accept-changed-data" in refusal(capsys, train.main, *flags)
-    train_here(*flags, "--accept-changed-data")
+    assert "--accept-changed-data" in error_message_of(capsys, train.main, *flags)
+    train_in_process(*flags, "--accept-changed-data")
     (change,) = checkpoint("run")["provenance"]["history"]["items"]
     assert "at step 6" in change and "12 validation images before" in change
     assert change[11:] in capsys.readouterr().err
-    assert [row["val_images"] for row in rows("run")] == [9, 9]
+    assert [row["val_images"] for row in read_jsonl("run")] == [9, 9]
 
 
 def test_storage_outage_is_waited_for_or_stops_the_run_with_exact_resume(monkeypatch, capsys):
     flags = [*QUICK, "--data", write_photos(Path("data")), "--timeout", 8]
-    train_here(*flags, "--save", "unbroken")
+    train_in_process(*flags, "--save", "unbroken")
     with monkeypatch.context() as patch:
         before_micro_batch(patch, 3, lambda: os.rename("data", "away"))
         patch.setattr(reading, "time", type("Clock", (), {"monotonic": float}))
         reading.time.sleep = lambda _: os.rename("away", "data")
-        train_here(*flags, "--save", "patient")
+        train_in_process(*flags, "--save", "patient")
     assert_same_run("patient", "unbroken")
 
     monkeypatch.setattr("hvdarts.loaders.batches.worker.MAX_RETRY_SECONDS", 0.01)
     for folder, number in (("training", 3), ("validating", 6)):
         with monkeypatch.context() as patch:
             before_micro_batch(patch, number, lambda: os.rename("data", "away"))
-            assert "is saved" in refusal(capsys, train.main, *flags, "--save", folder, code=1)
+            assert "is saved" in error_message_of(
+                capsys, train.main, *flags, "--save", folder, code=1
+            )
         assert (status(folder)["state"], status(folder)["step"]) == ("stopped", number)
         os.rename("away", "data")
-        train_here(*flags, "--save", folder)
+        train_in_process(*flags, "--save", folder)
         assert_same_run(folder, "unbroken")
     assert not list(Path().glob("*/damaged.tsv"))
 
@@ -156,7 +160,7 @@ def test_missing_file_counts_as_damaged_but_an_io_error_stops_the_run(photos, mo
     data = shutil.copytree(photos, "data")
     os.symlink("nowhere.jpg", "data/train/ant/link.jpg")
     flags = [*QUICK, "--data", data, "--max-damaged", 5, "--timeout", 8]
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     assert "ant/link.jpg" in Path("run/damaged.tsv").read_text()
     real = FileStore.read
 
@@ -167,22 +171,24 @@ def test_missing_file_counts_as_damaged_but_an_io_error_stops_the_run(photos, mo
 
     monkeypatch.setattr(FileStore, "read", read)
     monkeypatch.setattr("hvdarts.loaders.batches.worker.MAX_RETRY_SECONDS", 0.01)
-    message = refusal(capsys, train.main, *flags, "--save", "other", code=1)
+    message = error_message_of(capsys, train.main, *flags, "--save", "other", code=1)
     assert "bee/03.jpg: Input/output error" in message
 
 
 def test_damaged_best_checkpoint_is_restored_and_copied_to_a_new_run_folder(photos, capsys):
     flags = [*QUICK, "--data", photos, "--checkpoint-format", "{exp}/e{epoch}.pt", "--epochs", 4]
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     best = checkpoint("run", "model_best.pth.tar")
     Path("run/model_best.pth.tar").write_bytes(b"PK cut short")
-    train_here(*flags, "--save", "run")
-    train_here("--data", photos, "--resume", "run/checkpoint.pth.tar", "--save", "new", "--no-cuda")
+    train_in_process(*flags, "--save", "run")
+    train_in_process(
+        "--data", photos, "--resume", "run/checkpoint.pth.tar", "--save", "new", "--no-cuda"
+    )
     for folder in ("run", "new"):
         restored = checkpoint(folder, "model_best.pth.tar")
         torch.testing.assert_close(restored["state_dict"], best["state_dict"], rtol=0, atol=0)
     capsys.readouterr()
-    train_here("--data", photos, "--resume", "run/e1.pt", "--save", "new", "--no-cuda")
+    train_in_process("--data", photos, "--resume", "run/e1.pt", "--save", "new", "--no-cuda")
     assert "--resume run/e1.pt is not used: new already has a checkpoint" in capsys.readouterr().out
 
 
@@ -201,8 +207,10 @@ def score(*flags):
 
 def test_a_run_keeps_its_held_out_images_and_its_stored_settings(photos, capsys):
     data = shutil.copytree(photos / "train", "data")
-    train_here(*QUICK, "--data", data, "--save", "run", "--val-fraction", 0.25, "--max-steps", 2)
-    train_here("--resume", "--data", data, "--save", "run", "--no-cuda")
+    train_in_process(
+        *QUICK, "--data", data, "--save", "run", "--val-fraction", 0.25, "--max-steps", 2
+    )
+    train_in_process("--resume", "--data", data, "--save", "run", "--no-cuda")
     before = score("--data", data)
     assert before["images"] == 17 and "data_changed" not in before
 
@@ -211,17 +219,17 @@ def test_a_run_keeps_its_held_out_images_and_its_stored_settings(photos, capsys)
     assert after["data_changed"] and "has changed since the run" in capsys.readouterr().err
     assert (after["images"], after["loss"]) == (17, before["loss"])
     file = ["--checkpoint", "run/checkpoint.pth.tar"]
-    assert "trained this network" in refusal(capsys, infer.main, *file, "--val-dir", data)
+    assert "trained this network" in error_message_of(capsys, infer.main, *file, "--val-dir", data)
     assert score("--data", photos / "val")["images"] == 21  # Other images, of the same names.
 
     held = checkpoint("run")["data"]["held_out"]
     more = ["--epochs", 3, "--accept-changed-data", "--no-cuda"]
-    train_here("--resume", "--data", data, "--save", "run", *more)
+    train_in_process("--resume", "--data", data, "--save", "run", *more)
     record = checkpoint("run")["data"]
     assert torch.equal(record["held_out"], held) and record["counts"]["train"] == 47
 
 
 def test_a_stored_run_of_format_1_keeps_its_schedule():
     shutil.copytree(FIXTURES / "format-1", "stored")
-    train_here("--resume", "stored/run", "--data", "stored/pack", "--no-cuda")
+    train_in_process("--resume", "stored/run", "--data", "stored/pack", "--no-cuda")
     assert checkpoint("stored/run")["options"]["schedule_version"] == 1

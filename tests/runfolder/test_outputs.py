@@ -16,7 +16,7 @@ from hvdarts.tools.comparison.columns import all_columns
 from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.training import trainer
 from hvdarts.utils.errors import UsageError
-from tests.support import TINY, contents, refusal, status, train_here, words
+from tests.support import TINY, as_args, error_message_of, folder_contents, status, train_in_process
 
 HEADER = "path,label,probability,label_2,probability_2,error\n"
 USER_FILES = {
@@ -50,7 +50,7 @@ def test_output_refuses_a_users_file_and_accepts_an_empty_one():
 
 
 def test_each_command_may_replace_only_its_own_kind_of_output(photos):
-    train_here(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
+    train_in_process(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
     best = "run/model_best.pth.tar"
     model = ["--checkpoint", best, "--no-cuda", "--num-workers", 0]
     labelling = [*model, photos / "val/ant", "missing.jpg", "--features", "f.npy"]
@@ -63,7 +63,7 @@ def test_each_command_may_replace_only_its_own_kind_of_output(photos):
     ]
     for kind, command, flags, suffixes in commands:
         for path in (Path(kind.name + suffix) for suffix in suffixes.split()):
-            assert command.main(words(*flags, "--output", path)) == 0
+            assert command.main(as_args(*flags, "--output", path)) == 0
             check_output_path(path, "--output", kind=kind)
             with pytest.raises(UsageError, match="exists, and is not"):
                 check_output_path(path, "--output", kind=SCORE if kind is REPORT else REPORT)
@@ -73,7 +73,7 @@ def test_each_command_may_replace_only_its_own_kind_of_output(photos):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
 def test_onnx_and_pt2_exports_are_recognised_as_earlier_outputs(photos, name):
-    train_here(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
+    train_in_process(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
     assert export.main(["run/model_best.pth.tar", "--output", name]) == 0
     check_output_path(Path(name), "--output", kind=EXPORT)
 
@@ -95,7 +95,7 @@ def test_report_with_any_declared_column_is_recognised_as_an_earlier_output():
 def test_checkpoint_format_may_not_collide_with_rotated_checkpoints(photos, capsys):
     flags = [*TINY, "--data", photos, "--save", "run", "--checkpoint-format"]
     for pattern in ("{exp}/checkpoint.{epoch}.pth.tar", "./run/../run/checkpoint.{epoch}.pth.tar"):
-        assert "keeps a recent checkpoint" in refusal(capsys, train.main, *flags, pattern)
+        assert "keeps a recent checkpoint" in error_message_of(capsys, train.main, *flags, pattern)
     assert not Path("run").exists()
 
 
@@ -103,7 +103,7 @@ def test_run_refuses_a_folder_that_another_job_used_during_its_start_up(
     photos, capsys, monkeypatch
 ):
     flags = [*TINY, "--data", photos, "--max-steps", 1]
-    train_here(*flags, "--save", "first")
+    train_in_process(*flags, "--save", "first")
     real_init = trainer.Trainer.__init__
 
     def init_after_another_job(*arguments):
@@ -112,7 +112,9 @@ def test_run_refuses_a_folder_that_another_job_used_during_its_start_up(
 
     with monkeypatch.context() as patch:
         patch.setattr(trainer.Trainer, "__init__", init_after_another_job)
-        assert "while this one started" in refusal(capsys, train.main, *flags, "--save", "run")
-    assert contents("run") == contents("first")
-    train_here(*flags, "--save", "run", "--max-steps", 2)
+        assert "while this one started" in error_message_of(
+            capsys, train.main, *flags, "--save", "run"
+        )
+    assert folder_contents("run") == folder_contents("first")
+    train_in_process(*flags, "--save", "run", "--max-steps", 2)
     assert status("run")["step"] == 2

@@ -13,7 +13,15 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from hvdarts import search, train
 from hvdarts.runfolder import tracker
-from tests.support import TINY, checkpoint, refusal, rows, status, train_here, words
+from tests.support import (
+    TINY,
+    as_args,
+    checkpoint,
+    error_message_of,
+    read_jsonl,
+    status,
+    train_in_process,
+)
 
 SMALL = [*TINY, "--layers", 1, "--num-workers", 0, "--save", "run"]
 
@@ -38,25 +46,25 @@ def tensorboard_scalars(tag):
 def test_step_metrics_are_correct_and_not_repeated_after_a_kill(photos):
     flags = [*SMALL, "--data", photos, "--epochs", 1, "--report-freq", 1]
     flags += ["--momentum", 0, "--wd", 0, "--grad-clip", 0]
-    train_here(*flags, "--max-steps", 2)
+    train_in_process(*flags, "--max-steps", 2)
     shutil.copy("run/checkpoint.pth.tar", "early")
-    train_here(*flags, "--max-steps", 3)
+    train_in_process(*flags, "--max-steps", 3)
     before, after = checkpoint(".", "early")["state_dict"], checkpoint("run")["state_dict"]
     # Imitate a kill: steps.jsonl is one and a half rows ahead of the checkpoint.
     shutil.copy("early", "run/checkpoint.pth.tar")
     with open("run/steps.jsonl", "a") as file:
         file.write('{"step": 1')
-    train_here(*flags)
+    train_in_process(*flags)
     losses, rates, norms = (
         tensorboard_scalars(f"Step/{t}") for t in ("Loss", "Learning_rate", "Gradient_norm")
     )
-    assert [step for step, _ in losses] == [p["step"] for p in rows("run", "steps.jsonl")]
+    assert [step for step, _ in losses] == [p["step"] for p in read_jsonl("run", "steps.jsonl")]
     assert [step for step, _ in norms] == [1, 2, 3, 4, 5, 6]
     # Plain SGD moves the weights by the learning rate times the gradient.
     moves = [(after[k] - v).flatten() for k, v in before.items() if k.endswith(("weight", "bias"))]
     assert norms[2][1] * rates[2][1] == pytest.approx(torch.cat(moves).norm().item(), rel=1e-3)
     total = sum(loss * images for (_, loss), images in zip(losses, [12] * 5 + [3], strict=True))
-    assert total / 63 == pytest.approx(rows("run")[0]["train_loss"])
+    assert total / 63 == pytest.approx(read_jsonl("run")[0]["train_loss"])
 
 
 def offline_runs():
@@ -93,16 +101,16 @@ def test_wandb_logs_one_run_across_restarts(photos, main, capsys, monkeypatch):
     flags += ["--init-channels", 4, "--layers", 3, "--image-size", 28, "--no-cuda", "--save", "run"]
     flags += ["--global-batch-size", 12, "--peak-lr", 0.05, "--num-workers", 1]
     flags += ["--candidates", "dil_conv_3x3"] if main is search.main else ["--no-auxiliary"]
-    assert main(words(*flags, "--max-steps", 2)) == main(words(*flags)) == 0
+    assert main(as_args(*flags, "--max-steps", 2)) == main(as_args(*flags)) == 0
     assert "--wandb" not in capsys.readouterr().err
     (first, _, _), (last, history, code) = offline_runs()
     assert first.run_id == last.run_id == checkpoint("run")["run"]["id"]
     assert (last.project, last.run_group, code) == ("cells", "a", 0)
     assert {item.key: item.value_json for item in last.config.update}["peak_lr"] == "0.05"
     logged = [(row["step"], row["Val/Avg_Loss"]) for row in history if "Val/Avg_Loss" in row]
-    validations = rows("run", "evaluations.jsonl") + rows("run")
+    validations = read_jsonl("run", "evaluations.jsonl") + read_jsonl("run")
     assert logged == [(row["step"], row["val_loss"]) for row in validations]
-    steps = [point["step"] for point in rows("run", "steps.jsonl")]
+    steps = [point["step"] for point in read_jsonl("run", "steps.jsonl")]
     assert [row["step"] for row in history if "Step/Loss" in row] == steps
 
 
@@ -121,7 +129,7 @@ def test_wandb_failure_warns_once_and_training_continues(
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
     monkeypatch.setattr(tracker, "CLOSE_TIMEOUT_SECONDS", seconds)
-    train_here(*SMALL, "--data", photos, "--epochs", 1, "--wandb", "cells")
+    train_in_process(*SMALL, "--data", photos, "--epochs", 1, "--wandb", "cells")
     warnings = capsys.readouterr().err
     assert warnings.count("--wandb has stopped") == 1 and reason in warnings
     assert status("run")["state"] == "finished"
@@ -133,5 +141,5 @@ def test_wandb_failure_warns_once_and_training_continues(
 
 def test_missing_wandb_package_is_refused_before_the_run_starts(photos, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    message = refusal(capsys, train.main, *SMALL, "--data", photos, "--wandb", "cells")
+    message = error_message_of(capsys, train.main, *SMALL, "--data", photos, "--wandb", "cells")
     assert "pip install wandb" in message and not Path("run").exists()

@@ -17,7 +17,14 @@ from hvdarts.runtime.checks import check_distinct_gpus, check_operations
 from hvdarts.tools import check
 from hvdarts.training import cuda_graphs
 from hvdarts.utils.errors import UsageError
-from tests.support import TINY, assert_same_run, checkpoint, refusal, train_here, words
+from tests.support import (
+    TINY,
+    as_args,
+    assert_same_run,
+    checkpoint,
+    error_message_of,
+    train_in_process,
+)
 
 ANY_DEVICE = [word for word in TINY if word != "--no-cuda"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a working GPU")
@@ -45,7 +52,7 @@ def replays(monkeypatch):
 
         return SimpleNamespace(replay=replay), output
 
-    monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "supports_graphs", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "capture", capture)
     return graphs
 
@@ -54,7 +61,7 @@ def test_a_cuda_graph_that_fails_or_differs_is_dropped_without_changing_the_run(
     photos, replays, capsys
 ):
     flags = [*TINY, "--data", photos, "--epochs", 2, "--batch-size", 6, "--num-workers", 0]
-    train_here(*flags, "--save", "eager", "--no-cuda-graphs")
+    train_in_process(*flags, "--save", "eager", "--no-cuda-graphs")
     assert replays.captures == 0
     causes = {
         "capture": "not permitted when stream",
@@ -63,7 +70,7 @@ def test_a_cuda_graph_that_fails_or_differs_is_dropped_without_changing_the_run(
     }
     for replays.fault, cause in causes.items():
         replays.captures = 0
-        train_here(*flags, "--save", replays.fault)
+        train_in_process(*flags, "--save", replays.fault)
         message = capsys.readouterr().err
         assert message.count("without CUDA graphs") == 1 and cause in message
         assert replays.captures == (1 if replays.fault == "capture" else 2)
@@ -73,10 +80,10 @@ def test_a_cuda_graph_that_fails_or_differs_is_dropped_without_changing_the_run(
 def test_a_graph_that_differs_only_once_is_captured_again_and_used(photos, replays, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 1, "--num-workers", 0]
     flags += ["--global-batch-size", 21, "--batch-size", 21]
-    train_here(*flags, "--save", "clean")
+    train_in_process(*flags, "--save", "clean")
     captures, count = replays.captures, replays.count
     replays.fault, replays.captures, replays.count = "first", 0, 0
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     assert "without" not in capsys.readouterr().err
     assert (replays.captures, replays.count) == (captures + 1, count + 2)  # A check replays twice.
     assert_same_run("run", "clean")
@@ -88,8 +95,8 @@ def test_cuda_graphs_match_eager_with_short_batches_growing_images_and_dropout(
     flags = ["--arch", "squeezenet1_1", "--data", photos, "--epochs", 2, "--image-size", 64]
     flags += ["--start-size", 0.5, "--global-batch-size", 30, "--batch-size", 15, "--cutmix"]
     flags += ["--peak-lr", 1e-3, "--num-workers", 0, "--no-cuda"]
-    train_here(*flags, "--save", "eager", "--no-cuda-graphs")
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "eager", "--no-cuda-graphs")
+    train_in_process(*flags, "--save", "run")
     assert_same_run("run", "eager")
     # Each epoch has two micro-batch sizes, each checked with two replays, and five micro-batches.
     # Validation has one graph, checked with two replays, and one batch in each epoch.
@@ -101,7 +108,7 @@ def test_a_resumed_run_keeps_its_choice_of_graphs(photos):
     flags = [*TINY, "--data", photos, "--save", "run", "--num-workers", 0, "--max-steps"]
     choices = []
     for step, choice in enumerate([[], ["--no-cuda-graphs"], [], ["--cuda-graphs"]], 1):
-        train_here(*flags, step, *choice)
+        train_in_process(*flags, step, *choice)
         choices.append(checkpoint("run")["options"]["cuda_graphs"])
     assert choices == [True, False, False, True]
 
@@ -131,10 +138,10 @@ def test_a_wrong_gradient_stops_the_self_test(photos, monkeypatch, capsys):
     monkeypatch.setattr(operations, "average_pool", shifted_backward)
     flags = [*TINY, "--data", photos, "--arch", "PDARTS", "--max-steps", 1, "--save", "run"]
     for main, command in ((train.main, [*flags, "--self-test"]), (check.main, ["--no-cuda"])):
-        message = refusal(capsys, main, *command)
+        message = error_message_of(capsys, main, *command)
         assert "avg_pool2d" in message and "input's gradient" in message
         assert torch.__version__ in message and "--no-self-test" in message
-    train_here(*flags, "--no-self-test")
+    train_in_process(*flags, "--no-self-test")
 
 
 def test_a_fault_between_the_layers_stops_the_self_test(monkeypatch):
@@ -168,7 +175,7 @@ def test_unusable_gpus_give_an_error_or_a_warning_depending_on_the_environment(
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(machine, "gpu_device_files", lambda: files)
     flags = [*ANY_DEVICE, "--data", photos, "--max-steps", 1, "--num-workers", 0]
-    assert train.main(words(*flags)) == (2 if outcome == "error" else 0)
+    assert train.main(as_args(*flags)) == (2 if outcome == "error" else 0)
     lines = [line for line in capsys.readouterr().err.splitlines() if "pass --no-cuda" in line]
     assert [line.partition(":")[0] for line in lines] == ([outcome] if outcome else [])
     assert check.main(["--no-self-test"]) == {"error": 2, "warning": 1, None: 0}[outcome]
@@ -177,7 +184,7 @@ def test_unusable_gpus_give_an_error_or_a_warning_depending_on_the_environment(
 
 def test_gpu_recipe_and_useless_predivide_factor_warn_on_a_cpu(photos, capsys):
     fp16 = ["--fp16-allreduce", "--gradient-predivide-factor", 2]
-    train_here(*TINY, "--data", photos, "--max-steps", 1, *fp16)
+    train_in_process(*TINY, "--data", photos, "--max-steps", 1, *fp16)
     message = capsys.readouterr().err
     assert "msr-darts is meant for GPUs" in message and "factor does nothing" in message
     assert "--cuda-graphs" not in message

@@ -26,17 +26,17 @@ from tests.support import (
     TINY,
     TRAIN,
     WRAPPER,
+    as_args,
     assert_same_run,
     checkpoint,
-    contents,
-    on_ranks,
-    refusal,
+    error_message_of,
+    folder_contents,
+    launch_command,
     run,
-    started,
+    running_process,
     status,
-    train_here,
+    train_in_process,
     wait_until,
-    words,
 )
 
 STALLED = "No progress for 3 s during step 9"
@@ -70,8 +70,8 @@ def flags(photos):
 )
 def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, launcher, fault, reason):
     flags += ["--timeout", 3, "--num-workers", 1]
-    command = on_ranks(2, FAULTY, fault, 9, 9, *flags, launcher=launcher)
-    with started([*WRAPPER, *command]) as wrapper:
+    command = launch_command(2, FAULTY, fault, 9, 9, *flags, launcher=launcher)
+    with running_process([*WRAPPER, *command]) as wrapper:
         wait_until(Path("seen1.txt").exists, wrapper)
         members = wrapper.children(recursive=True)
         assert wrapper.wait(120) == 1
@@ -87,8 +87,8 @@ def test_a_failing_rank_ends_the_job_and_leaves_nothing_running(flags, launcher,
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_slow_first_batch_and_a_slow_disk_do_not_trip_the_watchdog(flags, launcher):
     flags += ["--epochs", 1, "--timeout", 3, "--checkpoint-steps", 1]
-    command = on_ranks(2, FAULTY, "slow", 1, 1, *flags, launcher=launcher)
-    with started([*WRAPPER, *command]) as wrapper:
+    command = launch_command(2, FAULTY, "slow", 1, 1, *flags, launcher=launcher)
+    with running_process([*WRAPPER, *command]) as wrapper:
         wait_until(Path("slow.txt").exists, wrapper)
         # Training goes on while the first checkpoint is still being written.
         wait_until(lambda: len(Path("seen0.txt").read_text().splitlines()) > 12, wrapper)
@@ -98,7 +98,8 @@ def test_a_slow_first_batch_and_a_slow_disk_do_not_trip_the_watchdog(flags, laun
 
 def test_a_nonfinite_step_is_skipped_on_all_ranks_and_five_in_a_row_fail_the_run(flags):
     output = run(
-        [*WRAPPER, *on_ranks(2, FAULTY, "nan", 9, 99, *flags, "--checkpoint-steps", 1)], expect=1
+        [*WRAPPER, *launch_command(2, FAULTY, "nan", 9, 99, *flags, "--checkpoint-steps", 1)],
+        expect=1,
     )
     assert (
         output.count("was skipped on all ranks") == 4
@@ -110,7 +111,7 @@ def test_a_nonfinite_step_is_skipped_on_all_ranks_and_five_in_a_row_fail_the_run
 
 
 def test_weights_that_overflow_are_never_saved(flags, capsys):
-    message = refusal(
+    message = error_message_of(
         capsys, train.main, *flags, "--peak-lr", 1e30, "--wd", 1e30, "--checkpoint-steps", 1, code=1
     )
     assert "no longer finite" in message and not Path("run/checkpoint.pth.tar").exists()
@@ -124,10 +125,10 @@ def test_out_of_memory_advice_keeps_the_global_batch_and_learning_rate(photos, m
         torch.empty((len(batch.images) > 6) << 55)
 
     monkeypatch.setattr(TrainingData, "feed", before_each_micro_batch(greedy))
-    assert train.main(words(*flags)) == 1
+    assert train.main(as_args(*flags)) == 1
     message = capsys.readouterr().err
     assert "can't allocate memory" in message and "Traceback" not in message
-    train_here(*flags, *re.search(r"add: (.*)\. To keep", message)[1].split())
+    train_in_process(*flags, *re.search(r"add: (.*)\. To keep", message)[1].split())
     options = checkpoint("run")["options"]
     assert (options["global_batch_size"], options["peak_lr"]) == (12, 0.1)
 
@@ -152,24 +153,24 @@ def test_a_flipped_bit_in_a_checkpoint_is_detected_or_harmless():
     "damage", [lambda raw: raw[:9999], lambda raw: flip(raw, random.Random(0).randrange(len(raw)))]
 )
 def test_a_damaged_checkpoint_is_set_aside_for_the_last_good_one(flags, damage, capsys):
-    train_here(*flags)
+    train_in_process(*flags)
     shutil.copytree("run", "unbroken")
     latest = Path("run/checkpoint.pth.tar")
     latest.write_bytes(damage(latest.read_bytes()))
-    train_here(*flags)
+    train_in_process(*flags)
     assert "set aside as checkpoint.pth.tar.damaged" in capsys.readouterr().err
     assert_same_run("run", "unbroken")
 
     for path in Path("run").glob("*.pth.tar"):
         path.write_bytes(damage(path.read_bytes()))
-    before = contents("run")
-    assert "no usable checkpoint" in refusal(capsys, train.main, *flags)
-    assert contents("run") == before
+    before = folder_contents("run")
+    assert "no usable checkpoint" in error_message_of(capsys, train.main, *flags)
+    assert folder_contents("run") == before
 
 
 def test_a_write_that_fails_harms_no_earlier_checkpoint(flags):
-    train_here(*flags, "--max-steps", 6)
-    before = {name: raw for name, raw in contents("run").items() if name.endswith(".tar")}
+    train_in_process(*flags, "--max-steps", 6)
+    before = {name: raw for name, raw in folder_contents("run").items() if name.endswith(".tar")}
 
     def small_files_only():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
@@ -177,7 +178,7 @@ def test_a_write_that_fails_harms_no_earlier_checkpoint(flags):
     assert "Earlier ones are unharmed" in run(
         [sys.executable, TRAIN, *flags], expect=1, preexec_fn=small_files_only
     )
-    assert before.items() <= contents("run").items() and status("run")["state"] == "failed"
+    assert before.items() <= folder_contents("run").items() and status("run")["state"] == "failed"
 
 
 def test_a_full_disk_harms_no_earlier_checkpoint(flags, capsys):
@@ -187,26 +188,30 @@ def test_a_full_disk_harms_no_earlier_checkpoint(flags, capsys):
     ).returncode:
         pytest.skip("mounting a small disk needs root")
     try:
-        train_here(*flags, "--max-steps", 6)
-        before = {name: raw for name, raw in contents("run").items() if name.endswith(".tar")}
+        train_in_process(*flags, "--max-steps", 6)
+        before = {
+            name: raw for name, raw in folder_contents("run").items() if name.endswith(".tar")
+        }
         Path("run/filler").write_bytes(bytes(shutil.disk_usage("run").free - 40_000))
-        assert "No space left" in refusal(capsys, train.main, *flags, code=1)
-        assert before.items() <= contents("run").items() and status("run")["state"] == "failed"
+        assert "No space left" in error_message_of(capsys, train.main, *flags, code=1)
+        assert (
+            before.items() <= folder_contents("run").items() and status("run")["state"] == "failed"
+        )
         os.unlink("run/filler")
-        train_here(*flags)
+        train_in_process(*flags)
     finally:
         subprocess.run(["umount", "--lazy", "run"], check=True)
 
 
 def test_two_jobs_cannot_share_a_folder_and_a_killed_one_leaves_no_lock(flags, capsys):
     flags += ["--epochs", 10**4]
-    with started([sys.executable, TRAIN, *flags, "--num-workers", 1]) as first:
+    with running_process([sys.executable, TRAIN, *flags, "--num-workers", 1]) as first:
         wait_until(lambda: status("run").get("step"), first)
-        assert "Another job is using run" in refusal(capsys, train.main, *flags)
+        assert "Another job is using run" in error_message_of(capsys, train.main, *flags)
         assert status("run")["pid"] == first.pid
         first.kill()
         first.wait()
-        train_here(*flags, "--time-limit", "0s")
+        train_in_process(*flags, "--time-limit", "0s")
     assert status("run")["state"] == "stopped"
 
 
@@ -220,5 +225,5 @@ def test_too_little_shared_memory_names_dockers_flag():
 def test_advice_about_a_slow_loader_is_printed_once(flags, monkeypatch, capsys):
     monkeypatch.setattr(meter, "ADVICE_SECONDS", 0)
     monkeypatch.setattr(meter, "HIGH_DATA_WAIT", 0)
-    train_here(*flags)
+    train_in_process(*flags)
     assert capsys.readouterr().err.count("hvdarts pack --raw") == 1

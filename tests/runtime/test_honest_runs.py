@@ -12,7 +12,7 @@ from hvdarts.config.options import TrainOptions
 from hvdarts.inference.evaluation import Score
 from hvdarts.training.summary import not_finite_advice
 from hvdarts.training.trainer import Trainer
-from tests.support import TINY, assert_same_run, refusal, status, train_here
+from tests.support import TINY, assert_same_run, error_message_of, status, train_in_process
 
 
 def test_a_network_that_always_predicts_the_commonest_class_is_reported(capsys):
@@ -22,7 +22,7 @@ def test_a_network_that_always_predicts_the_commonest_class_is_reported(capsys):
             for i in range(count):
                 shade = 120 + (split == "val")
                 Image.new("RGB", (32, 32), (shade,) * 3).save(f"data/{split}/{name}/{i}.png")
-    train_here(*TINY, "--data", "data", "--epochs", 4, "--save", "run", "--num-workers", 0)
+    train_in_process(*TINY, "--data", "data", "--epochs", 4, "--save", "run", "--num-workers", 0)
     output = capsys.readouterr()
     assert "on 40 images (balanced top-1 50.00%) |" in output.out
     assert "Best top-1: 90.00% (balanced top-1 50.00%)." in output.out
@@ -35,8 +35,8 @@ def test_balanced_top1_is_shown_only_for_imbalanced_classes():
     uneven = replace(even, commonest_share=90)
     assert "balanced" not in str(even) and str(uneven).endswith("(balanced top-1 85.00%)")
     # Top-1 is below the commonest class's share, but the balanced score shows real learning.
-    assert uneven.doubt(2) is None
-    assert "commonest" in replace(uneven, balanced_top1=51).doubt(2)
+    assert uneven.warning(2) is None
+    assert "commonest" in replace(uneven, balanced_top1=51).warning(2)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_balanced_top1_is_shown_only_for_imbalanced_classes():
 )
 def test_an_explicit_flag_without_effect_is_refused(photos, capsys, flags):
     common = ["--data", photos, "--image-size", 32, "--no-cuda", "--max-steps", 1]
-    message = refusal(capsys, train.main, *common, *flags, "--save", "run")
+    message = error_message_of(capsys, train.main, *common, *flags, "--save", "run")
     assert f"{flags[0]} has no effect" in message and not Path("run").exists()
 
 
@@ -72,7 +72,7 @@ def test_resume_after_a_storage_outage_is_exact(photos, capsys, monkeypatch, met
     shutil.copytree(photos, "data")
     flags = [*TINY, *method, "--data", "data", "--epochs", 2, "--checkpoint-steps", 1]
     flags += ["--num-workers", 0, "--timeout", 8]
-    train_here(*flags, "--save", "unbroken")
+    train_in_process(*flags, "--save", "unbroken")
     epoch = Trainer.train
 
     def without_storage(trainer, number):
@@ -82,11 +82,11 @@ def test_resume_after_a_storage_outage_is_exact(photos, capsys, monkeypatch, met
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "train", without_storage)
-        message = refusal(capsys, train.main, *flags, "--save", "run", code=1)
+        message = error_message_of(capsys, train.main, *flags, "--save", "run", code=1)
     assert "cannot be read" in message and "saved at step 6." in message
     assert (status("run")["state"], status("run")["step"]) == ("stopped", 6)
     Path("gone").rename("data")
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     assert_same_run("run", "unbroken")
 
 
@@ -101,9 +101,9 @@ def test_a_dry_run_refuses_the_same_output_paths_as_a_real_run_and_honours_max_s
         ["--checkpoint-format", "file/{epoch}"],
     ):
         errors = {
-            refusal(capsys, train.main, *flags, *output_flag, *dry).partition("error: ")[2]
+            error_message_of(capsys, train.main, *flags, *output_flag, *dry).partition("error: ")[2]
             for dry in ([], ["--dry-run"])
         }
         assert len(errors) == 1 and output_flag[0] in errors.pop()
-    train_here(*flags, "--epochs", 600, "--max-steps", 8, "--dry-run")
+    train_in_process(*flags, "--epochs", 600, "--max-steps", 8, "--dry-run")
     assert " for 8 step(s)" in capsys.readouterr().out

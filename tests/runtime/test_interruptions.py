@@ -18,17 +18,17 @@ from tests.support import (
     TINY,
     TRAIN,
     WRAPPER,
+    as_args,
     assert_each_epoch_once,
     assert_same_run,
     checkpoint,
-    on_ranks,
-    rows,
+    launch_command,
+    read_jsonl,
     run,
-    started,
+    running_process,
     status,
-    train_here,
+    train_in_process,
     wait_until,
-    words,
 )
 
 FAULTY = ROOT / "tests/ranks/faulty.py"
@@ -90,7 +90,7 @@ def interrupt(command, action, delay):
     code.
     """
     before = status("run")
-    with started([*WRAPPER, *command]) as wrapper:
+    with running_process([*WRAPPER, *command]) as wrapper:
 
         def has_saved():
             now = status("run")
@@ -122,7 +122,7 @@ def kill_and_stop(command, kills, stops, seed):
 def test_a_run_resumed_after_a_kill_and_a_sigterm_is_bit_identical(photos, two_ranks):
     flags = [*TINY, "--data", photos, "--epochs", 6]
     interrupted = [*flags, "--save", "run", "--checkpoint-steps", 2, "--num-workers", 1]
-    kill_and_stop(on_ranks(2, TRAIN, *interrupted), 1, ["SIGTERM to the wrapper"], seed=2)
+    kill_and_stop(launch_command(2, TRAIN, *interrupted), 1, ["SIGTERM to the wrapper"], seed=2)
     errors, _ = two_ranks([["train", *interrupted], ["train", *flags, "--save", "unbroken"]])
     assert errors == [None, None] and status("run")["state"] == "finished"
     assert_same_run("run", "unbroken")
@@ -135,7 +135,7 @@ def test_a_run_resumed_after_a_kill_and_a_sigterm_is_bit_identical(photos, two_r
 )
 def test_a_run_resumed_after_every_kind_of_kill_and_signal_is_bit_identical(photos, name, ranks):
     kills = 5
-    launcher = on_ranks(ranks, launcher=name) if ranks > 1 else [sys.executable]
+    launcher = launch_command(ranks, launcher=name) if ranks > 1 else [sys.executable]
     flags = [*TINY, "--data", photos, "--epochs", 3 * (kills + len(STOPS)), "--num-workers", 1]
     run([*launcher, TRAIN, *flags, "--save", "unbroken"])
     command = [*launcher, TRAIN, *flags, "--save", "run", "--checkpoint-steps", 2]
@@ -156,12 +156,12 @@ def test_a_run_killed_fifty_times_even_during_saves_is_bit_identical(photos):
             "torch._dynamo",
         ]
     )
-    flags = words(*TINY, "--data", photos, "--epochs", 40, "--checkpoint-steps", 1)
-    train_here(*flags, "--save", "unbroken")
+    flags = as_args(*TINY, "--data", photos, "--epochs", 40, "--checkpoint-steps", 1)
+    train_in_process(*flags, "--save", "unbroken")
     rng, during_saves = random.Random(0), 0
     for kill in range(50):
         process = context.Process(
-            target=train_here, args=(*flags, "--save", Path("run").absolute())
+            target=train_in_process, args=(*flags, "--save", Path("run").absolute())
         )
         process.start()
         wait_until(lambda: status("run").get("pid") == process.pid)  # noqa: B023
@@ -178,7 +178,7 @@ def test_a_run_killed_fifty_times_even_during_saves_is_bit_identical(photos):
         during_saves += bool(list(Path("run").glob(".*.pth.tar.*.partial")))
     assert during_saves >= 3 and status("run")["state"] == "running" and status("run")["step"] > 12
     print(f"{during_saves} of 50 kills left a half-written checkpoint")
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     assert_same_run("run", "unbroken")
 
 
@@ -197,8 +197,8 @@ def test_resuming_with_other_worker_counts_sees_each_sample_once(photos):
         "--learning-rate",
         0.02,
     ]
-    run(on_ranks(2, FAULTY, "none", 0, 0, *flags, "--max-steps", 2))
-    run(on_ranks(3, FAULTY, "none", 0, 0, *flags, "--max-steps", 4))
+    run(launch_command(2, FAULTY, "none", 0, 0, *flags, "--max-steps", 2))
+    run(launch_command(3, FAULTY, "none", 0, 0, *flags, "--max-steps", 4))
     run([sys.executable, FAULTY, "none", 0, 0, *flags])
     seen = Counter(
         line for rank in range(3) for line in Path(f"seen{rank}.txt").read_text().splitlines()
@@ -215,22 +215,22 @@ def test_resuming_with_other_worker_counts_sees_each_sample_once(photos):
 
 def test_a_run_stopped_during_validation_resumes_with_that_validation(photos):
     flags = [*TINY, "--data", photos, "--epochs", 1]
-    train_here(*flags, "--save", "unbroken")
-    with started(
+    train_in_process(*flags, "--save", "unbroken")
+    with running_process(
         [*WRAPPER, sys.executable, FAULTY, "slow-validation", 0, 0, *flags, "--save", "run"]
     ) as wrapper:
         wait_until(Path("slow.txt").exists, wrapper)
         wrapper.terminate()
         assert wrapper.wait(60) == 75
-    assert rows("run") == [] and checkpoint("run")["progress"]["cursor"] == 63
-    train_here(*flags, "--save", "run")
+    assert read_jsonl("run") == [] and checkpoint("run")["progress"]["cursor"] == 63
+    train_in_process(*flags, "--save", "run")
     assert_same_run("run", "unbroken")
 
 
 def test_time_limits_stop_the_run_and_checkpoint_minutes_saves_it(photos, monkeypatch, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 10**4, "--save", "run"]
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    train_here(*flags, "--time-limit", "0s")
+    train_in_process(*flags, "--time-limit", "0s")
     assert (status("run")["state"], status("run")["reason"], status("run")["step"]) == (
         "stopped",
         "the time limit",
@@ -238,8 +238,8 @@ def test_time_limits_stop_the_run_and_checkpoint_minutes_saves_it(photos, monkey
     )
     assert "REQUEUED" in capsys.readouterr().err
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time())))
-    train_here(*flags)
+    train_in_process(*flags)
     assert status("run")["step"] == 2 and "REQUEUED" not in capsys.readouterr().err
     monkeypatch.delenv("SLURM_JOB_END_TIME")
-    train_here(*flags, "--max-steps", 5, "--checkpoint-minutes", 1e-9)
+    train_in_process(*flags, "--max-steps", 5, "--checkpoint-minutes", 1e-9)
     assert checkpoint("run", "checkpoint.1.pth.tar")["progress"]["step"] in (3, 4)

@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
-from tests.support import ROOT, words
+from tests.support import ROOT, as_args
 
 
 def run_with_stdout(command, output):
     """Run a Python command with stdout on `output`, and return its exit code and stderr lines."""
-    result = subprocess.run(words(sys.executable, *command), stdout=output, stderr=subprocess.PIPE)
+    result = subprocess.run(
+        as_args(sys.executable, *command), stdout=output, stderr=subprocess.PIPE
+    )
     return result.returncode, result.stderr.decode().splitlines()
 
 

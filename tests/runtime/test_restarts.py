@@ -25,9 +25,9 @@ from tests.support import (
     assert_same_run,
     checkpoint,
     free_port,
-    on_ranks,
+    launch_command,
     run,
-    started,
+    running_process,
     status,
     wait_until,
 )
@@ -37,7 +37,7 @@ PER_WORKER += ["--batch-size", 7, "--learning-rate", 0.02]
 
 
 def torchrun_with_restarts(*command, times=3):
-    return on_ranks(2, "--max-restarts", times, *command, launcher="torchrun")
+    return launch_command(2, "--max-restarts", times, *command, launcher="torchrun")
 
 
 @pytest.mark.parametrize(
@@ -59,10 +59,10 @@ def test_bad_input_prints_one_error_and_is_not_restarted(wrapper, flag, code):
 def test_restarts_wait_for_the_folder_lock_and_equal_an_uninterrupted_run(photos):
     """Without launch.py, the agent's store still holds the previous attempt's keys at a restart."""
     flags = [*TINY, "--data", photos, "--epochs", 3]
-    run(on_ranks(2, TRAIN, *flags, "--save", "unbroken", launcher="torchrun"))
+    run(launch_command(2, TRAIN, *flags, "--save", "unbroken", launcher="torchrun"))
     Path("run").mkdir()
     command = torchrun_with_restarts(FAULTY, "die", 9, 9, *flags, "--save", "run", times=2)
-    with Path("run/.lock").open("ab") as lock, started(command) as agent:
+    with Path("run/.lock").open("ab") as lock, running_process(command) as agent:
         assert try_lock(lock)
         wait_until(lambda: "Waiting up to" in Path("output.txt").read_text(), agent)
         lock.close()
@@ -79,7 +79,7 @@ def test_a_run_that_fails_in_its_first_steps_keeps_its_global_batch_and_learning
     )
     assert output.count("ZeroDivisionError: a planted bug") == 2  # A rank's traceback is shown.
     assert "ChildFailedError" not in output
-    run(on_ranks(1, TRAIN, *flags, launcher="torchrun"))
+    run(launch_command(1, TRAIN, *flags, launcher="torchrun"))
     options = checkpoint("run")["options"]
     assert (options["global_batch_size"], options["peak_lr"]) == (14, 0.04)
 
@@ -104,7 +104,7 @@ def elastic_node(address, port, flags, *, is_host, node_range, last_call):
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
     command += ["--rdzv-conf", f"is_host={is_host},last_call_timeout={last_call},read_timeout=300"]
     command += ["--local-addr", f"127.0.0.{address}", ROOT / "tests/ranks/elastic.py", *flags]
-    return started(command, "output.txt" if is_host else f"{address}.txt")
+    return running_process(command, "output.txt" if is_host else f"{address}.txt")
 
 
 def wait_for_steps(workers, count, process):
@@ -194,8 +194,10 @@ def test_the_trainjobs_command_gives_each_node_the_same_exit_code(photos):
         env |= {"PET_MASTER_ADDR": LOOPBACK[1], "PET_MASTER_PORT": str(free_port())}
         env["PATH"] = f"{TORCHRUN.parent}:{env['PATH']}"
         with (
-            started([*command, *flags], env=env | {"PET_NODE_RANK": "0"}) as first,
-            started([*command, *flags], "second.txt", env=env | {"PET_NODE_RANK": "1"}) as second,
+            running_process([*command, *flags], env=env | {"PET_NODE_RANK": "0"}) as first,
+            running_process(
+                [*command, *flags], "second.txt", env=env | {"PET_NODE_RANK": "1"}
+            ) as second,
         ):
             if action:
                 wait_until(lambda: status("run").get("state") == "running", first)

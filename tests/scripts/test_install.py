@@ -9,7 +9,7 @@ import pytest
 
 import hvdarts
 from hvdarts.scripts import install_horovod
-from tests.support import ROOT, refusal, run
+from tests.support import ROOT, error_message_of, run
 
 
 def test_a_source_with_the_wrong_hash_is_refused():
@@ -34,7 +34,7 @@ def test_horovods_cache_key_changes_with_every_build_setting():
 
 
 def test_the_installer_refuses_a_gpu_architecture_that_is_not_a_number(capsys):
-    assert "80,90" in refusal(capsys, install_horovod.main, "--gpu-archs", "hopper")
+    assert "80,90" in error_message_of(capsys, install_horovod.main, "--gpu-archs", "hopper")
 
 
 GPU_BUILD = install_horovod.HorovodBuild(

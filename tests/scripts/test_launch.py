@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from hvdarts.scripts import launch
-from tests.support import run, started, status, wait_until
+from tests.support import run, running_process, status, wait_until
 
 WRAPPER = [os.environ.get("HVDARTS_HOST_PYTHON", sys.executable), launch.__file__]
 # The modules, attributes, keywords and built-ins that the wrapper uses. Add to them only after
@@ -60,7 +60,7 @@ def test_horovodrun_gets_gloo_unless_the_user_chose_a_controller():
 def test_the_wrapper_forwards_exit_codes_and_signals_of_other_commands():
     run([*WRAPPER, "sh", "-c", "exit 7"], expect=7)
     assert "no-such-program" in run([*WRAPPER, "no-such-program"], expect=2)
-    with started([*WRAPPER, "sh", "-c", "touch up; exec sleep 600"]) as wrapper:
+    with running_process([*WRAPPER, "sh", "-c", "touch up; exec sleep 600"]) as wrapper:
         wait_until(Path("up").exists, wrapper)
         wrapper.terminate()
         assert wrapper.wait(30) == launch.STOPPED
@@ -72,7 +72,7 @@ def test_a_signal_asks_a_running_job_to_save(number):
         until [ -e STOP ]; do sleep 0.01; done
         echo '{"state": "stopped"}' >status.json"""
     env = os.environ | {"HVDARTS_CONTROL_ROOT": "."}
-    with started([*WRAPPER, "sh", "-c", job], env=env) as wrapper:
+    with running_process([*WRAPPER, "sh", "-c", job], env=env) as wrapper:
         wait_until(Path("up").exists, wrapper)
         wrapper.send_signal(number)
         assert wrapper.wait(30) == launch.STOPPED

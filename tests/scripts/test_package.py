@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import hvdarts
-from tests.support import FIXTURES, HOROVODRUN, ROOT, TINY, on_ranks, run, status
+from tests.support import FIXTURES, HOROVODRUN, ROOT, TINY, launch_command, run, status
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 PYTHON = "env/bin/python"
@@ -157,7 +157,7 @@ def test_two_ranks_train_the_demo_from_the_wheel_without_horovod():
     install(build_wheel(), without="hvdarts|horovod|psutil")
     assert "No module named 'horovod'" in run([PYTHON, "-c", "import horovod"], expect=1)
     command = ["--no-python", "env/bin/hvdarts", "train", "--recipe", "demo", "--save", "run"]
-    flags = on_ranks(2, *command, "--no-cuda", launcher="torchrun")[1:]
+    flags = launch_command(2, *command, "--no-cuda", launcher="torchrun")[1:]
     output = run([PYTHON, "-m", "torch.distributed.run", *flags])
     assert "2 worker" in output
     assert status("run")["state"] == "finished" and status("run")["best_top1"] > 70

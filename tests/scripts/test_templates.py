@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from hvdarts.utils.durations import parse_duration
-from tests.support import ROOT, run, started, wait_until
+from tests.support import ROOT, run, running_process, wait_until
 
 # A typed list of the fields of the MPI Operator's v2beta1 API. It catches typos, but only a cluster
 # has the real schema: kubectl apply --dry-run=server --validate=strict -f scripts/mpijob.yaml
@@ -118,7 +118,7 @@ def test_the_mpijob_waits_for_a_worker_and_ends_on_a_signal():
     command, env = mpijob_launcher(
         "echo >>starts; exec sleep 600", ssh='case "$*" in *second*) test -e back ;; esac'
     )
-    with started(command, env=env) as launcher:
+    with running_process(command, env=env) as launcher:
         wait_until(lambda: "Waiting for second" in Path("output.txt").read_text(), launcher)
         assert not Path("starts").exists()
         Path("back").touch()

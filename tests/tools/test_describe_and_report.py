@@ -10,7 +10,7 @@ import torch
 
 from hvdarts import genotypes
 from hvdarts.tools import describe, report
-from tests.support import TINY, checkpoint, refusal, rows, train_here, words
+from tests.support import TINY, as_args, checkpoint, error_message_of, read_jsonl, train_in_process
 
 HOSTILE = "=<script>_x&50%|"
 
@@ -23,14 +23,14 @@ def test_describe_prints_counts_and_edges_and_draws_the_cells(capsys):
     assert [text for text in texts if "_" in text] == [
         name for name, _ in genotypes.NASNet.normal + genotypes.NASNet.reduce
     ]
-    assert "--output" in refusal(capsys, describe.main, "resnet18", "--output", "x.svg")
+    assert "--output" in error_message_of(capsys, describe.main, "resnet18", "--output", "x.svg")
 
 
 def test_max_mult_adds_gives_describe_and_training_the_same_width(photos, capsys):
     shape = ["--layers", 3, "--image-size", 32, "--max-mult-adds", "1M"]
-    assert describe.main(words("MSRDARTS", "--classes", 3, *shape)) == 0
+    assert describe.main(as_args("MSRDARTS", "--classes", 3, *shape)) == 0
     for steps in (1, 2):
-        train_here(
+        train_in_process(
             "--data", photos, "--batch-size", 8, *shape, "--max-steps", steps, "--save", "run"
         )
     saved = checkpoint("run")
@@ -41,12 +41,12 @@ def test_max_mult_adds_gives_describe_and_training_the_same_width(photos, capsys
 def test_report_groups_seeds_notes_differences_and_escapes_names(photos, capsys, monkeypatch):
     flags = [*TINY, "--data", photos, "--epochs", 2]
     for seed in (0, 1):
-        train_here(*flags, "--seed", seed, "--save", f"s{seed}")
-    train_here(*flags, "--wd", 0.01, "--max-steps", 7, "--save", HOSTILE)
+        train_in_process(*flags, "--seed", seed, "--save", f"s{seed}")
+    train_in_process(*flags, "--wd", 0.01, "--max-steps", 7, "--save", HOSTILE)
     for suffix in ("md", "csv", "tex", "html"):
         assert report.main(["s0", HOSTILE, "s1", "--output", f"r.{suffix}"]) == 0
     seeds, single = csv.DictReader(Path("r.csv").read_text().splitlines())
-    best = [max(row["val_top1"] for row in rows(name)) for name in ("s0", "s1")]
+    best = [max(row["val_top1"] for row in read_jsonl(name)) for name in ("s0", "s1")]
     assert (float(seeds["best_top1"]), float(seeds["best_top1_std"])) == pytest.approx(
         (statistics.mean(best), statistics.stdev(best))
     )
@@ -65,8 +65,8 @@ def test_report_groups_seeds_notes_differences_and_escapes_names(photos, capsys,
         and "normal cell" in page
     )
     assert page.count('class="notes"') == 2 and "weight-decay=0.01" in page
-    assert "not a run folder" in refusal(capsys, report.main, photos)
-    assert "does not exist" in refusal(capsys, report.main, "rnus/*")
+    assert "not a run folder" in error_message_of(capsys, report.main, photos)
+    assert "does not exist" in error_message_of(capsys, report.main, "rnus/*")
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert report.main(["s0", HOSTILE]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -74,7 +74,7 @@ def test_report_groups_seeds_notes_differences_and_escapes_names(photos, capsys,
 
 
 def test_report_shows_the_paper_score_only_for_the_papers_cell_data_and_recipe(photos, capsys):
-    train_here(*TINY, "--data", photos, "--recipe", "darts", "--epochs", 1, "--save", "run")
+    train_in_process(*TINY, "--data", photos, "--recipe", "darts", "--epochs", 1, "--save", "run")
     content = checkpoint("run")
     content["provenance"]["data"]["counts"] = {"classes": 1000, "train": 1_281_167, "val": 50_000}
     for recipe, shown in (("darts", True), ("pdarts", False)):

@@ -11,7 +11,16 @@ from hvdarts import infer
 from hvdarts.models import load_network
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.tools import export
-from tests.support import FIXTURES, ROOT, TINY, checkpoint, refusal, run, train_here, words
+from tests.support import (
+    FIXTURES,
+    ROOT,
+    TINY,
+    as_args,
+    checkpoint,
+    error_message_of,
+    run,
+    train_in_process,
+)
 
 NAMES = [name for name in OPERATIONS if name != "noise"]
 EDGES = [(name, i % 2) for i, name in enumerate([*NAMES, "sep_conv_3x3"])]
@@ -21,11 +30,11 @@ EVERY_OPERATION = str({"normal": EDGES, "reduce": EDGES})
 @pytest.mark.slow
 def test_exports_work_without_hvdarts(trained, photos, capsys):
     flags = ["--arch", EVERY_OPERATION, "--variant", "pool_bn", "--image-size", 40, "--epochs", 1]
-    train_here(*TINY, "--data", photos, *flags, "--save", "run")
+    train_in_process(*TINY, "--data", photos, *flags, "--save", "run")
     jpeg, labels = photos / "val/bee/02.jpg", []
     for folder, path in (("darts", trained), ("every", "run/checkpoint.pth.tar")):
         for suffix in ("onnx", "pt2", "safetensors"):
-            assert export.main(words(path, "--output", f"{folder}/model.{suffix}")) == 0
+            assert export.main(as_args(path, "--output", f"{folder}/model.{suffix}")) == 0
             assert str(ROOT).encode() not in Path(f"{folder}/model.{suffix}").read_bytes()
         network = load_network(path)
         batches = [torch.randn(n, 3, *[network.spec.image_size] * 2) for n in (1, 5)]
@@ -35,7 +44,7 @@ def test_exports_work_without_hvdarts(trained, photos, capsys):
         capsys.readouterr()
         assert (
             infer.main(
-                words(
+                as_args(
                     "--checkpoint", f"{folder}/model.safetensors", "--top-k", 1, "--no-cuda", jpeg
                 )
             )
@@ -50,8 +59,10 @@ def test_export_whose_logits_differ_is_not_kept(trained, capsys):
     content = checkpoint(trained.parent)
     content["state_dict"]["classifier.bias"][0] = float("nan")
     torch.save(content, "c.pt")
-    assert "was not kept" in refusal(capsys, export.main, "c.pt", "--output", "m.safetensors")
-    assert ".onnx" in refusal(capsys, export.main, "c.pt", "--output", "m.bin")
+    assert "was not kept" in error_message_of(
+        capsys, export.main, "c.pt", "--output", "m.safetensors"
+    )
+    assert ".onnx" in error_message_of(capsys, export.main, "c.pt", "--output", "m.bin")
     assert os.listdir() == ["c.pt"]
 
 

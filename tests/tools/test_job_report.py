@@ -11,7 +11,7 @@ from hvdarts.runtime import job_report
 from hvdarts.runtime.job_report import REPORT_VARIABLE, JobReport, RunEstimate, read_job_report
 from hvdarts.runtime.stopping import StopRequests
 from hvdarts.tools.study.launching import follow
-from tests.support import LAUNCHERS, ROOT, TINY, on_ranks
+from tests.support import LAUNCHERS, ROOT, TINY, launch_command
 
 
 @pytest.fixture
@@ -84,6 +84,6 @@ def test_killed_job_is_said_to_have_reported_no_error():
 def test_launcher_passes_the_report_folder_to_every_rank(photos, launcher):
     faulty = [ROOT / "tests/ranks/faulty.py", "raise", 2, 2]
     flags = [*TINY, "--data", photos, "--save", "run"]
-    outcome = launch(on_ranks(2, *faulty, *flags, launcher=launcher))
+    outcome = launch(launch_command(2, *faulty, *flags, launcher=launcher))
     assert outcome.code == 1 and outcome.report.state is not None
     assert outcome.failure == "On rank 1: ZeroDivisionError: a planted bug"

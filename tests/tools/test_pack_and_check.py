@@ -15,7 +15,14 @@ from hvdarts.loaders.files.decode import ORIENTATION_TAG, decode
 from hvdarts.tools import check, pack
 from hvdarts.tools.pack_images import Encoding
 from tests.loaders.test_layouts import open_data
-from tests.support import TINY, assert_same_run, contents, refusal, train_here, words
+from tests.support import (
+    TINY,
+    as_args,
+    assert_same_run,
+    error_message_of,
+    folder_contents,
+    train_in_process,
+)
 
 
 @pytest.mark.parametrize(("kind", "suffix"), [("--no-raw", "jpg"), ("--raw", "ppm")])
@@ -23,26 +30,26 @@ def test_pack_shrinks_only_training_images_and_scores_like_its_source(
     photos, trained, kind, suffix
 ):
     flags = [kind, "--long-side", 32, "--shard-images", 20, "--workers", 2]
-    assert pack.main(words(photos, "pack", *flags)) == 0
+    assert pack.main(as_args(photos, "pack", *flags)) == 0
     dataset = open_data(data="pack")
     assert max(decode(dataset.train.read(0), exif=True).size) == 32
     assert dataset.val.read(3) == (photos / "val" / dataset.val.name(3)).read_bytes()
     with tarfile.open("pack/train-00003.tar") as tar:
         assert tar.getnames()[:2] == [f"000000060.{suffix}", "000000060.cls"]
     for name, data in (("a.json", photos), ("b.json", "pack")):
-        assert infer.main(words("--checkpoint", trained, "--data", data, "--output", name)) == 0
+        assert infer.main(as_args("--checkpoint", trained, "--data", data, "--output", name)) == 0
     assert Path("a.json").read_text() == Path("b.json").read_text()
 
 
 def test_run_resumes_exactly_on_a_pack_of_original_images(photos):
-    assert pack.main(words(photos, "pack", "--original")) == 0
-    assert pack.main(words(photos, "raw", "--original", "--raw")) == 0
+    assert pack.main(as_args(photos, "pack", "--original")) == 0
+    assert pack.main(as_args(photos, "raw", "--original", "--raw")) == 0
     flags = [*TINY, "--epochs", 1]
-    train_here(*flags, "--data", photos, "--save", "unbroken")
-    train_here(*flags, "--data", photos, "--save", "run", "--time-limit", "0s")
-    train_here(*flags, "--data", "raw", "--save", "run", "--time-limit", "0s")
-    train_here(*flags, "--data", "pack", "--save", "run", "--time-limit", "0s")
-    train_here(*flags, "--data", "raw", "--save", "run")
+    train_in_process(*flags, "--data", photos, "--save", "unbroken")
+    train_in_process(*flags, "--data", photos, "--save", "run", "--time-limit", "0s")
+    train_in_process(*flags, "--data", "raw", "--save", "run", "--time-limit", "0s")
+    train_in_process(*flags, "--data", "pack", "--save", "run", "--time-limit", "0s")
+    train_in_process(*flags, "--data", "raw", "--save", "run")
     assert_same_run("run", "unbroken")
 
 
@@ -68,28 +75,33 @@ def interrupted_pack(monkeypatch, *flags, after=25):
 
     with monkeypatch.context() as patch:
         patch.setattr(Encoding, "stored", stored)
-        assert pack.main(words(*flags)) == 130
+        assert pack.main(as_args(*flags)) == 130
 
 
 @pytest.mark.parametrize("kind", ["--no-raw", "--raw"])
 def test_interrupted_pack_continues_where_it_stopped(photos, kind, monkeypatch, capsys):
-    flags = words(kind, "--shard-images", 10, "--workers", 1)
+    flags = as_args(kind, "--shard-images", 10, "--workers", 1)
     assert pack.main([str(photos), "whole", *flags]) == 0
     interrupted_pack(monkeypatch, photos, "pack", *flags)
-    assert "unfinished" in refusal(capsys, train.main, "--data", "pack")
-    assert "other data or settings" in refusal(capsys, pack.main, photos, "pack", "--original")
+    assert "unfinished" in error_message_of(capsys, train.main, "--data", "pack")
+    assert "other data or settings" in error_message_of(
+        capsys, pack.main, photos, "pack", "--original"
+    )
     done = Path("pack/train-00001.tar").stat().st_ino
     assert pack.main([str(photos), "pack", *flags]) == 0
     assert (
-        contents("pack") == contents("whole") and Path("pack/train-00001.tar").stat().st_ino == done
+        folder_contents("pack") == folder_contents("whole")
+        and Path("pack/train-00001.tar").stat().st_ino == done
     )
 
     Path("pack/val-00000.tar").write_bytes(b"cut")
-    assert "cut short" in refusal(capsys, train.main, "--data", "pack")
-    assert pack.main([str(photos), "pack", *flags]) == 0 and contents("pack") == contents("whole")
+    assert "cut short" in error_message_of(capsys, train.main, "--data", "pack")
+    assert pack.main([str(photos), "pack", *flags]) == 0 and folder_contents(
+        "pack"
+    ) == folder_contents("whole")
     Path("pack/pack.json").write_text(json.dumps({"version": 99}))
-    assert "Upgrade" in refusal(capsys, train.main, "--data", "pack")
-    assert "not empty" in refusal(capsys, pack.main, photos, ".")
+    assert "Upgrade" in error_message_of(capsys, train.main, "--data", "pack")
+    assert "not empty" in error_message_of(capsys, pack.main, photos, ".")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -97,7 +109,7 @@ def test_check_reports_damaged_files_and_files_in_both_splits(photos, workers, c
     data = shutil.copytree(photos, Path("data"))
     Image.open(data / "val/ant/04.jpg").save(data / "train/bee/copy.png")
     (data / "val/cow/01.jpg").write_bytes(b"")
-    assert check.main(words("--data", data, "--num-workers", workers)) == 1
+    assert check.main(as_args("--data", data, "--num-workers", workers)) == 1
     output = capsys.readouterr().out
     for line in (
         "bee: 22 + 7",
@@ -107,4 +119,4 @@ def test_check_reports_damaged_files_and_files_in_both_splits(photos, workers, c
         "built with Gloo",
     ):
         assert line in output
-    assert "cannot write" in refusal(capsys, check.main, "--save", "/proc/run")
+    assert "cannot write" in error_message_of(capsys, check.main, "--save", "/proc/run")

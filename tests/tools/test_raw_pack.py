@@ -24,17 +24,17 @@ from tests.loaders.test_layouts import decoded_pairs, expected_pairs, open_data
 from tests.support import (
     TINY,
     TRAIN,
+    as_args,
     assert_same_run,
-    refusal,
-    started,
-    train_here,
+    error_message_of,
+    running_process,
+    train_in_process,
     wait_until,
-    words,
 )
 
 
 def packed(data, out, *flags):
-    assert pack.main(words(data, out, "--workers", 1, *flags)) == 0
+    assert pack.main(as_args(data, out, "--workers", 1, *flags)) == 0
     return open_data(data=str(out))
 
 
@@ -97,8 +97,8 @@ def test_only_a_raw_pack_has_a_version_that_the_first_release_refuses(photos, ca
     for out, version in (("--raw", 2), ("--no-raw", 1)):
         packed(photos, f"pack{version}", out)
         assert json.loads(Path(f"pack{version}/pack.json").read_text())["version"] == version
-    assert "other data or settings" in refusal(capsys, pack.main, photos, "pack1", "--raw")
-    assert "--quality" in refusal(capsys, pack.main, photos, "x", "--raw", "--quality", 50)
+    assert "other data or settings" in error_message_of(capsys, pack.main, photos, "pack1", "--raw")
+    assert "--quality" in error_message_of(capsys, pack.main, photos, "x", "--raw", "--quality", 50)
 
 
 def test_raw_pack_states_its_size_first_and_writes_nothing_if_the_disk_is_too_small(
@@ -111,7 +111,7 @@ def test_raw_pack_states_its_size_first_and_writes_nothing_if_the_disk_is_too_sm
     taken = sum(path.stat().st_size for path in Path("raw").iterdir())
     assert stated == pytest.approx(taken / 1e6, abs=0.06)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=taken - 50_000))
-    message = refusal(capsys, pack.main, data, "new/raw", "--raw", "--original")
+    message = error_message_of(capsys, pack.main, data, "new/raw", "--raw", "--original")
     assert f"needs {stated} MB" in message and not Path("new").exists()
 
 
@@ -133,10 +133,10 @@ def test_open_shards_stay_within_the_open_file_limit(photos, kind):
 def test_killed_run_on_a_raw_pack_resumes_exactly(photos):
     packed(photos, "raw", "--raw", "--long-side", 40)
     flags = [*TINY, "--data", "raw", "--epochs", 12, "--num-workers", 1]
-    train_here(*flags, "--save", "unbroken")
-    with started([sys.executable, TRAIN, *flags, "--save", "run"]) as process:
+    train_in_process(*flags, "--save", "unbroken")
+    with running_process([sys.executable, TRAIN, *flags, "--save", "run"]) as process:
         wait_until(lambda: os.path.exists("run/checkpoint.1.pth.tar"), process)
         process.kill()
         assert process.wait() == -9
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     assert_same_run("run", "unbroken")

@@ -15,7 +15,15 @@ import torch
 
 from hvdarts import search
 from hvdarts.tools import report
-from tests.support import FIXTURES, TINY, checkpoint, refusal, rows, train_here, words
+from tests.support import (
+    FIXTURES,
+    TINY,
+    as_args,
+    checkpoint,
+    error_message_of,
+    read_jsonl,
+    train_in_process,
+)
 
 OURS = "ours_50% & more"
 CANDIDATES = ["none", "skip_connect", "dil_conv_3x3"]
@@ -34,18 +42,18 @@ def made(photos, tmp_path_factory):
     with chdir(folder):
         for seed, more in ((0, []), (1, []), (2, ["--max-skips", 0])):
             flags = ["--recipe", "random", "--seed", seed, *more, "--save", f"drawn{seed}"]
-            assert search.main(words(*flags)) == 0
+            assert search.main(as_args(*flags)) == 0
             flags = ["--arch", f"drawn{seed}", "--name", "random", "--save", f"control{seed}"]
-            train_here(*trial(photos), *flags)
+            train_in_process(*trial(photos), *flags)
         flags = ["--init-channels", 4, "--layers", 3, "--image-size", 28, "--epochs", 2]
         flags += ["--global-batch-size", 32, "--peak-lr", 0.05, "--num-workers", 0, "--no-cuda"]
         flags += ["--data", photos, "--candidates", *CANDIDATES, "--save", "searched"]
-        assert search.main(words(*flags)) == 0
+        assert search.main(as_args(*flags)) == 0
     return folder
 
 
 @pytest.fixture(autouse=True)
-def runs(made, own_folder):
+def runs(made, temporary_cwd):
     """Copy the example runs into the test's working directory."""
     shutil.copytree(made, ".", dirs_exist_ok=True)
 
@@ -109,20 +117,22 @@ def test_report_selects_columns_sorts_rows_and_shows_error_rates(capsys):
     assert [row["test_top1_error"] for row in (first, second, last)] == ["10.0", "35.0", ""]
     assert float(second["test_top1_error_std"]) == pytest.approx(50**0.5)
     assert first["name"] == second["name"] == OURS and "differ in weight-decay" in first["notes"]
-    assert "Did you mean test_top1?" in refusal(capsys, report.main, "a", "--sort", "testtop1")
-    assert "--error" in refusal(capsys, report.main, "a", "--columns", "test_top1_error")
+    assert "Did you mean test_top1?" in error_message_of(
+        capsys, report.main, "a", "--sort", "testtop1"
+    )
+    assert "--error" in error_message_of(capsys, report.main, "a", "--columns", "test_top1_error")
 
 
 def test_finished_run_can_be_renamed_and_keeps_the_new_name(photos):
     for flags in (["--name", OURS], []):
-        train_here(*trial(photos), "--arch", "drawn0", "--save", "control0", *flags)
+        train_in_process(*trial(photos), "--arch", "drawn0", "--save", "control0", *flags)
         (row,) = table("control0")
         assert row["name"] == OURS and row["test_top1"]
 
 
 def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     (row,), test = table("control0"), json.loads(Path("control0/test.json").read_text())
-    expected = (test["balanced_top1"], rows("control0")[0]["val_balanced_top1"])
+    expected = (test["balanced_top1"], read_jsonl("control0")[0]["val_balanced_top1"])
     found = (float(row["test_balanced_top1"]), float(row["best_balanced_top1"]))
     assert found == pytest.approx(expected)
     splits = (row["val_split"], row["test_split"], row["test_chose_epoch"])
@@ -141,7 +151,7 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
 
 def test_search_report_charts_its_edges_and_shows_no_trained_scores():
     searched, drawn, trained = table("searched", "drawn0", "drawn1", "control0")
-    history = rows("searched")
+    history = read_jsonl("searched")
     assert float(searched["supernet_top1"]) == pytest.approx(history[-1]["val_top1"])
     assert trained["supernet_top1"] == "" and drawn["cell"] == "2 cells"
     for name in ("best_top1", "last_top1", "test_top1", "parameters_m", "mult_adds_m"):

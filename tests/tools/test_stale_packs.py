@@ -14,7 +14,7 @@ from hvdarts import train
 from hvdarts.loaders.files.decode import decode
 from hvdarts.tools import check, pack
 from tests.loaders.test_layouts import open_data
-from tests.support import FIXTURES, contents, refusal, words
+from tests.support import FIXTURES, as_args, error_message_of, folder_contents
 from tests.tools.test_pack_and_check import interrupted_pack
 
 FLAGS = ("--shard-images", 20, "--workers", 1)
@@ -27,7 +27,7 @@ def data(photos):
 
 
 def pack_here(*arguments):
-    assert pack.main(words(*arguments, *FLAGS)) == 0
+    assert pack.main(as_args(*arguments, *FLAGS)) == 0
 
 
 def overwrite(path, offset, content):
@@ -64,7 +64,7 @@ def drop_records(out):
 @both_kinds
 def test_check_names_a_damaged_shard_and_packing_repairs_it(data, kind, capsys):
     pack_here(data, "pack", kind)
-    whole = contents("pack")
+    whole = folder_contents("pack")
     sums = {n: hashlib.sha256(c).hexdigest() for n, c in whole.items() if n[0] in "tv"}
     assert json.loads(whole["pack.json"])["sha256"] == sums
     overwrite("pack/train-00001.tar", 1400, bytes(200))
@@ -73,11 +73,13 @@ def test_check_names_a_damaged_shard_and_packing_repairs_it(data, kind, capsys):
     assert (
         output.count(".tar does not match") == 1 and "pack/train-00001.tar does not match" in output
     )
-    assert "train-00001.tar does not match" in refusal(capsys, pack.main, "pack", "copy")
+    assert "train-00001.tar does not match" in error_message_of(capsys, pack.main, "pack", "copy")
     overwrite("pack/val.index.safetensors", len(whole["val.index.safetensors"]) - 3, b"x")
-    assert "val.index.safetensors is damaged" in refusal(capsys, check.main, "--data", "pack")
+    assert "val.index.safetensors is damaged" in error_message_of(
+        capsys, check.main, "--data", "pack"
+    )
     pack_here(data, "pack", kind)
-    assert contents("pack") == whole
+    assert folder_contents("pack") == whole
 
 
 @both_kinds
@@ -119,11 +121,11 @@ def test_training_refuses_a_pack_whose_update_was_interrupted(data, monkeypatch,
     for name in ("ant/00.jpg", "cow/00.jpg"):
         repaint(data / "train" / name)
     interrupted_pack(monkeypatch, data, "pack", *FLAGS)
-    assert "unfinished" in refusal(capsys, train.main, "--data", "pack")
+    assert "unfinished" in error_message_of(capsys, train.main, "--data", "pack")
     pack_here(data, "pack")
     assert_holds_the_source("pack")
     (data / "train/ant/00.jpg").rename(data / "train/bee/moved.jpg")
-    assert "other data" in refusal(capsys, pack.main, data, "pack", *FLAGS)
+    assert "other data" in error_message_of(capsys, pack.main, data, "pack", *FLAGS)
 
 
 def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, capsys):
@@ -131,7 +133,9 @@ def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, cap
     user_files = ["mine.tar", "train-00099.tar", ".download.partial", "val-00000.tar"]
     for name in [*user_files, ".train-00001.tar.77.partial"]:
         Path("pack", name).write_text("mine")
-    assert "val-00000.tar is not from hvdarts" in refusal(capsys, pack.main, data, "pack", *FLAGS)
+    assert "val-00000.tar is not from hvdarts" in error_message_of(
+        capsys, pack.main, data, "pack", *FLAGS
+    )
     assert Path("pack", user_files.pop()).rename("kept").read_text() == "mine"
     pack_here(data.rename("pack/data"), "pack")
     assert {p.name for p in Path("pack").iterdir() if p.stat().st_size == 4} == set(user_files)
@@ -140,18 +144,18 @@ def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, cap
     Path("links").mkdir()
     for path in Path("pack").glob("[ptv]*"):
         Path("links", path.name).symlink_to(path.resolve())
-    assert "is being packed" in refusal(capsys, pack.main, "links", "pack", *FLAGS)
+    assert "is being packed" in error_message_of(capsys, pack.main, "links", "pack", *FLAGS)
     Path("linked").mkdir()
     Path("linked/train").symlink_to(Path("pack/data/train").resolve())
-    assert "lies inside" in refusal(capsys, pack.main, "linked", "pack/data/train/out")
+    assert "lies inside" in error_message_of(capsys, pack.main, "linked", "pack/data/train/out")
     inside = ("pack/data/val/out", "--val-dir", "pack/data/val")
-    assert "lies inside" in refusal(capsys, pack.main, "linked", *inside)
-    assert "kept" in refusal(capsys, pack.main, "linked", "kept")
+    assert "lies inside" in error_message_of(capsys, pack.main, "linked", *inside)
+    assert "kept" in error_message_of(capsys, pack.main, "linked", "kept")
 
 
 def test_pack_names_a_source_file_that_it_cannot_read(data, capsys):
     (data / "train/ant/gone.jpg").symlink_to("nowhere")
-    assert "Cannot read data/train/ant/gone.jpg" in refusal(
+    assert "Cannot read data/train/ant/gone.jpg" in error_message_of(
         capsys, pack.main, data, "pack", *FLAGS, code=1
     )
 
@@ -160,13 +164,13 @@ def test_pack_names_a_source_file_that_it_cannot_read(data, capsys):
 def test_check_names_a_malformed_pack_json(change, capsys):
     path = shutil.copytree(FIXTURES / "pack-2", Path("pack")) / "pack.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert "pack.json is damaged" in refusal(capsys, check.main, "--data", "pack")
+    assert "pack.json is damaged" in error_message_of(capsys, check.main, "--data", "pack")
 
 
 def test_packs_of_earlier_releases_still_open(capsys):
-    check.main(words("--data", FIXTURES / "format-1/pack", "--num-workers", 0))
+    check.main(as_args("--data", FIXTURES / "format-1/pack", "--num-workers", 0))
     assert "has no checksums" in capsys.readouterr().err
-    assert check.main(words("--data", FIXTURES / "pack-2", "--num-workers", 0)) == 1
+    assert check.main(as_args("--data", FIXTURES / "pack-2", "--num-workers", 0)) == 1
     output = capsys.readouterr().out
     assert "all 2 shards match" in output and "b/empty.png: empty file" in output
     source = open_data(data=str(FIXTURES / "pack-2")).train

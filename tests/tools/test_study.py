@@ -36,13 +36,13 @@ from tests.support import (
     HOROVODRUN,
     ROOT,
     SHARED,
+    as_args,
     checkpoint,
+    error_message_of,
     needs_shared,
-    refusal,
-    rows,
+    read_jsonl,
     run,
-    started,
-    words,
+    running_process,
 )
 
 TOP = """data = "{}"
@@ -122,20 +122,22 @@ def test_study_writes_its_tables_and_later_runs_only_new_jobs(photos, launched, 
     assert [row["seeds"] for row in table()] == ["2", "4", "1"] and table()[2]["test_interval_low"]
 
     Path("study.toml").write_text(TOP.format(photos) + "weight_decay = 0.1\n" + ROWS)
-    assert "train.weight_decay (unset then, 0.1 now)" in refusal(capsys, command.main, *FLAGS)
+    assert "train.weight_decay (unset then, 0.1 now)" in error_message_of(
+        capsys, command.main, *FLAGS
+    )
 
 
 def test_study_of_an_earlier_release_resumes_in_the_second_stage_of_a_search(launched):
     shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
-    stored = [rows(f"study/Staged/{name}")[0] for name in ("search-1", "train-0-0")]
+    stored = [read_jsonl(f"study/Staged/{name}")[0] for name in ("search-1", "train-0-0")]
     assert command.main(FLAGS) == 0 and launched == ["Staged/search-1", "Staged/train-1-0"]
-    first, *later = rows("study/Staged/search-1")
+    first, *later = read_jsonl("study/Staged/search-1")
     assert first == stored[0] and [row["stage"] for row in later] == [2, 3]
     assert checkpoint("study/Staged/train-1-0")["cost"]["parameters"] <= 900
     assert [(row["method"], row["searches"]) for row in table()] == [("pdarts", "2")]
     for network in ("model.safetensors", "study/Staged/train-0-0/model_best.pth.tar"):
         flags = ["--checkpoint", network, "--data", "pack", "--no-cuda", "--num-workers", 0]
-        assert cli.main(words("infer", *flags, "--output", "score.json")) == 0
+        assert cli.main(as_args("infer", *flags, "--output", "score.json")) == 0
         score = json.loads(Path("score.json").read_text())
         assert score["loss"] == pytest.approx(stored[1]["val_loss"], rel=1e-4)
 
@@ -148,7 +150,7 @@ def test_study_of_an_earlier_release_with_a_users_method_is_not_taken_for_change
     assert command.main(["user-study.toml", "--save", "user-study"]) == 0
     assert [row["method"] for row in table("user-study")] == ["fair.py"]
     flags = ["--resume", folder, "--data", "pack", "--method", "fair.py", "--no-cuda"]
-    assert cli.main(words("search", *flags, "--epochs", 2, "--num-workers", 0)) == 0
+    assert cli.main(as_args("search", *flags, "--epochs", 2, "--num-workers", 0)) == 0
     assert list(checkpoint(folder)["provenance"]["method"]) == ["fair.py"]
 
 
@@ -162,7 +164,7 @@ def test_small_images_get_the_recipe_that_a_search_advises():
 def test_failed_job_is_named_and_the_other_jobs_still_run(photos, launched, capsys):
     bad = '[rows.Bad]\nsearch = { peak_lr = 1e12, grad_clip = 0, space = "darts" }\nseeds = 1\n'
     Path("study.toml").write_text(TOP.format(photos) + bad + GIVEN)
-    message = refusal(capsys, command.main, *FLAGS, code=1)
+    message = error_message_of(capsys, command.main, *FLAGS, code=1)
     assert "Job 1 of 2, Bad/search-0: The search diverged" in message
     assert launched == ["Bad/search-0", "Given/train-0-0"] and len(table()) == 1
 
@@ -201,7 +203,7 @@ def test_run_that_dies_without_a_report_is_named_with_its_log(photos, monkeypatc
     Path("study.toml").write_text(TOP.format(photos) + GIVEN)
     Path("study/Given/train-0-0").mkdir(parents=True)
     Path("study/Given/train-0-0/status.json").write_text('{"state": "failed", "reason": "Stale."}')
-    message = refusal(capsys, command.main, *FLAGS, code=1)
+    message = error_message_of(capsys, command.main, *FLAGS, code=1)
     assert "exit code 1 and reported no error" in message and "Stale" not in message
     assert "See study/Given/train-0-0/output.txt." in message
 
@@ -243,7 +245,7 @@ search = { max_params = "10" }
 search = { init_from = "one" }
 """
     Path("study.toml").write_text(TOP.format(photos) + rows)
-    message = refusal(capsys, command.main, *FLAGS)
+    message = error_message_of(capsys, command.main, *FLAGS)
     for named in (
         *("Did you mean pc-darts", "Did you mean epochs", "batch of 999", "Did you mean DARTS_V2"),
         *("a setting of search.py", "launcher cannot be set", "guided its search", "one thing to"),
@@ -288,12 +290,12 @@ def test_any_study_file_gives_rows_or_a_usage_error(lines):
 def test_study_killed_at_random_moments_under_a_launcher_ends_with_the_same_scores(photos):
     Path("study.toml").write_text(TOP.format(photos).replace("epochs = 1", "epochs = 6") + ROWS)
     launcher = ["--launcher", f"{HOROVODRUN} --gloo -np 2"]
-    study = words(sys.executable, ROOT / "cli.py", "study", "study.toml", *launcher, "--save")
+    study = as_args(sys.executable, ROOT / "cli.py", "study", "study.toml", *launcher, "--save")
     began, rng = time.monotonic(), random.Random(0)
     run([*study, "unbroken"])
     length = time.monotonic() - began
     for kill in range(6):  # In turn: kill all processes, kill only the study, send SIGTERM.
-        with started([*study, "study"]) as job:
+        with running_process([*study, "study"]) as job:
             time.sleep(rng.uniform(0.1, 0.25) * length)
             if kill % 3 and job.poll() is None:
                 job.send_signal((signal.SIGKILL, signal.SIGTERM)[kill % 3 - 1])

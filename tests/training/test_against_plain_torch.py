@@ -14,7 +14,7 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.progress import EpochTotals, RunProgress
 from hvdarts.training.data import TrainingData
 from tests.ranks.watching import before_each_micro_batch
-from tests.support import TINY, checkpoint, rows, train_here, write_photos
+from tests.support import TINY, checkpoint, read_jsonl, train_in_process, write_photos
 
 
 @pytest.mark.parametrize("clip", [0.5, 1000])  # Clipping at 0.5 would hide a wrong scale.
@@ -26,11 +26,11 @@ def test_training_matches_a_plain_pytorch_loop(tmp_path, monkeypatch, clip):
     data = write_photos(tmp_path / "data", "abcdefg", (4, 2))
     flags = ["--epochs", 2, "--warmup-epochs", 1, "--warmup-from", 0.5, "--peak-lr", 0.002]
     flags += ["--network", "cifar", "--layers", 1, "--ema", 0.3, "--wd", 0.1, "--grad-clip", clip]
-    train_here(*TINY, *flags, "--data", data, "--num-workers", 0, "--save", "run")
+    train_in_process(*TINY, *flags, "--data", data, "--num-workers", 0, "--save", "run")
     saved = checkpoint("run")
     assert [len(batch.images) for batch, _ in batches] == [12, 12, 4] * 2
     # Drop-path is at half of 0.3 in the second of two epochs, and keeps the expected value.
-    factors = torch.cat([batch.keep for batch, _ in batches[3:]], dim=1)
+    factors = torch.cat([batch.drop_path_factors for batch, _ in batches[3:]], dim=1)
     assert factors.unique().tolist() == pytest.approx([0, 1 / 0.85])
     assert (factors == 0).float().mean().item() == pytest.approx(0.15, abs=0.06)
 
@@ -39,7 +39,7 @@ def test_training_matches_a_plain_pytorch_loop(tmp_path, monkeypatch, clip):
     average = {k: v.clone() for k, v in network.state_dict().items() if v.is_floating_point()}
     lrs, sums = [0.002 * share for share in (4 / 6, 5 / 6, 1, 0.5, 0.5, 0.5)], np.zeros((2, 3))
     for step, ((batch, epoch), lr) in enumerate(zip(batches, lrs, strict=True), 1):
-        logits, _ = network(batch.images, batch.keep)
+        logits, _ = network(batch.images, batch.drop_path_factors)
         loss = F.cross_entropy(logits, batch.labels, label_smoothing=0.1)
         optimizer.zero_grad()
         loss.backward()
@@ -65,14 +65,16 @@ def test_training_matches_a_plain_pytorch_loop(tmp_path, monkeypatch, clip):
     moments = [state["momentum_buffer"] for state in optimizer.state.values()]
     saved_moments = [state["momentum_buffer"] for state in saved["optimizer"]["state"].values()]
     torch.testing.assert_close(saved_moments, moments, atol=1e-4, rtol=1e-3)
-    logged = [[row[f"train_{key}"] for key in ("loss", "top1", "top5")] for row in rows("run")]
+    logged = [
+        [row[f"train_{key}"] for key in ("loss", "top1", "top5")] for row in read_jsonl("run")
+    ]
     np.testing.assert_allclose(logged, sums / 28 * [1, 100, 100], rtol=1e-5)
 
     scored, paths = load_network("run/checkpoint.pth.tar"), sorted(data.glob("val/*/*"))
     logits, _ = scored(torch.stack([scored.preprocess(Image.open(path)) for path in paths]))
     label_ranks = (logits > logits.gather(1, torch.arange(14)[:, None] // 2)).sum(1)
     expected = [100 * (label_ranks < k).sum().item() / 14 for k in (1, 5)]
-    assert [rows("run")[-1][f"val_top{k}"] for k in (1, 5)] == pytest.approx(expected)
+    assert [read_jsonl("run")[-1][f"val_top{k}"] for k in (1, 5)] == pytest.approx(expected)
     assert expected[0] < expected[1] < 100
 
 

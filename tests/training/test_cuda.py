@@ -15,7 +15,7 @@ from hvdarts.exchange.flat import ALIGNMENT, FlatNetwork
 from hvdarts.exchange.optimizer import LrSetting, OptimizerSettings
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
-from hvdarts.inference.loss import SmoothedCrossEntropy, figures
+from hvdarts.inference.loss import SmoothedCrossEntropy, batch_metrics
 from hvdarts.loaders.batches.augment import Augmenter, sample_augmentation_plans
 from hvdarts.loaders.batches.mixing import mix_batch
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
@@ -28,7 +28,17 @@ from hvdarts.runtime.checks import check_nccl
 from hvdarts.runtime.machine import exact_fp32, gpu_index, share_cores
 from hvdarts.training.cuda_graphs import CudaGraphs, capture
 from hvdarts.utils.errors import UsageError
-from tests.support import ROOT, TINY, TRAIN, checkpoint, on_ranks, rows, run, train_here, words
+from tests.support import (
+    ROOT,
+    TINY,
+    TRAIN,
+    as_args,
+    checkpoint,
+    launch_command,
+    read_jsonl,
+    run,
+    train_in_process,
+)
 
 SPEC = NetworkSpec(
     name="",
@@ -60,7 +70,7 @@ def test_training_step_stays_on_the_meta_device():
     loss = SmoothedCrossEntropy(0.1, 0.4, mixup=0.2)(outputs, labels, share)
     exchange.begin_step()
     exchange.backward(loss)
-    assert figures(loss, outputs[0], labels).device == device
+    assert batch_metrics(loss, outputs[0], labels).device == device
     exchange.optimizer.step(
         LrSetting(0.1), exchange.optimizer.compute_gradient_norm(LrSetting(0.1))
     )
@@ -90,8 +100,8 @@ def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
             outputs = network(inputs, keep)
         finally:
             torch.set_autocast_enabled("cuda", False)
-        metrics = figures(
-            SmoothedCrossEntropy(0.1, 0.4).unmixed(outputs, labels), outputs[0], labels
+        metrics = batch_metrics(
+            SmoothedCrossEntropy(0.1, 0.4).without_mixing(outputs, labels), outputs[0], labels
         )
     assert (outputs[0].dtype, metrics.device.type) == (torch.float16, "cuda")
 
@@ -102,15 +112,15 @@ def test_run_resumes_across_cpu_and_gpu_buffer_alignments(photos, method, monkey
     flags += ["--init-channels", 3, "--no-decay-norms", "--peak-lr", 1e-4]
     if method:
         flags += ["--topk-ratio", 1]
-    train_here(*flags, "--save", "plain")
-    train_here(*flags, "--save", "mixed", "--max-steps", 2)
+    train_in_process(*flags, "--save", "plain")
+    train_in_process(*flags, "--save", "mixed", "--max-steps", 2)
     with monkeypatch.context() as patch:
         patch.setitem(ALIGNMENT, "cpu", ALIGNMENT["cuda"])
         network = build_network(replace(SPEC, init_channels=3))
         FlatNetwork(network)
         assert not any(t.data_ptr() % 16 for t in network.state_dict().values() if t.ndim)
-        train_here(*flags, "--save", "mixed", "--max-steps", 4)
-    train_here(*flags, "--save", "mixed")
+        train_in_process(*flags, "--save", "mixed", "--max-steps", 4)
+    train_in_process(*flags, "--save", "mixed")
     for key in ("state_dict", "training_state_dict", "average_statistics"):
         torch.testing.assert_close(checkpoint("mixed")[key], checkpoint("plain")[key])
 
@@ -164,12 +174,12 @@ def test_gpu_run_learns_and_resumes_and_infer_repeats_its_score(photos, precisio
     flags = [*ON_GPU, "--data", photos, "--save", "run", "--epochs", 12, "--precision", precision]
     flags += ["--num-workers", 2, "--color-jitter", 0.2, 0.2, 0.2, 0.02]
     flags += ["--auxiliary", "--ema", 0.5]
-    train_here(*flags, "--max-steps", 8)
-    train_here(*flags)
+    train_in_process(*flags, "--max-steps", 8)
+    train_in_process(*flags)
     assert "without" not in capsys.readouterr().err
     assert checkpoint("run")["best_acc_top1"] > 80
-    assert infer.main(words("--checkpoint", "run/checkpoint.pth.tar", "--data", photos)) == 0
-    last = rows("run")[-1]
+    assert infer.main(as_args("--checkpoint", "run/checkpoint.pth.tar", "--data", photos)) == 0
+    last = read_jsonl("run")[-1]
     assert (
         f"top-1 {last['val_top1']:.2f}%, top-5 100.00%, loss {last['val_loss']:.4f}"
         in capsys.readouterr().out
@@ -194,8 +204,8 @@ def test_training_variants_and_the_cpu_match_eager_gpu_training(photos, variant,
     if "--compile" in variant:
         flags += ["--drop-path-prob", 0]  # Leaves one shape to compile.
     with exact_fp32():
-        train_here(*flags, "--save", "eager", "--no-cuda-graphs")
-        train_here(*flags, "--save", "other", *variant)
+        train_in_process(*flags, "--save", "eager", "--no-cuda-graphs")
+        train_in_process(*flags, "--save", "other", *variant)
     assert "without" not in capsys.readouterr().err
     eager, other = checkpoint("eager"), checkpoint("other")
     torch.testing.assert_close(other["state_dict"], eager["state_dict"], atol=2e-3, rtol=2e-3)
@@ -226,8 +236,8 @@ def test_baseline_networks_train_the_same_with_and_without_cuda_graphs(photos, a
     flags = ["--arch", arch, "--data", photos, "--image-size", 64, "--max-steps", 4]
     flags += ["--global-batch-size", 12, "--peak-lr", 1e-4, "--num-workers", 2]
     with exact_fp32():
-        train_here(*flags, "--precision", "fp32", "--save", "eager", "--no-cuda-graphs")
-        train_here(*flags, "--precision", "fp32", "--save", "graph", "--cuda-graphs")
+        train_in_process(*flags, "--precision", "fp32", "--save", "eager", "--no-cuda-graphs")
+        train_in_process(*flags, "--precision", "fp32", "--save", "graph", "--cuda-graphs")
     assert "without" not in capsys.readouterr().err
     torch.testing.assert_close(
         checkpoint("graph")["state_dict"], checkpoint("eager")["state_dict"], atol=2e-3, rtol=2e-3
@@ -250,7 +260,7 @@ def test_failed_graph_capture_falls_back_to_eager_with_a_warning():
     warnings, flat = [], FlatNetwork(torch.nn.BatchNorm1d(2).cuda())
     graphs = CudaGraphs(World(), [flat], True, warnings.append)
     examples = [lambda seed: [torch.ones(2, device="cuda")]]
-    (run,) = graphs.replaying([lambda x: x * x.sum().item()], examples)
+    (run,) = graphs.wrap([lambda x: x * x.sum().item()], examples)
     assert len(warnings) == 1 and "capture failed" in warnings[0]
     assert run(torch.full((2,), 2.0, device="cuda")).tolist() == [8, 8]
     held, side = torch.cuda.memory_reserved(), torch.cuda.Stream()
@@ -264,11 +274,13 @@ def test_failed_graph_capture_falls_back_to_eager_with_a_warning():
 def test_horovod_trains_on_gpus(photos):
     pytest.importorskip("horovod.torch")
     ranks = min(torch.cuda.device_count(), 2)
-    assert "all checks ran" in run(on_ranks(ranks, ROOT / "tests/ranks/gradients.py", "--cuda"))
+    assert "all checks ran" in run(
+        launch_command(ranks, ROOT / "tests/ranks/gradients.py", "--cuda")
+    )
     flags = ["--data", photos, "--save", "run", "--epochs", 2, "--fp16-allreduce"]
-    run(on_ranks(ranks, TRAIN, *ON_GPU, *flags, "--allow-no-nccl"))
+    run(launch_command(ranks, TRAIN, *ON_GPU, *flags, "--allow-no-nccl"))
     assert "Horovod" in Path("run/log.txt").read_text()
-    assert len(rows("run")) == 2
+    assert len(read_jsonl("run")) == 2
 
 
 @pytest.mark.gpu
@@ -285,7 +297,7 @@ def test_horovod_trains_on_gpus(photos):
 def test_exchange_methods_learn_and_resume_on_a_gpu(photos, method):
     flags = [*ON_GPU, "--data", photos, "--save", "run", "--epochs", 12, "--precision", "fp16"]
     flags += ["--color-jitter", 0, "--num-workers", 2, *method.split()]
-    train_here(*flags, "--max-steps", 8)
-    train_here(*flags)
+    train_in_process(*flags, "--max-steps", 8)
+    train_in_process(*flags)
     assert checkpoint("run")["best_acc_top1"] > 60
-    assert rows("run")[-1]["exchange"]["compute_s"] > 0
+    assert read_jsonl("run")[-1]["exchange"]["compute_s"] > 0

@@ -26,22 +26,22 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.optimizer import distributed_optimizer
-from hvdarts.training.start.opening import Opening
-from hvdarts.training.start.prepare import prepare
-from hvdarts.training.weights import Weights
+from hvdarts.training.start.opening import TaskSetup
+from hvdarts.training.start.prepare import prepare_launch
+from hvdarts.training.weights import WeightState
 from hvdarts.utils.options import extract_options
 from tests.loaders.test_layouts import Exploit
 from tests.models import golden
 from tests.support import (
     FIXTURES,
+    as_args,
     assert_each_epoch_once,
     checkpoint,
-    contents,
+    error_message_of,
+    folder_contents,
     needs_shared,
-    refusal,
-    rows,
-    train_here,
-    words,
+    read_jsonl,
+    train_in_process,
     write_photos,
 )
 
@@ -92,19 +92,19 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
         "cuda": False,
     }
     flags |= {"data": str(data), "resume": str(path), "arch": golden.arch_of(name)}
-    start, *_ = prepare(read_request(flags), Opening(), World(), Watchdog(60, 60))
+    start, *_ = prepare_launch(read_request(flags), TaskSetup(), World(), Watchdog(60, 60))
     saved, experiment = start.checkpoint, start.experiment
     assert saved.progress.epoch == 1 and saved.progress.best_top1 in (12.5, None)
     network = build_network(experiment.network).to_device(torch.device("cpu"))
     optimizer = distributed_optimizer(network, experiment.options, World())
-    Weights(network, optimizer).take(saved.state)
+    WeightState(network, optimizer).load_state_dict(saved.state)
 
     images, loss = (
         golden.input_for(name).double(),
         extract_options(SmoothedCrossEntropy, experiment.options),
     )
     optimizer.begin_step()
-    optimizer.backward(loss.unmixed(network(images), golden.TARGETS) / 4)
+    optimizer.backward(loss.without_mixing(network(images), golden.TARGETS) / 4)
     optimizer.step(LrSetting(0.1), ControlFlags())
     golden.assert_logits(network.eval()(images)[0], name, "eval_logits_after_step", 1e-5)
 
@@ -151,24 +151,24 @@ def test_msr_darts_run_resumes_in_a_new_folder_with_the_suggested_flags(network,
     }
     torch.save(old | {"optimizer_state_dict": optimizer.state_dict()}, "old/checkpoint.pth.tar")
     Path("old/test_acc_1.txt").write_text("".join(f"{n / 4}\n" for n in range(288)))
-    before, data = contents("old"), write_photos(Path("data"), counts=(43, 2))
+    before, data = folder_contents("old"), write_photos(Path("data"), counts=(43, 2))
     flags = ["--data", data, "--resume", "--resume_dir", "old", "--image-size", 32, "--no-cuda"]
 
-    assert "--arch" in refusal(capsys, train.main, *flags)
+    assert "--arch" in error_message_of(capsys, train.main, *flags)
     flags += ["--arch", "PDARTS"]
-    assert "would be overwritten" in refusal(capsys, train.main, *flags, "--save", "old")
+    assert "would be overwritten" in error_message_of(capsys, train.main, *flags, "--save", "old")
     fitting = shlex.split(
-        refusal(capsys, train.main, *flags, "--epochs", 290).split("This fits: ")[1]
+        error_message_of(capsys, train.main, *flags, "--epochs", 290).split("This fits: ")[1]
     )
     assert "--epochs 290 --warmup-epochs 10 --global-batch-size 128 --peak-lr 0.1" in " ".join(
         fitting
     )
-    train_here(*flags, *fitting, "--max-steps", 577)
-    train_here(*flags, *fitting)
+    train_in_process(*flags, *fitting, "--max-steps", 577)
+    train_in_process(*flags, *fitting)
     (folder,) = Path("runs").iterdir()
-    assert f"Resuming from {folder}" in capsys.readouterr().out and contents("old") == before
-    assert [row["epoch"] for row in rows(folder)] == list(range(1, 291))
-    assert rows(folder)[40]["val_top1"] == 10 and checkpoint(folder)["best_acc_top1"] >= 99.5
+    assert f"Resuming from {folder}" in capsys.readouterr().out and folder_contents("old") == before
+    assert [row["epoch"] for row in read_jsonl(folder)] == list(range(1, 291))
+    assert read_jsonl(folder)[40]["val_top1"] == 10 and checkpoint(folder)["best_acc_top1"] >= 99.5
     assert_each_epoch_once(folder, 290)
 
     scoring = [
@@ -180,5 +180,5 @@ def test_msr_darts_run_resumes_in_a_new_folder_with_the_suggested_flags(network,
         data,
         "--no-cuda",
     ]
-    assert infer.main(words(*scoring, "--output", "s.json")) == 0
+    assert infer.main(as_args(*scoring, "--output", "s.json")) == 0
     assert json.loads(Path("s.json").read_text())["images"] == 6

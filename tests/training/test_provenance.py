@@ -26,7 +26,14 @@ from hvdarts.models.provenance import Provenance
 from hvdarts.tools import check, describe, export, pack, report
 from hvdarts.training.data import TrainingData
 from hvdarts.utils.errors import UsageError
-from tests.support import FIXTURES, checkpoint, refusal, rows, train_here, words
+from tests.support import (
+    FIXTURES,
+    as_args,
+    checkpoint,
+    error_message_of,
+    read_jsonl,
+    train_in_process,
+)
 
 CELL = (
     "Genotype(normal=[('dil_conv_3x3',0),('skip_connect',1)],"
@@ -39,58 +46,61 @@ SEARCH = [*SHAPE, "--candidates", "none", "skip_connect", "max_pool_3x3"]
 OLD = FIXTURES / "no-split"
 
 
-def photo(path, seed, size=(32, 32)):
+def write_noise_image(path, seed, size=(32, 32)):
     """Write an image of seeded random noise to `path`."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     pixels = np.random.default_rng(seed).integers(0, 255, (*size, 3), np.uint8)
     Image.fromarray(pixels).save(path)
 
 
-def album(folder, count=16, seed=0, size=(32, 32), classes=("ant", "bee")):
+def write_class_folders(folder, count=16, seed=0, size=(32, 32), classes=("ant", "bee")):
     """Write `count` noise images into a subfolder of `folder` per class, and return `folder`."""
     for label, name in enumerate(classes):
         for i in range(count):
-            photo(f"{folder}/{name}/{i}.png", [seed, label, i], size)
+            write_noise_image(f"{folder}/{name}/{i}.png", [seed, label, i], size)
     return folder
 
 
-def with_split(folder, **options):
+def write_split_dataset(folder, **options):
     """Write a data set with train/ and val/ folders of noise images, and return `folder`."""
-    album(f"{folder}/train", 9, 0, **options), album(f"{folder}/val", 3, 1, **options)
+    (
+        write_class_folders(f"{folder}/train", 9, 0, **options),
+        write_class_folders(f"{folder}/val", 3, 1, **options),
+    )
     return folder
 
 
-def run(folder, data, *flags):
+def train_one_epoch(folder, data, *flags):
     """Train a tiny network for one epoch, and return the path of its best checkpoint."""
-    train_here(*SMALL, "--data", data, "--epochs", 1, "--save", folder, *flags)
+    train_in_process(*SMALL, "--data", data, "--epochs", 1, "--save", folder, *flags)
     return f"{folder}/model_best.pth.tar"
 
 
-def scoring(file, *flags):
+def infer_args(file, *flags):
     """Return infer.py's arguments for scoring `file` on the CPU."""
-    return words("--checkpoint", file, "--num-workers", 0, "--no-cuda", *flags)
+    return as_args("--checkpoint", file, "--num-workers", 0, "--no-cuda", *flags)
 
 
 def score(file, *flags):
     """Score `file` with infer.py, and return the JSON result."""
-    assert infer.main(scoring(file, "--output", "score.json", *flags)) == 0
+    assert infer.main(infer_args(file, "--output", "score.json", *flags)) == 0
     return json.loads(Path("score.json").read_text())
 
 
 def exported(file, output="model.safetensors", *flags):
-    assert export.main(words(file, "--output", output, *flags)) == 0
+    assert export.main(as_args(file, "--output", output, *flags)) == 0
     return output
 
 
 def packed(data, out, *flags):
-    assert pack.main(words(data, out, "--workers", 1, *flags)) == 0
+    assert pack.main(as_args(data, out, "--workers", 1, *flags)) == 0
     return out
 
 
-def table(capsys, *runs, columns="run,seeds,best_top1"):
+def report_table(capsys, *runs, columns="run,seeds,best_top1"):
     """Return the table that `hvdarts report` prints for these runs."""
     capsys.readouterr()
-    assert report.main(words(*runs, "--columns", columns)) == 0
+    assert report.main(as_args(*runs, "--columns", columns)) == 0
     return capsys.readouterr().out
 
 
@@ -123,7 +133,7 @@ def test_random_changes_to_the_data_never_leak_a_training_image_into_a_score(see
             file, new = rng.choice(sorted(Path("d").glob("*/*"))), f"{rng.random()}.png"
             rng.choice(
                 [
-                    lambda old, new: photo(new, rng.getrandbits(60)),
+                    lambda old, new: write_noise_image(new, rng.getrandbits(60)),
                     lambda old, new: old.unlink(),
                     Path.rename,
                     shutil.copy,
@@ -143,38 +153,38 @@ def test_random_changes_to_the_data_never_leak_a_training_image_into_a_score(see
     split_flags = ["--val-fraction", 0.3]
     if seed % 2:
         split_flags += ["--val-from-train", 0.3]
-    album("d", 24, seed)
+    write_class_folders("d", 24, seed)
     searching = True
     assert (
         search.main(
-            words(*SEARCH, *split_flags, "--data", change_data(), "--epochs", 1, "--save", "s")
+            as_args(*SEARCH, *split_flags, "--data", change_data(), "--epochs", 1, "--save", "s")
         )
         == 0
     )
     searching, common = False, [*split_flags, "--epochs", 1, "--data"]
-    train_here(*SHAPE, "--no-auxiliary", "--arch", "s", "--save", "a", *common, change_data())
+    train_in_process(*SHAPE, "--no-auxiliary", "--arch", "s", "--save", "a", *common, change_data())
     tuned = ["--init-from", "a/model_best.pth.tar", "--freeze-epochs", 0, "--save", "b"]
-    train_here(*STEPS, *tuned, *common, change_data())
+    train_in_process(*STEPS, *tuned, *common, change_data())
     file = exported("b/model_best.pth.tar")
     for split in ["val", "test"][: 1 + seed % 2]:
         score(file, "--data", change_data(), "--split", split)
     assert len(scored) >= 3 and min(scored) > 2
 
 
-def opened(data, **flags):
+def open_data(data, **flags):
     paths = DataPaths(data, **flags)
     return open_dataset(paths, paths.index())
 
 
 def test_holding_out_an_image_does_not_depend_on_the_other_images():
     def held():
-        val = opened("d", val_fraction=0.3).val
+        val = open_data("d", val_fraction=0.3).val
         return set(map(val.name, range(len(val))))
 
-    album("d", 100)
+    write_class_folders("d", 100)
     before = held()
     assert 45 < len(before) < 75
-    photo("d/ant/00a.png", 1000)
+    write_noise_image("d/ant/00a.png", 1000)
     for i in range(50):
         os.remove(f"d/bee/{i}.png")
     assert held() - {"ant/00a.png"} == {name for name in before if os.path.exists(f"d/{name}")}
@@ -184,8 +194,8 @@ def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
     for module in (marks, unseen):
         monkeypatch.setattr(module, "MAX_FULLY_HASHED", 10)
         monkeypatch.setattr(module, "SAMPLE_ONE_IN", 4)
-    album("d/train", 40), album("d/val", 20, 1)
-    provenance = record_dataset(Provenance(), opened("d"))
+    write_class_folders("d/train", 40), write_class_folders("d/val", 20, 1)
+    provenance = record_dataset(Provenance(), open_data("d"))
     assert not len(provenance.trained.contents) and 5 < len(provenance.trained.sample) < 40
     for file in Path("d/train").glob("*/*"):
         Path("other", file.parent.name).mkdir(parents=True, exist_ok=True)
@@ -193,44 +203,53 @@ def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
     paths = DataPaths(val_dir="other")
     with pytest.raises(UsageError, match="trained this network"):
         open_split("val", paths, paths.index(), provenance)
-    album("d/train", 40, seed=2)
-    assert "pixels" in record_dataset(Provenance(), opened("d")).differences(provenance)
+    write_class_folders("d/train", 40, seed=2)
+    assert "pixels" in record_dataset(Provenance(), open_data("d")).differences(provenance)
 
 
 def test_splits_that_share_images_are_refused_and_a_stray_copy_is_left_out(capsys):
-    with_split("d")
+    write_split_dataset("d")
     shutil.copy("d/train/ant/0.png", "d/val/ant/copy.png")
     shutil.copytree("d/train", "d/test")
-    file = run("r", "d")
+    file = train_one_epoch("r", "d")
     stderr = capsys.readouterr().err
     assert "1 of the validation images of d are left out" in stderr and "not scored" in stderr
-    assert rows("r")[0]["val_images"] == score(file, "--data", "d")["images"] == 6
-    assert "trained this" in refusal(capsys, infer.main, *scoring(file, "--val-dir", "d/train"))
-    assert check.main(words("--data", "d", "--no-cuda", "--no-self-test")) == 1
+    assert read_jsonl("r")[0]["val_images"] == score(file, "--data", "d")["images"] == 6
+    assert "trained this" in error_message_of(
+        capsys, infer.main, *infer_args(file, "--val-dir", "d/train")
+    )
+    assert check.main(as_args("--data", "d", "--no-cuda", "--no-self-test")) == 1
     assert "In both splits: train bee/3.png is test bee/3.png" in capsys.readouterr().out
     os.symlink(os.path.abspath("d/train/bee/1.png"), "d/val/bee/link.png")
-    assert "share files" in refusal(capsys, train.main, *SMALL, "--data", "d")
+    assert "share files" in error_message_of(capsys, train.main, *SMALL, "--data", "d")
 
 
 def test_training_refuses_a_cell_that_was_searched_on_its_validation_images(capsys):
-    assert search.main(words(*SEARCH, "--data", with_split("d"), "--epochs", 1, "--save", "s")) == 0
+    assert (
+        search.main(
+            as_args(*SEARCH, "--data", write_split_dataset("d"), "--epochs", 1, "--save", "s")
+        )
+        == 0
+    )
     flags = [*SHAPE, "--data", "d", "--val-from-train", 0.3, "--arch"]
     for cell in ("s", "s/genotype.json", "s/log.txt"):
-        assert "to search.py too" in refusal(capsys, train.main, *flags, cell)
+        assert "to search.py too" in error_message_of(capsys, train.main, *flags, cell)
 
 
 def test_checkpoint_and_exports_are_scored_and_described_alike(capsys):
-    data = album("d", classes=("ant", "bee", "cow"))
+    data = write_class_folders("d", classes=("ant", "bee", "cow"))
     Path("secret-list.txt").write_text("ant\ncow\n")
-    file = run("r", packed(data, "p", "--val-fraction", 0.3), "--classes", "secret-list.txt")
+    file = train_one_epoch(
+        "r", packed(data, "p", "--val-fraction", 0.3), "--classes", "secret-list.txt"
+    )
     assert checkpoint("r")["options"]["val_fraction"] == 0.3
-    photo("d/ant/new.png", 1000)
+    write_noise_image("d/ant/new.png", 1000)
     forms = [file, exported(file), exported(file, "model.onnx")]
     assert b"secret" not in Path(forms[1]).read_bytes()
     for form in forms:
         result = score(form, "--data", data)
-        assert result["images"] == rows("r")[0]["val_images"]
-        assert result["loss"] == pytest.approx(rows("r")[0]["val_loss"], abs=1e-4)
+        assert result["images"] == read_jsonl("r")[0]["val_images"]
+        assert result["loss"] == pytest.approx(read_jsonl("r")[0]["val_loss"], abs=1e-4)
     for form in ("r", *forms):
         capsys.readouterr()
         assert describe.main([form]) == 0
@@ -238,7 +257,7 @@ def test_checkpoint_and_exports_are_scored_and_described_alike(capsys):
 
 
 def test_guessed_preprocessing_stays_marked_as_guessed_in_an_export(capsys):
-    state = torch.load(run("r", with_split("d")))["state_dict"]
+    state = torch.load(train_one_epoch("r", write_split_dataset("d")))["state_dict"]
     torch.save({"state_dict": state, "ema": state, "class_to_idx": {"bee": 0, "ant": 1}}, "old.pt")
     before = score("old.pt:state_dict", "--arch", CELL, "--data", "d")
     for _ in range(2):
@@ -248,28 +267,33 @@ def test_guessed_preprocessing_stays_marked_as_guessed_in_an_export(capsys):
     exported("old.pt:state_dict", file, "--arch", CELL, "--mean", 0, 0, 0, "--std", 1, 1, 1)
     assert "records no preprocessing" not in str(score(file, "--data", "d").get("notes"))
     index = f"{packed('d', 'p')}/train.index.safetensors"
-    assert "belongs to" in refusal(capsys, export.main, "r/model_best.pth.tar", "--output", index)
+    assert "belongs to" in error_message_of(
+        capsys, export.main, "r/model_best.pth.tar", "--output", index
+    )
 
 
 def test_report_separates_runs_with_other_pixels_or_another_resume_history(capsys):
-    data = with_split("d", size=(48, 48))
+    data = write_split_dataset("d", size=(48, 48))
     for seed in (0, 1):
-        run(f"plain{seed}", data, "--seed", seed, "--epochs", 2)
-    assert "plain0, plain1" in table(capsys, "plain0", "plain1")
-    run("longer", data, "--seed", 2), run("longer", data, "--seed", 2, "--epochs", 2)
-    run("shrunk", packed(data, "p", "--long-side", 32), "--seed", 3, "--epochs", 2)
-    run("moved", data, "--seed", 4, "--epochs", 2, "--max-steps", 2)
-    run("moved", "p", "--seed", 4, "--epochs", 2, "--batch-size", 3, "--image-size", 48)
-    photo("d/train/ant/0.png", 1000, (48, 48))
-    run("other", data, "--seed", 5, "--epochs", 2)
-    text = table(capsys, "plain0", "longer", "shrunk", "moved", "other")
+        train_one_epoch(f"plain{seed}", data, "--seed", seed, "--epochs", 2)
+    assert "plain0, plain1" in report_table(capsys, "plain0", "plain1")
+    (
+        train_one_epoch("longer", data, "--seed", 2),
+        train_one_epoch("longer", data, "--seed", 2, "--epochs", 2),
+    )
+    train_one_epoch("shrunk", packed(data, "p", "--long-side", 32), "--seed", 3, "--epochs", 2)
+    train_one_epoch("moved", data, "--seed", 4, "--epochs", 2, "--max-steps", 2)
+    train_one_epoch("moved", "p", "--seed", 4, "--epochs", 2, "--batch-size", 3, "--image-size", 48)
+    write_noise_image("d/train/ant/0.png", 1000, (48, 48))
+    train_one_epoch("other", data, "--seed", 5, "--epochs", 2)
+    text = report_table(capsys, "plain0", "longer", "shrunk", "moved", "other")
     assert [line.split("|")[2].strip() for line in text.splitlines()[2:7]] == ["1"] * 5
     for note in ("extended from 1 to 2", "shrunk to 32 px", "went from 6 to 3", "differ in their"):
         assert note in text
 
     flags = [*SMALL, "--data", data, "--epochs", 3, "--save", "plain0"]
-    assert "has other pixels" in refusal(capsys, train.main, *flags)
-    train_here(*flags, "--accept-changed-data")
+    assert "has other pixels" in error_message_of(capsys, train.main, *flags)
+    train_in_process(*flags, "--accept-changed-data")
     notes = score(exported("plain0/checkpoint.pth.tar"), "--data", data)["notes"]
     assert "at step 6, data changed" in str(notes)
 
@@ -281,38 +305,38 @@ def test_changed_code_is_refused_until_it_is_accepted_and_then_remembered(capsys
     Path("blocks.py").write_text(text)
     operations = ["--operations", "ops.py"]
     flags = [*SMALL, *operations, "--arch", CELL.replace("dil_conv_3x3", "conv"), "--epochs", 1]
-    flags += ["--data", with_split("d"), "--save"]
-    train_here(*flags, "a", "--max-steps", 1)
+    flags += ["--data", write_split_dataset("d"), "--save"]
+    train_in_process(*flags, "a", "--max-steps", 1)
     Path("blocks.py").write_text(text.replace("ReLU", "Tanh"))
     for main, given in (
         (train.main, [*flags, "a"]),
-        (infer.main, scoring("a/checkpoint.pth.tar", "--data", "d", *operations)),
+        (infer.main, infer_args("a/checkpoint.pth.tar", "--data", "d", *operations)),
         (export.main, ["a/checkpoint.pth.tar", "--output", "m.safetensors", *operations]),
     ):
-        assert "blocks.py (was #" in refusal(capsys, main, *given)
-    train_here(*flags, "a", "--accept-changed-code")
-    train_here(*flags, "b", "--seed", 1)
-    text = table(capsys, "a", "b")
+        assert "blocks.py (was #" in error_message_of(capsys, main, *given)
+    train_in_process(*flags, "a", "--accept-changed-code")
+    train_in_process(*flags, "b", "--seed", 1)
+    text = report_table(capsys, "a", "b")
     assert "a, b" not in text and "at step 1, code changed" in text
 
 
 def test_stale_damaged_or_differently_split_pack_is_detected(capsys):
-    flags = [*SMALL, "--epochs", 1, "--data", packed(album("d"), "p", "--raw")]
-    assert "is fixed" in refusal(capsys, train.main, *flags, "--val-fraction", 0.5)
-    photo("d/ant/0.png", 1000)
-    assert "changed in its pixels" in refusal(capsys, train.main, *flags)
+    flags = [*SMALL, "--epochs", 1, "--data", packed(write_class_folders("d"), "p", "--raw")]
+    assert "is fixed" in error_message_of(capsys, train.main, *flags, "--val-fraction", 0.5)
+    write_noise_image("d/ant/0.png", 1000)
+    assert "changed in its pixels" in error_message_of(capsys, train.main, *flags)
     os.rename("d/ant/0.png", "d/bee/was-ant.png")
-    assert "names or labels" in refusal(capsys, train.main, *flags)
-    assert check.main(words("--data", "p", "--no-cuda", "--no-self-test")) == 1
+    assert "names or labels" in error_message_of(capsys, train.main, *flags)
+    assert check.main(as_args("--data", "p", "--no-cuda", "--no-self-test")) == 1
     shard = bytearray(Path("p/train-00000.tar").read_bytes())
     shard[1024:2048] = bytes(1024)
     Path("p/train-00000.tar").write_bytes(shard)
-    train.main(words(*flags, "--accept-changed-data", "--save", "r"))
+    train.main(as_args(*flags, "--accept-changed-data", "--save", "r"))
     assert "does not match its checksum" in Path("r/damaged.tsv").read_text()
 
 
 def test_small_oblong_images_get_the_cifar_network():
-    run("r", with_split("d", size=(23, 37)), "--max-steps", 1)
+    train_one_epoch("r", write_split_dataset("d", size=(23, 37)), "--max-steps", 1)
     assert checkpoint("r")["network"].items() >= {"network": "cifar", "image_size": 37}.items()
 
 
@@ -334,12 +358,12 @@ def test_run_from_an_old_release_keeps_its_validation_split(name, capsys):
         0,
         "--save",
     ]
-    train_here(*tuned, "tuned", "--max-steps", 1)
-    train_here(*tuned, "tuned")
+    train_in_process(*tuned, "tuned", "--max-steps", 1)
+    train_in_process(*tuned, "tuned")
     flags = [*SMALL, *data_flags, "--epochs", 2, "--keep-checkpoints", 1, "--save", folder]
-    train_here(*flags, "--max-steps", 5)
-    train_here(*flags)
-    last = rows("r")[-1]
+    train_in_process(*flags, "--max-steps", 5)
+    train_in_process(*flags)
+    last = read_jsonl("r")[-1]
     assert (last["train_loss"], last["val_loss"]) == pytest.approx((0.5037, 0.6659), abs=1e-3)
     held = (checkpoint(path)["data"]["held_out"].tolist() for path in ("r", "tuned"))
     assert next(held) == next(held) and score(exported(file), "--data", data)["images"] == 6
@@ -352,14 +376,16 @@ def test_search_pack_and_export_from_an_old_release_keep_their_validation_split(
         checkpoint(OLD / "run-649adfb")["data"]["held_out"],
     )
     for name, data in (("a", "old/photos"), ("b", "old/pack-649adfb")):
-        run(name, data, *split_flags, "--arch", "old/search-649adfb")
+        train_one_epoch(name, data, *split_flags, "--arch", "old/search-649adfb")
         assert checkpoint(name)["data"]["held_out"].tolist() == held.tolist()
     flags = [*SEARCH, *split_flags, "--data", "old/photos", "--epochs", 2, "--keep-checkpoints", 1]
-    assert search.main(words(*flags, "--save", "old/search-649adfb")) == 0
+    assert search.main(as_args(*flags, "--save", "old/search-649adfb")) == 0
     packed("old/photos", "old/pack-649adfb", "--original", *split_flags)
     file = f"{old}/export-649adfb.safetensors"
     assert score(file, "--data", "old/pack-649adfb")["loss"] == pytest.approx(0.6720, abs=1e-3)
-    assert "too old" in refusal(capsys, infer.main, *scoring(file, "--data", "old/photos"))
-    photo("old/photos/ant/new.png", 1000)
+    assert "too old" in error_message_of(
+        capsys, infer.main, *infer_args(file, "--data", "old/photos")
+    )
+    write_noise_image("old/photos/ant/new.png", 1000)
     flags = [*SMALL, *split_flags, "--data", "old/photos", "--arch", OLD / "search-649adfb"]
-    assert "too old" in refusal(capsys, train.main, *flags)
+    assert "too old" in error_message_of(capsys, train.main, *flags)

@@ -21,18 +21,18 @@ from tests.support import (
     TINY,
     TRAIN,
     WRAPPER,
+    as_args,
     assert_each_epoch_once,
     assert_same_run,
     checkpoint,
-    contents,
+    error_message_of,
+    folder_contents,
+    launch_command,
     needs_shared,
-    on_ranks,
-    refusal,
-    rows,
+    read_jsonl,
     run,
     status,
-    train_here,
-    words,
+    train_in_process,
     write_photos,
 )
 
@@ -43,7 +43,7 @@ def score_of(path):
 
 def test_run_writes_its_files_and_its_score_matches_torchvision(photos, capsys):
     pattern = "{exp}/e-{epoch:02d}.pt"
-    train_here(
+    train_in_process(
         *TINY,
         "--data",
         photos,
@@ -70,7 +70,7 @@ def test_run_writes_its_files_and_its_score_matches_torchvision(photos, capsys):
     ]
     assert status(folder)["state"] == "finished"
     assert checkpoint(folder, "model_best.pth.tar")["best_acc_top1"] == max(
-        row["val_top1"] for row in rows(folder)
+        row["val_top1"] for row in read_jsonl(folder)
     )
 
     network = load_network(folder / "checkpoint.pth.tar")
@@ -80,7 +80,7 @@ def test_run_writes_its_files_and_its_score_matches_torchvision(photos, capsys):
     images, labels = torch.utils.data.default_collate(
         list(datasets.ImageFolder(photos / "val", transforms.Compose(steps)))
     )
-    logits, last = network(images)[0], rows(folder)[-1]
+    logits, last = network(images)[0], read_jsonl(folder)[-1]
     assert last["val_loss"] == pytest.approx(
         torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4
     )
@@ -98,11 +98,11 @@ def test_details_go_only_to_the_log_and_a_dry_run_shows_them(photos, capsys):
         "Hardware: ",
         "Self-test: ",
     ]
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "run")
     output, log = capsys.readouterr().out, Path("run/log.txt").read_text()
     assert "2 epochs on 1 worker (CPU), global batch 12, peak learning rate 0.05" in output
     assert all(line in log for line in output.splitlines())
-    train_here(*flags, "--save", "dry", "--dry-run")
+    train_in_process(*flags, "--save", "dry", "--dry-run")
     dry_output = capsys.readouterr().out
     for detail in details:
         assert detail in log and detail in dry_output and detail not in output
@@ -139,9 +139,9 @@ def test_two_ranks_resume_with_the_folder_on_rank_0_and_any_rank_count_scores_al
     for key in ("state_dict", "training_state_dict", "average_statistics"):
         torch.testing.assert_close(resumed[key], unbroken[key], rtol=0, atol=0)
     os.chdir("rank0")
-    assert infer.main(words(*scoring[1:], "one.json")) == 0
-    run(on_ranks(3, INFER, *scoring[1:], "three.json"))
-    last = rows("run")[-1]
+    assert infer.main(as_args(*scoring[1:], "one.json")) == 0
+    run(launch_command(3, INFER, *scoring[1:], "three.json"))
+    last = read_jsonl("run")[-1]
     for name in ("one", "two", "three"):
         score = score_of(f"{name}.json")
         assert (score["top1"], score["images"]) == (last["val_top1"], 21)
@@ -149,8 +149,8 @@ def test_two_ranks_resume_with_the_folder_on_rank_0_and_any_rank_count_scores_al
 
 
 def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(two_ranks, photos):
-    train_here(*TINY, "--data", photos, "--epochs", 2, "--save", "run")
-    before = contents("run")
+    train_in_process(*TINY, "--data", photos, "--epochs", 2, "--save", "run")
+    before = folder_contents("run")
     Path("empty").mkdir()
     shutil.copytree(photos, "extra")
     shutil.copytree("extra/val/ant", "extra/val/dog")
@@ -175,7 +175,7 @@ def test_bad_input_stops_all_ranks_with_one_message_and_touches_nothing(two_rank
     )
     for expected, message in zip(cases, errors, strict=True):
         assert expected in message
-    assert contents("run") == before and not Path("runs").exists()
+    assert folder_contents("run") == before and not Path("runs").exists()
 
 
 def test_error_under_the_launcher_is_one_line_from_rank_0(photos):
@@ -183,7 +183,7 @@ def test_error_under_the_launcher_is_one_line_from_rank_0(photos):
         shutil.copytree(photos, f"data{rank}/set")
     Path("data1/set/train/bee/03.jpg").unlink()
     enter = 'cd data$HOROVOD_RANK && exec "$@"'
-    launcher = on_ranks(2)
+    launcher = launch_command(2)
     output = run(
         [
             *WRAPPER,
@@ -224,12 +224,12 @@ def test_without_horovod_one_process_trains_and_a_multi_rank_launch_is_refused()
 
 def test_finished_run_reports_it_and_can_be_extended(photos, capsys):
     flags = ["--data", photos, "--save", "run", *TINY]
-    train_here(*flags, "--epochs", 2)
+    train_in_process(*flags, "--epochs", 2)
     weights = Path("run/checkpoint.pth.tar").read_bytes()
-    train_here(*flags, "--epochs", 2)
+    train_in_process(*flags, "--epochs", 2)
     assert "Already finished" in capsys.readouterr().out
     assert Path("run/checkpoint.pth.tar").read_bytes() == weights
-    train_here(
+    train_in_process(
         "--data",
         shutil.copytree(photos, "moved"),
         "--resume_dir",
@@ -241,7 +241,9 @@ def test_finished_run_reports_it_and_can_be_extended(photos, capsys):
     assert "from 2 to 3 epochs. The cosine decay is stretched" in capsys.readouterr().out
     assert_each_epoch_once("run", 3)
     assert checkpoint("run")["options"]["warmup_epochs"] == pytest.approx(10 * 2 / 300)
-    assert "--seed" in refusal(capsys, train.main, "--data", photos, "--resume", "run", "--seed", 1)
+    assert "--seed" in error_message_of(
+        capsys, train.main, "--data", photos, "--resume", "run", "--seed", 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -256,19 +258,19 @@ def test_finished_run_reports_it_and_can_be_extended(photos, capsys):
 )
 def test_every_feature_resumes_exactly(photos, extras):
     flags = [*TINY, "--data", photos, "--epochs", 2, "--eval-steps", 4, *extras]
-    train_here(*flags, "--save", "unbroken")
-    train_here(*flags, "--save", "run", "--max-steps", 4)
-    train_here(*flags, "--save", "run", "--max-steps", 8, "--num-workers", 2)
-    train_here(*flags, "--save", "run")
+    train_in_process(*flags, "--save", "unbroken")
+    train_in_process(*flags, "--save", "run", "--max-steps", 4)
+    train_in_process(*flags, "--save", "run", "--max-steps", 8, "--num-workers", 2)
+    train_in_process(*flags, "--save", "run")
     assert_same_run("run", "unbroken")
     assert checkpoint("run")["exchange"] == checkpoint("unbroken")["exchange"]
-    assert [row["step"] for row in rows("run", "evaluations.jsonl")] == [4, 8]
+    assert [row["step"] for row in read_jsonl("run", "evaluations.jsonl")] == [4, 8]
 
 
 def test_gradient_checkpointing_keeps_the_result_and_gpu_options_fall_back_on_a_cpu(photos, capsys):
     flags = [*TINY, "--data", photos, "--epochs", 2]
-    train_here(*flags, "--save", "plain")
-    train_here(*flags, "--save", "run", "--grad-checkpointing", "--cuda-graphs", "--profile")
+    train_in_process(*flags, "--save", "plain")
+    train_in_process(*flags, "--save", "run", "--grad-checkpointing", "--cuda-graphs", "--profile")
     assert_same_run("run", "plain")
     output = capsys.readouterr()
     assert "--cuda-graphs needs a GPU" in output.err and "--timeline-filename" in output.out
@@ -277,7 +279,7 @@ def test_gradient_checkpointing_keeps_the_result_and_gpu_options_fall_back_on_a_
 
 def test_progress_bar_shows_the_main_metrics_within_80_columns(photos, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    train_here(*TINY, "--data", photos, "--epochs", 1, "--save", "run")
+    train_in_process(*TINY, "--data", photos, "--epochs", 1, "--save", "run")
     bars = [bar[:80] for bar in capsys.readouterr().err.split("\r")]
     assert any(re.match(r"epoch 1/1 100%\|█{10}\| ETA .*top-1 .* images/s", bar) for bar in bars)
 
@@ -285,7 +287,7 @@ def test_progress_bar_shows_the_main_metrics_within_80_columns(photos, capsys, m
 @pytest.mark.slow
 def test_compile_falls_back_without_a_compiler(photos):
     flags = [*TINY, "--data", photos, "--max-steps", 2, "--layers", 1]
-    train_here(*flags, "--save", "plain")
+    train_in_process(*flags, "--save", "plain")
     env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path.cwd())}
     assert "--compile failed" in run(
         [sys.executable, TRAIN, *flags, "--save", "run", "--compile"], env=env
@@ -319,17 +321,17 @@ def test_damaged_images_are_named_once_and_left_out_on_ranks(two_ranks):
 
 def test_format_1_run_folder_still_resumes_and_scores():
     shutil.copytree(FIXTURES / "format-1", "stored")
-    logged = rows("stored/run")[0]
+    logged = read_jsonl("stored/run")[0]
     flags = ["--data", "stored/pack", "--no-cuda"]
     assert (
         infer.main(
-            words("--checkpoint", "stored/run/model_best.pth.tar", *flags, "--output", "s.json")
+            as_args("--checkpoint", "stored/run/model_best.pth.tar", *flags, "--output", "s.json")
         )
         == 0
     )
     assert score_of("s.json")["loss"] == pytest.approx(logged["val_loss"], rel=1e-4)
-    train_here("--resume-dir", "stored/run", *flags)
-    assert rows("stored/run")[0] == logged
+    train_in_process("--resume-dir", "stored/run", *flags)
+    assert read_jsonl("stored/run")[0] == logged
     assert_each_epoch_once("stored/run", 2)
 
 
@@ -345,13 +347,13 @@ def test_two_ranks_reach_50_percent_on_flowers(raw):
         "--arch DARTS_V2 --init-channels 16 --layers 5 --image-size 96 --epochs 15 --batch-size 16"
     )
     flags += " --learning-rate 0.025 --save run --no-cuda"
-    run(on_ranks(2, TRAIN, "--data", data, *flags.split()))
+    run(launch_command(2, TRAIN, "--data", data, *flags.split()))
     best = checkpoint("run")["best_acc_top1"]
-    print("flowers:", best, rows("run")[-1])
+    print("flowers:", best, read_jsonl("run")[-1])
     assert best >= 50
     for ranks in (1, 2, 3):
         scoring = ["--checkpoint", "run/model_best.pth.tar", "--data", data, "--no-cuda"]
-        run(on_ranks(ranks, INFER, *scoring, "--output", "s.json"))
+        run(launch_command(ranks, INFER, *scoring, "--output", "s.json"))
         assert (score_of("s.json")["top1"], score_of("s.json")["images"]) == (best, 250)
 
 
@@ -369,6 +371,6 @@ def test_full_size_network_trains_for_three_steps():
         "run",
         "--no-cuda",
     ]
-    output = run(on_ranks(2, TRAIN, "--data", SHARED / "data/flowers", *flags))
+    output = run(launch_command(2, TRAIN, "--data", SHARED / "data/flowers", *flags))
     assert "width 48, 14 cells, variant plain, 224 px" in output and "auxiliary head" in output
     assert checkpoint("run")["state_dict"]["stem0.1.num_batches_tracked"] == 3

@@ -16,16 +16,16 @@ from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.runfolder.checkpoint import TrainingState
 from hvdarts.runtime.stopping import SIGNALS
 from hvdarts.runtime.watchdog import Watchdog
-from hvdarts.training.start.opening import Opening
-from hvdarts.training.start.prepare import prepare
-from hvdarts.training.task import Stepped, Task
+from hvdarts.training.start.opening import TaskSetup
+from hvdarts.training.start.prepare import prepare_launch
+from hvdarts.training.task import StepResult, Task
 from hvdarts.training.trainer import Trainer
 from tests.support import assert_same_run, checkpoint, status
 
 XS = torch.linspace(-1, 1, 10)
 
 
-class Line(Task):
+class LineFitTask(Task):
     """A toy task that fits the line 3x + 2, and raises SIGUSR1 at step `stop_at`.
 
     SGD learns the slope from one stream of batches, and Adam the offset from a second, shorter one.
@@ -36,7 +36,10 @@ class Line(Task):
         optimizer = AllReduce(World(), FlatNetwork(self.slope), OptimizerSettings(momentum=0.5))
         super().__init__(optimizer, EpochSampler(images=10, global_batch=2, max_micro_batch=2))
         self.adam = torch.optim.Adam([self.offset.requires_grad_()], 0.2, (0.5, 0.9))
-        self.others, self.other_place = EpochSampler(images=6, global_batch=2, max_micro_batch=2), 0
+        self.offset_sampler, self.offset_cursor = (
+            EpochSampler(images=6, global_batch=2, max_micro_batch=2),
+            0,
+        )
         self.stop_at = stop_at
 
     def loss(self, indices):
@@ -44,8 +47,8 @@ class Line(Task):
 
     def train(self, epoch, cursor, contexts):
         for context in contexts:
-            offset_step = next(self.others.steps(*divmod(self.other_place, 6)))
-            self.other_place += offset_step.global_size
+            offset_step = next(self.offset_sampler.steps(*divmod(self.offset_cursor, 6)))
+            self.offset_cursor += offset_step.global_size
             (self.offset.grad,) = torch.autograd.grad(
                 self.loss(offset_step.micro_batches[0]), self.offset
             )
@@ -55,25 +58,28 @@ class Line(Task):
             self.optimizer.backward(loss)
             if context.number == self.stop_at:
                 signal.raise_signal(signal.SIGUSR1)
-            outcome = self.optimizer.step(LrSetting(0.05), *context.vote())
-            yield Stepped(outcome, 0.05, [torch.tensor([loss.item(), 0, 0, 1])])
+            outcome = self.optimizer.step(LrSetting(0.05), *context.count_step())
+            yield StepResult(outcome, 0.05, [torch.tensor([loss.item(), 0, 0, 1])])
 
     def evaluate(self, ledger, after_round):
         loss = self.loss(slice(None)).item()
         return Score(top1=-loss, top5=0, loss=loss, images=10, damaged=0)
 
-    def give_state(self):
+    def state_dict(self):
         weights = {"slope": self.slope[0].detach().clone(), "offset": self.offset.detach().clone()}
         moments = {key: value.clone() for key, value in self.adam.state[self.offset].items()}
-        extra_state = {"adam": moments, "place": self.other_place}
+        extra_state = {"adam": moments, "place": self.offset_cursor}
         return TrainingState(weights, self.optimizer.optimizer_state_dict(), task=extra_state)
 
-    def take_state(self, saved):
+    def load_state_dict(self, saved):
         if saved:
             self.slope[0].data.copy_(saved.state_dict["slope"])
             self.offset.data.copy_(saved.state_dict["offset"])
             self.optimizer.start({}, saved.optimizer)
-            self.adam.state[self.offset], self.other_place = saved.task["adam"], saved.task["place"]
+            self.adam.state[self.offset], self.offset_cursor = (
+                saved.task["adam"],
+                saved.task["place"],
+            )
 
 
 def launch(photos, folder, stop_at=None, **overrides):
@@ -81,8 +87,10 @@ def launch(photos, folder, stop_at=None, **overrides):
     flags = {"data": str(photos), "save": folder, "epochs": 12, "layers": 1, "cuda": False}
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     with Watchdog(60, 60) as watchdog:
-        start, _, folder, _ = prepare(read_request(flags | overrides), Opening(), World(), watchdog)
-        with Trainer(Line(stop_at), start, folder, World(), watchdog) as trainer:
+        start, _, folder, _ = prepare_launch(
+            read_request(flags | overrides), TaskSetup(), World(), watchdog
+        )
+        with Trainer(LineFitTask(stop_at), start, folder, World(), watchdog) as trainer:
             for epoch in trainer.epochs():
                 trainer.train(epoch)
                 trainer.validate()
@@ -107,7 +115,7 @@ def test_assert_same_run_catches_a_wrong_best_checkpoint_on_a_tie(
     photos, monkeypatch, max_steps, best_step
 ):
     tie = Score(top1=50, top5=50, loss=1, images=10, damaged=0)
-    monkeypatch.setattr(Line, "evaluate", lambda *_: tie)
+    monkeypatch.setattr(LineFitTask, "evaluate", lambda *_: tie)
     launch(photos, "unbroken", epochs=2)
     launch(photos, "run", epochs=2, max_steps=max_steps)
     launch(photos, "run", epochs=2)

@@ -30,9 +30,9 @@ from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import Run, for_seed
 from hvdarts.tools.study.rows import COMMANDS, Row
-from hvdarts.training.data import require_batch
-from hvdarts.training.start.opening import Opening
-from hvdarts.training.start.settle import settle
+from hvdarts.training.data import require_valid_global_batch
+from hvdarts.training.start.opening import TaskSetup
+from hvdarts.training.start.settle import resolve_run
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import OptionParser
 
@@ -85,16 +85,16 @@ class Preflight:
     ) -> Dataset:
         return open_shared_dataset(World(), request.merged, None, seen, use)
 
-    def _started(self, request: RunRequest, setup: Opening) -> Experiment:
+    def _started(self, request: RunRequest, setup: TaskSetup) -> Experiment:
         """Open a run's data and resolve its options as a fresh launch would; return the result."""
-        dataset = self._data(request, setup.seen(request), setup.use(request))
+        dataset = self._data(request, setup.seen_images(request), setup.custom_split(request))
         cpu = torch.device("cpu")
         folder, ranks = Path(str(request.merged.save)), self.ranks or _ENOUGH_RANKS
-        experiment = settle(
+        experiment = resolve_run(
             request, setup, dataset, folder, RecoveredCheckpoint(), ranks, cpu
         ).experiment
         min_batch = resolve(request, self.ranks or 1, dataset_traits(dataset)).global_batch_size
-        require_batch(min_batch, len(dataset.train), self.ranks or 1)
+        require_valid_global_batch(min_batch, len(dataset.train), self.ranks or 1)
         return experiment
 
     def _search(self, settings: Overrides) -> CheckedRun:
@@ -156,12 +156,12 @@ class Preflight:
         with self.errors.noted(f"rows.{row.name}.train"):
             cell = {"arch": placeholder} if "search" in settings else {}
             request = self._request("train", settings["train"] | cell)
-            training = self._started(request, Opening())
+            training = self._started(request, TaskSetup())
             advised = _advised_recipe(request, training)
             if advised:
                 settings["train"] = settings["train"] | {"recipe": advised}
                 request = self._request("train", settings["train"] | cell)
-                training = self._started(request, Opening())
+                training = self._started(request, TaskSetup())
             if row.repeats.latency:
                 require_onnx("latency = true")
             runs["train"] = CheckedRun(training.options.epochs, training.provenance)

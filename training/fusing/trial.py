@@ -170,7 +170,7 @@ class KernelTrial:
     def _training_pass(self, forward: Callable[..., Any], images: Tensor) -> Callable[[], object]:
         """Return a function that runs one pass as training would: as a CUDA graph, if possible."""
         one_pass = partial(self._run_pass, forward, images)
-        if self.workload.graphs and cuda_graphs.available(self.device):
+        if self.workload.graphs and cuda_graphs.supports_graphs(self.device):
             for _ in range(WARMUP_PASSES):
                 one_pass()
             with suppress(RuntimeError):  # Training will warn that it runs without graphs.

@@ -13,7 +13,7 @@ FEW_IMAGES = 20_000
 SMALL_RUN_IMAGES = 5000  # A CPU trains the small network on this many in well under an hour.
 
 
-def _small_command(request: RunRequest, experiment: Experiment, on_cpu: bool) -> str:
+def _small_run_command(request: RunRequest, experiment: Experiment, on_cpu: bool) -> str:
     """Return a train.py command that trains a small network on the user's data."""
     options, images = experiment.options, experiment.data.counts["train"]
     command = ["python", "train.py", *data_flags(options), "--arch"]
@@ -51,5 +51,5 @@ def first_run_advice(
     return [
         f"{reason} for the recipe {options.recipe}; --dry-run estimates its time. Fine-tune a "
         "trained network (--arch timm/resnet18.a1_in1k --pretrained), or start with a small one:",
-        f"  {_small_command(request, experiment, on_cpu)}",
+        f"  {_small_run_command(request, experiment, on_cpu)}",
     ]

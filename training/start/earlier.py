@@ -11,17 +11,17 @@ from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.ownership import require_no_user_files
 from hvdarts.runfolder.rotation import LATEST, RecoveredCheckpoint, find_latest_checkpoint
-from hvdarts.training.start.opening import Opening
+from hvdarts.training.start.opening import TaskSetup
 from hvdarts.utils.errors import UsageError
 
 
-def _own_run_folder(source: Path) -> Path | None:
+def _hvdarts_run_folder(source: Path) -> Path | None:
     """Return the hvdarts run folder that `source` is, or whose latest checkpoint it is, or None."""
     folder = source.parent if source.name == LATEST else source
     return folder if (folder / "config.toml").exists() and (folder / ".lock").exists() else None
 
 
-def choose_folder(request: RunRequest, setup: Opening) -> Path:
+def choose_run_folder(request: RunRequest, setup: TaskSetup) -> Path:
     """Return the run folder: --save, the folder that is being resumed, or a default under runs/."""
     stated = request.merged
     if stated.save:
@@ -33,11 +33,11 @@ def choose_folder(request: RunRequest, setup: Opening) -> Path:
         # named by a hash of the path so that the same command finds it again.
         path_hash = hashlib.sha256(os.fsencode(path)).hexdigest()[:6]
         name = path.name if path.is_dir() else path.parent.name
-        return _own_run_folder(Path(source)) or Path("runs", f"{name}-continued-{path_hash}")
-    return Path("runs", f"{setup.name(request)}-{request.recipe}-seed{stated.seed}")
+        return _hvdarts_run_folder(Path(source)) or Path("runs", f"{name}-continued-{path_hash}")
+    return Path("runs", f"{setup.folder_prefix(request)}-{request.recipe}-seed{stated.seed}")
 
 
-def earlier_work(
+def find_resume_checkpoint(
     request: RunRequest, folder: RunFolder, may_hold_cell: bool = False
 ) -> RecoveredCheckpoint:
     """Find the checkpoint to resume from, if any: first in the run folder, then at --resume.

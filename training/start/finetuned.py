@@ -8,7 +8,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from hvdarts.config.request import Overrides
-from hvdarts.inference.trained import Trained
+from hvdarts.inference.trained import TrainedModel
 from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.classes import are_same_classes
 from hvdarts.models.files.loading import StoredNetwork
@@ -18,7 +18,7 @@ from hvdarts.models.photos import Preprocessing
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
-from hvdarts.training.start.foreign import network_layer
+from hvdarts.training.start.foreign import network_overrides
 from hvdarts.utils.errors import UsageError, join_first
 
 _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
@@ -29,7 +29,7 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
 
     Flags on the command line override them.
     """
-    return network_layer(spec) | {
+    return network_overrides(spec) | {
         "arch": ResolvedArch(spec.name, spec.cells).text(),
         "network": spec.network,
         "image_size": settings.image_size,
@@ -38,7 +38,7 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
     }
 
 
-def with_its_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
+def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
     """Return the experiment with the crop ratio and interpolation of the model that it starts from.
 
     No option holds these two settings, so they are copied here. This applies only to timm and
@@ -52,7 +52,7 @@ def with_its_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
     return replace(experiment, preprocessing=settings)
 
 
-def weights_digest(state: dict[str, Tensor]) -> str:
+def weights_hash(state: dict[str, Tensor]) -> str:
     """Return the SHA-256 hash of a state dict, to record which weights a run started from."""
     return hashlib.sha256(save({k: v.contiguous().clone() for k, v in state.items()})).hexdigest()
 
@@ -74,7 +74,7 @@ def require_not_from_imagenet(val: ImageSource) -> None:
         )
 
 
-def descended(provenance: Provenance, source: StoredNetwork) -> Provenance:
+def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provenance:
     """Return a fine-tune's provenance, extended with that of the checkpoint that it starts from.
 
     The images that the source was trained or searched on count as seen by the new run too. The
@@ -87,12 +87,12 @@ def descended(provenance: Provenance, source: StoredNetwork) -> Provenance:
         searched=provenance.searched | inherited.searched,
         cell_origin=provenance.cell_origin or inherited.cell_origin,
         doubts=tuple(dict.fromkeys(provenance.doubts + inherited.doubts)),
-        started_from=weights_digest(source.state),
+        started_from=weights_hash(source.state),
     )
 
 
-def kept_weights(
-    trained: Trained, network: Network, classes: list[str], path: str
+def select_initial_weights(
+    trained: TrainedModel, network: Network, classes: list[str], path: str
 ) -> tuple[dict[str, Tensor], str]:
     """Select the tensors of `trained` that a fine-tune starts from, and describe them in one line.
 

@@ -23,18 +23,22 @@ from hvdarts.training.schedules import Schedule
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options, flag_name
 
-MOST_WORKERS = 512  # The largest job that is tried when guessing an old run's learning rate flags.
+MAX_GUESSED_WORKERS = (
+    512  # The largest job that is tried when guessing an old run's learning rate flags.
+)
 
 
-def network_layer(spec: NetworkSpec) -> Overrides:
+def network_overrides(spec: NetworkSpec) -> Overrides:
     """Return the options that a checkpoint's tensors determine, such as the width and the depth."""
     names = ("network", "init_channels", "layers", "auxiliary", "variant")
     return {name: getattr(spec, name) for name in names} if spec.kind == "darts" else {}
 
 
-def require_fit(path: Path, stored: StoredNetwork, request: RunRequest, classes: int) -> None:
+def require_matching_network(
+    path: Path, stored: StoredNetwork, request: RunRequest, classes: int
+) -> None:
     """Raise a UsageError if the flags or the number of classes contradict the checkpoint."""
-    for name, value in network_layer(stored.spec).items():
+    for name, value in network_overrides(stored.spec).items():
         if request.user_values.get(name, value) != value and name != "variant":
             raise UsageError(
                 f"{path} was trained with {flag_name(name)} {value}. Leave that flag out."
@@ -46,7 +50,7 @@ def require_fit(path: Path, stored: StoredNetwork, request: RunRequest, classes:
         )
 
 
-def _optimizer(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+def _optimizer_state(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     """Return the optimizer state in another program's checkpoint, or raise a UsageError."""
     state = content.get("optimizer", content.get("optimizer_state_dict"))
     if not (isinstance(state, dict) and state.get("param_groups") and "state" in state):
@@ -71,7 +75,7 @@ def _epochs_done(path: Path, content: dict[str, Any]) -> int:
     return int(content["epoch"] if "epoch" in content or not in_name else in_name[1])
 
 
-def _gives(schedule: Schedule, epoch: int, lr: float) -> bool:
+def _schedule_gives_lr(schedule: Schedule, epoch: int, lr: float) -> bool:
     """Return whether `schedule` gives the learning rate stored after `epoch` epochs.
 
     Some scripts store the learning rate of the last finished epoch and others that of the next, so
@@ -79,11 +83,11 @@ def _gives(schedule: Schedule, epoch: int, lr: float) -> bool:
     """
     neighbours = (e for e in (epoch - 1, epoch) if 0 <= e < schedule.epochs)
     return epoch <= schedule.epochs and any(
-        math.isclose(schedule.rate(e), lr, rel_tol=1e-6) for e in neighbours
+        math.isclose(schedule.lr_at(e), lr, rel_tol=1e-6) for e in neighbours
     )
 
 
-def _candidates() -> Iterator[tuple[str, Schedule]]:
+def _published_schedules() -> Iterator[tuple[str, Schedule]]:
     """Yield the learning rate schedules of published runs, each with the flags that select it."""
     for recipe in PAPER_SETTINGS:
         if recipe != "msr-darts":
@@ -95,7 +99,7 @@ def _candidates() -> Iterator[tuple[str, Schedule]]:
     for scheduler, epochs in (("cosine", 290), ("cosine", 300), ("step", 300)):
         flags = {"scheduler": scheduler, "epochs": epochs, "warmup_epochs": 10.0}
         base = extract_options(Schedule, resolve(RunRequest("msr-darts", {}, flags), 1))
-        for workers in range(1, MOST_WORKERS + 1):
+        for workers in range(1, MAX_GUESSED_WORKERS + 1):
             yield (
                 f"--recipe msr-darts --scheduler {scheduler} --epochs {epochs} --warmup-epochs 10 "
                 f"--global-batch-size {128 * workers} --peak-lr {workers / 10:g} "
@@ -104,15 +108,19 @@ def _candidates() -> Iterator[tuple[str, Schedule]]:
             )
 
 
-def _require_schedule(path: Path, schedule: Schedule, epoch: int, lr: float) -> None:
+def _require_matching_schedule(path: Path, schedule: Schedule, epoch: int, lr: float) -> None:
     """Raise a UsageError if `schedule` does not give the learning rate stored in the checkpoint.
 
     The error suggests flags whose schedule does give it.
     """
-    if _gives(schedule, epoch, lr):
+    if _schedule_gives_lr(schedule, epoch, lr):
         return
-    fitting = [flags for flags, candidate in _candidates() if _gives(candidate, epoch, lr)][:3]
-    scheduled_lr = schedule.rate(min(max(epoch - 1, 0), schedule.epochs - 1))
+    fitting = [
+        flags
+        for flags, candidate in _published_schedules()
+        if _schedule_gives_lr(candidate, epoch, lr)
+    ][:3]
+    scheduled_lr = schedule.lr_at(min(max(epoch - 1, 0), schedule.epochs - 1))
     if scheduled_lr and epoch <= schedule.epochs and not fitting:
         peak_lr = schedule.peak_lr * lr / scheduled_lr
         fitting = [f"--peak-lr {peak_lr:.8g}, if the schedule's shape is right"]
@@ -125,7 +133,7 @@ def _require_schedule(path: Path, schedule: Schedule, epoch: int, lr: float) -> 
     )
 
 
-def _history(folder: Path, epochs: int) -> list[MetricsRow]:
+def _read_history(folder: Path, epochs: int) -> list[MetricsRow]:
     """Rebuild one metrics row per epoch from an old run's text files. Missing values are None."""
     rows: list[MetricsRow] = [{"epoch": n, "imported": True} for n in range(1, epochs + 1)]
     for name, key in TEXT_FILES.items():
@@ -137,13 +145,13 @@ def _history(folder: Path, epochs: int) -> list[MetricsRow]:
     return rows
 
 
-def as_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment) -> Checkpoint:
+def convert_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment) -> Checkpoint:
     """Convert another program's checkpoint into an hvdarts Checkpoint to resume from.
 
     Raises a UsageError if its optimizer or learning rate does not match the experiment's options.
     """
     content, options = stored.content, experiment.options
-    optimizer, epoch = _optimizer(path, content), _epochs_done(path, content)
+    optimizer, epoch = _optimizer_state(path, content), _epochs_done(path, content)
     first_group = optimizer["param_groups"][0]
     count = sum(len(param_group["params"]) for param_group in optimizer["param_groups"])
     trainable = sum(key.endswith((".weight", ".bias")) for key in stored.state)
@@ -153,7 +161,9 @@ def as_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment) -> 
         raise UsageError(
             f"{path} was not trained with {options.optimizer}. Set --optimizer to match."
         )
-    _require_schedule(path, extract_options(Schedule, options), epoch, float(first_group["lr"]))
+    _require_matching_schedule(
+        path, extract_options(Schedule, options), epoch, float(first_group["lr"])
+    )
     step = epoch * math.ceil(experiment.data.counts["train"] / options.global_batch_size)
     best = content.get("best_acc_top1")
     progress = RunProgress(
@@ -162,6 +172,6 @@ def as_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment) -> 
         validated_step=step,
         rate=float(first_group["lr"]),
         best_top1=None if best is None else float(best),
-        history=_history(path.parent, epoch),
+        history=_read_history(path.parent, epoch),
     )
     return Checkpoint(experiment, TrainingState(stored.state, optimizer), progress, [])

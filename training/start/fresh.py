@@ -52,7 +52,7 @@ def preprocessing_for(options: ResolvedOptions) -> Preprocessing:
     )
 
 
-def experiment_of(
+def assemble_experiment(
     request: RunRequest,
     options: ResolvedOptions,
     spec: NetworkSpec,
@@ -77,7 +77,7 @@ def experiment_of(
     )
 
 
-def fresh(
+def new_experiment(
     request: RunRequest, dataset: Dataset, workers: int
 ) -> tuple[Experiment, tuple[str, ...]]:
     """Resolve a request into the Experiment of a new training run.
@@ -100,11 +100,13 @@ def fresh(
     spec = network_spec(options, arch, classes)
     check_user_operations(spec)
     cost = measure_cost(build_network(spec))
-    experiment = experiment_of(request, options, spec, cost, dataset, workers, arch.provenance)
+    experiment = assemble_experiment(
+        request, options, spec, cost, dataset, workers, arch.provenance
+    )
     return experiment, arch.notes
 
 
-def recipe_of(spec: NetworkSpec) -> str | None:
+def paper_recipe_for(spec: NetworkSpec) -> str | None:
     """Return the recipe with which the cell's paper trained this kind of network, or None."""
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
     if spec.cells and spec.cells.skeleton == "nb201":

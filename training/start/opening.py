@@ -12,7 +12,7 @@ from hvdarts.config.notices import notices
 from hvdarts.config.options import CellOptions, ResolvedOptions
 from hvdarts.config.request import RunRequest
 from hvdarts.config.resuming import settings_mismatch
-from hvdarts.inference.trained import Trained, read_trained
+from hvdarts.inference.trained import TrainedModel, read_trained_model
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.outputs import match_outputs
 from hvdarts.loaders.sets.datasets import TaskSplitter
@@ -27,21 +27,25 @@ from hvdarts.models.timm_models import fetch_pretrained_weights, timm_preprocess
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.training.start.advice import first_run_advice
 from hvdarts.training.start.finetuned import (
-    descended,
+    inherit_provenance,
     inherited_options,
-    kept_weights,
     require_not_from_imagenet,
-    weights_digest,
-    with_its_crop,
+    select_initial_weights,
+    weights_hash,
+    with_source_crop,
 )
-from hvdarts.training.start.foreign import as_checkpoint, network_layer, require_fit
-from hvdarts.training.start.fresh import fresh, recipe_of
+from hvdarts.training.start.foreign import (
+    convert_checkpoint,
+    network_overrides,
+    require_matching_network,
+)
+from hvdarts.training.start.fresh import new_experiment, paper_recipe_for
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     """Everything that a launch starts from: the experiment, and any checkpoint or initial weights.
 
     Rank 0 works it out and broadcasts it, so the other ranks need no access to the run folder.
@@ -58,32 +62,34 @@ class Start:
     flags: frozenset[str] = frozenset()  # The names of the options on the command line.
     layout: str = ""  # How the data set is laid out on disk, for the plan.
     on_gpu: bool = False
-    findings: tuple[str, ...] = ()  # What the start-up checks found, for the log.
+    check_results: tuple[str, ...] = ()  # What the start-up checks found, for the log.
     plan_notes: tuple[str, ...] = ()  # Shown in the plan: the kernels chosen, and any advice.
     warnings: tuple[str, ...] = ()
 
 
-def _source(request: RunRequest) -> Trained:
+def _read_init_from(request: RunRequest) -> TrainedModel:
     """Read the checkpoint or export that --init-from names."""
     path, accepted = str(request.merged.init_from), request.merged.accept_changed_code
-    return read_trained(path, request.user_values.get("arch"), request.operations, accepted)
+    return read_trained_model(path, request.user_values.get("arch"), request.operations, accepted)
 
 
-def _fine_tuned(request: RunRequest, dataset: Dataset, workers: int) -> Start:
+def _start_from_checkpoint(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
     """Return the starting point of a run that fine-tunes the weights given by --init-from."""
-    path, trained = str(request.merged.init_from), _source(request)
+    path, trained = str(request.merged.init_from), _read_init_from(request)
     request = replace(
         request, inherited=inherited_options(trained.stored.spec, trained.preprocessing)
     )
-    experiment, notes = fresh(request, dataset, workers)
+    experiment, notes = new_experiment(request, dataset, workers)
     network = build_network(experiment.network)
-    weights, note = kept_weights(trained, network, experiment.classes, path)
-    experiment = replace(experiment, provenance=descended(experiment.provenance, trained.stored))
-    experiment = with_its_crop(experiment, trained.preprocessing)
-    return Start(experiment, (*trained.stored.notes, *notes, note), weights)
+    weights, note = select_initial_weights(trained, network, experiment.classes, path)
+    experiment = replace(
+        experiment, provenance=inherit_provenance(experiment.provenance, trained.stored)
+    )
+    experiment = with_source_crop(experiment, trained.preprocessing)
+    return StartingPoint(experiment, (*trained.stored.notes, *notes, note), weights)
 
 
-def _pretrained(request: RunRequest, dataset: Dataset, workers: int) -> Start:
+def _start_from_pretrained(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
     """Return the starting point of a run that fine-tunes weights downloaded through timm."""
     arch = resolve_arch(extract_options(CellOptions, request.merged).arch, request.operations)
     if arch.kind != "timm" or request.merged.init_from:
@@ -94,35 +100,35 @@ def _pretrained(request: RunRequest, dataset: Dataset, workers: int) -> Start:
     require_not_from_imagenet(dataset.val)
     settings, spec = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
     request = replace(request, inherited=inherited_options(spec, settings))
-    experiment, notes = fresh(request, dataset, workers)
+    experiment, notes = new_experiment(request, dataset, workers)
     weights = fetch_pretrained_weights(experiment.network)
-    provenance = replace(experiment.provenance, started_from=weights_digest(weights))
-    experiment = with_its_crop(replace(experiment, provenance=provenance), settings)
+    provenance = replace(experiment.provenance, started_from=weights_hash(weights))
+    experiment = with_source_crop(replace(experiment, provenance=provenance), settings)
     note = f"Starting from the pretrained {arch.name}, with its preprocessing."
-    return Start(experiment, (*notes, note), weights)
+    return StartingPoint(experiment, (*notes, note), weights)
 
 
-class Opening:
+class TaskSetup:
     """The start-up steps that depend on the task, implemented here for training a classifier.
 
     Another task, such as a search, subclasses this and overrides the steps that differ.
     """
 
-    def name(self, request: RunRequest) -> str:
+    def folder_prefix(self, request: RunRequest) -> str:
         """Return the first part of the default run folder's name, here the name of the cell."""
         stated = request.merged
         if stated.init_from and "arch" not in request.user_values:
-            cell = _source(request).stored.spec.name
+            cell = _read_init_from(request).stored.spec.name
         else:
             cell = resolve_arch(extract_options(CellOptions, stated).arch, request.operations).name
-        return self.as_name(cell)
+        return self.safe_name(cell)
 
     @staticmethod
-    def as_name(text: str) -> str:
+    def safe_name(text: str) -> str:
         """Return `text` with an underscore for each character that is unsafe in a folder name."""
         return re.sub(r"[^0-9A-Za-z_-]", "_", text)
 
-    def use(
+    def custom_split(
         self, request: RunRequest, stored: ResolvedOptions | None = None
     ) -> TaskSplitter | None:
         """Return a function that re-splits the data set, or None to use its splits as they are.
@@ -131,40 +137,42 @@ class Opening:
         """
         return None
 
-    def seen(self, request: RunRequest) -> UsedImages:
+    def seen_images(self, request: RunRequest) -> UsedImages:
         """Return the images used to find a new run's cell or to train its initial weights.
 
         These images must not appear in the new run's validation or test split.
         """
         stated, seen = request.merged, UsedImages()
         if stated.init_from:
-            seen = _source(request).stored.provenance.used_images
+            seen = _read_init_from(request).stored.provenance.used_images
         if "arch" in request.user_values or not stated.init_from:
             arch = extract_options(CellOptions, stated).arch
             seen |= resolve_arch(arch, request.operations).provenance.used_images
         return seen
 
-    def new(self, request: RunRequest, dataset: Dataset, workers: int) -> Start:
+    def start_new(self, request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
         """Return the starting point of a new run: from scratch, --init-from or --pretrained."""
         if request.user_values.get("pretrained"):
-            return _pretrained(request, dataset, workers)
+            return _start_from_pretrained(request, dataset, workers)
         if request.merged.init_from:
-            return _fine_tuned(request, dataset, workers)
-        experiment, notes = fresh(request, dataset, workers)
-        advice = notices(request, experiment.options, recipe_of(experiment.network))
-        return Start(experiment, (*notes, *(f"Notice: {text}" for text in advice)))
+            return _start_from_checkpoint(request, dataset, workers)
+        experiment, notes = new_experiment(request, dataset, workers)
+        advice = notices(request, experiment.options, paper_recipe_for(experiment.network))
+        return StartingPoint(experiment, (*notes, *(f"Notice: {text}" for text in advice)))
 
-    def foreign(self, request: RunRequest, dataset: Dataset, workers: int, path: Path) -> Start:
+    def start_from_external(
+        self, request: RunRequest, dataset: Dataset, workers: int, path: Path
+    ) -> StartingPoint:
         """Return the starting point of a run that continues from another program's checkpoint."""
         stored = read_checkpoint(path, request.user_values.get("arch"), request.operations)
-        require_fit(path, stored, request, len(dataset.classes))
+        require_matching_network(path, stored, request, len(dataset.classes))
         if dataset.val_origin == HELD_OUT:
             raise UsageError(
                 f"{path} does not say which images it has trained on, so none can be held out. "
                 "Give the validation images of its own run as --val-dir, with no --val-from-train."
             )
-        request = replace(request, inherited=network_layer(stored.spec))
-        experiment, notes = fresh(request, dataset, workers)
+        request = replace(request, inherited=network_overrides(stored.spec))
+        experiment, notes = new_experiment(request, dataset, workers)
         misfit = first_mismatch(experiment.network, stored.state)
         if misfit:
             raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
@@ -173,9 +181,11 @@ class Opening:
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
         provenance = experiment.provenance.with_events("continued from another program's run")
         experiment = replace(experiment, provenance=provenance)
-        return Start(experiment, notes, checkpoint=as_checkpoint(path, stored, experiment))
+        return StartingPoint(
+            experiment, notes, checkpoint=convert_checkpoint(path, stored, experiment)
+        )
 
-    def going_on(
+    def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, run_folder: str
     ) -> tuple[Experiment, list[str]]:
         """Check that a resume asks for the checkpoint's network, and return the stored experiment.
@@ -207,7 +217,7 @@ class Opening:
                 )
         return replace(stored, network=network), code_changes
 
-    def advice(
+    def new_run_advice(
         self, request: RunRequest, experiment: Experiment, device: torch.device
     ) -> list[str]:
         """Return any advice for the plan of a new run, such as a lighter command for a CPU."""

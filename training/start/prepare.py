@@ -22,15 +22,20 @@ from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import KernelChoice, choose_kernels
 from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.earlier import choose_folder, earlier_work
-from hvdarts.training.start.opening import Opening, Start
-from hvdarts.training.start.settle import settle
-from hvdarts.training.summary import warnings_about
+from hvdarts.training.start.earlier import choose_run_folder, find_resume_checkpoint
+from hvdarts.training.start.opening import StartingPoint, TaskSetup
+from hvdarts.training.start.settle import resolve_run
+from hvdarts.training.summary import startup_warnings
 from hvdarts.utils.options import extract_options
 
 
-def _kernels(
-    start: Start, world: World, ranks: int, machine: Machine, folder: RunFolder, watchdog: Watchdog
+def _select_kernels(
+    start: StartingPoint,
+    world: World,
+    ranks: int,
+    machine: Machine,
+    folder: RunFolder,
+    watchdog: Watchdog,
 ) -> KernelChoice:
     """Choose between the fused Triton kernels and torch's layers, on all ranks together."""
     options = start.experiment.options
@@ -68,20 +73,22 @@ def _kernels(
     )
 
 
-def prepare(
-    request: RunRequest, setup: Opening, world: World, watchdog: Watchdog
-) -> tuple[Start, Dataset, RunFolder, Machine]:
+def prepare_launch(
+    request: RunRequest, setup: TaskSetup, world: World, watchdog: Watchdog
+) -> tuple[StartingPoint, Dataset, RunFolder, Machine]:
     """Find the run folder, check the machines, open the data set and work out where the run starts.
 
     This is a collective. Rank 0 reads any checkpoint and resolves the options, and every rank
     receives the result.
     """
     watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
-    folder = RunFolder(run_on_rank_0(world, lambda: choose_folder(request, setup)), world)
+    folder = RunFolder(run_on_rank_0(world, lambda: choose_run_folder(request, setup)), world)
     with synchronised_errors(
         world
     ):  # The checkpoint reaches the other ranks later, inside `start`.
-        recovered = earlier_work(request, folder) if world.is_main else RecoveredCheckpoint()
+        recovered = (
+            find_resume_checkpoint(request, folder) if world.is_main else RecoveredCheckpoint()
+        )
     stored_experiment = world.broadcast(
         recovered.checkpoint.experiment if recovered.checkpoint else None
     )
@@ -98,13 +105,15 @@ def prepare(
         if stored_experiment
         else (None, None)
     )
-    resplit = run_on_rank_0(world, lambda: setup.use(request, stored_options))
-    seen = run_on_rank_0(world, lambda: UsedImages() if recovered.path else setup.seen(request))
+    resplit = run_on_rank_0(world, lambda: setup.custom_split(request, stored_options))
+    seen = run_on_rank_0(
+        world, lambda: UsedImages() if recovered.path else setup.seen_images(request)
+    )
     dataset = open_shared_dataset(world, stated, stored_provenance, seen, resplit)
     ranks = stated.dry_run or world.size
     start = run_on_rank_0(
         world,
-        lambda: settle(request, setup, dataset, folder.path, recovered, ranks, machine.device),
+        lambda: resolve_run(request, setup, dataset, folder.path, recovered, ranks, machine.device),
     )
     experiment = start.experiment
     on_gpu = machine.device.type == "cuda"
@@ -116,7 +125,7 @@ def prepare(
             check_results.append(
                 check_operations(experiment.network, machine.device, precision, build)
             )
-    choice = _kernels(start, world, ranks, machine, folder, watchdog)
+    choice = _select_kernels(start, world, ranks, machine, folder, watchdog)
     if isinstance(experiment.options, ResolvedTraining):
         options = replace(experiment.options, kernels=choice.kernels)
         experiment = replace(experiment, options=options, kernels_chosen_on=choice.gpus)
@@ -124,9 +133,9 @@ def prepare(
     plan_notes = list(choice.lines)
     with synchronised_errors(world):
         if world.is_main and start.checkpoint is None:
-            plan_notes += setup.advice(request, experiment, machine.device)
-    warnings = (*choice.warnings, *warnings_about(start, world, ranks, machine, folder.path))
+            plan_notes += setup.new_run_advice(request, experiment, machine.device)
+    warnings = (*choice.warnings, *startup_warnings(start, world, ranks, machine, folder.path))
     start = replace(
-        start, findings=tuple(check_results), plan_notes=tuple(plan_notes), warnings=warnings
+        start, check_results=tuple(check_results), plan_notes=tuple(plan_notes), warnings=warnings
     )
     return start, dataset, folder, machine

@@ -16,12 +16,12 @@ from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
-from hvdarts.training.start.opening import Opening, Start
+from hvdarts.training.start.opening import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.options import extract_options
 
 
-def _traits(stored: Experiment, dataset: Dataset) -> DataTraits:
+def _resume_data_traits(stored: Experiment, dataset: Dataset) -> DataTraits:
     """Return the properties of the data set from which a resume derives its default options.
 
     Runs with the legacy hold-out rule counted only square images as small. They keep that
@@ -32,7 +32,7 @@ def _traits(stored: Experiment, dataset: Dataset) -> DataTraits:
     return replace(traits, small_size=None) if legacy_oblong else traits
 
 
-def _data_events(
+def _data_change_events(
     stored: Experiment, dataset: Dataset, accepted: bool, run_folder: str
 ) -> list[str]:
     """Return a history entry for each way in which the data has changed since the checkpoint.
@@ -60,14 +60,14 @@ def _data_events(
     return events
 
 
-def resumed(
+def resume_run(
     request: RunRequest,
-    setup: Opening,
+    setup: TaskSetup,
     dataset: Dataset,
     workers: int,
     saved: Checkpoint,
     run_folder: str,
-) -> Start:
+) -> StartingPoint:
     """Return the starting point of a run that resumes from the checkpoint `saved`.
 
     Raises a UsageError if the request changes anything that a resume must keep. Accepted changes to
@@ -78,35 +78,35 @@ def resumed(
         request = replace(
             request, config=request.config | {"val_fraction": stored.options.val_fraction}
         )
-    traits = _traits(stored, dataset)
+    traits = _resume_data_traits(stored, dataset)
     options = resumed_options(
         request, stored.options, stored.first_start, workers, traits, run_folder
     )
-    experiment, events = setup.going_on(request, options, saved, run_folder)
+    experiment, events = setup.check_resumed_network(request, options, saved, run_folder)
     exchanges = (
         extract_options(ExchangeOptions, stored.options),
         extract_options(ExchangeOptions, options),
     )
     notes = check_resume(*exchanges, workers, saved.state.exchange, explicit_resume)
-    events += _data_events(stored, dataset, request.merged.accept_changed_data, run_folder)
+    events += _data_change_events(stored, dataset, request.merged.accept_changed_data, run_folder)
     events = [f"at step {saved.progress.step:,}, {event}" for event in events]
     provenance = replace(
         record_dataset(experiment.provenance, dataset), code=experiment.network.code
     ).with_events(*events)
-    return Start(
+    return StartingPoint(
         replace(experiment, options=options, provenance=provenance),
         (*notes, *(WarningText(f"{remark}.") for remark in provenance.warnings())),
         checkpoint=saved,
     )
 
 
-def _largest_pass(options: ResolvedOptions, workers: int) -> int:
+def _largest_micro_batch(options: ResolvedOptions, workers: int) -> int:
     """Return the number of images in the largest micro-batch of a full step."""
     worker_batch = math.ceil(options.global_batch_size / workers)
     return math.ceil(worker_batch / math.ceil(worker_batch / options.batch_size))
 
 
-def departures_since(saved: Checkpoint, options: ResolvedOptions, workers: int) -> list[str]:
+def option_change_events(saved: Checkpoint, options: ResolvedOptions, workers: int) -> list[str]:
     """Return a history entry for each option that a resume changed and that alters the result.
 
     Examples are more epochs, another precision and another micro-batch size. The entries are stored
@@ -115,7 +115,7 @@ def departures_since(saved: Checkpoint, options: ResolvedOptions, workers: int) 
     stored, progress = saved.experiment.options, saved.progress
     if progress.epoch >= options.epochs or not progress.step:
         return []
-    largest = _largest_pass(options, workers)
+    largest = _largest_micro_batch(options, workers)
     methods = [
         method_flags(extract_options(ExchangeOptions, o)) or "default" for o in (stored, options)
     ]

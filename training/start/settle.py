@@ -21,27 +21,29 @@ from hvdarts.runfolder.rotation import (
     find_best_checkpoint,
 )
 from hvdarts.runtime.precision import choose_precision
-from hvdarts.training.start.opening import Opening, Start
-from hvdarts.training.start.resumed import departures_since, resumed
+from hvdarts.training.start.opening import StartingPoint, TaskSetup
+from hvdarts.training.start.resumed import option_change_events, resume_run
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
 
-def _new(request: RunRequest, setup: Opening, dataset: Dataset, workers: int) -> Start:
+def _start_new_run(
+    request: RunRequest, setup: TaskSetup, dataset: Dataset, workers: int
+) -> StartingPoint:
     """Return the starting point of a new run, after checking that any pack is up to date."""
     stale = describe_staleness(dataset)
     if not stale:
-        return setup.new(request, dataset, workers)
+        return setup.start_new(request, dataset, workers)
     if not request.merged.accept_changed_data:
         raise UsageError(
             f"The pack {request.merged.data} is out of date: {stale}. Pack the data again; to use "
             "the pack as it is, add --accept-changed-data."
         )
-    start = setup.new(request, dataset, workers)
+    start = setup.start_new(request, dataset, workers)
     return replace(start, notes=(*start.notes, f"The pack is used as it is, although {stale}."))
 
 
-def _which_checkpoint(
+def _ignored_resume_note(
     request: RunRequest, recovered: RecoveredCheckpoint, folder: Path
 ) -> list[str]:
     """Return a note if --resume is ignored because the run folder already has a checkpoint."""
@@ -58,15 +60,15 @@ def _which_checkpoint(
     ]
 
 
-def settle(
+def resolve_run(
     request: RunRequest,
-    setup: Opening,
+    setup: TaskSetup,
     dataset: Dataset,
     folder: Path,
     recovered: RecoveredCheckpoint,
     ranks: int,
     device: torch.device,
-) -> Start:
+) -> StartingPoint:
     """Decide whether the launch starts a new run or resumes one, and resolve all of its options.
 
     `recovered` holds the checkpoint that was found, if any. This writes nothing, and raises a
@@ -85,26 +87,26 @@ def settle(
     exchange = extract_options(ExchangeOptions, stored if keeps_method else request.merged)
     workers = require_workers(exchange, ranks)
     if recovered.path and recovered.checkpoint:
-        start = resumed(
+        start = resume_run(
             request, setup, dataset, workers, recovered.checkpoint, str(recovered.path.parent)
         )
     elif recovered.path:
-        start = setup.foreign(request, dataset, workers, recovered.path)
+        start = setup.start_from_external(request, dataset, workers, recovered.path)
     else:
-        start = _new(request, setup, dataset, workers)
+        start = _start_new_run(request, setup, dataset, workers)
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
     experiment = replace(start.experiment, options=replace(options, precision=precision))
     if recovered.checkpoint:
-        events = departures_since(recovered.checkpoint, experiment.options, workers)
+        events = option_change_events(recovered.checkpoint, experiment.options, workers)
         experiment = replace(experiment, provenance=experiment.provenance.with_events(*events))
     if not (recovered.in_place and experiment.run.id):
         experiment = replace(experiment, run=RunIdentity.new(folder))
     epochs_done = start.checkpoint.progress.epoch if start.checkpoint else 0
     check_epoch_file_paths(experiment, folder, epochs_done, recovered.in_place)
     notes, best = (
-        [*start.notes, *dataset.notes, *_which_checkpoint(request, recovered, folder)],
+        [*start.notes, *dataset.notes, *_ignored_resume_note(request, recovered, folder)],
         None,
     )
     lacks_best = folder / BEST in recovered.damaged or not (folder / BEST).exists()
