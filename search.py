@@ -18,7 +18,7 @@ import sys
 
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides, read_request
-from hvdarts.nas.methods import DRAWN
+from hvdarts.nas.methods import TRAINING_FREE_METHODS
 from hvdarts.nas.options import REFUSED_FLAGS, SearchOptions
 from hvdarts.runtime.watchdog import Watchdog, run_watched
 from hvdarts.utils.options import OptionParser, extract_options
@@ -28,9 +28,9 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
     """Run a search on this rank, from its parsed flags to its final cell."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
-    from hvdarts.nas.control import Draw
-    from hvdarts.nas.opening import SearchOpening
-    from hvdarts.nas.task import Search
+    from hvdarts.nas.control import RandomSearch
+    from hvdarts.nas.opening import SearchSetup
+    from hvdarts.nas.task import SearchTask
     from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
     from hvdarts.training.dry_run import dry_run
     from hvdarts.training.start.prepare import prepare_launch
@@ -38,11 +38,13 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
 
     world = join_world(*watchdog.limits)
     request = run_on_rank_0(world, lambda: read_request(flags, SearchOptions))
-    if extract_options(SearchOptions, request.merged).method in DRAWN:  # Nothing is trained.
-        return Draw(request, world, watchdog).run()
-    start, dataset, folder, machine = prepare_launch(request, SearchOpening(), world, watchdog)
+    if (
+        extract_options(SearchOptions, request.merged).method in TRAINING_FREE_METHODS
+    ):  # Nothing is trained.
+        return RandomSearch(request, world, watchdog).run()
+    start, dataset, folder, machine = prepare_launch(request, SearchSetup(), world, watchdog)
     with synchronised_errors(world):
-        task = Search(start, dataset, machine, world)  # The supernet, α and their optimizers.
+        task = SearchTask(start, dataset, machine, world)  # The supernet, α and their optimizers.
 
     if start.experiment.options.dry_run is not None:
         return dry_run(task, start, folder, machine, watchdog)

@@ -24,11 +24,11 @@ from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
 from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.learning.learner import Learner
-from hvdarts.nas.learning.stages import Stages, pruned
+from hvdarts.nas.learning.learner import Architect
+from hvdarts.nas.learning.stages import SearchStages, prune_space
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
 from hvdarts.nas.spaces.rules import random_scores
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.training.data import DeviceBatch
@@ -39,12 +39,12 @@ SPEC = SupernetSpec()
 LR, ARCHITECTURE_LR = 0.025, 3e-4
 
 
-def _pruned_space() -> Space:
+def _pruned_space() -> SearchSpace:
     """Return a search space with three candidates on each edge, as in P-DARTS's last stage.
 
     Call this only in a contender's process: it starts torch's threads, after which a fork hangs.
     """
-    return pruned(SPEC.space, random_scores(SPEC.space, 0), 3)
+    return prune_space(SPEC.space, random_scores(SPEC.space, 0), 3)
 
 
 def _random_batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ def our_step(
     batch: int,
     device: torch.device,
     recipe: str = "darts",
-    space: Space | None = None,
+    space: SearchSpace | None = None,
     **flags: Any,
 ) -> Callable[[], float]:
     """Return a function that runs one step of hvdarts's search, in the recipe's last stage.
@@ -93,10 +93,10 @@ def our_step(
     options = cast(ResolvedSearch, resolve(request, 1, DataTraits(SPEC.image_size)))
     sizes = {name: getattr(options, name) for name in ("network", "init_channels", "layers")}
     network = NetworkSpec(name="", classes=SPEC.classes, image_size=SPEC.image_size, **sizes)
-    stages = Stages(options, network)
+    stages = SearchStages(options, network)
     supernet, architecture = stages.build(len(stages.all) - 1, space)
-    optimizer = distributed_optimizer(supernet.placed(device), options, World())
-    learner, step_numbers = Learner(supernet, architecture, optimizer), count(1)
+    optimizer = distributed_optimizer(supernet.to_device(device), options, World())
+    learner, step_numbers = Architect(supernet, architecture, optimizer), count(1)
     factors = torch.tensor([1 / batch, 1], device=device)
     batches = [
         [DeviceBatch(to_channels_last(images), labels, None, factors, np.zeros(0), {})]
@@ -134,7 +134,7 @@ def saved_megabytes(batch: int = 4) -> dict[str, list[float]]:
     """
     cpu = torch.device("cpu")
     images, _ = _random_batch(batch, cpu)
-    baseline, supernet = PlainSupernet(SPEC), Supernet(SPEC).placed(cpu)
+    baseline, supernet = PlainSupernet(SPEC), Supernet(SPEC).to_device(cpu)
     alpha = torch.zeros(SPEC.space.shape, requires_grad=True)
     baseline_bytes = bytes_saved_for_backward(lambda: baseline(images, alpha), baseline)
     our_bytes, mixing = 0, alpha.detach().softmax(2)[SPEC.kinds]

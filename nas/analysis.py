@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
-from hvdarts.nas.continuing import read_search
+from hvdarts.nas.continuing import read_search_checkpoint
 from hvdarts.nas.learning.architecture import Architecture
-from hvdarts.nas.learning.hooks import Hooks
-from hvdarts.nas.learning.stages import Stages, shapes
+from hvdarts.nas.learning.hooks import HookRunner
+from hvdarts.nas.learning.stages import SearchStages, tensor_shapes
 from hvdarts.nas.method import Progress
-from hvdarts.nas.methods import DEFAULT, OWN
+from hvdarts.nas.methods import DEFAULT_METHOD, USER_METHOD
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.own_method import read_method
+from hvdarts.nas.own_method import import_method_file
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.utils.errors import UsageError
 
 
-class Searched(nn.Module):
+class LoadedSupernet(nn.Module):
     """A trained supernet together with its architecture parameters (α) and derived genotype.
 
     Calling it on images returns logits, under the mixing weights stored in the checkpoint.
@@ -36,7 +36,11 @@ class Searched(nn.Module):
         self, supernet: Supernet, architecture: Architecture, mixing: Tensor, checkpoint: Checkpoint
     ) -> None:
         super().__init__()
-        self.supernet, self._spread, space = supernet, architecture.spread, architecture.space
+        self.supernet, self._to_columns, space = (
+            supernet,
+            architecture.to_columns,
+            architecture.space,
+        )
         self.register_buffer("mixing", mixing)
         arch_state = (checkpoint.state.task or {})["architecture"]
         self.alpha: Tensor | None = arch_state.get("alpha")
@@ -52,13 +56,13 @@ class Searched(nn.Module):
         """Return the logits for `images`. `weights`, in α's shape, replace the stored mixing
         weights.
         """
-        mixing = self.mixing if weights is None else self._spread(weights.cpu()).to(self.mixing)
+        mixing = self.mixing if weights is None else self._to_columns(weights.cpu()).to(self.mixing)
         return self.supernet(images.contiguous(memory_format=torch.channels_last), mixing)
 
 
 def load_supernet(
     run: str | Path, operations: str | Path | None = None, method: str | Path | None = None
-) -> Searched:
+) -> LoadedSupernet:
     """Load the supernet of a search, on the CPU and in evaluation mode.
 
     `run` is the search's run folder or one of its checkpoints. `operations` is the file that the
@@ -73,9 +77,9 @@ def load_supernet(
 
 def _load_supernet(
     run: str | Path, operations: str | Path | None, method: str | Path | None
-) -> Searched:
+) -> LoadedSupernet:
     """Rebuild a search's supernet from its checkpoint, and load the stored weights into it."""
-    checkpoint = read_search(run)
+    checkpoint = read_search_checkpoint(run)
     provenance, task = checkpoint.experiment.provenance, checkpoint.state.task or {}
     options, network = (
         cast(ResolvedSearch, checkpoint.experiment.options),
@@ -87,19 +91,22 @@ def _load_supernet(
             raise network.operations.missing_error(run)
         check_code_change(file.changes_since(network.operations), str(operations), run, False)
         network = replace(network, operations=replace(file, names=network.operations.names))
-    if options.method == OWN and method:
-        _, hashes = read_method(str(method))
+    if options.method == USER_METHOD and method:
+        _, hashes = import_method_file(str(method))
         check_code_change(changed_files(provenance.method, hashes), str(method), run, False)
         options = replace(options, method_file=str(method))
-    elif options.method == OWN:
-        options = replace(options, method=DEFAULT, method_file=None)
+    elif options.method == USER_METHOD:
+        options = replace(options, method=DEFAULT_METHOD, method_file=None)
     spec = SupernetSpec.from_dict(task["supernet"]) if "supernet" in task else None
-    spec = spec or Stages(options, network).spec(0, options.first_space)
+    spec = spec or SearchStages(options, network).spec(0, options.first_space)
     with torch.random.fork_rng([]):
-        hooks, known_operations = Hooks(options, spec.space), all_operations(network.operations)
+        hooks, known_operations = (
+            HookRunner(options, spec.space),
+            all_operations(network.operations),
+        )
         supernet = Supernet(spec, known_operations, lambda edges: hooks.call("adapt", edges))
         architecture = Architecture(hooks, spec)
-    if shapes(supernet.state_dict()) != shapes(checkpoint.state.state_dict):
+    if tensor_shapes(supernet.state_dict()) != tensor_shapes(checkpoint.state.state_dict):
         raise UsageError(
             f"{run} was searched with a method that changes the supernet's layers. Pass that "
             "method's file as method=."
@@ -109,4 +116,6 @@ def _load_supernet(
     if mixing is None:  # Older checkpoints do not store the mixing weights.
         architecture.load_state_dict(task["architecture"])
         mixing = architecture.mixing(Progress(0, options.epochs)).detach()
-    return Searched(supernet.placed(torch.device("cpu")), architecture, mixing, checkpoint).eval()
+    return LoadedSupernet(
+        supernet.to_device(torch.device("cpu")), architecture, mixing, checkpoint
+    ).eval()

@@ -8,9 +8,9 @@ import torch
 
 from hvdarts.config.request import RunRequest
 from hvdarts.models.provenance import hash_strings
-from hvdarts.nas.learning.stages import Stages, shapes, stored_space
+from hvdarts.nas.learning.stages import SearchStages, stored_space, tensor_shapes
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.results import is_finite, settings_digest
+from hvdarts.nas.results import has_finite_loss, settings_hash
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runfolder.rotation import RecoveredCheckpoint, find_latest_checkpoint
@@ -20,7 +20,7 @@ from hvdarts.utils.option_rules import Trait
 from hvdarts.utils.options import options_with
 
 
-def read_search(name: str | Path, flag: str = "") -> Checkpoint:
+def read_search_checkpoint(name: str | Path, flag: str = "") -> Checkpoint:
     """Read a search's checkpoint, given its run folder or the file itself.
 
     `flag` names the option that gave the path, for the error message.
@@ -35,14 +35,14 @@ def read_search(name: str | Path, flag: str = "") -> Checkpoint:
     return checkpoint
 
 
-def with_inherited(request: RunRequest) -> RunRequest:
+def inherit_options(request: RunRequest) -> RunRequest:
     """Return `request` with the supernet and data options of the --init-from search as defaults."""
     name = request.user_values.get("init_from")
     if not name:
         return request
-    checkpoint = read_search(name, "--init-from")
+    checkpoint = read_search_checkpoint(name, "--init-from")
     options, row = cast(ResolvedSearch, checkpoint.experiment.options), checkpoint.progress.last_row
-    if checkpoint.progress.epoch < options.epochs or not (row and is_finite(row)):
+    if checkpoint.progress.epoch < options.epochs or not (row and has_finite_loss(row)):
         raise UsageError(
             f"--init-from {name} has not finished, or has diverged. Finish that search, or give "
             "another one."
@@ -57,13 +57,13 @@ def with_inherited(request: RunRequest) -> RunRequest:
     return replace(request, inherited=values)
 
 
-def continued(start: StartingPoint, stages: Stages) -> StartingPoint:
+def start_from_search(start: StartingPoint, stages: SearchStages) -> StartingPoint:
     """Return `start` with the weights, α and Adam state of the search that --init-from names.
 
     Raises a UsageError if that search used other data, or does not fit this search's supernet.
     """
     name, provenance = str(stages.options.init_from), start.experiment.provenance
-    checkpoint = read_search(name)
+    checkpoint = read_search_checkpoint(name)
     source_provenance, weights, task = (
         checkpoint.experiment.provenance,
         checkpoint.state.state_dict,
@@ -82,10 +82,10 @@ def continued(start: StartingPoint, stages: Stages) -> StartingPoint:
         key: tensor for key, tensor in task["architecture"].items() if key in ("alpha", "beta")
     }
     same_space = stages.options.first_space == stored_space(task, source_options)
-    same_supernet = shapes(supernet.state_dict()) == shapes(weights)
-    same_alpha = arch_parameters and shapes(dict(architecture.named_parameters())) == shapes(
-        arch_parameters
-    )
+    same_supernet = tensor_shapes(supernet.state_dict()) == tensor_shapes(weights)
+    same_alpha = arch_parameters and tensor_shapes(
+        dict(architecture.named_parameters())
+    ) == tensor_shapes(arch_parameters)
     if not (same_space and same_supernet and same_alpha):
         raise UsageError(
             f"--init-from {name} has a different supernet or α from the one that "
@@ -93,7 +93,7 @@ def continued(start: StartingPoint, stages: Stages) -> StartingPoint:
             "supernet, or give a search that used the default recipe."
         )
     # A method such as DARTS-PT scores the trained supernet, so it must mix candidates the same way.
-    if stages.hooks.kind.continues and "mixing" in task:
+    if stages.hooks.method_class.continues and "mixing" in task:
         architecture.load_state_dict(arch_parameters, strict=False)
         totals = architecture.mixing(stages.progress(0)).sum(2), task["mixing"].sum(2)
         if not torch.allclose(*totals, atol=1e-3):
@@ -109,7 +109,7 @@ def continued(start: StartingPoint, stages: Stages) -> StartingPoint:
         searched=provenance.searched | source_provenance.searched,
         started_from=hash_strings(
             [
-                settings_digest(source_options),
+                settings_hash(source_options),
                 str(source_options.epochs),
                 source_provenance.started_from,
                 *source_provenance.method.values(),

@@ -27,12 +27,12 @@ from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas import results
-from hvdarts.nas.deriving import Deriver, require_few_skips
-from hvdarts.nas.final import budget_of
-from hvdarts.nas.methods.proxies import PROXIES, some_images
-from hvdarts.nas.opening import SearchOpening, network_spec
+from hvdarts.nas.deriving import CellDeriver, check_max_skips
+from hvdarts.nas.final import build_budget
+from hvdarts.nas.methods.proxies import PROXIES, sample_proxy_batch
+from hvdarts.nas.opening import SearchSetup, network_spec
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.spaces.rules import random_scores, strongest
+from hvdarts.nas.spaces.rules import darts_rule, random_scores
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
@@ -49,10 +49,10 @@ from hvdarts.utils.errors import UsageError
 
 # How many random cells are tried for one that fits the budget. If none fits, the first one is
 # made cheaper until it does.
-MOST_TRIES = 2000
+MAX_TRIES = 2000
 
 
-def _draws(deriver: Deriver, seed: int) -> Iterator[Tensor]:
+def _sample_scores(deriver: CellDeriver, seed: int) -> Iterator[Tensor]:
     """Yield random candidate scores without end, each of which defines one random cell.
 
     Samples whose cell exceeds the budget are rejected instead of being made cheaper, so that no
@@ -61,13 +61,15 @@ def _draws(deriver: Deriver, seed: int) -> Iterator[Tensor]:
     space = deriver.space
     scores = (random_scores(space, seed, index) for index in count())
     fits = deriver.budget.fits(space) if deriver.budget else lambda kept: True
-    for tries in chain([MOST_TRIES], repeat(MOST_TRIES // 10)):
+    for tries in chain([MAX_TRIES], repeat(MAX_TRIES // 10)):
         first = next(scores)
         attempts = chain([first], islice(scores, tries - 1))
-        yield next((sample for sample in attempts if fits(deriver.limited(sample))), first)
+        yield next(
+            (sample for sample in attempts if fits(deriver.rule_with_skip_limit(sample))), first
+        )
 
 
-def _traits(request: RunRequest) -> DataTraits:
+def _data_traits(request: RunRequest) -> DataTraits:
     """Return the data set's traits, or the default traits if the data set cannot be opened.
 
     The traits only choose the recipe in the suggested training command. Sampling a cell needs no
@@ -80,7 +82,7 @@ def _traits(request: RunRequest) -> DataTraits:
     return DataTraits()
 
 
-class Draw:
+class RandomSearch:
     """A search that trains nothing: it samples random cells, and may rank them by a zero-cost
     proxy.
 
@@ -94,26 +96,26 @@ class Draw:
             self.proxy = PROXIES.get(options.method)
             self._check(options)
         self.dataset: Dataset | None = None
-        self.facts: MetricsRow = {}
+        self.metadata: MetricsRow = {}
         if self.proxy or options.has_budget:
-            use = SearchOpening().custom_split(request)
+            use = SearchSetup().custom_split(request)
             self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
             options = cast(ResolvedSearch, resolve(request, world.size, dataset_traits(dataset)))
         with synchronised_errors(world):
             self.options, classes = options, len(self.dataset.classes) if self.dataset else 1
             self.network = network_spec(request, options, classes)
             spec = SupernetSpec(space=options.first_space, layers=options.layers)
-            spec.look_up(all_operations(self.network.operations))
+            spec.resolve_operations(all_operations(self.network.operations))
         if self.dataset:
             provenance = record_dataset(Provenance(code=self.network.code), self.dataset)
-            self.facts["search"] = " ".join(provenance.facts().values())
+            self.metadata["search"] = " ".join(provenance.facts().values())
 
     def _check(self, options: ResolvedSearch) -> None:
         """Raise a UsageError if the options make no sense for a search that trains nothing."""
         # Training flags are accepted and ignored, so that one config file serves every recipe.
         ignored = ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip", "arch_momentum")
         options.refuse_ignored_options(False, (*ignored, "samples") if self.proxy else ignored)
-        require_few_skips(options)
+        check_max_skips(options)
         if options.init_from:
             raise UsageError(f"{options.label} trains no supernet. Leave out --init-from.")
         if (self.proxy or options.has_budget) and not self.request.has_data:
@@ -122,7 +124,7 @@ class Draw:
                 "classes and images. Pass --data."
             )
 
-    def _earlier(self, folder: RunFolder) -> tuple[Cells, MetricsRow] | None:
+    def _read_stored_result(self, folder: RunFolder) -> tuple[Cells, MetricsRow] | None:
         """Return the cell and metadata that the same command already wrote to `folder`, if any.
 
         Raises a UsageError if the folder holds a different run or cell.
@@ -132,13 +134,16 @@ class Draw:
             raise conflict
         if not (folder.path / GENOTYPE_FILE).exists():
             return None
-        cells, expected = read_run_cell(folder.path)[0], results.identity(self.options) | self.facts
+        cells, expected = (
+            read_run_cell(folder.path)[0],
+            results.identity_fields(self.options) | self.metadata,
+        )
         stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
         if any(stored.get(key) != value for key, value in expected.items()):
             raise conflict
         return cells, stored
 
-    def _best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, MetricsRow]:
+    def _pick_best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, MetricsRow]:
         """Score `cells` with the proxy, and return the best one's index and metadata.
 
         The ranks divide the cells among them. A cell gets the same initial weights on any rank.
@@ -147,7 +152,7 @@ class Draw:
         options, world = self.options, self.world
         device, all_scores = configure_machine(options, world).device, list[float]()
         with synchronised_errors(world):
-            images, seen_images = some_images(
+            images, seen_images = sample_proxy_batch(
                 dataset.train, preprocessing_for(options), options.seed
             )
         for first in range(0, len(cells), world.size):
@@ -170,32 +175,34 @@ class Draw:
             metadata["provenance"] = Provenance(searched=seen_images).to_dict()
         return best, metadata
 
-    def _drawn(self) -> tuple[Cells, MetricsRow]:
+    def _choose_cell(self) -> tuple[Cells, MetricsRow]:
         """Sample the cells, and return the chosen one with its metadata for genotype.json."""
         options, world, started = self.options, self.world, time.perf_counter()
         space, traits = options.first_space, self.dataset and dataset_traits(self.dataset)
-        budget = budget_of(options, traits or DataTraits(), self.network, {})
-        deriver = Deriver(space, partial(strongest, space), options.max_skips, budget)
+        budget = build_budget(options, traits or DataTraits(), self.network, {})
+        deriver = CellDeriver(space, partial(darts_rule, space), options.max_skips, budget)
 
         def sample_cells() -> tuple[list[Tensor], list[Cells]]:
             if budget:
                 budget.prepare(space)
             samples = options.samples if self.proxy else 1
-            scores = list(islice(_draws(deriver, options.seed), samples))
+            scores = list(islice(_sample_scores(deriver, options.seed), samples))
             return scores, [deriver.derive(sample, final=False).cells for sample in scores]
 
         scores, cells = run_on_rank_0(world, sample_cells)
-        best, metadata = self._best(cells, self.dataset) if self.proxy and self.dataset else (0, {})
+        best, metadata = (
+            self._pick_best(cells, self.dataset) if self.proxy and self.dataset else (0, {})
+        )
         self.watchdog.expect("measuring the cell", slow=True)
         derived = run_on_rank_0(world, lambda: deriver.derive(scores[best], final=True))
         metadata = {
             "costs": derived.costs,
             **metadata,
-            "doubts": metadata.get("doubts", []) + derived.doubts,
+            "doubts": metadata.get("doubts", []) + derived.warnings,
         }
         if self.proxy:
             metadata["device_seconds"] = round((time.perf_counter() - started) * world.size, 1)
-        return derived.cells, self.facts | metadata
+        return derived.cells, self.metadata | metadata
 
     def _write(self, folder: RunFolder, cells: Cells, metadata: MetricsRow) -> None:
         """Write the chosen cell to the run folder and print the summary. A dry run only prints."""
@@ -203,7 +210,7 @@ class Draw:
         if options.dry_run is not None:
             job_report.record_estimate(seconds=0, disk_bytes=0)  # Nothing is left to compute.
             return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
-        traits = dataset_traits(self.dataset) if self.dataset else _traits(request)
+        traits = dataset_traits(self.dataset) if self.dataset else _data_traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
         lines: list[str] = [
             WarningText(f"this cell is doubtful: {warning}.")
@@ -223,18 +230,18 @@ class Draw:
     def run(self) -> None:
         """Choose a cell and write the run folder. A repeated command reuses the stored cell."""
         world = self.world
-        path = run_on_rank_0(world, lambda: choose_run_folder(self.request, SearchOpening()))
+        path = run_on_rank_0(world, lambda: choose_run_folder(self.request, SearchSetup()))
         with closing(RunFolder(path, world)) as folder:
-            stored = run_on_rank_0(world, lambda: self._earlier(folder))
+            stored = run_on_rank_0(world, lambda: self._read_stored_result(folder))
             if self.options.dry_run is not None and self.proxy and not stored:
-                return self._estimate(folder)
-            result = stored or self._drawn()
+                return self._print_estimate(folder)
+            result = stored or self._choose_cell()
             run_on_rank_0(world, lambda: self._write(folder, *result))
 
-    def _estimate(self, folder: RunFolder) -> None:
+    def _print_estimate(self, folder: RunFolder) -> None:
         """Print a dry run's estimate of the search time, from scoring one cell on each rank."""
         samples, self.options = self.options.samples, replace(self.options, samples=self.world.size)
-        seconds = self._drawn()[1]["device_seconds"] / self.world.size**2
+        seconds = self._choose_cell()[1]["device_seconds"] / self.world.size**2
         job_report.record_estimate(seconds * samples, disk_bytes=0)  # It writes no checkpoint.
         total = format_duration(seconds * samples)
         folder.log.say(f"Dry run; nothing was written.\n  Time: {total} for {samples:,} cells")

@@ -9,25 +9,25 @@ from torch import Tensor
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
-from hvdarts.nas.spaces.rules import Rule, cells_of, least_skips, with_few_skips
-from hvdarts.nas.spaces.space import SKIP, Space
+from hvdarts.nas.spaces.rules import DeriveRule, cells_from_mask, min_skips, with_skip_limit
+from hvdarts.nas.spaces.space import SKIP, SearchSpace
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedCell:
     """A derived cell, with its measured costs and any search warnings about it."""
 
     kept: Tensor  # A mask in α's shape, True for the cell's operations.
     cells: Cells
     costs: dict[str, float] = field(default_factory=dict)  # By budget; only for a final cell.
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
-def require_few_skips(options: ResolvedSearch) -> None:
+def check_max_skips(options: ResolvedSearch) -> None:
     """Raise a UsageError if no cell of the search space can meet --max-skips."""
-    limit, unavoidable = options.max_skips, least_skips(options.first_space)
+    limit, unavoidable = options.max_skips, min_skips(options.first_space)
     if limit is not None and limit < unavoidable:
         raise UsageError(
             f"--max-skips {limit} cannot be met, since {unavoidable} edges offer nothing but "
@@ -36,34 +36,34 @@ def require_few_skips(options: ResolvedSearch) -> None:
 
 
 @dataclass(frozen=True)
-class Deriver:
+class CellDeriver:
     """Turns candidate scores into a discrete cell, by a method's rule and the user's limits."""
 
-    space: Space
-    rule: Rule
+    space: SearchSpace
+    rule: DeriveRule
     max_skips: int | None = None
     budget: Budget | None = None
     by_source: bool = False
 
     @property
-    def limited(self) -> Rule:
+    def rule_with_skip_limit(self) -> DeriveRule:
         """Return the method's rule with --max-skips applied, but not the budget."""
-        return with_few_skips(self.space, self.rule, self.max_skips)
+        return with_skip_limit(self.space, self.rule, self.max_skips)
 
-    def derive(self, scores: Tensor, final: bool) -> Derived:
+    def derive(self, scores: Tensor, final: bool) -> DerivedCell:
         """Derive the cell for `scores`, which have α's shape.
 
         The budget is normally checked against an estimate. For the search's `final` cell, the whole
         network is also built and measured.
         """
         build_cells: Callable[[Tensor], Cells]
-        build_cells = partial(cells_of, self.space, scores=scores, by_source=self.by_source)
+        build_cells = partial(cells_from_mask, self.space, scores=scores, by_source=self.by_source)
         budget = self.budget
         if not budget:
-            kept = self.limited(scores)
-            return Derived(kept, build_cells(kept))
-        within_budget = budget.bounded(
-            self.space, self.limited, scores, build_cells if final else None
+            kept = self.rule_with_skip_limit(scores)
+            return DerivedCell(kept, build_cells(kept))
+        within_budget = budget.choose_within_limits(
+            self.space, self.rule_with_skip_limit, scores, build_cells if final else None
         )
         kept = budget.cheapest(self.space) if within_budget is None else within_budget
         costs = {
@@ -76,4 +76,4 @@ class Deriver:
         ]
         if within_budget is None:
             warnings.append("the budget left nothing to choose, so it is the cheapest cell")
-        return Derived(kept, build_cells(kept), costs, warnings)
+        return DerivedCell(kept, build_cells(kept), costs, warnings)

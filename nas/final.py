@@ -13,7 +13,7 @@ from hvdarts.nas.spaces.budget import Budget
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.utils.options import flag_name
 
-SIZES = (
+SIZE_OPTIONS = (
     "network",
     "image_size",
     "init_channels",
@@ -21,7 +21,7 @@ SIZES = (
 )  # A default may depend on earlier ones.
 
 
-def _as_trained(flags: Overrides, traits: DataTraits) -> Any:
+def _resolve_training_options(flags: Overrides, traits: DataTraits) -> Any:
     """Return the options that train.py would resolve from `flags` on this data set."""
     return resolve(
         RunRequest(flags.get("recipe", TrainOptions.default_recipe), {}, flags), 1, traits
@@ -38,19 +38,19 @@ def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
     These are the recipe that suits the network, and each size in which the network differs from
     that recipe's default.
     """
-    wanted = {name: getattr(options, f"final_{name}") for name in SIZES}
-    wanted |= {name: wanted[name] or getattr(options, name) for name in SIZES[:2]}
+    wanted = {name: getattr(options, f"final_{name}") for name in SIZE_OPTIONS}
+    wanted |= {name: wanted[name] or getattr(options, name) for name in SIZE_OPTIONS[:2]}
     small_image_recipe = recipe_for_small_images(options.first_space.skeleton)
     recipe = small_image_recipe if wanted["network"] == "cifar" else TrainOptions.default_recipe
     recipe = "demo" if options.recipe == "demo" else recipe
     flags: Overrides = {} if recipe == TrainOptions.default_recipe else {"recipe": recipe}
     for name, value in wanted.items():
-        if value not in (None, getattr(_as_trained(flags, traits), name)):
+        if value not in (None, getattr(_resolve_training_options(flags, traits), name)):
             flags[name] = value
     return flags
 
 
-def budget_of(
+def build_budget(
     options: ResolvedSearch, traits: DataTraits, searched: NetworkSpec, measured: dict[str, Any]
 ) -> Budget | None:
     """Return the budget that the options set for the final network, or None if they set none.
@@ -66,7 +66,7 @@ def budget_of(
     }
     if options.max_latency:
         limits[LATENCY] = options.max_latency
-    trained = _as_trained(training_flags(options, traits), traits)
-    sizes = {name: getattr(trained, name) for name in SIZES}
+    trained = _resolve_training_options(training_flags(options, traits), traits)
+    sizes = {name: getattr(trained, name) for name in SIZE_OPTIONS}
     network = replace(searched, kind="darts", name="the cell", **sizes)
     return Budget(limits, network, options.max_skips, **measured)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.spaces.rules import strongest
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.spaces.rules import darts_rule
+from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.nas.supernet.edges import MixedEdges
 from hvdarts.nas.supernet.network import Supernet
 
-Purpose = Literal["weights", "alpha", "score"]
+PassPurpose = Literal["weights", "alpha", "score"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Progress:
     epochs: int  # The length of the stage.
     stage: int = 0
     step: int = 0  # Counted from 1 over the whole search.
-    purpose: Purpose = "score"  # What this forward pass updates, or "score" for an evaluation.
+    purpose: PassPurpose = "score"  # What this forward pass updates, or "score" for an evaluation.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class SupernetEvaluator(Protocol):
         """
 
 
-def even_spans(epochs: int, count: int) -> list[int]:
+def split_epochs(epochs: int, count: int) -> list[int]:
     """Divide `epochs` into `count` stage lengths that differ by at most one."""
     return [epochs * (i + 1) // count - epochs * i // count for i in range(count)]
 
@@ -121,7 +121,7 @@ class Method:
     continues: ClassVar[bool] = False  # The method needs a finished search, from --init-from.
     takes: ClassVar[tuple[str, ...]] = ()  # The options of methods/options.py that it reads.
 
-    def __init__(self, options: ResolvedSearch, space: Space) -> None:
+    def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
         self.options, self.space = options, space
 
     def check(self) -> None:
@@ -188,7 +188,7 @@ class Method:
 
         A candidate that --max-skips or a budget has ruled out has a score of -∞.
         """
-        return strongest(self.space, scores)
+        return darts_rule(self.space, scores)
 
     def __getattr__(self, name: str) -> Any:
         """Look up the tensors that `state` declared as if they were attributes."""

@@ -22,13 +22,13 @@ from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
 from hvdarts.models.provenance import HELD_OUT, UsedImages, hash_strings
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.continuing import continued, with_inherited
-from hvdarts.nas.deriving import require_few_skips
-from hvdarts.nas.final import budget_of
-from hvdarts.nas.learning.stages import Stages
-from hvdarts.nas.methods import DRAWN, OWN
+from hvdarts.nas.continuing import inherit_options, start_from_search
+from hvdarts.nas.deriving import check_max_skips
+from hvdarts.nas.final import build_budget
+from hvdarts.nas.learning.stages import SearchStages
+from hvdarts.nas.methods import TRAINING_FREE_METHODS, USER_METHOD
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.own_method import read_method
+from hvdarts.nas.own_method import import_method_file
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
@@ -62,7 +62,9 @@ def network_spec(request: RunRequest, options: ResolvedSearch, classes: int) -> 
     )
 
 
-def _two_parts(request: RunRequest, stored: ResolvedOptions | None, dataset: Dataset) -> Dataset:
+def _split_training_set(
+    request: RunRequest, stored: ResolvedOptions | None, dataset: Dataset
+) -> Dataset:
     """Split the training set into images that train the weights and held-out images that train α.
 
     The held-out images become the result's validation split. Each class is split separately, and
@@ -82,21 +84,21 @@ def _two_parts(request: RunRequest, stored: ResolvedOptions | None, dataset: Dat
     )  # So a pack and its source folders count as one data set.
 
 
-def _method_code(options: ResolvedSearch) -> dict[str, str]:
+def _method_hashes(options: ResolvedSearch) -> dict[str, str]:
     """Return the hashes of a user-defined method's files by name, or {} for a built-in method."""
-    return read_method(options.method_file)[1] if options.method_file else {}
+    return import_method_file(options.method_file)[1] if options.method_file else {}
 
 
-def _check(options: ResolvedSearch, stages: Stages) -> None:
+def _check_method(options: ResolvedSearch, stages: SearchStages) -> None:
     """Raise a UsageError if the options do not suit the search method."""
-    method_class = stages.hooks.kind
-    if read_recipe(options.recipe, options.unresolved_type).get("method") in DRAWN:
+    method_class = stages.hooks.method_class
+    if read_recipe(options.recipe, options.unresolved_type).get("method") in TRAINING_FREE_METHODS:
         raise UsageError(
             f"--recipe {options.recipe} learns nothing, so it does not go with --method "
             f"{options.label}. Choose another --recipe."
         )
     options.refuse_ignored_options(method_class.learns, method_class.takes)
-    require_few_skips(options)
+    check_max_skips(options)
     stages.hooks.call("check")
     if method_class.learns and options.arch_start_epoch >= min(
         stage.epochs for stage in stages.all
@@ -109,7 +111,7 @@ def _check(options: ResolvedSearch, stages: Stages) -> None:
         raise UsageError(f"{options.label} starts from a finished search. Add --init-from RUN.")
 
 
-class SearchOpening(TaskSetup):
+class SearchSetup(TaskSetup):
     """The task setup of search.py: it decides what a new or resumed search starts from."""
 
     def folder_prefix(self, request: RunRequest) -> str:
@@ -119,29 +121,29 @@ class SearchOpening(TaskSetup):
     def custom_split(
         self, request: RunRequest, stored: ResolvedOptions | None = None
     ) -> TaskSplitter:
-        return partial(_two_parts, request if stored else with_inherited(request), stored)
+        return partial(_split_training_set, request if stored else inherit_options(request), stored)
 
     def seen_images(self, request: RunRequest) -> UsedImages:
         return UsedImages()
 
     def start_new(self, request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
         """Resolve and check the options of a new search, and return its starting state."""
-        request, traits = with_inherited(request), dataset_traits(dataset)
+        request, traits = inherit_options(request), dataset_traits(dataset)
         options = cast(ResolvedSearch, resolve(request, workers, traits))
         spec = network_spec(request, options, len(dataset.classes))
-        stages = Stages(options, spec)
-        _check(options, stages)
-        supernet = stages.rehearsed()
+        stages = SearchStages(options, spec)
+        _check_method(options, stages)
+        supernet = stages.preflight()
         cost = NetworkCost(sum(parameter.numel() for parameter in supernet.parameters()), 0, 0)
         experiment = assemble_experiment(request, options, spec, cost, dataset, workers)
-        provenance = replace(experiment.provenance, method=_method_code(options))
+        provenance = replace(experiment.provenance, method=_method_hashes(options))
         notes = tuple(f"Notice: {text}" for text in notices(request, options))
         start = StartingPoint(replace(experiment, provenance=provenance), notes)
-        start = continued(start, stages) if options.init_from else start
-        budget = budget_of(options, traits, spec, {})
+        start = start_from_search(start, stages) if options.init_from else start
+        budget = build_budget(options, traits, spec, {})
         if budget:
             budget.prepare(options.first_space)
-            start = replace(start, task=(start.task or {}) | {"budget": budget.measured()})
+            start = replace(start, task=(start.task or {}) | {"budget": budget.measurements()})
         return start
 
     def start_from_external(
@@ -163,7 +165,7 @@ class SearchOpening(TaskSetup):
         stored, options = saved.experiment, cast(ResolvedSearch, options)
         if stored.network.operations and not request.operations:
             raise stored.network.operations.missing_error(where)
-        if options.method == OWN and not options.method_file:
+        if options.method == USER_METHOD and not options.method_file:
             name = next(iter(stored.provenance.method))
             raise UsageError(
                 f"{where} was searched with the method in {name}, and hvdarts imports only files "
@@ -171,21 +173,21 @@ class SearchOpening(TaskSetup):
             )
         network, method_hashes = (
             network_spec(request, options, stored.network.classes),
-            _method_code(options),
+            _method_hashes(options),
         )
         accepted = request.merged.accept_changed_code
         flag = f"--method {options.method_file}"
         changes = check_code_change(
             changed_files(stored.provenance.method, method_hashes), flag, where, accepted
         )
-        stages = Stages(options, network)
-        options.refuse_ignored_derive_options(stages.hooks.kind.takes)
-        require_few_skips(options)
+        stages = SearchStages(options, network)
+        options.refuse_ignored_derive_options(stages.hooks.method_class.takes)
+        check_max_skips(options)
         stages.hooks.call("check")
         if len(stages.all) > 1 and options.epochs != stored.options.epochs:
             epochs = f"{stored.options.epochs} there, {options.epochs} here"
             raise settings_mismatch(where, f"--epochs ({epochs}; that would move its stages)")
-        if not stages.fit(saved.state):
+        if not stages.matches_checkpoint(saved.state):
             raise UsageError(
                 f"--operations or --method builds layers or state that the search in {where} does "
                 "not have. Give the files that the search started with, or choose another --save."
@@ -214,6 +216,6 @@ class SearchOpening(TaskSetup):
 
         Leaving those changes out lets the self-test check the layers one by one.
         """
-        stages = Stages(search_options(experiment), spec)
+        stages = SearchStages(search_options(experiment), spec)
         first_spec = stages.spec(0, stages.options.first_space)
-        return Supernet(first_spec, all_operations(spec.operations)).placed(torch.device("cpu"))
+        return Supernet(first_spec, all_operations(spec.operations)).to_device(torch.device("cpu"))

@@ -12,10 +12,17 @@ from hvdarts.config.options import ResolvedOptions, SharedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides
 from hvdarts.nas import recipes
-from hvdarts.nas.methods import ALIASES, DEFAULT, DRAWN, METHODS, OWN, RANDOM
+from hvdarts.nas.methods import (
+    ALIASES,
+    DEFAULT_METHOD,
+    METHODS,
+    RANDOM_METHOD,
+    TRAINING_FREE_METHODS,
+    USER_METHOD,
+)
 from hvdarts.nas.methods.options import MethodSpecificOptions
-from hvdarts.nas.spaces.catalog import DARTS, MOST_NODES, SPACES, space_options
-from hvdarts.nas.spaces.space import NONE, Space, edges_of
+from hvdarts.nas.spaces.catalog import DARTS_CANDIDATES, MAX_NODES, SPACES, space_options
+from hvdarts.nas.spaces.space import NONE, SearchSpace, possible_edges
 from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.options import flag_name, option, options_with
@@ -32,10 +39,13 @@ class SpaceOptions:
         Trait.DEFINES_SUPERNET, section="space", metavar="|".join([*SPACES, "FILE.toml"]),
     )  # fmt: skip
     candidates: tuple[str, ...] = option(
-        DARTS, "The candidate operations of each edge.", Trait.DEFINES_SUPERNET, metavar="NAME"
+        DARTS_CANDIDATES,
+        "The candidate operations of each edge.",
+        Trait.DEFINES_SUPERNET,
+        metavar="NAME",
     )
     nodes: int = option(
-        4, "Intermediate nodes in a cell.", Trait.DEFINES_SUPERNET, least=1, most=MOST_NODES
+        4, "Intermediate nodes in a cell.", Trait.DEFINES_SUPERNET, least=1, most=MAX_NODES
     )
     edges: tuple[str, ...] = option(
         (), "The candidates of each edge, if the edges differ.",
@@ -130,7 +140,7 @@ class MethodOptions:
     """Options that choose the search method and split the images between the weights and α."""
 
     method: str = option(
-        DEFAULT,
+        DEFAULT_METHOD,
         "The search method, or a file with one subclass of hvdarts.nas.Method. The recipe sets "
         "it.",
         section="search", metavar="NAME|FILE.py",
@@ -160,7 +170,7 @@ class SearchOptions(
 
     command, default_recipe, init_recipe = "search", recipes.DEFAULT_RECIPE, recipes.INIT_RECIPE
     recipe_folder, papers, superseded = recipes.FOLDER, recipes.PAPERS, recipes.SUPERSEDED
-    recipes_without_data = (RANDOM,)
+    recipes_without_data = (RANDOM_METHOD,)
     curves = (
         ("Architecture/Entropy_normal", "entropy_normal", 1),
         ("Architecture/Entropy_reduce", "entropy_reduce", 1),
@@ -195,11 +205,13 @@ class SearchOptions(
 
     @staticmethod
     def expand_shorthands(overrides: Overrides) -> Overrides:
-        name = overrides.get("method", DEFAULT)
+        name = overrides.get("method", DEFAULT_METHOD)
         if name.endswith(".py"):
-            return overrides | {"method": OWN, "method_file": name}
-        known = [*METHODS, *DRAWN]
-        is_user_method = name == OWN and "method_file" in overrides  # As a config.toml stores it.
+            return overrides | {"method": USER_METHOD, "method_file": name}
+        known = [*METHODS, *TRAINING_FREE_METHODS]
+        is_user_method = (
+            name == USER_METHOD and "method_file" in overrides
+        )  # As a config.toml stores it.
         if name not in (*known, *ALIASES) and not is_user_method:
             raise UsageError(
                 f"--method cannot be {name!r}. Give FILE.py, or choose from: {', '.join(known)}."
@@ -218,7 +230,7 @@ class SearchOptions(
     @staticmethod
     def add_implied_values(values: Overrides, stated: Overrides, flags: Overrides) -> Overrides:
         """Return `values` with the candidates and nodes of --space in place of the recipe's."""
-        values = values | {"method_file": None} if values.get("method") != OWN else values
+        values = values | {"method_file": None} if values.get("method") != USER_METHOD else values
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
             return values
         name, requested = values.get("space", "darts"), flags if "space" in flags else stated
@@ -239,20 +251,20 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
     unresolved_type = SearchOptions
 
     @property
-    def first_space(self) -> Space:
+    def first_space(self) -> SearchSpace:
         """The search space of the first stage, before any candidate is pruned."""
         skeleton = "nb201" if self.space == "nb201" else "darts"
-        uniform = Space.alike(self.candidates, self.nodes, skeleton)
+        uniform = SearchSpace.uniform(self.candidates, self.nodes, skeleton)
         if not self.edges:
             return uniform
         names, count = [tuple(edge.split()) for edge in self.edges], len(uniform.edges)
         offered = (tuple(names[i : i + count]) for i in range(0, len(names), count))
-        return Space(self.candidates, tuple(offered), self.nodes, skeleton)
+        return SearchSpace(self.candidates, tuple(offered), self.nodes, skeleton)
 
     @property
     def label(self) -> str:
         """The method's name in tables: the recipe's name, unless --method chose another."""
-        if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT):
+        if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT_METHOD):
             return self.recipe
         names = {method: name for name, method in ALIASES.items()}
         return Path(self.method_file or "").name or names.get(self.method, self.method)
@@ -268,7 +280,7 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
             )
         inputs = 1 if self.space == "nb201" else 2
         edges = [set(edge.split()) for edge in self.edges]
-        if len(edges) not in (0, inputs * len(edges_of(self.nodes, inputs))) or not all(
+        if len(edges) not in (0, inputs * len(possible_edges(self.nodes, inputs))) or not all(
             edge and edge <= set(self.candidates) for edge in edges
         ):
             raise UsageError(

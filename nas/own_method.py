@@ -5,13 +5,13 @@ from pathlib import Path
 
 from hvdarts.models.ops.user_file import import_file
 from hvdarts.nas.method import Method
-from hvdarts.nas.methods import METHODS, OWN
+from hvdarts.nas.methods import METHODS, USER_METHOD
 from hvdarts.utils.errors import UsageError, suggestion
 
 EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
 
 
-def read_method(path: str) -> tuple[type[Method], dict[str, str]]:
+def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
     """Import a user's method file, and return its `Method` subclass and the hashes of its code.
 
     The hashes are keyed by file name, and cover the user's other files that it imports. Raises a
@@ -36,21 +36,21 @@ def read_method(path: str) -> tuple[type[Method], dict[str, str]]:
         hint = "" if name.startswith("_") else suggestion(name, hooks)
         if hint and hint.split()[-1].rstrip("?") not in vars(user_class):
             raise UsageError(
-                f"--method {path}: {name}{place_of(user_class, name)} is not a hook, so it would "
+                f"--method {path}: {name}{line_suffix(user_class, name)} is not a hook, so it would "
                 f"never be called.{hint} If it is a helper, start its name with _."
             )
     return user_class, hashes
 
 
-def method_class(name: str, file: str | None) -> type[Method]:
+def find_method_class(name: str, file: str | None) -> type[Method]:
     """Return the built-in method class called `name`, or the user-defined one in `file`."""
-    if name == OWN:
-        return read_method(str(file))[0]
+    if name == USER_METHOD:
+        return import_method_file(str(file))[0]
     module_name, class_name = METHODS[name].split(".")
     return getattr(importlib.import_module(f"hvdarts.nas.methods.{module_name}"), class_name)
 
 
-def place_of(method: Method | type[Method], hook: str) -> str:
+def line_suffix(method: Method | type[Method], hook: str) -> str:
     """Return " (line N)" for a hook that the user wrote, or "" for a built-in one."""
     code = getattr(getattr(method, hook), "__code__", None)
     if code is None or Path(code.co_filename).is_relative_to(Path(__file__).parent):

@@ -1,16 +1,16 @@
 """Writes the lines that describe a search in the plan, which is printed when a run starts."""
 
-from hvdarts.nas.learning.stages import Stages
+from hvdarts.nas.learning.stages import SearchStages
 from hvdarts.nas.method import Method
 from hvdarts.nas.spaces.budget import Budget
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runtime import job_report
 from hvdarts.utils.options import flag_name
 
-LEFT_OUT = "The estimate leaves out the method's own work between epochs."
+ESTIMATE_CAVEAT = "The estimate leaves out the method's own work between epochs."
 
 
-def _stage_lines(stages: Stages) -> list[str]:
+def _stage_lines(stages: SearchStages) -> list[str]:
     """Return one line describing each stage, or none if the search has only one stage."""
     if len(stages.all) == 1:
         return []
@@ -28,9 +28,9 @@ def _stage_lines(stages: Stages) -> list[str]:
     return lines
 
 
-def plan_lines(experiment: Experiment, stages: Stages, budget: Budget | None) -> list[str]:
+def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | None) -> list[str]:
     """Return the plan's lines about the supernet, the method, the search space and the budget."""
-    options, spec, method_class = stages.options, experiment.network, stages.hooks.kind
+    options, spec, method_class = stages.options, experiment.network, stages.hooks.method_class
     space, alpha_training = options.first_space, "with no α"
     if method_class.learns:
         alpha_training = f"{'second' if options.unrolled else 'first'} order, from epoch "
@@ -50,7 +50,7 @@ def plan_lines(experiment: Experiment, stages: Stages, budget: Budget | None) ->
         limits = ", ".join(
             f"{flag_name(name)} {limit:,.10g}" for name, limit in budget.limits.items()
         )
-        lines.append(f"Budget: {limits}, for the final network ({budget.outline})")
+        lines.append(f"Budget: {limits}, for the final network ({budget.network_summary})")
     if method_class.sparse:
         lines.append(
             "CUDA graphs are off, since this method runs different candidates in each step."
@@ -60,6 +60,6 @@ def plan_lines(experiment: Experiment, stages: Stages, budget: Budget | None) ->
         for name in ("before_epoch", "after_epoch")
     )
     if options.dry_run is not None and any(overridden):
-        lines.append(LEFT_OUT)
-        job_report.record_caveat(LEFT_OUT)
+        lines.append(ESTIMATE_CAVEAT)
+        job_report.record_caveat(ESTIMATE_CAVEAT)
     return lines

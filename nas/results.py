@@ -18,7 +18,7 @@ from hvdarts.nas.final import training_flags
 from hvdarts.nas.options import BudgetOptions, ResolvedSearch
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.nas.spaces.rules import count_skips, count_weightless_edges, has_collapsed
-from hvdarts.nas.spaces.space import NONE, Space
+from hvdarts.nas.spaces.space import NONE, SearchSpace
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.shared_data import data_flags
@@ -30,7 +30,7 @@ DIVERGED_LOSS = 100  # Guessing among a million classes has a loss of 14.
 COLLAPSED = "it has collapsed, with no weights on over half of its normal edges"
 
 
-def cell_row(space: Space, cells: Cells, weights: Tensor) -> MetricsRow:
+def cell_metrics(space: SearchSpace, cells: Cells, weights: Tensor) -> MetricsRow:
     """Return the fields that a search adds to a row of metrics.jsonl: cell, entropies and weights.
 
     The weights have a column for each candidate of the space, with None where an edge lacks it.
@@ -57,12 +57,12 @@ def cell_row(space: Space, cells: Cells, weights: Tensor) -> MetricsRow:
     }
 
 
-def is_finite(row: MetricsRow) -> bool:
+def has_finite_loss(row: MetricsRow) -> bool:
     """Return whether the validation loss in a row of metrics is finite."""
     return row["val_loss"] is not None and math.isfinite(row["val_loss"])
 
 
-def _took_a_step(row: MetricsRow) -> bool:
+def _has_applied_step(row: MetricsRow) -> bool:
     """Return whether any training step behind a row of metrics was applied instead of skipped.
 
     A skipped step adds nothing to the training metrics, so they stay 0 if all were skipped.
@@ -70,12 +70,12 @@ def _took_a_step(row: MetricsRow) -> bool:
     return bool(row["train_loss"] or row["train_top1"])
 
 
-def _unlearnt(options: ResolvedSearch, progress: RunProgress, learns: bool) -> str | None:
+def _untrained_warning(options: ResolvedSearch, progress: RunProgress, learns: bool) -> str | None:
     """Return a warning if the architecture has not been updated yet, so that the cell is random."""
     # A method without α scores its candidates only at the end of an epoch.
     rows = progress.history + progress.evaluations if learns else progress.history
     rows = [row for row in rows if row["epoch"] > options.arch_start_epoch]
-    if any(map(_took_a_step, rows)):
+    if any(map(_has_applied_step, rows)):
         return None
     reason = f"the architecture learns only from epoch {options.arch_start_epoch + 1}"
     if rows:
@@ -85,18 +85,18 @@ def _unlearnt(options: ResolvedSearch, progress: RunProgress, learns: bool) -> s
     return f"it is only the random start, as {reason}"
 
 
-def _diverged(progress: RunProgress, row: MetricsRow) -> str | None:
+def _divergence_warning(progress: RunProgress, row: MetricsRow) -> str | None:
     """Return a warning if the search has diverged, judging by its latest `row` of metrics."""
-    if not is_finite(row):
+    if not has_finite_loss(row):
         return "its search diverged, and the supernet's outputs are not finite"
-    if progress.history and not _took_a_step(progress.history[-1]):
+    if progress.history and not _has_applied_step(progress.history[-1]):
         return "its search diverged, and all steps of the last epoch were not finite"
     if row["train_loss"] > DIVERGED_LOSS:
         return f"its search diverged, to a training loss of {row['train_loss']:.3g}"
     return None
 
 
-def doubts(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list[str]:
+def search_warnings(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list[str]:
     """Return the search warnings: the reasons why the latest derived cell should not be trusted.
 
     Each is a phrase that can follow "this cell is doubtful: ".
@@ -105,8 +105,8 @@ def doubts(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list
     if not row:
         return []
     warnings = [
-        _unlearnt(options, progress, learns),
-        _diverged(progress, row),
+        _untrained_warning(options, progress, learns),
+        _divergence_warning(progress, row),
         *row.get("doubts", ()),
     ]
     if has_collapsed(Cells.from_dict(row["cells"])):
@@ -114,7 +114,7 @@ def doubts(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list
     return list(filter(None, warnings))
 
 
-def settings_digest(options: ResolvedSearch) -> str:
+def settings_hash(options: ResolvedSearch) -> str:
     """Return a short hash of the search's options, equal for searches that differ only in seed.
 
     Options that a resume may freely change, such as --epochs, are left out. So are options at their
@@ -127,13 +127,13 @@ def settings_digest(options: ResolvedSearch) -> str:
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
 
 
-def identity(options: ResolvedSearch) -> MetricsRow:
+def identity_fields(options: ResolvedSearch) -> MetricsRow:
     """Return the version, recipe, seed and settings that identify a search in genotype.json."""
     metadata = {"version": GENOTYPE_VERSION, "recipe": options.label, "seed": options.seed}
-    return metadata | {"settings": settings_digest(options)}
+    return metadata | {"settings": settings_hash(options)}
 
 
-def _scope(options: ResolvedSearch) -> str:
+def _scope_hash(options: ResolvedSearch) -> str:
     """Return a short hash of the set of cells that the search could have chosen.
 
     A random search with the same hash has the same space and limits, so it is the fairest baseline.
@@ -149,7 +149,7 @@ def genotype_file(
     cells: Cells, options: ResolvedSearch, extra_fields: MetricsRow
 ) -> dict[str, str]:
     """Return the text of genotype.json, keyed by that file name. Empty fields are left out."""
-    metadata = identity(options) | {"scope": _scope(options)}
+    metadata = identity_fields(options) | {"scope": _scope_hash(options)}
     metadata |= {key: value for key, value in extra_fields.items() if value not in ([], {})}
     if options.operations:
         metadata["operations"] = Path(options.operations).name
@@ -160,7 +160,7 @@ def genotype_file(
     return {GENOTYPE_FILE: "{\n" + ",\n".join(lines) + "\n}\n"}
 
 
-def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
+def collapse_advice(cells: Cells, options: ResolvedSearch) -> str:
     """Return advice on how to avoid a collapsed cell.
 
     It lists only the remedies that this search has not used, and that would change its cell.
@@ -175,11 +175,11 @@ def against_collapse(cells: Cells, options: ResolvedSearch) -> str:
     return f"Such cells train badly. Search {', or '.join(remedies)}."
 
 
-def doubt_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) -> list[str]:
+def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) -> list[str]:
     """Turn search warnings into the lines that the user sees."""
     # Beside another warning, a collapse is only a symptom, so its remedies would not help.
     only_collapsed = len(warnings) == 1 and has_collapsed(cells)
-    remedy = f" {against_collapse(cells, options)}" if only_collapsed else ""
+    remedy = f" {collapse_advice(cells, options)}" if only_collapsed else ""
     collapse = (
         f"the search collapsed: {count_weightless_edges(cells)} of the normal cell's "
         f"{len(cells.normal.edges)} edges are skip connections, pooling or other operations "
@@ -208,20 +208,20 @@ def closing_lines(
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(command)]
 
 
-def files_of(options: ResolvedSearch, progress: RunProgress, learns: bool) -> dict[str, str]:
+def result_files(options: ResolvedSearch, progress: RunProgress, learns: bool) -> dict[str, str]:
     """Return genotype.json for the latest derived cell, or no file before the first validation."""
     row = progress.last_row
     if not row:
         return {}
     epochs = {"epoch": len(progress.history), "epochs": options.epochs}
     extra_fields = epochs | {
-        "doubts": doubts(options, progress, learns),
+        "doubts": search_warnings(options, progress, learns),
         "costs": row.get("costs", {}),
     }
     return genotype_file(Cells.from_dict(row["cells"]), options, extra_fields)
 
 
-def ending(
+def summary_lines(
     options: ResolvedSearch, progress: RunProgress, learns: bool, traits: DataTraits, folder: Path
 ) -> list[str]:
     """Return the lines that a finished search prints: warnings, costs, cell and next command."""
@@ -231,7 +231,7 @@ def ending(
     cells = Cells.from_dict(row["cells"])
     return [
         "These scores are the supernet's. The cell has none until it is trained.",
-        *doubt_lines(cells, options, doubts(options, progress, learns)),
+        *warning_lines(cells, options, search_warnings(options, progress, learns)),
         *cost_lines(row.get("costs", {})),
         *closing_lines(cells, options, traits, folder),
     ]
@@ -245,7 +245,7 @@ def require_result(
     All ranks have the same metrics, so they all raise it.
     """
     row = progress.last_row
-    if row and not is_finite(row):
+    if row and not has_finite_loss(row):
         clip = "" if options.grad_clip else ", or a --grad-clip above 0"
         raise SharedError(
             "The search diverged: the supernet's outputs are not finite, so its cell means "

@@ -16,16 +16,16 @@ from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.nas import method, results
-from hvdarts.nas.deriving import Derived, Deriver
-from hvdarts.nas.final import budget_of
-from hvdarts.nas.learning.hooks import Interrupted
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.learning.learner import Learner
-from hvdarts.nas.learning.stages import Stages, handed_on, pruned_within
-from hvdarts.nas.learning.streams import Streams
+from hvdarts.nas.deriving import CellDeriver, DerivedCell
+from hvdarts.nas.final import build_budget
+from hvdarts.nas.learning.hooks import ScoringInterrupted
+from hvdarts.nas.learning.judge import HeldOutEvaluator
+from hvdarts.nas.learning.learner import Architect
+from hvdarts.nas.learning.stages import SearchStages, inherit_state, prune_space_within_budget
+from hvdarts.nas.learning.streams import BatchStreams
 from hvdarts.nas.opening import search_options
 from hvdarts.nas.plan import plan_lines
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runfolder.checkpoint import Experiment, TrainingState
 from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
@@ -43,7 +43,7 @@ from hvdarts.utils.options import extract_options
 T = TypeVar("T")
 
 
-class Search(Task):
+class SearchTask(Task):
     """Trains a supernet and its architecture parameters (α), deriving a cell at each validation."""
 
     def __init__(
@@ -53,100 +53,111 @@ class Search(Task):
         self.options = options = search_options(experiment)
         self.start, self.world, self.device = start, world, machine.device
         self.traits = dataset_traits(splits)
-        self.stages = Stages(options, experiment.network)
+        self.stages = SearchStages(options, experiment.network)
         task_state = (checkpoint.state.task if checkpoint else start.task) or {}
-        self.budget = budget_of(
+        self.budget = build_budget(
             options, self.traits, experiment.network, task_state.get("budget", {})
         )
         # The latest epoch and step that were started.
         self.epoch, self.step = task_state.get("epoch", 0), task_state.get("step", 0)
         self.begun = task_state.get("begun", -1)  # The last epoch whose `before_epoch` has run.
         self._mixture_top1: float | None = None  # The supernet's latest top-1 in this launch.
-        self._enter(*self.stages.stored(task_state))
-        self.streams = Streams(splits, experiment.preprocessing, options, machine, self.optimizer)
+        self._build_stage(*self.stages.stored_stage(task_state))
+        self.streams = BatchStreams(
+            splits, experiment.preprocessing, options, machine, self.optimizer
+        )
         super().__init__(self.optimizer, self.streams.weights.sampler)
         self.sources = self.streams.weights.sources
 
-    def _enter(self, stage: int, space: Space) -> None:
+    def _build_stage(self, stage: int, space: SearchSpace) -> None:
         """Build the supernet, the architecture parameters and the optimizers for a stage."""
         self.stage, options, budget = stage, self.options, self.budget
         self.supernet, self.architecture = self.stages.build(stage, space)
-        self.supernet.placed(self.device)
+        self.supernet.to_device(self.device)
         self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Weights only.
         self.weights, self.method = (
             WeightState(self.supernet, self.optimizer),
             self.architecture.method,
         )
         penalty = budget and budget.penalty(space)
-        self.learner = Learner(
+        self.architect = Architect(
             self.supernet,
             self.architecture,
             self.optimizer,
             warn=lambda text: self.warnings.append(text),
-            cost=(lambda alpha: options.budget_weight * penalty(alpha)) if penalty else None,
+            budget_penalty=(lambda alpha: options.budget_weight * penalty(alpha))
+            if penalty
+            else None,
         )
 
-    def _reach(self, epoch: int) -> None:
+    def _advance_to_epoch(self, epoch: int) -> None:
         """Move on to the stage that contains `epoch`, pruning the candidates as the stage asks.
 
         All ranks must call this together.
         """
         while self.stage < self.stages.progress(epoch).stage:
-            previous, stage = self.learner, self.stages.all[self.stage + 1]
-            scores = self.architecture.scores(self._now)
-            space = pruned_within(previous.architecture.space, scores, stage.keep, self.budget)
+            previous, stage = self.architect, self.stages.all[self.stage + 1]
+            scores = self.architecture.scores(self._hook_progress)
+            space = prune_space_within_budget(
+                previous.architecture.space, scores, stage.keep, self.budget
+            )
             with synchronised_errors(self.world):
-                self._enter(self.stage + 1, space)
+                self._build_stage(self.stage + 1, space)
             next_stage = self.supernet, self.architecture, self.stages.seed(self.stage)
-            self._take(None if stage.afresh else handed_on(previous, *next_stage))
+            self._load_state(None if stage.afresh else inherit_state(previous, *next_stage))
         self.epoch = epoch
 
     @property
-    def _now(self) -> method.Progress:
+    def _hook_progress(self) -> method.Progress:
         """Return the current stage, epoch and step, as the method's hooks receive them."""
         return self.stages.progress(self.epoch, self.step)
 
-    def _whole_or_not_at_all(self, work: Callable[[], T | None]) -> T | None:
+    def _run_or_roll_back(self, work: Callable[[], T | None]) -> T | None:
         """Run `work`. If a stop interrupts it, undo its changes to α and the method's state.
 
         Interrupted work returns None, and runs again after the resume.
         """
-        snapshot = self.architecture.copied()
-        with suppress(Interrupted):
+        snapshot = self.architecture.clone_state_dict()
+        with suppress(ScoringInterrupted):
             result = work()
             if result is not None:
                 return result
         self.architecture.load_state_dict(snapshot)
         return None
 
-    def _notify(self, hook: str, *scoring: Any) -> bool:
+    def _run_callback(self, hook: str, *scoring: Any) -> bool:
         """Call the method's `before_epoch`, `before_step` or `after_epoch` hook, and return True.
 
         `scoring` is the damage ledger and the progress callback, without which the hook cannot
         score.
         """
-        seed = self.architecture.seed(hook, self._now)
-        self.architecture.notify(
-            hook, Judge(self.learner, self.streams.alpha, seed, *scoring), self._now
+        seed = self.architecture.seed(hook, self._hook_progress)
+        self.architecture.run_callback(
+            hook,
+            HeldOutEvaluator(self.architect, self.streams.alpha, seed, *scoring),
+            self._hook_progress,
         )
         return True
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
         """Enter the epoch's stage and run `before_epoch` once. Return False if interrupted."""
-        self._reach(epoch)
-        work = partial(self._notify, "before_epoch", ledger, after_round)
-        if self.begun < epoch and self._whole_or_not_at_all(work):
+        self._advance_to_epoch(epoch)
+        work = partial(self._run_callback, "before_epoch", ledger, after_round)
+        if self.begun < epoch and self._run_or_roll_back(work):
             self.begun = epoch
         return self.begun == epoch
 
     def train(self, epoch: int, cursor: int, turns: Iterator[StepContext]) -> Iterator[StepResult]:
         """Train for the rest of an epoch, and yield the result of each bilevel step."""
-        self._reach(epoch)
-        optimizer, sampler, learner = self.optimizer, self.sampler, self.learner
-        learns, decay_epochs = learner.learns_in(self._now.epoch), self.stages.decay_of(self.stage)
+        self._advance_to_epoch(epoch)
+        optimizer, sampler, learner = self.optimizer, self.sampler, self.architect
+        learns, decay_epochs = (
+            learner.trains_alpha_in(self._hook_progress.epoch),
+            self.stages.lr_decay_epochs(self.stage),
+        )
         schedule = replace(extract_options(Schedule, self.options), epochs=len(decay_epochs))
         self.supernet.train()
-        learner.record(self._now.epoch, self.streams.pass_sizes(learns))
+        learner.capture_graphs(self._hook_progress.epoch, self.streams.micro_batch_sizes(learns))
 
         def update(rates: LrSetting, turn: StepContext) -> UpdateResult:
             self.streams.feed.prefetch()
@@ -157,14 +168,14 @@ class Search(Task):
             optimizer.begin_step()
             batches, self.step = self.streams.batches(turn, learns), turn.number
             restore = self.architecture.state_restorer()
-            self._notify("before_step")
+            self._run_callback("before_step")
             seed = derive_seed(self.options.seed, Purpose.SEARCH, turn.number)
             torch.manual_seed(seed + self.world.rank)  # A candidate may use random numbers.
             rates = schedule.step_settings(
                 epoch - decay_epochs.start, turn.step.index_in_epoch, sampler.steps_per_epoch
             )
             outcome, metrics = learner.step(
-                *batches, rates, self._now, partial(update, rates, turn)
+                *batches, rates, self._hook_progress, partial(update, rates, turn)
             )
             if not outcome.applied:
                 restore()
@@ -188,26 +199,26 @@ class Search(Task):
             )
 
     def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
-        mixing = self.architecture.mixing(self._now).detach()
+        mixing = self.architecture.mixing(self._hook_progress).detach()
         score = self._score(mixing, self.method.sparse, ledger, after_round)
         self._mixture_top1 = score.top1 if score else None
         return score
 
-    def _derived(self, final: bool) -> Derived:
+    def _derive_cell(self, final: bool) -> DerivedCell:
         """Derive the current cell on rank 0, and return it on every rank.
 
         All ranks must call this together. Only rank 0 derives, because latency measurements would
         differ between ranks.
         """
-        architecture, scores = self.architecture, self.architecture.scores(self._now)
+        architecture, scores = self.architecture, self.architecture.scores(self._hook_progress)
         limits = self.options.max_skips, self.budget, self.method.by_source
-        deriver = Deriver(architecture.space, architecture.rule, *limits)
+        deriver = CellDeriver(architecture.space, architecture.choose, *limits)
         derived = run_on_rank_0(self.world, lambda: deriver.derive(scores, final))
         empty = [architecture.space.kinds[kind] for kind in architecture.empty_kinds(scores)]
         if not empty:
             return derived
         warning = f"its method keeps no {' or '.join(empty)} cell, so the strongest edges stand in"
-        return replace(derived, doubts=[*derived.doubts, warning])
+        return replace(derived, warnings=[*derived.warnings, warning])
 
     def extra_row_fields(
         self,
@@ -223,43 +234,45 @@ class Search(Task):
         """
 
         def work() -> MetricsRow | None:
-            validated_mixing, new_val_fields = self.architecture.mixing(self._now), {}
+            validated_mixing, new_val_fields = self.architecture.mixing(self._hook_progress), {}
             if ends_epoch:
-                self._notify("after_epoch", ledger, after_round)
+                self._run_callback("after_epoch", ledger, after_round)
             if self.method.sparse and not torch.equal(
-                validated_mixing, self.architecture.mixing(self._now)
+                validated_mixing, self.architecture.mixing(self._hook_progress)
             ):
                 # `after_epoch` has picked other candidates, so the row needs their validation.
                 new_score = self.evaluate(ledger, after_round)
                 if new_score is None:
                     return None
                 new_val_fields = new_score.as_row("val_")
-            derived = self._derived(final=progress.epoch + ends_epoch >= self.options.epochs)
-            cell_mixing = self.architecture.spread(derived.kept.float())
+            derived = self._derive_cell(final=progress.epoch + ends_epoch >= self.options.epochs)
+            cell_mixing = self.architecture.to_columns(derived.kept.float())
             cell_score = self._score(cell_mixing, True, ledger, after_round)
             if cell_score is None:
                 return None
-            weights = self.architecture.weights(self._now)
+            weights = self.architecture.weights(self._hook_progress)
             mixture_top1 = self._mixture_top1
             mixture_top1 = (
                 (progress.last_row or {})["val_top1"] if mixture_top1 is None else mixture_top1
             )
-            return results.cell_row(self.architecture.space, derived.cells, weights) | {
+            return results.cell_metrics(self.architecture.space, derived.cells, weights) | {
                 **new_val_fields,
                 "stage": self.stage + 1,
                 "cell_top1": cell_score.top1,
                 "gap_top1": mixture_top1 - cell_score.top1,
                 "costs": derived.costs,
-                "doubts": derived.doubts,
+                "doubts": derived.warnings,
             }
 
-        return self._whole_or_not_at_all(work)
+        return self._run_or_roll_back(work)
 
     def result_files(self, progress: RunProgress) -> dict[str, str]:
-        return results.files_of(self.options, progress, self.method.learns)
+        return results.result_files(self.options, progress, self.method.learns)
 
     def final_lines(self, progress: RunProgress, folder: Path) -> list[str]:
-        return results.ending(self.options, progress, self.method.learns, self.traits, folder)
+        return results.summary_lines(
+            self.options, progress, self.method.learns, self.traits, folder
+        )
 
     def require_result(self, progress: RunProgress) -> None:
         """Raise an error if the finished search diverged, or if its cell exceeds the budget."""
@@ -268,40 +281,42 @@ class Search(Task):
     def describe(self, experiment: Experiment) -> list[str]:
         return plan_lines(experiment, self.stages, self.budget)
 
-    def _take(self, saved: TrainingState | None) -> None:
+    def _load_state(self, saved: TrainingState | None) -> None:
         """Load the weights, α and both optimizers from `saved`, or copy rank 0's if it is None."""
         self.weights.load_state_dict(saved)
         task_state = (saved.task if saved else None) or {}
-        state = task_state.get("architecture") or self.world.broadcast(self.architecture.copied())
+        state = task_state.get("architecture") or self.world.broadcast(
+            self.architecture.clone_state_dict()
+        )
         self.architecture.load_state_dict(state)
-        if task_state.get("optimizer") and self.learner.adam:
-            self.learner.adam.load_state_dict(task_state["optimizer"])
+        if task_state.get("optimizer") and self.architect.adam:
+            self.architect.adam.load_state_dict(task_state["optimizer"])
 
     def load_state_dict(self, saved: TrainingState | None) -> None:
         if saved is None and self.start.weights:  # The weights of the --init-from search.
             task_state = self.start.task or {}
-            state = self.architecture.copied() | task_state["architecture"]
+            state = self.architecture.clone_state_dict() | task_state["architecture"]
             saved = TrainingState(self.start.weights, {}, task=task_state | {"architecture": state})
-        self._take(saved)
+        self._load_state(saved)
 
     def state_dict(self) -> TrainingState | None:
         task_state = {
-            "architecture": self.architecture.copied(),
-            "optimizer": self.learner.adam.state_dict() if self.learner.adam else {},
+            "architecture": self.architecture.clone_state_dict(),
+            "optimizer": self.architect.adam.state_dict() if self.architect.adam else {},
             "supernet": self.supernet.spec.to_dict(),
-            "mixing": self.architecture.mixing(self._now).detach().clone(),
-            "budget": self.budget.measured() if self.budget else {},
+            "mixing": self.architecture.mixing(self._hook_progress).detach().clone(),
+            "budget": self.budget.measurements() if self.budget else {},
             **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
         }
         state = self.weights.state_dict()
         return replace(state, task=task_state) if state else None
 
     def data_wait_seconds(self) -> float:
-        return self.streams.waited
+        return self.streams.wait_seconds
 
     def workload_key(self, epoch: int) -> tuple[int, bool]:
         progress = self.stages.progress(epoch)
-        return progress.stage, self.learner.learns_in(progress.epoch)
+        return progress.stage, self.architect.trains_alpha_in(progress.epoch)
 
     def load_seconds(self) -> float:
         batches_per_step = 2 if self.method.learns else 1

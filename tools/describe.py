@@ -29,7 +29,7 @@ from hvdarts.models.genotype.wiring import Wiring
 from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
 from hvdarts.models.photos import Preprocessing
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.methods.proxies import IMAGES, PROXIES, some_images
+from hvdarts.nas.methods.proxies import PROXIES, PROXY_BATCH_SIZE, sample_proxy_batch
 from hvdarts.runfolder.outputs import PICTURE
 from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.runfolder.rotation import LATEST
@@ -117,13 +117,13 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
     """Yield lines with the untrained network's zero-cost proxy scores, on `data` or on noise."""
     torch.manual_seed(0)
     network, size = build_network(replace(spec, auxiliary=False)), spec.image_size
-    images, source = torch.randn(IMAGES, 3, size, size), "noise (--data gives images)"
+    images, source = torch.randn(PROXY_BATCH_SIZE, 3, size, size), "noise (--data gives images)"
     if data:
         paths = DataPaths(data, training_only=True)
         settings = Preprocessing(
             image_size=size, resize=Preprocessing.default_resize(size, spec.network == "cifar")
         )
-        images, _ = some_images(
+        images, _ = sample_proxy_batch(
             open_dataset(paths, paths.index(), task_splitter=lambda dataset: dataset).train,
             settings,
             0,

@@ -9,15 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.genotype.wiring import Cells
-from hvdarts.nas.learning.hooks import Hooks
+from hvdarts.nas.learning.hooks import HookRunner
 from hvdarts.nas.method import Draws, Progress, SupernetEvaluator
-from hvdarts.nas.spaces.rules import by_node, cells_of, keepable, places, strongest
+from hvdarts.nas.spaces.rules import (
+    candidate_mask,
+    cells_from_mask,
+    darts_rule,
+    mask_unkeepable,
+    split_by_node,
+)
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.draws import Purpose, derive_seed
 
-PADDING = -1e4  # Fills the unused slots of α, on edges that offer fewer candidates than others.
+PADDING_ALPHA = (
+    -1e4
+)  # Fills the unused slots of α, on edges that offer fewer candidates than others.
 # Within one step, each of these purposes and hooks gets different random numbers.
-OCCASIONS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
+SEED_STREAMS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 
 
 class ColumnLayout:
@@ -35,7 +43,7 @@ class ColumnLayout:
 
     def _padded_columns(self, kind: int, edge: int) -> list[int]:
         """Return an edge's columns. Its padding goes to a spare column, which is later dropped."""
-        columns, spare = self.spec.columns_on(kind, edge), len(self.spec.columns)
+        columns, spare = self.spec.edge_columns(kind, edge), len(self.spec.columns)
         offered = len(columns) - len(self.spec.extras)
         padding = [spare for _ in range(offered, self.spec.space.shape[2])]
         return columns[:offered] + padding + columns[offered:]
@@ -59,15 +67,15 @@ class Architecture(nn.Module):
     CPU, and its state dict is its complete state.
     """
 
-    def __init__(self, hooks: Hooks, spec: SupernetSpec) -> None:
+    def __init__(self, hooks: HookRunner, spec: SupernetSpec) -> None:
         """Initialise α, β and the method's state, using torch's global random generator."""
         super().__init__()
         self.hooks, self.method, self.spec, self.space = hooks, hooks.method, spec, spec.space
         shape, options = self.space.shape, self.method.options
-        self.spread = ColumnLayout(spec)
+        self.to_columns = ColumnLayout(spec)
         self.alpha = self.beta = None
         if self.method.learns:
-            initial_alpha = hooks.checked("start", hooks.call("start", shape), shape)
+            initial_alpha = hooks.check_tensor("start", hooks.call("start", shape), shape)
             self.alpha = nn.Parameter(
                 initial_alpha.detach().to(torch.get_default_dtype(), copy=True)
             )
@@ -83,20 +91,20 @@ class Architecture(nn.Module):
             if hasattr(self, name) or hasattr(self.method, name):
                 raise hooks.error("state", f"uses the name {name}, which is already taken")
             self.register_buffer(name, value.detach().clone())
-        hooks.seal(self._buffers)
-        self._padding = places(self.space, "")
+        hooks.freeze_attributes(self._buffers)
+        self._padding = candidate_mask(self.space, "")
 
     def current_alpha(self) -> Tensor:
         """Return α as hooks receive it: padding is masked, and a method without α gets zeros."""
         alpha = torch.zeros(self.space.shape) if self.alpha is None else self.alpha
-        return alpha.masked_fill(self._padding, PADDING)
+        return alpha.masked_fill(self._padding, PADDING_ALPHA)
 
     def seed(self, stream: str, progress: Progress) -> int:
         """Return the random seed for one purpose or hook in the current step.
 
         `before_step` is not in `SEED_STREAMS`, and gets the step's base seed.
         """
-        keys = [OCCASIONS.index(stream)] if stream in OCCASIONS else []
+        keys = [SEED_STREAMS.index(stream)] if stream in SEED_STREAMS else []
         return derive_seed(self.method.options.seed, Purpose.SEARCH, progress.step, *keys)
 
     def state_restorer(self) -> Callable[[], None]:
@@ -109,7 +117,7 @@ class Architecture(nn.Module):
 
         return restore
 
-    def _asked(self, hook: str, progress: Progress, *args: Any, seed: int) -> Any:
+    def _call_with_alpha(self, hook: str, progress: Progress, *args: Any, seed: int) -> Any:
         """Call a hook that takes α as its first argument, and return its result.
 
         If the call is only for scoring, its changes to the method's state are undone, so that a
@@ -122,30 +130,32 @@ class Architecture(nn.Module):
             restore()
         return result
 
-    def notify(self, hook: str, evaluator: SupernetEvaluator, progress: Progress) -> None:
+    def run_callback(self, hook: str, evaluator: SupernetEvaluator, progress: Progress) -> None:
         """Call `before_epoch`, `before_step` or `after_epoch`, seeded and without gradients."""
         seed = self.seed(hook, progress)
         with torch.no_grad():
             self.hooks.call(hook, evaluator, Draws(seed), progress, seed=seed)
 
-    def with_beta(self, weights: Tensor) -> Tensor:
+    def apply_beta(self, weights: Tensor) -> Tensor:
         """Apply PC-DARTS's edge normalisation: scale a node's edges by the softmax of their β."""
         if self.beta is None:
             return weights
-        shares = torch.cat([node.softmax(1) for node in by_node(self.space, self.beta)], dim=1)
+        shares = torch.cat(
+            [node.softmax(1) for node in split_by_node(self.space, self.beta)], dim=1
+        )
         shares = shares if len(weights) == len(shares) else shares[self.spec.kinds]
         return weights * shares.unsqueeze(2)
 
     def mixing(self, progress: Progress) -> Tensor:
         """Return the mixing weights for the supernet's forward pass, as cells × edges × columns."""
         seed, (kinds, edges, slots) = self.seed(progress.purpose, progress), self.space.shape
-        weights = self._asked("mixing", progress, Draws(seed), seed=seed)
+        weights = self._call_with_alpha("mixing", progress, Draws(seed), seed=seed)
         shapes = [(n, edges, slots + len(self.spec.extras)) for n in (kinds, self.spec.layers)]
-        weights = self.hooks.checked("mixing", weights, *shapes)
+        weights = self.hooks.check_tensor("mixing", weights, *shapes)
         if progress.purpose == "alpha" and self.hooks.file and not weights.requires_grad:
             raise self.hooks.error("mixing", "passes no gradient to alpha, so nothing is learnt")
-        return self.spread(
-            self.with_beta(weights if weights.is_floating_point() else weights.float())
+        return self.to_columns(
+            self.apply_beta(weights if weights.is_floating_point() else weights.float())
         )
 
     def penalty(self, progress: Progress) -> Tensor:
@@ -153,33 +163,35 @@ class Architecture(nn.Module):
         seed = self.seed("alpha", progress) + 1
         value = self.hooks.call("penalty", self.current_alpha(), progress, seed=seed)
         value = torch.tensor(float(value)) if isinstance(value, int | float) else value
-        return self.hooks.checked("penalty", value, (), (1,)).sum()
+        return self.hooks.check_tensor("penalty", value, (), (1,)).sum()
 
     @torch.no_grad()
-    def _summary(self, hook: str, progress: Progress) -> Tensor:
+    def _call_for_scoring(self, hook: str, progress: Progress) -> Tensor:
         """Call the `weights` or `scores` hook, and return its result as floats in α's shape."""
         progress = replace(progress, purpose="score")
         seed = self.seed("score", progress)
-        values = self._asked(hook, progress, seed=seed)
-        values = self.hooks.checked(hook, values, self.space.shape)
+        values = self._call_with_alpha(hook, progress, seed=seed)
+        values = self.hooks.check_tensor(hook, values, self.space.shape)
         return values if values.is_floating_point() else values.float()
 
     def weights(self, progress: Progress) -> Tensor:
         """Return the candidates' weights for the run's records, with 0 in the padding."""
-        return self._summary("weights", progress).masked_fill(self._padding, 0)
+        return self._call_for_scoring("weights", progress).masked_fill(self._padding, 0)
 
     @torch.no_grad()
     def scores(self, progress: Progress) -> Tensor:
         """Return the candidates' scores for pruning and deriving, with -∞ in the padding."""
-        scores = self.with_beta(self._summary("scores", progress))
+        scores = self.apply_beta(self._call_for_scoring("scores", progress))
         return scores.masked_fill(self._padding, -math.inf)
 
-    def chosen(self, scores: Tensor) -> Tensor:
+    def method_choice(self, scores: Tensor) -> Tensor:
         """Return the mask of candidates that the method's `derive` keeps, which may leave a cell
         empty.
         """
         kept = self.hooks.call("derive", scores.clone(), seed=0)
-        kept = self.hooks.checked("derive", kept, self.space.shape).bool() & (scores != -math.inf)
+        kept = self.hooks.check_tensor("derive", kept, self.space.shape).bool() & (
+            scores != -math.inf
+        )
         if self.space.skeleton == "nb201" and kept.sum(2).max() > 1:
             raise self.hooks.error(
                 "derive", "keeps two candidates on one edge, but NAS-Bench-201 allows only one"
@@ -190,23 +202,23 @@ class Architecture(nn.Module):
         """Return the kinds of cell in which the method keeps no edge that reads an input of the
         cell.
         """
-        kept = self.chosen(scores) & (keepable(self.space, scores) != -math.inf)
+        kept = self.method_choice(scores) & (mask_unkeepable(self.space, scores) != -math.inf)
         reads_input = [source < self.space.inputs for _, source in self.space.edges]
         return [kind for kind, cell_mask in enumerate(kept) if not cell_mask[reads_input].any()]
 
-    def rule(self, scores: Tensor) -> Tensor:
+    def choose(self, scores: Tensor) -> Tensor:
         """Return the mask of candidates to keep: by the method's rule, or DARTS's if a cell is
         empty.
         """
-        kept = self.chosen(scores)
+        kept = self.method_choice(scores)
         for kind in self.empty_kinds(scores):
-            kept[kind] = strongest(self.space, scores)[kind]
+            kept[kind] = darts_rule(self.space, scores)[kind]
         return kept
 
     def cells(self, kept: Tensor, scores: Tensor) -> Cells:
         """Build the cells whose operations are marked in `kept`."""
-        return cells_of(self.space, kept, scores, self.method.by_source)
+        return cells_from_mask(self.space, kept, scores, self.method.by_source)
 
-    def copied(self) -> dict[str, Tensor]:
+    def clone_state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the state dict that later updates do not change."""
         return {key: value.clone() for key, value in self.state_dict().items()}

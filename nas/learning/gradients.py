@@ -11,12 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hvdarts.nas.learning.passes import Wanted
+from hvdarts.nas.learning.passes import GradientTarget
 
-RADIUS = 0.01  # How far the finite difference moves the weights: ε‖v‖ in the DARTS paper.
+FINITE_DIFFERENCE_RADIUS = (
+    0.01  # How far the finite difference moves the weights: ε‖v‖ in the DARTS paper.
+)
 
 
-class Gradients(NamedTuple):
+class FlatGradients(NamedTuple):
     """The gradients of the weights and of the architecture parameters, each as one flat vector.
 
     A gradient that was not requested may hold anything, and the next call may overwrite both.
@@ -27,22 +29,22 @@ class Gradients(NamedTuple):
 
 
 # Runs this rank's micro-batches of one batch, and returns the gradients of the mean loss.
-Passes = Callable[[Wanted], Gradients]
-Average = Callable[[Tensor], Tensor]  # Averages a tensor over the ranks, possibly in place.
+GradientFn = Callable[[GradientTarget], FlatGradients]
+AverageFn = Callable[[Tensor], Tensor]  # Averages a tensor over the ranks, possibly in place.
 
 
 class VirtualStep(NamedTuple):
     """The settings and state of the weights' SGD, from which second order simulates one step."""
 
-    rate: float
+    lr: float
     momentum: float
     weight_decay: float
     velocity: Tensor | None  # The flat momentum buffer; None before the first step.
 
 
-def first_order(validation: Passes, average: Average) -> Tensor:
+def first_order(validation: GradientFn, average: AverageFn) -> Tensor:
     """Return the first-order gradient ∇α L_val(w, α), averaged over the ranks."""
-    return average(validation(Wanted.ARCHITECTURE).architecture.clone())
+    return average(validation(GradientTarget.ARCHITECTURE).architecture.clone())
 
 
 @torch.no_grad()
@@ -51,7 +53,7 @@ def _virtual_weights(weights: Tensor, gradient: Tensor, step: VirtualStep) -> Te
     direction = gradient + step.weight_decay * weights
     if step.velocity is not None:
         direction += step.momentum * step.velocity
-    return weights - step.rate * direction
+    return weights - step.lr * direction
 
 
 @contextmanager
@@ -66,9 +68,9 @@ def _restoring(*tensors: Tensor) -> Iterator[None]:
 
 
 def second_order(
-    training: Passes,
-    validation: Passes,
-    average: Average,
+    training: GradientFn,
+    validation: GradientFn,
+    average: AverageFn,
     weights: Tensor,
     statistics: Sequence[Tensor],
     step: VirtualStep,
@@ -80,20 +82,22 @@ def second_order(
     from the three passes over the training batch, but not from the pass at w′. The finite
     difference is far below what fp16 and bf16 resolve, so its passes need fp32.
     """
-    virtual_weights = _virtual_weights(weights, average(training(Wanted.WEIGHTS).weights), step)
+    virtual_weights = _virtual_weights(
+        weights, average(training(GradientTarget.WEIGHTS).weights), step
+    )
     with _restoring(weights, *statistics):
         weights.copy_(virtual_weights)
-        v, direct = (gradient.clone() for gradient in validation(Wanted.BOTH))
+        v, direct = (gradient.clone() for gradient in validation(GradientTarget.BOTH))
     v = average(v)
-    epsilon = RADIUS / v.norm().clamp(min=1e-12)
+    epsilon = FINITE_DIFFERENCE_RADIUS / v.norm().clamp(min=1e-12)
 
     def gradient_at(distance: Tensor) -> Tensor:
         with _restoring(weights):
             weights.add_(distance * v)
-            return training(Wanted.ARCHITECTURE).architecture.clone()
+            return training(GradientTarget.ARCHITECTURE).architecture.clone()
 
     # A stochastic candidate must get the same random numbers on both sides of the difference.
     with torch.random.fork_rng([weights.device] if weights.is_cuda else []):
         above = gradient_at(epsilon)
     below = gradient_at(-epsilon)
-    return average(direct - step.rate * (above - below) / (2 * epsilon.to(direct.device)))
+    return average(direct - step.lr * (above - below) / (2 * epsilon.to(direct.device)))

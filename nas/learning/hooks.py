@@ -11,30 +11,30 @@ from torch import Tensor
 from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.nas.method import Method, Stage
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.own_method import method_class, place_of
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.own_method import find_method_class, line_suffix
+from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runtime.exits import SharedError, explain
 
 
-class Interrupted(Exception):
+class ScoringInterrupted(Exception):
     """Raised when the ranks agree to stop while a hook is scoring the supernet."""
 
 
-class Hooks:
+class HookRunner:
     """Creates an instance of the search method, and calls its hooks with error checking."""
 
-    def __init__(self, options: ResolvedSearch, space: Space) -> None:
+    def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
         self.name, self.file = options.method_file or options.method, options.method_file
-        self._sealed: dict[str, str] = {}
-        self.kind = method_class(options.method, self.file)
-        self.method: Method = self.kind.__new__(self.kind)
+        self._frozen_versions: dict[str, str] = {}
+        self.method_class = find_method_class(options.method, self.file)
+        self.method: Method = self.method_class.__new__(self.method_class)
         # Set here in case a user's __init__ does not call super().__init__.
         vars(self.method).update(options=options, space=space)
         self.call("__init__", options, space)
 
     def error(self, hook: str, problem: str) -> SharedError:
         """Return an error that names the method, the hook and its line, followed by `problem`."""
-        where = f"--method {self.name}: {hook}{place_of(self.kind, hook)}"
+        where = f"--method {self.name}: {hook}{line_suffix(self.method_class, hook)}"
         return SharedError(f"{where} {problem}. Correct the method.")
 
     def call(self, hook: str, *args: Any, seed: int | None = None) -> Any:
@@ -49,16 +49,20 @@ class Hooks:
                     torch.default_generator.manual_seed(seed)
                 result = getattr(self.method, hook)(*args)
         except (Exception, SystemExit) as error:
-            if not self.file or isinstance(error, Interrupted) or explain(error):
+            if not self.file or isinstance(error, ScoringInterrupted) or explain(error):
                 raise
             raise self.error(hook, f"fails with {describe_error(error, Path(self.file))}") from None
-        changed = self._sealed.items() - self._attributes().items() if self._sealed else set()
+        changed = (
+            self._frozen_versions.items() - self._attribute_versions().items()
+            if self._frozen_versions
+            else set()
+        )
         if changed:
             name = min(changed)[0]
             raise self.error(hook, f"changes self.{name}, which a resume would lose. Use state()")
         return result
 
-    def _attributes(self) -> dict[str, str]:
+    def _attribute_versions(self) -> dict[str, str]:
         """Return a string for each mutable attribute of the method, to detect changes made in
         place.
         """
@@ -70,11 +74,11 @@ class Hooks:
                 versions[name] = repr(value)
         return versions
 
-    def seal(self, state: Mapping[str, Tensor | None]) -> None:
+    def freeze_attributes(self, state: Mapping[str, Tensor | None]) -> None:
         """Give the method its `state` tensors, and forbid changes to all its other attributes."""
-        vars(self.method)["_state"], self._sealed = state, self._attributes()
+        vars(self.method)["_state"], self._frozen_versions = state, self._attribute_versions()
 
-    def checked(self, hook: str, value: Any, *shapes: tuple[int, ...]) -> Tensor:
+    def check_tensor(self, hook: str, value: Any, *shapes: tuple[int, ...]) -> Tensor:
         """Return a hook's result, or raise an error unless it is finite and has one of `shapes`."""
         if not isinstance(value, Tensor) or tuple(value.shape) not in shapes:
             actual = type(value).__name__

@@ -7,33 +7,33 @@ import torch
 from torch import Tensor
 
 from hvdarts.inference.evaluation import AfterRound
-from hvdarts.nas.learning.hooks import Interrupted
-from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.learning.hooks import ScoringInterrupted
+from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.method import SupernetEvaluator
 from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runtime.precision import autocast
 from hvdarts.training.data import TrainingData
 
 
-class Judge(SupernetEvaluator):
+class HeldOutEvaluator(SupernetEvaluator):
     """The supernet evaluator that hooks receive as `judge`. It scores on the held-out images."""
 
     def __init__(
         self,
-        learner: Learner,
+        architect: Architect,
         data: TrainingData,
         seed: int,
         ledger: DamagedImageTracker | None = None,
         after_round: AfterRound = lambda done, total: False,
     ) -> None:
         """Create an evaluator. In the middle of an epoch there is no `ledger`, so `top1` fails."""
-        self.supernet, self._learner = learner.supernet, learner
+        self.supernet, self._architect = architect.supernet, architect
         self._data, self._seed, self._ledger, self._after_round = data, seed, ledger, after_round
 
     @property
     def alpha(self) -> Tensor:
         """Return a detached copy of the architecture parameters (α)."""
-        return self._learner.architecture.current_alpha().detach()
+        return self._architect.architecture.current_alpha().detach()
 
     # Scoring seeds each batch, and the ranks have different batches. Forking the generator keeps
     # the hook's later random numbers equal on all ranks.
@@ -49,7 +49,7 @@ class Judge(SupernetEvaluator):
         """
         if self._ledger is None:
             raise RuntimeError("judge.top1 can be called only in before_epoch and after_epoch")
-        architect, data, epoch = self._learner, self._data, self._seed % 2**31
+        architect, data, epoch = self._architect, self._data, self._seed % 2**31
         flat, world, options = (
             architect.optimizer.flat,
             architect.optimizer.world,
@@ -68,8 +68,8 @@ class Judge(SupernetEvaluator):
                     self._ledger.record("val", batch.damaged, batch.outage)
                     hits[-1] += (batch.labels >= 0).sum()
                 for i, weights in enumerate(mixings):
-                    mixing = architecture.spread(
-                        architecture.with_beta(weights.to(flat.weights.dtype))
+                    mixing = architecture.to_columns(
+                        architecture.apply_beta(weights.to(flat.weights.dtype))
                     )
                     inputs = mixing.to(data.device), (mixing != 0).tolist()
                     for batch in micro_batches:
@@ -80,7 +80,7 @@ class Judge(SupernetEvaluator):
                         hits[i] += (logits.argmax(1) == batch.labels).sum()
                     stop = self._after_round(done * len(mixings) + i + 1, len(steps) * len(mixings))
                     if world.sum(torch.tensor([stop], dtype=torch.int32)).item():
-                        raise Interrupted
+                        raise ScoringInterrupted
         finally:
             flat.restore_statistics(statistics)
         total = world.sum(hits.cpu())

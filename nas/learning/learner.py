@@ -15,8 +15,14 @@ from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.inference.loss import SmoothedCrossEntropy, batch_metrics
 from hvdarts.nas.learning.architecture import Architecture
-from hvdarts.nas.learning.gradients import Gradients, Passes, VirtualStep, first_order, second_order
-from hvdarts.nas.learning.passes import Wanted, run_pass
+from hvdarts.nas.learning.gradients import (
+    FlatGradients,
+    GradientFn,
+    VirtualStep,
+    first_order,
+    second_order,
+)
+from hvdarts.nas.learning.passes import GradientTarget, forward_backward
 from hvdarts.nas.method import Progress
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.runtime.machine import exact_fp32
@@ -25,10 +31,14 @@ from hvdarts.training.cuda_graphs import CudaGraphs, GraphFunction
 from hvdarts.training.data import DeviceBatch, dummy_batch
 from hvdarts.utils.options import extract_options
 
-KINDS = (Wanted.WEIGHTS, Wanted.ARCHITECTURE, Wanted.BOTH)  # Only second order needs BOTH.
+GRADIENT_TARGETS = (
+    GradientTarget.WEIGHTS,
+    GradientTarget.ARCHITECTURE,
+    GradientTarget.BOTH,
+)  # Only second order needs BOTH.
 
 
-class Learner:
+class Architect:
     """Runs the bilevel steps of one stage: α learns on held-out images, the weights on the others.
 
     On the device, the backward pass stops at the mixing weights. Their gradient is carried on to α
@@ -41,7 +51,7 @@ class Learner:
         architecture: Architecture,
         optimizer: Exchange,
         warn: Callable[[str], None] = print,
-        cost: Callable[[Tensor], Tensor] | None = None,
+        budget_penalty: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """Create α's Adam optimizer and the buffer for the mixing weights.
 
@@ -49,18 +59,18 @@ class Learner:
         loss.
         """
         self.supernet, self.architecture, self.optimizer = supernet, architecture, optimizer
-        self.method, self.cost = architecture.method, cost
+        self.method, self.budget_penalty = architecture.method, budget_penalty
         self.options = options = self.method.options
         self.loss, spec = extract_options(SmoothedCrossEntropy, options), supernet.spec
         shape = (spec.layers, len(spec.space.edges), len(spec.columns))
         self._mixing = nn.Parameter(optimizer.weights.new_full(shape, 1 / shape[2]))
-        self._running: list[list[list[bool]]] | None = None
+        self._active: list[list[list[bool]]] | None = None
         flats = [optimizer.flat, FlatNetwork(nn.ParameterList([self._mixing]))]
         self._mixing_gradient = flats[1].gradient
         use_graphs = options.cuda_graphs and not self.method.sparse
         self.graphs = CudaGraphs(optimizer.world, flats, use_graphs, warn)
-        self._passes: dict[Wanted, GraphFunction] = {
-            target: partial(self._learn, target) for target in KINDS
+        self._pass_functions: dict[GradientTarget, GraphFunction] = {
+            target: partial(self._run_micro_batch, target) for target in GRADIENT_TARGETS
         }
         self.adam = None  # α's optimizer, with a clip and a state dict apart from the weights'.
         if self.method.learns:
@@ -73,24 +83,26 @@ class Learner:
             )
             self.adam = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
 
-    def learns_in(self, epoch: int) -> bool:
+    def trains_alpha_in(self, epoch: int) -> bool:
         """Return whether α is trained in this epoch, counted from the start of the stage."""
         return self.adam is not None and epoch >= self.options.arch_start_epoch
 
-    def record(self, epoch: int, sizes: set[int]) -> None:
+    def capture_graphs(self, epoch: int, sizes: set[int]) -> None:
         """Capture CUDA graphs of this epoch's forward and backward passes, for these micro-batch
         sizes.
 
         All ranks must call this together.
         """
-        targets: Sequence[Wanted] = KINDS[:1]
-        if self.learns_in(epoch):
-            targets = KINDS if self.options.unrolled else KINDS[:2]
+        targets: Sequence[GradientTarget] = GRADIENT_TARGETS[:1]
+        if self.trains_alpha_in(epoch):
+            targets = GRADIENT_TARGETS if self.options.unrolled else GRADIENT_TARGETS[:2]
         spec = self.supernet.spec
         example = partial(dummy_batch, spec.image_size, spec.classes, self.optimizer)
         examples = [partial(example, size) for size in sorted(sizes, reverse=True)]
-        replays = self.graphs.wrap([partial(self._learn, target) for target in targets], examples)
-        self._passes |= dict(zip(targets, replays, strict=True))
+        replays = self.graphs.wrap(
+            [partial(self._run_micro_batch, target) for target in targets], examples
+        )
+        self._pass_functions |= dict(zip(targets, replays, strict=True))
 
     def step(
         self,
@@ -105,17 +117,17 @@ class Learner:
         `update` applies the weights' optimizer step. Returns its outcome, and the metrics of each
         training micro-batch. All ranks must call this together.
         """
-        learns, flat = self.learns_in(progress.epoch), self.optimizer.flat
+        learns, flat = self.trains_alpha_in(progress.epoch), self.optimizer.flat
         architecture_step = partial(
-            self._learn_architecture, training, validation, rates.lr, progress
+            self._architecture_step, training, validation, rates.lr, progress
         )
         finite = True
         if learns and not self.method.weights_first:
             finite = architecture_step()
         metrics: list[Tensor] = []
         with torch.no_grad():
-            mixing = self._mix(replace(progress, purpose="weights"))
-        self._gradients(training, mixing, metrics, Wanted.WEIGHTS)
+            mixing = self._set_mixing(replace(progress, purpose="weights"))
+        self._accumulate_gradients(training, mixing, metrics, GradientTarget.WEIGHTS)
         if not finite:  # Make the weights' optimizer skip this step, and count it as non-finite.
             flat.gradient.fill_(math.nan)
         outcome = update()
@@ -125,26 +137,28 @@ class Learner:
                 flat.restore_statistics(statistics)
         return outcome, metrics
 
-    def _mix(self, progress: Progress) -> Tensor:
+    def _set_mixing(self, progress: Progress) -> Tensor:
         """Compute the mixing weights, copy them to the supernet's device, and return them."""
         mixing = self.architecture.mixing(progress)
         self._mixing.data.copy_(mixing.detach())
-        self._running = (mixing != 0).tolist() if self.method.sparse else None
+        self._active = (mixing != 0).tolist() if self.method.sparse else None
         return mixing
 
-    def _learn(self, target: Wanted, images: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+    def _run_micro_batch(
+        self, target: GradientTarget, images: Tensor, labels: Tensor, factors: Tensor
+    ) -> Tensor:
         """Run forward and backward on one micro-batch, and return its loss and accuracy counts."""
         # Second order's finite difference is far below what half precision and TF32 resolve.
-        exact = self.options.unrolled and target == Wanted.ARCHITECTURE
+        exact = self.options.unrolled and target == GradientTarget.ARCHITECTURE
         with exact_fp32() if exact else nullcontext():
-            loss, logits = run_pass(
+            loss, logits = forward_backward(
                 self.supernet,
                 self._mixing,
                 target,
                 images,
                 labels,
                 self.optimizer.scaler.scale(factors[0]),
-                running=self._running,
+                active=self._active,
                 autocast=partial(
                     autocast, images.device, "fp32" if exact else self.options.precision
                 ),
@@ -152,20 +166,26 @@ class Learner:
             )
         return batch_metrics(loss, logits, labels)
 
-    def _gradients(
-        self, batches: Sequence[DeviceBatch], mixing: Tensor, metrics: list[Tensor], target: Wanted
-    ) -> Gradients:
+    def _accumulate_gradients(
+        self,
+        batches: Sequence[DeviceBatch],
+        mixing: Tensor,
+        metrics: list[Tensor],
+        target: GradientTarget,
+    ) -> FlatGradients:
         """Accumulate the `target` gradients over the micro-batches, and collect their metrics."""
         weight_gradient = self.optimizer.flat.gradient.zero_()
         arch_gradient = self.adam.gradient if self.adam else weight_gradient
-        if Wanted.ARCHITECTURE in target:
+        if GradientTarget.ARCHITECTURE in target:
             arch_gradient.zero_()
         for batch in batches:
             self._mixing_gradient.zero_()
-            metrics.append(self._passes[target](batch.images, batch.labels, batch.loss_factors))
-            if Wanted.ARCHITECTURE in target:
+            metrics.append(
+                self._pass_functions[target](batch.images, batch.labels, batch.loss_factors)
+            )
+            if GradientTarget.ARCHITECTURE in target:
                 self._add_gradient("mixing", mixing, cast(Tensor, self._mixing.grad).to(mixing))
-        return Gradients(weight_gradient, arch_gradient)
+        return FlatGradients(weight_gradient, arch_gradient)
 
     def _add_gradient(self, hook: str, value: Tensor, upstream: Tensor | None = None) -> None:
         """Backpropagate from `value`, which `hook` returned, and add the result to α's gradient."""
@@ -184,7 +204,7 @@ class Learner:
         ):
             raise hooks.error(hook, "has a gradient that is not finite")
 
-    def _learn_architecture(
+    def _architecture_step(
         self,
         training: Sequence[DeviceBatch],
         validation: Sequence[DeviceBatch],
@@ -197,9 +217,13 @@ class Learner:
         If the gradient is not finite, nothing is updated and all ranks return False.
         """
         adam, progress = cast(FlatOptimizer, self.adam), replace(progress, purpose="alpha")
-        flat, sgd, mixing = self.optimizer.flat, self.optimizer.optimizer, self._mix(progress)
+        flat, sgd, mixing = (
+            self.optimizer.flat,
+            self.optimizer.optimizer,
+            self._set_mixing(progress),
+        )
         on_training, on_validation = (
-            self._unscaled(partial(self._gradients, batches, mixing, []))
+            self._unscaled(partial(self._accumulate_gradients, batches, mixing, []))
             for batches in (training, validation)
         )
         if self.options.unrolled:
@@ -212,8 +236,8 @@ class Learner:
             gradient = first_order(on_validation, self._average)
         adam.gradient.copy_(gradient)
         self._add_gradient("penalty", self.architecture.penalty(progress))
-        if self.cost:
-            self._add_gradient("penalty", self.cost(self.architecture.current_alpha()))
+        if self.budget_penalty:
+            self._add_gradient("penalty", self.budget_penalty(self.architecture.current_alpha()))
         rates = LrSetting(self.options.arch_learning_rate)
         norm = adam.compute_gradient_norm(rates)
         finite = bool(norm.isfinite())
@@ -223,12 +247,12 @@ class Learner:
             self._add_gradient("mixing", mixing.square().sum())
         return finite
 
-    def _unscaled(self, gradient_fn: Passes) -> Passes:
+    def _unscaled(self, gradient_fn: GradientFn) -> GradientFn:
         """Wrap `gradient_fn` so that its gradients are divided by the fp16 loss scale."""
         scale = self.optimizer.scaler.get_scale()
         if scale == 1:
             return gradient_fn
-        return lambda target: Gradients(*(vector / scale for vector in gradient_fn(target)))
+        return lambda target: FlatGradients(*(vector / scale for vector in gradient_fn(target)))
 
     def _average(self, vector: Tensor) -> Tensor:
         return self.optimizer.world.sum(vector) / self.optimizer.world.size

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from hvdarts.nas.supernet.network import Supernet
 
 
-class Wanted(Flag):
+class GradientTarget(Flag):
     """Selects the gradients that a backward pass computes: of the weights, of α, or both."""
 
     WEIGHTS = auto()
@@ -37,15 +37,15 @@ def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def run_pass(
+def forward_backward(
     supernet: Supernet,
     mixing: nn.Parameter,
-    target: Wanted,
+    target: GradientTarget,
     images: Tensor,
     labels: Tensor,
     factor: Tensor,
     *,
-    running: list[list[list[bool]]] | None = None,
+    active: list[list[list[bool]]] | None = None,
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     summed_loss: Callable[[Tensor, Tensor], Tensor] = partial(F.cross_entropy, reduction="sum"),
 ) -> tuple[Tensor, Tensor]:
@@ -58,14 +58,17 @@ def run_pass(
     weights = [parameter for parameter in supernet.parameters() if parameter.requires_grad]
     trained: list[Any] = []
     frozen: list[nn.Parameter] = []
-    for part, parameters in ((Wanted.WEIGHTS, weights), (Wanted.ARCHITECTURE, [mixing])):
+    for part, parameters in (
+        (GradientTarget.WEIGHTS, weights),
+        (GradientTarget.ARCHITECTURE, [mixing]),
+    ):
         if part in target:
             trained += parameters
         else:
             frozen += parameters
     with _frozen(frozen):
         with autocast():
-            logits = supernet(images, mixing, running)
+            logits = supernet(images, mixing, active)
         loss = summed_loss(logits.to(mixing.dtype), labels)
         if loss.requires_grad:  # False in an architecture step in which no candidate ran.
             gradients = torch.autograd.grad(loss * factor, trained, allow_unused=True)

@@ -11,30 +11,30 @@ from torch import Tensor
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.learning.architecture import Architecture
-from hvdarts.nas.learning.hooks import Hooks
-from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.learning.hooks import HookRunner
+from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.method import Progress
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
-from hvdarts.nas.spaces.rules import highest, keepable
-from hvdarts.nas.spaces.space import Space
-from hvdarts.nas.supernet.carrying import carried
+from hvdarts.nas.spaces.rules import mask_unkeepable, top_k_mask
+from hvdarts.nas.spaces.space import SearchSpace
+from hvdarts.nas.supernet.carrying import inherit_weights
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import TrainingState
 from hvdarts.utils.draws import Purpose, derive_seed
 
 
-def shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+def tensor_shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {key: value.shape for key, value in tensors.items()}
 
 
-class Stages:
+class SearchStages:
     """The stages of a search: finds the stage of an epoch, and builds each stage's supernet."""
 
     def __init__(self, options: ResolvedSearch, network: NetworkSpec) -> None:
         self.options, self.network = options, network
-        self.hooks = Hooks(options, options.first_space)
+        self.hooks = HookRunner(options, options.first_space)
         self.all = self.hooks.stages()
 
     def progress(self, epoch: int, step: int = 0) -> Progress:
@@ -45,7 +45,7 @@ class Stages:
             epoch -= stage.epochs
         return Progress(epoch, stage.epochs, number, step)
 
-    def decay_of(self, number: int) -> range:
+    def lr_decay_epochs(self, number: int) -> range:
         """Return the epochs over which the learning rate decays, for the stage with this number.
 
         The decay restarts at each stage that starts afresh, and continues through all others.
@@ -55,7 +55,7 @@ class Stages:
         first = max((i for i in restarts if i <= number), default=0)
         return range(starts[first], starts[min((i for i in restarts if i > number), default=-1)])
 
-    def spec(self, number: int, space: Space) -> SupernetSpec:
+    def spec(self, number: int, space: SearchSpace) -> SupernetSpec:
         """Return the description of the supernet for stage `number` in the given search space."""
         stage, network = self.all[number], self.network
         return SupernetSpec(
@@ -76,16 +76,16 @@ class Stages:
         seed = self.options.seed
         return derive_seed(seed, Purpose.STAGE, number) if number else seed
 
-    def build(self, number: int, space: Space | None = None) -> tuple[Supernet, Architecture]:
+    def build(self, number: int, space: SearchSpace | None = None) -> tuple[Supernet, Architecture]:
         """Build a stage's supernet and architecture parameters on the CPU, seeded by the stage."""
         space = space or self.options.first_space
-        hooks, spec = Hooks(self.options, space), self.spec(number, space)
+        hooks, spec = HookRunner(self.options, space), self.spec(number, space)
         torch.manual_seed(self.seed(number))
         operations = all_operations(self.network.operations)
         supernet = Supernet(spec, operations, lambda edges: hooks.call("adapt", edges))
         return supernet, Architecture(hooks, spec)
 
-    def rehearsed(self) -> Supernet:
+    def preflight(self) -> Supernet:
         """Build every stage and try its hooks, so that a fault in a user's code shows before
         training.
 
@@ -97,28 +97,30 @@ class Stages:
             for purpose in ("alpha", "weights") if architecture.method.learns else ("weights",):
                 architecture.mixing(replace(progress, purpose=purpose))  # type: ignore[arg-type]
             architecture.penalty(progress)
-            architecture.rule(architecture.scores(progress))
+            architecture.choose(architecture.scores(progress))
         side = self.network.image_size
         supernet(torch.randn(2, 3, side, side), architecture.mixing(progress).detach().float())
         return supernet
 
-    def fit(self, saved: TrainingState) -> bool:
+    def matches_checkpoint(self, saved: TrainingState) -> bool:
         """Return whether a checkpoint's tensors have the names and shapes that its stage builds
         now.
         """
-        number, space = self.stored(saved.task)
+        number, space = self.stored_stage(saved.task)
         if number >= len(self.all):
             return False
         stored = saved.state_dict, (saved.task or {})["architecture"]
         pairs = zip(self.build(number, space), stored, strict=True)
-        return all(shapes(built.state_dict()) == shapes(tensors) for built, tensors in pairs)
+        return all(
+            tensor_shapes(built.state_dict()) == tensor_shapes(tensors) for built, tensors in pairs
+        )
 
-    def stored(self, task: dict[str, Any] | None) -> tuple[int, Space]:
+    def stored_stage(self, task: dict[str, Any] | None) -> tuple[int, SearchSpace]:
         """Return the stage number and the search space stored in a checkpoint's task state."""
         return (task or {}).get("stage", 0), stored_space(task or {}, self.options)
 
 
-def stored_space(task: dict[str, Any], options: ResolvedSearch) -> Space:
+def stored_space(task: dict[str, Any], options: ResolvedSearch) -> SearchSpace:
     """Return the search space stored in a checkpoint's task state.
 
     Checkpoints from before there were stages store none, and get the space that their options give.
@@ -128,14 +130,16 @@ def stored_space(task: dict[str, Any], options: ResolvedSearch) -> Space:
     return SupernetSpec.from_dict(task["supernet"]).space
 
 
-def pruned(space: Space, scores: Tensor, keep: int | None) -> Space:
+def prune_space(space: SearchSpace, scores: Tensor, keep: int | None) -> SearchSpace:
     """Return `space` with only the `keep` best-scoring candidates on each edge.
 
     The candidates keep their order. In a tie, the earlier one is dropped.
     """
     if keep is None:
         return space
-    kept = highest(keepable(space, scores) if keep == 1 else scores, keep, last=True).tolist()
+    kept = top_k_mask(
+        mask_unkeepable(space, scores) if keep == 1 else scores, keep, last=True
+    ).tolist()
     offered = tuple(
         tuple(
             tuple(name for name, stays in zip(*edge, strict=True) if stays)
@@ -146,19 +150,23 @@ def pruned(space: Space, scores: Tensor, keep: int | None) -> Space:
     return replace(space, offered=offered)
 
 
-def pruned_within(space: Space, scores: Tensor, keep: int | None, budget: Budget | None) -> Space:
+def prune_space_within_budget(
+    space: SearchSpace, scores: Tensor, keep: int | None, budget: Budget | None
+) -> SearchSpace:
     """Prune each edge to its `keep` best candidates, but leave at least one cell that fits
     `budget`.
 
     If plain pruning would leave no such cell, the candidates of the cheapest cell are kept.
     """
-    unconstrained = pruned(space, scores, keep)
+    unconstrained = prune_space(space, scores, keep)
     if budget is None or budget.fits(unconstrained)(budget.cheapest(unconstrained)):
         return unconstrained
-    return pruned(space, scores.masked_fill(budget.cheapest(space), math.inf), keep)
+    return prune_space(space, scores.masked_fill(budget.cheapest(space), math.inf), keep)
 
 
-def _moments_carried(moments: dict[str, Any], states: list[dict[str, Tensor]]) -> dict[str, Any]:
+def _optimizer_state_dict(
+    moments: dict[str, Any], states: list[dict[str, Tensor]]
+) -> dict[str, Any]:
     """Return an optimizer state dict with the settings of `moments` and per-parameter `states`."""
     return {
         "state": dict(enumerate(states)),
@@ -166,7 +174,7 @@ def _moments_carried(moments: dict[str, Any], states: list[dict[str, Tensor]]) -
     }
 
 
-def _weights_carried(old: Learner, new: Supernet, seed: int) -> TrainingState:
+def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> TrainingState:
     """Return the weights and optimizer state that supernet `new` inherits from the previous stage.
 
     Where a layer grows wider, its optimizer moments grow by copies of the same channels.
@@ -180,18 +188,20 @@ def _weights_carried(old: Learner, new: Supernet, seed: int) -> TrainingState:
     for moment, sample in moments["state"].get(0, {}).items():
         old_moments = {name: moments["state"][i][moment] for i, name in enumerate(names)}
         inherited = (
-            {} if moment == "step" else carried(old.supernet, new, cpu_state | old_moments, seed)
+            {}
+            if moment == "step"
+            else inherit_weights(old.supernet, new, cpu_state | old_moments, seed)
         )
         for name, state in states.items():
             state[moment] = inherited.get(name, sample)
-    weights = carried(old.supernet, new, cpu_state, seed)
+    weights = inherit_weights(old.supernet, new, cpu_state, seed)
     return TrainingState(
-        weights, _moments_carried(moments, list(states.values())), old.optimizer.state_dict()
+        weights, _optimizer_state_dict(moments, list(states.values())), old.optimizer.state_dict()
     )
 
 
-def handed_on(
-    old: Learner, supernet: Supernet, architecture: Architecture, seed: int
+def inherit_state(
+    old: Architect, supernet: Supernet, architecture: Architecture, seed: int
 ) -> TrainingState:
     """Return the state that a new stage inherits from the previous one, unless it starts afresh.
 
@@ -212,12 +222,12 @@ def handed_on(
     def drop_pruned(tensor: Tensor) -> Tensor:
         return tensor.gather(2, index) if tensor.shape == old_space.shape else tensor
 
-    state = architecture.copied()
-    for key, value in old.architecture.copied().items():
+    state = architecture.clone_state_dict()
+    for key, value in old.architecture.clone_state_dict().items():
         if key in state and drop_pruned(value).shape == state[key].shape:
             state[key] = drop_pruned(value)
     moments = old.adam.state_dict() if old.adam else {}
     for entry in moments.get("state", {}).values():
         entry.update({name: drop_pruned(value) for name, value in entry.items()})
     task = {"architecture": state, "optimizer": moments}
-    return replace(_weights_carried(old, supernet, seed), task=task)
+    return replace(_inherit_weights_and_moments(old, supernet, seed), task=task)

@@ -15,7 +15,7 @@ from hvdarts.training.task import StepContext
 from hvdarts.utils.draws import Purpose, derive_seed
 
 
-class Streams:
+class BatchStreams:
     """Supplies each search step with a training batch for the weights and a held-out batch for α.
 
     The run's epochs are those of the weights' stream. α's stream cycles through the held-out images
@@ -33,7 +33,7 @@ class Streams:
         """Create both loaders. `splits.val` is the held-out part of the training set."""
         alpha_batch_size = min(options.global_batch_size, len(splits.val))
         seed = derive_seed(options.seed, Purpose.SEARCH)
-        alpha_options, self._size = (
+        alpha_options, self._image_size = (
             replace(options, global_batch_size=alpha_batch_size, seed=seed),
             options.image_size,
         )
@@ -42,7 +42,7 @@ class Streams:
             replace(splits, train=splits.val), settings, alpha_options, machine, optimizer
         )
 
-    def pass_sizes(self, learns: bool) -> set[int]:
+    def micro_batch_sizes(self, learns: bool) -> set[int]:
         """Return the sizes of this rank's micro-batches, including those of α's stream if α
         `learns`.
         """
@@ -53,7 +53,7 @@ class Streams:
         """Position both streams at `cursor` images into `epoch`."""
         sampler = self.weights.sampler
         self.feed = self.weights.feed(
-            sampler.steps(epoch, cursor), epoch, self._size, lambda _: None
+            sampler.steps(epoch, cursor), epoch, self._image_size, lambda _: None
         )
         self._steps = self._alpha_steps(
             epoch * sampler.steps_per_epoch + cursor // sampler.global_batch
@@ -72,7 +72,7 @@ class Streams:
                     sampler.steps(epoch, offset * sampler.global_batch), steps_per_epoch - offset
                 )
             )
-            feed = self.alpha.feed(steps, epoch, self._size, lambda _: None)
+            feed = self.alpha.feed(steps, epoch, self._image_size, lambda _: None)
             for step in steps:
                 yield [next(feed) for _ in step.micro_batches]
 
@@ -92,7 +92,7 @@ class Streams:
         return training, validation
 
     @property
-    def waited(self) -> float:
+    def wait_seconds(self) -> float:
         """Return the seconds spent so far waiting for batches of either stream."""
         return self.weights.loader.wait_seconds + self.alpha.loader.wait_seconds
 

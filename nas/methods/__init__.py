@@ -3,9 +3,9 @@
 The table names its classes as text, so that reading it does not import torch.
 """
 
-DEFAULT, RANDOM, OWN = "gradient", "random", "own"
+DEFAULT_METHOD, RANDOM_METHOD, USER_METHOD = "gradient", "random", "own"
 METHODS = {
-    DEFAULT: "darts.Darts",
+    DEFAULT_METHOD: "darts.Darts",
     "stable-rank": "msr_darts.MsrDarts",
     "drnas": "drnas.DrNas",
     "pdarts": "pdarts.PDarts",
@@ -17,5 +17,5 @@ METHODS = {
     "rsps": "rsps.Rsps",
 }
 # These train nothing. "random" samples one cell; the others rank several by a zero-cost proxy.
-DRAWN = (RANDOM, "synflow", "naswot", "params")
-ALIASES = {"darts": DEFAULT, "msr-darts": "stable-rank"}
+TRAINING_FREE_METHODS = (RANDOM_METHOD, "synflow", "naswot", "params")
+ALIASES = {"darts": DEFAULT_METHOD, "msr-darts": "stable-rank"}

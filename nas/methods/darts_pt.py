@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
-from hvdarts.nas.spaces.rules import keepable
+from hvdarts.nas.spaces.rules import mask_unkeepable
 
 
 class DartsPt(Method):
@@ -23,13 +23,13 @@ class DartsPt(Method):
             "decisions": torch.tensor(0),
         }
 
-    def _mixed(self, alpha: Tensor) -> Tensor:
+    def _projected_weights(self, alpha: Tensor) -> Tensor:
         """Return softmax(α), but one-hot on edges already decided and 0 on removed edges."""
         settled = self.decided.any(2, keepdim=True)
         return torch.where(settled, self.decided, alpha.softmax(2)) * ~self.struck.unsqueeze(2)
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        return self._mixed(alpha)
+        return self._projected_weights(alpha)
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
         """Score the decided candidates highest.
@@ -37,7 +37,11 @@ class DartsPt(Method):
         The two small terms rank the runners-up, in case --max-skips or a budget rules out a
         decision.
         """
-        return self._mixed(alpha) + 1e-2 * ~self.struck.unsqueeze(2) + 1e-3 * alpha.softmax(2)
+        return (
+            self._projected_weights(alpha)
+            + 1e-2 * ~self.struck.unsqueeze(2)
+            + 1e-3 * alpha.softmax(2)
+        )
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """Make this epoch's discretization decisions.
@@ -46,7 +50,7 @@ class DartsPt(Method):
         evenly from the first epoch to the last.
         """
         edges = len(self.space.edges)
-        total = edges + len(self._crowded(torch.zeros(edges, dtype=torch.bool)))
+        total = edges + len(self._crowded_nodes(torch.zeros(edges, dtype=torch.bool)))
         due = (
             i for i in range(total) if i * (progress.epochs - 1) // (total - 1) <= progress.epoch
         )
@@ -56,19 +60,21 @@ class DartsPt(Method):
                 decide(judge, draws, kind)
             self.decisions += 1
 
-    def _crowded(self, removed: Tensor) -> list[list[int]]:
+    def _crowded_nodes(self, removed: Tensor) -> list[list[int]]:
         """Return the remaining edges of each node that still has more than the two it may keep."""
         if self.space.skeleton != "darts":
             return []
         nodes = range(self.space.nodes)
         remaining = (
-            [edge for edge in self.space.into(node) if not removed[edge]] for node in nodes
+            [edge for edge in self.space.edges_into(node) if not removed[edge]] for node in nodes
         )
         return [edges for edges in remaining if len(edges) > 2]
 
-    def _without_each(self, judge: SupernetEvaluator, indices: Sequence[tuple[int, ...]]) -> Tensor:
+    def _top1_without_each(
+        self, judge: SupernetEvaluator, indices: Sequence[tuple[int, ...]]
+    ) -> Tensor:
         """Return the supernet's top-1 accuracy with each of `indices` masked out in turn."""
-        mixings = [self._mixed(judge.alpha) for _ in indices]
+        mixings = [self._projected_weights(judge.alpha) for _ in indices]
         for mixing, index in zip(mixings, indices, strict=True):
             mixing[index] = 0
         return judge.top1(mixings, training=True)
@@ -77,14 +83,16 @@ class DartsPt(Method):
         """On a random undecided edge, keep the operation whose removal costs the most accuracy."""
         open_edges = (~self.decided[kind].any(1)).nonzero().flatten().tolist()
         edge = open_edges[draws.below(len(open_edges))]
-        offered = keepable(self.space, judge.alpha)[kind, edge].isfinite().nonzero().flatten()
+        offered = (
+            mask_unkeepable(self.space, judge.alpha)[kind, edge].isfinite().nonzero().flatten()
+        )
         indices = [(kind, edge, slot) for slot in offered.tolist()]
-        self.decided[indices[self._without_each(judge, indices).argmin()]] = True
+        self.decided[indices[self._top1_without_each(judge, indices).argmin()]] = True
 
     def _choose_edges(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
         """At a random node with over two edges, remove the least useful edges until two remain."""
-        crowded = self._crowded(self.struck[kind])
+        crowded = self._crowded_nodes(self.struck[kind])
         remaining = crowded[draws.below(len(crowded))][::-1]  # In a tie, the later edge is removed.
         while len(remaining) > 2:
-            scores = self._without_each(judge, [(kind, edge) for edge in remaining])
+            scores = self._top1_without_each(judge, [(kind, edge) for edge in remaining])
             self.struck[kind, remaining.pop(int(scores.argmax()))] = True

@@ -6,7 +6,7 @@ Each later stage has fewer candidates on an edge, and makes those wider.
 from torch import Tensor
 from torch.nn import functional as F
 
-from hvdarts.nas.method import Draws, Method, Progress, Stage, even_spans
+from hvdarts.nas.method import Draws, Method, Progress, Stage, split_epochs
 from hvdarts.utils.errors import UsageError
 
 
@@ -22,7 +22,7 @@ class DrNas(Method):
                 "--stage-partial-channels and --stage-candidates each take one number for each "
                 "later stage. Give as many of both."
             )
-        spans = even_spans(options.epochs, 1 + len(keeps))
+        spans = split_epochs(options.epochs, 1 + len(keeps))
         return [Stage(spans[0])] + [
             Stage(spans[i + 1], keep=keep, partial_channels=min(first, *groups[: i + 1]))
             for i, keep in enumerate(keeps)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.nas.method import Draws, Method, Progress
-from hvdarts.nas.spaces.rules import highest, keepable, places
+from hvdarts.nas.spaces.rules import candidate_mask, mask_unkeepable, top_k_mask
 from hvdarts.utils.errors import UsageError
 
 
@@ -31,7 +31,7 @@ class FairDarts(Method):
 
     def penalty(self, alpha: Tensor, progress: Progress) -> Tensor:
         """Return the zero-one loss, which pushes each sigmoid towards 0 or 1."""
-        return -10 * (alpha.sigmoid() - 0.5)[~places(self.space, "")].square().mean()
+        return -10 * (alpha.sigmoid() - 0.5)[~candidate_mask(self.space, "")].square().mean()
 
     def derive(self, scores: Tensor) -> Tensor:
         """Keep the candidates that --derive selects. Except with "darts", they must reach
@@ -39,6 +39,8 @@ class FairDarts(Method):
         """
         rule = self.options.derive
         kept = (
-            highest(keepable(self.space, scores), 2) if rule == "edge" else super().derive(scores)
+            top_k_mask(mask_unkeepable(self.space, scores), 2)
+            if rule == "edge"
+            else super().derive(scores)
         )
         return kept if rule == "darts" else kept & (scores >= self.options.threshold)

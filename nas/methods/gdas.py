@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from hvdarts.nas.method import Draws, Method, Progress, Stage
-from hvdarts.nas.spaces.rules import by_node, highest, keepable
+from hvdarts.nas.spaces.rules import mask_unkeepable, split_by_node, top_k_mask
 
-HOTTEST, COLDEST = 10, 0.1
+MAX_TEMPERATURE, MIN_TEMPERATURE = 10, 0.1
 
 
 class Gdas(Method):
@@ -17,12 +17,14 @@ class Gdas(Method):
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
         if progress.purpose == "score":  # Evaluate the most likely sample.
-            return highest(alpha, 1).to(alpha.dtype)
-        temperature = HOTTEST - (HOTTEST - COLDEST) * progress.epoch / max(progress.epochs - 1, 1)
+            return top_k_mask(alpha, 1).to(alpha.dtype)
+        temperature = MAX_TEMPERATURE - (MAX_TEMPERATURE - MIN_TEMPERATURE) * progress.epoch / max(
+            progress.epochs - 1, 1
+        )
         noisy = alpha.log_softmax(-1) + draws.gumbel(alpha)
         soft = (noisy / temperature).softmax(-1)
         # The straight-through estimator: a one-hot value with the gradient of the softmax.
-        return highest(noisy, 1) + (soft - soft.detach())
+        return top_k_mask(noisy, 1) + (soft - soft.detach())
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
         return alpha.softmax(-1)
@@ -31,5 +33,5 @@ class Gdas(Method):
         """Keep each node's two best (source, candidate) pairs, even if they share a source."""
         if self.space.skeleton != "darts":
             return super().derive(scores)
-        nodes = by_node(self.space, keepable(self.space, scores))
-        return torch.cat([highest(node.flatten(1), 2).view(node.shape) for node in nodes], dim=1)
+        nodes = split_by_node(self.space, mask_unkeepable(self.space, scores))
+        return torch.cat([top_k_mask(node.flatten(1), 2).view(node.shape) for node in nodes], dim=1)

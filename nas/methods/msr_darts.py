@@ -5,8 +5,13 @@ from torch import Tensor
 
 from hvdarts.models.ops.operations import OPERATIONS, SeparableForm
 from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
-from hvdarts.nas.methods.spectral import DepthwiseNorm, Geometry, PointwiseNorm, power_iteration
-from hvdarts.nas.spaces.rules import places
+from hvdarts.nas.methods.spectral import (
+    DepthwiseGeometry,
+    DepthwiseNorm,
+    PointwiseNorm,
+    power_iteration,
+)
+from hvdarts.nas.spaces.rules import candidate_mask
 from hvdarts.nas.supernet.edges import MixedEdges
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.errors import UsageError
@@ -38,7 +43,7 @@ class MsrDarts(Method):
             for depthwise, pointwise, _ in edges.joined[key].blocks:
                 shape = (depthwise.kernel_size[0], depthwise.stride[0], depthwise.dilation[0])
                 depthwise.norm = DepthwiseNorm(
-                    depthwise.weight, Geometry(edges.channels, side, *shape)
+                    depthwise.weight, DepthwiseGeometry(edges.channels, side, *shape)
                 )
                 pointwise.norm = PointwiseNorm(pointwise.weight, pointwise.groups)
                 side = -(-side // depthwise.stride[0])
@@ -60,7 +65,7 @@ class MsrDarts(Method):
         The σᵢ are the singular values of the convolution as a linear map on the whole feature map.
         """
         for ranks, cell, kind in zip(self.ranks, judge.supernet.cells, self._kinds, strict=True):
-            for edges, numbers in zip(cell.leaving, cell.numbers, strict=True):
+            for edges, numbers in zip(cell.leaving, cell.edge_indices, strict=True):
                 for key, op in edges.joined.items():
                     candidate, pointwise = edges.candidates[key], op.blocks[-1][1]
                     matrices = pointwise.weight.view(pointwise.groups, edges.channels, -1)
@@ -77,16 +82,20 @@ class MsrDarts(Method):
         """Return 0 for each normal cell of the supernet, and 1 for each reduction cell."""
         return SupernetSpec(space=self.space, layers=self.options.layers).kinds
 
-    def _by_kind(self, per_cell: Tensor) -> Tensor:
+    def _mean_by_kind(self, per_cell: Tensor) -> Tensor:
         """Average per-cell values separately over the normal cells and the reduction cells."""
         kinds = torch.tensor(self._kinds)
         return torch.stack([per_cell[kinds == i].mean(0) for i in range(len(self.space.kinds))])
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        return (-self.ranks).masked_fill(places(self.space, "")[self._kinds], -torch.inf).softmax(2)
+        return (
+            (-self.ranks)
+            .masked_fill(candidate_mask(self.space, "")[self._kinds], -torch.inf)
+            .softmax(2)
+        )
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
-        return self._by_kind(self.mixing(alpha, Draws(0), progress))
+        return self._mean_by_kind(self.mixing(alpha, Draws(0), progress))
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        return -self._by_kind(self.ranks)
+        return -self._mean_by_kind(self.ranks)

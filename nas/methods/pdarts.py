@@ -5,18 +5,22 @@ import math
 import torch
 from torch import Tensor, nn
 
-from hvdarts.nas.method import Draws, Method, Progress, Stage, SupernetEvaluator, even_spans
+from hvdarts.nas.method import Draws, Method, Progress, Stage, SupernetEvaluator, split_epochs
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.spaces.rules import strongest
-from hvdarts.nas.spaces.space import SKIP, Space
+from hvdarts.nas.spaces.rules import darts_rule
+from hvdarts.nas.spaces.space import SKIP, SearchSpace
 from hvdarts.nas.supernet.edges import MixedEdges
 from hvdarts.utils.errors import UsageError
 
-GROWTH = 6 / 17  # Cells added per stage, as a share of the last stage's. The paper has 5, 11, 17.
-DECAY = 0.2  # The skip dropout falls by a factor of exp(-0.2) in each epoch in which α learns.
+DEPTH_GROWTH = (
+    6 / 17
+)  # Cells added per stage, as a share of the last stage's. The paper has 5, 11, 17.
+DROPOUT_DECAY = (
+    0.2  # The skip dropout falls by a factor of exp(-0.2) in each epoch in which α learns.
+)
 
 
-class Dropout(nn.Module):
+class SkipDropout(nn.Module):
     """Dropout whose rate is a tensor, so that a captured CUDA graph sees changes to the rate."""
 
     rate: Tensor
@@ -35,18 +39,18 @@ class Dropout(nn.Module):
 class PDarts(Method):
     by_source, takes = True, ("stage_candidates", "skip_dropout")
 
-    def __init__(self, options: ResolvedSearch, space: Space) -> None:
+    def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
         super().__init__(options, space)
-        self.dropout = Dropout()
+        self.dropout = SkipDropout()
 
     def stages(self) -> list[Stage]:
         options, keeps = self.options, (None, *self.options.stage_candidates)
         if len(options.skip_dropout) not in (0, len(keeps)):
             raise UsageError(f"--skip-dropout takes a rate for each stage. Give {len(keeps)}.")
-        last, growth = len(keeps) - 1, round(GROWTH * options.layers)
+        last, growth = len(keeps) - 1, round(DEPTH_GROWTH * options.layers)
         return [
             Stage(span, keeps[i], afresh=True, layers=max(options.layers - (last - i) * growth, 3))
-            for i, span in enumerate(even_spans(options.epochs, len(keeps)))
+            for i, span in enumerate(split_epochs(options.epochs, len(keeps)))
         ]
 
     def adapt(self, edges: MixedEdges) -> None:
@@ -64,8 +68,8 @@ class PDarts(Method):
             progress.epoch - self.options.arch_start_epoch,
         )
         linear_share = (progress.epochs - 1 - progress.epoch) / progress.epochs
-        share = linear_share if alpha_epochs < 0 else math.exp(-DECAY * alpha_epochs)
+        share = linear_share if alpha_epochs < 0 else math.exp(-DROPOUT_DECAY * alpha_epochs)
         self.dropout.rate.fill_(rates[progress.stage] * share if rates else 0)
 
     def derive(self, scores: Tensor) -> Tensor:
-        return strongest(self.space, scores, last=True)
+        return darts_rule(self.space, scores, last=True)

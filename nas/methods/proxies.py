@@ -21,20 +21,20 @@ from hvdarts.models.skeleton import ResidualBlock
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.utils.draws import Purpose, permutation
 
-IMAGES = 128
+PROXY_BATCH_SIZE = 128
 
 
-def some_images(
+def sample_proxy_batch(
     source: ImageSource, settings: Preprocessing, seed: int
 ) -> tuple[Tensor, UsedImages]:
     """Return a seeded batch of normalised, unaugmented images, and their hashes."""
-    chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:IMAGES])
+    chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:PROXY_BATCH_SIZE])
     batch = BatchMaker({"train": source}, settings, Augmentation())[BatchRequest("train", chosen)]
     images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED_LABEL])
     return images, UsedImages(contents=known_hashes(hash_contents(source, chosen.tolist())))
 
 
-def parameters(network: Network, images: Tensor) -> float:
+def count_parameters(network: Network, images: Tensor) -> float:
     """Return the network's number of parameters, as a baseline proxy."""
     return sum(parameter.numel() for parameter in network.parameters())
 
@@ -58,7 +58,7 @@ def synflow(network: Network, images: Tensor) -> float:
     return sum((w * g).abs().sum().item() for w, g in zip(weights, gradients, strict=True))
 
 
-def _rectifying(network: Any) -> list[nn.Module]:
+def _relu_modules(network: Any) -> list[nn.Module]:
     """Return the modules whose inputs NASWOT reads, to see which ReLUs are active.
 
     These are the ReLU modules, and the layers that have none because the cell applies one shared
@@ -91,7 +91,7 @@ def naswot(network: Network, images: Tensor) -> float:
         signs = (x > 0).flatten(1).float() * 2 - 1
         agree.add_((signs @ signs.T).double() + signs.shape[1], alpha=0.5)
 
-    for module in _rectifying(network):
+    for module in _relu_modules(network):
         module.register_forward_pre_hook(lambda _, inputs: count(inputs[0]))
     last_norm = getattr(network, "last_norm", None)
     if last_norm:
@@ -102,11 +102,15 @@ def naswot(network: Network, images: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Proxy:
+class ZeroCostProxy:
     """A zero-cost proxy: its scoring function, and whether that looks at the images' content."""
 
     score: Callable[[Network, Tensor], float]  # The network must have no auxiliary head.
     reads_images: bool = False  # If False, the score depends at most on the images' size.
 
 
-PROXIES = {"synflow": Proxy(synflow), "naswot": Proxy(naswot, True), "params": Proxy(parameters)}
+PROXIES = {
+    "synflow": ZeroCostProxy(synflow),
+    "naswot": ZeroCostProxy(naswot, True),
+    "params": ZeroCostProxy(count_parameters),
+}

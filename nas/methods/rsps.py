@@ -7,39 +7,43 @@ import torch
 from torch import Tensor
 
 from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
-from hvdarts.nas.spaces.rules import highest, places, strongest
+from hvdarts.nas.spaces.rules import candidate_mask, darts_rule, top_k_mask
 
-FIRST_BATCHES = 10  # Every sampled cell is first scored on this many batches.
-ONE_IN = 100  # Then the best one in this many, but at least ten, are scored on all held-out images.
+SCREENING_BATCHES = 10  # Every sampled cell is first scored on this many batches.
+CELLS_PER_FINALIST = (
+    100  # Then the best one in this many, but at least ten, are scored on all held-out images.
+)
 
 
 class Rsps(Method):
     learns, sparse, by_source, takes = False, True, True, ("samples",)
 
-    def _drawn(self) -> Tensor:
+    def _sample_cell(self) -> Tensor:
         """Sample a random cell as a 0/1 mask: two edges for each node, one candidate on each."""
         kinds, edges, _ = shape = self.space.shape
-        chances = torch.rand(shape).masked_fill(places(self.space, ""), -torch.inf)
-        return self.derive(highest(chances, 1) * (1 + torch.rand(kinds, edges, 1))).float()
+        chances = torch.rand(shape).masked_fill(candidate_mask(self.space, ""), -torch.inf)
+        return self.derive(top_k_mask(chances, 1) * (1 + torch.rand(kinds, edges, 1))).float()
 
     def state(self) -> dict[str, Tensor]:
         """Declare the `best` cell's mask, and each candidate's `merit`.
 
         A candidate's merit is the mean top-1 accuracy of the sampled cells that contain it.
         """
-        return {"best": self._drawn(), "merit": torch.zeros(self.space.shape)}
+        return {"best": self._sample_cell(), "merit": torch.zeros(self.space.shape)}
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        return self.best if progress.purpose == "score" else self._drawn()
+        return self.best if progress.purpose == "score" else self._sample_cell()
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """After the last epoch, score --samples random cells and keep the most accurate one."""
         if progress.epoch < progress.epochs - 1:
             return
-        cells = torch.stack([self._drawn() for _ in range(self.options.samples)])
-        screening_top1 = judge.top1(cells.unbind(), FIRST_BATCHES)
+        cells = torch.stack([self._sample_cell() for _ in range(self.options.samples)])
+        screening_top1 = judge.top1(cells.unbind(), SCREENING_BATCHES)
         self.merit = (cells * screening_top1.view(-1, 1, 1, 1)).sum(0) / cells.sum(0).clamp(min=1)
-        finalists = cells[highest(screening_top1, max(len(cells) // ONE_IN, min(len(cells), 10)))]
+        finalists = cells[
+            top_k_mask(screening_top1, max(len(cells) // CELLS_PER_FINALIST, min(len(cells), 10)))
+        ]
         self.best = finalists[judge.top1(finalists.unbind()).argmax()]
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
@@ -50,4 +54,4 @@ class Rsps(Method):
         return self.best + 1e-4 * self.merit
 
     def derive(self, scores: Tensor) -> Tensor:
-        return strongest(self.space, scores, with_none=True)
+        return darts_rule(self.space, scores, with_none=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.nas.method import Draws, Method, Progress
-from hvdarts.nas.spaces.rules import highest, places
+from hvdarts.nas.spaces.rules import candidate_mask, top_k_mask
 
 
 class SDarts(Method):
@@ -14,7 +14,7 @@ class SDarts(Method):
             return weights
         radius = 0.03 + 0.27 * progress.epoch / progress.epochs
         perturbed = weights + radius * (2 * draws.uniform(weights) - 1)
-        perturbed = perturbed.masked_fill(places(self.space, ""), -1)
+        perturbed = perturbed.masked_fill(candidate_mask(self.space, ""), -1)
         clamped = perturbed.clamp(0, 1)
-        clamped = torch.where(clamped.any(-1, keepdim=True), clamped, highest(perturbed, 1))
+        clamped = torch.where(clamped.any(-1, keepdim=True), clamped, top_k_mask(perturbed, 1))
         return clamped / clamped.sum(-1, keepdim=True)

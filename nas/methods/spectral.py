@@ -51,7 +51,7 @@ class PointwiseNorm(SpectralNorm):
         return (self.u * weight.view(*self.u.shape[:2], -1) * self.v.mT).sum((1, 2))
 
 
-class Geometry(NamedTuple):
+class DepthwiseGeometry(NamedTuple):
     """The sizes of a depthwise convolution and its input, which affect its singular values."""
 
     channels: int  # Per edge.
@@ -70,7 +70,7 @@ class DepthwiseNorm(SpectralNorm):
 
     slope: Tensor
 
-    def __init__(self, weight: Tensor, geometry: Geometry) -> None:
+    def __init__(self, weight: Tensor, geometry: DepthwiseGeometry) -> None:
         super().__init__()
         self.geometry = geometry
         # Until the first power iteration, σ is the kernels' Frobenius norm.
@@ -90,7 +90,7 @@ def _iterate_matrices(matrices: Tensor, u: Tensor, iterations: int) -> tuple[Ten
 
 
 def _iterate_kernels(
-    weight: Tensor, geometry: Geometry, generator: torch.Generator, iterations: int
+    weight: Tensor, geometry: DepthwiseGeometry, generator: torch.Generator, iterations: int
 ) -> Tensor:
     """Run power iteration on depthwise kernels from a random u, and return ∂(u·conv(v))/∂weight."""
     channels, side, size, stride, dilation = geometry
@@ -119,7 +119,7 @@ def power_iteration(supernet: nn.Module, seed: int, iterations: int = ITERATIONS
     last u. Depthwise ones start from a random u, sampled from `seed`.
     """
     matrices: dict[int, list[tuple[Tensor, PointwiseNorm]]] = defaultdict(list)
-    kernels: dict[Geometry, list[tuple[Tensor, DepthwiseNorm]]] = defaultdict(list)
+    kernels: dict[DepthwiseGeometry, list[tuple[Tensor, DepthwiseNorm]]] = defaultdict(list)
     for conv in (module for module in supernet.modules() if isinstance(module, nn.Conv2d)):
         norm = getattr(conv, "norm", None)
         if isinstance(norm, PointwiseNorm):
@@ -132,15 +132,15 @@ def power_iteration(supernet: nn.Module, seed: int, iterations: int = ITERATIONS
         joined = torch.cat([weight.view(-1, width, width) for weight, _ in same_width])
         left, right = [norm.u for _, norm in same_width], [norm.v for _, norm in same_width]
         u, v = _iterate_matrices(joined, torch.cat(left), iterations)
-        _share_out(u, left)
-        _share_out(v, right)
+        _copy_to_buffers(u, left)
+        _copy_to_buffers(v, right)
     generator = torch.Generator(next(supernet.parameters()).device).manual_seed(seed)
     for geometry, same_geometry in kernels.items():
         joined = torch.cat([weight for weight, _ in same_geometry])
         slopes = _iterate_kernels(joined, geometry, generator, iterations)
-        _share_out(slopes, [norm.slope for _, norm in same_geometry])
+        _copy_to_buffers(slopes, [norm.slope for _, norm in same_geometry])
 
 
-def _share_out(joined: Tensor, buffers: list[Tensor]) -> None:
+def _copy_to_buffers(joined: Tensor, buffers: list[Tensor]) -> None:
     """Split `joined` along its first dimension, and copy the pieces into `buffers`."""
     torch._foreach_copy_(buffers, joined.split([len(buffer) for buffer in buffers]))

@@ -12,7 +12,7 @@ RECIPES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
 DEFAULT_RECIPE, INIT_RECIPE = "darts", "darts-pt"
 
 
-def _on_cifar(batch: int, lr: float) -> PaperSettings:
+def _cifar_paper(batch: int, lr: float) -> PaperSettings:
     """Return the settings of a paper that searched on CIFAR-10, on a single device."""
     return PaperSettings(batch, lr, batch, data="CIFAR-10")
 
@@ -20,16 +20,16 @@ def _on_cifar(batch: int, lr: float) -> PaperSettings:
 _LIKE_DARTS = ("darts", "darts-v2", "beta-darts", "sdarts", "darts-minus", "rsps")
 _IN_NB201 = ("drnas-nb201", "gdas-nb201", "rsps-nb201")
 PAPERS = {
-    **dict.fromkeys((*_LIKE_DARTS, *_IN_NB201), _on_cifar(64, 0.025)),
-    "pc-darts": _on_cifar(256, 0.1),
+    **dict.fromkeys((*_LIKE_DARTS, *_IN_NB201), _cifar_paper(64, 0.025)),
+    "pc-darts": _cifar_paper(256, 0.1),
     "pc-darts-imagenet": PaperSettings(1024, 0.5, 128, warms_up_above=256),
-    "msr-darts": _on_cifar(128, 0.025),
-    "drnas": _on_cifar(64, 0.1),
+    "msr-darts": _cifar_paper(128, 0.025),
+    "drnas": _cifar_paper(64, 0.1),
     "drnas-imagenet": PaperSettings(512, 0.5, None, warms_up_above=256),
-    "pdarts": _on_cifar(96, 0.025),
-    "darts-pt": _on_cifar(64, 0.0025),
-    "gdas": _on_cifar(256, 0.025),
-    "fair-darts": _on_cifar(128, 0.005),
+    "pdarts": _cifar_paper(96, 0.025),
+    "darts-pt": _cifar_paper(64, 0.0025),
+    "gdas": _cifar_paper(256, 0.025),
+    "fair-darts": _cifar_paper(128, 0.005),
 }
 SUPERSEDED: dict[tuple[str, int | None], SupersededRecipe] = {  # By recipe and `recipe_version`.
     ("pc-darts-imagenet", None): SupersededRecipe(

@@ -13,22 +13,28 @@ from torch import Tensor
 
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.spaces.costs import LATENCY, Table, cost_of, edge_class, table_of
-from hvdarts.nas.spaces.rules import (
-    Rule,
-    cells_of,
-    highest,
-    keepable,
-    places,
-    strongest,
-    with_few_skips,
+from hvdarts.nas.spaces.costs import (
+    LATENCY,
+    CostTable,
+    edge_class,
+    measure_candidates,
+    measure_network,
 )
-from hvdarts.nas.spaces.space import NONE, SKIP, Space
+from hvdarts.nas.spaces.rules import (
+    DeriveRule,
+    candidate_mask,
+    cells_from_mask,
+    darts_rule,
+    mask_unkeepable,
+    top_k_mask,
+    with_skip_limit,
+)
+from hvdarts.nas.spaces.space import NONE, SKIP, SearchSpace
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name
 
-MARGIN = 0.95  # A latency must be below this share of its limit, since timings are noisy.
-MOST_TIMINGS = 5  # After timing this many cells in one derivation, the cheapest cell is used.
+LATENCY_MARGIN = 0.95  # A latency must be below this share of its limit, since timings are noisy.
+MAX_TIMINGS = 5  # After timing this many cells in one derivation, the cheapest cell is used.
 
 
 @dataclass
@@ -43,29 +49,31 @@ class Budget:
     network: NetworkSpec  # The final network, without its cells.
     max_skips: int | None = None
     # The measurements so far. Checkpoints store them under these field names.
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: dict[str, CostTable] = field(default_factory=dict)
     fixed: dict[str, float] = field(default_factory=dict)  # The cost of all but the cells' edges.
     timed: dict[str, float] = field(default_factory=dict)  # Latencies, keyed by genotype text.
 
-    def measured(self) -> dict[str, Any]:
+    def measurements(self) -> dict[str, Any]:
         """Return the measurements so far, for a checkpoint to store."""
         return {"tables": self.tables, "fixed": self.fixed, "timed": dict(self.timed)}
 
     def cost(self, measure: str, cells: Cells) -> float:
         """Measure the whole final network built from `cells`. Each genotype is timed only once."""
         if measure != LATENCY:
-            return cost_of(measure, cells, self.network)
+            return measure_network(measure, cells, self.network)
         if cells.text() not in self.timed:
-            self.timed[cells.text()] = cost_of(measure, cells, self.network)
+            self.timed[cells.text()] = measure_network(measure, cells, self.network)
         return self.timed[cells.text()]
 
-    def prepare(self, space: Space) -> None:
+    def prepare(self, space: SearchSpace) -> None:
         """Measure every candidate, and raise a UsageError if no cell can meet the limits."""
-        self.tables = {measure: table_of(measure, space, self.network) for measure in self.limits}
+        self.tables = {
+            measure: measure_candidates(measure, space, self.network) for measure in self.limits
+        }
         self.fixed = dict.fromkeys(self.limits, 0.0)
         kept = self.cheapest(space)
         cells, edge_costs = (
-            cells_of(space, kept, kept.float(), True),
+            cells_from_mask(space, kept, kept.float(), True),
             self._costs(space)[:, kept].sum(1),
         )
         lowest = {measure: self.cost(measure, cells) for measure in self.limits}
@@ -74,7 +82,7 @@ class Budget:
             for m, edge_cost in zip(lowest, edge_costs.tolist(), strict=True)
         }
         for measure, limit in self.limits.items():
-            if lowest[measure] > limit * (MARGIN if measure == LATENCY else 1):
+            if lowest[measure] > limit * (LATENCY_MARGIN if measure == LATENCY else 1):
                 lowest_limit = (
                     f"{lowest[measure] * 1.15:.3g}"
                     if measure == LATENCY
@@ -82,20 +90,20 @@ class Budget:
                 )
                 raise UsageError(
                     f"No cell of this space meets {flag_name(measure)} {limit:.10g} in the final "
-                    f"network ({self.outline}). The lowest possible limit is {lowest_limit}. "
+                    f"network ({self.network_summary}). The lowest possible limit is {lowest_limit}. "
                     "Raise the limit, or lower --final-init-channels, --final-layers or "
                     "--final-image-size."
                 )
 
     @property
-    def outline(self) -> str:
+    def network_summary(self) -> str:
         """Return a short description of the final network's size, for messages."""
         return f"{self.network.summary}, {self.network.image_size} px"
 
-    def _costs(self, space: Space) -> Tensor:
+    def _costs(self, space: SearchSpace) -> Tensor:
         """Return what each candidate adds to each limited measure, shaped measures × α's shape."""
 
-        def of_kind(table: Table, kind: int) -> list[list[float]]:
+        def of_kind(table: CostTable, kind: int) -> list[list[float]]:
             return [
                 [table[name][edge_class(space, kind, edge)] if name else 0 for name in names]
                 for edge, names in enumerate(space.names[kind])
@@ -105,61 +113,68 @@ class Budget:
         costs = [[of_kind(self.tables[m], kind) for kind in kinds] for m in self.limits]
         return torch.tensor(costs, dtype=torch.float64)
 
-    def _vectors(self) -> tuple[Tensor, Tensor]:
+    def _limits_and_fixed_costs(self) -> tuple[Tensor, Tensor]:
         """Return two vectors: each measure's limit, and its cost apart from the cells' edges."""
         rows = [[limit, self.fixed[measure]] for measure, limit in self.limits.items()]
         limits, fixed = torch.tensor(rows, dtype=torch.float64).T
         return limits, fixed
 
-    def _prices(self, space: Space) -> Tensor:
+    def _relative_costs(self, space: SearchSpace) -> Tensor:
         """Return each candidate's cost as a share of the limit, summed over all the limits."""
-        return (self._costs(space) / self._vectors()[0].view(-1, 1, 1, 1)).sum(0)
+        return (self._costs(space) / self._limits_and_fixed_costs()[0].view(-1, 1, 1, 1)).sum(0)
 
-    def cheapest(self, space: Space) -> Tensor:
+    def cheapest(self, space: SearchSpace) -> Tensor:
         """Return the mask of the cheapest cell that meets --max-skips."""
-        scores = (-self._prices(space)).masked_fill(places(space, "", NONE), -math.inf)
-        return with_few_skips(
-            space, lambda allowed_scores: strongest(space, allowed_scores), self.max_skips
+        scores = (-self._relative_costs(space)).masked_fill(
+            candidate_mask(space, "", NONE), -math.inf
+        )
+        return with_skip_limit(
+            space, lambda allowed_scores: darts_rule(space, allowed_scores), self.max_skips
         )(scores)
 
-    def penalty(self, space: Space) -> Callable[[Tensor], Tensor]:
+    def penalty(self, space: SearchSpace) -> Callable[[Tensor], Tensor]:
         """Return a function of α that says by what share the expected cell would exceed the limits.
 
         `none` is left out, since it would lower the supernet's cost but not the derived cell's.
         Each edge counts in proportion to its chance of being one of the two that its node keeps.
         """
-        costs, (limits, fixed) = self._costs(space), self._vectors()
+        costs, (limits, fixed) = self._costs(space), self._limits_and_fixed_costs()
         if space.skeleton == "darts":
             costs *= torch.tensor([2 / (node + 2) for node, _ in space.edges]).view(-1, 1)
 
         def penalty(alpha: Tensor) -> Tensor:
-            probabilities = keepable(space, alpha).softmax(2).nan_to_num()
+            probabilities = mask_unkeepable(space, alpha).softmax(2).nan_to_num()
             return ((fixed + (costs * probabilities).sum((1, 2, 3))) / limits - 1).relu().sum()
 
         return penalty
 
-    def fits(self, space: Space) -> Callable[[Tensor], bool]:
+    def fits(self, space: SearchSpace) -> Callable[[Tensor], bool]:
         """Return a function that estimates whether a mask of kept candidates fits the limits."""
-        costs, allowance = self._costs(space), self._room()
+        costs, allowance = self._costs(space), self._edge_allowance()
         return lambda kept: bool((costs[:, kept].sum(1) <= allowance).all())
 
-    def _room(self) -> Tensor:
+    def _edge_allowance(self) -> Tensor:
         """Return how much of each limit is left for the cells' edges."""
-        limits, fixed = self._vectors()
-        return limits * torch.tensor([MARGIN if m == LATENCY else 1 for m in self.limits]) - fixed
+        limits, fixed = self._limits_and_fixed_costs()
+        return (
+            limits * torch.tensor([LATENCY_MARGIN if m == LATENCY else 1 for m in self.limits])
+            - fixed
+        )
 
-    def _ever_cheaper(self, space: Space, rule: Rule, scores: Tensor) -> Iterator[Tensor]:
+    def _cheaper_choices(
+        self, space: SearchSpace, rule: DeriveRule, scores: Tensor
+    ) -> Iterator[Tensor]:
         """Yield the cell that `rule` chooses, followed by ever cheaper cells.
 
         Each round rules out the kept candidate that costs the most for its score, and derives
         again.
         """
-        prices = self._prices(space)
+        prices = self._relative_costs(space)
         # Each edge keeps its cheapest candidate that no other limit can rule out.
-        excludable = places(space, "", NONE)
+        excludable = candidate_mask(space, "", NONE)
         if self.max_skips is not None:
-            excludable |= places(space, SKIP)
-        protected = highest((-prices).masked_fill(excludable, -math.inf), 1) | (prices == 0)
+            excludable |= candidate_mask(space, SKIP)
+        protected = top_k_mask((-prices).masked_fill(excludable, -math.inf), 1) | (prices == 0)
         worth, kept = scores.double() - scores[scores.isfinite()].min(), rule(scores)
         while True:
             yield kept
@@ -181,10 +196,10 @@ class Budget:
                 return
             _, scores, kept = max(trials, key=lambda trial: trial[0])
 
-    def bounded(
+    def choose_within_limits(
         self,
-        space: Space,
-        rule: Rule,
+        space: SearchSpace,
+        rule: DeriveRule,
         scores: Tensor,
         build_cells: Callable[[Tensor], Cells] | None,
     ) -> Tensor | None:
@@ -193,18 +208,21 @@ class Budget:
         Returns None if no such cell is found. With `build_cells`, a latency limit is checked by
         timing the network, not only by its estimate.
         """
-        costs, allowance, timings = self._costs(space), self._room(), 0
-        for kept in self._ever_cheaper(space, rule, scores):
+        costs, allowance, timings = self._costs(space), self._edge_allowance(), 0
+        for kept in self._cheaper_choices(space, rule, scores):
             estimate = costs[:, kept].sum(1)
             if (estimate > allowance).any():
                 continue
             if not build_cells or LATENCY not in self.limits:
                 return kept
-            latency, target = self.cost(LATENCY, build_cells(kept)), MARGIN * self.limits[LATENCY]
+            latency, target = (
+                self.cost(LATENCY, build_cells(kept)),
+                LATENCY_MARGIN * self.limits[LATENCY],
+            )
             if latency <= target:
                 return kept
             timings += 1
-            if timings == MOST_TIMINGS or target <= self.fixed[LATENCY]:
+            if timings == MAX_TIMINGS or target <= self.fixed[LATENCY]:
                 break
             # The estimate was too low, so shrink the edges' allowance in proportion.
             share = (target - self.fixed[LATENCY]) / (latency - self.fixed[LATENCY])

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hvdarts.nas.spaces.space import KINDS, NONE, SKIP, Names, edges_of
+from hvdarts.nas.spaces.space import CELL_KINDS, NONE, SKIP, OperationNames, possible_edges
 from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.options import load_toml
 
-MOST_NODES = 12
+MAX_NODES = 12
 MAX, AVG, SEP3, SEP5 = "max_pool_3x3", "avg_pool_3x3", "sep_conv_3x3", "sep_conv_5x5"
 DIL3, DIL5 = "dil_conv_3x3", "dil_conv_5x5"
-DARTS = (NONE, MAX, AVG, SKIP, SEP3, SEP5, DIL3, DIL5)
+DARTS_CANDIDATES = (NONE, MAX, AVG, SKIP, SEP3, SEP5, DIL3, DIL5)
 _S1 = (  # RobustDARTS's S1 (Zela et al. 2020). Each line holds the edges into one node.
     *((SKIP, DIL3), (SKIP, DIL5)),
     *((SKIP, DIL5), (SKIP, SEP3), (SKIP, DIL3)),
@@ -24,7 +24,7 @@ _S1 = (  # RobustDARTS's S1 (Zela et al. 2020). Each line holds the edges into o
 )
 
 
-def as_options(edges: tuple[Names, ...], nodes: int) -> dict[str, Any]:
+def per_edge_options(edges: tuple[OperationNames, ...], nodes: int) -> dict[str, Any]:
     """Return the option values for a space in which each edge has its own candidates.
 
     `edges` lists the normal cell's edges, followed by the reduction cell's.
@@ -36,7 +36,7 @@ def as_options(edges: tuple[Names, ...], nodes: int) -> dict[str, Any]:
 # The options that each named space sets. `darts` uses the recipe's candidates.
 SPACES: dict[str, dict[str, Any]] = {
     "darts": {},
-    "s1": as_options(_S1, 4),
+    "s1": per_edge_options(_S1, 4),
     "s2": {"candidates": (SKIP, SEP3)},
     "s3": {"candidates": (NONE, SKIP, SEP3)},
     "s4": {"candidates": ("noise", SEP3)},
@@ -44,7 +44,7 @@ SPACES: dict[str, dict[str, Any]] = {
 }
 
 
-def _names(value: Any, where: str) -> Names:
+def _parse_names(value: Any, where: str) -> OperationNames:
     """Parse a TOML value as distinct operation names. `where` locates the value in errors."""
     listed = [value] if isinstance(value, str) else value
     if not (isinstance(listed, list) and all(isinstance(item, str) for item in listed)):
@@ -57,52 +57,54 @@ def _names(value: Any, where: str) -> Names:
     return names
 
 
-def _listed(table: Any, nodes: int, where: str) -> dict[tuple[int, int], Names]:
+def _parse_edge_table(table: Any, nodes: int, where: str) -> dict[tuple[int, int], OperationNames]:
     """Parse a [normal] or [reduce] TOML table into the candidates of each edge that it lists."""
     if not isinstance(table, dict):
         raise UsageError(f'{where} must be a table of lines such as 0-2 = ["{SEP3}"].')
-    candidates_by_edge: dict[tuple[int, int], Names] = {}
+    candidates_by_edge: dict[tuple[int, int], OperationNames] = {}
     for key, value in table.items():
         ends = re.fullmatch(r"\s*(\d{1,3})\s*(?:-|_|->|→)\s*(\d{1,3})\s*", key)
         edge = (int(ends[2]) - 2, int(ends[1])) if ends else None
-        if edge is None or edge not in edges_of(nodes):
+        if edge is None or edge not in possible_edges(nodes):
             raise UsageError(
                 f"{where} has the key {key!r}, which is not an edge. Write FROM-TO, as in 0-2: the "
                 f"inputs are 0 and 1, and the nodes 2 to {nodes + 1}."
             )
         if edge in candidates_by_edge:
             raise UsageError(f"{where} lists the edge {key} twice. Remove one of them.")
-        candidates_by_edge[edge] = _names(value, f"{key} in {where}")
+        candidates_by_edge[edge] = _parse_names(value, f"{key} in {where}")
     return candidates_by_edge
 
 
-def _read(path: Path, nodes: int) -> dict[str, Any]:
+def _read_space_file(path: Path, nodes: int) -> dict[str, Any]:
     """Read a search space from a TOML file, and return the option values that it sets."""
-    content, keys = load_toml(path), ("nodes", "candidates", *KINDS)
+    content, keys = load_toml(path), ("nodes", "candidates", *CELL_KINDS)
     values = {key.lower(): value for key, value in content.items()}
     if len(values) < len(content):
         raise UsageError(f"{path} has a key twice, in different letter cases. Remove one.")
     for key in values.keys() - keys:
         hint = suggestion(key, keys) or f" It may have: {', '.join(keys)}."
         raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
-    counts = {str(count): count for count in range(1, MOST_NODES + 1)}
+    counts = {str(count): count for count in range(1, MAX_NODES + 1)}
     nodes = counts.get(str(values.get("nodes", nodes)).strip(), 0)
     if not nodes:
-        raise UsageError(f"nodes in {path} must be a whole number from 1 to {MOST_NODES}.")
+        raise UsageError(f"nodes in {path} must be a whole number from 1 to {MAX_NODES}.")
     default_candidates = (
-        _names(values["candidates"], f"candidates in {path}") if "candidates" in values else ()
+        _parse_names(values["candidates"], f"candidates in {path}")
+        if "candidates" in values
+        else ()
     )
     edges = []
-    for kind in KINDS:
-        listed = _listed(values.get(kind, {}), nodes, f"[{kind}] of {path}")
-        for node, source in edges_of(nodes):
+    for kind in CELL_KINDS:
+        listed = _parse_edge_table(values.get(kind, {}), nodes, f"[{kind}] of {path}")
+        for node, source in possible_edges(nodes):
             edges.append(listed.get((node, source), default_candidates))
             if not edges[-1]:
                 raise UsageError(
                     f"{path} gives the {kind} edge {source}-{node + 2} no candidates. List it, "
                     "or put candidates = [...] at the top for all edges that are not listed."
                 )
-    return as_options(tuple(edges), nodes) | {"space": path.name}
+    return per_edge_options(tuple(edges), nodes) | {"space": path.name}
 
 
 def space_options(space: str, nodes: int) -> dict[str, Any]:
@@ -114,4 +116,4 @@ def space_options(space: str, nodes: int) -> dict[str, Any]:
         return SPACES[space.lower()] | {"space": space.lower()}
     if not space.lower().endswith(".toml"):
         raise UsageError(f"--space cannot be {space!r}. Give {', '.join(SPACES)} or FILE.toml.")
-    return _read(Path(space), nodes)
+    return _read_space_file(Path(space), nodes)

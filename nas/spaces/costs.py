@@ -16,15 +16,15 @@ from hvdarts.models.ops.operations import IdentityForm, NoiseForm, ZeroForm
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape, halve_side
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.spaces.space import SearchSpace
 
 PARAMETERS, MULT_ADDS, LATENCY = "max_params", "max_mult_adds", "max_latency"
 # Each candidate's cost on one edge, summed over the network's cells, for three classes of edge:
 # in normal cells, in reduction cells at stride 1, and in reduction cells at stride 2.
-Table = dict[str, list[float]]
+CostTable = dict[str, list[float]]
 
 
-def edge_class(space: Space, kind: int, edge: int) -> int:
+def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
     """Return an edge's index in a row of a `CostTable`.
 
     It is 0 in a normal cell. In a reduction cell, it is 1 at stride 1 and 2 at stride 2.
@@ -35,7 +35,7 @@ def edge_class(space: Space, kind: int, edge: int) -> int:
     return 2 if reads_cell_input else 1
 
 
-def _places(space: Space, network: NetworkSpec) -> Counter[tuple[int, int, int]]:
+def _count_edge_sizes(space: SearchSpace, network: NetworkSpec) -> Counter[tuple[int, int, int]]:
     """Count the network's cells for each combination of edge class, channels and input size."""
     counts: Counter[tuple[int, int, int]] = Counter()
 
@@ -55,14 +55,16 @@ def _places(space: Space, network: NetworkSpec) -> Counter[tuple[int, int, int]]
     return counts
 
 
-def _parts(space: Space, network: NetworkSpec) -> Iterator[tuple[str, int, int, nn.Module, Tensor]]:
+def _build_candidates(
+    space: SearchSpace, network: NetworkSpec
+) -> Iterator[tuple[str, int, int, nn.Module, Tensor]]:
     """Build each candidate at every size at which the network could use it.
 
     Yields the candidate's name, the edge class, the number of cells with that size, the layers and
     an input for them. Operations that cost nothing are skipped.
     """
     operations = all_operations(network.operations)
-    for (class_index, width, side), count in _places(space, network).items():
+    for (class_index, width, side), count in _count_edge_sizes(space, network).items():
         stride = 2 if class_index == 2 else 1
         for name in space.candidates:
             operation = operations[name].for_edge(stride, pool_bn=False)
@@ -78,9 +80,9 @@ def _mult_adds(layers: nn.Module, x: Tensor) -> int:
     return counter.get_total_flops() // 2
 
 
-def table_of(measure: str, space: Space, network: NetworkSpec) -> Table:
+def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -> CostTable:
     """Measure each candidate's parameters, mult-adds or latency on each class of edge."""
-    parts = list(_parts(space, network))
+    parts = list(_build_candidates(space, network))
     pairs = [(layers, x) for *_, layers, x in parts]
     if measure == LATENCY:
         costs = measure_module_latencies(pairs)
@@ -94,7 +96,7 @@ def table_of(measure: str, space: Space, network: NetworkSpec) -> Table:
     return table
 
 
-def cost_of(measure: str, cells: Cells, network: NetworkSpec) -> float:
+def measure_network(measure: str, cells: Cells, network: NetworkSpec) -> float:
     """Measure the whole network's parameters, mult-adds or latency, as `hvdarts describe` does."""
     built = build_network(replace(network, cells=cells))
     if measure == LATENCY:

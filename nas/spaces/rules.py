@@ -12,62 +12,64 @@ from torch import Tensor
 
 from hvdarts.models.genotype.wiring import Cells, Edge, nb201_cells, pruned_wiring
 from hvdarts.models.ops.operations import OPERATIONS
-from hvdarts.nas.spaces.space import NONE, SKIP, Space
+from hvdarts.nas.spaces.space import NONE, SKIP, SearchSpace
 from hvdarts.utils.draws import uniform
 
-Rule = Callable[[Tensor], Tensor]  # Maps scores to a mask of the candidates that are kept.
+DeriveRule = Callable[[Tensor], Tensor]  # Maps scores to a mask of the candidates that are kept.
 
 
-def places(space: Space, *names: str) -> Tensor:
+def candidate_mask(space: SearchSpace, *names: str) -> Tensor:
     """Return a mask in α's shape that is True for the named candidates. "" selects the padding."""
-    return torch.tensor(space.places_of(*names))
+    return torch.tensor(space.mask_of(*names))
 
 
-def keepable(space: Space, scores: Tensor) -> Tensor:
+def mask_unkeepable(space: SearchSpace, scores: Tensor) -> Tensor:
     """Return `scores` with -∞ for what a cell cannot keep: padding and, in DARTS cells, `none`."""
     never = ("", NONE) if space.skeleton == "darts" else ("",)
-    return scores.masked_fill(places(space, *never), -math.inf)
+    return scores.masked_fill(candidate_mask(space, *never), -math.inf)
 
 
-def highest(scores: Tensor, count: int, last: bool = False) -> Tensor:
+def top_k_mask(scores: Tensor, count: int, last: bool = False) -> Tensor:
     """Return a mask of the `count` highest scores along the last dimension, leaving out any -∞.
 
     A tie goes to the earlier entry, or with `last` to the later one.
     """
     if last:
-        return highest(scores.flip(-1), count).flip(-1)
+        return top_k_mask(scores.flip(-1), count).flip(-1)
     order = scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
     return torch.zeros_like(scores, dtype=torch.bool).scatter(-1, order, True) & (
         scores != -math.inf
     )
 
 
-def by_node(space: Space, values: Tensor) -> tuple[Tensor, ...]:
+def split_by_node(space: SearchSpace, values: Tensor) -> tuple[Tensor, ...]:
     """Split `values` along their edge dimension (the second) into one tensor for each node."""
-    return values.split([len(space.into(node)) for node in range(space.nodes)], dim=1)
+    return values.split([len(space.edges_into(node)) for node in range(space.nodes)], dim=1)
 
 
-def strongest(space: Space, scores: Tensor, last: bool = False, with_none: bool = False) -> Tensor:
+def darts_rule(
+    space: SearchSpace, scores: Tensor, last: bool = False, with_none: bool = False
+) -> Tensor:
     """Apply DARTS's rule: keep the best candidate on each of a node's two best edges.
 
     NAS-Bench-201 keeps every edge. `last` gives ties to the later entry, and `with_none` lets
     `none` be kept.
     """
-    unpadded = scores.masked_fill(places(space, ""), -math.inf)
-    scores = unpadded if with_none else keepable(space, scores)
-    best = highest(scores, 1, last)
+    unpadded = scores.masked_fill(candidate_mask(space, ""), -math.inf)
+    scores = unpadded if with_none else mask_unkeepable(space, scores)
+    best = top_k_mask(scores, 1, last)
     if space.skeleton != "darts":
         return best
-    edges = [highest(node, 2, last) for node in by_node(space, scores.amax(2))]
+    edges = [top_k_mask(node, 2, last) for node in split_by_node(space, scores.amax(2))]
     return best & torch.cat(edges, dim=1).unsqueeze(2)
 
 
-def with_few_skips(space: Space, rule: Rule, max_skips: int | None) -> Rule:
+def with_skip_limit(space: SearchSpace, rule: DeriveRule, max_skips: int | None) -> DeriveRule:
     """Wrap `rule` so that the normal cell keeps at most `max_skips` skip connections.
 
     The wrapper rules out the weakest kept skip and derives again, until the limit is met.
     """
-    skips = places(space, SKIP)[0]
+    skips = candidate_mask(space, SKIP)[0]
 
     def limited(scores: Tensor) -> Tensor:
         scores = scores.clone()
@@ -81,18 +83,21 @@ def with_few_skips(space: Space, rule: Rule, max_skips: int | None) -> Rule:
     return limited
 
 
-def least_skips(space: Space) -> int:
+def min_skips(space: SearchSpace) -> int:
     """Return the fewest skip connections that a normal cell of this space can have."""
     not_alternatives = {SKIP, NONE} if space.skeleton == "darts" else {SKIP}
     has_alternative = [bool(set(names) - not_alternatives) for names in space.offered[0]]
     if space.skeleton != "darts":
         return has_alternative.count(False)
     return sum(
-        max(2 - sum(has_alternative[i] for i in space.into(node)), 0) for node in range(space.nodes)
+        max(2 - sum(has_alternative[i] for i in space.edges_into(node)), 0)
+        for node in range(space.nodes)
     )
 
 
-def cells_of(space: Space, kept: Tensor, scores: Tensor, by_source: bool = False) -> Cells:
+def cells_from_mask(
+    space: SearchSpace, kept: Tensor, scores: Tensor, by_source: bool = False
+) -> Cells:
     """Build the cells whose operations are marked in `kept`.
 
     A node lists its edges best first, or with `by_source` by their source. A node with no edge is
@@ -109,12 +114,14 @@ def cells_of(space: Space, kept: Tensor, scores: Tensor, by_source: bool = False
     return Cells(*map(pruned_wiring, nodes))
 
 
-def random_scores(space: Space, seed: int, draw: int = 0) -> Tensor:
+def random_scores(space: SearchSpace, seed: int, sample_index: int = 0) -> Tensor:
     """Return the softmax of a random α from N(0, 1), which depends only on the arguments."""
     kinds, edges, slots = space.shape
-    samples = uniform((seed, draw) if draw else (seed,), np.arange(kinds * edges), slots)
+    samples = uniform(
+        (seed, sample_index) if sample_index else (seed,), np.arange(kinds * edges), slots
+    )
     alpha = torch.special.ndtri(torch.from_numpy(samples)).view(space.shape)
-    return alpha.masked_fill(places(space, ""), -math.inf).softmax(2)
+    return alpha.masked_fill(candidate_mask(space, ""), -math.inf).softmax(2)
 
 
 def count_skips(cells: Cells) -> int:

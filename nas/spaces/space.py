@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 NONE, SKIP = "none", "skip_connect"
-KINDS = ("normal", "reduce")
-Names = tuple[str, ...]
+CELL_KINDS = ("normal", "reduce")
+OperationNames = tuple[str, ...]
 
 
-def edges_of(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
+def possible_edges(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
     """Return (node, source) for every possible edge of a cell.
 
     Nodes count from 0. Sources count the cell's inputs first, then its nodes.
@@ -17,25 +17,31 @@ def edges_of(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """A search space: the layout of a cell, and the candidate operations that each edge offers."""
 
-    candidates: Names  # Every operation that some edge offers, or offered in an earlier stage.
-    offered: tuple[tuple[Names, ...], ...]  # The candidates of each edge, by kind of cell and edge.
+    candidates: (
+        OperationNames  # Every operation that some edge offers, or offered in an earlier stage.
+    )
+    offered: tuple[
+        tuple[OperationNames, ...], ...
+    ]  # The candidates of each edge, by kind of cell and edge.
     nodes: int
     skeleton: str = "darts"  # Or "nb201", which has one kind of cell, with one input.
 
     @classmethod
-    def alike(cls, candidates: Names, nodes: int = 4, skeleton: str = "darts") -> "Space":
+    def uniform(
+        cls, candidates: OperationNames, nodes: int = 4, skeleton: str = "darts"
+    ) -> "SearchSpace":
         """Return a space that offers the same candidates on every edge."""
         count = 2 if skeleton == "darts" else 1
-        offered = ((candidates,) * len(edges_of(nodes, count)),) * count
+        offered = ((candidates,) * len(possible_edges(nodes, count)),) * count
         return cls(candidates, offered, nodes, skeleton)
 
     @property
-    def kinds(self) -> Names:
+    def kinds(self) -> OperationNames:
         """Return the names of the kinds of cell: "normal", and in a DARTS space also "reduce"."""
-        return KINDS[: len(self.offered)]
+        return CELL_KINDS[: len(self.offered)]
 
     @property
     def inputs(self) -> int:
@@ -45,9 +51,9 @@ class Space:
     @cached_property
     def edges(self) -> list[tuple[int, int]]:
         """Return (node, source) for each edge, in the order of α's second dimension."""
-        return edges_of(self.nodes, self.inputs)
+        return possible_edges(self.nodes, self.inputs)
 
-    def into(self, node: int) -> list[int]:
+    def edges_into(self, node: int) -> list[int]:
         """Return the indices of the edges that end in `node`."""
         return [number for number, (end, _) in enumerate(self.edges) if end == node]
 
@@ -66,6 +72,6 @@ class Space:
             for edges in self.offered
         ]
 
-    def places_of(self, *wanted: str) -> list[list[list[bool]]]:
+    def mask_of(self, *wanted: str) -> list[list[list[bool]]]:
         """Return nested lists in α's shape that are True for the `wanted` candidates."""
         return [[[name in wanted for name in edge] for edge in kind] for kind in self.names]

@@ -12,10 +12,10 @@ from torch import Tensor
 from hvdarts.nas.supernet.network import Supernet
 
 Tensors = dict[str, Tensor]
-Place = tuple[int, int, str]  # A cell's index, one of its states, and a candidate's column.
+CandidateKey = tuple[int, int, str]  # A cell's index, one of its states, and a candidate's column.
 
 
-def _candidates(supernet: Supernet) -> Iterator[tuple[Place, str, list[int], str]]:
+def _candidates(supernet: Supernet) -> Iterator[tuple[CandidateKey, str, list[int], str]]:
     """Yield each candidate's location, mode, edges and state-dict prefix.
 
     The mode is "joined", "shared" or "separate", as `MixedEdges` describes.
@@ -28,19 +28,19 @@ def _candidates(supernet: Supernet) -> Iterator[tuple[Place, str, list[int], str
                     yield (i, state, key), mode, edges.candidates[key].edges, prefix
 
 
-def _below(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
+def _with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
     """Return the tensors whose keys start with `prefix`, with the prefix removed."""
     return {key[len(prefix) :]: tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def _of_edge(tensors: Tensors, mode: str, edges: list[int], edge: int) -> Tensors:
+def _edge_tensors(tensors: Tensors, mode: str, edges: list[int], edge: int) -> Tensors:
     """Return one edge's part of a candidate's tensors, given all `edges` with that candidate."""
     if mode == "joined":
         return {key: tensor.chunk(len(edges))[edges.index(edge)] for key, tensor in tensors.items()}
-    return _below(tensors, f"{edges.index(edge)}.") if mode == "separate" else tensors
+    return _with_prefix(tensors, f"{edges.index(edge)}.") if mode == "separate" else tensors
 
 
-def _widened(old: Tensors, template: Tensors, generator: torch.Generator) -> Tensors:
+def _widen(old: Tensors, template: Tensors, generator: torch.Generator) -> Tensors:
     """Widen one candidate's tensors to the shapes in `template`, by copying random channels.
 
     A layer's bias and the BatchNorm after it copy the same channels as the layer's outputs. The
@@ -65,7 +65,7 @@ def _widened(old: Tensors, template: Tensors, generator: torch.Generator) -> Ten
     return widened
 
 
-def carried(old: Supernet, new: Supernet, tensors: Tensors, seed: int) -> Tensors:
+def inherit_weights(old: Supernet, new: Supernet, tensors: Tensors, seed: int) -> Tensors:
     """Convert `tensors` from the layout of supernet `old`'s state dict to that of `new`.
 
     The same `seed` always copies the same channels, so weights and optimizer moments stay aligned.
@@ -74,11 +74,11 @@ def carried(old: Supernet, new: Supernet, tensors: Tensors, seed: int) -> Tensor
     inherited = {key: tensor for key, tensor in tensors.items() if ".leaving." not in key}
     old_edges = {key_in_cell: edges for key_in_cell, _, edges, _ in _candidates(old)}
     for key_in_cell, mode, edges, prefix in _candidates(new):
-        old_tensors, shapes = _below(tensors, prefix), _below(template, prefix)
+        old_tensors, shapes = _with_prefix(tensors, prefix), _with_prefix(template, prefix)
         pieces = [
-            _widened(
-                _of_edge(old_tensors, mode, old_edges[key_in_cell], i),
-                _of_edge(shapes, mode, edges, i),
+            _widen(
+                _edge_tensors(old_tensors, mode, old_edges[key_in_cell], i),
+                _edge_tensors(shapes, mode, edges, i),
                 generator,
             )
             for i in (edges[:1] if mode == "shared" else edges)

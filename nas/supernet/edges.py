@@ -16,7 +16,7 @@ from hvdarts.models.ops.operations import Operation, SeparableForm
 from hvdarts.models.skeleton import halve_side
 from hvdarts.nas.supernet.joined import JoinedSeparable
 
-Running = Sequence[Sequence[bool]] | None  # Edges × columns: True to run. None runs all.
+ActiveMask = Sequence[Sequence[bool]] | None  # Edges × columns: True to run. None runs all.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Candidate:
     edges: list[int]  # The edges that offer it, as indices among the edges that leave the state.
 
 
-def added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
+def add_optional(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     """Add two tensors, treating None as zero."""
     if total is None:
         return term
@@ -97,7 +97,7 @@ class MixedEdges(nn.Module):
             ops = ops or list(self.separate[key])
             self.separate[key] = nn.ModuleList(nn.Sequential(op, module) for op in ops)
 
-    def forward(self, x: Tensor, weights: Tensor, running: Running = None) -> list[Tensor | None]:
+    def forward(self, x: Tensor, weights: Tensor, active: ActiveMask = None) -> list[Tensor | None]:
         """Return each edge's weighted sum of its candidates on `x`, or None where no candidate ran.
 
         `weights` has the shape edges × columns.
@@ -105,7 +105,7 @@ class MixedEdges(nn.Module):
         active_edges = {
             key: edges
             for key, candidate in self.candidates.items()
-            if (edges := [i for i in candidate.edges if running is None or running[i][int(key)]])
+            if (edges := [i for i in candidate.edges if active is None or active[i][int(key)]])
         }
         rectified = x.relu() if self.after_relu & active_edges.keys() else x
         columns = {str(i): column for i, column in enumerate(weights.unbind(1))}
@@ -115,7 +115,7 @@ class MixedEdges(nn.Module):
         # Candidates that run on every edge are summed while the edges are still one wide tensor.
         on_all_edges = [key for key, edges in active_edges.items() if len(edges) == self.count]
         shared = [key for key in on_all_edges if key in self.shared]
-        total = self._shared(shared, inputs, columns) if shared else None
+        total = self._mix_shared(shared, inputs, columns) if shared else None
         for key in (key for key in on_all_edges if key in self.joined):
             scale = columns[key].repeat_interleave(self.channels)
             term = self.joined[key](repeated(self.count), scale)
@@ -129,7 +129,9 @@ class MixedEdges(nn.Module):
                 continue
             edge_weights, position = columns[key].unbind(), self.candidates[key].edges.index
             if key in self.joined:
-                terms = self._part(key, repeated, [(position(i), edge_weights[i]) for i in edges])
+                terms = self._run_joined_subset(
+                    key, repeated, [(position(i), edge_weights[i]) for i in edges]
+                )
             elif key in self.shared:
                 result = self.shared[key](inputs[key])
                 terms = [result * edge_weights[i] for i in edges]
@@ -138,7 +140,7 @@ class MixedEdges(nn.Module):
                     self.separate[key][position(i)](inputs[key]) * edge_weights[i] for i in edges
                 ]
             for i, term in zip(edges, terms, strict=True):
-                results[i] = added(results[i], term)
+                results[i] = add_optional(results[i], term)
         return results
 
     def zeros(self, x: Tensor, groups: int = 1) -> Tensor:
@@ -146,7 +148,7 @@ class MixedEdges(nn.Module):
         sides = map(halve_side, x.shape[2:]) if self.stride == 2 else x.shape[2:]
         return x.new_zeros(len(x), *sides, groups * self.channels).permute(0, 3, 1, 2)
 
-    def _part(
+    def _run_joined_subset(
         self, key: str, repeated: Callable[[int], Tensor], weights: list[tuple[int, Tensor]]
     ) -> list[Tensor]:
         """Run a joined convolution on only some of its edges, and return each one's weighted
@@ -164,7 +166,7 @@ class MixedEdges(nn.Module):
             terms += result.split(self.channels, dim=1) if len(positions) > 1 else [result]
         return terms
 
-    def _shared(
+    def _mix_shared(
         self, keys: list[str], inputs: dict[str, Tensor], columns: dict[str, Tensor]
     ) -> Tensor:
         """Run the weightless candidates once, and return every edge's weighted sum of their
@@ -183,12 +185,12 @@ class PartialEdges(MixedEdges):
     The other channels bypass them, scaled by the sum of the edge's mixing weights.
     """
 
-    def forward(self, x: Tensor, weights: Tensor, running: Running = None) -> list[Tensor | None]:
+    def forward(self, x: Tensor, weights: Tensor, active: ActiveMask = None) -> list[Tensor | None]:
         parts = x.split([self.channels, x.shape[1] - self.channels], dim=1)
         selected, bypass = map(to_channels_last, parts)
         if self.stride == 2:
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
-        pairs = zip(super().forward(selected, weights, running), weights.sum(1), strict=True)
+        pairs = zip(super().forward(selected, weights, active), weights.sum(1), strict=True)
         return [
             concatenate(
                 [self.zeros(x) if mixed is None else to_channels_last(mixed), bypass * share]
@@ -197,7 +199,7 @@ class PartialEdges(MixedEdges):
         ]
 
 
-def shuffle(x: Tensor, groups: int) -> Tensor:
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     """Shuffle channels as ShuffleNet does: channel j of group g moves to index j · groups + g."""
     pixels = x.permute(0, 2, 3, 1).unflatten(3, (groups, -1))
     return pixels.transpose(3, 4).flatten(3).permute(0, 3, 1, 2)

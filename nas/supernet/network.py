@@ -16,18 +16,25 @@ from hvdarts.models.ops.operations import (
     pointwise_bn,
 )
 from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape, halve_side
-from hvdarts.nas.supernet.edges import Candidate, MixedEdges, PartialEdges, Running, added, shuffle
+from hvdarts.nas.supernet.edges import (
+    ActiveMask,
+    Candidate,
+    MixedEdges,
+    PartialEdges,
+    add_optional,
+    channel_shuffle,
+)
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.errors import UsageError
 
-Adapt = Callable[[MixedEdges], None]  # Called on each state's edges once they are built.
+AdaptFn = Callable[[MixedEdges], None]  # Called on each state's edges once they are built.
 
 
 class SearchCell(nn.Module):
     """A cell of the supernet, in which each node sums mixed edges from all earlier states."""
 
     def __init__(
-        self, spec: SupernetSpec, operations: dict[int, Operation], slot: CellSlot, adapt: Adapt
+        self, spec: SupernetSpec, operations: dict[int, Operation], slot: CellSlot, adapt: AdaptFn
     ) -> None:
         super().__init__()
         space, inputs, channels = spec.space, slot.inputs, slot.channels
@@ -44,14 +51,14 @@ class SearchCell(nn.Module):
             )
             self.preprocess1 = after_relu(*pointwise_bn(inputs[1], channels, affine=False))
         # For each source state: the indices of the edges that leave it, and their module.
-        self.numbers = [
+        self.edge_indices = [
             [number for number, (_, source) in enumerate(space.edges) if source == state]
             for state in range(space.nodes + self.inputs - 1)
         ]
         self.leaving: Any = nn.ModuleList()
         edges_class, pool_bn = PartialEdges if self.groups > 1 else MixedEdges, self.inputs == 2
-        for state, numbers in enumerate(self.numbers):
-            offers = [spec.columns_on(slot.reduction, number) for number in numbers]
+        for state, numbers in enumerate(self.edge_indices):
+            offers = [spec.edge_columns(slot.reduction, number) for number in numbers]
             candidates = {
                 column: Candidate(spec.columns[column], edges)
                 for column in operations
@@ -75,18 +82,18 @@ class SearchCell(nn.Module):
             states = [self.preprocess0(states[0]), self.preprocess1(states[1])]
         rows = weights.unbind()
         # The partial sum of each node that is not complete yet.
-        sums: list[Tensor | None] = [None] * len(self.numbers[0])
-        for state, (edges, numbers) in enumerate(zip(self.leaving, self.numbers, strict=True)):
-            active_here: Running = running and [running[number] for number in numbers]
+        sums: list[Tensor | None] = [None] * len(self.edge_indices[0])
+        for state, (edges, numbers) in enumerate(zip(self.leaving, self.edge_indices, strict=True)):
+            active_here: ActiveMask = running and [running[number] for number in numbers]
             terms = edges(
                 states[state], torch.stack([rows[number] for number in numbers]), active_here
             )
-            sums = list(map(added, sums, terms))
+            sums = list(map(add_optional, sums, terms))
             if state >= self.inputs - 1:
                 node = sums.pop(0)
                 node = edges.zeros(states[state], self.groups) if node is None else node
                 # Every edge ends in the same shuffle, so their sum is shuffled once.
-                states.append(shuffle(node, self.groups) if self.groups > 1 else node)
+                states.append(channel_shuffle(node, self.groups) if self.groups > 1 else node)
         return concatenate(states[2:]) if self.inputs == 2 else states[-1]
 
 
@@ -101,7 +108,7 @@ class Supernet(Skeleton):
         self,
         spec: SupernetSpec,
         operations: Mapping[str, Operation] = OPERATIONS,
-        adapt: Adapt = lambda edges: None,
+        adapt: AdaptFn = lambda edges: None,
     ) -> None:
         width, groups = spec.init_channels, spec.partial_channels
         if width % groups:
@@ -109,13 +116,13 @@ class Supernet(Skeleton):
                 f"--init-channels {width} cannot be cut into {groups} equal parts, as partial "
                 f"channels need. Use a multiple of {groups}, or other --partial-channels."
             )
-        used = spec.look_up(operations)
+        used = spec.resolve_operations(operations)
         sizes = width, spec.layers, spec.classes, spec.image_size
         shape = SkeletonShape(spec.network, *sizes, 3 * width, spec.space.skeleton, spec.last_norm)
         super().__init__(shape, lambda slot: SearchCell(spec, used, slot, adapt))
         self.spec = spec
 
-    def placed(self, device: torch.device) -> Self:
+    def to_device(self, device: torch.device) -> Self:
         """Move the supernet to `device`, in the memory layout that it needs, and return it."""
         move_to_device(self, device)
         return self
@@ -124,7 +131,7 @@ class Supernet(Skeleton):
         self,
         images: Tensor,
         mixing: Tensor | None = None,
-        running: list[list[list[bool]]] | None = None,
+        active: list[list[list[bool]]] | None = None,
     ) -> Tensor:
         """Return the logits for `images`.
 
@@ -135,5 +142,5 @@ class Supernet(Skeleton):
         if mixing is None:
             shape = (spec.layers, len(spec.space.edges), len(spec.columns))
             mixing = self.classifier.weight.new_full(shape, 1 / len(spec.columns))
-        cell_args = [(weights, running and running[i]) for i, weights in enumerate(mixing)]
+        cell_args = [(weights, active and active[i]) for i, weights in enumerate(mixing)]
         return self.run_layers(images, cell_args)[0]

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hvdarts.models.ops.operations import Operation
-from hvdarts.nas.spaces.catalog import DARTS
-from hvdarts.nas.spaces.space import NONE, Names, Space
+from hvdarts.nas.spaces.catalog import DARTS_CANDIDATES
+from hvdarts.nas.spaces.space import NONE, OperationNames, SearchSpace
 from hvdarts.utils.errors import UsageError, suggestion
 
 
@@ -14,14 +14,14 @@ from hvdarts.utils.errors import UsageError, suggestion
 class SupernetSpec:
     """The search space and the sizes from which a supernet is built."""
 
-    space: Space = Space.alike(DARTS)
+    space: SearchSpace = SearchSpace.uniform(DARTS_CANDIDATES)
     init_channels: int = 16
     layers: int = 8
     classes: int = 10
     network: str = "cifar"
     image_size: int = 32
     partial_channels: int = 1  # One channel in this many passes through the candidates.
-    extras: Names = ()  # Operations on every edge that are mixed in, but never chosen.
+    extras: OperationNames = ()  # Operations on every edge that are mixed in, but never chosen.
     pool_bn: bool = True  # In a DARTS space, a BatchNorm follows each pooling candidate.
     last_norm: bool = False  # A BatchNorm and a ReLU follow the last cell.
 
@@ -33,7 +33,7 @@ class SupernetSpec:
             )
 
     @property
-    def columns(self) -> Names:
+    def columns(self) -> OperationNames:
         """Return the operation that each column of the supernet's mixing weights belongs to."""
         return (*self.space.candidates, *self.extras)
 
@@ -44,12 +44,12 @@ class SupernetSpec:
         reductions = (self.layers // 3, 2 * self.layers // 3) if is_darts else ()
         return [int(i in reductions) for i in range(self.layers)]
 
-    def columns_on(self, kind: int, edge: int) -> list[int]:
+    def edge_columns(self, kind: int, edge: int) -> list[int]:
         """Return the columns of mixing weights that an edge uses: its candidates, then extras."""
         offered = map(self.space.candidates.index, self.space.offered[kind][edge])
         return [*offered, *range(len(self.space.candidates), len(self.columns))]
 
-    def look_up(self, operations: Mapping[str, Operation]) -> dict[int, Operation]:
+    def resolve_operations(self, operations: Mapping[str, Operation]) -> dict[int, Operation]:
         """Return the operation of each column, leaving out `none`, which computes nothing.
 
         Raises a UsageError if a column names an operation that is not in `operations`.
@@ -68,4 +68,4 @@ class SupernetSpec:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "SupernetSpec":
-        return replace(cls(**values), space=Space(**values["space"]))
+        return replace(cls(**values), space=SearchSpace(**values["space"]))

@@ -10,7 +10,9 @@ import torch
 
 from hvdarts.benchmarks.plain_supernet import PlainSupernet
 
-FIGURES = json.loads((Path(__file__).parents[1] / "fixtures/golden/search.json").read_text("utf-8"))
+REFERENCE = json.loads(
+    (Path(__file__).parents[1] / "fixtures/golden/search.json").read_text("utf-8")
+)
 PARTIAL = {"edge_normalisation": True, "arch_learning_rate": 6e-4}
 SETTINGS = {
     "darts": {},
@@ -20,14 +22,14 @@ SETTINGS = {
 }
 
 
-def z(name, *shape):
+def seeded_normal(name, *shape):
     """Return standard normal values in float64 that depend only on `name` and the shape."""
     return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
 
 
 def flags_of(name):
     """Return the search options under which the reference values called `name` were recorded."""
-    sizes = {key: FIGURES[name][key] for key in ("init_channels", "layers", "image_size")}
+    sizes = {key: REFERENCE[name][key] for key in ("init_channels", "layers", "image_size")}
     return sizes | SETTINGS[name]
 
 
@@ -37,7 +39,7 @@ def plain_supernet(spec, user_operations=None):
     for key, tensor in plain.state_dict().items():
         if not tensor.is_floating_point():
             continue
-        values = z(key, *tensor.shape)
+        values = seeded_normal(key, *tensor.shape)
         if tensor.ndim > 1:
             tensor.copy_(values / math.sqrt(tensor[0].numel()))
         elif key.endswith("running_var"):
@@ -48,19 +50,19 @@ def plain_supernet(spec, user_operations=None):
 
 
 @torch.no_grad()
-def fill(architecture):
+def fill_architecture(architecture):
     """Set α and β to the values that the authors' code got."""
     for name, tensor in architecture.named_parameters():
         for kind, row in zip(("normal", "reduce"), tensor, strict=False):
-            row.copy_(z(f"{name}s_{kind}", *row.shape))
+            row.copy_(seeded_normal(f"{name}s_{kind}", *row.shape))
 
 
 def batches(spec):
     """Return a fixed training batch for the weights, and a fixed held-out batch for α."""
     shape = (4, 3, spec.image_size, spec.image_size)
     return (
-        (z("images", *shape), torch.tensor([3, 0, 7, 9])),
-        (z("val_images", *shape), torch.tensor([1, 4, 4, 8])),
+        (seeded_normal("images", *shape), torch.tensor([3, 0, 7, 9])),
+        (seeded_normal("val_images", *shape), torch.tensor([1, 4, 4, 8])),
     )
 
 

@@ -15,12 +15,12 @@ from hvdarts.exchange.world import World
 from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS, Operation
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.deriving import Deriver
+from hvdarts.nas.deriving import CellDeriver
 from hvdarts.nas.learning.architecture import Architecture
-from hvdarts.nas.learning.hooks import Hooks
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.learning.learner import Learner
-from hvdarts.nas.learning.stages import Stages
+from hvdarts.nas.learning.hooks import HookRunner
+from hvdarts.nas.learning.judge import HeldOutEvaluator
+from hvdarts.nas.learning.learner import Architect
+from hvdarts.nas.learning.stages import SearchStages
 from hvdarts.nas.method import Progress
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.supernet.network import Supernet
@@ -28,13 +28,13 @@ from hvdarts.training.data import DeviceBatch
 from hvdarts.training.optimizer import distributed_optimizer
 from tests.nas import golden
 
-RATE = 0.025
+LR = 0.025
 SMALL = {"nodes": 2, "init_channels": 4, "layers": 3, "image_size": 9}
 START = Progress(0, 50, step=1)
 _EDGES = re.compile(r"cells\.(\d+)\.leaving\.(\d+)\.(\w+)\.(\d+)\.(.*)")
 
 
-def as_lean(published, spec, keys):
+def convert_plain_state(published, spec, keys):
     """Convert the plain supernet's tensors to the state-dict `keys` of our optimised supernet.
 
     A pool that several edges share takes the tensors of its first edge.
@@ -49,7 +49,7 @@ def as_lean(published, spec, keys):
             f"cells.{cell}._ops.{number}._ops.{offered.index(int(column))}."
             for number, (_, source) in enumerate(spec.space.edges)
             if source == int(state)
-            and int(column) in (offered := spec.columns_on(spec.kinds[int(cell)], number))
+            and int(column) in (offered := spec.edge_columns(spec.kinds[int(cell)], number))
         ]
         if mode == "shared":
             return published[prefixes[0] + rest.removeprefix("op.")]
@@ -69,10 +69,10 @@ def stages_of(recipe="darts", classes=10, **flags):
     options = resolve(RunRequest(recipe, {}, flags, options_type=SearchOptions), 1, DataTraits(32))
     sizes = ("network", "init_channels", "layers", "image_size")
     sizes = {name: getattr(options, name) for name in sizes}
-    return Stages(options, NetworkSpec(name="", classes=classes, **sizes))
+    return SearchStages(options, NetworkSpec(name="", classes=classes, **sizes))
 
 
-def ready(batch):
+def as_micro_batches(batch):
     """Wrap (images, labels) as the list of one micro-batch that a search step takes."""
     images, labels = batch
     factors = images.new_tensor([1 / len(labels), 1])
@@ -83,7 +83,14 @@ class Rig:
     """One stage of a search on a single rank, with its supernet, α and optimizers exposed."""
 
     def __init__(
-        self, recipe="darts", stage=0, of=None, own=None, plain=True, dtype=torch.float64, **flags
+        self,
+        recipe="darts",
+        stage=0,
+        stage_space=None,
+        user_operations=None,
+        plain=True,
+        dtype=torch.float64,
+        **flags,
     ):
         """Build the stage, in the given search space or else the recipe's.
 
@@ -92,50 +99,60 @@ class Rig:
         """
         self.stages = stages_of(recipe, **flags)
         options = self.options = self.stages.options
-        hooks = Hooks(options, of or options.first_space)
-        self.spec = spec = self.stages.spec(stage, of or options.first_space)
-        operations = OPERATIONS | {name: Operation(build) for name, build in (own or {}).items()}
+        hooks = HookRunner(options, stage_space or options.first_space)
+        self.spec = spec = self.stages.spec(stage, stage_space or options.first_space)
+        operations = OPERATIONS | {
+            name: Operation(build) for name, build in (user_operations or {}).items()
+        }
         supernet = Supernet(spec, operations, partial(hooks.call, "adapt"))
-        self.supernet = supernet.to(dtype).placed(torch.device("cpu"))
+        self.supernet = supernet.to(dtype).to_device(torch.device("cpu"))
         self.architecture = Architecture(hooks, spec).to(dtype)
         self.method = self.architecture.method
         if plain:
-            self.plain = golden.plain_supernet(spec, own)
-            golden.fill(self.architecture)
+            self.plain = golden.plain_supernet(spec, user_operations)
+            golden.fill_architecture(self.architecture)
             self.copy_plain()
         self.optimizer = distributed_optimizer(supernet, options, World())
-        self.learner = Learner(supernet, self.architecture, self.optimizer)
+        self.learner = Architect(supernet, self.architecture, self.optimizer)
 
     def copy_plain(self):
         """Copy the plain supernet's weights into our supernet."""
-        state = as_lean(self.plain.state_dict(), self.spec, self.supernet.state_dict())
+        state = convert_plain_state(self.plain.state_dict(), self.spec, self.supernet.state_dict())
         self.supernet.load_state_dict(state)
 
-    def notify(self, hook, progress=START):
-        self.architecture.notify(hook, Judge(self.learner, None, 0), progress)
+    def run_callback(self, hook, progress=START):
+        self.architecture.run_callback(hook, HeldOutEvaluator(self.learner, None, 0), progress)
 
     def mixing(self, purpose="score"):
         return self.architecture.mixing(replace(START, purpose=purpose))
 
     def gradients(self, batch, target):
         """Return the `target` gradients on `batch`, and store the mean loss in `self.loss`."""
-        metrics, mixing = [], self.learner._mix(replace(START, purpose="alpha"))
-        gradients = self.learner._gradients(ready(batch), mixing, metrics, target)
+        metrics, mixing = [], self.learner._set_mixing(replace(START, purpose="alpha"))
+        gradients = self.learner._accumulate_gradients(
+            as_micro_batches(batch), mixing, metrics, target
+        )
         self.loss = metrics[0][0] / len(batch[1])
         return gradients
 
     def step(self, training, validation, progress=START):
         """Take one bilevel step, and return the training loss."""
         self.optimizer.begin_step()
-        self.notify("before_step", progress)
-        update = partial(self.optimizer.step, LrSetting(RATE), ControlFlags())
+        self.run_callback("before_step", progress)
+        update = partial(self.optimizer.step, LrSetting(LR), ControlFlags())
         _, metrics = self.learner.step(
-            ready(training), ready(validation), LrSetting(RATE), progress, update
+            as_micro_batches(training),
+            as_micro_batches(validation),
+            LrSetting(LR),
+            progress,
+            update,
         )
         return metrics[0][0] / len(training[1])
 
     def cells(self, scores=None):
         """Derive the cell from `scores`, or by default from the current α."""
         architecture, limit = self.architecture, self.options.max_skips
-        deriver = Deriver(architecture.space, architecture.rule, limit, None, self.method.by_source)
+        deriver = CellDeriver(
+            architecture.space, architecture.choose, limit, None, self.method.by_source
+        )
         return deriver.derive(architecture.scores(START) if scores is None else scores, False).cells

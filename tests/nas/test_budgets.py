@@ -16,11 +16,11 @@ from hvdarts.config.resolve import DataTraits
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.deriving import Deriver
-from hvdarts.nas.final import budget_of
-from hvdarts.nas.learning.stages import pruned_within
+from hvdarts.nas.deriving import CellDeriver
+from hvdarts.nas.final import build_budget
+from hvdarts.nas.learning.stages import prune_space_within_budget
 from hvdarts.nas.spaces import budget as budgets
-from hvdarts.nas.spaces.rules import count_skips, random_scores, strongest
+from hvdarts.nas.spaces.rules import count_skips, darts_rule, random_scores
 from hvdarts.tools import describe
 from tests.nas.test_search import SMALL, options_for, search_here
 from tests.support import checkpoint, error_message_of, read_jsonl, train_in_process
@@ -29,7 +29,7 @@ FINAL = {"final_init_channels": 6, "final_layers": 4, "final_image_size": 32}
 FLAGS = [*SMALL, "--final-init-channels", 6, "--final-layers", 4, "--final-image-size", 32]
 
 
-def counted(cells, network="cifar"):
+def count_costs(cells, network="cifar"):
     """Build the final network for `cells`, and count its parameters and mult-adds with hooks."""
     sizes = {"init_channels": 6, "layers": 4, "image_size": 32, "classes": 3, "network": network}
     built, mult_adds = build_network(NetworkSpec(name="", cells=cells, **sizes)).eval(), []
@@ -47,10 +47,10 @@ def counted(cells, network="cifar"):
 
 def deriver_for(**flags):
     options = options_for(**FINAL, **flags)
-    budget = budget_of(options, DataTraits(32), NetworkSpec(name="", classes=3), {})
+    budget = build_budget(options, DataTraits(32), NetworkSpec(name="", classes=3), {})
     space = options.first_space
     budget.prepare(space)
-    return Deriver(space, partial(strongest, space), options.max_skips, budget)
+    return CellDeriver(space, partial(darts_rule, space), options.max_skips, budget)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_every_derived_cell_is_within_its_budget(flags):
     deriver = deriver_for(**flags)
     limits, unconstrained, constrained_count = (
         deriver.budget.limits,
-        Deriver(deriver.space, deriver.rule, deriver.max_skips),
+        CellDeriver(deriver.space, deriver.rule, deriver.max_skips),
         0,
     )
     for seed in range(3):
@@ -77,11 +77,11 @@ def test_every_derived_cell_is_within_its_budget(flags):
             deriver.derive(scores, final=True),
             unconstrained.derive(scores, False).cells,
         )
-        counts = counted(derived.cells)
+        counts = count_costs(derived.cells)
         assert derived.costs == {key: counts[key] for key in limits}
         assert all(counts[key] <= limit for key, limit in limits.items())
         assert count_skips(derived.cells) <= flags.get("max_skips", 8)
-        fitted = all(counted(unlimited)[key] <= limit for key, limit in limits.items())
+        fitted = all(count_costs(unlimited)[key] <= limit for key, limit in limits.items())
         assert (derived.cells == unlimited) == fitted
         constrained_count += not fitted
         assert fitted or max(counts[key] / limit for key, limit in limits.items()) > 0.6
@@ -91,11 +91,11 @@ def test_every_derived_cell_is_within_its_budget(flags):
 def test_pruning_leaves_a_cell_within_the_budget():
     deriver = deriver_for(max_params="10K")
     scores = torch.arange(8.0).expand(2, 14, 8)  # The convolutions score highest.
-    space = pruned_within(deriver.space, scores, 3, deriver.budget)
-    later = Deriver(space, partial(strongest, space), None, deriver.budget)
-    assert counted(later.derive(random_scores(space, 0), True).cells)["max_params"] <= 10_000
+    space = prune_space_within_budget(deriver.space, scores, 3, deriver.budget)
+    later = CellDeriver(space, partial(darts_rule, space), None, deriver.budget)
+    assert count_costs(later.derive(random_scores(space, 0), True).cells)["max_params"] <= 10_000
     wide = deriver_for(max_params="1M").budget
-    assert set(pruned_within(deriver.space, scores, 2, wide).offered[0]) == {
+    assert set(prune_space_within_budget(deriver.space, scores, 2, wide).offered[0]) == {
         ("dil_conv_3x3", "dil_conv_5x5")
     }
 
@@ -104,7 +104,7 @@ def test_penalty_is_the_share_by_which_the_expected_cell_exceeds_the_budget():
     deriver = deriver_for(max_params="10K", candidates=("none", "max_pool_3x3", "dil_conv_3x3"))
     space, alpha = deriver.space, torch.zeros(2, 14, 3)
     cheapest, dearest = (
-        counted(Deriver(space, deriver.rule).derive(alpha + torch.eye(3)[i], False).cells)[
+        count_costs(CellDeriver(space, deriver.rule).derive(alpha + torch.eye(3)[i], False).cells)[
             "max_params"
         ]
         for i in (1, 2)
@@ -123,7 +123,7 @@ def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_netwo
         capsys, search.main, *flags, "--max-params", lowest - 1
     )
     search_here(*flags, "--recipe", "random", "--max-params", lowest, "--save", "drawn")
-    assert counted(resolve_arch("drawn").cells, "imagenet")["max_params"] == lowest
+    assert count_costs(resolve_arch("drawn").cells, "imagenet")["max_params"] == lowest
 
     search_here(*flags, "--max-params", lowest + 3000, "--budget-weight", 100, "--save", "run")
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
@@ -155,8 +155,8 @@ def test_cell_slower_than_its_estimate_is_replaced_and_no_cell_is_timed_twice(mo
     def table(measure, space, network):
         return {name: [0.1 * ("_conv_" in name)] * 3 for name in space.candidates}
 
-    monkeypatch.setattr(budgets, "cost_of", clock)
-    monkeypatch.setattr(budgets, "table_of", table)
+    monkeypatch.setattr(budgets, "measure_network", clock)
+    monkeypatch.setattr(budgets, "measure_candidates", table)
     deriver = deriver_for(max_latency=3.0)
     first, again = (deriver.derive(random_scores(deriver.space, 0), final=True) for _ in range(2))
     assert first.cells == again.cells and 1 < first.costs["max_latency"] <= 3
@@ -195,4 +195,6 @@ def test_searched_cell_meets_each_budget_at_each_seed(recipe, limit, seed, photo
         *FLAGS, "--data", photos, "--recipe", recipe, limit, "--seed", seed, "--save", "run"
     )
     flag, value = limit.split("=")
-    assert counted(resolve_arch("run").cells, "imagenet")[flag[2:].replace("-", "_")] <= int(value)
+    assert count_costs(resolve_arch("run").cells, "imagenet")[flag[2:].replace("-", "_")] <= int(
+        value
+    )

@@ -8,30 +8,30 @@ import torch
 
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.genotype.wiring import Cells
-from hvdarts.nas.spaces.catalog import DARTS
+from hvdarts.nas.spaces.catalog import DARTS_CANDIDATES
 from hvdarts.nas.spaces.rules import (
-    cells_of,
+    cells_from_mask,
+    darts_rule,
     has_collapsed,
     random_scores,
-    strongest,
-    with_few_skips,
+    with_skip_limit,
 )
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.spaces.space import SearchSpace
 
 SKIP, CONV = "skip_connect", "sep_conv_3x3"
-SPACE = Space.alike(("none", SKIP, CONV), nodes=2)
+SPACE = SearchSpace.uniform(("none", SKIP, CONV), nodes=2)
 
 
 def derived(alpha, max_skips=None):
     scores = torch.as_tensor(alpha).float().expand(2, 5, 3).softmax(2)
-    return cells_of(
-        SPACE, with_few_skips(SPACE, partial(strongest, SPACE), max_skips)(scores), scores
+    return cells_from_mask(
+        SPACE, with_skip_limit(SPACE, partial(darts_rule, SPACE), max_skips)(scores), scores
     )
 
 
 def random_cells(space, seed):
     scores = random_scores(space, seed)
-    return cells_of(space, strongest(space, scores), scores)
+    return cells_from_mask(space, darts_rule(space, scores), scores)
 
 
 def test_edges_are_ranked_by_a_softmax_that_includes_none():
@@ -62,7 +62,7 @@ def test_max_skips_replaces_the_weakest_skips_of_the_normal_cell_only(max_skips,
 
 
 def test_random_cells_follow_from_the_seed_and_favour_no_operation():
-    spec = Space.alike(DARTS)
+    spec = SearchSpace.uniform(DARTS_CANDIDATES)
     cells = [random_cells(spec, seed) for seed in range(100)]
     assert random_cells(spec, 7) == cells[7] == Cells.from_dict(cells[7].to_dict())
     assert len(set(cells)) == 100

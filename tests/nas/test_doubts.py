@@ -8,9 +8,9 @@ import pytest
 
 from hvdarts import search
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.nas.results import doubts
+from hvdarts.nas.results import search_warnings
 from hvdarts.runfolder.progress import RunProgress
-from tests.nas.test_search import FEW, SMALL, options_for, search_here
+from tests.nas.test_search import FEW_CANDIDATES, SMALL, options_for, search_here
 from tests.support import as_args, status
 
 SOUND = resolve_arch("DARTS_V2").cells.to_dict()
@@ -43,7 +43,7 @@ def row(epoch, **changes):
 )
 def test_search_warnings_follow_from_the_recorded_metrics(recipe, history, mid_epoch, expected):
     progress = RunProgress(history=history, evaluations=mid_epoch)
-    warnings = doubts(options_for(recipe=recipe), progress, learns=recipe != "msr-darts")
+    warnings = search_warnings(options_for(recipe=recipe), progress, learns=recipe != "msr-darts")
     assert all(word in warning for word, warning in zip(expected, warnings, strict=True))
 
 
@@ -61,7 +61,18 @@ def test_a_cell_is_marked_as_random_until_the_architecture_learns(photos, capsys
 
 
 def test_diverged_search_fails_and_fails_again_when_rerun(photos, capsys):
-    flags = [*SMALL, *FEW, "--data", photos, "--epochs", 1, "--peak-lr", 1e12, "--grad-clip", 0]
+    flags = [
+        *SMALL,
+        *FEW_CANDIDATES,
+        "--data",
+        photos,
+        "--epochs",
+        1,
+        "--peak-lr",
+        1e12,
+        "--grad-clip",
+        0,
+    ]
     for _ in range(2):
         assert search.main(as_args(*flags, "--save", "run")) == 1
         output = capsys.readouterr()

@@ -11,12 +11,12 @@ import torch
 from hvdarts import search
 from hvdarts.loaders.sets.finding import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.nas.learning.judge import Judge
-from hvdarts.nas.methods import DRAWN
+from hvdarts.nas.learning.judge import HeldOutEvaluator
+from hvdarts.nas.methods import TRAINING_FREE_METHODS
 from hvdarts.nas.recipes import RECIPES
 from hvdarts.runtime.stopping import StopRequests
 from hvdarts.tools import report
-from tests.nas.test_search import FEW, SMALL, assert_same_search, search_here
+from tests.nas.test_search import FEW_CANDIDATES, SMALL, assert_same_search, search_here
 from tests.support import (
     ROOT,
     SHARED,
@@ -33,7 +33,7 @@ from tests.support import (
 )
 
 TINY = [*SMALL, "--nodes", 2]
-OWN_FLAGS = {
+RECIPE_FLAGS = {
     "drnas": ["--partial-channels", 4, "--stage-partial-channels", 2, "--stage-candidates", 2],
     "pdarts": ["--epochs", 3, "--stage-candidates", 3, 2],
     "rsps": ["--samples", 4],
@@ -44,7 +44,7 @@ OWN_FLAGS = {
 def finished(photos, tmp_path_factory):
     """Return the folder of a finished DARTS search, from which DARTS-PT can start."""
     folder = tmp_path_factory.mktemp("searched")
-    search_here(*TINY, *FEW, "--data", photos, "--save", folder)
+    search_here(*TINY, *FEW_CANDIDATES, "--data", photos, "--save", folder)
     return folder
 
 
@@ -63,7 +63,16 @@ def unbroken(photos, finished, tmp_path_factory):
 
 def flags_for(recipe, photos, finished):
     source = ["--init-from", finished] if recipe == "darts-pt" else []
-    return [*TINY, *FEW, "--data", photos, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), *source]
+    return [
+        *TINY,
+        *FEW_CANDIDATES,
+        "--data",
+        photos,
+        "--recipe",
+        recipe,
+        *RECIPE_FLAGS.get(recipe, ()),
+        *source,
+    ]
 
 
 @pytest.mark.parametrize("recipe", ["drnas", "pdarts", "darts-pt", "gdas", "sdarts", "rsps"])
@@ -87,9 +96,9 @@ def test_recipe_resumes_exactly_inside_and_between_stages(recipe, photos, finish
 def test_darts_pt_stopped_during_a_decision_resumes_exactly(
     photos, finished, unbroken, monkeypatch
 ):
-    flags, calls, real = flags_for("darts-pt", photos, finished), [], Judge.top1
+    flags, calls, real = flags_for("darts-pt", photos, finished), [], HeldOutEvaluator.top1
     with monkeypatch.context() as patch:
-        patch.setattr(Judge, "top1", lambda *a, **k: calls.append(1) or real(*a, **k))
+        patch.setattr(HeldOutEvaluator, "top1", lambda *a, **k: calls.append(1) or real(*a, **k))
         patch.setattr(StopRequests, "reason", lambda _: "a signal" if len(calls) > 4 else None)
         search_here(*flags, "--save", "run")
     assert (status("run")["state"], checkpoint("run")["task"]["architecture"]["decisions"]) == (
@@ -101,14 +110,14 @@ def test_darts_pt_stopped_during_a_decision_resumes_exactly(
 
 
 def test_top1_leaves_the_random_state_unchanged_so_that_ranks_agree(photos, finished, monkeypatch):
-    unchanged, real = [], Judge.top1
+    unchanged, real = [], HeldOutEvaluator.top1
 
     def top1(*args, **kwargs):
         before, scores = torch.get_rng_state(), real(*args, **kwargs)
         unchanged.append(torch.equal(before, torch.get_rng_state()))
         return scores
 
-    monkeypatch.setattr(Judge, "top1", top1)
+    monkeypatch.setattr(HeldOutEvaluator, "top1", top1)
     search_here(*flags_for("darts-pt", photos, finished), "--max-steps", 1)
     assert unchanged and all(unchanged)
 
@@ -130,7 +139,7 @@ def test_init_from_continues_a_finished_search_and_adds_its_device_time(photos, 
     assert resolve_arch("run").provenance.cell_origin["device_seconds"] == seconds
     assert "CUDA graphs are off" in Path("run/log.txt").read_text()
     fair = ["--recipe", "fair-darts", "--epochs", 1, "--save", "fair"]
-    search_here(*TINY, *FEW, "--data", photos, *fair)
+    search_here(*TINY, *FEW_CANDIDATES, "--data", photos, *fair)
     for extra_flags, expected in (
         (["--data", photos, "--init-from", "fair"], "mixed its candidate operations differently"),
         (["--data", photos, "--val-from-train", 0.3], "other data"),
@@ -198,11 +207,11 @@ def test_any_method_works_in_any_space_or_says_why_not(recipe, space, photos, ca
     if recipe == "darts-pt":
         search_here(*flags, "--save", "source")
         flags += ["--init-from", "source"]
-    if recipe in DRAWN[1:]:
+    if recipe in TRAINING_FREE_METHODS[1:]:
         flags += ["--samples", 3]
     if recipe == "demo":
         flags += ["--train-portion", 0.5]
-    search_here(*flags, "--recipe", recipe, *OWN_FLAGS.get(recipe, ()), "--save", "run")
+    search_here(*flags, "--recipe", recipe, *RECIPE_FLAGS.get(recipe, ()), "--save", "run")
     train_in_process(*SMALL, "--data", photos, "--arch", "run", "--max-steps", 1)
 
 
@@ -214,14 +223,16 @@ def test_recipe_killed_on_two_ranks_resumes_to_the_same_bits(recipe):
     flags = [*SMALL, *data, "--epochs", 3, "--checkpoint-steps", 1, "--train-portion", 0.5]
     method = recipe.removesuffix("-imagenet").removesuffix("-nb201")
     if recipe == "darts-pt":
-        search_here(*flags, *FEW, "--save", "source")
+        search_here(*flags, *FEW_CANDIDATES, "--save", "source")
         flags += ["--init-from", "source"]
-    flags += ["--recipe", recipe, *OWN_FLAGS.get(method, ())]
-    if recipe in DRAWN[1:]:
+    flags += ["--recipe", recipe, *RECIPE_FLAGS.get(method, ())]
+    if recipe in TRAINING_FREE_METHODS[1:]:
         flags += ["--samples", 9]
     command = [*launch_command(2, ROOT / "search.py", *flags), "--save"]
     run([*command, "unbroken"])
-    if recipe in DRAWN:  # These save no checkpoint, so compare with a run on one rank instead.
+    if (
+        recipe in TRAINING_FREE_METHODS
+    ):  # These save no checkpoint, so compare with a run on one rank instead.
         run([sys.executable, ROOT / "search.py", *flags, "--save", "run"])
         assert resolve_arch("run").cells == resolve_arch("unbroken").cells
     else:
@@ -233,8 +244,17 @@ def test_recipe_killed_on_two_ranks_resumes_to_the_same_bits(recipe):
     train_in_process(*SMALL, *data, "--arch", "run", "--max-steps", 1)
 
 
-LEARNING = ["darts", "darts-v2", "beta-darts", "pc-darts", "drnas", "pdarts", "darts-pt", "gdas"]
-LEARNING += ["fair-darts", "sdarts", "darts-minus"]
+LEARNING_RECIPES = [
+    "darts",
+    "darts-v2",
+    "beta-darts",
+    "pc-darts",
+    "drnas",
+    "pdarts",
+    "darts-pt",
+    "gdas",
+]
+LEARNING_RECIPES += ["fair-darts", "sdarts", "darts-minus"]
 
 
 S4, S4_REVERSED = ["--space", "s4"], ["--candidates", "sep_conv_3x3", "noise"]
@@ -256,7 +276,7 @@ def convolutions_kept_in_s4(recipe, *extra_flags):
         elif recipe == "fair-darts":
             flags += ["--derive", "darts"]
         elif recipe == "drnas":
-            flags += OWN_FLAGS["drnas"]
+            flags += RECIPE_FLAGS["drnas"]
         search_here(*flags, "--recipe", recipe, "--save", f"run{number}")
         cell = json.loads(Path(f"run{number}/genotype.json").read_text())
         counts.append([name for name, _ in cell["normal"] + cell["reduce"]].count("sep_conv_3x3"))
@@ -272,7 +292,7 @@ def beats_chance(counts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", LEARNING)
+@pytest.mark.parametrize("recipe", LEARNING_RECIPES)
 def test_in_s4_the_convolution_beats_noise_in_either_order(recipe):
     counts = convolutions_kept_in_s4(recipe)
     assert beats_chance(counts), counts
@@ -305,6 +325,6 @@ def test_s4_check_fails_for_a_method_that_only_breaks_ties(last, expected):
 
 @pytest.mark.slow
 def test_s4_check_fails_for_darts_pt_with_random_accuracies(monkeypatch):
-    monkeypatch.setattr(Judge, "top1", lambda _, mixings, **__: torch.rand(len(mixings)))
+    monkeypatch.setattr(HeldOutEvaluator, "top1", lambda _, mixings, **__: torch.rand(len(mixings)))
     counts = convolutions_kept_in_s4("darts-pt", "--epochs", 1, "--train-fraction", 0.05)
     assert not beats_chance(counts), counts

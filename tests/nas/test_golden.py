@@ -6,7 +6,7 @@ import torch
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.nas.supernet.network import Supernet
 from tests.nas import golden
-from tests.nas.golden import FIGURES, assert_matches
+from tests.nas.golden import REFERENCE, assert_matches
 from tests.nas.rig import Rig, stages_of
 
 NETWORKS = ["darts", "pc_darts", "pc_darts_imagenet"]
@@ -14,9 +14,9 @@ NETWORKS = ["darts", "pc_darts", "pc_darts_imagenet"]
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_parameter_counts_and_derived_cells_match_the_authors(name):
-    flags, reference = golden.flags_of(name), FIGURES[name]
+    flags, reference = golden.flags_of(name), REFERENCE[name]
     rig = Rig(plain=False, **flags)
-    golden.fill(rig.architecture)
+    golden.fill_architecture(rig.architecture)
     assert sum(p.numel() for p in rig.supernet.parameters()) == reference["params"]
     assert rig.cells() == Cells.from_dict(reference["genotype"])
     flags |= {"init_channels": 16, "layers": 8, "classes": 1000 if "imagenet" in name else 10}
@@ -31,7 +31,7 @@ def test_evaluation_gives_the_authors_logits(name):
     rig = Rig(**golden.flags_of(name))
     plain, learnt = rig.plain.eval(), (rig.architecture.alpha, rig.architecture.beta)
     images, edges = golden.batches(rig.spec)[0][0], rig.spec.space.edges
-    assert_matches(plain(images, *learnt), FIGURES[name]["eval_logits"])
+    assert_matches(plain(images, *learnt), REFERENCE[name]["eval_logits"])
 
     # The reference weights give a state's pools different running statistics on each edge, which
     # training never does. Our supernet keeps one set, so the plain one is given that same set.
@@ -41,7 +41,7 @@ def test_evaluation_gives_the_authors_logits(name):
             edge._ops[1], edge._ops[2] = first._ops[1], first._ops[2]
     torch.testing.assert_close(rig.supernet.eval()(images, rig.mixing()), plain(images, *learnt))
     if "imagenet" in name:
-        assert_matches(rig.supernet.train()(images, rig.mixing()), FIGURES[name]["train_logits"])
+        assert_matches(rig.supernet.train()(images, rig.mixing()), REFERENCE[name]["train_logits"])
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_evaluation_gives_the_authors_logits(name):
     ],
 )
 def test_steps_give_the_authors_gradients_losses_and_logits(name):
-    rig, reference = Rig(**golden.flags_of(name)), FIGURES[name]
+    rig, reference = Rig(**golden.flags_of(name)), REFERENCE[name]
     (training, validation), alphas = golden.batches(rig.spec), rig.learner.adam.flat
     for step in reference["steps"][:2]:
         assert_matches(rig.step(training, validation), step["loss"])

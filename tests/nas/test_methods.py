@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from hvdarts.nas.learning.stages import handed_on, pruned
+from hvdarts.nas.learning.stages import inherit_state, prune_space
 from hvdarts.nas.method import Draws, Progress, Stage
 from hvdarts.nas.spaces.rules import random_scores
 from tests.nas import golden
-from tests.nas.rig import RATE, SMALL, START, Rig, as_lean, stages_of
+from tests.nas.rig import LR, SMALL, START, Rig, convert_plain_state, stages_of
 
 NOW = Progress(epoch=3, epochs=10)
 FEW = ("none", "max_pool_3x3", "skip_connect", "dil_conv_3x3")
@@ -34,7 +34,7 @@ def gumbel(alpha, purpose):
     return hard * (1 - soft.detach() + soft)  # Only the sampled candidate gets a gradient.
 
 
-def shaken(alpha, purpose):
+def perturbed(alpha, purpose):
     if purpose == "alpha":
         return alpha.softmax(2)
     radius = 0.03 + 0.27 * 3 / 10
@@ -69,7 +69,7 @@ PLAIN = {
     "darts-pt": (projected, {}),
     "gdas": (gumbel, {"weights_first": True, "nesterov": True, "decay": 5e-4}),
     "fair-darts": (lambda alpha, _: alpha.sigmoid(), {"penalty": zero_one, "rate": 3e-3, "b": 0.9}),
-    "sdarts": (shaken, {}),
+    "sdarts": (perturbed, {}),
     "darts-minus": (with_bypass, {}),
     "rsps": (None, {"clip": 0.25}),
 }
@@ -86,10 +86,14 @@ def test_two_steps_match_a_plain_implementation(recipe, monkeypatch):
     (mix, differences), stage = PLAIN[recipe], int(recipe == "pdarts")
     flags = TINY | {"partial_channels": 2 if recipe == "drnas" else 1}
     space = stages_of(recipe, **TINY).options.first_space
-    rig = Rig(recipe, stage, pruned(space, random_scores(space, 0), 3) if stage else space, **flags)
+    rig = Rig(
+        recipe, stage, prune_space(space, random_scores(space, 0), 3) if stage else space, **flags
+    )
     plain, learns = rig.plain, recipe != "rsps"
     if recipe == "pdarts":  # Give both supernets the same dropout mask for each shape.
-        monkeypatch.setattr(torch, "rand_like", lambda x, **_: golden.z("u", *x.shape).sigmoid())
+        monkeypatch.setattr(
+            torch, "rand_like", lambda x, **_: golden.seeded_normal("u", *x.shape).sigmoid()
+        )
         for edge in (edge for cell in plain.cells for edge in cell._ops if edge.stride == 1):
             if "skip_connect" in edge.names:
                 edge._ops[edge.names.index("skip_connect")] = PlainDropout()
@@ -106,12 +110,12 @@ def test_two_steps_match_a_plain_implementation(recipe, monkeypatch):
         "weight_decay": differences.get("decay", 3e-4),
         "nesterov": differences.get("nesterov", False),
     }
-    sgd = torch.optim.SGD(plain.parameters(), RATE, 0.9, **settings)
+    sgd = torch.optim.SGD(plain.parameters(), LR, 0.9, **settings)
     batches = dict(zip(("weights", "alpha"), golden.batches(rig.spec), strict=True))
 
     def half_step(purpose, progress):
         torch.manual_seed(rig.architecture.seed(purpose, progress))
-        weights = mix(alpha, purpose) if mix else rig.method._drawn()
+        weights = mix(alpha, purpose) if mix else rig.method._sample_cell()
         images, labels = batches[purpose]
         plain.zero_grad(), adam.zero_grad()
         loss = F.cross_entropy(plain.forward_with_weights(images, weights), labels)
@@ -135,7 +139,7 @@ def test_two_steps_match_a_plain_implementation(recipe, monkeypatch):
         torch.testing.assert_close(rig.learner.adam.gradient.view_as(alpha), losses["alpha"])
     parameters = dict(rig.supernet.named_parameters())
     torch.testing.assert_close(
-        parameters, as_lean(dict(plain.named_parameters()), rig.spec, parameters)
+        parameters, convert_plain_state(dict(plain.named_parameters()), rig.spec, parameters)
     )
 
 
@@ -144,14 +148,14 @@ def test_pdarts_and_drnas_stages_match_their_papers():
     assert pdarts.all == [
         Stage(25, *fields) for fields in ((None, True, 5), (5, True, 11), (3, True, 17))
     ]
-    assert list(map(pdarts.decay_of, range(3))) == [range(25), range(25, 50), range(50, 75)]
+    assert list(map(pdarts.lr_decay_epochs, range(3))) == [range(25), range(25, 50), range(50, 75)]
     assert drnas.all == [Stage(25), Stage(25, keep=4, partial_channels=4)]
-    assert drnas.decay_of(1) == range(50) and drnas.progress(30, 7) == Progress(5, 25, 1, 7)
+    assert drnas.lr_decay_epochs(1) == range(50) and drnas.progress(30, 7) == Progress(5, 25, 1, 7)
     assert stages_of("drnas", space="nb201").all == [Stage(100)]
 
     rig = Rig("pdarts", plain=False, **TINY, arch_start_epoch=10)
     for epoch, rate in ((0, 0.7 * 24 / 25), (9, 0.7 * 15 / 25), (10, 0.7), (15, 0.7 / math.e)):
-        rig.notify("before_step", Progress(epoch, 25, stage=2))
+        rig.run_callback("before_step", Progress(epoch, 25, stage=2))
         assert rig.method.dropout.rate.item() == pytest.approx(rate)
 
 
@@ -159,9 +163,9 @@ def test_later_stage_inherits_alpha_and_optimizer_moments_of_the_kept_candidates
     flags = TINY | {"partial_channels": 4, "stage_candidates": (2,), "stage_partial_channels": (2,)}
     old = Rig("drnas", **flags)
     old.step(*golden.batches(old.spec))
-    space = pruned(old.spec.space, old.architecture.scores(START), 2)
+    space = prune_space(old.spec.space, old.architecture.scores(START), 2)
     new = Rig("drnas", 1, space, **flags)
-    state = handed_on(old.learner, new.supernet, new.architecture, seed=0)
+    state = inherit_state(old.learner, new.supernet, new.architecture, seed=0)
     alpha, moments = old.architecture.alpha.detach(), old.learner.adam.state_dict()["state"][0]
     slots = alpha.topk(2).indices.sort().values
     assert list(space.offered[1][4]) == [FEW[slot] for slot in slots[1, 4]]
@@ -175,9 +179,9 @@ def test_later_stage_inherits_alpha_and_optimizer_moments_of_the_kept_candidates
     # After the first step, a weight's momentum equals its change divided by the learning rate.
     # The same must hold for the channels that widening has copied.
     start = Rig("drnas", **flags)
-    before = handed_on(start.learner, new.supernet, new.architecture, seed=0).state_dict
+    before = inherit_state(start.learner, new.supernet, new.architecture, seed=0).state_dict
     for i, (name, _) in enumerate(new.supernet.named_parameters()):
-        moved = (before[name] - state.state_dict[name]) / RATE
+        moved = (before[name] - state.state_dict[name]) / LR
         torch.testing.assert_close(state.optimizer["state"][i]["momentum_buffer"], moved)
 
 
@@ -240,7 +244,7 @@ def test_darts_pt_decides_every_fifth_epoch_and_keeps_the_most_useful_operations
 def test_rsps_samples_cells_uniformly_and_keeps_the_best_scoring_one():
     torch.manual_seed(0)
     rig = Rig("rsps", plain=False, dtype=torch.float32, **TINY, samples=300)
-    samples = torch.stack([rig.method._drawn() for _ in range(3000)])
+    samples = torch.stack([rig.method._sample_cell() for _ in range(3000)])
     assert (samples[:, :, :2].sum((2, 3)) == 2).all() and (samples[:, :, 2:].sum((2, 3)) == 2).all()
     assert samples.sum(3).max() == 1
     even = torch.tensor([1, 1, 2 / 3, 2 / 3, 2 / 3]).view(1, 5, 1).expand(2, 5, 4) / 4
@@ -252,6 +256,6 @@ def test_rsps_samples_cells_uniformly_and_keeps_the_best_scoring_one():
     torch.manual_seed(1)
     rig.method.after_epoch(judge, Draws(0), Progress(1, 2))
     torch.manual_seed(1)
-    cells = [rig.method._drawn() for _ in range(300)]
+    cells = [rig.method._sample_cell() for _ in range(300)]
     assert torch.equal(rig.method.best, max(cells, key=lambda cell: (cell * judge.worth).sum()))
-    assert torch.equal(rig.architecture.rule(rig.architecture.scores(START)), rig.method.best > 0)
+    assert torch.equal(rig.architecture.choose(rig.architecture.scores(START)), rig.method.best > 0)

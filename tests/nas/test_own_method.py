@@ -17,7 +17,7 @@ from hvdarts.nas.methods import METHODS
 from hvdarts.nas.recipes import RECIPES
 from tests.nas.rig import SMALL as SMALL_SUPERNET
 from tests.nas.rig import START, stages_of
-from tests.nas.test_search import FEW, SMALL, search_here
+from tests.nas.test_search import FEW_CANDIDATES, SMALL, search_here
 from tests.support import FIXTURES, ROOT, as_args, checkpoint, error_message_of, read_jsonl, run
 
 HEAD = "import torch\nfrom hvdarts.nas import Method, Stage\nclass Mine(Method):\n"
@@ -81,7 +81,17 @@ def test_manuals_example_method_is_searched_trained_and_loaded_in_another_progra
 def test_user_method_resumes_exactly_and_only_from_a_named_file_with_the_same_code(photos, capsys):
     Path("mine.py").write_text(STATEFUL)
     Path("helper.py").write_text("HEAT = 0.1")
-    flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "mine.py", "--save"]
+    flags = [
+        *SMALL,
+        *FEW_CANDIDATES,
+        "--nodes",
+        2,
+        "--data",
+        photos,
+        "--method",
+        "mine.py",
+        "--save",
+    ]
     search_here(*flags, "unbroken")
     search_here(*flags, "run", "--max-steps", 4)
     Path("helper.py").write_text("open('imported', 'w').close()\nHEAT = 0.1")
@@ -125,7 +135,18 @@ def hook(name, result):
 )
 def test_faulty_hook_is_refused_with_its_file_and_line(body, expected, photos, capsys):
     Path("bad.py").write_text(HEAD + body)
-    flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py", "--save", "run"]
+    flags = [
+        *SMALL,
+        *FEW_CANDIDATES,
+        "--nodes",
+        2,
+        "--data",
+        photos,
+        "--method",
+        "bad.py",
+        "--save",
+        "run",
+    ]
     message = error_message_of(capsys, search.main, *flags)
     assert "--method bad.py" in message and expected in message and not Path("run").exists()
 
@@ -143,17 +164,21 @@ def test_faulty_hook_is_refused_with_its_file_and_line(body, expected, photos, c
 )
 def test_hook_that_fails_during_the_search_gives_one_error(body, expected, photos, capsys):
     Path("bad.py").write_text(HEAD + body)
-    flags = [*SMALL, *FEW, "--nodes", 2, "--data", photos, "--method", "bad.py"]
+    flags = [*SMALL, *FEW_CANDIDATES, "--nodes", 2, "--data", photos, "--method", "bad.py"]
     assert expected in error_message_of(capsys, search.main, *flags, code=1)
 
 
 def test_loaded_supernet_mixes_as_its_search_did_and_can_be_pickled(photos):
-    search_here(*SMALL, *FEW, "--data", photos, "--recipe", "pc-darts", "--save", "run")
+    search_here(*SMALL, *FEW_CANDIDATES, "--data", photos, "--recipe", "pc-darts", "--save", "run")
     searched, images = load_supernet("run"), torch.randn(2, 3, 28, 28)
     shares = searched.state["beta"].split([2, 3, 4, 5], 1)
     weights = searched.alpha.softmax(2) * torch.cat([x.softmax(1) for x in shares], 1)[..., None]
     torch.testing.assert_close(searched(images), searched(images, weights))
-    assert searched.candidates[0][0] == FEW[1:] and searched.classes == ["ant", "bee", "cow"]
+    assert searched.candidates[0][0] == FEW_CANDIDATES[1:] and searched.classes == [
+        "ant",
+        "bee",
+        "cow",
+    ]
     old = load_supernet(FIXTURES / "search-1")
     torch.testing.assert_close(old.mixing.sum((1, 2)), torch.full((3,), 4.0))  # 1 for each node.
     assert torch.equal(pickled(searched)(images, weights), searched(images, weights))

@@ -18,7 +18,7 @@ from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.results import closing_lines
-from tests.nas.test_search import FEW, SMALL, options_for, search_here
+from tests.nas.test_search import FEW_CANDIDATES, SMALL, options_for, search_here
 from tests.support import checkpoint, train_in_process
 
 PHOTOS, IMAGENET = DataTraits(), DataTraits(classes=1000, is_imagenet=True)
@@ -45,14 +45,22 @@ def test_resumed_imagenet_search_keeps_its_stored_settings(recipe, more):
 
 
 def test_config_file_of_a_revised_recipe_resumes_its_search(photos):
-    flags = [*SMALL, *FEW[:3], "--data", photos, "--recipe", "pc-darts-imagenet"]
+    flags = [*SMALL, *FEW_CANDIDATES[:3], "--data", photos, "--recipe", "pc-darts-imagenet"]
     search_here(*flags, "--train-portion", 0.5, "--save", "run", "--max-steps", 1)
     search_here("--config", "run/config.toml", "--save", "run", "--max-steps", 2)
     assert checkpoint("run")["progress"]["step"] == 2
 
 
 def test_the_clip_limits_the_norm_of_alpha_and_beta_together(photos):
-    flags = [*SMALL, *FEW, "--data", photos, "--edge-normalisation", "--arch-weight-decay", 0]
+    flags = [
+        *SMALL,
+        *FEW_CANDIDATES,
+        "--data",
+        photos,
+        "--edge-normalisation",
+        "--arch-weight-decay",
+        0,
+    ]
     search_here(*flags, "--arch-grad-clip", 1e-4, "--max-steps", 1, "--save", "run")
     state = checkpoint("run")["task"]["optimizer"]["state"]
     moments = torch.cat([state[i]["exp_avg"].flatten() for i in (0, 1)])
@@ -111,7 +119,9 @@ def test_a_search_reads_no_image_on_which_its_cell_is_validated(photos, monkeypa
         return real(store, row, name)
 
     monkeypatch.setattr(FileStore, "read", watched)
-    search_here(*SMALL, *FEW[:3], "--data", photos, "--val-from-train", 0.25, "--save", "search")
+    search_here(
+        *SMALL, *FEW_CANDIDATES[:3], "--data", photos, "--val-from-train", 0.25, "--save", "search"
+    )
     searched = set(read)
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert "--val-from-train" in command

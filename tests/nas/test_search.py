@@ -43,10 +43,19 @@ SMALL = [
     *("--init-channels", 4, "--layers", 3, "--image-size", 28, "--global-batch-size", 12),
     *("--peak-lr", 0.05, "--num-workers", 0, "--no-cuda", "--epochs", 2),
 ]
-FEW = ["--candidates", "none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"]
-OWN = ["--operations", Path(__file__).with_name("useful_and_noise.py")]
+FEW_CANDIDATES = ["--candidates", "none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"]
+USER_OPERATIONS = ["--operations", Path(__file__).with_name("useful_and_noise.py")]
 # Second order, with gradient accumulation and a candidate that uses random numbers.
-SECOND_ORDER = ["--recipe", "darts-v2", "--batch-size", 6, *OWN, "--candidates", "useful", "noise"]
+SECOND_ORDER = [
+    "--recipe",
+    "darts-v2",
+    "--batch-size",
+    6,
+    *USER_OPERATIONS,
+    "--candidates",
+    "useful",
+    "noise",
+]
 
 
 def search_here(*flags):
@@ -73,7 +82,9 @@ def test_search_writes_a_cell_and_prints_the_command_that_trains_it(photos, monk
 
     with monkeypatch.context() as patch:
         patch.setattr(FileStore, "read", watched)
-        search_here(*SMALL, *FEW, "--data", photos, "--save", "my search", "--max-skips", 0)
+        search_here(
+            *SMALL, *FEW_CANDIDATES, "--data", photos, "--save", "my search", "--max-skips", 0
+        )
     assert read == {"train"}
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     last, saved = read_jsonl("my search")[-1], checkpoint("my search")
@@ -106,7 +117,7 @@ def test_search_writes_a_cell_and_prints_the_command_that_trains_it(photos, monk
     "method",
     [
         pytest.param(SECOND_ORDER, marks=pytest.mark.slow),  # The SIGKILL test resumes it too.
-        ["--recipe", "pc-darts", "--arch-start-epoch", 1, "--precision", "fp16", *FEW],
+        ["--recipe", "pc-darts", "--arch-start-epoch", 1, "--precision", "fp16", *FEW_CANDIDATES],
         ["--recipe", "msr-darts", "--train-portion", 0.5, "--candidates", "dil_conv_3x3"],
     ],
     ids=lambda method: method[1],
@@ -148,7 +159,16 @@ def test_search_killed_with_sigkill_resumes_to_the_same_bits(photos):
 
 
 def test_ranks_end_with_one_architecture_and_resume_exactly(two_ranks, photos):
-    flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW[:3], "--save"]
+    flags = [
+        "search",
+        *SMALL,
+        "--data",
+        photos,
+        "--recipe",
+        "darts-v2",
+        *FEW_CANDIDATES[:3],
+        "--save",
+    ]
     commands = [[*flags, "unbroken"], ["stop-at", 5, *flags, "run"], [*flags, "run"]]
     ends, output = two_ranks(commands)
     # Only rank 0's architecture is saved, so one that had drifted would show after the resume.
@@ -158,7 +178,7 @@ def test_ranks_end_with_one_architecture_and_resume_exactly(two_ranks, photos):
 
 @pytest.mark.slow
 def test_horovodrun_and_torchrun_give_the_same_search_and_resume_each_other(photos):
-    flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW, "--save"]
+    flags = ["search", *SMALL, "--data", photos, "--recipe", "darts-v2", *FEW_CANDIDATES, "--save"]
     first, _ = run_many(2, [[*flags, "horovod"], ["stop-at", 3, *flags, "moved"]])
     assert 0 < checkpoint("moved")["progress"]["cursor"] < 33
     second, _ = run_many(2, [[*flags, "torch"], [*flags, "moved"]], "torchrun")
@@ -204,7 +224,16 @@ def test_resumed_search_keeps_its_classes_when_the_class_list_is_deleted(photos)
 
 
 def test_beta_decay_pulls_the_architecture_down_from_the_second_epoch(photos):
-    flags = [*SMALL, *FEW[:3], "--data", photos, "--recipe", "beta-darts", "--beta-decay", 1e6]
+    flags = [
+        *SMALL,
+        *FEW_CANDIDATES[:3],
+        "--data",
+        photos,
+        "--recipe",
+        "beta-darts",
+        "--beta-decay",
+        1e6,
+    ]
     search_here(*flags, "--save", "run", "--max-steps", 3)
     first = checkpoint("run")["task"]
     search_here(*flags, "--save", "run", "--max-steps", 4)
@@ -227,7 +256,7 @@ def test_the_architecture_and_the_weights_learn_from_different_images(photos, mo
         return real(data, steps, *others)
 
     monkeypatch.setattr(TrainingData, "feed", feed)
-    search_here(*SMALL, *FEW[:3], "--data", photos)
+    search_here(*SMALL, *FEW_CANDIDATES[:3], "--data", photos)
     weights, architecture = names.values()
     assert len(weights) == 33 and len(architecture) > 24 and not weights & architecture
 
@@ -235,13 +264,15 @@ def test_the_architecture_and_the_weights_learn_from_different_images(photos, mo
 def test_a_search_does_not_even_open_the_test_file():
     data = shutil.copytree(SAMPLE_DATA, "data")
     Path("data/t10k-images-idx3-ubyte.gz").write_bytes(b"unreadable")
-    search_here(*SMALL, *FEW[:3], "--data", data, "--arch-portion", 0.01, "--max-steps", 1)
+    search_here(
+        *SMALL, *FEW_CANDIDATES[:3], "--data", data, "--arch-portion", 0.01, "--max-steps", 1
+    )
     assert checkpoint("runs/search-darts-seed2")["data"]["counts"]["val"] < 50
 
 
 def test_a_collapsed_cell_gets_a_warning_with_the_remedies_that_fit(photos, capsys):
     flags = [*SMALL, "--data", photos, "--max-steps", 1]
-    search_here(*flags, *FEW[:3])
+    search_here(*flags, *FEW_CANDIDATES[:3])
     warning = capsys.readouterr().err
     assert "the search collapsed: 8 of the normal cell's 8 edges are skip connections" in warning
     assert "--max-skips 2" in warning and "--recipe pc-darts" in warning

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from hvdarts import search
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.nas.spaces.catalog import DARTS, space_options
-from hvdarts.nas.spaces.space import edges_of
+from hvdarts.nas.spaces.catalog import DARTS_CANDIDATES, space_options
+from hvdarts.nas.spaces.space import possible_edges
 from hvdarts.utils.errors import UsageError
 from tests.nas.test_every_recipe import SPACE
 from tests.nas.test_search import SMALL, options_for, search_here
@@ -49,7 +49,9 @@ def test_user_defined_space_is_searched_and_identified_by_its_content(photos, ca
 
 
 # Listing them all is much faster than having Hypothesis build lists without duplicates.
-NAMES = st.sampled_from([list(names) for n in range(1, 5) for names in permutations(DARTS[1:], n)])
+NAMES = st.sampled_from(
+    [list(names) for n in range(1, 5) for names in permutations(DARTS_CANDIDATES[1:], n)]
+)
 
 
 @given(st.data(), st.integers(1, 3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
@@ -58,7 +60,7 @@ def test_space_file_gives_each_edge_the_candidates_that_it_lists(data, nodes, en
     lines = [f"Nodes = {nodes}", f"candidates = {default}"]
     for kind in ("normal", "REDUCE"):
         lines += ["", f"[{kind}]"]
-        for node, source in edges_of(nodes):
+        for node, source in possible_edges(nodes):
             listed = data.draw(st.none() | NAMES)
             if listed:
                 lines.append(f"{source}-{node + 2} = {listed}")

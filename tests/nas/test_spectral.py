@@ -19,7 +19,7 @@ def build(seed=0, dtype=torch.float64):
     return search(seed, dtype).supernet
 
 
-def sides_read(supernet):
+def input_sides(supernet):
     """Return the input height of every convolution inside a candidate, keyed by the convolution."""
     sides = {}
     for conv in supernet.modules():
@@ -37,7 +37,7 @@ def singular_values(conv, weight, side):
     return torch.linalg.svdvals(F.conv2d(basis, weight, None, *settings).flatten(1))
 
 
-def largest(conv, side):
+def largest_singular_values(conv, side):
     """Return the exact largest singular value of each edge in a joined convolution."""
     parts = conv.weight.chunk(len(conv.norm.sigma(conv.weight)))
     return torch.stack([singular_values(conv, part, side)[0] for part in parts])
@@ -46,9 +46,9 @@ def largest(conv, side):
 @torch.no_grad()
 def test_power_iteration_rises_to_each_edges_largest_singular_value():
     supernet = build(dtype=torch.float32)
-    sides = sides_read(supernet)
+    sides = input_sides(supernet)
     assert len(sides) == 3 * 3 * (4 + 4 + 2 + 2)
-    exact = torch.cat([largest(conv, side) for conv, side in sides.items()])
+    exact = torch.cat([largest_singular_values(conv, side) for conv, side in sides.items()])
 
     def shares(**settings):
         power_iteration(supernet, 0, **settings)
@@ -64,10 +64,10 @@ def test_the_gradient_passes_through_sigma(layer):
     supernet = build()
     op = supernet.cells[1].leaving[0].joined["3"]
     conv = op.blocks[0][layer]
-    side = sides_read(supernet)[conv]
+    side = input_sides(supernet)[conv]
     power_iteration(op, 0, iterations=1000)
     x = torch.randn(2, len(conv.weight), side, side, dtype=torch.float64)
-    divisors = (largest(conv, side) + 1e-5).repeat_interleave(len(conv.weight) // 2)
+    divisors = (largest_singular_values(conv, side) + 1e-5).repeat_interleave(len(conv.weight) // 2)
     expected = conv._conv_forward(x, conv.weight / divisors.view(-1, 1, 1, 1), None)
     actual = conv(x)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
@@ -93,9 +93,9 @@ def test_power_iteration_depends_only_on_its_seed_and_the_state_dict():
 @torch.no_grad()
 def test_stable_ranks_match_the_svd_of_each_candidates_last_convolution():
     rig = search()
-    rig.notify("after_epoch")
+    rig.run_callback("after_epoch")
     supernet, architecture = rig.supernet, rig.architecture
-    sides, expected = sides_read(supernet), torch.zeros(3, 5, 4, dtype=torch.float64)
+    sides, expected = input_sides(supernet), torch.zeros(3, 5, 4, dtype=torch.float64)
     # Each edge's source state, and its index among the edges that leave that state.
     places = [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0)]
     for i, cell in enumerate(supernet.cells):

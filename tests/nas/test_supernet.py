@@ -15,23 +15,26 @@ from hvdarts.models.genotype.wiring import nb201_cells
 from hvdarts.models.kernels.dense_maps import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.learning.passes import Wanted, run_pass
-from hvdarts.nas.learning.stages import pruned
-from hvdarts.nas.spaces.rules import random_scores, strongest
-from hvdarts.nas.spaces.space import Space
-from hvdarts.nas.supernet.carrying import carried
+from hvdarts.nas.learning.passes import GradientTarget, forward_backward
+from hvdarts.nas.learning.stages import prune_space
+from hvdarts.nas.spaces.rules import darts_rule, random_scores
+from hvdarts.nas.spaces.space import SearchSpace
+from hvdarts.nas.supernet.carrying import inherit_weights
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
 from tests.nas import golden
-from tests.nas.rig import SMALL, START, Rig, as_lean, stages_of
+from tests.nas.rig import SMALL, START, Rig, convert_plain_state, stages_of
 
 SPEC = SupernetSpec(
-    space=Space.alike(SupernetSpec().space.candidates, 3), init_channels=4, layers=3, image_size=9
+    space=SearchSpace.uniform(SupernetSpec().space.candidates, 3),
+    init_channels=4,
+    layers=3,
+    image_size=9,
 )
 RECIPES = ["darts", "pc-darts", "msr-darts", "pdarts", "darts-minus"]
 
 
-def own_operation(channels, stride, affine):
+def user_operation(channels, stride, affine):
     """Build a user-defined operation, whose tanh reveals if it wrongly gets a ReLU's output."""
     conv = nn.Conv2d(channels, channels, 3, stride, 1)
     return nn.Sequential(nn.Tanh(), conv, nn.BatchNorm2d(channels, affine=affine))
@@ -49,7 +52,7 @@ def own_operation(channels, stride, affine):
     ],
 )
 def test_supernet_matches_the_plain_one_including_a_user_defined_operation(name, changes):
-    rig = Rig(own={name: own_operation}, **SMALL | changes)
+    rig = Rig(user_operations={name: user_operation}, **SMALL | changes)
     plain, lean, spec, (images, labels) = (
         rig.plain,
         rig.supernet,
@@ -60,25 +63,25 @@ def test_supernet_matches_the_plain_one_including_a_user_defined_operation(name,
     loss = F.cross_entropy(plain(images, rig.architecture.alpha, rig.architecture.beta), labels)
     loss.backward()
     arch_gradient = rig.learner.adam.gradient.clone()
-    rig.gradients((images, labels), Wanted.BOTH)
+    rig.gradients((images, labels), GradientTarget.BOTH)
 
     torch.testing.assert_close(rig.loss, loss.detach())
     torch.testing.assert_close(rig.learner.adam.gradient, arch_gradient)
     gradients = {key: parameter.grad for key, parameter in lean.named_parameters()}
     published = {key: parameter.grad for key, parameter in plain.named_parameters()}
-    torch.testing.assert_close(gradients, as_lean(published, spec, gradients))
+    torch.testing.assert_close(gradients, convert_plain_state(published, spec, gradients))
     state = lean.state_dict()
-    torch.testing.assert_close(dict(state), as_lean(plain.state_dict(), spec, state))
+    torch.testing.assert_close(dict(state), convert_plain_state(plain.state_dict(), spec, state))
 
 
 def test_every_built_in_operation_is_a_candidate_at_any_image_size():
-    spec = replace(SPEC, space=Space.alike(tuple(OPERATIONS), 2), partial_channels=2)
+    spec = replace(SPEC, space=SearchSpace.uniform(tuple(OPERATIONS), 2), partial_channels=2)
     supernet = Supernet(spec).eval()
     for size in ((1, 1), (6, 7), (13, 10)):
         assert supernet(torch.randn(2, 3, *size)).shape == (2, 10)
 
 
-def convolutions(network, *inputs):
+def convolution_flops(network, *inputs):
     """Count the FLOPs of the candidates' convolutions, without those that mix shared candidates."""
     with FlopCounterMode(display=False) as counter:
         network(*inputs)
@@ -96,25 +99,25 @@ def test_skipped_or_pruned_candidates_change_nothing_and_cost_nothing(groups):
     images, space = golden.batches(rig.spec)[0][0], rig.spec.space
     weights = torch.rand(space.shape, dtype=torch.float64) * (torch.rand(space.shape) < 0.4)
     weights[:, 2:5] = 0  # No candidate runs on any edge into the second node.
-    mixing = rig.architecture.spread(weights)
+    mixing = rig.architecture.to_columns(weights)
     whole, part = (
         rig.supernet(images, mixing, active) for active in (None, (mixing != 0).tolist())
     )
     torch.testing.assert_close(part, whole)
 
     scores = random_scores(space, 1)
-    three = pruned(space, scores, 3)
-    small = Rig(of=three, **SMALL | {"nodes": 4, "partial_channels": groups})
-    expected = convolutions(small.plain, images, small.architecture.alpha)
-    assert 0 < convolutions(small.supernet, images, small.mixing()) == expected
-    sampled = rig.architecture.spread((scores >= scores.topk(3).values[..., 2:]).double())
-    assert convolutions(rig.supernet, images, sampled, (sampled != 0).tolist()) == expected
+    three = prune_space(space, scores, 3)
+    small = Rig(stage_space=three, **SMALL | {"nodes": 4, "partial_channels": groups})
+    expected = convolution_flops(small.plain, images, small.architecture.alpha)
+    assert 0 < convolution_flops(small.supernet, images, small.mixing()) == expected
+    sampled = rig.architecture.to_columns((scores >= scores.topk(3).values[..., 2:]).double())
+    assert convolution_flops(rig.supernet, images, sampled, (sampled != 0).tolist()) == expected
 
 
 def test_nb201_supernet_with_one_candidate_per_edge_equals_that_cells_network():
     rig = Rig(plain=False, space="nb201", init_channels=4, layers=3, image_size=9)
     space = rig.spec.space
-    kept = strongest(space, random_scores(space, 3))
+    kept = darts_rule(space, random_scores(space, 3))
     names = [space.candidates[slot] for slot in kept[0].nonzero()[:, 1]]
     assert {"nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"} <= set(names)
     sizes = {"network": "cifar", "init_channels": 4, "layers": 3, "classes": 10}
@@ -127,7 +130,7 @@ def test_nb201_supernet_with_one_candidate_per_edge_equals_that_cells_network():
                 candidates = search_cell.leaving[source].separate[str(space.candidates.index(name))]
                 op.load_state_dict(candidates[node - source].state_dict(), strict=False)
     images = golden.batches(rig.spec)[0][0]
-    logits = rig.supernet(images, rig.architecture.spread(kept.double()))
+    logits = rig.supernet(images, rig.architecture.to_columns(kept.double()))
     torch.testing.assert_close(logits, network(images)[0])
 
 
@@ -135,14 +138,14 @@ def test_nb201_supernet_with_one_candidate_per_edge_equals_that_cells_network():
 def test_a_pruned_supernet_keeps_its_function_and_a_wider_one_copies_whole_channels():
     torch.manual_seed(0)
     spec = replace(SPEC, init_channels=6, partial_channels=3)
-    old, three = Supernet(spec), pruned(spec.space, random_scores(spec.space, 0), 3)
+    old, three = Supernet(spec), prune_space(spec.space, random_scores(spec.space, 0), 3)
     same, wide = (Supernet(replace(spec, space=three, partial_channels=k)) for k in (3, 2))
     for new in (same, wide):
-        new.load_state_dict(carried(old, new, old.state_dict(), seed=1))
+        new.load_state_dict(inherit_weights(old, new, old.state_dict(), seed=1))
     images, mixing = torch.randn(2, 3, 9, 9), torch.zeros(3, 9, 8)
     for cell, kind in enumerate(spec.kinds):
         for edge in range(9):
-            mixing[cell, edge, replace(spec, space=three).columns_on(kind, edge)] = torch.rand(3)
+            mixing[cell, edge, replace(spec, space=three).edge_columns(kind, edge)] = torch.rand(3)
     torch.testing.assert_close(same(images, mixing), old(images, mixing))
 
     pairs = zip(
@@ -163,32 +166,34 @@ def test_a_pruned_supernet_keeps_its_function_and_a_wider_one_copies_whole_chann
         assert any(torch.equal(row, wide_mix[2]) for row in wide_mix[:2])
 
 
-def lean_pass(recipe, device):
+def prepare_pass(recipe, device):
     """Return a function that runs a supernet forward and backward, and its gradient tensors."""
     stages = stages_of(recipe, **SMALL | {"partial_channels": 2} if "pc" in recipe else SMALL)
     supernet, architecture = stages.build(0)
     mixing = nn.Parameter(architecture.mixing(START).detach().to(device))
-    for parameter in (*supernet.placed(torch.device(device)).parameters(), mixing):
+    for parameter in (*supernet.to_device(torch.device(device)).parameters(), mixing):
         parameter.grad = torch.zeros_like(parameter)
     images, labels = (
         to_channels_last(torch.randn(8, 3, 9, 9, device=device)),
         torch.arange(8, device=device),
     )
-    run = partial(run_pass, supernet, mixing, Wanted.BOTH, images, labels, torch.ones(()))
+    run = partial(
+        forward_backward, supernet, mixing, GradientTarget.BOTH, images, labels, torch.ones(())
+    )
     return run, [parameter.grad for parameter in supernet.parameters()]
 
 
 @pytest.mark.parametrize("recipe", RECIPES[1:])
 def test_forward_and_backward_never_read_a_value_on_the_host(recipe):
     """Tensors on the `meta` device have no values, so reading one would raise an error."""
-    assert lean_pass(recipe, "meta")[0]()[1].shape == (8, 10)
+    assert prepare_pass(recipe, "meta")[0]()[1].shape == (8, 10)
 
 
 @pytest.mark.parametrize("recipe", RECIPES[:3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_mixed_precision_stays_close_to_fp32(recipe, dtype, device):
-    run, gradients = lean_pass(recipe, device)
+    run, gradients = prepare_pass(recipe, device)
     _, exact = run()
     gradient = torch.cat([tensor.flatten() for tensor in gradients])
     torch._foreach_zero_(gradients)

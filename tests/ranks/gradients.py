@@ -17,8 +17,8 @@ from hvdarts.exchange.sync import AllReduce
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.learning.gradients import Gradients
-from hvdarts.nas.learning.learner import Learner
+from hvdarts.nas.learning.gradients import FlatGradients
+from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.method import Progress
 from tests.nas.rig import SMALL, stages_of
 
@@ -112,10 +112,12 @@ def check_statistics_are_averaged():
 
 def check_all_ranks_learn_one_architecture_from_the_mean_gradient():
     supernet, architecture = stages_of(**SMALL, arch_weight_decay=0).build(0)
-    learner = Learner(supernet, architecture, make_exchange(0)[1])
-    local_gradients = Gradients(None, torch.full_like(learner.adam.gradient, 3.0 * world.rank - 1))
-    learner._gradients = lambda *_: local_gradients
-    assert learner._learn_architecture([], [], LR, Progress(0, 1))
+    learner = Architect(supernet, architecture, make_exchange(0)[1])
+    local_gradients = FlatGradients(
+        None, torch.full_like(learner.adam.gradient, 3.0 * world.rank - 1)
+    )
+    learner._accumulate_gradients = lambda *_: local_gradients
+    assert learner._architecture_step([], [], LR, Progress(0, 1))
     moment = learner.adam.state_dict()["state"][0]["exp_avg"]
     np.testing.assert_allclose(moment, 0.5 * np.mean(3 * np.arange(world.size) - 1), rtol=1e-6)
     copies = world.gather(flat_numpy(learner.architecture.parameters()))

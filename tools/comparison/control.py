@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from hvdarts.nas.methods import RANDOM
+from hvdarts.nas.methods import RANDOM_METHOD
 from hvdarts.tools.comparison.groups import Group, by_search, label
 from hvdarts.tools.comparison.intervals import Interval, difference_interval
 from hvdarts.tools.comparison.runs import RunSummary
@@ -50,13 +50,13 @@ def control_of(group: Group, groups: list[Group]) -> Group | None:
     budget, then the same training settings, then more runs.
     """
     run = group[0]
-    if not _is_result(group) or run.origin.get("recipe") == RANDOM:
+    if not _is_result(group) or run.origin.get("recipe") == RANDOM_METHOD:
         return None
     controls = [
         other
         for other in groups
         if _is_result(other)
-        and other[0].origin.get("recipe") == RANDOM
+        and other[0].origin.get("recipe") == RANDOM_METHOD
         and not {"data", "pixels"} & set(run.provenance.differences(other[0].provenance))
     ]
 

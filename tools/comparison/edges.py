@@ -5,9 +5,9 @@ from html import escape
 
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.results import against_collapse
+from hvdarts.nas.results import collapse_advice
 from hvdarts.nas.spaces.rules import has_collapsed
-from hvdarts.nas.spaces.space import Space
+from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runfolder.progress import MetricsRow
 from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
 from hvdarts.tools.comparison.charts import Curve, chart, swatch
@@ -17,7 +17,7 @@ from hvdarts.utils.errors import printable
 EDGE_SIZE = (236, 170)
 
 
-def _kept(cell_type: str, cells: Cells, space: Space, edge: tuple[int, int]) -> str:
+def _kept(cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int]) -> str:
     """Return ": NAME" for the operation that the derived cell keeps on `edge`, or "" if none.
 
     The result is also empty for a cell that has lost nodes, since its nodes are renumbered.
@@ -32,7 +32,7 @@ def _kept(cell_type: str, cells: Cells, space: Space, edge: tuple[int, int]) -> 
 def _edges(
     cell_type: str,
     cells: Cells,
-    space: Space,
+    space: SearchSpace,
     rows: list[tuple[float, MetricsRow]],
     stage_ends: list[int],
 ) -> list[str]:
@@ -87,7 +87,7 @@ def search_section(run: RunSummary) -> list[str]:
         caption += f" The normal cell keeps at most {options.max_skips} skip connections."
     if options.has_budget:
         caption += " The budget may have ruled a stronger candidate out."
-    warning = f"The cell has collapsed. {against_collapse(cells, options)}"
+    warning = f"The cell has collapsed. {collapse_advice(cells, options)}"
     return [
         f"<h2>Search {escape(printable(run.folder))}</h2>",
         *([f"<p><b>{escape(warning)}</b></p>"] if has_collapsed(cells) else []),

@@ -19,7 +19,7 @@ from hvdarts.models.genotype.catalog import find_cell_name, paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance
-from hvdarts.nas.methods import DRAWN, RANDOM
+from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import FinalScore, read_final_score
@@ -82,7 +82,7 @@ class RunSummary:
     @property
     def search_seconds(self) -> float | None:
         """The device-seconds of the search that found this run's cell, or None if not recorded."""
-        default = 0.0 if self.origin.get("recipe") == RANDOM else None
+        default = 0.0 if self.origin.get("recipe") == RANDOM_METHOD else None
         return self.origin.get("device_seconds", default)
 
     @property
@@ -160,7 +160,7 @@ def _random_cell(folder: Path) -> RunSummary | None:
     if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
         return None
     values = read_config(SearchOptions, config)
-    if values.get("method") not in DRAWN:
+    if values.get("method") not in TRAINING_FREE_METHODS:
         return None
     try:
         return RunSummary(str(folder), ResolvedSearch(**values), read_run_cell(folder)[0])

@@ -16,13 +16,13 @@ from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.exporting import require_onnx
 from hvdarts.models.provenance import Provenance, UsedImages
-from hvdarts.nas.control import Draw
-from hvdarts.nas.final import SIZES, budget_of, recipe_for_small_images
-from hvdarts.nas.methods import DRAWN, RANDOM
-from hvdarts.nas.opening import SearchOpening
+from hvdarts.nas.control import RandomSearch
+from hvdarts.nas.final import SIZE_OPTIONS, build_budget, recipe_for_small_images
+from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
+from hvdarts.nas.opening import SearchSetup
 from hvdarts.nas.options import ResolvedSearch, SearchOptions, options_ignored_by
-from hvdarts.nas.own_method import method_class
-from hvdarts.nas.spaces.rules import cells_of, random_scores, strongest
+from hvdarts.nas.own_method import find_method_class
+from hvdarts.nas.spaces.rules import cells_from_mask, darts_rule, random_scores
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
@@ -100,14 +100,14 @@ class Preflight:
     def _search(self, settings: Overrides) -> CheckedRun:
         """Set up a row's search with seed 0, and return its epochs, provenance and search space."""
         request = self._request("search", for_seed(settings, 0))
-        if cast(SearchOptions, request.merged).method not in DRAWN:
-            experiment = self._started(request, SearchOpening())
+        if cast(SearchOptions, request.merged).method not in TRAINING_FREE_METHODS:
+            experiment = self._started(request, SearchSetup())
             options = cast(ResolvedSearch, experiment.options)
             return CheckedRun(options.epochs, experiment.provenance, options.edges)
-        random_search = Draw(request, World(), Watchdog(1, 1))
+        random_search = RandomSearch(request, World(), Watchdog(1, 1))
         provenance = Provenance()
         if random_search.dataset:
-            budget = budget_of(
+            budget = build_budget(
                 random_search.options,
                 dataset_traits(random_search.dataset),
                 random_search.network,
@@ -133,10 +133,12 @@ class Preflight:
                 "put {seed} into init_from, as in runs/base/DARTS/search-{seed}."
             )
         stated = cast(SearchOptions, self._request("search", settings).merged)
-        if stated.method in DRAWN:
-            unused = options_ignored_by(False, () if stated.method == RANDOM else ("samples",))
+        if stated.method in TRAINING_FREE_METHODS:
+            unused = options_ignored_by(
+                False, () if stated.method == RANDOM_METHOD else ("samples",)
+            )
         else:
-            method = method_class(stated.method, stated.method_file)
+            method = find_method_class(stated.method, stated.method_file)
             unused = options_ignored_by(method.learns, method.takes)
         applicable = {
             k: v for k, v in settings.items() if k not in unused or k in row.own["search"]
@@ -152,7 +154,7 @@ class Preflight:
                 settings["search"], search = self._taken(row)
                 space = search.first_space
                 scores = random_scores(space, 0)
-                placeholder = cells_of(space, strongest(space, scores), scores).text()
+                placeholder = cells_from_mask(space, darts_rule(space, scores), scores).text()
         with self.errors.noted(f"rows.{row.name}.train"):
             cell = {"arch": placeholder} if "search" in settings else {}
             request = self._request("train", settings["train"] | cell)
@@ -194,7 +196,7 @@ def _for_network(settings: Overrides, training: Experiment) -> Overrides:
 
     Raise a UsageError if the row's settings describe another network.
     """
-    sizes = {f"final_{name}": getattr(training.options, name) for name in SIZES}
+    sizes = {f"final_{name}": getattr(training.options, name) for name in SIZE_OPTIONS}
     conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]
     if conflicts:
         raise UsageError(
