@@ -52,7 +52,7 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
         options = replace(options, data=None if on_sample else os.environ.get("HVDARTS_DATA"))
         if not (on_sample or options.data):
             raise SharedError("Give --data to score the checkpoint, or images to label.")
-    log = Log(world.is_main, world.launched, kept=False)
+    log = Log(world.is_main, world.launched, has_file=False)
     session = InferenceContext(
         options, trained, world, configure_machine(options, world), watchdog, log
     )

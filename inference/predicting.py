@@ -165,7 +165,7 @@ def predict(session: InferenceContext, inputs: list[str]) -> int:
     log.close_bar()
     loader.close()
     if session.options.output:
-        log.say(f"Wrote {done:,} rows to {session.options.output}.")
+        log.info(f"Wrote {done:,} rows to {session.options.output}.")
     if failed:
         log.warn(f"{failed:,} of {done:,} files could not be read; their rows say why.")
     world.barrier()

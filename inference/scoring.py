@@ -191,14 +191,14 @@ def score_split(
         names = session.trained.labels if session.trained.stored.has_class_names else source.classes
         result |= _per_class_report(sum(world.gather(pairs), Counter()), list(names))
         for row in result["per_class"]:
-            log.say(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
+            log.info(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
         for row in result["confused"]:
-            log.say(f"{row['images']:,} × {row['label']} taken for {row['taken_for']}")
+            log.info(f"{row['images']:,} × {row['label']} taken for {row['taken_for']}")
     if (
         split_score.balanced_top1 is not None
         and abs(split_score.balanced_top1 - split_score.top1) >= 0.005
     ):
-        log.say(f"Balanced top-1, where each class counts alike: {split_score.balanced_top1:.2f}%")
+        log.info(f"Balanced top-1, where each class counts alike: {split_score.balanced_top1:.2f}%")
     return split_score, result
 
 
@@ -209,7 +209,7 @@ def score_checkpoint(session: InferenceContext) -> None:
     assert scored, "nothing asks it to stop"
     split_score, result = scored
     of_split = f" of the {SPLIT_NAMES[options.split]} split" if options.split != "val" else ""
-    session.log.say(f"{options.checkpoint}: {split_score}{of_split}")
+    session.log.info(f"{options.checkpoint}: {split_score}{of_split}")
     output = options.output
     if output:
         run_on_rank_0(

@@ -65,7 +65,7 @@ class InferenceContext:
 
     def __post_init__(self) -> None:
         for note in self.trained.notes:
-            self.log.say(note, stream=sys.stderr)
+            self.log.info(note, stream=sys.stderr)
 
     @property
     def batch_size(self) -> int:

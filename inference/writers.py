@@ -32,7 +32,7 @@ def to_terminal(log: Log) -> PredictionWriter:
         ranked = ", ".join(
             f"{label} {p:.1%}" for label, p in zip(row.labels, row.probabilities, strict=True)
         )
-        log.say(f"{row.path}: {ranked or 'error: ' + row.error}")
+        log.info(f"{row.path}: {ranked or 'error: ' + row.error}")
 
     return write
 

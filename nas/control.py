@@ -37,7 +37,7 @@ from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime import job_report
-from hvdarts.runtime.exits import note_change
+from hvdarts.runtime.exits import mark_files_changed
 from hvdarts.runtime.machine import configure_machine
 from hvdarts.runtime.shared_data import data_paths, dataset_traits, open_shared_dataset
 from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
@@ -209,7 +209,7 @@ class RandomSearch:
         options, request = self.options, self.request
         if options.dry_run is not None:
             job_report.record_estimate(seconds=0, disk_bytes=0)  # Nothing is left to compute.
-            return folder.log.say(f"Dry run; nothing was written. genotype = {cells.text()}")
+            return folder.log.info(f"Dry run; nothing was written. genotype = {cells.text()}")
         traits = dataset_traits(self.dataset) if self.dataset else _data_traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
         lines: list[str] = [
@@ -220,7 +220,7 @@ class RandomSearch:
         lines += results.closing_lines(cells, as_searched, traits, folder.path)
         files = results.genotype_file(cells, options, metadata)
         folder.open(options, RunProgress(), [], publish=True, results=lambda _: files)
-        note_change()
+        mark_files_changed()
         description = "a random cell"
         if self.proxy:
             description = f"the best of {options.samples:,} cells by {options.label}"
@@ -244,4 +244,4 @@ class RandomSearch:
         seconds = self._choose_cell()[1]["device_seconds"] / self.world.size**2
         job_report.record_estimate(seconds * samples, disk_bytes=0)  # It writes no checkpoint.
         total = format_duration(seconds * samples)
-        folder.log.say(f"Dry run; nothing was written.\n  Time: {total} for {samples:,} cells")
+        folder.log.info(f"Dry run; nothing was written.\n  Time: {total} for {samples:,} cells")

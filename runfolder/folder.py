@@ -24,7 +24,7 @@ from hvdarts.runfolder.records import MetricsWriter, ResultFiles, epoch_line
 from hvdarts.runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
 from hvdarts.runfolder.tracker import WandbTracker
 from hvdarts.runtime import job_report
-from hvdarts.runtime.exits import SharedError, explain
+from hvdarts.runtime.exits import SharedError, explain_error
 from hvdarts.runtime.restarts import LOCK_SECONDS, may_restart
 from hvdarts.runtime.stopping import control_folder
 from hvdarts.utils.errors import RankLost, UsageError
@@ -252,7 +252,7 @@ class RunFolder:
 
         If another rank was lost, the reason that it left in failure.txt is included.
         """
-        reason = explain(error) or f"{type(error).__name__}: {error}"
+        reason = explain_error(error) or f"{type(error).__name__}: {error}"
         self._failed = True
         self.log.close_bar()
         if isinstance(error, RankLost):
@@ -269,7 +269,7 @@ class RunFolder:
         ranks.
         """
         if self._rank == 0:
-            self.log.say(f"error: {reason}", show=False)
+            self.log.info(f"error: {reason}", show=False)
             self._set_status("failed", reason, progress)
             return
         with suppress(OSError):  # Tell rank 0 why, if it sees the same folder.

@@ -19,7 +19,7 @@ LINE_SECONDS = 30  # Between progress lines, where there is no bar.
 _EPOCH_LINE = re.compile(r"^\S+ \S+ Epoch (\d+)/\d+ done:")
 
 
-def _stamped(text: str) -> str:
+def _with_timestamps(text: str) -> str:
     return "".join(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n" for line in text.split("\n"))
 
 
@@ -29,19 +29,19 @@ class Log:
     On other ranks it does nothing. Warnings are also reported to the study that started the run.
     """
 
-    def __init__(self, speaks: bool = True, launched: bool = False, kept: bool = True) -> None:
+    def __init__(self, is_main: bool = True, launched: bool = False, has_file: bool = True) -> None:
         """Create a log that prints only if `is_main`, and draws no bar under a launcher.
 
         With `has_file`, lines are buffered until `attach` names the file, and a failure to print is
         ignored since the file has every line.
         """
-        self.speaks, self.kept = speaks, kept
-        self.has_bar = speaks and not launched and sys.stderr.isatty()
+        self.is_main, self.has_file = is_main, has_file
+        self.has_bar = is_main and not launched and sys.stderr.isatty()
         self._path: Path | None = None
-        self._unwritten = ""
+        self._buffer = ""
         self._warned: set[str] = set()
         self._bar: Any = None
-        self._line_at = time.monotonic()
+        self._last_progress_time = time.monotonic()
 
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
         """Start appending to the log file at `path`, beginning with the buffered lines.
@@ -53,42 +53,44 @@ class Log:
         lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
         numbers = [int(match[1]) if match else 0 for match in map(_EPOCH_LINE.match, lines)]
         kept = [line for line, n in zip(lines, numbers, strict=True) if n <= len(epoch_lines)]
-        missing = [_stamped(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)]
+        missing = [
+            _with_timestamps(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)
+        ]
         if len(kept) < len(lines):  # Replace the file only if needed: it may be the user's.
             write_atomically(path, "".join(line + "\n" for line in kept))
         with path.open("a", encoding="utf-8") as file:
-            file.write("".join([*missing, self._unwritten]))
-        self._path, self._unwritten = path, ""
+            file.write("".join([*missing, self._buffer]))
+        self._path, self._buffer = path, ""
 
     def detach(self) -> None:
         """Stop writing to the log file."""
         self._path = None
 
-    def say(self, text: str, *, show: bool = True, stream: Any = None) -> None:
+    def info(self, text: str, *, show: bool = True, stream: Any = None) -> None:
         """Append `text` to the log file with a time stamp, and print it if `show` is true."""
-        if not self.speaks:
+        if not self.is_main:
             return
         if isinstance(text, WarningText):
             job_report.record_warning(text.text)
         text = printable(text)
         if show:
-            harmless = (OSError, UnicodeError) if self.kept else (UnicodeError,)
+            harmless = (OSError, UnicodeError) if self.has_file else (UnicodeError,)
             with suppress(*harmless), tqdm.external_write_mode(nolock=True):
                 print(text, file=stream or sys.stdout, flush=True)
         if self._path is None:
-            if self.kept:
-                self._unwritten += _stamped(text)
+            if self.has_file:
+                self._buffer += _with_timestamps(text)
         else:
             with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
-                file.write(_stamped(text))
+                file.write(_with_timestamps(text))
 
     def warn(self, text: str) -> None:
-        self.say(WarningText(text), stream=sys.stderr)
+        self.info(WarningText(text), stream=sys.stderr)
 
     def notes(self, lines: Iterable[str]) -> None:
         """Print and log each line, sending warnings to stderr and the other lines to stdout."""
         for line in lines:
-            self.say(line, stream=sys.stderr if isinstance(line, WarningText) else None)
+            self.info(line, stream=sys.stderr if isinstance(line, WarningText) else None)
 
     def warn_once(self, text: str) -> None:
         """Give a warning, unless an earlier one had the same text up to its first colon."""
@@ -112,9 +114,9 @@ class Log:
     def progress(self, title: str, done: int, total: int, details: str) -> None:
         """Show progress as a bar on a terminal, and otherwise as a line every 30 seconds."""
         self.bar(title, done, total, details)
-        if not self.has_bar and time.monotonic() - self._line_at > LINE_SECONDS:
-            self.say(f"{title}: {details}")
-            self._line_at = time.monotonic()
+        if not self.has_bar and time.monotonic() - self._last_progress_time > LINE_SECONDS:
+            self.info(f"{title}: {details}")
+            self._last_progress_time = time.monotonic()
 
     def close_bar(self) -> None:
         if self._bar is not None:

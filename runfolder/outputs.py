@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-HEAD_BYTES, _MOST_BYTES = 4096, 100 << 20
+HEAD_BYTES, _MAX_BYTES = 4096, 100 << 20
 
 
 @dataclass(frozen=True)
-class Kind:
+class OutputKind:
     """One kind of output file, and how to recognise such a file that hvdarts wrote earlier."""
 
     name: str  # As messages call it.
@@ -28,13 +28,13 @@ class Kind:
         return self.name
 
 
-def read_head(path: Path, max_bytes: int = _MOST_BYTES) -> str:
+def read_head(path: Path, max_bytes: int = _MAX_BYTES) -> str:
     """Return the text of up to the first `max_bytes` bytes of a file."""
     with path.open("rb") as file:
         return file.read(max_bytes).decode(errors="replace")
 
 
-def _predictions_table(path: Path) -> bool:
+def _is_predictions_csv(path: Path) -> bool:
     """Return whether a CSV file holds predictions as infer.py wrote them, with no edits by hand.
 
     A label that the user has corrected usually gives itself away by occurring twice in its row.
@@ -57,7 +57,7 @@ def _predictions_table(path: Path) -> bool:
     return True
 
 
-def _predictions_lines(path: Path) -> bool:
+def _is_predictions_jsonl(path: Path) -> bool:
     """Return whether a JSON-lines file holds predictions as infer.py wrote them."""
     with path.open("rb") as file:
         return all(
@@ -67,11 +67,11 @@ def _predictions_lines(path: Path) -> bool:
         )
 
 
-def _score(path: Path) -> bool:
+def _is_score_json(path: Path) -> bool:
     return {"top1", "top5", "loss", "images", "damaged"} <= json.loads(read_head(path)).keys()
 
 
-def _features(path: Path) -> bool:
+def _is_feature_matrix(path: Path) -> bool:
     """Return whether a .npy file holds a float32 matrix, as the files of --features do.
 
     The format has no room for metadata, so any such matrix is accepted.
@@ -82,40 +82,45 @@ def _features(path: Path) -> bool:
     return len(shape) == 2 and not fortran_order and dtype == "<f4"
 
 
-def _safetensors(path: Path) -> bool:
+def _is_safetensors_export(path: Path) -> bool:
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MOST_BYTES)))
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_BYTES)))
     return "preprocessing" in json.loads(header["__metadata__"]["hvdarts"])
 
 
-def _pt2(path: Path) -> bool:
+def _is_pt2_export(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
         return any(name.rpartition("/")[2] == "hvdarts" for name in archive.namelist())
 
 
-def _onnx(path: Path) -> bool:
+def _is_onnx_export(path: Path) -> bool:
     key = b"\x0a\x07hvdarts\x12"  # The metadata key "hvdarts", as protobuf encodes it.
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
         return raw.rfind(key) >= 0
 
 
-def _picture(path: Path) -> bool:
+def _is_cell_picture(path: Path) -> bool:
     return bool(re.match(r"<svg [^>]*>\n<title>The cells of ", read_head(path, HEAD_BYTES)))
 
 
-PREDICTIONS = Kind("predictions", {".csv": _predictions_table, ".jsonl": _predictions_lines})
-SCORE = Kind("score", {".json": _score})
-FEATURES = Kind("features", {".npy": _features})
-EXPORT = Kind("export", {".safetensors": _safetensors, ".pt2": _pt2, ".onnx": _onnx})
-PICTURE = Kind("picture", {".svg": _picture})
+PREDICTIONS = OutputKind(
+    "predictions", {".csv": _is_predictions_csv, ".jsonl": _is_predictions_jsonl}
+)
+SCORE = OutputKind("score", {".json": _is_score_json})
+FEATURES = OutputKind("features", {".npy": _is_feature_matrix})
+EXPORT = OutputKind(
+    "export",
+    {".safetensors": _is_safetensors_export, ".pt2": _is_pt2_export, ".onnx": _is_onnx_export},
+)
+PICTURE = OutputKind("picture", {".svg": _is_cell_picture})
 # What a recogniser can raise when it reads a file of another format.
-_MISFITS = (
+_FORMAT_ERRORS = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
     *(csv.Error, zipfile.BadZipFile),
 )
 
 
-def is_earlier_output(path: Path, kind: Kind | None) -> bool:
+def is_earlier_output(path: Path, kind: OutputKind | None) -> bool:
     """Return whether `path` is a file of the given kind that hvdarts wrote.
 
     Without a `kind`, every kind that this module defines is accepted.
@@ -124,6 +129,6 @@ def is_earlier_output(path: Path, kind: Kind | None) -> bool:
         try:
             if candidate.recognisers[path.suffix.lower()](path):
                 return True
-        except _MISFITS:
+        except _FORMAT_ERRORS:
             continue
     return False

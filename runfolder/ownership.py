@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
-from hvdarts.runfolder.outputs import Kind, is_earlier_output
+from hvdarts.runfolder.outputs import OutputKind, is_earlier_output
 from hvdarts.runfolder.points import STEPS_FILE
 from hvdarts.runfolder.records import TEXT_FILES
 from hvdarts.utils.errors import UsageError, join_first
@@ -37,7 +37,7 @@ def require_no_user_files(folder: Path) -> None:
 
 
 def check_output_path(
-    path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: Kind | None = None
+    path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: OutputKind | None = None
 ) -> None:
     """Raise a UsageError unless a command may write its output file to `path`.
 

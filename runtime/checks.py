@@ -15,7 +15,7 @@ from hvdarts.exchange.world import World
 from hvdarts.loaders.batches.loader import PREFETCH_FACTOR
 from hvdarts.models.build import build_network
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.runtime.exits import MORE_SHARED_MEMORY, SharedError
+from hvdarts.runtime.exits import SHARED_MEMORY_ADVICE, SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.self_test import self_test
 from hvdarts.runtime.together import synchronised_errors
@@ -93,7 +93,7 @@ def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: in
     if 0 < size < needed:
         raise UsageError(
             f"{SHARED_MEMORY} holds {size >> 20} MB, but the loaders need {needed >> 20} MB. "
-            + MORE_SHARED_MEMORY
+            + SHARED_MEMORY_ADVICE
         )
 
 

@@ -23,7 +23,7 @@ from hvdarts.utils.options import OptionParser
 
 FAILED, REFUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 USER_ERRORS = (UsageError, ModelError)
-MORE_SHARED_MEMORY = (
+SHARED_MEMORY_ADVICE = (
     "Give Docker --ipc=host or a larger --shm-size, give a Kubernetes pod an emptyDir with "
     "medium: Memory at /dev/shm, or lower --num-workers."
 )
@@ -31,7 +31,7 @@ MORE_SHARED_MEMORY = (
 HEAD_START_SECONDS = 2
 
 
-_changed = threading.Event()
+_files_changed = threading.Event()
 
 
 class SharedError(UsageError):
@@ -40,8 +40,8 @@ class SharedError(UsageError):
 
 # Errors of libraries that can be recognised only by their text: a pattern, the cause and the fix.
 _OUT_OF_MEMORY = "out of memory|allocate memory|^MemoryError"
-_BY_WORDS = (
-    ("shared memory|bus error", "Out of shared memory", MORE_SHARED_MEMORY),
+_LIBRARY_ERRORS = (
+    ("shared memory|bus error", "Out of shared memory", SHARED_MEMORY_ADVICE),
     (_OUT_OF_MEMORY, "Out of memory", "Use a smaller network, image size or batch."),
     (
         "dataloader worker.*(killed|exited unexpectedly)",
@@ -51,12 +51,12 @@ _BY_WORDS = (
 )
 
 
-def note_change() -> None:
+def mark_files_changed() -> None:
     """Record that the command has begun to change files, so that a later error exits with 1.
 
     Exit code 2 means bad input, and promises that nothing was changed.
     """
-    _changed.set()
+    _files_changed.set()
 
 
 def parse_flags(parser: OptionParser, argv: list[str] | None) -> dict[str, Any]:
@@ -67,16 +67,16 @@ def parse_flags(parser: OptionParser, argv: list[str] | None) -> dict[str, Any]:
         raise SharedError(str(error)) from None
 
 
-def _says(error: BaseException, pattern: str) -> bool:
+def _matches(error: BaseException, pattern: str) -> bool:
     """Return whether the error's type name or text matches the regular expression `pattern`."""
     return bool(re.search(pattern, f"{type(error).__name__} {error}", re.IGNORECASE))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return _says(error, _OUT_OF_MEMORY)
+    return _matches(error, _OUT_OF_MEMORY)
 
 
-def explain(error: BaseException) -> str | None:
+def explain_error(error: BaseException) -> str | None:
     """Return the message to show for `error`, or None if it is a bug that needs a traceback.
 
     For a lack of memory, a note that was added to the exception replaces the general advice.
@@ -90,8 +90,8 @@ def explain(error: BaseException) -> str | None:
         )
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
-    for pattern, cause, fix in _BY_WORDS:
-        if _says(error, pattern):
+    for pattern, cause, fix in _LIBRARY_ERRORS:
+        if _matches(error, pattern):
             return f"{cause} ({first_line(error)}). {getattr(error, '__notes__', [fix])[-1]}"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename or 'Reading or writing failed'}: {error.strerror}. Fix that first."
@@ -105,20 +105,20 @@ def run_command(body: Callable[[], int | None]) -> int:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
-    _changed.clear()
+    _files_changed.clear()
     restarts.begin_attempt()
     try:
         try:
             return body() or restarts.clean_exit_code()
         finally:
             # Lost output is an error only for a command that has no log file or other result.
-            if sys.stdout and not _changed.is_set():
+            if sys.stdout and not _files_changed.is_set():
                 sys.stdout.flush()
             _drop_unwritable_output()
     except BrokenPipeError:  # As after `| head`.
         code = PIPE_CLOSED
     except (Exception, KeyboardInterrupt) as error:
-        code = _report(error)
+        code = _report_error(error)
     _drop_unwritable_output()
     if code == REFUSED:
         control = control_folder()
@@ -144,9 +144,9 @@ def _drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _report(error: BaseException) -> int:
+def _report_error(error: BaseException) -> int:
     """Print an error or its traceback, add it to the job's report, and return the exit code."""
-    message, shared = explain(error), isinstance(error, SharedError)
+    message, shared = explain_error(error), isinstance(error, SharedError)
     text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"
     if shared and not restarts.should_print_shared_error():
         time.sleep(HEAD_START_SECONDS)
@@ -161,4 +161,4 @@ def _report(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     refused = shared or (not is_under_launcher() and isinstance(error, USER_ERRORS))
-    return REFUSED if refused and not _changed.is_set() else FAILED
+    return REFUSED if refused and not _files_changed.is_set() else FAILED

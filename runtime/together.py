@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TypeVar, cast
 
 from hvdarts.exchange.world import World
-from hvdarts.runtime.exits import SharedError, explain
+from hvdarts.runtime.exits import SharedError, explain_error
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ def synchronised_errors(world: World) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        message = explain(error)
+        message = explain_error(error)
         if message is None:
             raise
     messages = world.gather(message)

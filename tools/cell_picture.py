@@ -12,7 +12,7 @@ from hvdarts.models.genotype.wiring import Cells, Wiring
 ROW, PILL, NODE, INPUT, LANE, MARGIN = 28, 104, 28, 56, 9, 12
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 INPUT_NAMES = ("c[k-2]", "c[k-1]")
-TITLES = {"normal": "normal cell", "reduce": "reduction cell"}
+CELL_TITLES = {"normal": "normal cell", "reduce": "reduction cell"}
 
 
 def _box(
@@ -31,7 +31,7 @@ def _line(path: str, colour: str, dashed: bool = False) -> str:
     return f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="1.6"{dashes}/>'
 
 
-def _draw(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
+def _draw_cell(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
     """Draw one cell below the height `top`, and return its SVG and its right and bottom edges."""
     depths = [0] * wiring.inputs
     for node in wiring.nodes:
@@ -75,7 +75,7 @@ def cell_picture(name: str, cells: Cells) -> str:
     """Return an SVG document that shows the normal and reduction cells, one above the other."""
     drawings, width, bottom = "", 0.0, 0.0
     for cell_type, wiring in cells.kinds.items():
-        drawing, right, bottom = _draw(f"{name}: {TITLES[cell_type]}", wiring, bottom)
+        drawing, right, bottom = _draw_cell(f"{name}: {CELL_TITLES[cell_type]}", wiring, bottom)
         drawings, width = f"{drawings}{drawing}\n", max(width, right)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{bottom:g}" '

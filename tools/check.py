@@ -50,15 +50,18 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from hvdarts.training.fusing.trial import KernelWorkload
 
     world = join_world(*watchdog.limits)
-    log, machine = Log(world.is_main, world.launched, kept=False), configure_machine(options, world)
-    log.say("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
+    log, machine = (
+        Log(world.is_main, world.launched, has_file=False),
+        configure_machine(options, world),
+    )
+    log.info("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
     for warning in machine.warnings:
         log.warn(warning)
     if options.self_test or options.kernels == "fused":
         with synchronised_errors(world):
             precision = choose_precision(options.precision, None, machine.device)
             if options.self_test:
-                log.say(check_operations(spec_with_every_operation(), machine.device, precision))
+                log.info(check_operations(spec_with_every_operation(), machine.device, precision))
         spec = replace(spec_with_every_operation(), image_size=64)
         work = KernelWorkload(
             spec=spec, batch=8, precision=precision, drop_path=True, check=options.self_test
@@ -75,17 +78,17 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         log.notes([*choice.lines, *(WarningText(text) for text in choice.warnings)])
     if world.size > 1:
         seconds = time_all_reduce(world, machine.device, 6_000_000)
-        log.say(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
+        log.info(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
     elif not world.launched:
-        log.say(
+        log.info(
             f"Installed: {describe_installed_horovod()}. To test the ranks, run this under horovodrun."
         )
     sizes = (world.local_size, options.batch_size, options.image_size)
     with synchronised_errors(world):
         check_shared_memory(machine, *sizes)
-    log.say("Shared memory: enough")
+    log.info("Shared memory: enough")
     run_on_rank_0(world, lambda: require_writable(Path(options.save, "log.txt"), "--save"))
-    log.say(f"Run folder: {options.save} is writable")
+    log.info(f"Run folder: {options.save} is writable")
     failures = []
     if options.data or options.train_dir:
         problems = check_data(options, world, machine, watchdog, log)
@@ -93,7 +96,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
             failures.append(f"Found {problems:,} problem(s) in the data.")
     if machine.warnings:
         failures.append("No GPU can be used.")
-    log.say(" ".join(failures) or "All checks passed.")
+    log.info(" ".join(failures) or "All checks passed.")
     world.barrier()
     return 1 if failures else 0
 

@@ -25,10 +25,10 @@ from hvdarts.utils.errors import join_first
 from hvdarts.utils.parallel import forked_map
 
 CHUNK = 256
-MOST_CLASSES_SHOWN = 30
+MAX_CLASSES_SHOWN = 30
 
 
-def _inspect(source: ImageSource, start: int) -> tuple[int, list[int], dict[int, str]]:
+def _decode_chunk(source: ImageSource, start: int) -> tuple[int, list[int], dict[int, str]]:
     """Decode the chunk of images that begins at index `start`.
 
     Return `start`, a hash of each image's pixels (0 if it is damaged), and the error of each
@@ -65,15 +65,15 @@ def _check_shards(
             ranks.setdefault(fault, []).append(rank)
     for fault, seen_by in ranks.items():
         where = f" (seen by rank {join_first(seen_by)})" if world.size > world.local_size else ""
-        log.say(f"Damaged{where}: {fault}")
+        log.info(f"Damaged{where}: {fault}")
     if checksums == {}:
         log.warn("This pack has no checksums, so damage may go unseen. Rerun hvdarts pack.")
     elif checksums and not ranks:
-        log.say(f"Checksums: all {len(checksums):,} shards match")
+        log.info(f"Checksums: all {len(checksums):,} shards match")
     return len(ranks)
 
 
-def _test_split(
+def _open_test_split(
     dataset: Dataset, paths: DataPaths, world: World, log: Log
 ) -> dict[str, ImageSource]:
     """Return {"test": images} if the data has a readable test split, or else an empty dict."""
@@ -85,7 +85,9 @@ def _test_split(
     return {}
 
 
-def _twins(splits: dict[str, ImageSource], hashes: dict[str, np.ndarray]) -> Iterator[str]:
+def _find_duplicates(
+    splits: dict[str, ImageSource], hashes: dict[str, np.ndarray]
+) -> Iterator[str]:
     """Yield a message for each image whose pixels also occur in another split."""
     for first, second in combinations(splits, 2):
         index_of_hash = {value: i for i, value in enumerate(hashes[second].tolist()) if value}
@@ -108,28 +110,28 @@ def check_data(
         world, paths, split_dataset
     )  # A run would leave out or refuse copies.
     require_same_data(world, paths, dataset, dataset.summary)
-    log.say(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
+    log.info(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     log.notes(dataset.notes)
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
-    log.say(
+    log.info(
         f"Images per class: {train.min():,} to {train.max():,} in train, "
         f"{val.min():,} to {val.max():,} in val"
     )
-    if len(dataset.classes) <= MOST_CLASSES_SHOWN:
+    if len(dataset.classes) <= MAX_CLASSES_SHOWN:
         for name, in_train, in_val in zip(dataset.classes, train, val, strict=True):
-            log.say(f"  {name}: {in_train:,} + {in_val:,}")
+            log.info(f"  {name}: {in_train:,} + {in_val:,}")
 
     processes = max(machine.threads, machine.loader_workers)
     hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
     stale = world.broadcast(describe_staleness(dataset) if world.is_main else None)
     if stale:
-        log.say(f"The pack is out of date: {stale}.")
+        log.info(f"The pack is out of date: {stale}.")
         problems += 1
-    splits = dataset.splits | _test_split(dataset, paths, world, log)
+    splits = dataset.splits | _open_test_split(dataset, paths, world, log)
     for split, source in splits.items():
         starts = range(0, len(source), CHUNK)[world.rank :: world.size]
         local_parts = []
-        for part in forked_map(partial(_inspect, source), starts, processes):
+        for part in forked_map(partial(_decode_chunk, source), starts, processes):
             local_parts.append(part)
             watchdog.expect("decoding", slow=True)
             log.progress(
@@ -142,8 +144,8 @@ def check_data(
         parts = sorted(part for rank_parts in world.gather(local_parts) for part in rank_parts)
         hashes[split] = np.array([value for _, values, _ in parts for value in values], np.int64)
         for i, reason in (item for _, _, damaged in parts for item in damaged.items()):
-            log.say(f"Damaged: {split} image {source.name(i)}: {reason}")
+            log.info(f"Damaged: {split} image {source.name(i)}: {reason}")
             problems += 1
-    duplicates = list(_twins(splits, hashes))
+    duplicates = list(_find_duplicates(splits, hashes))
     log.notes(duplicates)
     return problems + len(duplicates)

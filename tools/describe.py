@@ -34,13 +34,13 @@ from hvdarts.runfolder.outputs import PICTURE
 from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.runfolder.rotation import LATEST
 from hvdarts.runtime.exits import parse_flags, run_command
-from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
+from hvdarts.tools.cell_picture import CELL_TITLES, INPUT_NAMES, cell_picture
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import OptionParser, option
 
 RETIRED = {"--pretrained": "Weights do not change what hvdarts describe shows."}
-EXPORTS = (".onnx", ".pt2")
+EXPORT_SUFFIXES = (".onnx", ".pt2")
 CIFAR = {"init_channels": 36, "layers": 20, "classes": 10, "image_size": 32}
 NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxiliary": False}
 
@@ -54,7 +54,7 @@ class DescribeOptions(CellOptions, NetworkOptions):
     data: str | None = option(None, "Images for --proxies. Default: noise.", metavar="DIR")
 
 
-def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
+def _network_spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
     """Return the description of the network that `arch` names, with the size `flags` applied.
 
     `arch` is a cell, a run folder, a checkpoint or an export. Any notes on it are printed.
@@ -62,8 +62,8 @@ def _spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
     operations = flags.pop("operations", None)
     if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):
         arch = os.path.join(arch, LATEST)
-    if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt", *EXPORTS)):
-        stored = read_checkpoint(arch, None, operations, allowed_exports=EXPORTS)
+    if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt", *EXPORT_SUFFIXES)):
+        stored = read_checkpoint(arch, None, operations, allowed_exports=EXPORT_SUFFIXES)
         for note in stored.notes:
             print(printable(note))
         return replace(stored.spec, **flags)
@@ -95,7 +95,7 @@ def _cell_table(title: str, wiring: Wiring) -> list[str]:
     return [f"\n{title}", textwrap.indent(f"{table}\n{output}", "  ")]
 
 
-def _short(count: int) -> str:
+def _format_count(count: int) -> str:
     """Return a count in thousands or millions, such as "582M" or "12.3K"."""
     unit, suffix = (1e6, "M") if count >= 999_500 else (1e3, "K")
     return (
@@ -103,7 +103,7 @@ def _short(count: int) -> str:
     )
 
 
-def _about_counting(spec: NetworkSpec) -> Iterator[str]:
+def _counting_notes(spec: NetworkSpec) -> Iterator[str]:
     """Yield lines that say how mult-adds are counted, and give the paper's count if it is known."""
     yield "Counted for one image, in convolutions and linear layers, without the auxiliary head."
     default_spec = NetworkSpec(name=spec.name, cells=spec.cells, auxiliary=spec.auxiliary)
@@ -150,15 +150,15 @@ def describe(
         f"{spec.image_size} px, {spec.classes:,} classes",
         *(spec.operations.plan_lines() if spec.operations else ()),
         f"Parameters: {cost.parameters:,}{head}",
-        f"Mult-adds: {cost.mult_adds:,} ({_short(cost.mult_adds)})",
-        *(f"  {line}" for line in _about_counting(spec)),
+        f"Mult-adds: {cost.mult_adds:,} ({_format_count(cost.mult_adds)})",
+        *(f"  {line}" for line in _counting_notes(spec)),
         *([f"Latency: {measure_latency(network):,.3f} ms {LATENCY_CONDITIONS}"] if latency else ()),
         *(_proxy_lines(spec, data) if proxies else ()),
     ]
     if spec.cells and spec.cells.skeleton == "nb201":
         lines.append(f"Cell: {spec.cells.text()}")
     for cell_type, wiring in spec.cells.kinds.items() if spec.cells else ():
-        lines += _cell_table(TITLES[cell_type].capitalize(), wiring)
+        lines += _cell_table(CELL_TITLES[cell_type].capitalize(), wiring)
     return "\n".join(lines)
 
 
@@ -177,7 +177,7 @@ def main(argv: list[str] | None = None) -> int:
             raise UsageError("Give one cell, as in: hvdarts describe DARTS_V2")
         if budget and "init_channels" in flags:
             raise UsageError("--max-mult-adds picks the width, so leave out --init-channels.")
-        spec = _spec(archs[0], flags)
+        spec = _network_spec(archs[0], flags)
         if output and not (spec.cells and output.endswith(".svg")):
             raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
         if output:

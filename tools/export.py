@@ -27,7 +27,7 @@ from hvdarts.models.networks import Network
 from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.runfolder.outputs import EXPORT
 from hvdarts.runfolder.ownership import check_output_path
-from hvdarts.runtime.exits import explain, parse_flags, run_command
+from hvdarts.runtime.exits import explain_error, parse_flags, run_command
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import reporting_write_errors
 from hvdarts.utils.options import OptionParser, option
@@ -92,7 +92,7 @@ def write_safetensors(network: Network, description: str, path: Path) -> Runner:
 WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safetensors}
 
 
-def describe(trained: TrainedModel) -> str:
+def export_metadata(trained: TrainedModel) -> str:
     """Return the JSON metadata of an export: its network, classes, preprocessing and provenance.
 
     Paths of this machine are removed, since an export is given to other people.
@@ -148,7 +148,7 @@ def _write(network: Network, description: str, path: Path) -> Runner:
         return WRITERS[path.suffix](network, description, path)
     except Exception as error:
         operations = network.spec.operations
-        if not operations or isinstance(error, OSError) or explain(error):
+        if not operations or isinstance(error, OSError) or explain_error(error):
             raise
         raise UsageError(
             f"torch cannot export the operations of --operations {operations.path} as "
@@ -175,7 +175,7 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
     with reporting_write_errors(output), warnings.catch_warnings(action="ignore"):
         try:
-            exported = _write(network, describe(trained), partial)
+            exported = _write(network, export_metadata(trained), partial)
             difference = largest_difference(network, exported)
             if not difference <= TOLERANCE:  # Also true for NaN.
                 message = (

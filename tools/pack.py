@@ -42,10 +42,10 @@ from hvdarts.loaders.sets.scored import open_test
 from hvdarts.loaders.sets.unseen import hash_dataset
 from hvdarts.models.provenance import BY_NAME, HELD_OUT
 from hvdarts.runfolder.log import Log
-from hvdarts.runtime.exits import note_change, parse_flags, run_command
+from hvdarts.runtime.exits import mark_files_changed, parse_flags, run_command
 from hvdarts.tools.pack_folder import PackFolder
-from hvdarts.tools.pack_images import Encoding
-from hvdarts.tools.pack_shards import Listing, Shard, plan_shards
+from hvdarts.tools.pack_images import PackEncoding
+from hvdarts.tools.pack_shards import Shard, ShardIndexEntries, plan_shards
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import require_writable, write_atomically
 from hvdarts.utils.machine import usable_cores
@@ -73,18 +73,18 @@ class PackOptions:
     encoding: str | None = option(None, "As for train.py.", metavar="NAME")
 
     @property
-    def stored_as(self) -> Encoding:
+    def stored_as(self) -> PackEncoding:
         """How the training images are encoded in the pack."""
         if self.original:
-            return Encoding(raw=self.raw)
-        return Encoding(self.long_side, None if self.raw else self.quality, self.raw)
+            return PackEncoding(raw=self.raw)
+        return PackEncoding(self.long_side, None if self.raw else self.quality, self.raw)
 
 
-def _amount(size: int) -> str:
+def _format_bytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e10 else f"{size / 1e6:,.1f} MB"
 
 
-def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[str, Any]:
+def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[str, Any]:
     """Return the part of pack.json that describes the pack's source data and its settings."""
     source = {name: getattr(paths, name) for name in ("class_folders", "class_order", "encoding")}
     locations = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
@@ -110,7 +110,7 @@ def _describe(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[
     }
 
 
-class _Workers:
+class _ShardPool:
     """Runs a function on each shard in forked processes, and shows the progress."""
 
     def __init__(self, count: int, log: Log) -> None:
@@ -125,8 +125,8 @@ class _Workers:
         return results
 
 
-def _test_split(
-    paths: DataPaths, index: ListingIndex, dataset: Dataset, plan: Planner, workers: _Workers
+def _plan_test_split(
+    paths: DataPaths, index: ListingIndex, dataset: Dataset, plan: Planner, workers: _ShardPool
 ) -> dict[str, list[Shard]]:
     """Return {"test": shards} for the data's test split, or an empty dict if it has none.
 
@@ -138,7 +138,9 @@ def _test_split(
         test, owner = open_test(paths, index).source, f"the training images in {paths} lack"
         test = match_classes(test, dataset.classes, owner, "test")
         planned = plan({"test": test})
-        fault = next(filter(None, workers.map("reading test", Shard.fault, planned["test"])), None)
+        fault = next(
+            filter(None, workers.map("reading test", Shard.first_read_error, planned["test"])), None
+        )
     except UsageError as error:
         fault = str(error)
     if fault:
@@ -148,7 +150,7 @@ def _test_split(
     return planned
 
 
-def _require_apart(out: Path, paths: DataPaths, sources: list[ImageSource]) -> None:
+def _require_separate_folder(out: Path, paths: DataPaths, sources: list[ImageSource]) -> None:
     """Raise a UsageError if the pack's folder is inside the data, or holds some of its files.
 
     Symbolic links are followed, since the data may reach the folder or its files through one.
@@ -167,22 +169,22 @@ def _require_apart(out: Path, paths: DataPaths, sources: list[ImageSource]) -> N
             raise UsageError(f"{out} holds {file}, which is being packed. Choose a new folder.")
 
 
-def _require_room(out: Path, shards: list[Shard], workers: _Workers) -> None:
+def _require_disk_space(out: Path, shards: list[Shard], workers: _ShardPool) -> None:
     """Print the disk space that a raw pack needs, or raise a UsageError if too little is free."""
     # A shard that is packed again stays on disk until its replacement is complete.
-    freed = sorted((shard.present_size for shard in shards), reverse=True)[workers.count :]
+    freed = sorted((shard.size_on_disk for shard in shards), reverse=True)[workers.count :]
     needed = max(0, sum(workers.map("measuring", Shard.size, shards)) - sum(freed))
     free = shutil.disk_usage(next(filter(Path.exists, (out, *out.absolute().parents)))).free
-    space = f"needs {_amount(needed)} of disk, and {_amount(free)} are free"
+    space = f"needs {_format_bytes(needed)} of disk, and {_format_bytes(free)} are free"
     if needed > free:
         raise UsageError(
             f"The raw pack in {out} {space}. Free some space, choose another disk or a lower "
             "--long-side, or pack without --raw."
         )
-    workers.log.say(f"The raw pack {space}.")
+    workers.log.info(f"The raw pack {space}.")
 
 
-def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> list[Shard]:
+def _outdated_shards(folder: PackFolder, shards: list[Shard], workers: _ShardPool) -> list[Shard]:
     """Return the shards that must be written: those that are missing, damaged or out of date."""
     present = [shard for shard in shards if shard.path.exists()]
     is_current = workers.map(
@@ -191,14 +193,14 @@ def _outdated(folder: PackFolder, shards: list[Shard], workers: _Workers) -> lis
     kept = {shard.path for shard, matches in zip(present, is_current, strict=True) if matches}
     repacked = [shard.path.name for shard in present if shard.path not in kept]
     if repacked:
-        workers.log.say(
+        workers.log.info(
             f"Packing {join_first(repacked)} again: damaged, changed in the source, or of unknown "
             "content."
         )
     return [shard for shard in shards if shard.path not in kept]
 
 
-def _index(shards: list[Shard], listings: list[Listing]) -> bytes:
+def _build_index(shards: list[Shard], listings: list[ShardIndexEntries]) -> bytes:
     """Return the bytes of a split's index: each image's name, label, position and hashes."""
     source, (spans, sums, hashes) = shards[0].source, zip(*listings, strict=True)
     names = NameList.from_strings(map(source.name, range(len(source))))
@@ -213,7 +215,7 @@ def _index(shards: list[Shard], listings: list[Listing]) -> bytes:
 
 
 @contextmanager
-def _failing_in_words(out: Path) -> Iterator[None]:
+def _explaining_write_errors(out: Path) -> Iterator[None]:
     """Turn an OSError in the block into a UsageError that says how to continue the pack."""
     try:
         yield
@@ -224,8 +226,8 @@ def _failing_in_words(out: Path) -> Iterator[None]:
         ) from None
 
 
-def _write(
-    folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _Workers
+def _write_pack(
+    folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _ShardPool
 ) -> int:
     """Write the outdated shards, the indices and pack.json, and return the pack's size in bytes."""
     if outdated:
@@ -233,8 +235,8 @@ def _write(
     for shard, record in zip(outdated, workers.map("packing", folder.write, outdated), strict=True):
         folder.records[shard.path.name] = record
     for split, shards in splits.items():
-        listings = workers.map(f"indexing {split}", Shard.listing, shards)
-        write_atomically(index_file(folder.path, split), _index(shards, listings))
+        listings = workers.map(f"indexing {split}", Shard.index_entries, shards)
+        write_atomically(index_file(folder.path, split), _build_index(shards, listings))
     return folder.finish(splits)
 
 
@@ -242,7 +244,7 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
     """Pack the data set at `data` into the folder `out`, or finish or update the pack there."""
     shared = (field.name for field in fields(DataPaths) if hasattr(options, field.name))
     paths = DataPaths(data, **{name: getattr(options, name) for name in shared})
-    index, log = paths.index(), Log(kept=False)
+    index, log = paths.index(), Log(has_file=False)
     index.clear()
     # A pack that is brought up to date keeps its split.
     rule = (
@@ -251,11 +253,11 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
         else BY_NAME
     )
     dataset = hash_dataset(split_dataset(paths, index, SplitPlan(rule)), index)
-    workers = _Workers(options.workers or usable_cores(), log)
+    workers = _ShardPool(options.workers or usable_cores(), log)
     log.notes(dataset.notes)
     plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.stored_as)
-    splits = plan(dataset.splits) | _test_split(paths, index, dataset, plan, workers)
-    _require_apart(out, paths, [shards[0].source for shards in splits.values()])
+    splits = plan(dataset.splits) | _plan_test_split(paths, index, dataset, plan, workers)
+    _require_separate_folder(out, paths, [shards[0].source for shards in splits.values()])
     require_writable(out / DESCRIPTION_FILE, "OUT")
     shards = [shard for split_shards in splits.values() for shard in split_shards]
     # If the source is itself a pack, verify it: the new checksums would hide its damage.
@@ -265,21 +267,21 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
         fault = next(filter(None, faults), None)
         if fault:
             raise UsageError(fault)
-    with _failing_in_words(out), ExitStack() as locks:
-        folder = PackFolder(out, _describe(dataset, paths, options), shards)
+    with _explaining_write_errors(out), ExitStack() as locks:
+        folder = PackFolder(out, _pack_description(dataset, paths, options), shards)
         begun = (out / DESCRIPTION_FILE).exists()
         if begun:
             locks.enter_context(folder.locked())
-        outdated = _outdated(folder, shards, workers)
+        outdated = _outdated_shards(folder, shards, workers)
         if options.raw and outdated:
-            _require_room(out, outdated, workers)
+            _require_disk_space(out, outdated, workers)
         if not begun:  # Only now, so that a refusal leaves nothing behind.
             locks.enter_context(folder.locked())
-        note_change()
-        total = _write(folder, splits, outdated, workers)
-    log.say(f"Packed {dataset.summary} ({dataset.layout}) into {out}: {_amount(total)}.")
+        mark_files_changed()
+        total = _write_pack(folder, splits, outdated, workers)
+    log.info(f"Packed {dataset.summary} ({dataset.layout}) into {out}: {_format_bytes(total)}.")
     if not options.original:
-        log.say(
+        log.info(
             f"Training images over {options.long_side} px were shrunk"
             f"{'' if options.raw else ' and encoded again'}, so small crops are softer than the "
             "originals'. To compare with papers, pass --original."

@@ -10,7 +10,7 @@ from typing import Any
 
 from hvdarts.loaders.files.archives import file_sha256
 from hvdarts.loaders.sets.layouts.pack import DESCRIPTION_FILE, index_file, read_pack_description
-from hvdarts.tools.pack_shards import Record, Shard
+from hvdarts.tools.pack_shards import Shard, ShardHashes
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import try_lock, write_atomically
 
@@ -32,24 +32,24 @@ class PackFolder:
 
     def __init__(self, path: Path, description: dict[str, Any], shards: Sequence[Shard]) -> None:
         self.path, self.description = path, description
-        earlier = self._earlier()
+        earlier = self._read_existing()
         checksums = earlier.get("sha256", {})
         self.records = {
-            name: Record(source, checksums.get(name, ""))
+            name: ShardHashes(source, checksums.get(name, ""))
             for name, source in earlier.get("sources", {}).items()
         }
         with suppress(FileNotFoundError):
             lines = _JOURNAL_LINE.findall((path / JOURNAL).read_text(errors="replace"))
-            self.records |= {name: Record(*hashes) for name, *hashes in lines}
+            self.records |= {name: ShardHashes(*hashes) for name, *hashes in lines}
         listed = {name for sizes in earlier.get("shards", {}).values() for name in sizes}
         for shard in shards:
             is_recorded = shard.path.name in listed or shard.path.name in self.records
-            if os.path.lexists(shard.path) and not is_recorded and not shard.looks_written():
+            if os.path.lexists(shard.path) and not is_recorded and not shard.has_shard_header():
                 raise UsageError(
                     f"{shard.path} is not from hvdarts pack, which needs that name. Move it away."
                 )
 
-    def _earlier(self) -> dict[str, Any]:
+    def _read_existing(self) -> dict[str, Any]:
         """Return the folder's existing pack.json, or an empty dict if the folder is new.
 
         Raise a UsageError if the folder holds other files, or a pack of other data or settings.
@@ -75,7 +75,7 @@ class PackFolder:
         with (self.path / ".lock").open("ab") as lock:
             if try_lock(lock) is False:
                 raise UsageError(f"Another hvdarts pack is writing {self.path}. Wait for it.")
-            self._earlier()  # Another process may have written a pack here since the last check.
+            self._read_existing()  # Another process may have written a pack here since the last check.
             for name in filter(_PARTIAL.fullmatch, os.listdir(self.path)):
                 (self.path / name).unlink()
             yield
@@ -83,10 +83,10 @@ class PackFolder:
     def start(self) -> None:
         """Mark the pack as unfinished, so that no run opens it while it is being rewritten."""
         write_atomically(
-            self.path / DESCRIPTION_FILE, json.dumps(self.description | self._digests())
+            self.path / DESCRIPTION_FILE, json.dumps(self.description | self._hashes())
         )
 
-    def write(self, shard: Shard) -> Record:
+    def write(self, shard: Shard) -> ShardHashes:
         """Write one shard, append its hashes to the journal, and return them.
 
         This runs in worker processes. If a crash cuts a journal line short, that shard is packed
@@ -99,7 +99,7 @@ class PackFolder:
 
     def finish(self, splits: dict[str, list[Shard]]) -> int:
         """Write the final pack.json, and return the size of all shards and indices in bytes."""
-        hashes, indices = self._digests(), [index_file(self.path, split) for split in splits]
+        hashes, indices = self._hashes(), [index_file(self.path, split) for split in splits]
         hashes["sha256"] |= {index.name: file_sha256(index) for index in indices}
         sizes = {
             split: {shard.path.name: shard.path.stat().st_size for shard in shards}
@@ -111,7 +111,7 @@ class PackFolder:
         in_shards = sum(size for split_sizes in sizes.values() for size in split_sizes.values())
         return in_shards + sum(index.stat().st_size for index in indices)
 
-    def _digests(self) -> dict[str, dict[str, str]]:
+    def _hashes(self) -> dict[str, dict[str, str]]:
         records = sorted(self.records.items())
         return {
             "sources": {name: record.source for name, record in records},

@@ -28,7 +28,7 @@ def _is_grey(image: Image.Image) -> bool:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class PackEncoding:
     """The settings with which a pack stores images. The default keeps each image's bytes."""
 
     long_side: int | None = None

@@ -15,7 +15,7 @@ from hvdarts.loaders.files.decode import OrientedPixels, damage_reason
 from hvdarts.loaders.files.source import ImagePayload, ImageSource
 from hvdarts.loaders.sets.layouts.webdataset import list_shard
 from hvdarts.loaders.sets.marks import hash_contents
-from hvdarts.tools.pack_images import Encoding
+from hvdarts.tools.pack_images import PackEncoding
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import open_atomically
 
@@ -27,7 +27,7 @@ def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-class Record(NamedTuple):
+class ShardHashes(NamedTuple):
     """The SHA-256 of a shard's source images and labels, and the SHA-256 of its tar file.
 
     Both are hashes of content, since modification times are unreliable.
@@ -37,15 +37,15 @@ class Record(NamedTuple):
     sha256: str
 
 
-class Listing(NamedTuple):
+class ShardIndexEntries(NamedTuple):
     """The entries that one shard contributes to its split's index file."""
 
     spans: bytes  # Where each image lies in the tar file.
     sums: np.ndarray  # A checksum of each stored image.
-    marks: np.ndarray  # A content hash of each source image.
+    content_hashes: np.ndarray  # A content hash of each source image.
 
 
-def _digest(payload: ImagePayload, label: int) -> bytes:
+def _hash_input(payload: ImagePayload, label: int) -> bytes:
     """Return the bytes that one image and its label add to the hash of a shard's source."""
     if not isinstance(payload, bytes):
         orientation = payload.orientation if isinstance(payload, OrientedPixels) else 1
@@ -60,10 +60,10 @@ class Shard:
     path: Path
     source: ImageSource
     images: range
-    encoding: Encoding
+    encoding: PackEncoding
 
     @property
-    def present_size(self) -> int:
+    def size_on_disk(self) -> int:
         """The current size of the shard's file in bytes, or 0 if it does not exist."""
         return self.path.stat().st_size if self.path.exists() else 0
 
@@ -79,7 +79,7 @@ class Shard:
                 ) from None
             yield i, payload
 
-    def fault(self) -> str | None:
+    def first_read_error(self) -> str | None:
         """Read all of the shard's source images, and return the first error's text, or None."""
         try:
             for _ in self._payloads():
@@ -88,16 +88,16 @@ class Shard:
             return str(error)
         return None
 
-    def matches(self, record: Record | None) -> bool:
+    def matches(self, record: ShardHashes | None) -> bool:
         """Return whether the tar file and its source images both still have the recorded hashes."""
         if record is None or not self.path.is_file() or file_sha256(self.path) != record.sha256:
             return False
         source = hashlib.sha256()
         for i, payload in self._payloads():
-            source.update(_digest(payload, self.source.labels[i]))
+            source.update(_hash_input(payload, self.source.labels[i]))
         return source.hexdigest() == record.source
 
-    def looks_written(self) -> bool:
+    def has_shard_header(self) -> bool:
         """Return whether the file at the shard's path begins like a shard of hvdarts pack."""
         if not self.path.is_file():
             return False
@@ -112,30 +112,30 @@ class Shard:
         index = sum(len(self.source.name(i)) + INDEX_BYTES for i in self.images)
         return _padded(members + 2 * block, tarfile.RECORDSIZE) + index
 
-    def listing(self) -> Listing:
+    def index_entries(self) -> ShardIndexEntries:
         """Read the written tar file, and return its images' entries for the index."""
         spans = list_shard(self.path)[1]
         store = RangeStore.from_spans([self.path], [spans])
         pieces = map(store.byte_reader, range(len(self.images)))
         sums = np.array([fast_checksum(read(size, 0)) for size, read in pieces], np.int64)
-        return Listing(spans, sums, hash_contents(self.source, list(self.images)))
+        return ShardIndexEntries(spans, sums, hash_contents(self.source, list(self.images)))
 
-    def write(self) -> Record:
+    def write(self) -> ShardHashes:
         """Write the tar file atomically, and return the hashes of its source and of the file."""
         source = hashlib.sha256()
         with open_atomically(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for i, payload in self._payloads():
-                source.update(_digest(payload, self.source.labels[i]))
+                source.update(_hash_input(payload, self.source.labels[i]))
                 label = ("cls", b"%d" % self.source.labels[i])
                 for suffix, content in (self.encoding.stored(payload), label):
                     member = tarfile.TarInfo(f"{i:09}.{suffix}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
-        return Record(source.hexdigest(), file_sha256(self.path))
+        return ShardHashes(source.hexdigest(), file_sha256(self.path))
 
 
 def plan_shards(
-    sources: Mapping[str, ImageSource], out: Path, images: int, encoding: Encoding
+    sources: Mapping[str, ImageSource], out: Path, images: int, encoding: PackEncoding
 ) -> dict[str, list[Shard]]:
     """Divide each split into shards of at most `images` images, without writing anything.
 
@@ -148,7 +148,7 @@ def plan_shards(
                 out / f"{split}-{n:05}.tar",
                 source,
                 range(start, min(start + images, len(source))),
-                encoding if split == "train" else Encoding(),
+                encoding if split == "train" else PackEncoding(),
             )
             for n, start in enumerate(range(0, len(source), images))
         ]

@@ -21,7 +21,7 @@ from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import OptionParser, option
 
-FORMS = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex, ".html": to_html}
+RENDERERS = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex, ".html": to_html}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class ReportOptions:
 def report(folders: list[str], options: ReportOptions) -> None:
     """Compare the runs in `folders`, and print the table or write it to --output."""
     suffix = ".md" if options.output is None else Path(options.output).suffix.lower()
-    if suffix not in FORMS:
+    if suffix not in RENDERERS:
         raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")
     if not folders:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
@@ -58,10 +58,10 @@ def report(folders: list[str], options: ReportOptions) -> None:
         options.columns,
         options.sort,
         options.error,
-        for_program=suffix == ".csv",
+        for_csv=suffix == ".csv",
         latency=options.latency,
     )
-    text = FORMS[suffix](table)
+    text = RENDERERS[suffix](table)
     if options.output is None:
         print(to_text(table) if sys.stdout.isatty() else text, end="")
     else:

@@ -37,7 +37,7 @@ from hvdarts.utils.durations import format_duration
 from hvdarts.utils.machine import usable_cores
 
 # Timing ends after this many seconds or steps of training, and this many validation batches.
-SECONDS, MOST_STEPS, VALIDATION_ROUNDS = 8, 40, 3
+TIMING_SECONDS, MAX_TIMED_STEPS, VALIDATION_ROUNDS = 8, 40, 3
 
 
 def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> float:
@@ -63,10 +63,10 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
         for _ in task.train(epoch, 0, step_contexts()):
             end_times.append(time.perf_counter())
             # If a step is very slow, skip only the first, to keep the dry run short.
-            skipped = 1 if end_times[0] - started > 4 * SECONDS else 2
+            skipped = 1 if end_times[0] - started > 4 * TIMING_SECONDS else 2
             counted = end_times[skipped - 1 :]
-            long_enough = len(counted) > 1 and counted[-1] - counted[0] > SECONDS
-            enough = world.broadcast(long_enough or len(counted) > MOST_STEPS)
+            long_enough = len(counted) > 1 and counted[-1] - counted[0] > TIMING_SECONDS
+            enough = world.broadcast(long_enough or len(counted) > MAX_TIMED_STEPS)
     return (counted[-1] - counted[0]) / (len(counted) - 1)
 
 
@@ -89,7 +89,7 @@ def _validation_seconds(task: Task, ledger: DamagedImageTracker) -> float:
     return rounds * (end_times[-1] - end_times[1]) / (len(end_times) - 2)
 
 
-def _memory(device: torch.device) -> str:
+def _describe_memory(device: torch.device) -> str:
     """Return a text with the peak memory of this process, its loader processes and its GPU."""
     worker_kib, loader_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
     for child in multiprocessing.active_children():
@@ -105,7 +105,7 @@ def _memory(device: torch.device) -> str:
     return text
 
 
-def _loading(cores_needed: float, machine: Machine, workers: int) -> str:
+def _describe_loading(cores_needed: float, machine: Machine, workers: int) -> str:
     """Return a text that says whether the data loader has enough cores to keep up with training."""
     on_gpu = machine.device.type == "cuda"
     sharing = min(workers, torch.cuda.device_count()) if on_gpu else 1
@@ -132,7 +132,7 @@ def _steps_left(
     return steps_by_epoch
 
 
-def _estimates(
+def _estimate_run(
     task: Task, start: StartingPoint, machine: Machine, watchdog: Watchdog
 ) -> dict[str, str]:
     """Measure the task, and return texts on the run's time, memory, disk and loading, by heading.
@@ -171,9 +171,11 @@ def _estimates(
     return {
         "Time": f"{format_duration(total)} for {length}, at "
         f"{count * sampler.global_batch / training:,.0f} images/s{caveat}",
-        "Peak memory": _memory(machine.device),
+        "Peak memory": _describe_memory(machine.device),
         "Disk": f"{files * checkpoint_bytes / 2**20:,.1f} MiB, in {files:,} checkpoints",
-        "Loading": _loading(loading / min(step_seconds.values()), machine, sampler.workers),
+        "Loading": _describe_loading(
+            loading / min(step_seconds.values()), machine, sampler.workers
+        ),
     }
 
 
@@ -181,9 +183,9 @@ def dry_run(
     task: Task, start: StartingPoint, folder: RunFolder, machine: Machine, watchdog: Watchdog
 ) -> None:
     """Print a run's plan and estimates of its time, memory and disk, instead of training."""
-    log, options = Log(task.optimizer.world.is_main, kept=False), start.experiment.options
+    log, options = Log(task.optimizer.world.is_main, has_file=False), start.experiment.options
     run_on_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
-    log.say(
+    log.info(
         "\n".join(
             summary.describe_plan(start, task.sampler, task.describe(start.experiment), folder.path)
         )
@@ -191,20 +193,20 @@ def dry_run(
     log.notes([*start.notes, *(WarningText(text) for text in start.warnings)])
     saved = start.checkpoint
     if saved and not any(_steps_left(options, saved.progress, task.sampler).values()):
-        log.say("Dry run: this run has no steps left, so there is nothing to estimate.")
+        log.info("Dry run: this run has no steps left, so there is nothing to estimate.")
         job_report.record_estimate(seconds=0, disk_bytes=0)
         return
     with closing(task):
         try:
             task.load_state_dict(None)
-            estimates = _estimates(task, start, machine, watchdog)
+            estimates = _estimate_run(task, start, machine, watchdog)
         except Exception as error:
             if is_out_of_memory(error):
                 error.add_note(summary.out_of_memory_advice(start, task.sampler))
             raise
     log.notes(WarningText(text) for text in task.warnings)
-    log.say(
+    log.info(
         f"Dry run; nothing was written. Estimates for {task.sampler.workers} worker(s), each as "
         "fast as this one:"
     )
-    log.say("\n".join(f"  {name}: {text}" for name, text in estimates.items()))
+    log.info("\n".join(f"  {name}: {text}" for name, text in estimates.items()))

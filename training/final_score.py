@@ -96,7 +96,7 @@ def score_test_split(
             write_result(
                 folder.path / FINAL_SCORE_FILE, json.dumps(result | metadata, indent=2) + "\n"
             )
-            folder.log.say(
+            folder.log.info(
                 f"Test score of the best checkpoint (epoch {metadata['epoch']}): {score}"
             )
             if test_split.chose_epoch:

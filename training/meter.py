@@ -66,7 +66,7 @@ class TrainingMeter:
     def report_due(self) -> bool:
         """Return whether the bar or a progress line is due, or damaged images await a report."""
         bar_due = self.log.has_bar and time.perf_counter() - self._reduced_at > BAR_SECONDS
-        return bar_due or (self.log.speaks and self._line_due()) or bool(self.ledger.pending)
+        return bar_due or (self.log.is_main and self._line_due()) or bool(self.ledger.pending)
 
     def all_reduce(self) -> None:
         """Sum the metrics over all ranks, add them to the run's progress, and reset the local sums.
@@ -125,7 +125,7 @@ class TrainingMeter:
         if self._line_due():
             step = f"step {-(-progress.cursor // sampler.global_batch)}/{sampler.steps_per_epoch}"
             metrics = ", ".join([loss, top5, throughput, wait, eta])
-            log.say(f"{title} {step}: lr {progress.rate:.4g}, {metrics}", show=not log.has_bar)
+            log.info(f"{title} {step}: lr {progress.rate:.4g}, {metrics}", show=not log.has_bar)
             self._line_at, self._line_step = time.perf_counter(), progress.step
             self._record_step_metrics()
 

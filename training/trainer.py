@@ -16,7 +16,7 @@ from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.records import epoch_line
-from hvdarts.runtime.exits import SharedError, is_out_of_memory, note_change
+from hvdarts.runtime.exits import SharedError, is_out_of_memory, mark_files_changed
 from hvdarts.runtime.profiling import trace_steps
 from hvdarts.runtime.restarts import may_restart, record_stop
 from hvdarts.runtime.stopping import StopRequests, find_deadline
@@ -78,7 +78,7 @@ class Trainer:
             with synchronised_errors(self.world):
                 if self.world.is_main:
                     self._open_folder()
-            note_change()
+            mark_files_changed()
             self.watchdog.on_stall = lambda reason: self.folder.fail(reason, self.progress)
             self._exit_stack = stack.pop_all()
         return self
@@ -129,7 +129,7 @@ class Trainer:
             for line in summary.describe_plan(
                 self.start, self.sampler, task_lines, self.folder.path
             ):
-                self.log.say(line, show=not isinstance(line, summary.LogOnly))
+                self.log.info(line, show=not isinstance(line, summary.LogOnly))
         self.log.notes(self.start.notes)
         for warning in self.start.warnings:
             self.log.warn(warning)
@@ -209,7 +209,7 @@ class Trainer:
         meter = TrainingMeter(self.task, self.progress, self.ledger, self.folder, self.options)
         self._pausing, trace, self._trace_file = False, self._trace_file, None
         self.watchdog.expect("the start of the epoch", slow=True)
-        with trace_steps(trace, self.log.say) as trace_step:
+        with trace_steps(trace, self.log.info) as trace_step:
             for result in self.task.train(epoch, self.progress.cursor, self._step_contexts(meter)):
                 trace_step()
                 self.progress.rate = result.lr
@@ -347,9 +347,9 @@ class Trainer:
                 score.as_row("val_") | extra_fields, ends_epoch
             )
             if ends_epoch:
-                self.log.say(epoch_line(progress.history[-1], self.options.epochs))
+                self.log.info(epoch_line(progress.history[-1], self.options.epochs))
             else:
-                self.log.say(f"Validation at step {progress.step:,}: {score}")
+                self.log.info(f"Validation at step {progress.step:,}: {score}")
 
     def save(self) -> None:
         """Save a checkpoint, and copy it to model_best.pth.tar if it has the best score so far.

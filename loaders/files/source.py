@@ -107,7 +107,7 @@ class ImageSource:
         """Return a split that has only the images at `indices`."""
         rows = indices if self.rows is None else self.rows[indices]
         hashes = None if self.content_hashes is None else self.content_hashes[indices]
-        return replace(self, labels=self.labels[indices], rows=rows, marks=hashes)
+        return replace(self, labels=self.labels[indices], rows=rows, content_hashes=hashes)
 
     def with_notes(self, *notes: str) -> "ImageSource":
         """Return a copy of this split with `notes` added to its messages for the user."""

@@ -117,7 +117,7 @@ def with_content_hashes(
 
     rows = b"" if source.rows is None else source.rows.tobytes()
     key = f"{role} {hash_all} {zlib.crc32(source.names.block)} {zlib.crc32(rows)}"
-    return replace(source, marks=np.frombuffer(index.read_once(key, read), "<i8"))
+    return replace(source, content_hashes=np.frombuffer(index.read_once(key, read), "<i8"))
 
 
 def known_hashes(hashes: ImageHashes | None) -> ImageHashes:

@@ -13,7 +13,7 @@ from hvdarts.nas.method import Method, Stage
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.own_method import find_method_class, line_suffix
 from hvdarts.nas.spaces.space import SearchSpace
-from hvdarts.runtime.exits import SharedError, explain
+from hvdarts.runtime.exits import SharedError, explain_error
 
 
 class ScoringInterrupted(Exception):
@@ -49,7 +49,7 @@ class HookRunner:
                     torch.default_generator.manual_seed(seed)
                 result = getattr(self.method, hook)(*args)
         except (Exception, SystemExit) as error:
-            if not self.file or isinstance(error, ScoringInterrupted) or explain(error):
+            if not self.file or isinstance(error, ScoringInterrupted) or explain_error(error):
                 raise
             raise self.error(hook, f"fails with {describe_error(error, Path(self.file))}") from None
         changed = (

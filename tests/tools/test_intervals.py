@@ -8,10 +8,10 @@ import torch
 
 from hvdarts.tools.comparison.intervals import binomial_interval, difference_interval
 from tests.support import checkpoint
-from tests.tools.test_report_table import edit_test, made, runs, table, written  # noqa: F401
+from tests.tools.test_report_table import edit_test, made, report_text, runs, table  # noqa: F401
 
 
-def trained(name, recipe, search, seed, top1, seconds=None):
+def make_scored_run(name, recipe, search, seed, top1, seconds=None):
     """Make a run folder with the given test top-1, whose cell came from a search with seed
     `search`.
     """
@@ -44,7 +44,7 @@ def test_welch_interval_handles_unequal_and_zero_variances():
 def test_row_shows_its_method_search_cost_deviations_and_difference_from_random():
     # The cells' means are 70, 72 and 74, and each pair of runs is 2 apart.
     ours = [
-        trained(
+        make_scored_run(
             "Ours",
             "pc-darts",
             search,
@@ -56,10 +56,14 @@ def test_row_shows_its_method_search_cost_deviations_and_difference_from_random(
         for again in range(2)
     ]
     control = [
-        trained("Random", "random", search, search, 60.0 + 2 * search) for search in range(3)
+        make_scored_run("Random", "random", search, search, 60.0 + 2 * search)
+        for search in range(3)
     ]
-    given = [trained("Given", None, 0, seed, top1) for seed, top1 in enumerate((61.0, 63.0, 65.0))]
-    folders = [*ours, *control, *given, trained("Once", None, 0, 0, 80.0)]
+    given = [
+        make_scored_run("Given", None, 0, seed, top1)
+        for seed, top1 in enumerate((61.0, 63.0, 65.0))
+    ]
+    folders = [*ours, *control, *given, make_scored_run("Once", None, 0, 0, 80.0)]
     first, second, third, fourth = table(*folders)
 
     names = (
@@ -84,8 +88,8 @@ def test_row_shows_its_method_search_cost_deviations_and_difference_from_random(
     assert bounds == pytest.approx((44.39, 97.48), abs=0.01) and first["test_interval_low"] == ""
     assert list(first).index("test_chose_epoch") < list(first).index("method")
 
-    text = written("md", *folders, "--error", "--columns", "name,vs_random,test_interval")
+    text = report_text("md", *folders, "--error", "--columns", "name,vs_random,test_interval")
     assert (
         "-10.00 (-14.53 to -5.47)" in text and "2.52 to 55.61" in text and "too few seeds" in text
     )
-    assert written("md", *folders) != text  # A report with these columns may be overwritten.
+    assert report_text("md", *folders) != text  # A report with these columns may be overwritten.

@@ -10,7 +10,7 @@ from hvdarts.runfolder.log import Log
 from hvdarts.runtime import job_report
 from hvdarts.runtime.job_report import REPORT_VARIABLE, JobReport, RunEstimate, read_job_report
 from hvdarts.runtime.stopping import StopRequests
-from hvdarts.tools.study.launching import follow
+from hvdarts.tools.study.launching import launch_and_wait
 from tests.support import LAUNCHERS, ROOT, TINY, launch_command
 
 
@@ -23,13 +23,13 @@ def report_folder(tmp_path, monkeypatch):
 def launch(command):
     """Start `command` as a study starts a run, and return how it ended."""
     with open("output.txt", "wb") as output:
-        return follow(command, output, Path(), StopRequests(None, None), lambda: None)
+        return launch_and_wait(command, output, Path(), StopRequests(None, None), lambda: None)
 
 
 def test_report_holds_the_last_state_the_warnings_and_the_estimate(report_folder):
     job_report.record_state("running", "")
     Log().warn("two\nlines")
-    Log().say("warning: a note that only looks like a warning")
+    Log().info("warning: a note that only looks like a warning")
     Log(False).warn("from a rank other than 0")
     job_report.record_estimate(90.5, 1024)
     job_report.record_state("stopped", "the time limit")
@@ -68,7 +68,7 @@ def test_error_of_another_rank_reaches_the_study():
         "from hvdarts.runtime.exits import run_command; run_command(lambda: 1 // 0)"
     )
     outcome = launch([sys.executable, "-c", script])
-    assert outcome.code == 1 and outcome.failure.startswith("On rank 1: ZeroDivisionError: ")
+    assert outcome.exit_code == 1 and outcome.failure.startswith("On rank 1: ZeroDivisionError: ")
     assert os.listdir() == ["output.txt"]
 
 
@@ -85,5 +85,5 @@ def test_launcher_passes_the_report_folder_to_every_rank(photos, launcher):
     faulty = [ROOT / "tests/ranks/faulty.py", "raise", 2, 2]
     flags = [*TINY, "--data", photos, "--save", "run"]
     outcome = launch(launch_command(2, *faulty, *flags, launcher=launcher))
-    assert outcome.code == 1 and outcome.report.state is not None
+    assert outcome.exit_code == 1 and outcome.report.state is not None
     assert outcome.failure == "On rank 1: ZeroDivisionError: a planted bug"

@@ -13,7 +13,7 @@ from PIL import Image
 from hvdarts import infer, train
 from hvdarts.loaders.files.decode import ORIENTATION_TAG, decode
 from hvdarts.tools import check, pack
-from hvdarts.tools.pack_images import Encoding
+from hvdarts.tools.pack_images import PackEncoding
 from tests.loaders.test_layouts import open_data
 from tests.support import (
     TINY,
@@ -57,7 +57,7 @@ def test_shrinking_keeps_the_orientation_and_a_panoramas_height():
     tags, output = Image.Exif(), io.BytesIO()
     tags[ORIENTATION_TAG] = 6
     Image.new("RGB", (2000, 500)).save(output, "JPEG", exif=tags)
-    smaller = Encoding(400, 90).stored(output.getvalue())[1]
+    smaller = PackEncoding(400, 90).stored(output.getvalue())[1]
     assert (decode(smaller, exif=False).size, decode(smaller, exif=True).size) == (
         (1024, 256),
         (256, 1024),
@@ -66,15 +66,15 @@ def test_shrinking_keeps_the_orientation_and_a_panoramas_height():
 
 def interrupted_pack(monkeypatch, *flags, after=25):
     """Run `hvdarts pack`, and interrupt it once it has stored `after` training images."""
-    real, count = Encoding.stored, itertools.count()
+    real, count = PackEncoding.stored, itertools.count()
 
     def stored(encoding, payload):
-        if encoding != Encoding() and next(count) == after:
+        if encoding != PackEncoding() and next(count) == after:
             raise KeyboardInterrupt
         return real(encoding, payload)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Encoding, "stored", stored)
+        patch.setattr(PackEncoding, "stored", stored)
         assert pack.main(as_args(*flags)) == 130
 
 

@@ -29,7 +29,7 @@ OURS = "ours_50% & more"
 CANDIDATES = ["none", "skip_connect", "dil_conv_3x3"]
 
 
-def trial(photos):
+def training_flags(photos):
     """Return the flags of a one-epoch training that has a test split."""
     flags = ["--layers", 1, "--epochs", 1, "--num-workers", 0, "--val-batch-size", 32]
     return [*TINY, *flags, "--data", photos, "--val-from-train", 0.3]
@@ -44,7 +44,7 @@ def made(photos, tmp_path_factory):
             flags = ["--recipe", "random", "--seed", seed, *more, "--save", f"drawn{seed}"]
             assert search.main(as_args(*flags)) == 0
             flags = ["--arch", f"drawn{seed}", "--name", "random", "--save", f"control{seed}"]
-            train_in_process(*trial(photos), *flags)
+            train_in_process(*training_flags(photos), *flags)
         flags = ["--init-channels", 4, "--layers", 3, "--image-size", 28, "--epochs", 2]
         flags += ["--global-batch-size", 32, "--peak-lr", 0.05, "--num-workers", 0, "--no-cuda"]
         flags += ["--data", photos, "--candidates", *CANDIDATES, "--save", "searched"]
@@ -73,7 +73,7 @@ def edit_test(folder, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
-def written(suffix, *flags):
+def report_text(suffix, *flags):
     """Run `hvdarts report`, and return the text of the file that it writes with this suffix."""
     assert report.main([*flags, "--output", f"r.{suffix}"]) == 0
     return Path(f"r.{suffix}").read_text()
@@ -81,7 +81,7 @@ def written(suffix, *flags):
 
 def table(*flags):
     """Run `hvdarts report`, and return the rows of its CSV as dicts."""
-    return list(csv.DictReader(written("csv", *flags).splitlines()))
+    return list(csv.DictReader(report_text("csv", *flags).splitlines()))
 
 
 def test_cells_of_one_name_share_a_row_only_if_sampled_with_the_same_settings(capsys):
@@ -125,7 +125,7 @@ def test_report_selects_columns_sorts_rows_and_shows_error_rates(capsys):
 
 def test_finished_run_can_be_renamed_and_keeps_the_new_name(photos):
     for flags in (["--name", OURS], []):
-        train_in_process(*trial(photos), "--arch", "drawn0", "--save", "control0", *flags)
+        train_in_process(*training_flags(photos), "--arch", "drawn0", "--save", "control0", *flags)
         (row,) = table("control0")
         assert row["name"] == OURS and row["test_top1"]
 
@@ -137,12 +137,12 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     assert found == pytest.approx(expected)
     splits = (row["val_split"], row["test_split"], row["test_chose_epoch"])
     assert splits == ("held out of train", "val", "no")
-    text = written("md", "control0", str(FIXTURES / "format-1/run"))
+    text = report_text("md", "control0", str(FIXTURES / "format-1/run"))
     assert "held out of the training split, which also chose the best epoch (random)" in text
     assert "validation split, which had no part in choosing" in text and "not recorded" in text
     assert "Test balanced" not in text  # The classes are the same size.
     edit_test("control0", balanced_top1=12.34)
-    assert " 12.34 " in written("md", "control0")
+    assert " 12.34 " in report_text("md", "control0")
     edit_test("control0", step=test["step"] - 1)
     assert "test_top1" not in table("control0")[0]
     (row,) = table("control0", "control1", "--columns", "test_top1,notes")
@@ -156,8 +156,8 @@ def test_search_report_charts_its_edges_and_shows_no_trained_scores():
     assert trained["supernet_top1"] == "" and drawn["cell"] == "2 cells"
     for name in ("best_top1", "last_top1", "test_top1", "parameters_m", "mult_adds_m"):
         assert searched[name] == drawn[name] == "" != trained[name]
-    assert "normal cell" in written("html", "drawn0")
-    page = written("html", "searched")
+    assert "normal cell" in report_text("html", "drawn0")
+    page = report_text("html", "searched")
     assert "<script" not in page and "Validation top-1" not in page
     charts = [ElementTree.fromstring(svg) for svg in re.findall("<svg width.*?</svg>", page)]
     edges = [chart for chart in charts if "→" in chart[0].text]
@@ -183,7 +183,7 @@ def test_search_report_charts_its_edges_and_shows_no_trained_scores():
 def test_pdflatex_compiles_the_table(packages):
     folders = [variant("a", 60.0), variant("b", 70.0, seed=1), "searched", "drawn0"]
     folders.append(variant("c", name="[β] ±→× é --x \\hline ^~#${`}"))
-    assert r"\toprule" in written("tex", *folders, "--columns", "name,test_top1,notes")
+    assert r"\toprule" in report_text("tex", *folders, "--columns", "name,test_top1,notes")
     Path("paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
         r"\begin{table}\centering\input{r.tex}\caption{Ours}\end{table}\end{document}"

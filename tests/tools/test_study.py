@@ -25,8 +25,8 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.runtime.job_report import record_state, record_warning
 from hvdarts.tools.study import command, launching
 from hvdarts.tools.study.errors import StudyErrors
-from hvdarts.tools.study.jobs import Run
-from hvdarts.tools.study.launching import command_of
+from hvdarts.tools.study.jobs import StudyRun
+from hvdarts.tools.study.launching import build_command
 from hvdarts.tools.study.plan import make_plan
 from hvdarts.tools.study.rows import read_rows
 from hvdarts.utils.errors import UsageError
@@ -87,7 +87,7 @@ def launched(monkeypatch):
             return cli.main([Path(words[1]).stem, *words[2:]])
 
     monkeypatch.setattr(launching, "_run_process", run_in_this_process)
-    monkeypatch.setattr("hvdarts.training.dry_run.SECONDS", 0.1)
+    monkeypatch.setattr("hvdarts.training.dry_run.TIMING_SECONDS", 0.1)
     return folders
 
 
@@ -157,7 +157,7 @@ def test_study_of_an_earlier_release_with_a_users_method_is_not_taken_for_change
 def test_small_images_get_the_recipe_that_a_search_advises():
     rows = '[rows.A]\nsearch = { recipe = "random", space = "nb201", nodes = 3 }\n'
     Path("study.toml").write_text(TOP.format(SAMPLE_DATA) + rows + GIVEN)
-    plan = make_plan(Path("study.toml"), Path("study"), 1, dry=True)
+    plan = make_plan(Path("study.toml"), Path("study"), 1, is_dry_run=True)
     assert [job.trainings[0].settings["recipe"] for job in plan.jobs[:2]] == ["nb201", "cifar10"]
 
 
@@ -258,7 +258,7 @@ search = { init_from = "one" }
 @given(st.text(st.characters(exclude_characters="\0"), max_size=20), st.booleans())
 def test_any_setting_survives_the_command_line_unchanged(name, flip):
     given = {"name": name, "flip": flip, "mean": (0.1, 0.2, 0.3)}
-    _, _, *flags = command_of(Run("train", given, Path("-x")), [])
+    _, _, *flags = build_command(StudyRun("train", given, Path("-x")), [])
     assert OptionParser(TrainOptions, "", None).parse_options(flags) == given | {"save": "-x"}
 
 
@@ -279,7 +279,7 @@ def test_any_study_file_gives_rows_or_a_usage_error(lines):
     try:
         errors = StudyErrors("s.toml")
         rows = read_rows(Path("s.toml"), errors)
-        errors.refuse_any()
+        errors.raise_if_any()
     except UsageError as error:
         assert str(error).startswith("s.toml")
     else:

@@ -21,7 +21,7 @@ from tests.support import (
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr("hvdarts.training.dry_run.MOST_STEPS", 2)
+    monkeypatch.setattr("hvdarts.training.dry_run.MAX_TIMED_STEPS", 2)
 
 
 def test_dry_run_estimates_for_other_worker_counts_and_writes_nothing(

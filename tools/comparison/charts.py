@@ -41,7 +41,7 @@ def swatch(style: int) -> str:
     return f'<svg class="swatch" width="20" height="16">{line}</svg>'
 
 
-def chart(
+def line_chart(
     title: str,
     curves: list[Curve],
     size: tuple[int, int] = (300, 220),

@@ -12,15 +12,15 @@ from hvdarts.models.errors import ModelError
 from hvdarts.models.exporting import require_onnx
 from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.tools.comparison.control import difference, is_tested, top1_by_search
-from hvdarts.tools.comparison.groups import Group, by_search, label
+from hvdarts.tools.comparison.control import difference_from_control, is_tested, top1_by_search
+from hvdarts.tools.comparison.groups import RunGroup, by_search, row_label
 from hvdarts.tools.comparison.intervals import (
     Interval,
     binomial_interval,
-    spread_between,
-    spread_within,
+    std_between_cells,
+    std_within_cells,
 )
-from hvdarts.tools.comparison.notes import cautions, remarks, val_origin
+from hvdarts.tools.comparison.notes import row_warnings, setting_notes, val_origin
 from hvdarts.tools.comparison.runs import RunSummary
 
 Reader = Callable[[RunSummary], float | None]
@@ -43,12 +43,12 @@ EXCHANGE_COLUMNS = (
     ("Rejected", "rejected", 1),
     ("Non-finite percent", "nonfinite", 100),
 )
-MEASURES = {"top1": "top-1", "top5": "top-5", "balanced_top1": "balanced top-1"}
-NOTHING, LATENCY = "–", "latency_ms"
+METRIC_TITLES = {"top1": "top-1", "top5": "top-5", "balanced_top1": "balanced top-1"}
+MISSING, LATENCY = "–", "latency_ms"
 
 
 @dataclass(frozen=True)
-class Figure:
+class Statistic:
     """A number in the table: a mean over runs, with its standard deviation if it has one."""
 
     mean: float | None
@@ -57,15 +57,15 @@ class Figure:
 
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
-        return NOTHING if self.mean is None else f"{self.mean:.{self.digits}f}{spread}"
+        return MISSING if self.mean is None else f"{self.mean:.{self.digits}f}{spread}"
 
-    def as_error(self) -> "Figure":
+    def as_error(self) -> "Statistic":
         """Return this accuracy as an error rate, which is 100 minus the accuracy."""
         return self if self.mean is None else replace(self, mean=100 - self.mean)
 
 
 @dataclass(frozen=True)
-class Estimate(Figure):
+class IntervalEstimate(Statistic):
     """A score or a difference of scores in the table, with its 95% confidence interval if known."""
 
     interval: Interval | None = None
@@ -74,13 +74,13 @@ class Estimate(Figure):
     def __str__(self) -> str:
         sign = "+" if self.is_difference else ""
         if self.mean is None:
-            return NOTHING
+            return MISSING
         bounds = " to ".join(f"{bound:{sign}.{self.digits}f}" for bound in self.interval or ())
         if not self.is_difference:
             return bounds
         return f"{self.mean:+.{self.digits}f} ({bounds or 'no interval'})"
 
-    def as_error(self) -> "Estimate":
+    def as_error(self) -> "IntervalEstimate":
         total, bounds = 0 if self.is_difference else 100, self.interval
         if self.mean is None:
             return self
@@ -89,62 +89,64 @@ class Estimate(Figure):
 
 
 @dataclass(frozen=True)
-class Column:
+class ReportColumn:
     """A column of the table: its headings, how to compute its value, and when it is shown."""
 
     name: str  # In --columns, --sort and CSV.
     title: str  # In the forms that people read.
-    read: Callable[[Group], str | Figure]
+    read: Callable[[RunGroup], str | Statistic]
     accuracy: str = ""  # For an accuracy, its source: Best, Last, Test, Supernet, Paper or Control.
     optional: bool = False  # By default it is shown only if some row has a value.
     # CSV's default columns are sorted by this. A program may read them by position, so a new
     # column takes a higher number than all before it.
     csv_order: int = 0
     csv_only: bool = False  # By default the other forms leave it out.
-    repeats: str = ""  # Those forms also leave it out where it equals the column of this name.
+    duplicate_of: str = ""  # Those forms also leave it out where it equals the column of this name.
     has_interval: bool = False  # CSV adds NAME_low and NAME_high.
     explanation: str = ""  # A line for the legend below the table.
 
-    def as_error(self) -> "Column":
+    def as_error(self) -> "ReportColumn":
         """Return a copy of this accuracy column that shows error rates."""
 
-        def read(group: Group) -> str | Figure:
+        def read(group: RunGroup) -> str | Statistic:
             value = self.read(group)
             return value if isinstance(value, str) else value.as_error()
 
         return replace(self, name=f"{self.name}_error", title=f"{self.title} error", read=read)
 
 
-def _over_seeds(read: Reader, digits: int = 2, exact: bool = False) -> Callable[[Group], Figure]:
+def _over_seeds(
+    read: Reader, digits: int = 2, exact: bool = False
+) -> Callable[[RunGroup], Statistic]:
     """Return a function that gives the mean and standard deviation of `read` over a row's runs.
 
     The value is missing unless every run has it. An `exact` quantity, such as a parameter count,
     gets a deviation only if the runs differ in it.
     """
 
-    def summarise(group: Group) -> Figure:
+    def summarise(group: RunGroup) -> Statistic:
         values = [value for value in map(read, group) if value is not None]
         if len(values) < len(group):
-            return Figure(None)
+            return Statistic(None)
         has_spread = len(set(values) if exact else values) > 1
         # Each search counts once, however often its cell was trained.
         mean = statistics.mean(statistics.mean(map(read, runs)) for runs in by_search(group))  # type: ignore[type-var]
-        return Figure(mean, statistics.stdev(values) if has_spread else None, digits)
+        return Statistic(mean, statistics.stdev(values) if has_spread else None, digits)
 
     return summarise
 
 
-def _mean(read: Reader, factor: float) -> Callable[[Group], Figure]:
+def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
     """Return a function that averages `read` over the runs that have a value, times `factor`."""
 
-    def summarise(group: Group) -> Figure:
+    def summarise(group: RunGroup) -> Statistic:
         values = [value for value in map(read, group) if value is not None]
-        return Figure(factor * statistics.fmean(values) if values else None)
+        return Statistic(factor * statistics.fmean(values) if values else None)
 
     return summarise
 
 
-def _score(source: str, metric: str) -> Column:
+def _score_column(source: str, metric: str) -> ReportColumn:
     """Return the column of one accuracy metric from one source: Best, Last, Test or Supernet.
 
     Every Best column is read from the validation with the best top-1, which is the network in
@@ -152,7 +154,7 @@ def _score(source: str, metric: str) -> Column:
     """
 
     def read(run: RunSummary) -> float | None:
-        applies = run.searched if source == "Supernet" else run.trained
+        applies = run.is_search if source == "Supernet" else run.trained
         if not (applies and run.scores):
             return None
         if source == "Test":
@@ -160,21 +162,23 @@ def _score(source: str, metric: str) -> Column:
         best = max(run.scores, key=lambda row: row["val_top1"])
         return (best if source == "Best" else run.scores[-1]).get(f"val_{metric}")
 
-    name, title = f"{source.lower()}_{metric}", f"{source} {MEASURES[metric]}"
+    name, title = f"{source.lower()}_{metric}", f"{source} {METRIC_TITLES[metric]}"
     is_balanced = metric == "balanced_top1"
     optional = source in ("Test", "Supernet") or is_balanced
-    return Column(
+    return ReportColumn(
         name,
         title,
         _over_seeds(read),
         accuracy=source,
         optional=optional,
         csv_order=1 if optional else 0,
-        repeats=f"{source.lower()}_top1" if is_balanced else "",  # As when the classes are even.
+        duplicate_of=f"{source.lower()}_top1"
+        if is_balanced
+        else "",  # As when the classes are even.
     )
 
 
-def _millions(key: str, digits: int) -> Callable[[Group], Figure]:
+def _millions(key: str, digits: int) -> Callable[[RunGroup], Statistic]:
     """Return a function that gives a row's "parameters" or "mult_adds", in millions."""
 
     def read(run: RunSummary) -> float | None:
@@ -183,56 +187,60 @@ def _millions(key: str, digits: int) -> Callable[[Group], Figure]:
     return _over_seeds(read, digits, exact=True)
 
 
-def _exchange(title: str, key: str, factor: float) -> Column:
+def _exchange_column(title: str, key: str, factor: float) -> ReportColumn:
     name = title.lower().replace(" ", "_").replace("-", "")
-    return Column(name, title, _mean(lambda run: run.exchange_mean(key), factor), optional=True)
+    return ReportColumn(
+        name, title, _mean(lambda run: run.exchange_mean(key), factor), optional=True
+    )
 
 
-def _each(read: Callable[[RunSummary], str]) -> Callable[[Group], str]:
+def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[RunGroup], str]:
     """Return a function that joins the distinct, non-empty texts of a row's runs with commas."""
     return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
 
 
-def _cells(group: Group) -> str:
+def _cell_summary(group: RunGroup) -> str:
     """Return the name of a row's cell, or the number of cells if its runs have several."""
     names = {run.cell_name for run in group}
     return names.pop() if len(names) == 1 else f"{len(names)} cells"
 
 
-def _test_interval(group: Group) -> Estimate:
+def _test_interval(group: RunGroup) -> IntervalEstimate:
     """Return the binomial confidence interval of the test top-1 of a row with exactly one run.
 
     A row of several runs shows their standard deviation instead.
     """
     test = group[0].test
     if len(group) > 1 or not test:
-        return Estimate(None)
-    return Estimate(test.top1, interval=binomial_interval(test.top1, test.images))
+        return IntervalEstimate(None)
+    return IntervalEstimate(test.top1, interval=binomial_interval(test.top1, test.images))
 
 
-def _spread(deviation: Callable[[list[list[float]]], float | None]) -> Callable[[Group], Figure]:
+def _top1_deviation(
+    deviation: Callable[[list[list[float]]], float | None],
+) -> Callable[[RunGroup], Statistic]:
     """Return a function that applies `deviation` to a row's top-1 scores, grouped by search."""
 
-    def summarise(group: Group) -> Figure:
+    def summarise(group: RunGroup) -> Statistic:
         scored = all(run.trained and run.scores for run in group)
-        return Figure(deviation(top1_by_search(group, is_tested(group))) if scored else None)
+        return Statistic(deviation(top1_by_search(group, is_tested(group))) if scored else None)
 
     return summarise
 
 
-def _searches(group: Group) -> Figure:
-    return Figure(len(by_search(group)) if group[0].origin else None, digits=0)
+def _search_count(group: RunGroup) -> Statistic:
+    return Statistic(len(by_search(group)) if group[0].cell_origin else None, digits=0)
 
 
-def _search_hours(group: Group) -> Figure:
+def _search_hours(group: RunGroup) -> Statistic:
     """Return the mean device-hours of a row's searches, counting each search once."""
     seconds = [runs[0].search_seconds for runs in by_search(group)]
     if None in seconds:
-        return Figure(None)
+        return Statistic(None)
     hours = statistics.fmean(cast(list[float], seconds)) / 3600
     if not hours:
-        return Figure(hours, digits=0)
-    return Figure(hours, digits=4 if hours < 0.1 else 2)
+        return Statistic(hours, digits=0)
+    return Statistic(hours, digits=4 if hours < 0.1 else 2)
 
 
 @cache
@@ -252,39 +260,45 @@ def _latency(run: RunSummary) -> float | None:
     return _latency_of(spec) if spec and not spec.operations else None
 
 
-def all_columns(groups: list[Group]) -> list[Column]:
+def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
     """Return every column that a table can have, in the order in which people see them.
 
     `groups` are all the table's rows, which the notes and the comparison with random cells refer
     to. To add a column, declare it here and nowhere else.
     """
 
-    def notes(group: Group) -> str:
-        return "; ".join(cautions(group, groups) + remarks(group, groups))
+    def notes(group: RunGroup) -> str:
+        return "; ".join(row_warnings(group, groups) + setting_notes(group, groups))
 
     def test_chose_epoch(run: RunSummary) -> str:
         if not run.test:
             return ""
         return "yes" if run.test.chose_epoch else "no"
 
-    def against_control(group: Group) -> Estimate:
-        gap = difference(group, groups)
+    def against_control(group: RunGroup) -> IntervalEstimate:
+        gap = difference_from_control(group, groups)
         if not gap:
-            return Estimate(None)
-        return Estimate(gap.mean, interval=gap.interval, is_difference=True)
+            return IntervalEstimate(None)
+        return IntervalEstimate(gap.mean, interval=gap.interval, is_difference=True)
 
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
     paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
     return [
-        Column("name", "Name", label, csv_order=1),
-        Column("run", "Run", _each(lambda run: run.folder)),
-        Column("cell", "Cell", _cells),
-        Column("method", "Method", _each(lambda run: run.method), optional=True, csv_order=2),
-        Column("recipe", "Recipe", lambda group: group[0].options.recipe),
-        Column("searches", "Searches", _searches, optional=True, csv_order=2),
-        Column("seeds", "Seeds", lambda group: Figure(len(group), digits=0)),
-        *(_score(which, measure) for which in ("Best", "Last", "Test") for measure in MEASURES),
-        Column(
+        ReportColumn("name", "Name", row_label, csv_order=1),
+        ReportColumn("run", "Run", _distinct_texts(lambda run: run.folder)),
+        ReportColumn("cell", "Cell", _cell_summary),
+        ReportColumn(
+            "method", "Method", _distinct_texts(lambda run: run.method), optional=True, csv_order=2
+        ),
+        ReportColumn("recipe", "Recipe", lambda group: group[0].options.recipe),
+        ReportColumn("searches", "Searches", _search_count, optional=True, csv_order=2),
+        ReportColumn("seeds", "Seeds", lambda group: Statistic(len(group), digits=0)),
+        *(
+            _score_column(which, measure)
+            for which in ("Best", "Last", "Test")
+            for measure in METRIC_TITLES
+        ),
+        ReportColumn(
             "test_interval",
             "Test interval",
             _test_interval,
@@ -295,25 +309,25 @@ def all_columns(groups: list[Group]) -> list[Column]:
             explanation="Test interval: 95%, binomial (Clopper-Pearson), for the draw of test "
             "images.",
         ),
-        Column(
+        ReportColumn(
             "search_sd",
             "Search SD",
-            _spread(spread_between),
+            _top1_deviation(std_between_cells),
             optional=True,
             csv_order=2,
             explanation="Search SD: the standard deviation of the searches' mean top-1. It "
             "includes the chance in their retrainings.",
         ),
-        Column(
+        ReportColumn(
             "retrain_sd",
             "Retrain SD",
-            _spread(spread_within),
+            _top1_deviation(std_within_cells),
             optional=True,
             csv_order=2,
             explanation="Retrain SD: that of one network's top-1 over its runs, pooled over the "
             "cells.",
         ),
-        Column(
+        ReportColumn(
             "vs_random",
             "Vs random",
             against_control,
@@ -325,17 +339,17 @@ def all_columns(groups: list[Group]) -> list[Column]:
             "are any, with Welch's 95% interval over the searches, or over the runs of a given "
             "network.",
         ),
-        _score("Supernet", "top1"),
-        Column("parameters_m", "Params (M)", _millions("parameters", 2)),
-        Column("mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1)),
-        Column(
+        _score_column("Supernet", "top1"),
+        ReportColumn("parameters_m", "Params (M)", _millions("parameters", 2)),
+        ReportColumn("mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1)),
+        ReportColumn(
             LATENCY,
             "Latency (ms)",
             _over_seeds(_latency, 3, exact=True),
             csv_order=2,
             explanation=f"Latency: {LATENCY_CONDITIONS} of the machine that made this table.",
         ),
-        Column(
+        ReportColumn(
             "search_hours",
             "Search device-hours",
             _search_hours,
@@ -343,22 +357,24 @@ def all_columns(groups: list[Group]) -> list[Column]:
             csv_order=2,
             explanation="Search device-hours: of one search.",
         ),
-        Column("device_hours", "Device-hours", hours),
-        *(_exchange(*column) for column in EXCHANGE_COLUMNS),
-        Column("paper_top1", "Paper top-1", paper, accuracy="Paper"),
-        Column("notes", "Notes", notes),
-        Column("val_split", "Validation split", _each(val_origin), csv_order=1, csv_only=True),
-        Column(
+        ReportColumn("device_hours", "Device-hours", hours),
+        *(_exchange_column(*column) for column in EXCHANGE_COLUMNS),
+        ReportColumn("paper_top1", "Paper top-1", paper, accuracy="Paper"),
+        ReportColumn("notes", "Notes", notes),
+        ReportColumn(
+            "val_split", "Validation split", _distinct_texts(val_origin), csv_order=1, csv_only=True
+        ),
+        ReportColumn(
             "test_split",
             "Test split",
-            _each(lambda run: run.test.origin if run.test else ""),
+            _distinct_texts(lambda run: run.test.origin if run.test else ""),
             csv_order=1,
             csv_only=True,
         ),
-        Column(
+        ReportColumn(
             "test_chose_epoch",
             "Test chose epoch",
-            _each(test_chose_epoch),
+            _distinct_texts(test_chose_epoch),
             csv_order=1,
             csv_only=True,
         ),

@@ -9,15 +9,17 @@ from hvdarts.nas.results import collapse_advice
 from hvdarts.nas.spaces.rules import has_collapsed
 from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runfolder.progress import MetricsRow
-from hvdarts.tools.cell_picture import INPUT_NAMES, TITLES, cell_picture
-from hvdarts.tools.comparison.charts import Curve, chart, swatch
+from hvdarts.tools.cell_picture import CELL_TITLES, INPUT_NAMES, cell_picture
+from hvdarts.tools.comparison.charts import Curve, line_chart, swatch
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.utils.errors import printable
 
 EDGE_SIZE = (236, 170)
 
 
-def _kept(cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int]) -> str:
+def _kept_operation_suffix(
+    cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int]
+) -> str:
     """Return ": NAME" for the operation that the derived cell keeps on `edge`, or "" if none.
 
     The result is also empty for a cell that has lost nodes, since its nodes are renumbered.
@@ -29,7 +31,7 @@ def _kept(cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int
     return f": {', '.join(names)}" if names else ""
 
 
-def _edges(
+def _edge_charts(
     cell_type: str,
     cells: Cells,
     space: SearchSpace,
@@ -56,13 +58,16 @@ def _edges(
     curves = [[curve for curve in lines if curve.points] for lines in curves]
     weights = [weight for lines in curves for curve in lines for _, weight in curve.points]
     y_range = (min(weights, default=0), max(weights, default=1))
-    parts, inputs = [f"<h3>{TITLES[cell_type].capitalize()}</h3>"], INPUT_NAMES[-space.inputs :]
+    parts, inputs = (
+        [f"<h3>{CELL_TITLES[cell_type].capitalize()}</h3>"],
+        INPUT_NAMES[-space.inputs :],
+    )
     for (node, source), lines in zip(space.edges, curves, strict=True):
         title = f"{inputs[source] if source < space.inputs else source} → {node + space.inputs}"
-        title += _kept(cell_type, cells, space, (node, source))
+        title += _kept_operation_suffix(cell_type, cells, space, (node, source))
         if node > 0 and source == 0:  # Each node's edges start a new line.
             parts.append("<br>")
-        parts.append(chart(title, lines, EDGE_SIZE, y_range, stage_ends))
+        parts.append(line_chart(title, lines, EDGE_SIZE, y_range, stage_ends))
     return parts
 
 
@@ -97,6 +102,6 @@ def search_section(run: RunSummary) -> list[str]:
         *(
             part
             for cell_type in space.kinds
-            for part in _edges(cell_type, cells, space, rows, run.stage_ends)
+            for part in _edge_charts(cell_type, cells, space, rows, run.stage_ends)
         ),
     ]

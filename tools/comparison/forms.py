@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
-from hvdarts.tools.comparison.columns import Estimate, Figure
-from hvdarts.tools.comparison.table import Table
+from hvdarts.tools.comparison.columns import IntervalEstimate, Statistic
+from hvdarts.tools.comparison.table import ReportTable
 from hvdarts.utils.tables import escape_formula, escape_latex, escape_markdown
 
 # A table that is too wide shrinks to the line, if the document has graphicx.
@@ -17,27 +17,27 @@ _LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide tabl
 """
 
 
-def _laid_out(table: Table, table_format: str, escape: Callable[[str], str]) -> str:
+def _render_body(table: ReportTable, table_format: str, escape: Callable[[str], str]) -> str:
     """Render the table's body in one of tabulate's formats, passing every text through `escape`."""
     rows = list(map(table.cells, table.groups))
-    alignments = ["right" if isinstance(value, Figure) else "left" for value in rows[0]]
+    alignments = ["right" if isinstance(value, Statistic) else "left" for value in rows[0]]
     titles = [escape(column.title) for column in table.columns]
     cells = [[escape(str(value)) for value in row] for row in rows]
     return tabulate(cells, titles, table_format, disable_numparse=True, colalign=alignments)
 
 
-def to_text(table: Table) -> str:
+def to_text(table: ReportTable) -> str:
     """Render the table for a terminal, with aligned columns and the notes below them."""
-    body = _laid_out(table.without_notes(), "plain", lambda text: " ".join(text.split()))
+    body = _render_body(table.without_notes(), "plain", lambda text: " ".join(text.split()))
     return "\n\n".join([body, *table.footnotes, *table.legend]) + "\n"
 
 
-def to_markdown(table: Table) -> str:
+def to_markdown(table: ReportTable) -> str:
     legend = map(escape_markdown, table.legend)
-    return "\n\n".join([_laid_out(table, "pipe", escape_markdown), *legend]) + "\n"
+    return "\n\n".join([_render_body(table, "pipe", escape_markdown), *legend]) + "\n"
 
 
-def to_csv(table: Table) -> str:
+def to_csv(table: ReportTable) -> str:
     """Render the table as CSV, with extra columns for standard deviations and interval bounds."""
     rows, cells = [], list(map(table.cells, table.groups))
     spread = [
@@ -47,11 +47,11 @@ def to_csv(table: Table) -> str:
     for values in cells:
         row: dict[str, object] = {}
         for column, value, has_spread in zip(table.columns, values, spread, strict=True):
-            row[column.name] = value.mean if isinstance(value, Figure) else escape_formula(value)
-            if isinstance(value, Estimate):
+            row[column.name] = value.mean if isinstance(value, Statistic) else escape_formula(value)
+            if isinstance(value, IntervalEstimate):
                 low, high = value.interval or (None, None)
                 row |= {f"{column.name}_low": low, f"{column.name}_high": high}
-            elif isinstance(value, Figure) and has_spread:
+            elif isinstance(value, Statistic) and has_spread:
                 row[f"{column.name}_std"] = value.deviation
         rows.append({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()})
     output = io.StringIO()
@@ -61,10 +61,10 @@ def to_csv(table: Table) -> str:
     return output.getvalue()
 
 
-def to_latex(table: Table) -> str:
+def to_latex(table: ReportTable) -> str:
     """Render the table as a LaTeX fragment that uses booktabs, with the notes below it."""
     # tabulate's booktabs form would escape our escapes, so its raw form gets the rules.
-    body = _laid_out(table.without_notes(), "latex_raw", escape_latex)
+    body = _render_body(table.without_notes(), "latex_raw", escape_latex)
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
         body = body.replace(r"\hline", rule, 1)
     notes = "".join(

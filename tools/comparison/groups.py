@@ -3,10 +3,10 @@
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.utils.options import flag_name
 
-Group = list[RunSummary]  # The runs that one row of the table averages.
+RunGroup = list[RunSummary]  # The runs that one row of the table averages.
 
 
-def namesakes(group: Group, groups: list[Group]) -> list[Group]:
+def same_name_groups(group: RunGroup, groups: list[RunGroup]) -> list[RunGroup]:
     """Return the other rows in `groups` whose runs have the same --name as those of `group`."""
     name = group[0].options.name
     return [
@@ -14,22 +14,22 @@ def namesakes(group: Group, groups: list[Group]) -> list[Group]:
     ]
 
 
-def label(group: Group, among: list[Group] | None = None) -> str:
+def row_label(group: RunGroup, among: list[RunGroup] | None = None) -> str:
     """Return the text that identifies a row: its --name, or else its run folders.
 
     If another row in `among` has the same name, the folders follow the name in brackets.
     """
     name, folders = group[0].options.name, ", ".join(run.folder for run in group)
-    return f"{name} ({folders})" if namesakes(group, among or []) else name or folders
+    return f"{name} ({folders})" if same_name_groups(group, among or []) else name or folders
 
 
-def by_search(group: Group) -> list[Group]:
+def by_search(group: RunGroup) -> list[RunGroup]:
     """Split a row's runs by the search that found their cell.
 
     The runs of a network that was not searched form a single group.
     """
-    seeds = dict.fromkeys(run.origin.get("seed") for run in group)
-    return [[run for run in group if run.origin.get("seed") == seed] for seed in seeds]
+    seeds = dict.fromkeys(run.cell_origin.get("seed") for run in group)
+    return [[run for run in group if run.cell_origin.get("seed") == seed] for seed in seeds]
 
 
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
@@ -38,14 +38,14 @@ def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
     This also needs a --name, by which the user says that the runs belong together.
     """
     ignored = dict.fromkeys(("file", "seed", "device_seconds"))
-    first, second = (run.origin | ignored for run in (one, other))
-    named = bool(one.options.name and one.origin)
-    return named and first == second and one.origin["seed"] != other.origin["seed"]
+    first, second = (run.cell_origin | ignored for run in (one, other))
+    named = bool(one.options.name and one.cell_origin)
+    return named and first == second and one.cell_origin["seed"] != other.cell_origin["seed"]
 
 
-def kept_apart(one: RunSummary, other: RunSummary) -> str | None:
+def reason_not_to_average(one: RunSummary, other: RunSummary) -> str | None:
     """Return the reason why two runs must not be averaged in one row, or None if they may be."""
-    if (one.options.command, one.searched) != (other.options.command, other.searched):
+    if (one.options.command, one.is_search) != (other.options.command, other.is_search):
         return "they are not the same kind of run"
     differing = [key for key, value in one.settings.items() if other.settings[key] != value]
     differing += one.provenance.differences(other.provenance)
@@ -54,20 +54,20 @@ def kept_apart(one: RunSummary, other: RunSummary) -> str | None:
         differing = [key for key in differing if key != "arch"]
     if differing:
         return f"they differ in {', '.join(flag_name(key)[2:] for key in differing)}"
-    if not (one.finished and other.finished):
+    if not (one.is_finished and other.is_finished):
         return "one is unfinished"
     if one.options.seed == other.options.seed and not seeded_cells:
         return "a seed is repeated"
     return None
 
 
-def group_seeds(runs: list[RunSummary]) -> list[Group]:
+def group_seeds(runs: list[RunSummary]) -> list[RunGroup]:
     """Group runs into rows, so that finished runs which differ only in their seed share a row."""
-    groups: list[Group] = []
+    groups: list[RunGroup] = []
     for run in runs:
         for group in groups:
             same_name = (group[0].options.name or "") == (run.options.name or "")
-            if same_name and not any(kept_apart(run, other) for other in group):
+            if same_name and not any(reason_not_to_average(run, other) for other in group):
                 group.append(run)
                 break
         else:

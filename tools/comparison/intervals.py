@@ -33,7 +33,7 @@ def difference_interval(scores: Sequence[float], baseline: Sequence[float]) -> I
     return float(interval.low), float(interval.high)
 
 
-def spread_between(cells: Sequence[Sequence[float]]) -> float | None:
+def std_between_cells(cells: Sequence[Sequence[float]]) -> float | None:
     """Return the sample standard deviation of the cells' mean scores, or None for a single cell.
 
     `cells` holds the scores of each cell's trainings.
@@ -41,7 +41,7 @@ def spread_between(cells: Sequence[Sequence[float]]) -> float | None:
     return statistics.stdev(map(statistics.fmean, cells)) if len(cells) > 1 else None
 
 
-def spread_within(cells: Sequence[Sequence[float]]) -> float | None:
+def std_within_cells(cells: Sequence[Sequence[float]]) -> float | None:
     """Return the pooled standard deviation of repeated trainings of the same cell.
 
     `cells` holds the scores of each cell's trainings. Return None if no cell has two scores.

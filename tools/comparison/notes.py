@@ -3,8 +3,14 @@
 from collections.abc import Iterable
 
 from hvdarts.models.provenance import HELD_OUT
-from hvdarts.tools.comparison.control import difference
-from hvdarts.tools.comparison.groups import Group, by_search, kept_apart, label, namesakes
+from hvdarts.tools.comparison.control import difference_from_control
+from hvdarts.tools.comparison.groups import (
+    RunGroup,
+    by_search,
+    reason_not_to_average,
+    row_label,
+    same_name_groups,
+)
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.utils.options import flag_name, format_value
 
@@ -17,17 +23,17 @@ SPLITS = {
 }
 
 
-def _once(texts: Iterable[str | None]) -> list[str]:
+def _unique(texts: Iterable[str | None]) -> list[str]:
     """Return the non-empty texts without duplicates, in their first order."""
     return [text for text in dict.fromkeys(texts) if text]
 
 
 def val_origin(run: RunSummary) -> str:
     """Return which part of the data set a run was validated on, as a key of `SPLITS`."""
-    return HELD_OUT if run.searched else run.provenance.splits.val_origin
+    return HELD_OUT if run.is_search else run.provenance.splits.val_origin
 
 
-def _other_data(run: RunSummary, groups: list[Group]) -> list[str]:
+def _data_notes(run: RunSummary, groups: list[RunGroup]) -> list[str]:
     """Return notes for a run whose images differ from those of the table's other rows."""
     provenance, peers = run.provenance, [first.provenance for first, *_ in groups if first.trained]
     differing = (
@@ -42,60 +48,65 @@ def _other_data(run: RunSummary, groups: list[Group]) -> list[str]:
     return notes
 
 
-def _known(group: Group) -> list[str]:
+def _provenance_notes(group: RunGroup) -> list[str]:
     """Return the search warnings and history that the provenance of a row's runs records.
 
     In a row of several searches, each warning names the seeds to which it applies.
     """
     one_per_search = [runs[0] for runs in by_search(group)]
     if len(one_per_search) == 1:
-        return _once(remark for run in group for remark in run.provenance.warnings())
+        return _unique(remark for run in group for remark in run.provenance.warnings())
     seeds: dict[str, list[str]] = {}
     for run in one_per_search:
         for warning in run.provenance.doubts:
-            seeds.setdefault(warning, []).append(str(run.origin["seed"]))
+            seeds.setdefault(warning, []).append(str(run.cell_origin["seed"]))
     return [
         f"with search {'seeds' if len(affected) > 1 else 'seed'} {', '.join(affected)}: {warning}"
         for warning, affected in seeds.items()
-    ] + _once(event for run in group for event in run.provenance.history)
+    ] + _unique(event for run in group for event in run.provenance.history)
 
 
-def cautions(group: Group, groups: list[Group]) -> list[str]:
+def row_warnings(group: RunGroup, groups: list[RunGroup]) -> list[str]:
     """Return the notes without which a row could mislead, such as that it is unfinished.
 
     These are shown whichever columns the user selects.
     """
     run, notes = group[0], []
-    if not run.finished:
+    if not run.is_finished:
         notes.append(f"unfinished: {run.progress.epoch} of {run.options.epochs} epochs")
     cells = {member.cell_name for member in group}
     if not run.trained:
-        notes.append("a search, not a trained network" if run.searched else "drawn, not trained")
+        notes.append("a search, not a trained network" if run.is_search else "drawn, not trained")
     elif len(cells) > 1:
-        seeds = sorted({member.origin["seed"] for member in group if member.origin})
+        seeds = sorted({member.cell_origin["seed"] for member in group if member.cell_origin})
         notes.append(
             f"the mean of {len(group)} runs of {len(cells)} different cells, from the recipe "
-            f"{run.origin['recipe']} with seeds {', '.join(map(str, seeds))}"
+            f"{run.cell_origin['recipe']} with seeds {', '.join(map(str, seeds))}"
         )
-    others = [other for row in namesakes(group, groups) for other in row]
-    reasons = _once(kept_apart(member, other) for other in others for member in group)
+    others = [other for row in same_name_groups(group, groups) for other in row]
+    reasons = _unique(reason_not_to_average(member, other) for other in others for member in group)
     if reasons:
         notes.append(f"not averaged with other runs of this name ({'; '.join(reasons)})")
     tests = [member.test for member in group if member.test]
     if 0 < len(tests) < len(group):
         notes.append(f"only {len(tests)} of {len(group)} runs have a test score")
-    sizes = _once(f"{test.images:,}" for test in tests)
+    sizes = _unique(f"{test.images:,}" for test in tests)
     if len(sizes) > 1:
         notes.append(f"tested on different numbers of images ({' and '.join(sizes)})")
-    gap = difference(group, groups)
-    return [*notes, *_other_data(run, groups), *(gap.words if gap else []), *_known(group)]
+    gap = difference_from_control(group, groups)
+    return [
+        *notes,
+        *_data_notes(run, groups),
+        *(gap.caveats if gap else []),
+        *_provenance_notes(group),
+    ]
 
 
-def remarks(group: Group, groups: list[Group]) -> list[str]:
+def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
     """Return notes on the settings in which a row differs from similar rows, and from its paper."""
-    run, run_type = group[0], (group[0].options.command, group[0].searched)
+    run, run_type = group[0], (group[0].options.command, group[0].is_search)
     peers = [
-        member for member, *_ in groups if (member.options.command, member.searched) == run_type
+        member for member, *_ in groups if (member.options.command, member.is_search) == run_type
     ]
     code = {key for peer in peers for key in run.provenance.differences(peer.provenance)} & _CODE
     varying = (
@@ -110,10 +121,10 @@ def remarks(group: Group, groups: list[Group]) -> list[str]:
             notes.append(f"unlike the paper: {', '.join(run.departures)}")
         if run.paper_top1 and not run.paper_top1[1]:
             notes.append("the paper's figure is unconfirmed")
-    return _once(notes)
+    return _unique(notes)
 
 
-def _splits(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
+def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
     """Yield the name of each score that `run` shows, and a text on which images it comes from."""
     validated = " and ".join(source for source in ("Best", "Last") if source in sources)
     if run.trained and validated:
@@ -121,7 +132,7 @@ def _splits(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
     if run.test and "Test" in sources:
         chose = "also chose it" if run.test.chose_epoch else "had no part in choosing it"
         yield "Test", f"the best checkpoint, scored on {SPLITS.get(run.test.origin)}, which {chose}"
-    if run.searched and "Supernet" in sources:
+    if run.is_search and "Supernet" in sources:
         text = (
             "the last score on the training images that were held out for the architecture. It "
             "does not say what the cell scores once it is trained"
@@ -129,7 +140,7 @@ def _splits(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
         yield "Supernet", text
 
 
-def legend(groups: list[Group], sources: list[str]) -> list[str]:
+def legend(groups: list[RunGroup], sources: list[str]) -> list[str]:
     """Return the legend's lines on which images each kind of score was measured.
 
     `sources` are the kinds in the table, such as "Best" and "Test". Where the rows differ, a line
@@ -137,8 +148,10 @@ def legend(groups: list[Group], sources: list[str]) -> list[str]:
     """
     rows: dict[tuple[str, str], list[str]] = {}
     for group in groups:
-        for entry in dict.fromkeys(entry for run in group for entry in _splits(run, sources)):
-            rows.setdefault(entry, []).append(label(group, groups))
+        for entry in dict.fromkeys(
+            entry for run in group for entry in _score_sources(run, sources)
+        ):
+            rows.setdefault(entry, []).append(row_label(group, groups))
     names = [name for name, _ in rows]
     return [
         f"{name}: {text} ({'; '.join(labels)})." if names.count(name) > 1 else f"{name}: {text}."

@@ -4,12 +4,12 @@ import math
 from html import escape
 
 from hvdarts.tools.cell_picture import cell_picture
-from hvdarts.tools.comparison.charts import Curve, chart, swatch
-from hvdarts.tools.comparison.columns import Figure
+from hvdarts.tools.comparison.charts import Curve, line_chart, swatch
+from hvdarts.tools.comparison.columns import Statistic
 from hvdarts.tools.comparison.edges import search_section
-from hvdarts.tools.comparison.groups import Group
+from hvdarts.tools.comparison.groups import RunGroup
 from hvdarts.tools.comparison.runs import RunSummary
-from hvdarts.tools.comparison.table import Table
+from hvdarts.tools.comparison.table import ReportTable
 from hvdarts.utils.errors import printable
 
 CURVES = {
@@ -42,13 +42,15 @@ p { color: #555; }
 """
 
 
-def _curves(heading: str, titles: dict[str, str], groups: list[Group], searched: bool) -> list[str]:
+def _curve_charts(
+    heading: str, titles: dict[str, str], groups: list[RunGroup], searched: bool
+) -> list[str]:
     """Return a heading and a chart per metric in `titles`, for the searches or the trainings.
 
     A supernet's curves never share a chart with those of a trained network.
     """
     runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
-    runs = [(i, run) for i, run in runs if run.searched == searched]
+    runs = [(i, run) for i, run in runs if run.is_search == searched]
     parts = [f"<h2>{heading}</h2>"] if runs else []
     stage_ends = {end for _, run in runs for end in run.stage_ends}
     for key, title in titles.items():
@@ -57,24 +59,24 @@ def _curves(heading: str, titles: dict[str, str], groups: list[Group], searched:
             rows = (row for row in run.progress.history if row.get(key) is not None)
             points = [(row["epoch"], row[key]) for row in rows if math.isfinite(row[key])]
             curves.append(Curve(i, printable(run.folder), points))
-        parts.append(chart(title, curves, stage_ends=stage_ends))
+        parts.append(line_chart(title, curves, stage_ends=stage_ends))
     return parts
 
 
-def _cell(tag: str, text: object, sample: str | Figure) -> str:
+def _html_cell(tag: str, text: object, sample: str | Statistic) -> str:
     """Return one HTML table cell, right-aligned if its column's value `sample` is a number."""
-    css_class = ' class="figure"' if isinstance(sample, Figure) else ""
+    css_class = ' class="figure"' if isinstance(sample, Statistic) else ""
     return f"<{tag}{css_class}>{escape(str(text))}</{tag}>"
 
 
-def _rows(table: Table) -> list[str]:
+def _html_rows(table: ReportTable) -> list[str]:
     """Return the table's HTML rows, with each result's notes in a separate row below it."""
     body = table.without_notes()
     titles = zip(body.columns, body.cells(table.groups[0]), strict=True)
-    headings = "".join(_cell("th", column.title, sample) for column, sample in titles)
+    headings = "".join(_html_cell("th", column.title, sample) for column, sample in titles)
     rows = [f"<tr><th></th>{headings}</tr>"]
     for i, group in enumerate(table.groups):
-        cells = "".join(_cell("td", value, value) for value in body.cells(group))
+        cells = "".join(_html_cell("td", value, value) for value in body.cells(group))
         rows.append(f"<tr><td>{swatch(i)}</td>{cells}</tr>")
         notes = escape(table.notes(group))
         if notes:
@@ -83,10 +85,10 @@ def _rows(table: Table) -> list[str]:
     return rows
 
 
-def _table(table: Table) -> list[str]:
+def _html_table(table: ReportTable) -> list[str]:
     return [
         '<div style="overflow-x: auto"><table>',
-        *_rows(table),
+        *_html_rows(table),
         "</table></div>",
         "<p>Scores are percentages; ± is the standard deviation over a row's runs.",
         *(f"<br>{escape(line)}" for line in table.legend),
@@ -94,26 +96,31 @@ def _table(table: Table) -> list[str]:
     ]
 
 
-def _whose(run: RunSummary) -> str:
+def _cell_caption(run: RunSummary) -> str:
     """Return the caption of a run's cell picture.
 
     A searched cell is named by its hash, so the caption adds the row's name and the search's seed.
     """
-    if run.options.name and run.origin:
-        return f"{printable(run.options.name)}, seed {run.origin['seed']} ({run.cell_name})"
+    if run.options.name and run.cell_origin:
+        return f"{printable(run.options.name)}, seed {run.cell_origin['seed']} ({run.cell_name})"
     return run.cell_name
 
 
-def to_html(table: Table, short: Table | None = None) -> str:
+def to_html(table: ReportTable, short: ReportTable | None = None) -> str:
     """Return the HTML page with the table, the training curves, and pictures of the cells.
 
     If a `short` table is given, the page shows it first and folds the full table below it.
     """
     runs = [run for group in table.groups for run in group]
-    tables = [*_table(table), "<p>Settings that differ between runs are below each row.</p>"]
+    tables = [*_html_table(table), "<p>Settings that differ between runs are below each row.</p>"]
     if short:
-        tables = [*_table(short), "<details><summary>All columns</summary>", *tables, "</details>"]
-    captioned = {(_whose(run), run.cells): None for run in runs if not run.searched}
+        tables = [
+            *_html_table(short),
+            "<details><summary>All columns</summary>",
+            *tables,
+            "</details>",
+        ]
+    captioned = {(_cell_caption(run), run.cells): None for run in runs if not run.is_search}
     pictures = [cell_picture(name, cells) for name, cells in captioned if cells]
     return "\n".join(
         [
@@ -121,9 +128,9 @@ def to_html(table: Table, short: Table | None = None) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>hvdarts report</title>\n<style>{STYLE}</style>\n<h1>Runs</h1>",
             *tables,
-            *_curves("Curves", CURVES, table.groups, searched=False),
+            *_curve_charts("Curves", CURVES, table.groups, searched=False),
             *(["<h2>Cells</h2>", *pictures] if pictures else []),
-            *_curves("Searches", SEARCH_CURVES, table.groups, searched=True),
+            *_curve_charts("Searches", SEARCH_CURVES, table.groups, searched=True),
             *(part for run in runs for part in search_section(run)),
             "</html>\n",
         ]

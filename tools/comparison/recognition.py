@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from hvdarts.runfolder.outputs import HEAD_BYTES, Kind, read_head
+from hvdarts.runfolder.outputs import HEAD_BYTES, OutputKind, read_head
 from hvdarts.tools.comparison.columns import all_columns
 
 
@@ -55,7 +55,7 @@ def _is_report_html(path: Path) -> bool:
     return "<title>hvdarts report</title>" in read_head(path, HEAD_BYTES)
 
 
-REPORT = Kind(
+REPORT = OutputKind(
     "report",
     {
         ".csv": _is_report_csv,

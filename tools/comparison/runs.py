@@ -39,7 +39,7 @@ class RunSummary:
     cells: Cells | None  # For a search, the cells that it derived last.
     experiment: Experiment | None = None  # None for a cell that was sampled without training.
     progress: RunProgress = field(default_factory=RunProgress)
-    per_pass: list[int] = field(default_factory=list)
+    micro_batch_sizes: list[int] = field(default_factory=list)
     test: FinalScore | None = None
 
     @property
@@ -52,7 +52,7 @@ class RunSummary:
         return self.experiment.provenance if self.experiment else Provenance()
 
     @property
-    def searched(self) -> bool:
+    def is_search(self) -> bool:
         """Whether the run is a search that trained a supernet."""
         return self.experiment is not None and self.trained is None
 
@@ -65,7 +65,7 @@ class RunSummary:
         return find_cell_name(self.cells) or f"cell-{self.cells.short_hash()}"
 
     @property
-    def origin(self) -> dict[str, Any]:
+    def cell_origin(self) -> dict[str, Any]:
         """The recipe, seed and cost of the search that found this run's cell, if any."""
         origin = self.provenance.cell_origin
         return origin if {"recipe", "seed"} <= origin.keys() else {}
@@ -75,18 +75,18 @@ class RunSummary:
         """The run's search method, or "pretrained", or "" for a cell that the user named."""
         if isinstance(self.options, ResolvedSearch):
             return self.options.label
-        if self.origin.get("recipe"):
-            return self.origin["recipe"]
+        if self.cell_origin.get("recipe"):
+            return self.cell_origin["recipe"]
         return "pretrained" if extract_options(CellOptions, self.options).pretrained else ""
 
     @property
     def search_seconds(self) -> float | None:
         """The device-seconds of the search that found this run's cell, or None if not recorded."""
-        default = 0.0 if self.origin.get("recipe") == RANDOM_METHOD else None
-        return self.origin.get("device_seconds", default)
+        default = 0.0 if self.cell_origin.get("recipe") == RANDOM_METHOD else None
+        return self.cell_origin.get("device_seconds", default)
 
     @property
-    def finished(self) -> bool:
+    def is_finished(self) -> bool:
         return self.experiment is None or self.progress.epoch >= self.options.epochs
 
     @cached_property
@@ -107,7 +107,7 @@ class RunSummary:
         values = {key: value for key, value in asdict(self.options).items() if key in compared}
         if self.experiment is None:
             return values
-        sizes = "/".join(map(str, self.per_pass))
+        sizes = "/".join(map(str, self.micro_batch_sizes))
         method = method_flags(extract_options(ExchangeOptions, self.options)) or "default"
         return values | {"batch_size": sizes, "exchange": method}
 
@@ -151,10 +151,10 @@ class RunSummary:
         # The cell is known to be the paper's, however --arch spelt it.
         same_cell = {"arch": read_recipe(self.options.recipe)["arch"]}
         options = replace(self.options, **same_cell)
-        return departures(options, self.per_pass, DATASET_SIZES["ImageNet"])
+        return departures(options, self.micro_batch_sizes, DATASET_SIZES["ImageNet"])
 
 
-def _random_cell(folder: Path) -> RunSummary | None:
+def _read_sampled_cell(folder: Path) -> RunSummary | None:
     """Return the summary of a folder that holds a sampled cell and no checkpoint, or else None."""
     config = folder / "config.toml"
     if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
@@ -177,7 +177,7 @@ def read_run(text: str) -> RunSummary:
         raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
     saved = find_latest_checkpoint(folder).checkpoint if folder.is_dir() else None
     if saved is None:
-        sampled = _random_cell(folder)
+        sampled = _read_sampled_cell(folder)
         if sampled:
             return sampled
         raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")

@@ -2,34 +2,38 @@
 
 from dataclasses import dataclass
 
-from hvdarts.tools.comparison.columns import LATENCY, NOTHING, Column, Figure, all_columns
-from hvdarts.tools.comparison.groups import Group, label, namesakes
-from hvdarts.tools.comparison.notes import cautions, legend
+from hvdarts.tools.comparison.columns import LATENCY, MISSING, ReportColumn, Statistic, all_columns
+from hvdarts.tools.comparison.groups import RunGroup, row_label, same_name_groups
+from hvdarts.tools.comparison.notes import legend, row_warnings
 from hvdarts.utils.errors import UsageError, printable, suggestion
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """The columns and rows of a report, ready to be rendered in any format."""
 
-    columns: list[Column]
-    groups: list[Group]
+    columns: list[ReportColumn]
+    groups: list[RunGroup]
     remarks: tuple[str, ...] = ()  # Notes on the whole table, which open the legend.
 
-    def cells(self, group: Group) -> list[str | Figure]:
+    def cells(self, group: RunGroup) -> list[str | Statistic]:
         values = (column.read(group) for column in self.columns)
         return [printable(value) if isinstance(value, str) else value for value in values]
 
-    def without_notes(self) -> "Table":
-        return Table([column for column in self.columns if column.name != "notes"], self.groups)
+    def without_notes(self) -> "ReportTable":
+        return ReportTable(
+            [column for column in self.columns if column.name != "notes"], self.groups
+        )
 
-    def notes(self, group: Group) -> str:
+    def notes(self, group: RunGroup) -> str:
         return "".join(printable(str(c.read(group))) for c in self.columns if c.name == "notes")
 
     @property
     def footnotes(self) -> list[str]:
         """The rows' notes, each with its row's label, for printing below the table."""
-        notes = ((printable(label(group, self.groups)), self.notes(group)) for group in self.groups)
+        notes = (
+            (printable(row_label(group, self.groups)), self.notes(group)) for group in self.groups
+        )
         return [f"{name}: {text}" for name, text in notes if text]
 
     @property
@@ -40,7 +44,7 @@ class Table:
         return list(map(printable, lines))
 
 
-def _named(text: str, flag: str, columns: list[Column]) -> list[Column]:
+def _columns_by_name(text: str, flag: str, columns: list[ReportColumn]) -> list[ReportColumn]:
     """Return the columns that the comma-separated `text` names, or raise a UsageError."""
     known = {column.name: column for column in columns}
     known |= {f"{column.name}_error": column for column in columns if column.accuracy}
@@ -52,7 +56,9 @@ def _named(text: str, flag: str, columns: list[Column]) -> list[Column]:
     return list(dict.fromkeys(known[name] for name in names))
 
 
-def _defaults(columns: list[Column], groups: list[Group], for_csv: bool) -> list[Column]:
+def _default_columns(
+    columns: list[ReportColumn], groups: list[RunGroup], for_csv: bool
+) -> list[ReportColumn]:
     """Return the columns to show when the user gives no --columns.
 
     Optional columns with no values are dropped. A table for people also drops the folders where
@@ -60,25 +66,25 @@ def _defaults(columns: list[Column], groups: list[Group], for_csv: bool) -> list
     """
     named = any(group[0].options.name for group in groups)
     values = {column.name: [str(column.read(group)) for group in groups] for column in columns}
-    left_out = {c.name for c in columns if c.optional and set(values[c.name]) <= {NOTHING, ""}}
+    left_out = {c.name for c in columns if c.optional and set(values[c.name]) <= {MISSING, ""}}
     if "search_sd" in left_out:  # Then the ± after the score already shows retrain_sd.
         left_out.add("retrain_sd")
     if not named:
         left_out.add("name")
     if not for_csv:
         left_out |= {column.name for column in columns if column.csv_only}
-        if named and not any(namesakes(group, groups) for group in groups):
+        if named and not any(same_name_groups(group, groups) for group in groups):
             left_out.add("run")
         for column in columns:
-            if column.repeats:
-                pairs = zip(values[column.name], values[column.repeats], strict=True)
-                if all(value in (other, NOTHING) for value, other in pairs):
+            if column.duplicate_of:
+                pairs = zip(values[column.name], values[column.duplicate_of], strict=True)
+                if all(value in (other, MISSING) for value, other in pairs):
                     left_out.add(column.name)
     shown = [column for column in columns if column.name not in left_out]
     return sorted(shown, key=lambda column: column.csv_order) if for_csv else shown
 
 
-def _rank(column: Column, group: Group) -> tuple[bool, str | float]:
+def _sort_key(column: ReportColumn, group: RunGroup) -> tuple[bool, str | float]:
     """Return a row's sort key: highest first for an accuracy, else lowest; missing values last."""
     value = column.read(group)
     if isinstance(value, str):
@@ -87,13 +93,13 @@ def _rank(column: Column, group: Group) -> tuple[bool, str | float]:
 
 
 def make_table(
-    groups: list[Group],
+    groups: list[RunGroup],
     names: str | None = None,
     sort: str | None = None,
     error: bool = False,
-    for_program: bool = False,
+    for_csv: bool = False,
     latency: bool = False,
-) -> Table:
+) -> ReportTable:
     """Build the table that has one row for each group of runs.
 
     `names` and `sort` are comma-separated column names, as in --columns and --sort. `error` shows
@@ -101,9 +107,9 @@ def make_table(
     Notes that change a row's meaning are added even if `names` leaves them out.
     """
     known = all_columns(groups)
-    columns = _defaults([c for c in known if latency or c.name != LATENCY], groups, for_program)
+    columns = _default_columns([c for c in known if latency or c.name != LATENCY], groups, for_csv)
     if names is not None:
-        columns = _named(f"{names},{LATENCY}" if latency else names, "--columns", known)
+        columns = _columns_by_name(f"{names},{LATENCY}" if latency else names, "--columns", known)
         if not error and "_error" in names:
             raise UsageError(
                 "--columns names an _error column, which needs --error. Add that flag."
@@ -111,10 +117,12 @@ def make_table(
         if [column.name for column in columns] == ["notes"]:
             raise UsageError("--columns has only the notes. Add name, to say whose they are.")
         has_notes = any(column.name == "notes" for column in columns)
-        if not has_notes and any(cautions(group, groups) for group in groups):
-            columns.append(Column("notes", "Notes", lambda row: "; ".join(cautions(row, groups))))
-    keys = [] if sort is None else _named(sort, "--sort", known)
-    return Table(
+        if not has_notes and any(row_warnings(group, groups) for group in groups):
+            columns.append(
+                ReportColumn("notes", "Notes", lambda row: "; ".join(row_warnings(row, groups)))
+            )
+    keys = [] if sort is None else _columns_by_name(sort, "--sort", known)
+    return ReportTable(
         [column.as_error() if error and column.accuracy else column for column in columns],
-        sorted(groups, key=lambda group: [_rank(key, group) for key in keys]),
+        sorted(groups, key=lambda group: [_sort_key(key, group) for key in keys]),
     )

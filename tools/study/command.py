@@ -41,8 +41,8 @@ def main(argv: list[str] | None = None) -> int:
         if is_under_launcher():
             raise SharedError("Start hvdarts study alone, and give the launcher to its --launcher.")
         # Imported here because torch takes seconds to load, and --help should not.
-        from hvdarts.tools.study.run import study
+        from hvdarts.tools.study.run import run_study
 
-        return study(Path(files[0]), StudyOptions(**flags))
+        return run_study(Path(files[0]), StudyOptions(**flags))
 
     return run_command(command)

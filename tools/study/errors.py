@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from hvdarts.runtime.exits import USER_ERRORS
 from hvdarts.utils.errors import UsageError, join_first
 
-MOST_SHOWN = 50
+MAX_ERRORS_SHOWN = 50
 
 
 class StudyErrors:
@@ -14,34 +14,34 @@ class StudyErrors:
 
     def __init__(self, file: str) -> None:
         self._file = file
-        self._places: dict[str, list[str]] = {}
+        self._locations: dict[str, list[str]] = {}
 
     def add(self, text: str, location: str = "") -> None:
         """Record an error, and optionally its location, such as "rows.A.train".
 
         An error that occurs in several locations is reported once.
         """
-        locations = self._places.setdefault(text, [])
+        locations = self._locations.setdefault(text, [])
         if location:
             locations.append(location)
 
     @contextmanager
-    def noted(self, location: str = "") -> Iterator[None]:
+    def collecting(self, location: str = "") -> Iterator[None]:
         """Catch a user's error that the block raises, and record it under `location`."""
         try:
             yield
         except USER_ERRORS as error:
             self.add(str(error), location)
 
-    def refuse_any(self) -> None:
+    def raise_if_any(self) -> None:
         """Raise one UsageError that lists the recorded errors, if there are any."""
         lines = [
             f"{join_first(locations)}: {text}" if locations else text
-            for text, locations in self._places.items()
+            for text, locations in self._locations.items()
         ]
         if not lines:
             return
         count = "1 mistake" if len(lines) == 1 else f"{len(lines):,} mistakes"
-        if len(lines) > MOST_SHOWN:
-            lines = [*lines[:MOST_SHOWN], "…"]
+        if len(lines) > MAX_ERRORS_SHOWN:
+            lines = [*lines[:MAX_ERRORS_SHOWN], "…"]
         raise UsageError("\n  ".join([f"{self._file} has {count}:", *lines]))

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.stopping import StopRequests
-from hvdarts.tools.study.jobs import Job, Run
-from hvdarts.tools.study.launching import command_of, follow
-from hvdarts.tools.study.plan import Plan
+from hvdarts.tools.study.jobs import StudyJob, StudyRun
+from hvdarts.tools.study.launching import build_command, launch_and_wait
+from hvdarts.tools.study.plan import StudyPlan
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Estimate:
+class RoundedEstimate:
     """A run's time and disk space, rounded as they are shown so that the listed values add up."""
 
     seconds: int
@@ -31,21 +31,23 @@ class _Estimator:
     Runs that differ only in their seed, name or searched cell are measured once.
     """
 
-    def __init__(self, plan: Plan, launcher: list[str], workers: int, log: Log) -> None:
+    def __init__(self, plan: StudyPlan, launcher: list[str], workers: int, log: Log) -> None:
         self.plan, self.workers, self.log = plan, workers, log
         self.launcher = [] if workers else launcher
-        self._known: dict[str, Estimate | None] = {}
+        self._cache: dict[str, RoundedEstimate | None] = {}
 
-    def of(self, job: Job, run: Run) -> Estimate | None:
+    def estimate(self, job: StudyJob, run: StudyRun) -> RoundedEstimate | None:
         """Return the estimate for `run`, or None if its dry run reported no estimate."""
         if not run.status():
             needs_placeholder = job.search and run is not job.search
-            cell = {"arch": self.plan.rows[job.row.name].stand_in} if needs_placeholder else {}
+            cell = (
+                {"arch": self.plan.rows[job.row.name].placeholder_cell} if needs_placeholder else {}
+            )
             run = run.with_settings(seed=0, name="", **cell)
         key = repr((run.command, sorted(run.settings.items())))
-        if key not in self._known:
-            self._known[key] = self._measure(run.with_settings(dry_run=self.workers))
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = self._measure(run.with_settings(dry_run=self.workers))
+        return self._cache[key]
 
     def _report_parent(self) -> Path | None:
         """Return where the report's temporary folder goes, or None for the system's default.
@@ -58,7 +60,7 @@ class _Estimator:
         folder = self.plan.folder.absolute()
         return next(path for path in (folder, *folder.parents) if path.exists())
 
-    def _measure(self, run: Run) -> Estimate | None:
+    def _measure(self, run: StudyRun) -> RoundedEstimate | None:
         """Start the dry run `run`, and return its estimate, or None if it reported no estimate.
 
         Raise a UsageError if the dry run fails.
@@ -67,25 +69,25 @@ class _Estimator:
         def show_progress() -> None:
             self.log.bar(f"Measuring {run}", 0, 1)
 
-        command, stop = command_of(run, self.launcher), StopRequests(None, None)
+        command, stop = build_command(run, self.launcher), StopRequests(None, None)
         with tempfile.NamedTemporaryFile(prefix="hvdarts-dry-run-", delete=False) as output:
-            outcome = follow(command, output, self._report_parent(), stop, show_progress)
+            outcome = launch_and_wait(command, output, self._report_parent(), stop, show_progress)
         self.log.close_bar()
         report = outcome.report
-        if outcome.code:
+        if outcome.exit_code:
             raise UsageError(f"The dry run of {run} failed: {outcome.failure} See {output.name}.")
         for caveat in report.caveats:
-            self.log.say(f"  {run}: {caveat}")
+            self.log.info(f"  {run}: {caveat}")
         if report.estimate is None:
             self.log.warn(f"The dry run of {run} reported no estimate. See {output.name}.")
             return None
         Path(output.name).unlink()  # It is kept only if a message points to it.
-        return Estimate(
+        return RoundedEstimate(
             round(report.estimate.seconds), round(report.estimate.disk_bytes / 2**20, 1)
         )
 
 
-def _total(estimates: list[Estimate | None]) -> str:
+def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
     """Return the sentence that sums up the estimates, and says how many are unknown."""
     known = [estimate for estimate in estimates if estimate is not None]
     if estimates and not known:
@@ -97,23 +99,25 @@ def _total(estimates: list[Estimate | None]) -> str:
     return f"{text}, not counting {unknown:,} run(s) with no estimate." if unknown else f"{text}."
 
 
-def dry_run(plan: Plan, jobs: list[Job], launcher: list[str], workers: int) -> None:
+def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], workers: int) -> None:
     """Print the command and the estimated time and disk space of each unfinished run, and totals.
 
     With `workers` above 0, one process estimates for that many workers, without the launcher.
     """
-    log, estimates = Log(kept=False), []
+    log, estimates = Log(has_file=False), []
     estimator = _Estimator(plan, launcher, workers, log)
     for job in jobs:
-        remaining = plan.left(job)
+        remaining = plan.remaining_runs(job)
         title = f"Job {job.number} of {len(plan.jobs)}, {job.row.name}"
-        log.say(title if remaining else f"{title}: done")
+        log.info(title if remaining else f"{title}: done")
         for run in remaining:
-            estimate = estimator.of(job, run)
+            estimate = estimator.estimate(job, run)
             estimates.append(estimate)
-            log.say(f"  {estimate or 'unknown'}: {shlex.join(command_of(run, launcher))}")
-    log.say(
-        f"Dry run; nothing was written. {len(estimates):,} run(s) are left. {_total(estimates)}"
+            log.info(f"  {estimate or 'unknown'}: {shlex.join(build_command(run, launcher))}")
+    log.info(
+        f"Dry run; nothing was written. {len(estimates):,} run(s) are left. {_describe_total(estimates)}"
     )
     if any(job.search for job in jobs):
-        log.say("Trainings that have not begun were measured on a random cell, not a searched one.")
+        log.info(
+            "Trainings that have not begun were measured on a random cell, not a searched one."
+        )

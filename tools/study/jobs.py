@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config.request import Overrides
-from hvdarts.tools.study.rows import MOST_SEEDS, Row
+from hvdarts.tools.study.rows import MAX_SEEDS, StudyRow
 from hvdarts.utils.options import flag_name
 
 
-def _word(name: str, value: object) -> str:
+def _as_argument(name: str, value: object) -> str:
     """Return a setting as one command-line argument, such as `--epochs=6`.
 
     With the value joined to its flag, a value that starts with a dash cannot be taken for a flag.
@@ -22,7 +22,7 @@ def _word(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Run:
+class StudyRun:
     """One search or training of a study: an ordinary run of search.py or train.py."""
 
     command: str  # "search" or "train".
@@ -33,11 +33,11 @@ class Run:
         return f"{self.folder.parent.name}/{self.folder.name}"
 
     @property
-    def words(self) -> list[str]:
+    def arguments(self) -> list[str]:
         """The command-line arguments that give the run its settings and its folder."""
-        return [_word(*item) for item in (self.settings | {"save": self.folder}).items()]
+        return [_as_argument(*item) for item in (self.settings | {"save": self.folder}).items()]
 
-    def with_settings(self, **settings: object) -> "Run":
+    def with_settings(self, **settings: object) -> "StudyRun":
         return replace(self, settings=self.settings | settings)
 
     def status(self) -> dict[str, Any]:
@@ -49,24 +49,24 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Job:
+class StudyJob:
     """One search and the trainings of the cell that it finds. Jobs are independent of each other.
 
     The job of a row that names its network has trainings only.
     """
 
     number: int  # From 1.
-    row: Row
-    search: Run | None
-    trainings: list[Run]
+    row: StudyRow
+    search: StudyRun | None
+    trainings: list[StudyRun]
     lock: Path  # Locked by the process that is running the job.
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StudyRun]:
         return [self.search, *self.trainings] if self.search else self.trainings
 
 
-def for_seed(search: Overrides, seed: int) -> Overrides:
+def settings_for_seed(search: Overrides, seed: int) -> Overrides:
     """Return a search's settings with `seed` set, and substituted for "{seed}" in init_from."""
     source = {
         name: value.replace("{seed}", str(seed))
@@ -76,32 +76,32 @@ def for_seed(search: Overrides, seed: int) -> Overrides:
     return search | source | {"seed": seed}
 
 
-def _job(number: int, row: Row, seed: int, row_folder: Path) -> Job:
+def _make_job(number: int, row: StudyRow, seed: int, row_folder: Path) -> StudyJob:
     search, train = None, row.settings["train"] | {"name": row.name}
     if "search" in row.settings:
-        settings = for_seed(row.settings["search"], seed) | {"name": row.name}
-        search = Run("search", settings, row_folder / f"search-{seed}")
+        settings = settings_for_seed(row.settings["search"], seed) | {"name": row.name}
+        search = StudyRun("search", settings, row_folder / f"search-{seed}")
         train |= {"arch": str(search.folder)}
     # No two trainings of a row share a seed, or a lucky seed would favour the whole row.
     trainings = [
-        Run(
+        StudyRun(
             "train",
-            train | {"seed": seed + repeat * MOST_SEEDS},
+            train | {"seed": seed + repeat * MAX_SEEDS},
             row_folder / f"train-{seed}-{repeat}",
         )
-        for repeat in range(row.repeats.retrain_seeds)
+        for repeat in range(row.options.retrain_seeds)
     ]
-    return Job(number, row, search, trainings, row_folder / f".job-{seed}.lock")
+    return StudyJob(number, row, search, trainings, row_folder / f".job-{seed}.lock")
 
 
-def plan_jobs(rows: list[Row], study_folder: Path) -> list[Job]:
+def plan_jobs(rows: list[StudyRow], study_folder: Path) -> list[StudyJob]:
     """Return the study's jobs, ordered by seed and then by row.
 
     With that order an early table already has every row, and adding seeds renumbers no job.
     """
-    seeds = range(max((row.repeats.seeds for row in rows), default=0))
-    pairs = [(row, seed) for seed in seeds for row in rows if seed < row.repeats.seeds]
+    seeds = range(max((row.options.seeds for row in rows), default=0))
+    pairs = [(row, seed) for seed in seeds for row in rows if seed < row.options.seeds]
     return [
-        _job(number, row, seed, study_folder / row.folder)
+        _make_job(number, row, seed, study_folder / row.folder)
         for number, (row, seed) in enumerate(pairs, 1)
     ]

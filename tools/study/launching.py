@@ -16,30 +16,30 @@ from typing import IO
 from hvdarts.runtime.job_report import REPORT_VARIABLE, JobReport, read_job_report
 from hvdarts.runtime.stopping import StopRequests
 from hvdarts.scripts import launch
-from hvdarts.tools.study.jobs import Run
+from hvdarts.tools.study.jobs import StudyRun
 from hvdarts.utils.errors import UsageError
 
 ROOT = Path(__file__).resolve().parents[2]
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Ending:
+class LaunchOutcome:
     """How a launch ended: its exit code, and what its ranks reported."""
 
-    code: int  # As scripts/launch.py gives it.
+    exit_code: int  # As scripts/launch.py gives it.
     report: JobReport
 
     @property
     def failure(self) -> str:
         """The error that the launch reported, or a sentence which says that it reported none."""
         return self.report.error or (
-            f"it ended with exit code {self.code} and reported no error. It may have been killed, "
+            f"it ended with exit code {self.exit_code} and reported no error. It may have been killed, "
             "or its launcher may have failed."
         )
 
 
-def launcher_words(text: str | None) -> list[str]:
+def parse_launcher(text: str | None) -> list[str]:
     """Split --launcher's text into arguments. Raise a UsageError if it names no known program."""
     try:
         arguments = shlex.split(text or "")
@@ -53,12 +53,12 @@ def launcher_words(text: str | None) -> list[str]:
     return arguments
 
 
-def command_of(run: Run, launcher: list[str]) -> list[str]:
+def build_command(run: StudyRun, launcher: list[str]) -> list[str]:
     """Return the full command that starts `run`, behind the launcher if there is one."""
     # torchrun starts Python itself.
     starts_python = launcher and launch.is_torchrun(launcher) and "--no-python" not in launcher
     python = [] if starts_python else [sys.executable]
-    return [*launcher, *python, str(ROOT / f"{run.command}.py"), *run.words]
+    return [*launcher, *python, str(ROOT / f"{run.command}.py"), *run.arguments]
 
 
 def _run_process(
@@ -90,17 +90,17 @@ def _run_process(
                 signalled = True
             on_poll()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(LOOK_SECONDS)
+                process.wait(POLL_SECONDS)
     return process.returncode
 
 
-def follow(
+def launch_and_wait(
     command: list[str],
     output: IO[bytes],
     report_parent: Path | None,
     stop: StopRequests,
     on_poll: Callable[[], None],
-) -> Ending:
+) -> LaunchOutcome:
     """Run a search or training to its end, and return its exit code and its JSON report.
 
     What the run prints goes to `output`. Its ranks write the report in a temporary folder inside
@@ -111,4 +111,4 @@ def follow(
     ) as name:
         folder = Path(name).absolute()
         code = _run_process(command, {REPORT_VARIABLE: str(folder)}, output, stop, on_poll)
-        return Ending(code, read_job_report(folder))
+        return LaunchOutcome(code, read_job_report(folder))

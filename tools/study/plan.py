@@ -5,31 +5,31 @@ from pathlib import Path
 
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.tools.study.errors import StudyErrors
-from hvdarts.tools.study.jobs import Job, Run, plan_jobs
+from hvdarts.tools.study.jobs import StudyJob, StudyRun, plan_jobs
 from hvdarts.tools.study.preflight import CheckedRow, CheckedRun, Preflight
-from hvdarts.tools.study.record import record_of, require_unchanged
+from hvdarts.tools.study.record import make_record, require_unchanged
 from hvdarts.tools.study.rows import read_rows
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """The jobs of a study that passed its checks, with methods that tell which runs are done."""
 
     folder: Path
-    jobs: list[Job]
+    jobs: list[StudyJob]
     rows: dict[str, CheckedRow]  # By name, in the file's order.
 
-    def checked_run(self, job: Job, run: Run) -> CheckedRun:
+    def checked_run(self, job: StudyJob, run: StudyRun) -> CheckedRun:
         """Return what the preflight found out about `run`, such as its number of epochs."""
         return self.rows[job.row.name].runs[run.command]
 
-    def is_tested(self, job: Job, run: Run) -> bool:
+    def is_tested(self, job: StudyJob, run: StudyRun) -> bool:
         """Return whether `run` is a training whose data has a test split to score."""
         return run.command == "train" and bool(
             self.checked_run(job, run).provenance.splits.test_origin
         )
 
-    def is_done(self, job: Job, run: Run) -> bool:
+    def is_done(self, job: StudyJob, run: StudyRun) -> bool:
         """Return whether `run` has finished all its epochs, and has its test score if it needs one.
 
         A training whose test split could not be scored is thus started again.
@@ -40,7 +40,7 @@ class Plan:
         unscored = self.is_tested(job, run) and read_final_score(run.folder) is None
         return status.get("state") == "finished" and is_complete and not unscored
 
-    def left(self, job: Job) -> list[Run]:
+    def remaining_runs(self, job: StudyJob) -> list[StudyRun]:
         """Return the runs of `job` that still have to be started or resumed.
 
         Once all trainings are done, the search is not repeated, so the user may delete its folder.
@@ -49,17 +49,17 @@ class Plan:
         return [] if runs == [job.search] else runs
 
 
-def make_plan(file: Path, folder: Path, ranks: int | None, dry: bool) -> Plan:
+def make_plan(file: Path, folder: Path, ranks: int | None, is_dry_run: bool) -> StudyPlan:
     """Read and check a study file, and return its plan. Raise one UsageError with all its errors.
 
     `ranks` is the number of ranks of each run, or None if a launcher decides that.
     """
     errors = StudyErrors(str(file))
-    preflight, rows = Preflight(folder, ranks, dry, errors), {}
+    preflight, rows = Preflight(folder, ranks, is_dry_run, errors), {}
     for row in read_rows(file, errors):
-        checked = rows[row.name] = preflight.of(row)
+        checked = rows[row.name] = preflight.check_row(row)
         if checked.runs.keys() == row.settings.keys():
-            with errors.noted(f"rows.{row.name}"):
-                require_unchanged(folder / row.folder, record_of(checked))
-    errors.refuse_any()
-    return Plan(folder, plan_jobs([checked.row for checked in rows.values()], folder), rows)
+            with errors.collecting(f"rows.{row.name}"):
+                require_unchanged(folder / row.folder, make_record(checked))
+    errors.raise_if_any()
+    return StudyPlan(folder, plan_jobs([checked.row for checked in rows.values()], folder), rows)

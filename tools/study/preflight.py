@@ -28,15 +28,15 @@ from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
-from hvdarts.tools.study.jobs import Run, for_seed
-from hvdarts.tools.study.rows import COMMANDS, Row
+from hvdarts.tools.study.jobs import StudyRun, settings_for_seed
+from hvdarts.tools.study.rows import COMMANDS, StudyRow
 from hvdarts.training.data import require_valid_global_batch
 from hvdarts.training.start.opening import TaskSetup
 from hvdarts.training.start.settle import resolve_run
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import OptionParser
 
-STAND_IN = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
+PLACEHOLDER_CELL = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
 _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method accepts it.
 
 
@@ -53,9 +53,9 @@ class CheckedRun:
 class CheckedRow:
     """A row of the study file after the preflight, with what was learnt about its runs."""
 
-    row: Row  # With the settings that its runs really get.
+    row: StudyRow  # With the settings that its runs really get.
     runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
-    stand_in: str  # A random cell of the row's search space, to set up trainings with.
+    placeholder_cell: str  # A random cell of the row's search space, to set up trainings with.
 
 
 @dataclass(frozen=True)
@@ -67,27 +67,30 @@ class Preflight:
 
     folder: Path
     ranks: int | None  # None if a launcher decides; each run then checks the number itself.
-    dry: bool
+    is_dry_run: bool
     errors: StudyErrors
 
-    def _request(self, command: str, settings: Overrides) -> RunRequest:
+    def _parse_settings(self, command: str, settings: Overrides) -> RunRequest:
         """Parse `settings` exactly as search.py or train.py would parse them as flags."""
-        run, options_type = Run(command, settings, self.folder / ".preflight"), COMMANDS[command]
-        arguments = [*run.words, "--dry-run"] if self.dry else run.words
+        run, options_type = (
+            StudyRun(command, settings, self.folder / ".preflight"),
+            COMMANDS[command],
+        )
+        arguments = [*run.arguments, "--dry-run"] if self.is_dry_run else run.arguments
         flags = OptionParser(options_type, command, None).parse_options(arguments)
         data = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
         if not (data or flags.get("recipe") == "demo"):
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
         return read_request(flags, options_type)
 
-    def _data(
+    def _open_data(
         self, request: RunRequest, seen: UsedImages, use: TaskSplitter | None = None
     ) -> Dataset:
         return open_shared_dataset(World(), request.merged, None, seen, use)
 
-    def _started(self, request: RunRequest, setup: TaskSetup) -> Experiment:
+    def _set_up_run(self, request: RunRequest, setup: TaskSetup) -> Experiment:
         """Open a run's data and resolve its options as a fresh launch would; return the result."""
-        dataset = self._data(request, setup.seen_images(request), setup.custom_split(request))
+        dataset = self._open_data(request, setup.seen_images(request), setup.custom_split(request))
         cpu = torch.device("cpu")
         folder, ranks = Path(str(request.merged.save)), self.ranks or _ENOUGH_RANKS
         experiment = resolve_run(
@@ -97,11 +100,11 @@ class Preflight:
         require_valid_global_batch(min_batch, len(dataset.train), self.ranks or 1)
         return experiment
 
-    def _search(self, settings: Overrides) -> CheckedRun:
+    def _set_up_search(self, settings: Overrides) -> CheckedRun:
         """Set up a row's search with seed 0, and return its epochs, provenance and search space."""
-        request = self._request("search", for_seed(settings, 0))
+        request = self._parse_settings("search", settings_for_seed(settings, 0))
         if cast(SearchOptions, request.merged).method not in TRAINING_FREE_METHODS:
-            experiment = self._started(request, SearchSetup())
+            experiment = self._set_up_run(request, SearchSetup())
             options = cast(ResolvedSearch, experiment.options)
             return CheckedRun(options.epochs, experiment.provenance, options.edges)
         random_search = RandomSearch(request, World(), Watchdog(1, 1))
@@ -121,18 +124,18 @@ class Preflight:
             1, replace(provenance, code=random_search.network.code), random_search.options.edges
         )
 
-    def _taken(self, row: Row) -> tuple[Overrides, ResolvedSearch]:
+    def _search_settings(self, row: StudyRow) -> tuple[Overrides, ResolvedSearch]:
         """Return the settings that apply to a row's search, and the options resolved from them.
 
         A setting that all rows share is dropped if this row's search method does not use it.
         """
         settings = row.settings["search"]
-        if row.repeats.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
+        if row.options.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
             raise UsageError(
                 "Seeds that all continue the same search are not independent. Set seeds = 1, or "
                 "put {seed} into init_from, as in runs/base/DARTS/search-{seed}."
             )
-        stated = cast(SearchOptions, self._request("search", settings).merged)
+        stated = cast(SearchOptions, self._parse_settings("search", settings).merged)
         if stated.method in TRAINING_FREE_METHODS:
             unused = options_ignored_by(
                 False, () if stated.method == RANDOM_METHOD else ("samples",)
@@ -141,40 +144,44 @@ class Preflight:
             method = find_method_class(stated.method, stated.method_file)
             unused = options_ignored_by(method.learns, method.takes)
         applicable = {
-            k: v for k, v in settings.items() if k not in unused or k in row.own["search"]
+            k: v
+            for k, v in settings.items()
+            if k not in unused or k in row.local_settings["search"]
         }
-        return applicable, cast(ResolvedSearch, resolve(self._request("search", applicable), 1))
+        return applicable, cast(
+            ResolvedSearch, resolve(self._parse_settings("search", applicable), 1)
+        )
 
-    def of(self, row: Row) -> CheckedRow:
+    def check_row(self, row: StudyRow) -> CheckedRow:
         """Set up the search and the training of `row`, and add any errors to `self.errors`."""
-        settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), STAND_IN
+        settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), PLACEHOLDER_CELL
         search = training = None
         if "search" in settings:
-            with self.errors.noted(f"rows.{row.name}.search"):
-                settings["search"], search = self._taken(row)
+            with self.errors.collecting(f"rows.{row.name}.search"):
+                settings["search"], search = self._search_settings(row)
                 space = search.first_space
                 scores = random_scores(space, 0)
                 placeholder = cells_from_mask(space, darts_rule(space, scores), scores).text()
-        with self.errors.noted(f"rows.{row.name}.train"):
+        with self.errors.collecting(f"rows.{row.name}.train"):
             cell = {"arch": placeholder} if "search" in settings else {}
-            request = self._request("train", settings["train"] | cell)
-            training = self._started(request, TaskSetup())
+            request = self._parse_settings("train", settings["train"] | cell)
+            training = self._set_up_run(request, TaskSetup())
             advised = _advised_recipe(request, training)
             if advised:
                 settings["train"] = settings["train"] | {"recipe": advised}
-                request = self._request("train", settings["train"] | cell)
-                training = self._started(request, TaskSetup())
-            if row.repeats.latency:
+                request = self._parse_settings("train", settings["train"] | cell)
+                training = self._set_up_run(request, TaskSetup())
+            if row.options.latency:
                 require_onnx("latency = true")
             runs["train"] = CheckedRun(training.options.epochs, training.provenance)
         if search is None:
             return CheckedRow(replace(row, settings=settings), runs, placeholder)
-        with self.errors.noted(f"rows.{row.name}.search"):
+        with self.errors.collecting(f"rows.{row.name}.search"):
             if training and search.has_budget:
-                settings["search"] = _for_network(settings["search"], training)
-            runs["search"] = self._search(settings["search"])
+                settings["search"] = _with_final_network(settings["search"], training)
+            runs["search"] = self._set_up_search(settings["search"])
             if training:  # Refuses a training that would validate on what the search reads.
-                self._data(request, runs["search"].provenance.used_images)
+                self._open_data(request, runs["search"].provenance.used_images)
         return CheckedRow(replace(row, settings=settings), runs, placeholder)
 
 
@@ -191,7 +198,7 @@ def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
     return recipe_for_small_images(spec.cells.skeleton)
 
 
-def _for_network(settings: Overrides, training: Experiment) -> Overrides:
+def _with_final_network(settings: Overrides, training: Experiment) -> Overrides:
     """Return a search's settings with its size budget applied to the network that the row trains.
 
     Raise a UsageError if the row's settings describe another network.

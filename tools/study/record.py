@@ -16,7 +16,7 @@ from hvdarts.utils.option_rules import Compare
 from hvdarts.utils.options import format_value, options_with
 
 RECORD_FILE, RECORD_VERSION = "settings.json", 1
-Record = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" and its "inputs".
+RowRecord = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" and its "inputs".
 
 
 def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in ignored}
 
 
-def _inputs(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
+def _input_hashes(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
     """Return what identifies a run's inputs by content, such as hashes of its data and code.
 
     If the run was set up with a placeholder cell, only the entries about its data are meaningful.
@@ -36,12 +36,12 @@ def _inputs(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
     return facts
 
 
-def record_of(checked: CheckedRow) -> Record:
+def make_record(checked: CheckedRow) -> RowRecord:
     """Return the settings and inputs that decide a row's scores, in the form of settings.json."""
     record = {
         command: {
             "settings": _compared(command, settings),
-            "inputs": _inputs(
+            "inputs": _input_hashes(
                 checked.runs[command], command == "train" and "search" in checked.runs
             ),
         }
@@ -50,7 +50,7 @@ def record_of(checked: CheckedRow) -> Record:
     return json.loads(json.dumps(record))  # As it will be read back.
 
 
-def _read(row_folder: Path) -> Record | None:
+def _read_record(row_folder: Path) -> RowRecord | None:
     """Return the record in a row's settings.json, or None if the file does not exist."""
     path = row_folder / RECORD_FILE
     if not path.exists():
@@ -73,7 +73,7 @@ def _read(row_folder: Path) -> Record | None:
     )
 
 
-def _bound(row_folder: Path) -> list[str]:
+def _begun_commands(row_folder: Path) -> list[str]:
     """Return which of "search" and "train" have begun in a row, so that their settings are fixed.
 
     A command has begun if one of its runs has saved a result or is running.
@@ -90,7 +90,7 @@ def _bound(row_folder: Path) -> list[str]:
     return ["search"] if any(map(has_begun, row_folder.glob("search-*/"))) else []
 
 
-def _changes(command: str, stored: Record, current: Record) -> list[str]:
+def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
     """Return a phrase for each setting or input of `command` that differs between two records."""
     if (command in stored) != (command in current):
         return [f"whether it has a {command}"]
@@ -110,12 +110,12 @@ def _changes(command: str, stored: Record, current: Record) -> list[str]:
     ]
 
 
-def require_unchanged(row_folder: Path, current: Record) -> None:
+def require_unchanged(row_folder: Path, current: RowRecord) -> None:
     """Raise a UsageError if a row's settings or inputs have changed since its runs began.
 
     The caller must hold no job's lock: testing a POSIX lock closes its file, which releases it.
     """
-    stored, begun = _read(row_folder), _bound(row_folder)
+    stored, begun = _read_record(row_folder), _begun_commands(row_folder)
     if stored is None and begun:
         raise UsageError(f"{row_folder} holds runs that no study made. Choose another --save.")
     changes = [text for command in begun for text in _changes(command, stored or {}, current)]
@@ -127,6 +127,6 @@ def require_unchanged(row_folder: Path, current: Record) -> None:
         )
 
 
-def write_record(row_folder: Path, record: Record) -> None:
+def write_record(row_folder: Path, record: RowRecord) -> None:
     text = json.dumps({"version": RECORD_VERSION} | record, indent=2)
     write_result(row_folder / RECORD_FILE, text + "\n")

@@ -15,7 +15,7 @@ from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.options import check_value, flag_name, load_toml, option, option_aliases
 
 COMMANDS: dict[str, type] = {"search": SearchOptions, "train": TrainOptions}
-MOST_SEEDS, MOST_RUNS, LONGEST_NAME = 1000, 10_000, 60
+MAX_SEEDS, MAX_RUNS, MAX_NAME_LENGTH = 1000, 10_000, 60
 _RESUMES = "The same command resumes the study."
 # Keys that a study cannot pass on, and what to do instead.
 _REFUSED = {
@@ -30,26 +30,28 @@ _REFUSED = {
     **dict.fromkeys(("save", "dry_run", "launcher", "job"), "It is a flag of hvdarts study."),
 }
 # Keys that mean different things to search.py and train.py, and so cannot be shared.
-_TWO_MEANINGS = ("max_mult_adds", "init_from")
+_AMBIGUOUS_KEYS = ("max_mult_adds", "init_from")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Repeats:
+class RowOptions:
     """The settings of a row that the study itself reads, instead of passing them to a run."""
 
-    seeds: int = option(3, "Searches for each row.", least=1, most=MOST_SEEDS)
-    retrain_seeds: int = option(1, "Trainings of each cell.", least=1, most=MOST_SEEDS)
+    seeds: int = option(3, "Searches for each row.", least=1, most=MAX_SEEDS)
+    retrain_seeds: int = option(1, "Trainings of each cell.", least=1, most=MAX_SEEDS)
     latency: bool = option(False, "Time each network for the table.")
 
 
 @dataclass(frozen=True)
-class Row:
+class StudyRow:
     """One [rows.NAME] table of a study file: a method or network, and one row of the results."""
 
     name: str
-    repeats: Repeats
+    options: RowOptions
     settings: dict[str, Overrides]  # By command. A row that names its network has no "search".
-    own: dict[str, Overrides]  # The settings that the row sets itself, without the shared ones.
+    local_settings: dict[
+        str, Overrides
+    ]  # The settings that the row sets itself, without the shared ones.
 
     @property
     def folder(self) -> str:
@@ -58,30 +60,30 @@ class Row:
 
 
 # The option classes to which a key can belong.
-_TAKERS = COMMANDS | {"repeats": Repeats}
-_Level = dict[
+_TARGETS = COMMANDS | {"repeats": RowOptions}
+_SettingsByTarget = dict[
     str, Overrides
 ]  # What the top of the file, or one row, sets for each of those targets.
 
 
 def _option_of(target: str, key: str) -> str | None:
     """Return the name of the option of `target` that `key` spells, or None if it has none."""
-    cls = _TAKERS[target]
+    cls = _TARGETS[target]
     name = option_aliases(cls).get(key.replace("-", "_"))
     is_retired = target == "search" and flag_name(name or "") in REFUSED_FLAGS
     return None if is_retired else name
 
 
-def _unknown(key: str, location: str, targets: list[str]) -> UsageError:
+def _unknown_key_error(key: str, location: str, targets: list[str]) -> UsageError:
     """Return the error for a key that none of `targets` accepts, with a hint at what was meant."""
-    other = next((target for target in _TAKERS if _option_of(target, key)), None)
+    other = next((target for target in _TARGETS if _option_of(target, key)), None)
     if other:
         owner = "a row or of the whole study" if other == "repeats" else f"{other}.py"
         return UsageError(f"{location} has no effect there: it is a setting of {owner}. Move it.")
     known = [
         name
         for target in targets
-        for name in option_aliases(_TAKERS[target])
+        for name in option_aliases(_TARGETS[target])
         if _option_of(target, name)
     ]
     hint = suggestion(key.lower(), [*known, *COMMANDS, "rows"])
@@ -90,35 +92,37 @@ def _unknown(key: str, location: str, targets: list[str]) -> UsageError:
     )
 
 
-def _settings(table: Overrides, prefix: str, targets: list[str], errors: StudyErrors) -> _Level:
+def _route_settings(
+    table: Overrides, prefix: str, targets: list[str], errors: StudyErrors
+) -> _SettingsByTarget:
     """Validate the keys of a TOML table, and give each to every target that has such an option.
 
     The targets are "search", "train" and "repeats". `prefix` locates the table in error messages.
     """
-    settings: _Level = {target: {} for target in _TAKERS}
+    settings: _SettingsByTarget = {target: {} for target in _TARGETS}
     for key, value in table.items():
-        location = prefix + key[:LONGEST_NAME]
+        location = prefix + key[:MAX_NAME_LENGTH]
         names = {target: name for target in targets if (name := _option_of(target, key))}
         advice = _REFUSED.get(key.replace("-", "_"))
         if advice:
             errors.add(f"{location} cannot be set in a study file. {advice}")
             continue
-        with errors.noted():
-            if len(names) > 1 and names["train"] in _TWO_MEANINGS:
+        with errors.collecting():
+            if len(names) > 1 and names["train"] in _AMBIGUOUS_KEYS:
                 raise UsageError(
                     f"{location} means one thing to search.py and another to train.py. Move it "
                     "into the search or the train table."
                 )
             if not names:
-                raise _unknown(key, location, targets)
+                raise _unknown_key_error(key, location, targets)
             for target, name in names.items():
                 if name in settings[target]:
                     raise UsageError(f"{location} sets {name} a second time. Remove one of them.")
-                settings[target][name] = check_value(_TAKERS[target], name, value, location)
+                settings[target][name] = check_value(_TARGETS[target], name, value, location)
     return settings
 
 
-def _table(value: Any, location: str, errors: StudyErrors) -> Overrides:
+def _require_table(value: Any, location: str, errors: StudyErrors) -> Overrides:
     """Return `value` if it is a TOML table. Otherwise record an error and return an empty table."""
     if isinstance(value, dict):
         return value
@@ -126,27 +130,33 @@ def _table(value: Any, location: str, errors: StudyErrors) -> Overrides:
     return {}
 
 
-def _level(table: Overrides, prefix: str, commands: list[str], errors: StudyErrors) -> _Level:
+def _read_settings(
+    table: Overrides, prefix: str, commands: list[str], errors: StudyErrors
+) -> _SettingsByTarget:
     """Return the settings that the top of the file, or one row, gives to each command.
 
     Keys in the sub-tables `search` and `train` override the keys that stand directly in `table`.
     """
     direct = {key: value for key, value in table.items() if key not in COMMANDS}
-    settings = _settings(direct, prefix, [*commands, "repeats"], errors)
+    settings = _route_settings(direct, prefix, [*commands, "repeats"], errors)
     for command in commands:
-        sub_table = _table(table.get(command, {}), prefix + command, errors)
-        settings[command] |= _settings(sub_table, f"{prefix}{command}.", [command], errors)[command]
+        sub_table = _require_table(table.get(command, {}), prefix + command, errors)
+        settings[command] |= _route_settings(sub_table, f"{prefix}{command}.", [command], errors)[
+            command
+        ]
     return settings
 
 
-def _row(name: str, table: Overrides, shared: _Level, errors: StudyErrors) -> Row:
+def _read_row(
+    name: str, table: Overrides, shared: _SettingsByTarget, errors: StudyErrors
+) -> StudyRow:
     """Build a row from its TOML table and the settings that all rows share."""
-    location, has_search = f"rows.{name[:LONGEST_NAME]}", "search" in table
+    location, has_search = f"rows.{name[:MAX_NAME_LENGTH]}", "search" in table
     commands = list(COMMANDS) if has_search else ["train"]
-    row_settings = _level(table, f"{location}.", commands, errors)
+    row_settings = _read_settings(table, f"{location}.", commands, errors)
     settings = {command: shared[command] | row_settings[command] for command in commands}
-    if not (name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
-        errors.add(f"{location} needs a name of 1 to {LONGEST_NAME} visible characters.")
+    if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
+        errors.add(f"{location} needs a name of 1 to {MAX_NAME_LENGTH} visible characters.")
     if has_search and "arch" in row_settings["train"]:
         errors.add(f"{location} has both a search and an arch to train. Remove one of them.")
     if has_search:
@@ -156,26 +166,28 @@ def _row(name: str, table: Overrides, shared: _Level, errors: StudyErrors) -> Ro
             f'{location} has no network. Add search = {{ recipe = "darts" }} or '
             'train = { arch = "DARTS_V2" }.'
         )
-    return Row(name, Repeats(**shared["repeats"] | row_settings["repeats"]), settings, row_settings)
+    return StudyRow(
+        name, RowOptions(**shared["repeats"] | row_settings["repeats"]), settings, row_settings
+    )
 
 
-def read_rows(path: Path, errors: StudyErrors) -> list[Row]:
+def read_rows(path: Path, errors: StudyErrors) -> list[StudyRow]:
     """Return the rows of a study file. Invalid keys are left out, and recorded in `errors`."""
     top = load_toml(path)
-    tables = _table(top.pop("rows", {}), "rows", errors)
-    shared = _level(top, "", list(COMMANDS), errors)
+    tables = _require_table(top.pop("rows", {}), "rows", errors)
+    shared = _read_settings(top, "", list(COMMANDS), errors)
     if not tables:
         errors.add("There is no row. Add [rows.NAME], with a search or an arch below it.")
-    if len(tables) > MOST_RUNS:
-        raise UsageError(f"{path} has over {MOST_RUNS:,} rows. Split it into several studies.")
+    if len(tables) > MAX_RUNS:
+        raise UsageError(f"{path} has over {MAX_RUNS:,} rows. Split it into several studies.")
     rows = [
-        _row(name, _table(table, f"rows.{name}", errors), shared, errors)
+        _read_row(name, _require_table(table, f"rows.{name}", errors), shared, errors)
         for name, table in tables.items()
     ]
     folders = Counter(row.folder.casefold() for row in rows)
     for row in rows:
         if folders[row.folder.casefold()] > 1:
             errors.add("these names would share a folder. Rename a row.", f"rows.{row.name}")
-    if sum(row.repeats.seeds * row.repeats.retrain_seeds for row in rows) > MOST_RUNS:
-        raise UsageError(f"{path} asks for over {MOST_RUNS:,} runs. Lower seeds or retrain_seeds.")
+    if sum(row.options.seeds * row.options.retrain_seeds for row in rows) > MAX_RUNS:
+        raise UsageError(f"{path} asks for over {MAX_RUNS:,} runs. Lower seeds or retrain_seeds.")
     return rows

@@ -11,20 +11,20 @@ from hvdarts.tools.comparison.groups import group_seeds
 from hvdarts.tools.comparison.page import to_html
 from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.tools.comparison.runs import read_run
-from hvdarts.tools.comparison.table import Table, make_table
-from hvdarts.tools.study.plan import Plan
+from hvdarts.tools.comparison.table import ReportTable, make_table
+from hvdarts.tools.study.plan import StudyPlan
 from hvdarts.utils.files import write_result
 
-PAGE, LATEX, CSV = FILES = ("report.html", "table.tex", "table.csv")
+PAGE, LATEX, CSV = RESULT_FILES = ("report.html", "table.tex", "table.csv")
 
 
 def require_outputs(folder: Path) -> None:
     """Raise a UsageError if writing the study's results would fail or replace a user's file."""
-    for name in FILES:
+    for name in RESULT_FILES:
         check_output_path(folder / name, "--save", kind=REPORT)
 
 
-def _for_a_paper(full: Table) -> str:
+def _paper_columns(full: ReportTable) -> str:
     """Return the comma-separated names of the few columns that a paper's table needs."""
     names = [column.name for column in full.columns]
     score = "test" if all(map(is_tested, full.groups)) else "best"
@@ -36,7 +36,7 @@ def _for_a_paper(full: Table) -> str:
     return ",".join(name for name in wanted if name in names)
 
 
-def write_tables(plan: Plan) -> str | None:
+def write_tables(plan: StudyPlan) -> str | None:
     """Write the study's result files, and return the short table as text for a terminal.
 
     Write nothing and return None if no training has finished.
@@ -48,20 +48,18 @@ def write_tables(plan: Plan) -> str | None:
         return None
     rows = [checked.row for checked in plan.rows.values()]
     with_latency = any(
-        row.repeats.latency or "max_latency" in row.settings.get("search", ()) for row in rows
+        row.options.latency or "max_latency" in row.settings.get("search", ()) for row in rows
     )
     groups = group_seeds([read_run(str(run.folder)) for run in done])
     missing = sum(len(job.trainings) for job in jobs) - len(done)
     with_latency = with_latency and not missing  # Running jobs would spoil the timing.
     full = make_table(groups, latency=with_latency)
-    short = make_table(groups, _for_a_paper(full))
+    short = make_table(groups, _paper_columns(full))
     if missing:
         line = f"The study is not finished: {missing:,} of its trainings are not in this table."
         full, short = (replace(table, remarks=(line,)) for table in (full, short))
     require_outputs(plan.folder)
     write_result(plan.folder / PAGE, to_html(full, short))
     write_result(plan.folder / LATEX, to_latex(short))
-    write_result(
-        plan.folder / CSV, to_csv(make_table(groups, for_program=True, latency=with_latency))
-    )
+    write_result(plan.folder / CSV, to_csv(make_table(groups, for_csv=True, latency=with_latency)))
     return to_text(short)

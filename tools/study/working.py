@@ -11,10 +11,15 @@ from hvdarts.runfolder.log import Log
 from hvdarts.runfolder.ownership import LOCK_FILE
 from hvdarts.runtime.stopping import STOP_FILE_REASON, StopRequests
 from hvdarts.scripts.launch import STOPPED
-from hvdarts.tools.study.jobs import Job, Run
-from hvdarts.tools.study.launching import LOOK_SECONDS, Ending, command_of, follow
-from hvdarts.tools.study.plan import Plan
-from hvdarts.tools.study.record import record_of, require_unchanged, write_record
+from hvdarts.tools.study.jobs import StudyJob, StudyRun
+from hvdarts.tools.study.launching import (
+    POLL_SECONDS,
+    LaunchOutcome,
+    build_command,
+    launch_and_wait,
+)
+from hvdarts.tools.study.plan import StudyPlan
+from hvdarts.tools.study.record import make_record, require_unchanged, write_record
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import is_locked, reporting_write_errors, try_lock
@@ -22,12 +27,12 @@ from hvdarts.utils.files import is_locked, reporting_write_errors, try_lock
 OUTPUT_FILE = "output.txt"
 
 
-class Stopped(Exception):
+class StudyStopped(Exception):
     """Raised when the study has saved and must stop. The text names the cause, such as SIGTERM."""
 
 
 @contextmanager
-def sole_writer(plan: Plan) -> Iterator[None]:
+def study_lock(plan: StudyPlan) -> Iterator[None]:
     """Hold the lock that lets one process at a time write the files that the study's jobs share."""
     path = plan.folder / ".study.lock"
     with reporting_write_errors(path):
@@ -38,7 +43,7 @@ def sole_writer(plan: Plan) -> Iterator[None]:
         yield
 
 
-def _result(run: Run) -> str:
+def _describe_score(run: StudyRun) -> str:
     """Return a finished run's score as the end of a log line, or "" if it has no score to show."""
     test = read_final_score(run.folder)
     if test:
@@ -47,52 +52,52 @@ def _result(run: Run) -> str:
     return f", best top-1 {best:.2f}%" if best is not None and run.command == "train" else ""
 
 
-def _cause(outcome: Ending) -> str:
+def _describe_failure(outcome: LaunchOutcome) -> str:
     """Return the sentence that says why a launch left its run unfinished."""
     report = outcome.report
-    if outcome.code not in (0, STOPPED):
+    if outcome.exit_code not in (0, STOPPED):
         return outcome.failure
     if report.state == "stopped":
         return f"it was stopped by {report.reason}."
-    if outcome.code == STOPPED:
+    if outcome.exit_code == STOPPED:
         return "it was stopped, and did not report why."
     return "it has no test score." if report.state == "finished" else "it ended with no result."
 
 
 @dataclass
-class Worker:
+class JobRunner:
     """Runs a study's jobs in child processes, one at a time, and keeps a list of the failures."""
 
-    plan: Plan
+    plan: StudyPlan
     launcher: list[str]
     stop: StopRequests
     log: Log
     failures: list[str] = field(default_factory=list)
     _warned: set[str] = field(default_factory=set)
 
-    def work(self, job: Job) -> None:
+    def run_job(self, job: StudyJob) -> None:
         """Run the unfinished runs of `job`, unless another process is running the job.
 
         A failed run is added to `failures`. If the search fails, the job's trainings are skipped.
         """
-        if not self.plan.left(job):
+        if not self.plan.remaining_runs(job):
             return
         title = f"Job {job.number} of {len(self.plan.jobs)}"
         with ExitStack() as locks:
             if not self._claim(job, locks):
-                return self.log.say(f"{title} is skipped: another process is running it.")
-            for run in self.plan.left(job):
-                if not self._run(job, run, f"{title}, {run}") and run is job.search:
+                return self.log.info(f"{title} is skipped: another process is running it.")
+            for run in self.plan.remaining_runs(job):
+                if not self._launch(job, run, f"{title}, {run}") and run is job.search:
                     break
 
-    def _claim(self, job: Job, locks: ExitStack) -> bool:
+    def _claim(self, job: StudyJob, locks: ExitStack) -> bool:
         """Lock `job` until `locks` is closed. Return False if another process has the lock.
 
         The row's settings are compared again, since another process may have begun the row after
         this one read the study file.
         """
-        row_folder, record = job.lock.parent, record_of(self.plan.rows[job.row.name])
-        with sole_writer(self.plan):
+        row_folder, record = job.lock.parent, make_record(self.plan.rows[job.row.name])
+        with study_lock(self.plan):
             try:
                 require_unchanged(row_folder, record)
             except UsageError as error:
@@ -100,7 +105,7 @@ class Worker:
             write_record(row_folder, record)
             return try_lock(locks.enter_context(job.lock.open("ab"))) is not False
 
-    def _wait_for(self, run: Run, title: str) -> None:
+    def _wait_for(self, run: StudyRun, title: str) -> None:
         """Wait until no other process uses the folder of `run`, or until the study must stop.
 
         When a study is killed, its current run lives on for as long as it takes to save.
@@ -108,12 +113,12 @@ class Worker:
         lock = run.folder / LOCK_FILE
         while not self.stop.reason() and lock.exists() and is_locked(lock):
             self.log.warn_once(f"{title} is in use: waiting for that process to end.")
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
         reason = self.stop.reason()
         if reason:
-            raise Stopped(reason)
+            raise StudyStopped(reason)
 
-    def _run(self, job: Job, run: Run, title: str) -> bool:
+    def _launch(self, job: StudyJob, run: StudyRun, title: str) -> bool:
         """Start or resume `run`, log its warnings and result, and return whether it is done.
 
         Raise StudyStopped if the whole study must stop.
@@ -127,8 +132,8 @@ class Worker:
 
         path = run.folder / OUTPUT_FILE
         with reporting_write_errors(path), path.open("ab") as output:
-            command = command_of(run, self.launcher)
-            outcome = follow(command, output, run.folder.parent, self.stop, show_progress)
+            command = build_command(run, self.launcher)
+            outcome = launch_and_wait(command, output, run.folder.parent, self.stop, show_progress)
         self.log.close_bar()
         report = outcome.report
         for warning in report.warnings:
@@ -139,13 +144,13 @@ class Worker:
             if report.state is None:
                 self.log.warn(f"{run} left no report, so its warnings are only in {path}.")
             took = format_duration(time.monotonic() - started)
-            self.log.say(f"{title}: done in {took}{_result(run)}.")
+            self.log.info(f"{title}: done in {took}{_describe_score(run)}.")
             return True
-        stop_reason = report.reason if outcome.code == STOPPED else None
+        stop_reason = report.reason if outcome.exit_code == STOPPED else None
         # A run's STOP file stops that run alone. Any other reason, such as a time limit, would
         # stop the next run too.
         if self.stop.reason() or stop_reason not in (None, STOP_FILE_REASON):
-            raise Stopped(self.stop.reason() or stop_reason or "a signal")
-        self.failures.append(f"{title}: {_cause(outcome)} See {path}.")
-        self.log.warn(f"{title} failed: {_cause(outcome)} Going on with the others.")
+            raise StudyStopped(self.stop.reason() or stop_reason or "a signal")
+        self.failures.append(f"{title}: {_describe_failure(outcome)} See {path}.")
+        self.log.warn(f"{title} failed: {_describe_failure(outcome)} Going on with the others.")
         return False

@@ -74,7 +74,7 @@ class DistributedTrial:
         cached = record is not None
         self._call_on_all_ranks(lambda: self._set_up_triton(record))
         if record is None:
-            Log(self.world.is_main).say("Trying the fused kernels, which can take a few minutes.")
+            Log(self.world.is_main).info("Trying the fused kernels, which can take a few minutes.")
             with self._runner(forced) as runner:
                 record = self._run_steps(runner, timed)
         TUNED_TILES.update(record.tiles)
