@@ -41,7 +41,7 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     from hvdarts.inference.session import InferenceContext, read_for_inference
     from hvdarts.runfolder.log import Log
     from hvdarts.runtime.machine import configure_machine
-    from hvdarts.runtime.together import run_on_rank_0
+    from hvdarts.runtime.rank_errors import run_on_rank_0
 
     world = join_world(*watchdog.limits)
     trained = run_on_rank_0(world, lambda: read_for_inference(options))

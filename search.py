@@ -28,10 +28,10 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
     """Run a search on this rank, from its parsed flags to its final cell."""
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
-    from hvdarts.nas.control import RandomSearch
-    from hvdarts.nas.opening import SearchSetup
+    from hvdarts.nas.random_search import RandomSearch
     from hvdarts.nas.task import SearchTask
-    from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
+    from hvdarts.nas.task_setup import SearchSetup
+    from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
     from hvdarts.training.dry_run import dry_run
     from hvdarts.training.start.prepare import prepare_launch
     from hvdarts.training.trainer import Trainer

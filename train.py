@@ -28,15 +28,15 @@ def train(flags: Overrides, watchdog: Watchdog) -> None:
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.loss import SmoothedCrossEntropy
     from hvdarts.models.build import initial_network
-    from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
+    from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
     from hvdarts.training.classification import ClassificationTask
     from hvdarts.training.data import TrainingData
     from hvdarts.training.dry_run import dry_run
     from hvdarts.training.final_score import score_test_split
     from hvdarts.training.optimizer import distributed_optimizer
     from hvdarts.training.schedules import Schedule
-    from hvdarts.training.start.opening import TaskSetup
     from hvdarts.training.start.prepare import prepare_launch
+    from hvdarts.training.start.task_setup import TaskSetup
     from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)

@@ -22,7 +22,7 @@ from hvdarts.benchmarks.launching import ROOT, describe_cpu, horovodrun, json_ro
 from hvdarts.benchmarks.link import measure_link
 from hvdarts.loaders.files.decode import decode
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
+from hvdarts.loaders.sets.detection import SAMPLE_DATA, DataPaths
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import OptionParser, option

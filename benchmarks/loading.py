@@ -20,7 +20,7 @@ from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.utils.machine import keep_freed_memory
 
 BATCH = 32

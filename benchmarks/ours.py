@@ -14,7 +14,7 @@ from hvdarts.config.request import RunRequest
 from hvdarts.exchange.base import ControlFlags, WorkerPosition
 from hvdarts.exchange.world import World
 from hvdarts.inference.loss import SmoothedCrossEntropy
-from hvdarts.loaders.batches.feed import StreamPrefetcher
+from hvdarts.loaders.batches.prefetch import StreamPrefetcher
 from hvdarts.loaders.batches.sampler import StepSamples
 from hvdarts.loaders.files.source import ArrayStore, Dataset, ImageSource, NameList
 from hvdarts.models.build import initial_network
@@ -27,7 +27,7 @@ from hvdarts.training.fusing.choice import choose_kernels
 from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.fresh import new_experiment
+from hvdarts.training.start.new_run import new_experiment
 from hvdarts.training.task import StepContext
 from hvdarts.utils.options import extract_options
 

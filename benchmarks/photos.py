@@ -9,7 +9,7 @@ from PIL import Image
 
 from hvdarts.loaders.files.decode import decode
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 
 SIZE, BYTES = (500, 375), 110_000
 

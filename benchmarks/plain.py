@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torchvision import datasets, transforms
 
 from hvdarts.models.genotype.wiring import Cells, Wiring
-from hvdarts.models.photos import IMAGENET_MEAN, IMAGENET_STD
+from hvdarts.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 JITTER = (0.4, 0.4, 0.4, 0.2)
 

@@ -22,9 +22,9 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.base import ControlFlags
 from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
-from hvdarts.models.kernels.dense_maps import to_channels_last
+from hvdarts.models.kernels.channels_last import to_channels_last
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.learning.learner import Architect
+from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.stages import SearchStages, prune_space
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
 from hvdarts.nas.spaces.rules import random_scores

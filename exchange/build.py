@@ -32,7 +32,7 @@ def build_exchange(
         return AllReduce(world, flat, settings, loss_scaling, fp16=fp16, predivide=predivide)
 
     from hvdarts.exchange.methods import base, local, measured, server, stepwise
-    from hvdarts.exchange.methods.gauge import ExchangeProfiler
+    from hvdarts.exchange.methods.profiler import ExchangeProfiler
 
     slowdown = parse_stragglers(options, options.count_workers(world.size)).get(world.rank, 1.0)
     profiler = ExchangeProfiler(world, flat.weights.device, slowdown)

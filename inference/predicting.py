@@ -20,7 +20,7 @@ from hvdarts.loaders.files.source import FileStore, ImageSource, NameList
 from hvdarts.loaders.labels.tables import numbered_lines
 from hvdarts.models.networks import Network
 from hvdarts.runtime.machine import exact_fp32
-from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
+from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import open_atomically, reporting_write_errors
 from hvdarts.utils.text import encoded_as

@@ -18,15 +18,15 @@ from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
 from hvdarts.loaders.labels.classes import match_classes
-from hvdarts.loaders.labels.outputs import describe_outputs, match_outputs
-from hvdarts.loaders.sets.finding import DataPaths, alternative_read_options
-from hvdarts.loaders.sets.scored import ScoringSplit, open_split
+from hvdarts.loaders.labels.output_mapping import describe_outputs, match_outputs
+from hvdarts.loaders.sets.detection import DataPaths, alternative_read_options
+from hvdarts.loaders.sets.scoring_splits import ScoringSplit, open_split
 from hvdarts.loaders.sets.subsets import choose_classes, select_classes
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import data_paths, open_on_all_ranks, require_same_data
-from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result
 from hvdarts.utils.options import flag_name, format_value

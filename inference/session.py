@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvdarts.exchange.world import World
 from hvdarts.inference.options import InferOptions
-from hvdarts.inference.trained import TrainedModel, read_trained_model
+from hvdarts.inference.trained_model import TrainedModel, read_trained_model
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.settings import Augmentation

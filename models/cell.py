@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hvdarts.models.genotype.wiring import Wiring
-from hvdarts.models.kernels.dense_maps import concatenate
+from hvdarts.models.kernels.channels_last import concatenate
 from hvdarts.models.ops.operations import (
     Chain,
     FactorizedReduce,

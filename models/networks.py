@@ -13,7 +13,7 @@ from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.operations import after_relu, pointwise_bn
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.ops.user_operation import user_defined_modules
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape
 from hvdarts.models.spec import NetworkSpec
 

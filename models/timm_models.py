@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 
 TIMM_PREFIX = "timm/"

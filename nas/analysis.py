@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
-from hvdarts.nas.continuing import read_search_checkpoint
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.hooks import HookRunner
 from hvdarts.nas.learning.stages import SearchStages, tensor_shapes
 from hvdarts.nas.method import Progress
+from hvdarts.nas.method_loading import import_method_file
 from hvdarts.nas.methods import DEFAULT_METHOD, USER_METHOD
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.own_method import import_method_file
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.nas.warm_start import read_search_checkpoint
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.utils.errors import UsageError
 

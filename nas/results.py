@@ -14,7 +14,7 @@ from hvdarts.config.resolve import DataTraits
 from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
 from hvdarts.models.genotype.wiring import Cells
-from hvdarts.nas.final import training_flags
+from hvdarts.nas.final_network import training_flags
 from hvdarts.nas.options import BudgetOptions, ResolvedSearch
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.nas.spaces.rules import count_skips, count_weightless_edges, has_collapsed

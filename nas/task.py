@@ -17,28 +17,28 @@ from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.nas import method, results
 from hvdarts.nas.deriving import CellDeriver, DerivedCell
-from hvdarts.nas.final import build_budget
+from hvdarts.nas.final_network import build_budget
+from hvdarts.nas.learning.architect import Architect
+from hvdarts.nas.learning.evaluator import HeldOutEvaluator
 from hvdarts.nas.learning.hooks import ScoringInterrupted
-from hvdarts.nas.learning.judge import HeldOutEvaluator
-from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.learning.stages import SearchStages, inherit_state, prune_space_within_budget
 from hvdarts.nas.learning.streams import BatchStreams
-from hvdarts.nas.opening import search_options
 from hvdarts.nas.plan import plan_lines
 from hvdarts.nas.spaces.space import SearchSpace
+from hvdarts.nas.task_setup import search_options
 from hvdarts.runfolder.checkpoint import Experiment, TrainingState
 from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import dataset_traits
-from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.training.optimizer import distributed_optimizer
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.start.task_setup import StartingPoint
 from hvdarts.training.task import StepContext, StepResult, Task
 from hvdarts.training.weights import WeightState
-from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.options import extract_options
+from hvdarts.utils.rng import Purpose, derive_seed
 
 T = TypeVar("T")
 

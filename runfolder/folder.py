@@ -18,10 +18,10 @@ from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
 from hvdarts.runfolder.log import Log
 from hvdarts.runfolder.measurements import truncate_measurements
 from hvdarts.runfolder.ownership import LOCK_FILE
-from hvdarts.runfolder.points import truncate_step_rows
 from hvdarts.runfolder.progress import MetricsRow, RunProgress, balanced_top1_suffix
 from hvdarts.runfolder.records import MetricsWriter, ResultFiles, epoch_line
 from hvdarts.runfolder.rotation import BEST, CheckpointWriter, epoch_file, set_aside
+from hvdarts.runfolder.step_metrics import truncate_step_rows
 from hvdarts.runfolder.tracker import WandbTracker
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import SharedError, explain_error

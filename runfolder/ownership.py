@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
 from hvdarts.runfolder.outputs import OutputKind, is_earlier_output
-from hvdarts.runfolder.points import STEPS_FILE
 from hvdarts.runfolder.records import TEXT_FILES
+from hvdarts.runfolder.step_metrics import STEPS_FILE
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import require_writable
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config.options import ResolvedOptions
-from hvdarts.runfolder.points import append_step_row
 from hvdarts.runfolder.progress import MetricsRow, RunProgress, balanced_top1_suffix
+from hvdarts.runfolder.step_metrics import append_step_row
 from hvdarts.utils.files import write_atomically
 
 ResultFiles = Callable[

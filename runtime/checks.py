@@ -17,8 +17,8 @@ from hvdarts.models.build import build_network
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import SHARED_MEMORY_ADVICE, SharedError
 from hvdarts.runtime.machine import Machine
+from hvdarts.runtime.rank_errors import synchronised_errors
 from hvdarts.runtime.self_test import self_test
-from hvdarts.runtime.together import synchronised_errors
 from hvdarts.utils.errors import UsageError, first_line
 
 SHARED_MEMORY = Path("/dev/shm")

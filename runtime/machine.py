@@ -13,7 +13,7 @@ import torch
 
 from hvdarts.config.options import MachineOptions
 from hvdarts.exchange.world import World
-from hvdarts.runtime.together import synchronised_errors
+from hvdarts.runtime.rank_errors import synchronised_errors
 from hvdarts.utils.errors import UsageError, first_line
 from hvdarts.utils.machine import allowed_cores, keep_freed_memory, usable_cores
 

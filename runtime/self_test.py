@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hvdarts.models.kernels.dense_maps import concatenate, even_and_odd_pixels
+from hvdarts.models.kernels.channels_last import concatenate, even_and_odd_pixels
 from hvdarts.models.ops.user_operation import user_defined_modules
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.machine import exact_fp32

@@ -12,11 +12,11 @@ from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.classes import is_imagenet
 from hvdarts.loaders.sets.datasets import TaskSplitter, open_dataset, small_image_size
-from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
-from hvdarts.loaders.sets.marks import spot_check_hash
+from hvdarts.loaders.sets.detection import SAMPLE_DATA, DataPaths
+from hvdarts.loaders.sets.hashing import spot_check_hash
 from hvdarts.models.provenance import Provenance, UsedImages
 from hvdarts.runtime.exits import SharedError
-from hvdarts.runtime.together import synchronised_errors
+from hvdarts.runtime.rank_errors import synchronised_errors
 from hvdarts.utils.options import flag_name, format_value
 
 T = TypeVar("T")

@@ -44,7 +44,7 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     )
     from hvdarts.runtime.machine import configure_machine
     from hvdarts.runtime.precision import choose_precision
-    from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
+    from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
     from hvdarts.tools.data_check import check_data
     from hvdarts.training.fusing.choice import choose_kernels
     from hvdarts.training.fusing.trial import KernelWorkload

@@ -12,10 +12,10 @@ from hvdarts.exchange.world import World
 from hvdarts.loaders.files.decode import damage_reason, decode
 from hvdarts.loaders.files.source import Dataset, ImageSource
 from hvdarts.loaders.sets.datasets import split_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.loaders.sets.layouts.pack import shard_checksums, verify_shard
-from hvdarts.loaders.sets.scored import open_test
-from hvdarts.loaders.sets.stale import describe_staleness
+from hvdarts.loaders.sets.scoring_splits import open_test
+from hvdarts.loaders.sets.stale_packs import describe_staleness
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine

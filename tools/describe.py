@@ -18,7 +18,7 @@ from tabulate import tabulate
 
 from hvdarts.config.options import CellOptions, NetworkOptions
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import max_width_for_budget, measure_cost
 from hvdarts.models.files.loading import read_checkpoint
@@ -27,7 +27,7 @@ from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.models.genotype.wiring import Wiring
 from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.methods.proxies import PROXIES, PROXY_BATCH_SIZE, sample_proxy_batch
 from hvdarts.runfolder.outputs import PICTURE

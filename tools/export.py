@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hvdarts.inference.trained import TrainedModel, read_trained_model
+from hvdarts.inference.trained_model import TrainedModel, read_trained_model
 from hvdarts.models.exporting import LogitsOnly, export_program, require_onnx, to_onnx
 from hvdarts.models.files.loading import load_network, split_key
 from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session

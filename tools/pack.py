@@ -27,7 +27,7 @@ from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource, NameList
 from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.loaders.sets.layouts.pack import (
     DESCRIPTION_FILE,
     ENCODED_VERSION,
@@ -38,8 +38,8 @@ from hvdarts.loaders.sets.layouts.pack import (
     shard_checksums,
     verify_shard,
 )
-from hvdarts.loaders.sets.scored import open_test
-from hvdarts.loaders.sets.unseen import hash_dataset
+from hvdarts.loaders.sets.leakage import hash_dataset
+from hvdarts.loaders.sets.scoring_splits import open_test
 from hvdarts.models.provenance import BY_NAME, HELD_OUT
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import mark_files_changed, parse_flags, run_command

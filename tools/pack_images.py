@@ -11,7 +11,7 @@ from PIL import Image
 from hvdarts.loaders.files.decode import open_image, orientation_exif
 from hvdarts.loaders.files.pixels import ppm_header
 from hvdarts.loaders.files.source import ImagePayload
-from hvdarts.models.photos import decode_to_rgb, exif_orientation
+from hvdarts.models.preprocessing import decode_to_rgb, exif_orientation
 
 
 def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:

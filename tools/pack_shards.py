@@ -13,8 +13,8 @@ import numpy as np
 from hvdarts.loaders.files.archives import RangeStore, fast_checksum, file_sha256
 from hvdarts.loaders.files.decode import OrientedPixels, damage_reason
 from hvdarts.loaders.files.source import ImagePayload, ImageSource
+from hvdarts.loaders.sets.hashing import hash_contents
 from hvdarts.loaders.sets.layouts.webdataset import list_shard
-from hvdarts.loaders.sets.marks import hash_contents
 from hvdarts.tools.pack_images import PackEncoding
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import open_atomically

@@ -28,7 +28,7 @@ from hvdarts.training.schedules import Schedule
 from hvdarts.training.summary import network_lines
 from hvdarts.training.task import StepContext, StepResult, Task
 from hvdarts.training.weights import WeightState
-from hvdarts.utils.draws import Purpose, derive_seed, uniform
+from hvdarts.utils.rng import Purpose, derive_seed, uniform
 
 
 def _with_fused_kernels(network: Any) -> Callable[..., NetworkOutputs]:

@@ -13,18 +13,18 @@ from torch import Tensor
 from hvdarts.config.options import KernelOptions, ResolvedOptions
 from hvdarts.exchange.base import Exchange
 from hvdarts.loaders.batches.augment import Augmenter
-from hvdarts.loaders.batches.feed import StreamPrefetcher, make_side_stream
 from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.mixing import mix_batch
+from hvdarts.loaders.batches.prefetch import StreamPrefetcher, make_side_stream
 from hvdarts.loaders.batches.sampler import MIN_MICRO_BATCH, EpochSampler, StepSamples
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest, RawBatch
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.runtime.checks import check_shared_memory
 from hvdarts.runtime.machine import Machine
-from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
+from hvdarts.utils.rng import Purpose, derive_seed
 
 DropPathSampler = Callable[[np.ndarray], Tensor | None]  # Maps sample indices to drop-path factors.
 

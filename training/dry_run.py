@@ -28,10 +28,10 @@ from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import is_out_of_memory
 from hvdarts.runtime.machine import Machine
-from hvdarts.runtime.together import run_on_rank_0
+from hvdarts.runtime.rank_errors import run_on_rank_0
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training import summary
-from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.start.task_setup import StartingPoint
 from hvdarts.training.task import StepContext, Task
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.machine import usable_cores

@@ -10,7 +10,7 @@ from hvdarts.inference.evaluation import AfterRound
 from hvdarts.inference.options import InferOptions
 from hvdarts.inference.scoring import open_split_to_score, score_split
 from hvdarts.inference.session import InferenceContext
-from hvdarts.inference.trained import TrainedModel
+from hvdarts.inference.trained_model import TrainedModel
 from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE, read_final_score
@@ -18,7 +18,7 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.rotation import BEST, LATEST, RecoveredCheckpoint
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
-from hvdarts.runtime.together import run_on_rank_0
+from hvdarts.runtime.rank_errors import run_on_rank_0
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import write_result

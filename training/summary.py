@@ -21,7 +21,7 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.shared_data import data_paths
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.start.task_setup import StartingPoint
 from hvdarts.utils.options import extract_options, flag_name
 
 

@@ -18,13 +18,13 @@ from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.records import epoch_line
 from hvdarts.runtime.exits import SharedError, is_out_of_memory, mark_files_changed
 from hvdarts.runtime.profiling import trace_steps
+from hvdarts.runtime.rank_errors import synchronised_errors
 from hvdarts.runtime.restarts import may_restart, record_stop
 from hvdarts.runtime.stopping import StopRequests, find_deadline
-from hvdarts.runtime.together import synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training import summary
 from hvdarts.training.meter import TrainingMeter
-from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.start.task_setup import StartingPoint
 from hvdarts.training.task import StepContext, Task
 from hvdarts.utils.option_rules import Resume
 from hvdarts.utils.options import options_with

@@ -21,7 +21,7 @@ from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.methods.channel import MessageChannel
 from hvdarts.exchange.methods.codecs import CodecState, MessageContext
 from hvdarts.exchange.methods.combiners import finite_or_zeros
-from hvdarts.exchange.methods.gauge import ExchangeProfiler
+from hvdarts.exchange.methods.profiler import ExchangeProfiler
 from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import state_signature

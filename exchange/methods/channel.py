@@ -20,8 +20,8 @@ from hvdarts.exchange.methods.codecs import (
 )
 from hvdarts.exchange.methods.combiners import combine_robustly
 from hvdarts.exchange.methods.faults import corrupt
-from hvdarts.exchange.methods.gauge import ExchangeProfiler
 from hvdarts.exchange.methods.powersgd import PowerSGD
+from hvdarts.exchange.methods.profiler import ExchangeProfiler
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import PendingCollective, World
 

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.options import value_at
+from hvdarts.utils.rng import Purpose, derive_seed
 
 CodecState = dict[str, Any]
 

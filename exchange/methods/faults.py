@@ -6,7 +6,7 @@ from torch import Tensor
 from hvdarts.exchange.methods.codecs import MessageContext
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
-from hvdarts.utils.draws import Purpose
+from hvdarts.utils.rng import Purpose
 
 
 def flatten_fault(message: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.methods.codecs import CodecState, ErrorFeedbackCodec, MessageContext
 from hvdarts.exchange.options import ExchangeOptions
-from hvdarts.utils.draws import Purpose
+from hvdarts.utils.rng import Purpose
 
 MeanOverWorkers = Callable[[Tensor], Tensor]  # Averages a tensor over the workers.
 

@@ -16,8 +16,13 @@ from torch import Tensor
 from hvdarts.exchange.base import ControlFlags, UpdateResult, WorkerDrift, WorkerPosition
 from hvdarts.exchange.methods.base import ExchangeMethod, ExchangeParts
 from hvdarts.exchange.methods.codecs import CodecState
-from hvdarts.exchange.methods.hub import ServerReply, ServerScheduler, WorkerRequest, lead_limit
-from hvdarts.exchange.methods.wire import PointToPoint
+from hvdarts.exchange.methods.point_to_point import PointToPoint
+from hvdarts.exchange.methods.server_scheduler import (
+    ServerReply,
+    ServerScheduler,
+    WorkerRequest,
+    lead_limit,
+)
 from hvdarts.exchange.optimizer import LrSetting
 
 

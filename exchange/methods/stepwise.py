@@ -6,7 +6,7 @@ from hvdarts.exchange.base import ControlFlags, UpdateResult, WorkerPosition
 from hvdarts.exchange.methods.base import ExchangeMethod, ExchangeParts
 from hvdarts.exchange.methods.codecs import CodecState
 from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting
-from hvdarts.utils.draws import Purpose
+from hvdarts.utils.rng import Purpose
 
 
 class SyncExchange(ExchangeMethod):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
-from hvdarts.utils.draws import Purpose, uniform
+from hvdarts.utils.rng import Purpose, uniform
 
 # A plan has (a, b, c) for each of the six blends. Its other columns are the hue shift, the position
 # of the hue rotation among the four adjustments, and the centre of the cutout.

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.rng import Purpose, derive_seed
 
 
 class AutoAugment:

@@ -11,7 +11,7 @@ from hvdarts.loaders.batches.jpeg import frame_size, keep_top_rows
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.files.decode import MAX_PIXELS, OrientedPixels, decode, open_image
 from hvdarts.loaders.files.source import ImagePayload
-from hvdarts.models.photos import decode_to_rgb, exif_transpose_method
+from hvdarts.models.preprocessing import decode_to_rgb, exif_transpose_method
 
 CROP_TRIES = 10
 # Random numbers per image: the flip, the two offsets, and an area and aspect ratio for each try.

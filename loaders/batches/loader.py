@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from hvdarts.loaders.batches.feed import make_side_stream
+from hvdarts.loaders.batches.prefetch import make_side_stream
 from hvdarts.loaders.batches.worker import BatchMaker, BatchRequest, RawBatch
 from hvdarts.utils.machine import die_with_parent, wait_until_fork_is_safe
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hvdarts.utils.draws import Purpose, permutation
+from hvdarts.utils.rng import Purpose, permutation
 
 MIN_MICRO_BATCH = 2  # BatchNorm cannot train on one image.
 

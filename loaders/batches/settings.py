@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 
 __all__ = ["Augmentation", "Preprocessing"]
 

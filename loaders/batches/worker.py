@@ -13,9 +13,9 @@ from hvdarts.loaders.batches.augment import sample_augmentation_plans
 from hvdarts.loaders.batches.auto_augment import AutoAugment
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.files.decode import damage_reason
-from hvdarts.loaders.files.reading import RetryingReader, StorageOutage
+from hvdarts.loaders.files.retrying import RetryingReader, StorageOutage
 from hvdarts.loaders.files.source import ImageSource
-from hvdarts.utils.draws import Purpose, uniform
+from hvdarts.utils.rng import Purpose, uniform
 
 DAMAGED_LABEL = -1  # The label of an image that could not be read.
 MAX_RETRY_SECONDS = 120  # The longest wait for storage that is down.

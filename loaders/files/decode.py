@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from hvdarts.loaders.files.source import ImagePayload
-from hvdarts.models.photos import ORIENTATION_TAG, decode_to_rgb
+from hvdarts.models.preprocessing import ORIENTATION_TAG, decode_to_rgb
 
 MAX_PIXELS = 256_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")

@@ -12,7 +12,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hvdarts.loaders.files.stamps import is_signature_reliable, stat_signature, wait_until_stable
+from hvdarts.loaders.files.stat_signatures import (
+    is_signature_reliable,
+    stat_signature,
+    wait_until_stable,
+)
 from hvdarts.utils.files import cache_folder, write_atomically
 
 VERSION = 3  # Raise it whenever a reader would list the same folder or archive differently.

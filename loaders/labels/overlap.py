@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.listing import is_image
 from hvdarts.loaders.files.source import SPLIT_NAMES, ImageSource
-from hvdarts.loaders.labels.named_images import make_image_finder
+from hvdarts.loaders.labels.listed_images import make_image_finder
 from hvdarts.loaders.labels.spellings import normalise_name
 from hvdarts.loaders.labels.tables import LabelEntry
 from hvdarts.utils.errors import UsageError

@@ -9,7 +9,8 @@ from hvdarts.loaders.files.decode import open_image
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
 from hvdarts.loaders.labels.classes import are_all_numbers, match_classes
-from hvdarts.loaders.sets.finding import (
+from hvdarts.loaders.sets.data_provenance import describe_data_change
+from hvdarts.loaders.sets.detection import (
     DataPaths,
     alternative_read_options,
     open_layout,
@@ -18,6 +19,12 @@ from hvdarts.loaders.sets.finding import (
     require_no_stray_split,
     unused_prediction_notes,
 )
+from hvdarts.loaders.sets.hashing import (
+    MAX_FULLY_HASHED,
+    hash_names,
+    known_hashes,
+    with_content_hashes,
+)
 from hvdarts.loaders.sets.held_out import (
     SplitPair,
     find_held_out,
@@ -25,22 +32,15 @@ from hvdarts.loaders.sets.held_out import (
     hold_out_by_rank,
 )
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
-from hvdarts.loaders.sets.marks import (
-    MAX_FULLY_HASHED,
-    hash_names,
-    known_hashes,
-    with_content_hashes,
+from hvdarts.loaders.sets.leakage import (
+    hash_dataset,
+    reconstruct_legacy_hold_out,
+    remove_leaked_validation,
 )
-from hvdarts.loaders.sets.record import describe_data_change
 from hvdarts.loaders.sets.subsets import (
     with_class_subset,
     with_subset_fingerprint,
     with_train_fraction,
-)
-from hvdarts.loaders.sets.unseen import (
-    hash_dataset,
-    reconstruct_legacy_hold_out,
-    remove_leaked_validation,
 )
 from hvdarts.models.provenance import (
     BY_NAME,

@@ -4,14 +4,14 @@ import numpy as np
 
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import ImageSource
-from hvdarts.loaders.sets.marks import (
+from hvdarts.loaders.sets.hashing import (
     MAX_FULLY_HASHED,
     UNKNOWN_HASH,
     hash_names,
     with_content_hashes,
 )
 from hvdarts.models.provenance import HeldOutImages
-from hvdarts.utils.draws import Purpose, permutation, uniform
+from hvdarts.utils.rng import Purpose, permutation, uniform
 
 SplitPair = tuple[ImageSource, ImageSource]  # The remaining images, and the held-out images.
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from hvdarts.loaders.files.source import Dataset, ImageSource, NameList, is_number
 from hvdarts.loaders.labels.class_lists import read_class_list
+from hvdarts.loaders.sets.hashing import hash_names
 from hvdarts.loaders.sets.held_out import indices_by_class
-from hvdarts.loaders.sets.marks import hash_names
 from hvdarts.models.errors import WarningText
-from hvdarts.utils.draws import Purpose, permutation
 from hvdarts.utils.errors import UsageError, join_first
+from hvdarts.utils.rng import Purpose, permutation
 
 
 def choose_classes(wanted: str, source: ImageSource) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.models.timm_models import timm_preprocessing
 

@@ -22,7 +22,7 @@ from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.networks import Network
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.ops.user_file import read_operations
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 

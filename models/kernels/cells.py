@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hvdarts.models.cell import Cell
 from hvdarts.models.kernels.arena import FusedPass
-from hvdarts.models.kernels.dense_maps import concatenate
+from hvdarts.models.kernels.channels_last import concatenate
 from hvdarts.models.kernels.edges import FusedEdge, PointwiseEdge, TorchEdge, fused_edge
 from hvdarts.models.kernels.launching import FeatureMap
 from hvdarts.models.kernels.terms import Backward, NodeTerm, add_gradients, add_terms, sum_terms

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hvdarts.models.kernels.dense_maps import to_channels_last
+from hvdarts.models.kernels.channels_last import to_channels_last
 
 # oneDNN's fast path for a depthwise weight gradient needs an undilated kernel at most this wide.
 MAX_KERNEL_COLUMNS = 3

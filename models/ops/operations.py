@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hvdarts.models.kernels.channels_last import average_pool, concatenate, even_and_odd_pixels
 from hvdarts.models.kernels.convolutions import Depthwise, Pointwise
-from hvdarts.models.kernels.dense_maps import average_pool, concatenate, even_and_odd_pixels
 
 # Makes an operation's module from its channels, stride and BatchNorm's `affine`. Builders are
 # module-level functions, never lambdas, so that whatever holds one can be pickled.

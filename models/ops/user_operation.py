@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
-from hvdarts.models.kernels.dense_maps import to_channels_last
+from hvdarts.models.kernels.channels_last import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS, Operation, UserDefinedForm
 
 

@@ -19,7 +19,7 @@ from hvdarts.nas.spaces.rules import (
     split_by_node,
 )
 from hvdarts.nas.supernet.spec import SupernetSpec
-from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.rng import Purpose, derive_seed
 
 PADDING_ALPHA = (
     -1e4

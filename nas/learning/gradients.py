@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hvdarts.nas.learning.passes import GradientTarget
+from hvdarts.nas.learning.backward import GradientTarget
 
 FINITE_DIFFERENCE_RADIUS = (
     0.01  # How far the finite difference moves the weights: ε‖v‖ in the DARTS paper.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.nas.method import Method, Stage
+from hvdarts.nas.method_loading import find_method_class, line_suffix
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.own_method import find_method_class, line_suffix
 from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runtime.exits import SharedError, explain_error
 

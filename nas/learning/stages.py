@@ -10,19 +10,19 @@ from torch import Tensor
 
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.hooks import HookRunner
-from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.method import Progress
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
 from hvdarts.nas.spaces.rules import mask_unkeepable, top_k_mask
 from hvdarts.nas.spaces.space import SearchSpace
-from hvdarts.nas.supernet.carrying import inherit_weights
+from hvdarts.nas.supernet.inheritance import inherit_weights
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import TrainingState
-from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.rng import Purpose, derive_seed
 
 
 def tensor_shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

@@ -12,7 +12,7 @@ from hvdarts.nas.options import ResolvedSearch
 from hvdarts.runtime.machine import Machine
 from hvdarts.training.data import DeviceBatch, TrainingData
 from hvdarts.training.task import StepContext
-from hvdarts.utils.draws import Purpose, derive_seed
+from hvdarts.utils.rng import Purpose, derive_seed
 
 
 class BatchStreams:

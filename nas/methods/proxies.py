@@ -13,13 +13,13 @@ from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL, BatchMaker, BatchRequest
 from hvdarts.loaders.files.source import ImageSource
-from hvdarts.loaders.sets.marks import hash_contents, known_hashes
+from hvdarts.loaders.sets.hashing import hash_contents, known_hashes
 from hvdarts.models.cell import Cell
 from hvdarts.models.networks import Network
 from hvdarts.models.provenance import UsedImages
 from hvdarts.models.skeleton import ResidualBlock
 from hvdarts.runtime.machine import exact_fp32
-from hvdarts.utils.draws import Purpose, permutation
+from hvdarts.utils.rng import Purpose, permutation
 
 PROXY_BATCH_SIZE = 128
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hvdarts.models.genotype.wiring import Cells, Edge, nb201_cells, pruned_wiring
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.nas.spaces.space import NONE, SKIP, SearchSpace
-from hvdarts.utils.draws import uniform
+from hvdarts.utils.rng import uniform
 
 DeriveRule = Callable[[Tensor], Tensor]  # Maps scores to a mask of the candidates that are kept.
 

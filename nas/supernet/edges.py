@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hvdarts.models.kernels.channels_last import concatenate, to_channels_last
 from hvdarts.models.kernels.convolutions import pointwise
-from hvdarts.models.kernels.dense_maps import concatenate, to_channels_last
 from hvdarts.models.ops.operations import Operation, SeparableForm
 from hvdarts.models.skeleton import halve_side
 from hvdarts.nas.supernet.joined import JoinedSeparable

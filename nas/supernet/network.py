@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hvdarts.models.kernels.dense_maps import concatenate
+from hvdarts.models.kernels.channels_last import concatenate
 from hvdarts.models.networks import move_to_device
 from hvdarts.models.ops.operations import (
     OPERATIONS,

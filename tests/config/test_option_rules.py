@@ -9,7 +9,7 @@ from hvdarts.nas.options import ResolvedSearch
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.options import option, options_with
-from tests.config.test_what_was_meant import resumed
+from tests.config.test_notices_and_defaults import resumed
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from hvdarts.models.build import build_network
 from hvdarts.models.cost import measure_cost, parse_budget
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.fresh import network_spec
+from hvdarts.training.start.new_run import network_spec
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import OptionParser, extract_options, to_toml
 from tests.support import ROOT

@@ -12,7 +12,7 @@ from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettin
 from hvdarts.exchange.sync import AllReduce
 from hvdarts.exchange.world import World
 from tests.exchange.toys import small_network
-from tests.ranks.watching import frozen_batch_norm
+from tests.ranks.patches import frozen_batch_norm
 from tests.support import (
     LAUNCHERS,
     ROOT,

@@ -22,7 +22,7 @@ from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL, BatchMaker, BatchRequest
 from hvdarts.loaders.files import decode
 from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList
-from hvdarts.utils.draws import Purpose, uniform
+from hvdarts.utils.rng import Purpose, uniform
 from tests.support import SHARED, needs_shared
 
 CPU, JITTER = torch.device("cpu"), (0.4, 0.4, 0.4, 0.2)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdarts.loaders.files import stamps
+from hvdarts.loaders.files import stat_signatures
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.listing import list_folder
 from hvdarts.loaders.sets.layouts.webdataset import list_shard
@@ -52,11 +52,11 @@ def bucket(monkeypatch):
     Path("mounts").write_text(
         f"51 2 {os.major(device)}:{os.minor(device)} / /mnt rw shared:1 - fuse.gcsfuse bucket rw\n"
     )
-    monkeypatch.setattr(stamps, "MOUNTS", Path("mounts"))
+    monkeypatch.setattr(stat_signatures, "MOUNTS", Path("mounts"))
     monkeypatch.setattr(Path, "stat", lambda path, **k: first.setdefault(path, real(path, **k)))
-    stamps._unreliable_devices.cache_clear()
+    stat_signatures._unreliable_devices.cache_clear()
     yield
-    stamps._unreliable_devices.cache_clear()
+    stat_signatures._unreliable_devices.cache_clear()
 
 
 def test_changed_folder_is_listed_again_although_its_mtime_was_restored():

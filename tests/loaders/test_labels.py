@@ -12,7 +12,7 @@ from hvdarts.config.options import DataOptions
 from hvdarts.loaders.labels import overlap
 from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths, _find_splits
+from hvdarts.loaders.sets.detection import DataPaths, _find_splits
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import read_toml
 from hvdarts.utils.text import encoded_as, read_text

@@ -14,11 +14,11 @@ from PIL import Image
 from hvdarts import train
 from hvdarts.loaders.files import decode, listing
 from hvdarts.loaders.labels.tables import read_labelled_list, read_table
+from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.loaders.sets.layouts import parquet
-from hvdarts.loaders.sets.record import record_dataset
-from hvdarts.loaders.sets.scored import open_split
+from hvdarts.loaders.sets.scoring_splits import open_split
 from hvdarts.models.provenance import Provenance
 from hvdarts.tools import pack
 from hvdarts.utils.errors import UsageError
@@ -188,7 +188,7 @@ def test_large_parquet_files_are_refused_until_packed(monkeypatch, capsys):
 def test_heic_images_without_the_plug_in_are_refused_with_their_count(monkeypatch):
     layouts.folders(Path("set"))
     write_file(Path("set/train", WNIDS[0], "a.HEIC"), "")
-    monkeypatch.setattr("hvdarts.loaders.sets.finding.readable_formats", lambda: ("JPEG",))
+    monkeypatch.setattr("hvdarts.loaders.sets.detection.readable_formats", lambda: ("JPEG",))
     with pytest.raises(UsageError, match=r"1 HEIC images.*extra heic.*pillow-heif"):
         open_data(data="set")
 

@@ -19,8 +19,8 @@ from hvdarts.loaders.labels.class_lists import read_class_list
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.loaders.sets.subsets import choose_classes, select_fraction
 from hvdarts.models.files.class_names import imagenet_names
-from hvdarts.utils.draws import Purpose, derive_seed
 from hvdarts.utils.errors import UsageError
+from hvdarts.utils.rng import Purpose, derive_seed
 
 COUNTS = st.lists(st.integers(0, 30), min_size=2, max_size=7).filter(lambda sizes: sum(sizes) >= 8)
 

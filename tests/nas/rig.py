@@ -12,14 +12,14 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.base import ControlFlags
 from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
-from hvdarts.models.kernels.dense_maps import to_channels_last
+from hvdarts.models.kernels.channels_last import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS, Operation
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.deriving import CellDeriver
+from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.architecture import Architecture
+from hvdarts.nas.learning.evaluator import HeldOutEvaluator
 from hvdarts.nas.learning.hooks import HookRunner
-from hvdarts.nas.learning.judge import HeldOutEvaluator
-from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.learning.stages import SearchStages
 from hvdarts.nas.method import Progress
 from hvdarts.nas.options import SearchOptions

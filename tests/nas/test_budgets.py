@@ -17,7 +17,7 @@ from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.deriving import CellDeriver
-from hvdarts.nas.final import build_budget
+from hvdarts.nas.final_network import build_budget
 from hvdarts.nas.learning.stages import prune_space_within_budget
 from hvdarts.nas.spaces import budget as budgets
 from hvdarts.nas.spaces.rules import count_skips, darts_rule, random_scores

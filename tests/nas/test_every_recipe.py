@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from hvdarts import search
-from hvdarts.loaders.sets.finding import SAMPLE_DATA
+from hvdarts.loaders.sets.detection import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.nas.learning.judge import HeldOutEvaluator
+from hvdarts.nas.learning.evaluator import HeldOutEvaluator
 from hvdarts.nas.methods import TRAINING_FREE_METHODS
 from hvdarts.nas.recipes import RECIPES
 from hvdarts.runtime.stopping import StopRequests

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hvdarts.nas.learning.backward import GradientTarget
 from hvdarts.nas.learning.gradients import FlatGradients, VirtualStep, first_order, second_order
-from hvdarts.nas.learning.passes import GradientTarget
 from tests.nas import golden
 from tests.nas.rig import SMALL, Rig
 

@@ -14,7 +14,7 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.config.resuming import FirstLaunch, resumed_options
 from hvdarts.loaders.files.source import FileStore
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import SAMPLE_DATA, DataPaths
+from hvdarts.loaders.sets.detection import SAMPLE_DATA, DataPaths
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.results import closing_lines

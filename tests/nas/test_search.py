@@ -16,7 +16,7 @@ from hvdarts import infer, search, train
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.loaders.files.source import FileStore
-from hvdarts.loaders.sets.finding import SAMPLE_DATA
+from hvdarts.loaders.sets.detection import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.training.data import TrainingData

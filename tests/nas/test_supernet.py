@@ -12,14 +12,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.wiring import nb201_cells
-from hvdarts.models.kernels.dense_maps import to_channels_last
+from hvdarts.models.kernels.channels_last import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.learning.passes import GradientTarget, forward_backward
+from hvdarts.nas.learning.backward import GradientTarget, forward_backward
 from hvdarts.nas.learning.stages import prune_space
 from hvdarts.nas.spaces.rules import darts_rule, random_scores
 from hvdarts.nas.spaces.space import SearchSpace
-from hvdarts.nas.supernet.carrying import inherit_weights
+from hvdarts.nas.supernet.inheritance import inherit_weights
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.nas.supernet.spec import SupernetSpec
 from tests.nas import golden

@@ -27,7 +27,7 @@ from hvdarts.runtime import exits
 from hvdarts.training.data import TrainingData
 from hvdarts.training.fusing import choice
 from hvdarts.utils.files import write_atomically
-from tests.ranks.watching import IS_LAST, RANK, before_each_micro_batch, frozen_batch_norm
+from tests.ranks.patches import IS_LAST, RANK, before_each_micro_batch, frozen_batch_norm
 
 folder, rank, errors = Path(sys.argv[1]), RANK, []
 real_gpu_of = choice.describe_gpu

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from hvdarts import train
 from hvdarts.training.data import TrainingData
 from hvdarts.training.trainer import Trainer
-from tests.ranks.watching import RANK, before_each_micro_batch
+from tests.ranks.patches import RANK, before_each_micro_batch
 
 real_enter = Trainer.__enter__
 

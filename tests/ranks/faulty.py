@@ -19,7 +19,7 @@ from hvdarts.exchange.joining import join_world
 from hvdarts.inference import evaluation
 from hvdarts.runfolder import rotation
 from hvdarts.training.data import TrainingData
-from tests.ranks.watching import IS_LAST, RANK, before_each_micro_batch
+from tests.ranks.patches import IS_LAST, RANK, before_each_micro_batch
 
 fault, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 count = itertools.count(1)

@@ -17,8 +17,8 @@ from hvdarts.exchange.sync import AllReduce
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.gradients import FlatGradients
-from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.method import Progress
 from tests.nas.rig import SMALL, stages_of
 

@@ -9,7 +9,7 @@ from hvdarts import train
 from hvdarts.models import cell
 from hvdarts.models.build import spec_with_every_operation
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.models.kernels import dense_maps as layout
+from hvdarts.models.kernels import channels_last as layout
 from hvdarts.models.ops import operations
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime import machine

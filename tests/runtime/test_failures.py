@@ -19,7 +19,7 @@ from hvdarts.runtime.machine import Machine
 from hvdarts.training import meter
 from hvdarts.training.data import TrainingData
 from hvdarts.utils.errors import UsageError
-from tests.ranks.watching import before_each_micro_batch
+from tests.ranks.patches import before_each_micro_batch
 from tests.runtime.test_interruptions import FAULTY, assert_all_exited
 from tests.support import (
     LAUNCHERS,

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from hvdarts import cli
 from hvdarts.config.options import TrainOptions
-from hvdarts.loaders.sets.finding import SAMPLE_DATA
+from hvdarts.loaders.sets.detection import SAMPLE_DATA
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.runtime.job_report import record_state, record_warning
 from hvdarts.tools.study import command, launching

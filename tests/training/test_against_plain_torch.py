@@ -13,7 +13,7 @@ from hvdarts.models.build import initial_network
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.progress import EpochTotals, RunProgress
 from hvdarts.training.data import TrainingData
-from tests.ranks.watching import before_each_micro_batch
+from tests.ranks.patches import before_each_micro_batch
 from tests.support import TINY, checkpoint, read_jsonl, train_in_process, write_photos
 
 

@@ -21,7 +21,7 @@ from hvdarts.loaders.batches.mixing import mix_batch
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
-from hvdarts.models.kernels.dense_maps import _AveragePool
+from hvdarts.models.kernels.channels_last import _AveragePool
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.checks import check_nccl

@@ -26,8 +26,8 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.optimizer import distributed_optimizer
-from hvdarts.training.start.opening import TaskSetup
 from hvdarts.training.start.prepare import prepare_launch
+from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.training.weights import WeightState
 from hvdarts.utils.options import extract_options
 from tests.loaders.test_layouts import Exploit

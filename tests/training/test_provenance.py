@@ -17,11 +17,11 @@ from PIL import Image
 
 from hvdarts import infer, search, train
 from hvdarts.inference.evaluation import Evaluator
-from hvdarts.loaders.sets import marks, unseen
+from hvdarts.loaders.sets import hashing, leakage
+from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths
-from hvdarts.loaders.sets.record import record_dataset
-from hvdarts.loaders.sets.scored import open_split
+from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.loaders.sets.scoring_splits import open_split
 from hvdarts.models.provenance import Provenance
 from hvdarts.tools import check, describe, export, pack, report
 from hvdarts.training.data import TrainingData
@@ -191,7 +191,7 @@ def test_holding_out_an_image_does_not_depend_on_the_other_images():
 
 
 def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
-    for module in (marks, unseen):
+    for module in (hashing, leakage):
         monkeypatch.setattr(module, "MAX_FULLY_HASHED", 10)
         monkeypatch.setattr(module, "SAMPLE_ONE_IN", 4)
     write_class_folders("d/train", 40), write_class_folders("d/val", 20, 1)

@@ -16,8 +16,8 @@ from hvdarts.loaders.batches.sampler import EpochSampler
 from hvdarts.runfolder.checkpoint import TrainingState
 from hvdarts.runtime.stopping import SIGNALS
 from hvdarts.runtime.watchdog import Watchdog
-from hvdarts.training.start.opening import TaskSetup
 from hvdarts.training.start.prepare import prepare_launch
+from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.training.task import StepResult, Task
 from hvdarts.training.trainer import Trainer
 from tests.support import assert_same_run, checkpoint, status

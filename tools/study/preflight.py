@@ -12,17 +12,17 @@ from hvdarts.config.request import Overrides, RunRequest, read_request
 from hvdarts.config.resolve import resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
-from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.exporting import require_onnx
 from hvdarts.models.provenance import Provenance, UsedImages
-from hvdarts.nas.control import RandomSearch
-from hvdarts.nas.final import SIZE_OPTIONS, build_budget, recipe_for_small_images
+from hvdarts.nas.final_network import SIZE_OPTIONS, build_budget, recipe_for_small_images
+from hvdarts.nas.method_loading import find_method_class
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
-from hvdarts.nas.opening import SearchSetup
 from hvdarts.nas.options import ResolvedSearch, SearchOptions, options_ignored_by
-from hvdarts.nas.own_method import find_method_class
+from hvdarts.nas.random_search import RandomSearch
 from hvdarts.nas.spaces.rules import cells_from_mask, darts_rule, random_scores
+from hvdarts.nas.task_setup import SearchSetup
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
@@ -31,8 +31,8 @@ from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyRun, settings_for_seed
 from hvdarts.tools.study.rows import COMMANDS, StudyRow
 from hvdarts.training.data import require_valid_global_batch
-from hvdarts.training.start.opening import TaskSetup
-from hvdarts.training.start.settle import resolve_run
+from hvdarts.training.start.resolve_run import resolve_run
+from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import OptionParser
 

@@ -12,8 +12,8 @@ from hvdarts.tools.study.jobs import StudyJob
 from hvdarts.tools.study.launching import parse_launcher
 from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.plan import StudyPlan, make_plan
+from hvdarts.tools.study.runner import JobRunner, StudyStopped, study_lock
 from hvdarts.tools.study.tables import RESULT_FILES, require_outputs, write_tables
-from hvdarts.tools.study.working import JobRunner, StudyStopped, study_lock
 from hvdarts.utils.errors import UsageError
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from hvdarts.runfolder.ownership import check_output_path
 from hvdarts.tools.comparison.columns import LATENCY
 from hvdarts.tools.comparison.control import is_tested
-from hvdarts.tools.comparison.forms import to_csv, to_latex, to_text
+from hvdarts.tools.comparison.formats import to_csv, to_latex, to_text
 from hvdarts.tools.comparison.groups import group_seeds
 from hvdarts.tools.comparison.page import to_html
 from hvdarts.tools.comparison.recognition import REPORT

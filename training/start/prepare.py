@@ -15,16 +15,16 @@ from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.checks import check_operations, check_ranks
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine, configure_machine
+from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import open_shared_dataset
-from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import KernelChoice, choose_kernels
 from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.earlier import choose_run_folder, find_resume_checkpoint
-from hvdarts.training.start.opening import StartingPoint, TaskSetup
-from hvdarts.training.start.settle import resolve_run
+from hvdarts.training.start.recovery import choose_run_folder, find_resume_checkpoint
+from hvdarts.training.start.resolve_run import resolve_run
+from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.training.summary import startup_warnings
 from hvdarts.utils.options import extract_options
 

@@ -17,7 +17,7 @@ from hvdarts.loaders.files.listing import (
 )
 from hvdarts.loaders.files.source import FileStore, ImageSource, NameList, sort_classes
 from hvdarts.loaders.labels.flat_folder import find_label_file, label_flat_images
-from hvdarts.loaders.labels.named_images import find_table, read_required_table, source_from_table
+from hvdarts.loaders.labels.listed_images import find_table, read_required_table, source_from_table
 from hvdarts.loaders.labels.spellings import appearance_key, merge_look_alikes, normalise_name
 from hvdarts.loaders.labels.tables import is_label_table, line_error
 from hvdarts.loaders.sets.layouts.base import (

@@ -14,7 +14,7 @@ import numpy as np
 from hvdarts.loaders.files.listing import decode_names
 from hvdarts.loaders.files.source import FileStore, ImageSource, is_number, source_from_labels
 from hvdarts.loaders.labels.classes import numbered_classes
-from hvdarts.loaders.labels.named_images import locate_images
+from hvdarts.loaders.labels.listed_images import locate_images
 from hvdarts.loaders.labels.overlap import ListedSplit, with_overlap_check
 from hvdarts.loaders.labels.spellings import merge_look_alikes
 from hvdarts.loaders.labels.tables import (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvdarts.loaders.files.listing import has_images, subfolders
 from hvdarts.loaders.files.source import ImageSource
-from hvdarts.loaders.labels.named_images import (
+from hvdarts.loaders.labels.listed_images import (
     FOLDER_TABLES,
     find_table,
     prediction_folders,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hvdarts.inference.evaluation import AfterRound
+from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.hooks import ScoringInterrupted
-from hvdarts.nas.learning.learner import Architect
 from hvdarts.nas.method import SupernetEvaluator
 from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runtime.precision import autocast

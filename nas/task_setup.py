@@ -22,18 +22,18 @@ from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
 from hvdarts.models.provenance import HELD_OUT, UsedImages, hash_strings
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.continuing import inherit_options, start_from_search
 from hvdarts.nas.deriving import check_max_skips
-from hvdarts.nas.final import build_budget
+from hvdarts.nas.final_network import build_budget
 from hvdarts.nas.learning.stages import SearchStages
+from hvdarts.nas.method_loading import import_method_file
 from hvdarts.nas.methods import TRAINING_FREE_METHODS, USER_METHOD
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.own_method import import_method_file
 from hvdarts.nas.supernet.network import Supernet
+from hvdarts.nas.warm_start import inherit_options, start_from_search
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
-from hvdarts.training.start.fresh import assemble_experiment
-from hvdarts.training.start.opening import StartingPoint, TaskSetup
+from hvdarts.training.start.new_run import assemble_experiment
+from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError
 
 

@@ -12,7 +12,7 @@ from timm.data import ImageNetInfo
 from hvdarts import infer
 from hvdarts.loaders.files.source import FileStore, ImageSource, NameList, source_from_labels
 from hvdarts.loaders.labels.classes import are_same_classes, is_imagenet, match_classes
-from hvdarts.loaders.labels.outputs import match_outputs
+from hvdarts.loaders.labels.output_mapping import match_outputs
 from hvdarts.loaders.labels.wnids import WNIDS
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch

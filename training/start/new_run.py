@@ -10,7 +10,7 @@ from hvdarts.config.resolve import resolve
 from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.record import record_dataset
+from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.models.build import build_network, check_user_operations
 from hvdarts.models.cost import NetworkCost, max_width_for_budget, measure_cost
 from hvdarts.models.genotype.arch import ResolvedArch, resolve_arch

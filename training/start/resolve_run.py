@@ -11,7 +11,7 @@ from hvdarts.config.resolve import check_exchange
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.stale import describe_staleness
+from hvdarts.loaders.sets.stale_packs import describe_staleness
 from hvdarts.models.errors import WarningText
 from hvdarts.runfolder.checkpoint import RunIdentity
 from hvdarts.runfolder.rotation import (
@@ -21,8 +21,8 @@ from hvdarts.runfolder.rotation import (
     find_best_checkpoint,
 )
 from hvdarts.runtime.precision import choose_precision
-from hvdarts.training.start.opening import StartingPoint, TaskSetup
-from hvdarts.training.start.resumed import option_change_events, resume_run
+from hvdarts.training.start.resume import option_change_events, resume_run
+from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 

@@ -11,7 +11,7 @@ from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.ownership import require_no_user_files
 from hvdarts.runfolder.rotation import LATEST, RecoveredCheckpoint, find_latest_checkpoint
-from hvdarts.training.start.opening import TaskSetup
+from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.utils.errors import UsageError
 
 

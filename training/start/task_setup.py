@@ -12,9 +12,9 @@ from hvdarts.config.notices import notices
 from hvdarts.config.options import CellOptions, ResolvedOptions
 from hvdarts.config.request import RunRequest
 from hvdarts.config.resuming import settings_mismatch
-from hvdarts.inference.trained import TrainedModel, read_trained_model
+from hvdarts.inference.trained_model import TrainedModel, read_trained_model
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.labels.outputs import match_outputs
+from hvdarts.loaders.labels.output_mapping import match_outputs
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.build import build_network
 from hvdarts.models.files.loading import attach_operations, read_checkpoint
@@ -25,8 +25,12 @@ from hvdarts.models.provenance import HELD_OUT, UsedImages
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.models.timm_models import fetch_pretrained_weights, timm_preprocessing
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
-from hvdarts.training.start.advice import first_run_advice
-from hvdarts.training.start.finetuned import (
+from hvdarts.training.start.external_run import (
+    convert_checkpoint,
+    network_overrides,
+    require_matching_network,
+)
+from hvdarts.training.start.fine_tuning import (
     inherit_provenance,
     inherited_options,
     require_not_from_imagenet,
@@ -34,12 +38,8 @@ from hvdarts.training.start.finetuned import (
     weights_hash,
     with_source_crop,
 )
-from hvdarts.training.start.foreign import (
-    convert_checkpoint,
-    network_overrides,
-    require_matching_network,
-)
-from hvdarts.training.start.fresh import new_experiment, paper_recipe_for
+from hvdarts.training.start.first_run_advice import first_run_advice
+from hvdarts.training.start.new_run import new_experiment, paper_recipe_for
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 

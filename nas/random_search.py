@@ -17,8 +17,8 @@ from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.record import record_dataset
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
@@ -28,22 +28,22 @@ from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas import results
 from hvdarts.nas.deriving import CellDeriver, check_max_skips
-from hvdarts.nas.final import build_budget
+from hvdarts.nas.final_network import build_budget
 from hvdarts.nas.methods.proxies import PROXIES, sample_proxy_batch
-from hvdarts.nas.opening import SearchSetup, network_spec
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import darts_rule, random_scores
 from hvdarts.nas.supernet.spec import SupernetSpec
+from hvdarts.nas.task_setup import SearchSetup, network_spec
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import mark_files_changed
 from hvdarts.runtime.machine import configure_machine
+from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import data_paths, dataset_traits, open_shared_dataset
-from hvdarts.runtime.together import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.watchdog import Watchdog
-from hvdarts.training.start.earlier import choose_run_folder, find_resume_checkpoint
-from hvdarts.training.start.fresh import preprocessing_for
+from hvdarts.training.start.new_run import preprocessing_for
+from hvdarts.training.start.recovery import choose_run_folder, find_resume_checkpoint
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 

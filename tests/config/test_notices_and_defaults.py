@@ -19,7 +19,7 @@ from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettin
 from hvdarts.inference.evaluation import score_warning
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.fresh import network_spec, paper_recipe_for
+from hvdarts.training.start.new_run import network_spec, paper_recipe_for
 from hvdarts.utils.options import OptionParser, extract_options
 from tests.config.test_options import learning_rate, options_for
 from tests.support import TINY, error_message_of, train_in_process

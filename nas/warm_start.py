@@ -14,7 +14,7 @@ from hvdarts.nas.results import has_finite_loss, settings_hash
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.runfolder.rotation import RecoveredCheckpoint, find_latest_checkpoint
-from hvdarts.training.start.opening import StartingPoint
+from hvdarts.training.start.task_setup import StartingPoint
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Trait
 from hvdarts.utils.options import options_with

@@ -12,21 +12,21 @@ from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
 from hvdarts.loaders.labels.classes import are_all_numbers, match_classes
 from hvdarts.loaders.sets.datasets import reproduce_splits, split_changed_data, split_dataset
-from hvdarts.loaders.sets.finding import (
+from hvdarts.loaders.sets.detection import (
     DataPaths,
     open_layout,
     read_training_split,
     require_decoders,
 )
+from hvdarts.loaders.sets.hashing import with_content_hashes
 from hvdarts.loaders.sets.held_out import find_held_out, hold_out_by_name, split_by_mask
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
-from hvdarts.loaders.sets.marks import with_content_hashes
-from hvdarts.loaders.sets.subsets import select_classes
-from hvdarts.loaders.sets.unseen import (
+from hvdarts.loaders.sets.leakage import (
     legacy_safe_pack_validation,
     remove_leaked,
     require_not_legacy_data,
 )
+from hvdarts.loaders.sets.subsets import select_classes
 from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Provenance
 from hvdarts.utils.errors import UsageError, first_line

@@ -10,13 +10,13 @@ from hvdarts.config.resuming import resumed_options, settings_mismatch
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import check_resume, method_flags
 from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.data_provenance import describe_data_change, record_dataset
 from hvdarts.loaders.sets.datasets import small_image_size
-from hvdarts.loaders.sets.record import describe_data_change, record_dataset
 from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
-from hvdarts.training.start.opening import StartingPoint, TaskSetup
+from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.options import extract_options
 

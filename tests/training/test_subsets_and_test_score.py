@@ -13,7 +13,7 @@ from torchvision import datasets, transforms
 from hvdarts import infer, train
 from hvdarts.inference.scoring import score_split
 from hvdarts.loaders.sets.datasets import open_dataset
-from hvdarts.loaders.sets.finding import DataPaths
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.models import load_network
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.tools import check, pack

@@ -13,8 +13,7 @@ import numpy as np
 
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
-from hvdarts.loaders.sets.held_out import SplitPair, hold_out_by_rank, split_by_mask
-from hvdarts.loaders.sets.marks import (
+from hvdarts.loaders.sets.hashing import (
     MAX_FULLY_HASHED,
     SAMPLE_ONE_IN,
     hash_names,
@@ -22,6 +21,7 @@ from hvdarts.loaders.sets.marks import (
     sample_indices,
     with_content_hashes,
 )
+from hvdarts.loaders.sets.held_out import SplitPair, hold_out_by_rank, split_by_mask
 from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import (
     BY_RANK,

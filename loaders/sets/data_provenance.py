@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.marks import known_hashes
-from hvdarts.loaders.sets.unseen import is_small, used_images_of
+from hvdarts.loaders.sets.hashing import known_hashes
+from hvdarts.loaders.sets.leakage import is_small, used_images_of
 from hvdarts.models.provenance import (
     DataRecord,
     LegacySplitRecord,

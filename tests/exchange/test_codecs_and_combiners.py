@@ -14,7 +14,7 @@ from hvdarts.exchange.methods.channel import make_codec
 from hvdarts.exchange.methods.codecs import MessageContext
 from hvdarts.exchange.methods.combiners import combine_robustly, krum_scores
 from hvdarts.exchange.methods.faults import corrupt, flatten_fault
-from hvdarts.exchange.methods.hub import ServerScheduler, WorkerRequest
+from hvdarts.exchange.methods.server_scheduler import ServerScheduler, WorkerRequest
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
 from tests.exchange.toys import (

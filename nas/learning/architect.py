@@ -15,6 +15,7 @@ from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.exchange.optimizer import FlatOptimizer, LrSetting, OptimizerSettings
 from hvdarts.inference.loss import SmoothedCrossEntropy, batch_metrics
 from hvdarts.nas.learning.architecture import Architecture
+from hvdarts.nas.learning.backward import GradientTarget, forward_backward
 from hvdarts.nas.learning.gradients import (
     FlatGradients,
     GradientFn,
@@ -22,7 +23,6 @@ from hvdarts.nas.learning.gradients import (
     first_order,
     second_order,
 )
-from hvdarts.nas.learning.passes import GradientTarget, forward_backward
 from hvdarts.nas.method import Progress
 from hvdarts.nas.supernet.network import Supernet
 from hvdarts.runtime.machine import exact_fp32

@@ -14,8 +14,8 @@ import scipy.io
 from hvdarts.loaders.files import decode
 from hvdarts.loaders.files.source import FileStore
 from hvdarts.loaders.sets.datasets import SplitPlan, open_dataset, split_dataset
-from hvdarts.loaders.sets.finding import DataPaths, _find_splits
-from hvdarts.loaders.sets.scored import open_split
+from hvdarts.loaders.sets.detection import DataPaths, _find_splits
+from hvdarts.loaders.sets.scoring_splits import open_split
 from hvdarts.models.provenance import BY_RANK, DataRecord, Provenance, SplitRecord
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.parallel import forked_map

@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 
 from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.data_provenance import describe_data_change
 from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
-from hvdarts.loaders.sets.finding import DataPaths
-from hvdarts.loaders.sets.record import describe_data_change
-from hvdarts.loaders.sets.unseen import hash_dataset
+from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.loaders.sets.leakage import hash_dataset
 from hvdarts.models.provenance import DataRecord
 from hvdarts.utils.errors import UsageError
 

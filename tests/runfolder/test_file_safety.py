@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from hvdarts import infer, train
-from hvdarts.loaders.files import reading
+from hvdarts.loaders.files import retrying
 from hvdarts.loaders.files.source import FileStore
 from hvdarts.runtime.stopping import SIGNALS
 from hvdarts.training.data import TrainingData
-from tests.ranks.watching import before_each_micro_batch
+from tests.ranks.patches import before_each_micro_batch
 from tests.support import (
     FIXTURES,
     TINY,
@@ -137,8 +137,8 @@ def test_storage_outage_is_waited_for_or_stops_the_run_with_exact_resume(monkeyp
     train_in_process(*flags, "--save", "unbroken")
     with monkeypatch.context() as patch:
         before_micro_batch(patch, 3, lambda: os.rename("data", "away"))
-        patch.setattr(reading, "time", type("Clock", (), {"monotonic": float}))
-        reading.time.sleep = lambda _: os.rename("away", "data")
+        patch.setattr(retrying, "time", type("Clock", (), {"monotonic": float}))
+        retrying.time.sleep = lambda _: os.rename("away", "data")
         train_in_process(*flags, "--save", "patient")
     assert_same_run("patient", "unbroken")
 

@@ -8,17 +8,17 @@ from safetensors.torch import save
 from torch import Tensor
 
 from hvdarts.config.request import Overrides
-from hvdarts.inference.trained import TrainedModel
+from hvdarts.inference.trained_model import TrainedModel
 from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.classes import are_same_classes
 from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.models.genotype.arch import ResolvedArch
 from hvdarts.models.networks import Network
-from hvdarts.models.photos import Preprocessing
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
-from hvdarts.training.start.foreign import network_overrides
+from hvdarts.training.start.external_run import network_overrides
 from hvdarts.utils.errors import UsageError, join_first
 
 _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
