@@ -68,7 +68,8 @@ def resumed_options(
     # A command matches if it gives the stored value now, or would have at the first launch.
     fixed = options_with(cls, *UNCHANGEABLE)
     differing = [
-        f"{_flag_for(name, request)} ({format_value(value)} there, {format_value(original[name])} here)"
+        f"{_flag_for(name, request)} ({format_value(value)} there, {format_value(original[name])} "
+        "here)"
         for name, value in asdict(stored).items()
         if name in requested & fixed and value not in (current[name], original[name])
     ]

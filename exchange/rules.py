@@ -191,9 +191,9 @@ def check_resume(
     if _describe_method(stored) != _describe_method(options):
         if not (explicit_resume or options.reset_exchange_state):
             raise UsageError(
-                f"The run folder holds a run with {_describe_method(stored)}, but this job asks for "
-                f"{_describe_method(options)}. For a new run, choose another --save; to change the method "
-                "of this one, add --resume."
+                f"The run folder holds a run with {_describe_method(stored)}, but this job asks "
+                f"for {_describe_method(options)}. For a new run, choose another --save; to change "
+                "the method of this one, add --resume."
             )
         notes.append(f"Changing from {_describe_method(stored)} to {_describe_method(options)}.")
     return notes

@@ -35,8 +35,8 @@ class TrainedModel:
         settings = self.preprocessing
         assumed = (
             f"The checkpoint records no preprocessing. Using --image-size {settings.image_size} "
-            f"--mean {format_value(settings.mean)} --std {format_value(settings.std)}; pass those that it was "
-            "trained with."
+            f"--mean {format_value(settings.mean)} --std {format_value(settings.std)}; pass those "
+            "that it was trained with."
         )
         return [*self.stored.notes, assumed]
 

@@ -36,8 +36,8 @@ def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
         hint = "" if name.startswith("_") else suggestion(name, hooks)
         if hint and hint.split()[-1].rstrip("?") not in vars(user_class):
             raise UsageError(
-                f"--method {path}: {name}{line_suffix(user_class, name)} is not a hook, so it would "
-                f"never be called.{hint} If it is a helper, start its name with _."
+                f"--method {path}: {name}{line_suffix(user_class, name)} is not a hook, so it "
+                f"would never be called.{hint} If it is a helper, start its name with _."
             )
     return user_class, hashes
 

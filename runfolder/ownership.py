@@ -31,8 +31,8 @@ def require_no_user_files(folder: Path) -> None:
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
     if taken and not (folder / LOCK_FILE).exists():
         raise UsageError(
-            f"{folder} is not a run folder, and a run there would overwrite your {join_first(taken)}. "
-            "Choose another --save, such as a folder inside it."
+            f"{folder} is not a run folder, and a run there would overwrite your "
+            f"{join_first(taken)}. Choose another --save, such as a folder inside it."
         )
 
 

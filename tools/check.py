@@ -81,7 +81,8 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
         log.info(f"All-reduce: 24 MB, the size of a DARTS gradient, takes {seconds * 1000:.1f} ms")
     elif not world.launched:
         log.info(
-            f"Installed: {describe_installed_horovod()}. To test the ranks, run this under horovodrun."
+            f"Installed: {describe_installed_horovod()}. To test the ranks, run this under "
+            "horovodrun."
         )
     sizes = (world.local_size, options.batch_size, options.image_size)
     with synchronised_errors(world):

@@ -152,9 +152,9 @@ def _write(network: Network, description: str, path: Path) -> Runner:
             raise
         raise UsageError(
             f"torch cannot export the operations of --operations {operations.path} as "
-            f"{path.suffix}: {describe_error(error, Path(str(operations.path)))}. They must not branch on "
-            "a tensor's values or fix the batch size (write x.size(0), not len(x)). A .safetensors "
-            "file takes any operation."
+            f"{path.suffix}: {describe_error(error, Path(str(operations.path)))}. They must not "
+            "branch on a tensor's values or fix the batch size (write x.size(0), not len(x)). A "
+            ".safetensors file takes any operation."
         ) from None
 
 

@@ -75,7 +75,7 @@ class PackFolder:
         with (self.path / ".lock").open("ab") as lock:
             if try_lock(lock) is False:
                 raise UsageError(f"Another hvdarts pack is writing {self.path}. Wait for it.")
-            self._read_existing()  # Another process may have written a pack here since the last check.
+            self._read_existing()  # Another process may have written a pack meanwhile.
             for name in filter(_PARTIAL.fullmatch, os.listdir(self.path)):
                 (self.path / name).unlink()
             yield

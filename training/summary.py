@@ -66,7 +66,8 @@ def describe_plan(
     method = rules.method_flags(extract_options(ExchangeOptions, options))
     details = [
         f"Batch: global batch {sampler.global_batch:,} = {sampler.workers} worker(s) × "
-        f"{join_with_or(counts)} micro-batch(es) × {join_with_or(sizes)} images, {options.precision}",
+        f"{join_with_or(counts)} micro-batch(es) × {join_with_or(sizes)} images, "
+        f"{options.precision}",
         f"Learning rate: peak {options.peak_lr:g}, {options.warmup_epochs:.4g} epochs of warm-up, "
         f"{options.scheduler} decay, {options.optimizer}",
         f"Length: {options.epochs:,} epochs × {steps:,} steps = {options.epochs * steps:,} steps",

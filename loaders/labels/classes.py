@@ -124,8 +124,8 @@ def require_standard_numbering(source: ImageSource, meaning: str) -> None:
         )
     if min(map(int, source.used_classes()), default=0):
         raise UsageError(
-            f"The labels ({join_first(source.used_classes(), 3)}) are numbers with no 0, so they may "
-            f"count from 1. If they do, number them from 0 or name them; if {meaning}, pass "
+            f"The labels ({join_first(source.used_classes(), 3)}) are numbers with no 0, so they "
+            f"may count from 1. If they do, number them from 0 or name them; if {meaning}, pass "
             "--class-order number."
         )
 
@@ -192,8 +192,8 @@ def match_classes(
         if renamed:
             return renamed
     raise UsageError(
-        f"The {split} images have classes that {lacking_phrase}: {join_first(unknown)}. Classes are "
-        "matched by name, and numbers count from 0; rename or remove them."
+        f"The {split} images have classes that {lacking_phrase}: {join_first(unknown)}. Classes "
+        "are matched by name, and numbers count from 0; rename or remove them."
     )
 
 

@@ -112,8 +112,8 @@ def match_outputs(
         )
     raise UsageError(
         f"{checkpoint} has {count:,} unnamed classes, and the data has {len(source.classes):,} "
-        f"({join_first(source.classes)}). Add the missing class folders, even if empty, or name each "
-        "folder by its output, from 0."
+        f"({join_first(source.classes)}). Add the missing class folders, even if empty, or name "
+        "each folder by its output, from 0."
     )
 
 

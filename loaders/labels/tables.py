@@ -217,8 +217,8 @@ def predictions_note(path: Path) -> list[str]:
 def predictions_error(path: Path) -> UsageError:
     """Return the UsageError for an attempt to score against a table of predictions."""
     return UsageError(
-        f"{path} has the column {prediction_heading(path)}, so it {PREDICTIONS_NOTE} A score on them "
-        "would only measure agreement with that network. Give true labels with --val-dir; if "
+        f"{path} has the column {prediction_heading(path)}, so it {PREDICTIONS_NOTE} A score on "
+        "them would only measure agreement with that network. Give true labels with --val-dir; if "
         "these are true, rename that column."
     )
 

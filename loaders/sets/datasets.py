@@ -213,7 +213,8 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
     empty = sorted(set(train.classes) - set(train.used_classes()))
     if empty and not are_all_numbers(empty) and isinstance(train.store, FileStore):
         raise UsageError(
-            f"{paths} has no training images for {join_first(empty)}. Add some, or remove the class."
+            f"{paths} has no training images for {join_first(empty)}. Add some, or remove the "
+            "class."
         )
     for source in (train, val):
         require_decoders(source, paths)

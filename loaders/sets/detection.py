@@ -246,8 +246,8 @@ def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
     unused = [name for name in names if split_in_name(name) == "val"]
     if unused:
         raise UsageError(
-            f"{join_first(unused)} in {paths.data} looks like a validation split, but is not read as "
-            "one. Pass it as --val-dir; to hold out training images instead, move it away."
+            f"{join_first(unused)} in {paths.data} looks like a validation split, but is not read "
+            "as one. Pass it as --val-dir; to hold out training images instead, move it away."
         )
 
 

@@ -108,7 +108,8 @@ def remove_leaked(
     return rest.with_notes(
         WarningText(
             f"{len(copies):,} of the {description} are left out, as they or their copies trained "
-            f"this network or guided its search: {join_first(map(copies.name, range(len(copies))), 3)}."
+            "this network or guided its search: "
+            f"{join_first(map(copies.name, range(len(copies))), 3)}."
         )
     )
 

@@ -143,8 +143,8 @@ def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dic
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise ModelError(
-                f"{flag} {path} cannot be imported: {describe_error(error, file)}. Correct the file, or "
-                "install what it needs."
+                f"{flag} {path} cannot be imported: {describe_error(error, file)}. Correct the "
+                "file, or install what it needs."
             ) from None
     helper_hashes = {os.path.relpath(helper, file.parent): sha for helper, sha in helpers.items()}
     return sys.modules[name], {Path(path).name: sha256} | helper_hashes

@@ -154,7 +154,8 @@ def wrap_user_operation(name: str, make: Callable[[int, int, bool], Any], file: 
         except Exception as error:
             raise ModelError(
                 f"--operations {file}: OPS[{name!r}]({channels}, {stride}, {affine}) fails with "
-                f"{describe_error(error, file)}. It must take (C, stride, affine) and give an nn.Module."
+                f"{describe_error(error, file)}. It must take (C, stride, affine) and give an "
+                "nn.Module."
             ) from None
         vars(module).update(_edge_of_cell=(name, file, stride), _checked_inputs=set())
         return module

@@ -90,9 +90,9 @@ class Budget:
                 )
                 raise UsageError(
                     f"No cell of this space meets {flag_name(measure)} {limit:.10g} in the final "
-                    f"network ({self.network_summary}). The lowest possible limit is {lowest_limit}. "
-                    "Raise the limit, or lower --final-init-channels, --final-layers or "
-                    "--final-image-size."
+                    f"network ({self.network_summary}). The lowest possible limit is "
+                    f"{lowest_limit}. Raise the limit, or lower --final-init-channels, "
+                    "--final-layers or --final-image-size."
                 )
 
     @property

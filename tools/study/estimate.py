@@ -115,7 +115,8 @@ def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], wo
             estimates.append(estimate)
             log.info(f"  {estimate or 'unknown'}: {shlex.join(build_command(run, launcher))}")
     log.info(
-        f"Dry run; nothing was written. {len(estimates):,} run(s) are left. {_describe_total(estimates)}"
+        f"Dry run; nothing was written. {len(estimates):,} run(s) are left. "
+        f"{_describe_total(estimates)}"
     )
     if any(job.search for job in jobs):
         log.info(

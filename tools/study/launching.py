@@ -34,8 +34,8 @@ class LaunchOutcome:
     def failure(self) -> str:
         """The error that the launch reported, or a sentence which says that it reported none."""
         return self.report.error or (
-            f"it ended with exit code {self.exit_code} and reported no error. It may have been killed, "
-            "or its launcher may have failed."
+            f"it ended with exit code {self.exit_code} and reported no error. It may have been "
+            "killed, or its launcher may have failed."
         )
 
 

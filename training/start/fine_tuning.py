@@ -68,8 +68,8 @@ def require_not_from_imagenet(val: ImageSource) -> None:
     ]
     if names:
         raise UsageError(
-            f"The validation images include ImageNet's training images ({join_first(names, 2)}), which "
-            "--pretrained weights have learnt, so their score would be false. Validate on "
+            f"The validation images include ImageNet's training images ({join_first(names, 2)}), "
+            "which --pretrained weights have learnt, so their score would be false. Validate on "
             "ImageNet's own validation images, or leave out --pretrained."
         )
 

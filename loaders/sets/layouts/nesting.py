@@ -78,8 +78,9 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
     ]
     if 2 * len(suspicious) >= len(classes):
         raise UsageError(
-            f"{join_first(suspicious)} in {root} sound like splits or parts of a data set, not classes. "
-            f"If they are, give --train-dir and --val-dir, or a table of labels as --data. {hint}"
+            f"{join_first(suspicious)} in {root} sound like splits or parts of a data set, not "
+            "classes. If they are, give --train-dir and --val-dir, or a table of labels as --data. "
+            f"{hint}"
         )
 
 
@@ -121,8 +122,8 @@ def relabel_nested(
         source.names, [classes[folder] for folder in parents], source.store
     )
     note = (
-        f"The folders in {root} ({join_first(source.classes)}) only group the classes. If they are the "
-        "classes, pass --class-folders outer."
+        f"The folders in {root} ({join_first(source.classes)}) only group the classes. If they are "
+        "the classes, pass --class-folders outer."
     )
     notes = (*source.notes, note) if requested is None else source.notes
     return merge_look_alikes(relabelled, lenient).with_notes(*notes)

@@ -97,8 +97,9 @@ def _read_split(folders: list[Path], location: DataLocation, split: str) -> Imag
     class_of_folder = {str(path.relative_to(location.path)): path.name for path in inner}
     if len(set(class_of_folder.values())) < len(class_of_folder):
         raise UsageError(
-            f"{location.path} has several folders for one split: {join_first(f.name for f in folders)}. "
-            "Pick with --train-dir and --val-dir, or move their classes into one folder."
+            f"{location.path} has several folders for one split: "
+            f"{join_first(f.name for f in folders)}. Pick with --train-dir and --val-dir, or move "
+            "their classes into one folder."
         )
     return read_folders(location.path, class_of_folder, location)
 
