@@ -38,9 +38,8 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
 
     world = join_world(*watchdog.limits)
     request = run_on_rank_0(world, lambda: read_request(flags, SearchOptions))
-    if (
-        extract_options(SearchOptions, request.merged).method in TRAINING_FREE_METHODS
-    ):  # Nothing is trained.
+    # Nothing is trained.
+    if extract_options(SearchOptions, request.merged).method in TRAINING_FREE_METHODS:
         return RandomSearch(request, world, watchdog).run()
     start, dataset, folder, machine = prepare_launch(request, SearchSetup(), world, watchdog)
     with synchronised_errors(world):

@@ -41,21 +41,16 @@ def train(flags: Overrides, watchdog: Watchdog) -> None:
 
     world = join_world(*watchdog.limits)
     request = run_on_rank_0(world, lambda: read_request(flags))
-    start, dataset, folder, machine = prepare_launch(
-        request, TaskSetup(), world, watchdog
-    )  # May resume.
-    experiment, options = (
-        start.experiment,
-        extract_options(ResolvedTraining, start.experiment.options),
-    )
+    # Opens the data and the run folder, and reads the checkpoint if there is one to resume.
+    start, dataset, folder, machine = prepare_launch(request, TaskSetup(), world, watchdog)
+    experiment = start.experiment
+    options = extract_options(ResolvedTraining, start.experiment.options)
     with synchronised_errors(world):
         network = initial_network(experiment.network, options.seed, start.weights, machine.device)
         optimizer = distributed_optimizer(network, options, world)  # Averages the gradients.
         data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
-        loss, schedule = (
-            extract_options(SmoothedCrossEntropy, options),
-            extract_options(Schedule, options),
-        )
+        loss = extract_options(SmoothedCrossEntropy, options)
+        schedule = extract_options(Schedule, options)
         task = ClassificationTask(network, optimizer, data, loss, schedule, options)
     score_on_test_split = partial(score_test_split, experiment, folder, machine, world, watchdog)
 

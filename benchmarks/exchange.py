@@ -56,7 +56,7 @@ class ExchangeBenchmarkOptions:
         None, "The Fashion-MNIST folder. Default: the built-in sample.", metavar="DIR"
     )
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
-    seed: int = option(0, "The seed of every run.", least=0)
+    seed: int = option(0, "The seed of every run.", min=0)
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 

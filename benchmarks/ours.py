@@ -61,10 +61,8 @@ def make_task(
     network = initial_network(experiment.network, 0, {}, machine.device)
     optimizer = distributed_optimizer(network, options, world)
     data = TrainingData(dataset, experiment.preprocessing, options, machine, optimizer)
-    loss, schedule = (
-        extract_options(SmoothedCrossEntropy, options),
-        extract_options(Schedule, options),
-    )
+    loss = extract_options(SmoothedCrossEntropy, options)
+    schedule = extract_options(Schedule, options)
     task = ClassificationTask(network, optimizer, data, loss, schedule, options)
     task.load_state_dict(None)
     return task

@@ -92,11 +92,11 @@ class BenchmarkOptions:
     json: str | None = option(None, "Write all results here.", metavar="FILE")
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
     rounds: int = option(
-        5, "How often each contender is timed; at most 3 for multi-rank parts.", least=1
+        5, "How often each contender is timed; at most 3 for multi-rank parts.", min=1
     )
     seconds: float = option(2.0, "The minimum duration of each timing.", above=0)
     batch_size: int | None = option(
-        None, "Images per step. Default: 16 on a CPU, 128 on a GPU.", least=2
+        None, "Images per step. Default: 16 on a CPU, 128 on a GPU.", min=2
     )
     cuda: bool = option(True, "Use GPUs when there are any.")
     compile: bool = option(False, "Also measure --compile, which takes minutes.")

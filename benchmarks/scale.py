@@ -36,7 +36,7 @@ SMALL_RUN_FLAGS = [
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleOptions:
-    files: int = option(1_280_000, "Training files in the largest set.", least=20 * CLASSES)
+    files: int = option(1_280_000, "Training files in the largest set.", min=20 * CLASSES)
     json: str | None = option(None, "Write the results here.", metavar="FILE")
 
 

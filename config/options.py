@@ -70,25 +70,25 @@ class MachineOptions:
     )
     gpu: int | None = option(
         None, "The index of the GPU to use in a single-process run.",
-        Resume.PER_LAUNCH, Compare.NEVER, least=0,
+        Resume.PER_LAUNCH, Compare.NEVER, min=0,
     )  # fmt: skip
     num_workers: int | None = option(
         None, "Data loader processes for each rank. Default: the rank's share of the cores.",
-        Resume.PER_LAUNCH, Compare.NEVER, least=0, most=1024,
+        Resume.PER_LAUNCH, Compare.NEVER, min=0, max=1024,
     )  # fmt: skip
     workers: int | None = option(
         None, "Data loader processes on each machine, divided among its ranks.",
-        Resume.PER_LAUNCH, Compare.NEVER, least=0, most=4096,
+        Resume.PER_LAUNCH, Compare.NEVER, min=0, max=4096,
     )  # fmt: skip
     timeout: float = option(
         600.0,
         "Fail the job, or the trial of the fused kernels, after this many seconds without "
         "progress.",
-        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, above=0, most=1e9,
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, above=0, max=1e9,
     )  # fmt: skip
     start_timeout: float = option(
         3600.0, "As --timeout, for start-up, the first batch and waiting for the disk.",
-        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, above=0, most=1e9,
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, above=0, max=1e9,
     )  # fmt: skip
 
 
@@ -127,7 +127,7 @@ class DataOptions:
         Trait.NEEDED_AT_START, metavar="N|FILE",
     )  # fmt: skip
     train_fraction: float = option(
-        1.0, "Train on this fraction of each class.", Trait.NEEDED_AT_START, above=0, most=1
+        1.0, "Train on this fraction of each class.", Trait.NEEDED_AT_START, above=0, max=1
     )
     class_folders: str | None = option(
         None, "Which level of nested folders gives the classes; see docs/data.md.",
@@ -149,7 +149,7 @@ class DataOptions:
     )  # fmt: skip
     max_damaged: float = option(
         1.0, "Stop when more than this percentage of the images cannot be read.",
-        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, least=0, most=100,
+        Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START, min=0, max=100,
     )  # fmt: skip
 
 
@@ -169,14 +169,14 @@ class NetworkOptions:
     )  # fmt: skip
     init_channels: int = option(
         48, "Number of channels in the first cells.",
-        Trait.CELL_NETWORKS_ONLY, Trait.DEFINES_SUPERNET, least=2, most=4096,
+        Trait.CELL_NETWORKS_ONLY, Trait.DEFINES_SUPERNET, min=2, max=4096,
     )  # fmt: skip
     layers: int = option(
-        14, "Number of cells.", Trait.CELL_NETWORKS_ONLY, Trait.DEFINES_SUPERNET, least=1, most=1000
+        14, "Number of cells.", Trait.CELL_NETWORKS_ONLY, Trait.DEFINES_SUPERNET, min=1, max=1000
     )
     image_size: int | None = option(
         None, "The network's input size in pixels. Default: 224, or the size of small images.",
-        Trait.DEFINES_SUPERNET, least=28, most=4096,
+        Trait.DEFINES_SUPERNET, min=28, max=4096,
     )  # fmt: skip
 
 
@@ -240,23 +240,23 @@ class RunOptions:
     )
     seed: int = option(
         0, "Seed for the initial weights, the data order and the augmentation.",
-        Resume.FIXED, Compare.NEVER, least=0,
+        Resume.FIXED, Compare.NEVER, min=0,
     )  # fmt: skip
     epochs: int = option(
         300, "Number of epochs, including warm-up.",
-        Resume.MAY_CHANGE, Compare.BY_VALUE, Trait.SETS_OTHER_OPTIONS, least=1,
+        Resume.MAY_CHANGE, Compare.BY_VALUE, Trait.SETS_OTHER_OPTIONS, min=1,
     )  # fmt: skip
     dry_run: int | None = option(
         None,
         "Show the plan for N workers and estimate time, memory and disk, without writing "
         "anything.",
-        Resume.COMMAND_LINE_ONLY, Compare.NEVER, least=0, most=100_000, bare="0",
+        Resume.COMMAND_LINE_ONLY, Compare.NEVER, min=0, max=100_000, bare="0",
     )  # fmt: skip
     max_steps: int | None = option(
         None,
         "Validate, save and stop at this step, to try a command out. That validation counts "
         "towards the best checkpoint.",
-        Resume.PER_LAUNCH, Compare.NEVER, least=1,
+        Resume.PER_LAUNCH, Compare.NEVER, min=1,
     )  # fmt: skip
 
 
@@ -267,7 +267,7 @@ class LearningOptions:
     batch_size: int = option(
         128, "Images in one micro-batch of one worker.",
         Resume.MAY_CHANGE, Compare.BY_EFFECT, Trait.SETS_OTHER_OPTIONS,
-        section="batch and learning rate, per worker", least=2,
+        section="batch and learning rate, per worker", min=2,
     )  # fmt: skip
     learning_rate: float | None = option(
         None,
@@ -277,12 +277,12 @@ class LearningOptions:
     )  # fmt: skip
     batches_per_allreduce: int | None = option(
         None, "Micro-batches whose gradients are accumulated in each step.",
-        Trait.SETS_OTHER_OPTIONS, least=1,
+        Trait.SETS_OTHER_OPTIONS, min=1,
     )  # fmt: skip
 
     global_batch_size: int | None = option(
         None, "Images in one step, over all workers. --batch-size is then the largest micro-batch.",
-        section="batch and learning rate, global", least=2,
+        section="batch and learning rate, global", min=2,
     )  # fmt: skip
     peak_lr: float | None = option(None, "The learning rate after warm-up.", above=0)
 
@@ -294,7 +294,7 @@ class LearningOptions:
     warmup_epochs: float = option(
         0.0,
         "Epochs of learning-rate warm-up. The recipe's value is scaled if you change --epochs.",
-        least=0,
+        min=0,
     )
     warmup: str = option(
         "smooth",
@@ -305,49 +305,49 @@ class LearningOptions:
     warmup_from: float | None = option(
         None,
         "Fraction of the peak learning rate at which a smooth warm-up starts. Default: 1/workers.",
-        Trait.NOT_IN_PAPERS, least=0, most=1,
+        Trait.NOT_IN_PAPERS, min=0, max=1,
     )  # fmt: skip
     gamma: float | None = option(
         None,
         "Factor of each drop in the learning rate. Default: 0.97 for step, 0.1 for multistep.",
-        above=0, most=1,
+        above=0, max=1,
     )  # fmt: skip
-    learning_rate_min: float = option(0.0, "The learning rate at the end of the decay.", least=0)
-    decay_period: int = option(1, "Epochs between two drops of --scheduler step.", least=1)
+    learning_rate_min: float = option(0.0, "The learning rate at the end of the decay.", min=0)
+    decay_period: int = option(1, "Epochs between two drops of --scheduler step.", min=1)
     milestones: tuple[int, ...] = option(
-        (30, 60, 80), "The epochs at which --scheduler multistep drops the learning rate.", least=1
+        (30, 60, 80), "The epochs at which --scheduler multistep drops the learning rate.", min=1
     )
 
     optimizer: str = option(
         "sgd", "The optimizer of the weights.",
         section="optimizer and loss", choices=("sgd", "adam", "adamw"),
     )  # fmt: skip
-    momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", least=0, below=1)
+    momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", min=0, below=1)
     nesterov: bool = option(False, "Nesterov momentum, for SGD.")
-    weight_decay: float = option(3e-5, "Weight decay.", aliases=("wd",), least=0)
+    weight_decay: float = option(3e-5, "Weight decay.", aliases=("wd",), min=0)
     decay_norms: bool = option(True, "Apply weight decay to BatchNorm parameters and biases too.")
     grad_clip: float = option(
-        5.0, "Clip the averaged gradient to this norm; 0 turns clipping off.", least=0
+        5.0, "Clip the averaged gradient to this norm; 0 turns clipping off.", min=0
     )
     label_smooth: float = option(
         0.1, "Label smoothing: the probability mass that is spread over all classes.",
-        aliases=("label_smoothing",), least=0, below=1,
+        aliases=("label_smoothing",), min=0, below=1,
     )  # fmt: skip
 
     crop_scale: float = option(
         0.08, "Smallest fraction of the image's area in a random crop.",
-        section="augmentation", above=0, most=1,
+        section="augmentation", above=0, max=1,
     )  # fmt: skip
     pad: int = option(
         4, "Padding before the random crop of the CIFAR network.",
-        Trait.DEFINES_SUPERNET, least=0, most=64,
+        Trait.DEFINES_SUPERNET, min=0, max=64,
     )  # fmt: skip
     flip: bool | None = option(
         None, "Flip half the images horizontally. Default: on, except for idx files."
     )
     color_jitter: tuple[float, ...] = option(
         (0.4, 0.4, 0.4, 0.2), "Jitter of brightness, contrast, saturation and hue; 0 turns it off.",
-        least=0,
+        min=0,
     )  # fmt: skip
     auto_augment: str | None = option(
         None, "RandAugment, TrivialAugment, or an AutoAugment policy.",
@@ -355,10 +355,10 @@ class LearningOptions:
     )  # fmt: skip
     balance: bool = option(False, "Sample every class equally often.")
     cutout: int = option(
-        0, "Cutout: blank out a random square with this side in pixels.", least=0, bare="16"
+        0, "Cutout: blank out a random square with this side in pixels.", min=0, bare="16"
     )
-    mixup: float = option(0.0, "Mixup's alpha; 0 turns it off.", least=0, bare="0.2")
-    cutmix: float = option(0.0, "CutMix's alpha; 0 turns it off.", least=0, bare="1")
+    mixup: float = option(0.0, "Mixup's alpha; 0 turns it off.", min=0, bare="0.2")
+    cutmix: float = option(0.0, "CutMix's alpha; 0 turns it off.", min=0, bare="1")
     mean: tuple[float, ...] = option(
         (0.485, 0.456, 0.406), "Mean of red, green and blue, for normalisation.",
         Trait.DEFINES_SUPERNET,
@@ -375,24 +375,24 @@ class TechniqueOptions:
 
     freeze_epochs: int = option(
         0, "Train only the classifier for this many epochs at the start.",
-        section="training aids", least=0,
+        section="training aids", min=0,
     )  # fmt: skip
     ema: float = option(
         0.0, "Validate and save an exponential moving average of the weights, with this decay.",
-        least=0, below=1, bare="0.9998",
+        min=0, below=1, bare="0.9998",
     )  # fmt: skip
-    auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", least=0)
+    auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", min=0)
     drop_path_prob: float = option(
-        0.0, "The drop-path probability rises linearly from 0 towards this value.", least=0, below=1
+        0.0, "The drop-path probability rises linearly from 0 towards this value.", min=0, below=1
     )
     start_size: float = option(
-        1.0, "Progressive resizing: start at this fraction of --image-size.", above=0, most=1
+        1.0, "Progressive resizing: start at this fraction of --image-size.", above=0, max=1
     )
     growth_epochs: int | None = option(
         None,
         "Grow the images as in a run of this many epochs. Default: the --epochs of the first "
         "launch.",
-        Resume.INHERITED, least=1,
+        Resume.INHERITED, min=1,
     )  # fmt: skip
     schedule_version: int = option(
         2,
@@ -436,12 +436,12 @@ class OperatingOptions:
         Resume.MAY_CHANGE, Compare.NEVER, Trait.NEEDED_AT_START,
     )  # fmt: skip
     val_batch_size: int = option(
-        128, "Images in one validation batch.", Resume.MAY_CHANGE, Compare.NEVER, least=1
+        128, "Images in one validation batch.", Resume.MAY_CHANGE, Compare.NEVER, min=1
     )
 
     report_freq: int = option(
         100, "Print a progress line at least every N steps.",
-        Resume.MAY_CHANGE, Compare.NEVER, section="logging and saving", least=1,
+        Resume.MAY_CHANGE, Compare.NEVER, section="logging and saving", min=1,
     )  # fmt: skip
     log_dir: str | None = option(
         None, "The folder for TensorBoard events. Default: the run folder.",
@@ -451,18 +451,18 @@ class OperatingOptions:
         None, "Also log to Weights & Biases.", Resume.MAY_CHANGE, Compare.NEVER, metavar="PROJECT"
     )
     eval_steps: int | None = option(
-        None, "Also validate every N steps.", Resume.MAY_CHANGE, Compare.BY_VALUE, least=1
+        None, "Also validate every N steps.", Resume.MAY_CHANGE, Compare.BY_VALUE, min=1
     )
     checkpoint_steps: int | None = option(
-        None, "Also save every N steps.", Resume.MAY_CHANGE, Compare.NEVER, least=1
+        None, "Also save every N steps.", Resume.MAY_CHANGE, Compare.NEVER, min=1
     )
     checkpoint_minutes: float = option(
         15.0, "Also save every N minutes; 0 turns this off.",
-        Resume.MAY_CHANGE, Compare.NEVER, least=0,
+        Resume.MAY_CHANGE, Compare.NEVER, min=0,
     )  # fmt: skip
     keep_checkpoints: int = option(
         2, "Number of recent checkpoints to keep.",
-        Resume.MAY_CHANGE, Compare.NEVER, least=1, most=1000,
+        Resume.MAY_CHANGE, Compare.NEVER, min=1, max=1000,
     )  # fmt: skip
     checkpoint_format: str | None = option(
         None,

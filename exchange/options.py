@@ -25,11 +25,11 @@ class ExchangeOptions:
     )  # fmt: skip
     local_steps: int = option(
         4, "Steps between two exchanges of local or overlap.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=1,
     )  # fmt: skip
     compensation: tuple[str, ...] = option(
         ("0.5",), "Fraction of a worker's latest local update that overlap keeps.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, most=1, **_BY_EPOCH,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=0, max=1, **_BY_EPOCH,
     )  # fmt: skip
     adaptive_steps: bool = option(
         False, "End a round of overlap as soon as the previous exchange has finished.",
@@ -37,7 +37,7 @@ class ExchangeOptions:
     )  # fmt: skip
     pull_prob: float = option(
         0.5, "Probability that a worker of --exchange pull fetches the shared weights in a step.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, most=1,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, max=1,
     )  # fmt: skip
     consistency: str = option(
         "bsp",
@@ -47,11 +47,11 @@ class ExchangeOptions:
     )  # fmt: skip
     staleness: int = option(
         3, "Steps that ssp lets a worker run ahead of the slowest worker.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=0,
     )  # fmt: skip
     server_timeout: float = option(
         300.0, "Seconds to wait for a message to or from the parameter server.",
-        Resume.MAY_CHANGE, Compare.NEVER, above=0, most=1e6,
+        Resume.MAY_CHANGE, Compare.NEVER, above=0, max=1e6,
     )  # fmt: skip
 
     codec: str = option(
@@ -61,29 +61,29 @@ class ExchangeOptions:
     )  # fmt: skip
     topk_ratio: tuple[str, ...] = option(
         ("0.01",), "Fraction of the entries that topk sends.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, most=1, **_BY_EPOCH,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, max=1, **_BY_EPOCH,
     )  # fmt: skip
     change_threshold: tuple[str, ...] = option(
         ("2",),
         "Smallest change that --codec change sends, as a multiple of a typical entry. "
         "Experimental.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, **_BY_EPOCH,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=0, **_BY_EPOCH,
     )  # fmt: skip
     change_topk: tuple[str, ...] = option(
         (), "Send this fraction of the changes instead of using a threshold.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, most=1, **_BY_EPOCH,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, above=0, max=1, **_BY_EPOCH,
     )  # fmt: skip
     change_window: int = option(
         1, "Messages to average before looking for changes.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=1,
     )  # fmt: skip
     change_alpha: float = option(
         0.0, "Weight of the trend in unsent changes.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, most=1,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=0, max=1,
     )  # fmt: skip
     change_beta: float = option(
         0.9, "Decay of the sum of unsent changes.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0, below=1,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=0, below=1,
     )  # fmt: skip
     change_sign: int = option(
         -1, "Sign of the sum of unsent changes.",
@@ -93,10 +93,10 @@ class ExchangeOptions:
         8, "Bits for each entry of qsgd.", Resume.MAY_CHANGE, Compare.BY_EFFECT, choices=(2, 4, 8)
     )
     quant_bucket: int = option(
-        512, "Entries that share a scale in qsgd.", Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1
+        512, "Entries that share a scale in qsgd.", Resume.MAY_CHANGE, Compare.BY_EFFECT, min=1
     )
     power_rank: int = option(
-        4, "Rank of powersgd's factors.", Resume.MAY_CHANGE, Compare.BY_EFFECT, least=1
+        4, "Rank of powersgd's factors.", Resume.MAY_CHANGE, Compare.BY_EFFECT, min=1
     )
 
     combiner: str = option(
@@ -106,12 +106,12 @@ class ExchangeOptions:
     )  # fmt: skip
     tolerate: int = option(
         1, "Number of faulty workers that the combiner must tolerate.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, least=0,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, min=0,
     )  # fmt: skip
 
     faulty: int = option(
         0, "The first N workers corrupt their messages.",
-        Resume.MAY_CHANGE, Compare.BY_EFFECT, section="experiments", least=0,
+        Resume.MAY_CHANGE, Compare.BY_EFFECT, section="experiments", min=0,
     )  # fmt: skip
     fault: str = option(
         "gaussian", "How the faulty workers corrupt their messages.",

@@ -8,9 +8,8 @@ from torch.nn import functional as F
 
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 
-NetworkOutputs = tuple[
-    Tensor, Tensor | None
-]  # The main logits, and the auxiliary head's logits if any.
+# The main logits, and the auxiliary head's logits if any.
+NetworkOutputs = tuple[Tensor, Tensor | None]
 
 
 def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -29,8 +29,8 @@ class InferOnlyOptions:
     image_size: int | None = option(
         None,
         "The side of the input images in pixels. Default: the checkpoint's.",
-        least=28,
-        most=4096,
+        min=28,
+        max=4096,
     )
     mean: tuple[float, ...] = option(
         (), "The red, green and blue means for normalisation. Default: the checkpoint's."
@@ -40,7 +40,7 @@ class InferOnlyOptions:
     )
     batch_size: int | None = option(
         None, "Images per batch. Default: as in the run's validation, to repeat its score exactly.",
-        aliases=("val_batch_size",), least=1,
+        aliases=("val_batch_size",), min=1,
     )  # fmt: skip
     fold: bool | None = option(
         None,
@@ -52,7 +52,7 @@ class InferOnlyOptions:
         section="results", metavar="FILE",
     )  # fmt: skip
     split: str = option("val", "The split of --data to score.", choices=("train", "val", "test"))
-    top_k: int = option(5, "The number of labels to predict for each image.", least=1)
+    top_k: int = option(5, "The number of labels to predict for each image.", min=1)
     features: str | None = option(None, "Save each image's pooled features.", metavar="FILE.npy")
     per_class: bool = option(
         False, "Also report each class's accuracy, and the pairs of classes most often confused."

@@ -143,10 +143,8 @@ def score_split(
     """
     options, world, log, source = session.options, session.world, session.log, scored.source
     with synchronised_errors(world):
-        network, loader = (
-            session.make_network(False),
-            session.make_loader(source, wait_for_storage=True),
-        )
+        network = session.make_network(False)
+        loader = session.make_loader(source, wait_for_storage=True)
     log.notes([*source.notes, *describe_outputs(source, options.outputs == "present")])
     if options.outputs == "present":
         _mask_absent_classes(network, source, session.machine.device)

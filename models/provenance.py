@@ -75,9 +75,8 @@ class LegacySplitRecord:
     images: int = 0  # How many images it read, or 0 if that is unknown.
     fingerprint: str = ""  # The data set's fingerprint, only if the run read all of the data.
     val_fraction: float = 0.0  # Set only if it may have held images out BY_RANK.
-    held: tuple[
-        ImageHashes, ...
-    ] = ()  # Name hashes of each held-out split, in the order of splitting.
+    # Name hashes of each held-out split, in the order of splitting.
+    held: tuple[ImageHashes, ...] = ()
     packed: bool = False  # The accompanying hashes are of a pack's copies, and match only there.
 
 
@@ -89,9 +88,8 @@ class UsedImages:
     """
 
     contents: ImageHashes = field(default_factory=NO_HASHES.copy)
-    sample: ImageHashes = field(
-        default_factory=NO_HASHES.copy
-    )  # For data too large to hash in full.
+    # For data too large to hash in full.
+    sample: ImageHashes = field(default_factory=NO_HASHES.copy)
     unmarked: tuple[LegacySplitRecord, ...] = ()
 
     def __or__(self, other: "UsedImages") -> "UsedImages":
@@ -117,9 +115,8 @@ class Provenance:
 
     data: DataRecord = DataRecord()
     splits: SplitRecord = SplitRecord()
-    trained: UsedImages = (
-        UsedImages()
-    )  # Used by this run, and by the runs that it was fine-tuned from.
+    # Used by this run, and by the runs that it was fine-tuned from.
+    trained: UsedImages = UsedImages()
     searched: UsedImages = UsedImages()  # Used by the search that found the cell.
     cell: str = ""  # The cell's name and the hash of its wiring.
     # The "file" that the cell was read from, and details of its search such as recipe and seed.
@@ -167,7 +164,7 @@ class Provenance:
         """Return the warnings to show with this network's scores: search warnings and mid-run
         changes.
         """
-        return [*(f"this cell is doubtful: {doubt}" for doubt in self.doubts), *self.history]
+        return [*(f"this cell may be unreliable: {doubt}" for doubt in self.doubts), *self.history]
 
     def with_events(self, *events: str) -> Self:
         """Return a copy with `events` appended to its history, without repeats."""

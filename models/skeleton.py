@@ -89,10 +89,8 @@ class Skeleton(nn.Module):
         if cifar:
             self.stem = nn.Sequential(*_conv_bn(3, stem_width, 1))
         else:
-            first, second = (
-                _conv_bn(3, stem_width // 2, 2),
-                _conv_bn(stem_width // 2, stem_width, 2),
-            )
+            first = _conv_bn(3, stem_width // 2, 2)
+            second = _conv_bn(stem_width // 2, stem_width, 2)
             self.stem0 = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
             self.stem1 = after_relu(*_conv_bn(stem_width, stem_width, 2))
             side = halve_side(halve_side(halve_side(side)))

@@ -36,21 +36,17 @@ class LoadedSupernet(nn.Module):
         self, supernet: Supernet, architecture: Architecture, mixing: Tensor, checkpoint: Checkpoint
     ) -> None:
         super().__init__()
-        self.supernet, self._to_columns, space = (
-            supernet,
-            architecture.to_columns,
-            architecture.space,
-        )
+        self.supernet = supernet
+        self._to_columns = architecture.to_columns
+        space = architecture.space
         self.register_buffer("mixing", mixing)
         arch_state = (checkpoint.state.task or {})["architecture"]
         self.alpha: Tensor | None = arch_state.get("alpha")
         self.state = {name: value for name, value in arch_state.items() if name != "alpha"}
         self.candidates, self.edges = space.names, space.edges
         self.genotype: str | None = (checkpoint.progress.last_row or {}).get("genotype")
-        self.classes, self.preprocess = (
-            checkpoint.experiment.classes,
-            checkpoint.experiment.preprocessing,
-        )
+        self.classes = checkpoint.experiment.classes
+        self.preprocess = checkpoint.experiment.preprocessing
 
     def forward(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the logits for `images`. `weights`, in α's shape, replace the stored mixing
@@ -81,10 +77,8 @@ def _load_supernet(
     """Rebuild a search's supernet from its checkpoint, and load the stored weights into it."""
     checkpoint = read_search_checkpoint(run)
     provenance, task = checkpoint.experiment.provenance, checkpoint.state.task or {}
-    options, network = (
-        cast(ResolvedSearch, checkpoint.experiment.options),
-        checkpoint.experiment.network,
-    )
+    options = cast(ResolvedSearch, checkpoint.experiment.options)
+    network = checkpoint.experiment.network
     if network.operations:
         file = read_operations(operations)
         if not file:
@@ -100,10 +94,8 @@ def _load_supernet(
     spec = SupernetSpec.from_dict(task["supernet"]) if "supernet" in task else None
     spec = spec or SearchStages(options, network).spec(0, options.first_space)
     with torch.random.fork_rng([]):
-        hooks, known_operations = (
-            HookRunner(options, spec.space),
-            all_operations(network.operations),
-        )
+        hooks = HookRunner(options, spec.space)
+        known_operations = all_operations(network.operations)
         supernet = Supernet(spec, known_operations, lambda edges: hooks.call("adapt", edges))
         architecture = Architecture(hooks, spec)
     if tensor_shapes(supernet.state_dict()) != tensor_shapes(checkpoint.state.state_dict):

@@ -13,12 +13,13 @@ from hvdarts.nas.spaces.budget import Budget
 from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.utils.options import flag_name
 
+# A default may depend on earlier ones.
 SIZE_OPTIONS = (
     "network",
     "image_size",
     "init_channels",
     "layers",
-)  # A default may depend on earlier ones.
+)
 
 
 def _resolve_training_options(flags: Overrides, traits: DataTraits) -> Any:

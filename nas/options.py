@@ -45,7 +45,7 @@ class SpaceOptions:
         metavar="NAME",
     )
     nodes: int = option(
-        4, "Intermediate nodes in a cell.", Trait.DEFINES_SUPERNET, least=1, most=MAX_NODES
+        4, "Intermediate nodes in a cell.", Trait.DEFINES_SUPERNET, min=1, max=MAX_NODES
     )
     edges: tuple[str, ...] = option(
         (), "The candidates of each edge, if the edges differ.",
@@ -53,7 +53,7 @@ class SpaceOptions:
     )  # fmt: skip
     max_skips: int | None = option(
         None, "Allow at most this many skip connections in the normal cell.",
-        Resume.REDERIVES_CELL, Compare.BY_VALUE, least=0,
+        Resume.REDERIVES_CELL, Compare.BY_VALUE, min=0,
     )  # fmt: skip
 
 
@@ -73,7 +73,7 @@ class BudgetOptions:
         above=0, metavar="MS",
     )  # fmt: skip
     budget_weight: float = option(
-        1.0, "Weight of the penalty that steers α towards cells within the budget.", least=0
+        1.0, "Weight of the penalty that steers α towards cells within the budget.", min=0
     )
     final_network: str | None = option(
         None,
@@ -82,15 +82,15 @@ class BudgetOptions:
         choices=("imagenet", "cifar"),
     )
     final_image_size: int | None = option(
-        None, "--image-size of the final network. Default: the search's.", least=28, most=4096
+        None, "--image-size of the final network. Default: the search's.", min=28, max=4096
     )
     final_init_channels: int | None = option(
         None, "--init-channels of the final network. Default: that of its training recipe.",
-        least=2, most=4096,
+        min=2, max=4096,
     )  # fmt: skip
     final_layers: int | None = option(
         None, "--layers of the final network. Default: that of its training recipe.",
-        least=3, most=1000,
+        min=3, max=1000,
     )  # fmt: skip
 
     @property
@@ -106,16 +106,16 @@ class AlphaOptions:
         False, "Use DARTS's second-order gradient for α.", section="architecture"
     )
     arch_learning_rate: float = option(3e-4, "Adam's learning rate for α.", above=0)
-    arch_momentum: float = option(0.5, "Adam's first beta for α.", least=0, below=1)
-    arch_weight_decay: float = option(1e-3, "L2 weight decay for α.", least=0)
+    arch_momentum: float = option(0.5, "Adam's first beta for α.", min=0, below=1)
+    arch_weight_decay: float = option(1e-3, "L2 weight decay for α.", min=0)
     arch_grad_clip: float = option(
-        0.0, "Clip α's gradient to this norm; 0 turns clipping off.", least=0
+        0.0, "Clip α's gradient to this norm; 0 turns clipping off.", min=0
     )
     arch_start_epoch: int = option(
         0,
         "Train only the weights for this many epochs of each stage. The recipe's value is scaled "
         "if you change --epochs.",
-        Trait.SCALES_WITH_EPOCHS, least=0,
+        Trait.SCALES_WITH_EPOCHS, min=0,
     )  # fmt: skip
     edge_normalisation: bool = option(
         False, "Also learn a weight for each edge, as PC-DARTS does.", Trait.DEFINES_SUPERNET
@@ -158,7 +158,7 @@ class MethodOptions:
     )  # fmt: skip
     partial_channels: int = option(
         1, "Send one channel in N through the candidates, as PC-DARTS does.",
-        Trait.DEFINES_SUPERNET, least=1,
+        Trait.DEFINES_SUPERNET, min=1,
     )  # fmt: skip
 
 
@@ -184,7 +184,7 @@ class SearchOptions(
     )  # fmt: skip
     recipe_version: int | None = option(
         None, "Set by a recipe that has been revised.",
-        Resume.INHERITED, Trait.NOT_IN_PAPERS, least=2,
+        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=2,
     )  # fmt: skip
     save: str | None = option(
         None, "The run folder. Default: runs/search-RECIPE-seedN.",
@@ -209,9 +209,8 @@ class SearchOptions(
         if name.endswith(".py"):
             return overrides | {"method": USER_METHOD, "method_file": name}
         known = [*METHODS, *TRAINING_FREE_METHODS]
-        is_user_method = (
-            name == USER_METHOD and "method_file" in overrides
-        )  # As a config.toml stores it.
+        # As a config.toml stores it.
+        is_user_method = name == USER_METHOD and "method_file" in overrides
         if name not in (*known, *ALIASES) and not is_user_method:
             raise UsageError(
                 f"--method cannot be {name!r}. Give FILE.py, or choose from: {', '.join(known)}."

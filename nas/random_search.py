@@ -134,10 +134,8 @@ class RandomSearch:
             raise conflict
         if not (folder.path / GENOTYPE_FILE).exists():
             return None
-        cells, expected = (
-            read_run_cell(folder.path)[0],
-            results.identity_fields(self.options) | self.metadata,
-        )
+        cells = read_run_cell(folder.path)[0]
+        expected = results.identity_fields(self.options) | self.metadata
         stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
         if any(stored.get(key) != value for key, value in expected.items()):
             raise conflict
@@ -213,7 +211,7 @@ class RandomSearch:
         traits = dataset_traits(self.dataset) if self.dataset else _data_traits(request)
         as_searched = cast(ResolvedSearch, resolve(request, self.world.size, traits))
         lines: list[str] = [
-            WarningText(f"this cell is doubtful: {warning}.")
+            WarningText(f"this cell may be unreliable: {warning}.")
             for warning in metadata.get("doubts", ())
         ]
         lines += results.cost_lines(metadata.get("costs", {}))

@@ -99,7 +99,7 @@ def _divergence_warning(progress: RunProgress, row: MetricsRow) -> str | None:
 def search_warnings(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list[str]:
     """Return the search warnings: the reasons why the latest derived cell should not be trusted.
 
-    Each is a phrase that can follow "this cell is doubtful: ".
+    Each is a phrase that can follow "this cell may be unreliable: ".
     """
     row = progress.last_row
     if not row:
@@ -186,7 +186,8 @@ def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) ->
         "without weights"
     )
     texts = (
-        collapse if text == COLLAPSED else f"this cell is doubtful: {text}" for text in warnings
+        collapse if text == COLLAPSED else f"this cell may be unreliable: {text}"
+        for text in warnings
     )
     return [WarningText(f"{text}.{remedy}") for text in texts]
 

@@ -75,10 +75,8 @@ class SearchTask(Task):
         self.supernet, self.architecture = self.stages.build(stage, space)
         self.supernet.to_device(self.device)
         self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Weights only.
-        self.weights, self.method = (
-            WeightState(self.supernet, self.optimizer),
-            self.architecture.method,
-        )
+        self.weights = WeightState(self.supernet, self.optimizer)
+        self.method = self.architecture.method
         penalty = budget and budget.penalty(space)
         self.architect = Architect(
             self.supernet,
@@ -151,10 +149,8 @@ class SearchTask(Task):
         """Train for the rest of an epoch, and yield the result of each bilevel step."""
         self._advance_to_epoch(epoch)
         optimizer, sampler, learner = self.optimizer, self.sampler, self.architect
-        learns, decay_epochs = (
-            learner.trains_alpha_in(self._hook_progress.epoch),
-            self.stages.lr_decay_epochs(self.stage),
-        )
+        learns = learner.trains_alpha_in(self._hook_progress.epoch)
+        decay_epochs = self.stages.lr_decay_epochs(self.stage)
         schedule = replace(extract_options(Schedule, self.options), epochs=len(decay_epochs))
         self.supernet.train()
         learner.capture_graphs(self._hook_progress.epoch, self.streams.micro_batch_sizes(learns))

@@ -79,9 +79,8 @@ def _split_training_set(
     layout = f"two parts of the training images of {dataset.layout}"
     splits = Dataset(layout, weight_split, held_out, dataset.mirror, needs_pack=dataset.needs_pack)
     splits = replace(splits, val_origin=HELD_OUT, all_classes=dataset.all_classes)
-    return with_subset_fingerprint(
-        splits
-    )  # So a pack and its source folders count as one data set.
+    # So a pack and its source folders count as one data set.
+    return with_subset_fingerprint(splits)
 
 
 def _method_hashes(options: ResolvedSearch) -> dict[str, str]:
@@ -171,10 +170,8 @@ class SearchSetup(TaskSetup):
                 f"{where} was searched with the method in {name}, and hvdarts imports only files "
                 f"that the command names. Add --method {name}, with its folder."
             )
-        network, method_hashes = (
-            network_spec(request, options, stored.network.classes),
-            _method_hashes(options),
-        )
+        network = network_spec(request, options, stored.network.classes)
+        method_hashes = _method_hashes(options)
         accepted = request.merged.accept_changed_code
         flag = f"--method {options.method_file}"
         changes = check_code_change(

@@ -64,11 +64,9 @@ def start_from_search(start: StartingPoint, stages: SearchStages) -> StartingPoi
     """
     name, provenance = str(stages.options.init_from), start.experiment.provenance
     checkpoint = read_search_checkpoint(name)
-    source_provenance, weights, task = (
-        checkpoint.experiment.provenance,
-        checkpoint.state.state_dict,
-        checkpoint.state.task or {},
-    )
+    source_provenance = checkpoint.experiment.provenance
+    weights = checkpoint.state.state_dict
+    task = checkpoint.state.task or {}
     differing = {"data", "pixels", "operations"} & set(provenance.differences(source_provenance))
     if differing:
         raise UsageError(

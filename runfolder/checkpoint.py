@@ -137,9 +137,8 @@ class Checkpoint:
             run=RunIdentity(**content["run"]),
             kernels_chosen_on=content["kernels_chosen_on"],
         )
-        state = TrainingState(
-            **_select_fields(TrainingState, content)
-        )  # Fields that are None are not stored.
+        # Fields that are None are not stored.
+        state = TrainingState(**_select_fields(TrainingState, content))
         progress = RunProgress.from_dict(content["progress"])
         return cls(experiment, state, progress, content["images_per_pass"])
 

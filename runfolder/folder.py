@@ -106,9 +106,8 @@ class RunFolder:
             mode: Literal["xb", "ab"] = "xb" if self._seemed_unused else "ab"
             lock = self._lock = self._lock or (self.path / LOCK_FILE).open(mode)
         except OSError as error:
-            if self._seemed_unused and os.path.exists(
-                self.path / LOCK_FILE
-            ):  # What we read is stale.
+            # What we read is stale.
+            if self._seemed_unused and os.path.exists(self.path / LOCK_FILE):
                 self.require_idle()
                 raise UsageError(
                     f"Another job has used {self.path} while this one started. To resume its run, "

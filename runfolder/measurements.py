@@ -15,9 +15,8 @@ _PER_STEP = (
     *("step_s", "compute_s", "codec_s", "comm_s", "idle_s", "push_s", "pull_s"),
     *("bytes_sent", "bytes_received", "nonfinite"),
 )
-MeasurementSums = dict[
-    str, list[float]
-]  # For each field: its total, its count and its largest value.
+# For each field: its total, its count and its largest value.
+MeasurementSums = dict[str, list[float]]
 
 
 def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:

@@ -20,9 +20,8 @@ from hvdarts.runfolder.progress import MetricsRow, RunProgress, balanced_top1_su
 from hvdarts.runfolder.step_metrics import append_step_row
 from hvdarts.utils.files import write_atomically
 
-ResultFiles = Callable[
-    [RunProgress], dict[str, str]
-]  # Returns a task's extra files, as name to text.
+# Returns a task's extra files, as name to text.
+ResultFiles = Callable[[RunProgress], dict[str, str]]
 TEXT_FILES = {
     "learning_rate.txt": "lr",
     "train_acc.txt": "train_top1",

@@ -33,10 +33,8 @@ def _message(row: MetricsRow, options: ResolvedOptions) -> MetricsRow:
     The client uses it to skip what an earlier launch has sent.
     """
     if "epoch" in row:
-        position, metrics = (
-            2 * row["step"] + 1,
-            validation_scalars(row, options) | {"epoch": row["epoch"]},
-        )
+        position = 2 * row["step"] + 1
+        metrics = validation_scalars(row, options) | {"epoch": row["epoch"]}
     else:
         position, metrics = 2 * row["step"], step_scalars(row)
     return {"position": position, "metrics": metrics | {"step": row["step"]}}

@@ -23,8 +23,8 @@ class CheckOptions(MachineOptions, DataOptions):
     save: str = option(
         "runs", "A run folder that must be writable.", section="the job", metavar="DIR"
     )
-    batch_size: int = option(128, "Images per micro-batch, for the shared-memory check.", least=1)
-    image_size: int = option(224, "The images' side in pixels, for the same check.", least=1)
+    batch_size: int = option(128, "Images per micro-batch, for the shared-memory check.", min=1)
+    image_size: int = option(224, "The images' side in pixels, for the same check.", min=1)
     self_test: bool = option(True, "Test each kind of operation against float64.")
     precision: str = option("auto", "The precision of the self-test.", choices=PRECISIONS)
     kernels: str = option("auto", "On a GPU, auto also tries the fused kernels.", choices=KERNELS)
@@ -50,10 +50,8 @@ def check(options: CheckOptions, watchdog: Watchdog) -> int:
     from hvdarts.training.fusing.trial import KernelWorkload
 
     world = join_world(*watchdog.limits)
-    log, machine = (
-        Log(world.is_main, world.launched, has_file=False),
-        configure_machine(options, world),
-    )
+    log = Log(world.is_main, world.launched, has_file=False)
+    machine = configure_machine(options, world)
     log.info("\n".join(check_ranks(world, machine, options.allow_no_nccl)))
     for warning in machine.warnings:
         log.warn(warning)

@@ -106,9 +106,8 @@ def check_data(
     """
     paths = data_paths(options)
     paths.index().clear()
-    dataset = open_on_all_ranks(
-        world, paths, split_dataset
-    )  # A run would leave out or refuse copies.
+    # A run would leave out or refuse copies.
+    dataset = open_on_all_ranks(world, paths, split_dataset)
     require_same_data(world, paths, dataset, dataset.summary)
     log.info(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
     log.notes(dataset.notes)

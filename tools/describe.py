@@ -47,7 +47,7 @@ NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxilia
 
 @dataclass(frozen=True, kw_only=True)
 class DescribeOptions(CellOptions, NetworkOptions):
-    classes: int = option(1000, "Outputs of the classifier.", least=1, most=10**6)
+    classes: int = option(1000, "Outputs of the classifier.", min=1, max=10**6)
     output: str | None = option(None, "Draw the cells in this file.", metavar="FILE.svg")
     latency: bool = option(False, "Time one image in onnxruntime, on one core of this machine.")
     proxies: bool = option(False, "Score the untrained network by synflow, NASWOT and its size.")

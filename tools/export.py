@@ -44,7 +44,7 @@ class ExportOptions:
         None, "The network's user-defined operations.", metavar="FILE.py"
     )
     accept_changed_code: bool = option(False, "Use --operations although it has changed.")
-    image_size: int | None = option(None, "Default: the checkpoint's.", least=28, most=4096)
+    image_size: int | None = option(None, "Default: the checkpoint's.", min=28, max=4096)
     mean: tuple[float, ...] = option((), "The RGB mean for normalising. Default: the checkpoint's.")
     std: tuple[float, ...] = option((), "The RGB standard deviation, likewise.", above=0)
 

@@ -62,10 +62,8 @@ class ClassificationTask(Task):
             CudaGraphs(optimizer.world, [flat], options.cuda_graphs, self.warnings.append, purpose)
             for purpose in ("", " in validation")
         )
-        self.uses_demo_data, operations_file = (
-            not (options.data or options.train_dir),
-            options.operations,
-        )
+        self.uses_demo_data = not (options.data or options.train_dir)
+        operations_file = options.operations
         self.operations_flag = (
             f" --operations {shlex.quote(operations_file)}" if operations_file else ""
         )

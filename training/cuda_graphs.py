@@ -19,9 +19,8 @@ from hvdarts.exchange.world import World
 from hvdarts.utils.errors import first_line
 
 GraphInputs = Sequence[Tensor | None]
-GraphFunction = Callable[
-    ..., Tensor
-]  # A function to capture. It takes `GraphInputs`, images first.
+# A function to capture. It takes `GraphInputs`, images first.
+GraphFunction = Callable[..., Tensor]
 ExampleMaker = Callable[[int], GraphInputs]  # Makes random inputs of one shape from a seed.
 GraphKey = tuple[Any, ...]  # The index of a captured function, and the shapes of its inputs.
 # A replay may differ from the eager result by TOLERANCE times the result's norm, plus NOISE_FACTOR
@@ -59,9 +58,8 @@ def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
         generator.graphsafe_set_state(generator.clone_state())
         with suppress(RuntimeError):  # torch may already have done this before it failed.
             torch._C._cuda_endAllocateToPool(stream.device_index, pool)
-        if torch.__version__ < "2.14" and not _capture_has_ended(
-            graph
-        ):  # These versions leak the pool.
+        # These versions leak the pool.
+        if torch.__version__ < "2.14" and not _capture_has_ended(graph):
             with suppress(RuntimeError):
                 torch._C._cuda_releasePool(stream.device_index, pool)
         raise

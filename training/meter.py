@@ -35,11 +35,9 @@ class TrainingMeter:
         folder: RunFolder,
         options: ResolvedOptions,
     ) -> None:
-        self.optimizer, self.sampler, self.data_wait = (
-            task.optimizer,
-            task.sampler,
-            task.data_wait_seconds,
-        )
+        self.optimizer = task.optimizer
+        self.sampler = task.sampler
+        self.data_wait = task.data_wait_seconds
         self.progress, self.ledger, self.options = progress, ledger, options
         self.log, self.folder = folder.log, folder
         self.optimizer.exclude_data_wait(self.data_wait)

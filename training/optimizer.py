@@ -19,10 +19,8 @@ def distributed_optimizer(network: nn.Module, options: ResolvedOptions, world: W
     By default it uses Horovod's DistributedOptimizer, which averages the gradients, as fp16 with
     --fp16-allreduce.
     """
-    exchange, freeze_epochs = (
-        extract_options(ExchangeOptions, options),
-        extract_options(TechniqueOptions, options).freeze_epochs,
-    )
+    exchange = extract_options(ExchangeOptions, options)
+    freeze_epochs = extract_options(TechniqueOptions, options).freeze_epochs
     heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
     def group_of(name: str, parameter: Tensor) -> ParameterGroup:

@@ -49,9 +49,8 @@ class Task(ABC):
     def __init__(self, optimizer: Exchange, sampler: EpochSampler) -> None:
         self.optimizer = optimizer  # Each of its steps also combines the ranks' control flags.
         self.sampler = sampler  # Defines the run's epochs and steps.
-        self.sources: Mapping[
-            str, ImageSource
-        ] = {}  # The images of each split, to name damaged ones.
+        # The images of each split, to name damaged ones.
+        self.sources: Mapping[str, ImageSource] = {}
         self.warnings: list[str] = []  # The trainer shows these and empties the list.
 
     @abstractmethod

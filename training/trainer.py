@@ -284,9 +284,8 @@ class Trainer:
         if self.ledger.outage and (applied or self.optimizer.scaler.is_enabled()):
             self._state_is_tainted = True
         if flags.stop and not applied and any(self.world.gather(self.ledger.outage)):
-            previous = self._progress_at_step(
-                self.progress.step - 1
-            )  # The step lacked images: repeat it.
+            # The step lacked images: repeat it.
+            previous = self._progress_at_step(self.progress.step - 1)
             self.progress.step, self.progress.cursor, failures = previous.step, previous.cursor, 0
         if failures >= MAX_NONFINITE_STEPS and not self._state_is_tainted:
             raise SharedError(
@@ -372,11 +371,9 @@ class Trainer:
                 Checkpoint(self.start.experiment, state, progress, sizes), self._has_unsaved_best
             )
         self.world.barrier()
-        self._has_unsaved_best, self._saved_at, self._saved_step = (
-            False,
-            time.monotonic(),
-            self.progress.step,
-        )
+        self._has_unsaved_best = False
+        self._saved_at = time.monotonic()
+        self._saved_step = self.progress.step
 
     def finish(self, final_work: Callable[[AfterRound], bool]) -> None:
         """Run `final_work`, such as scoring the test split, if all epochs are done and saved.

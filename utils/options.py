@@ -33,9 +33,9 @@ class OptionSpec:
     section: str | None = None  # Starts a section of --help; later fields stay in it.
     choices: tuple[Any, ...] = ()
     aliases: tuple[str, ...] = ()
-    least: float | None = None
+    min: float | None = None
     above: float | None = None
-    most: float | None = None
+    max: float | None = None
     below: float | None = None
     bare: str | None = None  # The value when the flag is given without one.
     metavar: str | None = None
@@ -131,9 +131,9 @@ def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
         hint = suggestion(str(value), map(str, flag.choices))
         raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.{hint}")
     for bound, wording, holds in (
-        (flag.least, "at least", lambda bound: value >= bound),
+        (flag.min, "at least", lambda bound: value >= bound),
         (flag.above, "above", lambda bound: value > bound),
-        (flag.most, "at most", lambda bound: value <= bound),
+        (flag.max, "at most", lambda bound: value <= bound),
         (flag.below, "below", lambda bound: value < bound),
     ):
         if bound is not None and not holds(bound):
@@ -210,10 +210,8 @@ class OptionParser(argparse.ArgumentParser):
         )
         self.fields = _fields(cls)
         self.refused, self.takes_positional = refused, bool(positional)
-        self.help_pages, hidden = (
-            help_pages,
-            {name for base in help_pages.values() for name in _fields(base)},
-        )
+        self.help_pages = help_pages
+        hidden = {name for base in help_pages.values() for name in _fields(base)}
         for name, base in help_pages.items():
             summary = (base.__doc__ or "").partition("\n")[0]
             self.add_argument(name, dest="help_on", action="store_const", const=name, help=summary)

@@ -192,10 +192,8 @@ class ExchangeMethod(Exchange):
     def _start(self, state: dict[str, Any]) -> None:
         self.weights.copy_(self.flat.weights)
         super()._start(state)
-        saved_signature, current_signature = (
-            state.get("signature", {}),
-            state_signature(self.options, self.workers),
-        )
+        saved_signature = state.get("signature", {})
+        current_signature = state_signature(self.options, self.workers)
         if saved_signature.get("codec") == current_signature["codec"]:
             self.channel.codec.load_shared(state["shared"])
         if saved_signature != current_signature:

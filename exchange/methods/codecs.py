@@ -138,10 +138,8 @@ class QSGDCodec(Codec):
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
         self.length, self.bits = len(flat.weights), options.quant_bits
-        self.bucket, self.max_level = (
-            min(options.quant_bucket, self.length),
-            2 ** (self.bits - 1) - 1,
-        )
+        self.bucket = min(options.quant_bucket, self.length)
+        self.max_level = 2 ** (self.bits - 1) - 1
         self.shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=flat.weights.device)
 
     def _buckets(self, vector: Tensor) -> Tensor:

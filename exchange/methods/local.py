@@ -12,9 +12,8 @@ from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import PendingCollective
 from hvdarts.utils.options import value_at
 
-LOCAL_STEP_RESULT = UpdateResult(
-    True, ControlFlags(), False
-)  # The result of a step with no communication.
+# The result of a step with no communication.
+LOCAL_STEP_RESULT = UpdateResult(True, ControlFlags(), False)
 
 
 class LocalSGD(ExchangeMethod):

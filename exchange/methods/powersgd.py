@@ -40,10 +40,8 @@ class PowerSGD(ErrorFeedbackCodec):
                 shapes[matrix.shape].append(matrix)
             else:
                 dense.append(matrix.flatten())
-        self.dense, self.stacks = (
-            torch.cat(dense),
-            [torch.stack(matrices) for matrices in shapes.values()],
-        )
+        self.dense = torch.cat(dense)
+        self.stacks = [torch.stack(matrices) for matrices in shapes.values()]
         generator = MessageContext(seed).generator(Purpose.POWER, torch.device("cpu"))
         self.right = [
             torch.randn(len(stack), stack.shape[2], rank, generator=generator).to(device)

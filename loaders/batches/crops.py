@@ -38,10 +38,8 @@ def random_box(width: int, height: int, min_area: float, randoms: Sequence[float
             left, top = int(randoms[1] * (width - w + 1)), int(randoms[2] * (height - h + 1))
             break
     else:
-        w, h = (
-            min(width, round(height * MAX_ASPECT_RATIO)),
-            min(height, round(width * MAX_ASPECT_RATIO)),
-        )
+        w = min(width, round(height * MAX_ASPECT_RATIO))
+        h = min(height, round(width * MAX_ASPECT_RATIO))
         left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
 

@@ -140,9 +140,8 @@ class PackInfo:
     shrunk: str  # How the training images were shrunk, in words. Empty if they were not.
     is_exact_copy: bool  # Whether the training images have exactly the bytes of the originals.
     split_rule: int  # The rule by which images were held out: BY_NAME or BY_RANK.
-    source_options: dict[
-        str, Any
-    ]  # The paths and options that the pack was made with. Empty if unknown.
+    # The paths and options that the pack was made with. Empty if unknown.
+    source_options: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -85,9 +85,8 @@ class _ClassLookup:
         if wnids:
             return [self._classes_of_wnids([wnid]) for wnid in wnids]
         words = self.wnids_by_english_name
-        first = _normalise(
-            entry.strip(_SURROUNDING_CHARS).partition(",")[0]
-        )  # "tench" of "tench, Tinca tinca".
+        # "tench" of "tench, Tinca tinca".
+        first = _normalise(entry.strip(_SURROUNDING_CHARS).partition(",")[0])
         return [self._classes_of_wnids(words.get(_normalise(entry)) or words.get(first, []))]
 
     def _classes_of_wnids(self, wnids: list[str]) -> list[str]:

@@ -44,10 +44,8 @@ def _file_identities(
     The key is the device and inode if `use_inodes` is true, and otherwise the real folder and file
     name.
     """
-    find, real_path = (
-        make_image_finder(split.path, index, split.root, split.extra_folders),
-        cache(os.path.realpath),
-    )
+    find = make_image_finder(split.path, index, split.root, split.extra_folders)
+    real_path = cache(os.path.realpath)
     for entry in entries:
         with suppress(UsageError, OSError):  # Reading that split reports it.
             path = os.path.join(split.root, find(entry))

@@ -64,9 +64,8 @@ class SplitPlan:
     """How to split a data set: by a hold-out rule, or by repeating an earlier run's choices."""
 
     rule: int = BY_NAME
-    used: UsedImages = (
-        UsedImages()
-    )  # The images used by the cell's search and by the run being fine-tuned.
+    # The images used by the cell's search and by the run being fine-tuned.
+    used: UsedImages = UsedImages()
     val: HeldOutImages | None = None  # The validation images that the earlier run held out.
     test: HeldOutImages | None = None  # The test images that it held out.
     classes: list[str] | None = None  # The classes that its --classes chose.

@@ -179,10 +179,11 @@ def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
         folder = _existing_path("--val-dir", paths.val_dir)
         read = partial(folders.read_validation_folder, folder, location_of(folder.parent))
         origin = "test" if split_in_name(folder.name) == "test" else "val"
+        # The test split is not needed to validate.
         if (detected.val_origin, origin) == (
             "test",
             "val",
-        ):  # The test split is not needed to validate.
+        ):
             detected = replace(detected, test=detected.val)
         detected = replace(detected, val=read, fixed_fingerprint=None, val_origin=origin)
     return detected

@@ -31,11 +31,12 @@ from hvdarts.training.cuda_graphs import CudaGraphs, GraphFunction
 from hvdarts.training.data import DeviceBatch, dummy_batch
 from hvdarts.utils.options import extract_options
 
+# Only second order needs BOTH.
 GRADIENT_TARGETS = (
     GradientTarget.WEIGHTS,
     GradientTarget.ARCHITECTURE,
     GradientTarget.BOTH,
-)  # Only second order needs BOTH.
+)
 
 
 class Architect:
@@ -217,11 +218,9 @@ class Architect:
         If the gradient is not finite, nothing is updated and all ranks return False.
         """
         adam, progress = cast(FlatOptimizer, self.adam), replace(progress, purpose="alpha")
-        flat, sgd, mixing = (
-            self.optimizer.flat,
-            self.optimizer.optimizer,
-            self._set_mixing(progress),
-        )
+        flat = self.optimizer.flat
+        sgd = self.optimizer.optimizer
+        mixing = self._set_mixing(progress)
         on_training, on_validation = (
             self._unscaled(partial(self._accumulate_gradients, batches, mixing, []))
             for batches in (training, validation)

@@ -21,9 +21,8 @@ from hvdarts.nas.spaces.rules import (
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.utils.rng import Purpose, derive_seed
 
-PADDING_ALPHA = (
-    -1e4
-)  # Fills the unused slots of α, on edges that offer fewer candidates than others.
+# Fills the unused slots of α, on edges that offer fewer candidates than others.
+PADDING_ALPHA = -1e4
 # Within one step, each of these purposes and hooks gets different random numbers.
 SEED_STREAMS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 

@@ -50,11 +50,9 @@ class HeldOutEvaluator(SupernetEvaluator):
         if self._ledger is None:
             raise RuntimeError("judge.top1 can be called only in before_epoch and after_epoch")
         architect, data, epoch = self._architect, self._data, self._seed % 2**31
-        flat, world, options = (
-            architect.optimizer.flat,
-            architect.optimizer.world,
-            architect.options,
-        )
+        flat = architect.optimizer.flat
+        world = architect.optimizer.world
+        options = architect.options
         steps = list(islice(data.sampler.steps(epoch), batches))
         feed = data.feed(steps, epoch, options.image_size, lambda _: None)
         # The correct predictions under each mixing, followed by the number of images.

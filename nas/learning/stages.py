@@ -180,10 +180,8 @@ def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> Tr
     Where a layer grows wider, its optimizer moments grow by copies of the same channels.
     """
     cpu_state = {key: tensor.cpu() for key, tensor in old.supernet.state_dict().items()}
-    names, moments = (
-        [name for name, _ in old.supernet.named_parameters()],
-        old.optimizer.optimizer_state_dict(),
-    )
+    names = [name for name, _ in old.supernet.named_parameters()]
+    moments = old.optimizer.optimizer_state_dict()
     states: dict[str, dict[str, Tensor]] = {name: {} for name, _ in new.named_parameters()}
     for moment, sample in moments["state"].get(0, {}).items():
         old_moments = {name: moments["state"][i][moment] for i, name in enumerate(names)}

@@ -33,10 +33,8 @@ class BatchStreams:
         """Create both loaders. `splits.val` is the held-out part of the training set."""
         alpha_batch_size = min(options.global_batch_size, len(splits.val))
         seed = derive_seed(options.seed, Purpose.SEARCH)
-        alpha_options, self._image_size = (
-            replace(options, global_batch_size=alpha_batch_size, seed=seed),
-            options.image_size,
-        )
+        alpha_options = replace(options, global_batch_size=alpha_batch_size, seed=seed)
+        self._image_size = options.image_size
         self.weights = TrainingData(splits, settings, options, machine, optimizer)
         self.alpha = TrainingData(
             replace(splits, train=splits.val), settings, alpha_options, machine, optimizer

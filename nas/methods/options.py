@@ -10,17 +10,17 @@ from hvdarts.utils.options import option
 class MethodSpecificOptions:
     beta_decay: float = option(
         0.0, "How much the weight of β-DARTS's regulariser rises in each epoch.",
-        section="some methods only", least=0,
+        section="some methods only", min=0,
     )  # fmt: skip
     stage_candidates: tuple[int, ...] = option(
         (), "drnas, pdarts: the number of candidates that an edge keeps in each later stage.",
-        least=2,
+        min=2,
     )  # fmt: skip
     stage_partial_channels: tuple[int, ...] = option(
-        (), "drnas: --partial-channels in each later stage.", least=1
+        (), "drnas: --partial-channels in each later stage.", min=1
     )
     skip_dropout: tuple[float, ...] = option(
-        (), "pdarts: dropout after skip connections, in each stage.", least=0, below=1
+        (), "pdarts: dropout after skip connections, in each stage.", min=0, below=1
     )
     derive: str = option(
         "sparse",
@@ -30,11 +30,11 @@ class MethodSpecificOptions:
     )  # fmt: skip
     threshold: float = option(
         0.85, "fair-darts: the smallest architecture weight that is kept.",
-        Resume.REDERIVES_CELL, Compare.BY_VALUE, least=0, below=1,
+        Resume.REDERIVES_CELL, Compare.BY_VALUE, min=0, below=1,
     )  # fmt: skip
     samples: int = option(
         100, "rsps and the zero-cost proxies: the number of random cells to score.",
-        Trait.SCALES_WITH_EPOCHS, least=1, most=10**5,
+        Trait.SCALES_WITH_EPOCHS, min=1, max=10**5,
     )  # fmt: skip
 
     def collapse_remedies(self, partial_channels: int) -> list[str]:

@@ -12,9 +12,8 @@ from hvdarts.nas.spaces.space import SKIP, SearchSpace
 from hvdarts.nas.supernet.edges import MixedEdges
 from hvdarts.utils.errors import UsageError
 
-DEPTH_GROWTH = (
-    6 / 17
-)  # Cells added per stage, as a share of the last stage's. The paper has 5, 11, 17.
+# Cells added per stage, as a share of the last stage's. The paper has 5, 11, 17.
+DEPTH_GROWTH = 6 / 17
 DROPOUT_DECAY = (
     0.2  # The skip dropout falls by a factor of exp(-0.2) in each epoch in which α learns.
 )
@@ -63,10 +62,8 @@ class PDarts(Method):
 
         The rate falls linearly until α starts to learn. Then it restarts, and decays exponentially.
         """
-        rates, alpha_epochs = (
-            self.options.skip_dropout,
-            progress.epoch - self.options.arch_start_epoch,
-        )
+        rates = self.options.skip_dropout
+        alpha_epochs = progress.epoch - self.options.arch_start_epoch
         linear_share = (progress.epochs - 1 - progress.epoch) / progress.epochs
         share = linear_share if alpha_epochs < 0 else math.exp(-DROPOUT_DECAY * alpha_epochs)
         self.dropout.rate.fill_(rates[progress.stage] * share if rates else 0)

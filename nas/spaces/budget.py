@@ -72,10 +72,8 @@ class Budget:
         }
         self.fixed = dict.fromkeys(self.limits, 0.0)
         kept = self.cheapest(space)
-        cells, edge_costs = (
-            cells_from_mask(space, kept, kept.float(), True),
-            self._costs(space)[:, kept].sum(1),
-        )
+        cells = cells_from_mask(space, kept, kept.float(), True)
+        edge_costs = self._costs(space)[:, kept].sum(1)
         lowest = {measure: self.cost(measure, cells) for measure in self.limits}
         self.fixed = {
             m: lowest[m] - edge_cost
@@ -180,10 +178,8 @@ class Budget:
             yield kept
             trials = []
             for kind, edge, slot in (kept & ~protected).nonzero().tolist():
-                reduced_scores, as_costly = (
-                    scores.clone(),
-                    prices[kind, edge] >= prices[kind, edge, slot],
-                )
+                reduced_scores = scores.clone()
+                as_costly = prices[kind, edge] >= prices[kind, edge, slot]
                 reduced_scores[kind, edge, as_costly & ~protected[kind, edge]] = -math.inf
                 alternative = rule(reduced_scores)
                 saved, lost = (
@@ -215,10 +211,8 @@ class Budget:
                 continue
             if not build_cells or LATENCY not in self.limits:
                 return kept
-            latency, target = (
-                self.cost(LATENCY, build_cells(kept)),
-                LATENCY_MARGIN * self.limits[LATENCY],
-            )
+            latency = self.cost(LATENCY, build_cells(kept))
+            target = LATENCY_MARGIN * self.limits[LATENCY]
             if latency <= target:
                 return kept
             timings += 1

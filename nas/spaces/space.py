@@ -23,9 +23,8 @@ class SearchSpace:
     candidates: (
         OperationNames  # Every operation that some edge offers, or offered in an earlier stage.
     )
-    offered: tuple[
-        tuple[OperationNames, ...], ...
-    ]  # The candidates of each edge, by kind of cell and edge.
+    # The candidates of each edge, by kind of cell and edge.
+    offered: tuple[tuple[OperationNames, ...], ...]
     nodes: int
     skeleton: str = "darts"  # Or "nb201", which has one kind of cell, with one input.
 

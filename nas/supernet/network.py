@@ -39,9 +39,8 @@ class SearchCell(nn.Module):
         super().__init__()
         space, inputs, channels = spec.space, slot.inputs, slot.channels
         self.groups, self.inputs = spec.partial_channels, len(inputs)
-        self.side = (
-            halve_side(slot.side) if slot.reduction else slot.side
-        )  # The nodes' height and width.
+        # The nodes' height and width.
+        self.side = halve_side(slot.side) if slot.reduction else slot.side
         self.outputs = channels * (space.nodes if self.inputs == 2 else 1)
         if self.inputs == 2:
             self.preprocess0 = (

@@ -164,11 +164,9 @@ def test_faults_corrupt_only_faulty_workers_reproducibly():
 
 
 def test_ssp_scheduler_matches_a_worked_example():
-    scheduler, weight, results = (
-        ServerScheduler(ExchangeOptions(consistency="ssp", staleness=1), 2),
-        [0.0],
-        [],
-    )
+    scheduler = ServerScheduler(ExchangeOptions(consistency="ssp", staleness=1), 2)
+    weight = [0.0]
+    results = []
     pulled = {0: (0.0, 0), 1: (0.0, 0)}
 
     def update(messages, lr_fraction):
@@ -193,10 +191,8 @@ def test_local_sgd_with_one_worker_equals_synchronous_sgd():
 
 
 def test_stored_vectors_do_not_depend_on_the_memory_layout():
-    channels_last, contiguous = (
-        small_network(),
-        small_network().to(memory_format=torch.contiguous_format),
-    )
+    channels_last = small_network()
+    contiguous = small_network().to(memory_format=torch.contiguous_format)
     expected = torch.cat([parameter.detach().flatten() for parameter in contiguous.parameters()])
     flat = FlatNetwork(channels_last)
     assert flat.to_stored(flat.weights).equal(expected) and not flat.weights.equal(expected)

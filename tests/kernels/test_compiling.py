@@ -65,10 +65,8 @@ def test_every_operation_compiles_on_the_oldest_triton(oldest_triton, drop_path,
 
 
 def test_compile_all_reports_why_each_failed_job_did_not_compile():
-    late, broken = (
-        colour_job()._replace(deadline=0),
-        colour_job()._replace(keywords={"COLUMNS": 22, "BM": 3}),
-    )
+    late = colour_job()._replace(deadline=0)
+    broken = colour_job()._replace(keywords={"COLUMNS": 22, "BM": 3})
     first, second = compile_all([late, broken], 90, 1)
     assert "deadline had passed" in first and "power of 2" in second
 

@@ -178,10 +178,8 @@ def test_colour_jitter_matches_torchvision_in_all_24_orders():
     )
     orders = set()
     for i, randoms in enumerate(uniform((0, Purpose.COLOUR, 0), np.arange(count), 10)):
-        x, factors = (
-            images[i].permute(2, 0, 1) / 255,
-            [*(0.6 + 0.8 * randoms[4:7]), 0.4 * randoms[7] - 0.2],
-        )
+        x = images[i].permute(2, 0, 1) / 255
+        factors = [*(0.6 + 0.8 * randoms[4:7]), 0.4 * randoms[7] - 0.2]
         for change in randoms[:4].argsort():
             x = changes[change](x, factors[change])
         orders.add(tuple(randoms[:4].argsort()))

@@ -119,10 +119,8 @@ def test_drop_path_scales_every_edge_but_the_identity():
 
 @pytest.mark.parametrize("name", ["resnet18", "alexnet", "mobilenet_v2"])
 def test_baselines_match_torchvision_with_and_without_folding(name):
-    ours, theirs = (
-        build_network(spec(name, classes=7)),
-        torchvision.models.get_model(name, num_classes=7),
-    )
+    ours = build_network(spec(name, classes=7))
+    theirs = torchvision.models.get_model(name, num_classes=7)
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(2, 3, 64, 64)
     torch.testing.assert_close(ours.eval()(images)[0], theirs.eval()(images))

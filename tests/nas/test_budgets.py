@@ -66,17 +66,13 @@ def deriver_for(**flags):
 )
 def test_every_derived_cell_is_within_its_budget(flags):
     deriver = deriver_for(**flags)
-    limits, unconstrained, constrained_count = (
-        deriver.budget.limits,
-        CellDeriver(deriver.space, deriver.rule, deriver.max_skips),
-        0,
-    )
+    limits = deriver.budget.limits
+    unconstrained = CellDeriver(deriver.space, deriver.rule, deriver.max_skips)
+    constrained_count = 0
     for seed in range(3):
         scores = random_scores(deriver.space, seed)
-        derived, unlimited = (
-            deriver.derive(scores, final=True),
-            unconstrained.derive(scores, False).cells,
-        )
+        derived = deriver.derive(scores, final=True)
+        unlimited = unconstrained.derive(scores, False).cells
         counts = count_costs(derived.cells)
         assert derived.costs == {key: counts[key] for key in limits}
         assert all(counts[key] <= limit for key, limit in limits.items())

@@ -230,9 +230,8 @@ def test_recipe_killed_on_two_ranks_resumes_to_the_same_bits(recipe):
         flags += ["--samples", 9]
     command = [*launch_command(2, ROOT / "search.py", *flags), "--save"]
     run([*command, "unbroken"])
-    if (
-        recipe in TRAINING_FREE_METHODS
-    ):  # These save no checkpoint, so compare with a run on one rank instead.
+    # These save no checkpoint, so compare with a run on one rank instead.
+    if recipe in TRAINING_FREE_METHODS:
         run([sys.executable, ROOT / "search.py", *flags, "--save", "run"])
         assert resolve_arch("run").cells == resolve_arch("unbroken").cells
     else:

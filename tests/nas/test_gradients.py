@@ -78,10 +78,8 @@ def on_fake_ranks(count, work):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_all_ranks_get_the_gradient_of_the_whole_batch(ranks):
-    trainings, validations = (
-        golden.seeded_normal("train", ranks, 3),
-        golden.seeded_normal("val", ranks, 3),
-    )
+    trainings = golden.seeded_normal("train", ranks, 3)
+    validations = golden.seeded_normal("val", ranks, 3)
     toy = Toy()
     first = on_fake_ranks(ranks, lambda i, mean: first_order(Toy().passes(validations[i]), mean))
     second = on_fake_ranks(
@@ -109,11 +107,9 @@ def test_statistics_keep_the_three_training_passes_and_not_the_virtual_one():
 
 @pytest.mark.parametrize("spoilt", [False, True])
 def test_second_order_restores_the_weights_bit_for_bit(spoilt):
-    toy, training, validation = (
-        Toy(),
-        golden.seeded_normal("train", 3),
-        golden.seeded_normal("val", 3),
-    )
+    toy = Toy()
+    training = golden.seeded_normal("train", 3)
+    validation = golden.seeded_normal("val", 3)
     gradient = toy.second_order(training, validation * torch.nan if spoilt else validation)
     assert gradient.isfinite().all() != spoilt
     assert torch.equal(toy.weights, Toy().weights)

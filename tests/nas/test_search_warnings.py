@@ -55,9 +55,11 @@ def test_a_cell_is_marked_as_random_until_the_architecture_learns(photos, capsys
     flags = [*SMALL, "--data", photos, "--candidates", "dil_conv_3x3", "--arch-start-epoch", 1]
     search_here(*flags, "--save", "run", "--max-steps", 3)
     (warning,) = stored_doubts("run")
-    assert "random" in warning and f"this cell is doubtful: {warning}" in capsys.readouterr().err
+    assert (
+        "random" in warning and f"this cell may be unreliable: {warning}" in capsys.readouterr().err
+    )
     search_here(*flags, "--save", "run", "--max-steps", 4)
-    assert stored_doubts("run") is None and "doubtful" not in capsys.readouterr().err
+    assert stored_doubts("run") is None and "unreliable" not in capsys.readouterr().err
 
 
 def test_diverged_search_fails_and_fails_again_when_rerun(photos, capsys):

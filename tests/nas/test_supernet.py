@@ -173,10 +173,8 @@ def prepare_pass(recipe, device):
     mixing = nn.Parameter(architecture.mixing(START).detach().to(device))
     for parameter in (*supernet.to_device(torch.device(device)).parameters(), mixing):
         parameter.grad = torch.zeros_like(parameter)
-    images, labels = (
-        to_channels_last(torch.randn(8, 3, 9, 9, device=device)),
-        torch.arange(8, device=device),
-    )
+    images = to_channels_last(torch.randn(8, 3, 9, 9, device=device))
+    labels = torch.arange(8, device=device)
     run = partial(
         forward_backward, supernet, mixing, GradientTarget.BOTH, images, labels, torch.ones(())
     )

@@ -49,10 +49,8 @@ def make_exchange(clip, state=None, **settings):
 
 def backward(network, exchange, step):
     generator = torch.Generator().manual_seed(100 * step + world.rank)
-    images, labels = (
-        torch.randn(4, 3, 64, 64, generator=generator),
-        torch.randint(3, (4,), generator=generator),
-    )
+    images = torch.randn(4, 3, 64, 64, generator=generator)
+    labels = torch.randint(3, (4,), generator=generator)
     exchange.begin_step()
     loss = torch.nn.functional.cross_entropy(network(images.to(device))[0], labels.to(device))
     exchange.scaler.scale(loss).backward()

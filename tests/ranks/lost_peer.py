@@ -18,9 +18,8 @@ from hvdarts.utils.errors import RankLost
 
 torch_world.PROBE_SECONDS = 0.05
 world = torch_world.TorchWorld(60, 60)
-world.wait_checking_peers(
-    ThreadPoolExecutor().submit(time.sleep, 0.3)
-)  # Live peers raise no error.
+# Live peers raise no error.
+world.wait_checking_peers(ThreadPoolExecutor().submit(time.sleep, 0.3))
 assert world.sum(torch.ones(1)) == 2
 if world.rank:
     time.sleep(0.3)

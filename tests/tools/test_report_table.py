@@ -106,7 +106,7 @@ def test_search_warning_names_its_seed_in_a_row_of_several_searches():
     torch.save(content, "control1/checkpoint.pth.tar")
     (both,), (one,) = table("control0", "control1"), table("control1")
     assert "with search seed 1: it has collapsed" in both["notes"]
-    assert "this cell is doubtful" in one["notes"]
+    assert "this cell may be unreliable" in one["notes"]
 
 
 def test_report_selects_columns_sorts_rows_and_shows_error_rates(capsys):

@@ -58,10 +58,8 @@ def test_training_step_stays_on_the_meta_device():
     exchange = AllReduce(World(), FlatNetwork(network), OptimizerSettings(grad_clip=5))
     images = torch.empty(2, 32, 32, 3, dtype=torch.uint8, device=device)
     labels = torch.empty(2, dtype=torch.int64, device=device)
-    inputs, augmenter = (
-        torch.empty(2, 32, 32, 3).to(device),
-        Augmenter(Preprocessing(), device, AUGMENTATION),
-    )
+    inputs = torch.empty(2, 32, 32, 3).to(device)
+    augmenter = Augmenter(Preprocessing(), device, AUGMENTATION)
     augmenter.jitter_batch(
         images, sample_augmentation_plans(AUGMENTATION, 0, np.arange(2), 32), inputs
     )
@@ -89,10 +87,8 @@ def test_augmentation_forward_loss_and_update_stay_on_fake_cuda():
     with FakeTensorMode(), torch.no_grad():
         with device:
             network = build_network(SPEC)
-            images, labels = (
-                torch.empty(2, 32, 32, 3, dtype=torch.uint8),
-                torch.empty(2, dtype=torch.int64),
-            )
+            images = torch.empty(2, 32, 32, 3, dtype=torch.uint8)
+            labels = torch.empty(2, dtype=torch.int64)
             keep = torch.empty(network.edges, 2)
         inputs = Augmenter(Preprocessing(), device, AUGMENTATION)(images, plans)
         torch.set_autocast_enabled("cuda", True)

@@ -99,10 +99,8 @@ def test_golden_runs_resume_with_their_momentum(name, float64):
     optimizer = distributed_optimizer(network, experiment.options, World())
     WeightState(network, optimizer).load_state_dict(saved.state)
 
-    images, loss = (
-        golden.input_for(name).double(),
-        extract_options(SmoothedCrossEntropy, experiment.options),
-    )
+    images = golden.input_for(name).double()
+    loss = extract_options(SmoothedCrossEntropy, experiment.options)
     optimizer.begin_step()
     optimizer.backward(loss.without_mixing(network(images), golden.TARGETS) / 4)
     optimizer.step(LrSetting(0.1), ControlFlags())

@@ -371,10 +371,8 @@ def test_run_from_an_old_release_keeps_its_validation_split(name, capsys):
 
 def test_search_pack_and_export_from_an_old_release_keep_their_validation_split(capsys):
     old = shutil.copytree(OLD, "old")
-    split_flags, held = (
-        ["--val-fraction", 0.25],
-        checkpoint(OLD / "run-649adfb")["data"]["held_out"],
-    )
+    split_flags = ["--val-fraction", 0.25]
+    held = checkpoint(OLD / "run-649adfb")["data"]["held_out"]
     for name, data in (("a", "old/photos"), ("b", "old/pack-649adfb")):
         train_one_epoch(name, data, *split_flags, "--arch", "old/search-649adfb")
         assert checkpoint(name)["data"]["held_out"].tolist() == held.tolist()

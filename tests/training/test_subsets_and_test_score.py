@@ -101,10 +101,8 @@ def test_best_checkpoint_is_tested_once_at_the_end_on_the_runs_classes(data, cap
     assert checkpoint("run")["classes"] == ["ant", "cow", "dog"]
     assert main_metrics(read_test_result()) == torchvision_metrics(data / "test")
     assert run_infer(data, "--split", "test").items() <= read_test_result().items()
-    best, score = (
-        max(read_jsonl("run"), key=lambda row: row["val_top1"]),
-        read_final_score(Path("run")),
-    )
+    best = max(read_jsonl("run"), key=lambda row: row["val_top1"])
+    score = read_final_score(Path("run"))
     assert (score.epoch, score.step) == (best["epoch"], best["step"])
     assert (score.origin, score.chose_epoch, score.images) == ("test", False, 10)
     assert main_metrics(run_infer(data)) == torchvision_metrics(data / "val")

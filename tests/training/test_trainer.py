@@ -36,10 +36,8 @@ class LineFitTask(Task):
         optimizer = AllReduce(World(), FlatNetwork(self.slope), OptimizerSettings(momentum=0.5))
         super().__init__(optimizer, EpochSampler(images=10, global_batch=2, max_micro_batch=2))
         self.adam = torch.optim.Adam([self.offset.requires_grad_()], 0.2, (0.5, 0.9))
-        self.offset_sampler, self.offset_cursor = (
-            EpochSampler(images=6, global_batch=2, max_micro_batch=2),
-            0,
-        )
+        self.offset_sampler = EpochSampler(images=6, global_batch=2, max_micro_batch=2)
+        self.offset_cursor = 0
         self.stop_at = stop_at
 
     def loss(self, indices):

@@ -83,10 +83,8 @@ def difference_from_control(group: RunGroup, groups: list[RunGroup]) -> ControlD
         return None
     images = {run.test.images for run in group + control if run.test}
     tested = is_tested(group + control) and len(images) == 1
-    scores, control_scores = (
-        _independent_scores(group, tested),
-        _independent_scores(control, tested),
-    )
+    scores = _independent_scores(group, tested)
+    control_scores = _independent_scores(control, tested)
     interval, name = difference_interval(scores, control_scores), row_label(control, groups)
     run, control_run = group[0], control[0]
     scopes = {

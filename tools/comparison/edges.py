@@ -58,10 +58,8 @@ def _edge_charts(
     curves = [[curve for curve in lines if curve.points] for lines in curves]
     weights = [weight for lines in curves for curve in lines for _, weight in curve.points]
     y_range = (min(weights, default=0), max(weights, default=1))
-    parts, inputs = (
-        [f"<h3>{CELL_TITLES[cell_type].capitalize()}</h3>"],
-        INPUT_NAMES[-space.inputs :],
-    )
+    parts = [f"<h3>{CELL_TITLES[cell_type].capitalize()}</h3>"]
+    inputs = INPUT_NAMES[-space.inputs :]
     for (node, source), lines in zip(space.edges, curves, strict=True):
         title = f"{inputs[source] if source < space.inputs else source} → {node + space.inputs}"
         title += _kept_operation_suffix(cell_type, cells, space, (node, source))

@@ -12,9 +12,9 @@ class StudyOptions:
         None, 'The command that starts each run, such as "horovodrun -np 8".', metavar="TEXT"
     )
     job: int | None = option(
-        None, "Run only this job: one search and the trainings of its cell.", least=1
+        None, "Run only this job: one search and the trainings of its cell.", min=1
     )
     dry_run: int | None = option(
         None, "Write nothing: list the jobs, and add up their time and disk for N workers.",
-        least=0, most=100_000, bare="0",
+        min=0, max=100_000, bare="0",
     )  # fmt: skip

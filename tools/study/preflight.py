@@ -72,10 +72,8 @@ class Preflight:
 
     def _parse_settings(self, command: str, settings: Overrides) -> RunRequest:
         """Parse `settings` exactly as search.py or train.py would parse them as flags."""
-        run, options_type = (
-            StudyRun(command, settings, self.folder / ".preflight"),
-            COMMANDS[command],
-        )
+        run = StudyRun(command, settings, self.folder / ".preflight")
+        options_type = COMMANDS[command]
         arguments = [*run.arguments, "--dry-run"] if self.is_dry_run else run.arguments
         flags = OptionParser(options_type, command, None).parse_options(arguments)
         data = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")

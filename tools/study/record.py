@@ -20,7 +20,7 @@ RowRecord = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" a
 
 
 def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that affect scores, except paths, whose content `_inputs` records."""
+    """Return the settings that affect scores, except paths, whose content is hashed instead."""
     ignored = options_with(COMMANDS[command], Compare.NEVER, Compare.BY_CONTENT)
     return {key: value for key, value in settings.items() if key not in ignored}
 

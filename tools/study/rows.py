@@ -37,8 +37,8 @@ _AMBIGUOUS_KEYS = ("max_mult_adds", "init_from")
 class RowOptions:
     """The settings of a row that the study itself reads, instead of passing them to a run."""
 
-    seeds: int = option(3, "Searches for each row.", least=1, most=MAX_SEEDS)
-    retrain_seeds: int = option(1, "Trainings of each cell.", least=1, most=MAX_SEEDS)
+    seeds: int = option(3, "Searches for each row.", min=1, max=MAX_SEEDS)
+    retrain_seeds: int = option(1, "Trainings of each cell.", min=1, max=MAX_SEEDS)
     latency: bool = option(False, "Time each network for the table.")
 
 
@@ -49,9 +49,8 @@ class StudyRow:
     name: str
     options: RowOptions
     settings: dict[str, Overrides]  # By command. A row that names its network has no "search".
-    local_settings: dict[
-        str, Overrides
-    ]  # The settings that the row sets itself, without the shared ones.
+    # The settings that the row sets itself, without the shared ones.
+    local_settings: dict[str, Overrides]
 
     @property
     def folder(self) -> str:
@@ -61,9 +60,8 @@ class StudyRow:
 
 # The option classes to which a key can belong.
 _TARGETS = COMMANDS | {"repeats": RowOptions}
-_SettingsByTarget = dict[
-    str, Overrides
-]  # What the top of the file, or one row, sets for each of those targets.
+# What the top of the file, or one row, sets for each of those targets.
+_SettingsByTarget = dict[str, Overrides]
 
 
 def _option_of(target: str, key: str) -> str | None:

@@ -83,9 +83,8 @@ def prepare_launch(
     """
     watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
     folder = RunFolder(run_on_rank_0(world, lambda: choose_run_folder(request, setup)), world)
-    with synchronised_errors(
-        world
-    ):  # The checkpoint reaches the other ranks later, inside `start`.
+    # The checkpoint reaches the other ranks later, inside `start`.
+    with synchronised_errors(world):
         recovered = (
             find_resume_checkpoint(request, folder) if world.is_main else RecoveredCheckpoint()
         )

@@ -105,10 +105,8 @@ def resolve_run(
         experiment = replace(experiment, run=RunIdentity.new(folder))
     epochs_done = start.checkpoint.progress.epoch if start.checkpoint else 0
     check_epoch_file_paths(experiment, folder, epochs_done, recovered.in_place)
-    notes, best = (
-        [*start.notes, *dataset.notes, *_ignored_resume_note(request, recovered, folder)],
-        None,
-    )
+    notes = [*start.notes, *dataset.notes, *_ignored_resume_note(request, recovered, folder)]
+    best = None
     lacks_best = folder / BEST in recovered.damaged or not (folder / BEST).exists()
     if (
         lacks_best

@@ -60,10 +60,8 @@ def _source_from_arrays(
     path: Path, split: str, images: np.ndarray, labels: np.ndarray, lenient: bool = False
 ) -> ImageSource:
     """Build a split from an array of images and an array of integer, text or one-hot labels."""
-    store, names = (
-        ArrayStore(_channels_last(images, path)),
-        NameList.from_strings(f"{split}/{i}" for i in range(len(images))),
-    )
+    store = ArrayStore(_channels_last(images, path))
+    names = NameList.from_strings(f"{split}/{i}" for i in range(len(images)))
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
         labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels
     if len(labels) != len(images) or labels.size != len(images):

@@ -57,10 +57,8 @@ def _read_val(path: Path, location: DataLocation) -> ImageSource:
 
 def find_official_tars(location: DataLocation) -> DetectedLayout | None:
     """Detect ImageNet's official tar files, unless an unpacked train/ exists beside them."""
-    train, val = (
-        location.first_existing("ILSVRC2012_img_train.tar"),
-        location.first_existing("ILSVRC2012_img_val.tar"),
-    )
+    train = location.first_existing("ILSVRC2012_img_train.tar")
+    val = location.first_existing("ILSVRC2012_img_val.tar")
     unpacked = location.first_existing("train")  # Archives are often left in place after unpacking.
     if (train is None and val is None) or unpacked:
         return None

@@ -73,10 +73,8 @@ def _read_split(path: Path, entries: list[LabelEntry], location: DataLocation) -
         raise UsageError(f"{path} is empty. List an image on each line, or remove the file.")
     if not entries[0].label:
         return _label_by_folder(path, entries, location)
-    names, store = (
-        locate_images(path, entries, location.index, location.path),
-        FileStore(location.path),
-    )
+    names = locate_images(path, entries, location.index, location.path)
+    store = FileStore(location.path)
     if not all(is_number(entry.label) for entry in entries):
         return source_from_labels(names, [entry.label for entry in entries], store)
     labels = np.array([int(entry.label) for entry in entries], np.int32)
@@ -112,11 +110,9 @@ def _labelled_test_list(path: Path | None) -> Path | None:
 
 def find_lists(location: DataLocation) -> DetectedLayout | None:
     """Detect a data set that is split by train.txt, and optionally by val.txt and test.txt."""
-    train, val, folder = (
-        location.first_existing("train.txt"),
-        location.first_existing("val.txt"),
-        location.first_existing("val"),
-    )
+    train = location.first_existing("train.txt")
+    val = location.first_existing("val.txt")
+    folder = location.first_existing("val")
     if train is None:
         return None
     unlabelled = read_path_list(train)

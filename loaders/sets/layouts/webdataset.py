@@ -99,9 +99,8 @@ def list_shard(path: Path) -> list[bytes]:
             for name in image_names:
                 label = _read_label(tar, _stem(name), sample, unique if name in unique else {})
                 if label is None and _stem(name) != _sample_key(name):
-                    if _sample_key(name) in map(
-                        _stem, image_names
-                    ):  # As KEY.mask.png beside KEY.jpg.
+                    # As KEY.mask.png beside KEY.jpg.
+                    if _sample_key(name) in map(_stem, image_names):
                         continue
                     label = (
                         _read_label(tar, _sample_key(name), sample)
