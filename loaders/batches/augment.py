@@ -1,12 +1,8 @@
-"""Augmentation on the device, for whole batches: colour jitter, normalisation and cutout.
+"""Augments whole batches on the device: colour jitter, normalisation and cutout.
 
-torchvision's ColorJitter applies four adjustments in a random order. Brightness, contrast and
-saturation are all blends of the form `clamp(a·pixel + b·grey + c·mean grey)`, so every order fits
-one fixed sequence: three blends, the hue rotation, and three more blends. When a batch is sorted by
-the position of the hue rotation in each image's order, the images that need a given blend are
-adjacent, and each image is blended only three times.
-
-An image's "plan" is the row of random parameters for these steps.
+The colour jitter follows torchvision's ColorJitter, with a random order of adjustments for each
+image. The random parameters are drawn on the host beforehand. The code calls one image's parameters
+its "plan".
 """
 
 import numpy as np
@@ -16,6 +12,12 @@ from torch import Tensor
 from hvdarts.loaders.batches.settings import Augmentation, Preprocessing
 from hvdarts.utils.rng import Purpose, uniform
 
+# ColorJitter applies four adjustments in a random order. Brightness, contrast and saturation are
+# all blends of the form `clamp(a·pixel + b·grey + c·mean grey)`, so every order fits one fixed
+# sequence: three blends, the hue rotation, and three more blends. When a batch is sorted by the
+# position of the hue rotation in each image's order, the images that need a given blend are
+# adjacent, and each image is blended only three times.
+#
 # A plan has (a, b, c) for each of the six blends. Its other columns are the hue shift, the position
 # of the hue rotation among the four adjustments, and the centre of the cutout.
 BLENDS, HUE, HUE_POSITION, CUT_Y, CUT_X = 6, 18, 19, 20, 21
@@ -57,10 +59,7 @@ def _to_device(device: torch.device, values: np.ndarray) -> Tensor:
 
 
 class Augmenter:
-    """Augments and normalises uint8 images (N × H × W × 3) into the network's channels_last input.
-
-    During colour jitter, each image is held as one row of pixels per channel, and changed in place.
-    """
+    """Augments and normalises uint8 images (N × H × W × 3) into a float, channels_last batch."""
 
     def __init__(
         self,
@@ -79,9 +78,10 @@ class Augmenter:
         self.augmentation, self.fused = augmentation or Augmentation(), fused
 
     def __call__(self, images: Tensor, plans: np.ndarray | None = None) -> Tensor:
-        """Return the normalised batch, augmented according to `plans` if they are given.
+        """Return the normalised batch, with colour jitter and cutout if `plans` is given.
 
-        `plans` stay on the host, so that branching on their values never waits for the device.
+        `plans` has one row of random augmentation parameters for each image. It is a NumPy array,
+        so that branching on its values never waits for the device.
         """
         out = torch.empty_like(images, dtype=torch.float32, memory_format=torch.contiguous_format)
         if plans is not None and self.fused:
@@ -119,8 +119,11 @@ class Augmenter:
     def _jitter(self, images: Tensor, plans: np.ndarray) -> Tensor:
         """Apply colour jitter and normalisation, and return the images as N × 3 × pixels.
 
-        The images must be sorted by the position of the hue rotation in their plans.
+        `plans` has one row of random parameters for each image. Both arguments must be sorted by
+        the column HUE_POSITION, which says when the hue is rotated among the four colour
+        adjustments.
         """
+        # Each image is held as one row of pixels per channel, and changed in place.
         x = images.flatten(1, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
         device_plans = _to_device(x.device, plans).T[:, :, None, None]
         ends = plans[:, HUE_POSITION].searchsorted((0, 1, 2), side="right").tolist()
@@ -134,11 +137,10 @@ class Augmenter:
         return x.mul_(self.scale).add_(self.shift)
 
     def _blend(self, x: Tensor, weights: Tensor, host_weights: np.ndarray) -> None:
-        """Replace `x` in place by `clamp(a·x + b·grey + c·mean grey)`, with (a, b, c) from
-        `weights`.
+        """Adjust the brightness, contrast or saturation of the images `x` in place.
 
-        `host_weights` is the host's copy of `weights`, used to skip terms that are zero for all
-        images.
+        The result is `clamp(a·x + b·grey + c·mean grey)`, where `weights` holds each image's (a, b,
+        c). `host_weights` is a CPU copy of them, used to skip terms that are zero for all images.
         """
         (pixel_share, grey_share, mean_share), used = (
             weights.unbind(),
@@ -158,11 +160,8 @@ class Augmenter:
             x.clamp_(0, 255)
 
     def _rotate_hue(self, x: Tensor, turns: Tensor) -> None:
-        """Rotate the hue of each image in place, by `turns` of the colour circle.
-
-        Each pixel moves round the colour hexagon, and keeps its largest and smallest channel
-        values.
-        """
+        """Rotate each image's hue in place by `turns`, a fraction of the full colour circle."""
+        # Each pixel moves round the colour hexagon, and keeps its largest and smallest values.
         red, green, blue = x.split(1, dim=1)
         low = torch.minimum(red, green).clamp_max_(blue)
         chroma = torch.maximum(red, green).clamp_min_(blue).sub_(low).clamp_min_(1e-6)
@@ -176,7 +175,7 @@ class Augmenter:
         torch.addcmul(low.sub_(chroma), chroma, x, value=6, out=x)
 
     def _cut_out(self, x: Tensor, plans: Tensor) -> None:
-        """Set a square of each image to zero in place, centred where the image's plan says."""
+        """Apply cutout in place: zero a square of each image, at the centre given in `plans`."""
         length = self.augmentation.cutout
         pixels = torch.arange(x.shape[2], device=x.device) + length // 2
         rows, columns = (pixels - plans[:, axis, None] for axis in (CUT_Y, CUT_X))

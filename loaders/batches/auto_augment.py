@@ -22,10 +22,8 @@ class AutoAugment:
             self.transform = transforms.AutoAugment(transforms.AutoAugmentPolicy(name))
 
     def apply(self, pixels: np.ndarray, epoch: int, samples: np.ndarray) -> None:
-        """Augment a batch of uint8 images in place.
-
-        torchvision uses torch's global random generator, whose state is restored afterwards.
-        """
+        """Augment uint8 images in place, seeding each by `epoch` and its index in `samples`."""
+        # torchvision uses torch's global random generator, so restore its state afterwards.
         with torch.random.fork_rng(devices=[]):
             for image, sample in zip(pixels, samples.tolist(), strict=True):
                 seed = derive_seed(self.seed, Purpose.AUTO_AUGMENT, epoch, sample)

@@ -91,7 +91,8 @@ def random_crop(
 ) -> np.ndarray:
     """Decode an image, and return a randomly cropped and flipped version of it for training.
 
-    The crop is a padded crop if `augmentation.pad` is set, and otherwise a random resized crop.
+    If `augmentation.pad` is set, the image is padded and then cropped, as is usual for CIFAR.
+    Otherwise the crop is like torchvision's RandomResizedCrop.
     """
     flip = augmentation.flip and randoms[0] < 0.5
     if augmentation.pad is None:

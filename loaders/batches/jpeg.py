@@ -10,11 +10,11 @@ MIN_SKIPPED_ROWS = 16  # Skipping fewer rows would not pay for copying the file.
 
 
 def _frame_offset(jpeg: bytes) -> int | None:
-    """Return the offset of the frame header in a complete baseline JPEG, or None for any other
-    file.
+    """Return the byte offset of a JPEG's frame header, which holds its width and height.
 
-    A truncated file gives None, so it is decoded in full and reported as damaged whatever the crop.
+    Returns None if the file is truncated or is not a baseline JPEG.
     """
+    # A truncated file must be decoded in full, so that it is reported as damaged whatever the crop.
     if not (jpeg.startswith(START) and jpeg.endswith(END)):
         return None
     offset = len(START)

@@ -36,7 +36,7 @@ def _forward_signals(rank_pid: int) -> None:
 
 
 def _init_worker(_: int) -> None:
-    """Set up a new loader worker to exit with its rank and to forward stop signals to it."""
+    """Make a new DataLoader worker exit with its parent, and forward stop signals to the parent."""
     die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=_forward_signals, args=(os.getppid(),), daemon=True).start()
@@ -49,9 +49,9 @@ def _identity(batch: Any) -> Any:
 
 
 class BatchLoader:
-    """Wraps a torch DataLoader, so that the same workers can serve any sequence of batch requests.
+    """Loads batches of given image indices, reusing one DataLoader's workers for every pass.
 
-    Each call of `batches` abandons the sequence from the call before.
+    Only one pass can run at a time: calling `batches` again abandons the previous iterator.
     """
 
     def __init__(self, maker: BatchMaker, workers: int, device: torch.device) -> None:
@@ -79,11 +79,8 @@ class BatchLoader:
             )
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        """Yield the current batch requests. This makes the loader its own DataLoader's sampler.
-
-        The method is a lazy generator, because the DataLoader calls it twice when it starts its
-        workers.
-        """
+        """Yield the requests last passed to `batches`, acting as the DataLoader's sampler."""
+        # This must be a lazy generator: the DataLoader calls it twice when it starts its workers.
         yield from self._requests
 
     def batches(self, requests: Iterable[BatchRequest]) -> Iterator[RawBatch]:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 
 def mix_batch(images: Tensor, mixup: float, cutmix: float, seed: int) -> tuple[Tensor, float]:
-    """Apply Mixup or CutMix to a batch, and return it with the weight of each image's original
-    label.
+    """Apply Mixup or CutMix. Return the mixed batch and λ, the weight of the original labels.
 
-    `mixup` and `cutmix` are the α of the Beta distribution, and 0 turns a method off. If both are
-    on, one is chosen at random. CutMix changes `images` in place.
+    `mixup` and `cutmix` are each method's Beta-distribution parameter, and 0 turns a method off. If
+    both are on, one is chosen at random. CutMix changes `images` in place.
     """
     if not (mixup or cutmix):
         return images, 1.0

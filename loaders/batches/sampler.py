@@ -27,13 +27,14 @@ class StepSamples:
 def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
     """Return one epoch of sample indices in which all classes occur equally often.
 
-    There are as many samples as images, taken from the classes in turn. A class repeats an image
-    only after all its images have been used. An image's k-th repeat has the index `index + k ×
-    images`, so that it is augmented differently. `keys` seed the shuffling.
+    The epoch has `len(labels)` samples, so the images of small classes repeat. The k-th repeat of
+    image i is returned as `i + k * len(labels)`. Augmentation is seeded by this index, so each
+    repeat looks different. `keys` seed the shuffling.
     """
     images, shuffled = len(labels), permutation((*keys, 0), len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
+    # The classes take turns. A class repeats an image only after all its images have been used.
     rounds, positions = np.divmod(np.arange(images), len(counts))
     classes = permutation((*keys, 1), len(counts))[positions]  # The last round may be partial.
     repeats, members = np.divmod(rounds, counts[classes])
@@ -44,7 +45,7 @@ def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
 class EpochSampler:
     """Divides each epoch into global batches, and gives one rank its share as micro-batches.
 
-    A "worker" here is a rank that trains, and not a loader process.
+    The fields `workers` and `worker` refer to training ranks, not to DataLoader processes.
     """
 
     images: int
@@ -56,9 +57,9 @@ class EpochSampler:
     balance: np.ndarray | None = field(default=None, compare=False)  # All labels, for --balance.
 
     def batch_size_at(self, cursor: int) -> int:
-        """Return the size of the global batch that starts at `cursor`, or 0 if the epoch is over.
+        """Return the size of the next global batch, after `cursor` samples of the epoch are used.
 
-        A last batch with fewer than two images for each worker is dropped.
+        Returns 0 if the epoch is over. A last batch with fewer than two images per rank is dropped.
         """
         samples = min(self.global_batch, self.images - cursor)
         return samples if samples >= MIN_MICRO_BATCH * self.workers else 0
@@ -73,8 +74,9 @@ class EpochSampler:
         return min(math.ceil(local_batch / self.max_micro_batch), local_batch // MIN_MICRO_BATCH)
 
     def micro_batch_counts_and_sizes(self) -> tuple[list[int], list[int]]:
-        """Return the micro-batch counts and the micro-batch sizes that occur on any rank in a full
-        step.
+        """Return the distinct micro-batch counts per rank, and the distinct micro-batch sizes.
+
+        Both lists cover all ranks, for a global batch of full size.
         """
         shares = {self.global_batch // self.workers, -(-self.global_batch // self.workers)}
         counts = {share: self.micro_batch_count(share) for share in shares}
@@ -82,16 +84,15 @@ class EpochSampler:
         return sorted(set(counts.values())), sorted(sizes)
 
     def local_micro_batch_sizes(self) -> set[int]:
-        """Return every micro-batch size that this rank gets in an epoch, including a short last
-        step.
-        """
+        """Return every micro-batch size that this rank gets during a whole epoch."""
         last = self.batch_size_at(self.images // self.global_batch * self.global_batch)
         steps = (np.arange(samples) for samples in (self.global_batch, last) if samples)
         return {len(indices) for step in steps for indices in self._local_micro_batches(step)}
 
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[StepSamples]:
-        """Yield this rank's samples for each remaining step of `epoch`, starting at sample
-        `cursor`.
+        """Yield this rank's samples for each step of `epoch`.
+
+        To resume partway, pass as `cursor` the number of samples that all ranks have already used.
         """
         order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
         if self.balance is not None:
@@ -111,16 +112,18 @@ class EpochSampler:
         return np.array_split(share, self.micro_batch_count(len(share)))
 
     def advance_cursor(self, cursor: int, steps: int) -> int:
-        """Return the cursor `steps` steps after `cursor` in the same epoch. `steps` may be
-        negative.
+        """Return the position in the epoch, in samples, that lies `steps` steps after `cursor`.
+
+        `steps` may be negative. The result never passes the end of the epoch.
         """
         return min((-(-cursor // self.global_batch) + steps) * self.global_batch, self.images)
 
 
 def evaluation_rounds(images: int, batch: int, rank: int, ranks: int) -> Iterator[np.ndarray]:
-    """Yield the image indices that `rank` evaluates in each round. The last batch may be empty.
+    """Yield the image indices of each batch that `rank` evaluates.
 
-    Whole batches are assigned to ranks, so an image is in the same batch at any number of ranks.
+    Whole batches are dealt to the ranks in turn, so the batches are the same at any number of
+    ranks. Every rank gets equally many batches, so a rank's last batch may be empty.
     """
     for start in range(0, images, batch * ranks):
         first = start + rank * batch

@@ -45,10 +45,10 @@ class RawBatch(NamedTuple):
 
 
 class BatchMaker(TorchDataset[RawBatch]):
-    """A torch Dataset that is indexed by batch requests, and reads, decodes and crops their images.
+    """A torch Dataset whose items are whole batches of read, decoded and cropped images.
 
-    If the job's `timeout` is given, a read is retried for part of that time while the storage is
-    down. Without it, any failed read counts as a damaged image.
+    With a `timeout` in seconds, reads are retried during a storage outage, for at most a quarter of
+    that time. Without one, any failed read counts as a damaged image.
     """
 
     def __init__(

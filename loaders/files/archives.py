@@ -25,10 +25,10 @@ MAX_OPEN_ARCHIVES = 4096
 
 
 def max_open_archives() -> int:
-    """Return how many archive files one split may keep open at a time.
+    """Return how many archive files the reader of one data split may keep open at a time.
 
-    Two splits together use at most half of the process's limit on open files. The rest stays free
-    for sockets, pipes and batches in shared memory.
+    This is at most a quarter of the process's limit on open files. The training and validation
+    splits together thus leave half for sockets, pipes and batches in shared memory.
     """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return (
@@ -52,13 +52,13 @@ def fast_checksum(content: bytes | memoryview) -> int:
 def _open_if_unchanged(
     files: Sequence[Path], listed_stats: Sequence[os.stat_result], number: int
 ) -> FileIO:
-    """Open archive `number`, and raise an OSError if the file was replaced since it was listed.
+    """Open `files[number]`, or raise an OSError if it was replaced since `listed_stats` was taken.
 
-    Byte offsets are valid only for the file that they were read from. A file whose modification
-    time alone has changed counts as the same file.
+    The images' byte offsets would be wrong in a replaced file.
     """
     file, before = FileIO(files[number]), listed_stats[number]
     now = os.fstat(file.fileno())
+    # A file whose modification time alone has changed counts as the same file.
     is_other_file = now.st_ino != before.st_ino and now.st_mtime_ns != before.st_mtime_ns
     if is_other_file or now.st_size != before.st_size:
         file.close()
@@ -67,11 +67,11 @@ def _open_if_unchanged(
 
 
 class RangeStore:
-    """An image store that reads each image as a byte range of an archive file.
+    """Reads each image as a byte range of an archive file.
 
-    Each row of `ranges` describes one image: the index of its file in `files`, its offset and its
-    size. `checksums` has the known SHA-256 of a pack's shards. It is empty for a pack that records
-    none, and None if the files are not a pack.
+    `ranges` has one row for each image: its file's index in `files`, its offset and its size.
+    `checksums` maps files to their SHA-256, where known. It is None unless `hvdarts pack` wrote the
+    files.
     """
 
     def __init__(
@@ -106,9 +106,10 @@ class RangeStore:
 
     @classmethod
     def from_spans(cls, files: Sequence[Path], spans: Iterable[bytes]) -> "RangeStore":
-        """Build a store from the offsets and sizes of the images in each file.
+        """Build a reader for the archives `files`, from the byte ranges of their images.
 
-        `spans` has one item for each file: the second block that `encode_members` returns.
+        `spans` has one byte string for each file, holding an int64 (offset, size) pair for each
+        image.
         """
         parts = [np.frombuffer(block, "<i8").reshape(-1, 2) for block in spans]
         numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
@@ -160,6 +161,6 @@ def list_tar_images(tar: tarfile.TarFile, base_offset: int = 0) -> list[TarMembe
 
 
 def encode_members(members: Sequence[TarMember]) -> list[bytes]:
-    """Serialise tar members for the listing index, as two blocks: names, and offsets with sizes."""
+    """Serialise tar members for caching, as two byte strings: names, and (offset, size) pairs."""
     spans = np.array([member[1:] for member in members], "<i8")
     return [NameList.from_strings(member[0] for member in members).block, spans.tobytes()]

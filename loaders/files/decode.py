@@ -19,10 +19,7 @@ class DamagedImage(Exception):
 
 
 class OrientedPixels(np.ndarray):
-    """An array of unrotated pixels that carries the image's EXIF orientation.
-
-    The run decides whether to apply the orientation.
-    """
+    """A pixel array tagged with its image's EXIF orientation, which has not been applied yet."""
 
     orientation = 1
 

@@ -1,8 +1,8 @@
-"""Caches the listings of folders and archives, so that a later launch need not list them again.
+"""Caches the listings of folders and archives, so that later commands need not list them again.
 
-A cached listing is trusted while the stat signature of its folder or file is unchanged. Adding or
-removing a file changes its folder's signature. The cache is kept outside the data, which may be
-read-only, and deleting it costs only time.
+A cached listing is trusted while the time stamps, size and inode of its folder or archive are
+unchanged. The cache is kept outside the data, since the data may be read-only. Deleting the cache
+is safe.
 """
 
 import hashlib
@@ -25,10 +25,10 @@ IndexEntries = dict[str, tuple[list[int], list[bytes]]]
 
 
 def _has_other_links(folder: Path, images: bytes) -> bool:
-    """Return whether `folder` has a symbolic link that is not among the image names in `images`.
+    """Return whether `folder` has a symbolic link whose name is not in `images`.
 
-    Such a folder's listing must not be cached: the link's target can appear or vanish without any
-    change to the folder's stat signature.
+    `images` holds zero-terminated file names. The listing of a folder with other links must not be
+    cached, because a link's target can appear or vanish without changing the folder's time stamps.
     """
     with os.scandir(os.fsencode(folder)) as entries:
         links = {entry.name for entry in entries if entry.is_symlink()}
@@ -43,9 +43,10 @@ class ListingIndex:
     lenient: bool = False
 
     def __init__(self, name: str, shared: IndexEntries | None = None) -> None:
-        """Load the cache of the data set that `name` identifies.
+        """Load the cached file listings of the data set that `name` identifies.
 
-        `shared` holds the entries that another rank has just read.
+        `shared` holds listings that another rank has just read, so that this rank need not read
+        them again.
         """
         name_hash = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
         self.path = cache_folder() / f"index-v{VERSION}" / name_hash
@@ -55,10 +56,10 @@ class ListingIndex:
         self.changed = False
 
     def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
-        """Return the cached listing of `path` if it is still valid, or else call `read(path)`.
+        """Return the listing of a folder or archive, from the cache or else from `read(path)`.
 
-        For a folder, the first block that `read` returns must hold the names of the folder's
-        images.
+        A listing is a list of byte strings. For a folder, the first must hold the zero-terminated
+        names of its images.
         """
         key, status = os.path.abspath(path), path.stat()
         signature, reliable = stat_signature(path, status), is_signature_reliable(status)
@@ -76,17 +77,15 @@ class ListingIndex:
     def read_once(self, key: str, read: Callable[[], bytes]) -> bytes:
         """Return the value that another rank has shared under `key`, or else call `read`.
 
-        The value is kept in `entries` for the other ranks of this launch, and is never saved to
-        disk.
+        The value is kept in `self.entries`, so that it can be sent to other ranks. It is never
+        saved to disk.
         """
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]
 
     def clear(self) -> None:
-        """Delete the cache on disk, so that everything is listed afresh.
-
-        Commands that read every image anyway call this, since they gain little from the cache.
-        """
+        """Delete the cache on disk, so that every folder and archive is listed afresh."""
+        # For commands that read every image anyway, and so gain little from the cache.
         self.stored = {}
         with suppress(OSError):
             self.path.unlink()

@@ -24,10 +24,10 @@ def is_image(name: str) -> bool:
 
 
 def list_folder(folder: Path) -> list[bytes]:
-    """List one folder, and return three blocks of sorted, zero-terminated names.
+    """Return the names in `folder` as three byte strings of sorted, zero-terminated names.
 
-    The blocks hold the images, the subfolders, and those images that are special files, such as
-    named pipes.
+    The first has the images and the second the subfolders. The third repeats any image names that
+    belong to special files, such as named pipes.
     """
     images, folders, special = [], [], []
     with os.scandir(folder) as entries:
@@ -45,7 +45,7 @@ def list_folder(folder: Path) -> list[bytes]:
 
 
 def decode_names(block: bytes) -> list[str]:
-    """Return the names in a block of zero-terminated names."""
+    """Split a byte string of zero-terminated file names into a list of names."""
     return os.fsdecode(block).split("\0")[:-1]
 
 
@@ -60,10 +60,10 @@ def list_images_recursively(
     left_out: list[Path] | None = None,
     ancestors: tuple[str, ...] = (),
 ) -> bytes:
-    """Return the relative paths of all images below `folder`, as a block of zero-terminated names.
+    """Return the relative paths of all images below `folder`, zero-terminated and concatenated.
 
-    Each path starts with `prefix`. If `left_out` is given, named pipes and devices are appended to
-    it and not listed. Otherwise they are listed, and reading them fails later.
+    Each path starts with `prefix`. Special files with image names, such as named pipes, are
+    included by default. If the list `left_out` is given, they are appended to it instead.
     """
     images, folders, *rest = index.lookup(folder, list_folder)
     special = set(decode_names(b"".join(rest)))

@@ -1,4 +1,4 @@
-"""Reads the decoded images of a raw pack, which are stored as PPM files, by memory-mapping them."""
+"""Reads already decoded images by memory-mapping the PPM files that `hvdarts pack --raw` writes."""
 
 import math
 import mmap
@@ -19,14 +19,10 @@ def ppm_header(size: tuple[int, int], grey: bool, orientation: int) -> bytes:
 
 
 class PixelStore(RangeStore):
-    """An image store for a raw pack, which returns arrays of pixels instead of encoded bytes."""
+    """Reads the uncompressed images that `hvdarts pack --raw` writes, as arrays of pixels."""
 
     def read(self, row: int, name: str) -> ImagePayload:
-        """Memory-map image `row` and return its pixels, or its bytes if it is not a valid PPM file.
-
-        Each image gets a separate mapping, which is released with the array. Mapping whole shards
-        would leave every worker with page tables for the entire pack: a gigabyte each for ImageNet.
-        """
+        """Memory-map image `row`. Return its pixels, or its bytes if it is not a PPM file."""
         number, offset, size = self.ranges[row].tolist()
         if not size:
             return b""
@@ -34,6 +30,8 @@ class PixelStore(RangeStore):
         # One request to the disk for the image, and no reading ahead into its neighbours.
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
         descriptor = self._open(number).fileno()
+        # Each image gets its own mapping, which is released with the array. Mapping whole tar files
+        # would leave every worker with page tables for all the data: a gigabyte each for ImageNet.
         mapped = mmap.mmap(descriptor, start + size, flags, mmap.PROT_READ, offset=offset - start)
         self.verify_checksum(row, memoryview(mapped)[start:])
         header = _HEADER.match(mapped, start)

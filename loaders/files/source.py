@@ -1,7 +1,7 @@
-"""The in-memory form of a data set, whatever its layout: image names and labels, by index.
+"""The classes that represent a data set in memory: its splits, image names and labels.
 
-Names and labels are held in arrays. Python lists would be copied page by page into every forked
-loader worker that reads them.
+Names and labels are held in arrays, not Python lists. Reading a list changes reference counts, so
+every forked DataLoader worker would end up with its own copy.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 class NameList:
-    """A compact list of relative file names, held in one block of zero-terminated byte strings."""
+    """A compact list of relative file names, stored zero-terminated in a single bytes object."""
 
     def __init__(self, block: bytes) -> None:
         self.block = block
@@ -40,14 +40,14 @@ class NameList:
 
 
 class ImageStore(Protocol):
-    """The storage that holds a split's images: files, archives or arrays."""
+    """The interface for reading one image by index or name, from files, archives or arrays."""
 
     def read(self, row: int, name: str) -> ImagePayload: ...
 
 
 @dataclass(frozen=True)
 class FileStore:
-    """An image store in which each image is a separate file below `root`."""
+    """Reads images that are stored as separate files below `root`."""
 
     root: Path
 
@@ -68,7 +68,7 @@ def _open_nonblocking(path: str, flags: int) -> int:
 
 @dataclass(frozen=True)
 class ArrayStore:
-    """An image store in which the images are the rows of one uint8 array in memory."""
+    """Reads images from one uint8 array in memory, indexed along its first axis."""
 
     pixels: np.ndarray  # Images × height × width, with or without three channels.
 
@@ -78,7 +78,7 @@ class ArrayStore:
 
 @dataclass(frozen=True)
 class ImageSource:
-    """One split of a data set: its image names, its labels and the store that holds the images."""
+    """One split of a data set: its image names, its labels and an object that reads the images."""
 
     names: NameList
     classes: Sequence[str]
@@ -94,7 +94,10 @@ class ImageSource:
         return len(self.labels)
 
     def row(self, i: int) -> int:
-        """Return the row in `names` and `store` of this split's image `i`."""
+        """Translate image `i` of this split into an index into `self.names` and `self.store`.
+
+        The two indices differ if the split is a subset of the stored images.
+        """
         return i if self.rows is None else int(self.rows[i])
 
     def name(self, i: int) -> str:
@@ -133,7 +136,7 @@ class ImageSource:
 
 @dataclass(frozen=True)
 class PackInfo:
-    """What a pack's pack.json records about the data that the pack was made from."""
+    """Facts about the original data set from which `hvdarts pack` made a packed copy."""
 
     fingerprint: str  # The hash of the original data's classes, file names and labels.
     content_hash: str  # The hash of the original images. Empty if unknown.
@@ -146,7 +149,7 @@ class PackInfo:
 
 @dataclass(frozen=True)
 class Dataset:
-    """The training and validation splits of a data set, with a record of how they were made."""
+    """The training and validation splits of a data set, with details of how they were made."""
 
     layout: str  # A description of the detected layout, for the user.
     train: ImageSource
@@ -194,8 +197,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return a hash of the classes, relative file names and labels, which identifies the data
-        set.
+        """Return a hash that identifies the data set by its classes, file names and labels.
 
         The hash does not change when the data is moved, and does not cover the pixels.
         """
@@ -219,7 +221,10 @@ def is_number(name: str) -> bool:
 
 
 def source_from_labels(names: NameList, labels: Sequence[str], store: ImageStore) -> ImageSource:
-    """Build a split from each image's class name. The classes are the sorted distinct names."""
+    """Build a data split, given a class name for each image in `labels`.
+
+    The classes are numbered in sorted order.
+    """
     classes = sort_classes(labels)
     index_of = {name: index for index, name in enumerate(classes)}
     return ImageSource(

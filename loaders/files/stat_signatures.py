@@ -1,4 +1,4 @@
-"""Stat signatures: a cheap way to tell whether a folder or file has changed, without reading it."""
+"""Tells cheaply whether a folder or file has changed, from its time stamps, size and inode."""
 
 import os
 import stat
@@ -30,7 +30,7 @@ UNRELIABLE_FILE_SYSTEMS = (
 
 @cache
 def _unreliable_devices() -> set[int]:
-    """Return the device numbers of the mounted file systems whose metadata cannot be trusted."""
+    """Return the device numbers of mounts with unreliable time stamps and inodes, such as FUSE."""
     devices = set()
     with suppress(OSError):
         for line in MOUNTS.read_text(errors="replace").split("\n"):
@@ -43,10 +43,10 @@ def _unreliable_devices() -> set[int]:
 def stat_signature(path: Path, status: os.stat_result) -> list[int]:
     """Return a list of numbers that changes whenever the file or folder at `path` changes.
 
-    The list includes the ctime, because cp -p, rsync and tar restore the mtime but cannot restore
-    the ctime. For a file on an unreliable file system, a CRC of its start and end replaces the
-    inode number.
+    The numbers are the mtime, ctime, size and inode. Mounts such as FUSE have no stable inodes, so
+    a file there gets a CRC of its first and last bytes instead.
     """
+    # cp -p, rsync and tar restore the mtime, but cannot restore the ctime.
     signature = [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
     if status.st_dev not in _unreliable_devices() or not stat.S_ISREG(status.st_mode):
         return [*signature, status.st_ino]
@@ -57,19 +57,20 @@ def stat_signature(path: Path, status: os.stat_result) -> list[int]:
 
 
 def is_signature_reliable(status: os.stat_result) -> bool:
-    """Return whether an unchanged stat signature at a later launch would prove unchanged content.
+    """Return whether `stat_signature` can be trusted to reveal changes to this file or folder.
 
-    This is false for a folder on an unreliable file system, such as a mounted bucket.
+    It cannot for a folder on a mounted bucket or the like, whose time stamps may stay the same when
+    its content changes.
     """
     return not (stat.S_ISDIR(status.st_mode) and status.st_dev in _unreliable_devices())
 
 
 def wait_until_stable(status: os.stat_result) -> bool:
-    """Return whether any further change to a file or folder would alter its stat signature.
+    """Return whether a file or folder is old enough that a new change would alter its time stamps.
 
-    A change within the same clock tick as the last one would go unnoticed, so the result is false
-    for anything just modified. On a file system with a fine clock, the function sleeps through the
-    current tick.
+    Two changes within one tick of the file system's clock get the same time stamp. The result is
+    therefore false for anything modified in the last two seconds. If only the ctime is recent and
+    the clock is fine-grained, the function sleeps for one tick and returns true.
     """
     age = abs(time.time() - status.st_ctime)
     if abs(time.time() - status.st_mtime) <= SETTLE_SECONDS:

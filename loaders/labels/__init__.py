@@ -1,1 +1,1 @@
-"""Reads labels and class names from users' tables and lists, and matches one set to another."""
+"""Reads labels and class names from users' files, and matches class names between data sets."""

@@ -43,7 +43,7 @@ def _group_by_key(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 class _ClassLookup:
-    """Finds the classes of a data set that an entry in a user's class list refers to."""
+    """Resolves each entry of a user's --classes file to class names of the data set."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.exact = classes, set(classes)
@@ -52,9 +52,7 @@ class _ClassLookup:
 
     @cached_property
     def by_wnid(self) -> dict[str, str]:
-        """Return a map from WordNet id to class name, which is empty if the classes have no such
-        ids.
-        """
+        """Return a map from WordNet id to class name, or {} if the classes have no such ids."""
         named_by_id = {ids[0]: name for name in self.classes if (ids := _WNID.findall(name))}
         return named_by_id or dict(zip(as_wnids(self.classes) or (), self.classes, strict=False))
 
@@ -69,10 +67,10 @@ class _ClassLookup:
         )
 
     def candidates(self, entry: str) -> list[list[str]]:
-        """Return, for each class that `entry` mentions, the data's class names that could be meant.
+        """Look up one entry of a --classes file, and return the matching class names of the data.
 
-        An inner list is empty if the class is unknown, and has several names if the entry is
-        ambiguous.
+        An entry may mention several classes, so the result has one list of matches for each. An
+        empty list means an unknown class, and a list of several names an ambiguous one.
         """
         if entry in self.exact:
             return [[entry]]
@@ -94,17 +92,16 @@ class _ClassLookup:
 
 
 def _read_entries(path: Path) -> list[tuple[int, str]]:
-    """Return the entries of a class list, each with its line number.
+    """Return the entries of a --classes file, each with its line number.
 
-    A file with a single line is split at its separators, since one class alone is never a valid
-    subset.
+    Each line is one entry. A file with only one line is split at commas, semicolons and tabs.
     """
     lines = [
         (number, text) for number, text in numbered_lines(path) if text.strip(_SURROUNDING_CHARS)
     ]
     if len(lines) != 1 or _WNID.search(lines[0][1]):
         return lines
-    cells = _SEPARATORS.split(lines[0][1])
+    cells = _SEPARATORS.split(lines[0][1])  # One class alone is never a valid subset.
     return [(lines[0][0], cell.strip()) for cell in cells if cell.strip(_SURROUNDING_CHARS)]
 
 

@@ -25,9 +25,7 @@ def are_all_numbers(classes: Sequence[str]) -> bool:
 
 
 def numbered_classes(labels: np.ndarray, folder: Path) -> list[str]:
-    """Return class names for integer labels: the lines of classes.txt in `folder`, or else the
-    numbers.
-    """
+    """Return class names for integer labels, from classes.txt in `folder` or else "0", "1", …."""
     count, names_file = int(labels.max(initial=0)) + 1, folder / "classes.txt"
     if count > MAX_CLASSES:
         raise UsageError(
@@ -50,10 +48,9 @@ def _first_synonym(description: str) -> str:
 
 
 def _is_imagenet_in_english(classes: Sequence[str]) -> bool:
-    """Return whether `classes` are the English names of ImageNet's 1,000 classes, in standard
-    order.
+    """Return whether `classes` are ImageNet's 1,000 English class names, in the standard order.
 
-    Up to ten names may differ, since published lists disagree on a few, such as the two cranes.
+    Up to ten names may differ, since published lists disagree on a few, such as "crane".
     """
     if len(classes) != len(WNIDS) or _first_synonym(classes[0]) != "tench":
         return False
@@ -90,10 +87,10 @@ def are_same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
 
 
 def _match_imagenet_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource | None:
-    """Relabel `source` with `classes` by translating between ImageNet's ids and English names.
+    """Relabel `source` to index into `classes`, translating between WordNet ids and English names.
 
-    Returns None unless both sides are ImageNet classes, one side uses ids, and `classes` covers
-    `source`.
+    Both class lists must consist of ImageNet classes, and at least one must use ids. Returns None
+    otherwise, or if an image's class is missing from `classes`.
     """
     target_ids = as_wnids(classes)
     if target_ids is None:
@@ -110,10 +107,11 @@ def _match_imagenet_classes(source: ImageSource, classes: Sequence[str]) -> Imag
 
 
 def require_standard_numbering(source: ImageSource, meaning: str) -> None:
-    """Raise a UsageError if numeric labels may not be zero-based indices in the standard order.
+    """Raise a UsageError if numeric labels look unsafe to use directly as class indices.
 
-    The labels may count from 1, or follow the order of ImageNet's devkit. `meaning` is a phrase for
-    the message that states the assumed mapping, such as "0 is cat".
+    They are unsafe if label 0 is absent, since they may count from 1. They are also unsafe in array
+    files with 1,000 classes, which may use the different order of ImageNet's devkit. `meaning` goes
+    into the message and states the assumed mapping, such as "0 is cat".
     """
     if len(source.classes) == len(WNIDS) and _ARRAY_ROW.fullmatch(source.name(0)):
         raise UsageError(
@@ -133,7 +131,7 @@ def require_standard_numbering(source: ImageSource, meaning: str) -> None:
 def is_reordered_imagenet(classes: Sequence[str]) -> bool:
     """Return whether `classes` are ImageNet's English class names, but not in the standard order.
 
-    A few names may be unknown.
+    It is enough that over 900 of the 1,000 names are recognised.
     """
     if len(classes) != len(WNIDS) or set(classes) <= set(WNIDS) or _is_imagenet_in_english(classes):
         return False
@@ -150,9 +148,9 @@ def match_classes(
 ) -> ImageSource:
     """Return `source` relabelled so that its labels index into `classes`.
 
-    Classes are matched by name, or by position if one side has only numbers. Where matching by
-    position could be wrong, the user must confirm it with --class-order number (`order`).
-    `lacking_phrase` completes the error message "The images have classes that ...".
+    Classes are matched by name, or by position if either list of class names has only numbers.
+    Where matching by position could be wrong, a UsageError is raised unless `order` (--class-order)
+    is "number". `lacking_phrase` completes the error message "The images have classes that ...".
     """
     if has_merge_conflict(source, classes):
         raise UsageError(
@@ -200,7 +198,8 @@ def match_classes(
 def is_imagenet(val: ImageSource) -> bool:
     """Return whether a validation split looks like ImageNet's.
 
-    The class names decide. For a layout that has lost them, the file names or the exact size do.
+    Any one sign is enough: ImageNet's class names, its file names, or 50,000 images in 1,000
+    classes.
     """
     has_wnids = all(re.fullmatch(r"n\d{8}", name) for name in val.classes)
     has_exact_size = (len(val.classes), len(val)) == (1000, 50_000)

@@ -1,7 +1,7 @@
-"""Labels a folder or archive of validation images that has no class folders, from a label file.
+"""Labels validation images from a separate label file, when they are not in class folders.
 
-The file may be ImageNet's devkit, Kaggle's solution, Tiny-ImageNet's annotations, a table or a
-list.
+The file may be ImageNet's devkit, Kaggle's LOC_val_solution.csv, Tiny-ImageNet's
+val_annotations.txt, or any table or list of image names and labels.
 """
 
 import io
@@ -53,14 +53,14 @@ _MAX_DEVKIT_BYTES = 1 << 26
 
 
 def _devkit_wnids(meta: bytes, ids: list[tuple[int, str]], path: Path) -> list[str]:
-    """Translate the class numbers of ImageNet's devkit into WordNet ids, using the devkit's
-    meta.mat.
+    """Translate the class numbers of ImageNet's devkit into WordNet ids.
 
-    The devkit's numbers are not in the order of the class folders. `ids` holds (line number, text)
-    pairs.
+    `meta` is the content of the devkit's meta.mat, which defines the mapping. `ids` holds a (line
+    number, class number) pair for each image.
     """
     from scipy import io as scipy_io  # Slow to import.
 
+    # The devkit's numbers are not in the order of the class folders.
     try:
         synsets = np.atleast_1d(scipy_io.loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"])
         wnids = {int(row[0]): str(row[1]) for row in synsets if int(row["num_children"]) == 0}
@@ -93,8 +93,8 @@ def _read_devkit_archive(path: Path) -> list[str]:
 def _read_labels(path: Path) -> list[str] | list[LabelEntry]:
     """Read a file of validation labels in any supported format.
 
-    Returns plain labels if the file has one per line in image order, or entries if it names each
-    image.
+    If the file names each image, a list of `LabelEntry` is returned. If it has only a label on each
+    line, the labels are returned as strings, in order.
     """
     if path.is_dir():
         path = path / "data" / GROUND_TRUTH
@@ -165,10 +165,10 @@ def _labels_by_line(names: list[str], labels: list[str], path: Path) -> list[str
 def label_flat_images(
     names: NameList, store: ImageStore, location: Path, path: Path | None, lenient: bool
 ) -> ImageSource:
-    """Build a validation split from images without class folders, and the label file at `path`.
+    """Build a validation split whose labels come from the file at `path`, not from class folders.
 
-    `location` is the images' folder or archive, for messages. `lenient` skips the checks of the
-    labels.
+    `location` is the images' folder or archive, for error messages. With `lenient`, the labels are
+    neither validated nor merged when they look alike.
     """
     if not len(names):
         raise UsageError(f"{location} holds no images. Add the validation images.")

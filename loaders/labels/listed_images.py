@@ -35,10 +35,11 @@ FOLDER_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")
 def make_image_finder(
     path: Path, index: ListingIndex, root: Path, extra_folders: Sequence[str] = ()
 ) -> Callable[[LabelEntry], str]:
-    """Return a function that maps an entry of the table at `path` to its image's path below `root`.
+    """Return a function that finds the image file named by a row of the label table at `path`.
 
-    The function tries the name as written, then in conventional folders such as images/, then in
-    `extra_folders`. It raises a UsageError if no single image matches.
+    That function returns a path relative to `root`. It tries the name as written, then in usual
+    folders such as images/, then in `extra_folders`. It raises a UsageError if no single image
+    matches.
     """
 
     @cache
@@ -87,7 +88,10 @@ def locate_images(
     root: Path,
     extra_folders: Sequence[str] = (),
 ) -> NameList:
-    """Return the image path of every entry, and raise a UsageError if an image is listed twice."""
+    """Return the image path for each row of a label table, relative to `root`.
+
+    Raises a UsageError if an image is missing or listed twice.
+    """
     find = make_image_finder(path, index, root, extra_folders)
     lines: dict[str, int] = {}
     for entry in entries:
@@ -98,7 +102,7 @@ def locate_images(
 
 
 def read_required_table(path: Path) -> list[LabelEntry]:
-    """Return the rows of a label table, and raise a UsageError if the file has no such rows."""
+    """Return the rows of a label table. Raise a UsageError if it is empty or is not a table."""
     entries = read_table(path)
     if not entries:
         raise UsageError(
@@ -114,10 +118,10 @@ def source_from_table(
     extra_folders: Sequence[str] = (),
     scored: bool = True,
 ) -> ImageSource:
-    """Build a labelled split from the rows of the table at `path`.
+    """Build a labelled data split from `entries`, the rows of the label table at `path`.
 
-    A table of a network's predictions is accepted for training, but refused if the split will be
-    `scored`.
+    `scored` means that accuracy will be measured on the split. A table that holds a network's
+    predictions instead of true labels then raises a UsageError.
     """
     if not index.lenient:
         require_valid_labels(path, entries)
@@ -139,18 +143,19 @@ def source_from_table(
 
 
 def prediction_folders(path: Path) -> list[str]:
-    """Return the working directory as an extra folder to search, if the table holds predictions.
+    """Return extra folders in which to look for the images that the table at `path` names.
 
-    Image paths in predictions are relative to the folder in which the command ran, not to the
-    table.
+    For a table of predictions this is the working directory, since infer.py writes image paths
+    relative to where it ran. Any other table gives an empty list.
     """
     here = os.path.relpath(".", os.path.realpath(path.parent))
     return [here] if prediction_heading(path) else []
 
 
 def find_table(folder: Path, names: Sequence[str] = FOLDER_TABLES) -> Path | None:
-    """Return the first file in `folder` that has one of `names` and is not infer.py's output, or
-    None.
+    """Return the first label table in `folder` with one of `names`, or None.
+
+    Predictions that infer.py wrote are skipped, since they are not true labels.
     """
     paths = (folder / name for name in names)
     return next((path for path in paths if path.is_file() and not is_predictions(path)), None)

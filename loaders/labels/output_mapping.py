@@ -16,10 +16,7 @@ from hvdarts.utils.errors import UsageError, join_first
 
 
 def _is_labelled_by_folder(source: ImageSource) -> bool:
-    """Return whether the images are in folders named after their classes, judging by a few of them.
-
-    Only then can a training script have sorted numeric class names as text, as ImageFolder does.
-    """
+    """Return whether a few sampled images are all in folders named after their classes."""
     return all(
         source.classes[source.labels[i]] in source.name(i).split("/")[:-1]
         for i in source.spaced_indices(8)
@@ -29,10 +26,10 @@ def _is_labelled_by_folder(source: ImageSource) -> bool:
 def _match_numbered_classes(
     source: ImageSource, count: int, order: str | None, checkpoint: str
 ) -> ImageSource | None:
-    """Map numerically named classes to a network's `count` outputs, or return None if they do not
-    fit.
+    """Return `source`, whose class names are numbers, relabelled with a network's output indices.
 
-    Raises a UsageError if the mapping is ambiguous and `order` (--class-order) does not decide it.
+    Returns None if the numbers do not fit the network's `count` outputs. Raises a UsageError if
+    several mappings are plausible and `order` (--class-order) does not choose one.
     """
     classes = list(source.classes)
     numbers = sorted(set(map(int, classes)))
@@ -52,6 +49,7 @@ def _match_numbered_classes(
         source = replace(source, classes=[str(int(name)) for name in classes])
         classes = [str(number) for number in range(count)]
     by_number, by_text = sorted(classes, key=int), sorted(classes)
+    # Only with class folders can a training script have sorted numbers as text, like ImageFolder.
     if order is None and by_text != by_number and _is_labelled_by_folder(source):
         if count != len(WNIDS):
             raise UsageError(
@@ -118,7 +116,11 @@ def match_outputs(
 
 
 def describe_outputs(source: ImageSource, only_present: bool) -> list[str]:
-    """Return a note on which outputs are scored, if the data lacks some network classes."""
+    """Return a note for the user if `source` has images of only some of the network's classes.
+
+    The note says whether accuracy is computed over all outputs, or only over those classes
+    (`only_present`). The list is empty if every class has images.
+    """
     present, count = len(source.used_classes()), len(source.classes)
     if present == count:
         return []

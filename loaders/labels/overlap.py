@@ -22,7 +22,7 @@ MAX_STAT_CALLS = 100_000
 
 
 class ListedSplit(NamedTuple):
-    """A split that is defined by a table or list: its file, its rows, and where its images are."""
+    """A data split defined by a label table or list, with functions that read it on demand."""
 
     path: Path
     entries: Callable[[], list[LabelEntry]]
@@ -39,10 +39,10 @@ def _stem(entry: LabelEntry) -> str:
 def _file_identities(
     split: ListedSplit, entries: list[LabelEntry], index: ListingIndex, use_inodes: bool
 ) -> Iterator[tuple[Hashable, LabelEntry]]:
-    """Yield each entry with a key that identifies its image file, skipping images that are missing.
+    """Yield (key, entry) for each row of a label table, where equal keys mean the same image file.
 
-    The key is the device and inode if `use_inodes` is true, and otherwise the real folder and file
-    name.
+    The key is the device and inode if `use_inodes` is true, and otherwise the resolved folder and
+    the file name. Rows whose image is missing are skipped.
     """
     find = make_image_finder(split.path, index, split.root, split.extra_folders)
     real_path = cache(os.path.realpath)
@@ -88,7 +88,10 @@ def _require_disjoint(splits: Mapping[str, ListedSplit], index: ListingIndex) ->
 def with_overlap_check(
     splits: Mapping[str, ListedSplit], index: ListingIndex
 ) -> dict[str, Callable[[], ImageSource]]:
-    """Wrap each split's reader so that the first read checks that the splits share no file."""
+    """Return a function for each split that reads it, after checking the splits for overlap.
+
+    The check runs once, and raises a UsageError if two splits list the same image file.
+    """
     check = cache(lambda: _require_disjoint(splits, index))
 
     def checked(listed: ListedSplit) -> Callable[[], ImageSource]:

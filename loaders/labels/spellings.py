@@ -51,8 +51,7 @@ def _plain_text(label: str) -> str:
 
 
 def appearance_key(label: str) -> str:
-    """Return a key that is equal for labels that look alike, such as "Cat" and "cat", or "3" and
-    "03".
+    """Return a key that is equal for look-alike labels, such as "Cat" and "cat", or "3" and "03".
 
     A single letter keeps its case, since "A" and "a" are different classes in handwriting data.
     """
@@ -83,21 +82,22 @@ def missing_value_message(label: str) -> str:
 
 
 def clean_text_labels(source: ImageSource, path: Path, lenient: bool) -> ImageSource:
-    """Refuse text labels that stand for a missing value, and merge those that look alike.
+    """Return `source` with look-alike labels, such as "Cat" and "cat", merged into one class.
 
-    This serves binary files such as parquet, so an error names the image and not a line. With
+    Raises a UsageError that names the image if its label is a missing value such as "NaN". With
     `lenient`, `source` is returned unchanged.
     """
     missing = set() if lenient else find_missing_values(source.classes)
     if missing:
         row = np.isin(source.labels, [source.classes.index(name) for name in missing]).argmax()
         label = source.classes[source.labels[row]]
+        # Binary files such as parquet have no lines, so the error names the image.
         raise UsageError(f"{path}, image {source.name(int(row))}: {missing_value_message(label)}")
     return merge_look_alikes(source, lenient)
 
 
 def _group_look_alikes(classes: Sequence[str]) -> dict[str, list[str]]:
-    """Group the class names that look alike, by their `appearance_key`."""
+    """Group the class names that look alike, such as "Cat" and "cat", under a common key."""
     groups = defaultdict(list)
     for name in classes:
         # ImageNet has both the dog "Cardigan" and the garment "cardigan".
@@ -107,7 +107,10 @@ def _group_look_alikes(classes: Sequence[str]) -> dict[str, list[str]]:
 
 
 def respell_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource:
-    """Rename each class of `source` that looks like exactly one of `classes` to that spelling."""
+    """Return `source` with its class names spelt as in `classes`, such as "cat" for "Cat".
+
+    A name is changed only if exactly one of `classes` looks like it.
+    """
     exact, alike = set(classes), _group_look_alikes(classes)
     candidates = (
         [name] if name in exact else alike[appearance_key(name)] for name in source.classes
@@ -119,16 +122,17 @@ def respell_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource:
 
 
 def merge_look_alikes(source: ImageSource, lenient: bool) -> ImageSource:
-    """Merge the classes whose names look alike, and add a note that says so. `lenient` turns this
-    off.
+    """Return `source` with look-alike classes, such as "Cat" and "cat", merged into one.
 
-    The merged class takes the commonest spelling, preferring one without invisible characters.
+    The merged class takes the commonest spelling, and a note tells the user. With `lenient`,
+    `source` is returned unchanged.
     """
     if lenient:
         return source
     counts = np.bincount(source.labels, minlength=len(source.classes))
     images = dict(zip(source.classes, counts.tolist(), strict=True))
     groups = [
+        # Prefer a spelling without invisible characters.
         sorted(group, key=lambda name: (name != _visible_text(name), -images[name]))
         for group in _group_look_alikes(source.classes).values()
         if len(group) > 1
@@ -143,8 +147,9 @@ def merge_look_alikes(source: ImageSource, lenient: bool) -> ImageSource:
 
 
 def has_merge_conflict(source: ImageSource, classes: Sequence[str]) -> bool:
-    """Return whether `source` had look-alike labels merged, while `classes` keeps such labels
-    apart.
+    """Return whether `source` merged look-alike labels although `classes` keeps such labels apart.
+
+    For example, "Cat" and "cat" became one class in `source`, but are two in `classes`.
     """
     merged = any(note.startswith(_MERGED_NOTE) for note in source.notes)
     return merged and len(_group_look_alikes(classes)) < len(classes)

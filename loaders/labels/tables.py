@@ -79,9 +79,7 @@ def _normalise_headings(row: list[str]) -> list[str]:
 
 
 def _find_columns(row: list[str]) -> list[int | None]:
-    """Return the indices of the image, label and split columns in a header row, with None if
-    absent.
-    """
+    """Return the indices of the image, label and split columns in a header, each None if absent."""
     keys = _normalise_headings(row)
     return [next((keys.index(n) for n in names.split() if n in keys), None) for names in _COLUMNS]
 
@@ -110,12 +108,9 @@ def _split_cells(line: str, delimiter: str) -> list[str]:
 def _detect_one_hot(
     path: Path, header: list[str], later_lines: list[str], delimiter: str
 ) -> _TableFormat | None:
-    """Return the table's format if it has a 0/1 column for each class, or else None.
-
-    Roboflow's _classes.csv is one-hot even if a class is named like a label column, as `y` or
-    `target`.
-    """
+    """Return the table's format if it has a 0/1 column for each class, or else None."""
     image, label, split = _find_columns(header)
+    # Roboflow's _classes.csv is one-hot even if a class is named like a label column, such as "y".
     if image is None or (label is not None and not path.name.endswith("_classes.csv")):
         return None
     rows = (_split_cells(line, delimiter) for line in later_lines if not line.startswith("# "))
@@ -161,17 +156,12 @@ def _json_row(path: Path, line: int, text: str) -> dict[str, object]:
 
 
 def _read_table_start(path: Path) -> str:
-    """Return the first 128 KB of a table, which is enough to detect its format.
-
-    Several layout detectors inspect the same table, and the file may be large.
-    """
+    """Return the first 128 KB of a table: enough to detect its format without reading it all."""
     return _JUNK.sub("", read_start(path, 1 << 17))
 
 
 def _read_headings(path: Path) -> list[str]:
-    """Return a table's normalised column headings, including unknown ones, or none without a
-    header.
-    """
+    """Return all of a table's column headings, normalised, or an empty list if it has no header."""
     text = _read_table_start(path)
     if _is_json_lines(path):
         first = next((line for line in text.split("\n") if "{" in line), "")
@@ -192,9 +182,9 @@ def is_predictions(path: Path) -> bool:
 
 
 def prediction_heading(path: Path) -> str | None:
-    """Return the heading that suggests a table's labels are a network's predictions, or None.
+    """Return the column heading, such as "pred", that marks a table as a network's predictions.
 
-    A table that has a column of true labels beside its column of predictions gives None.
+    Returns None if there is no such heading, or if the table also has a column of true labels.
     """
     headings = _read_headings(path)
     predicted = next(filter(_PREDICTION_HEADING.fullmatch, headings), None)
@@ -311,8 +301,9 @@ def read_table(path: Path) -> list[LabelEntry] | None:
 
 
 def read_path_list(path: Path) -> list[LabelEntry]:
-    """Read a list of image paths without labels. Return nothing if at least half the lines have
-    labels.
+    """Return the entries of a text file that has an image path, and no label, on each line.
+
+    The result is empty if at least half the lines do end in a label.
     """
     lines = numbered_lines(path)
     if 2 * sum(bool(_LABELLED_LINE.fullmatch(text)) for _, text in lines) >= len(lines):

@@ -1,4 +1,4 @@
-"""Records a data set in a run's provenance, and compares a data set with such a record."""
+"""Records which data a run uses, and detects later whether that data has changed."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from hvdarts.models.provenance import (
 
 
 def _data_record(dataset: Dataset) -> DataRecord:
-    """Return the provenance record of a data set: its hashes, its summary and its sizes."""
+    """Return the hashes, summary and sizes that a run saves to identify its data set."""
     counts = {"classes": len(dataset.classes)}
     counts |= {split: len(source) for split, source in dataset.splits.items()}
     shrunk = (dataset.pack and dataset.pack.shrunk) or "no"
@@ -24,10 +24,10 @@ def _data_record(dataset: Dataset) -> DataRecord:
 
 
 def describe_data_change(stored: DataRecord, dataset: Dataset) -> str | None:
-    """Return what differs between a stored run's data and `dataset`, in words, or None if nothing
-    does.
+    """Return how `dataset` differs from the data that an earlier run recorded in `stored`.
 
-    A pack counts as the same data as the images that it was made from.
+    The result is "file names or labels", "pixels", or None if nothing differs. A copy made by
+    `hvdarts pack` counts as the same data as its original.
     """
     changed = Provenance(stored).differences(Provenance(_data_record(dataset)))
     if "data" in changed:
@@ -36,15 +36,16 @@ def describe_data_change(stored: DataRecord, dataset: Dataset) -> str | None:
 
 
 def _used_images(dataset: Dataset) -> UsedImages:
-    """Return a record of the images that a run on `dataset` learns from, for later leakage checks.
+    """Return the hashes of the images that a run on `dataset` learns from.
 
-    If `dataset` is a pack whose original images are unknown, the record also describes the split by
-    its classes, size and fingerprint.
+    They are saved with the run, so that the network is never scored on these images.
     """
     sources = dataset.splits.values() if dataset.learns_on_both_splits else [dataset.train]
     used = used_images_of(*sources, hash_all=is_small(dataset))
     if dataset.content_hash or not dataset.pack:
         return used
+    # The hashes of this pack's original images are unknown, so also describe the split by its
+    # classes, size and fingerprint.
     split_record = LegacySplitRecord(
         classes=hash_strings(dataset.all_classes or dataset.classes),
         images=len(dataset.train) + len(dataset.val),
@@ -56,9 +57,10 @@ def _used_images(dataset: Dataset) -> UsedImages:
 
 
 def record_dataset(before: Provenance, dataset: Dataset) -> Provenance:
-    """Return the provenance `before`, updated for a run that now trains or searches on `dataset`.
+    """Return a copy of the run's history `before`, with `dataset` recorded as its current data.
 
-    The data set's images must already be hashed.
+    The copy notes how the data was split and which images are learnt from. The images of `dataset`
+    must already be hashed.
     """
     all_classes = dataset.all_classes
     splits = SplitRecord(

@@ -1,4 +1,4 @@
-"""Opens a data set: turns the detected layout into the training and validation splits of a run."""
+"""Opens a data set, and builds the training and validation splits of a run from it."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -61,7 +61,7 @@ TaskSplitter = Callable[[Dataset], Dataset]
 
 @dataclass(frozen=True)
 class SplitPlan:
-    """How to split a data set: by a hold-out rule, or by repeating an earlier run's choices."""
+    """How to choose a data set's held-out images: by a rule, or the same as an earlier run did."""
 
     rule: int = BY_NAME
     # The images used by the cell's search and by the run being fine-tuned.
@@ -80,10 +80,10 @@ def _hold_out_by_plan(
     plan: SplitPlan,
     index: ListingIndex,
 ) -> SplitPair:
-    """Hold images out of `source`, and return the remaining and the held-out images.
+    """Split `source`, and return the remaining images and the held-out images.
 
-    The images in `held` are used if they can be found. Otherwise about `fraction` of the images are
-    chosen by the plan's rule.
+    `held` identifies the images that an earlier run held out. If they are found, they are held out
+    again. Otherwise `plan.rule` chooses about `fraction` of the images.
     """
     restored = find_held_out(source, held, index) if held else None
     if restored:
@@ -126,8 +126,8 @@ def _make_splits(
 ) -> Dataset:
     """Build the training and validation splits, applying --val-from-train if it is given.
 
-    With that flag, the run validates on held-out training images, and the usual validation images
-    become its test images.
+    With that flag, the run validates on images held out of the training split. The images that it
+    would otherwise validate on become the test split.
     """
     held = plan.test if paths.val_from_train else plan.val
 
@@ -166,8 +166,8 @@ def _require_valid_for_new_run(
 ) -> None:
     """Raise a UsageError if the data or its flags are unsuitable for a new run.
 
-    That is the case for a single class, for a validation folder that was not recognised, and for a
-    --val-fraction that would have no effect.
+    Three cases are refused: data with a single class, a folder that looks like a validation split
+    but was not read as one, and a --val-fraction that would have no effect.
     """
     if len(train.classes) == 1:
         raise UsageError(
@@ -192,10 +192,10 @@ def _require_valid_for_new_run(
 
 
 def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = SplitPlan()) -> Dataset:
-    """Detect the layout of the data, and return its training and validation splits.
+    """Detect how the data at `paths` is stored, and return its training and validation splits.
 
-    Only names and labels are used. No image is read, except to hash held-out images so that they
-    can be found again.
+    The split is based on file names and labels. Images are read only where their hashes are needed
+    to recognise held-out images.
     """
     with open_layout(paths, index) as detected:
         train = read_training_split(detected, paths)
@@ -249,10 +249,10 @@ def reproduce_splits(
     index: ListingIndex,
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset | None:
-    """Return the data split exactly as a stored run had it, or None if that cannot be reproduced.
+    """Return the data set split exactly as in the earlier run `run`, or None if that fails.
 
-    The function tries each way in which the run may have read and split the data, until the
-    fingerprint of the names and labels equals the run's.
+    Each plausible way of reading and splitting the data is tried, until the file names and labels
+    match the hash that the run saved.
     """
     splits = run.splits
     by_rule = SplitPlan(splits.rule, classes=splits.classes, task_splitter=task_splitter)
@@ -286,13 +286,13 @@ def split_changed_data(
     index: ListingIndex,
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
-    """Split data that has changed since a stored run, keeping the run's held-out images if
-    possible.
+    """Split a data set that has changed since the earlier run `run` used it.
 
-    Any new hold-out uses the BY_NAME rule. On changed data, BY_RANK would hold out images that the
-    run has trained on.
+    The images that the run held out are held out again, if they can be found. Otherwise a hash of
+    each file name decides which images are held out.
     """
     splits = run.splits
+    # On changed data, BY_RANK would hold out images that the run has trained on.
     plan = SplitPlan(
         BY_NAME, run.used_images, splits.val, splits.test, splits.classes, task_splitter
     )
@@ -306,11 +306,11 @@ def open_dataset(
     used: UsedImages = UsedImages(),
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
-    """Return the training and validation splits for a run, hashed and checked for leakage.
+    """Return a run's training and validation splits, with image hashes and checked for leakage.
 
-    For a new run, `used` has the images that earlier training or search has learnt from, which must
-    not be validated on. To resume, pass the stored provenance as `run`, and its split is
-    reproduced.
+    For a new run, `used` identifies images that an earlier training or search learnt from. They are
+    kept out of the validation split. To resume a run, pass its saved data history as `run`, and the
+    data is split as it was before.
     """
     if run is None:
         dataset = split_dataset(paths, index, SplitPlan(used=used, task_splitter=task_splitter))
@@ -333,8 +333,9 @@ def open_dataset(
 
 
 def small_image_size(source: ImageSource) -> tuple[int, int] | None:
-    """Return the images' width and height if a sample of them all have one small size, or else
-    None.
+    """Return the images' common width and height, if they are at most 64 × 64 pixels.
+
+    Only 32 images are checked. Returns None if they are larger, or differ in size.
     """
     sizes = set()
     for i in source.spaced_indices(32):

@@ -1,4 +1,4 @@
-"""Detects the layout of the data that --data, --train-dir and --val-dir point to."""
+"""Detects how the data given by --data, --train-dir and --val-dir is stored, and opens it."""
 
 import os
 from collections.abc import Iterator
@@ -78,8 +78,9 @@ class DataPaths:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
 
     def index(self, shared: IndexEntries | None = None) -> ListingIndex:
-        """Return the listing cache for these paths. `shared` holds the entries that another rank
-        read.
+        """Return the cache of file listings for these paths.
+
+        `shared` holds listings that another rank has already read.
         """
         paths = filter(None, (self.data, self.train_dir, self.val_dir))
         return ListingIndex("\0".join(map(os.path.abspath, paths)), shared)
@@ -93,9 +94,7 @@ def _existing_path(flag: str, text: str) -> Path:
 
 
 def _detect_file_layout(location: DataLocation) -> DetectedLayout | None:
-    """Detect the layout when --data is a single file: a zip, .npz or parquet file, or a label
-    table.
-    """
+    """Detect the data's format when --data is one file: a zip, .npz, parquet or label table."""
     suffix = location.path.suffix.lower()
     if suffix == ".zip":
         return zips.read_zip(location)
@@ -114,8 +113,10 @@ def _detect_file_layout(location: DataLocation) -> DetectedLayout | None:
 
 
 def _detect_layout(location: DataLocation, depth: int = 0) -> DetectedLayout | None:
-    """Return the first layout that fits a path or, failing that, the data folder inside it, or
-    None.
+    """Detect how the data at `location` is stored, or return None if no known format fits.
+
+    If none fits the folder itself, the subfolder that holds the data is tried, up to three levels
+    down.
     """
     for detect in [_detect_file_layout] if location.path.is_file() else LAYOUT_DETECTORS:
         detected = detect(location)
@@ -137,13 +138,13 @@ def _list_names(data: str | None) -> list[str]:
 
 
 def _prediction_tables(data: str | None) -> list[Path]:
-    """Return the files in the `data` folder that have label-table names but hold predictions."""
+    """Return the tables in `data` that are named like labels but hold infer.py's predictions."""
     paths = (Path(data, name) for name in manifests.MANIFEST_NAMES) if data else ()
     return [path for path in paths if path.is_file() and is_predictions(path)]
 
 
 def _no_images_error(data: str | None) -> UsageError:
-    """Return the UsageError for a --data path that fits no layout, with a hint on what to do."""
+    """Return the UsageError for a --data path in no known format, with a hint on what to do."""
     hint = "docs/data.md lists the other layouts."
     predictions = _prediction_tables(data)
     if predictions:
@@ -159,7 +160,7 @@ def _no_images_error(data: str | None) -> UsageError:
 
 
 def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
-    """Detect the layout of --data, and replace its splits by --train-dir and --val-dir if given."""
+    """Find the splits in --data. If given, --train-dir and --val-dir each override one split."""
     labels = _existing_path("--val-labels", paths.val_labels) if paths.val_labels else None
     location_of = partial(
         DataLocation, index=index, val_labels=labels, class_folders=paths.class_folders
@@ -191,10 +192,10 @@ def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
 
 @contextmanager
 def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayout]:
-    """Detect the data's layout, and yield it to a block that reads the splits.
+    """Detect how the data is stored, and yield an object with a reader for each split.
 
-    Inside the block, --encoding applies to text files, and an OSError becomes a UsageError. The
-    listing index is saved afterwards.
+    Inside the `with` block, text files are read with --encoding, and an OSError becomes a
+    UsageError. The cache of file listings is saved when the block ends.
     """
     try:
         with encoded_as(paths.encoding):
@@ -220,7 +221,7 @@ def require_decoders(source: ImageSource, paths: DataPaths) -> None:
 
 
 def read_training_split(detected: DetectedLayout, paths: DataPaths) -> ImageSource:
-    """Read the training split of a detected layout, with classes ordered by --class-order."""
+    """Read the training split. With --class-order text, its classes are sorted as text."""
     if detected.train is None:
         raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
     source = detected.train()
@@ -228,8 +229,9 @@ def read_training_split(detected: DetectedLayout, paths: DataPaths) -> ImageSour
 
 
 def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
-    """Return a note for each table in the data folder that was ignored because it holds
-    predictions.
+    """Return a note for the user on each table in --data that was ignored as mere predictions.
+
+    Such a table is named like a label file, but is the output of infer.py.
     """
     unread = (
         p for p in _prediction_tables(paths.data) if not any(str(p) in n for n in train.notes)
@@ -238,8 +240,7 @@ def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
 
 
 def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
-    """Raise a UsageError if the data folder has an unused entry that is named like a validation
-    split.
+    """Raise a UsageError if --data has an unread file or folder named like a validation split.
 
     Call this only when no validation split was detected.
     """
@@ -253,9 +254,10 @@ def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
 
 
 def alternative_read_options(paths: DataPaths) -> list[DataPaths]:
-    """Return variants of `paths` with other settings for class folders, class order and encoding.
+    """Return copies of `paths` with other values of --class-folders, --class-order and --encoding.
 
-    They are tried for a stored run whose record does not say how it read the data.
+    Older runs did not save these options. Trying each copy can recover how such a run read its
+    data.
     """
     folder_modes = dict.fromkeys((paths.class_folders, "literal", "outer"))
     tables = [(str(path), "literal") for path in _prediction_tables(paths.data)]

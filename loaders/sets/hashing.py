@@ -1,9 +1,8 @@
 """Computes 64-bit hashes of images' names and contents, to recognise the same images later.
 
-A content hash stays the same when the file is renamed, moved, copied or packed. For a large file it
-is a partial hash, of the size and three 4 KB pieces. Contents are hashed again at each launch,
-because the listing cache does not notice that a file was overwritten. In a large set, only a sample
-of the images is therefore hashed.
+A content hash stays the same when the file is renamed, moved or copied. For a large file it covers
+only the size and three 4 KB pieces. Hashes are not cached between commands, since a file may have
+been overwritten. To keep start-up fast, only a sample of a large data set is hashed.
 """
 
 import hashlib
@@ -76,7 +75,10 @@ def _hash_image(source: ImageSource, i: int) -> bytes:
 
 
 def hash_contents(source: ImageSource, indices: list[int]) -> ImageHashes:
-    """Return the content hashes of the images at `indices`. A pack's come from its index."""
+    """Return a hash of the bytes of each image at `indices`.
+
+    For data written by `hvdarts pack`, the saved hashes of the original images are returned.
+    """
     if isinstance(source.store, RangeStore) and source.store.content_hashes is not None:
         return source.store.content_hashes[indices if source.rows is None else source.rows[indices]]
 
@@ -90,10 +92,10 @@ def hash_contents(source: ImageSource, indices: list[int]) -> ImageHashes:
 
 
 def sample_indices(source: ImageSource) -> list[int]:
-    """Return the indices of the images that are hashed when a set is too large to hash in full.
+    """Return the indices of the images to hash, for a data set that is too large to hash in full.
 
-    The choice depends on the file name without its folders, so the same files are sampled in any
-    set that has them.
+    An image is chosen by its base file name alone. The same files are therefore chosen in every
+    data set that contains them.
     """
     name_crcs = (zlib.crc32(name.rpartition(b"/")[2]) for name in _encoded_names(source))
     return [i for i, crc in enumerate(name_crcs) if crc % SAMPLE_ONE_IN == 0][:MAX_SAMPLE_SIZE]
@@ -102,11 +104,10 @@ def sample_indices(source: ImageSource) -> list[int]:
 def with_content_hashes(
     source: ImageSource, role: str, index: ListingIndex, hash_all: bool
 ) -> ImageSource:
-    """Return `source` with content hashes: for all images if `hash_all` is true, or else for a
-    sample.
+    """Return `source` with hashes of its images' bytes: of all if `hash_all`, else of a sample.
 
-    Rank 0 reads the images, and the other ranks get the hashes through `index`. `role`
-    distinguishes the splits there.
+    Rank 0 computes the hashes, and shares them with the other ranks through the cache `index`.
+    `role`, such as "train", is part of the cache key.
     """
 
     def read() -> bytes:
@@ -128,6 +129,6 @@ def known_hashes(hashes: ImageHashes | None) -> ImageHashes:
 def spot_check_hash(source: ImageSource) -> str:
     """Return a hash of 16 images spread over `source`, to check that all ranks see the same pixels.
 
-    Each rank computes this itself, unlike the content hashes that rank 0 shares.
+    Every rank must compute this hash from its own view of the data.
     """
     return _hash64(hash_contents(source, source.spaced_indices(16)).tobytes()).hex()

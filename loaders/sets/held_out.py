@@ -28,15 +28,16 @@ def indices_by_class(source: ImageSource, order: np.ndarray) -> list[np.ndarray]
 
 
 def hold_out_by_name(source: ImageSource, fraction: float, level: int = 0) -> SplitPair:
-    """Hold out about `fraction` of the images, and return the remaining and the held-out images.
+    """Hold out about `fraction` of the images. Return the remaining and the held-out images.
 
-    A hash of each image's name decides, so the choice depends neither on --seed nor on which other
-    images exist. The exceptions arise in tiny sets: every class keeps at least one image, and at
-    least one image is held out if any class has two. Pass `level` 1 for a second, independent
-    hold-out from the remaining images.
+    A hash of each file name decides, not --seed. Except in tiny data sets, adding images therefore
+    moves no other image between the splits. Pass `level=1` to make a second, independent hold-out
+    from the remaining images.
     """
     randoms = uniform((Purpose.SPLIT, level), hash_names(source), 1)[:, 0]
     held, classes = randoms < fraction, indices_by_class(source, np.argsort(randoms, kind="stable"))
+    # Two exceptions matter in tiny sets: every class keeps at least one image, and at least one
+    # image is held out if any class has two.
     last = [members[-1] for members in classes if len(members)]
     held[last] = False
     if not held.any():
@@ -45,10 +46,10 @@ def hold_out_by_name(source: ImageSource, fraction: float, level: int = 0) -> Sp
 
 
 def hold_out_by_rank(source: ImageSource, fraction: float) -> SplitPair:
-    """Hold out `fraction` of each class, and return the remaining and the held-out images.
+    """Hold out `fraction` of each class. Return the remaining and the held-out images.
 
-    The first images of each class in a fixed shuffle are held out. The share is as exact as
-    rounding allows, but adding a single image changes the whole selection.
+    The images are shuffled with a fixed seed, and the first ones of each class are held out. Adding
+    a single image therefore changes the whole selection.
     """
     held = np.zeros(len(source), bool)
     for members in indices_by_class(source, permutation((Purpose.SPLIT,), len(source))):
@@ -59,10 +60,11 @@ def hold_out_by_rank(source: ImageSource, fraction: float) -> SplitPair:
 def find_held_out(
     source: ImageSource, held: HeldOutImages, index: ListingIndex
 ) -> SplitPair | None:
-    """Find the images that a run held out, and return the remaining and the held-out images.
+    """Split `source` as an earlier run did. Return the remaining and the held-out images.
 
-    Images are matched by name or, in a small set, by content if they were renamed or changed.
-    Returns None unless more than half of the held-out images are found.
+    `held` has hashes of the images that the run held out. They are matched by file name. In a small
+    data set, renamed images are also found by their content. Returns None unless more than half of
+    them are found.
     """
     is_held = np.isin(hash_names(source), held.names)
     if held.contents is not None and len(source) <= 2 * MAX_FULLY_HASHED:

@@ -1,7 +1,7 @@
-"""The leakage check: an image that trained a network or guided its search must not score it.
+"""Keeps images that were used in training or architecture search out of validation and test sets.
 
-Images are compared by content hash. Where an earlier run's hashes are unknown, its split is
-reconstructed from a `LegacySplitRecord`.
+Images are compared by a hash of their bytes. Some older runs saved no such hashes. For those, the
+split is reconstructed from what they did save, such as their classes and image count.
 """
 
 import hashlib
@@ -40,10 +40,10 @@ PLACEHOLDER_COPIES = 5  # So many copies of an image, in several classes, make i
 
 
 def used_images_of(*sources: ImageSource, hash_all: bool) -> UsedImages:
-    """Return a record of the images in `sources`, by their content hashes, for the leakage check.
+    """Collect the image hashes of `sources`, so that these images can be kept out of evaluation.
 
-    `hash_all` says whether all images were hashed, or only a sample. A placeholder that is repeated
-    in several classes, such as a blank image, is not recorded.
+    `hash_all` says whether all images were hashed, or only a sample. An image with many copies
+    across several classes, such as a blank "not found" picture, is left out.
     """
     sources = tuple(source for source in sources if source.content_hashes is not None)
     if not sources:
@@ -63,7 +63,7 @@ def used_images_of(*sources: ImageSource, hash_all: bool) -> UsedImages:
 def _leakage_error(
     description: str, source: ImageSource, indices: list[int], held_out: bool
 ) -> UsageError:
-    """Return the UsageError for a split whose images at `indices` were learnt from."""
+    """Return the UsageError that says the images at `indices` were used in training or search."""
     fix = (
         "Give the same --val-fraction and --val-from-train as in that training or search (to "
         "search.py too), or give other images as --val-dir."
@@ -81,13 +81,13 @@ def _leakage_error(
 def remove_leaked(
     source: ImageSource, used: UsedImages, held_out: bool, description: str
 ) -> ImageSource:
-    """Return `source` without the images that are in `used`, and raise a UsageError if there are
-    many.
+    """Return `source` without the images in `used`, which earlier training or search learnt from.
 
-    `source` must have content hashes. If `used` is only a sample of a large set, matches are
-    counted but not removed. `description` names the split in messages.
+    Raises a UsageError if too many images match. The limit is higher if `source` was `held_out` of
+    the training data. `source` must already be hashed, and `description` names it in messages.
     """
     assert source.content_hashes is not None
+    # Where `used` is only a sample of a large set, matches are counted but not removed.
     sample = sample_indices(source) if len(used.sample) else []
     if sample:
         leaked = [i for i in sample if source.content_hashes[i] in used.sample]
@@ -115,8 +115,9 @@ def remove_leaked(
 
 
 def require_not_legacy_data(source: ImageSource, used: UsedImages, description: str) -> None:
-    """Raise a UsageError if unsplit data may be the data of an earlier run whose hashes are
-    unknown.
+    """Raise a UsageError if `source` may be the data set that an older run trained on.
+
+    Older runs saved no image hashes, so only the class names and the image count are compared.
     """
     if any(
         _may_be_same_data(record, hash_strings(source.classes), len(source))
@@ -126,15 +127,16 @@ def require_not_legacy_data(source: ImageSource, used: UsedImages, description: 
 
 
 def _may_be_same_data(earlier: LegacySplitRecord, classes_hash: str, image_count: int) -> bool:
-    """Return whether data with this class hash and image count may be what an `earlier` run used.
+    """Return whether a data set may be the one that an `earlier` run used.
 
-    A separate test set often has the same classes, but seldom more than half as many images.
+    It may if it has the same classes and more than half as many images. The size test rules out a
+    separate test set, which has the same classes but is usually much smaller.
     """
     return earlier.classes == classes_hash and 2 * image_count > earlier.images
 
 
 def _unknown_split_error(description: str) -> UsageError:
-    """Return the UsageError for data that cannot be checked, as an earlier split is unknown."""
+    """Return the UsageError for when an old run did not record which images it trained on."""
     return UsageError(
         f"{description} may hold images that trained this network or guided its search, and the "
         "file of that network or search is too old to record which. Give the same data and "
@@ -146,10 +148,11 @@ def _unknown_split_error(description: str) -> UsageError:
 def reconstruct_legacy_hold_out(
     source: ImageSource, level: int, used: UsedImages, description: str
 ) -> SplitPair | None:
-    """Reconstruct the hold-out of an earlier run or search for which no content hashes are known.
+    """Split `source` in the same way as an older run that saved no hashes of its images.
 
-    Returns the remaining and the held-out images, or None if no such run used this data. Raises a
-    UsageError if one may have, but its split cannot be reconstructed.
+    `used` describes the earlier runs. Returns the remaining and the held-out images, or None if no
+    such run used this data. Raises a UsageError if a run may have used it, but its split cannot be
+    reconstructed.
     """
     for earlier in used.unmarked:
         if earlier.held[level:]:
@@ -169,10 +172,11 @@ def reconstruct_legacy_hold_out(
 
 
 def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: str) -> ImageSource:
-    """Return a pack's validation images that are safe for earlier runs with unknown content hashes.
+    """Return the validation images of `pack` that older runs cannot have trained on.
 
-    A pack's split is fixed, so the images can only be narrowed to those that such a run also held
-    out. Raises a UsageError if the run may have trained on them.
+    `pack` is a data set written by `hvdarts pack`, so it cannot be split anew. The older runs in
+    `used` saved no hashes of their images. If such a run split the same data differently, only the
+    images that it also held out are kept. Raises a UsageError if those cannot be identified.
     """
     assert pack.pack
     val, by_rank = pack.val, pack.pack.split_rule == BY_RANK
@@ -194,7 +198,8 @@ def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: st
 def _require_distinct_files(train: ImageSource, val: ImageSource, description: str) -> None:
     """Raise a UsageError if a validation image is the very same file as a training image.
 
-    Links, lists and nested folders can all lead two splits to one file.
+    This can happen through links, through overlapping lists, or if one split's folder is inside the
+    other's.
     """
     if not (isinstance(train.store, FileStore) and isinstance(val.store, FileStore)):
         return
@@ -217,15 +222,14 @@ def _require_distinct_files(train: ImageSource, val: ImageSource, description: s
 
 
 def is_small(dataset: Dataset) -> bool:
-    """Return whether the training split is small enough to hash every image at each launch."""
+    """Return whether the training split is small enough to hash every image at start-up."""
     return len(dataset.train) <= MAX_FULLY_HASHED
 
 
 def hash_dataset(dataset: Dataset, index: ListingIndex) -> Dataset:
-    """Return `dataset` with the content hashes of its images, and one combined hash of them all.
+    """Return `dataset` with a hash of each image's bytes, and one combined hash of them all.
 
-    In a large set, only a sample is hashed. The combined hash stays unknown for a pack that has
-    neither the hashes nor the bytes of its original images.
+    In a large data set, only a sample of the images is hashed.
     """
     whole, pack = is_small(dataset), dataset.pack
     train, val = (
@@ -235,7 +239,7 @@ def hash_dataset(dataset: Dataset, index: ListingIndex) -> Dataset:
     combined = hashlib.sha256(hashes[hashes != 0].tobytes()).hexdigest()[:32]
     is_held_out = dataset.val_origin == HELD_OUT and not dataset.learns_on_both_splits
     if pack and not (pack.content_hash or pack.is_exact_copy):
-        combined = ""
+        combined = ""  # The pack has neither the hashes nor the bytes of its original images.
     held_out_val = None
     if is_held_out:
         held_out_val = HeldOutImages(
@@ -247,9 +251,10 @@ def hash_dataset(dataset: Dataset, index: ListingIndex) -> Dataset:
 def remove_leaked_validation(
     dataset: Dataset, index: ListingIndex, used: UsedImages, description: str
 ) -> Dataset:
-    """Return `dataset` without validation images that are in its training split or in `used`.
+    """Return `dataset` without the validation images that also occur in training data.
 
-    The data set must have content hashes. If many images leak, a UsageError is raised instead.
+    That means its own training split, and the images in `used`, which earlier runs learnt from. If
+    many images match, a UsageError is raised instead. `dataset` must already be hashed.
     """
     if len(used.contents) and not is_small(dataset):
         dataset = replace(

@@ -1,6 +1,7 @@
-"""Opens the split on which a trained network is scored.
+"""Opens the training, validation or test images on which a trained network is to be scored.
 
-The split is reproduced as the network's run had it, without any image that the network learnt from.
+The data is split as it was when the network was trained. Images that the network learnt from are
+removed from the validation and test splits.
 """
 
 from contextlib import suppress
@@ -45,7 +46,10 @@ class ScoringSplit:
 
 
 def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
-    """Return `source` as a split to score, with a warning that the run's data has changed."""
+    """Wrap `source` for scoring, with a warning that the data has changed since training.
+
+    `consequence` is the warning's second sentence.
+    """
     return ScoringSplit(
         source.with_notes(WarningText(f"{paths} has changed since the run. {consequence}")),
         True,
@@ -54,7 +58,7 @@ def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str
 
 
 def _open_training(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
-    """Return the training images, split as the run split them if that can be reproduced."""
+    """Return the training images for scoring, if possible the same ones that `run` trained on."""
     if not run.data.fingerprint:
         with open_layout(paths, index) as detected:
             all_images = None if paths.is_subset else read_training_split(detected, paths)
@@ -69,9 +73,7 @@ def _open_training(paths: DataPaths, index: ListingIndex, run: Provenance) -> Sc
 def _find_run_held_out(
     detected: DetectedLayout, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ScoringSplit | None:
-    """Return the validation images that the run held out of training, or None if the data lacks
-    them.
-    """
+    """Return the validation images that `run` held out of training, or None if not found."""
     dataset = reproduce_splits(run, paths, index)
     if dataset:
         return ScoringSplit(dataset.val, held_out=dataset.val_origin == HELD_OUT)
@@ -96,10 +98,10 @@ def _find_run_held_out(
 
 
 def _open_validation(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
-    """Return the validation images: those that the run held out, or else the data's validation
-    split.
+    """Return the validation images on which to score the network that `run` trained.
 
-    Data that has no validation split and is not the run's is scored in full.
+    These are the images that the run held out, if they are found, or else the data's own validation
+    split. If neither exists, all the images are returned.
     """
     splits = run.splits
     if paths.val_from_train and not run.data.fingerprint:
@@ -170,9 +172,7 @@ def _find_test_images(
 def open_test(
     paths: DataPaths, index: ListingIndex, run: Provenance = Provenance()
 ) -> ScoringSplit:
-    """Return the labelled test split, and raise a UsageError if it is missing, unlabelled or
-    damaged.
-    """
+    """Return the test split. Raise a UsageError if it is missing, unlabelled or damaged."""
     try:
         with open_layout(paths, index) as detected:
             test = _find_test_images(detected, paths, index, run)
@@ -212,11 +212,11 @@ def _restrict_to_run_classes(
 def _check_leakage(
     scored: ScoringSplit, split: str, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ScoringSplit:
-    """Apply the leakage check to a validation or test split, and compare it with the run's
-    validation set.
+    """Remove from a validation or test split the images that the network learnt from.
 
-    Images that the network learnt from are removed, or refused if there are many. A test split also
-    loses any validation images, unless it is essentially the validation split.
+    Raises a UsageError if there are many. A test split also loses the images that `run` validated
+    on, unless the two splits are mostly the same. The result records whether they are, since
+    validation images were used to choose the best epoch.
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
     source = with_content_hashes(scored.source, split, index, hash_all=True)
@@ -243,9 +243,10 @@ def _check_leakage(
 def open_split(
     split: str, paths: DataPaths, index: ListingIndex, run: Provenance = Provenance()
 ) -> ScoringSplit:
-    """Return the "train", "val" or "test" images to score for a network with the provenance `run`.
+    """Return the "train", "val" or "test" images on which to score a trained network.
 
-    Validation and test images go through the leakage check, if the run recorded content hashes.
+    `run` describes the data that the network was trained on. If it includes image hashes, any image
+    that the network learnt from is removed from a validation or test split.
     """
     scored = {"train": _open_training, "val": _open_validation, "test": open_test}[split](
         paths, index, run

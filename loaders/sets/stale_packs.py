@@ -1,4 +1,4 @@
-"""Detects a stale pack: one whose source data has changed since it was packed."""
+"""Detects that the original data has changed since `hvdarts pack` made a packed copy of it."""
 
 import os
 from contextlib import suppress
@@ -13,9 +13,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def describe_staleness(dataset: Dataset) -> str | None:
-    """Return a description of how a pack's source data has changed since packing, or None.
+    """Describe how the original data has changed since `hvdarts pack` made `dataset` from it.
 
-    The result is also None if `dataset` is not a pack, or if its source is gone or unreadable.
+    Returns None if nothing has changed, if `dataset` is not packed, or if the original is gone or
+    unreadable.
     """
     pack = dataset.pack
     if not (pack and os.path.exists(pack.source_options.get("data", ""))):

@@ -21,8 +21,8 @@ from hvdarts.utils.rng import Purpose, permutation
 def choose_classes(wanted: str, source: ImageSource) -> list[str]:
     """Return the classes that --classes selects, in the data's order.
 
-    `wanted` is a number of classes or the path of a list. The classes for a smaller number are a
-    subset of those for a larger number.
+    `wanted` is the flag's value: the path of a file of class names, or a count N. A count takes the
+    first N classes of a fixed shuffle, so a larger N only adds classes.
     """
     classes, used = source.classes, set(source.used_classes())
     if is_number(wanted):
@@ -64,7 +64,10 @@ def select_fraction(source: ImageSource, fraction: float) -> ImageSource:
 
 
 def _select_stored_classes(train: ImageSource, wanted: str, stored: Sequence[str]) -> ImageSource:
-    """Select a resumed run's `stored` classes, and warn if the --classes file now lists others."""
+    """Return the images of `train` in the `stored` classes, which a resumed run started with.
+
+    A warning is attached if the --classes file `wanted` now lists other classes.
+    """
     with suppress(UsageError):
         if not is_number(wanted) and choose_classes(wanted, train) != list(stored):
             train = train.with_notes(
@@ -79,7 +82,8 @@ def _select_stored_classes(train: ImageSource, wanted: str, stored: Sequence[str
 def with_class_subset(dataset: Dataset, wanted: str, stored: Sequence[str] | None) -> Dataset:
     """Restrict both splits of a data set to the classes that --classes (`wanted`) selects.
 
-    A resumed run passes its `stored` classes, which apply even if the file has changed or is gone.
+    When a run resumes, `stored` has the classes that it started with. They take precedence over
+    `wanted`, which may name a file that has since changed.
     """
     if stored:
         train = _select_stored_classes(dataset.train, wanted, stored)
@@ -105,10 +109,10 @@ def with_train_fraction(dataset: Dataset, fraction: float) -> Dataset:
 
 
 def with_subset_fingerprint(dataset: Dataset) -> Dataset:
-    """Return `dataset` with a fingerprint computed from only the images that it uses.
+    """Return `dataset` with its identifying hash recomputed from only the images that it uses.
 
-    The same subset then has the same fingerprint whether it comes from the original data or from a
-    pack.
+    A subset then gets the same hash whether it is taken from the original files or from a copy made
+    by `hvdarts pack`.
     """
     hasher = hashlib.sha256(NameList.from_strings(dataset.classes).block)
     for source in dataset.splits.values():

@@ -1,1 +1,1 @@
-"""Detectors and readers for the ways in which data sets are stored, with one family per module."""
+"""Detects and reads the formats in which data sets are stored, such as class folders or parquet."""

@@ -85,9 +85,10 @@ def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool)
 
 
 def read_npz(*paths: Path, lenient: bool = False) -> DetectedLayout | None:
-    """Detect the splits in .npz files, from array names such as train_images and x_test.
+    """Return readers for the data splits in .npz files.
 
-    If an array's name mentions no split, the file's name decides, and the default is training.
+    An array's name gives its split, as in train_images or x_test. Failing that, the file's name
+    does. If neither names a split, the array is training data.
     """
     readers: dict[str, Callable[[], ImageSource]] = {}
     for path in paths:

@@ -1,4 +1,4 @@
-"""What all layout detectors share: their input and result types, and helpers for split names."""
+"""Types and helpers shared by the functions that detect how a data set is stored."""
 
 import os
 import re
@@ -29,17 +29,20 @@ def exact_split(name: str) -> str | None:
 
 
 def name_words(name: str) -> list[str]:
-    """Split a file or folder name into lower-case words, without the endings "set", "data",
-    "images".
+    """Split a file or folder name into lower-case words.
 
-    Each of seg_train, TrainImages, trainset and train2017 yields the word "train".
+    The endings "set", "data" and "images" are cut off each word. So seg_train, TrainImages,
+    trainset and train2017 all yield the word "train".
     """
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)
     return [re.sub(r"(?<=.)(set|data|images)$", "", word.lower()) for word in words]
 
 
 def split_in_name(name: str) -> str | None:
-    """Return the split that a name such as seg_train mentions, or None if zero or several."""
+    """Return "train", "val" or "test" if a name such as seg_train mentions that split.
+
+    Returns None if the name mentions no split, or more than one.
+    """
     splits = {_SPLITS[word] for word in name_words(name) if word in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
 
@@ -57,9 +60,7 @@ def is_wrapper(name: str) -> bool:
 
 @dataclass(frozen=True)
 class DataLocation:
-    """The input of a layout detector: a path to inspect, with the listing cache and the user's
-    flags.
-    """
+    """A path to inspect for a data set, with the cache of file listings and the user's flags."""
 
     path: Path
     index: ListingIndex
@@ -68,7 +69,9 @@ class DataLocation:
 
     @property
     def is_literal(self) -> bool:
-        """Return whether only train/, val/ and test/ count as splits, and every other folder as a
+        """Return whether --class-folders literal was given, which turns off guessing.
+
+        Only standard names such as train/ and val/ are then splits, and every other folder is a
         class.
         """
         return self.class_folders == "literal"
@@ -78,10 +81,10 @@ class DataLocation:
         return next((self.path / name for name in names if os.path.exists(self.path / name)), None)
 
     def files_by_split(self, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
-        """Return the files with these suffixes, here or in a conventional subfolder, grouped by
-        split.
+        """Return the files with these suffixes, grouped by the split that their path mentions.
 
-        The split is read from each file's path. Files whose path names no split have the key "".
+        The keys are "train", "val", "test", and "" for no split. This folder is searched, and so
+        are usual subfolders such as data/ and train/.
         """
         inner = ("", "data", "plain_text", *(w for words in SPLIT_WORDS.values() for w in words))
         files: dict[str, list[Path]] = {}
@@ -100,7 +103,7 @@ class DataLocation:
 
 @dataclass(frozen=True)
 class DetectedLayout:
-    """A detected data layout, with a function to read each of its splits.
+    """A data set whose storage format was recognised, with a function to read each split.
 
     Splits are read on demand, so that scoring a validation split need not list the training images.
     """
@@ -119,9 +122,10 @@ class DetectedLayout:
 def layout_from_readers(
     layout: str, readers: Mapping[str, Callable[[], ImageSource]], mirror: bool = True
 ) -> DetectedLayout | None:
-    """Build a detected layout from a reader for each split, or return None if there are no readers.
+    """Bundle the functions that read each split into a `DetectedLayout`, or return None if none.
 
-    If the data has a test split but no validation split, the test split is used for validation.
+    `layout` describes the data's format to the user. If there is a test split but no validation
+    split, the test split is used for validation.
     """
     if not readers:
         return None
@@ -135,10 +139,10 @@ def layout_from_readers(
 def layout_from_shards(
     layout: str, shards: dict[str, list[Path]], read: Callable[[list[Path]], ImageSource]
 ) -> DetectedLayout | None:
-    """Build a detected layout from the shard files of each split, which `read` turns into images.
+    """Return a `DetectedLayout` for a data set in which each split is stored as several files.
 
-    Shards whose names mention no split are the training split, unless other shards are named for
-    it.
+    `shards` maps each split's name to its files, and `read` loads one such list. Files under the
+    key "" are the training split, unless there is also a key "train".
     """
     named = {split or "train": shards[split] for split in sorted(shards)}
     return layout_from_readers(
@@ -147,8 +151,9 @@ def layout_from_shards(
 
 
 def require_all_shards(files: list[Path]) -> None:
-    """Raise a UsageError if numbered shards have a gap, or are fewer than their "-of-N" suffix
-    says.
+    """Raise a UsageError if a numbered series of files, such as train-00001.tar, is incomplete.
+
+    A gap in the numbers shows this, and so does a count below the N of a "-of-N" suffix.
     """
     matches = [
         re.search(r"(\d{1,9})(?:-of-(\d{1,9}))?(?:-[0-9a-f]{16})?\.\w+$", f.name) for f in files

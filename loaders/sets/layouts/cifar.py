@@ -19,7 +19,7 @@ FOLDERS = ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "c
 
 
 class _RawArray:
-    """A stand-in for NumPy's constructors during unpickling, which keeps only the array's bytes."""
+    """Stands in for NumPy's arrays while unpickling a CIFAR file, and keeps only their bytes."""
 
     def __init__(self, *arguments: Any) -> None:
         self.data = arguments[0] if arguments else b""
@@ -30,9 +30,7 @@ class _RawArray:
 
 
 class _SafeUnpickler(pickle.Unpickler):
-    """An unpickler that builds only plain containers, and never calls a function that the file
-    names.
-    """
+    """An unpickler that builds only plain data, so that a malicious file cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("numpy") and name in (

@@ -72,10 +72,9 @@ def read_folders(root: Path, folders: dict[str, str], location: DataLocation) ->
 
 
 def skip_wrappers(root: Path, location: DataLocation) -> Path:
-    """Return the folder that holds the classes, skipping wrappers as in train/train/ or
-    train/images/.
+    """Return the folder that holds the class folders: `root`, or a redundant folder inside it.
 
-    Archives often unpack into such folders.
+    Archives often unpack with an extra level, as in train/train/ or train/images/.
     """
     for _ in range(0 if location.is_literal else 2):
         inner = subfolders(root, location.index)
@@ -162,15 +161,20 @@ def has_labels(root: Path, location: DataLocation) -> bool:
 
 
 def validation_label_file(root: Path, location: DataLocation) -> Path | None:
-    """Return the label file for a validation folder: --val-labels, or a well-known file if it is
-    flat.
+    """Return the file that labels the validation images in `root`, or None.
+
+    --val-labels is used if given. Otherwise, if `root` has no class folders, a file with a
+    well-known name such as val_annotations.txt is looked for.
     """
     flat = is_flat(root, location) or is_flat(skip_wrappers(root, location), location)
     return location.val_labels or (find_label_file(root, location.path) if flat else None)
 
 
 def read_validation_folder(root: Path, location: DataLocation) -> ImageSource:
-    """Read a validation folder, labelled by class folders, a table in it or a separate file."""
+    """Read a folder of validation images as one split.
+
+    The labels come from its class folders, from a table inside it, or from a separate label file.
+    """
     labels, inner = validation_label_file(root, location), skip_wrappers(root, location)
     if labels is None and (find_table(inner) or not is_flat(inner, location)):
         return read_labelled_folder(root, location)

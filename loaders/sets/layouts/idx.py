@@ -31,7 +31,10 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 def _find_idx_file(
     location: DataLocation, split: str, content: str, dimensions: int
 ) -> Path | None:
-    """Return the idx file of a split's "images" or "labels" under any usual spelling, or None."""
+    """Return the path of an MNIST-style file such as train-images-idx3-ubyte, or None if absent.
+
+    `content` is "images" or "labels". Gzipped files and the spelling ".idx3" are found too.
+    """
     stems = (f"{split}-{content}{separator}idx{dimensions}-ubyte" for separator in "-.")
     paths = (location.path / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
     return next((path for path in paths if path.is_file()), None)

@@ -19,8 +19,9 @@ from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout
 
 
 def _list_train(path: Path) -> list[bytes]:
-    """List the images in ImageNet's training archive, which holds one inner tar file for each
-    class.
+    """Return the names and byte ranges of the images in ImageNet's training tar, as byte strings.
+
+    The archive holds one inner tar file for each class.
     """
     members: list[TarMember] = []
     with open_tar(path) as outer:

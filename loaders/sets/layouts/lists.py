@@ -42,7 +42,7 @@ _LIST_NAMES = ("meta/{}.txt", "{}Images.txt", "labels/{}1.txt", "{}_list.txt", "
 
 
 def _label_by_folder(path: Path, entries: list[LabelEntry], location: DataLocation) -> ImageSource:
-    """Build a split from a list without labels, taking each image's class from its folder.
+    """Build a split from a text file of image paths, taking each image's class from its folder.
 
     Leading folders that all the images share are not part of the class name.
     """
@@ -66,8 +66,9 @@ def _label_by_folder(path: Path, entries: list[LabelEntry], location: DataLocati
 
 
 def _read_split(path: Path, entries: list[LabelEntry], location: DataLocation) -> ImageSource:
-    """Build a split from the entries of a list, labelled by the list itself or by the images'
-    folders.
+    """Build a split from the lines of a list file such as train.txt.
+
+    If the lines have no labels, each image's folder gives its class.
     """
     if not entries:
         raise UsageError(f"{path} is empty. List an image on each line, or remove the file.")
@@ -96,13 +97,19 @@ def _read_split(path: Path, entries: list[LabelEntry], location: DataLocation) -
 def _listed_split(
     path: Path, location: DataLocation, read: Callable[[], list[LabelEntry]] | None = None
 ) -> ListedSplit:
-    """Describe the split that the list at `path` defines. `read` replaces the default parser."""
+    """Return an object that reads a split on demand from the list of images at `path`.
+
+    `read`, if given, replaces the default parser of the list.
+    """
     entries = cache(read or (lambda: read_path_list(path) or read_labelled_list(path)))
     return ListedSplit(path, entries, location.path, lambda: _read_split(path, entries(), location))
 
 
 def _labelled_test_list(path: Path | None) -> Path | None:
-    """Return `path`, or None if the test list has neither labels nor class folders."""
+    """Return `path` if that list of test images gives their classes, or else None.
+
+    The classes may come from labels in the list, or from the folders in the image paths.
+    """
     unlabelled = read_path_list(path) if path else None
     folders = {posixpath.dirname(entry.name) for entry in unlabelled or ()}
     return None if len(folders) == 1 else path
@@ -141,7 +148,7 @@ def find_lists(location: DataLocation) -> DetectedLayout | None:
 def _cub_entries(location: DataLocation, flag: str) -> list[LabelEntry]:
     """Return CUB-200's training images if `flag` is "1", or its test images if `flag` is "0".
 
-    The data set numbers its images in images.txt, and flags each number in train_test_split.txt.
+    images.txt gives each image a number, and train_test_split.txt gives each number its flag.
     """
     path, flags_path = location.path / "images.txt", location.path / "train_test_split.txt"
     flags = {fields[0]: fields[-1] for fields in (t.split() for _, t in numbered_lines(flags_path))}

@@ -40,10 +40,10 @@ _VALIDATION_NAMES = ("val.csv", "valid.csv", "validation.csv")
 def _group_by_split(
     path: Path, entries: list[LabelEntry], by_folder: bool
 ) -> dict[str, list[LabelEntry]]:
-    """Group a manifest's rows by split, using the table's split column.
+    """Group the rows of a label table into "train", "val" and "test", by its split column.
 
-    Without that column, and if `by_folder` is true, a leading train/, val/ or test/ in each path
-    decides. Otherwise all rows are for training.
+    If there is no such column and `by_folder` is true, a leading train/, val/ or test/ in each
+    image path decides. Failing both, all rows are for training.
     """
     splits: dict[str, list[LabelEntry]] = {}
     if not any(entry.split for entry in entries):
@@ -65,7 +65,7 @@ def _group_by_split(
 def _split_from_rows(
     path: Path, entries: list[LabelEntry], location: DataLocation, split: str
 ) -> ListedSplit:
-    """Describe the split that consists of some of a manifest's rows."""
+    """Return an object that reads `split` on demand from `entries`, some rows of a label table."""
     extra_folders = (split, f"{split}/{split}")
     read = partial(
         source_from_table, path, entries, location.index, extra_folders, scored=split != "train"
@@ -76,7 +76,7 @@ def _split_from_rows(
 
 
 def _split_from_table(path: Path, location: DataLocation) -> ListedSplit:
-    """Describe the split that consists of all the rows of a table, which is read on demand."""
+    """Return an object that reads the whole label table at `path` as one split, on demand."""
     entries = cache(partial(read_required_table, path))
     return ListedSplit(
         path, entries, path.parent, lambda: source_from_table(path, entries(), location.index)
@@ -84,16 +84,19 @@ def _split_from_table(path: Path, location: DataLocation) -> ListedSplit:
 
 
 def _refuse_predictions(path: Path) -> ImageSource:
-    """Raise the UsageError for validating on a table of predictions. Stands in for a split's
-    reader.
+    """Raise a UsageError, because the table at `path` holds predictions and not true labels.
+
+    This function is installed as the reader of the validation split, so the error comes only if
+    that split is read.
     """
     raise predictions_error(path)
 
 
 def read_manifest(path: Path, location: DataLocation) -> DetectedLayout | None:
-    """Return the splits that the manifest at `path` defines.
+    """Return readers for the splits defined by a table of image paths and labels at `path`.
 
-    If the manifest was found in the --data folder, a val.csv or test.csv beside it adds that split.
+    If --data is the table's folder and not the table itself, a val.csv or test.csv in that folder
+    supplies the validation or test split.
     """
     in_data_folder, lenient = path != location.path, location.index.lenient
     val = find_table(location.path, _VALIDATION_NAMES) if in_data_folder else None
@@ -122,7 +125,7 @@ def read_manifest(path: Path, location: DataLocation) -> DetectedLayout | None:
 
 
 def find_manifest(location: DataLocation) -> DetectedLayout | None:
-    """Detect a manifest with a common name, such as train.csv or labels.csv, in the data folder."""
+    """Detect a label table with a common name, such as train.csv or labels.csv, in --data."""
     # Predictions may be trained on, if the score comes from other labels.
     val_table = find_table(location.path, _VALIDATION_NAMES)
     path = (
@@ -134,7 +137,7 @@ def find_manifest(location: DataLocation) -> DetectedLayout | None:
 
 
 def find_table_of_flat_folders(location: DataLocation) -> DetectedLayout | None:
-    """Detect a label table with a less common name, provided that the data has no class folders."""
+    """Detect a label table such as metadata.csv, provided that the data has no class folders."""
     path = None if location.is_literal else find_table(location.path, _OTHER_NAMES)
     if path is None:
         return None

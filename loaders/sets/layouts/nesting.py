@@ -43,7 +43,7 @@ def _is_grouped_in_parts(folders: Collection[FolderLevels]) -> bool:
 
 
 def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
-    """Raise a UsageError if either the outer or the inner folders could be the classes."""
+    """Raise a UsageError if it is unclear whether the outer or inner folders are the classes."""
     outer, direct = {f[0] for f in folders}, {f[0] for f in folders if len(f) == 1}
     pairs = sorted({f[:2] for f in folders if len(f) > 1})
     groups = [name for name, count in Counter(p[0] for p in pairs).items() if count > 1]
@@ -58,7 +58,10 @@ def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
 
 
 def _require_class_names(classes: Collection[str], root: Path) -> None:
-    """Raise a UsageError if folder names suggest splits, parts or missing labels."""
+    """Raise a UsageError if class folders have names that suggest they are not classes.
+
+    Examples are seg_train/, part1/, masks/ and nan/.
+    """
     hint = "If they are classes, pass --class-folders outer."
     missing = [name for name in classes if name.lower() in ("nan", "<na>", "null")]
     if missing:
@@ -87,12 +90,11 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
 def relabel_nested(
     source: ImageSource, location: DataLocation, root: Path, skipped: int = 0
 ) -> ImageSource:
-    """Relabel `source` by the level of folders that holds the classes, if its class folders are
-    nested.
+    """Return `source` labelled by the right folder level, for paths such as animals/cat/1.jpg.
 
-    `source` comes labelled by its outer folders, which follow `skipped` leading folders in each
-    name. --class-folders chooses the level. Without it, only clear cases are relabelled, and
-    ambiguous ones raise a UsageError.
+    On entry, each image is labelled by its outermost folder, ignoring the first `skipped` folders
+    of its path. --class-folders chooses the level. Without that flag, only clear cases such as
+    part1/cat/ are relabelled, and ambiguous ones raise a UsageError.
     """
     requested, lenient = location.class_folders, location.index.lenient
     if requested in ("outer", "literal"):

@@ -34,10 +34,8 @@ def _is_dict_of(value: Any, item_type: type) -> bool:
 
 
 def _migrate(description: dict[str, Any]) -> dict[str, Any]:
-    """Convert the content of any release's pack.json to today's form, by adding missing keys.
-
-    No other code knows which keys a release wrote. An empty value means unknown.
-    """
+    """Return the content of a pack.json, with defaults for the keys that older releases omit."""
+    # No other code needs to know which keys a release wrote. An empty value means unknown.
     defaults: dict[str, Any] = {
         "raw": False,
         "quality": None,
@@ -53,7 +51,7 @@ def _migrate(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_valid(description: dict[str, Any]) -> bool:
-    """Return whether a pack's description has the required keys, with values of the right types."""
+    """Return whether a parsed pack.json has the required keys, with values of the right types."""
     shards = description.get("shards", {"train": {}, "val": {}})  # An unfinished pack has none.
     texts = ("val_origin", "content", "shrunk_before")
     return (
@@ -69,7 +67,10 @@ def _is_valid(description: dict[str, Any]) -> bool:
 
 
 def read_pack_description(folder: Path) -> dict[str, Any]:
-    """Read and validate the pack.json in `folder`, and return its content in today's form."""
+    """Read and validate the pack.json that `hvdarts pack` wrote in `folder`.
+
+    Returns its content, with defaults for the keys that older releases omit.
+    """
     path = folder / DESCRIPTION_FILE
     damaged = UsageError(f"{path} is damaged. Make the pack again in an empty folder.")
     try:
@@ -88,7 +89,10 @@ def read_pack_description(folder: Path) -> dict[str, Any]:
 
 
 def _read_index(path: Path, sha256: str | None) -> dict[str, Any]:
-    """Load the arrays of a split's index file, after verifying its SHA-256 if that is known."""
+    """Load the safetensors file that lists a split's image names, labels and byte ranges.
+
+    If `sha256` is given, the file is first verified against it.
+    """
     content = path.read_bytes()
     with suppress(SafetensorError):
         if sha256 in (None, hashlib.sha256(content).hexdigest()):
@@ -97,7 +101,7 @@ def _read_index(path: Path, sha256: str | None) -> dict[str, Any]:
 
 
 def _read_split(folder: Path, description: dict[str, Any], split: str) -> ImageSource:
-    """Open one split of a pack, after checking that its shards exist and have the right size."""
+    """Open one split written by `hvdarts pack`, after checking the sizes of its tar files."""
     files = [folder / Path(name).name for name in description["shards"][split]]
     for file, size in zip(files, description["shards"][split].values(), strict=True):
         if not file.is_file() or file.stat().st_size != size:
@@ -116,14 +120,17 @@ def _read_split(folder: Path, description: dict[str, Any], split: str) -> ImageS
 
 
 def shard_checksums(dataset: Dataset) -> dict[Path, str] | None:
-    """Return the known SHA-256 of each pack shard in `dataset`, or None if it is not a pack."""
+    """Return the SHA-256 that `hvdarts pack` recorded for each tar file of `dataset`.
+
+    Returns None if the data set was not written by that command.
+    """
     stores = [s.store for s in dataset.splits.values() if isinstance(s.store, RangeStore)]
     tables = [store.checksums for store in stores if store.checksums is not None]
     return {path: sha256 for table in tables for path, sha256 in table.items()} if tables else None
 
 
 def verify_shard(checksums: Mapping[Path, str], path: Path) -> str | None:
-    """Return an error message if a shard is unreadable or fails its checksum, or else None."""
+    """Return an error message if a file is unreadable or has the wrong SHA-256, or else None."""
     try:
         if file_sha256(path) == checksums[path]:
             return None
@@ -133,7 +140,7 @@ def verify_shard(checksums: Mapping[Path, str], path: Path) -> str | None:
 
 
 def pack_info(description: dict[str, Any]) -> PackInfo:
-    """Return what a pack's description says about its original data, and how that was shrunk."""
+    """Extract from a parsed pack.json which data was packed, and how its images were downsized."""
     side, quality = description["long_side"], description["quality"]
     # This text is stored in provenance and compared, so its wording must not change.
     shrink_steps = [description["shrunk_before"]] if description["shrunk_before"] else []
@@ -150,7 +157,10 @@ def pack_info(description: dict[str, Any]) -> PackInfo:
 
 
 def find_pack(location: DataLocation) -> DetectedLayout | None:
-    """Detect a pack by its pack.json, and raise a UsageError if the pack is unfinished."""
+    """Detect the output of `hvdarts pack` by its pack.json, or return None.
+
+    Raises a UsageError if packing did not finish.
+    """
     if not location.first_existing(DESCRIPTION_FILE):
         return None
     description = read_pack_description(location.path)

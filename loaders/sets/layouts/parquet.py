@@ -40,10 +40,11 @@ def _fits_in_memory(files: list[Path]) -> bool:
 
 
 class ParquetStore:
-    """An image store that reads parquet files one row group at a time.
+    """Reads images from parquet files, one row group at a time.
 
-    `groups` has each row group's file, index and image column, and `sizes` its number of rows. With
-    `preload`, all groups are held in memory. Otherwise only the last two are.
+    `groups` has a (file, group index, image column) tuple for each row group, and `sizes` has their
+    row counts. With `preload`, all groups are held in memory. Otherwise only the two most recently
+    used are.
     """
 
     def __init__(
@@ -101,7 +102,7 @@ def _integer_labels(columns: list[Any], path: Path) -> tuple[np.ndarray, list[st
 
 
 def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
-    """Build a split from parquet shards, leaving out the rows that have no label."""
+    """Build a split from parquet files, leaving out the rows that have no label."""
     require_all_shards(files)
     groups, sizes, names, label_columns = [], [], [], []
     try:
@@ -141,7 +142,11 @@ def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
 
 
 def find_parquet(location: DataLocation) -> DetectedLayout | None:
-    """Detect parquet shards, and flag training shards that are too large to use unpacked."""
+    """Detect a data set stored as parquet files, or return None.
+
+    If the training files do not fit in memory, the result says that they must first be converted
+    with `hvdarts pack`.
+    """
     shards = (
         {"": [location.path]} if location.path.is_file() else location.files_by_split((".parquet",))
     )

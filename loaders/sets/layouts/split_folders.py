@@ -1,6 +1,4 @@
-"""Reads data sets with a folder for each split, such as train/ and val/, or seg_train/ and
-seg_test/.
-"""
+"""Reads data sets that have a folder for each split, such as train/ and val/."""
 
 from dataclasses import replace
 from functools import partial
@@ -32,7 +30,7 @@ SplitFolders = dict[str, list[Path]]  # The folders of each split.
 
 
 def _standard_split_folders(location: DataLocation) -> SplitFolders:
-    """Return the subfolder of each split that has a standard name, such as train/ or Valid/."""
+    """Return each split's folder, looking only for standard names such as train/ or Valid/."""
     folders: SplitFolders = {}
     for split, words in SPLIT_WORDS.items():
         paths = (location.path / spelled for word in words for spelled in (word, word.title()))
@@ -41,7 +39,10 @@ def _standard_split_folders(location: DataLocation) -> SplitFolders:
 
 
 def _other_words(folder: Path) -> list[str]:
-    """Return the words in a folder's name other than splits and numbers: "seg" for seg_train2."""
+    """Return the words in a folder's name, except numbers and split names such as "train".
+
+    For example, seg_train2 gives ["seg"].
+    """
     return [word for word in name_words(folder.name) if not (split_in_name(word) or word.isdigit())]
 
 
@@ -50,11 +51,10 @@ def _class_folder_names(folder: Path, location: DataLocation) -> list[str]:
 
 
 def _nonstandard_split_folders(location: DataLocation) -> SplitFolders | None:
-    """Return the split folders with names such as seg_train/ and seg_test/, or None if there are
-    none.
+    """Return each split's folders, for names such as seg_train/ and seg_test/, or else None.
 
-    A class may be called freight_train. So a validation or test folder must also exist, whose name
-    matches the training folder's or which shares a class with it.
+    A name that contains "train" is not enough, since freight_train/ could be a class. There must
+    also be a validation or test folder with a matching name or a class in common.
     """
     names = subfolders(location.path, location.index)
     folders = {s: [location.path / n for n in names if split_in_name(n) == s] for s in SPLIT_WORDS}
@@ -75,7 +75,7 @@ def _nonstandard_split_folders(location: DataLocation) -> SplitFolders | None:
 
 
 def _is_train_a_class(location: DataLocation, train: Path) -> bool:
-    """Return whether the folder train/ is a class and not a split, as beside bus/ and car/."""
+    """Return whether train/ is a class (as beside bus/ and car/) and not the training split."""
     others = [name for name in subfolders(location.path, location.index) if name != train.name]
     others_are_classes = others and not any(
         split_in_name(name) or is_wrapper(name) for name in others
@@ -105,8 +105,9 @@ def _read_split(folders: list[Path], location: DataLocation, split: str) -> Imag
 
 
 def find_split_folders(location: DataLocation) -> DetectedLayout | None:
-    """Detect a data set with a folder for each split. Without val/, a labelled test/ is used to
-    validate.
+    """Detect a data set with a folder for each split, or return None.
+
+    If there is no val/, a labelled test/ is used for validation.
     """
     folders, layout = _standard_split_folders(location), "class folders"
     if not location.is_literal:

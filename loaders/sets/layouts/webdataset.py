@@ -62,9 +62,10 @@ def _group_samples(members: list[tarfile.TarInfo]) -> Iterator[SampleMembers]:
 
 
 def _read_label(tar: tarfile.TarFile, stem: str, *candidates: SampleMembers) -> str | None:
-    """Return the label in `stem`.cls, or else in `stem`.json, or None if there is no valid label.
+    """Return an image's label from the tar member `stem`.cls, or else from `stem`.json.
 
-    Each of `candidates` is a set of members to search, in order.
+    `stem` is the image's name without its extension. `candidates` are dicts of tar members by name,
+    searched in order. Returns None if there is no valid label.
     """
     for members in candidates:
         member = members.get(f"{stem}.cls")
@@ -83,9 +84,10 @@ def _read_label(tar: tarfile.TarFile, stem: str, *candidates: SampleMembers) -> 
 
 
 def list_shard(path: Path) -> list[bytes]:
-    """List a WebDataset shard, and return its images' names, byte ranges and labels as byte blocks.
+    """Return the image names, byte ranges and labels in a WebDataset tar file, as byte strings.
 
-    Integer labels are in the third block. Text labels leave that block empty, and are in a fourth.
+    The result is [names, ranges, labels] if the labels are integers, and [names, ranges, b"",
+    labels] if they are text.
     """
     images: list[TarMember] = []
     labels: list[str] = []
@@ -120,7 +122,7 @@ def list_shard(path: Path) -> list[bytes]:
 
 
 def _check_against_info(files: list[Path], count: int) -> None:
-    """Raise a UsageError if the shards' _info.json gives an image count other than `count`."""
+    """Raise a UsageError if an _info.json beside `files` disagrees with the image `count`."""
     info, expected = files[0].parent / "_info.json", count
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         for split in json.loads(info.read_bytes())["splits"].values():

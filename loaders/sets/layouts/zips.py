@@ -23,8 +23,10 @@ MAX_IMAGE_BYTES = 1 << 30
 
 
 class _SeekableMap(mmap.mmap):
-    """A memory map that ZipFile can read. Unlike an open file, forked workers do not share its
-    position.
+    """A memory map that ZipFile can read in place of an open file.
+
+    Forked DataLoader workers would share an open file's position, but each has its own position in
+    a map.
     """
 
     def seekable(self) -> bool:
@@ -32,7 +34,7 @@ class _SeekableMap(mmap.mmap):
 
 
 class ZipStore:
-    """An image store that reads the members of a zip file by name."""
+    """Reads images from a zip file by their member names."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -51,10 +53,10 @@ class ZipStore:
 def _read_split(
     location: DataLocation, store: ZipStore, images: list[list[str]], unpack_error: UsageError
 ) -> ImageSource:
-    """Build a split from the path components of zip members, labelled by their class folders.
+    """Build a split from images in a zip file, labelled by their class folders.
 
-    Leading folders that all the images share are skipped, except for the images' parent folder.
-    `unpack_error` is raised if the members do not form plain class folders.
+    `images` has each image's path, split at the slashes. Leading folders that all the images share
+    are not taken as classes. `unpack_error` is raised if the paths do not form plain class folders.
     """
     skipped = shared_depth(components[:-2] for components in images)
     if any(len(components) < skipped + 2 for components in images):
@@ -73,8 +75,9 @@ def _read_split(
 
 
 def read_zip(location: DataLocation) -> DetectedLayout | None:
-    """Return the splits in a zip file of class folders, and raise a UsageError for any other zip
-    file.
+    """Return readers for the splits in a zip file of class folders.
+
+    Raises a UsageError for a zip file with any other structure.
     """
     store = ZipStore(location.path)
     members = [name.split("/") for name in sorted(set(store.archive.namelist()))]
