@@ -132,15 +132,15 @@ class ClassificationTask(Task):
         return torch.from_numpy(keep).to(self.data.device, non_blocking=True)
 
     def seed_dropout(self, epoch: int, indices: np.ndarray) -> None:
-        """Seed torch's generator from the epoch and batch, so that dropout resumes exactly."""
+        """Seed torch from the epoch and batch, so that a resumed run draws the same dropout."""
         if self.network.is_stochastic:
             seed = derive_seed(self.sampler.seed, Purpose.DROPOUT, epoch, int(indices[0]))
             torch.manual_seed(seed)
 
     def example_inputs(self, epoch: int) -> list[ExampleMaker]:
-        """Return a maker of random inputs for each micro-batch size that this rank will see.
+        """Return functions that generate random inputs, for capturing and checking CUDA graphs.
 
-        CUDA graphs are captured and checked on these inputs. The largest size comes first.
+        There is one function for each micro-batch size that this rank will see, largest first.
         """
         image_size, classes = self.schedule.image_size_in(epoch), self.network.spec.classes
 

@@ -12,9 +12,9 @@ from hvdarts.utils.errors import first_line
 
 
 class CompiledNetwork:
-    """Runs a network through torch.compile for the given batch sizes, and eagerly for all others.
+    """Runs a network through torch.compile for the batch sizes in `sizes`, and eagerly otherwise.
 
-    Each input shape takes minutes to compile, so only the usual micro-batch sizes are listed.
+    Each input shape takes minutes to compile, so callers should list only the frequent sizes.
     """
 
     def __init__(
@@ -29,10 +29,9 @@ class CompiledNetwork:
         )
 
     def with_eager_fallback(self, forward_backward: GraphFunction) -> GraphFunction:
-        """Wrap a forward-and-backward function so that it runs again eagerly if compilation fails.
+        """Wrap `forward_backward` so that it is retried eagerly if torch.compile fails.
 
-        Backward is compiled only when it first runs, so forward may already have updated the
-        BatchNorm statistics. They are restored before the second attempt.
+        The BatchNorm statistics are restored before the retry.
         """
 
         def attempt(*inputs: Tensor | None) -> Tensor:
@@ -42,6 +41,7 @@ class CompiledNetwork:
             try:
                 return forward_backward(*inputs)
             except (TorchDynamoException, OSError) as error:
+                # Backward is compiled when it first runs, after forward has updated BatchNorm.
                 self.flat.restore_statistics(statistics)
                 self.sizes = []
                 self.warn(f"--compile failed ({first_line(error)}); going on without.")

@@ -33,7 +33,7 @@ def supports_graphs(device: torch.device) -> bool:
 
 
 def _capture_has_ended(graph: Any) -> bool:
-    """Return whether the graph's capture has ended, so that the graph frees its own memory."""
+    """Return whether torch has finished capturing this CUDA graph."""
     with suppress(RuntimeError):
         return graph.pool() is not None
     return False
@@ -58,7 +58,7 @@ def capture(work: Callable[[], Tensor], sibling: Any) -> tuple[Any, Tensor]:
         generator.graphsafe_set_state(generator.clone_state())
         with suppress(RuntimeError):  # torch may already have done this before it failed.
             torch._C._cuda_endAllocateToPool(stream.device_index, pool)
-        # These versions leak the pool.
+        # These versions leak the pool. Only a graph whose capture has ended frees it by itself.
         if torch.__version__ < "2.14" and not _capture_has_ended(graph):
             with suppress(RuntimeError):
                 torch._C._cuda_releasePool(stream.device_index, pool)
@@ -90,7 +90,7 @@ def _graph_key(index: int, inputs: GraphInputs) -> GraphKey:
 
 
 class CudaGraphs:
-    """Replays functions as CUDA graphs at the captured input shapes, and eagerly at others."""
+    """Wraps functions so that they replay as CUDA graphs. Uncaptured input shapes run eagerly."""
 
     def __init__(
         self,
@@ -100,9 +100,10 @@ class CudaGraphs:
         warn: Callable[[str], None],
         purpose: str = "",
     ) -> None:
-        """Prepare for functions that change the gradients and BatchNorm statistics of `flats`.
+        """Set up CUDA graphs for the networks in `flats`, if `wanted` and on a GPU.
 
-        `purpose` is added to the warning about a failure, for example " in validation".
+        Nothing is captured yet. `purpose` is text to add to the warning if a capture fails, such as
+        " in validation".
         """
         self.world, self.flats, self.warn, self.purpose = world, flats, warn, purpose
         self.enabled = wanted and supports_graphs(flats[0].weights.device)
@@ -111,10 +112,11 @@ class CudaGraphs:
     def wrap(
         self, functions: Sequence[GraphFunction], examples: Sequence[ExampleMaker]
     ) -> list[GraphFunction]:
-        """Capture each function at each example's shape, and return wrappers that replay them.
+        """Capture `functions` as CUDA graphs, and return wrappers that replay the graphs.
 
-        This is a collective. `examples` must cover every shape that this rank will see, largest
-        first. If a capture or its check fails on any rank, all ranks run eagerly from then on.
+        Each of `examples` generates random inputs of one shape. They must cover every shape that
+        this rank will see, largest first. All ranks must call this together. If a graph fails on
+        any rank, all ranks run eagerly from then on.
         """
         causes = self.world.gather(self._capture_all(functions, examples)) if self.enabled else []
         failed = [(rank, cause) for rank, cause in enumerate(causes) if cause]
@@ -132,7 +134,10 @@ class CudaGraphs:
     def _capture_all(
         self, functions: Sequence[GraphFunction], examples: Sequence[ExampleMaker]
     ) -> str | None:
-        """Capture and check a graph for each function and shape. Return any failure's cause."""
+        """Capture and check a CUDA graph for each function and input shape.
+
+        Returns the reason for a failure, or None on success.
+        """
         cases = {
             _graph_key(index, example(0)): (function, example)
             for example in examples
@@ -149,7 +154,10 @@ class CudaGraphs:
     def _capture_and_compare(
         self, cases: dict[GraphKey, tuple[GraphFunction, ExampleMaker]]
     ) -> str | None:
-        """Capture every case and compare its replay with an eager run. Describe any mismatch."""
+        """Capture a CUDA graph for each function and shape, and compare it with eager execution.
+
+        Returns a description of the first mismatch, or None.
+        """
         self._graphs = {}  # The eager runs come first: they need the memory that graphs hold.
         references = {key: (self._probe(*case), self._probe(*case)) for key, case in cases.items()}
         graph = None
@@ -172,14 +180,15 @@ class CudaGraphs:
     def _probe(self, function: GraphFunction, example: ExampleMaker) -> dict[str, Tensor]:
         """Return the output, gradient and BatchNorm update of `function` on two random inputs.
 
-        The inputs differ from those of the capture, so a graph that ignores its inputs fails the
-        check. The network is left unchanged.
+        The results serve to compare a CUDA graph with eager execution. The network is left
+        unchanged.
         """
         with self._preserving_state():
             before = self.flats[0].statistics.clone()
             for flat in self.flats:
                 flat.gradient.zero_()
             torch.manual_seed(0)
+            # The capture used seed 0, so a graph that ignores its inputs fails the comparison.
             outputs = torch.stack([function(*example(seed)) for seed in (1, 2)])
             # The output is either logits or a metrics vector. Of the metrics, compare only the
             # loss, since rounding can change the counts of correct predictions.

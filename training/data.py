@@ -1,4 +1,4 @@
-"""The training data pipeline: sample, load and augment micro-batches, one ahead of their use."""
+"""The training data pipeline, which samples, loads, augments and prefetches micro-batches."""
 
 import math
 import time
@@ -30,7 +30,7 @@ DropPathSampler = Callable[[np.ndarray], Tensor | None]  # Maps sample indices t
 
 
 class DeviceBatch(NamedTuple):
-    """An augmented micro-batch on the device, with all else that forward and backward need."""
+    """An augmented micro-batch on the device, with its labels, drop-path mask and loss weights."""
 
     images: Tensor
     labels: Tensor
@@ -142,7 +142,10 @@ class TrainingData:
 def dummy_batch(
     image_size: int, classes: int, optimizer: Exchange, count: int, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return random images, labels and loss factors, for trying out a forward and backward pass."""
+    """Return random images and labels for a test pass, and a tensor of two loss weights.
+
+    The first weight scales the whole loss. The second is the Mixup weight of the original labels.
+    """
     device = optimizer.weights.device
     generator = torch.Generator(device).manual_seed(seed)
     images = torch.randn(count, image_size, image_size, 3, generator=generator, device=device)

@@ -1,6 +1,6 @@
-"""Implements --dry-run: prints the plan, times a few real steps, and estimates the whole run.
+"""Implements --dry-run, which prints a run's settings and estimates its time, memory and disk use.
 
-It writes no run folder.
+The estimates come from a few real training steps. No run folder is written.
 """
 
 import multiprocessing
@@ -73,7 +73,7 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
 def _validation_seconds(task: Task, ledger: DamagedImageTracker) -> float:
     """Time a few validation batches, and return the estimated seconds of a whole validation.
 
-    The estimate is for the ranks that are running now.
+    The estimate assumes the current number of ranks.
     """
     end_times, rounds = [time.perf_counter()], 1
 
@@ -119,7 +119,7 @@ def _describe_loading(cores_needed: float, machine: Machine, workers: int) -> st
 def _steps_left(
     options: ResolvedOptions, progress: RunProgress, sampler: EpochSampler
 ) -> dict[int, int]:
-    """Return the number of steps that this launch would take in each epoch, by epoch."""
+    """Return a map from each remaining epoch to the number of steps left to take in it."""
     steps_by_epoch, step = {}, progress.step
     for epoch in range(progress.epoch, options.epochs):
         taken = -(-progress.cursor // sampler.global_batch) if epoch == progress.epoch else 0
@@ -135,9 +135,9 @@ def _steps_left(
 def _estimate_run(
     task: Task, start: StartingPoint, machine: Machine, watchdog: Watchdog
 ) -> dict[str, str]:
-    """Measure the task, and return texts on the run's time, memory, disk and loading, by heading.
+    """Time a few training and validation steps, and return estimates for the whole run.
 
-    The time and disk space are also reported to the study that started this run, if there is one.
+    The result maps the headings "Time", "Peak memory", "Disk" and "Loading" to texts to print.
     """
     options, sampler, world = start.experiment.options, task.sampler, task.optimizer.world
     progress = start.checkpoint.progress if start.checkpoint else RunProgress()
@@ -167,6 +167,7 @@ def _estimate_run(
     files = options.keep_checkpoints + 1 + (len(epochs) if options.checkpoint_format else 0)
     caveat = ", without the exchange between workers" if sampler.workers > world.size else ""
     if world.is_main:
+        # For the study that started this run, if there is one.
         job_report.record_estimate(total, files * checkpoint_bytes)
     return {
         "Time": f"{format_duration(total)} for {length}, at "
@@ -182,7 +183,7 @@ def _estimate_run(
 def dry_run(
     task: Task, start: StartingPoint, folder: RunFolder, machine: Machine, watchdog: Watchdog
 ) -> None:
-    """Print a run's plan and estimates of its time, memory and disk, instead of training."""
+    """Print a run's settings and its estimated time, memory and disk use, instead of training."""
     log, options = Log(task.optimizer.world.is_main, has_file=False), start.experiment.options
     run_on_rank_0(task.optimizer.world, lambda: folder.require_usable(options))
     log.info(

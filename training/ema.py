@@ -29,10 +29,9 @@ class MovingAverage:
             average.lerp_(followed, 1 - decay)
 
     def reset(self, statistics: Tensor | None = None) -> None:
-        """Reset the average to the network's current weights and BatchNorm statistics.
+        """Reset the moving average to the network's current weights and BatchNorm statistics.
 
-        If `statistics` is given, it becomes this rank's average of the BatchNorm statistics
-        instead.
+        If `statistics` is given, it is used in place of the network's BatchNorm statistics.
         """
         for average, live in zip(self.vectors, self._live, strict=True):
             average.copy_(live)
@@ -41,10 +40,11 @@ class MovingAverage:
 
     @contextmanager
     def applied(self, world: World) -> Iterator[Tensor | None]:
-        """Load the averaged weights into the network for the duration of the block.
+        """Load the moving average into the network for the duration of the `with` block.
 
-        This is a collective. The network gets the mean of all ranks' averaged BatchNorm statistics.
-        The block receives those statistics with one row per rank, or None if the average is off.
+        All ranks must call this. Each rank has its own moving average of the BatchNorm statistics,
+        and the network gets their mean. Yields the per-rank statistics, stacked, or None if the
+        moving average is switched off.
         """
         if not self.decay:
             yield None

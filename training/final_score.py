@@ -28,9 +28,10 @@ from hvdarts.utils.options import extract_options
 def _load_unscored_best(
     folder: Path, experiment: Experiment
 ) -> tuple[TrainedModel, dict[str, int]] | None:
-    """Load the run's best checkpoint, and return it with its epoch and step.
+    """Load the run's best checkpoint for scoring, and return it with its epoch and step.
 
-    Returns None if test.json already holds that checkpoint's score. Any other test.json is deleted.
+    Returns None if test.json already holds that checkpoint's test score. A test.json from another
+    checkpoint is deleted.
     """
     if not (folder / BEST).exists():
         raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
@@ -68,8 +69,9 @@ def score_test_split(
 ) -> bool:
     """Score the run's best checkpoint on the test split, if there is one, and write test.json.
 
-    This is a collective. It returns False if `after_round` asked to stop. A problem with the test
-    split only gives a warning, so that it cannot fail a finished run.
+    All ranks must call this. It returns False if the per-batch callback `after_round` stopped it
+    early. A problem with the test split only gives a warning, so that it cannot fail a finished
+    run.
     """
     origin = experiment.provenance.splits.test_origin
     if not origin:

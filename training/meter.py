@@ -56,21 +56,24 @@ class TrainingMeter:
             self._sums += torch.where(metrics.isfinite().all(), metrics, 0)
 
     def _line_due(self) -> bool:
-        """Return whether a progress line is due: at step 1, by --report-freq, or by time."""
+        """Return whether to log a line of progress now.
+
+        One is due after the first step, every --report-freq steps, and after 30 s without one.
+        """
         step, every = self.progress.step, self.options.report_freq
         due_by_steps = step // every > self._line_step // every or self._line_step == 0 < step
         return due_by_steps or time.perf_counter() - self._line_at > LINE_SECONDS
 
     def report_due(self) -> bool:
-        """Return whether the bar or a progress line is due, or damaged images await a report."""
+        """Return whether it is time to show progress, or there are unreadable images to report."""
         bar_due = self.log.has_bar and time.perf_counter() - self._reduced_at > BAR_SECONDS
         return bar_due or (self.log.is_main and self._line_due()) or bool(self.ledger.pending)
 
     def all_reduce(self) -> None:
-        """Sum the metrics over all ranks, add them to the run's progress, and reset the local sums.
+        """Sum the metrics over all ranks, add them to the epoch's totals, and reset the local sums.
 
-        This is a collective. It also records the exchange's measurements and any new damaged
-        images.
+        This is a collective. It also logs the optimizer's communication measurements and reports
+        newly found unreadable images.
         """
         world, tally, now = self.optimizer.world, self.progress.tally, time.perf_counter()
         times = [now - self._reduced_at, self.data_wait() - self._waited]

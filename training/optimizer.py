@@ -16,17 +16,16 @@ from hvdarts.utils.options import extract_options
 def distributed_optimizer(network: nn.Module, options: ResolvedOptions, world: World) -> Exchange:
     """Return an optimizer for `network` that combines the ranks' updates as --exchange says.
 
-    By default it uses Horovod's DistributedOptimizer, which averages the gradients, as fp16 with
-    --fp16-allreduce.
+    The default is Horovod's DistributedOptimizer, which averages the gradients by all-reduce.
     """
     exchange = extract_options(ExchangeOptions, options)
     freeze_epochs = extract_options(TechniqueOptions, options).freeze_epochs
     heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
     def group_of(name: str, parameter: Tensor) -> ParameterGroup:
-        """Return a parameter's optimizer group, by its weight decay and whether it is in the head.
+        """Return a parameter's optimizer group: whether it has weight decay and is in the head.
 
-        Parameters are told apart only if an option needs that, so there is usually one group.
+        The classifier head gets its own group only with --freeze-epochs.
         """
         decayed = options.decay_norms or parameter.ndim > 1
         return ParameterGroup(decayed, is_head=name.rpartition(".")[0] in heads)

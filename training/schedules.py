@@ -30,7 +30,10 @@ class Schedule(TechniqueOptions):
     image_size: int
 
     def _decay_factor(self, epoch: int, start: float) -> float:
-        """Return the decay factor for `epoch`, from 1 down to 0, if decay begins at `start`."""
+        """Return the learning rate's decay factor in `epoch`, which falls from 1 towards 0.
+
+        `start` is the epoch at which the decay begins.
+        """
         if self.scheduler == "multistep":
             return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
         elapsed = max(epoch - start, 0)
@@ -59,9 +62,9 @@ class Schedule(TechniqueOptions):
         return minimum + (self.peak_lr - minimum) * self._decay_factor(epoch, start)
 
     def lr_at(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
-        """Return the learning rate for a step, counted from 0 within its epoch.
+        """Return the learning rate at `step` of `epoch`. Both count from 0.
 
-        Smooth warm-up raises it with every step. Decay lowers it only once per epoch.
+        Within an epoch, the rate changes only during a warm-up with --warmup smooth.
         """
         peak, warmup, start_factor = self.peak_lr, self.warmup_epochs, self.warmup_from
         if self.warmup == "smooth":

@@ -1,4 +1,7 @@
-"""The text that a run prints about itself: its plan, start-up warnings, advice and how it ended."""
+"""The text that a run prints about itself: its settings, warnings, advice and how it ended.
+
+The "plan" is the summary of settings that a run prints when it starts.
+"""
 
 import os
 from pathlib import Path
@@ -26,11 +29,11 @@ from hvdarts.utils.options import extract_options, flag_name
 
 
 class LogOnly(str):
-    """A line of the plan that a run writes to log.txt but not to the terminal."""
+    """A line of a run's start-up summary that goes to log.txt but not to the terminal."""
 
 
 def demo_notice(options: ResolvedOptions) -> list[str]:
-    """Return a line that says that the run uses the demo images, or nothing if it has --data."""
+    """Return a notice that the run uses the built-in demo images, or [] if the user gave data."""
     if options.data or options.train_dir:
         return []
     return [
@@ -40,7 +43,7 @@ def demo_notice(options: ResolvedOptions) -> list[str]:
 
 
 def network_lines(spec: NetworkSpec, cost: NetworkCost) -> list[str]:
-    """Return the plan's lines about the network: its cell, shape, parameters and mult-adds."""
+    """Return lines to print about a network: its cell, shape, parameter count and mult-adds."""
     head = f" (+{cost.auxiliary_parameters:,} in the auxiliary head)" if spec.auxiliary else ""
     size = f"Size: {cost.parameters:,} parameters{head}, {cost.mult_adds / 1e6:,.1f}M mult-adds"
     if spec.is_baseline:
@@ -60,7 +63,10 @@ def network_lines(spec: NetworkSpec, cost: NetworkCost) -> list[str]:
 def describe_plan(
     start: StartingPoint, sampler: EpochSampler, task_lines: list[str], folder: Path
 ) -> list[str]:
-    """Return the lines that say what a run will do. The details among them are `LogOnly`."""
+    """Return the lines of the summary that a run prints at its start, saying what it will do.
+
+    Lines of the type `LogOnly` are details meant only for log.txt.
+    """
     experiment, options = start.experiment, start.experiment.options
     (counts, sizes), steps = sampler.micro_batch_counts_and_sizes(), sampler.steps_per_epoch
     method = rules.method_flags(extract_options(ExchangeOptions, options))
@@ -92,7 +98,7 @@ def describe_plan(
 
 
 def _training_line(start: StartingPoint, sampler: EpochSampler) -> str:
-    """Return the plan's one-line overview: epochs, workers, batch and learning rate."""
+    """Return a line to print with the run's epochs, workers, batch size and learning rate."""
     options = start.experiment.options
     epochs = "1 epoch" if options.epochs == 1 else f"{options.epochs:,} epochs"
     workers = "1 worker" if sampler.workers == 1 else f"{sampler.workers} workers"
@@ -104,9 +110,9 @@ def _training_line(start: StartingPoint, sampler: EpochSampler) -> str:
 
 
 def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
-    """Return the plan's line that names the recipe and says how the run differs from its paper.
+    """Return a line that names the run's --recipe and lists any differences from its paper.
 
-    A line with only the name goes only to the log.
+    If there is only the name to report, the line is marked `LogOnly` to keep it off the terminal.
     """
     options = experiment.options
     line = f"Recipe: {options.recipe}"
@@ -123,7 +129,10 @@ def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
 def _resume_lines(
     saved: Checkpoint, source: Path | None, options: ResolvedOptions, sampler: EpochSampler
 ) -> list[str]:
-    """Return the plan's lines about a resume: where it starts, and what more --epochs change."""
+    """Return lines to print that say from which checkpoint and step a run resumes.
+
+    If --epochs was raised, they also say how that changes the learning rate.
+    """
     progress, stored_epochs = saved.progress, saved.experiment.options.epochs
     lines = [
         f"Resuming from {source} at step {progress.step:,}, in epoch {progress.epoch + 1}.",
@@ -152,7 +161,7 @@ def _resume_lines(
 
 
 def _ineffective_options(start: StartingPoint, ranks: int, on_gpu: bool) -> dict[str, str]:
-    """Map each option that is set but cannot take effect in this launch to the reason why."""
+    """Return the options that are set but can have no effect, as a map from name to reason."""
     options, reasons = start.experiment.options, {}
     if options.gpu is not None and (ranks > 1 or not on_gpu):
         reasons["gpu"] = (
@@ -215,13 +224,13 @@ def startup_warnings(
 
 
 def out_of_memory_advice(start: StartingPoint, sampler: EpochSampler) -> str:
-    """Return advice on the flags that halve the micro-batch after an out-of-memory error.
+    """Return advice for an out-of-memory error: the flags that halve the micro-batch size.
 
-    The flags also fix the global batch and the learning rate, since a lower --batch-size alone
-    would shrink a global batch that is set per worker.
+    The suggested flags keep the global batch size and the learning rate unchanged.
     """
     options, largest = start.experiment.options, max(sampler.micro_batch_counts_and_sizes()[1])
     per_worker = [flag_name(name) for name in PER_WORKER if name in start.flags]
+    # A lower --batch-size alone would shrink a global batch that is set per worker.
     advice = (
         "To use smaller micro-batches with the same global batch and learning rate, add: "
         f"--global-batch-size {options.global_batch_size} --peak-lr {options.peak_lr:.12g} "
@@ -251,7 +260,11 @@ def not_finite_advice(options: ResolvedOptions, ranks: int) -> str:
 def describe_ending(
     options: ResolvedOptions, progress: RunProgress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:
-    """Return how a launch ended: the state and the reason for status.json, and a line to print."""
+    """Describe a run that has finished or was stopped, as (state, reason, line to print).
+
+    The state and the reason go into status.json. `was_finished` means that the run was already
+    complete when this command started.
+    """
     epoch, step = progress.epoch, progress.step
     if stopped_by:
         line = f"Stopped by {stopped_by} at step {step:,}, and saved. The same command resumes."

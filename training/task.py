@@ -39,11 +39,12 @@ class StepResult:
 
 
 class Task(ABC):
-    """Base class for what a Trainer runs: a task steps, evaluates, and saves and loads its state.
+    """Base class for what a Trainer trains, such as a classifier or a supernet.
 
-    The trainer decides when to validate, save and stop. A task may have extra optimizers and data
-    streams, and must then include them in its `state_dict`. A method marked as a collective must be
-    called by all ranks together.
+    A task implements the training steps, the evaluation, and saving and loading its state. The
+    trainer decides when to validate, save and stop. A task with extra optimizers or data streams
+    must include them in its `state_dict`. A method marked as a collective must be called by all
+    ranks together.
     """
 
     def __init__(self, optimizer: Exchange, sampler: EpochSampler) -> None:
@@ -71,29 +72,31 @@ class Task(ABC):
     def train(
         self, epoch: int, cursor: int, contexts: Iterator[StepContext]
     ) -> Iterator[StepResult]:
-        """Take one optimizer step for each context that the trainer supplies, and yield its result.
+        """Take one optimizer step for each item of `contexts`, and yield each step's result.
 
-        `cursor` is the number of samples of this epoch that are already done. All ranks must reach
-        their first step together.
+        `cursor` is the number of this epoch's samples that were already trained on. All ranks must
+        reach their first step together.
         """
 
     @abstractmethod
     def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
-        """Score the weights that a checkpoint would now hold on the validation images.
+        """Return the network's score on the validation split. This is a collective.
 
-        This is a collective. It returns None if `after_round` asks to stop.
+        Score the same weights that `state_dict` would save, such as the moving average. Call
+        `after_round` after each batch, and return None if it asks to stop.
         """
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
-        """Prepare for an epoch's first step. Return False if `after_round` asks to stop.
+        """Prepare for an epoch, before its first step. This is a collective.
 
-        This is a collective. A run that stops before that step calls it again when it resumes. The
-        task may replace its `optimizer` here, as a search does when it begins a new stage.
+        Lengthy work should call `after_round` regularly, and return False if it asks to stop. The
+        resumed run then calls this method again for the same epoch. A task may replace its
+        `optimizer` here, for example after rebuilding its supernet.
         """
         return True
 
     def describe(self, experiment: Experiment) -> list[str]:
-        """Return the lines that describe this task in the plan that a run prints at its start."""
+        """Return lines about this task for the summary that a run prints at its start."""
         return []
 
     def extra_row_fields(
@@ -103,17 +106,17 @@ class Task(ABC):
         ledger: DamagedImageTracker,
         after_round: AfterRound,
     ) -> MetricsRow | None:
-        """Return extra fields to record in the metrics row of a validation.
+        """Return extra values to record with a validation's metrics, such as a derived genotype.
 
-        This is a collective. It returns None if `after_round` asks to stop.
+        This is a collective. It returns None if the `after_round` callback asks it to stop early.
         """
         return {}
 
     def result_files(self, progress: RunProgress) -> dict[str, str]:
         """Return extra files to write into the run folder, as a map from file name to text.
 
-        Their content must depend only on the metrics rows in `progress`, so that a resume can
-        rebuild them.
+        Their content must depend only on the metrics recorded in `progress`, so that a resumed run
+        can rebuild them.
         """
         return {}
 
@@ -126,9 +129,9 @@ class Task(ABC):
         return 0.0
 
     def workload_key(self, epoch: int) -> Hashable:
-        """Return a key that is equal for epochs whose steps take equally long.
+        """Return a key that is the same for all epochs whose steps take equally long.
 
-        A dry run times only one epoch for each key.
+        To estimate a run's duration, --dry-run times the steps of only one epoch per key.
         """
         return None
 

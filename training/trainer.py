@@ -1,4 +1,4 @@
-"""The training loop, which decides when a task steps, validates, saves and stops."""
+"""The training loop, which decides when to train, validate, save a checkpoint and stop."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -33,10 +33,10 @@ MAX_NONFINITE_STEPS = 5  # The run fails after this many consecutive steps with 
 
 
 class Trainer:
-    """Runs a task's training loop on every rank, with logging, checkpoints and clean stops.
+    """Runs the training loop on every rank, with logging, checkpoints and clean stops.
 
-    Use it as a context manager. Entering opens the run folder, and leaving records there whether
-    the run finished, stopped or failed.
+    Use it as a context manager. On entry it opens the run folder. On exit it records whether the
+    run finished, stopped or failed.
     """
 
     def __init__(
@@ -97,9 +97,9 @@ class Trainer:
                 raise
 
     def _refresh_last_row(self) -> None:
-        """Recompute a finished run's last metrics row if options that only affect that row changed.
+        """Derive the cell again if a finished search is rerun with other options for deriving it.
 
-        For example, a finished search can derive its cell by another rule without training again.
+        The new cell replaces the one stored with the last validation's metrics. Nothing is trained.
         """
         row = self.progress.last_row
         if row and self.finished and self._options_changed(*self._derive_options):
@@ -113,7 +113,7 @@ class Trainer:
             row |= fields
 
     def _open_folder(self) -> None:
-        """Open the run folder, then print the plan, the notes and the warnings. For rank 0 only."""
+        """Open the run folder, then print the run's settings, notes and warnings. Rank 0 only."""
         # A run that resumes from another folder writes its metrics files only with its first
         # checkpoint here. Metrics without a checkpoint would look like a run that lost it.
         self.folder.open(
@@ -136,7 +136,7 @@ class Trainer:
 
     @property
     def _resumes_from_elsewhere(self) -> bool:
-        """Whether this launch resumes from a checkpoint that lies outside its run folder."""
+        """Whether the run resumes from a checkpoint outside its own run folder."""
         return self.start.source is not None and self.start.source.parent != self.folder.path
 
     @property
@@ -180,8 +180,8 @@ class Trainer:
     def epochs(self) -> Iterator[int]:
         """Yield the epoch to train next, counted from 0, until the run finishes or is stopped.
 
-        An epoch is yielded again after a validation in its middle. Before the first epoch, this
-        saves a checkpoint if the run folder needs one.
+        If training pauses mid-epoch to validate, the same epoch is yielded again. This may save an
+        initial checkpoint before it yields the first epoch.
         """
         # A launcher may restart the job with another number of workers. That launch needs a
         # checkpoint from which to read the first launch's global batch and learning rate.
@@ -219,9 +219,10 @@ class Trainer:
         self.log.close_bar()
 
     def _step_contexts(self, meter: TrainingMeter) -> Iterator[StepContext]:
-        """Yield a StepContext for each step, until the ranks agree to validate or to stop.
+        """Yield the inputs for each training step, until the ranks agree to validate or to stop.
 
-        A rank that is ahead of the others waits here, and keeps exchanging control flags with them.
+        A rank that is ahead of the others waits here. Meanwhile it still takes part in their
+        decisions to stop, save or report progress.
         """
         progress, first_step = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
@@ -246,10 +247,10 @@ class Trainer:
     def _count_step(
         self, meter: TrainingMeter, samples: int = 0
     ) -> tuple[ControlFlags, WorkerPosition]:
-        """Advance the progress by one step, and return this rank's control flags and position.
+        """Count one step of `samples` images, and return this rank's requests and position.
 
-        The flags request a stop, a save or a progress report. With `samples` 0 the rank is only
-        waiting, and no step is counted.
+        The requests are flags that ask all ranks to stop, save or report progress. The position is
+        the epoch and step. A rank that is only waiting passes `samples=0`, which counts no step.
         """
         progress, options = self.progress, self.options
         progress.cursor += samples
@@ -266,9 +267,10 @@ class Trainer:
         return flags, WorkerPosition(progress.epoch, progress.step, self._validation_due)
 
     def _wants_to_stop(self) -> bool:
-        """Return whether a request, a storage outage or damaged images make this rank stop.
+        """Return whether this rank has a reason to stop training.
 
-        This also checks that the job still holds the run folder's lock.
+        The reasons are a stop request, unreachable storage and too many unreadable images. Raises a
+        UsageError if the run folder turns out to have been replaced.
         """
         self.folder.require_lock()
         return bool(self.stop.reason() or self.ledger.outage or self.ledger.limit_error)
@@ -278,7 +280,11 @@ class Trainer:
             self.log.warn(self.task.warnings.pop(0))
 
     def _handle_outcome(self, outcome: UpdateResult, meter: TrainingMeter) -> None:
-        """Handle a skipped step, then report progress, save or stop, as the ranks have agreed."""
+        """After an optimizer step, report progress, save or stop, as the ranks have agreed.
+
+        A step that was skipped for NaN or infinite values gives a warning. Too many in a row raise
+        a SharedError.
+        """
         (applied, flags, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
         if self.ledger.outage and (applied or self.optimizer.scaler.is_enabled()):
@@ -312,9 +318,9 @@ class Trainer:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        """Add the block's duration to the run's device time, and show the task's warnings.
+        """Add the duration of a block, such as validation, to the run's total device time.
 
-        This wraps a task's work between steps, such as validation.
+        Afterwards, close the progress bar and print any pending warnings.
         """
         started = time.perf_counter()
         yield
@@ -323,7 +329,7 @@ class Trainer:
         self.progress.device_seconds += (time.perf_counter() - started) * self.world.size
 
     def validate(self) -> None:
-        """Score the weights that the next checkpoint will hold, and record and print the result.
+        """Score the network on the validation split, and record and print the result.
 
         This is a collective. It records nothing if the ranks agree to stop before the score is
         complete.
@@ -376,10 +382,10 @@ class Trainer:
         self._saved_step = self.progress.step
 
     def finish(self, final_work: Callable[[AfterRound], bool]) -> None:
-        """Run `final_work`, such as scoring the test split, if all epochs are done and saved.
+        """If all epochs are done, wait for pending saves and then run `final_work` on all ranks.
 
-        `final_work` is a collective. It receives a callback that tells it when to stop, and returns
-        False if it stopped early.
+        An example is scoring the test split. `final_work` receives a callback that returns True
+        when it should stop, and must return False if it stopped early.
         """
         if self.progress.epoch < self.options.epochs:
             return

@@ -17,11 +17,12 @@ class WeightState:
         self.average = MovingAverage(optimizer.flat, optimizer.weights, ema)
 
     def load_state_dict(self, saved: TrainingState | None) -> None:
-        """Load the saved state on every rank, or without one broadcast rank 0's initial weights.
+        """Load `saved` on every rank. If it is None, broadcast rank 0's initial weights instead.
 
-        This is a collective. It avoids Horovod's broadcast_optimizer_state, which changes the
-        weights of ranks that have no optimizer state yet.
+        This is a collective.
         """
+        # Horovod's broadcast_optimizer_state is not used, because it changes the weights of ranks
+        # that have no optimizer state yet.
         if saved is None:
             weights = self.optimizer.flat.weights
             weights.copy_(self.world.broadcast(weights.cpu()))

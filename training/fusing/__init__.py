@@ -1,1 +1,4 @@
-"""Decides whether a run uses the fused kernels, by a trial that tunes, checks and times them."""
+"""Decides whether a run uses the fused Triton kernels, by tuning, checking and timing them.
+
+These three steps together are called the kernel trial.
+"""

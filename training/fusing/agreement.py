@@ -1,9 +1,8 @@
-"""Checks that the fused kernels agree with torch's layers, on a whole network and on single cells.
+"""Checks that the fused Triton kernels give the same results as torch's layers.
 
-Rounding can flip the sign of a ReLU's input. Over a whole network in bf16, the resulting error
-grows until it could hide a fault, but within one cell it stays small. Both the fused kernels and
-torch's layers are compared with torch in exact fp32, and the fused error may be only a few times
-torch's error.
+Both are compared with torch in exact fp32, and the fused kernels' error may be only a few times
+that of torch's layers. Single cells are checked as well as the whole network, because over a whole
+network bf16 rounding errors can grow large enough to hide a bug.
 """
 
 import math
@@ -40,7 +39,8 @@ def _pass_results(
 ) -> PassResults:
     """Run a forward and backward pass, and return the output, BatchNorm updates and gradients.
 
-    The module's buffers are restored afterwards. The keys are phrases for use in error messages.
+    The result's keys are readable names, such as "the output". The module's buffers are restored
+    afterwards.
     """
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     leaves = {f"input {i}": x for i, x in enumerate(inputs) if x.requires_grad}
@@ -66,11 +66,11 @@ def _pass_results(
 def _mismatch(
     fused: PassResults, plain: PassResults, exact: PassResults, min_elements: int
 ) -> str | None:
-    """Describe the first fused result that is too far from the exact one, or return None.
+    """Describe the first tensor in `fused` that is too far from the fp32 reference, or return None.
 
-    `plain` holds the results of torch's layers in the same precision, whose error widens the
-    tolerance. `min_elements` is the size of the smallest feature map, where one flipped ReLU causes
-    the largest relative error.
+    `exact` is the reference. `plain` comes from torch's layers in the same precision as `fused`,
+    and shows how much rounding error to tolerate. `min_elements` is the size of the smallest
+    feature map.
     """
     norms = [
         torch.stack([x.norm(), (plain[name] - x).norm(), (fused[name] - x).norm()])
@@ -80,6 +80,7 @@ def _mismatch(
     noises = noises.nan_to_num(0, 0)
     # A small tensor's error may be low by chance, so the median relative error is a lower bound.
     median_noise = (noises / sizes).nan_to_num(0, 0).median()
+    # Rounding can flip the sign of a ReLU's input, which matters most in a small feature map.
     allowed = (TOLERANCE + 3 / math.sqrt(min_elements)) * sizes
     allowed += NOISE_FACTOR * noises.maximum(median_noise * sizes) + 1e-4 * sizes.median()
     for name, size, error, limit in zip(exact, sizes, errors, allowed, strict=True):
@@ -89,9 +90,7 @@ def _mismatch(
 
 
 def _merge_gradients(results: PassResults) -> PassResults:
-    """Concatenate all gradients in a pass's results into one entry, so they are compared as a
-    whole.
-    """
+    """Return `results` with all gradients concatenated into one entry, to compare as a whole."""
     gradients = [results.pop(name).flatten() for name in list(results)[2:]]
     return results | {"the gradient": torch.cat(gradients)}
 
@@ -99,9 +98,10 @@ def _merge_gradients(results: PassResults) -> PassResults:
 def _cell_mismatch(
     fused: FusedNetwork, index: int, like: Sequence[Tensor], precision: str, drop_path: bool
 ) -> str | None:
-    """Compare one fused cell with torch's layers on random inputs that are shaped as `like`.
+    """Compare cell number `index` on the fused kernels and on torch's layers.
 
-    Returns a description of the first difference that is too large, or None.
+    The inputs are random, with shapes taken from the tensors in `like`. Returns a description of
+    the first difference that is too large, or None.
     """
     device, cell = fused.arena.constants.device, fused.cells[index]
     if cell.gets_state_0:
@@ -173,9 +173,7 @@ def network_mismatch(
 
 
 def colour_mismatch(size: int, device: torch.device) -> str | None:
-    """Compare the fused colour jitter with torch's. Describe the error if too large, or return
-    None.
-    """
+    """Return a message if the fused colour-jitter kernel disagrees with torch, or else None."""
     settings = Augmentation(jitter=(0.4, 0.4, 0.4, 0.2))
     images = torch.randint(256, (8, size, size, 3), dtype=torch.uint8, device=device)
     plans = sample_augmentation_plans(settings, 0, np.arange(len(images)), size)

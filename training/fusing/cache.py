@@ -1,7 +1,7 @@
-"""Stores the results of successful kernel trials on disk, so that a later launch needs no trial.
+"""Caches the tuned and compiled fused kernels on disk, so that later runs need not tune again.
 
-Each result is one zip file, named by a hash of the GPU, the software and the workload. Only rank 0
-reads or writes it, and it is written atomically.
+Each entry is one zip file, named by a hash of the GPU, the software, the network and the training
+settings. Only rank 0 reads or writes it, and it is written atomically.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """The result of a successful kernel trial: tuned tiles, compiled kernels and timings."""
+    """The result of tuning the fused kernels: the best tile sizes, compiled files and timings."""
 
     tiles: dict[str, TileConfig]
     files: CacheFiles
@@ -37,7 +37,10 @@ class TrialRecord:
 
 
 def trial_key(workload: KernelWorkload, gpu: str) -> str:
-    """Return a hash of what a kernel trial depends on: the GPU, the software and the workload."""
+    """Return the cache key for tuned fused kernels.
+
+    It is a hash of the GPU, the software versions, and the network and settings in `workload`.
+    """
     import triton
 
     folders = (Path(models.__file__).parent, Path(__file__).parent)
@@ -53,30 +56,30 @@ def trial_key(workload: KernelWorkload, gpu: str) -> str:
 def _is_private(folder: Path) -> bool:
     """Return whether this user owns a folder and nobody else can write to it.
 
-    The cache holds code that will be run, so it is not trusted in any other folder.
+    Cached kernels are executable code, so they should not be loaded from where others can write.
     """
     status = folder.lstat()
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 class KernelCache:
-    """Loads and saves the results of kernel trials, including the compiled kernels.
+    """A disk cache of the fused kernels' tuning results and compiled files.
 
-    The cache is in $TRITON_CACHE_DIR if that is set. Otherwise it is beside the run folder or,
-    failing that, inside it. A run folder is writable and outlives a container, whereas a home
-    folder may do neither. A cache that cannot be read or written only costs another trial.
+    It is in $TRITON_CACHE_DIR if that is set, and otherwise beside or inside the run folder. If the
+    cache cannot be read or written, the kernels are just tuned again.
     """
 
     def __init__(self, run_folder: Path | None) -> None:
         self._configured_folder = os.environ.get("TRITON_CACHE_DIR")
         self._folders = [Path(self._configured_folder)] if self._configured_folder else []
         if run_folder and not self._configured_folder:
+            # A run folder is writable and outlives a container. A home folder may do neither.
             run_folder = run_folder.resolve()
             parents = [run_folder] if run_folder.is_mount() else [run_folder.parent, run_folder]
             self._folders = [parent / f".hvdarts-kernels-{os.getuid()}" for parent in parents]
 
     def load(self, key: str) -> TrialRecord | None:
-        """Return the trial result stored under `key`, or None if it is missing or damaged."""
+        """Return the tuned kernels cached under `key`, or None if they are missing or corrupt."""
         damaged = (OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError)
         for folder in self._folders:
             with suppress(zipfile.BadZipFile, zlib.error, *damaged):
@@ -85,9 +88,7 @@ class KernelCache:
         return None
 
     def save(self, key: str, record: TrialRecord) -> str | None:
-        """Write a trial result to the first usable cache folder. Return a warning if none is
-        usable.
-        """
+        """Store tuned kernels under `key`. Return a warning if no cache folder is usable."""
         warning = None
         for folder in self._folders:
             cause: object = "other users can write there"

@@ -1,7 +1,7 @@
-"""Runs the fused kernels' trial in a child process, so that a crash or a hang cannot end the job.
+"""Tunes and tests the fused kernels in a child process, so that a crash cannot end the job.
 
 After a CUDA fault a process can never use its GPU again, and a stuck kernel cannot be cancelled.
-Killing the child clears both. The two processes exchange JSON over a pipe.
+Killing the child solves both problems. Parent and child send each other JSON over a pipe.
 """
 
 import json
@@ -31,14 +31,14 @@ _KILL_SECONDS = 60
 
 
 class TrialReply(NamedTuple):
-    """The outcome of one step of a kernel trial: its result, or the reason why it failed."""
+    """The result or error message of one step in trying out the fused kernels, such as tuning."""
 
     result: Any = None
     failure: str | None = None
 
 
 def run_step(trial: KernelTrial, step: str, arguments: list[Any]) -> TrialReply:
-    """Call the trial's method named `step`, and return its result or its error as a reply."""
+    """Call the method of `trial` named `step`, and return its result or error as a TrialReply."""
     try:
         return TrialReply(getattr(trial, step)(*arguments))
     except Exception as error:
@@ -46,7 +46,10 @@ def run_step(trial: KernelTrial, step: str, arguments: list[Any]) -> TrialReply:
 
 
 class InProcessRunner:
-    """Runs a kernel trial's steps in this process, for a GPU that admits no second process."""
+    """Tunes, checks and times the fused kernels in this process instead of a child process.
+
+    This is for a GPU that only one process can use at a time.
+    """
 
     def __init__(
         self, workload: KernelWorkload, device: torch.device, progress: Callable[[], None]
@@ -65,7 +68,7 @@ class InProcessRunner:
 
 
 class ChildProcessRunner:
-    """Runs a kernel trial's steps in a child process.
+    """Tunes, checks and times the fused kernels in a child process, one step at a time.
 
     A step fails if the child crashes, or reports no progress for `timeout` seconds.
     """
@@ -76,7 +79,7 @@ class ChildProcessRunner:
         self._reply: TrialReply | None = None
 
     def launch(self) -> None:
-        """Start the child process, and send it the workload, the device and the thread count."""
+        """Start the child process, and tell it which network, settings and device to test."""
         self._output = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._pipe, other_end = Pipe()
         self._cleanup.callback(self._pipe.close)
@@ -95,16 +98,14 @@ class ChildProcessRunner:
         self._send(self._setup_message)
 
     def start(self, step: str, *arguments: Any) -> None:
-        """Ask the child to run the trial's method named `step`. Call `poll` for the reply."""
+        """Ask the child to run the `KernelTrial` method named `step`. Call `poll` for the reply."""
         if self._reply is not None:  # The first step keeps the longer deadline of the launch.
             self._set_deadline(self._timeout)
         self._reply = None
         self._send([step, arguments])
 
     def poll(self) -> TrialReply | None:
-        """Wait briefly for the child's reply to the current step. Return None if it is still
-        running.
-        """
+        """Wait briefly for the child process's reply. Return it, or None if the child is busy."""
         until = time.monotonic() + POLL_SECONDS
         while self._reply is None and time.monotonic() < until:
             self._reply = self._receive()
@@ -127,10 +128,10 @@ class ChildProcessRunner:
             self._pipe.send_bytes(json.dumps(message).encode())
 
     def _receive(self) -> TrialReply | None:
-        """Read one message from the child, and return the step's reply if the step has ended.
+        """Read one message from the child process. Return its reply, or None if it is still busy.
 
-        Any message postpones the deadline. If the child has exited or the deadline has passed, the
-        reply is a failure.
+        If the child has exited or has been silent for too long, return a failure. Every message
+        from the child restarts the timeout.
         """
         if self._pipe.poll(POLL_SECONDS / 4):
             try:
@@ -147,9 +148,7 @@ class ChildProcessRunner:
         return None
 
     def _describe_exit(self) -> str:
-        """Return a message with the crashed child's signal or exit code, and its last line of
-        output.
-        """
+        """Return a message with the crashed child's signal or exit code and last line of output."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
         code = self._process.returncode
@@ -163,7 +162,10 @@ class ChildProcessRunner:
 
 
 def _serve(pipe: Connection) -> None:
-    """Run the child's main loop: execute each step that the parent sends, and report progress."""
+    """Run the child process's main loop: call each `KernelTrial` method that the parent names.
+
+    Each result is sent back over `pipe`, with heartbeat messages while a method runs.
+    """
     lock, last_report = threading.Lock(), 0.0
 
     def send(message: TrialReply | None) -> None:

@@ -55,12 +55,14 @@ def choose_kernels(
     timeout: float = MachineOptions.timeout,
     progress: Callable[[], None] = lambda: None,
 ) -> KernelChoice:
-    """Resolve `--kernels` to the fused kernels or torch's layers, running a trial if one is needed.
+    """Decide between the fused Triton kernels and torch's layers. All ranks must call this.
 
-    All ranks must call this together. `previous` is a resumed run's choice, which `auto` keeps on
-    the same GPU models. Otherwise `auto` takes the faster path or, if `timed` is false, the fused
-    one. A trial fails after `timeout` seconds without progress, and calls `progress` while it
-    waits.
+    `requested` is the value of --kernels. With "auto", a resumed run keeps its `previous` choice if
+    the GPU models are the same. Otherwise "auto" times both and takes the faster. If `timed` is
+    false, it takes the fused kernels as long as they work.
+
+    Trying out the kernels can take minutes. `progress` is called regularly meanwhile, and the
+    attempt fails if it stalls for `timeout` seconds.
     """
     rank_gpus = world.gather(describe_gpu(device))
     gpus = [gpu for gpu in rank_gpus if gpu]
@@ -100,7 +102,7 @@ def choose_kernels(
 
 
 def _obstacle(workload: KernelWorkload, on_gpus: bool) -> str | None:
-    """Return why the fused kernels cannot run this workload at all, or None if they may."""
+    """Return why the fused kernels cannot run this network here, or None if they can be tried."""
     if workload.spec.kind != "darts":
         return f"they support only cell-based networks, and {workload.spec.name} has no cells"
     cells = workload.spec.cells
@@ -114,7 +116,10 @@ def _obstacle(workload: KernelWorkload, on_gpus: bool) -> str | None:
 
 
 def _describe(outcome: TrialOutcome, checked: bool, seconds: float) -> str:
-    """Return the end of the "Kernels:" line: the trial's result, and how long the trial took."""
+    """Return the details to print after "Kernels: fused" or "Kernels: torch".
+
+    They give the speed of each, if measured, and how long it took to try out the fused kernels.
+    """
     when = "in an earlier trial" if outcome.cached else f"{seconds:.0f} s"
     if outcome.seconds is None:
         details = "checked against torch's layers" if checked else "not checked"

@@ -38,7 +38,7 @@ class LocalTriton:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def files(self) -> CacheFiles:
-        """Return the contents of the compiled kernels and launchers in this Triton cache.
+        """Return the compiled files in this Triton cache, as a map from relative path to bytes.
 
         No process may be compiling into the cache meanwhile.
         """
@@ -50,7 +50,7 @@ class LocalTriton:
         }
 
     def add(self, files: CacheFiles) -> None:
-        """Insert compiled files from another rank or an earlier trial into this Triton cache."""
+        """Insert files that another rank or an earlier run compiled into this Triton cache."""
         from triton.runtime.cache import FileCacheManager
 
         entries: dict[str, CacheFiles] = {}
@@ -65,8 +65,9 @@ class LocalTriton:
                     cache.put_group(name, group)
 
     def link_to_driver(self) -> None:
-        """Build and load Triton's C extension for the CUDA driver, or raise a UsageError with the
-        fix.
+        """Build and load Triton's C extension for the CUDA driver.
+
+        If that fails, raise a UsageError that says how to fix it.
         """
         from triton.backends.nvidia import driver
 

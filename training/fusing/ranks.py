@@ -1,4 +1,4 @@
-"""Runs the fused kernels' trial on all ranks together, or loads its result from the cache."""
+"""Tunes, checks and times the fused kernels on all ranks together, or loads a cached result."""
 
 import gc
 import importlib.util
@@ -26,12 +26,12 @@ TrialRunner = ChildProcessRunner | InProcessRunner
 
 
 class TrialFailed(Exception):
-    """The fused kernels' trial failed on some rank. All ranks raise this, with the same message."""
+    """Raised on all ranks if tuning, checking or timing the fused kernels fails on any rank."""
 
 
 @dataclass(frozen=True)
 class TrialOutcome:
-    """The result of a kernel trial that passed: its timings, and whether it came from the cache."""
+    """The result of trying out the fused kernels: the timings, and whether they were cached."""
 
     seconds: tuple[float, float] | None  # Of one pass on the slowest rank: (fused, torch).
     cached: bool
@@ -44,9 +44,9 @@ class TrialOutcome:
 
 
 class DistributedTrial:
-    """Coordinates the fused kernels' trial across ranks. All ranks must call each method together.
+    """Tunes, checks and times the fused kernels on all ranks, which must call each method together.
 
-    Ranks with the same GPU model and software are peers, and divide the tuning among themselves.
+    Ranks with the same GPU model and software, called peers, divide the tuning among themselves.
     """
 
     def __init__(
@@ -65,10 +65,11 @@ class DistributedTrial:
         self.peers = [rank for rank, key in enumerate(self.keys) if key == self.key]
 
     def run(self, cache: KernelCache | None, timed: bool, forced: bool) -> TrialOutcome:
-        """Prepare this process to launch the fused kernels, by a trial or from the cache.
+        """Make the fused kernels ready to run: tune and check them, or load them from `cache`.
 
-        Raises `TrialFailed` if the trial fails on any rank. With `forced`, the trial runs in this
-        process if the GPU admits no second one.
+        With `timed`, the result also holds their speed and that of torch's layers. The work is done
+        in a child process. If the child cannot open the GPU, `forced` allows doing it in this
+        process. Raises `TrialFailed` if any rank fails.
         """
         record = self._load(cache, timed) if cache else None
         cached = record is not None
@@ -87,7 +88,7 @@ class DistributedTrial:
         return outcome
 
     def _set_up(self, gpu: str) -> str:
-        """Give Triton a private cache folder, and return this rank's key in the kernel cache."""
+        """Give Triton a private cache folder, and return this rank's key for caching kernels."""
         if not importlib.util.find_spec("triton"):
             raise UsageError("Triton is not installed; it comes with torch's CUDA builds")
         self.triton = LocalTriton()
@@ -100,14 +101,15 @@ class DistributedTrial:
             self.triton.link_to_driver()
 
     def _load(self, cache: KernelCache, timed: bool) -> TrialRecord | None:
-        """Return this rank's cached trial result, or None unless every rank has a usable one."""
+        """Return this rank's tuned kernels from the cache, or None if any rank's are missing."""
         records = {key: cache.load(key) for key in set(self.keys)} if self.world.is_main else {}
         complete = all(entry and (entry.seconds or not timed) for entry in records.values())
         return self.world.broadcast(records if complete else {}).get(self.key)
 
     def _save(self, cache: KernelCache, record: TrialRecord) -> tuple[str, ...]:
-        """Have rank 0 cache one trial result for each type of machine, and return rank 0's
-        warnings.
+        """Have rank 0 cache the tuned kernels, once for each combination of GPU and software.
+
+        Returns warnings about failed writes on rank 0, and nothing on the other ranks.
         """
         local_record = None
         if self.world.rank == self.peers[0]:
@@ -122,10 +124,10 @@ class DistributedTrial:
 
     @contextmanager
     def _runner(self, forced: bool) -> Iterator[TrialRunner]:
-        """Yield a runner for the trial's steps, which is a child process if that can open the GPU.
+        """Yield a runner that tunes, checks and times the fused kernels in a child process.
 
-        Otherwise the steps run in this process if `forced` is true, and `TrialFailed` is raised if
-        not.
+        If the child cannot open the GPU, raise `TrialFailed`. With `forced`, yield a runner that
+        works in this process instead.
         """
         _release_memory()
         with closing(ChildProcessRunner(self.workload, self.device, self.timeout)) as child:
@@ -146,8 +148,9 @@ class DistributedTrial:
             _release_memory()
 
     def _run_steps(self, runner: TrialRunner, timed: bool) -> TrialRecord:
-        """Tune the kernels, share the compiled files among peers, check them, and time them if
-        asked.
+        """Tune the fused kernels, check their results and, with `timed`, measure their speed.
+
+        Ranks with the same GPU model and software divide the tuning and share the compiled files.
         """
         world, peers = self.world, self.peers
         processes = min(max(usable_cores() // ranks_sharing_cores(world), 1), MAX_COMPILERS)
@@ -163,12 +166,15 @@ class DistributedTrial:
         return TrialRecord(tiles, {}, seconds)
 
     def _run_on_all_ranks(self, runner: TrialRunner, step: str, *arguments: Any) -> list[Any]:
-        """Run a step of the trial on every rank, and return the list of all ranks' results."""
+        """Run the `KernelTrial` method named `step` on every rank, and return all the results."""
         runner.start(step, *arguments)
         return self._wait(runner.poll)
 
     def _call_on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
-        """Call `action` in every rank's own process, and return the list of all ranks' results."""
+        """Call `action` on every rank, and return the list of all ranks' results.
+
+        If it raises an exception on any rank, all ranks raise `TrialFailed`.
+        """
         try:
             reply = TrialReply(action())
         except Exception as error:

@@ -1,7 +1,7 @@
-"""The steps of one rank's trial of the fused kernels, which tune, check and time them.
+"""Tunes, checks and times the fused kernels on one rank.
 
-The steps use no collectives, and their arguments and results are JSON values, so they can run in a
-child process.
+These steps use no collectives, and their arguments and results are JSON values, so they can run in
+a child process.
 """
 
 import math
@@ -48,7 +48,7 @@ class KernelWorkload:
         return self.spec.image_size, *self.smaller_sizes
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the workload as JSON values, for the child process and for the cache key."""
+        """Return the network and settings as JSON values, to send to a child process or to hash."""
         file = self.spec.operations
         return vars(self) | {"spec": self.spec.to_content(), "operations": file and file.path}
 
@@ -65,8 +65,8 @@ class KernelWorkload:
 class KernelTrial:
     """Tunes, checks and times the fused kernels on one device, with random weights and images.
 
-    Each public method is a step that a runner calls by name. A long step calls `progress`
-    regularly.
+    The public methods are called by name, usually in a child process. Slow ones call `progress`
+    regularly to show that they have not hung.
     """
 
     def __init__(
@@ -85,11 +85,10 @@ class KernelTrial:
         return None
 
     def tune(self, share: int, shares: int, processes: int) -> dict[str, TileConfig]:
-        """Tune this rank's share of the kernel launches, and return the fastest tiles by tuning
-        key.
+        """Find the fastest tile sizes for this rank's part of the network's fused kernels.
 
-        The launches are split into `shares` parts, and `share` is the index of this rank's part.
-        `processes` is the number of compiler processes.
+        The kernels are divided into `shares` parts, and this rank tunes part number `share`, using
+        `processes` compiler processes. The result is keyed by `KernelLaunch.tuning_key`.
         """
         if INTERPRETED:
             return {}
@@ -102,9 +101,9 @@ class KernelTrial:
         return TileTuner(self.device, processes, self.progress).tune(launches, share, shares)
 
     def check(self, tiles: dict[str, list[int]]) -> None:
-        """Run the fused kernels with the given tiles at every image size, and raise if they fail.
+        """Run the fused kernels with the tuned tile sizes at each image size. Raise on failure.
 
-        If `workload.check` is set, a result that differs from torch's is an error too.
+        If `self.workload.check` is set, a result that differs from torch's is an error too.
         """
         from hvdarts.training.fusing.agreement import colour_mismatch, network_mismatch
 
@@ -125,9 +124,7 @@ class KernelTrial:
                     raise RuntimeError(mismatch or colour)
 
     def time(self) -> tuple[float, float]:
-        """Return the seconds that one training pass takes on the fused kernels and on torch's
-        layers.
-        """
+        """Return the seconds per forward and backward pass, as (fused kernels, torch's layers)."""
         torch.backends.cudnn.benchmark = True  # As in training.
         images = self._images(self.workload.spec.image_size)
         return self._time_pass(self._fused, images), self._time_pass(self._fused.network, images)

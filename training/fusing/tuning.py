@@ -22,7 +22,7 @@ def compute_capability(device: torch.device) -> int:
 
 
 def time_launch(launch: KernelLaunch, tiles: TileConfig) -> float:
-    """Return the mean GPU time of a kernel launch with the given tiles, in seconds."""
+    """Return the mean GPU time of a Triton kernel call with the given tile sizes, in seconds."""
     launch.run(tiles)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     # The GPU idles for this many cycles while the host queues the launches, so only they are timed.
@@ -36,12 +36,18 @@ def time_launch(launch: KernelLaunch, tiles: TileConfig) -> float:
 
 
 def first_launch_per_key(launches: list[KernelLaunch]) -> dict[str, KernelLaunch]:
-    """Return the first launch with each tuning key. Tuning times only these launches."""
+    """Map each `tuning_key` to the first kernel launch that has it.
+
+    Launches with the same key differ only in feature-map size, so only one of them is tuned.
+    """
     return {launch.tuning_key: launch for launch in reversed(launches)}
 
 
 def distinct_variants(launches: list[KernelLaunch]) -> list[KernelLaunch]:
-    """Return one launch for each distinct tuning key and sizes, since sizes may be compiled in."""
+    """Return one kernel launch for each distinct pair of `tuning_key` and size arguments.
+
+    Triton may specialise a kernel on its size arguments, so each pair needs compiling.
+    """
     return list({(launch.tuning_key, launch.sizes): launch for launch in launches}.values())
 
 
@@ -52,10 +58,11 @@ class TileTuner:
         self.device, self.processes, self.progress = device, processes, progress
 
     def tune(self, launches: list[KernelLaunch], share: int, shares: int) -> dict[str, TileConfig]:
-        """Return the fastest tiles for each tuning key in part `share` of `shares` equal parts.
+        """Return the fastest tile sizes for this rank's part of the launches, by `tuning_key`.
 
-        Each key is timed on its first launch. The winning tiles are then compiled into Triton's
-        cache for all of the key's image sizes.
+        Launches with the same key differ only in feature-map size, and are tuned once. The keys are
+        divided into `shares` parts, and this rank takes part number `share`. The chosen
+        configurations are also compiled into Triton's cache.
         """
         first_launches = first_launch_per_key(launches)
         assigned = [first_launches[key] for key in sorted(first_launches)[share::shares]]
@@ -77,10 +84,10 @@ class TileTuner:
                 raise RuntimeError(cause)
 
     def _compile_candidates(self, launches: list[KernelLaunch]) -> dict[str, list[TileConfig]]:
-        """Compile each launch's candidate tiles, and return those that compiled in time, by tuning
-        key.
+        """Compile each kernel launch with each of its candidate tile sizes, within a time limit.
 
-        Raises an error if a launch's default candidate does not compile.
+        Returns the candidates that compiled, by the launch's `tuning_key`. Raises a RuntimeError if
+        a launch's default candidate does not compile.
         """
         self._compile_or_raise([launch.to_job(launch.candidates()[0]) for launch in launches])
         deadline = time.time() + EXTRA_COMPILE_SECONDS
@@ -93,9 +100,10 @@ class TileTuner:
         return usable
 
     def _fastest(self, recorded: KernelLaunch, compiled: list[TileConfig]) -> TileConfig:
-        """Time a recorded launch with each compiled tile configuration, and return the fastest.
+        """Time a kernel launch with each tile configuration in `compiled`, and return the fastest.
 
-        Only this launch's operands are allocated, so that tuning needs little memory.
+        The launch runs on newly allocated zeros, so tuning needs memory for only one launch's
+        tensors at a time.
         """
         from triton.runtime.errors import OutOfResources
 

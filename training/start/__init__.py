@@ -1,1 +1,1 @@
-"""Working out whether a launch starts a new run, fine-tunes, or resumes an earlier run."""
+"""Working out whether a command starts a new run, fine-tunes, or resumes an earlier run."""

@@ -76,7 +76,7 @@ def _epochs_done(path: Path, content: dict[str, Any]) -> int:
 
 
 def _schedule_gives_lr(schedule: Schedule, epoch: int, lr: float) -> bool:
-    """Return whether `schedule` gives the learning rate stored after `epoch` epochs.
+    """Return whether `schedule` agrees with the `lr` in a checkpoint saved after `epoch` epochs.
 
     Some scripts store the learning rate of the last finished epoch and others that of the next, so
     both are accepted.
@@ -134,7 +134,10 @@ def _require_matching_schedule(path: Path, schedule: Schedule, epoch: int, lr: f
 
 
 def _read_history(folder: Path, epochs: int) -> list[MetricsRow]:
-    """Rebuild one metrics row per epoch from an old run's text files. Missing values are None."""
+    """Read each epoch's metrics from another program's text files, such as train_acc.txt.
+
+    Returns one dict per epoch, with None for missing values.
+    """
     rows: list[MetricsRow] = [{"epoch": n, "imported": True} for n in range(1, epochs + 1)]
     for name, key in TEXT_FILES.items():
         values: list[float] = []

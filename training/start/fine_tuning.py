@@ -25,7 +25,7 @@ _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
 
 
 def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
-    """Return the options that a fine-tune inherits from its source: the network and preprocessing.
+    """Return the network and preprocessing options that a fine-tune takes from its initial model.
 
     Flags on the command line override them.
     """
@@ -39,14 +39,14 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
 
 
 def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
-    """Return the experiment with the crop ratio and interpolation of the model that it starts from.
+    """Return `experiment` with the crop ratio and interpolation of the pretrained model, `source`.
 
-    No option holds these two settings, so they are copied here. This applies only to timm and
-    torchvision networks.
+    This applies only to timm and torchvision networks. For others, `experiment` is returned as is.
     """
     current, is_cifar = experiment.preprocessing, experiment.network.network == "cifar"
     if not experiment.network.is_baseline:
         return experiment
+    # No option holds these two settings, so `inherited_options` cannot pass them on.
     resize = source.with_image_size(current.image_size, is_cifar).resize
     settings = replace(current, resize=resize, interpolation=source.interpolation)
     return replace(experiment, preprocessing=settings)
@@ -75,10 +75,10 @@ def require_not_from_imagenet(val: ImageSource) -> None:
 
 
 def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provenance:
-    """Return a fine-tune's provenance, extended with that of the checkpoint that it starts from.
+    """Return a fine-tune's record of its origins, extended with that of the checkpoint `source`.
 
-    The images that the source was trained or searched on count as seen by the new run too. The
-    origin of the source's cell and its search warnings also carry over.
+    The images that `source` was trained or searched on count as seen by the new run too. The
+    details of the search that found its cell also carry over, including any warnings.
     """
     inherited = source.provenance
     return replace(
@@ -94,10 +94,10 @@ def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provena
 def select_initial_weights(
     trained: TrainedModel, network: Network, classes: list[str], path: str
 ) -> tuple[dict[str, Tensor], str]:
-    """Select the tensors of `trained` that a fine-tune starts from, and describe them in one line.
+    """Return the tensors of `trained` to load into `network` for fine-tuning, and a note to print.
 
-    The classifier is kept only if the classes are the same. Raises a UsageError if any other tensor
-    of `network`, apart from the auxiliary head's, is missing or has another shape.
+    The classifier is kept only if the classes are the same. The auxiliary head is optional. Raises
+    a UsageError if any other tensor of `network` is missing or has another shape.
     """
     target, state = network.state_dict(), trained.stored.state
     heads = tuple(f"{name}." for name in network.head_names())

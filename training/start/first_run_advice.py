@@ -1,4 +1,4 @@
-"""Advice for a new run whose recipe, taken from a paper, is too heavy for its data set or a CPU."""
+"""Suggests a smaller run if a paper's training settings are too heavy for the data or a CPU."""
 
 import shlex
 
@@ -35,7 +35,7 @@ def _small_run_command(request: RunRequest, experiment: Experiment, on_cpu: bool
 def first_run_advice(
     request: RunRequest, experiment: Experiment, device: torch.device
 ) -> list[str]:
-    """Return lines that suggest a lighter run, if a paper's recipe meets few images or a CPU.
+    """Return lines that suggest a smaller run, if a paper's recipe is used on few images or a CPU.
 
     There is no advice if the user chose the network's size, or gave --max-steps or --dry-run.
     """

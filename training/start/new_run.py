@@ -61,9 +61,9 @@ def assemble_experiment(
     workers: int,
     cell_provenance: Provenance = Provenance(),
 ) -> Experiment:
-    """Assemble a new run's Experiment from its resolved options, network and data set.
+    """Return a new run's fixed description, from its resolved options, network and data set.
 
-    `cell_provenance` records the search that found the cell, if there was one.
+    `cell_provenance` describes the architecture search that found the cell, if there was one.
     """
     settings, first_launch = preprocessing_for(options), FirstLaunch.of(request, workers)
     provenance = record_dataset(
@@ -80,9 +80,9 @@ def assemble_experiment(
 def new_experiment(
     request: RunRequest, dataset: Dataset, workers: int
 ) -> tuple[Experiment, tuple[str, ...]]:
-    """Resolve a request into the Experiment of a new training run.
+    """Resolve the user's flags into the fixed description (Experiment) of a new training run.
 
-    Also returns notes for the user on how --arch was interpreted.
+    Returns the Experiment, and notes for the user on how --arch was interpreted.
     """
     stated, classes = extract_options(CellOptions, request.merged), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
@@ -107,7 +107,10 @@ def new_experiment(
 
 
 def paper_recipe_for(spec: NetworkSpec) -> str | None:
-    """Return the recipe with which the cell's paper trained this kind of network, or None."""
+    """Return the name of the --recipe that matches the paper of the network's cell, or None.
+
+    A CIFAR network gets the paper's CIFAR-10 recipe, and any other its ImageNet recipe.
+    """
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
     if spec.cells and spec.cells.skeleton == "nb201":
         return "nb201"

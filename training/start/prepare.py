@@ -1,4 +1,7 @@
-"""The start-up steps that all ranks take before training or searching. None alters a stored run."""
+"""The start-up steps that all ranks take before training or searching.
+
+They do not change an existing run's checkpoints or logs.
+"""
 
 import math
 from dataclasses import replace

@@ -16,7 +16,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def _hvdarts_run_folder(source: Path) -> Path | None:
-    """Return the hvdarts run folder that `source` is, or whose latest checkpoint it is, or None."""
+    """Return the run folder if `source` is an hvdarts run folder or the latest checkpoint in one.
+
+    Otherwise return None.
+    """
     folder = source.parent if source.name == LATEST else source
     return folder if (folder / "config.toml").exists() and (folder / ".lock").exists() else None
 
@@ -42,8 +45,8 @@ def find_resume_checkpoint(
 ) -> RecoveredCheckpoint:
     """Find the checkpoint to resume from, if any: first in the run folder, then at --resume.
 
-    The run folder comes first so that one command serves for every restart. Raises a UsageError if
-    the run would overwrite other work, or if --resume finds no checkpoint.
+    With this order, repeating a command continues from the run's own latest checkpoint. Raises a
+    UsageError if the run would overwrite other work, or if --resume finds no checkpoint.
     """
     stated, source = request.merged, request.resume_from
     if stated.dry_run is None:

@@ -1,4 +1,7 @@
-"""Resolving on rank 0 what a launch will run, from its options, its data and any checkpoint."""
+"""Works out a run's final settings and starting point from its flags, data and any checkpoint.
+
+Only rank 0 runs this code.
+"""
 
 import shlex
 from dataclasses import replace
@@ -30,7 +33,11 @@ from hvdarts.utils.options import extract_options
 def _start_new_run(
     request: RunRequest, setup: TaskSetup, dataset: Dataset, workers: int
 ) -> StartingPoint:
-    """Return the starting point of a new run, after checking that any pack is up to date."""
+    """Return the settings and any initial weights of a new run.
+
+    Raises a UsageError if the data set was made by `hvdarts pack` and its source images have
+    changed since, unless --accept-changed-data is given.
+    """
     stale = describe_staleness(dataset)
     if not stale:
         return setup.start_new(request, dataset, workers)
@@ -69,7 +76,7 @@ def resolve_run(
     ranks: int,
     device: torch.device,
 ) -> StartingPoint:
-    """Decide whether the launch starts a new run or resumes one, and resolve all of its options.
+    """Decide whether to start a new run or resume one, and resolve all of the run's options.
 
     `recovered` holds the checkpoint that was found, if any. This writes nothing, and raises a
     UsageError if the options, the data and the checkpoint do not fit together.

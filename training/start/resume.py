@@ -1,4 +1,4 @@
-"""Resuming a stored run, and recording the changes that set it apart from an uninterrupted run."""
+"""Resumes a run from its checkpoint, and records any changes to its data, code or options."""
 
 import math
 from dataclasses import replace
@@ -22,12 +22,10 @@ from hvdarts.utils.options import extract_options
 
 
 def _resume_data_traits(stored: Experiment, dataset: Dataset) -> DataTraits:
-    """Return the properties of the data set from which a resume derives its default options.
-
-    Runs with the legacy hold-out rule counted only square images as small. They keep that
-    behaviour, so that their defaults do not change.
-    """
+    """Return the data set's properties, such as image size, that set a resumed run's defaults."""
     traits, size = dataset_traits(dataset), small_image_size(dataset.train)
+    # Older runs, recognised by their BY_RANK split rule, counted only square images as small.
+    # They keep that behaviour, so that their defaults do not change.
     legacy_oblong = size and size[0] != size[1] and stored.provenance.splits.rule == BY_RANK
     return replace(traits, small_size=None) if legacy_oblong else traits
 
@@ -35,9 +33,9 @@ def _resume_data_traits(stored: Experiment, dataset: Dataset) -> DataTraits:
 def _data_change_events(
     stored: Experiment, dataset: Dataset, accepted: bool, run_folder: str
 ) -> list[str]:
-    """Return a history entry for each way in which the data has changed since the checkpoint.
+    """Return a line for the run's history about each change to the data since the checkpoint.
 
-    Raises a UsageError if the classes differ, or if the images differ and that is not `accepted`.
+    Raises a UsageError if the classes differ, or if the images differ and `accepted` is false.
     """
     before, shrunk = stored.data, (dataset.pack and dataset.pack.shrunk) or "no"
     sizes = f"{before.summary} there, {dataset.summary} here"
@@ -68,10 +66,10 @@ def resume_run(
     saved: Checkpoint,
     run_folder: str,
 ) -> StartingPoint:
-    """Return the starting point of a run that resumes from the checkpoint `saved`.
+    """Return the settings and state with which a run resumes from the checkpoint `saved`.
 
-    Raises a UsageError if the request changes anything that a resume must keep. Accepted changes to
-    the data or the code are recorded in the run's provenance.
+    Raises a UsageError if the flags change a setting that must stay fixed during a run. Changes to
+    the data or the code that the user has accepted are added to the run's history.
     """
     stored, explicit_resume = saved.experiment, request.resume_from is not None
     if dataset.pack and "val_fraction" not in request.user_values:  # A pack fixes this fraction.
@@ -107,10 +105,10 @@ def _largest_micro_batch(options: ResolvedOptions, workers: int) -> int:
 
 
 def option_change_events(saved: Checkpoint, options: ResolvedOptions, workers: int) -> list[str]:
-    """Return a history entry for each option that a resume changed and that alters the result.
+    """Describe each option that has changed since the checkpoint and that affects the results.
 
-    Examples are more epochs, another precision and another micro-batch size. The entries are stored
-    in the run's provenance and compared between runs, so their wording must not change.
+    Examples are more epochs, another precision and another micro-batch size. The descriptions are
+    stored in checkpoints and compared between runs, so their wording must not change.
     """
     stored, progress = saved.experiment.options, saved.progress
     if progress.epoch >= options.epochs or not progress.step:

@@ -1,4 +1,7 @@
-"""The starting point of a launch, and the task-specific steps that work it out."""
+"""Works out what a run starts from: random weights, pretrained weights or a checkpoint.
+
+`TaskSetup` holds the start-up steps that differ between training and architecture search.
+"""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -46,7 +49,7 @@ from hvdarts.utils.options import extract_options
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """Everything that a launch starts from: the experiment, and any checkpoint or initial weights.
+    """What a new or resumed run starts from: its settings, and any checkpoint or initial weights.
 
     Rank 0 works it out and broadcasts it, so the other ranks need no access to the run folder.
     """
@@ -109,13 +112,13 @@ def _start_from_pretrained(request: RunRequest, dataset: Dataset, workers: int) 
 
 
 class TaskSetup:
-    """The start-up steps that depend on the task, implemented here for training a classifier.
+    """The start-up steps for training a classifier, such as naming the run folder.
 
-    Another task, such as a search, subclasses this and overrides the steps that differ.
+    Other kinds of run, such as an architecture search, subclass this and override what differs.
     """
 
     def folder_prefix(self, request: RunRequest) -> str:
-        """Return the first part of the default run folder's name, here the name of the cell."""
+        """Return the start of the default run folder's name. For training, this names the cell."""
         stated = request.merged
         if stated.init_from and "arch" not in request.user_values:
             cell = _read_init_from(request).stored.spec.name
@@ -133,12 +136,13 @@ class TaskSetup:
     ) -> TaskSplitter | None:
         """Return a function that re-splits the data set, or None to use its splits as they are.
 
-        A search uses this to divide the training images into two parts, and reads no other images.
+        An architecture search overrides this to divide the training images into one part for the
+        weights and one for α.
         """
         return None
 
     def seen_images(self, request: RunRequest) -> UsedImages:
-        """Return the images used to find a new run's cell or to train its initial weights.
+        """Return the images on which a new run's cell was searched or its initial weights trained.
 
         These images must not appear in the new run's validation or test split.
         """
@@ -188,10 +192,10 @@ class TaskSetup:
     def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, run_folder: str
     ) -> tuple[Experiment, list[str]]:
-        """Check that a resume asks for the checkpoint's network, and return the stored experiment.
+        """Raise a UsageError if the flags ask for another cell or operations than `saved` has.
 
-        Also returns a description of each accepted change to the user's --operations code. Raises a
-        UsageError if the cell or its operations differ.
+        Returns the checkpoint's Experiment, and a description of each change to the --operations
+        file that the user has accepted.
         """
         stored, explicit_resume = saved.experiment, request.resume_from is not None
         operations_file = read_operations(request.operations)
@@ -220,12 +224,12 @@ class TaskSetup:
     def new_run_advice(
         self, request: RunRequest, experiment: Experiment, device: torch.device
     ) -> list[str]:
-        """Return any advice for the plan of a new run, such as a lighter command for a CPU."""
+        """Return any advice to print when a new run starts, such as a lighter command for a CPU."""
         return first_run_advice(request, experiment, device)
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Build the network whose operations the start-up self-test checks against float64.
+        """Build a CPU network for the start-up self-test, which checks operations against float64.
 
-        `spec` may have smaller images and fewer classes than the experiment's network.
+        `spec` may have smaller images and fewer classes than the run's real network.
         """
         return build_network(spec).to_device(torch.device("cpu"))
