@@ -42,9 +42,10 @@ class RunIdentity:
 
 @dataclass(frozen=True)
 class Experiment:
-    """The fixed description of a run: its options, network, classes and provenance.
+    """The fixed description of a run, which training steps do not change.
 
-    Training steps change none of it.
+    It holds the options, the network's specification, the classes and the preprocessing. It also
+    records which data, cell and code the run uses (`provenance`).
     """
 
     options: ResolvedOptions
@@ -64,9 +65,9 @@ class Experiment:
 
 @dataclass(frozen=True)
 class TrainingState:
-    """A CPU copy of everything that training updates: weights, optimizer state and task state.
+    """A CPU copy of everything that training updates, such as weights and optimizer state.
 
-    The fields are keys in the checkpoint file.
+    The field names are keys in the checkpoint file.
     """
 
     state_dict: dict[str, Tensor]  # The weights that are scored; with --ema, the average.
@@ -89,8 +90,9 @@ class Checkpoint:
     micro_batch_sizes: list[int]
 
     def is_best_of(self, later: "Checkpoint") -> bool:
-        """Return whether this checkpoint holds the weights that gave the best score recorded in
-        `later`.
+        """Return whether this checkpoint holds the run's best weights so far.
+
+        `later` is a newer checkpoint, whose history says at which step the best score was reached.
         """
         progress, best_step = self.progress, later.progress.best_step
         is_at_best_step = progress.step == progress.validated_step == best_step
@@ -117,9 +119,9 @@ class Checkpoint:
 
     @classmethod
     def from_content(cls, content: StoredDict) -> Self | None:
-        """Build a checkpoint from a file's content, as `migration.read_content` returns it.
+        """Build a Checkpoint from the dict that `migration.read_content` loads from a file.
 
-        Return None for an export, or for another program's file.
+        Return None if the file is an exported model or another program's checkpoint.
         """
         if not (is_hvdarts_file(content) and "progress" in content):
             return None
@@ -144,11 +146,7 @@ class Checkpoint:
 
 
 def _provenance_content(provenance: Provenance) -> StoredDict:
-    """Return the checkpoint entries that hold the provenance.
-
-    hvdarts reads back only "provenance". "data" and "cell_origin" are a plain summary for users'
-    scripts.
-    """
+    """Return the checkpoint entries that record which data, cell and code produced the network."""
     splits = provenance.splits
     data = asdict(provenance.data) | {
         "val_origin": splits.val_origin,
@@ -157,6 +155,7 @@ def _provenance_content(provenance: Provenance) -> StoredDict:
     data["held_out"] = splits.val and torch.tensor(splits.val.names)
     return {
         "provenance": provenance.to_dict(),
+        # hvdarts does not read these two back. They are a plain summary for users' scripts.
         "data": data,
         "cell_origin": provenance.cell_origin or None,
     }

@@ -41,7 +41,11 @@ class DamagedImageTracker:
         self._listed = {line.rpartition("\t")[0] for line in lines}
 
     def record(self, split: str, damaged: Mapping[int, str], outage: str = "") -> None:
-        """Record this rank's unreadable images (index to reason), and any storage outage."""
+        """Note the images that this rank could not read, until `synchronize` reports them.
+
+        `damaged` maps an image's index to its error. `outage` is the error message if the storage
+        was unreachable altogether.
+        """
         self.outage = self.outage or outage
         self.pending |= {
             (split, i): reason for i, reason in damaged.items() if (split, i) not in self.known
@@ -71,10 +75,9 @@ class DamagedImageTracker:
                 )
 
     def stop_reason(self, world: World) -> str:
-        """Return the error that should stop the job, for too many damaged images or an outage, or
-        "".
+        """Return an error message if too many images are unreadable or the storage is unreachable.
 
-        This is a collective: every rank must call it.
+        Otherwise return "". This is a collective: every rank must call it.
         """
         outage = next(filter(None, world.gather(self.outage)), None)
         if self.limit_error or not outage:
@@ -86,7 +89,10 @@ class DamagedImageTracker:
         )
 
     def _report(self, split: str, name: str, reason: str) -> None:
-        """Warn about a damaged image and add it to the list file, unless it is already there."""
+        """Warn about an unreadable image and append it to the file that lists such images.
+
+        An image that the file already listed at start-up is skipped.
+        """
         name, reason = (printable(text).replace("\n", "\\n") for text in (name, reason))
         if f"{split}\t{name}" in self._listed:
             return

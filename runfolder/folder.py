@@ -60,15 +60,18 @@ class RunFolder:
         self._status_lock, self._ended = threading.Lock(), False
 
     def lock_if_used(self) -> None:
-        """Lock the folder if an earlier job has used it, so that its files are safe to read."""
+        """Lock the run folder if it has been used before, so that no other job changes it.
+
+        A folder without a lock file is left untouched.
+        """
         self._seemed_unused = not (self.path / LOCK_FILE).exists()
         if not self._seemed_unused:
             self._take_lock()
 
     def require_idle(self) -> None:
-        """Raise a UsageError if another job has locked the folder, without keeping the lock.
+        """Raise a UsageError if another job has locked the run folder.
 
-        A dry run uses this, so that it does not block a real run.
+        This does not keep the lock, so a dry run can call it without blocking a real run.
         """
         try:
             if (self.path / LOCK_FILE).exists() and is_locked(self.path / LOCK_FILE):
@@ -77,8 +80,7 @@ class RunFolder:
             raise write_error(self.path, error) from None
 
     def require_usable(self, options: ResolvedOptions) -> None:
-        """Raise a UsageError unless the run can write its folder, its --log-dir and its epoch
-        files.
+        """Raise a UsageError if the run folder, --log-dir or --checkpoint-format is unwritable.
 
         The check leaves no files behind.
         """
@@ -135,10 +137,11 @@ class RunFolder:
         results: ResultFiles,
         experiment: Experiment | None = None,
     ) -> None:
-        """Lock the folder and prepare its files for a run that starts or resumes at `progress`.
+        """Lock the run folder and prepare its files for a run that starts or resumes at `progress`.
 
-        This writes config.toml, drops log lines and measurements from after `progress`, and sets
-        the `damaged` checkpoints aside. With `publish`, it also rewrites the metrics files at once.
+        This writes config.toml, discards metrics logged after `progress`, and renames the corrupt
+        checkpoints in `damaged`. With `publish`, the metrics files are rewritten now instead of at
+        the next checkpoint.
         """
         self.require_usable(options)
         self._take_lock()
@@ -183,8 +186,8 @@ class RunFolder:
     def require_lock(self, to_write: bool = False) -> None:
         """Raise a UsageError if the folder was moved, removed or replaced since this job locked it.
 
-        With `to_write`, the check always runs and an unreachable lock file fails it. Otherwise it
-        runs only now and then, and tolerates an unreachable file, since the storage may come back.
+        Pass `to_write` before writing to the folder. Without it the check is lenient: it runs at
+        most a few times per second, and ignores storage that is unreachable for the moment.
         """
         if self._lock is None or not (to_write or time.monotonic() > self._next_lock_check):
             return
@@ -209,9 +212,7 @@ class RunFolder:
         self._set_status("running", "", saved)
 
     def log_step_metrics(self, row: MetricsRow) -> None:
-        """Log one row of step metrics to steps.jsonl, TensorBoard and, with --wandb, Weights &
-        Biases.
-        """
+        """Log one step's metrics to steps.jsonl and TensorBoard, and to W&B with --wandb."""
         if self._writer:
             self._records.log_step_metrics(row)
         if self._tracker:
@@ -246,10 +247,10 @@ class RunFolder:
             self.stop_file.unlink(missing_ok=True)
 
     def fail_with(self, error: BaseException, progress: RunProgress) -> None:
-        """Record that `error` ended the run, and wait for the checkpoints that are still being
-        written.
+        """Record that `error` ended the run, then wait for pending checkpoint writes.
 
-        If another rank was lost, the reason that it left in failure.txt is included.
+        If the error is that another rank died, the record includes that rank's own error message,
+        read from failure.txt.
         """
         reason = explain_error(error) or f"{type(error).__name__}: {error}"
         self._failed = True
@@ -264,8 +265,10 @@ class RunFolder:
             self.wait_for_saves()  # Queued checkpoints were copied before the error, so are valid.
 
     def fail(self, reason: str, progress: RunProgress) -> None:
-        """Record a failure: in the log and status.json on rank 0, and in failure.txt on other
-        ranks.
+        """Record why the run failed.
+
+        Rank 0 writes `reason` to the log and status.json. Any other rank writes it to failure.txt,
+        for rank 0 to read.
         """
         if self._rank == 0:
             self.log.info(f"error: {reason}", show=False)
@@ -293,8 +296,9 @@ class RunFolder:
                 job_report.record_state(state, reason)
 
     def _write_status(self, state: str, reason: str, progress: RunProgress) -> None:
-        """Write status.json to the run folder, and to the launcher's control folder if there is
-        one.
+        """Write the run's state and progress to status.json in the run folder.
+
+        Under scripts/launch.py, a copy goes to the folder that the script watches.
         """
         status = {
             "version": STATUS_VERSION,

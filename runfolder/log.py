@@ -26,14 +26,14 @@ def _with_timestamps(text: str) -> str:
 class Log:
     """Prints messages and a progress bar on rank 0, and copies the messages to a log file.
 
-    On other ranks it does nothing. Warnings are also reported to the study that started the run.
+    On other ranks it does nothing.
     """
 
     def __init__(self, is_main: bool = True, launched: bool = False, has_file: bool = True) -> None:
-        """Create a log that prints only if `is_main`, and draws no bar under a launcher.
+        """Create a log that prints only if `is_main`.
 
-        With `has_file`, lines are buffered until `attach` names the file, and a failure to print is
-        ignored since the file has every line.
+        `launched` means that a launcher such as horovodrun started this process, and turns off the
+        progress bar. With `has_file`, lines are buffered until `attach` names the log file.
         """
         self.is_main, self.has_file = is_main, has_file
         self.has_bar = is_main and not launched and sys.stderr.isatty()
@@ -44,11 +44,10 @@ class Log:
         self._last_progress_time = time.monotonic()
 
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
-        """Start appending to the log file at `path`, beginning with the buffered lines.
+        """Start appending to the log file at `path`, beginning with the messages logged so far.
 
-        `epoch_lines` are the summaries of the epochs in the checkpoint. Summaries of later epochs
-        are removed from the file and missing ones are added, so that a resumed run lists each epoch
-        once.
+        `epoch_lines` has one summary line for each epoch that the resumed checkpoint has finished.
+        The file's epoch summaries are made to match these, so that each epoch is listed once.
         """
         lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
         numbers = [int(match[1]) if match else 0 for match in map(_EPOCH_LINE.match, lines)]
@@ -71,9 +70,10 @@ class Log:
         if not self.is_main:
             return
         if isinstance(text, WarningText):
-            job_report.record_warning(text.text)
+            job_report.record_warning(text.text)  # For the study that started this run, if any.
         text = printable(text)
         if show:
+            # A failure to print loses nothing if the log file gets every line too.
             harmless = (OSError, UnicodeError) if self.has_file else (UnicodeError,)
             with suppress(*harmless), tqdm.external_write_mode(nolock=True):
                 print(text, file=stream or sys.stdout, flush=True)

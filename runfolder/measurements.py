@@ -1,4 +1,4 @@
-"""Writes and averages exchange.jsonl, the communication measurements of each worker and step."""
+"""Writes and averages exchange.jsonl, which logs each worker's timings and traffic per step."""
 
 import json
 import os
@@ -20,7 +20,10 @@ MeasurementSums = dict[str, list[float]]
 
 
 def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:
-    """Add measurement rows to the running `sums`, in place. A list counts as its length."""
+    """Update each field's running total, count and maximum in `sums` with per-step measurements.
+
+    If a field's value is a list, the length of the list is used.
+    """
     for row in rows:
         for key, value in row.items():
             if value is not None and key not in _LABELS:
@@ -30,7 +33,11 @@ def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:
 
 
 def epoch_means(sums: MeasurementSums) -> dict[str, float]:
-    """Return the mean of each measured field, and the maximum of `staleness` and `lead`."""
+    """Return the mean of each timing and communication measurement over an epoch.
+
+    Two fields also get their maximum: `staleness` (global updates that a worker had missed) and
+    `lead` (steps by which it was ahead of the slowest worker).
+    """
     steps = sums["step_s"][1]
     means = {
         key: total / (steps if key in _PER_STEP else count)
@@ -40,9 +47,9 @@ def epoch_means(sums: MeasurementSums) -> dict[str, float]:
 
 
 def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
-    """Append rows to exchange.jsonl after its first `size` bytes, and return the new size.
+    """Cut exchange.jsonl to `size` bytes, append the measurements, and return the new size.
 
-    A full disk silently loses the rows. The next checkpoint save reports that problem.
+    Write errors are ignored. If the disk is full, the next checkpoint save will report it.
     """
     with suppress(OSError), (folder / MEASUREMENTS_FILE).open("ab") as file:
         file.truncate(size)
@@ -53,9 +60,10 @@ def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
 
 
 def truncate_measurements(folder: Path, saved_size: int) -> int:
-    """Truncate exchange.jsonl to the size that the checkpoint recorded, and return its new size.
+    """Cut exchange.jsonl, the per-step communication log, back to `saved_size` bytes.
 
-    The steps after the checkpoint will be run again, so their rows must go.
+    A resumed run repeats the steps after its checkpoint, so their lines must go. Returns the file's
+    new size.
     """
     path = folder / MEASUREMENTS_FILE
     size = path.stat().st_size if path.exists() else 0

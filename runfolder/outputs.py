@@ -19,7 +19,7 @@ HEAD_BYTES, _MAX_BYTES = 4096, 100 << 20
 
 @dataclass(frozen=True)
 class OutputKind:
-    """One kind of output file, and how to recognise such a file that hvdarts wrote earlier."""
+    """A type of output file, such as predictions, with checks for whether hvdarts wrote a file."""
 
     name: str  # As messages call it.
     recognisers: dict[str, Callable[[Path], bool]]  # By suffix.
@@ -35,10 +35,7 @@ def read_head(path: Path, max_bytes: int = _MAX_BYTES) -> str:
 
 
 def _is_predictions_csv(path: Path) -> bool:
-    """Return whether a CSV file holds predictions as infer.py wrote them, with no edits by hand.
-
-    A label that the user has corrected usually gives itself away by occurring twice in its row.
-    """
+    """Return whether a CSV file looks like infer.py's predictions, with no edits by hand."""
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
         header = next(rows)
@@ -50,6 +47,7 @@ def _is_predictions_csv(path: Path) -> bool:
             labels, probabilities = row[1:-1:2], row[2:-1:2]
             if len(row) != len(header) or (row[-1] and any(labels)):
                 return False
+            # A label corrected by hand usually repeats one of the row's other top-k labels.
             if not row[-1] and (
                 len(set(labels)) < len(labels) or sum(map(float, probabilities)) > 1.01
             ):
@@ -72,9 +70,9 @@ def _is_score_json(path: Path) -> bool:
 
 
 def _is_feature_matrix(path: Path) -> bool:
-    """Return whether a .npy file holds a float32 matrix, as the files of --features do.
+    """Return whether a .npy file could have been written by infer.py --features.
 
-    The format has no room for metadata, so any such matrix is accepted.
+    A .npy file cannot record which program wrote it, so any float32 matrix is accepted.
     """
     with path.open("rb") as file:
         np.lib.format.read_magic(file)
@@ -121,9 +119,10 @@ _FORMAT_ERRORS = (
 
 
 def is_earlier_output(path: Path, kind: OutputKind | None) -> bool:
-    """Return whether `path` is a file of the given kind that hvdarts wrote.
+    """Return whether the file at `path` looks like output of an earlier hvdarts command.
 
-    Without a `kind`, every kind that this module defines is accepted.
+    `kind` restricts this to one type of output, such as predictions. With None, any type that this
+    module defines counts.
     """
     for candidate in [kind] if kind else [PREDICTIONS, SCORE, FEATURES, EXPORT, PICTURE]:
         try:

@@ -25,8 +25,8 @@ _PACK_FILES = ("pack.json", *(f"{split}.index.safetensors" for split in ("train"
 def require_no_user_files(folder: Path) -> None:
     """Raise a UsageError if a new run in `folder` would overwrite files that belong to the user.
 
-    Call this for a folder that holds no checkpoint. A folder with a lock file is a run folder, and
-    passes.
+    Call this only for a folder without a checkpoint. If the folder has hvdarts's lock file, its
+    files come from an earlier run and may be overwritten.
     """
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
     if taken and not (folder / LOCK_FILE).exists():
@@ -41,8 +41,9 @@ def check_output_path(
 ) -> None:
     """Raise a UsageError unless a command may write its output file to `path`.
 
-    The path must be writable. An existing file may be replaced only if it is empty or an earlier
-    output of this `kind`, and is neither one of the `inputs` nor part of a run or a pack.
+    The path must be writable. An existing file may be replaced only if it is empty, or if hvdarts
+    wrote it as the same type of output (`kind`). The command's `inputs`, and the files that
+    describe a run or a packed data set, are never replaced.
     """
     require_writable(path, flag)
     if not path.exists():

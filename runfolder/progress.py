@@ -10,9 +10,9 @@ MetricsRow = dict[str, Any]
 
 
 def balanced_top1_suffix(row: MetricsRow) -> str:
-    """Return the suffix " (balanced top-1 …%)" for a score on imbalanced classes, or else "".
+    """Return " (balanced top-1 …%)" for a validation on imbalanced classes, or else "".
 
-    The classes count as imbalanced if the row says so, or if its balanced and plain top-1 differ.
+    Balanced top-1 is the mean of the per-class accuracies. `row` holds the validation's metrics.
     """
     balanced = row.get("val_balanced_top1")
     if balanced is None:
@@ -34,7 +34,7 @@ class EpochTotals:
     exchange: dict[str, list[float]] = field(default_factory=dict)  # Sums of exchange measurements.
 
     def mean(self, total: float) -> float:
-        """Divide one of the sums by the number of images seen in the epoch."""
+        """Return `total`, such as the summed loss, divided by the epoch's image count so far."""
         return total / max(self.images, 1)
 
 
@@ -79,10 +79,10 @@ class RunProgress:
         return self.best_row.get("step")
 
     def record_validation(self, score: MetricsRow, ends_epoch: bool) -> bool:
-        """Record a validation's `score` with the epoch's training metrics, and return True for a
-        new best.
+        """Store a validation's `score` together with the epoch's training metrics so far.
 
-        With `ends_epoch`, this also moves on to the next epoch.
+        Returns True if its top-1 is a new best. With `ends_epoch`, the progress also moves on to
+        the next epoch.
         """
         tally = self.tally
         row: MetricsRow = {

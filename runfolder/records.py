@@ -1,7 +1,7 @@
-"""Writes a run's metrics to metrics.jsonl, the per-metric text files and TensorBoard.
+"""Writes a run's metrics to metrics.jsonl, to one text file per metric, and to TensorBoard.
 
-The epoch metrics are always written from the checkpoint's history, so no crash can repeat an epoch
-or lose one.
+Each checkpoint stores the metrics of all epochs so far. The files are rewritten from that history,
+so a crash can neither duplicate an epoch in them nor lose one.
 """
 
 import hashlib
@@ -47,19 +47,19 @@ STEP_TAGS = {"Step/Loss": "loss", "Step/Learning_rate": "lr", "Step/Gradient_nor
 
 
 def validation_scalars(row: MetricsRow, options: ResolvedOptions) -> dict[str, float]:
-    """Return the TensorBoard scalars of a validation's metrics row, by tag."""
+    """Return the metrics of one validation as a map from TensorBoard tag to value."""
     tags = (*EPOCH_TAGS, *options.curves)
     values = {tag: row[key] * factor for tag, key, factor in tags if row.get(key) is not None}
     return values | {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
 
 
 def step_scalars(row: MetricsRow) -> dict[str, float]:
-    """Return the TensorBoard scalars of a row of step metrics, by tag."""
+    """Return the metrics of one training step as a map from TensorBoard tag to value."""
     return {tag: row[key] for tag, key in STEP_TAGS.items() if row.get(key) is not None}
 
 
 def json_line(row: MetricsRow) -> str:
-    """Return a row as one line of JSON, with null for NaN and infinity, which JSON cannot hold."""
+    """Return a dict of metrics as one line of JSON, with null in place of NaN and infinity."""
     clean = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
     }
@@ -93,9 +93,9 @@ class MetricsWriter:
         results: ResultFiles,
         earlier_rows: list[MetricsRow],
     ) -> None:
-        """Set up the writer. `earlier_rows` are the step metrics of earlier launches.
+        """Set up the writer. `earlier_rows` are the step metrics from before a resume.
 
-        They are written to TensorBoard again, because each launch replaces the run's event file.
+        A resumed run replaces its TensorBoard event file, so those metrics are written again.
         """
         self.folder, self.options, self.results = folder, options, results
         self.log_dir = log_dir = Path(options.log_dir or folder)
@@ -128,17 +128,18 @@ class MetricsWriter:
         self._written = (len(history), len(progress.evaluations))
 
     def log_step_metrics(self, row: MetricsRow) -> None:
-        """Append a row of step metrics to steps.jsonl and to TensorBoard.
+        """Append one step's metrics to steps.jsonl and to TensorBoard.
 
-        A full disk silently loses the row. The next checkpoint save reports that problem.
+        Write errors are ignored. If the disk is full, the next checkpoint save will report it.
         """
         with suppress(OSError):
             append_step_row(self.folder, json_line(row))
             self._write_events([], row)
 
     def _write_events(self, epoch_rows: list[MetricsRow], *step_rows: MetricsRow) -> None:
-        """Write epoch metrics and step metrics to TensorBoard. The first call replaces older event
-        files.
+        """Write epoch metrics and step metrics to TensorBoard.
+
+        The first call deletes the event files that this run wrote before it was resumed.
         """
         # Unlike SummaryWriter, EventsWriter has no background thread that could die unnoticed.
         from tensorboardX.event_file_writer import EventsWriter

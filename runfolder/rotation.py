@@ -28,10 +28,10 @@ def rotated_path(folder: Path, age: int) -> Path:
 
 
 def _rotated_ages(folder: Path) -> list[int]:
-    """Return the ages of the rotated checkpoints in `folder`, from 1 upwards.
+    """Return the numbers N of the older checkpoints checkpoint.N.pth.tar in `folder`, ascending.
 
-    A kill during rotation can leave a gap of one. Files beyond a wider gap are the user's copies,
-    and are ignored.
+    One missing number is skipped, since a crash while renumbering can cause that. Files after a
+    wider gap are taken to be the user's own copies, and are ignored.
     """
     ages: list[int] = []
     while nearest := [n for n in (1, 2) if rotated_path(folder, max(ages, default=0) + n).exists()]:
@@ -55,7 +55,7 @@ def _epoch_files(pattern: str, folder: Path) -> dict[int, Path]:
 
 @dataclass
 class RecoveredCheckpoint:
-    """The checkpoint that a launch can resume from, if any, and the damaged files beside it."""
+    """The checkpoint that a run can resume from, if any, and the corrupt checkpoints found."""
 
     path: Path | None = None
     checkpoint: Checkpoint | None = None  # None with a `path`: another program wrote it.
@@ -76,9 +76,10 @@ def _read_if_intact(path: Path) -> Checkpoint | None:
 
 
 def _belongs_to_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
-    """Return whether a checkpoint was written by the run in `folder`.
+    """Return whether the checkpoint `saved` was written by the run in `folder`.
 
-    A checkpoint whose run id is unknown is attributed by its --save.
+    If the checkpoint does not record its run folder, its stored --save option is compared with
+    `save` instead.
     """
     if saved is None:
         return False
@@ -91,8 +92,8 @@ def find_latest_checkpoint(
 ) -> RecoveredCheckpoint:
     """Find the newest intact checkpoint of the run in `folder`.
 
-    `pattern` is the value of --checkpoint-format and `save` that of --save. Raise a UsageError if
-    the folder holds a run but no usable checkpoint.
+    `pattern` and `save` are the values of --checkpoint-format and --save. Raises a UsageError if
+    the folder holds metrics or corrupt checkpoints, but no usable checkpoint.
     """
     recent = [folder / LATEST, *(rotated_path(folder, age) for age in _rotated_ages(folder))]
     others = [*(_epoch_files(pattern, folder).values() if pattern else []), folder / BEST]
@@ -126,10 +127,10 @@ def find_latest_checkpoint(
 
 
 def find_best_checkpoint(saved: Checkpoint, folder: Path) -> Path | None:
-    """Find the checkpoint file of the run in `folder` from the step at which `saved` scored its
-    best.
+    """Return the path of an intact checkpoint with the run's best weights, or None.
 
-    Return None if no such file is intact.
+    `saved` is the run's latest checkpoint. Its history says at which step the best score was
+    reached.
     """
     step, pattern = saved.progress.best_step, saved.experiment.options.checkpoint_format
     epochs = [row["epoch"] for row in saved.progress.history if row.get("step") == step]
@@ -143,9 +144,9 @@ def find_best_checkpoint(saved: Checkpoint, folder: Path) -> Path | None:
 
 
 def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
-    """Return whether `path` holds a file that the run of `experiment` did not write.
+    """Return whether a file exists at `path` that the run described by `experiment` did not write.
 
-    A checkpoint whose run id is unknown is attributed by its --save.
+    Checkpoints are matched by their run id, or by their --save option if they have no id.
     """
     if not path.exists():
         return False
@@ -164,10 +165,10 @@ def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
 def check_epoch_file_paths(
     experiment: Experiment, folder: Path, epochs_done: int, resumed: bool
 ) -> None:
-    """Raise a UsageError if --checkpoint-format would overwrite a file that it must not.
+    """Raise a UsageError if the per-epoch files of --checkpoint-format would overwrite others.
 
-    That is one of the run's rotated checkpoints, or another run's file for an epoch that is still
-    to come after `epochs_done`.
+    They must not replace this run's recent checkpoints (checkpoint.N.pth.tar), or files that this
+    run did not write. Epochs that are already done are exempt from the second check.
     """
     pattern = experiment.options.checkpoint_format
     if not pattern:
@@ -192,9 +193,7 @@ def check_epoch_file_paths(
 
 
 def set_aside(path: Path) -> Path:
-    """Rename a damaged checkpoint to an unused name that ends in .damaged or .damagedN, and return
-    it.
-    """
+    """Rename a corrupt checkpoint by adding .damaged or .damagedN, and return its new path."""
     names = (path.with_name(f"{path.name}.damaged{n or ''}") for n in range(1 << 30))
     return path.rename(next(name for name in names if not name.exists()))
 
@@ -217,9 +216,7 @@ class CheckpointWriter:
 
     @property
     def is_busy(self) -> bool:
-        """Whether any write is pending. Reading this also raises the error of a write that has
-        failed.
-        """
+        """Whether a write is pending. If an earlier write failed, its error is raised here."""
         while self._queue and self._queue[0].done():
             self._queue.pop(0).result()
         return bool(self._queue)
@@ -245,8 +242,9 @@ class CheckpointWriter:
     def _write(
         self, checkpoint: Checkpoint, copies: list[Path], earlier_writes: list[Future[None]]
     ) -> None:
-        """Write a checkpoint to each path in `copies` and then as the latest, unless an earlier
-        write failed.
+        """Write a checkpoint to each path in `copies`, and then to checkpoint.pth.tar.
+
+        If one of `earlier_writes` failed, its error is raised and nothing is written.
         """
         for write in earlier_writes:
             write.result()  # After a failed write, a later one could claim a best that was lost.
@@ -273,8 +271,9 @@ class CheckpointWriter:
             ) from None
 
     def _write_latest(self, raw: bytes) -> None:
-        """Atomically replace the latest checkpoint, and keep as many as --keep-checkpoints asks
-        for.
+        """Atomically write `raw` to checkpoint.pth.tar, and renumber the older checkpoints.
+
+        Those beyond --keep-checkpoints are deleted.
         """
         keep = self.options.keep_checkpoints
         with open_atomically(self.folder / LATEST) as file:

@@ -1,7 +1,6 @@
-"""Writes steps.jsonl, which has a row of training metrics for each progress line.
+"""Writes steps.jsonl, which gets a line of training metrics whenever progress is logged.
 
-These rows are too many to store in the checkpoint, so a resume drops those after the checkpoint's
-step.
+When a run resumes, the lines for steps after its checkpoint are removed.
 """
 
 import json
@@ -11,6 +10,7 @@ from pathlib import Path
 from hvdarts.runfolder.progress import MetricsRow
 from hvdarts.utils.files import write_atomically
 
+# Unlike the epoch metrics, these rows are too many to store in the checkpoint and rewrite from it.
 STEPS_FILE = "steps.jsonl"
 
 
@@ -21,9 +21,9 @@ def append_step_row(folder: Path, line: str) -> None:
 
 
 def truncate_step_rows(folder: Path, step: int) -> list[MetricsRow]:
-    """Remove the rows after `step` from steps.jsonl, and return the remaining rows.
+    """Remove the metrics of steps after `step` from steps.jsonl, and return the remaining ones.
 
-    The later steps will be run again. A row that a kill left incomplete is removed too.
+    A resumed run repeats those steps. A line that a crash left half-written is removed too.
     """
     path, rows = folder / STEPS_FILE, []
     if not path.exists():

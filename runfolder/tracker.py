@@ -27,10 +27,10 @@ CLOSE_TIMEOUT_SECONDS = 30.0  # The longest wait for the client, once the run is
 
 
 def _message(row: MetricsRow, options: ResolvedOptions) -> MetricsRow:
-    """Convert a row of step or validation metrics to a message for the wandb client.
+    """Convert the metrics of a step or a validation to a message for the wandb client process.
 
-    The message's "position" increases through the run, with a step's metrics before its validation.
-    The client uses it to skip what an earlier launch has sent.
+    Each message gets a "position", a number that increases through the run. After a resume, the
+    client uses it to skip metrics that were already uploaded.
     """
     if "epoch" in row:
         position = 2 * row["step"] + 1
@@ -78,8 +78,9 @@ class WandbTracker:
             threading.Thread(target=self._feed, args=(self._client.stdin,), daemon=True).start()
 
     def _feed(self, pipe: IO[bytes]) -> None:
-        """Write queued messages to the client's stdin, up to the one with the exit code. Runs on a
-        thread.
+        """Write queued messages to the wandb client's stdin, on a background thread.
+
+        It returns after the last message, which holds the run's exit code.
         """
         message: MetricsRow = {}
         with suppress(OSError), pipe:
@@ -89,7 +90,10 @@ class WandbTracker:
                 pipe.flush()
 
     def send(self, step_rows: list[MetricsRow], progress: RunProgress | None = None) -> None:
-        """Queue the step metrics and the validations in `progress` that are not yet sent."""
+        """Queue `step_rows` and the validation metrics in `progress` for the wandb client.
+
+        Metrics that were queued before are skipped.
+        """
         if self._client and self._client.poll() is not None:
             self._give_up(self._last_output_line())
         rows = step_rows + (progress.history + progress.evaluations if progress else [])
@@ -101,8 +105,9 @@ class WandbTracker:
                 self._messages.put(message)
 
     def close(self, failed: bool) -> None:
-        """Send the test score and the exit code, and wait for the client. Kill it if it takes too
-        long.
+        """Send the run's test score and exit code to the wandb client, and wait for it to exit.
+
+        The client process is killed if it takes too long.
         """
         test = read_final_score(self._folder)
         summary = {f"Test/{key}": value for key, value in (asdict(test) if test else {}).items()}

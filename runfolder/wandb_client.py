@@ -16,8 +16,9 @@ ORPHAN_SECONDS = 60
 
 
 def _read(messages: "queue.SimpleQueue[Any]") -> None:
-    """Put each JSON line from stdin on the queue. Once stdin closes, limit how long this process
-    lives.
+    """Put each JSON line from stdin on the queue.
+
+    Once stdin closes, set an alarm that kills this process if it has not exited in time.
     """
     for line in sys.stdin:
         if line.endswith("\n"):
