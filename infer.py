@@ -15,7 +15,10 @@ from hvdarts.utils.options import OptionParser
 
 
 def check_mode(options: InferOptions, images: list[str]) -> None:
-    """Raise a SharedError if the flags mix scoring with labelling, or a file suffix is wrong."""
+    """Raise a SharedError if the flags ask both to score a data set and to label images.
+
+    A wrong suffix on the --output or --features file is an error too.
+    """
     labelled = options.data or options.val_dir
     if images and (labelled or options.per_class):
         raise SharedError("Give images to label, or --data (and --per-class) to score; not both.")
@@ -33,7 +36,10 @@ def check_mode(options: InferOptions, images: list[str]) -> None:
 
 
 def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
-    """Label `images` with the checkpoint, or score it if there are none. Return the exit code."""
+    """Label `images` with --checkpoint, and return the exit code.
+
+    If `images` is empty, score the checkpoint on a labelled data set instead.
+    """
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.predicting import predict

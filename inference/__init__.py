@@ -1,1 +1,1 @@
-"""Scoring and predicting with a trained network, and the loss and metrics that training shares."""
+"""Scoring and predicting with a trained network. Training also uses the loss and metrics here."""

@@ -56,7 +56,8 @@ class Score:
 def _is_near_chance(score: float, chance: float, images: int) -> bool:
     """Return whether an accuracy on `images` images is too close to chance to show any learning.
 
-    `score` and `chance` are percentages. The margin is two standard errors plus at most two points.
+    `score` and `chance` are percentages. To show learning, `score` must beat `chance` by about two
+    standard errors, plus a margin of up to two percentage points.
     """
     chance_fraction = chance / 100
     margin = 2 * math.sqrt(chance_fraction * (1 - chance_fraction) / max(images, 1)) + min(
@@ -75,9 +76,8 @@ def score_warning(
 ) -> str | None:
     """Return a warning if a top-1 accuracy is near chance or the loss is not finite, or else None.
 
-    Such a score usually means wrong labels or preprocessing that no earlier check could detect.
-    `balanced` is the mean per-class top-1, and `commonest` the percentage of images in the largest
-    class.
+    For imbalanced classes, pass the mean per-class top-1 as `balanced` and the percentage of images
+    in the largest class as `commonest`.
     """
     if loss is None or not math.isfinite(loss):
         return "The network's outputs are not finite, so its top-1 and top-5 mean nothing."
@@ -134,10 +134,11 @@ class Evaluator:
         after_round: AfterRound = lambda done, total: False,
         observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
     ) -> Score | None:
-        """Return the score of `network`, which must be in evaluation mode, on the whole split.
+        """Return the accuracy and loss of `network` on the whole split. All ranks must call this.
 
-        This is a collective. It returns None if any rank's `after_round` asks to stop, if storage
-        fails, or if too many images are damaged. `observe` receives each batch's logits and labels.
+        The network must be in evaluation mode. `observe` receives each batch's logits and labels.
+        `after_round(done, total)` is called after each batch, and can return True to stop early.
+        The result is None after an early stop, a storage failure or too many unreadable images.
         """
         world, split = self.world, self.split
         images, classes = len(self.ledger.sources[split]), len(self.ledger.sources[split].classes)

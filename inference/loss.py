@@ -1,4 +1,4 @@
-"""The training loss and the accuracy counts, summed over the undamaged images of a batch."""
+"""The training loss and the accuracy counts, summed over a batch without its unreadable images."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,10 @@ NetworkOutputs = tuple[Tensor, Tensor | None]
 
 
 def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    """Return the cross-entropy summed over the batch, in at least fp32, ignoring damaged images."""
+    """Return the cross-entropy summed over the batch, in at least fp32.
+
+    Images that could not be read have the label `DAMAGED_LABEL`, and are ignored.
+    """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(
         logits, labels, ignore_index=DAMAGED_LABEL, reduction="sum", label_smoothing=smoothing
@@ -44,7 +47,7 @@ class SmoothedCrossEntropy:
         return loss
 
     def without_mixing(self, outputs: NetworkOutputs, labels: Tensor) -> Tensor:
-        """Return the summed loss of the main and auxiliary heads, for one label per image."""
+        """Return the summed loss of the main and auxiliary heads, without Mixup or CutMix."""
         logits, auxiliary = outputs
         loss = summed_loss(logits, labels, self.label_smooth)
         if auxiliary is not None:

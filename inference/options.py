@@ -63,12 +63,10 @@ class InferOnlyOptions:
     )  # fmt: skip
 
 
+# --help lists the options of the last base class first.
 @dataclass(frozen=True, kw_only=True)
 class InferOptions(MachineOptions, DataOptions, InferOnlyOptions):
-    """All options of infer.py.
-
-    --help lists the fields in the reverse order of the base classes.
-    """
+    """All options of infer.py."""
 
 
 # Flags of the original DARTS test scripts that infer.py rejects, each with what to do instead.

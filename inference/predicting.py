@@ -1,4 +1,7 @@
-"""Predicting labels for image files, folders and lists. Results are streamed out in input order."""
+"""Predicting labels for images given as files, folders or text files of paths.
+
+Results are written as they are computed, in the order of the inputs.
+"""
 
 import os
 from collections.abc import Iterator
@@ -29,9 +32,9 @@ LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
 def _read_list_file(path: Path) -> Iterator[str]:
-    """Yield the image paths in a list file, one per line.
+    """Yield the image paths in a text file that has one path per line.
 
-    A relative path is looked up beside the list file first, and otherwise in the working directory.
+    A relative path is looked up beside the text file first, and then in the working directory.
     """
     for _, line in numbered_lines(path):
         name = line[1:-1] if line[0] == line[-1] == '"' else line
@@ -40,7 +43,7 @@ def _read_list_file(path: Path) -> Iterator[str]:
 
 
 def expand_inputs(inputs: list[str]) -> NameList:
-    """Return the paths of all images that `inputs` name: image files, folders, and list files."""
+    """Return the paths of all images in `inputs`: image files, folders, or text files of paths."""
     blocks = []
     for text in inputs:
         if os.path.isdir(text):
@@ -84,7 +87,10 @@ class Predictor:
     def __call__(
         self, batch: RawBatch, indices: list[int], source: ImageSource
     ) -> tuple[list[writers.Prediction], np.ndarray | None]:
-        """Return each image's prediction, and any features (NaN for unreadable images)."""
+        """Return a prediction for each image in the batch, and the images' pooled features.
+
+        The features are None without --features. An unreadable image's features are NaN.
+        """
         torch.manual_seed(indices[0])  # For random operations, such as `noise`.
         with exact_fp32():
             logits, _ = self.network(self.augmenter(batch.images))
@@ -108,9 +114,10 @@ class Predictor:
 def _open_outputs(
     session: InferenceContext, top_k: int, files: ExitStack
 ) -> tuple[writers.PredictionWriter, BinaryIO | None]:
-    """Return a writer for the predictions and the open --features file, if there is one.
+    """Return a writer for the predictions, and the open --features file or None.
 
-    The files replace their targets only when `files` closes without an error.
+    Output goes to temporary files. They get their final names only when the `files` stack exits
+    without an error.
     """
 
     def opened(name: str) -> BinaryIO:

@@ -35,9 +35,9 @@ MAX_CONFUSED_PAIRS = 10  # --per-class lists this many pairs of confused classes
 
 
 def _paths_as_in_training(session: InferenceContext) -> DataPaths:
-    """Return the data's paths, with the settings that split it exactly as the checkpoint's run did.
+    """Return the data set's paths, with the train/validation split settings from the checkpoint.
 
-    Raises a SharedError if a flag asks for a different split.
+    This reproduces the split that training used. Raises a SharedError if a flag contradicts it.
     """
     paths, stored = data_paths(session.options), session.trained.stored.provenance.splits.reading
     for name in ("val_fraction", "train_fraction", "val_from_train"):
@@ -137,9 +137,10 @@ def _per_class_report(pairs: Counter[tuple[int, int]], labels: list[str]) -> dic
 def score_split(
     session: InferenceContext, scored: ScoringSplit, after_round: AfterRound
 ) -> tuple[Score, dict[str, Any]] | None:
-    """Score the session's network on a split, and return the score and the content for --output.
+    """Score the loaded network on one split of a data set. All ranks must call this.
 
-    This is a collective. It returns None if `after_round` asked to stop.
+    Returns the score and a dict of results to write as JSON. Returns None if the `after_round`
+    callback, which runs after each batch, stopped the scoring early.
     """
     options, world, log, source = session.options, session.world, session.log, scored.source
     with synchronised_errors(world):

@@ -76,7 +76,11 @@ class InferenceContext:
         return Augmenter(self.trained.preprocessing, self.machine.device)
 
     def make_network(self, fold_by_default: bool) -> Network:
-        """Build the network on its device, folding BatchNorm as --fold or the default says."""
+        """Build the trained network on this rank's device.
+
+        BatchNorm is folded into the convolutions with --fold. If neither --fold nor --no-fold is
+        given, `fold_by_default` decides.
+        """
         network = self.trained.stored.build()
         folds = fold_by_default if self.options.fold is None else self.options.fold
         if folds and not self.trained.stored.onnx:

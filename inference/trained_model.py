@@ -12,10 +12,10 @@ from hvdarts.utils.options import format_value
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """A checkpoint or export together with its class names and preprocessing.
+    """A network read from a checkpoint or an exported file, with its classes and preprocessing.
 
-    If the file records neither, they are numbered classes and the usual preprocessing for its
-    network.
+    If the file lacks class names, the classes are numbered. If it lacks preprocessing settings, the
+    usual ones for that type of network are assumed.
     """
 
     stored: StoredNetwork
@@ -41,17 +41,16 @@ class TrainedModel:
         return [*self.stored.notes, assumed]
 
     def with_normalisation(self, **given: tuple[float, ...]) -> "TrainedModel":
-        """Return a copy that normalises images with the given `mean` and `std`.
+        """Return a copy that normalises images with the keyword arguments `mean` and `std`.
 
-        An empty tuple keeps the current value. If both are given, the preprocessing no longer
-        counts as guessed.
+        An empty tuple keeps the current value.
         """
         changes: dict[str, Any] = {name: values for name, values in given.items() if values}
         for name, values in changes.items():
             if len(values) != 3:
                 raise UsageError(f"--{name} takes three numbers: red, green and blue.")
         provenance = self.stored.provenance
-        if len(changes) == 2:
+        if len(changes) == 2:  # The user gave both, so the preprocessing is no longer a guess.
             provenance = replace(
                 provenance, guessed=tuple(set(provenance.guessed) - {"preprocessing"})
             )
@@ -65,7 +64,7 @@ class TrainedModel:
         return getattr(self.experiment.options, name) if self.experiment else default
 
     def with_image_settings(self, image_size: int | None, exif: bool | None) -> "TrainedModel":
-        """Return a copy with another image size or EXIF rotation, unless these are None."""
+        """Return a copy with a new image size and EXIF-rotation setting. None keeps a setting."""
         settings = self.preprocessing
         if image_size is not None and image_size != settings.image_size:
             settings = settings.with_image_size(image_size, self.stored.spec.network == "cifar")
@@ -81,9 +80,10 @@ def read_trained_model(
     accept_changed_code: bool = False,
     takes: tuple[str, ...] = (),
 ) -> TrainedModel:
-    """Read a checkpoint or an export, with its class names and preprocessing.
+    """Read a network, its classes and its preprocessing from a checkpoint or an exported file.
 
-    The arguments are passed on to `read_checkpoint`.
+    `arch` names the cell if the file comes from another program. `operations` is the Python file of
+    any user-defined operations. An .onnx or .pt2 file is accepted only if `takes` lists its suffix.
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
     saved = Checkpoint.from_content(stored.content)
