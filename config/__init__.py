@@ -1,1 +1,4 @@
-"""Options and recipes, and how they are resolved for a new or resumed run. Imports no torch."""
+"""Declares a run's options, and merges their values from a recipe, a config file and flags.
+
+A recipe is a named preset of options. This package does not import torch.
+"""

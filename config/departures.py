@@ -1,4 +1,4 @@
-"""Lists the ways in which a run differs from the paper that its recipe follows."""
+"""Lists the settings in which a run differs from the paper that its --recipe reproduces."""
 
 import math
 from dataclasses import asdict
@@ -14,7 +14,7 @@ from hvdarts.utils.options import extract_options, flag_name, format_value, opti
 
 
 def _paper_options(options: ResolvedOptions) -> ResolvedOptions:
-    """Return the options with which the run's recipe reproduces its paper."""
+    """Return the option values that reproduce the paper behind the run's --recipe."""
     paper = options.papers[options.recipe]
     flags = {"global_batch_size": paper.global_batch, "peak_lr": paper.peak_lr}
     traits = DataTraits(is_imagenet=True) if paper.data == "ImageNet" else DataTraits(small_size=32)

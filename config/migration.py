@@ -10,11 +10,12 @@ from hvdarts.utils.options import check_table, load_toml, option_aliases
 
 
 def read_config(options_type: type, path: Path) -> dict[str, Any]:
-    """Return the checked options that a config file sets.
+    """Read a TOML config file, and return its validated option values by name.
 
-    The first release with a search also wrote train.py's options into a search's config.toml. The
-    search never read them, so those that still have their default value are dropped.
+    An option that only train.py has is ignored in a search's file if it has its default value.
     """
+    # The first release with a search also wrote train.py's options into a search's config.toml,
+    # although the search never read them.
     known = option_aliases(options_type)
     obsolete = {
         name: json.dumps(default)

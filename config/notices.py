@@ -8,7 +8,10 @@ MSR_SCRIPT_EPOCHS = 290
 
 
 def _per_worker_notice(request: RunRequest, options: ResolvedOptions) -> list[str]:
-    """Return a notice if --batch-size or --learning-rate may have been meant as global values."""
+    """Return a notice if the user may have mistaken the per-worker batch flags for global ones.
+
+    Here --batch-size and --learning-rate are per worker, but in DARTS's scripts they are global.
+    """
     flags, recipe = request.flags, read_recipe(options.recipe, request.options_type)
     batch, lr = options.batch_size, request.merged.learning_rate or options.peak_lr
     named = {"batch_size", "learning_rate"} & flags.keys()
@@ -44,9 +47,9 @@ def _per_worker_notice(request: RunRequest, options: ResolvedOptions) -> list[st
 def notices(
     request: RunRequest, options: ResolvedOptions, recipe_of_cell: str | None = None
 ) -> list[str]:
-    """Return advice for a new run whose flags may not give the experiment that the user meant.
+    """Return hints to print when a new run's flags may not do what the user expects.
 
-    `recipe_of_cell` is the recipe of the paper that published the run's cell.
+    `recipe_of_cell` names the --recipe that trains the chosen cell as its own paper did.
     """
     flags, lines = request.flags, _per_worker_notice(request, options)
     if options.recipe != request.recipe:

@@ -1,7 +1,7 @@
-"""Declares every option of a training run. Flags, --help, recipes and config.toml derive from it.
+"""Declares every option of a training run, as dataclass fields.
 
-An option's field also says whether a resume may change it (`Resume`) and whether runs that differ
-in it are different experiments (`Compare`).
+The flags, --help and the keys of config files are generated from these fields. Each field also says
+whether the option may change when a run resumes, and whether it matters when runs are compared.
 """
 
 from collections.abc import Mapping
@@ -61,9 +61,7 @@ REFUSED_FLAGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class MachineOptions:
-    """Options for devices, loader processes and timeouts, shared by every command that runs a
-    network.
-    """
+    """Options for devices, data-loader processes and timeouts, which several commands share."""
 
     cuda: bool = option(
         True, "Use GPUs when there are any.", Resume.PER_LAUNCH, Compare.NEVER, section="machine"
@@ -371,7 +369,7 @@ class LearningOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TechniqueOptions:
-    """Options for training techniques that a search does not use, such as EMA and drop-path."""
+    """Options for training techniques such as EMA and drop-path, which search.py does not use."""
 
     freeze_epochs: int = option(
         0, "Train only the classifier for this many epochs at the start.",
@@ -488,7 +486,7 @@ class OperatingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelOptions:
-    """Options that choose how train.py computes the cells."""
+    """Options that choose which implementation of the cells' layers train.py runs."""
 
     kernels: str = option(
         "auto",
@@ -512,8 +510,8 @@ class SharedOptions(
 ):
     """The options that train.py and search.py share.
 
-    Each command subclasses this class, adds its options, and describes its recipes in the class
-    variables.
+    Each of the two scripts has a subclass that adds its own options. The subclass sets the class
+    variables to describe the script's recipes (named presets of options).
     """
 
     command: ClassVar[str] = "another command"
@@ -532,14 +530,18 @@ class SharedOptions(
 
     @staticmethod
     def expand_shorthands(overrides: dict[str, Any]) -> dict[str, Any]:
-        """Expand shorthand values in the flags or in a config file, such as `--method FILE.py`."""
+        """Return `overrides` with any shorthand replaced by the options that it stands for.
+
+        For example, search.py turns `--method FILE.py` into values for `method` and `method_file`.
+        """
         return overrides
 
     @staticmethod
     def variant(recipe: str, given: dict[str, Any], large: bool) -> str:
-        """Return the name of the recipe's variant that suits the given options and the data set.
+        """Return the name of the preset to use for --recipe `recipe`, given the options and data.
 
-        `large` says whether the data set is the size of ImageNet.
+        For example, search.py turns "pc-darts" into "pc-darts-imagenet" if `large` is true, which
+        means that the data set is the size of ImageNet.
         """
         return recipe
 
@@ -547,19 +549,17 @@ class SharedOptions(
     def add_implied_values(
         values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
     ) -> dict[str, Any]:
-        """Return `values` with the options added that follow from other options.
+        """Return `values` plus the options that they imply, as --space implies --candidates.
 
-        `stated` holds the values that do not come from the recipe, and `flags` those from the
-        command line.
+        `stated` holds the values that did not come from the --recipe preset. `flags` holds only
+        those from the command line.
         """
         return values
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedOptions(SharedOptions):
-    """A run's options after resolving, when every default that depends on the data or workers is
-    set.
-    """
+    """A run's final options, including the defaults that depend on the data or worker count."""
 
     recipe: str = field()
     network: str = field()
@@ -574,8 +574,9 @@ class ResolvedOptions(SharedOptions):
 
     @staticmethod
     def for_command(command: str) -> type["ResolvedOptions"]:
-        """Return the subclass for a command's options, or this base class if that one is not
-        imported.
+        """Return the subclass that holds the options of `command`, such as "train" or "search".
+
+        If no such subclass has been imported, return `ResolvedOptions` itself.
         """
         return next(
             (
@@ -587,16 +588,17 @@ class ResolvedOptions(SharedOptions):
         )
 
     def check(self) -> None:
-        """Raise a UsageError if options that are particular to this command conflict."""
+        """Raise a UsageError if the options that a subclass adds conflict with each other."""
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
         """Return whether the run has as many classes and images as the paper's data set."""
         return counts == paper
 
     def extra_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
-        """Return this command's further comparisons with the paper's options.
+        """Return extra settings to check when listing how this run differs from its paper.
 
-        Each is a label, the run's value and the paper's value.
+        `paper` holds the paper's options. Each entry is (label, the run's value, the paper's
+        value).
         """
         return []
 
@@ -624,7 +626,7 @@ class TrainOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedTraining(ResolvedOptions, TrainOptions):
-    """The resolved options of train.py."""
+    """The final options of train.py, with every default filled in."""
 
     unresolved_type = TrainOptions
 

@@ -1,4 +1,4 @@
-"""The batch sizes, learning rates and data sets of the papers that the recipes follow."""
+"""The batch sizes, learning rates and data sets of the papers that --recipe can reproduce."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class PaperSettings:
-    """The settings of a paper's training run that its recipe file does not fix."""
+    """The batch sizes, learning rate and data set with which a paper trained its network."""
 
     global_batch: int
     peak_lr: float
@@ -32,7 +32,7 @@ PAPER_SETTINGS = {
 
 @dataclass(frozen=True)
 class SupersededRecipe:
-    """An earlier version of a recipe, with which the runs that started on it still resume."""
+    """An earlier version of a --recipe preset, kept so that older runs can still resume."""
 
     values: dict[str, Any]  # The options that differ from today's recipe.
     warms_up_above: int

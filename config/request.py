@@ -1,5 +1,6 @@
-"""Collects what the user asked for: a recipe, a config file and flags, in rising order of
-precedence.
+"""Collects the option values that the user asked for.
+
+Flags override the config file, and the config file overrides the --recipe preset.
 """
 
 import os
@@ -19,7 +20,7 @@ Overrides = dict[str, Any]  # Option values by name, which override those of a l
 
 @dataclass(frozen=True)
 class RunRequest:
-    """The options that a command asks for, kept apart by their source and not yet resolved."""
+    """What the user asked for: a recipe's name, a config file's values and the flags, unmerged."""
 
     recipe: str
     config: Overrides
@@ -34,7 +35,10 @@ class RunRequest:
 
     @property
     def merged(self) -> SharedOptions:
-        """The merged options, before any default is derived from the data or the workers."""
+        """The recipe, config file and flags, merged into one set of options.
+
+        Defaults that depend on the data set or the number of workers are not filled in yet.
+        """
         values = read_recipe(self.recipe, self.options_type) | self.inherited | self.user_values
         return replace(self.options_type(**values), recipe=self.recipe)
 
@@ -45,7 +49,8 @@ class RunRequest:
 
     @property
     def operations(self) -> str | None:
-        """The --operations file of this command. A path from a checkpoint is never imported."""
+        """The path of the user's Python file of custom operations (--operations), or None."""
+        # Only the user's own values count, since a path from a checkpoint must never be imported.
         return self.user_values.get("operations")
 
     @property
@@ -58,7 +63,7 @@ class RunRequest:
 
 
 def read_request(flags: Overrides, options_type: type[SharedOptions] = TrainOptions) -> RunRequest:
-    """Read the config file that the flags name, and choose the recipe."""
+    """Return the flags, the values of their --config file and the recipe to use, as one request."""
     config: Overrides = {}
     flags = options_type.expand_shorthands(flags)
     if "config" in flags:
@@ -83,9 +88,10 @@ def read_request(flags: Overrides, options_type: type[SharedOptions] = TrainOpti
 
 
 def _refuse_sample(recipe: str | None, request: RunRequest) -> None:
-    """Raise a UsageError if a command without data was probably not meant to run the demo.
+    """Raise a UsageError if --data is missing and the user probably did not want the demo.
 
-    An unset variable in a job script must not turn days of training into a demo.
+    Without data, hvdarts runs a short demo on built-in images. An unset variable in a job script
+    must not silently turn days of training into that demo.
     """
     if recipe in request.options_type.papers:
         reason = f"--recipe {recipe} needs it to repeat its paper"

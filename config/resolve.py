@@ -1,6 +1,4 @@
-"""Resolves a request into final options: merges recipe, config file and flags, and fills in
-defaults.
-"""
+"""Computes a run's final options from its recipe, config file, flags and defaults."""
 
 import re
 import string
@@ -29,7 +27,7 @@ MAX_CIFAR_IMAGE_SIZE = 64
 
 @dataclass(frozen=True)
 class DataTraits:
-    """The properties of a data set on which defaults depend."""
+    """The facts about a data set, such as its image size, that decide some options' defaults."""
 
     small_size: int | None = None  # The side of the images, if all are small and of one size.
     can_flip: bool = True  # Whether a horizontal flip keeps an image's class.
@@ -68,10 +66,10 @@ def _to_global(values: Overrides, workers: int) -> Overrides:
 def _override(
     base: Overrides, overrides: Overrides, workers: int, origin: str, scaled_counts: frozenset[str]
 ) -> Overrides:
-    """Apply `overrides` to `base`, and scale the values of `base` that depend on them.
+    """Return the option values `base` updated with `overrides`, rescaling dependent values.
 
-    A new global batch size scales the learning rate. A new number of epochs scales the warm-up and
-    the options in `scaled_counts`. `origin` names the source of `base` in errors.
+    A new global batch size rescales the learning rate. A new number of epochs rescales the warm-up
+    and the options named in `scaled_counts`. Error messages refer to `base` as `origin`.
     """
     _refuse_mixed_styles(base, overrides, origin)
     if "epochs" in overrides:
@@ -106,7 +104,10 @@ def _round_significant(number: float) -> float:
 def resolve(
     request: RunRequest, workers: int, traits: DataTraits = DataTraits()
 ) -> ResolvedOptions:
-    """Return the final options of a request, for this number of workers and this kind of data."""
+    """Merge the recipe, config file and flags in `request`, and return the run's final options.
+
+    Some defaults depend on the number of `workers` and on the data set's `traits`.
+    """
     options_type, is_large = request.options_type, traits.classes >= 1000 and not traits.small_size
     requested = request.inherited | request.user_values
     request = replace(request, recipe=options_type.variant(request.recipe, requested, is_large))
@@ -150,7 +151,7 @@ def resolve(
 
 
 def check_options(options: ResolvedOptions) -> None:
-    """Raise a UsageError for invalid values that the limits of a single flag cannot catch."""
+    """Raise a UsageError if options conflict with each other, or if a value is malformed."""
     if options.warmup_epochs > options.epochs and options.recipe != "horovod":
         raise UsageError(
             f"--warmup-epochs {options.warmup_epochs:g} is longer than the whole run of "
@@ -187,8 +188,9 @@ def check_options(options: ResolvedOptions) -> None:
 
 
 def _is_epoch_pattern(pattern: str) -> bool:
-    """Return whether a --checkpoint-format has {epoch} in its file name, and no field but {exp}
-    beside.
+    """Return whether `pattern` is a valid --checkpoint-format.
+
+    The file name must contain {epoch}. The only other field allowed is {exp}.
     """
     try:
         fields = [(f, spec, how) for _, f, spec, how in string.Formatter().parse(pattern)]
@@ -202,10 +204,10 @@ def _is_epoch_pattern(pattern: str) -> bool:
 
 
 def _chosen_exchange_options(request: RunRequest) -> set[str]:
-    """Return the names of the exchange options that the user chose.
+    """Return the names of the gradient-communication options that the user set on purpose.
 
-    These are the flags, if there are any. Otherwise they are the config file's values that differ
-    from the defaults, since a run's config.toml lists every option.
+    If any were given as flags, only those count. Otherwise the config file's non-default values
+    count. A default in that file is no choice, because a saved config.toml lists every option.
     """
     flags, defaults = request.flags.keys() & set(NAMES), ExchangeOptions()
     changed = {
@@ -215,7 +217,7 @@ def _chosen_exchange_options(request: RunRequest) -> set[str]:
 
 
 def check_exchange(options: ResolvedOptions, request: RunRequest, workers: int) -> None:
-    """Raise a UsageError if the exchange options conflict with each other or with other options."""
+    """Raise a UsageError if a gradient-communication option conflicts with any other option."""
     exchange = extract_options(ExchangeOptions, options)
     check_exchange_options(exchange, workers, _chosen_exchange_options(request))
     if options.fp16_allreduce and exchange.codec not in ("dense", "fp16"):

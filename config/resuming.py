@@ -1,4 +1,4 @@
-"""Works out the options of a resumed run, and refuses changes that their fields do not allow."""
+"""Works out the options of a resumed run, and refuses to change those that must stay fixed."""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -12,9 +12,10 @@ from hvdarts.utils.options import extract_options, flag_name, format_value, opti
 
 @dataclass(frozen=True)
 class FirstLaunch:
-    """Facts of a run's first launch that the checkpoint keeps to recognise the same command.
+    """The worker count and flags with which a run was first started, kept in its checkpoint.
 
-    With another number of workers, the same flags may resolve to another global batch size.
+    The global batch size can depend on the worker count. These values let a resume recognise the
+    original command even when it runs on a different number of workers.
     """
 
     workers: int
@@ -28,9 +29,9 @@ class FirstLaunch:
 
 
 def with_stored_settings(request: RunRequest, stored: ResolvedOptions) -> RunRequest:
-    """Add the stored options that start-up needs, such as the data's, to a --resume request.
+    """Return a --resume request with the checkpoint's data paths and other early options added.
 
-    Start-up opens the data before `resumed_options` can restore the other options.
+    These options are needed to open the data set, which happens before the rest are restored.
     """
     names = options_with(type(stored), Trait.NEEDED_AT_START)
     if request.merged.data != stored.data:
@@ -48,9 +49,10 @@ def resumed_options(
     traits: DataTraits,
     where: str,
 ) -> ResolvedOptions:
-    """Return the stored options, updated with the changes that the request may make.
+    """Return the options for resuming a run: the `stored` ones, plus any permitted changes.
 
-    Raise a UsageError that names the folder `where` if the request changes a fixed option.
+    Raise a UsageError if `request` changes an option that must stay fixed. `where` is the run
+    folder, for the error message.
     """
     cls = type(stored)
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
@@ -96,7 +98,10 @@ def resumed_options(
 
 
 def _as_first_launched(request: RunRequest, first_flags: Overrides) -> RunRequest:
-    """Return the request with the first launch's flags, except those that conflict with it."""
+    """Return `request` with the flags restored that the run was first started with.
+
+    An old flag is left out if it would conflict with the request's other options.
+    """
     first = request.with_flags(first_flags)
     if first.merged.global_batch_size or first.merged.peak_lr:
         first = first.with_flags({"batches_per_allreduce": None})
@@ -112,7 +117,7 @@ def _flag_for(name: str, request: RunRequest) -> str:
 
 
 def settings_mismatch(where: str, what: str) -> UsageError:
-    """Return the error for a command whose settings differ from those of the stored run."""
+    """Return the error for resuming the run in folder `where` with other settings (`what`)."""
     return UsageError(
         f"{where} holds a run with other settings: {what}. To continue it, give its settings "
         "(they are in its config.toml); for a new run, choose another --save."

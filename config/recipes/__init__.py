@@ -1,4 +1,4 @@
-"""The training recipes, as TOML files, and the function that reads any command's recipe."""
+"""Reads recipes: named presets of options, stored as TOML. This folder holds train.py's."""
 
 from typing import Any
 
