@@ -11,7 +11,7 @@ __all__ = ["Draws", "Method", "Progress", "Stage", "load_supernet"]
 
 
 def __getattr__(name: str) -> Any:
-    """Import a public name on first use, because torch loads slowly and --help needs none."""
+    """Import a public name on first use, so that --help does not wait for torch to load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "analysis" if name == "load_supernet" else "method"

@@ -49,8 +49,10 @@ class LoadedSupernet(nn.Module):
         self.preprocess = checkpoint.experiment.preprocessing
 
     def forward(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return the logits for `images`. `weights`, in α's shape, replace the stored mixing
-        weights.
+        """Return the logits for `images`.
+
+        Pass `weights`, shaped like α, to mix the candidate operations with them instead of with the
+        mixing weights from the checkpoint.
         """
         mixing = self.mixing if weights is None else self._to_columns(weights.cpu()).to(self.mixing)
         return self.supernet(images.contiguous(memory_format=torch.channels_last), mixing)

@@ -1,4 +1,4 @@
-"""Derives (discretizes) a cell from its candidates' scores, within --max-skips and the budget."""
+"""Derives (discretizes) a cell from operation scores, within limits on skips, size and latency."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from hvdarts.utils.options import flag_name
 
 @dataclass(frozen=True)
 class DerivedCell:
-    """A derived cell, with its measured costs and any search warnings about it."""
+    """A cell discretized from a supernet, with its measured costs and any reasons to doubt it."""
 
     kept: Tensor  # A mask in α's shape, True for the cell's operations.
     cells: Cells
@@ -47,14 +47,17 @@ class CellDeriver:
 
     @property
     def rule_with_skip_limit(self) -> DeriveRule:
-        """Return the method's rule with --max-skips applied, but not the budget."""
+        """Return a function from scores to a mask of kept operations that obeys --max-skips.
+
+        The function ignores any limits on the network's size or latency.
+        """
         return with_skip_limit(self.space, self.rule, self.max_skips)
 
     def derive(self, scores: Tensor, final: bool) -> DerivedCell:
-        """Derive the cell for `scores`, which have α's shape.
+        """Return the discrete cell chosen from the operations' `scores`, which have α's shape.
 
-        The budget is normally checked against an estimate. For the search's `final` cell, the whole
-        network is also built and measured.
+        Limits on size or latency are checked against an estimate. If this is the search's `final`
+        cell, the network that will be trained from it is also built and measured.
         """
         build_cells: Callable[[Tensor], Cells]
         build_cells = partial(cells_from_mask, self.space, scores=scores, by_source=self.by_source)

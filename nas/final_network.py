@@ -1,4 +1,4 @@
-"""Describes the final network, which is trained from a searched cell, and builds its budget."""
+"""Works out the size and cost limits of the network that train.py builds from a searched cell."""
 
 from dataclasses import replace
 from typing import Any
@@ -34,10 +34,9 @@ def recipe_for_small_images(skeleton: str) -> str:
 
 
 def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
-    """Return the train.py flags that build the final network.
+    """Return the train.py flags to use for training the cell that this search finds.
 
-    These are the recipe that suits the network, and each size in which the network differs from
-    that recipe's default.
+    The flags name a suitable --recipe, and any sizes that differ from that recipe's defaults.
     """
     wanted = {name: getattr(options, f"final_{name}") for name in SIZE_OPTIONS}
     wanted |= {name: wanted[name] or getattr(options, name) for name in SIZE_OPTIONS[:2]}
@@ -54,9 +53,10 @@ def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
 def build_budget(
     options: ResolvedSearch, traits: DataTraits, searched: NetworkSpec, measured: dict[str, Any]
 ) -> Budget | None:
-    """Return the budget that the options set for the final network, or None if they set none.
+    """Return the user's limits on the size and latency of the network built from the found cell.
 
-    `measured` holds the measurements that a checkpoint stored, and is empty for a new search.
+    Return None if the options set no limit. `measured` holds cost measurements restored from a
+    checkpoint, and is empty for a new search.
     """
     if not options.has_budget:
         return None

@@ -1,8 +1,8 @@
-"""The base class of all search methods, and the arguments that its hooks receive.
+"""Defines `Method`, the base class of all search methods, and the arguments of its hooks.
 
-Every hook's default is first-order DARTS. The architecture parameters (α) are on the CPU, with the
-shape kinds of cell × edges × candidates. Hooks run outside CUDA graphs and identically on every
-rank, so they may contain any Python code.
+A hook is a function that a subclass may override. The defaults implement first-order DARTS. The
+architecture parameters (α) are a CPU tensor of cell types (normal, reduction) × edges × candidates.
+Hooks run identically on every rank and outside CUDA graphs, so they may contain any Python code.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ PassPurpose = Literal["weights", "alpha", "score"]
 
 @dataclass(frozen=True)
 class Progress:
-    """The current stage, epoch and step of a search, as passed to a method's hooks."""
+    """How far a search has got: its current stage, epoch and step. Search methods receive this."""
 
     epoch: int  # Counted from 0 within the stage.
     epochs: int  # The length of the stage.
@@ -34,10 +34,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class Draws:
-    """The source of random numbers for a method's hooks.
+    """Reproducible random numbers for a search method to use.
 
-    The numbers depend only on --seed, the step and the purpose, so all ranks get the same ones, and
-    so does a resumed search. Inside a hook, the same holds for torch's global generator.
+    They are seeded from --seed and the step, so all ranks get the same numbers, and so does a
+    resumed search. Calling torch's own random functions in a search method is equally safe.
     """
 
     seed: int
@@ -82,7 +82,10 @@ class Stage:
 
 
 class SupernetEvaluator(Protocol):
-    """The `judge` argument of a hook: the supernet, α, and a way to score mixing weights."""
+    """Gives a search method the supernet, α, and a way to measure the supernet's accuracy.
+
+    Callbacks such as `Method.before_epoch` receive it as their `judge` argument.
+    """
 
     supernet: Supernet
 
@@ -93,11 +96,11 @@ class SupernetEvaluator(Protocol):
     def top1(
         self, mixings: Sequence[Tensor], batches: int | None = None, training: bool = False
     ) -> Tensor:
-        """Return the supernet's top-1 accuracy, in percent, under each of `mixings`.
+        """Return the supernet's top-1 accuracy, in percent, under each set of weights in `mixings`.
 
-        Each mixing has α's shape. All are scored on the same augmented batches of held-out images:
-        the first `batches`, or by default all. With `training`, BatchNorm uses each batch's own
-        statistics. Only `before_epoch` and `after_epoch` may call this.
+        Each set has α's shape, and all are evaluated on the same augmented held-out images.
+        `batches` limits the number of batches. With `training`, BatchNorm uses batch statistics. A
+        search method may call this only from its `before_epoch` and `after_epoch` callbacks.
         """
 
 
@@ -107,10 +110,10 @@ def split_epochs(epochs: int, count: int) -> list[int]:
 
 
 class Method:
-    """A search method. Subclass it, and override the hooks in which your method differs from DARTS.
+    """The base class of search methods. Its defaults implement DARTS; override what differs.
 
-    Each stage gets a new instance. Any value that changes during the search must be declared in
-    `state`, so that checkpoints hold it.
+    Return any tensor that changes during the search from `state()`, so that checkpoints save it. In
+    a search with several stages, each stage gets a new instance.
     """
 
     learns: ClassVar[bool] = True  # Whether α is trained by gradient descent.
@@ -128,11 +131,17 @@ class Method:
         """Raise a UsageError if the method cannot work with `self.space` or `self.options`."""
 
     def stages(self) -> list[Stage]:
-        """Return the search's stages, whose epochs must add up to --epochs."""
+        """Return the search's stages: spans of epochs, each with its own supernet, as in P-DARTS.
+
+        Their lengths must add up to --epochs. The default is a single stage.
+        """
         return [Stage(self.options.epochs)]
 
     def adapt(self, edges: MixedEdges) -> None:
-        """Modify the supernet as it is built. `edges` are those leaving one state of a cell."""
+        """Override this to modify the supernet's layers as they are built.
+
+        It is called once for each group of `edges` that leave the same node or input of a cell.
+        """
 
     def start(self, shape: tuple[int, int, int]) -> Tensor:
         """Return the initial architecture parameters (α)."""
@@ -147,9 +156,10 @@ class Method:
         return {}
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        """Return each candidate's mixing weight for one forward pass.
+        """Return each candidate operation's mixing weight for one forward pass: softmax(α) here.
 
-        The result has α's shape, or has one row for each cell instead of each kind of cell.
+        The result normally has α's shape, so all cells of one type share their weights. To give
+        each cell its own weights, make the first dimension the number of cells.
         """
         return alpha.softmax(-1)
 
@@ -158,19 +168,25 @@ class Method:
         return 0.0
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Run before each epoch. `judge` holds the supernet and α, and can score mixing weights."""
+        """Override this to run code before each epoch.
+
+        `judge` holds the supernet and α, and `judge.top1` measures the supernet's accuracy.
+        """
 
     def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Run before each training step. `judge.top1` is not available here."""
+        """Override this to run code before each training step.
+
+        `judge` holds the supernet and α. Its accuracy measurement, `top1`, cannot be used here.
+        """
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """Run at the end of each epoch, after validation and before the cell is derived."""
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Return the candidates' weights that metrics.jsonl and the report show.
+        """Return the candidate operations' weights to log in metrics.jsonl and show in reports.
 
-        The default is `mixing`. If `mixing` uses random numbers or has a row for each cell, the
-        default is softmax(α).
+        By default these are the weights that `self.mixing` returns. If those are random or differ
+        from cell to cell, softmax(α) is returned instead.
         """
         rng_state = torch.get_rng_state()
         mixing = self.mixing(alpha, Draws(0), progress)
@@ -186,19 +202,23 @@ class Method:
     def derive(self, scores: Tensor) -> Tensor:
         """Discretize `scores`: return a mask that is True for each candidate that the cell keeps.
 
-        A candidate that --max-skips or a budget has ruled out has a score of -∞.
+        A score of -∞ marks a candidate ruled out by the user's limits on skips, size or latency.
         """
         return darts_rule(self.space, scores)
 
     def __getattr__(self, name: str) -> Any:
-        """Look up the tensors that `state` declared as if they were attributes."""
+        """Expose the tensors that `self.state()` returned as attributes."""
         state = vars(self).get("_state", {})
         if name in state:
             return state[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Copy `value` into the state tensor `name`. Once set up, a method may set nothing else."""
+        """Copy `value` into the tensor that `self.state()` declared as `name`.
+
+        After initialisation, setting any other attribute raises an AttributeError, because
+        checkpoints would not save it.
+        """
         state = vars(self).get("_state")
         if state is None:
             super().__setattr__(name, value)

@@ -12,10 +12,11 @@ EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
 
 
 def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
-    """Import a user's method file, and return its `Method` subclass and the hashes of its code.
+    """Import a user's Python file, and return its `Method` subclass and hashes of its code.
 
-    The hashes are keyed by file name, and cover the user's other files that it imports. Raises a
-    UsageError unless the file has exactly one method, with no misspelt hook.
+    There is one hash, keyed by file name, for this file and for each user file that it imports.
+    Raises a UsageError if the file does not define exactly one search method, or if the class seems
+    to misspell a name that it means to override.
     """
     module, hashes = import_file(path, "--method")
     subclasses = [
@@ -51,7 +52,10 @@ def find_method_class(name: str, file: str | None) -> type[Method]:
 
 
 def line_suffix(method: Method | type[Method], hook: str) -> str:
-    """Return " (line N)" for a hook that the user wrote, or "" for a built-in one."""
+    """Return " (line N)", locating the function `hook` in a user's method file, for errors.
+
+    Return "" if the function is part of hvdarts.
+    """
     code = getattr(getattr(method, hook), "__code__", None)
     if code is None or Path(code.co_filename).is_relative_to(Path(__file__).parent):
         return ""

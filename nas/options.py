@@ -1,6 +1,4 @@
-"""Declares the options of search.py, on top of those that it shares with train.py. Imports no
-torch.
-"""
+"""Declares the options that search.py adds to those shared with train.py. Imports no torch."""
 
 import math
 from dataclasses import dataclass, fields
@@ -125,7 +123,8 @@ class AlphaOptions:
 def options_ignored_by(learns: bool, takes: tuple[str, ...]) -> list[str]:
     """Return the names of the options that a search method ignores.
 
-    `learns` and `takes` are the method's attributes of those names.
+    `learns` says whether the method trains α by gradient descent. `takes` names the method-specific
+    options that it does use.
     """
     optional = (
         fields(MethodSpecificOptions)
@@ -228,7 +227,7 @@ class SearchOptions(
 
     @staticmethod
     def add_implied_values(values: Overrides, stated: Overrides, flags: Overrides) -> Overrides:
-        """Return `values` with the candidates and nodes of --space in place of the recipe's."""
+        """Return `values` plus the options that --space implies, such as --candidates."""
         values = values | {"method_file": None} if values.get("method") != USER_METHOD else values
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
             return values
@@ -245,13 +244,13 @@ class SearchOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedSearch(ResolvedOptions, SearchOptions):
-    """The resolved options of search.py."""
+    """The final options of search.py, with every default filled in."""
 
     unresolved_type = SearchOptions
 
     @property
     def first_space(self) -> SearchSpace:
-        """The search space of the first stage, before any candidate is pruned."""
+        """The search space at the start of the search, before any candidate is pruned."""
         skeleton = "nb201" if self.space == "nb201" else "darts"
         uniform = SearchSpace.uniform(self.candidates, self.nodes, skeleton)
         if not self.edges:
@@ -262,7 +261,7 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
 
     @property
     def label(self) -> str:
-        """The method's name in tables: the recipe's name, unless --method chose another."""
+        """The search method's display name: the --recipe name, unless --method overrides it."""
         if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT_METHOD):
             return self.recipe
         names = {method: name for name, method in ALIASES.items()}
@@ -306,13 +305,17 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
                 )
 
     def refuse_ignored_derive_options(self, takes: tuple[str, ...]) -> None:
-        """Raise a UsageError if a resume sets an option for deriving that the method ignores."""
+        """Raise a UsageError if --derive or --threshold is set but the search method ignores it.
+
+        A resumed search may change these two. `takes` names the options that the method uses.
+        """
         fixed = options_with(MethodSpecificOptions, Resume.FIXED)
         self.refuse_ignored_options(True, (*takes, *fixed))
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Return whether the images for the weights and for α come from the paper's whole training
-        set.
+        """Return whether this search's data was split from a training set the size of the paper's.
+
+        `counts` and `paper` give the number of classes and of images in each split.
         """
         share = self.train_portion + (self.arch_portion or 1 - self.train_portion)
         whole = math.isclose(

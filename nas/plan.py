@@ -1,4 +1,4 @@
-"""Writes the lines that describe a search in the plan, which is printed when a run starts."""
+"""Describes a search's supernet, method and space for the summary printed when a run starts."""
 
 from hvdarts.nas.learning.stages import SearchStages
 from hvdarts.nas.method import Method
@@ -11,7 +11,7 @@ ESTIMATE_CAVEAT = "The estimate leaves out the method's own work between epochs.
 
 
 def _stage_lines(stages: SearchStages) -> list[str]:
-    """Return one line describing each stage, or none if the search has only one stage."""
+    """Return a printable line for each stage of a multi-stage search, or [] for one stage."""
     if len(stages.all) == 1:
         return []
     lines = []
@@ -29,7 +29,7 @@ def _stage_lines(stages: SearchStages) -> list[str]:
 
 
 def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | None) -> list[str]:
-    """Return the plan's lines about the supernet, the method, the search space and the budget."""
+    """Return start-up lines that describe the supernet, method, search space and cost limits."""
     options, spec, method_class = stages.options, experiment.network, stages.hooks.method_class
     space, alpha_training = options.first_space, "with no α"
     if method_class.learns:

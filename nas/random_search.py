@@ -53,10 +53,10 @@ MAX_TRIES = 2000
 
 
 def _sample_scores(deriver: CellDeriver, seed: int) -> Iterator[Tensor]:
-    """Yield random candidate scores without end, each of which defines one random cell.
+    """Yield an endless series of random operation scores, each of which defines one random cell.
 
-    Samples whose cell exceeds the budget are rejected instead of being made cheaper, so that no
-    cell within the budget is favoured.
+    A sample is redrawn if its cell exceeds the user's size or latency limits, so that the limits
+    favour no particular cell. If no redraw fits, the first sample is yielded anyway.
     """
     space = deriver.space
     scores = (random_scores(space, seed, index) for index in count())
@@ -70,10 +70,10 @@ def _sample_scores(deriver: CellDeriver, seed: int) -> Iterator[Tensor]:
 
 
 def _data_traits(request: RunRequest) -> DataTraits:
-    """Return the data set's traits, or the default traits if the data set cannot be opened.
+    """Return facts about the data set, such as its image size, or defaults if it cannot be opened.
 
-    The traits only choose the recipe in the suggested training command. Sampling a cell needs no
-    data, so --data may name a folder on another machine.
+    A failure is harmless, because the facts only shape the train.py command that is suggested at
+    the end. Drawing a random cell needs no data.
     """
     if request.has_data:
         with suppress(UsageError):
@@ -83,8 +83,7 @@ def _data_traits(request: RunRequest) -> DataTraits:
 
 
 class RandomSearch:
-    """A search that trains nothing: it samples random cells, and may rank them by a zero-cost
-    proxy.
+    """A search without training: draws one random cell, or the best of many by a zero-cost proxy.
 
     All ranks take part in the scoring, and rank 0 writes the run folder.
     """
@@ -142,7 +141,7 @@ class RandomSearch:
         return cells, stored
 
     def _pick_best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, MetricsRow]:
-        """Score `cells` with the proxy, and return the best one's index and metadata.
+        """Score `cells` with the zero-cost proxy, and return the best one's index and metadata.
 
         The ranks divide the cells among them. A cell gets the same initial weights on any rank.
         """

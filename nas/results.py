@@ -1,4 +1,4 @@
-"""Builds a search's results: fields of metrics.jsonl, genotype.json, warnings and closing text."""
+"""Builds a search's outputs: logged metrics, genotype.json, warnings and the final printout."""
 
 import hashlib
 import json
@@ -31,9 +31,9 @@ COLLAPSED = "it has collapsed, with no weights on over half of its normal edges"
 
 
 def cell_metrics(space: SearchSpace, cells: Cells, weights: Tensor) -> MetricsRow:
-    """Return the fields that a search adds to a row of metrics.jsonl: cell, entropies and weights.
+    """Return the derived cell, edge entropies and operation weights to log in metrics.jsonl.
 
-    The weights have a column for each candidate of the space, with None where an edge lacks it.
+    Each edge logs one weight for every operation in `space`, with None for those it does not offer.
     """
     totals = weights.sum(2, keepdim=True)
     shares = torch.where((totals - 1).abs() < 1e-5, weights, weights / totals).nan_to_num()
@@ -63,15 +63,16 @@ def has_finite_loss(row: MetricsRow) -> bool:
 
 
 def _has_applied_step(row: MetricsRow) -> bool:
-    """Return whether any training step behind a row of metrics was applied instead of skipped.
+    """Return whether the period that `row` logs had at least one optimizer step that was applied.
 
-    A skipped step adds nothing to the training metrics, so they stay 0 if all were skipped.
+    Steps with a non-finite gradient are skipped and add nothing to the training loss or accuracy.
+    So both are 0 if every step was skipped.
     """
     return bool(row["train_loss"] or row["train_top1"])
 
 
 def _untrained_warning(options: ResolvedSearch, progress: RunProgress, learns: bool) -> str | None:
-    """Return a warning if the architecture has not been updated yet, so that the cell is random."""
+    """Return a warning if the search has learnt nothing yet, so that its cell is random."""
     # A method without α scores its candidates only at the end of an epoch.
     rows = progress.history + progress.evaluations if learns else progress.history
     rows = [row for row in rows if row["epoch"] > options.arch_start_epoch]
@@ -97,7 +98,7 @@ def _divergence_warning(progress: RunProgress, row: MetricsRow) -> str | None:
 
 
 def search_warnings(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list[str]:
-    """Return the search warnings: the reasons why the latest derived cell should not be trusted.
+    """Return the reasons to distrust the latest derived cell, such as divergence or collapse.
 
     Each is a phrase that can follow "this cell may be unreliable: ".
     """
@@ -117,8 +118,8 @@ def search_warnings(options: ResolvedSearch, progress: RunProgress, learns: bool
 def settings_hash(options: ResolvedSearch) -> str:
     """Return a short hash of the search's options, equal for searches that differ only in seed.
 
-    Options that a resume may freely change, such as --epochs, are left out. So are options at their
-    default, so that adding an option does not change the hash.
+    The hash ignores options that may change when a search resumes, such as --epochs. It also
+    ignores options at their default, so that a new option in a later release leaves it unchanged.
     """
     names = options_with(ResolvedSearch, Compare.BY_VALUE, Compare.BY_EFFECT)
     names &= options_with(ResolvedSearch, *UNCHANGEABLE, Resume.REDERIVES_CELL)
@@ -134,9 +135,9 @@ def identity_fields(options: ResolvedSearch) -> MetricsRow:
 
 
 def _scope_hash(options: ResolvedSearch) -> str:
-    """Return a short hash of the set of cells that the search could have chosen.
+    """Return a short hash of the search space and of the limits on skips, size and latency.
 
-    A random search with the same hash has the same space and limits, so it is the fairest baseline.
+    Two searches with the same hash choose from the same cells, so they can be compared fairly.
     """
     space, limits = options.first_space, asdict(extract_options(BudgetOptions, options))
     never_kept = {NONE} if space.skeleton == "darts" else set()
@@ -148,7 +149,7 @@ def _scope_hash(options: ResolvedSearch) -> str:
 def genotype_file(
     cells: Cells, options: ResolvedSearch, extra_fields: MetricsRow
 ) -> dict[str, str]:
-    """Return the text of genotype.json, keyed by that file name. Empty fields are left out."""
+    """Return {"genotype.json": text}, where the text holds the cells and the search's metadata."""
     metadata = identity_fields(options) | {"scope": _scope_hash(options)}
     metadata |= {key: value for key, value in extra_fields.items() if value not in ([], {})}
     if options.operations:
@@ -161,9 +162,9 @@ def genotype_file(
 
 
 def collapse_advice(cells: Cells, options: ResolvedSearch) -> str:
-    """Return advice on how to avoid a collapsed cell.
+    """Return advice for a search whose cell collapsed to mostly skip connections or pooling.
 
-    It lists only the remedies that this search has not used, and that would change its cell.
+    The advice leaves out remedies that this search already used, or that would not change its cell.
     """
     remedies = options.collapse_remedies(options.partial_channels)
     if options.has_budget:
@@ -176,7 +177,7 @@ def collapse_advice(cells: Cells, options: ResolvedSearch) -> str:
 
 
 def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) -> list[str]:
-    """Turn search warnings into the lines that the user sees."""
+    """Format `warnings` (reasons to distrust the derived cell) as lines to print."""
     # Beside another warning, a collapse is only a symptom, so its remedies would not help.
     only_collapsed = len(warnings) == 1 and has_collapsed(cells)
     remedy = f" {collapse_advice(cells, options)}" if only_collapsed else ""
@@ -193,7 +194,7 @@ def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) ->
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:
-    """Return a line stating the final network's measured costs, or no line if there are none."""
+    """Return a line with the size or latency of the found cell's network, or [] without `costs`."""
     units = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
     amounts = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())
     return [f"The final network has {' and '.join(amounts)}."] if costs else []
@@ -202,7 +203,7 @@ def cost_lines(costs: dict[str, float]) -> list[str]:
 def closing_lines(
     cells: Cells, options: ResolvedSearch, traits: DataTraits, folder: Path
 ) -> list[str]:
-    """Return the last lines that a search prints: its genotype, and the command that trains it."""
+    """Return a search's last printed lines: the genotype, and a train.py command to train it."""
     command = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
     for name, value in training_flags(options, traits).items():
         command += [flag_name(name), str(value)]
@@ -210,7 +211,7 @@ def closing_lines(
 
 
 def result_files(options: ResolvedSearch, progress: RunProgress, learns: bool) -> dict[str, str]:
-    """Return genotype.json for the latest derived cell, or no file before the first validation."""
+    """Return {"genotype.json": text} for the latest derived cell, or {} if there is none yet."""
     row = progress.last_row
     if not row:
         return {}
@@ -241,9 +242,9 @@ def summary_lines(
 def require_result(
     options: ResolvedSearch, progress: RunProgress, limits: dict[str, float]
 ) -> None:
-    """Raise an error if a finished search diverged, or if its cell exceeds the budget.
+    """Raise an error if a finished search diverged, or if its cell's costs exceed `limits`.
 
-    All ranks have the same metrics, so they all raise it.
+    All ranks have the same metrics, so they all raise together.
     """
     row = progress.last_row
     if row and not has_finite_loss(row):

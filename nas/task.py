@@ -1,4 +1,4 @@
-"""The search task, which the trainer runs: it trains each stage's supernet and derives the cell."""
+"""The search-specific part of the training loop: trains the supernet and derives the cell."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -70,7 +70,7 @@ class SearchTask(Task):
         self.sources = self.streams.weights.sources
 
     def _build_stage(self, stage: int, space: SearchSpace) -> None:
-        """Build the supernet, the architecture parameters and the optimizers for a stage."""
+        """Build the supernet, α and their optimizers for the search stage numbered `stage`."""
         self.stage, options, budget = stage, self.options, self.budget
         self.supernet, self.architecture = self.stages.build(stage, space)
         self.supernet.to_device(self.device)
@@ -89,9 +89,9 @@ class SearchTask(Task):
         )
 
     def _advance_to_epoch(self, epoch: int) -> None:
-        """Move on to the stage that contains `epoch`, pruning the candidates as the stage asks.
+        """Make `epoch` the current epoch, and switch supernets if it begins a new search stage.
 
-        All ranks must call this together.
+        A new stage may prune candidate operations. All ranks must call this together.
         """
         while self.stage < self.stages.progress(epoch).stage:
             previous, stage = self.architect, self.stages.all[self.stage + 1]
@@ -107,13 +107,14 @@ class SearchTask(Task):
 
     @property
     def _hook_progress(self) -> method.Progress:
-        """Return the current stage, epoch and step, as the method's hooks receive them."""
+        """Return the search's current stage, epoch and step, to pass to the search method."""
         return self.stages.progress(self.epoch, self.step)
 
     def _run_or_roll_back(self, work: Callable[[], T | None]) -> T | None:
-        """Run `work`. If a stop interrupts it, undo its changes to α and the method's state.
+        """Return the result of `work`, or None if a request to stop the run interrupts it.
 
-        Interrupted work returns None, and runs again after the resume.
+        On an interruption, α and the search method's state are restored, so that the work can be
+        repeated when the run resumes.
         """
         snapshot = self.architecture.clone_state_dict()
         with suppress(ScoringInterrupted):
@@ -124,10 +125,10 @@ class SearchTask(Task):
         return None
 
     def _run_callback(self, hook: str, *scoring: Any) -> bool:
-        """Call the method's `before_epoch`, `before_step` or `after_epoch` hook, and return True.
+        """Call the search method's `before_epoch`, `before_step` or `after_epoch`, and return True.
 
-        `scoring` is the damage ledger and the progress callback, without which the hook cannot
-        score.
+        To let the callback measure the supernet's accuracy, pass two more arguments as `scoring`: a
+        tracker of unreadable images, and a function that is told the progress.
         """
         seed = self.architecture.seed(hook, self._hook_progress)
         self.architecture.run_callback(
@@ -138,7 +139,10 @@ class SearchTask(Task):
         return True
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
-        """Enter the epoch's stage and run `before_epoch` once. Return False if interrupted."""
+        """Prepare the supernet for `epoch`, and call the search method's `before_epoch` once.
+
+        Return False if a request to stop the run interrupts that call, and True otherwise.
+        """
         self._advance_to_epoch(epoch)
         work = partial(self._run_callback, "before_epoch", ledger, after_round)
         if self.begun < epoch and self._run_or_roll_back(work):
@@ -181,9 +185,10 @@ class SearchTask(Task):
     def _score(
         self, mixing: Tensor, sparse: bool, ledger: DamagedImageTracker, after_round: AfterRound
     ) -> Score | None:
-        """Evaluate the supernet on the held-out images, with the given mixing weights.
+        """Return the supernet's loss and accuracy on the held-out images, under the given `mixing`.
 
-        With `sparse`, candidates of weight 0 are not run. Returns None if a stop interrupts it.
+        With `sparse`, operations of weight 0 are skipped. Returns None if a request to stop the run
+        interrupts the evaluation.
         """
         data = self.streams.weights
         evaluator = Evaluator(self.world, data.loader, data.augmenter, ledger, data.val_batch_size)
@@ -223,10 +228,10 @@ class SearchTask(Task):
         ledger: DamagedImageTracker,
         after_round: AfterRound,
     ) -> MetricsRow | None:
-        """Derive and score the current cell, and return the search's fields for a row of metrics.
+        """Derive the current cell, evaluate it in the supernet, and return its metrics for the log.
 
-        At the end of an epoch, `after_epoch` runs first. Returns None if a stop interrupts the
-        work.
+        If `ends_epoch`, the search method's `after_epoch` callback runs first. Returns None if a
+        request to stop the run interrupts the work.
         """
 
         def work() -> MetricsRow | None:
@@ -271,14 +276,17 @@ class SearchTask(Task):
         )
 
     def require_result(self, progress: RunProgress) -> None:
-        """Raise an error if the finished search diverged, or if its cell exceeds the budget."""
+        """Raise an error if the search diverged, or if its cell breaks a size or latency limit."""
         results.require_result(self.options, progress, self.budget.limits if self.budget else {})
 
     def describe(self, experiment: Experiment) -> list[str]:
         return plan_lines(experiment, self.stages, self.budget)
 
     def _load_state(self, saved: TrainingState | None) -> None:
-        """Load the weights, α and both optimizers from `saved`, or copy rank 0's if it is None."""
+        """Load the weights, α and both optimizers from `saved`.
+
+        If `saved` is None, every rank copies rank 0's initial weights and α instead.
+        """
         self.weights.load_state_dict(saved)
         task_state = (saved.task if saved else None) or {}
         state = task_state.get("architecture") or self.world.broadcast(

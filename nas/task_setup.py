@@ -43,7 +43,7 @@ def search_options(experiment: Experiment) -> ResolvedSearch:
 
 
 def network_spec(request: RunRequest, options: ResolvedSearch, classes: int) -> NetworkSpec:
-    """Return the supernet's sizes and the user-defined operations that are among its candidates."""
+    """Return a description of the supernet: its sizes, and any user-defined operations it uses."""
     file = read_operations(request.operations)
     used = tuple(name for name in (file.names if file else ()) if name in options.candidates)
     if file and not used:
@@ -111,7 +111,7 @@ def _check_method(options: ResolvedSearch, stages: SearchStages) -> None:
 
 
 class SearchSetup(TaskSetup):
-    """The task setup of search.py: it decides what a new or resumed search starts from."""
+    """Prepares a new or resumed search: resolves its options, splits its data and runs checks."""
 
     def folder_prefix(self, request: RunRequest) -> str:
         file = request.user_values.get("method_file")
@@ -157,9 +157,10 @@ class SearchSetup(TaskSetup):
     def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, where: str
     ) -> tuple[Experiment, list[str]]:
-        """Check that this command can resume the stored search.
+        """Raise a UsageError unless the current options and user code fit the checkpoint `saved`.
 
-        Returns the stored experiment, and a note for each accepted change to the user's code.
+        Return the checkpoint's description of the search, updated to the current code. Also return
+        a note for each change to the user's code that --accept-changed-code allowed.
         """
         stored, options = saved.experiment, cast(ResolvedSearch, options)
         if stored.network.operations and not request.operations:
@@ -209,9 +210,10 @@ class SearchSetup(TaskSetup):
         return ["A search is slow on a CPU; --dry-run estimates its time."] if is_slow else []
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Return a supernet for the self-test, without the method's changes to its layers.
+        """Build a CPU supernet for the start-up check of each layer's numerical accuracy.
 
-        Leaving those changes out lets the self-test check the layers one by one.
+        The search method's changes to the layers, such as spectral normalisation, are left out so
+        that each layer can be checked on its own.
         """
         stages = SearchStages(search_options(experiment), spec)
         first_spec = stages.spec(0, stages.options.first_space)

@@ -36,7 +36,10 @@ def read_search_checkpoint(name: str | Path, flag: str = "") -> Checkpoint:
 
 
 def inherit_options(request: RunRequest) -> RunRequest:
-    """Return `request` with the supernet and data options of the --init-from search as defaults."""
+    """Return `request` with defaults taken from the finished search that --init-from names.
+
+    Only the options that define the supernet and the data split are taken over.
+    """
     name = request.user_values.get("init_from")
     if not name:
         return request

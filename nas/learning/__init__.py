@@ -1,1 +1,1 @@
-"""Trains a supernet and its architecture parameters (α), within a stage and across stages."""
+"""Trains a supernet's weights and its architecture parameters (α)."""

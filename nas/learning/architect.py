@@ -40,10 +40,10 @@ GRADIENT_TARGETS = (
 
 
 class Architect:
-    """Runs the bilevel steps of one stage: α learns on held-out images, the weights on the others.
+    """Runs DARTS's bilevel steps: α learns on held-out images, the weights on training images.
 
-    On the device, the backward pass stops at the mixing weights. Their gradient is carried on to α
-    on the CPU, so that the method's hooks stay outside CUDA graphs.
+    The supernet runs on the device, possibly in a CUDA graph. α and the search method's Python code
+    run on the CPU, so backpropagation from the mixing weights to α happens there.
     """
 
     def __init__(
@@ -54,10 +54,10 @@ class Architect:
         warn: Callable[[str], None] = print,
         budget_penalty: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """Create α's Adam optimizer and the buffer for the mixing weights.
+        """Create the Adam optimizer for α, and a device buffer for the mixing weights.
 
-        `optimizer` updates the supernet's weights. `budget_penalty` maps α to an extra term of its
-        loss.
+        `optimizer` updates the supernet's weights. `budget_penalty` maps α to an extra loss term
+        that penalises costly cells.
         """
         self.supernet, self.architecture, self.optimizer = supernet, architecture, optimizer
         self.method, self.budget_penalty = architecture.method, budget_penalty
@@ -85,14 +85,13 @@ class Architect:
             self.adam = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
 
     def trains_alpha_in(self, epoch: int) -> bool:
-        """Return whether α is trained in this epoch, counted from the start of the stage."""
+        """Return whether α is trained in `epoch`, which counts from 0 in each search stage."""
         return self.adam is not None and epoch >= self.options.arch_start_epoch
 
     def capture_graphs(self, epoch: int, sizes: set[int]) -> None:
-        """Capture CUDA graphs of this epoch's forward and backward passes, for these micro-batch
-        sizes.
+        """Capture CUDA graphs of the forward and backward passes that `epoch` will run.
 
-        All ranks must call this together.
+        `sizes` holds the micro-batch sizes to capture. All ranks must call this together.
         """
         targets: Sequence[GradientTarget] = GRADIENT_TARGETS[:1]
         if self.trains_alpha_in(epoch):
@@ -115,8 +114,8 @@ class Architect:
     ) -> tuple[UpdateResult, list[Tensor]]:
         """Run one bilevel step: update α on the `validation` batch and the weights on `training`.
 
-        `update` applies the weights' optimizer step. Returns its outcome, and the metrics of each
-        training micro-batch. All ranks must call this together.
+        The callback `update` must step the weights' optimizer. Returns the callback's result, and
+        the metrics of each training micro-batch. All ranks must call this together.
         """
         learns, flat = self.trains_alpha_in(progress.epoch), self.optimizer.flat
         architecture_step = partial(
@@ -174,7 +173,10 @@ class Architect:
         metrics: list[Tensor],
         target: GradientTarget,
     ) -> FlatGradients:
-        """Accumulate the `target` gradients over the micro-batches, and collect their metrics."""
+        """Return the gradients of the weights, α or both (`target`), summed over `batches`.
+
+        Each micro-batch's loss and accuracy counts are appended to `metrics`.
+        """
         weight_gradient = self.optimizer.flat.gradient.zero_()
         arch_gradient = self.adam.gradient if self.adam else weight_gradient
         if GradientTarget.ARCHITECTURE in target:
@@ -189,7 +191,10 @@ class Architect:
         return FlatGradients(weight_gradient, arch_gradient)
 
     def _add_gradient(self, hook: str, value: Tensor, upstream: Tensor | None = None) -> None:
-        """Backpropagate from `value`, which `hook` returned, and add the result to α's gradient."""
+        """Backpropagate from `value` to α, and add the result to α's gradient.
+
+        `hook` names the search method's function that computed `value`, for error messages.
+        """
         if not (self.adam and value.requires_grad):
             return
         flat, hooks = self.adam.flat, self.architecture.hooks
@@ -212,8 +217,7 @@ class Architect:
         lr: float,
         progress: Progress,
     ) -> bool:
-        """Take one Adam step on the architecture parameters, with a first- or second-order
-        gradient.
+        """Take one Adam step on α with a first- or second-order gradient, and return True.
 
         If the gradient is not finite, nothing is updated and all ranks return False.
         """

@@ -1,4 +1,7 @@
-"""Holds all that a search learns besides the supernet's weights: α, β and the method's state."""
+"""Holds what a search learns besides the supernet's weights, chiefly α.
+
+It also holds PC-DARTS's edge weights (β), and any tensors that the search method keeps.
+"""
 
 import math
 from collections.abc import Callable
@@ -28,10 +31,10 @@ SEED_STREAMS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 
 
 class ColumnLayout:
-    """Converts weights from α's shape to the supernet's: cells × edges × columns.
+    """Converts per-operation weights from α's layout to the one that the supernet reads.
 
-    An edge of α lists only the candidates that the edge offers, while the supernet has a column
-    for every candidate of the space, and one for each of the stage's extra operations.
+    In α, an edge has entries only for the operations that it offers. The supernet reads a tensor of
+    cells × edges × columns, with one column for each operation that any edge can run.
     """
 
     def __init__(self, spec: SupernetSpec) -> None:
@@ -41,16 +44,21 @@ class ColumnLayout:
         )
 
     def _padded_columns(self, kind: int, edge: int) -> list[int]:
-        """Return an edge's columns. Its padding goes to a spare column, which is later dropped."""
+        """Return the supernet's column index for each of one edge's operation weights.
+
+        An edge with fewer operations than others is padded in α. Its padding entries get the index
+        of a spare column, which the caller drops.
+        """
         columns, spare = self.spec.edge_columns(kind, edge), len(self.spec.columns)
         offered = len(columns) - len(self.spec.extras)
         padding = [spare for _ in range(offered, self.spec.space.shape[2])]
         return columns[:offered] + padding + columns[offered:]
 
     def __call__(self, weights: Tensor) -> Tensor:
-        """Return `weights` in the supernet's shape, with 0 in each column that they do not fill.
+        """Rearrange `weights` from α's layout into the supernet's: cells × edges × operations.
 
-        `weights` may have a row for each kind of cell, or for each cell.
+        The first dimension of `weights` may be the cell type (normal, reduction) or the individual
+        cell. Operations that an edge does not offer get weight 0.
         """
         if len(weights) == len(self.spec.space.kinds):
             by_kind = weights.unbind()
@@ -60,14 +68,14 @@ class ColumnLayout:
 
 
 class Architecture(nn.Module):
-    """The architecture parameters (α, and β for edge normalisation) and the method's state tensors.
+    """Holds α, PC-DARTS's edge weights (β), and any tensors that the search method keeps.
 
-    Its methods call the search method's hooks and check what they return. The module stays on the
-    CPU, and its state dict is its complete state.
+    It asks the search method for mixing weights, scores and the derived cell, and validates the
+    answers. The module stays on the CPU.
     """
 
     def __init__(self, hooks: HookRunner, spec: SupernetSpec) -> None:
-        """Initialise α, β and the method's state, using torch's global random generator."""
+        """Initialise α, the edge weights β and the search method's tensors from torch's RNG."""
         super().__init__()
         self.hooks, self.method, self.spec, self.space = hooks, hooks.method, spec, spec.space
         shape, options = self.space.shape, self.method.options
@@ -94,20 +102,24 @@ class Architecture(nn.Module):
         self._padding = candidate_mask(self.space, "")
 
     def current_alpha(self) -> Tensor:
-        """Return α as hooks receive it: padding is masked, and a method without α gets zeros."""
+        """Return α, or zeros if the search method learns no α.
+
+        Edges with fewer operations than others are padded with a large negative value.
+        """
         alpha = torch.zeros(self.space.shape) if self.alpha is None else self.alpha
         return alpha.masked_fill(self._padding, PADDING_ALPHA)
 
     def seed(self, stream: str, progress: Progress) -> int:
-        """Return the random seed for one purpose or hook in the current step.
+        """Return the random seed for one use of random numbers in the current search step.
 
-        `before_step` is not in `SEED_STREAMS`, and gets the step's base seed.
+        `stream` names the use, such as "weights", "alpha" or "before_epoch".
         """
+        # `before_step` is not in `SEED_STREAMS`, and gets the step's base seed.
         keys = [SEED_STREAMS.index(stream)] if stream in SEED_STREAMS else []
         return derive_seed(self.method.options.seed, Purpose.SEARCH, progress.step, *keys)
 
     def state_restorer(self) -> Callable[[], None]:
-        """Return a function that resets the method's state tensors to their current values."""
+        """Snapshot the search method's state tensors, and return a function that restores them."""
         pairs = [(tensor, tensor.clone()) for tensor in self.buffers()]
 
         def restore() -> None:
@@ -117,10 +129,10 @@ class Architecture(nn.Module):
         return restore
 
     def _call_with_alpha(self, hook: str, progress: Progress, *args: Any, seed: int) -> Any:
-        """Call a hook that takes α as its first argument, and return its result.
+        """Call the search method's function named `hook` with α, and return its result.
 
-        If the call is only for scoring, its changes to the method's state are undone, so that a
-        search does not depend on how often it is validated or saved.
+        If the call is for evaluation and not training, any changes to the method's state tensors
+        are undone. A search's result then does not depend on how often it is validated or saved.
         """
         restore = self.state_restorer()
         result = self.hooks.call(hook, self.current_alpha(), *args, progress, seed=seed)
@@ -130,7 +142,10 @@ class Architecture(nn.Module):
         return result
 
     def run_callback(self, hook: str, evaluator: SupernetEvaluator, progress: Progress) -> None:
-        """Call `before_epoch`, `before_step` or `after_epoch`, seeded and without gradients."""
+        """Call the search method's `before_epoch`, `before_step` or `after_epoch` callback.
+
+        The callback runs with seeded random numbers and without gradients.
+        """
         seed = self.seed(hook, progress)
         with torch.no_grad():
             self.hooks.call(hook, evaluator, Draws(seed), progress, seed=seed)
@@ -146,7 +161,7 @@ class Architecture(nn.Module):
         return weights * shares.unsqueeze(2)
 
     def mixing(self, progress: Progress) -> Tensor:
-        """Return the mixing weights for the supernet's forward pass, as cells × edges × columns."""
+        """Return the mixing weights for a supernet forward pass, as cells × edges × operations."""
         seed, (kinds, edges, slots) = self.seed(progress.purpose, progress), self.space.shape
         weights = self._call_with_alpha("mixing", progress, Draws(seed), seed=seed)
         shapes = [(n, edges, slots + len(self.spec.extras)) for n in (kinds, self.spec.layers)]
@@ -166,7 +181,7 @@ class Architecture(nn.Module):
 
     @torch.no_grad()
     def _call_for_scoring(self, hook: str, progress: Progress) -> Tensor:
-        """Call the `weights` or `scores` hook, and return its result as floats in α's shape."""
+        """Call the search method's `weights` or `scores`, and return floats in α's shape."""
         progress = replace(progress, purpose="score")
         seed = self.seed("score", progress)
         values = self._call_with_alpha(hook, progress, seed=seed)
@@ -174,18 +189,25 @@ class Architecture(nn.Module):
         return values if values.is_floating_point() else values.float()
 
     def weights(self, progress: Progress) -> Tensor:
-        """Return the candidates' weights for the run's records, with 0 in the padding."""
+        """Return the operations' weights for logs and reports, in α's shape.
+
+        Edges with fewer operations than others are padded with 0.
+        """
         return self._call_for_scoring("weights", progress).masked_fill(self._padding, 0)
 
     @torch.no_grad()
     def scores(self, progress: Progress) -> Tensor:
-        """Return the candidates' scores for pruning and deriving, with -∞ in the padding."""
+        """Return the scores by which operations are pruned and chosen, in α's shape.
+
+        Edges with fewer operations than others are padded with -∞.
+        """
         scores = self.apply_beta(self._call_for_scoring("scores", progress))
         return scores.masked_fill(self._padding, -math.inf)
 
     def method_choice(self, scores: Tensor) -> Tensor:
-        """Return the mask of candidates that the method's `derive` keeps, which may leave a cell
-        empty.
+        """Return a mask of the operations that the search method's `derive` keeps for `scores`.
+
+        The mask is not guaranteed to describe a usable cell: it may keep no operation at all.
         """
         kept = self.hooks.call("derive", scores.clone(), seed=0)
         kept = self.hooks.check_tensor("derive", kept, self.space.shape).bool() & (
@@ -198,16 +220,18 @@ class Architecture(nn.Module):
         return kept
 
     def empty_kinds(self, scores: Tensor) -> list[int]:
-        """Return the kinds of cell in which the method keeps no edge that reads an input of the
-        cell.
+        """Return the cell types (0 normal, 1 reduction) for which the derived cell would be empty.
+
+        A cell counts as empty if the search method keeps no edge from any of the cell's inputs.
         """
         kept = self.method_choice(scores) & (mask_unkeepable(self.space, scores) != -math.inf)
         reads_input = [source < self.space.inputs for _, source in self.space.edges]
         return [kind for kind, cell_mask in enumerate(kept) if not cell_mask[reads_input].any()]
 
     def choose(self, scores: Tensor) -> Tensor:
-        """Return the mask of candidates to keep: by the method's rule, or DARTS's if a cell is
-        empty.
+        """Return a mask of the operations to keep, as chosen from `scores` by the search method.
+
+        If the method would leave a cell empty, DARTS's usual rule chooses that cell instead.
         """
         kept = self.method_choice(scores)
         for kind in self.empty_kinds(scores):

@@ -23,11 +23,7 @@ class GradientTarget(Flag):
 
 @contextmanager
 def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Turn off `requires_grad` for `parameters` inside the block.
-
-    Leaving them out of `autograd.grad` is not enough, since our custom backward functions would
-    still compute their gradients.
-    """
+    """Turn off `requires_grad` for `parameters` inside the block, to skip their gradients."""
     for parameter in parameters:
         parameter.requires_grad_(False)
     try:
@@ -51,9 +47,9 @@ def forward_backward(
 ) -> tuple[Tensor, Tensor]:
     """Run forward and backward on one micro-batch, and return the summed loss and the logits.
 
-    The gradient of `factor` × the summed loss is added to the `.grad` of each tensor that `target`
-    selects, which must already exist. The architecture's gradient stops at `mixing`. The CPU never
-    waits for the device here, so a CUDA graph can capture the call.
+    `target` selects what gets a gradient: the supernet's weights, `mixing`, or both. The gradient
+    of `factor` × loss is added to their `.grad` tensors, which must already exist. The call never
+    synchronises with the device, so a CUDA graph can capture it.
     """
     weights = [parameter for parameter in supernet.parameters() if parameter.requires_grad]
     trained: list[Any] = []
@@ -66,6 +62,8 @@ def forward_backward(
             trained += parameters
         else:
             frozen += parameters
+    # Leaving parameters out of `autograd.grad` is not enough, since our custom backward functions
+    # would still compute their gradients.
     with _frozen(frozen):
         with autocast():
             logits = supernet(images, mixing, active)

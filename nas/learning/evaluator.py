@@ -1,4 +1,4 @@
-"""Lets a method's hooks inspect the supernet, and score mixing weights on the held-out images."""
+"""Lets a search method inspect the supernet, and measure its accuracy on held-out images."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -16,7 +16,10 @@ from hvdarts.training.data import TrainingData
 
 
 class HeldOutEvaluator(SupernetEvaluator):
-    """The supernet evaluator that hooks receive as `judge`. It scores on the held-out images."""
+    """Measures the supernet's accuracy on held-out images, under any given mixing weights.
+
+    A search method's callbacks, such as `before_epoch`, receive it as their `judge` argument.
+    """
 
     def __init__(
         self,
@@ -26,7 +29,11 @@ class HeldOutEvaluator(SupernetEvaluator):
         ledger: DamagedImageTracker | None = None,
         after_round: AfterRound = lambda done, total: False,
     ) -> None:
-        """Create an evaluator. In the middle of an epoch there is no `ledger`, so `top1` fails."""
+        """Create an evaluator that reads the held-out images from `data`.
+
+        `ledger` records unreadable images, and `top1` raises an error without it. `after_round` is
+        told the progress of `top1`, and returns True to interrupt it.
+        """
         self.supernet, self._architect = architect.supernet, architect
         self._data, self._seed, self._ledger, self._after_round = data, seed, ledger, after_round
 
@@ -42,10 +49,10 @@ class HeldOutEvaluator(SupernetEvaluator):
     def top1(
         self, mixings: Sequence[Tensor], batches: int | None = None, training: bool = False
     ) -> Tensor:
-        """Return the supernet's top-1 accuracy, in percent, under each of `mixings`.
+        """Return the supernet's top-1 accuracy, in percent, under each set of weights in `mixings`.
 
-        All ranks must call this together. BatchNorm's running statistics are left unchanged.
-        `SupernetEvaluator.top1` describes the arguments.
+        `batches` limits the number of held-out batches. With `training`, BatchNorm uses batch
+        statistics; its running statistics never change. All ranks must call this together.
         """
         if self._ledger is None:
             raise RuntimeError("judge.top1 can be called only in before_epoch and after_epoch")

@@ -21,7 +21,8 @@ FINITE_DIFFERENCE_RADIUS = (
 class FlatGradients(NamedTuple):
     """The gradients of the weights and of the architecture parameters, each as one flat vector.
 
-    A gradient that was not requested may hold anything, and the next call may overwrite both.
+    The vectors may be reused buffers, which the next backward pass overwrites. If a pass computed
+    only one of the two gradients, the other vector is meaningless.
     """
 
     weights: Tensor
@@ -34,7 +35,7 @@ AverageFn = Callable[[Tensor], Tensor]  # Averages a tensor over the ranks, poss
 
 
 class VirtualStep(NamedTuple):
-    """The settings and state of the weights' SGD, from which second order simulates one step."""
+    """The SGD settings and momentum with which second-order DARTS simulates one weight update."""
 
     lr: float
     momentum: float
@@ -75,12 +76,14 @@ def second_order(
     statistics: Sequence[Tensor],
     step: VirtualStep,
 ) -> Tensor:
-    """Return the second-order gradient ∇α L_val(w′, α), averaged over the ranks.
+    """Return DARTS's second-order gradient ∇α L_val(w′, α), averaged over the ranks.
 
-    w′ is one unclipped SGD step ahead of w. `weights` is the flat vector that the supernet reads;
-    it is changed temporarily and then restored. BatchNorm's running `statistics` keep the updates
-    from the three passes over the training batch, but not from the pass at w′. The finite
-    difference is far below what fp16 and bf16 resolve, so its passes need fp32.
+    w′ is the weights after one simulated SGD step, without clipping. `weights` holds all the
+    supernet's weights as one vector; it is changed temporarily and then restored. `statistics`
+    holds BatchNorm's running statistics, which only the passes over the training batch update.
+
+    The Hessian term is a finite difference too small for fp16 or bf16, so `training` must compute
+    α's gradient in fp32.
     """
     virtual_weights = _virtual_weights(
         weights, average(training(GradientTarget.WEIGHTS).weights), step

@@ -1,4 +1,4 @@
-"""Calls a search method's hooks with seeded random numbers, and reports their faults clearly."""
+"""Calls a search method's overridable functions (hooks), and reports their errors clearly."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -17,11 +17,11 @@ from hvdarts.runtime.exits import SharedError, explain_error
 
 
 class ScoringInterrupted(Exception):
-    """Raised when the ranks agree to stop while a hook is scoring the supernet."""
+    """Raised on every rank when the run must stop while a search method evaluates the supernet."""
 
 
 class HookRunner:
-    """Creates an instance of the search method, and calls its hooks with error checking."""
+    """Instantiates the search method, and calls its overridable functions with error checking."""
 
     def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
         self.name, self.file = options.method_file or options.method, options.method_file
@@ -33,17 +33,18 @@ class HookRunner:
         self.call("__init__", options, space)
 
     def error(self, hook: str, problem: str) -> SharedError:
-        """Return an error that names the method, the hook and its line, followed by `problem`."""
+        """Return an error that reports `problem` in the search method's function named `hook`."""
         where = f"--method {self.name}: {hook}{line_suffix(self.method_class, hook)}"
         return SharedError(f"{where} {problem}. Correct the method.")
 
     def call(self, hook: str, *args: Any, seed: int | None = None) -> Any:
-        """Call a hook and return its result. An exception in a user's hook becomes one clear error.
+        """Call the search method's function named `hook`, and return its result.
 
-        With a `seed`, torch's CPU generator is seeded for the call and restored afterwards. Without
-        one, the hook continues the random stream that initialises the supernet.
+        An exception in a user-written method is re-raised as a short error that names the hook.
+        With a `seed`, torch's CPU generator is seeded for the call and restored afterwards.
         """
         try:
+            # Without a seed, the hook continues the random stream that initialises the supernet.
             with torch.random.fork_rng([], enabled=seed is not None):
                 if seed is not None:
                     torch.default_generator.manual_seed(seed)
@@ -63,8 +64,9 @@ class HookRunner:
         return result
 
     def _attribute_versions(self) -> dict[str, str]:
-        """Return a string for each mutable attribute of the method, to detect changes made in
-        place.
+        """Return a fingerprint of each tensor, list, dict or set attribute of the search method.
+
+        Comparing the fingerprints from two calls reveals changes made in place.
         """
         versions = {}
         for name, value in vars(self.method).items():
@@ -75,11 +77,17 @@ class HookRunner:
         return versions
 
     def freeze_attributes(self, state: Mapping[str, Tensor | None]) -> None:
-        """Give the method its `state` tensors, and forbid changes to all its other attributes."""
+        """Attach the `state` tensors to the search method, and make its other attributes read-only.
+
+        Checkpoints save only `state`, so a change to any other attribute would be lost on a resume.
+        """
         vars(self.method)["_state"], self._frozen_versions = state, self._attribute_versions()
 
     def check_tensor(self, hook: str, value: Any, *shapes: tuple[int, ...]) -> Tensor:
-        """Return a hook's result, or raise an error unless it is finite and has one of `shapes`."""
+        """Return `value` if it is a finite tensor with one of `shapes`, or else raise an error.
+
+        The error blames `hook`, the search method's function that returned `value`.
+        """
         if not isinstance(value, Tensor) or tuple(value.shape) not in shapes:
             actual = type(value).__name__
             if isinstance(value, Tensor):
@@ -91,7 +99,11 @@ class HookRunner:
         return value
 
     def stages(self) -> list[Stage]:
-        """Return the method's stages, after checking that they fit --epochs and each other."""
+        """Return the stages (spans of epochs) into which the search method divides the search.
+
+        Raise an error if their lengths do not add up to --epochs, or if a stage is meant to inherit
+        weights that do not fit its supernet.
+        """
         stages, options = self.call("stages"), self.method.options
         if not (
             isinstance(stages, list | tuple) and all(isinstance(item, Stage) for item in stages)

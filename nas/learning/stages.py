@@ -30,7 +30,7 @@ def tensor_shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 
 
 class SearchStages:
-    """The stages of a search: finds the stage of an epoch, and builds each stage's supernet."""
+    """Divides a search into stages, as P-DARTS does, and builds the supernet of each stage."""
 
     def __init__(self, options: ResolvedSearch, network: NetworkSpec) -> None:
         self.options, self.network = options, network
@@ -38,7 +38,10 @@ class SearchStages:
         self.all = self.hooks.stages()
 
     def progress(self, epoch: int, step: int = 0) -> Progress:
-        """Convert an epoch of the whole search, from 0, to a stage and an epoch within it."""
+        """Return the search stage that contains `epoch`, and the epoch's index within that stage.
+
+        `epoch` counts from 0 over the whole search.
+        """
         for number, stage in enumerate(self.all):
             if epoch < stage.epochs or number == len(self.all) - 1:
                 break
@@ -46,9 +49,10 @@ class SearchStages:
         return Progress(epoch, stage.epochs, number, step)
 
     def lr_decay_epochs(self, number: int) -> range:
-        """Return the epochs over which the learning rate decays, for the stage with this number.
+        """Return the epochs spanned by the learning-rate decay that covers search stage `number`.
 
-        The decay restarts at each stage that starts afresh, and continues through all others.
+        A stage that reinitialises the weights starts a new decay. A stage that inherits the weights
+        continues the previous stage's decay.
         """
         starts = [sum(stage.epochs for stage in self.all[:i]) for i in range(len(self.all) + 1)]
         restarts = [i for i, stage in enumerate(self.all) if stage.afresh]
@@ -72,12 +76,12 @@ class SearchStages:
         )
 
     def seed(self, number: int) -> int:
-        """Return the seed that initialises the stage with this number."""
+        """Return the random seed that initialises the supernet and α of search stage `number`."""
         seed = self.options.seed
         return derive_seed(seed, Purpose.STAGE, number) if number else seed
 
     def build(self, number: int, space: SearchSpace | None = None) -> tuple[Supernet, Architecture]:
-        """Build a stage's supernet and architecture parameters on the CPU, seeded by the stage."""
+        """Return a newly initialised supernet and α for search stage `number`, both on the CPU."""
         space = space or self.options.first_space
         hooks, spec = HookRunner(self.options, space), self.spec(number, space)
         torch.manual_seed(self.seed(number))
@@ -86,10 +90,10 @@ class SearchStages:
         return supernet, Architecture(hooks, spec)
 
     def preflight(self) -> Supernet:
-        """Build every stage and try its hooks, so that a fault in a user's code shows before
-        training.
+        """Try out the search method before training, so that errors in a user's code show early.
 
-        Returns the first stage's supernet, after one forward pass.
+        This builds the supernet of every search stage. It returns the first stage's supernet, after
+        running one forward pass through it.
         """
         for number in reversed(range(len(self.all))):
             supernet, architecture = self.build(number)
@@ -103,8 +107,9 @@ class SearchStages:
         return supernet
 
     def matches_checkpoint(self, saved: TrainingState) -> bool:
-        """Return whether a checkpoint's tensors have the names and shapes that its stage builds
-        now.
+        """Return whether a checkpoint's tensors fit the supernet and α that this code builds.
+
+        Only the tensors' names and shapes are compared.
         """
         number, space = self.stored_stage(saved.task)
         if number >= len(self.all):
@@ -116,14 +121,14 @@ class SearchStages:
         )
 
     def stored_stage(self, task: dict[str, Any] | None) -> tuple[int, SearchSpace]:
-        """Return the stage number and the search space stored in a checkpoint's task state."""
+        """Return the search stage's number and search space from a checkpoint's `task` dict."""
         return (task or {}).get("stage", 0), stored_space(task or {}, self.options)
 
 
 def stored_space(task: dict[str, Any], options: ResolvedSearch) -> SearchSpace:
-    """Return the search space stored in a checkpoint's task state.
+    """Return the search space saved in `task`, the search-specific part of a checkpoint.
 
-    Checkpoints from before there were stages store none, and get the space that their options give.
+    Older checkpoints do not save the space, so it is rebuilt from `options`.
     """
     if "supernet" not in task:
         return options.first_space
@@ -153,10 +158,10 @@ def prune_space(space: SearchSpace, scores: Tensor, keep: int | None) -> SearchS
 def prune_space_within_budget(
     space: SearchSpace, scores: Tensor, keep: int | None, budget: Budget | None
 ) -> SearchSpace:
-    """Prune each edge to its `keep` best candidates, but leave at least one cell that fits
-    `budget`.
+    """Return `space` with only the `keep` best-scoring candidates on each edge.
 
-    If plain pruning would leave no such cell, the candidates of the cheapest cell are kept.
+    `budget` limits the size or latency of the derived network. If pruning by score would leave no
+    cell within those limits, the cheapest cell's operations are put first among those kept.
     """
     unconstrained = prune_space(space, scores, keep)
     if budget is None or budget.fits(unconstrained)(budget.cheapest(unconstrained)):
@@ -175,9 +180,10 @@ def _optimizer_state_dict(
 
 
 def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> TrainingState:
-    """Return the weights and optimizer state that supernet `new` inherits from the previous stage.
+    """Return weights and optimizer state for supernet `new`, copied from the last search stage.
 
-    Where a layer grows wider, its optimizer moments grow by copies of the same channels.
+    A layer that is wider in `new` is filled by duplicating channels. Its optimizer moments are
+    widened by duplicating the same channels.
     """
     cpu_state = {key: tensor.cpu() for key, tensor in old.supernet.state_dict().items()}
     names = [name for name, _ in old.supernet.named_parameters()]
@@ -201,9 +207,10 @@ def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> Tr
 def inherit_state(
     old: Architect, supernet: Supernet, architecture: Architecture, seed: int
 ) -> TrainingState:
-    """Return the state that a new stage inherits from the previous one, unless it starts afresh.
+    """Return the training state to load into a new search stage, copied from the previous one.
 
-    That is the weights, α, the method's state and both optimizers, without the pruned candidates.
+    It holds the weights, α, the search method's tensors and both optimizers' states. Entries of
+    pruned operations are dropped.
     """
     old_space, new_space = old.architecture.space, architecture.space
     # For each candidate that stays, the slot of α that it had in the previous stage.

@@ -18,8 +18,8 @@ from hvdarts.utils.rng import Purpose, derive_seed
 class BatchStreams:
     """Supplies each search step with a training batch for the weights and a held-out batch for α.
 
-    The run's epochs are those of the weights' stream. α's stream cycles through the held-out images
-    at its own pace.
+    An epoch is one pass over the training images. The held-out images repeat independently of the
+    epochs.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class BatchStreams:
         machine: Machine,
         optimizer: Exchange,
     ) -> None:
-        """Create both loaders. `splits.val` is the held-out part of the training set."""
+        """Create one loader for the weights (`splits.train`) and one for α (`splits.val`)."""
         alpha_batch_size = min(options.global_batch_size, len(splits.val))
         seed = derive_seed(options.seed, Purpose.SEARCH)
         alpha_options = replace(options, global_batch_size=alpha_batch_size, seed=seed)
@@ -41,14 +41,16 @@ class BatchStreams:
         )
 
     def micro_batch_sizes(self, learns: bool) -> set[int]:
-        """Return the sizes of this rank's micro-batches, including those of α's stream if α
-        `learns`.
+        """Return every micro-batch size that this rank will see.
+
+        `learns` says whether α is being trained. If so, the sizes of its held-out batches count
+        too.
         """
         alpha_sizes = self.alpha.sampler.micro_batch_counts_and_sizes()[1] if learns else []
         return self.weights.sampler.local_micro_batch_sizes() | set(alpha_sizes)
 
     def start(self, epoch: int, cursor: int) -> None:
-        """Position both streams at `cursor` images into `epoch`."""
+        """Start loading training and held-out batches, `cursor` images into `epoch`."""
         sampler = self.weights.sampler
         self.feed = self.weights.feed(
             sampler.steps(epoch, cursor), epoch, self._image_size, lambda _: None
@@ -58,8 +60,9 @@ class BatchStreams:
         )
 
     def _alpha_steps(self, first: int) -> Iterator[list[DeviceBatch]]:
-        """Yield this rank's held-out micro-batches for each step, starting at step `first` of the
-        run.
+        """Yield, for each search step, this rank's held-out micro-batches for training α.
+
+        `first` is the step to start at, counted over the whole run.
         """
         sampler = self.alpha.sampler
         steps_per_epoch = sampler.images // sampler.global_batch  # A short last batch is left out.
@@ -77,7 +80,10 @@ class BatchStreams:
     def batches(
         self, turn: StepContext, learns: bool
     ) -> tuple[list[DeviceBatch], list[DeviceBatch]]:
-        """Return this step's training micro-batches, and its held-out ones if α `learns`."""
+        """Return this step's training micro-batches (for the weights) and held-out ones (for α).
+
+        The second list is empty if `learns` is false, meaning that α is not being trained.
+        """
         training = [next(self.feed) for _ in turn.step.micro_batches]
         validation = next(self._steps) if learns else []
         for split, batches in (("train", training), ("val", validation)):
@@ -91,7 +97,7 @@ class BatchStreams:
 
     @property
     def wait_seconds(self) -> float:
-        """Return the seconds spent so far waiting for batches of either stream."""
+        """Return the seconds spent so far waiting for training batches and held-out batches."""
         return self.weights.loader.wait_seconds + self.alpha.loader.wait_seconds
 
     def close(self) -> None:

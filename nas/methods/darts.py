@@ -1,7 +1,7 @@
 """DARTS (Liu et al. 2019), with the optional regulariser of β-DARTS (Ye et al. 2022).
 
-`Method`'s defaults already implement DARTS. Second order, and PC-DARTS's partial channels and edge
-normalisation, work with any method, so they are options of every search.
+The base class `Method` already implements DARTS, so this file adds only the regulariser.
+Second-order DARTS and PC-DARTS need no class: they are options that work with any search method.
 """
 
 from torch import Tensor

@@ -12,5 +12,8 @@ class DartsMinus(Method):
         return [Stage(self.options.epochs, extras=(SKIP,))]
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        """Return softmax(α), then the auxiliary skip's weight, which falls linearly from 1."""
+        """Return softmax(α) with one column appended: the weight of the auxiliary skip connection.
+
+        That weight falls linearly from 1 over the search.
+        """
         return F.pad(alpha.softmax(-1), (0, 1), value=1 - progress.epoch / progress.epochs)

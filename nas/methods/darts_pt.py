@@ -24,7 +24,11 @@ class DartsPt(Method):
         }
 
     def _projected_weights(self, alpha: Tensor) -> Tensor:
-        """Return softmax(α), but one-hot on edges already decided and 0 on removed edges."""
+        """Return the mixing weights of the partly discretized supernet.
+
+        They are one-hot on an edge whose operation is chosen, 0 on a removed edge, and otherwise
+        softmax(α).
+        """
         settled = self.decided.any(2, keepdim=True)
         return torch.where(settled, self.decided, alpha.softmax(2)) * ~self.struck.unsqueeze(2)
 
@@ -32,11 +36,9 @@ class DartsPt(Method):
         return self._projected_weights(alpha)
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Score the decided candidates highest.
-
-        The two small terms rank the runners-up, in case --max-skips or a budget rules out a
-        decision.
-        """
+        """Return scores for deriving the cell, highest for the operations chosen so far."""
+        # The two small terms rank the runners-up, in case --max-skips or a budget rules out a
+        # chosen operation.
         return (
             self._projected_weights(alpha)
             + 1e-2 * ~self.struck.unsqueeze(2)
@@ -44,10 +46,10 @@ class DartsPt(Method):
         )
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Make this epoch's discretization decisions.
+        """Discretize a further part of the supernet before this epoch's training.
 
-        First each edge gets its operation, then each node its two edges. The decisions are spread
-        evenly from the first epoch to the last.
+        DARTS-PT first picks one operation for each edge, then two incoming edges for each node.
+        These decisions are spread evenly over the epochs.
         """
         edges = len(self.space.edges)
         total = edges + len(self._crowded_nodes(torch.zeros(edges, dtype=torch.bool)))
@@ -61,7 +63,7 @@ class DartsPt(Method):
             self.decisions += 1
 
     def _crowded_nodes(self, removed: Tensor) -> list[list[int]]:
-        """Return the remaining edges of each node that still has more than the two it may keep."""
+        """For each node with more than two incoming edges not yet `removed`, list those edges."""
         if self.space.skeleton != "darts":
             return []
         nodes = range(self.space.nodes)

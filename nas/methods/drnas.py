@@ -1,6 +1,7 @@
 """DrNAS (Chen et al. 2021), which samples the mixing weights from a Dirichlet distribution.
 
-Each later stage has fewer candidates on an edge, and makes those wider.
+The search runs in stages. Each new stage prunes candidate operations from every edge, and may give
+the remaining ones more channels.
 """
 
 from torch import Tensor

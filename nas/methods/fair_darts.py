@@ -34,8 +34,11 @@ class FairDarts(Method):
         return -10 * (alpha.sigmoid() - 0.5)[~candidate_mask(self.space, "")].square().mean()
 
     def derive(self, scores: Tensor) -> Tensor:
-        """Keep the candidates that --derive selects. Except with "darts", they must reach
-        --threshold.
+        """Return a mask of the operations to keep, by the rule that --derive names.
+
+        "darts" keeps the best operation on each of a node's two best edges. "sparse" does the same,
+        but drops scores below --threshold. "edge" keeps up to two operations on every edge, if they
+        reach --threshold.
         """
         rule = self.options.derive
         kept = (

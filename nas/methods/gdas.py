@@ -30,7 +30,7 @@ class Gdas(Method):
         return alpha.softmax(-1)
 
     def derive(self, scores: Tensor) -> Tensor:
-        """Keep each node's two best (source, candidate) pairs, even if they share a source."""
+        """Return a mask of each node's two best incoming operations, even if on the same edge."""
         if self.space.skeleton != "darts":
             return super().derive(scores)
         nodes = split_by_node(self.space, mask_unkeepable(self.space, scores))

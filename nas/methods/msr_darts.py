@@ -49,7 +49,7 @@ class MsrDarts(Method):
                 side = -(-side // depthwise.stride[0])
 
     def state(self) -> dict[str, Tensor]:
-        """Declare the stable rank of each candidate in each cell, updated between epochs."""
+        """Return a zeroed tensor, `ranks`, for the stable rank of every candidate in every cell."""
         return {"ranks": torch.zeros(self.options.layers, *self.space.shape[1:])}
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
@@ -60,7 +60,7 @@ class MsrDarts(Method):
         power_iteration(judge.supernet, draws.seed)
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Update each candidate's stable rank: Σσᵢ² / σ_max² of its last convolution.
+        """Recompute the stable rank, Σσᵢ² / σ_max², of each candidate operation's last convolution.
 
         The σᵢ are the singular values of the convolution as a linear map on the whole feature map.
         """

@@ -1,4 +1,4 @@
-"""The options that only some search methods read. A method lists its options in `takes`."""
+"""Options that only some search methods use. Each method lists its own in `Method.takes`."""
 
 from dataclasses import dataclass
 
@@ -38,12 +38,19 @@ class MethodSpecificOptions:
     )  # fmt: skip
 
     def collapse_remedies(self, partial_channels: int) -> list[str]:
-        """Suggest the recipes against a collapsed cell whose techniques this search did not use."""
+        """Return recipes to suggest when a search's cell is mostly skip connections or pooling.
+
+        Each is a phrase such as "with --recipe pc-darts". Techniques already in use are left out.
+        """
         unused = {"beta-darts": not self.beta_decay, "pc-darts": partial_channels == 1}
         return [f"with --recipe {name}" for name in unused if unused[name]]
 
     def method_departures(self, unrolled: bool) -> list[tuple[str, str, str]]:
-        """Return the departure from β-DARTS's paper if its regulariser is used with --unrolled."""
+        """Return how this search differs from its paper, as (label, our value, paper's value).
+
+        The only case is β-DARTS's regulariser with second order (`unrolled`), since its paper uses
+        first order.
+        """
         if self.beta_decay and unrolled:
             return [("β-decay in", "second order", "first order only")]
         return []

@@ -60,7 +60,8 @@ class PDarts(Method):
     def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """Set the dropout rate of the skip connections for this epoch.
 
-        The rate falls linearly until α starts to learn. Then it restarts, and decays exponentially.
+        While only the weights train, the rate falls linearly. When α starts to train, the rate
+        returns to its initial value and then decays exponentially.
         """
         rates = self.options.skip_dropout
         alpha_epochs = progress.epoch - self.options.arch_start_epoch

@@ -59,10 +59,10 @@ def synflow(network: Network, images: Tensor) -> float:
 
 
 def _relu_modules(network: Any) -> list[nn.Module]:
-    """Return the modules whose inputs NASWOT reads, to see which ReLUs are active.
+    """Return the modules whose inputs show which ReLUs are active, for the NASWOT score.
 
-    These are the ReLU modules, and the layers that have none because the cell applies one shared
-    ReLU to their input.
+    Besides the `nn.ReLU` modules, these include layers whose input passes through a ReLU that is
+    not a module of its own.
     """
     modules = [network.stem1] if hasattr(network, "stem1") else []
     for module in network.modules():
@@ -103,7 +103,7 @@ def naswot(network: Network, images: Tensor) -> float:
 
 @dataclass(frozen=True)
 class ZeroCostProxy:
-    """A zero-cost proxy: its scoring function, and whether that looks at the images' content."""
+    """A function that scores an untrained network, and whether it depends on the images' pixels."""
 
     score: Callable[[Network, Tensor], float]  # The network must have no auxiliary head.
     reads_images: bool = False  # If False, the score depends at most on the images' size.

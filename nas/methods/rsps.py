@@ -25,9 +25,10 @@ class Rsps(Method):
         return self.derive(top_k_mask(chances, 1) * (1 + torch.rand(kinds, edges, 1))).float()
 
     def state(self) -> dict[str, Tensor]:
-        """Declare the `best` cell's mask, and each candidate's `merit`.
+        """Return the initial values of the two tensors that this search method updates.
 
-        A candidate's merit is the mean top-1 accuracy of the sampled cells that contain it.
+        `best` is a 0/1 mask of the best cell's operations, and starts as a random cell. `merit`
+        will hold, for each operation, the mean top-1 accuracy of the sampled cells that contain it.
         """
         return {"best": self._sample_cell(), "merit": torch.zeros(self.space.shape)}
 
@@ -47,10 +48,8 @@ class Rsps(Method):
         self.best = finalists[judge.top1(finalists.unbind()).argmax()]
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Score the best cell's candidates highest.
-
-        The small term ranks the runners-up, in case --max-skips or a budget rules out a candidate.
-        """
+        """Return scores for deriving the cell, highest for the best sampled cell's operations."""
+        # `merit` ranks the runners-up, in case --max-skips or a budget rules out a candidate.
         return self.best + 1e-4 * self.merit
 
     def derive(self, scores: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Spectral normalisation for MSR-DARTS, with a separate σ for each edge of a joined convolution.
+"""Spectral normalisation for MSR-DARTS: divides a convolution by its largest singular value, σ.
 
-σ is the convolution's largest singular value as a linear map on a whole feature map. Power
-iteration finds its singular vectors u and v between steps. The forward pass only computes σ =
-u·conv(v), so it needs no random numbers and fits in a CUDA graph.
+The supernet stacks several edges' convolutions in one layer, so each edge gets its own σ. Between
+steps, power iteration finds the singular vectors u and v of the convolution as a linear map on a
+whole feature map. The forward pass only computes σ = u·conv(v), so it fits in a CUDA graph.
 """
 
 from collections import defaultdict
@@ -19,7 +19,10 @@ ITERATIONS, EPSILON = 5, 1e-5
 
 
 class SpectralNorm(nn.Module):
-    """Divides each edge's part of a convolution weight by that part's largest singular value, σ."""
+    """Spectral normalisation of a weight that stacks the convolutions of several supernet edges.
+
+    Each edge's slice of the weight is divided by its own largest singular value.
+    """
 
     def sigma(self, weight: Tensor) -> Tensor:
         """Return the estimated largest singular value of each edge's convolution."""
@@ -33,7 +36,7 @@ class SpectralNorm(nn.Module):
 class PointwiseNorm(SpectralNorm):
     """Spectral normalisation of a 1×1 convolution.
 
-    The convolution applies the same matrix to every pixel, so u and v need only one pixel.
+    Such a convolution applies one matrix to every pixel, so power iteration runs on that matrix.
     """
 
     u: Tensor
@@ -64,8 +67,8 @@ class DepthwiseGeometry(NamedTuple):
 class DepthwiseNorm(SpectralNorm):
     """Spectral normalisation of a depthwise convolution.
 
-    σ = u·conv(v) is linear in the weight, so the module stores only its gradient (`slope`) instead
-    of the two feature maps u and v.
+    The largest singular value is σ = u·conv(v), where the singular vectors u and v are whole
+    feature maps. σ is linear in the weight, so the module stores only ∂σ/∂weight, not u and v.
     """
 
     slope: Tensor
@@ -82,7 +85,7 @@ class DepthwiseNorm(SpectralNorm):
 
 
 def _iterate_matrices(matrices: Tensor, u: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
-    """Run power iteration on a batch of matrices from `u`, and return the vectors u and v."""
+    """Return each matrix's top left and right singular vectors, by power iteration from `u`."""
     for _ in range(iterations):
         v = F.normalize(matrices.mT @ u)
         u = F.normalize(matrices @ v)
@@ -92,7 +95,10 @@ def _iterate_matrices(matrices: Tensor, u: Tensor, iterations: int) -> tuple[Ten
 def _iterate_kernels(
     weight: Tensor, geometry: DepthwiseGeometry, generator: torch.Generator, iterations: int
 ) -> Tensor:
-    """Run power iteration on depthwise kernels from a random u, and return ∂(u·conv(v))/∂weight."""
+    """Return ∂σ/∂weight, where σ is a depthwise convolution's largest singular value.
+
+    The singular vectors are estimated by power iteration from a random start.
+    """
     channels, side, size, stride, dilation = geometry
     settings = (stride, dilation * (size // 2), dilation, len(weight))
 
@@ -113,10 +119,10 @@ def _iterate_kernels(
 
 @torch.no_grad()
 def power_iteration(supernet: nn.Module, seed: int, iterations: int = ITERATIONS) -> None:
-    """Update the estimate of σ for every spectrally normalised convolution in the supernet.
+    """Re-estimate the largest singular value of each spectrally normalised supernet convolution.
 
-    Call this before a forward pass, outside autocast. Pointwise convolutions continue from their
-    last u. Depthwise ones start from a random u, sampled from `seed`.
+    Call this before a forward pass, outside autocast. 1×1 convolutions continue from their previous
+    estimate. Depthwise ones restart from a random vector, sampled from `seed`.
     """
     matrices: dict[int, list[tuple[Tensor, PointwiseNorm]]] = defaultdict(list)
     kernels: dict[DepthwiseGeometry, list[tuple[Tensor, DepthwiseNorm]]] = defaultdict(list)

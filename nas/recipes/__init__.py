@@ -1,6 +1,6 @@
-"""Lists the search recipes, with the batch size and learning rate that each one's paper used.
+"""Lists search.py's recipes (named presets of options), and the settings of their papers.
 
-RECIPE-imagenet and RECIPE-nb201 are the variants of RECIPE for ImageNet and NAS-Bench-201.
+A recipe NAME may have variants: NAME-imagenet for ImageNet, and NAME-nb201 for NAS-Bench-201.
 """
 
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Search spaces, the rules that derive a cell from scores, and budgets on the final network."""
+"""Search spaces, rules that derive a cell from scores, and limits on a cell's size and latency."""

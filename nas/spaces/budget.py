@@ -1,6 +1,6 @@
-"""Keeps a search within limits on the final network's parameters, mult-adds and latency.
+"""Limits the parameters, mult-adds and latency of the network built from a searched cell.
 
-A penalty steers α towards cheaper cells, and a hard bound is applied when the cell is derived.
+A penalty steers α towards cheaper cells, and the limits are enforced when the cell is derived.
 """
 
 import math
@@ -39,10 +39,10 @@ MAX_TIMINGS = 5  # After timing this many cells in one derivation, the cheapest 
 
 @dataclass
 class Budget:
-    """The user's limits on the final network, and the measurements that estimate a cell's cost.
+    """Limits on the parameters, mult-adds or latency of the network built from a searched cell.
 
-    A cell's cost is estimated as a fixed part plus the sum of its edges. That is exact for
-    parameters and mult-adds. A latency estimate is checked by timing the whole network.
+    That network's cost is estimated as a fixed part plus the measured cost of each edge's
+    operation. The estimate is exact for parameters and mult-adds, but approximate for latency.
     """
 
     limits: dict[str, float]  # Keyed by the option's name, such as "max_params".
@@ -54,11 +54,14 @@ class Budget:
     timed: dict[str, float] = field(default_factory=dict)  # Latencies, keyed by genotype text.
 
     def measurements(self) -> dict[str, Any]:
-        """Return the measurements so far, for a checkpoint to store."""
+        """Return the operation and network costs measured so far, for a checkpoint to store."""
         return {"tables": self.tables, "fixed": self.fixed, "timed": dict(self.timed)}
 
     def cost(self, measure: str, cells: Cells) -> float:
-        """Measure the whole final network built from `cells`. Each genotype is timed only once."""
+        """Build the network for `cells`, and return its parameter count, mult-adds or latency.
+
+        `measure` selects which of the three. Latencies are cached by genotype.
+        """
         if measure != LATENCY:
             return measure_network(measure, cells, self.network)
         if cells.text() not in self.timed:
@@ -66,7 +69,7 @@ class Budget:
         return self.timed[cells.text()]
 
     def prepare(self, space: SearchSpace) -> None:
-        """Measure every candidate, and raise a UsageError if no cell can meet the limits."""
+        """Measure each operation's cost, and raise a UsageError if no cell can meet the limits."""
         self.tables = {
             measure: measure_candidates(measure, space, self.network) for measure in self.limits
         }
@@ -95,11 +98,14 @@ class Budget:
 
     @property
     def network_summary(self) -> str:
-        """Return a short description of the final network's size, for messages."""
+        """Describe the size of the network that the limits apply to, for use in messages."""
         return f"{self.network.summary}, {self.network.image_size} px"
 
     def _costs(self, space: SearchSpace) -> Tensor:
-        """Return what each candidate adds to each limited measure, shaped measures × α's shape."""
+        """Return each candidate operation's cost, as one α-shaped tensor per limit, stacked.
+
+        A cost is in its limit's unit: parameters, mult-adds or latency.
+        """
 
         def of_kind(table: CostTable, kind: int) -> list[list[float]]:
             return [
@@ -112,17 +118,20 @@ class Budget:
         return torch.tensor(costs, dtype=torch.float64)
 
     def _limits_and_fixed_costs(self) -> tuple[Tensor, Tensor]:
-        """Return two vectors: each measure's limit, and its cost apart from the cells' edges."""
+        """Return two vectors: the cost limits, and the network's costs without cell edges."""
         rows = [[limit, self.fixed[measure]] for measure, limit in self.limits.items()]
         limits, fixed = torch.tensor(rows, dtype=torch.float64).T
         return limits, fixed
 
     def _relative_costs(self, space: SearchSpace) -> Tensor:
-        """Return each candidate's cost as a share of the limit, summed over all the limits."""
+        """Return each candidate operation's cost divided by the limit, in α's shape.
+
+        With several limits, such as parameters and latency, the fractions are added.
+        """
         return (self._costs(space) / self._limits_and_fixed_costs()[0].view(-1, 1, 1, 1)).sum(0)
 
     def cheapest(self, space: SearchSpace) -> Tensor:
-        """Return the mask of the cheapest cell that meets --max-skips."""
+        """Return an α-shaped mask of the operations in the cheapest cell that meets --max-skips."""
         scores = (-self._relative_costs(space)).masked_fill(
             candidate_mask(space, "", NONE), -math.inf
         )
@@ -131,28 +140,33 @@ class Budget:
         )(scores)
 
     def penalty(self, space: SearchSpace) -> Callable[[Tensor], Tensor]:
-        """Return a function of α that says by what share the expected cell would exceed the limits.
+        """Return a differentiable function of α that penalises exceeding the cost limits.
 
-        `none` is left out, since it would lower the supernet's cost but not the derived cell's.
-        Each edge counts in proportion to its chance of being one of the two that its node keeps.
+        The penalty is the fraction by which the expected size or latency under softmax(α) exceeds
+        its limit, summed over the limits.
         """
         costs, (limits, fixed) = self._costs(space), self._limits_and_fixed_costs()
         if space.skeleton == "darts":
+            # Weight each edge by its chance of being one of the two that its node keeps.
             costs *= torch.tensor([2 / (node + 2) for node, _ in space.edges]).view(-1, 1)
 
         def penalty(alpha: Tensor) -> Tensor:
+            # `none` is left out: it would lower the supernet's cost but not the derived cell's.
             probabilities = mask_unkeepable(space, alpha).softmax(2).nan_to_num()
             return ((fixed + (costs * probabilities).sum((1, 2, 3))) / limits - 1).relu().sum()
 
         return penalty
 
     def fits(self, space: SearchSpace) -> Callable[[Tensor], bool]:
-        """Return a function that estimates whether a mask of kept candidates fits the limits."""
+        """Return a function that tests whether a cell's estimated cost is within the limits.
+
+        The function takes an α-shaped mask of the cell's operations.
+        """
         costs, allowance = self._costs(space), self._edge_allowance()
         return lambda kept: bool((costs[:, kept].sum(1) <= allowance).all())
 
     def _edge_allowance(self) -> Tensor:
-        """Return how much of each limit is left for the cells' edges."""
+        """Return what the cells' edges may cost: each limit minus the network's other costs."""
         limits, fixed = self._limits_and_fixed_costs()
         return (
             limits * torch.tensor([LATENCY_MARGIN if m == LATENCY else 1 for m in self.limits])
@@ -162,10 +176,10 @@ class Budget:
     def _cheaper_choices(
         self, space: SearchSpace, rule: DeriveRule, scores: Tensor
     ) -> Iterator[Tensor]:
-        """Yield the cell that `rule` chooses, followed by ever cheaper cells.
+        """Yield the mask of the cell that `rule` derives from `scores`, then ever cheaper cells.
 
-        Each round rules out the kept candidate that costs the most for its score, and derives
-        again.
+        Each next cell is derived after banning one more operation: the one whose replacement saves
+        the most cost for the score that it loses.
         """
         prices = self._relative_costs(space)
         # Each edge keeps its cheapest candidate that no other limit can rule out.
@@ -199,10 +213,10 @@ class Budget:
         scores: Tensor,
         build_cells: Callable[[Tensor], Cells] | None,
     ) -> Tensor | None:
-        """Make the cell that `rule` chooses cheaper until it fits the limits, and return its mask.
+        """Return the operation mask of a cell within the cost limits, or None if none is found.
 
-        Returns None if no such cell is found. With `build_cells`, a latency limit is checked by
-        timing the network, not only by its estimate.
+        It starts from the cell that `rule` derives from `scores`, and replaces costly operations
+        until the cell fits. If `build_cells` is given, latency is measured and not just estimated.
         """
         costs, allowance, timings = self._costs(space), self._edge_allowance(), 0
         for kept in self._cheaper_choices(space, rule, scores):

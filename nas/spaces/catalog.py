@@ -58,7 +58,7 @@ def _parse_names(value: Any, where: str) -> OperationNames:
 
 
 def _parse_edge_table(table: Any, nodes: int, where: str) -> dict[tuple[int, int], OperationNames]:
-    """Parse a [normal] or [reduce] TOML table into the candidates of each edge that it lists."""
+    """Parse a search-space file's [normal] or [reduce] table into each edge's operation names."""
     if not isinstance(table, dict):
         raise UsageError(f'{where} must be a table of lines such as 0-2 = ["{SEP3}"].')
     candidates_by_edge: dict[tuple[int, int], OperationNames] = {}
@@ -108,9 +108,10 @@ def _read_space_file(path: Path, nodes: int) -> dict[str, Any]:
 
 
 def space_options(space: str, nodes: int) -> dict[str, Any]:
-    """Return the option values that --space sets, given a space's name or a TOML file.
+    """Return the option values, such as candidates and nodes, that a --space argument implies.
 
-    `nodes` is the number of nodes for a file that does not state it.
+    `space` is a built-in space's name or a TOML file's path. `nodes` is the default number of nodes
+    for a file that does not give one.
     """
     if space.lower() in SPACES:
         return SPACES[space.lower()] | {"space": space.lower()}

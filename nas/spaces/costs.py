@@ -1,4 +1,4 @@
-"""Measures what each candidate operation adds to the final network's size, work and latency."""
+"""Measures the parameters, mult-adds and latency that each operation adds to a network."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -25,9 +25,10 @@ CostTable = dict[str, list[float]]
 
 
 def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
-    """Return an edge's index in a row of a `CostTable`.
+    """Classify an edge for looking up its cost, and return 0, 1 or 2.
 
-    It is 0 in a normal cell. In a reduction cell, it is 1 at stride 1 and 2 at stride 2.
+    Edges of a normal cell (`kind` 0) are class 0. In a reduction cell, stride-1 edges are class 1
+    and stride-2 edges are class 2.
     """
     if kind == 0:
         return 0
@@ -36,7 +37,10 @@ def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
 
 
 def _count_edge_sizes(space: SearchSpace, network: NetworkSpec) -> Counter[tuple[int, int, int]]:
-    """Count the network's cells for each combination of edge class, channels and input size."""
+    """Count how many of the network's cells have edges of each (class, channels, input size).
+
+    The class is 0 in a normal cell. In a reduction cell, it is the edge's stride, 1 or 2.
+    """
     counts: Counter[tuple[int, int, int]] = Counter()
 
     def count_cell(slot: CellSlot) -> nn.Module:
@@ -58,10 +62,10 @@ def _count_edge_sizes(space: SearchSpace, network: NetworkSpec) -> Counter[tuple
 def _build_candidates(
     space: SearchSpace, network: NetworkSpec
 ) -> Iterator[tuple[str, int, int, nn.Module, Tensor]]:
-    """Build each candidate at every size at which the network could use it.
+    """Build each candidate operation at every size at which the network could use it.
 
-    Yields the candidate's name, the edge class, the number of cells with that size, the layers and
-    an input for them. Operations that cost nothing are skipped.
+    Yields (name, edge class, number of cells with that size, module, example input). The edge class
+    is 0 in a normal cell, and the stride in a reduction cell. Free operations are skipped.
     """
     operations = all_operations(network.operations)
     for (class_index, width, side), count in _count_edge_sizes(space, network).items():
@@ -81,7 +85,11 @@ def _mult_adds(layers: nn.Module, x: Tensor) -> int:
 
 
 def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -> CostTable:
-    """Measure each candidate's parameters, mult-adds or latency on each class of edge."""
+    """Return each operation's parameters, mult-adds or latency on one edge, summed over the cells.
+
+    Each operation has three values: on an edge of the normal cells, and on a stride-1 and a
+    stride-2 edge of the reduction cells.
+    """
     parts = list(_build_candidates(space, network))
     pairs = [(layers, x) for *_, layers, x in parts]
     if measure == LATENCY:

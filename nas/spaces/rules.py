@@ -19,12 +19,19 @@ DeriveRule = Callable[[Tensor], Tensor]  # Maps scores to a mask of the candidat
 
 
 def candidate_mask(space: SearchSpace, *names: str) -> Tensor:
-    """Return a mask in α's shape that is True for the named candidates. "" selects the padding."""
+    """Return a mask in α's shape that is True for the operations called `names`.
+
+    The name "" selects α's padding, on edges that offer fewer operations than others.
+    """
     return torch.tensor(space.mask_of(*names))
 
 
 def mask_unkeepable(space: SearchSpace, scores: Tensor) -> Tensor:
-    """Return `scores` with -∞ for what a cell cannot keep: padding and, in DARTS cells, `none`."""
+    """Return `scores` with -∞ at the entries that a derived cell may never keep.
+
+    These are the padding on edges with fewer operations than others and, in a DARTS search space,
+    the `none` operation.
+    """
     never = ("", NONE) if space.skeleton == "darts" else ("",)
     return scores.masked_fill(candidate_mask(space, *never), -math.inf)
 
@@ -50,10 +57,10 @@ def split_by_node(space: SearchSpace, values: Tensor) -> tuple[Tensor, ...]:
 def darts_rule(
     space: SearchSpace, scores: Tensor, last: bool = False, with_none: bool = False
 ) -> Tensor:
-    """Apply DARTS's rule: keep the best candidate on each of a node's two best edges.
+    """Return a mask that keeps the best operation on each of a node's two best edges, as in DARTS.
 
-    NAS-Bench-201 keeps every edge. `last` gives ties to the later entry, and `with_none` lets
-    `none` be kept.
+    In the NAS-Bench-201 space, every edge keeps its best operation. With `last`, a tie goes to the
+    later entry. With `with_none`, a DARTS cell may keep the `none` operation.
     """
     unpadded = scores.masked_fill(candidate_mask(space, ""), -math.inf)
     scores = unpadded if with_none else mask_unkeepable(space, scores)
@@ -98,10 +105,10 @@ def min_skips(space: SearchSpace) -> int:
 def cells_from_mask(
     space: SearchSpace, kept: Tensor, scores: Tensor, by_source: bool = False
 ) -> Cells:
-    """Build the cells whose operations are marked in `kept`.
+    """Return the genotype that has the operations marked in the α-shaped mask `kept`.
 
-    A node lists its edges best first, or with `by_source` by their source. A node with no edge is
-    left out.
+    Each node lists its incoming edges by descending score, or by input index if `by_source` is set.
+    A node with no incoming edge is left out.
     """
     chosen = list(zip(kept.nonzero().tolist(), scores[kept].tolist(), strict=True))
     if space.skeleton != "darts":
@@ -136,9 +143,9 @@ def count_weightless_edges(cells: Cells) -> int:
 
 
 def has_collapsed(cells: Cells) -> bool:
-    """Return whether more than half of the normal cell's edges have no weights.
+    """Return whether over half of the normal cell's edges are weightless, like skips and pooling.
 
-    DARTS_V1 has exactly half. The reduction cell is not counted, since good ones often have no
-    weights at all.
+    The reduction cell is ignored, since good reduction cells often have no weights at all.
     """
+    # Exactly half is allowed, because the published DARTS_V1 has that many.
     return 2 * count_weightless_edges(cells) > len(cells.normal.edges)

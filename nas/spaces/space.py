@@ -9,9 +9,10 @@ OperationNames = tuple[str, ...]
 
 
 def possible_edges(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
-    """Return (node, source) for every possible edge of a cell.
+    """Return (target node, source) for every possible edge of a cell.
 
-    Nodes count from 0. Sources count the cell's inputs first, then its nodes.
+    Target nodes count from 0. Sources number the cell's inputs first and then its nodes, so node 0
+    is source number `inputs`.
     """
     return [(node, source) for node in range(nodes) for source in range(node + inputs)]
 
@@ -58,13 +59,16 @@ class SearchSpace:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Return α's shape: kinds of cell × edges × the most candidates that any edge offers."""
+        """Return α's shape: cell types × edges × the most candidates that any edge offers."""
         max_candidates = max(len(names) for edges in self.offered for names in edges)
         return len(self.offered), len(self.edges), max_candidates
 
     @cached_property
     def names(self) -> list[list[list[str]]]:
-        """Return the candidate's name for each entry of α. Shorter edges are padded with ""."""
+        """Return the operation name for each entry of α, as nested lists.
+
+        Edges with fewer operations than others are padded with "".
+        """
         slots = self.shape[2]
         return [
             [[*offered, *[""] * (slots - len(offered))] for offered in edges]

@@ -1,4 +1,4 @@
-"""Computes all the mixed edges that leave one state of a supernet's cell, sharing their work."""
+"""Computes together all the mixed edges that leave one node or input of a supernet's cell."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ ActiveMask = Sequence[Sequence[bool]] | None  # Edges × columns: True to run. N
 
 @dataclass(frozen=True)
 class Candidate:
-    """A candidate operation's name, and which of a state's outgoing edges offer it."""
+    """A candidate operation's name, and which of the edges that leave one node offer it."""
 
     name: str
     edges: list[int]  # The edges that offer it, as indices among the edges that leave the state.
@@ -35,15 +35,14 @@ def add_optional(total: Tensor | None, term: Tensor | None) -> Tensor | None:
 
 
 class MixedEdges(nn.Module):
-    """The edges that leave one state of a cell, each computing the weighted sum of its candidates.
+    """All the edges that leave one node or input of a cell, each a weighted sum of operations.
 
-    A candidate runs in one of three modes, each with a ModuleDict of that name:
+    The edges have the same input, so they can share work. Each operation is in one of three
+    ModuleDicts, keyed by its index in the mixing weights:
 
     - `joined`: a separable convolution runs once for all its edges, stacked along the channels.
     - `shared`: an operation without weights gives every edge the same result, so it runs once.
     - `separate`: any other operation has one module for each of its edges.
-
-    The keys are the candidate's column in the mixing weights, as text.
     """
 
     eye: Tensor
@@ -58,12 +57,12 @@ class MixedEdges(nn.Module):
         side: int,
         pool_bn: bool,
     ) -> None:
-        """Build the candidates of `count` edges, for an input of `side` × `side` pixels.
+        """Build the candidate operations of `count` edges, for an input of `side` × `side` pixels.
 
-        `candidates` and `operations` are keyed by column. The operations are not kept, since their
-        builder functions could stop the module from being pickled.
+        `candidates` and `operations` are keyed by the operation's index in the mixing weights.
         """
         super().__init__()
+        # `operations` is not kept: its builder functions could stop the module from being pickled.
         self.count, self.channels, self.stride, self.side = count, channels, stride, side
         self.candidates = {str(column): candidate for column, candidate in candidates.items()}
         self.joined: Any = nn.ModuleDict()
@@ -98,9 +97,10 @@ class MixedEdges(nn.Module):
             self.separate[key] = nn.ModuleList(nn.Sequential(op, module) for op in ops)
 
     def forward(self, x: Tensor, weights: Tensor, active: ActiveMask = None) -> list[Tensor | None]:
-        """Return each edge's weighted sum of its candidates on `x`, or None where no candidate ran.
+        """Return each edge's output: the weighted sum of its candidate operations applied to `x`.
 
-        `weights` has the shape edges × columns.
+        `weights` has the shape edges × operations. `active`, of the same shape, marks the
+        operations to run. An edge with no active operation gives None.
         """
         active_edges = {
             key: edges
@@ -151,13 +151,13 @@ class MixedEdges(nn.Module):
     def _run_joined_subset(
         self, key: str, repeated: Callable[[int], Tensor], weights: list[tuple[int, Tensor]]
     ) -> list[Tensor]:
-        """Run a joined convolution on only some of its edges, and return each one's weighted
-        output.
+        """Run one separable convolution on only some edges, and return their weighted outputs.
 
-        `weights` pairs each edge's position in the convolution with its mixing weight. Adjacent
-        edges run in one call.
+        The convolution `self.joined[key]` stacks its edges along the channels. `weights` holds
+        (position in that stack, mixing weight) for each edge to run.
         """
         terms: list[Tensor] = []
+        # Adjacent edges run in one call.
         for _, neighbours in groupby(enumerate(weights), lambda item: item[1][0] - item[0]):
             positions, edge_weights = zip(*(pair for _, pair in neighbours), strict=True)
             part = slice(positions[0] * self.channels, (positions[-1] + 1) * self.channels)
@@ -169,13 +169,13 @@ class MixedEdges(nn.Module):
     def _mix_shared(
         self, keys: list[str], inputs: dict[str, Tensor], columns: dict[str, Tensor]
     ) -> Tensor:
-        """Run the weightless candidates once, and return every edge's weighted sum of their
-        results.
+        """Run each weightless operation, such as pooling, once, and mix the results for every edge.
 
-        All the sums are computed by one 1×1 convolution with diagonal blocks.
+        Returns the edges' weighted sums, stacked along the channels.
         """
         results = concatenate([self.shared[key](inputs[key]) for key in keys])
         weights = torch.stack([columns[key] for key in keys], dim=1)
+        # One 1×1 convolution with diagonal blocks computes all the sums.
         return pointwise(results, torch.kron(weights, self.eye)[:, :, None, None])
 
 

@@ -1,7 +1,7 @@
-"""Weight inheritance: copies a supernet's tensors into the next stage's supernet.
+"""Copies a supernet's weights into the supernet of the next search stage, as DrNAS does.
 
-The next supernet has fewer candidates, which may be wider. A candidate is widened with copies of
-randomly chosen channels, and nothing is rescaled.
+The next supernet has fewer candidate operations, and they may have more channels. The new channels
+are copies of randomly chosen old ones, without rescaling.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,9 +16,10 @@ CandidateKey = tuple[int, int, str]  # A cell's index, one of its states, and a 
 
 
 def _candidates(supernet: Supernet) -> Iterator[tuple[CandidateKey, str, list[int], str]]:
-    """Yield each candidate's location, mode, edges and state-dict prefix.
+    """Yield (key, mode, edges, state-dict prefix) for each candidate operation in the supernet.
 
-    The mode is "joined", "shared" or "separate", as `MixedEdges` describes.
+    The key is (cell, source node, operation index). The mode names the ModuleDict that holds the
+    operation: "joined", "shared" or "separate". `edges` lists the edges that offer it.
     """
     for i, cell in enumerate(supernet.cells):
         for state, edges in enumerate(cell.leaving):
@@ -34,17 +35,21 @@ def _with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
 
 
 def _edge_tensors(tensors: Tensors, mode: str, edges: list[int], edge: int) -> Tensors:
-    """Return one edge's part of a candidate's tensors, given all `edges` with that candidate."""
+    """Return the tensors of one `edge`, taken from those of an operation on several `edges`.
+
+    `mode` says how the edges' tensors are stored: concatenated ("joined"), under one key prefix for
+    each edge ("separate"), or as a single copy for all ("shared").
+    """
     if mode == "joined":
         return {key: tensor.chunk(len(edges))[edges.index(edge)] for key, tensor in tensors.items()}
     return _with_prefix(tensors, f"{edges.index(edge)}.") if mode == "separate" else tensors
 
 
 def _widen(old: Tensors, template: Tensors, generator: torch.Generator) -> Tensors:
-    """Widen one candidate's tensors to the shapes in `template`, by copying random channels.
+    """Return one operation's tensors widened to the shapes in `template`, by duplicating channels.
 
-    A layer's bias and the BatchNorm after it copy the same channels as the layer's outputs. The
-    convolution after a depthwise one copies the same channels for its inputs.
+    The channels are picked at random, but consistently. A layer's outputs, bias and BatchNorm use
+    the same picks. So do a depthwise convolution's outputs and the next convolution's inputs.
     """
 
     def grown(size: int, to: int) -> Tensor:
@@ -66,9 +71,10 @@ def _widen(old: Tensors, template: Tensors, generator: torch.Generator) -> Tenso
 
 
 def inherit_weights(old: Supernet, new: Supernet, tensors: Tensors, seed: int) -> Tensors:
-    """Convert `tensors` from the layout of supernet `old`'s state dict to that of `new`.
+    """Convert `tensors`, a state dict of supernet `old`, into one for the pruned supernet `new`.
 
-    The same `seed` always copies the same channels, so weights and optimizer moments stay aligned.
+    Layers that are wider in `new` duplicate randomly chosen channels. The choice depends on `seed`,
+    so use the same seed for the weights and for their optimizer moments.
     """
     generator, template = torch.Generator().manual_seed(seed), new.state_dict()
     inherited = {key: tensor for key, tensor in tensors.items() if ".leaving." not in key}

@@ -1,5 +1,4 @@
-"""Runs one separable convolution on several edges at once, with the edges stacked along the
-channels.
+"""Runs the separable convolutions of several supernet edges as one, stacked along the channels.
 
 Each layer is then a single call, however many edges there are. Channels of different edges never
 mix, so a subset of the edges can run alone, on their slice (`part`) of the channels.
@@ -16,7 +15,10 @@ from hvdarts.models.ops.operations import SeparableForm
 
 
 def _weight(layer: Any, part: slice | None) -> Tensor:
-    """Return a layer's weight, after its spectral `norm` if it has one, and sliced to `part`."""
+    """Return a layer's weight, spectrally normalised if the layer has a `norm`.
+
+    `part`, if given, selects a slice of the output channels.
+    """
     weight = layer.norm(layer.weight) if layer.norm else layer.weight
     return weight[part] if part else weight
 
@@ -46,9 +48,9 @@ class JoinedPointwise(nn.Conv2d):
 
 
 class ScaledNorm(nn.Module):
-    """A BatchNorm without parameters that takes a per-channel scale as an argument.
+    """A BatchNorm without parameters, whose per-channel scale is an argument of `forward`.
 
-    Passing the mixing weights as the scale saves a separate multiplication.
+    The supernet passes an operation's mixing weight as the scale, which saves a multiplication.
     """
 
     running_mean: Tensor
@@ -65,10 +67,10 @@ class ScaledNorm(nn.Module):
 
 
 class JoinedSeparable(nn.Module):
-    """A separable convolution that runs on several edges at once.
+    """The separable convolutions of several edges, run as one by stacking their channels.
 
-    Its input is the state after ReLU, repeated once for each edge. `scale` holds the mixing weight
-    of each output channel.
+    `forward` takes the edges' common input after ReLU, repeated along the channels once per edge.
+    Its `scale` argument multiplies each output channel by that edge's mixing weight.
     """
 
     def __init__(self, form: SeparableForm, edges: int, channels: int, stride: int) -> None:

@@ -31,7 +31,7 @@ AdaptFn = Callable[[MixedEdges], None]  # Called on each state's edges once they
 
 
 class SearchCell(nn.Module):
-    """A cell of the supernet, in which each node sums mixed edges from all earlier states."""
+    """A supernet cell: each node sums mixed edges from the cell's inputs and all earlier nodes."""
 
     def __init__(
         self, spec: SupernetSpec, operations: dict[int, Operation], slot: CellSlot, adapt: AdaptFn
@@ -73,8 +73,9 @@ class SearchCell(nn.Module):
     def forward(self, *args: Any) -> Tensor:
         """Return the cell's output.
 
-        The arguments are the cell's one or two input states, followed by a pair: the mixing weights
-        (edges × columns), and a mask of the candidates to run or None.
+        `args` is the cell's one or two input tensors, then a tuple (weights, active). `weights`
+        holds the mixing weights, as edges × operations. `active` marks the operations to run, or is
+        None to run all.
         """
         *states, (weights, running) = args
         if self.inputs == 2:
@@ -134,8 +135,8 @@ class Supernet(Skeleton):
     ) -> Tensor:
         """Return the logits for `images`.
 
-        `mixing` has the shape cells × edges × columns, and is uniform by default. `active` has the
-        same shape and marks the candidates to run; by default all run.
+        `mixing` weights the candidate operations, as cells × edges × operations, and is uniform by
+        default. `active` has the same shape and marks the operations to run; by default all run.
         """
         spec = self.spec
         if mixing is None:

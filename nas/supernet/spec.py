@@ -34,7 +34,7 @@ class SupernetSpec:
 
     @property
     def columns(self) -> OperationNames:
-        """Return the operation that each column of the supernet's mixing weights belongs to."""
+        """Return the operations' names, in the order of the mixing weights' last dimension."""
         return (*self.space.candidates, *self.extras)
 
     @property
@@ -45,14 +45,19 @@ class SupernetSpec:
         return [int(i in reductions) for i in range(self.layers)]
 
     def edge_columns(self, kind: int, edge: int) -> list[int]:
-        """Return the columns of mixing weights that an edge uses: its candidates, then extras."""
+        """Return the indices, in the mixing weights' last dimension, of one edge's operations.
+
+        The edge's searchable candidates come first. Then come the `extras`: operations that every
+        edge runs but that are never chosen, such as the auxiliary skip of DARTS−.
+        """
         offered = map(self.space.candidates.index, self.space.offered[kind][edge])
         return [*offered, *range(len(self.space.candidates), len(self.columns))]
 
     def resolve_operations(self, operations: Mapping[str, Operation]) -> dict[int, Operation]:
-        """Return the operation of each column, leaving out `none`, which computes nothing.
+        """Look up the supernet's operations by name, and key them by index in the mixing weights.
 
-        Raises a UsageError if a column names an operation that is not in `operations`.
+        `none` is left out, since it computes nothing. A name that is not in `operations` raises a
+        UsageError.
         """
         for name in self.columns:
             if name != NONE and name not in operations:
