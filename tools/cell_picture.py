@@ -1,6 +1,7 @@
 """Draws the cells of a genotype as one SVG picture.
 
-Every edge has a separate row and every state a vertical line, so no label is ever covered.
+Each edge is drawn on its own horizontal line, and each node's output runs down a vertical line.
+This keeps lines from covering the labels.
 """
 
 from html import escape

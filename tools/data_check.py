@@ -48,9 +48,9 @@ def _decode_chunk(source: ImageSource, start: int) -> tuple[int, list[int], dict
 def _check_shards(
     dataset: Dataset, world: World, processes: int, watchdog: Watchdog, log: Log
 ) -> int:
-    """Verify a pack's shards against their checksums, and return the number of damaged shards.
+    """Verify the tar files of data made by `hvdarts pack`, and return how many are damaged.
 
-    Every machine reads the whole pack, since each may have a local copy.
+    Every machine checks all the files against their checksums, since each may have its own copy.
     """
     checksums = shard_checksums(dataset)
     paths, faults = list(checksums or ())[world.local_rank :: world.local_size], []
@@ -102,7 +102,7 @@ def check_data(
 ) -> int:
     """Decode every image of the data set, print what is wrong, and return the number of problems.
 
-    All ranks must call this, and share the work.
+    All ranks must call this. They divide the images among themselves.
     """
     paths = data_paths(options)
     paths.index().clear()

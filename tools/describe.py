@@ -55,9 +55,10 @@ class DescribeOptions(CellOptions, NetworkOptions):
 
 
 def _network_spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
-    """Return the description of the network that `arch` names, with the size `flags` applied.
+    """Return the description of the network that `arch` names, and print any notes about it.
 
-    `arch` is a cell, a run folder, a checkpoint or an export. Any notes on it are printed.
+    `arch` is a cell, a run folder, a checkpoint or an exported model. `flags` are the user's size
+    options, such as the number of layers.
     """
     operations = flags.pop("operations", None)
     if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):

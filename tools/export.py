@@ -93,9 +93,9 @@ WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safeten
 
 
 def export_metadata(trained: TrainedModel) -> str:
-    """Return the JSON metadata of an export: its network, classes, preprocessing and provenance.
+    """Return the JSON stored in an exported model: its network, classes, preprocessing and origin.
 
-    Paths of this machine are removed, since an export is given to other people.
+    Local file paths are removed, since an exported model is given to other people.
     """
     provenance = trained.stored.provenance
     reading = provenance.splits.reading | {
@@ -121,10 +121,10 @@ def export_metadata(trained: TrainedModel) -> str:
 
 @torch.no_grad()
 def largest_difference(network: Network, exported: Runner) -> float:
-    """Return the largest difference between the logits of `network` and of its export.
+    """Return the largest difference between the logits of `network` and of its exported copy.
 
-    It is measured on random batches of 1 and 3 images, relative to the largest logit if that is
-    above 1.
+    Both are run on random batches of 1 and 3 images. If the largest logit exceeds 1, the difference
+    is divided by it.
     """
     size, generator = network.spec.image_size, torch.Generator().manual_seed(0)
     differences = []
@@ -140,7 +140,7 @@ def largest_difference(network: Network, exported: Runner) -> float:
 
 
 def _write(network: Network, description: str, path: Path) -> Runner:
-    """Write the export in the format of the path's suffix, and return a function that runs it.
+    """Export `network` in the format that `path`'s suffix names; return a function that runs it.
 
     If torch cannot trace a user-defined operation, raise a UsageError that says what to change.
     """
@@ -159,7 +159,7 @@ def _write(network: Network, description: str, path: Path) -> Runner:
 
 
 def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
-    """Export a checkpoint to `output`, and keep the file only if its logits are the same."""
+    """Export a checkpoint to `output`. The file is kept only if it gives the original's logits."""
     check_output_path(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
     trained = read_trained_model(
         checkpoint, options.arch, options.operations, options.accept_changed_code

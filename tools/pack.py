@@ -74,7 +74,7 @@ class PackOptions:
 
     @property
     def stored_as(self) -> PackEncoding:
-        """How the training images are encoded in the pack."""
+        """The size and format in which `hvdarts pack` stores the training images."""
         if self.original:
             return PackEncoding(raw=self.raw)
         return PackEncoding(self.long_side, None if self.raw else self.quality, self.raw)
@@ -85,7 +85,7 @@ def _format_bytes(size: int) -> str:
 
 
 def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[str, Any]:
-    """Return the part of pack.json that describes the pack's source data and its settings."""
+    """Return the entries of pack.json that say which data was packed, and with which settings."""
     source = {name: getattr(paths, name) for name in ("class_folders", "class_order", "encoding")}
     locations = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
     source |= {name: os.path.abspath(text) for name, text in locations.items() if text}
@@ -111,7 +111,7 @@ def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) 
 
 
 class _ShardPool:
-    """Runs a function on each shard in forked processes, and shows the progress."""
+    """Runs a function on each output tar file (shard) in forked processes, with a progress bar."""
 
     def __init__(self, count: int, log: Log) -> None:
         self.count, self.log = count, log
@@ -128,9 +128,10 @@ class _ShardPool:
 def _plan_test_split(
     paths: DataPaths, index: ListingIndex, dataset: Dataset, plan: Planner, workers: _ShardPool
 ) -> dict[str, list[Shard]]:
-    """Return {"test": shards} for the data's test split, or an empty dict if it has none.
+    """Divide the test images among tar files, and return {"test": those planned files}.
 
-    Training needs no test split, so an unreadable one gives a warning and is left out.
+    Return {} if the data has no test split. An unreadable test split gives a warning and {} too,
+    since training does not need it.
     """
     if not dataset.test_origin:
         return {}
@@ -151,9 +152,9 @@ def _plan_test_split(
 
 
 def _require_separate_folder(out: Path, paths: DataPaths, sources: list[ImageSource]) -> None:
-    """Raise a UsageError if the pack's folder is inside the data, or holds some of its files.
+    """Raise a UsageError if the output folder `out` is inside the input data or holds input files.
 
-    Symbolic links are followed, since the data may reach the folder or its files through one.
+    Symbolic links are resolved before the paths are compared.
     """
     target, stores = out.resolve(), [source.store for source in sources]
     folders = [Path(text) for text in (paths.data, paths.val_dir) if text]
@@ -170,7 +171,10 @@ def _require_separate_folder(out: Path, paths: DataPaths, sources: list[ImageSou
 
 
 def _require_disk_space(out: Path, shards: list[Shard], workers: _ShardPool) -> None:
-    """Print the disk space that a raw pack needs, or raise a UsageError if too little is free."""
+    """Check that the disk has room for the tar files of decoded pixels that --raw will write.
+
+    Print the space needed, or raise a UsageError if too little is free.
+    """
     # A shard that is packed again stays on disk until its replacement is complete.
     freed = sorted((shard.size_on_disk for shard in shards), reverse=True)[workers.count :]
     needed = max(0, sum(workers.map("measuring", Shard.size, shards)) - sum(freed))
@@ -185,7 +189,7 @@ def _require_disk_space(out: Path, shards: list[Shard], workers: _ShardPool) -> 
 
 
 def _outdated_shards(folder: PackFolder, shards: list[Shard], workers: _ShardPool) -> list[Shard]:
-    """Return the shards that must be written: those that are missing, damaged or out of date."""
+    """Return the tar files to write: those that are missing, damaged, or whose images changed."""
     present = [shard for shard in shards if shard.path.exists()]
     is_current = workers.map(
         "comparing", lambda s: s.matches(folder.records.get(s.path.name)), present
@@ -201,7 +205,10 @@ def _outdated_shards(folder: PackFolder, shards: list[Shard], workers: _ShardPoo
 
 
 def _build_index(shards: list[Shard], listings: list[ShardIndexEntries]) -> bytes:
-    """Return the bytes of a split's index: each image's name, label, position and hashes."""
+    """Return the content of one split's index file, which locates its images in the tar files.
+
+    The index also holds each image's name, label and hashes.
+    """
     source, (spans, sums, hashes) = shards[0].source, zip(*listings, strict=True)
     names = NameList.from_strings(map(source.name, range(len(source))))
     arrays: dict[str, np.ndarray] = {
@@ -216,7 +223,7 @@ def _build_index(shards: list[Shard], listings: list[ShardIndexEntries]) -> byte
 
 @contextmanager
 def _explaining_write_errors(out: Path) -> Iterator[None]:
-    """Turn an OSError in the block into a UsageError that says how to continue the pack."""
+    """Turn an OSError in the block into a UsageError that says how to resume packing."""
     try:
         yield
     except OSError as error:
@@ -229,7 +236,10 @@ def _explaining_write_errors(out: Path) -> Iterator[None]:
 def _write_pack(
     folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _ShardPool
 ) -> int:
-    """Write the outdated shards, the indices and pack.json, and return the pack's size in bytes."""
+    """Write the `outdated` tar files, each split's index and pack.json.
+
+    Return the size in bytes of all the tar files and indices in the folder.
+    """
     if outdated:
         folder.start()
     for shard, record in zip(outdated, workers.map("packing", folder.write, outdated), strict=True):
@@ -241,7 +251,10 @@ def _write_pack(
 
 
 def pack(data: str, out: Path, options: PackOptions) -> None:
-    """Pack the data set at `data` into the folder `out`, or finish or update the pack there."""
+    """Copy the data set at `data` into a few large tar files in the folder `out`.
+
+    If `out` holds the output of an earlier call, only missing or outdated files are written.
+    """
     shared = (field.name for field in fields(DataPaths) if hasattr(options, field.name))
     paths = DataPaths(data, **{name: getattr(options, name) for name in shared})
     index, log = paths.index(), Log(has_file=False)

@@ -1,4 +1,4 @@
-"""Manages the folder that `hvdarts pack` writes: its lock, pack.json and shard hashes."""
+"""Manages the output folder of `hvdarts pack`: its lock, pack.json and its tar files' hashes."""
 
 import json
 import os
@@ -24,10 +24,10 @@ _JOURNAL_LINE = re.compile(r"^(\S+) ([0-9a-f]{64}) ([0-9a-f]{64})$", re.MULTILIN
 
 
 class PackFolder:
-    """The output folder of `hvdarts pack`, with the hashes of the shards that it already holds.
+    """The output folder of `hvdarts pack`, with the hashes of the tar files already in it.
 
-    The constructor writes nothing. It raises a UsageError unless the folder is empty, or holds a
-    pack of the same data and settings.
+    The constructor writes nothing. It raises a UsageError unless the folder is empty, or was
+    written by `hvdarts pack` from the same data and settings.
     """
 
     def __init__(self, path: Path, description: dict[str, Any], shards: Sequence[Shard]) -> None:
@@ -50,9 +50,10 @@ class PackFolder:
                 )
 
     def _read_existing(self) -> dict[str, Any]:
-        """Return the folder's existing pack.json, or an empty dict if the folder is new.
+        """Return the content of the folder's pack.json, or an empty dict if the folder is new.
 
-        Raise a UsageError if the folder holds other files, or a pack of other data or settings.
+        Raise a UsageError if the folder holds unrelated files, or was packed from other data or
+        with other settings.
         """
         if not (self.path / DESCRIPTION_FILE).exists():
             if self.path.exists() and any(name[0] != "." for name in os.listdir(self.path)):
@@ -70,7 +71,7 @@ class PackFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Lock the folder for the block, and remove files that a killed pack left half written."""
+        """Lock the folder for the block, and delete half-written files of an earlier attempt."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("ab") as lock:
             if try_lock(lock) is False:
@@ -81,24 +82,25 @@ class PackFolder:
             yield
 
     def start(self) -> None:
-        """Mark the pack as unfinished, so that no run opens it while it is being rewritten."""
+        """Mark the folder as unfinished in pack.json, so that no training opens it meanwhile."""
         write_atomically(
             self.path / DESCRIPTION_FILE, json.dumps(self.description | self._hashes())
         )
 
     def write(self, shard: Shard) -> ShardHashes:
-        """Write one shard, append its hashes to the journal, and return them.
+        """Write one tar file of images, and return its hashes. This runs in a worker process.
 
-        This runs in worker processes. If a crash cuts a journal line short, that shard is packed
-        again.
+        The hashes are also appended to a journal file, so that an interrupted `hvdarts pack` can
+        skip the finished tar files when it is run again.
         """
         record = shard.write()
+        # If a crash cuts this line short, the shard is simply packed again.
         with (self.path / JOURNAL).open("a") as journal:
             journal.write(f"\n{shard.path.name} {record.source} {record.sha256}\n")
         return record
 
     def finish(self, splits: dict[str, list[Shard]]) -> int:
-        """Write the final pack.json, and return the size of all shards and indices in bytes."""
+        """Write the final pack.json, and return the total bytes of the tar and index files."""
         hashes, indices = self._hashes(), [index_file(self.path, split) for split in splits]
         hashes["sha256"] |= {index.name: file_sha256(index) for index in indices}
         sizes = {

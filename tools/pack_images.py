@@ -1,6 +1,7 @@
-"""Encodes one image for a pack: unchanged, as a smaller JPEG, or as raw pixels.
+"""Encodes one image for `hvdarts pack`: unchanged, as a smaller JPEG, or as decoded pixels.
 
-The EXIF orientation is stored but not applied, since each run chooses that with --exif.
+The EXIF orientation tag is kept, but the image is not rotated. Each training decides with --exif
+whether to rotate it.
 """
 
 import io
@@ -17,7 +18,7 @@ from hvdarts.models.preprocessing import decode_to_rgb, exif_orientation
 def shrunk_size(size: tuple[int, int], long_side: int | None) -> tuple[int, int]:
     """Return an image's size after shrinking its longer side to `long_side`. Nothing is enlarged.
 
-    A panorama stays longer, so that its short side keeps at least 64% of `long_side`.
+    A very elongated image is shrunk less, so that its short side stays at least 64% of `long_side`.
     """
     scale = max(long_side / max(size), 0.64 * long_side / min(size)) if long_side else 1
     return size if scale >= 1 else (round(size[0] * scale), round(size[1] * scale))
@@ -29,14 +30,14 @@ def _is_grey(image: Image.Image) -> bool:
 
 @dataclass(frozen=True)
 class PackEncoding:
-    """The settings with which a pack stores images. The default keeps each image's bytes."""
+    """The size and format in which `hvdarts pack` stores images. The default changes nothing."""
 
     long_side: int | None = None
     quality: int | None = None
     raw: bool = False
 
     def stored(self, payload: ImagePayload) -> tuple[str, bytes]:
-        """Return the file suffix and the bytes under which the pack stores an image."""
+        """Encode one image with these settings, and return its file suffix and its bytes."""
         if self.raw or self.long_side:
             try:
                 encoded = self._encode(open_image(payload))
@@ -55,9 +56,9 @@ class PackEncoding:
         return "png", output.getvalue()
 
     def stored_size(self, payload: ImagePayload) -> int:
-        """Return the number of bytes that an image takes in the pack.
+        """Return the number of bytes that an image takes once it is encoded with these settings.
 
-        For raw pixels this is computed from the image's header, without decoding.
+        If images are stored as raw pixels, the size is computed from the header, without decoding.
         """
         if self.raw:
             try:
@@ -69,7 +70,10 @@ class PackEncoding:
         return len(self.stored(payload)[1])
 
     def _encode(self, image: Image.Image) -> tuple[str, bytes] | None:
-        """Return the suffix and bytes of the shrunk or raw image, or None to keep the original."""
+        """Shrink and encode an image as JPEG or raw pixels; return its file suffix and bytes.
+
+        Return None if the image needs no change, so that the original file can be stored.
+        """
         size, orientation = shrunk_size(image.size, self.long_side), exif_orientation(image)
         if size == image.size and not self.raw:
             return None

@@ -1,4 +1,4 @@
-"""Plans, writes and verifies the shards of a pack. A shard is one tar file of images and labels."""
+"""Plans, writes and verifies shards: the tar files of images that `hvdarts pack` produces."""
 
 import hashlib
 import io
@@ -28,9 +28,10 @@ def _padded(size: int, unit: int) -> int:
 
 
 class ShardHashes(NamedTuple):
-    """The SHA-256 of a shard's source images and labels, and the SHA-256 of its tar file.
+    """Two SHA-256 hashes for one tar file: of the original images and labels, and of the file.
 
-    Both are hashes of content, since modification times are unreliable.
+    `hvdarts pack` uses them to tell whether the file must be written again. Modification times
+    would be unreliable for that.
     """
 
     source: str
@@ -38,7 +39,7 @@ class ShardHashes(NamedTuple):
 
 
 class ShardIndexEntries(NamedTuple):
-    """The entries that one shard contributes to its split's index file."""
+    """The positions and hashes of one tar file's images, for the index that the loader reads."""
 
     spans: bytes  # Where each image lies in the tar file.
     sums: np.ndarray  # A checksum of each stored image.
@@ -46,7 +47,7 @@ class ShardIndexEntries(NamedTuple):
 
 
 def _hash_input(payload: ImagePayload, label: int) -> bytes:
-    """Return the bytes that one image and its label add to the hash of a shard's source."""
+    """Return the bytes that one image and its label add to the hash of a tar file's inputs."""
     if not isinstance(payload, bytes):
         orientation = payload.orientation if isinstance(payload, OrientedPixels) else 1
         payload = f"{payload.shape} {orientation}".encode() + payload.tobytes()
@@ -55,7 +56,7 @@ def _hash_input(payload: ImagePayload, label: int) -> bytes:
 
 @dataclass(frozen=True)
 class Shard:
-    """One tar file of a pack, and the range of source images that it holds."""
+    """One tar file that `hvdarts pack` writes, and the range of input images that it holds."""
 
     path: Path
     source: ImageSource
@@ -64,11 +65,11 @@ class Shard:
 
     @property
     def size_on_disk(self) -> int:
-        """The current size of the shard's file in bytes, or 0 if it does not exist."""
+        """The current size of this tar file in bytes, or 0 if it does not exist."""
         return self.path.stat().st_size if self.path.exists() else 0
 
     def _payloads(self) -> Iterator[tuple[int, ImagePayload]]:
-        """Yield the index and the undecoded content of each of the shard's source images."""
+        """Yield the index and undecoded content of each input image that goes into this file."""
         for i in self.images:
             try:
                 payload = self.source.read(i)
@@ -80,7 +81,7 @@ class Shard:
             yield i, payload
 
     def first_read_error(self) -> str | None:
-        """Read all of the shard's source images, and return the first error's text, or None."""
+        """Read every input image of this tar file; return the first error's text, or None."""
         try:
             for _ in self._payloads():
                 pass
@@ -89,7 +90,7 @@ class Shard:
         return None
 
     def matches(self, record: ShardHashes | None) -> bool:
-        """Return whether the tar file and its source images both still have the recorded hashes."""
+        """Return whether the tar file and its input images still have the hashes in `record`."""
         if record is None or not self.path.is_file() or file_sha256(self.path) != record.sha256:
             return False
         source = hashlib.sha256()
@@ -98,14 +99,14 @@ class Shard:
         return source.hexdigest() == record.source
 
     def has_shard_header(self) -> bool:
-        """Return whether the file at the shard's path begins like a shard of hvdarts pack."""
+        """Return whether the file at `self.path` begins like one that `hvdarts pack` wrote."""
         if not self.path.is_file():
             return False
         with self.path.open("rb") as file:
             return file.read(10) == b"%09d." % self.images.start
 
     def size(self) -> int:
-        """Return the bytes that the shard will take on disk, including its part of the index."""
+        """Return the bytes that this tar file and its entries in the index will take on disk."""
         block = tarfile.BLOCKSIZE  # Two headers and a label take one each, and the end takes two.
         sizes = (self.encoding.stored_size(payload) for _, payload in self._payloads())
         members = sum(_padded(size, block) + 3 * block for size in sizes)
@@ -113,7 +114,7 @@ class Shard:
         return _padded(members + 2 * block, tarfile.RECORDSIZE) + index
 
     def index_entries(self) -> ShardIndexEntries:
-        """Read the written tar file, and return its images' entries for the index."""
+        """Read the written tar file, and return the position and hashes of each image in it."""
         spans = list_shard(self.path)[1]
         store = RangeStore.from_spans([self.path], [spans])
         pieces = map(store.byte_reader, range(len(self.images)))
@@ -121,7 +122,7 @@ class Shard:
         return ShardIndexEntries(spans, sums, hash_contents(self.source, list(self.images)))
 
     def write(self) -> ShardHashes:
-        """Write the tar file atomically, and return the hashes of its source and of the file."""
+        """Write the tar file atomically; return the hashes of its input images and of the file."""
         source = hashlib.sha256()
         with open_atomically(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for i, payload in self._payloads():
@@ -137,10 +138,10 @@ class Shard:
 def plan_shards(
     sources: Mapping[str, ImageSource], out: Path, images: int, encoding: PackEncoding
 ) -> dict[str, list[Shard]]:
-    """Divide each split into shards of at most `images` images, without writing anything.
+    """Divide each split among tar files of at most `images` images, without writing anything.
 
-    Only training images get `encoding`. Validation and test images keep their bytes, so that they
-    score exactly as the originals do.
+    Only training images are re-encoded with `encoding`. Validation and test images keep their
+    bytes, so that a network scores exactly as it does on the originals.
     """
     return {
         split: [

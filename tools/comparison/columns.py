@@ -118,10 +118,10 @@ class ReportColumn:
 def _over_seeds(
     read: Reader, digits: int = 2, exact: bool = False
 ) -> Callable[[RunGroup], Statistic]:
-    """Return a function that gives the mean and standard deviation of `read` over a row's runs.
+    """Return a function that gives the mean and standard deviation of `read` over a group of runs.
 
-    The value is missing unless every run has it. An `exact` quantity, such as a parameter count,
-    gets a deviation only if the runs differ in it.
+    The result is empty unless every run has a value. Set `exact` for a noise-free quantity such as
+    a parameter count: a deviation of zero is then left out.
     """
 
     def summarise(group: RunGroup) -> Statistic:
@@ -137,7 +137,10 @@ def _over_seeds(
 
 
 def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
-    """Return a function that averages `read` over the runs that have a value, times `factor`."""
+    """Return a function that gives `factor` times the mean of `read` over a group of runs.
+
+    Runs for which `read` returns None are skipped.
+    """
 
     def summarise(group: RunGroup) -> Statistic:
         values = [value for value in map(read, group) if value is not None]
@@ -147,10 +150,11 @@ def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
 
 
 def _score_column(source: str, metric: str) -> ReportColumn:
-    """Return the column of one accuracy metric from one source: Best, Last, Test or Supernet.
+    """Return the report column for an accuracy `metric`, such as "top1".
 
-    Every Best column is read from the validation with the best top-1, which is the network in
-    model_best.pth.tar.
+    `source` says which evaluation to show: a training's "Best" or "Last" validation, its "Test"
+    score, or a search's last validation ("Supernet"). For every metric, "Best" means the validation
+    with the highest top-1.
     """
 
     def read(run: RunSummary) -> float | None:
@@ -159,6 +163,7 @@ def _score_column(source: str, metric: str) -> ReportColumn:
             return None
         if source == "Test":
             return getattr(run.test, metric, None)
+        # This validation scored the network in model_best.pth.tar.
         best = max(run.scores, key=lambda row: row["val_top1"])
         return (best if source == "Best" else run.scores[-1]).get(f"val_{metric}")
 
@@ -179,7 +184,7 @@ def _score_column(source: str, metric: str) -> ReportColumn:
 
 
 def _millions(key: str, digits: int) -> Callable[[RunGroup], Statistic]:
-    """Return a function that gives a row's "parameters" or "mult_adds", in millions."""
+    """Return a function that averages runs' "parameters" or "mult_adds", in millions."""
 
     def read(run: RunSummary) -> float | None:
         return getattr(run.trained.cost, key) / 1e6 if run.trained else None
@@ -195,20 +200,21 @@ def _exchange_column(title: str, key: str, factor: float) -> ReportColumn:
 
 
 def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[RunGroup], str]:
-    """Return a function that joins the distinct, non-empty texts of a row's runs with commas."""
+    """Return a function that calls `read` on each run and joins the distinct texts with commas."""
     return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
 
 
 def _cell_summary(group: RunGroup) -> str:
-    """Return the name of a row's cell, or the number of cells if its runs have several."""
+    """Return the name of the cell that the runs share, or a count such as "3 cells"."""
     names = {run.cell_name for run in group}
     return names.pop() if len(names) == 1 else f"{len(names)} cells"
 
 
 def _test_interval(group: RunGroup) -> IntervalEstimate:
-    """Return the binomial confidence interval of the test top-1 of a row with exactly one run.
+    """Return a single run's test top-1 with its binomial 95% confidence interval.
 
-    A row of several runs shows their standard deviation instead.
+    The result is empty if `group` has several runs, since the table then shows their standard
+    deviation.
     """
     test = group[0].test
     if len(group) > 1 or not test:
@@ -219,7 +225,10 @@ def _test_interval(group: RunGroup) -> IntervalEstimate:
 def _top1_deviation(
     deviation: Callable[[list[list[float]]], float | None],
 ) -> Callable[[RunGroup], Statistic]:
-    """Return a function that applies `deviation` to a row's top-1 scores, grouped by search."""
+    """Return a function that measures the spread of a group of runs' top-1 scores.
+
+    `deviation` computes the spread. It gets one list of scores for each searched cell.
+    """
 
     def summarise(group: RunGroup) -> Statistic:
         scored = all(run.trained and run.scores for run in group)
@@ -233,7 +242,10 @@ def _search_count(group: RunGroup) -> Statistic:
 
 
 def _search_hours(group: RunGroup) -> Statistic:
-    """Return the mean device-hours of a row's searches, counting each search once."""
+    """Return the mean device-hours of the architecture searches that found these runs' cells.
+
+    A search counts once, however many runs trained its cell.
+    """
     seconds = [runs[0].search_seconds for runs in by_search(group)]
     if None in seconds:
         return Statistic(None)
@@ -252,19 +264,17 @@ def _latency_of(spec: NetworkSpec) -> float | None:
 
 
 def _latency(run: RunSummary) -> float | None:
-    """Return the latency of a run's network in milliseconds, or None if it cannot be measured.
-
-    A report imports no user code, so it cannot build a network with user-defined operations.
-    """
+    """Return the latency of a run's network in milliseconds, or None if it cannot be measured."""
     spec = run.trained.network if run.trained else None
+    # A report imports no user code, so it cannot build a network with user-defined operations.
     return _latency_of(spec) if spec and not spec.operations else None
 
 
 def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
-    """Return every column that a table can have, in the order in which people see them.
+    """Return every column that a report's table can have, in display order.
 
-    `groups` are all the table's rows, which the notes and the comparison with random cells refer
-    to. To add a column, declare it here and nowhere else.
+    `groups` holds the runs of each table row; some columns need it to compare one row with the
+    others. To add a column, declare it here and nowhere else.
     """
 
     def notes(group: RunGroup) -> str:

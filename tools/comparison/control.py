@@ -1,4 +1,4 @@
-"""Compares each row of a report with the control: the row of randomly sampled cells."""
+"""Compares each method in a report with a baseline: trainings of randomly sampled cells."""
 
 import statistics
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from hvdarts.utils.options import options_with
 
 
 def is_tested(group: RunGroup) -> bool:
-    """Return whether every run of a row has a test score."""
+    """Return whether every run in `group` has a score on the test split."""
     return all(run.test for run in group)
 
 
 def top1_by_search(group: RunGroup, tested: bool) -> list[list[float]]:
-    """Return the top-1 scores of a row's runs, as one list for each search.
+    """Return the runs' top-1 scores, in one list for each search whose cell they trained.
 
     They are test scores if `tested` is true, and otherwise the best validation scores.
     """
@@ -29,25 +29,25 @@ def top1_by_search(group: RunGroup, tested: bool) -> list[list[float]]:
 
 
 def _independent_scores(group: RunGroup, tested: bool) -> list[float]:
-    """Return a row's statistically independent top-1 scores.
+    """Return top-1 scores of these runs that count as independent samples in a statistical test.
 
-    Each search gives one score, the mean over the trainings of its cell. If the network was not
-    searched, each run gives one.
+    Trainings of the same searched cell are averaged into one score. If the network did not come
+    from a search, each run gives its own score.
     """
     cells = top1_by_search(group, tested)
     return list(map(statistics.fmean, cells)) if group[0].cell_origin else cells[0]
 
 
 def _is_finished_training(group: RunGroup) -> bool:
-    """Return whether all runs of a row are finished trainings with validation scores."""
+    """Return whether every run in `group` is a finished training with validation scores."""
     return all(run.trained and run.is_finished and run.scores for run in group)
 
 
 def find_control(group: RunGroup, groups: list[RunGroup]) -> RunGroup | None:
-    """Return the row of random cells to compare `group` with, or None if there is none.
+    """Return the baseline for `group`: one of `groups` that trained randomly sampled cells.
 
-    The control must be trained on the same images. Among several, prefer the same search space and
-    budget, then the same training settings, then more runs.
+    The baseline must have trained on the same images; return None if none did. Among several,
+    prefer the same search space and size budget, then the same training settings, then more runs.
     """
     run = group[0]
     if not _is_finished_training(group) or run.cell_origin.get("recipe") == RANDOM_METHOD:
@@ -69,7 +69,7 @@ def find_control(group: RunGroup, groups: list[RunGroup]) -> RunGroup | None:
 
 @dataclass(frozen=True)
 class ControlDifference:
-    """A row's mean top-1 minus that of the random control, with its 95% confidence interval."""
+    """A method's mean top-1 minus that of randomly sampled cells, with a 95% interval."""
 
     mean: float
     interval: Interval | None
@@ -77,7 +77,10 @@ class ControlDifference:
 
 
 def difference_from_control(group: RunGroup, groups: list[RunGroup]) -> ControlDifference | None:
-    """Return how much better a row scores than the random control, or None if it has no control."""
+    """Return how much higher `group`'s mean top-1 is than that of randomly sampled cells.
+
+    Return None if `groups` holds no comparable trainings of random cells.
+    """
     control = find_control(group, groups)
     if not control:
         return None

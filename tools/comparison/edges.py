@@ -20,11 +20,9 @@ EDGE_SIZE = (236, 170)
 def _kept_operation_suffix(
     cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int]
 ) -> str:
-    """Return ": NAME" for the operation that the derived cell keeps on `edge`, or "" if none.
-
-    The result is also empty for a cell that has lost nodes, since its nodes are renumbered.
-    """
+    """Return ": NAME" for the operation that the derived cell keeps on `edge`, or "" if none."""
     nodes, (node, source) = cells.kinds[cell_type].nodes, edge
+    # A cell that has lost nodes is renumbered, so its edges no longer match the search space's.
     if len(nodes) != space.nodes:
         return ""
     names = [name for name, input_state in nodes[node] if input_state == source]
@@ -70,7 +68,7 @@ def _edge_charts(
 
 
 def search_section(run: RunSummary) -> list[str]:
-    """Return the HTML for a search's cell and architecture weights; nothing for other runs."""
+    """Return HTML that shows a search's cell and architecture weights, or [] for other runs."""
     options, cells = run.options, run.cells
     if not (cells and run.experiment and isinstance(options, ResolvedSearch)):
         return []

@@ -7,7 +7,7 @@ RunGroup = list[RunSummary]  # The runs that one row of the table averages.
 
 
 def same_name_groups(group: RunGroup, groups: list[RunGroup]) -> list[RunGroup]:
-    """Return the other rows in `groups` whose runs have the same --name as those of `group`."""
+    """Return the other groups of runs that were started with the same --name as `group`."""
     name = group[0].options.name
     return [
         other for other in groups if name and other is not group and other[0].options.name == name
@@ -15,7 +15,7 @@ def same_name_groups(group: RunGroup, groups: list[RunGroup]) -> list[RunGroup]:
 
 
 def row_label(group: RunGroup, among: list[RunGroup] | None = None) -> str:
-    """Return the text that identifies a row: its --name, or else its run folders.
+    """Return the label of a table row: its runs' --name, or else their folders.
 
     If another row in `among` has the same name, the folders follow the name in brackets.
     """
@@ -24,9 +24,9 @@ def row_label(group: RunGroup, among: list[RunGroup] | None = None) -> str:
 
 
 def by_search(group: RunGroup) -> list[RunGroup]:
-    """Split a row's runs by the search that found their cell.
+    """Split `group` into lists of runs whose cell came from the same architecture search.
 
-    The runs of a network that was not searched form a single group.
+    Runs whose network did not come from a search form a single list.
     """
     seeds = dict.fromkeys(run.cell_origin.get("seed") for run in group)
     return [[run for run in group if run.cell_origin.get("seed") == seed] for seed in seeds]
@@ -35,7 +35,8 @@ def by_search(group: RunGroup) -> list[RunGroup]:
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
     """Return whether two runs train cells from searches that differ only in their seed.
 
-    This also needs a --name, by which the user says that the runs belong together.
+    The result is False for runs without a --name, since a shared name is how the user asks to
+    average different cells.
     """
     ignored = dict.fromkeys(("file", "seed", "device_seconds"))
     first, second = (run.cell_origin | ignored for run in (one, other))

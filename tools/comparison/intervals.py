@@ -34,17 +34,18 @@ def difference_interval(scores: Sequence[float], baseline: Sequence[float]) -> I
 
 
 def std_between_cells(cells: Sequence[Sequence[float]]) -> float | None:
-    """Return the sample standard deviation of the cells' mean scores, or None for a single cell.
+    """Return the sample standard deviation of several architectures' mean scores.
 
-    `cells` holds the scores of each cell's trainings.
+    `cells` has one list for each architecture, with the scores of its repeated trainings. Return
+    None if there is only one architecture.
     """
     return statistics.stdev(map(statistics.fmean, cells)) if len(cells) > 1 else None
 
 
 def std_within_cells(cells: Sequence[Sequence[float]]) -> float | None:
-    """Return the pooled standard deviation of repeated trainings of the same cell.
+    """Return the pooled standard deviation of repeated trainings of the same architecture.
 
-    `cells` holds the scores of each cell's trainings. Return None if no cell has two scores.
+    `cells` has one list of scores for each architecture. Return None if no list has two scores.
     """
     degrees_of_freedom = sum(len(scores) - 1 for scores in cells)
     squares = sum(statistics.pvariance(scores) * len(scores) for scores in cells)

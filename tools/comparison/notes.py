@@ -34,7 +34,7 @@ def val_origin(run: RunSummary) -> str:
 
 
 def _data_notes(run: RunSummary, groups: list[RunGroup]) -> list[str]:
-    """Return notes for a run whose images differ from those of the table's other rows."""
+    """Return report notes that warn if `run` trained on other images than the runs in `groups`."""
     provenance, peers = run.provenance, [first.provenance for first, *_ in groups if first.trained]
     differing = (
         {key for peer in peers for key in provenance.differences(peer)} if run.trained else set()
@@ -49,9 +49,10 @@ def _data_notes(run: RunSummary, groups: list[RunGroup]) -> list[str]:
 
 
 def _provenance_notes(group: RunGroup) -> list[str]:
-    """Return the search warnings and history that the provenance of a row's runs records.
+    """Return the warnings and past events stored in these runs' checkpoints, as report notes.
 
-    In a row of several searches, each warning names the seeds to which it applies.
+    If the runs' cells come from several searches, each warning lists the seeds of the searches that
+    it concerns.
     """
     one_per_search = [runs[0] for runs in by_search(group)]
     if len(one_per_search) == 1:
@@ -67,9 +68,9 @@ def _provenance_notes(group: RunGroup) -> list[str]:
 
 
 def row_warnings(group: RunGroup, groups: list[RunGroup]) -> list[str]:
-    """Return the notes without which a row could mislead, such as that it is unfinished.
+    """Return the warnings that a reader of one table row needs, such as "unfinished".
 
-    These are shown whichever columns the user selects.
+    They are shown even if the user's --columns leaves out the notes.
     """
     run, notes = group[0], []
     if not run.is_finished:
@@ -103,7 +104,10 @@ def row_warnings(group: RunGroup, groups: list[RunGroup]) -> list[str]:
 
 
 def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
-    """Return notes on the settings in which a row differs from similar rows, and from its paper."""
+    """Return notes on how one table row's settings differ from other rows' and from the paper's.
+
+    The paper is the one that published the row's cell, if there is one.
+    """
     run, run_type = group[0], (group[0].options.command, group[0].is_search)
     peers = [
         member for member, *_ in groups if (member.options.command, member.is_search) == run_type
@@ -125,7 +129,11 @@ def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
 
 
 def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
-    """Yield the name of each score that `run` shows, and a text on which images it comes from."""
+    """Yield a (name, explanation) pair for each kind of score in `sources` that `run` has.
+
+    The kinds are "Best", "Last", "Test" and "Supernet". The explanation says which images were
+    scored.
+    """
     validated = " and ".join(source for source in ("Best", "Last") if source in sources)
     if run.trained and validated:
         yield validated, f"scored on {SPLITS.get(val_origin(run))}, which also chose the best epoch"
@@ -141,10 +149,10 @@ def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, s
 
 
 def legend(groups: list[RunGroup], sources: list[str]) -> list[str]:
-    """Return the legend's lines on which images each kind of score was measured.
+    """Return lines for below the table that say which images each kind of score was measured on.
 
-    `sources` are the kinds in the table, such as "Best" and "Test". Where the rows differ, a line
-    lists the rows to which it applies.
+    `sources` are the kinds of score shown, such as "Best" and "Test". If the answer differs between
+    table rows, each line names its rows.
     """
     rows: dict[tuple[str, str], list[str]] = {}
     for group in groups:

@@ -45,9 +45,9 @@ p { color: #555; }
 def _curve_charts(
     heading: str, titles: dict[str, str], groups: list[RunGroup], searched: bool
 ) -> list[str]:
-    """Return a heading and a chart per metric in `titles`, for the searches or the trainings.
+    """Return HTML with a heading and a chart by epoch for each metric in `titles`.
 
-    A supernet's curves never share a chart with those of a trained network.
+    The charts show only searches if `searched` is true, and otherwise only trainings.
     """
     runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
     runs = [(i, run) for i, run in runs if run.is_search == searched]
@@ -64,7 +64,7 @@ def _curve_charts(
 
 
 def _html_cell(tag: str, text: object, sample: str | Statistic) -> str:
-    """Return one HTML table cell, right-aligned if its column's value `sample` is a number."""
+    """Return one HTML table cell. It is right-aligned if `sample`, from its column, is a number."""
     css_class = ' class="figure"' if isinstance(sample, Statistic) else ""
     return f"<{tag}{css_class}>{escape(str(text))}</{tag}>"
 
@@ -97,9 +97,10 @@ def _html_table(table: ReportTable) -> list[str]:
 
 
 def _cell_caption(run: RunSummary) -> str:
-    """Return the caption of a run's cell picture.
+    """Return the caption for the picture of a run's cell.
 
-    A searched cell is named by its hash, so the caption adds the row's name and the search's seed.
+    A searched cell's name is only a hash, so the caption of a run with a --name adds that name and
+    the search's seed.
     """
     if run.options.name and run.cell_origin:
         return f"{printable(run.options.name)}, seed {run.cell_origin['seed']} ({run.cell_name})"
@@ -109,7 +110,8 @@ def _cell_caption(run: RunSummary) -> str:
 def to_html(table: ReportTable, short: ReportTable | None = None) -> str:
     """Return the HTML page with the table, the training curves, and pictures of the cells.
 
-    If a `short` table is given, the page shows it first and folds the full table below it.
+    If `short`, a table with fewer columns, is given, it comes first and the full table is
+    collapsed.
     """
     runs = [run for group in table.groups for run in group]
     tables = [*_html_table(table), "<p>Settings that differ between runs are below each row.</p>"]

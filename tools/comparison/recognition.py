@@ -1,4 +1,4 @@
-"""Recognise a file that `hvdarts report` or a study wrote earlier, so that it may be replaced."""
+"""Recognises files written by `hvdarts report` or `hvdarts study`, which are safe to overwrite."""
 
 import csv
 import re
@@ -15,7 +15,7 @@ def _normalised(heading: str) -> str:
 
 @cache
 def _known_headings() -> set[str]:
-    """Return every column heading that a table can have, with only its letters and digits."""
+    """Return every column heading that a report can have, stripped to its letters and digits."""
     columns = all_columns([])
     columns += [column.as_error() for column in columns if column.accuracy]
     headings = []
@@ -35,7 +35,10 @@ def _is_report_csv(path: Path) -> bool:
 
 
 def _is_report_markdown(path: Path) -> bool:
-    """Return whether the file is one table of a report's columns, followed only by plain text."""
+    """Return whether a Markdown file looks like the output of `hvdarts report`.
+
+    Such a file is one table with known column headings, followed only by plain text.
+    """
     table, _, legend = read_head(path).partition("\n\n")
     headings = table.partition("\n")[0].split("|")[1:-1]
     has_more = re.search("^[#|]", legend, re.MULTILINE)  # A section heading or a second table.

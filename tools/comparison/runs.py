@@ -1,4 +1,4 @@
-"""Reads what a report needs from the run folder of a training, a search or a sampled cell."""
+"""Reads a run folder's options, scores and cell, for the tables that compare runs."""
 
 import statistics
 from dataclasses import asdict, dataclass, field, replace
@@ -44,7 +44,7 @@ class RunSummary:
 
     @property
     def trained(self) -> Experiment | None:
-        """The run's experiment if the run is a training, and None if it is a search."""
+        """The setup (options, network, data) saved by a training run, or None for a search."""
         return self.experiment if self.options.command == "train" else None
 
     @property
@@ -72,7 +72,7 @@ class RunSummary:
 
     @property
     def method(self) -> str:
-        """The run's search method, or "pretrained", or "" for a cell that the user named."""
+        """The search method that found the run's cell; otherwise "pretrained" or ""."""
         if isinstance(self.options, ResolvedSearch):
             return self.options.label
         if self.cell_origin.get("recipe"):
@@ -100,8 +100,8 @@ class RunSummary:
     def settings(self) -> dict[str, Any]:
         """The options that must be equal for two runs to count as repeats of one experiment.
 
-        The seed is left out. So are files such as the data, which the provenance compares by
-        content.
+        The seed is left out. So are paths such as --data, since files are compared separately, by
+        their hashes.
         """
         compared = options_with(type(self.options), Compare.BY_VALUE)
         values = {key: value for key, value in asdict(self.options).items() if key in compared}
@@ -113,7 +113,7 @@ class RunSummary:
 
     @property
     def stage_ends(self) -> list[int]:
-        """The epochs after which a multi-stage search began its next stage."""
+        """The epochs after which a progressive search, such as P-DARTS, began its next stage."""
         pairs = pairwise(self.progress.history)
         return [
             row["epoch"]
@@ -122,16 +122,16 @@ class RunSummary:
         ]
 
     def exchange_mean(self, key: str) -> float | None:
-        """Return a gradient-exchange metric's mean over the epochs that measured it, or None."""
+        """Return the mean over epochs of a communication metric such as "bytes_sent", or None."""
         rows = (row.get("exchange", {}) for row in self.progress.history or self.scores)
         values = [row[key] for row in rows if key in row]
         return statistics.fmean(values) if values else None
 
     @property
     def paper_top1(self) -> tuple[float, bool] | None:
-        """The ImageNet top-1 that the cell's paper reports, and whether that figure was confirmed.
+        """The published ImageNet top-1 of the run's cell, and whether we confirmed that figure.
 
-        It is None unless the run uses the paper's cell, data and recipe.
+        It is None unless the run trains a published cell on ImageNet with that paper's recipe.
         """
         recipe, paper = self.options.recipe, paper_of(self.cell_name)
         if not self.trained or self.trained.data.counts != DATASET_SIZES["ImageNet"]:
@@ -145,7 +145,10 @@ class RunSummary:
 
     @property
     def departures(self) -> list[str]:
-        """The ways in which the run's settings differ from its paper's, if it has a paper score."""
+        """How the run's settings differ from those of the paper that published its cell.
+
+        The list is empty if there is no published score to compare the run with.
+        """
         if not self.paper_top1:
             return []
         # The cell is known to be the paper's, however --arch spelt it.
@@ -155,7 +158,10 @@ class RunSummary:
 
 
 def _read_sampled_cell(folder: Path) -> RunSummary | None:
-    """Return the summary of a folder that holds a sampled cell and no checkpoint, or else None."""
+    """Read the run folder of a search that trains nothing, such as a random search.
+
+    Such a folder has a genotype but no checkpoint. Return None for any other folder.
+    """
     config = folder / "config.toml"
     if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
         return None

@@ -61,8 +61,8 @@ def _default_columns(
 ) -> list[ReportColumn]:
     """Return the columns to show when the user gives no --columns.
 
-    Optional columns with no values are dropped. A table for people also drops the folders where
-    names identify the rows, and the split columns, which its legend explains.
+    Optional columns are dropped if they are empty. Unless `for_csv`, so are columns that repeat
+    what another column or the legend says.
     """
     named = any(group[0].options.name for group in groups)
     values = {column.name: [str(column.read(group)) for group in groups] for column in columns}
@@ -85,7 +85,11 @@ def _default_columns(
 
 
 def _sort_key(column: ReportColumn, group: RunGroup) -> tuple[bool, str | float]:
-    """Return a row's sort key: highest first for an accuracy, else lowest; missing values last."""
+    """Return the key that sorts a table row by `column`.
+
+    Accuracies sort in descending order, and other values in ascending order. Missing values go
+    last.
+    """
     value = column.read(group)
     if isinstance(value, str):
         return not value, value.casefold()
@@ -103,8 +107,8 @@ def make_table(
     """Build the table that has one row for each group of runs.
 
     `names` and `sort` are comma-separated column names, as in --columns and --sort. `error` shows
-    error rates instead of accuracies, and `for_csv` selects the default columns of a CSV file.
-    Notes that change a row's meaning are added even if `names` leaves them out.
+    error rates instead of accuracies, and `for_csv` selects the default columns of a CSV file. If a
+    row has a warning, such as "unfinished", a notes column is added even if `names` lacks it.
     """
     known = all_columns(groups)
     columns = _default_columns([c for c in known if latency or c.name != LATENCY], groups, for_csv)

@@ -1,4 +1,4 @@
-"""Collects the errors in a study file, so that the user sees them all in one message."""
+"""Collects the errors in the TOML file given to `hvdarts study`, to show them in one message."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ MAX_ERRORS_SHOWN = 50
 
 
 class StudyErrors:
-    """The errors found so far in one study file, each with the tables in which it occurs."""
+    """The errors found so far in a study's TOML file, each with the tables in which it occurs."""
 
     def __init__(self, file: str) -> None:
         self._file = file

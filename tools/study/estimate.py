@@ -16,7 +16,10 @@ from hvdarts.utils.errors import UsageError
 
 @dataclass(frozen=True)
 class RoundedEstimate:
-    """A run's time and disk space, rounded as they are shown so that the listed values add up."""
+    """A run's estimated time and disk space, rounded for display.
+
+    Totals are computed from the rounded values, so that the printed numbers add up.
+    """
 
     seconds: int
     mebibytes: float
@@ -26,9 +29,9 @@ class RoundedEstimate:
 
 
 class _Estimator:
-    """Estimates the runs of a study by starting each with --dry-run.
+    """Estimates the time and disk space of a study's runs, by starting each with --dry-run.
 
-    Runs that differ only in their seed, name or searched cell are measured once.
+    Runs that differ only in their seed, name or searched cell share one measurement.
     """
 
     def __init__(self, plan: StudyPlan, launcher: list[str], workers: int, log: Log) -> None:
@@ -37,7 +40,7 @@ class _Estimator:
         self._cache: dict[str, RoundedEstimate | None] = {}
 
     def estimate(self, job: StudyJob, run: StudyRun) -> RoundedEstimate | None:
-        """Return the estimate for `run`, or None if its dry run reported no estimate."""
+        """Return the time and disk space that `run` needs, or None if its dry run does not say."""
         if not run.status():
             needs_placeholder = job.search and run is not job.search
             cell = (
@@ -50,20 +53,21 @@ class _Estimator:
         return self._cache[key]
 
     def _report_parent(self) -> Path | None:
-        """Return where the report's temporary folder goes, or None for the system's default.
+        """Return a folder in which a dry run's ranks can leave their results for this process.
 
-        A launcher's ranks may be on other machines, which share only the study's file system. A
-        dry run does not make the study's folder, so the nearest folder that exists is used.
+        Without a launcher such as horovodrun, return None, meaning the system's temporary folder.
         """
         if not self.launcher:
             return None
+        # The ranks may be on other machines, which share only the study's file system. A dry run
+        # does not create the study's folder, so use the nearest one that exists.
         folder = self.plan.folder.absolute()
         return next(path for path in (folder, *folder.parents) if path.exists())
 
     def _measure(self, run: StudyRun) -> RoundedEstimate | None:
-        """Start the dry run `run`, and return its estimate, or None if it reported no estimate.
+        """Execute `run`, which has --dry-run set, and return the time and disk space it predicts.
 
-        Raise a UsageError if the dry run fails.
+        Return None if it predicts nothing. Raise a UsageError if it fails.
         """
 
         def show_progress() -> None:
@@ -88,7 +92,7 @@ class _Estimator:
 
 
 def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
-    """Return the sentence that sums up the estimates, and says how many are unknown."""
+    """Return a sentence with the runs' total time and disk space, and how many lack an estimate."""
     known = [estimate for estimate in estimates if estimate is not None]
     if estimates and not known:
         return "Their time and disk space are unknown."
@@ -100,9 +104,10 @@ def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
 
 
 def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], workers: int) -> None:
-    """Print the command and the estimated time and disk space of each unfinished run, and totals.
+    """Print each unfinished run's command, estimated time and disk space, and then the totals.
 
-    With `workers` above 0, one process estimates for that many workers, without the launcher.
+    If `workers` is above 0, `launcher` is not used: a single process predicts the cost for that
+    many workers.
     """
     log, estimates = Log(has_file=False), []
     estimator = _Estimator(plan, launcher, workers, log)

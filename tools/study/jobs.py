@@ -1,4 +1,7 @@
-"""Expands a study's rows into jobs, and gives each search and training its flags and folder."""
+"""Turns the methods in a study file into jobs, and gives each run its flags and folder.
+
+A job is one architecture search with one seed, followed by the trainings of the cell that it finds.
+"""
 
 import json
 from dataclasses import dataclass, replace
@@ -13,7 +16,7 @@ from hvdarts.utils.options import flag_name
 def _as_argument(name: str, value: object) -> str:
     """Return a setting as one command-line argument, such as `--epochs=6`.
 
-    With the value joined to its flag, a value that starts with a dash cannot be taken for a flag.
+    The `=` form keeps a value that starts with a dash from being read as another flag.
     """
     if isinstance(value, bool):
         return flag_name(name if value else f"no_{name}")
@@ -52,7 +55,7 @@ class StudyRun:
 class StudyJob:
     """One search and the trainings of the cell that it finds. Jobs are independent of each other.
 
-    The job of a row that names its network has trainings only.
+    If the study file gives a fixed architecture instead of a search, the job has only trainings.
     """
 
     number: int  # From 1.
@@ -67,7 +70,10 @@ class StudyJob:
 
 
 def settings_for_seed(search: Overrides, seed: int) -> Overrides:
-    """Return a search's settings with `seed` set, and substituted for "{seed}" in init_from."""
+    """Return a search's settings with the given seed.
+
+    Any "{seed}" in the `init_from` path is replaced by the seed too.
+    """
     source = {
         name: value.replace("{seed}", str(seed))
         for name, value in search.items()
@@ -95,9 +101,10 @@ def _make_job(number: int, row: StudyRow, seed: int, row_folder: Path) -> StudyJ
 
 
 def plan_jobs(rows: list[StudyRow], study_folder: Path) -> list[StudyJob]:
-    """Return the study's jobs, ordered by seed and then by row.
+    """Return a job (a search and its trainings) for each seed of each method in `rows`.
 
-    With that order an early table already has every row, and adding seeds renumbers no job.
+    All jobs with seed 0 come first, then those with seed 1, and so on. Early results therefore
+    cover every method, and adding seeds later does not change the jobs' numbers.
     """
     seeds = range(max((row.options.seeds for row in rows), default=0))
     pairs = [(row, seed) for seed in seeds for row in rows if seed < row.options.seeds]

@@ -25,14 +25,14 @@ POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class LaunchOutcome:
-    """How a launch ended: its exit code, and what its ranks reported."""
+    """How a search or training subprocess ended: its exit code, and what its ranks reported."""
 
     exit_code: int  # As scripts/launch.py gives it.
     report: JobReport
 
     @property
     def failure(self) -> str:
-        """The error that the launch reported, or a sentence which says that it reported none."""
+        """The subprocess's error message, or a sentence with its exit code if it gave none."""
         return self.report.error or (
             f"it ended with exit code {self.exit_code} and reported no error. It may have been "
             "killed, or its launcher may have failed."
@@ -68,9 +68,10 @@ def _run_process(
     stop: StopRequests,
     on_poll: Callable[[], None],
 ) -> int:
-    """Run `command` under scripts/launch.py with added environment variables; return its exit code.
+    """Run `command` through the wrapper scripts/launch.py, and return its exit code.
 
-    A stop request is passed on as SIGTERM. If this process is killed, the run saves and stops.
+    `variables` are added to its environment. If `stop` asks for a stop, the command gets SIGTERM.
+    If this process is killed, the command saves a checkpoint and exits.
     """
     signalled = False
     # A requeued job's new runs have no checkpoint, and should not warn of a lost one.
@@ -101,10 +102,11 @@ def launch_and_wait(
     stop: StopRequests,
     on_poll: Callable[[], None],
 ) -> LaunchOutcome:
-    """Run a search or training to its end, and return its exit code and its JSON report.
+    """Run a search or training to its end; return its exit code and what its ranks reported.
 
-    What the run prints goes to `output`. Its ranks write the report in a temporary folder inside
-    `report_parent`, which they must all see. `on_poll` is called about twice a second.
+    Its printed text goes to `output`. The ranks report through JSON in a temporary folder inside
+    `report_parent`, so every rank must be able to reach that folder. `on_poll` is called about
+    twice a second.
     """
     with tempfile.TemporaryDirectory(
         prefix=".report-", dir=report_parent, ignore_cleanup_errors=True

@@ -1,4 +1,4 @@
-"""Builds a study's plan: checks the whole study file before any job starts, and lists the jobs."""
+"""Checks a study's whole TOML file before anything runs, and lists its searches and trainings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +13,14 @@ from hvdarts.tools.study.rows import read_rows
 
 @dataclass(frozen=True)
 class StudyPlan:
-    """The jobs of a study that passed its checks, with methods that tell which runs are done."""
+    """The searches and trainings of a validated study, with methods that tell which are done."""
 
     folder: Path
     jobs: list[StudyJob]
     rows: dict[str, CheckedRow]  # By name, in the file's order.
 
     def checked_run(self, job: StudyJob, run: StudyRun) -> CheckedRun:
-        """Return what the preflight found out about `run`, such as its number of epochs."""
+        """Return what was learnt about `run` while validating the study, such as its epochs."""
         return self.rows[job.row.name].runs[run.command]
 
     def is_tested(self, job: StudyJob, run: StudyRun) -> bool:
@@ -30,9 +30,9 @@ class StudyPlan:
         )
 
     def is_done(self, job: StudyJob, run: StudyRun) -> bool:
-        """Return whether `run` has finished all its epochs, and has its test score if it needs one.
+        """Return whether `run` has finished all its epochs.
 
-        A training whose test split could not be scored is thus started again.
+        A training whose data has a test split is done only once it has a test score too.
         """
         status = run.status()
         is_sampled = run.command == "search" and not status.get("step")  # It trains nothing.
@@ -41,18 +41,19 @@ class StudyPlan:
         return status.get("state") == "finished" and is_complete and not unscored
 
     def remaining_runs(self, job: StudyJob) -> list[StudyRun]:
-        """Return the runs of `job` that still have to be started or resumed.
+        """Return the search and the trainings of `job` that must still be started or resumed.
 
-        Once all trainings are done, the search is not repeated, so the user may delete its folder.
+        Once all the trainings are done, the list is empty even if the search's folder was deleted.
         """
         runs = [run for run in job.runs if not self.is_done(job, run)]
         return [] if runs == [job.search] else runs
 
 
 def make_plan(file: Path, folder: Path, ranks: int | None, is_dry_run: bool) -> StudyPlan:
-    """Read and check a study file, and return its plan. Raise one UsageError with all its errors.
+    """Read and check a study's TOML file, and return the searches and trainings to run.
 
-    `ranks` is the number of ranks of each run, or None if a launcher decides that.
+    All errors in the file are raised together as one UsageError. `ranks` is the number of ranks of
+    each run, or None if a launcher such as horovodrun decides that.
     """
     errors = StudyErrors(str(file))
     preflight, rows = Preflight(folder, ranks, is_dry_run, errors), {}

@@ -1,4 +1,4 @@
-"""Checks every row of a study before any job starts, by setting up its runs with no training."""
+"""Checks each method in a study file in advance, by setting up its runs without starting them."""
 
 import os
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method 
 
 @dataclass(frozen=True)
 class CheckedRun:
-    """What the preflight learnt about one search or training by setting it up."""
+    """Facts about one search or training, learnt by setting it up before the study starts."""
 
     epochs: int
     provenance: Provenance
@@ -51,7 +51,7 @@ class CheckedRun:
 
 @dataclass(frozen=True)
 class CheckedRow:
-    """A row of the study file after the preflight, with what was learnt about its runs."""
+    """One method of a study file, with the facts learnt by setting up its search and training."""
 
     row: StudyRow  # With the settings that its runs really get.
     runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
@@ -60,7 +60,7 @@ class CheckedRow:
 
 @dataclass(frozen=True)
 class Preflight:
-    """Checks a study's rows by setting up their searches and trainings in this process.
+    """Checks each method in a study file by setting up its search and training in this process.
 
     It takes no training step, and writes nothing in the study's folder.
     """
@@ -87,7 +87,10 @@ class Preflight:
         return open_shared_dataset(World(), request.merged, None, seen, use)
 
     def _set_up_run(self, request: RunRequest, setup: TaskSetup) -> Experiment:
-        """Open a run's data and resolve its options as a fresh launch would; return the result."""
+        """Open a run's data and resolve its options as a new run would, without training.
+
+        Return the resulting description of the run: its options, network and data.
+        """
         dataset = self._open_data(request, setup.seen_images(request), setup.custom_split(request))
         cpu = torch.device("cpu")
         folder, ranks = Path(str(request.merged.save)), self.ranks or _ENOUGH_RANKS
@@ -99,7 +102,10 @@ class Preflight:
         return experiment
 
     def _set_up_search(self, settings: Overrides) -> CheckedRun:
-        """Set up a row's search with seed 0, and return its epochs, provenance and search space."""
+        """Set up a search with seed 0, without running it.
+
+        Return its number of epochs, the hashes of its inputs, and each edge's candidate operations.
+        """
         request = self._parse_settings("search", settings_for_seed(settings, 0))
         if cast(SearchOptions, request.merged).method not in TRAINING_FREE_METHODS:
             experiment = self._set_up_run(request, SearchSetup())
@@ -123,9 +129,10 @@ class Preflight:
         )
 
     def _search_settings(self, row: StudyRow) -> tuple[Overrides, ResolvedSearch]:
-        """Return the settings that apply to a row's search, and the options resolved from them.
+        """Return the search settings of `row` (one method in a study), and the resolved options.
 
-        A setting that all rows share is dropped if this row's search method does not use it.
+        The study file can give settings to all methods at once. Those that this search method does
+        not use are dropped.
         """
         settings = row.settings["search"]
         if row.options.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
@@ -151,7 +158,11 @@ class Preflight:
         )
 
     def check_row(self, row: StudyRow) -> CheckedRow:
-        """Set up the search and the training of `row`, and add any errors to `self.errors`."""
+        """Set up the search and training of `row` (one method in a study), without running them.
+
+        Return what was learnt about both. Errors are added to `self.errors` instead of being
+        raised.
+        """
         settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), PLACEHOLDER_CELL
         search = training = None
         if "search" in settings:
@@ -184,22 +195,24 @@ class Preflight:
 
 
 def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
-    """Return the small-image recipe for a training of the CIFAR network that names no recipe.
+    """Return the recipe (preset of options) to use instead of the default, or None to keep it.
 
-    The default recipe is meant for ImageNet. A finished search gives the same advice for its cell.
-    Return None if the training should keep its recipe.
+    The default recipe is meant for ImageNet. So a training of the CIFAR network gets a recipe for
+    small images, unless the user chose a recipe.
     """
     spec = training.network
     has_recipe = "recipe" in request.user_values or request.recipe != TrainOptions.default_recipe
     if has_recipe or spec.network != "cifar" or not spec.cells:
         return None
+    # A finished search recommends this same recipe for its cell.
     return recipe_for_small_images(spec.cells.skeleton)
 
 
 def _with_final_network(settings: Overrides, training: Experiment) -> Overrides:
-    """Return a search's settings with its size budget applied to the network that the row trains.
+    """Return a search's `settings` plus the size of the network that `training` will build.
 
-    Raise a UsageError if the row's settings describe another network.
+    A search with a budget, such as a limit on mult-adds, needs that size to compute a cell's cost.
+    Raise a UsageError if `settings` give another size, or if `training` would resize the network.
     """
     sizes = {f"final_{name}": getattr(training.options, name) for name in SIZE_OPTIONS}
     conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]

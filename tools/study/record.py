@@ -1,4 +1,4 @@
-"""Stores each row's settings in settings.json, and refuses to add runs once they have changed."""
+"""Saves the settings of each method in a study, and refuses to add runs if they later change."""
 
 import json
 from pathlib import Path
@@ -20,15 +20,19 @@ RowRecord = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" a
 
 
 def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that affect scores, except paths, whose content is hashed instead."""
+    """Return the settings that must stay the same when a study resumes: those that affect scores.
+
+    Paths are left out, since the files are compared separately, by their hashes.
+    """
     ignored = options_with(COMMANDS[command], Compare.NEVER, Compare.BY_CONTENT)
     return {key: value for key, value in settings.items() if key not in ignored}
 
 
 def _input_hashes(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
-    """Return what identifies a run's inputs by content, such as hashes of its data and code.
+    """Return hashes of a run's inputs, such as its data and code, to detect later changes.
 
-    If the run was set up with a placeholder cell, only the entries about its data are meaningful.
+    `has_placeholder` means that the run was set up with a random cell, because its search has yet
+    to find the real one. Only the entries about the data are then returned.
     """
     facts = run.provenance.facts() | {"space": f"#{hash_strings([str(run.edges)])[:8]}"}
     if has_placeholder:
@@ -37,7 +41,10 @@ def _input_hashes(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
 
 
 def make_record(checked: CheckedRow) -> RowRecord:
-    """Return the settings and inputs that decide a row's scores, in the form of settings.json."""
+    """Return the settings and input hashes that decide the scores of one method in a study.
+
+    They are saved as settings.json, so that a resumed study can detect changes.
+    """
     record = {
         command: {
             "settings": _compared(command, settings),
@@ -51,7 +58,7 @@ def make_record(checked: CheckedRow) -> RowRecord:
 
 
 def _read_record(row_folder: Path) -> RowRecord | None:
-    """Return the record in a row's settings.json, or None if the file does not exist."""
+    """Return the settings and input hashes in the folder's settings.json, or None if absent."""
     path = row_folder / RECORD_FILE
     if not path.exists():
         return None
@@ -74,9 +81,10 @@ def _read_record(row_folder: Path) -> RowRecord | None:
 
 
 def _begun_commands(row_folder: Path) -> list[str]:
-    """Return which of "search" and "train" have begun in a row, so that their settings are fixed.
+    """Return which of "search" and "train" have begun in the folder of one method of a study.
 
-    A command has begun if one of its runs has saved a result or is running.
+    A command has begun once one of its runs is running or has saved a result. From then on, its
+    settings must not change.
     """
 
     def has_begun(run: Path) -> bool:
@@ -91,7 +99,10 @@ def _begun_commands(row_folder: Path) -> list[str]:
 
 
 def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
-    """Return a phrase for each setting or input of `command` that differs between two records."""
+    """Return a phrase for each setting or input hash that differs between `stored` and `current`.
+
+    Only those of `command`, which is "search" or "train", are compared.
+    """
     if (command in stored) != (command in current):
         return [f"whether it has a {command}"]
     if command not in current:
@@ -111,9 +122,10 @@ def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
 
 
 def require_unchanged(row_folder: Path, current: RowRecord) -> None:
-    """Raise a UsageError if a row's settings or inputs have changed since its runs began.
+    """Raise a UsageError if a method's settings or inputs changed after the study began its runs.
 
-    The caller must hold no job's lock: testing a POSIX lock closes its file, which releases it.
+    The caller must not hold a lock on any job file in `row_folder`. This function opens and closes
+    those files, and closing a file releases the process's POSIX lock on it.
     """
     stored, begun = _read_record(row_folder), _begun_commands(row_folder)
     if stored is None and begun:

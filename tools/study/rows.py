@@ -1,4 +1,4 @@
-"""Reads a study's TOML file, and works out the settings of each row's search and training."""
+"""Reads a study's TOML file, and works out each compared method's search and training settings."""
 
 import re
 import unicodedata
@@ -35,7 +35,7 @@ _AMBIGUOUS_KEYS = ("max_mult_adds", "init_from")
 
 @dataclass(frozen=True, kw_only=True)
 class RowOptions:
-    """The settings of a row that the study itself reads, instead of passing them to a run."""
+    """The settings in a study file that `hvdarts study` uses itself, and passes to no run."""
 
     seeds: int = option(3, "Searches for each row.", min=1, max=MAX_SEEDS)
     retrain_seeds: int = option(1, "Trainings of each cell.", min=1, max=MAX_SEEDS)
@@ -44,7 +44,7 @@ class RowOptions:
 
 @dataclass(frozen=True)
 class StudyRow:
-    """One [rows.NAME] table of a study file: a method or network, and one row of the results."""
+    """One method or network that a study compares, from a [rows.NAME] table of its TOML file."""
 
     name: str
     options: RowOptions
@@ -54,7 +54,7 @@ class StudyRow:
 
     @property
     def folder(self) -> str:
-        """The name of the row's folder, with underscores in place of unsafe characters."""
+        """The folder name for these runs: `name`, with underscores for unsafe characters."""
         return re.sub(r"^-|[^\w-]+", "_", unicodedata.normalize("NFC", self.name))
 
 
@@ -65,7 +65,10 @@ _SettingsByTarget = dict[str, Overrides]
 
 
 def _option_of(target: str, key: str) -> str | None:
-    """Return the name of the option of `target` that `key` spells, or None if it has none."""
+    """Return the option name that the TOML key `key` stands for, or None if there is none.
+
+    `target` says whose options to look in: "search", "train", or "repeats" (the study's own).
+    """
     cls = _TARGETS[target]
     name = option_aliases(cls).get(key.replace("-", "_"))
     is_retired = target == "search" and flag_name(name or "") in REFUSED_FLAGS
@@ -73,7 +76,7 @@ def _option_of(target: str, key: str) -> str | None:
 
 
 def _unknown_key_error(key: str, location: str, targets: list[str]) -> UsageError:
-    """Return the error for a key that none of `targets` accepts, with a hint at what was meant."""
+    """Return the error for an unknown or misplaced key in a study file, with a hint for the fix."""
     other = next((target for target in _TARGETS if _option_of(target, key)), None)
     if other:
         owner = "a row or of the whole study" if other == "repeats" else f"{other}.py"
@@ -93,9 +96,10 @@ def _unknown_key_error(key: str, location: str, targets: list[str]) -> UsageErro
 def _route_settings(
     table: Overrides, prefix: str, targets: list[str], errors: StudyErrors
 ) -> _SettingsByTarget:
-    """Validate the keys of a TOML table, and give each to every target that has such an option.
+    """Validate a TOML table's keys, and return its settings grouped by what they configure.
 
-    The targets are "search", "train" and "repeats". `prefix` locates the table in error messages.
+    The groups are "search", "train" and "repeats" (the study's own options). A key goes into every
+    group in `targets` that has such an option. `prefix` locates the table in error messages.
     """
     settings: _SettingsByTarget = {target: {} for target in _TARGETS}
     for key, value in table.items():
@@ -131,9 +135,10 @@ def _require_table(value: Any, location: str, errors: StudyErrors) -> Overrides:
 def _read_settings(
     table: Overrides, prefix: str, commands: list[str], errors: StudyErrors
 ) -> _SettingsByTarget:
-    """Return the settings that the top of the file, or one row, gives to each command.
+    """Return the settings in one TOML table, grouped into those for search, training and study.
 
-    Keys in the sub-tables `search` and `train` override the keys that stand directly in `table`.
+    `table` is the study file's top level or a [rows.NAME] table. Keys in its sub-tables `search`
+    and `train` override its own keys.
     """
     direct = {key: value for key, value in table.items() if key not in COMMANDS}
     settings = _route_settings(direct, prefix, [*commands, "repeats"], errors)
@@ -148,7 +153,7 @@ def _read_settings(
 def _read_row(
     name: str, table: Overrides, shared: _SettingsByTarget, errors: StudyErrors
 ) -> StudyRow:
-    """Build a row from its TOML table and the settings that all rows share."""
+    """Read one [rows.NAME] table of a study file. Its settings override the file-wide `shared`."""
     location, has_search = f"rows.{name[:MAX_NAME_LENGTH]}", "search" in table
     commands = list(COMMANDS) if has_search else ["train"]
     row_settings = _read_settings(table, f"{location}.", commands, errors)
@@ -170,7 +175,10 @@ def _read_row(
 
 
 def read_rows(path: Path, errors: StudyErrors) -> list[StudyRow]:
-    """Return the rows of a study file. Invalid keys are left out, and recorded in `errors`."""
+    """Return the methods that a study file compares, one for each [rows.NAME] table.
+
+    Invalid keys are left out, and recorded in `errors`.
+    """
     top = load_toml(path)
     tables = _require_table(top.pop("rows", {}), "rows", errors)
     shared = _read_settings(top, "", list(COMMANDS), errors)

@@ -1,4 +1,4 @@
-"""Runs a study from start to end: checks its file, runs its jobs, and writes its tables."""
+"""Runs a study: checks its TOML file, runs its searches and trainings, and writes result tables."""
 
 import time
 from pathlib import Path
@@ -18,17 +18,17 @@ from hvdarts.utils.errors import UsageError
 
 
 def _select_jobs(plan: StudyPlan, number: int | None) -> list[StudyJob]:
-    """Return the job that --job selects, or all jobs if `number` is None."""
+    """Return the job (a search and its trainings) with this number, or all jobs for None."""
     if number is not None and number > len(plan.jobs):
         raise UsageError(f"--job {number} does not exist. Choose from 1 to {len(plan.jobs)}.")
     return plan.jobs if number is None else [plan.jobs[number - 1]]
 
 
 def run_study(file: Path, options: StudyOptions) -> int | None:
-    """Run the unfinished jobs of the study in `file`, and write its tables.
+    """Run the unfinished searches and trainings that `file` lists, and write the result tables.
 
-    Return exit code 75 if the study was stopped and can be resumed, and otherwise None. Failed runs
-    are raised as one UsageError after all the other jobs have run.
+    Return exit code 75 if the study was stopped and can be resumed, and otherwise None. A failed
+    run does not stop the study: all failures are raised at the end, as one UsageError.
     """
     launcher, folder = parse_launcher(options.launcher), Path(options.save or f"runs/{file.stem}")
     ranks = options.dry_run or (None if launcher else 1)

@@ -1,4 +1,4 @@
-"""Runs a study's jobs one after another. Several processes may share a study, through locks."""
+"""Runs a study's searches and trainings in turn. File locks let several processes share them."""
 
 import fcntl
 import time
@@ -28,12 +28,12 @@ OUTPUT_FILE = "output.txt"
 
 
 class StudyStopped(Exception):
-    """Raised when the study has saved and must stop. The text names the cause, such as SIGTERM."""
+    """Raised to end a study early, with progress saved. The text is the cause, such as SIGTERM."""
 
 
 @contextmanager
 def study_lock(plan: StudyPlan) -> Iterator[None]:
-    """Hold the lock that lets one process at a time write the files that the study's jobs share."""
+    """Lock the study's folder for the block, so that one process at a time writes shared files."""
     path = plan.folder / ".study.lock"
     with reporting_write_errors(path):
         lock = path.open("ab")
@@ -53,7 +53,7 @@ def _describe_score(run: StudyRun) -> str:
 
 
 def _describe_failure(outcome: LaunchOutcome) -> str:
-    """Return the sentence that says why a launch left its run unfinished."""
+    """Return a sentence on why a subprocess ended without finishing its search or training."""
     report = outcome.report
     if outcome.exit_code not in (0, STOPPED):
         return outcome.failure
@@ -66,7 +66,7 @@ def _describe_failure(outcome: LaunchOutcome) -> str:
 
 @dataclass
 class JobRunner:
-    """Runs a study's jobs in child processes, one at a time, and keeps a list of the failures."""
+    """Runs a study's searches and trainings as subprocesses, in turn, and collects the failures."""
 
     plan: StudyPlan
     launcher: list[str]
@@ -76,9 +76,10 @@ class JobRunner:
     _warned: set[str] = field(default_factory=set)
 
     def run_job(self, job: StudyJob) -> None:
-        """Run the unfinished runs of `job`, unless another process is running the job.
+        """Run what is unfinished of `job`: one search, and the trainings of the cell it finds.
 
-        A failed run is added to `failures`. If the search fails, the job's trainings are skipped.
+        Do nothing if another process is running the job. A failed run is added to `failures`. If
+        the search fails, the trainings are skipped.
         """
         if not self.plan.remaining_runs(job):
             return
@@ -93,11 +94,12 @@ class JobRunner:
     def _claim(self, job: StudyJob, locks: ExitStack) -> bool:
         """Lock `job` until `locks` is closed. Return False if another process has the lock.
 
-        The row's settings are compared again, since another process may have begun the row after
-        this one read the study file.
+        The job's settings are also saved. Raise a UsageError if runs of the same method have
+        already begun with other settings.
         """
         row_folder, record = job.lock.parent, make_record(self.plan.rows[job.row.name])
         with study_lock(self.plan):
+            # Compare again: another process may have begun the row since we read the study file.
             try:
                 require_unchanged(row_folder, record)
             except UsageError as error:
@@ -106,10 +108,11 @@ class JobRunner:
             return try_lock(locks.enter_context(job.lock.open("ab"))) is not False
 
     def _wait_for(self, run: StudyRun, title: str) -> None:
-        """Wait until no other process uses the folder of `run`, or until the study must stop.
+        """Wait until no other process uses the folder of `run`.
 
-        When a study is killed, its current run lives on for as long as it takes to save.
+        Raise StudyStopped if the study is asked to stop meanwhile.
         """
+        # The run of a study that was just killed may still be saving its checkpoint.
         lock = run.folder / LOCK_FILE
         while not self.stop.reason() and lock.exists() and is_locked(lock):
             self.log.warn_once(f"{title} is in use: waiting for that process to end.")

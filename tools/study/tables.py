@@ -37,7 +37,7 @@ def _paper_columns(full: ReportTable) -> str:
 
 
 def write_tables(plan: StudyPlan) -> str | None:
-    """Write the study's result files, and return the short table as text for a terminal.
+    """Write the study's results as HTML, LaTeX and CSV; return a summary table for the terminal.
 
     Write nothing and return None if no training has finished.
     """
