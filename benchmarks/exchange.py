@@ -79,19 +79,20 @@ def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Pat
 
 
 class ExchangeBenchmark:
-    """Runs the benchmark's parts. Each part is a method that returns a table of results."""
+    """Compares ways for ranks to combine gradients. Each name in `PARTS` is one experiment here."""
 
     def __init__(self, settings: ExchangeBenchmarkOptions, scratch: Path) -> None:
         self.scratch, self.seed = scratch, settings.seed
         self.data = write_subset(settings.data, scratch / "data", (TRAIN_IMAGES, VAL_IMAGES))
 
     def train(self, workers: int, runs: dict[str, str]) -> dict[str, Path]:
-        """Train once with each named string of flags, and return each run's folder by its name.
+        """Run one training for each entry of `runs`, which maps a name to train.py flags.
 
-        Runs that need the same number of processes share one horovodrun launch.
+        Return the run folders by name.
         """
         folders = {name: Path(tempfile.mkdtemp(dir=self.scratch)) for name in runs}
         common = [*SMALL_RUN_FLAGS.split(), "--data", str(self.data), f"--seed={self.seed}"]
+        # Runs share a horovodrun launch, but those with a parameter server need one more process.
         for server in (False, True):
             commands = [
                 [*common, *flags.split(), "--measure-exchange", "--save", str(folders[name])]
@@ -104,7 +105,7 @@ class ExchangeBenchmark:
         return folders
 
     def methods(self) -> Table:
-        """Return the accuracy, traffic and time of each exchange method, with two workers."""
+        """Return the accuracy, traffic and time of each way to synchronise two workers."""
         measured = {}
         for name, folder in self.train(2, METHODS).items():
             rows = json_rows(folder / "metrics.jsonl")
@@ -122,10 +123,9 @@ class ExchangeBenchmark:
         }
 
     def faults(self) -> Table:
-        """Return each gradient combiner's accuracy with five workers, with and without a faulty
-        one.
+        """Return the accuracy reached with each rule for combining gradients (mean, median, ...).
 
-        The faulty worker adds Gaussian noise to what it sends.
+        Each rule is tried on five workers, with and without one that adds noise to what it sends.
         """
         shorter = "--global-batch-size 160 --peak-lr 0.3 --epochs 3"
         runs = {

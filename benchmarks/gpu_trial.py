@@ -42,7 +42,7 @@ class GpuTrialOptions:
 
 
 class StageFailed(Exception):
-    """A stage of the GPU trial failed or ran out of time."""
+    """One of this script's GPU checks failed or ran out of time."""
 
 
 def _process_tree(pid: int) -> list[int]:
@@ -87,9 +87,9 @@ def run_until(deadline: float, log: Path, command: list[str]) -> str:
 
 @dataclass(frozen=True)
 class GpuTrialStages:
-    """The stages of the GPU trial. Each is a method that runs commands and returns its report.
+    """The checks that this script runs on the GPUs. Each is a method that returns its results.
 
-    `gpus` is 0 for a trial on the CPU.
+    With `gpus` set to 0, the checks run on the CPU.
     """
 
     gpus: int
@@ -102,7 +102,7 @@ class GpuTrialStages:
         return on_ranks(2, *command, "--no-cuda")
 
     def self_test(self, run: Callable[[list[str]], str]) -> StageReport:
-        """Run `hvdarts check` on all GPUs, with torch's layers."""
+        """Run `hvdarts check` on all GPUs, with torch's layers instead of our fused kernels."""
         output = run(
             self._on_all_gpus(
                 ROOT / "cli.py", "check", "--save", self.scratch, "--kernels", "torch"
@@ -121,7 +121,7 @@ class GpuTrialStages:
         return {"output": output.splitlines()[-1:]}
 
     def learn_and_resume(self, run: Callable[[list[str]], str]) -> StageReport:
-        """Train the demo for one epoch with a stop and a resume, and check that it learns."""
+        """Train the demo recipe for an epoch, stopping and resuming once; check that it learns."""
         flags: list[object] = ["--recipe", "demo", "--epochs", 1, "--kernels", "torch"]
         flags += ["--save", self.scratch / "run"]
         run(self._on_all_gpus(ROOT / "train.py", *flags, "--max-steps", 20))
@@ -134,7 +134,7 @@ class GpuTrialStages:
         return {"top1": top1}
 
     def benchmark(self, part: str, run: Callable[[list[str]], str]) -> StageReport:
-        """Run one part of benchmarks/run.py in its brief form, and report the results."""
+        """Run `benchmarks/run.py --brief` for the one benchmark `part`, and return its results."""
         results = self.scratch / f"{part}.json"
         flags = ["--only", part, "--brief", "--json", results]
         small = [] if self.gpus else ["--no-cuda", "--batch-size", 2]

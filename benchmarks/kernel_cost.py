@@ -4,9 +4,9 @@
 
 A CELL is a DARTS cell, named as for train.py's --arch.
 
-The step's launches are compiled for sm_90, at 224 px, a batch of 128 and bf16, and disassembled.
-An instruction counts once for each warp, times its loop's iterations. Where a GPU would time a
-launch's candidate tiles, a rough model of an H100 chooses among them.
+Each kernel launch of the step is compiled for sm_90 (224 px, a batch of 128, bf16) and
+disassembled. An instruction is counted once for every warp and loop iteration that executes it.
+Real training chooses tile sizes by timing them. Here a rough cost model of an H100 chooses them.
 """
 
 import json
@@ -61,7 +61,7 @@ def _network_spec(cell: str) -> NetworkSpec:
 
 
 def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
-    """Record the launches of one forward and backward pass in bf16, on the meta device."""
+    """Return the fused-kernel launches of a bf16 forward and backward pass, without running any."""
     network = DartsNetwork(spec).to_device(torch.device("meta"))
     fused, launches = FusedNetwork(network), list[KernelLaunch]()
     for layer in (*(convolution for convolution, _ in fused.stems), network.classifier):
@@ -73,7 +73,7 @@ def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
 
 
 def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
-    """Compile a launch with each candidate's tiles, and return the one modelled as fastest."""
+    """Compile a kernel launch for each possible tile size; return the one estimated fastest."""
     options = [
         CompiledLaunch(launch, tiles._replace(programs=programs))
         for tiles in launch.candidates()
@@ -83,7 +83,7 @@ def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
 
 
 def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
-    """Compile every kernel launch of a network's training step, each with its best tiles."""
+    """Compile each kernel launch of a training step, with the tile sizes estimated fastest."""
     launches = step_launches(spec)
     jobs = [launch.to_job(tiles) for launch in launches for tiles in launch.candidates()]
     jobs = list({repr(job): job for job in jobs}.values())

@@ -1,7 +1,8 @@
-"""Finds the network bandwidth below which each exchange method beats --fp16-allreduce.
+"""Finds the network bandwidth below which each way to synchronise ranks beats --fp16-allreduce.
 
-Two ranks in network namespaces train the full-size network on tiny inputs, over a link that `tc`
-slows down. Without root, they use loopback, and the link's time is computed from the bytes sent.
+Two ranks train the full-size network on tiny inputs. As root, each rank gets a network namespace,
+and `tc` slows the link between them. Without root, the ranks use loopback, and the transfer time is
+computed from the bytes sent.
 """
 
 import json
@@ -36,10 +37,10 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 def _print_step_times(limits: list[int], interface: str) -> None:
-    """Time a step with each exchange method at each bandwidth limit. Runs on each of two ranks.
+    """Time a training step for each way to synchronise ranks, at each bandwidth limit.
 
-    `limits` are in Mbit/s, and are applied only if `interface` is given. Rank 0 prints the times
-    and the bytes sent per step as JSON.
+    Both ranks call this. `limits` are in Mbit/s, and are applied only if `interface` is given. Rank
+    0 prints the times and the bytes sent per step as JSON.
     """
     from hvdarts.benchmarks.ours import make_step, make_task
     from hvdarts.exchange.joining import join_world
@@ -142,7 +143,11 @@ def _break_even_bandwidth(method_times: list[float], baseline_times: list[float]
 
 
 def measure_link() -> dict[str, dict[str, Any]]:
-    """Return a table of each exchange method's bytes, step times and break-even bandwidth."""
+    """Compare the ways to synchronise ranks over a slow network link, and return a table.
+
+    Each method's row has its bytes sent, its step times, and the bandwidth below which it beats an
+    fp16 all-reduce.
+    """
     with _network_namespaces() as hosts:
         output = _run_in_namespaces(hosts) if hosts else horovodrun(2, __file__, "")
     measured = json.loads(output.rpartition("RESULT")[2])

@@ -1,4 +1,4 @@
-"""Benchmark contenders for data loading: hvdarts's loader, torchvision's and timm's.
+"""Sets up the data loaders that the benchmark compares: hvdarts's, torchvision's and timm's.
 
 Each one loads batches on one CPU core. hvdarts's augmentation on the device is timed separately.
 """
@@ -34,7 +34,7 @@ def _index_batches(count: int) -> Any:
 
 
 def _per_image_loader(dataset: Any, collate: Callable[..., Any]) -> Callable[[], float]:
-    """Return a function that loads one batch from a torch data set, and returns its size."""
+    """Return a function that loads one batch from `dataset` and returns the batch size."""
     batches = _index_batches(len(dataset))
     return lambda: len(collate([dataset[i] for i in next(batches)])[0])
 
@@ -97,7 +97,11 @@ def device_augmenter(
 def contenders(
     folder: Path, pack: Path, raw: Path, device: torch.device, batch: int
 ) -> dict[str, Contender]:
-    """Return all loading contenders by name, each with and without colour jitter."""
+    """Return a set-up function for each loader to time, by name, with and without colour jitter.
+
+    `folder` holds JPEGs. `pack` and `raw` are its outputs from `hvdarts pack`, without and with
+    --raw.
+    """
     by_name: dict[str, Contender] = {}
     for jitter, suffix in ((True, ""), (False, "_no_jitter")):
         by_name[f"load/plain{suffix}"] = partial(plain_loader, folder, jitter)

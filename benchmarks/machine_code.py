@@ -78,7 +78,7 @@ def _feature_map_bytes(operand: Any) -> int:
 
 
 class CompiledLaunch:
-    """A kernel launch compiled with one tile configuration, for counting its instructions.
+    """A Triton kernel launch, compiled with one choice of tile sizes to count its instructions.
 
     Call `set_compile_target` first, to choose the GPU to compile for.
     """
@@ -94,7 +94,7 @@ class CompiledLaunch:
         )
 
     def per_warp(self, opcodes: str = ".") -> int:
-        """Count the instructions that one warp executes and whose opcode matches a pattern."""
+        """Count one warp's executed instructions whose opcode matches the regex `opcodes`."""
         return sum(
             count * repeats
             for part, repeats in ((self.code.unlooped, 1), (self.code.looped, self.iterations))

@@ -74,7 +74,7 @@ def random_batch(batch: int, size: int, device: torch.device) -> tuple[Tensor, T
 
 
 def make_step(task: ClassificationTask, batch: int) -> Callable[..., float]:
-    """Return a function that runs one training step on a fixed batch, and returns the batch size.
+    """Return a function that runs one training step on a fixed batch and returns the batch size.
 
     The step starts from normalised images on the device, and ends with updated weights.
     """

@@ -1,4 +1,4 @@
-"""Writes image folders for the benchmarks, with JPEGs of ImageNet's typical size and bytes."""
+"""Writes image folders for the benchmarks, with JPEGs like ImageNet's in pixel and file size."""
 
 import io
 import os
@@ -40,8 +40,8 @@ def _noise_image(seed: int) -> Image.Image:
 def write_photos(data: str | None, folder: Path, distinct: int, total: int) -> float:
     """Write class folders of `total` training JPEGs, and return the files' mean size in bytes.
 
-    The files repeat `distinct` images, which come from the data set `data`, or are noise if that is
-    None.
+    Only `distinct` images are different; the rest are repeats. The images come from the data set at
+    `data`, or are noise if `data` is None.
     """
     if data is None:
         images = map(_noise_image, range(distinct))

@@ -1,8 +1,8 @@
-"""The baseline supernet, which runs each candidate operation separately, as published code does.
+"""A plain PyTorch supernet, written like the published DARTS code, as a baseline for benchmarks.
 
-It is eager, fp32 and NCHW, and every backward pass computes the gradients of both the weights and
-the architecture parameters (α). Its state dict has the published keys. It shares no layer with
-`nas/`, so tests use it as a reference.
+It runs each candidate operation separately, eagerly, in fp32 and NCHW. Its state dict has the same
+keys as the published code's. It shares no layer with hvdarts's own supernet in `nas/`, so tests
+also use it as a reference.
 """
 
 from collections import OrderedDict
@@ -89,7 +89,7 @@ def candidate(name: str, width: int, stride: int, pool_bn: bool = True) -> nn.Mo
 class PlainEdge(nn.Module):
     """An edge of the baseline supernet: a weighted sum of its candidate operations.
 
-    With partial channels, as in PC-DARTS, only the first group of channels goes through them.
+    With partial channels, as in PC-DARTS, the operations see only the first group of channels.
     """
 
     def __init__(
@@ -111,7 +111,10 @@ class PlainEdge(nn.Module):
         )
 
     def mixed(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Return the weighted sum of the candidates' outputs. Surplus weights are ignored."""
+        """Return the sum of the candidate operations' outputs, each times its entry in `weights`.
+
+        `weights` may be longer than the list of operations; the extra entries are ignored.
+        """
         terms = [weight * op(x) for weight, op in zip(weights, self._ops, strict=False)]
         return sum(terms[1:], terms[0])
 
@@ -196,7 +199,7 @@ class PlainSupernet(nn.Module):
     def forward_with_weights(
         self, images: Tensor, weights: Tensor, beta: Tensor | None = None
     ) -> Tensor:
-        """Return the logits, with each edge's candidates mixed by `weights` as they are."""
+        """Return the logits, weighting each edge's operations by `weights` with no softmax."""
         older = self.stem(images) if self.cifar else self.stem0(images)
         newer = older if self.cifar else self.stem1(older)
         for cell in self.cells:

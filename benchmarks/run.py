@@ -106,7 +106,7 @@ class BenchmarkOptions:
 
 
 class BenchmarkSuite:
-    """Runs the benchmark's parts. Each name in `PARTS` is a method that returns measurements."""
+    """The benchmarks that --only selects from. Each is a method that returns its measurements."""
 
     def __init__(self, settings: BenchmarkOptions, scratch: Path) -> None:
         self.settings, self.scratch = settings, scratch
@@ -135,7 +135,7 @@ class BenchmarkSuite:
         return json.loads(re.findall("RESULT (.*)", output)[0])
 
     def load(self) -> Samples:
-        """Measure data loading from a folder and from packs, on one core."""
+        """Measure data loading on one core, from a JPEG folder and from `hvdarts pack` output."""
         folder = self.photos("load", 320)
         packs = (self.scratch / "pack", self.scratch / "raw")
         for out, raw in zip(packs, (False, True), strict=True):
@@ -145,7 +145,11 @@ class BenchmarkSuite:
     def _steps(
         self, arch: str, prefix: str, variants: dict[str, dict[str, Any]]
     ) -> dict[str, Contender]:
-        """Return the training steps to compare: the baseline's, and ours in each variant."""
+        """Return set-up functions for the training steps to time, by name.
+
+        One is the plain PyTorch step. The others are hvdarts's, one for each set of options in
+        `variants`.
+        """
         arguments = (arch, self.batch, self.device)
         our_steps = {
             f"{prefix}/{name}": partial(steps.our_step, *arguments, **flags)

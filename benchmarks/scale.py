@@ -64,9 +64,10 @@ def megabytes(process: psutil.Process) -> float:
 
 
 def run_and_watch(command: list[str], scratch: Path, marker: str) -> tuple[float, list[float]]:
-    """Run a command, and return the seconds until it prints `marker`, and its memory from then on.
+    """Run a command, and return its start-up time in seconds and samples of its memory in MB.
 
-    The memory is sampled every half second, in megabytes.
+    Start-up ends when the command prints `marker`. From then on, memory is sampled every half
+    second.
     """
     log, started, reached, memory = scratch / "output.txt", time.perf_counter(), 0.0, []
     with log.open("w") as output:

@@ -1,4 +1,4 @@
-"""Benchmark contenders for an architecture search's step, and its activation memory.
+"""Benchmarks a search step's time and activation memory, in hvdarts and in plain PyTorch.
 
 By default the supernet has width 16, 8 cells, 32 px images and 10 classes.
 """
@@ -42,7 +42,8 @@ LR, ARCHITECTURE_LR = 0.025, 3e-4
 def _pruned_space() -> SearchSpace:
     """Return a search space with three candidates on each edge, as in P-DARTS's last stage.
 
-    Call this only in a contender's process: it starts torch's threads, after which a fork hangs.
+    Call this only in a benchmark's child process. It starts torch's threads, and a process that
+    forks after that hangs.
     """
     return prune_space(SPEC.space, random_scores(SPEC.space, 0), 3)
 
@@ -82,9 +83,9 @@ def our_step(
     space: SearchSpace | None = None,
     **flags: Any,
 ) -> Callable[[], float]:
-    """Return a function that runs one step of hvdarts's search, in the recipe's last stage.
+    """Return a function that runs one step of hvdarts's architecture search, eagerly in fp32.
 
-    The step is eager and in fp32, on any device.
+    If the recipe searches in several stages, as P-DARTS does, the last stage's supernet is used.
     """
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
@@ -127,10 +128,10 @@ def contenders(batch: int, device: torch.device) -> dict[str, Contender]:
 
 
 def saved_megabytes(batch: int = 4) -> dict[str, list[float]]:
-    """Return the megabytes per image that autograd saves in fp32, for our supernet and the
-    baseline.
+    """Return the MB per image that autograd saves in fp32, for our supernet and the baseline.
 
-    Our figure is the larger of two passes: the architecture step's and the weight step's.
+    hvdarts saves different tensors when it updates α and when it updates the weights. The larger of
+    the two amounts is reported.
     """
     cpu = torch.device("cpu")
     images, _ = _random_batch(batch, cpu)

@@ -1,4 +1,4 @@
-"""Benchmark contenders for a single process: the training step, inference and saved memory."""
+"""Single-process benchmarks of hvdarts and plain PyTorch: training step, inference and memory."""
 
 import tempfile
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def plain_network(arch: str, device: torch.device) -> plain.PlainNetwork:
 
 
 def plain_step(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
-    """Return a function that runs one baseline training step, and returns the batch size."""
+    """Return a function that runs one plain PyTorch training step and returns the batch size."""
     network = plain_network(arch, device)
     optimizer, inputs = plain.make_optimizer(network), ours.random_batch(batch, 224, device)
 
@@ -35,15 +35,15 @@ def plain_step(arch: str, batch: int, device: torch.device) -> Callable[[], floa
 
 
 def our_step(arch: str, batch: int, device: torch.device, **flags: Any) -> Callable[[], float]:
-    """Return a function that runs one hvdarts training step, and returns the batch size."""
+    """Return a function that runs one hvdarts training step and returns the batch size."""
     return ours.make_step(ours.make_task(arch, batch, cuda=device.type == "cuda", **flags), batch)
 
 
 def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
-    """Return a contender that shows how fast training would be at the speed of an fp32 matmul.
+    """Return a function to time that shows how fast training would be at fp32 matmul speed.
 
-    Each call multiplies two large matrices, and returns the number of images whose training step
-    takes as many multiply-adds.
+    The function multiplies two large matrices. It returns how many images could be trained on with
+    the same number of multiply-adds.
     """
     network = ours.make_task(arch, 2, cuda=False).network
     mult_adds = 3 * measure_cost(network).mult_adds  # Backward counts twice.

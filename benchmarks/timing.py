@@ -1,4 +1,4 @@
-"""Times benchmark contenders in turns, each in a separate process, and summarises the rounds."""
+"""Times several implementations in turns, each in its own process, and summarises the timings."""
 
 import multiprocessing
 import statistics
@@ -27,7 +27,7 @@ def images_per_second(work: Callable[[], float], seconds: float) -> float:
 
 
 def _serve(contender: Contender, threads: int, warm_ups: int, pipe: Connection) -> None:
-    """Set a contender up in this child process, and time it whenever the parent asks."""
+    """Set up one implementation in this child process, and time it whenever the parent asks."""
     torch.set_num_threads(threads)
     started = time.perf_counter()
     work = contender()
@@ -45,9 +45,10 @@ def time_in_turns(
     threads: int,
     warm_ups: int = 2,
 ) -> Samples:
-    """Time the contenders in turns, and return each one's images per second in each round.
+    """Time several implementations in turns; return each one's images per second in each round.
 
-    Each contender has a separate process, so that its tuning and settings do not affect the others.
+    Each of `contenders` sets up one implementation and returns the function to time. Each runs in
+    its own process, so that its tuning and settings do not affect the others.
     """
     context, pipes, processes = multiprocessing.get_context("fork"), {}, []
     for name, contender in contenders.items():
@@ -72,7 +73,8 @@ def time_in_turns(
 def call_in_child(action: Callable[[], Any]) -> Any:
     """Call `action` in a forked process, and return its result.
 
-    This keeps the parent free of threads and CUDA, which would stop it from forking again.
+    Any threads or CUDA context that `action` starts stay in the child, so the parent can still fork
+    safely.
     """
     context = multiprocessing.get_context("fork")
     parent_end, child_end = context.Pipe()
@@ -89,8 +91,9 @@ def median_and_range(values: list[float]) -> dict[str, float]:
 
 
 def ratios(samples: Samples, numerator: str, denominator: str) -> list[float]:
-    """Return the ratio of two measurements in each round.
+    """Return the ratios of two measurements, one for each repetition of the benchmark.
 
-    Dividing within a round cancels out periods in which the whole machine was slow.
+    Dividing values from the same repetition cancels out periods in which the whole machine was
+    slow.
     """
     return [a / b for a, b in zip(samples[numerator], samples[denominator], strict=True)]

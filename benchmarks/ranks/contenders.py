@@ -27,23 +27,24 @@ RANK, RANKS = launched_rank(), max(1, launched_tasks()[1])
 
 
 def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """Time several step functions in alternating bursts, and return each one's median seconds.
-
-    The first burst is a warm-up, and the first step of each burst only synchronises the ranks.
-    """
+    """Time several step functions in turns, and return each one's median seconds per step."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for burst in range(1 + TINY_STEPS // 5):
         for name, step in steps.items():
             for i in range(6):
                 started = time.perf_counter()
                 step()
+                # The first burst is a warm-up, and each burst's first step only aligns the ranks.
                 if burst > 0 and i > 0:
                     times[name].append(time.perf_counter() - started)
     return {name: statistics.median(values) for name, values in times.items()}
 
 
 def tiny_task(world: World, device: torch.device) -> Any:
-    """Return an hvdarts task with the full-size network and tiny inputs, so communication shows."""
+    """Return a training task with the full-size network and tiny inputs.
+
+    Tiny inputs make computation cheap, so the cost of communication stands out in a step's time.
+    """
     task = ours.make_task(
         ARCH,
         TINY_BATCH,
@@ -61,7 +62,7 @@ def tiny_task(world: World, device: torch.device) -> Any:
 def tiny_plain_step(
     device: torch.device, wrap: Callable[[Any, Any], tuple[Any, Any]], channels_last: bool
 ) -> Callable[[], Any]:
-    """Return a baseline training step for hvdarts's network, without flat gradient buffers.
+    """Return a function that trains hvdarts's network for one plain PyTorch step on tiny inputs.
 
     `wrap` takes the network and the optimizer, and returns their distributed versions.
     """
@@ -117,7 +118,7 @@ def exchange_ddp(device: torch.device, scratch: Path) -> dict[str, float]:
 def ours_and_ddp(device: torch.device, _: Path) -> dict[str, float]:
     """Time hvdarts's training step and DistributedDataParallel's, alternating in one process.
 
-    The two can share a process only under torchrun.
+    This must be launched with torchrun, so that both use torch.distributed.
     """
     task = tiny_task(join_world(), device)
     group = torch.distributed.new_group(backend="nccl" if device.type == "cuda" else "gloo")
