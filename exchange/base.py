@@ -1,6 +1,7 @@
-"""The interface between the training loop and the way in which ranks combine their updates.
+"""The interface between the training loop and the distributed optimizer (`Exchange`).
 
-The loop runs the forward and backward passes, and never needs to know which exchange is in use.
+The loop runs the forward and backward passes. It never needs to know how the ranks combine their
+updates, whether by all-reduce, local SGD or a parameter server.
 """
 
 from abc import ABC, abstractmethod
@@ -31,7 +32,10 @@ class ControlFlags(NamedTuple):
 
     @classmethod
     def from_sum(cls, total: Tensor) -> "ControlFlags":
-        """Return the flags that any rank set, given the sum of all ranks' flag tensors."""
+        """Return the stop, save and report requests that at least one rank has made.
+
+        `total` is the sum of every rank's `to_tensor()`.
+        """
         return cls(*map(bool, total.tolist()))
 
     def __or__(self, other: "ControlFlags") -> "ControlFlags":
@@ -39,7 +43,7 @@ class ControlFlags(NamedTuple):
 
 
 class WorkerPosition(NamedTuple):
-    """A worker's position in the run, counting the step that it is taking now."""
+    """How far one training rank has got: its finished epochs and its current step."""
 
     epoch: int = 0  # Epochs finished.
     step: int = 0
@@ -47,7 +51,11 @@ class WorkerPosition(NamedTuple):
 
 
 class UpdateResult(NamedTuple):
-    """The result of an optimizer step: whether it was applied, and what the ranks agreed to do."""
+    """The result of a distributed optimizer step.
+
+    It says whether the update was applied, whether the ranks agreed to stop, save or report
+    progress, and whether all of them have taken their last step.
+    """
 
     applied: bool  # False if a value was not finite, so that the step was skipped.
     control: ControlFlags  # The agreed flags. A rank repeats its request until it appears here.
@@ -55,7 +63,10 @@ class UpdateResult(NamedTuple):
 
 
 class WorkerDrift(NamedTuple):
-    """How many steps this worker is ahead of the slowest worker. Most exchanges keep this at 0."""
+    """How many steps this rank is ahead of the slowest rank, and whether it must wait.
+
+    In synchronous training, no rank is ever ahead.
+    """
 
     lead: int = 0  # As of the last time that the ranks communicated.
     initial_gap: int = (
@@ -94,7 +105,7 @@ class Exchange(ABC):
         self._statistics_backup = self.flat.copy_statistics()
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradient of `loss` to the flat gradient of the current step."""
+        """Backpropagate `loss`, and add the result to the gradient accumulated in this step."""
         statistics, scaled = self.flat.copy_statistics(), self.scaler.scale(loss)
         gradients = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
         # A few kernels, where backward() would launch one for each of hundreds of parameters.
@@ -109,7 +120,11 @@ class Exchange(ABC):
         control: ControlFlags,
         position: WorkerPosition = WorkerPosition(),
     ) -> UpdateResult:
-        """Update the weights from the accumulated gradient, and combine the control flags."""
+        """Update the weights from the accumulated gradient, together with the other ranks.
+
+        `control` holds this rank's requests to stop, save or report progress. The result holds the
+        requests that all ranks have agreed to act on.
+        """
 
     @property
     def drift(self) -> WorkerDrift:
@@ -120,9 +135,9 @@ class Exchange(ABC):
         raise RuntimeError("This exchange is synchronous, so no worker ever waits for the others.")
 
     def take_measurements(self) -> list[Measurement]:
-        """Return, on rank 0, every rank's timing and traffic records since the last call.
+        """Return, on rank 0, all ranks' per-step timings and byte counts since the last call.
 
-        All ranks must call this. The default exchange records nothing.
+        All ranks must call this. The base class measures nothing, and returns an empty list.
         """
         return []
 
@@ -133,7 +148,7 @@ class Exchange(ABC):
         """
 
     def measurement_warnings(self, rows: list[Measurement]) -> list[str]:
-        """Return warnings for the user about problems that the measurement rows show."""
+        """Return warnings about problems in the per-step measurements, such as NaN gradients."""
         return []
 
     def close(self) -> None:  # noqa: B027
@@ -150,10 +165,10 @@ class Exchange(ABC):
             self.flat.gradient[span.start].add_(zero_or_nan)
 
     def _update_scaler(self, finite: bool, failures: int) -> int:
-        """Update the loss scale, and return the new number of consecutive non-finite steps.
+        """Update the loss scale, and return the new count of consecutive failed steps.
 
-        After a non-finite step, the BatchNorm statistics are restored. Such a step is not counted
-        while the loss scale can still be lowered.
+        A step with a non-finite gradient is skipped, so its changes to the BatchNorm statistics are
+        undone here. It counts as a failure only if the loss scale cannot be lowered further.
         """
         if not finite:
             self.flat.restore_statistics(self._statistics_backup)
@@ -166,7 +181,10 @@ class Exchange(ABC):
         self._average_statistics()
 
     def _average_statistics(self) -> Tensor:
-        """Average the BatchNorm statistics over the workers, and return each one's old values."""
+        """Replace the BatchNorm statistics by their mean over the training ranks.
+
+        Returns the statistics from before the averaging, with one row for each of those ranks.
+        """
         rows = self.world.stack(self.flat.unpad_statistics(self.flat.statistics))[-self.workers :]
         self.flat.statistics.copy_(self.flat.pad_statistics(rows.double().mean(0)))
         return rows
@@ -175,9 +193,9 @@ class Exchange(ABC):
     def consensus(self) -> Iterator[dict[str, Any]]:
         """Temporarily give every rank the same network, for evaluation or saving.
 
-        The network has the global weights and the averaged BatchNorm statistics. The block receives
-        the per-worker values that a checkpoint must store as well. On exit, each worker's local
-        values are restored.
+        Within the block, the network has the global weights and the ranks' mean BatchNorm
+        statistics. On exit, each rank gets its own values back. The yielded dict is for the
+        checkpoint: it holds each rank's own statistics, if they differ.
         """
         local_statistics = self.flat.copy_statistics()
         rows = self._average_statistics()
@@ -187,7 +205,7 @@ class Exchange(ABC):
             self.flat.restore_statistics(local_statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the exchange's state for a checkpoint, without the torch optimizer's state.
+        """Return the state that a checkpoint needs besides the optimizer's, such as the loss scale.
 
         All ranks must call this, and only rank 0's result is complete.
         """
@@ -210,10 +228,10 @@ class Exchange(ABC):
         return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
 
     def start(self, state: dict[str, Any], optimizer_state: dict[str, Any] | None = None) -> None:
-        """Prepare for training, and restore the exchange's and the optimizer's state on a resume.
+        """Prepare for training, and restore the saved state if the run is being resumed.
 
-        All ranks must call this, once their networks hold the same weights. `state` is the result
-        of `state_dict` merged with what `consensus` yielded. It is empty for a new run.
+        All ranks must call this, once their networks hold the same weights. `state` is empty for a
+        new run. Otherwise it merges two saved dicts: those from `state_dict` and `consensus`.
         """
         if optimizer_state:
             self.optimizer.load_state_dict(optimizer_state)

@@ -1,7 +1,7 @@
-"""Stores a network's parameters, gradients and BatchNorm statistics in a few flat tensors.
+"""Stores a network's parameters, gradients and BatchNorm statistics in a few long 1-D tensors.
 
-The all-reduce, the gradient clip and the update then take a few large operations each. Weights can
-also be channels_last, which Horovod refuses for separate tensors.
+The all-reduce, the gradient clip and the update then take a few large operations each. This also
+allows channels_last weights: Horovod refuses such a tensor, but accepts the 1-D tensor behind it.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +17,14 @@ ALIGNMENT = {"cuda": 4}
 
 @dataclass(frozen=True, order=True)
 class ParameterGroup:
-    """The key of an optimizer parameter group: has weight decay, and belongs to the classifier."""
+    """Identifies an optimizer parameter group by two facts: weight decay, and classifier or not."""
 
     has_decay: bool = True
     is_head: bool = False
 
 
 def _padded_size(tensor: Tensor) -> int:
-    """Return the number of elements that `tensor` takes in a flat buffer, including padding."""
+    """Return the number of elements in `tensor`, rounded up to the alignment that cuDNN needs."""
     alignment = ALIGNMENT.get(tensor.device.type, 1) if tensor.is_floating_point() else 1
     return tensor.numel() + -tensor.numel() % alignment
 
@@ -32,7 +32,10 @@ def _padded_size(tensor: Tensor) -> int:
 def _move_into_buffer(
     tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Make `tensors` views of one new flat buffer, and return it. Values and strides are kept."""
+    """Copy `tensors` into one new 1-D buffer, and make each a view of its part of the buffer.
+
+    Returns the buffer. The tensors keep their values and strides.
+    """
     buffer = torch.zeros(sum(map(_padded_size, tensors)), dtype=dtype, device=device)
     offset = 0
     for tensor in tensors:
@@ -43,10 +46,10 @@ def _move_into_buffer(
 
 
 class FlatNetwork:
-    """Flat buffers of which a network's parameters, gradients and running statistics are views.
+    """Holds a network's parameters, gradients and BatchNorm statistics, each in one 1-D tensor.
 
-    Creating one moves the network's tensors into the buffers. Parameters are sorted by the group
-    that `group_of` gives them, so that each group is one contiguous slice, listed in `spans`.
+    The constructor turns the network's own tensors into views of these 1-D tensors. `group_of`
+    assigns each parameter to an optimizer group, and each group occupies one contiguous slice.
     """
 
     def __init__(
@@ -84,21 +87,27 @@ class FlatNetwork:
         self._statistic_indices = torch.tensor(indices, dtype=torch.int64)
 
     def views(self, vector: Tensor) -> list[Tensor]:
-        """Split a flat vector into views shaped like the parameters, in the network's order."""
+        """Split a 1-D vector laid out like `self.weights` into one view for each parameter.
+
+        The views have the parameters' shapes, and are in the order of `network.parameters()`.
+        """
         return [
             vector.as_strided(parameter.shape, parameter.stride(), vector.storage_offset() + offset)
             for parameter, offset in zip(self.parameters, self.offsets, strict=True)
         ]
 
     def to_stored(self, vector: Tensor) -> Tensor:
-        """Return a CPU copy of a flat parameter vector, in the form that checkpoints store.
+        """Return a CPU copy, for a checkpoint, of a 1-D vector laid out like `self.weights`.
 
-        The copy has no padding, and its order does not depend on the memory format.
+        The copy has no alignment padding, and is the same with or without channels_last.
         """
         return torch.cat([view.flatten() for view in self.views(vector.cpu())])
 
     def from_stored(self, stored: Tensor) -> Tensor:
-        """Convert a vector from `to_stored` back to the flat layout, on the network's device."""
+        """Convert a vector from a checkpoint to the element order and device of `self.weights`.
+
+        This is the inverse of `to_stored`.
+        """
         vector = stored.new_zeros(len(self.weights))
         pieces = stored.split([parameter.numel() for parameter in self.parameters])
         for view, piece in zip(self.views(vector), pieces, strict=True):
@@ -106,11 +115,14 @@ class FlatNetwork:
         return vector.to(self.weights.device)
 
     def unpad_statistics(self, statistics: Tensor) -> Tensor:
-        """Return a CPU copy of a flat vector of BatchNorm statistics, without its padding."""
+        """Return a CPU copy of the concatenated BatchNorm statistics, without alignment padding."""
         return statistics.cpu()[self._statistic_indices]
 
     def pad_statistics(self, row: Tensor) -> Tensor:
-        """Put the alignment padding back into a vector of BatchNorm statistics."""
+        """Return concatenated BatchNorm statistics with the zero padding that aligns them.
+
+        This is the inverse of `unpad_statistics`.
+        """
         return row.new_zeros(len(self.statistics)).index_copy(0, self._statistic_indices, row)
 
     def copy_statistics(self) -> tuple[Tensor, Tensor]:

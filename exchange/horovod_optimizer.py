@@ -1,4 +1,4 @@
-"""Runs Horovod's DistributedOptimizer on the flat gradient buffers."""
+"""Runs Horovod's DistributedOptimizer on gradients that are concatenated into one tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from hvdarts.exchange.horovod_world import HorovodWorld, sleep_until_done, trans
 class _InPlaceCompression:
     """A Horovod gradient compressor that decompresses into the original tensor.
 
-    Horovod's built-in compressor allocates a new gradient, which would detach the flat buffer from
-    the parameters' views of it.
+    Horovod's built-in compressor returns a new tensor. That would not work here: every parameter's
+    `.grad` is a view of the original tensor, and would keep its unaveraged values.
     """
 
     fp16: bool
@@ -47,7 +47,7 @@ class HorovodOptimizer:
         )
 
     def average_gradients(self) -> None:
-        """Replace the flat gradient, in place, by its mean over the ranks."""
+        """Replace the gradients, in place, by their mean over the ranks."""
         addresses = [buffer.grad.data_ptr() for buffer in self.buffers]
         with translate_horovod_errors():
             # No autograd hook fires for a flat buffer. `synchronize` would start the all-reduce,

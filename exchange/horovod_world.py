@@ -33,10 +33,8 @@ POLL_SECONDS = 0.0001
 
 
 def _as_bytes(value: object) -> Tensor:
-    """Pickle `value` into a uint8 tensor.
-
-    Horovod's helpers for objects copy byte by byte, which takes seconds for a whole network.
-    """
+    """Pickle `value` into a uint8 tensor, which Horovod can send to other ranks."""
+    # Horovod's own helpers for objects copy byte by byte, which takes seconds for a whole network.
     return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
@@ -47,7 +45,7 @@ def _from_bytes(raw: Tensor) -> Any:
 
 @contextmanager
 def translate_horovod_errors() -> Iterator[None]:
-    """Turn Horovod's errors about a failed collective into RankLost."""
+    """Catch Horovod's error about a failed collective in the block, and raise RankLost instead."""
     try:
         yield
     except (HorovodInternalError, ValueError) as error:
@@ -59,8 +57,8 @@ def translate_horovod_errors() -> Iterator[None]:
 def sleep_until_done(handle: int) -> None:
     """Sleep until an asynchronous Horovod operation has finished.
 
-    Horovod itself busy-waits, which takes a core from the data loader and from its background
-    thread.
+    `hvd.synchronize` would busy-wait instead, and take a core away from data loading and
+    communication.
     """
     started = time.perf_counter()
     while not hvd.poll(handle):
@@ -120,16 +118,18 @@ class HorovodWorld(World):
 
     @staticmethod
     def _operation_name(operation: str, tensor: Tensor) -> str:
-        """Return a Horovod operation name that includes the tensor's device, dtype and row shape.
+        """Return a name for a Horovod collective, with the tensor's device, dtype and row shape.
 
-        Ranks that call different collectives then stall, and Horovod's warning names the calls.
+        Horovod matches the ranks' calls by name. If ranks make different calls by mistake, they
+        therefore stall, and Horovod's warning shows the names that did not match.
         """
         return f"{operation}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
     def stage(self, tensor: Tensor) -> Tensor:
-        """Return `tensor` in a form that Horovod accepts: contiguous, and on the CPU without NCCL.
+        """Return `tensor` in a form that Horovod accepts.
 
-        A Horovod without NCCL is also built without CUDA.
+        The result is contiguous. It is moved to the CPU if Horovod was built without NCCL, since
+        such a build has no CUDA support.
         """
         return (tensor if self.has_nccl else tensor.cpu()).contiguous()
 

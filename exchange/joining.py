@@ -6,9 +6,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World:
-    """Connect to the job's other ranks through torch.distributed or Horovod, and return the World.
+    """Connect to the job's other ranks through torch.distributed or Horovod.
 
-    A process that no launcher started gets a World of one rank.
+    Returns the object that runs collectives between them. A process that was started without a
+    launcher such as torchrun or horovodrun is the only rank.
     """
     if adopt_torch_variables():
         from hvdarts.exchange.torch_world import TorchWorld
@@ -22,7 +23,7 @@ def join_world(stall_seconds: float = 600, start_seconds: float = 3600) -> World
 
 
 def describe_installed_horovod() -> str:
-    """Describe the installed Horovod build, or say that none works, without initialising it."""
+    """Describe the installed Horovod build, or say that none works. `hvd.init` is not called."""
     try:
         from hvdarts.exchange.horovod_world import describe_build
     except UsageError:

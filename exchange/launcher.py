@@ -1,4 +1,7 @@
-"""Reads from environment variables which launcher started this process. Imports no torch."""
+"""Detects which launcher (horovodrun, torchrun, srun or mpirun) started this process.
+
+It reads only environment variables, and does not import torch.
+"""
 
 import os
 import threading
@@ -47,19 +50,20 @@ def is_under_launcher() -> bool:
 def launched_rank() -> int:
     """Return this process's rank from the environment, for use before the ranks have connected.
 
-    It decides which rank prints an early error. Processes that only RANK identifies each have a
-    separate log, so they all get 0.
+    Returns 0 unless a known launcher, such as torchrun or srun, started the process.
     """
     if is_under_torchrun():  # srun or mpirun may have started torchrun itself.
         return _env_int("RANK")
+    # The result decides who prints an early error. Ranks that a job system starts with only RANK
+    # and WORLD_SIZE have separate logs, so each of them counts as rank 0 and prints it.
     return next((_env_int(rank) for _, size, rank in _LAUNCHERS if size in os.environ), 0)
 
 
 def adopt_torch_variables() -> bool:
-    """Return whether the ranks should connect through torch.distributed, at MASTER_ADDR.
+    """Return whether the environment asks the ranks to connect through torch.distributed.
 
-    If so, RANK and WORLD_SIZE are valid afterwards. Under srun or mpirun, they are set from the
-    launcher's variables.
+    If it does, and srun or mpirun started the ranks, this also sets RANK and WORLD_SIZE from that
+    launcher's own variables.
     """
     env = os.environ
     if is_under_torchrun() or "HOROVOD_SIZE" in env:

@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW with gradient clipping, applied to flat weight and gradient vectors."""
+"""SGD, Adam and AdamW with gradient clipping, for weights concatenated into one 1-D tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,9 +43,9 @@ def _torch_optimizer(
 
 
 class FlatOptimizer:
-    """A torch optimizer that updates one flat weight vector from one flat gradient vector.
+    """A torch optimizer for a network whose parameters are concatenated into one 1-D tensor.
 
-    Both vectors must have the same layout as the buffers of `flat`.
+    `weights` and `gradient` must order their elements as `flat.weights` does.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class FlatOptimizer:
 
     @property
     def momentum_buffer(self) -> Tensor | None:
-        """Return SGD's flat momentum buffer, or None before the first step.
+        """Return SGD's momentum for all parameters as one vector, or None before the first step.
 
         The optimizer must have exactly one parameter group.
         """
@@ -114,7 +114,7 @@ class FlatOptimizer:
         return {"state": state, "param_groups": [settings]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Load state in torch's format, with one entry per parameter, into the flat buffers."""
+        """Load an ordinary torch optimizer's state dict, which has one entry for each parameter."""
         # Before torch 1.6, the keys of the state were arbitrary; the groups give their order.
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         states = [saved["state"].get(key, {}) for key in keys]

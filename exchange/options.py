@@ -1,5 +1,6 @@
-"""The options that choose how ranks exchange updates, which --help-exchange lists. Imports no
-torch.
+"""The options that choose how ranks combine their gradients or weights.
+
+`--help-exchange` lists them. This module does not import torch.
 """
 
 from dataclasses import dataclass
@@ -137,15 +138,13 @@ class ExchangeOptions:
 
     @property
     def is_plain_all_reduce(self) -> bool:
-        """Whether these options select the default all-reduce, through Horovod's
-        DistributedOptimizer.
-        """
+        """Whether these options select the default: an all-reduce that averages the gradient."""
         plain = (self.exchange, self.combiner, self.faulty) == ("sync", "mean", 0)
         return plain and self.codec in ("dense", "fp16")
 
     @property
     def is_measured(self) -> bool:
-        """Whether the run measures its exchange and writes exchange.jsonl."""
+        """Whether the run records each step's timings and network traffic in exchange.jsonl."""
         return not self.is_plain_all_reduce or bool(self.straggler) or self.measure_exchange
 
     def count_workers(self, ranks: int) -> int:

@@ -1,4 +1,8 @@
-"""Checks which exchange options work together, and which a resume may change. Imports no torch."""
+"""Checks the options for how ranks combine their updates, such as --exchange and --codec.
+
+It decides which of them work together, and which may change when a run is resumed. This module does
+not import torch.
+"""
 
 import re
 from collections.abc import Collection
@@ -41,7 +45,7 @@ def unused_options(options: ExchangeOptions) -> dict[str, str]:
 
 
 def _find_conflict(options: ExchangeOptions) -> tuple[str, str, str] | None:
-    """Return two of the chosen flags that cannot work together and the reason, or None."""
+    """Return (flag, flag, reason) for two chosen flags that cannot work together, or None."""
     schedule, codec = f"--exchange {options.exchange}", f"--codec {options.codec}"
     server = options.exchange == "server"
     asynchronous = None
@@ -84,7 +88,10 @@ def parse_stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]
 
 
 def require_workers(options: ExchangeOptions, ranks: int) -> int:
-    """Return how many of `ranks` train on data, or raise a UsageError if none would."""
+    """Return how many of `ranks` train on data, which is all but a parameter server.
+
+    Raises a UsageError if there are none.
+    """
     if not options.count_workers(ranks):
         raise UsageError(
             "--exchange server keeps rank 0 for itself, which leaves no worker. Start two or "
@@ -94,9 +101,10 @@ def require_workers(options: ExchangeOptions, ranks: int) -> int:
 
 
 def check_exchange_options(options: ExchangeOptions, workers: int, given: Collection[str]) -> None:
-    """Raise a UsageError if the exchange options conflict, have no effect or need more workers.
+    """Raise a UsageError if options such as --exchange and --codec cannot be used as given.
 
-    `given` holds the names of the options that the user set explicitly.
+    They may conflict, have no effect, or need more training ranks than `workers`. `given` holds the
+    names of the options that the user set explicitly.
     """
     clash = _find_conflict(options)
     if clash:
@@ -124,7 +132,11 @@ def has_synchronous_weights(options: ExchangeOptions) -> bool:
 
 
 def state_signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
-    """Return the worker count, schedule and codec, which must match to restore per-worker state."""
+    """Return the number of workers, the training method and the gradient compression in use.
+
+    A checkpoint stores this dict. Each worker's own saved state is restored only if the resumed run
+    has an equal dict.
+    """
     schedule, codec = options.exchange, options.codec
     if schedule == "server":
         schedule += f" {options.consistency}"
@@ -138,7 +150,10 @@ def state_signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
 
 
 def method_flags(options: ExchangeOptions) -> str:
-    """Return, as command-line text, the exchange options that are in effect and not the default."""
+    """Return the non-default `options` as command-line text, such as "--codec topk".
+
+    Options that have no effect on how the ranks combine their updates are left out.
+    """
     idle = {*unused_options(options), "server_timeout", "measure_exchange", "reset_exchange_state"}
     defaults = ExchangeOptions()
     changed = (
@@ -155,7 +170,7 @@ def method_flags(options: ExchangeOptions) -> str:
 
 
 def _describe_method(options: ExchangeOptions) -> str:
-    """Return the exchange options that affect the trained weights, as text for a message."""
+    """Return the non-default `options` that affect the trained weights, as text for a message."""
     codec = "dense" if options.codec == "fp16" else options.codec
     return method_flags(replace(options, codec=codec, straggler=())) or "the default exchange"
 
@@ -167,10 +182,11 @@ def check_resume(
     state: dict[str, Any],
     explicit_resume: bool,
 ) -> list[str]:
-    """Raise a UsageError if a resume changes the exchange method without the flag that allows it.
+    """Check whether a resumed run may change how its ranks combine their updates.
 
-    Returns notes for the log about the allowed changes. `state` is the checkpoint's "exchange"
-    entry, and `explicit_resume` says whether --resume was given.
+    A change raises a UsageError unless a flag allows it: --resume (`explicit_resume`), or
+    --reset-exchange-state if workers' saved state would be lost. Returns log lines that describe
+    the allowed changes. `state` is the checkpoint's "exchange" entry.
     """
     notes, states = [], state.get("private", ())
     saved, current = state.get("signature", {}), state_signature(options, workers)
@@ -200,7 +216,7 @@ def check_resume(
 
 
 def experiment_warnings(options: ExchangeOptions, workers: int) -> list[str]:
-    """Return warnings about experimental exchange options and simulated slow or faulty workers."""
+    """Return warnings about experimental compression and simulated slow or faulty workers."""
     warnings = [
         f"Experiment: rank {rank} is made {factor:g} times slower."
         for rank, factor in parse_stragglers(options, workers).items()

@@ -78,9 +78,10 @@ def _address_of(interface: str) -> str | None:
 
 
 def _find_interface(address: str, nodes: int) -> str:
-    """Return the name of the network interface that has `address`.
+    """Return the name of the network interface that has the IP `address`.
 
-    In a job of several nodes, the default route's interface replaces a loopback or unknown address.
+    Other nodes cannot reach a loopback address. So if there are several `nodes`, and `address` is
+    loopback or belongs to no interface, this returns the interface of the default route.
     """
     matches = [name for _, name in socket.if_nameindex() if _address_of(name) == address]
     # Many hosts resolve their own name to loopback, where no other node can reach them.
@@ -115,7 +116,10 @@ def choose_interface(variable: str, timeout: float) -> None:
 
 
 def prepare_horovod_rendezvous(timeout: float) -> None:
-    """Prepare Horovod's rendezvous as horovodrun would, under srun with $HVDARTS_RENDEZVOUS."""
+    """Under srun, set up what `hvd.init` needs to find the other ranks, as horovodrun would.
+
+    This does nothing unless $HVDARTS_RENDEZVOUS names the host and port at which the ranks meet.
+    """
     env = os.environ
     endpoint = None if "HOROVOD_SIZE" in env else _rendezvous_endpoint()
     if not endpoint:

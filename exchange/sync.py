@@ -1,7 +1,7 @@
-"""The default exchange, which averages the gradient over all ranks at every step.
+"""The default distributed optimizer, which averages the gradient over all ranks at every step.
 
-Under horovodrun it uses Horovod's DistributedOptimizer. Under torchrun it uses one all-reduce of
-the flat gradient.
+Under horovodrun it uses Horovod's DistributedOptimizer. Under torchrun it uses a single all-reduce
+for the whole gradient.
 """
 
 import math

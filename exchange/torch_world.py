@@ -33,7 +33,7 @@ _COLLECTIVE_THREAD = ThreadPoolExecutor(1, "collectives")
 
 @contextmanager
 def _translate_errors() -> Iterator[None]:
-    """Turn the RuntimeError of a failed torch.distributed call into RankLost."""
+    """Catch the RuntimeError of a failed torch.distributed call, and raise RankLost instead."""
     try:
         yield
     except RuntimeError as error:
@@ -41,13 +41,11 @@ def _translate_errors() -> Iterator[None]:
 
 
 def _run_collective(collective: Callable[..., Any], *tensors: Any, group: Any) -> None:
-    """Run a collective on `group`, and block until it has really finished.
-
-    NCCL's `wait` only queues work on a stream, and reports an error only after the work has ended,
-    so NCCL's work is polled first.
-    """
+    """Run a collective on `group`, and block until it has finished, even on a GPU."""
     with _translate_errors():
         work = collective(*tensors, group=group, async_op=True)
+        # NCCL's `wait` does not block the CPU, and reports an error only once the work has ended.
+        # So poll first. Gloo, whose group is None, needs no polling.
         while group is not None and not work.is_completed():
             time.sleep(1e-4)
         work.wait()
@@ -56,10 +54,11 @@ def _run_collective(collective: Callable[..., Any], *tensors: Any, group: Any) -
 def _fresh_prefix_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
     """Return a view of `store` under a key prefix that no earlier restart of the job has used.
 
-    torchrun's store can outlive a restart, and then still holds the addresses of the dead ranks.
-    torchrun gives the ranks no restart number that is the same on all nodes. So each rank takes a
-    ticket number, and rank 0 answers each ticket with the new prefix.
+    torchrun's store can outlive a restart. Without a new prefix, the new ranks would read the
+    addresses of the dead ones.
     """
+    # torchrun gives the ranks no restart number that is the same on all nodes. So each rank takes
+    # a ticket number, and rank 0 answers each ticket with the new prefix.
     if rank:
         prefix = store.get(f"answer/{store.add('tickets', 1)}").decode()
         store.add(f"arrived/{prefix}", 1)
@@ -137,7 +136,8 @@ class TorchWorld(World):
     def _require_peers(self) -> None:
         """Raise RankLost if another rank has died.
 
-        NCCL would wait for a dead rank. Gloo sees the closed connection, and refuses to send to it.
+        NCCL would simply wait for a dead rank. So this sends each rank a small message over Gloo,
+        which fails if that rank's connection has closed.
         """
         for peer in set(range(self.size)) - {self.rank}:
             try:
@@ -187,9 +187,9 @@ class TorchWorld(World):
         return self._start(self._all_reduce, copy)
 
     def average_in_place(self, gradient: Tensor, fp16: bool, predivide: float) -> None:
-        """Replace `gradient` by its mean over the ranks, with the same rounding as Horovod's.
+        """Replace `gradient` by its mean over the ranks, rounded exactly as Horovod would round it.
 
-        The gradient is copied only if it is sent as fp16.
+        `fp16` sends it in half precision. `predivide` is Horovod's `gradient_predivide_factor`.
         """
         sent = gradient.half() if fp16 else gradient
         divisor = self.size if gradient.is_cuda and self.has_nccl else predivide
@@ -202,9 +202,7 @@ class TorchWorld(World):
             gradient.copy_(total)
 
     def _all_gather_rows(self, rows: Tensor, group: Any) -> Tensor:
-        """Concatenate every rank's rows in rank order. The ranks may have different numbers of
-        rows.
-        """
+        """Concatenate every rank's `rows` in rank order. The ranks' row counts may differ."""
         counts = torch.zeros(self.size, dtype=torch.int64)
         counts[self.rank] = len(rows)
         lengths = self._all_reduce(counts, None).tolist()

@@ -1,4 +1,4 @@
-"""The base class of the exchange methods other than the default all-reduce."""
+"""The base class of the alternatives to a plain all-reduce, such as local SGD or compression."""
 
 import math
 from abc import abstractmethod
@@ -29,7 +29,7 @@ from hvdarts.exchange.world import PendingCollective, World
 
 
 class ExchangeParts(NamedTuple):
-    """The constructor arguments that every exchange method takes."""
+    """The constructor arguments shared by local SGD and the other alternatives to an all-reduce."""
 
     world: World
     flat: FlatNetwork
@@ -41,10 +41,11 @@ class ExchangeParts(NamedTuple):
 
 
 class ExchangeMethod(Exchange):
-    """Base class for exchanges that encode, send and combine each worker's update themselves.
+    """Base class for distributed optimizers that do more than a plain gradient all-reduce.
 
-    It unscales the local gradient, replaces a non-finite one by zeros, records measurements and
-    saves per-worker state. A subclass implements `_exchange_and_update`.
+    At each step, it unscales this rank's gradient and zeroes it if it is not finite. It then calls
+    `_exchange_and_update`, which a subclass implements. It also records timings, and saves each
+    rank's own state in checkpoints.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
@@ -97,9 +98,9 @@ class ExchangeMethod(Exchange):
     def _exchange_and_update(
         self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
     ) -> UpdateResult:
-        """Communicate with the other ranks as this method requires, and update the weights.
+        """Communicate with the other ranks, and update the weights. Subclasses implement this.
 
-        The flat gradient holds this worker's gradient, which is already unscaled and finite.
+        On entry, `self.flat.gradient` holds this rank's gradient, already unscaled and finite.
         """
 
     def _message_context(self, position: WorkerPosition) -> MessageContext:
@@ -108,7 +109,7 @@ class ExchangeMethod(Exchange):
     def _update(
         self, optimizer: FlatOptimizer, lr_setting: LrSetting, gradient: Tensor | None = None
     ) -> None:
-        """Take a step of `optimizer`, using `gradient`, if given, instead of the flat gradient."""
+        """Take a step of `optimizer` with `gradient`, or by default with this rank's gradient."""
         if gradient is not None:
             self.flat.gradient.copy_(finite_or_zeros(gradient))
         optimizer.step(lr_setting, optimizer.compute_gradient_norm(lr_setting))
@@ -116,16 +117,21 @@ class ExchangeMethod(Exchange):
     def _start_status_gather(
         self, control: ControlFlags, position: WorkerPosition
     ) -> PendingCollective:
-        """Start gathering every worker's control flags, position and count of non-finite steps."""
+        """Start an all-gather of each rank's status, and return a handle to wait on.
+
+        The status is the rank's requests to stop, save or report, its step number, whether that
+        step is its last, and its count of non-finite steps.
+        """
         row = torch.tensor([[*control, position.is_last, position.step, self.local_failures]])
         return self.world.start_concatenate(row)
 
     def _finish_status_gather(
         self, pending: PendingCollective, wait_field: str = "comm_s"
     ) -> UpdateResult:
-        """Wait for every worker's control flags and position, and return what they agree on.
+        """Wait for the all-gather that `_start_status_gather` began, and merge the ranks' replies.
 
-        The waiting time is added to the measurement field `wait_field`.
+        The result says whether any rank asks to stop, save or report, and whether all ranks have
+        finished. The profiler records the waiting time under the name `wait_field`.
         """
         with self.profiler.timing(wait_field):
             rows = pending()
@@ -158,7 +164,10 @@ class ExchangeMethod(Exchange):
             self.flat.weights.copy_(local_weights)
 
     def _private_state(self) -> CodecState:
-        """Return this worker's state, which only a run with the same workers and method loads."""
+        """Return the state that belongs to this rank alone, for a checkpoint.
+
+        A resumed run loads it only if the number of ranks and the training method are unchanged.
+        """
         return {"lead": self.lead} if self.lead else {}
 
     def _load_private(self, states: list[CodecState]) -> None:

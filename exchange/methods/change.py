@@ -1,4 +1,4 @@
-"""The `change` codec, which sends only the gradient entries that have changed enough."""
+"""`--codec change`: sends only the gradient entries that have changed since they were last sent."""
 
 import math
 from collections import defaultdict, deque
@@ -20,9 +20,10 @@ from hvdarts.utils.options import value_at
 
 
 class ChangeCodec(Codec):
-    """A codec that sends an entry only if it differs enough from the value last sent for it.
+    """A gradient compressor that sends only the entries that have changed enough.
 
-    Receivers reuse the last value for all other entries.
+    Each entry is compared with the value last sent for it. For an entry that is not sent, the
+    receivers reuse that last value.
     """
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
@@ -33,7 +34,10 @@ class ChangeCodec(Codec):
         self.recent: deque[Tensor] = deque(maxlen=options.change_window)
 
     def threshold(self, epoch: int) -> float:
-        """Return the smallest change to send: a multiple of the last combined vector's RMS."""
+        """Return how much a gradient entry must have changed to be sent again.
+
+        This is --change-threshold times the RMS of the ranks' last combined gradient.
+        """
         rms = (self.previous_norm or 0) / math.sqrt(len(self.unsent))
         return value_at(self.options.change_threshold, epoch) * rms
 

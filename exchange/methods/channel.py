@@ -29,7 +29,10 @@ LENGTH_PREFIX_BYTES = 8  # Each payload is preceded by its length, as an int64.
 
 
 class ReceivedMessages(NamedTuple):
-    """The result of an exchange: the combined message, and this worker's decoded message."""
+    """What a rank holds after all ranks have shared their gradients or weight changes.
+
+    `combined` merges all ranks' vectors. `local` is this rank's vector after lossy compression.
+    """
 
     combined: Tensor
     local: Tensor  # This worker's message, as the others decoded it.
@@ -49,7 +52,10 @@ def make_codec(options: ExchangeOptions, flat: FlatNetwork, seed: int) -> Codec:
 
 
 def split_payloads(joined: Tensor) -> list[Tensor]:
-    """Split the concatenated, length-prefixed payloads of all workers into one tensor for each."""
+    """Split the result of an all-gather of bytes into one tensor for each rank.
+
+    In `joined`, each rank's bytes are preceded by their length as an int64.
+    """
     payloads = []
     while len(joined):
         end = LENGTH_PREFIX_BYTES + int(unpack(joined[:LENGTH_PREFIX_BYTES], torch.int64))
@@ -59,7 +65,7 @@ def split_payloads(joined: Tensor) -> list[Tensor]:
 
 
 class PendingTransfer:
-    """An exchange of messages that has been started and may still be running."""
+    """A handle to a background transfer of gradients or weight changes between the ranks."""
 
     def __init__(
         self,
@@ -71,15 +77,15 @@ class PendingTransfer:
         self._started, self._seconds = time.perf_counter(), 0.0
 
     def is_ready(self) -> bool:
-        """Return whether the messages have arrived, and record how long the transfer took."""
+        """Return whether the transfer has finished. If it just has, record how long it took."""
         if not self._seconds and self._pending.is_ready():
             self._seconds = time.perf_counter() - self._started
         return bool(self._seconds)
 
     def finish(self, wait_field: str = "comm_s") -> ReceivedMessages:
-        """Wait for the messages, then decode and combine them.
+        """Wait for all ranks' gradients or weight changes, then decode and combine them.
 
-        The waiting time is added to the measurement field `wait_field`.
+        The profiler records the waiting time under the name `wait_field`.
         """
         with self._profiler.timing(wait_field):
             result = self._pending()
@@ -89,7 +95,7 @@ class PendingTransfer:
 
 
 class MessageChannel:
-    """Exchanges one message (a gradient or weight change) per worker, using the chosen codec."""
+    """Compresses a rank's gradient or weight change, and combines it with the other ranks'."""
 
     def __init__(
         self,
@@ -104,12 +110,12 @@ class MessageChannel:
         self.overflows = 0  # The number of consecutive combined vectors that were not finite.
 
     def _inject_fault(self, message: Tensor, context: MessageContext) -> Tensor:
-        """Return `message`, corrupted on purpose if --faulty names this worker."""
+        """Return this rank's update, corrupted on purpose if --faulty makes the rank faulty."""
         with self.profiler.timing("comm_s" if self.options.fault == "collude" else "codec_s"):
             return corrupt(message, self.options, self.world, context)
 
     def encode(self, message: Tensor, context: MessageContext) -> Tensor:
-        """Return the bytes to send for `message`, and record their size."""
+        """Compress a gradient or weight change into the bytes to send, and record their size."""
         message = self._inject_fault(message, context)
         with self.profiler.timing("codec_s"):
             payload = self.codec.encode(message, context)
@@ -118,7 +124,7 @@ class MessageChannel:
         return payload
 
     def start(self, message: Tensor, context: MessageContext) -> PendingTransfer:
-        """Start exchanging `message` with the other workers, without waiting for the result.
+        """Start sharing a gradient or weight change with all ranks, and return a handle to wait on.
 
         All ranks must call this. The caller may modify `message` as soon as this returns.
         """
@@ -144,7 +150,7 @@ class MessageChannel:
         return PendingTransfer(self.world.start_concatenate(framed), read_all, self.profiler)
 
     def exchange(self, message: Tensor, context: MessageContext) -> ReceivedMessages:
-        """Exchange `message` with the other workers, and wait for the combined result."""
+        """Share a gradient or weight change with all ranks, and wait for the combined result."""
         if not isinstance(self.codec, PowerSGD):
             return self.start(message, context).finish()
         message, started = self._inject_fault(message, context), time.perf_counter()
@@ -161,7 +167,7 @@ class MessageChannel:
             return self.world.sum(values) / self.world.size
 
     def combine(self, messages: list[Tensor]) -> Tensor:
-        """Merge the workers' decoded messages by their mean, or by the chosen robust combiner."""
+        """Merge the ranks' updates into one: by their mean, or by the rule in --combiner."""
         options = self.options
         if options.combiner == "mean":
             combined = sum(messages[1:], messages[0]) / len(messages)
@@ -175,9 +181,10 @@ class MessageChannel:
         return combined
 
     def _zero_if_overflowed(self, combined: Tensor) -> Tensor:
-        """Return `combined`, or count an overflow and return zeros if it is not finite.
+        """Return the ranks' combined update if it is finite, and otherwise zeros.
 
-        Finite messages can still overflow, in fp16 or in their sum.
+        Each rank's update is finite, but converting or summing them can overflow. Such cases are
+        counted in `self.overflows`.
         """
         if combined.isfinite().all():
             self.overflows = 0

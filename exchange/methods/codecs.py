@@ -19,9 +19,10 @@ CodecState = dict[str, Any]
 
 
 class MessageContext(NamedTuple):
-    """The seed, sending worker, epoch and step of a message, from which its randomness is derived.
+    """Identifies a gradient or weight change being sent: the run's seed, sender, epoch and step.
 
-    A message that covers several local steps carries the number of the last one.
+    Random choices, such as stochastic rounding, are seeded from these values. For a weight change
+    that spans several steps, `step` is the last of them.
     """
 
     seed: int = 0
@@ -57,14 +58,20 @@ def unpack_entries(payload: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def topk_indices(vector: Tensor, ratio: float) -> Tensor:
-    """Return the indices of the largest entries by magnitude: the fraction `ratio`, at least 1."""
+    """Return the indices of the entries of `vector` with the largest magnitude.
+
+    `ratio` is the fraction of the entries to choose. At least one is chosen.
+    """
     # The rounding keeps 0.29 × 100 from counting as 28.
     count = max(1, math.floor(round(ratio * len(vector), 6)))
     return vector.abs().topk(count, sorted=False).indices
 
 
 class Codec:
-    """The base class of codecs, and itself the `dense` codec, which sends every value as is."""
+    """The base class of gradient compressors, which encode a vector as bytes and decode it.
+
+    Used directly, it is `--codec dense`, which sends every value uncompressed.
+    """
 
     dtype = torch.float32
 
@@ -80,21 +87,21 @@ class Codec:
         return unpack(payload, self.dtype).float()
 
     def observe(self, combined: Tensor) -> None:
-        """Receive the combined message of a finished exchange, for codecs that adapt to it."""
+        """A hook that receives the ranks' combined update, for compressors that adapt to it."""
 
     def shared_state(self) -> CodecState:
-        """Return the codec's state that is the same on all workers, for a checkpoint."""
+        """Return the compressor's state that is the same on all workers, for a checkpoint."""
         return {}
 
     def private_state(self, worker: int) -> CodecState:
-        """Return the codec's state that belongs to `worker` alone, for a checkpoint."""
+        """Return the compressor's state that belongs to `worker` alone, for a checkpoint."""
         return {}
 
     def load_shared(self, state: CodecState) -> None:
-        """Restore the codec's state that is the same on all workers."""
+        """Restore the compressor's state that is the same on all workers."""
 
     def load_private(self, states: list[CodecState], worker: int | None) -> None:
-        """Restore the per-worker codec state from the list of all workers' saved states."""
+        """Restore the compressor's per-worker state. `states` has one saved entry per worker."""
 
 
 class Fp16Codec(Codec):
@@ -102,7 +109,10 @@ class Fp16Codec(Codec):
 
 
 class ErrorFeedbackCodec(Codec):
-    """Base class for codecs with error feedback: what a message leaves out is added to the next."""
+    """Base class for gradient compressors with error feedback.
+
+    The part of a gradient that compression drops is kept, and added to the next gradient.
+    """
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
@@ -117,7 +127,7 @@ class ErrorFeedbackCodec(Codec):
 
 
 class TopKCodec(ErrorFeedbackCodec):
-    """A codec that sends only the entries with the largest magnitude, with error feedback."""
+    """A gradient compressor that sends only the largest entries, and carries the rest forward."""
 
     def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         self.residual += message
@@ -133,7 +143,10 @@ class TopKCodec(ErrorFeedbackCodec):
 
 
 class QSGDCodec(Codec):
-    """The QSGD codec: it sends a scale for each bucket, and a sign and a level for each entry."""
+    """QSGD gradient compression, which rounds each entry stochastically to a few bits.
+
+    The vector is split into buckets of equal size, and each bucket is sent with its own scale.
+    """
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork) -> None:
         super().__init__(options, flat)
@@ -150,8 +163,9 @@ class QSGDCodec(Codec):
         return self.quantise(message, torch.empty_like(message).uniform_(generator=generator))
 
     def quantise(self, message: Tensor, uniform: Tensor) -> Tensor:
-        """Round `message` stochastically to levels and pack them. `uniform` holds noise from [0,
-        1).
+        """Round each entry of `message` stochastically to a few bits, and return the bytes to send.
+
+        `uniform` supplies the randomness: one number in [0, 1) for each entry.
         """
         magnitudes = self._buckets(message.abs())
         scales = magnitudes.amax(1, keepdim=True)

@@ -1,6 +1,6 @@
-"""Rules for merging the workers' messages that tolerate a few faulty workers.
+"""Robust alternatives to averaging the workers' gradients, which tolerate a few faulty workers.
 
-Ties go to the lowest rank.
+If two workers' gradients score the same, the lower rank is picked.
 """
 
 import torch
@@ -10,26 +10,33 @@ CombinerResult = tuple[Tensor, list[int] | None]  # The result, and the workers 
 
 
 def _squared_distances(messages: Tensor, point: Tensor) -> Tensor:
-    """Return each message's squared distance from `point`.
+    """Return the squared distance of each row of `messages` from `point`.
 
-    It is computed in float64, since a faulty worker's squares can overflow float32.
+    It is computed in float64, since the squares of a corrupted gradient can overflow float32.
     """
     point = point.double()
     return torch.stack([(message - point).square().sum() for message in messages])
 
 
 def trimmed_mean(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Return each entry's mean over the workers, without the `tolerate` highest and lowest."""
+    """Average the workers' gradients, leaving out each entry's most extreme values.
+
+    The `tolerate` highest and the `tolerate` lowest values of each entry are left out.
+    """
     return messages.sort(0).values[tolerate : len(messages) - tolerate].mean(0), None
 
 
 def median(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Return each entry's median over the workers."""
+    """Return the entry-wise median of the workers' gradients, the rows of `messages`."""
     return trimmed_mean(messages, (len(messages) - 1) // 2)
 
 
 def faba(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Drop the message farthest from the mean `tolerate` times, and average the rest (FABA)."""
+    """Average the workers' gradients after dropping `tolerate` outliers (the FABA rule).
+
+    Each outlier is the row of `messages` farthest from the mean of the remaining rows. Returns the
+    average and the indices of the dropped rows.
+    """
     kept, rejected = list(range(len(messages))), []
     for _ in range(tolerate):
         rest = messages[kept]
@@ -39,7 +46,10 @@ def faba(messages: Tensor, tolerate: int) -> CombinerResult:
 
 
 def krum_scores(messages: Tensor, tolerate: int) -> Tensor:
-    """Return each message's summed squared distance to its n - tolerate - 2 nearest neighbours."""
+    """Score each of the n workers' gradients by the Krum rule, where outliers score high.
+
+    A score is the sum of squared distances to the n - tolerate - 2 nearest other gradients.
+    """
     count = len(messages)
     pairs = messages.new_zeros(count, count, dtype=torch.float64)
     for i in range(count - 1):
@@ -48,7 +58,10 @@ def krum_scores(messages: Tensor, tolerate: int) -> Tensor:
 
 
 def krum(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Choose the one message that is closest to its nearest neighbours (Krum)."""
+    """Choose the one worker's gradient that is closest to its nearest neighbours (the Krum rule).
+
+    Returns that gradient and the indices of all other workers.
+    """
     chosen = int(krum_scores(messages, tolerate).argmin())
     return messages[chosen], [i for i in range(len(messages)) if i != chosen]
 
@@ -62,7 +75,11 @@ def finite_or_zeros(vector: Tensor) -> Tensor:
 
 
 def combine_robustly(name: str, messages: list[Tensor], tolerate: int) -> CombinerResult:
-    """Merge the messages with the combiner called `name`. A non-finite message counts as zeros."""
+    """Merge the workers' gradients by the rule `name`, such as "median" or "krum".
+
+    A gradient with a non-finite entry counts as all zeros. Returns the merged gradient, and the
+    workers that the rule rejected, or None if the rule works entry by entry.
+    """
     return ROBUST_COMBINERS[name](
         torch.stack([finite_or_zeros(message) for message in messages]), tolerate
     )

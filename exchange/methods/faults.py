@@ -1,4 +1,4 @@
-"""Makes workers corrupt their messages on purpose, for experiments with robust combiners."""
+"""Makes some workers send corrupted gradients, to test fault-tolerant ways of merging them."""
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from hvdarts.utils.rng import Purpose
 
 
 def flatten_fault(message: Tensor) -> Tensor:
-    """Corrupt a message: negative entries become 0, and all others the mean of its non-zero
-    entries.
+    """Return a corrupted copy of a gradient, to simulate a faulty worker.
+
+    Negative entries become 0. All other entries become the mean of the gradient's non-zero entries.
     """
     level = message.sum() / message.count_nonzero().clamp(min=1)
     return torch.where(message >= 0, level, 0)
@@ -20,10 +21,10 @@ def flatten_fault(message: Tensor) -> Tensor:
 def corrupt(
     message: Tensor, options: ExchangeOptions, world: World, context: MessageContext
 ) -> Tensor:
-    """Return the message that this worker sends: corrupted if it is faulty, and otherwise
-    unchanged.
+    """Return a corrupted copy of a gradient if this worker is one of the first --faulty workers.
 
-    With `--fault collude`, all ranks must call this.
+    Other workers get `message` back unchanged. All ranks must call this, since `--fault collude`
+    runs an all-reduce.
     """
     faulty = context.worker < options.faulty
     if options.faulty and options.fault == "collude":

@@ -17,7 +17,7 @@ LOCAL_STEP_RESULT = UpdateResult(True, ControlFlags(), False)
 
 
 class LocalSGD(ExchangeMethod):
-    """Local SGD (K-AVG): workers combine their weight changes after each round of local steps."""
+    """Local SGD (K-AVG): workers take several steps alone, and then merge their weight changes."""
 
     def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
@@ -55,9 +55,10 @@ class LocalSGD(ExchangeMethod):
 
 
 class OverlappedLocalSGD(LocalSGD):
-    """Local SGD that sends a round's weight changes while the next round runs (OSP and LOSP).
+    """Local SGD that overlaps communication with computation (the OSP and LOSP methods).
 
-    Control flags travel with the changes, so they also arrive one round late.
+    A worker takes a round of several steps alone, and sends the resulting weight change during its
+    next round. Requests to stop or save are sent with it, so they also arrive one round late.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
@@ -76,7 +77,7 @@ class OverlappedLocalSGD(LocalSGD):
         return super()._is_round_over() or (self.options.adaptive_steps and arrived)
 
     def _receive(self, wait_field: str) -> UpdateResult:
-        """Wait for the previous round's exchange, if any, and apply it to the global weights."""
+        """Wait for any weight changes still in transit, and apply them to the global weights."""
         if self._in_flight is None:
             return LOCAL_STEP_RESULT
         (transfer, pending_status), self._in_flight = self._in_flight, None
@@ -84,16 +85,17 @@ class OverlappedLocalSGD(LocalSGD):
         return self._finish_status_gather(pending_status, wait_field)
 
     def _start_round(self, weights: Tensor) -> None:
-        """Start the next round of local steps from `weights`."""
+        """Load `weights` into the network as the starting point of this worker's next steps."""
         self.flat.weights.copy_(weights)
         self.round_start.copy_(weights)
 
     def _end_round(
         self, control: ControlFlags, position: WorkerPosition, wait_field: str = "comm_s"
     ) -> UpdateResult:
-        """Finish the previous round's exchange, and start sending this round's weight change.
+        """Apply the weight changes sent earlier, and start sending this worker's latest change.
 
-        Before a stop, a save or a validation, the new exchange is awaited as well.
+        The new transfer normally runs in the background during the next steps. Before a stop, a
+        save or a validation, this method waits for it, so that the global weights are complete.
         """
         if self._in_flight and wait_field == "comm_s":
             self.profiler.record(staleness=self._steps_in_flight)
@@ -117,7 +119,7 @@ class OverlappedLocalSGD(LocalSGD):
         return previous
 
     def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
-        """Take part in the next exchange with a zero weight change, while slower workers finish."""
+        """Send a zero weight change, so that slower workers can finish their remaining steps."""
         self.profiler.begin()
         result = self._end_round(control, position, "idle_s")
         self.profiler.end(position, stepped=False)

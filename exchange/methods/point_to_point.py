@@ -35,7 +35,10 @@ def _local_address() -> str:
 
 
 def _connect(world: World) -> Any:
-    """Create a Gloo process group of all ranks and return it. None stands for the default group."""
+    """Create a Gloo process group of all ranks.
+
+    Returns the group, or None if it was created as torch.distributed's default group.
+    """
     timeout, address = timedelta(seconds=SETUP_SECONDS), None
     if isinstance(world, TorchWorld):  # A message that times out closes its whole group.
         return dist.new_group(backend="gloo", timeout=timeout)
@@ -74,9 +77,9 @@ class PointToPoint:
 
     @contextmanager
     def _translate_errors(self, ranks: Sequence[int]) -> Iterator[timedelta]:
-        """Yield the timeout for a message to or from `ranks`, and translate torch's errors.
+        """Wrap a send to or a receive from `ranks`, and yield the timeout to use for it.
 
-        A timeout becomes a UsageError, and any other failure becomes RankLost.
+        If the block times out, this raises a UsageError. Any other torch error becomes RankLost.
         """
         started = time.monotonic()
         try:
@@ -111,7 +114,7 @@ class PointToPoint:
         return tensor
 
     def receive_header(self, length: int, awaited: Sequence[int]) -> list[float]:
-        """Receive the next header, of `length` numbers, from any of the `awaited` ranks."""
+        """Receive a message's header, a list of `length` numbers, from any `awaited` rank."""
         rank = awaited[0] if len(awaited) == 1 else None
         return self._receive(
             torch.empty(length, dtype=torch.float64), rank, HEADER, awaited

@@ -1,4 +1,4 @@
-"""The PowerSGD codec, which sends each weight matrix's update as two low-rank factors."""
+"""PowerSGD compression, which sends each weight matrix's update as two low-rank factors."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,9 +24,10 @@ def _fused_mean(mean: MeanOverWorkers, parts: list[Tensor]) -> list[Tensor]:
 
 
 class PowerSGD(ErrorFeedbackCodec):
-    """A codec that sends each weight matrix's update as two low-rank factors, with error feedback.
+    """A compressor that sends each weight matrix's gradient as two low-rank factors.
 
-    Matrices of the same shape are stacked, so hundreds of tensors take only a few operations.
+    The approximation error is added to the next gradient. Matrices of the same shape are stacked,
+    so hundreds of tensors take only a few operations.
     """
 
     def __init__(self, options: ExchangeOptions, flat: FlatNetwork, seed: int) -> None:
@@ -51,7 +52,11 @@ class PowerSGD(ErrorFeedbackCodec):
         self.sent_fraction = (len(self.dense) + factors) / len(positions)
 
     def average(self, message: Tensor, mean: MeanOverWorkers) -> tuple[Tensor, Tensor]:
-        """Return the low-rank approximations of the workers' mean message and of this worker's."""
+        """Average a gradient over the workers, sending only low-rank factors of it.
+
+        Returns two low-rank approximations: that of the mean gradient, and that of this worker's
+        own. `mean` averages a tensor over the workers.
+        """
         corrected = message + self.residual
         matrices = [corrected[stack] for stack in self.stacks]
         products = [matrix @ right for matrix, right in zip(matrices, self.right, strict=True)]

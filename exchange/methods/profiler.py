@@ -18,9 +18,9 @@ FIELDS = (
 
 
 class ExchangeProfiler:
-    """Records one row of timings and byte counts for each step of this rank.
+    """Records this rank's timings and byte counts for each training step, for exchange.jsonl.
 
-    It also simulates a slow worker for --straggler, by the factor `slowdown`.
+    With --straggler, it also simulates a slow rank by making each step `slowdown` times as long.
     """
 
     def __init__(self, world: World, device: torch.device, slowdown: float) -> None:
@@ -48,21 +48,21 @@ class ExchangeProfiler:
         return start.elapsed_time(end) / 1000
 
     def begin(self) -> None:
-        """Start the measurement row of a new step."""
+        """Start measuring a new training step."""
         self._row, self._spans = {"time": time.time()} | dict.fromkeys(FIELDS), []
         self._started, self._waited = self.timestamp(), self.data_wait()
 
     def record(self, **values: Any) -> None:
-        """Set fields of the current step's row."""
+        """Set measurements of the current step by name, such as `sent_fraction=0.1`."""
         self._row.update(values)
 
     def add(self, **values: float) -> None:
-        """Add to numeric fields of the current step's row."""
+        """Add to measurements of the current step by name, such as `bytes_sent=1024`."""
         self._row.update({key: (self._row[key] or 0) + value for key, value in values.items()})
 
     @contextmanager
     def timing(self, *keys: str) -> Iterator[None]:
-        """Add the duration of the `with` block to the fields `keys` of the current step's row.
+        """Time the `with` block, and add its seconds to the current step's measurements `keys`.
 
         The time of a nested block does not count towards the outer block.
         """
@@ -73,9 +73,7 @@ class ExchangeProfiler:
         self._spans += [(key, -1, start, end) for key in outer]
 
     def _elapsed_seconds(self) -> tuple[float, float]:
-        """Return the seconds since the step began, with and without the time spent waiting for
-        data.
-        """
+        """Return the seconds since the step began: in total, and without the wait for data."""
         elapsed = self.seconds_between(self._started, self.timestamp())
         return elapsed, max(elapsed - (self.data_wait() - self._waited), 0)
 
@@ -85,10 +83,10 @@ class ExchangeProfiler:
             time.sleep((self.slowdown - 1) * self._elapsed_seconds()[1])
 
     def end(self, position: WorkerPosition, *, stepped: bool = True) -> None:
-        """Finish the current measurement row and store it.
+        """Finish measuring the current step, and keep its measurements for `collect_rows`.
 
-        `stepped` is False for a parameter server, and for a worker that only waited. Such a row has
-        no `step_s`.
+        Pass `stepped=False` if this rank computed no gradient, because it is the parameter server
+        or only waited. No step time or compute time is then recorded.
         """
         elapsed, busy = self._elapsed_seconds()
         for key, sign, start, end in self._spans:
@@ -105,6 +103,9 @@ class ExchangeProfiler:
         )
 
     def collect_rows(self) -> list[Measurement]:
-        """Return all ranks' stored rows on rank 0, and clear them. All ranks must call this."""
+        """Return, on rank 0, all ranks' per-step measurements since the last call.
+
+        All ranks must call this. The other ranks get an empty list.
+        """
         rows, self._rows = self._rows, []
         return [row for rank_rows in self.world.collect(rows) for row in rank_rows]

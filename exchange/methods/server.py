@@ -1,9 +1,12 @@
-"""A parameter server on rank 0 and its workers, with BSP, ASP or SSP consistency.
+"""Training with a parameter server on rank 0, to which the other ranks send their gradients.
+
+Workers run in lockstep (BSP), freely (ASP), or at most a few steps apart (SSP).
 
 The server runs the training loop too, but with no data. Each of its steps lasts until the slowest
-worker has sent a gradient, so its learning rate and progress are that worker's. Collectives may run
-only after a "drain": the server waits until every worker has an unanswered request, and then
-answers them all with the same control flags.
+worker has sent a gradient, so the learning rate schedule follows the slowest worker.
+
+Saving and validating need all ranks at once. Before either, the server "drains": it waits until
+every worker is waiting for a reply, and then sends them all the same instruction.
 """
 
 import time
@@ -122,9 +125,10 @@ class ParameterServer(_ServerEndpoint):
         self.scheduler.handle_request(request, message, update)
 
     def _answer(self, workers: list[int], agreed: UpdateResult | None = None) -> None:
-        """Reply to `workers`, with the current weights for those that need them.
+        """Reply to the waiting `workers`, and send the current weights to those that need them.
 
-        `agreed` is given when all workers are answered at once, and holds their control flags.
+        `agreed` is given only when all workers are answered together. It tells them whether to
+        stop, save or report progress.
         """
         scheduler, norm = self.scheduler, self.channel.codec.previous_norm
         _, control, done = agreed or UpdateResult(True, ControlFlags(), False)
@@ -158,11 +162,9 @@ class ParameterServerWorker(_ServerEndpoint):
 
     @property
     def drift(self) -> WorkerDrift:
-        """Return this worker's lead over the slowest worker, and whether it must wait.
-
-        Before a save or a report the server answers every worker, even one that SSP would hold
-        back, so the worker must check the limit too.
-        """
+        """Return how far this worker is ahead of the slowest one, and whether it must wait."""
+        # The server normally holds back a worker that is too far ahead by not answering it. Before
+        # a save or a report it answers every worker, so the worker must check the limit too.
         return super().drift._replace(must_wait=self.lead > lead_limit(self.options))
 
     def _send(

@@ -50,7 +50,8 @@ def lead_limit(options: ExchangeOptions) -> float:
 class ServerScheduler:
     """Decides when the parameter server updates the weights and which workers may continue.
 
-    It implements the BSP, ASP and SSP rules, and does no communication itself.
+    Workers run in lockstep (BSP), freely (ASP), or at most a few steps apart (SSP). This class does
+    no communication itself.
     """
 
     def __init__(self, options: ExchangeOptions, workers: int) -> None:
@@ -68,9 +69,10 @@ class ServerScheduler:
         message: Tensor | None,
         update: Callable[[list[Tensor], float], None],
     ) -> None:
-        """Record a worker's request, and call `update` if the weights are due for a step.
+        """Record a worker's request to the server, and call `update` if the weights are due a step.
 
-        `update` gets the messages to combine, and the fraction of the learning rate to step with.
+        `message` is the worker's gradient, or None if the worker is only waiting. `update` receives
+        the gradients to apply, and a factor for the learning rate.
         """
         worker, workers = request.worker, len(self.pushes)
         self.unanswered[worker] = request
@@ -86,14 +88,15 @@ class ServerScheduler:
             self.version += 1
 
     def lead(self, worker: int) -> int:
-        """Return how many steps `worker` is ahead of the slowest worker.
-
-        A worker that is done has taken the most steps, so it is never the slowest.
-        """
+        """Return how many steps `worker` is ahead of the slowest worker."""
+        # Finished workers need not be excluded: they have taken the most steps.
         return self.pushes[worker] - min(self.pushes)
 
     def ready_workers(self) -> list[int]:
-        """Return the waiting workers that have steps left and are not too far ahead to take one."""
+        """Return the waiting workers that may take their next step now.
+
+        These have steps left, and are not too far ahead of the slowest worker.
+        """
         return [
             worker
             for worker, request in self.unanswered.items()

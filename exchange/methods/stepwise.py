@@ -1,4 +1,4 @@
-"""The exchange methods that send the gradient at every step: `sync` and `pull`."""
+"""The training methods that send a gradient at every step: `--exchange sync` and `pull`."""
 
 import torch
 
@@ -10,7 +10,7 @@ from hvdarts.utils.rng import Purpose
 
 
 class SyncExchange(ExchangeMethod):
-    """Synchronous training that sends gradients through a codec and merges them with a combiner."""
+    """Synchronous data-parallel training with gradient compression or fault-tolerant averaging."""
 
     def _exchange_and_update(
         self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
@@ -22,9 +22,11 @@ class SyncExchange(ExchangeMethod):
 
 
 class PullExchange(ExchangeMethod):
-    """Workers step on their local gradients, and copy the global weights at random steps (PRLC).
+    """Training in which each worker refreshes its weights only at random steps (the PRLC method).
 
-    The global weights are updated from the combined gradient at every step.
+    At every step, the workers' combined gradient updates the global weights. Each worker trains its
+    own copy with its own gradient, and overwrites that copy with the global weights with
+    probability --pull-prob.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
@@ -34,9 +36,7 @@ class PullExchange(ExchangeMethod):
         self.since_pull = 0
 
     def should_pull(self, position: WorkerPosition) -> bool:
-        """Return whether this worker copies the global weights at this step, a seeded random
-        choice.
-        """
+        """Decide, by a seeded random draw, whether this worker copies the global weights now."""
         generator = self._message_context(position).generator(Purpose.PULL, torch.device("cpu"))
         return bool(torch.rand((), generator=generator) < self.options.pull_prob)
 
