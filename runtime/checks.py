@@ -74,7 +74,10 @@ def check_operations(
         torch.device("cpu")
     ),
 ) -> str:
-    """Check the network's operations on `device` against float64, and return a line for the log."""
+    """Check that the network's layers give the same results on `device` as in float64 on the CPU.
+
+    Returns a line for the log. A mismatch raises a UsageError.
+    """
     if not spec.is_baseline:  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
         spec = replace(spec, image_size=side, classes=min(spec.classes, 1000))

@@ -1,4 +1,4 @@
-"""Turns the way a command ends into one message and an exit code.
+"""Runs a command, and turns its result or exception into an exit code and an error message.
 
 An error that the user can fix is printed without a traceback.
 """
@@ -35,7 +35,7 @@ _files_changed = threading.Event()
 
 
 class SharedError(UsageError):
-    """A user's error that every rank raises at the same point, so that only rank 0 prints it."""
+    """A user-fixable error that all ranks raise together. Only rank 0 needs to print it."""
 
 
 # Errors of libraries that can be recognised only by their text: a pattern, the cause and the fix.
@@ -52,15 +52,18 @@ _LIBRARY_ERRORS = (
 
 
 def mark_files_changed() -> None:
-    """Record that the command has begun to change files, so that a later error exits with 1.
+    """Record that the command has begun to change files, so that any later error exits with 1.
 
-    Exit code 2 means bad input, and promises that nothing was changed.
+    Bad input otherwise exits with code 2, which promises the user that no file was changed.
     """
     _files_changed.set()
 
 
 def parse_flags(parser: OptionParser, argv: list[str] | None) -> dict[str, Any]:
-    """Return the flags that were given on the command line. Bad flags raise a SharedError."""
+    """Return the values of the flags given on the command line, by option name.
+
+    A bad flag raises a SharedError, so that the message is not repeated by every rank.
+    """
     try:
         return parser.parse_options(strip_local_rank_flag(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
@@ -77,10 +80,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain_error(error: BaseException) -> str | None:
-    """Return the message to show for `error`, or None if it is a bug that needs a traceback.
-
-    For a lack of memory, a note that was added to the exception replaces the general advice.
-    """
+    """Return the message to show for `error`, or None if it is a bug that needs a traceback."""
     if isinstance(error, USER_ERRORS):
         return str(error)
     if isinstance(error, RankLost):
@@ -92,6 +92,7 @@ def explain_error(error: BaseException) -> str | None:
         return "Interrupted."
     for pattern, cause, fix in _LIBRARY_ERRORS:
         if _matches(error, pattern):
+            # Training attaches more specific advice to out-of-memory errors, with `add_note`.
             return f"{cause} ({first_line(error)}). {getattr(error, '__notes__', [fix])[-1]}"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename or 'Reading or writing failed'}: {error.strerror}. Fix that first."
@@ -101,7 +102,8 @@ def explain_error(error: BaseException) -> str | None:
 def run_command(body: Callable[[], int | None]) -> int:
     """Run a command's `body`, print any error that it raises, and return the exit code.
 
-    Under a launcher, a failure ends the process at once instead of returning.
+    Under a launcher such as horovodrun, an error ends the process at once, since a normal exit
+    could wait for ever for a dead rank.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
@@ -133,9 +135,9 @@ def run_command(body: Callable[[], int | None]) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Flush stdout and stderr, and redirect either to /dev/null if it cannot be written.
+    """Flush stdout and stderr. If a flush fails, redirect that stream to /dev/null.
 
-    Otherwise Python would try to flush it again at exit, and print a traceback.
+    Otherwise Python would try to flush the stream again at exit, and print a traceback.
     """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
@@ -145,7 +147,10 @@ def _drop_unwritable_output() -> None:
 
 
 def _report_error(error: BaseException) -> int:
-    """Print an error or its traceback, add it to the job's report, and return the exit code."""
+    """Print an error's message or traceback, and return the exit code for that error.
+
+    If a study (a batch of runs) started this process, the error is also recorded for the study.
+    """
     message, shared = explain_error(error), isinstance(error, SharedError)
     text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"
     if shared and not restarts.should_print_shared_error():

@@ -1,9 +1,9 @@
-"""The JSON in which a search or training reports its outcome to the study that started it.
+"""Lets a search or training run report its outcome to the `hvdarts study` that started it.
 
-The study names an empty folder in the environment variable HVDARTS_JOB_REPORT, which launchers
-pass on to every rank. A process appends JSON lines to its own file there, since appends from
-several machines to one file can be lost on NFS. Each line is written at once, so a job that is
-killed leaves what it has reported so far. Without the variable, nothing is written.
+The study command names an empty folder in the environment variable HVDARTS_JOB_REPORT. Each process
+appends JSON lines to its own file there, since appends from several machines to one file can be
+lost on NFS. Lines are written immediately, so they survive if the process is killed. Without the
+variable, nothing is written.
 """
 
 import json
@@ -29,7 +29,10 @@ class RunEstimate:
 
 @dataclass
 class JobReport:
-    """All that the ranks of one launch have reported. None means that no rank reported it."""
+    """The outcome of one search or training command, as its ranks reported it.
+
+    A field is None if no rank reported it.
+    """
 
     state: str | None = None  # As in status.json, but never left over from an earlier launch.
     reason: str | None = None
@@ -58,9 +61,9 @@ def record_warning(text: str) -> None:
 
 
 def record_error(text: str, rank: int = 0, is_rank_lost: bool = False) -> None:
-    """Report the error that ends this process.
+    """Report this process's fatal error to the `hvdarts study` that started it, if any.
 
-    `is_rank_lost` marks an error that only follows from the failure of another rank.
+    `is_rank_lost` means that the error is only a consequence of another rank's failure.
     """
     _append("error", text=text, rank=rank, is_rank_lost=is_rank_lost)
 
@@ -70,7 +73,7 @@ def record_estimate(seconds: float, disk_bytes: int) -> None:
 
 
 def record_caveat(text: str) -> None:
-    """Report a sentence that says what the dry run's estimate leaves out."""
+    """Report a cost that a dry run's estimate omits, to the `hvdarts study` that started it."""
     _append("caveat", text=text)
 
 
@@ -82,10 +85,10 @@ def _read_events(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_job_report(folder: Path) -> JobReport:
-    """Merge what the processes of a launch wrote in `folder` into one report.
+    """Merge the JSON-lines files that a job's ranks wrote in `folder` into one report.
 
-    Later values replace earlier ones, as after a restart by torchrun. A rank's own failure is
-    preferred to the broken collectives that it causes on the other ranks.
+    If a value was reported several times, the latest is kept. One rank's failure makes the other
+    ranks' collectives fail too, so the report gives the original error where there is one.
     """
     report, errors = JobReport(), []
     for entry in sorted(_read_events(folder), key=lambda entry: entry["time"]):

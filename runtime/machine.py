@@ -49,10 +49,10 @@ def _why_no_cuda() -> str:
 
 
 def check_unusable_gpus() -> tuple[str, ...]:
-    """Report that torch cannot use a GPU although the environment suggests that the job has one.
+    """Check whether the job was meant to have a GPU. Call this when torch finds none.
 
-    Raises a UsageError if the job was certainly given a GPU. Returns a warning if it may have been,
-    and no warning otherwise.
+    Raises a UsageError if the environment shows that the job was given a GPU. Returns one warning
+    if the environment only hints at a GPU, and an empty tuple otherwise.
     """
     env = os.environ
     granted = []
@@ -95,7 +95,7 @@ def gpu_index(options: MachineOptions, world: World, gpus: int) -> int | None:
 
 
 def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> tuple[int, int]:
-    """Return the numbers of compute threads and loader workers for each of `ranks` on `cores`."""
+    """Divide `cores` among `ranks`, and return each rank's (compute threads, loader workers)."""
     share = max(1, cores // ranks)
     # A GPU needs one core to feed it and all the others to decode. A CPU is slow enough that
     # one loader keeps up with several cores.

@@ -13,8 +13,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def choose_precision(requested: str, stored: str | None, device: torch.device) -> str:
     """Resolve the --precision option to "fp32", "bf16" or "fp16" for `device`.
 
-    `stored` is the precision of the run being resumed, which `auto` keeps if the device supports
-    it.
+    When a run is resumed, `stored` is the precision that it has used so far. `--precision auto`
+    keeps that precision if the device supports it.
     """
     gpu = device.type == "cuda"
     has_bf16 = not gpu or torch.cuda.is_bf16_supported(including_emulation=False)

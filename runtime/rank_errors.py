@@ -14,8 +14,8 @@ T = TypeVar("T")
 def synchronised_errors(world: World) -> Iterator[None]:
     """Run a block on every rank, and raise any rank's error on all of them.
 
-    The block must not call collectives. Only errors that have a message for the user are shared: a
-    bug propagates on its rank alone.
+    The block must not call collectives. This applies to errors that the user can fix, such as a
+    missing file. An unexpected exception is raised only on the rank where it occurred.
     """
     message = None
     try:
@@ -31,7 +31,10 @@ def synchronised_errors(world: World) -> Iterator[None]:
 
 
 def run_on_rank_0(world: World, action: Callable[[], T]) -> T:
-    """Run `action` on rank 0 only, and return its result, or raise its error, on every rank."""
+    """Run `action` on rank 0 only, and return its result on every rank.
+
+    If `action` raises an error that the user can fix, every rank raises that error.
+    """
     with synchronised_errors(world):
         result = action() if world.is_main else None
     return cast(T, world.broadcast(result))

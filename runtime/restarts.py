@@ -24,18 +24,16 @@ def may_restart() -> bool:
 
 
 def _parent_is_agent() -> bool:
-    """Return whether torchrun's agent started this process directly.
-
-    The agent makes each rank a session leader. A rank's child processes only inherit its variables.
-    """
+    """Return whether this process's parent is torchrun's agent, the process that starts ranks."""
+    # A rank's children inherit torchrun's variables too, but only the rank is a session leader.
     return is_under_torchrun() and os.getsid(0) == os.getpid()
 
 
 def should_print_shared_error() -> bool:
-    """Return whether this rank should print an error that all ranks share.
+    """Return whether this rank should print an error that all ranks have raised.
 
-    That is rank 0. Under torchrun it is each node's first rank, since each agent has a separate
-    terminal or log, unless srun merges them.
+    Normally only rank 0 prints it. Under torchrun without srun, each node has its own log, so the
+    first rank of each node prints it.
     """
     if is_under_torchrun() and "SLURM_STEP_NUM_TASKS" not in os.environ:
         return os.environ.get("LOCAL_RANK") == "0"
@@ -43,10 +41,10 @@ def should_print_shared_error() -> bool:
 
 
 def begin_attempt() -> None:
-    """Reset the state that an earlier torchrun attempt left, and tie this rank's life to the
-    agent's.
+    """Prepare a rank that torchrun has just started or restarted. Call this before ranks connect.
 
-    Call this before the ranks connect.
+    It deletes the stop and status files left from before a restart, and arranges for this process
+    to die if torchrun does.
     """
     _signalled.clear()
     if not _parent_is_agent():
@@ -60,15 +58,16 @@ def begin_attempt() -> None:
 
 
 def record_stop(reasons: Iterable[str | None]) -> None:
-    """Under torchrun, record that the run has stopped and saved, and whether signals caused that.
+    """Under torchrun, record that the run has saved and stopped early, to set the exit code later.
 
-    Every rank calls this, since each node may have a separate scripts/launch.py. `reasons` holds
-    each rank's reason to stop, or None.
+    `reasons` holds each rank's reason to stop, such as "SIGTERM", or None. All ranks must call
+    this.
     """
     if not is_under_torchrun():
         return
     control = control_folder()
     if control:
+        # Every rank writes this file, since each node may have its own scripts/launch.py.
         with suppress(OSError):
             (control / "stopped").touch()
     if set(reasons) <= {None, *(number.name for number in SIGNALS)}:
@@ -76,22 +75,22 @@ def record_stop(reasons: Iterable[str | None]) -> None:
 
 
 def clean_exit_code() -> int:
-    """Return the exit code for a command that ended without error: 75 or 0.
+    """Return the exit code for a command that ended without error: normally 0.
 
-    It is 75 if a signal stopped a run under torchrun. Such a signal means that a node is leaving or
-    joining, and after exit code 0 the other agents would not restart their ranks.
+    It is 75 if a signal stopped a run under torchrun. torchrun signals its ranks when a node leaves
+    or joins. Training should then continue, and torchrun restarts ranks only after a non-zero code.
     """
     return STOPPED if _signalled.is_set() else 0
 
 
 def cancel_restarts() -> None:
-    """Terminate torchrun's agent, so that it does not restart a job that was given bad input.
+    """Terminate the parent torchrun process, so that it does not retry a job with bad input.
 
-    No exit code stops the agent from retrying and then printing a traceback. It has no handler for
-    SIGUSR1, so that signal ends it silently. A container's first process receives only the signals
-    that it handles, so it gets SIGTERM instead.
+    torchrun retries after every non-zero exit code, so an exit code cannot prevent this.
     """
     if _parent_is_agent():
         time.sleep(_ERROR_OUTPUT_SECONDS)  # Other agents end when this one's store does.
         agent = os.getppid()
+        # The agent has no handler for SIGUSR1, so that signal ends it without a traceback. A
+        # container's first process receives only the signals that it handles, so it gets SIGTERM.
         os.kill(agent, signal.SIGTERM if agent == 1 else signal.SIGUSR1)

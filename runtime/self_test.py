@@ -1,9 +1,9 @@
 """A start-up test that compares a network's operations on the device with float64 on the CPU.
 
-Each kind of operation is run forward and backward alone, on numbers that every precision holds
-exactly. Rounding errors then do not accumulate, flip a ReLU or change a pool's maximum, so a large
-error means a real fault. A pass through a whole small network in fp32 then covers what lies between
-the operations: shared results, in-place sums and memory formats.
+First, each kind of operation is run forward and backward alone, on inputs that even bf16 holds
+exactly. Rounding errors then stay small, so a large error means a real fault. Second, a whole small
+network is run in fp32. This catches faults between operations, as in in-place sums or changes of
+memory format.
 """
 
 import copy
@@ -88,9 +88,9 @@ _FUNCTIONAL_CASES = (
 
 
 def _collect_cases(network: nn.Module, images: Tensor) -> list[_OperationCase]:
-    """Return a test case for each distinct layer of `network`, and for the functional operations.
+    """Return the operations to test: each distinct layer of `network`, and functions such as relu.
 
-    A layer's input shape is that of the first input which such a layer gets from `images`.
+    `network` is run once on `images` to find each layer's input shape.
     """
     cases: dict[str, _OperationCase] = {}
 
@@ -147,7 +147,10 @@ def _forward_backward(operation: nn.Module, x: Tensor, context: Any) -> list[Ten
 
 
 def _operation_mismatch(case: _OperationCase, device: torch.device, precision: str) -> str | None:
-    """Run one operation on `device` and in float64, and describe any mismatch, or return None."""
+    """Compare one operation's output and gradients on `device` with float64 on the CPU.
+
+    Returns a description of the mismatch, or None if they agree.
+    """
     operation, dtype = copy.deepcopy(case.operation), DTYPES[precision]
     for parameter in operation.parameters():
         values = torch.randn_like(parameter) / math.sqrt(math.prod(parameter.shape[1:]))
@@ -173,9 +176,10 @@ def _operation_mismatch(case: _OperationCase, device: torch.device, precision: s
 
 
 def _network_mismatch(network: nn.Module, images: Tensor, device: torch.device) -> str | None:
-    """Compare a whole network's fp32 gradient with float64, and describe a mismatch or return None.
+    """Compare a whole network's fp32 gradient on `device` with float64 on the CPU.
 
-    `network` must start on the CPU, and is moved to `device`.
+    Returns a description of the mismatch, or None if they agree. `network` must start on the CPU,
+    and is moved to `device`.
     """
     reference = copy.deepcopy(network).double().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def data_paths(options: DataOptions) -> DataPaths:
-    """Return where the options say the data is, or the built-in sample data if they name none."""
+    """Return the data set's location from `options`, or by default that of the built-in sample."""
     paths = DataPaths(
         options.data,
         options.train_dir,
@@ -60,9 +60,10 @@ def data_flags(options: SharedOptions) -> list[str]:
 def open_on_all_ranks(
     world: World, paths: DataPaths, read: Callable[[DataPaths, ListingIndex], T]
 ) -> T:
-    """Call `read` on every rank, scanning the data folders only on rank 0 where possible.
+    """Call `read` to open the data on every rank, and return this rank's result.
 
-    Rank 0 reads first. The other ranks reuse its file listing wherever their folders match it.
+    Rank 0 goes first, and sends the others its listing of the data folders. They then need to scan
+    only the folders that differ from rank 0's.
     """
     index = paths.index() if world.is_main else None
     with synchronised_errors(world):
@@ -95,8 +96,9 @@ def open_shared_dataset(
 ) -> Dataset:
     """Open the data set on every rank, and check that all ranks see the same images.
 
-    All ranks must call this with the same arguments. The last three are passed on to
-    `open_dataset`.
+    All ranks must call this with the same arguments. When a run is resumed, `run` describes its
+    original training/validation split. `seen` identifies images that earlier runs learnt from,
+    which must not be validated on. `use` is passed to `open_dataset` as its `task_splitter`.
     """
     paths = replace(data_paths(options), training_only=use is not None)
     dataset = open_on_all_ranks(

@@ -19,7 +19,10 @@ _FILE_POLL_SECONDS = 0.2  # A network file system makes each check slow.
 
 
 def control_folder() -> Path | None:
-    """Return the folder for exchanging stop and status files with scripts/launch.py, or None."""
+    """Return the folder through which the wrapper scripts/launch.py and the ranks communicate.
+
+    Returns None if the run was started without that wrapper.
+    """
     folder = os.environ.get("HVDARTS_CONTROL")
     return Path(folder) if folder else None
 
@@ -55,8 +58,8 @@ def find_deadline(time_limit: str | None, started: float) -> float | None:
 class StopRequests:
     """A context manager that records requests to stop, so that the training loop can save first.
 
-    Within its block, SIGTERM, SIGINT and SIGUSR1 do not end the process. It also watches for the
-    stop file and the deadline, which only rank 0 is given.
+    A request is SIGTERM, SIGINT or SIGUSR1, the creation of `stop_file`, or the passing of
+    `deadline`. Within the block, those signals do not end the process. The loop polls `reason`.
     """
 
     def __init__(self, stop_file: Path | None, deadline: float | None) -> None:
@@ -87,9 +90,7 @@ class StopRequests:
         self._reason = self._reason or signal.Signals(number).name
 
     def reason(self) -> str | None:
-        """Return why the run should stop, as a phrase such as "the time limit", or None to
-        continue.
-        """
+        """Return why the run should stop, such as "the time limit", or None to continue."""
         now = time.monotonic()
         if self._reason is None and now - self._last_poll > _FILE_POLL_SECONDS:
             self._last_poll = now

@@ -22,9 +22,10 @@ _NETWORK_ADVICE = (
 
 
 class Watchdog:
-    """A background thread that ends the process if an announced activity exceeds its timeout.
+    """A background thread that ends the process if it hangs.
 
-    Before it exits, it prints the stack traces and calls `on_stall` with the reason.
+    The program calls `expect` before each activity, such as a training step. If the next call does
+    not come in time, the thread prints the stack traces, calls `on_stall` and exits the process.
     """
 
     def __init__(self, timeout: float, start_timeout: float) -> None:
@@ -87,7 +88,10 @@ def run_watched(
     parser: OptionParser,
     argv: list[str] | None,
 ) -> int:
-    """Parse the command line, run `command` under a watchdog, and return the exit code."""
+    """Parse the command line, run `command`, and return the exit code.
+
+    `command` receives the parsed flags, and a watchdog that ends the process if it hangs.
+    """
 
     def body() -> None:
         flags = exits.parse_flags(parser, argv)
