@@ -41,8 +41,9 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters and undecodable bytes, since one bad byte stalls horovodrun's
-    output.
+    """Escape the control characters and undecodable bytes in `text`.
+
+    Printing a single undecodable byte would stall horovodrun's output.
     """
     return re.sub(
         "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text

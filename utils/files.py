@@ -13,9 +13,7 @@ from hvdarts.utils.errors import UsageError
 
 
 def sync_folder(folder: Path) -> None:
-    """Flush a folder's entries to disk so that renames survive a crash, if the file system allows
-    it.
-    """
+    """Call fsync on a folder, so that renames in it survive a crash. Errors are ignored."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -47,9 +45,9 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Delete the temporary files that killed writers left in `folder`.
+    """Delete the temporary files that interrupted atomic writes left in `folder`.
 
-    Call it only while holding the folder's lock.
+    The caller must ensure, with a lock, that no other process is still writing there.
     """
     for partial in folder.glob(".*.partial"):
         if partial.suffixes[-2:-1] and partial.suffixes[-2][1:].isdigit():  # The writer's pid.
@@ -103,9 +101,9 @@ def write_result(path: Path, content: bytes | str) -> None:
 
 
 def require_writable(path: Path, flag: str) -> None:
-    """Raise a UsageError if `path` cannot be written, so that a command fails before its work.
+    """Raise a UsageError if `path` cannot be written, so that a command can fail early.
 
-    The check leaves no file behind.
+    The check leaves no file behind. `flag` is the flag that gave the path, for the message.
     """
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if os.path.isdir(path):

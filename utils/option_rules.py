@@ -1,13 +1,14 @@
-"""The rules that an option's field declares: how a resume treats it, and how runs are compared.
+"""Labels for command-line options, which say how each option is treated.
 
-Resuming, studies and reports look these rules up with `options_with`, and keep no lists of names.
+`Resume` says whether an option may change when a run is resumed. `Compare` says whether a change
+makes two runs different experiments. Other code finds the options with a label by `options_with`.
 """
 
 from enum import Enum, auto
 
 
 class Resume(Enum):
-    """What happens to an option when a stored run is resumed."""
+    """Whether an option may change when a run is resumed, and whether its saved value is reused."""
 
     # The command must give the stored value. With --resume, it may also leave the option out.
     FIXED = auto()
@@ -39,7 +40,7 @@ class Compare(Enum):
 
 
 class Trait(Enum):
-    """Further properties of an option."""
+    """Labels for options that need special handling, such as being scaled along with --epochs."""
 
     # Start-up reads the option before it opens the data, so --resume restores it first.
     NEEDED_AT_START = auto()

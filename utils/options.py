@@ -26,7 +26,7 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 
 @dataclasses.dataclass(frozen=True)
 class OptionSpec:
-    """An option's help text, rules and limits, as `option` records them in its field."""
+    """The declaration of one command-line option: its help text, allowed values and handling."""
 
     help: str
     rules: frozenset[Rule] = frozenset()  # One `Resume`, one `Compare`, and any traits.
@@ -43,10 +43,11 @@ class OptionSpec:
 
 
 def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
-    """Declare a dataclass field that is also a flag. `details` are further fields of `Flag`.
+    """Declare a dataclass field that is also a command-line flag.
 
-    Unless `rules` say otherwise, a resume cannot change the option, and runs that differ in it are
-    different experiments.
+    `details` are fields of `OptionSpec`, such as `choices` or `min`. By default, the option cannot
+    change when a run is resumed, and runs that differ in it count as different experiments. `rules`
+    override those defaults.
     """
     one_of_each = {type(rule): rule for rule in (Resume.FIXED, Compare.BY_VALUE, *rules)}
     traits = [rule for rule in rules if isinstance(rule, Trait)]
@@ -56,7 +57,10 @@ def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
 
 @functools.cache
 def _declarations(cls: type) -> dict[str, OptionSpec]:
-    """Return each option's declaration. A subclass that only narrows a field's type keeps it."""
+    """Map each option of the dataclass `cls` to its help text, limits and rules.
+
+    A field that a subclass redefines without `option(...)` keeps those of the base class.
+    """
     return {
         name: field.metadata["flag"]
         for base in reversed(cls.__mro__)
@@ -67,14 +71,16 @@ def _declarations(cls: type) -> dict[str, OptionSpec]:
 
 
 def options_with(cls: type, *rules: Rule) -> frozenset[str]:
-    """Return the names of the options of `cls` that declare any of `rules`."""
+    """Return the names of the options in the dataclass `cls` that are marked with any of `rules`.
+
+    For example, `options_with(cls, Resume.MAY_CHANGE)` finds options that may change on resuming.
+    """
     declarations = _declarations(cls).items()
     return frozenset(name for name, flag in declarations if flag.rules.intersection(rules))
 
 
 def extract_options(cls: type[T], options: object) -> T:
-    """Return an instance of the dataclass `cls`, filled from the same-named attributes of
-    `options`.
+    """Build the dataclass `cls` from the attributes of `options` that have the same names.
 
     A field that `options` lacks keeps its default.
     """
@@ -108,8 +114,9 @@ def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
 
 
 def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
-    """Convert `value` to the type `kind` and check the flag's limits. `where` names the flag in
-    errors.
+    """Convert `value` to the type `kind`, check it against the limits in `flag`, and return it.
+
+    `where` names the flag in error messages.
     """
     wrong_type = UsageError(f"{where} takes {_TYPE_NAMES[kind]}, not {str(value)[:80]!r}.")
     if kind in (int, float) and type(value) in (str, int, float):
@@ -142,7 +149,10 @@ def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
 
 
 def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
-    """Convert and check the value of a field, splitting a tuple's items at commas."""
+    """Convert `value` to the type of the option `field`, check its limits, and return it.
+
+    If the option is a tuple, text such as "1,2" is split at its commas.
+    """
     kind, is_tuple = _element_type(field)
     flag = field.metadata["flag"]
     if not is_tuple:
@@ -155,8 +165,9 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
 
 
 def _check_schedule(parts: list[Any], flag: OptionSpec, where: str) -> tuple[str, ...]:
-    """Check a per-epoch schedule such as `0.25 3:0.01`, and return its entries in a standard
-    spelling.
+    """Check a schedule such as `0.25 3:0.01`, and return its entries as normalised strings.
+
+    That example means 0.25 at first, and 0.01 after three epochs.
     """
     pairs = []
     for part in parts:
@@ -170,8 +181,9 @@ def _check_schedule(parts: list[Any], flag: OptionSpec, where: str) -> tuple[str
 
 
 def value_at(schedule: tuple[str, ...], epoch: int) -> float:
-    """Return the value of a per-epoch schedule such as `0.25 3:0.01` after `epoch` completed
-    epochs.
+    """Return the value that a schedule gives after `epoch` completed epochs.
+
+    The schedule `("0.25", "3:0.01")` means 0.25 at first, and 0.01 after three epochs.
     """
     parts = [entry.rpartition(":") for entry in schedule]
     return [float(value) for start, _, value in parts if int(start or 0) <= epoch][-1]
@@ -193,11 +205,12 @@ class OptionParser(argparse.ArgumentParser):
         help_pages: Mapping[str, type] = {},
         defaults: Mapping[str, Any] = {},
     ) -> None:
-        """Add a flag for each field of `cls`.
+        """Add a flag for each field of the dataclass `cls`.
 
-        - `refused` maps flags that are refused to advice on what to pass instead.
+        - `refused` maps each unsupported flag to advice on what to pass instead.
         - `positional` is the name of the positional arguments in --help, if there are any.
-        - `help_pages` maps a further help flag to the base class of `cls` whose options it lists.
+        - `help_pages` maps a flag such as --help-exchange to a base class of `cls`. That flag lists
+          the base class's options, and --help leaves them out.
         - `defaults` are shown in --help in place of the defaults of `cls`.
         """
         super().__init__(
@@ -309,7 +322,10 @@ def read_toml(cls: type, path: Path) -> dict[str, Any]:
 
 
 def check_table(cls: type, table: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Check a TOML table from `path` against the options of `cls`, and return them by name."""
+    """Check the keys and values of a TOML table against the options in the dataclass `cls`.
+
+    Returns the converted values by option name. `path` names the file in error messages.
+    """
     names = option_aliases(cls)
     values: dict[str, Any] = {}
     for key, value in table.items():

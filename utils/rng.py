@@ -1,8 +1,7 @@
-"""Counter-based random numbers: each is a pure function of its keys, so no generator state is
-saved.
+"""Random numbers computed by hashing integer keys, such as the seed and the step.
 
-The hash function is SplitMix64. Unlike a library's generator, its output cannot change with a
-library version.
+There is no generator state to save in a checkpoint. The hash function is SplitMix64, implemented
+here so that the numbers cannot change with a library's version.
 """
 
 from enum import IntEnum
@@ -13,9 +12,9 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Purpose(IntEnum):
-    """A key that gives each use of random numbers an independent stream.
+    """Integers that are mixed into seeds, so that each use of randomness gets its own stream.
 
-    Stored runs depend on these values, so they must never change.
+    Resuming or reproducing an existing run depends on these values, so they must never change.
     """
 
     ORDER = 1

@@ -25,5 +25,6 @@ def escape_markdown(cell: str) -> str:
 
 
 def escape_latex(cell: str) -> str:
-    """Escape text for LaTeX. A hyphen is escaped only before another, since two make a dash."""
+    """Escape text for a cell of a LaTeX table."""
+    # A hyphen is escaped only before another, since LaTeX would join the two into a dash.
     return re.sub("[^-]|-(?=-)", lambda sign: _LATEX.get(sign[0], sign[0]), " ".join(cell.split()))

@@ -15,9 +15,10 @@ _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
 class UndecodableFile(UsageError):
-    """Raised when a file cannot be decoded.
+    """Raised when a text file is not valid in the expected encoding.
 
-    Code that tries several data layouts must not skip such a file, since it may hold the labels.
+    It has its own type so that the detection of a data set's format can report it instead of
+    skipping the file, which may hold the labels.
     """
 
 
@@ -37,10 +38,10 @@ def _is_text_encoding(name: str) -> bool:
 
 @contextmanager
 def encoded_as(encoding: str | None, lenient: bool = False) -> Iterator[None]:
-    """Decode the files that are read in this block with `encoding`, the user's --encoding.
+    """Make `read_text` and `read_start` use `encoding`, the user's --encoding, within the block.
 
-    A byte order mark takes precedence. With `lenient`, UTF-8's mark does not, which is how some
-    stored runs read their labels. Outside this block, files must be UTF-8 or UTF-16.
+    A file that starts with a byte order mark is still decoded as the mark says. `lenient` ignores a
+    UTF-8 mark, so that older runs can be resumed with their labels read as before.
     """
     if encoding is not None and not _is_text_encoding(encoding):
         raise UsageError(
@@ -70,7 +71,7 @@ def _decode(raw: bytes, errors: str) -> str:
 
 
 def read_start(path: Path, max_bytes: int) -> str:
-    """Decode the start of a file, replacing bad bytes, so that its type can be recognised."""
+    """Return the first `max_bytes` of a file as text, with undecodable bytes replaced."""
     return _decode(_read(path, max_bytes), "replace")
 
 
