@@ -94,7 +94,10 @@ class HorovodBuild:
 
     @property
     def key(self) -> str:
-        """Return the name of this build, used as its cache folder and Horovod's local version."""
+        """Return a name that identifies this build's settings, such as "gloo.nccl.h<hash>".
+
+        It names the build's cache folder, and follows the "+" in the wheel's version.
+        """
         build_hash = hashlib.sha256(json.dumps([asdict(self), self.edits]).encode()).hexdigest()
         parts = ["gloo"]
         if self.nccl:
@@ -128,7 +131,10 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def installed_key() -> str:
-    """Return the build key of the installed Horovod, or "" if this script has not installed one."""
+    """Return the part after "+" in the installed Horovod's version, or "" if there is none.
+
+    This script puts a name for the build's settings there.
+    """
     try:
         return importlib.metadata.version("horovod").partition("+")[2]
     except importlib.metadata.PackageNotFoundError:
@@ -267,9 +273,9 @@ def nvidia_wheel_folders() -> list[Path]:
 
 
 def compiler_flags() -> str:
-    """Return CXXFLAGS with the standard headers that Horovod uses but does not include.
+    """Return CXXFLAGS, extended to include three standard headers that Horovod's source forgets.
 
-    Before GCC 13, other standard headers included them.
+    Horovod relies on other headers to include these three, which stopped working in GCC 13.
     """
     headers = ("cstdint", "stdexcept", "string")
     return " ".join([os.environ.get("CXXFLAGS", ""), *(f"-include {name}" for name in headers)])
@@ -322,9 +328,7 @@ def build_environment(build: HorovodBuild, scratch: Path) -> dict[str, str]:
 
 
 def pip(*arguments: str | Path, log: Path, env: dict[str, str] | None = None) -> None:
-    """Run pip with its output in `log`, and raise an InstallError that quotes its errors if it
-    fails.
-    """
+    """Run pip, and write its output to `log`. If pip fails, raise an InstallError quoting it."""
     command = [sys.executable, "-m", "pip", *map(str, arguments)]
     with log.open("w") as output:
         failed = subprocess.run(command, stdout=output, stderr=output, env=env).returncode

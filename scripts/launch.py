@@ -4,15 +4,16 @@
     scripts/launch.py horovodrun -np 8 python train.py --data /imagenet
     scripts/launch.py torchrun --nproc-per-node 8 train.py --data /imagenet
 
-horovodrun kills its ranks 5 s after a signal, and loses their exit codes. This wrapper therefore
-does not forward signals to it. It asks the ranks to stop through a file, and waits until they have.
-torchrun also loses the exit codes, but it is sent the signal, so that an elastic job can continue
-without this node.
+horovodrun kills its ranks 5 s after a signal, which may be too soon to save. So this wrapper does
+not forward the signal. It writes a file that asks the ranks to stop, and waits for them. torchrun
+does get the signal, so that an elastic job can continue without this node.
 
-Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 failed.
+Both launchers lose the ranks' exit codes, so the wrapper supplies its own: 0 finished; 75 stopped
+and saved, so run it again; 2 bad input; 1 failed.
 
-Rank 0 must see the wrapper's scratch folder, unless each node has a wrapper around its torchrun.
-If rank 0 is on another machine or in a container, set HVDARTS_CONTROL_ROOT to a shared folder.
+The wrapper and rank 0 communicate through a temporary folder. If rank 0 is on another machine or in
+a container, set HVDARTS_CONTROL_ROOT to a folder that both can see. This is not needed if every
+node runs its own torchrun under this wrapper.
 """
 
 # This file runs on the host, outside any container, so it keeps to Python 3.6, as on RHEL 8.
@@ -49,13 +50,14 @@ def is_torchrun(command: List[str]) -> bool:
 
 
 def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
-    """Copy torchrun's stderr to ours, except for the traceback that it prints when a rank fails.
+    """Copy torchrun's stderr to ours, but drop torchrun's own traceback about a failed rank.
 
-    Only the first frame tells torchrun's traceback from a rank's.
+    The ranks' tracebacks are kept.
     """
     held: List[bytes] = []
     for line in lines:
         held.append(line)
+        # Only the first frame shows whether a traceback is torchrun's or a rank's.
         other_frame = len(held) > 1 and b'torchrun", line' not in held[1]
         if other_frame or not held[0].startswith(b"Traceback (most"):
             write_stderr(b"".join(held))
@@ -118,7 +120,7 @@ def read_status(folder: Path) -> Dict[str, Any]:
 
 
 def record_failure(status: Dict[str, Any], code: int) -> None:
-    """Mark the run as failed in its status.json, since a killed rank 0 could not do so itself."""
+    """Mark a run as failed in its status.json, after rank 0 was killed before it could do so."""
     path = Path(status["folder"], "status.json")
     reason = f"The job ended with exit code {code} and no message: it was killed or out of memory."
     if read_status(path.parent).get("pid") == status["pid"]:
