@@ -230,7 +230,7 @@ VALUES = st.recursive(
 KEYS = st.sampled_from(
     [*SMALL_FIELDS, "normal/op_2_0", "normal/input_2_0", "normal_n2_switch", "normal_n2_p0"]
 )
-EDITED = st.matches(
+EDITED = st.builds(
     lambda i, n, text: SMALL[:i] + text + SMALL[i + n :],
     st.integers(0, len(SMALL)),
     st.integers(0, 30),

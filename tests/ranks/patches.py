@@ -33,7 +33,7 @@ def before_each_micro_batch(action):
         batches = real_feed(self, steps, epoch, *others)
 
         class Watched:
-            look_ahead = batches.prefetch
+            prefetch = batches.prefetch
 
             def __next__(self):
                 batch = next(batches)
