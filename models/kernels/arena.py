@@ -1,8 +1,8 @@
-"""Flat buffers that hold the weights, gradients and batch statistics of all fused layers.
+"""Gathers the weights, gradients and batch statistics for the Triton kernels into 1-D tensors.
 
-The modules keep their parameters, so the state dict does not change. Each forward pass copies the
-parameters into one buffer with a single autograd function. That function's backward returns the
-parameters' gradients, once every kernel has added to the gradient buffer.
+The torch modules keep their own parameters, so the state dict does not change. Each forward pass
+copies all parameters into one weight tensor. In the backward pass, the kernels add to one gradient
+tensor, and autograd then splits it among the parameters.
 """
 
 from collections.abc import Sequence
@@ -19,14 +19,14 @@ STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")
 
 
 class ParameterArena:
-    """The layout of the flat buffers: where each layer's weights and batch statistics are stored.
+    """Assigns each layer a place in the 1-D tensors that the Triton kernels read and write.
 
-    `gather_index` builds the weight buffer from the concatenated parameters and constants.
-    `gradient_index` extracts the concatenated parameters' gradients from the gradient buffer.
+    One tensor holds the weights of all layers, one their gradients, and one the BatchNorm
+    statistics. This class stores only offsets and indices. `FusedPass` allocates the tensors.
     """
 
     def __init__(self, layers: Sequence[Any], device: torch.device) -> None:
-        """Assign each layer an aligned offset in the buffers.
+        """Assign each layer an offset in one 1-D tensor that holds the weights of all layers.
 
         Each item of `layers` is a BatchNorm, a depthwise convolution, or a tuple of 1×1
         convolutions whose weights are stacked into one matrix.
@@ -58,20 +58,26 @@ class ParameterArena:
         indices = torch.cat(sources)
         self.constants = torch.tensor(constants, device=device)
         total = self._parameter_elements
+        # `gather_index` builds the weight buffer from the concatenated parameters and constants.
+        # `gradient_index` extracts the concatenated parameters' gradients from the gradient buffer.
         self.gather_index = torch.where(indices < 0, total - 1 - indices, indices).int().to(device)
         self.gradient_index = indices.argsort()[len(indices) - total :].int().to(device)
 
     def _register(self, parameter: Tensor) -> Tensor:
-        """Add a parameter, and return its elements' indices among all concatenated parameters."""
+        """Append a parameter to `self.parameters`, and return the indices of its elements.
+
+        The indices count through all of those parameters, flattened and concatenated.
+        """
         self.parameters.append(parameter)
         self._parameter_elements += parameter.numel()
         return torch.arange(self._parameter_elements - parameter.numel(), self._parameter_elements)
 
 
 class _GatherWeights(torch.autograd.Function):
-    """An autograd function that copies the parameters into the flat weight buffer.
+    """An autograd function that copies many parameters into one 1-D tensor for the Triton kernels.
 
-    Its backward ignores the incoming gradient, and splits the buffer that the kernels have filled.
+    The kernels add their weight gradients directly to the 1-D tensor `gradient`, outside autograd.
+    So `backward` ignores its incoming gradient, and splits `gradient` among the parameters.
     """
 
     @staticmethod
@@ -93,7 +99,11 @@ class _GatherWeights(torch.autograd.Function):
 
 
 class FusedPass:
-    """The flat buffers and the kernel launcher for one forward pass and its backward pass."""
+    """The state that the fused Triton kernels share during one forward and backward pass.
+
+    It holds a kernel launcher, and 1-D tensors with all layers' weights, gradients and BatchNorm
+    statistics.
+    """
 
     def __init__(self, arena: ParameterArena, dtype: torch.dtype, launch: KernelLauncher) -> None:
         self.arena, self.dtype, self.launch = arena, dtype, launch
@@ -110,20 +120,23 @@ class FusedPass:
         self.torch_gradients: dict[Tensor, Tensor] = {}
 
     def weights(self, layer: nn.Module, cast: bool = False) -> Tensor:
-        """Return the weight buffer from a layer's offset on, in the pass's precision if `cast`."""
+        """Return a 1-D view that starts at `layer`'s weights, for a kernel to use as a pointer.
+
+        With `cast`, the weights have the dtype that this pass computes in, such as bf16.
+        """
         return (self._cast_weights if cast else self._weights)[self.arena.offsets[layer] :]
 
     def gradient(self, layer: nn.Module) -> Tensor:
-        """Return the gradient buffer from a layer's offset on."""
+        """Return a 1-D view that starts at `layer`'s weight gradient, for a kernel to add to."""
         return self._gradient[self.arena.offsets[layer] :]
 
     def norm_buffers(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
-        """Return the statistics and gradient buffers, each from a BatchNorm's offset on."""
+        """Return two 1-D views, starting at a BatchNorm's batch statistics and at its gradients."""
         return self._statistics[self.arena.statistics_offsets[layer] :], self.gradient(layer)
 
     @torch.no_grad()
     def update_statistics(self) -> None:
-        """Update the running mean and variance of each BatchNorm that has run."""
+        """Update the running mean and variance of each BatchNorm that ran in this forward pass."""
         norms = list(self.normalised_rows)
 
         def statistic(norm: Any, name: str) -> Tensor:

@@ -1,9 +1,10 @@
-"""Runs a cell's forward and backward pass on the fused kernels, as one autograd function.
+"""Runs a cell's forward and backward pass on fused Triton kernels, as one autograd function.
 
-Unlike the torch implementation, a fused cell applies ReLU to its inputs itself. Each cell's output
-is read by two 1×1 preprocessing convolutions, one in each of the next two cells. Where one kernel
-launch can compute both, the first of those cells does so, and passes the second cell its state 0
-(its preprocessed older input).
+Unlike `Cell`, a fused cell applies ReLU to its inputs itself.
+
+Each cell's output is read by the next two cells, and each of them preprocesses it with a 1×1
+convolution. Where possible, the first of the two computes both convolutions in one kernel call, and
+hands the second cell its result.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,7 @@ Tape = list[tuple[list[NodeTerm], list[tuple[int, Backward]]]]
 
 
 def _width(cell: Cell) -> int:
-    """Return the number of channels in each of a cell's states."""
+    """Return the number of channels in each of a cell's nodes."""
     return cell.outputs // len(cell.concat)
 
 
@@ -45,9 +46,9 @@ def _used_states(cell: Cell) -> set[int]:
 
 
 def _can_share_a_launch(cell: Cell, following: Cell) -> bool:
-    """Return whether one kernel launch can compute the preprocessing of two consecutive cells.
+    """Return whether one kernel call can compute `cell.preprocess1` and `following.preprocess0`.
 
-    Both `cell.preprocess1` and `following.preprocess0` read the same feature map.
+    These 1×1 convolutions of two consecutive cells read the same feature map.
     """
     if isinstance(following.preprocess0, FactorizedReduce) or _width(cell) != _width(following):
         return False
@@ -55,14 +56,14 @@ def _can_share_a_launch(cell: Cell, following: Cell) -> bool:
 
 
 class FusedCell:
-    """Runs one cell of a network on the fused kernels, with the parameters of the torch module."""
+    """Runs a `Cell` on fused Triton kernels, using that cell's own parameters."""
 
     def __init__(self, cell: Cell, gets_state_0: bool, next_preprocess: nn.Module | None) -> None:
-        """Choose the fused implementation of each edge of `cell`.
+        """Choose the Triton implementation of each edge of `cell`.
 
-        If `gets_state_0` is true, the previous cell has already preprocessed this cell's older
-        input. If `next_preprocess` is given, this cell does the same for the next cell: it applies
-        that module to its newer input, and returns the result as a second output.
+        To save a kernel call, a cell may also preprocess an input for the next cell.
+        `next_preprocess` is then the next cell's `preprocess0`, and its result becomes this cell's
+        second output. `gets_state_0` says that the previous cell does this for `cell`.
         """
         self.cell, self.gets_state_0, self.next_preprocess = cell, gets_state_0, next_preprocess
         stacked = [cell.preprocess1, next_preprocess] if next_preprocess else [cell.preprocess1]
@@ -89,7 +90,7 @@ class FusedCell:
     def reference(
         self, older: Tensor, newer: Tensor, keep_mask: Tensor | None
     ) -> tuple[Tensor, ...]:
-        """Compute the fused cell's outputs with torch's layers, to check the kernels against."""
+        """Compute this cell's outputs with plain torch layers, as a reference for the kernels."""
         cell, newer = self.cell, newer.relu()
         first = older if self.gets_state_0 else cell.preprocess0(older.relu())
         states = cell.compute_states([first, cell.preprocess1(newer)], keep_mask)
@@ -162,9 +163,9 @@ class FusedCell:
 def _backward_through_nodes(
     fused_pass: FusedPass, tape: Tape, concat: Sequence[int], gradient: FeatureMap
 ) -> list[FeatureMap | None]:
-    """Backpropagate the gradient of a cell's output to its two preprocessed inputs.
+    """Backpropagate from a cell's output, and return the gradients of its two preprocessed inputs.
 
-    The result for an input that no node uses is None.
+    `tape` holds the edges' backward functions from the forward pass. An unused input gets None.
     """
     parts: dict[int, list[FeatureMap]] = {}
     for state, part in zip(concat, gradient.split(len(concat)), strict=True):
@@ -181,7 +182,10 @@ def _backward_through_nodes(
 
 
 def fused_cells(cells: Sequence[Cell]) -> list[FusedCell]:
-    """Wrap each cell in a `FusedCell`. Neighbours share a preprocessing launch where they can."""
+    """Wrap each of a network's cells in a `FusedCell`, which runs it on Triton kernels.
+
+    Where possible, consecutive cells preprocess their common input in a single kernel call.
+    """
     shares_launch = [*map(_can_share_a_launch, cells, cells[1:]), False]
     fused = []
     for i, cell in enumerate(cells):

@@ -30,7 +30,10 @@ class CompileJob(NamedTuple):
 
 
 def _mock_argument(value: Any) -> Any:
-    """Replace each tensor description in a kernel argument with a mock tensor for Triton."""
+    """Replace each dict in a nested kernel argument with a mock tensor, for compiling.
+
+    The dict gives the tensor's dtype and address, which are all that Triton's compiler needs.
+    """
     if isinstance(value, dict):
         return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])
     return tuple(map(_mock_argument, value)) if isinstance(value, list) else value
@@ -50,7 +53,7 @@ def set_compile_target(capability: int) -> None:
 
 
 def compile_job(job: CompileJob) -> Any:
-    """Compile a job's kernel in this process without launching it, and return the result."""
+    """Compile the Triton kernel that `job` describes, and return it without running it."""
     kernel = getattr(importlib.import_module(job.module), job.kernel)
     return kernel.warmup(*_mock_argument(job.arguments), grid=(1,), **job.keywords)
 
@@ -67,7 +70,7 @@ def root_cause(error: BaseException) -> str:
 
 
 def _try_compile(job: CompileJob) -> str | None:
-    """Compile a job's kernel. Return None on success, or else an error message."""
+    """Compile the Triton kernel that `job` describes. Return an error message, or None."""
     if job.deadline is not None and time.time() > job.deadline:
         return "skipped because its deadline had passed"
     try:
@@ -78,15 +81,13 @@ def _try_compile(job: CompileJob) -> str | None:
 
 
 def subprocess_environment() -> dict[str, str]:
-    """Return environment variables with which a subprocess finds hvdarts and the Triton cache.
-
-    A checkout may not be installed, so its root goes on PYTHONPATH. An installed package's folder
-    must not, because its `utils/` and `models/` would shadow the user's.
-    """
+    """Return an environment in which a subprocess can import hvdarts and use the Triton cache."""
     from triton import knobs
 
     env = {**os.environ, "TRITON_CACHE_DIR": knobs.cache.dir}
     package_file = Path(hvdarts.__file__ or "")  # A namespace package has no file.
+    # A checkout may not be installed, so its root goes on PYTHONPATH. An installed package's folder
+    # must not, because its `utils/` and `models/` would shadow the user's.
     if package_file.name == "hvdarts.py":  # In a wheel it is __init__.py.
         folders = [str(package_file.parent), env.get("PYTHONPATH")]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -96,7 +97,7 @@ def subprocess_environment() -> dict[str, str]:
 def _compile_in_subprocess(
     capability: int, progress: Callable[[], None], jobs: Sequence[CompileJob]
 ) -> list[str | None]:
-    """Compile jobs in one subprocess, and return an error message or None for each job."""
+    """Compile Triton kernels in one subprocess. Return an error message or None for each."""
     env, outcomes = subprocess_environment(), []
     env.pop("TRITON_INTERPRET", None)
     command, pipe = [sys.executable, "-P", "-m", __name__, str(capability)], subprocess.PIPE
@@ -122,9 +123,10 @@ def compile_all(
     processes: int,
     progress: Callable[[], None] = lambda: None,
 ) -> list[str | None]:
-    """Compile jobs in parallel subprocesses, and return an error message or None for each job.
+    """Compile Triton kernels in parallel subprocesses. Return an error message or None for each.
 
-    Earlier jobs are compiled first. `progress` is called after each job.
+    Each of `jobs` describes one kernel, and earlier ones are compiled first. `progress` is called
+    after each kernel.
     """
     shares = [jobs[i::processes] for i in range(min(processes, len(jobs)))]
     with ThreadPoolExecutor(processes) as pool:

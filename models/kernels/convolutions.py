@@ -1,8 +1,8 @@
 """Depthwise and pointwise (1×1) convolutions that train faster on a CPU than torch's.
 
-These two take most of a training step. They have the parameters and results of `nn.Conv2d`, and on
-a GPU they simply call `F.conv2d`. The implementation is chosen from the CPU's features and never by
-timing, so that a resumed run gives the same bits.
+They have the same parameters and results as `nn.Conv2d`, and on a GPU they simply call `F.conv2d`.
+The CPU implementation is chosen from the CPU's features. Choosing by timing could make a resumed
+run round differently from the original.
 """
 
 import math
@@ -22,7 +22,7 @@ _MATMUL_IS_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_eager_cpu_training(x: Tensor) -> bool:
-    """Return whether `x` needs a gradient on the CPU, outside autocast and `torch.compile`."""
+    """Return whether `x` is a CPU tensor that needs a gradient, without autocast or compilation."""
     eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
     return x.is_cpu and x.requires_grad and torch.is_grad_enabled() and eager
 
@@ -54,8 +54,8 @@ def _pair_columns(x: Tensor) -> Tensor:
 def _weight_gradient(gradient: Tensor, x: Tensor, size: int, stride: int, dilation: int) -> Tensor:
     """Return a depthwise convolution's weight gradient, computed a few kernel columns at a time.
 
-    Each strip of columns is narrow and undilated, so it takes oneDNN's fast path. With dilation,
-    the stride must be 1.
+    oneDNN, torch's CPU backend, is fast only for narrow, undilated kernels. So the kernel is split
+    into strips of that shape. If `dilation` is 2, `stride` must be 1.
     """
     if dilation == 2:
         gradient, x = _pair_columns(gradient), _pair_columns(x)
@@ -110,9 +110,7 @@ def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
 
 
 def _pixels(x: Tensor) -> Tensor:
-    """Reshape a feature map into a matrix with a row for each pixel: a view, if it is
-    channels_last.
-    """
+    """Reshape an NCHW feature map to (pixels, channels). This copies nothing if channels_last."""
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
@@ -125,7 +123,7 @@ def _matmul_pixels(pixels: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
 
 
 class _PointwiseFunction(torch.autograd.Function):
-    """A 1×1 convolution on the CPU, computed as a matrix product in both directions."""
+    """A 1×1 convolution on the CPU whose forward and backward passes are matrix products."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""Runs a network's training pass on the fused Triton kernels.
+"""Runs a network's forward and backward passes on fused Triton kernels, for faster training.
 
-The fused network uses the original network's modules and parameters, and replaces none of them.
+`FusedNetwork` shares the original network's modules and parameters, and replaces none of them.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ SIDE_STREAMS = 4
 
 
 class _NormAndRelu(torch.autograd.Function):
-    """An autograd function for the fused BatchNorm and ReLU that follow a stem's convolution."""
+    """An autograd function that runs the network stem's BatchNorm and ReLU on Triton kernels."""
 
     @staticmethod
     def forward(
@@ -43,10 +43,10 @@ class FusedNetwork:
     """A callable that replaces a `DartsNetwork`'s forward pass in training, using fused kernels."""
 
     def __init__(self, network: DartsNetwork, progress: Callable[[], None] = lambda: None) -> None:
-        """Lay out the network's weights for the kernels, and create the CUDA side streams.
+        """Prepare to run `network` on fused Triton kernels.
 
-        `progress` is called after each kernel launch, because a kernel's first launch may spend a
-        long time compiling.
+        `progress` is called after each kernel call. It shows that the process is still alive while
+        Triton compiles kernels on first use.
         """
         self.progress = progress
         self.network, device = network, network.classifier.weight.device
@@ -60,19 +60,21 @@ class FusedNetwork:
         self.streams = [torch.cuda.Stream(device) for _ in range(SIDE_STREAMS)] if on_gpu else []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle or copy only the network, and rebuild the rest: CUDA streams cannot be copied."""
+        """Pickle or copy this object by rebuilding it from its network.
+
+        Its CUDA streams cannot be copied.
+        """
         return type(self), (self.network,)
 
     @contextmanager
     def begin_pass(
         self, like: Tensor, record: list[KernelLaunch] | None = None
     ) -> Iterator[FusedPass]:
-        """Yield the buffers for one pass, and update BatchNorm's running statistics when the block
-        ends.
+        """Yield the state that the Triton kernels share during one forward and backward pass.
 
-        The pass runs in autocast's precision, or without autocast in the dtype of `like`. If
-        `record` is given, launches are appended to it instead of being run, and the statistics are
-        not updated.
+        The kernels compute in the autocast dtype if autocast is on, and otherwise in `like.dtype`.
+        BatchNorm's running statistics are updated when the `with` block ends. Passing a list as
+        `record` makes a dry run, which only appends each kernel call to that list.
         """
         device_type = like.device.type
         has_autocast = torch.amp.is_autocast_available(device_type)
@@ -90,11 +92,11 @@ class FusedNetwork:
         keep_mask: Tensor | None = None,
         record: list[KernelLaunch] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the logits and the auxiliary logits (or None), as the network's `forward` does.
+        """Run the network on fused Triton kernels, and return (logits, auxiliary logits or None).
 
-        The network's torch layers run instead if any fused BatchNorm is in eval mode or has no
-        momentum. If `record` is given, the kernel launches are appended to it instead of being run,
-        and the returned values are meaningless.
+        The kernels support only BatchNorm in training mode with a momentum. Otherwise the network's
+        own `forward` runs instead. Passing a list as `record` makes a dry run: each kernel call is
+        only appended to that list, and the logits are meaningless.
         """
         network, auxiliary = self.network, None
         if not all(norm.training and norm.momentum for norm in self.arena.statistics_offsets):
@@ -122,8 +124,9 @@ class FusedNetwork:
 
 
 def align_keep_mask(keep_mask: Tensor) -> Tensor:
-    """Pad the drop-path mask so that each row starts on a multiple of 16 bytes.
+    """Pad the drop-path mask (edges × samples) so that each row is aligned to 16 bytes.
 
-    Triton compiles a kernel again for each alignment. With padding, all batch sizes share the code.
+    Triton recompiles a kernel when a pointer's alignment changes. Without padding, the alignment of
+    a row would depend on the batch size.
     """
     return F.pad(keep_mask, (0, -keep_mask.shape[1] % 4)).contiguous()

@@ -1,4 +1,4 @@
-"""Describes and launches Triton kernels, on CUDA streams that wait for each kernel's inputs."""
+"""Launches Triton kernels, and runs independent ones concurrently on several CUDA streams."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,16 +14,14 @@ from hvdarts.models.kernels.tiles import TUNED_TILES, TileConfig, candidates, ti
 
 @dataclass(eq=False)
 class FeatureMap:
-    """An NHWC feature map as the fused kernels read it, with the CUDA event that marks it ready."""
+    """An NHWC tensor for the Triton kernels, with a CUDA event that fires once it is written."""
 
     pixels: Tensor  # Images × height × width × channels. May be a channel slice of a wider map.
     ready: Any = None  # The event after which the map and its BatchNorm's sums may be read.
 
     @classmethod
     def from_tensor(cls, x: Tensor) -> "FeatureMap":
-        """Wrap a detached NCHW-shaped tensor. It is copied unless it is contiguous and
-        channels_last.
-        """
+        """Detach an NCHW tensor and wrap it as NHWC. It is copied unless it is channels_last."""
         return cls(x.detach().permute(0, 2, 3, 1).contiguous())
 
     def tensor(self) -> Tensor:
@@ -74,17 +72,14 @@ class FeatureMap:
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """Return the height, width and pitch. Kernels that read neighbouring pixels compile these
-        in.
-        """
+        """Return the height, the width, and the number of elements between pixels in memory."""
         return *self.size, self.pitch
 
 
 def _triton_argument(value: Any, maps: list[FeatureMap]) -> Any:
-    """Replace each feature map in a nested argument with the (tensor, pitch) pair that kernels
-    take.
+    """Replace each `FeatureMap` in a nested kernel argument with a (tensor, pixel stride) pair.
 
-    The feature maps are also appended to `maps`.
+    Return the converted argument. The replaced feature maps are also appended to `maps`.
     """
     if isinstance(value, FeatureMap):
         maps.append(value)
@@ -142,19 +137,22 @@ class KernelLaunch(NamedTuple):
 
     @property
     def tuning_key(self) -> str:
-        """Return the key under which this launch's tuned tile configuration is stored.
+        """Return the key under which the autotuned tile sizes for this kernel call are stored.
 
-        Launches that differ only in the sizes of their feature maps share a key.
+        Calls that differ only in batch size or image size share a key.
         """
         return f"{self.kernel.__name__} {self.constants} {describe_argument(self.operands)}"
 
     @property
     def is_reduction(self) -> bool:
-        """Return whether the kernel sums over rows, with each program looping over T tiles."""
+        """Return whether the kernel sums over pixels.
+
+        Such a kernel has an argument T, the number of tiles that each Triton program loops over.
+        """
         return "T" in self.kernel.arg_names
 
     def with_zero_operands(self, device: torch.device) -> "KernelLaunch":
-        """Return a copy of this launch whose tensors are newly allocated zeros on `device`.
+        """Return a copy of this kernel call whose tensors are newly allocated zeros on `device`.
 
         On the meta device, the copy keeps only the shapes and takes no memory.
         """
@@ -162,7 +160,7 @@ class KernelLaunch(NamedTuple):
         return self._replace(operands=operands)
 
     def candidates(self) -> list[TileConfig]:
-        """Return the tile configurations that tuning should try. The first is the default."""
+        """Return the tile sizes that autotuning should try for this kernel, the default first."""
         first = next(_tensors_in(self.operands))
         return candidates(self.kernel.__name__, self.channels, self.constants, first.itemsize)
 
@@ -190,7 +188,7 @@ class KernelLaunch(NamedTuple):
         return (-(-row_tiles // tiles_per_program), channel_blocks, output_blocks), sizes, keywords
 
     def to_job(self, tiles: TileConfig, deadline: float | None = None) -> CompileJob:
-        """Return a job with which another process can compile this launch for the given tiles."""
+        """Describe this kernel call with the given tile sizes, for another process to compile."""
         _, sizes, keywords = self.launch_arguments(tiles)
         arguments = [*describe_argument(self.operands), *sizes]
         return CompileJob(
@@ -198,13 +196,11 @@ class KernelLaunch(NamedTuple):
         )
 
     def chosen_tiles(self) -> TileConfig:
-        """Return the tuned tile configuration, or the default one if this launch has not been
-        tuned.
-        """
+        """Return this kernel call's autotuned tile sizes, or the defaults if it was not tuned."""
         return TUNED_TILES.get(self.tuning_key) or self.candidates()[0]
 
     def rows_per_program(self) -> int:
-        """Return how many rows (pixels) each Triton program handles with the chosen tiles."""
+        """Return how many pixels of the feature map each Triton program of this call handles."""
         tiles = self.chosen_tiles()
         return tiles.rows * (self.launch_arguments(tiles)[1][-1] if self.is_reduction else 1)
 
@@ -214,10 +210,10 @@ class KernelLaunch(NamedTuple):
 
 
 class KernelLauncher:
-    """Launches the kernels of one pass, and can spread independent launches over CUDA streams.
+    """Launches the Triton kernels of one forward and backward pass.
 
-    Side streams are used only inside `concurrent_streams`. A CUDA graph records them as parallel
-    branches.
+    Inside `concurrent_streams`, independent kernels run on separate CUDA streams. Elsewhere, all
+    kernels run on the current stream.
     """
 
     def __init__(
@@ -226,10 +222,10 @@ class KernelLauncher:
         record: list[KernelLaunch] | None,
         progress: Callable[[], None],
     ) -> None:
-        """Create a launcher. If `record` is given, launches are appended to it instead of being
-        run.
+        """Create a kernel launcher that can use the given extra CUDA `streams`.
 
-        Recorded launches keep only their operands' shapes. `progress` is called after each launch.
+        Passing a list as `record` makes a dry run: each kernel call is appended to it, with meta
+        tensors, and is not run. `progress` is called after each kernel call.
         """
         self.streams, self.record, self.progress = streams, record, progress
         # For each stream in use, the event after its latest launch. The longest idle comes first.
@@ -239,11 +235,9 @@ class KernelLauncher:
 
     @contextmanager
     def concurrent_streams(self, enabled: bool = True) -> Iterator[None]:
-        """Run the block's launches on side streams, and make the main stream wait for them at the
-        end.
+        """Spread the kernels launched inside the `with` block over several CUDA streams.
 
-        All memory is allocated on the main stream, so the launches' feature maps are kept alive
-        until the side streams have joined it.
+        When the block ends, the current stream waits for all of them.
         """
         if not (enabled and self.streams):
             yield
@@ -260,10 +254,10 @@ class KernelLauncher:
             self._start, self._last_events, self._held = None, {}, []
 
     def _stream_after(self, events: list[Any]) -> Any:
-        """Choose a side stream for the next launch, and make it wait for `events`.
+        """Return a CUDA stream for the next kernel, after making it wait for `events`.
 
-        The first choice is a stream that has just produced an input, then an unused stream, and
-        then the stream that has been idle longest.
+        The first choice is a stream that has just produced one of the kernel's inputs. The second
+        is an unused stream, and the last is the stream that has been idle longest.
         """
         producers = [stream for stream, last in self._last_events.items() if last in events]
         unused = [stream for stream in self.streams if stream not in self._last_events]
@@ -284,11 +278,10 @@ class KernelLauncher:
         writes: Sequence[FeatureMap | None],
         **constants: int,
     ) -> KernelLaunch:
-        """Launch or record a kernel, and return a description of the launch.
+        """Launch a Triton kernel, or only record it in a dry run. Return a description of the call.
 
-        The kernel's programs divide the rows of the feature map `over` among themselves. `writes`
-        lists the feature maps that the kernel writes, so that later launches wait for it before
-        reading them.
+        The kernel's grid covers the pixels of the feature map `over`. `writes` lists the kernel's
+        outputs, so that later kernels wait for this one before reading them.
         """
         maps: list[FeatureMap] = []
         channels = constants.get("C") or constants["CI"]
@@ -313,4 +306,6 @@ class KernelLauncher:
         self._last_events[stream] = stream.record_event()
         for written in writes:
             written.ready = self._last_events[stream]
+        # All memory is allocated on the main stream, so the feature maps must stay alive until the
+        # main stream has waited for the side streams.
         self._held += maps + writes

@@ -1,4 +1,4 @@
-"""Launches the forward and backward kernels for BatchNorm and for the sum of a node's inputs."""
+"""Launches the Triton kernels for BatchNorm and for summing the edges into a cell's node."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ Backward = Callable[[FeatureMap], FeatureMap]
 
 
 class NodeTerm(NamedTuple):
-    """One summand of a cell's node: an edge's output, before its BatchNorm and drop-path.
+    """An edge's output, together with the BatchNorm and drop-path still to be applied to it.
 
-    The kernel that reads the term applies both, which saves a pass over the feature map.
+    The next kernel applies both as it reads the feature map, which saves a pass over memory.
     """
 
     y: FeatureMap
@@ -31,7 +31,10 @@ class NodeTerm(NamedTuple):
 def add_terms(
     fused_pass: FusedPass, terms: Sequence[NodeTerm], out: FeatureMap, relu: bool = False
 ) -> FeatureMap:
-    """Apply each term's BatchNorm and drop-path, write the sum into `out`, and return `out`."""
+    """Sum the edge outputs `terms` into `out`, and return `out`.
+
+    Each edge's BatchNorm and drop-path are applied before the sum.
+    """
     if len(terms) > MAX_TERMS:
         terms = [
             NodeTerm(add_terms(fused_pass, terms[MAX_TERMS - 1 :], out.new())),
@@ -43,9 +46,9 @@ def add_terms(
 
 
 def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
-    """Return the sum of a node's terms as a feature map, allocating one if necessary.
+    """Return the sum of the edge outputs `terms`, after each one's BatchNorm and drop-path.
 
-    A single term without BatchNorm or drop-path is returned as it is, with no launch.
+    If there is one output and nothing to apply, it is returned without a copy.
     """
     y, norm, keep_mask = terms[0]
     if len(terms) == 1 and norm is None and keep_mask is None:
@@ -56,9 +59,10 @@ def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
 def add_gradients(
     fused_pass: FusedPass, parts: list[FeatureMap], terms: Sequence[NodeTerm], relu: bool = False
 ) -> FeatureMap:
-    """Return the sum of the gradients (`parts`) that flow into a node.
+    """Return the sum of the gradients (`parts`) that flow back into a cell's node.
 
-    The same launches accumulate the weight and bias gradients of the BatchNorms in `terms`.
+    `terms` are the outputs of the edges into that node. The weight and bias gradients of their
+    BatchNorms are accumulated too.
     """
     with_norm = [term for term in terms if term.norm]
     while len(parts) > 1 or with_norm:
@@ -73,9 +77,10 @@ def add_gradients(
 
 
 def new_moments(y: FeatureMap) -> list[FeatureMap]:
-    """Allocate the buffers in which a kernel stores partial BatchNorm statistics of `y`.
+    """Allocate two buffers in which a kernel stores partial BatchNorm statistics of `y`.
 
-    Each program gets one row for its means, and one for its sums of squared deviations.
+    Each Triton program writes one row of each: its means in the first, and its sums of squared
+    deviations in the second.
     """
     shape = (1, 1, math.ceil(y.rows / MIN_TILE_ROWS), y.channels)
     return [FeatureMap(y.pixels.new_empty(shape, dtype=torch.float32)) for _ in range(2)]
@@ -89,9 +94,10 @@ def finish_norm(
     rows_each: int,
     keep_mask: Tensor | None,
 ) -> NodeTerm:
-    """Combine partial statistics into a BatchNorm's scale and shift, and return `y` as a term.
+    """Compute the scale and shift of the BatchNorm `layer` from partial statistics of its input.
 
-    Each row of `moments` covers `rows_each` rows of `y`.
+    `moments` holds the statistics of each group of `rows_each` pixels of the input `y`. Return `y`
+    unchanged, bundled with the scale, shift and `keep_mask` for the next kernel to apply.
     """
     fused_pass.normalised_rows[layer] = y.rows
     filled = FeatureMap(moments[0].pixels[:, :, : math.ceil(y.rows / rows_each)])
@@ -103,7 +109,7 @@ def finish_norm(
 def norm_backward(
     fused_pass: FusedPass, g: FeatureMap, term: NodeTerm, dy: FeatureMap, relu: bool = False
 ) -> FeatureMap:
-    """Backpropagate the gradient `g` through a term's drop-path and BatchNorm, into `dy`.
+    """Backpropagate `g` through an edge's drop-path and BatchNorm, into `dy`. Return `dy`.
 
     `g` must come from `add_gradients`, which accumulates the sums that BatchNorm's backward needs.
     """
@@ -120,10 +126,12 @@ def batch_norm(
     keep_mask: Tensor | None,
     relu: bool = False,
 ) -> tuple[NodeTerm, Backward]:
-    """Compute the batch statistics of `y`, and return `y` as a term, with its backward function.
+    """Compute the batch statistics of `y` for the BatchNorm `layer`, without normalising `y` yet.
 
-    This is for layers whose kernels do not store statistics themselves: pools and the stems.
+    Return (term, backward function). The term bundles `y` with the statistics and `keep_mask`, for
+    the next kernel to apply.
     """
+    # Only pools and the stems need this. The fused convolutions store their statistics themselves.
     moments = new_moments(y)
     launch = fused_pass.launch(norms.moments, y, (y, tuple(moments)), (), moments, C=y.channels)
     term = finish_norm(fused_pass, y, layer, moments, launch.rows_per_program(), keep_mask)

@@ -1,6 +1,7 @@
-"""The tile configurations that divide each kernel's work among Triton programs.
+"""The tile sizes with which each Triton kernel divides its work among programs.
 
-Tuning times the candidates on the GPU. Without tuning, a kernel uses its first candidate.
+Each kernel has a short list of candidate sizes. Autotuning times them on the GPU and picks the
+fastest. Without autotuning, a kernel uses the first in its list.
 """
 
 import os
@@ -71,9 +72,9 @@ def _dividing_block_size(channels: int) -> int:
 
 
 def _matmul_candidates(kernel: str, channels: int, constants: dict[str, int]) -> list[TileConfig]:
-    """Return the tile configurations for a kernel that computes a 1×1 convolution.
+    """Return the tile sizes that autotuning should try for a kernel with a 1×1 convolution.
 
-    The last one is small, for GPUs with little shared memory.
+    The last entry is small, for GPUs with little shared memory.
     """
     outputs, block = tile_outputs(constants["CO"]), _dividing_block_size(channels)
     warps = 8 if outputs > 64 else 4

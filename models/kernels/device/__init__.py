@@ -1,1 +1,1 @@
-"""The Triton kernels. These modules do not import torch, so compiler processes start quickly."""
+"""The Triton kernels. They do not import torch, so subprocesses that compile them start quickly."""

@@ -1,7 +1,8 @@
 """A Triton kernel for colour jitter and normalisation. Each program processes one image.
 
-An image's plan is the row of random choices that the data loader made for it: three weights for
-each of six colour blends, and then the hue rotation. See `loaders/batches/augment.py`.
+The data loader draws each image's random jitter values, and passes them as one row of PLANS. A row
+has three weights for each of six colour blends, and then the hue rotation. See
+`loaders/batches/augment.py`.
 """
 
 import triton
@@ -17,7 +18,10 @@ def to_grey(rgb: Block) -> Block:
 
 @triton.jit
 def blend(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
-    """Return a·pixel + b·grey + c·mean_grey, clamped to [0, 255]. WEIGHTS points to a, b and c."""
+    """Blend RGB pixels with their own grey value and with the image's mean grey.
+
+    Return a·rgb + b·grey + c·mean_grey, clamped to [0, 255]. WEIGHTS points to a, b and c.
+    """
     factor = tl.load(WEIGHTS)
     offset = tl.load(WEIGHTS + 1) * to_grey(rgb) + tl.load(WEIGHTS + 2) * mean_grey
     result = ()
@@ -50,9 +54,11 @@ def rotate_hue(rgb: Block, turns: Block) -> Block:
 
 @triton.jit
 def jitter_pixels(IMAGE: Block, PLAN: Block, m: Block, PIXELS: Block, mean_grey: Block) -> Block:
-    """Return the pixels `m` of an image after colour jitter, and their grey values.
+    """Apply colour jitter to the pixels at indices `m` of IMAGE, and return (rgb, grey).
 
-    The grey values are taken just before the contrast change, which needs their mean.
+    PLAN points to the image's random jitter values. `grey` holds the pixels' grey values just
+    before the contrast step. The caller averages them over the image to get `mean_grey` for that
+    step.
     """
     rgb, grey = (), tl.zeros(m.shape, tl.float32)
     for i in tl.static_range(3):
@@ -72,10 +78,11 @@ def jitter(
 ) -> None:  # fmt: skip
     """Apply colour jitter to uint8 NHWC images, and write SCALE·pixel + SHIFT to OUT.
 
-    The first loop finds the image's mean grey for the contrast change, and the second applies it.
+    PLANS has one row of COLUMNS random jitter values for each image.
     """
     first = tl.program_id(0).to(tl.int64) * PIXELS * 3
     image, plan = IMAGES + first, PLANS + tl.program_id(0) * COLUMNS
+    # The first loop finds the image's mean grey, which the contrast change in the second needs.
     grey_sums = tl.zeros([BM], tl.float32)
     for start in range(0, PIXELS, BM):  # Pixels past the end are black, and stay so.
         grey_sums += jitter_pixels(image, plan, start + tl.arange(0, BM), PIXELS, 0.0)[1]

@@ -1,7 +1,7 @@
 """Triton code for a depthwise K×K convolution, fused with the ReLU that comes before it.
 
-If IN_NORM is given, that BatchNorm is applied before the ReLU. The weights DW have a row of
-channels for each tap (position in the kernel). S is the stride, and DIL is the dilation.
+The argument IN_NORM is an optional BatchNorm to apply before the ReLU. DW holds the weights, as a
+matrix of K·K kernel positions × channels. S is the stride, and DIL is the dilation.
 """
 
 import triton
@@ -29,7 +29,10 @@ def depthwise_tile(
     X: MapPtr, IN_NORM: NormPtrs, DW: Block, centre: Coords, c: Block, H: tl.constexpr,
     W: tl.constexpr, PITCH: tl.constexpr, C: tl.constexpr, K: tl.constexpr, DIL: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Return a tile of the depthwise convolution of ReLU(BatchNorm(X)), or of ReLU(X)."""
+    """Return the depthwise convolution of ReLU(X) at the pixels `centre` and channels `c`.
+
+    DW holds the K×K weights. If IN_NORM is given, that BatchNorm is applied before the ReLU.
+    """
     # Padding must be 0 after the BatchNorm. NaN stays NaN there, and the ReLU below makes it 0.
     PADDING: tl.constexpr = 0.0 if IN_NORM is None else float("nan")
     if IN_NORM is not None:
@@ -51,12 +54,13 @@ def _tap_backward(
     DY: tl.constexpr, DX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Add one kernel position's contribution to the input gradient `dx` and weight gradient
-    `total`.
+    """Add the contribution of one depthwise kernel position to two gradients, and return both.
 
-    The window that reads `x` at this position is centred DY and DX input pixels away from the
-    centre of `output`. With a stride, there may be no such window.
+    `dx` is the gradient of the input pixels `x`, and `total` is the gradient of this position's
+    `weight`. DD holds the gradient of the convolution's output.
     """
+    # The window that reads `x` at this position is centred DY and DX input pixels away from the
+    # centre of `output`. With a stride, there may be no such window.
     if DY % S == 0 and DX % S == 0:
         dd = as_float32(load_neighbour(DD, output, c, DY // S, DX // S, 0.0, HEIGHT, WIDTH, C, C))
         dx, total = dx + dd * weight, total + dd * x
@@ -72,9 +76,8 @@ def depthwise_backward(
     """Backpropagate through a depthwise convolution and the ReLU before it.
 
     DD is the gradient of the convolution's output. The input's gradient is written to DX, and the
-    weights' gradient is added to DDW. For each of the M output pixels, a program handles the S × S
-    input pixels that start at its window's centre. If a BatchNorm came before the ReLU, its weight
-    and bias gradients are accumulated too.
+    weights' gradient is added to DDW. If a BatchNorm (IN_NORM) came before the ReLU, its weight and
+    bias gradients are accumulated too.
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
@@ -90,6 +93,7 @@ def depthwise_backward(
     for t in range(T):
         m = (tl.program_id(0) * T + t) * BM + tl.arange(0, BM)
         output, centre = pixel_coords(m, M, HEIGHT, WIDTH), window_centres(m, M, H, W, S)
+        # For each output pixel, handle the S × S input pixels that start at its window's centre.
         for pixel in tl.static_range(S * S):
             x = load_neighbour(X, centre, c, pixel // S, pixel % S, 0.0, H, W, PITCH, C)
             x = as_float32(x)

@@ -1,9 +1,9 @@
-"""Triton kernels for a depthwise-pointwise unit: ReLU, depthwise K×K and 1×1 convolution.
+"""Triton kernels that fuse a ReLU, a depthwise K×K convolution and a 1×1 convolution.
 
-The forward kernel can apply a preceding BatchNorm, and it stores the statistics for the following
-one. With K = 0 there is no depthwise convolution. At a stride S of 2 that makes a factorised
-reduction: the first half of the output channels reads the even pixels, and the rest the odd ones.
-The 1×1 convolution has CI input and CO output channels, and a program computes BO of the outputs.
+The forward kernel can also apply a BatchNorm to its input, and it stores the batch statistics of
+its output. K = 0 leaves out the depthwise convolution. K = 0 with a stride S of 2 computes DARTS's
+FactorizedReduce. The 1×1 convolution has CI input and CO output channels, and each Triton program
+computes BO of the output channels.
 """
 
 import triton
@@ -41,10 +41,10 @@ def load_weights(PW: Block, o: Block, c: Block, CI: tl.constexpr, CO: tl.constex
 
 @triton.jit
 def mask_other_corner(values: Block, o: Block, CORNER: tl.constexpr, CO: tl.constexpr) -> Block:
-    """Zero the output channels of a factorised reduction that do not read the given corner.
+    """Zero `values` in the half of a FactorizedReduce's output channels that ignores CORNER.
 
     In each 2×2 block of pixels, the first half of the channels reads the top left (CORNER 0), and
-    the second half reads the bottom right (CORNER 1).
+    the second half reads the bottom right (CORNER 1). `o` holds the channel indices.
     """
     reads_corner = o < CO // 2 if CORNER == 0 else o >= CO // 2
     return tl.where(reads_corner, values, 0.0).to(values.dtype)
@@ -57,17 +57,16 @@ def unit_forward(
     CO: tl.constexpr, K: tl.constexpr, S: tl.constexpr, DIL: tl.constexpr, BM: tl.constexpr,
     BC: tl.constexpr, BO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute ReLU, depthwise convolution and 1×1 convolution of X, and write the result to Y.
+    """Apply ReLU, a depthwise convolution and a 1×1 convolution to X, and write the result to Y.
 
-    D receives the depthwise result for the backward pass, and MOMENTS the partial statistics of Y.
-    DW and PW are the depthwise and pointwise weights.
-
-    The matrix product is transposed, outputs × pixels. With pixels first, Triton sends every tap
-    through shared memory and computes the depthwise convolution several times.
+    DW and PW are the depthwise and 1×1 weights. D receives the depthwise result, for the backward
+    pass. MOMENTS receives partial batch statistics of Y, for the BatchNorm that follows.
     """
     m, o = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BO)
     if CO > BO:
         o += tl.program_id(2) * BO
+    # The matrix product is transposed, outputs × pixels. With pixels first, Triton sends every tap
+    # through shared memory and computes the depthwise convolution several times.
     centre, y = window_centres(m, M, H, W, S), tl.zeros([BO, BM], tl.float32)
     for start in range(0, CI, BC):
         c = start + tl.arange(0, BC)
@@ -96,9 +95,10 @@ def _output_gradient(
     G: MapPtr, Y: MapPtr, KEEP: Block, coefficients: Block, m: Block, o: Block, valid: Block,
     PIXELS: Block, CO: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Backpropagate a tile of G through drop-path and BatchNorm, to the 1×1 convolution's output Y.
+    """Return a tile of the gradient of Y, given the gradient G of drop_path(BatchNorm(Y)).
 
-    `coefficients` is the result of `backward_coefficients` for that BatchNorm.
+    KEEP holds the drop-path factors. `coefficients` is the result of `backward_coefficients` for
+    that BatchNorm.
     """
     g = apply_drop_path(load_float32(G, m, o, valid, CO), KEEP, m, valid, PIXELS)
     y = load_float32(Y, m, o, valid, CO)
@@ -119,9 +119,9 @@ def pointwise_backward(
 ) -> None:  # fmt: skip
     """Backpropagate through a 1×1 convolution with input D, weights PW and output Y.
 
-    G is the gradient of Y or, if NORM is given, of Y after that BatchNorm and drop-path. With RELU,
-    the convolution read ReLU(D). Each program adds its share of the weights' gradient to DPW. The
-    programs that have the first block of outputs also write the input's gradient to DD.
+    The input's gradient is written to DD, and the weights' gradient is added to DPW. G is the
+    gradient of Y, or of drop_path(BatchNorm(Y)) if NORM is given. RELU says that the forward pass
+    applied a ReLU to D first.
     """
     c, o = tl.program_id(1) * BC + tl.arange(0, BC), tl.program_id(2) * BO + tl.arange(0, BO)
     coefficients = 0 if NORM is None else backward_coefficients(NORM, o, M, CO)
@@ -139,6 +139,7 @@ def pointwise_backward(
             if RELU:
                 d = relu(d)
             total = tl.dot(tl.trans(dy), d, total, input_precision="ieee")
+            # Only the programs with the first block of outputs write the input's gradient.
             if CO <= BO or tl.program_id(2) == 0:
                 dd = tl.dot(dy, weights, input_precision="ieee")
                 if CO > BO:

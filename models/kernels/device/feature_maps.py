@@ -1,9 +1,9 @@
 """Triton helpers that load and store tiles of feature maps, and find a pixel's neighbours.
 
-A feature map is a matrix with a row of channels for each pixel. A program works on a tile of BM
-rows (indices `m`, out of M) and BC channels (indices `c`, out of C). Kernels that read neighbours
-are compiled for one height, width and pitch, so that each neighbour lies at a constant offset. The
-batch size is never compiled in.
+A feature map is a matrix with a row of channels for each pixel. Its pitch is the distance in memory
+between rows. A program works on a tile of BM rows (indices `m`, out of M) and BC channels (indices
+`c`, out of C). Kernels that read neighbouring pixels are compiled for one height, width and pitch,
+so that each neighbour lies at a constant offset. Changing the batch size never recompiles a kernel.
 """
 
 from typing import TypeAlias
@@ -28,10 +28,8 @@ def channel_mask(c: Block, C: tl.constexpr) -> Block:
 
 @triton.jit
 def as_float32(x: Block) -> Block:
-    """Convert values to float32.
-
-    bf16 is converted by a bit shift, which takes two instructions for a pair of values, not three.
-    """
+    """Convert values to float32."""
+    # A bit shift takes two instructions for a pair of bf16 values, where a cast takes three.
     if x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(tl.float32)
@@ -39,20 +37,21 @@ def as_float32(x: Block) -> Block:
 
 @triton.jit
 def relu(x: Block) -> Block:
-    """Return max(x, 0) in the dtype of x, so that two 16-bit values take only one instruction."""
+    """Return max(x, 0) in the dtype of x."""
+    # Keeping the dtype lets one instruction handle two 16-bit values.
     return tl.maximum(x, 0.0).to(x.dtype)
 
 
 @triton.jit
 def tile_pointers(X: MapPtr, m: Block, c: Block, C: tl.constexpr) -> Block:
-    """Return the pointers to rows `m` and channels `c` of the feature map X."""
+    """Return the pointers to pixels `m` and channels `c` of the feature map X."""
     pitch = X[1] // C * C  # Tells the compiler that C divides the pitch, which allows wide loads.
     return X[0] + m.to(tl.int64)[:, None] * pitch + c[None, :]
 
 
 @triton.jit
 def load_tile(X: MapPtr, m: Block, c: Block, valid: Block, C: tl.constexpr) -> Block:
-    """Load a tile of the feature map X in its stored dtype. Rows that are not `valid` are zero."""
+    """Load pixels `m` and channels `c` of the feature map X, with zeros where not `valid`."""
     return tl.load(tile_pointers(X, m, c, C), valid[:, None] & channel_mask(c, C)[None, :], 0.0)
 
 
@@ -81,7 +80,10 @@ def add_to_row(ROW: Block, c: Block, values: Block, C: tl.constexpr) -> None:
 
 @triton.jit
 def apply_drop_path(values: Block, KEEP: Block, m: Block, valid: Block, PIXELS: Block) -> Block:
-    """Multiply each row of a tile by its image's drop-path factor, unless KEEP is None."""
+    """Multiply `values` (pixels × channels) by the drop-path factor of each pixel's image.
+
+    KEEP points to one factor for each image. If it is None, `values` are returned unchanged.
+    """
     if KEEP is not None:
         values = values * tl.load(KEEP + m // PIXELS, valid, 0.0)[:, None]
     return values
@@ -89,7 +91,7 @@ def apply_drop_path(values: Block, KEEP: Block, m: Block, valid: Block, PIXELS: 
 
 @triton.jit
 def pixel_coords(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr) -> Coords:
-    """Return the coordinates of rows `m` in a feature map of H × W images."""
+    """Return (m, y, x, m < M) for the flat pixel indices `m` in a batch of H × W images."""
     unsigned = m.to(tl.uint32)  # Unsigned division takes fewer instructions.
     return m, (unsigned // W % H).to(tl.int32), (unsigned % W).to(tl.int32), m < M
 
@@ -139,7 +141,10 @@ def store_neighbour(
     X: MapPtr, pixels: Coords, c: Block, DY: tl.constexpr, DX: tl.constexpr, values: Block,
     H: tl.constexpr, W: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store `values` at the offset (DY, DX) from each pixel. The pitch of X must be C."""
+    """Store `values` in the feature map X, at the offset (DY, DX) from each of `pixels`.
+
+    X must be contiguous, with C channels.
+    """
     centre = X[0] + (pixels[0].to(tl.int64)[:, None] * C + c[None, :])
     mask = neighbour_mask(pixels, DY, DX, H, W)[:, None] & channel_mask(c, C)[None, :]
     tl.store(centre + (DY * W + DX) * C, values.to(X[0].dtype.element_ty), mask)

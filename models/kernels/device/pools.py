@@ -1,6 +1,7 @@
 """Triton kernels for 3×3 max and average pooling, forward and backward.
 
-For max pooling, ARGMAX stores each maximum's position in its window. If it is None, they average.
+For max pooling, the argument ARGMAX stores each maximum's position in its window. Passing None for
+ARGMAX selects average pooling.
 """
 
 import triton
@@ -60,14 +61,15 @@ def pool_backward(
 ) -> None:  # fmt: skip
     """Write the gradient of a 3×3 pool's input to DX, given the gradient G of its output.
 
-    For each output pixel, a program handles the S × S input pixels that start at its window's
-    centre. Those pixels lie in the windows of 3 × 3 outputs at stride 1, and of 2 × 2 outputs at
-    stride 2.
+    ARGMAX holds the positions of a max pool's maxima, or is None for an average pool. KEEP holds
+    optional drop-path factors, and S is the stride.
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
     m, c = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BC + tl.arange(0, BC)
     output, centre = pixel_coords(m, M, HEIGHT, WIDTH), window_centres(m, M, H, W, S)
+    # For each output pixel, a program handles the S × S input pixels that start at its window's
+    # centre. Those lie in the windows of 3 × 3 outputs at stride 1, and 2 × 2 outputs at stride 2.
     gradients = ()
     for _ in tl.static_range(S * S):
         gradients = gradients + (tl.zeros([BM, BC], tl.float32),)
