@@ -31,10 +31,10 @@ def initial_network(
 
 
 def check_user_operations(spec: NetworkSpec) -> None:
-    """Raise a ModelError if a user-defined operation fails in one forward and backward pass.
+    """Test a network's user-defined operations with one forward and backward pass.
 
-    This shows the fault before a run starts. It does nothing for a network with only built-in
-    operations.
+    Raise a ModelError if one fails, so that the user sees the fault before training starts. Do
+    nothing if the network has only built-in operations.
     """
     if spec.operations is None:
         return

@@ -1,4 +1,4 @@
-"""The cell of a network with a fixed genotype, in its DARTS and NAS-Bench-201 forms."""
+"""The DARTS and NAS-Bench-201 cells of a network with a fixed genotype."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from hvdarts.models.skeleton import CellSlot
 
 @dataclass(frozen=True)
 class _CellEdge:
-    """One edge of a built cell: the operation, the state that it reads and its stride."""
+    """One edge of a cell: its operation, its stride, and the input or node that it reads."""
 
     index: int  # Into the cell's `_ops`, and into the rows of the drop-path mask.
     name: str
@@ -63,16 +63,19 @@ class Cell(nn.Module):
         self.outputs = len(wiring.concat) * channels
 
     def forward(self, older: Tensor, newer: Tensor, keep_mask: Tensor | None = None) -> Tensor:
-        """Compute the cell's output from the two previous outputs, both already passed through
-        ReLU.
+        """Compute the cell's output from the outputs of the two previous cells.
 
-        `keep_mask` (edges × samples) holds the drop-path factors.
+        The caller must already have applied ReLU to both. `keep_mask` (edges × samples) holds the
+        drop-path factors.
         """
         states = self.compute_states([self.preprocess0(older), self.preprocess1(newer)], keep_mask)
         return concatenate([states[i] for i in self.concat])
 
     def compute_states(self, states: list[Tensor], keep_mask: Tensor | None) -> list[Tensor]:
-        """Compute every node, append it to the input `states`, and return that list."""
+        """Append the output of each node to `states`, and return that list.
+
+        `states` initially holds the cell's preprocessed inputs.
+        """
         cache: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:
             total: Any = None
@@ -92,10 +95,10 @@ class Cell(nn.Module):
     def _apply_edge(
         self, edge: _CellEdge, x: Tensor, cache: dict[tuple[str, int], Tensor]
     ) -> Tensor:
-        """Apply an edge's operation to `x`.
+        """Apply an edge's operation to its input `x`, and return the result.
 
-        `cache` lets edges with the same source share its ReLU, or the output of a stateless
-        operation.
+        `cache` keeps results that other edges with the same input can reuse: ReLU(x), and the
+        outputs of operations without weights.
         """
         op, needs_relu = self._ops[edge.index], edge.operation.after_relu
         if not (needs_relu or edge.operation.stateless):

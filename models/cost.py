@@ -45,7 +45,10 @@ def measure_cost(network: Network) -> NetworkCost:
 
 
 def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
-    """Convert a count such as "600M" or "1.2G" to an integer. `flag` is named in the error."""
+    """Convert a count such as "600M" or "1.2G" to an integer.
+
+    If `text` is invalid, the error message names the command-line option `flag`.
+    """
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:E\+?\d{1,2})?) ?([KMGB]?)", text.strip().upper())
     if not match:
         raise ModelError(f"{flag} {text} is not a count. Write it like 3.3M, 600M or 1.2G.")
@@ -53,15 +56,18 @@ def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
 
 
 def _search_width(mult_adds: Callable[[int], int], limit: int, budget: str) -> int:
-    """Search for the largest even width within `limit` mult-adds, by building candidate networks.
+    """Return the largest even network width whose `mult_adds(width)` is at most `limit`.
 
-    This is for user-defined operations, whose cost follows no known formula. They may also reject
-    some widths, as grouped convolutions do.
+    This search is for networks with user-defined operations, whose cost follows no known formula.
+    It skips any width at which the network cannot be built.
     """
     errors = []
 
     def first_built(widths: range) -> tuple[int, int] | None:
-        """Return the first width that can be built, and its mult-adds. At most 16 are tried."""
+        """Return the first of `widths` at which the network builds, and its mult-adds.
+
+        Return None if the first 16 widths all fail.
+        """
         for width in widths[:16]:
             try:
                 return width, mult_adds(width)

@@ -1,4 +1,7 @@
-"""The error and warning types of `models`, which imports nothing from the rest of hvdarts."""
+"""The error and warning types of the `models` package.
+
+They are defined here because `models` imports nothing from the rest of hvdarts.
+"""
 
 
 class ModelError(ValueError):
@@ -9,7 +12,10 @@ class ModelError(ValueError):
 
 
 class WarningText(str):
-    """A string that starts with "warning: ". Its type marks it as a warning in a list of notes."""
+    """A message for the user that is a warning, and starts with "warning: ".
+
+    It subclasses `str`, so that a list of messages can hold it and `isinstance` can pick it out.
+    """
 
     text: str  # Without the prefix.
 

@@ -32,7 +32,7 @@ def export_program(network: Network) -> torch.export.ExportedProgram:
 
 
 def require_onnx(purpose: str) -> None:
-    """Raise a ModelError, which names `purpose`, unless the ONNX packages are installed."""
+    """Raise a ModelError if the ONNX packages are missing. `purpose` says what needs them."""
     try:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401

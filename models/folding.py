@@ -22,9 +22,7 @@ def _slice_batch_norm(norm: nn.BatchNorm2d, channels: slice) -> nn.BatchNorm2d:
 
 
 def _fold_children(module: nn.Module) -> None:
-    """Fold each BatchNorm among a module's direct children into the convolution before it, in
-    place.
-    """
+    """Fold each BatchNorm child of `module` into the convolution before it, in place."""
     if isinstance(module, FactorizedReduce):
         half = module.conv_1.out_channels
         module.conv_1 = fuse_conv_bn_eval(module.conv_1, _slice_batch_norm(module.bn, slice(half)))

@@ -21,8 +21,8 @@ ROUNDS, MIN_RUNS_PER_ROUND = 5, 3
 def _time_model(model: Any, seconds: float) -> float:
     """Time an ONNX model for about `seconds`, and return its latency in milliseconds.
 
-    The result is the median of the fastest round, since other work on the machine can only add
-    time.
+    The runs are divided into several groups, and the result is the lowest group median. The lowest
+    is used because other work on the machine can only add time.
     """
     session, rng = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
     shapes = {x.name: [n if type(n) is int else 1 for n in x.shape] for x in session.get_inputs()}
@@ -42,7 +42,10 @@ def _time_model(model: Any, seconds: float) -> float:
 def _export_to_onnx(
     name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]
 ) -> Any:
-    """Return the ONNX model of the program that `program()` exports, or raise a ModelError."""
+    """Call `program` to get a torch.export program, and return it as an ONNX model.
+
+    Raise a ModelError if the export fails.
+    """
     require_onnx("Measuring latency")
     try:
         return to_onnx(program(), inputs, outputs).model_proto
@@ -72,7 +75,8 @@ class _ParallelModules(nn.ModuleList):
 def measure_module_latencies(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[float]:
     """Return the latency in milliseconds of each (module, example input) pair.
 
-    All modules are exported together once, and each is then cut out of the graph and timed.
+    The modules are exported to ONNX together, as one graph. Each module's subgraph is then timed on
+    its own.
     """
     if not parts:
         return []

@@ -61,8 +61,7 @@ class Network(nn.Module):
 class AuxiliaryPool(nn.Module):
     """Pools a feature map to 2×2 for the auxiliary head.
 
-    At the feature-map size of the DARTS papers it uses their 5×5 window, and otherwise adaptive
-    pooling.
+    It uses DARTS's 5×5 average pool if that gives 2×2, and adaptive pooling for other input sizes.
     """
 
     def __init__(self, stride: int) -> None:
@@ -97,7 +96,7 @@ class AuxiliaryHead(nn.Module):
 
 
 class DartsNetwork(Skeleton, Network):
-    """A network that stacks the cells of one genotype, on the DARTS or NAS-Bench-201 skeleton."""
+    """An image classifier that stacks the cells of one genotype, as in DARTS or NAS-Bench-201."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         cells, operations = cast(Cells, spec.cells), all_operations(spec.operations)
@@ -132,8 +131,8 @@ class DartsNetwork(Skeleton, Network):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the logits, and the auxiliary logits or None.
 
-        `keep_mask` (edges × samples) holds the drop-path factors: 0 for a dropped edge, else 1 / (1
-        - p).
+        `keep_mask` (edges × samples) holds the drop-path factors. With a drop probability p, a
+        factor is 0 for a dropped edge and 1/(1-p) for a kept one.
         """
         cell_masks = (
             [None] * len(self.cells) if keep_mask is None else keep_mask.split(self.edge_counts)

@@ -1,8 +1,8 @@
 """Provenance: the record of which data, splits, cell and code produced a network.
 
-Together with the run's options, it determines what a score means. It is passed on from a search to
-a training run, a fine-tune, an export and a score. An empty value means "unknown" and never counts
-as a difference. The dataclass fields here are keys in stored files, so they must not be renamed.
+A search passes it on to the training run of its cell, and from there to fine-tuning, exports and
+scores. An empty value means "unknown", and is ignored when two records are compared. The dataclass
+fields here are keys in stored files, so they must not be renamed.
 """
 
 import base64
@@ -42,7 +42,7 @@ class DataRecord:
 
 @dataclass(frozen=True, eq=False)
 class HeldOutImages:
-    """The name hashes and content hashes of the images that were held out of the training split."""
+    """The hashes of the names and contents of the images held out of the training split."""
 
     names: ImageHashes
     contents: ImageHashes | None = None
@@ -66,9 +66,10 @@ class SplitRecord:
 
 @dataclass(frozen=True, eq=False)
 class LegacySplitRecord:
-    """Describes the data of an older run, search or pack that stored no content hashes.
+    """Roughly describes data from an earlier hvdarts release that stored no usable image hashes.
 
-    The leakage check recognises that data by its classes, its size and its held-out names instead.
+    hvdarts normally compares image hashes to check that a network is not scored on its training
+    images. Without them, it compares the class names, image count and held-out file names here.
     """
 
     classes: str  # A hash of the class names.
@@ -82,9 +83,9 @@ class LegacySplitRecord:
 
 @dataclass(frozen=True, eq=False)
 class UsedImages:
-    """The hashes of images that trained a network or guided a search, and so must not score it.
+    """The hashes of the images used in training or in a search, which are unfit for evaluation.
 
-    `a | b` is the union of two such records.
+    `a | b` gives the union of two such sets.
     """
 
     contents: ImageHashes = field(default_factory=NO_HASHES.copy)
@@ -98,10 +99,10 @@ class UsedImages:
         return UsedImages(*hashes, tuple(unique_records.values()))
 
     def for_pack(self, pack: str | None) -> "UsedImages":
-        """Return a copy for use on the pack with fingerprint `pack`, without that pack's legacy
-        record.
+        """Return a copy for checking against one data set that `hvdarts pack` wrote.
 
-        On that pack the stored hashes match, so its legacy record is not needed.
+        `pack` is that data set's fingerprint. The copy omits any rough description of that data set
+        (a `LegacySplitRecord`), because its images can be matched exactly by their hashes.
         """
         others = (
             record for record in self.unmarked if not (record.packed and record.fingerprint == pack)
@@ -111,7 +112,7 @@ class UsedImages:
 
 @dataclass(frozen=True, eq=False)
 class Provenance:
-    """Records which data, splits, cell and code produced a network, and what changed on the way."""
+    """Records which data, splits, cell and code produced a network, and any mid-run changes."""
 
     data: DataRecord = DataRecord()
     splits: SplitRecord = SplitRecord()
@@ -134,10 +135,9 @@ class Provenance:
         return self.trained | self.searched
 
     def facts(self) -> dict[str, str]:
-        """Return, as short strings, the properties that two runs must share to be the same
-        experiment.
+        """Return short strings that identify the run's data, architecture and code, by name.
 
-        Unknown properties are left out.
+        Two runs count as the same experiment only if these agree. Unknown values are left out.
         """
         data = self.data
         code, method = (
@@ -156,18 +156,22 @@ class Provenance:
         return {key: text for key, text in facts.items() if text}
 
     def differences(self, other: "Provenance") -> list[str]:
-        """Return the keys of the `facts` that both provenances know, but with different values."""
+        """Return the names of the properties, such as "data" or "arch", in which two runs differ.
+
+        A property that is unknown for either run is ignored.
+        """
         other_facts = other.facts()
         return [key for key, text in self.facts().items() if other_facts.get(key, text) != text]
 
     def warnings(self) -> list[str]:
-        """Return the warnings to show with this network's scores: search warnings and mid-run
-        changes.
+        """Return the warnings to show beside this network's scores.
+
+        They report problems in the search that found its cell, and changes made during training.
         """
         return [*(f"this cell may be unreliable: {doubt}" for doubt in self.doubts), *self.history]
 
     def with_events(self, *events: str) -> Self:
-        """Return a copy with `events` appended to its history, without repeats."""
+        """Return a copy with `events` added to its list of mid-run changes, without repeats."""
         return replace(self, history=tuple(dict.fromkeys((*self.history, *events))))
 
     def to_dict(self) -> dict[str, Any]:
@@ -205,7 +209,10 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(value: Any) -> Any:
-    """Rebuild a dataclass, hash array or tuple from its tagged dict. Other values pass through."""
+    """Undo `_encode`: rebuild a dataclass, array or tuple from a dict with a "type" key.
+
+    Any other value is returned unchanged.
+    """
     tag = value.get("type") if isinstance(value, dict) else None
     if tag == "Marks":
         return np.frombuffer(base64.b64decode(value["base64"]), "<i8")

@@ -13,7 +13,7 @@ from hvdarts.models.ops.operations import after_relu, full_convolution
 
 @dataclass(frozen=True)
 class SkeletonShape:
-    """The sizes and layout of a skeleton, which do not depend on the cells that fill it."""
+    """The settings of a network apart from its cells: stem type, width, depth and class count."""
 
     network: str  # The stem: "cifar" keeps the image's size, and "imagenet" divides it by 8.
     init_channels: int
@@ -32,7 +32,7 @@ class SkeletonShape:
 
 @dataclass(frozen=True)
 class CellSlot:
-    """A cell's position in the skeleton, with its channels and feature-map size there."""
+    """A cell's position in the network, with its channel counts and feature-map size there."""
 
     index: int
     inputs: tuple[int, ...]  # The channels of each state that it reads, the older first.
@@ -66,12 +66,12 @@ class ResidualBlock(nn.Module):
 
 
 class Skeleton(nn.Module):
-    """A stem, a stack of cells and a classifier. `make_cell` builds the cell for each position.
+    """The outer structure of a network or supernet: a stem, a stack of cells and a classifier.
 
-    Each cell must have an attribute `outputs`, its number of output channels. In the DARTS skeleton
-    a cell gets the two previous outputs, after ReLU, and may be a reduction cell. In the
-    NAS-Bench-201 skeleton it gets the previous output unchanged, and residual blocks between the
-    cells do the reductions.
+    The constructor's `make_cell` builds each cell. A cell must have an attribute `outputs`, its
+    number of output channels. A DARTS cell gets the two previous outputs, after ReLU, and may be a
+    reduction cell. A NAS-Bench-201 cell gets the previous output unchanged, and residual blocks
+    between the cells do the reductions.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""`NetworkSpec`, the description from which a network is built and which checkpoints store."""
+"""Defines `NetworkSpec`, the description of a network's architecture that checkpoints store."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from hvdarts.models.ops.user_file import OperationsFile
 class NetworkSpec:
     """Everything needed to build a network, as plain values.
 
-    The fields are keys in stored files.
+    Checkpoints store these fields by name, so they must not be renamed.
     """
 
     kind: str = "darts"  # Or "supernet"; or "torchvision" or "timm", with a classifier as `name`.
@@ -37,13 +37,11 @@ class NetworkSpec:
 
     @property
     def code(self) -> dict[str, str]:
-        """The SHA-256 of each file behind the network's user-defined operations, by file name."""
+        """The SHA-256 of each source file of the network's user-defined operations, by name."""
         return self.operations.code if self.operations else {}
 
     def to_content(self) -> dict[str, Any]:
-        """Return the "kind" and "network" entries that describe this spec in a checkpoint or
-        export.
-        """
+        """Return this spec as the "kind" and "network" entries of a checkpoint or export."""
         values = vars(self) | {"cells": self.cells and self.cells.to_dict()}
         del values["operations"]
         if self.operations:

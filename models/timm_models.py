@@ -28,8 +28,8 @@ def _import_timm() -> Any:
 def timm_config(name: str) -> Any:
     """Return timm's pretrained configuration for "timm/NAME", without downloading anything.
 
-    Raise a ModelError unless NAME is in timm's registry, so that a stored name can never point to a
-    hub repository or a folder.
+    Raise a ModelError unless NAME is in timm's registry. timm would also accept a hub repository or
+    a folder, but a name read from a checkpoint must not be able to load those.
     """
     timm, model_name = _import_timm(), name.removeprefix(TIMM_PREFIX)
     if not (re.fullmatch(r"[\w.-]+", model_name) and timm.is_model(model_name)):

@@ -1,4 +1,4 @@
-"""Finds a stored network's class names and preprocessing, in its file or by convention."""
+"""Reads a checkpoint's class names and preprocessing, or supplies defaults if it has none."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,10 +20,10 @@ def stored_classes_and_preprocessing(content: dict[str, Any]) -> tuple[list[str]
 
 
 def default_classes_and_preprocessing(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
-    """Return default class names and preprocessing for a file that stores neither.
+    """Return default class names and preprocessing for a checkpoint that stores neither.
 
-    The classes are numbered. The preprocessing is timm's for a timm model, and otherwise that of
-    the DARTS scripts and torchvision.
+    The class names are "0", "1" and so on. A timm model gets timm's preprocessing. Any other
+    network gets the preprocessing of the DARTS scripts and torchvision.
     """
     numbers = [str(i) for i in range(spec.classes)]
     if spec.kind == "timm":

@@ -29,7 +29,7 @@ from hvdarts.models.spec import NetworkSpec
 
 @dataclass(frozen=True)
 class StoredNetwork:
-    """A network's spec, weights and provenance as read from a file, before it is built."""
+    """A network read from a file but not yet built: its architecture, weights and origin."""
 
     spec: NetworkSpec
     state: StateDict
@@ -41,7 +41,7 @@ class StoredNetwork:
 
     @property
     def has_class_names(self) -> bool:
-        """Whether the file stores real class names, so that they did not have to be guessed."""
+        """Whether the file stores the names of the network's classes."""
         return "classes" not in self.provenance.guessed
 
     def build(self) -> Network:
@@ -53,7 +53,10 @@ class StoredNetwork:
         return network.eval()
 
     def classes_and_preprocessing(self) -> tuple[list[str], Preprocessing]:
-        """Return the class names and preprocessing: the stored ones, or else conventional ones."""
+        """Return the class names and preprocessing that hvdarts stored in the file.
+
+        For a file that another program wrote, return defaults.
+        """
         if is_hvdarts_file(self.content):
             return stored_classes_and_preprocessing(self.content)
         return default_classes_and_preprocessing(self.spec)
@@ -76,10 +79,11 @@ def attach_operations(
     source: object,
     accepted: bool,
 ) -> tuple[NetworkSpec, list[str]]:
-    """Attach the user's --operations file to a stored spec, and check that the two fit.
+    """Return a copy of a checkpoint's `spec` that uses the Python file given as --operations.
 
-    Return the new spec, and a history entry if the code has changed since `source` was written.
-    Changed code raises a ModelError unless the change is `accepted`.
+    Also return a list of notes for the run's history, which says whether that file has changed
+    since the checkpoint `source` was saved. A change raises a ModelError unless `accepted` is true.
+    So does a file that does not fit the weights in `state`.
     """
     stored_file, file = spec.operations, read_operations(operations)
     if stored_file is None:
@@ -111,9 +115,10 @@ def attach_operations(
 
 
 def check_code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
-    """Return the history entry for changed user code, or an empty list if nothing has changed.
+    """Raise a ModelError if the user's Python files have changed, unless `accepted` is true.
 
-    Raise a ModelError if there are `changes` and the user has not `accepted` them.
+    `changes` names the files that differ from those used to make the checkpoint `source`. Return a
+    list with one note about them for the run's history, or an empty list if there are no changes.
     """
     if changes and not accepted:
         raise ModelError(
@@ -125,9 +130,9 @@ def check_code_change(changes: list[str], flag: str, source: object, accepted: b
 
 
 def split_key(name: str | Path) -> tuple[Path, str | None]:
-    """Split "FILE:KEY" into the path and the key, which picks one of several networks in the file.
+    """Split "FILE:KEY" into (path, key). The key picks one of several networks in the file.
 
-    The key is None if `name` has none, or is itself an existing path.
+    The key is None if `name` has no ":KEY" part, or if the whole of `name` is an existing path.
     """
     file, _, key = str(name).rpartition(":")
     has_key = not os.path.exists(name) and os.path.isfile(file)
@@ -141,10 +146,11 @@ def read_checkpoint(
     accept_changed_code: bool = False,
     allowed_exports: tuple[str, ...] = (),
 ) -> StoredNetwork:
-    """Read a checkpoint or export, and return its spec, weights and provenance.
+    """Read a network's architecture, weights and origin from a checkpoint or an exported model.
 
-    Another program's file needs `arch`, because it does not record its cell. .onnx and .pt2 exports
-    hold no state dict, so they are refused unless their suffix is in `allowed_exports`.
+    A file from another program does not record its genotype, so `arch` must name it. Files ending
+    in .onnx or .pt2 hold no state dict, and are refused unless their suffix is in
+    `allowed_exports`.
     """
     path, key = split_key(path)
     content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
@@ -193,10 +199,9 @@ def load_network(
     `network.preprocess(photo)` turns an image into an input tensor, and `network.classes` labels
     the outputs.
 
-    `arch` takes the same values as `--arch`, and is needed only for files from other programs.
-    `operations` is the Python file that defines the network's user-defined operations, and is
-    imported. If that file has changed since training, loading fails unless `accept_changed_code` is
-    set.
+    `arch` takes the same values as `--arch`, and is needed only for files from other programs. If
+    the network has user-defined operations, `operations` names the Python file to import them from.
+    If that file has changed since training, loading fails unless `accept_changed_code` is set.
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code)
     for note in stored.notes:

@@ -1,7 +1,7 @@
 """Upgrades the checkpoints and exports of earlier releases to today's format, in memory.
 
-This is the only module that knows what older files lack. Read files with `read_content`, and fill
-in every new key in `upgrade`.
+Other modules read files through `read_content`, so they see only today's format. When you add a key
+to the format, make `upgrade` fill it in for older files.
 """
 
 from dataclasses import replace
@@ -34,10 +34,11 @@ def read_content(path: Path) -> dict[str, Any]:
     return upgrade(content) if is_hvdarts_file(content) else content
 
 
+# Keys were also added within a format version, so the version does not tell which are missing.
 def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of an hvdarts checkpoint or export with every key that today's code reads.
+    """Return a copy of an hvdarts checkpoint or export, with any missing keys filled in.
 
-    Keys were also added within a format version, so each one is filled in wherever it is missing.
+    Files from earlier releases lack some keys that today's code reads.
     """
     network = dict(stored["network"])
     if "operations" in network:
@@ -65,7 +66,11 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
-    """Return the hashes of a study row's inputs as today's code would record them."""
+    """Correct the input hashes that an earlier release saved for a study (a method comparison).
+
+    That release listed one module too many among the hashes of the user's --method file. Return
+    `inputs` without that module's hash.
+    """
     if "method_file" not in inputs:
         return inputs
     method_files = str(inputs["method_file"]).replace(f", #{_MISRECORDED_MODULE[:8]}", "")
@@ -73,7 +78,10 @@ def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
 
 
 def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
-    """Build the provenance of a format 1 file, which stored none, from its other keys."""
+    """Work out which data and cell produced a file in hvdarts's old format (version 1).
+
+    Newer files store this as a `Provenance`. Here it is rebuilt from the file's other keys.
+    """
     spec = NetworkSpec.from_content(content)
     provenance = Provenance(cell=spec.identity, code=spec.code)
     if "data" not in content:  # An export.
@@ -105,7 +113,10 @@ def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
 
 
 def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> SplitRecord:
-    """Describe how a format 1 checkpoint's run split its data, from its `data` and `options`."""
+    """Work out how an old (format version 1) checkpoint's data was split into train, val and test.
+
+    `data` and `options` are the checkpoint's entries of those names.
+    """
     val, test = (
         None if data.get(key) is None else HeldOutImages(data[key].numpy())
         for key in ("held_out", "held_for_test")
@@ -123,7 +134,7 @@ def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> SplitR
 
 
 def _reconstruct_history(content: dict[str, Any]) -> tuple[str, ...]:
-    """List the changes of data and of --epochs that a format 1 checkpoint's run went through."""
+    """List the mid-run changes of data or --epochs in an old (format version 1) checkpoint."""
     events = [f"data changed {change}" for change in content["data"].get("changes", ())]
     planned, epochs = content["first_start"]["flags"].get("epochs"), content["options"]["epochs"]
     if planned not in (None, epochs):

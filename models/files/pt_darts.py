@@ -1,4 +1,4 @@
-"""Converts checkpoints of khanrc/pt.darts, which is DARTS's CIFAR network with other key names."""
+"""Converts checkpoints from khanrc/pt.darts, a reimplementation of DARTS, to hvdarts's keys."""
 
 import re
 from pathlib import Path
@@ -29,9 +29,10 @@ def _convert_key(key: str) -> str:
 
 
 def _fold_pool(path: Path, state: StateDict, edge: str) -> None:
-    """Fold the scale and shift of the BatchNorm after a pool into its running statistics, in place.
+    """Remove the weight and bias of the BatchNorm that follows a pooling edge, in place.
 
-    That BatchNorm is affine in pt.darts, but not in hvdarts.
+    That BatchNorm is affine in khanrc/pt.darts but not in hvdarts. Its running statistics are
+    adjusted so that it gives the same output in evaluation mode.
     """
     names = ("weight", "bias", "running_mean", "running_var")
     if not all(f"{edge}.bn.{name}" in state for name in names):

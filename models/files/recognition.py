@@ -1,4 +1,4 @@
-"""Infers a network's spec from the tensors of a checkpoint that another program wrote."""
+"""Infers a network's architecture from the tensors of a checkpoint that another program wrote."""
 
 import re
 from dataclasses import replace
@@ -19,9 +19,9 @@ _FAIRDARTS_KEY = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
 
 
 def _infer_darts_shape(state: StateDict) -> NetworkSpec | None:
-    """Infer a DARTS network's stem, sizes and variant from a state dict, leaving its cells unset.
+    """Infer a DARTS network's width, depth and other settings from its state dict.
 
-    Return None if the state dict is not that of a DARTS network.
+    The returned spec has no genotype. Return None if the state dict is not that of a DARTS network.
     """
     cifar = "stem.0.weight" in state
     stem = state.get("stem.0.weight" if cifar else "stem0.3.weight")
@@ -67,10 +67,9 @@ def _expected_state_dict(spec: NetworkSpec) -> StateDict:
 
 
 def _convert_fairdarts_keys(spec: NetworkSpec, state: StateDict) -> StateDict:
-    """Convert FairDARTS's edge keys, `_ops.TO.FROM.N`, to the flat numbering `_ops.INDEX`.
+    """Rename a FairDARTS state dict's edge keys from `_ops.TO.FROM.N` to hvdarts's `_ops.INDEX`.
 
-    FairDARTS may skip a node's number, so edges are matched by their order. If the keys do not fit
-    the wiring, the state dict is returned unchanged.
+    If the keys do not fit the genotype in `spec`, return the state dict unchanged.
     """
     keys = [match for key in state if (match := _FAIRDARTS_KEY.fullmatch(key))]
     if not keys or spec.cells is None or spec.cells.reduce is None:
@@ -88,6 +87,7 @@ def _convert_fairdarts_keys(spec: NetworkSpec, state: StateDict) -> StateDict:
             for i, pair in enumerate(ends)
             if (str(cell), str(i)) in edges_with_weights
         )
+    # FairDARTS may skip a node's number, so edges are matched by their order.
     pairs = dict(zip(stored_edges, spec_edges, strict=False))
     numbers = {(a[0], a[end], b[0], b[end]) for a, b in pairs.items() for end in (1, 2)}
     one_to_one = len(numbers) == len({n[:2] for n in numbers}) == len({n[2:] for n in numbers})
@@ -142,10 +142,10 @@ def _arch_hint(shape: NetworkSpec | None, state: StateDict) -> str:
 def recognise_network(
     path: Path, state: StateDict, arch: ResolvedArch | None
 ) -> tuple[NetworkSpec, StateDict]:
-    """Return the spec of another program's network, and its state dict under hvdarts's keys.
+    """Match the state dict of another program's checkpoint to the architecture named by `arch`.
 
-    Raise a ModelError if `arch` is missing or does not fit the tensors. The wiring is never
-    guessed.
+    Return the network's spec, and the state dict with its keys renamed for hvdarts. Raise a
+    ModelError if `arch` is None or does not fit the tensors.
     """
     state = from_pt_darts(path, state)
     shape = _infer_darts_shape(state)

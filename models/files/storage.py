@@ -48,8 +48,10 @@ def serialize(content: dict[str, Any]) -> bytes:
 
 
 def _is_intact(raw: bytes) -> bool:
-    """Return whether a torch file passes its checksum: the appended SHA-256, or else the zip's
-    CRCs.
+    """Return whether the bytes of a torch.save file are undamaged.
+
+    This checks the SHA-256 that hvdarts appends to its checkpoints. Without one, it checks the zip
+    archive's CRCs.
     """
     if raw[-_CHECKSUM_BYTES:].startswith(_CHECKSUM_PREFIX):
         return hashlib.sha256(raw[:-_CHECKSUM_BYTES]).hexdigest().encode() == raw[-64:]
@@ -62,7 +64,10 @@ def _is_intact(raw: bytes) -> bool:
 
 
 def _load_torch(path: Path, raw: bytes) -> Any:
-    """Load a torch.save file as plain data. Raise a ModelError if it is damaged or needs code."""
+    """Load a torch.save file's bytes as plain data.
+
+    Raise a ModelError if the file is damaged, or if loading it would run pickled code.
+    """
     if not _is_intact(raw):
         raise DamagedCheckpoint(path)
     try:

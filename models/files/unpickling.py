@@ -1,8 +1,8 @@
-"""Safely loads a torch file that holds Python objects, such as a script's `args`, beside its
-tensors.
+"""Safely loads a torch.save file that holds arbitrary Python objects as well as tensors.
 
-torch's `weights_only` loader does the work. Each class or function that the file names is replaced
-by a harmless stand-in, so nothing is imported and none of the file's code is run.
+Training scripts often save such objects, for example their `args`. Here torch's `weights_only`
+loader gets a harmless stand-in for each class or function that the file names. So nothing is
+imported, and none of the file's code is run.
 """
 
 import io
@@ -42,14 +42,14 @@ class UnsafePickle(Exception):
 
 
 class _MappingStandIn:
-    """Stands in for a dict-like class, and unpickles as a dict with its items and attributes."""
+    """Replaces a dict-like class during unpickling, so that its objects load as OrderedDicts."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
 class _ListStandIn:
-    """Stands in for a list-like class, and unpickles as a plain list.
+    """Replaces a list-like class during unpickling, so that its objects load as plain lists.
 
     It cannot subclass `list`, because torch 2.9's loader refuses to append to a subclass.
     """
@@ -59,15 +59,19 @@ class _ListStandIn:
 
 
 class _NeverCalled(type):
-    """The metaclass of stand-ins for unknown names. Calling such a stand-in raises an error."""
+    """The metaclass of the dummy classes that replace unknown names during unpickling.
+
+    If the pickle tries to call such a class, `UnsafePickle` is raised.
+    """
 
     def __call__(cls, *_: Any) -> Any:
         raise UnsafePickle(f"it calls {cls.__name__}, and loading that could run code")
 
 
 class _ValueStandIn(list[Any]):
-    """Stands in for a harmless value such as a path or a date, as a list of its constructor
-    arguments.
+    """Replaces a harmless class, such as a path or a date, during unpickling.
+
+    Each object loads as a list of its constructor's arguments.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -121,7 +125,10 @@ def _referenced_globals(raw: bytes) -> set[str]:
 
 
 def load_as_data(raw: bytes) -> Any:
-    """Load a torch file's bytes, with a stand-in for every class and function that it names."""
+    """Load a torch.save file's bytes without importing or running any code that the file names.
+
+    Each class or function in the pickle is replaced by a harmless stand-in.
+    """
     names = _referenced_globals(raw)
     for name in sorted(names):
         if name.partition(".")[0] in ("os", "posix", "nt", "sys"):  # torch blocks these.

@@ -21,7 +21,10 @@ _NETWORK_PREFIX = re.compile(r"(.*?)(?<![^.])cells\.0\.|((?:\w*(?:model|net|netw
 
 
 def _module_state_dict(module: Any, visited: set[int], depth: int = 0) -> StateDict:
-    """Collect the state dict of a module that was pickled whole and loaded as plain attributes."""
+    """Return the state dict of an `nn.Module` that was saved whole, with `torch.save(model)`.
+
+    It was unpickled without its real class, so it has its attributes but no `state_dict` method.
+    """
     if id(module) in visited or depth > _MAX_DEPTH:
         return {}
     visited.add(id(module))
@@ -48,10 +51,10 @@ def _find_state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, S
 
 
 def _find_networks(content: dict[str, Any]) -> dict[str, StateDict]:
-    """Return the state dict of each network in a checkpoint, by name, with wrapper prefixes
-    removed.
+    """Return the state dict of each network in a checkpoint, by name.
 
-    One state dict may hold its network under a prefix, as Lightning's do, or hold several networks.
+    Key prefixes that wrappers such as DataParallel or Lightning add are removed. A state dict that
+    holds several networks under different prefixes is split.
     """
     networks = {}
     for name, state_dict in _find_state_dicts(content).items():
@@ -70,11 +73,11 @@ def _find_networks(content: dict[str, Any]) -> dict[str, StateDict]:
 def find_weights(
     path: Path, content: dict[str, Any], pick: str | None
 ) -> tuple[StateDict, tuple[str, ...]]:
-    """Return the state dict to load from a checkpoint, and a note if the file holds others too.
+    """Return the state dict to load from a checkpoint, and any notes for the user about the choice.
 
-    `pick` names the network to take. Without it, averaged copies such as an EMA are passed over and
-    common keys such as "state_dict" are preferred. Raise a ModelError if that leaves no single
-    choice.
+    If the file holds several networks, `pick` names the one to take. By default, common keys such
+    as "state_dict" are preferred, and averaged copies such as an EMA are skipped. Raise a
+    ModelError if the choice is still ambiguous.
     """
     networks = _find_networks(content)
     if not networks:

@@ -41,7 +41,7 @@ class ResolvedArch:
         return (self.cells or self.name) == (spec.cells or spec.name)
 
     def text(self) -> str:
-        """Return an `--arch` value that needs no file: a known name, or else the genotype."""
+        """Return this architecture as an `--arch` value: a known name, or else its genotype."""
         return self.name if self.cells is None or self.name in cell_names() else self.cells.text()
 
 
@@ -77,8 +77,9 @@ def resolve_arch(text: str, operations: str | Path | None = None) -> ResolvedArc
 
 
 def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
-    """Work out whether `text` is a cell name, a file, a model name, a genotype or a folder, and
-    read it.
+    """Read the architecture that an `--arch` value refers to.
+
+    `text` may be a cell's name, a model's name, a genotype, a file or a run folder.
     """
     names = {name.lower(): name for name in cell_names()}
     cell_name = text if text in cell_names() else names.get(text.strip().lower())

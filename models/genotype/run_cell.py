@@ -1,4 +1,4 @@
-"""Reads the cell in a run folder: the result of a search, or the cell that a run trained."""
+"""Reads the genotype from the run folder of a search or a training run."""
 
 import json
 import os
@@ -31,10 +31,10 @@ def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:
 
 
 def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
-    """Read a search's genotype.json, and return its cells and their provenance.
+    """Read a search's genotype.json. Return the genotype and a description of that search.
 
-    If the search's checkpoint lies beside the file, it adds the images, code and time that the
-    search used.
+    If the search's checkpoint is in the same folder, the description also says which images and
+    code the search used, and how long it took.
     """
     try:
         values = json.loads(read_text(path))
@@ -78,9 +78,9 @@ def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
 
 
 def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
-    """Return the cells in a search's or training run's folder, and their provenance.
+    """Return the genotype in a search's or training run's folder, and a description of its origin.
 
-    The provenance covers only where the cell came from, not how that run trained it.
+    The `Provenance` describes only how the genotype was found, even if the run then trained it.
     """
     path = folder / GENOTYPE_FILE
     if os.path.isfile(path):
@@ -101,10 +101,10 @@ def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
 
 
 def provenance_of_file(path: Path, cells: Cells) -> Provenance:
-    """Return the provenance of cells that were read from `path`, if a search wrote that file.
+    """Describe the hvdarts search that wrote the file `path`, from which `cells` were read.
 
-    This recognises a copy of a genotype.json, and a file in a search's folder such as its log. For
-    any other file the provenance is empty.
+    The file may be a copy of a search's genotype.json, or lie in a search's folder, as its log
+    does. For any other file, return an empty `Provenance`.
     """
     for file in (path, path.with_name(GENOTYPE_FILE)):
         with suppress(ModelError):

@@ -18,8 +18,8 @@ NB201_EXAMPLE = "|a~0|+|b~0|c~1|+|d~0|e~1|f~2|"
 class Wiring:
     """The graph of one cell: the edges into each node, and the nodes that form the output.
 
-    States are numbered with the inputs first, so state `inputs + i` is the sum of the edges in
-    `nodes[i]`.
+    Edges and `concat` refer to tensors by index. The cell's inputs come first, so `nodes[i]` has
+    the index `inputs + i`.
     """
 
     nodes: tuple[tuple[Edge, ...], ...]
@@ -74,10 +74,10 @@ class Cells:
         return Cells(*map(rename, self.kinds.values()))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the genotype as plain lists under the four field names of `Genotype`.
+        """Return the genotype as a dict of plain lists, keyed by the field names of `Genotype`.
 
-        A cell's edges are one flat list if every node has two, and otherwise a list for each node.
-        A NAS-Bench-201 cell is returned as {"nb201": its string}.
+        If every node has two edges, a cell's edges form one flat list, as in DARTS. Otherwise each
+        node has its own list. A NAS-Bench-201 cell is returned as {"nb201": architecture string}.
         """
         if not self.reduce:
             return {"nb201": self.text()}
@@ -166,7 +166,10 @@ def _group_into_nodes(kind: str, items: Any) -> list[Any]:
 
 
 def _validate_edge(where: str, edge: Any, state: int) -> Edge:
-    """Validate an (operation, input) pair of the node `state`. `where` names it in errors."""
+    """Validate and return an (operation, input) edge that leads into node number `state`.
+
+    `where` describes the edge's position, for error messages.
+    """
     where = f"{where}, {str(edge)[:60]},"
     if not (is_list(edge) and len(edge) == 2 and type(edge[0]) is str and type(edge[1]) is int):
         raise ModelError(f"{where} is not an (operation, input) pair such as ('sep_conv_3x3', 0).")

@@ -26,7 +26,10 @@ _HELPER_HASHES: dict[Path, dict[Path, str]] = {}
 
 
 def changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
-    """Return the stored files whose hash no current file has. Moving a file is not a change."""
+    """List the files in `stored` that have changed. Both arguments map file names to hashes.
+
+    A file is unchanged if its hash appears anywhere in `current`, so it may be moved or renamed.
+    """
     return [
         f"{name} (was #{sha256[:8]})"
         for name, sha256 in stored.items()
@@ -35,7 +38,10 @@ def changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
 
 
 class _BytesLoader(importlib.abc.SourceLoader):
-    """A module loader that runs exactly the bytes that were hashed, and caches no bytecode."""
+    """A module loader that runs the source bytes it is given, and caches no bytecode.
+
+    The file is not read again, so the code that runs is exactly the code that the caller hashed.
+    """
 
     def __init__(self, path: Path, source: bytes) -> None:
         self.path, self.source = path, source
@@ -55,7 +61,10 @@ def _is_in_folder(module_name: str, folder: Path) -> bool:
 
 
 def _unload(is_chosen: Callable[[str], bool]) -> dict[str, ModuleType]:
-    """Remove the chosen top-level modules and their submodules from `sys.modules`; return them."""
+    """Remove from `sys.modules` each top-level module whose name satisfies `is_chosen`.
+
+    Their submodules are removed too. Return all removed modules by name.
+    """
     roots = {name for name in list(sys.modules) if "." not in name and is_chosen(name)}
     names = [name for name in sys.modules if name.partition(".")[0] in roots]
     return {name: sys.modules.pop(name) for name in names}
@@ -66,7 +75,7 @@ def _hash(path: Path) -> str:
 
 
 def _hash_user_modules(module_names: set[str]) -> dict[Path, str]:
-    """Hash the files of those modules that are not part of Python, hvdarts or a library."""
+    """Return the file hash of each named module, except those of Python, hvdarts or a library."""
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     library_folders = [Path(folder).resolve() for folder in libraries]
     modules = (sys.modules[name] for name in module_names if name.partition(".")[0] != "hvdarts")
@@ -117,10 +126,11 @@ def _read(path: str, flag: str) -> bytes:
 
 
 def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dict[str, str]]:
-    """Import a user's file. Return the module, and the hashes of the file and of its helper files.
+    """Import a user's Python file, and return (module, SHA-256 hashes by file name).
 
-    If `sha256` is given, the file must have that hash. `flag` names the file's flag in errors. A
-    file is imported again only if it or a helper file has changed.
+    The hashes cover the file and any other files of the user's that it imports. The module is
+    cached until one of them changes. If `sha256` is given, the file must have that hash. `flag` is
+    the command-line option to name in errors.
     """
     file = Path(path).resolve()
     sha256 = sha256 or hashlib.sha256(_read(path, flag)).hexdigest()

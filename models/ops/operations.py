@@ -1,7 +1,8 @@
 """The built-in operations of a cell's edges, with the state-dict keys of the published DARTS code.
 
-An operation that starts with a ReLU declares that and omits the layer, so index 0 of its Sequential
-is unused. The cell applies the ReLU instead, once for all edges that read the same state.
+In that code, many operations start with a ReLU layer. Here the cell applies that ReLU instead, once
+for all edges with the same input. These operations set `after_relu`, and number their layers from 1
+so that the keys still match.
 """
 
 from collections import OrderedDict
@@ -22,9 +23,10 @@ Builder = Callable[[int, int, bool], nn.Module]
 
 
 def after_relu(*layers: nn.Module) -> nn.Sequential:
-    """Return a Sequential whose layers are numbered from 1, for an input that has passed a ReLU.
+    """Return a Sequential whose layers are numbered from 1 instead of 0.
 
-    Published state dicts have that ReLU at index 0, so the keys still match.
+    The published DARTS code has a ReLU at index 0. Here the caller applies that ReLU, and skipping
+    the index keeps the state-dict keys the same.
     """
     return nn.Sequential(OrderedDict((str(i), layer) for i, layer in enumerate(layers, 1)))
 
@@ -102,7 +104,7 @@ def pointwise_bn(inputs: int, outputs: int, affine: bool = True) -> list[nn.Modu
 
 
 def _separable(form: "SeparableForm", channels: int, stride: int, affine: bool) -> nn.Module:
-    """Build a separable convolution: depthwise, pointwise and BatchNorm, once or twice."""
+    """Build a separable convolution: one or two rounds of depthwise, 1×1 and BatchNorm layers."""
     layers: list[nn.Module] = []
     for layer_stride in (stride, 1)[: form.repeats]:
         depthwise = Depthwise(channels, form.size, layer_stride, form.dilation)
@@ -157,7 +159,7 @@ def _row_then_column(kernel: int, channels: int, stride: int, affine: bool) -> n
 
 
 def full_convolution(size: int, inputs: int, outputs: int, stride: int, affine: bool) -> nn.Module:
-    """Build an ordinary convolution followed by BatchNorm, for an input that has passed a ReLU."""
+    """Build an ordinary convolution followed by BatchNorm. The caller applies ReLU beforehand."""
     if size == 1:  # Subsample instead of using a stride, for the reason given in FactorizedReduce.
         subsample = [nn.AvgPool2d(1, stride)] if stride > 1 else []
         return Chain(after_relu(*subsample, *pointwise_bn(inputs, outputs, affine)))
@@ -210,9 +212,10 @@ class UserDefinedForm:
 
 @dataclass(frozen=True)
 class Operation:
-    """An edge operation: how to build its module, and which optimisations a cell may apply to it.
+    """An operation for a cell's edge: a function that builds its module, and facts about it.
 
-    With the defaults, the module simply gets the edge's input and nothing is shared.
+    The facts let a cell save work, for example by sharing one ReLU between edges. Their defaults
+    turn all such optimisations off.
     """
 
     build: Builder
@@ -243,10 +246,10 @@ class Operation:
         return isinstance(self.form, NoiseForm | UserDefinedForm)
 
     def is_identity(self, module: nn.Module) -> bool:
-        """Return whether `module`, built from this operation, is an identity, which drop-path
-        skips.
+        """Return whether `module`, built from this operation, is an identity.
 
-        A user-defined module counts as one if its class is named `Identity`, as in the DARTS code.
+        Drop-path is not applied to identities. A user-defined module counts as one if its class is
+        named `Identity`, as in the DARTS code.
         """
         if isinstance(self.form, UserDefinedForm):
             return type(module).__name__ == "Identity"
@@ -265,9 +268,9 @@ class Operation:
         return replace(self, build=build, stateless=False, ends_in_norm=True)
 
     def without_builder(self) -> "Operation":
-        """Return a copy for a built network to keep, without the function that builds the module.
+        """Return a copy of this operation that can be pickled, with its `build` function removed.
 
-        The builder of a user-defined operation is often a lambda, which cannot be pickled.
+        A user-defined operation's `build` is often a lambda, which pickle rejects.
         """
         return replace(self, build=_removed_builder)
 

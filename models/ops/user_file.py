@@ -17,10 +17,9 @@ EXAMPLE = 'OPS = {"my_op": lambda C, stride, affine: MyOp(C, stride, affine)}'
 
 @dataclass(frozen=True)
 class OperationsFile:
-    """The name, hashes and operation names of a user's --operations file.
+    """Describes the user's --operations file: its name, its hash and the operations it defines.
 
-    It holds only plain values, so rank 0 can send it to the other ranks, which then import the file
-    too.
+    It holds no code, so it can be stored in a checkpoint or sent to other ranks.
     """
 
     name: str
@@ -41,11 +40,11 @@ class OperationsFile:
 
     @property
     def code(self) -> dict[str, str]:
-        """The hash of the file and of each helper file that it imports, by file name."""
+        """The hashes of the --operations file and of the user's files that it imports, by name."""
         return {self.name: self.sha256} | dict(self.modules)
 
     def changes_since(self, stored: "OperationsFile") -> list[str]:
-        """Return the files of the stored record whose content has changed."""
+        """List the user's Python files whose content has changed since `stored` was saved."""
         return changed_files(stored.code, self.code)
 
     def used_by(self, cells: Cells | None) -> Self | None:
@@ -54,7 +53,7 @@ class OperationsFile:
         return replace(self, names=names) if names else None
 
     def plan_lines(self) -> list[str]:
-        """Return the lines that describe this file in a run's plan."""
+        """Return lines about this --operations file for the summary printed before a run."""
         lines = [f"Operations: {', '.join(self.names)}, from {self.name} (#{self.sha256[:8]})"]
         replaced = [name for name in self.names if name in OPERATIONS]
         if replaced:
@@ -65,7 +64,10 @@ class OperationsFile:
         return lines
 
     def missing_error(self, user: object) -> ModelError:
-        """Return the error for a network that needs this file when --operations was not given."""
+        """Return the error to raise when this file is needed but --operations was not given.
+
+        `user` names what needs the file, such as a checkpoint's path.
+        """
         return ModelError(
             f"{user} uses operations from {self.name} ({', '.join(self.names)}), and only a file "
             f"that you name is imported. Add --operations {self.name}, with its folder."
@@ -87,7 +89,10 @@ def _ops(path: str, module: ModuleType) -> dict[str, Any]:
 
 
 def read_operations(path: str | Path | None) -> OperationsFile | None:
-    """Import an --operations file and return its record. Return None if there is no path."""
+    """Import the user's --operations file, and return its name, hashes and operation names.
+
+    Return None if no path is given.
+    """
     if not path:
         return None
     if not str(path).endswith(".py"):
@@ -98,8 +103,9 @@ def read_operations(path: str | Path | None) -> OperationsFile | None:
 
 
 def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
-    """Return the built-in and the user-defined operations by name. A user-defined name takes
-    precedence.
+    """Return the built-in operations and those in the user's `file`, by name.
+
+    A user-defined operation replaces a built-in one of the same name.
     """
     if file is None:
         return dict(OPERATIONS)

@@ -1,7 +1,8 @@
 """Adapts a user-defined operation so that it behaves in a cell as it does in plain PyTorch.
 
-The operation gets a contiguous copy of its input and keeps contiguous weights. So it may work in
-place or call `view`, and it avoids the channels_last bugs that the built-in operations work around.
+The rest of the network uses channels_last tensors, and shares inputs between edges. A user-defined
+operation instead gets its own contiguous copy of its input, and keeps contiguous weights. So it may
+work in place or call `view`, and torch's channels_last bugs do not affect it.
 """
 
 import random
@@ -54,13 +55,12 @@ class UserModuleMixin(nn.Module):
         return to_channels_last(self._checked_forward(x))
 
     def _checked_forward(self, x: Tensor) -> Tensor:
-        """Run the user's `forward`, and raise a ModelError if it breaks a rule that training relies
-        on.
+        """Run a user-defined operation's `forward`, check its behaviour, and return its output.
 
-        This checks the output's shape, dtype and device, the use of random generators, and the
-        buffers. It runs on the first real input of each size, so the operation need not support
-        other sizes.
+        Raise a ModelError if the output has the wrong shape, dtype or device. Also raise one if the
+        operation uses Python's or NumPy's random generator, or replaces one of its buffers.
         """
+        # This runs on the first real input of each size, so the operation need not support others.
         (name, file, stride), shape = self._edge_of_cell, list(x.shape)
         expected = [*shape[:2], *(-(-side // stride) for side in shape[2:])]
         where = f"--operations {file}: {name}, at stride {stride} on an input of {shape},"
@@ -111,7 +111,7 @@ class UserModuleMixin(nn.Module):
 
 
 def _with_mixin(user_class: type[nn.Module]) -> Any:
-    """Return a subclass of `user_class`, under the same name, that runs the mixin's `forward`."""
+    """Return a subclass of `UserModuleMixin` and `user_class`, named like `user_class`."""
     return type(user_class.__name__, (UserModuleMixin, user_class), {"_user_class": user_class})
 
 

@@ -28,10 +28,10 @@ AUTODL_OPERATIONS = {
 
 
 def _unwrap_genotype(value: Any) -> Any:
-    """Unwrap a genotype that is stored as a list, so that it becomes a dict of its fields.
+    """Convert a genotype that is stored as a list to a dict. Other values pass through.
 
-    NNI exports a list of its best models, and JSON turns a `Genotype` into a list of its four
-    fields.
+    The list may be NNI's export of one best model, or the four fields of a `Genotype` saved as
+    JSON.
     """
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, dict) and is_list(value.get("genotype")):
@@ -90,7 +90,7 @@ def cells_from_data(value: Any, notes: list[str]) -> Cells:
 
 
 def _state_number(value: Any) -> Any:
-    """Convert a state index written as 2.0 or "2" to the integer 2. Other values pass through."""
+    """Convert a node index written as 2.0 or "2" to the integer 2. Other values pass through."""
     match = type(value) in (str, float) and re.fullmatch(r"(\d{1,3})(\.0)?", str(value))
     return int(match[1]) if match else value
 
@@ -100,13 +100,15 @@ def _is_edge(item: Any) -> bool:
 
 
 def _strip_scores(items: Any, notes: list[str]) -> list[Any]:
-    """Remove the scores from (operation, input, score) edges, in a flat list or a list of nodes.
+    """Turn a genotype's (operation, input, score) edges into (operation, input) pairs.
 
-    A float in third place is what distinguishes a score from FairDARTS's (operation, to, from).
+    `items` is a flat list of edges, or a list of edges for each node. If scores are removed, a note
+    for the user is appended to `notes`.
     """
     inner = (edge for item in items if is_list(item) for edge in (item, *item))
     triples = [edge for edge in inner if _is_edge(edge) and len(edge) == 3]
     scores = [edge[2] for edge in triples]
+    # A float in third place distinguishes a score from FairDARTS's (operation, to, from).
     scored = float in map(type, scores) and all(type(score) in (int, float) for score in scores)
     scored = scored and not all(type(e[1]) is float and e[2] % 1 == 0 for e in triples)
     if scored:
@@ -176,7 +178,8 @@ def _nni_entry(export: dict[str, Any], key: str) -> Any:
 def _nni_choices(choice: Any) -> list[Any]:
     """Return the selected values of an NNI choice as a list.
 
-    NNI writes a choice as one value, a list of values, or a boolean mask, which gives indices here.
+    NNI writes a choice as one value, a list of values, or a boolean mask. For a mask, return the
+    indices of its true entries.
     """
     items = list(choice) if is_list(choice) else [choice]
     if all(type(item) is bool for item in items):
@@ -193,16 +196,18 @@ def _nni_single_choice(export: dict[str, Any], key: str) -> Any:
 
 
 def _node_numbers(export: dict[str, Any], pattern: str) -> range:
-    """Return the node numbers from 2 up to the highest that `pattern` captures in an NNI export's
-    keys.
+    """Return the range of node numbers in an architecture that NNI exported, starting at 2.
+
+    `pattern` is a regular expression that captures the node number in a key of `export`.
     """
     numbers = [int(match[1]) for key in export if (match := re.fullmatch(pattern, key))]
     return range(2, max(numbers, default=2) + 1)
 
 
 def _nni_space_edges(export: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
-    """Read one cell's edges from an export of NNI's DARTS search space, with keys like
-    normal/op_2_0.
+    """Read the normal or reduce cell's edges from an export of NNI's DARTS search space.
+
+    Such an export has keys like "normal/op_2_0".
     """
     return [
         (

@@ -31,13 +31,14 @@ def is_genotype_call(node: ast.AST) -> bool:
 
 
 class LiteralEvaluator:
-    """Evaluates literal expressions, like `ast.literal_eval` but with `Genotype(...)` and `range`.
+    """Evaluates literal expressions like `ast.literal_eval`, plus `Genotype(...)` and `range(...)`.
 
-    `Genotype(...)` evaluates to a dict of its fields. `names` maps each variable to its expression
-    and to the variables that were visible where it was assigned.
+    `Genotype(...)` evaluates to a dict of its fields. Expressions may also use the variables in the
+    constructor's `names`.
     """
 
     def __init__(self, names: dict[str, tuple[ast.expr, Any]] | None = None) -> None:
+        # `names` maps each variable to its expression and to the variables in scope at that point.
         self.names, self.count = names or {}, 0
 
     def evaluate(self, node: ast.expr | None, depth: int = 0) -> Any:
@@ -76,8 +77,9 @@ class LiteralEvaluator:
         raise _not_data_error(node)
 
     def _call(self, node: ast.Call, depth: int) -> Any:
-        """Evaluate a call of `Genotype`, `range` or a conversion such as `np.int64`. Refuse any
-        other.
+        """Evaluate a call of `Genotype`, `range` or a conversion such as `np.int64`.
+
+        Any other call raises a ModelError.
         """
         name = getattr(node.func, "id", getattr(node.func, "attr", None))
         if name not in ("Genotype", "range", *_CONVERSIONS):

@@ -25,8 +25,9 @@ _NEXT_IN_LIST = re.compile(r"""['"]?\s*,\s*['"]?""")
 
 
 def _genotype_end(text: str, start: int) -> int | None:
-    """Return the position just after the genotype that begins at `start`, or None if it is
-    truncated.
+    """Return the index in `text` just after the genotype that begins at `start`.
+
+    Return None if the genotype is cut off.
     """
     nb201_match = NB201_PATTERN.match(text, start)
     if nb201_match:
@@ -50,7 +51,7 @@ class _GenotypeLog:
         self.starts = [match.start() for match in pattern.finditer(text)]
 
     def read(self, number: int, notes: list[str]) -> Cells:
-        """Parse the log's genotype with this number. Notes for the user are added to `notes`."""
+        """Parse the log's `number`-th genotype, from 1. Messages for the user go into `notes`."""
         text, start = self.text, self.starts[number - 1]
         where = f"the genotype on line {text.count(chr(10), 0, start) + 1}"
         end = _genotype_end(text, start)
@@ -75,15 +76,19 @@ class _GenotypeLog:
         return "\n".join([line for line in lines if line.strip()][-2:])
 
     def part_label(self, number: int) -> str | None:
-        """Return the number of the stage or block that a genotype is labelled with, or None."""
+        """Return the stage or block number printed just before the log's `number`-th genotype.
+
+        Some searches print one genotype for each part of the network, under a label such as "stage
+        2". Return None if there is no such label.
+        """
         labels = _PART.findall(self.preceding_text(number))
         return "".join(labels[-1]) if labels else None
 
     def last_parts(self) -> range:
-        """Return the numbers of the last genotypes in the log that may be parts of one network.
+        """Return the numbers of the log's final genotypes that may describe one network together.
 
-        These are the items of one list, or genotypes that are each labelled with a different stage
-        or block.
+        Some searches print one genotype for each stage or block of the network, either as a list or
+        with labels. In an ordinary log, the range holds only the last genotype.
         """
         first = last = len(self.starts)
         earliest = max(1, last - MAX_CANDIDATES + 1)
@@ -97,9 +102,10 @@ class _GenotypeLog:
 
 
 def cells_from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
-    """Return the genotype with the number `pick` in a log, or by default the last one.
+    """Return the `pick`-th genotype printed in a search log, or by default the last one.
 
-    Raise a ModelError that lists the choices if the log has no single final genotype.
+    If `pick` is None and the log ends with several genotypes, such as one for each stage of the
+    network, raise a ModelError that lists the choices.
     """
     if max(map(len, text.split("\n"))) > MAX_LINE_LENGTH:
         raise ModelError(f"it has a line over the limit of {MAX_LINE_LENGTH:,} characters.")
