@@ -4,7 +4,7 @@
 import importlib
 import sys
 
-from hvdarts import __version__
+from hvdarts.version import VERSION
 
 # Each subcommand's module, and its line in --help.
 COMMANDS = {
@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.argv[0] = f"hvdarts {arguments[0]}"
         return importlib.import_module(f"hvdarts.{COMMANDS[arguments[0]][0]}").main(arguments[1:])
     if arguments[:1] == ["--version"]:
-        print(f"hvdarts {__version__}")
+        print(f"hvdarts {VERSION}")
         return 0
     if arguments and arguments[0] not in ("-h", "--help"):
         print(

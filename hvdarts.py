@@ -6,5 +6,4 @@ works with nothing installed. A wheel holds the same file as `hvdarts/__init__.p
 
 import os
 
-__version__ = "0.4.0"
 __path__ = [os.path.dirname(os.path.realpath(__file__))]

@@ -1,6 +1,4 @@
-"""Builds the wheel. pyproject.toml has all settings but those that involve hvdarts.py."""
-
-import runpy
+"""Builds the wheel. pyproject.toml has the settings, and this file only renames one module."""
 
 from setuptools import setup
 from setuptools.command.build_py import build_py
@@ -17,4 +15,4 @@ class BuildPackage(build_py):
         ]
 
 
-setup(version=runpy.run_path("hvdarts.py")["__version__"], cmdclass={"build_py": BuildPackage})
+setup(cmdclass={"build_py": BuildPackage})

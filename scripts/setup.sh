@@ -22,7 +22,7 @@ package_contents() {
     for path in "$root"/*/__init__.py; do
         [[ $path == "$root/tests/__init__.py" ]] || echo "${path%/*}"
     done
-    printf '%s\n' "$root"/{cli.py,genotypes.py,infer.py,search.py,train.py,py.typed}
+    printf '%s\n' "$root"/{cli.py,genotypes.py,infer.py,search.py,train.py,version.py,py.typed}
 }
 
 fingerprint() {

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import hvdarts
 from hvdarts.scripts import install_horovod
 from tests.support import ROOT, error_message_of, run
 
@@ -108,6 +107,5 @@ def test_missing_system_packages_are_named(script):
 
 @pytest.mark.skipif(not Path(sys.prefix, "checkout").exists(), reason="needs scripts/setup.sh")
 def test_a_checkouts_environment_imports_hvdarts_in_any_folder():
-    program = "import hvdarts.models.errors as m, hvdarts; print(hvdarts.__version__, m.__file__)"
-    output = run([sys.executable, "-c", program])
-    assert output.split() == [hvdarts.__version__, str(ROOT / "models" / "errors.py")]
+    program = "import hvdarts.models.errors as errors; print(errors.__file__)"
+    assert run([sys.executable, "-c", program]).strip() == str(ROOT / "models" / "errors.py")

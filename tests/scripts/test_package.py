@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-import hvdarts
+from hvdarts.version import VERSION
 from tests.support import FIXTURES, HOROVODRUN, ROOT, TINY, launch_command, run, status
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
@@ -88,15 +88,16 @@ def git_url():
     return f"git+file://{Path('source').absolute()}"
 
 
-def install(target, without="hvdarts"):
+def install(*target, without="hvdarts"):
     """Install `target` into a new env/ that links to our packages but those matching `without`."""
     run([sys.executable, "-m", "venv", "--without-pip", "env"])
     packages = Path(sysconfig.get_path("purelib", vars={"base": "env"}))
     for path in Path(site.getsitepackages()[0]).iterdir():
         if not re.search(rf"{without}|\.pth$", path.name):
             (packages / path.name).symlink_to(path)
-    run([PYTHON, "-m", "pip", "install", "--no-deps", target])
-    shutil.rmtree("source")
+    run([PYTHON, "-m", "pip", "install", "--no-deps", *target])
+    if "--editable" not in target:
+        shutil.rmtree("source")
 
 
 def module_name(file):
@@ -115,7 +116,7 @@ def write_user_files():
 
 def assert_usable_as_a_library(files, photos):
     write_user_files()
-    assert run(["env/bin/hvdarts", "--version"]).strip() == f"hvdarts {hvdarts.__version__}"
+    assert run(["env/bin/hvdarts", "--version"]).strip() == f"hvdarts {VERSION}"
     run([PYTHON, "program.py", FIXTURES / "format-1/run/model_best.pth.tar", photos])
     assert status("search")["step"] == 1
     not_shipped = ("tests/", "benchmarks/", "hvdarts.py", "setup.py")
@@ -126,7 +127,7 @@ def assert_usable_as_a_library(files, photos):
 def test_an_installed_wheel_imports_pickles_and_searches_with_a_users_files(photos):
     files, wheel = copy_source(), build_wheel()
     contents = zipfile.ZipFile(wheel).namelist()
-    folders = {"hvdarts", f"hvdarts-{hvdarts.__version__}.dist-info"}
+    folders = {"hvdarts", f"hvdarts-{VERSION}.dist-info"}
     assert {name.split("/")[0] for name in contents} == folders
     assert {"hvdarts/py.typed", "hvdarts/loaders/sample/NOTICE"} <= set(contents)
     install(wheel)
@@ -152,6 +153,14 @@ def test_an_installed_package_trains_on_two_ranks_and_has_types(route, photos):
 
 
 @pytest.mark.slow
+def test_an_editable_install_runs_the_command():
+    copy_source()
+    install("--editable", "source")
+    assert run(["env/bin/hvdarts", "--version"]).strip() == f"hvdarts {VERSION}"
+    assert "DARTS_V2" in run(["env/bin/hvdarts", "describe", "DARTS_V2"])
+
+
+@pytest.mark.slow
 def test_two_ranks_train_the_demo_from_the_wheel_without_horovod():
     copy_source()
     install(build_wheel(), without="hvdarts|horovod|psutil")
@@ -159,5 +168,5 @@ def test_two_ranks_train_the_demo_from_the_wheel_without_horovod():
     command = ["--no-python", "env/bin/hvdarts", "train", "--recipe", "demo", "--save", "run"]
     flags = launch_command(2, *command, "--no-cuda", launcher="torchrun")[1:]
     output = run([PYTHON, "-m", "torch.distributed.run", *flags])
-    assert "2 worker" in output
+    assert "on 2 workers" in output
     assert status("run")["state"] == "finished" and status("run")["best_top1"] > 70

@@ -1,0 +1,3 @@
+"""The version number of hvdarts. Raise it with every release."""
+
+VERSION = "0.4.0"
