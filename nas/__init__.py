@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hvdarts.nas.analysis import load_supernet
-    from hvdarts.nas.method import Draws, Method, Progress, Stage
+    from hvdarts.nas.method import Draws, Method, Progress, Stage, SupernetEvaluator
 
-__all__ = ["Draws", "Method", "Progress", "Stage", "load_supernet"]
+__all__ = ["Draws", "Method", "Progress", "Stage", "SupernetEvaluator", "load_supernet"]
 
 
 def __getattr__(name: str) -> Any:
