@@ -1,4 +1,4 @@
-"""Tests of the imports between the modules of `hvdarts.nas`."""
+"""Tests of the imports between the modules of hvdarts."""
 
 import ast
 from graphlib import TopologicalSorter
@@ -18,10 +18,11 @@ def imported_modules(path, known):
     return modules & set(known)
 
 
-def test_nas_has_no_import_cycle_even_counting_imports_for_type_checking():
+def test_there_is_no_import_cycle_even_counting_imports_for_type_checking():
     files = {
         ".".join(["hvdarts", *path.relative_to(ROOT).with_suffix("").parts]): path
-        for path in (ROOT / "nas").rglob("*.py")
+        for package in ROOT.glob("*/__init__.py")
+        for path in package.parent.rglob("*.py")
     }
     files = {name.removesuffix(".__init__"): path for name, path in files.items()}
     graph = {name: imported_modules(path, files) for name, path in files.items()}
