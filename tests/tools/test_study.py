@@ -149,9 +149,18 @@ def test_study_of_an_earlier_release_with_a_users_method_is_not_taken_for_change
     assert len(checkpoint(folder)["provenance"]["method"]) == 2
     assert command.main(["user-study.toml", "--save", "user-study"]) == 0
     assert [row["method"] for row in table("user-study")] == ["fair.py"]
-    flags = ["--resume", folder, "--data", "pack", "--method", "fair.py", "--no-cuda"]
+    flags = ["--resume", "--save", folder, "--data", "pack", "--method", "fair.py", "--no-cuda"]
     assert cli.main(as_args("search", *flags, "--epochs", 2, "--num-workers", 0)) == 0
     assert list(checkpoint(folder)["provenance"]["method"]) == ["fair.py"]
+
+
+def test_study_refuses_a_begun_row_whose_search_now_starts_from_another(launched, capsys):
+    shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
+    shutil.copytree("user-study/Fair/search-0", "other")
+    study = Path("user-study.toml")
+    study.write_text(study.read_text().replace("nodes = 1", 'nodes = 1, init_from = "other"'))
+    message = error_message_of(capsys, command.main, study, "--save", "user-study")
+    assert "search.init_from (unset then, other now)" in message and not launched
 
 
 def test_small_images_get_the_recipe_that_a_search_advises():

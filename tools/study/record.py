@@ -12,7 +12,7 @@ from hvdarts.tools.study.preflight import CheckedRow, CheckedRun
 from hvdarts.tools.study.rows import COMMANDS
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import is_locked, write_result
-from hvdarts.utils.option_rules import Compare
+from hvdarts.utils.option_rules import UNCHANGEABLE, Compare
 from hvdarts.utils.options import format_value, options_with
 
 RECORD_FILE, RECORD_VERSION = "settings.json", 1
@@ -22,9 +22,11 @@ RowRecord = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" a
 def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that must stay the same when a study resumes: those that affect scores.
 
-    Paths are left out, since the files are compared separately, by their hashes.
+    Most paths are left out, since the files are compared separately, by their hashes.
     """
     ignored = options_with(COMMANDS[command], Compare.NEVER, Compare.BY_CONTENT)
+    # A path that a resume may not change, such as a search's --init-from, is compared as text too.
+    ignored -= options_with(COMMANDS[command], *UNCHANGEABLE)
     return {key: value for key, value in settings.items() if key not in ignored}
 
 
