@@ -77,7 +77,8 @@ class Watchdog:
         try:
             print(f"error: {reason} This rank was at:", file=sys.stderr, flush=True)
             faulthandler.dump_traceback(file=2)
-            job_report.record_error(reason, launched_rank())
+            # A stall often follows from another rank's failure, which a study should show instead.
+            job_report.record_error(reason, launched_rank(), is_rank_lost=True)
             self.on_stall(reason)
         finally:
             os._exit(exits.FAILED)

@@ -2,6 +2,7 @@
 
 import shlex
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,17 +53,16 @@ class _Estimator:
             self._cache[key] = self._measure(run.with_settings(dry_run=self.workers))
         return self._cache[key]
 
-    def _report_parent(self) -> Path | None:
-        """Return a folder in which a dry run's ranks can leave their results for this process.
-
-        Without a launcher such as horovodrun, return None, meaning the system's temporary folder.
-        """
-        if not self.launcher:
-            return None
-        # The ranks may be on other machines, which share only the study's file system. A dry run
-        # does not create the study's folder, so use the nearest one that exists.
-        folder = self.plan.folder.absolute()
-        return next(path for path in (folder, *folder.parents) if path.exists())
+    def _new_report_folder(self) -> Path:
+        """Create a temporary folder in which a dry run's ranks can leave their results."""
+        if self.launcher:
+            # The ranks may be on other machines, which share only the study's file system. A dry
+            # run does not create the study's folder, so use the nearest one that exists.
+            folder = self.plan.folder.absolute()
+            parent = next(path for path in (folder, *folder.parents) if path.exists())
+            with suppress(OSError):
+                return Path(tempfile.mkdtemp(prefix=".report-", dir=parent))
+        return Path(tempfile.mkdtemp(prefix="hvdarts-report-"))
 
     def _measure(self, run: StudyRun) -> RoundedEstimate | None:
         """Execute `run`, which has --dry-run set, and return the time and disk space it predicts.
@@ -75,7 +75,9 @@ class _Estimator:
 
         command, stop = build_command(run, self.launcher), StopRequests(None, None)
         with tempfile.NamedTemporaryFile(prefix="hvdarts-dry-run-", delete=False) as output:
-            outcome = launch_and_wait(command, output, self._report_parent(), stop, show_progress)
+            outcome = launch_and_wait(
+                command, output, self._new_report_folder(), stop, show_progress
+            )
         self.log.close_bar()
         report = outcome.report
         if outcome.exit_code:

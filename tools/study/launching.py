@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,19 +97,20 @@ def _run_process(
 def launch_and_wait(
     command: list[str],
     output: IO[bytes],
-    report_parent: Path | None,
+    report_folder: Path,
     stop: StopRequests,
     on_poll: Callable[[], None],
 ) -> LaunchOutcome:
     """Run a search or training to its end; return its exit code and what its ranks reported.
 
-    Its printed text goes to `output`. The ranks report through JSON in a temporary folder inside
-    `report_parent`, so every rank must be able to reach that folder. `on_poll` is called about
-    twice a second.
+    The printed text goes to `output`. The ranks write JSON into `report_folder`, which they must
+    all be able to reach, and which is deleted afterwards. `on_poll` is called about twice a second.
     """
-    with tempfile.TemporaryDirectory(
-        prefix=".report-", dir=report_parent, ignore_cleanup_errors=True
-    ) as name:
-        folder = Path(name).absolute()
-        code = _run_process(command, {REPORT_VARIABLE: str(folder)}, output, stop, on_poll)
-        return LaunchOutcome(code, read_job_report(folder))
+    shutil.rmtree(report_folder, ignore_errors=True)  # A killed study may have left one.
+    report_folder.mkdir(parents=True, exist_ok=True)
+    try:
+        variables = {REPORT_VARIABLE: str(report_folder.absolute())}
+        code = _run_process(command, variables, output, stop, on_poll)
+        return LaunchOutcome(code, read_job_report(report_folder))
+    finally:
+        shutil.rmtree(report_folder, ignore_errors=True)

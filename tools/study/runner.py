@@ -136,7 +136,8 @@ class JobRunner:
         path = run.folder / OUTPUT_FILE
         with reporting_write_errors(path), path.open("ab") as output:
             command = build_command(run, self.launcher)
-            outcome = launch_and_wait(command, output, run.folder.parent, self.stop, show_progress)
+            report_folder = run.folder.with_name(f".report-{run.folder.name}")
+            outcome = launch_and_wait(command, output, report_folder, self.stop, show_progress)
         self.log.close_bar()
         report = outcome.report
         for warning in report.warnings:
