@@ -29,8 +29,8 @@ def sample_augmentation_plans(
 ) -> np.ndarray:
     """Return the random colour-jitter and cutout parameters for a batch, one row for each image.
 
-    A row depends only on the settings, the epoch and the sample's index. `size` is the image's
-    side.
+    `indices` are the images' indices in the data set, and `size` is their side in pixels. The same
+    settings, epoch and index always give the same row.
     """
     count = len(indices)
     randoms = uniform((settings.seed, Purpose.COLOUR, epoch), indices, 10)
@@ -119,9 +119,9 @@ class Augmenter:
     def _jitter(self, images: Tensor, plans: np.ndarray) -> Tensor:
         """Apply colour jitter and normalisation, and return the images as N × 3 × pixels.
 
-        `plans` has one row of random parameters for each image. Both arguments must be sorted by
-        the column HUE_POSITION, which says when the hue is rotated among the four colour
-        adjustments.
+        `plans` has one row of random jitter parameters for each image. Its column HUE_POSITION says
+        whether the hue adjustment comes first, second, third or last. The caller must sort the
+        images and their rows by that column.
         """
         # Each image is held as one row of pixels per channel, and changed in place.
         x = images.flatten(1, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
@@ -139,8 +139,9 @@ class Augmenter:
     def _blend(self, x: Tensor, weights: Tensor, host_weights: np.ndarray) -> None:
         """Adjust the brightness, contrast or saturation of the images `x` in place.
 
-        The result is `clamp(a·x + b·grey + c·mean grey)`, where `weights` holds each image's (a, b,
-        c). `host_weights` is a CPU copy of them, used to skip terms that are zero for all images.
+        Each pixel becomes `clamp(a·pixel + b·its grey value + c·the image's mean grey)`. `weights`
+        holds (a, b, c) for each image. `host_weights` is a CPU copy of `weights`, used to skip
+        terms that are zero for all images.
         """
         (pixel_share, grey_share, mean_share), used = (
             weights.unbind(),
@@ -175,7 +176,10 @@ class Augmenter:
         torch.addcmul(low.sub_(chroma), chroma, x, value=6, out=x)
 
     def _cut_out(self, x: Tensor, plans: Tensor) -> None:
-        """Apply cutout in place: zero a square of each image, at the centre given in `plans`."""
+        """Apply cutout in place, by zeroing one square in each image of the batch `x`.
+
+        `plans` has one row of random parameters for each image, including the square's centre.
+        """
         length = self.augmentation.cutout
         pixels = torch.arange(x.shape[2], device=x.device) + length // 2
         rows, columns = (pixels - plans[:, axis, None] for axis in (CUT_Y, CUT_X))

@@ -8,7 +8,7 @@ from hvdarts.utils.rng import Purpose, derive_seed
 
 
 class AutoAugment:
-    """One of torchvision's automatic augmentations, seeded by the run's seed, epoch and sample."""
+    """Applies torchvision's RandAugment, TrivialAugment or AutoAugment, with a seed per image."""
 
     def __init__(self, name: str, seed: int) -> None:
         from torchvision import transforms  # It takes a second to load, and few runs need it.
@@ -22,7 +22,11 @@ class AutoAugment:
             self.transform = transforms.AutoAugment(transforms.AutoAugmentPolicy(name))
 
     def apply(self, pixels: np.ndarray, epoch: int, samples: np.ndarray) -> None:
-        """Augment uint8 images in place, seeding each by `epoch` and its index in `samples`."""
+        """Augment the batch of uint8 images `pixels` in place.
+
+        `samples` has each image's index in the data set. That index and `epoch` seed the image's
+        augmentation.
+        """
         # torchvision uses torch's global random generator, so restore its state afterwards.
         with torch.random.fork_rng(devices=[]):
             for image, sample in zip(pixels, samples.tolist(), strict=True):

@@ -28,7 +28,8 @@ def centre_crop(payload: ImagePayload, settings: Preprocessing) -> np.ndarray:
 def random_box(width: int, height: int, min_area: float, randoms: Sequence[float]) -> Box:
     """Return a random crop box, with the distribution of torchvision's RandomResizedCrop.
 
-    `min_area` is a fraction of the image, and `randoms` are uniform random numbers in [0, 1).
+    `min_area` is the smallest fraction of the image that the box may cover. The caller supplies the
+    randomness as `randoms`, uniform numbers in [0, 1).
     """
     for i in range(3, RANDOMS_PER_IMAGE, 2):
         area = width * height * (min_area + (1 - min_area) * randoms[i])

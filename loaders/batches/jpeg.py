@@ -41,8 +41,8 @@ def frame_size(jpeg: bytes) -> tuple[int, int] | None:
 def keep_top_rows(jpeg: bytes, rows: int) -> bytes | None:
     """Return a copy of a JPEG whose header claims a smaller height, so that decoding stops early.
 
-    The first `rows` rows decode to the same pixels as before. Returns None if the file is not a
-    baseline JPEG, or if too few rows would be skipped.
+    The first `rows` pixel rows decode as before. Returns None if the file is not a baseline JPEG,
+    or if the copy would save decoding fewer than 16 rows.
     """
     start, height = _frame_offset(jpeg), rows + CONTEXT_ROWS
     if start is None or height + MIN_SKIPPED_ROWS > int.from_bytes(jpeg[start + 5 : start + 7]):

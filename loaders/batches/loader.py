@@ -22,10 +22,10 @@ _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
 def _forward_signals(rank_pid: int) -> None:
-    """Forward the stop signals that a loader worker receives to the rank that started the worker.
+    """Forward the stop signals that a DataLoader worker receives to its parent training process.
 
-    If a scheduler's signal killed the worker, the rank would crash before it could save a
-    checkpoint. The worker exits only on a signal from its rank.
+    The worker exits only if the parent, `rank_pid`, sent the signal. If a job scheduler's signal
+    killed the worker, the parent would crash before it could save a checkpoint.
     """
     while True:
         received = signal.sigwaitinfo(_SIGNALS)
@@ -49,9 +49,9 @@ def _identity(batch: Any) -> Any:
 
 
 class BatchLoader:
-    """Loads batches of given image indices, reusing one DataLoader's workers for every pass.
+    """Loads batches of images by index, reusing the same DataLoader workers for every epoch.
 
-    Only one pass can run at a time: calling `batches` again abandons the previous iterator.
+    Each call of `batches` returns a new iterator, and invalidates the previous iterator.
     """
 
     def __init__(self, maker: BatchMaker, workers: int, device: torch.device) -> None:
@@ -79,12 +79,15 @@ class BatchLoader:
             )
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        """Yield the requests last passed to `batches`, acting as the DataLoader's sampler."""
+        """Yield the batch requests (image indices to load) from the latest call of `batches`.
+
+        The DataLoader calls this method, because this object is its sampler.
+        """
         # This must be a lazy generator: the DataLoader calls it twice when it starts its workers.
         yield from self._requests
 
     def batches(self, requests: Iterable[BatchRequest]) -> Iterator[RawBatch]:
-        """Yield one batch for each request, in order, with its tensors on the device."""
+        """Load the images named by each request, and yield the batches in order, on the device."""
         self._requests = requests
         started = time.perf_counter()
         if self._will_fork:
@@ -105,7 +108,7 @@ class BatchLoader:
             started = time.perf_counter()
 
     def close(self) -> None:
-        """Shut the workers down now. If left to the garbage collector, each would take seconds."""
+        """Stop the DataLoader workers now. The garbage collector would take seconds for each."""
         del self._loader
 
     def _to_device(self, batch: RawBatch) -> RawBatch:

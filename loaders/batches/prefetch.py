@@ -12,8 +12,8 @@ T = TypeVar("T", bound=tuple[Any, ...])
 def make_side_stream(device: torch.device) -> torch.cuda.Stream | None:
     """Return a new CUDA stream for prefetching, or None if `device` is not a CUDA device.
 
-    Keep one stream for the whole run: torch reserves a separate memory pool for every stream that
-    it has seen.
+    Callers should reuse the stream for the whole run, because torch reserves a separate memory pool
+    for every new stream.
     """
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -26,9 +26,10 @@ class StreamPrefetcher(Generic[T]):
         self._next: T | None = None
 
     def prefetch(self) -> None:
-        """Start preparing the next item, unless one is already waiting.
+        """Fetch the wrapped iterator's next item ahead of time, unless it is already fetched.
 
-        Call this after a step's GPU work is queued, and before the host waits for that work.
+        Call this after queueing a training step on the GPU and before waiting for its result, so
+        that the fetch overlaps with the step.
         """
         if self._next is None and self._stream is None:
             self._next = next(self._items, None)

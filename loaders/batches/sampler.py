@@ -29,7 +29,7 @@ def balanced_samples(labels: np.ndarray, keys: tuple[int, ...]) -> np.ndarray:
 
     The epoch has `len(labels)` samples, so the images of small classes repeat. The k-th repeat of
     image i is returned as `i + k * len(labels)`. Augmentation is seeded by this index, so each
-    repeat looks different. `keys` seed the shuffling.
+    repeat looks different. The integers in `keys` are the seed for shuffling.
     """
     images, shuffled = len(labels), permutation((*keys, 0), len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -74,9 +74,10 @@ class EpochSampler:
         return min(math.ceil(local_batch / self.max_micro_batch), local_batch // MIN_MICRO_BATCH)
 
     def micro_batch_counts_and_sizes(self) -> tuple[list[int], list[int]]:
-        """Return the distinct micro-batch counts per rank, and the distinct micro-batch sizes.
+        """Return two sorted lists that describe how the ranks split a full global batch.
 
-        Both lists cover all ranks, for a global batch of full size.
+        The first has the numbers of micro-batches that a rank may get, and the second has the sizes
+        that a micro-batch may have.
         """
         shares = {self.global_batch // self.workers, -(-self.global_batch // self.workers)}
         counts = {share: self.micro_batch_count(share) for share in shares}
@@ -112,9 +113,10 @@ class EpochSampler:
         return np.array_split(share, self.micro_batch_count(len(share)))
 
     def advance_cursor(self, cursor: int, steps: int) -> int:
-        """Return the position in the epoch, in samples, that lies `steps` steps after `cursor`.
+        """Return how many samples of the epoch will have been used after `steps` more steps.
 
-        `steps` may be negative. The result never passes the end of the epoch.
+        `cursor` is the number used so far. `steps` may be negative. The result is capped at the
+        size of the epoch.
         """
         return min((-(-cursor // self.global_batch) + steps) * self.global_batch, self.images)
 
@@ -122,8 +124,8 @@ class EpochSampler:
 def evaluation_rounds(images: int, batch: int, rank: int, ranks: int) -> Iterator[np.ndarray]:
     """Yield the image indices of each batch that `rank` evaluates.
 
-    Whole batches are dealt to the ranks in turn, so the batches are the same at any number of
-    ranks. Every rank gets equally many batches, so a rank's last batch may be empty.
+    Whole batches are dealt to the ranks in turn, so a batch's content does not depend on the number
+    of ranks. Every rank gets the same number of batches, so a rank's last batch may be empty.
     """
     for start in range(0, images, batch * ranks):
         first = start + rank * batch

@@ -1,4 +1,4 @@
-"""The work of a loader process: turn a batch request into a batch of cropped uint8 images."""
+"""Reads, decodes and crops the images of a batch, inside a DataLoader worker."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -45,10 +45,10 @@ class RawBatch(NamedTuple):
 
 
 class BatchMaker(TorchDataset[RawBatch]):
-    """A torch Dataset whose items are whole batches of read, decoded and cropped images.
+    """A torch Dataset whose items are whole batches of decoded and cropped images.
 
-    With a `timeout` in seconds, reads are retried during a storage outage, for at most a quarter of
-    that time. Without one, any failed read counts as a damaged image.
+    If `timeout` (in seconds) is given, reads are retried during a storage outage, for at most a
+    quarter of the timeout. Otherwise an image whose read fails is marked as damaged at once.
     """
 
     def __init__(

@@ -28,7 +28,7 @@ def max_open_archives() -> int:
     """Return how many archive files the reader of one data split may keep open at a time.
 
     This is at most a quarter of the process's limit on open files. The training and validation
-    splits together thus leave half for sockets, pipes and batches in shared memory.
+    readers together thus leave half of the limit for sockets, pipes and shared memory.
     """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return (
@@ -52,9 +52,10 @@ def fast_checksum(content: bytes | memoryview) -> int:
 def _open_if_unchanged(
     files: Sequence[Path], listed_stats: Sequence[os.stat_result], number: int
 ) -> FileIO:
-    """Open `files[number]`, or raise an OSError if it was replaced since `listed_stats` was taken.
+    """Open the archive `files[number]`, or raise an OSError if it has been replaced.
 
-    The images' byte offsets would be wrong in a replaced file.
+    `listed_stats` has each archive's stat result from when its images' byte offsets were loaded.
+    Those offsets would be wrong in a replaced file.
     """
     file, before = FileIO(files[number]), listed_stats[number]
     now = os.fstat(file.fileno())
@@ -69,9 +70,8 @@ def _open_if_unchanged(
 class RangeStore:
     """Reads each image as a byte range of an archive file.
 
-    `ranges` has one row for each image: its file's index in `files`, its offset and its size.
-    `checksums` maps files to their SHA-256, where known. It is None unless `hvdarts pack` wrote the
-    files.
+    `ranges` has one row for each image: its archive's index in `files`, its offset and its size.
+    For archives that `hvdarts pack` wrote, `checksums` maps each archive to its recorded SHA-256.
     """
 
     def __init__(
@@ -88,7 +88,10 @@ class RangeStore:
         self.content_hashes: np.ndarray | None = None
 
     def byte_reader(self, row: int) -> tuple[int, Callable[[int, int], bytes]]:
-        """Return an image's size in bytes, and a function `read(count, start)` for its bytes."""
+        """Return the size in bytes of image number `row`, and a function that reads the image.
+
+        The function `read(count, start)` returns `count` bytes, from offset `start` in the image.
+        """
         number, offset, size = self.ranges[row].tolist()
         file = self._open(number)
         return size, lambda count, start: os.pread(file.fileno(), count, offset + start)
@@ -100,7 +103,10 @@ class RangeStore:
         return payload
 
     def verify_checksum(self, row: int, content: bytes | memoryview) -> None:
-        """Raise a ValueError if `content` does not match the checksum stored for image `row`."""
+        """Raise a ValueError if `content` does not match the checksum saved for image `row`.
+
+        Does nothing if the archive has no saved checksums.
+        """
         if self.image_checksums is not None and fast_checksum(content) != self.image_checksums[row]:
             raise ValueError("it does not match its checksum, so the pack is damaged")
 

@@ -82,5 +82,5 @@ def decode(payload: ImagePayload, exif: bool) -> Image.Image:
 
 
 def damage_reason(error: Exception) -> str:
-    """Return a short reason, taken from `error`, why an image could not be read or decoded."""
+    """Return a short message that says why reading or decoding an image raised `error`."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -25,10 +25,9 @@ IndexEntries = dict[str, tuple[list[int], list[bytes]]]
 
 
 def _has_other_links(folder: Path, images: bytes) -> bool:
-    """Return whether `folder` has a symbolic link whose name is not in `images`.
+    """Return whether `folder` has a symbolic link that is not one of its images.
 
-    `images` holds zero-terminated file names. The listing of a folder with other links must not be
-    cached, because a link's target can appear or vanish without changing the folder's time stamps.
+    `images` holds the images' file names, zero-terminated.
     """
     with os.scandir(os.fsencode(folder)) as entries:
         links = {entry.name for entry in entries if entry.is_symlink()}
@@ -36,17 +35,20 @@ def _has_other_links(folder: Path, images: bytes) -> bool:
 
 
 class ListingIndex:
-    """The cache of a data set's folder and archive listings, kept on disk and shared by ranks."""
+    """An on-disk cache of the file names in a data set's folders and archives.
+
+    One rank can send its entries to the others, so that only one rank has to list the data.
+    """
 
     # Set while trying to reproduce a stored run's data set. The layout readers then skip the checks
     # and the merging of look-alike labels that a new run gets.
     lenient: bool = False
 
     def __init__(self, name: str, shared: IndexEntries | None = None) -> None:
-        """Load the cached file listings of the data set that `name` identifies.
+        """Load a data set's cached file listings from disk.
 
-        `shared` holds listings that another rank has just read, so that this rank need not read
-        them again.
+        `name` is any string that identifies the data set, and selects the cache file. `shared`
+        holds listings received from another rank, so that this rank need not list the same folders.
         """
         name_hash = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
         self.path = cache_folder() / f"index-v{VERSION}" / name_hash
@@ -58,8 +60,8 @@ class ListingIndex:
     def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
         """Return the listing of a folder or archive, from the cache or else from `read(path)`.
 
-        A listing is a list of byte strings. For a folder, the first must hold the zero-terminated
-        names of its images.
+        `read` must return a list of byte strings. For a folder, the first string must hold the
+        zero-terminated names of the folder's images.
         """
         key, status = os.path.abspath(path), path.stat()
         signature, reliable = stat_signature(path, status), is_signature_reliable(status)
@@ -69,16 +71,18 @@ class ListingIndex:
                 return cache[key][1]
         cacheable = wait_until_stable(status)
         blocks = read(path)
+        # A link's target can appear or vanish without changing the folder's time stamps, so a
+        # folder with links to anything but images is not cached.
         if cacheable and not (path.is_dir() and _has_other_links(path, blocks[0])):
             self.entries[key] = (signature, blocks)
             self.changed |= reliable
         return blocks
 
     def read_once(self, key: str, read: Callable[[], bytes]) -> bytes:
-        """Return the value that another rank has shared under `key`, or else call `read`.
+        """Return the bytes received from another rank under `key`, or else the result of `read`.
 
-        The value is kept in `self.entries`, so that it can be sent to other ranks. It is never
-        saved to disk.
+        The bytes are kept in `self.entries`, so that they can be sent to other ranks. They are
+        never saved to disk.
         """
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]
@@ -91,7 +95,7 @@ class ListingIndex:
             self.path.unlink()
 
     def save(self) -> None:
-        """Write new listings to the cache on disk. A cache that cannot be written is ignored."""
+        """Write any new folder and archive listings to the cache file, ignoring write errors."""
         if not self.changed:
             return
         entries = self.stored | {key: entry for key, entry in self.entries.items() if entry[0]}
@@ -105,7 +109,7 @@ class ListingIndex:
             write_atomically(self.path, hashlib.sha256(body).digest() + body)
 
     def _load(self) -> IndexEntries:
-        """Return the entries cached on disk, or none if the cache file is missing or damaged."""
+        """Return the file listings cached on disk, or {} if the cache is missing or damaged."""
         try:
             raw = self.path.read_bytes()
         except OSError:

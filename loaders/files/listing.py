@@ -24,10 +24,10 @@ def is_image(name: str) -> bool:
 
 
 def list_folder(folder: Path) -> list[bytes]:
-    """Return the names in `folder` as three byte strings of sorted, zero-terminated names.
+    """List `folder`, and return three byte strings of sorted, zero-terminated names.
 
-    The first has the images and the second the subfolders. The third repeats any image names that
-    belong to special files, such as named pipes.
+    The first string names the images, and the second the subfolders. The third names those "images"
+    that are not regular files, such as a named pipe called a.jpg.
     """
     images, folders, special = [], [], []
     with os.scandir(folder) as entries:
@@ -62,8 +62,8 @@ def list_images_recursively(
 ) -> bytes:
     """Return the relative paths of all images below `folder`, zero-terminated and concatenated.
 
-    Each path starts with `prefix`. Special files with image names, such as named pipes, are
-    included by default. If the list `left_out` is given, they are appended to it instead.
+    Each path starts with `prefix`. If the caller passes a list as `left_out`, special files with
+    image names (such as a named pipe a.jpg) go into that list and not into the result.
     """
     images, folders, *rest = index.lookup(folder, list_folder)
     special = set(decode_names(b"".join(rest)))
@@ -87,7 +87,10 @@ def list_images_recursively(
 
 
 def special_file_warnings(left_out: list[Path]) -> list[str]:
-    """Return a warning that names the skipped special files, or an empty list if there are none."""
+    """Return a list with one warning that the files in `left_out` were skipped, or [] if none.
+
+    `left_out` holds paths that are named like images but are not regular files.
+    """
     if not left_out:
         return []
     return [

@@ -15,7 +15,7 @@ class StorageOutage(Exception):
 
 
 def _is_storage_up(source: ImageSource) -> bool:
-    """Return whether at least half of a few images, spread over `source`, can be read."""
+    """Try to read five images spread over `source`, and return whether at least half succeed."""
     probes, failures = source.spaced_indices(PROBE_COUNT), 0
     for i in probes:
         try:

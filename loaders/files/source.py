@@ -1,7 +1,7 @@
 """The classes that represent a data set in memory: its splits, image names and labels.
 
-Names and labels are held in arrays, not Python lists. Reading a list changes reference counts, so
-every forked DataLoader worker would end up with its own copy.
+Names and labels are held in arrays, not Python lists. Reading a list's items writes to their
+reference counts, so copy-on-write would duplicate the list in every forked DataLoader worker.
 """
 
 import hashlib
@@ -94,9 +94,9 @@ class ImageSource:
         return len(self.labels)
 
     def row(self, i: int) -> int:
-        """Translate image `i` of this split into an index into `self.names` and `self.store`.
+        """Return the position of this split's image `i` in `self.names` and `self.store`.
 
-        The two indices differ if the split is a subset of the stored images.
+        The position differs from `i` if the split uses only a subset of the stored images.
         """
         return i if self.rows is None else int(self.rows[i])
 
@@ -113,7 +113,7 @@ class ImageSource:
         return replace(self, labels=self.labels[indices], rows=rows, content_hashes=hashes)
 
     def with_notes(self, *notes: str) -> "ImageSource":
-        """Return a copy of this split with `notes` added to its messages for the user."""
+        """Return a copy of this split with `notes` (messages to show the user) attached."""
         return replace(self, notes=(*self.notes, *notes))
 
     def used_classes(self) -> list[str]:
@@ -199,7 +199,7 @@ class Dataset:
     def fingerprint(self) -> str:
         """Return a hash that identifies the data set by its classes, file names and labels.
 
-        The hash does not change when the data is moved, and does not cover the pixels.
+        The hash ignores the pixels, and the folder in which the data set is stored.
         """
         hasher = hashlib.sha256(NameList.from_strings(self.classes).block)
         for source in self.splits.values():
@@ -221,9 +221,9 @@ def is_number(name: str) -> bool:
 
 
 def source_from_labels(names: NameList, labels: Sequence[str], store: ImageStore) -> ImageSource:
-    """Build a data split, given a class name for each image in `labels`.
+    """Build a data split from image file names and, in `labels`, each image's class name.
 
-    The classes are numbered in sorted order.
+    The classes are numbered in sorted order. `store` is the object that reads the images.
     """
     classes = sort_classes(labels)
     index_of = {name: index for index, name in enumerate(classes)}

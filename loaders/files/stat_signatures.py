@@ -43,8 +43,8 @@ def _unreliable_devices() -> set[int]:
 def stat_signature(path: Path, status: os.stat_result) -> list[int]:
     """Return a list of numbers that changes whenever the file or folder at `path` changes.
 
-    The numbers are the mtime, ctime, size and inode. Mounts such as FUSE have no stable inodes, so
-    a file there gets a CRC of its first and last bytes instead.
+    The numbers are the mtime, ctime, size and inode. On mounts without stable inodes, such as FUSE,
+    a CRC of the file's first and last 64 KB replaces the inode.
     """
     # cp -p, rsync and tar restore the mtime, but cannot restore the ctime.
     signature = [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
@@ -57,10 +57,10 @@ def stat_signature(path: Path, status: os.stat_result) -> list[int]:
 
 
 def is_signature_reliable(status: os.stat_result) -> bool:
-    """Return whether `stat_signature` can be trusted to reveal changes to this file or folder.
+    """Return whether a change to this file or folder is sure to show in its stat result.
 
-    It cannot for a folder on a mounted bucket or the like, whose time stamps may stay the same when
-    its content changes.
+    Returns False for a folder on a mount such as a cloud bucket. There, a folder's time stamps may
+    stay the same when its content changes.
     """
     return not (stat.S_ISDIR(status.st_mode) and status.st_dev in _unreliable_devices())
 
@@ -68,9 +68,8 @@ def is_signature_reliable(status: os.stat_result) -> bool:
 def wait_until_stable(status: os.stat_result) -> bool:
     """Return whether a file or folder is old enough that a new change would alter its time stamps.
 
-    Two changes within one tick of the file system's clock get the same time stamp. The result is
-    therefore false for anything modified in the last two seconds. If only the ctime is recent and
-    the clock is fine-grained, the function sleeps for one tick and returns true.
+    Two changes within one tick of the file system's clock get the same time stamp, so anything
+    modified in the last two seconds gives False. May sleep for 20 ms to let the current tick pass.
     """
     age = abs(time.time() - status.st_ctime)
     if abs(time.time() - status.st_mtime) <= SETTLE_SECONDS:

@@ -23,7 +23,7 @@ _HEADER = re.compile(r"((class(es)?|label|name|wnid|synset|id|index|word)s? ?)+"
 
 
 def _normalise(name: str) -> str:
-    """Return a name in lower case, without surrounding quotes and with spaces as separators."""
+    """Return a class name in lower case and unquoted, with "_", "-" and "," turned into spaces."""
     return " ".join(
         re.split(r"[\s_,-]+", normalise_name(name).strip(_SURROUNDING_CHARS).casefold())
     )
@@ -43,7 +43,7 @@ def _group_by_key(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 class _ClassLookup:
-    """Resolves each entry of a user's --classes file to class names of the data set."""
+    """Finds which of the data set's classes each line of a user's --classes file refers to."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.exact = classes, set(classes)
@@ -67,10 +67,10 @@ class _ClassLookup:
         )
 
     def candidates(self, entry: str) -> list[list[str]]:
-        """Look up one entry of a --classes file, and return the matching class names of the data.
+        """Return the data set's class names that match `entry`, a line of a --classes file.
 
-        An entry may mention several classes, so the result has one list of matches for each. An
-        empty list means an unknown class, and a list of several names an ambiguous one.
+        A line may mention several classes, so the result has one list of matches for each mention.
+        An empty list means that the class is unknown. Several matches mean that it is ambiguous.
         """
         if entry in self.exact:
             return [[entry]]
@@ -92,9 +92,10 @@ class _ClassLookup:
 
 
 def _read_entries(path: Path) -> list[tuple[int, str]]:
-    """Return the entries of a --classes file, each with its line number.
+    """Return the class names written in a --classes file, each with its line number.
 
-    Each line is one entry. A file with only one line is split at commas, semicolons and tabs.
+    The file normally has one name on each line. If it has only one line, that line is split at
+    commas, semicolons and tabs.
     """
     lines = [
         (number, text) for number, text in numbered_lines(path) if text.strip(_SURROUNDING_CHARS)
@@ -106,9 +107,9 @@ def _read_entries(path: Path) -> list[tuple[int, str]]:
 
 
 def read_class_list(path: Path, classes: Sequence[str]) -> set[str]:
-    """Return those of `classes` that the file at `path` lists.
+    """Read a text file of class names, and return the members of `classes` that it names.
 
-    Raises a UsageError for an entry that is unknown or ambiguous.
+    Raises a UsageError if a name in the file matches no class, or several.
     """
     lookup, listed = _ClassLookup(classes), set()
     for position, (line, entry) in enumerate(_read_entries(path)):

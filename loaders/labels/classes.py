@@ -25,7 +25,10 @@ def are_all_numbers(classes: Sequence[str]) -> bool:
 
 
 def numbered_classes(labels: np.ndarray, folder: Path) -> list[str]:
-    """Return class names for integer labels, from classes.txt in `folder` or else "0", "1", …."""
+    """Return the class names for integer `labels`, read from classes.txt in `folder`.
+
+    If there is no such file, the names are "0", "1" and so on, up to the largest label.
+    """
     count, names_file = int(labels.max(initial=0)) + 1, folder / "classes.txt"
     if count > MAX_CLASSES:
         raise UsageError(
@@ -40,9 +43,9 @@ def numbered_classes(labels: np.ndarray, folder: Path) -> list[str]:
 
 
 def _first_synonym(description: str) -> str:
-    """Return the first synonym in a class description, in lower case and without punctuation.
+    """Return the text before the first comma of a class name, in lower case without punctuation.
 
-    Lists call ImageNet's first class either "tench" or "tench, Tinca tinca". Both give "tench".
+    For example, the ImageNet class "tench, Tinca tinca" gives "tench".
     """
     return re.sub(r"[\W_]", "", description.partition(",")[0].lower())
 
@@ -87,10 +90,10 @@ def are_same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
 
 
 def _match_imagenet_classes(source: ImageSource, classes: Sequence[str]) -> ImageSource | None:
-    """Relabel `source` to index into `classes`, translating between WordNet ids and English names.
+    """Return `source` relabelled to index into `classes`, matching ImageNet classes by WordNet id.
 
-    Both class lists must consist of ImageNet classes, and at least one must use ids. Returns None
-    otherwise, or if an image's class is missing from `classes`.
+    This lets "tench" match n01440764. Returns None if `source` or `classes` has a non-ImageNet
+    class, if neither uses ids, or if an image's class is missing from `classes`.
     """
     target_ids = as_wnids(classes)
     if target_ids is None:
@@ -107,11 +110,11 @@ def _match_imagenet_classes(source: ImageSource, classes: Sequence[str]) -> Imag
 
 
 def require_standard_numbering(source: ImageSource, meaning: str) -> None:
-    """Raise a UsageError if numeric labels look unsafe to use directly as class indices.
+    """Raise a UsageError if the numeric labels of `source` may not be usable as class indices.
 
-    They are unsafe if label 0 is absent, since they may count from 1. They are also unsafe in array
-    files with 1,000 classes, which may use the different order of ImageNet's devkit. `meaning` goes
-    into the message and states the assumed mapping, such as "0 is cat".
+    If no image has label 0, the labels may count from 1. If 1,000 classes come from array files
+    such as .npz, they may follow ImageNet's devkit order, which differs from the usual order.
+    `meaning` is an example of the assumed mapping, such as "0 is cat", for the error message.
     """
     if len(source.classes) == len(WNIDS) and _ARRAY_ROW.fullmatch(source.name(0)):
         raise UsageError(
@@ -146,11 +149,12 @@ def match_classes(
     split: str = "validation",
     order: str | None = None,
 ) -> ImageSource:
-    """Return `source` relabelled so that its labels index into `classes`.
+    """Return the split `source`, relabelled so that its labels index into `classes`.
 
-    Classes are matched by name, or by position if either list of class names has only numbers.
-    Where matching by position could be wrong, a UsageError is raised unless `order` (--class-order)
-    is "number". `lacking_phrase` completes the error message "The images have classes that ...".
+    Classes are matched by name. If one side names its classes only by numbers, they are matched by
+    position instead. A doubtful match by position raises a UsageError, unless `order` (the value of
+    --class-order) is "number". An unmatched class raises the UsageError "The images have classes
+    that <lacking_phrase>".
     """
     if has_merge_conflict(source, classes):
         raise UsageError(
@@ -198,8 +202,8 @@ def match_classes(
 def is_imagenet(val: ImageSource) -> bool:
     """Return whether a validation split looks like ImageNet's.
 
-    Any one sign is enough: ImageNet's class names, its file names, or 50,000 images in 1,000
-    classes.
+    It does if it has ImageNet's class names, or ImageNet's file names, or exactly 50,000 images in
+    1,000 classes.
     """
     has_wnids = all(re.fullmatch(r"n\d{8}", name) for name in val.classes)
     has_exact_size = (len(val.classes), len(val)) == (1000, 50_000)

@@ -133,7 +133,10 @@ def _image_key(name: str) -> str:
 
 
 def _labels_by_name(names: list[str], entries: list[LabelEntry], path: Path) -> list[str]:
-    """Return the label of each image in `names`, from the entry that has the same file name."""
+    """Return the label of each image in `names`, looked up by file name in `entries`.
+
+    `entries` are the rows of the label file at `path`.
+    """
     labels: dict[str, str] = {}
     for entry in entries:
         # Kaggle gives a class and a box for each object; the first class is the label.
@@ -151,7 +154,10 @@ def _labels_by_name(names: list[str], entries: list[LabelEntry], path: Path) -> 
 
 
 def _labels_by_line(names: list[str], labels: list[str], path: Path) -> list[str]:
-    """Return the label of each image in `names`: line N labels the image whose name ends in N."""
+    """Return the label of each image in `names`, chosen by the number that ends its file name.
+
+    `labels` are the lines of the label file at `path`. For example, val_0007.jpg gets line 7.
+    """
     matches = (re.search(r"(\d{1,9})$", _image_key(name)) for name in names)
     numbers = [int(match[1]) if match else 0 for match in matches]
     if len(set(numbers)) < len(numbers) or not all(1 <= n <= len(labels) for n in numbers):
@@ -167,8 +173,8 @@ def label_flat_images(
 ) -> ImageSource:
     """Build a validation split whose labels come from the file at `path`, not from class folders.
 
-    `location` is the images' folder or archive, for error messages. With `lenient`, the labels are
-    neither validated nor merged when they look alike.
+    `location` is the images' folder or archive, for error messages. Unless `lenient` is true,
+    labels such as "NaN" are refused, and spellings such as "Cat" and "cat" become one class.
     """
     if not len(names):
         raise UsageError(f"{location} holds no images. Add the validation images.")
@@ -194,6 +200,9 @@ def label_flat_images(
 
 
 def find_label_file(*folders: Path) -> Path | None:
-    """Return the first file of validation labels with a well-known name in `folders`, or None."""
+    """Search `folders` for a well-known file of validation labels, such as val_annotations.txt.
+
+    Returns the path of the first match, or None.
+    """
     paths = (folder / name for name in KNOWN_LABEL_FILES for folder in folders)
     return next((path for path in paths if path.exists() and not is_predictions(path)), None)

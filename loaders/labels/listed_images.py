@@ -35,11 +35,11 @@ FOLDER_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")
 def make_image_finder(
     path: Path, index: ListingIndex, root: Path, extra_folders: Sequence[str] = ()
 ) -> Callable[[LabelEntry], str]:
-    """Return a function that finds the image file named by a row of the label table at `path`.
+    """Return a function that maps a row of the label table at `path` to the row's image file.
 
-    That function returns a path relative to `root`. It tries the name as written, then in usual
-    folders such as images/, then in `extra_folders`. It raises a UsageError if no single image
-    matches.
+    The function returns the image's path relative to `root`. It looks in `root`, then in common
+    subfolders such as images/, then in `extra_folders`. It raises a UsageError if the row's file
+    name matches no image, or is ambiguous.
     """
 
     @cache
@@ -120,8 +120,8 @@ def source_from_table(
 ) -> ImageSource:
     """Build a labelled data split from `entries`, the rows of the label table at `path`.
 
-    `scored` means that accuracy will be measured on the split. A table that holds a network's
-    predictions instead of true labels then raises a UsageError.
+    Set `scored` if accuracy will be measured on the split. A UsageError is then raised if the table
+    holds a network's predictions instead of true labels.
     """
     if not index.lenient:
         require_valid_labels(path, entries)
@@ -143,19 +143,19 @@ def source_from_table(
 
 
 def prediction_folders(path: Path) -> list[str]:
-    """Return extra folders in which to look for the images that the table at `path` names.
+    """Return extra folders to search for the images named in the label table at `path`.
 
-    For a table of predictions this is the working directory, since infer.py writes image paths
-    relative to where it ran. Any other table gives an empty list.
+    If the table holds predictions, the result is the working directory, because infer.py writes
+    image paths relative to the directory it runs in. For any other table the result is empty.
     """
     here = os.path.relpath(".", os.path.realpath(path.parent))
     return [here] if prediction_heading(path) else []
 
 
 def find_table(folder: Path, names: Sequence[str] = FOLDER_TABLES) -> Path | None:
-    """Return the first label table in `folder` with one of `names`, or None.
+    """Return the path of the first label table in `folder` whose file name is in `names`, or None.
 
-    Predictions that infer.py wrote are skipped, since they are not true labels.
+    Tables of predictions written by infer.py are skipped, since they do not hold true labels.
     """
     paths = (folder / name for name in names)
     return next((path for path in paths if path.is_file() and not is_predictions(path)), None)

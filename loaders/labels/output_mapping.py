@@ -16,7 +16,10 @@ from hvdarts.utils.errors import UsageError, join_first
 
 
 def _is_labelled_by_folder(source: ImageSource) -> bool:
-    """Return whether a few sampled images are all in folders named after their classes."""
+    """Return whether the images of `source` lie in folders named after their classes.
+
+    Only eight evenly spaced images are checked.
+    """
     return all(
         source.classes[source.labels[i]] in source.name(i).split("/")[:-1]
         for i in source.spaced_indices(8)
@@ -26,10 +29,11 @@ def _is_labelled_by_folder(source: ImageSource) -> bool:
 def _match_numbered_classes(
     source: ImageSource, count: int, order: str | None, checkpoint: str
 ) -> ImageSource | None:
-    """Return `source`, whose class names are numbers, relabelled with a network's output indices.
+    """Return `source` relabelled so that each label is the index of a network output.
 
-    Returns None if the numbers do not fit the network's `count` outputs. Raises a UsageError if
-    several mappings are plausible and `order` (--class-order) does not choose one.
+    The class names of `source` must be numbers, such as "7". Returns None if they cannot be mapped
+    to the network's `count` outputs. Raises a UsageError if several mappings are plausible (10 may
+    sort before or after 2) and `order`, the value of --class-order, is not given.
     """
     classes = list(source.classes)
     numbers = sorted(set(map(int, classes)))
@@ -71,10 +75,11 @@ def match_outputs(
     order: str | None,
     checkpoint: str,
 ) -> ImageSource:
-    """Return `source` relabelled with the output indices of a network that another program trained.
+    """Return `source` relabelled with the output indices of a network trained outside hvdarts.
 
-    The network has `count` outputs. `listed` holds its class names, if its checkpoint has any.
-    `order` is the value of --class-order, and `checkpoint` is the file's name, for messages.
+    The network has `count` outputs. If its checkpoint has class names (`listed`), classes are
+    matched by name. Otherwise they are matched by number, by sorted order or as ImageNet classes.
+    `order` is the value of --class-order, and `checkpoint` is the file name to use in messages.
     """
     can_match_by_name = set(source.classes) <= set(listed or ()) or not are_all_numbers(
         source.classes
@@ -116,10 +121,10 @@ def match_outputs(
 
 
 def describe_outputs(source: ImageSource, only_present: bool) -> list[str]:
-    """Return a note for the user if `source` has images of only some of the network's classes.
+    """Return a list with one note for the user if some classes of `source` have no images, or [].
 
-    The note says whether accuracy is computed over all outputs, or only over those classes
-    (`only_present`). The list is empty if every class has images.
+    The note says which network outputs compete when accuracy is computed: only those of classes
+    with images if `only_present` is true, and otherwise all.
     """
     present, count = len(source.used_classes()), len(source.classes)
     if present == count:

@@ -39,10 +39,10 @@ def _stem(entry: LabelEntry) -> str:
 def _file_identities(
     split: ListedSplit, entries: list[LabelEntry], index: ListingIndex, use_inodes: bool
 ) -> Iterator[tuple[Hashable, LabelEntry]]:
-    """Yield (key, entry) for each row of a label table, where equal keys mean the same image file.
+    """Yield a (file id, row) pair for each row in `entries`, the rows of a split's label table.
 
-    The key is the device and inode if `use_inodes` is true, and otherwise the resolved folder and
-    the file name. Rows whose image is missing are skipped.
+    Rows that name the same image file get the same id. The id is (device, inode) if `use_inodes` is
+    true, and otherwise (resolved folder, file name). Rows whose image is missing are skipped.
     """
     find = make_image_finder(split.path, index, split.root, split.extra_folders)
     real_path = cache(os.path.realpath)
@@ -88,9 +88,10 @@ def _require_disjoint(splits: Mapping[str, ListedSplit], index: ListingIndex) ->
 def with_overlap_check(
     splits: Mapping[str, ListedSplit], index: ListingIndex
 ) -> dict[str, Callable[[], ImageSource]]:
-    """Return a function for each split that reads it, after checking the splits for overlap.
+    """Return a dict from each split's name to a function that reads the split.
 
-    The check runs once, and raises a UsageError if two splits list the same image file.
+    The first call of any of these functions also checks all the splits for overlap. It raises a
+    UsageError if two splits list the same image file.
     """
     check = cache(lambda: _require_disjoint(splits, index))
 

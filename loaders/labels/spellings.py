@@ -44,7 +44,10 @@ def _visible_text(label: str) -> str:
 
 
 def _plain_text(label: str) -> str:
-    """Return a label's visible text, with wide letters, curly quotes and dashes made plain."""
+    """Return `label` without invisible characters, and with typographic variants made plain.
+
+    For example, full-width letters, curly quotes and en dashes become their ASCII forms.
+    """
     return _visible_text(
         unicodedata.normalize("NFKC", _visible_text(normalise_name(label)))
     ).translate(_PLAIN_PUNCTUATION)
@@ -63,9 +66,10 @@ def appearance_key(label: str) -> str:
 
 
 def find_missing_values(labels: Collection[str]) -> set[str]:
-    """Return the labels that stand for a missing value or an error, such as NaN or #REF!.
+    """Return the labels that stand for a missing value or a spreadsheet error, such as NaN.
 
-    A dash or question mark counts as missing, unless other punctuation marks are classes too.
+    A label such as "-" or "?" also counts as missing. The exception is data whose labels include
+    other symbols, such as "+", since the symbols are then real classes.
     """
     plain = {label: _plain_text(label) for label in labels}
     missing = {label for label, text in plain.items() if not text or _MISSING.fullmatch(text)}
@@ -84,8 +88,8 @@ def missing_value_message(label: str) -> str:
 def clean_text_labels(source: ImageSource, path: Path, lenient: bool) -> ImageSource:
     """Return `source` with look-alike labels, such as "Cat" and "cat", merged into one class.
 
-    Raises a UsageError that names the image if its label is a missing value such as "NaN". With
-    `lenient`, `source` is returned unchanged.
+    Raises a UsageError if an image's label is a missing value such as "NaN". If `lenient` is true,
+    nothing is checked or merged.
     """
     missing = set() if lenient else find_missing_values(source.classes)
     if missing:
@@ -147,9 +151,10 @@ def merge_look_alikes(source: ImageSource, lenient: bool) -> ImageSource:
 
 
 def has_merge_conflict(source: ImageSource, classes: Sequence[str]) -> bool:
-    """Return whether `source` merged look-alike labels although `classes` keeps such labels apart.
+    """Return whether `source` merged look-alike class names but `classes` has such names apart.
 
-    For example, "Cat" and "cat" became one class in `source`, but are two in `classes`.
+    For example, the labels "Cat" and "cat" were read into `source` as one class, while `classes`
+    lists both spellings as separate classes.
     """
     merged = any(note.startswith(_MERGED_NOTE) for note in source.notes)
     return merged and len(_group_look_alikes(classes)) < len(classes)

@@ -74,7 +74,10 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def _normalise_headings(row: list[str]) -> list[str]:
-    """Return a row's cells as lower-case letters and digits, to compare them as headings."""
+    """Return a table row's cells in lower case, with only their letters and digits kept.
+
+    For example, the heading "File_Name" becomes "filename".
+    """
     return [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in row]
 
 
@@ -85,7 +88,10 @@ def _find_columns(row: list[str]) -> list[int | None]:
 
 
 def _header_columns(row: list[str]) -> list[int | None] | None:
-    """Return the image, label and split column indices if `row` is a header, or else None."""
+    """Return the indices of the image, label and split columns if `row` is a table's header.
+
+    A header must name an image column and at least one of the other two. Otherwise returns None.
+    """
     columns = _find_columns(row)
     return columns if columns[0] is not None and columns[1:] != [None, None] else None
 
@@ -108,7 +114,10 @@ def _split_cells(line: str, delimiter: str) -> list[str]:
 def _detect_one_hot(
     path: Path, header: list[str], later_lines: list[str], delimiter: str
 ) -> _TableFormat | None:
-    """Return the table's format if it has a 0/1 column for each class, or else None."""
+    """Return a CSV table's delimiter and column roles if its labels are one-hot, or else None.
+
+    One-hot means that the first data row has a 0 or 1 in two or more columns, one for each class.
+    """
     image, label, split = _find_columns(header)
     # Roboflow's _classes.csv is one-hot even if a class is named like a label column, such as "y".
     if image is None or (label is not None and not path.name.endswith("_classes.csv")):
@@ -161,7 +170,10 @@ def _read_table_start(path: Path) -> str:
 
 
 def _read_headings(path: Path) -> list[str]:
-    """Return all of a table's column headings, normalised, or an empty list if it has no header."""
+    """Return the column headings of the table at `path`, or [] if it has no header.
+
+    Each heading is reduced to lower-case letters and digits.
+    """
     text = _read_table_start(path)
     if _is_json_lines(path):
         first = next((line for line in text.split("\n") if "{" in line), "")
@@ -200,12 +212,15 @@ def prediction_heading(path: Path) -> str | None:
 
 
 def predictions_note(path: Path) -> list[str]:
-    """Return a note for the user if a table seems to hold predictions, or else an empty list."""
+    """Return a list with one note for the user if the table at `path` holds predictions, or [].
+
+    The note says that the table's labels seem to come from a network, and are not true labels.
+    """
     return [f"{path} {PREDICTIONS_NOTE}"] if prediction_heading(path) else []
 
 
 def predictions_error(path: Path) -> UsageError:
-    """Return the UsageError for an attempt to score against a table of predictions."""
+    """Return a UsageError saying that the table at `path` holds predictions, not true labels."""
     return UsageError(
         f"{path} has the column {prediction_heading(path)}, so it {PREDICTIONS_NOTE} A score on "
         "them would only measure agreement with that network. Give true labels with --val-dir; if "
@@ -230,7 +245,7 @@ def has_label_column(path: Path) -> bool:
 
 
 def _one_hot_class(path: Path, line: int, row: list[str], table_format: _TableFormat) -> str:
-    """Return the class whose column holds the 1 in a row of a one-hot table."""
+    """Return the class name for one row of a one-hot label table: the heading above the row's 1."""
     flags = [
         _ONE_HOT_VALUES.get(row[i].lower()) if i < len(row) else None for i in table_format.one_hot
     ]
@@ -301,9 +316,10 @@ def read_table(path: Path) -> list[LabelEntry] | None:
 
 
 def read_path_list(path: Path) -> list[LabelEntry]:
-    """Return the entries of a text file that has an image path, and no label, on each line.
+    """Read a text file that has an image path on each line, and return entries with empty labels.
 
-    The result is empty if at least half the lines do end in a label.
+    Returns [] if the file is a labelled list instead, meaning that at least half of its lines end
+    in a label.
     """
     lines = numbered_lines(path)
     if 2 * sum(bool(_LABELLED_LINE.fullmatch(text)) for _, text in lines) >= len(lines):

@@ -36,9 +36,9 @@ def describe_data_change(stored: DataRecord, dataset: Dataset) -> str | None:
 
 
 def _used_images(dataset: Dataset) -> UsedImages:
-    """Return the hashes of the images that a run on `dataset` learns from.
+    """Return the hashes of the images in `dataset` that a run learns from.
 
-    They are saved with the run, so that the network is never scored on these images.
+    A run saves these hashes, so that later evaluation can exclude the images.
     """
     sources = dataset.splits.values() if dataset.learns_on_both_splits else [dataset.train]
     used = used_images_of(*sources, hash_all=is_small(dataset))
@@ -57,10 +57,10 @@ def _used_images(dataset: Dataset) -> UsedImages:
 
 
 def record_dataset(before: Provenance, dataset: Dataset) -> Provenance:
-    """Return a copy of the run's history `before`, with `dataset` recorded as its current data.
+    """Return a copy of `before`, a run's saved history, with `dataset` recorded as the run's data.
 
-    The copy notes how the data was split and which images are learnt from. The images of `dataset`
-    must already be hashed.
+    The copy stores how `dataset` was split, and hashes of the images that the run learns from. The
+    images of `dataset` must already be hashed.
     """
     all_classes = dataset.all_classes
     splits = SplitRecord(

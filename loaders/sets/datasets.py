@@ -61,7 +61,7 @@ TaskSplitter = Callable[[Dataset], Dataset]
 
 @dataclass(frozen=True)
 class SplitPlan:
-    """How to choose a data set's held-out images: by a rule, or the same as an earlier run did."""
+    """How to choose the images to hold out of training: by a rule, or by copying an earlier run."""
 
     rule: int = BY_NAME
     # The images used by the cell's search and by the run being fine-tuned.
@@ -80,10 +80,11 @@ def _hold_out_by_plan(
     plan: SplitPlan,
     index: ListingIndex,
 ) -> SplitPair:
-    """Split `source`, and return the remaining images and the held-out images.
+    """Split `source` into images to train on and images to hold out, and return the two parts.
 
-    `held` identifies the images that an earlier run held out. If they are found, they are held out
-    again. Otherwise `plan.rule` chooses about `fraction` of the images.
+    `held` has hashes of the images that an earlier run held out. If `source` contains those images,
+    they are held out again. Otherwise about `fraction` of the images are held out, by the method
+    that `plan.rule` names.
     """
     restored = find_held_out(source, held, index) if held else None
     if restored:
@@ -101,9 +102,10 @@ def _default_splits(
     paths: DataPaths,
     split: Callable[[ImageSource, float], SplitPair],
 ) -> Dataset:
-    """Build a data set that validates on the data's validation split, or else on held-out images.
+    """Return a Dataset that pairs the training images `train` with validation images.
 
-    `split` is the function that holds images out of `train`.
+    If the data on disk has a validation split, that split is used. Otherwise the function `split`
+    is called to hold --val-fraction of the images out of `train`.
     """
     layout, origin = detected.layout, detected.val_origin if detected.val else HELD_OUT
     if detected.val is None:
@@ -124,10 +126,10 @@ def _make_splits(
     plan: SplitPlan,
     index: ListingIndex,
 ) -> Dataset:
-    """Build the training and validation splits, applying --val-from-train if it is given.
+    """Return a Dataset with the training and validation splits, applying --val-from-train.
 
-    With that flag, the run validates on images held out of the training split. The images that it
-    would otherwise validate on become the test split.
+    With that flag, the validation images are taken out of the training images `train`. The data's
+    usual validation images then become the test split.
     """
     held = plan.test if paths.val_from_train else plan.val
 
@@ -166,8 +168,8 @@ def _require_valid_for_new_run(
 ) -> None:
     """Raise a UsageError if the data or its flags are unsuitable for a new run.
 
-    Three cases are refused: data with a single class, a folder that looks like a validation split
-    but was not read as one, and a --val-fraction that would have no effect.
+    Three cases are refused. The data has only one class. A folder is named like a validation split
+    but was not read. --val-fraction is given although the data already has a validation split.
     """
     if len(train.classes) == 1:
         raise UsageError(
@@ -194,9 +196,10 @@ def _require_valid_for_new_run(
 def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = SplitPlan()) -> Dataset:
     """Detect how the data at `paths` is stored, and return its training and validation splits.
 
-    The split is based on file names and labels. Images are read only where their hashes are needed
-    to recognise held-out images.
+    If the data has no validation split, `plan` says how to choose training images to hold out.
     """
+    # Splitting uses file names and labels. Images are read only where their hashes are needed to
+    # recognise the images that an earlier run held out.
     with open_layout(paths, index) as detected:
         train = read_training_split(detected, paths)
         if detected.pack and not detected.pack.content_hash:
@@ -249,10 +252,10 @@ def reproduce_splits(
     index: ListingIndex,
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset | None:
-    """Return the data set split exactly as in the earlier run `run`, or None if that fails.
+    """Return the data at `paths` split exactly as an earlier run split it, or None on failure.
 
-    Each plausible way of reading and splitting the data is tried, until the file names and labels
-    match the hash that the run saved.
+    `run` holds that run's saved hash of its file names and labels. Each plausible way of reading
+    and splitting the data is tried, until the result has the same hash.
     """
     splits = run.splits
     by_rule = SplitPlan(splits.rule, classes=splits.classes, task_splitter=task_splitter)
@@ -286,10 +289,10 @@ def split_changed_data(
     index: ListingIndex,
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
-    """Split a data set that has changed since the earlier run `run` used it.
+    """Return training and validation splits for data that has changed since an earlier run.
 
-    The images that the run held out are held out again, if they can be found. Otherwise a hash of
-    each file name decides which images are held out.
+    `run` holds hashes of the images which that run held out for validation. The same images are
+    held out again, if they can be found. Otherwise a hash of each file name decides.
     """
     splits = run.splits
     # On changed data, BY_RANK would hold out images that the run has trained on.
@@ -306,11 +309,11 @@ def open_dataset(
     used: UsedImages = UsedImages(),
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
-    """Return a run's training and validation splits, with image hashes and checked for leakage.
+    """Return a run's training and validation splits, with their images hashed.
 
-    For a new run, `used` identifies images that an earlier training or search learnt from. They are
-    kept out of the validation split. To resume a run, pass its saved data history as `run`, and the
-    data is split as it was before.
+    For a new run, `used` has hashes of images that an earlier training or architecture search
+    learnt from. Those images are removed from the validation split. To resume a run, pass what it
+    saved about its data as `run`. The data is then split as before.
     """
     if run is None:
         dataset = split_dataset(paths, index, SplitPlan(used=used, task_splitter=task_splitter))
@@ -333,9 +336,9 @@ def open_dataset(
 
 
 def small_image_size(source: ImageSource) -> tuple[int, int] | None:
-    """Return the images' common width and height, if they are at most 64 × 64 pixels.
+    """Return the width and height shared by the images of `source`, if both are at most 64 pixels.
 
-    Only 32 images are checked. Returns None if they are larger, or differ in size.
+    Returns None if the images are larger, or differ in size. Only 32 images are checked.
     """
     sizes = set()
     for i in source.spaced_indices(32):

@@ -78,9 +78,10 @@ class DataPaths:
         return " and ".join(filter(None, (self.data, self.train_dir, self.val_dir)))
 
     def index(self, shared: IndexEntries | None = None) -> ListingIndex:
-        """Return the cache of file listings for these paths.
+        """Load the on-disk cache of the file names in this data set's folders and archives.
 
-        `shared` holds listings that another rank has already read.
+        `shared` holds listings received from another rank, so that this rank need not list the same
+        folders.
         """
         paths = filter(None, (self.data, self.train_dir, self.val_dir))
         return ListingIndex("\0".join(map(os.path.abspath, paths)), shared)
@@ -113,10 +114,10 @@ def _detect_file_layout(location: DataLocation) -> DetectedLayout | None:
 
 
 def _detect_layout(location: DataLocation, depth: int = 0) -> DetectedLayout | None:
-    """Detect how the data at `location` is stored, or return None if no known format fits.
+    """Detect how the data at `location` is stored, and return a reader for each split, or None.
 
-    If none fits the folder itself, the subfolder that holds the data is tried, up to three levels
-    down.
+    If no known format fits the folder and just one of its subfolders holds data, detection is
+    repeated in that subfolder, up to three levels down.
     """
     for detect in [_detect_file_layout] if location.path.is_file() else LAYOUT_DETECTORS:
         detected = detect(location)
@@ -138,13 +139,16 @@ def _list_names(data: str | None) -> list[str]:
 
 
 def _prediction_tables(data: str | None) -> list[Path]:
-    """Return the tables in `data` that are named like labels but hold infer.py's predictions."""
+    """Return the files in the folder `data` that look like label tables but hold predictions.
+
+    An example is a labels.csv that infer.py wrote.
+    """
     paths = (Path(data, name) for name in manifests.MANIFEST_NAMES) if data else ()
     return [path for path in paths if path.is_file() and is_predictions(path)]
 
 
 def _no_images_error(data: str | None) -> UsageError:
-    """Return the UsageError for a --data path in no known format, with a hint on what to do."""
+    """Return a UsageError saying that `data` holds no labelled images, with a likely fix."""
     hint = "docs/data.md lists the other layouts."
     predictions = _prediction_tables(data)
     if predictions:
@@ -160,7 +164,10 @@ def _no_images_error(data: str | None) -> UsageError:
 
 
 def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
-    """Find the splits in --data. If given, --train-dir and --val-dir each override one split."""
+    """Detect how --data is stored, and return an object with a reader function for each split.
+
+    --train-dir replaces the training split of --data, and --val-dir replaces the validation split.
+    """
     labels = _existing_path("--val-labels", paths.val_labels) if paths.val_labels else None
     location_of = partial(
         DataLocation, index=index, val_labels=labels, class_folders=paths.class_folders
@@ -210,7 +217,7 @@ def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayou
 
 
 def require_decoders(source: ImageSource, paths: DataPaths) -> None:
-    """Raise a UsageError if `source` has HEIC images and the plug-in for them is not installed."""
+    """Raise a UsageError if `source` has HEIC images and pillow-heif is not installed."""
     block = source.names.block.lower()
     count = block.count(b".heic\0") + block.count(b".heif\0")
     if count and "HEIF" not in readable_formats():
@@ -221,7 +228,10 @@ def require_decoders(source: ImageSource, paths: DataPaths) -> None:
 
 
 def read_training_split(detected: DetectedLayout, paths: DataPaths) -> ImageSource:
-    """Read the training split. With --class-order text, its classes are sorted as text."""
+    """Read and return the training split of a data set whose format has been detected.
+
+    With `--class-order text`, the classes are renumbered in alphabetical order ("10" before "2").
+    """
     if detected.train is None:
         raise UsageError(f"{paths} has no training images. Add train/, or pass --train-dir.")
     source = detected.train()
@@ -229,9 +239,9 @@ def read_training_split(detected: DetectedLayout, paths: DataPaths) -> ImageSour
 
 
 def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
-    """Return a note for the user on each table in --data that was ignored as mere predictions.
+    """Return a note for the user on each label table in --data that was not used for labels.
 
-    Such a table is named like a label file, but is the output of infer.py.
+    A file such as labels.csv is ignored in this way if it holds predictions written by infer.py.
     """
     unread = (
         p for p in _prediction_tables(paths.data) if not any(str(p) in n for n in train.notes)
@@ -240,9 +250,10 @@ def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
 
 
 def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
-    """Raise a UsageError if --data has an unread file or folder named like a validation split.
+    """Raise a UsageError if --data has a file or folder named like a validation split.
 
-    Call this only when no validation split was detected.
+    Call this only when no validation split was detected, since the file or folder would then be
+    ignored silently. Class folders are exempt.
     """
     names = (name for name in _list_names(paths.data) if name not in train.classes)
     unused = [name for name in names if split_in_name(name) == "val"]
@@ -256,8 +267,8 @@ def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
 def alternative_read_options(paths: DataPaths) -> list[DataPaths]:
     """Return copies of `paths` with other values of --class-folders, --class-order and --encoding.
 
-    Older runs did not save these options. Trying each copy can recover how such a run read its
-    data.
+    Earlier hvdarts versions did not save these options with a run. The caller tries each copy, to
+    find out how such a run read its data.
     """
     folder_modes = dict.fromkeys((paths.class_folders, "literal", "outer"))
     tables = [(str(path), "literal") for path in _prediction_tables(paths.data)]

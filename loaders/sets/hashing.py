@@ -41,9 +41,10 @@ def hash_names(source: ImageSource) -> ImageHashes:
 
 
 def _partial_hash(size: int, read: Callable[[int, int], bytes]) -> bytes:
-    """Hash a file's size and its start, middle and end, or all its bytes if the file is small.
+    """Hash a file's size together with 4 KB each from its start, middle and end.
 
-    `read(count, start)` returns bytes of the file.
+    A file of up to 16 KB is hashed in full. `read(count, start)` must return `count` bytes of the
+    file, from offset `start`.
     """
     starts = (0, size // 2, size - PIECE_BYTES)
     pieces = (
@@ -77,7 +78,8 @@ def _hash_image(source: ImageSource, i: int) -> bytes:
 def hash_contents(source: ImageSource, indices: list[int]) -> ImageHashes:
     """Return a hash of the bytes of each image at `indices`.
 
-    For data written by `hvdarts pack`, the saved hashes of the original images are returned.
+    If `source` is a copy made by `hvdarts pack`, the hashes saved in the copy are returned. They
+    are the hashes of the original image files.
     """
     if isinstance(source.store, RangeStore) and source.store.content_hashes is not None:
         return source.store.content_hashes[indices if source.rows is None else source.rows[indices]]
@@ -92,10 +94,10 @@ def hash_contents(source: ImageSource, indices: list[int]) -> ImageHashes:
 
 
 def sample_indices(source: ImageSource) -> list[int]:
-    """Return the indices of the images to hash, for a data set that is too large to hash in full.
+    """Return the indices of a sample of images to hash, for a data set too large to hash in full.
 
-    An image is chosen by its base file name alone. The same files are therefore chosen in every
-    data set that contains them.
+    About one image in 512 is chosen, by a CRC of its file name without the folder. The same files
+    are therefore chosen in every data set that contains them.
     """
     name_crcs = (zlib.crc32(name.rpartition(b"/")[2]) for name in _encoded_names(source))
     return [i for i, crc in enumerate(name_crcs) if crc % SAMPLE_ONE_IN == 0][:MAX_SAMPLE_SIZE]
@@ -104,10 +106,11 @@ def sample_indices(source: ImageSource) -> list[int]:
 def with_content_hashes(
     source: ImageSource, role: str, index: ListingIndex, hash_all: bool
 ) -> ImageSource:
-    """Return `source` with hashes of its images' bytes: of all if `hash_all`, else of a sample.
+    """Return a copy of `source` that holds a hash of each image's bytes.
 
-    Rank 0 computes the hashes, and shares them with the other ranks through the cache `index`.
-    `role`, such as "train", is part of the cache key.
+    Unless `hash_all` is true, only a sample of the images is hashed. Rank 0 computes the hashes,
+    and the other ranks get them from the cache `index`. `role` names the split in the cache key,
+    for example "train".
     """
 
     def read() -> bytes:
@@ -122,13 +125,13 @@ def with_content_hashes(
 
 
 def known_hashes(hashes: ImageHashes | None) -> ImageHashes:
-    """Return the distinct hashes in sorted order, without the zeros of unhashed images."""
+    """Return the distinct image hashes in sorted order, dropping 0, which means "not hashed"."""
     return np.zeros(0, np.int64) if hashes is None else np.unique(hashes[hashes != UNKNOWN_HASH])
 
 
 def spot_check_hash(source: ImageSource) -> str:
-    """Return a hash of 16 images spread over `source`, to check that all ranks see the same pixels.
+    """Return one combined hash of 16 images spread over `source`.
 
-    Every rank must compute this hash from its own view of the data.
+    Each rank calls this itself, and the results are compared to check that all see the same data.
     """
     return _hash64(hash_contents(source, source.spaced_indices(16)).tobytes()).hex()

@@ -22,7 +22,10 @@ def split_by_mask(source: ImageSource, mask: np.ndarray) -> SplitPair:
 
 
 def indices_by_class(source: ImageSource, order: np.ndarray) -> list[np.ndarray]:
-    """Return the image indices of each class, in the order in which they occur in `order`."""
+    """Group the images of `source` by class, and return one array of image indices for each class.
+
+    `order` is a permutation of all the image indices. Each array keeps that order.
+    """
     grouped = order[np.argsort(source.labels[order], kind="stable")]
     return np.split(grouped, np.cumsum(np.bincount(source.labels))[:-1])
 
@@ -30,9 +33,9 @@ def indices_by_class(source: ImageSource, order: np.ndarray) -> list[np.ndarray]
 def hold_out_by_name(source: ImageSource, fraction: float, level: int = 0) -> SplitPair:
     """Hold out about `fraction` of the images. Return the remaining and the held-out images.
 
-    A hash of each file name decides, not --seed. Except in tiny data sets, adding images therefore
-    moves no other image between the splits. Pass `level=1` to make a second, independent hold-out
-    from the remaining images.
+    Each image is assigned by a hash of its file name, regardless of --seed. Adding images therefore
+    does not reassign the existing images, except in tiny data sets. `level` salts the hash: pass 1
+    to hold out a second set from the images that remain.
     """
     randoms = uniform((Purpose.SPLIT, level), hash_names(source), 1)[:, 0]
     held, classes = randoms < fraction, indices_by_class(source, np.argsort(randoms, kind="stable"))
@@ -48,8 +51,8 @@ def hold_out_by_name(source: ImageSource, fraction: float, level: int = 0) -> Sp
 def hold_out_by_rank(source: ImageSource, fraction: float) -> SplitPair:
     """Hold out `fraction` of each class. Return the remaining and the held-out images.
 
-    The images are shuffled with a fixed seed, and the first ones of each class are held out. Adding
-    a single image therefore changes the whole selection.
+    The images are shuffled with a fixed seed, and the first ones of each class are held out. The
+    shuffle depends on the number of images, so adding one image changes the whole selection.
     """
     held = np.zeros(len(source), bool)
     for members in indices_by_class(source, permutation((Purpose.SPLIT,), len(source))):
@@ -62,9 +65,8 @@ def find_held_out(
 ) -> SplitPair | None:
     """Split `source` as an earlier run did. Return the remaining and the held-out images.
 
-    `held` has hashes of the images that the run held out. They are matched by file name. In a small
-    data set, renamed images are also found by their content. Returns None unless more than half of
-    them are found.
+    `held` has hashes of the images which that run held out. The images are found by file name or,
+    in a small data set, by content. Returns None if half or more of them are missing from `source`.
     """
     is_held = np.isin(hash_names(source), held.names)
     if held.contents is not None and len(source) <= 2 * MAX_FULLY_HASHED:

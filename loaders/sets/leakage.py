@@ -1,7 +1,8 @@
 """Keeps images that were used in training or architecture search out of validation and test sets.
 
-Images are compared by a hash of their bytes. Some older runs saved no such hashes. For those, the
-split is reconstructed from what they did save, such as their classes and image count.
+Images are compared by a hash of their bytes. Runs made by earlier hvdarts versions saved no such
+hashes. Their data split is reconstructed from other saved facts, such as the class names and the
+image count.
 """
 
 import hashlib
@@ -40,10 +41,10 @@ PLACEHOLDER_COPIES = 5  # So many copies of an image, in several classes, make i
 
 
 def used_images_of(*sources: ImageSource, hash_all: bool) -> UsedImages:
-    """Collect the image hashes of `sources`, so that these images can be kept out of evaluation.
+    """Return the hashes of the images in `sources`, so that evaluation can exclude these images.
 
-    `hash_all` says whether all images were hashed, or only a sample. An image with many copies
-    across several classes, such as a blank "not found" picture, is left out.
+    `hash_all` tells whether `sources` were hashed in full, or only a sample of their images. The
+    result omits any image that has many copies in several classes, such as a "not found" picture.
     """
     sources = tuple(source for source in sources if source.content_hashes is not None)
     if not sources:
@@ -81,10 +82,11 @@ def _leakage_error(
 def remove_leaked(
     source: ImageSource, used: UsedImages, held_out: bool, description: str
 ) -> ImageSource:
-    """Return `source` without the images in `used`, which earlier training or search learnt from.
+    """Return `source` without the images that an earlier training or search learnt from.
 
-    Raises a UsageError if too many images match. The limit is higher if `source` was `held_out` of
-    the training data. `source` must already be hashed, and `description` names it in messages.
+    `used` has the hashes of those images, and `source` must already be hashed. Raises a UsageError
+    if over 5% of `source` would be removed. The limit is 34% if `held_out` is true, meaning that
+    `source` was split off the training data. `description` names `source` in messages.
     """
     assert source.content_hashes is not None
     # Where `used` is only a sample of a large set, matches are counted but not removed.
@@ -115,9 +117,10 @@ def remove_leaked(
 
 
 def require_not_legacy_data(source: ImageSource, used: UsedImages, description: str) -> None:
-    """Raise a UsageError if `source` may be the data set that an older run trained on.
+    """Raise a UsageError if `source` may be the training data of a run that saved no image hashes.
 
-    Older runs saved no image hashes, so only the class names and the image count are compared.
+    Earlier hvdarts versions saved only the class names and the image count, so these are compared.
+    `used` holds them for each such run.
     """
     if any(
         _may_be_same_data(record, hash_strings(source.classes), len(source))
@@ -127,16 +130,19 @@ def require_not_legacy_data(source: ImageSource, used: UsedImages, description: 
 
 
 def _may_be_same_data(earlier: LegacySplitRecord, classes_hash: str, image_count: int) -> bool:
-    """Return whether a data set may be the one that an `earlier` run used.
+    """Return whether a data set may be the one that a past run, described by `earlier`, used.
 
-    It may if it has the same classes and more than half as many images. The size test rules out a
-    separate test set, which has the same classes but is usually much smaller.
+    Returns True if the data set has the run's classes and more than half as many images. The size
+    check rules out a separate test set, which has the same classes but is usually much smaller.
     """
     return earlier.classes == classes_hash and 2 * image_count > earlier.images
 
 
 def _unknown_split_error(description: str) -> UsageError:
-    """Return the UsageError for when an old run did not record which images it trained on."""
+    """Return a UsageError saying that the data may include images that the network trained on.
+
+    The cause is a checkpoint or search result from an hvdarts version that saved no image hashes.
+    """
     return UsageError(
         f"{description} may hold images that trained this network or guided its search, and the "
         "file of that network or search is too old to record which. Give the same data and "
@@ -148,11 +154,11 @@ def _unknown_split_error(description: str) -> UsageError:
 def reconstruct_legacy_hold_out(
     source: ImageSource, level: int, used: UsedImages, description: str
 ) -> SplitPair | None:
-    """Split `source` in the same way as an older run that saved no hashes of its images.
+    """Split `source` as a past run did, for a run that saved no hashes of its images' contents.
 
-    `used` describes the earlier runs. Returns the remaining and the held-out images, or None if no
-    such run used this data. Raises a UsageError if a run may have used it, but its split cannot be
-    reconstructed.
+    `used` holds what past runs saved instead, such as class names and image counts. Returns the
+    remaining and the held-out images, or None if no such run used this data. Raises a UsageError if
+    a run may have used this data but its split cannot be reconstructed.
     """
     for earlier in used.unmarked:
         if earlier.held[level:]:
@@ -172,11 +178,12 @@ def reconstruct_legacy_hold_out(
 
 
 def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: str) -> ImageSource:
-    """Return the validation images of `pack` that older runs cannot have trained on.
+    """Return the validation images of `pack`, without those that a past run may have trained on.
 
-    `pack` is a data set written by `hvdarts pack`, so it cannot be split anew. The older runs in
-    `used` saved no hashes of their images. If such a run split the same data differently, only the
-    images that it also held out are kept. Raises a UsageError if those cannot be identified.
+    `pack` is a data set written by `hvdarts pack`, so its split is fixed. `used` describes past
+    runs, and only those that saved no image hashes are considered. If such a run split the same
+    data differently, only the images that it held out too are kept. Raises a UsageError if it is
+    unknown which images the run held out.
     """
     assert pack.pack
     val, by_rank = pack.val, pack.pack.split_rule == BY_RANK
@@ -198,8 +205,8 @@ def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: st
 def _require_distinct_files(train: ImageSource, val: ImageSource, description: str) -> None:
     """Raise a UsageError if a validation image is the very same file as a training image.
 
-    This can happen through links, through overlapping lists, or if one split's folder is inside the
-    other's.
+    This can happen through links, through overlapping image lists, or if the folder of one split is
+    inside the folder of the other.
     """
     if not (isinstance(train.store, FileStore) and isinstance(val.store, FileStore)):
         return
@@ -251,10 +258,11 @@ def hash_dataset(dataset: Dataset, index: ListingIndex) -> Dataset:
 def remove_leaked_validation(
     dataset: Dataset, index: ListingIndex, used: UsedImages, description: str
 ) -> Dataset:
-    """Return `dataset` without the validation images that also occur in training data.
+    """Return `dataset` without the validation images that are copies of training images.
 
-    That means its own training split, and the images in `used`, which earlier runs learnt from. If
-    many images match, a UsageError is raised instead. `dataset` must already be hashed.
+    Validation images are compared with the training split of `dataset`, and with `used`, the hashes
+    of images that earlier runs learnt from. If many match, a UsageError is raised instead.
+    `dataset` must already be hashed.
     """
     if len(used.contents) and not is_small(dataset):
         dataset = replace(

@@ -35,7 +35,7 @@ from hvdarts.utils.errors import UsageError, first_line
 
 @dataclass(frozen=True)
 class ScoringSplit:
-    """The images to score a network on, and how they relate to the run that trained it."""
+    """The images on which to evaluate a network, and facts about their role in its training run."""
 
     source: ImageSource
     data_changed: bool = (
@@ -46,9 +46,9 @@ class ScoringSplit:
 
 
 def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
-    """Wrap `source` for scoring, with a warning that the data has changed since training.
+    """Return `source` as a ScoringSplit that warns that the data has changed since training.
 
-    `consequence` is the warning's second sentence.
+    `consequence` is a sentence to append to the warning, saying how the score is affected.
     """
     return ScoringSplit(
         source.with_notes(WarningText(f"{paths} has changed since the run. {consequence}")),
@@ -58,7 +58,11 @@ def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str
 
 
 def _open_training(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
-    """Return the training images for scoring, if possible the same ones that `run` trained on."""
+    """Return the training split of the data at `paths`, for evaluating a trained network on it.
+
+    `run` holds what the training run saved about its data. If possible, the run's split is
+    reproduced, so that the images are the ones that the network trained on.
+    """
     if not run.data.fingerprint:
         with open_layout(paths, index) as detected:
             all_images = None if paths.is_subset else read_training_split(detected, paths)
@@ -73,7 +77,10 @@ def _open_training(paths: DataPaths, index: ListingIndex, run: Provenance) -> Sc
 def _find_run_held_out(
     detected: DetectedLayout, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ScoringSplit | None:
-    """Return the validation images that `run` held out of training, or None if not found."""
+    """Return the images that a training run held out for validation, or None if they are missing.
+
+    `run` holds what the run saved about its data. The images are looked for in the data at `paths`.
+    """
     dataset = reproduce_splits(run, paths, index)
     if dataset:
         return ScoringSplit(dataset.val, held_out=dataset.val_origin == HELD_OUT)
@@ -98,10 +105,11 @@ def _find_run_held_out(
 
 
 def _open_validation(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
-    """Return the validation images on which to score the network that `run` trained.
+    """Return the validation images on which to evaluate a trained network.
 
-    These are the images that the run held out, if they are found, or else the data's own validation
-    split. If neither exists, all the images are returned.
+    `run` holds what the training run saved about its data. If that run held images out of training
+    and they are found at `paths`, they are returned. Otherwise the data's own validation split is
+    returned, or all its images if it has no such split.
     """
     splits = run.splits
     if paths.val_from_train and not run.data.fingerprint:
@@ -135,7 +143,11 @@ def _open_validation(paths: DataPaths, index: ListingIndex, run: Provenance) -> 
 def _find_test_images(
     detected: DetectedLayout, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ScoringSplit:
-    """Return the test images: those that the run set aside, or else the data's test split."""
+    """Return the test images on which to evaluate a trained network, or raise a UsageError.
+
+    If the training run described by `run` set images aside for testing, those are returned.
+    Otherwise the data's own test split is.
+    """
     held = run.splits.test
     if held:
         source = detected.val() if detected.val else read_training_split(detected, paths)
@@ -194,7 +206,10 @@ def open_test(
 def _restrict_to_run_classes(
     source: ImageSource, split: str, paths: DataPaths, run: Provenance
 ) -> ImageSource:
-    """Restrict `source` to the classes that the run trained on, if the run used --classes."""
+    """Return only those images of `source` whose classes the training run chose with --classes.
+
+    `run` holds the chosen classes. If the run did not use that flag, `source` is returned as it is.
+    """
     classes, all_classes = run.splits.classes, run.splits.all_classes
     if not (classes and all_classes):
         return source
@@ -212,11 +227,11 @@ def _restrict_to_run_classes(
 def _check_leakage(
     scored: ScoringSplit, split: str, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ScoringSplit:
-    """Remove from a validation or test split the images that the network learnt from.
+    """Return the validation or test split `scored` without images that the network learnt from.
 
-    Raises a UsageError if there are many. A test split also loses the images that `run` validated
-    on, unless the two splits are mostly the same. The result records whether they are, since
-    validation images were used to choose the best epoch.
+    Raises a UsageError if there are many such images. The training run chose its best epoch on its
+    validation images, so those are removed from a test split too. If the split mostly is that
+    validation set, they are kept instead, and the result has `chose_epoch` set.
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
     source = with_content_hashes(scored.source, split, index, hash_all=True)

@@ -13,10 +13,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def describe_staleness(dataset: Dataset) -> str | None:
-    """Describe how the original data has changed since `hvdarts pack` made `dataset` from it.
+    """Return a message if `dataset` is a copy made by `hvdarts pack` whose original has changed.
 
-    Returns None if nothing has changed, if `dataset` is not packed, or if the original is gone or
-    unreadable.
+    The message says what changed. Returns None if nothing has changed, if `dataset` is not such a
+    copy, or if the original is gone or unreadable.
     """
     pack = dataset.pack
     if not (pack and os.path.exists(pack.source_options.get("data", ""))):

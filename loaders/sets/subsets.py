@@ -19,10 +19,10 @@ from hvdarts.utils.rng import Purpose, permutation
 
 
 def choose_classes(wanted: str, source: ImageSource) -> list[str]:
-    """Return the classes that --classes selects, in the data's order.
+    """Return the classes of `source` that --classes selects, in their original order.
 
-    `wanted` is the flag's value: the path of a file of class names, or a count N. A count takes the
-    first N classes of a fixed shuffle, so a larger N only adds classes.
+    `wanted` is the flag's value: the path of a file of class names, or a number N. A number selects
+    the first N classes after a shuffle with a fixed seed, so raising N only adds classes.
     """
     classes, used = source.classes, set(source.used_classes())
     if is_number(wanted):
@@ -64,9 +64,10 @@ def select_fraction(source: ImageSource, fraction: float) -> ImageSource:
 
 
 def _select_stored_classes(train: ImageSource, wanted: str, stored: Sequence[str]) -> ImageSource:
-    """Return the images of `train` in the `stored` classes, which a resumed run started with.
+    """Return the images of `train` whose class is in `stored`, the class list of a resumed run.
 
-    A warning is attached if the --classes file `wanted` now lists other classes.
+    `wanted` is the value of --classes. If it names a file that now lists other classes, the result
+    carries a warning for the user.
     """
     with suppress(UsageError):
         if not is_number(wanted) and choose_classes(wanted, train) != list(stored):
@@ -80,10 +81,11 @@ def _select_stored_classes(train: ImageSource, wanted: str, stored: Sequence[str
 
 
 def with_class_subset(dataset: Dataset, wanted: str, stored: Sequence[str] | None) -> Dataset:
-    """Restrict both splits of a data set to the classes that --classes (`wanted`) selects.
+    """Return `dataset` with both splits restricted to the classes that --classes selects.
 
-    When a run resumes, `stored` has the classes that it started with. They take precedence over
-    `wanted`, which may name a file that has since changed.
+    `wanted` is the flag's value: a number of classes, or a file that lists them. For a resumed run,
+    `stored` has the classes that the run started with. They override `wanted`, because the file may
+    have changed.
     """
     if stored:
         train = _select_stored_classes(dataset.train, wanted, stored)
@@ -109,10 +111,10 @@ def with_train_fraction(dataset: Dataset, fraction: float) -> Dataset:
 
 
 def with_subset_fingerprint(dataset: Dataset) -> Dataset:
-    """Return `dataset` with its identifying hash recomputed from only the images that it uses.
+    """Return `dataset` with its identifying hash recomputed from its selected images only.
 
-    A subset then gets the same hash whether it is taken from the original files or from a copy made
-    by `hvdarts pack`.
+    The hash covers the classes, file names and labels. A subset such as --classes selects then has
+    the same hash whether it comes from the original files or from a copy made by `hvdarts pack`.
     """
     hasher = hashlib.sha256(NameList.from_strings(dataset.classes).block)
     for source in dataset.splits.values():

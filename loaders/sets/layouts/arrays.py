@@ -43,7 +43,10 @@ def _reporting_damage(path: Path) -> Iterator[None]:
 
 
 def _channels_last(images: np.ndarray, path: Path) -> np.ndarray:
-    """Return an array of uint8 images in the shape N×H×W or N×H×W×3, moving the channels last."""
+    """Return the uint8 array `images` rearranged to the shape N×H×W (grey) or N×H×W×3 (colour).
+
+    Raises a UsageError that names the file `path` for any other dtype or number of channels.
+    """
     if images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
     if images.ndim == 4 and images.shape[3] == 1:
@@ -85,10 +88,10 @@ def _npz_source(path: Path, split: str, images: str, labels: str, lenient: bool)
 
 
 def read_npz(*paths: Path, lenient: bool = False) -> DetectedLayout | None:
-    """Return readers for the data splits in .npz files.
+    """Return an object with a reader function for each data split in the given .npz files.
 
-    An array's name gives its split, as in train_images or x_test. Failing that, the file's name
-    does. If neither names a split, the array is training data.
+    An array is assigned to a split by its name, such as train_images or x_test, or else by the name
+    of its file. If neither name mentions a split, the array is training data.
     """
     readers: dict[str, Callable[[], ImageSource]] = {}
     for path in paths:
@@ -185,7 +188,10 @@ def _find_known_array_files(location: DataLocation) -> DetectedLayout | None:
 
 
 def find_arrays(location: DataLocation) -> DetectedLayout | None:
-    """Detect a data set stored as arrays, unless the folder also holds image files."""
+    """Detect a data set stored as array files, such as .npz or SVHN's .mat, or return None.
+
+    Also returns None if the folder holds image files, so that the images are used instead.
+    """
     detected = _find_known_array_files(location)
     archives = sorted(location.path.glob("[!.]*.npz"))
     # Array files are often left beside the images that were extracted from them.

@@ -24,7 +24,10 @@ _WRAPPERS = ("images", "image", "imgs", "img", "jpg", "jpegimages", "data", "dat
 
 
 def exact_split(name: str) -> str | None:
-    """Return "train", "val" or "test" if `name` is exactly a word for that split, or else None."""
+    """Return the split ("train", "val" or "test") that the word `name` means, or None.
+
+    For example, "Training" gives "train" and "dev" gives "val", but "seg_train" gives None.
+    """
     return _SPLITS.get(name.lower())
 
 
@@ -54,7 +57,7 @@ def shared_depth(paths: Iterable[list[str]]) -> int:
 
 
 def is_wrapper(name: str) -> bool:
-    """Return whether a folder has a generic name, such as images/ or data/, that is not a class."""
+    """Return whether `name` is a generic folder name, such as "images", and so not a class."""
     return name.lower() in _WRAPPERS
 
 
@@ -69,10 +72,10 @@ class DataLocation:
 
     @property
     def is_literal(self) -> bool:
-        """Return whether --class-folders literal was given, which turns off guessing.
+        """Return whether the user passed `--class-folders literal`.
 
-        Only standard names such as train/ and val/ are then splits, and every other folder is a
-        class.
+        That flag turns off guessing from folder names. Only folders with standard names such as
+        train/ and val/ count as splits, and every other folder is a class.
         """
         return self.class_folders == "literal"
 
@@ -81,10 +84,10 @@ class DataLocation:
         return next((self.path / name for name in names if os.path.exists(self.path / name)), None)
 
     def files_by_split(self, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
-        """Return the files with these suffixes, grouped by the split that their path mentions.
+        """Find the files with these suffixes, and group them by the split named in their path.
 
-        The keys are "train", "val", "test", and "" for no split. This folder is searched, and so
-        are usual subfolders such as data/ and train/.
+        The keys are "train", "val" and "test", or "" if the path names no split. The search covers
+        `self.path` and common subfolders such as data/ and train/.
         """
         inner = ("", "data", "plain_text", *(w for words in SPLIT_WORDS.values() for w in words))
         files: dict[str, list[Path]] = {}
@@ -122,10 +125,10 @@ class DetectedLayout:
 def layout_from_readers(
     layout: str, readers: Mapping[str, Callable[[], ImageSource]], mirror: bool = True
 ) -> DetectedLayout | None:
-    """Bundle the functions that read each split into a `DetectedLayout`, or return None if none.
+    """Build a `DetectedLayout` from `readers`, which maps split names to functions that read them.
 
-    `layout` describes the data's format to the user. If there is a test split but no validation
-    split, the test split is used for validation.
+    Returns None if `readers` is empty. `layout` describes the data's format to the user. If there
+    is a test split but no validation split, the test split is used for validation.
     """
     if not readers:
         return None
@@ -141,8 +144,8 @@ def layout_from_shards(
 ) -> DetectedLayout | None:
     """Return a `DetectedLayout` for a data set in which each split is stored as several files.
 
-    `shards` maps each split's name to its files, and `read` loads one such list. Files under the
-    key "" are the training split, unless there is also a key "train".
+    `shards` maps each split's name to its files, and `read` loads a split from its files. Files of
+    no named split have the key "". They are used for training if there is no key "train".
     """
     named = {split or "train": shards[split] for split in sorted(shards)}
     return layout_from_readers(
@@ -153,7 +156,7 @@ def layout_from_shards(
 def require_all_shards(files: list[Path]) -> None:
     """Raise a UsageError if a numbered series of files, such as train-00001.tar, is incomplete.
 
-    A gap in the numbers shows this, and so does a count below the N of a "-of-N" suffix.
+    If the names end in "-of-N", there must be N files. Otherwise the numbers must have no gap.
     """
     matches = [
         re.search(r"(\d{1,9})(?:-of-(\d{1,9}))?(?:-[0-9a-f]{16})?\.\w+$", f.name) for f in files

@@ -110,7 +110,10 @@ def _read_split(location: DataLocation, split: str, files: list[str]) -> ImageSo
 
 
 def find_cifar(location: DataLocation) -> DetectedLayout | None:
-    """Detect CIFAR-10 or CIFAR-100, in the data folder or in its standard subfolder."""
+    """Detect CIFAR-10 or CIFAR-100, and return a reader for each split, or None.
+
+    The files may be in the given folder, or in a standard subfolder such as cifar-10-batches-py.
+    """
     inner = [name for name in FOLDERS if location.first_existing(name)]
     if len({name[:9] for name in inner}) > 1:
         raise UsageError(

@@ -72,9 +72,10 @@ def read_folders(root: Path, folders: dict[str, str], location: DataLocation) ->
 
 
 def skip_wrappers(root: Path, location: DataLocation) -> Path:
-    """Return the folder that holds the class folders: `root`, or a redundant folder inside it.
+    """Descend from `root` through redundant folder levels, and return the folder that is reached.
 
-    Archives often unpack with an extra level, as in train/train/ or train/images/.
+    Archives often unpack with an extra level, as in train/train/ or train/images/. If there is no
+    such level, `root` is returned.
     """
     for _ in range(0 if location.is_literal else 2):
         inner = subfolders(root, location.index)
@@ -102,9 +103,10 @@ def _read_class_folders(root: Path, location: DataLocation) -> ImageSource:
 
 
 def _require_agreement(table: Path, source: ImageSource) -> None:
-    """Raise a UsageError if a label table contradicts the class folders beside it.
+    """Raise a UsageError if the labels in the file `table` contradict the images' class folders.
 
-    The table may use other names for the classes, but must group the images in the same way.
+    `source` holds the images, labelled by folder. The table may use other names for the classes,
+    but must group the images in the same way.
     """
     choice = "Pass --class-folders none for its labels, or --class-folders outer for the folders."
     try:
@@ -136,7 +138,7 @@ def _require_agreement(table: Path, source: ImageSource) -> None:
 
 
 def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
-    """Read a folder of images as one split, labelled by its class folders or by a table in it."""
+    """Read the images in `root` as one split, labelled by class folders or by a label table."""
     root = skip_wrappers(root, location)
     table = None if location.is_literal else find_table(root)
     if table and (is_flat(root, location) or location.class_folders == "none"):
@@ -148,7 +150,7 @@ def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
 
 
 def has_labels(root: Path, location: DataLocation) -> bool:
-    """Return whether a folder's images are labelled, by class folders or by a table in it."""
+    """Return whether `root` has class folders, or a label table such as metadata.csv."""
     root = skip_wrappers(root, location)
     if not is_flat(root, location):
         return True
@@ -185,7 +187,10 @@ def read_validation_folder(root: Path, location: DataLocation) -> ImageSource:
 
 
 def _find_splits_in_classes(location: DataLocation, classes: list[str]) -> DetectedLayout | None:
-    """Detect class folders that each hold the splits, as in cat/train/ and cat/val/."""
+    """Detect data stored as CLASS/SPLIT/, such as cat/train/ and cat/val/.
+
+    Returns a reader for each split, or None if the data is not stored in this way.
+    """
     present: set[str | None] = set()
     for name in classes:
         inner_splits = set(map(exact_split, subfolders(location.path / name, location.index)))
@@ -208,9 +213,10 @@ def _find_splits_in_classes(location: DataLocation, classes: list[str]) -> Detec
 
 
 def find_data_subfolder(location: DataLocation) -> str | None:
-    """Return the name of the one subfolder that holds the data, or None if there is no such folder.
+    """Return the name of the single subfolder of `location` that holds the data set, or None.
 
-    Any other subfolders must hold only notes, masks or the like.
+    If there are several subfolders, the candidate is images/, or else the only one with images in
+    it. The candidate must have at least two subfolders of its own.
     """
     folders = subfolders(location.path, location.index)
     if location.is_literal or len(folders) < 2:

@@ -1,4 +1,4 @@
-"""Reads MNIST-style idx files, plain or gzipped, with class names from any classes.txt."""
+"""Reads MNIST-style idx files, plain or gzipped. Class names come from classes.txt, if present."""
 
 import gzip
 import math
@@ -56,7 +56,10 @@ def _read_split(location: DataLocation, split: str, images_path: Path) -> ImageS
 
 
 def find_idx(location: DataLocation) -> DetectedLayout | None:
-    """Detect MNIST-style idx files. Their test split, t10k, is used for validation."""
+    """Detect MNIST-style idx files, and return a reader for each split, or None.
+
+    The test files, whose names start with t10k, are used for validation.
+    """
     train, val = (_find_idx_file(location, split, "images", 3) for split in ("train", "t10k"))
     if train is None and val is None:
         return None

@@ -19,9 +19,10 @@ from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout
 
 
 def _list_train(path: Path) -> list[bytes]:
-    """Return the names and byte ranges of the images in ImageNet's training tar, as byte strings.
+    """List the images in ImageNet's training archive, a tar file with an inner tar for each class.
 
-    The archive holds one inner tar file for each class.
+    Returns two byte strings: the images' zero-terminated names, and their int64 (offset, size)
+    pairs.
     """
     members: list[TarMember] = []
     with open_tar(path) as outer:

@@ -97,18 +97,18 @@ def _read_split(path: Path, entries: list[LabelEntry], location: DataLocation) -
 def _listed_split(
     path: Path, location: DataLocation, read: Callable[[], list[LabelEntry]] | None = None
 ) -> ListedSplit:
-    """Return an object that reads a split on demand from the list of images at `path`.
+    """Return an object that reads a split on demand from the text file of image paths at `path`.
 
-    `read`, if given, replaces the default parser of the list.
+    `read`, if given, is called to get the file's entries, in place of the default parser.
     """
     entries = cache(read or (lambda: read_path_list(path) or read_labelled_list(path)))
     return ListedSplit(path, entries, location.path, lambda: _read_split(path, entries(), location))
 
 
 def _labelled_test_list(path: Path | None) -> Path | None:
-    """Return `path` if that list of test images gives their classes, or else None.
+    """Return `path`, a text file that lists test images, or None if the images are unlabelled.
 
-    The classes may come from labels in the list, or from the folders in the image paths.
+    They count as unlabelled if the lines have no labels and all the images are in the same folder.
     """
     unlabelled = read_path_list(path) if path else None
     folders = {posixpath.dirname(entry.name) for entry in unlabelled or ()}
@@ -148,7 +148,7 @@ def find_lists(location: DataLocation) -> DetectedLayout | None:
 def _cub_entries(location: DataLocation, flag: str) -> list[LabelEntry]:
     """Return CUB-200's training images if `flag` is "1", or its test images if `flag` is "0".
 
-    images.txt gives each image a number, and train_test_split.txt gives each number its flag.
+    The images are listed in the data set's images.txt, and their flags in train_test_split.txt.
     """
     path, flags_path = location.path / "images.txt", location.path / "train_test_split.txt"
     flags = {fields[0]: fields[-1] for fields in (t.split() for _, t in numbered_lines(flags_path))}
@@ -167,7 +167,10 @@ def _cub_entries(location: DataLocation, flag: str) -> list[LabelEntry]:
 
 
 def find_lists_beside_images(location: DataLocation) -> DetectedLayout | None:
-    """Detect class folders in images/ with split lists beside them, as in CUB-200 and Food-101."""
+    """Detect data stored like CUB-200 or Food-101, and return a reader for each split, or None.
+
+    Such data has class folders inside images/, and text files that assign the images to splits.
+    """
     if location.is_literal or (find_data_subfolder(location) or "").lower() != "images":
         return None
     if location.first_existing("images.txt") and location.first_existing("train_test_split.txt"):

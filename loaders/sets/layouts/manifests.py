@@ -40,10 +40,10 @@ _VALIDATION_NAMES = ("val.csv", "valid.csv", "validation.csv")
 def _group_by_split(
     path: Path, entries: list[LabelEntry], by_folder: bool
 ) -> dict[str, list[LabelEntry]]:
-    """Group the rows of a label table into "train", "val" and "test", by its split column.
+    """Group the rows of a label table into "train", "val" and "test", by the table's split column.
 
-    If there is no such column and `by_folder` is true, a leading train/, val/ or test/ in each
-    image path decides. Failing both, all rows are for training.
+    If the table has no such column and `by_folder` is true, rows are grouped by the first folder of
+    their image path, such as val/. If neither method applies, all rows go to "train".
     """
     splits: dict[str, list[LabelEntry]] = {}
     if not any(entry.split for entry in entries):
@@ -65,7 +65,10 @@ def _group_by_split(
 def _split_from_rows(
     path: Path, entries: list[LabelEntry], location: DataLocation, split: str
 ) -> ListedSplit:
-    """Return an object that reads `split` on demand from `entries`, some rows of a label table."""
+    """Return an object that reads a split on demand, given its rows in the label table at `path`.
+
+    `entries` are those rows, and `split` is "train", "val" or "test".
+    """
     extra_folders = (split, f"{split}/{split}")
     read = partial(
         source_from_table, path, entries, location.index, extra_folders, scored=split != "train"
@@ -84,19 +87,15 @@ def _split_from_table(path: Path, location: DataLocation) -> ListedSplit:
 
 
 def _refuse_predictions(path: Path) -> ImageSource:
-    """Raise a UsageError, because the table at `path` holds predictions and not true labels.
-
-    This function is installed as the reader of the validation split, so the error comes only if
-    that split is read.
-    """
+    """Raise a UsageError, because the table at `path` holds predictions and not true labels."""
     raise predictions_error(path)
 
 
 def read_manifest(path: Path, location: DataLocation) -> DetectedLayout | None:
-    """Return readers for the splits defined by a table of image paths and labels at `path`.
+    """Read the table of image paths and labels at `path`, and return a reader for each split.
 
-    If --data is the table's folder and not the table itself, a val.csv or test.csv in that folder
-    supplies the validation or test split.
+    If the user gave the table's folder as --data, that folder is also searched for a val.csv and a
+    test.csv, to use as the validation and test splits.
     """
     in_data_folder, lenient = path != location.path, location.index.lenient
     val = find_table(location.path, _VALIDATION_NAMES) if in_data_folder else None
@@ -119,7 +118,8 @@ def read_manifest(path: Path, location: DataLocation) -> DetectedLayout | None:
     # A separate test.csv is never used for validation.
     test_reader = readers.pop("test", None) if test else None
     if list(readers) == ["train"] and not lenient and prediction_heading(path):
-        readers["val"] = partial(_refuse_predictions, path)  # Unless --val-dir takes its place.
+        # The error comes only if this split is read, so --val-dir can still take its place.
+        readers["val"] = partial(_refuse_predictions, path)
     detected = layout_from_readers(f"the manifest {path.name}", readers)
     return replace(detected, test=test_reader) if detected and test_reader else detected
 

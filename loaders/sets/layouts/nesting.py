@@ -25,7 +25,10 @@ _CLASS_OF: dict[str, Callable[[FolderLevels], str]] = {
 
 
 def folder_levels(folder: str) -> FolderLevels:
-    """Split a folder path into its levels, dropping redundant ones as in cat/cat and cat/images."""
+    """Split a folder path into folder names, dropping repeated names and generic inner folders.
+
+    For example, both cat/cat and cat/images give ("cat",).
+    """
     first, *rest = (name for name, _ in groupby(folder.split("/")))
     return (first, *(name for name in rest if not is_wrapper(name)))
 
@@ -38,12 +41,15 @@ def is_grouped_by_letter(folders: Collection[FolderLevels]) -> bool:
 
 
 def _is_grouped_in_parts(folders: Collection[FolderLevels]) -> bool:
-    """Return whether the outer folders are numbered parts of the data, such as part1/."""
+    """Return whether all paths look like part1/cat, with a numbered part above the class folder."""
     return all(len(f) > 1 and _PART.fullmatch(f[0]) and not _PART.fullmatch(f[1]) for f in folders)
 
 
 def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
-    """Raise a UsageError if it is unclear whether the outer or inner folders are the classes."""
+    """Raise a UsageError if it is unclear which level of nested folders names the classes.
+
+    For example, with animals/cat/ and animals/dog/, the class could be "animals" or "cat".
+    """
     outer, direct = {f[0] for f in folders}, {f[0] for f in folders if len(f) == 1}
     pairs = sorted({f[:2] for f in folders if len(f) > 1})
     groups = [name for name, count in Counter(p[0] for p in pairs).items() if count > 1]
@@ -90,11 +96,12 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
 def relabel_nested(
     source: ImageSource, location: DataLocation, root: Path, skipped: int = 0
 ) -> ImageSource:
-    """Return `source` labelled by the right folder level, for paths such as animals/cat/1.jpg.
+    """Return `source` with each image's class taken from one level of its nested folders.
 
-    On entry, each image is labelled by its outermost folder, ignoring the first `skipped` folders
-    of its path. --class-folders chooses the level. Without that flag, only clear cases such as
-    part1/cat/ are relabelled, and ambiguous ones raise a UsageError.
+    For animals/cat/1.jpg, --class-folders chooses between "animals", "cat" and "animals/cat".
+    Without that flag, clear cases such as part1/cat/ get the inner folder, and ambiguous cases
+    raise a UsageError. The first `skipped` folders of each path are ignored. `source` must arrive
+    labelled by the outermost of the remaining folders.
     """
     requested, lenient = location.class_folders, location.index.lenient
     if requested in ("outer", "literal"):

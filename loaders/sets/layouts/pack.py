@@ -34,7 +34,10 @@ def _is_dict_of(value: Any, item_type: type) -> bool:
 
 
 def _migrate(description: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a pack.json, with defaults for the keys that older releases omit."""
+    """Return a parsed pack.json, with defaults for keys that earlier hvdarts versions left out.
+
+    pack.json is the metadata file that `hvdarts pack` writes.
+    """
     # No other code needs to know which keys a release wrote. An empty value means unknown.
     defaults: dict[str, Any] = {
         "raw": False,
@@ -67,9 +70,9 @@ def _is_valid(description: dict[str, Any]) -> bool:
 
 
 def read_pack_description(folder: Path) -> dict[str, Any]:
-    """Read and validate the pack.json that `hvdarts pack` wrote in `folder`.
+    """Read, validate and return pack.json, the metadata that `hvdarts pack` wrote in `folder`.
 
-    Returns its content, with defaults for the keys that older releases omit.
+    Keys that earlier hvdarts versions did not write are filled in with defaults.
     """
     path = folder / DESCRIPTION_FILE
     damaged = UsageError(f"{path} is damaged. Make the pack again in an empty folder.")
@@ -140,7 +143,10 @@ def verify_shard(checksums: Mapping[Path, str], path: Path) -> str | None:
 
 
 def pack_info(description: dict[str, Any]) -> PackInfo:
-    """Extract from a parsed pack.json which data was packed, and how its images were downsized."""
+    """Return which data set `hvdarts pack` copied, and how it downsized the images.
+
+    `description` is the parsed pack.json, the metadata file which that command writes.
+    """
     side, quality = description["long_side"], description["quality"]
     # This text is stored in provenance and compared, so its wording must not change.
     shrink_steps = [description["shrunk_before"]] if description["shrunk_before"] else []
@@ -157,9 +163,9 @@ def pack_info(description: dict[str, Any]) -> PackInfo:
 
 
 def find_pack(location: DataLocation) -> DetectedLayout | None:
-    """Detect the output of `hvdarts pack` by its pack.json, or return None.
+    """Detect a folder written by `hvdarts pack`, and return a reader for each split.
 
-    Raises a UsageError if packing did not finish.
+    Returns None if the folder has no pack.json. Raises a UsageError if packing did not finish.
     """
     if not location.first_existing(DESCRIPTION_FILE):
         return None

@@ -42,9 +42,9 @@ def _fits_in_memory(files: list[Path]) -> bool:
 class ParquetStore:
     """Reads images from parquet files, one row group at a time.
 
-    `groups` has a (file, group index, image column) tuple for each row group, and `sizes` has their
-    row counts. With `preload`, all groups are held in memory. Otherwise only the two most recently
-    used are.
+    `groups` has a (file, group index, image column) tuple for each row group, and `sizes` has each
+    group's number of rows. With `preload`, all groups are held in memory. Otherwise only the two
+    most recently used groups are cached.
     """
 
     def __init__(
@@ -67,7 +67,10 @@ class ParquetStore:
 
 
 def _find_column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
-    """Return the first of the `wanted` column names that is `present`, or raise a UsageError."""
+    """Return the first name in `wanted` that is among `present`, a parquet file's column names.
+
+    Raises a UsageError if there is no such name.
+    """
     for name in wanted:
         if name in present:
             return name
@@ -84,9 +87,9 @@ def _class_names(schema: Any, column: str) -> list[str] | None:
 
 
 def _integer_labels(columns: list[Any], path: Path) -> tuple[np.ndarray, list[str] | None]:
-    """Convert label columns to integers, with -1 for a missing label.
+    """Join the label columns of several parquet files, and return (integer labels, class names).
 
-    Also returns the class names if the labels are text, and otherwise None.
+    A missing label becomes -1. The class names are None unless the columns hold text.
     """
     with suppress(ValueError, NotImplementedError):
         return np.concatenate([c.cast("int64").fill_null(-1).to_numpy() for c in columns]), None
@@ -142,10 +145,10 @@ def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
 
 
 def find_parquet(location: DataLocation) -> DetectedLayout | None:
-    """Detect a data set stored as parquet files, or return None.
+    """Detect a data set stored as parquet files, and return a reader for each split, or None.
 
-    If the training files do not fit in memory, the result says that they must first be converted
-    with `hvdarts pack`.
+    If the training files exceed 1 GB, the result has `needs_pack` set. The user must then convert
+    them with `hvdarts pack` before training.
     """
     shards = (
         {"": [location.path]} if location.path.is_file() else location.files_by_split((".parquet",))

@@ -51,10 +51,11 @@ def _class_folder_names(folder: Path, location: DataLocation) -> list[str]:
 
 
 def _nonstandard_split_folders(location: DataLocation) -> SplitFolders | None:
-    """Return each split's folders, for names such as seg_train/ and seg_test/, or else None.
+    """Find split folders with names such as seg_train/, and return each split's folders, or None.
 
     A name that contains "train" is not enough, since freight_train/ could be a class. There must
-    also be a validation or test folder with a matching name or a class in common.
+    also be a validation or test folder that is named alike (seg_test/), or that shares a class with
+    the training folder.
     """
     names = subfolders(location.path, location.index)
     folders = {s: [location.path / n for n in names if split_in_name(n) == s] for s in SPLIT_WORDS}
@@ -75,7 +76,11 @@ def _nonstandard_split_folders(location: DataLocation) -> SplitFolders | None:
 
 
 def _is_train_a_class(location: DataLocation, train: Path) -> bool:
-    """Return whether train/ is a class (as beside bus/ and car/) and not the training split."""
+    """Return whether the folder train/ is a class, like bus/ and car/, and not the training split.
+
+    It counts as a class if it has no class folders or label table, and if it has sibling folders,
+    none of which is named like a split or generically (such as data/).
+    """
     others = [name for name in subfolders(location.path, location.index) if name != train.name]
     others_are_classes = others and not any(
         split_in_name(name) or is_wrapper(name) for name in others
@@ -84,7 +89,10 @@ def _is_train_a_class(location: DataLocation, train: Path) -> bool:
 
 
 def _read_split(folders: list[Path], location: DataLocation, split: str) -> ImageSource:
-    """Read a split from its folders. Several folders are merged if they share no class."""
+    """Read the labelled images in `folders`, and return them as one split.
+
+    Raises a UsageError if the same class occurs in more than one of the folders.
+    """
     if len(folders) == 1:
         return (read_validation_folder if split == "val" else read_labelled_folder)(
             folders[0], location

@@ -49,7 +49,10 @@ def _stem(name: str) -> str:
 
 
 def _group_samples(members: list[tarfile.TarInfo]) -> Iterator[SampleMembers]:
-    """Group tar members into samples: consecutive members with the same key and distinct names."""
+    """Group consecutive tar members into WebDataset samples, such as 001.jpg with 001.cls.
+
+    A new sample starts when the name before the first dot changes, or when a full name repeats.
+    """
     sample: SampleMembers = {}
     for member in members:
         if sample and (
@@ -64,8 +67,8 @@ def _group_samples(members: list[tarfile.TarInfo]) -> Iterator[SampleMembers]:
 def _read_label(tar: tarfile.TarFile, stem: str, *candidates: SampleMembers) -> str | None:
     """Return an image's label from the tar member `stem`.cls, or else from `stem`.json.
 
-    `stem` is the image's name without its extension. `candidates` are dicts of tar members by name,
-    searched in order. Returns None if there is no valid label.
+    `stem` is the image's name without its extension. Each of `candidates` maps names to tar
+    members, and these dicts are searched in order. Returns None if there is no valid label.
     """
     for members in candidates:
         member = members.get(f"{stem}.cls")
@@ -122,7 +125,10 @@ def list_shard(path: Path) -> list[bytes]:
 
 
 def _check_against_info(files: list[Path], count: int) -> None:
-    """Raise a UsageError if an _info.json beside `files` disagrees with the image `count`."""
+    """Raise a UsageError if the WebDataset's _info.json lists a different number of images.
+
+    `count` is the number of images found in the tar `files`. A missing _info.json is ignored.
+    """
     info, expected = files[0].parent / "_info.json", count
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         for split in json.loads(info.read_bytes())["splits"].values():
@@ -160,7 +166,7 @@ def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
 
 
 def find_webdataset(location: DataLocation) -> DetectedLayout | None:
-    """Detect WebDataset shards: numbered tar files whose paths name a split."""
+    """Detect WebDataset files such as train-0001.tar. Return a reader for each split, or None."""
     shards = location.files_by_split((".tar",))
     # An unnumbered or per-class tar file is more likely the archive of the folders beside it.
     numbered = {

@@ -23,10 +23,10 @@ MAX_IMAGE_BYTES = 1 << 30
 
 
 class _SeekableMap(mmap.mmap):
-    """A memory map that ZipFile can read in place of an open file.
+    """A memory-mapped file that ZipFile can read in place of an open file.
 
-    Forked DataLoader workers would share an open file's position, but each has its own position in
-    a map.
+    Forked DataLoader workers would share the seek position of an open file, and disturb each
+    other's reads. With a memory map, each worker has its own position.
     """
 
     def seekable(self) -> bool:
@@ -56,7 +56,8 @@ def _read_split(
     """Build a split from images in a zip file, labelled by their class folders.
 
     `images` has each image's path, split at the slashes. Leading folders that all the images share
-    are not taken as classes. `unpack_error` is raised if the paths do not form plain class folders.
+    are not taken as classes. If the paths do not fit the pattern CLASS/IMAGE, this raises
+    `unpack_error`, which tells the user to unpack the zip file.
     """
     skipped = shared_depth(components[:-2] for components in images)
     if any(len(components) < skipped + 2 for components in images):
