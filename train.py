@@ -9,7 +9,7 @@ A first run needs only these flags:
   --recipe NAME    a named set of training settings, such as a paper's
   --save DIR       the run folder, for checkpoints and logs
   --epochs N       the number of epochs to train
-  --dry-run        show the plan, and estimate the time and memory
+  --dry-run        show the settings, and estimate the time and memory
 """
 
 import sys

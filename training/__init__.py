@@ -1,1 +1,1 @@
-"""The training loop, the start-up steps before it, and the task of training an image classifier."""
+"""The training loop, a run's start-up, and the training step for image classifiers."""

@@ -77,9 +77,10 @@ class ClassificationTask(Task):
         def forward_backward(
             images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor
         ) -> Tensor:
-            """Run forward and backward on one micro-batch, and return its metrics.
+            """Run forward and backward on a micro-batch. Return its loss, hits and image count.
 
-            All inputs are tensors, so that a CUDA graph can replay this function on new data.
+            `keep` is the drop-path mask. `factors` holds the loss's scale and the Mixup weight, as
+            a tensor so that a CUDA graph can replay this function with new values.
             """
             with autocast(images.device, self.precision):
                 outputs = self.compiled.forward(images, keep)
@@ -115,10 +116,10 @@ class ClassificationTask(Task):
             yield StepResult(outcome, rates.lr, step_metrics)
 
     def drop_path_factors(self, epoch: int, indices: np.ndarray) -> Tensor | None:
-        """Return the drop-path factors for these samples, or None if drop-path is off.
+        """Return the drop-path multipliers of the images at `indices`, or None without drop-path.
 
-        The shape is edges × samples. A factor is 0 where the path is dropped, and 1 / (1 - rate)
-        where it is kept.
+        The shape is edges × images. A multiplier is 0 where the edge is dropped, and 1 / (1 - drop
+        probability) where it is kept.
         """
         rate = self.schedule.drop_path_rate(epoch)
         # The fused kernels were compiled and checked with factors, so they get them at rate 0 too.
@@ -138,7 +139,7 @@ class ClassificationTask(Task):
             torch.manual_seed(seed)
 
     def example_inputs(self, epoch: int) -> list[ExampleMaker]:
-        """Return functions that generate random inputs, for capturing and checking CUDA graphs.
+        """Return functions that make random micro-batches, to capture and check CUDA graphs with.
 
         There is one function for each micro-batch size that this rank will see, largest first.
         """

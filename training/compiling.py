@@ -29,9 +29,10 @@ class CompiledNetwork:
         )
 
     def with_eager_fallback(self, forward_backward: GraphFunction) -> GraphFunction:
-        """Wrap `forward_backward` so that it is retried eagerly if torch.compile fails.
+        """Return a wrapper of `forward_backward` that retries it eagerly if torch.compile fails.
 
-        The BatchNorm statistics are restored before the retry.
+        The failed attempt may have updated the BatchNorm statistics, so they are restored before
+        the retry.
         """
 
         def attempt(*inputs: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
-"""CUDA graphs for a micro-batch's forward and backward, which replace thousands of kernel launches.
+"""Replays a micro-batch's forward and backward as a CUDA graph, to save on kernel launches.
 
-Communication between ranks and the optimizer step stay outside the graph. A graph is used only
-after its replay has been compared with the same function run eagerly.
+Communication between ranks and the optimizer step stay outside the graph. A graph is used only if
+its results on random inputs match those of eager execution.
 """
 
 import gc
@@ -100,10 +100,11 @@ class CudaGraphs:
         warn: Callable[[str], None],
         purpose: str = "",
     ) -> None:
-        """Set up CUDA graphs for the networks in `flats`, if `wanted` and on a GPU.
+        """Prepare to capture CUDA graphs later. They are used only if `wanted` and on a GPU.
 
-        Nothing is captured yet. `purpose` is text to add to the warning if a capture fails, such as
-        " in validation".
+        `flats` holds the weights, gradients and BatchNorm statistics of each network that the
+        graphs will run. If a capture fails, `warn` gets a message that includes `purpose`, a phrase
+        such as " in validation".
         """
         self.world, self.flats, self.warn, self.purpose = world, flats, warn, purpose
         self.enabled = wanted and supports_graphs(flats[0].weights.device)
@@ -114,9 +115,9 @@ class CudaGraphs:
     ) -> list[GraphFunction]:
         """Capture `functions` as CUDA graphs, and return wrappers that replay the graphs.
 
-        Each of `examples` generates random inputs of one shape. They must cover every shape that
-        this rank will see, largest first. All ranks must call this together. If a graph fails on
-        any rank, all ranks run eagerly from then on.
+        `examples` has one generator of random inputs for each input shape that this rank will see,
+        largest first. All ranks must call this together. If a graph fails on any rank, all ranks
+        run eagerly from then on.
         """
         causes = self.world.gather(self._capture_all(functions, examples)) if self.enabled else []
         failed = [(rank, cause) for rank, cause in enumerate(causes) if cause]
@@ -134,9 +135,9 @@ class CudaGraphs:
     def _capture_all(
         self, functions: Sequence[GraphFunction], examples: Sequence[ExampleMaker]
     ) -> str | None:
-        """Capture and check a CUDA graph for each function and input shape.
+        """Capture a CUDA graph for each function and input shape, and check it against eager mode.
 
-        Returns the reason for a failure, or None on success.
+        Returns a message if a capture fails or the results differ, and otherwise None.
         """
         cases = {
             _graph_key(index, example(0)): (function, example)
@@ -154,8 +155,9 @@ class CudaGraphs:
     def _capture_and_compare(
         self, cases: dict[GraphKey, tuple[GraphFunction, ExampleMaker]]
     ) -> str | None:
-        """Capture a CUDA graph for each function and shape, and compare it with eager execution.
+        """Capture a CUDA graph for each function and input shape in `cases`, and test each graph.
 
+        A graph's output, gradients and BatchNorm updates must match those of eager execution.
         Returns a description of the first mismatch, or None.
         """
         self._graphs = {}  # The eager runs come first: they need the memory that graphs hold.
@@ -178,10 +180,10 @@ class CudaGraphs:
         return None
 
     def _probe(self, function: GraphFunction, example: ExampleMaker) -> dict[str, Tensor]:
-        """Return the output, gradient and BatchNorm update of `function` on two random inputs.
+        """Run `function` on two random batches. Return the output, gradients and BatchNorm update.
 
-        The results serve to compare a CUDA graph with eager execution. The network is left
-        unchanged.
+        `example` makes the batches. The caller compares these results between a CUDA graph and
+        eager execution. The network's state is restored afterwards.
         """
         with self._preserving_state():
             before = self.flats[0].statistics.clone()

@@ -44,7 +44,11 @@ class DeviceBatch(NamedTuple):
 
 
 def require_valid_global_batch(batch: int, images: int, workers: int) -> None:
-    """Raise a UsageError if the global batch exceeds the data or is too small for the workers."""
+    """Raise a UsageError if the global batch size `batch` is too large or too small.
+
+    It must not exceed the number of training images, and must give each worker at least
+    `MIN_MICRO_BATCH` images.
+    """
     if batch > images:
         raise UsageError(
             f"The global batch of {batch:,} is larger than the {images:,} training images. "
@@ -68,7 +72,10 @@ class TrainingData:
         machine: Machine,
         optimizer: Exchange,
     ) -> None:
-        """Build the pipeline. `optimizer` gives the number of workers and this rank's index."""
+        """Build this rank's sampler, image loader and augmenter.
+
+        `optimizer` is needed only to know the number of workers and which of them this rank is.
+        """
         require_valid_global_batch(options.global_batch_size, len(dataset.train), optimizer.workers)
         self.sources, self.device = dataset.splits, machine.device
         self.sampler = EpochSampler(
@@ -142,7 +149,7 @@ class TrainingData:
 def dummy_batch(
     image_size: int, classes: int, optimizer: Exchange, count: int, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return random images and labels for a test pass, and a tensor of two loss weights.
+    """Return `count` random images, random labels, and a tensor of two loss weights.
 
     The first weight scales the whole loss. The second is the Mixup weight of the original labels.
     """

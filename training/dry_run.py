@@ -41,9 +41,9 @@ TIMING_SECONDS, MAX_TIMED_STEPS, VALIDATION_ROUNDS = 8, 40, 3
 
 
 def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> float:
-    """Train briefly, and return the mean time of a full-sized step of `epoch` in seconds.
+    """Train briefly with the settings of `epoch`, and return the mean seconds per step.
 
-    The first two steps also tune kernels and allocate memory, so they are not counted.
+    Only steps with a full batch are run. The first one or two are warm-up, and are not counted.
     """
     sampler, end_times = task.sampler, list[float]()
 
@@ -73,7 +73,7 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
 def _validation_seconds(task: Task, ledger: DamagedImageTracker) -> float:
     """Time a few validation batches, and return the estimated seconds of a whole validation.
 
-    The estimate assumes the current number of ranks.
+    The estimate holds for the number of ranks running now, which the real run may exceed.
     """
     end_times, rounds = [time.perf_counter()], 1
 

@@ -22,7 +22,11 @@ class MovingAverage:
         self.vectors = [vector.clone() for vector in self._live]
 
     def update(self, step: int) -> None:
-        """Move the average towards the current weights, after step number `step` (from 1)."""
+        """Move the moving average towards the current weights and BatchNorm statistics.
+
+        `step` is the number of the optimizer step just taken, counted from 1. Early steps use a
+        lower decay.
+        """
         # The decay starts lower, or the random initial weights would linger for thousands of steps.
         decay = min(self.decay, step / (step + 9))
         for average, followed in zip(self.vectors, self._sources, strict=True):
@@ -40,11 +44,11 @@ class MovingAverage:
 
     @contextmanager
     def applied(self, world: World) -> Iterator[Tensor | None]:
-        """Load the moving average into the network for the duration of the `with` block.
+        """Load the averaged weights and BatchNorm statistics into the network for a `with` block.
 
-        All ranks must call this. Each rank has its own moving average of the BatchNorm statistics,
-        and the network gets their mean. Yields the per-rank statistics, stacked, or None if the
-        moving average is switched off.
+        Each rank keeps its own moving average of the BatchNorm statistics, and the network gets the
+        mean over ranks. Yields those statistics as a tensor with one row per rank, or None if
+        averaging is switched off. All ranks must call this.
         """
         if not self.decay:
             yield None

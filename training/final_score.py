@@ -28,10 +28,10 @@ from hvdarts.utils.options import extract_options
 def _load_unscored_best(
     folder: Path, experiment: Experiment
 ) -> tuple[TrainedModel, dict[str, int]] | None:
-    """Load the run's best checkpoint for scoring, and return it with its epoch and step.
+    """Return the model in the run's best checkpoint, and a dict with its epoch and step.
 
-    Returns None if test.json already holds that checkpoint's test score. A test.json from another
-    checkpoint is deleted.
+    Returns None if test.json already holds that checkpoint's test score. If test.json holds the
+    score of another checkpoint, it is deleted.
     """
     if not (folder / BEST).exists():
         raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
@@ -50,7 +50,10 @@ def _load_unscored_best(
 
 
 def _infer_options(run: ResolvedOptions, checkpoint: Path) -> InferOptions:
-    """Return infer.py's options for scoring `checkpoint` on the run's test split and machine."""
+    """Return the infer.py options that score `checkpoint` on the test split.
+
+    The data and machine options are copied from `run`, the options of the training run.
+    """
     inherited = asdict(extract_options(DataOptions, run)) | asdict(
         extract_options(MachineOptions, run)
     )
@@ -67,11 +70,11 @@ def score_test_split(
     watchdog: Watchdog,
     after_round: AfterRound,
 ) -> bool:
-    """Score the run's best checkpoint on the test split, if there is one, and write test.json.
+    """Score the run's best checkpoint on the test split, and write the result to test.json.
 
-    All ranks must call this. It returns False if the per-batch callback `after_round` stopped it
-    early. A problem with the test split only gives a warning, so that it cannot fail a finished
-    run.
+    Does nothing if the data set has no test split. If scoring fails, it warns instead of failing
+    the finished run. `after_round` is called after each batch, and can stop the scoring early.
+    Returns False after such a stop, and otherwise True. All ranks must call this.
     """
     origin = experiment.provenance.splits.test_origin
     if not origin:

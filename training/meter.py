@@ -1,4 +1,4 @@
-"""Running training metrics, and the progress bar and progress lines that show them."""
+"""Accumulates training loss, accuracy and speed, and shows them as a progress bar or log lines."""
 
 import math
 import time
@@ -49,7 +49,10 @@ class TrainingMeter:
         self._sums_since_line = np.zeros(4)
 
     def add(self, step_metrics: list[Tensor]) -> None:
-        """Add one step's metrics, one tensor per micro-batch, ignoring non-finite tensors."""
+        """Add one step's loss, top-1 and top-5 hits and image count to this rank's running sums.
+
+        `step_metrics` has one tensor per micro-batch. A tensor with NaN or infinity is skipped.
+        """
         if step_metrics and math.isfinite(self.optimizer.gradient_norm):
             self._norms.append(self.optimizer.gradient_norm)
         for metrics in step_metrics:
@@ -58,22 +61,22 @@ class TrainingMeter:
     def _line_due(self) -> bool:
         """Return whether to log a line of progress now.
 
-        One is due after the first step, every --report-freq steps, and after 30 s without one.
+        A line is due after the first step, every --report-freq steps, and 30 s after the last line.
         """
         step, every = self.progress.step, self.options.report_freq
         due_by_steps = step // every > self._line_step // every or self._line_step == 0 < step
         return due_by_steps or time.perf_counter() - self._line_at > LINE_SECONDS
 
     def report_due(self) -> bool:
-        """Return whether it is time to show progress, or there are unreadable images to report."""
+        """Return True if a progress update is due, or if unreadable images await reporting."""
         bar_due = self.log.has_bar and time.perf_counter() - self._reduced_at > BAR_SECONDS
         return bar_due or (self.log.is_main and self._line_due()) or bool(self.ledger.pending)
 
     def all_reduce(self) -> None:
-        """Sum the metrics over all ranks, add them to the epoch's totals, and reset the local sums.
+        """Sum each rank's recent loss, accuracy and timings, and add them to the epoch's totals.
 
-        This is a collective. It also logs the optimizer's communication measurements and reports
-        newly found unreadable images.
+        Each rank's own sums are then reset. This also logs the communication times and traffic, and
+        warns about newly found unreadable images. All ranks must call it.
         """
         world, tally, now = self.optimizer.world, self.progress.tally, time.perf_counter()
         times = [now - self._reduced_at, self.data_wait() - self._waited]

@@ -23,9 +23,10 @@ def distributed_optimizer(network: nn.Module, options: ResolvedOptions, world: W
     heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
     def group_of(name: str, parameter: Tensor) -> ParameterGroup:
-        """Return a parameter's optimizer group: whether it has weight decay and is in the head.
+        """Return whether a parameter gets weight decay, and whether it is in the classifier head.
 
-        The classifier head gets its own group only with --freeze-epochs.
+        The two answers select its optimizer group. The head is marked only with --freeze-epochs,
+        which trains the head alone at first.
         """
         decayed = options.decay_norms or parameter.ndim > 1
         return ParameterGroup(decayed, is_head=name.rpartition(".")[0] in heads)

@@ -30,9 +30,9 @@ class Schedule(TechniqueOptions):
     image_size: int
 
     def _decay_factor(self, epoch: int, start: float) -> float:
-        """Return the learning rate's decay factor in `epoch`, which falls from 1 towards 0.
+        """Return the factor by which --scheduler scales the learning rate in `epoch`.
 
-        `start` is the epoch at which the decay begins.
+        The factor is 1 at epoch `start`, where the decay begins, and then falls towards 0.
         """
         if self.scheduler == "multistep":
             return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
@@ -57,7 +57,10 @@ class Schedule(TechniqueOptions):
         return (span - elapsed) / (LINEAR_TAIL * main_span)
 
     def _decayed_lr(self, epoch: int, start: float) -> float:
-        """Return the learning rate for `epoch` after warm-up, between the peak and the minimum."""
+        """Return the learning rate in `epoch`, as it decays from the peak towards the minimum.
+
+        `start` is the epoch at which the decay begins. Warm-up is not applied.
+        """
         minimum = self.learning_rate_min
         return minimum + (self.peak_lr - minimum) * self._decay_factor(epoch, start)
 
@@ -79,7 +82,7 @@ class Schedule(TechniqueOptions):
         return peak * decay * min((epoch + 1) / warmup, 1)
 
     def step_settings(self, epoch: int, step: int, steps_per_epoch: int) -> LrSetting:
-        """Return a step's learning rate, and whether only the head trains (--freeze-epochs)."""
+        """Return a step's learning rate, and whether it trains only the classifier head."""
         return LrSetting(
             self.lr_at(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs
         )
@@ -89,10 +92,10 @@ class Schedule(TechniqueOptions):
         return self.drop_path_prob * epoch / self.epochs
 
     def image_size_in(self, epoch: int) -> int:
-        """Return the side of the training images in `epoch`, for progressive resizing.
+        """Return the side of the training images in `epoch`, in pixels, for progressive resizing.
 
-        With --start-size below 1, the size grows in four equal stages over the first 80% of the
-        run, and is rounded to a multiple of 16 px.
+        --start-size is the first size, as a fraction of the full size. The size grows from there in
+        four equal stages over the first 80% of the run, rounded to multiples of 16.
         """
         length = min(self.growth_epochs or self.epochs, self.epochs)
         stage = min(int(epoch / (0.8 * length) * 4), 4) if epoch < length - 1 else 4
@@ -102,7 +105,7 @@ class Schedule(TechniqueOptions):
         return min(self.image_size, max(32, 16 * round(share * self.image_size / 16)))
 
     def image_sizes(self) -> set[int]:
-        """Return every size that `image_size_in` gives during the run."""
+        """Return every training image size that progressive resizing uses during the run."""
         length = min(self.growth_epochs or self.epochs, self.epochs)
         epochs = range(0, length, max(length // 100, 1))  # A stage lasts a fifth of the length.
         return {self.image_size, *map(self.image_size_in, epochs)}

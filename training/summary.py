@@ -110,9 +110,11 @@ def _training_line(start: StartingPoint, sampler: EpochSampler) -> str:
 
 
 def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
-    """Return a line that names the run's --recipe and lists any differences from its paper.
+    """Return a line that names the run's --recipe, a preset of training settings.
 
-    If there is only the name to report, the line is marked `LogOnly` to keep it off the terminal.
+    If the preset comes from a paper, the line also says how this run differs from that paper. A
+    line with only the name has the type `LogOnly`, so that it goes to log.txt but not to the
+    terminal.
     """
     options = experiment.options
     line = f"Recipe: {options.recipe}"
@@ -183,8 +185,8 @@ def startup_warnings(
 ) -> tuple[str, ...]:
     """Return the warnings to show at start-up, mostly about options that cannot take effect.
 
-    Such an option only gives a warning if it comes from a checkpoint or a config file. If the
-    command line sets it, this raises a SharedError.
+    Some such options, like --gpu without a GPU, raise a SharedError instead if they were given on
+    the command line rather than by a checkpoint or a config file.
     """
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
     exchange = extract_options(ExchangeOptions, options)
@@ -260,9 +262,10 @@ def not_finite_advice(options: ResolvedOptions, ranks: int) -> str:
 def describe_ending(
     options: ResolvedOptions, progress: RunProgress, stopped_by: str | None, was_finished: bool
 ) -> tuple[str, str, str]:
-    """Describe a run that has finished or was stopped, as (state, reason, line to print).
+    """Return (state, reason, line to print) for a run that has finished or was stopped.
 
-    The state and the reason go into status.json. `was_finished` means that the run was already
+    The state is "finished" or "stopped", and goes into status.json with the reason. `stopped_by`
+    names what stopped the run, if anything did. `was_finished` means that the run was already
     complete when this command started.
     """
     epoch, step = progress.epoch, progress.step

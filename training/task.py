@@ -18,7 +18,7 @@ from hvdarts.runfolder.progress import MetricsRow, RunProgress
 
 
 class StepContext(NamedTuple):
-    """The inputs that the trainer gives a task for one optimizer step."""
+    """What the training loop passes in for one optimizer step: sample indices and callbacks."""
 
     step: StepSamples
     number: int  # The step's number in the run, from 1.
@@ -31,7 +31,7 @@ class StepContext(NamedTuple):
 
 @dataclass(frozen=True)
 class StepResult:
-    """The result of one optimizer step, which a task hands back to the trainer."""
+    """The result of an optimizer step: whether it was applied, its learning rate and metrics."""
 
     outcome: UpdateResult
     lr: float
@@ -56,16 +56,16 @@ class Task(ABC):
 
     @abstractmethod
     def load_state_dict(self, saved: TrainingState | None) -> None:
-        """Load the saved state on every rank, or copy rank 0's initial state if `saved` is None.
+        """Load the weights and optimizer state from `saved`. All ranks must call this.
 
-        This is a collective.
+        For a new run `saved` is None, and rank 0's initial weights are copied to all ranks instead.
         """
 
     @abstractmethod
     def state_dict(self) -> TrainingState | None:
-        """Return a copy of the task's state for a checkpoint.
+        """Return a copy of the weights, optimizer state and other training state for a checkpoint.
 
-        This is a collective, and only rank 0's result is used.
+        All ranks must call this, but only rank 0's result is used.
         """
 
     @abstractmethod
@@ -75,28 +75,30 @@ class Task(ABC):
         """Take one optimizer step for each item of `contexts`, and yield each step's result.
 
         `cursor` is the number of this epoch's samples that were already trained on. All ranks must
-        reach their first step together.
+        call this, and must reach their first step together.
         """
 
     @abstractmethod
     def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
-        """Return the network's score on the validation split. This is a collective.
+        """Return the network's accuracy and loss on the validation split, on all ranks together.
 
-        Score the same weights that `state_dict` would save, such as the moving average. Call
-        `after_round` after each batch, and return None if it asks to stop.
+        An implementation must score the weights that a checkpoint would hold, such as their moving
+        average. It must call `after_round` after each batch, and return None if that callback
+        returns True to ask for a stop.
         """
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
-        """Prepare for an epoch, before its first step. This is a collective.
+        """Do any set-up that an epoch needs before its first step. All ranks call this together.
 
-        Lengthy work should call `after_round` regularly, and return False if it asks to stop. The
-        resumed run then calls this method again for the same epoch. A task may replace its
-        `optimizer` here, for example after rebuilding its supernet.
+        Returns True when done. Lengthy work should call `after_round` regularly, and return False
+        if that callback asks for a stop. When the stopped run resumes, this method is called again
+        for the same epoch. It may replace `self.optimizer`, for example after rebuilding a
+        supernet.
         """
         return True
 
     def describe(self, experiment: Experiment) -> list[str]:
-        """Return lines about this task for the summary that a run prints at its start."""
+        """Return lines that describe the network being trained, to print when the run starts."""
         return []
 
     def extra_row_fields(
@@ -108,7 +110,7 @@ class Task(ABC):
     ) -> MetricsRow | None:
         """Return extra values to record with a validation's metrics, such as a derived genotype.
 
-        This is a collective. It returns None if the `after_round` callback asks it to stop early.
+        All ranks must call this. Returns None if the `after_round` callback asks for an early stop.
         """
         return {}
 
@@ -121,7 +123,7 @@ class Task(ABC):
         return {}
 
     def final_lines(self, progress: RunProgress, folder: Path) -> list[str]:
-        """Return the lines to print at the end of a finished run, such as the next command."""
+        """Return lines to print when the run has finished, such as a command to try next."""
         return []
 
     def data_wait_seconds(self) -> float:

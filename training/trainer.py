@@ -97,9 +97,10 @@ class Trainer:
                 raise
 
     def _refresh_last_row(self) -> None:
-        """Derive the cell again if a finished search is rerun with other options for deriving it.
+        """Derive the genotype again if a finished search is rerun with other derivation options.
 
-        The new cell replaces the one stored with the last validation's metrics. Nothing is trained.
+        The new genotype replaces the genotype stored with the last validation's metrics. Nothing is
+        trained.
         """
         row = self.progress.last_row
         if row and self.finished and self._options_changed(*self._derive_options):
@@ -173,7 +174,7 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        """Whether all epochs are done, or --max-steps is reached and that step is validated."""
+        """Whether all epochs are done, or --max-steps is reached and its validation is done."""
         all_epochs = self.progress.epoch >= self.options.epochs
         return all_epochs or (self._max_steps_reached and not self._validation_due)
 
@@ -219,10 +220,10 @@ class Trainer:
         self.log.close_bar()
 
     def _step_contexts(self, meter: TrainingMeter) -> Iterator[StepContext]:
-        """Yield the inputs for each training step, until the ranks agree to validate or to stop.
+        """Yield each step's sample indices and callbacks, until it is time to validate or stop.
 
-        A rank that is ahead of the others waits here. Meanwhile it still takes part in their
-        decisions to stop, save or report progress.
+        With asynchronous training, a rank that is too far ahead of the others waits here. While it
+        waits, it still joins the other ranks in stopping, saving or reporting progress.
         """
         progress, first_step = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
@@ -247,10 +248,11 @@ class Trainer:
     def _count_step(
         self, meter: TrainingMeter, samples: int = 0
     ) -> tuple[ControlFlags, WorkerPosition]:
-        """Count one step of `samples` images, and return this rank's requests and position.
+        """Advance this rank's step counter by one and its sample counter by `samples`.
 
-        The requests are flags that ask all ranks to stop, save or report progress. The position is
-        the epoch and step. A rank that is only waiting passes `samples=0`, which counts no step.
+        Returns two values to share with the other ranks. The first says whether this rank wants to
+        stop, save or report progress. The second is its epoch and step. A rank that is only waiting
+        for the others passes `samples=0`, which advances neither counter.
         """
         progress, options = self.progress, self.options
         progress.cursor += samples
@@ -269,8 +271,9 @@ class Trainer:
     def _wants_to_stop(self) -> bool:
         """Return whether this rank has a reason to stop training.
 
-        The reasons are a stop request, unreachable storage and too many unreadable images. Raises a
-        UsageError if the run folder turns out to have been replaced.
+        The reasons are a stop request (a signal, a STOP file or the time limit), unreachable
+        storage, and too many unreadable images. Raises a UsageError if the run folder was replaced
+        meanwhile.
         """
         self.folder.require_lock()
         return bool(self.stop.reason() or self.ledger.outage or self.ledger.limit_error)
@@ -280,10 +283,10 @@ class Trainer:
             self.log.warn(self.task.warnings.pop(0))
 
     def _handle_outcome(self, outcome: UpdateResult, meter: TrainingMeter) -> None:
-        """After an optimizer step, report progress, save or stop, as the ranks have agreed.
+        """Act on what the ranks agreed in an optimizer step: report progress, save or stop.
 
-        A step that was skipped for NaN or infinite values gives a warning. Too many in a row raise
-        a SharedError.
+        It warns if the step was skipped because of NaN or infinite values, and raises a SharedError
+        after too many skipped steps in a row.
         """
         (applied, flags, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
@@ -311,16 +314,16 @@ class Trainer:
             self.save()
 
     def _after_round(self, done: int, total: int) -> bool:
-        """Show the progress of a validation after each batch. Return True to ask for a stop."""
+        """Update the progress bar after a validation batch. Return True to ask for a stop."""
         self.watchdog.expect("validation", slow=done == total)
         self.log.bar("validation", done, total)
         return self._wants_to_stop()
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        """Add the duration of a block, such as validation, to the run's total device time.
+        """Time a `with` block, such as a validation, and add that to the run's total device time.
 
-        Afterwards, close the progress bar and print any pending warnings.
+        When the block ends, also close the progress bar and print any pending warnings.
         """
         started = time.perf_counter()
         yield
@@ -382,10 +385,10 @@ class Trainer:
         self._saved_step = self.progress.step
 
     def finish(self, final_work: Callable[[AfterRound], bool]) -> None:
-        """If all epochs are done, wait for pending saves and then run `final_work` on all ranks.
+        """If all epochs are done, wait for pending checkpoints and call `final_work` on all ranks.
 
-        An example is scoring the test split. `final_work` receives a callback that returns True
-        when it should stop, and must return False if it stopped early.
+        `final_work` is a last job, such as scoring the test split. Its argument is a function that
+        returns True once a stop is wanted. `final_work` must return False if it stopped early.
         """
         if self.progress.epoch < self.options.epochs:
             return
@@ -395,7 +398,10 @@ class Trainer:
         self._final_work_interrupted = not final_work(lambda done, total: self._wants_to_stop())
 
     def _progress_at_step(self, step: int) -> RunProgress:
-        """Return a copy of the progress, moved forwards or back to `step` of the same epoch."""
+        """Return a copy of `self.progress` with its step and sample counters moved to `step`.
+
+        `step` must lie in the current epoch, and may be earlier or later than the current step.
+        """
         steps, cursor = step - self.progress.step, self.progress.cursor
         cursor = self.sampler.advance_cursor(cursor, steps) if steps else cursor
         return replace(self.progress, cursor=cursor, step=step)

@@ -17,9 +17,9 @@ class WeightState:
         self.average = MovingAverage(optimizer.flat, optimizer.weights, ema)
 
     def load_state_dict(self, saved: TrainingState | None) -> None:
-        """Load `saved` on every rank. If it is None, broadcast rank 0's initial weights instead.
+        """Load the weights, their moving average and the optimizer state from `saved`.
 
-        This is a collective.
+        If `saved` is None, broadcast rank 0's initial weights instead. All ranks must call this.
         """
         # Horovod's broadcast_optimizer_state is not used, because it changes the weights of ranks
         # that have no optimizer state yet.
@@ -36,9 +36,10 @@ class WeightState:
         self.optimizer.start(saved.exchange, saved.optimizer)
 
     def state_dict(self) -> TrainingState | None:
-        """Return a host copy of the state for a checkpoint on rank 0, and None on the other ranks.
+        """Return a CPU copy of the weights, their moving average and the optimizer state.
 
-        This is a collective. It raises a SharedError if the weights are not finite.
+        All ranks must call this, but ranks other than 0 get None. Raises a SharedError if the
+        weights are not finite.
         """
         shared = self.optimizer.state_dict()
         with self.optimizer.consensus() as per_worker:

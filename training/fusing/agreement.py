@@ -1,8 +1,8 @@
 """Checks that the fused Triton kernels give the same results as torch's layers.
 
-Both are compared with torch in exact fp32, and the fused kernels' error may be only a few times
-that of torch's layers. Single cells are checked as well as the whole network, because over a whole
-network bf16 rounding errors can grow large enough to hide a bug.
+Both run in the training precision, and their errors are measured against torch in exact fp32. The
+fused kernels' error may be only a few times as large as the error of torch's layers. Single cells
+are checked too, because over a whole network bf16 rounding errors can hide a bug.
 """
 
 import math
@@ -66,11 +66,12 @@ def _pass_results(
 def _mismatch(
     fused: PassResults, plain: PassResults, exact: PassResults, min_elements: int
 ) -> str | None:
-    """Describe the first tensor in `fused` that is too far from the fp32 reference, or return None.
+    """Return a message about the first fused-kernel result whose error is too large, or None.
 
-    `exact` is the reference. `plain` comes from torch's layers in the same precision as `fused`,
-    and shows how much rounding error to tolerate. `min_elements` is the size of the smallest
-    feature map.
+    The three dicts hold the outputs and gradients of the same pass: `fused` from the fused kernels,
+    `plain` from torch's layers in the same precision, and `exact` from torch in fp32. Errors are
+    measured against `exact`. The tolerance grows with the error of `plain`, and shrinks with
+    `min_elements`, the size of the smallest feature map.
     """
     norms = [
         torch.stack([x.norm(), (plain[name] - x).norm(), (fused[name] - x).norm()])
@@ -90,7 +91,7 @@ def _mismatch(
 
 
 def _merge_gradients(results: PassResults) -> PassResults:
-    """Return `results` with all gradients concatenated into one entry, to compare as a whole."""
+    """Return a pass's outputs and gradients, with the gradients concatenated into one tensor."""
     gradients = [results.pop(name).flatten() for name in list(results)[2:]]
     return results | {"the gradient": torch.cat(gradients)}
 
@@ -98,10 +99,11 @@ def _merge_gradients(results: PassResults) -> PassResults:
 def _cell_mismatch(
     fused: FusedNetwork, index: int, like: Sequence[Tensor], precision: str, drop_path: bool
 ) -> str | None:
-    """Compare cell number `index` on the fused kernels and on torch's layers.
+    """Check that one cell gives the same results with the fused kernels as with torch's layers.
 
-    The inputs are random, with shapes taken from the tensors in `like`. Returns a description of
-    the first difference that is too large, or None.
+    Cell number `index` is run both ways on random inputs, shaped as the tensors in `like`. The
+    outputs, gradients and BatchNorm updates are compared. Returns a description of the first
+    difference that is too large, or None.
     """
     device, cell = fused.arena.constants.device, fused.cells[index]
     if cell.gets_state_0:
@@ -132,9 +134,10 @@ def _cell_mismatch(
 def network_mismatch(
     fused: FusedNetwork, images: Tensor, precision: str, drop_path: bool
 ) -> str | None:
-    """Compare the fused network with torch's layers: each distinct cell, then the whole pass.
+    """Check that a network gives the same results with the fused kernels as with torch's layers.
 
-    Returns a description of the first difference that is too large, or None.
+    Outputs, gradients and BatchNorm updates are compared, for each distinct cell and for the whole
+    network. Returns a description of the first difference that is too large, or None.
     """
     network, device, cell_inputs = fused.network, images.device, dict[int, list[Tensor]]()
     keep_mask = random_keep_mask(network.edges, images, drop_path)

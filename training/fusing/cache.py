@@ -29,7 +29,7 @@ _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """The result of tuning the fused kernels: the best tile sizes, compiled files and timings."""
+    """The result of tuning the fused kernels: fastest tile sizes, compiled kernels and timings."""
 
     tiles: dict[str, TileConfig]
     files: CacheFiles
@@ -37,9 +37,9 @@ class TrialRecord:
 
 
 def trial_key(workload: KernelWorkload, gpu: str) -> str:
-    """Return the cache key for tuned fused kernels.
+    """Return the key under which tuned fused kernels are stored in the disk cache.
 
-    It is a hash of the GPU, the software versions, and the network and settings in `workload`.
+    It is a hash of the GPU model, the software versions, the network and the training settings.
     """
     import triton
 

@@ -31,14 +31,17 @@ _KILL_SECONDS = 60
 
 
 class TrialReply(NamedTuple):
-    """The result or error message of one step in trying out the fused kernels, such as tuning."""
+    """The result of a request to tune, check or time the fused kernels, or its error message."""
 
     result: Any = None
     failure: str | None = None
 
 
 def run_step(trial: KernelTrial, step: str, arguments: list[Any]) -> TrialReply:
-    """Call the method of `trial` named `step`, and return its result or error as a TrialReply."""
+    """Call the method named `step` on `trial`, the object that tunes and tests the fused kernels.
+
+    Returns a TrialReply with the method's result, or with the error message if it raised.
+    """
     try:
         return TrialReply(getattr(trial, step)(*arguments))
     except Exception as error:
@@ -68,9 +71,9 @@ class InProcessRunner:
 
 
 class ChildProcessRunner:
-    """Tunes, checks and times the fused kernels in a child process, one step at a time.
+    """Tunes, checks and times the fused kernels in a child process, one request at a time.
 
-    A step fails if the child crashes, or reports no progress for `timeout` seconds.
+    A request fails if the child crashes, or reports no progress for `timeout` seconds.
     """
 
     def __init__(self, workload: KernelWorkload, device: torch.device, timeout: float) -> None:
@@ -79,7 +82,10 @@ class ChildProcessRunner:
         self._reply: TrialReply | None = None
 
     def launch(self) -> None:
-        """Start the child process, and tell it which network, settings and device to test."""
+        """Start the child process that will test the fused kernels.
+
+        The child is sent the network's specification, the training settings and the device to use.
+        """
         self._output = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._pipe, other_end = Pipe()
         self._cleanup.callback(self._pipe.close)
@@ -98,7 +104,10 @@ class ChildProcessRunner:
         self._send(self._setup_message)
 
     def start(self, step: str, *arguments: Any) -> None:
-        """Ask the child to run the `KernelTrial` method named `step`. Call `poll` for the reply."""
+        """Ask the child process to tune, check or time the fused kernels, without waiting for it.
+
+        `step` names the `KernelTrial` method to call with `arguments`. Use `poll` to get the reply.
+        """
         if self._reply is not None:  # The first step keeps the longer deadline of the launch.
             self._set_deadline(self._timeout)
         self._reply = None
@@ -128,10 +137,10 @@ class ChildProcessRunner:
             self._pipe.send_bytes(json.dumps(message).encode())
 
     def _receive(self) -> TrialReply | None:
-        """Read one message from the child process. Return its reply, or None if it is still busy.
+        """Wait briefly for one message from the child process, and return the result that it holds.
 
-        If the child has exited or has been silent for too long, return a failure. Every message
-        from the child restarts the timeout.
+        Returns None if nothing came, or only a heartbeat. Returns a TrialReply with an error
+        message if the child has exited, or has sent nothing within the timeout.
         """
         if self._pipe.poll(POLL_SECONDS / 4):
             try:
@@ -148,7 +157,7 @@ class ChildProcessRunner:
         return None
 
     def _describe_exit(self) -> str:
-        """Return a message with the crashed child's signal or exit code and last line of output."""
+        """Return why the child process died: its signal or exit code, and its last output."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
         code = self._process.returncode
@@ -162,9 +171,10 @@ class ChildProcessRunner:
 
 
 def _serve(pipe: Connection) -> None:
-    """Run the child process's main loop: call each `KernelTrial` method that the parent names.
+    """Run the child process: tune, check or time the fused kernels whenever the parent asks.
 
-    Each result is sent back over `pipe`, with heartbeat messages while a method runs.
+    Each request on `pipe` names a `KernelTrial` method. The child sends heartbeats while the method
+    runs, and then sends its result.
     """
     lock, last_report = threading.Lock(), 0.0
 

@@ -20,7 +20,7 @@ MIN_CAPABILITY = 80  # On older GPUs the kernels get no tensor cores, and spill 
 
 
 class GpuModel(NamedTuple):
-    """A GPU's model name and compute capability, such as 90."""
+    """A GPU's model name, and its compute capability as an integer (90 for 9.0)."""
 
     name: str
     capability: int
@@ -28,7 +28,7 @@ class GpuModel(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """The decision between fused kernels and torch's layers, with the messages to print."""
+    """Whether a run uses the fused kernels or torch's layers, and messages that tell the user."""
 
     kernels: str  # "fused" or "torch"; "auto" runs torch's layers and decides at the next launch.
     gpus: str = ""  # The GPU models for which this choice holds. Empty if it holds for all.
@@ -57,12 +57,12 @@ def choose_kernels(
 ) -> KernelChoice:
     """Decide between the fused Triton kernels and torch's layers. All ranks must call this.
 
-    `requested` is the value of --kernels. With "auto", a resumed run keeps its `previous` choice if
-    the GPU models are the same. Otherwise "auto" times both and takes the faster. If `timed` is
-    false, it takes the fused kernels as long as they work.
+    `requested` is the value of --kernels: "fused", "torch" or "auto". "auto" times both and takes
+    the faster, with two exceptions. A resumed run keeps its earlier choice, `previous`, if the GPU
+    models are the same. With `timed=False`, the fused kernels are taken whenever they work.
 
-    Trying out the kernels can take minutes. `progress` is called regularly meanwhile, and the
-    attempt fails if it stalls for `timeout` seconds.
+    Tuning and testing the fused kernels can take minutes. `progress` is called regularly meanwhile,
+    and the attempt fails if it stalls for `timeout` seconds.
     """
     rank_gpus = world.gather(describe_gpu(device))
     gpus = [gpu for gpu in rank_gpus if gpu]
@@ -102,7 +102,7 @@ def choose_kernels(
 
 
 def _obstacle(workload: KernelWorkload, on_gpus: bool) -> str | None:
-    """Return why the fused kernels cannot run this network here, or None if they can be tried."""
+    """Return why the fused kernels do not support this network, device or precision, or None."""
     if workload.spec.kind != "darts":
         return f"they support only cell-based networks, and {workload.spec.name} has no cells"
     cells = workload.spec.cells
@@ -116,9 +116,10 @@ def _obstacle(workload: KernelWorkload, on_gpus: bool) -> str | None:
 
 
 def _describe(outcome: TrialOutcome, checked: bool, seconds: float) -> str:
-    """Return the details to print after "Kernels: fused" or "Kernels: torch".
+    """Return the text to print after "Kernels: fused" or "Kernels: torch" at start-up.
 
-    They give the speed of each, if measured, and how long it took to try out the fused kernels.
+    It gives the time of a pass with the fused kernels and with torch's layers, if both were timed.
+    It also says how long tuning and testing took (`seconds`), or that a cached result was used.
     """
     when = "in an earlier trial" if outcome.cached else f"{seconds:.0f} s"
     if outcome.seconds is None:

@@ -1,6 +1,6 @@
 """Gives Triton a private cache folder on this node, and copies compiled files in and out of it.
 
-Triton's cache is known to fail with several writers on NFS, so Triton never sees a shared folder.
+The folder is private because Triton's cache can fail when several nodes write to it over NFS.
 """
 
 import atexit
@@ -50,7 +50,10 @@ class LocalTriton:
         }
 
     def add(self, files: CacheFiles) -> None:
-        """Insert files that another rank or an earlier run compiled into this Triton cache."""
+        """Write already compiled kernel files into this Triton cache, to avoid compiling them.
+
+        `files` maps relative paths to contents, and comes from another rank or an earlier run.
+        """
         from triton.runtime.cache import FileCacheManager
 
         entries: dict[str, CacheFiles] = {}

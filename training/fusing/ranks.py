@@ -31,7 +31,7 @@ class TrialFailed(Exception):
 
 @dataclass(frozen=True)
 class TrialOutcome:
-    """The result of trying out the fused kernels: the timings, and whether they were cached."""
+    """The timings of the fused kernels and of torch's layers, and whether a cache supplied them."""
 
     seconds: tuple[float, float] | None  # Of one pass on the slowest rank: (fused, torch).
     cached: bool
@@ -39,7 +39,7 @@ class TrialOutcome:
 
     @property
     def fused_wins(self) -> bool:
-        """Return whether the fused kernels were faster than torch's layers, or were not timed."""
+        """Whether the fused kernels were faster than torch's layers. True if neither was timed."""
         return self.seconds is None or self.seconds[0] < self.seconds[1]
 
 
@@ -67,9 +67,9 @@ class DistributedTrial:
     def run(self, cache: KernelCache | None, timed: bool, forced: bool) -> TrialOutcome:
         """Make the fused kernels ready to run: tune and check them, or load them from `cache`.
 
-        With `timed`, the result also holds their speed and that of torch's layers. The work is done
-        in a child process. If the child cannot open the GPU, `forced` allows doing it in this
-        process. Raises `TrialFailed` if any rank fails.
+        If `timed`, the result holds the time of a pass with the fused kernels and with torch's
+        layers. The work is done in a child process. If the child cannot open the GPU and `forced`
+        is true, this process does the work instead. Raises `TrialFailed` if any rank fails.
         """
         record = self._load(cache, timed) if cache else None
         cached = record is not None
@@ -88,7 +88,11 @@ class DistributedTrial:
         return outcome
 
     def _set_up(self, gpu: str) -> str:
-        """Give Triton a private cache folder, and return this rank's key for caching kernels."""
+        """Point Triton at a new temporary cache folder, and return a cache key for tuned kernels.
+
+        The key is a hash of this rank's GPU model and software, the network and the training
+        settings.
+        """
         if not importlib.util.find_spec("triton"):
             raise UsageError("Triton is not installed; it comes with torch's CUDA builds")
         self.triton = LocalTriton()
@@ -101,15 +105,19 @@ class DistributedTrial:
             self.triton.link_to_driver()
 
     def _load(self, cache: KernelCache, timed: bool) -> TrialRecord | None:
-        """Return this rank's tuned kernels from the cache, or None if any rank's are missing."""
+        """Return this rank's tuned kernels from `cache`, or None unless every rank has an entry.
+
+        If `timed` is true, an entry without timings counts as missing.
+        """
         records = {key: cache.load(key) for key in set(self.keys)} if self.world.is_main else {}
         complete = all(entry and (entry.seconds or not timed) for entry in records.values())
         return self.world.broadcast(records if complete else {}).get(self.key)
 
     def _save(self, cache: KernelCache, record: TrialRecord) -> tuple[str, ...]:
-        """Have rank 0 cache the tuned kernels, once for each combination of GPU and software.
+        """Send the tuned kernels to rank 0, which writes them to `cache`.
 
-        Returns warnings about failed writes on rank 0, and nothing on the other ranks.
+        One entry is written for each combination of GPU model and software. Rank 0 returns warnings
+        about failed writes, and the other ranks return an empty tuple.
         """
         local_record = None
         if self.world.rank == self.peers[0]:
@@ -124,10 +132,10 @@ class DistributedTrial:
 
     @contextmanager
     def _runner(self, forced: bool) -> Iterator[TrialRunner]:
-        """Yield a runner that tunes, checks and times the fused kernels in a child process.
+        """Yield an object that tunes, checks and times the fused kernels in a child process.
 
-        If the child cannot open the GPU, raise `TrialFailed`. With `forced`, yield a runner that
-        works in this process instead.
+        The child may be unable to open the GPU. In that case, yield an object that works in this
+        process if `forced` is true, and otherwise raise `TrialFailed`.
         """
         _release_memory()
         with closing(ChildProcessRunner(self.workload, self.device, self.timeout)) as child:
@@ -148,9 +156,10 @@ class DistributedTrial:
             _release_memory()
 
     def _run_steps(self, runner: TrialRunner, timed: bool) -> TrialRecord:
-        """Tune the fused kernels, check their results and, with `timed`, measure their speed.
+        """Tune the fused kernels, check them against torch's layers and, if `timed`, time both.
 
-        Ranks with the same GPU model and software divide the tuning and share the compiled files.
+        Returns the chosen tile sizes and any timings. Ranks with the same GPU model and software
+        divide the tuning among themselves, and share the compiled files.
         """
         world, peers = self.world, self.peers
         processes = min(max(usable_cores() // ranks_sharing_cores(world), 1), MAX_COMPILERS)
@@ -166,7 +175,10 @@ class DistributedTrial:
         return TrialRecord(tiles, {}, seconds)
 
     def _run_on_all_ranks(self, runner: TrialRunner, step: str, *arguments: Any) -> list[Any]:
-        """Run the `KernelTrial` method named `step` on every rank, and return all the results."""
+        """Have every rank's `runner` tune, check or time the fused kernels, and wait for them all.
+
+        `step` names the `KernelTrial` method to call. Returns one result per rank.
+        """
         runner.start(step, *arguments)
         return self._wait(runner.poll)
 
@@ -182,9 +194,10 @@ class DistributedTrial:
         return self._wait(lambda: reply)
 
     def _wait(self, poll: Callable[[], TrialReply | None]) -> list[Any]:
-        """Poll until every rank has a reply, and return their results.
+        """Call `poll` repeatedly until it has returned a reply on every rank.
 
-        All ranks raise `TrialFailed` as soon as any rank reports a failure.
+        Returns the replies' results, one per rank. As soon as any rank's reply is an error, all
+        ranks raise `TrialFailed`.
         """
         while True:
             self.progress()

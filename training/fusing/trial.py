@@ -1,7 +1,7 @@
 """Tunes, checks and times the fused kernels on one rank.
 
-These steps use no collectives, and their arguments and results are JSON values, so they can run in
-a child process.
+This work can run in a child process, because it needs no other rank and its arguments and results
+are JSON values.
 """
 
 import math
@@ -32,7 +32,7 @@ WARMUP_PASSES, TIMED_PASSES = 2, 7
 
 @dataclass(frozen=True, kw_only=True)
 class KernelWorkload:
-    """The network and the training settings with which the fused kernels are tried."""
+    """The network and the training settings for which the fused kernels are tuned and tested."""
 
     spec: NetworkSpec
     batch: int
@@ -65,8 +65,8 @@ class KernelWorkload:
 class KernelTrial:
     """Tunes, checks and times the fused kernels on one device, with random weights and images.
 
-    The public methods are called by name, usually in a child process. Slow ones call `progress`
-    regularly to show that they have not hung.
+    It usually runs in a child process. Slow methods call the `progress` callback regularly, so that
+    the parent can tell that the child has not hung.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class KernelTrial:
         self.workload, self.device, self.progress = workload, device, progress
 
     def open_device(self) -> str | None:
-        """Return CUDA's message if this process cannot use the GPU, or None if it can."""
+        """Try to allocate a tensor on the GPU. Return CUDA's error message, or None on success."""
         try:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
@@ -85,10 +85,11 @@ class KernelTrial:
         return None
 
     def tune(self, share: int, shares: int, processes: int) -> dict[str, TileConfig]:
-        """Find the fastest tile sizes for this rank's part of the network's fused kernels.
+        """Time candidate tile sizes for the network's fused kernels, and return the fastest.
 
-        The kernels are divided into `shares` parts, and this rank tunes part number `share`, using
-        `processes` compiler processes. The result is keyed by `KernelLaunch.tuning_key`.
+        To divide the work among ranks, the kernels are split into `shares` parts, and this rank
+        tunes only part number `share`. `processes` is the number of parallel compilers. The result
+        maps a string that identifies each kernel to its tile sizes.
         """
         if INTERPRETED:
             return {}
@@ -101,9 +102,11 @@ class KernelTrial:
         return TileTuner(self.device, processes, self.progress).tune(launches, share, shares)
 
     def check(self, tiles: dict[str, list[int]]) -> None:
-        """Run the fused kernels with the tuned tile sizes at each image size. Raise on failure.
+        """Test the fused kernels with a forward and backward pass at each training image size.
 
-        If `self.workload.check` is set, a result that differs from torch's is an error too.
+        `tiles` holds each kernel's tuned tile sizes. Raises if a pass fails. If
+        `self.workload.check` is true, it also raises if the results differ from those of torch's
+        layers.
         """
         from hvdarts.training.fusing.agreement import colour_mismatch, network_mismatch
 
@@ -165,7 +168,10 @@ class KernelTrial:
         return loss.detach()
 
     def _training_pass(self, forward: Callable[..., Any], images: Tensor) -> Callable[[], object]:
-        """Return a function that runs one pass as training would: as a CUDA graph, if possible."""
+        """Return a function that runs one forward and backward pass of `forward` on `images`.
+
+        As in training, the pass is replayed as a CUDA graph if possible.
+        """
         one_pass = partial(self._run_pass, forward, images)
         if self.workload.graphs and cuda_graphs.supports_graphs(self.device):
             for _ in range(WARMUP_PASSES):
@@ -175,7 +181,10 @@ class KernelTrial:
         return one_pass
 
     def _time_pass(self, forward: Callable[..., Any], images: Tensor) -> float:
-        """Return the seconds of the fastest of several passes, or infinity if memory runs out."""
+        """Time several forward and backward passes on `images`, and return the lowest in seconds.
+
+        Returns infinity if the GPU runs out of memory.
+        """
         times = []
         try:
             run = self._training_pass(forward, images)

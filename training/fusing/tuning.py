@@ -1,4 +1,4 @@
-"""Compiles each kernel's candidate tile configurations, and times them to choose the fastest."""
+"""Tunes Triton kernels: compiles each with several tile sizes, and picks the fastest by timing."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ REPEATS = 8  # Launches per timing.
 
 
 def compute_capability(device: torch.device) -> int:
-    """Return a GPU's compute capability as Triton writes it, such as 90."""
+    """Return a GPU's compute capability as an integer, such as 90 for 9.0."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
@@ -36,33 +36,35 @@ def time_launch(launch: KernelLaunch, tiles: TileConfig) -> float:
 
 
 def first_launch_per_key(launches: list[KernelLaunch]) -> dict[str, KernelLaunch]:
-    """Map each `tuning_key` to the first kernel launch that has it.
+    """Group Triton kernel calls by their `tuning_key`, and return the first call of each group.
 
-    Launches with the same key differ only in feature-map size, so only one of them is tuned.
+    Calls with the same key differ only in batch or image size, so tuning one of them is enough.
     """
     return {launch.tuning_key: launch for launch in reversed(launches)}
 
 
 def distinct_variants(launches: list[KernelLaunch]) -> list[KernelLaunch]:
-    """Return one kernel launch for each distinct pair of `tuning_key` and size arguments.
+    """Return the Triton kernel calls in `launches` that need compiling, without duplicates.
 
-    Triton may specialise a kernel on its size arguments, so each pair needs compiling.
+    Two calls are duplicates if they share their tuned tile sizes (the same `tuning_key`) and have
+    the same size arguments. The sizes matter because Triton may specialise a kernel on them.
     """
     return list({(launch.tuning_key, launch.sizes): launch for launch in launches}.values())
 
 
 class TileTuner:
-    """Finds the fastest tile configuration for kernel launches, by timing them on one GPU."""
+    """Finds the fastest tile sizes for Triton kernel calls, by timing candidates on one GPU."""
 
     def __init__(self, device: torch.device, processes: int, progress: Callable[[], None]) -> None:
         self.device, self.processes, self.progress = device, processes, progress
 
     def tune(self, launches: list[KernelLaunch], share: int, shares: int) -> dict[str, TileConfig]:
-        """Return the fastest tile sizes for this rank's part of the launches, by `tuning_key`.
+        """Time candidate tile sizes for Triton kernel calls, and return the fastest for each call.
 
-        Launches with the same key differ only in feature-map size, and are tuned once. The keys are
-        divided into `shares` parts, and this rank takes part number `share`. The chosen
-        configurations are also compiled into Triton's cache.
+        Calls that differ only in batch or image size have the same `tuning_key`, and are tuned
+        once. The result uses those keys. To divide the work among ranks, the keys are split into
+        `shares` parts, and this rank tunes only part number `share`. The fastest versions are also
+        compiled into Triton's cache.
         """
         first_launches = first_launch_per_key(launches)
         assigned = [first_launches[key] for key in sorted(first_launches)[share::shares]]
@@ -84,10 +86,11 @@ class TileTuner:
                 raise RuntimeError(cause)
 
     def _compile_candidates(self, launches: list[KernelLaunch]) -> dict[str, list[TileConfig]]:
-        """Compile each kernel launch with each of its candidate tile sizes, within a time limit.
+        """Compile each Triton kernel call with each of its candidate tile sizes.
 
-        Returns the candidates that compiled, by the launch's `tuning_key`. Raises a RuntimeError if
-        a launch's default candidate does not compile.
+        Returns the candidates that compiled within a time limit, keyed by the call's `tuning_key`.
+        A call's first candidate is its default: it has no time limit, and a RuntimeError is raised
+        if it does not compile.
         """
         self._compile_or_raise([launch.to_job(launch.candidates()[0]) for launch in launches])
         deadline = time.time() + EXTRA_COMPILE_SECONDS
@@ -100,13 +103,13 @@ class TileTuner:
         return usable
 
     def _fastest(self, recorded: KernelLaunch, compiled: list[TileConfig]) -> TileConfig:
-        """Time a kernel launch with each tile configuration in `compiled`, and return the fastest.
+        """Return the tile sizes in `compiled` with which the kernel call `recorded` runs fastest.
 
-        The launch runs on newly allocated zeros, so tuning needs memory for only one launch's
-        tensors at a time.
+        If none of them fits the GPU's resources, the call's other candidate sizes are tried.
         """
         from triton.runtime.errors import OutOfResources
 
+        # Operands are allocated only now, so tuning needs memory for one launch at a time.
         launch, times = recorded.with_zero_operands(self.device), dict[TileConfig, float]()
         uncompiled = [tiles for tiles in launch.candidates() if tiles not in compiled]
         for tiles in compiled + uncompiled:

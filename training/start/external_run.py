@@ -29,7 +29,10 @@ MAX_GUESSED_WORKERS = (
 
 
 def network_overrides(spec: NetworkSpec) -> Overrides:
-    """Return the options that a checkpoint's tensors determine, such as the width and the depth."""
+    """Return the option values that fix the shape of the network `spec`, such as width and depth.
+
+    The dict is empty for a network that is not built from cells.
+    """
     names = ("network", "init_channels", "layers", "auxiliary", "variant")
     return {name: getattr(spec, name) for name in names} if spec.kind == "darts" else {}
 
@@ -37,7 +40,11 @@ def network_overrides(spec: NetworkSpec) -> Overrides:
 def require_matching_network(
     path: Path, stored: StoredNetwork, request: RunRequest, classes: int
 ) -> None:
-    """Raise a UsageError if the flags or the number of classes contradict the checkpoint."""
+    """Raise a UsageError if the network `stored`, read from `path`, does not fit this run.
+
+    It must agree with any flags such as --layers, and have one output for each of the data's
+    classes.
+    """
     for name, value in network_overrides(stored.spec).items():
         if request.user_values.get(name, value) != value and name != "variant":
             raise UsageError(
@@ -51,7 +58,7 @@ def require_matching_network(
 
 
 def _optimizer_state(path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """Return the optimizer state in another program's checkpoint, or raise a UsageError."""
+    """Return the optimizer state in another program's checkpoint. Raise a UsageError if absent."""
     state = content.get("optimizer", content.get("optimizer_state_dict"))
     if not (isinstance(state, dict) and state.get("param_groups") and "state" in state):
         raise UsageError(
@@ -62,10 +69,11 @@ def _optimizer_state(path: Path, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _epochs_done(path: Path, content: dict[str, Any]) -> int:
-    """Return the number of epochs that a checkpoint has finished, from its content or file name.
+    """Return how many epochs were finished when another program saved the checkpoint at `path`.
 
-    Horovod's ImageNet example records the epoch only in the file name.
+    If the checkpoint's `content` has no "epoch" entry, the number is read from the file name.
     """
+    # Horovod's ImageNet example records the epoch only in the file name.
     in_name = re.search(r"(\d{1,6})\.pth?(\.tar)?$", path.name)
     if "epoch" not in content and not in_name:
         raise UsageError(
@@ -76,10 +84,10 @@ def _epochs_done(path: Path, content: dict[str, Any]) -> int:
 
 
 def _schedule_gives_lr(schedule: Schedule, epoch: int, lr: float) -> bool:
-    """Return whether `schedule` agrees with the `lr` in a checkpoint saved after `epoch` epochs.
+    """Return whether `schedule` gives the learning rate `lr` after `epoch` finished epochs.
 
-    Some scripts store the learning rate of the last finished epoch and others that of the next, so
-    both are accepted.
+    `lr` comes from another program's checkpoint. Some programs store the rate of the last finished
+    epoch and others the rate of the next epoch, so either may match.
     """
     neighbours = (e for e in (epoch - 1, epoch) if 0 <= e < schedule.epochs)
     return epoch <= schedule.epochs and any(
@@ -88,7 +96,7 @@ def _schedule_gives_lr(schedule: Schedule, epoch: int, lr: float) -> bool:
 
 
 def _published_schedules() -> Iterator[tuple[str, Schedule]]:
-    """Yield the learning rate schedules of published runs, each with the flags that select it."""
+    """Yield (command-line flags, the learning rate schedule they select) for published runs."""
     for recipe in PAPER_SETTINGS:
         if recipe != "msr-darts":
             yield (
@@ -109,9 +117,10 @@ def _published_schedules() -> Iterator[tuple[str, Schedule]]:
 
 
 def _require_matching_schedule(path: Path, schedule: Schedule, epoch: int, lr: float) -> None:
-    """Raise a UsageError if `schedule` does not give the learning rate stored in the checkpoint.
+    """Raise a UsageError unless `schedule` gives the learning rate `lr` after `epoch` epochs.
 
-    The error suggests flags whose schedule does give it.
+    Both numbers come from another program's checkpoint at `path`. The error message suggests flags
+    that would give the stored rate.
     """
     if _schedule_gives_lr(schedule, epoch, lr):
         return
@@ -151,7 +160,8 @@ def _read_history(folder: Path, epochs: int) -> list[MetricsRow]:
 def convert_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment) -> Checkpoint:
     """Convert another program's checkpoint into an hvdarts Checkpoint to resume from.
 
-    Raises a UsageError if its optimizer or learning rate does not match the experiment's options.
+    Raises a UsageError if the stored optimizer type or learning rate does not match the options of
+    the run that is to continue it.
     """
     content, options = stored.content, experiment.options
     optimizer, epoch = _optimizer_state(path, content), _epochs_done(path, content)

@@ -25,9 +25,10 @@ _IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
 
 
 def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
-    """Return the network and preprocessing options that a fine-tune takes from its initial model.
+    """Return the options that a fine-tuning run copies from its pretrained model.
 
-    Flags on the command line override them.
+    They give the architecture, the image size and the normalisation. Command-line flags override
+    them.
     """
     return network_overrides(spec) | {
         "arch": ResolvedArch(spec.name, spec.cells).text(),
@@ -39,9 +40,10 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
 
 
 def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
-    """Return `experiment` with the crop ratio and interpolation of the pretrained model, `source`.
+    """Return the run description `experiment` with a pretrained model's crop and interpolation.
 
-    This applies only to timm and torchvision networks. For others, `experiment` is returned as is.
+    `source` is that model's preprocessing. Only timm and torchvision networks take these settings.
+    For any other network, `experiment` is returned unchanged.
     """
     current, is_cifar = experiment.preprocessing, experiment.network.network == "cifar"
     if not experiment.network.is_baseline:
@@ -75,10 +77,11 @@ def require_not_from_imagenet(val: ImageSource) -> None:
 
 
 def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provenance:
-    """Return a fine-tune's record of its origins, extended with that of the checkpoint `source`.
+    """Return `provenance` with the history of the pretrained network `source` merged in.
 
-    The images that `source` was trained or searched on count as seen by the new run too. The
-    details of the search that found its cell also carry over, including any warnings.
+    `provenance` records which images and which architecture search a fine-tuning run depends on. It
+    gains the images that `source` was trained or searched on, the details and warnings of that
+    search, and a hash of the pretrained weights.
     """
     inherited = source.provenance
     return replace(
@@ -94,10 +97,11 @@ def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provena
 def select_initial_weights(
     trained: TrainedModel, network: Network, classes: list[str], path: str
 ) -> tuple[dict[str, Tensor], str]:
-    """Return the tensors of `trained` to load into `network` for fine-tuning, and a note to print.
+    """Return the pretrained tensors to load into `network` for fine-tuning, and a note to print.
 
-    The classifier is kept only if the classes are the same. The auxiliary head is optional. Raises
-    a UsageError if any other tensor of `network` is missing or has another shape.
+    The classifier's tensors are included only if `trained` has the same classes as `classes`. The
+    auxiliary head may be missing from `trained`. Raises a UsageError if any other tensor of
+    `network` is missing from `trained`, or has another shape there.
     """
     target, state = network.state_dict(), trained.stored.state
     heads = tuple(f"{name}." for name in network.head_names())

@@ -1,4 +1,4 @@
-"""Suggests a smaller run if a paper's training settings are too heavy for the data or a CPU."""
+"""Suggests a smaller run when a paper's training settings are used on few images or on a CPU."""
 
 import shlex
 
@@ -35,9 +35,10 @@ def _small_run_command(request: RunRequest, experiment: Experiment, on_cpu: bool
 def first_run_advice(
     request: RunRequest, experiment: Experiment, device: torch.device
 ) -> list[str]:
-    """Return lines that suggest a smaller run, if a paper's recipe is used on few images or a CPU.
+    """Return lines that suggest a smaller run, or an empty list if there is no need.
 
-    There is no advice if the user chose the network's size, or gave --max-steps or --dry-run.
+    The advice is given when a paper's training settings are used on few images or on a CPU. It is
+    left out if the user chose the network's size, or gave --max-steps or --dry-run.
     """
     options, images = experiment.options, experiment.data.counts["train"]
     paper, on_cpu = PAPER_SETTINGS.get(options.recipe), device.type == "cpu"

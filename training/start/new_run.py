@@ -1,4 +1,4 @@
-"""Building a new run's Experiment (options, network, preprocessing) from its flags and data."""
+"""Turns a new run's flags and data set into its options, network shape and preprocessing."""
 
 from dataclasses import replace
 
@@ -61,9 +61,10 @@ def assemble_experiment(
     workers: int,
     cell_provenance: Provenance = Provenance(),
 ) -> Experiment:
-    """Return a new run's fixed description, from its resolved options, network and data set.
+    """Bundle a new run's options, network, classes and preprocessing into an Experiment.
 
-    `cell_provenance` describes the architecture search that found the cell, if there was one.
+    The result also records which data and code the run uses. `cell_provenance` describes the
+    architecture search that found the network's cell, if the cell came from a search.
     """
     settings, first_launch = preprocessing_for(options), FirstLaunch.of(request, workers)
     provenance = record_dataset(
@@ -80,9 +81,9 @@ def assemble_experiment(
 def new_experiment(
     request: RunRequest, dataset: Dataset, workers: int
 ) -> tuple[Experiment, tuple[str, ...]]:
-    """Resolve the user's flags into the fixed description (Experiment) of a new training run.
+    """Work out a new training run's options, network and preprocessing from its flags and data.
 
-    Returns the Experiment, and notes for the user on how --arch was interpreted.
+    Returns them as an Experiment, together with notes for the user on how --arch was interpreted.
     """
     stated, classes = extract_options(CellOptions, request.merged), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
@@ -107,9 +108,10 @@ def new_experiment(
 
 
 def paper_recipe_for(spec: NetworkSpec) -> str | None:
-    """Return the name of the --recipe that matches the paper of the network's cell, or None.
+    """Return the --recipe (named training settings) of the paper that published `spec`'s cell.
 
-    A CIFAR network gets the paper's CIFAR-10 recipe, and any other its ImageNet recipe.
+    A CIFAR network gets that paper's CIFAR-10 settings, and any other network its ImageNet
+    settings. Returns None if there is no such recipe.
     """
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
     if spec.cells and spec.cells.skeleton == "nb201":

@@ -40,7 +40,11 @@ def _select_kernels(
     folder: RunFolder,
     watchdog: Watchdog,
 ) -> KernelChoice:
-    """Choose between the fused Triton kernels and torch's layers, on all ranks together."""
+    """Return whether this run should use the fused Triton kernels or torch's layers.
+
+    With --kernels auto, this may time both to find the faster. A search, or a run with --compile,
+    always uses torch's layers. All ranks must call this.
+    """
     options = start.experiment.options
     if not isinstance(options, ResolvedTraining) or options.compile:
         return KernelChoice("auto")
@@ -79,10 +83,11 @@ def _select_kernels(
 def prepare_launch(
     request: RunRequest, setup: TaskSetup, world: World, watchdog: Watchdog
 ) -> tuple[StartingPoint, Dataset, RunFolder, Machine]:
-    """Find the run folder, check the machines, open the data set and work out where the run starts.
+    """Do the start-up work for a new or resumed run. All ranks must call this.
 
-    This is a collective. Rank 0 reads any checkpoint and resolves the options, and every rank
-    receives the result.
+    It chooses the run folder, checks the devices and opens the data set. Rank 0 reads any
+    checkpoint and works out the final options, and broadcasts both as the StartingPoint. Returns
+    that StartingPoint, the data set, the run folder and this rank's hardware settings.
     """
     watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
     folder = RunFolder(run_on_rank_0(world, lambda: choose_run_folder(request, setup)), world)

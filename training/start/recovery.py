@@ -25,7 +25,11 @@ def _hvdarts_run_folder(source: Path) -> Path | None:
 
 
 def choose_run_folder(request: RunRequest, setup: TaskSetup) -> Path:
-    """Return the run folder: --save, the folder that is being resumed, or a default under runs/."""
+    """Return the path of the folder that this run will write to.
+
+    It is --save if given, or else the hvdarts run folder that is being resumed, or else a generated
+    name under runs/.
+    """
     stated = request.merged
     if stated.save:
         return Path(stated.save)
@@ -43,10 +47,11 @@ def choose_run_folder(request: RunRequest, setup: TaskSetup) -> Path:
 def find_resume_checkpoint(
     request: RunRequest, folder: RunFolder, may_hold_cell: bool = False
 ) -> RecoveredCheckpoint:
-    """Find the checkpoint to resume from, if any: first in the run folder, then at --resume.
+    """Look for a checkpoint to resume from: first in the run folder, then at the --resume path.
 
-    With this order, repeating a command continues from the run's own latest checkpoint. Raises a
-    UsageError if the run would overwrite other work, or if --resume finds no checkpoint.
+    The run folder comes first so that a repeated command continues from its own latest checkpoint.
+    The result's `path` is None for a new run. Raises a UsageError if the run would overwrite files
+    that are not its own, or if --resume was given and there is no checkpoint.
     """
     stated, source = request.merged, request.resume_from
     if stated.dry_run is None:

@@ -1,4 +1,4 @@
-"""Works out a run's final settings and starting point from its flags, data and any checkpoint.
+"""Works out a run's final options, and whether it starts anew or resumes from a checkpoint.
 
 Only rank 0 runs this code.
 """
@@ -76,10 +76,10 @@ def resolve_run(
     ranks: int,
     device: torch.device,
 ) -> StartingPoint:
-    """Decide whether to start a new run or resume one, and resolve all of the run's options.
+    """Return a run's final options, with the checkpoint or initial weights that it starts from.
 
-    `recovered` holds the checkpoint that was found, if any. This writes nothing, and raises a
-    UsageError if the options, the data and the checkpoint do not fit together.
+    The run resumes if `recovered` holds a checkpoint, and is new otherwise. No files are written.
+    Raises a UsageError if the options, the data and the checkpoint do not fit together.
     """
     if dataset.needs_pack:
         data = str(request.merged.data)

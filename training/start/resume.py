@@ -22,7 +22,11 @@ from hvdarts.utils.options import extract_options
 
 
 def _resume_data_traits(stored: Experiment, dataset: Dataset) -> DataTraits:
-    """Return the data set's properties, such as image size, that set a resumed run's defaults."""
+    """Return the facts about `dataset`, such as image size, on which default options depend.
+
+    `stored` describes the run that is being resumed. If an older release started that run, the
+    facts are worked out as in that release, so that the defaults do not change.
+    """
     traits, size = dataset_traits(dataset), small_image_size(dataset.train)
     # Older runs, recognised by their BY_RANK split rule, counted only square images as small.
     # They keep that behaviour, so that their defaults do not change.
@@ -33,9 +37,10 @@ def _resume_data_traits(stored: Experiment, dataset: Dataset) -> DataTraits:
 def _data_change_events(
     stored: Experiment, dataset: Dataset, accepted: bool, run_folder: str
 ) -> list[str]:
-    """Return a line for the run's history about each change to the data since the checkpoint.
+    """Compare `dataset` with the data that a resumed run used before, and describe each change.
 
-    Raises a UsageError if the classes differ, or if the images differ and `accepted` is false.
+    `stored` is the run's description from its checkpoint. Raises a UsageError if the classes
+    differ, or if the images differ and --accept-changed-data (`accepted`) was not given.
     """
     before, shrunk = stored.data, (dataset.pack and dataset.pack.shrunk) or "no"
     sizes = f"{before.summary} there, {dataset.summary} here"
@@ -68,8 +73,9 @@ def resume_run(
 ) -> StartingPoint:
     """Return the settings and state with which a run resumes from the checkpoint `saved`.
 
-    Raises a UsageError if the flags change a setting that must stay fixed during a run. Changes to
-    the data or the code that the user has accepted are added to the run's history.
+    Raises a UsageError if the flags change a setting that must stay fixed during a run. If the user
+    has allowed changed data or code, such as with --accept-changed-data, the result records each
+    change.
     """
     stored, explicit_resume = saved.experiment, request.resume_from is not None
     if dataset.pack and "val_fraction" not in request.user_values:  # A pack fixes this fraction.
@@ -105,10 +111,9 @@ def _largest_micro_batch(options: ResolvedOptions, workers: int) -> int:
 
 
 def option_change_events(saved: Checkpoint, options: ResolvedOptions, workers: int) -> list[str]:
-    """Describe each option that has changed since the checkpoint and that affects the results.
+    """Return one line for each result-affecting option that differs from the checkpoint's value.
 
-    Examples are more epochs, another precision and another micro-batch size. The descriptions are
-    stored in checkpoints and compared between runs, so their wording must not change.
+    Examples are the number of epochs, the precision and the micro-batch size.
     """
     stored, progress = saved.experiment.options, saved.progress
     if progress.epoch >= options.epochs or not progress.step:
@@ -118,6 +123,7 @@ def option_change_events(saved: Checkpoint, options: ResolvedOptions, workers: i
         method_flags(extract_options(ExchangeOptions, o)) or "default" for o in (stored, options)
     ]
     reset = extract_options(ExchangeOptions, options).reset_exchange_state
+    # The lines are stored in checkpoints and compared between runs, so keep their wording.
     pairs = {
         "the images in a pass": (max(saved.micro_batch_sizes, default=largest), largest),
         "the precision": (stored.precision, options.precision),

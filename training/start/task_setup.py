@@ -71,13 +71,13 @@ class StartingPoint:
 
 
 def _read_init_from(request: RunRequest) -> TrainedModel:
-    """Read the checkpoint or export that --init-from names."""
+    """Read the checkpoint or exported model that --init-from names."""
     path, accepted = str(request.merged.init_from), request.merged.accept_changed_code
     return read_trained_model(path, request.user_values.get("arch"), request.operations, accepted)
 
 
 def _start_from_checkpoint(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
-    """Return the starting point of a run that fine-tunes the weights given by --init-from."""
+    """Return the settings and initial weights of a run that fine-tunes the --init-from model."""
     path, trained = str(request.merged.init_from), _read_init_from(request)
     request = replace(
         request, inherited=inherited_options(trained.stored.spec, trained.preprocessing)
@@ -93,7 +93,10 @@ def _start_from_checkpoint(request: RunRequest, dataset: Dataset, workers: int) 
 
 
 def _start_from_pretrained(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
-    """Return the starting point of a run that fine-tunes weights downloaded through timm."""
+    """Return the settings and initial weights of a run that fine-tunes a timm model.
+
+    The pretrained weights are downloaded through timm.
+    """
     arch = resolve_arch(extract_options(CellOptions, request.merged).arch, request.operations)
     if arch.kind != "timm" or request.merged.init_from:
         raise UsageError(
@@ -118,7 +121,7 @@ class TaskSetup:
     """
 
     def folder_prefix(self, request: RunRequest) -> str:
-        """Return the start of the default run folder's name. For training, this names the cell."""
+        """Return the first part of the default run folder's name: the architecture's name."""
         stated = request.merged
         if stated.init_from and "arch" not in request.user_values:
             cell = _read_init_from(request).stored.spec.name
@@ -142,9 +145,10 @@ class TaskSetup:
         return None
 
     def seen_images(self, request: RunRequest) -> UsedImages:
-        """Return the images on which a new run's cell was searched or its initial weights trained.
+        """Return the images that have already influenced a new run's cell or initial weights.
 
-        These images must not appear in the new run's validation or test split.
+        They are the images of the search that found the cell, and those that the --init-from model
+        was trained on. They must not appear in the new run's validation or test split.
         """
         stated, seen = request.merged, UsedImages()
         if stated.init_from:
@@ -155,7 +159,11 @@ class TaskSetup:
         return seen
 
     def start_new(self, request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
-        """Return the starting point of a new run: from scratch, --init-from or --pretrained."""
+        """Return the settings and any initial weights of a new run.
+
+        The weights come from --init-from or --pretrained. Without either, the run trains from
+        scratch.
+        """
         if request.user_values.get("pretrained"):
             return _start_from_pretrained(request, dataset, workers)
         if request.merged.init_from:
@@ -167,7 +175,7 @@ class TaskSetup:
     def start_from_external(
         self, request: RunRequest, dataset: Dataset, workers: int, path: Path
     ) -> StartingPoint:
-        """Return the starting point of a run that continues from another program's checkpoint."""
+        """Return the settings and state with which to resume another program's checkpoint."""
         stored = read_checkpoint(path, request.user_values.get("arch"), request.operations)
         require_matching_network(path, stored, request, len(dataset.classes))
         if dataset.val_origin == HELD_OUT:
@@ -192,10 +200,11 @@ class TaskSetup:
     def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, run_folder: str
     ) -> tuple[Experiment, list[str]]:
-        """Raise a UsageError if the flags ask for another cell or operations than `saved` has.
+        """Raise a UsageError if --arch or --operations differs from the checkpoint `saved`.
 
-        Returns the checkpoint's Experiment, and a description of each change to the --operations
-        file that the user has accepted.
+        --accept-changed-code allows edits to the --operations file, which defines the user's own
+        operations. Returns the run's description from the checkpoint, and a line about each such
+        edit.
         """
         stored, explicit_resume = saved.experiment, request.resume_from is not None
         operations_file = read_operations(request.operations)
@@ -228,8 +237,9 @@ class TaskSetup:
         return first_run_advice(request, experiment, device)
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Build a CPU network for the start-up self-test, which checks operations against float64.
+        """Build the network `spec` on the CPU, for a start-up check of its operations' results.
 
-        `spec` may have smaller images and fewer classes than the run's real network.
+        That check compares the results with float64. `spec` may have smaller images and fewer
+        classes than the run's real network.
         """
         return build_network(spec).to_device(torch.device("cpu"))
