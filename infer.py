@@ -36,9 +36,9 @@ def check_mode(options: InferOptions, images: list[str]) -> None:
 
 
 def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
-    """Label `images` with --checkpoint, and return the exit code.
+    """Predict labels for `images` with the network in --checkpoint, and return the exit code.
 
-    If `images` is empty, score the checkpoint on a labelled data set instead.
+    If `images` is empty, score that network on a labelled data set instead.
     """
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world

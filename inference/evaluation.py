@@ -106,9 +106,9 @@ def score_warning(
 
 
 def _count_by_class(counts: Tensor, logits: Tensor, labels: Tensor) -> None:
-    """Add each class's correct predictions to `counts[0]` and its images to `counts[1]`.
+    """Add one batch to the per-class totals in `counts`, a 2 × classes tensor.
 
-    This does not synchronise with the device.
+    Row 0 counts correct top-1 predictions, and row 1 counts images. This does not wait for the GPU.
     """
     # topk rather than argmax, so that ties break as they do in `batch_metrics`.
     predictions = logits.topk(min(5, logits.shape[1])).indices[:, 0]
@@ -118,7 +118,7 @@ def _count_by_class(counts: Tensor, logits: Tensor, labels: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores a network on one split, with whole batches divided among the ranks."""
+    """Computes a network's accuracy and loss on a data split, dividing the batches among ranks."""
 
     world: World
     loader: BatchLoader

@@ -1,4 +1,4 @@
-"""The training loss and the accuracy counts, summed over a batch without its unreadable images."""
+"""Computes a batch's summed loss and its top-1 and top-5 hits, ignoring unreadable images."""
 
 from dataclasses import dataclass
 
@@ -25,9 +25,9 @@ def summed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tenso
 
 @dataclass(frozen=True)
 class SmoothedCrossEntropy:
-    """The training loss: label-smoothed cross-entropy, with an auxiliary head, Mixup and CutMix.
+    """The training loss: label-smoothed cross-entropy, with an optional auxiliary-head term.
 
-    Each field holds the command-line option of the same name.
+    It supports Mixup and CutMix. Each field holds the command-line option of the same name.
     """
 
     label_smooth: float
@@ -36,10 +36,11 @@ class SmoothedCrossEntropy:
     cutmix: float = 0.0
 
     def __call__(self, outputs: NetworkOutputs, labels: Tensor, label_weight: Tensor) -> Tensor:
-        """Return the loss summed over the batch.
+        """Return the cross-entropy of the main and auxiliary heads, summed over the batch.
 
-        With Mixup or CutMix, each image's original label has the weight `label_weight`. The
-        remaining weight goes to the label at the same position in the reversed batch.
+        Mixup and CutMix blend each image with a partner, taken from the batch in reverse order. The
+        image's own label then has the weight `label_weight`, and its partner's label has the weight
+        `1 - label_weight`.
         """
         loss = self.without_mixing(outputs, labels)
         if self.mixup or self.cutmix:

@@ -80,16 +80,20 @@ class Predictor:
         classifier.register_forward_pre_hook(lambda _, inputs: self._store_features(inputs[0]))
 
     def _store_features(self, features: Tensor) -> None:
-        """Store the classifier's input as the batch's features, after global average pooling."""
+        """Keep the input of the classifier layer as this batch's features, one vector per image.
+
+        A feature map is first averaged over its height and width.
+        """
         self._pooled = features if features.ndim == 2 else features.mean((2, 3))
 
     @torch.no_grad()
     def __call__(
         self, batch: RawBatch, indices: list[int], source: ImageSource
     ) -> tuple[list[writers.Prediction], np.ndarray | None]:
-        """Return a prediction for each image in the batch, and the images' pooled features.
+        """Return the top-k labels of each image in `batch`, and the images' pooled features.
 
-        The features are None without --features. An unreadable image's features are NaN.
+        Without the --features flag, None is returned in place of the features. An image that could
+        not be read gets an error message in place of labels, and NaN features.
         """
         torch.manual_seed(indices[0])  # For random operations, such as `noise`.
         with exact_fp32():
@@ -114,10 +118,10 @@ class Predictor:
 def _open_outputs(
     session: InferenceContext, top_k: int, files: ExitStack
 ) -> tuple[writers.PredictionWriter, BinaryIO | None]:
-    """Return a writer for the predictions, and the open --features file or None.
+    """Open the --output and --features files, and return (prediction writer, features file).
 
-    Output goes to temporary files. They get their final names only when the `files` stack exits
-    without an error.
+    Without --output the writer prints to the terminal, and without --features the second value is
+    None. Both files have temporary names until the ExitStack `files` closes without an error.
     """
 
     def opened(name: str) -> BinaryIO:
@@ -134,9 +138,10 @@ def _open_outputs(
 
 
 def predict(session: InferenceContext, inputs: list[str]) -> int:
-    """Label the images that `inputs` name, and print the results or write them to --output.
+    """Predict labels for images, and print them or write them to the --output file.
 
-    This is a collective. It returns the exit code: 1 if no image could be read, and otherwise 0.
+    `inputs` holds image files, folders, or text files of paths. All ranks must call this. Returns
+    the exit code: 1 if no image could be read, and otherwise 0.
     """
     world, log = session.world, session.log
     with encoded_as(session.options.encoding):

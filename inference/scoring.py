@@ -37,7 +37,8 @@ MAX_CONFUSED_PAIRS = 10  # --per-class lists this many pairs of confused classes
 def _paths_as_in_training(session: InferenceContext) -> DataPaths:
     """Return the data set's paths, with the train/validation split settings from the checkpoint.
 
-    This reproduces the split that training used. Raises a SharedError if a flag contradicts it.
+    Scoring then sees the same split as training did. Raises a SharedError if a flag such as
+    --val-fraction contradicts the stored settings.
     """
     paths, stored = data_paths(session.options), session.trained.stored.provenance.splits.reading
     for name in ("val_fraction", "train_fraction", "val_from_train"):
@@ -54,9 +55,9 @@ def _paths_as_in_training(session: InferenceContext) -> DataPaths:
 
 
 def open_split_to_score(session: InferenceContext) -> ScoringSplit:
-    """Open the split to be scored on every rank, with its labels mapped to the network's outputs.
+    """Open the data split that --split names, and return its images and labels.
 
-    This is a collective.
+    The labels are renumbered to match the order of the network's outputs. All ranks must call this.
     """
     options, trained, paths = session.options, session.trained, _paths_as_in_training(session)
     provenance = trained.stored.provenance
@@ -137,10 +138,10 @@ def _per_class_report(pairs: Counter[tuple[int, int]], labels: list[str]) -> dic
 def score_split(
     session: InferenceContext, scored: ScoringSplit, after_round: AfterRound
 ) -> tuple[Score, dict[str, Any]] | None:
-    """Score the loaded network on one split of a data set. All ranks must call this.
+    """Compute the trained network's accuracy and loss on the data split `scored`.
 
-    Returns the score and a dict of results to write as JSON. Returns None if the `after_round`
-    callback, which runs after each batch, stopped the scoring early.
+    Returns the Score, and a more detailed dict to write as JSON. `after_round` is called after each
+    batch. If it returns True, scoring stops early and the result is None. All ranks must call this.
     """
     options, world, log, source = session.options, session.world, session.log, scored.source
     with synchronised_errors(world):
@@ -202,7 +203,10 @@ def score_split(
 
 
 def score_checkpoint(session: InferenceContext) -> None:
-    """Score the checkpoint on the chosen split, print the result and write it to any --output."""
+    """Compute and print the accuracy and loss of --checkpoint on the data split named by --split.
+
+    With --output, the result is also written to that JSON file.
+    """
     options, world = session.options, session.world
     scored = score_split(session, open_split_to_score(session), lambda done, total: False)
     assert scored, "nothing asks it to stop"

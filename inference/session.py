@@ -23,9 +23,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def read_for_inference(options: InferOptions) -> TrainedModel:
-    """Read --checkpoint and apply the flags that override its preprocessing.
+    """Return the model in the --checkpoint file, with flags such as --mean applied to it.
 
-    This first checks that --output and --features can be written, and raises a UsageError if not.
+    Those flags override the stored preprocessing. Raises a UsageError if the --output or --features
+    file cannot be written.
     """
     if options.checkpoint is None:
         raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")
@@ -54,7 +55,7 @@ def read_for_inference(options: InferOptions) -> TrainedModel:
 
 @dataclass(frozen=True)
 class InferenceContext:
-    """A loaded checkpoint with the options, ranks and device for scoring or labelling images."""
+    """What infer.py needs to score or label images: the model, options, ranks, device and log."""
 
     options: InferOptions
     trained: TrainedModel

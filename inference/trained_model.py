@@ -29,7 +29,7 @@ class TrainedModel:
 
     @property
     def notes(self) -> list[str]:
-        """Notes for the user about the file, such as preprocessing that had to be assumed."""
+        """Messages for the user about the model's file, such as that it stores no preprocessing."""
         if "preprocessing" not in self.stored.provenance.guessed:
             return list(self.stored.notes)
         settings = self.preprocessing
@@ -41,9 +41,9 @@ class TrainedModel:
         return [*self.stored.notes, assumed]
 
     def with_normalisation(self, **given: tuple[float, ...]) -> "TrainedModel":
-        """Return a copy that normalises images with the keyword arguments `mean` and `std`.
+        """Return a copy of this model whose image normalisation uses another mean or std.
 
-        An empty tuple keeps the current value.
+        Pass `mean=` and `std=`, each with three values (RGB). An empty tuple means no change.
         """
         changes: dict[str, Any] = {name: values for name, values in given.items() if values}
         for name, values in changes.items():
@@ -60,11 +60,17 @@ class TrainedModel:
         )
 
     def stored_option(self, name: str, default: Any) -> Any:
-        """Return an option of the network's training run, or `default` if none is stored."""
+        """Return the value that the option `name` had when this network was trained.
+
+        Returns `default` if the model's file stores no training options.
+        """
         return getattr(self.experiment.options, name) if self.experiment else default
 
     def with_image_settings(self, image_size: int | None, exif: bool | None) -> "TrainedModel":
-        """Return a copy with a new image size and EXIF-rotation setting. None keeps a setting."""
+        """Return a copy of this model with another input size and EXIF-rotation setting.
+
+        An argument that is None leaves its setting unchanged.
+        """
         settings = self.preprocessing
         if image_size is not None and image_size != settings.image_size:
             settings = settings.with_image_size(image_size, self.stored.spec.network == "cifar")

@@ -14,7 +14,7 @@ from hvdarts.utils.tables import escape_formula
 
 
 class Prediction(NamedTuple):
-    """The most probable labels of one image, best first, or the reason why it could not be read."""
+    """One image's most probable labels, best first, or an error if the image was unreadable."""
 
     path: str
     labels: list[str]  # Empty for an image that could not be read.
@@ -53,7 +53,10 @@ def to_json_lines(file: BinaryIO) -> PredictionWriter:
 
 
 def to_csv(file: BinaryIO, top_k: int) -> PredictionWriter:
-    """Write a CSV header for `top_k` labels, and return a writer of one row per prediction."""
+    """Write a CSV header to `file`, and return a function that appends one prediction as a row.
+
+    Each row has columns for `top_k` labels and their probabilities.
+    """
 
     def write_cells(cells: list[str]) -> None:
         line = io.StringIO()
@@ -73,7 +76,10 @@ def to_csv(file: BinaryIO, top_k: int) -> PredictionWriter:
 
 
 def append_features(file: BinaryIO, rows: np.ndarray, total: int) -> None:
-    """Append feature rows to a .npy file. The first call writes a header for `total` rows."""
+    """Append `rows`, one feature vector per image, to an open .npy file.
+
+    If the file is still empty, first write a header that declares `total` rows in all.
+    """
     if not file.tell():
         header = {"descr": "<f4", "fortran_order": False, "shape": (total, rows.shape[1])}
         np.lib.format.write_array_header_1_0(file, header)
