@@ -1,1 +1,1 @@
-"""Writes a run folder: checkpoints, metrics files, the log, status.json and the lock."""
+"""Writes the files in a run folder: checkpoints, metrics, the log, status.json and a lock file."""

@@ -1,7 +1,7 @@
-"""Defines the content of a checkpoint, and converts it to and from the dict that is stored.
+"""Defines what a checkpoint holds, and converts it to and from the dict in a checkpoint file.
 
-The fields of `Experiment` and `TrainingState` are keys in the file. A new key also needs a value
-for older files, in `models/files/migration.py`.
+The field names of `Experiment` and `TrainingState` are keys of that dict. If you add a field, also
+give it a value in `models/files/migration.py`, so that older checkpoints still load.
 """
 
 import uuid
@@ -90,9 +90,10 @@ class Checkpoint:
     micro_batch_sizes: list[int]
 
     def is_best_of(self, later: "Checkpoint") -> bool:
-        """Return whether this checkpoint holds the run's best weights so far.
+        """Return whether this checkpoint holds the weights with the run's best validation top-1.
 
-        `later` is a newer checkpoint, whose history says at which step the best score was reached.
+        `later` is a newer checkpoint of the run. It records the best top-1 so far, and the step at
+        which that score was reached.
         """
         progress, best_step = self.progress, later.progress.best_step
         is_at_best_step = progress.step == progress.validated_step == best_step
@@ -119,9 +120,9 @@ class Checkpoint:
 
     @classmethod
     def from_content(cls, content: StoredDict) -> Self | None:
-        """Build a Checkpoint from the dict that `migration.read_content` loads from a file.
+        """Build a Checkpoint from `content`, the dict that was loaded from a checkpoint file.
 
-        Return None if the file is an exported model or another program's checkpoint.
+        Return None if the file was an exported model or another program's checkpoint.
         """
         if not (is_hvdarts_file(content) and "progress" in content):
             return None

@@ -1,4 +1,4 @@
-"""Keeps track of images that cannot be read, and decides when there are too many to go on."""
+"""Keeps track of unreadable images, and decides when there are so many that a run must stop."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,9 +20,9 @@ _TEST_FIX = "Repair or remove them, or raise --max-damaged."
 
 
 class DamagedImageTracker:
-    """Collects the unreadable images that the ranks find, and reports each of them once.
+    """Collects the unreadable images that the ranks find, and warns about each of them once.
 
-    Each image is also appended to the file at `path`, if one is given.
+    If `path` is given, each such image's name and error are also appended to that file.
     """
 
     def __init__(
@@ -41,10 +41,10 @@ class DamagedImageTracker:
         self._listed = {line.rpartition("\t")[0] for line in lines}
 
     def record(self, split: str, damaged: Mapping[int, str], outage: str = "") -> None:
-        """Note the images that this rank could not read, until `synchronize` reports them.
+        """Remember the images of `split` that this rank could not read, to report them later.
 
-        `damaged` maps an image's index to its error. `outage` is the error message if the storage
-        was unreachable altogether.
+        `damaged` maps an image's index to its error message. `outage` is the error message if the
+        storage was unreachable altogether.
         """
         self.outage = self.outage or outage
         self.pending |= {
@@ -52,9 +52,10 @@ class DamagedImageTracker:
         }
 
     def synchronize(self, world: World) -> None:
-        """Gather the damaged images from all ranks, report the new ones, and check --max-damaged.
+        """Gather the unreadable images that each rank has found, and warn about the new ones.
 
-        This is a collective: every rank must call it.
+        If there are more than --max-damaged allows, an error message is stored in
+        `self.limit_error`. All ranks must call this.
         """
         for from_rank in world.gather(self.pending):
             for (split, index), reason in from_rank.items():
@@ -89,9 +90,9 @@ class DamagedImageTracker:
         )
 
     def _report(self, split: str, name: str, reason: str) -> None:
-        """Warn about an unreadable image and append it to the file that lists such images.
+        """Warn about an unreadable image, and append its name and error to the file `self.path`.
 
-        An image that the file already listed at start-up is skipped.
+        Does nothing if that file already listed the image when this process started.
         """
         name, reason = (printable(text).replace("\n", "\\n") for text in (name, reason))
         if f"{split}\t{name}" in self._listed:

@@ -45,7 +45,7 @@ LOCK_CHECK_SECONDS = 0.2  # Time between checks of the lock file, which are slow
 class RunFolder:
     """The folder that a run writes to, with its lock, log, status file and checkpoint writer.
 
-    Rank 0 does the writing, and changes nothing in the folder before `open`.
+    Rank 0 does the writing. It changes nothing in the folder until `open` is called.
     """
 
     def __init__(self, path: Path, world: World) -> None:
@@ -60,9 +60,9 @@ class RunFolder:
         self._status_lock, self._ended = threading.Lock(), False
 
     def lock_if_used(self) -> None:
-        """Lock the run folder if it has been used before, so that no other job changes it.
+        """Lock the run folder against other jobs, but only if a run has used the folder before.
 
-        A folder without a lock file is left untouched.
+        A used folder is recognised by its lock file. Any other folder is left untouched.
         """
         self._seemed_unused = not (self.path / LOCK_FILE).exists()
         if not self._seemed_unused:
@@ -99,9 +99,10 @@ class RunFolder:
         )
 
     def _take_lock(self) -> None:
-        """Create and lock the folder, or raise a UsageError if another job is using it.
+        """Create and lock the run folder, or raise a UsageError if another job holds the lock.
 
-        After an elastic restart, this waits a while for the previous rank 0 to release the lock.
+        If the launcher can restart this job, the holder may be rank 0 from before a restart. In
+        that case, wait a while for the lock before raising.
         """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -137,11 +138,11 @@ class RunFolder:
         results: ResultFiles,
         experiment: Experiment | None = None,
     ) -> None:
-        """Lock the run folder and prepare its files for a run that starts or resumes at `progress`.
+        """Lock the run folder and prepare its files for a new or resumed run.
 
-        This writes config.toml, discards metrics logged after `progress`, and renames the corrupt
-        checkpoints in `damaged`. With `publish`, the metrics files are rewritten now instead of at
-        the next checkpoint.
+        This writes config.toml, and discards metrics that were logged after the step in `progress`.
+        `damaged` lists corrupt checkpoints, which get the suffix .damaged. If `publish` is true,
+        the files of per-epoch metrics are written now instead of with the next checkpoint.
         """
         self.require_usable(options)
         self._take_lock()
@@ -184,10 +185,10 @@ class RunFolder:
         write_atomically(self.path / BEST, source.read_bytes())
 
     def require_lock(self, to_write: bool = False) -> None:
-        """Raise a UsageError if the folder was moved, removed or replaced since this job locked it.
+        """Raise a UsageError if the run folder was moved, removed or replaced since it was locked.
 
-        Pass `to_write` before writing to the folder. Without it the check is lenient: it runs at
-        most a few times per second, and ignores storage that is unreachable for the moment.
+        Pass `to_write=True` just before writing to the folder, to get a strict check. Otherwise the
+        check runs at most a few times per second, and passes if the lock file cannot be reached.
         """
         if self._lock is None or not (to_write or time.monotonic() > self._next_lock_check):
             return
@@ -207,7 +208,7 @@ class RunFolder:
             )
 
     def _publish(self, saved: RunProgress) -> None:
-        """Update the metrics files and status.json, once a checkpoint is safely on disk."""
+        """Update the metrics files and status.json to match a checkpoint that was just written."""
         self._records.write(saved)
         self._set_status("running", "", saved)
 
@@ -219,7 +220,7 @@ class RunFolder:
             self._tracker.send([row])
 
     def save(self, checkpoint: Checkpoint, best: bool) -> None:
-        """Write a checkpoint in the background, and with `best` also as model_best.pth.tar."""
+        """Write `checkpoint` in the background. If `best`, also write it as model_best.pth.tar."""
         if self._writer:
             self._writer.submit(checkpoint, best)
         if self._tracker:
@@ -247,10 +248,10 @@ class RunFolder:
             self.stop_file.unlink(missing_ok=True)
 
     def fail_with(self, error: BaseException, progress: RunProgress) -> None:
-        """Record that `error` ended the run, then wait for pending checkpoint writes.
+        """Record that `error` made the run fail, then wait for pending checkpoint writes.
 
-        If the error is that another rank died, the record includes that rank's own error message,
-        read from failure.txt.
+        If `error` says that another rank died, that rank may have left the cause in failure.txt.
+        The cause is then added to the message in the log and in status.json.
         """
         reason = explain_error(error) or f"{type(error).__name__}: {error}"
         self._failed = True
@@ -298,7 +299,7 @@ class RunFolder:
     def _write_status(self, state: str, reason: str, progress: RunProgress) -> None:
         """Write the run's state and progress to status.json in the run folder.
 
-        Under scripts/launch.py, a copy goes to the folder that the script watches.
+        If scripts/launch.py started this job, also write a copy to a folder that launch.py watches.
         """
         status = {
             "version": STATUS_VERSION,

@@ -46,8 +46,9 @@ class Log:
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
         """Start appending to the log file at `path`, beginning with the messages logged so far.
 
-        `epoch_lines` has one summary line for each epoch that the resumed checkpoint has finished.
-        The file's epoch summaries are made to match these, so that each epoch is listed once.
+        A resumed run passes `epoch_lines`, one summary line for each epoch finished before its
+        checkpoint. Any of these that the file lacks are added. Summaries of later epochs are
+        removed from the file, because those epochs will be trained again.
         """
         lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
         numbers = [int(match[1]) if match else 0 for match in map(_EPOCH_LINE.match, lines)]
@@ -93,7 +94,10 @@ class Log:
             self.info(line, stream=sys.stderr if isinstance(line, WarningText) else None)
 
     def warn_once(self, text: str) -> None:
-        """Give a warning, unless an earlier one had the same text up to its first colon."""
+        """Print the warning `text`, unless a warning on the same topic was already printed.
+
+        The topic is the part of the text before the first colon.
+        """
         topic = text.partition(":")[0]
         if topic not in self._warned:
             self._warned.add(topic)
@@ -112,7 +116,7 @@ class Log:
         self._bar.set_description_str(f"{title} {meter} {details}")
 
     def progress(self, title: str, done: int, total: int, details: str) -> None:
-        """Show progress as a bar on a terminal, and otherwise as a line every 30 seconds."""
+        """Update the progress bar. If there is no bar, print a progress line at most every 30 s."""
         self.bar(title, done, total, details)
         if not self.has_bar and time.monotonic() - self._last_progress_time > LINE_SECONDS:
             self.info(f"{title}: {details}")

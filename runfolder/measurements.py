@@ -1,4 +1,4 @@
-"""Writes and averages exchange.jsonl, which logs each worker's timings and traffic per step."""
+"""Logs each worker's timings and network traffic per step to exchange.jsonl, and averages them."""
 
 import json
 import os
@@ -20,9 +20,10 @@ MeasurementSums = dict[str, list[float]]
 
 
 def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:
-    """Update each field's running total, count and maximum in `sums` with per-step measurements.
+    """Add per-step measurements, such as timings and bytes sent, to the running sums in `sums`.
 
-    If a field's value is a list, the length of the list is used.
+    Each dict in `rows` holds one worker's measurements for one step. `sums` maps the name of a
+    measurement to [total, count, maximum]. A measurement that is a list counts as its length.
     """
     for row in rows:
         for key, value in row.items():
@@ -33,10 +34,10 @@ def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:
 
 
 def epoch_means(sums: MeasurementSums) -> dict[str, float]:
-    """Return the mean of each timing and communication measurement over an epoch.
+    """Return an epoch's mean of each timing and traffic measurement, from the running `sums`.
 
-    Two fields also get their maximum: `staleness` (global updates that a worker had missed) and
-    `lead` (steps by which it was ahead of the slowest worker).
+    The result also has the maximum of two measurements: `staleness` (how many global updates a
+    worker had missed) and `lead` (how many steps a worker was ahead of the slowest worker).
     """
     steps = sums["step_s"][1]
     means = {
@@ -47,10 +48,12 @@ def epoch_means(sums: MeasurementSums) -> dict[str, float]:
 
 
 def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
-    """Cut exchange.jsonl to `size` bytes, append the measurements, and return the new size.
+    """Append per-step timings and traffic to exchange.jsonl, and return its new size in bytes.
 
-    Write errors are ignored. If the disk is full, the next checkpoint save will report it.
+    `size` is the file's size after the last successful write, and anything beyond it is cut off
+    first. Write errors are ignored.
     """
+    # If the disk is full, the next checkpoint save will report it.
     with suppress(OSError), (folder / MEASUREMENTS_FILE).open("ab") as file:
         file.truncate(size)
         file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
@@ -62,8 +65,8 @@ def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
 def truncate_measurements(folder: Path, saved_size: int) -> int:
     """Cut exchange.jsonl, the per-step communication log, back to `saved_size` bytes.
 
-    A resumed run repeats the steps after its checkpoint, so their lines must go. Returns the file's
-    new size.
+    `saved_size` is the file's size when the checkpoint was saved. A resumed run repeats the later
+    steps, and would otherwise log them twice. Returns the file's new size.
     """
     path = folder / MEASUREMENTS_FILE
     size = path.stat().st_size if path.exists() else 0

@@ -1,4 +1,4 @@
-"""Recognises files that an hvdarts command wrote earlier, so that no user's file is overwritten.
+"""Recognises files that hvdarts wrote, so that a command overwrites only its own earlier output.
 
 Outputs of earlier releases are recognised too. This module does not import torch.
 """
@@ -19,7 +19,7 @@ HEAD_BYTES, _MAX_BYTES = 4096, 100 << 20
 
 @dataclass(frozen=True)
 class OutputKind:
-    """A type of output file, such as predictions, with checks for whether hvdarts wrote a file."""
+    """A type of file that hvdarts writes, such as predictions, with functions that recognise it."""
 
     name: str  # As messages call it.
     recognisers: dict[str, Callable[[Path], bool]]  # By suffix.
@@ -29,7 +29,7 @@ class OutputKind:
 
 
 def read_head(path: Path, max_bytes: int = _MAX_BYTES) -> str:
-    """Return the text of up to the first `max_bytes` bytes of a file."""
+    """Return the start of a file as text, reading at most `max_bytes` bytes."""
     with path.open("rb") as file:
         return file.read(max_bytes).decode(errors="replace")
 

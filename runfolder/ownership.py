@@ -25,8 +25,9 @@ _PACK_FILES = ("pack.json", *(f"{split}.index.safetensors" for split in ("train"
 def require_no_user_files(folder: Path) -> None:
     """Raise a UsageError if a new run in `folder` would overwrite files that belong to the user.
 
-    Call this only for a folder without a checkpoint. If the folder has hvdarts's lock file, its
-    files come from an earlier run and may be overwritten.
+    Files such as config.toml count as the user's unless the folder also has the lock file that
+    every hvdarts run leaves. The caller must already have checked that the folder holds no
+    checkpoint.
     """
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
     if taken and not (folder / LOCK_FILE).exists():
@@ -41,9 +42,10 @@ def check_output_path(
 ) -> None:
     """Raise a UsageError unless a command may write its output file to `path`.
 
-    The path must be writable. An existing file may be replaced only if it is empty, or if hvdarts
-    wrote it as the same type of output (`kind`). The command's `inputs`, and the files that
-    describe a run or a packed data set, are never replaced.
+    The path must be writable. An existing file may be replaced only if it is empty, or is an
+    earlier hvdarts output of the type `kind`, such as predictions. The command's input files
+    (`inputs`) are never replaced. Nor are the metadata files of a run folder or of the output of
+    `hvdarts pack`.
     """
     require_writable(path, flag)
     if not path.exists():

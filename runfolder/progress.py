@@ -1,4 +1,4 @@
-"""Tracks how far a run has come and the metrics of its epochs. Every checkpoint stores this."""
+"""Tracks a run's current epoch and step, and its metrics so far. Checkpoints store both."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -79,10 +79,10 @@ class RunProgress:
         return self.best_row.get("step")
 
     def record_validation(self, score: MetricsRow, ends_epoch: bool) -> bool:
-        """Store a validation's `score` together with the epoch's training metrics so far.
+        """Add a validation's metrics, `score`, to the history. Return whether top-1 is a new best.
 
-        Returns True if its top-1 is a new best. With `ends_epoch`, the progress also moves on to
-        the next epoch.
+        The epoch's mean training loss and accuracy are stored with them. If `ends_epoch` is true,
+        the epoch counter advances and the epoch's running sums are reset.
         """
         tally = self.tally
         row: MetricsRow = {

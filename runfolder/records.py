@@ -93,9 +93,10 @@ class MetricsWriter:
         results: ResultFiles,
         earlier_rows: list[MetricsRow],
     ) -> None:
-        """Set up the writer. `earlier_rows` are the step metrics from before a resume.
+        """Set up the writing of a run's metrics to files in `folder` and to TensorBoard.
 
-        A resumed run replaces its TensorBoard event file, so those metrics are written again.
+        `results` is a function that returns extra files to write, such as a search's genotype.
+        `earlier_rows` holds the per-step metrics that were logged before the run was resumed.
         """
         self.folder, self.options, self.results = folder, options, results
         self.log_dir = log_dir = Path(options.log_dir or folder)
@@ -103,14 +104,16 @@ class MetricsWriter:
         folder_hash = hashlib.sha256(os.fsencode(os.path.relpath(folder, log_dir))).hexdigest()[:8]
         self._suffix = f".hvdarts-{folder_hash}"
         self._events: Any = None
+        # A resumed run replaces its TensorBoard event file, so these rows are written again.
         self._unwritten_step_rows = list(earlier_rows)
         self._events_lock = threading.Lock()  # Rows come from the thread that saves.
         self._written: tuple[int, int] | None = None
 
     def write(self, progress: RunProgress) -> None:
-        """Rewrite the metrics files from `progress`, and add its new epochs to TensorBoard.
+        """Rewrite metrics.jsonl and the other metrics files from the history in `progress`.
 
-        Nothing is written if there has been no validation since the last call.
+        Epochs that are not yet in TensorBoard are added there. Nothing is written if there has been
+        no validation since the last call.
         """
         history = progress.history
         if self._written == (len(history), len(progress.evaluations)):
@@ -128,11 +131,8 @@ class MetricsWriter:
         self._written = (len(history), len(progress.evaluations))
 
     def log_step_metrics(self, row: MetricsRow) -> None:
-        """Append one step's metrics to steps.jsonl and to TensorBoard.
-
-        Write errors are ignored. If the disk is full, the next checkpoint save will report it.
-        """
-        with suppress(OSError):
+        """Append one step's metrics to steps.jsonl and to TensorBoard, ignoring write errors."""
+        with suppress(OSError):  # If the disk is full, the next checkpoint save will report it.
             append_step_row(self.folder, json_line(row))
             self._write_events([], row)
 

@@ -1,4 +1,7 @@
-"""Finds a run's latest intact checkpoint, and writes and rotates new ones in the background."""
+"""Finds a run's latest intact checkpoint, and writes new checkpoints in the background.
+
+With each write, the older checkpoints are renumbered and the oldest may be deleted.
+"""
 
 import glob
 import os
@@ -28,10 +31,10 @@ def rotated_path(folder: Path, age: int) -> Path:
 
 
 def _rotated_ages(folder: Path) -> list[int]:
-    """Return the numbers N of the older checkpoints checkpoint.N.pth.tar in `folder`, ascending.
+    """Return the number N of each older checkpoint checkpoint.N.pth.tar in `folder`, ascending.
 
-    One missing number is skipped, since a crash while renumbering can cause that. Files after a
-    wider gap are taken to be the user's own copies, and are ignored.
+    The list ends where two numbers in a row are missing, and files with higher numbers are taken to
+    be the user's own copies. A gap of one number is allowed, because a crash can leave such a gap.
     """
     ages: list[int] = []
     while nearest := [n for n in (1, 2) if rotated_path(folder, max(ages, default=0) + n).exists()]:
@@ -45,7 +48,10 @@ def epoch_file(pattern: str, folder: Path, epoch: int) -> Path:
 
 
 def _epoch_files(pattern: str, folder: Path) -> dict[int, Path]:
-    """Return the existing files that match a --checkpoint-format, by epoch, newest first."""
+    """Return a map from epoch to existing checkpoint file, with the latest epoch first.
+
+    `pattern` is the value of --checkpoint-format, which gives the names of these files.
+    """
     with_placeholder = re.sub(r"\{epoch[^}]*\}", "\1", pattern).format(exp=folder)
     parts = os.path.normpath(with_placeholder).split("\1")
     regex = re.compile(r"(\d+)".join(map(re.escape, parts)))
@@ -55,7 +61,7 @@ def _epoch_files(pattern: str, folder: Path) -> dict[int, Path]:
 
 @dataclass
 class RecoveredCheckpoint:
-    """The checkpoint that a run can resume from, if any, and the corrupt checkpoints found."""
+    """The result of looking for a checkpoint to resume: the one found, and any corrupt files."""
 
     path: Path | None = None
     checkpoint: Checkpoint | None = None  # None with a `path`: another program wrote it.
@@ -78,8 +84,8 @@ def _read_if_intact(path: Path) -> Checkpoint | None:
 def _belongs_to_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
     """Return whether the checkpoint `saved` was written by the run in `folder`.
 
-    If the checkpoint does not record its run folder, its stored --save option is compared with
-    `save` instead.
+    Some checkpoints do not record their run folder. Such a checkpoint counts as this run's if its
+    stored --save option equals `save`, the current value of --save.
     """
     if saved is None:
         return False
@@ -127,10 +133,9 @@ def find_latest_checkpoint(
 
 
 def find_best_checkpoint(saved: Checkpoint, folder: Path) -> Path | None:
-    """Return the path of an intact checkpoint with the run's best weights, or None.
+    """Return the path of an intact checkpoint with the run's best validation top-1, or None.
 
-    `saved` is the run's latest checkpoint. Its history says at which step the best score was
-    reached.
+    `saved` is the run's latest checkpoint, which records the step that reached the best top-1.
     """
     step, pattern = saved.progress.best_step, saved.experiment.options.checkpoint_format
     epochs = [row["epoch"] for row in saved.progress.history if row.get("step") == step]
@@ -144,9 +149,10 @@ def find_best_checkpoint(saved: Checkpoint, folder: Path) -> Path | None:
 
 
 def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
-    """Return whether a file exists at `path` that the run described by `experiment` did not write.
+    """Return whether `path` is an existing file that the current run did not write.
 
-    Checkpoints are matched by their run id, or by their --save option if they have no id.
+    `experiment` describes the current run. A checkpoint counts as this run's if it stores the same
+    run id. If it stores no id, the --save options are compared instead.
     """
     if not path.exists():
         return False
@@ -165,10 +171,10 @@ def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
 def check_epoch_file_paths(
     experiment: Experiment, folder: Path, epochs_done: int, resumed: bool
 ) -> None:
-    """Raise a UsageError if the per-epoch files of --checkpoint-format would overwrite others.
+    """Raise a UsageError if the per-epoch checkpoints of --checkpoint-format would destroy a file.
 
-    They must not replace this run's recent checkpoints (checkpoint.N.pth.tar), or files that this
-    run did not write. Epochs that are already done are exempt from the second check.
+    Their names must not clash with the run's recent checkpoints, checkpoint.N.pth.tar. For epochs
+    that are still to be saved, they also must not clash with a file that this run did not write.
     """
     pattern = experiment.options.checkpoint_format
     if not pattern:
@@ -199,7 +205,7 @@ def set_aside(path: Path) -> Path:
 
 
 class CheckpointWriter:
-    """Writes checkpoints in order on a background thread, and rotates the older ones."""
+    """Writes checkpoints in order on a background thread, and renumbers or deletes older ones."""
 
     def __init__(
         self,
@@ -216,7 +222,7 @@ class CheckpointWriter:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a write is pending. If an earlier write failed, its error is raised here."""
+        """Whether a checkpoint is still being written. Raises the error of any failed write."""
         while self._queue and self._queue[0].done():
             self._queue.pop(0).result()
         return bool(self._queue)
@@ -271,9 +277,10 @@ class CheckpointWriter:
             ) from None
 
     def _write_latest(self, raw: bytes) -> None:
-        """Atomically write `raw` to checkpoint.pth.tar, and renumber the older checkpoints.
+        """Atomically write the serialised checkpoint `raw` to checkpoint.pth.tar.
 
-        Those beyond --keep-checkpoints are deleted.
+        The previous checkpoint becomes checkpoint.1.pth.tar, and so on. The oldest are deleted, so
+        that at most --keep-checkpoints remain.
         """
         keep = self.options.keep_checkpoints
         with open_atomically(self.folder / LATEST) as file:
@@ -292,7 +299,7 @@ class CheckpointWriter:
 
 
 def _keep_as(latest: Path, previous: Path) -> None:
-    """Keep the latest checkpoint as `previous`, by a hard link or else by renaming it."""
+    """Hard-link the checkpoint file `latest` to `previous`, or rename it if linking fails."""
     previous.unlink(missing_ok=True)
     try:
         os.link(latest, previous)  # Readers never find the latest one missing.

@@ -21,9 +21,10 @@ def append_step_row(folder: Path, line: str) -> None:
 
 
 def truncate_step_rows(folder: Path, step: int) -> list[MetricsRow]:
-    """Remove the metrics of steps after `step` from steps.jsonl, and return the remaining ones.
+    """Remove the lines for steps after `step` from steps.jsonl, and return the rest as dicts.
 
-    A resumed run repeats those steps. A line that a crash left half-written is removed too.
+    A run that resumes at `step` repeats the later steps, and would otherwise log them twice. A line
+    that a crash left half-written is removed too.
     """
     path, rows = folder / STEPS_FILE, []
     if not path.exists():

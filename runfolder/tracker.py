@@ -41,7 +41,10 @@ def _message(row: MetricsRow, options: ResolvedOptions) -> MetricsRow:
 
 
 class WandbTracker:
-    """Starts the wandb client process and feeds it metrics. If the client fails, it warns once."""
+    """Sends a run's metrics to Weights & Biases through a child process that runs wandb.
+
+    If that process fails, the user gets one warning and training continues.
+    """
 
     def __init__(self, folder: Path, experiment: Experiment, warn: Callable[[str], None]) -> None:
         self._folder, self._warn, self._output = folder, warn, folder / "wandb" / "client.log"
@@ -78,9 +81,9 @@ class WandbTracker:
             threading.Thread(target=self._feed, args=(self._client.stdin,), daemon=True).start()
 
     def _feed(self, pipe: IO[bytes]) -> None:
-        """Write queued messages to the wandb client's stdin, on a background thread.
+        """Write queued messages to `pipe`, the stdin of the wandb client process.
 
-        It returns after the last message, which holds the run's exit code.
+        This runs on a background thread, and ends once it has sent the run's exit code.
         """
         message: MetricsRow = {}
         with suppress(OSError), pipe:
@@ -90,9 +93,9 @@ class WandbTracker:
                 pipe.flush()
 
     def send(self, step_rows: list[MetricsRow], progress: RunProgress | None = None) -> None:
-        """Queue `step_rows` and the validation metrics in `progress` for the wandb client.
+        """Queue per-step metrics, and the validation metrics in `progress`, for upload to wandb.
 
-        Metrics that were queued before are skipped.
+        Metrics that an earlier call has queued are skipped.
         """
         if self._client and self._client.poll() is not None:
             self._give_up(self._last_output_line())
@@ -105,9 +108,9 @@ class WandbTracker:
                 self._messages.put(message)
 
     def close(self, failed: bool) -> None:
-        """Send the run's test score and exit code to the wandb client, and wait for it to exit.
+        """Send the run's test score and exit code to the wandb client process, then let it exit.
 
-        The client process is killed if it takes too long.
+        This waits for the process, and kills it if it takes too long.
         """
         test = read_final_score(self._folder)
         summary = {f"Test/{key}": value for key, value in (asdict(test) if test else {}).items()}
@@ -126,7 +129,7 @@ class WandbTracker:
                 client.wait()
 
     def _last_output_line(self) -> str:
-        """Return the last line that the client printed, which says why it stopped."""
+        """Return the last line that the wandb client process printed, to explain why it exited."""
         with suppress(OSError, IndexError):
             return self._output.read_text("utf-8", "replace").splitlines()[-1]
         return "it exited with no output"

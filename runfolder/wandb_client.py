@@ -16,9 +16,10 @@ ORPHAN_SECONDS = 60
 
 
 def _read(messages: "queue.SimpleQueue[Any]") -> None:
-    """Put each JSON line from stdin on the queue.
+    """Parse each line of stdin as JSON, and put the result on the queue `messages`.
 
-    Once stdin closes, set an alarm that kills this process if it has not exited in time.
+    When stdin closes, start a timer that kills this process after `ORPHAN_SECONDS`, in case wandb
+    hangs.
     """
     for line in sys.stdin:
         if line.endswith("\n"):
