@@ -1,1 +1,1 @@
-"""The hvdarts commands that support a run: check, describe, export, pack, report and study."""
+"""The `hvdarts` subcommands check, describe, export, pack, report and study."""

@@ -33,7 +33,7 @@ def _line(path: str, colour: str, dashed: bool = False) -> str:
 
 
 def _draw_cell(title: str, wiring: Wiring, top: float) -> tuple[str, float, float]:
-    """Draw one cell below the height `top`, and return its SVG and its right and bottom edges."""
+    """Draw a DARTS cell starting at y = `top`; return its SVG, its largest x and its largest y."""
     depths = [0] * wiring.inputs
     for node in wiring.nodes:
         depths.append(1 + max(depths[source] for _, source in node))

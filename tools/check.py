@@ -1,9 +1,9 @@
-"""Test this machine, the ranks and the data before a long job; alone or under horovodrun.
+"""Test this machine, the ranks and the data before a long job. Run it alone or with horovodrun.
 
     horovodrun -np 8 hvdarts check --data /imagenet --save runs/x
 
-With data, every image is decoded. The exit code is 1 if any is damaged or in both splits,
-or if there are GPUs that torch cannot use.
+With --data, every image is decoded. The exit code is 1 if an image is damaged or occurs in two
+splits (such as training and validation), or if there are GPUs that torch cannot use.
 """
 
 from dataclasses import dataclass, replace

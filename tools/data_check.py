@@ -29,14 +29,15 @@ MAX_CLASSES_SHOWN = 30
 
 
 def _decode_chunk(source: ImageSource, start: int) -> tuple[int, list[int], dict[int, str]]:
-    """Decode the chunk of images that begins at index `start`.
+    """Decode up to `CHUNK` images of `source` from index `start`, to find damage and duplicates.
 
-    Return `start`, a hash of each image's pixels (0 if it is damaged), and the error of each
-    damaged image by index. Hashing the pixels finds a copy that has another name or format.
+    Return `start`, a list with a hash of each image's pixels (0 if damaged), and a dict from each
+    damaged image's index to its error message.
     """
     hashes, damaged = [], {}
     for i in range(start, min(start + CHUNK, len(source))):
         try:
+            # Hashing the pixels finds a copy that has another name or format.
             pixels = decode(source.read(i), exif=False).tobytes()
             hashes.append(int.from_bytes(hashlib.sha256(pixels).digest()[:8], signed=True))
         except Exception as error:  # Decoders raise many kinds of error on bad bytes.
@@ -48,9 +49,10 @@ def _decode_chunk(source: ImageSource, start: int) -> tuple[int, list[int], dict
 def _check_shards(
     dataset: Dataset, world: World, processes: int, watchdog: Watchdog, log: Log
 ) -> int:
-    """Verify the tar files of data made by `hvdarts pack`, and return how many are damaged.
+    """Verify the checksums of a data set's tar files, and return how many files are damaged.
 
-    Every machine checks all the files against their checksums, since each may have its own copy.
+    Only data made by `hvdarts pack` has checksums. Every machine checks all the files, since each
+    machine may have its own copy.
     """
     checksums = shard_checksums(dataset)
     paths, faults = list(checksums or ())[world.local_rank :: world.local_size], []

@@ -3,7 +3,8 @@
     hvdarts describe DARTS_V2 --output cells.svg
     hvdarts describe search.log --max-mult-adds 600M --latency
 
-ARCH is anything that --arch takes, or a run folder, checkpoint or export of hvdarts.
+The argument, ARCH, is a run folder, a checkpoint, a file from `hvdarts export`, or anything that
+train.py's --arch accepts, such as a cell's name.
 """
 
 import os
@@ -55,10 +56,10 @@ class DescribeOptions(CellOptions, NetworkOptions):
 
 
 def _network_spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
-    """Return the description of the network that `arch` names, and print any notes about it.
+    """Return the spec of the network that `arch` names. Print any notices from loading `arch`.
 
-    `arch` is a cell, a run folder, a checkpoint or an exported model. `flags` are the user's size
-    options, such as the number of layers.
+    `arch` is a cell's name or the path of a run folder, checkpoint or exported model. `flags` hold
+    size options, such as `layers`, that override the network's own.
     """
     operations = flags.pop("operations", None)
     if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):
@@ -97,7 +98,7 @@ def _cell_table(title: str, wiring: Wiring) -> list[str]:
 
 
 def _format_count(count: int) -> str:
-    """Return a count in thousands or millions, such as "582M" or "12.3K"."""
+    """Format `count` in thousands or millions, such as "12.3K" or "582M"."""
     unit, suffix = (1e6, "M") if count >= 999_500 else (1e3, "K")
     return (
         f"{count / unit:,.0f}{suffix}" if count >= 99.95 * unit else f"{count / unit:.3g}{suffix}"
@@ -105,7 +106,11 @@ def _format_count(count: int) -> str:
 
 
 def _counting_notes(spec: NetworkSpec) -> Iterator[str]:
-    """Yield lines that say how mult-adds are counted, and give the paper's count if it is known."""
+    """Yield lines of text that say how a network's mult-adds are counted.
+
+    If `spec` is the standard ImageNet network of a published cell, a second line gives the count in
+    that cell's paper.
+    """
     yield "Counted for one image, in convolutions and linear layers, without the auxiliary head."
     default_spec = NetworkSpec(name=spec.name, cells=spec.cells, auxiliary=spec.auxiliary)
     paper = paper_of(spec.name)
@@ -115,7 +120,10 @@ def _counting_notes(spec: NetworkSpec) -> Iterator[str]:
 
 
 def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
-    """Yield lines with the untrained network's zero-cost proxy scores, on `data` or on noise."""
+    """Yield lines of text with the zero-cost proxy scores, such as synflow, of the network `spec`.
+
+    The scores use training images from the folder `data`, or random noise if `data` is None.
+    """
     torch.manual_seed(0)
     network, size = build_network(replace(spec, auxiliary=False)), spec.image_size
     images, source = torch.randn(PROXY_BATCH_SIZE, 3, size, size), "noise (--data gives images)"

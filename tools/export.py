@@ -1,9 +1,9 @@
-"""Write a checkpoint's network for use without hvdarts.
+"""Export a checkpoint's network to a file that can be used without hvdarts.
 
     hvdarts export runs/x/model_best.pth.tar --output model.onnx
 
-The file takes any batch size, and stores its class names and preprocessing as JSON under the
-key "hvdarts". It is run and compared with the original before it is kept.
+The exported model accepts any batch size. Its class names and preprocessing are stored as JSON
+under the metadata key "hvdarts". The file is kept only if its logits match the checkpoint's.
 """
 
 import json
@@ -68,7 +68,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
 
 
 def write_pt2(network: Network, description: str, path: Path) -> Runner:
-    """Write `network` as a torch.export program, and return the module loaded back from it."""
+    """Save `network` to `path` with torch.export; return the module loaded back from that file."""
     program = export_program(network)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -93,9 +93,10 @@ WRITERS = {".onnx": write_onnx, ".pt2": write_pt2, ".safetensors": write_safeten
 
 
 def export_metadata(trained: TrainedModel) -> str:
-    """Return the JSON stored in an exported model: its network, classes, preprocessing and origin.
+    """Return JSON that describes a trained model, to be stored in the exported file.
 
-    Local file paths are removed, since an exported model is given to other people.
+    It has the architecture, the class names, the preprocessing and how the model was trained. Local
+    file paths are left out, since an exported model is given to other people.
     """
     provenance = trained.stored.provenance
     reading = provenance.splits.reading | {
@@ -123,8 +124,8 @@ def export_metadata(trained: TrainedModel) -> str:
 def largest_difference(network: Network, exported: Runner) -> float:
     """Return the largest difference between the logits of `network` and of its exported copy.
 
-    Both are run on random batches of 1 and 3 images. If the largest logit exceeds 1, the difference
-    is divided by it.
+    Both are run on random batches of 1 and 3 images. The difference is relative: it is divided by
+    the largest absolute logit of `network`, or by 1 if that is larger.
     """
     size, generator = network.spec.image_size, torch.Generator().manual_seed(0)
     differences = []
@@ -140,9 +141,10 @@ def largest_difference(network: Network, exported: Runner) -> float:
 
 
 def _write(network: Network, description: str, path: Path) -> Runner:
-    """Export `network` in the format that `path`'s suffix names; return a function that runs it.
+    """Export `network` to `path`, and return a function that runs the exported model on images.
 
-    If torch cannot trace a user-defined operation, raise a UsageError that says what to change.
+    The suffix of `path` selects the format. If torch cannot trace a user-defined operation, raise a
+    UsageError that says what to change.
     """
     try:
         return WRITERS[path.suffix](network, description, path)
@@ -159,7 +161,11 @@ def _write(network: Network, description: str, path: Path) -> Runner:
 
 
 def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
-    """Export a checkpoint to `output`. The file is kept only if it gives the original's logits."""
+    """Export a checkpoint's network to `output`, as ONNX, torch.export or safetensors.
+
+    If the exported model's logits differ from the checkpoint's, write nothing and raise a
+    UsageError.
+    """
     check_output_path(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
     trained = read_trained_model(
         checkpoint, options.arch, options.operations, options.accept_changed_code

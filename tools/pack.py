@@ -3,10 +3,10 @@
     hvdarts pack /imagenet /scratch/imagenet-pack
     horovodrun -np 8 python train.py --data /scratch/imagenet-pack
 
-Validation and test images keep their bytes. Training images are stored smaller unless you pass
---original. With --raw they are stored decoded, so that a few cores feed a GPU; that takes about
-nine times the disk. If it is interrupted, the same command goes on where it stopped; if
-images have changed, it packs those again.
+Validation and test images are copied unchanged. Training images are shrunk unless you pass
+--original. With --raw they are stored as decoded pixels, so that a few CPU cores can feed a GPU,
+at about nine times the disk space. Run the same command again to resume after an interruption,
+or to update the output after source images have changed.
 """
 
 import os
@@ -85,7 +85,10 @@ def _format_bytes(size: int) -> str:
 
 
 def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) -> dict[str, Any]:
-    """Return the entries of pack.json that say which data was packed, and with which settings."""
+    """Return a dict that says which data `hvdarts pack` is copying, and with which settings.
+
+    The dict is saved in the output folder's pack.json.
+    """
     source = {name: getattr(paths, name) for name in ("class_folders", "class_order", "encoding")}
     locations = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
     source |= {name: os.path.abspath(text) for name, text in locations.items() if text}
@@ -111,7 +114,7 @@ def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) 
 
 
 class _ShardPool:
-    """Runs a function on each output tar file (shard) in forked processes, with a progress bar."""
+    """A process pool with a progress bar, for running a function on each tar file of images."""
 
     def __init__(self, count: int, log: Log) -> None:
         self.count, self.log = count, log
@@ -128,10 +131,10 @@ class _ShardPool:
 def _plan_test_split(
     paths: DataPaths, index: ListingIndex, dataset: Dataset, plan: Planner, workers: _ShardPool
 ) -> dict[str, list[Shard]]:
-    """Divide the test images among tar files, and return {"test": those planned files}.
+    """Assign the test images to tar files, without writing them; return {"test": those files}.
 
-    Return {} if the data has no test split. An unreadable test split gives a warning and {} too,
-    since training does not need it.
+    Return {} if the data has no test split. If the test images cannot be read, warn and return {}
+    too, since training does not need them.
     """
     if not dataset.test_origin:
         return {}
@@ -171,9 +174,9 @@ def _require_separate_folder(out: Path, paths: DataPaths, sources: list[ImageSou
 
 
 def _require_disk_space(out: Path, shards: list[Shard], workers: _ShardPool) -> None:
-    """Check that the disk has room for the tar files of decoded pixels that --raw will write.
+    """Raise a UsageError unless the disk of `out` has room for the planned tar files in `shards`.
 
-    Print the space needed, or raise a UsageError if too little is free.
+    If there is room, print how much space the files need.
     """
     # A shard that is packed again stays on disk until its replacement is complete.
     freed = sorted((shard.size_on_disk for shard in shards), reverse=True)[workers.count :]
@@ -189,7 +192,10 @@ def _require_disk_space(out: Path, shards: list[Shard], workers: _ShardPool) -> 
 
 
 def _outdated_shards(folder: PackFolder, shards: list[Shard], workers: _ShardPool) -> list[Shard]:
-    """Return the tar files to write: those that are missing, damaged, or whose images changed."""
+    """Return those of the planned tar files in `shards` that must be written to `folder`.
+
+    A file must be written if it is missing or damaged, or if its source images have changed.
+    """
     present = [shard for shard in shards if shard.path.exists()]
     is_current = workers.map(
         "comparing", lambda s: s.matches(folder.records.get(s.path.name)), present
@@ -205,9 +211,10 @@ def _outdated_shards(folder: PackFolder, shards: list[Shard], workers: _ShardPoo
 
 
 def _build_index(shards: list[Shard], listings: list[ShardIndexEntries]) -> bytes:
-    """Return the content of one split's index file, which locates its images in the tar files.
+    """Return the bytes of a split's index file, which says where each image lies in the tar files.
 
-    The index also holds each image's name, label and hashes.
+    `shards` are the split's tar files, and `listings` has each file's image positions and hashes.
+    The index also stores every image's name and label.
     """
     source, (spans, sums, hashes) = shards[0].source, zip(*listings, strict=True)
     names = NameList.from_strings(map(source.name, range(len(source))))
@@ -236,9 +243,10 @@ def _explaining_write_errors(out: Path) -> Iterator[None]:
 def _write_pack(
     folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _ShardPool
 ) -> int:
-    """Write the `outdated` tar files, each split's index and pack.json.
+    """Write the output of `hvdarts pack`: tar files of images, an index per split, and pack.json.
 
-    Return the size in bytes of all the tar files and indices in the folder.
+    `splits` lists all the tar files, but only those in `outdated` (the missing or changed files)
+    are written. Return the total bytes of all the tar and index files.
     """
     if outdated:
         folder.start()

@@ -1,4 +1,4 @@
-"""Manages the output folder of `hvdarts pack`: its lock, pack.json and its tar files' hashes."""
+"""Manages the output folder of `hvdarts pack`: locks it, and records what it holds in pack.json."""
 
 import json
 import os
@@ -71,7 +71,10 @@ class PackFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Lock the folder for the block, and delete half-written files of an earlier attempt."""
+        """Hold a lock on the output folder, so that no other `hvdarts pack` writes to it.
+
+        On entry, delete any half-written files that an interrupted `hvdarts pack` left there.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("ab") as lock:
             if try_lock(lock) is False:
@@ -82,7 +85,7 @@ class PackFolder:
             yield
 
     def start(self) -> None:
-        """Mark the folder as unfinished in pack.json, so that no training opens it meanwhile."""
+        """Mark the folder as unfinished in pack.json, so that train.py refuses to read it."""
         write_atomically(
             self.path / DESCRIPTION_FILE, json.dumps(self.description | self._hashes())
         )
@@ -100,7 +103,10 @@ class PackFolder:
         return record
 
     def finish(self, splits: dict[str, list[Shard]]) -> int:
-        """Write the final pack.json, and return the total bytes of the tar and index files."""
+        """Mark the folder as complete, by listing its tar files and checksums in pack.json.
+
+        Return the total bytes of the tar files and their index files.
+        """
         hashes, indices = self._hashes(), [index_file(self.path, split) for split in splits]
         hashes["sha256"] |= {index.name: file_sha256(index) for index in indices}
         sizes = {

@@ -1,7 +1,7 @@
 """Encodes one image for `hvdarts pack`: unchanged, as a smaller JPEG, or as decoded pixels.
 
-The EXIF orientation tag is kept, but the image is not rotated. Each training decides with --exif
-whether to rotate it.
+The EXIF orientation tag is kept, but the image is not rotated. Whether to apply the tag is left to
+train.py's --exif option.
 """
 
 import io
@@ -30,14 +30,14 @@ def _is_grey(image: Image.Image) -> bool:
 
 @dataclass(frozen=True)
 class PackEncoding:
-    """The size and format in which `hvdarts pack` stores images. The default changes nothing."""
+    """The size and format in which `hvdarts pack` stores images. By default they stay unchanged."""
 
     long_side: int | None = None
     quality: int | None = None
     raw: bool = False
 
     def stored(self, payload: ImagePayload) -> tuple[str, bytes]:
-        """Encode one image with these settings, and return its file suffix and its bytes."""
+        """Shrink and encode one image as configured; return a file suffix and the bytes."""
         if self.raw or self.long_side:
             try:
                 encoded = self._encode(open_image(payload))

@@ -28,10 +28,10 @@ def _padded(size: int, unit: int) -> int:
 
 
 class ShardHashes(NamedTuple):
-    """Two SHA-256 hashes for one tar file: of the original images and labels, and of the file.
+    """Two SHA-256 hashes that tell `hvdarts pack` whether a tar file must be written again.
 
-    `hvdarts pack` uses them to tell whether the file must be written again. Modification times
-    would be unreliable for that.
+    `source` covers the original images and labels, and `sha256` covers the tar file itself. Hashes
+    are used because modification times are unreliable.
     """
 
     source: str
@@ -39,7 +39,7 @@ class ShardHashes(NamedTuple):
 
 
 class ShardIndexEntries(NamedTuple):
-    """The positions and hashes of one tar file's images, for the index that the loader reads."""
+    """The byte positions and hashes of the images in one tar file made by `hvdarts pack`."""
 
     spans: bytes  # Where each image lies in the tar file.
     sums: np.ndarray  # A checksum of each stored image.
@@ -47,7 +47,7 @@ class ShardIndexEntries(NamedTuple):
 
 
 def _hash_input(payload: ImagePayload, label: int) -> bytes:
-    """Return the bytes that one image and its label add to the hash of a tar file's inputs."""
+    """Return an image's label and SHA-256 digest as bytes, to feed into a hash of many images."""
     if not isinstance(payload, bytes):
         orientation = payload.orientation if isinstance(payload, OrientedPixels) else 1
         payload = f"{payload.shape} {orientation}".encode() + payload.tobytes()
@@ -81,7 +81,7 @@ class Shard:
             yield i, payload
 
     def first_read_error(self) -> str | None:
-        """Read every input image of this tar file; return the first error's text, or None."""
+        """Try to read each image planned for this tar file; return the first error, or None."""
         try:
             for _ in self._payloads():
                 pass
@@ -90,7 +90,10 @@ class Shard:
         return None
 
     def matches(self, record: ShardHashes | None) -> bool:
-        """Return whether the tar file and its input images still have the hashes in `record`."""
+        """Return whether this tar file and its source images are unchanged since it was written.
+
+        `record` holds the hashes saved at that time. If `record` is None, return False.
+        """
         if record is None or not self.path.is_file() or file_sha256(self.path) != record.sha256:
             return False
         source = hashlib.sha256()
@@ -99,14 +102,17 @@ class Shard:
         return source.hexdigest() == record.source
 
     def has_shard_header(self) -> bool:
-        """Return whether the file at `self.path` begins like one that `hvdarts pack` wrote."""
+        """Return whether the file at `self.path` looks like a tar file from `hvdarts pack`.
+
+        Only the name of the archive's first member is checked.
+        """
         if not self.path.is_file():
             return False
         with self.path.open("rb") as file:
             return file.read(10) == b"%09d." % self.images.start
 
     def size(self) -> int:
-        """Return the bytes that this tar file and its entries in the index will take on disk."""
+        """Predict the disk space in bytes of this tar file plus its images' index entries."""
         block = tarfile.BLOCKSIZE  # Two headers and a label take one each, and the end takes two.
         sizes = (self.encoding.stored_size(payload) for _, payload in self._payloads())
         members = sum(_padded(size, block) + 3 * block for size in sizes)
@@ -122,7 +128,7 @@ class Shard:
         return ShardIndexEntries(spans, sums, hash_contents(self.source, list(self.images)))
 
     def write(self) -> ShardHashes:
-        """Write the tar file atomically; return the hashes of its input images and of the file."""
+        """Write this tar file atomically; return a hash of its source images and its own hash."""
         source = hashlib.sha256()
         with open_atomically(self.path) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for i, payload in self._payloads():
@@ -138,10 +144,10 @@ class Shard:
 def plan_shards(
     sources: Mapping[str, ImageSource], out: Path, images: int, encoding: PackEncoding
 ) -> dict[str, list[Shard]]:
-    """Divide each split among tar files of at most `images` images, without writing anything.
+    """Assign each split's images to tar files in `out`, and return the planned files by split.
 
-    Only training images are re-encoded with `encoding`. Validation and test images keep their
-    bytes, so that a network scores exactly as it does on the originals.
+    Nothing is written yet. A file holds at most `images` images. `encoding` applies only to
+    training images, so that validation and test scores stay exactly as on the original files.
     """
     return {
         split: [

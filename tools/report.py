@@ -1,4 +1,4 @@
-"""Compare runs. Seeds of the same settings become one row, as mean ± standard deviation.
+"""Compare runs in a table. Runs that differ only in seed share a row: mean ± standard deviation.
 
 hvdarts report runs/* --output report.html
 hvdarts report runs/* --columns name,test_top1,parameters_m --error --output table.tex
@@ -43,7 +43,7 @@ class ReportOptions:
 
 
 def report(folders: list[str], options: ReportOptions) -> None:
-    """Compare the runs in `folders`, and print the table or write it to --output."""
+    """Print a table that compares the runs in `folders`, or write it to `options.output`."""
     suffix = ".md" if options.output is None else Path(options.output).suffix.lower()
     if suffix not in RENDERERS:
         raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")

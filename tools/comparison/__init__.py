@@ -1,1 +1,1 @@
-"""Builds the tables and the HTML page that compare runs, for `hvdarts report` and studies."""
+"""Builds tables and an HTML page that compare runs, for `hvdarts report` and `hvdarts study`."""

@@ -30,13 +30,13 @@ def _ticks(low: float, high: float, min_step: float = 0) -> list[float]:
 
 
 def _stroke(style: int) -> str:
-    """Return the SVG attributes for the colour and dash pattern of line number `style`."""
+    """Return the SVG colour and dash attributes for a chart's curve. `style` is its index."""
     cycle, colour = divmod(style, len(PALETTE))
     return f'stroke="{PALETTE[colour]}" stroke-dasharray="{DASHES[cycle % len(DASHES)]}"'
 
 
 def swatch(style: int) -> str:
-    """Return a short SVG line in the given style, for a legend."""
+    """Return a short SVG line for a legend, in the colour and dashes of curve number `style`."""
     line = f'<path d="M0 9H20" stroke-width="4" {_stroke(style)}/>'
     return f'<svg class="swatch" width="20" height="16">{line}</svg>'
 

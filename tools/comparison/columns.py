@@ -49,7 +49,7 @@ MISSING, LATENCY = "–", "latency_ms"
 
 @dataclass(frozen=True)
 class Statistic:
-    """A number in the table: a mean over runs, with its standard deviation if it has one."""
+    """One number in a report's table: a mean over runs, and optionally a standard deviation."""
 
     mean: float | None
     deviation: float | None = None  # The sample standard deviation over seeds.
@@ -66,7 +66,7 @@ class Statistic:
 
 @dataclass(frozen=True)
 class IntervalEstimate(Statistic):
-    """A score or a difference of scores in the table, with its 95% confidence interval if known."""
+    """A score or score difference in a report's table, with its 95% confidence interval if any."""
 
     interval: Interval | None = None
     is_difference: bool = False
@@ -90,7 +90,7 @@ class IntervalEstimate(Statistic):
 
 @dataclass(frozen=True)
 class ReportColumn:
-    """A column of the table: its headings, how to compute its value, and when it is shown."""
+    """A column of the table that compares runs: its name, title, value function and visibility."""
 
     name: str  # In --columns, --sort and CSV.
     title: str  # In the forms that people read.
@@ -118,10 +118,10 @@ class ReportColumn:
 def _over_seeds(
     read: Reader, digits: int = 2, exact: bool = False
 ) -> Callable[[RunGroup], Statistic]:
-    """Return a function that gives the mean and standard deviation of `read` over a group of runs.
+    """Return a function that maps a list of runs to the mean and standard deviation of `read(run)`.
 
-    The result is empty unless every run has a value. Set `exact` for a noise-free quantity such as
-    a parameter count: a deviation of zero is then left out.
+    Both are None if `read` returns None for any run. Set `exact` for a noise-free quantity such as
+    a parameter count, so that "± 0" is not shown.
     """
 
     def summarise(group: RunGroup) -> Statistic:
@@ -137,7 +137,7 @@ def _over_seeds(
 
 
 def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
-    """Return a function that gives `factor` times the mean of `read` over a group of runs.
+    """Return a function that maps a list of runs to the mean of `read(run)`, times `factor`.
 
     Runs for which `read` returns None are skipped.
     """
@@ -150,11 +150,11 @@ def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
 
 
 def _score_column(source: str, metric: str) -> ReportColumn:
-    """Return the report column for an accuracy `metric`, such as "top1".
+    """Return the report column that shows the accuracy `metric`, such as "top1" or "top5".
 
-    `source` says which evaluation to show: a training's "Best" or "Last" validation, its "Test"
-    score, or a search's last validation ("Supernet"). For every metric, "Best" means the validation
-    with the highest top-1.
+    `source` selects the evaluation. "Best" is a training's validation with the highest top-1,
+    "Last" is its final validation, and "Test" is its test. "Supernet" is a search's final
+    validation.
     """
 
     def read(run: RunSummary) -> float | None:
@@ -184,7 +184,10 @@ def _score_column(source: str, metric: str) -> ReportColumn:
 
 
 def _millions(key: str, digits: int) -> Callable[[RunGroup], Statistic]:
-    """Return a function that averages runs' "parameters" or "mult_adds", in millions."""
+    """Return a function that maps a list of runs to their mean network size, in millions.
+
+    `key` selects the measure of size: "parameters" or "mult_adds".
+    """
 
     def read(run: RunSummary) -> float | None:
         return getattr(run.trained.cost, key) / 1e6 if run.trained else None
@@ -200,21 +203,21 @@ def _exchange_column(title: str, key: str, factor: float) -> ReportColumn:
 
 
 def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[RunGroup], str]:
-    """Return a function that calls `read` on each run and joins the distinct texts with commas."""
+    """Return a function that maps a list of runs to the distinct `read(run)`, comma-separated."""
     return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
 
 
 def _cell_summary(group: RunGroup) -> str:
-    """Return the name of the cell that the runs share, or a count such as "3 cells"."""
+    """Return the name of the runs' DARTS cell, or a count such as "3 cells" if they differ."""
     names = {run.cell_name for run in group}
     return names.pop() if len(names) == 1 else f"{len(names)} cells"
 
 
 def _test_interval(group: RunGroup) -> IntervalEstimate:
-    """Return a single run's test top-1 with its binomial 95% confidence interval.
+    """Return the test top-1 of the only run in `group`, with a binomial 95% confidence interval.
 
-    The result is empty if `group` has several runs, since the table then shows their standard
-    deviation.
+    Return an empty estimate if the run has no test score, or if `group` has several runs. For
+    several runs the report shows a standard deviation instead.
     """
     test = group[0].test
     if len(group) > 1 or not test:
@@ -225,9 +228,10 @@ def _test_interval(group: RunGroup) -> IntervalEstimate:
 def _top1_deviation(
     deviation: Callable[[list[list[float]]], float | None],
 ) -> Callable[[RunGroup], Statistic]:
-    """Return a function that measures the spread of a group of runs' top-1 scores.
+    """Return a function that maps a list of runs to a standard deviation of their top-1 scores.
 
-    `deviation` computes the spread. It gets one list of scores for each searched cell.
+    The scores are split into one list for each searched architecture. `deviation` takes those lists
+    and computes the result, either between the lists or within them.
     """
 
     def summarise(group: RunGroup) -> Statistic:
@@ -273,8 +277,8 @@ def _latency(run: RunSummary) -> float | None:
 def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
     """Return every column that a report's table can have, in display order.
 
-    `groups` holds the runs of each table row; some columns need it to compare one row with the
-    others. To add a column, declare it here and nowhere else.
+    `groups` holds one list of runs for each table row. Columns that compare rows with each other,
+    such as "Vs random", read it.
     """
 
     def notes(group: RunGroup) -> str:
@@ -293,6 +297,7 @@ def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
 
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
     paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
+    # To add a column, declare it here and nowhere else.
     return [
         ReportColumn("name", "Name", row_label, csv_order=1),
         ReportColumn("run", "Run", _distinct_texts(lambda run: run.folder)),

@@ -1,4 +1,4 @@
-"""Compares each method in a report with a baseline: trainings of randomly sampled cells."""
+"""Compares each search method's accuracy with that of randomly sampled cells, for reports."""
 
 import statistics
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ def is_tested(group: RunGroup) -> bool:
 
 
 def top1_by_search(group: RunGroup, tested: bool) -> list[list[float]]:
-    """Return the runs' top-1 scores, in one list for each search whose cell they trained.
+    """Return the top-1 scores of the trainings in `group`, as one list per searched architecture.
 
-    They are test scores if `tested` is true, and otherwise the best validation scores.
+    Use test scores if `tested` is true, and otherwise each training's best validation score.
     """
 
     def top1(run: RunSummary) -> float:
@@ -29,10 +29,10 @@ def top1_by_search(group: RunGroup, tested: bool) -> list[list[float]]:
 
 
 def _independent_scores(group: RunGroup, tested: bool) -> list[float]:
-    """Return top-1 scores of these runs that count as independent samples in a statistical test.
+    """Return statistically independent top-1 scores of the runs in `group`, for a t-test.
 
-    Trainings of the same searched cell are averaged into one score. If the network did not come
-    from a search, each run gives its own score.
+    Runs that trained the cell from the same search are averaged into one score. If the architecture
+    did not come from a search, each run gives its own score.
     """
     cells = top1_by_search(group, tested)
     return list(map(statistics.fmean, cells)) if group[0].cell_origin else cells[0]
@@ -44,10 +44,11 @@ def _is_finished_training(group: RunGroup) -> bool:
 
 
 def find_control(group: RunGroup, groups: list[RunGroup]) -> RunGroup | None:
-    """Return the baseline for `group`: one of `groups` that trained randomly sampled cells.
+    """Return the runs to use as a random-search baseline for the runs in `group`, or None.
 
-    The baseline must have trained on the same images; return None if none did. Among several,
-    prefer the same search space and size budget, then the same training settings, then more runs.
+    The baseline is an entry of `groups` whose runs trained randomly sampled cells on the same
+    images as `group`. If several qualify, prefer a matching search space and size budget, then
+    matching training settings, then more runs.
     """
     run = group[0]
     if not _is_finished_training(group) or run.cell_origin.get("recipe") == RANDOM_METHOD:
@@ -69,7 +70,7 @@ def find_control(group: RunGroup, groups: list[RunGroup]) -> RunGroup | None:
 
 @dataclass(frozen=True)
 class ControlDifference:
-    """A method's mean top-1 minus that of randomly sampled cells, with a 95% interval."""
+    """A search method's mean top-1 minus that of random cells, with a 95% confidence interval."""
 
     mean: float
     interval: Interval | None
@@ -77,9 +78,10 @@ class ControlDifference:
 
 
 def difference_from_control(group: RunGroup, groups: list[RunGroup]) -> ControlDifference | None:
-    """Return how much higher `group`'s mean top-1 is than that of randomly sampled cells.
+    """Return the mean top-1 of the runs in `group` minus that of a random-search baseline.
 
-    Return None if `groups` holds no comparable trainings of random cells.
+    The baseline is taken from `groups`, the runs of all table rows. Return None if no row trained
+    randomly sampled cells on the same images.
     """
     control = find_control(group, groups)
     if not control:

@@ -1,4 +1,4 @@
-"""Draws a search's section of the HTML report: its cell, and each edge's architecture weights."""
+"""Draws a search's results for the HTML report: the cell found, and operation weights by epoch."""
 
 import math
 from html import escape
@@ -20,7 +20,10 @@ EDGE_SIZE = (236, 170)
 def _kept_operation_suffix(
     cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int]
 ) -> str:
-    """Return ": NAME" for the operation that the derived cell keeps on `edge`, or "" if none."""
+    """Return text for a chart's title that names the operation which a search chose for `edge`.
+
+    An example is ": sep_conv_3x3". Return "" if the search's final cell does not use that edge.
+    """
     nodes, (node, source) = cells.kinds[cell_type].nodes, edge
     # A cell that has lost nodes is renumbered, so its edges no longer match the search space's.
     if len(nodes) != space.nodes:
@@ -36,9 +39,10 @@ def _edge_charts(
     rows: list[tuple[float, MetricsRow]],
     stage_ends: list[int],
 ) -> list[str]:
-    """Return HTML with a chart for each edge of a cell: its operations' weights by epoch.
+    """Return HTML with one chart per supernet edge, showing its operations' weights by epoch.
 
-    `rows` pairs each validation's metrics with its position in epochs.
+    `cell_type` is "normal" or "reduce". `rows` holds an (epoch, metrics) pair for each validation
+    of the search, and the metrics include the weights.
     """
 
     def points(edge: int, column: int) -> list[tuple[float, float]]:
@@ -68,7 +72,10 @@ def _edge_charts(
 
 
 def search_section(run: RunSummary) -> list[str]:
-    """Return HTML that shows a search's cell and architecture weights, or [] for other runs."""
+    """Return HTML that shows the cell which `run` found, and its architecture weights by epoch.
+
+    Return [] unless `run` is a search that trained a supernet.
+    """
     options, cells = run.options, run.cells
     if not (cells and run.experiment and isinstance(options, ResolvedSearch)):
         return []

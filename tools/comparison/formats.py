@@ -18,7 +18,10 @@ _LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide tabl
 
 
 def _render_body(table: ReportTable, table_format: str, escape: Callable[[str], str]) -> str:
-    """Render the table's body in one of tabulate's formats, passing every text through `escape`."""
+    """Render the headings and rows of `table` with the tabulate library, in `table_format`.
+
+    `escape` is applied to every heading and value.
+    """
     rows = list(map(table.cells, table.groups))
     alignments = ["right" if isinstance(value, Statistic) else "left" for value in rows[0]]
     titles = [escape(column.title) for column in table.columns]

@@ -7,7 +7,7 @@ RunGroup = list[RunSummary]  # The runs that one row of the table averages.
 
 
 def same_name_groups(group: RunGroup, groups: list[RunGroup]) -> list[RunGroup]:
-    """Return the other groups of runs that were started with the same --name as `group`."""
+    """Return the entries of `groups`, other than `group`, whose runs have the --name of `group`."""
     name = group[0].options.name
     return [
         other for other in groups if name and other is not group and other[0].options.name == name
@@ -15,37 +15,41 @@ def same_name_groups(group: RunGroup, groups: list[RunGroup]) -> list[RunGroup]:
 
 
 def row_label(group: RunGroup, among: list[RunGroup] | None = None) -> str:
-    """Return the label of a table row: its runs' --name, or else their folders.
+    """Return a label for the table row of the runs in `group`: their --name, or else their folders.
 
-    If another row in `among` has the same name, the folders follow the name in brackets.
+    `among` holds the runs of all the rows. If another row has the same name, the label is "name
+    (folders)".
     """
     name, folders = group[0].options.name, ", ".join(run.folder for run in group)
     return f"{name} ({folders})" if same_name_groups(group, among or []) else name or folders
 
 
 def by_search(group: RunGroup) -> list[RunGroup]:
-    """Split `group` into lists of runs whose cell came from the same architecture search.
+    """Split the runs in `group` into lists, one for each search whose resulting cell they trained.
 
-    Runs whose network did not come from a search form a single list.
+    Runs whose architecture did not come from a search form a single list.
     """
     seeds = dict.fromkeys(run.cell_origin.get("seed") for run in group)
     return [[run for run in group if run.cell_origin.get("seed") == seed] for seed in seeds]
 
 
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
-    """Return whether two runs train cells from searches that differ only in their seed.
+    """Return whether the two runs train cells found by searches that differ only in their seed.
 
-    The result is False for runs without a --name, since a shared name is how the user asks to
-    average different cells.
+    Always return False for runs that were started without --name.
     """
     ignored = dict.fromkeys(("file", "seed", "device_seconds"))
     first, second = (run.cell_origin | ignored for run in (one, other))
+    # Giving runs the same --name is how the user asks to average different cells.
     named = bool(one.options.name and one.cell_origin)
     return named and first == second and one.cell_origin["seed"] != other.cell_origin["seed"]
 
 
 def reason_not_to_average(one: RunSummary, other: RunSummary) -> str | None:
-    """Return the reason why two runs must not be averaged in one row, or None if they may be."""
+    """Return a phrase that says why two runs' scores must not be averaged, or None if they may be.
+
+    Examples are "they differ in epochs" and "a seed is repeated".
+    """
     if (one.options.command, one.is_search) != (other.options.command, other.is_search):
         return "they are not the same kind of run"
     differing = [key for key, value in one.settings.items() if other.settings[key] != value]
@@ -63,7 +67,10 @@ def reason_not_to_average(one: RunSummary, other: RunSummary) -> str | None:
 
 
 def group_seeds(runs: list[RunSummary]) -> list[RunGroup]:
-    """Group runs into rows, so that finished runs which differ only in their seed share a row."""
+    """Split `runs` into lists, one for each row of a report's table.
+
+    Finished runs that differ only in their seed go into the same list.
+    """
     groups: list[RunGroup] = []
     for run in runs:
         for group in groups:

@@ -1,4 +1,4 @@
-"""Writes the notes and the legend that say how to read the numbers in a report's table."""
+"""Writes the warnings, notes and legend that accompany the table in a report that compares runs."""
 
 from collections.abc import Iterable
 
@@ -24,12 +24,16 @@ SPLITS = {
 
 
 def _unique(texts: Iterable[str | None]) -> list[str]:
-    """Return the non-empty texts without duplicates, in their first order."""
+    """Return the non-empty strings of `texts` without duplicates, in order of first appearance."""
     return [text for text in dict.fromkeys(texts) if text]
 
 
 def val_origin(run: RunSummary) -> str:
-    """Return which part of the data set a run was validated on, as a key of `SPLITS`."""
+    """Return where a run's validation images came from: "val", "test" or `HELD_OUT`.
+
+    `HELD_OUT` means that they were taken from the training split. Return "" if the run did not
+    record their origin.
+    """
     return HELD_OUT if run.is_search else run.provenance.splits.val_origin
 
 
@@ -49,10 +53,10 @@ def _data_notes(run: RunSummary, groups: list[RunGroup]) -> list[str]:
 
 
 def _provenance_notes(group: RunGroup) -> list[str]:
-    """Return the warnings and past events stored in these runs' checkpoints, as report notes.
+    """Return the warnings and history saved in the checkpoints of the runs in `group`, as text.
 
-    If the runs' cells come from several searches, each warning lists the seeds of the searches that
-    it concerns.
+    If the runs trained cells from several searches, each warning starts with the seeds of the
+    affected searches, as in "with search seeds 0, 2: ...".
     """
     one_per_search = [runs[0] for runs in by_search(group)]
     if len(one_per_search) == 1:
@@ -68,9 +72,9 @@ def _provenance_notes(group: RunGroup) -> list[str]:
 
 
 def row_warnings(group: RunGroup, groups: list[RunGroup]) -> list[str]:
-    """Return the warnings that a reader of one table row needs, such as "unfinished".
+    """Return warnings, such as "unfinished", about the table row that shows the runs in `group`.
 
-    They are shown even if the user's --columns leaves out the notes.
+    `groups` holds the runs of all the rows, for warnings that compare rows.
     """
     run, notes = group[0], []
     if not run.is_finished:
@@ -104,9 +108,10 @@ def row_warnings(group: RunGroup, groups: list[RunGroup]) -> list[str]:
 
 
 def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
-    """Return notes on how one table row's settings differ from other rows' and from the paper's.
+    """Return notes that list how the settings of the runs in `group` differ from other runs'.
 
-    The paper is the one that published the row's cell, if there is one.
+    The other runs are those in `groups`. If `group` trains a published cell with its paper's
+    recipe, the differences from that paper are listed too.
     """
     run, run_type = group[0], (group[0].options.command, group[0].is_search)
     peers = [
@@ -129,10 +134,10 @@ def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
 
 
 def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
-    """Yield a (name, explanation) pair for each kind of score in `sources` that `run` has.
+    """Yield (kind of score, phrase that says which images were scored) pairs for a report's legend.
 
-    The kinds are "Best", "Last", "Test" and "Supernet". The explanation says which images were
-    scored.
+    `sources` lists the kinds that the report shows, out of "Best", "Last", "Test" and "Supernet".
+    Kinds that `run` does not have are skipped.
     """
     validated = " and ".join(source for source in ("Best", "Last") if source in sources)
     if run.trained and validated:
@@ -149,10 +154,11 @@ def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, s
 
 
 def legend(groups: list[RunGroup], sources: list[str]) -> list[str]:
-    """Return lines for below the table that say which images each kind of score was measured on.
+    """Return a report's legend: lines that say which images each kind of score was measured on.
 
-    `sources` are the kinds of score shown, such as "Best" and "Test". If the answer differs between
-    table rows, each line names its rows.
+    `groups` holds the runs of each table row. `sources` lists the kinds of score shown, such as
+    "Best" and "Test". If rows were scored on different splits, each line names the rows that it
+    describes.
     """
     rows: dict[tuple[str, str], list[str]] = {}
     for group in groups:

@@ -45,9 +45,10 @@ p { color: #555; }
 def _curve_charts(
     heading: str, titles: dict[str, str], groups: list[RunGroup], searched: bool
 ) -> list[str]:
-    """Return HTML with a heading and a chart by epoch for each metric in `titles`.
+    """Return HTML with `heading` and one chart per metric, with a curve by epoch for each run.
 
-    The charts show only searches if `searched` is true, and otherwise only trainings.
+    `titles` maps each metric's key to its chart's title. Of the runs in `groups`, only the searches
+    are drawn if `searched` is true, and otherwise only the trainings.
     """
     runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
     runs = [(i, run) for i, run in runs if run.is_search == searched]
@@ -64,13 +65,16 @@ def _curve_charts(
 
 
 def _html_cell(tag: str, text: object, sample: str | Statistic) -> str:
-    """Return one HTML table cell. It is right-aligned if `sample`, from its column, is a number."""
+    """Return `text` as an HTML table cell, right-aligned if its column holds numbers.
+
+    `tag` is "th" or "td". `sample` is any value from the column, to tell numbers from text.
+    """
     css_class = ' class="figure"' if isinstance(sample, Statistic) else ""
     return f"<{tag}{css_class}>{escape(str(text))}</{tag}>"
 
 
 def _html_rows(table: ReportTable) -> list[str]:
-    """Return the table's HTML rows, with each result's notes in a separate row below it."""
+    """Return the <tr> elements of `table`. A row's notes go into an extra row below it."""
     body = table.without_notes()
     titles = zip(body.columns, body.cells(table.groups[0]), strict=True)
     headings = "".join(_html_cell("th", column.title, sample) for column, sample in titles)
@@ -97,10 +101,10 @@ def _html_table(table: ReportTable) -> list[str]:
 
 
 def _cell_caption(run: RunSummary) -> str:
-    """Return the caption for the picture of a run's cell.
+    """Return the caption for the picture of a run's DARTS cell: normally the cell's name.
 
-    A searched cell's name is only a hash, so the caption of a run with a --name adds that name and
-    the search's seed.
+    A cell found by a search is named only by a hash. For such a cell the caption also gives the
+    run's --name and the search's seed, provided that the run has a --name.
     """
     if run.options.name and run.cell_origin:
         return f"{printable(run.options.name)}, seed {run.cell_origin['seed']} ({run.cell_name})"
@@ -108,10 +112,10 @@ def _cell_caption(run: RunSummary) -> str:
 
 
 def to_html(table: ReportTable, short: ReportTable | None = None) -> str:
-    """Return the HTML page with the table, the training curves, and pictures of the cells.
+    """Return an HTML page with `table`, its runs' training curves, and pictures of their cells.
 
-    If `short`, a table with fewer columns, is given, it comes first and the full table is
-    collapsed.
+    `short` is an optional version of the table with fewer columns. If given, it is shown first, and
+    the full table is folded away below it.
     """
     runs = [run for group in table.groups for run in group]
     tables = [*_html_table(table), "<p>Settings that differ between runs are below each row.</p>"]

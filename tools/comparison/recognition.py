@@ -1,4 +1,4 @@
-"""Recognises files written by `hvdarts report` or `hvdarts study`, which are safe to overwrite."""
+"""Tells whether `hvdarts report` or `hvdarts study` wrote a file, and so may overwrite it."""
 
 import csv
 import re

@@ -32,7 +32,7 @@ from hvdarts.utils.options import extract_options, options_with
 
 @dataclass(frozen=True)
 class RunSummary:
-    """The options, scores and cell of one run folder, as a report uses them."""
+    """The options, scores and DARTS cell read from one run folder, for `hvdarts report`."""
 
     folder: str
     options: ResolvedOptions
@@ -66,13 +66,17 @@ class RunSummary:
 
     @property
     def cell_origin(self) -> dict[str, Any]:
-        """The recipe, seed and cost of the search that found this run's cell, if any."""
+        """The recipe, seed and cost of the search that found this run's cell, or else {}."""
         origin = self.provenance.cell_origin
         return origin if {"recipe", "seed"} <= origin.keys() else {}
 
     @property
     def method(self) -> str:
-        """The search method that found the run's cell; otherwise "pretrained" or ""."""
+        """The name of the search method that found this run's cell, such as "darts".
+
+        If no search found the cell, it is "pretrained" for a run from pretrained weights, and
+        otherwise "".
+        """
         if isinstance(self.options, ResolvedSearch):
             return self.options.label
         if self.cell_origin.get("recipe"):
@@ -91,17 +95,17 @@ class RunSummary:
 
     @cached_property
     def scores(self) -> list[MetricsRow]:
-        """The metrics of every validation of the run, including those inside an epoch, in order."""
+        """A dict of metrics for each validation of the run, mid-epoch ones too, oldest first."""
         rows = self.progress.history + self.progress.evaluations
         scored = (row for row in rows if row.get("val_top1") is not None)
         return sorted(scored, key=lambda row: (row["epoch"], row.get("step", 0)))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The options that must be equal for two runs to count as repeats of one experiment.
+        """The option values that two runs must share to count as repeats of one experiment.
 
-        The seed is left out. So are paths such as --data, since files are compared separately, by
-        their hashes.
+        The seed is left out. Paths such as --data are left out too, because runs' input files are
+        compared by their hashes instead.
         """
         compared = options_with(type(self.options), Compare.BY_VALUE)
         values = {key: value for key, value in asdict(self.options).items() if key in compared}
@@ -122,16 +126,20 @@ class RunSummary:
         ]
 
     def exchange_mean(self, key: str) -> float | None:
-        """Return the mean over epochs of a communication metric such as "bytes_sent", or None."""
+        """Return the mean over epochs of the communication metric `key`, such as "bytes_sent".
+
+        Return None if the run did not log that metric.
+        """
         rows = (row.get("exchange", {}) for row in self.progress.history or self.scores)
         values = [row[key] for row in rows if key in row]
         return statistics.fmean(values) if values else None
 
     @property
     def paper_top1(self) -> tuple[float, bool] | None:
-        """The published ImageNet top-1 of the run's cell, and whether we confirmed that figure.
+        """The ImageNet top-1 that a paper reports for this run's cell, and a "confirmed" flag.
 
-        It is None unless the run trains a published cell on ImageNet with that paper's recipe.
+        The flag says whether hvdarts's authors have checked the number. The property is None unless
+        the run trains a published cell on ImageNet with the paper's recipe.
         """
         recipe, paper = self.options.recipe, paper_of(self.cell_name)
         if not self.trained or self.trained.data.counts != DATASET_SIZES["ImageNet"]:
@@ -145,9 +153,10 @@ class RunSummary:
 
     @property
     def departures(self) -> list[str]:
-        """How the run's settings differ from those of the paper that published its cell.
+        """Phrases that say how this run's settings differ from those in its cell's paper.
 
-        The list is empty if there is no published score to compare the run with.
+        The list is empty unless the run trains a published cell on ImageNet with the paper's
+        recipe.
         """
         if not self.paper_top1:
             return []

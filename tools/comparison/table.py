@@ -30,7 +30,7 @@ class ReportTable:
 
     @property
     def footnotes(self) -> list[str]:
-        """The rows' notes, each with its row's label, for printing below the table."""
+        """A line "row label: notes" for each row that has notes, to print below the table."""
         notes = (
             (printable(row_label(group, self.groups)), self.notes(group)) for group in self.groups
         )
@@ -45,7 +45,10 @@ class ReportTable:
 
 
 def _columns_by_name(text: str, flag: str, columns: list[ReportColumn]) -> list[ReportColumn]:
-    """Return the columns that the comma-separated `text` names, or raise a UsageError."""
+    """Return those of `columns` that are named in `text`, a comma-separated list.
+
+    An unknown name raises a UsageError that mentions `flag`, the option that `text` came from.
+    """
     known = {column.name: column for column in columns}
     known |= {f"{column.name}_error": column for column in columns if column.accuracy}
     names = [name.strip() for name in text.split(",")]
@@ -59,10 +62,10 @@ def _columns_by_name(text: str, flag: str, columns: list[ReportColumn]) -> list[
 def _default_columns(
     columns: list[ReportColumn], groups: list[RunGroup], for_csv: bool
 ) -> list[ReportColumn]:
-    """Return the columns to show when the user gives no --columns.
+    """Return those of `columns` that a report shows when the user does not pass --columns.
 
-    Optional columns are dropped if they are empty. Unless `for_csv`, so are columns that repeat
-    what another column or the legend says.
+    A column marked `optional` is dropped if it is empty in every row. Unless `for_csv` is set,
+    columns that only repeat other information in the report are dropped too.
     """
     named = any(group[0].options.name for group in groups)
     values = {column.name: [str(column.read(group)) for group in groups] for column in columns}

@@ -1,1 +1,1 @@
-"""`hvdarts study` runs the searches and trainings that a TOML file lists, and tabulates them."""
+"""`hvdarts study` runs the searches and trainings listed in a TOML file, and tabulates scores."""

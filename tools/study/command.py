@@ -1,9 +1,9 @@
-"""Run every search of a study file, train and test each cell, and write the table.
+"""Run the searches that a TOML file lists, train and test each cell found, and tabulate scores.
 
 hvdarts study study.toml --save runs/study
 hvdarts study study.toml --save runs/study --launcher "horovodrun -np 8"
 
-The same command resumes, and runs only what is new. A study file:
+Running the same command again resumes the study and skips finished runs. An example study.toml:
 
   data = "flowers"        # Top-level settings go to every run that has such a flag.
   val_from_train = 0.2

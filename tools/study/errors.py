@@ -10,16 +10,17 @@ MAX_ERRORS_SHOWN = 50
 
 
 class StudyErrors:
-    """The errors found so far in a study's TOML file, each with the tables in which it occurs."""
+    """Collects the errors found in the TOML file of `hvdarts study`, with their locations."""
 
     def __init__(self, file: str) -> None:
         self._file = file
         self._locations: dict[str, list[str]] = {}
 
     def add(self, text: str, location: str = "") -> None:
-        """Record an error, and optionally its location, such as "rows.A.train".
+        """Record the error message `text`, and optionally the TOML table that caused it.
 
-        An error that occurs in several locations is reported once.
+        `location` names that table, such as "rows.A.train". A message that is added several times
+        is reported once, with all its locations.
         """
         locations = self._locations.setdefault(text, [])
         if location:
@@ -27,7 +28,10 @@ class StudyErrors:
 
     @contextmanager
     def collecting(self, location: str = "") -> Iterator[None]:
-        """Catch a user's error that the block raises, and record it under `location`."""
+        """Catch an error caused by bad user input in the `with` block, and record its message.
+
+        `location` names the TOML table that the block checks, such as "rows.A.train".
+        """
         try:
             yield
         except USER_ERRORS as error:

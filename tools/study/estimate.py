@@ -1,4 +1,4 @@
-"""Implements `hvdarts study --dry-run`, which lists the runs and adds up their estimated cost."""
+"""Implements `hvdarts study --dry-run`: lists unfinished runs and estimates their time and disk."""
 
 import shlex
 import tempfile
@@ -30,9 +30,10 @@ class RoundedEstimate:
 
 
 class _Estimator:
-    """Estimates the time and disk space of a study's runs, by starting each with --dry-run.
+    """Estimates the time and disk space of searches and trainings, by running them with --dry-run.
 
-    Runs that differ only in their seed, name or searched cell share one measurement.
+    Runs that differ only in their seed, their name or the searched cell that they train are
+    measured only once.
     """
 
     def __init__(self, plan: StudyPlan, launcher: list[str], workers: int, log: Log) -> None:
@@ -41,7 +42,7 @@ class _Estimator:
         self._cache: dict[str, RoundedEstimate | None] = {}
 
     def estimate(self, job: StudyJob, run: StudyRun) -> RoundedEstimate | None:
-        """Return the time and disk space that `run` needs, or None if its dry run does not say."""
+        """Return the time and disk space that --dry-run predicts for `run`, or None if unknown."""
         if not run.status():
             needs_placeholder = job.search and run is not job.search
             cell = (
@@ -54,7 +55,7 @@ class _Estimator:
         return self._cache[key]
 
     def _new_report_folder(self) -> Path:
-        """Create a temporary folder in which a dry run's ranks can leave their results."""
+        """Create and return a temporary folder where a --dry-run subprocess saves its estimate."""
         if self.launcher:
             # The ranks may be on other machines, which share only the study's file system. A dry
             # run does not create the study's folder, so use the nearest one that exists.
@@ -65,9 +66,10 @@ class _Estimator:
         return Path(tempfile.mkdtemp(prefix="hvdarts-report-"))
 
     def _measure(self, run: StudyRun) -> RoundedEstimate | None:
-        """Execute `run`, which has --dry-run set, and return the time and disk space it predicts.
+        """Start `run` as a subprocess, and return the time and disk space that it predicts.
 
-        Return None if it predicts nothing. Raise a UsageError if it fails.
+        `run` must have --dry-run set. Return None if the subprocess reports no prediction. Raise a
+        UsageError if it fails.
         """
 
         def show_progress() -> None:
@@ -94,7 +96,10 @@ class _Estimator:
 
 
 def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
-    """Return a sentence with the runs' total time and disk space, and how many lack an estimate."""
+    """Return a sentence that totals the time and disk space in `estimates`, one entry per run.
+
+    Entries that are None are counted in the sentence as runs with no estimate.
+    """
     known = [estimate for estimate in estimates if estimate is not None]
     if estimates and not known:
         return "Their time and disk space are unknown."
@@ -108,8 +113,8 @@ def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
 def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], workers: int) -> None:
     """Print each unfinished run's command, estimated time and disk space, and then the totals.
 
-    If `workers` is above 0, `launcher` is not used: a single process predicts the cost for that
-    many workers.
+    If `workers` is 0, each run is measured under `launcher`, such as horovodrun. Otherwise a single
+    process predicts each run's cost on `workers` ranks.
     """
     log, estimates = Log(has_file=False), []
     estimator = _Estimator(plan, launcher, workers, log)

@@ -1,4 +1,4 @@
-"""Turns the methods in a study file into jobs, and gives each run its flags and folder.
+"""Expands the TOML file of `hvdarts study` into jobs, and gives each run its flags and folder.
 
 A job is one architecture search with one seed, followed by the trainings of the cell that it finds.
 """
@@ -26,7 +26,7 @@ def _as_argument(name: str, value: object) -> str:
 
 @dataclass(frozen=True)
 class StudyRun:
-    """One search or training of a study: an ordinary run of search.py or train.py."""
+    """A run of search.py or train.py that `hvdarts study` starts, with its settings and folder."""
 
     command: str  # "search" or "train".
     settings: Overrides
@@ -53,9 +53,9 @@ class StudyRun:
 
 @dataclass(frozen=True)
 class StudyJob:
-    """One search and the trainings of the cell that it finds. Jobs are independent of each other.
+    """An independent unit of `hvdarts study`: one search, and the trainings of the cell it finds.
 
-    If the study file gives a fixed architecture instead of a search, the job has only trainings.
+    If the user names a fixed architecture instead of a search, there are only trainings.
     """
 
     number: int  # From 1.
@@ -70,9 +70,9 @@ class StudyJob:
 
 
 def settings_for_seed(search: Overrides, seed: int) -> Overrides:
-    """Return a search's settings with the given seed.
+    """Return a copy of the search.py settings in `search`, with the seed set to `seed`.
 
-    Any "{seed}" in the `init_from` path is replaced by the seed too.
+    If the `init_from` setting (a path) contains the text "{seed}", the number replaces that text.
     """
     source = {
         name: value.replace("{seed}", str(seed))
@@ -101,10 +101,10 @@ def _make_job(number: int, row: StudyRow, seed: int, row_folder: Path) -> StudyJ
 
 
 def plan_jobs(rows: list[StudyRow], study_folder: Path) -> list[StudyJob]:
-    """Return a job (a search and its trainings) for each seed of each method in `rows`.
+    """Return one job (a search and its trainings) for each seed of each method in a study.
 
-    All jobs with seed 0 come first, then those with seed 1, and so on. Early results therefore
-    cover every method, and adding seeds later does not change the jobs' numbers.
+    `rows` lists the methods. All jobs with seed 0 come first, then those with seed 1, and so on. So
+    early results cover every method, and adding seeds later does not renumber the jobs.
     """
     seeds = range(max((row.options.seeds for row in rows), default=0))
     pairs = [(row, seed) for seed in seeds for row in rows if seed < row.options.seeds]

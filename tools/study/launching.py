@@ -24,14 +24,14 @@ POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class LaunchOutcome:
-    """How a search or training subprocess ended: its exit code, and what its ranks reported."""
+    """How a search.py or train.py subprocess ended: its exit code, status, warnings and error."""
 
     exit_code: int  # As scripts/launch.py gives it.
     report: JobReport
 
     @property
     def failure(self) -> str:
-        """The subprocess's error message, or a sentence with its exit code if it gave none."""
+        """The failed subprocess's error message, or else a sentence that gives its exit code."""
         return self.report.error or (
             f"it ended with exit code {self.exit_code} and reported no error. It may have been "
             "killed, or its launcher may have failed."
@@ -39,7 +39,10 @@ class LaunchOutcome:
 
 
 def parse_launcher(text: str | None) -> list[str]:
-    """Split --launcher's text into arguments. Raise a UsageError if it names no known program."""
+    """Split the value of --launcher, such as "horovodrun -np 8", into a list of arguments.
+
+    Return [] for None. Raise a UsageError if the first word is not a program on the PATH.
+    """
     try:
         arguments = shlex.split(text or "")
     except ValueError as error:
@@ -53,7 +56,7 @@ def parse_launcher(text: str | None) -> list[str]:
 
 
 def build_command(run: StudyRun, launcher: list[str]) -> list[str]:
-    """Return the full command that starts `run`, behind the launcher if there is one."""
+    """Return the command line that starts `run`, prefixed by `launcher` (such as horovodrun)."""
     # torchrun starts Python itself.
     starts_python = launcher and launch.is_torchrun(launcher) and "--no-python" not in launcher
     python = [] if starts_python else [sys.executable]
@@ -67,10 +70,11 @@ def _run_process(
     stop: StopRequests,
     on_poll: Callable[[], None],
 ) -> int:
-    """Run `command` through the wrapper scripts/launch.py, and return its exit code.
+    """Run `command` to its end, with `variables` added to its environment; return its exit code.
 
-    `variables` are added to its environment. If `stop` asks for a stop, the command gets SIGTERM.
-    If this process is killed, the command saves a checkpoint and exits.
+    Once `stop` reports a signal or a time limit, the command is sent SIGTERM. The command runs
+    under scripts/launch.py, which makes it save a checkpoint and exit if the calling process is
+    killed.
     """
     signalled = False
     # A requeued job's new runs have no checkpoint, and should not warn of a lost one.
@@ -101,10 +105,11 @@ def launch_and_wait(
     stop: StopRequests,
     on_poll: Callable[[], None],
 ) -> LaunchOutcome:
-    """Run a search or training to its end; return its exit code and what its ranks reported.
+    """Run a search.py or train.py `command`; return its exit code, status, warnings and error.
 
-    The printed text goes to `output`. The ranks write JSON into `report_folder`, which they must
-    all be able to reach, and which is deleted afterwards. `on_poll` is called about twice a second.
+    Its stdout and stderr go to `output`. Its ranks pass their status back as files in
+    `report_folder`, so every rank must be able to write there. That folder is deleted afterwards.
+    While waiting, `on_poll` is called about twice a second.
     """
     shutil.rmtree(report_folder, ignore_errors=True)  # A killed study may have left one.
     report_folder.mkdir(parents=True, exist_ok=True)

@@ -13,14 +13,14 @@ from hvdarts.tools.study.rows import read_rows
 
 @dataclass(frozen=True)
 class StudyPlan:
-    """The searches and trainings of a validated study, with methods that tell which are done."""
+    """All the searches and trainings that `hvdarts study` must run. It can tell which are done."""
 
     folder: Path
     jobs: list[StudyJob]
     rows: dict[str, CheckedRow]  # By name, in the file's order.
 
     def checked_run(self, job: StudyJob, run: StudyRun) -> CheckedRun:
-        """Return what was learnt about `run` while validating the study, such as its epochs."""
+        """Return the epoch count and input hashes of `run`, as found when the study was checked."""
         return self.rows[job.row.name].runs[run.command]
 
     def is_tested(self, job: StudyJob, run: StudyRun) -> bool:
@@ -41,9 +41,10 @@ class StudyPlan:
         return status.get("state") == "finished" and is_complete and not unscored
 
     def remaining_runs(self, job: StudyJob) -> list[StudyRun]:
-        """Return the search and the trainings of `job` that must still be started or resumed.
+        """Return the unfinished runs of `job`, which consists of a search and its trainings.
 
-        Once all the trainings are done, the list is empty even if the search's folder was deleted.
+        If all the trainings are done, return []: the search is not repeated even if its folder was
+        deleted.
         """
         runs = [run for run in job.runs if not self.is_done(job, run)]
         return [] if runs == [job.search] else runs

@@ -1,4 +1,4 @@
-"""Checks each method in a study file in advance, by setting up its runs without starting them."""
+"""Finds errors in the TOML file of `hvdarts study`, by setting up each run without training."""
 
 import os
 from dataclasses import dataclass, replace
@@ -42,7 +42,10 @@ _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method 
 
 @dataclass(frozen=True)
 class CheckedRun:
-    """Facts about one search or training, learnt by setting it up before the study starts."""
+    """The epoch count, input hashes and candidate operations of a planned search or training.
+
+    `hvdarts study` finds them by setting the run up, before any run starts.
+    """
 
     epochs: int
     provenance: Provenance
@@ -51,7 +54,7 @@ class CheckedRun:
 
 @dataclass(frozen=True)
 class CheckedRow:
-    """One method of a study file, with the facts learnt by setting up its search and training."""
+    """One method that `hvdarts study` compares, with its runs' epoch counts and input hashes."""
 
     row: StudyRow  # With the settings that its runs really get.
     runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
@@ -60,9 +63,10 @@ class CheckedRow:
 
 @dataclass(frozen=True)
 class Preflight:
-    """Checks each method in a study file by setting up its search and training in this process.
+    """Finds errors in the settings of `hvdarts study` before any search or training starts.
 
-    It takes no training step, and writes nothing in the study's folder.
+    It parses each run's options and opens its data in this process. It trains nothing, and writes
+    nothing in the study's folder.
     """
 
     folder: Path
@@ -71,7 +75,10 @@ class Preflight:
     errors: StudyErrors
 
     def _parse_settings(self, command: str, settings: Overrides) -> RunRequest:
-        """Parse `settings` exactly as search.py or train.py would parse them as flags."""
+        """Turn `settings` into flags, and return them as parsed by search.py or train.py.
+
+        `command` is "search" or "train", and selects the parser.
+        """
         run = StudyRun(command, settings, self.folder / ".preflight")
         options_type = COMMANDS[command]
         arguments = [*run.arguments, "--dry-run"] if self.is_dry_run else run.arguments
@@ -87,9 +94,9 @@ class Preflight:
         return open_shared_dataset(World(), request.merged, None, seen, use)
 
     def _set_up_run(self, request: RunRequest, setup: TaskSetup) -> Experiment:
-        """Open a run's data and resolve its options as a new run would, without training.
+        """Open the data of a search or training and fill in its default options, without training.
 
-        Return the resulting description of the run: its options, network and data.
+        Return a description of the run: its final options, its network and its data.
         """
         dataset = self._open_data(request, setup.seen_images(request), setup.custom_split(request))
         cpu = torch.device("cpu")
@@ -102,7 +109,7 @@ class Preflight:
         return experiment
 
     def _set_up_search(self, settings: Overrides) -> CheckedRun:
-        """Set up a search with seed 0, without running it.
+        """Check a search's `settings` by setting the search up with seed 0, without running it.
 
         Return its number of epochs, the hashes of its inputs, and each edge's candidate operations.
         """
@@ -129,10 +136,10 @@ class Preflight:
         )
 
     def _search_settings(self, row: StudyRow) -> tuple[Overrides, ResolvedSearch]:
-        """Return the search settings of `row` (one method in a study), and the resolved options.
+        """Return the search.py settings of `row`: first as a dict, then with defaults filled in.
 
-        The study file can give settings to all methods at once. Those that this search method does
-        not use are dropped.
+        `row` is one method that a study compares. It inherits the settings at the top of the
+        study's TOML file. Inherited settings that its search method does not use are dropped.
         """
         settings = row.settings["search"]
         if row.options.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
@@ -160,8 +167,8 @@ class Preflight:
     def check_row(self, row: StudyRow) -> CheckedRow:
         """Set up the search and training of `row` (one method in a study), without running them.
 
-        Return what was learnt about both. Errors are added to `self.errors` instead of being
-        raised.
+        Return their final settings, epoch counts and input hashes. Errors in the settings are added
+        to `self.errors` instead of being raised.
         """
         settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), PLACEHOLDER_CELL
         search = training = None
@@ -195,10 +202,10 @@ class Preflight:
 
 
 def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
-    """Return the recipe (preset of options) to use instead of the default, or None to keep it.
+    """Return the name of a recipe (preset of options) for small images, if `training` needs it.
 
-    The default recipe is meant for ImageNet. So a training of the CIFAR network gets a recipe for
-    small images, unless the user chose a recipe.
+    It does if it trains the CIFAR network and the user chose no recipe, because the default recipe
+    is meant for ImageNet. Otherwise return None.
     """
     spec = training.network
     has_recipe = "recipe" in request.user_values or request.recipe != TrainOptions.default_recipe
@@ -209,10 +216,11 @@ def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
 
 
 def _with_final_network(settings: Overrides, training: Experiment) -> Overrides:
-    """Return a search's `settings` plus the size of the network that `training` will build.
+    """Return the search settings `settings`, plus the size of the network that `training` builds.
 
-    A search with a budget, such as a limit on mult-adds, needs that size to compute a cell's cost.
-    Raise a UsageError if `settings` give another size, or if `training` would resize the network.
+    A search with a limit on cost, such as mult-adds, needs that size to tell whether a cell fits
+    the limit. Raise a UsageError if `settings` already give a different size, or if `training` has
+    a max_mult_adds option, which would change the size.
     """
     sizes = {f"final_{name}": getattr(training.options, name) for name in SIZE_OPTIONS}
     conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]

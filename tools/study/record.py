@@ -1,4 +1,4 @@
-"""Saves the settings of each method in a study, and refuses to add runs if they later change."""
+"""Saves the settings of each method that `hvdarts study` compares, and refuses later changes."""
 
 import json
 from pathlib import Path
@@ -20,9 +20,10 @@ RowRecord = dict[str, dict[str, dict[str, Any]]]  # By command: its "settings" a
 
 
 def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that must stay the same when a study resumes: those that affect scores.
+    """Return those of `settings` that affect scores, and so must not change when a study resumes.
 
-    Most paths are left out, since the files are compared separately, by their hashes.
+    `command` is "search" or "train". Most paths are left out, because input files are compared by
+    their hashes instead.
     """
     ignored = options_with(COMMANDS[command], Compare.NEVER, Compare.BY_CONTENT)
     # A path that a resume may not change, such as a search's --init-from, is compared as text too.
@@ -33,8 +34,8 @@ def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
 def _input_hashes(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
     """Return hashes of a run's inputs, such as its data and code, to detect later changes.
 
-    `has_placeholder` means that the run was set up with a random cell, because its search has yet
-    to find the real one. Only the entries about the data are then returned.
+    Set `has_placeholder` for a training whose architecture is still to be found by a search. Only
+    the entries about the data are then returned.
     """
     facts = run.provenance.facts() | {"space": f"#{hash_strings([str(run.edges)])[:8]}"}
     if has_placeholder:
@@ -43,9 +44,10 @@ def _input_hashes(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
 
 
 def make_record(checked: CheckedRow) -> RowRecord:
-    """Return the settings and input hashes that decide the scores of one method in a study.
+    """Return the settings and input hashes of one method that `hvdarts study` compares.
 
-    They are saved as settings.json, so that a resumed study can detect changes.
+    The result has an entry for "train" and, if the method searches, for "search". The caller saves
+    it as settings.json, so that a resumed study can detect changes.
     """
     record = {
         command: {
@@ -60,7 +62,10 @@ def make_record(checked: CheckedRow) -> RowRecord:
 
 
 def _read_record(row_folder: Path) -> RowRecord | None:
-    """Return the settings and input hashes in the folder's settings.json, or None if absent."""
+    """Return the run settings and input hashes that a study saved in `row_folder`/settings.json.
+
+    Return None if that file does not exist.
+    """
     path = row_folder / RECORD_FILE
     if not path.exists():
         return None
@@ -83,10 +88,10 @@ def _read_record(row_folder: Path) -> RowRecord | None:
 
 
 def _begun_commands(row_folder: Path) -> list[str]:
-    """Return which of "search" and "train" have begun in the folder of one method of a study.
+    """Return which of "search" and "train" have started, and so may no longer change settings.
 
-    A command has begun once one of its runs is running or has saved a result. From then on, its
-    settings must not change.
+    `row_folder` holds the runs of one method that a study compares. A run has started if it is
+    running or has saved a checkpoint or a genotype.
     """
 
     def has_begun(run: Path) -> bool:
@@ -101,9 +106,10 @@ def _begun_commands(row_folder: Path) -> list[str]:
 
 
 def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
-    """Return a phrase for each setting or input hash that differs between `stored` and `current`.
+    """Return a phrase for each setting or input hash that has changed since a study first ran.
 
-    Only those of `command`, which is "search" or "train", are compared.
+    `stored` has the saved values, and `current` has the present ones. `command` says whether to
+    compare those of the "search" or of "train".
     """
     if (command in stored) != (command in current):
         return [f"whether it has a {command}"]
@@ -124,10 +130,11 @@ def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
 
 
 def require_unchanged(row_folder: Path, current: RowRecord) -> None:
-    """Raise a UsageError if a method's settings or inputs changed after the study began its runs.
+    """Raise a UsageError if the runs in `row_folder` began with other settings or input files.
 
-    The caller must not hold a lock on any job file in `row_folder`. This function opens and closes
-    those files, and closing a file releases the process's POSIX lock on it.
+    `current` holds the settings and input hashes that new runs would get. The caller must not hold
+    a lock on a .job-* file in `row_folder`: this function opens and closes those files, and closing
+    a file releases the process's POSIX lock on it.
     """
     stored, begun = _read_record(row_folder), _begun_commands(row_folder)
     if stored is None and begun:

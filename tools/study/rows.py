@@ -1,4 +1,4 @@
-"""Reads a study's TOML file, and works out each compared method's search and training settings."""
+"""Reads each compared method's search and training settings from the TOML file of a study."""
 
 import re
 import unicodedata
@@ -35,7 +35,7 @@ _AMBIGUOUS_KEYS = ("max_mult_adds", "init_from")
 
 @dataclass(frozen=True, kw_only=True)
 class RowOptions:
-    """The settings in a study file that `hvdarts study` uses itself, and passes to no run."""
+    """The keys of a study's TOML file that configure `hvdarts study`, not search.py or train.py."""
 
     seeds: int = option(3, "Searches for each row.", min=1, max=MAX_SEEDS)
     retrain_seeds: int = option(1, "Trainings of each cell.", min=1, max=MAX_SEEDS)
@@ -54,7 +54,7 @@ class StudyRow:
 
     @property
     def folder(self) -> str:
-        """The folder name for these runs: `name`, with underscores for unsafe characters."""
+        """The name of this method's folder: `name`, with unsafe characters replaced by "_"."""
         return re.sub(r"^-|[^\w-]+", "_", unicodedata.normalize("NFC", self.name))
 
 
@@ -65,9 +65,10 @@ _SettingsByTarget = dict[str, Overrides]
 
 
 def _option_of(target: str, key: str) -> str | None:
-    """Return the option name that the TOML key `key` stands for, or None if there is none.
+    """Return the name of the option that the TOML key `key` sets, or None if it sets no option.
 
-    `target` says whose options to look in: "search", "train", or "repeats" (the study's own).
+    `target` selects the options to look in: "search" for search.py's, "train" for train.py's, or
+    "repeats" for those of `hvdarts study` itself.
     """
     cls = _TARGETS[target]
     name = option_aliases(cls).get(key.replace("-", "_"))
@@ -96,10 +97,11 @@ def _unknown_key_error(key: str, location: str, targets: list[str]) -> UsageErro
 def _route_settings(
     table: Overrides, prefix: str, targets: list[str], errors: StudyErrors
 ) -> _SettingsByTarget:
-    """Validate a TOML table's keys, and return its settings grouped by what they configure.
+    """Check the keys of a TOML table, and return its settings as one dict for each recipient.
 
-    The groups are "search", "train" and "repeats" (the study's own options). A key goes into every
-    group in `targets` that has such an option. `prefix` locates the table in error messages.
+    The recipients are "search" (search.py), "train" (train.py) and "repeats" (`hvdarts study`
+    itself). A key goes to every recipient in `targets` that has an option of that name. Invalid
+    keys are recorded in `errors`, with `prefix` (such as "rows.A.") before them.
     """
     settings: _SettingsByTarget = {target: {} for target in _TARGETS}
     for key, value in table.items():
@@ -135,10 +137,10 @@ def _require_table(value: Any, location: str, errors: StudyErrors) -> Overrides:
 def _read_settings(
     table: Overrides, prefix: str, commands: list[str], errors: StudyErrors
 ) -> _SettingsByTarget:
-    """Return the settings in one TOML table, grouped into those for search, training and study.
+    """Split a TOML table's settings into dicts for search.py, train.py and `hvdarts study` itself.
 
-    `table` is the study file's top level or a [rows.NAME] table. Keys in its sub-tables `search`
-    and `train` override its own keys.
+    `table` is the top level of a study's TOML file, or one [rows.NAME] table. Values in its
+    sub-tables `search` and `train` override values set directly in `table`.
     """
     direct = {key: value for key, value in table.items() if key not in COMMANDS}
     settings = _route_settings(direct, prefix, [*commands, "repeats"], errors)
@@ -153,7 +155,11 @@ def _read_settings(
 def _read_row(
     name: str, table: Overrides, shared: _SettingsByTarget, errors: StudyErrors
 ) -> StudyRow:
-    """Read one [rows.NAME] table of a study file. Its settings override the file-wide `shared`."""
+    """Return the method that one [rows.NAME] table of a study's TOML file describes.
+
+    `shared` holds the settings from the top of the file, which apply to every method. Settings in
+    `table` override them.
+    """
     location, has_search = f"rows.{name[:MAX_NAME_LENGTH]}", "search" in table
     commands = list(COMMANDS) if has_search else ["train"]
     row_settings = _read_settings(table, f"{location}.", commands, errors)
@@ -175,9 +181,10 @@ def _read_row(
 
 
 def read_rows(path: Path, errors: StudyErrors) -> list[StudyRow]:
-    """Return the methods that a study file compares, one for each [rows.NAME] table.
+    """Read the TOML file of `hvdarts study`; return one entry for each method that it compares.
 
-    Invalid keys are left out, and recorded in `errors`.
+    Each method is a [rows.NAME] table in the file. Invalid keys are skipped, and recorded in
+    `errors`.
     """
     top = load_toml(path)
     tables = _require_table(top.pop("rows", {}), "rows", errors)

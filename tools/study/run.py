@@ -18,7 +18,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def _select_jobs(plan: StudyPlan, number: int | None) -> list[StudyJob]:
-    """Return the job (a search and its trainings) with this number, or all jobs for None."""
+    """Return a list of just the job numbered `number` (from 1), or all jobs if `number` is None.
+
+    A job is one search and the trainings of the cell that it finds.
+    """
     if number is not None and number > len(plan.jobs):
         raise UsageError(f"--job {number} does not exist. Choose from 1 to {len(plan.jobs)}.")
     return plan.jobs if number is None else [plan.jobs[number - 1]]

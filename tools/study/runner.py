@@ -1,4 +1,7 @@
-"""Runs a study's searches and trainings in turn. File locks let several processes share them."""
+"""Runs the searches and trainings of `hvdarts study`, one after another.
+
+Several processes can work on the same study. File locks keep them from starting the same run.
+"""
 
 import fcntl
 import time
@@ -28,12 +31,12 @@ OUTPUT_FILE = "output.txt"
 
 
 class StudyStopped(Exception):
-    """Raised to end a study early, with progress saved. The text is the cause, such as SIGTERM."""
+    """Raised to stop `hvdarts study` early. The message names the cause, such as SIGTERM."""
 
 
 @contextmanager
 def study_lock(plan: StudyPlan) -> Iterator[None]:
-    """Lock the study's folder for the block, so that one process at a time writes shared files."""
+    """Hold a lock on the study's output folder, so that only one process at a time writes there."""
     path = plan.folder / ".study.lock"
     with reporting_write_errors(path):
         lock = path.open("ab")
@@ -44,7 +47,10 @@ def study_lock(plan: StudyPlan) -> Iterator[None]:
 
 
 def _describe_score(run: StudyRun) -> str:
-    """Return a finished run's score as the end of a log line, or "" if it has no score to show."""
+    """Return a finished run's accuracy for a log line, such as ", test top-1 91.20%".
+
+    Without a test score, use a training's best validation score. Return "" if there is neither.
+    """
     test = read_final_score(run.folder)
     if test:
         return f", test top-1 {test.top1:.2f}%"
@@ -76,10 +82,10 @@ class JobRunner:
     _warned: set[str] = field(default_factory=set)
 
     def run_job(self, job: StudyJob) -> None:
-        """Run what is unfinished of `job`: one search, and the trainings of the cell it finds.
+        """Start or resume the unfinished runs of `job`: a search, then trainings of its cell.
 
-        Do nothing if another process is running the job. A failed run is added to `failures`. If
-        the search fails, the trainings are skipped.
+        Do nothing if another process is running the job. Each failed run adds a message to
+        `self.failures`. If the search fails, the trainings are skipped.
         """
         if not self.plan.remaining_runs(job):
             return
@@ -92,10 +98,11 @@ class JobRunner:
                     break
 
     def _claim(self, job: StudyJob, locks: ExitStack) -> bool:
-        """Lock `job` until `locks` is closed. Return False if another process has the lock.
+        """Try to reserve `job` (a search and its trainings) for this process, with a file lock.
 
-        The job's settings are also saved. Raise a UsageError if runs of the same method have
-        already begun with other settings.
+        Return False if another process holds the lock. Closing `locks` releases it. The job's
+        settings are saved first; a UsageError is raised if other seeds of the same method began
+        with different settings.
         """
         row_folder, record = job.lock.parent, make_record(self.plan.rows[job.row.name])
         with study_lock(self.plan):
@@ -122,9 +129,10 @@ class JobRunner:
             raise StudyStopped(reason)
 
     def _launch(self, job: StudyJob, run: StudyRun, title: str) -> bool:
-        """Start or resume `run`, log its warnings and result, and return whether it is done.
+        """Start or resume `run` as a subprocess, wait for it, and return whether it completed.
 
-        Raise StudyStopped if the whole study must stop.
+        Its warnings and its score are logged. Raise StudyStopped if a signal or a time limit
+        stopped it, since no further run should start then.
         """
         self._wait_for(run, title)
         epochs, started = self.plan.checked_run(job, run).epochs, time.monotonic()

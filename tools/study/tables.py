@@ -19,13 +19,19 @@ PAGE, LATEX, CSV = RESULT_FILES = ("report.html", "table.tex", "table.csv")
 
 
 def require_outputs(folder: Path) -> None:
-    """Raise a UsageError if writing the study's results would fail or replace a user's file."""
+    """Raise a UsageError unless report.html, table.tex and table.csv can be written in `folder`.
+
+    An existing file of such a name counts as writable only if hvdarts wrote it.
+    """
     for name in RESULT_FILES:
         check_output_path(folder / name, "--save", kind=REPORT)
 
 
 def _paper_columns(full: ReportTable) -> str:
-    """Return the comma-separated names of the few columns that a paper's table needs."""
+    """Return the comma-separated names of those columns of `full` that belong in a publication.
+
+    They are a fixed selection: name, method, seeds, top-1 and its spread, network size and cost.
+    """
     names = [column.name for column in full.columns]
     score = "test" if all(map(is_tested, full.groups)) else "best"
     wanted = (
