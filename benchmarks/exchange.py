@@ -1,9 +1,9 @@
-"""Compare the exchange methods by accuracy, bytes sent and time. It takes 30 to 45 minutes.
+"""Compare ways to synchronise ranks by accuracy, bytes sent and time, in 30 to 45 minutes.
 
     python benchmarks/exchange.py --data /usr/share/datasets/fashion-mnist --json exchange.json
 
-An exchange method is a way in which ranks combine their gradients or weights. The baseline,
-"dense", is the default: an all-reduce of the whole gradient at every step.
+The ways include compressed gradients, local steps and a parameter server. The baseline, called
+"dense", is hvdarts's default: an all-reduce of the whole gradient at every step.
 """
 
 import json
@@ -61,7 +61,11 @@ class ExchangeBenchmarkOptions:
 
 
 def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Path:
-    """Write a data set's first `counts` training and validation images as MNIST-style files."""
+    """Copy the first images of the data set at `data` into MNIST-style files; return `folder`.
+
+    `counts` holds the numbers of training and validation images to copy. If `data` is None, the
+    built-in sample is used.
+    """
     paths = DataPaths(data or str(SAMPLE_DATA))
     dataset = open_dataset(paths, paths.index())
     folder.mkdir()
@@ -79,7 +83,11 @@ def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Pat
 
 
 class ExchangeBenchmark:
-    """Compares ways for ranks to combine gradients. Each name in `PARTS` is one experiment here."""
+    """Compares ways for ranks to combine their gradients, by training a small network.
+
+    The methods `methods`, `faults`, `straggler` and `link` each run one experiment and return a
+    table of results.
+    """
 
     def __init__(self, settings: ExchangeBenchmarkOptions, scratch: Path) -> None:
         self.scratch, self.seed = scratch, settings.seed
@@ -105,7 +113,7 @@ class ExchangeBenchmark:
         return folders
 
     def methods(self) -> Table:
-        """Return the accuracy, traffic and time of each way to synchronise two workers."""
+        """Train two workers with each way to synchronise; tabulate accuracy, bytes and time."""
         measured = {}
         for name, folder in self.train(2, METHODS).items():
             rows = json_rows(folder / "metrics.jsonl")
@@ -125,7 +133,8 @@ class ExchangeBenchmark:
     def faults(self) -> Table:
         """Return the accuracy reached with each rule for combining gradients (mean, median, ...).
 
-        Each rule is tried on five workers, with and without one that adds noise to what it sends.
+        Each rule is used in two trainings on five workers. In the second training, a faulty worker
+        adds noise to the gradients that it sends.
         """
         shorter = "--global-batch-size 160 --peak-lr 0.3 --epochs 3"
         runs = {
@@ -143,7 +152,11 @@ class ExchangeBenchmark:
         }
 
     def straggler(self) -> Table:
-        """Return the waiting times in an epoch with two workers, one of them three times slower."""
+        """Measure how long two workers wait for each other if one is three times slower.
+
+        Return a table with a row for each way to synchronise that is tried, such as all-reduce or a
+        parameter server.
+        """
         runs = {}
         for name in ("dense", "bsp", "asp", "ssp", "adaptive overlap"):
             slow_rank = 2 if "server" in METHODS[name] else 1  # A parameter server is rank 0.

@@ -2,8 +2,9 @@
 
     scripts/gpu_trial.sh out.json
 
-The stages run one after another. If a stage exceeds its time limit, its stack traces are written to
-its log beside OUT.json, and the next stage begins. The exit code is 1 if any stage failed.
+Five stages run in turn: a self-test, a short training, the GPU tests and two benchmarks. Their
+results go to OUT.json, and each has a log beside that file. A stage that exceeds its time limit is
+aborted, with stack traces in its log. The exit code is 1 if any stage failed.
 """
 
 import importlib.util
@@ -42,14 +43,12 @@ class GpuTrialOptions:
 
 
 class StageFailed(Exception):
-    """One of this script's GPU checks failed or ran out of time."""
+    """Raised when a GPU check, such as the short trial training, fails or runs out of time."""
 
 
 def _process_tree(pid: int) -> list[int]:
-    """Return the ids of a process and all its descendants.
-
-    A process group would not do, because a launcher's ranks leave the launcher's group.
-    """
+    """Return the ids of the process `pid` and of all its descendants."""
+    # A process group would miss some: a launcher's ranks leave the launcher's group.
     children: list[str] = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
@@ -58,10 +57,10 @@ def _process_tree(pid: int) -> list[int]:
 
 
 def run_until(deadline: float, log: Path, command: list[str]) -> str:
-    """Run a command with its output appended to `log`, and return the whole log.
+    """Run a command with its output appended to the file `log`, and return that file's text.
 
-    Raises `StageFailed` if the command fails or is still running at `deadline`. A late command and
-    its children are aborted, so that Python writes their stack traces to the log.
+    Raise `StageFailed` if the command fails or is still running at `deadline`. At the deadline, the
+    command and its children get SIGABRT, so that Python writes their stack traces to the log.
     """
     env = os.environ | {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
     with log.open("a") as file:
@@ -87,7 +86,7 @@ def run_until(deadline: float, log: Path, command: list[str]) -> str:
 
 @dataclass(frozen=True)
 class GpuTrialStages:
-    """The checks that this script runs on the GPUs. Each is a method that returns its results.
+    """The checks that test a machine's GPUs. Each check is a method that returns its results.
 
     With `gpus` set to 0, the checks run on the CPU.
     """
@@ -96,13 +95,16 @@ class GpuTrialStages:
     scratch: Path
 
     def _on_all_gpus(self, *command: object) -> list[str]:
-        """Return a command line that runs on one rank per GPU, or on two CPU ranks."""
+        """Return a command line that runs the Python script `command` on one rank per GPU.
+
+        Without GPUs, the script runs on two CPU ranks.
+        """
         if self.gpus:
             return on_ranks(self.gpus, *command)
         return on_ranks(2, *command, "--no-cuda")
 
     def self_test(self, run: Callable[[list[str]], str]) -> StageReport:
-        """Run `hvdarts check` on all GPUs, with torch's layers instead of our fused kernels."""
+        """Run `hvdarts check` on all GPUs, with the fused kernels off; return its output."""
         output = run(
             self._on_all_gpus(
                 ROOT / "cli.py", "check", "--save", self.scratch, "--kernels", "torch"
@@ -121,7 +123,11 @@ class GpuTrialStages:
         return {"output": output.splitlines()[-1:]}
 
     def learn_and_resume(self, run: Callable[[list[str]], str]) -> StageReport:
-        """Train the demo recipe for an epoch, stopping and resuming once; check that it learns."""
+        """Train a small network for one epoch, with a stop and a resume; return its top-1.
+
+        Raise StageFailed if the training does not resume, scores too low, or cannot use CUDA
+        graphs.
+        """
         flags: list[object] = ["--recipe", "demo", "--epochs", 1, "--kernels", "torch"]
         flags += ["--save", self.scratch / "run"]
         run(self._on_all_gpus(ROOT / "train.py", *flags, "--max-steps", 20))
@@ -134,7 +140,10 @@ class GpuTrialStages:
         return {"top1": top1}
 
     def benchmark(self, part: str, run: Callable[[list[str]], str]) -> StageReport:
-        """Run `benchmarks/run.py --brief` for the one benchmark `part`, and return its results."""
+        """Run a short version of one benchmark of benchmarks/run.py, and return its results.
+
+        `part` is the benchmark's name, such as "step".
+        """
         results = self.scratch / f"{part}.json"
         flags = ["--only", part, "--brief", "--json", results]
         small = [] if self.gpus else ["--no-cuda", "--batch-size", 2]
@@ -145,7 +154,8 @@ class GpuTrialStages:
 def count_gpus() -> int:
     """Return the number of usable GPUs, or raise a UsageError if there is none.
 
-    A subprocess asks torch, so that this process holds no GPU and cannot hang on a broken one.
+    The GPUs are counted in a subprocess, so that this process holds no GPU memory and cannot hang
+    on a broken GPU.
     """
     code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     with suppress(subprocess.SubprocessError, ValueError):

@@ -2,11 +2,11 @@
 
     python benchmarks/kernel_cost.py DARTS_V2 MSRDARTS --json cost.json
 
-A CELL is a DARTS cell, named as for train.py's --arch.
+Each argument (CELL) names a DARTS cell, in any form that train.py's --arch accepts.
 
 Each kernel launch of the step is compiled for sm_90 (224 px, a batch of 128, bf16) and
 disassembled. An instruction is counted once for every warp and loop iteration that executes it.
-Real training chooses tile sizes by timing them. Here a rough cost model of an H100 chooses them.
+Real training picks each kernel's block sizes by timing; here a rough model of an H100 picks them.
 """
 
 import json
@@ -46,7 +46,10 @@ class KernelCostOptions:
 
 
 def network_specs(cells: list[str]) -> dict[str, NetworkSpec]:
-    """Return the ImageNet network of each named cell, or raise a UsageError if none is named."""
+    """Map each cell name, such as "DARTS_V2", to the spec of its ImageNet network.
+
+    Raise a UsageError if `cells` is empty.
+    """
     if not cells:
         raise UsageError("Name at least one cell, such as DARTS_V2.")
     return {cell: _network_spec(cell) for cell in cells}
@@ -61,7 +64,10 @@ def _network_spec(cell: str) -> NetworkSpec:
 
 
 def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
-    """Return the fused-kernel launches of a bf16 forward and backward pass, without running any."""
+    """List the Triton kernel launches in a bf16 forward and backward pass of the network `spec`.
+
+    The launches are only recorded, so no GPU is needed.
+    """
     network = DartsNetwork(spec).to_device(torch.device("meta"))
     fused, launches = FusedNetwork(network), list[KernelLaunch]()
     for layer in (*(convolution for convolution, _ in fused.stems), network.classifier):
@@ -73,7 +79,10 @@ def step_launches(spec: NetworkSpec) -> list[KernelLaunch]:
 
 
 def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
-    """Compile a kernel launch for each possible tile size; return the one estimated fastest."""
+    """Compile a Triton kernel launch with every candidate block size; return the fastest version.
+
+    Speed is estimated from the machine code. Nothing is run.
+    """
     options = [
         CompiledLaunch(launch, tiles._replace(programs=programs))
         for tiles in launch.candidates()
@@ -83,7 +92,10 @@ def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
 
 
 def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
-    """Compile each kernel launch of a training step, with the tile sizes estimated fastest."""
+    """Compile every Triton kernel launch in a training step of the network `spec`.
+
+    Return one compiled launch for each, with the block sizes that a cost model rates fastest.
+    """
     launches = step_launches(spec)
     jobs = [launch.to_job(tiles) for launch in launches for tiles in launch.candidates()]
     jobs = list({repr(job): job for job in jobs}.values())
@@ -94,7 +106,7 @@ def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
 
 
 def totals(step: list[CompiledLaunch]) -> dict[str, int]:
-    """Add up the launches, warp instructions and register spills of some compiled launches."""
+    """Summarise compiled kernel launches: their number, total instructions and register spills."""
     return {
         "launches": len(step),
         "warp_instructions": sum(launch.warp_instructions for launch in step),
@@ -104,7 +116,7 @@ def totals(step: list[CompiledLaunch]) -> dict[str, int]:
 
 
 def measure(spec: NetworkSpec) -> dict[str, Any]:
-    """Return the instruction counts of a network's training step, in total and for each kernel."""
+    """Count the GPU instructions of a network's training step, in total and per Triton kernel."""
     step, by_kernel = compiled_step(spec), dict[str, list[CompiledLaunch]]()
     for compiled in step:
         by_kernel.setdefault(compiled.launch.kernel.__name__, []).append(compiled)

@@ -34,11 +34,11 @@ BATCHES = (2, 6)  # Subtracting the memory at two batch sizes cancels the fixed-
 
 @dataclass(frozen=True)
 class KernelStartOptions:
-    """The options of kernel_start.py, which has no flags."""
+    """An empty set of options: kernel_start.py has no flags, but its parser needs a class."""
 
 
 def retained_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> float:
-    """Return the megabytes that a bf16 forward pass on the CPU keeps for its backward pass."""
+    """Run `forward(images)` in bf16 on the CPU; return the MB kept for the backward pass."""
     with (
         torch.profiler.profile(profile_memory=True) as trace,
         torch.autocast("cpu", cache_enabled=False),
@@ -49,9 +49,9 @@ def retained_megabytes(forward: Callable[[Tensor], Any], images: Tensor) -> floa
 
 
 def measure(spec: NetworkSpec, cache: Path) -> str:
-    """Return one line on a network's fused kernels: their compile time, load time and memory.
+    """Measure the compile time, load time and activation memory of a network's Triton kernels.
 
-    `cache` is Triton's cache folder, which must be empty.
+    Return the results as one line of text. `cache` is Triton's cache folder, and must be empty.
     """
     network = DartsNetwork(spec)
     fused, launches = FusedNetwork(network.to_device(torch.device("cpu"))), list[KernelLaunch]()

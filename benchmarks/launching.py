@@ -1,4 +1,4 @@
-"""Helpers with which benchmarks start hvdarts in subprocesses, and read and print results."""
+"""Helpers for the benchmarks: start hvdarts in subprocesses, read results and print tables."""
 
 import importlib.util
 import json
@@ -34,7 +34,10 @@ def output_of(command: list[str], env: dict[str, str] | None = None) -> str:
 
 
 def on_ranks(ranks: int, *command: object) -> list[str]:
-    """Return a command line that runs a script under horovodrun, or alone without Horovod."""
+    """Return a command line that runs the Python script `command` on `ranks` Horovod ranks.
+
+    If Horovod is not installed, the command line runs the script as a single process.
+    """
     launcher = python("-m", "horovod.runner.launch", "--gloo", "--start-timeout", 300, "-np", ranks)
     return launcher + python(*command) if HAS_HOROVOD else python(*command)
 

@@ -1,8 +1,8 @@
-"""Finds the network bandwidth below which each way to synchronise ranks beats --fp16-allreduce.
+"""Measures how slow a network link must be for each way of syncing ranks to beat fp16 all-reduce.
 
-Two ranks train the full-size network on tiny inputs. As root, each rank gets a network namespace,
-and `tc` slows the link between them. Without root, the ranks use loopback, and the transfer time is
-computed from the bytes sent.
+Two ranks train the ImageNet model on tiny inputs. With root rights, each rank runs in its own
+network namespace, and `tc` limits the bandwidth between them. Without root rights, the ranks use
+loopback, and the transfer time is computed from the bytes sent.
 """
 
 import json
@@ -37,10 +37,11 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 def _print_step_times(limits: list[int], interface: str) -> None:
-    """Time a training step for each way to synchronise ranks, at each bandwidth limit.
+    """Time a training step for each way to synchronise ranks, at each bandwidth in `limits`.
 
-    Both ranks call this. `limits` are in Mbit/s, and are applied only if `interface` is given. Rank
-    0 prints the times and the bytes sent per step as JSON.
+    Both ranks of a two-rank job must call this. The limits, in Mbit/s, are set on the network
+    interface `interface`, unless that is "". Rank 0 prints the times and the bytes sent per step as
+    JSON.
     """
     from hvdarts.benchmarks.ours import make_step, make_task
     from hvdarts.exchange.joining import join_world
@@ -78,9 +79,9 @@ def _run_command_line(command: str) -> None:
 
 @contextmanager
 def _network_namespaces() -> Iterator[list[str]]:
-    """Create two linked network namespaces for the block, and yield their names.
+    """Create two linked Linux network namespaces, yield their names, and delete them on exit.
 
-    The list is empty if they cannot be created, as happens without root.
+    Yield an empty list if they cannot be created, for example without root rights.
     """
     names, created = [f"hvdarts{os.getpid()}-{host}" for host in range(2)], []
     with suppress(OSError, subprocess.CalledProcessError):
@@ -106,10 +107,8 @@ def _network_namespaces() -> Iterator[list[str]]:
 
 
 def _run_in_namespaces(hosts: list[str]) -> str:
-    """Run this file as one rank in each network namespace, and return rank 0's output.
-
-    The ranks find each other through the same environment variables as the tasks of a Slurm job.
-    """
+    """Run link.py as one rank in each network namespace in `hosts`; return rank 0's output."""
+    # The ranks find each other through the environment variables that Slurm gives its tasks.
     job = {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
     job["HVDARTS_RENDEZVOUS"] = "10.77.0.1:29400"
     ranks = [
@@ -128,10 +127,11 @@ def _run_in_namespaces(hosts: list[str]) -> str:
 
 
 def _break_even_bandwidth(method_times: list[float], baseline_times: list[float]) -> float | str:
-    """Return the bandwidth in Mbit/s below which a method's step is faster than the baseline's.
+    """Return the bandwidth in Mbit/s below which a way to synchronise ranks beats the baseline.
 
-    Between two measured limits, a step's time is taken to be linear in 1 / bandwidth. If the result
-    lies outside the measured range, a phrase that says so is returned.
+    Both lists hold the seconds per training step at each bandwidth in `MEGABITS`. The crossing
+    point is interpolated linearly in 1 / bandwidth. If it lies outside the measured range, return a
+    phrase such as "10,000 or more".
     """
     gaps = np.subtract(method_times, baseline_times)
     if gaps[-1] >= 0:

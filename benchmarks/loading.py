@@ -1,6 +1,7 @@
-"""Sets up the data loaders that the benchmark compares: hvdarts's, torchvision's and timm's.
+"""Sets up three data loaders for a speed comparison: hvdarts's, torchvision's and timm's.
 
-Each one loads batches on one CPU core. hvdarts's augmentation on the device is timed separately.
+Each loader runs on one CPU core. hvdarts does part of its augmentation on the training device, so
+that part is timed separately.
 """
 
 import itertools
@@ -97,10 +98,10 @@ def device_augmenter(
 def contenders(
     folder: Path, pack: Path, raw: Path, device: torch.device, batch: int
 ) -> dict[str, Contender]:
-    """Return a set-up function for each loader to time, by name, with and without colour jitter.
+    """Map a name to a set-up function for each data loader to time, with and without colour jitter.
 
-    `folder` holds JPEGs. `pack` and `raw` are its outputs from `hvdarts pack`, without and with
-    --raw.
+    `folder` holds JPEGs. `pack` holds the same images as tar files made by `hvdarts pack`, and
+    `raw` holds them as decoded pixels made by `hvdarts pack --raw`.
     """
     by_name: dict[str, Contender] = {}
     for jitter, suffix in ((True, ""), (False, "_no_jitter")):

@@ -49,9 +49,10 @@ def disassemble(cubin: bytes) -> MachineCode:
 
 
 def parse_listing(text: str) -> MachineCode:
-    """Summarise the disassembly that cuobjdump prints for one kernel.
+    """Read a kernel's register use and opcode counts from `text`, its disassembly by cuobjdump.
 
-    A loop is the code between a backward branch and its target.
+    Opcodes inside loops are counted separately. A loop is the code between a backward branch and
+    the branch's target.
     """
     lines = [
         (int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(text)
@@ -70,7 +71,10 @@ def parse_listing(text: str) -> MachineCode:
 
 
 def _feature_map_bytes(operand: Any) -> int:
-    """Return the total bytes of the feature maps among a kernel's nested operands."""
+    """Return the total bytes of the feature maps in `operand`, a nested tuple of kernel arguments.
+
+    A feature map appears there as a (tensor, int) pair.
+    """
     if not isinstance(operand, tuple):
         return 0
     is_feature_map = len(operand) == 2 and isinstance(operand[1], int)
@@ -78,9 +82,9 @@ def _feature_map_bytes(operand: Any) -> int:
 
 
 class CompiledLaunch:
-    """A Triton kernel launch, compiled with one choice of tile sizes to count its instructions.
+    """A Triton kernel launch, compiled with fixed block sizes so that its cost can be estimated.
 
-    Call `set_compile_target` first, to choose the GPU to compile for.
+    Before creating an instance, call `set_compile_target` to choose the GPU to compile for.
     """
 
     def __init__(self, launch: KernelLaunch, tiles: TileConfig) -> None:
@@ -104,14 +108,14 @@ class CompiledLaunch:
 
     @property
     def warp_instructions(self) -> int:
-        """Return the number of instructions that all of the launch's warps execute together."""
+        """The number of instructions executed in this kernel launch, summed over its warps."""
         return math.prod(self.grid) * self.tiles.warps * self.per_warp()
 
     def modelled_cycles(self) -> float:
-        """Estimate how many clock cycles the launch takes on an H100.
+        """Estimate how many clock cycles this kernel launch takes on an H100.
 
-        The estimate combines four limits: the busiest execution unit, memory bandwidth, latency,
-        and the queue of atomic additions.
+        The estimate is the Euclidean norm of four cycle counts: for the busiest execution unit, for
+        memory traffic, for latency, and for queued atomic additions.
         """
         warps, programs = self.tiles.warps, math.ceil(math.prod(self.grid) / MULTIPROCESSORS)
         by_registers = 4 * (512 // (8 * math.ceil(self.code.registers / 8))) // warps

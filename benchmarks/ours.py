@@ -1,4 +1,4 @@
-"""Builds hvdarts's training task for the benchmarks, in the same way as train.py does."""
+"""Builds hvdarts's network, optimizer and training step for benchmarks, as train.py would."""
 
 import itertools
 from collections.abc import Callable
@@ -35,10 +35,10 @@ from hvdarts.utils.options import extract_options
 def make_task(
     arch: str, batch: int, world: World | None = None, **flags: Any
 ) -> ClassificationTask:
-    """Return a classification task for the ImageNet network of `arch`, on a dummy data set.
+    """Return an object that trains the ImageNet network of the cell `arch` on dummy data.
 
-    The network has width 48, 14 cells, 1,000 classes and the auxiliary head. `flags` override
-    options.
+    The network has width 48, 14 cells, 1,000 classes and the auxiliary head. `flags` are train.py
+    options, such as `precision="fp32"`.
     """
     world = world or World()
     count = batch * world.size

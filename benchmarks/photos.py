@@ -1,4 +1,4 @@
-"""Writes image folders for the benchmarks, with JPEGs like ImageNet's in pixel and file size."""
+"""Writes image folders for the benchmarks. The JPEGs match ImageNet's resolution and file size."""
 
 import io
 import os

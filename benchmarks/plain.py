@@ -68,7 +68,10 @@ def build_plain_operation(name: str, width: int, stride: int) -> nn.Module:
 
 
 class PlainCell(nn.Module):
-    """A DARTS cell in plain torch layers. With `halve`, it downsamples its older input."""
+    """A DARTS cell in plain torch layers, for the benchmarks' baseline.
+
+    With `halve`, the input from two cells back is first downsampled to half its height and width.
+    """
 
     def __init__(
         self, wiring: Wiring, inputs: tuple[int, int], width: int, reduces: bool, halve: bool
@@ -131,14 +134,17 @@ def make_optimizer(network: nn.Module) -> torch.optim.Optimizer:
 
 
 def loss_of(network: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Run the baseline's forward pass, and return the loss (with the auxiliary term) and logits."""
+    """Run `network` on `images`, and return the training loss and the logits.
+
+    The loss is label-smoothed cross-entropy, plus 0.4 times that of the auxiliary head.
+    """
     logits, auxiliary = network(images)
     main, extra = (F.cross_entropy(x, labels, label_smoothing=0.1) for x in (logits, auxiliary))
     return main + 0.4 * extra, logits
 
 
 def step(network: nn.Module, optimizer: Any, images: Tensor, labels: Tensor) -> None:
-    """Run one baseline training step: backward pass, gradient clipping, update and metrics."""
+    """Train `network` on one batch as the published DARTS scripts do, with gradient clipping."""
     optimizer.zero_grad()
     loss, logits = loss_of(network, images, labels)
     loss.backward()

@@ -128,7 +128,10 @@ class PlainEdge(nn.Module):
 
 
 class PlainSearchCell(nn.Module):
-    """A cell of the baseline supernet, whose nodes each sum edges from all earlier states."""
+    """A DARTS search cell in plain torch layers, for the benchmarks' baseline supernet.
+
+    Each node sums one edge from each of the cell's two inputs and from each earlier node.
+    """
 
     def __init__(
         self,
@@ -164,7 +167,7 @@ class PlainSearchCell(nn.Module):
 
 
 class PlainSupernet(nn.Module):
-    """The DARTS supernet in plain torch layers. The caller holds the architecture parameters."""
+    """The DARTS supernet in plain torch layers. It does not own α, which is passed to `forward`."""
 
     def __init__(self, spec: SupernetSpec, user_operations: UserOperations | None = None) -> None:
         super().__init__()
@@ -189,10 +192,10 @@ class PlainSupernet(nn.Module):
         self.classifier = nn.Linear(inputs[1], spec.classes)
 
     def forward(self, images: Tensor, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
-        """Return the logits, with each edge's candidates mixed by softmax(`alpha`).
+        """Return the logits, with each edge's candidate operations mixed by softmax(`alpha`).
 
-        Index 0 of `alpha` and of the edge weights `beta` is for normal cells, and index 1 for
-        reduction cells.
+        `beta` holds PC-DARTS's optional weight for each edge. In both tensors, index 0 is for
+        normal cells and index 1 for reduction cells.
         """
         return self.forward_with_weights(images, alpha.softmax(2), beta)
 

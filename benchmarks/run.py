@@ -106,7 +106,7 @@ class BenchmarkOptions:
 
 
 class BenchmarkSuite:
-    """The benchmarks that --only selects from. Each is a method that returns its measurements."""
+    """The benchmarks of run.py, one method each. Every method returns its measurements by name."""
 
     def __init__(self, settings: BenchmarkOptions, scratch: Path) -> None:
         self.settings, self.scratch = settings, scratch
@@ -130,12 +130,12 @@ class BenchmarkSuite:
     def run_contender(
         self, count: int, name: str, device_type: str, *arguments: object
     ) -> dict[str, float]:
-        """Run a benchmark from ranks/contenders.py on `count` ranks, and return its results."""
+        """Run the benchmark `name` of ranks/contenders.py on `count` ranks; return its results."""
         output = horovodrun(count, CONTENDERS, name, device_type, *arguments)
         return json.loads(re.findall("RESULT (.*)", output)[0])
 
     def load(self) -> Samples:
-        """Measure data loading on one core, from a JPEG folder and from `hvdarts pack` output."""
+        """Measure the images per second that each data loader delivers on one CPU core."""
         folder = self.photos("load", 320)
         packs = (self.scratch / "pack", self.scratch / "raw")
         for out, raw in zip(packs, (False, True), strict=True):
@@ -145,10 +145,10 @@ class BenchmarkSuite:
     def _steps(
         self, arch: str, prefix: str, variants: dict[str, dict[str, Any]]
     ) -> dict[str, Contender]:
-        """Return set-up functions for the training steps to time, by name.
+        """Map "`prefix`/NAME" to a function that sets up a training step of `arch` for timing.
 
-        One is the plain PyTorch step. The others are hvdarts's, one for each set of options in
-        `variants`.
+        NAME is "plain" for the plain PyTorch step. Each entry of `variants` adds an hvdarts step:
+        its key is the NAME, and its value holds train.py options.
         """
         arguments = (arch, self.batch, self.device)
         our_steps = {
@@ -158,7 +158,7 @@ class BenchmarkSuite:
         return {f"{prefix}/plain": partial(steps.plain_step, *arguments), **our_steps}
 
     def step(self) -> Samples:
-        """Measure a training step in one process, without data loading."""
+        """Measure training speed in hvdarts and plain PyTorch: one process, no data loading."""
         variants: dict[str, dict[str, Any]] = {"ours": {}} | (KERNEL_VARIANTS if self.gpus else {})
         if self.settings.brief:
             return self.time_in_turns(self._steps(ARCH, "step", variants))
@@ -172,7 +172,7 @@ class BenchmarkSuite:
         )
 
     def cells(self) -> Samples:
-        """Measure a training step with the P-DARTS and MSR-DARTS cells."""
+        """Measure the training speed of the P-DARTS and MSR-DARTS networks, in images/s."""
         races = (
             self.time_in_turns(self._steps(arch, arch, {"ours": {}}))
             for arch in ("pdarts", "msrdarts")
@@ -184,7 +184,7 @@ class BenchmarkSuite:
         return call_in_child(partial(steps.saved_megabytes, ARCH))
 
     def infer(self) -> Samples:
-        """Measure inference in torch and, on a CPU, in ONNX Runtime."""
+        """Measure inference speed in hvdarts, plain PyTorch and, without a GPU, ONNX Runtime."""
         arguments = (ARCH, self.batch, self.device)
         contenders: dict[str, Contender] = {
             "infer/plain": partial(steps.plain_inference, *arguments),
@@ -195,12 +195,12 @@ class BenchmarkSuite:
         return self.time_in_turns(contenders)
 
     def search(self) -> Samples:
-        """Measure the time and the activation memory of an architecture search's step."""
+        """Measure the speed and the activation memory of one step of architecture search."""
         contenders = search.contenders(self.batch, self.device)
         return self.time_in_turns(contenders) | call_in_child(search.saved_megabytes)
 
     def exchange(self) -> Samples:
-        """Measure a two-rank step under horovodrun, with hvdarts, default Horovod and DDP."""
+        """Time a training step on two ranks with hvdarts, with default Horovod and with DDP."""
         samples: Samples = defaultdict(list)
         for _ in range(min(self.settings.rounds, 3)):
             for name in ("default", "ours", "ddp"):
@@ -215,7 +215,7 @@ class BenchmarkSuite:
         return samples
 
     def torchrun(self) -> Samples:
-        """Measure a two-rank step under torchrun, with hvdarts and DDP."""
+        """Time a training step on two torchrun ranks, once with hvdarts and once with DDP."""
         samples: Samples = defaultdict(list)
         device_type = "cuda" if self.gpus > 1 else "cpu"
         for _ in range(min(self.settings.rounds, 3)):
@@ -225,7 +225,10 @@ class BenchmarkSuite:
         return samples
 
     def end_to_end(self) -> Samples:
-        """Measure whole epochs, from JPEG files to updated weights, on up to two ranks."""
+        """Measure images per second over whole epochs, JPEG loading included.
+
+        hvdarts and the plain PyTorch baseline each train on two ranks if possible, or else on one.
+        """
         count = 2 if HAS_HOROVOD and self.gpus != 1 else 1
         gpu_steps = 40 if self.settings.brief else 150
         steps = gpu_steps if self.gpus else 4
@@ -249,7 +252,10 @@ class BenchmarkSuite:
 
 
 def summarise(samples: Samples) -> dict[str, Any]:
-    """Print the median and range of each measurement and ratio, and return them as a dict."""
+    """Print the median and range of each measurement in `samples`, and return them as a dict.
+
+    Ratios between measurements, such as hvdarts's speed over plain PyTorch's, are included.
+    """
     ratio_summaries = {
         key: median_and_range(ratios(samples, *pair))
         for key, pair in RATIOS.items()

@@ -1,4 +1,4 @@
-"""Measure how start-up time and memory grow with the number of files, to train and to predict.
+"""Measure how the start-up time and memory of train.py and infer.py grow with the image count.
 
 python benchmarks/scale.py --json scale.json
 """
@@ -86,7 +86,7 @@ def run_and_watch(command: list[str], scratch: Path, marker: str) -> tuple[float
 
 
 def training(scratch: Path, count: int) -> dict[str, Any]:
-    """Measure the start-up time and the memory of training on `count` files."""
+    """Run train.py on `count` tiny image files, and return its start-up times and memory use."""
     data = write_files(scratch / f"data{count}", count)
     time.sleep(3)  # The file index of a folder that has only just changed is not cached.
     command = python(ROOT / "train.py", *SMALL_RUN_FLAGS, "--data", data, "--save")

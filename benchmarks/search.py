@@ -40,10 +40,10 @@ LR, ARCHITECTURE_LR = 0.025, 3e-4
 
 
 def _pruned_space() -> SearchSpace:
-    """Return a search space with three candidates on each edge, as in P-DARTS's last stage.
+    """Return a search space with three random candidates per edge, like P-DARTS's last stage.
 
-    Call this only in a benchmark's child process. It starts torch's threads, and a process that
-    forks after that hangs.
+    Call this only in a child process. The call starts torch's threads, and forking a process after
+    that causes a hang.
     """
     return prune_space(SPEC.space, random_scores(SPEC.space, 0), 3)
 
@@ -128,10 +128,10 @@ def contenders(batch: int, device: torch.device) -> dict[str, Contender]:
 
 
 def saved_megabytes(batch: int = 4) -> dict[str, list[float]]:
-    """Return the MB per image that autograd saves in fp32, for our supernet and the baseline.
+    """Return the MB per image that autograd saves in hvdarts's supernet and in a plain PyTorch one.
 
-    hvdarts saves different tensors when it updates α and when it updates the weights. The larger of
-    the two amounts is reported.
+    Both run in fp32. hvdarts saves different tensors for the α update and for the weight update, so
+    the larger of those two amounts is reported.
     """
     cpu = torch.device("cpu")
     images, _ = _random_batch(batch, cpu)

@@ -40,10 +40,10 @@ def our_step(arch: str, batch: int, device: torch.device, **flags: Any) -> Calla
 
 
 def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
-    """Return a function to time that shows how fast training would be at fp32 matmul speed.
+    """Return a function whose timing gives the training speed of `arch` at full fp32 matmul rate.
 
-    The function multiplies two large matrices. It returns how many images could be trained on with
-    the same number of multiply-adds.
+    The function multiplies two large matrices. It returns the number of images whose forward and
+    backward passes need as many multiply-adds as that product.
     """
     network = ours.make_task(arch, 2, cuda=False).network
     mult_adds = 3 * measure_cost(network).mult_adds  # Backward counts twice.
@@ -53,7 +53,7 @@ def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
 
 
 def bytes_saved_for_backward(forward: Callable[[], Any], network: torch.nn.Module) -> int:
-    """Run `forward`, and return the bytes that autograd saves, apart from the weights."""
+    """Call `forward`; return the bytes that autograd saves, not counting `network`'s weights."""
     weight_storages = {
         tensor.untyped_storage().data_ptr() for tensor in network.state_dict().values()
     }
@@ -71,7 +71,7 @@ def bytes_saved_for_backward(forward: Callable[[], Any], network: torch.nn.Modul
 
 
 def saved_megabytes(arch: str, batch: int = 4) -> dict[str, list[float]]:
-    """Return the megabytes per image that autograd saves in fp32, for hvdarts and the baseline."""
+    """Return the MB per image that autograd saves in fp32, in hvdarts and in plain PyTorch."""
     cpu = torch.device("cpu")
     images, labels = ours.random_batch(batch, 224, cpu)
     baseline, task = plain_network(arch, cpu), ours.make_task(arch, batch, cuda=False)
@@ -89,13 +89,13 @@ def saved_megabytes(arch: str, batch: int = 4) -> dict[str, list[float]]:
 
 
 def plain_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
-    """Return a function that classifies one batch with the baseline network."""
+    """Return a function that classifies one batch with a plain PyTorch DARTS network."""
     network, images = plain_network(arch, device).eval(), ours.random_batch(batch, 224, device)[0]
     return torch.no_grad()(lambda: len(network(images)[0].cpu()))
 
 
 def our_inference(arch: str, batch: int, device: torch.device) -> Callable[[], float]:
-    """Return a function that classifies one batch with our network, its BatchNorms folded."""
+    """Return a function that classifies one batch with hvdarts's network, BatchNorm folded in."""
     task = ours.make_task(arch, batch, cuda=device.type == "cuda", kernels="torch")
     network = fold_batch_norm(task.network).to_device(device)
     images = ours.random_batch(batch, 224, device)[0].contiguous(memory_format=torch.channels_last)

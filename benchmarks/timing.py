@@ -18,7 +18,10 @@ Samples = dict[str, list[float]]  # Each measurement's value in each round.
 
 
 def images_per_second(work: Callable[[], float], seconds: float) -> float:
-    """Call `work` repeatedly for at least `seconds`, and return the images processed per second."""
+    """Call `work` repeatedly for at least `seconds`, and return the images processed per second.
+
+    `work` must return the number of images that it processed.
+    """
     started, images = time.perf_counter(), 0.0
     while time.perf_counter() - started < seconds:
         images += work()
@@ -27,7 +30,11 @@ def images_per_second(work: Callable[[], float], seconds: float) -> float:
 
 
 def _serve(contender: Contender, threads: int, warm_ups: int, pipe: Connection) -> None:
-    """Set up one implementation in this child process, and time it whenever the parent asks."""
+    """In a child process, time a function for as many seconds as the parent sends through `pipe`.
+
+    Calling `contender` returns the function to time. Each result is sent back in images per second.
+    A request for 0 seconds ends the loop.
+    """
     torch.set_num_threads(threads)
     started = time.perf_counter()
     work = contender()
@@ -45,10 +52,10 @@ def time_in_turns(
     threads: int,
     warm_ups: int = 2,
 ) -> Samples:
-    """Time several implementations in turns; return each one's images per second in each round.
+    """Time several implementations in turn, `rounds` times; return their images per second by name.
 
-    Each of `contenders` sets up one implementation and returns the function to time. Each runs in
-    its own process, so that its tuning and settings do not affect the others.
+    `contenders` maps each name to a set-up function, which returns the function to time. Every
+    implementation runs in its own process, so that its settings do not affect the others.
     """
     context, pipes, processes = multiprocessing.get_context("fork"), {}, []
     for name, contender in contenders.items():
@@ -91,9 +98,9 @@ def median_and_range(values: list[float]) -> dict[str, float]:
 
 
 def ratios(samples: Samples, numerator: str, denominator: str) -> list[float]:
-    """Return the ratios of two measurements, one for each repetition of the benchmark.
+    """Divide the measurement named `numerator` by that named `denominator`, for each repetition.
 
-    Dividing values from the same repetition cancels out periods in which the whole machine was
-    slow.
+    `samples` holds each measurement's values, one per repetition of the benchmark. Pairing the
+    values by repetition cancels out periods in which the whole machine was slow.
     """
     return [a / b for a, b in zip(samples[numerator], samples[denominator], strict=True)]

@@ -1,4 +1,7 @@
-"""Runs several train.py commands, given as a JSON list, in one horovodrun launch."""
+"""Runs train.py several times in the same processes, so that horovodrun starts only once.
+
+The single argument is a JSON list that holds one list of train.py flags for each training.
+"""
 
 import json
 import sys

@@ -41,9 +41,10 @@ def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
 
 
 def tiny_task(world: World, device: torch.device) -> Any:
-    """Return a training task with the full-size network and tiny inputs.
+    """Return an object that trains the DARTS_V2 ImageNet network on batches of two 32 px images.
 
-    Tiny inputs make computation cheap, so the cost of communication stands out in a step's time.
+    Such tiny inputs make computation cheap, so the cost of communication stands out in a step's
+    time.
     """
     task = ours.make_task(
         ARCH,
@@ -62,9 +63,10 @@ def tiny_task(world: World, device: torch.device) -> Any:
 def tiny_plain_step(
     device: torch.device, wrap: Callable[[Any, Any], tuple[Any, Any]], channels_last: bool
 ) -> Callable[[], Any]:
-    """Return a function that trains hvdarts's network for one plain PyTorch step on tiny inputs.
+    """Return a function that runs one ordinary PyTorch training step on two 32 px images.
 
-    `wrap` takes the network and the optimizer, and returns their distributed versions.
+    The network is hvdarts's DARTS_V2. `wrap` takes the network and its optimizer, and returns their
+    distributed versions.
     """
     from hvdarts.models.build import build_network
 
@@ -93,13 +95,13 @@ def with_ddp(network: Any, optimizer: Any, group: Any = None) -> tuple[Any, Any]
 
 
 def exchange_ours(device: torch.device, _: Path) -> dict[str, float]:
-    """Time hvdarts's training step with and without communication between the ranks."""
+    """Return the seconds of hvdarts's training step, with and without gradient all-reduce."""
     tasks = {"with": tiny_task(join_world(), device), "without": tiny_task(World(), device)}
     return median_seconds({name: ours.make_step(task, TINY_BATCH) for name, task in tasks.items()})
 
 
 def exchange_default(device: torch.device, _: Path) -> dict[str, float]:
-    """Time the baseline's training step with and without Horovod's default DistributedOptimizer."""
+    """Return the seconds of a plain PyTorch step, with and without hvd.DistributedOptimizer."""
     wraps = {"with": with_horovod, "without": lambda *both: both}
     return median_seconds(
         {name: tiny_plain_step(device, wrap, channels_last=False) for name, wrap in wraps.items()}
@@ -107,7 +109,7 @@ def exchange_default(device: torch.device, _: Path) -> dict[str, float]:
 
 
 def exchange_ddp(device: torch.device, scratch: Path) -> dict[str, float]:
-    """Time the baseline's training step under torch's DistributedDataParallel."""
+    """Return the seconds of a plain PyTorch training step under DistributedDataParallel."""
     backend, rendezvous = "nccl" if device.type == "cuda" else "gloo", f"file://{scratch}/ddp"
     torch.distributed.init_process_group(backend, rendezvous, rank=RANK, world_size=RANKS)
     result = median_seconds({"with": tiny_plain_step(device, with_ddp, channels_last=True)})
@@ -116,9 +118,10 @@ def exchange_ddp(device: torch.device, scratch: Path) -> dict[str, float]:
 
 
 def ours_and_ddp(device: torch.device, _: Path) -> dict[str, float]:
-    """Time hvdarts's training step and DistributedDataParallel's, alternating in one process.
+    """Return the seconds per training step of hvdarts and of DistributedDataParallel.
 
-    This must be launched with torchrun, so that both use torch.distributed.
+    The two are timed alternately in the same processes. Start the ranks with torchrun, so that both
+    communicate through torch.distributed.
     """
     task = tiny_task(join_world(), device)
     group = torch.distributed.new_group(backend="nccl" if device.type == "cuda" else "gloo")
@@ -127,7 +130,7 @@ def ours_and_ddp(device: torch.device, _: Path) -> dict[str, float]:
 
 
 def plain_epochs(device: torch.device, data: Path, batch: int) -> dict[str, float]:
-    """Train the baseline from JPEGs for two epochs, and return the second's images per second."""
+    """Train in plain PyTorch on JPEGs for two epochs; return the second epoch's images/s."""
     share = max(1, usable_cores() // RANKS)
     torch.set_num_threads(share)
     network = plain_network(ARCH, device)
