@@ -63,9 +63,10 @@ def load_supernet(
 ) -> LoadedSupernet:
     """Load the supernet of a search, on the CPU and in evaluation mode.
 
-    `run` is the search's run folder or one of its checkpoints. `operations` is the file that the
-    search took as --operations. `method` is the file that it took as --method, and is needed only
-    if that method changes the supernet's layers. Bad input raises a `hvdarts.models.ModelError`.
+    `run` is the search's run folder or one of its checkpoints. `operations` and `method` are the
+    Python files, if any, that were given to search.py as --operations and --method. The method's
+    file is needed only if it changes the supernet's layers. Bad input raises a
+    `hvdarts.models.ModelError`.
     """
     try:
         return _load_supernet(run, operations, method)

@@ -17,7 +17,7 @@ from hvdarts.utils.options import flag_name
 
 @dataclass(frozen=True)
 class DerivedCell:
-    """A cell discretized from a supernet, with its measured costs and any reasons to doubt it."""
+    """A cell discretized from a supernet, with its measured size or latency and any warnings."""
 
     kept: Tensor  # A mask in α's shape, True for the cell's operations.
     cells: Cells
@@ -37,7 +37,11 @@ def check_max_skips(options: ResolvedSearch) -> None:
 
 @dataclass(frozen=True)
 class CellDeriver:
-    """Turns candidate scores into a discrete cell, by a method's rule and the user's limits."""
+    """Turns the scores of candidate operations into a discrete cell.
+
+    It applies the search method's selection rule, subject to the user's limits on skip connections,
+    network size and latency.
+    """
 
     space: SearchSpace
     rule: DeriveRule
@@ -47,17 +51,17 @@ class CellDeriver:
 
     @property
     def rule_with_skip_limit(self) -> DeriveRule:
-        """Return a function from scores to a mask of kept operations that obeys --max-skips.
+        """Return a function that maps operation scores to a mask of the operations to keep.
 
-        The function ignores any limits on the network's size or latency.
+        The function obeys --max-skips, but ignores any limits on the network's size or latency.
         """
         return with_skip_limit(self.space, self.rule, self.max_skips)
 
     def derive(self, scores: Tensor, final: bool) -> DerivedCell:
-        """Return the discrete cell chosen from the operations' `scores`, which have α's shape.
+        """Discretize operation `scores` (shaped like α) into a cell within the user's limits.
 
-        Limits on size or latency are checked against an estimate. If this is the search's `final`
-        cell, the network that will be trained from it is also built and measured.
+        Limits on the network's size or latency are checked against an estimate. Pass `final=True`
+        for the cell that ends the search: its full network is then also built and measured.
         """
         build_cells: Callable[[Tensor], Cells]
         build_cells = partial(cells_from_mask, self.space, scores=scores, by_source=self.by_source)

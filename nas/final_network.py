@@ -1,4 +1,7 @@
-"""Works out the size and cost limits of the network that train.py builds from a searched cell."""
+"""Describes the network that train.py will build from the cell that a search finds.
+
+It works out that network's train.py flags, and the user's limits on its size and latency.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +26,10 @@ SIZE_OPTIONS = (
 
 
 def _resolve_training_options(flags: Overrides, traits: DataTraits) -> Any:
-    """Return the options that train.py would resolve from `flags` on this data set."""
+    """Return the final options that train.py would use if it were given `flags`.
+
+    `traits` holds facts about the data set, such as its image size, which decide some defaults.
+    """
     return resolve(
         RunRequest(flags.get("recipe", TrainOptions.default_recipe), {}, flags), 1, traits
     )
@@ -36,7 +42,8 @@ def recipe_for_small_images(skeleton: str) -> str:
 def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
     """Return the train.py flags to use for training the cell that this search finds.
 
-    The flags name a suitable --recipe, and any sizes that differ from that recipe's defaults.
+    The flags select a --recipe preset that suits the image size. They also set the network's stem,
+    image size, width and depth, where these differ from the preset's.
     """
     wanted = {name: getattr(options, f"final_{name}") for name in SIZE_OPTIONS}
     wanted |= {name: wanted[name] or getattr(options, name) for name in SIZE_OPTIONS[:2]}
@@ -53,10 +60,10 @@ def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
 def build_budget(
     options: ResolvedSearch, traits: DataTraits, searched: NetworkSpec, measured: dict[str, Any]
 ) -> Budget | None:
-    """Return the user's limits on the size and latency of the network built from the found cell.
+    """Return the user's limits on the size and latency of the network built from a searched cell.
 
-    Return None if the options set no limit. `measured` holds cost measurements restored from a
-    checkpoint, and is empty for a new search.
+    Return None if the options set no limit. `searched` describes the supernet. `measured` holds
+    cost measurements restored from a checkpoint, and is empty for a new search.
     """
     if not options.has_budget:
         return None

@@ -23,7 +23,7 @@ PassPurpose = Literal["weights", "alpha", "score"]
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a search has got: its current stage, epoch and step. Search methods receive this."""
+    """The current stage, epoch and step of a search, as passed to a search method's functions."""
 
     epoch: int  # Counted from 0 within the stage.
     epochs: int  # The length of the stage.
@@ -112,8 +112,8 @@ def split_epochs(epochs: int, count: int) -> list[int]:
 class Method:
     """The base class of search methods. Its defaults implement DARTS; override what differs.
 
-    Return any tensor that changes during the search from `state()`, so that checkpoints save it. In
-    a search with several stages, each stage gets a new instance.
+    If your method has tensors that change during the search, declare them by overriding `state()`,
+    so that checkpoints save them. A multi-stage search creates a new instance for each stage.
     """
 
     learns: ClassVar[bool] = True  # Whether α is trained by gradient descent.
@@ -140,7 +140,8 @@ class Method:
     def adapt(self, edges: MixedEdges) -> None:
         """Override this to modify the supernet's layers as they are built.
 
-        It is called once for each group of `edges` that leave the same node or input of a cell.
+        `edges` is the module that holds all the edges leaving one node or input of a cell. This
+        function is called once for each such module.
         """
 
     def start(self, shape: tuple[int, int, int]) -> Tensor:
@@ -156,10 +157,10 @@ class Method:
         return {}
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
-        """Return each candidate operation's mixing weight for one forward pass: softmax(α) here.
+        """Return the operations' mixing weights for one forward pass: softmax(α) by default.
 
-        The result normally has α's shape, so all cells of one type share their weights. To give
-        each cell its own weights, make the first dimension the number of cells.
+        The result normally has α's shape, so all cells of one type use the same mixing weights. To
+        mix each cell differently, return a tensor whose first dimension is the number of cells.
         """
         return alpha.softmax(-1)
 
@@ -170,23 +171,24 @@ class Method:
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """Override this to run code before each epoch.
 
-        `judge` holds the supernet and α, and `judge.top1` measures the supernet's accuracy.
+        Use `judge` to read the supernet and α, and `judge.top1` to measure the supernet's accuracy.
         """
 
     def before_step(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
         """Override this to run code before each training step.
 
-        `judge` holds the supernet and α. Its accuracy measurement, `top1`, cannot be used here.
+        Use `judge` to read the supernet and α. Do not call `judge.top1` here: accuracy can be
+        measured only between epochs.
         """
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Run at the end of each epoch, after validation and before the cell is derived."""
+        """Override this to run code after each epoch's validation, before the cell is derived."""
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
         """Return the candidate operations' weights to log in metrics.jsonl and show in reports.
 
-        By default these are the weights that `self.mixing` returns. If those are random or differ
-        from cell to cell, softmax(α) is returned instead.
+        By default these are the mixing weights that `self.mixing` computes for a forward pass. If
+        `self.mixing` uses random numbers or treats each cell separately, return softmax(α) instead.
         """
         rng_state = torch.get_rng_state()
         mixing = self.mixing(alpha, Draws(0), progress)
@@ -214,10 +216,10 @@ class Method:
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Copy `value` into the tensor that `self.state()` declared as `name`.
+        """Set an attribute, refusing any change that a checkpoint would not save.
 
-        After initialisation, setting any other attribute raises an AttributeError, because
-        checkpoints would not save it.
+        Assigning to a tensor declared by `self.state()` copies `value` into that tensor in place.
+        After initialisation, assigning to any other attribute raises an AttributeError.
         """
         state = vars(self).get("_state")
         if state is None:

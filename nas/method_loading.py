@@ -14,9 +14,9 @@ EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
 def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
     """Import a user's Python file, and return its `Method` subclass and hashes of its code.
 
-    There is one hash, keyed by file name, for this file and for each user file that it imports.
-    Raises a UsageError if the file does not define exactly one search method, or if the class seems
-    to misspell a name that it means to override.
+    The hashes are keyed by file name, and cover this file and the user's files that it imports.
+    Raise a UsageError unless the file defines exactly one search method, or if the subclass has a
+    likely misspelling of a name in `Method`.
     """
     module, hashes = import_file(path, "--method")
     subclasses = [
@@ -52,9 +52,10 @@ def find_method_class(name: str, file: str | None) -> type[Method]:
 
 
 def line_suffix(method: Method | type[Method], hook: str) -> str:
-    """Return " (line N)", locating the function `hook` in a user's method file, for errors.
+    """Return " (line N)" for an error message, where N is the line that defines a function.
 
-    Return "" if the function is part of hvdarts.
+    `hook` names that function of the search method. Return "" if hvdarts defines the function, and
+    not the user's file.
     """
     code = getattr(getattr(method, hook), "__code__", None)
     if code is None or Path(code.co_filename).is_relative_to(Path(__file__).parent):

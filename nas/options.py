@@ -57,7 +57,7 @@ class SpaceOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetOptions:
-    """Options that limit the size or latency of the network that will be trained from the cell."""
+    """Options that limit the size or latency of the network to be built from the searched cell."""
 
     max_params: str | None = option(
         None, "Limit on the final network's parameters, such as 3.3M.",
@@ -123,8 +123,8 @@ class AlphaOptions:
 def options_ignored_by(learns: bool, takes: tuple[str, ...]) -> list[str]:
     """Return the names of the options that a search method ignores.
 
-    `learns` says whether the method trains α by gradient descent. `takes` names the method-specific
-    options that it does use.
+    `learns` says whether the method trains α by gradient descent. Some options apply only to
+    certain methods, and `takes` names those that apply to this method.
     """
     optional = (
         fields(MethodSpecificOptions)
@@ -261,7 +261,7 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
 
     @property
     def label(self) -> str:
-        """The search method's display name: the --recipe name, unless --method overrides it."""
+        """The search method's display name: the value of --recipe, or of --method if overridden."""
         if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT_METHOD):
             return self.recipe
         names = {method: name for name, method in ALIASES.items()}
@@ -307,15 +307,18 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
     def refuse_ignored_derive_options(self, takes: tuple[str, ...]) -> None:
         """Raise a UsageError if --derive or --threshold is set but the search method ignores it.
 
-        A resumed search may change these two. `takes` names the options that the method uses.
+        `takes` names the options that the method uses.
         """
+        # A resumed search may change these two options, so only they need checking again.
         fixed = options_with(MethodSpecificOptions, Resume.FIXED)
         self.refuse_ignored_options(True, (*takes, *fixed))
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Return whether this search's data was split from a training set the size of the paper's.
+        """Return whether the search uses a data set of the same size as the paper it reproduces.
 
-        `counts` and `paper` give the number of classes and of images in each split.
+        `counts` (for the search) and `paper` each give the numbers of classes, training images and
+        validation images. A search cuts both its splits from one training set, so that set's size
+        is what is compared.
         """
         share = self.train_portion + (self.arch_portion or 1 - self.train_portion)
         whole = math.isclose(

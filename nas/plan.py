@@ -29,7 +29,10 @@ def _stage_lines(stages: SearchStages) -> list[str]:
 
 
 def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | None) -> list[str]:
-    """Return start-up lines that describe the supernet, method, search space and cost limits."""
+    """Return the lines that a search prints at start-up to describe its setup.
+
+    They cover the supernet, search method, search space, and any limits on size or latency.
+    """
     options, spec, method_class = stages.options, experiment.network, stages.hooks.method_class
     space, alpha_training = options.first_space, "with no α"
     if method_class.learns:

@@ -53,13 +53,14 @@ MAX_TRIES = 2000
 
 
 def _sample_scores(deriver: CellDeriver, seed: int) -> Iterator[Tensor]:
-    """Yield an endless series of random operation scores, each of which defines one random cell.
+    """Yield an endless series of random α-shaped tensors, each of which discretizes to a cell.
 
-    A sample is redrawn if its cell exceeds the user's size or latency limits, so that the limits
-    favour no particular cell. If no redraw fits, the first sample is yielded anyway.
+    A tensor is redrawn if its cell exceeds the user's size or latency limits. If many redraws in a
+    row all exceed the limits, the first of those tensors is yielded anyway.
     """
     space = deriver.space
     scores = (random_scores(space, seed, index) for index in count())
+    # Redrawing a cell that is too costly, unlike making it cheaper, favours no particular cell.
     fits = deriver.budget.fits(space) if deriver.budget else lambda kept: True
     for tries in chain([MAX_TRIES], repeat(MAX_TRIES // 10)):
         first = next(scores)
@@ -70,12 +71,10 @@ def _sample_scores(deriver: CellDeriver, seed: int) -> Iterator[Tensor]:
 
 
 def _data_traits(request: RunRequest) -> DataTraits:
-    """Return facts about the data set, such as its image size, or defaults if it cannot be opened.
-
-    A failure is harmless, because the facts only shape the train.py command that is suggested at
-    the end. Drawing a random cell needs no data.
-    """
+    """Return facts about the data, such as its image size, or defaults if it cannot be opened."""
     if request.has_data:
+        # A failure is harmless: drawing a random cell needs no data, and the facts only shape the
+        # train.py command that is suggested at the end.
         with suppress(UsageError):
             paths = data_paths(request.merged)
             return dataset_traits(open_dataset(paths, paths.index()))
@@ -85,7 +84,7 @@ def _data_traits(request: RunRequest) -> DataTraits:
 class RandomSearch:
     """A search without training: draws one random cell, or the best of many by a zero-cost proxy.
 
-    All ranks take part in the scoring, and rank 0 writes the run folder.
+    The ranks divide the cells to be scored among them. Rank 0 writes the result to the run folder.
     """
 
     def __init__(self, request: RunRequest, world: World, watchdog: Watchdog) -> None:
@@ -124,9 +123,9 @@ class RandomSearch:
             )
 
     def _read_stored_result(self, folder: RunFolder) -> tuple[Cells, MetricsRow] | None:
-        """Return the cell and metadata that the same command already wrote to `folder`, if any.
+        """Return the cell and metadata in `folder`'s genotype.json, or None if there is no file.
 
-        Raises a UsageError if the folder holds a different run or cell.
+        Raise a UsageError if the folder holds a different run, such as a search with other options.
         """
         conflict = UsageError(f"{folder.path} holds another run or cell. Choose another --save.")
         if find_resume_checkpoint(self.request, folder, may_hold_cell=True).path:
@@ -141,9 +140,10 @@ class RandomSearch:
         return cells, stored
 
     def _pick_best(self, cells: list[Cells], dataset: Dataset) -> tuple[int, MetricsRow]:
-        """Score `cells` with the zero-cost proxy, and return the best one's index and metadata.
+        """Score each cell's untrained network with a zero-cost proxy, and find the highest score.
 
-        The ranks divide the cells among them. A cell gets the same initial weights on any rank.
+        Return that cell's index in `cells`, and metadata for genotype.json that includes its score.
+        The ranks divide the cells among them.
         """
         assert self.proxy
         options, world = self.options, self.world
@@ -157,6 +157,7 @@ class RandomSearch:
             local_scores = []
             with synchronised_errors(world):
                 for cell in cells[first + world.rank :][:1]:
+                    # A cell gets the same initial weights on any rank.
                     torch.manual_seed(options.seed)
                     spec: NetworkSpec = replace(self.network, kind="darts", cells=cell)
                     network = build_network(spec).to_device(device)
@@ -173,7 +174,10 @@ class RandomSearch:
         return best, metadata
 
     def _choose_cell(self) -> tuple[Cells, MetricsRow]:
-        """Sample the cells, and return the chosen one with its metadata for genotype.json."""
+        """Draw a random cell, and return it together with its metadata for genotype.json.
+
+        If the search uses a zero-cost proxy, draw --samples cells and return the highest-scoring.
+        """
         options, world, started = self.options, self.world, time.perf_counter()
         space, traits = options.first_space, self.dataset and dataset_traits(self.dataset)
         budget = build_budget(options, traits or DataTraits(), self.network, {})
@@ -202,7 +206,10 @@ class RandomSearch:
         return derived.cells, self.metadata | metadata
 
     def _write(self, folder: RunFolder, cells: Cells, metadata: MetricsRow) -> None:
-        """Write the chosen cell to the run folder and print the summary. A dry run only prints."""
+        """Save the search's resulting `cells` as genotype.json in `folder`, and print a summary.
+
+        With --dry-run, only print the genotype.
+        """
         options, request = self.options, self.request
         if options.dry_run is not None:
             job_report.record_estimate(seconds=0, disk_bytes=0)  # Nothing is left to compute.
@@ -225,7 +232,10 @@ class RandomSearch:
         folder.end("finished", "a random cell was drawn", summary, lines, RunProgress())
 
     def run(self) -> None:
-        """Choose a cell and write the run folder. A repeated command reuses the stored cell."""
+        """Draw a random cell, or the best of many by a zero-cost proxy, and save its genotype.
+
+        If the same command has already saved a cell in the run folder, that cell is reused.
+        """
         world = self.world
         path = run_on_rank_0(world, lambda: choose_run_folder(self.request, SearchSetup()))
         with closing(RunFolder(path, world)) as folder:
@@ -236,7 +246,10 @@ class RandomSearch:
             run_on_rank_0(world, lambda: self._write(folder, *result))
 
     def _print_estimate(self, folder: RunFolder) -> None:
-        """Print a dry run's estimate of the search time, from scoring one cell on each rank."""
+        """For --dry-run, print how long scoring all the random cells would take.
+
+        The time is extrapolated from scoring one cell on each rank.
+        """
         samples, self.options = self.options.samples, replace(self.options, samples=self.world.size)
         seconds = self._choose_cell()[1]["device_seconds"] / self.world.size**2
         job_report.record_estimate(seconds * samples, disk_bytes=0)  # It writes no checkpoint.

@@ -31,9 +31,10 @@ COLLAPSED = "it has collapsed, with no weights on over half of its normal edges"
 
 
 def cell_metrics(space: SearchSpace, cells: Cells, weights: Tensor) -> MetricsRow:
-    """Return the derived cell, edge entropies and operation weights to log in metrics.jsonl.
+    """Return a search's fields for metrics.jsonl: genotype, operation weights and their entropy.
 
-    Each edge logs one weight for every operation in `space`, with None for those it does not offer.
+    Each edge's weights are listed in the order of `space.candidates`, with None for an operation
+    that is not a candidate on that edge.
     """
     totals = weights.sum(2, keepdim=True)
     shares = torch.where((totals - 1).abs() < 1e-5, weights, weights / totals).nan_to_num()
@@ -58,21 +59,25 @@ def cell_metrics(space: SearchSpace, cells: Cells, weights: Tensor) -> MetricsRo
 
 
 def has_finite_loss(row: MetricsRow) -> bool:
-    """Return whether the validation loss in a row of metrics is finite."""
+    """Return whether the validation loss is finite in `row`, one entry of metrics.jsonl."""
     return row["val_loss"] is not None and math.isfinite(row["val_loss"])
 
 
 def _has_applied_step(row: MetricsRow) -> bool:
-    """Return whether the period that `row` logs had at least one optimizer step that was applied.
+    """Return whether any optimizer step was applied in the training that `row` reports on.
 
-    Steps with a non-finite gradient are skipped and add nothing to the training loss or accuracy.
-    So both are 0 if every step was skipped.
+    `row` is one entry of metrics.jsonl. A step is skipped if its gradient is not finite.
     """
+    # A skipped step adds nothing to the training loss or accuracy, so both are 0 if all were.
     return bool(row["train_loss"] or row["train_top1"])
 
 
 def _untrained_warning(options: ResolvedSearch, progress: RunProgress, learns: bool) -> str | None:
-    """Return a warning if the search has learnt nothing yet, so that its cell is random."""
+    """Return a warning if the architecture has not been trained yet, or None if it has.
+
+    A cell derived from an untrained architecture is random. `learns` says whether the search method
+    trains α by gradient descent.
+    """
     # A method without α scores its candidates only at the end of an epoch.
     rows = progress.history + progress.evaluations if learns else progress.history
     rows = [row for row in rows if row["epoch"] > options.arch_start_epoch]
@@ -87,7 +92,7 @@ def _untrained_warning(options: ResolvedSearch, progress: RunProgress, learns: b
 
 
 def _divergence_warning(progress: RunProgress, row: MetricsRow) -> str | None:
-    """Return a warning if the search has diverged, judging by its latest `row` of metrics."""
+    """Return a warning if the search has diverged, or None. `row` holds its latest metrics."""
     if not has_finite_loss(row):
         return "its search diverged, and the supernet's outputs are not finite"
     if progress.history and not _has_applied_step(progress.history[-1]):
@@ -98,9 +103,10 @@ def _divergence_warning(progress: RunProgress, row: MetricsRow) -> str | None:
 
 
 def search_warnings(options: ResolvedSearch, progress: RunProgress, learns: bool) -> list[str]:
-    """Return the reasons to distrust the latest derived cell, such as divergence or collapse.
+    """Return the reasons to distrust a search's latest cell, such as a diverged loss.
 
-    Each is a phrase that can follow "this cell may be unreliable: ".
+    Each reason is a phrase that can follow "this cell may be unreliable: ". `learns` says whether
+    the search method trains α by gradient descent.
     """
     row = progress.last_row
     if not row:
@@ -118,8 +124,8 @@ def search_warnings(options: ResolvedSearch, progress: RunProgress, learns: bool
 def settings_hash(options: ResolvedSearch) -> str:
     """Return a short hash of the search's options, equal for searches that differ only in seed.
 
-    The hash ignores options that may change when a search resumes, such as --epochs. It also
-    ignores options at their default, so that a new option in a later release leaves it unchanged.
+    Options such as --epochs, which may change when a search resumes, are not hashed. Nor are
+    options at their default value, so that adding an option to hvdarts does not change the hash.
     """
     names = options_with(ResolvedSearch, Compare.BY_VALUE, Compare.BY_EFFECT)
     names &= options_with(ResolvedSearch, *UNCHANGEABLE, Resume.REDERIVES_CELL)
@@ -129,7 +135,10 @@ def settings_hash(options: ResolvedSearch) -> str:
 
 
 def identity_fields(options: ResolvedSearch) -> MetricsRow:
-    """Return the version, recipe, seed and settings that identify a search in genotype.json."""
+    """Return the fields of genotype.json that identify the search that wrote it.
+
+    They are the file format's version, the recipe's name, the seed and a hash of the options.
+    """
     metadata = {"version": GENOTYPE_VERSION, "recipe": options.label, "seed": options.seed}
     return metadata | {"settings": settings_hash(options)}
 
@@ -164,7 +173,7 @@ def genotype_file(
 def collapse_advice(cells: Cells, options: ResolvedSearch) -> str:
     """Return advice for a search whose cell collapsed to mostly skip connections or pooling.
 
-    The advice leaves out remedies that this search already used, or that would not change its cell.
+    The advice suggests flags for another search, and omits remedies that this search already used.
     """
     remedies = options.collapse_remedies(options.partial_channels)
     if options.has_budget:
@@ -194,7 +203,10 @@ def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) ->
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:
-    """Return a line with the size or latency of the found cell's network, or [] without `costs`."""
+    """Return a printable line with the size or latency of the network built from a searched cell.
+
+    `costs` holds the measurements. The line is returned in a list, which is empty if `costs` is.
+    """
     units = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
     amounts = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())
     return [f"The final network has {' and '.join(amounts)}."] if costs else []
@@ -226,7 +238,11 @@ def result_files(options: ResolvedSearch, progress: RunProgress, learns: bool) -
 def summary_lines(
     options: ResolvedSearch, progress: RunProgress, learns: bool, traits: DataTraits, folder: Path
 ) -> list[str]:
-    """Return the lines that a finished search prints: warnings, costs, cell and next command."""
+    """Return the summary lines that a finished search prints.
+
+    They give any warnings, the final network's size or latency, the genotype, and a train.py
+    command for training it.
+    """
     row = progress.last_row
     if not row:
         return []
@@ -242,9 +258,9 @@ def summary_lines(
 def require_result(
     options: ResolvedSearch, progress: RunProgress, limits: dict[str, float]
 ) -> None:
-    """Raise an error if a finished search diverged, or if its cell's costs exceed `limits`.
+    """Raise an error if a finished search diverged, or if its cell is too large or too slow.
 
-    All ranks have the same metrics, so they all raise together.
+    `limits` holds the user's limits on parameters, mult-adds and latency. All ranks raise together.
     """
     row = progress.last_row
     if row and not has_finite_loss(row):

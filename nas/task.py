@@ -111,10 +111,10 @@ class SearchTask(Task):
         return self.stages.progress(self.epoch, self.step)
 
     def _run_or_roll_back(self, work: Callable[[], T | None]) -> T | None:
-        """Return the result of `work`, or None if a request to stop the run interrupts it.
+        """Call `work` and return its result, or None if a request to stop the run interrupts it.
 
-        On an interruption, α and the search method's state are restored, so that the work can be
-        repeated when the run resumes.
+        After an interruption, α and the search method's tensors are reset to their values before
+        the call, so that a resumed run can call `work` again.
         """
         snapshot = self.architecture.clone_state_dict()
         with suppress(ScoringInterrupted):
@@ -127,8 +127,9 @@ class SearchTask(Task):
     def _run_callback(self, hook: str, *scoring: Any) -> bool:
         """Call the search method's `before_epoch`, `before_step` or `after_epoch`, and return True.
 
-        To let the callback measure the supernet's accuracy, pass two more arguments as `scoring`: a
-        tracker of unreadable images, and a function that is told the progress.
+        `hook` names which to call. If the callback may measure the supernet's accuracy, `scoring`
+        must hold two arguments for that evaluation: a tracker of unreadable images, and a function
+        that receives progress updates.
         """
         seed = self.architecture.seed(hook, self._hook_progress)
         self.architecture.run_callback(
@@ -139,9 +140,10 @@ class SearchTask(Task):
         return True
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
-        """Prepare the supernet for `epoch`, and call the search method's `before_epoch` once.
+        """Prepare the supernet for `epoch`, and call the search method's `before_epoch` callback.
 
-        Return False if a request to stop the run interrupts that call, and True otherwise.
+        The callback is skipped if it has already run for this epoch. Return False if a request to
+        stop the run interrupts the callback, and True otherwise.
         """
         self._advance_to_epoch(epoch)
         work = partial(self._run_callback, "before_epoch", ledger, after_round)
@@ -150,7 +152,10 @@ class SearchTask(Task):
         return self.begun == epoch
 
     def train(self, epoch: int, cursor: int, turns: Iterator[StepContext]) -> Iterator[StepResult]:
-        """Train for the rest of an epoch, and yield the result of each bilevel step."""
+        """Train the weights and α for the rest of `epoch`, and yield the result of each step.
+
+        `cursor` is the number of training images that this epoch has already used.
+        """
         self._advance_to_epoch(epoch)
         optimizer, sampler, learner = self.optimizer, self.sampler, self.architect
         learns = learner.trains_alpha_in(self._hook_progress.epoch)
@@ -185,10 +190,10 @@ class SearchTask(Task):
     def _score(
         self, mixing: Tensor, sparse: bool, ledger: DamagedImageTracker, after_round: AfterRound
     ) -> Score | None:
-        """Return the supernet's loss and accuracy on the held-out images, under the given `mixing`.
+        """Return the supernet's loss and accuracy on the held-out images.
 
-        With `sparse`, operations of weight 0 are skipped. Returns None if a request to stop the run
-        interrupts the evaluation.
+        `mixing` holds the operations' mixing weights. If `sparse` is true, operations of weight 0
+        are not run. Return None if a request to stop the run interrupts the evaluation.
         """
         data = self.streams.weights
         evaluator = Evaluator(self.world, data.loader, data.augmenter, ledger, data.val_batch_size)
@@ -206,14 +211,15 @@ class SearchTask(Task):
         return score
 
     def _derive_cell(self, final: bool) -> DerivedCell:
-        """Derive the current cell on rank 0, and return it on every rank.
+        """Discretize the current architecture into a cell on rank 0, and return it on every rank.
 
-        All ranks must call this together. Only rank 0 derives, because latency measurements would
-        differ between ranks.
+        `final` is true at the end of the search, when any size or latency limits are checked on the
+        real network. All ranks must call this together.
         """
         architecture, scores = self.architecture, self.architecture.scores(self._hook_progress)
         limits = self.options.max_skips, self.budget, self.method.by_source
         deriver = CellDeriver(architecture.space, architecture.choose, *limits)
+        # Only rank 0 derives, because latency measurements would differ between ranks.
         derived = run_on_rank_0(self.world, lambda: deriver.derive(scores, final))
         empty = [architecture.space.kinds[kind] for kind in architecture.empty_kinds(scores)]
         if not empty:
@@ -228,10 +234,11 @@ class SearchTask(Task):
         ledger: DamagedImageTracker,
         after_round: AfterRound,
     ) -> MetricsRow | None:
-        """Derive the current cell, evaluate it in the supernet, and return its metrics for the log.
+        """Discretize the architecture into a cell, and return its fields for metrics.jsonl.
 
-        If `ends_epoch`, the search method's `after_epoch` callback runs first. Returns None if a
-        request to stop the run interrupts the work.
+        The fields include the genotype, and the supernet's accuracy with only that cell's
+        operations active. If `ends_epoch` is true, the search method's `after_epoch` callback runs
+        first. Return None if a request to stop the run interrupts the evaluation.
         """
 
         def work() -> MetricsRow | None:

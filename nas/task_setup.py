@@ -38,7 +38,7 @@ from hvdarts.utils.errors import UsageError
 
 
 def search_options(experiment: Experiment) -> ResolvedSearch:
-    """Return the experiment's options, typed as those of a search."""
+    """Return `experiment.options`, cast to the search's options class for the type checker."""
     return cast(ResolvedSearch, experiment.options)
 
 
@@ -67,8 +67,8 @@ def _split_training_set(
 ) -> Dataset:
     """Split the training set into images that train the weights and held-out images that train α.
 
-    The held-out images become the result's validation split. Each class is split separately, and
-    the split does not depend on --seed.
+    Return a Dataset with these two parts as its training and validation splits. The split is
+    stratified by class, and does not depend on --seed.
     """
     options = cast(ResolvedSearch, stored or resolve(request, 1, dataset_traits(dataset)))
     weight_split, held_out = hold_out_by_rank(dataset.train, 1 - options.train_portion)
@@ -84,7 +84,7 @@ def _split_training_set(
 
 
 def _method_hashes(options: ResolvedSearch) -> dict[str, str]:
-    """Return the hashes of a user-defined method's files by name, or {} for a built-in method."""
+    """Return {file name: hash} for a user-written search method's code, or {} for a built-in."""
     return import_method_file(options.method_file)[1] if options.method_file else {}
 
 
@@ -157,10 +157,11 @@ class SearchSetup(TaskSetup):
     def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, where: str
     ) -> tuple[Experiment, list[str]]:
-        """Raise a UsageError unless the current options and user code fit the checkpoint `saved`.
+        """Check that a search can resume from checkpoint `saved`, or else raise a UsageError.
 
-        Return the checkpoint's description of the search, updated to the current code. Also return
-        a note for each change to the user's code that --accept-changed-code allowed.
+        The options, and the user's --method and --operations files, must match the checkpoint.
+        Return its `Experiment` (the run's description) updated to the current files, and a note for
+        each changed file that --accept-changed-code allowed.
         """
         stored, options = saved.experiment, cast(ResolvedSearch, options)
         if stored.network.operations and not request.operations:
@@ -210,10 +211,10 @@ class SearchSetup(TaskSetup):
         return ["A search is slow on a CPU; --dry-run estimates its time."] if is_slow else []
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Build a CPU supernet for the start-up check of each layer's numerical accuracy.
+        """Build a supernet on the CPU, for the start-up test that compares its layers with float64.
 
         The search method's changes to the layers, such as spectral normalisation, are left out so
-        that each layer can be checked on its own.
+        that each layer can be tested on its own.
         """
         stages = SearchStages(search_options(experiment), spec)
         first_spec = stages.spec(0, stages.options.first_space)

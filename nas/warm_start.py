@@ -21,9 +21,9 @@ from hvdarts.utils.options import options_with
 
 
 def read_search_checkpoint(name: str | Path, flag: str = "") -> Checkpoint:
-    """Read a search's checkpoint, given its run folder or the file itself.
+    """Read a search's checkpoint. `name` is the checkpoint file, or its run folder.
 
-    `flag` names the option that gave the path, for the error message.
+    `flag` is the command-line flag that gave this path, for the error message.
     """
     path = Path(name)
     checkpoint = (
@@ -36,9 +36,10 @@ def read_search_checkpoint(name: str | Path, flag: str = "") -> Checkpoint:
 
 
 def inherit_options(request: RunRequest) -> RunRequest:
-    """Return `request` with defaults taken from the finished search that --init-from names.
+    """Return `request` with option defaults copied from the finished search given as --init-from.
 
-    Only the options that define the supernet and the data split are taken over.
+    Only the options that define the supernet and the data split are copied. Without --init-from,
+    `request` is returned unchanged.
     """
     name = request.user_values.get("init_from")
     if not name:
@@ -61,9 +62,10 @@ def inherit_options(request: RunRequest) -> RunRequest:
 
 
 def start_from_search(start: StartingPoint, stages: SearchStages) -> StartingPoint:
-    """Return `start` with the weights, α and Adam state of the search that --init-from names.
+    """Return a new search's starting state, initialised from the search given as --init-from.
 
-    Raises a UsageError if that search used other data, or does not fit this search's supernet.
+    The result is `start` plus that earlier search's weights, α and Adam state. Raise a UsageError
+    if the earlier search used different data or a different supernet.
     """
     name, provenance = str(stages.options.init_from), start.experiment.provenance
     checkpoint = read_search_checkpoint(name)

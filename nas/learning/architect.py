@@ -42,8 +42,9 @@ GRADIENT_TARGETS = (
 class Architect:
     """Runs DARTS's bilevel steps: α learns on held-out images, the weights on training images.
 
-    The supernet runs on the device, possibly in a CUDA graph. α and the search method's Python code
-    run on the CPU, so backpropagation from the mixing weights to α happens there.
+    The supernet runs on the training device, possibly in a CUDA graph. α stays on the CPU, where
+    the search method turns it into mixing weights. The gradient of those mixing weights is copied
+    back to the CPU and backpropagated to α there.
     """
 
     def __init__(
@@ -85,7 +86,10 @@ class Architect:
             self.adam = FlatOptimizer(flat, settings, flat.weights, flat.gradient)
 
     def trains_alpha_in(self, epoch: int) -> bool:
-        """Return whether α is trained in `epoch`, which counts from 0 in each search stage."""
+        """Return whether α is trained in `epoch`.
+
+        In a search with several stages, such as P-DARTS, `epoch` restarts from 0 in each stage.
+        """
         return self.adam is not None and epoch >= self.options.arch_start_epoch
 
     def capture_graphs(self, epoch: int, sizes: set[int]) -> None:
@@ -114,8 +118,9 @@ class Architect:
     ) -> tuple[UpdateResult, list[Tensor]]:
         """Run one bilevel step: update α on the `validation` batch and the weights on `training`.
 
-        The callback `update` must step the weights' optimizer. Returns the callback's result, and
-        the metrics of each training micro-batch. All ranks must call this together.
+        `update` is a callback that steps the weights' optimizer. Returns the callback's result, and
+        the loss and accuracy counts of each training micro-batch. All ranks must call this
+        together.
         """
         learns, flat = self.trains_alpha_in(progress.epoch), self.optimizer.flat
         architecture_step = partial(
@@ -138,7 +143,10 @@ class Architect:
         return outcome, metrics
 
     def _set_mixing(self, progress: Progress) -> Tensor:
-        """Compute the mixing weights, copy them to the supernet's device, and return them."""
+        """Compute the operations' mixing weights from α, and return them.
+
+        They are also copied into the device buffer that the supernet reads.
+        """
         mixing = self.architecture.mixing(progress)
         self._mixing.data.copy_(mixing.detach())
         self._active = (mixing != 0).tolist() if self.method.sparse else None
@@ -173,8 +181,9 @@ class Architect:
         metrics: list[Tensor],
         target: GradientTarget,
     ) -> FlatGradients:
-        """Return the gradients of the weights, α or both (`target`), summed over `batches`.
+        """Run forward and backward on each micro-batch, and return the summed gradients.
 
+        `target` selects the gradients to compute: those of the supernet's weights, of α, or both.
         Each micro-batch's loss and accuracy counts are appended to `metrics`.
         """
         weight_gradient = self.optimizer.flat.gradient.zero_()
@@ -217,9 +226,10 @@ class Architect:
         lr: float,
         progress: Progress,
     ) -> bool:
-        """Take one Adam step on α with a first- or second-order gradient, and return True.
+        """Update α with one Adam step, using DARTS's first-order or second-order gradient.
 
-        If the gradient is not finite, nothing is updated and all ranks return False.
+        Return True if α was updated. If the gradient is not finite, all ranks skip the update and
+        return False.
         """
         adam, progress = cast(FlatOptimizer, self.adam), replace(progress, purpose="alpha")
         flat = self.optimizer.flat

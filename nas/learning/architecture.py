@@ -31,10 +31,10 @@ SEED_STREAMS = ("weights", "alpha", "score", "before_epoch", "after_epoch")
 
 
 class ColumnLayout:
-    """Converts per-operation weights from α's layout to the one that the supernet reads.
+    """Rearranges per-operation weights shaped like α into the tensor that the supernet reads.
 
-    In α, an edge has entries only for the operations that it offers. The supernet reads a tensor of
-    cells × edges × columns, with one column for each operation that any edge can run.
+    In α, each edge has entries only for its own candidate operations. The supernet's tensor is
+    cells × edges × columns, with one column for every operation in the search space.
     """
 
     def __init__(self, spec: SupernetSpec) -> None:
@@ -44,10 +44,10 @@ class ColumnLayout:
         )
 
     def _padded_columns(self, kind: int, edge: int) -> list[int]:
-        """Return the supernet's column index for each of one edge's operation weights.
+        """Map one edge's entries of α to their columns in the supernet's mixing weights.
 
-        An edge with fewer operations than others is padded in α. Its padding entries get the index
-        of a spare column, which the caller drops.
+        `kind` is 0 for a normal cell and 1 for a reduction cell. α is padded on edges with fewer
+        operations than others, and each padding entry maps to a spare column that is later dropped.
         """
         columns, spare = self.spec.edge_columns(kind, edge), len(self.spec.columns)
         offered = len(columns) - len(self.spec.extras)
@@ -55,10 +55,10 @@ class ColumnLayout:
         return columns[:offered] + padding + columns[offered:]
 
     def __call__(self, weights: Tensor) -> Tensor:
-        """Rearrange `weights` from α's layout into the supernet's: cells × edges × operations.
+        """Rearrange α-shaped `weights` into the supernet's tensor of cells × edges × operations.
 
-        The first dimension of `weights` may be the cell type (normal, reduction) or the individual
-        cell. Operations that an edge does not offer get weight 0.
+        The first dimension of `weights` may index either cell types (normal, reduction) or
+        individual cells. An operation that is not a candidate on an edge gets weight 0 there.
         """
         if len(weights) == len(self.spec.space.kinds):
             by_kind = weights.unbind()
@@ -70,8 +70,8 @@ class ColumnLayout:
 class Architecture(nn.Module):
     """Holds α, PC-DARTS's edge weights (β), and any tensors that the search method keeps.
 
-    It asks the search method for mixing weights, scores and the derived cell, and validates the
-    answers. The module stays on the CPU.
+    It calls the search method to turn α into mixing weights, operation scores and a discrete cell,
+    and checks the results. This module stays on the CPU.
     """
 
     def __init__(self, hooks: HookRunner, spec: SupernetSpec) -> None:
@@ -110,9 +110,10 @@ class Architecture(nn.Module):
         return alpha.masked_fill(self._padding, PADDING_ALPHA)
 
     def seed(self, stream: str, progress: Progress) -> int:
-        """Return the random seed for one use of random numbers in the current search step.
+        """Return a random seed derived from --seed, the current search step and `stream`.
 
-        `stream` names the use, such as "weights", "alpha" or "before_epoch".
+        `stream` names what the random numbers are for, such as "weights" (the weight update) or
+        "alpha" (the α update), so that different uses get different numbers.
         """
         # `before_step` is not in `SEED_STREAMS`, and gets the step's base seed.
         keys = [SEED_STREAMS.index(stream)] if stream in SEED_STREAMS else []
@@ -131,8 +132,8 @@ class Architecture(nn.Module):
     def _call_with_alpha(self, hook: str, progress: Progress, *args: Any, seed: int) -> Any:
         """Call the search method's function named `hook` with α, and return its result.
 
-        If the call is for evaluation and not training, any changes to the method's state tensors
-        are undone. A search's result then does not depend on how often it is validated or saved.
+        If the call is for evaluation, any changes that it makes to the method's own tensors are
+        undone, so that validating more often cannot change the outcome of the search.
         """
         restore = self.state_restorer()
         result = self.hooks.call(hook, self.current_alpha(), *args, progress, seed=seed)
@@ -151,7 +152,10 @@ class Architecture(nn.Module):
             self.hooks.call(hook, evaluator, Draws(seed), progress, seed=seed)
 
     def apply_beta(self, weights: Tensor) -> Tensor:
-        """Apply PC-DARTS's edge normalisation: scale a node's edges by the softmax of their β."""
+        """Return the operations' `weights` scaled by PC-DARTS's edge normalisation, if enabled.
+
+        Each edge is scaled by the softmax of β over all the edges that enter the same node.
+        """
         if self.beta is None:
             return weights
         shares = torch.cat(
@@ -173,7 +177,7 @@ class Architecture(nn.Module):
         )
 
     def penalty(self, progress: Progress) -> Tensor:
-        """Return the method's regularisation term for the architecture step, as a scalar tensor."""
+        """Return the search method's regularisation term for α's loss, as a scalar tensor."""
         seed = self.seed("alpha", progress) + 1
         value = self.hooks.call("penalty", self.current_alpha(), progress, seed=seed)
         value = torch.tensor(float(value)) if isinstance(value, int | float) else value
@@ -181,7 +185,10 @@ class Architecture(nn.Module):
 
     @torch.no_grad()
     def _call_for_scoring(self, hook: str, progress: Progress) -> Tensor:
-        """Call the search method's `weights` or `scores`, and return floats in α's shape."""
+        """Return the search method's weight or score for each operation, in α's shape.
+
+        `hook` names the function of the search method to call: "weights" or "scores".
+        """
         progress = replace(progress, purpose="score")
         seed = self.seed("score", progress)
         values = self._call_with_alpha(hook, progress, seed=seed)
@@ -189,9 +196,9 @@ class Architecture(nn.Module):
         return values if values.is_floating_point() else values.float()
 
     def weights(self, progress: Progress) -> Tensor:
-        """Return the operations' weights for logs and reports, in α's shape.
+        """Return each operation's mixing weight, such as softmax(α), for logs and reports.
 
-        Edges with fewer operations than others are padded with 0.
+        The result has α's shape. Edges with fewer operations than others are padded with 0.
         """
         return self._call_for_scoring("weights", progress).masked_fill(self._padding, 0)
 
@@ -220,7 +227,7 @@ class Architecture(nn.Module):
         return kept
 
     def empty_kinds(self, scores: Tensor) -> list[int]:
-        """Return the cell types (0 normal, 1 reduction) for which the derived cell would be empty.
+        """Return the cell types (0 normal, 1 reduction) that discretizing `scores` leaves empty.
 
         A cell counts as empty if the search method keeps no edge from any of the cell's inputs.
         """
@@ -231,7 +238,8 @@ class Architecture(nn.Module):
     def choose(self, scores: Tensor) -> Tensor:
         """Return a mask of the operations to keep, as chosen from `scores` by the search method.
 
-        If the method would leave a cell empty, DARTS's usual rule chooses that cell instead.
+        If the method would leave the normal or reduction cell empty, that cell is chosen as in
+        DARTS instead: each node keeps its two best edges.
         """
         kept = self.method_choice(scores)
         for kind in self.empty_kinds(scores):
@@ -239,7 +247,7 @@ class Architecture(nn.Module):
         return kept
 
     def cells(self, kept: Tensor, scores: Tensor) -> Cells:
-        """Build the cells whose operations are marked in `kept`."""
+        """Return the genotype made of the operations that are True in the α-shaped mask `kept`."""
         return cells_from_mask(self.space, kept, scores, self.method.by_source)
 
     def clone_state_dict(self) -> dict[str, Tensor]:

@@ -47,9 +47,9 @@ def forward_backward(
 ) -> tuple[Tensor, Tensor]:
     """Run forward and backward on one micro-batch, and return the summed loss and the logits.
 
-    `target` selects what gets a gradient: the supernet's weights, `mixing`, or both. The gradient
-    of `factor` × loss is added to their `.grad` tensors, which must already exist. The call never
-    synchronises with the device, so a CUDA graph can capture it.
+    `target` selects which tensors get gradients: the supernet's weights, the operations' `mixing`
+    weights, or both. The loss is multiplied by `factor` for the backward pass, and the gradients
+    are added to existing `.grad` tensors. A CUDA graph can capture this call.
     """
     weights = [parameter for parameter in supernet.parameters() if parameter.requires_grad]
     trained: list[Any] = []

@@ -18,7 +18,8 @@ from hvdarts.training.data import TrainingData
 class HeldOutEvaluator(SupernetEvaluator):
     """Measures the supernet's accuracy on held-out images, under any given mixing weights.
 
-    A search method's callbacks, such as `before_epoch`, receive it as their `judge` argument.
+    An instance is passed as the `judge` argument to a search method's callbacks, such as
+    `before_epoch`.
     """
 
     def __init__(
@@ -29,10 +30,10 @@ class HeldOutEvaluator(SupernetEvaluator):
         ledger: DamagedImageTracker | None = None,
         after_round: AfterRound = lambda done, total: False,
     ) -> None:
-        """Create an evaluator that reads the held-out images from `data`.
+        """Create an evaluator that measures the supernet's accuracy on the images in `data`.
 
-        `ledger` records unreadable images, and `top1` raises an error without it. `after_round` is
-        told the progress of `top1`, and returns True to interrupt it.
+        `ledger` records unreadable images, and is required for calling `self.top1`. During that
+        evaluation, `after_round(done, total)` is called repeatedly, and returns True to stop it.
         """
         self.supernet, self._architect = architect.supernet, architect
         self._data, self._seed, self._ledger, self._after_round = data, seed, ledger, after_round
@@ -49,10 +50,11 @@ class HeldOutEvaluator(SupernetEvaluator):
     def top1(
         self, mixings: Sequence[Tensor], batches: int | None = None, training: bool = False
     ) -> Tensor:
-        """Return the supernet's top-1 accuracy, in percent, under each set of weights in `mixings`.
+        """Return the supernet's top-1 accuracy (%) on held-out images, once for each of `mixings`.
 
-        `batches` limits the number of held-out batches. With `training`, BatchNorm uses batch
-        statistics; its running statistics never change. All ranks must call this together.
+        Each entry of `mixings` holds operation weights in α's shape. `batches` limits the number of
+        batches. If `training` is true, BatchNorm uses batch statistics, but its running statistics
+        are left unchanged. All ranks must call this together.
         """
         if self._ledger is None:
             raise RuntimeError("judge.top1 can be called only in before_epoch and after_epoch")

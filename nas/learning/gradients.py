@@ -78,12 +78,13 @@ def second_order(
 ) -> Tensor:
     """Return DARTS's second-order gradient ∇α L_val(w′, α), averaged over the ranks.
 
-    w′ is the weights after one simulated SGD step, without clipping. `weights` holds all the
-    supernet's weights as one vector; it is changed temporarily and then restored. `statistics`
-    holds BatchNorm's running statistics, which only the passes over the training batch update.
+    `training` and `validation` are functions that compute gradients on the two batches. w′ is the
+    weights after one simulated SGD step, without clipping. `weights`, a flat vector of the
+    supernet's weights, is changed temporarily and then restored. `statistics` holds BatchNorm's
+    running statistics; the validation pass leaves them unchanged.
 
-    The Hessian term is a finite difference too small for fp16 or bf16, so `training` must compute
-    α's gradient in fp32.
+    `training` must compute α's gradient in fp32, because the finite difference that approximates
+    the Hessian term is too small for fp16 or bf16.
     """
     virtual_weights = _virtual_weights(
         weights, average(training(GradientTarget.WEIGHTS).weights), step

@@ -17,11 +17,11 @@ from hvdarts.runtime.exits import SharedError, explain_error
 
 
 class ScoringInterrupted(Exception):
-    """Raised on every rank when the run must stop while a search method evaluates the supernet."""
+    """Raised on all ranks if the run must stop while a search method is evaluating the supernet."""
 
 
 class HookRunner:
-    """Instantiates the search method, and calls its overridable functions with error checking."""
+    """Creates the search method's object, and calls its functions with error checking."""
 
     def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
         self.name, self.file = options.method_file or options.method, options.method_file
@@ -99,10 +99,10 @@ class HookRunner:
         return value
 
     def stages(self) -> list[Stage]:
-        """Return the stages (spans of epochs) into which the search method divides the search.
+        """Return the search method's stages: spans of epochs that each train one supernet.
 
-        Raise an error if their lengths do not add up to --epochs, or if a stage is meant to inherit
-        weights that do not fit its supernet.
+        Raise an error if the stages' lengths do not add up to --epochs, or if a stage should reuse
+        the previous stage's weights but has an incompatible supernet.
         """
         stages, options = self.call("stages"), self.method.options
         if not (

@@ -49,10 +49,10 @@ class SearchStages:
         return Progress(epoch, stage.epochs, number, step)
 
     def lr_decay_epochs(self, number: int) -> range:
-        """Return the epochs spanned by the learning-rate decay that covers search stage `number`.
+        """Return the range of epochs in the learning-rate schedule that search stage `number` uses.
 
-        A stage that reinitialises the weights starts a new decay. A stage that inherits the weights
-        continues the previous stage's decay.
+        One schedule can span several stages, because it restarts only at a stage that reinitialises
+        the supernet's weights.
         """
         starts = [sum(stage.epochs for stage in self.all[:i]) for i in range(len(self.all) + 1)]
         restarts = [i for i, stage in enumerate(self.all) if stage.afresh]
@@ -60,7 +60,7 @@ class SearchStages:
         return range(starts[first], starts[min((i for i in restarts if i > number), default=-1)])
 
     def spec(self, number: int, space: SearchSpace) -> SupernetSpec:
-        """Return the description of the supernet for stage `number` in the given search space."""
+        """Return the sizes and settings from which to build search stage `number`'s supernet."""
         stage, network = self.all[number], self.network
         return SupernetSpec(
             space=space,
@@ -90,10 +90,10 @@ class SearchStages:
         return supernet, Architecture(hooks, spec)
 
     def preflight(self) -> Supernet:
-        """Try out the search method before training, so that errors in a user's code show early.
+        """Call the search method's functions before training, to reveal errors in a user's code.
 
-        This builds the supernet of every search stage. It returns the first stage's supernet, after
-        running one forward pass through it.
+        This builds the supernet of every search stage. The first stage's supernet is tested with
+        one forward pass, and is returned.
         """
         for number in reversed(range(len(self.all))):
             supernet, architecture = self.build(number)
@@ -107,7 +107,7 @@ class SearchStages:
         return supernet
 
     def matches_checkpoint(self, saved: TrainingState) -> bool:
-        """Return whether a checkpoint's tensors fit the supernet and α that this code builds.
+        """Return whether a checkpoint's tensors could be loaded into a newly built supernet and α.
 
         Only the tensors' names and shapes are compared.
         """
@@ -121,14 +121,17 @@ class SearchStages:
         )
 
     def stored_stage(self, task: dict[str, Any] | None) -> tuple[int, SearchSpace]:
-        """Return the search stage's number and search space from a checkpoint's `task` dict."""
+        """Return the number of the search stage saved in a checkpoint, and its search space.
+
+        `task` is the search-specific part of the checkpoint. If it is None, return the first stage.
+        """
         return (task or {}).get("stage", 0), stored_space(task or {}, self.options)
 
 
 def stored_space(task: dict[str, Any], options: ResolvedSearch) -> SearchSpace:
     """Return the search space saved in `task`, the search-specific part of a checkpoint.
 
-    Older checkpoints do not save the space, so it is rebuilt from `options`.
+    If `task` has none, as in checkpoints from earlier releases, build the space from `options`.
     """
     if "supernet" not in task:
         return options.first_space
@@ -136,9 +139,9 @@ def stored_space(task: dict[str, Any], options: ResolvedSearch) -> SearchSpace:
 
 
 def prune_space(space: SearchSpace, scores: Tensor, keep: int | None) -> SearchSpace:
-    """Return `space` with only the `keep` best-scoring candidates on each edge.
+    """Return `space` with only the `keep` best-scoring candidate operations on each edge.
 
-    The candidates keep their order. In a tie, the earlier one is dropped.
+    The remaining candidates keep their order. If two scores tie, the later candidate is preferred.
     """
     if keep is None:
         return space
@@ -158,10 +161,10 @@ def prune_space(space: SearchSpace, scores: Tensor, keep: int | None) -> SearchS
 def prune_space_within_budget(
     space: SearchSpace, scores: Tensor, keep: int | None, budget: Budget | None
 ) -> SearchSpace:
-    """Return `space` with only the `keep` best-scoring candidates on each edge.
+    """Return `space` with only the `keep` best-scoring candidate operations on each edge.
 
-    `budget` limits the size or latency of the derived network. If pruning by score would leave no
-    cell within those limits, the cheapest cell's operations are put first among those kept.
+    `budget` limits the size or latency of the derived network. If no cell of the pruned space could
+    meet those limits, the cheapest cell's operations are kept in place of low-scoring ones.
     """
     unconstrained = prune_space(space, scores, keep)
     if budget is None or budget.fits(unconstrained)(budget.cheapest(unconstrained)):
@@ -172,7 +175,10 @@ def prune_space_within_budget(
 def _optimizer_state_dict(
     moments: dict[str, Any], states: list[dict[str, Tensor]]
 ) -> dict[str, Any]:
-    """Return an optimizer state dict with the settings of `moments` and per-parameter `states`."""
+    """Build an optimizer state dict from `states`, which holds one entry for each parameter.
+
+    The hyperparameters are copied from `moments`, an existing optimizer state dict.
+    """
     return {
         "state": dict(enumerate(states)),
         "param_groups": [moments["param_groups"][0] | {"params": list(range(len(states)))}],
@@ -180,10 +186,10 @@ def _optimizer_state_dict(
 
 
 def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> TrainingState:
-    """Return weights and optimizer state for supernet `new`, copied from the last search stage.
+    """Return weights and optimizer state for supernet `new`, from the previous search stage.
 
-    A layer that is wider in `new` is filled by duplicating channels. Its optimizer moments are
-    widened by duplicating the same channels.
+    `old` holds that stage's supernet and optimizer. A layer that is wider in `new` is filled by
+    duplicating channels, and so are its optimizer moments.
     """
     cpu_state = {key: tensor.cpu() for key, tensor in old.supernet.state_dict().items()}
     names = [name for name, _ in old.supernet.named_parameters()]
@@ -207,10 +213,10 @@ def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> Tr
 def inherit_state(
     old: Architect, supernet: Supernet, architecture: Architecture, seed: int
 ) -> TrainingState:
-    """Return the training state to load into a new search stage, copied from the previous one.
+    """Return the training state for a new search stage, copied from the previous stage (`old`).
 
-    It holds the weights, α, the search method's tensors and both optimizers' states. Entries of
-    pruned operations are dropped.
+    The state holds the supernet's weights, α, the search method's tensors and both optimizers'
+    states. Entries that belong to pruned operations are dropped.
     """
     old_space, new_space = old.architecture.space, architecture.space
     # For each candidate that stays, the slot of α that it had in the previous stage.

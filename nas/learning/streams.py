@@ -18,8 +18,8 @@ from hvdarts.utils.rng import Purpose, derive_seed
 class BatchStreams:
     """Supplies each search step with a training batch for the weights and a held-out batch for α.
 
-    An epoch is one pass over the training images. The held-out images repeat independently of the
-    epochs.
+    An epoch is one pass over the training images. The held-out images start over whenever they run
+    out, even in the middle of an epoch.
     """
 
     def __init__(
@@ -43,14 +43,16 @@ class BatchStreams:
     def micro_batch_sizes(self, learns: bool) -> set[int]:
         """Return every micro-batch size that this rank will see.
 
-        `learns` says whether α is being trained. If so, the sizes of its held-out batches count
-        too.
+        If `learns` is true, α is being trained, so the held-out batches' sizes are included too.
         """
         alpha_sizes = self.alpha.sampler.micro_batch_counts_and_sizes()[1] if learns else []
         return self.weights.sampler.local_micro_batch_sizes() | set(alpha_sizes)
 
     def start(self, epoch: int, cursor: int) -> None:
-        """Start loading training and held-out batches, `cursor` images into `epoch`."""
+        """Start loading `epoch`'s training and held-out batches, skipping the steps already done.
+
+        `cursor` is the number of training images that this epoch has already used.
+        """
         sampler = self.weights.sampler
         self.feed = self.weights.feed(
             sampler.steps(epoch, cursor), epoch, self._image_size, lambda _: None

@@ -1,6 +1,6 @@
-"""The table of built-in search methods, each of which has a file in this folder.
+"""Maps the name of each built-in search method to its class, which is in this folder.
 
-The table names its classes as text, so that reading it does not import torch.
+The classes are given as strings, so that importing this module does not import torch.
 """
 
 DEFAULT_METHOD, RANDOM_METHOD, USER_METHOD = "gradient", "random", "own"

@@ -13,6 +13,6 @@ class Darts(Method):
     takes = ("beta_decay",)
 
     def penalty(self, alpha: Tensor, progress: Progress) -> Tensor | float:
-        """Return β-DARTS's regulariser, the log-sum-exp of α, whose strength grows each epoch."""
+        """Return β-DARTS's regulariser: the log-sum-exp of α, times --beta-decay and the epoch."""
         strength = self.options.beta_decay * progress.epoch
         return strength and strength * alpha.logsumexp(2).mean(1).sum()

@@ -36,7 +36,10 @@ class DartsPt(Method):
         return self._projected_weights(alpha)
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Return scores for deriving the cell, highest for the operations chosen so far."""
+        """Return a score for each operation, from which the discrete cell is derived.
+
+        The operations that DARTS-PT has already selected by perturbation get the highest scores.
+        """
         # The two small terms rank the runners-up, in case --max-skips or a budget rules out a
         # chosen operation.
         return (
@@ -46,10 +49,10 @@ class DartsPt(Method):
         )
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Discretize a further part of the supernet before this epoch's training.
+        """Make this epoch's share of the decisions that turn the supernet into a discrete cell.
 
-        DARTS-PT first picks one operation for each edge, then two incoming edges for each node.
-        These decisions are spread evenly over the epochs.
+        DARTS-PT first picks one operation for each edge, then two incoming edges for each node. It
+        keeps those whose removal lowers accuracy most. The decisions are spread evenly over epochs.
         """
         edges = len(self.space.edges)
         total = edges + len(self._crowded_nodes(torch.zeros(edges, dtype=torch.bool)))
@@ -63,7 +66,10 @@ class DartsPt(Method):
             self.decisions += 1
 
     def _crowded_nodes(self, removed: Tensor) -> list[list[int]]:
-        """For each node with more than two incoming edges not yet `removed`, list those edges."""
+        """Return a list of incoming edges for each node that still has more than two.
+
+        `removed` is a mask of the edges that have been pruned, which do not count.
+        """
         if self.space.skeleton != "darts":
             return []
         nodes = range(self.space.nodes)
@@ -75,14 +81,21 @@ class DartsPt(Method):
     def _top1_without_each(
         self, judge: SupernetEvaluator, indices: Sequence[tuple[int, ...]]
     ) -> Tensor:
-        """Return the supernet's top-1 accuracy with each of `indices` masked out in turn."""
+        """Remove each of several operations or edges in turn, and return the supernet's accuracies.
+
+        Each of `indices` points into α: (cell type, edge, operation), or (cell type, edge).
+        """
         mixings = [self._projected_weights(judge.alpha) for _ in indices]
         for mixing, index in zip(mixings, indices, strict=True):
             mixing[index] = 0
         return judge.top1(mixings, training=True)
 
     def _choose_candidate(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
-        """On a random undecided edge, keep the operation whose removal costs the most accuracy."""
+        """Pick a random edge that still mixes its candidates, and select one operation for it.
+
+        The selected operation is the one whose removal lowers the supernet's accuracy the most.
+        `kind` is 0 for the normal cell and 1 for the reduction cell.
+        """
         open_edges = (~self.decided[kind].any(1)).nonzero().flatten().tolist()
         edge = open_edges[draws.below(len(open_edges))]
         offered = (
@@ -92,7 +105,11 @@ class DartsPt(Method):
         self.decided[indices[self._top1_without_each(judge, indices).argmin()]] = True
 
     def _choose_edges(self, judge: SupernetEvaluator, draws: Draws, kind: int) -> None:
-        """At a random node with over two edges, remove the least useful edges until two remain."""
+        """Pick a random node with more than two incoming edges, and prune it to two.
+
+        Edges are removed one by one, each time the edge whose removal harms accuracy the least.
+        `kind` is 0 for the normal cell and 1 for the reduction cell.
+        """
         crowded = self._crowded_nodes(self.struck[kind])
         remaining = crowded[draws.below(len(crowded))][::-1]  # In a tie, the later edge is removed.
         while len(remaining) > 2:

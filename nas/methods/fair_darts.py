@@ -30,15 +30,15 @@ class FairDarts(Method):
         return alpha.sigmoid()
 
     def penalty(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Return the zero-one loss, which pushes each sigmoid towards 0 or 1."""
+        """Return FairDARTS's zero-one loss, which pushes each entry of sigmoid(α) to 0 or 1."""
         return -10 * (alpha.sigmoid() - 0.5)[~candidate_mask(self.space, "")].square().mean()
 
     def derive(self, scores: Tensor) -> Tensor:
         """Return a mask of the operations to keep, by the rule that --derive names.
 
-        "darts" keeps the best operation on each of a node's two best edges. "sparse" does the same,
-        but drops scores below --threshold. "edge" keeps up to two operations on every edge, if they
-        reach --threshold.
+        - "darts" keeps the best operation on each of a node's two best edges.
+        - "sparse" does the same, but drops operations that score below --threshold.
+        - "edge" keeps the two best operations on every edge, if they score at least --threshold.
         """
         rule = self.options.derive
         kept = (

@@ -30,7 +30,10 @@ class Gdas(Method):
         return alpha.softmax(-1)
 
     def derive(self, scores: Tensor) -> Tensor:
-        """Return a mask of each node's two best incoming operations, even if on the same edge."""
+        """Return a mask that keeps the two highest-scoring operations entering each node.
+
+        Unlike in DARTS, both operations may be on the same edge.
+        """
         if self.space.skeleton != "darts":
             return super().derive(scores)
         nodes = split_by_node(self.space, mask_unkeepable(self.space, scores))

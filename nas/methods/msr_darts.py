@@ -35,7 +35,7 @@ class MsrDarts(Method):
         )
 
     def adapt(self, edges: MixedEdges) -> None:
-        """Add spectral normalisation to every convolution of the candidates."""
+        """Add spectral normalisation to every convolution in the operations of `edges`."""
         for key, candidate in edges.candidates.items():
             if key not in edges.joined:  # A user-defined operation has replaced the built-in one.
                 raise self._cannot_rank(candidate.name)
@@ -49,7 +49,7 @@ class MsrDarts(Method):
                 side = -(-side // depthwise.stride[0])
 
     def state(self) -> dict[str, Tensor]:
-        """Return a zeroed tensor, `ranks`, for the stable rank of every candidate in every cell."""
+        """Return {"ranks": zeros}, which will hold the stable rank of each cell's operations."""
         return {"ranks": torch.zeros(self.options.layers, *self.space.shape[1:])}
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:

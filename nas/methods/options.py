@@ -1,4 +1,7 @@
-"""Options that only some search methods use. Each method lists its own in `Method.takes`."""
+"""Declares the options that only some search methods use.
+
+Each method's class lists the names of the options that it uses in its `takes` attribute.
+"""
 
 from dataclasses import dataclass
 
@@ -38,18 +41,19 @@ class MethodSpecificOptions:
     )  # fmt: skip
 
     def collapse_remedies(self, partial_channels: int) -> list[str]:
-        """Return recipes to suggest when a search's cell is mostly skip connections or pooling.
+        """Return other search methods to suggest when a cell is mostly skip connections or pooling.
 
-        Each is a phrase such as "with --recipe pc-darts". Techniques already in use are left out.
+        Each suggestion is a phrase such as "with --recipe pc-darts". A method is left out if this
+        search already uses its technique.
         """
         unused = {"beta-darts": not self.beta_decay, "pc-darts": partial_channels == 1}
         return [f"with --recipe {name}" for name in unused if unused[name]]
 
     def method_departures(self, unrolled: bool) -> list[tuple[str, str, str]]:
-        """Return how this search differs from its paper, as (label, our value, paper's value).
+        """Return the method-specific settings in which this search differs from the method's paper.
 
-        The only case is β-DARTS's regulariser with second order (`unrolled`), since its paper uses
-        first order.
+        Each is (label, this search's value, the paper's value). Only one difference is detected:
+        β-DARTS run with second-order gradients (`unrolled`), where its paper uses first order.
         """
         if self.beta_decay and unrolled:
             return [("β-decay in", "second order", "first order only")]

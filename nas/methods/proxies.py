@@ -27,7 +27,11 @@ PROXY_BATCH_SIZE = 128
 def sample_proxy_batch(
     source: ImageSource, settings: Preprocessing, seed: int
 ) -> tuple[Tensor, UsedImages]:
-    """Return a seeded batch of normalised, unaugmented images, and their hashes."""
+    """Sample a batch of images for scoring untrained networks, and return it with its hashes.
+
+    The images are chosen by `seed`, and are normalised but not augmented. The hashes of their
+    contents record which images the search has seen.
+    """
     chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:PROXY_BATCH_SIZE])
     batch = BatchMaker({"train": source}, settings, Augmentation())[BatchRequest("train", chosen)]
     images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED_LABEL])
@@ -35,7 +39,7 @@ def sample_proxy_batch(
 
 
 def count_parameters(network: Network, images: Tensor) -> float:
-    """Return the network's number of parameters, as a baseline proxy."""
+    """Return the network's number of parameters, the simplest zero-cost score for a network."""
     return sum(parameter.numel() for parameter in network.parameters())
 
 
@@ -59,10 +63,9 @@ def synflow(network: Network, images: Tensor) -> float:
 
 
 def _relu_modules(network: Any) -> list[nn.Module]:
-    """Return the modules whose inputs show which ReLUs are active, for the NASWOT score.
+    """Return the modules to hook in order to see which ReLUs are active, for the NASWOT score.
 
-    Besides the `nn.ReLU` modules, these include layers whose input passes through a ReLU that is
-    not a module of its own.
+    These are the `nn.ReLU` modules, and the layers whose input passes through a functional ReLU.
     """
     modules = [network.stem1] if hasattr(network, "stem1") else []
     for module in network.modules():
@@ -103,7 +106,7 @@ def naswot(network: Network, images: Tensor) -> float:
 
 @dataclass(frozen=True)
 class ZeroCostProxy:
-    """A function that scores an untrained network, and whether it depends on the images' pixels."""
+    """A function that scores an untrained network, with a flag for whether it needs real images."""
 
     score: Callable[[Network, Tensor], float]  # The network must have no auxiliary head.
     reads_images: bool = False  # If False, the score depends at most on the images' size.

@@ -19,7 +19,10 @@ class Rsps(Method):
     learns, sparse, by_source, takes = False, True, True, ("samples",)
 
     def _sample_cell(self) -> Tensor:
-        """Sample a random cell as a 0/1 mask: two edges for each node, one candidate on each."""
+        """Return a random cell as an α-shaped 0/1 mask of its operations.
+
+        Each node gets two incoming edges, with one operation on each.
+        """
         kinds, edges, _ = shape = self.space.shape
         chances = torch.rand(shape).masked_fill(candidate_mask(self.space, ""), -torch.inf)
         return self.derive(top_k_mask(chances, 1) * (1 + torch.rand(kinds, edges, 1))).float()
@@ -27,8 +30,9 @@ class Rsps(Method):
     def state(self) -> dict[str, Tensor]:
         """Return the initial values of the two tensors that this search method updates.
 
-        `best` is a 0/1 mask of the best cell's operations, and starts as a random cell. `merit`
-        will hold, for each operation, the mean top-1 accuracy of the sampled cells that contain it.
+        After the last epoch, many random cells are evaluated. `best` then becomes a 0/1 mask of the
+        most accurate cell's operations. `merit` becomes, for each operation, the mean top-1
+        accuracy of the evaluated cells that contain it.
         """
         return {"best": self._sample_cell(), "merit": torch.zeros(self.space.shape)}
 
@@ -36,7 +40,10 @@ class Rsps(Method):
         return self.best if progress.purpose == "score" else self._sample_cell()
 
     def after_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """After the last epoch, score --samples random cells and keep the most accurate one."""
+        """After the last epoch, evaluate random cells in the supernet, and keep the most accurate.
+
+        --samples sets how many cells are evaluated.
+        """
         if progress.epoch < progress.epochs - 1:
             return
         cells = torch.stack([self._sample_cell() for _ in range(self.options.samples)])
@@ -48,7 +55,10 @@ class Rsps(Method):
         self.best = finalists[judge.top1(finalists.unbind()).argmax()]
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Return scores for deriving the cell, highest for the best sampled cell's operations."""
+        """Return a score for each operation, from which the discrete cell is derived.
+
+        The operations of the most accurate random cell get the highest scores.
+        """
         # `merit` ranks the runners-up, in case --max-skips or a budget rules out a candidate.
         return self.best + 1e-4 * self.merit
 

@@ -1,8 +1,9 @@
 """Spectral normalisation for MSR-DARTS: divides a convolution by its largest singular value, σ.
 
-The supernet stacks several edges' convolutions in one layer, so each edge gets its own σ. Between
-steps, power iteration finds the singular vectors u and v of the convolution as a linear map on a
-whole feature map. The forward pass only computes σ = u·conv(v), so it fits in a CUDA graph.
+Before each training step, power iteration estimates the singular vectors u and v of the
+convolution, viewed as a linear map on a whole feature map. The forward pass then only computes σ =
+u·conv(v), which a CUDA graph can capture. Where one layer of the supernet holds several edges'
+convolutions, each edge gets its own σ.
 """
 
 from collections import defaultdict

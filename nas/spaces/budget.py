@@ -41,8 +41,9 @@ MAX_TIMINGS = 5  # After timing this many cells in one derivation, the cheapest 
 class Budget:
     """Limits on the parameters, mult-adds or latency of the network built from a searched cell.
 
-    That network's cost is estimated as a fixed part plus the measured cost of each edge's
-    operation. The estimate is exact for parameters and mult-adds, but approximate for latency.
+    That network's cost is estimated by adding the measured cost of each edge's operation to the
+    cost of all the other layers. The estimate is exact for parameters and mult-adds, but
+    approximate for latency.
     """
 
     limits: dict[str, float]  # Keyed by the option's name, such as "max_params".
@@ -54,7 +55,7 @@ class Budget:
     timed: dict[str, float] = field(default_factory=dict)  # Latencies, keyed by genotype text.
 
     def measurements(self) -> dict[str, Any]:
-        """Return the operation and network costs measured so far, for a checkpoint to store."""
+        """Return the sizes and latencies measured so far, as a dict to store in a checkpoint."""
         return {"tables": self.tables, "fixed": self.fixed, "timed": dict(self.timed)}
 
     def cost(self, measure: str, cells: Cells) -> float:
@@ -69,7 +70,10 @@ class Budget:
         return self.timed[cells.text()]
 
     def prepare(self, space: SearchSpace) -> None:
-        """Measure each operation's cost, and raise a UsageError if no cell can meet the limits."""
+        """Measure the size or latency of every candidate operation, and store the results.
+
+        Raise a UsageError if even the cheapest cell in `space` would exceed the user's limits.
+        """
         self.tables = {
             measure: measure_candidates(measure, space, self.network) for measure in self.limits
         }
@@ -98,13 +102,13 @@ class Budget:
 
     @property
     def network_summary(self) -> str:
-        """Describe the size of the network that the limits apply to, for use in messages."""
+        """Describe, for messages, the size of the network to be built from the searched cell."""
         return f"{self.network.summary}, {self.network.image_size} px"
 
     def _costs(self, space: SearchSpace) -> Tensor:
-        """Return each candidate operation's cost, as one α-shaped tensor per limit, stacked.
+        """Return each candidate operation's parameter count, mult-adds or latency.
 
-        A cost is in its limit's unit: parameters, mult-adds or latency.
+        The result stacks one α-shaped tensor for each of these measures that the user has limited.
         """
 
         def of_kind(table: CostTable, kind: int) -> list[list[float]]:
@@ -118,20 +122,27 @@ class Budget:
         return torch.tensor(costs, dtype=torch.float64)
 
     def _limits_and_fixed_costs(self) -> tuple[Tensor, Tensor]:
-        """Return two vectors: the cost limits, and the network's costs without cell edges."""
+        """Return two vectors, with an entry for each limited measure, such as size or latency.
+
+        The first holds the user's limits. The second holds the cost of the layers outside the
+        cells' edges, which does not depend on the operations chosen.
+        """
         rows = [[limit, self.fixed[measure]] for measure, limit in self.limits.items()]
         limits, fixed = torch.tensor(rows, dtype=torch.float64).T
         return limits, fixed
 
     def _relative_costs(self, space: SearchSpace) -> Tensor:
-        """Return each candidate operation's cost divided by the limit, in α's shape.
+        """Return each operation's size or latency as a fraction of the user's limit, in α's shape.
 
         With several limits, such as parameters and latency, the fractions are added.
         """
         return (self._costs(space) / self._limits_and_fixed_costs()[0].view(-1, 1, 1, 1)).sum(0)
 
     def cheapest(self, space: SearchSpace) -> Tensor:
-        """Return an α-shaped mask of the operations in the cheapest cell that meets --max-skips."""
+        """Return an α-shaped mask of the operations in the smallest or fastest possible cell.
+
+        The cell has at most --max-skips skip connections.
+        """
         scores = (-self._relative_costs(space)).masked_fill(
             candidate_mask(space, "", NONE), -math.inf
         )
@@ -140,10 +151,10 @@ class Budget:
         )(scores)
 
     def penalty(self, space: SearchSpace) -> Callable[[Tensor], Tensor]:
-        """Return a differentiable function of α that penalises exceeding the cost limits.
+        """Return a differentiable function of α that penalises too large or slow a network.
 
-        The penalty is the fraction by which the expected size or latency under softmax(α) exceeds
-        its limit, summed over the limits.
+        The function computes the network's expected size or latency under softmax(α). It returns
+        the fraction by which that exceeds the user's limit, summed if there are several limits.
         """
         costs, (limits, fixed) = self._costs(space), self._limits_and_fixed_costs()
         if space.skeleton == "darts":
@@ -158,15 +169,18 @@ class Budget:
         return penalty
 
     def fits(self, space: SearchSpace) -> Callable[[Tensor], bool]:
-        """Return a function that tests whether a cell's estimated cost is within the limits.
+        """Return a function that tests whether a cell meets the limits on size and latency.
 
-        The function takes an α-shaped mask of the cell's operations.
+        The function takes an α-shaped mask of the cell's operations, and estimates their cost.
         """
         costs, allowance = self._costs(space), self._edge_allowance()
         return lambda kept: bool((costs[:, kept].sum(1) <= allowance).all())
 
     def _edge_allowance(self) -> Tensor:
-        """Return what the cells' edges may cost: each limit minus the network's other costs."""
+        """Return how much of each size or latency limit is left for the operations on the edges.
+
+        This is the limit minus the cost of the network's other layers, such as stem and classifier.
+        """
         limits, fixed = self._limits_and_fixed_costs()
         return (
             limits * torch.tensor([LATENCY_MARGIN if m == LATENCY else 1 for m in self.limits])
@@ -176,10 +190,10 @@ class Budget:
     def _cheaper_choices(
         self, space: SearchSpace, rule: DeriveRule, scores: Tensor
     ) -> Iterator[Tensor]:
-        """Yield the mask of the cell that `rule` derives from `scores`, then ever cheaper cells.
+        """Yield a series of ever smaller or faster cells, each as a mask of its operations.
 
-        Each next cell is derived after banning one more operation: the one whose replacement saves
-        the most cost for the score that it loses.
+        The first is `rule(scores)`. Each later cell is derived after banning one more operation.
+        The ban chosen is the one that saves the most cost per unit of score lost.
         """
         prices = self._relative_costs(space)
         # Each edge keeps its cheapest candidate that no other limit can rule out.
@@ -213,10 +227,11 @@ class Budget:
         scores: Tensor,
         build_cells: Callable[[Tensor], Cells] | None,
     ) -> Tensor | None:
-        """Return the operation mask of a cell within the cost limits, or None if none is found.
+        """Return the operation mask of a cell that meets the size and latency limits, or None.
 
-        It starts from the cell that `rule` derives from `scores`, and replaces costly operations
-        until the cell fits. If `build_cells` is given, latency is measured and not just estimated.
+        Start from the mask `rule(scores)`, and replace costly operations until the cell fits.
+        Latency is only estimated, unless `build_cells` is given to turn a mask into a genotype
+        whose network can be timed.
         """
         costs, allowance, timings = self._costs(space), self._edge_allowance(), 0
         for kept in self._cheaper_choices(space, rule, scores):

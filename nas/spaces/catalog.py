@@ -25,9 +25,10 @@ _S1 = (  # RobustDARTS's S1 (Zela et al. 2020). Each line holds the edges into o
 
 
 def per_edge_options(edges: tuple[OperationNames, ...], nodes: int) -> dict[str, Any]:
-    """Return the option values for a space in which each edge has its own candidates.
+    """Return the search options that describe a space whose edges have different candidates.
 
-    `edges` lists the normal cell's edges, followed by the reduction cell's.
+    `edges` holds each edge's operation names, first for the normal cell and then for the reduction
+    cell. The result has the keys "candidates", "edges" and "nodes".
     """
     candidates = tuple(dict.fromkeys(name for edge in edges for name in edge))
     return {"candidates": candidates, "edges": tuple(map(" ".join, edges)), "nodes": nodes}
@@ -45,7 +46,10 @@ SPACES: dict[str, dict[str, Any]] = {
 
 
 def _parse_names(value: Any, where: str) -> OperationNames:
-    """Parse a TOML value as distinct operation names. `where` locates the value in errors."""
+    """Parse a TOML value into a tuple of operation names, refusing duplicates.
+
+    `where` says which file and key the value came from, for error messages.
+    """
     listed = [value] if isinstance(value, str) else value
     if not (isinstance(listed, list) and all(isinstance(item, str) for item in listed)):
         raise UsageError(f'{where} must be a list of operations, such as ["{SKIP}", "{SEP3}"].')

@@ -25,10 +25,9 @@ CostTable = dict[str, list[float]]
 
 
 def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
-    """Classify an edge for looking up its cost, and return 0, 1 or 2.
+    """Return 0, 1 or 2 for an edge: the index under which its operations' costs are tabulated.
 
-    Edges of a normal cell (`kind` 0) are class 0. In a reduction cell, stride-1 edges are class 1
-    and stride-2 edges are class 2.
+    Every edge of a normal cell (`kind` 0) gets 0. An edge of a reduction cell gets its stride.
     """
     if kind == 0:
         return 0
@@ -37,9 +36,10 @@ def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
 
 
 def _count_edge_sizes(space: SearchSpace, network: NetworkSpec) -> Counter[tuple[int, int, int]]:
-    """Count how many of the network's cells have edges of each (class, channels, input size).
+    """Count the network's cells that contain each sort of edge.
 
-    The class is 0 in a normal cell. In a reduction cell, it is the edge's stride, 1 or 2.
+    The counter's keys are (edge class, channels, input side in pixels). The edge class is 0 in a
+    normal cell, and the edge's stride (1 or 2) in a reduction cell.
     """
     counts: Counter[tuple[int, int, int]] = Counter()
 
@@ -62,10 +62,11 @@ def _count_edge_sizes(space: SearchSpace, network: NetworkSpec) -> Counter[tuple
 def _build_candidates(
     space: SearchSpace, network: NetworkSpec
 ) -> Iterator[tuple[str, int, int, nn.Module, Tensor]]:
-    """Build each candidate operation at every size at which the network could use it.
+    """Build each candidate operation at every width and resolution that the network could need.
 
-    Yields (name, edge class, number of cells with that size, module, example input). The edge class
-    is 0 in a normal cell, and the stride in a reduction cell. Free operations are skipped.
+    Yields (name, edge class, number of cells that need this size, module, example input). The edge
+    class is 0 in a normal cell, and the stride in a reduction cell. Operations that cost nothing,
+    such as the identity, are skipped.
     """
     operations = all_operations(network.operations)
     for (class_index, width, side), count in _count_edge_sizes(space, network).items():
@@ -85,10 +86,11 @@ def _mult_adds(layers: nn.Module, x: Tensor) -> int:
 
 
 def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -> CostTable:
-    """Return each operation's parameters, mult-adds or latency on one edge, summed over the cells.
+    """Return the parameters, mult-adds or latency that each operation would add to the network.
 
-    Each operation has three values: on an edge of the normal cells, and on a stride-1 and a
-    stride-2 edge of the reduction cells.
+    `measure` selects which of the three. Each operation's name maps to three costs: for placing it
+    on one edge of every normal cell, on one stride-1 edge of every reduction cell, and on one
+    stride-2 edge of every reduction cell.
     """
     parts = list(_build_candidates(space, network))
     pairs = [(layers, x) for *_, layers, x in parts]
@@ -105,7 +107,10 @@ def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -
 
 
 def measure_network(measure: str, cells: Cells, network: NetworkSpec) -> float:
-    """Measure the whole network's parameters, mult-adds or latency, as `hvdarts describe` does."""
+    """Build `network` with the given `cells`, and return its parameters, mult-adds or latency.
+
+    `measure` selects which of the three. `hvdarts describe` measures them in the same way.
+    """
     built = build_network(replace(network, cells=cells))
     if measure == LATENCY:
         return measure_latency(built)

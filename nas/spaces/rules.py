@@ -21,16 +21,16 @@ DeriveRule = Callable[[Tensor], Tensor]  # Maps scores to a mask of the candidat
 def candidate_mask(space: SearchSpace, *names: str) -> Tensor:
     """Return a mask in α's shape that is True for the operations called `names`.
 
-    The name "" selects α's padding, on edges that offer fewer operations than others.
+    α is padded on edges with fewer operations than others. Pass "" to select that padding.
     """
     return torch.tensor(space.mask_of(*names))
 
 
 def mask_unkeepable(space: SearchSpace, scores: Tensor) -> Tensor:
-    """Return `scores` with -∞ at the entries that a derived cell may never keep.
+    """Return the α-shaped `scores` with -∞ at the entries that a derived cell may never keep.
 
-    These are the padding on edges with fewer operations than others and, in a DARTS search space,
-    the `none` operation.
+    One such entry is the `none` operation in a DARTS search space. The others are the padding on
+    edges that have fewer operations than the rest.
     """
     never = ("", NONE) if space.skeleton == "darts" else ("",)
     return scores.masked_fill(candidate_mask(space, *never), -math.inf)
@@ -39,7 +39,7 @@ def mask_unkeepable(space: SearchSpace, scores: Tensor) -> Tensor:
 def top_k_mask(scores: Tensor, count: int, last: bool = False) -> Tensor:
     """Return a mask of the `count` highest scores along the last dimension, leaving out any -∞.
 
-    A tie goes to the earlier entry, or with `last` to the later one.
+    A tie goes to the earlier entry, or to the later entry if `last` is true.
     """
     if last:
         return top_k_mask(scores.flip(-1), count).flip(-1)
@@ -50,7 +50,7 @@ def top_k_mask(scores: Tensor, count: int, last: bool = False) -> Tensor:
 
 
 def split_by_node(space: SearchSpace, values: Tensor) -> tuple[Tensor, ...]:
-    """Split `values` along their edge dimension (the second) into one tensor for each node."""
+    """Split per-edge `values` along dimension 1, into one tensor for the edges into each node."""
     return values.split([len(space.edges_into(node)) for node in range(space.nodes)], dim=1)
 
 
@@ -59,8 +59,8 @@ def darts_rule(
 ) -> Tensor:
     """Return a mask that keeps the best operation on each of a node's two best edges, as in DARTS.
 
-    In the NAS-Bench-201 space, every edge keeps its best operation. With `last`, a tie goes to the
-    later entry. With `with_none`, a DARTS cell may keep the `none` operation.
+    In the NAS-Bench-201 space, every edge keeps its best operation. If `last` is true, a tie goes
+    to the later entry. If `with_none` is true, a DARTS cell may keep the `none` operation.
     """
     unpadded = scores.masked_fill(candidate_mask(space, ""), -math.inf)
     scores = unpadded if with_none else mask_unkeepable(space, scores)
@@ -74,7 +74,8 @@ def darts_rule(
 def with_skip_limit(space: SearchSpace, rule: DeriveRule, max_skips: int | None) -> DeriveRule:
     """Wrap `rule` so that the normal cell keeps at most `max_skips` skip connections.
 
-    The wrapper rules out the weakest kept skip and derives again, until the limit is met.
+    `rule` maps operation scores to a mask of the operations to keep. While that mask has too many
+    skips, the wrapper bans the lowest-scoring of them and calls `rule` again.
     """
     skips = candidate_mask(space, SKIP)[0]
 
@@ -122,7 +123,10 @@ def cells_from_mask(
 
 
 def random_scores(space: SearchSpace, seed: int, sample_index: int = 0) -> Tensor:
-    """Return the softmax of a random α from N(0, 1), which depends only on the arguments."""
+    """Return random operation scores: softmax(α), with α drawn from N(0, 1).
+
+    The same `seed` and `sample_index` always give the same scores.
+    """
     kinds, edges, slots = space.shape
     samples = uniform(
         (seed, sample_index) if sample_index else (seed,), np.arange(kinds * edges), slots

@@ -19,7 +19,7 @@ def possible_edges(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """A search space: the layout of a cell, and the candidate operations that each edge offers."""
+    """A search space: a cell's nodes and edges, and the candidate operations on each edge."""
 
     candidates: (
         OperationNames  # Every operation that some edge offers, or offered in an earlier stage.
@@ -50,7 +50,10 @@ class SearchSpace:
 
     @cached_property
     def edges(self) -> list[tuple[int, int]]:
-        """Return (node, source) for each edge, in the order of α's second dimension."""
+        """Return (target node, source node) for each edge, in the order of α's second dimension.
+
+        Target nodes count from 0. Source numbers count the cell's inputs first, then its nodes.
+        """
         return possible_edges(self.nodes, self.inputs)
 
     def edges_into(self, node: int) -> list[int]:
@@ -76,5 +79,5 @@ class SearchSpace:
         ]
 
     def mask_of(self, *wanted: str) -> list[list[list[bool]]]:
-        """Return nested lists in α's shape that are True for the `wanted` candidates."""
+        """Return a mask, as nested lists in α's shape, of the operations named in `wanted`."""
         return [[[name in wanted for name in edge] for edge in kind] for kind in self.names]

@@ -1,4 +1,4 @@
-"""Computes together all the mixed edges that leave one node or input of a supernet's cell."""
+"""Runs the mixed edges of a supernet's cell, sharing work between edges with the same input."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ ActiveMask = Sequence[Sequence[bool]] | None  # Edges × columns: True to run. N
 
 @dataclass(frozen=True)
 class Candidate:
-    """A candidate operation's name, and which of the edges that leave one node offer it."""
+    """A candidate operation's name, and the indices of the edges on which it is a candidate.
+
+    The indices count only the edges that leave one node or input of a cell.
+    """
 
     name: str
     edges: list[int]  # The edges that offer it, as indices among the edges that leave the state.
@@ -59,7 +62,8 @@ class MixedEdges(nn.Module):
     ) -> None:
         """Build the candidate operations of `count` edges, for an input of `side` × `side` pixels.
 
-        `candidates` and `operations` are keyed by the operation's index in the mixing weights.
+        `candidates` says which edges have each operation, and `operations` says how to build it.
+        Both are keyed by the operation's index in the mixing weights.
         """
         super().__init__()
         # `operations` is not kept: its builder functions could stop the module from being pickled.
@@ -144,17 +148,21 @@ class MixedEdges(nn.Module):
         return results
 
     def zeros(self, x: Tensor, groups: int = 1) -> Tensor:
-        """Return zeros shaped like an edge's output for `x`, with `groups` times the channels."""
+        """Return zeros in the shape that one edge would output for the input `x`.
+
+        The number of channels is multiplied by `groups`.
+        """
         sides = map(halve_side, x.shape[2:]) if self.stride == 2 else x.shape[2:]
         return x.new_zeros(len(x), *sides, groups * self.channels).permute(0, 3, 1, 2)
 
     def _run_joined_subset(
         self, key: str, repeated: Callable[[int], Tensor], weights: list[tuple[int, Tensor]]
     ) -> list[Tensor]:
-        """Run one separable convolution on only some edges, and return their weighted outputs.
+        """Run a separable convolution on a subset of its edges, and return their weighted outputs.
 
-        The convolution `self.joined[key]` stacks its edges along the channels. `weights` holds
-        (position in that stack, mixing weight) for each edge to run.
+        The module `self.joined[key]` holds that convolution for several edges, stacked along the
+        channels. `weights` holds (position in the stack, mixing weight) for each edge to run.
+        `repeated(n)` returns the input repeated n times along the channels.
         """
         terms: list[Tensor] = []
         # Adjacent edges run in one call.
@@ -169,9 +177,10 @@ class MixedEdges(nn.Module):
     def _mix_shared(
         self, keys: list[str], inputs: dict[str, Tensor], columns: dict[str, Tensor]
     ) -> Tensor:
-        """Run each weightless operation, such as pooling, once, and mix the results for every edge.
+        """Return each edge's weighted sum of the parameter-free operations, such as pooling.
 
-        Returns the edges' weighted sums, stacked along the channels.
+        Each operation in `keys` runs only once, since its output is the same for every edge.
+        `columns` holds its mixing weight on each edge. The sums are stacked along the channels.
         """
         results = concatenate([self.shared[key](inputs[key]) for key in keys])
         weights = torch.stack([columns[key] for key in keys], dim=1)
@@ -180,9 +189,10 @@ class MixedEdges(nn.Module):
 
 
 class PartialEdges(MixedEdges):
-    """Mixed edges with PC-DARTS's partial channels: only the first channels enter the candidates.
+    """Mixed edges with PC-DARTS's partial channels: the operations see only the first channels.
 
-    The other channels bypass them, scaled by the sum of the edge's mixing weights.
+    The remaining channels bypass the operations, and are multiplied by the sum of the edge's mixing
+    weights.
     """
 
     def forward(self, x: Tensor, weights: Tensor, active: ActiveMask = None) -> list[Tensor | None]:

@@ -18,8 +18,9 @@ CandidateKey = tuple[int, int, str]  # A cell's index, one of its states, and a 
 def _candidates(supernet: Supernet) -> Iterator[tuple[CandidateKey, str, list[int], str]]:
     """Yield (key, mode, edges, state-dict prefix) for each candidate operation in the supernet.
 
-    The key is (cell, source node, operation index). The mode names the ModuleDict that holds the
-    operation: "joined", "shared" or "separate". `edges` lists the edges that offer it.
+    The key is (cell, source node, operation index). `edges` lists the edges from that node that
+    have the operation. `mode` says how those edges' modules are stored: concatenated into one
+    ("joined"), as a single copy for all ("shared"), or one for each edge ("separate").
     """
     for i, cell in enumerate(supernet.cells):
         for state, edges in enumerate(cell.leaving):
@@ -35,7 +36,7 @@ def _with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
 
 
 def _edge_tensors(tensors: Tensors, mode: str, edges: list[int], edge: int) -> Tensors:
-    """Return the tensors of one `edge`, taken from those of an operation on several `edges`.
+    """Extract one edge's tensors from the state dict of an operation that serves several edges.
 
     `mode` says how the edges' tensors are stored: concatenated ("joined"), under one key prefix for
     each edge ("separate"), or as a single copy for all ("shared").
@@ -46,10 +47,10 @@ def _edge_tensors(tensors: Tensors, mode: str, edges: list[int], edge: int) -> T
 
 
 def _widen(old: Tensors, template: Tensors, generator: torch.Generator) -> Tensors:
-    """Return one operation's tensors widened to the shapes in `template`, by duplicating channels.
+    """Return an operation's state dict, `old`, widened to the shapes in `template`.
 
-    The channels are picked at random, but consistently. A layer's outputs, bias and BatchNorm use
-    the same picks. So do a depthwise convolution's outputs and the next convolution's inputs.
+    The new channels are copies of randomly chosen existing ones. Tensors that must line up, such as
+    a convolution's weight and its BatchNorm's statistics, copy the same channels.
     """
 
     def grown(size: int, to: int) -> Tensor:
@@ -61,6 +62,7 @@ def _widen(old: Tensors, template: Tensors, generator: torch.Generator) -> Tenso
     for key, tensor in old.items():
         shape = template[key].shape
         if tensor.ndim > 1:
+            # The inputs must copy the same channels as a preceding depthwise convolution's outputs.
             after_depthwise = depthwise and len(rows) == shape[1]
             tensor = tensor[:, rows if after_depthwise else grown(tensor.shape[1], shape[1])]
             depthwise = tensor.ndim == 4 and shape[1] == 1 < shape[2]

@@ -1,7 +1,7 @@
 """Runs the separable convolutions of several supernet edges as one, stacked along the channels.
 
-Each layer is then a single call, however many edges there are. Channels of different edges never
-mix, so a subset of the edges can run alone, on their slice (`part`) of the channels.
+Each layer is then a single call, however many edges there are. To run only some of the edges, pass
+their slice of the channels as the `part` argument of `forward`.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from hvdarts.models.ops.operations import SeparableForm
 
 
 def _weight(layer: Any, part: slice | None) -> Tensor:
-    """Return a layer's weight, spectrally normalised if the layer has a `norm`.
+    """Return a convolution's weight, after spectral normalisation if `layer.norm` is set.
 
     `part`, if given, selects a slice of the output channels.
     """
@@ -69,8 +69,9 @@ class ScaledNorm(nn.Module):
 class JoinedSeparable(nn.Module):
     """The separable convolutions of several edges, run as one by stacking their channels.
 
-    `forward` takes the edges' common input after ReLU, repeated along the channels once per edge.
-    Its `scale` argument multiplies each output channel by that edge's mixing weight.
+    The input to `forward` is the edges' common input after ReLU, repeated along the channels once
+    per edge. The output is multiplied by `scale`, which gives each channel its edge's mixing
+    weight.
     """
 
     def __init__(self, form: SeparableForm, edges: int, channels: int, stride: int) -> None:

@@ -47,17 +47,17 @@ class SupernetSpec:
     def edge_columns(self, kind: int, edge: int) -> list[int]:
         """Return the indices, in the mixing weights' last dimension, of one edge's operations.
 
-        The edge's searchable candidates come first. Then come the `extras`: operations that every
-        edge runs but that are never chosen, such as the auxiliary skip of DARTS−.
+        `kind` is 0 for a normal cell and 1 for a reduction cell. The edge's candidates come first,
+        followed by any auxiliary operations that are never selected, such as the skip of DARTS−.
         """
         offered = map(self.space.candidates.index, self.space.offered[kind][edge])
         return [*offered, *range(len(self.space.candidates), len(self.columns))]
 
     def resolve_operations(self, operations: Mapping[str, Operation]) -> dict[int, Operation]:
-        """Look up the supernet's operations by name, and key them by index in the mixing weights.
+        """Return the `operations` that this supernet uses, keyed by index in the mixing weights.
 
-        `none` is left out, since it computes nothing. A name that is not in `operations` raises a
-        UsageError.
+        The `none` operation is left out, since it computes nothing. Raise a UsageError if the
+        search space names an operation that is not in `operations`.
         """
         for name in self.columns:
             if name != NONE and name not in operations:
