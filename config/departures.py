@@ -26,9 +26,10 @@ def _paper_options(options: ResolvedOptions) -> ResolvedOptions:
 def departures(
     options: ResolvedOptions, micro_batch_sizes: list[int], counts: dict[str, int]
 ) -> list[str]:
-    """Return a phrase such as "epochs 9 (paper: 250)" for each difference from the paper.
+    """List the settings in which a run differs from the paper that its --recipe reproduces.
 
-    `counts` holds the number of classes, and the number of images in each split.
+    Each difference is a phrase such as "epochs 9 (paper: 250)". `counts` gives the size of the
+    run's data set: its numbers of classes, training images and validation images.
     """
     paper, published = options.papers[options.recipe], _paper_options(options)
     sizes = join_with_or(micro_batch_sizes)

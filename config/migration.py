@@ -10,12 +10,9 @@ from hvdarts.utils.options import check_table, load_toml, option_aliases
 
 
 def read_config(options_type: type, path: Path) -> dict[str, Any]:
-    """Read a TOML config file, and return its validated option values by name.
-
-    An option that only train.py has is ignored in a search's file if it has its default value.
-    """
+    """Read a TOML config file, validate it, and return its option values by name."""
     # The first release with a search also wrote train.py's options into a search's config.toml,
-    # although the search never read them.
+    # although the search never read them. Such an option is ignored if it has its default value.
     known = option_aliases(options_type)
     obsolete = {
         name: json.dumps(default)

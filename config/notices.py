@@ -1,4 +1,4 @@
-"""Notices for flags that mean something else here than in the DARTS or Horovod scripts."""
+"""Builds hints about flags whose meaning in hvdarts differs from DARTS's or Horovod's scripts."""
 
 from hvdarts.config.options import ResolvedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
@@ -49,7 +49,8 @@ def notices(
 ) -> list[str]:
     """Return hints to print when a new run's flags may not do what the user expects.
 
-    `recipe_of_cell` names the --recipe that trains the chosen cell as its own paper did.
+    If the run trains a published cell, `recipe_of_cell` names the --recipe preset with the training
+    settings of that cell's paper.
     """
     flags, lines = request.flags, _per_worker_notice(request, options)
     if options.recipe != request.recipe:

@@ -153,7 +153,7 @@ class DataOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions:
-    """Options for the network around the cells, shared by training and search."""
+    """Options for the network's stem, width, depth, input size and user-defined operations."""
 
     operations: str | None = option(
         None, "Import user-defined operations from this file's OPS dictionary.",
@@ -402,7 +402,7 @@ class TechniqueOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OperatingOptions:
-    """Options for a run's precision, logging and saving."""
+    """Options for a run's numerical precision, speed, logging and checkpoints."""
 
     precision: str = option(
         "auto", "The precision of training. Validation is always fp32.",
@@ -510,8 +510,8 @@ class SharedOptions(
 ):
     """The options that train.py and search.py share.
 
-    Each of the two scripts has a subclass that adds its own options. The subclass sets the class
-    variables to describe the script's recipes (named presets of options).
+    Each script has a subclass, which adds that script's own options. The subclass also sets class
+    variables such as `default_recipe`, which describe the presets that --recipe can name.
     """
 
     command: ClassVar[str] = "another command"
@@ -530,18 +530,20 @@ class SharedOptions(
 
     @staticmethod
     def expand_shorthands(overrides: dict[str, Any]) -> dict[str, Any]:
-        """Return `overrides` with any shorthand replaced by the options that it stands for.
+        """Return the user's option values, with any that stands for several options expanded.
 
-        For example, search.py turns `--method FILE.py` into values for `method` and `method_file`.
+        The base class changes nothing. The subclass for search.py turns `--method FILE.py` into
+        values for both `method` and `method_file`.
         """
         return overrides
 
     @staticmethod
     def variant(recipe: str, given: dict[str, Any], large: bool) -> str:
-        """Return the name of the preset to use for --recipe `recipe`, given the options and data.
+        """Return the name of the version of a --recipe preset that suits this run.
 
-        For example, search.py turns "pc-darts" into "pc-darts-imagenet" if `large` is true, which
-        means that the data set is the size of ImageNet.
+        The base class returns `recipe` unchanged. The subclass for search.py turns "pc-darts" into
+        "pc-darts-imagenet", for example, if the data set is as `large` as ImageNet. `given` holds
+        the option values that the user set.
         """
         return recipe
 
@@ -549,10 +551,11 @@ class SharedOptions(
     def add_implied_values(
         values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
     ) -> dict[str, Any]:
-        """Return `values` plus the options that they imply, as --space implies --candidates.
+        """Return a run's option `values`, plus the values that follow from them.
 
-        `stated` holds the values that did not come from the --recipe preset. `flags` holds only
-        those from the command line.
+        The base class adds nothing. In search.py, for example, --space determines --candidates.
+        `stated` holds the option values that came from the user or a checkpoint. `flags` holds only
+        the values from the command line.
         """
         return values
 
@@ -574,7 +577,7 @@ class ResolvedOptions(SharedOptions):
 
     @staticmethod
     def for_command(command: str) -> type["ResolvedOptions"]:
-        """Return the subclass that holds the options of `command`, such as "train" or "search".
+        """Return the `ResolvedOptions` subclass for a command, such as "train" or "search".
 
         If no such subclass has been imported, return `ResolvedOptions` itself.
         """
@@ -588,21 +591,26 @@ class ResolvedOptions(SharedOptions):
         )
 
     def check(self) -> None:
-        """Raise a UsageError if the options that a subclass adds conflict with each other."""
+        """Override this to raise a UsageError when a subclass's options conflict."""
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Return whether the run has as many classes and images as the paper's data set."""
+        """Return whether the run's data set is the same size as that of the paper it reproduces.
+
+        `counts` (for the run) and `paper` each give the numbers of classes, training images and
+        validation images.
+        """
         return counts == paper
 
     def extra_departures(self, paper: Any) -> list[tuple[str, Any, Any]]:
-        """Return extra settings to check when listing how this run differs from its paper.
+        """Override this to compare more settings between a run and the paper it reproduces.
 
-        `paper` holds the paper's options. Each entry is (label, the run's value, the paper's
-        value).
+        `paper` holds the option values that the paper used. Return a (label, the run's value, the
+        paper's value) tuple for each setting. The caller reports the settings that differ.
         """
         return []
 
 
+# --help lists the fields in the reverse order of the base classes.
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(
     ExchangeOptions,
@@ -615,7 +623,7 @@ class TrainOptions(
     CellOptions,
     NetworkOptions,
 ):
-    """The options of train.py. --help lists the fields in the reverse order of the base classes."""
+    """All the options of train.py."""
 
     command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PAPER_SETTINGS
 

@@ -32,7 +32,7 @@ PAPER_SETTINGS = {
 
 @dataclass(frozen=True)
 class SupersededRecipe:
-    """An earlier version of a --recipe preset, kept so that older runs can still resume."""
+    """An earlier version of a --recipe preset, kept so that runs started with it can resume."""
 
     values: dict[str, Any]  # The options that differ from today's recipe.
     warms_up_above: int

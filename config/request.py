@@ -20,7 +20,10 @@ Overrides = dict[str, Any]  # Option values by name, which override those of a l
 
 @dataclass(frozen=True)
 class RunRequest:
-    """What the user asked for: a recipe's name, a config file's values and the flags, unmerged."""
+    """The options that the user asked for, kept separate by where they came from.
+
+    It holds the name of the --recipe preset, the values in the --config file, and the flags.
+    """
 
     recipe: str
     config: Overrides
@@ -30,12 +33,12 @@ class RunRequest:
 
     @property
     def user_values(self) -> Overrides:
-        """The values that the user set, in the config file or with flags."""
+        """The option values that the user set, in the config file or with command-line flags."""
         return self.config | self.flags
 
     @property
     def merged(self) -> SharedOptions:
-        """The recipe, config file and flags, merged into one set of options.
+        """The options that result from merging the --recipe preset, config file and flags.
 
         Defaults that depend on the data set or the number of workers are not filled in yet.
         """
@@ -44,7 +47,7 @@ class RunRequest:
 
     @property
     def resume_from(self) -> str | None:
-        """The path that --resume names. It is empty for a bare --resume, and None without it."""
+        """The path given to --resume: "" if the flag has no path, or None if it is absent."""
         return self.flags.get("resume_dir", self.flags.get("resume"))
 
     @property
@@ -63,7 +66,10 @@ class RunRequest:
 
 
 def read_request(flags: Overrides, options_type: type[SharedOptions] = TrainOptions) -> RunRequest:
-    """Return the flags, the values of their --config file and the recipe to use, as one request."""
+    """Combine command-line `flags` with their --config file and --recipe preset in a RunRequest.
+
+    Without --recipe, a default preset is chosen. If no data set is given, that default is "demo".
+    """
     config: Overrides = {}
     flags = options_type.expand_shorthands(flags)
     if "config" in flags:

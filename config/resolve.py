@@ -36,7 +36,11 @@ class DataTraits:
 
 
 def _refuse_mixed_styles(base: Overrides, overrides: Overrides, origin: str) -> None:
-    """Raise a UsageError if per-worker and global batch options are combined."""
+    """Raise a UsageError if `overrides` sets a per-worker option while global ones are in use.
+
+    For example, --learning-rate (per worker) cannot be combined with --global-batch-size. `base`
+    holds the option values being overridden, and `origin` names their source for the message.
+    """
     global_names = [name for name in PER_WORKER.values() if name in overrides]
     if "global_batch_size" in base:
         cause = f"{origin} sets a global batch size and learning rate"
@@ -53,7 +57,10 @@ def _refuse_mixed_styles(base: Overrides, overrides: Overrides, origin: str) -> 
 
 
 def _to_global(values: Overrides, workers: int) -> Overrides:
-    """Convert a per-worker batch size and learning rate to the global ones."""
+    """Return option `values` with the per-worker batch size and learning rate made global.
+
+    Both are multiplied by the number of micro-batches that all workers together run in one step.
+    """
     if "learning_rate" not in values:
         return values
     micro_batches = workers * values.get("batches_per_allreduce", 1)
@@ -68,8 +75,9 @@ def _override(
 ) -> Overrides:
     """Return the option values `base` updated with `overrides`, rescaling dependent values.
 
-    A new global batch size rescales the learning rate. A new number of epochs rescales the warm-up
-    and the options named in `scaled_counts`. Error messages refer to `base` as `origin`.
+    A new global batch size rescales the learning rate. A new number of epochs rescales the warm-up,
+    and also the integer options named in `scaled_counts`. `origin` says where `base` came from,
+    such as "--recipe darts", for error messages.
     """
     _refuse_mixed_styles(base, overrides, origin)
     if "epochs" in overrides:
@@ -88,7 +96,7 @@ def _override(
 
 
 def _scales_warmup(base: Overrides, overrides: Overrides) -> bool:
-    """Return whether a change of --epochs also scales the warm-up."""
+    """Return whether the warm-up should be scaled in proportion when --epochs is overridden."""
     if base["recipe"] == "horovod":  # Horovod's example keeps its warm-up at any length.
         return False
     only_peak_lr = "peak_lr" in overrides and "global_batch_size" not in overrides
@@ -104,9 +112,10 @@ def _round_significant(number: float) -> float:
 def resolve(
     request: RunRequest, workers: int, traits: DataTraits = DataTraits()
 ) -> ResolvedOptions:
-    """Merge the recipe, config file and flags in `request`, and return the run's final options.
+    """Merge the --recipe preset, config file and flags in `request` into a run's final options.
 
-    Some defaults depend on the number of `workers` and on the data set's `traits`.
+    Some defaults depend on the number of workers, and on `traits`: facts about the data set, such
+    as its image size.
     """
     options_type, is_large = request.options_type, traits.classes >= 1000 and not traits.small_size
     requested = request.inherited | request.user_values
@@ -206,9 +215,10 @@ def _is_epoch_pattern(pattern: str) -> bool:
 def _chosen_exchange_options(request: RunRequest) -> set[str]:
     """Return the names of the gradient-communication options that the user set on purpose.
 
-    If any were given as flags, only those count. Otherwise the config file's non-default values
-    count. A default in that file is no choice, because a saved config.toml lists every option.
+    These are the options given as flags or, if there are none, the options that the config file
+    sets to a non-default value.
     """
+    # A default value in a config file is no choice, because a saved config.toml lists every option.
     flags, defaults = request.flags.keys() & set(NAMES), ExchangeOptions()
     changed = {
         n for n in NAMES if request.config.get(n, getattr(defaults, n)) != getattr(defaults, n)

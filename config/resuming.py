@@ -14,8 +14,8 @@ from hvdarts.utils.options import extract_options, flag_name, format_value, opti
 class FirstLaunch:
     """The worker count and flags with which a run was first started, kept in its checkpoint.
 
-    The global batch size can depend on the worker count. These values let a resume recognise the
-    original command even when it runs on a different number of workers.
+    The same command can give a different global batch size on a different number of workers. These
+    values let a resumed run recognise its original command in that case, and accept it.
     """
 
     workers: int
@@ -29,9 +29,10 @@ class FirstLaunch:
 
 
 def with_stored_settings(request: RunRequest, stored: ResolvedOptions) -> RunRequest:
-    """Return a --resume request with the checkpoint's data paths and other early options added.
+    """Return `request` plus the checkpoint's values for the options needed at start-up.
 
-    These options are needed to open the data set, which happens before the rest are restored.
+    `stored` holds all the options saved in the checkpoint. Only a few, such as the data paths, are
+    copied here, so that the data set can be opened before the run is resumed.
     """
     names = options_with(type(stored), Trait.NEEDED_AT_START)
     if request.merged.data != stored.data:
@@ -49,10 +50,10 @@ def resumed_options(
     traits: DataTraits,
     where: str,
 ) -> ResolvedOptions:
-    """Return the options for resuming a run: the `stored` ones, plus any permitted changes.
+    """Return a resumed run's options: those `stored` in its checkpoint, plus allowed changes.
 
-    Raise a UsageError if `request` changes an option that must stay fixed. `where` is the run
-    folder, for the error message.
+    `request` holds the flags and config file of the resuming command. Raise a UsageError if they
+    change an option that must stay fixed. `where` is the run folder, for the error message.
     """
     cls = type(stored)
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
@@ -98,9 +99,9 @@ def resumed_options(
 
 
 def _as_first_launched(request: RunRequest, first_flags: Overrides) -> RunRequest:
-    """Return `request` with the flags restored that the run was first started with.
+    """Return a resuming command's `request`, with the flags of the run's first start put back.
 
-    An old flag is left out if it would conflict with the request's other options.
+    A flag in `first_flags` is left out if it would conflict with the request's other options.
     """
     first = request.with_flags(first_flags)
     if first.merged.global_batch_size or first.merged.peak_lr:
@@ -117,7 +118,10 @@ def _flag_for(name: str, request: RunRequest) -> str:
 
 
 def settings_mismatch(where: str, what: str) -> UsageError:
-    """Return the error for resuming the run in folder `where` with other settings (`what`)."""
+    """Return the error for an attempt to resume a run with different settings.
+
+    `where` is the run folder, and `what` describes the settings that differ.
+    """
     return UsageError(
         f"{where} holds a run with other settings: {what}. To continue it, give its settings "
         "(they are in its config.toml); for a new run, choose another --save."

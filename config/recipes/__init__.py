@@ -1,4 +1,7 @@
-"""Reads recipes: named presets of options, stored as TOML. This folder holds train.py's."""
+"""Reads recipes, which are named presets of options stored as TOML files.
+
+The recipes of train.py are in this folder.
+"""
 
 from typing import Any
 
