@@ -25,7 +25,10 @@ from hvdarts.utils.options import OptionParser, extract_options
 
 
 def search(flags: Overrides, watchdog: Watchdog) -> None:
-    """Run a search on this rank, from its parsed flags to its final cell."""
+    """Run this rank's part of an architecture search, with the parsed command-line `flags`.
+
+    The search saves the cell that it finds as genotype.json in the run folder.
+    """
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
     from hvdarts.nas.random_search import RandomSearch
