@@ -1,1 +1,1 @@
-"""Faster implementations of the network's layers, which compute the same results as torch's."""
+"""Faster implementations of a DARTS network's layers, with the same results as torch's layers."""

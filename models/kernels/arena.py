@@ -29,7 +29,7 @@ class ParameterArena:
         """Assign each layer an offset in one 1-D tensor that holds the weights of all layers.
 
         Each item of `layers` is a BatchNorm, a depthwise convolution, or a tuple of 1×1
-        convolutions whose weights are stacked into one matrix.
+        convolutions. The weights in a tuple are stacked into one matrix.
         """
         self.parameters: list[Tensor] = []
         self.offsets: dict[nn.Module, int] = {}
@@ -64,9 +64,9 @@ class ParameterArena:
         self.gradient_index = indices.argsort()[len(indices) - total :].int().to(device)
 
     def _register(self, parameter: Tensor) -> Tensor:
-        """Append a parameter to `self.parameters`, and return the indices of its elements.
+        """Append a parameter to `self.parameters`, and return the positions of its elements.
 
-        The indices count through all of those parameters, flattened and concatenated.
+        The positions index the 1-D tensor made by flattening and concatenating `self.parameters`.
         """
         self.parameters.append(parameter)
         self._parameter_elements += parameter.numel()
@@ -76,8 +76,9 @@ class ParameterArena:
 class _GatherWeights(torch.autograd.Function):
     """An autograd function that copies many parameters into one 1-D tensor for the Triton kernels.
 
-    The kernels add their weight gradients directly to the 1-D tensor `gradient`, outside autograd.
-    So `backward` ignores its incoming gradient, and splits `gradient` among the parameters.
+    The kernels bypass autograd: they add their weight gradients to a second 1-D tensor, which is
+    passed to `forward`. So `backward` ignores its incoming gradient, and splits that second tensor
+    among the parameters.
     """
 
     @staticmethod
@@ -120,18 +121,25 @@ class FusedPass:
         self.torch_gradients: dict[Tensor, Tensor] = {}
 
     def weights(self, layer: nn.Module, cast: bool = False) -> Tensor:
-        """Return a 1-D view that starts at `layer`'s weights, for a kernel to use as a pointer.
+        """Return a view of the 1-D tensor of all layers' weights, starting at those of `layer`.
 
-        With `cast`, the weights have the dtype that this pass computes in, such as bf16.
+        A Triton kernel uses the view as a pointer. With `cast`, the weights are in the compute
+        dtype, such as bf16.
         """
         return (self._cast_weights if cast else self._weights)[self.arena.offsets[layer] :]
 
     def gradient(self, layer: nn.Module) -> Tensor:
-        """Return a 1-D view that starts at `layer`'s weight gradient, for a kernel to add to."""
+        """Return a view of the 1-D tensor of all weight gradients, starting at those of `layer`.
+
+        A Triton kernel uses the view as a pointer, and adds the layer's gradient there.
+        """
         return self._gradient[self.arena.offsets[layer] :]
 
     def norm_buffers(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
-        """Return two 1-D views, starting at a BatchNorm's batch statistics and at its gradients."""
+        """Return (batch statistics, weight and bias gradients) of the BatchNorm `layer`.
+
+        Both are views into 1-D tensors shared by all layers. Triton kernels use them as pointers.
+        """
         return self._statistics[self.arena.statistics_offsets[layer] :], self.gradient(layer)
 
     @torch.no_grad()

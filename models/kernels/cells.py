@@ -1,10 +1,9 @@
 """Runs a cell's forward and backward pass on fused Triton kernels, as one autograd function.
 
-Unlike `Cell`, a fused cell applies ReLU to its inputs itself.
+A fused cell applies ReLU to its own inputs, whereas a plain `Cell` leaves that to its caller.
 
-Each cell's output is read by the next two cells, and each of them preprocesses it with a 1×1
-convolution. Where possible, the first of the two computes both convolutions in one kernel call, and
-hands the second cell its result.
+Cells i+1 and i+2 both preprocess the output of cell i with a 1×1 convolution. Where possible, cell
+i+1 computes both convolutions in one kernel call, and passes the second result to cell i+2.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +36,7 @@ def _width(cell: Cell) -> int:
 
 
 def _used_states(cell: Cell) -> set[int]:
-    """Return the indices of the states (inputs and nodes) on which the cell's output depends."""
+    """Return the indices of the cell's inputs and nodes that contribute to its output."""
     used = set(cell.concat)
     for state, edges in reversed(list(enumerate(cell.nodes, 2))):
         if state in used:
@@ -48,7 +47,8 @@ def _used_states(cell: Cell) -> set[int]:
 def _can_share_a_launch(cell: Cell, following: Cell) -> bool:
     """Return whether one kernel call can compute `cell.preprocess1` and `following.preprocess0`.
 
-    These 1×1 convolutions of two consecutive cells read the same feature map.
+    Both layers are 1×1 convolutions of the same feature map, because `following` is the next cell.
+    They can share a call if they have the same stride and width, and are narrow enough.
     """
     if isinstance(following.preprocess0, FactorizedReduce) or _width(cell) != _width(following):
         return False
@@ -61,9 +61,10 @@ class FusedCell:
     def __init__(self, cell: Cell, gets_state_0: bool, next_preprocess: nn.Module | None) -> None:
         """Choose the Triton implementation of each edge of `cell`.
 
-        To save a kernel call, a cell may also preprocess an input for the next cell.
-        `next_preprocess` is then the next cell's `preprocess0`, and its result becomes this cell's
-        second output. `gets_state_0` says that the previous cell does this for `cell`.
+        Two consecutive cells have an input in common. To save a kernel call, the earlier cell may
+        preprocess that input for both. `gets_state_0` is true if the previous cell does so for
+        `cell`. If `cell` does so for the next cell, `next_preprocess` is the next cell's
+        preprocessing layer, and its result is an extra output of this cell.
         """
         self.cell, self.gets_state_0, self.next_preprocess = cell, gets_state_0, next_preprocess
         stacked = [cell.preprocess1, next_preprocess] if next_preprocess else [cell.preprocess1]
@@ -90,7 +91,7 @@ class FusedCell:
     def reference(
         self, older: Tensor, newer: Tensor, keep_mask: Tensor | None
     ) -> tuple[Tensor, ...]:
-        """Compute this cell's outputs with plain torch layers, as a reference for the kernels."""
+        """Compute this cell's outputs with plain torch layers, for checking the Triton kernels."""
         cell, newer = self.cell, newer.relu()
         first = older if self.gets_state_0 else cell.preprocess0(older.relu())
         states = cell.compute_states([first, cell.preprocess1(newer)], keep_mask)
@@ -100,10 +101,10 @@ class FusedCell:
     def run(
         self, fused_pass: FusedPass, inputs: list[FeatureMap], keep_mask: Tensor | None
     ) -> tuple[list[FeatureMap], CellBackward]:
-        """Launch the cell's forward kernels, and return its outputs and its backward function.
+        """Run the cell's forward pass on Triton kernels, and return (outputs, backward function).
 
-        `keep_mask` holds the drop-path factors, with a row for each edge and a column for each
-        image.
+        The backward function maps the outputs' gradients to the inputs' gradients. `keep_mask`
+        (edges × images) holds the drop-path factors.
         """
         older, older_backward = self.older_edge(fused_pass, inputs[0], None)
         (newer, *next_terms), newer_backward = self.newer_edge.stacked(fused_pass, inputs[1])
@@ -155,7 +156,11 @@ class FusedCell:
         keep_mask: Tensor | None,
         checkpointing: bool = False,
     ) -> tuple[Tensor, ...]:
-        """Run the cell under autograd. With `checkpointing`, the backward pass recomputes it."""
+        """Run the cell on Triton kernels as a differentiable function, and return its outputs.
+
+        `older` and `newer` come from the two previous cells. With `checkpointing`, the cell's
+        activations are recomputed in the backward pass instead of being stored.
+        """
         tensors = (older, newer, fused_pass.autograd_link, *self.torch_modules.parameters())
         return _CellFunction.apply(self, fused_pass, keep_mask, checkpointing, *tensors)
 
@@ -163,9 +168,11 @@ class FusedCell:
 def _backward_through_nodes(
     fused_pass: FusedPass, tape: Tape, concat: Sequence[int], gradient: FeatureMap
 ) -> list[FeatureMap | None]:
-    """Backpropagate from a cell's output, and return the gradients of its two preprocessed inputs.
+    """Backpropagate `gradient` from a cell's output through its nodes, in reverse order.
 
-    `tape` holds the edges' backward functions from the forward pass. An unused input gets None.
+    Return the gradients of the cell's two preprocessed inputs, with None for an unused input.
+    `tape` holds each edge's backward function, as saved by the forward pass. `concat` lists the
+    nodes that form the output.
     """
     parts: dict[int, list[FeatureMap]] = {}
     for state, part in zip(concat, gradient.split(len(concat)), strict=True):
@@ -182,9 +189,9 @@ def _backward_through_nodes(
 
 
 def fused_cells(cells: Sequence[Cell]) -> list[FusedCell]:
-    """Wrap each of a network's cells in a `FusedCell`, which runs it on Triton kernels.
+    """Return a `FusedCell` for each of a network's cells, to run that cell on Triton kernels.
 
-    Where possible, consecutive cells preprocess their common input in a single kernel call.
+    Where possible, two consecutive cells preprocess their common input in a single kernel call.
     """
     shares_launch = [*map(_can_share_a_launch, cells, cells[1:]), False]
     fused = []
@@ -197,9 +204,10 @@ def fused_cells(cells: Sequence[Cell]) -> list[FusedCell]:
 
 @contextmanager
 def _replay_rng(states: list[Tensor], device: torch.device) -> Iterator[None]:
-    """Run a block with saved random generator states, and restore the current states afterwards.
+    """Set torch's random generators to `states` within a `with` block, then restore them.
 
-    `states` is empty, or holds the CPU's state and, on a GPU, the device's state.
+    `states` is [CPU state] or [CPU state, GPU state]. If it is empty, the generators are left
+    alone.
     """
     on_gpu = len(states) > 1
     with torch.random.fork_rng([device] if on_gpu else [], enabled=bool(states)):

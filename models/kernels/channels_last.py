@@ -1,7 +1,7 @@
 """Concatenation, slicing and pooling of feature maps, with contiguous channels_last gradients.
 
-Autograd's built-in gradients for these operations are strided or NCHW, which makes the BatchNorm
-and ReLU kernels that receive them many times slower.
+torch's own versions of these operations produce strided or NCHW gradients. Such gradients make the
+backward passes of BatchNorm and ReLU many times slower.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ class _Concatenate(torch.autograd.Function):
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
-    """Concatenate feature maps by channel. Each part gets a contiguous channels_last gradient."""
+    """Return `torch.cat(parts, dim=1)`, but give each part a contiguous channels_last gradient."""
     return (
         _Concatenate.apply(*parts) if _needs_custom_backward(parts[0]) else torch.cat(parts, dim=1)
     )

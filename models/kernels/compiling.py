@@ -30,9 +30,10 @@ class CompileJob(NamedTuple):
 
 
 def _mock_argument(value: Any) -> Any:
-    """Replace each dict in a nested kernel argument with a mock tensor, for compiling.
+    """Return a Triton kernel's argument with each tensor description turned into a mock tensor.
 
-    The dict gives the tensor's dtype and address, which are all that Triton's compiler needs.
+    A description is a dict of a dtype and an address, which are all that Triton's compiler needs.
+    Lists are converted recursively, and become tuples.
     """
     if isinstance(value, dict):
         return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])
@@ -61,7 +62,7 @@ def compile_job(job: CompileJob) -> Any:
 def root_cause(error: BaseException) -> str:
     """Return the first line of the innermost error in a chain of exceptions.
 
-    Triton wraps a compile error once for each calling function, and adds that function's source.
+    This is for Triton's compile errors, whose outer exceptions only quote the calling functions.
     """
     while error.__cause__:
         error = error.__cause__
@@ -70,7 +71,10 @@ def root_cause(error: BaseException) -> str:
 
 
 def _try_compile(job: CompileJob) -> str | None:
-    """Compile the Triton kernel that `job` describes. Return an error message, or None."""
+    """Compile the Triton kernel that `job` describes.
+
+    Return None on success, and an error message on failure.
+    """
     if job.deadline is not None and time.time() > job.deadline:
         return "skipped because its deadline had passed"
     try:
@@ -81,7 +85,10 @@ def _try_compile(job: CompileJob) -> str | None:
 
 
 def subprocess_environment() -> dict[str, str]:
-    """Return an environment in which a subprocess can import hvdarts and use the Triton cache."""
+    """Return the environment variables for a subprocess that compiles Triton kernels.
+
+    They let the subprocess import hvdarts and write to this process's Triton cache.
+    """
     from triton import knobs
 
     env = {**os.environ, "TRITON_CACHE_DIR": knobs.cache.dir}
@@ -97,7 +104,10 @@ def subprocess_environment() -> dict[str, str]:
 def _compile_in_subprocess(
     capability: int, progress: Callable[[], None], jobs: Sequence[CompileJob]
 ) -> list[str | None]:
-    """Compile Triton kernels in one subprocess. Return an error message or None for each."""
+    """Compile the Triton kernels that `jobs` describe, in one subprocess.
+
+    Return a list with an entry for each kernel: None if it compiled, or else an error message.
+    """
     env, outcomes = subprocess_environment(), []
     env.pop("TRITON_INTERPRET", None)
     command, pipe = [sys.executable, "-P", "-m", __name__, str(capability)], subprocess.PIPE
@@ -123,10 +133,10 @@ def compile_all(
     processes: int,
     progress: Callable[[], None] = lambda: None,
 ) -> list[str | None]:
-    """Compile Triton kernels in parallel subprocesses. Return an error message or None for each.
+    """Compile the Triton kernels that `jobs` describe, in parallel subprocesses.
 
-    Each of `jobs` describes one kernel, and earlier ones are compiled first. `progress` is called
-    after each kernel.
+    Return a list with an entry for each kernel: None if it compiled, or else an error message.
+    Kernels are started in the order of `jobs`, and `progress` is called after each kernel.
     """
     shares = [jobs[i::processes] for i in range(min(processes, len(jobs)))]
     with ThreadPoolExecutor(processes) as pool:

@@ -1,8 +1,6 @@
 """Depthwise and pointwise (1×1) convolutions that train faster on a CPU than torch's.
 
 They have the same parameters and results as `nn.Conv2d`, and on a GPU they simply call `F.conv2d`.
-The CPU implementation is chosen from the CPU's features. Choosing by timing could make a resumed
-run round differently from the original.
 """
 
 import math
@@ -16,13 +14,18 @@ from hvdarts.models.kernels.channels_last import to_channels_last
 
 # oneDNN's fast path for a depthwise weight gradient needs an undilated kernel at most this wide.
 MAX_KERNEL_COLUMNS = 3
+# The implementation is chosen from the CPU's features, not by timing. Timings vary, so a resumed
+# run could choose another implementation and round differently.
 # With AVX2, a matrix product beats oneDNN's 1×1 convolution. With wider registers oneDNN wins,
 # since MKL does not use them on every CPU.
 _MATMUL_IS_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_eager_cpu_training(x: Tensor) -> bool:
-    """Return whether `x` is a CPU tensor that needs a gradient, without autocast or compilation."""
+    """Return whether `x` is a CPU tensor that needs a gradient, in plain eager mode.
+
+    The result is False under autocast or torch.compile.
+    """
     eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
     return x.is_cpu and x.requires_grad and torch.is_grad_enabled() and eager
 
@@ -30,9 +33,10 @@ def _is_eager_cpu_training(x: Tensor) -> bool:
 def _torch_gradient(
     gradient: Tensor, x: Tensor, weight: Tensor, stride: int, pad: int, argument: int
 ) -> Tensor:
-    """Return one gradient of an undilated depthwise convolution, as computed by torch.
+    """Return the input or weight gradient of an undilated depthwise convolution, using torch.
 
-    `argument` is 0 for the gradient of `x`, and 1 for the gradient of `weight`.
+    `gradient` is the gradient of the output. `argument` selects the result: 0 for the gradient of
+    `x`, and 1 for the gradient of `weight`.
     """
     geometry = ([stride] * 2, [pad] * 2, [1, 1], False, [0, 0], len(weight))
     output_mask = [argument == 0, argument == 1, False]
@@ -41,9 +45,10 @@ def _torch_gradient(
 
 
 def _pair_columns(x: Tensor) -> Tensor:
-    """Move a feature map's odd columns into extra channels, which halves its width.
+    """Return a feature map of half the width, with the odd columns moved into extra channels.
 
-    Pixels two columns apart become neighbours, so a dilation of 2 disappears along the width.
+    Pixels that were two columns apart become neighbours. A convolution with a horizontal dilation
+    of 2 can then be computed without that dilation.
     """
     x = F.pad(x, (0, 1)) if x.shape[3] % 2 else x
     batch, channels, height, width = x.shape
@@ -52,10 +57,10 @@ def _pair_columns(x: Tensor) -> Tensor:
 
 
 def _weight_gradient(gradient: Tensor, x: Tensor, size: int, stride: int, dilation: int) -> Tensor:
-    """Return a depthwise convolution's weight gradient, computed a few kernel columns at a time.
+    """Return a depthwise convolution's weight gradient, given its input `x` and output `gradient`.
 
-    oneDNN, torch's CPU backend, is fast only for narrow, undilated kernels. So the kernel is split
-    into strips of that shape. If `dilation` is 2, `stride` must be 1.
+    The size × size filter is processed in strips of at most three columns, because oneDNN (torch's
+    CPU backend) is fast only for narrow filters. If `dilation` is 2, `stride` must be 1.
     """
     if dilation == 2:
         gradient, x = _pair_columns(gradient), _pair_columns(x)
@@ -110,12 +115,15 @@ def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
 
 
 def _pixels(x: Tensor) -> Tensor:
-    """Reshape an NCHW feature map to (pixels, channels). This copies nothing if channels_last."""
+    """Reshape an NCHW feature map to (pixels, channels), without a copy if it is channels_last."""
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def _matmul_pixels(pixels: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
-    """Return `pixels @ matrix` as a channels_last feature map with the batch and size of `like`."""
+    """Return `pixels @ matrix`, reshaped to a channels_last feature map.
+
+    `pixels` has one row per pixel. The tensor `like` supplies the batch size, height and width.
+    """
     shape = (len(like), matrix.shape[1], *like.shape[2:])
     result = torch.empty(shape, dtype=like.dtype, memory_format=torch.channels_last)
     torch.mm(pixels, matrix, out=_pixels(result))
@@ -142,7 +150,10 @@ class _PointwiseFunction(torch.autograd.Function):
 
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
-    """Apply a 1×1 convolution without bias, as a matrix product on CPUs where that is faster."""
+    """Apply a 1×1 convolution without bias to `x`.
+
+    When training on an AVX2 CPU, this uses a matrix product, which is faster there than `F.conv2d`.
+    """
     if _MATMUL_IS_FASTER and _is_eager_cpu_training(x):
         return _PointwiseFunction.apply(x, weight)
     return F.conv2d(x, weight)

@@ -21,7 +21,10 @@ SIDE_STREAMS = 4
 
 
 class _NormAndRelu(torch.autograd.Function):
-    """An autograd function that runs the network stem's BatchNorm and ReLU on Triton kernels."""
+    """An autograd function that runs BatchNorm and then ReLU on Triton kernels.
+
+    It is used after the network's input convolutions, which come before the first cell.
+    """
 
     @staticmethod
     def forward(
@@ -45,8 +48,8 @@ class FusedNetwork:
     def __init__(self, network: DartsNetwork, progress: Callable[[], None] = lambda: None) -> None:
         """Prepare to run `network` on fused Triton kernels.
 
-        `progress` is called after each kernel call. It shows that the process is still alive while
-        Triton compiles kernels on first use.
+        `progress` is called after each kernel call. The caller can use it as a heartbeat during the
+        first pass, which is slow because Triton compiles each kernel.
         """
         self.progress = progress
         self.network, device = network, network.classifier.weight.device
@@ -60,9 +63,9 @@ class FusedNetwork:
         self.streams = [torch.cuda.Stream(device) for _ in range(SIDE_STREAMS)] if on_gpu else []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle or copy this object by rebuilding it from its network.
+        """Make pickle and `copy` build a new `FusedNetwork` from the wrapped network.
 
-        Its CUDA streams cannot be copied.
+        The default behaviour would fail, because this object holds CUDA streams.
         """
         return type(self), (self.network,)
 
@@ -70,11 +73,11 @@ class FusedNetwork:
     def begin_pass(
         self, like: Tensor, record: list[KernelLaunch] | None = None
     ) -> Iterator[FusedPass]:
-        """Yield the state that the Triton kernels share during one forward and backward pass.
+        """Yield a `FusedPass`, the buffers that the Triton kernels share during a training step.
 
         The kernels compute in the autocast dtype if autocast is on, and otherwise in `like.dtype`.
-        BatchNorm's running statistics are updated when the `with` block ends. Passing a list as
-        `record` makes a dry run, which only appends each kernel call to that list.
+        BatchNorm's running statistics are updated when the `with` block ends. If `record` is a
+        list, kernel calls are appended to it instead of being run.
         """
         device_type = like.device.type
         has_autocast = torch.amp.is_autocast_available(device_type)
@@ -94,9 +97,9 @@ class FusedNetwork:
     ) -> tuple[Tensor, Tensor | None]:
         """Run the network on fused Triton kernels, and return (logits, auxiliary logits or None).
 
-        The kernels support only BatchNorm in training mode with a momentum. Otherwise the network's
-        own `forward` runs instead. Passing a list as `record` makes a dry run: each kernel call is
-        only appended to that list, and the logits are meaningless.
+        If any BatchNorm is in evaluation mode or has no momentum, the network's ordinary `forward`
+        runs instead. If `record` is a list, kernel calls are appended to it instead of being run,
+        and the logits are meaningless.
         """
         network, auxiliary = self.network, None
         if not all(norm.training and norm.momentum for norm in self.arena.statistics_offsets):

@@ -14,14 +14,17 @@ from hvdarts.models.kernels.tiles import TUNED_TILES, TileConfig, candidates, ti
 
 @dataclass(eq=False)
 class FeatureMap:
-    """An NHWC tensor for the Triton kernels, with a CUDA event that fires once it is written."""
+    """An NHWC tensor for the Triton kernels, with a CUDA event that marks when it is ready."""
 
     pixels: Tensor  # Images × height × width × channels. May be a channel slice of a wider map.
     ready: Any = None  # The event after which the map and its BatchNorm's sums may be read.
 
     @classmethod
     def from_tensor(cls, x: Tensor) -> "FeatureMap":
-        """Detach an NCHW tensor and wrap it as NHWC. It is copied unless it is channels_last."""
+        """Return a detached NCHW-shaped tensor as an NHWC `FeatureMap`.
+
+        The data is shared if `x` is in channels_last memory, and copied otherwise.
+        """
         return cls(x.detach().permute(0, 2, 3, 1).contiguous())
 
     def tensor(self) -> Tensor:
@@ -38,7 +41,7 @@ class FeatureMap:
 
     @property
     def rows(self) -> int:
-        """Return the number of pixels in the whole batch. The kernels treat each pixel as a row."""
+        """The number of pixels in the whole batch: images × height × width."""
         return len(self.pixels) * self.area
 
     @property
@@ -48,9 +51,10 @@ class FeatureMap:
     def new(
         self, channels: int = 0, stride: int = 1, dtype: torch.dtype | None = None
     ) -> "FeatureMap":
-        """Allocate an uninitialised feature map like this one, with its sides divided by `stride`.
+        """Allocate and return an uninitialised feature map, by default shaped like this one.
 
-        The number of channels and the dtype stay the same unless they are given.
+        The height and width are divided by `stride`, rounding up. `channels` and `dtype` replace
+        this map's values if they are given.
         """
         sides = (-(-side // stride) for side in self.size)
         shape = (len(self.pixels), *sides, channels or self.channels)
@@ -72,7 +76,7 @@ class FeatureMap:
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """Return the height, the width, and the number of elements between pixels in memory."""
+        """The tuple (height, width, number of elements from one pixel to the next in memory)."""
         return *self.size, self.pitch
 
 
@@ -90,10 +94,10 @@ def _triton_argument(value: Any, maps: list[FeatureMap]) -> Any:
 
 
 def describe_argument(value: Any) -> Any:
-    """Reduce a kernel argument to the properties that Triton specialises on, as JSON values.
+    """Return a JSON-compatible summary of a kernel argument: only what affects Triton's compiler.
 
-    For a tensor these are its dtype and whether it is aligned to 16 bytes. For an integer they are
-    whether it is 1 and whether it is a multiple of 16.
+    For a tensor, that is its dtype and whether it is aligned to 16 bytes. For an integer, it is
+    whether the value is 1 and whether it is a multiple of 16.
     """
     if isinstance(value, Tensor):
         misaligned = bool(value.storage_offset() * value.itemsize % 16)
@@ -126,7 +130,10 @@ def _zeros_like(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class KernelLaunch(NamedTuple):
-    """One call of a Triton kernel with its arguments, which can be run, tuned or compiled."""
+    """A Triton kernel together with the arguments for one call of it.
+
+    The call can be run, timed with different tile sizes, or compiled ahead of time.
+    """
 
     kernel: Any
     rows: int  # The rows and channels that are divided into tiles.
@@ -137,7 +144,7 @@ class KernelLaunch(NamedTuple):
 
     @property
     def tuning_key(self) -> str:
-        """Return the key under which the autotuned tile sizes for this kernel call are stored.
+        """The dict key under which the fastest tile sizes for this kernel call are stored.
 
         Calls that differ only in batch size or image size share a key.
         """
@@ -160,14 +167,20 @@ class KernelLaunch(NamedTuple):
         return self._replace(operands=operands)
 
     def candidates(self) -> list[TileConfig]:
-        """Return the tile sizes that autotuning should try for this kernel, the default first."""
+        """Return the tile (Triton block) sizes that autotuning should time for this kernel call.
+
+        The first entry is the default, which is used without autotuning.
+        """
         first = next(_tensors_in(self.operands))
         return candidates(self.kernel.__name__, self.channels, self.constants, first.itemsize)
 
     def launch_arguments(
         self, tiles: TileConfig
     ) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, int]]:
-        """Return the kernel's grid, size arguments and keyword arguments for the given tiles."""
+        """Return (grid, integer arguments, keyword arguments) for launching this Triton kernel.
+
+        `tiles` sets how many pixels and channels each Triton program handles at a time.
+        """
         keywords = self.constants | {"BM": tiles.rows, "BC": tiles.channels}
         channel_blocks, output_blocks = -(-self.channels // tiles.channels), 1
         outputs = self.constants.get("CO")
@@ -188,7 +201,11 @@ class KernelLaunch(NamedTuple):
         return (-(-row_tiles // tiles_per_program), channel_blocks, output_blocks), sizes, keywords
 
     def to_job(self, tiles: TileConfig, deadline: float | None = None) -> CompileJob:
-        """Describe this kernel call with the given tile sizes, for another process to compile."""
+        """Return a JSON-serialisable description of this kernel call, for a subprocess to compile.
+
+        `tiles` holds the block sizes to compile for. The subprocess skips the kernel if
+        `time.time()` has passed `deadline`.
+        """
         _, sizes, keywords = self.launch_arguments(tiles)
         arguments = [*describe_argument(self.operands), *sizes]
         return CompileJob(
@@ -196,7 +213,10 @@ class KernelLaunch(NamedTuple):
         )
 
     def chosen_tiles(self) -> TileConfig:
-        """Return this kernel call's autotuned tile sizes, or the defaults if it was not tuned."""
+        """Return the block sizes that autotuning found fastest for this kernel call.
+
+        If the call has not been tuned, return the kernel's default sizes.
+        """
         return TUNED_TILES.get(self.tuning_key) or self.candidates()[0]
 
     def rows_per_program(self) -> int:
@@ -222,10 +242,10 @@ class KernelLauncher:
         record: list[KernelLaunch] | None,
         progress: Callable[[], None],
     ) -> None:
-        """Create a kernel launcher that can use the given extra CUDA `streams`.
+        """Create a launcher that may spread Triton kernels over the CUDA `streams`.
 
-        Passing a list as `record` makes a dry run: each kernel call is appended to it, with meta
-        tensors, and is not run. `progress` is called after each kernel call.
+        If `record` is a list, each kernel call is appended to it, with meta tensors, instead of
+        being run. `progress` is called after each kernel call.
         """
         self.streams, self.record, self.progress = streams, record, progress
         # For each stream in use, the event after its latest launch. The longest idle comes first.
@@ -237,7 +257,7 @@ class KernelLauncher:
     def concurrent_streams(self, enabled: bool = True) -> Iterator[None]:
         """Spread the kernels launched inside the `with` block over several CUDA streams.
 
-        When the block ends, the current stream waits for all of them.
+        When the block ends, the current stream waits for all of those kernels.
         """
         if not (enabled and self.streams):
             yield
@@ -254,10 +274,10 @@ class KernelLauncher:
             self._start, self._last_events, self._held = None, {}, []
 
     def _stream_after(self, events: list[Any]) -> Any:
-        """Return a CUDA stream for the next kernel, after making it wait for `events`.
+        """Choose and return a CUDA stream for the next kernel, and make it wait for `events`.
 
-        The first choice is a stream that has just produced one of the kernel's inputs. The second
-        is an unused stream, and the last is the stream that has been idle longest.
+        `events` mark when the kernel's inputs are ready. Prefer a stream that has just produced an
+        input, then an unused stream, then the stream that has been idle longest.
         """
         producers = [stream for stream, last in self._last_events.items() if last in events]
         unused = [stream for stream in self.streams if stream not in self._last_events]
@@ -278,10 +298,12 @@ class KernelLauncher:
         writes: Sequence[FeatureMap | None],
         **constants: int,
     ) -> KernelLaunch:
-        """Launch a Triton kernel, or only record it in a dry run. Return a description of the call.
+        """Launch a Triton kernel, and return a `KernelLaunch` that describes the call.
 
-        The kernel's grid covers the pixels of the feature map `over`. `writes` lists the kernel's
-        outputs, so that later kernels wait for this one before reading them.
+        `operands` are the kernel's tensor arguments, and `sizes` its integer arguments. Its grid
+        covers the pixels of the feature map `over`. `writes` lists its outputs, so that later
+        kernels can wait for them. If `self.record` is a list, the call is appended to it instead of
+        being run.
         """
         maps: list[FeatureMap] = []
         channels = constants.get("C") or constants["CI"]

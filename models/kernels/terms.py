@@ -1,4 +1,4 @@
-"""Launches the Triton kernels for BatchNorm and for summing the edges into a cell's node."""
+"""Launches the Triton kernels for BatchNorm, and for adding up a cell node's incoming edges."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class NodeTerm(NamedTuple):
 def add_terms(
     fused_pass: FusedPass, terms: Sequence[NodeTerm], out: FeatureMap, relu: bool = False
 ) -> FeatureMap:
-    """Sum the edge outputs `terms` into `out`, and return `out`.
+    """Write the sum of `terms`, the outputs of a node's incoming edges, to `out`. Return `out`.
 
     Each edge's BatchNorm and drop-path are applied before the sum.
     """
@@ -46,9 +46,9 @@ def add_terms(
 
 
 def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
-    """Return the sum of the edge outputs `terms`, after each one's BatchNorm and drop-path.
+    """Apply each edge's BatchNorm and drop-path to its output in `terms`, and return the sum.
 
-    If there is one output and nothing to apply, it is returned without a copy.
+    A single output with neither BatchNorm nor drop-path is returned without a copy.
     """
     y, norm, keep_mask = terms[0]
     if len(terms) == 1 and norm is None and keep_mask is None:
@@ -59,10 +59,10 @@ def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
 def add_gradients(
     fused_pass: FusedPass, parts: list[FeatureMap], terms: Sequence[NodeTerm], relu: bool = False
 ) -> FeatureMap:
-    """Return the sum of the gradients (`parts`) that flow back into a cell's node.
+    """Return the sum of `parts`, the gradients that a cell's node receives from its readers.
 
-    `terms` are the outputs of the edges into that node. The weight and bias gradients of their
-    BatchNorms are accumulated too.
+    `terms` are the outputs of the edges that lead into the node. If those edges end in a BatchNorm,
+    its weight and bias gradients are accumulated too.
     """
     with_norm = [term for term in terms if term.norm]
     while len(parts) > 1 or with_norm:
@@ -77,10 +77,10 @@ def add_gradients(
 
 
 def new_moments(y: FeatureMap) -> list[FeatureMap]:
-    """Allocate two buffers in which a kernel stores partial BatchNorm statistics of `y`.
+    """Allocate and return two buffers for the BatchNorm statistics of groups of pixels in `y`.
 
-    Each Triton program writes one row of each: its means in the first, and its sums of squared
-    deviations in the second.
+    A Triton kernel later fills one row of each buffer per group. The first buffer receives the
+    per-channel means, and the second the sums of squared deviations.
     """
     shape = (1, 1, math.ceil(y.rows / MIN_TILE_ROWS), y.channels)
     return [FeatureMap(y.pixels.new_empty(shape, dtype=torch.float32)) for _ in range(2)]
@@ -94,10 +94,11 @@ def finish_norm(
     rows_each: int,
     keep_mask: Tensor | None,
 ) -> NodeTerm:
-    """Compute the scale and shift of the BatchNorm `layer` from partial statistics of its input.
+    """Compute the scale and shift with which the BatchNorm `layer` will normalise its input `y`.
 
-    `moments` holds the statistics of each group of `rows_each` pixels of the input `y`. Return `y`
-    unchanged, bundled with the scale, shift and `keep_mask` for the next kernel to apply.
+    `moments` holds the mean and sum of squared deviations of each group of `rows_each` pixels.
+    Return `y`, not yet normalised, together with the scale, the shift and the drop-path factors
+    `keep_mask`. The next kernel applies them.
     """
     fused_pass.normalised_rows[layer] = y.rows
     filled = FeatureMap(moments[0].pixels[:, :, : math.ceil(y.rows / rows_each)])
@@ -109,9 +110,11 @@ def finish_norm(
 def norm_backward(
     fused_pass: FusedPass, g: FeatureMap, term: NodeTerm, dy: FeatureMap, relu: bool = False
 ) -> FeatureMap:
-    """Backpropagate `g` through an edge's drop-path and BatchNorm, into `dy`. Return `dy`.
+    """Backpropagate the gradient `g` through an edge's drop-path and BatchNorm.
 
-    `g` must come from `add_gradients`, which accumulates the sums that BatchNorm's backward needs.
+    `term` holds the BatchNorm's input and statistics. The input's gradient is written to `dy`,
+    which is returned. Call `add_gradients` first: it computes the BatchNorm's weight and bias
+    gradients, which this function reads.
     """
     fused_pass.launch(
         norms.norm_backward, dy, (g, term, dy), (dy.area,), [dy], C=dy.channels, RELU=relu
@@ -128,8 +131,8 @@ def batch_norm(
 ) -> tuple[NodeTerm, Backward]:
     """Compute the batch statistics of `y` for the BatchNorm `layer`, without normalising `y` yet.
 
-    Return (term, backward function). The term bundles `y` with the statistics and `keep_mask`, for
-    the next kernel to apply.
+    Return (output, backward function). The output bundles `y` with its statistics and the drop-path
+    factors `keep_mask`. The next kernel that reads `y` applies both.
     """
     # Only pools and the stems need this. The fused convolutions store their statistics themselves.
     moments = new_moments(y)

@@ -1,7 +1,7 @@
-"""The tile sizes with which each Triton kernel divides its work among programs.
+"""Lists the tile sizes (pixels × channels per Triton program) that each kernel may use.
 
-Each kernel has a short list of candidate sizes. Autotuning times them on the GPU and picks the
-fastest. Without autotuning, a kernel uses the first in its list.
+Autotuning times a kernel's listed sizes on the GPU and picks the fastest. Without autotuning, a
+kernel uses the first size in its list.
 """
 
 import os
@@ -13,7 +13,7 @@ MIN_TILE_ROWS = 16  # The fewest rows in a tile of a kernel that stores BatchNor
 
 
 class TileConfig(NamedTuple):
-    """The tunable settings of a kernel launch: the tile's size, and Triton's warps and stages."""
+    """A Triton kernel's tunable settings: pixels and channels per block, warps and stages."""
 
     rows: int
     channels: int
@@ -35,16 +35,20 @@ def covering_block_size(channels: int, maximum: int) -> int:
 
 
 def tile_outputs(outputs: int) -> int:
-    """Return how many output channels one tile of a 1×1 convolution computes."""
+    """Return how many of a 1×1 convolution's output channels each Triton program computes.
+
+    That is the channel count `outputs`, rounded up to a power of two between 16 and 256.
+    """
     return covering_block_size(outputs, MAX_TILE_OUTPUTS)
 
 
 def candidates(
     kernel: str, channels: int, constants: dict[str, int], itemsize: int
 ) -> list[TileConfig]:
-    """Return the tile configurations worth timing for a kernel, with the default first.
+    """Return the block sizes and warp counts that autotuning should time for a Triton kernel.
 
-    `constants` are the kernel's compile-time arguments, and `itemsize` is the bytes per element.
+    The first entry is the default. `kernel` is the kernel's name, `constants` are its compile-time
+    arguments, and `itemsize` is the number of bytes per tensor element.
     """
     if INTERPRETED:  # Triton's interpreter is fastest with few programs.
         return [TileConfig(4096, covering_block_size(channels, 256), programs=1)]
@@ -66,7 +70,7 @@ def candidates(
 def _dividing_block_size(channels: int) -> int:
     """Return the largest block size among 64, 32 and 16 that divides `channels`.
 
-    If none does, the block size is 16 or 32, and the last block is partly empty.
+    If none divides it, return 16 for fewer than 16 channels, and 32 otherwise.
     """
     return next((n for n in (64, 32, 16) if channels % n == 0), covering_block_size(channels, 32))
 

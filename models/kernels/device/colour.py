@@ -1,8 +1,9 @@
 """A Triton kernel for colour jitter and normalisation. Each program processes one image.
 
-The data loader draws each image's random jitter values, and passes them as one row of PLANS. A row
-has three weights for each of six colour blends, and then the hue rotation. See
-`loaders/batches/augment.py`.
+The data loader (`loaders/batches/augment.py`) draws the random values, and passes one row of them
+per image in the argument PLANS. Brightness, contrast and saturation changes are each a weighted
+blend of a pixel, its grey value and the image's mean grey. A row holds the three weights for each
+of six such blends, and then the hue rotation.
 """
 
 import triton
@@ -18,9 +19,10 @@ def to_grey(rgb: Block) -> Block:
 
 @triton.jit
 def blend(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
-    """Blend RGB pixels with their own grey value and with the image's mean grey.
+    """Return a·rgb + b·grey + c·mean_grey for a block of pixels, clamped to [0, 255].
 
-    Return a·rgb + b·grey + c·mean_grey, clamped to [0, 255]. WEIGHTS points to a, b and c.
+    `grey` is each pixel's own grey value, and `mean_grey` is the mean over the image. WEIGHTS
+    points to a, b and c. Depending on them, this changes brightness, saturation or contrast.
     """
     factor = tl.load(WEIGHTS)
     offset = tl.load(WEIGHTS + 1) * to_grey(rgb) + tl.load(WEIGHTS + 2) * mean_grey
@@ -34,7 +36,8 @@ def blend(rgb: Block, WEIGHTS: Block, mean_grey: Block) -> Block:
 def hue_ramp(hue: Block) -> Block:
     """Return 0 for |hue| ≤ 1/6, 1 for |hue| ≥ 1/3, and a linear ramp in between.
 
-    A hue of 1 is a full turn of the colour circle.
+    This ramp converts a hue to an RGB channel's level. Hue is measured in turns of the colour
+    circle.
     """
     return tl.minimum(tl.maximum(6 * tl.abs(hue) - 1, 0.0), 1.0)
 
@@ -56,9 +59,9 @@ def rotate_hue(rgb: Block, turns: Block) -> Block:
 def jitter_pixels(IMAGE: Block, PLAN: Block, m: Block, PIXELS: Block, mean_grey: Block) -> Block:
     """Apply colour jitter to the pixels at indices `m` of IMAGE, and return (rgb, grey).
 
-    PLAN points to the image's random jitter values. `grey` holds the pixels' grey values just
-    before the contrast step. The caller averages them over the image to get `mean_grey` for that
-    step.
+    PLAN points to the image's random jitter values. `rgb` holds the jittered pixels, and `grey`
+    their grey values just before contrast is adjusted. Adjusting contrast needs `mean_grey`, the
+    image's mean of `grey`. So call this twice: first to find that mean, then to get `rgb`.
     """
     rgb, grey = (), tl.zeros(m.shape, tl.float32)
     for i in tl.static_range(3):

@@ -54,10 +54,11 @@ def _tap_backward(
     DY: tl.constexpr, DX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Add the contribution of one depthwise kernel position to two gradients, and return both.
+    """Backpropagate through one of the K×K weights of a depthwise filter. Return (dx, total).
 
-    `dx` is the gradient of the input pixels `x`, and `total` is the gradient of this position's
-    `weight`. DD holds the gradient of the convolution's output.
+    `dx` is the running sum for the gradient of the input pixels `x`, and `total` is the running sum
+    for the gradient of `weight`. Both are returned with this weight's contribution added. DD holds
+    the gradient of the convolution's output.
     """
     # The window that reads `x` at this position is centred DY and DX input pixels away from the
     # centre of `output`. With a stride, there may be no such window.

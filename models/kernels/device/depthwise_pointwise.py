@@ -41,10 +41,11 @@ def load_weights(PW: Block, o: Block, c: Block, CI: tl.constexpr, CO: tl.constex
 
 @triton.jit
 def mask_other_corner(values: Block, o: Block, CORNER: tl.constexpr, CO: tl.constexpr) -> Block:
-    """Zero `values` in the half of a FactorizedReduce's output channels that ignores CORNER.
+    """Return `values` with zeros in the FactorizedReduce channels that do not read pixel CORNER.
 
-    In each 2×2 block of pixels, the first half of the channels reads the top left (CORNER 0), and
-    the second half reads the bottom right (CORNER 1). `o` holds the channel indices.
+    In each 2×2 block of input pixels, the first half of the CO output channels reads the top left
+    pixel (CORNER 0). The second half reads the bottom right pixel (CORNER 1). `o` holds the output
+    channel index of each value.
     """
     reads_corner = o < CO // 2 if CORNER == 0 else o >= CO // 2
     return tl.where(reads_corner, values, 0.0).to(values.dtype)
@@ -95,10 +96,10 @@ def _output_gradient(
     G: MapPtr, Y: MapPtr, KEEP: Block, coefficients: Block, m: Block, o: Block, valid: Block,
     PIXELS: Block, CO: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Return a tile of the gradient of Y, given the gradient G of drop_path(BatchNorm(Y)).
+    """Return the gradient of Y at pixels `m` and channels `o`, through drop-path and BatchNorm.
 
-    KEEP holds the drop-path factors. `coefficients` is the result of `backward_coefficients` for
-    that BatchNorm.
+    G is the gradient of drop_path(BatchNorm(Y)), and KEEP holds the drop-path factors.
+    `coefficients` holds the per-channel constants of the BatchNorm's backward formula.
     """
     g = apply_drop_path(load_float32(G, m, o, valid, CO), KEEP, m, valid, PIXELS)
     y = load_float32(Y, m, o, valid, CO)

@@ -22,7 +22,10 @@ kernel = triton.jit(do_not_specialize=["PIXELS", "ROWS", "ROWS_EACH", "M", "T"])
 
 @triton.jit
 def channel_mask(c: Block, C: tl.constexpr) -> Block:
-    """Return the mask c < C. If the block size divides C, the mask is a compile-time constant."""
+    """Return the mask `c < C`, which marks the channel indices that are in range.
+
+    If C is a multiple of the length of `c`, the mask is all true and is known at compile time.
+    """
     return tl.full(c.shape, 1, tl.int1) if tl.constexpr(C) % c.shape[0] == 0 else c < C
 
 
@@ -68,13 +71,13 @@ def store_tile(X: MapPtr, m: Block, c: Block, valid: Block, values: Block, C: tl
 
 @triton.jit
 def load_row(ROW: Block, c: Block, C: tl.constexpr) -> Block:
-    """Load channels `c` of a per-channel vector, with zeros beyond channel C."""
+    """Load the entries at indices `c` of ROW, a vector of length C, with 0 past its end."""
     return tl.load(ROW + c, channel_mask(c, C), 0.0)
 
 
 @triton.jit
 def add_to_row(ROW: Block, c: Block, values: Block, C: tl.constexpr) -> None:
-    """Atomically add `values` to channels `c` of a per-channel vector."""
+    """Atomically add `values` to the entries at indices `c` of ROW, a vector of length C."""
     tl.atomic_add(ROW + c, values, channel_mask(c, C), sem="relaxed")
 
 
@@ -91,16 +94,20 @@ def apply_drop_path(values: Block, KEEP: Block, m: Block, valid: Block, PIXELS: 
 
 @triton.jit
 def pixel_coords(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr) -> Coords:
-    """Return (m, y, x, m < M) for the flat pixel indices `m` in a batch of H × W images."""
+    """Convert flat pixel indices `m` to coordinates, and return (m, y, x, valid).
+
+    The batch has M pixels in all, in images of H × W. `valid` is the mask m < M.
+    """
     unsigned = m.to(tl.uint32)  # Unsigned division takes fewer instructions.
     return m, (unsigned // W % H).to(tl.int32), (unsigned % W).to(tl.int32), m < M
 
 
 @triton.jit
 def window_centres(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr, S: tl.constexpr) -> Coords:
-    """Return the coordinates of the input pixel at the centre of each output pixel's window.
+    """Return the input coordinates at the centre of each output pixel's convolution or pool window.
 
-    `m` indexes the output pixels, H × W is the size of the input images, and S is the stride.
+    `m` holds flat indices of output pixels. The input images are H × W, and S is the stride. The
+    result is (flat input index, y, x, valid mask).
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
@@ -130,7 +137,10 @@ def load_neighbour(
     X: MapPtr, pixels: Coords, c: Block, DY: tl.constexpr, DX: tl.constexpr, PADDING: tl.constexpr,
     H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr, C: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Load the neighbour at the offset (DY, DX) from each pixel, or PADDING outside the image."""
+    """Load channels `c` of the feature map X at the offset (DY, DX) from each of `pixels`.
+
+    Positions outside the image give the value PADDING.
+    """
     centre = X[0] + (pixels[0].to(tl.int64)[:, None] * PITCH + c[None, :])
     mask = neighbour_mask(pixels, DY, DX, H, W)[:, None] & channel_mask(c, C)[None, :]
     return tl.load(centre + (DY * W + DX) * PITCH, mask, PADDING)

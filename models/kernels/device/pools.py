@@ -23,7 +23,10 @@ from hvdarts.models.kernels.device.feature_maps import (
 
 @triton.jit
 def inverse_window_size(y: Block, x: Block, H: tl.constexpr, W: tl.constexpr) -> Block:
-    """Return 1 / n, where n is how many pixels of the 3×3 window around (y, x) are in the image."""
+    """Return the factor 1/n for a 3×3 average pool centred on pixel (y, x) of an H × W image.
+
+    n counts the window's pixels that lie inside the image.
+    """
     rows = 1 + (y > 0).to(tl.int32) + (y < H - 1).to(tl.int32)
     columns = 1 + (x > 0).to(tl.int32) + (x < W - 1).to(tl.int32)
     return (1.0 / (rows * columns))[:, None]
@@ -34,7 +37,11 @@ def pool_forward(
     X: MapPtr, Y: MapPtr, ARGMAX: MapPtr, H: tl.constexpr, W: tl.constexpr, PITCH: tl.constexpr,
     M: Block, C: tl.constexpr, S: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the 3×3 max pool of X to Y, or the average pool if ARGMAX is None. S is the stride."""
+    """Apply a 3×3 pool with stride S to the feature map X, and write the result to Y.
+
+    If ARGMAX is None, this is an average pool. Otherwise it is a max pool, and ARGMAX receives each
+    maximum's position in its window.
+    """
     PADDING: tl.constexpr = 0.0 if ARGMAX is None else -float("inf")
     m, c = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BC + tl.arange(0, BC)
     centre, argmax = window_centres(m, M, H, W, S), tl.full([BM, BC], 4, tl.int32)
