@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 def readable_names(classes: Sequence[str]) -> Sequence[str]:
-    """Return English names if `classes` are ImageNet's WordNet ids, else `classes` unchanged."""
+    """Translate ImageNet's 1,000 WordNet ids, such as "n01440764", to English class names.
+
+    Any other list of classes is returned unchanged.
+    """
     if len(classes) == 1000 and (classes[0], classes[-1]) == ("n01440764", "n15075141"):
         return imagenet_names()
     return classes

@@ -23,7 +23,7 @@ def default_classes_and_preprocessing(spec: NetworkSpec) -> tuple[list[str], Pre
     """Return default class names and preprocessing for a checkpoint that stores neither.
 
     The class names are "0", "1" and so on. A timm model gets timm's preprocessing. Any other
-    network gets the preprocessing of the DARTS scripts and torchvision.
+    network gets the standard ImageNet or CIFAR preprocessing, as in the original DARTS code.
     """
     numbers = [str(i) for i in range(spec.classes)]
     if spec.kind == "timm":

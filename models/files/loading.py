@@ -29,7 +29,10 @@ from hvdarts.models.spec import NetworkSpec
 
 @dataclass(frozen=True)
 class StoredNetwork:
-    """A network read from a file but not yet built: its architecture, weights and origin."""
+    """A network's architecture, weights and history, as read from a checkpoint or export.
+
+    Call `build` to turn them into a torch module.
+    """
 
     spec: NetworkSpec
     state: StateDict
@@ -41,7 +44,7 @@ class StoredNetwork:
 
     @property
     def has_class_names(self) -> bool:
-        """Whether the file stores the names of the network's classes."""
+        """Whether hvdarts stored real class names in the checkpoint or export that was read."""
         return "classes" not in self.provenance.guessed
 
     def build(self) -> Network:
@@ -53,18 +56,19 @@ class StoredNetwork:
         return network.eval()
 
     def classes_and_preprocessing(self) -> tuple[list[str], Preprocessing]:
-        """Return the class names and preprocessing that hvdarts stored in the file.
+        """Return the network's class names and image preprocessing, as stored in its checkpoint.
 
-        For a file that another program wrote, return defaults.
+        If another program wrote the checkpoint, return numbered classes and standard preprocessing.
         """
         if is_hvdarts_file(self.content):
             return stored_classes_and_preprocessing(self.content)
         return default_classes_and_preprocessing(self.spec)
 
     def labels(self, classes: list[str]) -> list[str]:
-        """Return a human-readable label for each of `classes`.
+        """Return a human-readable label for each of the network's class names, `classes`.
 
-        A network with 1,000 unnamed classes is assumed to be an ImageNet classifier.
+        ImageNet's WordNet ids become English names. A network with 1,000 unnamed classes also gets
+        ImageNet's names. If another program's checkpoint lists names, those replace `classes`.
         """
         if self.listed_classes:
             return list(readable_names(self.listed_classes))
@@ -79,11 +83,14 @@ def attach_operations(
     source: object,
     accepted: bool,
 ) -> tuple[NetworkSpec, list[str]]:
-    """Return a copy of a checkpoint's `spec` that uses the Python file given as --operations.
+    """Link a loaded network's `spec` to the Python file that defines its custom operations.
 
-    Also return a list of notes for the run's history, which says whether that file has changed
-    since the checkpoint `source` was saved. A change raises a ModelError unless `accepted` is true.
-    So does a file that does not fit the weights in `state`.
+    `operations` is that file's path, `state` holds the network's weights, and `source` names its
+    checkpoint. Return (updated spec, notes). The notes report any edit to the file since the
+    checkpoint was saved.
+
+    Raise a ModelError if the file was edited and `accepted` is false, or if its operations no
+    longer fit the weights.
     """
     stored_file, file = spec.operations, read_operations(operations)
     if stored_file is None:
@@ -115,10 +122,11 @@ def attach_operations(
 
 
 def check_code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
-    """Raise a ModelError if the user's Python files have changed, unless `accepted` is true.
+    """Refuse a checkpoint if the user's code has been edited since, unless `accepted` is true.
 
-    `changes` names the files that differ from those used to make the checkpoint `source`. Return a
-    list with one note about them for the run's history, or an empty list if there are no changes.
+    `changes` names the edited Python files. If there are none, return []. If the edits are
+    accepted, return a list with one note that names the files. Otherwise raise a ModelError that
+    names the checkpoint (`source`) and the command-line option (`flag`).
     """
     if changes and not accepted:
         raise ModelError(
@@ -130,7 +138,7 @@ def check_code_change(changes: list[str], flag: str, source: object, accepted: b
 
 
 def split_key(name: str | Path) -> tuple[Path, str | None]:
-    """Split "FILE:KEY" into (path, key). The key picks one of several networks in the file.
+    """Split "FILE:KEY" into (path, key). KEY names a network in a checkpoint that holds several.
 
     The key is None if `name` has no ":KEY" part, or if the whole of `name` is an existing path.
     """
@@ -146,11 +154,11 @@ def read_checkpoint(
     accept_changed_code: bool = False,
     allowed_exports: tuple[str, ...] = (),
 ) -> StoredNetwork:
-    """Read a network's architecture, weights and origin from a checkpoint or an exported model.
+    """Read a network's architecture, weights and history from a checkpoint or an exported model.
 
-    A file from another program does not record its genotype, so `arch` must name it. Files ending
-    in .onnx or .pt2 hold no state dict, and are refused unless their suffix is in
-    `allowed_exports`.
+    A checkpoint from another program does not record its genotype, so `arch` must name the
+    genotype. A .onnx or .pt2 file raises a ModelError unless its suffix is in `allowed_exports`,
+    because such files hold no state dict.
     """
     path, key = split_key(path)
     content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
@@ -194,14 +202,15 @@ def load_network(
     operations: str | Path | None = None,
     accept_changed_code: bool = False,
 ) -> Network:
-    """Load the network in a checkpoint or .safetensors export, on the CPU and in evaluation mode.
+    """Load a network from a checkpoint or .safetensors export, on the CPU and in evaluation mode.
 
-    `network.preprocess(photo)` turns an image into an input tensor, and `network.classes` labels
-    the outputs.
+    On the returned network, `preprocess(photo)` turns an image into an input tensor, and `classes`
+    lists the label of each output.
 
-    `arch` takes the same values as `--arch`, and is needed only for files from other programs. If
-    the network has user-defined operations, `operations` names the Python file to import them from.
-    If that file has changed since training, loading fails unless `accept_changed_code` is set.
+    `arch` names the architecture, as `--arch` does. It is needed only for checkpoints from other
+    programs. If the network has user-defined operations, `operations` is the path of the Python
+    file that defines them. If that file has changed since training, loading fails unless
+    `accept_changed_code` is set.
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code)
     for note in stored.notes:

@@ -29,16 +29,19 @@ _MISRECORDED_MODULE = "c58c5da90b71c4e6fb06dbe41311afc8d91b8ddadd12770c8f4bc41fa
 
 
 def read_content(path: Path) -> dict[str, Any]:
-    """Load a checkpoint or an export, and upgrade it to today's format if hvdarts wrote it."""
+    """Load a checkpoint or an export as a dict.
+
+    If an earlier hvdarts release wrote the file, the dict is upgraded to the current format.
+    """
     content = read_raw_content(path)
     return upgrade(content) if is_hvdarts_file(content) else content
 
 
 # Keys were also added within a format version, so the version does not tell which are missing.
 def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of an hvdarts checkpoint or export, with any missing keys filled in.
+    """Return a copy of a loaded hvdarts checkpoint or export, converted to the current format.
 
-    Files from earlier releases lack some keys that today's code reads.
+    Keys that earlier releases did not write are filled in, with defaults or from the other keys.
     """
     network = dict(stored["network"])
     if "operations" in network:
@@ -66,10 +69,11 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
-    """Correct the input hashes that an earlier release saved for a study (a method comparison).
+    """Remove a wrongly recorded hash from the saved state of a study (a comparison of methods).
 
-    That release listed one module too many among the hashes of the user's --method file. Return
-    `inputs` without that module's hash.
+    `inputs` holds the hashes of the study's data and code. An earlier release counted one of
+    hvdarts's own modules as part of the user's --method code. Return `inputs` without that module's
+    hash.
     """
     if "method_file" not in inputs:
         return inputs
@@ -78,9 +82,10 @@ def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
 
 
 def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
-    """Work out which data and cell produced a file in hvdarts's old format (version 1).
+    """Return a `Provenance` (which data and genotype made a network) for a version 1 file.
 
-    Newer files store this as a `Provenance`. Here it is rebuilt from the file's other keys.
+    `content` is a loaded checkpoint or export. Format version 1 stored no `Provenance`, so it is
+    pieced together from the file's other entries.
     """
     spec = NetworkSpec.from_content(content)
     provenance = Provenance(cell=spec.identity, code=spec.code)
@@ -113,9 +118,9 @@ def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
 
 
 def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> SplitRecord:
-    """Work out how an old (format version 1) checkpoint's data was split into train, val and test.
+    """Return how the run that saved a version 1 checkpoint split its data into train, val and test.
 
-    `data` and `options` are the checkpoint's entries of those names.
+    `data` is `checkpoint["data"]`, and `options` is `checkpoint["options"]`.
     """
     val, test = (
         None if data.get(key) is None else HeldOutImages(data[key].numpy())
@@ -134,7 +139,10 @@ def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> SplitR
 
 
 def _reconstruct_history(content: dict[str, Any]) -> tuple[str, ...]:
-    """List the mid-run changes of data or --epochs in an old (format version 1) checkpoint."""
+    """Return a message for each time that a run was resumed with other data or other --epochs.
+
+    `content` is the run's checkpoint, in the old format (version 1) that stored no such list.
+    """
     events = [f"data changed {change}" for change in content["data"].get("changes", ())]
     planned, epochs = content["first_start"]["flags"].get("epochs"), content["options"]["epochs"]
     if planned not in (None, epochs):

@@ -1,4 +1,4 @@
-"""Converts checkpoints from khanrc/pt.darts, a reimplementation of DARTS, to hvdarts's keys."""
+"""Converts state dicts saved by khanrc/pt.darts, a DARTS reimplementation, for use in hvdarts."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ _KEY_RENAMES = (
 
 
 def _convert_key(key: str) -> str:
-    """Translate a pt.darts state-dict key to the name that hvdarts uses."""
+    """Translate a state-dict key of khanrc/pt.darts, a DARTS reimplementation, to hvdarts's key."""
     key = _EDGE.sub(lambda match: f"{match[1]}._ops.{2 * int(match[2]) + int(match[3])}.", key)
     for pattern, replacement in _KEY_RENAMES:
         key = re.sub(pattern, replacement, key)
@@ -29,10 +29,11 @@ def _convert_key(key: str) -> str:
 
 
 def _fold_pool(path: Path, state: StateDict, edge: str) -> None:
-    """Remove the weight and bias of the BatchNorm that follows a pooling edge, in place.
+    """Fold a BatchNorm's weight and bias into its running statistics, changing `state` in place.
 
-    That BatchNorm is affine in khanrc/pt.darts but not in hvdarts. Its running statistics are
-    adjusted so that it gives the same output in evaluation mode.
+    `edge` is the key prefix of a pooling edge. The BatchNorm after the pool is affine in
+    khanrc/pt.darts, but not in hvdarts. After folding, both give the same output in evaluation
+    mode.
     """
     names = ("weight", "bias", "running_mean", "running_var")
     if not all(f"{edge}.bn.{name}" in state for name in names):
@@ -53,7 +54,10 @@ def _fold_pool(path: Path, state: StateDict, edge: str) -> None:
 
 
 def from_pt_darts(path: Path, state: StateDict) -> StateDict:
-    """Convert a pt.darts state dict to hvdarts's keys. Return any other state dict unchanged."""
+    """Return a state dict saved by khanrc/pt.darts with its keys renamed to those of hvdarts.
+
+    A state dict from any other program is returned unchanged.
+    """
     if not any(key.startswith("cells.0.preproc0.") for key in state):
         return state
     state = {_convert_key(key): value for key, value in state.items()}

@@ -1,4 +1,4 @@
-"""Infers a network's architecture from the tensors of a checkpoint that another program wrote."""
+"""Works out the architecture of a third-party checkpoint from its tensors' names and shapes."""
 
 import re
 from dataclasses import replace
@@ -47,7 +47,12 @@ def _infer_darts_shape(state: StateDict) -> NetworkSpec | None:
 
 
 def _spec_for(arch: ResolvedArch, shape: NetworkSpec | None, state: StateDict) -> NetworkSpec:
-    """Combine the cell or model named by --arch with the sizes inferred from a state dict."""
+    """Return the spec of the network that has the architecture `arch` and the weights `state`.
+
+    For a DARTS network, `shape` supplies the width, depth and class count that were inferred from
+    the weights. For a torchvision or timm model, the class count is read from the classifier's
+    weights.
+    """
     if arch.cells is not None:
         shape = shape or NetworkSpec(name="", cells=None)
         spec = replace(shape, name=arch.name, cells=arch.cells, operations=arch.operations)
@@ -61,15 +66,16 @@ def _spec_for(arch: ResolvedArch, shape: NetworkSpec | None, state: StateDict) -
 
 
 def _expected_state_dict(spec: NetworkSpec) -> StateDict:
-    """Return the state dict of a new network built from `spec`, to compare keys and shapes with."""
+    """Build a network from `spec` and return its state dict. Only the keys and shapes matter."""
     with torch.device("meta" if spec.kind == "darts" and not spec.operations else "cpu"):
         return build_network(spec).state_dict()
 
 
 def _convert_fairdarts_keys(spec: NetworkSpec, state: StateDict) -> StateDict:
-    """Rename a FairDARTS state dict's edge keys from `_ops.TO.FROM.N` to hvdarts's `_ops.INDEX`.
+    """Return a FairDARTS state dict with its keys renamed to those of hvdarts.
 
-    If the keys do not fit the genotype in `spec`, return the state dict unchanged.
+    FairDARTS names an edge by its two end nodes (`_ops.TO.FROM.N`), and hvdarts numbers the edges
+    (`_ops.INDEX`). If the edges do not fit the genotype in `spec`, return `state` unchanged.
     """
     keys = [match for key in state if (match := _FAIRDARTS_KEY.fullmatch(key))]
     if not keys or spec.cells is None or spec.cells.reduce is None:
@@ -102,9 +108,10 @@ def _convert_fairdarts_keys(spec: NetworkSpec, state: StateDict) -> StateDict:
 
 
 def first_mismatch(spec: NetworkSpec, state: StateDict) -> str | None:
-    """Describe the first key or shape in which a state dict differs from `spec`, or return None.
+    """Compare the keys and shapes of a state dict with those of the network that `spec` describes.
 
-    `num_batches_tracked` is ignored, because old versions of torch did not store it.
+    Return a description of the first difference, or None if they match. `num_batches_tracked` is
+    ignored, because old versions of torch did not store it.
     """
     expected = _expected_state_dict(spec)
     for key in (key for key in {**expected, **state} if not key.endswith("num_batches_tracked")):
@@ -118,7 +125,11 @@ def first_mismatch(spec: NetworkSpec, state: StateDict) -> str | None:
 
 
 def _arch_hint(shape: NetworkSpec | None, state: StateDict) -> str:
-    """Return a sentence that suggests what to pass as --arch for this state dict."""
+    """Return advice on what to pass as --arch, for a checkpoint whose architecture is unknown.
+
+    If `state` holds the weights of a DARTS network, the advice lists the published genotypes that
+    fit them.
+    """
     if shape is None:
         return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
     if any(
@@ -142,10 +153,11 @@ def _arch_hint(shape: NetworkSpec | None, state: StateDict) -> str:
 def recognise_network(
     path: Path, state: StateDict, arch: ResolvedArch | None
 ) -> tuple[NetworkSpec, StateDict]:
-    """Match the state dict of another program's checkpoint to the architecture named by `arch`.
+    """Check that the weights in a third-party checkpoint fit the architecture `arch`.
 
-    Return the network's spec, and the state dict with its keys renamed for hvdarts. Raise a
-    ModelError if `arch` is None or does not fit the tensors.
+    Return (network spec, state dict). The spec's width, depth and class count are inferred from the
+    weights, and the state dict's keys are renamed to those of hvdarts. Raise a ModelError if `arch`
+    is None or does not fit.
     """
     state = from_pt_darts(path, state)
     shape = _infer_darts_shape(state)

@@ -1,7 +1,7 @@
 """Serialises checkpoints, and reads checkpoint and export files without running code from them.
 
-A checkpoint is a torch.save file with its SHA-256 in the zip comment. torch.load verifies no
-checksum, so a flipped bit would otherwise load as a wrong weight.
+An hvdarts checkpoint is a torch.save file (a zip archive) with a SHA-256 checksum in the archive's
+comment. torch.load itself verifies no checksum, and would load a flipped bit as a wrong weight.
 """
 
 import hashlib
@@ -50,8 +50,8 @@ def serialize(content: dict[str, Any]) -> bytes:
 def _is_intact(raw: bytes) -> bool:
     """Return whether the bytes of a torch.save file are undamaged.
 
-    This checks the SHA-256 that hvdarts appends to its checkpoints. Without one, it checks the zip
-    archive's CRCs.
+    A checkpoint that hvdarts wrote is verified by the SHA-256 at its end. Other files are verified
+    by the CRCs in their zip archive.
     """
     if raw[-_CHECKSUM_BYTES:].startswith(_CHECKSUM_PREFIX):
         return hashlib.sha256(raw[:-_CHECKSUM_BYTES]).hexdigest().encode() == raw[-64:]
@@ -85,7 +85,10 @@ def _load_torch(path: Path, raw: bytes) -> Any:
 
 
 def _load_safetensors(path: Path) -> dict[str, Any]:
-    """Return a safetensors file's hvdarts metadata, with its tensors under "state_dict"."""
+    """Read a .safetensors file into a dict, with its tensors under the key "state_dict".
+
+    If hvdarts exported the file, the dict also holds the metadata that hvdarts stored in it.
+    """
     try:
         with safe_open(path, framework="pt") as file:
             description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
@@ -96,7 +99,10 @@ def _load_safetensors(path: Path) -> dict[str, Any]:
 
 
 def onnx_session(model: bytes, threads: int | None = None) -> Any:
-    """Open an ONNX model in onnxruntime on the CPU. `threads` defaults to torch's count."""
+    """Return an onnxruntime session that runs a serialised ONNX model on the CPU.
+
+    `threads` defaults to `torch.get_num_threads()`.
+    """
     try:
         import onnxruntime
     except ImportError:
@@ -110,7 +116,10 @@ def onnx_session(model: bytes, threads: int | None = None) -> Any:
 
 
 def _load_onnx(path: Path, raw: bytes) -> dict[str, Any]:
-    """Return an ONNX export's hvdarts metadata, with the model's bytes under "onnx"."""
+    """Return the metadata that hvdarts stored in an ONNX file, as a dict.
+
+    The file's bytes, `raw`, are added under the key "onnx".
+    """
     try:
         metadata = onnx_session(raw).get_modelmeta().custom_metadata_map
     except ModelError:
@@ -123,9 +132,9 @@ def _load_onnx(path: Path, raw: bytes) -> dict[str, Any]:
 
 
 def _load_pt2(path: Path, raw: bytes) -> dict[str, Any]:
-    """Return a .pt2 export's hvdarts metadata, without loading the program.
+    """Return the metadata that hvdarts stored in a .pt2 (torch.export) file.
 
-    torch.export.load may unpickle arbitrary objects, so it is not called.
+    The network itself is not loaded, because `torch.export.load` may unpickle arbitrary objects.
     """
     try:
         archive = zipfile.ZipFile(io.BytesIO(raw))

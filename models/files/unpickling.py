@@ -49,19 +49,17 @@ class _MappingStandIn:
 
 
 class _ListStandIn:
-    """Replaces a list-like class during unpickling, so that its objects load as plain lists.
-
-    It cannot subclass `list`, because torch 2.9's loader refuses to append to a subclass.
-    """
+    """Replaces a list-like class during unpickling, so that its objects load as plain lists."""
 
     def __new__(cls, items: Any = (), *_: Any) -> Any:
+        # Return a plain list, because torch 2.9's loader refuses to append to a subclass of list.
         return list(items)
 
 
 class _NeverCalled(type):
-    """The metaclass of the dummy classes that replace unknown names during unpickling.
+    """A metaclass whose classes raise `UnsafePickle` when they are called.
 
-    If the pickle tries to call such a class, `UnsafePickle` is raised.
+    During unpickling, such a class stands in for each unknown class or function in the file.
     """
 
     def __call__(cls, *_: Any) -> Any:
@@ -84,7 +82,7 @@ class _ValueStandIn(list[Any]):
 def _numpy_scalar(dtype: _ValueStandIn, raw: bytes | str) -> Any:
     """Decode a pickled NumPy scalar to a Python number, or to None if it is not numeric.
 
-    Old scripts often store a learning rate or an accuracy as a NumPy scalar.
+    Third-party checkpoints often hold such scalars, for example a learning rate or an accuracy.
     """
     if not re.fullmatch(r"[biuf]\d", dtype[0]):
         return None
@@ -92,7 +90,11 @@ def _numpy_scalar(dtype: _ValueStandIn, raw: bytes | str) -> Any:
 
 
 def _stand_in(name: str) -> Any:
-    """Return the harmless replacement for a class or function that a pickle refers to by `name`."""
+    """Return a harmless substitute for the class or function `name`, for safe unpickling.
+
+    With the substitutes, dict-like objects load as dicts, and values such as paths load as lists.
+    The substitute for an unknown name raises `UnsafePickle` if it is called.
+    """
     if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", name):
         return _numpy_scalar
     if _MAPPINGS.fullmatch(name):
@@ -105,7 +107,7 @@ def _stand_in(name: str) -> Any:
 
 
 def _referenced_globals(raw: bytes) -> set[str]:
-    """Return the dotted names of all classes and functions that a torch file's pickles refer to."""
+    """Return the dotted names of all classes and functions that a torch.save file refers to."""
     stream, count = io.BytesIO(raw), _LEGACY_PICKLES
     if raw.startswith(b"PK"):
         archive = zipfile.ZipFile(stream)

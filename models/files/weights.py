@@ -1,4 +1,4 @@
-"""Finds the state dict inside a checkpoint, however the program that saved it has wrapped it."""
+"""Finds the state dict in a checkpoint, under whichever keys and prefixes it was saved."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,8 @@ _NETWORK_PREFIX = re.compile(r"(.*?)(?<![^.])cells\.0\.|((?:\w*(?:model|net|netw
 def _module_state_dict(module: Any, visited: set[int], depth: int = 0) -> StateDict:
     """Return the state dict of an `nn.Module` that was saved whole, with `torch.save(model)`.
 
-    It was unpickled without its real class, so it has its attributes but no `state_dict` method.
+    `module` was unpickled without its real class, so it has no `state_dict` method. The tensors are
+    collected from its attributes instead.
     """
     if id(module) in visited or depth > _MAX_DEPTH:
         return {}
@@ -39,7 +40,10 @@ def _module_state_dict(module: Any, visited: set[int], depth: int = 0) -> StateD
 
 
 def _find_state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, StateDict]:
-    """Return every state dict nested in `value`, by the dotted path of keys that leads to it."""
+    """Search nested dicts for state dicts, and return a mapping from location to state dict.
+
+    A location is the dotted path of keys within `value`, such as "ema.model".
+    """
     if not isinstance(value, dict) or depth > 2:
         return {}
     value = _module_state_dict(value, set()) or value
@@ -51,10 +55,10 @@ def _find_state_dicts(value: Any, name: str = "", depth: int = 0) -> dict[str, S
 
 
 def _find_networks(content: dict[str, Any]) -> dict[str, StateDict]:
-    """Return the state dict of each network in a checkpoint, by name.
+    """Return a mapping from name to state dict for every network in a loaded checkpoint.
 
-    Key prefixes that wrappers such as DataParallel or Lightning add are removed. A state dict that
-    holds several networks under different prefixes is split.
+    Key prefixes added by wrappers such as DataParallel or Lightning are removed. If one state dict
+    holds several networks under different prefixes, each network gets its own entry.
     """
     networks = {}
     for name, state_dict in _find_state_dicts(content).items():
