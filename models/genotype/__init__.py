@@ -1,1 +1,1 @@
-"""Resolves a cell's name, genotype text, file or run folder to a validated genotype."""
+"""Reads and validates a genotype, given its name, its text, a file or a run folder."""

@@ -1,4 +1,4 @@
-"""Resolves the value of `--arch`: a name, pasted genotype text, a file or a run folder."""
+"""Turns the value of `--arch` (a name, pasted text, file or run folder) into an architecture."""
 
 import difflib
 import os
@@ -37,19 +37,22 @@ class ResolvedArch:
         return "timm" if self.name.startswith(TIMM_PREFIX) else "torchvision"
 
     def matches(self, spec: NetworkSpec) -> bool:
-        """Return whether `spec` has the same cells, or names the same torchvision or timm model."""
+        """Return whether `spec` has this architecture's genotype, or its torchvision/timm name."""
         return (self.cells or self.name) == (spec.cells or spec.name)
 
     def text(self) -> str:
-        """Return this architecture as an `--arch` value: a known name, or else its genotype."""
+        """Return a string that selects this architecture when it is passed as `--arch`.
+
+        That is the name of a known genotype or model, and otherwise the whole genotype as text.
+        """
         return self.name if self.cells is None or self.name in cell_names() else self.cells.text()
 
 
 def resolve_arch(text: str, operations: str | Path | None = None) -> ResolvedArch:
-    """Resolve a value of `--arch` to a genotype or a baseline model, or raise a ModelError.
+    """Return the genotype, or the torchvision or timm model, that an `--arch` value refers to.
 
-    `operations` is the file given with --operations. It is imported, so that the genotype may use
-    its operations.
+    `operations` is the path of a Python file with user-defined operations, which the genotype may
+    then use. Raise a ModelError if `text` cannot be resolved.
     """
     file = read_operations(operations)
     user_operations = file.names if file else ()
@@ -110,7 +113,7 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
 
 
 def _from_folder(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
-    """Read the cell from the folder of a search or a training run."""
+    """Return the genotype stored in a search's or training run's folder, whose path is `text`."""
     try:
         cells, provenance = read_run_cell(Path(text))
     except ModelError as error:
@@ -131,7 +134,8 @@ def _parse_arch(
 ) -> ResolvedArch:
     """Parse the genotype in the file at `path`, or in `text` itself if `path` is None.
 
-    `pick` selects one of several genotypes in the file.
+    If the file holds several genotypes, `pick` is the variable name or the number of the genotype
+    to take.
     """
     notes: list[str] = []
     try:

@@ -19,12 +19,15 @@ def cell_names() -> list[str]:
 
 
 def canonical_name(name: str) -> str:
-    """Resolve an alias to the name under which genotypes.py first defines that cell."""
+    """Return the first name under which genotypes.py defines the genotype `name`.
+
+    The result differs from `name` only if `name` is an alias.
+    """
     return next(other for other, value in _GENOTYPES.items() if value is _GENOTYPES[name])
 
 
 def named_cells(name: str) -> Cells:
-    """Return the validated cells of the genotype that genotypes.py defines as `name`."""
+    """Look up the genotype called `name` in genotypes.py, validate it, and return it."""
     genotype: Any = _GENOTYPES[name]
     try:
         return Cells.from_dict(genotype._asdict())
@@ -44,5 +47,5 @@ def find_cell_name(cells: Cells) -> str | None:
 
 
 def paper_of(name: str) -> Any:
-    """Return the `genotypes.Paper` that published the cell `name`, or None."""
+    """Return the `Paper` (citation and reported results) for the genotype `name`, or None."""
     return genotypes.PAPERS.get(name)

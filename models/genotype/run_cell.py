@@ -24,7 +24,7 @@ _ORIGIN_FIELDS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_sec
 
 
 def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:
-    """Return the content of a folder's latest checkpoint, or {} if hvdarts wrote none there."""
+    """Load a run folder's latest checkpoint as a dict, or return {} if hvdarts saved none there."""
     path = folder / CHECKPOINT_FILE
     content = read_content(path) if os.path.isfile(path) else {}
     return content if is_hvdarts_file(content) else {}
@@ -78,9 +78,9 @@ def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
 
 
 def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
-    """Return the genotype in a search's or training run's folder, and a description of its origin.
+    """Read the genotype from a search's or training run's folder. Return (genotype, provenance).
 
-    The `Provenance` describes only how the genotype was found, even if the run then trained it.
+    The provenance describes the search that found the genotype. It says nothing about training.
     """
     path = folder / GENOTYPE_FILE
     if os.path.isfile(path):
@@ -101,10 +101,10 @@ def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
 
 
 def provenance_of_file(path: Path, cells: Cells) -> Provenance:
-    """Describe the hvdarts search that wrote the file `path`, from which `cells` were read.
+    """Return a description of the hvdarts search that found the genotype `cells`.
 
-    The file may be a copy of a search's genotype.json, or lie in a search's folder, as its log
-    does. For any other file, return an empty `Provenance`.
+    `path` is the file that the genotype was read from. The search is recognised if that file is a
+    copy of its genotype.json, or lies in its run folder. Otherwise return an empty `Provenance`.
     """
     for file in (path, path.with_name(GENOTYPE_FILE)):
         with suppress(ModelError):
@@ -117,7 +117,7 @@ def provenance_of_file(path: Path, cells: Cells) -> Provenance:
 
 
 def cell_origin_notes(provenance: Provenance) -> list[str]:
-    """Return the lines that tell the user where a cell came from, and any warnings about it."""
+    """Return lines to print: the file that a genotype came from, then any warnings about it."""
     origin = provenance.cell_origin
     warnings: list[str] = [WarningText(f"{remark}.") for remark in provenance.warnings()]
     if not origin:

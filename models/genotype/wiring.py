@@ -1,4 +1,4 @@
-"""The validated form of a genotype, which the rest of hvdarts works with."""
+"""Defines `Cells` and `Wiring`, hvdarts's validated representation of a genotype."""
 
 import difflib
 import hashlib
@@ -44,7 +44,7 @@ class Cells:
 
     @property
     def kinds(self) -> dict[str, Wiring]:
-        """The wirings by cell type: "normal" and, if there is a reduction cell, "reduce"."""
+        """A dict of the genotype's cell graphs: "normal" and, except in NAS-Bench-201, "reduce"."""
         return {"normal": self.normal} | ({"reduce": self.reduce} if self.reduce else {})
 
     @property
@@ -65,7 +65,7 @@ class Cells:
                 )
 
     def renamed(self, names: dict[str, str]) -> "Cells":
-        """Return a copy whose operations are renamed by the mapping `names`."""
+        """Return a copy of this genotype with operations renamed. `names` maps old names to new."""
 
         def rename(cell: Wiring) -> Wiring:
             nodes = (tuple((names.get(op, op), i) for op, i in node) for node in cell.nodes)
@@ -90,7 +90,10 @@ class Cells:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Cells":
-        """Validate a genotype in the form that `to_dict` returns, and build its `Cells`."""
+        """Validate a genotype given as a dict, and return it as `Cells`.
+
+        `fields` holds either the fields of a DARTS `Genotype`, or {"nb201": architecture string}.
+        """
         if "nb201" in fields:
             return parse_nb201(str(fields["nb201"]))
         for key in ("normal", "reduce"):
@@ -115,7 +118,10 @@ class Cells:
 
 
 def nb201_cells(names: Iterable[str]) -> Cells:
-    """Build a NAS-Bench-201 cell from the operations on edges 1←0, 2←0, 2←1, 3←0, 3←1 and 3←2."""
+    """Build a NAS-Bench-201 genotype from the names of the operations on its six edges.
+
+    The edges are in the order 0→1, 0→2, 1→2, 0→3, 1→3, 2→3.
+    """
     edges = tuple(zip(names, (0, 0, 1, 0, 1, 2), strict=True))
     return Cells(Wiring((edges[:1], edges[1:3], edges[3:]), concat=(3,), inputs=1))
 
@@ -133,10 +139,10 @@ def parse_nb201(text: str) -> Cells:
 
 
 def pruned_wiring(nodes: Iterable[Iterable[Edge]]) -> Wiring:
-    """Build a cell from the edges of each node, leaving out the nodes that have no edges.
+    """Build a cell's graph from each node's incoming edges, dropping the nodes that have none.
 
-    Edges that read a removed node are removed too. The remaining nodes are renumbered, and all of
-    them form the output.
+    Edges that read a dropped node are dropped too. The remaining nodes are renumbered, and the
+    cell's output concatenates them all.
     """
     states, kept = {0: 0, 1: 1}, []
     for state, node in enumerate(nodes, 2):
@@ -153,7 +159,10 @@ def is_list(value: object) -> bool:
 
 
 def _group_into_nodes(kind: str, items: Any) -> list[Any]:
-    """Group a flat list of edges into nodes of two. A list that is already grouped stays so."""
+    """Split a cell's flat list of edges into consecutive pairs, and return one pair per node.
+
+    If `items` already has a list of edges for each node, return it unchanged.
+    """
     if not is_list(items) or not items or not all(is_list(item) and item for item in items):
         raise ModelError(f"{kind} must be a list of edges such as ('sep_conv_3x3', 0).")
     if all(is_list(item[0]) for item in items):
@@ -166,9 +175,10 @@ def _group_into_nodes(kind: str, items: Any) -> list[Any]:
 
 
 def _validate_edge(where: str, edge: Any, state: int) -> Edge:
-    """Validate and return an (operation, input) edge that leads into node number `state`.
+    """Check that `edge` is an (operation, input) pair that reads an earlier node, and return it.
 
-    `where` describes the edge's position, for error messages.
+    `state` is the index of the node that the edge leads into. `where` describes the edge's
+    position, for the ModelError that an invalid edge raises.
     """
     where = f"{where}, {str(edge)[:60]},"
     if not (is_list(edge) and len(edge) == 2 and type(edge[0]) is str and type(edge[1]) is int):
@@ -183,7 +193,11 @@ def _validate_edge(where: str, edge: Any, state: int) -> Edge:
 
 
 def _validate_wiring(kind: str, items: Any, concat: Sequence[int] | None) -> Wiring:
-    """Validate the edges and the concat list of one cell, and build its `Wiring`."""
+    """Validate one cell of a genotype, and return its graph.
+
+    `kind` is "normal" or "reduce". `items` lists the cell's edges, and `concat` lists the nodes
+    that form its output.
+    """
     nodes, count = [], 0
     for state, node in enumerate(_group_into_nodes(kind, items), 2):
         if count + len(node) > MAX_EDGES:

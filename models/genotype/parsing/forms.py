@@ -1,4 +1,4 @@
-"""Converts the genotype formats of DARTS, AutoDL, FairDARTS and NNI to validated `Cells`."""
+"""Converts genotypes in the formats of DARTS, AutoDL, FairDARTS and NNI to hvdarts's `Cells`."""
 
 import re
 from typing import Any
@@ -28,10 +28,10 @@ AUTODL_OPERATIONS = {
 
 
 def _unwrap_genotype(value: Any) -> Any:
-    """Convert a genotype that is stored as a list to a dict. Other values pass through.
+    """Return a genotype as a dict, if it was stored as a list. Return other values unchanged.
 
-    The list may be NNI's export of one best model, or the four fields of a `Genotype` saved as
-    JSON.
+    Two kinds of list are recognised: NNI's export, which holds a single dict, and the four fields
+    of a `Genotype` tuple saved as JSON.
     """
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, dict) and is_list(value.get("genotype")):
@@ -52,9 +52,10 @@ def is_genotype(value: Any) -> bool:
 
 
 def cells_from_data(value: Any, notes: list[str]) -> Cells:
-    """Convert parsed data in any supported genotype format to `Cells`.
+    """Convert a parsed genotype in DARTS, AutoDL, FairDARTS or NNI format to validated `Cells`.
 
-    A note for the user is appended to `notes` for each part of the data that is ignored.
+    If part of `value` is ignored, such as edge scores, a message that says so is appended to
+    `notes`.
     """
     value = _unwrap_genotype(value)
     if not isinstance(value, dict):
@@ -90,7 +91,7 @@ def cells_from_data(value: Any, notes: list[str]) -> Cells:
 
 
 def _state_number(value: Any) -> Any:
-    """Convert a node index written as 2.0 or "2" to the integer 2. Other values pass through."""
+    """Convert a node index such as 2.0 or "2" to an int. Return any other value unchanged."""
     match = type(value) in (str, float) and re.fullmatch(r"(\d{1,3})(\.0)?", str(value))
     return int(match[1]) if match else value
 
@@ -127,7 +128,7 @@ def _strip_scores(items: Any, notes: list[str]) -> list[Any]:
 
 
 def _parse_range_text(fields: dict[str, Any], key: str) -> None:
-    """Replace the text "range(a, b)" in `fields[key]` by that range.
+    """If `fields[key]` is a string such as "range(2, 6)", replace it with that `range` object.
 
     JSON has no ranges, so some programs store them as text.
     """
@@ -142,9 +143,10 @@ def _is_fairdarts_edge(edge: Any) -> bool:
 
 
 def _fairdarts_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple[str, int]]]:
-    """Group FairDARTS's (operation, to, from) edges into nodes.
+    """Convert FairDARTS's (operation, to, from) edges to a list of (operation, input) per node.
 
-    FairDARTS leaves out nodes that have no edges, so the remaining nodes are renumbered.
+    Nodes without incoming edges are dropped, and the remaining nodes are renumbered. An edge that
+    reads a dropped node is dropped too, with a message appended to `notes`.
     """
     states, nodes = {0: 0, 1: 1}, []
     for target in sorted({to for _, to, _ in edges}):
@@ -169,17 +171,20 @@ def _fairdarts_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple
 
 
 def _nni_entry(export: dict[str, Any], key: str) -> Any:
-    """Return `export[key]`, or raise a ModelError if the NNI export lacks that key."""
+    """Return `export[key]` from an architecture exported by NNI.
+
+    Raise a ModelError if the key is missing.
+    """
     if key not in export:
         raise ModelError(f"the NNI export has no {key!r}. Export the whole architecture again.")
     return export[key]
 
 
 def _nni_choices(choice: Any) -> list[Any]:
-    """Return the selected values of an NNI choice as a list.
+    """Return the values that were selected in one entry of an architecture exported by NNI.
 
-    NNI writes a choice as one value, a list of values, or a boolean mask. For a mask, return the
-    indices of its true entries.
+    NNI writes an entry as a single value, a list of values, or a boolean mask. For a mask, return
+    the indices at which it is true.
     """
     items = list(choice) if is_list(choice) else [choice]
     if all(type(item) is bool for item in items):
@@ -188,7 +193,10 @@ def _nni_choices(choice: Any) -> list[Any]:
 
 
 def _nni_single_choice(export: dict[str, Any], key: str) -> Any:
-    """Return the one selected value of the NNI choice `export[key]`, or raise a ModelError."""
+    """Return the value that was selected under `key` in an architecture exported by NNI.
+
+    Raise a ModelError unless exactly one value was selected.
+    """
     choices = _nni_choices(_nni_entry(export, key))
     if len(choices) != 1:
         raise ModelError(f"{key!r} must hold one choice, not {len(choices)}.")
@@ -196,18 +204,19 @@ def _nni_single_choice(export: dict[str, Any], key: str) -> Any:
 
 
 def _node_numbers(export: dict[str, Any], pattern: str) -> range:
-    """Return the range of node numbers in an architecture that NNI exported, starting at 2.
+    """Return a cell's node numbers, from 2 up to the highest number in the keys of `export`.
 
-    `pattern` is a regular expression that captures the node number in a key of `export`.
+    `export` is an architecture exported by NNI. The regular expression `pattern` captures the node
+    number in a key.
     """
     numbers = [int(match[1]) for key in export if (match := re.fullmatch(pattern, key))]
     return range(2, max(numbers, default=2) + 1)
 
 
 def _nni_space_edges(export: dict[str, Any], kind: str) -> list[tuple[Any, Any]]:
-    """Read the normal or reduce cell's edges from an export of NNI's DARTS search space.
+    """Return one cell's (operation, input) edges from a DARTS architecture exported by NNI.
 
-    Such an export has keys like "normal/op_2_0".
+    `kind` is "normal" or "reduce". `export` has keys such as "normal/op_2_0".
     """
     return [
         (
@@ -220,7 +229,10 @@ def _nni_space_edges(export: dict[str, Any], kind: str) -> list[tuple[Any, Any]]
 
 
 def _nni_example_nodes(export: dict[str, Any], kind: str) -> list[list[tuple[Any, Any]]]:
-    """Read one cell's nodes from NNI's older export format, with keys like normal_n2_switch."""
+    """Return the (operation, input) edges of each node of a cell, from NNI's older export format.
+
+    `kind` is "normal" or "reduce". `export` has keys such as "normal_n2_switch".
+    """
     nodes = []
     for node in _node_numbers(export, kind + r"_n(\d{1,3})_\w+"):
         edges, prefix = [], f"{kind}_n{node}_p"

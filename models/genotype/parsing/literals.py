@@ -1,4 +1,4 @@
-"""Evaluates Python source that holds only data, from its syntax tree and without running it."""
+"""Reads data literals from Python source by walking its syntax tree, without running any code."""
 
 import ast
 import warnings
@@ -31,10 +31,10 @@ def is_genotype_call(node: ast.AST) -> bool:
 
 
 class LiteralEvaluator:
-    """Evaluates literal expressions like `ast.literal_eval`, plus `Genotype(...)` and `range(...)`.
+    """A version of `ast.literal_eval` that also accepts `Genotype(...)` and `range(...)` calls.
 
-    `Genotype(...)` evaluates to a dict of its fields. Expressions may also use the variables in the
-    constructor's `names`.
+    `Genotype(...)` evaluates to a dict of its fields. An expression may also refer to variables, if
+    their definitions were passed to the constructor.
     """
 
     def __init__(self, names: dict[str, tuple[ast.expr, Any]] | None = None) -> None:
@@ -77,9 +77,9 @@ class LiteralEvaluator:
         raise _not_data_error(node)
 
     def _call(self, node: ast.Call, depth: int) -> Any:
-        """Evaluate a call of `Genotype`, `range` or a conversion such as `np.int64`.
+        """Return the value of a call to `Genotype`, `range` or a type such as `np.int64`.
 
-        Any other call raises a ModelError.
+        `node` is the call's syntax tree. A call to any other function raises a ModelError.
         """
         name = getattr(node.func, "id", getattr(node.func, "attr", None))
         if name not in ("Genotype", "range", *_CONVERSIONS):

@@ -1,4 +1,4 @@
-"""Finds the genotypes in a search log or other free text, and picks one of them."""
+"""Finds the genotypes in a search log or other free text, and by default parses the last."""
 
 import re
 
@@ -41,7 +41,7 @@ def _genotype_end(text: str, start: int) -> int | None:
 
 
 class _GenotypeLog:
-    """The text of a log and the positions of the genotypes in it, which are numbered from 1."""
+    """A search log's text, and the position of each genotype in it. Genotypes count from 1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -51,7 +51,10 @@ class _GenotypeLog:
         self.starts = [match.start() for match in pattern.finditer(text)]
 
     def read(self, number: int, notes: list[str]) -> Cells:
-        """Parse the log's `number`-th genotype, from 1. Messages for the user go into `notes`."""
+        """Parse and return the log's `number`-th genotype, counting from 1.
+
+        If part of the genotype is ignored, a message that says so is appended to `notes`.
+        """
         text, start = self.text, self.starts[number - 1]
         where = f"the genotype on line {text.count(chr(10), 0, start) + 1}"
         end = _genotype_end(text, start)
@@ -69,7 +72,7 @@ class _GenotypeLog:
             raise ModelError(f"in {where}, {error}" if several else str(error)) from None
 
     def preceding_text(self, number: int) -> str:
-        """Return the text just before a genotype: at most its last two non-empty lines."""
+        """Return up to two non-empty lines that come just before the log's `number`-th genotype."""
         start = self.starts[number - 1]
         after = (_genotype_end(self.text, self.starts[number - 2]) or 0) if number > 1 else 0
         lines = self.text[max(after, start - MAX_CONTEXT_LENGTH) : start].split("\n")
@@ -85,10 +88,11 @@ class _GenotypeLog:
         return "".join(labels[-1]) if labels else None
 
     def last_parts(self) -> range:
-        """Return the numbers of the log's final genotypes that may describe one network together.
+        """Return the numbers (from 1) of the genotypes that make up the log's final network.
 
-        Some searches print one genotype for each stage or block of the network, either as a list or
-        with labels. In an ordinary log, the range holds only the last genotype.
+        Usually that is only the last genotype. But some search programs print a genotype for each
+        stage of the network. These are recognised by commas between them, or by labels such as
+        "stage 2".
         """
         first = last = len(self.starts)
         earliest = max(1, last - MAX_CANDIDATES + 1)

@@ -41,9 +41,10 @@ def read_text(path: Path) -> str:
 def find_cells(
     text: str, pick: str | None, is_python: bool, notes: list[str]
 ) -> tuple[Cells, str | None]:
-    """Return the genotype in `text`, and its variable name if the text assigns it to one.
+    """Parse the genotype in Python source, JSON or a log, and return (genotype, variable name).
 
-    `pick` selects among several genotypes: by name in Python source, or by number in a log.
+    The name is None unless `text` assigns the genotype to a variable. If there are several
+    genotypes, `pick` selects by variable name in Python source, or by number in a log.
     """
     text = (
         _ANSI_COLOUR.sub("", text)
@@ -81,9 +82,10 @@ def _check_length(text: str) -> str:
 
 
 def _from_python(text: str, pick: str | None, notes: list[str]) -> tuple[Cells, str]:
-    """Return the genotype that Python source assigns to a variable, and that variable's name.
+    """Find `NAME = Genotype(...)` in Python source, and return (genotype, NAME).
 
-    `pick` names the variable if there are several. The source is parsed, not run.
+    If there are several such assignments, `pick` is the NAME to take. The source is parsed, not
+    run.
     """
     names: dict[str, tuple[ast.expr, Any]] = {}
     genotypes: dict[str, ast.expr] = {}  # Each name, and the call that it stands for.
